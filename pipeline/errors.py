@@ -1,0 +1,17 @@
+"""The errors that pipeline-run raises on purpose. Each message names its cause."""
+
+
+class PipelineError(Exception):
+    """Base of every error below."""
+
+
+class InputError(PipelineError, ValueError):
+    """A bad option, model or prompt. The command line exits with status 2."""
+
+
+class WireError(PipelineError):
+    """A message that is malformed, cut off or past a limit."""
+
+
+class RingError(PipelineError):
+    """A failure at run time: a rank is unreachable, lost, or refuses. Exit status 1."""

@@ -1,0 +1,1 @@
+"""Weight files, the tokenizer, and the layers that one rank runs."""
