@@ -1,0 +1,1 @@
+"""Model files: their formats, and the folders and hub repositories that hold them."""

@@ -1,0 +1,81 @@
+"""Bytes of a file, read by position, and where a tensor lies among them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.errors import InputError
+from pipeline.kernels.interface import Bytes
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    type: str  # GGUF's name for it, or safetensors' where GGUF has none
+    shape: tuple[int, ...]  # outermost first, as in numpy
+    offset: int  # from the start of the file
+    size: int  # in bytes
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A file whose header can be parsed, on this disk or not."""
+
+    label: str  # for messages
+    size: int
+    read: Callable[[int, int], bytes]  # (offset, count), which must lie within `size`
+
+    def require(self, end: int) -> None:
+        """Refuse a file that ends before byte `end`."""
+        if end > self.size:
+            raise cut_off(self.label, self.size, end)
+
+    def refuse_lfs_pointer(self) -> None:
+        if self.read(0, min(self.size, len(_LFS_POINTER))) == _LFS_POINTER:
+            raise InputError(
+                f"{self.label} is a Git LFS pointer, not the file itself. "
+                "Run `git lfs pull` in its repository."
+            )
+
+
+def cut_off(label: object, size: int, needed: int) -> InputError:
+    return InputError(
+        f"{label} is cut off or damaged: it has {size:,} bytes and needs at least {needed:,}. "
+        "Delete it and download it again."
+    )
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot read {path}: {error.strerror or error}.")
+
+
+def read_range(path: Path, offset: int, count: int) -> Bytes:
+    """Exactly `count` bytes. Not mapped, so that only the result counts as resident memory."""
+    result = np.empty(count, np.uint8)
+    done = 0
+    try:
+        with path.open("rb", buffering=0) as file:
+            file.seek(offset)
+            while done < count:
+                arrived = file.readinto(result.data[done:])
+                if not arrived:
+                    raise cut_off(path, path.stat().st_size, offset + count)
+                done += arrived
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return result
+
+
+def local_blob(path: Path) -> Blob:
+    try:
+        return Blob(str(path), path.stat().st_size, partial(_read_bytes, path))
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _read_bytes(path: Path, offset: int, count: int) -> bytes:
+    return read_range(path, offset, count).tobytes()
