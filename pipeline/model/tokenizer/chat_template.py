@@ -1,0 +1,114 @@
+"""Renders a model's chat template in Jinja's sandbox, with the names that transformers offers."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pipeline.errors import InputError
+
+
+class ChatTemplate:
+    """Nothing is checked before the first chat, so a broken template leaves raw text usable."""
+
+    def __init__(self, sources: Mapping[str, object], special_tokens: Mapping[str, str]) -> None:
+        self._sources = sources  # by name, as the model's files hold them; "default" is for chat
+        self._special_tokens = special_tokens  # such as {"bos_token": "<s>"}
+
+    def render(self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool) -> str:
+        copies = _copy_messages(messages)
+        template = self._template
+        try:
+            return template.render(
+                self._special_tokens,
+                messages=copies,
+                add_generation_prompt=add_generation_prompt,
+                tools=None,
+                documents=None,
+            )
+        except _RefusalError as error:
+            raise InputError(f"the model's chat template refuses this chat: {error}") from error
+        except Exception as error:  # a template is a program, and can raise anything
+            raise _broken(f"{type(error).__name__}: {error}") from error
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        if "default" not in self._sources:
+            raise _broken(f"none is named 'default' among {', '.join(self._sources)}")
+        source = self._sources["default"]
+        if not isinstance(source, str | bytes):
+            raise _broken(f"it is a {type(source).__name__}, not text")
+        try:
+            text = source.decode() if isinstance(source, bytes) else source
+            return _environment().from_string(text)
+        except jinja2.TemplateSyntaxError as error:
+            raise _broken(f"line {error.lineno}: {error.message}") from error
+        except Exception as error:  # not UTF-8, or more than Python's own compiler takes
+            raise _broken(f"{type(error).__name__}: {error}") from error
+
+
+def _broken(cause: str) -> InputError:
+    return InputError(f"the model's chat template failed ({cause}); --raw runs without it")
+
+
+def _copy_messages(messages: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    """Plain dictionaries, so that a template reaches no method of the caller's objects."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InputError("a chat must be a list of one or more messages")
+    for index, message in enumerate(messages):
+        for key in ("role", "content"):
+            if not isinstance(message, Mapping) or not isinstance(message.get(key), str):
+                raise InputError(f"chat message {index} needs a '{key}' that is a string")
+    return [dict(message) for message in messages]
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_refuse, strftime_now=_strftime_now)
+    return environment
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training; here it just renders them."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+class _RefusalError(Exception):
+    """The template itself objects, for instance to roles that do not alternate."""
+
+
+def _refuse(message: str) -> NoReturn:
+    raise _RefusalError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )

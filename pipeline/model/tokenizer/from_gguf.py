@@ -1,0 +1,192 @@
+"""Builds a tokenizer from the `tokenizer.*` keys of a GGUF file."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import tokenizers
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
+
+from pipeline.errors import InputError
+from pipeline.model.tokenizer.chat_template import ChatTemplate
+from pipeline.model.tokenizer.interface import Tokenizer, Vocabulary
+from pipeline.model.tokenizer.sentencepiece_vocabulary import (
+    Piece,
+    SentencePieceVocabulary,
+    build_model,
+)
+from pipeline.model.tokenizer.spelling import byte_level_bytes
+from pipeline.model.tokenizer.split_rules import SplitRule, split_rule
+from pipeline.model.tokenizer.tokenizers_vocabulary import TokenizersVocabulary
+
+T = TypeVar("T")
+Metadata = Mapping[str, Any]
+
+# GGUF has room for one EOS id, where a model's generation_config.json may have listed several.
+_END_OF_TURN = frozenset(
+    {
+        "</s>",
+        "<|endoftext|>",
+        "<|end_of_text|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|im_end|>",
+        "<|end|>",
+        "<end_of_turn>",
+        "<｜end▁of▁sentence｜>",
+    }
+)
+_PADDING = re.compile(r"\[PAD\d+\]")
+_TEMPLATE_KEY = "tokenizer.chat_template"
+_TEMPLATE_TOKENS = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "pad_token": "padding",
+}
+
+
+def tokenizer_from_gguf(metadata: Metadata, embeddings: int) -> Tokenizer:
+    kind = _value(metadata, "model", "")
+    if kind not in ("gpt2", "llama"):
+        raise InputError(
+            f"its kind '{kind}' (tokenizer.ggml.model) is not supported; "
+            "'gpt2' (byte-level BPE) and 'llama' (SentencePiece) are"
+            if kind
+            else "the file holds none (tokenizer.ggml.model is missing)"
+        )
+    names = _array(metadata, "tokens", str)
+    types = _token_types(metadata, names)
+    ids = _named_ids(metadata, len(names))
+
+    vocabulary: Vocabulary
+    if kind == "gpt2":
+        rule = split_rule(_value(metadata, "pre", ""))
+        vocabulary, adds_bos = _byte_level(metadata, names, types, rule), rule.adds_bos
+    else:
+        vocabulary, adds_bos = _sentencepiece(metadata, names, types, ids.get("unknown")), True
+
+    ends = {ids[role] for role in ("eos", "eot", "eom") if role in ids} | {
+        token
+        for token, name in enumerate(names)
+        if name in _END_OF_TURN and types[token] == Piece.CONTROL
+    }
+    texts = {name: names[ids[role]] for name, role in _TEMPLATE_TOKENS.items() if role in ids}
+    return Tokenizer(
+        vocabulary,
+        embeddings,
+        prefix=_added_id(metadata, ids, "bos", adds_bos),
+        suffix=_added_id(metadata, ids, "eos", False),
+        end_tokens=frozenset(ends),
+        chat_template=_chat_template(metadata, texts),
+    )
+
+
+def _byte_level(
+    metadata: Metadata, names: list[str], types: list[int], rule: SplitRule
+) -> Vocabulary:
+    merges = [merge.partition(" ")[::2] for merge in _array(metadata, "merges", str)]
+    ids = {name: token for token, name in enumerate(names)}
+    try:
+        backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(f"tokenizer.ggml.merges does not fit its tokens: {error}") from error
+    if rule.nfc:
+        backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
+        + [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    backend.add_tokens(list(_added_tokens(names, types).values()))
+    # The backend holds one id for a name, and has no notion of an unused token.
+    outputs = {
+        token: byte_level_bytes(name) if kind == Piece.NORMAL else b""
+        for token, (name, kind) in enumerate(zip(names, types, strict=True))
+        if ids[name] != token or kind == Piece.UNUSED
+    }
+    return TokenizersVocabulary(backend, byte_level=True, outputs=outputs)
+
+
+def _sentencepiece(
+    metadata: Metadata, names: list[str], types: list[int], unknown: int | None
+) -> Vocabulary:
+    if unknown is None:
+        unknown = types.index(Piece.UNKNOWN) if Piece.UNKNOWN in types else 0
+    model = build_model(
+        names,
+        _array(metadata, "scores", float, len(names)),
+        types,
+        unknown,
+        space_prefix=_value(metadata, "add_space_prefix", True),
+        squeeze_spaces=_value(metadata, "remove_extra_whitespaces", False),
+    )
+    # The file does not say whether text after a special token gets the prefix. Llama 2 and
+    # Mistral were trained on turns encoded one by one, each with its own.
+    return SentencePieceVocabulary(model, _added_tokens(names, types), prefix_after_added=True)
+
+
+def _added_tokens(names: list[str], types: list[int]) -> dict[int, AddedToken]:
+    """The tokens that are matched in the text as a whole, before any splitting."""
+    return {
+        token: AddedToken(names[token], special=kind != Piece.USER_DEFINED, normalized=False)
+        for token, kind in enumerate(types)
+        if kind in (Piece.CONTROL, Piece.UNKNOWN, Piece.USER_DEFINED)
+    }
+
+
+def _token_types(metadata: Metadata, names: list[str]) -> list[int]:
+    types = list(_array(metadata, "token_type", int, len(names)))
+    if strange := set(types) - set(Piece.Type.values()):
+        raise InputError(f"tokenizer.ggml.token_type holds the unknown type {min(strange)}")
+    # Older converters marked padding, and some control tokens, as user-defined.
+    for token, kind in enumerate(types):
+        if kind == Piece.USER_DEFINED and names[token] in _END_OF_TURN:
+            types[token] = Piece.CONTROL
+        elif kind == Piece.USER_DEFINED and _PADDING.fullmatch(names[token]):
+            types[token] = Piece.UNUSED
+    return types
+
+
+def _named_ids(metadata: Metadata, size: int) -> dict[str, int]:
+    ids = {}
+    for role in ("bos", "eos", "eot", "eom", "unknown", "padding"):
+        token = _value(metadata, f"{role}_token_id", -1)
+        if token in (-1, 2**32 - 1):  # "none", signed or unsigned
+            continue
+        if not 0 <= token < size:
+            raise InputError(f"tokenizer.ggml.{role}_token_id is {token}, of only {size} tokens")
+        ids[role] = token
+    return ids
+
+
+def _added_id(metadata: Metadata, ids: dict[str, int], role: str, usual: bool) -> tuple[int, ...]:
+    if not _value(metadata, f"add_{role}_token", usual):
+        return ()
+    if role not in ids:
+        raise InputError(f"it adds a {role.upper()}, but tokenizer.ggml.{role}_token_id is missing")
+    return (ids[role],)
+
+
+def _chat_template(metadata: Metadata, special_tokens: dict[str, str]) -> ChatTemplate | None:
+    sources = {
+        key.removeprefix(_TEMPLATE_KEY).removeprefix(".") or "default": metadata[key]
+        for key in metadata
+        if (key == _TEMPLATE_KEY or key.startswith(f"{_TEMPLATE_KEY}.")) and metadata[key]
+    }
+    return ChatTemplate(sources, special_tokens) if sources else None
+
+
+def _value(metadata: Metadata, key: str, default: T) -> T:
+    value = metadata.get(f"tokenizer.ggml.{key}", default)
+    if not isinstance(value, type(default)):
+        raise InputError(f"tokenizer.ggml.{key} must be of type {type(default).__name__}")
+    return value
+
+
+def _array(metadata: Metadata, key: str, item: type[T], length: int | None = None) -> list[T]:
+    values = metadata.get(f"tokenizer.ggml.{key}")
+    if not isinstance(values, list) or not set(map(type, values)) <= {item}:
+        raise InputError(f"tokenizer.ggml.{key} is missing, or not an array of {item.__name__}")
+    if length is not None and len(values) != length:
+        raise InputError(f"tokenizer.ggml.{key} has {len(values)} entries for {length} tokens")
+    return values

@@ -1,0 +1,85 @@
+"""The tokenizer as the engine sees it, the same whichever file described it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pipeline.errors import InputError
+from pipeline.model.tokenizer.chat_template import ChatTemplate
+
+
+class Vocabulary(Protocol):
+    """One algorithm for cutting text into tokens."""
+
+    def encode(self, text: str) -> list[int]:
+        """Recognises special tokens written in the text, and adds none."""
+
+    def token_bytes(self, token: int) -> bytes:
+        """The output of a 32-bit id; empty for a control token or an id that names none."""
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    vocabulary: Vocabulary
+    embeddings: int  # how many ids the model can read; may be more or fewer than the vocabulary's
+    prefix: tuple[int, ...]  # what `add_special` puts before and after the text
+    suffix: tuple[int, ...]
+    end_tokens: frozenset[int]  # each of these ends a generation
+    chat_template: ChatTemplate | None
+
+    @property
+    def bos(self) -> int | None:
+        """The id that `encode` puts first, if it adds one."""
+        return self.prefix[0] if self.prefix else None
+
+    @property
+    def adds_space_prefix(self) -> bool:
+        """Whether encoding puts a space before the text, so that a reply starts with one too."""
+        return b"".join(map(self.token_bytes, self.vocabulary.encode("a"))).startswith(b" ")
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.chat_template is not None
+
+    def encode(self, text: str, add_special: bool = True) -> list[int]:
+        """Token ids of the text. `add_special` adds BOS and EOS where the model asks for them."""
+        _check_unicode(text)
+        tokens = self.vocabulary.encode(text)
+        if add_special:
+            tokens = [*self.prefix, *tokens, *self.suffix]
+        if tokens and max(tokens) >= self.embeddings:
+            raise InputError(
+                f"the text holds token {max(tokens)}, but the model has embeddings for only "
+                f"{self.embeddings} tokens; its tokenizer does not fit its weights"
+            )
+        return tokens
+
+    def token_bytes(self, token: int) -> bytes:
+        """The bytes that a token adds to the output, which may be part of a UTF-8 character.
+
+        Control tokens add none, nor do the ids with which a model pads its vocabulary.
+        """
+        return self.vocabulary.token_bytes(token) if 0 <= token < 2**32 else b""
+
+    def render_chat(
+        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        if self.chat_template is None:
+            raise InputError("the model has no chat template; give it raw text instead (--raw)")
+        return self.chat_template.render(messages, add_generation_prompt)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The prompt for the assistant's next turn. Only the template decides on a BOS."""
+        return self.encode(self.render_chat(messages), add_special=False)
+
+
+def _check_unicode(text: str) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"the text must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the text is not valid Unicode: character {error.start} is the lone surrogate "
+            f"U+{ord(text[error.start]):04X}; check that the input is UTF-8"
+        ) from None
