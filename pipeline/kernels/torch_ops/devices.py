@@ -1,0 +1,67 @@
+"""Finding a device by name, and the only two ways in which data crosses to and from it."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pipeline.errors import InputError
+
+
+def find_device(name: str) -> torch.device:
+    """The device called `name`. Looking for it opens no context on any GPU."""
+    match = re.fullmatch(r"cpu|mps|cuda(?::([0-9]+))?", name.strip().lower())
+    if match is None:
+        raise InputError(f"unknown device {name!r}: use cpu, cuda, cuda:N or mps")
+    if match[0] == "cpu":
+        return torch.device("cpu")
+    if match[0] == "mps":
+        if why := _why_no_mps():
+            raise InputError(f"cannot use device mps: {why}")
+        return torch.device("mps")
+    index = int(match[1] or 0)
+    if why := _why_no_cuda(index):
+        raise InputError(f"cannot use device cuda:{index}: {why}")
+    return torch.device("cuda", index)
+
+
+def _why_no_mps() -> str | None:
+    if not torch.backends.mps.is_built():
+        return f"torch {torch.__version__} was built without MPS, which needs a Mac"
+    if not torch.backends.mps.is_available():
+        return "this Mac has no Metal GPU, or its macOS is too old for this torch"
+    return None
+
+
+def _why_no_cuda(index: int) -> str | None:
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        return f"torch {torch.__version__} was built without CUDA; install a CUDA build of torch"
+    count = torch.cuda.device_count()
+    if count == 0:
+        return "torch sees no GPU; check the driver and CUDA_VISIBLE_DEVICES"
+    if index >= count:
+        present = "1 GPU, cuda:0" if count == 1 else f"{count} GPUs, cuda:0 to cuda:{count - 1}"
+        return f"torch sees only {present}"
+    return None
+
+
+def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
+    """A private copy of `values`, which may be read-only or strided."""
+    return torch.from_numpy(np.array(values, order="C")).to(device)
+
+
+def to_host(values: Tensor) -> NDArray[Any]:
+    return values.cpu().numpy()
+
+
+def row_index(rows: Sequence[int], count: int, device: torch.device) -> Tensor:
+    """`rows` as an index. Checked here, since on a GPU a bad one spoils the whole context."""
+    index = np.asarray(rows, dtype=np.int64)
+    outside = index[(index < 0) | (index >= count)]
+    if outside.size:
+        raise InputError(f"row {outside[0]} is out of range: there are {count} rows")
+    return to_device(index, device)

@@ -1,0 +1,112 @@
+"""The `Ops` protocol on one torch device. Activations are float32 tensors on that device."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from pipeline.errors import InputError
+from pipeline.kernels.interface import AttentionSpec, Floats, Norm, Run, StoredMatrix
+from pipeline.kernels.torch_ops.attention import attend, rms_norm
+from pipeline.kernels.torch_ops.devices import find_device, row_index, to_device, to_host
+from pipeline.kernels.torch_ops.matrices import PlainMatrix
+from pipeline.kernels.torch_ops.packed import Int4Kernel, PackedMatrix, Packer, kernel_for
+from pipeline.kernels.torch_ops.pages import KVPage, new_page
+from pipeline.kernels.torch_ops.table_types import Tables
+
+TorchMatrix: TypeAlias = PlainMatrix | PackedMatrix
+
+
+class TorchOps:
+    """Runs on `cpu`, `cuda`, `cuda:N` or `mps`. With `threads` None, torch's own count stands.
+
+    No op changes its arguments, apart from the pages given to `attend`.
+    """
+
+    def __init__(
+        self, device: str = "cpu", threads: int | None = None, *, _int4: Int4Kernel | None = None
+    ) -> None:
+        if threads is not None and threads < 1:
+            raise InputError(f"the number of threads must be at least 1, not {threads}")
+        self._device, self._threads = find_device(device), threads
+        self._tables = Tables(self._device)
+        kernel = _int4 or kernel_for(self._device)
+        self._packer = Packer(kernel, self._device, self._tables) if kernel else None
+        torch.set_float32_matmul_precision("highest")  # no TF32; torch keeps this per process
+
+    @property
+    def backend(self) -> str:
+        return "torch"
+
+    @property
+    def isa(self) -> str:
+        return str(self._device)
+
+    @contextmanager
+    def _on_this_thread(self) -> Iterator[None]:
+        """Torch keeps its thread count, current GPU and grad mode per calling thread."""
+        if self._threads is not None and torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # never put back: that could open cuda:0
+        with torch.inference_mode():
+            yield
+
+    def upload(self, values: Floats) -> Tensor:
+        with self._on_this_thread():
+            return to_device(np.asarray(values, dtype=np.float32), self._device)
+
+    def download(self, values: Tensor) -> Floats:
+        with self._on_this_thread():
+            return to_host(values.contiguous())
+
+    def select(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        with self._on_this_thread():
+            return x.index_select(0, row_index(rows, len(x), self._device))
+
+    def matrix(self, stored: StoredMatrix) -> TorchMatrix:
+        with self._on_this_thread():
+            if self._packer and self._packer.accepts(stored):
+                return PackedMatrix(stored, self._packer)
+            return PlainMatrix(stored, self._device, self._tables)
+
+    def take_rows(self, matrix: TorchMatrix, rows: Sequence[int]) -> Floats:
+        with self._on_this_thread():
+            return to_host(matrix.take(row_index(rows, matrix.rows, self._device)).contiguous())
+
+    def linear(
+        self,
+        x: Tensor,
+        matrices: tuple[TorchMatrix, ...],
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        with self._on_this_thread():
+            h = rms_norm(x, norm)
+            parts = [matrix.multiply(h) for matrix in matrices]
+            y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+            if bias is not None:
+                y += bias
+            if add_to is not None:
+                y += add_to
+            return y
+
+    def gated_mlp(
+        self, x: Tensor, norm: Norm, gate: TorchMatrix, up: TorchMatrix, down: TorchMatrix
+    ) -> Tensor:
+        with self._on_this_thread():
+            h = rms_norm(x, norm)
+            return x + down.multiply(silu(gate.multiply(h)) * up.multiply(h))
+
+    def new_page(self, spec: AttentionSpec) -> KVPage:
+        with self._on_this_thread():
+            return new_page(spec, self._device)
+
+    def attend(self, qkv: Tensor, spec: AttentionSpec, rotation: Tensor, runs: list[Run]) -> Tensor:
+        with self._on_this_thread():
+            return attend(qkv, spec, rotation, runs)

@@ -1,0 +1,160 @@
+"""The block types whose codes index a table: IQ1 to IQ4, and MXFP4.
+
+An IQ4 or MXFP4 code names one value. The others name a point of a grid, 8 or 4 values at once.
+"""
+
+import numpy as np
+import torch
+from gguf import quants
+from torch import Tensor
+
+from pipeline.kernels.interface import Floats
+from pipeline.kernels.torch_ops.blocks import (
+    BlockType,
+    Fields,
+    Groups,
+    LookUp,
+    centred,
+    runs_of,
+    unpack,
+)
+from pipeline.kernels.torch_ops.devices import to_device
+
+_HALF = (torch.float16, 1)
+_U8, _I16, _I32 = torch.uint8, torch.int16, torch.int32  # torch cannot shift wider unsigned types
+
+
+class Tables:
+    """A `LookUp` on one device. Each table is sent there when it is first used."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._tables: dict[str, Tensor] = {}
+
+    def __call__(self, name: str, index: Tensor) -> Tensor:
+        if name not in self._tables:
+            self._tables[name] = to_device(_table(name), self._device)
+        table = self._tables[name]
+        entries = table.index_select(0, index.flatten().int())
+        return entries.reshape(*index.shape[:-1], index.shape[-1] * table.shape[1:].numel())
+
+
+def _table(name: str) -> Floats:
+    """`[entries]` or `[entries, values in each]`."""
+    if name == "powers":  # MXFP4's scales, halved because its table of values is doubled
+        return np.exp2(np.arange(256) - 128.0).astype(np.float32)
+    if name == "signs":  # by a byte; a set bit means minus
+        bits = (np.arange(256)[:, None] >> np.arange(8)) & 1
+        return (1 - 2 * bits).astype(np.float32)
+    if name == "even signs":  # by 7 bits; the eighth makes the number of minuses even
+        return _table("signs")[list(quants.IQ2_XXS.ksigns)]
+    source = getattr(quants, name)
+    if name in ("IQ4_NL", "MXFP4"):
+        return np.array(source.kvalues, dtype=np.float32)
+    source.init_grid()
+    return np.array(source.grid, dtype=np.float32).reshape(source.grid_shape)
+
+
+def _iq4_nl(f: Fields, look_up: LookUp) -> Groups:
+    return Groups(look_up("IQ4_NL", unpack(f["codes"], 4, span=16)), f["d"].float())
+
+
+def _iq4_xs(f: Fields, look_up: LookUp) -> Groups:
+    scales = unpack(f["scales_low"], 4) | (unpack(f["scales_high"], 2) << 4)
+    codes = look_up("IQ4_NL", unpack(f["codes"], 4, span=16))
+    return Groups(codes, f["d"].float() * centred(scales, 32))
+
+
+def _mxfp4(f: Fields, look_up: LookUp) -> Groups:
+    return Groups(look_up("MXFP4", unpack(f["codes"], 4, span=16)), look_up("powers", f["power"]))
+
+
+def _odd_scales(d: Tensor, codes: Tensor, unit: float = 1.0) -> Tensor:
+    """Every grid type scales its groups by odd multiples of a fraction of `d`."""
+    return d.float() * (2 * codes + 1) * unit
+
+
+def _points(low: Tensor, high: Tensor) -> Tensor:
+    return low.int() | (high.int() << 8)
+
+
+def _signs_and_scales(words: Tensor, look_up: LookUp) -> tuple[Tensor, Tensor]:
+    """A 32-bit word serves 32 weights: four sets of signs of 7 bits, then a scale of 4."""
+    return look_up("even signs", unpack(words, 7)), (words >> 28) & 15
+
+
+def _iq2_xxs(f: Fields, look_up: LookUp) -> Groups:
+    pairs = runs_of(f["words"], 2)  # four points in one word, their signs and scale in the next
+    signs, scales = _signs_and_scales(pairs[..., 1], look_up)
+    codes = look_up("IQ2_XXS", unpack(pairs[..., 0], 8)) * signs
+    return Groups(codes, _odd_scales(f["d"], scales, 1 / 8))
+
+
+def _iq2_xs(f: Fields, look_up: LookUp) -> Groups:
+    points, signs = f["words"] & 511, (f["words"] >> 9) & 127
+    codes = look_up("IQ2_XS", points) * look_up("even signs", signs)
+    return Groups(codes, _odd_scales(f["d"], unpack(f["scales"], 4), 1 / 8))
+
+
+def _iq2_s(f: Fields, look_up: LookUp) -> Groups:
+    points = _points(f["low"], unpack(f["high"], 2))
+    codes = look_up("IQ2_S", points) * look_up("signs", f["signs"])
+    return Groups(codes, _odd_scales(f["d"], unpack(f["scales"], 4), 1 / 8))
+
+
+def _iq3_xxs(f: Fields, look_up: LookUp) -> Groups:
+    signs, scales = _signs_and_scales(f["words"], look_up)
+    return Groups(look_up("IQ3_XXS", f["points"]) * signs, _odd_scales(f["d"], scales, 1 / 4))
+
+
+def _iq3_s(f: Fields, look_up: LookUp) -> Groups:
+    points = _points(f["low"], unpack(f["high"], 1))
+    codes = look_up("IQ3_S", points) * look_up("signs", f["signs"])
+    return Groups(codes, _odd_scales(f["d"], unpack(f["scales"], 4)))
+
+
+def _nudged(codes: Tensor, down: Tensor) -> Tensor:
+    """IQ1's grid holds -1, 0 and 1. One bit moves a run of those up or down by an eighth."""
+    nudge = 0.125 - 0.25 * down.float()
+    return (runs_of(codes, codes.shape[-1] // down.shape[-1]) + nudge.unsqueeze(-1)).flatten(-2)
+
+
+def _iq1_s(f: Fields, look_up: LookUp) -> Groups:
+    words = f["words"]  # per 32 weights: 3 high bits for each of 4 points, 3 of scale, 1 of nudge
+    codes = look_up("IQ1_S", _points(f["low"], unpack(words, 3, count=4)))
+    return Groups(_nudged(codes, words < 0), _odd_scales(f["d"], (words >> 12) & 7))
+
+
+def _iq1_m(f: Fields, look_up: LookUp) -> Groups:
+    nibbles = unpack(f["high"], 4)  # per point: 3 high bits, then its nudge
+    codes = look_up("IQ1_S", _points(f["low"], nibbles & 7))
+    words = f["words"]  # each: four scales of 3 bits, then a nibble of the float16 `d`
+    tops = runs_of(((words >> 12) & 15).to(_U8), 2)
+    d = (tops[..., 0] | (tops[..., 1] << 4)).contiguous().view(torch.float16)
+    return Groups(_nudged(codes, nibbles >> 3), _odd_scales(d, unpack(words, 3, count=4)))
+
+
+TABLE_TYPES = {
+    "IQ4_NL": BlockType(32, {"d": _HALF, "codes": (_U8, 16)}, _iq4_nl),
+    "IQ4_XS": BlockType(
+        256,
+        {"d": _HALF, "scales_high": (_U8, 2), "scales_low": (_U8, 4), "codes": (_U8, 128)},
+        _iq4_xs,
+    ),
+    "MXFP4": BlockType(32, {"power": (_U8, 1), "codes": (_U8, 16)}, _mxfp4),
+    "IQ1_S": BlockType(256, {"d": _HALF, "low": (_U8, 32), "words": (_I16, 8)}, _iq1_s),
+    "IQ1_M": BlockType(256, {"low": (_U8, 32), "high": (_U8, 16), "words": (_I16, 4)}, _iq1_m),
+    "IQ2_XXS": BlockType(256, {"d": _HALF, "words": (_I32, 16)}, _iq2_xxs),
+    "IQ2_XS": BlockType(256, {"d": _HALF, "words": (_I16, 32), "scales": (_U8, 8)}, _iq2_xs),
+    "IQ2_S": BlockType(
+        256,
+        {"d": _HALF, "low": (_U8, 32), "signs": (_U8, 32), "high": (_U8, 8), "scales": (_U8, 8)},
+        _iq2_s,
+    ),
+    "IQ3_XXS": BlockType(256, {"d": _HALF, "points": (_U8, 64), "words": (_I32, 8)}, _iq3_xxs),
+    "IQ3_S": BlockType(
+        256,
+        {"d": _HALF, "low": (_U8, 64), "high": (_U8, 8), "signs": (_U8, 32), "scales": (_U8, 4)},
+        _iq3_s,
+    ),
+}
