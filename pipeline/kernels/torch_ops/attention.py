@@ -24,7 +24,7 @@ def attend(qkv: Tensor, spec: AttentionSpec, rotation: Tensor, runs: list[Run]) 
         raise ValueError(f"the runs cover {covered} tokens, but the batch has {tokens}")
     heads = [spec.heads, spec.kv_heads, spec.kv_heads]
     # From here on, tensors are [heads, tokens, head_dim].
-    q, k, v = qkv.reshape(tokens, sum(heads), spec.head_dim).transpose(0, 1).split(heads)
+    q, k, v = torch.split(qkv.reshape(tokens, sum(heads), spec.head_dim).transpose(0, 1), heads)
     q = _rotate(rms_norm(q, spec.q_norm), rotation)
     kv = torch.cat([_rotate(rms_norm(k, spec.k_norm), rotation), v])
 

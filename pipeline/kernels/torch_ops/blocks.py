@@ -17,7 +17,7 @@ LookUp: TypeAlias = Callable[[str, Tensor], Tensor]
 class Groups(NamedTuple):
     """A block's weights, cut into equal groups: `scale * code + offset`."""
 
-    codes: Tensor  # [..., weights in a block]; a temporary, unless it is still an integer
+    codes: Tensor  # [..., weights in a block]; if already float32, `values` overwrites it
     scales: Tensor  # float32 [..., groups in a block]
     offsets: Tensor | None = None  # as scales
 

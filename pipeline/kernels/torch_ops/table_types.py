@@ -42,7 +42,7 @@ class Tables:
 def _table(name: str) -> Floats:
     """`[entries]` or `[entries, values in each]`."""
     if name == "powers":  # MXFP4's scales, halved because its table of values is doubled
-        return np.exp2(np.arange(256) - 128.0).astype(np.float32)
+        return np.array([2.0 ** (power - 128) for power in range(256)], dtype=np.float32)
     if name == "signs":  # by a byte; a set bit means minus
         bits = (np.arange(256)[:, None] >> np.arange(8)) & 1
         return (1 - 2 * bits).astype(np.float32)
