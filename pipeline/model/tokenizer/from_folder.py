@@ -73,7 +73,9 @@ def tokenizer_from_folder(find: FindFile, embeddings: int) -> Tokenizer:
 def _load_json(data: bytes, settings: FolderSettings) -> _VocabularyFile:
     try:
         backend = tokenizers.Tokenizer.from_buffer(data)
-    except Exception as error:  # the library raises nothing narrower
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # some bad merges make the library panic, which is no Exception
         raise InputError(f"tokenizer.json is not valid: {error}") from error
     # Settings left over from training would cut a prompt short or pad it.
     backend.no_truncation()

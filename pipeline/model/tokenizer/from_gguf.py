@@ -87,10 +87,10 @@ def _byte_level(
 ) -> Vocabulary:
     merges = [merge.partition(" ")[::2] for merge in _array(metadata, "merges", str)]
     ids = {name: token for token, name in enumerate(names)}
-    try:
-        backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
-    except Exception as error:  # the library raises nothing narrower
-        raise InputError(f"tokenizer.ggml.merges does not fit its tokens: {error}") from error
+    for left, right in merges:  # the library panics on some of these
+        if left not in ids or right not in ids or left + right not in ids:
+            raise InputError(f"tokenizer.ggml.merges does not fit its tokens: {left!r} + {right!r}")
+    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
     if rule.nfc:
         backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence(
