@@ -34,8 +34,11 @@ class Blob:
         if end > self.size:
             raise cut_off(self.label, self.size, end)
 
+    def is_lfs_pointer(self) -> bool:
+        return self.read(0, min(self.size, len(_LFS_POINTER))) == _LFS_POINTER
+
     def refuse_lfs_pointer(self) -> None:
-        if self.read(0, min(self.size, len(_LFS_POINTER))) == _LFS_POINTER:
+        if self.is_lfs_pointer():
             raise InputError(
                 f"{self.label} is a Git LFS pointer, not the file itself. "
                 "Run `git lfs pull` in its repository."

@@ -1,0 +1,144 @@
+"""One commit of a hub repository, as a source of files. The disk is always asked first."""
+
+import json
+import logging
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline.errors import InputError
+from pipeline.model.files import hub_client
+from pipeline.model.files.blob import Blob, local_blob
+from pipeline.model.files.cache import (
+    cache_folder,
+    key_for,
+    load_record,
+    save_record,
+    write_atomically,
+)
+from pipeline.model.files.hub_client import HubFile, HubUnreachable
+from pipeline.model.files.source import stays_inside
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_FIRST_READ = 1 << 16
+
+logger = logging.getLogger(__name__)
+
+
+class HubRepo:
+    def __init__(self, repo: str, commit: str) -> None:
+        self.label = repo
+        self.commit = commit
+        self._cache = hub_client.repo_cache(repo)
+        self._snapshot = self._cache / "snapshots" / commit
+        self._record = cache_folder("listings") / key_for(repo, commit)
+        self._listing = self._remembered_listing()
+
+    @classmethod
+    def cached(cls, repo: str) -> "HubRepo | None":
+        """The commit that earlier downloads used, ours or any other program's."""
+        try:
+            commit = (hub_client.repo_cache(repo) / "refs" / "main").read_text().strip()
+        except (OSError, ValueError):
+            return None
+        return cls(repo, commit) if _COMMIT.fullmatch(commit) else None
+
+    @classmethod
+    def latest(cls, repo: str) -> "HubRepo":
+        commit = hub_client.latest_commit(repo)
+        if not _COMMIT.fullmatch(commit):
+            raise InputError(f"The hub names no commit for {repo}. Check HF_ENDPOINT.")
+        source = cls(repo, commit)
+        source.listing()
+        return source
+
+    def pin(self) -> None:
+        """Make this the commit that `cached` finds. A download by commit does not do that."""
+        write_atomically(self._cache / "refs" / "main", self.commit.encode())
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether `files` has the whole repository, or only what is on disk."""
+        return self._listing is not None
+
+    def listing(self) -> dict[str, HubFile]:
+        """Every file of the commit. It never changes, so the hub is asked only once."""
+        if self._listing is None:
+            self._listing = hub_client.list_files(self.label, self.commit)
+            save_record(self._record, json.dumps(self._listing).encode())
+        return self._listing
+
+    def files(self) -> Collection[str]:
+        if self._listing is not None:
+            return sorted(self._listing)
+        paths = (path for path in self._snapshot.rglob("*") if path.is_file())
+        return sorted(path.relative_to(self._snapshot).as_posix() for path in paths)
+
+    def on_disk(self, filename: str) -> Path | None:
+        path = self._snapshot / filename
+        return path if stays_inside(filename) and path.is_file() else None
+
+    def fetch(self, filename: str) -> Path | None:
+        if path := self.on_disk(filename):
+            return path
+        if self._listing is None and self._evidently_absent(filename):
+            return None
+        if filename not in self.listing():
+            return None
+        size = self.listing()[filename].size
+        if size >= 1e7:
+            logger.info("Downloading %s of %s (%.0f MB)", filename, self.label, size / 1e6)
+        return hub_client.download(self.label, self.commit, filename)
+
+    def peek(self, filename: str) -> Blob | None:
+        if path := self.on_disk(filename):
+            return local_blob(path)
+        if filename not in self.listing():
+            return None
+        size = self.listing()[filename].size
+        return Blob(f"{self.label}/{filename}", size, _RemoteHeader(self, filename, size).read)
+
+    def sha256(self, filename: str) -> str | None:
+        path = self.on_disk(filename)
+        if path and self._listing is None:
+            # The shared cache links each large file to a blob that is named by its digest.
+            name = path.readlink().name if path.is_symlink() else ""
+            return name if _SHA256.fullmatch(name) else None
+        with suppress(HubUnreachable, KeyError):
+            return self.listing()[filename].sha256
+        return None
+
+    def _remembered_listing(self) -> dict[str, HubFile] | None:
+        if record := load_record(self._record):
+            return {name: HubFile(*entry) for name, entry in json.loads(record).items()}
+        return hub_client.remembered_files(self.label, self.commit)
+
+    def _evidently_absent(self, filename: str) -> bool:
+        """Whether a download that left no listing shows that the repository lacks a file."""
+        if (self._cache / ".no_exist" / self.commit / filename).exists():
+            return True
+        # Whoever loaded the tokenizer took all of its optional files that there were.
+        optional = not filename.endswith((".safetensors", ".gguf")) and filename != "config.json"
+        vocabulary = self.on_disk("tokenizer.json") or self.on_disk("tokenizer.model")
+        return bool(optional and vocabulary and self.on_disk("tokenizer_config.json"))
+
+
+class _RemoteHeader:
+    """The first bytes of a file on the hub: as many as were ever read, kept in the cache."""
+
+    def __init__(self, source: HubRepo, filename: str, size: int) -> None:
+        self._file = (source.label, source.commit, filename)
+        self._size = size
+        self._record = cache_folder("headers") / key_for(*self._file)
+        self._data = load_record(self._record) or b""
+        self._writable = True
+
+    def read(self, offset: int, count: int) -> bytes:
+        have = len(self._data)
+        if offset + count > have:
+            stop = min(self._size, max(offset + count, 2 * have, _FIRST_READ))
+            self._data += hub_client.read_remote(*self._file, have, stop)
+            self._writable = self._writable and save_record(self._record, self._data)
+        return self._data[offset : offset + count]

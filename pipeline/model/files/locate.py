@@ -1,0 +1,153 @@
+"""From what the user typed after `-m` to a model's weights."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from pipeline.errors import InputError
+from pipeline.model.files.blob import local_blob, unreadable
+from pipeline.model.files.gguf_file import is_gguf
+from pipeline.model.files.gguf_model import PART, first_part, open_gguf
+from pipeline.model.files.hub import HubRepo
+from pipeline.model.files.hub_client import HubUnreachable
+from pipeline.model.files.safetensors_file import is_safetensors
+from pipeline.model.files.safetensors_model import find_entry, open_safetensors
+from pipeline.model.files.source import Folder, Source
+from pipeline.model.files.weights import Weights, some_of
+
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>.+))?", re.ASCII)
+_QUANT = re.compile(
+    r"(?<![A-Z0-9])((UD-)?[IT]?Q[0-9](_[A-Z0-9]+)*|(BF|FP?)(16|32)|MXFP4(_MOE)?)(?![A-Z0-9])"
+)
+_ACCEPTED = "Give a GGUF file, a model folder, or a hub id such as ORG/NAME or ORG/NAME:Q4_0."
+
+
+def locate(model: str) -> tuple[str, Weights]:
+    """The model's short name, and its weights. A path that exists wins over a hub id."""
+    if not model:
+        raise InputError(f"No model was given. {_ACCEPTED}")
+    path = Path(model)
+    try:
+        with suppress(RuntimeError):  # `~name` of no user
+            path = path.expanduser()
+        is_folder, is_file = path.is_dir(), path.is_file()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if is_folder:
+        return path.resolve().name, _open_folder(Folder(path.absolute()))
+    if is_file:
+        return _stem(path.name), _open_file(path.absolute())
+    match = _HUB_ID.fullmatch(model)
+    if not match or (not match["quant"] and model.endswith((".gguf", ".safetensors"))):
+        raise InputError(f"There is no model file or folder at {model}. {_ACCEPTED}")
+    return model, _open_hub(match["repo"], match["quant"])
+
+
+def _stem(filename: str) -> str:
+    match = PART.fullmatch(filename)
+    return match["stem"] if match else filename.removesuffix(".gguf").removesuffix(".safetensors")
+
+
+def _open_file(path: Path) -> Weights:
+    blob = local_blob(path)
+    if is_gguf(blob):
+        # A link to one part leads to the others. The hub cache's links lead to unnamed blobs.
+        if not PART.fullmatch(path.name) and PART.fullmatch(path.resolve().name):
+            path = path.resolve()
+        return open_gguf(Folder(path.parent), path.name)
+    if is_safetensors(blob):
+        entry = find_entry([path.name]) or path.name
+        return open_safetensors(Folder(path.parent), entry)
+    blob.refuse_lfs_pointer()
+    raise InputError(f"{path} is neither GGUF nor safetensors. {_ACCEPTED}")
+
+
+def _open_folder(folder: Folder) -> Weights:
+    files = folder.files()
+    entry = find_entry(files)
+    if entry and "config.json" in files:
+        return open_safetensors(folder, entry)
+    models = _gguf_models(name for name in files if name.lower().endswith(".gguf"))
+    models = models or _gguf_models(name for name in files if _holds_gguf(folder.path / name))
+    if len(models) > 1:
+        raise InputError(
+            f"{folder.label} holds several GGUF models: {some_of(models, 8)}. Give one's path."
+        )
+    if models:
+        return open_gguf(folder, models[0])
+    if entry:
+        return open_safetensors(folder, entry)  # names what is missing
+    raise _no_model(folder)
+
+
+def _holds_gguf(path: Path) -> bool:
+    with suppress(InputError):
+        return is_gguf(local_blob(path))
+    return False
+
+
+def _gguf_models(files: Iterable[str]) -> list[str]:
+    """One name for each model, leaving out vision projectors and importance matrices."""
+    companion = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$", re.IGNORECASE)
+    models = {first_part(name) for name in files if not companion.search(PurePosixPath(name).name)}
+    # Some repositories publish one model both whole and split.
+    return sorted(n for n in models if not (PART.fullmatch(n) and f"{_stem(n)}.gguf" in models))
+
+
+def _open_hub(repo: str, quant: str | None) -> Weights:
+    source = HubRepo.cached(repo)
+    entry = None
+    if source:
+        with suppress(InputError):  # it may be there by now, or have never been downloaded
+            entry = _choose(source, quant)
+    if not source or not entry:
+        try:
+            latest = HubRepo.latest(repo)
+        except HubUnreachable:
+            if source and source.is_listed:
+                _choose(source, quant)  # the more useful of the two complaints
+            raise
+        source, entry = latest, _choose(latest, quant)
+        source.pin()
+    if entry.lower().endswith(".gguf"):
+        return open_gguf(source, entry)
+    return open_safetensors(source, entry)
+
+
+def _choose(source: Source, quant: str | None) -> str:
+    files = source.files()
+    models = _gguf_models(name for name in files if name.lower().endswith(".gguf"))
+    if quant is None:
+        entry = find_entry(files)
+        if entry and ("config.json" in files or not models):
+            return entry
+        if len(models) == 1:
+            return models[0]
+        if not models:
+            raise _no_model(source)
+    if not models:
+        raise InputError(f"{source.label} has no GGUF files. Leave out `:{quant}`.")
+    labels = {name: _quant_label(name) for name in models}
+    wanted = (quant or "").upper()
+    chosen = [name for name in models if wanted in (labels[name].upper(), name.upper())]
+    chosen = chosen or [name for name in models if labels[name] == f"UD-{wanted}"]
+    if len(chosen) == 1:
+        return chosen[0]
+    problem = "holds several GGUF models" if chosen or not quant else f"has no {quant}"
+    choices = ", ".join(chosen or sorted(set(labels.values())))
+    raise InputError(f"{source.label} {problem}. Add one of these after a colon: {choices}.")
+
+
+def _quant_label(filename: str) -> str:
+    found = [match[0] for match in _QUANT.finditer(_stem(filename).upper())]
+    return found[-1] if found else filename
+
+
+def _no_model(source: Source) -> InputError:
+    if any(name.endswith((".bin", ".pth", ".pt")) for name in source.files()):
+        return InputError(
+            f"{source.label} has only pickled PyTorch weights, which can run code and are never "
+            "loaded. Convert them to safetensors or GGUF."
+        )
+    return InputError(f"{source.label} holds no safetensors or GGUF model. {_ACCEPTED}")

@@ -1,0 +1,217 @@
+"""Tiny random models of every family, saved as safetensors and as GGUF, with a tokenizer."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_MERGES = (
+    "Ġ t,h e,Ġt he,i n,e r,Ġ a,o n,r e,Ġ s,a t,e n,o r,i s,Ġ w,a n,Ġ b,e s,Ġ is,l l,in g,"
+    "o u,Ġ o,Ġ c,i t,a r,u s,us er,Ġ f,e d"
+)
+MERGES = [tuple(pair.split()) for pair in _MERGES.split(",")]
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TOKENS = [
+    *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()),
+    *("".join(pair) for pair in MERGES),
+    *SPECIAL_TOKENS,
+]
+BOS_ID = TOKENS.index("<|endoftext|>")  # never added to a prompt
+EOS_ID = TOKENS.index("<|im_end|>")
+
+_SHAPE = {
+    "num_hidden_layers": 3,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": len(TOKENS),
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "bos_token_id": BOS_ID,
+    "eos_token_id": EOS_ID,
+}
+
+
+def _rope(kind: str, theta: float = 10000.0, **values: Any) -> dict[str, Any]:
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **values}}
+
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "llama": {"model_type": "llama", "num_key_value_heads": 4},
+    "llama-bias": {"model_type": "llama", "attention_bias": True},
+    "llama-linear": {"model_type": "llama", **_rope("linear", factor=4.0)},
+    # Dynamic scaling sets in past max_position_embeddings.
+    "llama-dynamic": {"model_type": "llama", **_rope("dynamic", factor=4.0)},
+    "llama3": {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        **_rope(
+            "llama3",
+            theta=50000.0,
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        ),
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": 24},
+    "qwen2": {"model_type": "qwen2", **_rope("default", theta=1e6)},
+    "qwen2-yarn": {
+        "model_type": "qwen2",
+        **_rope("yarn", factor=4.0, original_max_position_embeddings=128),
+    },
+    "qwen3": {"model_type": "qwen3", "head_dim": 32},
+}
+
+
+def build(variant: str, seed: int = 0, **config_overrides: Any) -> Any:
+    """A float32 transformers model whose attention is sharp enough to show a wrong position."""
+    values = copy.deepcopy(_SHAPE | VARIANTS[variant] | config_overrides)
+    config = transformers.AutoConfig.for_model(**values)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if name.endswith(".bias"):
+                parameter.copy_(0.3 * noise)
+            elif parameter.ndim == 1:
+                parameter.copy_(1 + 0.2 * noise)
+            else:
+                gain = 1.5 if name.endswith(("q_proj.weight", "k_proj.weight")) else 1.0
+                parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
+    return model.eval()
+
+
+def save_safetensors(model: Any, folder: Path, shard_size: int | str | None = None) -> Path:
+    """Save the model and its tokenizer in `folder`. `shard_size` is in bytes, or like "100KB"."""
+    model.save_pretrained(folder, max_shard_size=shard_size or "50GB")
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({token: id for id, token in enumerate(TOKENS)}, MERGES)
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": TOKENS[BOS_ID],
+        "eos_token": TOKENS[EOS_ID],
+        "add_bos_token": False,
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def save_gguf(
+    model: Any, path: Path, type: str = "F32", split_max_tensors: int = 0, keep_window: bool = True
+) -> Path:
+    """Save the model as llama.cpp's converter would, and return the file or its first part.
+
+    The converter drops sliding windows, and so does `keep_window=False`. By default they are kept,
+    under GGUF's standard keys, so that the file still is the model. Dynamic scaling has no key.
+    """
+    config = model.config
+    architecture = "llama" if config.model_type == "mistral" else config.model_type
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split_max_tensors)
+    _add_config(writer, config)
+    if keep_window and getattr(config, "sliding_window", None):
+        writer.add_sliding_window(config.sliding_window)
+        if kinds := getattr(config, "layer_types", None):
+            writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in kinds])
+    _add_tokenizer(writer, config.vocab_size)
+    for name, values in _gguf_tensors(model, architecture).items():
+        kind = gguf.GGMLQuantizationType[type if values.ndim == 2 else "F32"]
+        writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+    first = writer.format_shard_names(path)[0]
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return first
+
+
+def _add_config(writer: gguf.GGUFWriter, config: Any) -> None:
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    rope = config.rope_parameters
+    if rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        if "truncate" in rope:
+            writer.add_bool(f"{writer.arch}.rope.scaling.yarn_truncate", rope["truncate"])
+        for key in {"attention_factor", "beta_fast", "beta_slow"} & set(rope):
+            short = key.replace("attention", "attn")
+            writer.add_float32(f"{writer.arch}.rope.scaling.yarn_{short}", rope[key])
+    writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if head_dim := getattr(config, "head_dim", None):
+        writer.add_key_length(head_dim)
+        writer.add_value_length(head_dim)
+    if writer.arch == "llama":
+        writer.add_vocab_size(config.vocab_size)
+        writer.add_rope_dimension_count(config.head_dim)
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, vocabulary: int) -> None:
+    padding = [f"[PAD{id}]" for id in range(len(TOKENS), vocabulary)]
+    kinds = gguf.TokenType
+    types = [kinds.CONTROL if token in SPECIAL_TOKENS else kinds.NORMAL for token in TOKENS]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(TOKENS + padding)
+    writer.add_token_types(types + [kinds.UNUSED] * len(padding))
+    writer.add_token_merges([" ".join(pair) for pair in MERGES])
+    writer.add_bos_token_id(BOS_ID)
+    writer.add_eos_token_id(EOS_ID)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(CHAT_TEMPLATE)
+
+
+def gguf_names(model: Any) -> dict[str, torch.Tensor]:
+    """The model's parameters, in transformers' layout, under the names that gguf-py gives them."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, model.config.num_hidden_layers)
+    return {
+        names.get_name(name, try_suffixes=(".weight", ".bias")): parameter.detach()
+        for name, parameter in model.named_parameters()  # a tied matrix comes only once
+    }
+
+
+def _gguf_tensors(model: Any, architecture: str) -> dict[str, np.ndarray]:
+    config, tensors = model.config, {}
+    if config.rope_parameters["rope_type"] == "llama3":
+        scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
+        exponents = np.arange(0, config.head_dim, 2) / config.head_dim
+        plain = config.rope_parameters["rope_theta"] ** -exponents
+        tensors["rope_freqs.weight"] = (plain / scaled.numpy()).astype(np.float32)
+    for name, parameter in gguf_names(model).items():
+        values = parameter.float().numpy()
+        if architecture == "llama" and (".attn_q." in name or ".attn_k." in name):
+            # Within each head, row i goes next to row i + head_dim / 2.
+            halves = np.arange(len(values)).reshape(-1, 2, config.head_dim // 2)
+            values = values[np.stack([halves[:, 0], halves[:, 1]], axis=-1).ravel()]
+        tensors[name] = values
+    return tensors
