@@ -1,0 +1,105 @@
+"""SHA-256 digests of byte ranges of a file, cached until the file changes.
+
+Each file has a folder in the cache, and each batch of digests is a record of its own in it. So
+ranks that hash different tensors of one file at the same time never overwrite each other.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeAlias
+
+from pipeline.errors import InputError
+from pipeline.model.files.blob import cut_off, unreadable
+from pipeline.model.files.cache import cache_folder, key_for, load_record, save_record
+
+Span: TypeAlias = tuple[int, int]  # offset and size, in bytes
+
+_PIECE = 1 << 20
+
+logger = logging.getLogger(__name__)
+
+
+def file_digest(path: Path) -> str:
+    whole = (0, _stat(path).st_size)
+    return span_digests(path, [whole])[whole]
+
+
+def span_digests(path: Path, spans: Iterable[Span]) -> dict[Span, str]:
+    spans = sorted(set(spans))
+    status = _stat(path)
+    folder, state = cache_folder("digests") / key_for(str(path.resolve())), _state(status)
+    known = _load(folder, state)
+    if missing := [span for span in spans if span not in known]:
+        _wait_until_changes_show(status)
+        if (size := sum(size for _, size in missing)) >= 1e9:
+            logger.info("Hashing %.1f GB of %s; later starts skip this", size / 1e9, path.name)
+        fresh = _hash(path, missing)
+        if _state(_stat(path)) != state:
+            raise InputError(f"{path} changed while it was read. Start again once it is complete.")
+        _save(folder, state, fresh)
+        known |= fresh
+    return {span: known[span] for span in spans}
+
+
+def _stat(path: Path) -> os.stat_result:
+    try:
+        return path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _state(status: os.stat_result) -> str:
+    """The change time is part of it, since a program can put the modification time back."""
+    return key_for(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def _wait_until_changes_show(status: os.stat_result) -> None:
+    """A write within the same clock tick as the last one would leave the file's times alone."""
+    tick = 0.02 if status.st_ctime_ns % 10**9 else 2.0  # FAT counts in steps of two seconds
+    age = time.time() - status.st_ctime
+    if abs(age) < tick:
+        time.sleep(tick - age)
+
+
+def _hash(path: Path, spans: list[Span]) -> dict[Span, str]:
+    piece = memoryview(bytearray(_PIECE))
+    digests = {}
+    try:
+        with path.open("rb", buffering=0) as file:
+            for offset, size in spans:
+                file.seek(offset)
+                digest, left = hashlib.sha256(), size
+                while left:  # both the read and the update release the GIL
+                    count = file.readinto(piece[:left])
+                    if not count:
+                        raise cut_off(path, path.stat().st_size, offset + size)
+                    digest.update(piece[:count])
+                    left -= count
+                digests[offset, size] = digest.hexdigest()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return digests
+
+
+def _load(folder: Path, state: str) -> dict[Span, str]:
+    known: dict[Span, str] = {}
+    with suppress(OSError):
+        for record in folder.glob(f"{state}-*"):
+            for offset, size, digest in json.loads(load_record(record) or b"[]"):
+                known[offset, size] = digest
+    return known
+
+
+def _save(folder: Path, state: str, digests: dict[Span, str]) -> None:
+    content = json.dumps([[*span, digest] for span, digest in digests.items()])
+    save_record(folder / f"{state}-{key_for(*digests)}", content.encode())
+    with suppress(OSError):
+        for record in folder.glob("*-*"):
+            if not record.name.startswith(state):  # of an earlier version of the file
+                record.unlink(missing_ok=True)

@@ -1,0 +1,160 @@
+"""A model's identity, by which ranks make sure that they hold the same weights.
+
+A manifest is plain data:
+
+    {"format": "gguf", "config": {"layers": 32, "rope.theta": 10000.0, ...}, "tensors": {...}}
+
+Each tensor's entry says what the describing rank knows of it:
+
+    {"file": NAME, "file_sha256": HEX}    the hub's digest of the whole file that holds it
+    {"type": "Q8_0", "sha256": HEX}       the digest of its stored bytes
+    {}                                    nothing: its shard is neither here nor on the hub
+
+The verifying rank hashes its own bytes in whichever way the entry asks.
+"""
+
+import reprlib
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import PipelineError
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.files.blob import TensorInfo
+from pipeline.model.files.digests import file_digest, span_digests
+from pipeline.model.files.weights import some_of
+
+_REMEDY = "Give every rank the same model files."
+_ENTRY_KEYS = ({"file", "file_sha256"}, {"type", "sha256"}, set())
+
+
+class ModelMismatch(PipelineError):
+    """This rank's model is not the one that the manifest describes."""
+
+
+def describe(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Any]:
+    """The manifest for these tensors. Downloads none of them."""
+    published = cache(checkpoint.published_sha256)
+    tensors: dict[str, dict[str, str]] = {}
+    for name in names:
+        shard = checkpoint.shard(name)
+        digest = published(shard) if shard else None
+        tensors[name] = {"file": shard, "file_sha256": digest} if shard and digest else {}
+    local = [name for name, entry in tensors.items() if not entry and checkpoint.is_on_disk(name)]
+    tensors |= _hash_tensors(checkpoint, local)
+    return {"format": checkpoint.format, "config": _config_fields(checkpoint), "tensors": tensors}
+
+
+def check_config(checkpoint: Checkpoint, expected: object) -> None:
+    """Raise ModelMismatch if the format or config differs. Reads and downloads no weights."""
+    theirs = _field(expected, "format", str)
+    if theirs != checkpoint.format:
+        raise ModelMismatch(f"The models differ in {_both('format', checkpoint.format, theirs)}.")
+    ours, theirs = _config_fields(checkpoint), _field(expected, "config", dict)
+    differences = []
+    for key in ours | theirs:
+        value = list(theirs[key]) if isinstance(theirs.get(key), tuple) else theirs.get(key)
+        if key not in ours or ours[key] != value:
+            differences.append(_both(key if key in ours else _shown(key), ours.get(key), value))
+    if differences:
+        more = f"; and {len(differences) - 4} more" if len(differences) > 4 else ""
+        raise ModelMismatch(f"The models differ in {'; '.join(differences[:4])}{more}. {_REMEDY}")
+
+
+def verify(checkpoint: Checkpoint, names: Iterable[str], expected: object) -> list[str]:
+    """Hold these tensors to the manifest, and return those for which it has no digest.
+
+    Fetches their shards if need be. Raises ModelMismatch at the first difference.
+    """
+    check_config(checkpoint, expected)
+    entries = _entries(list(names), expected)
+    digest_of = cache(file_digest)
+    for name, entry in entries.items():
+        if "file_sha256" in entry:
+            path, _ = checkpoint.locate(name)
+            if digest_of(path) != entry["file_sha256"]:
+                raise _other_file(checkpoint, name, digest_of(path), entry)
+    hashed = _hash_tensors(checkpoint, [name for name in entries if "sha256" in entries[name]])
+    for name, ours in hashed.items():
+        for key, label in (("type", "type"), ("sha256", "SHA-256")):
+            if ours[key] != entries[name][key]:
+                difference = _both(f"the {label} of {name}", ours[key], entries[name][key])
+                raise ModelMismatch(f"The weights differ in {difference}. {_REMEDY}")
+    return [name for name, entry in entries.items() if not entry]
+
+
+def _config_fields(checkpoint: Checkpoint) -> dict[str, Any]:
+    fields = asdict(checkpoint.config)
+    rope = {f"rope.{key}": value for key, value in fields.pop("rope").items()}
+    return fields | rope | {"windows": list(checkpoint.config.windows)}
+
+
+def _hash_tensors(checkpoint: Checkpoint, names: list[str]) -> dict[str, dict[str, str]]:
+    files: dict[Path, dict[str, TensorInfo]] = defaultdict(dict)
+    for name in names:
+        path, tensor = checkpoint.locate(name)
+        files[path][name] = tensor
+    entries = {}
+    for path, tensors in files.items():
+        digests = span_digests(path, [(tensor.offset, tensor.size) for tensor in tensors.values()])
+        for name, tensor in tensors.items():
+            entries[name] = {"type": tensor.type, "sha256": digests[tensor.offset, tensor.size]}
+    return entries
+
+
+def _entries(names: list[str], expected: object) -> dict[str, dict[str, str]]:
+    """The manifest's entries, once they are well formed and for exactly these tensors."""
+    theirs, ours = _field(expected, "tensors", dict), set(names)
+    if theirs.keys() != ours:
+        here = some_of([name for name in names if name not in theirs]) or "none"
+        there = some_of([_shown(name) for name in theirs if name not in ours]) or "none"
+        raise ModelMismatch(
+            f"The models have different tensors. Only here: {here}. Only on the head: {there}."
+        )
+    for name, entry in theirs.items():
+        if (
+            not isinstance(entry, dict)
+            or entry.keys() not in _ENTRY_KEYS
+            or not all(isinstance(value, str) for value in entry.values())
+        ):
+            raise _malformed(f"the entry for {name}")
+    return {name: theirs[name] for name in names}
+
+
+def _other_file(
+    checkpoint: Checkpoint, name: str, digest: str, entry: dict[str, str]
+) -> ModelMismatch:
+    path, _ = checkpoint.locate(name)
+    shard = checkpoint.shard(name)
+    damaged = shard and checkpoint.published_sha256(shard) == entry["file_sha256"]
+    remedy = f"The download is damaged: delete {path.resolve()}." if damaged else _REMEDY
+    return ModelMismatch(
+        f"The weights differ: {name} is in {shard} with SHA-256 {digest} here, but in the hub's "
+        f"{_shown(entry['file'])} with {_shown(entry['file_sha256'])} on the head. {remedy}"
+    )
+
+
+def _field(manifest: object, key: str, kind: type) -> Any:
+    if not isinstance(manifest, dict) or not isinstance(manifest.get(key), kind):
+        raise _malformed(f"its {key}")
+    return manifest[key]
+
+
+def _malformed(where: str) -> ModelMismatch:
+    return ModelMismatch(
+        f"The head's manifest is malformed in {where}. Run the same version on every rank."
+    )
+
+
+def _both(what: str, ours: object, theirs: object) -> str:
+    return f"{what}: {_shown(ours)} here, {_shown(theirs)} on the head"
+
+
+def _shown(value: object) -> str:
+    """A peer's value, short and free of control characters."""
+    short = reprlib.Repr()
+    short.maxstring, short.maxlist, short.maxlevel = 100, 128, 1
+    return short.repr(value)[:600]
