@@ -76,8 +76,9 @@ class Checkpoint:
 
     def locate(self, name: str) -> tuple[Path, TensorInfo]:
         """The file that holds a tensor, fetched if need be, and the tensor's place in it."""
-        if self._home(name).shard is None:
-            self._weights = self._reopen()  # the part may have been copied here since
+        # The part may have been copied here since the model was opened.
+        if self._home(name).shard is None and (reopened := self._reopen()).config == self.config:
+            self._weights = reopened
         weights, (shard, stored_name) = self._weights, self._home(name)
         if shard is None:
             raise InputError(

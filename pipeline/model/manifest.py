@@ -28,7 +28,7 @@ from pipeline.model.files.digests import file_digest, span_digests
 from pipeline.model.files.weights import some_of
 
 _REMEDY = "Give every rank the same model files."
-_ENTRY_KEYS = ({"file", "file_sha256"}, {"type", "sha256"}, set())
+_ENTRY_KEYS: tuple[set[str], ...] = ({"file", "file_sha256"}, {"type", "sha256"}, set())
 
 
 class ModelMismatch(PipelineError):

@@ -3,8 +3,10 @@
 import json
 import logging
 import re
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from pipeline.errors import InputError
@@ -22,7 +24,9 @@ from pipeline.model.files.source import stays_inside
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+_WEIGHT_FILES = (".safetensors", ".index.json", ".gguf")
 _FIRST_READ = 1 << 16
+_PROBE_LASTS_S = 30
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +39,8 @@ class HubRepo:
         self._snapshot = self._cache / "snapshots" / commit
         self._record = cache_folder("listings") / key_for(repo, commit)
         self._listing = self._remembered_listing()
+        self._probed_at: float | None = None
+        self._outage: str | None = None
 
     @classmethod
     def cached(cls, repo: str) -> "HubRepo | None":
@@ -51,6 +57,7 @@ class HubRepo:
         if not _COMMIT.fullmatch(commit):
             raise InputError(f"The hub names no commit for {repo}. Check HF_ENDPOINT.")
         source = cls(repo, commit)
+        source._probed_at = time.monotonic()
         source.listing()
         return source
 
@@ -66,6 +73,7 @@ class HubRepo:
     def listing(self) -> dict[str, HubFile]:
         """Every file of the commit. It never changes, so the hub is asked only once."""
         if self._listing is None:
+            self._probe()
             self._listing = hub_client.list_files(self.label, self.commit)
             save_record(self._record, json.dumps(self._listing).encode())
         return self._listing
@@ -87,6 +95,7 @@ class HubRepo:
             return None
         if filename not in self.listing():
             return None
+        self._probe()
         size = self.listing()[filename].size
         if size >= 1e7:
             logger.info("Downloading %s of %s (%.0f MB)", filename, self.label, size / 1e6)
@@ -98,7 +107,9 @@ class HubRepo:
         if filename not in self.listing():
             return None
         size = self.listing()[filename].size
-        return Blob(f"{self.label}/{filename}", size, _RemoteHeader(self, filename, size).read)
+        record = cache_folder("headers") / key_for(self.label, self.commit, filename)
+        header = _RemoteHeader(record, size, partial(self._read_remote, filename))
+        return Blob(f"{self.label}/{filename}", size, header.read)
 
     def sha256(self, filename: str) -> str | None:
         path = self.on_disk(filename)
@@ -110,6 +121,22 @@ class HubRepo:
             return self.listing()[filename].sha256
         return None
 
+    def _read_remote(self, filename: str, start: int, stop: int) -> bytes:
+        self._probe()
+        return hub_client.read_remote(self.label, self.commit, filename, start, stop)
+
+    def _probe(self) -> None:
+        """Fail at once without a network, where the library would retry each request at length."""
+        if self._probed_at is None or time.monotonic() - self._probed_at > _PROBE_LASTS_S:
+            try:
+                hub_client.latest_commit(self.label)
+                self._outage = None
+            except HubUnreachable as error:
+                self._outage = str(error)
+            self._probed_at = time.monotonic()
+        if self._outage:
+            raise HubUnreachable(self._outage)
+
     def _remembered_listing(self) -> dict[str, HubFile] | None:
         if record := load_record(self._record):
             return {name: HubFile(*entry) for name, entry in json.loads(record).items()}
@@ -120,7 +147,7 @@ class HubRepo:
         if (self._cache / ".no_exist" / self.commit / filename).exists():
             return True
         # Whoever loaded the tokenizer took all of its optional files that there were.
-        optional = not filename.endswith((".safetensors", ".gguf")) and filename != "config.json"
+        optional = filename != "config.json" and not filename.endswith(_WEIGHT_FILES)
         vocabulary = self.on_disk("tokenizer.json") or self.on_disk("tokenizer.model")
         return bool(optional and vocabulary and self.on_disk("tokenizer_config.json"))
 
@@ -128,10 +155,10 @@ class HubRepo:
 class _RemoteHeader:
     """The first bytes of a file on the hub: as many as were ever read, kept in the cache."""
 
-    def __init__(self, source: HubRepo, filename: str, size: int) -> None:
-        self._file = (source.label, source.commit, filename)
+    def __init__(self, record: Path, size: int, read_remote: Callable[[int, int], bytes]) -> None:
+        self._record = record
         self._size = size
-        self._record = cache_folder("headers") / key_for(*self._file)
+        self._read_remote = read_remote
         self._data = load_record(self._record) or b""
         self._writable = True
 
@@ -139,6 +166,6 @@ class _RemoteHeader:
         have = len(self._data)
         if offset + count > have:
             stop = min(self._size, max(offset + count, 2 * have, _FIRST_READ))
-            self._data += hub_client.read_remote(*self._file, have, stop)
+            self._data += self._read_remote(have, stop)
             self._writable = self._writable and save_record(self._record, self._data)
         return self._data[offset : offset + count]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pipeline.errors import InputError
 
-_TIMEOUT_S = 30
+_TIMEOUT_S = 20
 
 
 class HubUnreachable(InputError):
@@ -111,11 +111,6 @@ def _explained(repo: str, wanted: str) -> Iterator[None]:
             f"{repo} is neither a path here nor a repository on the hub. "
             "Check the spelling; for a private repository, run `hf auth login` or set HF_TOKEN."
         ) from error
-    except errors.OfflineModeIsEnabled as error:
-        raise HubUnreachable(
-            f"Cannot get {wanted}: it is not on disk, and HF_HUB_OFFLINE is set. "
-            "Unset it, or give the path of a local copy."
-        ) from error
     except Exception as error:  # the library passes on whatever its HTTP and Xet clients raise
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise InputError(
@@ -123,6 +118,11 @@ def _explained(repo: str, wanted: str) -> Iterator[None]:
                 "Fix that, or point HF_HUB_CACHE at another folder."
             ) from error
         cause = error.__cause__ or error
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            raise HubUnreachable(
+                f"Cannot get {wanted}: it is not on disk, and HF_HUB_OFFLINE is set. "
+                "Unset it, or give the path of a local copy."
+            ) from error
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if status in (401, 403, 404):
             raise InputError(
