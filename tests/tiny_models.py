@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -215,3 +216,15 @@ def _gguf_tensors(model: Any, architecture: str) -> dict[str, np.ndarray]:
             values = values[np.stack([halves[:, 0], halves[:, 1]], axis=-1).ravel()]
         tensors[name] = values
     return tensors
+
+
+def flip_a_bit(checkpoint: Any, name: str) -> None:
+    """Change one tensor in its file, leaving the file's size and modification time as they were."""
+    path, tensor = checkpoint.locate(name)
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(tensor.offset + tensor.size - 1)
+        last = file.read(1)[0]
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([last ^ 1]))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
