@@ -1,0 +1,184 @@
+/* Attention over one page at a time, with a running softmax.
+ *
+ * Pages start at multiples of PAGE_TOKENS, and a hidden position has a weight of exactly 0. So a
+ * query's result does not depend on which other queries share its tile.
+ */
+#pragma once
+
+#include "kernel_matmul.h"
+#include "kernel_rows.h"
+
+enum { QUERY_TILE = ACCUMULATORS < 12 ? 2 : 6 };
+
+/* Up to 32 values in the cache's type. Returns q8_0's scale. */
+INLINE float encode_cached(CacheType type, const float *x, int count, uint8_t *out) {
+    float block[BLOCK] = {0};
+    memcpy(block, x, sizeof(float) * count);
+    if (type == CACHE_F32) memcpy(out, block, sizeof block);
+    for (int i = 0; type == CACHE_F16 && i < BLOCK; i += LANES)
+        vf_store_f16(out + 2 * i, vf_min(vf_all(65504), vf_max(vf_all(-65504), vf_load(block + i))));
+    if (type != CACHE_Q8_0) return 1;
+    QuantBlock quantised;
+    quantise_block(block, &quantised);
+    memcpy(out, quantised.codes, BLOCK);
+    return isnan(quantised.sum) ? NAN : quantised.scale;
+}
+
+INLINE void write_position(CacheType type, const HeadLayout *l, uint8_t *head, int slot,
+                           const float *key, const float *value) {
+    size_t size = (size_t)cache_bytes(type);
+    for (int b = 0; b < l->blocks; b++) {
+        _Alignas(64) uint8_t coded[BLOCK * 4];
+        int first = b * BLOCK, count = least(BLOCK, l->dim - first);
+        float key_scale = encode_cached(type, key + first, count, coded);
+        for (int i = 0; i < count; i++)
+            memcpy(head + ((first + i) * PAGE_TOKENS + slot) * size, coded + i * size, size);
+        float value_scale = encode_cached(type, value + first, count, coded);
+        memcpy(head + l->values + (slot * l->padded + first) * size, coded, count * size);
+        if (type != CACHE_Q8_0) continue;
+        ((float *)(head + l->key_scales))[b * PAGE_TOKENS + slot] = key_scale;
+        ((float *)(head + l->value_scales))[slot * l->blocks + b] = value_scale;
+    }
+}
+
+KERNEL void cache_write(const HeadLayout *l, uint8_t *head, int slot, const float *key,
+                        const float *value) {
+    if (l->type == CACHE_F32) write_position(CACHE_F32, l, head, slot, key, value);
+    else if (l->type == CACHE_F16) write_position(CACHE_F16, l, head, slot, key, value);
+    else write_position(CACHE_Q8_0, l, head, slot, key, value);
+}
+
+/* A page's keys, whose rows are dimensions, or its values, whose rows are positions. */
+typedef struct {
+    CacheType type;
+    bool keys;
+    const uint8_t *data;
+    const uint8_t *ahead; /* what will be read next, in the same shape */
+    const float *scales;
+    size_t width, blocks;
+} Table;
+
+INLINE vf load_cached(Table m, size_t row, size_t column) {
+    const uint8_t *at = m.data + (row * m.width + column) * cache_bytes(m.type);
+    if (m.type == CACHE_F32) return vf_load(at);
+    if (m.type == CACHE_F16) return vf_load_f16(at);
+    return vf_from(vi_load_i8(at)) * (m.keys ? vf_load(m.scales + row / BLOCK * PAGE_TOKENS + column)
+                                             : vf_all(m.scales[row * m.blocks + column / BLOCK]));
+}
+
+/* out[q][column ...] += the sum over rows [from, end) of weights[q][row] * m[row][column ...], for
+ * `vectors` vectors of columns. For keys, out starts from 0. */
+INLINE void weigh_rows(Table m, int from, int end, int column, int vectors, int tile,
+                       const float *const weights[], float *const out[]) {
+    vf sums[QUERY_TILE][8];
+    UNROLLED for (int q = 0; q < tile; q++)
+        UNROLLED for (int v = 0; v < vectors; v++)
+            sums[q][v] = m.keys ? (vf){0} : vf_load(out[q] + column + v * LANES);
+    _Pragma("GCC unroll 2") for (size_t row = (size_t)from; row < (size_t)end; row++) {
+        prefetch(m.ahead, (row * m.width + column) * cache_bytes(m.type), vectors * LANES * cache_bytes(m.type));
+        /* Whichever of the two factors has fewer vectors stays in registers. */
+        UNROLLED for (int i = 0; i < tile * vectors; i++) {
+            int q = tile < vectors ? i % tile : i / vectors, v = tile < vectors ? i / tile : i % vectors;
+            vf cached = load_cached(m, row, (size_t)(column + v * LANES));
+            sums[q][v] = vf_fma(cached, vf_all(weights[q][row]), sums[q][v]);
+        }
+    }
+    UNROLLED for (int q = 0; q < tile; q++)
+        UNROLLED for (int v = 0; v < vectors; v++) vf_store(out[q] + column + v * LANES, sums[q][v]);
+}
+
+/* Turns a page's scores into weights, and rescales the softmax so far to their new maximum. */
+KERNEL void weigh_scores(float *scores, int first, int last, int padded, float *softmax) {
+    for (int i = 0; i < least(first, PAGE_TOKENS); i++) scores[i] = -INFINITY;
+    for (int i = most(last + 1, 0); i < PAGE_TOKENS; i++) scores[i] = -INFINITY;
+    float *totals = softmax + padded, before = totals[16];
+    vf tops = vf_all(before);
+    UNROLLED for (int i = 0; i < PAGE_TOKENS; i += LANES) tops = vf_max(vf_load(scores + i), tops);
+    float top = totals[16] = vf_top(tops);
+    if (top != before) {
+        vf shrink = vf_exp2(vf_all(before - top));
+        for (int i = 0; i < padded + 16; i += LANES) vf_store(softmax + i, vf_load(softmax + i) * shrink);
+    }
+    UNROLLED for (int h = 0; h < PARTS; h++) {
+        vf total = vf_load(totals + h * LANES);
+        UNROLLED for (int i = h * LANES; i < PAGE_TOKENS; i += 16) {
+            vf weight = vf_exp2(vf_load(scores + i) - top);
+            vf_store(scores + i, weight);
+            total += weight;
+        }
+        vf_store(totals + h * LANES, total);
+    }
+}
+
+INLINE void attend_tile(CacheType type, int tile, const HeadLayout *l, const uint8_t *head,
+                        const uint8_t *next_head, int base, const Query *queries, float *softmaxes) {
+    int from = most(queries[0].first - base, 0);
+    int end = least(queries[tile - 1].last + 1 - base, PAGE_TOKENS);
+    if (from >= end) return;
+    int fit = ACCUMULATORS / tile;
+    int vectors = least(fit >= 8 ? 8 : fit >= 4 ? 4 : 2, PAGE_TOKENS / LANES), span = vectors * LANES;
+
+    _Alignas(64) float scores[QUERY_TILE][PAGE_TOKENS];
+    const float *query[QUERY_TILE];
+    float *score[QUERY_TILE], *softmax[QUERY_TILE];
+    UNROLLED for (int q = 0; q < tile; q++) {
+        query[q] = queries[q].values;
+        score[q] = scores[q];
+        softmax[q] = softmaxes + q * (l->padded + SOFTMAX_EXTRA);
+    }
+
+    Table keys = {type, true, head, head + l->values, (const float *)(head + l->key_scales), PAGE_TOKENS, 0};
+    for (int slot = from / span * span; slot < end; slot += span)
+        weigh_rows(keys, 0, l->dim, slot, vectors, tile, query, score);
+    for (int q = 0; q < tile; q++)
+        weigh_scores(scores[q], queries[q].first - base, queries[q].last - base, l->padded,
+                     softmaxes + q * (l->padded + SOFTMAX_EXTRA));
+
+    Table values = {type, false, head + l->values, next_head, (const float *)(head + l->value_scales),
+                    (size_t)l->padded, (size_t)l->blocks};
+    const float *const *weights = (const float *const *)score;
+    int column = 0;
+    for (; column + span <= l->padded; column += span)
+        weigh_rows(values, from, end, column, vectors, tile, weights, softmax);
+    for (; column < l->padded; column += LANES)
+        weigh_rows(values, from, end, column, 1, tile, weights, softmax);
+}
+
+/* Queries come in order of position. */
+INLINE void attend_tiles(CacheType type, const HeadLayout *l, const uint8_t *head,
+                         const uint8_t *next_head, int base, const Query *queries, int count,
+                         float *softmaxes) {
+    for (int tiles = ceil_div(count, QUERY_TILE); tiles; tiles--) {
+        int size = ceil_div(count, tiles);
+#define TILE(n) \
+    case n: if (n <= QUERY_TILE) attend_tile(type, n, l, head, next_head, base, queries, softmaxes); break;
+        switch (size) { TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) }
+#undef TILE
+        count -= size;
+        queries += size;
+        softmaxes += size * (l->padded + SOFTMAX_EXTRA);
+    }
+}
+
+KERNEL void attend_page(const HeadLayout *l, const uint8_t *head, const uint8_t *next_head, int base,
+                        const Query *queries, int count, float *softmaxes) {
+    if (l->type == CACHE_F32) attend_tiles(CACHE_F32, l, head, next_head, base, queries, count, softmaxes);
+    else if (l->type == CACHE_F16) attend_tiles(CACHE_F16, l, head, next_head, base, queries, count, softmaxes);
+    else attend_tiles(CACHE_Q8_0, l, head, next_head, base, queries, count, softmaxes);
+}
+
+KERNEL void merge_softmax(int padded, float *total, const float *part) {
+    int at = padded + 16;
+    float top = total[at] > part[at] ? total[at] : part[at];
+    vf keep = vf_exp2(vf_all(total[at] - top)), take = vf_exp2(vf_all(part[at] - top));
+    for (int i = 0; i < at; i += LANES)
+        vf_store(total + i, vf_load(total + i) * keep + vf_load(part + i) * take);
+    total[at] = top;
+}
+
+KERNEL void finish_softmax(const HeadLayout *l, const float *softmax, float *out) {
+    vf totals[PARTS];
+    UNROLLED for (int h = 0; h < PARTS; h++) totals[h] = vf_load(softmax + l->padded + h * LANES);
+    float inverse = 1 / sum16(totals);
+    for (int i = 0; i < l->dim; i++) out[i] = softmax[i] * inverse;
+}

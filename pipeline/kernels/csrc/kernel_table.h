@@ -1,0 +1,10 @@
+/* Included by each instruction set after its vector layer: compiles every kernel over it. */
+#pragma once
+
+#include "kernel_attention.h"
+#include "kernel_matmul.h"
+#include "kernel_rows.h"
+
+#define KERNEL_TABLE(name)                                                                \
+    {name,   rms_norm,    quantise,    swiglu,        multiply,      dequantise, \
+     rotate, cache_write, attend_page, merge_softmax, finish_softmax}

@@ -1,0 +1,78 @@
+/* The hot loops, compiled once for each instruction set.
+ *
+ * Every float sum runs in an order that depends only on column and position numbers: not on the
+ * batch, the tile, the thread or the vector width. Integer sums are exact. So results are
+ * bit-identical however the work is cut, on every instruction set that has fused multiply-add.
+ * The compiler must not contract or reorder float arithmetic (-ffp-contract=off).
+ */
+#pragma once
+
+#include "forms.h"
+
+/* 32 activations as int8, for quantised weights. */
+typedef struct {
+    int8_t codes[BLOCK];
+    float scale;
+    float sum;          /* of the codes; NaN if an activation was not finite */
+    float half_sums[2]; /* of the first 16 and the last 16 */
+} QuantBlock;
+
+/* The input of a product, in the kinds that its matrices need. */
+typedef struct {
+    int tokens, blocks;
+    float *values;         /* [tokens][blocks * BLOCK], or NULL */
+    QuantBlock *quantised; /* [tokens][blocks], or NULL */
+} Activations;
+
+enum {
+    PASS_TOKENS = 128,             /* the most tokens in one Activations */
+    PANEL_ROOM = PASS_TOKENS + 16, /* a panel's output may be written up to a whole tile */
+};
+
+enum { PAGE_TOKENS = 64 };
+typedef enum { CACHE_F32, CACHE_F16, CACHE_Q8_0 } CacheType;
+
+ALWAYS_INLINE int cache_bytes(CacheType type) { return type == CACHE_F32 ? 4 : type == CACHE_F16 ? 2 : 1; }
+
+/* One KV head's part of a page:
+ *     keys [padded][PAGE_TOKENS], values [PAGE_TOKENS][padded],
+ *     and for q8_0: f32 key scales [blocks][PAGE_TOKENS], value scales [PAGE_TOKENS][blocks].
+ * Keys are transposed so that a lane owns one position, and values so that it owns one dimension. */
+typedef struct {
+    CacheType type;
+    int dim, padded, blocks;
+    size_t values, key_scales, value_scales, bytes; /* offsets, and the whole size */
+} HeadLayout;
+
+/* A softmax under way is `padded` weighted sums, 16 partial sums of the weights, and the largest
+ * score so far, padded to 16. Scores are logarithms to base 2. */
+enum { SOFTMAX_EXTRA = 32 };
+
+typedef struct {
+    const float *values; /* rotated, and scaled for base 2 */
+    int first, last;     /* the positions that it sees, inclusive */
+} Query;
+
+typedef struct {
+    const char *name;
+    /* out = x / rms(x) * weight; may be in place */
+    void (*rms_norm)(const float *x, const float *weight, float eps, int count, float *out);
+    void (*quantise)(const float *x, int blocks, QuantBlock *out);
+    /* gate = silu(gate) * up, for a multiple of 16 values */
+    void (*swiglu)(float *gate, const float *up, int count);
+    /* out[token][PANEL] = the panel's rows times each token */
+    void (*multiply)(FormId form, const uint8_t *panel, const Activations *x, float *out);
+    /* One row of a panel as floats, padded to whole blocks. */
+    void (*dequantise)(FormId form, const uint8_t *panel, int blocks, int row, float *out);
+    void (*rotate)(float *head, const float *rotation, int dim, float scale);
+    void (*cache_write)(const HeadLayout *layout, uint8_t *head, int slot, const float *key,
+                        const float *value);
+    /* Folds the page that starts at position `base` into each query's softmax. */
+    void (*attend_page)(const HeadLayout *layout, const uint8_t *head, const uint8_t *next_head,
+                        int base, const Query *queries, int count, float *softmaxes);
+    void (*merge_softmax)(int padded, float *total, const float *part);
+    void (*finish_softmax)(const HeadLayout *layout, const float *softmax, float *out);
+} Kernels;
+
+/* The i-th best kernels that this processor runs, or NULL past the last. */
+const Kernels *usable_kernels(int i);

@@ -1,0 +1,168 @@
+/* Rope, the cache write and attention.
+ *
+ * A bundle is some consecutive queries of one run that share a KV head, and so share each page
+ * that is read. Positions fall into fixed segments, each with a softmax of its own, and those are
+ * merged in order. A task is a bundle. With too few bundles for the threads it is one segment of
+ * a bundle instead, and the arithmetic is the same.
+ */
+#include <string.h>
+
+#include "ops.h"
+
+enum { BUNDLE = 48, SEGMENT_PAGES = 8, SEGMENT = SEGMENT_PAGES * PAGE_TOKENS };
+
+typedef struct {
+    const Run *run;
+    int row; /* of the run's first token in the batch */
+    int kv_head;
+    int first, count; /* among the run's queries for this KV head, numbered token by token */
+} Bundle;
+
+typedef struct {
+    Context *context;
+    const AttentionSpec *spec;
+    float *qkv, *out;
+    const float *rotation;
+    const Run *runs;
+    Bundle *bundles;
+    int segments;     /* the most that a bundle sees */
+    size_t room;      /* floats in the softmaxes of the largest bundle */
+    float *softmaxes; /* for each thread, a total and a part */
+    float *parts;     /* for each bundle and segment, where segments are tasks */
+} Job;
+
+HeadLayout head_layout(CacheType type, int dim) {
+    HeadLayout l = {.type = type, .dim = dim, .padded = round_up(dim, 16), .blocks = ceil_div(dim, BLOCK)};
+    size_t scales = type == CACHE_Q8_0 ? sizeof(float) * PAGE_TOKENS * l.blocks : 0;
+    l.values = (size_t)PAGE_TOKENS * l.padded * cache_bytes(type);
+    l.key_scales = 2 * l.values;
+    l.value_scales = l.key_scales + scales;
+    l.bytes = l.value_scales + scales;
+    return l;
+}
+
+static float *qkv_head(const Job *job, int row, int head) {
+    const AttentionSpec *spec = job->spec;
+    return job->qkv + ((size_t)row * (spec->heads + 2 * spec->kv_heads) + head) * spec->layout.dim;
+}
+
+static void place_token(void *argument, int row, __attribute__((unused)) int thread) {
+    const Job *job = argument;
+    const AttentionSpec *spec = job->spec;
+    const Kernels *kernels = job->context->kernels;
+    int dim = spec->layout.dim, position = row;
+    const Run *run = job->runs;
+    while (position >= run->tokens) position -= run++->tokens;
+    position += run->start;
+    for (int h = 0; h < spec->heads + spec->kv_heads; h++) {
+        bool query = h < spec->heads;
+        float *head = qkv_head(job, row, h);
+        Norm norm = query ? spec->q_norm : spec->k_norm;
+        if (norm.weight) kernels->rms_norm(head, norm.weight, norm.eps, dim, head);
+        kernels->rotate(head, job->rotation + (size_t)row * dim, dim, query ? spec->scale * 1.44269504f : 1);
+        if (query) continue;
+        uint8_t *cache = run->pages[position / PAGE_TOKENS] + (h - spec->heads) * spec->layout.bytes;
+        kernels->cache_write(&spec->layout, cache, position % PAGE_TOKENS, head,
+                             qkv_head(job, row, h + spec->kv_heads));
+    }
+}
+
+static int first_seen(const AttentionSpec *spec, int position) {
+    return spec->window ? most(position - spec->window + 1, 0) : 0;
+}
+
+static void list_queries(const Job *job, const Bundle *bundle, Query queries[], float *outputs[]) {
+    const AttentionSpec *spec = job->spec;
+    int group = spec->heads / spec->kv_heads;
+    for (int i = 0; i < bundle->count; i++) {
+        int token = (bundle->first + i) / group, position = bundle->run->start + token;
+        int row = bundle->row + token, head = bundle->kv_head * group + (bundle->first + i) % group;
+        queries[i] = (Query){qkv_head(job, row, head), first_seen(spec, position), position};
+        outputs[i] = job->out + ((size_t)row * spec->heads + head) * spec->layout.dim;
+    }
+}
+
+static void clear_softmaxes(int padded, int count, float *softmaxes) {
+    memset(softmaxes, 0, sizeof(float) * count * (padded + SOFTMAX_EXTRA));
+    for (int i = 0; i < count; i++) softmaxes[i * (padded + SOFTMAX_EXTRA) + padded + 16] = -1e30f;
+}
+
+static void attend_segment(const Job *job, const Bundle *bundle, const Query queries[], int segment,
+                           float *softmaxes) {
+    const HeadLayout *layout = &job->spec->layout;
+    uint8_t **pages = bundle->run->pages;
+    size_t offset = bundle->kv_head * layout->bytes;
+    int last = queries[bundle->count - 1].last / PAGE_TOKENS;
+    int end = least(last + 1, (segment + 1) * SEGMENT_PAGES);
+    clear_softmaxes(layout->padded, bundle->count, softmaxes);
+    for (int p = most(queries[0].first / PAGE_TOKENS, segment * SEGMENT_PAGES); p < end; p++) {
+        /* After the last page, the next task is most likely the next KV head's first. */
+        const uint8_t *next = p < last ? pages[p + 1] + offset : pages[0] + offset + layout->bytes;
+        job->context->kernels->attend_page(layout, pages[p] + offset, next, p * PAGE_TOKENS, queries,
+                                           bundle->count, softmaxes);
+    }
+}
+
+static void segment_task(void *argument, int index, __attribute__((unused)) int thread) {
+    const Job *job = argument;
+    const Bundle *bundle = &job->bundles[index / job->segments];
+    Query queries[BUNDLE];
+    float *outputs[BUNDLE];
+    list_queries(job, bundle, queries, outputs);
+    int segment = queries[0].first / SEGMENT + index % job->segments;
+    attend_segment(job, bundle, queries, segment, job->parts + index * job->room);
+}
+
+static void bundle_task(void *argument, int index, int thread) {
+    const Job *job = argument;
+    const Kernels *kernels = job->context->kernels;
+    const HeadLayout *layout = &job->spec->layout;
+    const Bundle *bundle = &job->bundles[index];
+    Query queries[BUNDLE];
+    float *outputs[BUNDLE], *total = job->softmaxes + 2 * thread * job->room;
+    int stride = layout->padded + SOFTMAX_EXTRA, count = bundle->count;
+    list_queries(job, bundle, queries, outputs);
+    clear_softmaxes(layout->padded, count, total);
+    int first = queries[0].first / SEGMENT, last = queries[count - 1].last / SEGMENT;
+    for (int segment = first; segment <= last; segment++) {
+        float *part = total + job->room;
+        if (job->parts) part = job->parts + ((size_t)index * job->segments + segment - first) * job->room;
+        else attend_segment(job, bundle, queries, segment, part);
+        for (int i = 0; i < count; i++)
+            kernels->merge_softmax(layout->padded, total + i * stride, part + i * stride);
+    }
+    for (int i = 0; i < count; i++) kernels->finish_softmax(layout, total + i * stride, outputs[i]);
+}
+
+bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const float *rotation,
+               const Run *runs, int count, float *out) {
+    Job job = {.context = context, .spec = spec, .qkv = qkv, .out = out, .rotation = rotation, .runs = runs};
+    int group = spec->heads / spec->kv_heads, tokens = 0, bundles = 0, largest = 0;
+    for (const Run *run = runs; run < runs + count; run++) {
+        int last = (run->start + run->tokens - 1) / SEGMENT;
+        job.segments = most(job.segments, last - first_seen(spec, run->start) / SEGMENT + 1);
+        tokens += run->tokens;
+        bundles += spec->kv_heads * ceil_div(run->tokens * group, BUNDLE);
+        largest = most(largest, least(run->tokens * group, BUNDLE));
+    }
+    bool by_segment = context->threads > 1 && bundles < 4 * context->threads && job.segments > 1;
+    job.room = (size_t)largest * (spec->layout.padded + SOFTMAX_EXTRA);
+    size_t sizes[] = {sizeof(Bundle) * bundles, sizeof(float) * job.room * 2 * context->threads,
+                      by_segment ? sizeof(float) * job.room * bundles * job.segments : 0};
+    void *parts[3];
+    if (!context_scratch(context, 3, sizes, parts)) return false;
+    job.bundles = parts[0];
+    job.softmaxes = parts[1];
+    job.parts = by_segment ? parts[2] : NULL;
+
+    Bundle *next = job.bundles;
+    for (int r = 0, row = 0; r < count; row += runs[r++].tokens)
+        for (int h = 0, queries = runs[r].tokens * group; h < spec->kv_heads; h++)
+            for (int first = 0; first < queries; first += BUNDLE)
+                *next++ = (Bundle){&runs[r], row, h, first, least(BUNDLE, queries - first)};
+
+    pool_run(context->pool, tokens, place_token, &job);
+    if (by_segment) pool_run(context->pool, bundles * job.segments, segment_task, &job);
+    pool_run(context->pool, bundles, bundle_task, &job);
+    return true;
+}

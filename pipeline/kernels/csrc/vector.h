@@ -1,0 +1,57 @@
+/* The types of the vector layer. An instruction set defines the following, then includes this:
+ *
+ *     TARGET        the attribute that enables it for a function
+ *     LANES         32-bit lanes in a vector: 4, 8 or 16
+ *     ACCUMULATORS  vectors that a tile may keep in registers
+ *     INT_TILE      tokens in a tile of quantised weights: 1, 4 or 8
+ *     DOT_WIDE      whether vdot sums in 32 bits. If not, it sums in two 16-bit halves of a lane
+ *     DOT_SIGNED    whether vdot reads weights as signed bytes
+ *
+ * and then these functions; C's operators do the rest.
+ *
+ *     vf_fma(a, b, c)             a * b + c
+ *     vf_max(a, b), vf_min(a, b)  b if it is NaN
+ *     vf_sum(v), vf_top(v)        across lanes. The sum adds the upper half to the lower, repeatedly
+ *     vf_load_f16, vf_store_f16   LANES values, rounded to nearest even
+ *     vi_load_i8, vi_load_u16     LANES integers, widened
+ *     vi_store_i8                 the low byte of each lane
+ *     vi_lookup(table, v)         each byte, 0 to 15, replaced from a table
+ *     vdot(sums, w, codes, step)  in each lane, sums + (4 bytes of w) . codes[4 * step ...]
+ *     vdot_total(sums, factor)    vdot's sums as 32-bit integers, times a small factor
+ */
+#pragma once
+
+#include <string.h>
+
+#include "kernels.h"
+
+#define INLINE ALWAYS_INLINE TARGET
+#define KERNEL static __attribute__((noinline)) TARGET
+#define UNROLLED _Pragma("GCC unroll 16")
+
+enum { PARTS = PANEL / LANES }; /* vectors that hold 16 values */
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+
+INLINE vf vf_all(float x) { return x - (vf){0}; }
+
+INLINE vf vf_load(const void *p) {
+    vf v;
+    memcpy(&v, p, sizeof v);
+    return v;
+}
+
+INLINE void vf_store(void *p, vf v) { memcpy(p, &v, sizeof v); }
+INLINE vi vi_load(const void *p) { return (vi)vf_load(p); }
+INLINE void vi_store(void *p, vi v) { vf_store(p, (vf)v); }
+INLINE vf vf_from(vi v) { return __builtin_convertvector(v, vf); }
+INLINE vi vi_shift(vi v, int left) { return (vi)(left < 0 ? (vu)v >> -left : (vu)v << left); }
+INLINE vi vi_mask_bytes(vi v, unsigned mask) { return (vi)((vu)v & mask * 0x01010101u); }
+
+INLINE int32_t four_codes(const int8_t *codes, int step) {
+    int32_t word;
+    memcpy(&word, codes + 4 * step, 4);
+    return word;
+}

@@ -1,0 +1,41 @@
+/* The weight types of GGUF files, and how their rows become panels. */
+#pragma once
+
+#include "forms.h"
+
+/* One row's chunk, taken apart into the fields that its form names. */
+typedef struct {
+    uint8_t codes[8 * BLOCK];
+    uint8_t header[4];
+    uint8_t sub[16], min[16]; /* per group */
+} Fields;
+
+typedef struct {
+    const char *name;
+    FormId form;
+    int columns, bytes; /* of one stored block */
+    void (*parse)(const uint8_t *block, const int8_t *grid, Fields *out);
+    float unit;     /* a power of two that multiplies every weight */
+    int grid_bytes; /* Codes that index a grid would grow if repacked, so they stay as stored, and
+                       each panel is repacked when it is used. 0 for the other types. */
+} WeightType;
+
+const WeightType *weight_type(const char *name); /* NULL if unknown */
+
+typedef struct {
+    const WeightType *type;
+    int rows, columns;
+    uint8_t *data;
+    const int8_t *grid;
+} Matrix;
+
+size_t stored_row_bytes(const Matrix *matrix);
+size_t matrix_bytes(const Matrix *matrix);
+
+/* Fills rows [first, first + count) from stored ones. `first` is a multiple of PANEL, and the
+ * matrix's data starts out as zeros. */
+void matrix_load(const Matrix *matrix, int first, int count, const uint8_t *stored);
+
+/* The bytes of scratch that matrix_panel needs, and a panel in its form. */
+size_t matrix_panel_scratch(const Matrix *matrix);
+const uint8_t *matrix_panel(const Matrix *matrix, int panel, uint8_t *scratch);

@@ -1,0 +1,123 @@
+"""The native ops: numpy arrays in, the C of csrc/ underneath. They never import torch."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import InputError
+from . import _native
+from .interface import AttentionSpec, Floats, Norm, Run, StoredMatrix
+
+ISA_VARIABLE = "PIPELINE_ISA"
+_PANEL_ROWS = 16
+_PIECE_VALUES = 1 << 18  # weights read at a time
+_SLAB_BYTES = 256 << 20
+
+
+def usable_isas() -> list[str]:
+    """The instruction sets that this processor runs, best first."""
+    return _native.isas()
+
+
+class _Matrix(NamedTuple):
+    handle: object
+    rows: int
+    columns: int
+
+
+class _Arena:
+    """Zeroed memory for weights, end to end on huge pages. What is not used is never resident."""
+
+    def __init__(self) -> None:
+        self._free = memoryview(b"")
+
+    def take(self, size: int) -> memoryview:
+        if size > len(self._free):
+            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), access=mmap.ACCESS_COPY)
+            with contextlib.suppress(AttributeError, OSError):  # only Linux has the hint
+                slab.madvise(mmap.MADV_HUGEPAGE)
+            self._free = memoryview(slab)
+        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
+        return taken
+
+
+def _grid(weight_type: str) -> bytes:
+    """The points that the IQ1, IQ2 and IQ3 types index."""
+    if not weight_type.startswith(("IQ1", "IQ2", "IQ3")):
+        return b""
+    from gguf import quants
+
+    kind = getattr(quants, weight_type)
+    kind.init_grid()
+    return np.asarray(kind.grid, np.int8).tobytes()
+
+
+class NativeOps:
+    backend = "native"
+
+    def __init__(self, threads: int, isa: str | None = None) -> None:
+        usable = usable_isas()
+        self.isa = isa or os.environ.get(ISA_VARIABLE, "").lower() or usable[0]
+        if self.isa not in usable:
+            raise InputError(
+                f"{ISA_VARIABLE}={self.isa} cannot run here; this processor has {', '.join(usable)}"
+            )
+        self._context = _native.context(self.isa, threads)
+        self._arena = _Arena()
+
+    def upload(self, values: Floats) -> Floats:
+        return np.array(values, np.float32, order="C")
+
+    def download(self, values: Floats) -> Floats:
+        return values
+
+    def select(self, x: Floats, rows: Sequence[int]) -> Floats:
+        return x.take(np.asarray(rows, np.intp), axis=0)
+
+    def matrix(self, stored: StoredMatrix) -> _Matrix:
+        rows, columns = stored.rows, stored.columns
+        handle = _native.matrix(stored.type, rows, columns, _grid(stored.type), self._arena.take)
+        step = max(_PIECE_VALUES // columns // _PANEL_ROWS, 1) * _PANEL_ROWS
+        for first in range(0, rows, step):
+            stop = min(first + step, rows)
+            piece = np.ascontiguousarray(stored.read(first, stop))
+            _native.load_rows(handle, first, stop - first, piece)
+        return _Matrix(handle, rows, columns)
+
+    def take_rows(self, matrix: _Matrix, rows: Sequence[int]) -> Floats:
+        out = np.empty((len(rows), matrix.columns), np.float32)
+        for i, row in enumerate(rows):
+            _native.take_row(self._context, matrix.handle, row, out[i])
+        return out
+
+    def linear(
+        self,
+        x: Floats,
+        matrices: tuple[_Matrix, ...],
+        norm: Norm | None = None,
+        bias: Floats | None = None,
+        add_to: Floats | None = None,
+    ) -> Floats:
+        handles, width = [], 0
+        for matrix in matrices:
+            handles.append(matrix.handle)
+            width += matrix.rows
+        out = np.empty((len(x), width), np.float32) if add_to is None else add_to
+        _native.linear(self._context, x, handles, norm, bias, out, add_to is not None)
+        return out
+
+    def gated_mlp(self, x: Floats, norm: Norm, gate: _Matrix, up: _Matrix, down: _Matrix) -> Floats:
+        _native.gated_mlp(self._context, x, norm, gate.handle, up.handle, down.handle)
+        return x
+
+    def new_page(self, spec: AttentionSpec) -> bytearray:
+        return bytearray(_native.page_bytes(spec))
+
+    def attend(self, qkv: Floats, spec: AttentionSpec, rotation: Floats, runs: list[Run]) -> Floats:
+        out = np.empty((len(qkv), spec.heads * spec.head_dim), np.float32)
+        _native.attend(self._context, qkv, spec, rotation, runs, out)
+        return out

@@ -1,0 +1,30 @@
+"""What setup.cfg cannot say: the packages, with cli/ under another name, and the C extension."""
+
+import os
+from glob import glob
+
+from setuptools import Extension, find_packages, setup
+
+# PIPELINE_STRICT_BUILD=1 makes a warning or a missing compiler fail the build. Otherwise the
+# package installs without the extension, and runs on the torch ops.
+STRICT = os.environ.get("PIPELINE_STRICT_BUILD") == "1"
+FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv"]
+FLAGS += ["-fvisibility=hidden", "-pthread", "-Wall", "-Wextra", *(["-Werror"] if STRICT else [])]
+
+setup(
+    packages=[*find_packages(include=["pipeline", "pipeline.*"]), "pipeline_cli"],
+    package_dir={"pipeline_cli": "cli"},
+    ext_modules=[
+        Extension(
+            "pipeline.kernels._native",
+            sources=sorted(glob("pipeline/kernels/csrc/*.c")),
+            depends=sorted(glob("pipeline/kernels/csrc/*.h")),
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            extra_compile_args=FLAGS,
+            extra_link_args=["-pthread"],
+            py_limited_api=True,
+            optional=not STRICT,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)
