@@ -1,0 +1,45 @@
+"""Run one language model across several machines. docs/python.md describes these names."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError, PipelineError, RingError, WireError
+from .params import CommParams, ContextParams, SamplingParams
+
+if TYPE_CHECKING:
+    from .comm import recv_tensors, send_tensors
+    from .engine.generation import Generation
+    from .engine.ring import Conversation, Ring
+    from .engine.tasks import Completion
+
+__all__ = [
+    "CommParams",
+    "Completion",
+    "ContextParams",
+    "Conversation",
+    "Generation",
+    "InputError",
+    "PipelineError",
+    "Ring",
+    "RingError",
+    "SamplingParams",
+    "WireError",
+    "recv_tensors",
+    "send_tensors",
+]
+
+# Imported on first use, so that --help and a bad flag need not wait for numpy.
+_HOMES = {
+    "Completion": ".engine.tasks",
+    "Conversation": ".engine.ring",
+    "Generation": ".engine.generation",
+    "Ring": ".engine.ring",
+    "recv_tensors": ".comm",
+    "send_tensors": ".comm",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

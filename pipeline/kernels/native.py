@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,6 +44,15 @@ class _Arena:
             self._free = memoryview(slab)
         taken, self._free = self._free[:size], self._free[size + -size % 64 :]
         return taken
+
+
+def memory_bandwidth(threads: int) -> float:
+    """Bytes a second, in one pass over 1 GiB: far more than any cache holds."""
+    data, context = _Arena().take(1 << 30), _native.context(usable_isas()[0], threads)
+    np.frombuffer(data, np.uint8).fill(1)  # untouched pages would all be the one page of zeros
+    began = time.perf_counter()
+    _native.read_memory(context, data)
+    return len(data) / (time.perf_counter() - began)
 
 
 def _grid(weight_type: str) -> bytes:

@@ -86,6 +86,13 @@ def verify(checkpoint: Checkpoint, names: Iterable[str], expected: object) -> li
     return [name for name, entry in entries.items() if not entry]
 
 
+def verify_download(checkpoint: Checkpoint, names: Iterable[str]) -> None:
+    """The head's own check. Only the hub's digests are worth comparing a file with."""
+    published = cache(checkpoint.published_sha256)
+    known = [name for name in names if (shard := checkpoint.shard(name)) and published(shard)]
+    verify(checkpoint, known, describe(checkpoint, known))
+
+
 def _config_fields(checkpoint: Checkpoint) -> dict[str, Any]:
     fields = asdict(checkpoint.config)
     rope = {f"rope.{key}": value for key, value in fields.pop("rope").items()}

@@ -191,6 +191,14 @@ FUNCTION(gated_mlp) {
     return finish(&borrowed, RUN(op_gated_mlp(c, x, tokens, norm, gate, up, down)));
 }
 
+FUNCTION(read_memory) {
+    Context *c;
+    Borrowed borrowed = {.count = 1};
+    Py_buffer *data = &borrowed.views[0];
+    if (!PyArg_ParseTuple(args, "O&y*", as_context, &c, data)) return NULL;
+    return finish(&borrowed, RUN((op_read_memory(c, data->buf, (size_t)data->len), true)));
+}
+
 static bool parse_spec(Borrowed *borrowed, PyObject *object, AttentionSpec *spec) {
     static const char *const names[] = {[CACHE_F32] = "f32", [CACHE_F16] = "f16", [CACHE_Q8_0] = "q8_0"};
     const char *name;
@@ -271,7 +279,7 @@ FUNCTION(attend) {
 #define ROW(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef functions[] = {
     ROW(isas),   ROW(context),   ROW(matrix),     ROW(load_rows), ROW(take_row),
-    ROW(linear), ROW(gated_mlp), ROW(page_bytes), ROW(attend),    {NULL, NULL, 0, NULL},
+    ROW(linear), ROW(gated_mlp), ROW(page_bytes), ROW(attend), ROW(read_memory), {NULL, NULL, 0, NULL},
 };
 
 PyMODINIT_FUNC PyInit__native(void) {

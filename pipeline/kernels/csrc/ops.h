@@ -38,6 +38,9 @@ bool op_gated_mlp(Context *context, float *x, int tokens, Norm norm, const Matri
 
 bool op_take_row(Context *context, const Matrix *matrix, int row, float *out);
 
+/* Reads every cache line once, as decode reads weights. Returns a sum, so that the reads stay. */
+uint64_t op_read_memory(Context *context, const uint8_t *data, size_t bytes);
+
 typedef struct {
     int heads, kv_heads, window;
     float scale;

@@ -1,0 +1,61 @@
+"""Flags from the fields of the params."""
+
+import argparse
+import sys
+from collections.abc import Collection
+from dataclasses import MISSING
+from typing import Any, NoReturn
+
+from pipeline.errors import InputError
+from pipeline.options import Option, Params, flag
+
+
+class Parser(argparse.ArgumentParser):
+    """Long flags also take underscores, and a bad one raises InputError."""
+
+    def __init__(self, **settings: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(**{"allow_abbrev": False, "formatter_class": formatter, **settings})
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = list(sys.argv[1:] if args is None else args)
+        for i, word in enumerate(words):
+            name, equals, value = word.partition("=")
+            if name.startswith("--") and name.replace("_", "-") in self._option_string_actions:
+                words[i] = name.replace("_", "-") + equals + value
+        return super().parse_known_args(words, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def add_options(
+    parser: argparse.ArgumentParser, params: type[Params], without: Collection[str] = ()
+) -> None:
+    """One flag for each option. Values stay text, for the params to convert and check."""
+    groups: dict[str, Any] = {}
+    for name, field in params.options().items():
+        if name in without:
+            continue
+        option: Option = field.metadata["option"]
+        if option.group not in groups:
+            groups[option.group] = parser.add_argument_group(option.group)
+        settings: dict[str, Any] = {"action": "store_true"}
+        if option.metavar:
+            settings = {
+                "metavar": option.metavar,
+                "action": "append" if option.repeats else "store",
+            }
+        shown = option.metavar and field.default not in (None, (), MISSING)
+        groups[option.group].add_argument(
+            *sorted([flag(name), *option.aliases], key=lambda text: text.startswith("--")),
+            dest=name,
+            default=argparse.SUPPRESS,
+            help=option.help + (f" (default: {field.default})" if shown else ""),
+            **settings,
+        )
+
+
+def given(flags: argparse.Namespace, params: type[Params]) -> dict[str, Any]:
+    """The options of `params` that the user set."""
+    return {name: getattr(flags, name) for name in params.options() if hasattr(flags, name)}

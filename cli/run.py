@@ -1,0 +1,102 @@
+"""pipeline-run: one rank of a ring, or with --local the whole of one."""
+
+import argparse
+import logging
+from importlib.metadata import version
+
+from pipeline import ContextParams, InputError, SamplingParams
+from pipeline.options import flag
+
+from .flags import Parser, add_options, given
+from .program import Stopped, run_program
+
+_EXAMPLES = """examples:
+  two ranks on this machine:
+    pipeline-run -m HuggingFaceTB/SmolLM2-135M-Instruct --local 2 -p "Why is the sky blue?"
+  one rank on each of the hosts A and B:
+    pipeline-run -m model.gguf --rank 1 --peers A:7000,B:7000
+    pipeline-run -m model.gguf --rank 0 --peers A:7000,B:7000 --comm-datatype f16 --chat
+"""
+_HEAD_FLAGS = ("prompt", "file", "chat", "perplexity", "system", "raw", "json")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
+        print(parser.prog, version("pipeline-run"))
+        parser.exit()
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="pipeline-run",
+        usage="%(prog)s -m MODEL [--local N | --rank N --peers H:P,H:P] [-p TEXT | --chat] ...",
+        description="Run one language model across several machines.",
+        epilog=_EXAMPLES,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--verbose", action="store_true", help="log more, and show tracebacks")
+    add = parser.add_argument_group("what the head does").add_argument
+    add("-p", "--prompt", metavar="TEXT", help="answer this")
+    add("-f", "--file", metavar="FILE", help="take the prompt from a file; - is standard input")
+    add("--chat", action="store_true", help="chat in the terminal")
+    add("--perplexity", action="store_true", help="measure the perplexity of -f's text")
+    add("--system", metavar="TEXT", help="the system message for the chat template")
+    add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    add("--json", action="store_true", help="print one JSON object instead of streaming text")
+    add_options(parser, ContextParams)
+    add_options(parser, SamplingParams)
+    return parser
+
+
+def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
+    used = [name for name in _HEAD_FLAGS if getattr(flags, name) not in (None, False)]
+    sampling = list(given(flags, SamplingParams))
+    if params.rank:
+        for name in used + sampling + list(given(flags, ContextParams).keys() & {"parallel"}):
+            raise InputError(f"{flag(name)} is for the head, rank 0; this is rank {params.rank}")
+        return
+    if params.once:
+        raise InputError("--once is for workers; the head always exits when it is done")
+    conflicts = {
+        "prompt": ["file", "chat"],
+        "chat": ["file", "raw", "json", "perplexity"],
+        "raw": ["system"],
+        "perplexity": ["system", *sampling],
+    }
+    for name in used:
+        for other in conflicts.get(name, []):
+            if other in used + sampling:
+                raise InputError(f"{flag(name)} conflicts with {flag(other)}")
+    if not {"prompt", "file", "chat"} & set(used):
+        raise InputError("the head has nothing to do: give it -p TEXT, -f FILE or --chat")
+    if hasattr(flags, "comm_sparse_percentage") and "spars" not in params.comm.datatype:
+        logging.getLogger("pipeline").warning(
+            "--comm-sparse-percentage changes nothing that this rank sends as %s",
+            params.comm.datatype,
+        )
+
+
+def _run() -> None:
+    flags = make_parser().parse_args()
+    options = given(flags, ContextParams)
+    params = ContextParams.of(**options)
+    sampling = SamplingParams.of(**given(flags, SamplingParams))
+    _check_task(flags, params)
+    if params.rank == 0:
+        from .head import run_head
+
+        return run_head(flags, params, sampling)
+    try:
+        from pipeline.cluster.worker import Worker
+
+        return Worker(params, options).run()
+    except Stopped:
+        return None  # which is how a worker is meant to end
+
+
+def main() -> None:
+    run_program("pipeline-run", _run)
+
+
+if __name__ == "__main__":
+    main()

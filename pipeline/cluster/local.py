@@ -1,0 +1,103 @@
+"""--local: the workers of a ring as processes on this machine, over TCP loopback.
+
+Each worker exits when its standard input closes. The system closes it however the head ends, so
+not even SIGKILL leaves an orphan.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Self
+
+from ..address import Address
+from ..errors import PipelineError, RingError
+from ..kernels.choose import usable_cores
+from ..params import ContextParams
+
+
+class LocalWorkers:
+    """`front` may put a proxy before a rank's port, and returns the address to advertise."""
+
+    def __init__(
+        self, params: ContextParams, front: Callable[[Address], Address] | None = None
+    ) -> None:
+        with contextlib.ExitStack() as stack:  # held together, so that no port is chosen twice
+            held = [socket.create_server(("127.0.0.1", 0)) for _ in range(params.ranks)]
+            ports = [Address(*stack.enter_context(one).getsockname()) for one in held]
+            peers = tuple(str(front(port) if front else port) for port in ports)
+        threads = params.threads or max(usable_cores() // params.ranks, 1)
+        self._ranks = [
+            replace(params, local=None, peers=peers, rank=rank, bind=str(port), threads=threads)
+            for rank, port in enumerate(ports)
+        ]
+        self.head_params = self._ranks[0]
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    def __enter__(self) -> Self:
+        verbose = logging.getLogger("pipeline").isEnabledFor(logging.DEBUG)
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        try:
+            for params in self._ranks[1:]:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, "--rank", str(params.rank)],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    bufsize=0,
+                    env=environment,
+                    start_new_session=True,  # Ctrl-C goes to the head, which ends the rest
+                )
+                self._processes.append(process)
+                if process.stdin:
+                    process.stdin.write(json.dumps([params.as_options(), verbose]).encode() + b"\n")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def check(self) -> None:
+        for rank, process in enumerate(self._processes, start=1):
+            if (status := process.poll()) is not None:
+                how = f"signal {-status}" if status < 0 else f"status {status}"
+                raise RingError(f"rank {rank} is lost: its process ended with {how}")
+
+    def __exit__(self, *_: object) -> None:
+        for process in self._processes:
+            process.kill()  # a worker stores nothing, and this also ends one that is frozen
+        for process in self._processes:
+            process.communicate()
+        self._processes = []
+
+
+def _exit_with_the_head() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+def _serve() -> None:
+    line = sys.stdin.buffer.readline()
+    if not line:
+        return
+    options, verbose = json.loads(line)
+    threading.Thread(target=_exit_with_the_head, daemon=True).start()
+    logging.basicConfig(format=f"rank {options['rank']}: %(message)s")
+    logging.getLogger("pipeline").setLevel(logging.DEBUG if verbose else logging.WARNING)
+    if not verbose:  # the head reports how the run ended
+        logging.getLogger("pipeline.cluster.worker").setLevel(logging.ERROR)
+
+    from .worker import Worker
+
+    try:
+        Worker(ContextParams.of(**options), given=()).run()
+    except PipelineError as error:
+        sys.exit(f"rank {options['rank']}: {error}")
+
+
+if __name__ == "__main__":
+    _serve()

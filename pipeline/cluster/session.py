@@ -1,0 +1,152 @@
+"""A worker's run with one head, from ATTACH to DETACH."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from ..batch import Batch
+from ..comm.links import Caller, Event, Received
+from ..comm.wire import MAX_VALUES, Message, field
+from ..errors import InputError, PipelineError, RingError, WireError
+from ..kernels.interface import Floats
+from ..params import ContextParams
+from .computer import Computer
+from .hop import Hop
+from .port import Port
+from .protocol import MAX_BYTES_IN_FLIGHT, Tag, rank_name, text_field
+from .report import make_report
+from .watch import Watch, ping_interval
+
+log = logging.getLogger(__name__)
+
+
+class Session:
+    """A failure is only reported. The head, which sees every rank, ends the run and says why."""
+
+    def __init__(
+        self,
+        port: Port,
+        computer: Computer,
+        params: ContextParams,
+        head: Caller,
+        attach: dict[str, Any],
+    ) -> None:
+        self.head = head
+        self.head_process = text_field(attach, "process")
+        self.interval = ping_interval(params.peer_timeout)
+        self.ended = False
+        self.error: str | None = None  # why it ended, unless the head simply finished
+        self._port, self._computer, self._params = port, computer, params
+        self._layers = range(field(attach, "first_layer", int), field(attach, "end_layer", int))
+        hidden = computer.checkpoint.config.hidden
+        self._hop = Hop(port, field(attach, "epoch", int), hidden, params.comm, self._take)
+        self._watch = Watch(port, self._hop.next_rank, params.peer_timeout)
+        self._failed = False
+        self._heard = time.monotonic()
+        self._bytes_in = self._bytes_done = 0  # each has one writer, so neither needs a lock
+
+    def handle(self, event: Event) -> bool:
+        """Whether the event was this session's."""
+        try:
+            if event.source is self._watch.line:
+                self._watch.notice(event)
+            elif event.source == self.head and isinstance(event, Received):
+                self._heard = time.monotonic()
+                self._obey(event.message)
+            else:
+                linked = self._hop.upstream
+                if not self._hop.handle(event):
+                    return False
+                if self._hop.upstream and not linked:
+                    self._tell(Tag.LINKED)
+        except PipelineError as error:
+            self._fail(error, name_self=False)
+        return True
+
+    def tick(self) -> None:
+        head = rank_name(self._params, 0)
+        if not self._port.board.reply(self.head, Tag.PONG):
+            self.end(f"the head, {head}, is lost: its connection closed")
+        elif time.monotonic() - self._heard > self._params.peer_timeout:
+            self.end(f"the head, {head}, is lost: silent for {self._params.peer_timeout:g} s")
+        else:
+            try:
+                self._watch.tick()
+            except RingError as error:
+                self._fail(error, name_self=False)
+
+    def end(self, error: str | None) -> None:
+        if error:  # a head that was only paused must learn that it has been dropped
+            self._fail(RingError(f"left the ring, because {error}"))
+        self.ended, self.error = True, error
+        self._hop.close()
+        self._port.board.hang_up(self._watch.line)
+        self._computer.submit(self._computer.forget_all)
+
+    def _obey(self, message: Message) -> None:
+        match message.tag:
+            case Tag.PING:
+                self._tell(Tag.PONG)
+            case Tag.LINK:
+                self._hop.open()
+            case Tag.LOAD:
+                self._compute(lambda: self._load(message.meta.get("manifest")))
+            case Tag.REPORT:
+                self._compute(self._report)
+            case Tag.DETACH:
+                self.end(text_field(message.meta, "error") or None)
+
+    def _take(self, batch: Batch, x: Floats) -> None:
+        def run() -> None:
+            self._hop.send(batch, self._computer.share.forward(batch, x))
+            self._bytes_done += x.nbytes
+
+        self._bytes_in += x.nbytes
+        if self._bytes_in - self._bytes_done > MAX_BYTES_IN_FLIGHT + 4 * MAX_VALUES:
+            raise WireError("more is in flight than the protocol allows")
+        self._compute(run)
+
+    def _load(self, manifest: object) -> None:
+        unverified = self._computer.load(self._params, self._layers, manifest, self._check)
+        self._tell_soon(Tag.READY, {"unverified": unverified})
+
+    def _check(self) -> None:
+        if self.ended:
+            raise RingError("the head left during the load")
+
+    def _report(self) -> None:
+        computer = self._computer
+        sent = self._hop.bytes_sent
+        report = make_report(self._params.rank, computer.share, sent, computer.idle_rss)
+        self._tell_soon(Tag.REPORT, asdict(report))
+
+    def _compute(self, job: Callable[[], None]) -> None:
+        def guarded() -> None:
+            if self.ended or self._failed:
+                return
+            try:
+                job()
+            except Exception as error:
+                log.debug("this rank failed", exc_info=True)
+                failure = error  # the name `error` does not outlive this block
+                self._port.board.call_soon(lambda: self._fail(failure))
+
+        self._computer.submit(guarded)
+
+    def _fail(self, error: Exception, name_self: bool = True) -> None:
+        if self._failed:
+            return
+        self._failed = True
+        reason = str(error) if isinstance(error, PipelineError) else repr(error)
+        own = rank_name(self._params, self._params.rank)
+        reason = f"{own}: {reason}" if name_self else f"{reason} [seen by {own}]"
+        self._tell(Tag.FAILED, {"reason": reason, "bad_input": isinstance(error, InputError)})
+
+    def _tell(self, tag: Tag, meta: dict[str, Any] | None = None) -> None:
+        if not self.ended:
+            self._port.board.reply(self.head, tag, meta)
+
+    def _tell_soon(self, tag: Tag, meta: dict[str, Any]) -> None:
+        self._port.board.call_soon(lambda: self._tell(tag, meta))

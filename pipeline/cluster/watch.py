@@ -1,0 +1,68 @@
+"""Noticing that a rank has died, frozen or been cut off.
+
+The pings are ours, on a connection of their own. ZeroMQ's heartbeats would wait behind a large
+batch, and are answered even by a process whose Python has hung.
+"""
+
+import time
+
+from ..comm.links import Changed, Event, Garbled, Received
+from ..comm.wire import VersionError
+from ..errors import RingError
+from .port import Port
+from .protocol import Tag, rank_name
+
+
+def ping_interval(timeout: float) -> float:
+    return min(timeout / 8, 1.0)
+
+
+class Watch:
+    """A control line to one rank. Once that rank has answered, its loss raises RingError."""
+
+    def __init__(self, port: Port, rank: int, timeout: float) -> None:
+        self.rank = rank
+        self.name = rank_name(port.params, rank)
+        self.link = f"link {port.params.rank} -> {rank}"
+        self.line = port.board.dial(port.neighbourhood.dial[rank])
+        self.answered = False
+        self._timeout = timeout
+        self._next_ping = 0.0
+        self._unanswered_since: float | None = None
+
+    def notice(self, event: Event) -> None:
+        """Take an event from this watch's line."""
+        match event:
+            case Received():
+                self.answered = True
+                self._unanswered_since = None
+            case Changed(state="connected"):
+                self.line.send(Tag.PING)
+            case Changed(state="refused"):
+                raise RingError(
+                    f"{self.name} does not admit this machine's address ({self.link}). Its log "
+                    "shows the address: give it the same --peers, or add that to its --allow-from."
+                )
+            case Changed(state="disconnected") if self.answered:
+                raise RingError(f"{self.name} is lost: its connection closed ({self.link})")
+            case Garbled(error=VersionError() as error):
+                raise RingError(f"{self.name} refuses: {error}. Install one version on all ranks.")
+            case Garbled(error=error):
+                raise RingError(f"{self.name} sent a malformed message: {error}")
+
+    def tick(self) -> None:
+        """Call at least every ping interval."""
+        if not self.answered:
+            return
+        # Silence counts from a ping, so that this process's own pause is never blamed on another.
+        # The rank may have gone an interval before that ping, and this is called an interval late.
+        now, interval = time.monotonic(), ping_interval(self._timeout)
+        if self._unanswered_since and now - self._unanswered_since > self._timeout - 2.5 * interval:
+            raise RingError(
+                f"{self.name} is lost: no answer within --peer-timeout of {self._timeout:g} s "
+                f"({self.link}). It is frozen, or the network is down."
+            )
+        if now >= self._next_ping:
+            self._next_ping = now + interval * 0.9
+            self._unanswered_since = self._unanswered_since or now
+            self.line.send(Tag.PING)

@@ -1,0 +1,6 @@
+"""Codecs, the wire format and the links between ranks. Usable without a model."""
+
+from ..params import CommParams
+from .wire import Message, recv_tensors, send_tensors
+
+__all__ = ["CommParams", "Message", "recv_tensors", "send_tensors"]

@@ -1,0 +1,73 @@
+"""Perplexity over llama-perplexity's windows, so that the figures compare.
+
+The text is cut into whole windows. Each starts from an empty cache, with the model's BOS in place
+of its first token if the model uses one, and only its second half is scored.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..errors import InputError
+from .loop import Engine
+from .tasks import Scoring
+
+DEFAULT_WINDOW = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Perplexity:
+    perplexity: float
+    standard_error: float
+    window: int
+    windows: int
+    scored_tokens: int
+
+
+def count_windows(tokens: int, window: int) -> int:
+    if window < 4:
+        raise InputError(f"perplexity needs a context of at least 4 tokens, not {window}")
+    if tokens < window:
+        raise InputError(
+            f"the text has {tokens} tokens, less than one window of {window}. "
+            "Give a longer text, or a smaller -c."
+        )
+    return tokens // window
+
+
+def measure(
+    engine: Engine,
+    tokens: list[int],
+    window: int,
+    bos: int | None,
+    progress: Callable[[int, int], None],
+) -> Perplexity:
+    windows = count_windows(len(tokens), window)
+    running: deque[Scoring] = deque()
+    count, total, squares = 0, 0.0, 0.0
+    try:
+        for done in range(windows):
+            # The next window is already queued, so that the ring never drains between two.
+            for index in range(done + len(running), min(done + 2, windows)):
+                part = tokens[index * window : (index + 1) * window]
+                running.append(Scoring(part if bos is None else [bos, *part[1:]], window // 2))
+                engine.submit(running[-1])
+            logprobs = running[0].outcome.result()
+            running.popleft()
+            count += len(logprobs)
+            total -= math.fsum(logprobs)
+            squares += math.fsum(value * value for value in logprobs)
+            progress(done + 1, windows)
+    finally:
+        for task in running:
+            engine.cancel(task)
+    mean = total / count
+    spread = math.sqrt(max(squares / count - mean * mean, 0) / max(count - 1, 1))
+    return Perplexity(
+        perplexity=math.exp(mean),
+        standard_error=math.exp(mean) * spread,
+        window=window,
+        windows=windows,
+        scored_tokens=count,
+    )

@@ -1,0 +1,200 @@
+"""The Python API: a model on a ring, with this process as its head."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self
+
+from ..cluster.local import LocalWorkers
+from ..cluster.report import RankReport
+from ..errors import InputError, RingError
+from ..model.checkpoint import open_checkpoint
+from ..model.ends import output_in_layers
+from ..model.share import Backends
+from ..model.tokenizer import load_tokenizer
+from ..params import ContextParams, SamplingParams
+from ..placement import place_layers
+from . import perplexity
+from .generation import Generation
+from .loop import Engine
+from .prompts import Prompt, Prompts
+from .scheduler import History, Request
+from .tasks import Completion, Generating
+
+log = logging.getLogger(__name__)
+
+
+class Ring:
+    """Options are named as the flags are: `Ring("model.gguf", local=2, comm_datatype="f16")`.
+
+    Making one checks the options and the model. The ranks meet and load on `with`, `async with`
+    or the first request. Any number of threads and tasks may then use it at once.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | ContextParams, /, **options: Any) -> None:
+        base = model.as_options() if isinstance(model, ContextParams) else {"model": model}
+        if "comm" in options:
+            base = {name: value for name, value in base.items() if not name.startswith("comm_")}
+        self.params = params = ContextParams.of(**(base | options))
+        if params.rank:
+            raise InputError(f"a Ring is rank 0; start rank {params.rank} with pipeline-run")
+        self._checkpoint = open_checkpoint(params.model)
+        config = self._checkpoint.config
+        self._placement = place_layers(
+            config.layers, params.ranks, params.layer_split, output_in_layers(config)
+        )
+        self.context = params.context or config.context
+        if self.context > config.context:
+            log.warning("the model was made for %d tokens, and -c allows more", config.context)
+        self._tokenizer = load_tokenizer(self._checkpoint)
+        self._prompts = Prompts(self._tokenizer, config.vocabulary, self.context)
+        self.config = config
+        self.load_s = 0.0
+        self._engine: Engine | None = None
+        self._starting = threading.Lock()
+        self._parts = ExitStack()
+        self._close = weakref.finalize(self, self._parts.close)
+
+    def __enter__(self) -> Self:
+        self._started()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            return await asyncio.to_thread(self.__enter__)
+        except asyncio.CancelledError:
+            self.close()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def close(self) -> None:
+        """Fail open requests, let the workers go, and stop those that `local` started."""
+        self._close()
+
+    def wait(self) -> None:
+        """Block until the ring is closed, or raise its failure when there is one."""
+        if error := self._started().ended.result():
+            raise error
+
+    def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
+        """The ids that a request with this prompt would start from. Starts no rank."""
+        return self._prompts.encode(prompt, raw)[0]
+
+    def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Generation:
+        """Start a request. Text is one user message unless `raw`; messages or ids work too."""
+        return self._submit(prompt, raw, sampling, None)
+
+    def generate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
+        return self.stream(prompt, raw=raw, **sampling).result()
+
+    async def agenerate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
+        if not self.load_s:
+            await self.__aenter__()
+        return await self.stream(prompt, raw=raw, **sampling).aresult()
+
+    def conversation(self) -> "Conversation":
+        return Conversation(self)
+
+    def perplexity(
+        self, text: str, *, progress: Callable[[int, int], None] = lambda done, windows: None
+    ) -> perplexity.Perplexity:
+        """Over windows of `context` tokens if that option was given, and otherwise of 512."""
+        window = self.params.context or min(perplexity.DEFAULT_WINDOW, self.context)
+        tokens = self._tokenizer.encode(text)
+        perplexity.count_windows(len(tokens), window)  # refused before any rank is started
+        return perplexity.measure(self._started(), tokens, window, self._tokenizer.bos, progress)
+
+    def ranks(self) -> list[RankReport]:
+        """Each rank's layers, backend, traffic and memory so far."""
+        return self._started().reports()
+
+    def _submit(
+        self, prompt: Prompt, raw: bool, sampling: dict[str, Any], owner: "Conversation | None"
+    ) -> Generation:
+        params = SamplingParams.of(**sampling)
+        tokens, is_reply = self._prompts.encode(prompt, raw)
+        request = Request(tokens, len(tokens) - 1, owner._history if owner else None)
+        task = partial(Generating, request, params, self._tokenizer, self.context, is_reply)
+        return Generation(self._started(), task, owner or self)
+
+    def _started(self) -> Engine:
+        with self._starting:
+            if self._engine is None:
+                try:
+                    self._engine = self._start()
+                except BaseException:
+                    self.close()
+                    raise
+            return self._engine
+
+    def _start(self) -> Engine:
+        began, params, checkpoint = time.monotonic(), self.params, self._checkpoint
+        workers = None
+        if params.local and params.local > 1:
+            # Every shard is needed on this machine, so one process fetches them, with one bar.
+            checkpoint.fetch(checkpoint.layer_tensors(range(self.config.layers)))
+            workers = LocalWorkers(params)
+            params = workers.head_params
+        backends = Backends(params)
+        self._refuse_if_closed()
+        check = self._parts.enter_context(workers).check if workers else lambda: None
+        engine = Engine(params, checkpoint, backends, self._placement, check)
+        self._parts.callback(engine.close)
+        self._refuse_if_closed()
+        engine.wait_until_ready()
+        self.load_s = time.monotonic() - began
+        return engine
+
+    def _refuse_if_closed(self) -> None:
+        if not self._close.alive:
+            self._parts.close()
+            raise RingError("the ring is closed")
+
+
+class Conversation:
+    """Keeps its cache between requests, so that each computes only what its prompt adds."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self._history = History()
+        self._last: Generation | None = None
+
+    def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Generation:
+        """As Ring.stream, with the whole conversation so far as the prompt.
+
+        A turn that is still running is cancelled.
+        """
+        if self._last:
+            self._last.cancel()
+        self._last = self._ring._submit(prompt, raw, sampling, self)
+        return self._last
+
+    def generate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
+        return self.stream(prompt, raw=raw, **sampling).result()
+
+    def close(self) -> None:
+        """Free its cache on every rank. A later turn starts afresh."""
+        if self._last:
+            self._last.cancel()
+            self._last._engine.forget(self._history)
+            self._last = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()

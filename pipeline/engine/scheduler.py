@@ -1,0 +1,146 @@
+"""Which tokens go into the next batch. No tensors and no sockets."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import NamedTuple
+
+from ..batch import Batch, Span
+
+
+@dataclass(eq=False)
+class History:
+    """A sequence's tokens, which a conversation keeps from one request to the next."""
+
+    sequence: int | None = None
+    cached: list[int] = field(default_factory=list)  # what the ranks hold, or soon will
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # the prompt, then each token as it is chosen
+    first_wanted: int  # logits are needed from this position on
+    history: History | None = None  # to reuse and keep; without one, the state is released
+    sequence: int = -1
+    sent: int = 0  # tokens that have been put in a batch, or were cached
+    reused: int = 0
+
+    @property
+    def unsent(self) -> int:
+        return len(self.tokens) - self.sent
+
+    @property
+    def decoding(self) -> bool:
+        """Whether all of its prompt has gone."""
+        return self.sent > self.first_wanted and self.unsent <= 1
+
+
+class Work(NamedTuple):
+    batch: Batch
+    tokens: list[int]
+
+
+class Scheduler:
+    def __init__(
+        self, ranks: int, parallel: int, max_tokens_in_flight: int, chunk_size: int | None = None
+    ) -> None:
+        self._ranks = ranks
+        self._parallel = parallel
+        self._max_tokens_in_flight = max_tokens_in_flight
+        self._chunk_size = chunk_size
+        self._waiting: deque[Request] = deque()
+        self._running: dict[Request, None] = {}  # in order of their turn
+        self._in_flight: deque[tuple[Batch, list[Request]]] = deque()
+        self._released: list[int] = []
+        self._batch_ids, self._sequence_ids = count(), count()
+
+    def add(self, request: Request) -> None:
+        self._waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        """End a request, finished or not. Its rows that are still in flight will be dropped."""
+        if request in self._running:
+            del self._running[request]
+            if request.history:
+                request.history.cached = request.tokens[: request.sent]
+            else:
+                self._released.append(request.sequence)
+        elif request in self._waiting:
+            self._waiting.remove(request)
+
+    def forget(self, history: History) -> None:
+        """Free a conversation's state, once it has no request under way."""
+        if history.sequence is not None:
+            self._released.append(history.sequence)
+        history.sequence, history.cached = None, []
+
+    def next_work(self) -> Work | None:
+        """Decode rows first, then prompt chunks. None while the ring is full or nothing is due."""
+        # One batch for each rank to compute, and one for each link to carry.
+        if len(self._in_flight) >= 2 * self._ranks - 1:
+            return None
+        while self._waiting and len(self._running) < self._parallel:
+            self._admit(self._waiting.popleft())
+        chosen = self._choose()
+        if not chosen and not self._released:
+            return None
+        flying = sum(batch.tokens for batch, _ in self._in_flight)
+        if flying and flying + sum(chosen.values()) > self._max_tokens_in_flight:
+            return None
+
+        spans, tokens = [], []
+        for request, size in chosen.items():
+            start, request.sent = request.sent, request.sent + size
+            wanted = max(request.sent - max(start, request.first_wanted), 0)
+            spans.append(Span(request.sequence, start, size, wanted))
+            tokens += request.tokens[start : request.sent]
+            if request.decoding:
+                self._running[request] = self._running.pop(request)  # to the back of the line
+        batch = Batch(next(self._batch_ids), tuple(spans), tuple(self._released))
+        self._released.clear()
+        self._in_flight.append((batch, list(chosen)))
+        return Work(batch, tokens)
+
+    def complete(self, batch: Batch) -> list[Request | None]:
+        """Whose each wanted row of the oldest batch is; None for a request that has ended."""
+        if not self._in_flight or self._in_flight[0][0] != batch:
+            raise ValueError(f"batch {batch.id} came back, but is not the one that was sent")
+        _, requests = self._in_flight.popleft()
+        return [
+            request if request in self._running else None
+            for request, span in zip(requests, batch.spans, strict=True)
+            for _ in range(span.wanted)
+        ]
+
+    def _admit(self, request: Request) -> None:
+        history = request.history or History()
+        if history.sequence is None:
+            history.sequence = next(self._sequence_ids)
+        pairs = islice(zip(history.cached, request.tokens, strict=False), request.first_wanted)
+        for cached, token in pairs:
+            if cached != token:
+                break
+            request.reused += 1
+        request.sequence, request.sent = history.sequence, request.reused
+        self._running[request] = None
+
+    def _choose(self) -> dict[Request, int]:
+        # Streams are dealt into as many batches as there are ranks, so that all have work.
+        decoding = [request for request in self._running if request.decoding]
+        share = -(-len(decoding) // self._ranks)
+        chosen = dict.fromkeys([request for request in decoding if request.unsent][:share], 1)
+        prompts = [request for request in self._running if not request.decoding]
+        room = self._chunk(sum(len(request.tokens) - request.reused for request in prompts))
+        for request in prompts:
+            if room:
+                chosen[request] = min(request.unsent, room)
+                room -= chosen[request]
+        return chosen
+
+    def _chunk(self, prompt_tokens: int) -> int:
+        """Large chunks reuse each weight more, and small ones fill the ring sooner."""
+        if self._chunk_size:
+            return self._chunk_size
+        if self._ranks == 1:
+            return 128
+        return min(max(prompt_tokens // (16 * (self._ranks - 1)) // 16 * 16, 32), 128)

@@ -1,0 +1,28 @@
+/* The fastest plain read of memory that we know of: the ceiling that decode is held against. */
+#include <stdatomic.h>
+
+#include "ops.h"
+
+enum { PIECE = 1 << 20, LINE = 64, AHEAD = 2048 };
+
+typedef struct {
+    const uint8_t *data;
+    atomic_uint_least64_t sum;
+} Job;
+
+static void read_piece(void *argument, int piece, __attribute__((unused)) int thread) {
+    Job *job = argument;
+    const uint8_t *data = job->data + (size_t)piece * PIECE;
+    uint64_t sum = 0;
+    for (size_t i = 0; i < PIECE; i += LINE) {
+        __builtin_prefetch((const void *)((uintptr_t)data + i + AHEAD));
+        sum += data[i];
+    }
+    job->sum += sum;
+}
+
+uint64_t op_read_memory(Context *context, const uint8_t *data, size_t bytes) {
+    Job job = {.data = data};
+    pool_run(context->pool, (int)(bytes / PIECE), read_piece, &job);
+    return job.sum;
+}

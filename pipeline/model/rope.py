@@ -1,0 +1,55 @@
+"""The angles of rotary position embedding, under each scaling."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kernels.interface import Floats
+from .config import RopeConfig
+
+Doubles = NDArray[np.float64]
+
+
+class Rope:
+    def __init__(self, config: RopeConfig, head_dim: int, divisors: Floats | None = None) -> None:
+        self._config = config
+        self._exponents = np.arange(0, head_dim, 2) / head_dim
+        plain = config.theta**-self._exponents
+        kept = _share_unscaled(config, plain)
+        self._frequencies = plain * (kept + (1 - kept) / config.factor)
+        if divisors is not None:
+            self._frequencies /= divisors
+
+    def rotation(self, positions: Doubles) -> Floats:
+        """`[tokens, head_dim]`: cosines, then sines. A row depends on its own position alone."""
+        config = self._config
+        angles = positions[:, None] * self._frequencies
+        if config.scaling == "dynamic":
+            # Theta grows with the length that the sequence has when each token joins it.
+            excess = np.maximum((positions[:, None] + 1) / config.original_context - 1, 0)
+            head_dim = 2 * len(self._exponents)
+            angles *= (1 + config.factor * excess) ** (-self._exponents * head_dim / (head_dim - 2))
+        both = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        return (both * config.attention_factor).astype(np.float32)
+
+
+def _share_unscaled(config: RopeConfig, frequencies: Doubles) -> Doubles:
+    """For each frequency, 1 where it stays as trained and 0 where the factor slows it in full."""
+    if config.scaling == "llama3":
+        turns = config.original_context * frequencies / (2 * math.pi)
+        low, high = config.low_freq_factor, config.high_freq_factor
+        return np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    if config.scaling == "yarn":
+        pairs = len(frequencies)
+        # The pairs that make beta_fast and beta_slow turns within the original context.
+        low, high = (
+            pairs * math.log(config.original_context / (2 * math.pi * turns), config.theta)
+            for turns in (config.beta_fast, config.beta_slow)
+        )
+        if config.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
+        ramp = (np.arange(pairs, dtype=np.float64) - low) / (high - low or 0.001)
+        return 1 - np.clip(ramp, 0, 1)
+    return np.full_like(frequencies, config.scaling != "linear")

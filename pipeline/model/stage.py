@@ -1,0 +1,56 @@
+"""A range of layers on one backend, with the state of each sequence that passes through it."""
+
+import numpy as np
+
+from ..batch import Batch
+from ..kernels.interface import Floats
+from .architectures import ROPE_FREQS
+from .blocks import Attention, Block, GatedMlp
+from .loader import Loader
+from .rope import Rope
+from .state import KVState
+
+
+class Stage:
+    def __init__(self, load: Loader, layers: range, cache_type: str) -> None:
+        config, checkpoint = load.config, load.checkpoint
+        self._ops = load.ops
+        self._hidden = config.hidden
+        self._is_last = layers.stop == config.layers
+        self._blocks = [Block(Attention(load, i, cache_type), GatedMlp(load, i)) for i in layers]
+        pairs = config.head_dim // 2
+        divisors = checkpoint.vector(ROPE_FREQS, pairs) if checkpoint.has(ROPE_FREQS) else None
+        self._rope = Rope(config.rope, config.head_dim, divisors)
+        self._states: dict[int, list[KVState]] = {}  # by sequence, then by layer
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(state.size for states in self._states.values() for state in states)
+
+    def forget_all(self) -> None:
+        self._states.clear()
+
+    def forward(self, batch: Batch, x: Floats) -> Floats:
+        """`[tokens, hidden]` in and out, but only the wanted rows leave the model's last layer."""
+        for sequence in batch.released:
+            self._states.pop(sequence, None)
+        if not batch.spans:
+            return x
+        for span in batch.spans:
+            if span.sequence not in self._states:
+                self._states[span.sequence] = [block.mixer.new_state() for block in self._blocks]
+        spans = [(self._states[span.sequence], span.start, span.tokens) for span in batch.spans]
+        positions = [i for _, start, tokens in spans for i in range(start, start + tokens)]
+
+        ops = self._ops
+        rotation = ops.upload(self._rope.rotation(np.array(positions, np.float64)))
+        rows = ops.upload(x)
+        for index, (mixer, feed_forward) in enumerate(self._blocks):
+            runs = [states[index].claim(start, tokens) for states, start, tokens in spans]
+            rows = mixer.forward(rows, rotation, runs)
+            if self._is_last and index == len(self._blocks) - 1:
+                if not batch.wanted:
+                    return np.empty((0, self._hidden), np.float32)
+                rows = ops.select(rows, batch.wanted_rows())
+            rows = feed_forward.forward(rows)
+        return ops.download(rows)

@@ -1,0 +1,155 @@
+"""How a dataclass field describes its own flag, and checks its own value.
+
+A converter takes a flag's text or a Python value, and returns the value in its one normal form.
+"""
+
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields
+from typing import Any, Self
+
+from .errors import InputError
+
+Converter = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Option:
+    convert: Converter
+    metavar: str  # empty for a switch
+    help: str
+    group: str  # the heading in --help
+    aliases: tuple[str, ...]
+    repeats: bool  # the flag may be given many times
+
+
+def option(
+    default: Any,
+    convert: Converter,
+    metavar: str,
+    help: str,
+    group: str,
+    *aliases: str,
+    repeats: bool = False,
+) -> Any:
+    described = Option(convert, metavar, help, group, aliases, repeats)
+    return field(default=default, metadata={"option": described})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Params:
+    """Converts and checks each option when it is made.
+
+    A field that is itself Params lends its options, under its own name as a prefix:
+    `comm.datatype` is the option `comm_datatype` and the flag `--comm-datatype`.
+    """
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            value = getattr(self, item.name)
+            if nested := _nested(item):
+                if not isinstance(value, nested):
+                    raise InputError(f"{item.name} must be a {nested.__name__}, not {value!r}")
+            elif value is not None or item.default is not None:
+                try:
+                    object.__setattr__(self, item.name, item.metadata["option"].convert(value))
+                except (InputError, TypeError) as error:
+                    raise InputError(f"{flag(self._prefix() + item.name)}: {error}") from None
+
+    @classmethod
+    def _prefix(cls) -> str:
+        return ""
+
+    @classmethod
+    def options(cls) -> dict[str, Field[Any]]:
+        """Every option's field, by the option's name."""
+        found = {}
+        for item in fields(cls):
+            nested = _nested(item)
+            found |= nested.options() if nested else {cls._prefix() + item.name: item}
+        return found
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Make params from options named as the flags are, with underscores."""
+        known = cls.options()
+        for name in options.keys() - known.keys() - {item.name for item in fields(cls)}:
+            close = difflib.get_close_matches(name, known, 1)
+            raise InputError(
+                f"there is no option {name!r}" + (f"; try {close[0]}" if close else "")
+            )
+        values = {}
+        for item in fields(cls):
+            name, nested = cls._prefix() + item.name, _nested(item)
+            if nested and (own := pick(options, nested.options())):
+                base = options[name].as_options() if name in options else {}
+                values[item.name] = nested.of(**(base | own))
+            elif name in options:
+                values[item.name] = options[name]
+            elif item.default is MISSING and not nested:
+                raise InputError(f"{flag(name)} is required")
+        return cls(**values)
+
+    def as_options(self) -> dict[str, Any]:
+        """What `of` takes to make these params again."""
+        found = {}
+        for item in fields(self):
+            value = getattr(self, item.name)
+            found |= value.as_options() if _nested(item) else {self._prefix() + item.name: value}
+        return found
+
+
+def _nested(item: Field[Any]) -> type[Params] | None:
+    return item.type if isinstance(item.type, type) and issubclass(item.type, Params) else None
+
+
+def pick(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}
+
+
+def integer(low: int, high: int) -> Converter:
+    def convert(value: Any) -> int:
+        try:
+            whole = isinstance(value, str | numbers.Integral) and not isinstance(value, bool)
+            if whole and low <= int(value) <= high:
+                return int(value)
+        except ValueError:
+            pass
+        raise InputError(f"{value!r} is not a whole number from {low} to {high}")
+
+    return convert
+
+
+def number(low: float, high: float) -> Converter:
+    def convert(value: Any) -> float:
+        try:
+            result = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError):
+            result = math.nan
+        if not low <= result <= high:
+            raise InputError(f"{value!r} is not a number from {low:g} to {high:g}")
+        return result
+
+    return convert
+
+
+def one_of(*names: str) -> Converter:
+    def convert(value: Any) -> str:
+        name = str(value).strip().lower()
+        if name not in names:
+            raise InputError(f"{value!r} is not one of {', '.join(names)}")
+        return name
+
+    return convert
+
+
+def switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{value!r} is not True or False")
+    return value

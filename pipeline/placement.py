@@ -1,0 +1,38 @@
+"""Which rank runs which layers: the one parser for splits, and the arithmetic."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+
+from .errors import InputError
+
+
+def parse_split(split: str | Iterable[float]) -> tuple[float, ...]:
+    """Shares by slash or comma, such as `10/22` or `1,1.5`."""
+    try:
+        shares = tuple(map(float, re.split("[/,]", split) if isinstance(split, str) else split))
+    except (TypeError, ValueError):
+        shares = ()
+    if not shares or not all(0 < share < 1e12 for share in shares):
+        raise InputError(f"{split!r} is not a positive share for each rank, as in 10/22")
+    return shares
+
+
+def place_layers(
+    layers: int, ranks: int, shares: Sequence[float] | None = None, head_load: float = 0
+) -> list[range]:
+    """Each rank's layers, at least one each, as near to its share as whole layers allow.
+
+    Without shares, the load is even, and the head's other work counts as `head_load` layers.
+    """
+    if ranks > layers:
+        raise InputError(f"the model has {layers} layers, too few for {ranks} ranks")
+    if shares:
+        ideal = [layers * share / math.fsum(shares) for share in shares]
+    else:
+        ideal = [(layers + head_load) / ranks - head_load * (rank == 0) for rank in range(ranks)]
+    counts = [1] * ranks
+    for _ in range(layers - ranks):
+        counts[max(range(ranks), key=lambda rank: ideal[rank] - counts[rank])] += 1
+    return [range(start, end) for start, end in pairwise(accumulate(counts, initial=0))]
