@@ -1,0 +1,1 @@
+"""Measurements of a ring, alone and beside llama.cpp."""

@@ -1,0 +1,103 @@
+"""Runs workloads on a ring of ours."""
+
+import contextlib
+import random
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from pipeline import Ring
+from pipeline.bench.link import LinkShape, Shapers
+from pipeline.bench.workloads import Runner, Sample, Workload
+from pipeline.cluster.local import LocalWorkers
+from pipeline.errors import PipelineError
+from pipeline.params import ContextParams
+
+_GREEDY: dict[str, Any] = {"temp": 0, "ignore_eos": True}
+_WARM_UP_TOKENS = 16  # as many as llama-batched-bench takes
+
+
+@contextlib.contextmanager
+def open_ring(params: ContextParams, link: LinkShape | None) -> Iterator[Ring]:
+    with contextlib.ExitStack() as stack:
+        if link:
+            shapers = stack.enter_context(Shapers(link))
+            params = stack.enter_context(LocalWorkers(params, shapers.front)).head_params
+        yield stack.enter_context(Ring(params))
+
+
+@contextlib.contextmanager
+def ring_runner(params: ContextParams) -> Iterator[Runner]:
+    with Ring(params) as ring:
+        yield RingRuns(ring).run
+
+
+class RingRuns:
+    """Prompts are random tokens, new for each run, so that no cache can answer one."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self._random = random.Random(0)
+        self._deep = ring.conversation()
+        self._fill: list[int] = []
+        self._warm = False
+
+    def run(self, workload: Workload) -> Sample:
+        if not self._warm:
+            count = min(_WARM_UP_TOKENS, workload.prompt)
+            self._ring.generate(self._tokens(count), max_tokens=1, **_GREEDY)
+            self._warm = True
+        time_it = {"prompt": self._prompt, "depth": self._depth, "streams": self._streams}
+        return workload.sample(*time_it[workload.kind](workload))
+
+    def _prompt(self, workload: Workload) -> tuple[float, float]:
+        # The first token comes from the prompt; each one after it is a decode step.
+        prompt, count = self._tokens(workload.prompt), workload.generate + 1
+        done = self._ring.generate(prompt, max_tokens=count, **_GREEDY)
+        _check_length(done.tokens, count)
+        return done.first_token_s, done.decode_s
+
+    def _depth(self, workload: Workload) -> tuple[float, float]:
+        """The cache is filled once, and every later call rewinds to its end."""
+        if len(self._fill) != workload.depth:
+            self._fill = self._tokens(workload.depth)
+            self._deep.generate(self._fill, max_tokens=1, **_GREEDY)
+        prompt = self._fill + self._tokens(workload.prompt)
+        prefill = self._deep.generate(prompt, max_tokens=1, **_GREEDY)
+        decode = self._deep.generate(self._fill, max_tokens=workload.generate + 1, **_GREEDY)
+        _check_length(decode.tokens, workload.generate + 1)
+        # By chance, the prompt may start with a token that was cached as well.
+        computed = len(prompt) - prefill.cached_tokens
+        return prefill.first_token_s * workload.prompt / computed, decode.decode_s
+
+    def _streams(self, workload: Workload) -> tuple[float, float]:
+        """All prompts are cached first, so that the timed part is decode steps and nothing else."""
+        talks = [self._ring.conversation() for _ in range(workload.streams)]
+        prompts = [self._tokens(workload.prompt) for _ in talks]
+
+        def all_together(count: int) -> float:
+            start = time.perf_counter()
+            generations = [
+                talk.stream(prompt, max_tokens=count, **_GREEDY)
+                for talk, prompt in zip(talks, prompts, strict=True)
+            ]
+            results = [generation.result() for generation in generations]
+            elapsed = time.perf_counter() - start
+            for prompt, done in zip(prompts, results, strict=True):
+                _check_length(done.tokens, count)
+                prompt += done.tokens
+            return elapsed
+
+        try:
+            return all_together(1), all_together(workload.generate)
+        finally:
+            for talk in talks:
+                talk.close()
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.choices(range(self._ring.config.vocabulary), k=count)
+
+
+def _check_length(tokens: list[int], wanted: int) -> None:
+    if len(tokens) != wanted:
+        raise PipelineError(f"A timed run stopped after {len(tokens)} of its {wanted} tokens.")

@@ -1,0 +1,170 @@
+"""`pipeline-bench speed`: opens the sides, runs them in turn, and gathers the report."""
+
+import contextlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from statistics import median
+
+from pipeline.bench.contest import Contest, candidates
+from pipeline.bench.figures import Series, figures, llama_memory, rank_memory
+from pipeline.bench.llama_cpp import LlamaCpp, find_programs
+from pipeline.bench.report import LLAMA_CPP, OURS, SINGLE, Bandwidth, Report
+from pipeline.bench.ring_runs import RingRuns, open_ring, ring_runner
+from pipeline.bench.sidecar import sidecar
+from pipeline.bench.speed_params import SpeedParams
+from pipeline.bench.traffic import bandwidth_meter, bytes_per_token
+from pipeline.bench.workloads import DECODES, Runner, Workload
+from pipeline.errors import InputError
+from pipeline.kernels.choose import usable_cores
+from pipeline.model.checkpoint import Checkpoint, open_checkpoint
+from pipeline.params import ContextParams
+
+Progress = Callable[[str], None]
+
+
+def measure_speed(params: ContextParams, speed: SpeedParams, progress: Progress) -> Report:
+    workloads = speed.workloads()
+    _check_together(params, speed)
+    checkpoint = open_checkpoint(params.model)
+    params = _with_room(params, checkpoint, workloads)
+    llama = _llama_cpp(params, speed, checkpoint)
+    decodes = any(set(workload.measures) & set(DECODES) for workload in workloads)
+
+    with contextlib.ExitStack() as stack:
+        progress("Loading")
+        ring = stack.enter_context(open_ring(params, speed.link))
+        runners: dict[str, Runner] = {OURS: RingRuns(ring).run}
+        if speed.against_single:
+            single = replace(params, local=None, layer_split=None, threads=_threads(params))
+            opener = partial(ring_runner, single)
+            runners[SINGLE] = stack.enter_context(sidecar("The single rank", opener))
+        meter = None
+        if decodes and not _why_no_share(params):
+            ask = stack.enter_context(sidecar("The bandwidth meter", bandwidth_meter))
+            meter = partial(ask, _threads(params))
+
+        results = []
+        for workload in workloads:
+            series = Series(workload, {side: [] for side in runners})
+            if llama:
+                entrants = candidates(workload, speed, llama.servers > 0, llama.cache_type)
+                series.contest = Contest(workload, entrants, llama.run)
+            if meter and set(workload.measures) & set(DECODES):
+                series.bytes_per_token = bytes_per_token(checkpoint, params, workload)
+            _alternate(series, runners, meter, speed.runs, progress)
+            results.append(series)
+        ranks = ring.ranks()
+
+    readings = [reading for series in results for reading in series.bandwidths]
+    return Report(
+        model=params.model,
+        threads=_threads(params),
+        cache_type=params.cache_type,
+        link=str(speed.link) if speed.link else None,
+        runs=speed.runs,
+        bandwidth=Bandwidth(_threads(params), median(readings), readings) if readings else None,
+        figures=[figure for series in results for figure in figures(series)],
+        memory=[*map(rank_memory, ranks), *llama_memory(results)],
+        ranks=ranks,
+        notes=_notes(params, speed, decodes),
+    )
+
+
+def _alternate(
+    series: Series,
+    runners: dict[str, Runner],
+    meter: Callable[[], float] | None,
+    rounds: int,
+    progress: Progress,
+) -> None:
+    """One side runs at a time. The order reverses each round, so that drift favours neither."""
+    sides = [*runners, *([LLAMA_CPP] if series.contest else [])]
+    for done in range(rounds):
+        for side in sides[:: -1 if done % 2 else 1]:
+            progress(f"Timing {series.workload.kind}, run {done + 1} of {rounds}: {side}")
+            if side in runners:
+                series.samples[side].append(runners[side](series.workload))
+            elif series.contest:
+                series.contest.run_round()
+        if meter and series.bytes_per_token:
+            series.bandwidths.append(meter())
+
+
+def _check_together(params: ContextParams, speed: SpeedParams) -> None:
+    for flag, given in (
+        ("--link", speed.link),
+        ("--against-single", speed.against_single),
+        ("--against-split", speed.against_split),
+    ):
+        if given and (params.local or 1) < 2:
+            raise InputError(f"{flag} needs --local with 2 ranks or more.")
+    if speed.against and params.peers:
+        raise InputError("--against runs llama.cpp on this machine, so it cannot go with --peers.")
+    if speed.against and (params.quant or params.device != "cpu"):
+        raise InputError("--against runs one file on the CPU, so it takes no --quant or --device.")
+    if speed.against_flash_attn == "off" and params.cache_type == "q8_0":
+        raise InputError("llama.cpp has no q8_0 cache with --against-flash-attn off.")
+
+
+def _with_room(
+    params: ContextParams, checkpoint: Checkpoint, workloads: list[Workload]
+) -> ContextParams:
+    """Params that run all the streams at once, having checked that the context suffices."""
+    needed = max(workload.positions for workload in workloads) + 1  # the last token is not fed in
+    limit = params.context or checkpoint.config.context
+    if needed > limit:
+        raise InputError(
+            f"These measures need a context of {needed} tokens, and it is {limit}. "
+            "Lower --depth, --prompt-tokens or --decode-tokens, or raise --context."
+        )
+    streams = max(workload.streams for workload in workloads)
+    return replace(params, parallel=max(params.parallel, streams))
+
+
+def _llama_cpp(
+    params: ContextParams, speed: SpeedParams, checkpoint: Checkpoint
+) -> LlamaCpp | None:
+    if not speed.against:
+        return None
+    servers = params.ranks if params.ranks > 1 else 0
+    programs = find_programs(speed.against, speed.workloads(), rpc=servers > 0)
+    if checkpoint.format != "gguf":
+        raise InputError(f"--against needs a GGUF model, which {params.model} is not.")
+    names = [*checkpoint.end_tensors(), *checkpoint.layer_tensors(range(checkpoint.config.layers))]
+    first_part = min(checkpoint.locate(name)[0] for name in names)
+    return LlamaCpp(
+        programs,
+        first_part,
+        _threads(params),
+        params.cache_type,
+        servers,
+        speed.link,
+        speed.against_timeout,
+    )
+
+
+def _why_no_share(params: ContextParams) -> str | None:
+    if params.peers:
+        return "the other ranks' memory cannot be measured from here"
+    if params.device != "cpu":
+        return f"the memory of {params.device} is not measured"
+    if not importlib.util.find_spec("pipeline.kernels._native"):
+        return "measuring it takes the native kernels, which were not built"
+    return None
+
+
+def _notes(params: ContextParams, speed: SpeedParams, decodes: bool) -> list[str]:
+    no_share = _why_no_share(params) if decodes else None
+    notes = [f"Decode is not shown as a share of bandwidth: {no_share}."] if no_share else []
+    if decodes and not no_share and params.ranks > 1:
+        notes.append("The bandwidth is that of one rank's threads: a stream is on one at a time.")
+    if (speed.against or speed.against_single) and speed.runs < 6:
+        notes.append("A 95% interval needs --runs 6 or more.")
+    return notes
+
+
+def _threads(params: ContextParams) -> int:
+    """Of each rank on this machine."""
+    return params.threads or max(usable_cores() // (params.local or 1), 1)
