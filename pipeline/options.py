@@ -69,7 +69,7 @@ class Params:
     @classmethod
     def options(cls) -> dict[str, Field[Any]]:
         """Every option's field, by the option's name."""
-        found = {}
+        found: dict[str, Field[Any]] = {}
         for item in fields(cls):
             nested = _nested(item)
             found |= nested.options() if nested else {cls._prefix() + item.name: item}
@@ -98,7 +98,7 @@ class Params:
 
     def as_options(self) -> dict[str, Any]:
         """What `of` takes to make these params again."""
-        found = {}
+        found: dict[str, Any] = {}
         for item in fields(self):
             value = getattr(self, item.name)
             found |= value.as_options() if _nested(item) else {self._prefix() + item.name: value}

@@ -132,7 +132,6 @@ class ContextParams(Params):
         "prompt tokens in a batch (default: by the prompt and the ring)", "compute", "-ub")
     parallel: int = option(
         16, integer(1, 1024), "N", "requests that run together; more wait their turn", "compute")
-    # fmt: on
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -143,7 +142,8 @@ class ContextParams(Params):
                 other = "conflicts with --local" if self.local else "needs --peers"
                 raise InputError(f"{flag(name)} {other}")
         if self.rank >= self.ranks:
-            raise InputError(f"--rank {self.rank} is not in --peers, whose last is {self.ranks - 1}")
+            last = self.ranks - 1
+            raise InputError(f"--rank {self.rank} is not in --peers, whose last rank is {last}")
         if self.layer_split and len(self.layer_split) != self.ranks:
             raise InputError(
                 f"--layer-split has {len(self.layer_split)} shares, but the ring has "
@@ -159,7 +159,6 @@ class ContextParams(Params):
         return self.local or len(self.peers) or 1
 
 
-# fmt: off
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(Params):
     """How one request picks its tokens, and when it ends."""

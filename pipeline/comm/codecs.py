@@ -53,7 +53,7 @@ def _encode_f16(x: Floats, _: CommParams) -> bytes:
 
 
 def _escaped(halves: NDArray[np.float16]) -> NDArray[np.bool_]:
-    return np.equal(halves.view("<u2") & 0x7FFF, 0x7C00)
+    return np.asarray(halves.view("<u2") & 0x7FFF == 0x7C00)
 
 
 def _decode_f16(payload: memoryview, rows: int, width: int) -> Floats:
@@ -91,7 +91,7 @@ def _largest(x: Floats, kept: int) -> NDArray[np.bool_]:
     cut = np.partition(sizes, -kept, axis=1)[:, -kept, None]
     above, level = sizes > cut, sizes == cut
     room = kept - np.count_nonzero(above, axis=1, keepdims=True)
-    return np.logical_or(above, level & (level.cumsum(axis=1, dtype=np.int32) <= room))
+    return np.asarray(above | level & (level.cumsum(axis=1, dtype=np.int32) <= room))
 
 
 def _encode_sparse(values: Codec, x: Floats, params: CommParams) -> bytes:

@@ -26,7 +26,7 @@ from .wire import MAX_FRAME_BYTES, Message, pack, send_tensors, unpack
 log = logging.getLogger(__name__)
 
 _GOODBYE_MS = 300  # how long a closing socket may take to send its last words
-_LINE_EVENTS = {
+_LINE_EVENTS: dict[int, str] = {
     zmq.EVENT_HANDSHAKE_SUCCEEDED: "connected",
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: "refused",
     zmq.EVENT_DISCONNECTED: "disconnected",
@@ -60,7 +60,7 @@ class Line:
     ) -> int:
         """The payloads' bytes. A line that has been closed or refused drops the message."""
         with self._lock:
-            if self._socket.closed or not self._socket.get(zmq.EVENTS) & zmq.POLLOUT:  # type: ignore[operator]
+            if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & zmq.POLLOUT:
                 return 0
             return send_tensors(self._socket, tag, tensors or {}, comm, meta=meta)
 
@@ -157,9 +157,9 @@ class Switchboard:
         # What a rank said before it hung up is read first, since it gives the reason.
         monitors = {line._monitor: line._socket for line in self._lines}
         for source in ready:
-            if source in self._readers and monitors.get(source) not in ready:
-                if event := self._readers[source]():
-                    yield event
+            due = source in self._readers and monitors.get(source) not in ready
+            if due and (event := self._readers[source]()):
+                yield event
 
     def close(self) -> None:
         for line in list(self._lines):

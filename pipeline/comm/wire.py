@@ -94,7 +94,7 @@ def pack(
         if array.size:
             rows = np.ascontiguousarray(array, np.float32).reshape(_rows_and_width(array.shape))
             payload = CODECS[params.datatype].encode(rows, params)
-        entry = {"name": name, "shape": array.shape, "datatype": params.datatype}
+        entry: dict[str, Any] = {"name": name, "shape": array.shape, "datatype": params.datatype}
         if params.compress == "lz4":
             squeezed = lz4.block.compress(payload, store_size=False)
             if len(squeezed) < len(payload):

@@ -101,17 +101,19 @@ class Engine:
                 while not self._inbox.empty():
                     self._inbox.get()()
                 busy = self._step()
-        except Exception as error:
-            if not isinstance(error, InputError):
-                reason = error if isinstance(error, PipelineError) else repr(error)
-                failure = RingError(f"{rank_name(self._params, 0)}: {reason}")
-                failure.__cause__, error = error, failure
+            del self._share, self._ends  # the weights go now, whoever still holds the ring
+        except InputError as error:
             self._end(error)
-            if self._head:
-                self._head.close(str(error))
-        finally:
-            self.__dict__.pop("_share", None)  # the weights go now, whoever still holds the ring
-            self.__dict__.pop("_ends", None)
+        except Exception as error:
+            self._end(self._as_failure(error))
+        if self._head:
+            self._head.close(str(self.ended.result() or ""))
+
+    def _as_failure(self, error: Exception) -> RingError:
+        reason = error if isinstance(error, PipelineError) else repr(error)
+        failure = RingError(f"{rank_name(self._params, 0)}: {reason}")
+        failure.__cause__ = error
+        return failure
 
     def _load(self, backends: Backends, layers: range) -> None:
         params, checkpoint = self._params, self._checkpoint
@@ -159,9 +161,8 @@ class Engine:
 
     def _end(self, error: Exception | None) -> None:
         """Fail every open request. Any thread may call this, and the first call counts."""
-        if error and not isinstance(error, PipelineError):
-            cause, error = error, RingError(f"the head failed: {error!r}")
-            error.__cause__ = cause
+        if error is not None and not isinstance(error, PipelineError):
+            error = self._as_failure(error)
         with self._lock, suppress(InvalidStateError):
             self.ended.set_result(error)
             tasks, self._tasks = self._tasks, {}

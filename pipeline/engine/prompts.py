@@ -58,6 +58,6 @@ class Prompts:
 
     def _too_long(self, size: str) -> InputError:
         return InputError(
-            f"the prompt has {size}, which leaves no room in the context of {self._context} tokens. "
-            "Shorten it, or raise -c."
+            f"the prompt has {size}, which leaves no room in the context of {self._context} "
+            "tokens. Shorten it, or raise -c."
         )

@@ -31,7 +31,7 @@ class Rope:
             head_dim = 2 * len(self._exponents)
             angles *= (1 + config.factor * excess) ** (-self._exponents * head_dim / (head_dim - 2))
         both = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-        return (both * config.attention_factor).astype(np.float32)
+        return np.asarray(both * config.attention_factor, np.float32)
 
 
 def _share_unscaled(config: RopeConfig, frequencies: Doubles) -> Doubles:

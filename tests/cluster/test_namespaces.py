@@ -1,0 +1,86 @@
+"""A ring on three hosts: network namespaces made here, joined by a bridge in a fourth."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.processes import GREEDY
+
+PEERS = [f"10.77.0.{host}:7000" for host in (1, 2, 3)]
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True, capture_output=True, text=True)
+
+
+@pytest.fixture
+def hosts():
+    switch, *names = (f"pipeline-{os.getpid()}-{name}" for name in ("switch", 0, 1, 2))
+    try:
+        ip("netns", "add", switch)
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"cannot make network namespaces here: {getattr(error, 'stderr', error)}")
+    try:
+        ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
+        for i, name in enumerate(names):
+            ip("netns", "add", name)
+            ip(
+                "-n",
+                switch,
+                "link",
+                "add",
+                f"port{i}",
+                "type",
+                "veth",
+                "peer",
+                "eth0",
+                "netns",
+                name,
+            )
+            ip("-n", switch, "link", "set", f"port{i}", "master", "bridge0", "up")
+            ip("-n", name, "address", "add", f"10.77.0.{i + 1}/24", "dev", "eth0")
+            for device in ("eth0", "lo"):
+                ip("-n", name, "link", "set", device, "up")
+        yield names
+    finally:
+        for name in (*names, switch):
+            subprocess.run(["ip", "netns", "delete", name], check=False, capture_output=True)
+
+
+@pytest.fixture
+def on(hosts, launch, tiny):
+    def start(host, rank, *flags):
+        return launch.rank(tiny, rank, PEERS, *flags, prefix=("ip", "netns", "exec", hosts[host]))
+
+    return start
+
+
+def test_three_hosts_equal_one_rank(on, alone):
+    workers = [on(1, 1, "--once"), on(2, 2, "--once", "--bind", "0.0.0.0")]
+    head = on(0, 0, *GREEDY, "-n", 30, "--json")
+    expected = alone.generate(GREEDY[1], temp=0, ignore_eos=True, max_tokens=30)
+    assert head.json()["logprobs"] == expected.logprobs
+    for rank in (head, *workers):
+        assert rank.ends(0).err.count("not encrypted") == 1
+
+
+def test_a_cut_between_two_workers_is_named(on, hosts):
+    on(1, 1), on(2, 2)
+    head = on(0, 0, *GREEDY, "--peer-timeout", 2).await_output()
+    ip("-n", hosts[1], "route", "add", "blackhole", "10.77.0.3")
+    head.ends(1, f"rank 2 ({PEERS[2]}) is lost", "link 1 -> 2")
+
+
+def test_a_rank_on_the_wrong_host(on):
+    on(2, 1).ends(2, "not this machine's address")
+    on(1, 1).await_log("waiting for the head")
+    on(2, 1).ends(1, "rank 1 is taken twice")
+
+
+def test_a_head_that_calls_from_another_address_is_told(on, hosts):
+    ip("-n", hosts[0], "address", "add", "10.77.0.50/24", "dev", "eth0")
+    ip("-n", hosts[0], "route", "add", "10.77.0.2", "dev", "eth0", "src", "10.77.0.50")
+    worker = on(1, 1)
+    on(0, 0, *GREEDY).ends(1, f"rank 1 ({PEERS[1]}) does not admit")
+    worker.await_log("refused a connection from 10.77.0.50")

@@ -1,0 +1,91 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.batch import Span
+from pipeline.engine.scheduler import History, Request, Scheduler
+
+
+def request(length, history=None):
+    return Request(list(range(length)), length - 1, history)
+
+
+def drain(scheduler):
+    return [work.batch for work in iter(scheduler.next_work, None)]
+
+
+def finish(scheduler, batches):
+    for batch in batches:
+        for owner in scheduler.complete(batch):
+            owner.tokens.append(7)
+
+
+def test_a_prompts_chunks_are_in_flight_together():
+    scheduler = Scheduler(3, 4, 1000, chunk_size=4)
+    scheduler.add(request(10))
+    spans = [batch.spans for batch in drain(scheduler)]
+    assert spans == [(Span(0, 0, 4, 0),), (Span(0, 4, 4, 0),), (Span(0, 8, 2, 1),)]
+
+
+@pytest.mark.parametrize(("limit", "flying"), [(1, 1), (9, 2), (1000, 5)])
+def test_what_is_in_flight_is_bounded(limit, flying):
+    scheduler = Scheduler(3, 4, limit, chunk_size=4)
+    scheduler.add(request(1000))
+    assert len(drain(scheduler)) == flying
+
+
+def test_streams_are_dealt_over_the_ranks_and_mix_with_a_new_prompt():
+    scheduler = Scheduler(2, 16, 1000, chunk_size=100)
+    for _ in range(8):
+        scheduler.add(request(3))
+    finish(scheduler, drain(scheduler))
+    scheduler.add(request(50))
+    sizes = [[span.tokens for span in batch.spans] for batch in drain(scheduler)]
+    assert sizes[0] == [1, 1, 1, 1, 50]
+    assert sizes[1:] == [[1, 1, 1, 1]]
+
+
+def test_a_removed_request_loses_its_rows_its_state_and_its_place():
+    scheduler, first, second = Scheduler(2, 1, 1000), request(3), request(2)
+    scheduler.add(first)
+    scheduler.add(second)
+    [batch] = drain(scheduler)
+    scheduler.remove(first)
+    assert scheduler.complete(batch) == [None]
+    [batch] = drain(scheduler)
+    assert (batch.released, batch.spans) == ((0,), (Span(1, 0, 2, 1),))
+
+
+def test_a_history_is_reused_up_to_the_first_difference():
+    scheduler, history = Scheduler(1, 4, 1000), History()
+    for tokens, start in ([1, 2, 3, 4], 0), ([1, 2, 9, 9], 2), ([1, 2, 9, 9], 3):
+        turn = Request(list(tokens), 3, history)
+        scheduler.add(turn)
+        [batch] = drain(scheduler)
+        assert (batch.spans, batch.released) == ((Span(0, start, 4 - start, 1),), ())
+        finish(scheduler, [batch])
+        scheduler.remove(turn)
+    scheduler.forget(history)
+    assert drain(scheduler)[0].released == (0,)
+
+
+@given(st.integers(1, 4), st.integers(1, 9), st.lists(st.integers(1, 30), min_size=1, max_size=9))
+def test_every_token_goes_round_once_and_in_order(ranks, chunk, lengths):
+    scheduler, seen = Scheduler(ranks, 5, 1000, chunk), {}
+    requests, flying = [request(length) for length in lengths], []
+    pending = list(requests)
+    while pending or flying:
+        if pending:
+            scheduler.add(pending.pop(0))
+        flying += iter(scheduler.next_work, None)
+        batch, tokens = flying.pop(0)
+        for span in batch.spans:
+            assert span.start == len(seen.setdefault(span.sequence, []))
+            seen[span.sequence] += tokens[: span.tokens]
+            del tokens[: span.tokens]
+        for owner in scheduler.complete(batch):
+            owner.tokens.append(7)
+            if len(owner.tokens) == owner.first_wanted + 5:
+                scheduler.remove(owner)
+        flying += iter(scheduler.next_work, None)
+    assert list(seen.values()) == [[*range(length), 7, 7, 7] for length in lengths]
