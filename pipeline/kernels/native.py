@@ -14,7 +14,6 @@ from . import _native
 from .interface import AttentionSpec, Floats, Norm, Run, StoredMatrix
 
 ISA_VARIABLE = "PIPELINE_ISA"
-_PANEL_ROWS = 16
 _PIECE_VALUES = 1 << 18  # weights read at a time
 _SLAB_BYTES = 256 << 20
 
@@ -91,7 +90,7 @@ class NativeOps:
     def matrix(self, stored: StoredMatrix) -> _Matrix:
         rows, columns = stored.rows, stored.columns
         handle = _native.matrix(stored.type, rows, columns, _grid(stored.type), self._arena.take)
-        step = max(_PIECE_VALUES // columns // _PANEL_ROWS, 1) * _PANEL_ROWS
+        step = max(_PIECE_VALUES // columns, 1)
         for first in range(0, rows, step):
             stop = min(first + step, rows)
             piece = np.ascontiguousarray(stored.read(first, stop))

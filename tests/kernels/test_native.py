@@ -66,9 +66,8 @@ def test_rows_equal_gguf_py(isa, kind):
 @pytest.mark.parametrize("kind", WEIGHT_TYPES)
 def test_product_is_tight_when_activations_lose_nothing(isa, kind):
     stored, values = random_matrix(kind, 37, columns_for(kind))
-    x = np.random.default_rng(0).integers(-127, 128, (11, stored.columns)).astype(np.float32)
-    x[:, ::32] = 127
-    x[0], x[1] = 127, -127  # the sums most likely to overflow 16 bits
+    x = np.random.default_rng(0).integers(-63, 64, (11, stored.columns)).astype(np.float32)
+    x[:, ::32], x[:, 1::32] = 127, -127  # which makes each block's scale 1
     ops = NativeOps(1, isa)
     expected = x.astype(np.float64) @ values.T
     assert distance(ops.linear(x, (ops.matrix(stored),)), expected) < 2e-6
@@ -85,8 +84,8 @@ def test_largest_codes_do_not_overflow(isa, kind):
     blocks[..., codes] = {"Q8_0": 127, "MXFP4": 0x77}.get(kind, 255)
     ops = NativeOps(1, isa)
     matrix = ops.matrix(StoredMatrix("w", kind, 16, 256, lambda a, b: data[a:b]))
-    x = np.ones((9, 256), np.float32)
-    expected = x @ quants.dequantize(data, GGMLQuantizationType[kind]).T
+    x = np.ones((9, 256), np.float32)  # each is coded as 63.5, rounded up: the largest pairs
+    expected = x * (64 / 63.5) @ quants.dequantize(data, GGMLQuantizationType[kind]).T
     assert distance(ops.linear(x, (matrix,)), expected) < 1e-5
 
 

@@ -3,17 +3,20 @@
  * A matrix is a list of panels of 16 rows. Within a panel the rows are interleaved, so that each
  * vector lane owns one row and no sum ever crosses lanes. Columns come in blocks of 32.
  *
- * A float panel is [column][16 rows], padded with zeros.
- *
  * Every quantised type reduces to a form, in which weight = scale * value + offset, with an
- * unsigned value, and one scale and offset per group of columns. Its panel is a list of chunks:
+ * unsigned value, and one scale and offset per group of columns:
  *
- *     chunk:  header, then 1 or 8 blocks
- *     block:  `bits` planes of [16 rows][4 bytes], then a tail for each group
+ *     block:   `bits` planes of [16 rows][4 bytes], then a tail for each group
+ *     header:  the rest of the scales, for a chunk of 1 or 8 blocks
  *
  * A block has 8 steps of 4 columns, and byte j of a row belongs to column j of a step. The low
  * 8, 4 or 2 bits of the steps' codes fill the first planes, from bit 0 up; any higher bits fill the
  * other planes in the same way.
+ *
+ * A float block is [column][16 rows], padded with zeros.
+ *
+ * One core reads four streams of memory much faster than one. So a matrix's blocks are dealt in
+ * turn to four stripes (a float block gives a quarter to each), and its headers follow those.
  */
 #pragma once
 
@@ -23,7 +26,7 @@
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 
-enum { PANEL = 16, BLOCK = 32, STEPS = 8, PLANE = 64 };
+enum { PANEL = 16, BLOCK = 32, STEPS = 8, PLANE = 64, STRIPES = 4 };
 
 /* Each field below is an array of 16, one per row. Unless said, offset = -zero * scale. */
 typedef enum {
@@ -99,9 +102,25 @@ ALWAYS_INLINE int tail_bytes(Form f) {
 }
 
 ALWAYS_INLINE int block_bytes(Form f) { return f.bits * PLANE + BLOCK / f.group * tail_bytes(f); }
-ALWAYS_INLINE int chunk_bytes(Form f) { return header_bytes(f) + chunk_blocks(f) * block_bytes(f); }
 
-ALWAYS_INLINE size_t panel_bytes(FormId id, int columns) {
-    if (is_float(id)) return (size_t)round_up(columns, BLOCK) * PANEL * float_bytes(id);
-    return (size_t)(columns / BLOCK / chunk_blocks(FORMS[id])) * chunk_bytes(FORMS[id]);
+typedef struct {
+    uint8_t *stripes, *headers; /* of the whole matrix */
+    size_t stripe_bytes;
+    size_t first; /* the number of this panel's first block in the matrix */
+} Panel;
+
+ALWAYS_INLINE uint8_t *block_at(Form f, Panel p, int block) {
+    size_t n = p.first + (size_t)block;
+    return p.stripes + n % STRIPES * p.stripe_bytes + n / STRIPES * block_bytes(f);
+}
+
+ALWAYS_INLINE uint8_t *header_at(Form f, Panel p, int block) {
+    return p.headers + (p.first + (size_t)block) / chunk_blocks(f) * header_bytes(f);
+}
+
+/* Column `column` of a block, for weights of `size` bytes. */
+ALWAYS_INLINE uint8_t *floats_at(int size, Panel p, int block, int column) {
+    const size_t run = BLOCK / STRIPES;
+    size_t n = (p.first + (size_t)block) * run + column % run;
+    return p.stripes + column / run * p.stripe_bytes + n * PANEL * size;
 }

@@ -44,8 +44,10 @@ INLINE vi vdot(vi sums, vi w, const int8_t *codes, int step) {
     return (vi)result;
 }
 
-INLINE vi vdot_total(vi sums, int16_t factor) {
-    return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(factor));
+INLINE vi vdot_add(vi totals, vi sums) {
+    totals += (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
+    __asm__ volatile("" : "+x"(totals));
+    return totals;
 }
 
 #include "kernel_table.h"

@@ -36,7 +36,7 @@ INLINE vi vdot(vi sums, vi w, const int8_t *codes, int step) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, four);
 }
 
-INLINE vi vdot_total(vi sums, int16_t factor) { return sums * factor; }
+INLINE vi vdot_add(vi totals, vi sums) { return totals + sums; }
 
 #include "kernel_table.h"
 const Kernels avx512_vnni_kernels = KERNEL_TABLE("avx512vnni");

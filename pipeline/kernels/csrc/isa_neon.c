@@ -44,7 +44,7 @@ INLINE vi vdot(vi sums, vi w, const int8_t *codes, int step) {
     }
 }
 
-INLINE vi vdot_total(vi sums, int16_t factor) { return sums * factor; }
+INLINE vi vdot_add(vi totals, vi sums) { return totals + sums; }
 
 #include "kernel_table.h"
 const Kernels neon_dotprod_kernels = KERNEL_TABLE("neon");

@@ -70,9 +70,7 @@ INLINE vi vdot(vi sums, vi w, const int8_t *codes, int step) {
     return (vi)((vi16)sums + ((vi16)w & 0xFF) * even + (vi16)((vu16)w >> 8) * odd);
 }
 
-INLINE vi vdot_total(vi sums, int16_t factor) {
-    return ((vi_shift(sums, 16) >> 16) + (sums >> 16)) * factor;
-}
+INLINE vi vdot_add(vi totals, vi sums) { return totals + (vi_shift(sums, 16) >> 16) + (sums >> 16); }
 
 #include "kernel_table.h"
 const Kernels portable_kernels = KERNEL_TABLE("portable");

@@ -19,7 +19,7 @@ INLINE float encode_cached(CacheType type, const float *x, int count, uint8_t *o
         vf_store_f16(out + 2 * i, vf_min(vf_all(65504), vf_max(vf_all(-65504), vf_load(block + i))));
     if (type != CACHE_Q8_0) return 1;
     QuantBlock quantised;
-    quantise_block(block, &quantised);
+    quantise_block(block, false, &quantised);
     memcpy(out, quantised.codes, BLOCK);
     return isnan(quantised.sum) ? NAN : quantised.scale;
 }

@@ -9,7 +9,7 @@
 enum {
     SLAB_BLOCKS = 16,
     FLOAT_TILE = ACCUMULATORS / PARTS > 12 ? 12 : ACCUMULATORS / PARTS,
-    PREFETCH_AHEAD = 2048,
+    PREFETCH_AHEAD = 768, /* bytes, in each stripe */
 };
 
 /* Prefetching never faults, so it may run past the end of a matrix, and on into the next. */
@@ -18,15 +18,11 @@ INLINE void prefetch(const uint8_t *from, size_t offset, int bytes) {
         __builtin_prefetch((const void *)((uintptr_t)from + offset + (size_t)i));
 }
 
-/* 16-bit sums cannot hold products of whole bytes, so such values go as two digits of 4 bits. */
-INLINE int digits(Form f) { return !DOT_WIDE && f.range == 8 ? 2 : 1; }
+/* The steps that vdot may sum before it could overflow. A 16-bit sum gains at most 128 times the
+ * largest value in a step (see QuantBlock), so it holds 8 steps of 5 bits, or one of 8 bits. */
+INLINE int safe_steps(Form f) { return least(f.group / 4, DOT_WIDE ? STEPS : 256 >> f.range); }
 
-/* The steps that vdot may sum before it could overflow: 8 * 2 * 15 * 127 < 32768. */
-INLINE int safe_steps(Form f) {
-    return least(f.group / 4, DOT_WIDE || digits(f) == 2 || f.range <= 4 ? 8 : 8 >> (f.range - 4));
-}
-
-INLINE Form expanded(Form f) { return (Form){8 * digits(f), f.range, f.group, PLAIN, 0, NULL}; }
+INLINE Form expanded(Form f) { return (Form){8, f.range, f.group, PLAIN, 0, NULL}; }
 
 /* `width` bits of a step's codes, moved to bit `to`. */
 INLINE vi code_bits(const uint8_t *planes, int width, int step, int to) {
@@ -35,21 +31,14 @@ INLINE vi code_bits(const uint8_t *planes, int width, int step, int to) {
     return vi_mask_bytes(vi_shift(plane, to - step * width % 8), ((1u << width) - 1) << to);
 }
 
-/* One digit of one step's values, as vdot takes them, for the rows in vector `part`. */
-INLINE vi step_values(Form f, const uint8_t *block, int step, int digit, int part) {
+/* One step's values, as vdot takes them, for the rows in vector `part`. */
+INLINE vi step_values(Form f, const uint8_t *block, int step, int part) {
     block += part * sizeof(vi);
-    if (f.scaling == PLAIN) return vi_load(block + (digit * STEPS + step) * PLANE);
     int low = low_bits(f);
     vi values = code_bits(block, low, step, 0);
+    if (f.scaling == PLAIN) return values;
     if (f.bits > low) values |= code_bits(block + low * PLANE, f.bits - low, step, low);
-    if (f.table) {
-        vi table = {0};
-        memcpy(&table, f.table, 16);
-        if (digits(f) == 2) table = vi_mask_bytes(vi_shift(table, -4 * digit), 15);
-        values = vi_lookup(&table, values);
-    } else if (digits(f) == 2) {
-        values = vi_mask_bytes(vi_shift(values, -4 * digit), 15);
-    }
+    if (f.table) values = vi_lookup(f.table, values);
     return DOT_SIGNED && f.range == 8 ? (vi)((vu)values ^ 0x80808080) : values;
 }
 
@@ -77,20 +66,18 @@ INLINE Affine group_affine(Form f, const uint8_t *header, const uint8_t *block, 
 INLINE void group_dots(Form f, const uint8_t *block, int group, const QuantBlock *const x[], int b,
                        int tile, vi totals[][PARTS]) {
     int first = group * f.group / 4, end = first + f.group / 4;
-    UNROLLED for (int digit = 0; digit < digits(f); digit++)
-        UNROLLED for (int run = first; run < end; run += safe_steps(f)) {
-            vi sums[INT_TILE][PARTS] = {0};
-            UNROLLED for (int step = run; step < run + safe_steps(f); step++) {
-                vi w[PARTS];
-                UNROLLED for (int h = 0; h < PARTS; h++) w[h] = step_values(f, block, step, digit, h);
-                UNROLLED for (int t = 0; t < tile; t++)
-                    UNROLLED for (int h = 0; h < PARTS; h++)
-                        sums[t][h] = vdot(sums[t][h], w[h], x[t][b].codes, step);
+    vi sums[INT_TILE][PARTS] = {0};
+    UNROLLED for (int step = first; step < end; step++) {
+        vi w[PARTS];
+        UNROLLED for (int h = 0; h < PARTS; h++) w[h] = step_values(f, block, step, h);
+        UNROLLED for (int t = 0; t < tile; t++)
+            UNROLLED for (int h = 0; h < PARTS; h++) {
+                sums[t][h] = vdot(sums[t][h], w[h], x[t][b].codes, step);
+                if ((step + 1) % safe_steps(f)) continue;
+                totals[t][h] = vdot_add(totals[t][h], sums[t][h]);
+                sums[t][h] = (vi){0};
             }
-            UNROLLED for (int t = 0; t < tile; t++)
-                UNROLLED for (int h = 0; h < PARTS; h++)
-                    totals[t][h] += vdot_total(sums[t][h], digit ? 16 : 1);
-        }
+    }
 }
 
 /* out[t] += one block times block b of token t */
@@ -116,112 +103,110 @@ INLINE void multiply_block(Form f, const uint8_t *header, const uint8_t *block,
     }
 }
 
-/* Blocks [from, from + count) times `tile` tokens; a tile past the last token repeats it. Block b
- * prefetches `ahead_bytes` at `ahead + b * ahead_bytes`. */
-INLINE void multiply_tile(Form f, const uint8_t *chunks, const Activations *x, int token, int tile,
-                          int from, int count, const uint8_t *ahead, int ahead_bytes,
-                          float *restrict out) {
-    const QuantBlock *rows[INT_TILE];
-    UNROLLED for (int t = 0; t < tile; t++)
-        rows[t] = x->quantised + (size_t)least(token + t, x->tokens - 1) * x->blocks + from;
-    for (int c = 0; c < count; c += chunk_blocks(f), chunks += chunk_bytes(f))
-        _Pragma("GCC unroll 1") for (int b = 0; b < chunk_blocks(f); b++) {
-            prefetch(ahead, (size_t)(c + b) * ahead_bytes, ahead_bytes);
-            const uint8_t *block = chunks + header_bytes(f) + b * block_bytes(f);
-            multiply_block(f, chunks, block, rows, c + b, tile, out + token * PANEL);
-        }
-}
+/* A tile that runs past the last token repeats it. */
+INLINE int tile_token(const Activations *x, int token) { return least(token, x->tokens - 1); }
 
 /* All the tokens in one tile, straight from memory. */
-INLINE void stream_tile(Form f, const uint8_t *panel, const Activations *x, int tile,
-                        float *restrict out) {
-    _Alignas(64) float sums[INT_TILE * PANEL] = {0};
-    const uint8_t *ahead = (const uint8_t *)((uintptr_t)panel + PREFETCH_AHEAD);
-    multiply_tile(f, panel, x, 0, tile, 0, x->blocks, ahead, chunk_bytes(f) / chunk_blocks(f), sums);
-    memcpy(out, sums, sizeof(float) * PANEL * tile);
+INLINE void stream_tile(Form f, Panel panel, const Activations *x, int tile, float *restrict out) {
+    _Alignas(64) float sums[INT_TILE * PANEL];
+    const QuantBlock *rows[INT_TILE];
+    UNROLLED for (int t = 0; t < tile; t++) rows[t] = x->quantised + (size_t)tile_token(x, t) * x->blocks;
+    UNROLLED for (int i = 0; i < tile * PANEL; i += LANES) vf_store(sums + i, (vf){0});
+    for (int b = 0, blocks = x->blocks; b < blocks; b++) {
+        const uint8_t *header = header_at(f, panel, b), *block = block_at(f, panel, b);
+        prefetch(header, 256, 1);
+        prefetch(block, PREFETCH_AHEAD, block_bytes(f));
+        multiply_block(f, header, block, rows, b, tile, sums);
+    }
+    UNROLLED for (int i = 0; i < tile * PANEL; i += LANES) vf_store(out + i, vf_load(sums + i));
 }
 
-INLINE void expand(Form f, const uint8_t *chunks, int count, uint8_t *restrict out) {
-    for (int c = 0; c < count; c += chunk_blocks(f), chunks += chunk_bytes(f))
-        _Pragma("GCC unroll 1") for (int b = 0; b < chunk_blocks(f); b++) {
-            const uint8_t *block = chunks + header_bytes(f) + b * block_bytes(f);
-            UNROLLED for (int i = 0; i < digits(f) * STEPS; i++, out += PLANE)
-                UNROLLED for (int h = 0; h < PARTS; h++)
-                    vi_store(out + h * sizeof(vi), step_values(f, block, i % STEPS, i / STEPS, h));
-            UNROLLED for (int g = 0; g < BLOCK / f.group; g++, out += 128)
-                UNROLLED for (int h = 0; h < PARTS; h++) {
-                    Affine a = group_affine(f, chunks, block, g, h);
-                    vf_store(out + h * sizeof(vf), a.scale);
-                    vf_store(out + 64 + h * sizeof(vf), a.offset);
-                }
+INLINE void expand(Form f, Panel panel, int b, uint8_t *restrict out) {
+    const uint8_t *header = header_at(f, panel, b), *block = block_at(f, panel, b);
+    UNROLLED for (int step = 0; step < STEPS; step++, out += PLANE)
+        UNROLLED for (int h = 0; h < PARTS; h++) vi_store(out + h * sizeof(vi), step_values(f, block, step, h));
+    UNROLLED for (int g = 0; g < BLOCK / f.group; g++, out += 128)
+        UNROLLED for (int h = 0; h < PARTS; h++) {
+            Affine a = group_affine(f, header, block, g, h);
+            vf_store(out + h * sizeof(vf), a.scale);
+            vf_store(out + 64 + h * sizeof(vf), a.offset);
         }
 }
 
-enum { EXPANDED_BLOCK_BYTES = 2 * STEPS * PLANE + 256 }; /* at most */
+enum { EXPANDED_BLOCK_BYTES = STEPS * PLANE + 256 }; /* at most */
 
-INLINE void multiply_quantised(Form f, const uint8_t *panel, const Activations *x,
-                               float *restrict out) {
-    int stride = chunk_bytes(f) / chunk_blocks(f); /* a block with its share of the header */
+INLINE void slab_tile(Form e, const uint8_t *slab, const Activations *x, int token, int from, int count,
+                      float *restrict out) {
+    const QuantBlock *rows[INT_TILE];
+    UNROLLED for (int t = 0; t < INT_TILE; t++)
+        rows[t] = x->quantised + (size_t)tile_token(x, token + t) * x->blocks + from;
+    for (int b = 0; b < count; b++, slab += block_bytes(e)) {
+        multiply_block(e, NULL, slab, rows, b, INT_TILE, out + token * PANEL);
+        __asm__ volatile("" ::: "memory"); /* or the compiler keeps a second copy of `out` */
+    }
+}
+
+INLINE void multiply_quantised(Form f, Panel panel, const Activations *x, float *restrict out) {
     if (x->tokens == 1) return stream_tile(f, panel, x, 1, out);
     if (x->tokens == 2 && INT_TILE > 2) return stream_tile(f, panel, x, 2, out);
     if (x->tokens <= 4 && INT_TILE > 4) return stream_tile(f, panel, x, 4, out);
     if (x->tokens <= INT_TILE) return stream_tile(f, panel, x, INT_TILE, out);
-    memset(out, 0, sizeof(float) * PANEL * round_up(x->tokens, INT_TILE));
+    int tiles = ceil_div(x->tokens, INT_TILE), fetch = ceil_div(SLAB_BLOCKS, tiles);
+    memset(out, 0, sizeof(float) * PANEL * INT_TILE * tiles);
     _Alignas(64) uint8_t slab[SLAB_BLOCKS * EXPANDED_BLOCK_BYTES];
     for (int from = 0; from < x->blocks; from += SLAB_BLOCKS) {
         int count = least(SLAB_BLOCKS, x->blocks - from);
-        expand(f, panel, count, slab);
-        panel += count * stride;
-        /* The first tiles fetch the next slab between them, two cache lines a block. */
-        for (int token = 0, fetched = 0; token < x->tokens; token += INT_TILE) {
-            const uint8_t *ahead = (const uint8_t *)((uintptr_t)panel + (size_t)fetched);
-            multiply_tile(expanded(f), slab, x, token, INT_TILE, from, count, ahead, 128, out);
-            if (fetched + count * 128 < SLAB_BLOCKS * stride) fetched += count * 128;
+        for (int b = 0; b < count; b++) expand(f, panel, from + b, slab + b * block_bytes(expanded(f)));
+        for (int tile = 0; tile < tiles; tile++) {
+            /* The tiles share the fetching of the next slab. */
+            for (int b = tile * fetch; b < least((tile + 1) * fetch, SLAB_BLOCKS); b++) {
+                prefetch(header_at(f, panel, from + count + b), 0, 1);
+                prefetch(block_at(f, panel, from + count + b), 0, block_bytes(f));
+            }
+            slab_tile(expanded(f), slab, x, tile * INT_TILE, from, count, out);
         }
     }
 }
 
-INLINE void dequantise_row(Form f, const uint8_t *panel, int blocks, int row, float *out) {
-    _Alignas(64) uint8_t slab[8 * EXPANDED_BLOCK_BYTES];
-    Form e = expanded(f);
+INLINE void dequantise_row(Form f, Panel panel, int blocks, int row, float *out) {
     for (int b = 0; b < blocks; b++) {
-        int inner = b % chunk_blocks(f);
-        if (!inner) expand(f, panel + (size_t)b / chunk_blocks(f) * chunk_bytes(f), chunk_blocks(f), slab);
-        const uint8_t *block = slab + inner * block_bytes(e);
+        _Alignas(64) uint8_t block[EXPANDED_BLOCK_BYTES];
+        expand(f, panel, b, block);
         _Pragma("GCC unroll 1") for (int i = 0; i < BLOCK; i++) {
-            const uint8_t *code = block + i / 4 * PLANE + 4 * row + i % 4;
-            int value = digits(f) == 2 ? code[0] + 16 * code[STEPS * PLANE] : code[0];
-            if (DOT_SIGNED && f.range == 8) value ^= 0x80;
+            int value = block[i / 4 * PLANE + 4 * row + i % 4] ^ (DOT_SIGNED && f.range == 8 ? 0x80 : 0);
             float affine[2 * PANEL];
-            memcpy(affine, block + e.bits * PLANE + i / f.group * sizeof affine, sizeof affine);
+            memcpy(affine, block + STEPS * PLANE + i / f.group * sizeof affine, sizeof affine);
             *out++ = (float)((double)affine[row] * value + affine[PANEL + row]);
         }
     }
 }
 
-INLINE vf load_floats(FormId form, const uint8_t *weights, size_t index) {
+INLINE vf load_floats(FormId form, const uint8_t *weights, int index) {
     if (form == FORM_F32) return vf_load(weights + 4 * index);
     if (form == FORM_F16) return vf_load_f16(weights + 2 * index);
     return (vf)vi_shift(vi_load_u16(weights + 2 * index), 16);
 }
 
 /* Each block is summed apart and then added, so that successive blocks overlap in the processor. */
-INLINE void float_tile(FormId form, const uint8_t *panel, const Activations *x, int token, int tile,
-                       int from, int end, float *restrict out) {
+INLINE void float_tile(FormId form, Panel panel, const Activations *x, int token, int tile, int from,
+                       int end, float *restrict out) {
+    const int run = BLOCK / STRIPES, size = float_bytes(form);
     const float *rows[FLOAT_TILE];
     UNROLLED for (int t = 0; t < tile; t++)
-        rows[t] = x->values + (size_t)least(token + t, x->tokens - 1) * x->blocks * BLOCK;
-    for (size_t b = (size_t)from; b < (size_t)end; b++) {
-        vf sums[FLOAT_TILE][PARTS] = {0};
-        _Pragma("GCC unroll 1") for (size_t pair = b * BLOCK; pair < (b + 1) * BLOCK; pair += 2) {
-            prefetch(panel, pair * PANEL * float_bytes(form) + PREFETCH_AHEAD, 2 * PANEL * float_bytes(form));
-            UNROLLED for (int i = 0; i < 2; i++) {
+        rows[t] = x->values + (size_t)tile_token(x, token + t) * x->blocks * BLOCK;
+    for (int b = from; b < end; b++) {
+        vf sums[FLOAT_TILE][PARTS];
+        UNROLLED for (int t = 0; t < tile; t++)
+            UNROLLED for (int h = 0; h < PARTS; h++) sums[t][h] = (vf){0};
+        _Pragma("GCC unroll 1") for (int column = 0; column < BLOCK; column += run) {
+            const uint8_t *weights = floats_at(size, panel, b, column);
+            prefetch(weights, PREFETCH_AHEAD, run * PANEL * size);
+            UNROLLED for (int i = 0; i < run; i++) {
                 vf w[PARTS];
-                UNROLLED for (int h = 0; h < PARTS; h++)
-                    w[h] = load_floats(form, panel, (pair + i) * PANEL + h * LANES);
+                UNROLLED for (int h = 0; h < PARTS; h++) w[h] = load_floats(form, weights, i * PANEL + h * LANES);
                 UNROLLED for (int t = 0; t < tile; t++)
                     UNROLLED for (int h = 0; h < PARTS; h++)
-                        sums[t][h] = vf_fma(w[h], vf_all(rows[t][pair + i]), sums[t][h]);
+                        sums[t][h] = vf_fma(w[h], vf_all((rows[t] + b * BLOCK + column)[i]), sums[t][h]);
             }
         }
         UNROLLED for (int t = 0; t < tile; t++)
@@ -232,47 +217,48 @@ INLINE void float_tile(FormId form, const uint8_t *panel, const Activations *x, 
     }
 }
 
-INLINE void multiply_floats(FormId form, const uint8_t *panel, const Activations *x,
-                            float *restrict out) {
+INLINE void multiply_floats(FormId form, Panel panel, const Activations *x, float *restrict out) {
     memset(out, 0, sizeof(float) * PANEL * round_up(x->tokens, FLOAT_TILE));
     for (int from = 0; from < x->blocks; from += SLAB_BLOCKS)
         for (int token = 0; token < x->tokens; token += FLOAT_TILE) {
             int left = x->tokens - token, end = least(from + SLAB_BLOCKS, x->blocks);
-            if (left == 1) float_tile(form, panel, x, token, 1, from, end, out);
-            else if (left == 2) float_tile(form, panel, x, token, least(2, FLOAT_TILE), from, end, out);
-            else if (left <= 4) float_tile(form, panel, x, token, least(4, FLOAT_TILE), from, end, out);
+            if (left == 1 && FLOAT_TILE > 1) float_tile(form, panel, x, token, 1, from, end, out);
+            else if (left == 2 && FLOAT_TILE > 2) float_tile(form, panel, x, token, 2, from, end, out);
+            else if (left <= 4 && FLOAT_TILE > 4) float_tile(form, panel, x, token, 4, from, end, out);
             else float_tile(form, panel, x, token, FLOAT_TILE, from, end, out);
         }
 }
 
 /* A function for each form, so that each has the registers to itself. */
 #define X(name, ...)                                                                           \
-    KERNEL void multiply_##name(const uint8_t *panel, const Activations *x, float *out) {      \
-        multiply_quantised((Form){__VA_ARGS__}, panel, x, out);                                \
+    KERNEL void multiply_##name(const Panel *panel, const Activations *x, float *out) {      \
+        multiply_quantised((Form){__VA_ARGS__}, *panel, x, out);                                \
     }
 EACH_FORM(X)
 #undef X
 
-KERNEL void multiply(FormId form, const uint8_t *panel, const Activations *x, float *out) {
+KERNEL void multiply(FormId form, const Panel *panel, const Activations *x, float *out) {
     switch (form) {
 #define X(name, ...) \
     case FORM_##name: multiply_##name(panel, x, out); break;
         EACH_FORM(X)
 #undef X
-    case FORM_F32: multiply_floats(FORM_F32, panel, x, out); break;
-    case FORM_F16: multiply_floats(FORM_F16, panel, x, out); break;
-    case FORM_BF16: multiply_floats(FORM_BF16, panel, x, out); break;
+    case FORM_F32: multiply_floats(FORM_F32, *panel, x, out); break;
+    case FORM_F16: multiply_floats(FORM_F16, *panel, x, out); break;
+    case FORM_BF16: multiply_floats(FORM_BF16, *panel, x, out); break;
     }
 }
 
-KERNEL void dequantise(FormId form, const uint8_t *panel, int blocks, int row, float *out) {
+KERNEL void dequantise(FormId form, const Panel *panel, int blocks, int row, float *out) {
     switch (form) {
 #define X(name, ...) \
-    case FORM_##name: dequantise_row((Form){__VA_ARGS__}, panel, blocks, row, out); break;
+    case FORM_##name: dequantise_row((Form){__VA_ARGS__}, *panel, blocks, row, out); break;
         EACH_FORM(X)
 #undef X
     default:
-        for (size_t c = 0; c < (size_t)blocks * BLOCK; c++)
-            out[c] = load_floats(form, panel, c * PANEL + row / LANES * LANES)[row % LANES];
+        for (int c = 0; c < blocks * BLOCK; c++) {
+            const uint8_t *column = floats_at(float_bytes(form), *panel, c / BLOCK, c % BLOCK);
+            out[c] = load_floats(form, column, row / LANES * LANES)[row % LANES];
+        }
     }
 }

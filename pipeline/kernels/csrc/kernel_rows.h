@@ -40,10 +40,12 @@ KERNEL void rms_norm(const float *x, const float *weight, float eps, int count, 
     for (int i = 0; i < count; i++) out[i] = x[i] * scale * weight[i];
 }
 
-INLINE void quantise_block(const float *x, QuantBlock *out) {
+INLINE void quantise_block(const float *x, bool bound_pairs, QuantBlock *out) {
     vf top = {0};
-    UNROLLED for (int i = 0; i < BLOCK; i += LANES)
-        top = vf_max(top, (vf)(vi_load(x + i) & 0x7FFFFFFF));
+    UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
+        vf v = vf_load(x + i), size = vf_abs(v);
+        top = vf_max(top, bound_pairs ? vf_max(size, vf_abs(v + vf_swap_pairs(v))) : size);
+    }
     float largest = vf_top(top), inverse = largest > 1e-30f ? 127 / largest : 0;
     UNROLLED for (int half = 0; half < 2; half++) {
         vf codes[PARTS];
@@ -59,7 +61,7 @@ INLINE void quantise_block(const float *x, QuantBlock *out) {
 }
 
 KERNEL void quantise(const float *x, int blocks, QuantBlock *out) {
-    for (int b = 0; b < blocks; b++) quantise_block(x + b * BLOCK, out + b);
+    for (int b = 0; b < blocks; b++) quantise_block(x + b * BLOCK, true, out + b);
 }
 
 KERNEL void swiglu(float *gate, const float *up, int count) {

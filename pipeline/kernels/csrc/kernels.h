@@ -9,7 +9,9 @@
 
 #include "forms.h"
 
-/* 32 activations as int8, for quantised weights. */
+/* 32 activations as int8, for quantised weights. The scale is such that codes 2i and 2i + 1 also
+ * sum to at most 128 in size. Their products with two unsigned bytes then fit 16 bits, and that
+ * halves the work on processors with no 8-bit dot product. */
 typedef struct {
     int8_t codes[BLOCK];
     float scale;
@@ -61,9 +63,9 @@ typedef struct {
     /* gate = silu(gate) * up, for a multiple of 16 values */
     void (*swiglu)(float *gate, const float *up, int count);
     /* out[token][PANEL] = the panel's rows times each token */
-    void (*multiply)(FormId form, const uint8_t *panel, const Activations *x, float *out);
+    void (*multiply)(FormId form, const Panel *panel, const Activations *x, float *out);
     /* One row of a panel as floats, padded to whole blocks. */
-    void (*dequantise)(FormId form, const uint8_t *panel, int blocks, int row, float *out);
+    void (*dequantise)(FormId form, const Panel *panel, int blocks, int row, float *out);
     void (*rotate)(float *head, const float *rotation, int dim, float scale);
     void (*cache_write)(const HeadLayout *layout, uint8_t *head, int slot, const float *key,
                         const float *value);

@@ -134,7 +134,7 @@ FUNCTION(load_rows) {
     Borrowed borrowed = {.count = 1};
     Py_buffer *stored = &borrowed.views[0];
     if (!PyArg_ParseTuple(args, "O&iiy*", as_matrix, &m, &first, &count, stored)) return NULL;
-    require(first >= 0 && first % PANEL == 0 && count >= 0 && count <= m->rows - first &&
+    require(first >= 0 && count >= 0 && count <= m->rows - first &&
                 (size_t)stored->len == count * stored_row_bytes(m), "the rows do not fit the matrix");
     return finish(&borrowed, RUN((matrix_load(m, first, count, stored->buf), true)));
 }

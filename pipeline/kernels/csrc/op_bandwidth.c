@@ -3,7 +3,7 @@
 
 #include "ops.h"
 
-enum { PIECE = 1 << 20, LINE = 64, AHEAD = 2048 };
+enum { PIECE = 4 << 20, STRIPE = PIECE / STRIPES - 576, STEP = 128, AHEAD = 512 };
 
 typedef struct {
     const uint8_t *data;
@@ -14,10 +14,13 @@ static void read_piece(void *argument, int piece, __attribute__((unused)) int th
     Job *job = argument;
     const uint8_t *data = job->data + (size_t)piece * PIECE;
     uint64_t sum = 0;
-    for (size_t i = 0; i < PIECE; i += LINE) {
-        __builtin_prefetch((const void *)((uintptr_t)data + i + AHEAD));
-        sum += data[i];
-    }
+    for (size_t i = 0; i < PIECE / STRIPES; i += STEP)
+        for (size_t stripe = 0; stripe < STRIPES; stripe++)
+            for (size_t line = 0; line < STEP; line += 64) {
+                const uint8_t *at = data + stripe * STRIPE + i + line;
+                __builtin_prefetch((const void *)((uintptr_t)at + AHEAD));
+                sum += *at;
+            }
     job->sum += sum;
 }
 

@@ -54,8 +54,8 @@ static void prepare_token(void *argument, int token, int thread) {
 }
 
 static void multiply_panel(const Job *job, const Matrix *matrix, int panel, int thread, float *out) {
-    const uint8_t *weights = matrix_panel(matrix, panel, job->private + thread * job->private_bytes);
-    job->context->kernels->multiply(matrix->type->form, weights, &job->input, out);
+    Panel weights = matrix_panel(matrix, panel, job->private + thread * job->private_bytes);
+    job->context->kernels->multiply(matrix->type->form, &weights, &job->input, out);
     float unit = matrix->type->unit;
     for (int i = 0; unit != 1 && i < job->input.tokens * PANEL; i++) out[i] *= unit;
 }
@@ -164,8 +164,8 @@ bool op_take_row(Context *context, const Matrix *matrix, int row, float *out) {
     void *parts[2];
     if (!context_scratch(context, 2, sizes, parts)) return false;
     float *values = parts[0];
-    const uint8_t *panel = matrix_panel(matrix, row / PANEL, parts[1]);
-    context->kernels->dequantise(matrix->type->form, panel, blocks, row % PANEL, values);
+    Panel panel = matrix_panel(matrix, row / PANEL, parts[1]);
+    context->kernels->dequantise(matrix->type->form, &panel, blocks, row % PANEL, values);
     for (int i = 0; i < matrix->columns; i++) out[i] = values[i] * matrix->type->unit;
     return true;
 }

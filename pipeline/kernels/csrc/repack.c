@@ -15,12 +15,13 @@ ALWAYS_INLINE void put_planes(uint8_t *planes, const uint8_t *codes, int width, 
     }
 }
 
-ALWAYS_INLINE void put_chunk(Form f, const Fields *fields, int row, uint8_t *chunk) {
-    if (f.scaling == POWER) chunk[row] = fields->header[0];
+ALWAYS_INLINE void put_chunk(Form f, const Fields *fields, int row, Panel panel, int first) {
+    uint8_t *header = header_at(f, panel, first);
+    if (f.scaling == POWER) header[row] = fields->header[0];
     for (int i = 0; i < header_bytes(f) / PANEL / 2; i++)
-        memcpy(chunk + 2 * (i * PANEL + row), fields->header + 2 * i, 2);
+        memcpy(header + 2 * (i * PANEL + row), fields->header + 2 * i, 2);
     for (int b = 0; b < chunk_blocks(f); b++) {
-        uint8_t *block = chunk + header_bytes(f) + b * block_bytes(f);
+        uint8_t *block = block_at(f, panel, first + b);
         const uint8_t *codes = fields->codes + b * BLOCK;
         put_planes(block + 4 * row, codes, low_bits(f), 0);
         put_planes(block + low_bits(f) * PLANE + 4 * row, codes, f.bits - low_bits(f), low_bits(f));
@@ -32,24 +33,20 @@ ALWAYS_INLINE void put_chunk(Form f, const Fields *fields, int row, uint8_t *chu
     }
 }
 
-ALWAYS_INLINE void pack_quantised(Form f, const Matrix *m, const uint8_t *stored, int row,
-                                  uint8_t *panel) {
-    for (int c = m->columns / m->type->columns; c--;) {
+ALWAYS_INLINE void pack_quantised(Form f, const Matrix *m, const uint8_t *stored, int row, Panel panel) {
+    for (int b = 0; b < m->columns / BLOCK; b += chunk_blocks(f), stored += m->type->bytes) {
         Fields fields;
         m->type->parse(stored, m->grid, &fields);
-        put_chunk(f, &fields, row, panel);
-        stored += m->type->bytes;
-        panel += chunk_bytes(f);
+        put_chunk(f, &fields, row, panel, b);
     }
 }
 
-ALWAYS_INLINE void pack_floats(size_t size, int columns, const uint8_t *stored, int row,
-                               uint8_t *panel) {
-    for (size_t c = 0; c < (size_t)columns; c++)
-        memcpy(panel + (c * PANEL + (size_t)row) * size, stored + c * size, size);
+ALWAYS_INLINE void pack_floats(int size, int columns, const uint8_t *stored, int row, Panel panel) {
+    for (int c = 0; c < columns; c++, stored += size)
+        memcpy(floats_at(size, panel, c / BLOCK, c % BLOCK) + row * size, stored, (size_t)size);
 }
 
-static void pack_row(const Matrix *m, const uint8_t *stored, int row, uint8_t *panel) {
+static void pack_row(const Matrix *m, const uint8_t *stored, int row, Panel panel) {
     switch (m->type->form) {
 #define X(name, ...) \
     case FORM_##name: pack_quantised((Form){__VA_ARGS__}, m, stored, row, panel); break;
@@ -64,32 +61,50 @@ size_t stored_row_bytes(const Matrix *m) {
     return (size_t)(m->columns / m->type->columns) * (size_t)m->type->bytes;
 }
 
-static size_t resident_panel_bytes(const Matrix *m) {
-    return m->grid ? PANEL * stored_row_bytes(m) : panel_bytes(m->type->form, m->columns);
+static size_t count_blocks(const Matrix *m, int panels) {
+    return (size_t)panels * (size_t)ceil_div(m->columns, BLOCK);
+}
+
+/* An odd number of cache lines, so that the stripes fall in different cache sets. */
+static size_t stripe_bytes(const Matrix *m, int panels) {
+    FormId id = m->type->form;
+    size_t blocks = count_blocks(m, panels);
+    size_t bytes = is_float(id) ? blocks * BLOCK * PANEL * float_bytes(id) / STRIPES
+                                : (blocks + STRIPES - 1) / STRIPES * block_bytes(FORMS[id]);
+    return ((bytes + 63) / 64 | 1) * 64;
+}
+
+static size_t packed_bytes(const Matrix *m, int panels) {
+    FormId id = m->type->form;
+    size_t headers = is_float(id) ? 0 : count_blocks(m, panels) / chunk_blocks(FORMS[id]) * header_bytes(FORMS[id]);
+    return STRIPES * stripe_bytes(m, panels) + headers;
+}
+
+static Panel panel_within(const Matrix *m, uint8_t *data, int panels, int panel) {
+    size_t stripe = stripe_bytes(m, panels);
+    return (Panel){data, data + STRIPES * stripe, stripe, count_blocks(m, panel)};
 }
 
 size_t matrix_bytes(const Matrix *m) {
-    return (size_t)ceil_div(m->rows, PANEL) * resident_panel_bytes(m);
+    int panels = ceil_div(m->rows, PANEL);
+    return m->grid ? (size_t)panels * PANEL * stored_row_bytes(m) : packed_bytes(m, panels);
 }
 
 void matrix_load(const Matrix *m, int first, int count, const uint8_t *stored) {
-    uint8_t *panels = m->data + (size_t)(first / PANEL) * resident_panel_bytes(m);
     if (m->grid) {
-        memcpy(panels, stored, (size_t)count * stored_row_bytes(m));
+        memcpy(m->data + first * stored_row_bytes(m), stored, count * stored_row_bytes(m));
         return;
     }
-    for (int i = 0; i < count; i++, stored += stored_row_bytes(m))
-        pack_row(m, stored, i % PANEL, panels + (size_t)(i / PANEL) * resident_panel_bytes(m));
+    for (int row = first; row < first + count; row++, stored += stored_row_bytes(m))
+        pack_row(m, stored, row % PANEL, matrix_panel(m, row / PANEL, NULL));
 }
 
-size_t matrix_panel_scratch(const Matrix *m) {
-    return m->grid ? panel_bytes(m->type->form, m->columns) : 0;
-}
+size_t matrix_panel_scratch(const Matrix *m) { return m->grid ? packed_bytes(m, 1) : 0; }
 
-const uint8_t *matrix_panel(const Matrix *m, int panel, uint8_t *scratch) {
-    const uint8_t *data = m->data + (size_t)panel * resident_panel_bytes(m);
-    if (!m->grid) return data;
-    for (int row = 0; row < PANEL; row++, data += stored_row_bytes(m))
-        pack_row(m, data, row, scratch);
-    return scratch;
+Panel matrix_panel(const Matrix *m, int panel, uint8_t *scratch) {
+    if (!m->grid) return panel_within(m, m->data, ceil_div(m->rows, PANEL), panel);
+    Panel repacked = panel_within(m, scratch, 1, 0);
+    for (int row = 0; row < PANEL; row++)
+        pack_row(m, m->data + ((size_t)panel * PANEL + row) * stored_row_bytes(m), row, repacked);
+    return repacked;
 }

@@ -17,7 +17,7 @@
  *     vi_store_i8                 the low byte of each lane
  *     vi_lookup(table, v)         each byte, 0 to 15, replaced from a table
  *     vdot(sums, w, codes, step)  in each lane, sums + (4 bytes of w) . codes[4 * step ...]
- *     vdot_total(sums, factor)    vdot's sums as 32-bit integers, times a small factor
+ *     vdot_add(totals, sums)      32-bit totals plus vdot's sums
  */
 #pragma once
 
@@ -49,6 +49,14 @@ INLINE void vi_store(void *p, vi v) { vf_store(p, (vf)v); }
 INLINE vf vf_from(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vi vi_shift(vi v, int left) { return (vi)(left < 0 ? (vu)v >> -left : (vu)v << left); }
 INLINE vi vi_mask_bytes(vi v, unsigned mask) { return (vi)((vu)v & mask * 0x01010101u); }
+
+/* Lanes 2i and 2i + 1 change places. */
+INLINE vf vf_swap_pairs(vf v) {
+    typedef uint64_t pairs __attribute__((vector_size(4 * LANES)));
+    return (vf)((pairs)v << 32 | (pairs)v >> 32);
+}
+
+INLINE vf vf_abs(vf v) { return (vf)((vi)v & 0x7FFFFFFF); }
 
 INLINE int32_t four_codes(const int8_t *codes, int step) {
     int32_t word;

@@ -32,10 +32,9 @@ typedef struct {
 size_t stored_row_bytes(const Matrix *matrix);
 size_t matrix_bytes(const Matrix *matrix);
 
-/* Fills rows [first, first + count) from stored ones. `first` is a multiple of PANEL, and the
- * matrix's data starts out as zeros. */
+/* Fills rows [first, first + count) from stored ones. The matrix's data starts out as zeros. */
 void matrix_load(const Matrix *matrix, int first, int count, const uint8_t *stored);
 
 /* The bytes of scratch that matrix_panel needs, and a panel in its form. */
 size_t matrix_panel_scratch(const Matrix *matrix);
-const uint8_t *matrix_panel(const Matrix *matrix, int panel, uint8_t *scratch);
+Panel matrix_panel(const Matrix *matrix, int panel, uint8_t *scratch);
