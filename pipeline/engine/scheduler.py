@@ -125,9 +125,11 @@ class Scheduler:
         self._running[request] = None
 
     def _choose(self) -> dict[Request, int]:
-        # Streams are dealt into as many batches as there are ranks, so that all have work.
+        # Streams are dealt into as many batches as there are ranks, so that all have work, and
+        # into no more, since each batch costs every rank a pass over its weights.
         decoding = [request for request in self._running if request.decoding]
-        share = -(-len(decoding) // self._ranks)
+        batches = sum(any(span.wanted for span in batch.spans) for batch, _ in self._in_flight)
+        share = -(-len(decoding) // self._ranks) if batches < self._ranks else 0
         chosen = dict.fromkeys([request for request in decoding if request.unsent][:share], 1)
         prompts = [request for request in self._running if not request.decoding]
         room = self._chunk(sum(len(request.tokens) - request.reused for request in prompts))

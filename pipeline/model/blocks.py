@@ -32,10 +32,13 @@ class Attention:
     def new_state(self) -> KVState:
         return KVState(self._ops, self._spec)
 
-    def forward(self, x: Array, rotation: Array, runs: list[Run]) -> Array:
+    def forward(self, x: Array, rotation: Array, runs: list[Run], keep: list[int] | None) -> Array:
+        """Every row enters the cache. With `keep`, only those rows go on."""
         ops = self._ops
         qkv = ops.linear(x, self._qkv, self._norm, self._qkv_bias)
         mixed = ops.attend(qkv, self._spec, rotation, runs)
+        if keep is not None:
+            mixed, x = ops.select(mixed, keep), ops.select(x, keep)
         return ops.linear(mixed, self._output, None, self._output_bias, x)
 
 

@@ -15,8 +15,7 @@ class Stage:
     def __init__(self, load: Loader, layers: range, cache_type: str) -> None:
         config, checkpoint = load.config, load.checkpoint
         self._ops = load.ops
-        self._hidden = config.hidden
-        self._is_last = layers.stop == config.layers
+        self._final_block = config.layers - 1 - layers.start  # the model's; it may lie past ours
         self._blocks = [Block(Attention(load, i, cache_type), GatedMlp(load, i)) for i in layers]
         pairs = config.head_dim // 2
         divisors = checkpoint.vector(ROPE_FREQS, pairs) if checkpoint.has(ROPE_FREQS) else None
@@ -47,10 +46,6 @@ class Stage:
         rows = ops.upload(x)
         for index, (mixer, feed_forward) in enumerate(self._blocks):
             runs = [states[index].claim(start, tokens) for states, start, tokens in spans]
-            rows = mixer.forward(rows, rotation, runs)
-            if self._is_last and index == len(self._blocks) - 1:
-                if not batch.wanted:
-                    return np.empty((0, self._hidden), np.float32)
-                rows = ops.select(rows, batch.wanted_rows())
-            rows = feed_forward.forward(rows)
+            keep = batch.wanted_rows() if index == self._final_block else None
+            rows = feed_forward.forward(mixer.forward(rows, rotation, runs, keep))
         return ops.download(rows)

@@ -89,3 +89,16 @@ def test_every_token_goes_round_once_and_in_order(ranks, chunk, lengths):
                 scheduler.remove(owner)
         flying += iter(scheduler.next_work, None)
     assert list(seen.values()) == [[*range(length), 7, 7, 7] for length in lengths]
+
+
+def test_streams_that_start_unevenly_settle_into_one_batch_a_rank():
+    scheduler, flying, sizes = Scheduler(2, 16, 1000), [], []
+    for count in (1, 7):
+        for _ in range(count):
+            scheduler.add(request(1))
+        flying += drain(scheduler)
+    for _ in range(8):
+        sizes.append(flying[0].tokens)
+        finish(scheduler, [flying.pop(0)])
+        flying += drain(scheduler)
+    assert sizes[-4:] == [4] * 4

@@ -52,20 +52,20 @@ static const uint8_t IQ4_VALUES[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                        129, 141, 153, 166, 181, 197, 217, 241};
 static const uint8_t FP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-#define EACH_FORM(X)                          \
-    X(Q4_0, 4, 4, 32, HALF, 8, NULL)          \
-    X(Q4_1, 4, 4, 32, HALF_OFFSET, 0, NULL)   \
-    X(Q5_0, 5, 5, 32, HALF, 16, NULL)         \
-    X(Q5_1, 5, 5, 32, HALF_OFFSET, 0, NULL)   \
-    X(Q8_0, 8, 8, 32, HALF, 128, NULL)        \
-    X(Q2_K, 2, 2, 16, SUB_MIN4, 0, NULL)      \
-    X(Q3_K, 3, 3, 16, SUB, 4, NULL)           \
-    X(Q4_K, 4, 4, 32, SUB_MIN, 0, NULL)       \
-    X(Q5_K, 5, 5, 32, SUB_MIN, 0, NULL)       \
-    X(Q6_K, 6, 6, 16, SUB, 32, NULL)          \
+#define EACH_FORM(X)                           \
+    X(Q4_0, 4, 4, 32, HALF, 8, NULL)           \
+    X(Q4_1, 4, 4, 32, HALF_OFFSET, 0, NULL)    \
+    X(Q5_0, 5, 5, 32, HALF, 16, NULL)          \
+    X(Q5_1, 5, 5, 32, HALF_OFFSET, 0, NULL)    \
+    X(Q8_0, 8, 8, 32, HALF, 128, NULL)         \
+    X(Q2_K, 2, 2, 16, SUB_MIN4, 0, NULL)       \
+    X(Q3_K, 3, 3, 16, SUB, 4, NULL)            \
+    X(Q4_K, 4, 4, 32, SUB_MIN, 0, NULL)        \
+    X(Q5_K, 5, 5, 32, SUB_MIN, 0, NULL)        \
+    X(Q6_K, 6, 6, 16, SUB, 32, NULL)           \
     X(IQ4_NL, 4, 8, 32, HALF, 128, IQ4_VALUES) \
-    X(IQ4_XS, 4, 8, 32, SUB, 128, IQ4_VALUES) \
-    X(MXFP4, 4, 5, 32, POWER, 12, FP4_VALUES) \
+    X(IQ4_XS, 4, 8, 32, SUB, 128, IQ4_VALUES)  \
+    X(MXFP4, 4, 5, 32, POWER, 12, FP4_VALUES)  \
     X(GRID, 8, 8, 16, SUB, 128, NULL)
 
 #define X(name, ...) FORM_##name,
@@ -91,13 +91,13 @@ ALWAYS_INLINE int chunk_blocks(Form f) {
 }
 
 ALWAYS_INLINE int header_bytes(Form f) {
-    const int row[] = {[HALF] = 2,    [HALF_OFFSET] = 4, [POWER] = 1, [SUB] = 2,
-                       [SUB_MIN] = 4, [SUB_MIN4] = 4,    [PLAIN] = 0};
+    static const int row[] = {[HALF] = 2,    [HALF_OFFSET] = 4, [POWER] = 1, [SUB] = 2,
+                              [SUB_MIN] = 4, [SUB_MIN4] = 4,    [PLAIN] = 0};
     return PANEL * row[f.scaling];
 }
 
 ALWAYS_INLINE int tail_bytes(Form f) {
-    const int row[] = {[SUB] = 1, [SUB_MIN] = 2, [SUB_MIN4] = 1, [PLAIN] = 8};
+    static const int row[] = {[SUB] = 1, [SUB_MIN] = 2, [SUB_MIN4] = 1, [PLAIN] = 8};
     return PANEL * row[f.scaling];
 }
 

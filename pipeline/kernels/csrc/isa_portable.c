@@ -58,7 +58,7 @@ INLINE void vf_store_f16(void *p, vf v) {
     for (int i = 0; i < LANES; i++) ((uint16_t *)p)[i] = (uint16_t)half[i];
 }
 
-INLINE vi vi_lookup(const void *table, vi v) {
+KERNEL vi vi_lookup(const void *table, vi v) {
     vu8 bytes = (vu8)v;
     for (int i = 0; i < 16; i++) bytes[i] = ((const uint8_t *)table)[bytes[i]];
     return (vi)bytes;
@@ -70,7 +70,9 @@ INLINE vi vdot(vi sums, vi w, const int8_t *codes, int step) {
     return (vi)((vi16)sums + ((vi16)w & 0xFF) * even + (vi16)((vu16)w >> 8) * odd);
 }
 
-INLINE vi vdot_add(vi totals, vi sums) { return totals + (vi_shift(sums, 16) >> 16) + (sums >> 16); }
+INLINE vi vdot_add(vi totals, vi sums) {
+    return totals + (vi_shift(sums, 16) >> 16) + (sums >> 16);
+}
 
 #include "kernel_table.h"
 const Kernels portable_kernels = KERNEL_TABLE("portable");

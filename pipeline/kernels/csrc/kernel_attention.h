@@ -16,7 +16,8 @@ INLINE float encode_cached(CacheType type, const float *x, int count, uint8_t *o
     memcpy(block, x, sizeof(float) * count);
     if (type == CACHE_F32) memcpy(out, block, sizeof block);
     for (int i = 0; type == CACHE_F16 && i < BLOCK; i += LANES)
-        vf_store_f16(out + 2 * i, vf_min(vf_all(65504), vf_max(vf_all(-65504), vf_load(block + i))));
+        vf_store_f16(out + 2 * i,
+                     vf_min(vf_all(65504), vf_max(vf_all(-65504), vf_load(block + i))));
     if (type != CACHE_Q8_0) return 1;
     QuantBlock quantised;
     quantise_block(block, false, &quantised);
@@ -62,8 +63,9 @@ INLINE vf load_cached(Table m, size_t row, size_t column) {
     const uint8_t *at = m.data + (row * m.width + column) * cache_bytes(m.type);
     if (m.type == CACHE_F32) return vf_load(at);
     if (m.type == CACHE_F16) return vf_load_f16(at);
-    return vf_from(vi_load_i8(at)) * (m.keys ? vf_load(m.scales + row / BLOCK * PAGE_TOKENS + column)
-                                             : vf_all(m.scales[row * m.blocks + column / BLOCK]));
+    return vf_from(vi_load_i8(at)) * (m.keys
+                                          ? vf_load(m.scales + row / BLOCK * PAGE_TOKENS + column)
+                                          : vf_all(m.scales[row * m.blocks + column / BLOCK]));
 }
 
 /* out[q][column ...] += the sum over rows [from, end) of weights[q][row] * m[row][column ...], for
@@ -71,20 +73,23 @@ INLINE vf load_cached(Table m, size_t row, size_t column) {
 INLINE void weigh_rows(Table m, int from, int end, int column, int vectors, int tile,
                        const float *const weights[], float *const out[]) {
     vf sums[QUERY_TILE][8];
-    UNROLLED for (int q = 0; q < tile; q++)
-        UNROLLED for (int v = 0; v < vectors; v++)
+    UNROLLED_FOR (int q = 0; q < tile; q++)
+        UNROLLED_FOR (int v = 0; v < vectors; v++)
             sums[q][v] = m.keys ? (vf){0} : vf_load(out[q] + column + v * LANES);
-    _Pragma("GCC unroll 2") for (size_t row = (size_t)from; row < (size_t)end; row++) {
-        prefetch(m.ahead, (row * m.width + column) * cache_bytes(m.type), vectors * LANES * cache_bytes(m.type));
+    PAIRED_FOR (size_t row = (size_t)from; row < (size_t)end; row++) {
+        prefetch(m.ahead, (row * m.width + column) * cache_bytes(m.type),
+                 vectors * LANES * cache_bytes(m.type));
         /* Whichever of the two factors has fewer vectors stays in registers. */
-        UNROLLED for (int i = 0; i < tile * vectors; i++) {
-            int q = tile < vectors ? i % tile : i / vectors, v = tile < vectors ? i / tile : i % vectors;
+        UNROLLED_FOR (int i = 0; i < tile * vectors; i++) {
+            int q = tile < vectors ? i % tile : i / vectors,
+                v = tile < vectors ? i / tile : i % vectors;
             vf cached = load_cached(m, row, (size_t)(column + v * LANES));
             sums[q][v] = vf_fma(cached, vf_all(weights[q][row]), sums[q][v]);
         }
     }
-    UNROLLED for (int q = 0; q < tile; q++)
-        UNROLLED for (int v = 0; v < vectors; v++) vf_store(out[q] + column + v * LANES, sums[q][v]);
+    UNROLLED_FOR (int q = 0; q < tile; q++)
+        UNROLLED_FOR (int v = 0; v < vectors; v++)
+            vf_store(out[q] + column + v * LANES, sums[q][v]);
 }
 
 /* Turns a page's scores into weights, and rescales the softmax so far to their new maximum. */
@@ -93,15 +98,16 @@ KERNEL void weigh_scores(float *scores, int first, int last, int padded, float *
     for (int i = most(last + 1, 0); i < PAGE_TOKENS; i++) scores[i] = -INFINITY;
     float *totals = softmax + padded, before = totals[16];
     vf tops = vf_all(before);
-    UNROLLED for (int i = 0; i < PAGE_TOKENS; i += LANES) tops = vf_max(vf_load(scores + i), tops);
+    UNROLLED_FOR (int i = 0; i < PAGE_TOKENS; i += LANES) tops = vf_max(vf_load(scores + i), tops);
     float top = totals[16] = vf_top(tops);
     if (top != before) {
         vf shrink = vf_exp2(vf_all(before - top));
-        for (int i = 0; i < padded + 16; i += LANES) vf_store(softmax + i, vf_load(softmax + i) * shrink);
+        for (int i = 0; i < padded + 16; i += LANES)
+            vf_store(softmax + i, vf_load(softmax + i) * shrink);
     }
-    UNROLLED for (int h = 0; h < PARTS; h++) {
+    UNROLLED_FOR (int h = 0; h < PARTS; h++) {
         vf total = vf_load(totals + h * LANES);
-        UNROLLED for (int i = h * LANES; i < PAGE_TOKENS; i += 16) {
+        UNROLLED_FOR (int i = h * LANES; i < PAGE_TOKENS; i += 16) {
             vf weight = vf_exp2(vf_load(scores + i) - top);
             vf_store(scores + i, weight);
             total += weight;
@@ -111,31 +117,42 @@ KERNEL void weigh_scores(float *scores, int first, int last, int padded, float *
 }
 
 INLINE void attend_tile(CacheType type, int tile, const HeadLayout *l, const uint8_t *head,
-                        const uint8_t *next_head, int base, const Query *queries, float *softmaxes) {
+                        const uint8_t *next_head, int base, const Query *queries,
+                        float *softmaxes) {
     int from = most(queries[0].first - base, 0);
     int end = least(queries[tile - 1].last + 1 - base, PAGE_TOKENS);
     if (from >= end) return;
     int fit = ACCUMULATORS / tile;
-    int vectors = least(fit >= 8 ? 8 : fit >= 4 ? 4 : 2, PAGE_TOKENS / LANES), span = vectors * LANES;
+    int vectors = least(fit >= 8   ? 8
+                        : fit >= 4 ? 4
+                                   : 2,
+                        PAGE_TOKENS / LANES),
+        span = vectors * LANES;
 
     _Alignas(64) float scores[QUERY_TILE][PAGE_TOKENS];
     const float *query[QUERY_TILE];
     float *score[QUERY_TILE], *softmax[QUERY_TILE];
-    UNROLLED for (int q = 0; q < tile; q++) {
+    UNROLLED_FOR (int q = 0; q < tile; q++) {
         query[q] = queries[q].values;
         score[q] = scores[q];
         softmax[q] = softmaxes + q * (l->padded + SOFTMAX_EXTRA);
     }
 
-    Table keys = {type, true, head, head + l->values, (const float *)(head + l->key_scales), PAGE_TOKENS, 0};
+    Table keys = {type,        true, head, head + l->values, (const float *)(head + l->key_scales),
+                  PAGE_TOKENS, 0};
     for (int slot = from / span * span; slot < end; slot += span)
         weigh_rows(keys, 0, l->dim, slot, vectors, tile, query, score);
     for (int q = 0; q < tile; q++)
         weigh_scores(scores[q], queries[q].first - base, queries[q].last - base, l->padded,
                      softmaxes + q * (l->padded + SOFTMAX_EXTRA));
 
-    Table values = {type, false, head + l->values, next_head, (const float *)(head + l->value_scales),
-                    (size_t)l->padded, (size_t)l->blocks};
+    Table values = {type,
+                    false,
+                    head + l->values,
+                    next_head,
+                    (const float *)(head + l->value_scales),
+                    (size_t)l->padded,
+                    (size_t)l->blocks};
     const float *const *weights = (const float *const *)score;
     int column = 0;
     for (; column + span <= l->padded; column += span)
@@ -150,9 +167,18 @@ INLINE void attend_tiles(CacheType type, const HeadLayout *l, const uint8_t *hea
                          float *softmaxes) {
     for (int tiles = ceil_div(count, QUERY_TILE); tiles; tiles--) {
         int size = ceil_div(count, tiles);
-#define TILE(n) \
-    case n: if (n <= QUERY_TILE) attend_tile(type, n, l, head, next_head, base, queries, softmaxes); break;
-        switch (size) { TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) }
+#define TILE(n)                                                                                  \
+    case n:                                                                                      \
+        if (n <= QUERY_TILE) attend_tile(type, n, l, head, next_head, base, queries, softmaxes); \
+        break;
+        switch (size) {
+            TILE(1)
+            TILE(2)
+            TILE(3)
+            TILE(4)
+            TILE(5)
+            TILE(6)
+        }
 #undef TILE
         count -= size;
         queries += size;
@@ -160,10 +186,12 @@ INLINE void attend_tiles(CacheType type, const HeadLayout *l, const uint8_t *hea
     }
 }
 
-KERNEL void attend_page(const HeadLayout *l, const uint8_t *head, const uint8_t *next_head, int base,
-                        const Query *queries, int count, float *softmaxes) {
-    if (l->type == CACHE_F32) attend_tiles(CACHE_F32, l, head, next_head, base, queries, count, softmaxes);
-    else if (l->type == CACHE_F16) attend_tiles(CACHE_F16, l, head, next_head, base, queries, count, softmaxes);
+KERNEL void attend_page(const HeadLayout *l, const uint8_t *head, const uint8_t *next_head,
+                        int base, const Query *queries, int count, float *softmaxes) {
+    if (l->type == CACHE_F32)
+        attend_tiles(CACHE_F32, l, head, next_head, base, queries, count, softmaxes);
+    else if (l->type == CACHE_F16)
+        attend_tiles(CACHE_F16, l, head, next_head, base, queries, count, softmaxes);
     else attend_tiles(CACHE_Q8_0, l, head, next_head, base, queries, count, softmaxes);
 }
 
@@ -178,7 +206,7 @@ KERNEL void merge_softmax(int padded, float *total, const float *part) {
 
 KERNEL void finish_softmax(const HeadLayout *l, const float *softmax, float *out) {
     vf totals[PARTS];
-    UNROLLED for (int h = 0; h < PARTS; h++) totals[h] = vf_load(softmax + l->padded + h * LANES);
+    UNROLLED_FOR (int h = 0; h < PARTS; h++) totals[h] = vf_load(softmax + l->padded + h * LANES);
     float inverse = 1 / sum16(totals);
     for (int i = 0; i < l->dim; i++) out[i] = softmax[i] * inverse;
 }

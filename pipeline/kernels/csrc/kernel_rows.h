@@ -9,19 +9,19 @@
 /* The sum of 16 values, in the same order for any number of lanes. */
 INLINE float sum16(const vf v[PARTS]) {
     vf parts[PARTS];
-    UNROLLED for (int h = 0; h < PARTS; h++) parts[h] = v[h];
-    UNROLLED for (int half = PARTS / 2; half; half /= 2)
-        UNROLLED for (int h = 0; h < half; h++) parts[h] += parts[h + half];
+    UNROLLED_FOR (int h = 0; h < PARTS; h++) parts[h] = v[h];
+    UNROLLED_FOR (int half = PARTS / 2; half; half /= 2)
+        UNROLLED_FOR (int h = 0; h < half; h++) parts[h] += parts[h + half];
     return vf_sum(parts[0]);
 }
 
 /* 2^x for x <= 100, exactly 1 at 0. Below -80 it is 0, which keeps slow subnormals out. */
 INLINE vf vf_exp2(vf x) {
     vf rounded = x + ROUNDER, rest = x - (rounded - ROUNDER);
-    const float taylor[] = {1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f,
-                            0.24022651f,   0.69314718f,   1};
+    const float taylor[] = {
+        1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1};
     vf sum = vf_all(taylor[0]);
-    UNROLLED for (int i = 1; i < 7; i++) sum = vf_fma(sum, rest, vf_all(taylor[i]));
+    UNROLLED_FOR (int i = 1; i < 7; i++) sum = vf_fma(sum, rest, vf_all(taylor[i]));
     vf power = (vf)((vu)vi_shift((vi)rounded, 23) + (127u << 23));
     return (vf)((vi)(sum * power) & ~(x < -80.0f));
 }
@@ -30,7 +30,7 @@ KERNEL void rms_norm(const float *x, const float *weight, float eps, int count, 
     vf squares[PARTS] = {0};
     int whole = count / 16 * 16;
     for (int i = 0; i < whole; i += 16)
-        UNROLLED for (int h = 0; h < PARTS; h++) {
+        UNROLLED_FOR (int h = 0; h < PARTS; h++) {
             vf v = vf_load(x + i + h * LANES);
             squares[h] = vf_fma(v, v, squares[h]);
         }
@@ -42,14 +42,14 @@ KERNEL void rms_norm(const float *x, const float *weight, float eps, int count, 
 
 INLINE void quantise_block(const float *x, bool bound_pairs, QuantBlock *out) {
     vf top = {0};
-    UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
+    UNROLLED_FOR (int i = 0; i < BLOCK; i += LANES) {
         vf v = vf_load(x + i), size = vf_abs(v);
         top = vf_max(top, bound_pairs ? vf_max(size, vf_abs(v + vf_swap_pairs(v))) : size);
     }
     float largest = vf_top(top), inverse = largest > 1e-30f ? 127 / largest : 0;
-    UNROLLED for (int half = 0; half < 2; half++) {
+    UNROLLED_FOR (int half = 0; half < 2; half++) {
         vf codes[PARTS];
-        UNROLLED for (int h = 0; h < PARTS; h++) {
+        UNROLLED_FOR (int h = 0; h < PARTS; h++) {
             vf rounded = vf_load(x + 16 * half + h * LANES) * inverse + ROUNDER;
             vi_store_i8(out->codes + 16 * half + h * LANES, (vi)rounded);
             codes[h] = rounded - ROUNDER;
@@ -60,8 +60,8 @@ INLINE void quantise_block(const float *x, bool bound_pairs, QuantBlock *out) {
     out->scale = largest / 127;
 }
 
-KERNEL void quantise(const float *x, int blocks, QuantBlock *out) {
-    for (int b = 0; b < blocks; b++) quantise_block(x + b * BLOCK, true, out + b);
+KERNEL void quantise(const float *x, int blocks, QuantBlock *out, size_t stride) {
+    for (int b = 0; b < blocks; b++) quantise_block(x + b * BLOCK, true, out + b * stride);
 }
 
 KERNEL void swiglu(float *gate, const float *up, int count) {

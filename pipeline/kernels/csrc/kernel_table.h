@@ -5,6 +5,6 @@
 #include "kernel_matmul.h"
 #include "kernel_rows.h"
 
-#define KERNEL_TABLE(name)                                                                \
+#define KERNEL_TABLE(name)                                                       \
     {name,   rms_norm,    quantise,    swiglu,        multiply,      dequantise, \
      rotate, cache_write, attend_page, merge_softmax, finish_softmax}

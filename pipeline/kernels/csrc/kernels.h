@@ -27,19 +27,22 @@ typedef struct {
 } Activations;
 
 enum {
-    PASS_TOKENS = 128,             /* the most tokens in one Activations */
-    PANEL_ROOM = PASS_TOKENS + 16, /* a panel's output may be written up to a whole tile */
+    PASS_TOKENS = 128, /* the most tokens in one Activations */
+    SPARE_TOKENS = 11, /* a product's last tile may run on this far, so `out` needs the room */
 };
 
 enum { PAGE_TOKENS = 64 };
 typedef enum { CACHE_F32, CACHE_F16, CACHE_Q8_0 } CacheType;
 
-ALWAYS_INLINE int cache_bytes(CacheType type) { return type == CACHE_F32 ? 4 : type == CACHE_F16 ? 2 : 1; }
+ALWAYS_INLINE int cache_bytes(CacheType type) {
+    return type == CACHE_F32 ? 4 : type == CACHE_F16 ? 2 : 1;
+}
 
 /* One KV head's part of a page:
  *     keys [padded][PAGE_TOKENS], values [PAGE_TOKENS][padded],
  *     and for q8_0: f32 key scales [blocks][PAGE_TOKENS], value scales [PAGE_TOKENS][blocks].
- * Keys are transposed so that a lane owns one position, and values so that it owns one dimension. */
+ * Keys are transposed so that a lane owns one position, and values so that it owns one dimension.
+ */
 typedef struct {
     CacheType type;
     int dim, padded, blocks;
@@ -59,10 +62,11 @@ typedef struct {
     const char *name;
     /* out = x / rms(x) * weight; may be in place */
     void (*rms_norm)(const float *x, const float *weight, float eps, int count, float *out);
-    void (*quantise)(const float *x, int blocks, QuantBlock *out);
+    /* Block i of x goes to out[i * stride]. */
+    void (*quantise)(const float *x, int blocks, QuantBlock *out, size_t stride);
     /* gate = silu(gate) * up, for a multiple of 16 values */
     void (*swiglu)(float *gate, const float *up, int count);
-    /* out[token][PANEL] = the panel's rows times each token */
+    /* out[token * BLOCK + row] += the panel's row times the token. Two panels fill a block. */
     void (*multiply)(FormId form, const Panel *panel, const Activations *x, float *out);
     /* One row of a panel as floats, padded to whole blocks. */
     void (*dequantise)(FormId form, const Panel *panel, int blocks, int row, float *out);

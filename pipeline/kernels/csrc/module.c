@@ -22,7 +22,8 @@ typedef struct {
 /* The float32 values of `object`, which must number `count`; NULL with an exception if not. */
 static float *borrow(Borrowed *borrowed, PyObject *object, Py_ssize_t count, int flags) {
     Py_buffer *view = &borrowed->views[borrowed->count];
-    if (PyErr_Occurred() || PyObject_GetBuffer(object, view, flags | PyBUF_C_CONTIGUOUS)) return NULL;
+    if (PyErr_Occurred() || PyObject_GetBuffer(object, view, flags | PyBUF_C_CONTIGUOUS))
+        return NULL;
     borrowed->count++;
     bool fits = view->itemsize == sizeof(float) && view->len == count * view->itemsize;
     return require(fits, "an array has the wrong size or type") ? view->buf : NULL;
@@ -42,12 +43,12 @@ static PyObject *finish(Borrowed *borrowed, bool done) {
 }
 
 /* Evaluates `call` without the GIL, unless an argument has already failed. */
-#define RUN(call)                                       \
-    (PyErr_Occurred() ? false : ({                      \
-        PyThreadState *thread = PyEval_SaveThread();    \
-        bool result = (call);                           \
-        PyEval_RestoreThread(thread);                   \
-        result;                                         \
+#define RUN(call)                                    \
+    (PyErr_Occurred() ? false : ({                   \
+        PyThreadState *thread = PyEval_SaveThread(); \
+        bool result = (call);                        \
+        PyEval_RestoreThread(thread);                \
+        result;                                      \
     }))
 
 #define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
@@ -75,14 +76,17 @@ FUNCTION(isas) {
     return names;
 }
 
-static void drop_context(PyObject *capsule) { context_free(PyCapsule_GetPointer(capsule, "context")); }
+static void drop_context(PyObject *capsule) {
+    context_free(PyCapsule_GetPointer(capsule, "context"));
+}
 
 FUNCTION(context) {
     const char *isa;
     int threads, i = 0;
     if (!PyArg_ParseTuple(args, "si", &isa, &threads)) return NULL;
     while (usable_kernels(i) && strcmp(usable_kernels(i)->name, isa)) i++;
-    if (!require(usable_kernels(i) && threads > 0, "no such instruction set, or no threads")) return NULL;
+    if (!require(usable_kernels(i) && threads > 0, "no such instruction set, or no threads"))
+        return NULL;
     Context *made = context_new(usable_kernels(i), threads);
     if (!made) return PyErr_Format(PyExc_OSError, "could not start %d threads", threads);
     return PyCapsule_New(made, "context", drop_context);
@@ -105,11 +109,13 @@ FUNCTION(matrix) {
     Py_ssize_t grid_bytes;
     PyObject *allocate;
     Matrix m = {0};
-    if (!PyArg_ParseTuple(args, "siiy#O", &name, &m.rows, &m.columns, &grid, &grid_bytes, &allocate) ||
+    if (!PyArg_ParseTuple(args, "siiy#O", &name, &m.rows, &m.columns, &grid, &grid_bytes,
+                          &allocate) ||
         !require((m.type = weight_type(name)), "unknown weight type") ||
         !require(grid_bytes == m.type->grid_bytes, "the grid has the wrong size") ||
         !require(least(m.rows, m.columns) > 0 && most(m.rows, m.columns) <= MAX_SIZE &&
-                     m.columns % m.type->columns == 0, "this type cannot have this shape"))
+                     m.columns % m.type->columns == 0,
+                 "this type cannot have this shape"))
         return NULL;
     OwnedMatrix *owned = PyMem_Calloc(1, sizeof *owned + (size_t)grid_bytes);
     if (!owned) return PyErr_NoMemory();
@@ -135,7 +141,8 @@ FUNCTION(load_rows) {
     Py_buffer *stored = &borrowed.views[0];
     if (!PyArg_ParseTuple(args, "O&iiy*", as_matrix, &m, &first, &count, stored)) return NULL;
     require(first >= 0 && count >= 0 && count <= m->rows - first &&
-                (size_t)stored->len == count * stored_row_bytes(m), "the rows do not fit the matrix");
+                (size_t)stored->len == count * stored_row_bytes(m),
+            "the rows do not fit the matrix");
     return finish(&borrowed, RUN((matrix_load(m, first, count, stored->buf), true)));
 }
 
@@ -144,7 +151,8 @@ FUNCTION(take_row) {
     const Matrix *m;
     int row;
     PyObject *out_object;
-    if (!PyArg_ParseTuple(args, "O&O&iO", as_context, &c, as_matrix, &m, &row, &out_object)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&O&iO", as_context, &c, as_matrix, &m, &row, &out_object))
+        return NULL;
     Borrowed borrowed = {.count = 0};
     require(row >= 0 && row < m->rows, "no such row");
     float *out = borrow(&borrowed, out_object, m->columns, PyBUF_WRITABLE);
@@ -163,7 +171,8 @@ FUNCTION(linear) {
     if (!require(count > 0 && count <= MAX_STACKED, "too few or too many matrices")) return NULL;
     for (int i = 0; i < count; width += matrices[i++]->rows)
         if (!as_matrix(PyList_GetItem(stack, i), &matrices[i]) ||
-            !require(matrices[i]->columns == matrices[0]->columns, "the matrices differ in columns"))
+            !require(matrices[i]->columns == matrices[0]->columns,
+                     "the matrices differ in columns"))
             return NULL;
     Borrowed borrowed = {.count = 0};
     int tokens = token_count(x_object), columns = matrices[0]->columns;
@@ -171,7 +180,8 @@ FUNCTION(linear) {
     Norm norm = borrow_norm(&borrowed, norm_object, columns);
     const float *bias = bias_object == Py_None ? NULL : borrow(&borrowed, bias_object, width, 0);
     float *out = borrow(&borrowed, out_object, tokens * width, PyBUF_WRITABLE);
-    return finish(&borrowed, RUN(op_linear(c, x, tokens, norm, matrices, (int)count, bias, accumulate, out)));
+    return finish(&borrowed,
+                  RUN(op_linear(c, x, tokens, norm, matrices, (int)count, bias, accumulate, out)));
 }
 
 FUNCTION(gated_mlp) {
@@ -200,7 +210,8 @@ FUNCTION(read_memory) {
 }
 
 static bool parse_spec(Borrowed *borrowed, PyObject *object, AttentionSpec *spec) {
-    static const char *const names[] = {[CACHE_F32] = "f32", [CACHE_F16] = "f16", [CACHE_Q8_0] = "q8_0"};
+    static const char *const names[] = {
+        [CACHE_F32] = "f32", [CACHE_F16] = "f16", [CACHE_Q8_0] = "q8_0"};
     const char *name;
     PyObject *q_norm, *k_norm;
     int dim, type = 0;
@@ -208,9 +219,10 @@ static bool parse_spec(Borrowed *borrowed, PyObject *object, AttentionSpec *spec
                           &spec->window, &name, &q_norm, &k_norm))
         return false;
     while (type <= CACHE_Q8_0 && strcmp(names[type], name)) type++;
-    if (!require(type <= CACHE_Q8_0 && spec->window >= 0 && least(spec->heads, spec->kv_heads) > 0 &&
-                     spec->heads % spec->kv_heads == 0 && dim > 0 && dim % 2 == 0 &&
-                     most(spec->heads, dim) <= 4096, "this attention shape is not supported"))
+    if (!require(type <= CACHE_Q8_0 && spec->window >= 0 &&
+                     least(spec->heads, spec->kv_heads) > 0 && spec->heads % spec->kv_heads == 0 &&
+                     dim > 0 && dim % 2 == 0 && most(spec->heads, dim) <= 4096,
+                 "this attention shape is not supported"))
         return false;
     spec->layout = head_layout((CacheType)type, dim);
     spec->q_norm = borrow_norm(borrowed, q_norm, dim);
@@ -267,7 +279,8 @@ FUNCTION(attend) {
     Py_ssize_t values = 0; /* of one head, over all tokens */
     for (int i = 0; i < count && parse_run(PyList_GetItem(list, i), &spec, &runs[i]); i++)
         values += (Py_ssize_t)runs[i].tokens * spec.layout.dim;
-    float *qkv = borrow(&borrowed, qkv_object, values * (spec.heads + 2 * spec.kv_heads), PyBUF_WRITABLE);
+    float *qkv =
+        borrow(&borrowed, qkv_object, values * (spec.heads + 2 * spec.kv_heads), PyBUF_WRITABLE);
     const float *rotation = borrow(&borrowed, rotation_object, values, 0);
     float *out = borrow(&borrowed, out_object, values * spec.heads, PyBUF_WRITABLE);
     bool done = RUN(op_attend(c, &spec, qkv, rotation, runs, count, out));
@@ -277,12 +290,13 @@ FUNCTION(attend) {
 }
 
 #define ROW(name) {#name, name, METH_VARARGS, NULL}
-static PyMethodDef functions[] = {
-    ROW(isas),   ROW(context),   ROW(matrix),     ROW(load_rows), ROW(take_row),
-    ROW(linear), ROW(gated_mlp), ROW(page_bytes), ROW(attend), ROW(read_memory), {NULL, NULL, 0, NULL},
-};
+static PyMethodDef functions[] = {ROW(isas),      ROW(context),         ROW(matrix),
+                                  ROW(load_rows), ROW(take_row),        ROW(linear),
+                                  ROW(gated_mlp), ROW(read_memory),     ROW(page_bytes),
+                                  ROW(attend),    {NULL, NULL, 0, NULL}};
 
 PyMODINIT_FUNC PyInit__native(void) {
-    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native",
+                                     .m_methods = functions};
     return PyModule_Create(&definition);
 }

@@ -32,7 +32,8 @@ typedef struct {
 } Job;
 
 HeadLayout head_layout(CacheType type, int dim) {
-    HeadLayout l = {.type = type, .dim = dim, .padded = round_up(dim, 16), .blocks = ceil_div(dim, BLOCK)};
+    HeadLayout l = {
+        .type = type, .dim = dim, .padded = round_up(dim, 16), .blocks = ceil_div(dim, BLOCK)};
     size_t scales = type == CACHE_Q8_0 ? sizeof(float) * PAGE_TOKENS * l.blocks : 0;
     l.values = (size_t)PAGE_TOKENS * l.padded * cache_bytes(type);
     l.key_scales = 2 * l.values;
@@ -59,9 +60,11 @@ static void place_token(void *argument, int row, __attribute__((unused)) int thr
         float *head = qkv_head(job, row, h);
         Norm norm = query ? spec->q_norm : spec->k_norm;
         if (norm.weight) kernels->rms_norm(head, norm.weight, norm.eps, dim, head);
-        kernels->rotate(head, job->rotation + (size_t)row * dim, dim, query ? spec->scale * 1.44269504f : 1);
+        kernels->rotate(head, job->rotation + (size_t)row * dim, dim,
+                        query ? spec->scale * 1.44269504f : 1);
         if (query) continue;
-        uint8_t *cache = run->pages[position / PAGE_TOKENS] + (h - spec->heads) * spec->layout.bytes;
+        uint8_t *cache =
+            run->pages[position / PAGE_TOKENS] + (h - spec->heads) * spec->layout.bytes;
         kernels->cache_write(&spec->layout, cache, position % PAGE_TOKENS, head,
                              qkv_head(job, row, h + spec->kv_heads));
     }
@@ -98,8 +101,8 @@ static void attend_segment(const Job *job, const Bundle *bundle, const Query que
     for (int p = most(queries[0].first / PAGE_TOKENS, segment * SEGMENT_PAGES); p < end; p++) {
         /* After the last page, the next task is most likely the next KV head's first. */
         const uint8_t *next = p < last ? pages[p + 1] + offset : pages[0] + offset + layout->bytes;
-        job->context->kernels->attend_page(layout, pages[p] + offset, next, p * PAGE_TOKENS, queries,
-                                           bundle->count, softmaxes);
+        job->context->kernels->attend_page(layout, pages[p] + offset, next, p * PAGE_TOKENS,
+                                           queries, bundle->count, softmaxes);
     }
 }
 
@@ -126,7 +129,8 @@ static void bundle_task(void *argument, int index, int thread) {
     int first = queries[0].first / SEGMENT, last = queries[count - 1].last / SEGMENT;
     for (int segment = first; segment <= last; segment++) {
         float *part = total + job->room;
-        if (job->parts) part = job->parts + ((size_t)index * job->segments + segment - first) * job->room;
+        if (job->parts)
+            part = job->parts + ((size_t)index * job->segments + segment - first) * job->room;
         else attend_segment(job, bundle, queries, segment, part);
         for (int i = 0; i < count; i++)
             kernels->merge_softmax(layout->padded, total + i * stride, part + i * stride);
@@ -136,7 +140,12 @@ static void bundle_task(void *argument, int index, int thread) {
 
 bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const float *rotation,
                const Run *runs, int count, float *out) {
-    Job job = {.context = context, .spec = spec, .qkv = qkv, .out = out, .rotation = rotation, .runs = runs};
+    Job job = {.context = context,
+               .spec = spec,
+               .qkv = qkv,
+               .out = out,
+               .rotation = rotation,
+               .runs = runs};
     int group = spec->heads / spec->kv_heads, tokens = 0, bundles = 0, largest = 0;
     for (const Run *run = runs; run < runs + count; run++) {
         int last = (run->start + run->tokens - 1) / SEGMENT;

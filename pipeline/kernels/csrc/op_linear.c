@@ -1,4 +1,4 @@
-/* Products with weights. A task is a panel or two, for all the tokens of a pass. */
+/* Products with weights. A task is 32 rows, which are two panels, for all the tokens of a pass. */
 #include <string.h>
 
 #include "ops.h"
@@ -20,26 +20,31 @@ typedef struct {
 } Job;
 
 /* Sets sizes[0] and sizes[1] to the floats and the int8 blocks that these matrices read. */
-static void size_input(Job *job, const Matrix *const matrices[], int count, int tokens, size_t sizes[]) {
+static void size_input(Job *job, const Matrix *const matrices[], int count, int tokens,
+                       size_t sizes[]) {
     size_t blocks = (size_t)ceil_div(matrices[0]->columns, BLOCK);
     sizes[0] = sizes[1] = 0;
     for (int i = 0; i < count; i++) {
         if (is_float(matrices[i]->type->form)) sizes[0] = tokens * blocks * BLOCK * sizeof(float);
         else sizes[1] = tokens * blocks * sizeof(QuantBlock);
-        size_t needed = matrices[i]->grid ? matrix_panel_scratch(matrices[i]) : blocks * BLOCK * sizeof(float);
+        size_t needed =
+            matrices[i]->grid ? matrix_panel_scratch(matrices[i]) : blocks * BLOCK * sizeof(float);
         if (needed > job->private_bytes) job->private_bytes = (needed + 63) / 64 * 64;
     }
 }
 
 static Activations activations(int columns, const size_t sizes[], void *parts[]) {
-    return (Activations){0, ceil_div(columns, BLOCK), sizes[0] ? parts[0] : NULL, sizes[1] ? parts[1] : NULL};
+    return (Activations){0, ceil_div(columns, BLOCK), sizes[0] ? parts[0] : NULL,
+                         sizes[1] ? parts[1] : NULL};
 }
 
-static void put_blocks(const Kernels *kernels, Activations *to, int token, int first, int count,
-                       const float *values) {
-    size_t at = (size_t)token * to->blocks + first;
-    if (to->values) memcpy(to->values + at * BLOCK, values, sizeof(float) * BLOCK * count);
-    if (to->quantised) kernels->quantise(values, count, to->quantised + at);
+/* Puts `count` blocks of values at block number `first`, and every `stride` blocks from there. */
+static void put_blocks(const Kernels *kernels, const Activations *to, size_t first, size_t stride,
+                       int count, const float *values) {
+    for (int i = 0; to->values && i < count; i++)
+        memcpy(to->values + (first + i * stride) * BLOCK, values + i * BLOCK,
+               sizeof(float) * BLOCK);
+    if (to->quantised) kernels->quantise(values, count, to->quantised + first, stride);
 }
 
 static void prepare_token(void *argument, int token, int thread) {
@@ -50,69 +55,78 @@ static void prepare_token(void *argument, int token, int thread) {
     if (job->norm.weight) kernels->rms_norm(x, job->norm.weight, job->norm.eps, job->columns, row);
     else memcpy(row, x, sizeof(float) * job->columns);
     for (int i = job->columns; i % BLOCK; i++) row[i] = 0;
-    put_blocks(kernels, &job->input, token, 0, job->input.blocks, row);
+    put_blocks(kernels, &job->input, (size_t)token * job->input.blocks, 1, job->input.blocks, row);
 }
 
-static void multiply_panel(const Job *job, const Matrix *matrix, int panel, int thread, float *out) {
-    Panel weights = matrix_panel(matrix, panel, job->private + thread * job->private_bytes);
-    job->context->kernels->multiply(matrix->type->form, &weights, &job->input, out);
+typedef struct {
+    _Alignas(64) float values[(PASS_TOKENS + SPARE_TOKENS) * BLOCK];
+} Sums;
+
+/* sums[token][32] = rows [32 * block, 32 * block + 32) times each token; 0 past the last row */
+static void multiply_rows(const Job *job, const Matrix *matrix, int block, int thread,
+                          float *sums) {
+    int tokens = job->input.tokens;
+    memset(sums, 0, sizeof(float) * BLOCK * (tokens == 1 ? 1 : tokens + SPARE_TOKENS));
+    for (int p = 2 * block; p < least(2 * block + 2, ceil_div(matrix->rows, PANEL)); p++) {
+        Panel panel = matrix_panel(matrix, p, job->private + thread * job->private_bytes);
+        job->context->kernels->multiply(matrix->type->form, &panel, &job->input,
+                                        sums + p % 2 * PANEL);
+    }
     float unit = matrix->type->unit;
-    for (int i = 0; unit != 1 && i < job->input.tokens * PANEL; i++) out[i] *= unit;
+    for (int i = 0; unit != 1 && i < tokens * BLOCK; i++) sums[i] *= unit;
 }
 
-ALWAYS_INLINE void write_outputs(const Job *job, const float *restrict sums, int first, int rows) {
-    for (int t = 0; t < job->input.tokens; t++, sums += PANEL) {
-        float values[PANEL], *out = job->out + (size_t)t * job->width + first;
-        memcpy(values, sums, sizeof values);
-        for (int r = 0; job->bias && r < rows; r++) values[r] += job->bias[first + r];
-        for (int r = 0; job->accumulate && r < rows; r++) values[r] += out[r];
-        memcpy(out, values, sizeof(float) * rows);
+ALWAYS_INLINE void write_outputs(const Job *job, float *restrict sums, int first, int rows) {
+    const float *restrict bias = job->bias ? job->bias + first : NULL;
+    float *restrict out = job->out + first;
+    for (int t = 0; t < job->input.tokens; t++, sums += BLOCK, out += job->width) {
+        if (bias)
+            for (int r = 0; r < rows; r++) sums[r] += bias[r];
+        if (job->accumulate)
+            for (int r = 0; r < rows; r++) out[r] += sums[r];
+        else memcpy(out, sums, sizeof(float) * rows);
     }
 }
 
-static void linear_panel(void *argument, int panel, int thread) {
+static void linear_block(void *argument, int block, int thread) {
     const Job *job = argument;
     const Matrix *const *matrix = job->matrices;
     int first = 0;
-    for (; panel >= ceil_div((*matrix)->rows, PANEL); matrix++) {
-        panel -= ceil_div((*matrix)->rows, PANEL);
+    for (; block >= ceil_div((*matrix)->rows, BLOCK); matrix++) {
+        block -= ceil_div((*matrix)->rows, BLOCK);
         first += (*matrix)->rows;
     }
-    _Alignas(64) float sums[PANEL_ROOM * PANEL];
-    multiply_panel(job, *matrix, panel, thread, sums);
-    int rows = (*matrix)->rows - panel * PANEL;
-    if (rows >= PANEL) write_outputs(job, sums, first + panel * PANEL, PANEL);
-    else write_outputs(job, sums, first + panel * PANEL, rows);
+    Sums sums;
+    multiply_rows(job, *matrix, block, thread, sums.values);
+    int rows = (*matrix)->rows - block * BLOCK;
+    if (rows >= BLOCK) write_outputs(job, sums.values, first + block * BLOCK, BLOCK); /* unrolled */
+    else write_outputs(job, sums.values, first + block * BLOCK, rows);
 }
 
-/* One block of down's input: two panels of gate and of up. */
+/* One block of down's input, for each token. */
 static void gated_block(void *argument, int block, int thread) {
-    Job *job = argument;
+    const Job *job = argument;
     const Kernels *kernels = job->context->kernels;
-    int tokens = job->input.tokens;
-    int panels = least(2, ceil_div(job->matrices[0]->rows, PANEL) - 2 * block);
-    _Alignas(64) float sums[2][2][PANEL_ROOM * PANEL];
-    for (int m = 0; m < 2; m++)
-        for (int p = 0; p < panels; p++)
-            multiply_panel(job, job->matrices[m], 2 * block + p, thread, sums[m][p]);
-    for (int p = 0; p < panels; p++) kernels->swiglu(sums[0][p], sums[1][p], tokens * PANEL);
-    if (panels == 1) memset(sums[0][1], 0, sizeof(float) * PANEL * tokens);
-    for (int t = 0; t < tokens; t++) {
-        _Alignas(64) float values[BLOCK];
-        for (int p = 0; p < 2; p++) memcpy(values + p * PANEL, sums[0][p] + t * PANEL, sizeof values / 2);
-        put_blocks(kernels, &job->hidden, t, block, 1, values);
-    }
+    Sums gate, up;
+    multiply_rows(job, job->matrices[0], block, thread, gate.values);
+    multiply_rows(job, job->matrices[1], block, thread, up.values);
+    kernels->swiglu(gate.values, up.values, job->input.tokens * BLOCK);
+    put_blocks(kernels, &job->hidden, block, job->hidden.blocks, job->input.tokens, gate.values);
 }
 
 bool op_linear(Context *context, const float *x, int tokens, Norm norm,
                const Matrix *const matrices[], int count, const float *bias, bool accumulate,
                float *out) {
-    Job job = {.context = context, .columns = matrices[0]->columns, .norm = norm,
-               .matrices = matrices, .bias = bias, .accumulate = accumulate};
-    int panels = 0;
+    Job job = {.context = context,
+               .columns = matrices[0]->columns,
+               .norm = norm,
+               .matrices = matrices,
+               .bias = bias,
+               .accumulate = accumulate};
+    int blocks = 0;
     for (int i = 0; i < count; i++) {
         job.width += matrices[i]->rows;
-        panels += ceil_div(matrices[i]->rows, PANEL);
+        blocks += ceil_div(matrices[i]->rows, BLOCK);
     }
     size_t sizes[3];
     void *parts[3];
@@ -126,7 +140,7 @@ bool op_linear(Context *context, const float *x, int tokens, Norm norm,
         job.x = x + (size_t)done * job.columns;
         job.out = out + (size_t)done * job.width;
         pool_run(context->pool, job.input.tokens, prepare_token, &job);
-        pool_run(context->pool, panels, linear_panel, &job);
+        pool_run(context->pool, blocks, linear_block, &job);
     }
     return true;
 }
@@ -134,8 +148,12 @@ bool op_linear(Context *context, const float *x, int tokens, Norm norm,
 bool op_gated_mlp(Context *context, float *x, int tokens, Norm norm, const Matrix *gate,
                   const Matrix *up, const Matrix *down) {
     const Matrix *const gated[] = {gate, up};
-    Job job = {.context = context, .columns = gate->columns, .norm = norm, .matrices = gated,
-               .accumulate = true, .width = down->rows};
+    Job job = {.context = context,
+               .columns = gate->columns,
+               .norm = norm,
+               .matrices = gated,
+               .accumulate = true,
+               .width = down->rows};
     size_t sizes[5];
     void *parts[5];
     size_input(&job, gated, 2, least(tokens, PASS_TOKENS), sizes);
@@ -153,7 +171,7 @@ bool op_gated_mlp(Context *context, float *x, int tokens, Norm norm, const Matri
         Job second = job;
         second.input = job.hidden;
         second.matrices = &down;
-        pool_run(context->pool, ceil_div(down->rows, PANEL), linear_panel, &second);
+        pool_run(context->pool, ceil_div(down->rows, BLOCK), linear_block, &second);
     }
     return true;
 }

@@ -33,7 +33,8 @@ ALWAYS_INLINE void put_chunk(Form f, const Fields *fields, int row, Panel panel,
     }
 }
 
-ALWAYS_INLINE void pack_quantised(Form f, const Matrix *m, const uint8_t *stored, int row, Panel panel) {
+ALWAYS_INLINE void pack_quantised(Form f, const Matrix *m, const uint8_t *stored, int row,
+                                  Panel panel) {
     for (int b = 0; b < m->columns / BLOCK; b += chunk_blocks(f), stored += m->type->bytes) {
         Fields fields;
         m->type->parse(stored, m->grid, &fields);
@@ -76,7 +77,9 @@ static size_t stripe_bytes(const Matrix *m, int panels) {
 
 static size_t packed_bytes(const Matrix *m, int panels) {
     FormId id = m->type->form;
-    size_t headers = is_float(id) ? 0 : count_blocks(m, panels) / chunk_blocks(FORMS[id]) * header_bytes(FORMS[id]);
+    size_t headers =
+        is_float(id) ? 0
+                     : count_blocks(m, panels) / chunk_blocks(FORMS[id]) * header_bytes(FORMS[id]);
     return STRIPES * stripe_bytes(m, panels) + headers;
 }
 

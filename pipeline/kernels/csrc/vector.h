@@ -11,10 +11,9 @@
  *
  *     vf_fma(a, b, c)             a * b + c
  *     vf_max(a, b), vf_min(a, b)  b if it is NaN
- *     vf_sum(v), vf_top(v)        across lanes. The sum adds the upper half to the lower, repeatedly
- *     vf_load_f16, vf_store_f16   LANES values, rounded to nearest even
- *     vi_load_i8, vi_load_u16     LANES integers, widened
- *     vi_store_i8                 the low byte of each lane
+ *     vf_sum(v), vf_top(v)        across lanes. The sum adds the upper half to the lower,
+ * repeatedly vf_load_f16, vf_store_f16   LANES values, rounded to nearest even vi_load_i8,
+ * vi_load_u16     LANES integers, widened vi_store_i8                 the low byte of each lane
  *     vi_lookup(table, v)         each byte, 0 to 15, replaced from a table
  *     vdot(sums, w, codes, step)  in each lane, sums + (4 bytes of w) . codes[4 * step ...]
  *     vdot_add(totals, sums)      32-bit totals plus vdot's sums
@@ -27,7 +26,9 @@
 
 #define INLINE ALWAYS_INLINE TARGET
 #define KERNEL static __attribute__((noinline)) TARGET
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#define PAIRED_FOR _Pragma("GCC unroll 2") for
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 enum { PARTS = PANEL / LANES }; /* vectors that hold 16 values */
 

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#define PARSER(name) \
+#define PARSER(name)                                                                        \
     static void name(const uint8_t *restrict b, __attribute__((unused)) const int8_t *grid, \
                      Fields *restrict out)
 
@@ -176,7 +176,8 @@ PARSER(iq3_xxs) {
     memcpy(out->header, b, 2);
     for (int i = 0; i < 32; i++) {
         uint32_t word = read_le(b + 66 + i / 4 * 4, 4), signs = eight_signs(word >> i % 4 * 7);
-        put_octet(out, i, with_signs(point4x2(grid, b[2 + 2 * i], b[3 + 2 * i]), signs), word >> 28);
+        put_octet(out, i, with_signs(point4x2(grid, b[2 + 2 * i], b[3 + 2 * i]), signs),
+                  word >> 28);
     }
 }
 
@@ -185,7 +186,8 @@ PARSER(iq3_s) {
     memcpy(out->header, b, 2);
     for (int i = 0; i < 32; i++) {
         uint32_t high = field_at(b + 66, i, 2);
-        uint64_t point = point4x2(grid, b[2 + 2 * i] | (high & 1) << 8, b[3 + 2 * i] | high >> 1 << 8);
+        uint64_t point =
+            point4x2(grid, b[2 + 2 * i] | (high & 1) << 8, b[3 + 2 * i] | high >> 1 << 8);
         put_octet(out, i, with_signs(point, b[74 + i]), field_at(b + 106, i / 4, 4));
     }
 }

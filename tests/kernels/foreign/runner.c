@@ -1,0 +1,80 @@
+/* Runs the native ops without Python, so that an emulator can run them.
+ *
+ * Usage: runner ISA. It reads cases from standard input, each a line of text and then raw arrays,
+ * and writes the results to standard output as float32.
+ */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ops.h"
+
+static void require(bool holds) {
+    if (!holds) exit(3);
+}
+
+static void *zeros(size_t bytes) {
+    void *data = aligned_alloc(64, (bytes + 63) / 64 * 64);
+    require(data);
+    return memset(data, 0, bytes);
+}
+
+static void *take(size_t bytes) {
+    void *data = zeros(bytes);
+    require(fread(data, 1, bytes, stdin) == bytes);
+    return data;
+}
+
+static float *floats(int count) { return take(sizeof(float) * count); }
+static void give(const float *values, int count) { fwrite(values, sizeof *values, count, stdout); }
+
+/* A square matrix: its last row, its product, and an MLP made of it, on ever more tokens. */
+static void products(Context *context, const char *type, int size, int tokens) {
+    Matrix m = {.type = weight_type(type), .rows = size, .columns = size};
+    const Matrix *stack[] = {&m};
+    require(m.type);
+    if (m.type->grid_bytes) m.grid = take(m.type->grid_bytes);
+    m.data = zeros(matrix_bytes(&m));
+    matrix_load(&m, 0, size, take(size * stored_row_bytes(&m)));
+    Norm norm = {floats(size), 1e-5f};
+    float *x = floats(tokens * size), *out = zeros(sizeof(float) * tokens * size);
+    require(op_take_row(context, &m, size - 1, out));
+    give(out, size);
+    for (int done = 0, count = 1; done < tokens; done += count, count += count / 2 + 1) {
+        count = least(count, tokens - done);
+        require(op_linear(context, x + done * size, count, norm, stack, 1, NULL, false, out));
+        give(out, count * size);
+    }
+    require(op_gated_mlp(context, x, 3, norm, &m, &m, &m));
+    give(x, 3 * size);
+}
+
+/* One KV head with five queries a token: a prompt, and then one token more. */
+static void attention(Context *context, const char *cache, int dim, int tokens) {
+    CacheType type = !strcmp(cache, "f32")   ? CACHE_F32
+                     : !strcmp(cache, "f16") ? CACHE_F16
+                                             : CACHE_Q8_0;
+    AttentionSpec spec = {5, 1, 90, 0.25f, head_layout(type, dim), {NULL, 0}, {NULL, 0}};
+    uint8_t **pages = zeros(sizeof *pages * ceil_div(tokens, PAGE_TOKENS));
+    for (int i = 0; i < ceil_div(tokens, PAGE_TOKENS); i++) pages[i] = zeros(spec.layout.bytes);
+    Run runs[] = {{pages, 0, tokens - 1}, {pages, tokens - 1, 1}};
+    float *qkv = floats(tokens * 7 * dim), *rotation = floats(tokens * dim);
+    float *out = zeros(sizeof(float) * tokens * 5 * dim);
+    for (Run *run = runs; run < runs + 2; run++) {
+        int at = run->start * dim;
+        require(op_attend(context, &spec, qkv + 7 * at, rotation + at, run, 1, out + 5 * at));
+    }
+    give(out, tokens * 5 * dim);
+}
+
+int main(int argc, char **argv) {
+    int i = 0, size, tokens;
+    while (argc == 2 && usable_kernels(i) && strcmp(usable_kernels(i)->name, argv[1])) i++;
+    require(argc == 2 && usable_kernels(i));
+    Context *context = context_new(usable_kernels(i), 2);
+    char op[16], type[16];
+    while (scanf("%15s %15s %d %d", op, type, &size, &tokens) == 4 && getchar() == '\n')
+        (strcmp(op, "products") ? attention : products)(context, type, size, tokens);
+    context_free(context);
+    return 0;
+}

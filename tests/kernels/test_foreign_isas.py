@@ -1,0 +1,110 @@
+"""Instruction sets that this machine lacks, under emulation, against the one that it has."""
+
+import os
+import platform
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, AttentionSpec, Norm, Run
+from pipeline.kernels.native import NativeOps, _grid, usable_isas
+from tests.kernels.random_weights import random_matrix
+from tests.processes import ROOT
+
+HERE, SOURCES = Path(__file__).parent / "foreign", ROOT / "pipeline" / "kernels" / "csrc"
+FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-pthread", f"-I{SOURCES}"]
+
+
+def need(available, what):
+    if not available:
+        (pytest.fail if os.environ.get("PIPELINE_REQUIRE_EMULATORS") else pytest.skip)(what)
+
+
+def build(folder, compiler, flags_for):
+    def compile_one(source):
+        target = folder / f"{source.stem}.o"
+        subprocess.run(
+            [compiler, *FLAGS, *flags_for(source.name), "-c", source, "-o", target], check=True
+        )
+        return target
+
+    sources = [path for path in SOURCES.glob("*.c") if path.name != "module.c"]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compile_one, [*sorted(sources), HERE / "runner.c"]))
+    subprocess.run(
+        [compiler, "-static", "-pthread", *objects, "-lm", "-o", folder / "runner"], check=True
+    )
+    return folder / "runner"
+
+
+@pytest.fixture(scope="module")
+def cases():
+    """For each case: the runner's input, and what this machine's kernels make of it."""
+    if usable_isas()[0] == "portable":
+        pytest.skip("the comparison needs a processor with fused multiply-add")
+    ops, random, made = NativeOps(1), np.random.default_rng(0), {}
+    for kind in WEIGHT_TYPES:
+        size = 75 if kind in FLOAT_TYPES else 768 if kind in ("Q4_0", "Q6_K") else 256
+        stored = random_matrix(kind, size, size)[0]
+        weight, x = np.split(random.standard_normal((31, size), np.float32), [1])
+        m, norm = ops.matrix(stored), Norm(weight, 1e-5)
+        data = [
+            f"products {kind} {size} 30\n".encode(),
+            _grid(kind),
+            stored.read(0, size),
+            weight,
+            x,
+        ]
+        results = [ops.take_rows(m, [size - 1]), ops.linear(x, (m,), norm)]
+        made[kind] = data, [*results, ops.gated_mlp(x[:3].copy(), norm, m, m, m)]
+    for cache, dim in ("f32", 64), ("f16", 72), ("q8_0", 40):
+        spec = AttentionSpec(5, 1, dim, 0.25, 90, cache)
+        qkv, rotation = (random.standard_normal((530, n), np.float32) for n in (7 * dim, dim))
+        run = Run([ops.new_page(spec) for _ in range(9)], 0, 530)
+        data = [f"attention {cache} {dim} 530\n".encode(), qkv, rotation]
+        made[cache] = data, [ops.attend(qkv.copy(), spec, rotation, [run])]
+    return made
+
+
+def differing(command, cases):
+    """The cases whose results are not bit-identical to this machine's."""
+    given = b"".join(bytes(part) for data, _ in cases.values() for part in data)
+    output = subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True).stdout
+    left, wrong = np.frombuffer(output, np.float32), []
+    for name, (_, results) in cases.items():
+        expected = np.concatenate([result.ravel() for result in results])
+        got, left = np.split(left, [expected.size])
+        if not np.array_equal(got, expected):
+            wrong.append(name)
+    return wrong
+
+
+def test_arm_under_qemu(tmp_path, cases):
+    compiler, qemu = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+    need(shutil.which(compiler) and shutil.which(qemu), f"needs {compiler} and {qemu}")
+    runner = build(tmp_path, compiler, lambda _: ["-O3", "-Wall", "-Wextra", "-Werror"])
+    assert differing([qemu, "-cpu", "cortex-a76", runner, "neon"], cases) == []  # Raspberry Pi 5
+    assert differing([qemu, "-cpu", "cortex-a72", runner, "portable"], cases) == []  # and 4
+    assert subprocess.run([qemu, "-cpu", "cortex-a72", runner, "neon"], check=False).returncode == 3
+
+
+def test_avx512_through_simde(tmp_path, cases):
+    if platform.machine() != "x86_64" or "avx512vnni" in usable_isas():
+        pytest.skip("only x86 processors without AVX-512 VNNI need to emulate it")
+    need(Path("/usr/include/simde/x86/avx512.h").exists(), "needs the SIMDe headers")
+    emulated = [
+        "-O1",
+        "-mavx2",
+        "-mfma",
+        "-mf16c",
+        "-Wno-psabi",
+        "-include",
+        HERE / "avx512_on_avx2.h",
+    ]
+    special = {"isa_avx512.c": emulated, "isa_avx2.c": ["-O0"], "isa_portable.c": ["-O0"]}
+    runner = build(tmp_path, "gcc", lambda name: ["-DEMULATE_AVX512", *special.get(name, ["-O2"])])
+    assert differing([runner, "avx512vnni"], cases) == []
