@@ -1,68 +1,84 @@
 """--chat: a conversation in the terminal, one line a turn."""
 
 import contextlib
+import logging
+import os
+import signal
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline import InputError, PipelineError, Ring
+from pipeline import Conversation, InputError, PipelineError, Ring
 
-from .program import leave, report
+from .program import Stopped
 from .text_files import show
 
+log = logging.getLogger("pipeline")
+Messages = list[dict[str, str]]
 
-def chat(ring: Ring, system: list[dict[str, str]], sampling: dict[str, Any]) -> None:
+
+def chat(ring: Ring, system: Messages, sampling: dict[str, Any]) -> None:
     ring.tokenize([*system, {"role": "user", "content": ""}])  # fails now without a template
     with ring, ring.conversation() as conversation:
-        waiting = threading.Event()
-        threading.Thread(target=_exit_on_failure, args=(ring, waiting), daemon=True).start()
-        messages = list(system)
-        for line in _lines(waiting):
+        messages = system
+        for line in _lines(ring):
             if line == "/clear":
-                messages = list(system)
+                messages = system
                 continue
-            asked = [*messages, {"role": "user", "content": line}]
             try:
-                reply = conversation.stream(asked, **sampling)
+                asked = [*messages, {"role": "user", "content": line}]
+                messages = _turn(conversation, asked, sampling)
             except InputError as error:
                 if not sys.stdin.isatty():
                     raise
-                print(f"{error} /clear starts a new chat.", file=sys.stderr)
-                continue
-            for piece in reply:
-                show(piece)
-            show("\n")
-            messages = [*asked, {"role": "assistant", "content": reply.result().text}]
+                log.warning("%s (/clear starts a new chat)", error)
 
 
-def _lines(waiting: threading.Event) -> Iterator[str]:
+def _turn(conversation: Conversation, messages: Messages, sampling: dict[str, Any]) -> Messages:
+    reply = conversation.stream(messages, **sampling)
+    for piece in reply:
+        show(piece)
+    show("\n")
+    done = reply.result()
+    log.debug("%d of %d prompt tokens were cached", done.cached_tokens, len(done.prompt_tokens))
+    if done.finish_reason == "length" and sampling["max_tokens"] != len(done.tokens):
+        log.warning("the context is full, which cut the reply short (/clear starts a new chat)")
+    return [*messages, {"role": "assistant", "content": done.text}]
+
+
+def _lines(ring: Ring) -> Iterator[str]:
+    """What the user types. A rank that is lost meanwhile interrupts the wait for it."""
+    waiting, failures = threading.Event(), []
+
+    def interrupt_on_failure() -> None:
+        try:
+            ring.wait()
+        except PipelineError as error:
+            failures.append(error)
+            waiting.wait()
+            os.kill(os.getpid(), signal.SIGINT)  # so that readline restores the terminal
+
+    threading.Thread(target=interrupt_on_failure, daemon=True).start()
     terminal = sys.stdin.isatty()
     if terminal:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (importing it gives input() editing and history)
-        print("/clear starts again; /exit or Ctrl-D ends.", file=sys.stderr)
+        log.info("/clear starts again; /exit or Ctrl-D ends")
     while True:
-        waiting.set()
         try:
+            waiting.set()
             line = input("> " if terminal and sys.stdout.isatty() else "").strip()
+            waiting.clear()
         except EOFError:
             return
         except UnicodeDecodeError:
             raise InputError("standard input is not UTF-8") from None
-        finally:
-            waiting.clear()
+        except Stopped:
+            if failures:
+                raise failures[0] from None
+            raise
         if line == "/exit":
             return
         if line:
             yield line
-
-
-def _exit_on_failure(ring: Ring, waiting: threading.Event) -> None:
-    """The main thread cannot hear of a lost rank while it waits for a line."""
-    try:
-        ring.wait()
-    except PipelineError as error:
-        waiting.wait()
-        ring.close()
-        leave(report("pipeline-run", error))

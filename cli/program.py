@@ -42,11 +42,11 @@ def run_program(name: str, body: Callable[[], int | None]) -> NoReturn:
     except BrokenPipeError:  # as in `pipeline-run ... | head`
         status = 128 + 13
     except Exception as error:
-        status = report(name, error)
-    leave(status)
+        status = _report(name, error)
+    _leave(status)
 
 
-def report(name: str, error: Exception) -> int:
+def _report(name: str, error: Exception) -> int:
     """Print an error, and return its exit status."""
     if _verbose():
         traceback.print_exception(error)
@@ -56,7 +56,7 @@ def report(name: str, error: Exception) -> int:
     return 2 if isinstance(error, InputError) else 1
 
 
-def leave(status: int) -> NoReturn:
+def _leave(status: int) -> NoReturn:
     """Exit now. A thread may be deep in a kernel or a download, and nothing it holds is stored."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):

@@ -2,13 +2,14 @@
 
 import argparse
 import logging
-from importlib.metadata import version
 
 from pipeline import ContextParams, InputError, SamplingParams
 from pipeline.options import flag
 
 from .flags import Parser, add_options, given
 from .program import Stopped, run_program
+
+log = logging.getLogger("pipeline")
 
 _EXAMPLES = """examples:
   two ranks on this machine:
@@ -17,11 +18,14 @@ _EXAMPLES = """examples:
     pipeline-run -m model.gguf --rank 1 --peers A:7000,B:7000
     pipeline-run -m model.gguf --rank 0 --peers A:7000,B:7000 --comm-datatype f16 --chat
 """
-_HEAD_FLAGS = ("prompt", "file", "chat", "perplexity", "system", "raw", "json")
+_TASKS = ("prompt", "file", "chat")
+_HEAD_FLAGS = (*_TASKS, "perplexity", "system", "raw", "json")
 
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
+        from importlib.metadata import version
+
         print(parser.prog, version("pipeline-run"))
         parser.exit()
 
@@ -52,11 +56,13 @@ def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
     used = [name for name in _HEAD_FLAGS if getattr(flags, name) not in (None, False)]
     sampling = list(given(flags, SamplingParams))
     if params.rank:
-        for name in used + sampling + list(given(flags, ContextParams).keys() & {"parallel"}):
-            raise InputError(f"{flag(name)} is for the head, rank 0; this is rank {params.rank}")
+        for name in used:
+            if name in _TASKS:
+                raise InputError(f"{flag(name)} is for the head; this is rank {params.rank}")
+        batching = [name for name in ("chunk_size", "parallel") if hasattr(flags, name)]
+        if unused := used + sampling + batching:
+            log.warning("ignoring %s, which only the head uses", ", ".join(map(flag, unused)))
         return
-    if params.once:
-        raise InputError("--once is for workers; the head always exits when it is done")
     conflicts = {
         "prompt": ["file", "chat"],
         "chat": ["file", "raw", "json", "perplexity"],
@@ -67,10 +73,10 @@ def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
         for other in conflicts.get(name, []):
             if other in used + sampling:
                 raise InputError(f"{flag(name)} conflicts with {flag(other)}")
-    if not {"prompt", "file", "chat"} & set(used):
+    if not set(_TASKS) & set(used):
         raise InputError("the head has nothing to do: give it -p TEXT, -f FILE or --chat")
     if hasattr(flags, "comm_sparse_percentage") and "spars" not in params.comm.datatype:
-        logging.getLogger("pipeline").warning(
+        log.warning(
             "--comm-sparse-percentage changes nothing that this rank sends as %s",
             params.comm.datatype,
         )

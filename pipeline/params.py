@@ -137,7 +137,7 @@ class ContextParams(Params):
         super().__post_init__()
         if self.local and self.peers:
             raise InputError("--local and --peers conflict: --local chooses its own addresses")
-        for name in ("rank", "bind", "allow_from", "once"):
+        for name in ("rank", "bind", "allow_from"):
             if getattr(self, name) and not self.peers:
                 other = "conflicts with --local" if self.local else "needs --peers"
                 raise InputError(f"{flag(name)} {other}")

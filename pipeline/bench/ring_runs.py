@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline import Ring
 from pipeline.bench.link import LinkShape, Shapers
 from pipeline.bench.workloads import Runner, Sample, Workload
 from pipeline.cluster.local import LocalWorkers
+from pipeline.engine.ring import Ring
 from pipeline.errors import PipelineError
 from pipeline.params import ContextParams
 

@@ -21,7 +21,7 @@ class Computer:
 
     def __init__(self, params: ContextParams, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self._backends = Backends(params)
+        self._backends: Backends | None = Backends(params)  # now, so that a bad --device fails now
         self._loaded: object = None  # what `share` was made from
         self._share: Share | None = None
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -50,8 +50,10 @@ class Computer:
         wanted = (layers, params.quant, params.cache_type, manifest)
         if wanted != self._loaded:
             self._loaded = self._share = None  # freed before the new layers take their place
+            # Ops keep hold of the memory that they last loaded into, so each load has its own.
+            backends, self._backends = self._backends or Backends(params), None
             self._share = Share(
-                checkpoint, self._backends, layers, params.quant, params.cache_type, check
+                checkpoint, backends, layers, params.quant, params.cache_type, check
             )
             self._loaded = wanted
             seconds = time.monotonic() - began

@@ -82,7 +82,8 @@ class Head:
     def close(self, error: str = "") -> None:
         """Let the workers go, telling them why if the run failed."""
         self._port.board.call_soon(lambda: setattr(self, "_goodbye", error))
-        self._thread.join()
+        if self._thread is not threading.current_thread():  # a finaliser may run on any thread
+            self._thread.join()
 
     def _run(self) -> None:
         interval, next_tick = ping_interval(self._params.peer_timeout), 0.0

@@ -89,7 +89,8 @@ class Engine:
         self._end(None)
         if self._head:
             self._head.close(str(self.ended.result() or ""))
-        self._thread.join(0.5)  # a long batch or load ends by itself, and is not waited for
+        if self._thread is not threading.current_thread():
+            self._thread.join(0.5)  # a long batch or load ends by itself, and is not waited for
 
     def _run(self, backends: Backends, layers: range) -> None:
         try:

@@ -1,6 +1,7 @@
 """pipeline-run's contract with people and scripts."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -86,7 +87,7 @@ def test_without_the_kernels_it_runs_on_torch_and_says_so(launch, tiny, alone):
 
 
 def test_chat_remembers_earlier_turns_until_cleared(launch, tiny, alone):
-    flags = ("--chat", "--system", "be", "--temp", 0, "-n", 8)
+    flags = ("--chat", "--system", "be", "--temp", 0, "-n", 8, "--verbose")
     chat = launch("-m", tiny, "--local", 2, *flags, stdin=subprocess.PIPE)
     chat.communicate(b"one\n\ntwo\n/clear\none\n")
     messages, replies = [{"role": "system", "content": "be"}], []
@@ -95,6 +96,10 @@ def test_chat_remembers_earlier_turns_until_cleared(launch, tiny, alone):
         replies.append(alone.generate(messages, temp=0, max_tokens=8).text)
         messages.append({"role": "assistant", "content": replies[-1]})
     assert chat.ends(0).out == "\n".join([*replies, replies[0], ""])
+    cached = [int(count) for count in re.findall(r"(\d+) of \d+ prompt tokens", chat.err)]
+    first = len(alone.tokenize(messages[:2]))
+    assert (cached[0], cached[2]) == (0, first - 1)
+    assert cached[1] >= first
 
 
 def test_perplexity_is_the_same_on_any_ring(launch, tiny, tmp_path):
