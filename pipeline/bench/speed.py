@@ -17,7 +17,7 @@ from pipeline.bench.speed_params import SpeedParams
 from pipeline.bench.traffic import bandwidth_meter, bytes_per_token
 from pipeline.bench.workloads import DECODES, Runner, Workload
 from pipeline.errors import InputError
-from pipeline.kernels.choose import usable_cores
+from pipeline.kernels.choose import threads_per_rank
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.params import ContextParams
 
@@ -37,13 +37,13 @@ def measure_speed(params: ContextParams, speed: SpeedParams, progress: Progress)
         ring = stack.enter_context(open_ring(params, speed.link))
         runners: dict[str, Runner] = {OURS: RingRuns(ring).run}
         if speed.against_single:
-            single = replace(params, local=None, layer_split=None, threads=_threads(params))
+            single = replace(params, local=None, layer_split=None, threads=threads_per_rank(params))
             opener = partial(ring_runner, single)
             runners[SINGLE] = stack.enter_context(sidecar("The single rank", opener))
         meter = None
         if decodes and not _why_no_share(params):
             ask = stack.enter_context(sidecar("The bandwidth meter", bandwidth_meter))
-            meter = partial(ask, _threads(params))
+            meter = partial(ask, threads_per_rank(params))
 
         results = []
         for workload in workloads:
@@ -60,11 +60,13 @@ def measure_speed(params: ContextParams, speed: SpeedParams, progress: Progress)
     readings = [reading for series in results for reading in series.bandwidths]
     return Report(
         model=params.model,
-        threads=_threads(params),
+        threads=threads_per_rank(params),
         cache_type=params.cache_type,
         link=str(speed.link) if speed.link else None,
         runs=speed.runs,
-        bandwidth=Bandwidth(_threads(params), median(readings), readings) if readings else None,
+        bandwidth=Bandwidth(threads_per_rank(params), median(readings), readings)
+        if readings
+        else None,
         figures=[figure for series in results for figure in figures(series)],
         memory=[*map(rank_memory, ranks), *llama_memory(results)],
         ranks=ranks,
@@ -137,7 +139,7 @@ def _llama_cpp(
     return LlamaCpp(
         programs,
         first_part,
-        _threads(params),
+        threads_per_rank(params),
         params.cache_type,
         servers,
         speed.link,
@@ -163,8 +165,3 @@ def _notes(params: ContextParams, speed: SpeedParams, decodes: bool) -> list[str
     if (speed.against or speed.against_single) and speed.runs < 6:
         notes.append("A 95% interval needs --runs 6 or more.")
     return notes
-
-
-def _threads(params: ContextParams) -> int:
-    """Of each rank on this machine."""
-    return params.threads or max(usable_cores() // (params.local or 1), 1)

@@ -18,7 +18,7 @@ from typing import Self
 
 from ..address import Address
 from ..errors import PipelineError, RingError
-from ..kernels.choose import usable_cores
+from ..kernels.choose import threads_per_rank
 from ..params import ContextParams
 
 
@@ -32,7 +32,7 @@ class LocalWorkers:
             held = [socket.create_server(("127.0.0.1", 0)) for _ in range(params.ranks)]
             ports = [Address(*stack.enter_context(one).getsockname()) for one in held]
             peers = tuple(str(front(port) if front else port) for port in ports)
-        threads = params.threads or max(usable_cores() // params.ranks, 1)
+        threads = threads_per_rank(params)
         self._ranks = [
             replace(params, local=None, peers=peers, rank=rank, bind=str(port), threads=threads)
             for rank, port in enumerate(ports)

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from ..errors import InputError
+from ..params import ContextParams
 from .interface import Ops
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,11 @@ def usable_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):  # no such file, or a quota of "max"
         return cores
+
+
+def threads_per_rank(params: ContextParams) -> int:
+    """As given, or else this machine's cores shared among the ranks that --local puts on it."""
+    return params.threads or max(usable_cores() // (params.local or 1), 1)
 
 
 def make_ops(backend: str | None, device: str, threads: int | None) -> Ops:
