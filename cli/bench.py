@@ -1,69 +1,21 @@
 """pipeline-bench: measures a ring."""
 
-import argparse
-import sys
-
-from pipeline import ContextParams
-from pipeline.bench.speed_params import SpeedParams
-
-from .flags import Parser, add_options, given
+from . import bench_speed
+from .flags import Parser
 from .program import run_program
-
-_SPEED_EXAMPLES = """examples:
-  one rank against llama.cpp:
-    pipeline-bench speed -m model.gguf -t 2 --against ~/llama.cpp
-  two ranks on slow links against two RPC servers:
-    pipeline-bench speed -m model.gguf --local 2 -t 1 --link 50mbit,5ms --against ~/llama.cpp
-"""
-_WIDTH_IN_A_FILE = 200
 
 
 def make_parser() -> Parser:
     parser = Parser(prog="pipeline-bench", description="Measure a ring.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    about = "prefill, decode, time to first token, many streams and peak memory"
-    speed = commands.add_parser(
-        "speed",
-        help=about,
-        prog="pipeline-bench speed",
-        usage="%(prog)s -m MODEL [--local N | --peers H:P,H:P] [--against FOLDER] ...",
-        description=f"Measure {about}.",
-        epilog=_SPEED_EXAMPLES,
-    )
-    speed.set_defaults(command=_speed)
-    speed.add_argument("--verbose", action="store_true", help="log more, with llama.cpp's commands")
-    output = speed.add_mutually_exclusive_group()
-    output.add_argument("--json", action="store_true", help="print one JSON object")
-    output.add_argument("--csv", action="store_true", help="print CSV")
-    add_options(speed, SpeedParams)
-    add_options(speed, ContextParams, without=("once", "parallel"))
+    bench_speed.add_command(commands)
     return parser
 
 
-def _speed(flags: argparse.Namespace) -> None:
-    params = ContextParams.of(**given(flags, ContextParams))
-    speed = SpeedParams.of(**given(flags, SpeedParams))
-
-    # Imported late, so that --help and a bad flag need not wait for numpy.
-    from rich.console import Console
-
-    from pipeline.bench.speed import measure_speed
-    from pipeline.bench.speed_output import as_csv, as_json, as_tables
-
-    # Plain lines: an animated display would take time from what is being timed.
-    report = measure_speed(params, speed, lambda step: print(step, file=sys.stderr, flush=True))
-    if flags.json:
-        print(as_json(report))
-    elif flags.csv:
-        print(as_csv(report), end="")
-    else:
-        Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_FILE).print(as_tables(report))
-
-
-def _run() -> None:
+def _run() -> int | None:
     flags = make_parser().parse_args()
-    flags.command(flags)
+    status: int | None = flags.command(flags)
+    return status
 
 
 def main() -> None:

@@ -1,13 +1,23 @@
 """Text as people save it and as terminals show it."""
 
 import codecs
+import contextlib
+import io
+import os
 import re
+import stat
 import sys
+import tempfile
+from collections.abc import Iterator
+from itertools import chain, repeat
+from typing import BinaryIO
 
 from pipeline.errors import InputError
 
 MAX_FILE_BYTES = 64 << 20
+_BLOCK_BYTES = 1 << 16
 _MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's mark, with which it begins
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -17,21 +27,89 @@ _MARKS = (
 
 def read_text(path: str) -> str:
     """A file, or standard input for `-`, less one final newline, as llama.cpp reads it."""
+    with _reading(path), _open(path) as file:
+        return "".join(_decoded(_limited(_blocks(file), path), path))
+
+
+class LongText:
+    """What `read_text` gives, but in pieces, as often as wanted, and for a file of any size.
+
+    Making one reads it through, so that a bad byte is refused before any work is done.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        with _reading(path):
+            self._file = _open(path)
+        try:
+            with _reading(path):
+                if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
+                    with self._file as pipe:
+                        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                        self._file.writelines(_limited(_blocks(pipe), path))
+                        self._file.seek(0)
+                self._start = self._file.tell()
+            self.characters = sum(map(len, self))
+        except BaseException:
+            self.close()
+            raise
+
+    def __iter__(self) -> Iterator[str]:
+        """One pass at a time."""
+        with _reading(self._path):
+            self._file.seek(self._start)
+            yield from _decoded(_blocks(self._file), self._path)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _open(path: str) -> BinaryIO:
+    return open(0 if path == "-" else path, "rb", closefd=path != "-")
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
     try:
-        with open(0 if path == "-" else path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+        yield
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte-order mark")
-    return re.sub("\r\n?", "\n", text).removesuffix("\n")
+
+
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
+    while block := file.read(_BLOCK_BYTES):
+        yield block
+        if len(block) < _BLOCK_BYTES:  # a terminal would wait for a second Ctrl-D
+            return
+
+
+def _limited(blocks: Iterator[bytes], path: str) -> Iterator[bytes]:
+    size = 0
+    for block in blocks:
+        size += len(block)
+        if size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        yield block
+
+
+def _decoded(blocks: Iterator[bytes], path: str) -> Iterator[str]:
+    first = next(blocks, b"")
+    encoding = next((name for mark, name in _MARKS if first.startswith(mark)), "utf-8")
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    held, size = "", 0  # a newline is held back until more text follows it
+    for block, final in chain([(first, False)], zip(blocks, repeat(False)), [(b"", True)]):
+        size += len(block)
+        try:
+            text = held + decoder.decode(block, final)
+        except UnicodeDecodeError as error:
+            at = size - len(error.object) + error.start
+            raise InputError(f"{path} is not UTF-8 at byte {at}. Save it as UTF-8.") from None
+        if "\0" in text:
+            raise InputError(
+                f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte-order mark"
+            )
+        held = "\n" * text.endswith("\n")
+        yield text.removesuffix("\n")
 
 
 def show(text: str) -> None:

@@ -37,6 +37,10 @@ class LinkShape:
         return f"{self.bits_per_s / 1e6:g}mbit,{self.delay_s * 1e3:g}ms"
 
 
+def as_link(value: object) -> LinkShape:
+    return value if isinstance(value, LinkShape) else LinkShape.parse(str(value))
+
+
 class Shapers:
     """Shaping proxies, each a process of its own so that it shares no GIL with what is timed."""
 

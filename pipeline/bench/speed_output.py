@@ -1,15 +1,12 @@
 """A speed report as tables, JSON or CSV."""
 
-import csv
-import io
 import json
 from dataclasses import asdict
 
-from rich import box
 from rich.console import Group
-from rich.table import Table
 from rich.text import Text
 
+from pipeline.bench.output import csv_text, table
 from pipeline.bench.ratios import Ratio
 from pipeline.bench.report import OURS, Figure, Report
 from pipeline.bench.workloads import DEPTH_DECODE, DEPTH_PREFILL, FIRST_TOKEN, PREFILL, STREAMS
@@ -41,20 +38,7 @@ def as_csv(report: Report) -> str:
         "threads": report.threads,
         "link": report.link,
     }
-    output = io.StringIO()
-    writer = csv.DictWriter(
-        output, _CSV_COLUMNS.split(), extrasaction="ignore", lineterminator="\n"
-    )
-    writer.writeheader()
-    writer.writerows({key: _cell(value) for key, value in (shared | row).items()} for row in rows)
-    return output.getvalue()
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet takes text such as `-fa on` for a formula unless an apostrophe comes first."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return value
+    return csv_text(_CSV_COLUMNS.split(), (shared | row for row in rows))
 
 
 def as_tables(report: Report) -> Group:
@@ -68,7 +52,7 @@ def as_tables(report: Report) -> Group:
     ]
     if bandwidth := report.bandwidth:
         heading.append(f"Memory bandwidth: {bandwidth.bytes_per_s / 1e9:.1f} GB/s.")
-    speeds = _table(
+    speeds = table(
         ["Measure", "Side", "Median", "Of bandwidth", "Our speedup", "Paired (95%)", "Settings"],
         [
             [
@@ -82,8 +66,9 @@ def as_tables(report: Report) -> Group:
             ]
             for figure in report.figures
         ],
+        left=("Measure", "Side", "Settings"),
     )
-    memory = _table(
+    memory = table(
         ["Side", "Process", "Peak memory", "Weights + cache", "Beyond idle, over those"],
         [
             [
@@ -95,20 +80,9 @@ def as_tables(report: Report) -> Group:
             ]
             for row in report.memory
         ],
+        left=("Side", "Process"),
     )
     return Group(*map(Text, heading), speeds, memory, *map(Text, report.notes))
-
-
-def _table(headers: list[str], rows: list[list[str]]) -> Table:
-    """Empty columns are left out. Cells are `Text`, so brackets in them are not markup."""
-    used = [column for column in range(len(headers)) if any(row[column] for row in rows)]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for column in used:
-        numeric = column > 1 and headers[column] != "Settings"
-        table.add_column(headers[column], justify="right" if numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(row[column]) for column in used))
-    return table
 
 
 def _label(figure: Figure) -> str:

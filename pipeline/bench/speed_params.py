@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.address import listed
-from pipeline.bench.link import LinkShape
+from pipeline.bench.link import LinkShape, as_link
 from pipeline.bench.workloads import (
     DECODE,
     DEPTH_DECODE,
@@ -28,10 +28,6 @@ def _measures(value: Any) -> tuple[str, ...]:
     return tuple(map(one_of(*MEASURES), listed(value)))
 
 
-def _link(value: Any) -> LinkShape:
-    return value if isinstance(value, LinkShape) else LinkShape.parse(str(value))
-
-
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class SpeedParams(Params):
@@ -51,7 +47,7 @@ class SpeedParams(Params):
     runs: int = option(
         5, integer(1, 1000), "N", "runs of each side; a confidence interval takes 6", "measures")
     link: LinkShape | None = option(  # noqa: RUF009
-        None, _link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms", "measures")
+        None, as_link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms", "measures")
 
     against_single: bool = option(
         False, switch, "", "alternate a --local ring with one rank of the same thread count",

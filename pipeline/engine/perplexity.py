@@ -36,6 +36,11 @@ def count_windows(tokens: int, window: int) -> int:
     return tokens // window
 
 
+def as_scored(window: list[int], bos: int | None) -> tuple[list[int], int]:
+    """A window as the model reads it, and the first position whose prediction is scored."""
+    return window if bos is None else [bos, *window[1:]], len(window) // 2
+
+
 def measure(
     engine: Engine,
     tokens: list[int],
@@ -51,7 +56,7 @@ def measure(
             # The next window is already queued, so that the ring never drains between two.
             for index in range(done + len(running), min(done + 2, windows)):
                 part = tokens[index * window : (index + 1) * window]
-                running.append(Scoring(part if bos is None else [bos, *part[1:]], window // 2))
+                running.append(Scoring(*as_scored(part, bos)))
                 engine.submit(running[-1])
             logprobs = running[0].outcome.result()
             running.popleft()

@@ -1,0 +1,54 @@
+"""pipeline-bench speed: its flags, and printing its report."""
+
+import argparse
+import sys
+
+from pipeline import ContextParams
+from pipeline.bench.speed_params import SpeedParams
+
+from .bench_output import print_rich
+from .flags import Parser, add_options, given
+
+_EXAMPLES = """examples:
+  one rank against llama.cpp:
+    pipeline-bench speed -m model.gguf -t 2 --against ~/llama.cpp
+  two ranks on slow links against two RPC servers:
+    pipeline-bench speed -m model.gguf --local 2 -t 1 --link 50mbit,5ms --against ~/llama.cpp
+"""
+
+
+def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
+    about = "prefill, decode, time to first token, many streams and peak memory"
+    speed = commands.add_parser(
+        "speed",
+        help=about,
+        prog="pipeline-bench speed",
+        usage="%(prog)s -m MODEL [--local N | --peers H:P,H:P] [--against FOLDER] ...",
+        description=f"Measure {about}.",
+        epilog=_EXAMPLES,
+    )
+    speed.set_defaults(command=_speed)
+    speed.add_argument("--verbose", action="store_true", help="log more, with llama.cpp's commands")
+    output = speed.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print one JSON object")
+    output.add_argument("--csv", action="store_true", help="print CSV")
+    add_options(speed, SpeedParams)
+    add_options(speed, ContextParams, without=("once", "parallel"))
+
+
+def _speed(flags: argparse.Namespace) -> None:
+    params = ContextParams.of(**given(flags, ContextParams))
+    speed = SpeedParams.of(**given(flags, SpeedParams))
+
+    # Imported late, so that --help and a bad flag need not wait for numpy.
+    from pipeline.bench.speed import measure_speed
+    from pipeline.bench.speed_output import as_csv, as_json, as_tables
+
+    # Plain lines: an animated display would take time from what is being timed.
+    report = measure_speed(params, speed, lambda step: print(step, file=sys.stderr, flush=True))
+    if flags.json:
+        print(as_json(report))
+    elif flags.csv:
+        print(as_csv(report), end="")
+    else:
+        print_rich(as_tables(report))

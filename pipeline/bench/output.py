@@ -1,0 +1,104 @@
+"""What the benches share in showing results: tables, CSV, and files that are replaced whole."""
+
+import csv
+import io
+import os
+import secrets
+import shutil
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from pipeline.errors import InputError, PipelineError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[str]], left: Collection[str]) -> Table:
+    """Empty columns are left out. Cells are `Text`, so brackets in them are not markup.
+
+    Columns align to the right, except those whose headers are in `left`.
+    """
+    used = [column for column in range(len(headers)) if any(row[column] for row in rows)]
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for header in (headers[column] for column in used):
+        result.add_column(header, justify="left" if header in left else "right", overflow="fold")
+    for row in rows:
+        result.add_row(*(Text(row[column]) for column in used))
+    return result
+
+
+def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    output = io.StringIO()
+    writer = csv.DictWriter(output, columns, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
+    return output.getvalue()
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet takes text such as `-fa on` for a formula unless an apostrophe comes first."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value
+
+
+def check_writable(path: str | Path, flag: str) -> None:
+    """Refuse a path that `write_file` would fail on. A file that is there stays as it is."""
+    try:
+        if Path(path).is_dir() or str(path).endswith(os.sep):
+            raise InputError(f"{flag}: {path} is a folder, not a file")
+        if Path(path).exists() and not os.access(path, os.W_OK):
+            raise InputError(f"{flag}: {path} is read-only")
+        if not _is_stream(path):
+            draft = _draft_of(path)
+            draft.touch(exist_ok=False)
+            draft.unlink()
+    except OSError as error:
+        raise InputError(f"{flag}: cannot write {path}: {error.strerror}") from None
+
+
+def check_plot_path(path: str | Path, flag: str) -> None:
+    if Path(path).suffix.lower() not in _PLOT_SUFFIXES:
+        raise InputError(f"{flag}: {path} does not end in one of {', '.join(_PLOT_SUFFIXES)}")
+    check_writable(path, flag)
+
+
+def write_file(path: str | Path, data: bytes) -> None:
+    """The file holds either what it held or all of `data`, however this ends."""
+    draft = _draft_of(path)
+    try:
+        if _is_stream(path):
+            Path(path).write_bytes(data)
+            return
+        try:
+            draft.write_bytes(data)
+            if Path(path).exists():
+                shutil.copymode(path, draft)
+            draft.replace(os.path.realpath(path))
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise PipelineError(f"cannot write {path}: {error.strerror}") from None
+
+
+def save_figure(figure: "Figure", path: str | Path) -> None:
+    picture = io.BytesIO()
+    figure.savefig(picture, format=Path(path).suffix.lower()[1:])
+    write_file(path, picture.getvalue())
+
+
+def _is_stream(path: str | Path) -> bool:
+    """Such as a named pipe or /dev/null, which must be written to and never replaced."""
+    return Path(path).exists() and not Path(path).is_file()
+
+
+def _draft_of(path: str | Path) -> Path:
+    return Path(os.path.realpath(path)).parent / f".pipeline-{secrets.token_hex(6)}.tmp"
