@@ -1,0 +1,139 @@
+"""A trace's summary as tables, and its Gantt chart as text."""
+
+import numpy as np
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from pipeline.bench.output import table
+from pipeline.bench.trace.looks import COLOURS, LETTERS, LINK, ticks, unit
+from pipeline.bench.trace.summary import Phase, Summary
+from pipeline.bench.trace.timeline import WORK, Cover, Lane, Timeline, Times
+from pipeline.trace.recorder import Kind
+
+_NOTHING = 1e-6  # a share of a column that is only rounding
+
+
+def as_tables(summary: Summary) -> Group:
+    count = len(summary.ranks)
+    heading = f"Ranks: {count}. From {summary.from_s:.3f} s to {summary.to_s:.3f} s"
+    if summary.idle_s >= 0.01 * (summary.to_s - summary.from_s):
+        heading += f", with no batch on the ring for {_time(summary.idle_s)}"
+    if clocks := [rank.clock["uncertainty_us"] for rank in summary.ranks if rank.clock]:
+        heading += f". Clocks are the head's to within {_time(max(clocks) / 1e6)}"
+    parts: list[RenderableType] = [*map(Text, [summary.model, f"{heading}.", *summary.notes, ""])]
+    for phase in summary.phases:
+        parts += _phase(phase)
+    return Group(*parts)
+
+
+def _phase(phase: Phase) -> list[RenderableType]:
+    worst = phase.bottleneck
+    title = Text.assemble(
+        (phase.phase.capitalize(), "bold"),
+        f": {_count(phase.tokens, 'token', 'tokens')} in "
+        f"{_count(phase.batches, 'batch', 'batches')}, {_time(phase.seconds)}. "
+        f"Bottleneck: {worst.name} ({worst.kind}), busy {worst.busy_share:.0%}.",
+    )
+    ranks = table(
+        ["Rank", *(f"{kind}" for kind in Kind), "Busy"],
+        [
+            [
+                str(rank.rank),
+                *(_time(rank.seconds[kind]) if rank.seconds[kind] else "" for kind in Kind),
+                f"{rank.busy_share:.0%}",
+            ]
+            for rank in phase.ranks
+        ],
+        left=["Rank"],
+    )
+    ranks.collapse_padding = True  # so that all the kinds fit in 80 columns
+    links = table(
+        ["Link", "Datatype", "Bytes", "In transit", "Busy"],
+        [
+            [
+                f"{link.sender} -> {link.receiver}",
+                _some(link.datatypes),
+                f"{link.bytes:,}",
+                _time(link.seconds),
+                f"{link.busy_share:.0%}",
+            ]
+            for link in phase.links
+        ],
+        left=["Link", "Datatype"],
+    )
+    return [title, ranks, links] if phase.links else [title, ranks]
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _time(seconds: float) -> str:
+    scale, name = unit(seconds)
+    value = seconds * scale
+    return f"{value:.{0 if value >= 100 or name == 'us' else 1 if value >= 10 else 2}f} {name}"
+
+
+def as_gantt(timeline: Timeline, width: int) -> Group:
+    margin = max(len(name) for name in ["prefill", *(lane.name for lane in timeline.lanes)]) + 1
+    edges = timeline.edges(max(width - margin, 20))
+    rows = [
+        Text(f"{phase:{margin}}" + _bar(Cover(batches).shares(edges), "#", "+"), style="dim")
+        for phase, batches in timeline.batches.items()
+        if batches
+    ]
+    rows += [Text(f"{lane.name:{margin}}") + _lane(lane, edges) for lane in timeline.lanes]
+    rows += [Text(" " * margin + line) for line in _axis(timeline, len(edges) - 1)]
+    for row in rows:
+        row.no_wrap, row.overflow = True, "crop"
+    used = {one.kind for lane in timeline.lanes for one in lane.events}
+    keys = [
+        Text.assemble((LETTERS[kind], _style(kind)), f" {kind}") for kind in WORK if kind in used
+    ]
+    if len(timeline.lanes) > 1:
+        keys.append(Text.assemble(("=", COLOURS[LINK]), " in transit"))
+    scale = Text(
+        f"A column is {_time(edges[1] - edges[0])}. Lower case, - and + fill under half of it. "
+        "--from and --to zoom."
+    )
+    return Group(*rows, Text("  ").join([*keys, Text(". wait")]), scale)
+
+
+def _bar(shares: Times, most: str, some: str) -> str:
+    return "".join(most if share >= 0.5 else some if share > _NOTHING else " " for share in shares)
+
+
+def _lane(lane: Lane, edges: Times) -> Text:
+    busy = Cover(lane.events).shares(edges)
+    if lane.is_link:
+        return Text.assemble((_bar(busy, "=", "-"), COLOURS[LINK]))
+    shares = [Cover(one for one in lane.events if one.kind == kind).shares(edges) for kind in WORK]
+    row = Text()
+    for share, index in zip(busy, np.argmax(shares, axis=0), strict=True):
+        kind = WORK[index]
+        if share >= 0.5:
+            row.append(LETTERS[kind], _style(kind))
+        elif share > _NOTHING:
+            row.append(LETTERS[kind].lower(), COLOURS[kind])
+        else:
+            row.append(".", "dim")
+    return row
+
+
+def _style(kind: Kind) -> str:
+    return f"black on {COLOURS[kind]}"
+
+
+def _axis(timeline: Timeline, columns: int) -> tuple[str, str]:
+    marks, labels = ["-"] * columns, ""
+    for time, label in ticks(timeline.start, timeline.end, max(columns // 12, 1)):
+        share = (time - timeline.start) / (timeline.end - timeline.start)
+        column = min(int(share * columns + 1e-6), columns - 1)
+        marks[column] = "|"
+        if column >= len(labels) and column + len(label) + 2 <= columns:
+            labels = f"{labels:{column}}{label} s "
+    return "".join(marks), labels.rstrip()

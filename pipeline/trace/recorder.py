@@ -1,0 +1,99 @@
+"""A rank's record of its own time, on its own clock."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from ..batch import Batch
+
+MAX_HELD = 1 << 16  # slices that wait to be gathered or written
+
+
+class Kind(StrEnum):
+    DECODE = "decode"
+    COMPUTE = "compute"
+    ENCODE = "encode"
+    SEND = "send"
+    OUTPUT = "output"
+    SAMPLE = "sample"
+    DUMP = "dump"
+    WAIT = "wait"
+
+
+class Thread(StrEnum):
+    COMPUTE = "compute"
+    SOCKETS = "sockets"
+
+
+class Slice(NamedTuple):
+    """A span of time. `Span` is taken: it is a run of tokens."""
+
+    kind: str
+    thread: str
+    start: int  # nanoseconds
+    end: int
+    batch: int
+    tokens: int
+    prefill: bool
+    size: int  # of the payload, in bytes
+    datatype: str  # empty where there is no payload
+
+
+def now() -> int:
+    return time.perf_counter_ns()
+
+
+class Recorder:
+    """Does nothing until it is started. Any thread may add and take, and one may `lap`."""
+
+    def __init__(self) -> None:
+        self.on = False
+        self.dropped = 0
+        self._held: deque[Slice] = deque()
+        self._lock = threading.Lock()
+        self._mark = 0
+
+    def start(self) -> None:
+        if not self.on:
+            self._mark, self.on = now(), True
+
+    def lap(self, kind: Kind, batch: Batch, size: int = 0, datatype: str = "") -> None:
+        """The computing thread has spent the time since its last lap on this.
+
+        A batch that only frees sequences is no work, and its time goes to the next wait.
+        """
+        if self.on and batch.spans:
+            start, self._mark = self._mark, now()
+            self.extend([_slice(kind, Thread.COMPUTE, start, self._mark, batch, size, datatype)])
+
+    def since(self, start: int, kind: Kind, batch: Batch, size: int = 0, datatype: str = "") -> int:
+        """The sockets' thread has spent the time since `start` on this. Returns when that ended."""
+        if not self.on or not batch.spans:
+            return start
+        end = now()
+        self.extend([_slice(kind, Thread.SOCKETS, start, end, batch, size, datatype)])
+        return end
+
+    def extend(self, slices: Sequence[Slice]) -> None:
+        with self._lock:
+            room = MAX_HELD - len(self._held)
+            self._held.extend(slices[:room])
+            self.dropped += max(len(slices) - room, 0)
+
+    def holds(self) -> int:
+        return len(self._held)
+
+    def take(self, most: int = MAX_HELD) -> list[Slice]:
+        """The oldest slices, which are then forgotten."""
+        with self._lock:
+            return [self._held.popleft() for _ in range(min(most, len(self._held)))]
+
+
+def _slice(
+    kind: Kind, thread: Thread, start: int, end: int, batch: Batch, size: int, datatype: str
+) -> Slice:
+    prefill = any(span.tokens > 1 or not span.start for span in batch.spans)
+    return Slice(kind, thread, start, end, batch.id, batch.tokens, prefill, size, datatype)

@@ -1,0 +1,204 @@
+"""The head's trace: every rank's slices, put on the head's clock and written as Chrome events."""
+
+import json
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from .clock import Clock, Estimate
+from .file import MAX_FILE_BYTES, TraceFile
+from .recorder import Kind, Recorder, Slice, Thread
+
+log = logging.getLogger(__name__)
+
+_WRITE_EVERY_S = 1.0
+_THREADS = list(Thread)
+
+
+@dataclass
+class _Rank:
+    number: int
+    address: str
+    layers: range
+    held: Recorder = field(default_factory=Recorder)
+    clock: Clock = field(default_factory=Clock)
+    estimate: Estimate | None = None  # the head has none, and needs none
+    uncertainty: float = 0  # the worst so far
+    complete: bool = False
+    dropped_there: int = 0
+    unwritten: int = 0
+    reached: dict[str, int] = field(default_factory=dict)  # each thread's last microsecond
+
+    @property
+    def pid(self) -> int:
+        return self.number + 1  # Perfetto keeps 0 for the kernel's idle task
+
+    def tid(self, thread: str) -> int:
+        return 1000 * self.pid + _THREADS.index(Thread(thread))
+
+
+class Tracer:
+    """Writes on a thread of its own, so that a slow disk holds up neither a batch nor a ping."""
+
+    def __init__(
+        self, path: str, model: str, placement: Sequence[range], addresses: Sequence[str]
+    ) -> None:
+        self._name, self._file = path, TraceFile(path)
+        self._ranks = [
+            _Rank(number, addresses[number] if addresses else "", layers)
+            for number, layers in enumerate(placement)
+        ]
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._about = {"model": model, "started": started, "state": "running", "error": ""}
+        self._origin: int | None = None  # when the first batch began
+        self._stopped = ""  # why no more is written
+        self._named = False
+        self._clocks = threading.Lock()
+        self._closing = threading.Event()
+        self.recorder = self._ranks[0].held
+        self.recorder.start()
+        self._thread = threading.Thread(target=self._run, name="trace", daemon=True)
+        self._thread.start()
+
+    def hear(
+        self, rank: int, trip: tuple[int, int, int], slices: Sequence[Slice], dropped: int
+    ) -> None:
+        """A worker's answer. `trip` is the asking, its clock's reading, and the hearing."""
+        with self._clocks:
+            self._ranks[rank].clock.add(*trip)
+        self._ranks[rank].held.extend(slices)
+        self._ranks[rank].dropped_there = dropped
+
+    def heard_all(self, rank: int) -> None:
+        self._ranks[rank].complete = True
+
+    def close(self, error: str = "") -> None:
+        """Write the rest. Any thread may call this, and the first call's error counts."""
+        if not self._closing.is_set():
+            self._about |= {"state": "failed" if error else "closed", "error": error}
+            self._ranks[0].complete = True
+            self._closing.set()
+        if self._thread is not threading.current_thread():  # a finaliser may run on any thread
+            self._thread.join()
+
+    def _run(self) -> None:
+        while not self._closing.wait(_WRITE_EVERY_S):
+            self._write(last=False)
+        if self._origin is None and not self.recorder.holds() and self._file.path.exists():
+            log.warning("no batch ran, so %s is left as it was", self._name)
+            return
+        self._write(last=True)
+        self._file.close()
+        if self._named:
+            log.info("the trace is in %s", self._name)
+
+    def _write(self, last: bool) -> None:
+        # The head's are taken last, so that a worker's slice is never ahead of the first batch.
+        taken = [rank.held.take() for rank in reversed(self._ranks)][::-1]
+        if self._origin is None and taken[0]:
+            self._origin = taken[0][0].end  # of the wait for the first batch
+            del taken[0][0]
+        if not last and not any(taken):
+            return
+        events = [] if self._named else self._names()
+        if not self._stopped:
+            for rank, slices in zip(self._ranks, taken, strict=True):
+                events += self._events(rank, slices)
+            if not self._file.has_room(sum(len(event) + 2 for event in events)):
+                self._stop(f"it reached the limit of {MAX_FILE_BYTES >> 20} MiB")
+        if not self._stopped:
+            try:
+                self._file.write(events, self._describe())
+                self._named = True
+                return
+            except OSError as error:
+                self._stop(f"it could not be written: {error.strerror}")
+        for rank, slices in zip(self._ranks, taken, strict=True):
+            rank.unwritten += len(slices)
+        try:
+            self._file.write([] if self._named else self._names(), self._describe())
+            self._named = True
+        except OSError:
+            pass  # said above, and the file is still whole
+
+    def _stop(self, why: str) -> None:
+        self._stopped = why
+        log.warning("the trace in %s ends here, since %s; the run goes on", self._name, why)
+
+    def _names(self) -> list[str]:
+        def named(what: str, rank: _Rank, tid: int, **args: Any) -> str:
+            event = {"ph": "M", "name": what, "pid": rank.pid, "tid": tid, "args": args}
+            return json.dumps(event, separators=(",", ":"))
+
+        events = []
+        for rank in self._ranks:
+            name = f"rank {rank.number}, layers {rank.layers.start} to {rank.layers.stop - 1}"
+            first = rank.tid(Thread.COMPUTE)
+            events.append(named("process_name", rank, first, name=name))
+            events.append(named("process_sort_index", rank, first, sort_index=rank.number))
+            for thread in _THREADS if len(self._ranks) > 1 else [Thread.COMPUTE]:
+                events.append(named("thread_name", rank, rank.tid(thread), name=thread))
+        return events
+
+    def _events(self, rank: _Rank, slices: list[Slice]) -> list[str]:
+        if not slices or self._origin is None:
+            return []
+        if rank.number:
+            with self._clocks:
+                rank.estimate = rank.clock.estimate()
+            ends = (rank.estimate.uncertainty(one.end) for one in (slices[0], slices[-1]))
+            rank.uncertainty = max(rank.uncertainty, *ends)
+        events = []
+        for one in slices:
+            start, end = one.start, one.end
+            if rank.estimate:
+                start, end = rank.estimate.ours(start), rank.estimate.ours(end)
+            # Whole microseconds add up exactly in any reader. A new estimate of the clock must
+            # not move a slice back into the one before it.
+            start = max((start - self._origin) // 1000, rank.reached.get(one.thread, 0))
+            end = rank.reached[one.thread] = max((end - self._origin) // 1000, start + 1)
+            events += self._chrome(rank, one, start, end)
+        return events
+
+    def _chrome(self, rank: _Rank, one: Slice, start: int, end: int) -> list[str]:
+        where = f'"pid":{rank.pid},"tid":{rank.tid(one.thread)}'
+        phase = "prefill" if one.prefill else "decode"
+        args = f'"batch":{one.batch},"tokens":{one.tokens},"phase":"{phase}"'
+        if one.datatype:
+            args += f',"bytes":{one.size},"datatype":{json.dumps(one.datatype)}'
+        events = [
+            f'{{"ph":"X","name":"{one.kind}","cat":"ring",{where},"ts":{start},'
+            f'"dur":{end - start},"args":{{{args}}}}}'
+        ]
+        if one.kind in (Kind.SEND, Kind.DECODE):
+            # An arrow's end belongs to the slice that it lies within, hence the half.
+            ranks, sends = len(self._ranks), one.kind == Kind.SEND
+            arrow = one.batch * ranks + (rank.number if sends else (rank.number - 1) % ranks)
+            side = '"ph":"s"' if sends else '"ph":"f","bp":"e"'
+            events.append(
+                f'{{{side},"name":"batch","cat":"ring",{where},"ts":{start}.5,"id":{arrow}}}'
+            )
+        return events
+
+    def _describe(self) -> dict[str, Any]:
+        ranks = [
+            {
+                "rank": rank.number,
+                "address": rank.address,
+                "layers": [[rank.layers.start, rank.layers.stop]],
+                "complete": rank.complete,
+                "dropped_spans": rank.dropped_there + rank.held.dropped + rank.unwritten,
+                "clock": rank.estimate
+                and {
+                    "offset_us": round(rank.estimate.offset / 1000, 1),
+                    "drift_ppm": round(rank.estimate.drift * 1e6, 1),
+                    "uncertainty_us": round(rank.uncertainty / 1000, 1),
+                    "round_trips": rank.clock.round_trips,
+                },
+            }
+            for rank in self._ranks
+        ]
+        return self._about | {"stopped": self._stopped, "ranks": ranks}

@@ -1,0 +1,31 @@
+"""What every trace file must satisfy, checked on the raw JSON as any other reader would."""
+
+import json
+from collections import defaultdict
+from itertools import pairwise
+
+
+def load(path):
+    """The file's `otherData`, and its slices by (rank, kind, batch)."""
+    content = json.loads(path.read_text())
+    events = content["traceEvents"]
+    named = {(one["pid"], one["tid"]) for one in events if one["name"] == "thread_name"}
+    threads, slices = defaultdict(list), {}
+    for one in events:
+        if one["ph"] == "X":
+            threads[one["pid"], one["tid"]].append(one)
+            slices[one["pid"] - 1, one["name"], one["args"]["batch"]] = one
+    assert set(threads) <= named
+    for thread in threads.values():
+        assert all(one["ts"] >= 0 and one["dur"] > 0 for one in thread)
+        assert all(one["ts"] + one["dur"] <= later["ts"] for one, later in pairwise(thread))
+    ranks = len(content["otherData"]["ranks"])
+    for arrow in (one for one in events if one["ph"] in "sf"):
+        batch, sender = divmod(arrow["id"], ranks)
+        end = (sender, "send") if arrow["ph"] == "s" else ((sender + 1) % ranks, "decode")
+        holder = slices[*end, batch]
+        assert (arrow["pid"], arrow["tid"]) == (holder["pid"], holder["tid"])
+        assert holder["ts"] < arrow["ts"] < holder["ts"] + holder["dur"]
+    arrows = sum(one["ph"] in "sf" for one in events)
+    assert arrows == sum(kind in ("send", "decode") for _, kind, _ in slices)
+    return content["otherData"], slices
