@@ -1,4 +1,4 @@
-"""What setup.cfg cannot say: the packages, with cli/ under another name, and the C extension."""
+"""What setup.cfg cannot say: the packages, with cli/ under another name, and the C extensions."""
 
 import os
 from glob import glob
@@ -6,25 +6,29 @@ from glob import glob
 from setuptools import Extension, find_packages, setup
 
 # PIPELINE_STRICT_BUILD=1 makes a warning or a missing compiler fail the build. Otherwise the
-# package installs without the extension, and runs on the torch ops.
+# package installs without the extensions, and runs on the torch ops and numpy's codecs.
 STRICT = os.environ.get("PIPELINE_STRICT_BUILD") == "1"
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv"]
 FLAGS += ["-fvisibility=hidden", "-pthread", "-Wall", "-Wextra", *(["-Werror"] if STRICT else [])]
 
+
+def extension(package: str, name: str) -> Extension:
+    return Extension(
+        f"pipeline.{package}.{name}",
+        sources=sorted(glob(f"pipeline/{package}/csrc/*.c")),
+        depends=sorted(glob(f"pipeline/{package}/csrc/*.h")),
+        define_macros=[("Py_LIMITED_API", "0x030B0000")],
+        extra_compile_args=FLAGS,
+        extra_link_args=["-pthread"],
+        libraries=["m"],
+        py_limited_api=True,
+        optional=not STRICT,
+    )
+
+
 setup(
     packages=[*find_packages(include=["pipeline", "pipeline.*"]), "pipeline_cli"],
     package_dir={"pipeline_cli": "cli"},
-    ext_modules=[
-        Extension(
-            "pipeline.kernels._native",
-            sources=sorted(glob("pipeline/kernels/csrc/*.c")),
-            depends=sorted(glob("pipeline/kernels/csrc/*.h")),
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
-            extra_compile_args=FLAGS,
-            extra_link_args=["-pthread"],
-            py_limited_api=True,
-            optional=not STRICT,
-        )
-    ],
+    ext_modules=[extension("kernels", "_native"), extension("comm", "_rotated")],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -1,0 +1,70 @@
+"""rot2, rot3, rot4 and rot6: outliers apart, and the rest rotated, trellis-coded, entropy-coded.
+
+docs/datatypes.md gives the method and the payload. The work is done by the C in csrc/, or where
+that was not built by rotated_twin.py, which makes the same bytes.
+"""
+
+import importlib.util
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import WireError
+from .rotated_tables import tables
+
+log = logging.getLogger(__name__)
+
+Floats = NDArray[np.float32]
+# From, into, the width and a row's bytes. The result is the row that failed, if one did.
+_Encode = Callable[[Floats, bytearray, int, int], int | None]
+_Decode = Callable[[memoryview, Floats, int, int], int | None]
+
+
+@cache
+def _coder() -> tuple[_Encode, _Decode]:
+    if importlib.util.find_spec(f"{__package__}._rotated"):
+        from . import _rotated
+
+        raw = tables().view(np.uint8)
+        return partial(_rotated.encode, raw), partial(_rotated.decode, raw)
+    from . import rotated_twin
+
+    log.warning(
+        "the rot datatypes are running on numpy, which is far slower, because their C was not "
+        "built; install a C compiler, then reinstall"
+    )
+    return rotated_twin.encode, rotated_twin.decode
+
+
+def row_bytes(bits: int, width: int) -> int:
+    """At most `bits + 0.5` bits a value from a width of 64 up; below it, `bits` and 4 bytes."""
+    return (bits * 2 * width + max(width, 64)) // 16
+
+
+def encode(bits: int, x: Floats) -> bytes:
+    """`[rows, width]` values. A row that holds an infinity or a NaN will arrive as NaNs."""
+    rows, width = x.shape
+    size = row_bytes(bits, width)
+    payload = bytearray(rows * size)
+    if x.dtype != np.float32 or not x.flags.carray:
+        x = np.require(x, np.float32, "CA")
+    if (row := _coder()[0](x, payload, width, size)) is not None:
+        raise WireError(f"row {row} does not fit the {size} bytes that rot{bits} has for it")
+    return bytes(payload)
+
+
+def decode(bits: int, payload: memoryview, rows: int, width: int) -> Floats:
+    size = row_bytes(bits, width)
+    if (extra := len(payload) - rows * size) < 0:
+        raise WireError(
+            f"the payload is cut off: {len(payload)} bytes where {rows * size} are needed"
+        )
+    if extra:
+        raise WireError(f"the payload has {extra} bytes more than its shape needs")
+    x = np.empty((rows, width), np.float32)
+    if (row := _coder()[1](payload, x, width, size)) is not None:
+        raise WireError(f"the payload is damaged: the fields of row {row} do not add up to a row")
+    return x
