@@ -6,8 +6,11 @@ from collections.abc import Collection
 from dataclasses import MISSING
 from typing import Any, NoReturn
 
+from pipeline.datatypes import load_plugins
 from pipeline.errors import InputError
 from pipeline.options import Option, Params, flag
+
+from .datatype_help import datatype_help
 
 
 class Parser(argparse.ArgumentParser):
@@ -16,6 +19,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(**{"allow_abbrev": False, "formatter_class": formatter, **settings})
+        self._words: list[str] = []
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
@@ -23,7 +27,17 @@ class Parser(argparse.ArgumentParser):
             name, equals, value = word.partition("=")
             if name.startswith("--") and name.replace("_", "-") in self._option_string_actions:
                 words[i] = name.replace("_", "-") + equals + value
+        self._words = words
         return super().parse_known_args(words, namespace)
+
+    def format_help(self) -> str:
+        """With the datatypes, including those of a --comm-plugin before or after --help."""
+        if "--comm-datatype" not in self._option_string_actions:
+            return super().format_help()
+        finder = Parser(prog=self.prog, add_help=False)
+        finder.add_argument("--comm-plugin", action="append", default=[])
+        load_plugins(finder.parse_known_args(self._words)[0].comm_plugin)
+        return f"{super().format_help()}\n{datatype_help()}"
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")

@@ -4,6 +4,7 @@ import argparse
 import logging
 
 from pipeline import ContextParams, InputError, SamplingParams
+from pipeline.datatypes import is_sparse
 from pipeline.options import flag
 
 from .flags import Parser, add_options, given
@@ -75,7 +76,7 @@ def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
                 raise InputError(f"{flag(name)} conflicts with {flag(other)}")
     if not set(_TASKS) & set(used):
         raise InputError("the head has nothing to do: give it -p TEXT, -f FILE or --chat")
-    if hasattr(flags, "comm_sparse_percentage") and "spars" not in params.comm.datatype:
+    if hasattr(flags, "comm_sparse_percentage") and not is_sparse(params.comm.datatype):
         log.warning(
             "--comm-sparse-percentage changes nothing that this rank sends as %s",
             params.comm.datatype,

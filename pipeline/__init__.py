@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import InputError, PipelineError, RingError, WireError
 from .params import CommParams, ContextParams, SamplingParams
+from .plugins import CodecContext, CodecOption, register_codec
 
 if TYPE_CHECKING:
     from .comm import recv_tensors, send_tensors
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from .engine.tasks import Completion
 
 __all__ = [
+    "CodecContext",
+    "CodecOption",
     "CommParams",
     "Completion",
     "ContextParams",
@@ -25,6 +28,7 @@ __all__ = [
     "SamplingParams",
     "WireError",
     "recv_tensors",
+    "register_codec",
     "send_tensors",
 ]
 

@@ -21,6 +21,7 @@ class Batch(NamedTuple):
     id: int  # counts from 0 in each epoch, so a rank can tell that it missed none
     spans: tuple[Span, ...]
     released: tuple[int, ...] = ()  # sequences whose state goes, before the spans run
+    decoding: tuple[int, ...] = ()  # sequences whose span is a generated token, not a prompt's
 
     @property
     def tokens(self) -> int:

@@ -57,10 +57,14 @@ class Params:
                 if not isinstance(value, nested):
                     raise InputError(f"{item.name} must be a {nested.__name__}, not {value!r}")
             elif value is not None or item.default is not None:
-                try:
-                    object.__setattr__(self, item.name, item.metadata["option"].convert(value))
-                except (InputError, TypeError) as error:
-                    raise InputError(f"{flag(self._prefix() + item.name)}: {error}") from None
+                object.__setattr__(self, item.name, self._convert(item.name, value))
+
+    @classmethod
+    def _convert(cls, name: str, value: Any) -> Any:
+        try:
+            return cls.__dataclass_fields__[name].metadata["option"].convert(value)
+        except (InputError, TypeError) as error:
+            raise InputError(f"{flag(cls._prefix() + name)}: {error}") from error.__cause__
 
     @classmethod
     def _prefix(cls) -> str:

@@ -3,14 +3,15 @@
 import os
 import re
 from dataclasses import MISSING, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from .address import listed, parse_address, parse_origin
+from .datatypes import BUILT_IN, load_plugins, normal_form, per_link
 from .errors import InputError
 from .options import Params, flag, integer, number, one_of, option, switch
 from .placement import parse_split
 
-DATATYPES = ("f32", "f16", "bf16", "f32_sparsity", "sparse")
+DATATYPES = BUILT_IN
 MAX_RANKS = 256
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 2048
@@ -51,6 +52,12 @@ def _device(value: Any) -> str:
     return name
 
 
+def _plugins(value: Any) -> tuple[str, ...]:
+    files = (value,) if isinstance(value, str | os.PathLike) else tuple(value)
+    load_plugins(files)
+    return tuple(map(os.path.realpath, files))
+
+
 def _stops(value: Any) -> tuple[str, ...]:
     stops = (value,) if isinstance(value, str) else tuple(value)
     if not all(isinstance(stop, str) and stop for stop in stops):
@@ -64,7 +71,9 @@ class CommParams(Params):
     """How a rank codes the activations that it sends."""
 
     datatype: str = option(
-        "f32", one_of(*DATATYPES), "TYPE", f"what this rank sends: {', '.join(DATATYPES)}", "wire")
+        "f32", normal_form, "TYPE",
+        "what the ranks send: a datatype from the list below, or one for each link, as in "
+        "rot4/f16/f32", "wire")
     sparse_percentage: float = option(
         50, number(1, 100), "P",
         "the share of each token's values that the sparse types KEEP, 1 to 100", "wire")
@@ -116,6 +125,10 @@ class ContextParams(Params):
         False, switch, "", "a worker exits with its head, and does not wait for the next", "ring")
 
     comm: CommParams = field(default_factory=CommParams)
+    # Not one of the CommParams, which the head lends to its workers: a peer never names code.
+    comm_plugin: tuple[str, ...] = option(
+        (), _plugins, "FILE", "a Python file that registers a codec; may be repeated", "wire",
+        repeats=True)
 
     threads: int | None = option(
         None, integer(1, 1024), "N", "threads for each rank (default: the cores, shared out)",
@@ -149,10 +162,17 @@ class ContextParams(Params):
                 f"--layer-split has {len(self.layer_split)} shares, but the ring has "
                 f"{self.ranks} rank{'s' * (self.ranks > 1)}"
             )
+        per_link(self.comm.datatype, self.ranks)
         if self.backend == "native" and self.device != "cpu":
             raise InputError(f"--backend native conflicts with --device {self.device}")
         if self.gpu_layers is not None and self.device == "cpu":
             raise InputError("--gpu-layers needs --device cuda:N or --device mps")
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        if "comm_plugin" in options:  # first, since comm_datatype may name what they register
+            options["comm_plugin"] = cls._convert("comm_plugin", options["comm_plugin"])
+        return super().of(**options)
 
     @property
     def ranks(self) -> int:

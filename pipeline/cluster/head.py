@@ -6,22 +6,23 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..batch import Batch
 from ..comm.links import Caller, Changed, Event, Received
 from ..comm.wire import Message, field
+from ..datatypes import EXACT, per_link
 from ..errors import InputError, RingError, WireError
-from ..kernels.interface import Floats
 from ..model.checkpoint import Checkpoint
 from ..model.manifest import describe
 from ..options import pick
 from ..params import ContextParams
+from .duties import Duties
 from .hop import Hop
 from .port import Port
-from .protocol import LENT_OPTIONS, SHARED_OPTIONS, Tag, rank_name, text_field
-from .report import RankReport, parse_report
+from .protocol import LENT_OPTIONS, QUESTIONS, SHARED_OPTIONS, Tag, rank_name, text_field
+from .steering import Sending
 from .watch import Watch, ping_interval
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ _STEPS = (Tag.ACCEPTED, Tag.LINKED, Tag.READY)  # each worker's answers, in orde
 
 
 class Head:
-    """Calls `deliver` with each batch that returns and `fail` with any failure, on its thread.
+    """Calls `deliver` with each returning batch's frames and `fail` with a failure, on its thread.
 
     `check` runs there now and then, and may raise to end the run.
     """
@@ -40,21 +41,25 @@ class Head:
         params: ContextParams,
         checkpoint: Checkpoint,
         placement: list[range],
-        deliver: Callable[[Batch, Floats], None],
+        deliver: Callable[[list[bytes]], None],
         fail: Callable[[Exception], None],
         check: Callable[[], None],
     ) -> None:
         self._params, self._checkpoint, self._placement = params, checkpoint, placement
         self._fail, self._check = fail, check
+        entries = per_link(params.comm.datatype, params.ranks)
+        self.links = list(map(Sending.of, entries))  # until each worker says what it will send
         self._port = Port(params)
         self._epoch = secrets.randbits(63)
-        self.hop = Hop(self._port, self._epoch, checkpoint.config.hidden, params.comm, deliver)
+        self.hop = Hop(self._port, self._epoch, checkpoint.config, placement[0], deliver)
+        own = replace(params.comm, datatype=entries[0])
+        self.duties = Duties(self.hop, 0, params.ranks, checkpoint.config.hidden, own)
         workers = range(1, params.ranks)
         self._watches = [Watch(self._port, rank, params.peer_timeout) for rank in workers]
         self._by_line = {watch.line: watch for watch in self._watches}
         self._owing = {step: set(workers) for step in _STEPS}
         self.ready: Future[None] = Future()
-        self._reports: dict[int, list[Future[RankReport]]] = {rank: [] for rank in workers}
+        self._asked: dict[int, list[Future[dict[str, Any]]]] = {rank: [] for rank in workers}
         self._manifests: dict[int, dict[str, Any]] = {}  # until they are sent
         self._began = time.monotonic()
         self._next_notice = self._began + 1.5
@@ -69,15 +74,16 @@ class Head:
             entry = {watch.rank: describe(self._checkpoint, names)}
             self._port.board.call_soon(partial(self._manifests.update, entry))
 
-    def ask_for_reports(self) -> list[Future[RankReport]]:
-        def ask() -> None:
-            for watch, future in zip(self._watches, futures, strict=True):
-                self._reports[watch.rank].append(future)
-                watch.line.send(Tag.REPORT)
+    def ask(self, rank: int, tag: Tag, meta: dict[str, Any]) -> Future[dict[str, Any]]:
+        """Put one of the QUESTIONS to a worker."""
 
-        futures: list[Future[RankReport]] = [Future() for _ in self._watches]
-        self._port.board.call_soon(ask)
-        return futures
+        def send() -> None:
+            self._asked[rank].append(answer)
+            self._watches[rank - 1].line.send(tag, meta)
+
+        answer: Future[dict[str, Any]] = Future()
+        self._port.board.call_soon(send)
+        return answer
 
     def close(self, error: str = "") -> None:
         """Let the workers go, telling them why if the run failed."""
@@ -129,6 +135,7 @@ class Head:
 
     def _offer(self, rank: int) -> dict[str, Any]:
         params, layers = self._params, self._placement[rank]
+        options = params.as_options() | {"comm_datatype": self.links[rank].entry}
         return {
             "epoch": self._epoch,
             "process": self._port.process,
@@ -136,7 +143,7 @@ class Head:
             "peers": ",".join(params.peers),
             "first_layer": layers.start,
             "end_layer": layers.stop,
-            "options": pick(params.as_options(), SHARED_OPTIONS + LENT_OPTIONS),
+            "options": pick(options, SHARED_OPTIONS + LENT_OPTIONS),
             "manifest": describe(self._checkpoint, []),
         }
 
@@ -147,8 +154,11 @@ class Head:
         if tag == Tag.FAILED:
             kind = InputError if field(meta, "bad_input", bool) else RingError
             raise kind(text_field(meta, "reason"))
-        if tag == Tag.REPORT and self._reports[watch.rank]:
-            self._reports[watch.rank].pop(0).set_result(parse_report(meta))
+        if tag in QUESTIONS and self._asked[watch.rank]:
+            self._asked[watch.rank].pop(0).set_result(meta)
+        if tag == Tag.ACCEPTED:
+            entry, stateful = text_field(meta, "entry"), field(meta, "stateful", bool)
+            self.links[watch.rank] = Sending(entry, stateful, field(meta, "own", bool))
         if tag == Tag.READY and (count := field(meta, "unverified", int)):
             log.warning(
                 "%s had nothing to compare %d tensors with: their shards are not on this machine",
@@ -157,9 +167,11 @@ class Head:
         if tag in _STEPS:
             self._owing[Tag(tag)].discard(watch.rank)
         if tag == Tag.ACCEPTED and not self._owing[Tag.ACCEPTED]:
+            if problem := self.duties.lacking(EXACT, self.links[-1].entry):
+                raise RingError(problem)
             self.hop.open()
             for each in self._watches:
-                each.line.send(Tag.LINK)
+                each.line.send(Tag.LINK, {"receives": self.links[each.rank - 1].entry})
 
     def _advance_start(self) -> None:
         now, params = time.monotonic(), self._params

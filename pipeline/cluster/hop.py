@@ -1,40 +1,47 @@
-"""A rank's part in the ring of activations: one link in from the rank before, one link out."""
+"""A rank's part in the ring of activations: one link in from the rank before, one link out.
+
+The port's thread only passes frames on. Codecs run on the computing thread, so a slow one delays
+no ping, and ZeroMQ's own thread sends one batch while the next is computed.
+"""
 
 from collections.abc import Callable
 
 from ..batch import Batch
 from ..comm.links import Caller, Changed, Event, Garbled, Received
-from ..comm.wire import Message, field
+from ..comm.wire import Message
 from ..errors import RingError, WireError
 from ..kernels.interface import Floats
-from ..params import CommParams
+from ..model.config import ModelConfig
+from .packing import Packer, Unpacker
 from .port import Port
-from .protocol import Tag, parse_batch, rank_name
+from .protocol import Tag, rank_name
 
 
 class Hop:
-    """`deliver` gets each batch that arrives, in order. A lost or damaged one raises RingError."""
+    """`deliver` gets each batch's frames in order, on the port's thread, to pass to `receive`."""
 
     def __init__(
         self,
         port: Port,
         epoch: int,
-        hidden: int,
-        comm: CommParams,
-        deliver: Callable[[Batch, Floats], None],
+        config: ModelConfig,
+        layers: range,
+        deliver: Callable[[list[bytes]], None],
     ) -> None:
         params = port.params
         self.next_rank = (params.rank + 1) % params.ranks
+        self.next_address = port.neighbourhood.dial[self.next_rank]
         self.upstream: Caller | None = None
-        self.bytes_sent = 0
+        self.packer = Packer(epoch, layers.stop, self.next_rank == 0)
+        cut = layers.start or config.layers
+        self.unpacker = Unpacker(epoch, cut, params.rank == 0, config.hidden)
         self._port = port
         self._epoch = epoch
-        self._hidden = hidden
-        self._comm = comm
         self._deliver = deliver
-        self._next_id = 0
-        self._line = port.board.dial(port.neighbourhood.dial[self.next_rank], one_way=True)
+        self._sender = rank_name(params, (params.rank - 1) % params.ranks)
+        self._line = port.board.dial(self.next_address, one_way=True)
         self._opened = False
+        port.take_batches(self._arrive)
 
     def open(self) -> None:
         """Introduce this link to the next rank, which must know the epoch by now."""
@@ -42,9 +49,16 @@ class Hop:
         self._line.send(Tag.OPEN, {"epoch": self._epoch})
 
     def send(self, batch: Batch, x: Floats) -> None:
-        """For the computing thread. The next batch can start while this one travels."""
-        meta = {"epoch": self._epoch, **batch._asdict()}
-        self.bytes_sent += self._line.send(Tag.BATCH, meta, {"x": x}, self._comm)
+        """For the computing thread."""
+        frames = self.packer.pack(batch, x)
+        self._line.send_frames(frames)
+
+    def receive(self, frames: list[bytes]) -> tuple[Batch, Floats]:
+        """For the computing thread. A lost or damaged batch raises RingError."""
+        try:
+            return self.unpacker.unpack(frames)
+        except WireError as error:
+            raise RingError(f"{self._sender} sent a bad batch: {error}") from error
 
     def handle(self, event: Event) -> bool:
         """Whether the event was this hop's."""
@@ -59,29 +73,15 @@ class Hop:
                     f"(link {params.rank} -> {self.next_rank})"
                 )
             case Received(self.upstream) | Garbled(self.upstream):
-                try:
-                    self._deliver(*self._unwrap(event))
-                except WireError as error:
-                    sender = rank_name(params, (params.rank - 1) % params.ranks)
-                    raise RingError(f"{sender} sent a bad batch: {error}") from None
+                raise RingError(f"{self._sender} sent a bad batch: it has another tag")
             case _:
                 return False
         return True
 
-    def _unwrap(self, event: Received | Garbled) -> tuple[Batch, Floats]:
-        if isinstance(event, Garbled):
-            raise event.error
-        message = event.message
-        batch, x = parse_batch(message.meta), message.tensors.get("x")
-        if (field(message.meta, "epoch", int), batch.id) != (self._epoch, self._next_id):
-            raise WireError(
-                f"it is number {batch.id} or of another run, and {self._next_id} is due"
-            )
-        shape = (batch.tokens if self._port.params.rank else batch.wanted, self._hidden)
-        if x is None or x.shape != shape:
-            raise WireError(f"its activations do not have the shape {shape}")
-        self._next_id += 1
-        return batch, x
-
     def close(self) -> None:
+        self._port.take_batches(None)
         self._port.board.hang_up(self._line)
+
+    def _arrive(self, caller: Caller, frames: list[bytes]) -> None:
+        if caller == self.upstream:
+            self._deliver(frames)

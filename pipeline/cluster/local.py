@@ -19,7 +19,8 @@ from typing import Self
 from ..address import Address
 from ..errors import PipelineError, RingError
 from ..kernels.choose import threads_per_rank
-from ..params import ContextParams
+from ..params import CommParams, ContextParams
+from . import local_codecs
 
 
 class LocalWorkers:
@@ -43,19 +44,24 @@ class LocalWorkers:
     def __enter__(self) -> Self:
         verbose = logging.getLogger("pipeline").isEnabledFor(logging.DEBUG)
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        codecs = local_codecs.export()
         try:
             for params in self._ranks[1:]:
                 process = subprocess.Popen(
                     [sys.executable, "-P", "-m", __name__, "--rank", str(params.rank)],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
-                    bufsize=0,
                     env=environment,
                     start_new_session=True,  # Ctrl-C goes to the head, which ends the rest
                 )
                 self._processes.append(process)
+            # Once all have started, since a write may wait for its reader.
+            for params, process in zip(self._ranks[1:], self._processes, strict=True):
+                options = replace(params, comm=CommParams()).as_options()  # they take the head's
                 if process.stdin:
-                    process.stdin.write(json.dumps([params.as_options(), verbose]).encode() + b"\n")
+                    with contextlib.suppress(BrokenPipeError):  # `check` reports it
+                        process.stdin.write(json.dumps([options, codecs, verbose]).encode() + b"\n")
+                        process.stdin.flush()
         except BaseException:
             self.__exit__()
             raise
@@ -84,7 +90,7 @@ def _serve() -> None:
     line = sys.stdin.buffer.readline()
     if not line:
         return
-    options, verbose = json.loads(line)
+    options, codecs, verbose = json.loads(line)
     threading.Thread(target=_exit_with_the_head, daemon=True).start()
     logging.basicConfig(format=f"rank {options['rank']}: %(message)s")
     logging.getLogger("pipeline").setLevel(logging.DEBUG if verbose else logging.WARNING)
@@ -94,6 +100,7 @@ def _serve() -> None:
     from .worker import Worker
 
     try:
+        local_codecs.install(codecs)
         Worker(ContextParams.of(**options), given=()).run()
     except PipelineError as error:
         sys.exit(f"rank {options['rank']}: {error}")

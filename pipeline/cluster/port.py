@@ -5,12 +5,14 @@ import logging
 import os
 import socket
 import time
+from collections.abc import Callable
 
 from ..comm.links import Caller, Event, Garbled, Received, Switchboard
 from ..comm.network import Neighbourhood
 from ..comm.wire import PROTOCOL_VERSION, VersionError, field
 from ..errors import InputError, RingError, WireError
 from ..params import ContextParams
+from ..plugins import discover
 from .protocol import Tag, text_field
 
 log = logging.getLogger(__name__)
@@ -18,10 +20,12 @@ log = logging.getLogger(__name__)
 
 class Port:
     def __init__(self, params: ContextParams) -> None:
+        discover()  # before any peer can call, so that none has a say in what is loaded
         self.params = params
         self.neighbourhood = Neighbourhood(params)
         self.process = f"process {os.getpid()} on {socket.gethostname()}"
         self.board = Switchboard()
+        self.take_batches(None)
         self._next_warning = 0.0
         try:
             self._listen()
@@ -30,6 +34,10 @@ class Port:
             raise
         if not self.neighbourhood.is_private:
             log.warning("traffic between ranks is not encrypted; use a network that you trust")
+
+    def take_batches(self, take: Callable[[Caller, list[bytes]], None] | None) -> None:
+        """Say who gets the frames of each batch. Between runs they are dropped."""
+        self.board.divert(Tag.BATCH, take or (lambda caller, frames: None))
 
     def _listen(self) -> None:
         address, rank = self.neighbourhood.listen, self.params.rank
@@ -79,7 +87,7 @@ class Port:
             self.refuse(event.source, f"the caller has {reason}")
         elif isinstance(event, Garbled):
             self.ignore(str(event.error))
-        elif isinstance(event, Received) and event.message.tag == Tag.PING:
+        elif isinstance(event, Received) and event.message.tag in (Tag.PING, Tag.PROBE):
             self.board.reply(event.source, Tag.PONG)
         elif isinstance(event, Received) and event.message.tag == Tag.HELLO:
             identity = {"rank": self.params.rank, "process": self.process}

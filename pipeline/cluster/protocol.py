@@ -14,6 +14,7 @@ class Tag(StrEnum):
     IDENTITY = "identity"
     PING = "ping"
     PONG = "pong"
+    PROBE = "probe"
     ATTACH = "attach"  # the head to a worker, and the answers
     ACCEPTED = "accepted"
     REFUSED = "refused"
@@ -22,11 +23,17 @@ class Tag(StrEnum):
     LOAD = "load"
     READY = "ready"
     REPORT = "report"
+    CHECK = "check"
+    TIME = "time"
+    SWITCH = "switch"
     FAILED = "failed"
     DETACH = "detach"
     OPEN = "open"  # a rank to the next
     BATCH = "batch"
 
+
+# What the head may ask of a loaded rank, which answers in order, under the same tag.
+QUESTIONS = (Tag.REPORT, Tag.CHECK, Tag.TIME, Tag.SWITCH)
 
 # Options that the head sets for the whole ring. A worker's own value has to agree.
 SHARED_OPTIONS = ("quant", "cache_type", "context", "layer_split")
@@ -46,13 +53,16 @@ def text_field(meta: dict[str, Any], key: str) -> str:
 
 
 def parse_batch(meta: dict[str, Any]) -> Batch:
-    spans, released = field(meta, "spans", list), field(meta, "released", list)
-    if not all(type(span) is list and len(span) == len(Span._fields) for span in spans):
-        raise WireError("a batch's spans are malformed")
-    if not all(type(number) is int and number >= 0 for row in [*spans, released] for number in row):
-        raise WireError("a batch holds something other than whole numbers")
-    batch = Batch(field(meta, "id", int), tuple(Span(*span) for span in spans), tuple(released))
-    for _, start, tokens, wanted in batch.spans:
-        if not 0 < tokens <= MAX_CONTEXT - start or wanted > tokens:
+    spans = []
+    for span in field(meta, "spans", list):
+        if type(span) is not list or list(map(type, span)) != [int] * 4:
+            raise WireError("a batch's spans are malformed")
+        _, start, tokens, wanted = span
+        if min(span) < 0 or not 0 < tokens <= MAX_CONTEXT - start or wanted > tokens:
             raise WireError("a batch's span is out of range")
-    return batch
+        spans.append(Span(*span))
+    released, decoding = field(meta, "released", list), field(meta, "decoding", list)
+    for sequence in released + decoding:
+        if type(sequence) is not int or sequence < 0:
+            raise WireError("a batch holds something other than whole numbers")
+    return Batch(field(meta, "id", int), tuple(spans), tuple(released), tuple(decoding))

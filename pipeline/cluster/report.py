@@ -17,31 +17,37 @@ class RankReport:
     layers: list[list[int]]  # half-open ranges
     backend: str
     isa: str
-    activation_bytes_sent: int  # payloads as sent, without headers
+    activation_bytes_sent: int = 0  # payloads as sent, without headers
     peak_rss_bytes: int
     idle_rss_bytes: int  # before it loaded any weights
     weight_bytes: int  # the stored size of its matrices
     peak_cache_bytes: int
+    activation_values_sent: int = 0
+    encode_s: float = 0.0  # in all, for what it sent
+    decode_s: float = 0.0  # in all, for what it received
+    datatype: str = ""  # its link's entry in --comm-datatype; a ring of one has no link
+    prefill_datatype: str = ""  # what that comes to
+    decode_datatype: str = ""
+    datatype_reason: str = ""  # if auto chose them
 
 
-def make_report(rank: int, share: Share, bytes_sent: int, idle_rss: int) -> RankReport:
+def make_report(rank: int, share: Share, idle_rss: int, **traffic: Any) -> RankReport:
     return RankReport(
         rank=rank,
         layers=[[share.layers.start, share.layers.stop]],
         backend=share.backend,
         isa=share.isa,
-        activation_bytes_sent=bytes_sent,
         peak_rss_bytes=_peak_rss(),
         idle_rss_bytes=idle_rss,
         weight_bytes=share.weight_bytes,
         peak_cache_bytes=share.peak_cache_bytes(),
+        **traffic,
     )
 
 
 def parse_report(meta: dict[str, Any]) -> RankReport:
-    kinds = {"layers": list, "backend": str, "isa": str}
-    names = [item.name for item in fields(RankReport)]
-    return RankReport(**{name: field(meta, name, kinds.get(name, int)) for name in names})
+    kinds: dict[str, Any] = {item.name: item.type for item in fields(RankReport)} | {"layers": list}
+    return RankReport(**{name: field(meta, name, kind) for name, kind in kinds.items()})
 
 
 def rss() -> int:

@@ -3,23 +3,24 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
-from ..batch import Batch
 from ..comm.links import Caller, Event, Received
-from ..comm.wire import MAX_VALUES, Message, field
-from ..errors import InputError, PipelineError, RingError, WireError
-from ..kernels.interface import Floats
+from ..comm.payloads import MAX_FRAME_BYTES
+from ..comm.wire import Message, field
+from ..datatypes import EXACT
+from ..errors import InputError, PipelineError, RingError
 from ..params import ContextParams
 from .computer import Computer
+from .duties import Duties
 from .hop import Hop
 from .port import Port
-from .protocol import MAX_BYTES_IN_FLIGHT, Tag, rank_name, text_field
-from .report import make_report
+from .protocol import MAX_BYTES_IN_FLIGHT, QUESTIONS, Tag, rank_name, text_field
 from .watch import Watch, ping_interval
 
 log = logging.getLogger(__name__)
+
+_MAX_QUEUED_BYTES = 4 * MAX_BYTES_IN_FLIGHT + MAX_FRAME_BYTES  # a payload may outgrow its values
 
 
 class Session:
@@ -40,8 +41,9 @@ class Session:
         self.error: str | None = None  # why it ended, unless the head simply finished
         self._port, self._computer, self._params = port, computer, params
         self._layers = range(field(attach, "first_layer", int), field(attach, "end_layer", int))
-        hidden = computer.checkpoint.config.hidden
-        self._hop = Hop(port, field(attach, "epoch", int), hidden, params.comm, self._take)
+        config = computer.checkpoint.config
+        self._hop = Hop(port, field(attach, "epoch", int), config, self._layers, self._take)
+        self._duties = Duties(self._hop, params.rank, params.ranks, config.hidden, params.comm)
         self._watch = Watch(port, self._hop.next_rank, params.peer_timeout)
         self._failed = False
         self._heard = time.monotonic()
@@ -90,23 +92,29 @@ class Session:
             case Tag.PING:
                 self._tell(Tag.PONG)
             case Tag.LINK:
-                self._hop.open()
+                if problem := self._duties.lacking(EXACT, field(message.meta, "receives", str)):
+                    self._fail(RingError(problem))
+                else:
+                    self._hop.open()
             case Tag.LOAD:
                 self._compute(lambda: self._load(message.meta.get("manifest")))
-            case Tag.REPORT:
-                self._compute(self._report)
+            case tag if tag in QUESTIONS:
+                self._compute(lambda: self._answer(Tag(tag), message.meta))
             case Tag.DETACH:
                 self.end(text_field(message.meta, "error") or None)
 
-    def _take(self, batch: Batch, x: Floats) -> None:
+    def _take(self, frames: list[bytes]) -> None:
         def run() -> None:
+            batch, x = self._hop.receive(frames)
             self._hop.send(batch, self._computer.share.forward(batch, x))
-            self._bytes_done += x.nbytes
+            self._bytes_done += size
 
-        self._bytes_in += x.nbytes
-        if self._bytes_in - self._bytes_done > MAX_BYTES_IN_FLIGHT + 4 * MAX_VALUES:
-            raise WireError("more is in flight than the protocol allows")
-        self._compute(run)
+        size = sum(map(len, frames))
+        self._bytes_in += size
+        if self._bytes_in - self._bytes_done > _MAX_QUEUED_BYTES:
+            self._fail(RingError("more is in flight to it than the protocol allows"))
+        else:
+            self._compute(run)
 
     def _load(self, manifest: object) -> None:
         unverified = self._computer.load(self._params, self._layers, manifest, self._check)
@@ -114,13 +122,11 @@ class Session:
 
     def _check(self) -> None:
         if self.ended:
-            raise RingError("the head left during the load")
+            raise RingError("the head has left")
 
-    def _report(self) -> None:
-        computer = self._computer
-        sent = self._hop.bytes_sent
-        report = make_report(self._params.rank, computer.share, sent, computer.idle_rss)
-        self._tell_soon(Tag.REPORT, asdict(report))
+    def _answer(self, tag: Tag, meta: dict[str, Any]) -> None:
+        share, idle_rss = self._computer.share, self._computer.idle_rss
+        self._tell_soon(tag, self._duties.answer(tag, meta, share, idle_rss, self._check))
 
     def _compute(self, job: Callable[[], None]) -> None:
         def guarded() -> None:

@@ -7,15 +7,18 @@ from typing import Any
 
 from ..comm.links import Caller, Event, Received
 from ..comm.wire import Message, field
+from ..datatypes import per_link
 from ..errors import PipelineError, RingError, WireError
 from ..model.checkpoint import open_checkpoint
 from ..model.manifest import check_config
 from ..options import flag, pick
-from ..params import CommParams, ContextParams
+from ..params import ContextParams
 from .computer import Computer
+from .duties import lacks
 from .port import Port
 from .protocol import LENT_OPTIONS, SHARED_OPTIONS, Tag, rank_name, text_field
 from .session import Session
+from .steering import Sending
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +96,8 @@ class Worker:
                     f"rank 0 is taken twice: this rank serves {current.head_process}, "
                     f"and now {text_field(attach, 'process')} asks"
                 )
-            self._session = Session(self._port, self._computer, self._agree(attach), head, attach)
+            params = self._agree(attach)
+            self._session = Session(self._port, self._computer, params, head, attach)
         except WireError as error:
             self._port.ignore(str(error))
         except PipelineError as error:
@@ -101,10 +105,14 @@ class Worker:
             if self._params.once and not current:
                 raise RingError(f"refused the head: {error}") from None
         else:
-            self._port.board.reply(head, Tag.ACCEPTED)
+            sending = Sending.of(params.comm.datatype, "comm_datatype" in self._given)
+            self._port.board.reply(head, Tag.ACCEPTED, sending._asdict())
 
     def _agree(self, attach: dict[str, Any]) -> ContextParams:
-        """This rank's params for a run with this head. Raises the reason if there can be none."""
+        """This rank's params for a run with this head, with its own link's datatype alone.
+
+        Raises the reason if there can be none.
+        """
         if misplacement := self._port.misplacement(attach):
             raise RingError(misplacement)
         check_config(self._checkpoint, attach.get("manifest"))
@@ -113,9 +121,15 @@ class Worker:
             raise WireError(f"the model has no layers [{first}, {end})")
         ours = self._params.as_options()
         offered = pick(field(attach, "options", dict), SHARED_OPTIONS + LENT_OPTIONS)
-        if self._params.rank == self._params.ranks - 1:
-            # The hop back to the head feeds the logits, so it loses nothing unless told to here.
-            offered["comm_datatype"] = CommParams().datatype
+        rank, ranks = self._params.rank, self._params.ranks
+        if "comm_datatype" in self._given:
+            own = self._params.comm.datatype  # alone, it is meant for this rank, even the last
+            entry = per_link(own, ranks)[rank] if "/" in own else own
+        else:
+            entry = field(offered, "comm_datatype", str)
+            if problem := lacks(entry, rank, f"{rank} -> {(rank + 1) % ranks}"):
+                raise RingError(problem)
+        ours["comm_datatype"] = offered["comm_datatype"] = entry
         theirs = ContextParams.of(**(ours | offered)).as_options()
         for name in SHARED_OPTIONS:
             if name in self._given and ours[name] != theirs[name]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import WireError
 from ..params import CommParams
+from . import block_codecs, rotated
 
 Floats = NDArray[np.float32]
 
@@ -42,6 +43,8 @@ def _encode_f32(x: Floats, _: CommParams) -> bytes:
 
 
 def _decode_f32(payload: memoryview, rows: int, width: int) -> Floats:
+    if len(payload) == 4 * rows * width:  # the usual case, in the fewest calls
+        return np.ndarray((rows, width), "<f4", payload).astype(np.float32)
     return _take_all(payload, "<f4", rows * width).astype(np.float32).reshape(rows, width)
 
 
@@ -136,6 +139,14 @@ def _sparse(values: Codec) -> Codec:
     return Codec(partial(_encode_sparse, values), partial(_decode_sparse, values))
 
 
+def _block(kind: str) -> Codec:
+    return Codec(lambda x, _: block_codecs.encode(kind, x), partial(block_codecs.decode, kind))
+
+
+def _rotated(bits: int) -> Codec:
+    return Codec(lambda x, _: rotated.encode(bits, x), partial(rotated.decode, bits))
+
+
 _F32, _F16 = Codec(_encode_f32, _decode_f32), Codec(_encode_f16, _decode_f16)
 CODECS = {
     "f32": _F32,
@@ -143,4 +154,6 @@ CODECS = {
     "bf16": Codec(_encode_bf16, _decode_bf16),
     "f32_sparsity": _sparse(_F32),
     "sparse": _sparse(_F16),
+    **{kind: _block(kind) for kind in ("q8_0", "q4_0", "q2_k")},
+    **{f"rot{bits}": _rotated(bits) for bits in (2, 3, 4, 6)},
 }

@@ -19,13 +19,16 @@ from zmq.utils.monitor import recv_monitor_message
 
 from ..address import Address
 from ..errors import WireError
-from ..params import CommParams
 from .network import IP, caller_ip
-from .wire import MAX_FRAME_BYTES, Message, pack, send_tensors, unpack
+from .payloads import MAX_FRAME_BYTES
+from .wire import Message, pack, unpack
 
 log = logging.getLogger(__name__)
 
 _GOODBYE_MS = 300  # how long a closing socket may take to send its last words
+# Plain integers, and the socket's own calls: pyzmq's enums and multipart helpers cost more than the
+# sending does.
+_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _LINE_EVENTS: dict[int, str] = {
     zmq.EVENT_HANDSHAKE_SUCCEEDED: "connected",
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: "refused",
@@ -33,7 +36,7 @@ _LINE_EVENTS: dict[int, str] = {
 }
 
 
-def _new_socket(context: "zmq.Context[Any]", kind: int, address: Address) -> "zmq.Socket[bytes]":
+def new_socket(context: "zmq.Context[Any]", kind: int, address: Address) -> "zmq.Socket[bytes]":
     made: zmq.Socket[bytes] = context.socket(kind)
     made.linger = _GOODBYE_MS
     made.ipv6 = ":" in address.host
@@ -46,23 +49,27 @@ class Line:
 
     def __init__(self, context: "zmq.Context[Any]", address: Address) -> None:
         self._lock = threading.Lock()
-        self._socket = _new_socket(context, zmq.DEALER, address)
+        self._closed = False
+        self._socket = new_socket(context, zmq.DEALER, address)
         self._socket.sndhwm = 0  # it counts messages; the head bounds the bytes in flight instead
         self._monitor = self._socket.get_monitor_socket(sum(_LINE_EVENTS))
         self._socket.connect(f"tcp://{address}")
 
-    def send(
-        self,
-        tag: str,
-        meta: Mapping[str, Any] | None = None,
-        tensors: Mapping[str, Any] | None = None,
-        comm: CommParams | None = None,
-    ) -> int:
-        """The payloads' bytes. A line that has been closed or refused drops the message."""
+    def send(self, tag: str, meta: Mapping[str, Any] | None = None) -> None:
+        self.send_frames(pack(tag, {}, None, meta))
+
+    def send_frames(self, frames: list[bytes]) -> None:
+        """A line that has been closed or refused drops the message."""
         with self._lock:
-            if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & zmq.POLLOUT:
-                return 0
-            return send_tensors(self._socket, tag, tensors or {}, comm, meta=meta)
+            if self._closed:
+                return
+            send = self._socket.send
+            try:
+                for frame in frames[:-1]:
+                    send(frame, _MORE)
+                send(frames[-1], _LAST)
+            except zmq.Again:
+                pass
 
 
 Caller = bytes  # names a connection to this rank's port
@@ -99,6 +106,7 @@ class Switchboard:
         self._bell, self._button = socket.socketpair()
         self._watch(self._bell.fileno(), self._run_call)
         self._refused: set[IP] = set()
+        self._diverted: dict[bytes, Callable[[Caller, list[bytes]], None]] = {}
 
     def listen(self, address: Address, admits: Callable[[IP], bool]) -> None:
         """Open this rank's port. Raises OSError if the address is taken, or is another host's."""
@@ -107,7 +115,7 @@ class Switchboard:
         gate.linger = 0
         gate.bind("inproc://zeromq.zap.01")
         self._watch(gate, lambda: self._judge(gate, admits))
-        self._port = _new_socket(self._context, zmq.ROUTER, address)
+        self._port = new_socket(self._context, zmq.ROUTER, address)
         self._port.zap_domain = b"ring"
         self._port.router_mandatory = True
         try:
@@ -115,6 +123,10 @@ class Switchboard:
         except zmq.ZMQError as error:
             raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
         self._watch(self._port, self._read_port)
+
+    def divert(self, tag: str, take: Callable[[Caller, list[bytes]], None]) -> None:
+        """Hand the port's messages with this tag to `take` unread, instead of making events."""
+        self._diverted[tag.encode()] = take
 
     def dial(self, address: Address, one_way: bool = False) -> Line:
         """Only a one-way line, which is never read, may be sent on by another thread."""
@@ -128,6 +140,7 @@ class Switchboard:
     def hang_up(self, line: Line, linger: bool = False) -> None:
         self._lines.remove(line)
         with line._lock:
+            line._closed = True
             line._socket.disable_monitor()
             for part in (line._monitor, line._socket):
                 if self._readers.pop(part, None):
@@ -154,11 +167,12 @@ class Switchboard:
         """Sleep until something happens or `timeout` seconds pass, and yield what did."""
         wait = None if timeout is None else math.ceil(max(timeout, 0) * 1000)
         ready = [source for source, _ in self._poller.poll(wait)]
-        # What a rank said before it hung up is read first, since it gives the reason.
-        monitors = {line._monitor: line._socket for line in self._lines}
+        if len(ready) > 1:
+            # What a rank said before it hung up is read first, since it gives the reason.
+            monitors = {line._monitor: line._socket for line in self._lines}
+            ready = [source for source in ready if monitors.get(source) not in ready]
         for source in ready:
-            due = source in self._readers and monitors.get(source) not in ready
-            if due and (event := self._readers[source]()):
+            if source in self._readers and (event := self._readers[source]()):
                 yield event
 
     def close(self) -> None:
@@ -176,8 +190,14 @@ class Switchboard:
         self._bell.recv(1)
         self._calls.get()()
 
-    def _read_port(self) -> Event:
-        caller, *frames = self._port.recv_multipart()
+    def _read_port(self) -> Event | None:
+        parts = [self._port.recv(0, False)]
+        while parts[-1].more:
+            parts.append(self._port.recv(0, False))
+        caller, *frames = [part.bytes for part in parts]
+        if take := self._diverted.get(frames[0]):
+            take(caller, frames)
+            return None
         return _event(caller, frames)
 
     def _read_monitor(self, line: Line) -> Event | None:

@@ -9,24 +9,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import lz4.block
 import msgpack
 import numpy as np
 import zmq
 import zmq.asyncio
 
+from ..datatypes import AUTO, resolve
 from ..errors import InputError, WireError
 from ..params import CommParams
-from .codecs import CODECS, Floats
+from ..plugins import discover
+from . import payloads
+from .codecs import Floats
+from .payloads import MAX_VALUES
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_TAG_BYTES = 64
 MAX_HEADER_BYTES = 4 << 20
 MAX_TENSORS = 64
 MAX_DIMENSIONS = 8
-MAX_VALUES = 64 << 20  # in all the tensors of a message
-_WORST_BYTES_A_VALUE = 7  # f16 with every value escaped, and a bitmap
-MAX_FRAME_BYTES = MAX_VALUES * _WORST_BYTES_A_VALUE
 
 _PLAIN = CommParams()
 
@@ -64,6 +64,7 @@ def send_tensors(
 
 def recv_tensors(link: "zmq.Socket[bytes]", timeout: float | None = None) -> Message:
     """The next message. Raises TimeoutError after `timeout` seconds, or WireError for a bad one."""
+    discover()  # now, so that what is loaded never depends on what a peer sends
     if not _blocking(link).poll(None if timeout is None else math.ceil(max(timeout, 0) * 1000)):
         raise TimeoutError(f"no message came within {timeout:g} s")
     return unpack(link.recv_multipart())
@@ -86,21 +87,22 @@ def pack(
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise InputError("tensors must be a mapping from names to arrays")
     params = _PLAIN if comm_params is None else replace(comm_params)  # which checks them again
+    if params.datatype == AUTO or "/" in params.datatype:
+        raise InputError(f"{params.datatype} is for the links of a ring; name one datatype here")
+    datatype = resolve(params.datatype)
     arrays = {name: _as_array(name, tensor) for name, tensor in tensors.items()}
     _check_shapes([array.shape for array in arrays.values()], InputError)
-    entries, payloads = [], []
+    entries, frames = [], []
     for name, array in arrays.items():
+        entry: dict[str, Any] = {"name": name, "shape": array.shape, "datatype": datatype.text}
         payload = b""
         if array.size:
             rows = np.ascontiguousarray(array, np.float32).reshape(_rows_and_width(array.shape))
-            payload = CODECS[params.datatype].encode(rows, params)
-        entry: dict[str, Any] = {"name": name, "shape": array.shape, "datatype": params.datatype}
-        if params.compress == "lz4":
-            squeezed = lz4.block.compress(payload, store_size=False)
-            if len(squeezed) < len(payload):
-                entry["lz4"], payload = len(payload), squeezed
+            payload, size = payloads.encode(datatype, rows, params)
+            if size:
+                entry["lz4"] = size
         entries.append(entry)
-        payloads.append(payload)
+        frames.append(payload)
     try:
         header = msgpack.packb(
             {"version": PROTOCOL_VERSION, "meta": meta or {}, "tensors": entries}
@@ -109,7 +111,7 @@ def pack(
         raise InputError(f"meta cannot be sent: {error}") from None
     if len(header) > MAX_HEADER_BYTES:
         raise InputError(f"the header has {len(header)} bytes; the limit is {MAX_HEADER_BYTES}")
-    return [tag.encode(), header, *payloads]
+    return [tag.encode(), header, *frames]
 
 
 def _as_array(name: str, tensor: Any) -> np.ndarray:
@@ -133,14 +135,21 @@ def _check_shapes(shapes: Sequence[Sequence[int]], error: type[Exception]) -> No
         raise error(f"a message has at most {MAX_VALUES} values")
 
 
-def unpack(frames: Sequence[bytes]) -> Message:
+def read_header(frames: Sequence[bytes]) -> Any:
     if len(frames) < 2 or len(frames[0]) > MAX_TAG_BYTES or len(frames[1]) > MAX_HEADER_BYTES:
         raise WireError("the message does not start with a tag and a header")
     try:
-        tag = frames[0].decode()
-        header = msgpack.unpackb(frames[1], max_array_len=1 << 16, max_map_len=1 << 16)
+        return msgpack.unpackb(frames[1], max_array_len=1 << 16, max_map_len=1 << 16)
     except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise WireError(f"the message's tag or header cannot be read: {error!r:.100}") from None
+        raise WireError(f"the message's header cannot be read: {error!r:.100}") from None
+
+
+def unpack(frames: Sequence[bytes]) -> Message:
+    header = read_header(frames)
+    try:
+        tag = frames[0].decode()
+    except ValueError as error:
+        raise WireError(f"the message's tag cannot be read: {error!r:.100}") from None
     if (version := field(header, "version", int)) != PROTOCOL_VERSION:
         raise VersionError(version)
     entries = field(header, "tensors", list)
@@ -166,18 +175,10 @@ def unpack(frames: Sequence[bytes]) -> Message:
 def _decode(entry: dict[str, Any], payload: bytes) -> Floats:
     shape = entry["shape"]
     rows, width = _rows_and_width(shape)
-    if entry["datatype"] not in CODECS:
-        raise WireError(f"this version knows only {', '.join(CODECS)}")
-    if "lz4" in entry:
-        size = field(entry, "lz4", int)
-        if not 0 < size <= min(255 * len(payload), 4 + rows * width * _WORST_BYTES_A_VALUE):
-            raise WireError(f"its {len(payload)} bytes of lz4 cannot hold the {size} claimed")
-        try:
-            payload = lz4.block.decompress(payload, uncompressed_size=size)
-        except lz4.block.LZ4BlockError:
-            raise WireError("its lz4 data is damaged") from None
+    datatype = payloads.received_type(entry["datatype"])
     if rows and width:
-        return CODECS[entry["datatype"]].decode(memoryview(payload), rows, width).reshape(shape)
+        size = field(entry, "lz4", int) if "lz4" in entry else 0
+        return payloads.decode(datatype, payload, size, rows, width).reshape(shape)
     if payload:
         raise WireError("it is empty, but has a payload")
     return np.empty(shape, np.float32)

@@ -9,19 +9,22 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
 
 from ..batch import Batch
 from ..cluster.head import Head
-from ..cluster.protocol import MAX_BYTES_IN_FLIGHT, rank_name
-from ..cluster.report import RankReport, make_report, rss
+from ..cluster.protocol import MAX_BYTES_IN_FLIGHT, Tag, rank_name
+from ..cluster.report import RankReport, make_report, parse_report, rss
+from ..cluster.steering import Steering
+from ..datatypes import per_link
 from ..errors import InputError, PipelineError, RingError
 from ..kernels.interface import Floats
 from ..model.checkpoint import Checkpoint
 from ..model.manifest import verify_download
 from ..model.share import Backends, Share, require_finite
-from ..params import ContextParams
+from ..params import CommParams, ContextParams
 from .scheduler import History, Request, Scheduler
 from .tasks import AnyTask
 
@@ -45,10 +48,12 @@ class Engine:
         self._scheduler = Scheduler(params.ranks, params.parallel, max_tokens, params.chunk_size)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._tasks: dict[Request, AnyTask] = {}
+        self._prompt_lengths: dict[Request, int] = {}
         self._lock = threading.RLock()  # a task ends once: by its logits, or by the engine's end
         self._idle_rss = rss()
         self._loaded: Future[None] = Future()
         self.ended: Future[PipelineError | None] = Future()  # the failure, if there was one
+        self._steering = Steering(self._ask, params.ranks, checkpoint.config.hidden)
         self._head = None
         if params.ranks > 1:
             self._head = Head(params, checkpoint, placement, self._returned, self._end, check)
@@ -61,13 +66,25 @@ class Engine:
         self._await(self._loaded)
         if self._head:
             self._await(self._head.ready)
+            self._steering.start(self._head.links)
+
+    def set_comm(self, comm: CommParams) -> None:
+        """Have every rank send this way from now on, even one that was given its own options.
+
+        Meant for between requests: what is cached stays as the old codec left it. If a rank lacks
+        a codec, this raises RingError and the ring goes on unchanged.
+        """
+        self._raise_if_ended()
+        per_link(comm.datatype, self._params.ranks)
+        if self._head:
+            self._steering.switch(comm)
 
     def submit(self, task: AnyTask) -> None:
         with self._lock:
             self._raise_if_ended()
             if not task.outcome.done():
                 self._tasks[task.request] = task
-                self._inbox.put(partial(self._scheduler.add, task.request))
+                self._inbox.put(partial(self._add, task.request))
 
     def cancel(self, task: AnyTask) -> None:
         self._inbox.put(partial(self._advance, task.request, lambda task: task.cancel()))
@@ -76,14 +93,8 @@ class Engine:
         self._inbox.put(partial(self._scheduler.forget, history))
 
     def reports(self) -> list[RankReport]:
-        def report() -> None:
-            sent = self._head.hop.bytes_sent if self._head else 0
-            own.set_result(make_report(0, self._share, sent, self._idle_rss))
-
-        own: Future[RankReport] = Future()
-        self._inbox.put(report)
-        others = self._head.ask_for_reports() if self._head else []
-        return [self._await(future) for future in (own, *others)]
+        answers = [self._put(rank, Tag.REPORT, {}) for rank in range(self._params.ranks)]
+        return [parse_report(self._await(answer)) for answer in answers]
 
     def close(self) -> None:
         self._end(None)
@@ -91,6 +102,23 @@ class Engine:
             self._head.close(str(self.ended.result() or ""))
         if self._thread is not threading.current_thread():
             self._thread.join(0.5)  # a long batch or load ends by itself, and is not waited for
+
+    def _ask(self, rank: int, tag: Tag, meta: dict[str, Any]) -> dict[str, Any]:
+        return self._await(self._put(rank, tag, meta))
+
+    def _put(self, rank: int, tag: Tag, meta: dict[str, Any]) -> Future[dict[str, Any]]:
+        if self._head and rank:
+            return self._head.ask(rank, tag, meta)
+        answer: Future[dict[str, Any]] = Future()
+        self._inbox.put(lambda: answer.set_result(self._answer(tag, meta)))
+        return answer
+
+    def _answer(self, tag: Tag, meta: dict[str, Any]) -> dict[str, Any]:
+        if not self._head:  # which has no link, and so is asked for nothing else
+            return asdict(make_report(0, self._share, self._idle_rss))
+        return self._head.duties.answer(
+            tag, meta, self._share, self._idle_rss, self._raise_if_ended, self._ends.logits
+        )
 
     def _run(self, backends: Backends, layers: range) -> None:
         try:
@@ -129,19 +157,38 @@ class Engine:
         self._ends = self._share.load_ends()
         self._loaded.set_result(None)
 
+    def _add(self, request: Request) -> None:
+        self._prompt_lengths[request] = len(request.tokens)
+        self._scheduler.add(request)
+
     def _step(self) -> bool:
         work = self._scheduler.next_work()
         if work is None:
             return False
         x = self._share.forward(work.batch, self._ends.embed(work.tokens))
         if self._head:
-            self._head.hop.send(work.batch, x)
+            self._head.hop.send(self._marked(work.batch), x)
         else:
             self._complete(work.batch, x)
         return True
 
-    def _returned(self, batch: Batch, x: Floats) -> None:
-        self._inbox.put(partial(self._complete, batch, x))
+    def _marked(self, batch: Batch) -> Batch:
+        """With its decoding sequences named, if any link codes those apart."""
+        if not self._steering.has_auto:
+            return batch
+        # By position: a prompt's last chunk is one token too if its neighbours left no more room,
+        # and they must not change how it is coded.
+        ends = {request.sequence: length for request, length in self._prompt_lengths.items()}
+        spans = [span for span in batch.spans if span.start >= ends[span.sequence]]
+        return batch._replace(decoding=tuple(span.sequence for span in spans))
+
+    def _returned(self, frames: list[bytes]) -> None:
+        self._inbox.put(partial(self._receive, frames))
+
+    def _receive(self, frames: list[bytes]) -> None:
+        if self._head:
+            batch, x = self._head.hop.receive(frames)
+            self._complete(batch._replace(decoding=()) if batch.decoding else batch, x)
 
     def _complete(self, batch: Batch, x: Floats) -> None:
         owners = self._scheduler.complete(batch)
@@ -158,6 +205,7 @@ class Engine:
                 action(task)
                 if task.outcome.done():
                     del self._tasks[request]
+                    self._prompt_lengths.pop(request, None)
                     self._scheduler.remove(request)
 
     def _end(self, error: Exception | None) -> None:

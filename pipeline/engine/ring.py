@@ -18,7 +18,7 @@ from ..model.checkpoint import open_checkpoint
 from ..model.ends import output_in_layers
 from ..model.share import Backends
 from ..model.tokenizer import load_tokenizer
-from ..params import ContextParams, SamplingParams
+from ..params import CommParams, ContextParams, SamplingParams
 from ..placement import place_layers
 from . import perplexity
 from .generation import Generation
@@ -40,7 +40,7 @@ class Ring:
     def __init__(self, model: str | os.PathLike[str] | ContextParams, /, **options: Any) -> None:
         base = model.as_options() if isinstance(model, ContextParams) else {"model": model}
         if "comm" in options:
-            base = {name: value for name, value in base.items() if not name.startswith("comm_")}
+            base = {name: value for name, value in base.items() if name not in CommParams.options()}
         self.params = params = ContextParams.of(**(base | options))
         if params.rank:
             raise InputError(f"a Ring is rank 0; start rank {params.rank} with pipeline-run")
@@ -160,6 +160,11 @@ class Ring:
         if not self._close.alive:
             self._parts.close()
             raise RingError("the ring is closed")
+
+
+def engine_of(ring: Ring) -> Engine:
+    """For the benches, which need more than the public API. Starts the ring."""
+    return ring._started()
 
 
 class Conversation:

@@ -91,10 +91,10 @@ def test_a_link_that_only_a_worker_needs_is_named(launch, tiny):
 
 def test_another_protocol_version_is_refused(launch, tiny):
     peers = free_peers(2)
-    newer = "import pipeline.comm.wire as wire; wire.PROTOCOL_VERSION = 2"
+    newer = "import pipeline.comm.wire as wire; wire.PROTOCOL_VERSION = 3"
     worker = launch.rank(tiny, 1, peers, setup=newer)
-    launch.rank(tiny, 0, peers, *ASK).ends(1, "rank 1", "protocol version 2 there, 1 here")
-    worker.await_log("protocol version 1, where this rank has 2")
+    launch.rank(tiny, 0, peers, *ASK).ends(1, "rank 1", "protocol version 3 there, 2 here")
+    worker.await_log("protocol version 2, where this rank has 3")
 
 
 def test_another_peer_list_is_refused(launch, tiny):
@@ -189,7 +189,7 @@ def test_stray_bytes_harm_nothing(launch, tiny, alone, dial):
         link = dial(peer)
         for frames in ([b""], [b"batch", noise.bytes(40)], [b"\xff", msgpack.packb([1]), b"x"]):
             link.send_multipart(frames)
-        for tag in set(Tag) - {Tag.HELLO, Tag.PING}:
+        for tag in set(Tag) - {Tag.HELLO, Tag.PING, Tag.PROBE}:
             send_tensors(link, tag, {"x": np.ones((1, 64))}, meta={"epoch": 1, "error": "stop"})
         send_tensors(link, "ping", {})
         while recv_tensors(link, 30).tag != "pong":  # by which time it has read all of the above

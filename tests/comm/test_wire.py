@@ -18,6 +18,7 @@ from pipeline.comm.codecs import CODECS
 from pipeline.comm.wire import pack, unpack
 from pipeline.params import DATATYPES
 
+FLOATS = ("f32", "f16", "bf16", "f32_sparsity", "sparse")  # each value to within its own rounding
 finite = st.floats(width=32, allow_nan=False, allow_infinity=False)
 matrices = arrays(np.float32, array_shapes(min_dims=2, max_dims=2, max_side=40), elements=finite)
 comm_params = st.builds(
@@ -62,7 +63,10 @@ def test_the_receiver_decodes_whatever_each_sender_chose(pair):
         assert message.datatypes == dict.fromkeys(tensors, datatype)
         assert [t.shape for t in message.tensors.values()] == [(2, 3, 64), (64,), (0, 4), ()]
         assert message.tensors["a"].flags.writeable
-        np.testing.assert_allclose(message.tensors["a"], x.detach(), rtol=2**-8)
+        if datatype in FLOATS:
+            np.testing.assert_allclose(message.tensors["a"], x.detach(), rtol=2**-8)
+        assert np.array_equal(message.tensors["a"], through(x, comm))
+        assert np.linalg.norm(message.tensors["a"] - x.detach().numpy()) < 0.45 * x.norm()
     with pytest.raises(TimeoutError):
         recv_tensors(receiver, timeout=0.01)
 
@@ -79,7 +83,7 @@ def test_16_bit_types_round_as_torch_does(name, dtype):
     assert payload_bytes(x, datatype=name) == 2 * x.size
 
 
-@pytest.mark.parametrize("datatype", DATATYPES)
+@pytest.mark.parametrize("datatype", FLOATS)
 def test_huge_values_survive_beside_small_ones(datatype):
     x = np.array([[1e5, -3e38, 65520, np.finfo("f4").max, 0.01, 0, 0, 0, 0, 0]], np.float32)
     np.testing.assert_allclose(through(x, datatype=datatype), x, rtol=2**-7)
@@ -122,7 +126,7 @@ def test_a_row_does_not_depend_on_its_neighbours(x, params):
     assert np.array_equal(through(x, params)[-1], through(x[-1:], params)[0])
 
 
-@pytest.mark.parametrize("datatype", DATATYPES)
+@pytest.mark.parametrize("datatype", FLOATS)
 def test_lz4_wraps_a_type_only_where_it_shrinks(datatype):
     for x, shrinks in ((np.ones((8, 256), np.float32), True), (normal(1, 16), False)):
         plain, squeezed = (payload_bytes(x, datatype=datatype, compress=c) for c in ("none", "LZ4"))
@@ -163,11 +167,12 @@ def test_a_changed_byte_gives_a_wire_error_or_a_message(x, params, data):
         ({"shape": [1, 8], "datatype": "sparse"}, b"\1\0\0\0\3\0\0", "does not mark"),
         ({"shape": [-1]}, b"", "not a list of sizes"),
         ({"shape": [1], "datatype": "f64"}, b"", "knows only"),
+        ({"shape": [1], "datatype": "auto"}, b"", "nothing travels as it"),
     ],
 )
 def test_false_claims_are_refused_before_allocation(entry, payload, message):
     entry = {"name": "x", "datatype": "f32", **entry}
-    header = msgpack.packb({"version": 1, "meta": {}, "tensors": [entry]})
+    header = msgpack.packb({"version": 2, "meta": {}, "tensors": [entry]})
     tracemalloc.start()
     with pytest.raises(WireError, match=message):
         unpack([b"t", header, payload])
@@ -182,6 +187,9 @@ def test_what_cannot_be_sent_is_refused_at_use(pair):
     object.__setattr__(tampered, "sparse_percentage", 101)
     with pytest.raises(InputError, match="--comm-sparse-percentage"):
         send_tensors(sender, "t", {"x": normal(4)}, tampered)
+    for ring_only in ("auto", "f16/f32"):
+        with pytest.raises(InputError, match="for the links of a ring"):
+            send_tensors(sender, "t", {"x": normal(4)}, CommParams(datatype=ring_only))
     with pytest.raises(InputError, match="only floats"):
         send_tensors(sender, "t", {"x": np.arange(4)})
     with pytest.raises(InputError, match="at most"):
