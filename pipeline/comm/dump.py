@@ -1,14 +1,12 @@
 """--dump-folder: each activation that a rank sends or receives, as a file. See docs/tracing.md."""
 
 import contextlib
-import itertools
 import json
 import logging
 import os
 import stat
 import struct
 import tempfile
-import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -84,36 +82,31 @@ def _any_dump(folders: Iterable[Path]) -> Path | None:
 
 
 class Dump:
-    """One rank's files for one run. Sending and receiving may be on different threads."""
+    """One rank's files for one run. The first of them claims its folder."""
 
     def __init__(self, folder: str, epoch: int, rank: int, ranks: int, model: str) -> None:
+        self._given = Path(folder).absolute()
+        self._folder: Path | None = None
         self._to_head = {"recv": rank == 0, "send": rank == ranks - 1}
         self._counts = {"recv": 0, "send": 0}
-        self._lock = threading.Lock()
-        self._closed = False
-        about = {"format": FORMAT, "version": VERSION, "run": f"{epoch:016x}", "model": model}
-        about |= {"rank": rank, "ranks": ranks}
-        try:
-            self.folder = _claim(Path(folder).absolute(), about)
-        except OSError as error:
-            raise RingError(f"--dump-folder: cannot write in {folder}: {error.strerror}") from None
+        self._about: dict[str, Any] = {"format": FORMAT, "version": VERSION, "run": f"{epoch:016x}"}
+        self._about |= {"model": model, "rank": rank, "ranks": ranks}
 
     def write(
         self,
         side: Literal["send", "recv"],
         batch: Batch,
         x: NDArray[np.float32],
-        datatype: str,
         size: int,
+        datatype: str,
         layer: int,
     ) -> None:
         """Both ends of a link skip a batch with no rows, so their numbers stay in step."""
         if not len(x):
             return
         rows = [(s, s.wanted if self._to_head[side] else s.tokens) for s in batch.spans]
-        path = self.folder / f"{side}_{self._counts[side]}.bin"
-        entry = {
-            "file": path.name,
+        entry: dict[str, Any] = {
+            "file": f"{side}_{self._counts[side]}.bin",
             "batch": batch.id,
             "layer": layer,
             "datatype": datatype,
@@ -124,29 +117,30 @@ class Dump:
                 if count
             ],
         }
-        draft = path.with_name(f".{side}.part")  # so that a killed rank leaves no cut-off dump
-        with self._lock:
-            if self._closed:
-                return
-            try:
-                with draft.open("wb") as file:
-                    file.write(_HEADER.pack(_F32, x.shape[1], len(x), 4 * x.size))
-                    file.write(np.ascontiguousarray(x, "<f4").data)
-                draft.replace(path)
-                _append(self.folder / INDEX, entry)
-            except OSError as error:
-                for part in (draft, path):
-                    with contextlib.suppress(OSError):
-                        part.unlink()
-                raise RingError(f"--dump-folder: cannot write {path}: {error.strerror}") from None
-            self._counts[side] += 1
+        try:
+            self._folder = self._folder or _claim(self._given, self._about)
+            _store(self._folder / entry["file"], x, entry)
+        except OSError as error:
+            where = self._folder or self._given
+            raise RingError(
+                f"--dump-folder: cannot write {entry['file']} in {where}: {error.strerror}"
+            ) from None
+        self._counts[side] += 1
 
-    def close(self) -> None:
-        """A run that dumped nothing leaves the folder free for the next."""
-        with self._lock, contextlib.suppress(OSError):
-            closed, self._closed = self._closed, True
-            if not closed and not any(self._counts.values()):
-                (self.folder / INDEX).unlink()
+
+def _store(path: Path, x: NDArray[np.float32], entry: dict[str, Any]) -> None:
+    draft = path.with_name(".part")  # so that a rank that is killed leaves no cut-off dump
+    try:
+        with draft.open("wb") as file:
+            file.write(_HEADER.pack(_F32, x.shape[1], len(x), 4 * x.size))
+            file.write(np.ascontiguousarray(x, "<f4").data)
+        draft.replace(path)
+        _append(path.with_name(INDEX), entry)
+    except OSError:
+        for part in (draft, path):
+            with contextlib.suppress(OSError):
+                part.unlink()
+        raise
 
 
 def _append(index: Path, entry: dict[str, Any]) -> None:
@@ -161,17 +155,17 @@ def _append(index: Path, entry: dict[str, Any]) -> None:
 
 def _claim(folder: Path, about: dict[str, Any]) -> Path:
     """A folder is the first rank's to make an index in it, and never serves two runs."""
-    for number in itertools.count(1):
-        base = folder / f"run_{number}" if number > 1 else folder
-        own = base / f"rank_{about['rank']}"
-        if _take(base, about):
-            own = base
-        elif not (_is_of_run(base, about["run"]) and _take(own, about)):
-            continue
-        if number > 1:
-            log.warning("%s holds another run's dump, so this one goes to %s", folder, own)
-        return own
-    raise AssertionError("unreachable")
+    base, runs = folder, 1
+    while not _take(own := base, about):
+        if _is_of_run(base, about["run"]) and _take(own := base / f"rank_{about['rank']}", about):
+            break
+        runs += 1
+        base = folder / f"run_{runs}"
+    if runs > 1:
+        log.warning("%s holds another run's dump, so this one goes to %s", folder, own)
+    else:
+        log.info("dumping in %s", own)
+    return own
 
 
 def _take(folder: Path, about: dict[str, Any]) -> bool:
@@ -191,10 +185,9 @@ def _take(folder: Path, about: dict[str, Any]) -> bool:
 
 
 def _is_of_run(folder: Path, run: str) -> bool:
-    """An empty index is one that another rank is writing at this moment."""
     try:
         with (folder / INDEX).open("rb") as file:
             first = file.readline(1 << 16)
     except FileNotFoundError:
         return False
-    return not first or f'"run": "{run}"'.encode() in first
+    return f'"run": "{run}"'.encode() in first

@@ -13,6 +13,7 @@ MAX_HELD = 1 << 16  # slices that wait to be gathered or written
 
 
 class Kind(StrEnum):
+    RECEIVE = "receive"  # the only one on the sockets' thread
     DECODE = "decode"
     COMPUTE = "compute"
     ENCODE = "encode"
@@ -23,23 +24,17 @@ class Kind(StrEnum):
     WAIT = "wait"
 
 
-class Thread(StrEnum):
-    COMPUTE = "compute"
-    SOCKETS = "sockets"
-
-
 class Slice(NamedTuple):
     """A span of time. `Span` is taken: it is a run of tokens."""
 
     kind: str
-    thread: str
     start: int  # nanoseconds
     end: int
     batch: int
     tokens: int
     prefill: bool
     size: int  # of the payload, in bytes
-    datatype: str  # empty where there is no payload
+    datatype: str
 
 
 def now() -> int:
@@ -61,21 +56,20 @@ class Recorder:
             self._mark, self.on = now(), True
 
     def lap(self, kind: Kind, batch: Batch, size: int = 0, datatype: str = "") -> None:
-        """The computing thread has spent the time since its last lap on this.
+        """The computing thread has spent the time since its last lap on this."""
+        if self.on:
+            self.lap_at(now(), kind, batch, size, datatype)
 
-        A batch that only frees sequences is no work, and its time goes to the next wait.
-        """
-        if self.on and batch.spans:
-            start, self._mark = self._mark, now()
-            self.extend([_slice(kind, Thread.COMPUTE, start, self._mark, batch, size, datatype)])
+    def lap_at(self, end: int, kind: Kind, batch: Batch, size: int = 0, datatype: str = "") -> None:
+        """A batch that only frees sequences is no work, and its time goes to the next wait."""
+        if batch.spans:
+            self.add(self._mark, end, kind, batch, size, datatype)
+            self._mark = end
 
-    def since(self, start: int, kind: Kind, batch: Batch, size: int = 0, datatype: str = "") -> int:
-        """The sockets' thread has spent the time since `start` on this. Returns when that ended."""
-        if not self.on or not batch.spans:
-            return start
-        end = now()
-        self.extend([_slice(kind, Thread.SOCKETS, start, end, batch, size, datatype)])
-        return end
+    def add(self, start: int, end: int, kind: Kind, batch: Batch, size: int, datatype: str) -> None:
+        if batch.spans:
+            prefill = any(span.tokens > 1 or not span.start for span in batch.spans)
+            self.extend([Slice(kind, start, end, batch.id, batch.tokens, prefill, size, datatype)])
 
     def extend(self, slices: Sequence[Slice]) -> None:
         with self._lock:
@@ -90,10 +84,3 @@ class Recorder:
         """The oldest slices, which are then forgotten."""
         with self._lock:
             return [self._held.popleft() for _ in range(min(most, len(self._held)))]
-
-
-def _slice(
-    kind: Kind, thread: Thread, start: int, end: int, batch: Batch, size: int, datatype: str
-) -> Slice:
-    prefill = any(span.tokens > 1 or not span.start for span in batch.spans)
-    return Slice(kind, thread, start, end, batch.id, batch.tokens, prefill, size, datatype)

@@ -10,12 +10,18 @@ from typing import Any
 
 from .clock import Clock, Estimate
 from .file import MAX_FILE_BYTES, TraceFile
-from .recorder import Kind, Recorder, Slice, Thread
+from .recorder import Kind, Recorder, Slice
 
 log = logging.getLogger(__name__)
 
 _WRITE_EVERY_S = 1.0
-_THREADS = list(Thread)
+_THREADS = ("compute", "sockets")
+_ON_THE_WIRE = (Kind.ENCODE, Kind.SEND, Kind.RECEIVE, Kind.DECODE)
+_ARROW: dict[str, str] = {
+    Kind.SEND: '"ph":"s"',
+    Kind.RECEIVE: '"ph":"t"',
+    Kind.DECODE: '"ph":"f","bp":"e"',
+}
 
 
 @dataclass
@@ -30,14 +36,14 @@ class _Rank:
     complete: bool = False
     dropped_there: int = 0
     unwritten: int = 0
-    reached: dict[str, int] = field(default_factory=dict)  # each thread's last microsecond
+    reached: list[int] = field(default_factory=lambda: [0, 0])  # each thread's last microsecond
 
     @property
     def pid(self) -> int:
         return self.number + 1  # Perfetto keeps 0 for the kernel's idle task
 
-    def tid(self, thread: str) -> int:
-        return 1000 * self.pid + _THREADS.index(Thread(thread))
+    def tid(self, thread: int) -> int:
+        return 1000 * self.pid + thread
 
 
 class Tracer:
@@ -61,6 +67,8 @@ class Tracer:
         self.recorder = self._ranks[0].held
         self.recorder.start()
         self._thread = threading.Thread(target=self._run, name="trace", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     def hear(
@@ -81,7 +89,8 @@ class Tracer:
             self._about |= {"state": "failed" if error else "closed", "error": error}
             self._ranks[0].complete = True
             self._closing.set()
-        if self._thread is not threading.current_thread():  # a finaliser may run on any thread
+        # A finaliser may run on any thread.
+        if self._thread is not threading.current_thread():
             self._thread.join()
 
     def _run(self) -> None:
@@ -136,11 +145,11 @@ class Tracer:
         events = []
         for rank in self._ranks:
             name = f"rank {rank.number}, layers {rank.layers.start} to {rank.layers.stop - 1}"
-            first = rank.tid(Thread.COMPUTE)
+            first = rank.tid(0)
             events.append(named("process_name", rank, first, name=name))
             events.append(named("process_sort_index", rank, first, sort_index=rank.number))
-            for thread in _THREADS if len(self._ranks) > 1 else [Thread.COMPUTE]:
-                events.append(named("thread_name", rank, rank.tid(thread), name=thread))
+            for thread, name in enumerate(_THREADS[: len(self._ranks)]):
+                events.append(named("thread_name", rank, rank.tid(thread), name=name))
         return events
 
     def _events(self, rank: _Rank, slices: list[Slice]) -> list[str]:
@@ -158,26 +167,26 @@ class Tracer:
                 start, end = rank.estimate.ours(start), rank.estimate.ours(end)
             # Whole microseconds add up exactly in any reader. A new estimate of the clock must
             # not move a slice back into the one before it.
-            start = max((start - self._origin) // 1000, rank.reached.get(one.thread, 0))
-            end = rank.reached[one.thread] = max((end - self._origin) // 1000, start + 1)
-            events += self._chrome(rank, one, start, end)
+            thread = int(one.kind == Kind.RECEIVE)
+            start = max((start - self._origin) // 1000, rank.reached[thread])
+            end = rank.reached[thread] = max((end - self._origin) // 1000, start + 1)
+            events += self._chrome(rank, thread, one, start, end)
         return events
 
-    def _chrome(self, rank: _Rank, one: Slice, start: int, end: int) -> list[str]:
-        where = f'"pid":{rank.pid},"tid":{rank.tid(one.thread)}'
+    def _chrome(self, rank: _Rank, thread: int, one: Slice, start: int, end: int) -> list[str]:
+        where = f'"pid":{rank.pid},"tid":{rank.tid(thread)}'
         phase = "prefill" if one.prefill else "decode"
         args = f'"batch":{one.batch},"tokens":{one.tokens},"phase":"{phase}"'
-        if one.datatype:
+        if one.kind in _ON_THE_WIRE:
             args += f',"bytes":{one.size},"datatype":{json.dumps(one.datatype)}'
         events = [
             f'{{"ph":"X","name":"{one.kind}","cat":"ring",{where},"ts":{start},'
             f'"dur":{end - start},"args":{{{args}}}}}'
         ]
-        if one.kind in (Kind.SEND, Kind.DECODE):
+        if side := _ARROW.get(one.kind):
             # An arrow's end belongs to the slice that it lies within, hence the half.
             ranks, sends = len(self._ranks), one.kind == Kind.SEND
             arrow = one.batch * ranks + (rank.number if sends else (rank.number - 1) % ranks)
-            side = '"ph":"s"' if sends else '"ph":"f","bp":"e"'
             events.append(
                 f'{{{side},"name":"batch","cat":"ring",{where},"ts":{start}.5,"id":{arrow}}}'
             )

@@ -31,12 +31,12 @@ def dump(folder, run=255, rank=0):
 
 
 def send(made):
-    made.write("send", BATCH, X, "f16", 12, 3)
+    made.write("send", BATCH, X, 12, "f16", 3)
     return made
 
 
 def test_version_1_is_these_bytes(tmp_path):
-    send(dump(tmp_path)).close()
+    send(dump(tmp_path))
     assert {one.name: one.read_bytes() for one in tmp_path.iterdir()} == {
         "send_0.bin": STORED,
         "index.jsonl": INDEX.encode(),
@@ -47,26 +47,22 @@ def test_version_1_is_these_bytes(tmp_path):
 
 def test_the_link_to_the_head_has_only_wanted_rows_and_skips_empty_batches(tmp_path):
     made = dump(tmp_path)
-    made.write("recv", Batch(0, (Span(1, 0, 8, 0),)), X[:0], "f32", 0, 7)
-    made.write("recv", Batch(1, (Span(2, 0, 4, 0), Span(1, 8, 5, 2))), X, "f32", 24, 7)
+    made.write("recv", Batch(0, (Span(1, 0, 8, 0),)), X[:0], 0, "f32", 7)
+    made.write("recv", Batch(1, (Span(2, 0, 4, 0), Span(1, 8, 5, 2))), X, 24, "f32", 7)
     _, entry = map(json.loads, (tmp_path / "index.jsonl").read_text().splitlines())
     assert (entry["file"], entry["batch"]) == ("recv_0.bin", 1)
     assert entry["rows"] == [{"sequence": 1, "start": 11, "tokens": 2}]
 
 
 def test_ranks_and_runs_that_share_a_folder_keep_apart(tmp_path, caplog):
-    made = [send(dump(tmp_path, run, rank)) for run in (1, 2) for rank in (0, 1)]
-    places = [str(one.folder.relative_to(tmp_path)) for one in made]
-    assert places == [".", "rank_1", "run_2", "run_2/rank_1"]
+    places = {".": (1, 0), "rank_1": (1, 1), "run_2": (2, 0), "run_2/rank_1": (2, 1)}
+    for run, rank in places.values():
+        dump(tmp_path, run, rank).write("send", BATCH, X + 10 * run + rank, 12, "f16", 3)
+    for place, (run, rank) in places.items():
+        assert read_dump(tmp_path / place / "send_0.bin")[1, 0] == 10 * run + rank
     assert caplog.text.count("holds another run's dump") == 2
     with pytest.raises(InputError, match=r"already holds a dump \(send_0.bin\)"):
         check_folder(str(tmp_path))
-
-
-def test_a_run_that_dumped_nothing_frees_its_folder(tmp_path):
-    dump(tmp_path).close()
-    check_folder(str(tmp_path))
-    assert dump(tmp_path, run=2).folder == tmp_path
 
 
 def test_a_folder_that_cannot_be_made(tmp_path):
@@ -82,8 +78,8 @@ def test_a_full_disk_is_named_and_leaves_no_part_of_a_file(tmp_path):
     for rows in (np.ones((2, 999), np.float32), X):  # the data does not fit, then the index
         resource.setrlimit(resource.RLIMIT_FSIZE, (len(INDEX) + 20, limits[1]))
         try:
-            with pytest.raises(RingError, match=r"cannot write .*send_1.bin: File too large"):
-                made.write("send", BATCH, rows, "f16", 12, 3)
+            with pytest.raises(RingError, match=r"cannot write send_1.bin in .*too large"):
+                made.write("send", BATCH, rows, 12, "f16", 3)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert sorted(one.name for one in tmp_path.iterdir()) == ["index.jsonl", "send_0.bin"]

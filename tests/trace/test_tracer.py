@@ -21,6 +21,12 @@ def batch(number, start=5, tokens=1):
     return Batch(number, (Span(0, start, tokens, 1),))
 
 
+def started(path, placement=(range(2),)):
+    made = Tracer(str(path), "model", placement, [])
+    made.start()
+    return made
+
+
 def work(made, number):
     made.recorder.lap(Kind.WAIT, batch(number))
     made.recorder.lap(Kind.COMPUTE, batch(number))
@@ -40,7 +46,6 @@ def test_a_recorder_that_is_off_reads_no_clock_and_keeps_nothing(monkeypatch):
     monkeypatch.setattr(recorder, "now", lambda: pytest.fail("the clock was read"))
     off = Recorder()
     off.lap(Kind.COMPUTE, batch(0))
-    off.since(0, Kind.DECODE, batch(0))
     assert off.take() == []
 
 
@@ -66,12 +71,12 @@ def test_a_recorder_that_is_never_emptied_stops_growing(monkeypatch):
 
 
 def test_a_workers_slices_land_on_the_heads_clock(path):
-    made = Tracer(str(path), "model", [range(2), range(2, 5)], ["a:1", "b:2"])
+    made = started(path, [range(2), range(2, 5)])
     work(made, 0)
     made.recorder.lap(Kind.SEND, batch(0), 64, "f16")
     asked = recorder.now()
     start = asked + AHEAD + 7_000_000
-    theirs = Slice("decode", "sockets", start, start + 30_000, 0, 1, False, 64, 'f"16')
+    theirs = Slice("decode", start, start + 30_000, 0, 1, False, 64, 'f"16')
     made.hear(1, (asked, asked + AHEAD + 50_000, asked + 100_000), [theirs], 3)
     made.close("it broke")
     about, slices = load(path)
@@ -87,7 +92,7 @@ def test_a_workers_slices_land_on_the_heads_clock(path):
 
 def test_the_file_is_whole_during_the_run_and_ends_at_its_limit(path, monkeypatch, caplog):
     monkeypatch.setattr(file, "MAX_FILE_BYTES", file._ROOM_FOR_THE_END + 3000)
-    made = Tracer(str(path), "model", [range(2)], [])
+    made = started(path)
     work(made, 0)
     await_text(path, '"name":"compute","cat"')
     assert load(path)[0]["state"] == "running"
@@ -110,7 +115,7 @@ def test_a_full_disk_leaves_what_was_written(path, monkeypatch, caplog):
             return super().write(data[:room])
 
     monkeypatch.setattr(file, "FileIO", Full)
-    made = Tracer(str(path), "model", [range(2)], [])
+    made = started(path)
     work(made, 0)
     await_text(path, '"name":"compute","cat"')
     for number in range(1, 100):
@@ -123,9 +128,9 @@ def test_a_full_disk_leaves_what_was_written(path, monkeypatch, caplog):
 
 
 def test_a_run_with_no_batch_spares_an_older_file(path):
-    Tracer(str(path), "model", [range(2)], []).close("no answer")
+    started(path).close("no answer")
     assert json.loads(older := path.read_text())["otherData"]["error"] == "no answer"
-    Tracer(str(path), "model", [range(2)], []).close("another failure")
+    started(path).close("another failure")
     assert path.read_text() == older
     assert list(path.parent.iterdir()) == [path]
 

@@ -4,6 +4,8 @@ import json
 from collections import defaultdict
 from itertools import pairwise
 
+ARROW = {"s": "send", "t": "receive", "f": "decode"}
+
 
 def load(path):
     """The file's `otherData`, and its slices by (rank, kind, batch)."""
@@ -20,12 +22,11 @@ def load(path):
         assert all(one["ts"] >= 0 and one["dur"] > 0 for one in thread)
         assert all(one["ts"] + one["dur"] <= later["ts"] for one, later in pairwise(thread))
     ranks = len(content["otherData"]["ranks"])
-    for arrow in (one for one in events if one["ph"] in "sf"):
+    arrows = [one for one in events if one["ph"] in ARROW]
+    for arrow in arrows:
         batch, sender = divmod(arrow["id"], ranks)
-        end = (sender, "send") if arrow["ph"] == "s" else ((sender + 1) % ranks, "decode")
-        holder = slices[*end, batch]
+        holder = slices[(sender + (arrow["ph"] != "s")) % ranks, ARROW[arrow["ph"]], batch]
         assert (arrow["pid"], arrow["tid"]) == (holder["pid"], holder["tid"])
         assert holder["ts"] < arrow["ts"] < holder["ts"] + holder["dur"]
-    arrows = sum(one["ph"] in "sf" for one in events)
-    assert arrows == sum(kind in ("send", "decode") for _, kind, _ in slices)
+    assert len(arrows) == sum(kind in ARROW.values() for _, kind, _ in slices)
     return content["otherData"], slices

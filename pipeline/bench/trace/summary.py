@@ -87,7 +87,7 @@ def _phase(timeline: Timeline, phase: str) -> Phase | None:
         share = _rounded(busy / active.seconds)
         if lane.is_link:
             to = (lane.rank + 1) % len(timeline.trace.ranks)
-            datatypes = list(dict.fromkeys(one.datatype for one in events))
+            datatypes = list(dict.fromkeys(one.datatype for one in events if one.datatype))
             size = sum(one.size for one in events)
             links.append(LinkTime(lane.rank, to, datatypes, size, _rounded(busy), share))
             loads.append(Bottleneck(lane.name, "transfer", share))
@@ -105,7 +105,7 @@ def _by_kind(lane: Lane, phase: str, active: Cover) -> dict[str, float]:
 
     The file's own wait spans would also count the pauses between requests.
     """
-    seconds = dict.fromkeys(Kind, 0.0)
+    seconds = dict.fromkeys([*WORK, Kind.WAIT], 0.0)
     for one in lane.events:
         if one.phase == phase:
             seconds[one.kind] += one.end - one.start

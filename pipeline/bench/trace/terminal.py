@@ -35,11 +35,11 @@ def _phase(phase: Phase) -> list[RenderableType]:
         f"Bottleneck: {worst.name} ({worst.kind}), busy {worst.busy_share:.0%}.",
     )
     ranks = table(
-        ["Rank", *(f"{kind}" for kind in Kind), "Busy"],
+        ["Rank", *phase.ranks[0].seconds, "Busy"],
         [
             [
                 str(rank.rank),
-                *(_time(rank.seconds[kind]) if rank.seconds[kind] else "" for kind in Kind),
+                *(_time(spent) if spent else "" for spent in rank.seconds.values()),
                 f"{rank.busy_share:.0%}",
             ]
             for rank in phase.ranks

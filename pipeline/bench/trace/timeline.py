@@ -12,7 +12,7 @@ from pipeline.errors import InputError
 from pipeline.trace.recorder import Kind
 
 PHASES = ("prefill", "decode")
-WORK = [kind for kind in Kind if kind != Kind.WAIT]
+WORK = [kind for kind in Kind if kind not in (Kind.RECEIVE, Kind.WAIT)]  # of the computing thread
 Times = NDArray[np.float64]
 
 
@@ -49,7 +49,7 @@ class Lane:
     name: str
     rank: int  # a link's sender
     is_link: bool
-    events: list[Event]  # a rank's work, or each batch from its send to its decode
+    events: list[Event]  # a rank's work, or each batch from its send to its arrival
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ def make_timeline(trace: Trace, start: float = 0, end: float | None = None) -> T
             lives[one.batch] = life._replace(start=first, end=final)
     lanes, ranks = [], len(trace.ranks)
     for rank in range(ranks):
-        lanes.append(Lane(f"rank {rank}", rank, False, within(by_rank[rank])))
+        own = within(one for one in by_rank[rank] if one.kind != Kind.RECEIVE)
+        lanes.append(Lane(f"rank {rank}", rank, False, own))
         if (to := (rank + 1) % ranks) != rank:
             flights = within(_flights(by_rank[rank], by_rank[to]))
             lanes.append(Lane(f"link {rank} -> {to}", rank, True, flights))
@@ -106,7 +107,7 @@ def make_timeline(trace: Trace, start: float = 0, end: float | None = None) -> T
 
 def _flights(sender: list[Event], receiver: list[Event]) -> list[Event]:
     """A send only queues the batch, so the time on the link shows only at the far end."""
-    arrivals = {one.batch: one.start for one in receiver if one.kind == Kind.DECODE}
+    arrivals = {one.batch: one.start for one in receiver if one.kind == Kind.RECEIVE}
     return [
         one._replace(end=max(arrivals[one.batch], one.start))
         for one in sender
