@@ -47,7 +47,8 @@ class SpeedParams(Params):
     runs: int = option(
         5, integer(1, 1000), "N", "runs of each side; a confidence interval takes 6", "measures")
     link: LinkShape | None = option(  # noqa: RUF009
-        None, as_link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms", "measures")
+        None, as_link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms",
+        "measures")
 
     against_single: bool = option(
         False, switch, "", "alternate a --local ring with one rank of the same thread count",

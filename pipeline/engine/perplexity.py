@@ -25,6 +25,10 @@ class Perplexity:
     scored_tokens: int
 
 
+def window_size(asked: int, model_limit: int) -> int:
+    return asked or min(DEFAULT_WINDOW, model_limit)
+
+
 def count_windows(tokens: int, window: int) -> int:
     if window < 4:
         raise InputError(f"perplexity needs a context of at least 4 tokens, not {window}")

@@ -1,0 +1,189 @@
+"""Runs a codec study: each window goes round the ring once for each codec, f32 first."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from pipeline.bench.codecs.cuts import layer_split, placements
+from pipeline.bench.codecs.params import Candidate, CodecsParams
+from pipeline.bench.codecs.rows import Row, Tally, cuts_text
+from pipeline.bench.codecs.scoring import Reference, Scores, prefill, score_window
+from pipeline.bench.codecs.windows import Text, Windows
+from pipeline.bench.ring_runs import open_ring
+from pipeline.cluster.report import RankReport
+from pipeline.engine.loop import Engine
+from pipeline.engine.perplexity import as_scored, window_size
+from pipeline.engine.ring import engine_of
+from pipeline.engine.scheduler import History
+from pipeline.errors import PipelineError
+from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.ends import output_in_layers
+from pipeline.model.tokenizer import load_tokenizer
+from pipeline.params import ContextParams
+from pipeline.placement import place_layers
+
+log = logging.getLogger(__name__)
+
+_WARM_UP_TOKENS = 16
+
+
+class Step(NamedTuple):
+    """What is about to run. A pass is one window under one codec."""
+
+    passes_done: int
+    passes: int  # an estimate, until most of the text has been read
+    description: str
+
+
+class _Pass(NamedTuple):
+    scores: Scores
+    before: list[RankReport]
+    after: list[RankReport]
+
+
+@dataclass
+class _Entry:
+    """A codec at one placement."""
+
+    candidate: Candidate
+    cuts: tuple[int, ...]
+    tally: Tally
+    error: str | None = None
+
+
+class Study:
+    """Making one checks everything that can be checked before a rank starts."""
+
+    def __init__(self, params: ContextParams, options: CodecsParams, text: Text) -> None:
+        self._params, self._options = params, options
+        self._candidates = options.candidates(params)
+        checkpoint = open_checkpoint(params.model)
+        self._config = config = checkpoint.config
+        usual = place_layers(
+            config.layers, params.ranks, params.layer_split, output_in_layers(config)
+        )
+        self._placements = [tuple(layers.start for layers in usual[1:])]
+        if options.cuts:
+            self._placements = placements(options.cuts, config.layers, params.ranks)
+        size = window_size(params.context, config.context)
+        self._windows = Windows(text, load_tokenizer(checkpoint), size, options.windows)
+        self._entries: list[_Entry] = []
+        self._ring = contextlib.ExitStack()
+        self._engine: Engine | None = None
+
+    def run(self, progress: Callable[[Step], None]) -> None:
+        ranks, hidden = self._params.ranks, self._config.hidden
+        first = as_scored([0] * self._windows.size, None)[1]
+        with Reference(self._windows.size - first - 1, self._config.vocabulary) as reference:
+            for cuts in self._placements:
+                entries = [
+                    _Entry(candidate, cuts, Tally(ranks, candidate.coded_links, hidden))
+                    for candidate in self._candidates
+                ]
+                self._entries += entries
+                try:
+                    for index, window in enumerate(self._windows):
+                        self._window(entries, index, window, reference, progress)
+                finally:
+                    self._close_ring()
+
+    def rows(self) -> list[Row]:
+        """What has been measured, even if `run` did not finish."""
+        rows = [
+            Row(
+                datatype=entry.candidate.comm.datatype,
+                sparse_percentage=entry.candidate.sparse_percentage,
+                cuts=list(entry.cuts),
+                window=self._windows.size,
+                compress=entry.candidate.comm.compress,
+                link=str(self._options.link) if self._options.link else None,
+                model=self._params.model,
+                text=self._options.file,
+                error=entry.error,
+                **({} if entry.error else entry.tally.figures()),
+            )
+            for entry in self._entries
+        ]
+        return [row for row in rows if row.windows or row.error]
+
+    def _window(
+        self,
+        entries: list[_Entry],
+        index: int,
+        window: list[int],
+        reference: Reference,
+        progress: Callable[[Step], None],
+    ) -> None:
+        """A later window counts once all codecs have had it, so that the rows always compare."""
+        tokens, first = as_scored(window, self._windows.bos)
+        passes: list[tuple[_Entry, _Pass]] = []
+
+        def count() -> None:
+            for entry, (scores, before, after) in passes:
+                entry.tally.add(scores, passes[0][1].scores, before, after)
+
+        try:
+            for position, entry in enumerate(entries):
+                if not entry.error:
+                    progress(self._step(entry, index, position))
+                    is_f32 = position == 0
+                    if done := self._pass(entry, tokens, first, reference, is_f32, index == 0):
+                        passes.append((entry, done))
+        except BaseException:
+            if index == 0:
+                count()
+            raise
+        count()
+
+    def _pass(
+        self,
+        entry: _Entry,
+        tokens: list[int],
+        first: int,
+        reference: Reference,
+        is_f32: bool,
+        warm_up: bool,
+    ) -> _Pass | None:
+        """A codec that fails is left out, and if it ended the ring, the next gets a new one."""
+        warm_up |= self._engine is None
+        engine = self._engine or self._open_ring(entry.cuts)
+        try:
+            engine.set_comm(entry.candidate.comm)
+            if warm_up:
+                prefill(engine, tokens[: min(_WARM_UP_TOKENS, first)])
+            before, history = engine.reports(), History()
+            scores = score_window(engine, history, tokens, first, reference, record=is_f32)
+            after = engine.reports()
+            engine.forget(history)
+        except PipelineError as error:
+            if is_f32:
+                raise
+            entry.error = str(error)
+            log.warning("%s failed, and the study goes on without it: %s", entry.candidate, error)
+            if engine.ended.done():
+                self._close_ring()
+            return None
+        return _Pass(scores, before, after)
+
+    def _open_ring(self, cuts: tuple[int, ...]) -> Engine:
+        params = self._params
+        if self._options.cuts:
+            params = replace(params, layer_split=layer_split(cuts, self._config.layers))
+        self._engine = engine_of(self._ring.enter_context(open_ring(params, self._options.link)))
+        return self._engine
+
+    def _close_ring(self) -> None:
+        self._engine = None
+        self._ring.close()
+
+    def _step(self, entry: _Entry, index: int, position: int) -> Step:
+        windows, certain = self._windows.expected()
+        windows = max(windows, index + 1)
+        codecs, count = len(self._candidates), len(self._placements)
+        done = (self._placements.index(entry.cuts) * windows + index) * codecs + position
+        where = f"window {index + 1} of {'' if certain else 'about '}{windows}"
+        if count > 1:
+            where = f"cuts {cuts_text(entry.cuts)}, {where}"
+        return Step(done, count * windows * codecs, f"{where}: {entry.candidate}")

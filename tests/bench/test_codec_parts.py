@@ -1,0 +1,207 @@
+"""The codec bench's parts that need no ring."""
+
+import csv
+import io
+import math
+import os
+import random
+import tracemalloc
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.text import Annotation, Text
+from rich.console import Console
+
+from cli import text_files
+from cli.text_files import LongText, read_text
+from pipeline import InputError
+from pipeline.bench.codecs import scoring, windows
+from pipeline.bench.codecs.cuts import check_cuts, placements
+from pipeline.bench.codecs.estimates import GroupedMean, TokenMean
+from pipeline.bench.codecs.output import as_csv, as_table
+from pipeline.bench.codecs.plot import draw, save_plot
+from pipeline.bench.codecs.rows import Row
+from pipeline.bench.codecs.windows import Windows
+from pipeline.bench.output import check_writable, write_file
+from tests.model.test_tokenizer_folder import (  # noqa: F401
+    COMMON,
+    RARE,
+    as_files,
+    bpe,
+    gguf_keys,
+    load,
+    spm,
+)
+
+
+class Pieces:
+    def __init__(self, *pieces):
+        self.pieces, self.characters = pieces, sum(map(len, pieces))
+
+    def __iter__(self):
+        return iter(self.pieces)
+
+
+@pytest.fixture(params=["bpe", "spm"])
+def tokenizer(request, tmp_path):
+    if request.param == "bpe":
+        return load(tmp_path, as_files(request.getfixturevalue("bpe")))
+    return load(metadata=gguf_keys(request.getfixturevalue("spm"), add_eos_token=True))
+
+
+@pytest.mark.parametrize("fragments", [COMMON + RARE + ["<s>"], ["the", "at", "中", "12"], [" "]])
+def test_windows_are_those_of_the_whole_text(tokenizer, fragments, monkeypatch, caplog):
+    monkeypatch.setattr(windows, "STRETCH", 64)
+    pieces = random.Random(0).choices(fragments, k=3000)
+    whole = tokenizer.encode("".join(pieces))
+    made = Windows(Pieces(*pieces), tokenizer, 7, None)
+    assert not made.expected()[1]
+    assert list(made) == [whole[at : at + 7] for at in range(0, len(whole) - 6, 7)]
+    assert made.expected() == (len(whole) // 7, True)
+    assert list(Windows(Pieces(*pieces), tokenizer, len(whole), 3)) == [whole]
+    assert not caplog.records
+
+
+def test_reading_a_text_takes_memory_that_does_not_grow(tokenizer, tmp_path, monkeypatch):
+    def peak(lines):
+        (tmp_path / "text").write_text("the other cat\n" * lines)
+        tracemalloc.start()
+        text = LongText(str(tmp_path / "text"))
+        assert sum(1 for _ in Windows(text, tokenizer, 512, None)) > lines // 512
+        text.close()
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 4096)
+    assert peak(15_000) < peak(1500) + 50_000  # the longer text alone is 210,000 bytes
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_blocks_may_end_anywhere_in_a_file(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 5)
+    (tmp_path / "text").write_bytes(("中é\r\n\r🦙\n" * 9 + "\r\n").encode(encoding))
+    text = LongText(str(tmp_path / "text"))
+    assert "".join(text) == "".join(text) == "中é\n\n🦙\n" * 9
+    assert text.characters == 54
+    text.close()
+
+
+def test_a_bad_byte_far_into_a_file_is_refused_at_once(tmp_path):
+    (tmp_path / "text").write_bytes("中".encode() * 100_000 + b"\xff")
+    for read in (LongText, read_text):
+        with pytest.raises(InputError, match="not UTF-8 at byte 300000"):
+            read(str(tmp_path / "text"))
+
+
+@pytest.mark.parametrize("limit", [0, 1 << 20], ids=["in a file", "in memory"])
+def test_kl_is_accurate_from_tiny_to_huge(monkeypatch, limit):
+    monkeypatch.setattr(scoring, "MAX_REFERENCE_BYTES_IN_MEMORY", limit)
+    rng = np.random.default_rng(0)
+    sizes = (1e-3, 1e-1, 1, 1e3)
+    exact = (4 * rng.standard_normal((len(sizes), 20_000)) + 20).astype(np.float32)
+    with scoring.Reference(*exact.shape) as reference:
+        for index, row in enumerate(exact):
+            reference.record(index, row)
+        for index, (row, size) in enumerate(zip(exact, sizes, strict=True)):
+            noisy = (row + size * rng.standard_normal(len(row))).astype(np.float32)
+            p, q = (torch.tensor(x).double().log_softmax(0) for x in (row, noisy))
+            kl, top1 = reference.compare(index, noisy)
+            assert kl == pytest.approx(float((p.exp() * (p - q)).sum()), rel=1e-3)
+            assert top1 == (p.argmax() == q.argmax())
+            assert reference.compare(index, row) == (0, True)
+
+
+def test_standard_errors_match_the_real_scatter_of_correlated_tokens():
+    rng = np.random.default_rng(0)
+    means, errors = [], []
+    for _ in range(200):
+        mean = TokenMean()
+        for window in rng.standard_normal((12, 1)) + rng.standard_normal((12, 63)):
+            mean.add_window(window.tolist())
+        means.append(mean.mean)
+        errors.append(mean.standard_error)
+    assert np.mean(errors) == pytest.approx(np.std(means), rel=0.15)  # by token, it would be 1/6
+
+
+def test_one_window_takes_its_error_from_blocks():
+    values = np.random.default_rng(0).standard_normal(64)
+    mean = TokenMean()
+    mean.add_window(values.tolist())
+    blocks = values.reshape(8, 8).mean(axis=1)
+    assert mean.standard_error == pytest.approx(blocks.std(ddof=1) / math.sqrt(8))
+    lone = GroupedMean()
+    lone.add(3, 2)
+    assert (lone.mean, lone.standard_error) == (1.5, None)
+
+
+def test_cuts():
+    assert placements(check_cuts("5, 2-9:3"), 10, 2) == [(5,), (2,), (8,)]
+    assert placements(check_cuts("all/4,1/9"), 10, 3) == [(1, 4), (2, 4), (3, 4), (1, 9)]
+    for cuts, cause in {
+        "3": "has 2 cuts, as in 3/6",
+        "4/4": "must rise",
+        "0/4": "from 1 to 9",
+        "3/4-10": "from 1 to 9",
+        "1-5:0/7": "is not a cut",
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            placements(check_cuts(cuts), 10, 3)
+
+
+def row(datatype, bits, kl, cuts=(3,), kept=None):
+    times = {"encode_us_per_row": 1, "decode_us_per_row": 1, "tokens_per_s": 9}
+    return Row(
+        **{"datatype": datatype, "sparse_percentage": kept, "cuts": list(cuts), **times},
+        bits_per_value=bits,
+        kl=kl,
+        kl_standard_error=kl / 10,
+        window=8,
+        compress="none",
+        link=None,
+        model=r"=$\bad$[/x]",
+        text="t",
+    )
+
+
+CROWD = [row(f"type{name}", 4.4 + i / 50, 0.01 + i / 1000) for i, name in enumerate("abcdefgh")]
+SPREAD = [row("f32", 32, 0), row("f16", 16, 1e-6), row("q2_k", 2.6, 2)]
+SWEEP = [replace(one, cuts=[cut, 9]) for cut in (2, 5) for one in CROWD + SPREAD]
+
+
+@pytest.mark.parametrize("rows", [CROWD + SPREAD, SWEEP], ids=["bits", "cuts"])
+def test_labels_stay_apart_and_inside_the_plot(rows):
+    figure = draw(rows)
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    labels = [text for text in axes.texts if isinstance(text, Annotation)]
+    named = {label.get_text().partition(",")[0] for label in labels}
+    assert named == {one.datatype for one in rows} - {"f32"}
+    boxes = [Text.get_window_extent(label) for label in labels]
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+    assert all(axes.bbox.count_contains(box.corners()) == 4 for box in boxes)
+
+
+def test_text_stays_text_and_nothing_need_be_plottable(tmp_path):
+    rows = SPREAD[:1]
+    save_plot(rows, tmp_path / "plot.PDF")
+    assert (tmp_path / "plot.PDF").read_bytes().startswith(b"%PDF")
+    assert next(csv.DictReader(io.StringIO(as_csv(rows))))["model"] == f"'{rows[0].model}"
+    console = Console(file=io.StringIO(), width=200)
+    console.print(as_table(rows))
+    assert rows[0].model in console.file.getvalue()
+
+
+def test_a_file_is_checked_untouched_and_replaced_through_its_link(tmp_path):
+    real, link = tmp_path / "real.csv", tmp_path / "link.csv"
+    real.write_text("old")
+    real.chmod(0o600)
+    link.symlink_to(real)
+    check_writable(link, "--csv")
+    assert real.read_text() == "old"
+    write_file(link, b"new")
+    assert (real.read_text(), real.stat().st_mode & 0o777) == ("new", 0o600)
+    assert sorted(os.listdir(tmp_path)) == ["link.csv", "real.csv"]

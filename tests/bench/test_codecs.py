@@ -1,0 +1,180 @@
+"""pipeline-bench codecs, on rings of real processes."""
+
+import csv
+import random
+import signal
+import subprocess
+
+import pytest
+import torch
+import transformers
+
+from cli.bench import make_parser
+from pipeline import InputError, Ring, datatypes
+from tests.processes import Launcher, free_peers
+
+WINDOW, WINDOWS, HIDDEN, CUTS = 32, 3, 64, (2, 5)
+WORDS = ["the", "user", "is", "in", "a", "room", "of", "walls", "and", "it", "rains", "7", ".\n"]
+TEXT = " ".join(random.Random(0).choices(WORDS, k=4000))
+FLAGS = ("-t", 1, "-c", WINDOW, "--cache-type", "f32")
+
+
+def bench(launch, *flags, **settings):
+    """The launcher starts pipeline-run, which never comes to run: the bench exits first."""
+    return launch("codecs", *flags, setup="from cli.bench import main\nmain()", **settings)
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(TEXT)
+    return path
+
+
+@pytest.fixture(scope="module")
+def study(tiny, text, tmp_path_factory):
+    """Its rows by label, its folder of outputs, and its log."""
+    folder = tmp_path_factory.mktemp("study")
+    launch = Launcher(folder)
+    process = bench(
+        launch,
+        *("-m", tiny, "-f", text, *FLAGS, "--windows", WINDOWS, "--json"),
+        *("--local", 3, "--layer-split", "2/3/2", "--comm-sparse-percentage", "25,50"),
+        *("--comm_datatype", "bf16,f32_sparsity,f32/bf16,f32/f32/bf16,auto,BF16"),
+        *("--csv", folder / "rows.csv", "--plot", folder / "plot.svg"),
+    )
+    try:
+        rows = process.json()
+    finally:
+        launch.end_all()
+    return {(row["datatype"], row["sparse_percentage"]): row for row in rows}, folder, process.err
+
+
+def logprobs_by_transformers(model, tokens, change):
+    """[windows, scored tokens, vocabulary], with `change` made to the activations at each cut."""
+    hooks = [
+        model.model.layers[cut].register_forward_pre_hook(lambda _, x: (change(x[0]), *x[1:]))
+        for cut in CUTS
+    ]
+    with torch.no_grad():
+        logits = model(tokens).logits[:, WINDOW // 2 : -1]
+    for hook in hooks:
+        hook.remove()
+    return logits.double().log_softmax(-1)
+
+
+@pytest.mark.parametrize("kept", [25, 50])
+def test_the_figures_equal_those_of_transformers(study, tiny, kept):
+    def largest(x):
+        return x * (x.abs() >= x.abs().topk(HIDDEN * kept // 100).values[..., -1:])
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
+    tokens = transformers.AutoTokenizer.from_pretrained(tiny)(TEXT).input_ids
+    tokens = torch.tensor(tokens[: WINDOWS * WINDOW]).view(WINDOWS, WINDOW)
+    p, q = (logprobs_by_transformers(model, tokens, change) for change in (torch.clone, largest))
+    targets = tokens[:, WINDOW // 2 + 1 :, None]
+    exact_loss, loss = (-each.gather(-1, targets) for each in (p, q))
+    kl = (p.exp() * (p - q)).sum(-1)
+
+    row = study[0]["f32_sparsity", kept]
+    assert row["kl"] == pytest.approx(kl.mean().item(), rel=1e-3)
+    assert row["top1"] == pytest.approx((p.argmax(-1) == q.argmax(-1)).double().mean().item())
+    assert row["top1"] < 1
+    assert row["perplexity"] == pytest.approx(loss.mean().exp().item(), rel=1e-4)
+    assert row["perplexity_ratio"] == pytest.approx((loss - exact_loss).mean().exp().item(), 1e-4)
+    assert row["kl_standard_error"] >= 0.999 * kl.mean(1).std().item() / WINDOWS**0.5
+    assert (row["scored_tokens"], row["cuts"]) == (kl.numel(), list(CUTS))
+    # Values, a bitmap, and 4 bytes for each of a window's 2 batches.
+    size = (WINDOW - 1) * (4 * HIDDEN * kept // 100 + HIDDEN // 8) + 2 * 4
+    assert row["payload_bytes"] == len(CUTS) * WINDOWS * size
+    assert row["bits_per_value"] == 8 * size / ((WINDOW - 1) * HIDDEN)
+
+
+def test_the_hop_back_counts_only_when_it_is_coded(study):
+    rows = study[0]
+    assert [datatype for datatype, _ in rows][:3] == ["f32", "bf16", "f32_sparsity"]
+    assert len(rows) == 7
+    bits = {datatype: row["bits_per_value"] for (datatype, _), row in rows.items()}
+    assert (bits["f32"], bits["bf16"], bits["f32/bf16"]) == (32, 16, 24)
+    assert bits["f32/f32/bf16"] == pytest.approx((2 * 31 * 32 + 15 * 16) / (2 * 31 + 15))
+    assert rows["bf16", None]["link_bits_per_value"] == [16, 16, 32]
+    assert set(rows["auto", None]["link_datatypes"][0].split("+")) <= set(datatypes.names())
+    assert rows["f32/f32/bf16", None]["kl"] > 0
+    assert (rows["f32", None]["kl"], rows["f32", None]["top1"]) == (0, 1)
+
+
+def test_progress_csv_and_plot(study):
+    rows, folder, log = study
+    assert f"window 1 of {WINDOWS}: f32" in log
+    assert "\r" not in log
+    with (folder / "rows.csv").open() as file:
+        cells = list(csv.DictReader(file))
+    for name in ("kl", "bits_per_value", "encode_s", "decode_s", "tokens_per_s"):
+        assert [float(cell[name]) for cell in cells] == [row[name] for row in rows.values()]
+        assert float(cells[1][name]) > 0
+    assert "f32_sparsity 25%" in (folder / "plot.svg").read_text()
+
+
+def test_cuts_across_hosts_with_lz4_and_a_text_from_a_pipe(launch, tiny):
+    """The worker's own datatype must not reach the reference, which --perplexity pins."""
+    peers, text = free_peers(2), "the user " * 40
+    launch.rank(tiny, 1, peers, "--comm-datatype", "bf16")
+    process = bench(
+        launch,
+        *("-m", tiny, "-f", "-", *FLAGS, "--peers", ",".join(peers), "--json", "--cuts", "1-6:5"),
+        *("--comm-datatype", "q4_0", "--comm-compress", "lz4"),
+        stdin=subprocess.PIPE,
+    )
+    process.communicate(text.encode())
+    rows = process.json()
+    with Ring(tiny, threads=1, context=WINDOW, cache_type="f32") as ring:
+        expected = ring.perplexity(text)
+    assert [row["cuts"] for row in rows] == [[1], [1], [6], [6]]
+    for exact in rows[::2]:
+        assert exact["perplexity"] == expected.perplexity
+        assert exact["scored_tokens"] == expected.scored_tokens
+    assert rows[1]["kl"] != rows[3]["kl"]
+    assert rows[1]["bits_per_value"] < 4.5  # a text that repeats, so lz4 finds something
+
+
+def test_a_signal_keeps_the_whole_windows_so_far(launch, tiny, text, tmp_path):
+    often = "import cli.bench_output as output\noutput._SECONDS_BETWEEN_LOG_LINES = 0"
+    process = launch(
+        *("codecs", "-m", tiny, "-f", text, *FLAGS, "--local", 2, "--link", "100mbit,10ms"),
+        *("--comm-datatype", "f16,sparse", "--csv", tmp_path / "rows.csv"),
+        setup=f"{often}\nfrom cli.bench import main\nmain()",
+    )
+    process.await_log("window 3 of").send_signal(signal.SIGINT)
+    process.ends(128 + signal.SIGINT, "did not finish")
+    with (tmp_path / "rows.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["datatype"] for row in rows] == ["f32", "f16", "sparse"]
+    assert len({row["windows"] for row in rows}) == 1
+    assert float(rows[0]["tokens_per_s"]) < (WINDOW // 2 + 1) / 0.02  # the delay of two links
+    assert "sparse 50%" in process.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("", "one rank has no link"),
+        ("--local 2 --comm-datatype f16,q5", "q5"),
+        ("--local 2 --comm-datatype f16/f16/f16", "f16/f16/f16"),
+        ("--local 2 --comm-sparse-percentage 10,0", "'0' is not a number"),
+        ("--local 2 --cuts 7", "from 1 to 6"),
+        ("--local 2 --cuts 3 --layer-split 3/4", "conflict"),
+        ("--peers 127.0.0.1:1,127.0.0.1:2 --link 5mbit", "--link needs --local"),
+        ("--local 2 -c 100000", "less than one window"),
+        ("--local 2 --plot {folder}/plot.gif", "does not end in one of .png"),
+        ("--local 2 --csv {folder}/absent/rows.csv", "--csv: cannot write"),
+        ("--local 2 --csv {folder}", "is a folder"),
+        ("--local 2 --csv {text}", "--csv and --file both name"),
+        ("--local 2 --json --csv", "cannot both be printed"),
+    ],
+)
+def test_bad_input_is_refused_before_a_rank_starts(tiny, text, monkeypatch, flags, cause):
+    monkeypatch.setattr("pipeline.bench.codecs.study.open_ring", pytest.fail)
+    words = flags.format(folder=text.parent, text=text).split()
+    parsed = make_parser().parse_args(["codecs", "-m", tiny, "-f", str(text), *words])
+    with pytest.raises(InputError, match=cause):
+        parsed.command(parsed)
