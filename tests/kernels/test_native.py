@@ -96,17 +96,25 @@ def test_products_match_torch_and_ignore_the_cut(isa, kind, op_of):
     whole = op_of(NativeOps(1, isa), kind)(x)
     assert distance(whole, op_of(TorchOps(), kind)(x)) < tolerance(kind)
     threaded = op_of(NativeOps(3, isa), kind)
-    pieces = np.split(x, np.cumsum([1, 2, 3, 4, 5, 7, 8, 9, 13]))
+    pieces = np.split(x, np.cumsum([1, 2, 3, 4, 5, 7, 8, 9, 13, 14, 17]))
     assert np.array_equal(np.concatenate([threaded(piece) for piece in pieces]), whole)
 
 
-@pytest.mark.parametrize("kind", ["F16", "Q4_0"])
+@pytest.mark.parametrize("tokens", [1, 4, 13])
+def test_a_stack_of_unlike_types_equals_each_alone(isa, tokens):
+    ops, x = NativeOps(2, isa), normal(tokens, 256)
+    kinds = ["Q4_K", "Q6_K", "Q4_0", "Q8_0", "BF16", "Q2_K", "IQ2_XS", "Q5_K"]
+    stack = tuple(ops.matrix(random_matrix(kind, 17, 256)[0]) for kind in kinds)
+    assert np.array_equal(ops.linear(x, stack), np.hstack([ops.linear(x, (m,)) for m in stack]))
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q4_0", "Q4_K", "Q6_K"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_spoils_its_own_row(isa, kind, bad):
-    x = normal(3, 64)
+    x = normal(3, 256)
     x[1, 40] = bad
     ops = NativeOps(1, isa)
-    out = ops.linear(x, (ops.matrix(random_matrix(kind, 16, 64)[0]),))
+    out = ops.linear(x, (ops.matrix(random_matrix(kind, 16, 256)[0]),))
     assert np.isfinite(out).any(axis=1).tolist() == [True, False, True]
 
 

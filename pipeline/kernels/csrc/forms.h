@@ -1,7 +1,7 @@
 /* How weights lie in memory.
  *
- * A matrix is a list of panels of 16 rows. Within a panel the rows are interleaved, so that each
- * vector lane owns one row and no sum ever crosses lanes. Columns come in blocks of 32.
+ * A matrix is an even number of panels of 16 rows. Within a panel the rows are interleaved, so that
+ * each vector lane owns one row and no sum ever crosses lanes. Columns come in blocks of 32.
  *
  * Every quantised type reduces to a form, in which weight = scale * value + offset, with an
  * unsigned value, and one scale and offset per group of columns:
@@ -36,7 +36,7 @@ typedef enum {
     SUB,         /* header: f16 d. Tail: i8 s. scale = d * s */
     SUB_MIN,     /* header: f16 d, f16 e. Tail: u8 s, u8 m. scale = d * s, offset = -e * m */
     SUB_MIN4,    /* the same, with s and m in the low and high half of one byte */
-    PLAIN,       /* tail: f32 scale, f32 offset */
+    PLAIN,       /* tail: f32 scale, f32 -ROUNDER * scale, and f32 offset unless there is a zero */
 } Scaling;
 
 typedef struct {
@@ -84,6 +84,12 @@ ALWAYS_INLINE int most(int a, int b) { return a > b ? a : b; }
 ALWAYS_INLINE bool is_float(FormId id) { return id >= FORM_F32; }
 ALWAYS_INLINE int float_bytes(FormId id) { return id == FORM_F32 ? 4 : 2; }
 
+/* Whether two forms multiply the same Activations. */
+ALWAYS_INLINE bool same_input(FormId a, FormId b) {
+    if (is_float(a) || is_float(b)) return is_float(a) && is_float(b);
+    return FORMS[a].zero == FORMS[b].zero && FORMS[a].group == FORMS[b].group;
+}
+
 ALWAYS_INLINE int low_bits(Form f) { return f.bits >= 8 ? 8 : f.bits >= 4 ? 4 : 2; }
 
 ALWAYS_INLINE int chunk_blocks(Form f) {
@@ -98,7 +104,7 @@ ALWAYS_INLINE int header_bytes(Form f) {
 
 ALWAYS_INLINE int tail_bytes(Form f) {
     static const int row[] = {[SUB] = 1, [SUB_MIN] = 2, [SUB_MIN4] = 1, [PLAIN] = 8};
-    return PANEL * row[f.scaling];
+    return PANEL * (row[f.scaling] + (f.scaling == PLAIN && !f.zero ? 4 : 0));
 }
 
 ALWAYS_INLINE int block_bytes(Form f) { return f.bits * PLANE + BLOCK / f.group * tail_bytes(f); }

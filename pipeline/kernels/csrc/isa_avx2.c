@@ -3,7 +3,8 @@
 #include <immintrin.h>
 
 #define TARGET __attribute__((target("avx2,fma,f16c")))
-enum { LANES = 8, ACCUMULATORS = 12, INT_TILE = 4, DOT_WIDE = 0, DOT_SIGNED = 0 };
+enum { LANES = 8, ACCUMULATORS = 12, STREAM_TILE = 4, TILE_PANELS = 1, SLAB_TILE = 4 };
+enum { FUSED = 1, DOT_WIDE = 0, DOT_SIGNED = 0 };
 #include "vector.h"
 
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }

@@ -5,7 +5,8 @@
 #ifndef EMULATE_AVX512
 #define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512vnni")))
 #endif
-enum { LANES = 16, ACCUMULATORS = 24, INT_TILE = 8, DOT_WIDE = 1, DOT_SIGNED = 0 };
+enum { LANES = 16, ACCUMULATORS = 24, STREAM_TILE = 8, TILE_PANELS = 2, SLAB_TILE = 6 };
+enum { FUSED = 1, DOT_WIDE = 1, DOT_SIGNED = 0 };
 #include "vector.h"
 
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
@@ -33,7 +34,12 @@ INLINE vi vi_lookup(const void *table, vi v) {
 
 INLINE vi vdot(vi sums, vi w, const int8_t *codes, int step) {
     __m512i four = _mm512_set1_epi32(four_codes(codes, step));
+#ifdef EMULATE_AVX512
     return (vi)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, four);
+#else /* with the intrinsic, gcc copies the sums from register to register */
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(four));
+    return sums;
+#endif
 }
 
 INLINE vi vdot_add(vi totals, vi sums) { return totals + sums; }

@@ -7,7 +7,8 @@
 #else
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
-enum { LANES = 4, ACCUMULATORS = 24, INT_TILE = 4, DOT_WIDE = 1, DOT_SIGNED = 1 };
+enum { LANES = 4, ACCUMULATORS = 24, STREAM_TILE = 4, TILE_PANELS = 1, SLAB_TILE = 4 };
+enum { FUSED = 1, DOT_WIDE = 1, DOT_SIGNED = 1 };
 #include "vector.h"
 
 INLINE vf vf_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }

@@ -1,6 +1,7 @@
 /* The vector layer in plain GNU C, for any little-endian processor. */
 #define TARGET
-enum { LANES = 4, ACCUMULATORS = 4, INT_TILE = 1, DOT_WIDE = 0, DOT_SIGNED = 0 };
+enum { LANES = 4, ACCUMULATORS = 4, STREAM_TILE = 1, TILE_PANELS = 1, SLAB_TILE = 1 };
+enum { FUSED = 0, DOT_WIDE = 0, DOT_SIGNED = 0 };
 #include "vector.h"
 
 typedef int16_t vi16 __attribute__((vector_size(16)));

@@ -20,9 +20,9 @@ INLINE float encode_cached(CacheType type, const float *x, int count, uint8_t *o
                      vf_min(vf_all(65504), vf_max(vf_all(-65504), vf_load(block + i))));
     if (type != CACHE_Q8_0) return 1;
     QuantBlock quantised;
-    quantise_block(block, false, &quantised);
+    quantise_block(block, false, BLOCK, &quantised);
     memcpy(out, quantised.codes, BLOCK);
-    return isnan(quantised.sum) ? NAN : quantised.scale;
+    return quantised.scale;
 }
 
 INLINE void write_position(CacheType type, const HeadLayout *l, uint8_t *head, int slot,

@@ -3,9 +3,6 @@
 
 #include <math.h>
 
-/* Adding this rounds a small float to nearest even, and leaves the integer in its low bits. */
-#define ROUNDER 12582912.0f
-
 /* The sum of 16 values, in the same order for any number of lanes. */
 INLINE float sum16(const vf v[PARTS]) {
     vf parts[PARTS];
@@ -40,28 +37,42 @@ KERNEL void rms_norm(const float *x, const float *weight, float eps, int count, 
     for (int i = 0; i < count; i++) out[i] = x[i] * scale * weight[i];
 }
 
-INLINE void quantise_block(const float *x, bool bound_pairs, QuantBlock *out) {
-    vf top = {0};
+/* Leaves the sum of each `group` codes in out->sums. */
+INLINE void quantise_block(const float *x, bool bound_pairs, int group, QuantBlock *out) {
+    vf top = {0}, sums[2] = {0};
     UNROLLED_FOR (int i = 0; i < BLOCK; i += LANES) {
         vf v = vf_load(x + i), size = vf_abs(v);
         top = vf_max(top, bound_pairs ? vf_max(size, vf_abs(v + vf_swap_pairs(v))) : size);
     }
     float largest = vf_top(top), inverse = largest > 1e-30f ? 127 / largest : 0;
-    UNROLLED_FOR (int half = 0; half < 2; half++) {
-        vf codes[PARTS];
-        UNROLLED_FOR (int h = 0; h < PARTS; h++) {
-            vf rounded = vf_load(x + 16 * half + h * LANES) * inverse + ROUNDER;
-            vi_store_i8(out->codes + 16 * half + h * LANES, (vi)rounded);
-            codes[h] = rounded - ROUNDER;
-        }
-        out->half_sums[half] = sum16(codes);
+    UNROLLED_FOR (int i = 0; i < BLOCK; i += LANES) {
+        vf rounded = vf_load(x + i) * inverse + ROUNDER;
+        vi_store_i8(out->codes + i, (vi)rounded);
+        sums[i / group] += rounded - ROUNDER; /* integers, so the order is free */
     }
-    out->sum = out->half_sums[0] + out->half_sums[1];
-    out->scale = largest / 127;
+    out->sums[0] = vf_sum(sums[0]);
+    out->sums[1] = group < BLOCK ? vf_sum(sums[1]) : 0;
+    out->scale = largest * (1.0f / 127);
+    if (isunordered(out->sums[0], out->sums[1])) *out = (QuantBlock){.scale = NAN};
 }
 
-KERNEL void quantise(const float *x, int blocks, QuantBlock *out, size_t stride) {
-    for (int b = 0; b < blocks; b++) quantise_block(x + b * BLOCK, true, out + b * stride);
+/* What vdot takes for a weight of 0. */
+INLINE int dot_zero(Form f) { return DOT_SIGNED && f.range == 8 ? f.zero - 128 : f.zero; }
+
+INLINE void quantise_blocks(int zero, int group, const float *x, int blocks, QuantBlock *out,
+                            size_t stride) {
+    for (int b = 0; b < blocks; b++, out += stride) {
+        quantise_block(x + b * BLOCK, true, group, out);
+        for (int g = 0; zero >= 0 && g < BLOCK / group; g++)
+            out->starts[g] = ROUNDER_BITS - zero * (int)out->sums[g];
+    }
+}
+
+KERNEL void quantise(FormId form, const float *x, int blocks, QuantBlock *out, size_t stride) {
+    Form f = FORMS[form];
+    int zero = f.zero ? dot_zero(f) : -1;
+    if (f.group == BLOCK) quantise_blocks(zero, BLOCK, x, blocks, out, stride);
+    else quantise_blocks(zero, BLOCK / 2, x, blocks, out, stride);
 }
 
 KERNEL void swiglu(float *gate, const float *up, int count) {

@@ -9,21 +9,31 @@
 
 #include "forms.h"
 
-/* 32 activations as int8, for quantised weights. The scale is such that codes 2i and 2i + 1 also
+/* A float from 2^23 to 2^24 holds an integer in its low bits. So adding ROUNDER to a small float
+ * rounds it to nearest even, and adding a small integer to ROUNDER_BITS converts it to a float. */
+#define ROUNDER 12582912.0f
+enum { ROUNDER_BITS = 0x4B400000 };
+
+/* 32 activations as int8, for weights of one form. The scale is such that codes 2i and 2i + 1 also
  * sum to at most 128 in size. Their products with two unsigned bytes then fit 16 bits, and that
  * halves the work on processors with no 8-bit dot product. */
 typedef struct {
     int8_t codes[BLOCK];
-    float scale;
-    float sum;          /* of the codes; NaN if an activation was not finite */
-    float half_sums[2]; /* of the first 16 and the last 16 */
+    float scale;           /* NaN if an activation was not finite */
+    union {                /* for each of the form's groups */
+        int32_t starts[2]; /* with a zero: ROUNDER_BITS - zero * (the sum of the codes) */
+        float sums[2];     /* with offsets: the sum of the codes */
+    };
 } QuantBlock;
 
-/* The input of a product, in the kinds that its matrices need. */
+/* The input of a product, as matrices of one form read it. */
 typedef struct {
+    FormId form;
     int tokens, blocks;
-    float *values;         /* [tokens][blocks * BLOCK], or NULL */
-    QuantBlock *quantised; /* [tokens][blocks], or NULL */
+    union {
+        float *values;         /* for float forms: [tokens][blocks * BLOCK] */
+        QuantBlock *quantised; /* for the others: [tokens][blocks] */
+    };
 } Activations;
 
 enum {
@@ -63,11 +73,11 @@ typedef struct {
     /* out = x / rms(x) * weight; may be in place */
     void (*rms_norm)(const float *x, const float *weight, float eps, int count, float *out);
     /* Block i of x goes to out[i * stride]. */
-    void (*quantise)(const float *x, int blocks, QuantBlock *out, size_t stride);
+    void (*quantise)(FormId form, const float *x, int blocks, QuantBlock *out, size_t stride);
     /* gate = silu(gate) * up, for a multiple of 16 values */
     void (*swiglu)(float *gate, const float *up, int count);
-    /* out[token * BLOCK + row] += the panel's row times the token. Two panels fill a block. */
-    void (*multiply)(FormId form, const Panel *panel, const Activations *x, float *out);
+    /* out[token * BLOCK + row] += the row times the token, for the 32 rows of two panels */
+    void (*multiply)(FormId form, const Panel panels[2], const Activations *x, float *out);
     /* One row of a panel as floats, padded to whole blocks. */
     void (*dequantise)(FormId form, const Panel *panel, int blocks, int row, float *out);
     void (*rotate)(float *head, const float *rotation, int dim, float scale);

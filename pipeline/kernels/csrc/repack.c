@@ -83,31 +83,40 @@ static size_t packed_bytes(const Matrix *m, int panels) {
     return STRIPES * stripe_bytes(m, panels) + headers;
 }
 
-static Panel panel_within(const Matrix *m, uint8_t *data, int panels, int panel) {
+static Panel first_panel(const Matrix *m, uint8_t *data, int panels) {
     size_t stripe = stripe_bytes(m, panels);
-    return (Panel){data, data + STRIPES * stripe, stripe, count_blocks(m, panel)};
+    return (Panel){data, data + STRIPES * stripe, stripe, 0};
 }
 
+static int count_panels(const Matrix *m) { return 2 * ceil_div(m->rows, 2 * PANEL); }
+
 size_t matrix_bytes(const Matrix *m) {
-    int panels = ceil_div(m->rows, PANEL);
+    int panels = count_panels(m);
     return m->grid ? (size_t)panels * PANEL * stored_row_bytes(m) : packed_bytes(m, panels);
 }
 
-void matrix_load(const Matrix *m, int first, int count, const uint8_t *stored) {
-    if (m->grid) {
-        memcpy(m->data + first * stored_row_bytes(m), stored, count * stored_row_bytes(m));
-        return;
+static void pack_rows(const Matrix *m, Panel panel, int first, int count, const uint8_t *stored) {
+    for (int row = first; row < first + count; row++, stored += stored_row_bytes(m)) {
+        panel.first = count_blocks(m, row / PANEL);
+        pack_row(m, stored, row % PANEL, panel);
     }
-    for (int row = first; row < first + count; row++, stored += stored_row_bytes(m))
-        pack_row(m, stored, row % PANEL, matrix_panel(m, row / PANEL, NULL));
 }
 
-size_t matrix_panel_scratch(const Matrix *m) { return m->grid ? packed_bytes(m, 1) : 0; }
+void matrix_load(const Matrix *m, int first, int count, const uint8_t *stored) {
+    if (m->grid) memcpy(m->data + first * stored_row_bytes(m), stored, count * stored_row_bytes(m));
+    else pack_rows(m, first_panel(m, m->data, count_panels(m)), first, count, stored);
+}
 
-Panel matrix_panel(const Matrix *m, int panel, uint8_t *scratch) {
-    if (!m->grid) return panel_within(m, m->data, ceil_div(m->rows, PANEL), panel);
-    Panel repacked = panel_within(m, scratch, 1, 0);
-    for (int row = 0; row < PANEL; row++)
-        pack_row(m, m->data + ((size_t)panel * PANEL + row) * stored_row_bytes(m), row, repacked);
-    return repacked;
+size_t matrix_scratch(const Matrix *m) { return m->grid ? (packed_bytes(m, 2) + 63) / 64 * 64 : 0; }
+
+void matrix_panels(const Matrix *m, int pair, uint8_t *scratch, Panel out[2]) {
+    if (m->grid) {
+        out[0] = first_panel(m, scratch, 2);
+        pack_rows(m, out[0], 0, 2 * PANEL, m->data + pair * 2 * PANEL * stored_row_bytes(m));
+    } else {
+        out[0] = first_panel(m, m->data, count_panels(m));
+        out[0].first = count_blocks(m, 2 * pair);
+    }
+    out[1] = out[0];
+    out[1].first += count_blocks(m, 1);
 }

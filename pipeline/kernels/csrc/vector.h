@@ -3,7 +3,10 @@
  *     TARGET        the attribute that enables it for a function
  *     LANES         32-bit lanes in a vector: 4, 8 or 16
  *     ACCUMULATORS  vectors that a tile may keep in registers
- *     INT_TILE      tokens in a tile of quantised weights: 1, 4 or 8
+ *     STREAM_TILE   the most tokens in a tile of quantised weights read from memory: 1, 4 or 8
+ *     SLAB_TILE     tokens in a tile of expanded weights
+ *     TILE_PANELS   panels in such tiles: 1 or 2
+ *     FUSED         whether vf_fma is sure to round only once
  *     DOT_WIDE      whether vdot sums in 32 bits. If not, it sums in two 16-bit halves of a lane
  *     DOT_SIGNED    whether vdot reads weights as signed bytes
  *
@@ -11,9 +14,10 @@
  *
  *     vf_fma(a, b, c)             a * b + c
  *     vf_max(a, b), vf_min(a, b)  b if it is NaN
- *     vf_sum(v), vf_top(v)        across lanes. The sum adds the upper half to the lower,
- * repeatedly vf_load_f16, vf_store_f16   LANES values, rounded to nearest even vi_load_i8,
- * vi_load_u16     LANES integers, widened vi_store_i8                 the low byte of each lane
+ *     vf_sum(v), vf_top(v)        across lanes. The sum keeps adding the upper half to the lower
+ *     vf_load_f16, vf_store_f16   LANES values, rounded to nearest even
+ *     vi_load_i8, vi_load_u16     LANES integers, widened
+ *     vi_store_i8                 the low byte of each lane
  *     vi_lookup(table, v)         each byte, 0 to 15, replaced from a table
  *     vdot(sums, w, codes, step)  in each lane, sums + (4 bytes of w) . codes[4 * step ...]
  *     vdot_add(totals, sums)      32-bit totals plus vdot's sums
@@ -26,7 +30,7 @@
 
 #define INLINE ALWAYS_INLINE TARGET
 #define KERNEL static __attribute__((noinline)) TARGET
-#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
 #define PAIRED_FOR _Pragma("GCC unroll 2") for
 #define ROLLED_FOR _Pragma("GCC unroll 1") for
 

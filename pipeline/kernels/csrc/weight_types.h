@@ -35,6 +35,6 @@ size_t matrix_bytes(const Matrix *matrix);
 /* Fills rows [first, first + count) from stored ones. The matrix's data starts out as zeros. */
 void matrix_load(const Matrix *matrix, int first, int count, const uint8_t *stored);
 
-/* The bytes of scratch that matrix_panel needs, and a panel in its form. */
-size_t matrix_panel_scratch(const Matrix *matrix);
-Panel matrix_panel(const Matrix *matrix, int panel, uint8_t *scratch);
+/* The bytes of scratch that matrix_panels needs, and the panels of rows 32 * pair onwards. */
+size_t matrix_scratch(const Matrix *matrix);
+void matrix_panels(const Matrix *matrix, int pair, uint8_t *scratch, Panel out[2]);

@@ -42,3 +42,10 @@ static inline float largest_lane(__m512 v) {
     return top;
 }
 #define _mm512_reduce_max_ps largest_lane
+
+/* Inlined into every tile, it would take minutes to compile. */
+static __attribute__((noinline)) __m512i dot_of_bytes(__m512i sums, __m512i a, __m512i b) {
+    return _mm512_dpbusd_epi32(sums, a, b);
+}
+#undef _mm512_dpbusd_epi32
+#define _mm512_dpbusd_epi32 dot_of_bytes

@@ -1,0 +1,141 @@
+/* One block of quantised weights: its values and scales, and its product with a few tokens. */
+#pragma once
+
+#include "kernel_rows.h"
+
+enum { MAX_TILE = 8 };
+
+/* The steps that vdot may sum before it could overflow. A 16-bit sum gains at most 128 times the
+ * largest value in a step (see QuantBlock), so it holds 8 steps of 5 bits, or one of 8 bits. */
+INLINE int safe_steps(Form f) { return least(f.group / 4, 256 >> f.range); }
+
+INLINE Form expanded(Form f) { return (Form){8, f.range, f.group, PLAIN, f.zero, NULL}; }
+
+/* `width` bits of a step's codes, moved to bit `to`. */
+INLINE vi code_bits(const uint8_t *planes, int width, int step, int to) {
+    vi plane = vi_load(planes + step * width / 8 * PLANE);
+    if (width == 8) return plane;
+    return vi_mask_bytes(vi_shift(plane, to - step * width % 8), ((1u << width) - 1) << to);
+}
+
+/* One step's values, as vdot takes them, for the rows in vector `part`. */
+INLINE vi step_values(Form f, const uint8_t *block, int step, int part) {
+    block += part * sizeof(vi);
+    int low = low_bits(f);
+    vi values = code_bits(block, low, step, 0);
+    if (f.scaling == PLAIN) return values;
+    if (f.bits > low) values |= code_bits(block + low * PLANE, f.bits - low, step, low);
+    if (f.table) values = vi_lookup(f.table, values);
+    return DOT_SIGNED && f.range == 8 ? (vi)((vu)values ^ 0x80808080) : values;
+}
+
+/* A group's sum of products arrives as ROUNDER + sum. A scale has at most 19 significant bits, so
+ * `bias`, which is -ROUNDER * scale, is exact, and one fused multiply-add gives sum * scale. */
+typedef struct {
+    vf scale, bias, offset;
+} Factors;
+
+INLINE Factors group_factors(Form f, const uint8_t *header, const uint8_t *block, int group,
+                             int part) {
+    const uint8_t *tail = block + f.bits * PLANE + group * tail_bytes(f);
+    int row = part * LANES;
+    if (f.scaling == PLAIN)
+        return (Factors){vf_load(tail + 4 * row), vf_load(tail + 64 + 4 * row),
+                         f.zero ? (vf){0} : vf_load(tail + 128 + 4 * row)};
+    vf scale = f.scaling == POWER ? (vf)((vi_load_i8(header + row) & 255) << 23)
+                                  : vf_load_f16(header + 2 * row);
+    vf offset = f.zero ? (vf){0} : vf_load_f16(header + 32 + 2 * row);
+    if (f.scaling == SUB) scale *= vf_from(vi_load_i8(tail + row));
+    if (f.scaling == SUB_MIN || f.scaling == SUB_MIN4) {
+        vi sub = vi_load_i8(tail + row);
+        vi min = f.scaling == SUB_MIN ? vi_load_i8(tail + PANEL + row) : sub >> 4 & 15;
+        scale *= vf_from(f.scaling == SUB_MIN ? sub : sub & 15);
+        offset *= -vf_from(min);
+    }
+    return (Factors){scale, scale * -ROUNDER, offset};
+}
+
+INLINE void keep_values(uint8_t *expansion, int step, int part, vi values) {
+    vi_store(expansion + step * PLANE + part * sizeof(vi), values);
+}
+
+INLINE void keep_factors(Form f, uint8_t *expansion, int group, int part, Factors by) {
+    uint8_t *tail = expansion + STEPS * PLANE + group * tail_bytes(expanded(f)) + part * sizeof(vf);
+    vf_store(tail, by.scale);
+    vf_store(tail + 64, by.bias);
+    if (!f.zero) vf_store(tail + 128, by.offset);
+}
+
+INLINE vf scale_total(vi total, Factors by) {
+    if (FUSED) return vf_fma((vf)total, by.scale, by.bias);
+    return ((vf)total - ROUNDER) * by.scale;
+}
+
+/* One block of each of a tile's panels, and of each of its tokens. */
+typedef struct {
+    int panels, tokens;
+    const uint8_t *headers[2], *blocks[2];
+    const QuantBlock *x[MAX_TILE];
+    bool expands;
+    uint8_t *expansions[2]; /* where the blocks are then also kept, in expanded form */
+} Tile;
+
+typedef vf TileSums[MAX_TILE][2 * PARTS];
+
+/* totals[t] += the exact products of one group's values with token t's codes */
+INLINE void group_dots(Form f, const Tile *tile, int group, vi totals[][2 * PARTS]) {
+    int first = group * f.group / 4, end = first + f.group / 4, parts = tile->panels * PARTS;
+    vi halves[MAX_TILE][2 * PARTS] = {0};
+    vi(*sums)[2 * PARTS] = DOT_WIDE ? totals : halves;
+    UNROLLED_FOR (int step = first; step < end; step++) {
+        vi w[2 * PARTS];
+        UNROLLED_FOR (int h = 0; h < parts; h++) {
+            w[h] = step_values(f, tile->blocks[h / PARTS], step, h % PARTS);
+            if (tile->expands) keep_values(tile->expansions[h / PARTS], step, h % PARTS, w[h]);
+        }
+        UNROLLED_FOR (int t = 0; t < tile->tokens; t++)
+            UNROLLED_FOR (int h = 0; h < parts; h++) {
+                sums[t][h] = vdot(sums[t][h], w[h], tile->x[t]->codes, step);
+                if (DOT_WIDE || (step + 1) % safe_steps(f)) continue;
+                totals[t][h] = vdot_add(totals[t][h], sums[t][h]);
+                sums[t][h] = (vi){0};
+            }
+    }
+}
+
+/* sums[t] += the blocks times token t */
+INLINE void multiply_block(Form f, const Tile *tile, TileSums sums) {
+    int parts = tile->panels * PARTS;
+    UNROLLED_FOR (int g = 0; g < BLOCK / f.group; g++) {
+        vi totals[MAX_TILE][2 * PARTS];
+        UNROLLED_FOR (int t = 0; t < tile->tokens; t++)
+            UNROLLED_FOR (int h = 0; h < parts; h++)
+                totals[t][h] = (vi){0} + (f.zero ? tile->x[t]->starts[g] : ROUNDER_BITS);
+        group_dots(f, tile, g, totals);
+        UNROLLED_FOR (int h = 0; h < parts; h++) {
+            Factors by =
+                group_factors(f, tile->headers[h / PARTS], tile->blocks[h / PARTS], g, h % PARTS);
+            if (tile->expands) keep_factors(f, tile->expansions[h / PARTS], g, h % PARTS, by);
+            UNROLLED_FOR (int t = 0; t < tile->tokens; t++) {
+                vf product = scale_total(totals[t][h], by);
+                if (!f.zero) product = vf_fma(vf_all(tile->x[t]->sums[g]), by.offset, product);
+                sums[t][h] = vf_fma(product, vf_all(tile->x[t]->scale), sums[t][h]);
+            }
+        }
+    }
+}
+
+INLINE void dequantise_row(Form f, Panel panel, int blocks, int row, float *out) {
+    int part = row / LANES, lane = row % LANES;
+    for (int b = 0; b < blocks; b++) {
+        const uint8_t *header = header_at(f, panel, b), *block = block_at(f, panel, b);
+        UNROLLED_FOR (int step = 0; step < STEPS; step++) {
+            Factors by = group_factors(f, header, block, 4 * step / f.group, part);
+            uint32_t four = (uint32_t)step_values(f, block, step, part)[lane];
+            if (DOT_SIGNED && f.range == 8) four ^= 0x80808080;
+            ROLLED_FOR (int i = 0; i < 4; i++, four >>= 8)
+                *out++ = (float)((double)by.scale[lane] * ((int)(four & 255) - f.zero) +
+                                 by.offset[lane]);
+        }
+    }
+}
