@@ -22,10 +22,16 @@ class Sampler:
         self._params = params
         self._seed = secrets.randbits(64) if params.seed < 0 else params.seed
         self._banned = list(end_tokens) if params.ignore_eos else []
+        penalties = (params.repeat_penalty, params.presence_penalty, params.frequency_penalty)
+        self._penalises = penalties != (1, 0, 0) and params.repeat_last_n != 0
 
     def pick(self, logits: Floats, history: Sequence[int]) -> int:
         """The draw depends on the seed and position alone, so batching cannot change it."""
         params = self._params
+        if params.temp == 0 and not self._penalises:
+            best = int(logits.argmax())
+            if best not in self._banned:
+                return best
         logits = self._penalised(logits, history)
         if params.temp == 0:
             return int(logits.argmax())
@@ -51,10 +57,7 @@ class Sampler:
         params = self._params
         logits = logits.copy()
         logits[self._banned] = -np.inf
-        penalises = (
-            params.repeat_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        )
-        if penalises and params.repeat_last_n:
+        if self._penalises:
             counts = Counter(history[-params.repeat_last_n if params.repeat_last_n > 0 else 0 :])
             recent = logits[list(counts)]
             recent = np.where(
