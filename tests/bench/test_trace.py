@@ -68,6 +68,13 @@ def test_a_window_cuts_the_spans_that_cross_it(bench):
     assert [spent(rank) for rank in phase["ranks"]] == [{"wait": 100}, {"compute": 100}]
 
 
+def test_a_send_counts_only_until_its_batch_has_arrived(bench, tmp_path):
+    late = TEXT.replace('"ts":1550000,"dur":10000', '"ts":1550000,"dur":320000')
+    (tmp_path / "late.json").write_text(late)
+    decode = json.loads(bench(tmp_path / "late.json", "--json"))["phases"][1]
+    assert (spent(decode["ranks"][0])["send"], decode["bottleneck"]["name"]) == (20, "rank 1")
+
+
 def test_the_terminal_chart(bench):
     lines = [line.rstrip() for line in bench(STORED, "--to", 1).splitlines()]
     assert lines[0] == "[bold]$\\nope$ [2J.gguf"

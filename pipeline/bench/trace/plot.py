@@ -76,9 +76,8 @@ def _bars(
             events = _in_turn(events)
         bars = [(one.start, one.end - one.start) for one in events]
         edges = [0.5 if length > window / 300 else 0 for _, length in bars]
-        axes.broken_barh(
-            bars, (bottom, height), facecolor=COLOURS[kind], edgecolor="white", linewidth=edges or 0
-        )
+        drawn = axes.broken_barh(bars, (bottom, height), facecolor=COLOURS[kind], edgecolor="white")
+        drawn.set(linewidth=edges or 0, snap=False)  # snapping would drop bars under a pixel
         for one, (start, length) in zip(events, bars, strict=True):
             if length > window * 0.006 * (len(str(one.batch)) + 0.5):
                 middle = start + length / 2, bottom + height / 2
@@ -102,5 +101,5 @@ def _shares(
     for kind, events in kinds.items():
         if events:
             roof = np.minimum(floor + height * Cover(events).shares(edges), bottom + height)
-            axes.stairs(roof, edges, baseline=floor, fill=True, color=COLOURS[kind])
+            axes.stairs(roof, edges, baseline=floor, fill=True, color=COLOURS[kind], snap=False)
             floor = roof

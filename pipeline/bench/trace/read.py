@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -79,11 +80,11 @@ def _parse(path: str) -> Any:
     too_large = f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, which no trace is"
     try:
         with open(path, "rb") as file:
-            if file.seekable():
-                if file.seek(0, 2) > MAX_FILE_BYTES:
-                    raise InputError(too_large)
-                file.seek(0)
-            data = file.read(MAX_FILE_BYTES + 1)
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise InputError(too_large)
+            data = bytearray()  # a pipe has no size, so this is checked as it grows
+            while len(data) <= MAX_FILE_BYTES and (piece := file.read(1 << 20)):
+                data += piece
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:

@@ -95,21 +95,30 @@ def make_timeline(trace: Trace, start: float = 0, end: float | None = None) -> T
             lives[one.batch] = life._replace(start=first, end=final)
     lanes, ranks = [], len(trace.ranks)
     for rank in range(ranks):
-        own = within(one for one in by_rank[rank] if one.kind != Kind.RECEIVE)
-        lanes.append(Lane(f"rank {rank}", rank, False, own))
-        if (to := (rank + 1) % ranks) != rank:
-            flights = within(_flights(by_rank[rank], by_rank[to]))
-            lanes.append(Lane(f"link {rank} -> {to}", rank, True, flights))
+        to = (rank + 1) % ranks
+        own, flights = _work_and_flights(by_rank[rank], by_rank[to])
+        lanes.append(Lane(f"rank {rank}", rank, False, within(own)))
+        if to != rank:
+            lanes.append(Lane(f"link {rank} -> {to}", rank, True, within(flights)))
     batches = within(lives.values())
     by_phase = {phase: [one for one in batches if one.phase == phase] for phase in PHASES}
     return Timeline(trace, start, stop, lanes, by_phase)
 
 
-def _flights(sender: list[Event], receiver: list[Event]) -> list[Event]:
-    """A send only queues the batch, so the time on the link shows only at the far end."""
+def _work_and_flights(
+    sender: list[Event], receiver: list[Event]
+) -> tuple[list[Event], list[Event]]:
+    """A send only queues its batch, so the time on the link shows only at the far end.
+
+    A send that outlasts its batch's arrival had lost its core, as a rule to the rank that it woke.
+    That part counts as waiting.
+    """
     arrivals = {one.batch: one.start for one in receiver if one.kind == Kind.RECEIVE}
-    return [
-        one._replace(end=max(arrivals[one.batch], one.start))
-        for one in sender
-        if one.kind == Kind.SEND and one.batch in arrivals
-    ]
+    work, flights = [], []
+    for one in sender:
+        if one.kind == Kind.SEND and one.batch in arrivals:
+            flights.append(one._replace(end=max(arrivals[one.batch], one.start)))
+            work.append(one if one.end <= flights[-1].end else flights[-1])
+        elif one.kind != Kind.RECEIVE:
+            work.append(one)
+    return work, flights
