@@ -28,14 +28,14 @@ class Choice(NamedTuple):
 
 
 def choose(
-    ranks: Sequence[Compute], links: Mapping[int, LinkSpeed], row_bytes: Mapping[str, int]
-) -> dict[int, Choice]:
-    """A choice for each link that was timed, by its sender. `row_bytes` covers the ladder."""
+    ranks: Sequence[Compute], links: Sequence[LinkSpeed], row_bytes: Mapping[str, int]
+) -> list[Choice]:
+    """A choice for each link, where link i leaves rank i. `row_bytes` covers the ladder."""
     slowest = max(rank.prefill_s for rank in ranks)
-    step = sum(rank.decode_s for rank in ranks) + sum(link.delay_s for link in links.values())
-    allowance = DECODE_SHARE * step / len(ranks)
-    choices = {}
-    for sender, link in links.items():
+    step = sum(rank.decode_s for rank in ranks) + sum(link.delay_s for link in links)
+    allowance = DECODE_SHARE * step / len(links)
+    choices = []
+    for link in links:
         costs = {name: row_bytes[name] / link.bytes_per_s for name in LADDER}
         prefill, decode = _best(costs, slowest), _best(costs, allowance)
         reason = (
@@ -44,7 +44,7 @@ def choose(
             f"prefill sends a token in {_compare(costs[prefill], slowest)} of compute; "
             f"decode in {_compare(costs[decode], allowance)} allowed of a {_ms(step)} step"
         )
-        choices[sender] = Choice(prefill, decode, reason)
+        choices.append(Choice(prefill, decode, reason))
     return choices
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..batch import Batch, Span
+from ..comm.codecs import CODECS
 from ..comm.probe import probe_link
 from ..comm.wire import field
 from ..datatypes import AUTO, EXACT, resolve
@@ -16,6 +17,7 @@ from ..kernels.interface import Floats
 from ..model.share import Share
 from ..options import pick
 from ..params import CommParams
+from .auto import LADDER
 from .hop import Hop
 from .protocol import Tag, text_field
 from .report import make_report
@@ -63,6 +65,7 @@ class Duties:
         match tag:
             case Tag.CHECK:
                 sends, receives = field(meta, "sends", str), field(meta, "receives", str)
+                self._warm_up(sends, receives)
                 return {"problem": self.lacking(sends, receives)}
             case Tag.SWITCH:
                 options = pick(field(meta, "options", dict), CommParams.options())
@@ -71,15 +74,19 @@ class Duties:
                 self._use(comm, *types, text_field(meta, "reason"))
                 return {}
             case Tag.TIME:
-                times = self._time_compute(share, finish)
-                if field(meta, "link", bool):
-                    times |= probe_link(self._hop.next_address, Tag.PROBE, check)._asdict()
-                return times
+                link = probe_link(self._hop.next_address, Tag.PROBE, check)
+                return link._asdict() | self._time_compute(share, finish)
         return asdict(make_report(self._rank, share, idle_rss, **self._traffic()))
 
     def _use(self, comm: CommParams, prefill: str, decode: str, reason: str) -> None:
         self._hop.packer.use(comm, prefill, decode)
         self._comm, self._reason = comm, reason
+
+    def _warm_up(self, *entries: str) -> None:
+        """A codec may build tables at its first use, which the first token should not wait for."""
+        row = np.ones((1, self._hidden), np.float32)
+        for name in CODECS.keys() & {*entries, *(LADDER if AUTO in entries else ())}:
+            CODECS[name].decode(memoryview(CODECS[name].encode(row, self._comm)), 1, self._hidden)
 
     def _traffic(self) -> dict[str, Any]:
         packer = self._hop.packer

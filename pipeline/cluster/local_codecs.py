@@ -9,9 +9,14 @@ import pickle
 from typing import Any
 
 from .. import plugins
+from ..errors import InputError
+
+_installed = False  # so this process is a worker
 
 
 def export() -> dict[str, Any]:
+    if _installed:  # a module that it imports for a codec would start workers without end
+        raise InputError("a codec's module must not start a ring when it is imported")
     pickles, failures = {}, {}
     for name, plugin in list(plugins.registered.items()):
         if not plugin.file and not plugin.entry_point:
@@ -26,6 +31,8 @@ def export() -> dict[str, Any]:
 
 def install(exported: dict[str, Any]) -> None:
     """A codec that could not make the trip matters only when it is named."""
+    global _installed
+    _installed = True
     plugins.load_plugins(exported["files"])
     failures = dict(exported["failures"])
     for name, text in exported["pickles"].items():

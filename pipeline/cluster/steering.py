@@ -45,6 +45,7 @@ class Steering:
 
     def start(self, links: list[Sending]) -> None:
         """Every rank is loaded, and already uses the type that it agreed to, unless it is auto."""
+        self._check(links)
         self._links = links
         self._warn_of_state()
         for rank, choice in self._choose().items():
@@ -54,10 +55,7 @@ class Steering:
         """Nothing changes unless every rank can do its part."""
         links = list(map(Sending.of, per_link(comm.datatype, self._ranks)))
         with self._lock:
-            for rank, link in enumerate(links):
-                question = {"sends": link.entry, "receives": links[rank - 1].entry}
-                if problem := text_field(self._ask(rank, Tag.CHECK, question), "problem"):
-                    raise RingError(problem)
+            self._check(links)
             for rank, link in enumerate(self._links):
                 if link.own:
                     log.warning(
@@ -71,6 +69,13 @@ class Steering:
                 options = replace(comm, datatype=entry).as_options()
                 self._ask(rank, Tag.SWITCH, {"options": options, **choice._asdict()})
 
+    def _check(self, links: list[Sending]) -> None:
+        """Each rank finds its two codecs, and readies them."""
+        for rank, link in enumerate(links):
+            question = {"sends": link.entry, "receives": links[rank - 1].entry}
+            if problem := text_field(self._ask(rank, Tag.CHECK, question), "problem"):
+                raise RingError(problem)
+
     def _warn_of_state(self) -> None:
         names = {link.entry.partition(":")[0] for link in self._links if link.stateful}
         for name in sorted(names - self._warned):
@@ -82,20 +87,19 @@ class Steering:
         self._warned |= names
 
     def _choose(self) -> dict[int, Choice]:
-        automatic = [link.entry == AUTO for link in self._links]
-        self.has_auto = any(automatic)
-        if not self.has_auto:
+        automatic = [rank for rank, link in enumerate(self._links) if link.entry == AUTO]
+        self.has_auto = bool(automatic)
+        if not automatic:
             return {}
-        ranks, links = [], {}
-        # One at a time, since ranks may share a machine's memory or a network's air.
-        for rank, timed in enumerate(automatic):
-            answer = self._ask(rank, Tag.TIME, {"link": timed})
-            ranks.append(Compute(*_figures(answer, Compute._fields)))
-            if timed:
-                links[rank] = LinkSpeed(*_figures(answer, LinkSpeed._fields))
+        # Every link, since a step has all their delays in it, and one rank at a time, since they
+        # may share a machine's memory or a network's air.
+        answers = [self._ask(rank, Tag.TIME, {}) for rank in range(self._ranks)]
+        ranks = [Compute(*_figures(answer, Compute._fields)) for answer in answers]
+        links = [LinkSpeed(*_figures(answer, LinkSpeed._fields)) for answer in answers]
         row = np.random.default_rng(0).standard_normal((1, self._hidden), np.float32)
         sizes = {name: len(CODECS[name].encode(row, CommParams())) for name in LADDER}
-        choices = choose(ranks, links, sizes)
+        best = choose(ranks, links, sizes)
+        choices = {rank: best[rank] for rank in automatic}
         for rank, choice in choices.items():
             link = f"{rank} -> {(rank + 1) % self._ranks}"
             log.info("auto: link %s sends %s for prefill and %s for decode (%s)", link, *choice)

@@ -1,0 +1,117 @@
+"""--comm-datatype auto: its arithmetic, its probe on a pretended link, and real rings."""
+
+import logging
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline import CommParams, ContextParams
+from pipeline.bench.link import LinkShape
+from pipeline.bench.ring_runs import open_ring
+from pipeline.cluster.auto import LADDER, Choice, Compute, choose
+from pipeline.comm.probe import LinkSpeed, measure
+from pipeline.comm.rotated import row_bytes
+from pipeline.engine.ring import engine_of
+from tests.processes import GREEDY
+
+SIZES = {"f32": 4000, "f16": 2000, "q8_0": 1062, "rot6": 812, "rot4": 562}
+RANKS = [Compute(0.001, 0.008), Compute(0.002, 0.012)]  # prefill has 2 ms, and decode 1 ms a link
+
+
+def chosen(rate, delay=0.0):
+    return choose(RANKS, [LinkSpeed(rate, delay)] * 2, SIZES)[0]
+
+
+@pytest.mark.parametrize(
+    ("rate", "delay", "prefill", "decode"),
+    [
+        (1e9, 0, "f32", "f32"),
+        (3e6, 0, "f32", "f16"),
+        (1.1e6, 0, "f16", "q8_0"),
+        (1.1e6, 0.04, "f16", "f32"),  # a long delay dwarfs the transfer
+        (6e5, 0, "q8_0", "rot4"),
+        (5e5, 0, "rot6", "rot4"),
+        (1e3, 0, "rot4", "rot4"),
+    ],
+)
+def test_the_most_exact_type_that_hides_is_chosen(rate, delay, prefill, decode):
+    assert chosen(rate, delay)[:2] == (prefill, decode)
+
+
+@given(st.floats(1, 1e11), st.floats(1, 1e3))
+def test_a_faster_link_is_never_less_exact(rate, factor):
+    for slow, fast in zip(chosen(rate)[:2], chosen(rate * factor)[:2], strict=True):
+        assert LADDER.index(fast) <= LADDER.index(slow)
+
+
+def test_each_link_has_its_own_choice_and_reason():
+    fast, slow = choose(RANKS, [LinkSpeed(1.25e8, 0.001), LinkSpeed(1e5, 0.004)], SIZES)
+    assert fast == Choice(
+        "f32",
+        "f32",
+        "1,000 Mbit/s, 1 ms delay; prefill sends a token in 0.032 ms, within 2 ms of compute; "
+        "decode in 0.032 ms, within 1.25 ms allowed of a 25 ms step",
+    )
+    assert slow[:2] == ("rot4", "rot4")
+    assert "5.62 ms, at the floor but over 2 ms" in slow.reason
+
+
+@pytest.mark.parametrize(
+    ("rate", "delay", "most_s"),
+    [(1e9, 5e-5, 0.02), (1e7, 1e-3, 0.5), (6e5, 5e-3, 0.6), (1e6, 0.3, 4.5), (1250, 0.05, 3.5)],
+)
+def test_the_probe_finds_rate_and_delay_in_bounded_time_despite_a_stall(rate, delay, most_s):
+    times = []
+
+    def round_trip(size):
+        stall = 0.1 if size and len(times) == 6 else 0
+        times.append(2 * delay + size / rate + stall)
+        return times[-1]
+
+    assert measure(round_trip, lambda: sum(times)) == pytest.approx((rate, delay))
+    assert sum(times) < most_s + 0.1
+
+
+def test_on_loopback_it_stays_exact_and_says_so(launch, tiny, alone):
+    run = launch("-m", tiny, "--local", 2, *GREEDY, "-n", 5, "--json", "--comm-datatype", "auto")
+    result, expected = run.json(), alone.generate(GREEDY[1], temp=0, ignore_eos=True, max_tokens=5)
+    assert result["logprobs"] == expected.logprobs
+    head, last = result["ranks"]
+    line = f"auto: link 0 -> 1 sends f32 for prefill and f32 for decode ({head['datatype_reason']})"
+    assert line in run.err
+    assert run.err.count("auto:") == 1
+    assert (head["datatype"], last["datatype"], last["datatype_reason"]) == ("auto", "f32", "")
+    assert head["activation_bytes_sent"] == 4 * 64 * (len(expected.prompt_tokens) + 4)
+
+
+@pytest.fixture(scope="module")
+def slow_ring(tiny):
+    params = ContextParams.of(
+        model=tiny, local=2, threads=1, chunk_size=4, comm_datatype="f16/auto"
+    )
+    with open_ring(params, LinkShape.parse("200kbit,1ms")) as ring:
+        yield ring
+
+
+def test_on_a_slow_link_it_comes_down_to_rot4(slow_ring):
+    fixed, automatic = slow_ring.ranks()
+    assert (fixed.prefill_datatype, fixed.decode_datatype) == ("f16", "f16")
+    assert (automatic.prefill_datatype, automatic.decode_datatype) == ("rot4", "rot4")
+
+
+def test_neighbours_never_change_how_a_request_is_coded(slow_ring, monkeypatch, caplog):
+    split = [Choice("rot4", "f16", "why")] * 2
+    monkeypatch.setattr("pipeline.cluster.steering.choose", lambda *_: split)
+    with caplog.at_level(logging.INFO, "pipeline"):
+        engine_of(slow_ring).set_comm(CommParams(datatype="auto"))
+    assert caplog.messages == ["auto: link 0 -> 1 sends rot4 for prefill and f16 for decode (why)"]
+    # Alone, the first prompt ends with a chunk of one token. Together, the others do.
+    prompts = [list(range(1, 1 + length)) for length in (5, 4, 8)]
+    options = {"temp": 0, "max_tokens": 3, "ignore_eos": True}
+    before = slow_ring.ranks()[0].activation_bytes_sent
+    solo = [slow_ring.generate(prompt, **options).logprobs for prompt in prompts]
+    sent = slow_ring.ranks()[0].activation_bytes_sent - before
+    assert sent == 17 * row_bytes(4, 64) + 6 * 128
+    together = [slow_ring.stream(prompt, **options) for prompt in prompts]
+    assert [generation.result().logprobs for generation in together] == solo

@@ -1,0 +1,123 @@
+"""The two ends of a link, with no socket between them."""
+
+import msgpack
+import numpy as np
+import pytest
+
+from pipeline import CommParams, WireError, register_codec
+from pipeline.batch import Batch, Span
+from pipeline.cluster.packing import Packer, Unpacker
+from pipeline.comm.wire import pack, unpack
+from tests.codec_registry import own_registry
+
+WIDTH = 64
+
+
+class Link:
+    def __init__(self, prefill, decode=None, to_head=False):
+        self.packer, self.unpacker = Packer(7, 3, to_head), Unpacker(7, 3, to_head, WIDTH)
+        self.packer.use(CommParams(), prefill, decode or prefill)
+        self._to_head, self._sent = to_head, 0
+
+    def pack(self, *spans, **fields):
+        self.batch = Batch(self._sent, tuple(Span(*span) for span in spans), **fields)
+        rows = self.batch.wanted if self._to_head else self.batch.tokens
+        self.x = np.random.default_rng(self._sent).standard_normal((rows, WIDTH), np.float32)
+        self._sent += 1
+        return self.packer.pack(self.batch, self.x)
+
+    def carry(self, *spans, **fields):
+        batch, x = self.unpacker.unpack(self.pack(*spans, **fields))
+        assert (batch, x.shape) == (self.batch, self.x.shape)
+        return x
+
+
+@pytest.fixture
+def calls():
+    """Registers `spy`. Gives a function for its calls since the last, which both sides share."""
+    seen = {"encode": [], "decode": []}
+
+    def note(side, context):
+        earlier = context.state.setdefault("positions", [])
+        assert context.layer == 3
+        seen[side].append((list(earlier), list(context.positions)))
+        earlier += list(context.positions)
+
+    def decode(payload, context):
+        note("decode", context)
+        return np.frombuffer(payload, np.float32).reshape(context.rows, context.width)
+
+    def since():
+        sent, received = (seen[side][:] for side in seen)
+        for side in seen.values():
+            side.clear()
+        assert sent == received
+        return sent
+
+    with own_registry():
+        register_codec("spy", lambda x, c: note("encode", c) or x.tobytes(), decode, stateful=True)
+        yield since
+
+
+def test_state_is_kept_by_sequence_until_a_rewind_a_release_or_a_switch(calls):
+    link = Link("spy")
+    assert np.array_equal(link.carry((0, 0, 2, 0), (1, 0, 1, 1)), link.x)
+    assert calls() == [([], [0, 1]), ([], [0])]
+    link.carry((1, 1, 1, 1), (0, 2, 1, 1))
+    assert calls() == [([0], [1]), ([0, 1], [2])]
+    link.carry((0, 2, 2, 1), (1, 2, 1, 1))
+    assert calls() == [([], [2, 3]), ([0, 1], [2])]
+
+    link.carry(released=(1,))
+    assert list(link.packer._states) == list(link.unpacker._states) == [0]
+    link.carry((0, 4, 1, 1))
+    assert calls() == [([2, 3], [4])]
+
+    link.packer.use(CommParams(), "f16", "f16")
+    link.carry((2, 0, 1, 1))
+    link.packer.use(CommParams(), "spy", "spy")
+    link.carry((0, 5, 1, 1))
+    assert calls() == [([], [5])]
+
+
+def test_the_hop_back_codes_only_the_wanted_rows_and_still_sees_a_rewind(calls):
+    link = Link("spy", to_head=True)
+    link.carry((0, 0, 4, 0), (1, 0, 5, 2))
+    link.carry((1, 5, 3, 1))
+    assert calls() == [([], [3, 4]), ([3, 4], [7])]
+    link.carry((1, 2, 6, 0))
+    link.carry((1, 8, 1, 1))
+    assert calls() == [([], [8])]
+
+
+def test_decode_rows_and_prompt_rows_of_one_batch_each_take_their_own_type():
+    link = Link("rot4", "f16")
+    x = link.carry((4, 9, 1, 1), (5, 7, 1, 1), (6, 3, 1, 1), (7, 0, 3, 0), decoding=(4, 5))
+    for rows, datatype in (slice(2), "f16"), (slice(2, 6), "rot4"):
+        alone = unpack(pack("t", {"x": link.x[rows]}, CommParams(datatype=datatype)))
+        assert np.array_equal(x[rows], alone.tensors["x"])
+    assert link.packer.values == 6 * WIDTH
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"id": 1}, "0 is due"),
+        ({"width": 32}, "do not have the shape"),
+        ({"spans": [[0, 0, 3, 4]]}, "out of range"),
+        ({"spans": [[0, 0, 3]]}, "malformed"),
+        ({"decoding": ["a"]}, "whole numbers"),
+        ({"parts": [["f32", 3]]}, "a part is not"),
+        ({"parts": [["f32", 2, 0], ["f32", 1, 0]]}, "2 parts, but 1 came"),
+        ({"parts": [["f16", 3, 0]]}, "as f16: the payload has"),
+        ({"parts": [["f32", 3, 1 << 30]]}, "cannot hold"),
+        ({"parts": [["theirs", 3, 0]]}, "'theirs' is not one of"),
+        ({"parts": [["spy", 3, 0]]}, "one for each span"),
+        ({"parts": [["sparse", 1 << 23, 0]], "spans": [[0, 0, 1 << 23, 0]]}, "at most"),
+    ],
+)
+def test_an_inconsistent_batch_is_refused(calls, change, message):
+    link = Link("f32")
+    tag, header, payload = link.pack((0, 0, 2, 0), (1, 0, 1, 1))
+    with pytest.raises(WireError, match=message):
+        link.unpacker.unpack([tag, msgpack.packb(msgpack.unpackb(header) | change), payload])
