@@ -97,7 +97,7 @@ def test_avx512_through_simde(tmp_path, cases):
         pytest.skip("only x86 processors without AVX-512 VNNI need to emulate it")
     need(Path("/usr/include/simde/x86/avx512.h").exists(), "needs the SIMDe headers")
     emulated = [
-        "-O1",
+        "-Og",
         "-mavx2",
         "-mfma",
         "-mf16c",
