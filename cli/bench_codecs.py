@@ -61,7 +61,7 @@ def _codecs(flags: argparse.Namespace) -> None:
     params = ContextParams.of(**ring)
     options = CodecsParams.of(**given(flags, CodecsParams))
     options.candidates(params)  # refused before the text is read
-    _check_outputs(flags, options.file)
+    _check_outputs(flags, params, options.file)
 
     # Imported late, so that --help and a bad flag need not wait for numpy.
     from pipeline.bench.codecs.study import Study
@@ -81,15 +81,16 @@ def _codecs(flags: argparse.Namespace) -> None:
         raise PipelineError(f"{', '.join(failed)} failed; the other rows are complete")
 
 
-def _check_outputs(flags: argparse.Namespace, text: str) -> None:
+def _check_outputs(flags: argparse.Namespace, params: ContextParams, text: str) -> None:
     from pipeline.bench.output import check_plot_path, check_writable
 
     if flags.json and flags.csv == _STDOUT:
         raise InputError("--json and --csv cannot both be printed; give --csv a file")
-    used = {os.path.realpath(text): "--file", os.path.realpath(flags.model): "--model"}
+    used = {os.path.realpath(text): "--file", os.path.realpath(params.model): "--model"}
     for flag, path, check in (
         ("--csv", flags.csv, check_writable),
         ("--plot", flags.plot, check_plot_path),
+        ("--trace", params.trace, check_writable),
     ):
         if path is not None and (flag, path) != ("--csv", _STDOUT):
             check(path, flag)

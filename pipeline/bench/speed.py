@@ -38,6 +38,7 @@ def measure_speed(params: ContextParams, speed: SpeedParams, progress: Progress)
         runners: dict[str, Runner] = {OURS: RingRuns(ring).run}
         if speed.against_single:
             single = replace(params, local=None, layer_split=None, threads=threads_per_rank(params))
+            single = replace(single, trace=None, dump_folder=None)  # those are the ring's
             opener = partial(ring_runner, single)
             runners[SINGLE] = stack.enter_context(sidecar("The single rank", opener))
         meter = None

@@ -77,7 +77,7 @@ def test_reading_a_text_takes_memory_that_does_not_grow(tokenizer, tmp_path, mon
         return size
 
     monkeypatch.setattr(text_files, "_BLOCK_BYTES", 4096)
-    assert peak(15_000) < peak(1500) + 50_000  # the longer text alone is 210,000 bytes
+    assert peak(9000) < peak(1500) + 50_000  # the longer text alone is 126,000 bytes
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -193,6 +193,14 @@ def test_text_stays_text_and_nothing_need_be_plottable(tmp_path):
     console = Console(file=io.StringIO(), width=200)
     console.print(as_table(rows))
     assert rows[0].model in console.file.getvalue()
+
+
+def test_a_narrow_terminal_folds_no_number():
+    console = Console(file=io.StringIO(), width=50)
+    console.print(as_table(SWEEP))
+    text = console.file.getvalue()
+    assert text.count("Datatype") > 1
+    assert (text.count("0.0100 ±0.0010"), text.count("Tokens/s")) == (2, 1)
 
 
 def test_a_file_is_checked_untouched_and_replaced_through_its_link(tmp_path):

@@ -1,9 +1,11 @@
 """pipeline-bench codecs, on rings of real processes."""
 
 import csv
+import json
 import random
 import signal
 import subprocess
+from dataclasses import fields
 
 import pytest
 import torch
@@ -11,17 +13,40 @@ import transformers
 
 from cli.bench import make_parser
 from pipeline import InputError, Ring, datatypes
-from tests.processes import Launcher, free_peers
+from pipeline.bench.codecs.params import CodecsParams
+from pipeline.bench.codecs.rows import Row
+from pipeline.options import flag
+from tests.processes import ROOT, Launcher, free_peers
 
 WINDOW, WINDOWS, HIDDEN, CUTS = 32, 3, 64, (2, 5)
 WORDS = ["the", "user", "is", "in", "a", "room", "of", "walls", "and", "it", "rains", "7", ".\n"]
 TEXT = " ".join(random.Random(0).choices(WORDS, k=4000))
 FLAGS = ("-t", 1, "-c", WINDOW, "--cache-type", "f32")
+PLUGIN = """
+import numpy as np
+from pipeline import CodecOption, register_codec
+
+def decode(payload, context):
+    x = np.frombuffer(payload, np.float32).reshape(context.rows, context.width)
+    return x + np.float32(context.options["offset"])
+
+for name, offset in {offsets}.items():
+    options = {{"offset": CodecOption(offset)}}
+    register_codec(name, lambda x, _: x.tobytes(), decode, options=options)
+"""
 
 
-def bench(launch, *flags, **settings):
+def plugin(path, **offsets):
+    """An offset of 1e300 is an infinity in float32."""
+    path.write_text(PLUGIN.format(offsets=offsets))
+    return "--comm-plugin", path
+
+
+def bench(launch, *flags, first="", **settings):
     """The launcher starts pipeline-run, which never comes to run: the bench exits first."""
-    return launch("codecs", *flags, setup="from cli.bench import main\nmain()", **settings)
+    return launch(
+        "codecs", *flags, setup=f"{first}\nfrom cli.bench import main\nmain()", **settings
+    )
 
 
 @pytest.fixture(scope="module")
@@ -115,18 +140,23 @@ def test_progress_csv_and_plot(study):
     assert "f32_sparsity 25%" in (folder / "plot.svg").read_text()
 
 
-def test_cuts_across_hosts_with_lz4_and_a_text_from_a_pipe(launch, tiny):
+def test_cuts_across_hosts_with_lz4_and_a_text_from_a_pipe(launch, tiny, tmp_path):
     """The worker's own datatype must not reach the reference, which --perplexity pins."""
     peers, text = free_peers(2), "the user " * 40
-    launch.rank(tiny, 1, peers, "--comm-datatype", "bf16")
+    shared = plugin(tmp_path / "shared.py", shift=0.1)
+    launch.rank(tiny, 1, peers, "--comm-datatype", "bf16", *shared)
     process = bench(
         launch,
         *("-m", tiny, "-f", "-", *FLAGS, "--peers", ",".join(peers), "--json", "--cuts", "1-6:5"),
-        *("--comm-datatype", "q4_0", "--comm-compress", "lz4"),
+        *("--comm-datatype", "shift:offset=1e300,lonely,q4_0", "--comm-compress", "lz4"),
+        *(*shared, *plugin(tmp_path / "head.py", lonely=0.1)),
+        *("--trace", tmp_path / "run.json", "--dump-folder", tmp_path / "dump"),
         stdin=subprocess.PIPE,
     )
     process.communicate(text.encode())
-    rows = process.json()
+    rows = json.loads(process.ends(1, "lonely failed; the other rows are complete").out)
+    assert "rank 1" in rows[2]["error"]
+    rows = [row for row in rows if not row["error"]]
     with Ring(tiny, threads=1, context=WINDOW, cache_type="f32") as ring:
         expected = ring.perplexity(text)
     assert [row["cuts"] for row in rows] == [[1], [1], [6], [6]]
@@ -135,14 +165,30 @@ def test_cuts_across_hosts_with_lz4_and_a_text_from_a_pipe(launch, tiny):
         assert exact["scored_tokens"] == expected.scored_tokens
     assert rows[1]["kl"] != rows[3]["kl"]
     assert rows[1]["bits_per_value"] < 4.5  # a text that repeats, so lz4 finds something
+    # Each placement had a ring, and another after the infinity.
+    assert len([*tmp_path.glob("run*.json")]) == len([*tmp_path.rglob("send_0.bin")]) == 4
+
+
+def test_all_types_are_swept_and_one_that_breaks_loses_only_its_row(launch, tiny, text, tmp_path):
+    plugins = plugin(tmp_path / "mine.py", poison=1e300, shift=0.1)
+    assert "poison" in bench(launch, "--help", *plugins).ends(0).out
+    flags = ("-m", tiny, "-f", text, *FLAGS, "--local", 2, "--windows", 2, "--json", *plugins)
+    rows = json.loads(bench(launch, *flags).ends(1, "poison failed").out)
+    assert {row["datatype"] for row in rows} >= {*datatypes.BUILT_IN, "auto", "poison", "shift"}
+    assert [row["sparse_percentage"] for row in rows if row["datatype"] == "sparse"] == [10, 25, 50]
+    (failed,) = [row for row in rows if row["windows"] != 2]
+    assert (failed["datatype"], failed["kl"]) == ("poison", None)
+    assert "infinit" in failed["error"]
+    assert rows[-1]["kl"] > 0
 
 
 def test_a_signal_keeps_the_whole_windows_so_far(launch, tiny, text, tmp_path):
     often = "import cli.bench_output as output\noutput._SECONDS_BETWEEN_LOG_LINES = 0"
-    process = launch(
-        *("codecs", "-m", tiny, "-f", text, *FLAGS, "--local", 2, "--link", "100mbit,10ms"),
+    process = bench(
+        launch,
+        *("-m", tiny, "-f", text, *FLAGS, "--local", 2, "--link", "100mbit,10ms"),
         *("--comm-datatype", "f16,sparse", "--csv", tmp_path / "rows.csv"),
-        setup=f"{often}\nfrom cli.bench import main\nmain()",
+        first=often,
     )
     process.await_log("window 3 of").send_signal(signal.SIGINT)
     process.ends(128 + signal.SIGINT, "did not finish")
@@ -178,3 +224,9 @@ def test_bad_input_is_refused_before_a_rank_starts(tiny, text, monkeypatch, flag
     parsed = make_parser().parse_args(["codecs", "-m", tiny, "-f", str(text), *words])
     with pytest.raises(InputError, match=cause):
         parsed.command(parsed)
+
+
+def test_the_manual_has_every_field_and_flag():
+    page = (ROOT / "docs" / "bench-codecs.md").read_text()
+    names = [f"`{item.name}`" for item in fields(Row)] + list(map(flag, CodecsParams.options()))
+    assert [name for name in names if name not in page] == []

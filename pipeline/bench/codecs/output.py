@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, fields
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, fields
 
-from rich.console import Group
+from rich.console import Console, ConsoleOptions, Group
+from rich.table import Table
 from rich.text import Text
 
 from pipeline.bench.codecs.rows import Row, cuts_text
@@ -13,9 +14,9 @@ from pipeline.bench.output import csv_text, table
 from pipeline.datatypes import AUTO
 
 FEW_WINDOWS = 8
+_KEYS = ("Cuts", "Datatype")
 _HEADERS = (
-    "Cuts",
-    "Datatype",
+    *_KEYS,
     "Bits",
     "Perplexity",
     "Change %",
@@ -67,8 +68,30 @@ def as_table(rows: Sequence[Row]) -> Group:
         for row in rows
         if row.link_datatypes and AUTO in row.datatype.split("/")
     ]
-    body = table(_HEADERS, cells, left=("Cuts", "Datatype"))
-    return Group(*map(Text, heading), body, *map(Text, notes))
+    return Group(*map(Text, heading), _Columns(cells), *map(Text, notes))
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """One table, or in a narrow terminal several with a few columns each, so no number folds."""
+
+    cells: list[list[str]]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Table]:
+        unlimited = options.update_width(1 << 16)
+        chosen: list[int] = []
+        for column in range(len(_KEYS), len(_HEADERS)):
+            needed = console.measure(self._table([*chosen, column]), options=unlimited).maximum
+            if chosen and needed > options.max_width:
+                yield self._table(chosen)
+                chosen = []
+            chosen.append(column)
+        yield self._table(chosen)
+
+    def _table(self, figures: list[int]) -> Table:
+        columns = [*range(len(_KEYS)), *figures]
+        headers, *rows = ([line[column] for column in columns] for line in (_HEADERS, *self.cells))
+        return table(headers, rows, left=_KEYS)
 
 
 def _figures(row: Row) -> list[str]:

@@ -43,21 +43,21 @@ class Candidate:
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class CodecsParams(Params):
-    file: str = option(MISSING, os.fspath, "TEXT", "the text; - is standard input", "study", "-f")
+    file: str = option(MISSING, os.fspath, "TEXT", "the text; - is standard input", "sweep", "-f")
     comm_datatype: tuple[str, ...] | None = option(
-        None, _datatypes, "A,B", "the datatypes to compare with f32 (default: all)", "study")
+        None, _datatypes, "A,B", "the datatypes to compare with f32 (default: all)", "sweep")
     comm_sparse_percentage: tuple[float, ...] | None = option(
         None, _percentages, "P,Q",
-        "what each sparse type keeps (default: 50, or 10,25,50 with all datatypes)", "study")
+        "what each sparse type keeps (default: 50, or 10,25,50 with all datatypes)", "sweep")
     windows: int | None = option(
         None, integer(1, 1 << 31), "N",
-        "use only the text's first N windows, each of -c tokens or 512", "study", "--chunks")
+        "use only the text's first N windows, each of -c tokens or 512", "sweep", "--chunks")
     cuts: tuple[str, ...] | None = option(
         None, check_cuts, "CUTS",
         "layers before the cut, to sweep: 8,16 or 4-28:4 or all; by slash for more ranks, as in "
-        "2-14/16/24", "study")
+        "2-14/16/24", "sweep")
     link: LinkShape | None = option(  # noqa: RUF009
-        None, as_link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms", "study")
+        None, as_link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms", "sweep")
     # fmt: on
 
     def candidates(self, ring: ContextParams) -> list[Candidate]:

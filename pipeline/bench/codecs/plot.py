@@ -3,7 +3,6 @@
 import math
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import cycle, pairwise
 from pathlib import Path
 from typing import Any
@@ -18,13 +17,10 @@ from pipeline.bench.codecs.labels import Label, Point, label_points
 from pipeline.bench.codecs.rows import Row, cuts_text
 from pipeline.bench.output import save_figure
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers, less the yellow.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#444444")
+# Dark enough for small text. Markers differ too, for readers who cannot tell the colours apart.
+_COLOURS = ("#0072B2", "#D55E00", "#00875F", "#B5548C", "#555555", "#9A7200", "#6A4CB0")
 _MARKERS = "osD^vPX<>h"
-_FAMILIES = {
-    "q8_0, q4_0, q2_k": ("q8_0", "q4_0", "q2_k"),
-    "f16, bf16": ("f16", "bf16"),
-}
+_BLOCK_TYPES = ("q8_0", "q4_0", "q2_k")
 _STYLE: Any = {
     "text.parse_math": False,  # a model's name may hold dollar signs
     "text.usetex": False,
@@ -36,46 +32,43 @@ _STYLE: Any = {
 }
 
 
-@dataclass(frozen=True)
-class _Series:
-    name: str
-    points: list[tuple[float, Row]]  # by rising x
+_Series = list[tuple[float, Row]]  # one line's rows, by rising x
 
 
 def save_plot(rows: Sequence[Row], path: str | Path) -> None:
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE):  # again, since ticks are made as it is saved
         save_figure(draw(rows), path)
 
 
+@matplotlib.rc_context(_STYLE)
 def draw(rows: Sequence[Row]) -> Figure:
     """Rows with no KL, or none above zero, have no place on a log axis and are named below it."""
     figure = Figure(figsize=(8, 5.2), dpi=150, layout="constrained")
     FigureCanvasAgg(figure)
     axes = figure.add_subplot()
-    with matplotlib.rc_context(_STYLE):
-        axes.set_yscale("log")
-        axes.set_ylabel("KL divergence from f32, nats (lower is better)")
-        axes.yaxis.set_major_formatter(FuncFormatter(_decimal))
-        axes.yaxis.set_minor_formatter(NullFormatter())
-        axes.grid()
-        placements = list(dict.fromkeys(tuple(row.cuts) for row in rows))
-        shown = [row for row in rows if row.kl]
-        if len(placements) > 1:
-            series, labels = _against_cut(axes, shown, placements)
-        else:
-            series, labels = _against_bits(axes, shown)
-        _describe(axes, rows, placements)
-        _lines(axes, series, labels)
+    axes.set_yscale("log")
+    axes.set_ylabel("KL divergence from f32, nats (lower is better)")
+    axes.yaxis.set_major_formatter(FuncFormatter(_decimal))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.grid()
+    placements = list(dict.fromkeys(tuple(row.cuts) for row in rows))
+    shown = [row for row in rows if row.kl]
+    if len(placements) > 1:
+        series, labels = _against_cut(axes, shown, placements)
+    else:
+        series, labels = _against_bits(axes, shown)
+    _describe(axes, rows, placements)
+    _lines(axes, series, labels)
     return figure
 
 
 def _against_bits(axes: Axes, rows: list[Row]) -> tuple[list[_Series], dict[int, str]]:
     """Each series, and the label of each row that has one, by its `id`."""
-    families: dict[str, list[tuple[float, Row]]] = {}
+    families: dict[str, _Series] = {}
     for row in sorted(rows, key=lambda row: row.bits_per_value or 0):
         families.setdefault(_family(row), []).append((row.bits_per_value or 0, row))
     bits = [x for points in families.values() for x, _ in points] or [32]
-    low, high = max(min(bits), 1e-3) / 1.25, max(*bits, 1e-3) * 1.3
+    low, high = max(min(bits), 1e-3) / 1.25, max(*bits, 1e-3) * 1.6
     axes.set_xscale("log")
     axes.set_xlim(low, high)
     ticks = (0.01, 0.03, 0.1, 0.25, 0.5, 1, 1.5, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64)
@@ -83,8 +76,7 @@ def _against_bits(axes: Axes, rows: list[Row]) -> tuple[list[_Series], dict[int,
     axes.set_xticks([], minor=True)
     axes.xaxis.set_major_formatter(FuncFormatter(_decimal))
     axes.set_xlabel("Bits a value, as sent")
-    series = [_Series(name, points) for name, points in families.items()]
-    return series, {id(row): row.label for row in rows}
+    return list(families.values()), {id(row): row.label for row in rows}
 
 
 def _family(row: Row) -> str:
@@ -92,8 +84,7 @@ def _family(row: Row) -> str:
     if "/" in row.datatype or row.sparse_percentage is not None:
         return row.datatype
     name = row.datatype.partition(":")[0]
-    listed = next((family for family, names in _FAMILIES.items() if name in names), None)
-    return listed or name.rstrip("0123456789") or name
+    return _BLOCK_TYPES[0] if name in _BLOCK_TYPES else name.rstrip("0123456789")
 
 
 def _against_cut(
@@ -114,24 +105,26 @@ def _against_cut(
         axes.tick_params("x", labelrotation=90 * (len(named) > 6))
         axes.set_xlabel("Layers before each cut")
     low, high = min(place.values()), max(place.values())
-    axes.set_xlim(low - (high - low) * 0.04, high + (high - low) * 0.22)  # room for the labels
+    room = min(0.16 + 0.015 * max((len(row.label) for row in rows), default=0), 0.7)  # for labels
+    axes.set_xlim(low - (high - low) * 0.04, high + (high - low) * room)
     axes.set_xticks(
         [tick for tick in axes.get_xticks() if low - 0.04 * (high - low) <= tick <= high]
     )
-    codecs: dict[str, list[tuple[float, Row]]] = {}
+    codecs: dict[str, _Series] = {}
     for row in sorted(rows, key=lambda row: place[tuple(row.cuts)]):
         codecs.setdefault(row.label, []).append((place[tuple(row.cuts)], row))
-    series = [_Series(name, points) for name, points in codecs.items()]
     ends = [points[-1][1] for points in codecs.values()]
-    return series, {id(row): f"{row.label}, {row.bits_per_value:.3g} bits" for row in ends}
+    return list(codecs.values()), {
+        id(row): f"{row.label}, {row.bits_per_value:.3g} bits" for row in ends
+    }
 
 
 def _lines(axes: Axes, series: list[_Series], texts: dict[int, str]) -> None:
     labels: list[Label] = []
     strokes: list[tuple[Point, Point]] = []
     for each, colour, marker in zip(series, cycle(_COLOURS), cycle(_MARKERS)):
-        points = [(x, row.kl or 0.0) for x, row in each.points]
-        for (x, y), (_, row) in zip(points, each.points, strict=True):
+        points = [(x, row.kl or 0.0) for x, row in each]
+        for (x, y), (_, row) in zip(points, each, strict=True):
             error = row.kl_standard_error or 0.0
             low = max(y - error, y / 10)  # a bar down to zero would have no end
             axes.errorbar(x, y, [[y - low], [error]], color=colour, capsize=2.5, elinewidth=1)
@@ -141,11 +134,11 @@ def _lines(axes: Axes, series: list[_Series], texts: dict[int, str]) -> None:
         axes.plot(*zip(*points, strict=True), color=colour, marker=marker, ms=5, lw=1.4)
         strokes += pairwise(points)
     heights = [y for stroke in strokes for _, y in stroke] or [1e-3, 1]
-    low, high = min(heights) / 2, max(heights) * 2
-    if high < 100 * low:  # too narrow for whole decades to show the scale
+    low, high = min(heights) / 2, max(heights) * 2.5
+    if high < 1000 * low:  # too narrow for whole decades to show the scale
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.set_ylim(low, high)
-    dots = [(x, row.kl or 0.0) for each in series for x, row in each.points]
+    dots = [(x, row.kl or 0.0) for each in series for x, row in each]
     label_points(axes, labels, dots, strokes)
 
 
@@ -171,4 +164,4 @@ def _short(text: str, length: int) -> str:
 
 
 def _decimal(value: float, _position: object) -> str:
-    return f"{value:g}" if value >= 1e-4 else f"{value:.0e}".replace("e-0", "e-")
+    return f"{value:g}" if value >= 1e-3 else f"{value:.0e}".replace("e-0", "e-")

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.bench.codecs.cuts import layer_split, placements
@@ -72,6 +73,7 @@ class Study:
         self._entries: list[_Entry] = []
         self._ring = contextlib.ExitStack()
         self._engine: Engine | None = None
+        self._rings = 0
 
     def run(self, progress: Callable[[Step], None]) -> None:
         ranks, hidden = self._params.ranks, self._config.hidden
@@ -168,7 +170,8 @@ class Study:
         return _Pass(scores, before, after)
 
     def _open_ring(self, cuts: tuple[int, ...]) -> Engine:
-        params = self._params
+        self._rings += 1
+        params = _with_own_files(self._params, self._rings)
         if self._options.cuts:
             params = replace(params, layer_split=layer_split(cuts, self._config.layers))
         self._engine = engine_of(self._ring.enter_context(open_ring(params, self._options.link)))
@@ -187,3 +190,13 @@ class Study:
         if count > 1:
             where = f"cuts {cuts_text(entry.cuts)}, {where}"
         return Step(done, count * windows * codecs, f"{where}: {entry.candidate}")
+
+
+def _with_own_files(params: ContextParams, ring: int) -> ContextParams:
+    """A later ring must not replace the first one's trace, or meet its dump."""
+    if params.trace and ring > 1:
+        path = Path(params.trace)
+        params = replace(params, trace=str(path.with_stem(f"{path.stem}-{ring}")))
+    if params.dump_folder and ring > 1:
+        params = replace(params, dump_folder=str(Path(params.dump_folder, f"ring_{ring}")))
+    return params
