@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ..comm.probe import LinkSpeed
 
-LADDER = ("f32", "f16", "q8_0", "rot6", "rot4")  # from exact down to the floor
+# From exact down to the floor. q8_0 is no step on the way: rot6 is both smaller and closer.
+LADDER = ("f32", "f16", "rot6", "rot4")
 DECODE_SHARE = 0.1
 
 

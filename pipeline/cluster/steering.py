@@ -42,6 +42,8 @@ class Steering:
         self._lock = threading.Lock()
         self._links: list[Sending] = []
         self._warned: set[str] = set()
+        self._best: list[Choice] = []  # chosen once, so that a sweep's windows all agree
+        self._announced: set[int] = set()
 
     def start(self, links: list[Sending]) -> None:
         """Every rank is loaded, and already uses the type that it agreed to, unless it is auto."""
@@ -89,8 +91,14 @@ class Steering:
     def _choose(self) -> dict[int, Choice]:
         automatic = [rank for rank, link in enumerate(self._links) if link.entry == AUTO]
         self.has_auto = bool(automatic)
-        if not automatic:
-            return {}
+        for rank in sorted(set(automatic) - self._announced):
+            self._best = self._best or self._measure()
+            link, choice = f"{rank} -> {(rank + 1) % self._ranks}", self._best[rank]
+            log.info("auto: link %s sends %s for prefill and %s for decode (%s)", link, *choice)
+            self._announced.add(rank)
+        return {rank: self._best[rank] for rank in automatic}
+
+    def _measure(self) -> list[Choice]:
         # Every link, since a step has all their delays in it, and one rank at a time, since they
         # may share a machine's memory or a network's air.
         answers = [self._ask(rank, Tag.TIME, {}) for rank in range(self._ranks)]
@@ -98,12 +106,7 @@ class Steering:
         links = [LinkSpeed(*_figures(answer, LinkSpeed._fields)) for answer in answers]
         row = np.random.default_rng(0).standard_normal((1, self._hidden), np.float32)
         sizes = {name: len(CODECS[name].encode(row, CommParams())) for name in LADDER}
-        best = choose(ranks, links, sizes)
-        choices = {rank: best[rank] for rank in automatic}
-        for rank, choice in choices.items():
-            link = f"{rank} -> {(rank + 1) % self._ranks}"
-            log.info("auto: link %s sends %s for prefill and %s for decode (%s)", link, *choice)
-        return choices
+        return choose(ranks, links, sizes)
 
 
 def _figures(answer: dict[str, Any], names: tuple[str, ...]) -> list[float]:

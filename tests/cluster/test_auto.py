@@ -15,7 +15,7 @@ from pipeline.comm.rotated import row_bytes
 from pipeline.engine.ring import engine_of
 from tests.processes import GREEDY
 
-SIZES = {"f32": 4000, "f16": 2000, "q8_0": 1062, "rot6": 812, "rot4": 562}
+SIZES = {"f32": 4000, "f16": 2000, "rot6": 812, "rot4": 562}
 RANKS = [Compute(0.001, 0.008), Compute(0.002, 0.012)]  # prefill has 2 ms, and decode 1 ms a link
 
 
@@ -28,10 +28,10 @@ def chosen(rate, delay=0.0):
     [
         (1e9, 0, "f32", "f32"),
         (3e6, 0, "f32", "f16"),
-        (1.1e6, 0, "f16", "q8_0"),
+        (1.1e6, 0, "f16", "rot6"),
         (1.1e6, 0.04, "f16", "f32"),  # a long delay dwarfs the transfer
-        (6e5, 0, "q8_0", "rot4"),
         (5e5, 0, "rot6", "rot4"),
+        (3e5, 0, "rot4", "rot4"),
         (1e3, 0, "rot4", "rot4"),
     ],
 )
@@ -101,10 +101,11 @@ def test_on_a_slow_link_it_comes_down_to_rot4(slow_ring):
 
 
 def test_neighbours_never_change_how_a_request_is_coded(slow_ring, monkeypatch, caplog):
-    split = [Choice("rot4", "f16", "why")] * 2
-    monkeypatch.setattr("pipeline.cluster.steering.choose", lambda *_: split)
+    engine = engine_of(slow_ring)
+    monkeypatch.setattr(engine._steering, "_best", [Choice("rot4", "f16", "why")] * 2)
     with caplog.at_level(logging.INFO, "pipeline"):
-        engine_of(slow_ring).set_comm(CommParams(datatype="auto"))
+        for datatype in ("auto", "f32", "auto"):  # as in a sweep, which hears of it once
+            engine.set_comm(CommParams(datatype=datatype))
     assert caplog.messages == ["auto: link 0 -> 1 sends rot4 for prefill and f16 for decode (why)"]
     # Alone, the first prompt ends with a chunk of one token. Together, the others do.
     prompts = [list(range(1, 1 + length)) for length in (5, 4, 8)]
