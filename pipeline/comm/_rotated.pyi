@@ -1,18 +1,12 @@
 import numpy as np
 from numpy.typing import NDArray
 
-# Each fills its third argument, and returns None, or else the index of the row that failed.
+# An int is the index of the row that failed. `portable` leaves AVX2 unused.
 def encode(
-    tables: NDArray[np.uint8],
-    x: NDArray[np.float32],
-    payload: bytearray,
-    width: int,
-    row_bytes: int,
-    portable: bool = False,
-    /,
-) -> int | None: ...
+    tables: bytes, x: NDArray[np.float32], width: int, row_bytes: int, portable: bool = False, /
+) -> bytes | int: ...
 def decode(
-    tables: NDArray[np.uint8],
+    tables: bytes,
     payload: memoryview,
     x: NDArray[np.float32],
     width: int,

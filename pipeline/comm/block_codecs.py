@@ -45,7 +45,7 @@ def _inverse(x: Floats, of: float = 1) -> Floats:
     return np.where(np.isfinite(inverse), inverse, np.float32(0))
 
 
-def _padded(x: NDArray[np.generic], multiple: int) -> NDArray[np.generic]:
+def _padded(x: Floats, multiple: int) -> Floats:
     spare = -x.shape[1] % multiple
     return np.pad(x, ((0, 0), (0, spare))) if spare else x
 
@@ -72,7 +72,7 @@ def _quantise_q8_0(x: Floats) -> tuple[Floats, Bytes]:
 
 
 def _restore_q8_0(scale: NDArray[np.floating], body: Bytes, _: int) -> NDArray[np.floating]:
-    return scale * body.view(np.int8)
+    return np.asarray(scale * body.view(np.int8))
 
 
 def _quantise_q4_0(x: Floats) -> tuple[Floats, Bytes]:
@@ -100,7 +100,7 @@ def _fit_groups(x: Floats) -> tuple[Floats, Floats, Floats]:
     def codes_for(levels: float) -> Floats:
         return np.asarray(np.rint(_inverse(high - low, levels) * (x - low)).clip(0, 3))
 
-    def error_of(step: Floats, codes: Floats, low: Floats) -> Floats:
+    def error_of(step: NDArray[np.floating], codes: Floats, low: NDArray[np.floating]) -> Floats:
         return total(weights * np.abs(step * codes + low - x))
 
     sum_w, sum_x = total(weights), total(weights * x)
@@ -161,7 +161,7 @@ _FORMATS = {
 class _Run(NamedTuple):
     """Blocks of one size in a row: the whole ones, or the short last one."""
 
-    count: int  # values in each
+    values: int  # in each
     size: int  # bytes in each
     columns: slice
     place: slice  # in the row's bytes
@@ -189,7 +189,7 @@ def _runs(form: _Format, width: int) -> list[_Run]:
 
 def row_bytes(kind: str, width: int) -> int:
     """A row's size, if all its scales fit float16."""
-    return _runs(_FORMATS[kind], width)[-1].place.stop
+    return int(_runs(_FORMATS[kind], width)[-1].place.stop)
 
 
 def encode(kind: str, x: Floats) -> bytes:
@@ -204,7 +204,7 @@ def encode(kind: str, x: Floats) -> bytes:
 def _encode_rows(form: _Format, runs: list[_Run], x: Floats) -> tuple[bytes, bytes]:
     coded, all_scales = [], []
     for run in runs:
-        values = x[:, run.columns].reshape(-1, run.count)
+        values = x[:, run.columns].reshape(-1, run.values)
         if np.isfinite(values).all():
             scales, body = form.quantise(values)
         else:
@@ -223,7 +223,7 @@ def _encode_rows(form: _Format, runs: list[_Run], x: Floats) -> tuple[bytes, byt
 def decode(kind: str, payload: memoryview, rows: int, width: int) -> Floats:
     form = _FORMATS[kind]
     runs = _runs(form, width)
-    size = rows * runs[-1].place.stop
+    size = rows * row_bytes(kind, width)
     if len(payload) < size:
         raise WireError(f"the payload is cut off: {len(payload)} bytes where {size} are needed")
     data = np.frombuffer(payload, np.uint8, size).reshape(rows, -1)
@@ -234,7 +234,7 @@ def decode(kind: str, payload: memoryview, rows: int, width: int) -> Floats:
         scales = _full_scales(np.concatenate(stored, axis=1).view("<f2"), payload[size:])
         for run, block, own in zip(runs, blocks, stored, strict=True):
             mine, scales = np.split(scales, [own.shape[1] // 2], axis=1)
-            values = form.restore(mine.reshape(-1, form.scales), block[:, run.body], run.count)
+            values = form.restore(mine.reshape(-1, form.scales), block[:, run.body], run.values)
             if values.dtype == np.float64:
                 values = values.clip(-_LARGEST, _LARGEST)
             x[:, run.columns] = values.reshape(rows, -1)

@@ -18,8 +18,8 @@ from .rotated_tables import tables
 log = logging.getLogger(__name__)
 
 Floats = NDArray[np.float32]
-# From, into, the width and a row's bytes. The result is the row that failed, if one did.
-_Encode = Callable[[Floats, bytearray, int, int], int | None]
+# As in _rotated.pyi, less the tables.
+_Encode = Callable[[Floats, int, int], bytes | int]
 _Decode = Callable[[memoryview, Floats, int, int], int | None]
 
 
@@ -28,7 +28,7 @@ def _coder() -> tuple[_Encode, _Decode]:
     if importlib.util.find_spec(f"{__package__}._rotated"):
         from . import _rotated
 
-        raw = tables().view(np.uint8)
+        raw = tables().tobytes()
         return partial(_rotated.encode, raw), partial(_rotated.decode, raw)
     from . import rotated_twin
 
@@ -41,19 +41,16 @@ def _coder() -> tuple[_Encode, _Decode]:
 
 def row_bytes(bits: int, width: int) -> int:
     """At most `bits + 0.5` bits a value from a width of 64 up; below it, `bits` and 4 bytes."""
-    return (bits * 2 * width + max(width, 64)) // 16
+    return (bits * 2 * width + (width if width > 64 else 64)) // 16
 
 
 def encode(bits: int, x: Floats) -> bytes:
     """`[rows, width]` values. A row that holds an infinity or a NaN will arrive as NaNs."""
-    rows, width = x.shape
-    size = row_bytes(bits, width)
-    payload = bytearray(rows * size)
-    if x.dtype != np.float32 or not x.flags.carray:
-        x = np.require(x, np.float32, "CA")
-    if (row := _coder()[0](x, payload, width, size)) is not None:
-        raise WireError(f"row {row} does not fit the {size} bytes that rot{bits} has for it")
-    return bytes(payload)
+    width = x.shape[1]
+    payload = _coder()[0](x, width, row_bytes(bits, width))
+    if isinstance(payload, int):
+        raise WireError(f"row {payload} does not fit the bytes that rot{bits} has for it")
+    return payload
 
 
 def decode(bits: int, payload: memoryview, rows: int, width: int) -> Floats:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 STATE_BITS = 12
 STATES = 1 << STATE_BITS
 FIRST_TABLE, LAST_TABLE = 6, 26  # each is made for this many quarters of a bit a value
+_LN_2 = Decimal("0.69314718055994530942")
 
 # One Gaussian's code, for the symbols from -edge to edge - 1. `Table` in csrc/rotated.h.
 TABLE = np.dtype(
@@ -36,7 +37,8 @@ TABLE = np.dtype(
 def _counts(variance: Decimal) -> list[int]:
     """How many states each symbol gets: a Gaussian round -1/2, out to 4.3 deviations."""
     edge = int(variance.sqrt() * Decimal("4.3")) + 1
-    weights = [(-((k + Decimal("0.5")) ** 2) / (2 * variance)).exp() for k in range(edge)]
+    fall = (-1 / (2 * variance)).exp()
+    weights = [fall ** (k * k + k) for k in range(edge)]
     scale = STATES // 2 / sum(weights, Decimal(0))
     counts = [max(round(weight * scale), 1) for weight in weights]
     spare = STATES // 2 - sum(counts)
@@ -46,20 +48,19 @@ def _counts(variance: Decimal) -> list[int]:
 
 
 def _fill(table: Any, quarters: int) -> None:
-    two = Decimal(2)
-    variance = (two**quarters).sqrt() / Decimal("17.0795")  # 2 pi e
+    variance = Decimal(2**quarters).sqrt() / Decimal("17.0795")  # 2 pi e
     counts = np.array(_counts(variance))
     edge, firsts = len(counts) // 2, np.cumsum(counts) - counts
     table["edge"] = edge
     # The lattice has two points a symbol. The rest is the code's overhead, as measured.
-    table["slope"] = slope = 8 * variance * two.ln()
+    table["slope"] = slope = 8 * variance * _LN_2
     overhead = Decimal("0.5") / slope + Decimal("0.001") * variance.sqrt()
-    table["base"] = Decimal(quarters) / 4 - 1 / (2 * two.ln()) + overhead
+    table["base"] = Decimal(quarters) / 4 - 1 / (2 * _LN_2) + overhead
 
     # A symbol's states are spread evenly among the others'.
     symbols = np.repeat(np.arange(2 * edge), counts)
     ranks = np.arange(STATES) - firsts[symbols]
-    order = np.argsort((2 * ranks + 1) / counts[symbols], kind="stable")
+    order = np.argsort(((2 * ranks + 1) << 32) // counts[symbols] * 256 + symbols)
     table["next"][order] = STATES + np.arange(STATES)
     most = STATE_BITS + 1 - np.frexp(counts)[1]
     table["symbols"]["shed"][: 2 * edge] = (most << 16) - (counts << most)

@@ -1,10 +1,11 @@
 /* A row to its bytes: pick the outliers, rotate the rest, then find the finest step that fits. */
 #include "row.h"
 
-enum { MAX_LIMITS = 16, MAX_TRIES = 8, MAX_TARGET = 32000 };
-#define DEVIATIONS 3.7 /* from here on, a value costs more among the rest than apart */
-#define MARGIN 0.3 /* bits kept spare, by the root of the width, so that few rows need two tries \
-                    */
+enum { MAX_LIMITS = 16, MAX_TRIES = 16, MAX_TARGET = 32000 };
+#define DEVIATIONS 3.5 /* from here on, a value costs more among the rest than apart */
+#define MARGIN                                                                        \
+    0.3 /* bits kept spare, by the root of the width, so that few rows need two tries \
+         */
 
 typedef struct {
     int above;     /* how many values are past the limit, or are NaN */
@@ -78,8 +79,8 @@ INLINE Split split_row(const Job *job, const float *x, Outlier *outliers) {
             return (Split){NOT_FINITE, 0, 8 * (int64_t)job->row_bytes - HEADER_BITS - 1};
         if (m.above > most_outliers(n) || m.above == n) break;
         double next = DEVIATIONS * sqrt(m.energy / (n - m.above));
-        limits[++tried] = next < FLT_MAX ? next : FLT_MAX;
-        if (next >= 0.95 * limits[tried - 1]) break;
+        limits[++tried] = next < FLT_MIN ? FLT_MIN : next > FLT_MAX ? FLT_MAX : next;
+        if (limits[tried] >= 0.95 * limits[tried - 1]) break;
     }
     for (;; tried--) {
         Split split = split_at(job, x, limits[tried - 1], limits[tried], outliers);
@@ -110,15 +111,16 @@ INLINE void aim(const float *restrict x, int n, float scale, int16_t *restrict t
     for (int i = n; i % LANES; i++) targets[i] = 0;
 }
 
-/* The code of the factor that takes the points, rotated back, to units. */
+/* The code of the factor that takes the points, rotated back, to units. It keeps the rest's length,
+ * where the factor of least squared error would shrink the row at every cut. */
 INLINE uint32_t gain_of(const Work *work, int n, float scale) {
-    int64_t tt = 0, tp = 0, pp = 0;
+    int64_t wanted = 0, got = 0;
     for (int i = 0; i < n; i++) {
-        int32_t target = work->targets[i], point = 2 * work->points[i] + 1;
-        tt += target * target, tp += target * point, pp += point * point;
+        int16_t target = work->targets[i], point = 2 * work->points[i] + 1;
+        wanted += (uint32_t)(target * target), got += (uint32_t)(point * point);
     }
-    if (tp <= 0) return 0;
-    float gain = sqrt((double)tt / pp) / (64.0 * scale);
+    if (!wanted) return 0;
+    float gain = sqrt((double)wanted / got) / (64.0 * scale);
     int32_t code = ((int32_t)bits_of(gain) - GAIN_BIAS + (1 << (GAIN_SHIFT - 1))) >> GAIN_SHIFT;
     return code < 0 ? 0 : code > UINT16_MAX ? UINT16_MAX : code;
 }
@@ -179,9 +181,7 @@ INLINE bool encode_row(const Job *job, const Work *work, const float *x, uint8_t
     /* Under a Gaussian's code, the length depends on little but the energy, which is known. */
     double bits = fmin(split.room - MARGIN * sqrt(n), (LAST_TABLE + 1) / 4.0 * n);
     for (int try = 1; try <= MAX_TRIES; try++) {
-        double wanted = table->slope * (bits - table->base * n);
-        bool silent = try == MAX_TRIES || wanted <= 0 || energy < 0x1p-100;
-        float scale = silent ? 0 : FINE * sqrt(wanted / energy);
+        float scale = energy ? FINE * sqrt(table->slope * (bits - table->base * n) / energy) : 0;
         aim(work->values, n, scale, work->targets);
         find_points(work->targets, (uint16_t *)work->spare, work->points, steps_of(n));
         Writer w = write_symbols(work, n, table, gain_of(work, n, scale) << 8 | split.exponent);

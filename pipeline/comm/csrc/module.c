@@ -2,35 +2,72 @@
  * Every size is checked here, and the work runs without the GIL. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "rotated.h"
 
-static PyObject *run(PyObject *args, bool encoding) {
-    Py_buffer tables, in, out;
-    int width, row_bytes, portable = 0;
-    if (!PyArg_ParseTuple(args, "y*y*w*ii|p", &tables, &in, &out, &width, &row_bytes, &portable))
-        return NULL;
-    const Py_buffer *values = encoding ? &in : &out, *payload = encoding ? &out : &in;
-    bool fits = tables.len == TABLES * sizeof(Table) && width > 0 && width <= MAX_WIDTH &&
-                row_bytes >= width / 4 + 4 && row_bytes <= width + 4;
-    Py_ssize_t rows = fits ? payload->len / row_bytes : 0;
-    fits = fits && rows <= INT_MAX && payload->len == rows * row_bytes &&
-           values->len == (int64_t)rows * width * 4 && (uintptr_t)values->buf % 4 == 0;
-    int result = DONE;
-    if (fits) {
-        Job job = {tables.buf, rows, width, row_bytes, portable};
-        PyThreadState *thread = PyEval_SaveThread();
-        result = encoding ? encode_rows(&job, in.buf, out.buf) : decode_rows(&job, in.buf, out.buf);
-        PyEval_RestoreThread(thread);
-    }
-    PyBuffer_Release(&tables), PyBuffer_Release(&in), PyBuffer_Release(&out);
-    if (!fits) return PyErr_Format(PyExc_ValueError, "an array has the wrong size or alignment");
-    if (result == NO_MEMORY) return PyErr_NoMemory();
-    return result == DONE ? Py_NewRef(Py_None) : PyLong_FromLong(result);
+/* Completes a job from its tables and its values; false with an exception if they do not fit it. */
+static bool prepare(Job *job, PyObject *tables, const Py_buffer *values) {
+    int64_t width = job->width, rows = width > 0 ? values->len / (4 * width) : 0;
+    job->tables = (const Table *)PyBytes_AsString(tables);
+    job->rows = rows;
+    if (PyBytes_Size(tables) == TABLES * sizeof(Table) && width > 0 && width <= MAX_WIDTH &&
+        job->row_bytes >= width / 4 + 4 && job->row_bytes <= width + 4 && rows <= INT_MAX &&
+        values->itemsize == 4 && values->len == 4 * rows * width)
+        return true;
+    PyErr_SetString(PyExc_ValueError, "an array has the wrong size or type");
+    return false;
 }
 
-static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) { return run(args, true); }
-static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) { return run(args, false); }
+static PyObject *outcome(int result, PyObject *if_done) {
+    if (result == NO_MEMORY) return PyErr_NoMemory();
+    return result == DONE ? Py_NewRef(if_done) : PyLong_FromLong(result);
+}
+
+static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *tables, *payload = NULL, *answer = NULL;
+    Py_buffer x;
+    Job job = {0};
+    if (!PyArg_ParseTuple(args, "Sy*ii|p", &tables, &x, &job.width, &job.row_bytes, &job.portable))
+        return NULL;
+    if (prepare(&job, tables, &x))
+        payload = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)job.rows * job.row_bytes);
+    if (payload) {
+        uint8_t *bytes = (uint8_t *)PyBytes_AsString(payload);
+        PyThreadState *thread = PyEval_SaveThread();
+        void *aligned = (uintptr_t)x.buf % 4 ? malloc(x.len + 1) : x.buf;
+        if (aligned && aligned != x.buf) memcpy(aligned, x.buf, x.len);
+        int result = aligned ? encode_rows(&job, aligned, bytes) : NO_MEMORY;
+        if (aligned != x.buf) free(aligned);
+        PyEval_RestoreThread(thread);
+        answer = outcome(result, payload);
+        Py_DECREF(payload);
+    }
+    PyBuffer_Release(&x);
+    return answer;
+}
+
+static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *tables, *answer = NULL;
+    Py_buffer payload, x;
+    Job job = {0};
+    if (!PyArg_ParseTuple(args, "Sy*w*ii|p", &tables, &payload, &x, &job.width, &job.row_bytes,
+                          &job.portable))
+        return NULL;
+    if (prepare(&job, tables, &x)) {
+        if (payload.len == (int64_t)job.rows * job.row_bytes && (uintptr_t)x.buf % 4 == 0) {
+            PyThreadState *thread = PyEval_SaveThread();
+            int result = decode_rows(&job, payload.buf, x.buf);
+            PyEval_RestoreThread(thread);
+            answer = outcome(result, Py_None);
+        } else {
+            PyErr_SetString(PyExc_ValueError, "an array has the wrong size or alignment");
+        }
+    }
+    PyBuffer_Release(&payload), PyBuffer_Release(&x);
+    return answer;
+}
 
 static PyMethodDef functions[] = {
     {"encode", encode, METH_VARARGS, NULL},

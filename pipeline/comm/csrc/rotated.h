@@ -28,7 +28,7 @@ typedef struct {
     const Table *tables;
     int rows, width;
     int row_bytes; /* at least width / 4 + 4, and at most width + 4 */
-    bool portable; /* leave AVX2 unused even where it exists */
+    int portable;  /* leave AVX2 unused even where it exists */
 } Job;
 
 enum { DONE = -1, NO_MEMORY = -2 };

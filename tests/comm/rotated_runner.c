@@ -1,0 +1,34 @@
+/* The rotated codecs without Python, for other processors and for sanitisers.
+ * In: the tables, then for each case its rows, width and row_bytes, its values, and rows of damaged
+ * bytes. Out: its payload, the values decoded from that, and a byte for each damaged row that is 1
+ * if it was refused. Every buffer has its exact size. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "rotated.h"
+
+static void *read_new(size_t size) {
+    void *data = malloc(size);
+    if (!data || fread(data, size, 1, stdin) != 1) exit(2);
+    return data;
+}
+
+int main(void) {
+    Table *tables = read_new(TABLES * sizeof(Table));
+    for (int32_t sizes[3]; fread(sizes, sizeof sizes, 1, stdin);) {
+        Job job = {tables, sizes[0], sizes[1], sizes[2], 0}, one = job;
+        size_t values = job.rows * job.width, bytes = job.rows * job.row_bytes;
+        float *x = read_new(values * sizeof(float));
+        uint8_t *payload = malloc(bytes);
+        if (encode_rows(&job, x, payload) != DONE || decode_rows(&job, payload, x) != DONE) exit(3);
+        fwrite(payload, 1, bytes, stdout), fwrite(x, sizeof(float), values, stdout);
+        one.rows = 1;
+        for (int row = 0; row < job.rows; row++) {
+            uint8_t *damaged = read_new(job.row_bytes);
+            putchar(decode_rows(&one, damaged, x + values - job.width) != DONE);
+            free(damaged);
+        }
+        free(x), free(payload);
+    }
+    free(tables);
+}

@@ -1,0 +1,60 @@
+"""The rotated codecs' C on an emulated ARM processor and under sanitisers, against this build."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pipeline.comm import _rotated
+from pipeline.comm.rotated import decode, encode, row_bytes
+from pipeline.comm.rotated_tables import tables
+from tests.comm.hard_rows import KINDS, rows_of
+
+SOURCES = Path(__file__).parents[2] / "pipeline" / "comm" / "csrc"
+FILES = [SOURCES / "encode.c", SOURCES / "decode.c", Path(__file__).with_name("rotated_runner.c")]
+FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra", "-Werror"]
+
+
+@pytest.fixture(scope="module")
+def exchange():
+    """The runner's input, and the output that this build would give."""
+    random, raw = np.random.default_rng(0), tables().tobytes()
+    given, expected = [raw], []
+    for width in *range(1, 36), 64, 127, 576, 1021:
+        for bits in 2, 3, 4, 6:
+            x, size = rows_of([*KINDS] * 2, width, bits), row_bytes(bits, width)
+            payload = encode(bits, x)
+            damaged = np.frombuffer(payload, np.uint8).reshape(len(x), size).copy()
+            hit = random.random(damaged.shape) < random.choice([1, 0.2, 1 / size], (len(x), 1))
+            damaged[hit] = random.choice([0, 255, *random.bytes(4)], hit.sum())
+            given += np.int32([len(x), width, size]), x, damaged
+            refused = [_rotated.decode(raw, r, x[0].copy(), width, size) == 0 for r in damaged]
+            expected += payload, decode(bits, memoryview(payload), *x.shape), refused
+    return b"".join(map(bytes, given)), b"".join(map(bytes, expected))
+
+
+def check(folder, exchange, compiler, flags, emulator=()):
+    if missing := [tool for tool in (compiler, *emulator) if not shutil.which(tool)]:
+        required = os.environ.get("PIPELINE_REQUIRE_EMULATORS")
+        (pytest.fail if required else pytest.skip)(f"needs {' and '.join(missing)}")
+    runner, (given, expected) = folder / "runner", exchange
+    subprocess.run(
+        [compiler, *FLAGS, *flags, f"-I{SOURCES}", *FILES, "-lm", "-o", runner], check=True
+    )
+    got = subprocess.run(
+        [*emulator, runner], input=given, stdout=subprocess.PIPE, check=True
+    ).stdout
+    assert np.array_equal(np.frombuffer(got, np.uint8), np.frombuffer(expected, np.uint8))
+
+
+def test_arm_makes_the_same_bytes_and_values(tmp_path, exchange):
+    check(tmp_path, exchange, "aarch64-linux-gnu-gcc", ["-O3", "-static"], ["qemu-aarch64"])
+
+
+def test_nothing_is_out_of_bounds_or_undefined(tmp_path, exchange, monkeypatch):
+    monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")  # which needs ptrace
+    sanitisers = "-fsanitize=address,undefined,float-cast-overflow"
+    check(tmp_path, exchange, "gcc", [sanitisers, "-fno-sanitize-recover=all"])
