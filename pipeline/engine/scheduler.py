@@ -1,11 +1,15 @@
 """Which tokens go into the next batch. No tensors and no sockets."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import NamedTuple
 
 from ..batch import Batch, Span
+
+_CHUNK_COST = 4.5  # in tokens: what each chunk pays for reading and unpacking the weights
+_TILES = 12  # tokens that make whole tiles on every instruction set
 
 
 @dataclass(eq=False)
@@ -145,4 +149,6 @@ class Scheduler:
             return self._chunk_size
         if self._ranks == 1:
             return 128
-        return min(max(prompt_tokens // (16 * (self._ranks - 1)) // 16 * 16, 32), 128)
+        # This size minimises the chunks' fixed costs plus the wait for the first to get round.
+        best = math.sqrt(_CHUNK_COST * prompt_tokens / (self._ranks - 1))
+        return min(max(_TILES * round(best / _TILES), 2 * _TILES), 128)
