@@ -60,6 +60,8 @@ def add_options(
                 "metavar": option.metavar,
                 "action": "append" if option.repeats else "store",
             }
+        if option.bare:
+            settings |= {"nargs": "?", "const": option.bare}
         shown = option.metavar and field.default not in (None, (), MISSING)
         groups[option.group].add_argument(
             *sorted([flag(name), *option.aliases], key=lambda text: text.startswith("--")),

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from os.path import realpath
 
 from pipeline import ContextParams, InputError, SamplingParams
 from pipeline.datatypes import is_sparse
@@ -60,8 +61,8 @@ def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
         for name in used:
             if name in _TASKS:
                 raise InputError(f"{flag(name)} is for the head; this is rank {params.rank}")
-        batching = [name for name in ("chunk_size", "parallel") if hasattr(flags, name)]
-        if unused := used + sampling + batching:
+        options = [name for name in ("chunk_size", "parallel", "trace") if hasattr(flags, name)]
+        if unused := used + sampling + options:
             log.warning("ignoring %s, which only the head uses", ", ".join(map(flag, unused)))
         return
     conflicts = {
@@ -74,6 +75,8 @@ def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
         for other in conflicts.get(name, []):
             if other in used + sampling:
                 raise InputError(f"{flag(name)} conflicts with {flag(other)}")
+    if params.trace and flags.file and realpath(params.trace) == realpath(flags.file):
+        raise InputError(f"--trace and --file both name {params.trace}")
     if not set(_TASKS) & set(used):
         raise InputError("the head has nothing to do: give it -p TEXT, -f FILE or --chat")
     if hasattr(flags, "comm_sparse_percentage") and not is_sparse(params.comm.datatype):

@@ -9,6 +9,7 @@ from .plugins import CodecContext, CodecOption, register_codec
 
 if TYPE_CHECKING:
     from .comm import recv_tensors, send_tensors
+    from .comm.dump import read_dump
     from .engine.generation import Generation
     from .engine.ring import Conversation, Ring
     from .engine.tasks import Completion
@@ -27,6 +28,7 @@ __all__ = [
     "RingError",
     "SamplingParams",
     "WireError",
+    "read_dump",
     "recv_tensors",
     "register_codec",
     "send_tensors",
@@ -38,6 +40,7 @@ _HOMES = {
     "Conversation": ".engine.ring",
     "Generation": ".engine.generation",
     "Ring": ".engine.ring",
+    "read_dump": ".comm.dump",
     "recv_tensors": ".comm",
     "send_tensors": ".comm",
 }

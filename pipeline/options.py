@@ -23,6 +23,7 @@ class Option:
     group: str  # the heading in --help
     aliases: tuple[str, ...]
     repeats: bool  # the flag may be given many times
+    bare: str | None  # the value of the flag when it is given none
 
 
 def option(
@@ -33,8 +34,9 @@ def option(
     group: str,
     *aliases: str,
     repeats: bool = False,
+    bare: str | None = None,
 ) -> Any:
-    described = Option(convert, metavar, help, group, aliases, repeats)
+    described = Option(convert, metavar, help, group, aliases, repeats, bare)
     return field(default=default, metadata={"option": described})
 
 

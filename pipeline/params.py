@@ -15,12 +15,20 @@ DATATYPES = BUILT_IN
 MAX_RANKS = 256
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 2048
+_TRACE_FILE = "pipeline-trace.json"
 
 
 def _model(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise InputError(f"{value!r} is not a path or a hub id")
     return str(os.fspath(value))
+
+
+def _path(value: Any) -> str:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise InputError(f"{value!r} is not a path")
+    return path
 
 
 def _peers(value: Any) -> tuple[str, ...]:
@@ -145,6 +153,13 @@ class ContextParams(Params):
         "prompt tokens in a batch (default: by the prompt and the ring)", "compute", "-ub")
     parallel: int = option(
         16, integer(1, 1024), "N", "requests that run together; more wait their turn", "compute")
+
+    trace: str | None = option(
+        None, _path, "FILE", f"write every rank's timeline in FILE, or with none in {_TRACE_FILE}",
+        "study", "--enable-comm-compute-log", bare=_TRACE_FILE)
+    dump_folder: str | None = option(
+        None, _path, "DIR", "write each activation that this rank sends or receives in DIR",
+        "study")
 
     def __post_init__(self) -> None:
         super().__post_init__()

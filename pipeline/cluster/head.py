@@ -18,7 +18,10 @@ from ..model.checkpoint import Checkpoint
 from ..model.manifest import describe
 from ..options import pick
 from ..params import ContextParams
+from ..trace.recorder import Recorder
+from ..trace.tracer import Tracer
 from .duties import Duties
+from .gather import Gatherer
 from .hop import Hop
 from .port import Port
 from .protocol import LENT_OPTIONS, QUESTIONS, SHARED_OPTIONS, Tag, rank_name, text_field
@@ -44,6 +47,7 @@ class Head:
         deliver: Callable[[list[bytes]], None],
         fail: Callable[[Exception], None],
         check: Callable[[], None],
+        tracer: Tracer | None = None,
     ) -> None:
         self._params, self._checkpoint, self._placement = params, checkpoint, placement
         self._fail, self._check = fail, check
@@ -51,12 +55,14 @@ class Head:
         self.links = list(map(Sending.of, entries))  # until each worker says what it will send
         self._port = Port(params)
         self._epoch = secrets.randbits(63)
-        self.hop = Hop(self._port, self._epoch, checkpoint.config, placement[0], deliver)
+        recorder = tracer.recorder if tracer else Recorder()
+        self.hop = Hop(self._port, self._epoch, checkpoint.config, placement[0], deliver, recorder)
         own = replace(params.comm, datatype=entries[0])
         self.duties = Duties(self.hop, 0, params.ranks, checkpoint.config.hidden, own)
         workers = range(1, params.ranks)
         self._watches = [Watch(self._port, rank, params.peer_timeout) for rank in workers]
         self._by_line = {watch.line: watch for watch in self._watches}
+        self._gatherer = Gatherer(tracer, self._watches) if tracer else None
         self._owing = {step: set(workers) for step in _STEPS}
         self.ready: Future[None] = Future()
         self._asked: dict[int, list[Future[dict[str, Any]]]] = {rank: [] for rank in workers}
@@ -105,10 +111,14 @@ class Head:
                     self._check()
                     for watch in self._watches:
                         watch.tick()
+                    if self._gatherer:
+                        self._gatherer.tick()
         except Exception as error:
             self._goodbye = str(error)
             self._fail(error)
         finally:
+            if self._gatherer:
+                self._gatherer.finish(self._port)
             self.hop.close()
             for watch in self._watches:
                 watch.line.send(Tag.DETACH, {"error": self._goodbye})
@@ -119,12 +129,14 @@ class Head:
         if watch := self._by_line.get(event.source):  # type: ignore[arg-type]
             if event == Changed(watch.line, "connected") and not watch.answered:
                 watch.line.send(Tag.ATTACH, self._offer(watch.rank))
-            watch.notice(event)
-            if isinstance(event, Received):
-                try:
+            try:
+                if self._gatherer:
+                    self._gatherer.notice(event)
+                watch.notice(event)
+                if isinstance(event, Received):
                     self._hear(watch, event.message)
-                except WireError as error:
-                    raise RingError(f"{watch.name} sent a malformed message: {error}") from None
+            except WireError as error:
+                raise RingError(f"{watch.name} sent a malformed message: {error}") from None
         elif not self.hop.handle(event):
             match event:
                 case Received(Caller() as rival, Message(tag=Tag.ATTACH)):

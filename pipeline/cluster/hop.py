@@ -4,14 +4,17 @@ The port's thread only passes frames on. Codecs run on the computing thread, so 
 no ping, and ZeroMQ's own thread sends one batch while the next is computed.
 """
 
+from collections import deque
 from collections.abc import Callable
 
 from ..batch import Batch
+from ..comm.dump import Dump
 from ..comm.links import Caller, Changed, Event, Garbled, Received
 from ..comm.wire import Message
 from ..errors import RingError, WireError
 from ..kernels.interface import Floats
 from ..model.config import ModelConfig
+from ..trace.recorder import Kind, Recorder, now
 from .packing import Packer, Unpacker
 from .port import Port
 from .protocol import Tag, rank_name
@@ -27,6 +30,7 @@ class Hop:
         config: ModelConfig,
         layers: range,
         deliver: Callable[[list[bytes]], None],
+        recorder: Recorder,
     ) -> None:
         params = port.params
         self.next_rank = (params.rank + 1) % params.ranks
@@ -41,6 +45,12 @@ class Hop:
         self._sender = rank_name(params, (params.rank - 1) % params.ranks)
         self._line = port.board.dial(self.next_address, one_way=True)
         self._opened = False
+        self._recorder = recorder
+        self._arrivals: deque[int] = deque()  # while tracing, of the batches not yet decoded
+        self._cut_in, self._cut_out = cut, layers.stop
+        self._dump = None
+        if params.dump_folder:
+            self._dump = Dump(params.dump_folder, epoch, params.rank, params.ranks, params.model)
         port.take_batches(self._arrive)
 
     def open(self) -> None:
@@ -51,14 +61,36 @@ class Hop:
     def send(self, batch: Batch, x: Floats) -> None:
         """For the computing thread."""
         frames = self.packer.pack(batch, x)
-        self._line.send_frames(frames)
+        if self._recorder.on or self._dump:
+            payload = _payload(frames, self.packer.last_types)
+            self._recorder.lap(Kind.ENCODE, batch, *payload)
+            if self._dump:  # first, so that a run never ends with a dump unwritten
+                self._dump.write("send", batch, x, *payload, self._cut_out)
+                self._recorder.lap(Kind.DUMP, batch)
+            self._line.send_frames(frames)
+            self._recorder.lap(Kind.SEND, batch, *payload)
+        else:
+            self._line.send_frames(frames)
 
     def receive(self, frames: list[bytes]) -> tuple[Batch, Floats]:
         """For the computing thread. A lost or damaged batch raises RingError."""
+        recorder = self._recorder
+        began = now() if recorder.on else 0
         try:
-            return self.unpacker.unpack(frames)
+            batch, x = self.unpacker.unpack(frames)
         except WireError as error:
             raise RingError(f"{self._sender} sent a bad batch: {error}") from error
+        if began or self._dump:
+            payload = _payload(frames, self.unpacker.last_types)
+            if began:
+                arrived = self._arrivals.popleft() if self._arrivals else began
+                recorder.add(arrived, arrived, Kind.RECEIVE, batch, *payload)
+                recorder.lap_at(began, Kind.WAIT, batch)
+                recorder.lap(Kind.DECODE, batch, *payload)
+            if self._dump:
+                self._dump.write("recv", batch, x, *payload, self._cut_in)
+                recorder.lap(Kind.DUMP, batch)
+        return batch, x
 
     def handle(self, event: Event) -> bool:
         """Whether the event was this hop's."""
@@ -84,4 +116,11 @@ class Hop:
 
     def _arrive(self, caller: Caller, frames: list[bytes]) -> None:
         if caller == self.upstream:
+            if self._recorder.on:
+                self._arrivals.append(now())
             self._deliver(frames)
+
+
+def _payload(frames: list[bytes], datatypes: list[str]) -> tuple[int, str]:
+    """A batch's bytes without its header, and what they are coded as."""
+    return sum(map(len, frames[2:])), "+".join(dict.fromkeys(datatypes))

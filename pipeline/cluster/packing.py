@@ -30,6 +30,7 @@ class _End:
 
     def __init__(self, epoch: int, layer: int, to_head: bool) -> None:
         self.seconds = 0.0  # in codecs and lz4
+        self.last_types: list[str] = []  # of the last batch's parts
         self._epoch = epoch
         self._layer = layer
         self._to_head = to_head
@@ -80,6 +81,7 @@ class Packer(_End):
             self.bytes += len(payload)
         self.seconds += perf_counter() - began
         self.values += x.size
+        self.last_types = [part[0] for part in parts]
         header = {"epoch": self._epoch, **batch._asdict(), "width": x.shape[1], "parts": parts}
         frames[1] = msgpack.packb(header)
         return frames
@@ -130,6 +132,7 @@ class Unpacker(_End):
         if len(blocks) != 1:
             blocks = [np.concatenate([np.empty((0, hidden), np.float32), *blocks])]
         self.seconds += perf_counter() - began
+        self.last_types = [part[0].text for part in parts]
         return batch, blocks[0]
 
     def _places(self, batch: Batch, parts: list[tuple[Datatype, int, int]]) -> list[Place]:

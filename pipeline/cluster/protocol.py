@@ -26,6 +26,7 @@ class Tag(StrEnum):
     CHECK = "check"
     TIME = "time"
     SWITCH = "switch"
+    TRACE = "trace"
     FAILED = "failed"
     DETACH = "detach"
     OPEN = "open"  # a rank to the next

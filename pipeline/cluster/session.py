@@ -11,6 +11,8 @@ from ..comm.wire import Message, field
 from ..datatypes import EXACT
 from ..errors import InputError, PipelineError, RingError
 from ..params import ContextParams
+from ..trace.recorder import Kind, Recorder
+from . import gather
 from .computer import Computer
 from .duties import Duties
 from .hop import Hop
@@ -42,7 +44,8 @@ class Session:
         self._port, self._computer, self._params = port, computer, params
         self._layers = range(field(attach, "first_layer", int), field(attach, "end_layer", int))
         config = computer.checkpoint.config
-        self._hop = Hop(port, field(attach, "epoch", int), config, self._layers, self._take)
+        epoch, self._recorder = field(attach, "epoch", int), Recorder()
+        self._hop = Hop(port, epoch, config, self._layers, self._take, self._recorder)
         self._duties = Duties(self._hop, params.rank, params.ranks, config.hidden, params.comm)
         self._watch = Watch(port, self._hop.next_rank, params.peer_timeout)
         self._failed = False
@@ -100,13 +103,20 @@ class Session:
                 self._compute(lambda: self._load(message.meta.get("manifest")))
             case tag if tag in QUESTIONS:
                 self._compute(lambda: self._answer(Tag(tag), message.meta))
+            case Tag.TRACE if field(message.meta, "last", bool):
+                # After the batch in hand, whose result can reach the head before its last slice.
+                self._computer.submit(lambda: self._port.board.call_soon(self._tell_trace))
+            case Tag.TRACE:
+                self._tell_trace()
             case Tag.DETACH:
                 self.end(text_field(message.meta, "error") or None)
 
     def _take(self, frames: list[bytes]) -> None:
         def run() -> None:
             batch, x = self._hop.receive(frames)
-            self._hop.send(batch, self._computer.share.forward(batch, x))
+            x = self._computer.share.forward(batch, x)
+            self._recorder.lap(Kind.COMPUTE, batch)
+            self._hop.send(batch, x)
             self._bytes_done += size
 
         size = sum(map(len, frames))
@@ -153,6 +163,9 @@ class Session:
     def _tell(self, tag: Tag, meta: dict[str, Any] | None = None) -> None:
         if not self.ended:
             self._port.board.reply(self.head, tag, meta)
+
+    def _tell_trace(self) -> None:
+        self._tell(Tag.TRACE, gather.answer(self._recorder))
 
     def _tell_soon(self, tag: Tag, meta: dict[str, Any]) -> None:
         self._port.board.call_soon(lambda: self._tell(tag, meta))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+from ..comm.dump import check_folder
 from ..comm.links import Caller, Event, Received
 from ..comm.wire import Message, field
 from ..datatypes import per_link
@@ -29,6 +30,8 @@ class Worker:
     def __init__(self, params: ContextParams, given: Collection[str]) -> None:
         self._params = params
         self._given = given
+        if params.dump_folder:
+            check_folder(params.dump_folder)
         self._checkpoint = open_checkpoint(params.model)
         self._computer = Computer(params, self._checkpoint)
         self._port = Port(params)

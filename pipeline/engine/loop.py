@@ -25,6 +25,8 @@ from ..model.checkpoint import Checkpoint
 from ..model.manifest import verify_download
 from ..model.share import Backends, Share, require_finite
 from ..params import CommParams, ContextParams
+from ..trace.recorder import Kind, Recorder
+from ..trace.tracer import Tracer
 from .scheduler import History, Request, Scheduler
 from .tasks import AnyTask
 
@@ -54,9 +56,17 @@ class Engine:
         self._loaded: Future[None] = Future()
         self.ended: Future[PipelineError | None] = Future()  # the failure, if there was one
         self._steering = Steering(self._ask, params.ranks, checkpoint.config.hidden)
+        self._tracer = tracer = None
+        if params.trace:
+            self._tracer = tracer = Tracer(params.trace, params.model, placement, params.peers)
+        self._recorder = tracer.recorder if tracer else Recorder()
         self._head = None
         if params.ranks > 1:
-            self._head = Head(params, checkpoint, placement, self._returned, self._end, check)
+            self._head = Head(
+                params, checkpoint, placement, self._returned, self._end, check, tracer
+            )
+        if tracer:
+            tracer.start()
         self._thread = threading.Thread(
             target=self._run, args=(backends, placement[0]), name="compute", daemon=True
         )
@@ -98,10 +108,16 @@ class Engine:
 
     def close(self) -> None:
         self._end(None)
-        if self._head:
-            self._head.close(str(self.ended.result() or ""))
+        self._let_go()
         if self._thread is not threading.current_thread():
             self._thread.join(0.5)  # a long batch or load ends by itself, and is not waited for
+
+    def _let_go(self) -> None:
+        error = str(self.ended.result() or "")
+        if self._head:
+            self._head.close(error)
+        if self._tracer:
+            self._tracer.close(error)
 
     def _ask(self, rank: int, tag: Tag, meta: dict[str, Any]) -> dict[str, Any]:
         return self._await(self._put(rank, tag, meta))
@@ -135,8 +151,7 @@ class Engine:
             self._end(error)
         except Exception as error:
             self._end(self._as_failure(error))
-        if self._head:
-            self._head.close(str(self.ended.result() or ""))
+        self._let_go()
 
     def _as_failure(self, error: Exception) -> RingError:
         reason = error if isinstance(error, PipelineError) else repr(error)
@@ -165,7 +180,9 @@ class Engine:
         work = self._scheduler.next_work()
         if work is None:
             return False
+        self._recorder.lap(Kind.WAIT, work.batch)
         x = self._share.forward(work.batch, self._ends.embed(work.tokens))
+        self._recorder.lap(Kind.COMPUTE, work.batch)
         if self._head:
             self._head.hop.send(self._marked(work.batch), x)
         else:
@@ -195,9 +212,11 @@ class Engine:
         for first in range(0, len(owners), _LOGIT_ROWS):
             logits = self._ends.logits(x[first : first + _LOGIT_ROWS])
             require_finite(logits, "the output matrix")
+            self._recorder.lap(Kind.OUTPUT, batch)
             for request, row in zip(owners[first:], logits, strict=False):
                 if request:
                     self._advance(request, lambda task: task.take(row))  # noqa: B023
+            self._recorder.lap(Kind.SAMPLE, batch)
 
     def _advance(self, request: Request, action: Callable[[AnyTask], None]) -> None:
         with self._lock:

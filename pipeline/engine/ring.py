@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from ..cluster.local import LocalWorkers
 from ..cluster.report import RankReport
+from ..comm.dump import check_folder
 from ..errors import InputError, RingError
 from ..model.checkpoint import open_checkpoint
 from ..model.ends import output_in_layers
@@ -20,6 +21,7 @@ from ..model.share import Backends
 from ..model.tokenizer import load_tokenizer
 from ..params import CommParams, ContextParams, SamplingParams
 from ..placement import place_layers
+from ..trace.file import check_path
 from . import perplexity
 from .generation import Generation
 from .loop import Engine
@@ -44,6 +46,12 @@ class Ring:
         self.params = params = ContextParams.of(**(base | options))
         if params.rank:
             raise InputError(f"a Ring is rank 0; start rank {params.rank} with pipeline-run")
+        if params.trace:
+            check_path(params.trace, params.model)
+        if params.dump_folder and params.ranks == 1:
+            log.warning("--dump-folder stays empty, since a ring of one rank sends nothing")
+        if params.dump_folder:
+            check_folder(params.dump_folder)
         self._checkpoint = open_checkpoint(params.model)
         config = self._checkpoint.config
         self._placement = place_layers(

@@ -17,13 +17,15 @@ OPENING = b'{"traceEvents":['  # first, since some versions of Perfetto stop at 
 _ROOM_FOR_THE_END = 1 << 20
 
 
-def check_path(path: str) -> None:
+def check_path(path: str, model: str) -> None:
     """Raise InputError unless a trace can be written there. Changes nothing."""
     target = Path(os.path.realpath(path))
     try:
         if path.endswith(os.sep) or (target.exists() and not target.is_file()):
             raise InputError(f"--trace: {path} is a folder or a device; name a file")
         if target.exists():
+            if target == Path(os.path.realpath(model)):
+                raise InputError(f"--trace and --model both name {path}")
             target.open("r+b").close()
         draft = _draft(target)
         draft.touch(exist_ok=False)

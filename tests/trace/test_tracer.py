@@ -137,8 +137,9 @@ def test_a_run_with_no_batch_spares_an_older_file(path):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [(".", "is a folder"), ("new/", "is a folder"), ("absent/trace.json", "No such file")],
+    [(".", "a folder"), ("new/", "a folder"), ("no/t.json", "No such file"), ("m", "both name")],
 )
 def test_a_bad_path_is_refused(tmp_path, name, cause):
+    (tmp_path / "m").touch()
     with pytest.raises(InputError, match=cause):
-        file.check_path(f"{tmp_path}/{name}")
+        file.check_path(f"{tmp_path}/{name}", str(tmp_path / "m"))
