@@ -21,7 +21,7 @@ _SLICES_A_MESSAGE = 2048
 _DATATYPE_CHARACTERS = 200  # with the above, under half of a header's limit
 _FIRST_TRIPS, _TRIPS, _LAST_TRIPS = 16, 4, 2  # in a round, whose first is slowed by its slices
 _ROUND_EVERY_S = 0.5
-_PATIENCE_S = 1.0  # for each answer at the end, beyond what the link takes
+_PATIENCE_S = 2.0  # for each answer at the end, beyond what the link takes
 _LONGEST_END_S = 15.0
 _TYPES = list(Slice.__annotations__.values())
 
@@ -92,7 +92,7 @@ class Gatherer:
                 self._begin_round(talk, _TRIPS)
 
     def finish(self, port: Port) -> None:
-        """Fetch what is left. A frozen rank holds this up for about a second."""
+        """Fetch what is left. A frozen rank holds this up for a few seconds at most."""
         self._ending = True
         talks = self._talks.values()
         for talk in talks:
