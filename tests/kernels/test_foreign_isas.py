@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, AttentionSpec, Norm, Run
-from pipeline.kernels.native import NativeOps, _grid, usable_isas
+from pipeline.kernels.native import NativeOps, usable_isas
+from pipeline.kernels.native.base import _grid
 from tests.kernels.random_weights import random_matrix
 from tests.processes import ROOT
 
@@ -32,7 +33,7 @@ def build(folder, compiler, flags_for):
         )
         return target
 
-    sources = [path for path in SOURCES.glob("*.c") if path.name != "module.c"]
+    sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith("module")]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_one, [*sorted(sources), HERE / "runner.c"]))
     subprocess.run(

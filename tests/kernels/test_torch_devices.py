@@ -9,7 +9,7 @@ import torch
 from pipeline.errors import InputError
 from pipeline.kernels.interface import WEIGHT_TYPES, AttentionSpec, Norm, Run
 from pipeline.kernels.torch_ops import TorchOps, table_types
-from pipeline.kernels.torch_ops import ops as ops_module
+from pipeline.kernels.torch_ops import base as ops_module
 from pipeline.kernels.torch_ops.devices import find_device
 from pipeline.kernels.torch_ops.packed import PackedMatrix
 from tests.kernels.random_weights import random_matrix

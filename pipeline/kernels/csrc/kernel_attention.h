@@ -210,3 +210,5 @@ KERNEL void finish_softmax(const HeadLayout *l, const float *softmax, float *out
     float inverse = 1 / sum16(totals);
     for (int i = 0; i < l->dim; i++) out[i] = softmax[i] * inverse;
 }
+
+#define ATTENTION_KERNELS {rotate, cache_write, attend_page, merge_softmax, finish_softmax}

@@ -3,8 +3,8 @@
 
 #include "kernel_attention.h"
 #include "kernel_matmul.h"
+#include "kernel_recurrent.h"
 #include "kernel_rows.h"
 
-#define KERNEL_TABLE(name)                                                       \
-    {name,   rms_norm,    quantise,    swiglu,        multiply,      dequantise, \
-     rotate, cache_write, attend_page, merge_softmax, finish_softmax}
+#define KERNEL_TABLE(name) \
+    {name, rms_norm, quantise, swiglu, multiply, dequantise, ATTENTION_KERNELS, RECURRENT_KERNELS}

@@ -7,7 +7,9 @@
  */
 #pragma once
 
+#include "attention.h"
 #include "forms.h"
+#include "recurrent.h"
 
 /* A float from 2^23 to 2^24 holds an integer in its low bits. So adding ROUNDER to a small float
  * rounds it to nearest even, and adding a small integer to ROUNDER_BITS converts it to a float. */
@@ -41,33 +43,6 @@ enum {
     SPARE_TOKENS = 11, /* a product's last tile may run on this far, so `out` needs the room */
 };
 
-enum { PAGE_TOKENS = 64 };
-typedef enum { CACHE_F32, CACHE_F16, CACHE_Q8_0 } CacheType;
-
-ALWAYS_INLINE int cache_bytes(CacheType type) {
-    return type == CACHE_F32 ? 4 : type == CACHE_F16 ? 2 : 1;
-}
-
-/* One KV head's part of a page:
- *     keys [padded][PAGE_TOKENS], values [PAGE_TOKENS][padded],
- *     and for q8_0: f32 key scales [blocks][PAGE_TOKENS], value scales [PAGE_TOKENS][blocks].
- * Keys are transposed so that a lane owns one position, and values so that it owns one dimension.
- */
-typedef struct {
-    CacheType type;
-    int dim, padded, blocks;
-    size_t values, key_scales, value_scales, bytes; /* offsets, and the whole size */
-} HeadLayout;
-
-/* A softmax under way is `padded` weighted sums, 16 partial sums of the weights, and the largest
- * score so far, padded to 16. Scores are logarithms to base 2. */
-enum { SOFTMAX_EXTRA = 32 };
-
-typedef struct {
-    const float *values; /* rotated, and scaled for base 2 */
-    int first, last;     /* the positions that it sees, inclusive */
-} Query;
-
 typedef struct {
     const char *name;
     /* out = x / rms(x) * weight; may be in place */
@@ -80,14 +55,8 @@ typedef struct {
     void (*multiply)(FormId form, const Panel panels[2], const Activations *x, float *out);
     /* One row of a panel as floats, padded to whole blocks. */
     void (*dequantise)(FormId form, const Panel *panel, int blocks, int row, float *out);
-    void (*rotate)(float *head, const float *rotation, int dim, float scale);
-    void (*cache_write)(const HeadLayout *layout, uint8_t *head, int slot, const float *key,
-                        const float *value);
-    /* Folds the page that starts at position `base` into each query's softmax. */
-    void (*attend_page)(const HeadLayout *layout, const uint8_t *head, const uint8_t *next_head,
-                        int base, const Query *queries, int count, float *softmaxes);
-    void (*merge_softmax)(int padded, float *total, const float *part);
-    void (*finish_softmax)(const HeadLayout *layout, const float *softmax, float *out);
+    AttentionKernels attention;
+    RecurrentKernels recurrent;
 } Kernels;
 
 /* The i-th best kernels that this processor runs, or NULL past the last. */

@@ -7,7 +7,7 @@
  */
 #include <string.h>
 
-#include "ops.h"
+#include "op_attend.h"
 
 enum { BUNDLE = 48, SEGMENT_PAGES = 8, SEGMENT = SEGMENT_PAGES * PAGE_TOKENS };
 
@@ -60,13 +60,13 @@ static void place_token(void *argument, int row, __attribute__((unused)) int thr
         float *head = qkv_head(job, row, h);
         Norm norm = query ? spec->q_norm : spec->k_norm;
         if (norm.weight) kernels->rms_norm(head, norm.weight, norm.eps, dim, head);
-        kernels->rotate(head, job->rotation + (size_t)row * dim, dim,
-                        query ? spec->scale * 1.44269504f : 1);
+        kernels->attention.rotate(head, job->rotation + (size_t)row * dim, dim,
+                                  query ? spec->scale * 1.44269504f : 1);
         if (query) continue;
         uint8_t *cache =
             run->pages[position / PAGE_TOKENS] + (h - spec->heads) * spec->layout.bytes;
-        kernels->cache_write(&spec->layout, cache, position % PAGE_TOKENS, head,
-                             qkv_head(job, row, h + spec->kv_heads));
+        kernels->attention.cache_write(&spec->layout, cache, position % PAGE_TOKENS, head,
+                                       qkv_head(job, row, h + spec->kv_heads));
     }
 }
 
@@ -101,8 +101,8 @@ static void attend_segment(const Job *job, const Bundle *bundle, const Query que
     for (int p = most(queries[0].first / PAGE_TOKENS, segment * SEGMENT_PAGES); p < end; p++) {
         /* After the last page, the next task is most likely the next KV head's first. */
         const uint8_t *next = p < last ? pages[p + 1] + offset : pages[0] + offset + layout->bytes;
-        job->context->kernels->attend_page(layout, pages[p] + offset, next, p * PAGE_TOKENS,
-                                           queries, bundle->count, softmaxes);
+        job->context->kernels->attention.attend_page(
+            layout, pages[p] + offset, next, p * PAGE_TOKENS, queries, bundle->count, softmaxes);
     }
 }
 
@@ -133,9 +133,10 @@ static void bundle_task(void *argument, int index, int thread) {
             part = job->parts + ((size_t)index * job->segments + segment - first) * job->room;
         else attend_segment(job, bundle, queries, segment, part);
         for (int i = 0; i < count; i++)
-            kernels->merge_softmax(layout->padded, total + i * stride, part + i * stride);
+            kernels->attention.merge_softmax(layout->padded, total + i * stride, part + i * stride);
     }
-    for (int i = 0; i < count; i++) kernels->finish_softmax(layout, total + i * stride, outputs[i]);
+    for (int i = 0; i < count; i++)
+        kernels->attention.finish_softmax(layout, total + i * stride, outputs[i]);
 }
 
 bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const float *rotation,

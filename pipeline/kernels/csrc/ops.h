@@ -40,21 +40,3 @@ bool op_take_row(Context *context, const Matrix *matrix, int row, float *out);
 
 /* Reads every cache line once, as decode reads weights. Returns a sum, so that the reads stay. */
 uint64_t op_read_memory(Context *context, const uint8_t *data, size_t bytes);
-
-typedef struct {
-    int heads, kv_heads, window;
-    float scale;
-    HeadLayout layout;
-    Norm q_norm, k_norm;
-} AttentionSpec;
-
-typedef struct {
-    uint8_t **pages; /* each is kv_heads * layout.bytes, aligned to 64, and zeros when new */
-    int start, tokens;
-} Run;
-
-HeadLayout head_layout(CacheType type, int dim);
-
-/* As Ops.attend in interface.py. Overwrites q and k. */
-bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const float *rotation,
-               const Run *runs, int count, float *out);

@@ -1,5 +1,10 @@
 """The op set in plain torch: the reference for the native ops, and the path to GPUs."""
 
-from pipeline.kernels.torch_ops.ops import TorchOps
+from pipeline.kernels.torch_ops.attention import TorchAttention
+from pipeline.kernels.torch_ops.recurrent import TorchRecurrent
 
 __all__ = ["TorchOps"]
+
+
+class TorchOps(TorchAttention, TorchRecurrent):
+    pass

@@ -3,19 +3,23 @@
 import torch
 from torch import Tensor
 
-from pipeline.kernels.interface import AttentionSpec, Norm, Run
+from pipeline.kernels.interface import AttentionSpec, Run
 from pipeline.kernels.torch_ops import pages
+from pipeline.kernels.torch_ops.base import TorchBase, rms_norm
 
 # Scores never exceed [heads, QUERY_TILE, KEY_TILE], however long the context is.
 QUERY_TILE = 128
 KEY_TILE = 1024
 
 
-def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    weight: Tensor = norm.weight
-    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * weight
+class TorchAttention(TorchBase):
+    def new_page(self, spec: AttentionSpec) -> pages.KVPage:
+        with self._on_this_thread():
+            return pages.new_page(spec, self._device)
+
+    def attend(self, qkv: Tensor, spec: AttentionSpec, rotation: Tensor, runs: list[Run]) -> Tensor:
+        with self._on_this_thread():
+            return attend(qkv, spec, rotation, runs)
 
 
 def attend(qkv: Tensor, spec: AttentionSpec, rotation: Tensor, runs: list[Run]) -> Tensor:

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "ops.h"
+#include "op_attend.h"
 
 static void require(bool holds) {
     if (!holds) exit(3);

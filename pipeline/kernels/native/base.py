@@ -1,4 +1,4 @@
-"""The native ops: numpy arrays in, the C of csrc/ underneath. They never import torch."""
+"""The native context, its memory for weights, and products."""
 
 import contextlib
 import mmap
@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import InputError
-from . import _native
-from .interface import AttentionSpec, Floats, Norm, Run, StoredMatrix
+from ...errors import InputError
+from .. import _native
+from ..interface import Floats, Norm, StoredMatrix
 
 ISA_VARIABLE = "PIPELINE_ISA"
 _PIECE_VALUES = 1 << 18  # weights read at a time
@@ -65,7 +65,7 @@ def _grid(weight_type: str) -> bytes:
     return np.asarray(kind.grid, np.int8).tobytes()
 
 
-class NativeOps:
+class NativeBase:
     backend = "native"
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
@@ -122,11 +122,3 @@ class NativeOps:
     def gated_mlp(self, x: Floats, norm: Norm, gate: _Matrix, up: _Matrix, down: _Matrix) -> Floats:
         _native.gated_mlp(self._context, x, norm, gate.handle, up.handle, down.handle)
         return x
-
-    def new_page(self, spec: AttentionSpec) -> bytearray:
-        return bytearray(_native.page_bytes(spec))
-
-    def attend(self, qkv: Floats, spec: AttentionSpec, rotation: Floats, runs: list[Run]) -> Floats:
-        out = np.empty((len(qkv), spec.heads * spec.head_dim), np.float32)
-        _native.attend(self._context, qkv, spec, rotation, runs, out)
-        return out

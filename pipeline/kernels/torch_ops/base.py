@@ -1,4 +1,4 @@
-"""The `Ops` protocol on one torch device. Activations are float32 tensors on that device."""
+"""Arrays and products on one torch device. Activations are float32 tensors on that device."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,18 +10,23 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import AttentionSpec, Floats, Norm, Run, StoredMatrix
-from pipeline.kernels.torch_ops.attention import attend, rms_norm
+from pipeline.kernels.interface import Floats, Norm, StoredMatrix
 from pipeline.kernels.torch_ops.devices import find_device, row_index, to_device, to_host
 from pipeline.kernels.torch_ops.matrices import PlainMatrix
 from pipeline.kernels.torch_ops.packed import Int4Kernel, PackedMatrix, Packer, kernel_for
-from pipeline.kernels.torch_ops.pages import KVPage, new_page
 from pipeline.kernels.torch_ops.table_types import Tables
 
 TorchMatrix: TypeAlias = PlainMatrix | PackedMatrix
 
 
-class TorchOps:
+def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    weight: Tensor = norm.weight
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * weight
+
+
+class TorchBase:
     """Runs on `cpu`, `cuda`, `cuda:N` or `mps`. With `threads` None, torch's own count stands.
 
     No op changes its arguments, apart from the pages given to `attend`.
@@ -102,11 +107,3 @@ class TorchOps:
         with self._on_this_thread():
             h = rms_norm(x, norm)
             return x + down.multiply(silu(gate.multiply(h)) * up.multiply(h))
-
-    def new_page(self, spec: AttentionSpec) -> KVPage:
-        with self._on_this_thread():
-            return new_page(spec, self._device)
-
-    def attend(self, qkv: Tensor, spec: AttentionSpec, rotation: Tensor, runs: list[Run]) -> Tensor:
-        with self._on_this_thread():
-            return attend(qkv, spec, rotation, runs)

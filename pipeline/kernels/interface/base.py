@@ -1,4 +1,4 @@
-"""What a model may ask of a backend: a few coarse, fused calls per layer."""
+"""Arrays, matrices and their products."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,9 +13,6 @@ Bytes: TypeAlias = NDArray[np.uint8]
 # These belong to the backend that made them, and only it may look inside.
 Array: TypeAlias = Any  # float32 values, wherever the backend computes
 Matrix: TypeAlias = Any  # weights, at about their stored size
-Page: TypeAlias = Any  # the keys and values of PAGE_TOKENS positions of one layer
-
-PAGE_TOKENS = 64
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 WEIGHT_TYPES = (
@@ -44,30 +41,7 @@ class Norm(NamedTuple):
     eps: float
 
 
-class AttentionSpec(NamedTuple):
-    """One layer's causal, grouped-query attention."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    scale: float  # multiplies q . k
-    window: int  # a query sees this many positions, its own included; 0 for all of them
-    cache_type: str  # "f32", "f16" or "q8_0"; f16 saturates instead of overflowing
-    q_norm: Norm | None = None  # per head, before the rotation
-    k_norm: Norm | None = None
-
-
-class Run(NamedTuple):
-    """Consecutive rows of a batch that continue one sequence."""
-
-    pages: list[Page]  # enough for `start + tokens` positions
-    start: int
-    tokens: int
-
-
-class Ops(Protocol):
-    """A backend. Activations are `[tokens, width]`. One thread at a time may use an instance."""
-
+class BaseOps(Protocol):
     @property
     def backend(self) -> str:
         """`native` or `torch`."""
@@ -103,14 +77,3 @@ class Ops(Protocol):
 
     def gated_mlp(self, x: Array, norm: Norm, gate: Matrix, up: Matrix, down: Matrix) -> Array:
         """`x + down(silu(gate(h)) * up(h))` with `h = norm(x)`. May reuse `x`."""
-
-    def new_page(self, spec: AttentionSpec) -> Page:
-        """An empty page. It is freed when its last reference goes."""
-
-    def attend(self, qkv: Array, spec: AttentionSpec, rotation: Array, runs: list[Run]) -> Array:
-        """Rotate q and k, write k and v to the pages, and attend. May overwrite `qkv`.
-
-        qkv is `[tokens, (heads + 2 * kv_heads) * head_dim]`, with the runs' rows in order.
-        rotation is `[tokens, head_dim]`: head_dim / 2 cosines, then as many sines. Value i of a
-        head pairs with value i + head_dim / 2. The result is `[tokens, heads * head_dim]`.
-        """

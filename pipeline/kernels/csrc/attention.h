@@ -1,0 +1,42 @@
+/* The paged cache, and the kernels of attention over it. */
+#pragma once
+
+#include "forms.h"
+
+enum { PAGE_TOKENS = 64 };
+typedef enum { CACHE_F32, CACHE_F16, CACHE_Q8_0 } CacheType;
+
+ALWAYS_INLINE int cache_bytes(CacheType type) {
+    return type == CACHE_F32 ? 4 : type == CACHE_F16 ? 2 : 1;
+}
+
+/* One KV head's part of a page:
+ *     keys [padded][PAGE_TOKENS], values [PAGE_TOKENS][padded],
+ *     and for q8_0: f32 key scales [blocks][PAGE_TOKENS], value scales [PAGE_TOKENS][blocks].
+ * Keys are transposed so that a lane owns one position, and values so that it owns one dimension.
+ */
+typedef struct {
+    CacheType type;
+    int dim, padded, blocks;
+    size_t values, key_scales, value_scales, bytes; /* offsets, and the whole size */
+} HeadLayout;
+
+/* A softmax under way is `padded` weighted sums, 16 partial sums of the weights, and the largest
+ * score so far, padded to 16. Scores are logarithms to base 2. */
+enum { SOFTMAX_EXTRA = 32 };
+
+typedef struct {
+    const float *values; /* rotated, and scaled for base 2 */
+    int first, last;     /* the positions that it sees, inclusive */
+} Query;
+
+typedef struct {
+    void (*rotate)(float *head, const float *rotation, int dim, float scale);
+    void (*cache_write)(const HeadLayout *layout, uint8_t *head, int slot, const float *key,
+                        const float *value);
+    /* Folds the page that starts at position `base` into each query's softmax. */
+    void (*attend_page)(const HeadLayout *layout, const uint8_t *head, const uint8_t *next_head,
+                        int base, const Query *queries, int count, float *softmaxes);
+    void (*merge_softmax)(int padded, float *total, const float *part);
+    void (*finish_softmax)(const HeadLayout *layout, const float *softmax, float *out);
+} AttentionKernels;

@@ -1,0 +1,3 @@
+#pragma once
+
+#define RECURRENT_KERNELS {0}

@@ -1,0 +1,72 @@
+/* What the parts of the Python module share. Every size is checked in them, so the ops trust their
+ * arguments. Work runs without the GIL. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <string.h>
+
+#include "ops.h"
+
+enum { MAX_SIZE = 1 << 24 }; /* rows, columns, tokens and positions */
+
+static inline bool require(bool holds, const char *what) {
+    if (!holds && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, what);
+    return holds;
+}
+
+/* The buffers that one call has borrowed. */
+typedef struct {
+    Py_buffer views[16];
+    int count;
+} Borrowed;
+
+/* The float32 values of `object`, which must number `count`; NULL with an exception if not. */
+static inline float *borrow(Borrowed *borrowed, PyObject *object, Py_ssize_t count, int flags) {
+    Py_buffer *view = &borrowed->views[borrowed->count];
+    if (PyErr_Occurred() || PyObject_GetBuffer(object, view, flags | PyBUF_C_CONTIGUOUS))
+        return NULL;
+    borrowed->count++;
+    bool fits = view->itemsize == sizeof(float) && view->len == count * view->itemsize;
+    return require(fits, "an array has the wrong size or type") ? view->buf : NULL;
+}
+
+static inline Norm borrow_norm(Borrowed *borrowed, PyObject *norm, int size) {
+    PyObject *weight;
+    float eps;
+    if (norm == Py_None || !PyArg_ParseTuple(norm, "Of", &weight, &eps)) return (Norm){0};
+    return (Norm){borrow(borrowed, weight, size, 0), eps};
+}
+
+static inline PyObject *finish(Borrowed *borrowed, bool done) {
+    while (borrowed->count) PyBuffer_Release(&borrowed->views[--borrowed->count]);
+    if (PyErr_Occurred()) return NULL;
+    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
+}
+
+/* Evaluates `call` without the GIL, unless an argument has already failed. */
+#define RUN(call)                                    \
+    (PyErr_Occurred() ? false : ({                   \
+        PyThreadState *thread = PyEval_SaveThread(); \
+        bool result = (call);                        \
+        PyEval_RestoreThread(thread);                \
+        result;                                      \
+    }))
+
+#define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
+
+static inline int as_context(PyObject *object, Context **out) {
+    return (*out = PyCapsule_GetPointer(object, "context")) != NULL;
+}
+
+static inline int as_matrix(PyObject *object, const Matrix **out) {
+    return (*out = PyCapsule_GetPointer(object, "matrix")) != NULL;
+}
+
+static inline int token_count(PyObject *x) {
+    Py_ssize_t tokens = PyObject_Length(x);
+    return require(tokens >= 0 && tokens <= MAX_SIZE, "too many tokens") ? (int)tokens : 0;
+}
+
+#define ROW(name) {#name, name, METH_VARARGS, NULL}
+extern PyMethodDef attention_functions[], recurrent_functions[];

@@ -1,0 +1,4 @@
+/* The module's recurrent scans. */
+#include "module.h"
+
+PyMethodDef recurrent_functions[] = {{NULL, NULL, 0, NULL}};

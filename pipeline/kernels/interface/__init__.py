@@ -1,0 +1,37 @@
+"""What a model may ask of a backend: a few coarse, fused calls per layer."""
+
+from typing import Protocol
+
+from .attention import PAGE_TOKENS, AttentionOps, AttentionSpec, Page, Run
+from .base import (
+    FLOAT_TYPES,
+    WEIGHT_TYPES,
+    Array,
+    BaseOps,
+    Bytes,
+    Floats,
+    Matrix,
+    Norm,
+    StoredMatrix,
+)
+from .recurrent import RecurrentOps
+
+__all__ = [
+    "FLOAT_TYPES",
+    "PAGE_TOKENS",
+    "WEIGHT_TYPES",
+    "Array",
+    "AttentionSpec",
+    "Bytes",
+    "Floats",
+    "Matrix",
+    "Norm",
+    "Ops",
+    "Page",
+    "Run",
+    "StoredMatrix",
+]
+
+
+class Ops(BaseOps, AttentionOps, RecurrentOps, Protocol):
+    """A backend. Activations are `[tokens, width]`. One thread at a time may use an instance."""

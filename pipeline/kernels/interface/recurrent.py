@@ -1,0 +1,7 @@
+"""The recurrent mixers' scans."""
+
+from typing import Protocol
+
+
+class RecurrentOps(Protocol):
+    pass

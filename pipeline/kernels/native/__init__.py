@@ -1,0 +1,11 @@
+"""The native ops: numpy arrays in, the C of csrc/ underneath. They never import torch."""
+
+from .attention import NativeAttention
+from .base import memory_bandwidth, usable_isas
+from .recurrent import NativeRecurrent
+
+__all__ = ["NativeOps", "memory_bandwidth", "usable_isas"]
+
+
+class NativeOps(NativeAttention, NativeRecurrent):
+    pass

@@ -1,0 +1,7 @@
+"""The recurrent scans in torch."""
+
+from pipeline.kernels.torch_ops.base import TorchBase
+
+
+class TorchRecurrent(TorchBase):
+    pass
