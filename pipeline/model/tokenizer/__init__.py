@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from pipeline.errors import InputError
 from pipeline.model.tokenizer.from_folder import tokenizer_from_folder
 from pipeline.model.tokenizer.from_gguf import tokenizer_from_gguf
+from pipeline.model.tokenizer.harmony import with_harmony
 from pipeline.model.tokenizer.interface import Tokenizer
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ def load_tokenizer(checkpoint: "Checkpoint") -> Tokenizer:
     embeddings = checkpoint.config.vocabulary
     try:
         if checkpoint.gguf_metadata is not None:
-            return tokenizer_from_gguf(checkpoint.gguf_metadata, embeddings)
-        return tokenizer_from_folder(checkpoint.side_file, embeddings)
+            return with_harmony(tokenizer_from_gguf(checkpoint.gguf_metadata, embeddings))
+        return with_harmony(tokenizer_from_folder(checkpoint.side_file, embeddings))
     except InputError as error:
         raise InputError(f"cannot load the tokenizer of {checkpoint.name}: {error}") from error

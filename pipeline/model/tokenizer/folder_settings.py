@@ -101,7 +101,10 @@ def _added_tokens(
 
 
 def _end_ids(find: FindFile, filename: str) -> frozenset[int]:
-    value = _read_json(find, filename).get("eos_token_id")
+    settings = _read_json(find, filename)
+    value = settings.get("eos_token_id")
+    if value is None and isinstance(text := settings.get("text_config"), dict):  # multimodal
+        value = text.get("eos_token_id")
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in ids):
         raise InputError(f"eos_token_id in {filename} is {value!r}, not an id or a list of ids")
@@ -111,6 +114,8 @@ def _end_ids(find: FindFile, filename: str) -> frozenset[int]:
 def _chat_templates(find: FindFile, configured: object) -> dict[str, object]:
     if path := find("chat_template.jinja"):
         return {"default": read_file(path)}
+    # A multimodal model may keep its template with its processor's files alone.
+    configured = configured or _read_json(find, "chat_template.json").get("chat_template")
     if isinstance(configured, dict):
         return configured
     if isinstance(configured, list) and all(isinstance(entry, dict) for entry in configured):

@@ -33,9 +33,12 @@ _END_OF_TURN = frozenset(
         "<|im_end|>",
         "<|end|>",
         "<end_of_turn>",
+        "<eos>",
         "<｜end▁of▁sentence｜>",
     }
 )
+# Phi-3's template puts a newline after each of these, which its own tokenizer swallows.
+_PHI3_STRIPS = re.compile(r"</s>|<\|(?!endoftext)\w+\|>")
 _PADDING = re.compile(r"\[PAD\d+\]")
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _TEMPLATE_TOKENS = {
@@ -66,10 +69,11 @@ def tokenizer_from_gguf(metadata: Metadata, embeddings: int) -> Tokenizer:
     else:
         vocabulary, adds_bos = _sentencepiece(metadata, names, types, ids.get("unknown")), True
 
+    end_names = _end_names(names)
     ends = {ids[role] for role in ("eos", "eot", "eom") if role in ids} | {
         token
         for token, name in enumerate(names)
-        if name in _END_OF_TURN and types[token] == Piece.CONTROL
+        if name in end_names and types[token] == Piece.CONTROL
     }
     texts = {name: names[ids[role]] for name, role in _TEMPLATE_TOKENS.items() if role in ids}
     return Tokenizer(
@@ -120,9 +124,21 @@ def _sentencepiece(
         space_prefix=_value(metadata, "add_space_prefix", True),
         squeeze_spaces=_value(metadata, "remove_extra_whitespaces", False),
     )
+    added = _added_tokens(names, types)
+    if metadata.get("general.architecture") == "phi3":
+        added |= {
+            token: AddedToken(entry.content, special=entry.special, normalized=False, rstrip=True)
+            for token, entry in added.items()
+            if _PHI3_STRIPS.fullmatch(entry.content)
+        }
     # The file does not say whether text after a special token gets the prefix. Llama 2 and
     # Mistral were trained on turns encoded one by one, each with its own.
-    return SentencePieceVocabulary(model, _added_tokens(names, types), prefix_after_added=True)
+    return SentencePieceVocabulary(model, added, prefix_after_added=True)
+
+
+def _end_names(names: list[str]) -> frozenset[str]:
+    """To Gemma, which has its own EOS, `</s>` is the HTML tag."""
+    return _END_OF_TURN - {"</s>"} if "<end_of_turn>" in names else _END_OF_TURN
 
 
 def _added_tokens(names: list[str], types: list[int]) -> dict[int, AddedToken]:
@@ -139,8 +155,9 @@ def _token_types(metadata: Metadata, names: list[str]) -> list[int]:
     if strange := set(types) - set(Piece.Type.values()):
         raise InputError(f"tokenizer.ggml.token_type holds the unknown type {min(strange)}")
     # Older converters marked padding, and some control tokens, as user-defined.
+    end_names = _end_names(names)
     for token, kind in enumerate(types):
-        if kind == Piece.USER_DEFINED and names[token] in _END_OF_TURN:
+        if kind == Piece.USER_DEFINED and names[token] in end_names:
             types[token] = Piece.CONTROL
         elif kind == Piece.USER_DEFINED and _PADDING.fullmatch(names[token]):
             types[token] = Piece.UNUSED

@@ -17,6 +17,9 @@ class Vocabulary(Protocol):
     def token_bytes(self, token: int) -> bytes:
         """The output of a 32-bit id; empty for a control token or an id that names none."""
 
+    def added_id(self, name: str) -> int | None:
+        """The id of a token that is matched whole in the text, if there is one of this name."""
+
 
 @dataclass(frozen=True)
 class Tokenizer:

@@ -4,7 +4,7 @@ Merge lists derived from scores break ties differently from SentencePiece, so no
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
@@ -28,8 +28,7 @@ class SentencePieceVocabulary:
         self._model = model
         self._added = added
         self._added_ids = {entry.content: token for token, entry in added.items() if entry.content}
-        longest_first = sorted(self._added_ids, key=len, reverse=True)
-        self._added_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._added_pattern = _any_of(self._added_ids)
         self._first_run = self._later_runs = _processor(model)
         if not prefix_after_added:
             unprefixed = ModelProto()
@@ -58,6 +57,18 @@ class SentencePieceVocabulary:
         piece = self._model.pieces[token]
         silent = piece.type in (Piece.CONTROL, Piece.UNKNOWN, Piece.UNUSED)
         return b"" if silent else sentencepiece_bytes(piece.piece)
+
+    def added_id(self, name: str) -> int | None:
+        return self._added_ids.get(name)
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """The longest that matches. Grouped by first letter, since Gemma has thousands."""
+    rests: dict[str, list[str]] = {}
+    for name in sorted(names, key=len, reverse=True):
+        rests.setdefault(name[0], []).append(re.escape(name[1:]))
+    groups = [f"{re.escape(first)}(?:{'|'.join(rest)})" for first, rest in rests.items()]
+    return re.compile(f"({'|'.join(groups) or '(?!)'})")
 
 
 def parse_model(data: bytes) -> ModelProto:

@@ -17,6 +17,7 @@ class TokenizersVocabulary:
         """`outputs` holds the bytes of ids that the backend would get wrong."""
         added = backend.get_added_tokens_decoder()
         self._backend = backend
+        self._added_ids = {entry.content: token for token, entry in added.items()}
         self._spell = byte_level_bytes if byte_level else sentencepiece_bytes
         # An added token is matched against the text itself, so it is never in byte-level spelling.
         spell_added = str.encode if byte_level else sentencepiece_bytes
@@ -45,3 +46,6 @@ class TokenizersVocabulary:
         if token in self._outputs:
             return self._outputs[token]
         return self._spell(self._backend.id_to_token(token) or "")
+
+    def added_id(self, name: str) -> int | None:
+        return self._added_ids.get(name)

@@ -1,0 +1,101 @@
+"""What single families need of a tokenizer: their ends of turn, and their odd tokens."""
+
+import pytest
+from gguf import TokenType
+from tokenizers import Tokenizer, decoders, models
+
+from tests.model.test_tokenizer_folder import as_files, load
+from tests.model.test_tokenizer_gguf import ALPHABET, keys
+
+HARMONY = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+HARMONY_ENDS = ["<|return|>", "<|call|>"]
+CONTENTS = "{% for message in messages %}[{{ message.content }}]{% endfor %}"
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+def byte_level(source, folder, special, **options):
+    """The first special token is the EOS."""
+    if source == "gguf":
+        types = [1] * 256 + [int(TokenType.CONTROL)] * len(special)
+        metadata = keys(
+            tokens=ALPHABET + special, token_type=types, merges=[], bos_token_id=None,
+            eos_token_id=256,
+        )  # fmt: skip
+        return load(metadata=metadata | {f"tokenizer.{k}": v for k, v in options.items()})
+    backend = Tokenizer(models.BPE({name: i for i, name in enumerate(ALPHABET)}, []))
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(special)
+    return load(folder, as_files(backend, eos_token=special[0], **options))
+
+
+def sentencepiece(architecture, added, **changes):
+    """Gives the tokenizer, and its tokens' names."""
+    pieces = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL} | added
+    pieces |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+    pieces |= dict.fromkeys(["▁", "a", "▁a"], TokenType.NORMAL)
+    metadata = keys(
+        model="llama", tokens=list(pieces), token_type=list(map(int, pieces.values())),
+        scores=[0.0] * len(pieces), bos_token_id=1, eos_token_id=2, **changes,
+    )  # fmt: skip
+    return load(metadata=metadata | {"general.architecture": architecture}), list(pieces)
+
+
+@pytest.mark.parametrize("source", ["gguf", "folder"])
+def test_gpt_oss_goes_on_past_the_end_of_a_message_and_shows_its_channels(source, tmp_path):
+    tokenizer = byte_level(source, tmp_path, HARMONY_ENDS + HARMONY)
+    assert tokenizer.end_tokens == {256, 257}
+    tokens = tokenizer.encode(THOUGHT + "<|return|>")
+    assert b"".join(map(tokenizer.token_bytes, tokens)).decode() == THOUGHT
+
+
+def test_phi_4_ends_at_the_token_that_gpt_oss_goes_past(tmp_path):
+    tokenizer = byte_level("gguf", tmp_path, ["<|endoftext|>", "<|end|>"])
+    assert (tokenizer.end_tokens, tokenizer.token_bytes(257)) == ({256, 257}, b"")
+
+
+@pytest.mark.parametrize(
+    ("reply", "kept"),
+    [
+        (THOUGHT + "<|channel|>final<|message|>Yes.", "Yes."),
+        ("<|channel|>final <|constrain|>json<|message|>{}<|end|>", "{}"),
+        (THOUGHT, ""),
+        ("Yes.", "Yes."),
+    ],
+)
+def test_a_gpt_oss_reply_goes_back_into_the_chat_as_its_final_channel(tmp_path, reply, kept):
+    tokenizer = byte_level("gguf", tmp_path, HARMONY_ENDS + HARMONY, chat_template=CONTENTS)
+    chat = [{"role": "user", "content": THOUGHT}, {"role": "assistant", "content": reply}]
+    assert tokenizer.render_chat(chat) == f"[{THOUGHT}][{kept}]"
+
+
+def test_gemma_reads_a_closing_s_tag_as_text_and_runs_of_space_as_tokens():
+    added = dict.fromkeys(["<end_of_turn>", "<eos>"], TokenType.CONTROL)
+    added |= dict.fromkeys(["</s>", "  ", "   ", "\n\n"], TokenType.USER_DEFINED)
+    tokenizer, names = sentencepiece("gemma3", added, add_space_prefix=False)
+    assert {names[token] for token in tokenizer.end_tokens} == {"<end_of_turn>", "<eos>"}
+    text = "a</s>     a a\n\n"
+    tokens = tokenizer.encode(text, add_special=False)
+    assert [names[token] for token in tokens] == ["a", "</s>", "   ", "  ", "a", "▁a", "\n\n"]
+    assert b"".join(map(tokenizer.token_bytes, tokens)).decode() == text
+
+
+@pytest.mark.parametrize(
+    ("architecture", "after_user"), [("phi3", ["▁a"]), ("llama", ["▁", "<0x0A>", "a"])]
+)
+def test_phi_3s_marks_swallow_the_white_space_after_them(architecture, after_user):
+    added = dict.fromkeys(["<|endoftext|>", "<|user|>", "<|end|>"], TokenType.CONTROL)
+    tokenizer, names = sentencepiece(architecture, added)
+    tokens = tokenizer.encode("<|user|>\na<|endoftext|>\n", add_special=False)
+    assert [names[t] for t in tokens] == ["<|user|>", *after_user, "<|endoftext|>", "▁", "<0x0A>"]
+    assert {names[token] for token in tokenizer.end_tokens} == {"<|endoftext|>", "<|end|>"}
+
+
+def test_a_multimodal_folder_has_its_template_and_its_eos_elsewhere(tmp_path):
+    byte_level("folder", tmp_path, ["<|im_end|>", "<|endoftext|>"])
+    files = {
+        "config.json": {"text_config": {"eos_token_id": 257}},
+        "chat_template.json": {"chat_template": CONTENTS},
+    }
+    tokenizer = load(tmp_path, files)
+    assert tokenizer.end_tokens == {256, 257}
+    assert tokenizer.render_chat([{"role": "user", "content": "a"}]) == "[a]"
