@@ -1,7 +1,53 @@
-"""The recurrent scans on the native kernels."""
+"""The recurrent scans on the native kernels. A state is one array, laid out as in op_scan.h."""
 
+import numpy as np
+
+from .. import _native
+from ..interface import Floats
+from ..interface.recurrent import ScanRun, ScanSpec, check_runs, pack_state, unpack_state
 from .base import NativeBase
+
+_STRIP = 32  # as in recurrent.h
+
+
+def _aligned(count: int) -> Floats:
+    """Room for `count` values that starts on a cache line."""
+    room = np.empty(count + 15, np.float32)
+    return room[-room.ctypes.data % 64 // 4 :][:count]
+
+
+def _parts(spec: ScanSpec, state: Floats) -> tuple[Floats, Floats]:
+    """Views of the memories, as `[heads, key_dim, strips, _STRIP]`, and of the history."""
+    memory, history = np.split(state, [len(state) - (spec.taps - 1) * spec.channels])
+    return memory.reshape(spec.heads, -1, spec.key_dim, _STRIP).swapaxes(1, 2), history
 
 
 class NativeRecurrent(NativeBase):
-    pass
+    def new_scan_state(self, spec: ScanSpec) -> Floats:
+        state = _aligned(_native.scan_state_size(spec))
+        state.fill(0)
+        return state
+
+    def copy_scan_state(self, state: Floats) -> Floats:
+        copy = _aligned(len(state))
+        copy[:] = state
+        return copy
+
+    def dump_scan_state(self, spec: ScanSpec, state: Floats) -> bytes:
+        memory, history = _parts(spec, state)
+        padded = memory.reshape(spec.heads, spec.key_dim, -1)
+        return pack_state(padded[..., : spec.value_dim], history)
+
+    def load_scan_state(self, spec: ScanSpec, data: bytes) -> Floats:
+        memory, history = unpack_state(spec, data)
+        state = self.new_scan_state(spec)
+        strips, own_history = _parts(spec, state)
+        padded = np.pad(memory, [(0, 0), (0, 0), (0, -spec.value_dim % _STRIP)])
+        strips[:], own_history[:] = padded.reshape(strips.shape), history.ravel()
+        return state
+
+    def scan(self, rows: Floats, spec: ScanSpec, runs: list[ScanRun]) -> Floats:
+        check_runs(runs, len(rows))
+        out = np.empty((len(rows), spec.heads * spec.value_dim), np.float32)
+        _native.scan(self._context, rows, spec, runs, out)
+        return out

@@ -1,7 +1,128 @@
-"""The recurrent scans in torch."""
+"""The recurrent scans in torch, many tokens at a time so that a GPU has products to work on."""
 
-from pipeline.kernels.torch_ops.base import TorchBase
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from pipeline.kernels.interface import Norm
+from pipeline.kernels.interface.recurrent import (
+    ScanRun,
+    ScanSpec,
+    check_runs,
+    pack_state,
+    unpack_state,
+)
+from pipeline.kernels.torch_ops.base import TorchBase, rms_norm
+from pipeline.kernels.torch_ops.devices import to_device, to_host
+
+SCAN_TILE = 64  # tokens
+
+
+class _State(NamedTuple):
+    memory: Tensor  # [heads, key_dim, value_dim]
+    history: Tensor  # [taps - 1, channels]
 
 
 class TorchRecurrent(TorchBase):
-    pass
+    def new_scan_state(self, spec: ScanSpec) -> _State:
+        with self._on_this_thread():
+            return _State(
+                spec.conv.new_zeros((spec.heads, spec.key_dim, spec.value_dim)),
+                spec.conv.new_zeros((spec.taps - 1, spec.channels)),
+            )
+
+    def copy_scan_state(self, state: _State) -> _State:
+        with self._on_this_thread():
+            return _State(*(part.clone() for part in state))
+
+    def dump_scan_state(self, spec: ScanSpec, state: _State) -> bytes:
+        with self._on_this_thread():
+            return pack_state(*map(to_host, state))
+
+    def load_scan_state(self, spec: ScanSpec, data: bytes) -> _State:
+        with self._on_this_thread():
+            return _State(*(to_device(part, self._device) for part in unpack_state(spec, data)))
+
+    def scan(self, rows: Tensor, spec: ScanSpec, runs: list[ScanRun]) -> Tensor:
+        check_runs(runs, len(rows))
+        mix = _delta_net if spec.rule == "delta" else _mamba
+        with self._on_this_thread():
+            out = rows.new_empty((len(rows), spec.heads * spec.value_dim))
+            row = 0
+            for state, tokens in runs:
+                for done in range(0, tokens, SCAN_TILE):
+                    tile = slice(row + done, row + min(done + SCAN_TILE, tokens))
+                    out[tile] = mix(rows[tile], spec, state)
+                row += tokens
+            return out
+
+
+def _delta_net(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
+    keys, values = spec.key_heads * spec.key_dim, spec.heads * spec.value_dim
+    x, gate, beta, dt = torch.split(rows, [spec.channels, values, spec.heads, spec.heads], 1)
+    q, k, v = torch.split(_convolve(x, spec, state.history), [keys, keys, values], 1)
+    q, k = _unit(_shared(q, spec)) * spec.key_dim**-0.5, _unit(_shared(k, spec))
+    beta, step = _by_head(beta.sigmoid(), spec), softplus(dt + spec.step_bias)
+    kept, fades = _fading(_by_head(step * spec.rate, spec))
+    u = beta * (_by_head(v, spec) - kept * (k @ state.memory))
+    if len(rows) > 1:  # a token's key also recalls what the tile's earlier tokens wrote
+        recalled = (beta * fades * (k @ k.mT)).tril(-1)
+        u = torch.linalg.solve_triangular(recalled, u, upper=False, unitriangular=True)
+    y = _read_and_write(state.memory, q, k, u, kept, fades)
+    return rms_norm(y, spec.norm).flatten(1) * silu(gate)
+
+
+def _mamba(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
+    keys, values = spec.key_heads * spec.key_dim, spec.heads * spec.value_dim
+    gate, x, dt = torch.split(rows, [values, spec.channels, spec.heads], 1)
+    v, k, q = torch.split(_convolve(x, spec, state.history), [values, keys, keys], 1)
+    step = softplus(dt + spec.step_bias)
+    kept, fades = _fading(_by_head(step * spec.rate, spec))
+    u = _by_head(step, spec) * _by_head(v, spec)
+    y = _read_and_write(state.memory, _shared(q, spec), _shared(k, spec), u, kept, fades)
+    assert spec.skip is not None
+    gated = (y + spec.skip[:, None] * v.reshape(y.shape)).flatten(1) * silu(gate)
+    norm = Norm(spec.norm.weight.view(spec.key_heads, -1), spec.norm.eps)
+    return rms_norm(gated.view(len(rows), spec.key_heads, -1), norm).flatten(1)
+
+
+def _convolve(x: Tensor, spec: ScanSpec, history: Tensor) -> Tensor:
+    inputs = torch.cat([history, x])
+    history.copy_(inputs[len(x) :])
+    y = (inputs.unfold(0, spec.taps, 1) * spec.conv.T).sum(-1)
+    return silu(y if spec.conv_bias is None else y + spec.conv_bias)
+
+
+def _by_head(x: Tensor, spec: ScanSpec) -> Tensor:
+    """`[heads, tokens, width]`"""
+    return x.reshape(len(x), spec.heads, -1).transpose(0, 1)
+
+
+def _shared(x: Tensor, spec: ScanSpec) -> Tensor:
+    """Queries or keys, repeated for the heads that share them."""
+    x = x.reshape(len(x), spec.key_heads, -1)
+    return _by_head(torch.stack([x] * (spec.heads // spec.key_heads), 1 if spec.tiled else 2), spec)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def _fading(logs: Tensor) -> tuple[Tensor, Tensor]:
+    """What is left at token t of the old memory, `[heads, t, 1]`, and of token s, `[heads, t, s]`.
+
+    Each span is summed by itself: a difference of running sums would lose the small terms.
+    """
+    between = logs.expand(-1, -1, logs.shape[1]).tril(-1).cumsum(1)
+    return logs.cumsum(1).exp(), between.exp().tril()
+
+
+def _read_and_write(
+    memory: Tensor, q: Tensor, k: Tensor, u: Tensor, kept: Tensor, fades: Tensor
+) -> Tensor:
+    """Returns y as `[tokens, heads, value_dim]`."""
+    y = kept * (q @ memory) + (fades * (q @ k.mT)) @ u
+    memory.mul_(kept[:, -1:]).add_((k.mT * fades[:, -1:]) @ u)
+    return y.transpose(0, 1)
