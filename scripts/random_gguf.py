@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write a Q4_K_M GGUF of random weights with Llama-3-8B's layer shapes, for measuring speed.
+"""Write a Q4_K_M GGUF of random weights with a real model's layer shapes, for measuring speed.
 
 The blocks are made directly: random codes under scales that centre each matrix on zero and give it
 a deviation of 1 / sqrt(columns), so activations keep their size from layer to layer.
@@ -7,10 +7,12 @@ a deviation of 1 / sqrt(columns), so activations keep their size from layer to l
 
 import argparse
 import itertools
+import math
 import string
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar, TypeAlias
 
 import gguf
 import numpy as np
@@ -27,8 +29,14 @@ CHAT_TEMPLATE = (
 )
 
 
+Tensors: TypeAlias = Iterator[tuple[str, GGMLQuantizationType, tuple[int, ...]]]
+
+
 @dataclass(frozen=True)
 class Shape:
+    """Llama-3-8B's."""
+
+    architecture: ClassVar[str] = "llama"
     layers: int = 4
     vocabulary: int = 32000
     hidden: int = 4096
@@ -36,54 +44,147 @@ class Shape:
     heads: int = 32
     kv_heads: int = 8
 
+    def layer(self, index: int, sensitive: GGMLQuantizationType) -> Tensors:
+        hidden, kv = self.hidden, self.hidden // self.heads * self.kv_heads
+        yield "attn_norm.weight", F32, (hidden,)
+        yield "attn_q.weight", Q4_K, (hidden, hidden)
+        yield "attn_k.weight", Q4_K, (kv, hidden)
+        yield "attn_v.weight", sensitive, (kv, hidden)
+        yield "attn_output.weight", Q4_K, (hidden, hidden)
+        yield "ffn_norm.weight", F32, (hidden,)
+        yield "ffn_gate.weight", Q4_K, (self.feed_forward, hidden)
+        yield "ffn_up.weight", Q4_K, (self.feed_forward, hidden)
+        yield "ffn_down.weight", sensitive, (hidden, self.feed_forward)
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_feed_forward_length(self.feed_forward)
+        writer.add_rope_dimension_count(self.hidden // self.heads)
+        writer.add_rope_freq_base(500000.0)
+        writer.add_layer_norm_rms_eps(1e-5)
+
+
+@dataclass(frozen=True)
+class HybridShape(Shape):
+    """Qwen3.5-35B-A3B's: three delta nets to one layer of attention, and experts throughout."""
+
+    architecture: ClassVar[str] = "qwen35moe"
+    hidden: int = 2048
+    feed_forward: int = 512  # of each expert, and of the shared one
+    heads: int = 16
+    kv_heads: int = 2
+    head_dim: int = 256
+    experts: int = 256
+    experts_used: int = 8
+    key_heads: int = 16
+    value_heads: int = 32
+    state_dim: int = 128
+
+    def layer(self, index: int, sensitive: GGMLQuantizationType) -> Tensors:
+        hidden, inner = self.hidden, self.feed_forward
+        yield "attn_norm.weight", F32, (hidden,)
+        yield from self._attention(sensitive) if index % 4 == 3 else self._delta_net(sensitive)
+        yield "post_attention_norm.weight", F32, (hidden,)
+        yield "ffn_gate_inp.weight", F32, (self.experts, hidden)
+        yield "ffn_gate_inp_shexp.weight", F32, (hidden,)
+        for suffix, stack in ("exps", (self.experts,)), ("shexp", ()):
+            yield f"ffn_gate_{suffix}.weight", Q4_K, (*stack, inner, hidden)
+            yield f"ffn_up_{suffix}.weight", Q4_K, (*stack, inner, hidden)
+            yield f"ffn_down_{suffix}.weight", sensitive, (*stack, hidden, inner)
+
+    def _attention(self, sensitive: GGMLQuantizationType) -> Tensors:
+        hidden, dim = self.hidden, self.head_dim
+        yield "attn_q.weight", Q4_K, (2 * self.heads * dim, hidden)  # each head, then its gate
+        yield "attn_k.weight", Q4_K, (self.kv_heads * dim, hidden)
+        yield "attn_v.weight", sensitive, (self.kv_heads * dim, hidden)
+        yield "attn_q_norm.weight", F32, (dim,)
+        yield "attn_k_norm.weight", F32, (dim,)
+        yield "attn_output.weight", Q4_K, (hidden, self.heads * dim)
+
+    def _delta_net(self, sensitive: GGMLQuantizationType) -> Tensors:
+        hidden, heads, values = self.hidden, self.value_heads, self.value_heads * self.state_dim
+        channels = 2 * self.key_heads * self.state_dim + values
+        yield "attn_qkv.weight", sensitive, (channels, hidden)
+        yield "attn_gate.weight", Q4_K, (values, hidden)
+        yield "ssm_beta.weight", Q4_K, (heads, hidden)
+        yield "ssm_alpha.weight", Q4_K, (heads, hidden)
+        yield "ssm_conv1d.weight", F32, (channels, 4)
+        yield "ssm_dt.bias", F32, (heads,)
+        yield "ssm_a", F32, (heads,)
+        yield "ssm_norm.weight", F32, (self.state_dim,)
+        yield "ssm_out.weight", Q4_K, (hidden, values)
+
+    def describe(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_key_length(self.head_dim)
+        writer.add_value_length(self.head_dim)
+        writer.add_rope_dimension_count(self.head_dim // 4)
+        writer.add_rope_dimension_sections([11, 11, 10, 0])
+        writer.add_rope_freq_base(1e7)
+        writer.add_layer_norm_rms_eps(1e-6)
+        writer.add_expert_count(self.experts)
+        writer.add_expert_used_count(self.experts_used)
+        writer.add_expert_feed_forward_length(self.feed_forward)
+        writer.add_expert_shared_feed_forward_length(self.feed_forward)
+        writer.add_full_attention_interval(4)
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_state_size(self.state_dim)
+        writer.add_ssm_group_count(self.key_heads)
+        writer.add_ssm_time_step_rank(self.value_heads)
+        writer.add_ssm_inner_size(self.value_heads * self.state_dim)
+
+
+SHAPES = {"llama-3-8b": Shape, "qwen3.5-35b-a3b": HybridShape}
+
 
 def write_model(path: Path, shape: Shape, seed: int = 0) -> None:
     """One tensor is in memory at a time."""
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, shape.architecture)
     _add_config(writer, shape)
     _add_tokenizer(writer, shape.vocabulary)
     tensors = list(_tensors(shape))
     for name, kind, dimensions in tensors:
         block, block_bytes = GGML_QUANT_SIZES[kind]
-        size = int(np.prod(dimensions)) // block * block_bytes
+        size = math.prod(dimensions) // block * block_bytes
         writer.add_tensor_info(name, dimensions, np.dtype(np.float32), size, kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     random = np.random.default_rng(seed)
-    for _, kind, dimensions in tensors:
+    for name, kind, dimensions in tensors:
         if kind == F32:
-            writer.write_tensor_data(random.normal(1, 0.1, dimensions).astype(np.float32))
+            writer.write_tensor_data(_random_floats(random, name, dimensions).astype(np.float32))
         else:
-            writer.write_tensor_data(_random_blocks(random, kind, *dimensions))
+            rows = math.prod(dimensions[:-1])
+            writer.write_tensor_data(_random_blocks(random, kind, rows, dimensions[-1]))
     writer.close()
 
 
-def _tensors(shape: Shape) -> Iterator[tuple[str, GGMLQuantizationType, tuple[int, ...]]]:
-    hidden, kv = shape.hidden, shape.hidden // shape.heads * shape.kv_heads
-    yield "token_embd.weight", Q4_K, (shape.vocabulary, hidden)
+def _tensors(shape: Shape) -> Tensors:
+    yield "token_embd.weight", Q4_K, (shape.vocabulary, shape.hidden)
     for layer in range(shape.layers):
         sensitive = Q6_K if _gets_more_bits(layer, shape.layers) else Q4_K
-        for name, kind, dimensions in (
-            ("attn_norm", F32, (hidden,)),
-            ("attn_q", Q4_K, (hidden, hidden)),
-            ("attn_k", Q4_K, (kv, hidden)),
-            ("attn_v", sensitive, (kv, hidden)),
-            ("attn_output", Q4_K, (hidden, hidden)),
-            ("ffn_norm", F32, (hidden,)),
-            ("ffn_gate", Q4_K, (shape.feed_forward, hidden)),
-            ("ffn_up", Q4_K, (shape.feed_forward, hidden)),
-            ("ffn_down", sensitive, (hidden, shape.feed_forward)),
-        ):
-            yield f"blk.{layer}.{name}.weight", kind, dimensions
-    yield "output_norm.weight", F32, (hidden,)
-    yield "output.weight", Q6_K, (shape.vocabulary, hidden)
+        for name, kind, dimensions in shape.layer(layer, sensitive):
+            yield f"blk.{layer}.{name}", kind, dimensions
+    yield "output_norm.weight", F32, (shape.hidden,)
+    yield "output.weight", Q6_K, (shape.vocabulary, shape.hidden)
 
 
 def _gets_more_bits(layer: int, layers: int) -> bool:
     """Q4_K_M favours the first and last eighth of the layers, and every third one between."""
     between = range(layers // 8, 7 * layers // 8)
     return layer not in between or layer in between[2::3]
+
+
+def _random_floats(
+    random: np.random.Generator, name: str, dimensions: tuple[int, ...]
+) -> NDArray[np.float64]:
+    if name.endswith("norm.weight"):
+        return random.normal(1, 0.1, dimensions)
+    if name.endswith("ssm_a"):  # heads that remember from one token to hundreds
+        return -np.exp(random.uniform(-6, 0, dimensions))
+    # Small taps keep silu nearly linear. Its mean would be common to all tokens, and send them all
+    # to the same experts.
+    size = 0.05 if "conv1d" in name else 1
+    return random.normal(0, size * dimensions[-1] ** -0.5, dimensions)
 
 
 def _random_blocks(
@@ -112,12 +213,9 @@ def _add_config(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_block_count(shape.layers)
     writer.add_context_length(8192)
     writer.add_embedding_length(shape.hidden)
-    writer.add_feed_forward_length(shape.feed_forward)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
-    writer.add_rope_dimension_count(shape.hidden // shape.heads)
-    writer.add_rope_freq_base(500000.0)
-    writer.add_layer_norm_rms_eps(1e-5)
+    shape.describe(writer)
     writer.add_vocab_size(shape.vocabulary)
 
 
@@ -146,20 +244,21 @@ def _add_tokenizer(writer: gguf.GGUFWriter, vocabulary: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        description="Write a Q4_K_M GGUF of random weights with Llama-3-8B's layer shapes.",
+        description="Write a Q4_K_M GGUF of random weights with a real model's layer shapes.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("path", type=Path, help="the file to write")
-    parser.add_argument("--layers", type=int, default=Shape.layers, help="Llama-3-8B has 32")
+    parser.add_argument("--like", choices=SHAPES, default="llama-3-8b", help="whose shapes")
+    parser.add_argument("--layers", type=int, default=Shape.layers, help="they have 32 and 40")
     parser.add_argument(
-        "--vocabulary", type=int, default=Shape.vocabulary, help="Llama-3-8B has 128256"
+        "--vocabulary", type=int, default=Shape.vocabulary, help="they have 128256 and 248320"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the weights")
     args = parser.parse_args()
     if args.layers < 1 or args.vocabulary < MIN_VOCABULARY or args.seed < 0:
         parser.error(f"the least values are --layers 1, --vocabulary {MIN_VOCABULARY}, --seed 0")
     try:
-        write_model(args.path, Shape(args.layers, args.vocabulary), args.seed)
+        write_model(args.path, SHAPES[args.like](args.layers, args.vocabulary), args.seed)
     except OSError as error:
         parser.error(f"cannot write {args.path}: {error.strerror}")
 

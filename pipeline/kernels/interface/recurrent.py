@@ -47,6 +47,11 @@ class ScanSpec(NamedTuple):
         return self.channels + self.heads * (self.value_dim + (2 if self.rule == "delta" else 1))
 
     @property
+    def state_shape(self) -> tuple[int, ...]:
+        """All that the layout of a dumped state depends on."""
+        return self.heads, self.key_dim, self.value_dim, self.taps - 1, self.channels
+
+    @property
     def state_bytes(self) -> int:
         return 4 * (self.heads * self.key_dim * self.value_dim + (self.taps - 1) * self.channels)
 
