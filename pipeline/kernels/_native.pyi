@@ -23,12 +23,23 @@ def gated_mlp(
     context: object, x: Floats, norm: Norm, gate: object, up: object, down: object, /
 ) -> None: ...
 def read_memory(context: object, data: memoryview, /) -> None: ...
+def linear_by_head(
+    context: object,
+    x: Floats,
+    matrix: object,
+    heads: int,
+    carried: int,
+    out_heads: int,
+    out: Floats,
+    /,
+) -> None: ...
 def page_bytes(spec: AttentionSpec, /) -> int: ...
 def attend(
     context: object,
     qkv: Floats,
     spec: AttentionSpec,
-    rotation: Floats,
+    rotation: Floats | None,
+    rotary: int,
     runs: list[Run],
     out: Floats,
     /,

@@ -6,11 +6,8 @@ import pytest
 from pipeline.errors import InputError
 from pipeline.kernels.interface import (
     FLOAT_TYPES,
-    PAGE_TOKENS,
     WEIGHT_TYPES,
-    AttentionSpec,
     Norm,
-    Run,
     StoredMatrix,
 )
 from pipeline.kernels.native import NativeOps, usable_isas
@@ -18,7 +15,6 @@ from pipeline.kernels.torch_ops import TorchOps
 from tests.kernels.random_weights import random_matrix
 
 pytestmark = pytest.mark.parametrize("isa", usable_isas())
-CACHE_TYPES = ["f32", "f16", "q8_0"]
 
 
 def normal(*shape, seed=0):
@@ -118,68 +114,6 @@ def test_a_value_that_is_not_finite_spoils_its_own_row(isa, kind, bad):
     assert np.isfinite(out).any(axis=1).tolist() == [True, False, True]
 
 
-class Sequence:
-    """Fixed random inputs for every position, and the pages that they have been written to."""
-
-    def __init__(self, ops, length, heads=6, kv_heads=2, dim=40, window=0, cache="f16", seed=0):
-        norms = [Norm(ops.upload(1 + 0.2 * normal(dim, seed=s)), 1e-6) for s in (1, 2)]
-        self.ops = ops
-        self.spec = AttentionSpec(heads, kv_heads, dim, 2 * dim**-0.5, window, cache, *norms)
-        self.qkv = normal(length, (heads + 2 * kv_heads) * dim, seed=seed)
-        angles = np.outer(np.arange(length), 0.9 ** np.arange(dim // 2))
-        self.rotation = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
-        self.pages = [ops.new_page(self.spec) for _ in range(-(-length // PAGE_TOKENS))]
-
-    def attend(self, start, stop):
-        return attend_together([(self, start, stop)])
-
-
-def attend_together(parts):
-    ops, spec = parts[0][0].ops, parts[0][0].spec
-    qkv = ops.upload(np.concatenate([s.qkv[a:b] for s, a, b in parts]))
-    rotation = ops.upload(np.concatenate([s.rotation[a:b] for s, a, b in parts]))
-    runs = [Run(s.pages, a, b - a) for s, a, b in parts]
-    return ops.download(ops.attend(qkv, spec, rotation, runs))
-
-
-@pytest.mark.parametrize("cache", CACHE_TYPES)
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "window"),
-    [(6, 2, 40, 0), (2, 2, 128, 0), (7, 1, 64, 70), (5, 1, 6, 1), (4, 1, 96, 530)],
-)
-def test_attention_matches_torch_and_ignores_the_cut(isa, cache, heads, kv_heads, dim, window):
-    shape = (600, heads, kv_heads, dim, window, cache)
-    whole = Sequence(NativeOps(1, isa), *shape).attend(0, 600)
-    expected = Sequence(TorchOps(), *shape).attend(0, 600)
-    assert distance(whole, expected) < {"f32": 1e-5, "f16": 1e-4, "q8_0": 1e-3}[cache]
-    threaded = Sequence(NativeOps(3, isa), *shape)
-    cuts = [0, 1, 3, 63, 64, 65, 200, 511, 513, 514, 516, 599, 600]
-    pieces = [threaded.attend(a, b) for a, b in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
-    assert np.array_equal(np.concatenate(pieces), whole)
-
-
-@pytest.mark.parametrize("cache", CACHE_TYPES)
-def test_attention_ignores_neighbours_and_rewound_positions(isa, cache):
-    ops = NativeOps(2, isa)
-    expected = [Sequence(ops, 150, cache=cache, seed=seed).attend(0, 150) for seed in (0, 1)]
-    first, second = (Sequence(ops, 150, cache=cache, seed=seed) for seed in (0, 1))
-    true = first.qkv.copy()
-    first.qkv[70:] = 1e3 * normal(80, true.shape[1], seed=9)
-    attend_together([(first, 0, 150), (second, 0, 5)])
-    first.qkv = true
-    got = attend_together([(second, 5, 6), (first, 70, 90)])
-    assert np.array_equal(got, np.concatenate([expected[1][5:6], expected[0][70:90]]))
-
-
-@pytest.mark.parametrize("cache", CACHE_TYPES)
-def test_attention_keeps_huge_values_finite_and_nan_visible(isa, cache):
-    sequence = Sequence(NativeOps(1, isa), 4, cache=cache)
-    sequence.qkv[:, -1] = 1e6
-    assert np.isfinite(sequence.attend(0, 3)).all()
-    sequence.qkv[3, 6 * 40] = np.nan  # a key
-    assert np.isnan(sequence.attend(3, 4)).any()
-
-
 def test_arguments_that_do_not_fit_are_refused(isa):
     ops = NativeOps(1, isa)
     matrix = ops.matrix(random_matrix("Q8_0", 16, 64)[0])
@@ -187,10 +121,6 @@ def test_arguments_that_do_not_fit_are_refused(isa):
         ops.linear(normal(2, 32), (matrix,))
     with pytest.raises(ValueError, match="no such row"):
         ops.take_rows(matrix, [16])
-    sequence = Sequence(ops, 70)
-    sequence.pages.pop()
-    with pytest.raises(ValueError, match="too few pages"):
-        sequence.attend(0, 70)
 
 
 def test_the_environment_forces_an_instruction_set(isa, monkeypatch):

@@ -14,10 +14,15 @@ ALWAYS_INLINE int cache_bytes(CacheType type) {
  *     keys [padded][PAGE_TOKENS], values [PAGE_TOKENS][padded],
  *     and for q8_0: f32 key scales [blocks][PAGE_TOKENS], value scales [PAGE_TOKENS][blocks].
  * Keys are transposed so that a lane owns one position, and values so that it owns one dimension.
+ *
+ * A latent page holds only keys and key scales, since a value is the start of its key. Its values
+ * and value scales are made in scratch memory when it is read, and their offsets count from there.
  */
 typedef struct {
     CacheType type;
-    int dim, padded, blocks;
+    bool latent;
+    int dim, blocks;                                /* of a key */
+    int value_dim, padded;                          /* of a value */
     size_t values, key_scales, value_scales, bytes; /* offsets, and the whole size */
 } HeadLayout;
 
@@ -31,12 +36,22 @@ typedef struct {
 } Query;
 
 typedef struct {
+    int base;                     /* its first position */
+    const uint8_t *keys, *values; /* what their offsets count from: one head, unless it is latent */
+    const uint8_t *next;          /* the head that will be read after it */
+} PageView;
+
+typedef struct {
     void (*rotate)(float *head, const float *rotation, int dim, float scale);
     void (*cache_write)(const HeadLayout *layout, uint8_t *head, int slot, const float *key,
                         const float *value);
-    /* Folds the page that starts at position `base` into each query's softmax. */
-    void (*attend_page)(const HeadLayout *layout, const uint8_t *head, const uint8_t *next_head,
-                        int base, const Query *queries, int count, float *softmaxes);
+    /* A latent page's values, in at most layout->bytes. */
+    void (*latent_values)(const HeadLayout *layout, const uint8_t *head, uint8_t *values);
+    /* Folds the page into each query's softmax. */
+    void (*attend_page)(const HeadLayout *layout, const PageView *page, const Query *queries,
+                        int count, float *softmaxes);
     void (*merge_softmax)(int padded, float *total, const float *part);
-    void (*finish_softmax)(const HeadLayout *layout, const float *softmax, float *out);
+    /* With a gate, each result is multiplied by its sigmoid. */
+    void (*finish_softmax)(const HeadLayout *layout, const float *softmax, const float *gate,
+                           float *out);
 } AttentionKernels;

@@ -34,11 +34,13 @@ INLINE void write_position(CacheType type, const HeadLayout *l, uint8_t *head, i
         float key_scale = encode_cached(type, key + first, count, coded);
         for (int i = 0; i < count; i++)
             memcpy(head + ((first + i) * PAGE_TOKENS + slot) * size, coded + i * size, size);
+        if (type == CACHE_Q8_0)
+            ((float *)(head + l->key_scales))[b * PAGE_TOKENS + slot] = key_scale;
+        if (l->latent) continue;
         float value_scale = encode_cached(type, value + first, count, coded);
         memcpy(head + l->values + (slot * l->padded + first) * size, coded, count * size);
-        if (type != CACHE_Q8_0) continue;
-        ((float *)(head + l->key_scales))[b * PAGE_TOKENS + slot] = key_scale;
-        ((float *)(head + l->value_scales))[slot * l->blocks + b] = value_scale;
+        if (type == CACHE_Q8_0)
+            ((float *)(head + l->value_scales))[slot * l->blocks + b] = value_scale;
     }
 }
 
@@ -47,6 +49,38 @@ KERNEL void cache_write(const HeadLayout *l, uint8_t *head, int slot, const floa
     if (l->type == CACHE_F32) write_position(CACHE_F32, l, head, slot, key, value);
     else if (l->type == CACHE_F16) write_position(CACHE_F16, l, head, slot, key, value);
     else write_position(CACHE_Q8_0, l, head, slot, key, value);
+}
+
+/* Deals the two halves of 16 * PAGE_TOKENS items into each other, which turns the bits of an item's
+ * index by one place. So four riffles make [16][PAGE_TOKENS] into [PAGE_TOKENS][16]. */
+INLINE void riffle(size_t size, const uint8_t *restrict from, uint8_t *restrict to) {
+    for (size_t i = 0, half = 8 * PAGE_TOKENS; i < half; i++) {
+        memcpy(to + 2 * i * size, from + i * size, size);
+        memcpy(to + (2 * i + 1) * size, from + (half + i) * size, size);
+    }
+}
+
+INLINE void transpose_keys(size_t size, size_t padded, const uint8_t *keys, uint8_t *values) {
+    _Alignas(64) uint8_t odd[16 * PAGE_TOKENS * 4], even[sizeof odd];
+    for (size_t first = 0; first < padded; first += 16) {
+        riffle(size, keys + first * PAGE_TOKENS * size, odd);
+        riffle(size, odd, even);
+        riffle(size, even, odd);
+        riffle(size, odd, even);
+        for (size_t slot = 0; slot < PAGE_TOKENS; slot++)
+            memcpy(values + (slot * padded + first) * size, even + slot * 16 * size, 16 * size);
+    }
+}
+
+KERNEL void latent_values(const HeadLayout *l, const uint8_t *head, uint8_t *values) {
+    if (l->type == CACHE_F32) transpose_keys(4, (size_t)l->padded, head, values);
+    else if (l->type == CACHE_F16) transpose_keys(2, (size_t)l->padded, head, values);
+    else transpose_keys(1, (size_t)l->padded, head, values);
+    const float *from = (const float *)(head + l->key_scales);
+    float *to = (float *)(values + l->value_scales);
+    for (int b = 0; l->type == CACHE_Q8_0 && b < l->blocks; b++)
+        for (int slot = 0; slot < PAGE_TOKENS; slot++)
+            to[slot * l->blocks + b] = from[b * PAGE_TOKENS + slot];
 }
 
 /* A page's keys, whose rows are dimensions, or its values, whose rows are positions. */
@@ -116,9 +150,9 @@ KERNEL void weigh_scores(float *scores, int first, int last, int padded, float *
     }
 }
 
-INLINE void attend_tile(CacheType type, int tile, const HeadLayout *l, const uint8_t *head,
-                        const uint8_t *next_head, int base, const Query *queries,
-                        float *softmaxes) {
+INLINE void attend_tile(CacheType type, int tile, const HeadLayout *l, const PageView *page,
+                        const Query *queries, float *softmaxes) {
+    int base = page->base;
     int from = most(queries[0].first - base, 0);
     int end = least(queries[tile - 1].last + 1 - base, PAGE_TOKENS);
     if (from >= end) return;
@@ -138,21 +172,24 @@ INLINE void attend_tile(CacheType type, int tile, const HeadLayout *l, const uin
         softmax[q] = softmaxes + q * (l->padded + SOFTMAX_EXTRA);
     }
 
-    Table keys = {type,        true, head, head + l->values, (const float *)(head + l->key_scales),
-                  PAGE_TOKENS, 0};
+    Table keys = {.type = type,
+                  .keys = true,
+                  .data = page->keys,
+                  .ahead = page->values + l->values,
+                  .scales = (const float *)(page->keys + l->key_scales),
+                  .width = PAGE_TOKENS};
     for (int slot = from / span * span; slot < end; slot += span)
         weigh_rows(keys, 0, l->dim, slot, vectors, tile, query, score);
     for (int q = 0; q < tile; q++)
         weigh_scores(scores[q], queries[q].first - base, queries[q].last - base, l->padded,
                      softmaxes + q * (l->padded + SOFTMAX_EXTRA));
 
-    Table values = {type,
-                    false,
-                    head + l->values,
-                    next_head,
-                    (const float *)(head + l->value_scales),
-                    (size_t)l->padded,
-                    (size_t)l->blocks};
+    Table values = {.type = type,
+                    .data = page->values + l->values,
+                    .ahead = page->next,
+                    .scales = (const float *)(page->values + l->value_scales),
+                    .width = (size_t)l->padded,
+                    .blocks = (size_t)l->blocks};
     const float *const *weights = (const float *const *)score;
     int column = 0;
     for (; column + span <= l->padded; column += span)
@@ -162,14 +199,13 @@ INLINE void attend_tile(CacheType type, int tile, const HeadLayout *l, const uin
 }
 
 /* Queries come in order of position. */
-INLINE void attend_tiles(CacheType type, const HeadLayout *l, const uint8_t *head,
-                         const uint8_t *next_head, int base, const Query *queries, int count,
-                         float *softmaxes) {
+INLINE void attend_tiles(CacheType type, const HeadLayout *l, const PageView *page,
+                         const Query *queries, int count, float *softmaxes) {
     for (int tiles = ceil_div(count, QUERY_TILE); tiles; tiles--) {
         int size = ceil_div(count, tiles);
-#define TILE(n)                                                                                  \
-    case n:                                                                                      \
-        if (n <= QUERY_TILE) attend_tile(type, n, l, head, next_head, base, queries, softmaxes); \
+#define TILE(n)                                                                 \
+    case n:                                                                     \
+        if (n <= QUERY_TILE) attend_tile(type, n, l, page, queries, softmaxes); \
         break;
         switch (size) {
             TILE(1)
@@ -186,13 +222,11 @@ INLINE void attend_tiles(CacheType type, const HeadLayout *l, const uint8_t *hea
     }
 }
 
-KERNEL void attend_page(const HeadLayout *l, const uint8_t *head, const uint8_t *next_head,
-                        int base, const Query *queries, int count, float *softmaxes) {
-    if (l->type == CACHE_F32)
-        attend_tiles(CACHE_F32, l, head, next_head, base, queries, count, softmaxes);
-    else if (l->type == CACHE_F16)
-        attend_tiles(CACHE_F16, l, head, next_head, base, queries, count, softmaxes);
-    else attend_tiles(CACHE_Q8_0, l, head, next_head, base, queries, count, softmaxes);
+KERNEL void attend_page(const HeadLayout *l, const PageView *page, const Query *queries, int count,
+                        float *softmaxes) {
+    if (l->type == CACHE_F32) attend_tiles(CACHE_F32, l, page, queries, count, softmaxes);
+    else if (l->type == CACHE_F16) attend_tiles(CACHE_F16, l, page, queries, count, softmaxes);
+    else attend_tiles(CACHE_Q8_0, l, page, queries, count, softmaxes);
 }
 
 KERNEL void merge_softmax(int padded, float *total, const float *part) {
@@ -204,11 +238,23 @@ KERNEL void merge_softmax(int padded, float *total, const float *part) {
     total[at] = top;
 }
 
-KERNEL void finish_softmax(const HeadLayout *l, const float *softmax, float *out) {
+KERNEL void finish_softmax(const HeadLayout *l, const float *softmax, const float *gate,
+                           float *out) {
     vf totals[PARTS];
     UNROLLED_FOR (int h = 0; h < PARTS; h++) totals[h] = vf_load(softmax + l->padded + h * LANES);
     float inverse = 1 / sum16(totals);
-    for (int i = 0; i < l->dim; i++) out[i] = softmax[i] * inverse;
+    for (int i = 0; i < l->value_dim; i++) out[i] = softmax[i] * inverse;
+    for (int first = 0; gate && first < l->value_dim; first += LANES) {
+        int count = least(LANES, l->value_dim - first);
+        vf gates = {0};
+        if (count == LANES) gates = vf_load(gate + first);
+        else memcpy(&gates, gate + first, sizeof(float) * count);
+        vf open = 1 / (1 + vf_exp2(vf_min(vf_all(100), gates * -1.44269504f)));
+        if (count == LANES) vf_store(out + first, vf_load(out + first) * open);
+        else
+            for (int i = 0; i < count; i++) out[first + i] *= open[i];
+    }
 }
 
-#define ATTENTION_KERNELS {rotate, cache_write, attend_page, merge_softmax, finish_softmax}
+#define ATTENTION_KERNELS \
+    {rotate, cache_write, latent_values, attend_page, merge_softmax, finish_softmax}

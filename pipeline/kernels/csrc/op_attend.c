@@ -10,6 +10,7 @@
 #include "op_attend.h"
 
 enum { BUNDLE = 48, SEGMENT_PAGES = 8, SEGMENT = SEGMENT_PAGES * PAGE_TOKENS };
+static const float LOG2_E = 1.44269504f;
 
 typedef struct {
     const Run *run;
@@ -29,49 +30,65 @@ typedef struct {
     size_t room;      /* floats in the softmaxes of the largest bundle */
     float *softmaxes; /* for each thread, a total and a part */
     float *parts;     /* for each bundle and segment, where segments are tasks */
+    uint8_t *values;  /* for each thread, those of a latent page */
 } Job;
 
-HeadLayout head_layout(CacheType type, int dim) {
-    HeadLayout l = {
-        .type = type, .dim = dim, .padded = round_up(dim, 16), .blocks = ceil_div(dim, BLOCK)};
+HeadLayout head_layout(CacheType type, int dim, int latent) {
+    HeadLayout l = {.type = type,
+                    .latent = latent > 0,
+                    .dim = dim,
+                    .blocks = ceil_div(dim, BLOCK),
+                    .value_dim = latent ? latent : dim};
+    l.padded = round_up(l.value_dim, 16);
+    size_t keys = (size_t)PAGE_TOKENS * round_up(dim, 16) * cache_bytes(type);
     size_t scales = type == CACHE_Q8_0 ? sizeof(float) * PAGE_TOKENS * l.blocks : 0;
-    l.values = (size_t)PAGE_TOKENS * l.padded * cache_bytes(type);
-    l.key_scales = 2 * l.values;
-    l.value_scales = l.key_scales + scales;
+    l.values = latent ? 0 : keys;
+    l.key_scales = l.values + keys;
+    l.value_scales = l.key_scales + (latent ? 0 : scales);
     l.bytes = l.value_scales + scales;
     return l;
 }
 
+/* Heads are numbered queries first, then keys, then values. A query's gate follows it. */
 static float *qkv_head(const Job *job, int row, int head) {
     const AttentionSpec *spec = job->spec;
-    return job->qkv + ((size_t)row * (spec->heads + 2 * spec->kv_heads) + head) * spec->layout.dim;
+    if (spec->gated) head += least(head, spec->heads);
+    return job->qkv + ((size_t)row * qkv_heads(spec) + head) * spec->layout.dim;
+}
+
+static uint8_t *cached_head(const Job *job, const Run *run, int page, int kv_head) {
+    return run->pages[page - run->skipped] + kv_head * job->spec->layout.bytes;
 }
 
 static void place_token(void *argument, int row, __attribute__((unused)) int thread) {
     const Job *job = argument;
     const AttentionSpec *spec = job->spec;
+    const HeadLayout *layout = &spec->layout;
     const Kernels *kernels = job->context->kernels;
-    int dim = spec->layout.dim, position = row;
+    int position = row, unturned = layout->latent ? layout->value_dim : 0;
     const Run *run = job->runs;
     while (position >= run->tokens) position -= run++->tokens;
     position += run->start;
     for (int h = 0; h < spec->heads + spec->kv_heads; h++) {
         bool query = h < spec->heads;
-        float *head = qkv_head(job, row, h);
+        float *head = qkv_head(job, row, h), scale = query ? spec->scale * LOG2_E : 1;
         Norm norm = query ? spec->q_norm : spec->k_norm;
-        if (norm.weight) kernels->rms_norm(head, norm.weight, norm.eps, dim, head);
-        kernels->attention.rotate(head, job->rotation + (size_t)row * dim, dim,
-                                  query ? spec->scale * 1.44269504f : 1);
+        if (norm.weight) kernels->rms_norm(head, norm.weight, norm.eps, layout->value_dim, head);
+        for (int i = 0; i < unturned; i++) head[i] *= scale;
+        if (spec->rotary)
+            kernels->attention.rotate(head + unturned, job->rotation + (size_t)row * spec->rotary,
+                                      spec->rotary, scale);
+        for (int i = unturned + spec->rotary; i < layout->dim; i++) head[i] *= scale;
         if (query) continue;
-        uint8_t *cache =
-            run->pages[position / PAGE_TOKENS] + (h - spec->heads) * spec->layout.bytes;
-        kernels->attention.cache_write(&spec->layout, cache, position % PAGE_TOKENS, head,
-                                       qkv_head(job, row, h + spec->kv_heads));
+        kernels->attention.cache_write(
+            layout, cached_head(job, run, position / PAGE_TOKENS, h - spec->heads),
+            position % PAGE_TOKENS, head, qkv_head(job, row, h + spec->kv_heads));
     }
 }
 
-static int first_seen(const AttentionSpec *spec, int position) {
-    return spec->window ? most(position - spec->window + 1, 0) : 0;
+static int query_head(const AttentionSpec *spec, const Bundle *bundle, int i) {
+    int group = spec->heads / spec->kv_heads;
+    return bundle->kv_head * group + (bundle->first + i) % group;
 }
 
 static void list_queries(const Job *job, const Bundle *bundle, Query queries[], float *outputs[]) {
@@ -79,9 +96,9 @@ static void list_queries(const Job *job, const Bundle *bundle, Query queries[], 
     int group = spec->heads / spec->kv_heads;
     for (int i = 0; i < bundle->count; i++) {
         int token = (bundle->first + i) / group, position = bundle->run->start + token;
-        int row = bundle->row + token, head = bundle->kv_head * group + (bundle->first + i) % group;
+        int row = bundle->row + token, head = query_head(spec, bundle, i);
         queries[i] = (Query){qkv_head(job, row, head), first_seen(spec, position), position};
-        outputs[i] = job->out + ((size_t)row * spec->heads + head) * spec->layout.dim;
+        outputs[i] = job->out + ((size_t)row * spec->heads + head) * spec->layout.value_dim;
     }
 }
 
@@ -91,29 +108,36 @@ static void clear_softmaxes(int padded, int count, float *softmaxes) {
 }
 
 static void attend_segment(const Job *job, const Bundle *bundle, const Query queries[], int segment,
-                           float *softmaxes) {
+                           int thread, float *softmaxes) {
     const HeadLayout *layout = &job->spec->layout;
-    uint8_t **pages = bundle->run->pages;
-    size_t offset = bundle->kv_head * layout->bytes;
+    const AttentionKernels *kernels = &job->context->kernels->attention;
+    const Run *run = bundle->run;
     int last = queries[bundle->count - 1].last / PAGE_TOKENS;
     int end = least(last + 1, (segment + 1) * SEGMENT_PAGES);
     clear_softmaxes(layout->padded, bundle->count, softmaxes);
     for (int p = most(queries[0].first / PAGE_TOKENS, segment * SEGMENT_PAGES); p < end; p++) {
         /* After the last page, the next task is most likely the next KV head's first. */
-        const uint8_t *next = p < last ? pages[p + 1] + offset : pages[0] + offset + layout->bytes;
-        job->context->kernels->attention.attend_page(
-            layout, pages[p] + offset, next, p * PAGE_TOKENS, queries, bundle->count, softmaxes);
+        const uint8_t *next = p < last ? cached_head(job, run, p + 1, bundle->kv_head)
+                                       : cached_head(job, run, run->skipped, bundle->kv_head + 1);
+        const uint8_t *head = cached_head(job, run, p, bundle->kv_head);
+        PageView page = {p * PAGE_TOKENS, head, head, next};
+        if (layout->latent) {
+            uint8_t *values = job->values + thread * layout->bytes;
+            kernels->latent_values(layout, head, values);
+            page.values = values;
+        }
+        kernels->attend_page(layout, &page, queries, bundle->count, softmaxes);
     }
 }
 
-static void segment_task(void *argument, int index, __attribute__((unused)) int thread) {
+static void segment_task(void *argument, int index, int thread) {
     const Job *job = argument;
     const Bundle *bundle = &job->bundles[index / job->segments];
     Query queries[BUNDLE];
     float *outputs[BUNDLE];
     list_queries(job, bundle, queries, outputs);
     int segment = queries[0].first / SEGMENT + index % job->segments;
-    attend_segment(job, bundle, queries, segment, job->parts + index * job->room);
+    attend_segment(job, bundle, queries, segment, thread, job->parts + index * job->room);
 }
 
 static void bundle_task(void *argument, int index, int thread) {
@@ -126,17 +150,25 @@ static void bundle_task(void *argument, int index, int thread) {
     int stride = layout->padded + SOFTMAX_EXTRA, count = bundle->count;
     list_queries(job, bundle, queries, outputs);
     clear_softmaxes(layout->padded, count, total);
+    /* A sink is a first score, with a value of zeros. */
+    for (int i = 0; job->spec->sinks && i < count; i++) {
+        float *weights = total + i * stride + layout->padded;
+        weights[0] = 1;
+        weights[16] = job->spec->sinks[query_head(job->spec, bundle, i)] * LOG2_E;
+    }
     int first = queries[0].first / SEGMENT, last = queries[count - 1].last / SEGMENT;
     for (int segment = first; segment <= last; segment++) {
         float *part = total + job->room;
         if (job->parts)
             part = job->parts + ((size_t)index * job->segments + segment - first) * job->room;
-        else attend_segment(job, bundle, queries, segment, part);
+        else attend_segment(job, bundle, queries, segment, thread, part);
         for (int i = 0; i < count; i++)
             kernels->attention.merge_softmax(layout->padded, total + i * stride, part + i * stride);
     }
     for (int i = 0; i < count; i++)
-        kernels->attention.finish_softmax(layout, total + i * stride, outputs[i]);
+        kernels->attention.finish_softmax(layout, total + i * stride,
+                                          job->spec->gated ? queries[i].values + layout->dim : NULL,
+                                          outputs[i]);
 }
 
 bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const float *rotation,
@@ -158,12 +190,14 @@ bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const fl
     bool by_segment = context->threads > 1 && bundles < 4 * context->threads && job.segments > 1;
     job.room = (size_t)largest * (spec->layout.padded + SOFTMAX_EXTRA);
     size_t sizes[] = {sizeof(Bundle) * bundles, sizeof(float) * job.room * 2 * context->threads,
-                      by_segment ? sizeof(float) * job.room * bundles * job.segments : 0};
-    void *parts[3];
-    if (!context_scratch(context, 3, sizes, parts)) return false;
+                      by_segment ? sizeof(float) * job.room * bundles * job.segments : 0,
+                      spec->layout.latent ? spec->layout.bytes * context->threads : 0};
+    void *parts[4];
+    if (!context_scratch(context, 4, sizes, parts)) return false;
     job.bundles = parts[0];
     job.softmaxes = parts[1];
     job.parts = by_segment ? parts[2] : NULL;
+    job.values = parts[3];
 
     Bundle *next = job.bundles;
     for (int r = 0, row = 0; r < count; row += runs[r++].tokens)

@@ -1,4 +1,4 @@
-/* The attention op. */
+/* The attention op, and the product that latent attention puts before and after it. */
 #pragma once
 
 #include "ops.h"
@@ -8,15 +8,34 @@ typedef struct {
     float scale;
     HeadLayout layout;
     Norm q_norm, k_norm;
+    const float *sinks; /* [heads], or NULL */
+    bool gated;
+    int rotary; /* the values of a head that turn; may be 0 */
 } AttentionSpec;
 
 typedef struct {
     uint8_t **pages; /* each is kv_heads * layout.bytes, aligned to 64, and zeros when new */
     int start, tokens;
+    int skipped; /* the number of pages[0]: earlier ones lie before the window */
 } Run;
 
-HeadLayout head_layout(CacheType type, int dim);
+/* `latent` is the size of a value that is the start of its key, or 0. */
+HeadLayout head_layout(CacheType type, int dim, int latent);
 
-/* As Ops.attend in interface.py. Overwrites q and k. */
+/* The heads in a row of qkv, gates included. */
+static inline int qkv_heads(const AttentionSpec *spec) {
+    return spec->heads * (1 + spec->gated) + spec->kv_heads * (2 - spec->layout.latent);
+}
+
+static inline int first_seen(const AttentionSpec *spec, int position) {
+    return spec->window ? most(position - spec->window + 1, 0) : 0;
+}
+
+/* As Ops.attend in interface/attention.py. Overwrites q and k. */
 bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const float *rotation,
                const Run *runs, int count, float *out);
+
+/* Multiplies each head by its own share of the matrix's rows, and copies its last `carried` values.
+ * x is [tokens][heads][columns + carried], and out [tokens][out_heads][rows / heads + carried]. */
+bool op_linear_by_head(Context *context, const float *x, int tokens, const Matrix *matrix,
+                       int heads, int carried, int out_heads, float *out);

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -10,6 +11,7 @@ from torch.nn.functional import pad
 from pipeline.errors import InputError
 from pipeline.kernels.interface import PAGE_TOKENS, AttentionSpec
 from pipeline.kernels.torch_ops.blocks import runs_of
+from pipeline.kernels.torch_ops.devices import to_device
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "q8_0": torch.int8}
 _F16_MAX = 65504.0
@@ -18,8 +20,8 @@ _Q8_BLOCK = 32
 
 @dataclass(frozen=True, eq=False)
 class KVPage:
-    values: Tensor  # [2 * kv_heads, PAGE_TOKENS, head_dim]: the keys' heads, then the values'
-    scales: Tensor | None  # q8_0 only: float32 [2 * kv_heads, PAGE_TOKENS, blocks]
+    values: Tensor  # [cached_heads, PAGE_TOKENS, head_dim]: the keys' heads, then the values'
+    scales: Tensor | None  # q8_0 only: float32 [cached_heads, PAGE_TOKENS, blocks]
 
 
 def new_page(spec: AttentionSpec, device: torch.device) -> KVPage:
@@ -27,15 +29,35 @@ def new_page(spec: AttentionSpec, device: torch.device) -> KVPage:
         raise InputError(f"unknown cache type {spec.cache_type!r}: use {', '.join(_DTYPES)}")
 
     def zeros(length: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros((2 * spec.kv_heads, PAGE_TOKENS, length), dtype=dtype, device=device)
+        return torch.zeros((spec.cached_heads, PAGE_TOKENS, length), dtype=dtype, device=device)
 
     blocks = -(-spec.head_dim // _Q8_BLOCK)
     scales = zeros(blocks, torch.float32) if spec.cache_type == "q8_0" else None
     return KVPage(zeros(spec.head_dim, _DTYPES[spec.cache_type]), scales)
 
 
+def copy(page: KVPage) -> KVPage:
+    return KVPage(page.values.clone(), None if page.scales is None else page.scales.clone())
+
+
+def dump(spec: AttentionSpec, page: KVPage, tokens: int) -> bytes:
+    records = spec.new_records(tokens)
+    records["values"] = page.values[:, :tokens].transpose(0, 1).cpu().numpy()
+    if page.scales is not None:
+        records["scales"] = page.scales[:, :tokens].transpose(0, 1).cpu().numpy()
+    return records.tobytes()
+
+
+def load(spec: AttentionSpec, data: bytes, device: torch.device) -> KVPage:
+    records, page = spec.read_records(data), new_page(spec, device)
+    for name, part in (("values", page.values), ("scales", page.scales)):
+        if part is not None:
+            part[:, : len(records)] = to_device(np.swapaxes(records[name], 0, 1), device)
+    return page
+
+
 def write(pages: Sequence[KVPage], start: int, kv: Tensor, cache_type: str) -> None:
-    """Store float32 `[2 * kv_heads, tokens, head_dim]` from position `start` on."""
+    """Store float32 `[cached_heads, tokens, head_dim]` from position `start` on."""
     values, scales = _encode(kv, cache_type)
     for page, inside, among in _spans(pages, start, start + kv.shape[1]):
         page.values[:, inside] = values[:, among]
@@ -44,7 +66,7 @@ def write(pages: Sequence[KVPage], start: int, kv: Tensor, cache_type: str) -> N
 
 
 def read(pages: Sequence[KVPage], start: int, stop: int) -> Tensor:
-    """Positions `[start, stop)`, and no others: float32 `[2 * kv_heads, positions, head_dim]`."""
+    """Positions `[start, stop)`, and no others: float32 `[cached_heads, positions, head_dim]`."""
     spans = list(_spans(pages, start, stop))
     kv = torch.cat([page.values[:, inside] for page, inside, _ in spans], dim=1).float()
     scales = [page.scales[:, inside] for page, inside, _ in spans if page.scales is not None]

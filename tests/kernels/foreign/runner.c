@@ -54,10 +54,10 @@ static void attention(Context *context, const char *cache, int dim, int tokens) 
     CacheType type = !strcmp(cache, "f32")   ? CACHE_F32
                      : !strcmp(cache, "f16") ? CACHE_F16
                                              : CACHE_Q8_0;
-    AttentionSpec spec = {5, 1, 90, 0.25f, head_layout(type, dim), {NULL, 0}, {NULL, 0}};
+    AttentionSpec spec = {5, 1, 90, 0.25f, head_layout(type, dim, 0), .rotary = dim};
     uint8_t **pages = zeros(sizeof *pages * ceil_div(tokens, PAGE_TOKENS));
     for (int i = 0; i < ceil_div(tokens, PAGE_TOKENS); i++) pages[i] = zeros(spec.layout.bytes);
-    Run runs[] = {{pages, 0, tokens - 1}, {pages, tokens - 1, 1}};
+    Run runs[] = {{pages, 0, tokens - 1, 0}, {pages, tokens - 1, 1, 0}};
     float *qkv = floats(tokens * 7 * dim), *rotation = floats(tokens * dim);
     float *out = zeros(sizeof(float) * tokens * 5 * dim);
     for (Run *run = runs; run < runs + 2; run++) {
