@@ -9,8 +9,9 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from pipeline.bench.workloads import Workload
 from pipeline.kernels.interface import FLOAT_TYPES
-from pipeline.model.architectures import EMBEDDING, OUTPUT, OUTPUT_NORM
 from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM
+from pipeline.model.config.attention import AttentionConfig
 from pipeline.params import ContextParams
 
 _PASSES = 3
@@ -27,10 +28,12 @@ def bytes_per_token(checkpoint: Checkpoint, params: ContextParams, workload: Wor
     weights = sum(_loaded_size(checkpoint, name, params.quant) for name in names)
     weights += _loaded_size(checkpoint, output, params.quant and "q8_0")  # it keeps 8 bits
     lengths = range(workload.decode_start + 1, workload.decode_start + workload.generate + 1)
-    positions = fmean(
-        sum(min(length, window or length) for window in config.windows) for length in lengths
+    values = sum(
+        fmean(min(n, mixer.window or n) for n in lengths) * 2 * mixer.kv_heads * mixer.head_dim
+        for block in config.blocks
+        if isinstance(mixer := block.mixer, AttentionConfig)
     )
-    return weights + _size(positions * 2 * config.kv_heads * config.head_dim, params.cache_type)
+    return weights + _size(values, params.cache_type)
 
 
 def _loaded_size(checkpoint: Checkpoint, name: str, quant: str | None) -> int:

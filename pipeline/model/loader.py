@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+from gguf import GGMLQuantizationType, quants
 
 from ..kernels.interface import FLOAT_TYPES, Array, Bytes, Matrix, Norm, Ops, StoredMatrix
 from .checkpoint import Checkpoint
+from .files.tensor import Tensor, row_bytes
 
 log = logging.getLogger(__name__)
 
@@ -22,21 +23,27 @@ class Loader:
         ops: Ops,
         quant: str | None = None,
         check: Callable[[], None] = lambda: None,
+        context: int = 0,
     ) -> None:
         self.checkpoint = checkpoint
         self.config = checkpoint.config
         self.ops = ops
+        self.context = context or self.config.context  # the longest sequence that will run
         self.bytes = 0  # the stored size of the matrices so far
         self._quant = quant
         self._check = check
         self._warned = False
 
-    def matrix(self, name: str, rows: int, columns: int, sensitive: bool = False) -> Matrix:
-        """A sensitive matrix keeps 8 bits under any --quant."""
+    def stored(self, name: str, rows: int, columns: int, sensitive: bool = False) -> StoredMatrix:
+        """A matrix in the type that it will have in memory, counted as loaded.
+
+        A sensitive matrix keeps 8 bits under any --quant.
+        """
         self._check()
         stored = self.checkpoint.matrix(name, rows, columns)
-        if self._quant and stored.type in FLOAT_TYPES and columns % 32 == 0:
-            stored = _quantised(stored, "Q8_0" if sensitive else self._quant.upper())
+        kind = loaded_type(self.checkpoint.tensor(name), self._quant, sensitive)
+        if kind != stored.type:
+            stored = _converted(stored, kind)
         elif self._quant and not self._warned:
             self._warned = True
             log.warning(
@@ -44,9 +51,33 @@ class Loader:
                 "and any like it stay as stored",
                 *(name, stored.type, columns),
             )
-        block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[stored.type]]
-        self.bytes += rows * columns // block_values * block_bytes
-        return self.ops.matrix(stored)
+        self.bytes += rows * row_bytes(stored.type, columns)
+        return stored
+
+    def matrix(
+        self, name: str, rows: int, columns: int, sensitive: bool = False, exact: bool = False
+    ) -> Matrix:
+        """An exact matrix is never quantised here."""
+        if exact:
+            stored = self.checkpoint.matrix(name, rows, columns)
+            self.bytes += rows * row_bytes(stored.type, columns)
+            return self.ops.matrix(stored)
+        return self.ops.matrix(self.stored(name, rows, columns, sensitive))
+
+    def experts(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
+        """Each matrix of a `[count, rows, columns]` stack."""
+        stack = self.stored(name, count * rows, columns)
+
+        def expert(first: int) -> Matrix:
+            self._check()
+            one = replace(stack, rows=rows, read=lambda a, b: stack.read(first + a, first + b))
+            return self.ops.matrix(one)
+
+        return [expert(first) for first in range(0, stack.rows, rows)]
+
+    def array(self, name: str) -> Array:
+        """A small tensor of any rank, as floats."""
+        return self.ops.upload(self.checkpoint.floats(name))
 
     def norm(self, name: str, size: int) -> Norm:
         return Norm(self.ops.upload(self.checkpoint.vector(name, size)), self.config.norm_eps)
@@ -63,7 +94,16 @@ class Loader:
         return self.ops.upload(np.concatenate(parts))
 
 
-def _quantised(stored: StoredMatrix, kind: str) -> StoredMatrix:
+def loaded_type(tensor: Tensor, quant: str | None, sensitive: bool = False) -> str:
+    """The type that a matrix has in memory."""
+    if tensor.type not in FLOAT_TYPES or not (quant or tensor.widened):
+        return tensor.type
+    if tensor.shape[-1] % 32:
+        return "BF16" if tensor.widened else tensor.type
+    return quant.upper() if quant and not sensitive else "Q8_0"
+
+
+def _converted(stored: StoredMatrix, kind: str) -> StoredMatrix:
     def read(start: int, stop: int) -> Bytes:
         values = quants.dequantize(stored.read(start, stop), GGMLQuantizationType[stored.type])
         return quants.quantize(values, GGMLQuantizationType[kind])

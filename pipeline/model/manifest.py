@@ -2,7 +2,7 @@
 
 A manifest is plain data:
 
-    {"format": "gguf", "config": {"layers": 32, "rope.theta": 10000.0, ...}, "tensors": {...}}
+    {"format": "gguf", "config": {"layers": 32, "blk.0.mixer.heads": 8, ...}, "tensors": {...}}
 
 Each tensor's entry says what the describing rank knows of it:
 
@@ -10,21 +10,22 @@ Each tensor's entry says what the describing rank knows of it:
     {"type": "Q8_0", "sha256": HEX}       the digest of its stored bytes
     {}                                    nothing: its shard is neither here nor on the hub
 
+A tensor made from several pieces or files has the digest of their digests.
 The verifying rank hashes its own bytes in whichever way the entry asks.
 """
 
+import hashlib
 import reprlib
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.files.blob import TensorInfo
-from pipeline.model.files.digests import file_digest, span_digests
+from pipeline.model.files.digests import Span, file_digest, span_digests
 from pipeline.model.files.weights import some_of
 
 _REMEDY = "Give every rank the same model files."
@@ -40,9 +41,9 @@ def describe(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Any]:
     published = cache(checkpoint.published_sha256)
     tensors: dict[str, dict[str, str]] = {}
     for name in names:
-        shard = checkpoint.shard(name)
-        digest = published(shard) if shard else None
-        tensors[name] = {"file": shard, "file_sha256": digest} if shard and digest else {}
+        shards = checkpoint.shards(name)
+        digest = _combined(map(published, shards))
+        tensors[name] = {"file": some_of(shards), "file_sha256": digest} if digest else {}
     local = [name for name, entry in tensors.items() if not entry and checkpoint.is_on_disk(name)]
     tensors |= _hash_tensors(checkpoint, local)
     return {"format": checkpoint.format, "config": _config_fields(checkpoint), "tensors": tensors}
@@ -74,9 +75,9 @@ def verify(checkpoint: Checkpoint, names: Iterable[str], expected: object) -> li
     digest_of = cache(file_digest)
     for name, entry in entries.items():
         if "file_sha256" in entry:
-            path, _ = checkpoint.locate(name)
-            if digest_of(path) != entry["file_sha256"]:
-                raise _other_file(checkpoint, name, digest_of(path), entry)
+            found = {path: digest_of(path) for path in _files(checkpoint, name)}
+            if _combined(found.values()) != entry["file_sha256"]:
+                raise _other_file(checkpoint, name, found, entry)
     hashed = _hash_tensors(checkpoint, [name for name in entries if "sha256" in entries[name]])
     for name, ours in hashed.items():
         for key, label in (("type", "type"), ("sha256", "SHA-256")):
@@ -89,27 +90,58 @@ def verify(checkpoint: Checkpoint, names: Iterable[str], expected: object) -> li
 def verify_download(checkpoint: Checkpoint, names: Iterable[str]) -> None:
     """The head's own check. Only the hub's digests are worth comparing a file with."""
     published = cache(checkpoint.published_sha256)
-    known = [name for name in names if (shard := checkpoint.shard(name)) and published(shard)]
+    known = [name for name in names if _combined(map(published, checkpoint.shards(name)))]
     verify(checkpoint, known, describe(checkpoint, known))
 
 
 def _config_fields(checkpoint: Checkpoint) -> dict[str, Any]:
-    fields = asdict(checkpoint.config)
-    rope = {f"rope.{key}": value for key, value in fields.pop("rope").items()}
-    return fields | rope | {"windows": list(checkpoint.config.windows)}
+    """The config as a flat map. A layer like an earlier one is only that layer's number."""
+    config = checkpoint.config
+    flat = {"layers": config.layers} | _flat(config, "")
+    del flat["blocks"]
+    for layer, block in enumerate(config.blocks):
+        first = config.blocks.index(block)
+        flat |= _flat(block, f"blk.{layer}.") if first == layer else {f"blk.{layer}.like": first}
+    return flat
+
+
+def _flat(config: Any, prefix: str) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for field in fields(config):
+        key, value = prefix + field.name, getattr(config, field.name)
+        if is_dataclass(value):
+            flat |= _flat(value, f"{key}.")
+        else:
+            flat[key] = list(value) if isinstance(value, tuple) else value
+    return flat
+
+
+def _combined(digests: Iterable[str | None]) -> str:
+    """One digest for several. Empty if any is unknown."""
+    known = [digest or "" for digest in digests]
+    if not known or not all(known):
+        return ""
+    return known[0] if len(known) == 1 else hashlib.sha256("".join(known).encode()).hexdigest()
+
+
+def _files(checkpoint: Checkpoint, name: str) -> list[Path]:
+    return sorted({path for path, _ in checkpoint.pieces(name)}, key=str)
 
 
 def _hash_tensors(checkpoint: Checkpoint, names: list[str]) -> dict[str, dict[str, str]]:
-    files: dict[Path, dict[str, TensorInfo]] = defaultdict(dict)
-    for name in names:
-        path, tensor = checkpoint.locate(name)
-        files[path][name] = tensor
-    entries = {}
-    for path, tensors in files.items():
-        digests = span_digests(path, [(tensor.offset, tensor.size) for tensor in tensors.values()])
-        for name, tensor in tensors.items():
-            entries[name] = {"type": tensor.type, "sha256": digests[tensor.offset, tensor.size]}
-    return entries
+    pieces = {name: checkpoint.pieces(name) for name in names}
+    spans: dict[Path, list[Span]] = defaultdict(list)
+    for places in pieces.values():
+        for path, piece in places:
+            spans[path].append((piece.offset, piece.size))
+    digests = {path: span_digests(path, spans[path]) for path in spans}
+    return {
+        name: {
+            "type": places[0][1].type,
+            "sha256": _combined(digests[path][at.offset, at.size] for path, at in places),
+        }
+        for name, places in pieces.items()
+    }
 
 
 def _entries(names: list[str], expected: object) -> dict[str, dict[str, str]]:
@@ -132,15 +164,18 @@ def _entries(names: list[str], expected: object) -> dict[str, dict[str, str]]:
 
 
 def _other_file(
-    checkpoint: Checkpoint, name: str, digest: str, entry: dict[str, str]
+    checkpoint: Checkpoint, name: str, found: dict[Path, str], entry: dict[str, str]
 ) -> ModelMismatch:
-    path, _ = checkpoint.locate(name)
-    shard = checkpoint.shard(name)
-    damaged = shard and checkpoint.published_sha256(shard) == entry["file_sha256"]
-    remedy = f"The download is damaged: delete {path.resolve()}." if damaged else _REMEDY
+    shards = checkpoint.shards(name)
+    published = [checkpoint.published_sha256(shard) for shard in shards]
+    remedy = _REMEDY
+    if _combined(published) == entry["file_sha256"]:
+        damaged = [str(path.resolve()) for path in found if found[path] not in published]
+        remedy = f"The download is damaged: delete {', '.join(damaged)}."
     return ModelMismatch(
-        f"The weights differ: {name} is in {shard} with SHA-256 {digest} here, but in the hub's "
-        f"{_shown(entry['file'])} with {_shown(entry['file_sha256'])} on the head. {remedy}"
+        f"The weights differ: {name} is in {some_of(shards)} with SHA-256 "
+        f"{_combined(found.values())} here, but in the hub's {_shown(entry['file'])} with "
+        f"{_shown(entry['file_sha256'])} on the head. {remedy}"
     )
 
 

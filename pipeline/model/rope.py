@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.interface import Floats
-from .config import RopeConfig
+from .config.attention import RopeConfig
 
 Doubles = NDArray[np.float64]
 

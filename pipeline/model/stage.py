@@ -4,8 +4,8 @@ import numpy as np
 
 from ..batch import Batch
 from ..kernels.interface import Floats
-from .architectures import ROPE_FREQS
-from .blocks import Attention, Block, GatedMlp
+from .blocks import load_block
+from .config import ROPE_FREQS
 from .loader import Loader
 from .rope import Rope
 from .state import KVState
@@ -16,10 +16,9 @@ class Stage:
         config, checkpoint = load.config, load.checkpoint
         self._ops = load.ops
         self._final_block = config.layers - 1 - layers.start  # the model's; it may lie past ours
-        self._blocks = [Block(Attention(load, i, cache_type), GatedMlp(load, i)) for i in layers]
-        pairs = config.head_dim // 2
-        divisors = checkpoint.vector(ROPE_FREQS, pairs) if checkpoint.has(ROPE_FREQS) else None
-        self._rope = Rope(config.rope, config.head_dim, divisors)
+        self._blocks = [load_block(load, i, cache_type) for i in layers]
+        divisors = checkpoint.floats(ROPE_FREQS) if checkpoint.has(ROPE_FREQS) else None
+        self._ropes = {mixer.rope: Rope(*mixer.rope, divisors) for mixer, _ in self._blocks}
         self._states: dict[int, list[KVState]] = {}  # by sequence, then by layer
 
     @property
@@ -42,10 +41,11 @@ class Stage:
         positions = [i for _, start, tokens in spans for i in range(start, start + tokens)]
 
         ops = self._ops
-        rotation = ops.upload(self._rope.rotation(np.array(positions, np.float64)))
+        places = np.array(positions, np.float64)
+        rotations = {key: ops.upload(rope.rotation(places)) for key, rope in self._ropes.items()}
         rows = ops.upload(x)
         for index, (mixer, feed_forward) in enumerate(self._blocks):
             runs = [states[index].claim(start, tokens) for states, start, tokens in spans]
             keep = batch.wanted_rows() if index == self._final_block else None
-            rows = feed_forward.forward(mixer.forward(rows, rotation, runs, keep))
+            rows = feed_forward.forward(mixer.forward(rows, rotations[mixer.rope], runs, keep))
         return ops.download(rows)

@@ -4,29 +4,18 @@ import re
 from collections.abc import Mapping
 
 from pipeline.errors import InputError
-from pipeline.model.architectures import (
-    EMBEDDING,
-    OUTPUT,
-    ROPE_FREQS,
-    Architecture,
-    find_architecture,
-)
-from pipeline.model.config import ModelConfig
+from pipeline.model.config import EMBEDDING, OUTPUT
+from pipeline.model.families import find_reader
 from pipeline.model.files.blob import Blob, TensorInfo
-from pipeline.model.files.gguf_config import config_from_gguf
+from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.gguf_file import GgufFile, parse_gguf
 from pipeline.model.files.hub_client import HubUnreachable
+from pipeline.model.files.reader import Gguf
 from pipeline.model.files.settings import Settings
 from pipeline.model.files.source import Source, missing_file
-from pipeline.model.files.weights import (
-    Home,
-    Weights,
-    check_tensor_set,
-    in_layers,
-    required_tensors,
-    some_of,
-)
+from pipeline.model.files.weights import Recipe, Weights, check_tensor_set, plan, some_of
 
+_IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.+)")
 PART = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf")
 
 
@@ -42,36 +31,52 @@ def open_gguf(source: Source, filename: str) -> Weights:
     if first is None:
         raise missing_file(source, first_name, "the metadata that every rank needs")
     label = f"{source.label}/{first_name}"
-    architecture = find_architecture(first.metadata.get("general.architecture"), label)
-    homes: dict[str, Home] = {}
-    embedding_rows = None
+    homes: dict[str, str | None] = {}
+    embedding_rows = 0
     for shard, part in parts.items():
         for name, tensor in part.tensors.items() if part else ():
             if name in homes:
-                raise _mixed_parts(f"{name[:80]} is in both {homes[name].shard} and {shard}")
-            homes[name] = Home(shard, name)
+                raise _mixed_parts(f"{name[:80]} is in both {homes[name]} and {shard}")
+            homes[name] = shard
             if name == EMBEDDING:
                 embedding_rows = tensor.shape[0]
-    config = config_from_gguf(first.metadata, architecture, label, embedding_rows)
+    in_layers = {name: match for name in homes if (match := _IN_LAYER.fullmatch(name))}
+    suffixes = {match[2] for match in in_layers.values()}
+    architecture = first.metadata.get("general.architecture")
+    keys = GgufKeys(
+        first.metadata, label, f"{architecture}.", suffixes, embedding_rows=embedding_rows
+    )
+    reader = find_reader(Gguf, architecture, keys)
+    config = reader.config(keys)
 
     unseen = tuple(shard for shard, part in parts.items() if part is None)
     total = Settings(first.metadata, label).integer("split.tensors.count", len(homes), low=0)
-    seen = set(homes)
+
+    def find(name: str) -> str | None:
+        """An absent part is taken to hold for its layers what the others hold for theirs."""
+        match = _IN_LAYER.fullmatch(name) if unseen else None
+        return name if name in homes or (match and match[2] in suffixes) else None
+
+    recipes, missing = plan(reader, config, find)
+    recipes |= {name: Recipe((name,)) for name in reader.rope_tensors if name in homes}
+    optional = {OUTPUT: missing.pop(OUTPUT)} if OUTPUT in missing else {}
+    optional |= {name: Recipe((name,)) for name in reader.rope_tensors if name not in homes}
+    drafts = range(config.layers, config.layers + keys.draft_layers)
+    skipped = {name for name, match in in_layers.items() if int(match[1]) in drafts}
     if unseen:
-        homes |= {
-            name: Home(None, name) for name in _infer_unseen(architecture, config, seen, total)
-        }
-    biases = in_layers(range(config.layers), architecture.layer_biases)
-    required = required_tensors(architecture, config)
-    check_tensor_set(homes, required, [OUTPUT, ROPE_FREQS, *biases], label)
-    if len(homes) != total and unseen:
+        if drafts:  # their tensors are not counted, so only the output matrix is worth a guess
+            optional = {name: optional[name] for name in optional if name == OUTPUT}
+        recipes, missing = recipes | missing, {}
+        _assume_unseen(homes, recipes, optional, total)
+    check_tensor_set([n for n in homes if n not in skipped], recipes, missing, reader, label)
+    if unseen and (len(homes) > total or (len(homes) < total and not drafts)):
         raise InputError(
             f"The parts of {label} that are here do not show which tensors the model has. "
             f"Fetch those with this rank's layers, from among {some_of(unseen)}."
         )
-    if len(homes) != total and len(parts) > 1:
+    if len(homes) != total and len(parts) > 1 and not unseen:
         raise _mixed_parts(f"{label} counts {total} tensors, but its parts hold {len(homes)}")
-    return Weights("gguf", source, architecture, config, homes, _tensors, first.metadata, unseen)
+    return Weights("gguf", source, reader, config, recipes, homes, _tensors, first.metadata, unseen)
 
 
 def _tensors(blob: Blob) -> Mapping[str, TensorInfo]:
@@ -117,20 +122,20 @@ def _mixed_parts(what: str) -> InputError:
     return InputError(f"{what}. The parts are from different splits; download them again.")
 
 
-def _infer_unseen(
-    architecture: Architecture, config: ModelConfig, seen: set[str], total: int
-) -> list[str]:
-    """The tensors in the absent parts, given that all layers are alike and `total` in all.
+def _assume_unseen(
+    homes: dict[str, str | None],
+    recipes: dict[str, Recipe],
+    optional: dict[str, Recipe],
+    total: int,
+) -> None:
+    """Add what the absent parts must hold, and as many optional tensors as `total` leaves room for.
 
     When one tensor is left over, it is taken for the output matrix rather than for `rope_freqs`,
     which llama.cpp writes ahead of the layers. A wrong guess cannot give wrong text: the head
     then asks for the absent parts, and with them it knows the tensor set that workers must match.
     """
-    layers = range(config.layers)
-    names = required_tensors(architecture, config)
-    for suffix in architecture.layer_biases:
-        if not seen.isdisjoint(biases := in_layers(layers, [suffix])):
-            names += biases
-    names = [name for name in names if name not in seen]
-    left_over = max(0, total - len(seen) - len(names))
-    return names + [name for name in (OUTPUT, ROPE_FREQS) if name not in seen][:left_over]
+    for recipe in recipes.values():
+        for stored in recipe.sources:
+            homes.setdefault(stored, None)
+    for name in list(optional)[: max(0, total - len(homes))]:
+        recipes[name], homes[name] = optional[name], None

@@ -12,7 +12,7 @@ from pipeline.errors import InputError
 from pipeline.model.files.blob import Blob, TensorInfo
 
 _MAX_HEADER = 100_000_000  # the format's own limit
-_VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1}
 
 
 def is_safetensors(blob: Blob) -> bool:
@@ -44,6 +44,6 @@ def _tensor(entry: Any, data: int) -> TensorInfo:
     kind, shape, (start, stop) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
     if any(type(number) is not int or number < 0 for number in (*shape, start, stop - start)):
         raise ValueError("a size is not a whole number")
-    if kind in _VALUE_BYTES and math.prod(shape) * _VALUE_BYTES[kind] != stop - start:
+    if kind in VALUE_BYTES and math.prod(shape) * VALUE_BYTES[kind] != stop - start:
         raise ValueError("a shape and its offsets disagree")
     return TensorInfo(kind, shape, data + start, stop - start)

@@ -1,23 +1,34 @@
 """A model in transformers' layout: config.json, and safetensors in one file or in shards."""
 
 import json
+import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.model.architectures import EMBEDDING, OUTPUT, find_architecture
+from pipeline.model.config import EMBEDDING, OUTPUT
+from pipeline.model.families import find_reader
 from pipeline.model.files.blob import local_blob
+from pipeline.model.files.fp8 import ACTIVATION_SCALES, read_scheme
+from pipeline.model.files.reader import Safetensors
 from pipeline.model.files.safetensors_file import parse_safetensors
 from pipeline.model.files.source import Source, missing_file, stays_inside
-from pipeline.model.files.transformers_config import config_from_json
-from pipeline.model.files.weights import (
-    Home,
-    Weights,
-    check_tensor_set,
-    in_layers,
-    required_tensors,
-)
+from pipeline.model.files.transformers_config import JsonKeys
+from pipeline.model.files.weights import Weights, check_tensor_set, plan
 
+_IN_LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.(.+)")
+# How multimodal checkpoints name their text model, and what a text-only one has there.
+_TEXT_PREFIXES = {
+    "model.language_model.": "model.",
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+}
+# Other modalities, the layers that draft further tokens, and a constant that old files saved.
+_NOT_RUN = re.compile(
+    r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|image_newline|mtp)(\..*)?"
+    r"|.*rotary_emb\.inv_freq"
+)
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
@@ -34,23 +45,53 @@ def find_entry(files: Collection[str]) -> str | None:
 
 def open_safetensors(source: Source, entry: str) -> Weights:
     label = source.label
-    values = _read_json(source, "config.json", "the model's shape")
-    architecture = find_architecture(values.get("model_type"), label)
-    config = config_from_json(values, architecture, label)
-    homes = {
-        architecture.translate(stored): Home(shard, stored)
-        for stored, shard in _weight_map(source, entry).items()
-        if not stored.endswith("rotary_emb.inv_freq")  # old checkpoints saved this constant
-    }
-    required = required_tensors(architecture, config)
-    if not values.get("tie_word_embeddings"):
-        required.append(OUTPUT)
-    elif OUTPUT in homes:  # a tied matrix may be stored under either name, or both
-        homes.setdefault(EMBEDDING, homes.pop(OUTPUT))
-    biased = architecture.bias_switch is None or values.get(architecture.bias_switch)
-    optional = in_layers(range(config.layers), architecture.layer_biases if biased else [])
-    check_tensor_set(homes, required, optional, label)
-    return Weights("safetensors", source, architecture, config, homes, parse_safetensors)
+    reader, keys = text_model(_read_json(source, "config.json", "the model's shape"), label)
+    fp8 = read_scheme(keys, reader.schemes)
+    config = reader.config(keys)
+    homes = _weight_map(source, entry)
+    fp8 = fp8.with_scales(homes)
+    scales = set(fp8.scales.values())
+    drafts = range(config.layers, config.layers + keys.draft_layers)
+    names = {}  # as a text-only checkpoint would have them -> as stored
+    for stored in homes:
+        name = _text_name(stored)
+        match = _IN_LAYER.fullmatch(name)
+        unused = _NOT_RUN.fullmatch(name) or (match and int(match[1]) in drafts)
+        if not (unused or stored in scales or (fp8.active and name.endswith(ACTIVATION_SCALES))):
+            names[name] = stored
+
+    recipes, missing = plan(reader, config, names.get)
+    if keys.get("tie_word_embeddings"):  # the matrix may be stored under either name, or both
+        missing.pop(OUTPUT, None)
+        if output := recipes.pop(OUTPUT, None):
+            if missing.pop(EMBEDDING, None):
+                recipes[EMBEDDING] = output
+            names = {name: stored for name, stored in names.items() if stored not in output.sources}
+    check_tensor_set(list(names.values()), recipes, missing, reader, label)
+    return Weights(
+        "safetensors", source, reader, config, recipes, homes, parse_safetensors, fp8=fp8
+    )
+
+
+def text_model(values: dict[str, Any], label: str) -> tuple[Safetensors, JsonKeys]:
+    """The reader for a config.json, and the settings of its text model with their defaults."""
+    if isinstance(text := values.get("text_config"), dict):
+        shared = ("model_type", "quantization_config", "quantization", "tie_word_embeddings")
+        outer = {key: values[key] for key in shared if key in values}
+        values = outer | text
+        # Either level may tie the embedding, depending on the release that saved the file.
+        if outer.get("tie_word_embeddings"):
+            values["tie_word_embeddings"] = True
+    keys = JsonKeys(values, label)
+    reader = find_reader(Safetensors, values.get("model_type"), keys)
+    return reader, replace(keys, values={**reader.defaults, **values})
+
+
+def _text_name(stored: str) -> str:
+    for prefix, plain in _TEXT_PREFIXES.items():
+        if stored.startswith(prefix):
+            return plain + stored.removeprefix(prefix)
+    return stored
 
 
 def _weight_map(source: Source, entry: str) -> dict[str, str]:

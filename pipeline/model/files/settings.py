@@ -1,12 +1,12 @@
 """Typed look-ups in config.json or GGUF metadata, and the checks that both formats share."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from pipeline.errors import InputError
-from pipeline.model.config import ModelConfig, RopeConfig
 
 MAX_LAYERS = 4096  # bounds what a damaged count can make us allocate
 
@@ -18,8 +18,11 @@ class Settings:
     values: Mapping[str, Any]
     label: str
     prefix: str = ""
+    tensors: Collection[str] = ()  # what any layer stores, by the names within a layer
+    _read: set[str] = field(default_factory=set)
 
     def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
         value = self.values.get(self.prefix + key)
         return default if value is None else value
 
@@ -37,6 +40,11 @@ class Settings:
             raise self.invalid(key, "a positive number")
         return float(value)
 
+    def decimal(self, key: str, default: float | None = None) -> float:
+        """A stored float32 as the decimal it was made from: 1e-05, not 9.999999747e-06."""
+        value = self.number(key, default)
+        return value if self.get(key) is None else float(str(np.float32(value)))
+
     def invalid(self, key: str, wanted: str) -> InputError:
         found = "missing" if self.get(key) is None else f"{self.get(key)!r:.60}"
         return InputError(f"{self.label}: {self.prefix}{key} is {found}, and must be {wanted}.")
@@ -50,24 +58,14 @@ class Settings:
         if value is not None and value not in allowed:
             raise self.unsupported(f"{what} ({self.prefix}{key} = {value!r:.60})")
 
+    def expect_unless_read(self, key: str, allowed: tuple[Any, ...], what: str) -> None:
+        """The same for a setting that some families support, and show it by reading it."""
+        if key not in self._read:
+            self.expect(key, allowed, what)
 
-def yarn_attention_factor(factor: float, weight: float = 1.0) -> float:
-    return 1.0 + 0.1 * weight * math.log(factor) if factor > 1 else 1.0
-
-
-def scaled_context(stated: int, rope: RopeConfig) -> int:
-    """The context that a model supports. Configs often state the one from before scaling."""
-    if rope.scaling in ("linear", "dynamic"):
-        return max(stated, int(stated * rope.factor))
-    if rope.scaling == "yarn":
-        return max(stated, int(rope.original_context * rope.factor))
-    return stated
-
-
-def checked(config: ModelConfig, label: str) -> ModelConfig:
-    if config.heads % config.kv_heads or config.head_dim % 2 or not config.head_dim:
-        raise InputError(
-            f"{label} describes impossible attention: {config.heads} heads of {config.head_dim} "
-            f"values over {config.kv_heads} key-value heads. Download the model again."
-        )
-    return config
+    def check_heads(self, heads: int, kv_heads: int, head_dim: int) -> None:
+        if heads % kv_heads or head_dim % 2 or not head_dim:
+            raise InputError(
+                f"{self.label} describes impossible attention: {heads} heads of {head_dim} "
+                f"values over {kv_heads} key-value heads. Download the model again."
+            )

@@ -1,113 +1,82 @@
-"""config.json -> ModelConfig, with the defaults and precedence that transformers applies."""
+"""The keys of config.json that most families share, read as transformers reads them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from pipeline.model.architectures import Architecture
-from pipeline.model.config import ModelConfig, RopeConfig
-from pipeline.model.files.settings import (
-    MAX_LAYERS,
-    Settings,
-    checked,
-    scaled_context,
-    yarn_attention_factor,
-)
+from pipeline.model.config import BlockConfig, ModelConfig
+from pipeline.model.config.attention import AttentionConfig
+from pipeline.model.config.feed_forward import MlpConfig
+from pipeline.model.files.rope_settings import rope_from_json, scaled_context
+from pipeline.model.files.settings import MAX_LAYERS, Settings
 
 
-def config_from_json(
-    values: Mapping[str, Any], architecture: Architecture, label: str
-) -> ModelConfig:
-    settings = Settings({**architecture.defaults, **values}, label)
-    if scheme := settings.get("quantization_config") or settings.get("quantization"):
-        method = scheme.get("quant_method", "unnamed") if isinstance(scheme, dict) else "unnamed"
-        raise settings.unsupported(
-            f"a quantization_config ({method!s:.40})", "Use its float weights, or a GGUF of it."
+class JsonKeys(Settings):
+    """Each reader takes keyword arguments that replace fields of what it returns."""
+
+    @property
+    def layers(self) -> int:
+        return self.integer("num_hidden_layers", high=MAX_LAYERS)
+
+    @property
+    def draft_layers(self) -> int:
+        """Layers after the model's own that predict further tokens. They are not run."""
+        return self.integer("num_nextn_predict_layers", 0, low=0, high=MAX_LAYERS)
+
+    @property
+    def hidden(self) -> int:
+        return self.integer("hidden_size")
+
+    @property
+    def context(self) -> int:
+        """As stated, before any rope scaling."""
+        return self.integer("max_position_embeddings")
+
+    def attention(self, **changes: Any) -> AttentionConfig:
+        heads = self.integer("num_attention_heads")
+        kv_heads = self.integer("num_key_value_heads", heads)
+        head_dim = self.integer("head_dim", self.hidden // heads)
+        self.check_heads(heads, kv_heads, head_dim)
+        rope = changes["rope"] if "rope" in changes else rope_from_json(self, self.context)
+        bias = bool(self.get("attention_bias"))
+        usual = AttentionConfig(
+            heads, kv_heads, head_dim, head_dim**-0.5, rope, qkv_bias=bias, output_bias=bias
         )
-    settings.expect("hidden_act", ("silu", "swish"), "an activation other than SiLU")
-    settings.expect("mlp_bias", (False,), "MLP biases")
-    settings.expect("is_causal", (True,), "bidirectional attention")
+        return replace(usual, **changes)
 
-    layers = settings.integer("num_hidden_layers", high=MAX_LAYERS)
-    hidden, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
-    stated_context = settings.integer("max_position_embeddings")
-    rope = _rope(settings, stated_context)
-    config = ModelConfig(
-        architecture=architecture.name,
-        layers=layers,
-        hidden=hidden,
-        feed_forward=settings.integer("intermediate_size"),
-        heads=heads,
-        kv_heads=settings.integer("num_key_value_heads", heads),
-        head_dim=settings.integer("head_dim", hidden // heads),
-        vocabulary=settings.integer("vocab_size"),
-        context=scaled_context(stated_context, rope),
-        norm_eps=settings.number("rms_norm_eps", 1e-6),
-        rope=rope,
-        windows=_windows(settings, architecture, layers),
-    )
-    return checked(config, label)
+    def mlp(self, **changes: Any) -> MlpConfig:
+        return MlpConfig(self.integer("intermediate_size"), **changes)
 
+    def layer_types(self, *allowed: str) -> list[str] | None:
+        kinds = self.get("layer_types")
+        if kinds is None:
+            return None
+        if not isinstance(kinds, list) or len(kinds) != self.layers:
+            raise self.invalid("layer_types", f"a list of {self.layers} names")
+        for kind in kinds:
+            if kind not in allowed:
+                raise self.unsupported(f"the layer type {kind!r:.40}")
+        return kinds
 
-def _rope(settings: Settings, context: int) -> RopeConfig:
-    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    values = settings.get(key, {})
-    if not isinstance(values, dict):
-        raise settings.invalid(key, "an object")
-    if any(isinstance(value, dict) for value in values.values()):
-        raise settings.unsupported(f"{key} that differ by layer type")
-    own = Settings(values, settings.label)
-    for level in (settings, own):
-        level.expect("partial_rotary_factor", (1,), "partial rotary embeddings")
+    def windows(self, slides: Iterable[bool] | None = None) -> list[int]:
+        """Each layer's window. `layer_types` says which slide; failing that `slides`, or all do."""
+        window = self.integer("sliding_window", 0, low=0)
+        if kinds := self.layer_types("full_attention", "sliding_attention"):
+            slides = (kind == "sliding_attention" for kind in kinds)
+        return [window] * self.layers if slides is None else [window * flag for flag in slides]
 
-    theta = own.number("rope_theta", settings.number("rope_theta", 10000.0))
-    scaling = own.get("rope_type", own.get("type", "default"))
-    original = settings.integer(
-        "original_max_position_embeddings", own.integer("original_max_position_embeddings", context)
-    )
-    match scaling:
-        case "default":
-            return RopeConfig(theta)
-        case "linear":
-            return RopeConfig(theta, scaling, own.number("factor"))
-        case "dynamic":
-            return RopeConfig(theta, scaling, own.number("factor"), context)
-        case "llama3":
-            low, high = own.number("low_freq_factor"), own.number("high_freq_factor")
-            return RopeConfig(theta, scaling, own.number("factor"), original, low, high)
-        case "yarn":
-            factor = own.number("factor", context / original)
-            return _yarn(own, RopeConfig(theta, scaling, factor, original))
-    raise settings.unsupported(f"the rope scaling {scaling!r:.40}")
-
-
-def _yarn(own: Settings, rope: RopeConfig) -> RopeConfig:
-    attention = yarn_attention_factor(rope.factor)
-    if own.get("mscale") and own.get("mscale_all_dim"):
-        attention = yarn_attention_factor(rope.factor, own.number("mscale"))
-        attention /= yarn_attention_factor(rope.factor, own.number("mscale_all_dim"))
-    return replace(
-        rope,
-        beta_fast=own.number("beta_fast") if own.get("beta_fast") else rope.beta_fast,
-        beta_slow=own.number("beta_slow") if own.get("beta_slow") else rope.beta_slow,
-        truncate=bool(own.get("truncate", True)),
-        attention_factor=own.number("attention_factor", attention),
-    )
-
-
-def _windows(settings: Settings, architecture: Architecture, layers: int) -> tuple[int, ...]:
-    if architecture.windows == "none" or (
-        architecture.windows == "by_layer" and not settings.get("use_sliding_window")
-    ):
-        return (0,) * layers
-    window = settings.integer("sliding_window", 0, low=0)
-    kinds = settings.get("layer_types")
-    if kinds is None:
-        first = 0 if architecture.windows == "all" else settings.integer("max_window_layers", low=0)
-        return tuple(window if layer >= first else 0 for layer in range(layers))
-    if not isinstance(kinds, list) or len(kinds) != layers:
-        raise settings.invalid("layer_types", f"a list of {layers} names")
-    for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise settings.unsupported(f"the layer type {kind!r:.40}")
-    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+    def model(self, blocks: Iterable[BlockConfig], **changes: Any) -> ModelConfig:
+        blocks, context = tuple(blocks), self.context
+        self.expect_unless_read("hidden_act", ("silu", "swish"), "an activation other than SiLU")
+        self.expect_unless_read("mlp_bias", (False,), "MLP biases")
+        self.expect("is_causal", (True,), "bidirectional attention")
+        ropes = [rope for block in blocks if (rope := getattr(block.mixer, "rope", None))]
+        usual = ModelConfig(
+            architecture=self.get("model_type"),
+            hidden=self.hidden,
+            vocabulary=self.integer("vocab_size"),
+            context=max((scaled_context(context, rope) for rope in ropes), default=context),
+            norm_eps=self.number("rms_norm_eps", 1e-6),
+            blocks=blocks,
+        )
+        return replace(usual, **changes)

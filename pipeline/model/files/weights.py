@@ -1,55 +1,102 @@
-"""What both formats reduce to: a config, and the shard that holds each tensor."""
+"""What both formats reduce to: a config, a recipe for each tensor, and the shards."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pipeline.errors import InputError
-from pipeline.model.architectures import EMBEDDING, OUTPUT, OUTPUT_NORM, Architecture
-from pipeline.model.config import ModelConfig
+from pipeline.model.config import OUTPUT, BlockConfig, ModelConfig, Shape
 from pipeline.model.files.blob import Blob, TensorInfo
+from pipeline.model.files.fp8 import Fp8
+from pipeline.model.files.reader import Reader
+from pipeline.model.files.rules import Rules, Way, stored
 from pipeline.model.files.source import Source
+from pipeline.model.files.tensor import Tensor
+
+# Checkpoints that switch on attention's biases do not all store all four. An absent one is zero.
+_MAY_BE_ABSENT = tuple(f".attn_{name}.bias" for name in ("q", "k", "v", "output"))
 
 
-class Home(NamedTuple):
-    shard: str | None  # None for somewhere in `Weights.unseen_shards`
-    stored_name: str
+class Recipe(NamedTuple):
+    sources: tuple[str, ...]  # stored names
+    make: Callable[..., Tensor] = lambda tensor: tensor
+    shape: Shape | None = None  # None where the config does not give one
 
 
 @dataclass(frozen=True)
 class Weights:
     format: str  # "gguf" or "safetensors"
     source: Source
-    architecture: Architecture
+    reader: Reader[Any]
     config: ModelConfig
-    homes: Mapping[str, Home]  # every tensor of the model, by GGUF name
+    recipes: Mapping[str, Recipe]  # every tensor of the model, by the config's name for it
+    homes: Mapping[str, str | None]  # stored name -> shard; None for one of `unseen_shards`
     parse: Callable[[Blob], Mapping[str, TensorInfo]]  # a shard's tensors, by stored name
     gguf_metadata: Mapping[str, Any] | None = None
     unseen_shards: tuple[str, ...] = ()  # parts of a split GGUF whose headers are out of reach
+    fp8: Fp8 = field(default_factory=Fp8)
 
 
-def in_layers(layers: range, suffixes: Sequence[str]) -> list[str]:
-    return [f"blk.{layer}.{suffix}" for layer in layers for suffix in suffixes]
+def plan(
+    reader: Reader[Any], config: ModelConfig, find: Callable[[str], str | None]
+) -> tuple[dict[str, Recipe], dict[str, Recipe]]:
+    """The recipes whose sources `find` can name, and the likeliest one for each other tensor."""
+    recipes, missing = {}, {}
+    for name, shape, ways in _wanted(reader, config):
+        for way in ways:
+            if len(found := tuple(filter(None, map(find, way.sources)))) == len(way.sources):
+                recipes[name] = Recipe(found, way.make, shape)
+                break
+        else:
+            if not name.endswith(_MAY_BE_ABSENT):
+                way = max(ways, key=lambda way: any(map(find, way.sources)))
+                lacking = tuple(source for source in way.sources if not find(source))
+                present = tuple(filter(None, map(find, way.sources)))
+                missing[name] = Recipe(lacking + present, way.make, shape)
+    return recipes, missing
 
 
-def required_tensors(architecture: Architecture, config: ModelConfig) -> list[str]:
-    return [EMBEDDING, OUTPUT_NORM, *in_layers(range(config.layers), architecture.layer_weights)]
+def _wanted(reader: Reader[Any], config: ModelConfig) -> Iterator[tuple[str, Shape, list[Way]]]:
+    for name, shape in config.end_tensors().items():
+        yield name, shape, _ways(name, "", reader.ends, reader.usual_ends)
+    rules: dict[BlockConfig, tuple[Rules, Rules]] = {}
+    for layer, block in enumerate(config.blocks):
+        shapes, prefix = block.tensors(config.hidden), reader.layer_prefix.format(layer)
+        if block not in rules:
+            rules[block] = reader.layer(block.mixer, block.feed_forward), reader.usual_rules(shapes)
+        for name, shape in shapes.items():
+            yield f"blk.{layer}.{name}", shape, _ways(name, prefix, *rules[block])
+
+
+def _ways(name: str, prefix: str, *tables: Rules) -> list[Way]:
+    module, dot, kind = name.rpartition(".")
+    choices = [(rules, *pair) for rules in tables for pair in ((name, ""), (module, dot + kind))]
+    rule, ending = next(
+        ((rules[key], ending) for rules, key, ending in choices if key in rules), (stored(name), "")
+    )
+    return [Way(tuple(prefix + s + ending for s in way.sources), way.make) for way in rule.ways]
 
 
 def check_tensor_set(
-    homes: Mapping[str, Home], required: Sequence[str], optional: Collection[str], label: str
+    names: Sequence[str],
+    recipes: Mapping[str, Recipe],
+    missing: Mapping[str, Recipe],
+    reader: Reader[Any],
+    label: str,
 ) -> None:
     """An unused tensor stands for a computation that would be left out, so it is refused."""
-    known = {*required, *optional}
-    if extra := [home.stored_name for name, home in homes.items() if name not in known]:
+    used = {name for recipe in (*recipes.values(), *missing.values()) for name in recipe.sources}
+    if extra := [n for n in names if n not in used and not re.fullmatch(reader.skipped, n)]:
         raise InputError(
             f"{label} has tensors that are not supported in its architecture: {some_of(extra)}. "
             "It would give wrong text; choose another model."
         )
-    if missing := [name for name in required if name not in homes]:
-        hint = " and does not tie it to the embedding" if missing == [OUTPUT] else ""
+    if missing:
+        lacking = list(dict.fromkeys(recipe.sources[0] for recipe in missing.values()))
+        hint = " and does not tie it to the embedding" if list(missing) == [OUTPUT] else ""
         raise InputError(
-            f"{label} lacks {some_of(missing)}{hint}. It is not a complete language model."
+            f"{label} lacks {some_of(lacking)}{hint}. It is not a complete language model."
         )
 
 

@@ -1,17 +1,17 @@
-"""The parts of a layer: a mixer, then a feed-forward part. Each adds to the residual stream."""
+"""Causal attention over a paged cache."""
 
-from typing import NamedTuple
-
-from ..kernels.interface import Array, AttentionSpec, Run
-from .loader import Loader
-from .state import KVState
+from ...kernels.interface import Array, AttentionSpec, Run
+from ..config.attention import AttentionConfig
+from ..loader import Loader
+from ..state import KVState
 
 
 class Attention:
-    def __init__(self, load: Loader, layer: int, cache_type: str) -> None:
-        config, at = load.config, f"blk.{layer}.attn_"
-        hidden, dim = config.hidden, config.head_dim
+    def __init__(self, load: Loader, layer: int, config: AttentionConfig, cache_type: str) -> None:
+        at = f"blk.{layer}.attn_"
+        hidden, dim = load.config.hidden, config.head_dim
         rows = {"q": config.heads * dim, "k": config.kv_heads * dim, "v": config.kv_heads * dim}
+        self.rope = config.rope, dim
         self._ops = load.ops
         self._norm = load.norm(f"{at}norm.weight", hidden)
         self._qkv = tuple(load.matrix(f"{at}{name}.weight", rows[name], hidden) for name in rows)
@@ -22,8 +22,8 @@ class Attention:
             heads=config.heads,
             kv_heads=config.kv_heads,
             head_dim=dim,
-            scale=dim**-0.5,
-            window=config.windows[layer],
+            scale=config.scale,
+            window=config.window,
             cache_type=cache_type,
             q_norm=load.optional_norm(f"{at}q_norm.weight", dim),
             k_norm=load.optional_norm(f"{at}k_norm.weight", dim),
@@ -40,21 +40,3 @@ class Attention:
         if keep is not None:
             mixed, x = ops.select(mixed, keep), ops.select(x, keep)
         return ops.linear(mixed, self._output, None, self._output_bias, x)
-
-
-class GatedMlp:
-    def __init__(self, load: Loader, layer: int) -> None:
-        hidden, inner, at = load.config.hidden, load.config.feed_forward, f"blk.{layer}.ffn_"
-        self._ops = load.ops
-        self._norm = load.norm(f"{at}norm.weight", hidden)
-        self._gate = load.matrix(f"{at}gate.weight", inner, hidden)
-        self._up = load.matrix(f"{at}up.weight", inner, hidden)
-        self._down = load.matrix(f"{at}down.weight", hidden, inner)
-
-    def forward(self, x: Array) -> Array:
-        return self._ops.gated_mlp(x, self._norm, self._gate, self._up, self._down)
-
-
-class Block(NamedTuple):
-    mixer: Attention
-    feed_forward: GatedMlp

@@ -1,0 +1,42 @@
+"""Llama, and Mistral, whose GGUF files also say "llama"."""
+
+from dataclasses import replace
+
+from pipeline.model.config import BlockConfig, ModelConfig
+from pipeline.model.config.attention import AttentionConfig
+from pipeline.model.files.gguf_config import GgufKeys
+from pipeline.model.files.reader import Gguf, Safetensors
+from pipeline.model.files.rules import Rules, stored, unpaired
+from pipeline.model.files.transformers_config import JsonKeys
+
+
+def _llama(keys: JsonKeys) -> ModelConfig:
+    return keys.model([BlockConfig(keys.attention(), keys.mlp())] * keys.layers)
+
+
+def _mistral(keys: JsonKeys) -> ModelConfig:
+    attention, mlp = keys.attention(qkv_bias=False, output_bias=False), keys.mlp()
+    return keys.model(BlockConfig(replace(attention, window=w), mlp) for w in keys.windows())
+
+
+def _from_gguf(keys: GgufKeys) -> ModelConfig:
+    """llama.cpp's converter writes no window for these families, but other writers may."""
+    attention, mlp = keys.attention(), keys.mlp()
+    return keys.model(BlockConfig(replace(attention, window=w), mlp) for w in keys.windows())
+
+
+def paired_in_gguf(mixer: AttentionConfig, feed_forward: object) -> Rules:
+    """For files in which the rows of q and k that rotate together are neighbours."""
+    return {
+        "attn_q": stored("attn_q").rows(unpaired(mixer.heads, mixer.head_dim)),
+        "attn_k": stored("attn_k").rows(unpaired(mixer.kv_heads, mixer.head_dim)),
+    }
+
+
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+
+READERS = (
+    Safetensors("llama", _llama, defaults={"max_position_embeddings": 2048}),
+    Safetensors("mistral", _mistral, defaults=_MISTRAL),
+    Gguf("llama", _from_gguf, paired_in_gguf),
+)

@@ -1,0 +1,108 @@
+"""What a family says about one file format: how to read its config, and where its tensors are."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
+
+from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM, ROPE_FREQS, ModelConfig, Shape
+from pipeline.model.files.gguf_config import GgufKeys
+from pipeline.model.files.rules import Rules, each_expert, stored
+from pipeline.model.files.settings import Settings
+from pipeline.model.files.transformers_config import JsonKeys
+
+Keys = TypeVar("Keys", bound=Settings)
+
+
+@dataclass(frozen=True)
+class Reader(Generic[Keys]):
+    name: str  # config.json's `model_type`, or GGUF's `general.architecture`
+    config: Callable[[Keys], ModelConfig]
+    # (mixer's config, feed-forward part's config) -> the rules that differ from `usual_rules`
+    layer: Callable[[Any, Any], Rules] = lambda mixer, feed_forward: {}
+    ends: Rules = field(default_factory=dict)  # likewise, by whole names
+    skipped: str = ""  # a regular expression for whole stored names that are left out on purpose
+    when: Callable[[Settings], object] | None = None  # goes before another reader of its name
+    rope_tensors: tuple[str, ...] = ()  # optional, and needed by every rank
+
+    layer_prefix: ClassVar[str]
+    usual_ends: ClassVar[Rules]
+
+    def usual_rules(self, shapes: Mapping[str, Shape]) -> Rules:
+        """Where most families keep a layer's tensors. One with no rule keeps its own name."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Gguf(Reader[GgufKeys]):
+    rope_tensors: tuple[str, ...] = (ROPE_FREQS,)
+
+    layer_prefix = "blk.{}."
+    usual_ends: ClassVar[Rules] = {}
+
+    def usual_rules(self, shapes: Mapping[str, Shape]) -> Rules:
+        if "ffn_up_exps.weight" not in shapes:
+            return {}
+        count, width, _ = shapes["ffn_up_exps.weight"]
+        rules = {  # early files have a tensor for each expert
+            f"ffn_{name}_exps": stored(f"ffn_{name}_exps") | each_expert(f"ffn_{name}.{{}}", count)
+            for name in ("gate", "up", "down")
+        }
+        rules["ffn_gate_exps"] |= stored("ffn_gate_up_exps").part(0, width, width)
+        rules["ffn_up_exps"] |= stored("ffn_gate_up_exps").part(1, width, width)
+        return rules
+
+
+_TRANSFORMERS_LAYER = {
+    "attn_norm": stored("input_layernorm"),
+    "attn_q": stored("self_attn.q_proj"),
+    "attn_k": stored("self_attn.k_proj"),
+    "attn_v": stored("self_attn.v_proj"),
+    "attn_output": stored("self_attn.o_proj"),
+    "attn_q_norm": stored("self_attn.q_norm"),
+    "attn_k_norm": stored("self_attn.k_norm"),
+    "ffn_norm": stored("post_attention_layernorm"),
+    "ffn_gate": stored("mlp.gate_proj"),
+    "ffn_up": stored("mlp.up_proj"),
+    "ffn_down": stored("mlp.down_proj"),
+    "ffn_gate_inp": stored("mlp.gate"),
+    "ffn_gate_inp_shexp": stored("mlp.shared_expert_gate"),
+    **{
+        f"ffn_{name}_shexp": stored(*(f"mlp.shared_expert{s}.{name}_proj" for s in ("", "s")))
+        for name in ("gate", "up", "down")
+    },
+}
+
+
+@dataclass(frozen=True)
+class Safetensors(Reader[JsonKeys]):
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys config.json leaves out
+    schemes: tuple[str, ...] = ()  # the `quant_method`s besides FP8 that its rules can read
+
+    layer_prefix = "model.layers.{}."
+    usual_ends: ClassVar[Rules] = {
+        EMBEDDING: stored("model.embed_tokens.weight"),
+        OUTPUT_NORM: stored("model.norm.weight"),
+        OUTPUT: stored("lm_head.weight"),
+    }
+
+    def usual_rules(self, shapes: Mapping[str, Shape]) -> Rules:
+        if "ffn_up_exps.weight" not in shapes:
+            return _TRANSFORMERS_LAYER
+        count, width, _ = shapes["ffn_up_exps.weight"]
+        return {**_TRANSFORMERS_LAYER, **expert_rules("mlp.experts", count, width)}
+
+
+def expert_rules(
+    module: str,
+    count: int,
+    width: int,
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> Rules:
+    """Experts as transformers saves them: one by one under `names`, or fused in two tensors."""
+    gate, up, down = (each_expert(f"{module}.{{}}.{name}.weight", count) for name in names)
+    fused = stored(f"{module}.gate_up_proj")
+    return {
+        "ffn_gate_exps.weight": gate | fused.part(0, width, width),
+        "ffn_up_exps.weight": up | fused.part(1, width, width),
+        "ffn_down_exps.weight": down | stored(f"{module}.down_proj"),
+    }

@@ -1,0 +1,183 @@
+"""A tensor that is still in its file, and views of it that are read piece by piece."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from gguf.quants import dequantize
+from numpy.typing import ArrayLike
+
+from pipeline.errors import InputError
+from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, Bytes, Floats
+from pipeline.model.config import Shape
+from pipeline.model.files.blob import TensorInfo, read_range
+
+_GAP_ROWS = 256  # rows this close together are fetched in one read
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Its rows run over every axis but the last, so a stack of matrices is one long matrix."""
+
+    label: str  # for messages
+    type: str
+    shape: Shape
+    read: Callable[[int, int], Bytes]  # rows [start, stop), at least one, as [rows, bytes a row]
+    widened: bool = False  # floats that were stored in 8 bits or fewer, and need no more in memory
+
+    @property
+    def height(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    def read_rows(self, start: int, stop: int) -> Bytes:
+        if not 0 <= start <= stop <= self.height:
+            raise IndexError(f"rows [{start}, {stop}) are not within [0, {self.height})")
+        if start == stop:
+            return np.empty((0, row_bytes(self.type, self.shape[-1])), np.uint8)
+        return self.read(start, stop)
+
+    def read_floats(self, start: int, stop: int) -> Floats:
+        self.require_weights()
+        data = np.ascontiguousarray(self.read_rows(start, stop))
+        return np.asarray(dequantize(data, GGMLQuantizationType[self.type]), np.float32)
+
+    def floats(self) -> Floats:
+        return np.array(self.read_floats(0, self.height)).reshape(self.shape)
+
+    def require_weights(self) -> None:
+        if self.type not in WEIGHT_TYPES:
+            raise InputError(
+                f"{self.label} is stored as {self.type:.20}, which is not supported. "
+                "Use float weights, or another quantisation such as Q8_0 or Q4_0."
+            )
+
+    def misshapen(self, wanted: object) -> InputError:
+        return InputError(
+            f"{self.label} has the shape {list(self.shape)}, but the config implies {wanted}. "
+            "Check that all the files come from one model."
+        )
+
+    def fitted(self, shape: Shape) -> "Tensor":
+        """In `shape`, which may differ from its own only by axes of length 1."""
+        if [n for n in shape if n != 1] != [n for n in self.shape if n != 1]:
+            raise self.misshapen(list(shape))
+        return self.reshaped(shape)
+
+    def reshaped(self, shape: Shape) -> "Tensor":
+        """Only a change of the last axis reads the tensor."""
+        if math.prod(shape) != math.prod(self.shape):
+            raise self.misshapen(list(shape))
+        if shape[-1:] == self.shape[-1:]:
+            return replace(self, shape=shape)
+        return self.mapped(lambda values: values.reshape(shape))
+
+    def mapped(self, function: Callable[[Floats], ArrayLike]) -> "Tensor":
+        """`function` of all its values, which are read at once: for small tensors."""
+        try:
+            values = np.ascontiguousarray(function(self.floats()), np.float32)
+        except (ValueError, IndexError) as error:
+            raise self.misshapen("another") from error
+        data = values.reshape(-1, values.shape[-1]).view(np.uint8)
+        return replace(self, type="F32", shape=values.shape, read=lambda a, b: data[a:b])
+
+    def rows(self, chosen: ArrayLike, of: int | None = None) -> "Tensor":
+        """The chosen rows of each matrix, or values of a vector, out of `of` or as many."""
+        index = np.asarray(chosen, np.intp).ravel()
+        count, of = len(index), of or len(index)
+        if self.shape[-2:][:1] != (of,):
+            raise self.misshapen(f"{of} rows")
+        if len(self.shape) == 1:
+            return self.mapped(lambda values: values[index])
+
+        def read(start: int, stop: int) -> Bytes:
+            matrix, row = np.divmod(np.arange(start, stop), count)
+            wanted = matrix * of + index[row]
+            order = np.argsort(wanted)
+            gaps = np.flatnonzero(np.diff(wanted[order]) > _GAP_ROWS) + 1
+            parts = [
+                self.read(int(near[0]), int(near[-1]) + 1)[near - near[0]]
+                for near in np.split(wanted[order], gaps)
+            ]
+            return np.concatenate(parts)[np.argsort(order)]
+
+        return replace(self, shape=(*self.shape[:-2], count, self.shape[-1]), read=read)
+
+    def columns(self, chosen: ArrayLike, of: int | None = None) -> "Tensor":
+        """The same for the last axis. Quantised blocks do not survive it."""
+        index, plain = np.asarray(chosen, np.intp).ravel(), self._as_floats()
+        if self.shape[-1:] != (of or len(index),):
+            raise self.misshapen(f"{of or len(index)} columns")
+
+        def read(start: int, stop: int) -> Bytes:
+            values = plain.read(start, stop).view(f"u{row_bytes(plain.type, 1)}")
+            return values.take(index, axis=1).view(np.uint8)
+
+        return replace(plain, shape=(*self.shape[:-1], len(index)), read=read)
+
+    def transposed(self) -> "Tensor":
+        """The last two axes swapped. One matrix of a stack is held at a time."""
+        if len(self.shape) < 2 or not self.height:
+            raise self.misshapen("a matrix")
+        plain, (*lead, rows, columns) = self._as_floats(), self.shape
+
+        @lru_cache(1)
+        def matrix(number: int) -> Bytes:
+            data = plain.read(number * rows, (number + 1) * rows)
+            return data.view(f"u{row_bytes(plain.type, 1)}").T.copy().view(np.uint8)
+
+        read = _across(columns, lambda number, start, stop: matrix(number)[start:stop])
+        return replace(plain, shape=(*lead, columns, rows), read=read)
+
+    def _as_floats(self) -> "Tensor":
+        if self.type in FLOAT_TYPES:
+            return self
+        return replace(
+            self, type="F32", read=lambda a, b: self.read_floats(a, b).view(np.uint8), widened=True
+        )
+
+
+def in_file(name: str, path: Path, info: TensorInfo) -> Tensor:
+    shape = info.shape or (1,)
+    size = info.size // max(math.prod(shape[:-1]), 1)
+
+    def read(start: int, stop: int) -> Bytes:
+        data = read_range(path, info.offset + start * size, (stop - start) * size)
+        return data.reshape(stop - start, size)
+
+    return Tensor(f"{name} in {path}", info.type, shape, read)
+
+
+def stacked(*matrices: Tensor) -> Tensor:
+    """Tensors of one shape and type, along a new first axis."""
+    first = matrices[0]
+    for matrix in matrices:
+        if matrix.shape != first.shape:
+            raise matrix.misshapen(list(first.shape))
+        if matrix.type != first.type:
+            raise InputError(
+                f"{matrix.label} is {matrix.type:.20}, but {first.label} is {first.type:.20}. "
+                "A layer's experts must be stored in one type."
+            )
+    read = _across(first.height, lambda number, start, stop: matrices[number].read(start, stop))
+    return replace(first, shape=(len(matrices), *first.shape), read=read)
+
+
+def row_bytes(kind: str, columns: int) -> int:
+    block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+    return columns // block_values * block_bytes
+
+
+def _across(rows: int, read: Callable[[int, int, int], Bytes]) -> Callable[[int, int], Bytes]:
+    """A reader of matrices of `rows` rows end to end, from `read(matrix, start, stop)`."""
+
+    def read_across(start: int, stop: int) -> Bytes:
+        edges = [start, *range(start - start % rows + rows, stop, rows), stop]
+        parts = [read(a // rows, a % rows, a % rows + b - a) for a, b in pairwise(edges)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    return read_across
