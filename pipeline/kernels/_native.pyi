@@ -1,6 +1,15 @@
 from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .interface import AttentionSpec, Bytes, Floats, Norm, Run
+from .interface.base import Activation
+from .interface.experts import ExpertBiases, Routing
+
+_Mlp: TypeAlias = tuple[object, object, object]  # the gate, up and down matrices
+_Ids: TypeAlias = NDArray[np.int32]
 
 def isas() -> list[str]: ...
 def context(isa: str, threads: int, /) -> object: ...
@@ -17,10 +26,38 @@ def linear(
     bias: Floats | None,
     out: Floats,
     accumulate: bool,
+    scale: float,
     /,
 ) -> None: ...
+def normed(
+    context: object, x: Floats, width: int, norm: Norm, out: Floats, accumulate: bool, /
+) -> None: ...
 def gated_mlp(
-    context: object, x: Floats, norm: Norm, gate: object, up: object, down: object, /
+    context: object,
+    x: Floats,
+    norm: Norm | None,
+    mlp: _Mlp,
+    activation: Activation,
+    out: Floats,
+    accumulate: bool,
+    scale: float,
+    /,
+) -> None: ...
+def expert_set(
+    experts: tuple[_Mlp, ...], biases: ExpertBiases, activation: Activation, /
+) -> object: ...
+def route(
+    context: object, logits: Floats, routing: Routing, ids: _Ids, weights: Floats, /
+) -> None: ...
+def run_experts(
+    context: object,
+    x: Floats,
+    experts: object,
+    used: int,
+    ids: _Ids,
+    weights: Floats,
+    add_to: Floats,
+    /,
 ) -> None: ...
 def read_memory(context: object, data: memoryview, /) -> None: ...
 def linear_by_head(

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, AttentionSpec, Norm, Run
+from pipeline.kernels.interface.base import Activation, Mlp
+from pipeline.kernels.interface.experts import ExpertBiases, Routing
 from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.kernels.native.base import _grid
 from tests.kernels.random_weights import random_matrix
@@ -61,7 +63,14 @@ def cases():
             x,
         ]
         results = [ops.take_rows(m, [size - 1]), ops.linear(x, (m,), norm)]
-        made[kind] = data, [*results, ops.gated_mlp(x[:3].copy(), norm, m, m, m)]
+        for activation in "silu", "gelu_tanh", "clamped":
+            mlp = Mlp(m, m, m, Activation(activation, 1))
+            results.append(ops.gated_mlp(x[:3], mlp, norm, None))
+        routes = ops.route(x.ravel()[: 30 * 6].reshape(30, 6), Routing(6, 3))
+        experts = ops.expert_set([Mlp(m, m, m)] * 6, ExpertBiases())
+        if size < 256 or kind == "Q4_K":
+            results.append(ops.run_experts(x, experts, routes, np.zeros_like(x)))
+        made[kind] = data, results
     for cache, dim in ("f32", 64), ("f16", 72), ("q8_0", 40):
         spec = AttentionSpec(5, 1, dim, 0.25, 90, cache)
         qkv, rotation = (random.standard_normal((530, n), np.float32) for n in (7 * dim, dim))

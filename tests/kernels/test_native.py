@@ -10,6 +10,7 @@ from pipeline.kernels.interface import (
     Norm,
     StoredMatrix,
 )
+from pipeline.kernels.interface.base import Mlp
 from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.kernels.torch_ops import TorchOps
 from tests.kernels.random_weights import random_matrix
@@ -48,7 +49,12 @@ def mlp_of(ops, kind):
     shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
     weights = [ops.matrix(random_matrix(kind, *s, seed)[0]) for seed, s in enumerate(shapes)]
     norm = Norm(ops.upload(normal(hidden, seed=2)), 1e-5)
-    return lambda x: ops.download(ops.gated_mlp(ops.upload(x[:, :hidden]), norm, *weights))
+
+    def run(x):
+        rows = ops.upload(x[:, :hidden])
+        return ops.download(ops.gated_mlp(rows, Mlp(*weights), norm, rows))
+
+    return run
 
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES)

@@ -8,6 +8,8 @@ import torch
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import WEIGHT_TYPES, AttentionSpec, Norm, Run
+from pipeline.kernels.interface.base import Mlp
+from pipeline.kernels.interface.experts import ExpertBiases, Routing
 from pipeline.kernels.torch_ops import TorchOps, table_types
 from pipeline.kernels.torch_ops import base as ops_module
 from pipeline.kernels.torch_ops.devices import find_device
@@ -26,7 +28,7 @@ def use_weights(ops, type):
     norm = Norm(ops.upload(normal(256)), 1e-5)
     x = ops.select(ops.upload(normal(4, 256)), [3, 0, 1])
     y = ops.linear(x, (matrix, matrix), norm, ops.upload(normal(512)), ops.upload(normal(3, 512)))
-    z = ops.gated_mlp(x, norm, matrix, matrix, matrix)
+    z = ops.add_normed(x, ops.gated_mlp(x, Mlp(matrix, matrix, matrix), norm, x, 0.5), norm)
     return [ops.download(y), ops.download(z), ops.take_rows(matrix, [255, 0, 70])], matrix
 
 
@@ -37,6 +39,15 @@ def use_cache(ops, cache_type):
     runs = [Run(first, 0, 70), Run(second, 0, 1), Run(first, 60, 9)]
     qkv, rotation = ops.upload(normal(80, 320)), ops.upload(normal(80, 40))
     return ops.download(ops.attend(qkv, spec, rotation, runs))
+
+
+def use_experts(ops):
+    matrices = [ops.matrix(random_matrix("Q8_0", 32, 32, seed)[0]) for seed in range(8)]
+    biases = ExpertBiases(*(ops.upload(normal(8, 32)) for _ in range(3)))
+    experts = ops.expert_set([Mlp(matrix, matrix, matrix) for matrix in matrices], biases)
+    routing = Routing(8, 3, True, True, 2.5, 4, 2, ops.upload(normal(8)))
+    x, routes = ops.upload(normal(5, 32)), ops.route(ops.upload(normal(5, 8)), routing)
+    return ops.download(ops.run_experts(x, experts, routes, x))
 
 
 def check_weights_against_cpu(found, type):
@@ -69,6 +80,13 @@ def test_attention_stays_on_the_device(on_mock_gpu, cache_type):
         found = use_cache(on_mock_gpu, cache_type)
     assert gpu.downloads == 1
     np.testing.assert_allclose(found, use_cache(TorchOps(), cache_type), atol=1e-5)
+
+
+def test_experts_stay_on_the_device_but_for_their_ids(on_mock_gpu):
+    with MockGpu() as gpu:
+        found = use_experts(on_mock_gpu)
+    assert gpu.downloads == 2
+    np.testing.assert_allclose(found, use_experts(TorchOps()), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import WEIGHT_TYPES, Norm, StoredMatrix
+from pipeline.kernels.interface.base import Mlp
 from pipeline.kernels.torch_ops import TorchOps, matrices
 from tests.kernels.random_weights import random_matrix
 from tests.kernels.torch_probes import LargestTensor, held_bytes, normal, rms_norm
@@ -93,7 +94,8 @@ def test_gated_mlp(ops):
     shapes = [("Q4_0", 96, 64), ("BF16", 96, 64), ("Q5_0", 64, 96)]
     stored, (gate, up, down) = zip(*(random_matrix(*shape) for shape in shapes), strict=True)
     x, weight = normal(5, 64), normal(64)
-    y = ops.gated_mlp(ops.upload(x), Norm(ops.upload(weight), 1e-5), *map(ops.matrix, stored))
+    mlp, norm = Mlp(*map(ops.matrix, stored)), Norm(ops.upload(weight), 1e-5)
+    y = ops.gated_mlp(ops.upload(x), mlp, norm, ops.upload(x))
     h = rms_norm(x, weight, 1e-5)
     wanted = x + (h @ gate.T / (1 + np.exp(-h @ gate.T)) * (h @ up.T)) @ down.T
     np.testing.assert_allclose(ops.download(y), wanted, atol=1e-5)

@@ -24,8 +24,11 @@ INLINE void prefetch(const uint8_t *from, size_t offset, int bytes) {
         __builtin_prefetch((const void *)((uintptr_t)from + offset + (size_t)i));
 }
 
-/* A tile that runs past the last token repeats it. */
-INLINE int tile_token(const Activations *x, int token) { return least(token, x->tokens - 1); }
+/* A token's row. A tile that runs past the last token repeats it. */
+INLINE int tile_token(const Activations *x, int token) {
+    token = least(token, x->tokens - 1);
+    return x->rows ? x->rows[token] : token;
+}
 
 /* Starts a tile at a block of `x`, with the sums so far. */
 INLINE Tile begin_tile(int panels, int tokens, const Activations *x, int token, int block,

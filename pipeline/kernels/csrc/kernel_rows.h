@@ -75,11 +75,25 @@ KERNEL void quantise(FormId form, const float *x, int blocks, QuantBlock *out, s
     else quantise_blocks(zero, BLOCK / 2, x, blocks, out, stride);
 }
 
-KERNEL void swiglu(float *gate, const float *up, int count) {
+INLINE vf vf_exp(vf x) { return vf_exp2(vf_min(vf_all(100), x * 1.44269504f)); }
+
+KERNEL void activate(Activation activation, float *gate, const float *up, int count) {
+    vf limit = vf_all(activation.limit);
     for (int i = 0; i < count; i += LANES) {
-        vf g = vf_load(gate + i), decay = vf_exp2(vf_min(vf_all(100), g * -1.44269504f));
-        vf_store(gate + i, g / (1 + decay) * vf_load(up + i));
+        vf g = vf_load(gate + i), u = vf_load(up + i), odds = g; /* g is weighed by a sigmoid */
+        if (activation.kind == GELU_TANH) odds = g * (g * g * 0.07135481f + 1.59576912f);
+        if (activation.kind == CLAMPED) {
+            g = vf_min(limit, g);
+            u = vf_min(limit, vf_max(-limit, u)) + 1;
+            odds = g * 1.702f;
+        }
+        vf_store(gate + i, g / (1 + vf_exp(-odds)) * u);
     }
+}
+
+KERNEL void exponentiate(float *x, float shift, float factor, int count) {
+    for (int i = 0; i < count; i += LANES)
+        vf_store(x + i, vf_exp((vf_load(x + i) - shift) * factor));
 }
 
 KERNEL void rotate(float *restrict head, const float *restrict rotation, int dim, float scale) {

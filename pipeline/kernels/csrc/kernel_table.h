@@ -6,5 +6,6 @@
 #include "kernel_recurrent.h"
 #include "kernel_rows.h"
 
-#define KERNEL_TABLE(name) \
-    {name, rms_norm, quantise, swiglu, multiply, dequantise, ATTENTION_KERNELS, RECURRENT_KERNELS}
+#define KERNEL_TABLE(name)                                                    \
+    {name,     rms_norm,   quantise,          activate,         exponentiate, \
+     multiply, dequantise, ATTENTION_KERNELS, RECURRENT_KERNELS}

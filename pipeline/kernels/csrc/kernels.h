@@ -32,6 +32,7 @@ typedef struct {
 typedef struct {
     FormId form;
     int tokens, blocks;
+    const int32_t *rows; /* the row that each token is in, or NULL if they are in order */
     union {
         float *values;         /* for float forms: [tokens][blocks * BLOCK] */
         QuantBlock *quantised; /* for the others: [tokens][blocks] */
@@ -43,14 +44,22 @@ enum {
     SPARE_TOKENS = 11, /* a product's last tile may run on this far, so `out` needs the room */
 };
 
+/* As Activation in interface/base.py. */
+typedef struct {
+    enum { SILU, GELU_TANH, CLAMPED } kind;
+    float limit;
+} Activation;
+
 typedef struct {
     const char *name;
     /* out = x / rms(x) * weight; may be in place */
     void (*rms_norm)(const float *x, const float *weight, float eps, int count, float *out);
     /* Block i of x goes to out[i * stride]. */
     void (*quantise)(FormId form, const float *x, int blocks, QuantBlock *out, size_t stride);
-    /* gate = silu(gate) * up, for a multiple of 16 values */
-    void (*swiglu)(float *gate, const float *up, int count);
+    /* gate = activation(gate, up), for a multiple of 16 values */
+    void (*activate)(Activation activation, float *gate, const float *up, int count);
+    /* x = e^((x - shift) * factor), at most 2^100, for a multiple of 16 values */
+    void (*exponentiate)(float *x, float shift, float factor, int count);
     /* out[token * BLOCK + row] += the row times the token, for the 32 rows of two panels */
     void (*multiply)(FormId form, const Panel panels[2], const Activations *x, float *out);
     /* One row of a panel as floats, padded to whole blocks. */

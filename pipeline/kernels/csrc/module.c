@@ -98,8 +98,9 @@ FUNCTION(linear) {
     Context *c;
     PyObject *x_object, *stack, *norm_object, *bias_object, *out_object;
     int accumulate;
-    if (!PyArg_ParseTuple(args, "O&OO!OOOp", as_context, &c, &x_object, &PyList_Type, &stack,
-                          &norm_object, &bias_object, &out_object, &accumulate))
+    float scale;
+    if (!PyArg_ParseTuple(args, "O&OO!OOOpf", as_context, &c, &x_object, &PyList_Type, &stack,
+                          &norm_object, &bias_object, &out_object, &accumulate, &scale))
         return NULL;
     const Matrix *matrices[MAX_STACKED];
     Py_ssize_t count = PyList_Size(stack), width = 0;
@@ -114,26 +115,23 @@ FUNCTION(linear) {
     const float *x = borrow(&borrowed, x_object, (Py_ssize_t)tokens * columns, 0);
     Norm norm = borrow_norm(&borrowed, norm_object, columns);
     const float *bias = bias_object == Py_None ? NULL : borrow(&borrowed, bias_object, width, 0);
-    float *out = borrow(&borrowed, out_object, tokens * width, PyBUF_WRITABLE);
-    return finish(&borrowed,
-                  RUN(op_linear(c, x, tokens, norm, matrices, (int)count, bias, accumulate, out)));
+    Output out = {borrow(&borrowed, out_object, tokens * width, PyBUF_WRITABLE), accumulate, scale};
+    return finish(&borrowed, RUN(op_linear(c, x, tokens, norm, matrices, (int)count, bias, out)));
 }
 
-FUNCTION(gated_mlp) {
+FUNCTION(normed) {
     Context *c;
-    PyObject *x_object, *norm_object;
-    const Matrix *gate, *up, *down;
-    if (!PyArg_ParseTuple(args, "O&OOO&O&O&", as_context, &c, &x_object, &norm_object, as_matrix,
-                          &gate, as_matrix, &up, as_matrix, &down) ||
-        !require(gate->rows == up->rows && gate->columns == up->columns &&
-                     down->rows == gate->columns && down->columns == gate->rows,
-                 "the matrices do not fit each other"))
+    PyObject *x_object, *norm_object, *out_object;
+    int width, accumulate;
+    if (!PyArg_ParseTuple(args, "O&OiO!Op", as_context, &c, &x_object, &width, &PyTuple_Type,
+                          &norm_object, &out_object, &accumulate))
         return NULL;
     Borrowed borrowed = {.count = 0};
     int tokens = token_count(x_object);
-    float *x = borrow(&borrowed, x_object, (Py_ssize_t)tokens * down->rows, PyBUF_WRITABLE);
-    Norm norm = borrow_norm(&borrowed, norm_object, down->rows);
-    return finish(&borrowed, RUN(op_gated_mlp(c, x, tokens, norm, gate, up, down)));
+    const float *x = borrow(&borrowed, x_object, (Py_ssize_t)tokens * width, 0);
+    Norm norm = borrow_norm(&borrowed, norm_object, width);
+    float *out = borrow(&borrowed, out_object, (Py_ssize_t)tokens * width, PyBUF_WRITABLE);
+    return finish(&borrowed, RUN(op_norm(c, x, tokens, width, norm, accumulate, out)));
 }
 
 FUNCTION(read_memory) {
@@ -146,12 +144,12 @@ FUNCTION(read_memory) {
 
 static PyMethodDef functions[] = {ROW(isas),      ROW(context),     ROW(matrix),
                                   ROW(load_rows), ROW(take_row),    ROW(linear),
-                                  ROW(gated_mlp), ROW(read_memory), {NULL, NULL, 0, NULL}};
+                                  ROW(normed),    ROW(read_memory), {NULL, NULL, 0, NULL}};
 
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native",
                                      .m_methods = functions};
-    PyMethodDef *parts[] = {attention_functions, recurrent_functions};
+    PyMethodDef *parts[] = {attention_functions, mlp_functions, recurrent_functions};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)
         if (PyModule_AddFunctions(module, parts[i])) Py_CLEAR(module);

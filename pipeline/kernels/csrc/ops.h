@@ -27,14 +27,31 @@ typedef struct {
 
 enum { MAX_STACKED = 8 };
 
-/* out = (out, if accumulating) + norm(x) @ stacked matrices.T + bias */
-bool op_linear(Context *context, const float *x, int tokens, Norm norm,
-               const Matrix *const matrices[], int count, const float *bias, bool accumulate,
-               float *out);
+/* values = (values, if accumulating) + scale * a result. They may be the op's own input. */
+typedef struct {
+    float *values;
+    bool accumulate;
+    float scale;
+} Output;
 
-/* x += down(silu(gate(h)) * up(h)), with h = norm(x) */
-bool op_gated_mlp(Context *context, float *x, int tokens, Norm norm, const Matrix *gate,
-                  const Matrix *up, const Matrix *down);
+/* The result is norm(x) @ stacked matrices.T + bias. */
+bool op_linear(Context *context, const float *x, int tokens, Norm norm,
+               const Matrix *const matrices[], int count, const float *bias, Output out);
+
+enum { GATE, UP, DOWN };
+
+typedef struct {
+    const Matrix *matrices[3];
+    const float *biases[3]; /* each may be NULL */
+} Mlp;
+
+/* The result is down(activation(gate(h), up(h))), with h = norm(x). */
+bool op_gated_mlp(Context *context, const float *x, int tokens, Norm norm, const Mlp *mlp,
+                  Activation activation, Output out);
+
+/* out = (out, if accumulating) + norm(x) */
+bool op_norm(Context *context, const float *x, int tokens, int width, Norm norm, bool accumulate,
+             float *out);
 
 bool op_take_row(Context *context, const Matrix *matrix, int row, float *out);
 

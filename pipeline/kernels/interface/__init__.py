@@ -14,6 +14,7 @@ from .base import (
     Norm,
     StoredMatrix,
 )
+from .experts import ExpertOps
 from .recurrent import RecurrentOps
 
 __all__ = [
@@ -33,5 +34,5 @@ __all__ = [
 ]
 
 
-class Ops(BaseOps, AttentionOps, RecurrentOps, Protocol):
+class Ops(BaseOps, AttentionOps, ExpertOps, RecurrentOps, Protocol):
     """A backend. Activations are `[tokens, width]`. One thread at a time may use an instance."""

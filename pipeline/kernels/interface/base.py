@@ -41,6 +41,24 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Activation(NamedTuple):
+    """How a gated MLP joins its gate `g` and its up projection `u`.
+
+    `silu` and `gelu_tanh` are that function of g, times u. `clamped` first keeps g under `limit`
+    and u within it, and is then `g * sigmoid(1.702 * g) * (u + 1)`.
+    """
+
+    kind: str = "silu"
+    limit: float = 0.0
+
+
+class Mlp(NamedTuple):
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    activation: Activation = Activation()
+
+
 class BaseOps(Protocol):
     @property
     def backend(self) -> str:
@@ -72,8 +90,17 @@ class BaseOps(Protocol):
         norm: Norm | None = None,
         bias: Array | None = None,
         add_to: Array | None = None,
+        scale: float = 1.0,
     ) -> Array:
-        """`add_to + norm(x) @ W.T + bias`, where W is the matrices stacked. May reuse `add_to`."""
+        """`add_to + scale * (norm(x) @ W.T + bias)`, with W the stack. May reuse `add_to`."""
 
-    def gated_mlp(self, x: Array, norm: Norm, gate: Matrix, up: Matrix, down: Matrix) -> Array:
-        """`x + down(silu(gate(h)) * up(h))` with `h = norm(x)`. May reuse `x`."""
+    def gated_mlp(
+        self, x: Array, mlp: Mlp, norm: Norm | None, add_to: Array | None, scale: float = 1.0
+    ) -> Array:
+        """`add_to + scale * mlp(norm(x))`. May reuse `add_to`, which may be `x`."""
+
+    def normed(self, x: Array, norm: Norm) -> Array:
+        """`norm(x)`, in a new array."""
+
+    def add_normed(self, x: Array, y: Array, norm: Norm) -> Array:
+        """`x + norm(y)`. May reuse `x`."""

@@ -2,10 +2,11 @@
 
 from .attention import NativeAttention
 from .base import memory_bandwidth, usable_isas
+from .experts import NativeExperts
 from .recurrent import NativeRecurrent
 
 __all__ = ["NativeOps", "memory_bandwidth", "usable_isas"]
 
 
-class NativeOps(NativeAttention, NativeRecurrent):
+class NativeOps(NativeAttention, NativeExperts, NativeRecurrent):
     pass

@@ -12,6 +12,7 @@ import numpy as np
 from ...errors import InputError
 from .. import _native
 from ..interface import Floats, Norm, StoredMatrix
+from ..interface.base import Mlp
 
 ISA_VARIABLE = "PIPELINE_ISA"
 _PIECE_VALUES = 1 << 18  # weights read at a time
@@ -110,15 +111,33 @@ class NativeBase:
         norm: Norm | None = None,
         bias: Floats | None = None,
         add_to: Floats | None = None,
+        scale: float = 1.0,
     ) -> Floats:
         handles, width = [], 0
         for matrix in matrices:
             handles.append(matrix.handle)
             width += matrix.rows
         out = np.empty((len(x), width), np.float32) if add_to is None else add_to
-        _native.linear(self._context, x, handles, norm, bias, out, add_to is not None)
+        _native.linear(self._context, x, handles, norm, bias, out, add_to is not None, scale)
         return out
 
-    def gated_mlp(self, x: Floats, norm: Norm, gate: _Matrix, up: _Matrix, down: _Matrix) -> Floats:
-        _native.gated_mlp(self._context, x, norm, gate.handle, up.handle, down.handle)
+    def gated_mlp(
+        self, x: Floats, mlp: Mlp, norm: Norm | None, add_to: Floats | None, scale: float = 1.0
+    ) -> Floats:
+        out = np.empty_like(x) if add_to is None else add_to
+        adds = add_to is not None
+        _native.gated_mlp(self._context, x, norm, handles_of(mlp), mlp.activation, out, adds, scale)
+        return out
+
+    def normed(self, x: Floats, norm: Norm) -> Floats:
+        out = np.empty_like(x)
+        _native.normed(self._context, x, x.shape[1], norm, out, False)
+        return out
+
+    def add_normed(self, x: Floats, y: Floats, norm: Norm) -> Floats:
+        _native.normed(self._context, y, x.shape[1], norm, x, True)
         return x
+
+
+def handles_of(mlp: Mlp) -> tuple[object, object, object]:
+    return mlp.gate.handle, mlp.up.handle, mlp.down.handle

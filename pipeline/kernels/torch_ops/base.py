@@ -7,10 +7,11 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Floats, Norm, StoredMatrix
+from pipeline.kernels.interface.base import Activation, Mlp
 from pipeline.kernels.torch_ops.devices import find_device, row_index, to_device, to_host
 from pipeline.kernels.torch_ops.matrices import PlainMatrix
 from pipeline.kernels.torch_ops.packed import Int4Kernel, PackedMatrix, Packer, kernel_for
@@ -24,6 +25,21 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
         return x
     weight: Tensor = norm.weight
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * weight
+
+
+def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    if activation.kind == "clamped":
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    return (silu(gate) if activation.kind == "silu" else gelu(gate, approximate="tanh")) * up
+
+
+def _added(y: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
+    if scale != 1:
+        y *= scale
+    if add_to is not None:
+        y += add_to
+    return y
 
 
 class TorchBase:
@@ -90,6 +106,7 @@ class TorchBase:
         norm: Norm | None = None,
         bias: Tensor | None = None,
         add_to: Tensor | None = None,
+        scale: float = 1.0,
     ) -> Tensor:
         with self._on_this_thread():
             h = rms_norm(x, norm)
@@ -97,13 +114,20 @@ class TorchBase:
             y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
             if bias is not None:
                 y += bias
-            if add_to is not None:
-                y += add_to
-            return y
+            return _added(y, scale, add_to)
 
     def gated_mlp(
-        self, x: Tensor, norm: Norm, gate: TorchMatrix, up: TorchMatrix, down: TorchMatrix
+        self, x: Tensor, mlp: Mlp, norm: Norm | None, add_to: Tensor | None, scale: float = 1.0
     ) -> Tensor:
         with self._on_this_thread():
             h = rms_norm(x, norm)
-            return x + down.multiply(silu(gate.multiply(h)) * up.multiply(h))
+            inner = activate(mlp.activation, mlp.gate.multiply(h), mlp.up.multiply(h))
+            return _added(mlp.down.multiply(inner), scale, add_to)
+
+    def normed(self, x: Tensor, norm: Norm) -> Tensor:
+        with self._on_this_thread():
+            return rms_norm(x, norm)
+
+    def add_normed(self, x: Tensor, y: Tensor, norm: Norm) -> Tensor:
+        with self._on_this_thread():
+            return x + rms_norm(y, norm)

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "op_attend.h"
+#include "op_experts.h"
 
 static void require(bool holds) {
     if (!holds) exit(3);
@@ -28,7 +29,7 @@ static void *take(size_t bytes) {
 static float *floats(int count) { return take(sizeof(float) * count); }
 static void give(const float *values, int count) { fwrite(values, sizeof *values, count, stdout); }
 
-/* A square matrix: its last row, its product, and an MLP made of it, on ever more tokens. */
+/* A square matrix: its last row, its product with ever more tokens, and MLPs and experts of it. */
 static void products(Context *context, const char *type, int size, int tokens) {
     Matrix m = {.type = weight_type(type), .rows = size, .columns = size};
     const Matrix *stack[] = {&m};
@@ -38,15 +39,26 @@ static void products(Context *context, const char *type, int size, int tokens) {
     matrix_load(&m, 0, size, take(size * stored_row_bytes(&m)));
     Norm norm = {floats(size), 1e-5f};
     float *x = floats(tokens * size), *out = zeros(sizeof(float) * tokens * size);
+    Output result = {out, false, 1};
     require(op_take_row(context, &m, size - 1, out));
     give(out, size);
     for (int done = 0, count = 1; done < tokens; done += count, count += count / 2 + 1) {
         count = least(count, tokens - done);
-        require(op_linear(context, x + done * size, count, norm, stack, 1, NULL, false, out));
+        require(op_linear(context, x + done * size, count, norm, stack, 1, NULL, result));
         give(out, count * size);
     }
-    require(op_gated_mlp(context, x, 3, norm, &m, &m, &m));
-    give(x, 3 * size);
+    Mlp mlp = {.matrices = {&m, &m, &m}}, experts[] = {mlp, mlp, mlp, mlp, mlp, mlp};
+    for (Activation activation = {SILU, 1}; activation.kind <= CLAMPED; activation.kind++) {
+        require(op_gated_mlp(context, x, 3, norm, &mlp, activation, result));
+        give(out, 3 * size);
+    }
+    if (size >= 256 && strcmp(type, "Q4_K")) return;
+    int32_t *ids = zeros(sizeof *ids * tokens * 3);
+    float *weights = zeros(sizeof *weights * tokens * 3);
+    op_route(context, &(Routing){6, 3, 1, 1, false, true, 1, NULL}, x, tokens, ids, weights);
+    memset(out, 0, sizeof(float) * tokens * size);
+    require(op_experts(context, x, tokens, experts, 6, (Activation){SILU, 0}, 3, ids, weights, out));
+    give(out, tokens * size);
 }
 
 /* One KV head with five queries a token: a prompt, and then one token more. */

@@ -1,0 +1,95 @@
+#include "product.h"
+
+#include <string.h>
+
+static const Activations *input_for(const Inputs *inputs, const Matrix *matrix) {
+    for (int i = 0; i < inputs->count; i++)
+        if (same_input(inputs->kinds[i].form, matrix->type->form)) return &inputs->kinds[i];
+    return NULL;
+}
+
+static size_t row_bytes(const Activations *x) {
+    return x->blocks * (is_float(x->form) ? BLOCK * sizeof(float) : sizeof(QuantBlock));
+}
+
+static size_t input_bytes(const Activations *x) {
+    return (x->tokens * row_bytes(x) + 63) / 64 * 64;
+}
+
+size_t plan_inputs(Inputs *inputs, const Matrix *const matrices[], int count, int tokens,
+                   size_t *private_bytes) {
+    int blocks = ceil_div(matrices[0]->columns, BLOCK);
+    size_t bytes = 0;
+    inputs->count = 0;
+    for (int i = 0; i < count; i++) {
+        size_t needed =
+            matrices[i]->grid ? matrix_scratch(matrices[i]) : blocks * BLOCK * sizeof(float);
+        if (needed > *private_bytes) *private_bytes = needed;
+        if (input_for(inputs, matrices[i])) continue;
+        Activations *kind = &inputs->kinds[inputs->count++];
+        *kind = (Activations){.form = matrices[i]->type->form, .tokens = tokens, .blocks = blocks};
+        bytes += input_bytes(kind);
+    }
+    return bytes;
+}
+
+void place_inputs(Inputs *inputs, uint8_t *memory) {
+    for (int i = 0; i < inputs->count; memory += input_bytes(&inputs->kinds[i++]))
+        inputs->kinds[i].values = (float *)memory;
+}
+
+/* Puts `count` blocks of values at block number `first`, and every `stride` blocks from there. */
+static void put_blocks(const Kernels *kernels, const Inputs *inputs, size_t first, size_t stride,
+                       int count, const float *values) {
+    for (const Activations *to = inputs->kinds; to < inputs->kinds + inputs->count; to++) {
+        if (!is_float(to->form))
+            kernels->quantise(to->form, values, count, to->quantised + first, stride);
+        for (int i = 0; is_float(to->form) && i < count; i++)
+            memcpy(to->values + (first + i * stride) * BLOCK, values + i * BLOCK,
+                   sizeof(float) * BLOCK);
+    }
+}
+
+void put_row(const Kernels *kernels, const Inputs *inputs, int token, const float *x, int columns,
+             Norm norm, uint8_t *scratch) {
+    if (norm.weight || columns % BLOCK) {
+        float *row = (float *)scratch;
+        if (norm.weight) kernels->rms_norm(x, norm.weight, norm.eps, columns, row);
+        else memcpy(row, x, sizeof(float) * columns);
+        for (int i = columns; i % BLOCK; i++) row[i] = 0;
+        x = row;
+    }
+    int blocks = inputs->kinds[0].blocks;
+    put_blocks(kernels, inputs, (size_t)token * blocks, 1, blocks, x);
+}
+
+void put_column(const Kernels *kernels, const Inputs *inputs, int block, int first, int tokens,
+                const float *values) {
+    size_t blocks = (size_t)inputs->kinds[0].blocks;
+    put_blocks(kernels, inputs, first * blocks + block, blocks, tokens, values);
+}
+
+void multiply_rows(const Kernels *kernels, const Matrix *matrix, const float *bias, int block,
+                   Tokens x, uint8_t *scratch, Sums *sums) {
+    Activations input = *input_for(x.inputs, matrix);
+    input.values = (float *)((uint8_t *)input.values + x.first * row_bytes(&input));
+    input.tokens = x.tokens;
+    input.rows = x.rows;
+    float *out = sums->values, unit = matrix->type->unit;
+    memset(out, 0, sizeof(float) * BLOCK * (x.tokens == 1 ? 1 : x.tokens + SPARE_TOKENS));
+    Panel panels[2];
+    matrix_panels(matrix, block, scratch, panels);
+    kernels->multiply(matrix->type->form, panels, &input, out);
+    for (int i = 0; unit != 1 && i < x.tokens * BLOCK; i++) out[i] *= unit;
+    for (int t = 0, rows = least(matrix->rows - block * BLOCK, BLOCK); bias && t < x.tokens; t++)
+        for (int r = 0; r < rows; r++) out[t * BLOCK + r] += bias[block * BLOCK + r];
+}
+
+void gate_rows(const Kernels *kernels, const Mlp *mlp, Activation activation, int block, Tokens x,
+               uint8_t *scratch, const Inputs *hidden, int first) {
+    Sums gate, up;
+    multiply_rows(kernels, mlp->matrices[GATE], mlp->biases[GATE], block, x, scratch, &gate);
+    multiply_rows(kernels, mlp->matrices[UP], mlp->biases[UP], block, x, scratch, &up);
+    kernels->activate(activation, gate.values, up.values, x.tokens * BLOCK);
+    put_column(kernels, hidden, block, first, x.tokens, gate.values);
+}
