@@ -1,18 +1,34 @@
 """The dense feed-forward part."""
 
 from ...kernels.interface import Array
+from ...kernels.interface.base import Activation, Mlp
 from ..config.feed_forward import MlpConfig
 from ..loader import Loader
 
 
+def load_mlp(load: Loader, layer: int, width: int, activation: Activation, suffix: str = "") -> Mlp:
+    hidden, at = load.config.hidden, f"blk.{layer}.ffn_"
+    return Mlp(
+        load.matrix(f"{at}gate{suffix}.weight", width, hidden),
+        load.matrix(f"{at}up{suffix}.weight", width, hidden),
+        load.matrix(f"{at}down{suffix}.weight", hidden, width),
+        activation,
+    )
+
+
 class GatedMlp:
     def __init__(self, load: Loader, layer: int, config: MlpConfig) -> None:
-        hidden, inner, at = load.config.hidden, config.width, f"blk.{layer}.ffn_"
+        hidden, at = load.config.hidden, f"blk.{layer}."
         self._ops = load.ops
-        self._norm = load.norm(f"{at}norm.weight", hidden)
-        self._gate = load.matrix(f"{at}gate.weight", inner, hidden)
-        self._up = load.matrix(f"{at}up.weight", inner, hidden)
-        self._down = load.matrix(f"{at}down.weight", hidden, inner)
+        self._norm = load.norm(f"{at}ffn_norm.weight", hidden)
+        self._mlp = load_mlp(load, layer, config.width, Activation(config.activation))
+        self._scale = config.residual_scale
+        self._post_norm = None
+        if config.post_norm:
+            self._post_norm = load.norm(f"{at}post_ffw_norm.weight", hidden)
 
     def forward(self, x: Array) -> Array:
-        return self._ops.gated_mlp(x, self._norm, self._gate, self._up, self._down)
+        ops = self._ops
+        if self._post_norm:
+            return ops.add_normed(x, ops.gated_mlp(x, self._mlp, self._norm, None), self._post_norm)
+        return ops.gated_mlp(x, self._mlp, self._norm, x, self._scale)

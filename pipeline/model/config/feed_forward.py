@@ -1,16 +1,87 @@
 """The shape of a layer's feed-forward part."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+
+from ...errors import InputError
+from ...kernels.interface.experts import MAX_EXPERTS, MAX_USED
+from . import Shape
+
+
+def _mlp(width: int, hidden: int, suffix: str = "", stack: Shape = ()) -> dict[str, Shape]:
+    return {
+        f"ffn_gate{suffix}.weight": (*stack, width, hidden),
+        f"ffn_up{suffix}.weight": (*stack, width, hidden),
+        f"ffn_down{suffix}.weight": (*stack, hidden, width),
+    }
 
 
 @dataclass(frozen=True)
 class MlpConfig:
     width: int
+    _: KW_ONLY
+    activation: str = "silu"  # or "gelu_tanh"
+    post_norm: bool = False  # of the output, before it joins the residual stream
+    residual_scale: float = 1.0  # unused with a post-norm
 
-    def tensors(self, hidden: int) -> dict[str, tuple[int, ...]]:
-        return {
+    def tensors(self, hidden: int) -> dict[str, Shape]:
+        norms = ["ffn_norm.weight", *["post_ffw_norm.weight"] * self.post_norm]
+        return dict.fromkeys(norms, (hidden,)) | _mlp(self.width, hidden)
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    """Routed experts, and perhaps a shared one that every token uses."""
+
+    count: int
+    used: int
+    width: int
+    _: KW_ONLY
+    scoring: str = "softmax"  # or "sigmoid". This and the next five are as in the ops' Routing
+    normalise: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    groups_used: int = 1
+    choice_bias: bool = False
+    router_bias: bool = False
+    biases: bool = False  # in the routed experts
+    activation: str = "silu"  # or "clamped"
+    clamp: float = 7.0
+    shared_width: int = 0
+    shared_gate: bool = False  # the shared expert is weighed by the sigmoid of a logit of its own
+    residual_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.count > MAX_EXPERTS or max(self.used, self.groups) > MAX_USED:
+            raise InputError(
+                f"The model uses {self.used} of {self.count} experts, in {self.groups} groups. "
+                f"The limits are {MAX_USED} of {MAX_EXPERTS}, in {MAX_USED}."
+            )
+        if (
+            not 0 < self.groups_used <= self.groups
+            or self.count % self.groups
+            or not 0 < self.used <= self.count // self.groups * self.groups_used
+        ):
+            raise InputError(
+                f"The model's routing is impossible: {self.used} of {self.count} experts, from "
+                f"{self.groups_used} of {self.groups} groups. Download it again."
+            )
+
+    def tensors(self, hidden: int) -> dict[str, Shape]:
+        experts = _mlp(self.width, hidden, "_exps", (self.count,))
+        shapes = {
             "ffn_norm.weight": (hidden,),
-            "ffn_gate.weight": (self.width, hidden),
-            "ffn_up.weight": (self.width, hidden),
-            "ffn_down.weight": (hidden, self.width),
-        }
+            "ffn_gate_inp.weight": (self.count, hidden),
+        } | experts
+        if self.router_bias:
+            shapes["ffn_gate_inp.bias"] = (self.count,)
+        if self.choice_bias:
+            shapes["exp_probs_b.bias"] = (self.count,)
+        if self.biases:
+            shapes |= {
+                name.replace(".weight", ".bias"): shape[:2] for name, shape in experts.items()
+            }
+        if self.shared_width:
+            shapes |= _mlp(self.shared_width, hidden, "_shexp")
+        if self.shared_gate:
+            shapes["ffn_gate_inp_shexp.weight"] = (1, hidden)
+        return shapes
