@@ -35,7 +35,7 @@ static void head_pass(const Job *job, int head, int done, int tokens, int thread
     Activations input = {matrix->type->form,
                          tokens,
                          ceil_div(matrix->columns, BLOCK),
-                         {(float *)(job->inputs + thread * job->input_bytes)}};
+                         .values = (float *)(job->inputs + thread * job->input_bytes)};
     for (int t = 0; t < tokens; t++) {
         put_input(job, x + t * x_row, t, (float *)scratch, &input);
         memcpy(out + t * out_row + rows, x + t * x_row + matrix->columns,
