@@ -6,7 +6,8 @@ from typing import NamedTuple
 class Span(NamedTuple):
     """Consecutive tokens of one sequence.
 
-    A start below the sequence's length rewinds it to there; one above is an error.
+    A start below the sequence's length rewinds it to there. One above is an error, and so is one
+    below its last commit, except 0, which starts it afresh.
     """
 
     sequence: int
@@ -15,13 +16,33 @@ class Span(NamedTuple):
     wanted: int  # how many of its last rows go back to the head, for logits
 
 
+class Fork(NamedTuple):
+    """`target` becomes `source` as a rewind to `length` would leave it. `source` is unchanged."""
+
+    source: int
+    target: int
+    length: int
+
+
+class Commit(NamedTuple):
+    """A promise not to rewind a sequence to before `position`, so that layers may forget."""
+
+    sequence: int
+    position: int
+
+
 class Batch(NamedTuple):
-    """Spans whose activations are packed in order, as `[tokens, hidden]`."""
+    """Spans whose activations are packed in order, as `[tokens, hidden]`.
+
+    A rank takes the forks in turn, then the releases, the spans and last the commits.
+    """
 
     id: int  # counts from 0 in each epoch, so a rank can tell that it missed none
     spans: tuple[Span, ...]
-    released: tuple[int, ...] = ()  # sequences whose state goes, before the spans run
+    released: tuple[int, ...] = ()  # sequences whose state goes
     decoding: tuple[int, ...] = ()  # sequences whose span is a generated token, not a prompt's
+    forks: tuple[Fork, ...] = ()
+    commits: tuple[Commit, ...] = ()
 
     @property
     def tokens(self) -> int:

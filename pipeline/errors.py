@@ -13,5 +13,9 @@ class WireError(PipelineError):
     """A message that is malformed, cut off or past a limit."""
 
 
+class StateError(PipelineError, ValueError):
+    """A position that a sequence cannot reach, or saved state that does not fit its layer."""
+
+
 class RingError(PipelineError):
     """A failure at run time: a rank is unreachable, lost, or refuses. Exit status 1."""

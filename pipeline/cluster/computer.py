@@ -47,13 +47,13 @@ class Computer:
         unverified = verify(checkpoint, checkpoint.layer_tensors(layers), manifest)
         if unverified:
             log.warning("the head has no digest to compare with for %s", some_of(unverified))
-        wanted = (layers, params.quant, params.cache_type, manifest)
+        wanted = (layers, params.quant, params.cache_type, params.context, manifest)
         if wanted != self._loaded:
             self._loaded = self._share = None  # freed before the new layers take their place
             # Ops keep hold of the memory that they last loaded into, so each load has its own.
             backends, self._backends = self._backends or Backends(params), None
             self._share = Share(
-                checkpoint, backends, layers, params.quant, params.cache_type, check
+                checkpoint, backends, layers, params.quant, params.cache_type, check, params.context
             )
             self._loaded = wanted
             seconds = time.monotonic() - began

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..batch import Batch, Span
+from ..batch import Batch, Commit, Span
 from ..comm.codecs import CODECS
 from ..comm.probe import probe_link
 from ..comm.wire import field
@@ -105,9 +105,11 @@ class Duties:
         x = np.random.default_rng(0).standard_normal((_PREFILL_TOKENS, self._hidden), np.float32)
 
         def least(start: int, tokens: int, readings: int) -> float:
-            batch = Batch(0, (Span(_SCRATCH, start, tokens, 1),))
+            """Prefill starts afresh and decode goes on, so that no reading includes a replay."""
             seconds: list[float] = []
             while len(seconds) < readings and sum(seconds) < _TIMING_S:
+                span = Span(_SCRATCH, start and start + len(seconds), tokens, 1)
+                batch = Batch(0, (span,), commits=(Commit(_SCRATCH, span.start + tokens),))
                 rows, began = x[:tokens].copy(), time.perf_counter()
                 rows = share.forward(batch, rows)
                 if tokens == 1:

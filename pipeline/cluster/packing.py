@@ -41,11 +41,11 @@ class _End:
         return span.wanted if self._to_head else span.tokens
 
     def _track(self, batch: Batch, owner: str) -> None:
-        """Drop state at a switch of codec, a release or a rewind."""
+        """Drop state at a switch of codec, a release or a rewind. A fork starts with none."""
         if owner != self._owner:
             self._owner, self._states = owner, {}
         if self._states:
-            for sequence in batch.released:
+            for sequence in (*batch.released, *(fork.target for fork in batch.forks)):
                 self._states.pop(sequence, None)
             for span in batch.spans:
                 if span.start < self._states.get(span.sequence, (0,))[0]:

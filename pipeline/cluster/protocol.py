@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
-from ..batch import Batch, Span
+from ..batch import Batch, Commit, Fork, Span
 from ..comm.wire import field
 from ..errors import WireError
 from ..params import MAX_CONTEXT, CommParams, ContextParams
@@ -55,15 +55,26 @@ def text_field(meta: dict[str, Any], key: str) -> str:
 
 def parse_batch(meta: dict[str, Any]) -> Batch:
     spans = []
-    for span in field(meta, "spans", list):
-        if type(span) is not list or list(map(type, span)) != [int] * 4:
-            raise WireError("a batch's spans are malformed")
+    for span in _records(meta, "spans", 4):
         _, start, tokens, wanted = span
-        if min(span) < 0 or not 0 < tokens <= MAX_CONTEXT - start or wanted > tokens:
+        if not 0 < tokens <= MAX_CONTEXT - start or wanted > tokens:
             raise WireError("a batch's span is out of range")
         spans.append(Span(*span))
     released, decoding = field(meta, "released", list), field(meta, "decoding", list)
     for sequence in released + decoding:
         if type(sequence) is not int or sequence < 0:
             raise WireError("a batch holds something other than whole numbers")
-    return Batch(field(meta, "id", int), tuple(spans), tuple(released), tuple(decoding))
+    forks = tuple(Fork(*fork) for fork in _records(meta, "forks", 3))
+    commits = tuple(Commit(*commit) for commit in _records(meta, "commits", 2))
+    number = field(meta, "id", int)
+    return Batch(number, tuple(spans), tuple(released), tuple(decoding), forks, commits)
+
+
+def _records(meta: dict[str, Any], key: str, size: int) -> list[list[int]]:
+    records: list[Any] = field(meta, key, list)
+    for record in records:
+        if type(record) is not list or list(map(type, record)) != [int] * size:
+            raise WireError(f"a batch's {key} are malformed")
+        if min(record) < 0:
+            raise WireError(f"one of a batch's {key} is out of range")
+    return records

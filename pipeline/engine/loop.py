@@ -21,19 +21,33 @@ from ..cluster.steering import Steering
 from ..datatypes import per_link
 from ..errors import InputError, PipelineError, RingError
 from ..kernels.interface import Floats
+from ..model.blocks import is_forgetful
 from ..model.checkpoint import Checkpoint
+from ..model.config import ModelConfig
 from ..model.manifest import verify_download
 from ..model.share import Backends, Share, require_finite
 from ..params import CommParams, ContextParams
 from ..trace.recorder import Kind, Recorder
 from ..trace.tracer import Tracer
-from .scheduler import History, Request, Scheduler
+from .history import History
+from .scheduler import Request, Scheduler
 from .tasks import AnyTask
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _LOGIT_ROWS = 32  # at a time, since a row is as long as the vocabulary
+
+
+def _scheduler_for(params: ContextParams, config: ModelConfig) -> Scheduler:
+    context = params.context or config.context
+    return Scheduler(
+        params.ranks,
+        params.parallel,
+        MAX_BYTES_IN_FLIGHT // (4 * config.hidden),
+        params.chunk_size,
+        any(is_forgetful(block.mixer, context) for block in config.blocks),
+    )
 
 
 class Engine:
@@ -46,8 +60,7 @@ class Engine:
         check: Callable[[], None],
     ) -> None:
         self._params, self._checkpoint = params, checkpoint
-        max_tokens = MAX_BYTES_IN_FLIGHT // (4 * checkpoint.config.hidden)
-        self._scheduler = Scheduler(params.ranks, params.parallel, max_tokens, params.chunk_size)
+        self._scheduler = _scheduler_for(params, checkpoint.config)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._tasks: dict[Request, AnyTask] = {}
         self._prompt_lengths: dict[Request, int] = {}
@@ -167,7 +180,13 @@ class Engine:
         checkpoint.fetch(names)
         verify_download(checkpoint, names)
         self._share = Share(
-            checkpoint, backends, layers, params.quant, params.cache_type, self._raise_if_ended
+            checkpoint,
+            backends,
+            layers,
+            params.quant,
+            params.cache_type,
+            self._raise_if_ended,
+            params.context,
         )
         self._ends = self._share.load_ends()
         self._loaded.set_result(None)

@@ -24,9 +24,10 @@ from ..placement import place_layers
 from ..trace.file import check_path
 from . import perplexity
 from .generation import Generation
+from .history import History
 from .loop import Engine
 from .prompts import Prompt, Prompts
-from .scheduler import History, Request
+from .scheduler import Request
 from .tasks import Completion, Generating
 
 log = logging.getLogger(__name__)

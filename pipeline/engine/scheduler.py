@@ -2,22 +2,16 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
-from itertools import count, islice
+from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from ..batch import Batch, Span
+from .history import History, Ledger
 
 _CHUNK_COST = 4.5  # in tokens: what each chunk pays for reading and unpacking the weights
+_DENSE_CHUNK, _MAX_CHUNK = 128, 512
 _TILES = 12  # tokens that make whole tiles on every instruction set
-
-
-@dataclass(eq=False)
-class History:
-    """A sequence's tokens, which a conversation keeps from one request to the next."""
-
-    sequence: int | None = None
-    cached: list[int] = field(default_factory=list)  # what the ranks hold, or soon will
 
 
 @dataclass(eq=False)
@@ -46,17 +40,27 @@ class Work(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, ranks: int, parallel: int, max_tokens_in_flight: int, chunk_size: int | None = None
+        self,
+        ranks: int,
+        parallel: int,
+        max_tokens_in_flight: int,
+        chunk_size: int | None = None,
+        forgetful: bool = False,
+        sparsity: float = 1.0,
     ) -> None:
+        """`forgetful` says that some layer is recurrent, or has a window within the context.
+
+        `sparsity` is the model's experts for each one that a token uses.
+        """
         self._ranks = ranks
         self._parallel = parallel
         self._max_tokens_in_flight = max_tokens_in_flight
         self._chunk_size = chunk_size
+        self._sparsity = sparsity
         self._waiting: deque[Request] = deque()
         self._running: dict[Request, None] = {}  # in order of their turn
         self._in_flight: deque[tuple[Batch, list[Request]]] = deque()
-        self._released: list[int] = []
-        self._batch_ids, self._sequence_ids = count(), count()
+        self._ledger = Ledger(forgetful)
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -68,15 +72,13 @@ class Scheduler:
             if request.history:
                 request.history.cached = request.tokens[: request.sent]
             else:
-                self._released.append(request.sequence)
+                self._ledger.release(request.sequence)
         elif request in self._waiting:
             self._waiting.remove(request)
 
     def forget(self, history: History) -> None:
         """Free a conversation's state, once it has no request under way."""
-        if history.sequence is not None:
-            self._released.append(history.sequence)
-        history.sequence, history.cached = None, []
+        self._ledger.forget(history)
 
     def next_work(self) -> Work | None:
         """Decode rows first, then prompt chunks. None while the ring is full or nothing is due."""
@@ -86,7 +88,7 @@ class Scheduler:
         while self._waiting and len(self._running) < self._parallel:
             self._admit(self._waiting.popleft())
         chosen = self._choose()
-        if not chosen and not self._released:
+        if not chosen and not self._ledger.pending:
             return None
         flying = sum(batch.tokens for batch, _ in self._in_flight)
         if flying and flying + sum(chosen.values()) > self._max_tokens_in_flight:
@@ -97,11 +99,11 @@ class Scheduler:
             start, request.sent = request.sent, request.sent + size
             wanted = max(request.sent - max(start, request.first_wanted), 0)
             spans.append(Span(request.sequence, start, size, wanted))
+            self._ledger.note(spans[-1], request.history, request.reused, request.first_wanted + 1)
             tokens += request.tokens[start : request.sent]
             if request.decoding:
                 self._running[request] = self._running.pop(request)  # to the back of the line
-        batch = Batch(next(self._batch_ids), tuple(spans), tuple(self._released))
-        self._released.clear()
+        batch = self._ledger.batch(spans)
         self._in_flight.append((batch, list(chosen)))
         return Work(batch, tokens)
 
@@ -117,15 +119,14 @@ class Scheduler:
         ]
 
     def _admit(self, request: Request) -> None:
-        history = request.history or History()
-        if history.sequence is None:
-            history.sequence = next(self._sequence_ids)
+        history, unchanged = request.history or History(), 0
         pairs = islice(zip(history.cached, request.tokens, strict=False), request.first_wanted)
         for cached, token in pairs:
             if cached != token:
                 break
-            request.reused += 1
-        request.sequence, request.sent = history.sequence, request.reused
+            unchanged += 1
+        request.sequence, request.reused = self._ledger.resume(history, unchanged)
+        request.sent = request.reused
         self._running[request] = None
 
     def _choose(self) -> dict[Request, int]:
@@ -139,7 +140,8 @@ class Scheduler:
         room = self._chunk(sum(len(request.tokens) - request.reused for request in prompts))
         for request in prompts:
             if room:
-                chosen[request] = min(request.unsent, room)
+                size, prompt = min(request.unsent, room), request.first_wanted + 1
+                chosen[request] = self._ledger.fit(size, request.sent, request.history, prompt)
                 room -= chosen[request]
         return chosen
 
@@ -147,8 +149,11 @@ class Scheduler:
         """Large chunks reuse each weight more, and small ones fill the ring sooner."""
         if self._chunk_size:
             return self._chunk_size
+        # An expert sees only its share of a chunk, so sparse models need larger ones.
+        largest = min(int(_DENSE_CHUNK * self._sparsity), _MAX_CHUNK)
+        largest = max(min(largest, self._max_tokens_in_flight // self._ranks), _DENSE_CHUNK)
         if self._ranks == 1:
-            return 128
+            return largest
         # This size minimises the chunks' fixed costs plus the wait for the first to get round.
-        best = math.sqrt(_CHUNK_COST * prompt_tokens / (self._ranks - 1))
-        return min(max(_TILES * round(best / _TILES), 2 * _TILES), 128)
+        best = math.sqrt(_CHUNK_COST * self._sparsity * prompt_tokens / (self._ranks - 1))
+        return min(max(_TILES * round(best / _TILES), 2 * _TILES), largest)

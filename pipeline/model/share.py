@@ -1,6 +1,6 @@
-"""One rank's share of the model: its stages, on the devices that its flags name."""
+"""One rank's share of the model: its stages, on the devices that its flags name, and state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from .checkpoint import Checkpoint
 from .ends import Ends
 from .loader import Loader
 from .stage import Stage
+from .state import LayerState, Sequences
 
 
 class Backends:
@@ -43,16 +44,19 @@ class Share:
         quant: str | None,
         cache_type: str,
         check: Callable[[], None] = lambda: None,
+        context: int = 0,
     ) -> None:
+        """`context` is the ring's -c, which some ropes depend on; 0 for the model's own."""
         parts = backends.divide(layers)
         self.layers = layers
         self.backend = "+".join(ops.backend for ops, _ in parts)
         self.isa = "+".join(ops.isa for ops, _ in parts)
-        self._loaders = [Loader(checkpoint, ops, quant, check) for ops, _ in parts]
+        self._loaders = [Loader(checkpoint, ops, quant, check, context=context) for ops, _ in parts]
         self._stages = [
             Stage(load, part, cache_type)
             for load, (_, part) in zip(self._loaders, parts, strict=True)
         ]
+        self._sequences = Sequences(layers, self._new_states)
         self._peak_cache_bytes = 0
 
     def load_ends(self) -> Ends:
@@ -63,23 +67,39 @@ class Share:
     def weight_bytes(self) -> int:
         return sum(load.bytes for load in self._loaders)
 
+    @property
+    def cache_bytes(self) -> int:
+        return self._sequences.size
+
     def peak_cache_bytes(self) -> int:
-        now = sum(stage.cache_bytes for stage in self._stages)
-        self._peak_cache_bytes = max(self._peak_cache_bytes, now)
+        self._peak_cache_bytes = max(self._peak_cache_bytes, self.cache_bytes)
         return self._peak_cache_bytes
 
     def forget_all(self) -> None:
         self._peak_cache_bytes = 0
-        for stage in self._stages:
-            stage.forget_all()
+        self._sequences.clear()
+
+    def dump(self, sequence: int) -> dict[int, bytes]:
+        """A sequence's state by layer number, which any split and any backend can load."""
+        return self._sequences.dump(sequence)
+
+    def load(self, sequence: int, dumps: Mapping[int, bytes]) -> int:
+        """Replace a sequence from the dumps of these layers, and return its length."""
+        return self._sequences.load(sequence, dumps)
 
     def forward(self, batch: Batch, x: Floats) -> Floats:
         if batch.released:
             self.peak_cache_bytes()
-        for stage in self._stages:
-            x = stage.forward(batch, x)
+        states, first = self._sequences.begin(batch), 0
+        for stage in self._stages if batch.spans else ():
+            x = stage.forward(batch, x, [layers[first : first + stage.depth] for layers in states])
+            first += stage.depth
+        self._sequences.finish(batch)
         require_finite(x, f"layers {self.layers.start} to {self.layers.stop - 1}")
         return x
+
+    def _new_states(self) -> list[LayerState]:
+        return [state for stage in self._stages for state in stage.new_states()]
 
 
 def require_finite(values: Floats, source: str) -> None:

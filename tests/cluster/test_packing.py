@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pipeline import CommParams, WireError, register_codec
-from pipeline.batch import Batch, Span
+from pipeline.batch import Batch, Commit, Fork, Span
 from pipeline.cluster.packing import Packer, Unpacker
 from pipeline.comm.wire import pack, unpack
 from tests.codec_registry import own_registry
@@ -59,7 +59,7 @@ def calls():
         yield since
 
 
-def test_state_is_kept_by_sequence_until_a_rewind_a_release_or_a_switch(calls):
+def test_state_is_kept_by_sequence_until_a_rewind_a_release_a_fork_or_a_switch(calls):
     link = Link("spy")
     assert np.array_equal(link.carry((0, 0, 2, 0), (1, 0, 1, 1)), link.x)
     assert calls() == [([], [0, 1]), ([], [0])]
@@ -72,6 +72,10 @@ def test_state_is_kept_by_sequence_until_a_rewind_a_release_or_a_switch(calls):
     assert list(link.packer._states) == list(link.unpacker._states) == [0]
     link.carry((0, 4, 1, 1))
     assert calls() == [([2, 3], [4])]
+
+    link.carry((3, 0, 1, 1), commits=(Commit(3, 1),))
+    link.carry((3, 2, 1, 1), forks=(Fork(0, 3, 2),))
+    assert calls() == [([], [0]), ([], [2])]
 
     link.packer.use(CommParams(), "f16", "f16")
     link.carry((2, 0, 1, 1))
@@ -106,6 +110,8 @@ def test_decode_rows_and_prompt_rows_of_one_batch_each_take_their_own_type():
         ({"width": 32}, "do not have the shape"),
         ({"spans": [[0, 0, 3, 4]]}, "out of range"),
         ({"spans": [[0, 0, 3]]}, "malformed"),
+        ({"forks": [[0, 1]]}, "forks are malformed"),
+        ({"commits": [[0, -1]]}, "commits is out of range"),
         ({"decoding": ["a"]}, "whole numbers"),
         ({"parts": [["f32", 3]]}, "a part is not"),
         ({"parts": [["f32", 2, 0], ["f32", 1, 0]]}, "2 parts, but 1 came"),

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.batch import Span
-from pipeline.engine.scheduler import History, Request, Scheduler
+from pipeline.engine.history import History
+from pipeline.engine.scheduler import Request, Scheduler
 
 
 def request(length, history=None):
@@ -32,6 +33,17 @@ def test_what_is_in_flight_is_bounded(limit, flying):
     scheduler = Scheduler(3, 4, limit, chunk_size=4)
     scheduler.add(request(1000))
     assert len(drain(scheduler)) == flying
+
+
+@pytest.mark.parametrize(
+    ("ranks", "sparsity", "limit", "chunk"),
+    [(1, 1, 9999, 128), (1, 2, 9999, 256), (1, 32, 9999, 512), (1, 32, 300, 300), (3, 1, 9999, 48),
+     (3, 4, 9999, 96)],
+)  # fmt: skip
+def test_chunks_grow_with_the_experts_that_share_them(ranks, sparsity, limit, chunk):
+    scheduler = Scheduler(ranks, 4, limit, sparsity=sparsity)
+    scheduler.add(request(1000))
+    assert scheduler.next_work().batch.tokens == chunk
 
 
 def test_streams_are_dealt_over_the_ranks_and_mix_with_a_new_prompt():

@@ -121,7 +121,7 @@ def test_a_share_reads_and_caches_only_its_own_layers(family, monkeypatch):
 def test_a_span_may_not_skip_ahead_or_continue_a_released_sequence(family):
     model = Model(family("llama")[1]["gguf"])
     model.run((0, 0, TOKENS[:5]))
-    with pytest.raises(ValueError, match="starts at 6"):
+    with pytest.raises(ValueError, match="6 is past"):
         model.run((0, 6, TOKENS[:1]))
     with pytest.raises(ValueError, match="end at 0"):
         model.run((0, 5, TOKENS[:1]), released=(0,))

@@ -3,7 +3,6 @@
 from ...kernels.interface import Array, AttentionSpec, Run
 from ..config.attention import AttentionConfig
 from ..loader import Loader
-from ..state import KVState
 
 
 class Attention:
@@ -18,7 +17,7 @@ class Attention:
         self._qkv_bias = load.bias({f"{at}{name}.bias": rows[name] for name in rows})
         self._output = (load.matrix(f"{at}output.weight", hidden, rows["q"]),)
         self._output_bias = load.bias({f"{at}output.bias": hidden})
-        self._spec = AttentionSpec(
+        self.spec = AttentionSpec(
             heads=config.heads,
             kv_heads=config.kv_heads,
             head_dim=dim,
@@ -29,14 +28,11 @@ class Attention:
             k_norm=load.optional_norm(f"{at}k_norm.weight", dim),
         )
 
-    def new_state(self) -> KVState:
-        return KVState(self._ops, self._spec)
-
     def forward(self, x: Array, rotation: Array, runs: list[Run], keep: list[int] | None) -> Array:
         """Every row enters the cache. With `keep`, only those rows go on."""
         ops = self._ops
         qkv = ops.linear(x, self._qkv, self._norm, self._qkv_bias)
-        mixed = ops.attend(qkv, self._spec, rotation, runs)
+        mixed = ops.attend(qkv, self.spec, rotation, runs)
         if keep is not None:
             mixed, x = ops.select(mixed, keep), ops.select(x, keep)
         return ops.linear(mixed, self._output, None, self._output_bias, x)

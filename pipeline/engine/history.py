@@ -1,0 +1,130 @@
+"""What the ranks hold of each sequence, and the commits and forks that keep it within bounds.
+
+Recurrent and sliding-window layers can go back only as far as the last commit, and need memory
+for each position after it. So a conversation commits a little behind its end, and first forks a
+bookmark of the place that it is about to lose.
+"""
+
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from ..batch import Batch, Commit, Fork, Span
+
+MARGIN = 32  # tokens before a prompt's end that a chat template may write anew in the next turn
+REACH = 256  # uncommitted positions, at most
+MAX_BOOKMARKS = 4
+
+
+class Bookmark(NamedTuple):
+    """A fork that can go on from any position from `committed` to `length`."""
+
+    sequence: int
+    committed: int
+    length: int
+
+
+@dataclass(eq=False)
+class History:
+    """A sequence's tokens, which a conversation keeps from one request to the next."""
+
+    sequence: int | None = None
+    cached: list[int] = field(default_factory=list)  # what the ranks hold, or soon will
+    committed: int = 0
+    bookmarks: list[Bookmark] = field(default_factory=list)  # in order, all within `cached`
+
+
+class Ledger:
+    """Collects the forks and releases that are to ride with the next batch.
+
+    Without `forgetful` layers a commit frees nothing, so none is made and any rewind stays open.
+    """
+
+    def __init__(self, forgetful: bool) -> None:
+        self._forgetful = forgetful
+        self._forks: list[Fork] = []
+        self._released: list[int] = []
+        self._commits: list[Commit] = []
+        self._batch_ids, self._sequence_ids = count(), count()
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._forks or self._released)
+
+    def new_sequence(self) -> int:
+        return next(self._sequence_ids)
+
+    def release(self, sequence: int) -> None:
+        self._released.append(sequence)
+
+    def forget(self, history: History) -> None:
+        if history.sequence is not None:
+            self._released += [history.sequence, *(mark.sequence for mark in history.bookmarks)]
+        history.sequence, history.cached, history.committed, history.bookmarks = None, [], 0, []
+
+    def resume(self, history: History, unchanged: int) -> tuple[int, int]:
+        """The sequence, and the last position up to `unchanged` from which it can go on."""
+        if history.sequence is None:
+            history.sequence = self.new_sequence()
+        marks = history.bookmarks
+        self._released += [mark.sequence for mark in marks if mark.committed > unchanged]
+        marks[:] = [
+            mark._replace(length=min(mark.length, unchanged))
+            for mark in marks
+            if mark.committed <= unchanged
+        ]
+        if unchanged >= history.committed:
+            return history.sequence, unchanged
+        if not marks:
+            history.committed = 0
+            return history.sequence, 0
+        mark = marks[-1]
+        self._forks.append(Fork(mark.sequence, history.sequence, mark.length))
+        history.committed = mark.committed
+        return history.sequence, mark.length
+
+    def fit(self, tokens: int, start: int, history: History | None, prompt: int) -> int:
+        """A chunk's size. It ends at a commit far inside it, or a rewind would replay all of it."""
+        before = prompt - MARGIN - start
+        return before if self._forgetful and history and 2 * MARGIN < before < tokens else tokens
+
+    def note(self, span: Span, history: History | None, reused: int, prompt: int) -> None:
+        """Commit what may be, along with a span of a request whose prompt has `prompt` tokens."""
+        if not self._forgetful:
+            return
+        end = span.start + span.tokens
+        if history is None:
+            self._commits.append(Commit(span.sequence, end))
+            return
+        if span.start < prompt:
+            position = min(end, prompt - MARGIN)
+        else:
+            position = end - MARGIN if end - history.committed > REACH else 0
+        if position > history.committed:
+            if span.start == reused or span.start >= prompt:  # the last turn's end, or a reply
+                self._bookmark(history, span, prompt)
+            history.committed = position
+            self._commits.append(Commit(span.sequence, position))
+
+    def batch(self, spans: list[Span]) -> Batch:
+        released, forks, commits = self._released, self._forks, self._commits
+        self._released, self._forks, self._commits = [], [], []
+        return Batch(
+            next(self._batch_ids), tuple(spans), tuple(released), (), tuple(forks), tuple(commits)
+        )
+
+    def _bookmark(self, history: History, span: Span, prompt: int) -> None:
+        marks, length = history.bookmarks, min(span.start, history.committed + 2 * MARGIN)
+        if length <= (marks[-1].length if marks else 0):
+            return
+        if marks and marks[-1].committed == history.committed:
+            self.release(marks.pop().sequence)
+        marks.append(Bookmark(self.new_sequence(), history.committed, length))
+        self._forks.append(Fork(span.sequence, marks[-1].sequence, length))
+        if len(marks) > MAX_BOOKMARKS:
+            # The one that leaves the shortest stretch to compute again goes, but never the last
+            # within the prompt: a reply whose thinking is stripped differs from there on.
+            edges = [0, *(mark.length for mark in marks), span.start]
+            kept = sum(mark.committed < prompt for mark in marks) - 1
+            others = (index for index in range(len(marks)) if index != kept)
+            self.release(marks.pop(min(others, key=lambda i: edges[i + 2] - edges[i])).sequence)

@@ -1,0 +1,154 @@
+"""A recurrent layer's state. A scan cannot run backwards, so a rewind replays from a snapshot."""
+
+import copy
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ...batch import Span
+from ...kernels.interface import Array, Floats, Ops
+from ...kernels.interface.recurrent import ScanRun, ScanSpec, ScanState
+from .layer import Extent, LayerState, Layout
+
+SNAPSHOT_EVERY = 256  # positions; in a large model, their rows are about as big as one snapshot
+MAX_SNAPSHOTS = 4
+_REPLAY_ROWS = 128  # at a time, since a projected row is several times as wide as its input
+
+
+class _Snapshot(NamedTuple):
+    position: int
+    state: ScanState | None  # never written again, so forks share it; None for zeros
+
+
+class _Rows(NamedTuple):
+    start: int
+    stop: int  # a rewind may leave `x` with more rows than these
+    x: Array
+    held: int  # rows in `x`
+
+
+_START = _Snapshot(0, None)
+
+
+class RecurrentState(LayerState):
+    """The live state, and while some positions are uncommitted a way back to each of them.
+
+    That way is a few snapshots, the first at or before `committed`, and the layer's input rows
+    from there to `length`. With no snapshots, all is committed and the live state is enough.
+    """
+
+    def __init__(
+        self, ops: Ops, spec: ScanSpec, hidden: int, project: Callable[[Array], Array]
+    ) -> None:
+        super().__init__()
+        self._ops, self._spec, self._hidden, self._project = ops, spec, hidden, project
+        self._live: ScanState | None = None  # at `length`; None until it is next needed
+        self._snapshots = [_START]
+        self._log: list[_Rows] = []
+
+    def claim(self, span: Span, x: Array, row: int, final: bool) -> ScanRun:
+        _, start, tokens, _ = span
+        self.truncate(start)
+        # A snapshot follows a replay, since the next rewind tends to end near this one.
+        every = 1 if self._live is None else SNAPSHOT_EVERY
+        if self._live is None:
+            self._live = self._replay()
+        if final:
+            self._snapshots, self._log, self.committed = [], [], start + tokens
+        else:
+            if not self._snapshots or start - self._snapshots[-1].position >= every:
+                self._keep(self._ops.copy_scan_state(self._live))
+            rows = self._ops.select(x, range(row, row + tokens))
+            self._log.append(_Rows(start, start + tokens, rows, tokens))
+        self.length = start + tokens
+        return ScanRun(self._live, tokens)
+
+    def size(self, counted: set[int]) -> int:
+        states = [self._live, *(snapshot.state for snapshot in self._snapshots)]
+        sizes = {id(state): self._spec.state_bytes for state in states if state is not None}
+        sizes |= {id(rows.x): rows.held * self._hidden * 4 for rows in self._log}
+        total = sum(size for part, size in sizes.items() if part not in counted)
+        counted.update(sizes)
+        return total
+
+    @property
+    def layout(self) -> Layout:
+        spec = self._spec
+        return Layout("scan", "f32", (self._hidden, *spec.state_shape, int(spec.tiled)))
+
+    def dump(self) -> tuple[Extent, list[bytes]]:
+        first, state = self._snapshots[0] if self._snapshots else (self.length, self._live)
+        if state is None:
+            state = self._ops.new_scan_state(self._spec)
+        rows = self._rows_from(first).astype("<f4", copy=False)
+        parts = [self._ops.dump_scan_state(self._spec, state), rows.tobytes()]
+        return Extent(first, self.committed, self.length), parts
+
+    def dump_bytes(self, extent: Extent) -> int:
+        return self._spec.state_bytes + (extent.length - extent.first) * self._hidden * 4
+
+    def load(self, extent: Extent, data: memoryview) -> None:
+        first, self.committed, self.length = extent
+        size = self._spec.state_bytes
+        state = self._ops.load_scan_state(self._spec, bytes(data[:size]))
+        self._snapshots = [_Snapshot(first, state)]
+        if first < self.length:
+            x = np.frombuffer(data[size:], "<f4").reshape(-1, self._hidden).astype(np.float32)
+            self._log = [_Rows(first, self.length, self._ops.upload(x), len(x))]
+
+    def _replay(self) -> ScanState:
+        ops, (position, saved) = self._ops, self._snapshots[-1]
+        state = ops.new_scan_state(self._spec) if saved is None else ops.copy_scan_state(saved)
+        rows = self._rows_from(position)
+        for at in range(0, len(rows), _REPLAY_ROWS):
+            x = rows[at : at + _REPLAY_ROWS]
+            ops.scan(self._project(ops.upload(x)), self._spec, [ScanRun(state, len(x))])
+        return state
+
+    def _rows_from(self, position: int) -> Floats:
+        """From a snapshot's position, which is never inside an entry of the log."""
+        parts = [
+            self._ops.download(rows.x)[: rows.stop - rows.start]
+            for rows in self._log
+            if rows.start >= position
+        ]
+        return np.concatenate([np.empty((0, self._hidden), np.float32), *parts])
+
+    def _keep(self, state: ScanState) -> None:
+        """Take `state` as the snapshot at `length`."""
+        self._snapshots.append(_Snapshot(self.length, state))
+        self._drop_committed()
+        if len(self._snapshots) > MAX_SNAPSHOTS:
+            at = [snapshot.position for snapshot in self._snapshots]
+            del self._snapshots[min(range(1, len(at) - 1), key=lambda i: at[i + 1] - at[i - 1])]
+
+    def _drop_committed(self) -> None:
+        while len(self._snapshots) > 1 and self._snapshots[1].position <= self.committed:
+            del self._snapshots[0]
+        first = self._snapshots[0].position
+        if self._log and self._log[0].start < first:
+            self._log = [rows for rows in self._log if rows.start >= first]
+
+    def _cut(self) -> None:
+        length, self._live = self.length, None
+        kept = [snapshot for snapshot in self._snapshots if snapshot.position <= length]
+        self._snapshots = kept or [_START]
+        while self._log and self._log[-1].start >= length:
+            self._log.pop()
+        if self._log:
+            self._log[-1] = self._log[-1]._replace(stop=length)
+
+    def _trim(self) -> None:
+        if self.committed == self.length and self._live is not None:
+            self._snapshots, self._log = [], []
+        else:
+            self._drop_committed()
+
+    def _twin(self, length: int) -> Self:
+        if length == self.length and self._live is not None:
+            self._keep(self._live)
+            self._live = None
+        twin = copy.copy(self)
+        twin._live, twin._snapshots, twin._log = None, list(self._snapshots), list(self._log)
+        return twin

@@ -1,0 +1,69 @@
+"""The states of a rank's layers, by sequence, and what a batch does to them besides its spans."""
+
+from collections.abc import Callable, Mapping
+
+from ...batch import Batch
+from ...errors import StateError
+from .dumps import check_layer, dump_layer
+from .layer import LayerState
+
+
+class Sequences:
+    """`new` gives an empty state for each of `layers`. A sequence's states move in step."""
+
+    def __init__(self, layers: range, new: Callable[[], list[LayerState]]) -> None:
+        self._layers = layers
+        self._new = new
+        self._states: dict[int, list[LayerState]] = {}
+
+    @property
+    def size(self) -> int:
+        """In bytes, with what forks share counted once."""
+        counted: set[int] = set()
+        return sum(state.size(counted) for states in self._states.values() for state in states)
+
+    def clear(self) -> None:
+        self._states.clear()
+
+    def begin(self, batch: Batch) -> list[list[LayerState]]:
+        """Fork, then release. Returns each span's states, once all are known to reach it."""
+        for source, target, length in batch.forks:
+            self._states[target] = [state.fork(length) for state in self._of(source)]
+        for sequence in batch.released:
+            self._states.pop(sequence, None)
+        found = {span.sequence: self._of(span.sequence) for span in batch.spans}
+        if len(found) != len(batch.spans):
+            raise StateError("a batch has two spans of one sequence")
+        for span in batch.spans:
+            found[span.sequence][0].check_reach(span.start)
+        self._states |= found
+        return list(found.values())
+
+    def finish(self, batch: Batch) -> None:
+        for sequence, position in batch.commits:
+            for state in self._of(sequence):
+                state.commit(position)
+
+    def dump(self, sequence: int) -> dict[int, bytes]:
+        if sequence not in self._states:
+            raise StateError(f"there is no sequence {sequence} to dump")
+        pairs = zip(self._layers, self._states[sequence], strict=True)
+        return {layer: dump_layer(layer, state) for layer, state in pairs}
+
+    def load(self, sequence: int, dumps: Mapping[int, bytes]) -> int:
+        """Replace a sequence, and return its length. A refusal changes nothing."""
+        states, checked = self._new(), []
+        for layer, state in zip(self._layers, states, strict=True):
+            if layer not in dumps:
+                raise StateError(f"the saved state has no layer {layer}")
+            checked.append(check_layer(layer, state, dumps[layer]))
+        if len({(extent.committed, extent.length) for extent, _ in checked}) > 1:
+            raise StateError("the saved layers are of different sequences: their positions differ")
+        for state, (extent, data) in zip(states, checked, strict=True):
+            state.load(extent, data)
+        self._states[sequence] = states
+        return states[0].length
+
+    def _of(self, sequence: int) -> list[LayerState]:
+        """A sequence that was never seen is an empty one."""
+        return self._states.get(sequence) or self._new()
