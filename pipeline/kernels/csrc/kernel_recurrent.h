@@ -89,12 +89,12 @@ KERNEL void find_gates(bool delta, float step_bias, float rate, int tokens, floa
     }
 }
 
-/* Asks for part of what follows a strip in memory: `lines` cache lines for each of its rows, from
- * the `first` of its two halves on. */
-INLINE void fetch_next_strip(const float *strip, int rows, int row, int first, int lines) {
-    UNROLLED_FOR (int half = first; half < first + lines; half++)
-        __builtin_prefetch(
-            (const void *)((uintptr_t)strip + 64 * (size_t)((2 + half) * rows + row)), 0, 2);
+/* Asks for one cache line of the strip that follows in memory, which has two for each row. They are
+ * taken from its four quarters in turn, as four streams are read faster than one. */
+INLINE void fetch_next_strip(const float *strip, size_t rows, size_t line) {
+    size_t quarter = rows * STRIP * sizeof(float) / 4;
+    __builtin_prefetch((const void *)((uintptr_t)strip + (4 + line % 4) * quarter + line / 4 * 64),
+                       0, 2);
 }
 
 /* One token's pass down SCAN_COLUMNS of a strip: it fades, writes and reads them. With a next key,
@@ -111,7 +111,8 @@ INLINE void scan_token(bool delta, bool recall, bool fetch, const Steps *s, int 
         y[h] = v * s->skip;
     }
     PAIRED_FOR (int i = 0; i < rows; i++) {
-        if (fetch) fetch_next_strip(memory, rows, i, delta, 2 - delta);
+        if (fetch && !delta) fetch_next_strip(memory, rows, 2 * i);
+        if (fetch) fetch_next_strip(memory, rows, delta ? rows + i : 2 * i + 1);
         vf k = vf_all(key[i]), q = vf_all(query[i]), next_k = vf_all(recall ? next_key[i] : 0);
         UNROLLED_FOR (int h = 0; h < SCAN_VECTORS; h++) {
             float *at = memory + (size_t)i * STRIP + h * LANES;
@@ -131,7 +132,7 @@ INLINE void scan_columns(bool delta, Steps s, float *memory, float *values) {
     /* The first token's recall has a pass to itself, with the same sums as in scan_token. */
     vf recalled[SCAN_VECTORS] = {0};
     for (int i = 0; delta && i < s.key_dim; i++) {
-        fetch_next_strip(memory, s.key_dim, i, 0, 1);
+        fetch_next_strip(memory, s.key_dim, i);
         UNROLLED_FOR (int h = 0; h < SCAN_VECTORS; h++)
             recalled[h] = vf_fma(vf_all(s.keys[i]), vf_load(memory + (size_t)i * STRIP + h * LANES),
                                  recalled[h]);
