@@ -1,0 +1,75 @@
+"""The shapes of the recurrent mixers."""
+
+from dataclasses import dataclass
+
+MAX_TAPS = 16  # these two are the native scan's limits
+MAX_SCAN_SIZE = 4096  # heads, and their dimensions
+
+
+@dataclass(frozen=True)
+class RecurrentConfig:
+    """What the mixers share. `ScanSpec` says what the fields mean."""
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    residual_scale: float = 1.0
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def values(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.keys + self.values
+
+    def tensors(self, hidden: int) -> dict[str, tuple[int, ...]]:
+        return {
+            "attn_norm.weight": (hidden,),
+            "ssm_conv1d.weight": (self.channels, self.taps),
+            "ssm_dt.bias": (self.heads,),
+            "ssm_a": (self.heads,),  # the rate itself, not its logarithm
+            "ssm_out.weight": (hidden, self.values),
+        }
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig(RecurrentConfig):
+    # The heads' order is the file's, because a quantised ssm_out cannot have its columns moved.
+    tiled: bool = False
+
+    def tensors(self, hidden: int) -> dict[str, tuple[int, ...]]:
+        return super().tensors(hidden) | {
+            "attn_qkv.weight": (self.channels, hidden),
+            "attn_gate.weight": (self.values, hidden),
+            "ssm_beta.weight": (self.heads, hidden),
+            "ssm_alpha.weight": (self.heads, hidden),
+            "ssm_norm.weight": (self.value_dim,),
+        }
+
+
+@dataclass(frozen=True)
+class MambaConfig(RecurrentConfig):
+    """Mamba-2, whose groups are the key heads and whose state size is `key_dim`."""
+
+    conv_bias: bool = True
+    bias: bool = False  # on both products
+
+    def tensors(self, hidden: int) -> dict[str, tuple[int, ...]]:
+        rows = self.values + self.channels + self.heads
+        shapes = super().tensors(hidden) | {
+            "ssm_in.weight": (rows, hidden),
+            "ssm_d": (self.heads,),
+            "ssm_norm.weight": (self.key_heads, self.values // self.key_heads),
+        }
+        if self.conv_bias:
+            shapes["ssm_conv1d.bias"] = (self.channels,)
+        if self.bias:
+            shapes |= {"ssm_in.bias": (rows,), "ssm_out.bias": (hidden,)}
+        return shapes
