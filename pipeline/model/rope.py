@@ -1,20 +1,25 @@
 """The angles of rotary position embedding, under each scaling."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.interface import Floats
-from .config.attention import RopeConfig
+from ..kernels.interface import Array, Floats, Ops
+from .config import ROPE_FREQS
+from .config.attention import LONG_FACTORS, SHORT_FACTORS, RopeConfig
+from .loader import Loader
 
 Doubles = NDArray[np.float64]
 
 
 class Rope:
     def __init__(self, config: RopeConfig, head_dim: int, divisors: Floats | None = None) -> None:
-        self._config = config
-        self._exponents = np.arange(0, head_dim, 2) / head_dim
+        self._config, dims = config, config.dims or head_dim
+        # Equal for ropes that turn alike.
+        self.key = repr((config, dims, None if divisors is None else divisors.tolist()))
+        self._exponents = np.arange(0, dims, 2) / dims
         plain = config.theta**-self._exponents
         kept = _share_unscaled(config, plain)
         self._frequencies = plain * (kept + (1 - kept) / config.factor)
@@ -22,16 +27,42 @@ class Rope:
             self._frequencies /= divisors
 
     def rotation(self, positions: Doubles) -> Floats:
-        """`[tokens, head_dim]`: cosines, then sines. A row depends on its own position alone."""
+        """`[tokens, dims]`: cosines, then sines. A row depends on its own position alone."""
         config = self._config
         angles = positions[:, None] * self._frequencies
         if config.scaling == "dynamic":
             # Theta grows with the length that the sequence has when each token joins it.
             excess = np.maximum((positions[:, None] + 1) / config.original_context - 1, 0)
-            head_dim = 2 * len(self._exponents)
-            angles *= (1 + config.factor * excess) ** (-self._exponents * head_dim / (head_dim - 2))
+            dims = 2 * len(self._exponents)
+            angles *= (1 + config.factor * excess) ** (-self._exponents * dims / (dims - 2))
         both = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         return np.asarray(both * config.attention_factor, np.float32)
+
+
+class Rotations:
+    """One batch's rotations, each computed when a layer first asks for it."""
+
+    def __init__(self, ops: Ops, positions: Sequence[int] | Doubles) -> None:
+        self._ops = ops
+        self._positions = np.asarray(positions, np.float64)
+        self._known: dict[str, Array] = {}
+
+    def of(self, rope: Rope) -> Array:
+        if rope.key not in self._known:
+            self._known[rope.key] = self._ops.upload(rope.rotation(self._positions))
+        return self._known[rope.key]
+
+
+def load_rope(load: Loader, config: RopeConfig, head_dim: int) -> Rope:
+    checkpoint, pairs = load.checkpoint, (config.dims or head_dim) // 2
+    if config.scaling != "longrope":
+        divisors = checkpoint.vector(ROPE_FREQS, pairs) if checkpoint.has(ROPE_FREQS) else None
+        return Rope(config, head_dim, divisors)
+    # By the context, not by a sequence's length: a switch on the way would spoil the cached keys.
+    long = load.context > config.original_context
+    if stated := config.long_factors if long else config.short_factors:
+        return Rope(config, head_dim, np.array(stated, np.float32))
+    return Rope(config, head_dim, checkpoint.vector(LONG_FACTORS if long else SHORT_FACTORS, pairs))
 
 
 def _share_unscaled(config: RopeConfig, frequencies: Doubles) -> Doubles:

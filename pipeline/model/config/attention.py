@@ -1,6 +1,10 @@
 """The shape of an attention layer."""
 
 from dataclasses import dataclass
+from typing import ClassVar
+
+LONG_FACTORS = "rope_factors_long.weight"
+SHORT_FACTORS = "rope_factors_short.weight"
 
 
 @dataclass(frozen=True)
@@ -8,7 +12,7 @@ class RopeConfig:
     """Rotary position embedding. Fields that a scaling does not use keep their defaults."""
 
     theta: float
-    scaling: str = "none"  # or "linear", "dynamic", "llama3", "yarn"
+    scaling: str = "none"  # or "linear", "dynamic", "llama3", "yarn", "longrope"
     factor: float = 1.0
     original_context: int = 0
     low_freq_factor: float = 1.0  # llama3
@@ -17,6 +21,10 @@ class RopeConfig:
     beta_slow: float = 1.0
     truncate: bool = True
     attention_factor: float = 1.0  # multiplies cosines and sines
+    dims: int = 0  # the first values of a head, which turn; 0 for all of them
+    # longrope: what divides each frequency. Empty where GGUF keeps them as tensors.
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -25,16 +33,24 @@ class AttentionConfig:
     kv_heads: int
     head_dim: int
     scale: float  # multiplies q . k
-    rope: RopeConfig
+    rope: RopeConfig | None
     window: int = 0  # a query sees this many positions, its own included; 0 for all of them
     head_norms: bool = False  # on each head of q and k, before the rotation
     qkv_bias: bool = False
     output_bias: bool = False
+    sinks: bool = False  # each head has a learnt score that takes weight from the positions
+    gated: bool = False  # attn_q gives each head's query, then a gate for its result
+    post_norm: bool = False  # on the result, before it joins the residual stream
+    residual_scale: float = 1.0  # likewise
+
+    def __post_init__(self) -> None:
+        if self.post_norm and self.residual_scale != 1:
+            raise ValueError("attention has either a post-norm or a residual scale")
 
     def tensors(self, hidden: int) -> dict[str, tuple[int, ...]]:
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
         shapes: dict[str, tuple[int, ...]] = {"attn_norm.weight": (hidden,)}
-        for name, rows in ("q", q), ("k", kv), ("v", kv):
+        for name, rows in ("q", q * (1 + self.gated)), ("k", kv), ("v", kv):
             shapes[f"attn_{name}.weight"] = rows, hidden
             if self.qkv_bias:
                 shapes[f"attn_{name}.bias"] = (rows,)
@@ -43,4 +59,47 @@ class AttentionConfig:
             shapes["attn_output.bias"] = (hidden,)
         if self.head_norms:
             shapes["attn_q_norm.weight"] = shapes["attn_k_norm.weight"] = (self.head_dim,)
+        if self.sinks:
+            shapes["attn_sinks.weight"] = (self.heads,)
+        if self.post_norm:
+            shapes["post_attention_norm.weight"] = (hidden,)
+        return shapes
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    """Attention whose keys and values all come from one short vector a token, which is cached."""
+
+    heads: int
+    q_rank: int  # of the queries' projection; 0 if it is one matrix
+    kv_rank: int
+    plain_dim: int  # a head of q or k has this many values that do not turn,
+    rope_dim: int  # and then these, which all heads of k share
+    value_dim: int
+    scale: float  # multiplies q . k
+    rope: RopeConfig
+    norm_eps: float = 1e-6  # of the norms on the short vectors
+    biases: bool = False  # on the products that read or write the residual stream, bar attn_q
+    paired_in_file: bool = True  # the rows that turn together are stored as neighbours
+    window: ClassVar[int] = 0
+
+    def tensors(self, hidden: int) -> dict[str, tuple[int, ...]]:
+        q = self.heads * (self.plain_dim + self.rope_dim)
+        shapes: dict[str, tuple[int, ...]] = {
+            "attn_norm.weight": (hidden,),
+            "attn_kv_a_mqa.weight": (self.kv_rank + self.rope_dim, hidden),
+            "attn_kv_a_norm.weight": (self.kv_rank,),
+            "attn_k_b.weight": (self.heads, self.kv_rank, self.plain_dim),
+            "attn_v_b.weight": (self.heads, self.value_dim, self.kv_rank),
+            "attn_output.weight": (hidden, self.heads * self.value_dim),
+        }
+        if self.q_rank:
+            shapes["attn_q_a.weight"] = self.q_rank, hidden
+            shapes["attn_q_a_norm.weight"] = (self.q_rank,)
+            shapes["attn_q_b.weight"] = q, self.q_rank
+        else:
+            shapes["attn_q.weight"] = q, hidden
+        for name in ("attn_q_a", "attn_kv_a_mqa", "attn_output"):
+            if self.biases and f"{name}.weight" in shapes:
+                shapes[f"{name}.bias"] = shapes[f"{name}.weight"][:1]
         return shapes

@@ -7,17 +7,34 @@ from pipeline.model.config.attention import RopeConfig
 from pipeline.model.files.settings import Settings
 
 
-def rope_from_json(settings: Settings, context: int) -> RopeConfig:
+def rope_from_json(settings: Settings, context: int, head_dim: int = 0) -> RopeConfig:
+    """A family that may turn only a part of each head, or has longrope, gives `head_dim`."""
+    own = rope_parameters(settings)
+    share = own.number("partial_rotary_factor", settings.number("partial_rotary_factor", 1))
+    for level in () if head_dim else (settings, own):
+        level.expect("partial_rotary_factor", (1,), "partial rotary embeddings")
+    dims = int(head_dim * share)
+    rope = _scaled(settings, own, context, dims // 2)
+    return _turning(settings, rope, dims, head_dim) if head_dim else rope
+
+
+def rope_parameters(settings: Settings) -> Settings:
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     values = settings.get(key, {})
     if not isinstance(values, dict):
         raise settings.invalid(key, "an object")
     if any(isinstance(value, dict) for value in values.values()):
         raise settings.unsupported(f"{key} that differ by layer type")
-    own = Settings(values, settings.label)
-    for level in (settings, own):
-        level.expect("partial_rotary_factor", (1,), "partial rotary embeddings")
+    return Settings(values, settings.label)
 
+
+def _turning(settings: Settings, rope: RopeConfig, dims: int, head_dim: int) -> RopeConfig:
+    if dims % 2 or not 0 < dims <= head_dim:
+        raise settings.unsupported(f"a rotation of {dims} values in heads of {head_dim}")
+    return replace(rope, dims=dims % head_dim)
+
+
+def _scaled(settings: Settings, own: Settings, context: int, pairs: int) -> RopeConfig:
     theta = own.number("rope_theta", settings.number("rope_theta", 10000.0))
     scaling = own.get("rope_type", own.get("type", "default"))
     original = settings.integer(
@@ -33,10 +50,29 @@ def rope_from_json(settings: Settings, context: int) -> RopeConfig:
         case "llama3":
             low, high = own.number("low_freq_factor"), own.number("high_freq_factor")
             return RopeConfig(theta, scaling, own.number("factor"), original, low, high)
+        # Early Phi-3 configs call it by the other two names.
+        case "longrope" | "su" | "yarn" if pairs and (scaling != "yarn" or own.get("long_factor")):
+            usual = longrope_attention_factor(own.number("factor", context / original), original)
+            return RopeConfig(
+                theta,
+                "longrope",
+                original_context=original,
+                attention_factor=own.number("attention_factor", usual),
+                short_factors=_factors(own, "short_factor", pairs),
+                long_factors=_factors(own, "long_factor", pairs),
+            )
         case "yarn":
             factor = own.number("factor", context / original)
             return _yarn(own, RopeConfig(theta, scaling, factor, original))
     raise settings.unsupported(f"the rope scaling {scaling!r:.40}")
+
+
+def _factors(own: Settings, key: str, pairs: int) -> tuple[float, ...]:
+    values = own.get(key)
+    valid = isinstance(values, list) and len(values) == pairs
+    if not valid or not all(type(v) in (int, float) and 1e-30 < v < 1e30 for v in values):
+        raise own.invalid(key, f"a list of {pairs} positive numbers")
+    return tuple(map(float, values))
 
 
 def _yarn(own: Settings, rope: RopeConfig) -> RopeConfig:
@@ -53,10 +89,26 @@ def _yarn(own: Settings, rope: RopeConfig) -> RopeConfig:
     )
 
 
-def rope_from_gguf(settings: Settings, context: int, head_dim: int) -> RopeConfig:
-    settings.expect("rope.dimension_count", (head_dim,), "partial rotary embeddings")
-    settings.expect("rope.scaling.attn_factor", (1,), "a rescaled rotation")
+def rope_from_gguf(
+    settings: Settings, context: int, head_dim: int, partial: bool = False, longrope: bool = False
+) -> RopeConfig:
+    """`partial` is for families that may turn only a part of each head. With `longrope`, the file
+    holds its factors as tensors."""
+    if not partial:
+        settings.expect("rope.dimension_count", (head_dim,), "partial rotary embeddings")
     theta = settings.decimal("rope.freq_base", 10000.0)
+    if longrope:
+        original = settings.integer("rope.scaling.original_context_length")
+        usual = longrope_attention_factor(context / original, original)
+        factor = settings.decimal("rope.scaling.attn_factor", usual)
+        rope = RopeConfig(theta, "longrope", original_context=original, attention_factor=factor)
+    else:
+        rope = _scaled_in_gguf(settings, context, theta)
+    return _turning(settings, rope, settings.integer("rope.dimension_count", head_dim), head_dim)
+
+
+def _scaled_in_gguf(settings: Settings, context: int, theta: float) -> RopeConfig:
+    settings.expect("rope.scaling.attn_factor", (1,), "a rescaled rotation")
     # Early files have only `scale_linear`, and some write a factor of 0 for none.
     key = "rope.scaling.factor" if settings.get("rope.scaling.factor") else "rope.scale_linear"
     factor = settings.decimal(key) if settings.get(key) else 1.0
@@ -68,7 +120,7 @@ def rope_from_gguf(settings: Settings, context: int, head_dim: int) -> RopeConfi
     if scaling != "yarn":
         raise settings.unsupported(f"the rope scaling {scaling!r:.40}")
     settings.expect("rope.scaling.yarn_ext_factor", (1,), "a variant of YaRN")
-    settings.expect("rope.scaling.yarn_log_multiplier", (0,), "a variant of YaRN")
+    settings.expect_unless_read("rope.scaling.yarn_log_multiplier", (0,), "a variant of YaRN")
     return RopeConfig(
         theta,
         scaling,
@@ -85,6 +137,10 @@ def rope_from_gguf(settings: Settings, context: int, head_dim: int) -> RopeConfi
 
 def yarn_attention_factor(factor: float, weight: float = 1.0) -> float:
     return 1.0 + 0.1 * weight * math.log(factor) if factor > 1 else 1.0
+
+
+def longrope_attention_factor(factor: float, original: int) -> float:
+    return math.sqrt(1 + math.log(factor, original)) if min(factor, original) > 1 else 1.0
 
 
 def scaled_context(stated: int, rope: RopeConfig) -> int:
