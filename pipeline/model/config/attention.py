@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ...errors import InputError
+
 LONG_FACTORS = "rope_factors_long.weight"
 SHORT_FACTORS = "rope_factors_short.weight"
 
@@ -82,6 +84,14 @@ class LatentConfig:
     biases: bool = False  # on the products that read or write the residual stream, bar attn_q
     paired_in_file: bool = True  # the rows that turn together are stored as neighbours
     window: ClassVar[int] = 0
+
+    def __post_init__(self) -> None:
+        cached = self.kv_rank + self.rope_dim
+        if self.rope_dim % 2 or cached % 2 or max(self.heads, cached, self.plain_dim) > 4096:
+            raise InputError(
+                f"The model's latent attention has {self.heads} heads over {self.kv_rank} + "
+                f"{self.rope_dim} cached values. Both must be even, and no size over 4096."
+            )
 
     def tensors(self, hidden: int) -> dict[str, tuple[int, ...]]:
         q = self.heads * (self.plain_dim + self.rope_dim)
