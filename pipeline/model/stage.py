@@ -1,24 +1,19 @@
 """A range of layers on one backend."""
 
-import numpy as np
-
 from ..batch import Batch
 from ..kernels.interface import Floats
 from .blocks import load_block, new_state
-from .config import ROPE_FREQS
 from .loader import Loader
-from .rope import Rope
+from .rope import Rotations
 from .state import LayerState
 
 
 class Stage:
     def __init__(self, load: Loader, layers: range, cache_type: str) -> None:
-        config, checkpoint = load.config, load.checkpoint
+        config = load.config
         self._ops = load.ops
         self._final_block = config.layers - 1 - layers.start  # the model's; it may lie past ours
         self._blocks = [load_block(load, i, cache_type) for i in layers]
-        divisors = checkpoint.floats(ROPE_FREQS) if checkpoint.has(ROPE_FREQS) else None
-        self._ropes = {mixer.rope: Rope(*mixer.rope, divisors) for mixer, _ in self._blocks}
         self._load = load
         self.depth = len(layers)
 
@@ -38,13 +33,12 @@ class Stage:
             positions += range(span.start, end)
 
         ops = self._ops
-        places = np.array(positions, np.float64)
-        rotations = {key: ops.upload(rope.rotation(places)) for key, rope in self._ropes.items()}
+        rotations = Rotations(ops, positions)
         rows = ops.upload(x)
         for index, (mixer, feed_forward) in enumerate(self._blocks):
             runs = [
                 layers[index].claim(span, rows, row, final) for layers, span, row, final in spans
             ]
             keep = batch.wanted_rows() if index == self._final_block else None
-            rows = feed_forward.forward(mixer.forward(rows, rotations[mixer.rope], runs, keep))
+            rows = feed_forward.forward(mixer.forward(rows, rotations, runs, keep))
         return ops.download(rows)

@@ -35,7 +35,9 @@ class Attention:
             gated=config.gated,
         )
 
-    def forward(self, x: Array, rotations: Rotations, runs: list[Run], keep: list[int] | None) -> Array:
+    def forward(
+        self, x: Array, rotations: Rotations, runs: list[Run], keep: list[int] | None
+    ) -> Array:
         """Every row enters the cache. With `keep`, only those rows go on."""
         ops = self._ops
         qkv = ops.linear(x, self._qkv, self._norm, self._qkv_bias)
@@ -45,4 +47,6 @@ class Attention:
         if self._post_norm:
             result = ops.linear(mixed, self._output, None, self._output_bias)
             return ops.add_normed(x, result, self._post_norm)
-        return ops.linear(mixed, self._output, None, self._output_bias, x, scale=self._residual_scale)
+        return ops.linear(
+            mixed, self._output, None, self._output_bias, x, scale=self._residual_scale
+        )

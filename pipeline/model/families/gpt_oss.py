@@ -70,7 +70,9 @@ def _json_rules(mixer: object, experts: ExpertsConfig) -> Rules:
     }
     for first, name in enumerate(("ffn_gate_exps", "ffn_up_exps")):
         own = range(first, both, 2)
-        packed = joined(partial(from_mxfp4, rows=own, of=both), f"{fused}_blocks", f"{fused}_scales")
+        packed = joined(
+            partial(from_mxfp4, rows=own, of=both), f"{fused}_blocks", f"{fused}_scales"
+        )
         rules[f"{name}.weight"] = packed | stored(fused).columns(own, both).transposed()
         rules[f"{name}.bias"] = stored(f"{fused}_bias").columns(own, both)
     return rules

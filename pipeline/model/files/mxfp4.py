@@ -23,7 +23,9 @@ def from_mxfp4(codes: Tensor, scales: Tensor, rows: range | None = None, of: int
     codes = replace(
         codes,
         shape=(*scales.shape[:-1], 16 * blocks),
-        read=lambda start, stop: read_codes(start * blocks, stop * blocks).reshape(stop - start, -1),
+        read=lambda start, stop: read_codes(start * blocks, stop * blocks).reshape(
+            stop - start, -1
+        ),
     )
     if rows is not None:
         codes, scales = codes.rows(rows, of), scales.rows(rows, of)
