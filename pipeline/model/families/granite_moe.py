@@ -1,0 +1,63 @@
+"""Granite MoE, with or without a shared expert."""
+
+from dataclasses import replace
+
+from pipeline.model.config import BlockConfig, ModelConfig
+from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.families import mixtral
+from pipeline.model.families.llama import paired_in_gguf
+from pipeline.model.files.gguf_config import GgufKeys
+from pipeline.model.files.reader import Gguf, Safetensors
+from pipeline.model.files.rules import Rules, stored
+from pipeline.model.files.transformers_config import JsonKeys
+
+
+def _from_json(keys: JsonKeys) -> ModelConfig:
+    residual = keys.number("residual_multiplier", 1)
+    shared = keys.integer("shared_intermediate_size", 0, low=0)
+    experts = replace(mixtral.experts_from_json(keys), shared_width=shared, residual_scale=residual)
+    attention = keys.attention(
+        scale=keys.number("attention_multiplier", 1), residual_scale=residual
+    )
+    return keys.model(
+        [BlockConfig(attention, experts)] * keys.layers,
+        embedding_scale=keys.number("embedding_multiplier", 1),
+        logit_scale=1 / keys.number("logits_scaling", 1),
+    )
+
+
+def _from_gguf(keys: GgufKeys) -> ModelConfig:
+    residual = keys.decimal("residual_scale", 1)
+    shared = keys.integer("expert_shared_feed_forward_length", 0, low=0)
+    experts = replace(mixtral.experts_from_gguf(keys), shared_width=shared, residual_scale=residual)
+    attention = keys.attention(residual_scale=residual)
+    attention = replace(attention, scale=keys.decimal("attention.scale", attention.scale))
+    return keys.model(
+        [BlockConfig(attention, experts)] * keys.layers,
+        embedding_scale=keys.decimal("embedding_scale", 1),
+        logit_scale=1 / keys.decimal("logit_scale", 1),
+    )
+
+
+def moe_rules(mixer: object, experts: ExpertsConfig) -> Rules:
+    """The hub's names, or those that transformers has in memory. Gate and up are always fused."""
+    at, width, shared = "block_sparse_moe", experts.width, experts.shared_width
+    routed = stored(f"{at}.input_linear.weight", f"{at}.experts.gate_up_proj")
+    return {
+        "ffn_gate_inp": stored(f"{at}.router.layer", f"{at}.router"),
+        "ffn_gate_exps.weight": routed.part(0, width, width),
+        "ffn_up_exps.weight": routed.part(1, width, width),
+        "ffn_down_exps.weight": stored(f"{at}.output_linear.weight", f"{at}.experts.down_proj"),
+        "ffn_gate_shexp": stored("shared_mlp.input_linear").part(0, shared, shared),
+        "ffn_up_shexp": stored("shared_mlp.input_linear").part(1, shared, shared),
+        "ffn_down_shexp": stored("shared_mlp.output_linear"),
+    }
+
+
+_DEFAULTS = {"max_position_embeddings": 2048, "num_local_experts": 8, "num_experts_per_tok": 2}
+
+READERS = (
+    Safetensors("granitemoe", _from_json, moe_rules, defaults=_DEFAULTS),
+    Safetensors("granitemoeshared", _from_json, moe_rules, defaults=_DEFAULTS),
+    Gguf("granitemoe", _from_gguf, paired_in_gguf),
+)
