@@ -1,30 +1,37 @@
 """The parts of a layer: a mixer, then a feed-forward part. Each adds to the residual stream."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from ..config import PartConfig
-from ..config.attention import AttentionConfig
-from ..config.feed_forward import MlpConfig
+from ..config.attention import AttentionConfig, LatentConfig
+from ..config.feed_forward import ExpertsConfig, MlpConfig
+from ..config.recurrent import RecurrentConfig
 from ..loader import Loader
-from ..state import KVState, LayerState
+from ..state import KVState, LayerState, RecurrentState
 from .attention import Attention
+from .experts import Experts
 from .feed_forward import GatedMlp
+from .latent import LatentAttention
+from .recurrent import Recurrent
+
+Mixer: TypeAlias = Attention | LatentAttention | Recurrent
+FeedForward: TypeAlias = GatedMlp | Experts
 
 
 class Block(NamedTuple):
-    mixer: Attention
-    feed_forward: GatedMlp
+    mixer: Mixer
+    feed_forward: FeedForward
 
 
 def load_block(load: Loader, layer: int, cache_type: str) -> Block:
-    block = load.config.blocks[layer]
-    mixer, feed_forward = block.mixer, block.feed_forward
-    assert isinstance(mixer, AttentionConfig)
-    assert isinstance(feed_forward, MlpConfig)
-    return Block(Attention(load, layer, mixer, cache_type), GatedMlp(load, layer, feed_forward))
+    config = load.config.blocks[layer]
+    mixer = _load_mixer(load, layer, config.mixer, cache_type)
+    return Block(mixer, _load_feed_forward(load, layer, config.feed_forward))
 
 
-def new_state(load: Loader, mixer: Attention) -> LayerState:
+def new_state(load: Loader, mixer: Mixer) -> LayerState:
+    if isinstance(mixer, Recurrent):
+        return RecurrentState(load.ops, mixer.spec, load.config.hidden, mixer.project)
     return KVState(load.ops, mixer.spec)
 
 
@@ -32,4 +39,24 @@ def is_forgetful(mixer: PartConfig, context: int) -> bool:
     """Whether a commit can free any of its state."""
     if isinstance(mixer, AttentionConfig):
         return 0 < mixer.window < context
-    return False
+    return isinstance(mixer, RecurrentConfig)
+
+
+def _load_mixer(load: Loader, layer: int, config: PartConfig, cache_type: str) -> Mixer:
+    match config:
+        case AttentionConfig():
+            return Attention(load, layer, config, cache_type)
+        case LatentConfig():
+            return LatentAttention(load, layer, config, cache_type)
+        case RecurrentConfig():
+            return Recurrent(load, layer, config)
+    raise TypeError(f"no mixer is described by a {type(config).__name__}")
+
+
+def _load_feed_forward(load: Loader, layer: int, config: PartConfig) -> FeedForward:
+    match config:
+        case MlpConfig():
+            return GatedMlp(load, layer, config)
+        case ExpertsConfig():
+            return Experts(load, layer, config)
+    raise TypeError(f"no feed-forward part is described by a {type(config).__name__}")

@@ -48,7 +48,9 @@ class Recurrent:
         """The rows that the scan takes. Leaves `x` as it is."""
         return self._ops.linear(x, self._inputs, self._norm, self._input_bias)
 
-    def forward(self, x: Array, runs: list[ScanRun], keep: list[int] | None) -> Array:
+    def forward(
+        self, x: Array, rotations: object, runs: list[ScanRun], keep: list[int] | None
+    ) -> Array:
         """Every row advances its sequence's state. With `keep`, only those rows go on."""
         ops = self._ops
         mixed = ops.scan(self.project(x), self.spec, runs)
