@@ -13,6 +13,8 @@ import torch
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from tests import families
+
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
@@ -48,55 +50,42 @@ _SHAPE = {
 }
 
 
-def _rope(kind: str, theta: float = 10000.0, **values: Any) -> dict[str, Any]:
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **values}}
-
-
-VARIANTS: dict[str, dict[str, Any]] = {
-    "llama": {"model_type": "llama", "num_key_value_heads": 4},
-    "llama-bias": {"model_type": "llama", "attention_bias": True},
-    "llama-linear": {"model_type": "llama", **_rope("linear", factor=4.0)},
-    # Dynamic scaling sets in past max_position_embeddings.
-    "llama-dynamic": {"model_type": "llama", **_rope("dynamic", factor=4.0)},
-    "llama3": {
-        "model_type": "llama",
-        "tie_word_embeddings": True,
-        **_rope(
-            "llama3",
-            theta=50000.0,
-            factor=8.0,
-            low_freq_factor=1.0,
-            high_freq_factor=4.0,
-            original_max_position_embeddings=64,
-        ),
-    },
-    "mistral": {"model_type": "mistral", "sliding_window": 24},
-    "qwen2": {"model_type": "qwen2", **_rope("default", theta=1e6)},
-    "qwen2-yarn": {
-        "model_type": "qwen2",
-        **_rope("yarn", factor=4.0, original_max_position_embeddings=128),
-    },
-    "qwen3": {"model_type": "qwen3", "head_dim": 32},
-}
+FAMILIES = {variant: module for module in families.modules() for variant in module.VARIANTS}
+VARIANTS = {variant: module.VARIANTS[variant] for variant, module in FAMILIES.items()}
 
 
 def build(variant: str, seed: int = 0, **config_overrides: Any) -> Any:
     """A float32 transformers model whose attention is sharp enough to show a wrong position."""
     values = copy.deepcopy(_SHAPE | VARIANTS[variant] | config_overrides)
-    config = transformers.AutoConfig.for_model(**values)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    values = {key: value for key, value in values.items() if value is not ...}
+    wrapper = values.pop("multimodal", None)
+    config, maker = transformers.AutoConfig.for_model(**values), transformers.AutoModelForCausalLM
+    if wrapper:
+        tied = {"tie_word_embeddings": values["tie_word_embeddings"]}
+        config = transformers.AutoConfig.for_model(**tied | wrapper, text_config=config.to_dict())
+        maker = transformers.AutoModelForImageTextToText
+    model = maker.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator)
-            if name.endswith(".bias"):
-                parameter.copy_(0.3 * noise)
-            elif parameter.ndim == 1:
-                parameter.copy_(1 + 0.2 * noise)
+        for name, weight in weights(model).items():
+            noise = torch.randn(weight.shape, generator=generator)
+            if name.endswith("bias"):
+                weight.copy_(0.3 * noise)
+            elif weight.ndim == 1:
+                weight.copy_(1 + 0.2 * noise)
             else:
                 gain = 1.5 if name.endswith(("q_proj.weight", "k_proj.weight")) else 1.0
-                parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
+                weight.copy_(gain * noise / weight.shape[-1] ** 0.5)
+            if adjust := getattr(FAMILIES[variant], "adjust", None):
+                adjust(name, weight)
     return model.eval()
+
+
+def weights(model: Any) -> dict[str, torch.Tensor]:
+    """Every float tensor that the model saves. A tied matrix comes only once."""
+    saved = model.state_dict()
+    named = [*model.named_parameters(), *model.named_buffers()]
+    return {name: t.detach() for name, t in named if name in saved and t.is_floating_point()}
 
 
 def save_safetensors(model: Any, folder: Path, shard_size: int | str | None = None) -> Path:
@@ -123,7 +112,9 @@ def save_safetensors(model: Any, folder: Path, shard_size: int | str | None = No
 def save_gguf(
     model: Any, path: Path, type: str = "F32", split_max_tensors: int = 0, keep_window: bool = True
 ) -> Path:
-    """Save the model as llama.cpp's converter would, and return the file or its first part.
+    """Save a Llama, Mistral or dense Qwen of any shape, and return the file or its first part.
+
+    `gguf_pins.save` does this for every family, but only in its variants' own shapes.
 
     The converter drops sliding windows, and so does `keep_window=False`. By default they are kept,
     under GGUF's standard keys, so that the file still is the model. Dynamic scaling has no key.
@@ -137,10 +128,14 @@ def save_gguf(
         writer.add_sliding_window(config.sliding_window)
         if kinds := getattr(config, "layer_types", None):
             writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in kinds])
-    _add_tokenizer(writer, config.vocab_size)
+    add_tokenizer(writer, config.vocab_size)
     for name, values in _gguf_tensors(model, architecture).items():
         kind = gguf.GGMLQuantizationType[type if values.ndim == 2 else "F32"]
         writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
+    return finish(writer, path)
+
+
+def finish(writer: gguf.GGUFWriter, path: Path) -> Path:
     first = writer.format_shard_names(path)[0]
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -177,7 +172,7 @@ def _add_config(writer: gguf.GGUFWriter, config: Any) -> None:
         writer.add_rope_dimension_count(config.head_dim)
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, vocabulary: int) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, vocabulary: int) -> None:
     padding = [f"[PAD{id}]" for id in range(len(TOKENS), vocabulary)]
     kinds = gguf.TokenType
     types = [kinds.CONTROL if token in SPECIAL_TOKENS else kinds.NORMAL for token in TOKENS]

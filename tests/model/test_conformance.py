@@ -4,138 +4,103 @@ from functools import cache
 
 import numpy as np
 import pytest
-import torch
 
-from pipeline import ContextParams
-from pipeline.batch import Batch, Span
-from pipeline.model.checkpoint import Checkpoint, open_checkpoint
-from pipeline.model.share import Backends, Share
-from tests import tiny_models
+from pipeline.kernels.interface import PAGE_TOKENS
+from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.families import all_readers
+from pipeline.model.files.reader import Gguf
+from tests import gguf_pins, tiny_models
+from tests.in_process import FORMS, TOKENS, Model, expected, saved
 
-TOKENS = np.random.default_rng(0).integers(0, 288, 150).tolist()
+CHUNK = PAGE_TOKENS  # also the chunk of transformers' delta nets
 
-
-class Model:
-    """A ring without sockets: one Share for each range between the cuts."""
-
-    def __init__(self, path, cuts=(), quant=None, cache_type="f32", **options):
-        checkpoint = open_checkpoint(str(path))
-        backends = Backends(ContextParams(model=path, **{"threads": 1, **options}))
-        edges = [0, *cuts, checkpoint.config.layers]
-        self.shares = [
-            Share(checkpoint, backends, range(*edges[i : i + 2]), quant, cache_type)
-            for i in range(len(edges) - 1)
-        ]
-        self.ends = self.shares[0].load_ends()
-
-    def run(self, *parts, released=()):
-        """Each part is (sequence, start, tokens). Returns the logits of all their rows."""
-        spans = tuple(Span(seq, start, len(tokens), len(tokens)) for seq, start, tokens in parts)
-        x = self.ends.embed([token for *_, tokens in parts for token in tokens])
-        for share in self.shares:
-            x = share.forward(Batch(0, spans, released), x)
-        return self.ends.logits(x)
-
-    def logits(self, tokens=TOKENS, chunk=1000):
-        starts = range(0, len(tokens), chunk)
-        return np.concatenate([self.run((0, at, tokens[at : at + chunk])) for at in starts])
+variants = pytest.mark.parametrize("variant", tiny_models.VARIANTS)
+backends = pytest.mark.parametrize("backend", ["native", "torch"])
 
 
-@pytest.fixture(scope="module")
-def family(tmp_path_factory):
-    @cache
-    def make(variant):
-        model, folder = tiny_models.build(variant), tmp_path_factory.mktemp(variant)
-        with torch.no_grad():
-            logits = model(torch.tensor([TOKENS])).logits[0].numpy()
-        return logits, {
-            "safetensors": tiny_models.save_safetensors(model, folder / "one"),
-            "sharded": tiny_models.save_safetensors(model, folder / "many", shard_size="60KB"),
-            "gguf": tiny_models.save_gguf(model, folder / "misleading-gemma.gguf"),
-            "split": tiny_models.save_gguf(model, folder / "s" / "m.gguf", split_max_tensors=9),
-        }
-
-    return make
+def assert_close(got, wanted):
+    np.testing.assert_allclose(got, wanted, atol=5e-4, equal_nan=False)
 
 
-@pytest.mark.parametrize("backend", ["native", "torch"])
-@pytest.mark.parametrize("form", ["safetensors", "sharded", "gguf", "split"])
-@pytest.mark.parametrize("variant", tiny_models.VARIANTS)
-def test_logits_match_transformers(family, variant, form, backend):
-    expected, paths = family(variant)
-    got = Model(paths[form], cuts=[1], backend=backend).logits(chunk=64)
-    np.testing.assert_allclose(got, expected, atol=5e-4)
+def every_cut(variant):
+    """A rank for each layer, so that a hybrid has ranks with no attention."""
+    return range(1, open_checkpoint(str(saved(variant))).config.layers)
 
 
-def test_dynamic_rope_matches_transformers_decoding_past_the_trained_length(tmp_path):
-    model = tiny_models.build("llama-dynamic", max_position_embeddings=16)
-    past, expected = None, []
-    with torch.no_grad():
-        for token in TOKENS[:50]:
-            step = model(torch.tensor([[token]]), past_key_values=past, use_cache=True)
-            past = step.past_key_values
-            expected.append(step.logits[0, 0].numpy())
-    got = Model(tiny_models.save_safetensors(model, tmp_path)).logits(TOKENS[:50])
-    np.testing.assert_allclose(got, expected, atol=5e-4)
+@cache
+def whole(variant):
+    return Model(saved(variant)).logits()
 
 
-@pytest.mark.parametrize(
-    ("quant", "cache_type"), [(None, "f16"), ("q4_0", "q8_0"), ("q8_0", "f32")]
-)
+def check(variant, backend, got, rows):
+    """The logits of these positions are transformers', and on native exactly those of one pass."""
+    assert_close(got, expected(variant)[rows])
+    if backend == "native":
+        np.testing.assert_array_equal(got, whole(variant)[rows])
+
+
+@variants
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_file_matches_transformers(variant, form):
+    backend = "torch" if form in ("sharded", "split") else "native"
+    assert_close(Model(saved(variant, form), backend=backend).logits(), expected(variant, form))
+
+
+@variants
+@backends
+def test_cut_at_every_layer_with_prompts_around_a_chunk(variant, backend):
+    model = Model(saved(variant), every_cut(variant), backend=backend)
+    for sequence, length in enumerate([1, CHUNK - 1, CHUNK, CHUNK + 1]):
+        steps = [(0, length), (length, length + 1), (length + 1, length + 4)]
+        got = [model.run((sequence, start, TOKENS[start:stop])) for start, stop in steps]
+        check(variant, backend, np.concatenate(got), slice(length + 4))
+
+
+@variants
+@backends
+def test_batched_equals_alone(variant, backend):
+    model = Model(saved(variant), [1], backend=backend, threads=2 if backend == "native" else 1)
+    first = model.run((7, 0, TOKENS[:30:-1]), (0, 0, TOKENS[:70]), (3, 0, TOKENS[:1]))
+    check(variant, backend, first[119:], [*range(70), 0])
+    second = model.run((3, 1, TOKENS[1:80]), (7, 119, TOKENS[:5]), (0, 70, TOKENS[70:71]))
+    check(variant, backend, np.delete(second, range(79, 84), axis=0), [*range(1, 80), 70])
+
+
+@variants
+@backends
+def test_rewound_equals_never_advanced(variant, backend):
+    model, start = Model(saved(variant), [2], backend=backend), 0
+    for stop, wrong in (1, 3), (CHUNK - 4, 80), (CHUNK, 1), (CHUNK + 1, 2), (len(TOKENS), 0):
+        got = model.run((0, start, TOKENS[start:stop] + TOKENS[::-1][:wrong]))
+        check(variant, backend, got[: stop - start], slice(start, stop))
+        start = stop
+
+
+@variants
+def test_quantised_native_logits_also_ignore_the_split_chunk_and_threads(variant):
+    path, kinds = saved(variant, "gguf"), {"quant": "q8_0", "cache_type": "f16"}
+    one_pass = Model(path, **kinds).logits()
+    cut = Model(path, every_cut(variant), threads=3, **kinds).logits(chunk=CHUNK - 1)
+    np.testing.assert_array_equal(cut, one_pass)
+    wanted = expected(variant, "gguf")
+    # The median, since rounding may send a few tokens to another expert.
+    assert np.median(np.linalg.norm(cut - wanted, axis=1) / np.linalg.norm(wanted, axis=1)) < 0.2
+
+
 @pytest.mark.parametrize("variant", ["llama-bias", "mistral", "qwen3"])
-def test_native_logits_ignore_the_split_chunk_threads_batch_and_rewinds(
-    family, variant, quant, cache_type
-):
-    path, kinds = family(variant)[1]["gguf"], {"quant": quant, "cache_type": cache_type}
-    whole = Model(path, **kinds).logits()
-    for cuts, chunk, threads in ([1], 1, 2), ([2], 63, 1), ([1, 2], 65, 3):
-        assert np.array_equal(
-            Model(path, cuts, threads=threads, **kinds).logits(chunk=chunk), whole
-        )
-    model = Model(path, [2], **kinds)
-    model.run((5, 0, TOKENS[::-1]), (0, 0, TOKENS[:60] + TOKENS[:80]))
-    mixed = model.run((5, 0, TOKENS[:7]), (0, 60, TOKENS[60:]))
-    assert np.array_equal(mixed, np.concatenate([whole[:7], whole[60:]]))
+def test_the_same_with_four_bit_weights_and_an_eight_bit_cache(variant):
+    path, kinds = saved(variant), {"quant": "q4_0", "cache_type": "q8_0"}
+    one_pass = Model(path, **kinds).logits()
+    for cuts, chunk, threads in ([1], 1, 2), ([1, 2], CHUNK + 1, 3):
+        cut = Model(path, cuts, threads=threads, **kinds).logits(chunk=chunk)
+        np.testing.assert_array_equal(cut, one_pass)
 
 
-@pytest.mark.parametrize(("quant", "most"), [("q8_0", 0.06), ("q4_0", 0.6)])
-def test_quant_equals_a_file_stored_that_way_and_stays_close(family, tmp_path, quant, most):
-    expected, paths = family("qwen2")
-    model = Model(paths["safetensors"], quant=quant)
-    assert 0 < np.linalg.norm(model.logits() - expected) / np.linalg.norm(expected) < most
-    stored = Model(tiny_models.save_gguf(tiny_models.build("qwen2"), tmp_path / "q", quant.upper()))
-    batch, x = Batch(0, (Span(1, 0, 9, 9),)), model.ends.embed(TOKENS[:9])
-    assert np.array_equal(model.shares[0].forward(batch, x), stored.shares[0].forward(batch, x))
-
-
-def test_a_share_reads_and_caches_only_its_own_layers(family, monkeypatch):
-    path, asked, locate = family("llama")[1]["safetensors"], set(), Checkpoint.locate
-    monkeypatch.setattr(Checkpoint, "locate", lambda c, name: asked.add(name) or locate(c, name))
-    backends = Backends(ContextParams(model=path))
-    share = Share(open_checkpoint(str(path)), backends, range(1, 2), None, "f16")
-    assert {name[:6] for name in asked} == {"blk.1."}
-    share.forward(Batch(0, (Span(0, 0, 65, 0),)), np.ones((65, 64), np.float32))
-    assert share.peak_cache_bytes() == 128 * 2 * 64 * 2  # two pages of f16 keys and values
-
-
-def test_a_span_may_not_skip_ahead_or_continue_a_released_sequence(family):
-    model = Model(family("llama")[1]["gguf"])
-    model.run((0, 0, TOKENS[:5]))
-    with pytest.raises(ValueError, match="6 is past"):
-        model.run((0, 6, TOKENS[:1]))
-    with pytest.raises(ValueError, match="end at 0"):
-        model.run((0, 5, TOKENS[:1]), released=(0,))
-
-
-@pytest.mark.parametrize(
-    ("gpu_layers", "backend"), [(0, "native"), (2, "torch+native"), (3, "torch"), (99, "torch")]
-)
-def test_gpu_layers_divides_a_share(family, monkeypatch, gpu_layers, backend):
-    from pipeline.kernels import torch_ops
-
-    on_cpu, devices = torch_ops.TorchOps, []
-    monkeypatch.setattr(torch_ops, "TorchOps", lambda name, t: devices.append(name) or on_cpu())
-    expected, paths = family("qwen3")
-    model = Model(paths["gguf"], device="cuda:1", gpu_layers=gpu_layers)
-    assert (devices, model.shares[0].backend) == (["cuda:1"], backend)
-    np.testing.assert_allclose(model.logits(), expected, atol=5e-4)
+def test_every_reader_has_a_tiny_model():
+    pinned = {gguf_pins.load(variant)["architecture"] for variant in tiny_models.VARIANTS}
+    assert pinned == {reader.name for reader in all_readers() if isinstance(reader, Gguf)}
+    tested = {
+        values["model_type"].removesuffix("_text") for values in tiny_models.VARIANTS.values()
+    }
+    read = {reader.name for reader in all_readers() if not isinstance(reader, Gguf)}
+    assert tested == {name.removesuffix("_text") for name in read}

@@ -1,0 +1,161 @@
+"""Record how llama.cpp's converter lays out the tests' tiny models, in tests/families/pins.
+
+    python scripts/pin_gguf.py LLAMA_CPP_FOLDER [VARIANT ...]
+
+Each model is converted twice. First every weight holds its own serial number, which shows where
+each value goes. Then the weights are random, and the pin is kept only if it rebuilds that file.
+"""
+
+import argparse
+import importlib
+import json
+import logging
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_NUMBERS = 1 << 21  # few enough to survive 1 + w and -exp(w) in float32
+
+
+def convert(model: Any) -> tuple[str, dict[str, Any], dict[str, NDArray[np.float32]]]:
+    """The converted file's architecture, the metadata under that name, and its tensors."""
+    import convert_hf_to_gguf as converter
+    import gguf
+
+    from tests import tiny_models
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = tiny_models.save_safetensors(model, Path(temporary))
+        settings = converter.ModelBase.load_hparams(folder, False)
+        name = converter.get_model_architecture(settings, converter.ModelType.TEXT)
+        kind, path = converter.get_model_class(name), folder / "model.gguf"
+        job = kind(folder, gguf.LlamaFileType.ALL_F32, path, eager=True)
+        job.set_vocab = lambda: None  # it accepts only the tokenizers of known models
+        job.write()
+        file = gguf.GGUFReader(path)
+        architecture = file.fields["general.architecture"].contents()
+        metadata = {
+            key.removeprefix(f"{architecture}."): _short(field.contents())
+            for key, field in file.fields.items()
+            if key.startswith(f"{architecture}.")
+        }
+        tensors = {t.name: np.array(gguf.dequantize(t.data, t.tensor_type)) for t in file.tensors}
+    return architecture, metadata, tensors
+
+
+def _short(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_short(item) for item in value]
+    return float(str(np.float32(value))) if isinstance(value, float) else value
+
+
+def strided_run(index: NDArray[np.int64]) -> tuple[list[int], list[int]]:
+    """The sizes and strides of the longest strided view that `index` starts with."""
+    sizes: list[int] = []
+    strides: list[int] = []
+    block = 1
+    while len(index) >= 2 * block and (stride := int(index[block] - index[0])) > 0:
+        blocks = index[: len(index) // block * block].reshape(-1, block)
+        fits = (blocks == blocks[0] + stride * np.arange(len(blocks))[:, None]).all(axis=1)
+        count = len(blocks) if fits.all() else int(fits.argmin())
+        if count == 1:
+            break
+        sizes, strides, block = [count, *sizes], [stride, *strides], block * count
+    return sizes, strides
+
+
+def trace(values: NDArray[np.float32], names: list[str], starts: NDArray[np.int64]) -> Any:
+    """A pin's entry for a tensor of the numbered model."""
+    flat = values.ravel().astype(np.float64)
+    function = "-exp(w)" if flat[0] < 0 else "1 + w" if flat[0] >= 1 else "w"
+    plain = np.log(-flat) if flat[0] < 0 else flat - (flat[0] >= 1)
+    numbers = np.rint(plain * _NUMBERS).astype(np.int64)
+    owners = np.searchsorted(starts, numbers, side="right") - 1
+    runs, at = [], 0
+    while at < len(numbers):
+        owner = owners[at]
+        stop = at + int(np.append(owners[at:] != owner, True).argmax())
+        sizes, strides = strided_run(numbers[at:stop])
+        runs.append([names[owner], int(numbers[at] - starts[owner]), sizes, strides])
+        at += int(np.prod(sizes))
+    return {"runs": runs} | ({} if function == "w" else {"function": function})
+
+
+def make_pin(variant: str) -> dict[str, Any]:
+    import torch
+
+    from tests import gguf_pins, tiny_models
+
+    numbered = tiny_models.build(variant)
+    weights = tiny_models.weights(numbered)
+    starts = np.cumsum([0, *(weight.numel() for weight in weights.values())])
+    if starts[-1] > _NUMBERS:
+        raise ValueError(f"{variant} has more than {_NUMBERS} weights")
+    for weight, start in zip(weights.values(), starts, strict=False):
+        weight.copy_((torch.arange(weight.numel()) + int(start)).reshape(weight.shape) / _NUMBERS)
+    traced = convert(numbered)[2]
+
+    model = tiny_models.build(variant)
+    architecture, metadata, tensors = convert(model)
+    entries = {
+        name: {"shape": list(values.shape)}
+        | (
+            {"values": _short(values.ravel().tolist())}
+            if np.array_equal(values, traced[name])
+            else trace(traced[name], list(weights), starts)
+        )
+        for name, values in tensors.items()
+    }
+    pin = {"architecture": architecture, "metadata": metadata, "tensors": entries}
+    for name, values in gguf_pins.tensors(pin, model).items():
+        np.testing.assert_array_equal(values, tensors[name], err_msg=name)
+    return pin
+
+
+def as_text(pin: dict[str, Any]) -> str:
+    """JSON with a line for each key and tensor, so that a change reads well in a diff."""
+    parts = [f'"architecture": {json.dumps(pin["architecture"])}']
+    for section in ("metadata", "tensors"):
+        lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in pin[section].items())
+        parts.append(f'"{section}": {{\n' + ",\n".join(lines) + "\n}")
+    return "{" + ",\n".join(parts) + "}\n"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("llama_cpp", type=Path, help="a checkout of llama.cpp")
+    parser.add_argument("variants", nargs="*", help="default: all")
+    args = parser.parse_args()
+    if not (args.llama_cpp / "convert_hf_to_gguf.py").is_file():
+        parser.error(f"{args.llama_cpp} has no convert_hf_to_gguf.py")
+    # The converter needs its own gguf package, so nothing that imports one may come earlier.
+    sys.path.insert(0, str(args.llama_cpp / "gguf-py"))
+    importlib.import_module("gguf")
+    sys.path[:1] = map(
+        str, [Path(__file__).parents[1], args.llama_cpp]
+    )  # gguf-py has a `tests` too
+    from tests import gguf_pins, tiny_models
+
+    if unknown := set(args.variants) - set(tiny_models.VARIANTS):
+        parser.error(f"no such variant: {', '.join(sorted(unknown))}")
+    logging.disable(logging.WARNING)
+    failed = False
+    for variant in args.variants or tiny_models.VARIANTS:
+        try:
+            text = as_text(make_pin(variant))
+        except Exception:  # the other variants are still worth having
+            failed = True
+            print(f"{variant} failed:\n{traceback.format_exc()}")
+        else:
+            (gguf_pins.FOLDER / f"{variant}.json").write_text(text)
+            print(f"{variant} pinned")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""The GGUF files that llama.cpp's converter makes of the tiny models, rebuilt without it.
+
+A pin holds a converted file's metadata, and says where each tensor's values came from:
+
+    NAME: {"shape": [...], "runs": [[WEIGHT, OFFSET, SIZES, STRIDES], ...], "function": "1 + w"}
+
+Each run is a strided view of one of the transformers model's weights, and the runs lie end to end.
+A tensor that the converter computed from the config has its `values` instead.
+"""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+
+from tests import tiny_models
+
+FOLDER = Path(__file__).parent / "families" / "pins"
+FUNCTIONS = {"w": lambda w: w, "1 + w": lambda w: 1 + w, "-exp(w)": lambda w: -torch.exp(w)}
+
+
+def load(variant):
+    path = FOLDER / f"{variant}.json"
+    assert path.exists(), f"{variant} has no pin: run scripts/pin_gguf.py"
+    return json.loads(path.read_text())
+
+
+def tensors(pin, model):
+    flat = {name: weight.reshape(-1).clone() for name, weight in tiny_models.weights(model).items()}
+    made = {}
+    for name, entry in pin["tensors"].items():
+        runs = [
+            flat[weight].as_strided(sizes, strides, offset).reshape(-1)
+            for weight, offset, sizes, strides in entry.get("runs", ())
+        ]
+        values = torch.cat(runs) if runs else torch.tensor(entry["values"])
+        made[name] = FUNCTIONS[entry.get("function", "w")](values).reshape(entry["shape"]).numpy()
+    return made
+
+
+def save(variant, model, path, type="F32", split_max_tensors=0, change=None):
+    """Write the converter's file and return it, or its first part.
+
+    `type` is for the weight matrices that it fits. `change(metadata, tensors)` may edit both first.
+    """
+    pin = load(variant)
+    metadata, values = pin["metadata"], tensors(pin, model)
+    if change:
+        change(metadata, values)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, pin["architecture"], split_max_tensors=split_max_tensors)
+    add = {bool: "bool", int: "uint32", float: "float32", str: "string", list: "array"}
+    for key, value in metadata.items():
+        getattr(writer, f"add_{add[value.__class__]}")(f"{writer.arch}.{key}", value)
+    tiny_models.add_tokenizer(writer, len(values["token_embd.weight"]))
+    block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
+    for name, tensor in values.items():
+        matrix = tensor.ndim > 1 and name.endswith(".weight") and "gate_inp" not in name
+        fits = matrix and "conv1d" not in name and tensor.shape[-1] % block == 0
+        kind = gguf.GGMLQuantizationType[type if fits else "F32"]
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(tensor), kind), raw_dtype=kind)
+    return tiny_models.finish(writer, path)

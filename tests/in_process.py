@@ -1,0 +1,77 @@
+"""Tiny models on disk with transformers' logits for them, and a ring to run them on."""
+
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from pipeline import ContextParams
+from pipeline.batch import Batch, Span
+from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.share import Backends, Share
+from tests import gguf_pins, tiny_models
+
+TOKENS = np.random.default_rng(0).integers(0, 288, 150).tolist()
+FORMS = ("safetensors", "sharded", "gguf", "split")
+
+_folder = tempfile.TemporaryDirectory()  # lasts as long as the process
+
+
+class Model:
+    """A ring without sockets: one Share for each range between the cuts."""
+
+    def __init__(self, path, cuts=(), quant=None, cache_type="f32", **options):
+        checkpoint = open_checkpoint(str(path))
+        backends = Backends(ContextParams(model=path, **{"threads": 1, **options}))
+        edges = [0, *cuts, checkpoint.config.layers]
+        self.shares = [
+            Share(checkpoint, backends, range(*edges[i : i + 2]), quant, cache_type)
+            for i in range(len(edges) - 1)
+        ]
+        self.ends = self.shares[0].load_ends()
+
+    def run(self, *parts, released=()):
+        """Each part is (sequence, start, tokens). Returns the logits of all their rows."""
+        spans = tuple(Span(seq, start, len(tokens), len(tokens)) for seq, start, tokens in parts)
+        x = self.ends.embed([token for *_, tokens in parts for token in tokens])
+        for share in self.shares:
+            x = share.forward(Batch(0, spans, released), x)
+        return self.ends.logits(x)
+
+    def logits(self, tokens=TOKENS, chunk=1000):
+        starts = range(0, len(tokens), chunk)
+        return np.concatenate([self.run((0, at, tokens[at : at + chunk])) for at in starts])
+
+
+@cache
+def built(variant):
+    """Shared between tests, so leave it unchanged."""
+    return tiny_models.build(variant)
+
+
+@cache
+def saved(variant, form="safetensors"):
+    """The path of a variant in one of FORMS. Shared as well."""
+    model, at = built(variant), Path(_folder.name, variant, form)
+    if form in ("safetensors", "sharded"):
+        return tiny_models.save_safetensors(model, at, "60KB" if form == "sharded" else None)
+    split = 9 if form == "split" else 0
+    return gguf_pins.save(variant, model, at / "misleading-gemma.gguf", split_max_tensors=split)
+
+
+def reference_logits(model, tokens=TOKENS):
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+@cache
+def expected(variant, form="safetensors"):
+    """transformers' logits for TOKENS, from the model that the file in that form describes."""
+    lost = getattr(tiny_models.FAMILIES[variant], "LOST_IN_GGUF", {}).get(variant)
+    if form == "safetensors":
+        return reference_logits(built(variant))
+    if lost and form != "sharded":
+        return reference_logits(tiny_models.build(variant, **lost))
+    return expected(variant)

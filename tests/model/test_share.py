@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+import torch
+
+from pipeline import ContextParams
+from pipeline.batch import Batch, Span
+from pipeline.model.checkpoint import Checkpoint, open_checkpoint
+from pipeline.model.share import Backends, Share
+from tests import tiny_models
+from tests.in_process import TOKENS, Model, expected, saved
+
+
+def test_dynamic_rope_matches_transformers_decoding_past_the_trained_length(tmp_path):
+    model = tiny_models.build("llama-dynamic", max_position_embeddings=16)
+    past, steps = None, []
+    with torch.no_grad():
+        for token in TOKENS[:50]:
+            step = model(torch.tensor([[token]]), past_key_values=past, use_cache=True)
+            past = step.past_key_values
+            steps.append(step.logits[0, 0].numpy())
+    got = Model(tiny_models.save_safetensors(model, tmp_path)).logits(TOKENS[:50])
+    np.testing.assert_allclose(got, steps, atol=5e-4)
+
+
+@pytest.mark.parametrize(("quant", "most"), [("q8_0", 0.06), ("q4_0", 0.6)])
+def test_quant_equals_a_file_stored_that_way_and_stays_close(tmp_path, quant, most):
+    exact = expected("qwen2")
+    model = Model(saved("qwen2"), quant=quant)
+    assert 0 < np.linalg.norm(model.logits() - exact) / np.linalg.norm(exact) < most
+    stored = Model(tiny_models.save_gguf(tiny_models.build("qwen2"), tmp_path / "q", quant.upper()))
+    batch, x = Batch(0, (Span(1, 0, 9, 9),)), model.ends.embed(TOKENS[:9])
+    assert np.array_equal(model.shares[0].forward(batch, x), stored.shares[0].forward(batch, x))
+
+
+def test_a_share_reads_and_caches_only_its_own_layers(monkeypatch):
+    path, asked, locate = saved("llama"), set(), Checkpoint.locate
+    monkeypatch.setattr(Checkpoint, "locate", lambda c, name: asked.add(name) or locate(c, name))
+    backends = Backends(ContextParams(model=path))
+    share = Share(open_checkpoint(str(path)), backends, range(1, 2), None, "f16")
+    assert {name[:6] for name in asked} == {"blk.1."}
+    share.forward(Batch(0, (Span(0, 0, 65, 0),)), np.ones((65, 64), np.float32))
+    assert share.peak_cache_bytes() == 128 * 2 * 64 * 2  # two pages of f16 keys and values
+
+
+def test_a_span_may_not_skip_ahead_or_continue_a_released_sequence():
+    model = Model(saved("llama", "gguf"))
+    model.run((0, 0, TOKENS[:5]))
+    with pytest.raises(ValueError, match="6 is past"):
+        model.run((0, 6, TOKENS[:1]))
+    with pytest.raises(ValueError, match="end at 0"):
+        model.run((0, 5, TOKENS[:1]), released=(0,))
+
+
+@pytest.mark.parametrize(
+    ("gpu_layers", "backend"), [(0, "native"), (2, "torch+native"), (3, "torch"), (99, "torch")]
+)
+def test_gpu_layers_divides_a_share(monkeypatch, gpu_layers, backend):
+    from pipeline.kernels import torch_ops
+
+    on_cpu, devices = torch_ops.TorchOps, []
+    monkeypatch.setattr(torch_ops, "TorchOps", lambda name, t: devices.append(name) or on_cpu())
+    model = Model(saved("qwen3", "gguf"), device="cuda:1", gpu_layers=gpu_layers)
+    assert (devices, model.shares[0].backend) == (["cuda:1"], backend)
+    np.testing.assert_allclose(model.logits(), expected("qwen3"), atol=5e-4)
