@@ -1,4 +1,6 @@
-"""SmolLM2-135M from the hub, against transformers."""
+"""SmolLM2-135M from the hub, and Granite MoE on request, against transformers."""
+
+import os
 
 import pytest
 import torch
@@ -8,13 +10,18 @@ from pipeline import Ring
 from tests.processes import free_peers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MESSAGES = [{"role": "user", "content": "Why is the sky blue?"}]
 
 
 @pytest.fixture(scope="module")
 def reference():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    return greedy_reference(MODEL)
+
+
+def greedy_reference(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     inputs = tokenizer.apply_chat_template(
         MESSAGES, add_generation_prompt=True, return_tensors="pt"
     )
@@ -54,3 +61,15 @@ def test_a_long_prefill_is_not_taken_for_a_lost_rank(launch, reference):
     flags = ("--layer-split", "1/29", "--chunk-size", 2048, "--peer-timeout", 1, "-n", 1, "--json")
     result = launch.rank(MODEL, 0, peers, "-p", "blue sky " * 200, *flags).json()
     assert (len(result["tokens"]), result["ranks"][1]["isa"]) == (1, "portable")
+
+
+@pytest.mark.skipif(
+    "PIPELINE_TEST_GRANITE" not in os.environ,
+    reason="set PIPELINE_TEST_GRANITE=1 to download 2.6 GB, and use 8 GB of memory",
+)
+def test_granite_moe_matches_transformers_on_3_ranks():
+    expected = greedy_reference(GRANITE)
+    with Ring(GRANITE, local=3) as ring:
+        done = ring.generate(MESSAGES, temp=0, max_tokens=48)
+    assert (done.prompt_tokens, done.tokens, done.text) == expected[:3]
+    assert done.logprobs == pytest.approx(expected[3], abs=0.02)
