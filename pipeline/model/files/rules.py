@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pipeline.kernels.interface import Floats
+from pipeline.model.config.attention import AttentionConfig
 from pipeline.model.files.tensor import Tensor, stacked
 
 
@@ -73,6 +74,12 @@ def joined(make: Callable[..., Tensor], *names: str) -> Rule:
 def each_expert(pattern: str, count: int) -> Rule:
     """A stack of the tensors that `pattern` names with 0, 1, ... in place of its `{}`."""
     return joined(stacked, *map(pattern.format, range(count)))
+
+
+def fused_qkv(name: str, mixer: AttentionConfig) -> Rules:
+    """q, k and v from one tensor that holds them end to end."""
+    q, kv = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
+    return {f"attn_{part}": stored(name).part(at, q, kv, kv) for at, part in enumerate("qkv")}
 
 
 def unpaired(heads: int, head_dim: int) -> NDArray[np.intp]:
