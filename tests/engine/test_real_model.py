@@ -69,7 +69,8 @@ def test_a_long_prefill_is_not_taken_for_a_lost_rank(launch, reference):
 )
 def test_granite_moe_matches_transformers_on_3_ranks():
     expected = greedy_reference(GRANITE)
-    with Ring(GRANITE, local=3) as ring:
-        done = ring.generate(MESSAGES, temp=0, max_tokens=48)
-    assert (done.prompt_tokens, done.tokens, done.text) == expected[:3]
-    assert done.logprobs == pytest.approx(expected[3], abs=0.02)
+    for cache_type in ("f16", "f32"):
+        with Ring(GRANITE, local=3, cache_type=cache_type) as ring:
+            done = ring.generate(MESSAGES, temp=0, max_tokens=48)
+        assert (done.prompt_tokens, done.tokens, done.text) == expected[:3]
+    assert done.logprobs == pytest.approx(expected[3], abs=1e-3)
