@@ -91,6 +91,9 @@ def weights(model: Any) -> dict[str, torch.Tensor]:
 def save_safetensors(model: Any, folder: Path, shard_size: int | str | None = None) -> Path:
     """Save the model and its tokenizer in `folder`. `shard_size` is in bytes, or like "100KB"."""
     model.save_pretrained(folder, max_shard_size=shard_size or "50GB")
+    if model.config.model_type == "granitemoehybrid":  # the converter knows only the hub's names
+        text = (folder / "config.json").read_text().replace('"linear_attention"', '"mamba"')
+        (folder / "config.json").write_text(text.replace('"full_attention"', '"attention"'))
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({token: id for id, token in enumerate(TOKENS)}, MERGES)
     )

@@ -8,40 +8,54 @@ from statistics import fmean
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from pipeline.bench.workloads import Workload
-from pipeline.kernels.interface import FLOAT_TYPES
 from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM
-from pipeline.model.config.attention import AttentionConfig
+from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM, PartConfig
+from pipeline.model.config.attention import AttentionConfig, LatentConfig
+from pipeline.model.config.recurrent import RecurrentConfig
+from pipeline.model.ends import share_read
+from pipeline.model.loader import loaded_type
 from pipeline.params import ContextParams
 
 _PASSES = 3
+# How the blocks load their tensors under --quant, by the ends of the names.
+_SENSITIVE = EMBEDDING, OUTPUT, "attn_k_b.weight", "attn_v_b.weight"
+_NEVER_QUANTISED = ".bias", "norm.weight", "conv1d.weight", "inp.weight", "inp_shexp.weight"
 
 
 def bytes_per_token(checkpoint: Checkpoint, params: ContextParams, workload: Workload) -> int:
-    """The layers' weights, the output matrix, and the cache on average over the decode.
+    """The layers' weights, the output matrix, and the layers' state on average over the decode.
 
-    An embedding counts only as a tied output matrix: the lookup reads a single row of it.
+    Of the experts, only those that a token uses count. An embedding counts only as a tied output
+    matrix: the lookup reads a single row of it.
     """
-    config = checkpoint.config
-    output = OUTPUT if checkpoint.has(OUTPUT) else EMBEDDING
-    names = [*checkpoint.layer_tensors(range(config.layers)), OUTPUT_NORM]
-    weights = sum(_loaded_size(checkpoint, name, params.quant) for name in names)
-    weights += _loaded_size(checkpoint, output, params.quant and "q8_0")  # it keeps 8 bits
+    config, quant = checkpoint.config, params.quant
     lengths = range(workload.decode_start + 1, workload.decode_start + workload.generate + 1)
-    values = sum(
-        fmean(min(n, mixer.window or n) for n in lengths) * 2 * mixer.kv_heads * mixer.head_dim
-        for block in config.blocks
-        if isinstance(mixer := block.mixer, AttentionConfig)
-    )
-    return weights + _size(values, params.cache_type)
+    total: float = _loaded_size(checkpoint, OUTPUT_NORM, quant)
+    total += _loaded_size(checkpoint, OUTPUT if checkpoint.has(OUTPUT) else EMBEDDING, quant)
+    for layer, block in enumerate(config.blocks):
+        for name in filter(checkpoint.has, config.layer_tensors(layer)):
+            total += _loaded_size(checkpoint, name, quant) * share_read(block, name)
+        total += _state_size(block.mixer, lengths, params.cache_type)
+    return round(total)
 
 
 def _loaded_size(checkpoint: Checkpoint, name: str, quant: str | None) -> int:
-    _, tensor = checkpoint.locate(name)
-    is_float_matrix = tensor.type in FLOAT_TYPES and len(tensor.shape) == 2
-    if quant and is_float_matrix and tensor.shape[1] % 32 == 0:
-        return _size(math.prod(tensor.shape), quant)
-    return tensor.size
+    tensor = checkpoint.tensor(name)
+    if len(tensor.shape) == 1 or name.endswith(_NEVER_QUANTISED):
+        return _size(math.prod(tensor.shape), tensor.type)
+    return _size(math.prod(tensor.shape), loaded_type(tensor, quant, name.endswith(_SENSITIVE)))
+
+
+def _state_size(mixer: PartConfig, lengths: range, cache_type: str) -> int:
+    match mixer:
+        case AttentionConfig():
+            positions = fmean(min(length, mixer.window or length) for length in lengths)
+            return _size(positions * 2 * mixer.kv_heads * mixer.head_dim, cache_type)
+        case LatentConfig():
+            return _size(fmean(lengths) * (mixer.kv_rank + mixer.rope_dim), cache_type)
+        case RecurrentConfig():
+            return _size(mixer.values * mixer.key_dim + mixer.channels * (mixer.taps - 1), "f32")
+    raise TypeError(f"no mixer is described by a {type(mixer).__name__}")
 
 
 def _size(values: float, kind: str) -> int:

@@ -32,6 +32,7 @@ class Checkpoint:
         self.format = weights.format
         self.config = weights.config
         self.gguf_metadata: Mapping[str, Any] | None = weights.gguf_metadata
+        self.is_fp8 = weights.fp8.active
         self._weights = weights
         self._reopen = reopen
         self._shards: dict[str, tuple[Path, Mapping[str, TensorInfo]]] = {}
@@ -96,6 +97,11 @@ class Checkpoint:
         """The names of the files that hold a tensor. Empty if one is an absent part of a GGUF."""
         shards = {self._weights.homes[stored] for stored in self._piece_names(name)}
         return [] if None in shards else sorted(filter(None, shards))
+
+    def files(self, name: str) -> list[Path]:
+        """Those files, in the same order, fetched if need be."""
+        self.pieces(name)
+        return [self._shards[shard][0] for shard in self.shards(name)]
 
     def is_on_disk(self, name: str) -> bool:
         shards = self.shards(name)

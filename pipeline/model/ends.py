@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ..kernels.interface import Floats
 from .config import EMBEDDING, OUTPUT, OUTPUT_NORM, BlockConfig, ModelConfig
+from .config.feed_forward import ExpertsConfig
 from .loader import Loader
 
 
@@ -35,7 +36,7 @@ def _scaled(values: Floats, scale: float) -> Floats:
 def share_read(block: BlockConfig, name: str) -> float:
     """The share of one of a layer's tensors that a token reads: of experts, only its own."""
     part = block.feed_forward
-    return float(getattr(part, "used", 1) / getattr(part, "count", 1)) if "_exps." in name else 1.0
+    return part.used / part.count if isinstance(part, ExpertsConfig) and "_exps." in name else 1.0
 
 
 def output_in_layers(config: ModelConfig) -> float:

@@ -33,6 +33,8 @@ class Loader:
         self._quant = quant
         self._check = check
         self._warned = False
+        if checkpoint.is_fp8:
+            log.info("FP8 weights are held as %s", (quant or "q8_0").upper())
 
     def stored(self, name: str, rows: int, columns: int, sensitive: bool = False) -> StoredMatrix:
         """A matrix in the type that it will have in memory, counted as loaded.

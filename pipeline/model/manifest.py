@@ -75,7 +75,7 @@ def verify(checkpoint: Checkpoint, names: Iterable[str], expected: object) -> li
     digest_of = cache(file_digest)
     for name, entry in entries.items():
         if "file_sha256" in entry:
-            found = {path: digest_of(path) for path in _files(checkpoint, name)}
+            found = {path: digest_of(path) for path in checkpoint.files(name)}
             if _combined(found.values()) != entry["file_sha256"]:
                 raise _other_file(checkpoint, name, found, entry)
     hashed = _hash_tensors(checkpoint, [name for name in entries if "sha256" in entries[name]])
@@ -122,10 +122,6 @@ def _combined(digests: Iterable[str | None]) -> str:
     if not known or not all(known):
         return ""
     return known[0] if len(known) == 1 else hashlib.sha256("".join(known).encode()).hexdigest()
-
-
-def _files(checkpoint: Checkpoint, name: str) -> list[Path]:
-    return sorted({path for path, _ in checkpoint.pieces(name)}, key=str)
 
 
 def _hash_tensors(checkpoint: Checkpoint, names: list[str]) -> dict[str, dict[str, str]]:

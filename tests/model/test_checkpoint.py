@@ -13,9 +13,9 @@ from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.files.gguf_file import read_gguf
 from tests import tiny_models
+from tests.in_process import built, saved
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
-ROPE_FREQS = [1.0, 1.66222, 8.0, 8.0, 8.0, 8.0, 8.0, 8.0]
 SAVERS = {
     "safetensors": lambda model, at: tiny_models.save_safetensors(model, at),
     "shards": lambda model, at: tiny_models.save_safetensors(model, at, shard_size=100_000),
@@ -71,33 +71,20 @@ def test_any_row_range_of_a_quantised_interleaved_matrix(llama, tmp_path):
         stored.read(16, 33)
 
 
-def test_the_tiny_files_keep_the_layout_of_llama_cpps_converter(tmp_path):
-    """The expected values were read from the converter's and llama-gguf-split's own output."""
-    model = tiny_models.build("llama3")
-    keys = model.model.layers[0].self_attn.k_proj.weight
-    keys.data[:, 0] = torch.arange(32)
-    path = tiny_models.save_gguf(model, tmp_path / "m.gguf")
-    file = gguf.GGUFReader(path)
-    tensors = {tensor.name: tensor.data for tensor in file.tensors}
-    head = [0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15]
-    assert tensors["blk.0.attn_k.weight"][:, 0].tolist() == head + [16 + row for row in head]
-    assert tensors["rope_freqs.weight"].tolist() == pytest.approx(ROPE_FREQS, rel=1e-5)
-    assert "output.weight" not in tensors
-    assert {key[6:]: f.contents() for key, f in file.fields.items() if key[:6] == "llama."} == {
-        "block_count": 3,
-        "context_length": 512,
-        "embedding_length": 64,
-        "feed_forward_length": 96,
-        "attention.head_count": 4,
-        "attention.head_count_kv": 2,
-        "attention.key_length": 16,
-        "attention.value_length": 16,
-        "attention.layer_norm_rms_epsilon": np.float32(1e-5),
-        "rope.freq_base": 50000.0,
-        "rope.dimension_count": 16,
-        "vocab_size": 288,
+@pytest.mark.parametrize("variant", ["llama-bias", "llama3", "qwen2-yarn", "qwen3"])
+def test_the_writer_for_any_shape_agrees_with_llama_cpps_converter(variant, tmp_path):
+    ours = gguf.GGUFReader(tiny_models.save_gguf(built(variant), tmp_path / "m.gguf"))
+    theirs = gguf.GGUFReader(saved(variant, "gguf"))
+    assert {key: field.contents() for key, field in ours.fields.items()} == {
+        key: field.contents() for key, field in theirs.fields.items()
     }
-    SAVERS["parts"](model, tmp_path)
+    wanted = {tensor.name: tensor.data for tensor in theirs.tensors}
+    for tensor in ours.tensors:
+        np.testing.assert_allclose(tensor.data, wanted[tensor.name], rtol=1e-6)
+
+
+def test_the_parts_have_the_keys_that_llama_gguf_split_writes(tmp_path):
+    SAVERS["parts"](built("llama3"), tmp_path)
     second = read_gguf(tmp_path / "m-00002-of-00004.gguf").metadata
     assert dict(second) == {"split.no": 1, "split.count": 4, "split.tensors.count": 30}
 
@@ -127,8 +114,8 @@ def test_a_rank_needs_only_the_shards_with_its_layers(variant, layout, pointers,
     SAVERS[layout](tiny_models.build(variant), tmp_path / "all")
     whole = open_checkpoint(str(tmp_path / "all"))
     own = whole.layer_tensors(range(1))
-    kept = {whole.shard(name) for name in own}
-    absent = {whole.shard(name) for name in all_names(whole)} - kept
+    kept = {whole.shards(name)[0] for name in own}
+    absent = {whole.shards(name)[0] for name in all_names(whole)} - kept
     absent -= {path.name for path in (tmp_path / "all").glob("m-00001-*")}
     folder = shutil.copytree(tmp_path / "all", tmp_path / "some")
     for shard in absent:
@@ -139,9 +126,9 @@ def test_a_rank_needs_only_the_shards_with_its_layers(variant, layout, pointers,
     partial.fetch(own)
     name = "blk.2.ffn_up.weight"
     assert not partial.is_on_disk(name)
-    with pytest.raises(InputError, match=whole.shard(name)):
+    with pytest.raises(InputError, match=whole.shards(name)[0]):
         partial.fetch([name])
-    shutil.copy(tmp_path / "all" / whole.shard(name), folder)
+    shutil.copy(tmp_path / "all" / whole.shards(name)[0], folder)
     np.testing.assert_array_equal(values(partial, name, (96, 64)), values(whole, name, (96, 64)))
 
 

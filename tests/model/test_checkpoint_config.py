@@ -1,18 +1,19 @@
 import copy
 import json
-from dataclasses import replace
 
 import pytest
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pipeline.errors import InputError
-from pipeline.model.architectures import ARCHITECTURES
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.config import RopeConfig
-from pipeline.model.files.gguf_config import config_from_gguf
-from pipeline.model.files.transformers_config import config_from_json
+from pipeline.model.config.attention import RopeConfig
+from pipeline.model.families import find_reader
+from pipeline.model.files.gguf_config import GgufKeys
+from pipeline.model.files.reader import Gguf
+from pipeline.model.files.safetensors_model import text_model
 from tests import tiny_models
+from tests.in_process import saved
 
 JSON = {
     "num_hidden_layers": 4,
@@ -31,48 +32,80 @@ GGUF = {
 }
 
 
+def read_json(values):
+    reader, keys = text_model(values, "model")
+    return reader.config(keys)
+
+
 def from_json(family="llama", **values):
-    return config_from_json(JSON | values, ARCHITECTURES[family], "model")
+    return read_json(JSON | {"model_type": family} | values)
 
 
-def from_gguf(values):
-    metadata = {f"llama.{key}": value for key, value in (GGUF | values).items()}
-    return config_from_gguf(metadata, ARCHITECTURES["llama"], "model", 300)
+def from_gguf(values, family="llama"):
+    metadata = {f"{family}.{key}": value for key, value in (GGUF | values).items()}
+    keys = GgufKeys(metadata, "model", f"{family}.", embedding_rows=300)
+    return find_reader(Gguf, family, keys).config(keys)
+
+
+def rope_of(config):
+    return config.blocks[-1].mixer.rope
+
+
+def windows_of(config):
+    return tuple(block.mixer.window for block in config.blocks)
 
 
 def reference(family, **values):
     return transformers.AutoConfig.for_model(family, **copy.deepcopy(JSON | values))
 
 
-@pytest.mark.parametrize("variant", tiny_models.VARIANTS)
-def test_both_formats_give_one_config_but_for_what_the_converter_drops(variant, tmp_path):
-    model = tiny_models.build(variant)
-    expected = open_checkpoint(str(tiny_models.save_safetensors(model, tmp_path))).config
-    plain_rope = RopeConfig(expected.rope.theta)
-    changes = {
-        "mistral": {"architecture": "llama", "windows": (0, 0, 0)},
-        "llama-dynamic": {"rope": plain_rope, "context": 512},
-        "llama3": {"rope": plain_rope},  # rope_freqs.weight stands in for the scaling
-    }
-    path = tiny_models.save_gguf(model, tmp_path / "m.gguf", keep_window=False)
-    assert open_checkpoint(str(path)).config == replace(expected, **changes.get(variant, {}))
+@pytest.mark.parametrize(
+    "variant", ["llama-bias", "llama-linear", "qwen2-yarn", "qwen3", "granite"]
+)
+def test_both_formats_give_one_config(variant):
+    configs = {open_checkpoint(str(saved(variant, form))).config for form in ("sharded", "gguf")}
+    assert len(configs) == 1
 
 
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "phi3", "granite"])
 def test_absent_keys_take_transformers_defaults(family):
     ours, theirs = from_json(family), reference(family)
-    assert ours.rope == RopeConfig(theirs.rope_parameters["rope_theta"])
-    assert ours.kv_heads == theirs.num_key_value_heads
-    assert ours.head_dim == getattr(theirs, "head_dim", 16)
+    assert rope_of(ours) == RopeConfig(theirs.rope_parameters["rope_theta"])
+    assert ours.blocks[0].mixer.kv_heads == theirs.num_key_value_heads
+    assert ours.blocks[0].mixer.head_dim == getattr(theirs, "head_dim", 16)
     assert (ours.context, ours.norm_eps) == (theirs.max_position_embeddings, theirs.rms_norm_eps)
-    assert set(ours.windows) == {getattr(theirs, "sliding_window", None) or 0}
+    assert set(windows_of(ours)) == {getattr(theirs, "sliding_window", None) or 0}
+
+
+GEMMA_27B = {"num_hidden_layers": 62, "hidden_size": 5376, "num_attention_heads": 32}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        {},
+        {"sliding_window": 1024, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}},
+        {"sliding_window_pattern": 3, "rope_local_base_freq": 500, "rope_theta": 7e5},
+    ],
+)
+def test_gemmas_sparse_older_configs_mean_what_transformers_makes_of_them(text):
+    text = text | {"model_type": "gemma3_text"}
+    full = transformers.AutoConfig.for_model(**copy.deepcopy(text)).to_dict()
+    assert "rope_theta" not in full
+    assert read_json({"model_type": "gemma3", "text_config": text}) == read_json(full)
+
+
+def test_a_gguf_of_gemma_27b_gets_the_scale_that_its_config_states():
+    stated = from_json("gemma3_text", **GEMMA_27B, head_dim=128, query_pre_attn_scalar=168)
+    sizes = {"block_count": 62, "embedding_length": 5376, "attention.key_length": 128}
+    assert from_gguf(sizes, "gemma3").blocks[0].mixer.scale == stated.blocks[0].mixer.scale
 
 
 def test_old_and_new_rope_keys_mean_the_same():
     old = from_json(rope_theta=5e5, rope_scaling={"type": "linear", "factor": 2})
     new = from_json(rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 5e5})
     assert old == new
-    assert (new.rope, new.context) == (RopeConfig(5e5, "linear", 2.0), 4096)
+    assert (rope_of(new), new.context) == (RopeConfig(5e5, "linear", 2.0), 4096)
     assert from_gguf({"rope.freq_base": 5e5, "rope.scale_linear": 2.0}) == new
 
 
@@ -83,7 +116,7 @@ def test_yarns_attention_factor_is_transformers(extra):
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768, **extra}
     config = from_json("qwen2", rope_scaling=scaling)
     _, expected = ROPE_INIT_FUNCTIONS["yarn"](reference("qwen2", rope_scaling=scaling))
-    assert config.rope.attention_factor == pytest.approx(expected, rel=1e-12)
+    assert rope_of(config).attention_factor == pytest.approx(expected, rel=1e-12)
     assert config.context == 131072
 
 
@@ -98,7 +131,11 @@ def test_windows_and_yarns_options_survive_gguf(tmp_path):
     )
     config = open_checkpoint(str(tiny_models.save_gguf(model, tmp_path / "m.gguf"))).config
     assert config == open_checkpoint(str(tiny_models.save_safetensors(model, tmp_path))).config
-    assert (config.windows, config.rope.beta_fast, config.rope.truncate) == ((0, 9, 9), 16, False)
+    assert (windows_of(config), rope_of(config).beta_fast, rope_of(config).truncate) == (
+        (0, 9, 9),
+        16,
+        False,
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,13 +157,17 @@ def test_windows_and_yarns_options_survive_gguf(tmp_path):
     ],
 )
 def test_windows(family, values, windows):
-    assert from_json(family, **{"sliding_window": 7} | values).windows == windows
+    assert windows_of(from_json(family, **{"sliding_window": 7} | values)) == windows
 
 
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"model_type": "gpt2"}, "unsupported architecture 'gpt2'. Supported: llama, "),
+        ({"model_type": "gpt2"}, "unsupported architecture 'gpt2'. Supported: .*llama, "),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "soft-capping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"text_config": {"model_type": "gemma2"}}, "unsupported architecture 'gemma2'"),
+        ({"head_dim": 2**30}, "impossible attention"),
         ({"mlp_bias": True}, "MLP biases"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"partial_rotary_factor": 0.5}, "partial rotary"),
@@ -149,7 +190,9 @@ def test_a_config_that_would_give_wrong_text_is_refused(values, message, tmp_pat
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"expert_count": 8}, "mixture of experts"),
+        ({"logit_scale": 8.0}, "scaled activations"),
+        ({"final_logit_softcapping": 30.0}, "soft-capping"),
+        ({"hadamard.version": 1}, "Hadamard"),
         ({"rope.dimension_count": 8}, "partial rotary"),
         ({"rope.scaling.type": "longrope"}, "longrope"),
         ({"attention.causal": False}, "bidirectional"),

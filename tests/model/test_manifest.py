@@ -78,18 +78,20 @@ def test_each_kind_of_difference_shows_both_sides(model, head, tmp_path):
     with pytest.raises(ModelMismatch, match=r"attn_q.weight: 'Q8_0' here, 'F32' on the head"):
         verify(gguf(model, tmp_path / "b.gguf", type="Q8_0"), names, manifest)
     biased = gguf(tiny_models.build("llama", attention_bias=True), tmp_path / "c.gguf")
-    with pytest.raises(ModelMismatch, match=r"Only here: blk.0.attn_q.bias.*on the head: none"):
-        verify(biased, biased.layer_tensors(range(1)), manifest)
+    with pytest.raises(ModelMismatch, match=r"blk.0.mixer.qkv_bias: True here, False on the head"):
+        check_config(biased, manifest)
+    with pytest.raises(ModelMismatch, match=r"Only here: blk.1.attn_norm.*on the head: none"):
+        verify(head, head.layer_tensors(range(2)), manifest)
 
 
 def test_a_head_without_a_shard_leaves_its_tensors_uncompared(model, tmp_path):
     whole = tiny_models.save_safetensors(model, tmp_path / "whole", shard_size=100_000)
     partial = shutil.copytree(whole, tmp_path / "partial")
     worker = open_checkpoint(str(whole))
-    (partial / worker.shard(UP)).unlink()
+    (partial / worker.shards(UP)[0]).unlink()
     names = worker.layer_tensors(range(3))
     uncompared = verify(worker, names, describe(open_checkpoint(str(partial)), names))
-    assert uncompared == [name for name in names if worker.shard(name) == worker.shard(UP)]
+    assert uncompared == [name for name in names if worker.shards(name)[0] == worker.shards(UP)[0]]
 
 
 def test_ranks_that_hash_one_file_at_once_all_start_warm(head, hashed):
@@ -135,7 +137,7 @@ JUNK = st.recursive(
     ),
     max_leaves=5,
 )
-PLACES = [[], ["format"], ["config"], ["config", "rope.scaling"], ["config", 7], ["tensors"]]
+PLACES = [[], ["format"], ["config"], ["config", "hidden"], ["config", 7], ["tensors"]]
 PLACES += [["tensors", UP], ["tensors", b"\x1b"], ["tensors", UP, "sha256"]]
 
 

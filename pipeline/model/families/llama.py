@@ -5,8 +5,8 @@ from dataclasses import replace
 from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.attention import AttentionConfig
 from pipeline.model.files.gguf_config import GgufKeys
-from pipeline.model.files.reader import Gguf, Safetensors
-from pipeline.model.files.rules import Rules, stored, unpaired
+from pipeline.model.files.reader import Gguf, Safetensors, gguf_qkv
+from pipeline.model.files.rules import Rules, unpaired
 from pipeline.model.files.transformers_config import JsonKeys
 
 
@@ -27,9 +27,10 @@ def _from_gguf(keys: GgufKeys) -> ModelConfig:
 
 def paired_in_gguf(mixer: AttentionConfig, feed_forward: object) -> Rules:
     """For files in which the rows of q and k that rotate together are neighbours."""
+    rules = gguf_qkv(mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim)
     return {
-        "attn_q": stored("attn_q").rows(unpaired(mixer.heads, mixer.head_dim)),
-        "attn_k": stored("attn_k").rows(unpaired(mixer.kv_heads, mixer.head_dim)),
+        "attn_q": rules["attn_q"].rows(unpaired(mixer.heads, mixer.head_dim)),
+        "attn_k": rules["attn_k"].rows(unpaired(mixer.kv_heads, mixer.head_dim)),
     }
 
 

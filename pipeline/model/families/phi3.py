@@ -27,11 +27,12 @@ def _from_gguf(keys: GgufKeys) -> ModelConfig:
 
 
 def _json_layer(mixer: AttentionConfig, mlp: MlpConfig) -> Rules:
-    return {**fused_qkv("self_attn.qkv_proj", mixer), **_gate_and_up("mlp.gate_up_proj", mlp)}
+    rows = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
+    return {**fused_qkv("self_attn.qkv_proj", *rows), **_gate_and_up("mlp.gate_up_proj", mlp)}
 
 
 def _gguf_layer(mixer: AttentionConfig, mlp: MlpConfig) -> Rules:
-    return {**fused_qkv("attn_qkv", mixer), **_gate_and_up("ffn_up", mlp)}
+    return _gate_and_up("ffn_up", mlp)
 
 
 def _gate_and_up(name: str, mlp: MlpConfig) -> Rules:

@@ -1,7 +1,7 @@
 """Safetensors stored as 8-bit floats with scales, and the refusal of other schemes."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -14,7 +14,7 @@ from pipeline.model.files.settings import Settings
 from pipeline.model.files.tensor import Tensor
 
 # These serve engines that also round activations or the cache to FP8, which this one does not.
-ACTIVATION_SCALES = (
+_ACTIVATION_SCALES = (
     *(".input_scale", ".input_scale_ub", ".activation_scale", "_proj_activation_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale", ".output_scale"),
 )
@@ -32,6 +32,11 @@ class Fp8:
         pairs = ((name, name + ending) for name in names for ending in _SCALE_ENDINGS)
         return replace(self, scales={a: b for a, b in pairs if self.active and b in names})
 
+    def weights_among(self, names: Collection[str]) -> list[str]:
+        """The names that are not those of scales."""
+        scales, endings = set(self.scales.values()), _ACTIVATION_SCALES if self.active else ()
+        return [name for name in names if name not in scales and not name.endswith(endings)]
+
 
 def read_scheme(settings: Settings, also: Collection[str]) -> Fp8:
     """config.json's quantisation. `also` names the schemes that the family reads by itself."""
@@ -44,17 +49,22 @@ def read_scheme(settings: Settings, also: Collection[str]) -> Fp8:
         return Fp8()
     if method in ("fp8", "fbgemm_fp8"):
         return Fp8(True, _block(settings, scheme.get("weight_block_size")))
+    if method == "modelopt":
+        if scheme.get("quant_algo") == "FP8":
+            return Fp8(True)
+        method += f", {scheme.get('quant_algo')}"
     if method == "compressed-tensors":
         groups = scheme.get("config_groups")
         kinds = [_entry(g, "weights") for g in groups.values()] if isinstance(groups, dict) else []
         found = {f"{_entry(kind, 'type')}{_entry(kind, 'num_bits')}" for kind in kinds if kind}
         blocks = [_entry(kind, "block_structure") for kind in kinds]
-        plain = not scheme.get("transform_config") and _entry(
-            scheme.get("sparsity_config"), "format"
-        ) in (None, "dense")
-        if found == {"float8"} and plain and all(block == blocks[0] for block in blocks):
+        if scheme.get("transform_config"):
+            found.add("transforms")
+        if _entry(scheme.get("sparsity_config"), "format") not in (None, "dense"):
+            found.add("sparse")
+        if found == {"float8"} and all(block == blocks[0] for block in blocks):
             return Fp8(True, _block(settings, blocks[0]))
-        method += f", {scheme.get('format')}, {' and '.join(sorted(found))}"
+        method += f", {' and '.join(sorted(found))}"
     raise settings.unsupported(
         f"a quantization_config ({method:.80})", "Use its float or FP8 weights, or a GGUF of it."
     )
@@ -82,7 +92,7 @@ def from_fp8(weight: Tensor, scale: Tensor | None, scheme: Fp8) -> Tensor:
     if scheme.active and not scale:
         raise InputError(f"{weight.label} is FP8, but has no scale. Download the model again.")
     if not scale:  # a plain cast
-        return _widened(weight, lambda start, stop: np.float32(1))
+        return _widened(weight, lambda start, stop: 1.0)
     if len(weight.shape) < 2 or not math.prod(weight.shape):
         raise weight.misshapen("a matrix")
     *lead, rows, columns = weight.shape
@@ -111,7 +121,7 @@ def from_fp8(weight: Tensor, scale: Tensor | None, scheme: Fp8) -> Tensor:
     return _widened(weight, scales)
 
 
-def _widened(weight: Tensor, scales: Any) -> Tensor:
+def _widened(weight: Tensor, scales: Callable[[int, int], Floats | float]) -> Tensor:
     def read(start: int, stop: int) -> Bytes:
         values = _values(weight.type).take(weight.read(start, stop))
         values *= scales(start, stop)

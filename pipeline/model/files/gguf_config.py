@@ -1,6 +1,6 @@
 """The keys of GGUF metadata that most families share."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,12 +16,12 @@ class GgufKeys(Settings):
     """Keys go without the architecture's name. Keyword arguments replace fields of a result."""
 
     embedding_rows: int = 0  # 0 when the embedding is in a part that this rank does not have
+    names: Collection[str] = ()  # of all the tensors in the parts that it has
 
     @property
     def layers(self) -> int:
-        return self.integer("block_count", low=self.draft_layers + 1, high=MAX_LAYERS) - (
-            self.draft_layers
-        )
+        drafts = self.draft_layers
+        return self.integer("block_count", low=drafts + 1, high=MAX_LAYERS) - drafts
 
     @property
     def draft_layers(self) -> int:
@@ -80,6 +80,8 @@ class GgufKeys(Settings):
             self.expect_unless_read(key, (0, 1), "scaled activations")
         for key in ("attn_logit_softcapping", "final_logit_softcapping"):
             self.expect(key, (0,), "soft-capping")
+        if any(".hadamard." in key for key in self.values):  # no tensor's name or shape shows it
+            raise self.unsupported("weights with a Hadamard rotation folded in")
         ropes = [rope for block in blocks if (rope := getattr(block.mixer, "rope", None))]
         usual = ModelConfig(
             architecture=self.prefix.removesuffix("."),

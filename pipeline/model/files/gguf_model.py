@@ -44,7 +44,12 @@ def open_gguf(source: Source, filename: str) -> Weights:
     suffixes = {match[2] for match in in_layers.values()}
     architecture = first.metadata.get("general.architecture")
     keys = GgufKeys(
-        first.metadata, label, f"{architecture}.", suffixes, embedding_rows=embedding_rows
+        first.metadata,
+        label,
+        f"{architecture}.",
+        suffixes,
+        embedding_rows=embedding_rows,
+        names=set(homes),
     )
     reader = find_reader(Gguf, architecture, keys)
     config = reader.config(keys)
@@ -52,10 +57,15 @@ def open_gguf(source: Source, filename: str) -> Weights:
     unseen = tuple(shard for shard, part in parts.items() if part is None)
     total = Settings(first.metadata, label).integer("split.tensors.count", len(homes), low=0)
 
+    # A name that the config asks for needs no such evidence, and may mean another thing in
+    # another kind of layer.
+    asked = {name for block in config.blocks for name in block.tensors(config.hidden)}
+    assumed = {name for name in suffixes if name not in asked or name.endswith(".bias")}
+
     def find(name: str) -> str | None:
         """An absent part is taken to hold for its layers what the others hold for theirs."""
         match = _IN_LAYER.fullmatch(name) if unseen else None
-        return name if name in homes or (match and match[2] in suffixes) else None
+        return name if name in homes or (match and match[2] in assumed) else None
 
     recipes, missing = plan(reader, config, find)
     recipes |= {name: Recipe((name,)) for name in reader.rope_tensors if name in homes}

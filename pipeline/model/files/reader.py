@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM, ROPE_FREQS, ModelConfig, Shape
 from pipeline.model.files.gguf_config import GgufKeys
-from pipeline.model.files.rules import Rules, each_expert, stored
+from pipeline.model.files.rules import Rule, Rules, each_expert, fused_qkv, stored
 from pipeline.model.files.settings import Settings
 from pipeline.model.files.transformers_config import JsonKeys
 
@@ -40,16 +40,21 @@ class Gguf(Reader[GgufKeys]):
     usual_ends: ClassVar[Rules] = {}
 
     def usual_rules(self, shapes: Mapping[str, Shape]) -> Rules:
-        if "ffn_up_exps.weight" not in shapes:
-            return {}
-        count, width, _ = shapes["ffn_up_exps.weight"]
-        rules = {  # early files have a tensor for each expert
-            f"ffn_{name}_exps": stored(f"ffn_{name}_exps") | each_expert(f"ffn_{name}.{{}}", count)
-            for name in ("gate", "up", "down")
-        }
-        rules["ffn_gate_exps"] |= stored("ffn_gate_up_exps").part(0, width, width)
-        rules["ffn_up_exps"] |= stored("ffn_gate_up_exps").part(1, width, width)
+        rules: dict[str, Rule] = {}
+        if "attn_k.weight" in shapes:
+            rules |= gguf_qkv(shapes["attn_q.weight"][0], shapes["attn_k.weight"][0])
+        if "ffn_up_exps.weight" in shapes:
+            count, width, _ = shapes["ffn_up_exps.weight"]
+            for name in "ffn_gate", "ffn_up", "ffn_down":  # early files have a tensor an expert
+                rules[f"{name}_exps"] = stored(f"{name}_exps") | each_expert(name + ".{}", count)
+            rules["ffn_gate_exps"] |= stored("ffn_gate_up_exps").part(0, width, width)
+            rules["ffn_up_exps"] |= stored("ffn_gate_up_exps").part(1, width, width)
         return rules
+
+
+def gguf_qkv(q: int, kv: int) -> Rules:
+    """q, k and v of so many rows, which the converter may be asked to fuse."""
+    return {name: stored(name) | rule for name, rule in fused_qkv("attn_qkv", q, kv).items()}
 
 
 _TRANSFORMERS_LAYER = {

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pipeline.kernels.interface import Floats
-from pipeline.model.config.attention import AttentionConfig
 from pipeline.model.files.tensor import Tensor, stacked
 
 
@@ -76,10 +75,10 @@ def each_expert(pattern: str, count: int) -> Rule:
     return joined(stacked, *map(pattern.format, range(count)))
 
 
-def fused_qkv(name: str, mixer: AttentionConfig) -> Rules:
-    """q, k and v from one tensor that holds them end to end."""
-    q, kv = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
-    return {f"attn_{part}": stored(name).part(at, q, kv, kv) for at, part in enumerate("qkv")}
+def fused_qkv(fused: str, q: int, kv: int) -> Rules:
+    """q, k and v from a tensor that holds their rows end to end."""
+    names = "attn_q", "attn_k", "attn_v"
+    return {name: stored(fused).part(at, q, kv, kv) for at, name in enumerate(names)}
 
 
 def unpaired(heads: int, head_dim: int) -> NDArray[np.intp]:

@@ -10,7 +10,7 @@ from pipeline.errors import InputError
 from pipeline.model.config import EMBEDDING, OUTPUT
 from pipeline.model.families import find_reader
 from pipeline.model.files.blob import local_blob
-from pipeline.model.files.fp8 import ACTIVATION_SCALES, read_scheme
+from pipeline.model.files.fp8 import read_scheme
 from pipeline.model.files.reader import Safetensors
 from pipeline.model.files.safetensors_file import parse_safetensors
 from pipeline.model.files.source import Source, missing_file, stays_inside
@@ -20,15 +20,14 @@ from pipeline.model.files.weights import Weights, check_tensor_set, plan
 _IN_LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.(.+)")
 # How multimodal checkpoints name their text model, and what a text-only one has there.
 _TEXT_PREFIXES = {
+    "model.language_model.model.": "model.",
     "model.language_model.": "model.",
-    "language_model.model.": "model.",
-    "language_model.lm_head.": "lm_head.",
+    "model.text_model.": "model.",
+    "language_model.": "",
 }
-# Other modalities, the layers that draft further tokens, and a constant that old files saved.
-_NOT_RUN = re.compile(
-    r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|image_newline|mtp)(\..*)?"
-    r"|.*rotary_emb\.inv_freq"
-)
+# A vision tower beside a text model with no prefix, the layers that draft further tokens, and a
+# constant that old files saved.
+_NOT_RUN = re.compile(r"(model\.)?(visual|mtp)\..*|.*rotary_emb\.inv_freq")
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
@@ -44,30 +43,32 @@ def find_entry(files: Collection[str]) -> str | None:
 
 
 def open_safetensors(source: Source, entry: str) -> Weights:
-    label = source.label
-    reader, keys = text_model(_read_json(source, "config.json", "the model's shape"), label)
+    label, values = source.label, _read_json(source, "config.json", "the model's shape")
+    reader, keys = text_model(values, label)
     fp8 = read_scheme(keys, reader.schemes)
     config = reader.config(keys)
     homes = _weight_map(source, entry)
     fp8 = fp8.with_scales(homes)
-    scales = set(fp8.scales.values())
+    multimodal = isinstance(values.get("text_config"), dict)
     drafts = range(config.layers, config.layers + keys.draft_layers)
-    names = {}  # as a text-only checkpoint would have them -> as stored
-    for stored in homes:
-        name = _text_name(stored)
-        match = _IN_LAYER.fullmatch(name)
-        unused = _NOT_RUN.fullmatch(name) or (match and int(match[1]) in drafts)
-        if not (unused or stored in scales or (fp8.active and name.endswith(ACTIVATION_SCALES))):
-            names[name] = stored
-
+    names = {
+        name: stored
+        for name, stored in _text_names(fp8.weights_among(homes), multimodal).items()
+        if not _NOT_RUN.fullmatch(name)
+        and not ((match := _IN_LAYER.fullmatch(name)) and int(match[1]) in drafts)
+    }
     recipes, missing = plan(reader, config, names.get)
-    if keys.get("tie_word_embeddings"):  # the matrix may be stored under either name, or both
+    unused: tuple[str, ...] = ()
+    # A multimodal config has the flag at two levels, which may disagree: there the files decide.
+    if keys.get("tie_word_embeddings") or values.get("tie_word_embeddings"):
         missing.pop(OUTPUT, None)
-        if output := recipes.pop(OUTPUT, None):
-            if missing.pop(EMBEDDING, None):
-                recipes[EMBEDDING] = output
-            names = {name: stored for name, stored in names.items() if stored not in output.sources}
-    check_tensor_set(list(names.values()), recipes, missing, reader, label)
+        if OUTPUT in recipes and missing.pop(EMBEDDING, None):  # stored under the other name
+            recipes[EMBEDDING] = recipes.pop(OUTPUT)
+        elif OUTPUT in recipes and not multimodal:
+            unused = recipes.pop(OUTPUT).sources
+    check_tensor_set(
+        [n for n in names.values() if n not in unused], recipes, missing, reader, label
+    )
     return Weights(
         "safetensors", source, reader, config, recipes, homes, parse_safetensors, fp8=fp8
     )
@@ -76,22 +77,23 @@ def open_safetensors(source: Source, entry: str) -> Weights:
 def text_model(values: dict[str, Any], label: str) -> tuple[Safetensors, JsonKeys]:
     """The reader for a config.json, and the settings of its text model with their defaults."""
     if isinstance(text := values.get("text_config"), dict):
-        shared = ("model_type", "quantization_config", "quantization", "tie_word_embeddings")
-        outer = {key: values[key] for key in shared if key in values}
-        values = outer | text
-        # Either level may tie the embedding, depending on the release that saved the file.
-        if outer.get("tie_word_embeddings"):
-            values["tie_word_embeddings"] = True
+        outer = ("model_type", "quantization_config", "quantization")
+        values = {key: values[key] for key in outer if key in values} | {
+            key: value for key, value in text.items() if key not in outer or value
+        }
     keys = JsonKeys(values, label)
     reader = find_reader(Safetensors, values.get("model_type"), keys)
     return reader, replace(keys, values={**reader.defaults, **values})
 
 
-def _text_name(stored: str) -> str:
+def _text_names(names: list[str], multimodal: bool) -> dict[str, str]:
+    """The text model's tensors: as a text-only checkpoint would name them -> as stored."""
     for prefix, plain in _TEXT_PREFIXES.items():
-        if stored.startswith(prefix):
-            return plain + stored.removeprefix(prefix)
-    return stored
+        inside = {plain + n.removeprefix(prefix): n for n in names if n.startswith(prefix)}
+        if inside:  # then all else is another modality's
+            rest = (n for n in names if not n.startswith(prefix))
+            return inside | {n: n for n in rest if not multimodal or n.startswith("lm_head.")}
+    return {name: name for name in names}
 
 
 def _weight_map(source: Source, entry: str) -> dict[str, str]:

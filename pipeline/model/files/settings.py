@@ -9,6 +9,7 @@ import numpy as np
 from pipeline.errors import InputError
 
 MAX_LAYERS = 4096  # bounds what a damaged count can make us allocate
+_MAX_WIDTH = 1 << 20  # likewise
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Settings:
             self.expect(key, allowed, what)
 
     def check_heads(self, heads: int, kv_heads: int, head_dim: int) -> None:
-        if heads % kv_heads or head_dim % 2 or not head_dim:
+        if heads % kv_heads or head_dim % 2 or not 0 < heads * head_dim <= _MAX_WIDTH:
             raise InputError(
                 f"{self.label} describes impossible attention: {heads} heads of {head_dim} "
                 f"values over {kv_heads} key-value heads. Download the model again."

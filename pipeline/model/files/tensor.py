@@ -87,10 +87,11 @@ class Tensor:
 
     def rows(self, chosen: ArrayLike, of: int | None = None) -> "Tensor":
         """The chosen rows of each matrix, or values of a vector, out of `of` or as many."""
-        index = np.asarray(chosen, np.intp).ravel()
-        count, of = len(index), of or len(index)
+        of = of or np.size(chosen)
         if self.shape[-2:][:1] != (of,):
             raise self.misshapen(f"{of} rows")
+        index = np.asarray(chosen, np.intp).ravel()
+        count = len(index)
         if len(self.shape) == 1:
             return self.mapped(lambda values: values[index])
 
