@@ -1,13 +1,10 @@
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 
 VARIANTS = {
-    "qwen2-moe": {  # its layers are: dense, experts, dense, dense
+    "qwen2-moe": {
         "model_type": "qwen2_moe",
         **_EXPERTS,
         "shared_expert_intermediate_size": 64,
-        "num_hidden_layers": 4,
-        "decoder_sparse_step": 2,
-        "mlp_only_layers": [3],
         "use_sliding_window": True,
         "sliding_window": 24,
         "max_window_layers": 2,

@@ -51,6 +51,15 @@ def test_qwen3_moe_with_a_window_and_weights_that_are_not_normalised(tmp_path):
     assert_logits(edited("qwen3-moe", tmp_path, **changes), wanted)
 
 
+@pytest.mark.parametrize("variant", ["qwen2-moe", "qwen3-moe"])
+def test_dense_layers_among_the_experts(variant, tmp_path):
+    model = tiny_models.build(
+        variant, num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3]
+    )
+    assert [hasattr(layer.mlp, "experts") for layer in model.model.layers] == [0, 1, 0, 0]
+    assert_logits(tiny_models.save_safetensors(model, tmp_path), reference_logits(model))
+
+
 def test_a_mixtral_gguf_with_a_tensor_for_each_expert(tmp_path):
     def unstack(metadata, tensors):
         for name in [name for name in tensors if "_exps" in name]:

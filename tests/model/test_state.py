@@ -129,13 +129,13 @@ def test_a_position_out_of_reach_is_an_error_that_changes_nothing(variant):
 @pytest.fixture
 def calls(monkeypatch):
     counts = Counter()
+
+    def count(name):
+        real = getattr(NativeOps, name)
+        monkeypatch.setattr(NativeOps, name, lambda *given: counts.update([name]) or real(*given))
+
     for name in ("copy_scan_state", "copy_page", "select"):
-
-        def counted(*arguments, name=name, real=getattr(NativeOps, name)):
-            counts[name] += 1
-            return real(*arguments)
-
-        monkeypatch.setattr(NativeOps, name, counted)
+        count(name)
     return counts
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
-from pipeline.model.families import mixtral
+from pipeline.model.families import granite, mixtral
 from pipeline.model.families.llama import paired_in_gguf
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
@@ -13,30 +13,17 @@ from pipeline.model.files.transformers_config import JsonKeys
 
 
 def _from_json(keys: JsonKeys) -> ModelConfig:
-    residual = keys.number("residual_multiplier", 1)
     shared = keys.integer("shared_intermediate_size", 0, low=0)
-    experts = replace(mixtral.experts_from_json(keys), shared_width=shared, residual_scale=residual)
-    attention = keys.attention(
-        scale=keys.number("attention_multiplier", 1), residual_scale=residual
-    )
-    return keys.model(
-        [BlockConfig(attention, experts)] * keys.layers,
-        embedding_scale=keys.number("embedding_multiplier", 1),
-        logit_scale=1 / keys.number("logits_scaling", 1),
-    )
+    experts = replace(mixtral.experts_from_json(keys), shared_width=shared)
+    return granite.from_json(keys, [BlockConfig(keys.attention(), experts)] * keys.layers)
 
 
 def _from_gguf(keys: GgufKeys) -> ModelConfig:
-    residual = keys.decimal("residual_scale", 1)
     shared = keys.integer("expert_shared_feed_forward_length", 0, low=0)
-    experts = replace(mixtral.experts_from_gguf(keys), shared_width=shared, residual_scale=residual)
-    attention = keys.attention(residual_scale=residual)
-    attention = replace(attention, scale=keys.decimal("attention.scale", attention.scale))
-    return keys.model(
-        [BlockConfig(attention, experts)] * keys.layers,
-        embedding_scale=keys.decimal("embedding_scale", 1),
-        logit_scale=1 / keys.decimal("logit_scale", 1),
-    )
+    experts = replace(mixtral.experts_from_gguf(keys), shared_width=shared)
+    rotates = keys.get("rope.scaling.finetuned", True)  # off for a Granite 4 with no Mamba layer
+    attention = keys.attention() if rotates else keys.attention(rope=None)
+    return granite.from_gguf(keys, [BlockConfig(attention, experts)] * keys.layers)
 
 
 def moe_rules(mixer: object, experts: ExpertsConfig) -> Rules:

@@ -45,13 +45,13 @@ def _qwen3(keys: JsonKeys) -> ModelConfig:
 
 
 def _from_gguf(keys: GgufKeys, qwen3: bool) -> ModelConfig:
-    """A file does not say whether the routing weights are normalised: Qwen3's always are."""
+    """Files seldom say whether routing weights are normalised. Every released Qwen3's are."""
     experts = mixtral.experts_from_gguf(keys)
     dense = experts.width  # early files state no other, and this is then the shared expert's
     experts = replace(
         experts,
         width=keys.integer("expert_feed_forward_length", dense // experts.used),
-        normalise=qwen3,
+        normalise=bool(keys.get("expert_weights_norm", qwen3)),
         shared_width=0 if qwen3 else keys.integer("expert_shared_feed_forward_length", dense),
         shared_gate=not qwen3,
     )
