@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..batch import Batch, Commit, Fork, Span
 
 MARGIN = 32  # tokens before a prompt's end that a chat template may write anew in the next turn
-REACH = 256  # uncommitted positions, at most
+REACH = 256  # uncommitted positions, at most, beyond the first window
 MAX_BOOKMARKS = 4
 
 
@@ -35,13 +35,14 @@ class History:
 
 
 class Ledger:
-    """Collects the forks and releases that are to ride with the next batch.
+    """Collects the forks, releases and commits that are to ride with the next batch.
 
-    Without `forgetful` layers a commit frees nothing, so none is made and any rewind stays open.
+    Up to the position `forgets_after` a commit frees nothing, so none is made and any rewind
+    stays open. That is 0 with a recurrent layer, and otherwise the shortest window, if any.
     """
 
-    def __init__(self, forgetful: bool) -> None:
-        self._forgetful = forgetful
+    def __init__(self, forgets_after: float) -> None:
+        self._forgets_after = forgets_after
         self._forks: list[Fork] = []
         self._released: list[int] = []
         self._commits: list[Commit] = []
@@ -86,23 +87,26 @@ class Ledger:
     def fit(self, tokens: int, start: int, history: History | None, prompt: int) -> int:
         """A chunk's size. It ends at a commit far inside it, or a rewind would replay all of it."""
         before = prompt - MARGIN - start
-        return before if self._forgetful and history and 2 * MARGIN < before < tokens else tokens
+        replays = history is not None and not self._forgets_after
+        return before if replays and 2 * MARGIN < before < tokens else tokens
 
     def note(self, span: Span, history: History | None, reused: int, prompt: int) -> None:
         """Commit what may be, along with a span of a request whose prompt has `prompt` tokens."""
-        if not self._forgetful:
-            return
         end = span.start + span.tokens
+        if end <= self._forgets_after:
+            return
         if history is None:
             self._commits.append(Commit(span.sequence, end))
             return
+        floor = max(history.committed, int(self._forgets_after))
         if span.start < prompt:
             position = min(end, prompt - MARGIN)
         else:
-            position = end - MARGIN if end - history.committed > REACH else 0
-        if position > history.committed:
-            if span.start == reused or span.start >= prompt:  # the last turn's end, or a reply
-                self._bookmark(history, span, prompt)
+            position = end - MARGIN if end - floor > REACH else 0
+        if position > floor:
+            # What goes is an earlier turn's end, a part of the reply, or all of the first window.
+            if span.start == reused or span.start >= prompt or history.committed < floor:
+                self._bookmark(history, span, min(span.start, floor + 2 * MARGIN), prompt)
             history.committed = position
             self._commits.append(Commit(span.sequence, position))
 
@@ -113,8 +117,8 @@ class Ledger:
             next(self._batch_ids), tuple(spans), tuple(released), (), tuple(forks), tuple(commits)
         )
 
-    def _bookmark(self, history: History, span: Span, prompt: int) -> None:
-        marks, length = history.bookmarks, min(span.start, history.committed + 2 * MARGIN)
+    def _bookmark(self, history: History, span: Span, length: int, prompt: int) -> None:
+        marks = history.bookmarks
         if length <= (marks[-1].length if marks else 0):
             return
         if marks and marks[-1].committed == history.committed:

@@ -21,7 +21,7 @@ from ..cluster.steering import Steering
 from ..datatypes import per_link
 from ..errors import InputError, PipelineError, RingError
 from ..kernels.interface import Floats
-from ..model.blocks import is_forgetful
+from ..model.blocks import forgets_after
 from ..model.checkpoint import Checkpoint
 from ..model.config import ModelConfig
 from ..model.config.feed_forward import ExpertsConfig
@@ -41,14 +41,13 @@ _LOGIT_ROWS = 32  # at a time, since a row is as long as the vocabulary
 
 
 def _scheduler_for(params: ContextParams, config: ModelConfig) -> Scheduler:
-    context = params.context or config.context
     parts = [block.feed_forward for block in config.blocks]
     return Scheduler(
         params.ranks,
         params.parallel,
         MAX_BYTES_IN_FLIGHT // (4 * config.hidden),
         params.chunk_size,
-        any(is_forgetful(block.mixer, context) for block in config.blocks),
+        min(forgets_after(block.mixer) for block in config.blocks),
         max(part.count / part.used if isinstance(part, ExpertsConfig) else 1 for part in parts),
     )
 

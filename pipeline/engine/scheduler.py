@@ -45,13 +45,10 @@ class Scheduler:
         parallel: int,
         max_tokens_in_flight: int,
         chunk_size: int | None = None,
-        forgetful: bool = False,
+        forgets_after: float = math.inf,
         sparsity: float = 1.0,
     ) -> None:
-        """`forgetful` says that some layer is recurrent, or has a window within the context.
-
-        `sparsity` is the model's experts for each one that a token uses.
-        """
+        """`sparsity` is the model's experts for each one that a token uses."""
         self._ranks = ranks
         self._parallel = parallel
         self._max_tokens_in_flight = max_tokens_in_flight
@@ -60,7 +57,7 @@ class Scheduler:
         self._waiting: deque[Request] = deque()
         self._running: dict[Request, None] = {}  # in order of their turn
         self._in_flight: deque[tuple[Batch, list[Request]]] = deque()
-        self._ledger = Ledger(forgetful)
+        self._ledger = Ledger(forgets_after)
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)

@@ -1,5 +1,6 @@
 """The scheduler's commits and bookmarks, against a rank that only checks them."""
 
+import math
 import random
 from itertools import pairwise
 
@@ -12,8 +13,8 @@ from pipeline.engine.scheduler import Request, Scheduler
 class Rank:
     """Holds tokens where a real one holds state."""
 
-    def __init__(self, chunk=None, forgetful=True):
-        self.scheduler = Scheduler(1, 4, 10**6, chunk, forgetful)
+    def __init__(self, chunk=None, forgets_after=0):
+        self.scheduler = Scheduler(1, 4, 10**6, chunk, forgets_after)
         self.history = History()
         self.tokens, self.committed, self.batches = {}, {}, []
         self._random = random.Random(0)
@@ -58,7 +59,8 @@ class Rank:
 @pytest.mark.parametrize("seed", range(20))
 def test_any_conversation_asks_only_for_what_is_kept_and_keeps_little(seed):
     rng = random.Random(seed)
-    rank, said = Rank(rng.choice([None, 7, 512])), []
+    window = rng.choice([0, 0, 24, 1024])
+    rank, said = Rank(rng.choice([None, 7, 512]), window), []
     for _ in range(15):
         back = rng.choice([0, 1, rng.randrange(300), rng.randrange(len(said) + 1)])
         prompt = said[: max(len(said) - back, 0)]
@@ -66,7 +68,8 @@ def test_any_conversation_asks_only_for_what_is_kept_and_keeps_little(seed):
         cut_short = rng.choice([0, 1, 2, *[10**6] * 6])
         _, said = rank.turn(prompt, rng.choice([1, 30, 500]), cut_short)
         assert len(rank.tokens) <= 1 + MAX_BOOKMARKS
-        assert all(len(rank.tokens[one]) - rank.committed[one] <= REACH for one in rank.tokens)
+        for sequence, tokens in rank.tokens.items():
+            assert len(tokens) <= max(rank.committed[sequence], window) + REACH
     rank.scheduler.forget(rank.history)
     rank.step()
     assert not rank.tokens
@@ -76,8 +79,9 @@ def test_any_conversation_asks_only_for_what_is_kept_and_keeps_little(seed):
     ("reply", "differs_at"),
     [(3000, 1000 - MARGIN), (3000, 1000 + MARGIN), (3000, 3999 - MARGIN), (224, 1100), (1, 999)],
 )
-def test_the_last_prompts_end_and_the_replys_stay_in_reach(reply, differs_at):
-    rank, said = Rank(), []
+@pytest.mark.parametrize("window", [0, 128, 980, 1024])
+def test_the_last_prompts_end_and_the_replys_stay_in_reach(reply, differs_at, window):
+    rank, said = Rank(forgets_after=window), []
     for length in (300, 600, 1000):
         _, said = rank.turn(
             said + rank.new_tokens(length - len(said)), 100 if length < 1000 else reply
@@ -91,6 +95,12 @@ def test_an_edit_further_back_starts_from_a_bookmark_or_afresh():
         _, said = rank.turn(said + rank.new_tokens(length - len(said)), 100)
     starts = [rank.turn(said[:at] + rank.new_tokens(5), 1)[0] for at in (800, 500, 200)]
     assert starts == [600 + MARGIN, 300 + MARGIN, 0]
+
+
+def test_a_conversation_within_its_window_can_go_back_anywhere():
+    rank = Rank(forgets_after=4096)
+    _, said = rank.turn(rank.new_tokens(3000), 1000)
+    assert rank.turn([*said[:1500], 0], 1)[0] == 1500
 
 
 def test_bookmarks_spread_over_a_long_reply():
@@ -116,7 +126,7 @@ def test_a_large_chunk_ends_where_the_uncommitted_part_begins():
 
 
 def test_a_lone_request_commits_all_and_full_attention_nothing():
-    rank, plain = Rank(), Rank(forgetful=False)
+    rank, plain = Rank(), Rank(forgets_after=math.inf)
     rank.turn(rank.new_tokens(300), 3, alone=True)
     assert [batch.commits for batch in rank.batches] == [
         ((0, n),) for n in (128, 256, 300, 301, 302)

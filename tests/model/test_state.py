@@ -44,7 +44,7 @@ class Walk:
 
     def __init__(self, seed, models, check):
         self.rng, self.models, self.check = random.Random(seed), models, check
-        self.tokens, self.committed = {0: [], 1: [], 2: []}, {0: 0, 1: 0, 2: 0}
+        self.tokens, self.committed = {0: [1], 1: [1], 2: [1]}, {0: 0, 1: 0, 2: 0}
         run(models[0], [(sequence, 0, [1]) for sequence in self.tokens])
 
     def position(self, sequence):
@@ -81,7 +81,7 @@ class Walk:
             self.step()
             if step % 12 == 11:
                 for sequence, tokens in self.tokens.items():
-                    assert move(sequence, *self.models) <= {len(tokens), 1}
+                    assert move(sequence, *self.models) == {len(tokens)}
                 self.models.reverse()
 
 

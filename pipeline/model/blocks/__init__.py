@@ -1,5 +1,6 @@
 """The parts of a layer: a mixer, then a feed-forward part. Each adds to the residual stream."""
 
+import math
 from typing import NamedTuple, TypeAlias
 
 from ..config import PartConfig
@@ -35,11 +36,11 @@ def new_state(load: Loader, mixer: Mixer) -> LayerState:
     return KVState(load.ops, mixer.spec)
 
 
-def is_forgetful(mixer: PartConfig, context: int) -> bool:
-    """Whether a commit can free any of its state."""
-    if isinstance(mixer, AttentionConfig):
-        return 0 < mixer.window < context
-    return isinstance(mixer, RecurrentConfig)
+def forgets_after(mixer: PartConfig) -> float:
+    """The position up to which a commit frees none of its state."""
+    if isinstance(mixer, AttentionConfig) and mixer.window:
+        return mixer.window
+    return 0 if isinstance(mixer, RecurrentConfig) else math.inf
 
 
 def _load_mixer(load: Loader, layer: int, config: PartConfig, cache_type: str) -> Mixer:
