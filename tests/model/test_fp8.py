@@ -64,7 +64,7 @@ def quantise(variant, ending, block):
     ("variant", "scheme"),
     [
         *(("phi3", scheme) for scheme in SCHEMES),
-        *((variant, "blocks") for variant in ("mixtral", "granitemoe", "deepseek-v3")),
+        *((variant, "blocks") for variant in ("mixtral", "granite-moe", "deepseek-v3")),
     ],
 )
 def test_fp8_is_its_codes_times_its_scales(variant, scheme, tmp_path):
