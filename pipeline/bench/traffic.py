@@ -18,7 +18,7 @@ from pipeline.params import ContextParams
 
 _PASSES = 3
 # How the blocks load their tensors under --quant, by the ends of the names.
-_SENSITIVE = EMBEDDING, OUTPUT, "attn_k_b.weight", "attn_v_b.weight"
+_SENSITIVE = "attn_k_b.weight", "attn_v_b.weight"
 _NEVER_QUANTISED = ".bias", "norm.weight", "conv1d.weight", "inp.weight", "inp_shexp.weight"
 
 
@@ -43,7 +43,8 @@ def _loaded_size(checkpoint: Checkpoint, name: str, quant: str | None) -> int:
     tensor = checkpoint.tensor(name)
     if len(tensor.shape) == 1 or name.endswith(_NEVER_QUANTISED):
         return _size(math.prod(tensor.shape), tensor.type)
-    return _size(math.prod(tensor.shape), loaded_type(tensor, quant, name.endswith(_SENSITIVE)))
+    sensitive = name in (EMBEDDING, OUTPUT) or name.endswith(_SENSITIVE)
+    return _size(math.prod(tensor.shape), loaded_type(tensor, quant, sensitive))
 
 
 def _state_size(mixer: PartConfig, lengths: range, cache_type: str) -> int:

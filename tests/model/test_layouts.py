@@ -155,7 +155,7 @@ def test_the_default_split_counts_only_the_experts_in_use():
     assert output_in_layers(config) == pytest.approx(288 / rows)
 
 
-@pytest.mark.parametrize("variant", ["mixtral", "deepseek-v3", "qwen3next"])
+@pytest.mark.parametrize("variant", ["mixtral", "deepseek-v3", "qwen3-next", "granite4"])
 def test_the_bytes_of_a_decode_step_are_those_loaded_less_idle_experts(variant):
     path, options = saved(variant), {"quant": "q4_0", "cache_type": "f32"}
     checkpoint, model = open_checkpoint(str(path)), Model(path, **options)
@@ -165,7 +165,7 @@ def test_the_bytes_of_a_decode_step_are_those_loaded_less_idle_experts(variant):
             if "_exps" in name:
                 unused = 1 - block.feed_forward.used / block.feed_forward.count
                 idle += np.prod(shape) * unused * (18 / 32 if shape[-1] % 32 == 0 else 4)
-            elif len(shape) == 1 or "conv1d" in name:
+            elif len(shape) == 1 or "conv1d" in name or "norm" in name:
                 vectors += 4 * np.prod(shape)
     lookup = 288 * 64 * 34 // 32 * checkpoint.has("output.weight")
     weights = model.shares[0].weight_bytes + vectors + 4 * 64 - idle - lookup
@@ -182,4 +182,4 @@ def state_values(mixer):
         return mixer.heads * mixer.key_dim * mixer.value_dim + 3 * mixer.channels
     if hasattr(mixer, "kv_rank"):
         return 100 * (mixer.kv_rank + mixer.rope_dim)
-    return 100 * 2 * mixer.kv_heads * mixer.head_dim
+    return (mixer.window or 100) * 2 * mixer.kv_heads * mixer.head_dim

@@ -80,10 +80,10 @@ def _from_gguf(keys: GgufKeys) -> ModelConfig:
 
 def _experts_in_gguf(keys: GgufKeys) -> ExpertsConfig:
     count, width = keys.integer("expert_count"), keys.integer("expert_feed_forward_length")
-    # A config that transformers saved names no scoring, so its GGUF does not either.
-    sigmoid = (
-        keys.integer("expert_gating_func", 1 + ("exp_probs_b.bias" in keys.tensors), 1, 2) == 2
-    )
+    # A config that transformers saved names no scoring, so its GGUF does not either. A rank whose
+    # parts hold no router assumes V3's, which the count of tensors then confirms.
+    likely = "exp_probs_b.bias" in keys.tensors or "ffn_gate_inp.weight" not in keys.tensors
+    sigmoid = keys.integer("expert_gating_func", 1 + likely, 1, 2) == 2
     if not sigmoid:
         keys.expect("expert_group_count", (0, 1), "DeepSeek-V2's choice of groups")
     # Early files of V3 and R1 leave out their groups.

@@ -135,7 +135,8 @@ def _values(kind: str) -> Floats:
     """What each of the 256 codes stands for."""
     codes = np.arange(256, dtype=np.uint16)
     if kind == "F8_E5M2":  # the upper byte of a float16
-        return (codes << 8).view(np.float16).astype(np.float32)
+        halves = np.where(codes & 127 > 124, 126, codes).astype(np.uint16) << 8  # one quiet NaN
+        return halves.view(np.float16).astype(np.float32)
     # As a float16 with one more exponent bit, whose bias is greater by 8.
     values = ((codes & 128) << 8 | (codes & 127) << 7).view(np.float16).astype(np.float32) * 256
     return np.where(codes & 127 == 127, np.float32("nan"), values)

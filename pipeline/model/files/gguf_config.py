@@ -1,6 +1,6 @@
 """The keys of GGUF metadata that most families share."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,6 @@ class GgufKeys(Settings):
     """Keys go without the architecture's name. Keyword arguments replace fields of a result."""
 
     embedding_rows: int = 0  # 0 when the embedding is in a part that this rank does not have
-    names: Collection[str] = ()  # of all the tensors in the parts that it has
 
     @property
     def layers(self) -> int:

@@ -1,10 +1,10 @@
 """A model in one GGUF file, or split into parts of which only the first has the metadata."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from pipeline.errors import InputError
-from pipeline.model.config import EMBEDDING, OUTPUT
+from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig
 from pipeline.model.families import find_reader
 from pipeline.model.files.blob import Blob, TensorInfo
 from pipeline.model.files.gguf_config import GgufKeys
@@ -31,6 +31,44 @@ def open_gguf(source: Source, filename: str) -> Weights:
     if first is None:
         raise missing_file(source, first_name, "the metadata that every rank needs")
     label = f"{source.label}/{first_name}"
+    homes, embedding_rows = _homes(parts)
+    in_layers = {name: match for name in homes if (match := _IN_LAYER.fullmatch(name))}
+    architecture = first.metadata.get("general.architecture")
+    suffixes = {match[2] for match in in_layers.values()}
+    keys = GgufKeys(
+        first.metadata, label, f"{architecture}.", suffixes, embedding_rows=embedding_rows
+    )
+    reader = find_reader(Gguf, architecture, keys)
+    config = reader.config(keys)
+
+    unseen = tuple(shard for shard, part in parts.items() if part is None)
+    total = Settings(first.metadata, label).integer("split.tensors.count", len(homes), low=0)
+    recipes, missing = plan(reader, config, _finder(homes, config, suffixes if unseen else set()))
+    optional = {OUTPUT: missing.pop(OUTPUT)} if OUTPUT in missing else {}
+    for name in reader.rope_tensors:
+        (recipes if name in homes else optional)[name] = Recipe((name,))
+    drafts = range(config.layers, config.layers + keys.draft_layers)
+    run = [name for name in homes if name not in in_layers or int(in_layers[name][1]) not in drafts]
+    if unseen:
+        # Tensors that are not run cannot be counted, and then only the output matrix is guessed.
+        countable = not drafts and not any(re.fullmatch(reader.skipped, name) for name in homes)
+        optional = {name: optional[name] for name in optional if countable or name == OUTPUT}
+        recipes, missing = recipes | missing, {}
+        _assume_unseen(homes, recipes, optional, total)
+        if len(homes) > total or (len(homes) < total and countable):
+            check_tensor_set(run, recipes, missing, reader, label)  # the likelier cause
+            raise InputError(
+                f"The parts of {label} that are here do not show which tensors the model has. "
+                f"Fetch those with this rank's layers, from among {some_of(unseen)}."
+            )
+    check_tensor_set(run, recipes, missing, reader, label)
+    if len(homes) != total and len(parts) > 1 and not unseen:
+        raise _mixed_parts(f"{label} counts {total} tensors, but its parts hold {len(homes)}")
+    return Weights("gguf", source, reader, config, recipes, homes, _tensors, first.metadata, unseen)
+
+
+def _homes(parts: Mapping[str, GgufFile | None]) -> tuple[dict[str, str | None], int]:
+    """The part that holds each tensor, and the embedding's rows or 0."""
     homes: dict[str, str | None] = {}
     embedding_rows = 0
     for shard, part in parts.items():
@@ -40,53 +78,25 @@ def open_gguf(source: Source, filename: str) -> Weights:
             homes[name] = shard
             if name == EMBEDDING:
                 embedding_rows = tensor.shape[0]
-    in_layers = {name: match for name in homes if (match := _IN_LAYER.fullmatch(name))}
-    suffixes = {match[2] for match in in_layers.values()}
-    architecture = first.metadata.get("general.architecture")
-    keys = GgufKeys(
-        first.metadata,
-        label,
-        f"{architecture}.",
-        suffixes,
-        embedding_rows=embedding_rows,
-        names=set(homes),
-    )
-    reader = find_reader(Gguf, architecture, keys)
-    config = reader.config(keys)
+    return homes, embedding_rows
 
-    unseen = tuple(shard for shard, part in parts.items() if part is None)
-    total = Settings(first.metadata, label).integer("split.tensors.count", len(homes), low=0)
 
-    # A name that the config asks for needs no such evidence, and may mean another thing in
-    # another kind of layer.
+def _finder(
+    homes: Collection[str], config: ModelConfig, elsewhere: set[str]
+) -> Callable[[str], str | None]:
+    """Absent parts are taken to hold for their layers what other layers have `elsewhere`.
+
+    A name that the config asks for needs no such evidence, and may mean another thing in another
+    kind of layer. Only biases can be asked for and still be absent.
+    """
     asked = {name for block in config.blocks for name in block.tensors(config.hidden)}
-    assumed = {name for name in suffixes if name not in asked or name.endswith(".bias")}
+    assumed = {name for name in elsewhere if name not in asked or name.endswith(".bias")}
 
     def find(name: str) -> str | None:
-        """An absent part is taken to hold for its layers what the others hold for theirs."""
-        match = _IN_LAYER.fullmatch(name) if unseen else None
+        match = _IN_LAYER.fullmatch(name)
         return name if name in homes or (match and match[2] in assumed) else None
 
-    recipes, missing = plan(reader, config, find)
-    recipes |= {name: Recipe((name,)) for name in reader.rope_tensors if name in homes}
-    optional = {OUTPUT: missing.pop(OUTPUT)} if OUTPUT in missing else {}
-    optional |= {name: Recipe((name,)) for name in reader.rope_tensors if name not in homes}
-    drafts = range(config.layers, config.layers + keys.draft_layers)
-    skipped = {name for name, match in in_layers.items() if int(match[1]) in drafts}
-    if unseen:
-        if drafts:  # their tensors are not counted, so only the output matrix is worth a guess
-            optional = {name: optional[name] for name in optional if name == OUTPUT}
-        recipes, missing = recipes | missing, {}
-        _assume_unseen(homes, recipes, optional, total)
-    check_tensor_set([n for n in homes if n not in skipped], recipes, missing, reader, label)
-    if unseen and (len(homes) > total or (len(homes) < total and not drafts)):
-        raise InputError(
-            f"The parts of {label} that are here do not show which tensors the model has. "
-            f"Fetch those with this rank's layers, from among {some_of(unseen)}."
-        )
-    if len(homes) != total and len(parts) > 1 and not unseen:
-        raise _mixed_parts(f"{label} counts {total} tensors, but its parts hold {len(homes)}")
-    return Weights("gguf", source, reader, config, recipes, homes, _tensors, first.metadata, unseen)
+    return find
 
 
 def _tensors(blob: Blob) -> Mapping[str, TensorInfo]:
