@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from .interface import AttentionSpec, Bytes, Floats, Norm, Run
 from .interface.base import Activation
 from .interface.experts import ExpertBiases, Routing
+from .interface.recurrent import ScanRun, ScanSpec
 
 _Mlp: TypeAlias = tuple[object, object, object]  # the gate, up and down matrices
 _Ids: TypeAlias = NDArray[np.int32]
@@ -80,4 +81,8 @@ def attend(
     runs: list[Run],
     out: Floats,
     /,
+) -> None: ...
+def scan_state_size(spec: ScanSpec, /) -> int: ...
+def scan(
+    context: object, rows: Floats, spec: ScanSpec, runs: list[ScanRun], out: Floats, /
 ) -> None: ...

@@ -13,8 +13,10 @@ import pytest
 from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, AttentionSpec, Norm, Run
 from pipeline.kernels.interface.base import Activation, Mlp
 from pipeline.kernels.interface.experts import ExpertBiases, Routing
+from pipeline.kernels.interface.recurrent import ScanRun
 from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.kernels.native.base import _grid
+from tests.kernels.random_scans import random_rows, random_scan
 from tests.kernels.random_weights import random_matrix
 from tests.processes import ROOT
 
@@ -77,6 +79,16 @@ def cases():
         run = Run([ops.new_page(spec) for _ in range(9)], 0, 530)
         data = [f"attention {cache} {dim} 530\n".encode(), qkv, rotation]
         made[cache] = data, [ops.attend(qkv.copy(), spec, rotation, [run])]
+    for rule in "delta", "mamba":
+        scan = random_scan(ops, rule)
+        rows = random_rows(scan, 70)
+        weights = scan.conv, scan.conv_bias, scan.step_bias, scan.rate, scan.skip, scan.norm.weight
+        data = [
+            f"scans {rule} {scan.value_dim} 70\n".encode(),
+            *(w for w in weights if w is not None),
+            rows,
+        ]
+        made[rule] = data, [ops.scan(rows, scan, [ScanRun(ops.new_scan_state(scan), 70)])]
     return made
 
 

@@ -74,11 +74,11 @@ def _layer(mixer: object, mlp: object) -> Rules:
 
 # The multimodal checkpoints leave out every key that has its default.
 _DEFAULTS = {
-    **{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216},
-    **{"num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4},
-    **{"head_dim": 256, "query_pre_attn_scalar": 256, "tie_word_embeddings": True},
-    **{"max_position_embeddings": 131072, "sliding_window": 4096},
-    **{"rope_theta": 1e6, "rope_local_base_freq": 1e4},
+    "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
+    "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
+    "head_dim": 256, "query_pre_attn_scalar": 256, "tie_word_embeddings": True,
+    "max_position_embeddings": 131072, "sliding_window": 4096,
+    "rope_theta": 1e6, "rope_local_base_freq": 1e4,
 }
 _ENDS = {OUTPUT_NORM: _norm("model.norm.weight")}
 

@@ -9,6 +9,7 @@
 
 #include "op_attend.h"
 #include "op_experts.h"
+#include "op_scan.h"
 
 static void require(bool holds) {
     if (!holds) exit(3);
@@ -57,7 +58,8 @@ static void products(Context *context, const char *type, int size, int tokens) {
     float *weights = zeros(sizeof *weights * tokens * 3);
     op_route(context, &(Routing){6, 3, 1, 1, false, true, 1, NULL}, x, tokens, ids, weights);
     memset(out, 0, sizeof(float) * tokens * size);
-    require(op_experts(context, x, tokens, experts, 6, (Activation){SILU, 0}, 3, ids, weights, out));
+    require(
+        op_experts(context, x, tokens, experts, 6, (Activation){SILU, 0}, 3, ids, weights, out));
     give(out, tokens * size);
 }
 
@@ -79,6 +81,31 @@ static void attention(Context *context, const char *cache, int dim, int tokens) 
     give(out, tokens * 5 * dim);
 }
 
+/* Six heads over two key heads, with the given rule: a prompt, and then one token more. */
+static void scans(Context *context, const char *rule, int value_dim, int tokens) {
+    ScanSpec spec = {.delta = !strcmp(rule, "delta"),
+                     .heads = 6,
+                     .key_heads = 2,
+                     .key_dim = 24,
+                     .value_dim = value_dim,
+                     .taps = 4};
+    int channels = (int)scan_channels(&spec), width = (int)scan_row_width(&spec),
+        values = 6 * value_dim;
+    spec.conv = floats(4 * channels);
+    spec.conv_bias = spec.delta ? NULL : floats(channels);
+    spec.step_bias = floats(6);
+    spec.rate = floats(6);
+    spec.skip = spec.delta ? NULL : floats(6);
+    spec.norm = (Norm){floats(spec.delta ? value_dim : values), 1e-5f};
+    float *rows = floats(tokens * width), *out = zeros(sizeof(float) * tokens * values);
+    float *state = zeros(sizeof(float) * scan_state_floats(&spec));
+    int last = tokens - 1;
+    require(op_scan(context, &spec, rows, &(ScanRun){state, last}, 1, out));
+    require(
+        op_scan(context, &spec, rows + last * width, &(ScanRun){state, 1}, 1, out + last * values));
+    give(out, tokens * values);
+}
+
 int main(int argc, char **argv) {
     int i = 0, size, tokens;
     while (argc == 2 && usable_kernels(i) && strcmp(usable_kernels(i)->name, argv[1])) i++;
@@ -86,7 +113,9 @@ int main(int argc, char **argv) {
     Context *context = context_new(usable_kernels(i), 2);
     char op[16], type[16];
     while (scanf("%15s %15s %d %d", op, type, &size, &tokens) == 4 && getchar() == '\n')
-        (strcmp(op, "products") ? attention : products)(context, type, size, tokens);
+        (!strcmp(op, "products") ? products
+         : !strcmp(op, "scans")  ? scans
+                                 : attention)(context, type, size, tokens);
     context_free(context);
     return 0;
 }
