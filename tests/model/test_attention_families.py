@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from pipeline import ContextParams
 from pipeline.errors import InputError
 from pipeline.kernels.native import NativeOps
 from pipeline.model.checkpoint import open_checkpoint
@@ -17,6 +18,7 @@ from pipeline.model.config.attention import RopeConfig
 from pipeline.model.files.rope_settings import rope_from_json
 from pipeline.model.files.settings import Settings
 from pipeline.model.rope import Rope, Rotations
+from pipeline.model.share import Backends, Share
 from tests import gguf_pins
 from tests.in_process import TOKENS, Model, built, expected, reference_logits, saved
 
@@ -134,6 +136,23 @@ def test_deepseek_caches_one_latent_and_one_turning_key_a_token():
     model = Model(saved("deepseek-v3"), cache_type="f16")
     model.logits(TOKENS[:64])
     assert model.shares[0].cache_bytes == 3 * 64 * (32 + 8) * 2
+
+
+@pytest.mark.parametrize("form", ["safetensors", "gguf"])
+def test_the_context_chooses_longrope_factors_whatever_the_length(form):
+    def logits(context):
+        model, checkpoint = (
+            Model(saved("phi3-longrope")),
+            open_checkpoint(str(saved("phi3-longrope", form))),
+        )
+        backends = Backends(ContextParams(model=saved("phi3-longrope"), threads=1))
+        model.shares = [Share(checkpoint, backends, range(3), None, "f32", context=context)]
+        return model.logits(TOKENS[:40])
+
+    short = reference_logits(built("phi3-longrope"), TOKENS[:40])
+    np.testing.assert_allclose(logits(64), short, atol=5e-4)
+    np.testing.assert_allclose(logits(65), expected("phi3-longrope")[:40], atol=5e-4)
+    assert np.abs(logits(65) - short).max() > 0.1
 
 
 def test_a_batch_computes_each_distinct_rope_once():

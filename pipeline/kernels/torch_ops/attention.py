@@ -46,16 +46,16 @@ class TorchAttention(TorchBase):
     ) -> Tensor:
         with self._on_this_thread():
             k_b, v_b = absorbed
-            q = q.unflatten(1, (spec.heads, -1))
+            q = torch.unflatten(q, 1, (spec.heads, -1))
             q = torch.cat([_by_head(q[..., : k_b.columns], k_b), q[..., k_b.columns :]], dim=-1)
             mixed = attend(torch.cat([q.flatten(1), kv], dim=1), spec, rotation, runs)
-            return _by_head(mixed.unflatten(1, (spec.heads, -1)), v_b).flatten(1)
+            return _by_head(torch.unflatten(mixed, 1, (spec.heads, -1)), v_b).flatten(1)
 
 
 def _by_head(x: Tensor, matrix: TorchMatrix) -> Tensor:
     """`[tokens, heads, columns]`, each head by its own share of the matrix's rows."""
     weights = matrix.take(torch.arange(matrix.rows, device=x.device))
-    return torch.einsum("thc,hrc->thr", x, weights.unflatten(0, (x.shape[1], -1)))
+    return torch.einsum("thc,hrc->thr", x, torch.unflatten(weights, 0, (x.shape[1], -1)))
 
 
 def attend(qkv: Tensor, spec: AttentionSpec, rotation: Tensor | None, runs: list[Run]) -> Tensor:
