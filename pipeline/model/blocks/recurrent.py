@@ -5,7 +5,7 @@ from ...kernels.interface.recurrent import ScanRun, ScanSpec
 from ..config.recurrent import DeltaNetConfig, RecurrentConfig
 from ..loader import Loader
 
-_DELTA_NET_INPUTS = "attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"
+_GATES = "ssm_beta", "ssm_alpha"  # small, and an error in them lasts: they keep 8 bits
 
 
 class Recurrent:
@@ -19,8 +19,8 @@ class Recurrent:
         self._ops = ops
         self._norm = load.norm(f"{at}attn_norm.weight", hidden)
         self._inputs = tuple(
-            load.matrix(f"{at}{name}.weight", shapes[f"{name}.weight"][0], hidden)
-            for name in (_DELTA_NET_INPUTS if delta else ["ssm_in"])
+            load.matrix(f"{at}{name}.weight", shapes[f"{name}.weight"][0], hidden, name in _GATES)
+            for name in (["attn_qkv", "attn_gate", *_GATES] if delta else ["ssm_in"])
         )
         self._output = (load.matrix(f"{at}ssm_out.weight", hidden, config.values),)
         self._input_bias, self._output_bias = optional("ssm_in.bias"), optional("ssm_out.bias")
