@@ -7,6 +7,7 @@ from pipeline.kernels.interface.recurrent import ScanRun, unpack_state
 from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.kernels.torch_ops import TorchOps
 from tests.kernels.random_scans import random_rows, random_scan
+from tests.kernels.torch_mock_gpu import DEVICE, MockGpu
 
 each_isa = pytest.mark.parametrize("isa", usable_isas())
 each_rule = pytest.mark.parametrize("rule", ["delta", "mamba"])
@@ -133,6 +134,20 @@ def test_a_value_that_is_not_finite_shows_in_the_result(isa, rule):
         rows = random_rows(spec, 2)
         rows[1, column] = np.nan
         assert np.isnan(in_chunks(ops, spec, rows)[0]).any(axis=1).tolist() == [False, True]
+
+
+@each_rule
+def test_torch_stays_on_its_device(monkeypatch, rule):
+    def results(ops):
+        spec = random_scan(ops, rule)
+        return in_chunks(ops, spec, random_rows(spec, 5), [4])
+
+    expected = results(TorchOps())
+    monkeypatch.setattr("pipeline.kernels.torch_ops.base.find_device", lambda name: DEVICE)
+    with MockGpu() as gpu:
+        got = results(TorchOps())
+    assert gpu.downloads == 4  # two results, and the two parts of the state
+    assert max(map(distance, got, expected)) < 1e-6
 
 
 def test_wrong_sizes_are_refused():
