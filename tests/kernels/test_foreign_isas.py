@@ -78,7 +78,13 @@ def cases():
         qkv, rotation = (random.standard_normal((530, n), np.float32) for n in (7 * dim, dim))
         run = Run([ops.new_page(spec) for _ in range(9)], 0, 530)
         data = [f"attention {cache} {dim} 530\n".encode(), qkv, rotation]
-        made[cache] = data, [ops.attend(qkv.copy(), spec, rotation, [run])]
+        results = [ops.attend(qkv.copy(), spec, rotation, [run])]
+        gated = spec._replace(heads=1, window=0, sinks=rotation[0, :1], gated=True)
+        for other in gated, spec._replace(heads=3, window=0, latent=dim - 8):
+            data.append(random.standard_normal((70, 4 * dim), np.float32))
+            run = Run([ops.new_page(other) for _ in range(2)], 0, 70)
+            results.append(ops.attend(data[-1].copy(), other, rotation.reshape(-1, 8)[:70], [run]))
+        made[cache] = data, results
     for rule in "delta", "mamba":
         scan = random_scan(ops, rule)
         rows = random_rows(scan, 70)

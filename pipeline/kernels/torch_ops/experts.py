@@ -50,7 +50,7 @@ class TorchExperts(TorchBase):
 
 
 def _in_best_groups(merits: Tensor, routing: Routing) -> Tensor:
-    groups = merits.unflatten(1, (routing.groups, -1))
+    groups = merits.view(len(merits), routing.groups, routing.experts // routing.groups)
     sums = groups.topk(min(groups.shape[2], 2), dim=2).values.sum(dim=2)
     best = sums.topk(routing.groups_used, dim=1).indices
     dropped = torch.ones_like(sums, dtype=torch.bool).scatter(1, best, False)

@@ -79,6 +79,17 @@ static void attention(Context *context, const char *cache, int dim, int tokens) 
         require(op_attend(context, &spec, qkv + 7 * at, rotation + at, run, 1, out + 5 * at));
     }
     give(out, tokens * 5 * dim);
+
+    /* 70 tokens for a gated head with a sink, and 70 for three latent heads. */
+    Run run = {pages, 0, 70, 0};
+    spec =
+        (AttentionSpec){1, 1, 0, 0.25f, spec.layout, .sinks = rotation, .gated = true, .rotary = 8};
+    require(op_attend(context, &spec, floats(70 * 4 * dim), rotation, &run, 1, out));
+    give(out, 70 * dim);
+    spec = (AttentionSpec){3, 1, 0, 0.25f, head_layout(type, dim, dim - 8), .rotary = 8};
+    for (int i = 0; i < 2; i++) pages[i] = zeros(spec.layout.bytes);
+    require(op_attend(context, &spec, floats(70 * 4 * dim), rotation, &run, 1, out));
+    give(out, 70 * 3 * (dim - 8));
 }
 
 /* Six heads over two key heads, with the given rule: a prompt, and then one token more. */
