@@ -9,9 +9,10 @@ from typing import Self
 
 import numpy as np
 
+from pipeline.engine.history import History
 from pipeline.engine.loop import Engine
 from pipeline.engine.sampling import logprob
-from pipeline.engine.scheduler import History, Request
+from pipeline.engine.scheduler import Request
 from pipeline.engine.tasks import Task
 from pipeline.kernels.interface import Floats
 

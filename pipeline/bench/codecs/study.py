@@ -14,10 +14,10 @@ from pipeline.bench.codecs.scoring import Reference, Scores, prefill, score_wind
 from pipeline.bench.codecs.windows import Text, Windows
 from pipeline.bench.ring_runs import open_ring
 from pipeline.cluster.report import RankReport
+from pipeline.engine.history import History
 from pipeline.engine.loop import Engine
 from pipeline.engine.perplexity import as_scored, window_size
 from pipeline.engine.ring import engine_of
-from pipeline.engine.scheduler import History
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.ends import output_in_layers

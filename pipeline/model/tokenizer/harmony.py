@@ -5,7 +5,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 
 from pipeline.model.tokenizer.interface import Tokenizer
 
@@ -38,8 +38,7 @@ def with_harmony(tokenizer: Tokenizer) -> Tokenizer:
         return tokenizer
     marks = {ids[name]: name.encode() for name in _MARKS}
     ends = tokenizer.end_tokens.difference(marks).union(ids[name] for name in _ENDS)
-    parts = {field.name: getattr(tokenizer, field.name) for field in fields(tokenizer)}
-    return _Harmony(**parts | {"end_tokens": ends}, marks=marks)
+    return _Harmony(**vars(replace(tokenizer, end_tokens=ends)), marks=marks)
 
 
 def _as_answer(message: Mapping[str, str]) -> Mapping[str, str]:
