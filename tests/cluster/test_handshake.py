@@ -93,7 +93,7 @@ def test_another_protocol_version_is_refused(launch, tiny):
     peers = free_peers(2)
     newer = "import pipeline.comm.wire as wire; wire.PROTOCOL_VERSION = 4"
     worker = launch.rank(tiny, 1, peers, setup=newer)
-    launch.rank(tiny, 0, peers, *ASK).ends(1, "rank 1", "protocol version 3 there, 2 here")
+    launch.rank(tiny, 0, peers, *ASK).ends(1, "rank 1", "protocol version 4 there, 3 here")
     worker.await_log("protocol version 3, where this rank has 4")
 
 
