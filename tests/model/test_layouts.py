@@ -96,6 +96,24 @@ def test_a_multimodal_checkpoint_needs_only_its_text_models_shards(model, head, 
         open_checkpoint(str(write(tmp_path / "strange", config, {"text": text})))
 
 
+@pytest.mark.parametrize(
+    ("kind", "inner", "others"),
+    [
+        ("phi3_v", "", ["model.vision_embed_tokens.glb_GN"]),
+        (
+            "phi4mm",
+            ".base_layer",
+            ["model.embed_tokens_extend.a", "model.layers.0.mlp.down_proj.lora_A.speech.weight"],
+        ),
+    ],
+)
+def test_phis_multimodal_checkpoints(kind, inner, others, tmp_path):
+    tensors = {n.replace("_proj", f"_proj{inner}"): t for n, t in tensors_of("phi3").items()}
+    shards = {"text": tensors, "others": {name: torch.ones(2) for name in others}}
+    folder = write(tmp_path / "model", config_of("phi3") | {"model_type": kind}, shards)
+    assert all_values(folder) == all_values(saved("phi3"))
+
+
 def test_layers_that_draft_tokens_are_left_out_in_both_formats(tmp_path):
     drafts = {"model.layers.3.eh_proj.weight": torch.ones(2), "mtp.fc.weight": torch.ones(2)}
     config = config_of("qwen3") | {"num_nextn_predict_layers": 1}

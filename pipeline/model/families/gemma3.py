@@ -33,10 +33,10 @@ def _from_json(keys: JsonKeys) -> ModelConfig:
 
 def _rope(keys: JsonKeys, kind: str, theta: float, scaling: object) -> RopeConfig:
     """Newer configs have parameters for each kind of layer, and older ones top-level keys."""
-    by_kind = keys.get("rope_parameters", {})
-    if not isinstance(by_kind, dict) or not all(isinstance(v, dict) for v in by_kind.values()):
+    by_kind = keys.get("rope_parameters") or {"full_attention": {}}
+    own = by_kind.get(kind) or {} if isinstance(by_kind, dict) else None
+    if not isinstance(own, dict) or not {"full_attention", "sliding_attention"} & set(by_kind):
         raise keys.invalid("rope_parameters", "an object for each layer type")
-    own = by_kind.get(kind, {})
     if scaling is not None and not isinstance(scaling, dict):
         raise keys.invalid("rope_scaling", "an object")
     values = {"rope_theta": theta, "rope_parameters": own | (scaling or {})}
@@ -74,11 +74,19 @@ def _layer(mixer: object, mlp: object) -> Rules:
 
 # The multimodal checkpoints leave out every key that has its default.
 _DEFAULTS = {
-    "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
-    "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
-    "head_dim": 256, "query_pre_attn_scalar": 256, "tie_word_embeddings": True,
-    "max_position_embeddings": 131072, "sliding_window": 4096,
-    "rope_theta": 1e6, "rope_local_base_freq": 1e4,
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
 }
 _ENDS = {OUTPUT_NORM: _norm("model.norm.weight")}
 

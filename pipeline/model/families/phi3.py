@@ -1,5 +1,7 @@
 """Phi-3 and Phi-4: q, k and v in one tensor, gate and up in another, and longrope."""
 
+from functools import partial
+
 from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.attention import LONG_FACTORS, SHORT_FACTORS, AttentionConfig
 from pipeline.model.config.feed_forward import MlpConfig
@@ -19,20 +21,22 @@ def _from_json(keys: JsonKeys) -> ModelConfig:
 
 def _from_gguf(keys: GgufKeys) -> ModelConfig:
     head_dim = keys.attention(rope=None).head_dim
-    longrope = keys.get("rope.scaling.attn_factor") is not None  # written with its two tensors
+    # The converter writes the key with the tensors, which may be in a part that is not here.
+    longrope = LONG_FACTORS in keys.tensors or keys.get("rope.scaling.attn_factor") is not None
     rope = rope_from_gguf(keys, keys.context, head_dim, partial=True, longrope=longrope)
     window = keys.integer("attention.sliding_window", 0, low=0)
     attention = keys.attention(rope=rope, window=window)
     return keys.model([BlockConfig(attention, keys.mlp())] * keys.layers)
 
 
-def _json_layer(mixer: AttentionConfig, mlp: MlpConfig) -> Rules:
+def _json_layer(mixer: AttentionConfig, mlp: MlpConfig, inner: str = "") -> Rules:
     rows = mixer.heads * mixer.head_dim, mixer.kv_heads * mixer.head_dim
-    return {**fused_qkv("self_attn.qkv_proj", *rows), **_gate_and_up("mlp.gate_up_proj", mlp)}
-
-
-def _gguf_layer(mixer: AttentionConfig, mlp: MlpConfig) -> Rules:
-    return _gate_and_up("ffn_up", mlp)
+    return {
+        **fused_qkv(f"self_attn.qkv_proj{inner}", *rows),
+        **_gate_and_up(f"mlp.gate_up_proj{inner}", mlp),
+        "attn_output": stored(f"self_attn.o_proj{inner}"),
+        "ffn_down": stored(f"mlp.down_proj{inner}"),
+    }
 
 
 def _gate_and_up(name: str, mlp: MlpConfig) -> Rules:
@@ -46,7 +50,19 @@ _DEFAULTS = {
     "rms_norm_eps": 1e-5,
 }
 
+# The encoders of the multimodal checkpoints, and adapters that only images and speech switch on.
+_NOT_TEXT = (
+    r"model\.(vision_embed_tokens|embed_tokens_extend)\..*|.*\.lora_[AB]\.(vision|speech)\.weight"
+)
+_safetensors = partial(Safetensors, config=_from_json, skipped=_NOT_TEXT, defaults=_DEFAULTS)
+
 READERS = (
-    Safetensors("phi3", _from_json, _json_layer, defaults=_DEFAULTS),
-    Gguf("phi3", _from_gguf, _gguf_layer, rope_tensors=(LONG_FACTORS, SHORT_FACTORS)),
+    *(_safetensors(name, layer=_json_layer) for name in ("phi3", "phi3_v")),
+    _safetensors("phi4mm", layer=partial(_json_layer, inner=".base_layer")),
+    Gguf(
+        "phi3",
+        _from_gguf,
+        lambda mixer, mlp: _gate_and_up("ffn_up", mlp),
+        rope_tensors=(LONG_FACTORS, SHORT_FACTORS),
+    ),
 )

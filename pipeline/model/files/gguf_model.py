@@ -34,7 +34,7 @@ def open_gguf(source: Source, filename: str) -> Weights:
     homes, embedding_rows = _homes(parts)
     in_layers = {name: match for name in homes if (match := _IN_LAYER.fullmatch(name))}
     architecture = first.metadata.get("general.architecture")
-    suffixes = {match[2] for match in in_layers.values()}
+    suffixes = {in_layers[name][2] if name in in_layers else name for name in homes}
     keys = GgufKeys(
         first.metadata, label, f"{architecture}.", suffixes, embedding_rows=embedding_rows
     )

@@ -62,7 +62,8 @@ def open_safetensors(source: Source, entry: str) -> Weights:
     # A multimodal config has the flag at two levels, which may disagree: there the files decide.
     if keys.get("tie_word_embeddings") or values.get("tie_word_embeddings"):
         missing.pop(OUTPUT, None)
-        if OUTPUT in recipes and missing.pop(EMBEDDING, None):  # stored under the other name
+        if OUTPUT in recipes and EMBEDDING in missing:  # stored under the other name
+            del missing[EMBEDDING]
             recipes[EMBEDDING] = recipes.pop(OUTPUT)
         elif OUTPUT in recipes and not multimodal:
             unused = recipes.pop(OUTPUT).sources

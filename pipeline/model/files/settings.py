@@ -19,7 +19,7 @@ class Settings:
     values: Mapping[str, Any]
     label: str
     prefix: str = ""
-    tensors: Collection[str] = ()  # what any layer stores, by the names within a layer
+    tensors: Collection[str] = ()  # a GGUF's, with no layer numbers
     _read: set[str] = field(default_factory=set)
 
     def get(self, key: str, default: Any = None) -> Any:
