@@ -18,7 +18,7 @@ from pipeline.params import ContextParams
 
 _PASSES = 3
 # How the blocks load their tensors under --quant, by the ends of the names.
-_SENSITIVE = "attn_k_b.weight", "attn_v_b.weight"
+_SENSITIVE = "attn_k_b.weight", "attn_v_b.weight", "ssm_beta.weight", "ssm_alpha.weight"
 _NEVER_QUANTISED = ".bias", "norm.weight", "conv1d.weight", "inp.weight", "inp_shexp.weight"
 
 
