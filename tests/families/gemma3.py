@@ -11,8 +11,12 @@ _TEXT = {
     },
 }
 _VISION = {
-    "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1,
-    "num_attention_heads": 2, "image_size": 8, "patch_size": 4,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
 }
 VARIANTS = {
     "gemma3": _TEXT,
