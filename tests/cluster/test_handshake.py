@@ -149,7 +149,7 @@ def test_each_rank_needs_only_its_own_shards(launch, tmp_path):
     needs.append(checkpoint.layer_tensors(range(1, 3)))
     for rank, names in enumerate(needs):
         for path in Path(shutil.copytree(whole, tmp_path / str(rank))).glob("*.safetensors"):
-            if path.name not in map(checkpoint.shard, names):
+            if not any(path.name in checkpoint.shards(name) for name in names):
                 path.unlink()
     launch.rank(tmp_path / "1", 1, peers)
     head = launch.rank(tmp_path / "0", 0, peers, *ASK, "--layer-split", "1/2")
