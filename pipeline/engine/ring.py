@@ -119,7 +119,7 @@ class Ring:
         self, text: str, *, progress: Callable[[int, int], None] = lambda done, windows: None
     ) -> perplexity.Perplexity:
         """Over windows of `context` tokens if that option was given, and otherwise of 512."""
-        window = self.params.context or min(perplexity.DEFAULT_WINDOW, self.context)
+        window = perplexity.window_size(self.params.context, self.context)
         tokens = self._tokenizer.encode(text)
         perplexity.count_windows(len(tokens), window)  # refused before any rank is started
         return perplexity.measure(self._started(), tokens, window, self._tokenizer.bos, progress)
