@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import WireError
+from .take import take
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -223,15 +224,13 @@ def _encode_rows(form: _Format, runs: list[_Run], x: Floats) -> tuple[bytes, byt
 def decode(kind: str, payload: memoryview, rows: int, width: int) -> Floats:
     form = _FORMATS[kind]
     runs = _runs(form, width)
-    size = rows * row_bytes(kind, width)
-    if len(payload) < size:
-        raise WireError(f"the payload is cut off: {len(payload)} bytes where {size} are needed")
-    data = np.frombuffer(payload, np.uint8, size).reshape(rows, -1)
+    data, rest = take(payload, "u1", rows * row_bytes(kind, width))
+    data = data.reshape(rows, -1)
     blocks = [data[:, run.place].reshape(-1, run.size) for run in runs]
     stored = [b[:, run.scales].reshape(rows, -1) for b, run in zip(blocks, runs, strict=True)]
     x = np.empty((rows, width), np.float32)
     with np.errstate(all="ignore"):
-        scales = _full_scales(np.concatenate(stored, axis=1).view("<f2"), payload[size:])
+        scales = _full_scales(np.concatenate(stored, axis=1).view("<f2"), rest)
         for run, block, own in zip(runs, blocks, stored, strict=True):
             mine, scales = np.split(scales, [own.shape[1] // 2], axis=1)
             values = form.restore(mine.reshape(-1, form.scales), block[:, run.body], run.values)

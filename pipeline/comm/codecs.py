@@ -6,7 +6,7 @@ docs/protocol.md gives the payloads byte by byte.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ..errors import WireError
 from ..params import CommParams
 from . import block_codecs, rotated
+from .take import take, take_all
 
 Floats = NDArray[np.float32]
 
@@ -23,21 +24,6 @@ class Codec(NamedTuple):
     decode: Callable[[memoryview, int, int], Floats]  # (payload, rows, width); checks every size
 
 
-def _take(payload: memoryview, dtype: str, count: int) -> tuple[NDArray[Any], memoryview]:
-    """The first `count` items of a payload, and the rest of it."""
-    size = count * np.dtype(dtype).itemsize
-    if len(payload) < size:
-        raise WireError(f"the payload is cut off: {len(payload)} bytes where {size} are needed")
-    return np.frombuffer(payload, dtype, count), payload[size:]
-
-
-def _take_all(payload: memoryview, dtype: str, count: int) -> NDArray[Any]:
-    items, rest = _take(payload, dtype, count)
-    if rest:
-        raise WireError(f"the payload has {len(rest)} bytes more than its shape needs")
-    return items
-
-
 def _encode_f32(x: Floats, _: CommParams) -> bytes:
     return x.astype("<f4", copy=False).tobytes()
 
@@ -45,7 +31,7 @@ def _encode_f32(x: Floats, _: CommParams) -> bytes:
 def _decode_f32(payload: memoryview, rows: int, width: int) -> Floats:
     if len(payload) == 4 * rows * width:  # the usual case, in the fewest calls
         return np.ndarray((rows, width), "<f4", payload).astype(np.float32)
-    return _take_all(payload, "<f4", rows * width).astype(np.float32).reshape(rows, width)
+    return take_all(payload, "<f4", rows * width).astype(np.float32).reshape(rows, width)
 
 
 def _encode_f16(x: Floats, _: CommParams) -> bytes:
@@ -60,9 +46,9 @@ def _escaped(halves: NDArray[np.float16]) -> NDArray[np.bool_]:
 
 
 def _decode_f16(payload: memoryview, rows: int, width: int) -> Floats:
-    halves, rest = _take(payload, "<f2", rows * width)
+    halves, rest = take(payload, "<f2", rows * width)
     escaped = _escaped(halves)
-    exact = _take_all(rest, "<f4", int(np.count_nonzero(escaped)))
+    exact = take_all(rest, "<f4", int(np.count_nonzero(escaped)))
     x = halves.astype(np.float32)
     x[escaped] = exact
     return x.reshape(rows, width)
@@ -78,7 +64,7 @@ def _encode_bf16(x: Floats, _: CommParams) -> bytes:
 
 
 def _decode_bf16(payload: memoryview, rows: int, width: int) -> Floats:
-    bits = _take_all(payload, "<u2", rows * width).astype(np.uint32) << 16
+    bits = take_all(payload, "<u2", rows * width).astype(np.uint32) << 16
     return bits.view(np.float32).reshape(rows, width)
 
 
@@ -112,19 +98,19 @@ def _encode_sparse(values: Codec, x: Floats, params: CommParams) -> bytes:
 
 
 def _decode_sparse(values: Codec, payload: memoryview, rows: int, width: int) -> Floats:
-    count, payload = _take(payload, "<u4", 1)
+    count, payload = take(payload, "<u4", 1)
     kept = int(count[0])
     if not 0 < kept <= width:
         raise WireError(f"the payload keeps {kept} values of a row of {width}")
     if kept == width:
         return values.decode(payload, rows, width)
     if index_type := _index_type(width, kept):
-        indices, payload = _take(payload, index_type, rows * kept)
+        indices, payload = take(payload, index_type, rows * kept)
         columns = indices.reshape(rows, kept).astype(np.int64)
         if columns.max() >= width or (np.diff(columns, axis=1) <= 0).any():
             raise WireError("the payload's positions are out of range or out of order")
     else:
-        bitmap, payload = _take(payload, "u1", rows * math.ceil(width / 8))
+        bitmap, payload = take(payload, "u1", rows * math.ceil(width / 8))
         mask = np.unpackbits(bitmap.reshape(rows, -1), axis=1, count=width, bitorder="little")
         if (np.count_nonzero(mask, axis=1) != kept).any():
             raise WireError(f"the payload's bitmap does not mark {kept} values in each row")

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ..errors import WireError
 from .rotated_tables import tables
+from .take import take_all
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +56,7 @@ def encode(bits: int, x: Floats) -> bytes:
 
 def decode(bits: int, payload: memoryview, rows: int, width: int) -> Floats:
     size = row_bytes(bits, width)
-    if (extra := len(payload) - rows * size) < 0:
-        raise WireError(
-            f"the payload is cut off: {len(payload)} bytes where {rows * size} are needed"
-        )
-    if extra:
-        raise WireError(f"the payload has {extra} bytes more than its shape needs")
+    take_all(payload, "u1", rows * size)
     x = np.empty((rows, width), np.float32)
     if (row := _coder()[1](payload, x, width, size)) is not None:
         raise WireError(f"the payload is damaged: the fields of row {row} do not add up to a row")
