@@ -7,7 +7,7 @@ from pipeline.model.config.attention import RopeConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
 from pipeline.model.files.rope_settings import rope_from_json
-from pipeline.model.files.rules import Rule, Rules, stored
+from pipeline.model.files.rules import Rules, plus_one
 from pipeline.model.files.transformers_config import JsonKeys
 
 _PERIOD = 6  # every sixth layer sees the whole sequence
@@ -56,19 +56,14 @@ def _from_gguf(keys: GgufKeys) -> ModelConfig:
     return keys.model(blocks, embedding_scale=keys.hidden**0.5, context=keys.context)
 
 
-def _norm(name: str) -> Rule:
-    """transformers stores the weight less 1, and the converter the weight itself."""
-    return stored(name).mapped(lambda weight: weight + 1)
-
-
 def _layer(mixer: object, mlp: object) -> Rules:
     return {
-        "attn_norm": _norm("input_layernorm"),
-        "attn_q_norm": _norm("self_attn.q_norm"),
-        "attn_k_norm": _norm("self_attn.k_norm"),
-        "post_attention_norm": _norm("post_attention_layernorm"),
-        "ffn_norm": _norm("pre_feedforward_layernorm"),
-        "post_ffw_norm": _norm("post_feedforward_layernorm"),
+        "attn_norm": plus_one("input_layernorm"),
+        "attn_q_norm": plus_one("self_attn.q_norm"),
+        "attn_k_norm": plus_one("self_attn.k_norm"),
+        "post_attention_norm": plus_one("post_attention_layernorm"),
+        "ffn_norm": plus_one("pre_feedforward_layernorm"),
+        "post_ffw_norm": plus_one("post_feedforward_layernorm"),
     }
 
 
@@ -88,7 +83,7 @@ _DEFAULTS = {
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
 }
-_ENDS = {OUTPUT_NORM: _norm("model.norm.weight")}
+_ENDS = {OUTPUT_NORM: plus_one("model.norm.weight")}
 
 READERS = (
     Safetensors("gemma3", _from_json, _layer, _ENDS, defaults=_DEFAULTS),

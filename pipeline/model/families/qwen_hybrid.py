@@ -13,7 +13,7 @@ from pipeline.model.files.recurrent_settings import (
     scan_sizes_from_gguf,
 )
 from pipeline.model.files.rope_settings import rope_from_gguf, rope_from_json
-from pipeline.model.files.rules import Rule, Rules, stored
+from pipeline.model.files.rules import Rules, plus_one, stored
 from pipeline.model.files.transformers_config import JsonKeys
 
 
@@ -57,18 +57,13 @@ def from_gguf(keys: GgufKeys, tiled: bool) -> ModelConfig:
     return keys.model(BlockConfig(mixers[bool(f)], feed_forward) for f in linear)
 
 
-def _plus_one(name: str) -> Rule:
-    """Every norm but the delta net's own multiplies by 1 + w. GGUF stores that sum."""
-    return stored(name).mapped(lambda weight: 1 + weight)
-
-
-ENDS: Rules = {OUTPUT_NORM: _plus_one("model.norm.weight")}
+ENDS: Rules = {OUTPUT_NORM: plus_one("model.norm.weight")}
 GGUF_RULES: Rules = {"ffn_norm": stored("post_attention_norm")}
 JSON_RULES: Rules = {
-    "attn_norm": _plus_one("input_layernorm"),
-    "attn_q_norm": _plus_one("self_attn.q_norm"),
-    "attn_k_norm": _plus_one("self_attn.k_norm"),
-    "ffn_norm": _plus_one("post_attention_layernorm"),
+    "attn_norm": plus_one("input_layernorm"),
+    "attn_q_norm": plus_one("self_attn.q_norm"),
+    "attn_k_norm": plus_one("self_attn.k_norm"),
+    "ffn_norm": plus_one("post_attention_layernorm"),
     "ssm_conv1d": stored("linear_attn.conv1d"),
     "ssm_dt.bias": stored("linear_attn.dt_bias"),
     "ssm_a": stored("linear_attn.A_log").mapped(lambda log: -np.exp(log)),

@@ -65,6 +65,11 @@ def stored(*names: str) -> Rule:
     return Rule(tuple(Way((name,), lambda tensor: tensor) for name in names))
 
 
+def plus_one(name: str) -> Rule:
+    """A norm that multiplies by 1 + w. transformers stores w, and the converter that sum."""
+    return stored(name).mapped(lambda weight: weight + 1)
+
+
 def joined(make: Callable[..., Tensor], *names: str) -> Rule:
     """`make` of several stored tensors."""
     return Rule((Way(names, make),))
