@@ -128,7 +128,7 @@ class Head:
     def _handle(self, event: Event) -> None:
         if watch := self._by_line.get(event.source):  # type: ignore[arg-type]
             if event == Changed(watch.line, "connected") and not watch.answered:
-                watch.line.send(Tag.ATTACH, self._offer(watch.rank))
+                watch.line.send(Tag.PIPELINE_ATTACH, self._offer(watch.rank))
             try:
                 if self._gatherer:
                     self._gatherer.notice(event)
@@ -139,7 +139,7 @@ class Head:
                 raise RingError(f"{watch.name} sent a malformed message: {error}") from None
         elif not self.hop.handle(event):
             match event:
-                case Received(Caller() as rival, Message(tag=Tag.ATTACH)):
+                case Received(Caller() as rival, Message(tag=Tag.PIPELINE_ATTACH)):
                     reason = f"rank 0 is taken twice: {self._port.process} is a head too"
                     self._port.refuse(rival, reason)
                 case _:

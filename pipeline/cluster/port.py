@@ -9,13 +9,17 @@ from collections.abc import Callable
 
 from ..comm.links import Caller, Event, Garbled, Received, Switchboard
 from ..comm.network import Neighbourhood
-from ..comm.wire import PROTOCOL_VERSION, VersionError, field
-from ..errors import InputError, RingError, WireError
+from ..comm.wire import PROTOCOL_VERSION, Message, VersionError, field
+from ..errors import InputError, PipelineError, RingError, WireError
 from ..params import ContextParams
 from ..plugins import discover
 from .protocol import Tag, text_field
 
 log = logging.getLogger(__name__)
+
+Handler = Callable[[Caller, Message], None]
+
+_RING_TAGS = frozenset(Tag)
 
 
 class Port:
@@ -26,6 +30,7 @@ class Port:
         self.process = f"process {os.getpid()} on {socket.gethostname()}"
         self.board = Switchboard()
         self.take_batches(None)
+        self._routes: dict[str, Handler] = {}
         self._next_warning = 0.0
         try:
             self._listen()
@@ -34,6 +39,13 @@ class Port:
             raise
         if not self.neighbourhood.is_private:
             log.warning("traffic between ranks is not encrypted; use a network that you trust")
+
+    def route(self, tag: str, handler: Handler) -> None:
+        """Give a service its messages, on the port's thread, where it must not block.
+
+        If the handler raises a PipelineError, the caller is refused with that reason.
+        """
+        self._routes[tag] = handler
 
     def take_batches(self, take: Callable[[Caller, list[bytes]], None] | None) -> None:
         """Say who gets the frames of each batch. Between runs they are dropped."""
@@ -87,14 +99,26 @@ class Port:
             self.refuse(event.source, f"the caller has {reason}")
         elif isinstance(event, Garbled):
             self.ignore(str(event.error))
-        elif isinstance(event, Received) and event.message.tag in (Tag.PING, Tag.PROBE):
-            self.board.reply(event.source, Tag.PONG)
-        elif isinstance(event, Received) and event.message.tag == Tag.HELLO:
+        elif isinstance(event, Received):
+            self._dispatch(event.source, event.message)
+
+    def _dispatch(self, caller: Caller, message: Message) -> None:
+        tag = message.tag
+        if handler := self._routes.get(tag):
+            try:
+                handler(caller, message)
+            except PipelineError as error:
+                self.refuse(caller, str(error))
+        elif tag in (Tag.PING, Tag.PROBE):
+            self.board.reply(caller, Tag.PONG)
+        elif tag == Tag.HELLO:
             identity = {"rank": self.params.rank, "process": self.process}
-            self.board.reply(event.source, Tag.IDENTITY, identity)
+            self.board.reply(caller, Tag.IDENTITY, identity)
+        elif tag not in _RING_TAGS:  # those are answers, or left over from an earlier epoch
+            self.board.reply(caller, Tag.NOT_IMPLEMENTED, {"tag": tag})
 
     def refuse(self, caller: Caller, reason: str) -> None:
-        self._warn(f"refused a head: {reason}")
+        self._warn(f"refused a caller: {reason}")
         self.board.reply(caller, Tag.REFUSED, {"reason": reason})
 
     def ignore(self, why: str) -> None:

@@ -15,7 +15,8 @@ class Tag(StrEnum):
     PING = "ping"
     PONG = "pong"
     PROBE = "probe"
-    ATTACH = "attach"  # the head to a worker, and the answers
+    NOT_IMPLEMENTED = "NOT_IMPLEMENTED"
+    PIPELINE_ATTACH = "\x46"  # the head to a worker, and the answers
     ACCEPTED = "accepted"
     REFUSED = "refused"
     LINK = "link"
@@ -30,7 +31,7 @@ class Tag(StrEnum):
     FAILED = "failed"
     DETACH = "detach"
     OPEN = "open"  # a rank to the next
-    BATCH = "batch"
+    BATCH = "\x47"
 
 
 # What the head may ask of a loaded rank, which answers in order, under the same tag.

@@ -84,7 +84,7 @@ class Worker:
         if session and not session.ended and session.handle(event):
             return
         match event:
-            case Received(Caller() as head, Message(tag=Tag.ATTACH, meta=attach)):
+            case Received(Caller() as head, Message(tag=Tag.PIPELINE_ATTACH, meta=attach)):
                 self._attach(head, attach)
             case _:
                 self._port.answer(event)
