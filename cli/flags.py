@@ -62,7 +62,7 @@ def add_options(
             }
         if option.bare:
             settings |= {"nargs": "?", "const": option.bare}
-        shown = option.metavar and field.default not in (None, (), MISSING)
+        shown = option.metavar and field.default not in (None, (), "", MISSING)
         groups[option.group].add_argument(
             *sorted([flag(name), *option.aliases], key=lambda text: text.startswith("--")),
             dest=name,

@@ -57,10 +57,11 @@ def make_parser() -> Parser:
 def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
     used = [name for name in _HEAD_FLAGS if getattr(flags, name) not in (None, False)]
     sampling = list(given(flags, SamplingParams))
-    if params.rank:
+    if params.is_worker:
+        place = f"rank {params.rank}" if params.rank else "a worker"
         for name in used:
             if name in _TASKS:
-                raise InputError(f"{flag(name)} is for the head; this is rank {params.rank}")
+                raise InputError(f"{flag(name)} is for the head; this is {place}")
         options = [name for name in ("chunk_size", "parallel", "trace") if hasattr(flags, name)]
         if unused := used + sampling + options:
             log.warning("ignoring %s, which only the head uses", ", ".join(map(flag, unused)))
@@ -92,7 +93,7 @@ def _run() -> None:
     params = ContextParams.of(**options)
     sampling = SamplingParams.of(**given(flags, SamplingParams))
     _check_task(flags, params)
-    if params.rank == 0:
+    if not params.is_worker:
         from .head import run_head
 
         return run_head(flags, params, sampling)

@@ -43,6 +43,9 @@ class Batch(NamedTuple):
     decoding: tuple[int, ...] = ()  # sequences whose span is a generated token, not a prompt's
     forks: tuple[Fork, ...] = ()
     commits: tuple[Commit, ...] = ()
+    lap: int = 0  # which of each rank's windows of layers runs it
+    solo: tuple[int, ...] = ()  # sequences that must not use an expert peer
+    peer_use: int = 0  # flags that ranks add on the way round
 
     @property
     def tokens(self) -> int:

@@ -6,13 +6,18 @@ A converter takes a flag's text or a Python value, and returns the value in its 
 import difflib
 import math
 import numbers
+import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
+from decimal import Decimal
 from typing import Any, Self
 
 from .errors import InputError
 
 Converter = Callable[[Any], Any]
+
+_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?([kmgt]?)(ib|b|)")
 
 
 @dataclass(frozen=True)
@@ -159,3 +164,29 @@ def switch(value: Any) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{value!r} is not True or False")
     return value
+
+
+def path(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise InputError(f"{value!r} is not a path")
+    return text
+
+
+def size(value: Any) -> int:
+    """Bytes, from a number or from text such as 4GiB, 500 MB or 1.5G. A bare G is a GiB."""
+    match = _SIZE.fullmatch(str(value).strip().lower())
+    if match:
+        number, prefix, suffix = match.groups()
+        scale = (1000 if suffix == "b" else 1024) ** " kmgt".index(prefix or " ")
+        if 0 < (count := int(Decimal(number) * scale)) < 1 << 60:
+            return count
+    raise InputError(f"{value!r} is not a size such as 4GiB or 500MB")
+
+
+def shown_size(count: float) -> str:
+    """Bytes, for a message."""
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"

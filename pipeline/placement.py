@@ -4,8 +4,27 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from .errors import InputError
+
+
+class Assignment(NamedTuple):
+    """One rank's part of a plan. What does not fit in a budget, in bytes, is read from disk."""
+
+    windows: tuple[range, ...]  # its layers in each lap of the ring, at least one
+    weight_budget: int | None = None
+    expert_budget: int | None = None
+
+    @property
+    def layers(self) -> list[int]:
+        return [layer for window in self.windows for layer in window]
+
+
+class Plan(NamedTuple):
+    members: tuple[str, ...]  # addresses in ring order, the head's first
+    assignments: tuple[Assignment, ...]
+    notes: tuple[str, ...] = ()  # for the user
 
 
 def parse_split(split: str | Iterable[float]) -> tuple[float, ...]:

@@ -1,0 +1,109 @@
+"""Every option, once. Flags, their help and their defaults all come from these fields."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from ..datatypes import BUILT_IN, load_plugins, per_link
+from ..errors import InputError
+from ..options import integer, one_of, option, path
+from .cache import CacheOptions
+from .combined import CombinedOptions
+from .comm import CommParams as CommParams
+from .experts import ExpertOptions
+from .memory import MemoryOptions
+from .ring import MAX_RANKS as MAX_RANKS
+from .sampling import SamplingParams as SamplingParams
+
+DATATYPES = BUILT_IN
+MAX_CONTEXT = 1 << 24
+MAX_CHUNK = 2048
+_TRACE_FILE = "pipeline-trace.json"
+
+
+def _model(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{value!r} is not a path or a hub id")
+    return str(os.fspath(value))
+
+
+def _device(value: Any) -> str:
+    name = str(value).strip().lower()
+    if not re.fullmatch(r"cpu|mps|cuda(:[0-9]{1,3})?", name):
+        raise InputError(f"{value!r} is not cpu, cuda:N or mps")
+    return name
+
+
+def _plugins(value: Any) -> tuple[str, ...]:
+    files = (value,) if isinstance(value, str | os.PathLike) else tuple(value)
+    load_plugins(files)
+    return tuple(map(os.path.realpath, files))
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class ContextParams(CacheOptions, MemoryOptions, ExpertOptions, CombinedOptions):
+    """The model, this rank's place in the ring, and how it computes."""
+
+    model: str = option(
+        "", _model, "MODEL", "a GGUF file, a model folder, a hub id, or hub-id:QUANT",
+        "model", "-m")
+    context: int = option(
+        0, integer(0, MAX_CONTEXT), "N", "the most tokens in a sequence; 0 takes the model's limit",
+        "model", "-c", "--ctx-size")
+    quant: str | None = option(
+        None, one_of("q8_0", "q4_0"), "q8_0|q4_0", "quantise float weights as they load", "model")
+    cache_type: str = option(
+        "f16", one_of("f16", "f32", "q8_0"), "f16|f32|q8_0", "how keys and values are kept",
+        "model")
+
+    optimize: str | None = option(
+        None, one_of("latency", "throughput"), "latency|throughput",
+        "plan for one stream or for many, and allow machines to be left out or reordered", "ring")
+
+    comm: CommParams = field(default_factory=CommParams)
+    # Not one of the CommParams, which the head lends to its workers: a peer never names code.
+    comm_plugin: tuple[str, ...] = option(
+        (), _plugins, "FILE", "a Python file that registers a codec; may be repeated", "wire",
+        repeats=True)
+
+    threads: int | None = option(
+        None, integer(1, 1024), "N", "threads for each rank (default: the cores, shared out)",
+        "compute", "-t")
+    backend: str | None = option(
+        None, one_of("native", "torch"), "native|torch", "the ops (default: native on a CPU)",
+        "compute")
+    device: str = option("cpu", _device, "cpu|cuda:N|mps", "where this rank computes", "compute")
+    gpu_layers: int | None = option(
+        None, integer(0, 1 << 16), "N", "put only the first N of this rank's layers on --device",
+        "compute", "-ngl")
+    chunk_size: int | None = option(
+        None, integer(1, MAX_CHUNK), "N",
+        "prompt tokens in a batch (default: by the prompt and the ring)", "compute", "-ub")
+    parallel: int = option(
+        16, integer(1, 1024), "N", "requests that run together; more wait their turn", "compute")
+
+    trace: str | None = option(
+        None, path, "FILE", f"write every rank's timeline in FILE, or with none in {_TRACE_FILE}",
+        "study", "--enable-comm-compute-log", bare=_TRACE_FILE)
+    dump_folder: str | None = option(
+        None, path, "DIR", "write each activation that this rank sends or receives in DIR",
+        "study")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model and not self.is_worker:
+            raise InputError("--model is required")
+        per_link(self.comm.datatype, self.ranks)
+        if self.backend == "native" and self.device != "cpu":
+            raise InputError(f"--backend native conflicts with --device {self.device}")
+        if self.gpu_layers is not None and self.device == "cpu":
+            raise InputError("--gpu-layers needs --device cuda:N or --device mps")
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        if "comm_plugin" in options:  # first, since comm_datatype may name what they register
+            options["comm_plugin"] = cls._convert("comm_plugin", options["comm_plugin"])
+        return super().of(**options)
+# fmt: on

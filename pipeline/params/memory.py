@@ -1,0 +1,19 @@
+"""The options for a model that is larger than the memory."""
+
+from dataclasses import dataclass
+
+from ..options import Params, integer, one_of, option, size
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class MemoryOptions(Params):
+    max_memory: int | None = option(
+        None, size, "SIZE", "the most memory that this rank may use, such as 8GiB", "memory")
+    n_layer_window: int | None = option(
+        None, integer(1, 1 << 16), "N",
+        "layers that a rank runs in one lap of the ring (default: as planned)", "memory", "-lw")
+    prefetch: str = option(
+        "on", one_of("on", "off"), "on|off",
+        "read streamed layers ahead, while other ranks compute", "memory", bare="on")
+# fmt: on
