@@ -56,7 +56,7 @@ class Head:
         self._port = Port(params)
         self._epoch = secrets.randbits(63)
         recorder = tracer.recorder if tracer else Recorder()
-        self.hop = Hop(self._port, self._epoch, checkpoint.config, placement[0], deliver, recorder)
+        self.hop = Hop(self._port, self._epoch, checkpoint.config, placement[:1], deliver, recorder)
         own = replace(params.comm, datatype=entries[0])
         self.duties = Duties(self.hop, 0, params.ranks, checkpoint.config.hidden, own)
         workers = range(1, params.ranks)

@@ -22,9 +22,8 @@ class Holding:
         check: Callable[[], None],
     ) -> None:
         self.assignment = assignment
-        (layers,) = assignment.windows
         self.share = Share(
-            checkpoint, backends, layers, params.quant, params.cache_type, check, params.context
+            checkpoint, backends, assignment, params.quant, params.cache_type, check, params.context
         )
 
     def forward(self, batch: Batch, x: Floats) -> tuple[Batch, Floats]:

@@ -5,7 +5,7 @@ no ping, and ZeroMQ's own thread sends one batch while the next is computed.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..batch import Batch
 from ..comm.dump import Dump
@@ -28,7 +28,7 @@ class Hop:
         port: Port,
         epoch: int,
         config: ModelConfig,
-        layers: range,
+        windows: Sequence[range],
         deliver: Callable[[list[bytes]], None],
         recorder: Recorder,
     ) -> None:
@@ -36,9 +36,11 @@ class Hop:
         self.next_rank = (params.rank + 1) % params.ranks
         self.next_address = port.neighbourhood.dial[self.next_rank]
         self.upstream: Caller | None = None
-        self.packer = Packer(epoch, layers.stop, self.next_rank == 0)
-        cut = layers.start or config.layers
-        self.unpacker = Unpacker(epoch, cut, params.rank == 0, config.hidden)
+        self.packer = Packer(epoch, [window.stop for window in windows], self.next_rank == 0)
+        cuts = [window.start for window in windows]
+        if params.rank == 0:  # which gets each lap back, where the next begins
+            cuts = [*cuts[1:], config.layers]
+        self.unpacker = Unpacker(epoch, cuts, params.rank == 0, config.hidden)
         self._port = port
         self._epoch = epoch
         self._deliver = deliver
@@ -47,7 +49,6 @@ class Hop:
         self._opened = False
         self._recorder = recorder
         self._arrivals: deque[int] = deque()  # while tracing, of the batches not yet decoded
-        self._cut_in, self._cut_out = cut, layers.stop
         self._dump = None
         if params.dump_folder:
             self._dump = Dump(params.dump_folder, epoch, params.rank, params.ranks, params.model)
@@ -65,7 +66,8 @@ class Hop:
             payload = _payload(frames, self.packer.last_types)
             self._recorder.lap(Kind.ENCODE, batch, *payload)
             if self._dump:  # first, so that a run never ends with a dump unwritten
-                self._dump.write("send", batch, x, *payload, self._cut_out)
+                cut = self.packer.cuts[batch.lap]
+                self._dump.write("send", batch, x, *payload, cut.layer, cut.last)
                 self._recorder.lap(Kind.DUMP, batch)
             self._line.send_frames(frames)
             self._recorder.lap(Kind.SEND, batch, *payload)
@@ -88,7 +90,8 @@ class Hop:
                 recorder.lap_at(began, Kind.WAIT, batch)
                 recorder.lap(Kind.DECODE, batch, *payload)
             if self._dump:
-                self._dump.write("recv", batch, x, *payload, self._cut_in)
+                cut = self.unpacker.cuts[batch.lap]
+                self._dump.write("recv", batch, x, *payload, cut.layer, cut.last)
                 recorder.lap(Kind.DUMP, batch)
         return batch, x
 

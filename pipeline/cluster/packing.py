@@ -20,29 +20,30 @@ from ..datatypes import EXACT, Datatype, resolve
 from ..errors import WireError
 from ..kernels.interface import Floats
 from ..params import CommParams
-from .protocol import Tag, parse_batch
+from .batch_header import parse_batch
+from .protocol import Tag
 
 _TAG = Tag.BATCH.encode()
 
 
-class _End:
-    """Both ends follow the same rules over the same batches, so their states stay in step."""
+class _Cut:
+    """A link in one lap. Both ends follow the same rules, so their states stay in step."""
 
-    def __init__(self, epoch: int, layer: int, to_head: bool) -> None:
-        self.seconds = 0.0  # in codecs and lz4
-        self.last_types: list[str] = []  # of the last batch's parts
-        self._epoch = epoch
-        self._layer = layer
-        self._to_head = to_head
+    def __init__(self, layer: int, last: bool) -> None:
+        self.layer = layer  # the first that lies after it
+        self.last = last  # after the model's last layer, where only the wanted rows go on
         self._owner = ""  # the datatype that the states belong to
         self._states: dict[int, tuple[int, dict[Any, Any]]] = {}  # by sequence: its length, state
 
-    def _rows(self, span: Span) -> int:
-        return span.wanted if self._to_head else span.tokens
+    def rows(self, span: Span) -> int:
+        return span.wanted if self.last else span.tokens
 
-    def _track(self, batch: Batch, owner: str) -> None:
-        """Drop state at a switch of codec, a release or a rewind. A fork starts with none."""
-        if owner != self._owner:
+    def track(self, batch: Batch, owner: str | None) -> None:
+        """Drop state at a switch of codec, a release or a rewind. A fork starts with none.
+
+        A batch with no rows has no `owner`.
+        """
+        if owner and owner != self._owner:
             self._owner, self._states = owner, {}
         if self._states:
             for sequence in (*batch.released, *(fork.target for fork in batch.forks)):
@@ -51,17 +52,27 @@ class _End:
                 if span.start < self._states.get(span.sequence, (0,))[0]:
                     del self._states[span.sequence]
 
-    def _place(self, span: Span, datatype: Datatype) -> Place:
+    def place(self, span: Span, datatype: Datatype) -> Place:
         end, state = span.start + span.tokens, None
         if datatype.stateful:
             state = self._states.get(span.sequence, (0, {}))[1]
             self._states[span.sequence] = end, state
-        return Place(self._layer, end - self._rows(span), state)
+        return Place(self.layer, end - self.rows(span), state)
+
+
+class _End:
+    """`cuts` has the layer that follows this link in each lap."""
+
+    def __init__(self, epoch: int, cuts: Sequence[int], to_head: bool) -> None:
+        self.seconds = 0.0  # in codecs and lz4
+        self.last_types: list[str] = []  # of the last batch's parts
+        self.cuts = [_Cut(layer, to_head and layer == cuts[-1]) for layer in cuts]
+        self._epoch = epoch
 
 
 class Packer(_End):
-    def __init__(self, epoch: int, layer: int, to_head: bool) -> None:
-        super().__init__(epoch, layer, to_head)
+    def __init__(self, epoch: int, cuts: Sequence[int], to_head: bool) -> None:
+        super().__init__(epoch, cuts, to_head)
         self.bytes = self.values = 0
         self.use(CommParams(), EXACT, EXACT)
 
@@ -88,39 +99,39 @@ class Packer(_End):
 
     def _parts(self, batch: Batch, rows: int) -> list[tuple[Datatype, int, Place]]:
         prefill, decode = self.prefill, self.decode
-        self._track(batch, prefill.text if rows else self._owner)
+        cut = self.cuts[batch.lap]
+        cut.track(batch, prefill.text if rows else None)
         if prefill is decode and not prefill.plugin:
             return [(prefill, rows, NOWHERE)] if rows else []
-        spans = [span for span in batch.spans if self._rows(span)]
+        spans = [span for span in batch.spans if cut.rows(span)]
         if prefill.plugin:
-            return [(prefill, self._rows(span), self._place(span, prefill)) for span in spans]
+            return [(prefill, cut.rows(span), cut.place(span, prefill)) for span in spans]
         runs = groupby(spans, lambda span: decode if span.sequence in batch.decoding else prefill)
-        return [(datatype, sum(map(self._rows, run)), NOWHERE) for datatype, run in runs]
+        return [(datatype, sum(map(cut.rows, run)), NOWHERE) for datatype, run in runs]
 
 
 class Unpacker(_End):
-    def __init__(self, epoch: int, layer: int, to_head: bool, hidden: int) -> None:
-        super().__init__(epoch, layer, to_head)
+    def __init__(
+        self, epoch: int, cuts: Sequence[int], to_head: bool, hidden: int, first_id: int = 0
+    ) -> None:
+        super().__init__(epoch, cuts, to_head)
         self._hidden = hidden
-        self._next_id = 0
+        self._due = [first_id] * len(cuts)  # laps interleave, but each keeps its order
 
     def unpack(self, frames: Sequence[bytes]) -> tuple[Batch, Floats]:
         header = read_header(frames)
         batch, hidden = parse_batch(header), self._hidden
-        if (field(header, "epoch", int), batch.id) != (self._epoch, self._next_id):
-            raise WireError(
-                f"it is number {batch.id} or of another run, and {self._next_id} is due"
-            )
-        self._next_id += 1
+        self._count(field(header, "epoch", int), batch)
+        cut = self.cuts[batch.lap]
         parts = _parse_parts(header, len(frames) - 2)
-        rows = batch.wanted if self._to_head else batch.tokens
+        rows = sum(map(cut.rows, batch.spans))
         if sum([part[1] for part in parts]) != rows or header.get("width") != hidden:
             raise WireError(f"its activations do not have the shape {(rows, hidden)}")
         if rows * hidden > MAX_VALUES:
             raise WireError(f"a message has at most {MAX_VALUES} values")
 
         began = perf_counter()
-        self._track(batch, parts[0][0].text if parts else self._owner)
+        cut.track(batch, parts[0][0].text if parts else None)
         blocks = []
         for index, place in enumerate(self._places(batch, parts)):
             datatype, count, size = parts[index]
@@ -135,16 +146,27 @@ class Unpacker(_End):
         self.last_types = [part[0].text for part in parts]
         return batch, blocks[0]
 
+    def _count(self, epoch: int, batch: Batch) -> None:
+        due, lap = self._due, batch.lap
+        if lap >= len(due):
+            raise WireError(f"it is in lap {lap}, and the last is {len(due) - 1}")
+        if (epoch, batch.id) != (self._epoch, due[lap]):
+            raise WireError(f"it is number {batch.id} or of another run, and {due[lap]} is due")
+        if lap and batch.id >= due[lap - 1]:
+            raise WireError(f"it is in lap {lap}, and has not been through the one before")
+        due[lap] += 1
+
     def _places(self, batch: Batch, parts: list[tuple[Datatype, int, int]]) -> list[Place]:
         plugin = next((part[0] for part in parts if part[0].plugin), None)
         if plugin is None:
             return [NOWHERE] * len(parts)
-        spans = [span for span in batch.spans if self._rows(span)]
+        cut = self.cuts[batch.lap]
+        spans = [span for span in batch.spans if cut.rows(span)]
         if [(part[0].text, part[1]) for part in parts] != [
-            (plugin.text, self._rows(span)) for span in spans
+            (plugin.text, cut.rows(span)) for span in spans
         ]:
             raise WireError(f"its parts are not one for each span, as {plugin.name} needs")
-        return [self._place(span, plugin) for span in spans]
+        return [cut.place(span, plugin) for span in spans]
 
 
 def _parse_parts(header: dict[str, Any], count: int) -> list[tuple[Datatype, int, int]]:

@@ -34,7 +34,7 @@ class RankReport:
 def make_report(rank: int, share: Share, idle_rss: int, **traffic: Any) -> RankReport:
     return RankReport(
         rank=rank,
-        layers=[[share.layers.start, share.layers.stop]],
+        layers=[[window.start, window.stop] for window in share.windows],
         backend=share.backend,
         isa=share.isa,
         peak_rss_bytes=_peak_rss(),

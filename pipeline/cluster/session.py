@@ -45,7 +45,7 @@ class Session:
         self._layers = range(field(attach, "first_layer", int), field(attach, "end_layer", int))
         config = computer.checkpoint.config
         epoch, self._recorder = field(attach, "epoch", int), Recorder()
-        self._hop = Hop(port, epoch, config, self._layers, self._take, self._recorder)
+        self._hop = Hop(port, epoch, config, [self._layers], self._take, self._recorder)
         self._duties = Duties(self._hop, params.rank, params.ranks, config.hidden, params.comm)
         self._watch = Watch(port, self._hop.next_rank, params.peer_timeout)
         self._failed = False

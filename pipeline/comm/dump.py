@@ -87,7 +87,6 @@ class Dump:
     def __init__(self, folder: str, epoch: int, rank: int, ranks: int, model: str) -> None:
         self._given = Path(folder).absolute()
         self._folder: Path | None = None
-        self._to_head = {"recv": rank == 0, "send": rank == ranks - 1}
         self._counts = {"recv": 0, "send": 0}
         self._about: dict[str, Any] = {"format": FORMAT, "version": VERSION, "run": f"{epoch:016x}"}
         self._about |= {"model": model, "rank": rank, "ranks": ranks}
@@ -100,11 +99,15 @@ class Dump:
         size: int,
         datatype: str,
         layer: int,
+        last: bool = False,
     ) -> None:
-        """Both ends of a link skip a batch with no rows, so their numbers stay in step."""
+        """Both ends of a link skip a batch with no rows, so their numbers stay in step.
+
+        After the `last` layer, `x` has only the wanted rows.
+        """
         if not len(x):
             return
-        rows = [(s, s.wanted if self._to_head[side] else s.tokens) for s in batch.spans]
+        rows = [(s, s.wanted if last else s.tokens) for s in batch.spans]
         entry: dict[str, Any] = {
             "file": f"{side}_{self._counts[side]}.bin",
             "batch": batch.id,

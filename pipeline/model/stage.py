@@ -2,18 +2,20 @@
 
 from ..batch import Batch
 from ..kernels.interface import Floats
-from .blocks import load_block, new_state
+from .blocks import StoreMaker, load_block, new_state
 from .loader import Loader
 from .rope import Rotations
 from .state import LayerState
 
 
 class Stage:
-    def __init__(self, load: Loader, layers: range, cache_type: str) -> None:
+    def __init__(
+        self, load: Loader, layers: range, cache_type: str, stores: StoreMaker | None = None
+    ) -> None:
         config = load.config
         self._ops = load.ops
         self._final_block = config.layers - 1 - layers.start  # the model's; it may lie past ours
-        self._blocks = [load_block(load, i, cache_type) for i in layers]
+        self._blocks = [load_block(load, i, cache_type, stores) for i in layers]
         self._load = load
         self.depth = len(layers)
 

@@ -15,7 +15,7 @@ WIDTH = 64
 
 class Link:
     def __init__(self, prefill, decode=None, to_head=False):
-        self.packer, self.unpacker = Packer(7, 3, to_head), Unpacker(7, 3, to_head, WIDTH)
+        self.packer, self.unpacker = Packer(7, [3], to_head), Unpacker(7, [3], to_head, WIDTH)
         self.packer.use(CommParams(), prefill, decode or prefill)
         self._to_head, self._sent = to_head, 0
 
@@ -69,7 +69,7 @@ def test_state_is_kept_by_sequence_until_a_rewind_a_release_a_fork_or_a_switch(c
     assert calls() == [([], [2, 3]), ([0, 1], [2])]
 
     link.carry(released=(1,))
-    assert list(link.packer._states) == list(link.unpacker._states) == [0]
+    assert list(link.packer.cuts[0]._states) == list(link.unpacker.cuts[0]._states) == [0]
     link.carry((0, 4, 1, 1))
     assert calls() == [([2, 3], [4])]
 

@@ -47,8 +47,8 @@ def test_version_1_is_these_bytes(tmp_path):
 
 def test_the_link_to_the_head_has_only_wanted_rows_and_skips_empty_batches(tmp_path):
     made = dump(tmp_path)
-    made.write("recv", Batch(0, (Span(1, 0, 8, 0),)), X[:0], 0, "f32", 7)
-    made.write("recv", Batch(1, (Span(2, 0, 4, 0), Span(1, 8, 5, 2))), X, 24, "f32", 7)
+    made.write("recv", Batch(0, (Span(1, 0, 8, 0),)), X[:0], 0, "f32", 7, last=True)
+    made.write("recv", Batch(1, (Span(2, 0, 4, 0), Span(1, 8, 5, 2))), X, 24, "f32", 7, last=True)
     _, entry = map(json.loads, (tmp_path / "index.jsonl").read_text().splitlines())
     assert (entry["file"], entry["batch"]) == ("recv_0.bin", 1)
     assert entry["rows"] == [{"sequence": 1, "start": 11, "tokens": 2}]

@@ -1,6 +1,7 @@
 """The parts of a layer: a mixer, then a feed-forward part. Each adds to the residual stream."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from ..config import PartConfig
@@ -10,13 +11,14 @@ from ..config.recurrent import RecurrentConfig
 from ..loader import Loader
 from ..state import KVState, LayerState, RecurrentState
 from .attention import Attention
-from .experts import Experts
+from .experts import Experts, ExpertStore
 from .feed_forward import GatedMlp
 from .latent import LatentAttention
 from .recurrent import Recurrent
 
 Mixer: TypeAlias = Attention | LatentAttention | Recurrent
 FeedForward: TypeAlias = GatedMlp | Experts
+StoreMaker: TypeAlias = Callable[[Loader, int, ExpertsConfig], ExpertStore]
 
 
 class Block(NamedTuple):
@@ -24,10 +26,10 @@ class Block(NamedTuple):
     feed_forward: FeedForward
 
 
-def load_block(load: Loader, layer: int, cache_type: str) -> Block:
+def load_block(load: Loader, layer: int, cache_type: str, stores: StoreMaker | None) -> Block:
     config = load.config.blocks[layer]
     mixer = _load_mixer(load, layer, config.mixer, cache_type)
-    return Block(mixer, _load_feed_forward(load, layer, config.feed_forward))
+    return Block(mixer, _load_feed_forward(load, layer, config.feed_forward, stores))
 
 
 def new_state(load: Loader, mixer: Mixer) -> LayerState:
@@ -54,10 +56,12 @@ def _load_mixer(load: Loader, layer: int, config: PartConfig, cache_type: str) -
     raise TypeError(f"no mixer is described by a {type(config).__name__}")
 
 
-def _load_feed_forward(load: Loader, layer: int, config: PartConfig) -> FeedForward:
+def _load_feed_forward(
+    load: Loader, layer: int, config: PartConfig, stores: StoreMaker | None
+) -> FeedForward:
     match config:
         case MlpConfig():
             return GatedMlp(load, layer, config)
         case ExpertsConfig():
-            return Experts(load, layer, config)
+            return Experts(load, layer, config, stores(load, layer, config) if stores else None)
     raise TypeError(f"no feed-forward part is described by a {type(config).__name__}")

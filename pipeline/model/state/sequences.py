@@ -1,6 +1,6 @@
 """The states of a rank's layers, by sequence, and what a batch does to them besides its spans."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from ...batch import Batch
 from ...errors import StateError
@@ -51,19 +51,25 @@ class Sequences:
         return {layer: dump_layer(layer, state) for layer, state in pairs}
 
     def load(self, sequence: int, dumps: Mapping[int, bytes]) -> int:
-        """Replace a sequence, and return its length. A refusal changes nothing."""
-        states, checked = self._new(), []
-        for layer, state in zip(self._layers, states, strict=True):
-            if layer not in dumps:
-                raise StateError(f"the saved state has no layer {layer}")
-            checked.append(check_layer(layer, state, dumps[layer]))
-        if len({(extent.committed, extent.length) for extent, _ in checked}) > 1:
-            raise StateError("the saved layers are of different sequences: their positions differ")
-        for state, (extent, data) in zip(states, checked, strict=True):
-            state.load(extent, data)
-        self._states[sequence] = states
-        return states[0].length
+        return load_all([self], sequence, dumps)
 
     def _of(self, sequence: int) -> list[LayerState]:
         """A sequence that was never seen is an empty one."""
         return self._states.get(sequence) or self._new()
+
+
+def load_all(laps: Sequence[Sequences], sequence: int, dumps: Mapping[int, bytes]) -> int:
+    """Replace a sequence in each lap, and return its length. A refusal changes nothing."""
+    fresh, checked = [lap._new() for lap in laps], []
+    for lap, states in zip(laps, fresh, strict=True):
+        for layer, state in zip(lap._layers, states, strict=True):
+            if layer not in dumps:
+                raise StateError(f"the saved state has no layer {layer}")
+            checked.append((state, *check_layer(layer, state, dumps[layer])))
+    if len({(extent.committed, extent.length) for _, extent, _ in checked}) > 1:
+        raise StateError("the saved layers are of different sequences: their positions differ")
+    for state, extent, data in checked:
+        state.load(extent, data)
+    for lap, states in zip(laps, fresh, strict=True):
+        lap._states[sequence] = states
+    return fresh[0][0].length
