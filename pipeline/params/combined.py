@@ -1,16 +1,44 @@
 """The options of combined mode: experts, or layers, on a peer."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from ..address import listed, parse_address
-from ..options import one_of, option
+from ..errors import InputError
+from ..options import flag, one_of, option
 from ..placement import parse_split
 from .ring import RingOptions
 
+MAX_ENGINES = 64
+SOLO, COMBINED = "solo", "combined"
+COMBINED_STATIC = "combined_static"  # the error of asking a ring split by layers for solo
+
+_mode = one_of(SOLO, COMBINED)
+
 
 def _engines(value: Any) -> tuple[str, ...]:
-    return tuple(str(parse_address(entry)) for item in listed(value) for entry in listed(item))
+    engines = tuple(str(parse_address(entry)) for item in listed(value) for entry in listed(item))
+    if len(engines) > MAX_ENGINES:
+        raise InputError(f"a rank has at most {MAX_ENGINES} peers")
+    for engine in engines:
+        if engines.count(engine) > 1:
+            raise InputError(f"{engine} is listed twice")
+        if parse_address(engine).host in ("0.0.0.0", "::"):
+            raise InputError(f"{engine} is an address to listen on; give one that reaches the peer")
+    return engines
+
+
+def _patterns(value: Any) -> tuple[str, ...]:
+    patterns = (value,) if isinstance(value, str) else tuple(value)
+    for pattern in patterns:
+        if not isinstance(pattern, str) or not pattern:
+            raise InputError(f"{pattern!r} is not a regular expression, such as 'ffn_.*_exps'")
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise InputError(f"'{pattern:.200}' is not a regular expression: {error}") from None
+    return patterns
 
 
 # fmt: off
@@ -19,9 +47,10 @@ class CombinedOptions(RingOptions):
     rpc_engine: tuple[str, ...] = option(
         (), _engines, "HOST:PORT", "a peer started with --role worker; may be repeated",
         "combined mode", repeats=True)
-    combined_ot_pattern: str | None = option(
-        None, str, "REGEX", "the routed experts that the peers run, by GGUF tensor name",
-        "combined mode")
+    combined_ot_pattern: tuple[str, ...] = option(
+        (), _patterns, "REGEX",
+        "the routed experts that the peers run, by GGUF tensor name (default: all); give one, or "
+        "one for each peer", "combined mode", repeats=True)
     combined_split_mode: str = option(
         "expert", one_of("expert", "layer"), "expert|layer", "what the peers hold",
         "combined mode")
@@ -32,12 +61,79 @@ class CombinedOptions(RingOptions):
         "both", one_of("both", "peer"), "both|peer",
         "who keeps the matched experts in memory", "combined mode")
     expert_mode: str = option(
-        "combined", one_of("solo", "combined"), "solo|combined",
-        "how requests run unless they say otherwise", "combined mode")
+        COMBINED, _mode, "solo|combined", "how requests run unless they say otherwise",
+        "combined mode")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        asked = {
+            "--combined-ot-pattern": self.combined_ot_pattern,
+            "--expert-residency peer": self.expert_residency == "peer",
+        }
+        for name in filter(asked.get, asked):
+            if self.is_layer_mode:
+                raise InputError(
+                    f"{name} conflicts with --combined-split-mode layer, in which a peer holds "
+                    "whole layers"
+                )
+            if not self.rpc_engine:
+                raise InputError(f"{name} needs --rpc-engine HOST:PORT")
+        if self.rpc_engine and self.role == "standalone":
+            raise InputError("--rpc-engine conflicts with --role standalone; use --role head")
+        for own in {self.listen, *self.peers[self.rank : self.rank + 1]} & set(self.rpc_engine):
+            raise InputError(f"--rpc-engine names {own}, which is this process's own address")
+        if self.is_layer_mode:
+            self._check_layer_mode()
+        elif self.combined_tensor_split:
+            raise InputError("--combined-tensor-split needs --combined-split-mode layer")
+        if (patterns := len(self.combined_ot_pattern)) not in (0, 1, len(self.rpc_engine)):
+            raise InputError(
+                f"--combined-ot-pattern is given {patterns} times, and --rpc-engine names "
+                f"{len(self.rpc_engine)}: give one pattern, or one for each peer"
+            )
+
+    def _check_layer_mode(self) -> None:
+        if self.is_worker:
+            raise InputError("--combined-split-mode layer is for the head; this is a worker")
+        for name in ("local", "peers", "discover"):
+            if getattr(self, name):
+                raise InputError(
+                    f"--combined-split-mode layer conflicts with {flag(name)}: its ring is the "
+                    "head and each --rpc-engine"
+                )
+        if not self.rpc_engine:
+            raise InputError("--combined-split-mode layer needs --rpc-engine HOST:PORT")
+        if shares := self.combined_tensor_split:
+            if self.layer_split:
+                raise InputError("--combined-tensor-split and --layer-split conflict: give one")
+            if len(shares) != self.ranks:
+                raise InputError(
+                    f"--combined-tensor-split needs {self.ranks} shares, for the head and each "
+                    f"--rpc-engine, but has {len(shares)}"
+                )
+        self.checked_mode(self.expert_mode)
+
+    def checked_mode(self, mode: object) -> str:
+        """An expert mode that a request may ask of this ring."""
+        try:
+            name: str = _mode(mode)
+        except InputError as error:
+            raise InputError(f"expert_mode: {error}") from None
+        if name == SOLO and self.is_layer_mode:
+            raise InputError(
+                f"{COMBINED_STATIC}: with --combined-split-mode layer the peers hold layers that "
+                "the head lacks, so nothing can run solo"
+            )
+        return name
 
     @property
     def is_layer_mode(self) -> bool:
         return self.combined_split_mode == "layer"
+
+    @property
+    def expert_peers(self) -> tuple[str, ...]:
+        return () if self.is_layer_mode else self.rpc_engine
 
     @property
     def named_workers(self) -> tuple[str, ...]:
@@ -46,4 +142,3 @@ class CombinedOptions(RingOptions):
     @property
     def split(self) -> tuple[float, ...] | None:
         return self.combined_tensor_split or super().split
-# fmt: on

@@ -1,0 +1,1 @@
+"""Experts on a peer. docs/expert-peers.md describes it for users."""

@@ -1,0 +1,12 @@
+"""What became of a request's wish for a peer. Ranks add these flags to `Batch.peer_use`."""
+
+from ...params import ContextParams
+from ...params.combined import COMBINED, SOLO
+
+USED = 1  # a peer ran some of the batch's experts
+MISSED = 2  # a rank has peers, and had to do without any of them
+
+
+def applied_mode(params: ContextParams, flags: int) -> str:
+    """From the flags of all a request's batches. One that fell back at any point ran solo."""
+    return COMBINED if params.is_layer_mode or flags == USED else SOLO
