@@ -34,7 +34,7 @@ class Hop:
     ) -> None:
         params = port.params
         self.next_rank = (params.rank + 1) % params.ranks
-        self.next_address = port.neighbourhood.dial[self.next_rank]
+        self.next_address = port.neighbourhood.dial(params.peers[self.next_rank])
         self.upstream: Caller | None = None
         self.packer = Packer(epoch, [window.stop for window in windows], self.next_rank == 0)
         cuts = [window.start for window in windows]

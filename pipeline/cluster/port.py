@@ -67,14 +67,14 @@ class Port:
 
     def _who_holds_my_address(self) -> str | None:
         rank = self.params.rank
-        line = self.board.dial(self.neighbourhood.dial[rank])
+        line = self.board.dial(self.neighbourhood.dial(self.neighbourhood.own_address()))
         line.send(Tag.HELLO)
         deadline = time.monotonic() + 1
         try:
             while (left := deadline - time.monotonic()) > 0:
                 for event in self.board.poll(left):
                     if isinstance(event, Received) and event.message.tag == Tag.IDENTITY:
-                        meta, address = event.message.meta, self.params.peers[rank]
+                        meta, address = event.message.meta, self.neighbourhood.own_address()
                         theirs, process = field(meta, "rank", int), text_field(meta, "process")
                         if theirs != rank:
                             return f"{address} is taken by rank {theirs} of a ring, in {process}"

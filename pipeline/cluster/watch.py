@@ -24,7 +24,7 @@ class Watch:
         self.rank = rank
         self.name = rank_name(port.params, rank)
         self.link = f"link {port.params.rank} -> {rank}"
-        self.line = port.board.dial(port.neighbourhood.dial[rank])
+        self.line = port.board.dial(port.neighbourhood.dial(port.params.peers[rank]))
         self.answered = False
         self._timeout = timeout
         self._next_ping = 0.0

@@ -57,12 +57,15 @@ class RingOptions(Params):
         "ring")
     listen: str | None = option(
         None, _listen, "[HOST:]PORT",
-        "this process's port when there is no --peers; on loopback unless HOST is given", "ring",
-        "--ggml-rpc-port")
+        "where a worker waits for a head, or a head answers pipeline-ctl; on loopback unless HOST "
+        "is given", "ring", "--ggml-rpc-port")
     join: bool = option(
         False, switch, "", "be a worker that heads with the same key can discover", "ring")
     discover: bool = option(
         False, switch, "", "gather the workers that were started with --join", "ring")
+    discover_wait: float = option(
+        3, number(0, 1e6), "S", "seconds for which --discover gathers before the ring starts",
+        "ring")
     cluster_key: str | None = option(
         None, path, "FILE", "encrypt every link, and admit only holders of this key", "ring")
     allow_from: tuple[str, ...] = option(
@@ -85,9 +88,11 @@ class RingOptions(Params):
             if getattr(self, name) and not self.peers:
                 other = "conflicts with --local" if self.local else "needs --peers"
                 raise InputError(f"{flag(name)} {other}")
-        if self.allow_from and not (self.peers or self.listen):
+        if self.allow_from and not (self.peers or self.listen or self.join or self.discover
+                                    or self.named_workers):
             other = "conflicts with --local" if self.local else "needs --peers or --listen"
             raise InputError(f"--allow-from {other}")
+        self._check_role()
         if self.rank >= self.ranks:
             last = self.ranks - 1
             raise InputError(f"--rank {self.rank} is not in --peers, whose last rank is {last}")
@@ -96,6 +101,28 @@ class RingOptions(Params):
                 f"--layer-split has {len(self.layer_split)} shares, but the ring has "
                 f"{self.ranks} rank{'s' * (self.ranks > 1)}"
             )
+
+    def _check_role(self) -> None:
+        conflicts = {
+            "join": ("local", "peers", "discover", "layer_split"),
+            "discover": ("local", "layer_split"),
+            "role standalone": ("local", "peers", "join", "discover"),
+            "role head": ("rank", "join"),
+            "role worker": ("local", "discover"),
+            "rank": ("discover",),
+        }
+        for name, others in conflicts.items():
+            if name == f"role {self.role}" or getattr(self, name, False):
+                for other in filter(lambda other: getattr(self, other), others):
+                    raise InputError(f"--{name} conflicts with {flag(other)}")
+        if self.role == "worker" and self.peers and not self.rank:
+            raise InputError("--role worker with --peers needs its --rank, from 1 on")
+        if self.role == "worker" and not (self.peers or self.listen or self.join):
+            raise InputError("--role worker needs --listen PORT, --join, or --rank and --peers")
+
+    @property
+    def has_port(self) -> bool:
+        return self.ranks > 1 or self.is_worker or self.discover or bool(self.listen)
 
     @property
     def is_worker(self) -> bool:
