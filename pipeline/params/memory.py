@@ -16,4 +16,10 @@ class MemoryOptions(Params):
     prefetch: str = option(
         "on", one_of("on", "off"), "on|off",
         "read streamed layers ahead, while other ranks compute", "memory", bare="on")
+    layer_images: str = option(
+        "on", one_of("on", "off"), "on|off",
+        "keep streamed layers repacked in a temporary file under --cache-dir", "memory", bare="on")
+    disk_rate: int | None = option(
+        None, size, "SIZE", "the most of its streamed layers that this rank reads in a second",
+        "memory")
 # fmt: on

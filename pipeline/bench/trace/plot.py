@@ -87,7 +87,7 @@ def _bars(
 def _in_turn(flights: list[Event]) -> list[Event]:
     """A batch that queues behind another is drawn from when that one has arrived."""
     shown, free = [], 0.0
-    for one in sorted(flights, key=lambda one: one.batch):
+    for one in sorted(flights, key=lambda one: one.end):
         shown.append(one._replace(start=min(max(one.start, free), one.end)))
         free = one.end
     return shown

@@ -113,11 +113,14 @@ def _work_and_flights(
     A send that outlasts its batch's arrival had lost its core, as a rule to the rank that it woke.
     That part counts as waiting.
     """
-    arrivals = {one.batch: one.start for one in receiver if one.kind == Kind.RECEIVE}
+    arrivals: dict[int, list[float]] = {}  # by batch, one for each lap
+    for one in receiver:
+        if one.kind == Kind.RECEIVE:
+            arrivals.setdefault(one.batch, []).append(one.start)
     work, flights = [], []
     for one in sender:
-        if one.kind == Kind.SEND and one.batch in arrivals:
-            flights.append(one._replace(end=max(arrivals[one.batch], one.start)))
+        if one.kind == Kind.SEND and arrivals.get(one.batch):
+            flights.append(one._replace(end=max(arrivals[one.batch].pop(0), one.start)))
             work.append(one if one.end <= flights[-1].end else flights[-1])
         elif one.kind != Kind.RECEIVE:
             work.append(one)
