@@ -33,18 +33,19 @@ class Checkpoint:
         self.config = weights.config
         self.gguf_metadata: Mapping[str, Any] | None = weights.gguf_metadata
         self.is_fp8 = weights.fp8.active
-        self._weights = weights
+        self.weights = weights
+        self.known_hash: str | None = None  # `model_hash`, once that has been worked out
         self._reopen = reopen
         self._shards: dict[str, tuple[Path, Mapping[str, TensorInfo]]] = {}
 
     def has(self, name: str) -> bool:
         """Whether the model has the tensor, whether or not its shard is on disk."""
-        return name in self._weights.recipes
+        return name in self.weights.recipes
 
     def layer_tensors(self, layers: range) -> list[str]:
         """Every tensor that a stage of these layers needs."""
         names = [name for layer in layers for name in self.config.layer_tensors(layer)]
-        names += self._weights.reader.rope_tensors if layers else ()
+        names += self.weights.reader.rope_tensors if layers else ()
         return [name for name in names if self.has(name)]
 
     def end_tensors(self) -> list[str]:
@@ -58,7 +59,7 @@ class Checkpoint:
 
     def side_file(self, filename: str) -> Path | None:
         """A file that goes with safetensors, such as tokenizer.json. None if there is none."""
-        path = None if self.format == "gguf" else self._weights.source.fetch(filename)
+        path = None if self.format == "gguf" else self.weights.source.fetch(filename)
         if path:
             local_blob(path).refuse_lfs_pointer()
         return path
@@ -87,7 +88,12 @@ class Checkpoint:
 
     def pieces(self, name: str) -> list[tuple[Path, TensorInfo]]:
         """Where each of a tensor's pieces lies. Their files are fetched if need be."""
-        return [self._find(name, stored) for stored in self._piece_names(name)]
+        return [self._find(name, stored) for stored in self.piece_names(name)]
+
+    def piece_names(self, name: str) -> list[str]:
+        """The names that those pieces have in their files, in the same order."""
+        sources, scales = self._recipe(name).sources, self.weights.fp8.scales
+        return [*sources, *(scales[source] for source in sources if source in scales)]
 
     def locate(self, name: str) -> tuple[Path, TensorInfo]:
         """Where a tensor's first piece lies."""
@@ -95,7 +101,7 @@ class Checkpoint:
 
     def shards(self, name: str) -> list[str]:
         """The names of the files that hold a tensor. Empty if one is an absent part of a GGUF."""
-        shards = {self._weights.homes[stored] for stored in self._piece_names(name)}
+        shards = {self.weights.homes[stored] for stored in self.piece_names(name)}
         return [] if None in shards else sorted(filter(None, shards))
 
     def files(self, name: str) -> list[Path]:
@@ -105,34 +111,30 @@ class Checkpoint:
 
     def is_on_disk(self, name: str) -> bool:
         shards = self.shards(name)
-        paths = [self._weights.source.on_disk(s) for s in shards if s not in self._shards]
+        paths = [self.weights.source.on_disk(s) for s in shards if s not in self._shards]
         return bool(shards) and all(p and not local_blob(p).is_lfs_pointer() for p in paths)
 
     def published_sha256(self, shard: str) -> str | None:
         """The hub's digest of a shard, downloaded or not. None for a local model."""
-        return self._weights.source.sha256(shard)
+        return self.weights.source.sha256(shard)
 
     def _recipe(self, name: str) -> Recipe:
         if not self.has(name):
             raise InputError(f"{self.name} has no tensor {name}.")
-        return self._weights.recipes[name]
-
-    def _piece_names(self, name: str) -> list[str]:
-        sources, scales = self._recipe(name).sources, self._weights.fp8.scales
-        return [*sources, *(scales[source] for source in sources if source in scales)]
+        return self.weights.recipes[name]
 
     def _stored(self, name: str, stored: str) -> Tensor:
-        tensor, fp8 = in_file(stored, *self._find(name, stored)), self._weights.fp8
+        tensor, fp8 = in_file(stored, *self._find(name, stored)), self.weights.fp8
         scale = fp8.scales.get(stored)
         return from_fp8(tensor, in_file(scale, *self._find(name, scale)) if scale else None, fp8)
 
     def _find(self, name: str, stored: str) -> tuple[Path, TensorInfo]:
         # The part may have been copied here since the model was opened.
-        if self._weights.homes.get(stored) is None:
+        if self.weights.homes.get(stored) is None:
             reopened = self._reopen()
             if reopened.config == self.config:
-                self._weights = reopened
-        weights, shard = self._weights, self._weights.homes.get(stored)
+                self.weights = reopened
+        weights, shard = self.weights, self.weights.homes.get(stored)
         if shard is None:
             raise InputError(
                 f"{name} is in a part that {weights.source.label} lacks. "

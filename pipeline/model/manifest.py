@@ -15,7 +15,9 @@ The verifying rank hashes its own bytes in whichever way the entry asks.
 """
 
 import hashlib
+import json
 import reprlib
+import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
@@ -30,6 +32,7 @@ from pipeline.model.files.weights import some_of
 
 _REMEDY = "Give every rank the same model files."
 _ENTRY_KEYS: tuple[set[str], ...] = ({"file", "file_sha256"}, {"type", "sha256"}, set())
+_HASHING = threading.Lock()  # threads that ask at once must not each read the whole model
 
 
 class ModelMismatch(PipelineError):
@@ -42,11 +45,27 @@ def describe(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Any]:
     tensors: dict[str, dict[str, str]] = {}
     for name in names:
         shards = checkpoint.shards(name)
-        digest = _combined(map(published, shards))
+        digest = combined(map(published, shards))
         tensors[name] = {"file": some_of(shards), "file_sha256": digest} if digest else {}
     local = [name for name, entry in tensors.items() if not entry and checkpoint.is_on_disk(name)]
-    tensors |= _hash_tensors(checkpoint, local)
+    tensors |= hash_tensors(checkpoint, local)
     return {"format": checkpoint.format, "config": _config_fields(checkpoint), "tensors": tensors}
+
+
+def model_hash(checkpoint: Checkpoint) -> str:
+    """The digest of the whole model's manifest, whatever its files are called.
+
+    The first call for a local model reads all of it. One for a hub model downloads nothing.
+    """
+    if checkpoint.known_hash is None:
+        with _HASHING:
+            layers = checkpoint.layer_tensors(range(checkpoint.config.layers))
+            manifest = describe(checkpoint, checkpoint.end_tensors() + layers)
+        for entry in manifest["tensors"].values():
+            entry.pop("file", None)
+        text = json.dumps(manifest, sort_keys=True)
+        checkpoint.known_hash = hashlib.sha256(text.encode()).hexdigest()
+    return checkpoint.known_hash
 
 
 def check_config(checkpoint: Checkpoint, expected: object) -> None:
@@ -76,9 +95,9 @@ def verify(checkpoint: Checkpoint, names: Iterable[str], expected: object) -> li
     for name, entry in entries.items():
         if "file_sha256" in entry:
             found = {path: digest_of(path) for path in checkpoint.files(name)}
-            if _combined(found.values()) != entry["file_sha256"]:
+            if combined(found.values()) != entry["file_sha256"]:
                 raise _other_file(checkpoint, name, found, entry)
-    hashed = _hash_tensors(checkpoint, [name for name in entries if "sha256" in entries[name]])
+    hashed = hash_tensors(checkpoint, [name for name in entries if "sha256" in entries[name]])
     for name, ours in hashed.items():
         for key, label in (("type", "type"), ("sha256", "SHA-256")):
             if ours[key] != entries[name][key]:
@@ -90,7 +109,7 @@ def verify(checkpoint: Checkpoint, names: Iterable[str], expected: object) -> li
 def verify_download(checkpoint: Checkpoint, names: Iterable[str]) -> None:
     """The head's own check. Only the hub's digests are worth comparing a file with."""
     published = cache(checkpoint.published_sha256)
-    known = [name for name in names if _combined(map(published, checkpoint.shards(name)))]
+    known = [name for name in names if combined(map(published, checkpoint.shards(name)))]
     verify(checkpoint, known, describe(checkpoint, known))
 
 
@@ -116,7 +135,7 @@ def _flat(config: Any, prefix: str) -> dict[str, Any]:
     return flat
 
 
-def _combined(digests: Iterable[str | None]) -> str:
+def combined(digests: Iterable[str | None]) -> str:
     """One digest for several. Empty if any is unknown."""
     known = [digest or "" for digest in digests]
     if not known or not all(known):
@@ -124,7 +143,8 @@ def _combined(digests: Iterable[str | None]) -> str:
     return known[0] if len(known) == 1 else hashlib.sha256("".join(known).encode()).hexdigest()
 
 
-def _hash_tensors(checkpoint: Checkpoint, names: list[str]) -> dict[str, dict[str, str]]:
+def hash_tensors(checkpoint: Checkpoint, names: list[str]) -> dict[str, dict[str, str]]:
+    """Entries with the digests of the tensors' own bytes. Fetches their shards if need be."""
     pieces = {name: checkpoint.pieces(name) for name in names}
     spans: dict[Path, list[Span]] = defaultdict(list)
     for places in pieces.values():
@@ -134,7 +154,7 @@ def _hash_tensors(checkpoint: Checkpoint, names: list[str]) -> dict[str, dict[st
     return {
         name: {
             "type": places[0][1].type,
-            "sha256": _combined(digests[path][at.offset, at.size] for path, at in places),
+            "sha256": combined(digests[path][at.offset, at.size] for path, at in places),
         }
         for name, places in pieces.items()
     }
@@ -165,12 +185,12 @@ def _other_file(
     shards = checkpoint.shards(name)
     published = [checkpoint.published_sha256(shard) for shard in shards]
     remedy = _REMEDY
-    if _combined(published) == entry["file_sha256"]:
+    if combined(published) == entry["file_sha256"]:
         damaged = [str(path.resolve()) for path in found if found[path] not in published]
         remedy = f"The download is damaged: delete {', '.join(damaged)}."
     return ModelMismatch(
         f"The weights differ: {name} is in {some_of(shards)} with SHA-256 "
-        f"{_combined(found.values())} here, but in the hub's {_shown(entry['file'])} with "
+        f"{combined(found.values())} here, but in the hub's {_shown(entry['file'])} with "
         f"{_shown(entry['file_sha256'])} on the head. {remedy}"
     )
 

@@ -12,5 +12,6 @@ class CacheOptions(Params):
         None, path, "DIR", "where weights from a head are kept (default: the user's cache)",
         "memory")
     cache_limit: int | None = option(
-        None, size, "SIZE", "the most that those weights may take on disk", "memory")
+        None, size, "SIZE", "the most that those weights may take (default: half of the free disk)",
+        "memory")
 # fmt: on

@@ -26,8 +26,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def hashed(monkeypatch):
     """Every span that gets hashed."""
-    spans, real = [], digests._hash
-    monkeypatch.setattr(digests, "_hash", lambda path, new: spans.extend(new) or real(path, new))
+    spans, real = [], digests.hash_spans
+    monkeypatch.setattr(digests, "hash_spans", lambda path, new: spans.extend(new) or real(path, new))
     return spans
 
 

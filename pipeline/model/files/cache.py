@@ -18,9 +18,10 @@ _CHECKSUM_BYTES = 32
 logger = logging.getLogger(__name__)
 
 
-def cache_folder(kind: str) -> Path:
-    root = os.environ.get("PIPELINE_CACHE_DIR") or platformdirs.user_cache_dir("pipeline-run")
-    return Path(root) / f"v{FORMAT_VERSION}" / kind
+def cache_folder(kind: str, root: str | None = None) -> Path:
+    root = root or os.environ.get("PIPELINE_CACHE_DIR")
+    root = os.path.expanduser(root or platformdirs.user_cache_dir("pipeline-run"))
+    return Path(root).absolute() / f"v{FORMAT_VERSION}" / kind
 
 
 def key_for(*parts: object) -> str:

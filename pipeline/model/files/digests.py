@@ -33,14 +33,14 @@ def file_digest(path: Path) -> str:
 def span_digests(path: Path, spans: Iterable[Span]) -> dict[Span, str]:
     spans = sorted(set(spans))
     status = _stat(path)
-    folder, state = cache_folder("digests") / key_for(str(path.resolve())), _state(status)
+    folder, state = cache_folder("digests") / key_for(str(path.resolve())), file_state(status)
     known = _load(folder, state)
     if missing := [span for span in spans if span not in known]:
-        _wait_until_changes_show(status)
+        wait_until_changes_show(status)
         if (size := sum(size for _, size in missing)) >= 1e9:
             logger.info("Hashing %.1f GB of %s; later starts skip this", size / 1e9, path.name)
-        fresh = _hash(path, missing)
-        if _state(_stat(path)) != state:
+        fresh = hash_spans(path, missing)
+        if file_state(_stat(path)) != state:
             raise InputError(f"{path} changed while it was read. Start again once it is complete.")
         _save(folder, state, fresh)
         known |= fresh
@@ -54,12 +54,12 @@ def _stat(path: Path) -> os.stat_result:
         raise unreadable(path, error) from error
 
 
-def _state(status: os.stat_result) -> str:
+def file_state(status: os.stat_result) -> str:
     """The change time is part of it, since a program can put the modification time back."""
     return key_for(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
-def _wait_until_changes_show(status: os.stat_result) -> None:
+def wait_until_changes_show(status: os.stat_result) -> None:
     """A write within the same clock tick as the last one would leave the file's times alone."""
     tick = 0.02 if status.st_ctime_ns % 10**9 else 2.0  # FAT counts in steps of two seconds
     age = time.time() - status.st_ctime
@@ -67,7 +67,7 @@ def _wait_until_changes_show(status: os.stat_result) -> None:
         time.sleep(tick - age)
 
 
-def _hash(path: Path, spans: list[Span]) -> dict[Span, str]:
+def hash_spans(path: Path, spans: list[Span]) -> dict[Span, str]:
     piece = memoryview(bytearray(_PIECE))
     digests = {}
     try:

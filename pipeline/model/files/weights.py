@@ -22,6 +22,7 @@ class Recipe(NamedTuple):
     sources: tuple[str, ...]  # stored names
     make: Callable[..., Tensor] = lambda tensor: tensor
     shape: Shape | None = None  # None where the config does not give one
+    way: tuple[str, ...] = ()  # the sources as its rule names them; empty if it has no rule
 
 
 @dataclass(frozen=True)
@@ -43,21 +44,22 @@ def plan(
 ) -> tuple[dict[str, Recipe], dict[str, Recipe]]:
     """The recipes whose sources `find` can name, and the likeliest one for each other tensor."""
     recipes, missing = {}, {}
-    for name, shape, ways in _wanted(reader, config):
+    for name, shape, ways in all_ways(reader, config):
         for way in ways:
             if len(found := tuple(filter(None, map(find, way.sources)))) == len(way.sources):
-                recipes[name] = Recipe(found, way.make, shape)
+                recipes[name] = Recipe(found, way.make, shape, way.sources)
                 break
         else:
             if not name.endswith(_MAY_BE_ABSENT):
                 way = max(ways, key=lambda way: any(map(find, way.sources)))
                 lacking = tuple(source for source in way.sources if not find(source))
                 present = tuple(filter(None, map(find, way.sources)))
-                missing[name] = Recipe(lacking + present, way.make, shape)
+                missing[name] = Recipe(lacking + present, way.make, shape, way.sources)
     return recipes, missing
 
 
-def _wanted(reader: Reader[Any], config: ModelConfig) -> Iterator[tuple[str, Shape, list[Way]]]:
+def all_ways(reader: Reader[Any], config: ModelConfig) -> Iterator[tuple[str, Shape, list[Way]]]:
+    """Each tensor's name and shape, and the ways in which a file may hold it."""
     for name, shape in config.end_tensors().items():
         yield name, shape, _ways(name, "", reader.ends, reader.usual_ends)
     rules: dict[BlockConfig, tuple[Rules, Rules]] = {}

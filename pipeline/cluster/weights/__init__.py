@@ -1,0 +1,7 @@
+"""Weights for ranks that have no model: sent once, and kept on disk. See docs/weights.md."""
+
+from .depot import Depot
+from .protocol import WeightsRefused, WeightsTag
+from .sender import supply
+
+__all__ = ["Depot", "WeightsRefused", "WeightsTag", "supply"]

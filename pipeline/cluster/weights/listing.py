@@ -1,0 +1,236 @@
+"""All that a rank with no model file needs to read tensors out of cache entries.
+
+An entry is the stored bytes of a tensor's pieces, end to end, and is named by their digest.
+Tensors that are cut from one fused tensor share its entry. The receiver applies the family's own
+rules to those bytes, so it arrives at the same bits as a rank with the file.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgpack
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from ...comm.wire import field
+from ...errors import InputError, WireError
+from ...model.checkpoint import Checkpoint
+from ...model.config import EMBEDDING, OUTPUT, ModelConfig
+from ...model.config.plain import from_plain, to_plain
+from ...model.families import all_readers
+from ...model.files.blob import Blob, TensorInfo
+from ...model.files.cache import key_for
+from ...model.files.fp8 import Fp8
+from ...model.files.reader import Gguf, Reader
+from ...model.files.safetensors_file import VALUE_BYTES
+from ...model.files.source import Folder
+from ...model.files.weights import Recipe, Weights, all_ways
+from ...model.manifest import hash_tensors
+from ..protocol import text_field
+from .protocol import DIGEST
+
+_MAX_ITEMS = 1 << 16
+_MAX_PIECE_BYTES = 1 << 44
+
+Places = list[tuple[Path, TensorInfo]]
+
+
+class Entry(NamedTuple):
+    digest: str
+    pieces: dict[str, TensorInfo]  # by stored name, in order, with offsets within the entry
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces.values())
+
+
+def make_listing(checkpoint: Checkpoint, names: list[str]) -> tuple[bytes, dict[str, Places]]:
+    """The listing of these tensors, and where the bytes of each entry lie here."""
+    checkpoint.fetch(names)  # only then are the recipes more than guesses
+    digests, weights = hash_tensors(checkpoint, names), checkpoint.weights
+    entries, places = {}, {}
+    for name in names:
+        stored, digest = tuple(checkpoint.piece_names(name)), digests[name]["sha256"]
+        places[digest] = checkpoint.pieces(name)
+        pieces = zip(stored, places[digest], strict=True)
+        entries[stored] = [digest, [[n, at.type, at.shape, at.size] for n, (_, at) in pieces]]
+    recipes, scales = weights.recipes, weights.fp8.scales
+    listing = {
+        "name": checkpoint.name,
+        "reader": _reader_name(weights.reader),
+        "config": to_plain(checkpoint.config),
+        "tensors": list(recipes),
+        "recipes": {name: [key_for(*recipes[name].way), recipes[name].sources] for name in names},
+        "entries": list(entries.values()),
+        "fp8": weights.fp8.active,
+        "fp8_block": weights.fp8.block,
+        "fp8_scales": [[n, scales[n]] for stored in entries for n in stored if n in scales],
+    }
+    return msgpack.packb(listing), places
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    reader: Reader[Any]
+    config: ModelConfig
+    tensors: list[str]  # all that the model has
+    recipes: dict[str, Recipe]  # those that are listed
+    entries: list[Entry]
+    fp8: Fp8
+
+    @classmethod
+    def parse(cls, payload: bytes) -> "Listing":
+        try:
+            data = msgpack.unpackb(payload, max_array_len=1 << 20, max_map_len=_MAX_ITEMS)
+        except (ValueError, TypeError, msgpack.UnpackException):
+            raise _malformed("its encoding") from None
+        name = text_field(data, "name")[:200]
+        wanted, config = field(data, "reader", str), from_plain(data.get("config"))
+        reader = next((one for one in all_readers() if _reader_name(one) == wanted), None)
+        if reader is None:
+            raise WireError(f"this version cannot read {wanted!r:.80}. Upgrade it.")
+        entries = [_entry(entry) for entry in field(data, "entries", list)[: _MAX_ITEMS + 1]]
+        sizes = {entry.digest: entry.size for entry in entries}
+        if len(entries) > _MAX_ITEMS or any(sizes[e.digest] != e.size for e in entries):
+            raise _malformed("its entries")
+        recipes, fp8 = _recipes(field(data, "recipes", dict), reader, config), _fp8(data)
+        needed = {source for recipe in recipes.values() for source in recipe.sources}
+        if not needed.union(fp8.scales.values()) <= {n for entry in entries for n in entry.pieces}:
+            raise _malformed("a tensor with no entry")
+        return cls(name, reader, config, _names(data.get("tensors")), recipes, entries, fp8)
+
+    def after(self, earlier: "Listing") -> "Listing":
+        """With the tensors of an earlier listing of the same model as well."""
+        entries = {tuple(entry.pieces): entry for entry in earlier.entries + self.entries}
+        return replace(
+            self,
+            recipes=earlier.recipes | self.recipes,
+            entries=list(entries.values()),
+            fp8=replace(self.fp8, scales={**earlier.fp8.scales, **self.fp8.scales}),
+        )
+
+
+class Received(Checkpoint):
+    """Reads from the cache. `claim` gives an entry's file, and keeps it there."""
+
+    def __init__(self, listing: Listing, folder: Path, claim: Callable[[Entry], Path]) -> None:
+        self._claim = claim
+        self._entries = {stored: entry for entry in listing.entries for stored in entry.pieces}
+        self._paths: dict[str, Path] = {}
+        absent = {name: Recipe((name,)) for name in listing.tensors}
+        homes: dict[str, str | None] = dict.fromkeys(absent)
+        homes |= {stored: entry.digest for stored, entry in self._entries.items()}
+        weights = Weights(
+            "gguf" if isinstance(listing.reader, Gguf) else "safetensors",
+            Folder(folder),
+            listing.reader,
+            listing.config,
+            absent | listing.recipes,
+            homes,
+            _no_header,
+            fp8=listing.fp8,
+        )
+        super().__init__(listing.name, weights, lambda: weights)
+
+    def files(self, name: str) -> list[Path]:
+        return sorted({path for path, _ in self.pieces(name)})
+
+    def is_on_disk(self, name: str) -> bool:
+        return bool(self.shards(name))
+
+    def _find(self, name: str, stored: str) -> tuple[Path, TensorInfo]:
+        entry = self._entries.get(stored)
+        if entry is None:
+            raise InputError(f"This rank has no model, and has not been sent {name}.")
+        if entry.digest not in self._paths:
+            self._paths[entry.digest] = self._claim(entry)
+        return self._paths[entry.digest], entry.pieces[stored]
+
+
+def _no_header(blob: Blob) -> Mapping[str, TensorInfo]:
+    return {}
+
+
+def _reader_name(reader: Reader[Any]) -> str:
+    """Two readers of one name differ in whether they have a condition."""
+    return f"{type(reader).__name__.lower()} {reader.name}{' variant' if reader.when else ''}"
+
+
+def _recipes(listed: dict[Any, Any], reader: Reader[Any], config: ModelConfig) -> dict[str, Recipe]:
+    known = {name: (shape, ways) for name, shape, ways in all_ways(reader, config)}
+    known[EMBEDDING][1].extend(known[OUTPUT][1])  # tied weights may be stored under either name
+    recipes = {}
+    for name, value in listed.items():
+        if type(value) is not list or len(value) != 2:
+            raise _malformed("a recipe")
+        key, sources = value[0], tuple(_names(value[1]))
+        shape, ways = known.get(name, (None, []))
+        way = next((way for way in ways if key_for(*way.sources) == key), None)
+        if name in reader.rope_tensors and len(sources) == 1:
+            recipes[name] = Recipe(sources)
+        elif way and len(way.sources) == len(sources):
+            recipes[name] = Recipe(sources, way.make, shape, way.sources)
+        else:
+            raise _malformed(f"the recipe of {name!r:.80}")
+    return recipes
+
+
+def _entry(data: object) -> Entry:
+    match data:
+        case [str(digest), [_, *_] as listed] if DIGEST.fullmatch(digest):
+            pieces, offset = {}, 0
+            for piece in listed:
+                name, info = _piece(piece, offset)
+                pieces[name], offset = info, offset + info.size
+            if len(pieces) == len(listed):
+                return Entry(digest, pieces)
+    raise _malformed("an entry")
+
+
+def _piece(data: object, offset: int) -> tuple[str, TensorInfo]:
+    match data:
+        case [name, str(kind), [*shape], size] if len(shape) <= 8 and _are_sizes([*shape, size]):
+            if kind in VALUE_BYTES:
+                values, block = 1, VALUE_BYTES[kind]
+            elif kind in GGMLQuantizationType.__members__:
+                values, block = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+            else:
+                raise InputError(f"{name!r:.120} is stored as {kind!r:.20}, which is not supported.")
+            if math.prod(shape) * block == size * values and not (shape or [1])[-1] % values:
+                return _names([name])[0], TensorInfo(kind, tuple(shape), offset, size)
+    raise _malformed("the size of a tensor")
+
+
+def _fp8(data: dict[str, Any]) -> Fp8:
+    block, pairs = data.get("fp8_block"), [_names(p) for p in field(data, "fp8_scales", list)]
+    if block is not None and not (type(block) is list and len(block) == 2 and _are_sizes(block)):
+        raise _malformed("its FP8 blocks")
+    if any(len(pair) != 2 for pair in pairs):
+        raise _malformed("its FP8 scales")
+    scales = {weight: scale for weight, scale in pairs}
+    return Fp8(field(data, "fp8", bool), block and (block[0], block[1]), scales)
+
+
+def _are_sizes(values: Iterable[object]) -> bool:
+    return all(type(value) is int and 0 < value <= _MAX_PIECE_BYTES for value in values)
+
+
+def _names(values: object) -> list[str]:
+    if type(values) is not list or not all(
+        type(name) is str and len(name) <= 400 and name.isprintable() for name in values
+    ):
+        raise _malformed("a tensor's name")
+    return values
+
+
+def _malformed(where: str) -> WireError:
+    return WireError(
+        f"the list of tensors is malformed in {where}. Run the same version on every rank."
+    )
+
+
+def sizes_of(entries: Collection[Entry]) -> dict[str, int]:
+    return {entry.digest: entry.size for entry in entries}

@@ -1,0 +1,41 @@
+"""The messages of a transfer. The side with the model pushes, and is never asked for a file."""
+
+import re
+from enum import StrEnum
+
+import msgpack
+
+from ...comm.wire import PROTOCOL_VERSION
+from ...errors import RingError
+
+PIECE_BYTES = 16 << 20
+PIECES_IN_FLIGHT = 2  # one travels while the other is written
+MAX_LISTING_BYTES = 64 << 20
+DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class WeightsTag(StrEnum):
+    OFFER = "weights.offer"
+    OWN = "weights.own"
+    LACKING = "weights.lacking"
+    LISTING = "weights.listing"
+    WANTED = "weights.wanted"
+    PIECE = "weights.piece"
+    STORED = "weights.stored"
+    SENT = "weights.sent"
+    WORKING = "weights.working"
+    DECLINED = "weights.declined"
+
+
+class WeightsRefused(RingError):
+    """The rank is alive, but cannot take these weights. Asking again will not help."""
+
+    def __init__(self, reason: str, bad_input: bool = False) -> None:
+        super().__init__(reason)
+        self.bad_input = bad_input
+
+
+def header(**fields: object) -> bytes:
+    """For a message whose payload is plain bytes, not tensors."""
+    packed: bytes = msgpack.packb({"version": PROTOCOL_VERSION, **fields})
+    return packed

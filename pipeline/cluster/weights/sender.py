@@ -1,0 +1,156 @@
+"""The side of a transfer that has the model."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from ...comm.calls import Call
+from ...comm.wire import Message, field
+from ...errors import RingError, WireError
+from ...model.checkpoint import Checkpoint
+from ...model.files.blob import read_range
+from ...model.manifest import describe, model_hash, verify_download
+from ..protocol import text_field
+from .listing import Places, make_listing
+from .progress import Bar
+from .protocol import PIECE_BYTES, PIECES_IN_FLIGHT, WeightsRefused, WeightsTag, header
+
+log = logging.getLogger(__name__)
+
+_ROUNDS = 3  # an entry that was resumed from a damaged part needs two
+_SEGMENTS_A_PIECE = 4096
+
+Segment = tuple[str, int, int]  # an entry's digest, an offset in it, and a count of bytes
+
+
+def supply(
+    call: Call,
+    checkpoint: Checkpoint,
+    names: Iterable[str],
+    check: Callable[[], None] = lambda: None,
+    strict: bool = False,
+) -> str:
+    """See to it that the far rank has these tensors, and return the hash that it knows them by.
+
+    If `strict`, a rank with a model of its own is sent nothing, and refuses if that one differs.
+    After an error the call may still have answers on their way, and is of no further use.
+    """
+    names, identity = list(dict.fromkeys(names)), model_hash(checkpoint)
+    manifest = describe(checkpoint, names) | {"absent": _absent(checkpoint)}
+    check()
+    call.send(WeightsTag.OFFER, {"model_hash": identity, "manifest": manifest, "strict": strict})
+    try:
+        answer = _answer(call, check, WeightsTag.OWN, WeightsTag.LACKING)
+        if answer.tag == WeightsTag.LACKING:
+            if reason := text_field(answer.meta, "reason"):
+                log.warning("%s does not use its own model: %s", call.name, reason)
+            _push(call, checkpoint, names, identity, check)
+        elif unverified := field(answer.meta, "unverified", int):
+            log.warning(
+                "%d tensors on %s are not verified: their shards are not here to compare with",
+                *(unverified, call.name),
+            )
+    except WireError as error:
+        raise RingError(f"{call.name} sent a malformed message: {error}") from None
+    return identity
+
+
+def _absent(checkpoint: Checkpoint) -> list[str]:
+    """Optional tensors that this model lacks. A copy that had one would compute other values."""
+    config, ropes = checkpoint.config, checkpoint.weights.reader.rope_tensors
+    names = [name for layer in range(config.layers) for name in config.layer_tensors(layer)]
+    return [name for name in (*names, *ropes) if not checkpoint.has(name)]
+
+
+def _push(
+    call: Call, checkpoint: Checkpoint, names: list[str], identity: str, check: Callable[[], None]
+) -> None:
+    for name in names:  # a hub's shards are downloaded here
+        check()
+        checkpoint.fetch([name])
+    verify_download(checkpoint, names)
+    listing, places = make_listing(checkpoint, names)
+    call.send_frames([WeightsTag.LISTING.encode(), header(model_hash=identity), listing])
+    for round_number in range(_ROUNDS + 1):
+        wanted = _wanted(_answer(call, check, WeightsTag.WANTED).meta, places)
+        if not wanted:
+            if not round_number:
+                log.info("%s has its weights in its cache", call.name)
+            return
+        if round_number < _ROUNDS:
+            _send(call, wanted, places, check)
+            call.send(WeightsTag.SENT)
+    raise WeightsRefused(
+        f"{len(wanted)} tensors reached {call.name} damaged, {_ROUNDS} times running. The model "
+        "is changing on this disk, or memory or a disk is faulty."
+    )
+
+
+def _wanted(meta: dict[str, Any], places: dict[str, Places]) -> list[Segment]:
+    """Only entries of the listing can be asked for, and each only once."""
+    segments = []
+    for digest, offset in field(meta, "entries", dict).items():
+        size = sum(piece.size for _, piece in places.get(digest, ()))
+        if type(offset) is not int or not 0 <= offset < size:
+            raise WireError("it asks for bytes that were not offered")
+        segments.append((digest, offset, size - offset))
+    return segments
+
+
+def _send(
+    call: Call, wanted: list[Segment], places: dict[str, Places], check: Callable[[], None]
+) -> None:
+    in_flight: list[int] = []
+    with closing(Bar(f"sending weights to {call.name}", sum(n for *_, n in wanted))) as bar:
+
+        def await_room(pieces: int) -> None:
+            while len(in_flight) > pieces:
+                _answer(call, check, WeightsTag.STORED)
+                bar.advance(in_flight.pop(0))
+
+        for segments in _pieces(wanted):
+            await_room(PIECES_IN_FLIGHT - 1)
+            ranges = [part for key, *span in segments for part in _in_files(places[key], *span)]
+            payload = b"".join(read_range(*part).data for part in ranges)
+            call.send_frames([WeightsTag.PIECE.encode(), header(segments=segments), payload])
+            in_flight.append(len(payload))
+        await_room(0)
+
+
+def _pieces(wanted: list[Segment]) -> Iterator[list[Segment]]:
+    """The wanted bytes end to end, cut into pieces."""
+    segments: list[Segment] = []
+    room = PIECE_BYTES
+    for digest, offset, left in wanted:
+        while left:
+            count = min(left, room)
+            segments.append((digest, offset, count))
+            offset, left, room = offset + count, left - count, room - count
+            if not room or len(segments) == _SEGMENTS_A_PIECE:
+                yield segments
+                segments, room = [], PIECE_BYTES
+    if segments:
+        yield segments
+
+
+def _in_files(places: Places, offset: int, count: int) -> Iterator[tuple[Path, int, int]]:
+    """Where a range of an entry lies in the model's files."""
+    for path, piece in places:
+        start, stop = max(offset, 0), min(offset + count, piece.size)
+        if start < stop:
+            yield path, piece.offset + start, stop - start
+        offset -= piece.size
+
+
+def _answer(call: Call, check: Callable[[], None], *expected: WeightsTag) -> Message:
+    while True:
+        check()
+        message = call.receive()
+        if message.tag in expected:
+            return message
+        if message.tag != WeightsTag.WORKING:
+            meta = message.meta
+            reason = text_field(meta, "reason") if "reason" in meta else "it takes no weights"
+            raise WeightsRefused(f"{call.name}: {reason}", meta.get("bad_input") is True)

@@ -1,0 +1,43 @@
+"""A depot on a real port, in this process."""
+
+import threading
+
+from pipeline import ContextParams
+from pipeline.cluster.port import Port
+from pipeline.cluster.weights import Depot, supply
+from pipeline.comm.calls import Call
+from pipeline.model.checkpoint import open_checkpoint
+from tests.processes import PATIENCE, free_peers
+
+
+class Far:
+    def __init__(self, cache_dir, model=None, **options):
+        peers = free_peers(2)
+        params = ContextParams(model="", rank=1, peers=peers, cache_dir=cache_dir, **options)
+        self.address, self._port, self._open = peers[1], Port(params), True
+        self.depot = Depot(self._port, params, model and open_checkpoint(str(model)))
+        self._thread = threading.Thread(target=self._poll, daemon=True)
+        self._thread.start()
+
+    def _poll(self):
+        while self._open:
+            for event in self._port.board.poll(None):
+                self._port.answer(event)
+
+    def call(self):
+        return Call(self.address, None, PATIENCE)
+
+    def take(self, checkpoint, names, **settings):
+        """The far side's checkpoint, and the bytes that were sent for it."""
+        before = self.depot.received
+        with self.call() as call:
+            model_hash = supply(call, checkpoint, names, **settings)
+        return self.depot.checkpoint(model_hash), self.depot.received - before
+
+    def close(self):
+        if self._open:
+            self._open = False
+            self._port.board.call_soon(lambda: None)
+            self._thread.join()
+            self.depot.close()
+            self._port.board.close()
