@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from pipeline.errors import InputError
 from pipeline.kernels.interface import Floats, StoredMatrix
 from pipeline.model.files.blob import TensorInfo, local_blob
 from pipeline.model.files.fp8 import from_fp8
+from pipeline.model.files.hub_client import HubUnreachable
 from pipeline.model.files.locate import locate
 from pipeline.model.files.source import missing_file
 from pipeline.model.files.tensor import Tensor, in_file
@@ -37,6 +39,7 @@ class Checkpoint:
         self.known_hash: str | None = None  # `model_hash`, once that has been worked out
         self._reopen = reopen
         self._shards: dict[str, tuple[Path, Mapping[str, TensorInfo]]] = {}
+        self._headers: dict[str, Mapping[str, TensorInfo]] = {}
 
     def has(self, name: str) -> bool:
         """Whether the model has the tensor, whether or not its shard is on disk."""
@@ -98,6 +101,19 @@ class Checkpoint:
     def locate(self, name: str) -> tuple[Path, TensorInfo]:
         """Where a tensor's first piece lies."""
         return self._find(name, self._recipe(name).sources[0])
+
+    def stored_type(self, name: str) -> str | None:
+        """The first piece's type, with no download. None if its header is out of reach."""
+        stored = self._recipe(name).sources[0]
+        shard = self.weights.homes.get(stored)
+        if shard and shard not in self._headers:
+            self._headers[shard] = {}
+            with suppress(HubUnreachable):
+                blob = self.weights.source.peek(shard)
+                if blob and not blob.is_lfs_pointer():
+                    self._headers[shard] = self.weights.parse(blob)
+        info = self._headers[shard].get(stored) if shard else None
+        return info.type if info else None
 
     def shards(self, name: str) -> list[str]:
         """The names of the files that hold a tensor. Empty if one is an absent part of a GGUF."""

@@ -138,6 +138,10 @@ class Received(Checkpoint):
     def files(self, name: str) -> list[Path]:
         return sorted({path for path, _ in self.pieces(name)})
 
+    def stored_type(self, name: str) -> str | None:
+        stored = self.piece_names(name)[0]
+        return self._entries[stored].pieces[stored].type if stored in self._entries else None
+
     def is_on_disk(self, name: str) -> bool:
         return bool(self.shards(name))
 
