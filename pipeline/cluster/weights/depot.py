@@ -7,7 +7,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field as default
+from dataclasses import dataclass
+from dataclasses import field as default
 from functools import partial
 from typing import Any
 
@@ -84,7 +85,9 @@ class Depot:
             for _, sent in (one for one in self._unclaimed if one[0] == model_hash):
                 lease.sizes = lease.sizes | sent.sizes
             self._unclaimed = [one for one in self._unclaimed if one[0] != model_hash]
-        checkpoint = Received(listing, self._store.folder.entries, partial(self._store.claim, lease))
+        checkpoint = Received(
+            listing, self._store.folder.entries, partial(self._store.claim, lease)
+        )
         checkpoint.known_hash = model_hash
         return checkpoint
 
@@ -97,7 +100,9 @@ class Depot:
     def _take_message(self, step: Callable[..., Answer], caller: Caller, message: Message) -> None:
         self._submit(caller, 0, lambda talk: step(talk, message.meta))
 
-    def _take_frames(self, step: Callable[..., Answer], caller: Caller, frames: list[bytes]) -> None:
+    def _take_frames(
+        self, step: Callable[..., Answer], caller: Caller, frames: list[bytes]
+    ) -> None:
         def run(talk: _Talk) -> Answer:
             meta = read_header(frames)
             if (version := field(meta, "version", int)) != PROTOCOL_VERSION:
@@ -162,7 +167,9 @@ class Depot:
             del job  # it may hold a piece, or the last reference to a lease
         self._store.close()
 
-    def _work(self, caller: Caller, talk: _Talk, size: int, step: Callable[[_Talk], Answer]) -> None:
+    def _work(
+        self, caller: Caller, talk: _Talk, size: int, step: Callable[[_Talk], Answer]
+    ) -> None:
         try:
             answer = step(talk)
         except Exception as error:

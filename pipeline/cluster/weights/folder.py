@@ -1,11 +1,11 @@
 """The cache of weights on disk, as every process that shares it sees it.
 
-    entries/DIGEST        an entry's bytes, with no header
-    parts/DIGEST.HOLDER   the first bytes of an entry
-    models/HASH.json      {"version": 1, "name": ..., "used": {DIGEST: seconds since 1970}}
-    leases/HOLDER.json    {DIGEST: size}: what a process uses, or has made room for
-    leases/HOLDER.lock    locked by that process, so that a lease ends with it
-    lock                  held while leases are read or changed, and while files are removed
+entries/DIGEST        an entry's bytes, with no header
+parts/DIGEST.HOLDER   the first bytes of an entry
+models/HASH.json      {"version": 1, "name": ..., "used": {DIGEST: seconds since 1970}}
+leases/HOLDER.json    {DIGEST: size}: what a process uses, or has made room for
+leases/HOLDER.lock    locked by that process, so that a lease ends with it
+lock                  held while leases are read or changed, and while files are removed
 """
 
 import json
@@ -95,7 +95,10 @@ class CacheFolder:
         for path in *self.entries.iterdir(), *self.parts.iterdir():
             digest, _, holder = path.name.partition(".")
             if DIGEST.fullmatch(digest) and path.is_file():  # all else is not ours to remove
-                status, in_use = path.stat(), digest in (leases.get(holder, ()) if holder else leased)
+                status, in_use = (
+                    path.stat(),
+                    digest in (leases.get(holder, ()) if holder else leased),
+                )
                 when = used.get(digest, status.st_mtime)
                 files.append(Stored(path, digest, status.st_size, when, in_use))
         return Survey(sorted(files, key=lambda file: (file.used, file.path)), leased, models)

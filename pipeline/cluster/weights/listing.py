@@ -202,7 +202,9 @@ def _piece(data: object, offset: int) -> tuple[str, TensorInfo]:
             elif kind in GGMLQuantizationType.__members__:
                 values, block = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
             else:
-                raise InputError(f"{name!r:.120} is stored as {kind!r:.20}, which is not supported.")
+                raise InputError(
+                    f"{name!r:.120} is stored as {kind!r:.20}, which is not supported."
+                )
             if math.prod(shape) * block == size * values and not (shape or [1])[-1] % values:
                 return _names([name])[0], TensorInfo(kind, tuple(shape), offset, size)
     raise _malformed("the size of a tensor")
@@ -214,7 +216,7 @@ def _fp8(data: dict[str, Any]) -> Fp8:
         raise _malformed("its FP8 blocks")
     if any(len(pair) != 2 for pair in pairs):
         raise _malformed("its FP8 scales")
-    scales = {weight: scale for weight, scale in pairs}
+    scales = {pair[0]: pair[1] for pair in pairs}
     return Fp8(field(data, "fp8", bool), block and (block[0], block[1]), scales)
 
 

@@ -181,7 +181,10 @@ class Store:
             status = (self.folder.entries / entry.digest).stat()
         except OSError:
             return False
-        return (status.st_size, file_state(status)) == (entry.size, self._verified.get(entry.digest))
+        return (status.st_size, file_state(status)) == (
+            entry.size,
+            self._verified.get(entry.digest),
+        )
 
     def _is_sound(self, entry: Entry) -> bool:
         """A process hashes an entry when it first uses it, and again if the file has changed."""

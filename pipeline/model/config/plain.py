@@ -34,10 +34,9 @@ def to_plain(config: ModelConfig) -> dict[str, Any]:
 def from_plain(data: object) -> ModelConfig:
     """Raises WireError unless every field is there, of its type and within bounds."""
     match data:
-        case {"model": model, "blocks": [*blocks], "layers": [*layers]} if (
-            0 < len(blocks) <= len(layers) <= MAX_LAYERS
-            and all(type(kind) is int and 0 <= kind < len(blocks) for kind in layers)
-        ):
+        case {"model": model, "blocks": [*blocks], "layers": [*layers]} if 0 < len(blocks) <= len(
+            layers
+        ) <= MAX_LAYERS and all(type(kind) is int and 0 <= kind < len(blocks) for kind in layers):
             bare: ModelConfig = _record(model, (ModelConfig,))
             kinds = [_block(block, bare.hidden) for block in blocks]
             return replace(bare, blocks=tuple(kinds[kind] for kind in layers))
@@ -79,7 +78,9 @@ def _record(data: object, kinds: tuple[type, ...]) -> Any:
             if data.keys() != {"kind", *names}:
                 raise _malformed(f"the fields of its {kind.__name__}")
             try:
-                return kind(**{name: _value(data[name], _hints(kind)[name], name) for name in names})
+                return kind(
+                    **{name: _value(data[name], _hints(kind)[name], name) for name in names}
+                )
             except (InputError, ValueError) as error:
                 raise _malformed(f"its {kind.__name__} ({error})") from None
     raise _malformed("the kind of a part")
