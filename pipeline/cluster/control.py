@@ -1,0 +1,222 @@
+"""The control messages: what a rank is, and how the head's requests use their expert peers."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from enum import StrEnum
+from functools import partial
+from importlib import metadata
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from ..comm.calls import Call
+from ..comm.keys import ClusterKey, key_of
+from ..comm.links import Caller
+from ..comm.wire import Message, field
+from ..errors import InputError, PipelineError, RingError
+from ..model.checkpoint import Checkpoint
+from ..model.manifest import model_hash
+from ..params import ContextParams
+from ..params.combined import COMBINED, COMBINED_STATIC, SOLO
+from .experts.peers import Peers
+from .experts.service import ExpertService
+from .port import Port
+from .protocol import Tag, text_field
+
+log = logging.getLogger(__name__)
+
+_MAX_ASKERS = 32  # whose answers are being worked out
+_HASH_WAIT_S = 4
+_WORKER_WAIT_S = 2
+
+
+class ControlTag(StrEnum):
+    ENGINE_INFO = "\x41"
+    SET_EXPERT_MODE = "\x44"
+
+
+class Status(NamedTuple):
+    """What a rank knows of itself at one moment."""
+
+    checkpoint: Checkpoint | None = None
+    workers: tuple[str, ...] = ()  # on the head, the addresses of the ring's other ranks
+    layer_split: tuple[int, ...] = ()  # each rank's count of layers; on a worker, its own
+    linked: bool = False  # the head's ring is loaded and whole; a worker has a head
+    peers: Peers | None = None
+    mode: str = COMBINED  # what requests ask for unless they say otherwise
+    experts: ExpertService | None = None
+
+
+class Control:
+    """Answers on threads of its own, since it may have to hash the model or ask the workers."""
+
+    def __init__(
+        self,
+        port: Port,
+        params: ContextParams,
+        status: Callable[[], Status],
+        set_mode: Callable[[str], None] | None = None,
+    ) -> None:
+        self._port, self._params, self._status, self._set_mode = port, params, status, set_mode
+        self._key = key_of(params)
+        self._room = threading.Semaphore(_MAX_ASKERS)
+        self._hashing: threading.Thread | None = None
+        self._starting = threading.Lock()
+        port.route(ControlTag.ENGINE_INFO, self._engine_info)
+        port.route(ControlTag.SET_EXPERT_MODE, self._set_expert_mode)
+
+    def close(self) -> None:
+        """It holds nothing between questions."""
+
+    def _engine_info(self, caller: Caller, message: Message) -> None:
+        self._answer(caller, message.tag, partial(self._info, message.meta.get("quick") is True))
+
+    def _set_expert_mode(self, caller: Caller, message: Message) -> None:
+        outcome: dict[str, Any] = {"success": True}
+        asked = message.meta.get("mode")
+        if self._set_mode is None:
+            outcome = _failure("not_head", "this is a worker; the head sets the mode of its ring")
+        else:
+            try:
+                self._set_mode(mode := self._params.checked_mode(asked))
+                log.info("requests now run %s, unless they say otherwise", mode)
+            except InputError as error:
+                code = COMBINED_STATIC if str(error).startswith(COMBINED_STATIC) else "bad_mode"
+                outcome = _failure(code, str(error)[:300])
+        self._answer(caller, message.tag, lambda: outcome | {"mode": self._info(True)["mode"]})
+
+    def _answer(self, caller: Caller, tag: str, make: Callable[[], dict[str, Any]]) -> None:
+        board = self._port.board
+
+        def reply(tag: str, meta: dict[str, Any]) -> None:
+            board.reply(caller, tag, meta)
+
+        def work() -> None:
+            try:
+                board.call_soon(partial(reply, tag, make()))
+            except Exception as error:
+                log.debug("a control message failed", exc_info=True)
+                board.call_soon(partial(reply, Tag.REFUSED, {"reason": repr(error)}))
+            finally:
+                self._room.release()
+
+        if not self._room.acquire(blocking=False):
+            raise RingError(f"it is answering {_MAX_ASKERS} control messages already")
+        threading.Thread(target=work, name="control", daemon=True).start()
+
+    def _info(self, quick: bool) -> dict[str, Any]:
+        """A quick answer does not wait for the model's hash."""
+        params, status = self._params, self._status()
+        lodgers = status.experts.lodgers() if status.experts else []
+        checkpoint = status.checkpoint or next((one.checkpoint for one in lodgers), None)
+        own = status.peers.report() if status.peers else []
+        workers = status.workers or (() if params.is_worker else params.named_workers)
+        with ThreadPoolExecutor(16) as pool:
+            theirs = list(pool.map(self._peers_of, workers))
+        groups = [group for group in (own, *theirs) if group]  # of each rank that has peers
+        peers = [peer for group in groups for peer in group]
+        attached = bool(groups) and all(any(p["connected"] for p in group) for group in groups)
+        split_mode = "expert" if peers or lodgers or params.expert_peers else "none"
+        if split_mode == "none" and (workers or (params.is_worker and status.linked)):
+            split_mode = "layer"
+        # Without expert peers, a head's peers are the other ranks of its ring.
+        shown = (
+            peers
+            or [_peer(peer, False, False) for peer in params.expert_peers]
+            or [
+                _peer(worker, group is not None, group is not None and status.linked)
+                for worker, group in zip(workers, theirs, strict=True)
+            ]
+        )
+        if params.is_worker:
+            role, combined = "worker", attached or bool(lodgers)
+            attached = bool(lodgers) or status.linked
+        else:
+            role = params.role or ("head" if shown or params.discover else "standalone")
+            combined = params.is_layer_mode or (attached and status.mode == COMBINED)
+            attached = status.linked if params.is_layer_mode else attached
+        served = ["layers", "experts"] if params.is_worker else ["set_expert_mode"]
+        return {
+            "engine": "pipeline-run",
+            "version": _version(),
+            "preset_aliases": [],
+            "role": role,
+            "mode": COMBINED if combined else SOLO,
+            "split_mode": split_mode,
+            "capabilities": ["engine_info", *served],
+            "peer_addr": ",".join(dict.fromkeys(peer["address"] for peer in shown)),
+            "peer_reachable": bool(shown) and all(peer["reachable"] for peer in shown),
+            "peer_connected": bool(shown) and all(peer["connected"] for peer in shown),
+            "layer_split": "/".join(map(str, status.layer_split)),
+            "combined_capable": params.is_worker or params.is_layer_mode or bool(peers),
+            "combined_head_attached": attached,
+            "pipeline_capable": params.is_worker or bool(workers) or params.discover,
+            "model_alias": _alias(checkpoint.name) if checkpoint else "",
+            "model_hash": self._hash(checkpoint, quick) if checkpoint else "",
+            "model_path": params.model,
+            "expert_peers": [_peer(p["address"], p["reachable"], p["connected"]) for p in peers],
+        }
+
+    def _peers_of(self, worker: str) -> list[dict[str, Any]] | None:
+        """A worker's expert peers, or None if it does not answer."""
+        try:
+            info = ask(worker, self._key, _WORKER_WAIT_S, ControlTag.ENGINE_INFO, {"quick": True})
+            return [
+                _peer(
+                    text_field(peer, "address"),
+                    field(peer, "reachable", bool),
+                    field(peer, "connected", bool),
+                )
+                for peer in field(info, "expert_peers", list)
+            ]
+        except PipelineError:
+            return None
+
+    def _hash(self, checkpoint: Checkpoint, quick: bool) -> str:
+        """Empty while a large model is hashed for the first time."""
+
+        def work() -> None:
+            with suppress(PipelineError, OSError):
+                model_hash(checkpoint)
+
+        if not (checkpoint.known_hash or quick):
+            with self._starting:
+                if not (self._hashing and self._hashing.is_alive()):
+                    self._hashing = threading.Thread(target=work, name="hash", daemon=True)
+                    self._hashing.start()
+            self._hashing.join(_HASH_WAIT_S)
+        return checkpoint.known_hash or ""
+
+
+def ask(
+    address: str, key: ClusterKey | None, timeout: float, tag: ControlTag, meta: dict[str, Any]
+) -> dict[str, Any]:
+    """A rank's answer to a control message."""
+    with Call(address, key, timeout) as call:
+        answer = call.ask(tag, meta)
+    if answer.tag == Tag.REFUSED:
+        raise RingError(f"{address} refuses: {text_field(answer.meta, 'reason')}")
+    if answer.tag != tag:
+        raise RingError(f"{address} answers {tag.name} with {answer.tag!r}")
+    return answer.meta
+
+
+def _peer(address: str, reachable: bool, connected: bool) -> dict[str, Any]:
+    return {"address": address, "reachable": reachable, "connected": connected}
+
+
+def _failure(code: str, reason: str) -> dict[str, Any]:
+    return {"success": False, "error": code, "reason": reason}
+
+
+def _alias(name: str) -> str:
+    return PurePath(name).name.removesuffix(".gguf")
+
+
+def _version() -> str:
+    try:
+        return metadata.version("pipeline-run")
+    except metadata.PackageNotFoundError:  # run from a checkout
+        return "unknown"

@@ -1,0 +1,240 @@
+"""A rank's link to one expert peer.
+
+A thread of its own brings the peer its experts, watches it, and does so again when it returns.
+The computing thread sends jobs on a second connection, and so never waits for any of that.
+"""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...comm.calls import Call, CallRefused
+from ...comm.keys import key_of
+from ...comm.wire import Message, field, send_tensors
+from ...errors import PipelineError, RingError, WireError
+from ...kernels.interface import Floats
+from ...model.checkpoint import Checkpoint
+from ...params import CommParams, ContextParams
+from ..protocol import Tag, text_field
+from ..watch import ping_interval
+from ..weights import supply
+from .messages import ExpertTag, Job
+from .pattern import expert_tensors
+
+log = logging.getLogger(__name__)
+
+_START_WAIT_S = 5  # for a peer that is started at the same moment as this rank
+_RETRY_S = 0.25
+_LONGEST_RETRY_S = 30  # after refusals, each of which may have cost the peer a load
+
+
+class Lease(NamedTuple):
+    """A peer's promise to hold this rank's experts, with the kernels that it runs them on."""
+
+    number: int
+    backend: str
+    isa: str
+
+
+class Sums(NamedTuple):
+    values: Floats  # [subtrees, rows, hidden]
+    compute_s: float  # on the peer
+    waited_s: float  # here
+
+
+class _Refusal(RingError):
+    pass
+
+
+class Link:
+    """`held` is the peer's experts by layer, and `fallback` says what the rank does without it."""
+
+    def __init__(
+        self,
+        address: str,
+        params: ContextParams,
+        checkpoint: Checkpoint,
+        held: dict[int, range],
+        comm: CommParams,
+        fallback: Callable[[], str],
+    ) -> None:
+        self.address, self.held = address, held
+        self.lease: Lease | None = None  # while the peer is ready for jobs
+        self.reachable = False
+        self.settled = threading.Event()  # the first attempt has succeeded or failed
+        self.round_trips = self.bytes_sent = 0
+        self._params, self._checkpoint, self._comm = params, checkpoint, comm
+        self._fallback = fallback
+        self._key = key_of(params)
+        self._interval = ping_interval(params.peer_timeout)
+        self._closing = threading.Event()
+        self._changing = threading.Lock()
+        self._said = ""  # the last warning, which is not repeated
+        self._refused = False
+        self._jobs: tuple[Lease, Call] | None = None
+        self._pending: Job | None = None
+        self._keeper = threading.Thread(target=self._keep, name=f"peer {address}", daemon=True)
+
+    def start(self) -> None:
+        self._keeper.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._hang_up()
+        if self._keeper.is_alive():
+            self._keeper.join(1)  # for its goodbye. It may be hashing, and then ends by itself
+
+    def send(self, job: Job) -> bool:
+        """False if the peer is lost. Otherwise `receive` comes next."""
+        if (lease := self.lease) is None:
+            return False
+        if self._pending or (self._jobs and self._jobs[0] is not lease):
+            self._hang_up()  # what comes on that connection answers another job
+        try:
+            if self._jobs is None:
+                self._jobs = lease, self._call(lambda: self._require(lease))
+            meta = job.meta() | {"lease": lease.number}
+            link: Any = self._jobs[1]
+            self.bytes_sent += send_tensors(
+                link, ExpertTag.RUN, {"h": job.h}, self._comm, meta=meta
+            )
+        except PipelineError as error:
+            self._lose(lease, error)
+            return False
+        self._pending = job
+        return True
+
+    def receive(self) -> Sums | None:
+        """None if the peer is lost."""
+        assert self._jobs and self._pending
+        (lease, call), job, began = self._jobs, self._pending, time.perf_counter()
+        try:
+            while True:
+                # A job may outlast the timeout, which a peer that answers pings is forgiven.
+                if not call.poll(round(self._interval * 1000)):
+                    call.send(Tag.PING)
+                waited = time.perf_counter() - began
+                if (answer := call.receive()).tag != Tag.PONG:
+                    break
+            seconds = field(self._expect(answer, ExpertTag.RUN), "compute_s", float)
+            sums = answer.tensors.get("sums")
+            if sums is None or sums.shape != (len(job.subtrees), *job.h.shape):
+                raise WireError("its sums are not those of the job")
+        except PipelineError as error:
+            self._lose(lease, error)
+            return None
+        self._pending = None
+        self.round_trips += 1
+        return Sums(sums, seconds, waited)
+
+    def _hang_up(self) -> None:
+        if self._jobs:
+            self._jobs[1].close()
+        self._jobs = self._pending = None
+
+    def _keep(self) -> None:
+        """The keeper's whole life."""
+        pause, patience = _RETRY_S, min(_START_WAIT_S, self._params.connect_timeout)
+        while not self._closing.is_set():
+            began, self._refused = time.monotonic(), False
+            try:
+                with self._call(self._check, patience) as call:
+                    self._attend(call)
+            except (PipelineError, OSError) as error:
+                self._lose(self.lease, error)
+            except Exception as error:
+                log.debug("the link to %s failed", self.address, exc_info=True)
+                self._lose(self.lease, _Refusal(repr(error)))
+            self.settled.set()
+            again = self._refused and time.monotonic() - began < _LONGEST_RETRY_S
+            pause = min(2 * pause, _LONGEST_RETRY_S) if again else _RETRY_S
+            self._closing.wait(pause)
+
+    def _attend(self, call: Call) -> None:
+        """Bring the peer its experts, and then tell it at intervals that they are still wanted."""
+        try:
+            call.ask(Tag.PING)
+        except RingError as error:
+            self.reachable = isinstance(error, CallRefused)
+            raise
+        self.reachable, call.timeout = True, self._params.peer_timeout
+        config = self._checkpoint.config
+        names = [name for layer in self.held for name in expert_tensors(config, layer)]
+        attach = {
+            "model_hash": supply(call, self._checkpoint, names, self._check),
+            "quant": self._params.quant or "",
+            "experts": [(layer, ids.start, ids.stop) for layer, ids in self.held.items()],
+            "comm": self._comm.as_options(),
+            "timeout": self._params.peer_timeout,
+        }
+        mine = {"lease": field(self._ask(call, ExpertTag.ATTACH, attach), "lease", int)}
+        try:
+            while not field(state := self._ask(call, ExpertTag.HOLD, mine), "ready", bool):
+                self._closing.wait(0.02)
+                self._check()
+            lease = Lease(mine["lease"], text_field(state, "backend"), text_field(state, "isa"))
+            self._gain(lease)
+            while not self._closing.wait(self._interval) and self.lease is lease:
+                self._ask(call, ExpertTag.HOLD, mine)
+        finally:
+            with contextlib.suppress(RingError):
+                call.send(ExpertTag.DETACH, mine)
+
+    def _call(self, check: Callable[[], None], patience: float = 0) -> Call:
+        timeout = self._params.peer_timeout
+        return Call(
+            self.address,
+            self._key,
+            min(timeout, patience or timeout),
+            check,
+            patient=bool(patience),
+            name=f"the expert peer {self.address}",
+        )
+
+    def _ask(self, call: Call, tag: ExpertTag, meta: dict[str, Any]) -> dict[str, Any]:
+        return self._expect(call.ask(tag, meta), tag)
+
+    def _expect(self, answer: Message, tag: ExpertTag) -> dict[str, Any]:
+        if answer.tag == tag:
+            return answer.meta
+        name = f"the expert peer {self.address}"
+        if answer.tag == Tag.REFUSED:
+            raise _Refusal(f"{name} refuses: {text_field(answer.meta, 'reason')}")
+        raise _Refusal(f"{name} runs no experts for others: start it with --role worker")
+
+    def _check(self) -> None:
+        if self._closing.is_set():
+            raise RingError("the link is closed")
+
+    def _require(self, lease: Lease) -> None:
+        if self.lease is not lease:
+            raise RingError("the peer is lost")
+
+    def _gain(self, lease: Lease) -> None:
+        with self._changing:
+            self.lease, back, self._said = lease, bool(self._said), ""
+        log.info(
+            "the expert peer %s %s experts of %d layer%s, on %s %s",
+            self.address,
+            "is back, with" if back else "holds",
+            *(len(self.held), "s" * (len(self.held) > 1), lease.backend, lease.isa),
+        )
+        self.settled.set()
+
+    def _lose(self, lease: Lease | None, error: Exception) -> None:
+        """From either thread. One warning says why, and another only for a new refusal."""
+        with self._changing:
+            if lease is not self.lease or self._closing.is_set():
+                return
+            reason = str(error).rstrip(".")
+            if self.address not in reason:
+                reason = f"the expert peer {self.address} cannot be used: {reason}"
+            silent = type(error) is RingError
+            self.lease, self._refused = None, not silent
+            self.reachable &= not silent
+            if not self._said or (self._refused and reason != self._said):
+                self._said = reason
+                log.warning("%s. %s", reason, self._fallback())

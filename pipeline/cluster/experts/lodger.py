@@ -1,0 +1,85 @@
+"""The experts that a peer holds for one rank."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ...comm.wire import field
+from ...errors import InputError, WireError
+from ...kernels.interface import Floats, Ops
+from ...kernels.interface.experts import Routes
+from ...model.checkpoint import Checkpoint
+from ...model.experts import ExpertStore, LocalStores, partial_sum
+from ...model.loader import Loader
+from ...model.share import Backends
+from ...params import ContextParams
+from ..protocol import text_field
+from .messages import Job, experts_of, records
+
+log = logging.getLogger(__name__)
+
+_MAX_LAYERS = 4096
+
+
+class Order(NamedTuple):
+    """What a rank asks a peer to hold."""
+
+    model_hash: str
+    quant: str | None
+    held: dict[int, range]  # by layer
+
+    @classmethod
+    def parse(cls, meta: dict[str, Any]) -> Self:
+        if (quant := field(meta, "quant", str)) not in ("", "q8_0", "q4_0"):
+            raise WireError(f"--quant {quant!r:.20} is not known here")
+        held = {layer: range(*ids) for layer, *ids in records(meta, "experts", 3, _MAX_LAYERS)}
+        return cls(text_field(meta, "model_hash"), quant or None, dict(sorted(held.items())))
+
+
+class Lodger:
+    """Loads an order, on this process's own --device, threads and bounds on experts."""
+
+    def __init__(
+        self, params: ContextParams, checkpoint: Checkpoint, order: Order, check: Callable[[], None]
+    ) -> None:
+        began, config = time.monotonic(), checkpoint.config
+        if params.quant and params.quant != order.quant:
+            raise InputError(
+                f"--quant differs: {params.quant} here, {order.quant or 'none'} on the head"
+            )
+        for layer, ids in order.held.items():
+            if not 0 <= ids.start < ids.stop <= experts_of(config, layer).count:
+                raise WireError(f"layer {layer} has no experts [{ids.start}, {ids.stop})")
+        self.order, self.checkpoint = order, checkpoint
+        self._local = LocalStores(params, None)
+        self._stores: dict[int, tuple[Ops, ExpertStore]] = {}
+        layers, parts = list(order.held), Backends(params).divide(range(len(order.held)))
+        self.backend = "+".join(ops.backend for ops, _ in parts)
+        self.isa = "+".join(ops.isa for ops, _ in parts)
+        try:
+            for ops, part in parts:
+                load = Loader(checkpoint, ops, order.quant, check)
+                for layer in layers[part.start : part.stop]:
+                    store = self._local(load, layer, experts_of(config, layer), order.held[layer])
+                    self._stores[layer] = ops, store
+        except BaseException:
+            self.close()
+            raise
+        experts, seconds = sum(map(len, order.held.values())), time.monotonic() - began
+        log.info("loaded %d experts of %d layers in %.1f s", experts, len(layers), seconds)
+
+    def run(self, job: Job) -> Floats:
+        ops, store = self._stores[job.layer]
+        h, weights = job.h, job.weights
+        if ops.backend != "native":  # which computes on numpy's arrays as they are
+            h, weights = ops.upload(h), ops.upload(weights)
+        routes = Routes(job.ids, weights)
+        sums = [ops.download(partial_sum(ops, store, h, routes, tree)) for tree in job.subtrees]
+        return sums[0][None] if len(sums) == 1 else np.stack(sums)
+
+    def close(self) -> None:
+        self._stores.clear()
+        self._local.close()

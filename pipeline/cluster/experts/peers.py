@@ -1,0 +1,189 @@
+"""A rank's expert peers: the stores of the layers that they share, and what each batch got."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...batch import Batch
+from ...datatypes import AUTO, EXACT
+from ...kernels.interface import Floats, Ops
+from ...model.checkpoint import Checkpoint
+from ...model.config.feed_forward import ExpertsConfig
+from ...model.experts import ExpertStore, LocalStores, StoreMaker
+from ...model.loader import Loader
+from ...params import CommParams, ContextParams
+from .balance import deal
+from .link import Link
+from .messages import experts_of
+from .modes import MISSED, USED
+from .pattern import EVERY_EXPERT, expert_tensors, patterns_of, place_experts
+from .shared import SharedExperts, Sharing
+
+log = logging.getLogger(__name__)
+
+
+class Peers:
+    """A StoreMaker round `local`, for these layers. Without --rpc-engine it changes nothing.
+
+    The peers load while the rank does. Only `links` and `report` are for other threads.
+    """
+
+    def __init__(
+        self,
+        params: ContextParams,
+        checkpoint: Checkpoint,
+        layers: Iterable[int],
+        local: StoreMaker,
+    ) -> None:
+        config, self._local = checkpoint.config, local
+        self._comm = _wire(params)
+        self._sharing = Sharing(params.expert_residency == "both", self._is_exact)
+        self._kernels: set[tuple[str, str]] = set()  # the rank's own, in the shared layers
+        self._noted: set[Link] = set()  # as inexact
+        held = _held(params, checkpoint, set(layers))
+        self.links = [
+            Link(peer, params, checkpoint, ids, self._comm, self._fallback)
+            for peer, ids in held.items()
+        ]
+        shared = sorted({layer for ids in held.values() for layer in ids})
+        self._standby: LocalStores | None = None
+        if shared and not (self._sharing.keeps_copy or params.expert_slots or params.expert_cache):
+            slots = 2 * max(experts_of(config, layer).used for layer in shared)
+            self._standby = LocalStores(replace(params, expert_slots=slots), None)
+        # Now, so that no two threads download one shard.
+        checkpoint.fetch(name for layer in shared for name in expert_tensors(config, layer))
+        for link in self.links:
+            link.start()
+
+    def __call__(self, load: Loader, layer: int, config: ExpertsConfig) -> ExpertStore:
+        links = [link for link in self.links if layer in link.held]
+        if not links:
+            return self._local(load, layer, config)
+        own, ops = (self._standby or self._local)(load, layer, config), load.ops
+        self._kernels.add(_kernels_of(ops))
+        is_last = layer == load.config.layers - 1
+        return SharedExperts(ops, layer, is_last, config.count, own, links, self._sharing)
+
+    def await_start(self, check: Callable[[], None]) -> None:
+        """Until each peer is ready or has been given up for now."""
+        for link in self.links:
+            while not link.settled.wait(0.05):
+                check()
+        self._note_rounding()
+
+    def forward(
+        self, batch: Batch, x: Floats, run: Callable[[Batch, Floats], Floats]
+    ) -> tuple[Batch, Floats]:
+        """`run` with the batch's choice of modes in force. The batch gains this rank's flags."""
+        if not self.links or not batch.spans:
+            return batch, run(batch, x)
+        sharing = self._sharing
+        if batch.solo:
+            solo = np.array([span.sequence in batch.solo for span in batch.spans])
+            sharing.solo = solo.repeat([span.tokens for span in batch.spans])
+            sharing.solo_wanted = solo.repeat([span.wanted for span in batch.spans])
+        sharing.used, missed = False, self._alone()
+        try:
+            x = run(batch, x)
+        finally:
+            sharing.solo = sharing.solo_wanted = None
+        self._note_rounding()
+        flags = USED * sharing.used | MISSED * (missed or self._alone())
+        return batch._replace(peer_use=batch.peer_use | flags), x
+
+    def report(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "address": link.address,
+                "layers": sorted(link.held),
+                "reachable": link.reachable,
+                "connected": link.lease is not None,
+                "round_trips": link.round_trips,
+                "activation_bytes_sent": link.bytes_sent,
+            }
+            for link in self.links
+        ]
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()
+        if self._standby:
+            self._standby.close()
+
+    def _alone(self) -> bool:
+        return not any(link.lease for link in self.links)
+
+    def _fallback(self) -> str:
+        where = "" if self._sharing.keeps_copy else ", with its experts read from disk,"
+        what = "Falling back to solo" if self._alone() else "Going on without it"
+        return f"{what}{where} until it is there."
+
+    def _is_exact(self, link: Link) -> bool:
+        """Whether the peer gives the very bits that this rank would."""
+        if (lease := link.lease) is None:
+            return True
+        if self._comm.datatype != EXACT or lease.backend != "native":
+            return False
+        # Only the portable kernels may lack a fused multiply-add.
+        return all(
+            backend == "native" and (isa == "portable") == (lease.isa == "portable")
+            for backend, isa in self._kernels
+        )
+
+    def _note_rounding(self) -> None:
+        for link in self.links:
+            if link in self._noted or not (lease := link.lease) or self._is_exact(link):
+                continue
+            self._noted.add(link)
+            ours = " and ".join(" ".join(kernels) for kernels in sorted(self._kernels))
+            why = f"runs {lease.backend} {lease.isa} kernels, and this rank {ours}"
+            if self._comm.datatype != EXACT:
+                why = f"gets its activations as {self._comm.datatype}"
+            log.warning(
+                "the expert peer %s %s, so combined output is close to solo but not bit-identical",
+                *(link.address, why),
+            )
+
+
+def _kernels_of(ops: Ops) -> tuple[str, str]:
+    return ops.backend, ops.isa
+
+
+def _wire(params: ContextParams) -> CommParams:
+    """In a ring, --comm-datatype is for the links between ranks, and the peers' stay exact."""
+    in_ring = params.is_worker or params.ranks > 1 or params.discover
+    if in_ring or params.comm.datatype == AUTO:
+        return replace(params.comm, datatype=EXACT)
+    return params.comm
+
+
+def _held(
+    params: ContextParams, checkpoint: Checkpoint, layers: set[int]
+) -> dict[str, dict[int, range]]:
+    """Each peer's experts, by layer. A peer that gets none is left out, with a warning."""
+    config, patterns = checkpoint.config, patterns_of(params)
+    placed = place_experts(params, config)
+    held: dict[str, dict[int, range]] = {peer: {} for peer in patterns}
+    for layer in sorted(placed.keys() & layers):
+        ranges = deal(experts_of(config, layer).count, len(placed[layer]))
+        for peer, ids in zip(placed[layer], ranges, strict=True):
+            if ids:
+                held[peer][layer] = ids
+    outcome = "Going on without it." if any(held.values()) else "Falling back to solo."
+    for peer in [peer for peer in held if not held[peer]]:
+        matched = {layer for layer in placed if peer in placed[layer]}
+        why = f"--combined-ot-pattern '{patterns[peer]}' matches nothing"
+        if matched & layers:
+            why = "there are more peers than experts"
+        elif matched:
+            why += " in this rank's layers"
+        elif any(expert_tensors(config, layer) for layer in range(config.layers)):
+            why += f"; '{EVERY_EXPERT}' would match names such as blk.0.ffn_up_exps.weight"
+        else:
+            why += ", since the model has no routed experts"
+        log.warning("the expert peer %s gets no work: %s. %s", peer, why, outcome)
+        del held[peer]
+    return held
