@@ -5,71 +5,72 @@ One thread polls the switchboard and handles its events. Any thread may send on 
 """
 
 import contextlib
-import logging
 import math
 import queue
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from ..address import Address
 from ..errors import WireError
-from .network import IP, caller_ip
-from .payloads import MAX_FRAME_BYTES
-from .wire import Message, pack, unpack
+from .gate import Gate
+from .handshake import FAILED, Refusal, diagnose, new_monitor, read_monitor
+from .handshake import new_socket as new_socket
+from .keys import ClusterKey
+from .network import IP
+from .wire import Frame, Message, pack, put_frames, take_frames, unpack
 
-log = logging.getLogger(__name__)
-
-_GOODBYE_MS = 300  # how long a closing socket may take to send its last words
-# Plain integers, and the socket's own calls: pyzmq's enums and multipart helpers cost more than the
-# sending does.
-_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_LINE_EVENTS: dict[int, str] = {
-    zmq.EVENT_HANDSHAKE_SUCCEEDED: "connected",
-    zmq.EVENT_HANDSHAKE_FAILED_AUTH: "refused",
-    zmq.EVENT_DISCONNECTED: "disconnected",
-}
-
-
-def new_socket(context: "zmq.Context[Any]", kind: int, address: Address) -> "zmq.Socket[bytes]":
-    made: zmq.Socket[bytes] = context.socket(kind)
-    made.linger = _GOODBYE_MS
-    made.ipv6 = ":" in address.host
-    made.maxmsgsize = MAX_FRAME_BYTES
-    return made
+_RETRY_S = 0.5
+_LINE_EVENTS = (
+    FAILED
+    | zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_DISCONNECTED
+)
 
 
 class Line:
-    """A connection to another rank's port. Sending only queues, and never waits."""
+    """A connection to another rank's port. Sending only queues, and never waits.
 
-    def __init__(self, context: "zmq.Context[Any]", address: Address) -> None:
+    It dials for as long as it is open, also after a refusal.
+    """
+
+    def __init__(
+        self, context: "zmq.Context[Any]", address: Address, key: ClusterKey | None
+    ) -> None:
+        self.address = address
         self._lock = threading.Lock()
         self._closed = False
-        self._socket = new_socket(context, zmq.DEALER, address)
+        self._next_diagnosis = 0.0
+        self._socket = new_socket(context, zmq.DEALER, address, key)
         self._socket.sndhwm = 0  # it counts messages; the head bounds the bytes in flight instead
-        self._monitor = self._socket.get_monitor_socket(sum(_LINE_EVENTS))
+        self._monitor = new_monitor(self._socket, _LINE_EVENTS)
         self._socket.connect(f"tcp://{address}")
 
     def send(self, tag: str, meta: Mapping[str, Any] | None = None) -> None:
         self.send_frames(pack(tag, {}, None, meta))
 
-    def send_frames(self, frames: list[bytes]) -> None:
+    def send_frames(self, frames: Sequence[Frame]) -> None:
         """A line that has been closed or refused drops the message."""
         with self._lock:
             if self._closed:
                 return
-            send = self._socket.send
             try:
-                for frame in frames[:-1]:
-                    send(frame, _MORE)
-                send(frames[-1], _LAST)
+                put_frames(self._socket, frames)
             except zmq.Again:
-                pass
+                return
+
+    def _redial(self) -> None:
+        with self._lock:
+            if not self._closed:
+                with contextlib.suppress(zmq.ZMQError):
+                    self._socket.disconnect(f"tcp://{self.address}")
+                self._socket.connect(f"tcp://{self.address}")
 
 
 Caller = bytes  # names a connection to this rank's port
@@ -91,32 +92,43 @@ class Garbled:
 class Changed:
     source: Line
     state: str  # "connected", "refused" or "disconnected"
+    refusal: Refusal | None = None
+
+    def explain(self, name: str) -> str:
+        """What happened, for a user who knows the rank at the line's end as `name`."""
+        if self.refusal:
+            return self.refusal.explain(name)
+        lost = self.state == "disconnected"
+        return f"{name} is lost: its connection closed" if lost else f"{name} is connected"
 
 
 Event = Received | Garbled | Changed
 
 
 class Switchboard:
-    def __init__(self) -> None:
+    """With a key, every connection in or out is encrypted, and is between holders of that key."""
+
+    def __init__(self, key: ClusterKey | None = None) -> None:
+        self.key = key
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._poller = zmq.Poller()
         self._readers: dict[Any, Callable[[], Event | None]] = {}
         self._lines: set[Line] = set()
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._bell, self._button = socket.socketpair()
         self._watch(self._bell.fileno(), self._run_call)
-        self._refused: set[IP] = set()
+        self._gate: Gate | None = None
         self._diverted: dict[bytes, Callable[[Caller, list[bytes]], None]] = {}
 
     def listen(self, address: Address, admits: Callable[[IP], bool]) -> None:
-        """Open this rank's port. Raises OSError if the address is taken, or is another host's."""
-        # ZeroMQ asks this socket about each connection, before it accepts any message from it.
-        gate = self._context.socket(zmq.REP)
-        gate.linger = 0
-        gate.bind("inproc://zeromq.zap.01")
-        self._watch(gate, lambda: self._judge(gate, admits))
-        self._port = new_socket(self._context, zmq.ROUTER, address)
-        self._port.zap_domain = b"ring"
+        """Open this rank's port. Raises OSError if the address is taken, or is another host's.
+
+        A caller needs an address that `admits` likes, and also the key if there is one.
+        """
+        self._port = new_socket(self._context, zmq.ROUTER, address, self.key)
+        self._gate = Gate(self._port, self.key, admits)
+        self._watch(self._gate.requests, self._gate.judge)
+        self._watch(self._gate.failures, self._gate.report_failure)
         self._port.router_mandatory = True
         try:
             self._port.bind(f"tcp://{address}")
@@ -130,34 +142,37 @@ class Switchboard:
 
     def dial(self, address: Address, one_way: bool = False) -> Line:
         """Only a one-way line, which is never read, may be sent on by another thread."""
-        line = Line(self._context, address)
+        line = Line(self._context, address, self.key)
         self._lines.add(line)
         self._watch(line._monitor, lambda: self._read_monitor(line))
         if not one_way:
-            self._watch(line._socket, lambda: _event(line, line._socket.recv_multipart()))
+            self._watch(line._socket, lambda: _event(line, take_frames(line._socket)))
         return line
 
     def hang_up(self, line: Line, linger: bool = False) -> None:
         self._lines.remove(line)
         with line._lock:
             line._closed = True
-            line._socket.disable_monitor()
+            line._socket.monitor(None)
             for part in (line._monitor, line._socket):
                 if self._readers.pop(part, None):
                     self._poller.unregister(part)
                 part.close(None if linger else 0)
 
     def reply(self, caller: Caller, tag: str, meta: Mapping[str, Any] | None = None) -> bool:
+        return self.reply_frames(caller, pack(tag, {}, None, meta))
+
+    def reply_frames(self, caller: Caller, frames: Sequence[Frame]) -> bool:
         """False if the caller has gone, or has long stopped reading."""
         try:
-            self._port.send_multipart([caller, *pack(tag, {}, None, meta)], zmq.DONTWAIT)
+            put_frames(self._port, [caller, *frames])
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise
             return False
         return True
 
-    def call_soon(self, function: Callable[[], None]) -> None:
+    def call_soon(self, function: Callable[[], object]) -> None:
         """Have the polling thread run `function`, unless the switchboard closes first."""
         self._calls.put(function)
         with contextlib.suppress(OSError):
@@ -178,6 +193,9 @@ class Switchboard:
     def close(self) -> None:
         for line in list(self._lines):
             self.hang_up(line, linger=True)
+        if self._gate:
+            self._gate.close()
+            self._gate = None
         self._context.destroy()
         self._bell.close()
         self._button.close()
@@ -186,37 +204,38 @@ class Switchboard:
         self._readers[source] = read
         self._poller.register(source, zmq.POLLIN)
 
-    def _run_call(self) -> None:
+    def _run_call(self) -> Event | None:
         self._bell.recv(1)
-        self._calls.get()()
+        result = self._calls.get()()
+        return result if isinstance(result, Changed) else None  # from `_diagnose`
 
     def _read_port(self) -> Event | None:
-        parts = [self._port.recv(0, False)]
-        while parts[-1].more:
-            parts.append(self._port.recv(0, False))
-        caller, *frames = [part.bytes for part in parts]
+        caller, *frames = take_frames(self._port)
         if take := self._diverted.get(frames[0]):
             take(caller, frames)
             return None
         return _event(caller, frames)
 
     def _read_monitor(self, line: Line) -> Event | None:
-        state = _LINE_EVENTS.get(recv_monitor_message(line._monitor)["event"])
-        return Changed(line, state) if state else None
+        event, _ = read_monitor(line._monitor)
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            return Changed(line, "connected")
+        if event == zmq.EVENT_DISCONNECTED:
+            return Changed(line, "disconnected")
+        if event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:  # after these, ZeroMQ dials no more
+            timer = threading.Timer(_RETRY_S, self.call_soon, [line._redial])
+            timer.daemon = True
+            timer.start()
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            return Changed(line, "refused", Refusal.ADDRESS)
+        if time.monotonic() >= line._next_diagnosis:
+            line._next_diagnosis = time.monotonic() + _RETRY_S
+            threading.Thread(target=self._diagnose, args=(line,), daemon=True).start()
+        return None
 
-    def _judge(self, gate: "zmq.Socket[bytes]", admits: Callable[[IP], bool]) -> None:
-        version, request, _, address, *_ = gate.recv_multipart()
-        try:
-            ip = caller_ip(address.decode())
-        except ValueError:  # the caller left before its address could be read
-            ip = None
-        admitted = ip is not None and admits(ip)
-        if ip and not admitted and ip not in self._refused:
-            if len(self._refused) >= 1024:
-                self._refused.clear()
-            self._refused.add(ip)
-            log.warning("refused a connection from %s, which is not in --peers or --allow-from", ip)
-        gate.send_multipart([version, request, b"200" if admitted else b"400", b"", b"", b""])
+    def _diagnose(self, line: Line) -> None:
+        if refusal := diagnose(line.address, self.key):
+            self.call_soon(lambda: None if line._closed else Changed(line, "refused", refusal))
 
 
 def _event(source: Line | Caller, frames: list[bytes]) -> Event:

@@ -7,7 +7,7 @@ anything is allocated for it.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import msgpack
 import numpy as np
@@ -22,13 +22,26 @@ from . import payloads
 from .codecs import Floats
 from .payloads import MAX_VALUES
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 MAX_TAG_BYTES = 64
 MAX_HEADER_BYTES = 4 << 20
 MAX_TENSORS = 64
 MAX_DIMENSIONS = 8
 
 _PLAIN = CommParams()
+# Plain integers, and the socket's own calls: pyzmq's enums and multipart helpers cost more than the
+# sending does.
+_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+
+Frame = bytes | bytearray | memoryview
+
+
+class Link(Protocol):
+    """A plain zmq.Socket, or a Call."""
+
+    def send_multipart(self, frames: list[bytes], /) -> object: ...
+    def recv_multipart(self) -> list[bytes]: ...
+    def poll(self, timeout: int | None, /) -> int: ...
 
 
 class VersionError(WireError):
@@ -46,7 +59,7 @@ class Message:
 
 
 def send_tensors(
-    link: "zmq.Socket[bytes]",
+    link: Link,
     tag: str,
     tensors: Mapping[str, Any],
     comm_params: CommParams | None = None,
@@ -62,7 +75,7 @@ def send_tensors(
     return sum(map(len, frames[2:]))
 
 
-def recv_tensors(link: "zmq.Socket[bytes]", timeout: float | None = None) -> Message:
+def recv_tensors(link: Link, timeout: float | None = None) -> Message:
     """The next message. Raises TimeoutError after `timeout` seconds, or WireError for a bad one."""
     discover()  # now, so that what is loaded never depends on what a peer sends
     if not _blocking(link).poll(None if timeout is None else math.ceil(max(timeout, 0) * 1000)):
@@ -70,10 +83,25 @@ def recv_tensors(link: "zmq.Socket[bytes]", timeout: float | None = None) -> Mes
     return unpack(link.recv_multipart())
 
 
-def _blocking(link: "zmq.Socket[bytes]") -> "zmq.Socket[bytes]":
+def _blocking(link: Link) -> Link:
     if isinstance(link, zmq.asyncio.Socket):
         raise InputError("the link must be a plain zmq.Socket; from asyncio, use to_thread")
     return link
+
+
+def put_frames(socket: "zmq.Socket[bytes]", frames: Sequence[Frame]) -> None:
+    """Queue all of a message, or none of it and raise zmq.Again."""
+    send = socket.send
+    for frame in frames[:-1]:
+        send(frame, _MORE)
+    send(frames[-1], _LAST)
+
+
+def take_frames(socket: "zmq.Socket[bytes]") -> list[bytes]:
+    parts = [socket.recv(0, False)]
+    while parts[-1].more:
+        parts.append(socket.recv(0, False))
+    return [part.bytes for part in parts]
 
 
 def pack(

@@ -1,0 +1,178 @@
+"""A blocking connection to a rank's port, for a thread that asks and then waits for the answer."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+import zmq
+
+from ..address import Address, parse_address
+from ..errors import RingError, WireError
+from .handshake import FAILED, Refusal, diagnose, new_monitor, new_socket, read_monitor
+from .keys import ClusterKey
+from .wire import Frame, Message, VersionError, pack, put_frames, take_frames, unpack
+
+_CHECK_EVERY_MS = 50
+_QUEUED_MESSAGES = 16  # then sending waits, which bounds the memory of a long transfer
+_PING, _PONG = "ping", b"pong"
+_IN, _OUT = int(zmq.POLLIN), int(zmq.POLLOUT)
+_EVENTS = (
+    FAILED
+    | zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_DISCONNECTED
+    | zmq.EVENT_CONNECT_RETRIED
+)
+
+
+class CallRefused(RingError):
+    """The rank is there, but keeps this caller out. Trying again will not help."""
+
+
+class Call:
+    """For one thread at a time. It connects in the background, so errors come with its first use.
+
+    No wait outlasts `timeout` seconds, and `check` runs during each, and may raise to stop it. A
+    port that is not open yet is an error at once, unless `patient`. After a RingError every use
+    raises it again, so that a late answer is never taken for that of the next question.
+
+    With `keep_alive`, an answer may take any time for as long as the port answers pings.
+    """
+
+    def __init__(
+        self,
+        address: Address | str,
+        key: ClusterKey | None,
+        timeout: float,
+        check: Callable[[], None] = lambda: None,
+        *,
+        patient: bool = False,
+        keep_alive: bool = False,
+        name: str | None = None,
+    ) -> None:
+        self.address = parse_address(address) if isinstance(address, str) else address
+        self.name = name or str(self.address)  # in errors
+        self.timeout = timeout
+        self.check = check
+        self._key, self._patient, self._keep_alive = key, patient, keep_alive
+        self._connected = self._hung_up = False
+        self._failure: RingError | None = None
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._socket = new_socket(self._context, zmq.DEALER, self.address, key)
+        self._socket.sndhwm = _QUEUED_MESSAGES
+        self._monitor = new_monitor(self._socket, _EVENTS)
+        self._socket.connect(f"tcp://{self.address}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def ask(self, tag: str, meta: Mapping[str, Any] | None = None) -> Message:
+        """The next message, whatever its tag."""
+        self.send(tag, meta)
+        return self.receive()
+
+    def send(self, tag: str, meta: Mapping[str, Any] | None = None) -> None:
+        self.send_frames(pack(tag, {}, None, meta))
+
+    def send_frames(self, frames: Sequence[Frame]) -> None:
+        """The frames are copied, so their buffers are free on return."""
+        while True:
+            if self._failure:
+                raise self._failure
+            try:
+                return put_frames(self._socket, frames)
+            except zmq.Again:
+                self._await(_OUT, self.timeout)
+
+    def receive(self, timeout: float | None = None) -> Message:
+        try:
+            return unpack(self.receive_frames(timeout))
+        except VersionError as error:
+            advice = "Install one version on all ranks."
+            self._fail(CallRefused(f"{self.name} refuses: {error}. {advice}"))
+        except WireError as error:
+            self._fail(RingError(f"{self.name} sent a malformed message: {error}"))
+
+    def receive_frames(self, timeout: float | None = None) -> list[bytes]:
+        seconds = self.timeout if timeout is None else timeout
+        if not self._keep_alive:
+            self._await(_IN, seconds)
+            return take_frames(self._socket)
+        while True:
+            if not self._ready(_IN, seconds / 4):
+                self.send(_PING)
+                self._await(_IN, seconds * 3 / 4, of=seconds)
+            if (frames := take_frames(self._socket))[0] != _PONG:
+                return frames
+
+    # With `poll`, these make it a link for send_tensors and recv_tensors.
+    send_multipart = send_frames
+    recv_multipart = receive_frames
+
+    def poll(self, timeout: int | None = None) -> bool:
+        """Whether a message comes within so many milliseconds. With None, one has to."""
+        if timeout is not None:
+            return self._ready(_IN, timeout / 1000)
+        return True  # the wait, and its error, are left to `recv_multipart`
+
+    def close(self) -> None:
+        """What is still queued has a moment to leave."""
+        if not self._context.closed:
+            self._socket.monitor(None)
+            self._context.destroy(0 if self._failure else None)
+            self._failure = self._failure or RingError(f"the call to {self.name} is closed")
+
+    def _await(self, direction: int, seconds: float, of: float | None = None) -> None:
+        if self._ready(direction, seconds):
+            return
+        seconds = of or seconds
+        if self._connected:
+            cause = f"gave no answer within {seconds:g} s. It is frozen, or the network is down."
+        else:
+            cause = f"cannot be reached: no rank answered there within {seconds:g} s"
+        self._fail(RingError(f"{self.name} {cause}"))
+
+    def _ready(self, direction: int, seconds: float) -> bool:
+        if self._failure:
+            raise self._failure
+        watched = [(self._monitor, _IN), (self._socket, direction)]
+        deadline = time.monotonic() + seconds
+        while True:
+            wait = 0 if self._hung_up else math.ceil(min(max(seconds, 0) * 1000, _CHECK_EVERY_MS))
+            ready = zmq.zmq_poll(watched, wait)
+            if ready and ready[0][0] is self._monitor:
+                self._notice(read_monitor(self._monitor)[0])
+                if self._monitor.poll(0) or self._socket.poll(0, direction):
+                    continue
+            elif ready and (direction == _IN or not self._hung_up):  # its last words still count
+                return True
+            if self._hung_up:
+                self._lose()
+            self.check()
+            if (seconds := deadline - time.monotonic()) <= 0:
+                return False
+
+    def _notice(self, event: int) -> None:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            if self._connected:  # ZeroMQ has dialled again, and may have reached another process
+                self._lose()
+            self._connected = True
+        elif self._connected:
+            self._hung_up = True
+        elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            self._fail(CallRefused(Refusal.ADDRESS.explain(self.name)))
+        elif event & FAILED and (refusal := diagnose(self.address, self._key)):
+            self._fail(CallRefused(refusal.explain(self.name)))
+        elif not self._patient:
+            self._fail(RingError(f"{self.name} cannot be reached: no rank listens there"))
+
+    def _lose(self) -> NoReturn:
+        self._fail(RingError(f"{self.name} is lost: its connection closed"))
+
+    def _fail(self, error: RingError) -> NoReturn:
+        self._failure = error
+        raise error from None
