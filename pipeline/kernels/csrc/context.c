@@ -13,20 +13,21 @@ Context *context_new(const Kernels *kernels, int threads) {
 
 void context_free(Context *context) {
     pool_free(context->pool);
-    free(context->scratch);
+    free(context->scratch.data);
+    free(context->lasting.data);
     free(context);
 }
 
-bool context_scratch(Context *context, int count, const size_t sizes[], void *parts[]) {
+bool scratch_parts(Scratch *scratch, int count, const size_t sizes[], void *parts[]) {
     size_t needed = 0;
     for (int i = 0; i < count; i++) needed += sizes[i] + 63;
-    if (needed > context->scratch_bytes) {
-        free(context->scratch);
-        context->scratch = malloc(needed);
-        context->scratch_bytes = context->scratch ? needed : 0;
-        if (!context->scratch) return false;
+    if (needed > scratch->bytes) {
+        free(scratch->data);
+        scratch->data = malloc(needed);
+        scratch->bytes = scratch->data ? needed : 0;
+        if (!scratch->data) return false;
     }
-    uint8_t *next = context->scratch;
+    uint8_t *next = scratch->data;
     for (int i = 0; i < count; i++) {
         next += -(uintptr_t)next % 64;
         parts[i] = next;

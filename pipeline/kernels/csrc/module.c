@@ -30,31 +30,35 @@ FUNCTION(context) {
 typedef struct {
     Matrix matrix;
     Py_buffer storage;
-    int8_t grid[];
+    PyObject *grid; /* bytes */
 } OwnedMatrix;
 
 static void drop_matrix(PyObject *capsule) {
     OwnedMatrix *owned = PyCapsule_GetPointer(capsule, "matrix");
     PyBuffer_Release(&owned->storage);
+    Py_DECREF(owned->grid);
     PyMem_Free(owned);
 }
 
+static bool has_type(Matrix *m, const char *name) {
+    return require((m->type = weight_type(name)), "unknown weight type") &&
+           require(least(m->rows, m->columns) > 0 && most(m->rows, m->columns) <= MAX_SIZE &&
+                       m->columns % m->type->columns == 0,
+                   "this type cannot have this shape");
+}
+
 FUNCTION(matrix) {
-    const char *name, *grid;
-    Py_ssize_t grid_bytes;
-    PyObject *allocate;
+    const char *name;
+    PyObject *grid, *allocate;
     Matrix m = {0};
-    if (!PyArg_ParseTuple(args, "siiy#O", &name, &m.rows, &m.columns, &grid, &grid_bytes,
-                          &allocate) ||
-        !require((m.type = weight_type(name)), "unknown weight type") ||
-        !require(grid_bytes == m.type->grid_bytes, "the grid has the wrong size") ||
-        !require(least(m.rows, m.columns) > 0 && most(m.rows, m.columns) <= MAX_SIZE &&
-                     m.columns % m.type->columns == 0,
-                 "this type cannot have this shape"))
+    if (!PyArg_ParseTuple(args, "siiSO", &name, &m.rows, &m.columns, &grid, &allocate) ||
+        !has_type(&m, name) ||
+        !require(PyBytes_Size(grid) == m.type->grid_bytes, "the grid has the wrong size"))
         return NULL;
-    OwnedMatrix *owned = PyMem_Calloc(1, sizeof *owned + (size_t)grid_bytes);
+    OwnedMatrix *owned = PyMem_Calloc(1, sizeof *owned);
     if (!owned) return PyErr_NoMemory();
-    if (grid_bytes) m.grid = memcpy(owned->grid, grid, (size_t)grid_bytes);
+    owned->grid = Py_NewRef(grid);
+    if (m.type->grid_bytes) m.grid = (const int8_t *)PyBytes_AsString(grid);
     PyObject *capsule = PyCapsule_New(owned, "matrix", drop_matrix);
     Py_ssize_t bytes = (Py_ssize_t)matrix_bytes(&m);
     PyObject *storage = capsule ? PyObject_CallFunction(allocate, "n", bytes) : NULL;
@@ -67,6 +71,14 @@ FUNCTION(matrix) {
     }
     Py_XDECREF(storage);
     return capsule;
+}
+
+FUNCTION(size_of_matrix) {
+    const char *name;
+    Matrix m = {0};
+    if (!PyArg_ParseTuple(args, "sii", &name, &m.rows, &m.columns) || !has_type(&m, name))
+        return NULL;
+    return PyLong_FromSize_t(matrix_bytes(&m));
 }
 
 FUNCTION(load_rows) {
@@ -142,9 +154,9 @@ FUNCTION(read_memory) {
     return finish(&borrowed, RUN((op_read_memory(c, data->buf, (size_t)data->len), true)));
 }
 
-static PyMethodDef functions[] = {ROW(isas),      ROW(context),     ROW(matrix),
-                                  ROW(load_rows), ROW(take_row),    ROW(linear),
-                                  ROW(normed),    ROW(read_memory), {NULL, NULL, 0, NULL}};
+static PyMethodDef functions[] = {
+    ROW(isas),   ROW(context), ROW(matrix),      ROW(load_rows),      ROW(take_row),
+    ROW(linear), ROW(normed),  ROW(read_memory), ROW(size_of_matrix), {NULL, NULL, 0, NULL}};
 
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native",

@@ -47,6 +47,7 @@ typedef struct {
     Borrowed biases;
     Activation activation;
     int count;
+    const Mlp *like; /* the first that is held */
     Mlp experts[];
 } ExpertSet;
 
@@ -57,16 +58,25 @@ static void drop_expert_set(PyObject *capsule) {
     PyMem_Free(set);
 }
 
+static int as_expert_set(PyObject *object, const ExpertSet **out) {
+    return (*out = PyCapsule_GetPointer(object, "experts")) != NULL;
+}
+
 static bool fill_expert_set(ExpertSet *set, PyObject *const biases[3]) {
-    for (int e = 0; e < set->count; e++)
-        if (!as_mlp(PyTuple_GetItem(set->owner, e), &set->experts[e])) return false;
+    for (int e = 0; e < set->count; e++) {
+        PyObject *expert = PyTuple_GetItem(set->owner, e);
+        if (expert != Py_None && !as_mlp(expert, &set->experts[e])) return false;
+    }
+    if (!require((set->like = first_held(set->experts, set->count)), "no expert is held"))
+        return false;
     for (int i = GATE; i <= DOWN; i++) {
-        const Matrix *first = set->experts[0].matrices[i];
+        const Matrix *first = set->like->matrices[i];
         Py_ssize_t rows = first->rows;
         const float *bias =
             biases[i] == Py_None ? NULL : borrow(&set->biases, biases[i], set->count * rows, 0);
         for (int e = 0; e < set->count; e++) {
             const Matrix *matrix = set->experts[e].matrices[i];
+            if (!matrix) continue;
             require(matrix->type == first->type && matrix->rows == first->rows,
                     "the experts differ in type or shape");
             set->experts[e].biases[i] = bias ? bias + e * rows : NULL;
@@ -115,29 +125,79 @@ FUNCTION(route) {
     return finish(&borrowed, RUN((op_route(c, &r, logits, (int)tokens, ids, weights), true)));
 }
 
-FUNCTION(run_experts) {
-    Context *c;
-    PyObject *x_object, *set_object, *ids_object, *weights_object, *out_object;
-    const ExpertSet *set;
-    int used;
-    if (!PyArg_ParseTuple(args, "O&OOiOOO", as_context, &c, &x_object, &set_object, &used,
-                          &ids_object, &weights_object, &out_object) ||
-        !(set = PyCapsule_GetPointer(set_object, "experts")) ||
-        !require(used > 0 && used <= MAX_USED, "too few or too many experts are used"))
-        return NULL;
-    Borrowed borrowed = {.count = 0};
-    Py_ssize_t tokens = token_count(x_object), width = set->experts[0].matrices[DOWN]->rows;
-    const float *x = borrow(&borrowed, x_object, tokens * width, 0);
-    const int32_t *ids = (void *)borrow(&borrowed, ids_object, tokens * used, 0);
-    const float *weights = borrow(&borrowed, weights_object, tokens * used, 0);
-    float *out = borrow(&borrowed, out_object, tokens * width, PyBUF_WRITABLE);
-    for (Py_ssize_t i = 0; ids && i < tokens * used; i++)
-        if (!require(ids[i] > (i % used ? ids[i - 1] : -1) && ids[i] < set->count,
+/* `object` is (used, ids, weights, the span's first, its stop). */
+static Choices borrow_choices(Borrowed *borrowed, PyObject *object, Py_ssize_t tokens, int count) {
+    Choices c = {0};
+    PyObject *ids, *weights;
+    if (PyErr_Occurred() ||
+        !PyArg_ParseTuple(object, "iOOii", &c.used, &ids, &weights, &c.span.first, &c.span.stop) ||
+        !require(c.used > 0 && c.used <= MAX_USED, "too few or too many experts are used"))
+        return c;
+    c.ids = (void *)borrow(borrowed, ids, tokens * c.used, 0);
+    c.weights = borrow(borrowed, weights, tokens * c.used, 0);
+    for (Py_ssize_t i = 0; c.ids && i < tokens * c.used; i++)
+        if (!require(c.ids[i] > (i % c.used ? c.ids[i - 1] : -1) && c.ids[i] < count,
                      "a token's experts are out of range or out of order"))
             break;
-    return finish(&borrowed, RUN(op_experts(c, x, (int)tokens, set->experts, set->count,
-                                            set->activation, used, ids, weights, out)));
+    return c;
 }
 
-PyMethodDef mlp_functions[] = {
-    ROW(gated_mlp), ROW(expert_set), ROW(route), ROW(run_experts), {NULL, NULL, 0, NULL}};
+FUNCTION(run_experts) {
+    Context *c;
+    PyObject *x_object, *choices_object, *out_object;
+    const ExpertSet *set;
+    if (!PyArg_ParseTuple(args, "O&OO&O!O", as_context, &c, &x_object, as_expert_set, &set,
+                          &PyTuple_Type, &choices_object, &out_object))
+        return NULL;
+    Borrowed borrowed = {.count = 0};
+    Py_ssize_t tokens = token_count(x_object), width = set->like->matrices[DOWN]->rows;
+    const float *x = borrow(&borrowed, x_object, tokens * width, 0);
+    Choices choices = borrow_choices(&borrowed, choices_object, tokens, set->count);
+    float *out = borrow(&borrowed, out_object, tokens * width, PyBUF_WRITABLE);
+    for (Py_ssize_t i = 0; out && i < tokens * choices.used; i++) {
+        int id = choices.ids[i];
+        bool left_out = id < choices.span.first || id >= choices.span.stop;
+        if (!require(left_out || set->experts[id].matrices[GATE], "a chosen expert is not held"))
+            break;
+    }
+    return finish(&borrowed, RUN(op_experts(c, x, (int)tokens, set->experts, set->count,
+                                            set->activation, choices, out)));
+}
+
+FUNCTION(begin_mixture) {
+    Context *c;
+    PyObject *x_object, *choices_object;
+    const ExpertSet *set;
+    if (!PyArg_ParseTuple(args, "O&OO&O!", as_context, &c, &x_object, as_expert_set, &set,
+                          &PyTuple_Type, &choices_object))
+        return NULL;
+    Borrowed borrowed = {.count = 0};
+    Py_ssize_t tokens = token_count(x_object), width = set->like->matrices[DOWN]->rows;
+    const float *x = borrow(&borrowed, x_object, tokens * width, 0);
+    Choices choices = borrow_choices(&borrowed, choices_object, tokens, set->count);
+    return finish(&borrowed, RUN(mixture_begin(c, x, (int)tokens, set->like, choices)));
+}
+
+FUNCTION(add_to_mixture) {
+    Context *c;
+    const ExpertSet *set;
+    if (!PyArg_ParseTuple(args, "O&O&", as_context, &c, as_expert_set, &set) ||
+        !require(mixture_takes(c, set->like), "no mixture of such experts has begun"))
+        return NULL;
+    Borrowed none = {.count = 0};
+    return finish(&none, RUN(mixture_add(c, set->experts, set->count, set->activation)));
+}
+
+FUNCTION(finish_mixture) {
+    Context *c;
+    Borrowed borrowed = {.count = 1};
+    Py_buffer *out = &borrowed.views[0];
+    if (!PyArg_ParseTuple(args, "O&w*", as_context, &c, out)) return NULL;
+    require(out->itemsize == sizeof(float) && mixture_is_whole(c, out->len / sizeof(float)),
+            "a chosen expert is not held, or the sum has the wrong size");
+    return finish(&borrowed, RUN((mixture_finish(c, out->buf), true)));
+}
+
+PyMethodDef mlp_functions[] = {ROW(gated_mlp),      ROW(expert_set),      ROW(route),
+                               ROW(run_experts),    ROW(begin_mixture),   ROW(add_to_mixture),
+                               ROW(finish_mixture), {NULL, NULL, 0, NULL}};

@@ -1,15 +1,35 @@
-/* Runs each token's chosen experts.
+/* Runs each token's chosen experts, all at once or in waves.
  *
- * A slot is one token's use of one expert. Slots are sorted by expert and cut into groups, so an
- * expert's weights are read once for all its tokens. A task is 32 rows of one group's matrix.
+ * A use is one token's choice of one expert, and its term is that expert's weighted output. A wave
+ * sorts its uses by expert into slots and cuts those into groups, so an expert's weights are read
+ * once for all its tokens. A task is 32 rows of one group's matrix.
+ *
+ * Between waves, the terms of each finished subtree are summed and their rows used again. So the
+ * order of the waves changes no bit, and few of the rows are ever touched.
  */
 #include "op_experts.h"
 
+#include <stdatomic.h>
 #include <string.h>
 
 #include "product.h"
 
-enum { ROUND_TOKENS = 512 }; /* bounds the scratch memory, which has an output row for each slot */
+enum { ROUND_TOKENS = 512 }; /* bounds the memory of a single wave, which has a row for each use */
+
+struct Mixture {
+    int tokens, used, width, row_floats, inner;
+    const WeightType *types[3];
+    Span span;
+    Inputs inputs; /* by token */
+    int32_t *ids;  /* by use, as are the next three */
+    float *weights;
+    uint8_t *summed; /* the terms in the sum that starts with this one; 0 until its expert ran */
+    int32_t *homes;  /* the row that holds that sum */
+    int32_t *spare;  /* rows that are free again */
+    atomic_int spares;
+    int fresh, missing; /* the first row never used, and the terms still to come */
+    float *rows;
+};
 
 typedef struct {
     const Mlp *expert;
@@ -18,63 +38,75 @@ typedef struct {
 
 typedef struct {
     const Kernels *kernels;
+    Mixture *mixture;
     Activation activation;
-    int width, inner_blocks, outer_blocks, used;
+    int inner_blocks, outer_blocks;
     const float *x;
     float *add_to;
-    const int32_t *ids;
-    Inputs inputs, hidden; /* by token, and by slot */
+    Inputs hidden; /* by slot */
     uint8_t *private;
     size_t private_bytes;
     Group *groups;
-    int32_t *slots;           /* [tokens][used] */
-    int32_t *tokens;          /* by slot */
-    float *weights, *outputs; /* by slot */
+    int32_t *tokens, *uses; /* by slot */
 } Job;
 
 static uint8_t *own(const Job *job, int thread) {
     return job->private + thread * job->private_bytes;
 }
 
-/* Returns the number of groups. */
-static int sort_slots(Job *job, const Mlp *experts, int count, int slots, const float *weights) {
-    int next[MAX_EXPERTS], groups = 0;
-    memset(next, 0, sizeof(int) * count);
-    for (int i = 0; i < slots; i++) next[job->ids[i]]++;
-    for (int e = 0, first = 0; e < count; e++) {
+static float *row_of(const Mixture *m, int use) {
+    return m->rows + (size_t)m->homes[use] * m->row_floats;
+}
+
+static bool within(Span span, int id) { return span.first <= id && id < span.stop; }
+
+static bool is_due(const Mixture *m, int use, const Mlp *experts, int count) {
+    int id = m->ids[use];
+    return !m->summed[use] && within(m->span, id) && id < count && experts[id].matrices[GATE];
+}
+
+/* Turns each expert's count of uses into slots and rows. Returns the number of groups. */
+static int sort_slots(Job *job, const Mlp *experts, int count, int *next) {
+    Mixture *m = job->mixture;
+    int groups = 0, slots = 0;
+    for (int e = 0; e < count; e++) {
         int left = next[e];
-        next[e] = first;
+        next[e] = slots;
         for (int pieces = ceil_div(left, PASS_TOKENS); pieces; pieces--) {
             int size = ceil_div(left, pieces);
-            job->groups[groups++] = (Group){&experts[e], first, size};
-            first += size;
+            job->groups[groups++] = (Group){&experts[e], slots, size};
+            slots += size;
             left -= size;
         }
     }
-    for (int i = 0; i < slots; i++) {
-        int slot = job->slots[i] = next[job->ids[i]]++;
-        job->tokens[slot] = i / job->used;
-        job->weights[slot] = weights[i];
+    for (int use = 0; use < m->tokens * m->used; use++) {
+        if (!is_due(m, use, experts, count)) continue;
+        int slot = next[m->ids[use]]++;
+        job->tokens[slot] = use / m->used;
+        job->uses[slot] = use;
+        m->summed[use] = 1;
     }
+    int spares = m->spares;
+    for (int slot = 0; slot < slots; slot++)
+        m->homes[job->uses[slot]] = spares ? m->spare[--spares] : m->fresh++;
+    m->spares = spares;
+    m->missing -= slots;
     return groups;
 }
 
 static void prepare_token(void *argument, int token, int thread) {
     const Job *job = argument;
-    put_row(job->kernels, &job->inputs, token, job->x + (size_t)token * job->width, job->width,
-            (Norm){0}, own(job, thread));
+    const Mixture *m = job->mixture;
+    put_row(job->kernels, &m->inputs, token, job->x + (size_t)token * m->width, m->width, (Norm){0},
+            own(job, thread));
 }
 
 static void gated_block(void *argument, int index, int thread) {
     const Job *job = argument;
     Group group = job->groups[index / job->inner_blocks];
-    Tokens x = {&job->inputs, 0, group.slots, job->tokens + group.first};
+    Tokens x = {&job->mixture->inputs, 0, group.slots, job->tokens + group.first};
     gate_rows(job->kernels, group.expert, job->activation, index % job->inner_blocks, x,
               own(job, thread), &job->hidden, group.first);
-}
-
-static float *output_of(const Job *job, int slot) {
-    return job->outputs + (size_t)slot * job->outer_blocks * BLOCK;
 }
 
 static void down_block(void *argument, int index, int thread) {
@@ -85,8 +117,9 @@ static void down_block(void *argument, int index, int thread) {
     multiply_rows(job->kernels, group.expert->matrices[DOWN], group.expert->biases[DOWN], block,
                   (Tokens){&job->hidden, group.first, group.slots, NULL}, own(job, thread), &sums);
     for (int t = 0; t < group.slots; t++) {
-        float *restrict out = output_of(job, group.first + t) + block * BLOCK;
-        float weight = job->weights[group.first + t];
+        int use = job->uses[group.first + t];
+        float *restrict out = row_of(job->mixture, use) + block * BLOCK;
+        float weight = job->mixture->weights[use];
         for (int r = 0; r < BLOCK; r++) out[r] = sums.values[t * BLOCK + r] * weight;
         __builtin_prefetch(out + BLOCK, 1); /* for the next task */
         __builtin_prefetch(out + BLOCK + BLOCK / 2, 1);
@@ -97,62 +130,137 @@ static void add_row(float *restrict to, const float *restrict from, int width) {
     for (int i = 0; i < width; i++) to[i] += from[i];
 }
 
-/* Sums some of a token's outputs into the first of them, as the binary tree over ids groups them.
- */
-static float *sum_subtree(const Job *job, const int32_t *ids, const int32_t *slots, int count) {
-    if (count == 1) return output_of(job, slots[0]);
+/* Sums what it can of `count` terms, as the binary tree over ids groups them. True if the row of
+ * the first now holds them all. */
+static bool sum_subtree(Mixture *m, int first, int count) {
+    if (m->summed[first] == count) return true;
+    if (count == 1) return false;
+    const int32_t *ids = m->ids + first;
     int bit = 31 - __builtin_clz((unsigned)(ids[0] ^ ids[count - 1])), low = 1;
     while (!(ids[low] >> bit & 1)) low++;
-    float *sum = sum_subtree(job, ids, slots, low);
-    add_row(sum, sum_subtree(job, ids + low, slots + low, count - low), job->width);
-    return sum;
+    bool lower = sum_subtree(m, first, low), upper = sum_subtree(m, first + low, count - low);
+    if (!lower || !upper) return false;
+    add_row(row_of(m, first), row_of(m, first + low), m->width);
+    m->summed[first] = (uint8_t)count;
+    if (m->missing) m->spare[m->spares++] = m->homes[first + low];
+    return true;
 }
 
 static void sum_token(void *argument, int token, __attribute__((unused)) int thread) {
     const Job *job = argument;
-    int first = token * job->used;
-    const float *sum = sum_subtree(job, job->ids + first, job->slots + first, job->used);
-    add_row(job->add_to + (size_t)token * job->width, sum, job->width);
+    Mixture *m = job->mixture;
+    int first = token * m->used, stop = first + m->used;
+    while (first < stop && !within(m->span, m->ids[first])) first++;
+    while (first < stop && !within(m->span, m->ids[stop - 1])) stop--;
+    if (first < stop && sum_subtree(m, first, stop - first) && job->add_to)
+        add_row(job->add_to + (size_t)token * m->width, row_of(m, first), m->width);
+}
+
+bool mixture_begin(Context *context, const float *x, int tokens, const Mlp *like, Choices choices) {
+    const Matrix *const *matrices = like->matrices;
+    Job job = {.kernels = context->kernels, .x = x};
+    Inputs inputs;
+    size_t uses = (size_t)tokens * choices.used, sizes[8];
+    int width = matrices[DOWN]->rows;
+    void *parts[8];
+    sizes[0] = sizeof(Mixture);
+    sizes[1] = plan_inputs(&inputs, matrices, 2, tokens, &job.private_bytes);
+    sizes[2] = sizes[3] = sizes[4] = sizes[5] = sizeof(int32_t) * uses;
+    sizes[6] = uses;
+    sizes[7] = sizeof(float) * uses * round_up(width, BLOCK);
+    size_t private_bytes = job.private_bytes * context->threads;
+    context->mixture = NULL;
+    if (!scratch_parts(&context->lasting, 8, sizes, parts) ||
+        !context_scratch(context, 1, &private_bytes, (void **)&job.private))
+        return false;
+    place_inputs(&inputs, parts[1]);
+    Mixture *m = job.mixture = context->mixture = parts[0];
+    *m = (Mixture){.tokens = tokens,
+                   .used = choices.used,
+                   .width = width,
+                   .row_floats = round_up(width, BLOCK),
+                   .inner = matrices[GATE]->rows,
+                   .types = {matrices[GATE]->type, matrices[UP]->type, matrices[DOWN]->type},
+                   .span = choices.span,
+                   .inputs = inputs,
+                   .ids = memcpy(parts[2], choices.ids, sizes[2]),
+                   .weights = memcpy(parts[3], choices.weights, sizes[3]),
+                   .homes = parts[4],
+                   .spare = parts[5],
+                   .summed = memset(parts[6], 0, uses),
+                   .rows = parts[7]};
+    for (size_t use = 0; use < uses; use++) m->missing += within(m->span, m->ids[use]);
+    pool_run(context->pool, tokens, prepare_token, &job);
+    return true;
+}
+
+bool mixture_takes(const Context *context, const Mlp *like) {
+    const Mixture *m = context->mixture;
+    for (int i = GATE; m && i <= DOWN; i++)
+        if (like->matrices[i]->type != m->types[i]) return false;
+    return m && like->matrices[DOWN]->rows == m->width && like->matrices[GATE]->rows == m->inner;
+}
+
+bool mixture_add(Context *context, const Mlp *experts, int count, Activation activation) {
+    Mixture *m = context->mixture;
+    const Mlp *like = NULL;
+    int uses_of[MAX_EXPERTS], slots = 0;
+    memset(uses_of, 0, sizeof(int) * count);
+    for (int use = 0; use < m->tokens * m->used; use++)
+        if (is_due(m, use, experts, count)) {
+            like = &experts[m->ids[use]];
+            uses_of[m->ids[use]]++;
+            slots++;
+        }
+    if (!like) return true;
+    Job job = {.kernels = context->kernels,
+               .mixture = m,
+               .activation = activation,
+               .inner_blocks = ceil_div(m->inner, BLOCK),
+               .outer_blocks = ceil_div(m->width, BLOCK)};
+    size_t sizes[5];
+    void *parts[5];
+    plan_inputs(&job.hidden, like->matrices, 2, 0, &job.private_bytes); /* only for the scratch */
+    sizes[0] = plan_inputs(&job.hidden, like->matrices + DOWN, 1, slots, &job.private_bytes);
+    sizes[1] = job.private_bytes * context->threads;
+    sizes[2] = sizeof(Group) * slots;
+    sizes[3] = sizes[4] = sizeof(int32_t) * slots;
+    if (!context_scratch(context, 5, sizes, parts)) return false;
+    place_inputs(&job.hidden, parts[0]);
+    job.private = parts[1];
+    job.groups = parts[2];
+    job.tokens = parts[3];
+    job.uses = parts[4];
+    if (m->fresh && m->tokens > 1) pool_run(context->pool, m->tokens, sum_token, &job);
+    int groups = sort_slots(&job, experts, count, uses_of);
+    pool_run(context->pool, groups * job.inner_blocks, gated_block, &job);
+    pool_run(context->pool, groups * job.outer_blocks, down_block, &job);
+    return true;
+}
+
+bool mixture_is_whole(const Context *context, size_t values) {
+    const Mixture *m = context->mixture;
+    return m && !m->missing && values == (size_t)m->tokens * m->width;
+}
+
+void mixture_finish(Context *context, float *add_to) {
+    Job job = {.mixture = context->mixture, .add_to = add_to};
+    pool_run(context->pool, job.mixture->tokens, sum_token, &job);
+    context->mixture = NULL;
 }
 
 bool op_experts(Context *context, const float *x, int tokens, const Mlp *experts, int count,
-                Activation activation, int used, const int32_t *ids, const float *weights,
-                float *add_to) {
-    const Matrix *const *matrices = experts[0].matrices;
-    Job job = {.kernels = context->kernels,
-               .activation = activation,
-               .width = matrices[DOWN]->rows,
-               .inner_blocks = ceil_div(matrices[GATE]->rows, BLOCK),
-               .outer_blocks = ceil_div(matrices[DOWN]->rows, BLOCK),
-               .used = used};
-    int room = least(tokens, ROUND_TOKENS), slots = room * used;
-    size_t sizes[8];
-    void *parts[8];
-    sizes[0] = plan_inputs(&job.inputs, matrices, 2, room, &job.private_bytes);
-    sizes[1] = plan_inputs(&job.hidden, matrices + DOWN, 1, slots, &job.private_bytes);
-    sizes[2] = job.private_bytes * context->threads;
-    sizes[3] = sizeof(Group) * slots;
-    sizes[4] = sizes[5] = sizes[6] = sizeof(int32_t) * slots;
-    sizes[7] = sizeof(float) * slots * job.outer_blocks * BLOCK;
-    if (!context_scratch(context, 8, sizes, parts)) return false;
-    place_inputs(&job.inputs, parts[0]);
-    place_inputs(&job.hidden, parts[1]);
-    job.private = parts[2];
-    job.groups = parts[3];
-    job.slots = parts[4];
-    job.tokens = parts[5];
-    job.weights = parts[6];
-    job.outputs = parts[7];
+                Activation activation, Choices choices, float *add_to) {
+    const Mlp *like = first_held(experts, count);
+    size_t width = (size_t)like->matrices[DOWN]->rows;
     for (int done = 0; done < tokens; done += ROUND_TOKENS) {
         int now = least(ROUND_TOKENS, tokens - done);
-        job.x = x + (size_t)done * job.width;
-        job.add_to = add_to + (size_t)done * job.width;
-        job.ids = ids + (size_t)done * used;
-        int groups = sort_slots(&job, experts, count, now * used, weights + (size_t)done * used);
-        pool_run(context->pool, now, prepare_token, &job);
-        pool_run(context->pool, groups * job.inner_blocks, gated_block, &job);
-        pool_run(context->pool, groups * job.outer_blocks, down_block, &job);
-        pool_run(context->pool, now, sum_token, &job);
+        if (!mixture_begin(context, x + done * width, now, like, choices) ||
+            !mixture_add(context, experts, count, activation))
+            return false;
+        mixture_finish(context, add_to + done * width);
+        choices.ids += now * choices.used;
+        choices.weights += now * choices.used;
     }
     return true;
 }

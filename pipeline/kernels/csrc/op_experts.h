@@ -16,7 +16,34 @@ typedef struct {
 void op_route(Context *context, const Routing *routing, const float *logits, int tokens,
               int32_t *ids, float *weights);
 
-/* The experts have one shape and the same types. Each token's ids ascend. */
+typedef struct {
+    int first, stop;
+} Span;
+
+/* Each token's ids ascend. Those outside the span are left out. */
+typedef struct {
+    int used;
+    const int32_t *ids;
+    const float *weights;
+    Span span;
+} Choices;
+
+/* Experts are listed by id. One that is not held has no matrices; the others have one shape and the
+ * same types. */
+static inline const Mlp *first_held(const Mlp *experts, int count) {
+    for (int e = 0; e < count; e++)
+        if (experts[e].matrices[GATE]) return &experts[e];
+    return NULL;
+}
+
+/* Every chosen expert of the span must be held. */
 bool op_experts(Context *context, const float *x, int tokens, const Mlp *experts, int count,
-                Activation activation, int used, const int32_t *ids, const float *weights,
-                float *add_to);
+                Activation activation, Choices choices, float *add_to);
+
+/* The same in steps: begin, add experts that it takes until it is whole, and finish. A context has
+ * one mixture at a time. Any op but op_experts may run between the steps. */
+bool mixture_begin(Context *context, const float *x, int tokens, const Mlp *like, Choices choices);
+bool mixture_takes(const Context *context, const Mlp *like);
+bool mixture_add(Context *context, const Mlp *experts, int count, Activation activation);
+bool mixture_is_whole(const Context *context, size_t values);
+void mixture_finish(Context *context, float *add_to);

@@ -7,18 +7,29 @@
 #include "weight_types.h"
 
 typedef struct {
+    uint8_t *data;
+    size_t bytes;
+} Scratch;
+
+typedef struct Mixture Mixture;
+
+typedef struct {
     const Kernels *kernels;
     Pool *pool;
     int threads;
-    uint8_t *scratch;
-    size_t scratch_bytes;
+    Scratch scratch, lasting; /* for one op, and for the mixture */
+    Mixture *mixture;         /* NULL unless one has begun */
 } Context;
 
 Context *context_new(const Kernels *kernels, int threads);
 void context_free(Context *context);
 
 /* Points each of parts[] at sizes[] bytes, aligned to 64 and valid until the next call. */
-bool context_scratch(Context *context, int count, const size_t sizes[], void *parts[]);
+bool scratch_parts(Scratch *scratch, int count, const size_t sizes[], void *parts[]);
+
+static inline bool context_scratch(Context *c, int count, const size_t sizes[], void *parts[]) {
+    return scratch_parts(&c->scratch, count, sizes, parts);
+}
 
 typedef struct {
     const float *weight; /* NULL for no norm */

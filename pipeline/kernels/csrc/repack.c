@@ -35,16 +35,20 @@ ALWAYS_INLINE void put_chunk(Form f, const Fields *fields, int row, Panel panel,
 
 ALWAYS_INLINE void pack_quantised(Form f, const Matrix *m, const uint8_t *stored, int row,
                                   Panel panel) {
-    for (int b = 0; b < m->columns / BLOCK; b += chunk_blocks(f), stored += m->type->bytes) {
+    for (int b = 0; b < m->columns / BLOCK; b += chunk_blocks(f)) {
         Fields fields;
-        m->type->parse(stored, m->grid, &fields);
+        if (stored) m->type->parse(stored + b / chunk_blocks(f) * m->type->bytes, m->grid, &fields);
+        else fields = (Fields){0};
         put_chunk(f, &fields, row, panel, b);
     }
 }
 
 ALWAYS_INLINE void pack_floats(int size, int columns, const uint8_t *stored, int row, Panel panel) {
-    for (int c = 0; c < columns; c++, stored += size)
-        memcpy(floats_at(size, panel, c / BLOCK, c % BLOCK) + row * size, stored, (size_t)size);
+    for (int c = 0; c < round_up(columns, BLOCK); c++) {
+        uint32_t value = 0;
+        if (stored && c < columns) memcpy(&value, stored + c * size, (size_t)size);
+        memcpy(floats_at(size, panel, c / BLOCK, c % BLOCK) + row * size, &value, (size_t)size);
+    }
 }
 
 static void pack_row(const Matrix *m, const uint8_t *stored, int row, Panel panel) {
@@ -92,19 +96,29 @@ static int count_panels(const Matrix *m) { return 2 * ceil_div(m->rows, 2 * PANE
 
 size_t matrix_bytes(const Matrix *m) {
     int panels = count_panels(m);
-    return m->grid ? (size_t)panels * PANEL * stored_row_bytes(m) : packed_bytes(m, panels);
+    return m->type->grid_bytes ? (size_t)panels * PANEL * stored_row_bytes(m)
+                               : packed_bytes(m, panels);
 }
 
 static void pack_rows(const Matrix *m, Panel panel, int first, int count, const uint8_t *stored) {
-    for (int row = first; row < first + count; row++, stored += stored_row_bytes(m)) {
+    for (int row = first; row < first + count; row++) {
         panel.first = count_blocks(m, row / PANEL);
-        pack_row(m, stored, row % PANEL, panel);
+        pack_row(m, stored ? stored + (row - first) * stored_row_bytes(m) : NULL, row % PANEL,
+                 panel);
     }
 }
 
 void matrix_load(const Matrix *m, int first, int count, const uint8_t *stored) {
-    if (m->grid) memcpy(m->data + first * stored_row_bytes(m), stored, count * stored_row_bytes(m));
-    else pack_rows(m, first_panel(m, m->data, count_panels(m)), first, count, stored);
+    int padding = first + count == m->rows ? count_panels(m) * PANEL - m->rows : 0;
+    size_t row_bytes = stored_row_bytes(m);
+    if (m->grid) {
+        memcpy(m->data + first * row_bytes, stored, count * row_bytes);
+        memset(m->data + m->rows * row_bytes, 0, padding * row_bytes);
+        return;
+    }
+    Panel panel = first_panel(m, m->data, count_panels(m));
+    pack_rows(m, panel, first, count, stored);
+    pack_rows(m, panel, m->rows, padding, NULL);
 }
 
 size_t matrix_scratch(const Matrix *m) { return m->grid ? (packed_bytes(m, 2) + 63) / 64 * 64 : 0; }

@@ -32,7 +32,7 @@ typedef struct {
 size_t stored_row_bytes(const Matrix *matrix);
 size_t matrix_bytes(const Matrix *matrix);
 
-/* Fills rows [first, first + count) from stored ones. The matrix's data starts out as zeros. */
+/* Fills rows [first, first + count) from stored ones. The last row brings the padding. */
 void matrix_load(const Matrix *matrix, int first, int count, const uint8_t *stored);
 
 /* The bytes of scratch that matrix_panels needs, and the panels of rows 32 * pair onwards. */

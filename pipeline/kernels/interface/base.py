@@ -13,6 +13,9 @@ Bytes: TypeAlias = NDArray[np.uint8]
 # These belong to the backend that made them, and only it may look inside.
 Array: TypeAlias = Any  # float32 values, wherever the backend computes
 Matrix: TypeAlias = Any  # weights, at about their stored size
+Memory: TypeAlias = Any  # bytes for weights, wherever the backend computes
+
+MATRIX_ALIGNMENT = 256  # of a matrix within a Memory
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 WEIGHT_TYPES = (
@@ -68,6 +71,10 @@ class BaseOps(Protocol):
     def isa(self) -> str:
         """The instruction set or device that does the work."""
 
+    @property
+    def fill_rows(self) -> int:
+        """The fewest rows that `fill` takes at a time."""
+
     def upload(self, values: Floats) -> Array:
         """A private copy of `values`."""
 
@@ -79,6 +86,21 @@ class BaseOps(Protocol):
 
     def matrix(self, stored: StoredMatrix) -> Matrix:
         """Load a weight piece by piece, so that no second copy of it is ever held."""
+
+    def matrix_bytes(self, stored: StoredMatrix) -> int:
+        """What `matrix_in` needs: a multiple of MATRIX_ALIGNMENT."""
+
+    def memory(self, size: int) -> Memory:
+        """Freed once it and the matrices in it are dropped."""
+
+    def matrix_in(self, stored: StoredMatrix, memory: Memory, offset: int) -> Matrix:
+        """A view that has no values until all its rows are filled. Views may overlap."""
+
+    def fill(self, matrix: Matrix, first: int, rows: Bytes) -> None:
+        """Put stored rows in a view, from a multiple of `fill_rows` to another or to its end.
+
+        Any threads may do this at once, also while ops run on other matrices.
+        """
 
     def take_rows(self, matrix: Matrix, rows: Sequence[int]) -> Floats:
         """Rows of a weight, dequantised, in host memory: the embedding lookup."""

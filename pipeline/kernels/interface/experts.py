@@ -25,7 +25,7 @@ class Routing(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """Both are `[tokens, used]`, and belong to the backend. A token's ids ascend."""
+    """Both are `[tokens, used]`. The ids are numpy's int32, and a token's ascend."""
 
     ids: Any
     weights: Array
@@ -39,16 +39,31 @@ class ExpertBiases(NamedTuple):
     down: Array | None = None
 
 
+class Mixture(Protocol):
+    """`run_experts` in steps, for experts that are not all in memory at once."""
+
+    def add(self, experts: ExpertSet) -> None:
+        """Run those of these that are chosen. Their memory may then be filled anew."""
+
+    def finish(self, add_to: Array) -> Array:
+        """Once each chosen expert was added. The order in which they were changes no bit."""
+
+
 class ExpertOps(Protocol):
     def route(self, logits: Array, routing: Routing) -> Routes:
         """A NaN among a token's logits makes its weights NaN."""
 
-    def expert_set(self, experts: Sequence[Mlp], biases: ExpertBiases) -> ExpertSet:
-        """The experts must be alike in shape, types and activation."""
+    def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> ExpertSet:
+        """By id, with None for those not held. The rest are alike in shape, types, activation."""
 
-    def run_experts(self, x: Array, experts: ExpertSet, routes: Routes, add_to: Array) -> Array:
+    def run_experts(
+        self, x: Array, experts: ExpertSet, routes: Routes, add_to: Array, only: range | None = None
+    ) -> Array:
         """`add_to` plus each token's weighted sum of its experts' outputs. May reuse `add_to`.
 
-        On the native ops the sum follows the binary tree over expert ids. So the experts of one
-        subtree could be summed elsewhere, and the result would not change by a bit.
+        Experts whose ids are not in `only` are left out. The sum follows the binary tree over
+        ids. So those of a subtree can be summed elsewhere, and the result does not change by a bit.
         """
+
+    def mixture(self, x: Array, routes: Routes, only: range | None = None) -> Mixture:
+        """Until it is finished or dropped, no other experts may run on these ops."""

@@ -4,15 +4,17 @@ import contextlib
 import mmap
 import os
 import time
+import weakref
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ...errors import InputError
 from .. import _native
-from ..interface import Floats, Norm, StoredMatrix
-from ..interface.base import Mlp
+from ..interface import Bytes, Floats, Norm, StoredMatrix
+from ..interface.base import MATRIX_ALIGNMENT, Mlp
 
 ISA_VARIABLE = "PIPELINE_ISA"
 _PIECE_VALUES = 1 << 18  # weights read at a time
@@ -30,20 +32,39 @@ class _Matrix(NamedTuple):
     columns: int
 
 
+def _advise(slab: mmap.mmap, hint: str, *extent: int) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has all the hints
+        slab.madvise(getattr(mmap, hint), *extent)
+
+
+def _huge_pages(size: int) -> mmap.mmap:
+    """Zeroed memory. What is not used is never resident."""
+    slab = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    _advise(slab, "MADV_HUGEPAGE")
+    return slab
+
+
+def _give_back(slab: mmap.mmap, start: int, stop: int) -> None:
+    start += -start % mmap.PAGESIZE
+    if (size := stop - stop % mmap.PAGESIZE - start) > 0:
+        _advise(slab, "MADV_NOHUGEPAGE", start, size)  # or the kernel would fill the hole again
+        _advise(slab, "MADV_DONTNEED", start, size)
+
+
 class _Arena:
-    """Zeroed memory for weights, end to end on huge pages. What is not used is never resident."""
+    """Memory for weights, end to end. The pages of a matrix that is dropped are given back."""
 
     def __init__(self) -> None:
-        self._free = memoryview(b"")
+        self._slab: mmap.mmap | None = None
+        self._used = 0
 
     def take(self, size: int) -> memoryview:
-        if size > len(self._free):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), access=mmap.ACCESS_COPY)
-            with contextlib.suppress(AttributeError, OSError):  # only Linux has the hint
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = memoryview(slab)
-        taken, self._free = self._free[:size], self._free[size + -size % 64 :]
-        return taken
+        if self._slab is None or self._used + size > len(self._slab):
+            self._slab, self._used = _huge_pages(max(size, _SLAB_BYTES)), 0
+        start, self._used = self._used, self._used + size + -size % 64
+        taken = np.frombuffer(self._slab, np.uint8, size, start)
+        weakref.finalize(taken, _give_back, self._slab, start, start + size).atexit = False
+        return taken.data
 
 
 def memory_bandwidth(threads: int) -> float:
@@ -55,6 +76,7 @@ def memory_bandwidth(threads: int) -> float:
     return len(data) / (time.perf_counter() - began)
 
 
+@cache
 def _grid(weight_type: str) -> bytes:
     """The points that the IQ1, IQ2 and IQ3 types index."""
     if not weight_type.startswith(("IQ1", "IQ2", "IQ3")):
@@ -68,6 +90,7 @@ def _grid(weight_type: str) -> bytes:
 
 class NativeBase:
     backend = "native"
+    fill_rows = 16  # a panel
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         usable = usable_isas()
@@ -91,12 +114,27 @@ class NativeBase:
     def matrix(self, stored: StoredMatrix) -> _Matrix:
         rows, columns = stored.rows, stored.columns
         handle = _native.matrix(stored.type, rows, columns, _grid(stored.type), self._arena.take)
-        step = max(_PIECE_VALUES // columns, 1)
+        step = max(_PIECE_VALUES // columns // self.fill_rows, 1) * self.fill_rows
         for first in range(0, rows, step):
             stop = min(first + step, rows)
             piece = np.ascontiguousarray(stored.read(first, stop))
             _native.load_rows(handle, first, stop - first, piece)
         return _Matrix(handle, rows, columns)
+
+    def matrix_bytes(self, stored: StoredMatrix) -> int:
+        size = _native.size_of_matrix(stored.type, stored.rows, stored.columns)
+        return size + -size % MATRIX_ALIGNMENT
+
+    def memory(self, size: int) -> memoryview:
+        return memoryview(_huge_pages(max(size, 1)))
+
+    def matrix_in(self, stored: StoredMatrix, memory: memoryview, offset: int) -> _Matrix:
+        kind, rows, columns = stored.type, stored.rows, stored.columns
+        handle = _native.matrix(kind, rows, columns, _grid(kind), lambda n: memory[offset:][:n])
+        return _Matrix(handle, rows, columns)
+
+    def fill(self, matrix: _Matrix, first: int, rows: Bytes) -> None:
+        _native.load_rows(matrix.handle, first, len(rows), np.ascontiguousarray(rows))
 
     def take_rows(self, matrix: _Matrix, rows: Sequence[int]) -> Floats:
         out = np.empty((len(rows), matrix.columns), np.float32)

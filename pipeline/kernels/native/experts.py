@@ -1,13 +1,14 @@
 """Experts on the native kernels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from .. import _native
 from ..interface import Floats
 from ..interface.base import Mlp
-from ..interface.experts import ExpertBiases, Routes, Routing
+from ..interface.experts import MAX_EXPERTS, ExpertBiases, Routes, Routing
 from .base import NativeBase, handles_of
 
 
@@ -18,10 +19,43 @@ class NativeExperts(NativeBase):
         _native.route(self._context, logits, routing, ids, weights)
         return Routes(ids, weights)
 
-    def expert_set(self, experts: Sequence[Mlp], biases: ExpertBiases) -> object:
-        return _native.expert_set(tuple(map(handles_of, experts)), biases, experts[0].activation)
+    def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> object:
+        handles = tuple([expert and handles_of(expert) for expert in experts])
+        return _native.expert_set(handles, biases, next(filter(None, experts)).activation)
 
-    def run_experts(self, x: Floats, experts: object, routes: Routes, add_to: Floats) -> Floats:
-        ids, weights = routes
-        _native.run_experts(self._context, x, experts, ids.shape[1], ids, weights, add_to)
+    def run_experts(
+        self, x: Floats, experts: object, routes: Routes, add_to: Floats, only: range | None = None
+    ) -> Floats:
+        _native.run_experts(self._context, x, experts, _choices(routes, only), add_to)
+        return add_to
+
+    def mixture(self, x: Floats, routes: Routes, only: range | None = None) -> "_Mixture":
+        return _Mixture(self._context, x, routes, only)
+
+
+def _choices(routes: Routes, only: range | None) -> tuple[int, Any, Floats, int, int]:
+    ids, weights = routes
+    first, stop = (0, MAX_EXPERTS) if only is None else (only.start, only.stop)
+    return ids.shape[1], ids, weights, first, stop
+
+
+class _Mixture:
+    """It begins with its first experts, whose types say how `x` is quantised."""
+
+    def __init__(self, context: object, x: Floats, routes: Routes, only: range | None) -> None:
+        self._context, self._x, self._choices = context, x, _choices(routes, only)
+        self._begun = False
+
+    def add(self, experts: object) -> None:
+        if not self._begun:
+            _native.begin_mixture(self._context, self._x, experts, self._choices)
+            self._begun = True
+        _native.add_to_mixture(self._context, experts)
+
+    def finish(self, add_to: Floats) -> Floats:
+        _, ids, _, first, stop = self._choices
+        if self._begun:
+            _native.finish_mixture(self._context, add_to)
+        elif ((first <= ids) & (ids < stop)).any():
+            raise ValueError("a chosen expert is not held")
         return add_to

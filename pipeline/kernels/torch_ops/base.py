@@ -1,7 +1,8 @@
 """Arrays and products on one torch device. Activations are float32 tensors on that device."""
 
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeAlias
 
 import numpy as np
@@ -10,11 +11,17 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import Floats, Norm, StoredMatrix
+from pipeline.kernels.interface import Bytes, Floats, Norm, StoredMatrix
 from pipeline.kernels.interface.base import Activation, Mlp
 from pipeline.kernels.torch_ops.devices import find_device, row_index, to_device, to_host
-from pipeline.kernels.torch_ops.matrices import PlainMatrix
-from pipeline.kernels.torch_ops.packed import Int4Kernel, PackedMatrix, Packer, kernel_for
+from pipeline.kernels.torch_ops.matrices import PlainMatrix, bytes_for, plain_parts
+from pipeline.kernels.torch_ops.packed import (
+    TILE_ROWS,
+    Int4Kernel,
+    PackedMatrix,
+    Packer,
+    kernel_for,
+)
 from pipeline.kernels.torch_ops.table_types import Tables
 
 TorchMatrix: TypeAlias = PlainMatrix | PackedMatrix
@@ -54,6 +61,8 @@ class TorchBase:
         if threads is not None and threads < 1:
             raise InputError(f"the number of threads must be at least 1, not {threads}")
         self._device, self._threads = find_device(device), threads
+        # Matrices are filled from other threads, and MPS cannot take work from two at once.
+        self._turn = threading.RLock() if self._device.type == "mps" else nullcontext()
         self._tables = Tables(self._device)
         kernel = _int4 or kernel_for(self._device)
         self._packer = Packer(kernel, self._device, self._tables) if kernel else None
@@ -67,6 +76,10 @@ class TorchBase:
     def isa(self) -> str:
         return str(self._device)
 
+    @property
+    def fill_rows(self) -> int:
+        return TILE_ROWS
+
     @contextmanager
     def _on_this_thread(self) -> Iterator[None]:
         """Torch keeps its thread count, current GPU and grad mode per calling thread."""
@@ -74,7 +87,7 @@ class TorchBase:
             torch.set_num_threads(self._threads)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # never put back: that could open cuda:0
-        with torch.inference_mode():
+        with self._turn, torch.inference_mode():
             yield
 
     def upload(self, values: Floats) -> Tensor:
@@ -90,10 +103,29 @@ class TorchBase:
             return x.index_select(0, row_index(rows, len(x), self._device))
 
     def matrix(self, stored: StoredMatrix) -> TorchMatrix:
+        return self.matrix_in(stored, None, 0)
+
+    def matrix_bytes(self, stored: StoredMatrix) -> int:
         with self._on_this_thread():
             if self._packer and self._packer.accepts(stored):
-                return PackedMatrix(stored, self._packer)
-            return PlainMatrix(stored, self._device, self._tables)
+                return bytes_for(self._packer.parts(stored))
+            return bytes_for(plain_parts(stored))
+
+    def memory(self, size: int) -> Tensor:
+        with self._on_this_thread():
+            return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    def matrix_in(self, stored: StoredMatrix, memory: Tensor | None, offset: int) -> TorchMatrix:
+        with self._on_this_thread():
+            home = None if memory is None else memory[offset:]
+            if self._packer and self._packer.accepts(stored):
+                return PackedMatrix(stored, self._packer, home)
+            return PlainMatrix(stored, self._device, self._tables, home)
+
+    def fill(self, matrix: TorchMatrix, first: int, rows: Bytes) -> None:
+        """On CUDA every thread queues on the default stream, so earlier products end first."""
+        with self._on_this_thread():
+            matrix.fill(first, rows)
 
     def take_rows(self, matrix: TorchMatrix, rows: Sequence[int]) -> Floats:
         with self._on_this_thread():

@@ -1,20 +1,22 @@
 """Experts in torch, one chosen expert at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.kernels.interface.base import Mlp
-from pipeline.kernels.interface.experts import ExpertBiases, Routes, Routing
+from pipeline.kernels.interface.experts import MAX_EXPERTS, ExpertBiases, Routes, Routing
 from pipeline.kernels.torch_ops.base import TorchBase, TorchMatrix, activate
-from pipeline.kernels.torch_ops.devices import row_index, to_host
+from pipeline.kernels.torch_ops.devices import row_index, to_device, to_host
 
 
 class _ExpertSet(NamedTuple):
-    experts: Sequence[Mlp]
+    experts: Sequence[Mlp | None]
     biases: ExpertBiases
 
 
@@ -34,19 +36,77 @@ class TorchExperts(TorchBase):
             chosen = to_host(ids.float()).astype(np.int32)
             return Routes(chosen, (weights * routing.scale).masked_fill(spoilt, torch.nan))
 
-    def expert_set(self, experts: Sequence[Mlp], biases: ExpertBiases) -> _ExpertSet:
+    def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> _ExpertSet:
         return _ExpertSet(experts, biases)
 
-    def run_experts(self, x: Tensor, experts: _ExpertSet, routes: Routes, add_to: Tensor) -> Tensor:
+    def run_experts(
+        self,
+        x: Tensor,
+        experts: _ExpertSet,
+        routes: Routes,
+        add_to: Tensor,
+        only: range | None = None,
+    ) -> Tensor:
+        mixture = self.mixture(x, routes, only)
+        mixture.add(experts)
+        return mixture.finish(add_to)
+
+    def mixture(self, x: Tensor, routes: Routes, only: range | None = None) -> "_Mixture":
+        only = range(MAX_EXPERTS) if only is None else only
+        return _Mixture(self._on_this_thread, x, routes, only)
+
+
+class _Mixture:
+    """Keeps a term for each token's use of each expert. That of one left out is -0.0, which
+    changes no sum."""
+
+    def __init__(
+        self,
+        on_this_thread: Callable[[], AbstractContextManager[None]],
+        x: Tensor,
+        routes: Routes,
+        only: range,
+    ) -> None:
+        self._on_this_thread, self._x, self._routes = on_this_thread, x, routes
+        ids = routes.ids
+        if ((ids < 0) | (ids >= MAX_EXPERTS)).any() or (np.diff(ids) <= 0).any():
+            raise ValueError("a token's experts are out of range or out of order")
+        self._due = {expert for expert in np.unique(ids).tolist() if expert in only}
+        with on_this_thread():
+            self._terms = x.new_full((ids.size, x.shape[1]), -0.0)
+
+    def add(self, experts: _ExpertSet) -> None:
+        x, (ids, weights) = self._x, self._routes
         with self._on_this_thread():
-            total, weights = add_to.clone(), routes.weights.flatten()
-            for expert in np.unique(routes.ids).tolist():
-                slots = np.flatnonzero(routes.ids == expert)
-                rows = row_index((slots // routes.ids.shape[1]).tolist(), len(x), x.device)
-                weight = weights.index_select(0, row_index(slots.tolist(), len(weights), x.device))
-                y = _run_one(experts, expert, x.index_select(0, rows))
-                total.index_add_(0, rows, y * weight.unsqueeze(1))
-            return total
+            for expert in sorted(self._due):
+                if expert >= len(experts.experts) or not (mlp := experts.experts[expert]):
+                    continue
+                uses = row_index(np.flatnonzero(ids == expert).tolist(), ids.size, x.device)
+                y = _run_one(mlp, experts.biases, expert, x.index_select(0, uses // ids.shape[1]))
+                self._terms.index_copy_(0, uses, y * weights.view(-1, 1).index_select(0, uses))
+                self._due.remove(expert)
+
+    def finish(self, add_to: Tensor) -> Tensor:
+        if self._due:
+            raise ValueError("a chosen expert is not held")
+        terms, (tokens, used) = self._terms, self._routes.ids.shape
+        with self._on_this_thread():
+            for level in _tree_levels(self._routes.ids):
+                lower, upper = to_device(level, terms.device)
+                terms.index_copy_(0, lower, terms[lower] + terms[upper])
+            return add_to + terms.view(tokens, used, terms.shape[1])[:, 0]
+
+
+def _tree_levels(ids: NDArray[np.int32]) -> Iterator[NDArray[np.int64]]:
+    """From the leaves up, `[2, sums]`: the uses that hold two halves. The first takes their sum."""
+    nodes = (np.arange(len(ids))[:, None] * MAX_EXPERTS + ids).ravel()  # tokens never meet
+    uses = np.arange(ids.size)
+    while len(uses) > len(ids):
+        nodes = nodes >> 1
+        lower = np.flatnonzero(nodes[1:] == nodes[:-1])
+        if lower.size:
+            yield np.stack([uses[lower], uses[lower + 1]])
+            nodes, uses = np.delete(nodes, lower + 1), np.delete(uses, lower + 1)
 
 
 def _in_best_groups(merits: Tensor, routing: Routing) -> Tensor:
@@ -57,10 +117,9 @@ def _in_best_groups(merits: Tensor, routing: Routing) -> Tensor:
     return groups.masked_fill(dropped.unsqueeze(2), -torch.inf).flatten(1)
 
 
-def _run_one(experts: _ExpertSet, expert: int, x: Tensor) -> Tensor:
+def _run_one(mlp: Mlp, biases: ExpertBiases, expert: int, x: Tensor) -> Tensor:
     def project(matrix: TorchMatrix, bias: Tensor | None, h: Tensor) -> Tensor:
         return matrix.multiply(h) if bias is None else matrix.multiply(h) + bias[expert]
 
-    mlp, biases = experts.experts[expert], experts.biases
     gate, up = project(mlp.gate, biases.gate, x), project(mlp.up, biases.up, x)
     return project(mlp.down, biases.down, activate(mlp.activation, gate, up))

@@ -1,16 +1,21 @@
 """Weights kept at exactly their stored size, and expanded to float32 a slab of rows at a time."""
 
+import math
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import WEIGHT_TYPES, StoredMatrix
+from pipeline.kernels.interface import WEIGHT_TYPES, Bytes, StoredMatrix
+from pipeline.kernels.interface.base import MATRIX_ALIGNMENT
 from pipeline.kernels.torch_ops.blocks import Fields, Layout, LookUp
 from pipeline.kernels.torch_ops.devices import to_device
 from pipeline.kernels.torch_ops.linear_types import LINEAR_TYPES
 from pipeline.kernels.torch_ops.table_types import TABLE_TYPES
+
+Parts: TypeAlias = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # the tensors of a matrix
 
 BLOCK_TYPES = LINEAR_TYPES | TABLE_TYPES
 _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -44,11 +49,10 @@ def block_layout(stored: StoredMatrix) -> tuple[int, Layout]:
     return stored.columns // weights, layout
 
 
-def read_fields(stored: StoredMatrix, start: int, stop: int, device: torch.device) -> Fields:
-    """Rows `[start, stop)`, with each field apart and so aligned: `[rows, blocks, length]`."""
+def split_fields(stored: StoredMatrix, rows: Bytes, device: torch.device) -> Fields:
+    """Stored rows, with each field apart and so aligned: `[rows, blocks, length]`."""
     blocks, layout = block_layout(stored)
-    block_bytes = sum(dtype.itemsize * length for dtype, length in layout.values())
-    data = stored.read(start, stop).reshape(stop - start, blocks, block_bytes)
+    data = rows.reshape(len(rows), blocks, -1)
     fields, offset = {}, 0
     for name, (dtype, length) in layout.items():
         end = offset + dtype.itemsize * length
@@ -57,21 +61,52 @@ def read_fields(stored: StoredMatrix, start: int, stop: int, device: torch.devic
     return fields
 
 
-class PlainMatrix:
-    """A weight of any type. Its values equal gguf-py's, bit for bit."""
+def bytes_for(parts: Parts) -> int:
+    sizes = (dtype.itemsize * math.prod(shape) for dtype, shape in parts.values())
+    return sum(size + -size % MATRIX_ALIGNMENT for size in sizes)
 
-    def __init__(self, stored: StoredMatrix, device: torch.device, look_up: LookUp) -> None:
+
+def place(parts: Parts, device: torch.device, memory: Tensor | None) -> Fields:
+    """Empty tensors: end to end in `memory`, or else on their own."""
+    tensors = {}
+    for name, (dtype, shape) in parts.items():
+        if memory is None:
+            tensors[name] = torch.empty(shape, dtype=dtype, device=device)
+        else:
+            tensors[name] = memory[: dtype.itemsize * math.prod(shape)].view(dtype).view(shape)
+            memory = memory[bytes_for({name: (dtype, shape)}) :]
+    return tensors
+
+
+def plain_parts(stored: StoredMatrix) -> Parts:
+    blocks, layout = block_layout(stored)
+    return {name: (dtype, (stored.rows, blocks, n)) for name, (dtype, n) in layout.items()}
+
+
+class PlainMatrix:
+    """A weight of any type. Its values equal gguf-py's, bit for bit.
+
+    Given `memory`, it lies there and is yet to be filled.
+    """
+
+    def __init__(
+        self,
+        stored: StoredMatrix,
+        device: torch.device,
+        look_up: LookUp,
+        memory: Tensor | None = None,
+    ) -> None:
         self.rows, self.columns = stored.rows, stored.columns
-        self._type, self._look_up = stored.type, look_up
+        self._stored, self._device, self._look_up = stored, device, look_up
         self._slab_weights = CPU_SLAB_WEIGHTS if device.type == "cpu" else GPU_SLAB_WEIGHTS
-        blocks, layout = block_layout(stored)
-        self._fields = {
-            name: torch.empty((self.rows, blocks, length), dtype=dtype, device=device)
-            for name, (dtype, length) in layout.items()
-        }
-        for start, stop in row_ranges(self.rows, self.columns, PIECE_WEIGHTS):
-            for name, piece in read_fields(stored, start, stop, device).items():
-                self._fields[name][start:stop] = piece
+        self._fields = place(plain_parts(stored), device, memory)
+        if memory is None:
+            for start, stop in row_ranges(self.rows, self.columns, PIECE_WEIGHTS):
+                self.fill(start, stored.read(start, stop))
+
+    def fill(self, first: int, rows: Bytes) -> None:
+        for name, piece in split_fields(self._stored, rows, self._device).items():
+            self._fields[name][first : first + len(rows)] = piece
 
     def take(self, index: Tensor) -> Tensor:
         """float32 `[len(index), columns]`."""
@@ -86,6 +121,6 @@ class PlainMatrix:
         return y
 
     def _expand(self, fields: Fields) -> Tensor:
-        if self._type in _FLOAT_DTYPES:
+        if self._stored.type in _FLOAT_DTYPES:
             return fields["floats"].float().flatten(1)
-        return BLOCK_TYPES[self._type].decode(fields, self._look_up).values().flatten(1)
+        return BLOCK_TYPES[self._stored.type].decode(fields, self._look_up).values().flatten(1)

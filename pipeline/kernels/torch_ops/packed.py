@@ -14,16 +14,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pipeline.kernels.interface import StoredMatrix
+from pipeline.kernels.interface import Bytes, StoredMatrix
 from pipeline.kernels.torch_ops.blocks import Groups, LookUp, runs_of, unpack
 from pipeline.kernels.torch_ops.devices import to_device, to_host
 from pipeline.kernels.torch_ops.matrices import (
     BLOCK_TYPES,
     PIECE_WEIGHTS,
+    Parts,
     PlainMatrix,
     block_layout,
-    read_fields,
+    place,
     row_ranges,
+    split_fields,
 )
 
 log = logging.getLogger(__name__)
@@ -32,7 +34,7 @@ _LOWEST_CODE = {"Q4_0": -8, "Q4_1": 0, "Q4_K": 0}  # the types that fit
 _GROUP = 32
 # Packing interleaves 8 rows on CUDA, none on MPS and up to 64 on CPUs. So tiles of 64 rows
 # can be packed apart and laid end to end.
-_TILE_ROWS = 64
+TILE_ROWS = 64
 _TOLERANCE = 0.02  # bfloat16 is off by about 0.003 of the norm, and a wrong layout by about 1
 
 
@@ -79,6 +81,7 @@ class Packer:
         self.kernel, self.device, self.look_up = kernel, device, look_up
         self._verdicts: dict[tuple[str, int], bool] = {}
         self._places: dict[int, Tensor] = {}
+        self._tiles: dict[int, tuple[torch.dtype, torch.Size]] = {}  # packed, by columns
 
     def accepts(self, stored: StoredMatrix) -> bool:
         """Whether the type fits, and this device gets it right at this width.
@@ -99,20 +102,32 @@ class Packer:
             self._verdicts[key] = fault is None
         return self._verdicts[key]
 
+    def parts(self, stored: StoredMatrix) -> Parts:
+        columns, tiles = stored.columns, -(-stored.rows // TILE_ROWS)
+        if columns not in self._tiles:
+            codes = torch.zeros((TILE_ROWS, columns), dtype=torch.uint8, device=self.device)
+            tile = self.kernel.pack(codes)
+            self._tiles[columns] = tile.dtype, tile.shape
+        dtype, (steps, *rest) = self._tiles[columns]
+        return {
+            "scales": (torch.bfloat16, (columns // _GROUP, tiles * TILE_ROWS, 2)),
+            "packed": (dtype, (tiles * steps, *rest)),
+        }
+
     def places(self, columns: int) -> Tensor:
-        """`[_TILE_ROWS, columns]`: which nibble of a packed tile holds each code.
+        """`[TILE_ROWS, columns]`: which nibble of a packed tile holds each code.
 
         Packing only moves nibbles, so packing each hex digit of the codes' own positions shows
         the layout, whatever the device.
         """
         if columns not in self._places:
-            count = _TILE_ROWS * columns
+            count = TILE_ROWS * columns
             positions = torch.arange(count, dtype=torch.int32, device=self.device)
             sources = torch.zeros_like(positions)
             for shift in range(0, count.bit_length(), 4):
-                digits = ((positions >> shift) & 15).to(torch.uint8).view(_TILE_ROWS, columns)
+                digits = ((positions >> shift) & 15).to(torch.uint8).view(TILE_ROWS, columns)
                 sources |= unpack(_as_bytes(self.kernel.pack(digits)), 4).int() << shift
-            self._places[columns] = sources.argsort().int().view(_TILE_ROWS, columns)
+            self._places[columns] = sources.argsort().int().view(TILE_ROWS, columns)
         return self._places[columns]
 
     def _fault(self, probe: StoredMatrix) -> str | None:
@@ -135,32 +150,37 @@ class Packer:
 
 
 class PackedMatrix:
-    """A Q4_0, Q4_1 or Q4_K weight at 5 bits a value, its rows padded to whole tiles."""
+    """A Q4_0, Q4_1 or Q4_K weight at 5 bits a value, its rows padded to whole tiles.
 
-    def __init__(self, stored: StoredMatrix, packer: Packer) -> None:
+    Given `memory`, it lies there and is yet to be filled.
+    """
+
+    def __init__(self, stored: StoredMatrix, packer: Packer, memory: Tensor | None = None) -> None:
         self.rows, self.columns = stored.rows, stored.columns
-        self._packer = packer
-        device, padded = packer.device, self.rows + -self.rows % _TILE_ROWS
-        self._scales = torch.zeros(
-            (self.columns // _GROUP, padded, 2), dtype=torch.bfloat16, device=device
-        )
-        for start, stop in row_ranges(self.rows, self.columns, PIECE_WEIGHTS, _TILE_ROWS):
-            fields = read_fields(stored, start, stop, device)
-            groups = BLOCK_TYPES[stored.type].decode(fields, packer.look_up)
-            codes, scales = _recentred(groups, _LOWEST_CODE[stored.type])
-            self._scales[:, start:stop] = scales.transpose(0, 1)
-            codes = pad(codes, (0, 0, 0, -len(codes) % _TILE_ROWS))
-            piece = packer.kernel.pack(codes)
-            unit = len(codes) // len(piece)  # rows to each step of the packed first axis
-            if start == 0:
-                self._packed = piece.new_empty((padded // unit, *piece.shape[1:]))
-            self._packed[start // unit : start // unit + len(piece)] = piece
+        self._stored, self._packer = stored, packer
+        self._scales, self._packed = place(packer.parts(stored), packer.device, memory).values()
+        if memory is None:
+            for start, stop in row_ranges(self.rows, self.columns, PIECE_WEIGHTS, TILE_ROWS):
+                self.fill(start, stored.read(start, stop))
+
+    def fill(self, first: int, rows: Bytes) -> None:
+        """`first` starts a tile."""
+        packer, kind = self._packer, self._stored.type
+        fields = split_fields(self._stored, rows, packer.device)
+        groups = BLOCK_TYPES[kind].decode(fields, packer.look_up)
+        codes, scales = _recentred(groups, _LOWEST_CODE[kind])
+        padding = -len(rows) % TILE_ROWS
+        stop = first + len(rows) + padding
+        self._scales[:, first:stop] = pad(scales.transpose(0, 1), (0, 0, 0, padding))
+        piece = packer.kernel.pack(pad(codes, (0, 0, 0, padding)))
+        unit = (stop - first) // len(piece)  # rows to each step of the packed first axis
+        self._packed[first // unit : stop // unit] = piece
 
     def take(self, index: Tensor) -> Tensor:
         """float32 `[len(index), columns]`, as the product sees them."""
-        places = self._packer.places(self.columns).index_select(0, index % _TILE_ROWS)
-        tiles = _as_bytes(self._packed).view(-1, _TILE_ROWS * self.columns // 2)
-        pairs = tiles[(index // _TILE_ROWS).unsqueeze(1), (places >> 1).long()]
+        places = self._packer.places(self.columns).index_select(0, index % TILE_ROWS)
+        tiles = _as_bytes(self._packed).view(-1, TILE_ROWS * self.columns // 2)
+        pairs = tiles[(index // TILE_ROWS).unsqueeze(1), (places >> 1).long()]
         codes = torch.where((places & 1) == 1, pairs >> 4, pairs & 15)
         scales, zeros = self._scales.index_select(1, index).transpose(0, 1).float().unbind(-1)
         return Groups(codes.float() - 8, scales, zeros).values()
@@ -189,7 +209,7 @@ def _as_bytes(packed: Tensor) -> Tensor:
 def _random_like(stored: StoredMatrix) -> StoredMatrix:
     """Two tiles and a bit of random blocks. Real weights might be zeros, which prove nothing."""
     rng = np.random.default_rng(0)
-    rows = 2 * _TILE_ROWS + 3
+    rows = 2 * TILE_ROWS + 3
     blocks, layout = block_layout(stored)
     fields = [
         rng.uniform(-0.01, 0.01, (rows, blocks, length)).astype(np.float16).view(np.uint8)

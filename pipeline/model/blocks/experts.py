@@ -1,37 +1,12 @@
 """The feed-forward part that every mixture of experts shares."""
 
-from typing import Protocol
-
 from ...kernels.interface import Array
-from ...kernels.interface.base import Activation, Mlp
+from ...kernels.interface.base import Activation
 from ...kernels.interface.experts import ExpertBiases, Routes, Routing
 from ..config.feed_forward import ExpertsConfig
+from ..experts import ExpertStore, ResidentExperts
 from ..loader import Loader
 from .feed_forward import load_mlp
-
-
-class ExpertStore(Protocol):
-    """Where a layer's routed experts live and run. It holds no state of any sequence."""
-
-    def run(self, h: Array, routes: Routes, add_to: Array) -> Array:
-        """As Ops.run_experts."""
-
-
-class ResidentExperts:
-    def __init__(self, load: Loader, layer: int, config: ExpertsConfig) -> None:
-        hidden, width, at = load.config.hidden, config.width, f"blk.{layer}.ffn_"
-        shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-        gates, ups, downs = (
-            load.experts(f"{at}{name}_exps.weight", config.count, *shapes[name]) for name in shapes
-        )
-        activation = Activation(config.activation, config.clamp)
-        experts = [Mlp(*three, activation) for three in zip(gates, ups, downs, strict=True)]
-        biases = [load.array(f"{at}{name}_exps.bias") for name in shapes if config.biases]
-        self._ops = load.ops
-        self._experts = load.ops.expert_set(experts, ExpertBiases(*biases))
-
-    def run(self, h: Array, routes: Routes, add_to: Array) -> Array:
-        return self._ops.run_experts(h, self._experts, routes, add_to)
 
 
 class SharedExpert:
@@ -54,14 +29,12 @@ class SharedExpert:
         return ops.run_experts(h, self._alone, routes, add_to)
 
 
-class Experts:
-    def __init__(
-        self, load: Loader, layer: int, config: ExpertsConfig, store: ExpertStore | None = None
-    ) -> None:
+class Router:
+    def __init__(self, load: Loader, layer: int, config: ExpertsConfig) -> None:
         hidden, at = load.config.hidden, f"blk.{layer}."
         self._ops = load.ops
-        self._norm = load.norm(f"{at}ffn_norm.weight", hidden)
-        self._router = (load.matrix(f"{at}ffn_gate_inp.weight", config.count, hidden, exact=True),)
+        self.norm = load.norm(f"{at}ffn_norm.weight", hidden)
+        self._matrix = (load.matrix(f"{at}ffn_gate_inp.weight", config.count, hidden, exact=True),)
         self._bias = load.array(f"{at}ffn_gate_inp.bias") if config.router_bias else None
         self._routing = Routing(
             experts=config.count,
@@ -73,12 +46,26 @@ class Experts:
             groups_used=config.groups_used,
             choice_bias=load.array(f"{at}exp_probs_b.bias") if config.choice_bias else None,
         )
+
+    def route(self, h: Array) -> Routes:
+        return self._ops.route(self._ops.linear(h, self._matrix, None, self._bias), self._routing)
+
+    def guess(self, x: Array) -> Routes:
+        """From the residual stream as it is some way before this layer."""
+        return self.route(self._ops.normed(x, self.norm))
+
+
+class Experts:
+    def __init__(
+        self, load: Loader, layer: int, config: ExpertsConfig, store: ExpertStore | None = None
+    ) -> None:
+        self._ops = load.ops
+        self._router = Router(load, layer, config)
         self._store = store or ResidentExperts(load, layer, config)
+        self._store.foresee(self._router.guess)
         self._shared = SharedExpert(load, layer, config) if config.shared_width else None
 
     def forward(self, x: Array) -> Array:
-        ops = self._ops
-        h = ops.normed(x, self._norm)
-        routes = ops.route(ops.linear(h, self._router, None, self._bias), self._routing)
-        x = self._store.run(h, routes, x)
+        h = self._ops.normed(x, self._router.norm)
+        x = self._store.run(h, self._router.route(h), x)
         return self._shared.run(h, x) if self._shared else x

@@ -1,9 +1,12 @@
 """Bytes of a file, read by position, and where a tensor lies among them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,6 +22,49 @@ class TensorInfo:
     shape: tuple[int, ...]  # outermost first, as in numpy
     offset: int  # from the start of the file
     size: int  # in bytes
+
+
+class Extent(NamedTuple):
+    path: Path
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Reads rows [start, stop), and can say where they lie if that is one run of a file."""
+
+    read: Callable[[int, int], Bytes]
+    locate: Callable[[int, int], Extent | None]
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        return self.read(start, stop)
+
+
+def extent_of(read: Callable[[int, int], Bytes], start: int, stop: int) -> Extent | None:
+    """A reader that wraps another and changes its bytes is a plain function, and so has none."""
+    return read.locate(start, stop) if isinstance(read, Placed) else None
+
+
+class Reading(Protocol):
+    """Takes over a thread's reads, so that any view of a tensor can be streamed."""
+
+    def read(self, extent: Extent) -> Bytes: ...
+
+    def once(self, key: Hashable, make: Callable[[], Bytes]) -> Bytes:
+        """`make()`, kept only until the matrix that needs it is filled."""
+
+
+READING: ContextVar[Reading | None] = ContextVar("reading", default=None)
+
+
+@contextmanager
+def read_through(reading: Reading) -> Iterator[None]:
+    token = READING.set(reading)
+    try:
+        yield
+    finally:
+        READING.reset(token)
 
 
 @dataclass(frozen=True)
@@ -58,6 +104,8 @@ def unreadable(path: Path, error: OSError) -> InputError:
 
 def read_range(path: Path, offset: int, count: int) -> Bytes:
     """Exactly `count` bytes. Not mapped, so that only the result counts as resident memory."""
+    if reading := READING.get():
+        return reading.read(Extent(path, offset, count))
     result = np.empty(count, np.uint8)
     done = 0
     try:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,9 +15,10 @@ from numpy.typing import ArrayLike
 from pipeline.errors import InputError
 from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, Bytes, Floats
 from pipeline.model.config import Shape
-from pipeline.model.files.blob import TensorInfo, read_range
+from pipeline.model.files.blob import READING, Extent, Placed, TensorInfo, extent_of, read_range
 
 _GAP_ROWS = 256  # rows this close together are fetched in one read
+_SLAB_VALUES = 1 << 17  # transposed at a time
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,12 @@ class Tensor:
     def height(self) -> int:
         return math.prod(self.shape[:-1])
 
-    def read_rows(self, start: int, stop: int) -> Bytes:
+    @property
+    def read_rows(self) -> Placed:
+        """As `read`, but checked, and perhaps of no rows."""
+        return Placed(self._read_checked, partial(extent_of, self.read))
+
+    def _read_checked(self, start: int, stop: int) -> Bytes:
         if not 0 <= start <= stop <= self.height:
             raise IndexError(f"rows [{start}, {stop}) are not within [0, {self.height})")
         if start == stop:
@@ -106,7 +112,14 @@ class Tensor:
             ]
             return np.concatenate(parts)[np.argsort(order)]
 
-        return replace(self, shape=(*self.shape[:-2], count, self.shape[-1]), read=read)
+        def locate(matrix: int, start: int, stop: int) -> Extent | None:
+            first = matrix * of + int(index[0])
+            return extent_of(self.read, first + start, first + stop)
+
+        shape = (*self.shape[:-2], count, self.shape[-1])
+        if count and (np.diff(index) == 1).all():
+            return replace(self, shape=shape, read=Placed(read, _within(count, locate)))
+        return replace(self, shape=shape, read=read)
 
     def columns(self, chosen: ArrayLike, of: int | None = None) -> "Tensor":
         """The same for the last axis. Quantised blocks do not survive it."""
@@ -126,12 +139,22 @@ class Tensor:
             raise self.misshapen("a matrix")
         plain, (*lead, rows, columns) = self._as_floats(), self.shape
 
-        @lru_cache(1)
         def matrix(number: int) -> Bytes:
-            data = plain.read(number * rows, (number + 1) * rows)
-            return data.view(f"u{row_bytes(plain.type, 1)}").T.copy().view(np.uint8)
+            out = np.empty((columns, rows), f"u{row_bytes(plain.type, 1)}")
+            first, step = number * rows, max(_SLAB_VALUES // columns, 1)
+            for row in range(0, rows, step):
+                data = plain.read(first + row, first + min(row + step, rows))
+                out[:, row : row + step] = data.view(out.dtype).T
+            return out.view(np.uint8)
 
-        read = _across(columns, lambda number, start, stop: matrix(number)[start:stop])
+        latest = lru_cache(1)(matrix)
+
+        def read_one(number: int, start: int, stop: int) -> Bytes:
+            if reading := READING.get():  # a streamed tensor lives on, and must keep no matrix
+                return reading.once((matrix, number), partial(matrix, number))[start:stop]
+            return latest(number)[start:stop]
+
+        read = _across(columns, read_one)
         return replace(plain, shape=(*lead, columns, rows), read=read)
 
     def _as_floats(self) -> "Tensor":
@@ -150,7 +173,10 @@ def in_file(name: str, path: Path, info: TensorInfo) -> Tensor:
         data = read_range(path, info.offset + start * size, (stop - start) * size)
         return data.reshape(stop - start, size)
 
-    return Tensor(f"{name} in {path}", info.type, shape, read)
+    def locate(start: int, stop: int) -> Extent:
+        return Extent(path, info.offset + start * size, (stop - start) * size)
+
+    return Tensor(f"{name} in {path}", info.type, shape, Placed(read, locate))
 
 
 def stacked(*matrices: Tensor) -> Tensor:
@@ -165,12 +191,25 @@ def stacked(*matrices: Tensor) -> Tensor:
                 "A layer's experts must be stored in one type."
             )
     read = _across(first.height, lambda number, start, stop: matrices[number].read(start, stop))
-    return replace(first, shape=(len(matrices), *first.shape), read=read)
+    locate = _within(first.height, lambda number, a, b: extent_of(matrices[number].read, a, b))
+    return replace(first, shape=(len(matrices), *first.shape), read=Placed(read, locate))
 
 
 def row_bytes(kind: str, columns: int) -> int:
     block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
     return columns // block_values * block_bytes
+
+
+def _within(
+    rows: int, locate: Callable[[int, int, int], Extent | None]
+) -> Callable[[int, int], Extent | None]:
+    """As `_across`, but rows of two matrices are never taken for one extent."""
+
+    def locate_within(start: int, stop: int) -> Extent | None:
+        matrix, row = divmod(start, rows)
+        return locate(matrix, row, row + stop - start) if row + stop - start <= rows else None
+
+    return locate_within
 
 
 def _across(rows: int, read: Callable[[int, int, int], Bytes]) -> Callable[[int, int], Bytes]:

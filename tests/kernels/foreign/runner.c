@@ -58,8 +58,8 @@ static void products(Context *context, const char *type, int size, int tokens) {
     float *weights = zeros(sizeof *weights * tokens * 3);
     op_route(context, &(Routing){6, 3, 1, 1, false, true, 1, NULL}, x, tokens, ids, weights);
     memset(out, 0, sizeof(float) * tokens * size);
-    require(
-        op_experts(context, x, tokens, experts, 6, (Activation){SILU, 0}, 3, ids, weights, out));
+    require(op_experts(context, x, tokens, experts, 6, (Activation){SILU, 0},
+                       (Choices){3, ids, weights, {0, 6}}, out));
     give(out, tokens * size);
 }
 

@@ -1,0 +1,77 @@
+"""What every store of experts does, and the one that has them all in memory."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
+
+from ...kernels.interface import Array, StoredMatrix
+from ...kernels.interface.base import Activation, Mlp
+from ...kernels.interface.experts import ExpertBiases, Routes
+from ..config.feed_forward import ExpertsConfig
+from ..files.direct import rows_of
+from ..files.tensor import row_bytes
+from ..loader import Loader
+
+
+class ExpertStore(Protocol):
+    """Where a layer's routed experts live and run. It holds no state of any sequence."""
+
+    def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
+        """As Ops.run_experts."""
+
+    def foresee(self, choose: Callable[[Array], Routes]) -> None:
+        """Takes the layer's router, with which an earlier residual stream gives a guess."""
+
+
+StoreMaker: TypeAlias = Callable[[Loader, int, ExpertsConfig], ExpertStore]
+
+
+class StoredExperts:
+    """A layer's experts in their files. Only the biases are loaded, and nothing is counted so."""
+
+    def __init__(self, load: Loader, layer: int, config: ExpertsConfig) -> None:
+        hidden, width, at = load.config.hidden, config.width, f"blk.{layer}.ffn_"
+        shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        self.count = config.count
+        self.activation = Activation(config.activation, config.clamp)
+        self.biases = ExpertBiases(
+            *(load.array(f"{at}{name}_exps.bias") for name in shapes if config.biases)
+        )
+        counted = load.bytes
+        self.stacks = [
+            load.stored(f"{at}{name}_exps.weight", config.count * rows, columns)
+            for name, (rows, columns) in shapes.items()
+        ]
+        load.bytes = counted
+
+    def matrices(self, expert: int) -> list[StoredMatrix]:
+        """Its gate, up and down."""
+        heights = (stack.rows // self.count for stack in self.stacks)
+        return [rows_of(s, expert * n, n) for s, n in zip(self.stacks, heights, strict=True)]
+
+    @property
+    def bytes_each(self) -> int:
+        return sum(m.rows * row_bytes(m.type, m.columns) for m in self.matrices(0))
+
+
+class ResidentExperts:
+    """`held` are the ids to load, if not all."""
+
+    def __init__(
+        self, load: Loader, layer: int, config: ExpertsConfig, held: range | None = None
+    ) -> None:
+        stored = StoredExperts(load, layer, config)
+        held = range(config.count) if held is None else held
+        experts: list[Mlp | None] = [None] * config.count
+        for expert in held:
+            load._check()
+            gate, up, down = map(load.ops.matrix, stored.matrices(expert))
+            experts[expert] = Mlp(gate, up, down, stored.activation)
+        load.bytes += len(held) * stored.bytes_each
+        self._ops = load.ops
+        self._experts = load.ops.expert_set(experts, stored.biases)
+
+    def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
+        return self._ops.run_experts(h, self._experts, routes, add_to, only)
+
+    def foresee(self, choose: Callable[[Array], Routes]) -> None:
+        """It has nothing to read ahead."""

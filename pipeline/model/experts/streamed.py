@@ -1,0 +1,188 @@
+"""A layer's experts, read from disk as they are chosen. Those at hand run while the rest arrive."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...kernels.interface import Array
+from ...kernels.interface.base import Mlp
+from ...kernels.interface.experts import Routes
+from ..config.feed_forward import ExpertsConfig
+from ..files.blob import extent_of
+from ..loader import Loader
+from .prefetch import Prefetch
+from .slots import Shelf, Slots
+from .store import StoredExperts
+
+_SCAN = 0.9  # a batch that needs this share of one layer's experts will need the next one's too
+_WAVE_USES = 1024  # each takes a row of scratch memory until the next wave
+
+
+@dataclass
+class Counts:
+    needed: int = 0  # experts, once for each batch
+    hits: int = 0  # of those, in memory before anything asked for them
+    prefetched: int = 0
+    prefetch_hits: int = 0
+    wait_s: float = 0.0
+
+
+class Rank(Protocol):
+    """What the streamed layers of a rank share."""
+
+    counts: Counts
+    prefetch: Prefetch
+
+    def enter(self, store: "StreamedExperts") -> None:
+        """Gives every layer its slots, and drops what was read ahead for any other."""
+
+    def leave(self, store: "StreamedExperts", tokens: int, scanned: bool) -> None: ...
+
+
+class StreamedExperts:
+    slots: Slots
+
+    def __init__(
+        self, rank: Rank, load: Loader, layer: int, config: ExpertsConfig, held: range | None
+    ) -> None:
+        self.ops, self.layer, self.used = load.ops, layer, config.used
+        self.held = range(config.count) if held is None else held
+        self.shelf = Shelf(load.ops, StoredExperts(load, layer, config))
+        self.size = sum(self.shelf.sizes)  # of one expert in memory
+        self.following: StreamedExperts | None = None
+        self.promised: dict[int, int] = {}  # expert -> slot, for those read ahead
+        self._rank = rank
+        self._choose: Callable[[Array], Routes] | None = None
+        self._file_order = _file_order(self.shelf.stored, self.held)
+
+    def foresee(self, choose: Callable[[Array], Routes]) -> None:
+        self._choose = choose
+
+    def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
+        rank, tokens = self._rank, len(routes.ids)
+        uses = self._uses(routes, only)
+        needed = self._file_order[uses[self._file_order] > 0].tolist()
+        if len(needed) != np.count_nonzero(uses):
+            raise ValueError("a chosen expert is not held")
+        if not needed:
+            return add_to
+        rank.enter(self)
+        self.shelf.count(uses / tokens)
+        self.slots.revalue(self.shelf)
+        scanned = tokens > 1 and len(needed) >= _SCAN * len(self.held)
+
+        def look_ahead() -> None:
+            if self.following and rank.prefetch.allowed:
+                if scanned:
+                    self.following.read_ahead(None)
+                elif rank.prefetch.guessing and only is None:  # then `add_to` is the residual
+                    self.following.read_ahead(add_to)
+
+        mixture = self.ops.mixture(h, routes, only)
+        self._feed(needed, uses.tolist(), mixture.add, look_ahead)
+        result = mixture.finish(add_to)
+        rank.leave(self, tokens, scanned)
+        return result
+
+    def read_ahead(self, x: Array | None) -> None:
+        """The experts that the residual stream `x` would choose here; with None, the first ones."""
+        likely = self._file_order
+        if x is not None:
+            if not self._choose:
+                return
+            likely = likely[self._uses(self._choose(x), None)[likely] > 0]
+        slots, shelf = self.slots, self.shelf
+        absent = likely[shelf.homes[likely] < 0].tolist()
+        for expert in absent[: min(slots.window(self.used), slots.count // 2)]:
+            if (slot := slots.fetch(shelf, expert, prefetch=True)) is None:
+                break
+            self.promised[expert] = slot
+            self._rank.counts.prefetched += 1
+
+    def drop_promises(self) -> None:
+        while self.promised:
+            self.slots.abandon(self.promised.popitem()[1])
+
+    def _uses(self, routes: Routes, only: range | None) -> NDArray[np.intp]:
+        """How many tokens chose each expert."""
+        ids, count = routes.ids.ravel(), self.shelf.stored.count
+        if ids.size and not 0 <= ids.min() <= ids.max() < count:
+            raise ValueError("a token's experts are out of range or out of order")
+        uses = np.bincount(ids, minlength=count)
+        if only is not None:
+            uses[: only.start] = uses[only.stop :] = 0
+        return uses
+
+    def _feed(
+        self,
+        needed: list[int],
+        uses: list[int],
+        run: Callable[[object], None],
+        look_ahead: Callable[[], None],
+    ) -> None:
+        """Passes each needed expert to `run` once, in waves of whichever have arrived."""
+        slots, shelf, counts = self.slots, self.shelf, self._rank.counts
+        coming = {e: self.promised.pop(e) for e in needed if e in self.promised}
+        self.drop_promises()
+        for expert, slot in list(coming.items()):
+            slots.job(slot).hurry()
+            if slots.job(slot).error:  # it gets tries of its own, now that it is needed
+                slots.abandon(coming.pop(expert))
+        homes = shelf.homes.tolist()
+        hits = {e: homes[e] for e in needed if homes[e] >= 0 and e not in coming}
+        absent = deque(e for e in needed if homes[e] < 0)
+        slots.pin(list(hits.values()))
+        counts.needed += len(needed)
+        counts.hits += len(hits)
+        counts.prefetch_hits += len(coming)
+        window, looked = slots.window(self.used), False
+        try:
+            while hits or coming or absent:
+                while absent and len(coming) < window:
+                    if (free := slots.fetch(shelf, absent[0])) is None:
+                        break
+                    coming[absent.popleft()] = free
+                if not absent and not looked:
+                    looked = True
+                    look_ahead()
+                if not hits and not any(slots.job(slot).done for slot in coming.values()):
+                    began = time.perf_counter()
+                    slots.job(next(iter(coming.values()))).wait()
+                    counts.wait_s += time.perf_counter() - began
+                wave = self._wave(hits | coming, uses)
+                experts: list[Mlp | None] = [None] * len(uses)
+                for expert, slot in wave.items():
+                    experts[expert] = slots.expert(slot)
+                run(self.ops.expert_set(experts, shelf.stored.biases))
+                slots.unpin([(hits if e in hits else coming).pop(e) for e in wave])
+        finally:
+            for slot in (hits | coming).values():
+                slots.abandon(slot)
+
+    def _wave(self, pinned: dict[int, int], uses: list[int]) -> dict[int, int]:
+        wave, room = {}, _WAVE_USES
+        for expert, slot in pinned.items():
+            job = self.slots.job(slot)
+            if job.done and room > 0:
+                if job.error:
+                    job.wait()  # which raises it
+                wave[expert] = slot
+                room -= uses[expert]
+        return wave
+
+
+def _file_order(stored: StoredExperts, held: range) -> NDArray[np.intp]:
+    """With a tensor for each expert, 10 may well lie before 2."""
+    gates = stored.stacks[0]
+    rows = gates.rows // stored.count
+
+    def place(expert: int) -> tuple[str, int]:
+        extent = extent_of(gates.read, expert * rows, expert * rows + 1)
+        return (str(extent.path), extent.offset) if extent else ("", expert)
+
+    return np.array(sorted(held, key=place), np.intp)

@@ -1,0 +1,138 @@
+"""Aligned reads that go past the page cache where they can, and never come up short."""
+
+import errno
+import logging
+import mmap
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.errors import RingError
+from pipeline.kernels.interface import Bytes
+from pipeline.model.files.blob import Extent
+
+log = logging.getLogger(__name__)
+
+ALIGNMENT = 4096  # of a direct read's address, offset and length
+_PAUSES = (0.0, 0.02, 0.1)  # seconds before each retry
+_MOST_OPEN = 128  # files kept open. Any more are opened for each read
+
+
+class Buffer:
+    """One thread's aligned memory, which grows to its largest read."""
+
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> Bytes:
+        if size > len(self._bytes):
+            self._bytes = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+        return self._bytes[:size]
+
+
+class AlignedFiles:
+    """Any threads may read at once. No single read is longer than `chunk` bytes."""
+
+    def __init__(self, chunk: int) -> None:
+        self.chunk = max(chunk - chunk % ALIGNMENT, ALIGNMENT)
+        self.direct = True  # until a file refuses
+        self._open: dict[Path, int] = {}
+        self._lock = threading.Lock()
+
+    def hold(self, paths: Iterable[Path]) -> None:
+        """Open these now, so that deleting or replacing them later changes nothing that is read."""
+        for path in paths:
+            try:
+                descriptor, kept = self._descriptor(path)
+            except OSError as error:
+                raise RingError(f"Cannot read {path}: {error.strerror or error}.") from error
+            if not kept:
+                os.close(descriptor)
+                return
+
+    def read(self, extent: Extent, buffer: Buffer) -> Bytes:
+        """A view of `buffer`. Only the padding after the extent may lie past the file's end."""
+        path, offset, size = extent
+        lead = offset % ALIGNMENT
+        start, needed = offset - lead, lead + size
+        memory = buffer.take(needed + -needed % ALIGNMENT)
+        done = failures = 0
+        while True:
+            try:
+                arrived = self._read_once(path, memory[done : done + self.chunk], start + done)
+                why = "the file ends there"
+            except OSError as error:
+                arrived, why = 0, error.strerror or str(error)
+            if done + arrived >= needed:
+                return memory[lead:needed]
+            if arrived >= ALIGNMENT:
+                done += arrived - arrived % ALIGNMENT
+            elif failures < len(_PAUSES):
+                time.sleep(_PAUSES[failures])
+                failures += 1
+            else:
+                raise RingError(
+                    f"Cannot read {path} at offset {max(start + done + arrived, offset)}, after "
+                    f"{failures + 1} tries: {why}. Check the drive, and that the file is whole."
+                )
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+    def _read_once(self, path: Path, into: Bytes, offset: int) -> int:
+        descriptor, kept = self._descriptor(path)
+        try:
+            if hasattr(os, "preadv"):
+                return os.preadv(descriptor, (into.data,), offset)
+            with self._lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
+                file.seek(offset)
+                return file.readinto(into.data) or 0
+        finally:
+            if not kept:
+                os.close(descriptor)
+
+    def _descriptor(self, path: Path) -> tuple[int, bool]:
+        """And whether it stays open."""
+        if (descriptor := self._open.get(path)) is not None:
+            return descriptor, True
+        with self._lock:
+            if path in self._open:
+                return self._open[path], True
+            descriptor = _open_direct(path)
+            if descriptor is None:
+                if self.direct:
+                    log.warning("%s allows no direct I/O, so it is read through the cache", path)
+                self.direct = False
+                descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+            if len(self._open) < _MOST_OPEN:
+                self._open[path] = descriptor
+            return descriptor, path in self._open
+
+
+def _open_direct(path: Path) -> int | None:
+    """Some file systems take the flag and then refuse the reads, so this tries one."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        descriptor = os.open(path, os.O_RDONLY)
+        fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+        return descriptor
+    if not hasattr(os, "O_DIRECT") or not hasattr(os, "preadv"):
+        return None
+    descriptor = -1
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+        os.preadv(descriptor, (Buffer().take(ALIGNMENT).data,), 0)
+    except OSError as error:
+        if descriptor >= 0:
+            os.close(descriptor)
+        if error.errno in (errno.EINVAL, errno.EOPNOTSUPP):
+            return None
+        raise
+    return descriptor
