@@ -109,7 +109,8 @@ class Link:
 
     def receive(self) -> Sums | None:
         """None if the peer is lost."""
-        assert self._jobs and self._pending
+        assert self._jobs
+        assert self._pending
         (lease, call), job, began = self._jobs, self._pending, time.perf_counter()
         try:
             while True:
