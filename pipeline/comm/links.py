@@ -130,11 +130,16 @@ class Switchboard:
         self._watch(self._gate.requests, self._gate.judge)
         self._watch(self._gate.failures, self._gate.report_failure)
         self._port.router_mandatory = True
+        self.also_listen(address)
+        self._watch(self._port, self._read_port)
+
+    def also_listen(self, address: Address) -> None:
+        """Give the open port another address. Raises OSError as `listen` does."""
+        self._port.ipv6 = ":" in address.host
         try:
             self._port.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
             raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
-        self._watch(self._port, self._read_port)
 
     def divert(self, tag: str, take: Callable[[Caller, list[bytes]], None]) -> None:
         """Hand the port's messages with this tag to `take` unread, instead of making events."""
