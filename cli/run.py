@@ -23,6 +23,8 @@ _EXAMPLES = """examples:
 _TASKS = ("prompt", "file", "chat")
 _HEAD_FLAGS = (*_TASKS, "perplexity", "system", "raw", "json")
 
+_HEAD_OPTIONS = ("chunk_size", "parallel", "trace", "expert_mode", "optimize", "n_layer_window")
+
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
@@ -62,7 +64,7 @@ def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
         for name in used:
             if name in _TASKS:
                 raise InputError(f"{flag(name)} is for the head; this is {place}")
-        options = [name for name in ("chunk_size", "parallel", "trace") if hasattr(flags, name)]
+        options = [name for name in _HEAD_OPTIONS if hasattr(flags, name)]
         if unused := used + sampling + options:
             log.warning("ignoring %s, which only the head uses", ", ".join(map(flag, unused)))
         return

@@ -1,13 +1,20 @@
 """What one rank holds of the model. The head and the workers all load their part this way."""
 
+import logging
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 
 from ..batch import Batch
 from ..kernels.interface import Floats
 from ..model.checkpoint import Checkpoint
+from ..model.config.feed_forward import ExpertsConfig
+from ..model.experts import LocalStores
 from ..model.share import Backends, Share
 from ..params import ContextParams
 from ..placement import Assignment
+from .experts.peers import Peers
+
+log = logging.getLogger(__name__)
 
 
 class Holding:
@@ -22,14 +29,23 @@ class Holding:
         check: Callable[[], None],
     ) -> None:
         self.assignment = assignment
-        self.share = Share(
-            checkpoint, backends, assignment, params.quant, params.cache_type, check, params.context
-        )
+        parts = [block.feed_forward for block in checkpoint.config.blocks]
+        has_experts = any(isinstance(part, ExpertsConfig) for part in parts)
+        if (params.expert_slots or params.expert_cache) and not has_experts:
+            log.warning("the model has no routed experts, so a bound on them changes nothing")
+        with ExitStack() as stack:
+            hold = stack.enter_context
+            self.stores = hold(closing(LocalStores(params, assignment.expert_budget)))
+            self.peers = hold(closing(Peers(params, checkpoint, assignment.layers, self.stores)))
+            self.share = Share(
+                *(checkpoint, backends, assignment, params.quant, params.cache_type),
+                *(check, params.context),
+                stores=self.peers,
+            )
+            stack.callback(self.share.close)
+            self.peers.await_start(check)
+            self.close = stack.pop_all().close  # frees the weights
 
     def forward(self, batch: Batch, x: Floats) -> tuple[Batch, Floats]:
         """The batch as it is to travel on, and this rank's output."""
-        return batch, self.share.forward(batch, x)
-
-    def close(self) -> None:
-        """Free the weights."""
-        del self.share
+        return self.peers.forward(batch, x, self.share.forward)

@@ -1,14 +1,15 @@
 """What a rank says about itself when asked."""
 
+import dataclasses
 import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import psutil
 
 from ..comm.wire import field
-from ..model.share import Share
+from .holding import Holding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +30,19 @@ class RankReport:
     prefill_datatype: str = ""  # what that comes to
     decode_datatype: str = ""
     datatype_reason: str = ""  # if auto chose them
+    weight_bytes_received: int = 0  # from heads, since the process started
+    experts: dict[str, float] = dataclasses.field(default_factory=dict)  # if they are streamed
+    expert_peers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
-def make_report(rank: int, share: Share, idle_rss: int, **traffic: Any) -> RankReport:
+def make_report(rank: int, holding: Holding, idle_rss: int, **traffic: Any) -> RankReport:
+    if not isinstance(holding, Holding):
+        return _bare(rank, holding, idle_rss, **traffic)
+    experts, peers = holding.stores.stats(), holding.peers.report()
+    return _bare(rank, holding.share, idle_rss, experts=experts, expert_peers=peers, **traffic)
+
+
+def _bare(rank: int, share: Any, idle_rss: int, **traffic: Any) -> RankReport:
     return RankReport(
         rank=rank,
         layers=[[window.start, window.stop] for window in share.windows],
@@ -46,7 +57,7 @@ def make_report(rank: int, share: Share, idle_rss: int, **traffic: Any) -> RankR
 
 
 def parse_report(meta: dict[str, Any]) -> RankReport:
-    kinds: dict[str, Any] = {item.name: item.type for item in fields(RankReport)} | {"layers": list}
+    kinds: dict[str, Any] = {f.name: get_origin(f.type) or f.type for f in fields(RankReport)}
     return RankReport(**{name: field(meta, name, kind) for name, kind in kinds.items()})
 
 
