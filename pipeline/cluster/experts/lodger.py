@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import psutil
 
 from ...comm.wire import field
 from ...errors import InputError, WireError
@@ -13,8 +14,10 @@ from ...kernels.interface import Floats, Ops
 from ...kernels.interface.experts import Routes
 from ...model.checkpoint import Checkpoint
 from ...model.experts import ExpertStore, LocalStores, partial_sum
+from ...model.experts.store import StoredExperts
 from ...model.loader import Loader
 from ...model.share import Backends
+from ...options import shown_size
 from ...params import ContextParams
 from ..protocol import text_field
 from .messages import Job, experts_of, records
@@ -22,6 +25,7 @@ from .messages import Job, experts_of, records
 log = logging.getLogger(__name__)
 
 _MAX_LAYERS = 4096
+_SCRATCH_BYTES = 64 << 20  # for jobs and their sums
 
 
 class Order(NamedTuple):
@@ -54,17 +58,17 @@ class Lodger:
             if not 0 <= ids.start < ids.stop <= experts_of(config, layer).count:
                 raise WireError(f"layer {layer} has no experts [{ids.start}, {ids.stop})")
         self.order, self.checkpoint = order, checkpoint
-        self._local = LocalStores(params, None)
+        layers = list(order.held)
+        homes = Backends(params).assign(layers)
+        loads = {ops: Loader(checkpoint, ops, order.quant, check) for ops in homes.values()}
+        self.backend = "+".join(ops.backend for ops in loads)
+        self.isa = "+".join(ops.isa for ops in loads)
+        self._local = LocalStores(params, _budget(params, loads[homes[layers[0]]], order))
         self._stores: dict[int, tuple[Ops, ExpertStore]] = {}
-        layers, parts = list(order.held), Backends(params).divide(range(len(order.held)))
-        self.backend = "+".join(ops.backend for ops, _ in parts)
-        self.isa = "+".join(ops.isa for ops, _ in parts)
         try:
-            for ops, part in parts:
-                load = Loader(checkpoint, ops, order.quant, check)
-                for layer in layers[part.start : part.stop]:
-                    store = self._local(load, layer, experts_of(config, layer), order.held[layer])
-                    self._stores[layer] = ops, store
+            for layer, ops in homes.items():
+                store = self._local(loads[ops], layer, experts_of(config, layer), order.held[layer])
+                self._stores[layer] = ops, store
         except BaseException:
             self.close()
             raise
@@ -83,3 +87,24 @@ class Lodger:
     def close(self) -> None:
         self._stores.clear()
         self._local.close()
+
+
+def _budget(params: ContextParams, load: Loader, order: Order) -> int | None:
+    """The bytes for experts that have to be streamed, since they do not all fit."""
+    if params.device != "cpu":
+        return None
+    room = int(psutil.virtual_memory().available)
+    if params.max_memory:
+        room = min(room, params.max_memory - psutil.Process().memory_info().rss)
+    if (room := room - _SCRATCH_BYTES) <= 0:
+        raise InputError(f"it lacks {shown_size(1 - room)} of memory even to stream experts")
+    need = sum(
+        len(ids) * StoredExperts(load, layer, experts_of(load.config, layer)).bytes_each
+        for layer, ids in order.held.items()
+    )
+    if need <= room:
+        return None
+    if not (params.expert_slots or params.expert_cache):
+        sizes = shown_size(need), shown_size(room)
+        log.warning("the experts need %s and %s is free, so they are read from disk", *sizes)
+    return room

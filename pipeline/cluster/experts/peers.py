@@ -9,7 +9,7 @@ import numpy as np
 
 from ...batch import Batch
 from ...datatypes import AUTO, EXACT
-from ...kernels.interface import Floats, Ops
+from ...kernels.interface import Floats
 from ...model.checkpoint import Checkpoint
 from ...model.config.feed_forward import ExpertsConfig
 from ...model.experts import ExpertStore, LocalStores, StoreMaker
@@ -63,7 +63,7 @@ class Peers:
         if not links:
             return self._local(load, layer, config)
         own, ops = (self._standby or self._local)(load, layer, config), load.ops
-        self._kernels.add(_kernels_of(ops))
+        self._kernels.add((ops.backend, ops.isa))
         is_last = layer == load.config.layers - 1
         return SharedExperts(ops, layer, is_last, config.count, own, links, self._sharing)
 
@@ -91,6 +91,8 @@ class Peers:
         finally:
             sharing.solo = sharing.solo_wanted = None
         self._note_rounding()
+        if self._standby and not batch.solo and all(link.lease for link in self.links):
+            self._standby.release()
         flags = USED * sharing.used | MISSED * (missed or self._alone())
         return batch._replace(peer_use=batch.peer_use | flags), x
 
@@ -146,10 +148,6 @@ class Peers:
                 "the expert peer %s %s, so combined output is close to solo but not bit-identical",
                 *(link.address, why),
             )
-
-
-def _kernels_of(ops: Ops) -> tuple[str, str]:
-    return ops.backend, ops.isa
 
 
 def _wire(params: ContextParams) -> CommParams:
