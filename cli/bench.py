@@ -1,6 +1,6 @@
 """pipeline-bench: measures a ring."""
 
-from . import bench_codecs, bench_combined, bench_speed, bench_trace
+from . import bench_codecs, bench_combined, bench_speed, bench_streaming, bench_trace
 from .flags import Parser
 from .program import run_program
 
@@ -11,6 +11,7 @@ def make_parser() -> Parser:
     bench_speed.add_command(commands)
     bench_codecs.add_command(commands)
     bench_combined.add_command(commands)
+    bench_streaming.add_command(commands)
     bench_trace.add_command(commands)
     return parser
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,25 +21,27 @@ _folder = tempfile.TemporaryDirectory()  # lasts as long as the process
 
 
 class Model:
-    """A ring without sockets: one Share for each range between the cuts."""
+    """A ring without sockets: one Share for each range between the cuts, or each assignment."""
 
-    def __init__(self, path, cuts=(), quant=None, cache_type="f32", **options):
+    def __init__(self, path, cuts=(), quant=None, cache_type="f32", assignments=(), **options):
         checkpoint = open_checkpoint(str(path))
         backends = Backends(ContextParams(model=path, **{"threads": 1, **options}))
         edges = [0, *cuts, checkpoint.config.layers]
-        self.shares = [
-            Share(checkpoint, backends, range(*edges[i : i + 2]), quant, cache_type)
-            for i in range(len(edges) - 1)
-        ]
+        parts = assignments or [range(*pair) for pair in pairwise(edges)]
+        self.shares = [Share(checkpoint, backends, part, quant, cache_type) for part in parts]
         self.ends = self.shares[0].load_ends()
 
     def run(self, *parts, released=()):
         """Each part is (sequence, start, tokens). Returns the logits of all their rows."""
         spans = tuple(Span(seq, start, len(tokens), len(tokens)) for seq, start, tokens in parts)
         x = self.ends.embed([token for *_, tokens in parts for token in tokens])
-        for share in self.shares:
-            x = share.forward(Batch(0, spans, released), x)
-        return self.ends.logits(x)
+        return self.ends.logits(self.forward(Batch(0, spans, released), x))
+
+    def forward(self, batch, x):
+        for lap in range(self.shares[0].laps):
+            for share in self.shares:
+                x = share.forward(batch._replace(lap=lap), x)
+        return x
 
     def logits(self, tokens=TOKENS, chunk=1000):
         starts = range(0, len(tokens), chunk)

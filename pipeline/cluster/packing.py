@@ -111,12 +111,10 @@ class Packer(_End):
 
 
 class Unpacker(_End):
-    def __init__(
-        self, epoch: int, cuts: Sequence[int], to_head: bool, hidden: int, first_id: int = 0
-    ) -> None:
+    def __init__(self, epoch: int, cuts: Sequence[int], to_head: bool, hidden: int) -> None:
         super().__init__(epoch, cuts, to_head)
         self._hidden = hidden
-        self._due = [first_id] * len(cuts)  # laps interleave, but each keeps its order
+        self._due = [0] * len(cuts)  # laps interleave, but each keeps its order
 
     def unpack(self, frames: Sequence[bytes]) -> tuple[Batch, Floats]:
         header = read_header(frames)

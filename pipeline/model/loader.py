@@ -1,7 +1,8 @@
 """Moves a checkpoint's tensors into a backend, quantising them on the way if asked."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -29,19 +30,21 @@ class Loader:
         self.config = checkpoint.config
         self.ops = ops
         self.context = context or self.config.context  # the longest sequence that will run
-        self.bytes = 0  # the stored size of the matrices so far
+        self.bytes = 0  # the stored size of the matrices in memory
+        self.held: dict[str, Matrix] = {}  # by name, without the routed experts
         self._quant = quant
-        self._check = check
+        self._divert: Callable[[StoredMatrix], Matrix | None] = lambda stored: None
+        self.check = check
         self._warned = False
         if checkpoint.is_fp8:
             log.info("FP8 weights are held as %s", (quant or "q8_0").upper())
 
     def stored(self, name: str, rows: int, columns: int, sensitive: bool = False) -> StoredMatrix:
-        """A matrix in the type that it will have in memory, counted as loaded.
+        """A matrix in the type that it will have in memory. Nothing is read or counted yet.
 
         A sensitive matrix keeps 8 bits under any --quant.
         """
-        self._check()
+        self.check()
         stored = self.checkpoint.matrix(name, rows, columns)
         kind = loaded_type(self.checkpoint.tensor(name), self._quant, sensitive)
         if kind != stored.type:
@@ -53,7 +56,6 @@ class Loader:
                 "and any like it stay as stored",
                 *(name, stored.type, columns),
             )
-        self.bytes += rows * row_bytes(stored.type, columns)
         return stored
 
     def matrix(
@@ -62,20 +64,23 @@ class Loader:
         """An exact matrix is never quantised here."""
         if exact:
             stored = self.checkpoint.matrix(name, rows, columns)
-            self.bytes += rows * row_bytes(stored.type, columns)
-            return self.ops.matrix(stored)
-        return self.ops.matrix(self.stored(name, rows, columns, sensitive))
+        else:
+            stored = self.stored(name, rows, columns, sensitive)
+        if (view := self._divert(stored)) is not None:
+            return view
+        self.bytes += rows * row_bytes(stored.type, columns)
+        if name not in self.held:
+            self.held[name] = self.ops.matrix(stored)
+        return self.held[name]
 
-    def experts(self, name: str, count: int, rows: int, columns: int) -> list[Matrix]:
-        """Each matrix of a `[count, rows, columns]` stack."""
-        stack = self.stored(name, count * rows, columns)
-
-        def expert(first: int) -> Matrix:
-            self._check()
-            one = replace(stack, rows=rows, read=lambda a, b: stack.read(first + a, first + b))
-            return self.ops.matrix(one)
-
-        return [expert(first) for first in range(0, stack.rows, rows)]
+    @contextmanager
+    def diverted(self, to: Callable[[StoredMatrix], Matrix | None]) -> Iterator[None]:
+        """Inside, `matrix` loads nothing where `to` has something to return in its place."""
+        before, self._divert = self._divert, to
+        try:
+            yield
+        finally:
+            self._divert = before
 
     def array(self, name: str) -> Array:
         """A small tensor of any rank, as floats."""

@@ -1,8 +1,12 @@
 """One rank's share of the model: its stages, on the devices that its flags name, and state."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import groupby
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,49 +16,32 @@ from ..kernels.choose import make_ops
 from ..kernels.interface import Floats, Ops
 from ..params import ContextParams
 from ..placement import Assignment
-from .blocks import StoreMaker
 from .checkpoint import Checkpoint
 from .ends import Ends
+from .experts import StoreMaker
 from .loader import Loader
 from .stage import Stage
 from .state.sequences import Sequences, load_all
+from .streaming.streamer import Streamer, streamer_for
+
+Work: TypeAlias = tuple[Batch, Floats]
 
 
 class Backends:
     """A rank's ops. Making this fails at once if the device is not there."""
 
     def __init__(self, params: ContextParams) -> None:
-        self._params = params
+        self.params = params
         self.device = make_ops(params.backend, params.device, params.threads)
 
     @cached_property
     def _cpu(self) -> Ops:
-        return make_ops(None, "cpu", self._params.threads)
+        return make_ops(None, "cpu", self.params.threads)
 
     def assign(self, layers: Sequence[int]) -> dict[int, Ops]:
         """--gpu-layers of the layers on the device, and the rest on the CPU."""
-        first = set(layers[: self._params.gpu_layers])
+        first = set(layers[: self.params.gpu_layers])
         return {layer: self.device if layer in first else self._cpu for layer in layers}
-
-
-class _Lap:
-    """A window of layers. Laps keep their states apart, since each is at another batch."""
-
-    def __init__(self, window: range, stages: list[Stage]) -> None:
-        self._name = f"layers {window.start} to {window.stop - 1}"
-        self._stages = stages
-        self.sequences = Sequences(
-            window, lambda: [state for stage in stages for state in stage.new_states()]
-        )
-
-    def forward(self, batch: Batch, x: Floats) -> Floats:
-        states, first = self.sequences.begin(batch), 0
-        for stage in self._stages if batch.spans else ():
-            x = stage.forward(batch, x, [layers[first : first + stage.depth] for layers in states])
-            first += stage.depth
-        self.sequences.finish(batch)
-        require_finite(x, self._name)
-        return x
 
 
 class Share:
@@ -69,34 +56,51 @@ class Share:
         context: int = 0,
         *,
         stores: StoreMaker | None = None,
+        reuse: "Share | None" = None,
     ) -> None:
-        """`context` is the ring's -c, which some ropes depend on; 0 for the model's own."""
+        """`context` is the ring's -c, which some ropes depend on; 0 for the model's own.
+
+        `reuse` is closed before anything is loaded. If it has the same checkpoint and backends,
+        the matrices that both need stay in memory, apart from routed experts.
+        """
         assignment = Assignment((layers,)) if isinstance(layers, range) else layers
-        self.windows = assignment.windows
         ops_of = backends.assign(assignment.layers)
+        self.windows = assignment.windows
+        self._source = checkpoint, quant
         self._loaders = {
             ops: Loader(checkpoint, ops, quant, check, context=context)
             for ops in dict.fromkeys(ops_of.values())
         }
         self.backend = "+".join(ops.backend for ops in self._loaders)
         self.isa = "+".join(ops.isa for ops in self._loaders)
-        self._laps = []
-        for window in self.windows:
-            parts = [(ops, list(part)) for ops, part in groupby(window, ops_of.__getitem__)]
-            stages = [
-                Stage(self._loaders[ops], range(part[0], part[-1] + 1), cache_type, stores)
-                for ops, part in parts
-            ]
-            self._laps.append(_Lap(window, stages))
+        self._laps: list[list[Stage]] = []
+        self._streamer: Streamer | None = None
         self._peak_cache_bytes = 0
+        self._token_s = math.inf  # the least that one token has taken, without waiting for reads
+        self._read_s = 0.0  # the longest that a window has waited for them
+        try:
+            if reuse:
+                self._take_over(reuse, ops_of)
+            self._load(assignment, ops_of, backends.params, cache_type, stores, check)
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def laps(self) -> int:
         return len(self.windows)
 
+    @property
+    def streams(self) -> bool:
+        return self._streamer is not None
+
+    def streaming_stats(self) -> dict[str, Any]:
+        """Empty if every layer is resident."""
+        return self._streamer.stats() if self._streamer else {}
+
     def load_ends(self) -> Ends:
         """The embedding and output matrix, which go where the last of these layers went."""
-        return Ends(list(self._loaders.values())[-1])
+        return Ends(self._last_loader)
 
     @property
     def weight_bytes(self) -> int:
@@ -104,7 +108,7 @@ class Share:
 
     @property
     def cache_bytes(self) -> int:
-        return sum(lap.sequences.size for lap in self._laps)
+        return sum(sequences.size for sequences in self._sequences)
 
     def peak_cache_bytes(self) -> int:
         self._peak_cache_bytes = max(self._peak_cache_bytes, self.cache_bytes)
@@ -112,29 +116,114 @@ class Share:
 
     def forget_all(self) -> None:
         self._peak_cache_bytes = 0
-        for lap in self._laps:
-            lap.sequences.clear()
+        for sequences in self._sequences:
+            sequences.clear()
 
     def dump(self, sequence: int) -> dict[int, bytes]:
         """A sequence's state by layer number, which any split and any backend can load.
 
         No batch of the sequence may be between its laps.
         """
-        return dict(pair for lap in self._laps for pair in lap.sequences.dump(sequence).items())
+        return dict(pair for some in self._sequences for pair in some.dump(sequence).items())
 
     def load(self, sequence: int, dumps: Mapping[int, bytes]) -> int:
         """Replace a sequence from the dumps of these layers, and return its length."""
-        return load_all([lap.sequences for lap in self._laps], sequence, dumps)
+        return load_all(self._sequences, sequence, dumps)
 
     def forward(self, batch: Batch, x: Floats) -> Floats:
         """Run the window of the batch's lap. Even a batch with no spans must go through each."""
-        if batch.released:
-            self.peak_cache_bytes()
-        return self._laps[batch.lap].forward(batch, x)
+        return self._run([(batch, x)])[0]
+
+    def forward_all(self, waiting: Sequence[Work]) -> Iterator[Work]:
+        """The same for several, so that one read of a layer serves many. Each lap keeps its order.
+
+        A batch that joins a group delays those before it, and the next rank with them. So a group
+        grows only while computing it is quicker than reading the layers once more.
+        """
+        left = list(waiting)
+        while left:
+            group, tokens = [0], left[0][0].tokens
+            for index, (batch, _) in enumerate(left[1:] if self._streamer else (), start=1):
+                if self._token_s < math.inf and tokens * self._token_s > self._read_s:
+                    break
+                if batch.lap == left[0][0].lap:
+                    group.append(index)
+                    tokens += batch.tokens
+            work = [left.pop(index) for index in reversed(group)][::-1]
+            yield from zip((batch for batch, _ in work), self._run(work), strict=True)
 
     def close(self) -> None:
-        """Free the layers."""
-        self._laps.clear()
+        """Free the layers, and stop reading."""
+        if self._streamer:
+            self._streamer.close()
+        self._streamer, self._laps = None, []
+        for load in self._loaders.values():
+            load.held = {}
+
+    @property
+    def _sequences(self) -> list[Sequences]:
+        return [stage.sequences for stages in self._laps for stage in stages]
+
+    @property
+    def _last_loader(self) -> Loader:
+        return list(self._loaders.values())[-1]
+
+    def _take_over(self, old: "Share", ops_of: dict[int, Ops]) -> None:
+        config = self._last_loader.config
+        for ops, load in self._loaders.items():
+            if old._source == self._source and ops in old._loaders:
+                names = set(config.end_tensors() if load is self._last_loader else ())
+                names.update(*(config.layer_tensors(i) for i in ops_of if ops_of[i] is ops))
+                held = old._loaders[ops].held
+                load.held = {name: held[name] for name in names & held.keys()}
+        old.close()
+
+    def _load(
+        self,
+        assignment: Assignment,
+        ops_of: dict[int, Ops],
+        params: ContextParams,
+        cache_type: str,
+        stores: StoreMaker | None,
+        check: Callable[[], None],
+    ) -> None:
+        """Where --gpu-layers leaves some layers on the CPU, the budget is for those alone."""
+        last = self._last_loader
+        layers = [layer for layer, ops in ops_of.items() if ops is last.ops]
+        streamer = self._streamer = streamer_for(last, layers, assignment, params)
+        views = streamer.views if streamer else {}
+        for name in views:
+            last.held.pop(name, None)
+        with last.diverted(lambda stored: views.get(stored.name)):
+            for window in self.windows:
+                # A streamed layer is a stage, so that several batches can pass it in a row.
+                cut = groupby(window, lambda layer: layer if streamer else ops_of[layer])
+                parts = [range(part[0], part[-1] + 1) for part in (list(run) for _, run in cut)]
+                self._laps.append(
+                    [Stage(self._loaders[ops_of[one[0]]], one, cache_type, stores) for one in parts]
+                )
+        if streamer:
+            streamer.start(check)
+
+    def _run(self, work: list[Work]) -> list[Floats]:
+        """Batches of one lap."""
+        batches, xs = [batch for batch, _ in work], [x for _, x in work]
+        if any(batch.released for batch in batches):
+            self.peak_cache_bytes()
+        lap, tokens = batches[0].lap, sum(batch.tokens for batch in batches)
+        streamer = self._streamer if tokens else None
+        began, computing = time.perf_counter(), 0.0
+        for stage in self._laps[lap]:
+            with streamer.hold(stage.layers.start) if streamer else nullcontext():
+                computing -= time.perf_counter()
+                xs = list(map(stage.forward, batches, xs))
+                computing += time.perf_counter()
+        if streamer:
+            self._token_s = min(self._token_s, computing / tokens)
+            self._read_s = max(self._read_s, time.perf_counter() - began - computing)
+        for x in xs:
+            require_finite(x, f"layers {self.windows[lap].start} to {self.windows[lap].stop - 1}")
+        return xs
 
 
 def require_finite(values: Floats, source: str) -> None:

@@ -1,32 +1,36 @@
-"""A range of layers on one backend."""
+"""A range of layers on one backend, and what they remember of each sequence."""
 
 from ..batch import Batch
 from ..kernels.interface import Floats
-from .blocks import StoreMaker, load_block, new_state
+from .blocks import load_block, new_state
+from .experts import StoreMaker
 from .loader import Loader
 from .rope import Rotations
-from .state import LayerState
+from .state import LayerState, Sequences
 
 
 class Stage:
+    """Stages keep their states apart, so each may be at another batch."""
+
     def __init__(
         self, load: Loader, layers: range, cache_type: str, stores: StoreMaker | None = None
     ) -> None:
-        config = load.config
+        self.layers = layers
         self._ops = load.ops
-        self._final_block = config.layers - 1 - layers.start  # the model's; it may lie past ours
-        self._blocks = [load_block(load, i, cache_type, stores) for i in layers]
-        self._load = load
-        self.depth = len(layers)
+        self._final_block = load.config.layers - 1 - layers.start  # it may lie past ours
+        blocks = self._blocks = [load_block(load, i, cache_type, stores) for i in layers]
+        self.sequences = Sequences(layers, lambda: [new_state(load, one.mixer) for one in blocks])
 
-    def new_states(self) -> list[LayerState]:
-        return [new_state(self._load, block.mixer) for block in self._blocks]
+    def forward(self, batch: Batch, x: Floats) -> Floats:
+        """`[tokens, hidden]` in and out, but only the wanted rows leave the model's last layer."""
+        states = self.sequences.begin(batch)
+        if batch.spans:
+            x = self._compute(batch, x, states)
+        self.sequences.finish(batch)
+        return x
 
-    def forward(self, batch: Batch, x: Floats, states: list[list[LayerState]]) -> Floats:
-        """`[tokens, hidden]` in and out, but only the wanted rows leave the model's last layer.
-
-        `states` is by span, then by layer.
-        """
+    def _compute(self, batch: Batch, x: Floats, states: list[list[LayerState]]) -> Floats:
+        """`states` is by span, then by layer."""
         commits = dict(batch.commits)
         spans, positions = [], list[int]()
         for span, layers in zip(batch.spans, states, strict=True):

@@ -108,6 +108,10 @@ def test_decode_rows_and_prompt_rows_of_one_batch_each_take_their_own_type():
     [
         ({"id": 1}, "0 is due"),
         ({"width": 32}, "do not have the shape"),
+        ({"lap": 1}, "the last is 0"),
+        ({"lap": -1}, "out of range"),
+        ({"peer_use": 256}, "out of range"),
+        ({"solo": [-1]}, "whole numbers"),
         ({"spans": [[0, 0, 3, 4]]}, "out of range"),
         ({"spans": [[0, 0, 3]]}, "malformed"),
         ({"forks": [[0, 1]]}, "forks are malformed"),
@@ -127,3 +131,30 @@ def test_an_inconsistent_batch_is_refused(calls, change, message):
     tag, header, payload = link.pack((0, 0, 2, 0), (1, 0, 1, 1))
     with pytest.raises(WireError, match=message):
         link.unpacker.unpack([tag, msgpack.packb(msgpack.unpackb(header) | change), payload])
+
+
+def test_each_lap_has_its_own_count_state_and_rows():
+    places = []
+
+    def encode(x, context):
+        places.append((context.layer, list(context.state.setdefault("seen", []))))
+        context.state["seen"] += list(context.positions)
+        return x.tobytes()
+
+    def decode(payload, context):
+        return np.frombuffer(payload, np.float32).reshape(context.rows, context.width)
+
+    def carry(number, lap, rows):
+        batch = Batch(number, (Span(0, 2 * number, 2, 1),), lap=lap, solo=(0,), peer_use=2)
+        back, x = unpacker.unpack(packer.pack(batch, np.ones((rows, WIDTH), np.float32)))
+        assert (back, len(x)) == (batch, rows)
+
+    with own_registry():
+        register_codec("noting", encode, decode, stateful=True)
+        packer, unpacker = Packer(7, [3, 6], True), Unpacker(7, [3, 6], True, WIDTH)
+        packer.use(CommParams(), "noting", "noting")
+        for number, lap, rows in (0, 0, 2), (1, 0, 2), (0, 1, 1), (1, 1, 1):
+            carry(number, lap, rows)
+        assert places == [(3, []), (3, [0, 1]), (6, []), (6, [1])]
+        with pytest.raises(WireError, match="has not been through the one before"):
+            carry(2, 1, 1)

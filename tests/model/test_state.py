@@ -25,8 +25,7 @@ def reference(variant, cache_type):
 def run(model, parts=(), **riders):
     spans = tuple(Span(seq, start, len(tokens), len(tokens)) for seq, start, tokens in parts)
     x = model.ends.embed([token for *_, tokens in parts for token in tokens])
-    for share in model.shares:
-        x = share.forward(Batch(0, spans, **riders), x)
+    x = model.forward(Batch(0, spans, **riders), x)
     return model.ends.logits(x) if spans else None
 
 

@@ -1,24 +1,23 @@
 """The parts of a layer: a mixer, then a feed-forward part. Each adds to the residual stream."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from ..config import PartConfig
 from ..config.attention import AttentionConfig, LatentConfig
 from ..config.feed_forward import ExpertsConfig, MlpConfig
 from ..config.recurrent import RecurrentConfig
+from ..experts import StoreMaker
 from ..loader import Loader
 from ..state import KVState, LayerState, RecurrentState
 from .attention import Attention
-from .experts import Experts, ExpertStore
+from .experts import Experts
 from .feed_forward import GatedMlp
 from .latent import LatentAttention
 from .recurrent import Recurrent
 
 Mixer: TypeAlias = Attention | LatentAttention | Recurrent
 FeedForward: TypeAlias = GatedMlp | Experts
-StoreMaker: TypeAlias = Callable[[Loader, int, ExpertsConfig], ExpertStore]
 
 
 class Block(NamedTuple):

@@ -36,12 +36,10 @@ class StoredExperts:
         self.biases = ExpertBiases(
             *(load.array(f"{at}{name}_exps.bias") for name in shapes if config.biases)
         )
-        counted = load.bytes
         self.stacks = [
             load.stored(f"{at}{name}_exps.weight", config.count * rows, columns)
             for name, (rows, columns) in shapes.items()
         ]
-        load.bytes = counted
 
     def matrices(self, expert: int) -> list[StoredMatrix]:
         """Its gate, up and down."""
@@ -63,7 +61,7 @@ class ResidentExperts:
         held = range(config.count) if held is None else held
         experts: list[Mlp | None] = [None] * config.count
         for expert in held:
-            load._check()
+            load.check()
             gate, up, down = map(load.ops.matrix, stored.matrices(expert))
             experts[expert] = Mlp(gate, up, down, stored.activation)
         load.bytes += len(held) * stored.bytes_each

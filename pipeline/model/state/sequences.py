@@ -58,11 +58,11 @@ class Sequences:
         return self._states.get(sequence) or self._new()
 
 
-def load_all(laps: Sequence[Sequences], sequence: int, dumps: Mapping[int, bytes]) -> int:
-    """Replace a sequence in each lap, and return its length. A refusal changes nothing."""
-    fresh, checked = [lap._new() for lap in laps], []
-    for lap, states in zip(laps, fresh, strict=True):
-        for layer, state in zip(lap._layers, states, strict=True):
+def load_all(stages: Sequence[Sequences], sequence: int, dumps: Mapping[int, bytes]) -> int:
+    """Replace a sequence in each stage, and return its length. A refusal changes nothing."""
+    fresh, checked = [stage._new() for stage in stages], []
+    for stage, states in zip(stages, fresh, strict=True):
+        for layer, state in zip(stage._layers, states, strict=True):
             if layer not in dumps:
                 raise StateError(f"the saved state has no layer {layer}")
             checked.append((state, *check_layer(layer, state, dumps[layer])))
@@ -70,6 +70,6 @@ def load_all(laps: Sequence[Sequences], sequence: int, dumps: Mapping[int, bytes
         raise StateError("the saved layers are of different sequences: their positions differ")
     for state, extent, data in checked:
         state.load(extent, data)
-    for lap, states in zip(laps, fresh, strict=True):
-        lap._states[sequence] = states
+    for stage, states in zip(stages, fresh, strict=True):
+        stage._states[sequence] = states
     return fresh[0][0].length

@@ -1,0 +1,1 @@
+"""pipeline-bench streaming: decode with too little memory, against what the drive allows."""

@@ -1,0 +1,50 @@
+"""How fast the drive under --cache-dir reads, with nothing else to do."""
+
+import contextlib
+import mmap
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from pipeline.errors import InputError
+from pipeline.model.streaming.images import Images, folder_for
+from pipeline.params import ContextParams
+
+_PIECE_BYTES = 4 << 20
+_THREADS = 4
+_MOST_BYTES = 1 << 30
+
+
+class Drive:
+    """Holds a temporary file of noise: `size` bytes, or 1 GiB if that is less."""
+
+    def __init__(self, params: ContextParams, size: int) -> None:
+        folder = folder_for(params)
+        memory = mmap.mmap(-1, _THREADS * _PIECE_BYTES, access=mmap.ACCESS_COPY)
+        with contextlib.suppress(AttributeError, OSError):  # as the pool has, where there are any
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory.write(np.random.default_rng(0).bytes(len(memory)))
+        self._memory = memoryview(memory)
+        try:
+            self._file = Images(folder, None)
+            while self._file.size < min(size, _MOST_BYTES):
+                self._file.add(self._memory)
+        except OSError as error:
+            raise InputError(
+                f"cannot time the drive in {folder}: {error.strerror or error}. "
+                "Name a folder on a disk with --cache-dir."
+            ) from error
+
+    def bytes_per_s(self) -> float:
+        def read(first: int) -> None:
+            for offset in range(first, self._file.size, len(self._memory)):
+                self._file.read(offset, self._memory[first : first + _PIECE_BYTES])
+
+        with ThreadPoolExecutor(_THREADS) as threads:
+            began = time.perf_counter()
+            list(threads.map(read, range(0, len(self._memory), _PIECE_BYTES)))
+            return self._file.size / (time.perf_counter() - began)
+
+    def close(self) -> None:
+        self._file.close()

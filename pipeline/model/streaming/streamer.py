@@ -1,0 +1,144 @@
+"""A rank's streamed matrices: finding them, placing them in the pool, and counting the reads."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ...errors import InputError
+from ...kernels.interface import Array, Matrix, StoredMatrix
+from ...kernels.interface.experts import Routes
+from ...options import shown_size
+from ...params import ContextParams
+from ...placement import Assignment
+from ..blocks import load_block
+from ..loader import Loader
+from .images import ALIGNMENT
+from .layout import Layout, lay_out, room_in
+from .pool import Pool
+from .reads import Reads, Streamed
+
+log = logging.getLogger(__name__)
+
+_ROUTER = ".ffn_gate_inp."
+_Matrices = dict[int, list[StoredMatrix]]  # by layer, without the routed experts
+
+
+class Streamer:
+    """Belongs to the computing thread. `views` are the matrices that are not to be loaded."""
+
+    def __init__(
+        self, load: Loader, matrices: _Matrices, layout: Layout, params: ContextParams
+    ) -> None:
+        ops = load.ops
+        chosen = [pair for pair in zip(matrices, layout.streamed, strict=True) if pair[1]]
+        self._slots, size = min(layout.slots, len(chosen)), _aligned(layout.slot_bytes)
+        self._pool_bytes = self._slots * size
+        memory = ops.memory(self._pool_bytes)  # as one, so that it lies on huge pages
+        self._parts: list[Streamed] = []
+        for index, (layer, picks) in enumerate(chosen):
+            slot, used, views = memory[index % self._slots * size :][:size], 0, []
+            for stored in (matrices[layer][pick] for pick in picks):
+                views.append((stored, ops.matrix_in(stored, slot, used)))
+                used += ops.matrix_bytes(stored)
+            self._parts.append(Streamed(layer, slot, _aligned(used), views))
+        self.views = {stored.name: view for part in self._parts for stored, view in part.matrices}
+        self._params = params
+        self._images = params.layer_images == "on" and ops.backend == "native"
+        self._reads = Reads(ops, params)
+        self._pool: Pool | None = None
+
+    def start(self, check: Callable[[], None]) -> None:
+        if self._images:
+            self._reads.make_images(self._parts, check)
+        self._pool = Pool(self._parts, self._slots, self._reads, self._params.prefetch == "on")
+        log.info(
+            "%s of its layers come from disk for each batch, through a pool of %s",
+            *(shown_size(self.stats()["streamed_bytes"]), shown_size(self._pool_bytes)),
+        )
+
+    def hold(self, layer: int) -> AbstractContextManager[None]:
+        """Inside, the layer can run."""
+        assert self._pool
+        return self._pool.hold(layer)
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "streamed_bytes": sum(part.size for part in self._parts),
+            "pool_bytes": self._pool_bytes,
+            "image_bytes": self._reads.image_bytes,
+            "bytes_read": self._reads.bytes,
+            "wait_s": self._pool.wait_s if self._pool else 0.0,
+        }
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+        self._reads.close()
+
+
+def streamer_for(
+    load: Loader, layers: Sequence[int], assignment: Assignment, params: ContextParams
+) -> Streamer | None:
+    """None if these layers fit in the budget. No matrix is read."""
+    if (budget := assignment.weight_budget) is None:
+        return None
+    matrices = {layer: _matrices_of(load, layer) for layer in layers}
+    small = sum(_small_bytes(load, layer, matrices[layer]) for layer in layers)
+    totals = [sum(map(load.ops.matrix_bytes, stored)) for stored in matrices.values()]
+    if sum(totals) + small <= budget:
+        return None
+    ring_share = len(assignment.layers) / load.config.layers
+    # Routers stay if they can, since experts are prefetched by asking one before its layer's turn.
+    others = {i: [one for one in matrices[i] if _ROUTER not in one.name] for i in layers}
+    for free in others, matrices:
+        sizes = [list(map(load.ops.matrix_bytes, stored)) for stored in free.values()]
+        room = room_in(budget) - small - sum(totals) + sum(map(sum, sizes))
+        layout = lay_out(sizes, room, len(assignment.windows), ring_share, params.prefetch == "on")
+        if layout:
+            return Streamer(load, free, layout, params)
+    raise InputError(
+        f"{shown_size(budget)} for its layers is too little: one of them takes "
+        f"{shown_size(max(totals) + small)}, and reading it takes some more. "
+        "Raise --max-memory, or use a smaller quantisation."
+    )
+
+
+class _NoExperts:
+    def run(self, h: Array, routes: Routes, add_to: Array) -> Array:
+        raise RuntimeError("a layer that was only surveyed cannot run")
+
+    def foresee(self, guess: Callable[[Array], Routes]) -> None:
+        pass
+
+
+def _matrices_of(load: Loader, layer: int) -> list[StoredMatrix]:
+    """Only a block knows which matrices it wants in which types, so one is made, with no values."""
+    ops, found = load.ops, list[StoredMatrix]()
+    scratch = ops.memory(ALIGNMENT)
+
+    def note(stored: StoredMatrix) -> Matrix:
+        nonlocal scratch
+        found.append(stored)
+        if (size := ops.matrix_bytes(stored)) > len(scratch):
+            scratch = ops.memory(size)
+        return ops.matrix_in(stored, scratch, 0)
+
+    with load.diverted(note):
+        load_block(load, layer, "f16", lambda *_: _NoExperts())
+    return found
+
+
+def _small_bytes(load: Loader, layer: int, matrices: list[StoredMatrix]) -> int:
+    """Norms, biases and the like, which stay resident as floats."""
+    names = {stored.name for stored in matrices}
+    return sum(
+        4 * math.prod(shape)
+        for name, shape in load.config.layer_tensors(layer).items()
+        if name not in names and "_exps." not in name and load.checkpoint.has(name)
+    )
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
