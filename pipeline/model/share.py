@@ -60,13 +60,13 @@ class Share:
     ) -> None:
         """`context` is the ring's -c, which some ropes depend on; 0 for the model's own.
 
-        `reuse` is closed before anything is loaded. If it has the same checkpoint and backends,
-        the matrices that both need stay in memory, apart from routed experts.
+        `reuse` must be of the same model, and is closed before anything is loaded. If it has the
+        same backends, the matrices that both need stay in memory, apart from routed experts.
         """
         assignment = Assignment((layers,)) if isinstance(layers, range) else layers
         ops_of = backends.assign(assignment.layers)
         self.windows = assignment.windows
-        self._source = checkpoint, quant
+        self._quant = quant
         self._loaders = {
             ops: Loader(checkpoint, ops, quant, check, context=context)
             for ops in dict.fromkeys(ops_of.values())
@@ -171,7 +171,7 @@ class Share:
     def _take_over(self, old: "Share", ops_of: dict[int, Ops]) -> None:
         config = self._last_loader.config
         for ops, load in self._loaders.items():
-            if old._source == self._source and ops in old._loaders:
+            if old._quant == self._quant and ops in old._loaders:
                 names = set(config.end_tensors() if load is self._last_loader else ())
                 names.update(*(config.layer_tensors(i) for i in ops_of if ops_of[i] is ops))
                 held = old._loaders[ops].held
