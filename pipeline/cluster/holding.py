@@ -1,7 +1,7 @@
 """What one rank holds of the model. The head and the workers all load their part this way."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 
 from ..batch import Batch
@@ -27,7 +27,9 @@ class Holding:
         backends: Backends,
         assignment: Assignment,
         check: Callable[[], None],
+        reuse: "Holding | None" = None,
     ) -> None:
+        """`reuse`, of the same model and backends, is closed. What both need stays in memory."""
         self.assignment = assignment
         parts = [block.feed_forward for block in checkpoint.config.blocks]
         has_experts = any(isinstance(part, ExpertsConfig) for part in parts)
@@ -35,12 +37,17 @@ class Holding:
             log.warning("the model has no routed experts, so a bound on them changes nothing")
         with ExitStack() as stack:
             hold = stack.enter_context
+            if reuse:
+                stack.callback(reuse.share.close)  # which the new share does, unless this fails
+                reuse.peers.close()
+                reuse.stores.close()
             self.stores = hold(closing(LocalStores(params, assignment.expert_budget)))
             self.peers = hold(closing(Peers(params, checkpoint, assignment.layers, self.stores)))
             self.share = Share(
                 *(checkpoint, backends, assignment, params.quant, params.cache_type),
                 *(check, params.context),
                 stores=self.peers,
+                reuse=reuse.share if reuse else None,
             )
             stack.callback(self.share.close)
             self.peers.await_start(check)
@@ -49,3 +56,11 @@ class Holding:
     def forward(self, batch: Batch, x: Floats) -> tuple[Batch, Floats]:
         """The batch as it is to travel on, and this rank's output."""
         return self.peers.forward(batch, x, self.share.forward)
+
+    def forward_all(
+        self, waiting: Sequence[tuple[Batch, Floats]]
+    ) -> Iterator[tuple[Batch, Floats]]:
+        """The same for all that wait, so that one read of a streamed layer serves them."""
+        if self.peers.links:  # which are told of one batch at a time
+            return (self.forward(*work) for work in waiting)
+        return self.share.forward_all(waiting)

@@ -32,6 +32,7 @@ class RankReport:
     datatype_reason: str = ""  # if auto chose them
     weight_bytes_received: int = 0  # from heads, since the process started
     experts: dict[str, float] = dataclasses.field(default_factory=dict)  # if they are streamed
+    streaming: dict[str, float] = dataclasses.field(default_factory=dict)  # if its layers are
     expert_peers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
@@ -52,6 +53,7 @@ def _bare(rank: int, share: Any, idle_rss: int, **traffic: Any) -> RankReport:
         idle_rss_bytes=idle_rss,
         weight_bytes=share.weight_bytes,
         peak_cache_bytes=share.peak_cache_bytes(),
+        streaming=share.streaming_stats(),
         **traffic,
     )
 
