@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 from hypothesis import settings
 
@@ -7,11 +9,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PIPELINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
+def pytest_configure(config):
+    """Before collection, so that nothing a test imports or starts can reach the user's cache."""
+    folder = tempfile.TemporaryDirectory(prefix="pipeline-tests-", ignore_cleanup_errors=True)
+    patch = pytest.MonkeyPatch()
+    patch.setenv("PIPELINE_CACHE_DIR", folder.name)
+    patch.delenv("PIPELINE_CLUSTER_KEY", raising=False)
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(patch.undo)
 
 
 @pytest.fixture(scope="session")
@@ -37,3 +42,19 @@ def launch(tmp_path):
     launcher = Launcher(tmp_path)
     yield launcher
     launcher.end_all()
+
+
+@pytest.fixture
+def far(tmp_path):
+    """Starts depots, which share a cache unless they are given another's name."""
+    from tests.cluster.depots import Far
+
+    started = []
+
+    def start(cache="cache", **options):
+        started.append(Far(tmp_path / cache, **options))
+        return started[-1]
+
+    yield start
+    for one in started:
+        one.close()

@@ -16,6 +16,7 @@ class Far:
         params = ContextParams(model="", rank=1, peers=peers, cache_dir=cache_dir, **options)
         self.address, self._port, self._open = peers[1], Port(params), True
         self.depot = Depot(self._port, params, model and open_checkpoint(str(model)))
+        self.folder = cache_dir / "v1" / "weights"
         self._thread = threading.Thread(target=self._poll, daemon=True)
         self._thread.start()
 
@@ -41,3 +42,11 @@ class Far:
             self._thread.join()
             self.depot.close()
             self._port.board.close()
+
+    def files(self):
+        """The entries and parts in its cache."""
+        return sorted([*self.folder.glob("entries/*"), *self.folder.glob("parts/*")])
+
+
+def stored_bytes(checkpoint, names):
+    return sum(at.size for _, at in {p for name in names for p in checkpoint.pieces(name)})

@@ -94,6 +94,7 @@ class Depot:
     def close(self) -> None:
         self._closed.set()
         self._jobs.put(None)
+        self._store.close()
 
     # The port's thread.
 
@@ -165,7 +166,7 @@ class Depot:
         while job := self._jobs.get():
             job()
             del job  # it may hold a piece, or the last reference to a lease
-        self._store.close()
+        self._store.close()  # again, since a job may have been under way
 
     def _work(
         self, caller: Caller, talk: _Talk, size: int, step: Callable[[_Talk], Answer]

@@ -11,6 +11,7 @@ lock                  held while leases are read or changed, and while files are
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -159,7 +160,8 @@ def _record(path: Path) -> Record:
     """A damaged one costs only the model's name, and the order of eviction."""
     values = _read_json(path)
     name = "".join(c for c in str(values.get("name", ""))[:200] if c.isprintable())
-    return Record(name, _numbers(values.get("used")))
+    used = _numbers(values.get("used"))
+    return Record(name, {digest: min(at, time.time()) for digest, at in used.items()})
 
 
 def _numbers(values: object) -> dict[str, Any]:
