@@ -193,7 +193,9 @@ def test_a_full_disk_is_named_and_loses_nothing(far, head, layer, monkeypatch):
 
 def test_a_cache_that_cannot_be_written_fails_the_start(launch, tmp_path):
     (tmp_path / "file").touch()
-    worker = launch("--role", "worker", "--listen", *free_peers(1), "--cache-dir", tmp_path / "file")
+    worker = launch(
+        "--role", "worker", "--listen", *free_peers(1), "--cache-dir", tmp_path / "file"
+    )
     worker.ends(2, "Cannot write to the cache", "--cache-dir")
 
 

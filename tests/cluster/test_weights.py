@@ -97,6 +97,7 @@ def test_a_copy_that_differs_is_replaced_with_a_warning_or_refused(far, tmp_path
     worker, names = far(model=path), head.layer_tensors(LAYERS)
     with pytest.raises(WeightsRefused, match=f"differ in the SHA-256 of {UP}"):
         worker.take(head, names, strict=True)
+    caplog.clear()
     with caplog.at_level(logging.WARNING):
         received, sent = worker.take(head, names)
     assert sent == stored_bytes(head, names)

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ...comm.calls import Call
 from ...comm.wire import Message, field
 from ...errors import RingError, WireError
 from ...model.checkpoint import Checkpoint
@@ -16,9 +17,6 @@ from .listing import Places, make_listing
 from .progress import Bar
 from .protocol import PIECE_BYTES, PIECES_IN_FLIGHT, WeightsRefused, WeightsTag, header
 
-if TYPE_CHECKING:
-    from ...comm.calls import Call
-
 log = logging.getLogger(__name__)
 
 _ROUNDS = 3  # an entry that was resumed from a damaged part needs two
@@ -28,7 +26,7 @@ Segment = tuple[str, int, int]  # an entry's digest, an offset in it, and a coun
 
 
 def supply(
-    call: "Call",
+    call: Call,
     checkpoint: Checkpoint,
     names: Iterable[str],
     check: Callable[[], None] = lambda: None,
@@ -67,7 +65,7 @@ def _absent(checkpoint: Checkpoint) -> list[str]:
 
 
 def _push(
-    call: "Call", checkpoint: Checkpoint, names: list[str], identity: str, check: Callable[[], None]
+    call: Call, checkpoint: Checkpoint, names: list[str], identity: str, check: Callable[[], None]
 ) -> None:
     for name in names:  # a hub's shards are downloaded here
         check()
@@ -102,7 +100,7 @@ def _wanted(meta: dict[str, Any], places: dict[str, Places]) -> list[Segment]:
 
 
 def _send(
-    call: "Call", wanted: list[Segment], places: dict[str, Places], check: Callable[[], None]
+    call: Call, wanted: list[Segment], places: dict[str, Places], check: Callable[[], None]
 ) -> None:
     in_flight: list[int] = []
     with closing(Bar(f"sending weights to {call.name}", sum(n for *_, n in wanted))) as bar:
@@ -146,7 +144,7 @@ def _in_files(places: Places, offset: int, count: int) -> Iterator[tuple[Path, i
         offset -= piece.size
 
 
-def _answer(call: "Call", check: Callable[[], None], *expected: WeightsTag) -> Message:
+def _answer(call: Call, check: Callable[[], None], *expected: WeightsTag) -> Message:
     while True:
         check()
         message = call.receive()

@@ -70,7 +70,8 @@ def _of_models(survey: Survey, wanted: Collection[str]) -> list[Stored]:
         found = {
             model_hash
             for model_hash, record in survey.models.items()
-            if word == record.name or (len(word) >= _SHORTEST_PREFIX and model_hash.startswith(word))
+            if word == record.name
+            or (len(word) >= _SHORTEST_PREFIX and model_hash.startswith(word))
         }
         if not found:
             raise InputError(
@@ -83,7 +84,9 @@ def _of_models(survey: Survey, wanted: Collection[str]) -> list[Stored]:
     return [file for file in survey.files if file.digest in theirs and file.digest not in others]
 
 
-def _contents(folder: CacheFolder, survey: Survey, freed: int = 0, spared: int = 0) -> CacheContents:
+def _contents(
+    folder: CacheFolder, survey: Survey, freed: int = 0, spared: int = 0
+) -> CacheContents:
     models = [
         _model(record.name, model_hash, files)
         for model_hash, record in survey.models.items()
