@@ -4,12 +4,12 @@ import contextlib
 import random
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from pipeline.bench.link import LinkShape, Shapers
 from pipeline.bench.workloads import Runner, Sample, Workload
-from pipeline.cluster.local import LocalWorkers
-from pipeline.engine.ring import Ring
+from pipeline.engine.ring import Ring, fronted_ring
 from pipeline.errors import PipelineError
 from pipeline.params import ContextParams
 
@@ -19,16 +19,15 @@ _WARM_UP_TOKENS = 16  # as many as llama-batched-bench takes
 
 @contextlib.contextmanager
 def open_ring(params: ContextParams, link: LinkShape | None) -> Iterator[Ring]:
+    params = replace(params, on_failure="fail")  # figures from a ring that changed would mislead
     with contextlib.ExitStack() as stack:
-        if link:
-            shapers = stack.enter_context(Shapers(link))
-            params = stack.enter_context(LocalWorkers(params, shapers.front)).head_params
-        yield stack.enter_context(Ring(params))
+        shapers = stack.enter_context(Shapers(link)) if link else None
+        yield stack.enter_context(fronted_ring(params, shapers.front) if shapers else Ring(params))
 
 
 @contextlib.contextmanager
 def ring_runner(params: ContextParams) -> Iterator[Runner]:
-    with Ring(params) as ring:
+    with open_ring(params, None) as ring:
         yield RingRuns(ring).run
 
 

@@ -1,65 +1,57 @@
 """A worker's computing thread: it loads and runs layers, so that the port never waits on them."""
 
-import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
 
-from ..model.checkpoint import Checkpoint
-from ..model.files.weights import some_of
-from ..model.manifest import verify
-from ..model.share import Backends, Share
-from ..params import ContextParams
-from .report import rss
+import psutil
 
-log = logging.getLogger(__name__)
+from ..params import ContextParams
+from .holding import Holding
+from .keeper import Keeper
 
 
 class Computer:
-    """Runs jobs in order. Only they may call `load` and touch `share`."""
+    """Runs jobs in order. Only they may touch `keeper` and `holding`."""
 
-    def __init__(self, params: ContextParams, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self._backends: Backends | None = Backends(params)  # now, so that a bad --device fails now
-        self._loaded: object = None  # what `share` was made from
-        self._share: Share | None = None
+    def __init__(self, params: ContextParams) -> None:
+        self.keeper = Keeper(params)
+        self.in_a_batch = False  # the jobs say so
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.submit = self._jobs.put
-        self.idle_rss = rss()
-        threading.Thread(target=self._run, name="compute", daemon=True).start()
+        self._effort: object = None
+        self._stalled_s = 0.0
+        thread = threading.Thread(target=self._run, name="compute", daemon=True)
+        thread.start()
+        clock_of = getattr(time, "pthread_getcpuclockid", None)  # macOS and Windows have none
+        self._clock: int | None = clock_of(thread.ident) if clock_of else None
 
     def _run(self) -> None:
         while True:
             self._jobs.get()()
 
     @property
-    def share(self) -> Share:
-        if self._share is None:
+    def holding(self) -> Holding:
+        if self.keeper.holding is None:
             raise RuntimeError("work came before the layers were loaded")
-        return self._share
+        return self.keeper.holding
 
-    def load(
-        self, params: ContextParams, layers: range, manifest: object, check: Callable[[], None]
-    ) -> int:
-        """Hold these layers, with empty caches. Returns how many tensors could not be verified."""
-        checkpoint, began = self.checkpoint, time.monotonic()
-        unverified = verify(checkpoint, checkpoint.layer_tensors(layers), manifest)
-        if unverified:
-            log.warning("the head has no digest to compare with for %s", some_of(unverified))
-        wanted = (layers, params.quant, params.cache_type, params.context, manifest)
-        if wanted != self._loaded:
-            self._loaded = self._share = None  # freed before the new layers take their place
-            # Ops keep hold of the memory that they last loaded into, so each load has its own.
-            backends, self._backends = self._backends or Backends(params), None
-            self._share = Share(
-                checkpoint, backends, layers, params.quant, params.cache_type, check, params.context
-            )
-            self._loaded = wanted
-            seconds = time.monotonic() - began
-            log.info("loaded layers %d to %d in %.1f s", layers.start, layers.stop - 1, seconds)
-        return len(unverified)
+    def stalled_s(self, passed_s: float = 0) -> float:
+        """For how long a batch has used neither processor nor disk, which a long batch does.
 
-    def forget_all(self) -> None:
-        if self._share:
-            self._share.forget_all()
+        The caller gives the time since its last call, so that a pause of the process is left out.
+        """
+        effort = None
+        if self.in_a_batch and self._clock is not None:
+            effort = time.clock_gettime_ns(self._clock), _bytes_read()
+        still = effort is not None and effort == self._effort
+        self._effort, self._stalled_s = effort, self._stalled_s + passed_s if still else 0.0
+        return self._stalled_s
+
+
+def _bytes_read() -> int:
+    try:
+        return int(psutil.Process().io_counters().read_bytes)
+    except (AttributeError, OSError, ValueError, psutil.Error):
+        return 0

@@ -18,9 +18,11 @@ from ..model.share import Share
 from ..options import pick
 from ..params import CommParams
 from .auto import LADDER
+from .holding import Holding
 from .hop import Hop
 from .protocol import Tag, text_field
 from .report import make_report
+from .seat import Seat
 
 _PREFILL_TOKENS = 32
 _SCRATCH = -1  # a sequence that no request has
@@ -39,12 +41,12 @@ def lacks(entry: str, rank: int, link: str) -> str:
 class Duties:
     """Everything but `lacking` belongs to the computing thread."""
 
-    def __init__(self, hop: Hop, rank: int, ranks: int, hidden: int, comm: CommParams) -> None:
-        """`comm` has this rank's entry alone as its datatype."""
-        self._hop, self._rank, self._hidden = hop, rank, hidden
-        self._link_in, self._link_out = (
-            f"{sender % ranks} -> {(sender + 1) % ranks}" for sender in (rank - 1, rank)
-        )
+    def __init__(self, hop: Hop, seat: Seat, comm: CommParams, earlier: "Duties | None") -> None:
+        """`comm` has this rank's entry alone as its datatype. Traffic counts on from `earlier`."""
+        self._hop, self._rank, self._hidden = hop, seat.rank, seat.hidden
+        self._link_in = f"{seat.previous_rank} -> {seat.rank}"
+        self._link_out = f"{seat.rank} -> {seat.next_rank}"
+        self._before = earlier._totals() if earlier else {}
         first = EXACT if comm.datatype == AUTO else comm.datatype
         self._use(comm, first, first, "")
 
@@ -56,7 +58,7 @@ class Duties:
         self,
         tag: str,
         meta: dict[str, Any],
-        share: Share,
+        holding: Holding,
         idle_rss: int,
         check: Callable[[], None],
         finish: Callable[[Floats], object] = lambda x: None,
@@ -75,8 +77,8 @@ class Duties:
                 return {}
             case Tag.TIME:
                 link = probe_link(self._hop.next_address, Tag.PROBE, check)
-                return link._asdict() | self._time_compute(share, finish)
-        return asdict(make_report(self._rank, share, idle_rss, **self._traffic()))
+                return link._asdict() | self._time_compute(holding.share, finish)
+        return asdict(make_report(self._rank, holding, idle_rss, **self._traffic()))
 
     def _use(self, comm: CommParams, prefill: str, decode: str, reason: str) -> None:
         self._hop.packer.use(comm, prefill, decode)
@@ -88,13 +90,19 @@ class Duties:
         for name in CODECS.keys() & {*entries, *(LADDER if AUTO in entries else ())}:
             CODECS[name].decode(memoryview(CODECS[name].encode(row, self._comm)), 1, self._hidden)
 
-    def _traffic(self) -> dict[str, Any]:
+    def _totals(self) -> dict[str, float]:
         packer = self._hop.packer
-        return {
+        totals = {
             "activation_bytes_sent": packer.bytes,
             "activation_values_sent": packer.values,
             "encode_s": packer.seconds,
             "decode_s": self._hop.unpacker.seconds,
+        }
+        return {name: total + self._before.get(name, 0) for name, total in totals.items()}
+
+    def _traffic(self) -> dict[str, Any]:
+        packer = self._hop.packer
+        return self._totals() | {
             "datatype": self._comm.datatype,
             "prefill_datatype": packer.prefill.text,
             "decode_datatype": packer.decode.text,
@@ -111,7 +119,8 @@ class Duties:
                 span = Span(_SCRATCH, start and start + len(seconds), tokens, 1)
                 batch = Batch(0, (span,), commits=(Commit(_SCRATCH, span.start + tokens),))
                 rows, began = x[:tokens].copy(), time.perf_counter()
-                rows = share.forward(batch, rows)
+                for lap in range(share.laps):
+                    rows = share.forward(batch._replace(lap=lap), rows)
                 if tokens == 1:
                     finish(rows)
                 seconds.append(time.perf_counter() - began)
@@ -120,5 +129,6 @@ class Duties:
         least(0, 1, 1)  # the first call pays for cold code, and on a GPU for much more
         times = {"prefill_s": least(0, _PREFILL_TOKENS, 2)}
         times["decode_s"] = least(_PREFILL_TOKENS, 1, 5)
-        share.forward(Batch(0, (), (_SCRATCH,)), x[:0])
+        for lap in range(share.laps):
+            share.forward(Batch(0, (), (_SCRATCH,), lap=lap), x[:0])
         return times

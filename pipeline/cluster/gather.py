@@ -4,18 +4,16 @@ So each exchange is also a round trip for the clock. A worker records from the f
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..comm.links import Changed, Event, Received
+from ..comm.links import Line
 from ..comm.wire import field
 from ..errors import WireError
 from ..trace.recorder import Kind, Recorder, Slice, now
 from ..trace.tracer import Tracer
-from .port import Port
 from .protocol import Tag
-from .watch import Watch
 
 _SLICES_A_MESSAGE = 2048
 _DATATYPE_CHARACTERS = 200  # with the above, under half of a header's limit
@@ -52,12 +50,13 @@ def parse_slices(meta: dict[str, Any]) -> list[Slice]:
 class _Talk:
     """With one worker. At most one question is open, so an answer needs no number."""
 
-    watch: Watch
+    rank: int
+    line: Line
     asked: int | None = None
     trip_s: float = 0  # the latest
     trips_left: int = 0
     next_round: float = 0
-    last: bool = False  # the open question is the run's last
+    last: bool = False  # the open question is the epoch's last
     gone: bool = False
 
     def is_awaited(self, longest_s: float) -> bool:
@@ -66,63 +65,41 @@ class _Talk:
 
 
 class Gatherer:
-    """Belongs to the head's polling thread."""
+    """Belongs to the head's polling thread. `lines` are the workers', by rank."""
 
-    def __init__(self, tracer: Tracer, watches: Sequence[Watch]) -> None:
-        self._tracer = tracer
-        self._watches = watches
-        self._talks: dict[object, _Talk] = {}  # by line, once the worker has accepted the run
-        self._ending = False
+    def __init__(self, tracer: Tracer, lines: Mapping[int, Line], peer_timeout: float) -> None:
+        self._tracer, self._lines, self._peer_timeout = tracer, lines, peer_timeout
+        self._talks: dict[int, _Talk] = {}
+        self._deadline: float | None = None  # once the epoch is ending
 
-    def notice(self, event: Event) -> None:
-        """Take any event from a watch's line."""
-        talk = self._talks.get(event.source)
-        if talk and isinstance(event, Changed) and event.state == "disconnected":
+    def begin(self, rank: int) -> None:
+        """This worker has accepted the epoch."""
+        self._talks[rank] = talk = _Talk(rank, self._lines[rank])
+        self._begin_round(talk, _FIRST_TRIPS)
+
+    def give_up(self, rank: int) -> None:
+        if talk := self._talks.get(rank):
             talk.gone = True
-        elif isinstance(event, Received) and event.message.tag == Tag.ACCEPTED and not talk:
-            watch = next(watch for watch in self._watches if watch.line is event.source)
-            self._talks[watch.line] = talk = _Talk(watch)
-            self._begin_round(talk, _FIRST_TRIPS)
-        elif talk and isinstance(event, Received) and event.message.tag == Tag.TRACE:
-            self._hear(talk, event.message.meta)
 
     def tick(self) -> None:
         for talk in self._talks.values():
             if talk.asked is None and time.monotonic() >= talk.next_round:
                 self._begin_round(talk, _TRIPS)
 
-    def finish(self, port: Port) -> None:
-        """Fetch what is left. A frozen rank holds this up for a few seconds at most."""
-        self._ending = True
-        talks = self._talks.values()
-        for talk in talks:
+    def finish(self) -> None:
+        """Start to fetch what is left."""
+        self._deadline = time.monotonic() + _LONGEST_END_S
+        for talk in self._talks.values():
             self._begin_round(talk, _LAST_TRIPS)
-        # Workers must hear why the run ended before they take the head for lost.
-        longest_s, deadline = port.params.peer_timeout / 2, time.monotonic() + _LONGEST_END_S
-        while time.monotonic() < deadline and any(talk.is_awaited(longest_s) for talk in talks):
-            for event in port.board.poll(0.02):
-                if talk_with := self._talks.get(event.source):
-                    try:
-                        self.notice(event)
-                    except WireError:
-                        talk_with.gone = True
-                else:
-                    port.answer(event)
 
-    def _begin_round(self, talk: _Talk, trips: int) -> None:
-        talk.trips_left, talk.next_round = trips, time.monotonic() + _ROUND_EVERY_S
-        if talk.asked is None:
-            self._ask(talk)
+    def is_finished(self) -> bool:
+        """A frozen rank holds this up for a few seconds at most."""
+        awaited = any(talk.is_awaited(self._peer_timeout / 2) for talk in self._talks.values())
+        return self._deadline is not None and (not awaited or time.monotonic() > self._deadline)
 
-    def _ask(self, talk: _Talk) -> None:
-        talk.trips_left -= 1
-        talk.last = self._ending and talk.trips_left <= 0
-        talk.asked = now()
-        talk.watch.line.send(Tag.TRACE, {"last": talk.last})
-
-    def _hear(self, talk: _Talk, meta: dict[str, Any]) -> None:
-        heard, rank = now(), talk.watch.rank
-        if talk.asked is None:
+    def hear(self, rank: int, meta: dict[str, Any]) -> None:
+        heard, talk = now(), self._talks.get(rank)
+        if talk is None or talk.asked is None:
             raise WireError("it answered a question about the trace that was not asked")
         trip, talk.asked = (talk.asked, field(meta, "clock", int), heard), None
         talk.trip_s = (heard - trip[0]) / 1e9
@@ -131,3 +108,14 @@ class Gatherer:
             self._ask(talk)
         elif talk.last:
             self._tracer.heard_all(rank)
+
+    def _begin_round(self, talk: _Talk, trips: int) -> None:
+        talk.trips_left, talk.next_round = trips, time.monotonic() + _ROUND_EVERY_S
+        if talk.asked is None:
+            self._ask(talk)
+
+    def _ask(self, talk: _Talk) -> None:
+        talk.trips_left -= 1
+        talk.last = self._deadline is not None and talk.trips_left <= 0
+        talk.asked = now()
+        talk.line.send(Tag.TRACE, {"last": talk.last})

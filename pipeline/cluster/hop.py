@@ -5,62 +5,58 @@ no ping, and ZeroMQ's own thread sends one batch while the next is computed.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ..batch import Batch
 from ..comm.dump import Dump
-from ..comm.links import Caller, Changed, Event, Garbled, Received
+from ..comm.links import Caller, Changed, Event, Garbled, Line, Received
 from ..comm.wire import Message
 from ..errors import RingError, WireError
 from ..kernels.interface import Floats
-from ..model.config import ModelConfig
 from ..trace.recorder import Kind, Recorder, now
 from .packing import Packer, Unpacker
 from .port import Port
-from .protocol import Tag, rank_name
+from .protocol import Tag
+from .seat import Seat
+from .setback import Fault, Setback
 
 
 class Hop:
     """`deliver` gets each batch's frames in order, on the port's thread, to pass to `receive`."""
 
     def __init__(
-        self,
-        port: Port,
-        epoch: int,
-        config: ModelConfig,
-        windows: Sequence[range],
-        deliver: Callable[[list[bytes]], None],
-        recorder: Recorder,
+        self, port: Port, seat: Seat, deliver: Callable[[list[bytes]], None], recorder: Recorder
     ) -> None:
-        params = port.params
-        self.next_rank = (params.rank + 1) % params.ranks
-        self.next_address = port.neighbourhood.dial(params.peers[self.next_rank])
+        epoch, windows, at_head = seat.epoch, seat.assignment.windows, seat.rank == 0
+        self.next_address = port.neighbourhood.dial(seat.ring[seat.next_rank])
+        self.key = port.key
         self.upstream: Caller | None = None
-        self.packer = Packer(epoch, [window.stop for window in windows], self.next_rank == 0)
+        self.packer = Packer(epoch, [window.stop for window in windows], seat.next_rank == 0)
         cuts = [window.start for window in windows]
-        if params.rank == 0:  # which gets each lap back, where the next begins
-            cuts = [*cuts[1:], config.layers]
-        self.unpacker = Unpacker(epoch, cuts, params.rank == 0, config.hidden)
-        self._port = port
+        if at_head:  # which gets each lap back, where the next begins
+            cuts = [*cuts[1:], seat.layers]
+        self.unpacker = Unpacker(epoch, cuts, at_head, seat.hidden)
+        self._port, self._seat = port, seat
         self._epoch = epoch
         self._deliver = deliver
-        self._sender = rank_name(params, (params.rank - 1) % params.ranks)
-        self._line = port.board.dial(self.next_address, one_way=True)
-        self._opened = False
+        self._sender = seat.name(seat.previous_rank)
+        self._line: Line | None = None
         self._recorder = recorder
         self._arrivals: deque[int] = deque()  # while tracing, of the batches not yet decoded
         self._dump = None
-        if params.dump_folder:
-            self._dump = Dump(params.dump_folder, epoch, params.rank, params.ranks, params.model)
+        if folder := port.params.dump_folder:
+            self._dump = Dump(folder, epoch, seat.rank, seat.ranks, port.params.model or seat.model)
         port.take_batches(self._arrive)
 
     def open(self) -> None:
-        """Introduce this link to the next rank, which must know the epoch by now."""
-        self._opened = True
+        """Dial the next rank, which must know the epoch, and admit this machine, by now."""
+        self._line = self._port.board.dial(self.next_address, one_way=True)
         self._line.send(Tag.OPEN, {"epoch": self._epoch})
 
     def send(self, batch: Batch, x: Floats) -> None:
         """For the computing thread."""
+        if self._line is None:
+            raise RingError("a batch came before the link to the next rank was open")
         frames = self.packer.pack(batch, x)
         if self._recorder.on or self._dump:
             payload = _payload(frames, self.packer.last_types)
@@ -97,16 +93,17 @@ class Hop:
 
     def handle(self, event: Event) -> bool:
         """Whether the event was this hop's."""
-        params = self._port.params
+        seat = self._seat
         match event:
             case Received(Caller() as caller, Message(tag=Tag.OPEN, meta={"epoch": self._epoch})):
                 self.upstream = self.upstream or caller
-            case Changed(self._line, "disconnected") if self._opened:
+            case Changed(self._line, "disconnected"):
                 # ZeroMQ would reconnect, but what was in flight is gone.
-                raise RingError(
-                    f"{rank_name(params, self.next_rank)} is lost: its connection closed "
-                    f"(link {params.rank} -> {self.next_rank})"
+                to = seat.next_rank
+                reason = (
+                    f"{seat.name(to)} is lost: its connection closed (link {seat.rank} -> {to})"
                 )
+                raise Setback(reason, Fault.LINK, seat.ring[to], seat.ring[seat.rank])
             case Received(self.upstream) | Garbled(self.upstream):
                 raise RingError(f"{self._sender} sent a bad batch: it has another tag")
             case _:
@@ -115,7 +112,8 @@ class Hop:
 
     def close(self) -> None:
         self._port.take_batches(None)
-        self._port.board.hang_up(self._line)
+        if self._line:
+            self._port.board.hang_up(self._line)
 
     def _arrive(self, caller: Caller, frames: list[bytes]) -> None:
         if caller == self.upstream:

@@ -14,13 +14,15 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from ..address import Address
-from ..errors import PipelineError, RingError
+from ..errors import PipelineError
 from ..kernels.choose import threads_per_rank
 from ..params import CommParams, ContextParams
 from . import local_codecs
+
+_ONLY_THE_HEADS: dict[str, Any] = {"role": None, "listen": None, "allow_from": (), "once": False}
 
 
 class LocalWorkers:
@@ -35,7 +37,15 @@ class LocalWorkers:
             peers = tuple(str(front(port) if front else port) for port in ports)
         threads = threads_per_rank(params)
         self._ranks = [
-            replace(params, local=None, peers=peers, rank=rank, bind=str(port), threads=threads)
+            replace(
+                params,
+                local=None,
+                peers=peers,
+                rank=rank,
+                bind=str(port),
+                threads=threads,
+                **(_ONLY_THE_HEADS if rank else {}),
+            )
             for rank, port in enumerate(ports)
         ]
         self.head_params = self._ranks[0]
@@ -59,7 +69,7 @@ class LocalWorkers:
             for params, process in zip(self._ranks[1:], self._processes, strict=True):
                 options = replace(params, comm=CommParams()).as_options()  # they take the head's
                 if process.stdin:
-                    with contextlib.suppress(BrokenPipeError):  # `check` reports it
+                    with contextlib.suppress(BrokenPipeError):  # `exits` reports it
                         process.stdin.write(json.dumps([options, codecs, verbose]).encode() + b"\n")
                         process.stdin.flush()
         except BaseException:
@@ -67,11 +77,10 @@ class LocalWorkers:
             raise
         return self
 
-    def check(self) -> None:
-        for rank, process in enumerate(self._processes, start=1):
-            if (status := process.poll()) is not None:
-                how = f"signal {-status}" if status < 0 else f"status {status}"
-                raise RingError(f"rank {rank} is lost: its process ended with {how}")
+    def exits(self) -> dict[str, int]:
+        """By its address, the status of each worker that has ended."""
+        workers = zip(self.head_params.peers[1:], self._processes, strict=False)
+        return {address: one.returncode for address, one in workers if one.poll() is not None}
 
     def __exit__(self, *_: object) -> None:
         for process in self._processes:

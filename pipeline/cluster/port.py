@@ -3,10 +3,12 @@
 import errno
 import logging
 import os
+import secrets
 import socket
 import time
 from collections.abc import Callable
 
+from ..comm.keys import key_of
 from ..comm.links import Caller, Event, Garbled, Received, Switchboard
 from ..comm.network import Neighbourhood
 from ..comm.wire import PROTOCOL_VERSION, Message, VersionError, field
@@ -26,9 +28,12 @@ class Port:
     def __init__(self, params: ContextParams) -> None:
         discover()  # before any peer can call, so that none has a say in what is loaded
         self.params = params
-        self.neighbourhood = Neighbourhood(params)
+        self.key = key_of(params)
+        self.neighbourhood = Neighbourhood(params, keyed=self.key is not None)
+        self.busy: Callable[[object], str] = lambda run: ""  # why that run cannot have this rank
+        self._instance = secrets.randbits(63)  # process ids repeat, across containers too
         self.process = f"process {os.getpid()} on {socket.gethostname()}"
-        self.board = Switchboard()
+        self.board = Switchboard(self.key)
         self.take_batches(None)
         self._routes: dict[str, Handler] = {}
         self._next_warning = 0.0
@@ -37,8 +42,11 @@ class Port:
         except BaseException:
             self.board.close()
             raise
-        if not self.neighbourhood.is_private:
-            log.warning("traffic between ranks is not encrypted; use a network that you trust")
+        if not self.neighbourhood.is_private and not self.key:
+            log.warning(
+                "traffic between ranks is not encrypted; give every rank --cluster-key, or use a "
+                "network that you trust"
+            )
 
     def route(self, tag: str, handler: Handler) -> None:
         """Give a service its messages, on the port's thread, where it must not block.
@@ -52,18 +60,21 @@ class Port:
         self.board.divert(Tag.BATCH, take or (lambda caller, frames: None))
 
     def _listen(self) -> None:
-        address, rank = self.neighbourhood.listen, self.params.rank
+        params, address = self.params, self.neighbourhood.listen
         try:
             self.board.listen(address, self.neighbourhood.admits)
         except OSError as error:
-            if holder := self._who_holds_my_address():
+            if params.peers and (holder := self._who_holds_my_address()):
                 raise RingError(holder) from None
-            problem = f"rank {rank} cannot listen on {address}: {error.strerror}"
-            if error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV):
-                raise InputError(
-                    f"{problem}. It is not this machine's address: check --rank, or add --bind."
-                ) from None
-            raise RingError(problem) from None
+            if params.peers:
+                problem = f"rank {params.rank} cannot listen on {address}"
+                raise _cannot_listen(error, problem, "check --rank, or add --bind") from None
+            raise _cannot_listen(error, f"cannot listen on {address}", "check --listen") from None
+        if also := self.neighbourhood.also:
+            try:
+                self.board.also_listen(also)
+            except OSError as error:
+                raise _cannot_listen(error, f"cannot listen on {also}", "check --listen") from None
 
     def _who_holds_my_address(self) -> str | None:
         rank = self.params.rank
@@ -113,6 +124,7 @@ class Port:
             self.board.reply(caller, Tag.PONG)
         elif tag == Tag.HELLO:
             identity = {"rank": self.params.rank, "process": self.process}
+            identity |= {"instance": self._instance, "busy": self.busy(message.meta.get("run"))}
             self.board.reply(caller, Tag.IDENTITY, identity)
         elif tag not in _RING_TAGS:  # those are answers, or left over from an earlier epoch
             self.board.reply(caller, Tag.NOT_IMPLEMENTED, {"tag": tag})
@@ -129,15 +141,10 @@ class Port:
             self._next_warning = time.monotonic() + 0.1
             log.warning("%s", text)
 
-    def misplacement(self, attach: dict[str, object]) -> str | None:
-        """Why a head's view of the ring cannot be this rank's, with both sides' values."""
-        params, rank = self.params, field(attach, "rank", int)
-        if field(attach, "peers", str) != (peers := ",".join(params.peers)):
-            return f"--peers differs: {peers} here, {text_field(attach, 'peers')} on the head"
-        if rank != params.rank:
-            return (
-                f"rank {params.rank} is taken twice: it belongs at {params.peers[params.rank]}, "
-                f"but {self.process} was also given --rank {params.rank}, and answers where the "
-                f"head expects rank {rank}"
-            )
-        return None
+
+def _cannot_listen(error: OSError, problem: str, advice: str) -> PipelineError:
+    if error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV):
+        return InputError(
+            f"{problem}: {error.strerror}. It is not this machine's address: {advice}."
+        )
+    return RingError(f"{problem}: {error.strerror}")

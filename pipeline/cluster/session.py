@@ -1,9 +1,10 @@
-"""A worker's run with one head, from ATTACH to DETACH."""
+"""A worker's part in one epoch, from PIPELINE_ATTACH to the next one or to DETACH."""
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..comm.links import Caller, Event, Received
 from ..comm.payloads import MAX_FRAME_BYTES
@@ -17,37 +18,53 @@ from .computer import Computer
 from .duties import Duties
 from .hop import Hop
 from .port import Port
-from .protocol import MAX_BYTES_IN_FLIGHT, QUESTIONS, Tag, rank_name, text_field
+from .protocol import MAX_BYTES_IN_FLIGHT, QUESTIONS, Tag, text_field
+from .seat import Seat
+from .setback import Fault, Setback, reason_of
 from .watch import Watch, ping_interval
+from .weights import Depot
 
 log = logging.getLogger(__name__)
 
 _MAX_QUEUED_BYTES = 4 * MAX_BYTES_IN_FLIGHT + MAX_FRAME_BYTES  # a payload may outgrow its values
+STUCK_TIMEOUTS = 5  # a batch that stands still for this many --peer-timeouts has hung
+
+
+class Tenant(NamedTuple):
+    """The head that a worker serves."""
+
+    caller: Caller
+    run: int
+    process: str
 
 
 class Session:
-    """A failure is only reported. The head, which sees every rank, ends the run and says why."""
+    """A failure is only reported. The head, which sees every rank, decides what follows."""
 
     def __init__(
         self,
         port: Port,
         computer: Computer,
+        depot: Depot,
         params: ContextParams,
-        head: Caller,
-        attach: dict[str, Any],
+        head: Tenant,
+        seat: Seat,
+        earlier: "Session | None",
     ) -> None:
-        self.head = head
-        self.head_process = text_field(attach, "process")
+        """`earlier` is this head's last epoch here, if there was one."""
+        self.head, self.seat, self.params = head, seat, params
         self.interval = ping_interval(params.peer_timeout)
+        self.resting = False  # the epoch is over, but this is still that head's worker
         self.ended = False
+        self.dropped = False  # it ended without a word from the head
         self.error: str | None = None  # why it ended, unless the head simply finished
-        self._port, self._computer, self._params = port, computer, params
-        self._layers = range(field(attach, "first_layer", int), field(attach, "end_layer", int))
-        config = computer.checkpoint.config
-        epoch, self._recorder = field(attach, "epoch", int), Recorder()
-        self._hop = Hop(port, epoch, config, [self._layers], self._take, self._recorder)
-        self._duties = Duties(self._hop, params.rank, params.ranks, config.hidden, params.comm)
-        self._watch = Watch(port, self._hop.next_rank, params.peer_timeout)
+        self._port, self._computer, self._depot = port, computer, depot
+        port.neighbourhood.admit("ring", [seat.ring[seat.previous_rank]])
+        self._recorder = Recorder()
+        self._hop = Hop(port, seat, self._take, self._recorder)
+        self._duties: Duties = Duties(self._hop, seat, params.comm, earlier and earlier._duties)
+        self._watch: Watch | None = None
+        self._waiting: deque[list[bytes]] = deque()
         self._failed = False
         self._heard = time.monotonic()
         self._bytes_in = self._bytes_done = 0  # each has one writer, so neither needs a lock
@@ -55,52 +72,74 @@ class Session:
     def handle(self, event: Event) -> bool:
         """Whether the event was this session's."""
         try:
-            if event.source is self._watch.line:
-                self._watch.notice(event)
-            elif event.source == self.head and isinstance(event, Received):
+            if self._watch and event.source is self._watch.line:
+                self._mind_the_link(lambda watch: watch.notice(event))
+            elif event.source == self.head.caller and isinstance(event, Received):
                 self._heard = time.monotonic()
-                self._obey(event.message)
+                return self._obey(event.message)
             else:
                 linked = self._hop.upstream
-                if not self._hop.handle(event):
+                if self.resting or not self._hop.handle(event):
                     return False
                 if self._hop.upstream and not linked:
                     self._tell(Tag.LINKED)
+        except Setback as setback:
+            self._fail(self._seen(setback), setback.fault)
         except PipelineError as error:
-            self._fail(error, name_self=False)
+            self._fail(self._seen(error), Fault.WORK)
         return True
 
     def tick(self) -> None:
-        head = rank_name(self._params, 0)
-        if not self._port.board.reply(self.head, Tag.PONG):
-            self.end(f"the head, {head}, is lost: its connection closed")
-        elif time.monotonic() - self._heard > self._params.peer_timeout:
-            self.end(f"the head, {head}, is lost: silent for {self._params.peer_timeout:g} s")
+        head, timeout = self.seat.name(0), self.params.peer_timeout
+        if not self._port.board.reply(self.head.caller, Tag.PONG):
+            self._leave(f"the head, {head}, is lost: its connection closed")
+        elif time.monotonic() - self._heard > timeout:
+            self._leave(f"the head, {head}, is lost: silent for {timeout:g} s")
+        elif self._computer.stalled_s(self.interval) > STUCK_TIMEOUTS * timeout:
+            self._fail(
+                f"{self._name} is lost: its computing thread has stood still in a batch for "
+                f"{STUCK_TIMEOUTS * timeout:g} s",
+                Fault.RANK,
+            )
         else:
-            try:
-                self._watch.tick()
-            except RingError as error:
-                self._fail(error, name_self=False)
+            self._mind_the_link(Watch.tick)
+
+    def rest(self) -> None:
+        """Leave the ring, and free every sequence."""
+        if not self.resting:
+            self.resting = True
+            self._hop.close()
+            if self._watch:
+                self._port.board.hang_up(self._watch.line)
+                self._watch = None
+            self._port.neighbourhood.admit("ring", [])
+            self._computer.submit(self._computer.keeper.forget_all)
 
     def end(self, error: str | None) -> None:
-        if error:  # a head that was only paused must learn that it has been dropped
-            self._fail(RingError(f"left the ring, because {error}"))
+        self.rest()
         self.ended, self.error = True, error
-        self._hop.close()
-        self._port.board.hang_up(self._watch.line)
-        self._computer.submit(self._computer.forget_all)
 
-    def _obey(self, message: Message) -> None:
+    def _leave(self, reason: str) -> None:
+        # A head that was only paused must learn that it has been dropped.
+        self._fail(f"{self._name}: left the ring, because {reason}", Fault.LEFT)
+        self.dropped = True
+        self.end(reason)
+
+    def _obey(self, message: Message) -> bool:
         match message.tag:
-            case Tag.PING:
-                self._tell(Tag.PONG)
+            case Tag.DETACH:
+                self.end(text_field(message.meta, "error") or None)
+            case Tag.REST:
+                self.rest()
+            case _ if self.resting:
+                return False
             case Tag.LINK:
-                if problem := self._duties.lacking(EXACT, field(message.meta, "receives", str)):
-                    self._fail(RingError(problem))
-                else:
-                    self._hop.open()
+                self._link(field(message.meta, "receives", str))
             case Tag.LOAD:
-                self._compute(lambda: self._load(message.meta.get("manifest")))
+                if self._watch:  # the link has opened, so from now on its silence counts
+                    self._watch.answered = True
+                model_hash = field(message.meta, "model_hash", str)
+                self._compute(lambda: self._load(model_hash))
             case tag if tag in QUESTIONS:
                 self._compute(lambda: self._answer(Tag(tag), message.meta))
             case Tag.TRACE if field(message.meta, "last", bool):
@@ -108,61 +147,109 @@ class Session:
                 self._computer.submit(lambda: self._port.board.call_soon(self._tell_trace))
             case Tag.TRACE:
                 self._tell_trace()
-            case Tag.DETACH:
-                self.end(text_field(message.meta, "error") or None)
+            case _:
+                return False
+        return True
+
+    def _link(self, receives: str) -> None:
+        """Only now does the next rank admit this one."""
+        seat, to = self.seat, self.seat.next_rank
+        if problem := self._duties.lacking(EXACT, receives):
+            self._fail(f"{self._name}: {problem}", Fault.WORK)
+        elif not self._watch:
+            self._hop.open()
+            link, timeout = f"link {seat.rank} -> {to}", self.params.peer_timeout
+            self._watch = Watch(self._port, seat.ring[to], seat.name(to), link, timeout)
+
+    def _mind_the_link(self, act: Callable[[Watch], None]) -> None:
+        if self._watch:
+            try:
+                act(self._watch)
+            except RingError as error:
+                self._fail(self._seen(error), Fault.LINK if self._watch.answered else Fault.WORK)
 
     def _take(self, frames: list[bytes]) -> None:
-        def run() -> None:
-            batch, x = self._hop.receive(frames)
-            x = self._computer.share.forward(batch, x)
-            self._recorder.lap(Kind.COMPUTE, batch)
-            self._hop.send(batch, x)
-            self._bytes_done += size
-
-        size = sum(map(len, frames))
-        self._bytes_in += size
+        self._bytes_in += sum(map(len, frames))
         if self._bytes_in - self._bytes_done > _MAX_QUEUED_BYTES:
-            self._fail(RingError("more is in flight to it than the protocol allows"))
+            reason = f"{self._name}: more is in flight to it than the protocol allows"
+            self._fail(reason, Fault.WORK)
         else:
-            self._compute(run)
+            self._waiting.append(frames)
+            self._compute(self._run_batches, unforeseen=Fault.RANK)
 
-    def _load(self, manifest: object) -> None:
-        unverified = self._computer.load(self._params, self._layers, manifest, self._check)
-        self._tell_soon(Tag.READY, {"unverified": unverified})
+    def _run_batches(self) -> None:
+        """The next batch; or where layers come from disk, all that wait, on one read of them."""
+        computer, hop, holding = self._computer, self._hop, self._computer.holding
+        computer.in_a_batch = True
+        try:
+            count = len(self._waiting) if holding.share.streams else 1
+            taken = [self._waiting.popleft() for _ in range(count)]
+            for batch, x in holding.forward_all([hop.receive(frames) for frames in taken]):
+                self._recorder.lap(Kind.COMPUTE, batch)
+                hop.send(batch, x)
+        except Exception:
+            computer.keeper.drop()  # it may have stopped half way through anything
+            raise
+        finally:
+            computer.in_a_batch = False
+        self._bytes_done += sum(len(frame) for frames in taken for frame in frames)
+
+    def _load(self, model_hash: str) -> None:
+        keeper, began, assignment = self._computer.keeper, time.monotonic(), self.seat.assignment
+        checkpoint, before = self._depot.checkpoint(model_hash), keeper.holding
+        config = checkpoint.config
+        if (config.layers, config.hidden) != (self.seat.layers, self.seat.hidden):
+            raise RingError("the model to load is not of the size that the head attached it for")
+        if keeper.hold(self.params, checkpoint, model_hash, assignment, self._check) is not before:
+            layers = ", ".join(f"{one.start} to {one.stop - 1}" for one in assignment.windows)
+            log.info("loaded layers %s in %.1f s", layers, time.monotonic() - began)
+        self._tell_soon(Tag.READY, {})
 
     def _check(self) -> None:
-        if self.ended:
+        if self.resting:
             raise RingError("the head has left")
 
     def _answer(self, tag: Tag, meta: dict[str, Any]) -> None:
-        share, idle_rss = self._computer.share, self._computer.idle_rss
-        self._tell_soon(tag, self._duties.answer(tag, meta, share, idle_rss, self._check))
+        holding, idle_rss = self._computer.holding, self._computer.keeper.idle_rss
+        answer = self._duties.answer(tag, meta, holding, idle_rss, self._check)
+        if tag == Tag.REPORT:
+            answer["weight_bytes_received"] = self._depot.received
+        self._tell_soon(tag, answer)
 
-    def _compute(self, job: Callable[[], None]) -> None:
+    def _compute(self, job: Callable[[], None], unforeseen: Fault = Fault.WORK) -> None:
+        """An error that nothing here raises on purpose, such as a GPU's, may be the machine's."""
+
         def guarded() -> None:
-            if self.ended or self._failed:
+            if self.resting or self._failed:
                 return
             try:
                 job()
             except Exception as error:
                 log.debug("this rank failed", exc_info=True)
-                failure = error  # the name `error` does not outlive this block
-                self._port.board.call_soon(lambda: self._fail(failure))
+                reason, bad_input = (
+                    f"{self._name}: {reason_of(error)}",
+                    isinstance(error, InputError),
+                )
+                fault = Fault.WORK if isinstance(error, PipelineError) else unforeseen
+                self._port.board.call_soon(lambda: self._fail(reason, fault, bad_input))
 
         self._computer.submit(guarded)
 
-    def _fail(self, error: Exception, name_self: bool = True) -> None:
-        if self._failed:
-            return
-        self._failed = True
-        reason = str(error) if isinstance(error, PipelineError) else repr(error)
-        own = rank_name(self._params, self._params.rank)
-        reason = f"{own}: {reason}" if name_self else f"{reason} [seen by {own}]"
-        self._tell(Tag.FAILED, {"reason": reason, "bad_input": isinstance(error, InputError)})
+    @property
+    def _name(self) -> str:
+        return self.seat.name(self.seat.rank)
+
+    def _seen(self, error: Exception) -> str:
+        return f"{error} [seen by {self._name}]"
+
+    def _fail(self, reason: str, fault: Fault, bad_input: bool = False) -> None:
+        if not self._failed:
+            self._failed = True
+            self._tell(Tag.FAILED, {"reason": reason, "fault": fault, "bad_input": bad_input})
 
     def _tell(self, tag: Tag, meta: dict[str, Any] | None = None) -> None:
-        if not self.ended:
-            self._port.board.reply(self.head, tag, meta)
+        if not self.resting:
+            self._port.board.reply(self.head.caller, tag, meta)
 
     def _tell_trace(self) -> None:
         self._tell(Tag.TRACE, gather.answer(self._recorder))

@@ -1,9 +1,9 @@
 """How the head sets what each link carries on a running ring: auto's choices, and a switch."""
 
 import logging
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,13 @@ import numpy as np
 from ..comm.codecs import CODECS
 from ..comm.probe import LinkSpeed
 from ..comm.wire import field
-from ..datatypes import AUTO, per_link, resolve
-from ..errors import RingError, WireError
+from ..datatypes import AUTO, EXACT, per_link, resolve
+from ..errors import WireError
 from ..params import CommParams
+from ..placement import Plan
 from .auto import LADDER, Choice, Compute, choose
 from .protocol import Tag, text_field
+from .setback import Fault, Setback
 
 log = logging.getLogger(__name__)
 
@@ -35,51 +37,69 @@ class Sending(NamedTuple):
         return cls(datatype.text, datatype.stateful, own)
 
 
+def link_entries(datatype: str, named: Sequence[str], ring: Sequence[str]) -> list[str]:
+    """What each rank of `ring` sends. A list of types is written for the ring `named`.
+
+    In another, each rank keeps its own entry, but the last takes that of the hop back.
+    """
+    if "/" not in datatype:
+        return per_link(datatype, len(ring))
+    listed = per_link(datatype, len(named))
+    own = dict(zip(named, listed, strict=True))
+    return [*(own.get(address, EXACT) for address in ring[:-1]), listed[-1]]
+
+
 class Steering:
-    def __init__(self, ask: Ask, ranks: int, hidden: int) -> None:
-        self._ask, self._ranks, self._hidden = ask, ranks, hidden
+    """Outlives the epochs, so that auto times only the ranks that have a new neighbour."""
+
+    def __init__(self, ask: Ask, hidden: int) -> None:
+        self._ask, self._hidden = ask, hidden
         self.has_auto = False
-        self._lock = threading.Lock()
-        self._links: list[Sending] = []
+        self.links: list[Sending] = []
+        self._plan = Plan((), ())
         self._warned: set[str] = set()
-        self._best: list[Choice] = []  # chosen once, so that a sweep's windows all agree
+        self._timed: dict[tuple[str, str], tuple[Compute, int, LinkSpeed]] = {}  # with its layers
+        self._best: list[Choice] = []  # chosen once an epoch, so that a sweep's windows all agree
         self._announced: set[int] = set()
 
-    def start(self, links: list[Sending]) -> None:
+    def start(self, plan: Plan, links: list[Sending]) -> None:
         """Every rank is loaded, and already uses the type that it agreed to, unless it is auto."""
+        self._plan = plan
         self._check(links)
-        self._links = links
+        self.links = links
         self._warn_of_state()
         for rank, choice in self._choose().items():
             self._ask(rank, Tag.SWITCH, {"options": {}, **choice._asdict()})
 
-    def switch(self, comm: CommParams) -> None:
+    def stop(self) -> None:
+        self.has_auto, self.links, self._best, self._announced = False, [], [], set()
+
+    def switch(self, comm: CommParams, entries: Sequence[str]) -> None:
         """Nothing changes unless every rank can do its part."""
-        links = list(map(Sending.of, per_link(comm.datatype, self._ranks)))
-        with self._lock:
-            self._check(links)
-            for rank, link in enumerate(self._links):
-                if link.own:
-                    log.warning(
-                        "rank %d drops its own --comm-datatype %s for this run", rank, link.entry
-                    )
-            self._links = links
-            self._warn_of_state()
-            choices = self._choose()
-            for rank, (entry, *_) in enumerate(links):
-                choice = choices.get(rank, Choice(entry, entry, ""))
-                options = replace(comm, datatype=entry).as_options()
-                self._ask(rank, Tag.SWITCH, {"options": options, **choice._asdict()})
+        links = list(map(Sending.of, entries))
+        self._check(links)
+        for rank, link in enumerate(self.links):
+            if link.own:
+                log.warning(
+                    "rank %d drops its own --comm-datatype %s for this run", rank, link.entry
+                )
+        self.links = links
+        self._warn_of_state()
+        choices = self._choose()
+        for rank, (entry, *_) in enumerate(links):
+            choice = choices.get(rank, Choice(entry, entry, ""))
+            options = replace(comm, datatype=entry).as_options()
+            self._ask(rank, Tag.SWITCH, {"options": options, **choice._asdict()})
 
     def _check(self, links: list[Sending]) -> None:
         """Each rank finds its two codecs, and readies them."""
         for rank, link in enumerate(links):
             question = {"sends": link.entry, "receives": links[rank - 1].entry}
             if problem := text_field(self._ask(rank, Tag.CHECK, question), "problem"):
-                raise RingError(problem)
+                raise Setback(problem, Fault.WORK, self._plan.members[rank])
 
     def _warn_of_state(self) -> None:
-        names = {link.entry.partition(":")[0] for link in self._links if link.stateful}
+        names = {link.entry.partition(":")[0] for link in self.links if link.stateful}
         for name in sorted(names - self._warned):
             log.warning(
                 "the codec %s keeps state, so results are no longer exact: they may change with "
@@ -89,11 +109,11 @@ class Steering:
         self._warned |= names
 
     def _choose(self) -> dict[int, Choice]:
-        automatic = [rank for rank, link in enumerate(self._links) if link.entry == AUTO]
+        automatic = [rank for rank, link in enumerate(self.links) if link.entry == AUTO]
         self.has_auto = bool(automatic)
         for rank in sorted(set(automatic) - self._announced):
             self._best = self._best or self._measure()
-            link, choice = f"{rank} -> {(rank + 1) % self._ranks}", self._best[rank]
+            link, choice = f"{rank} -> {(rank + 1) % len(self.links)}", self._best[rank]
             log.info("auto: link %s sends %s for prefill and %s for decode (%s)", link, *choice)
             self._announced.add(rank)
         return {rank: self._best[rank] for rank in automatic}
@@ -101,9 +121,16 @@ class Steering:
     def _measure(self) -> list[Choice]:
         # Every link, since a step has all their delays in it, and one rank at a time, since they
         # may share a machine's memory or a network's air.
-        answers = [self._ask(rank, Tag.TIME, {}) for rank in range(self._ranks)]
-        ranks = [Compute(*_figures(answer, Compute._fields)) for answer in answers]
-        links = [LinkSpeed(*_figures(answer, LinkSpeed._fields)) for answer in answers]
+        ring, ranks, links = self._plan.members, [], []
+        for rank, pair in enumerate(pairwise([*ring, ring[0]])):
+            layers = len(self._plan.assignments[rank].layers)
+            if pair not in self._timed:
+                answer = self._ask(rank, Tag.TIME, {})
+                compute = Compute(*_figures(answer, Compute._fields))
+                self._timed[pair] = compute, layers, LinkSpeed(*_figures(answer, LinkSpeed._fields))
+            compute, timed_layers, link = self._timed[pair]
+            ranks.append(Compute(*(seconds * layers / timed_layers for seconds in compute)))
+            links.append(link)
         row = np.random.default_rng(0).standard_normal((1, self._hidden), np.float32)
         sizes = {name: len(CODECS[name].encode(row, CommParams())) for name in LADDER}
         return choose(ranks, links, sizes)

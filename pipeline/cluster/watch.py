@@ -5,12 +5,13 @@ batch, and are answered even by a process whose Python has hung.
 """
 
 import time
+from typing import Any
 
 from ..comm.links import Changed, Event, Garbled, Received
 from ..comm.wire import VersionError
 from ..errors import RingError
 from .port import Port
-from .protocol import Tag, rank_name
+from .protocol import Tag
 
 
 def ping_interval(timeout: float) -> float:
@@ -20,13 +21,19 @@ def ping_interval(timeout: float) -> float:
 class Watch:
     """A control line to one rank. Once that rank has answered, its loss raises RingError."""
 
-    def __init__(self, port: Port, rank: int, timeout: float) -> None:
-        self.rank = rank
-        self.name = rank_name(port.params, rank)
-        self.link = f"link {port.params.rank} -> {rank}"
-        self.line = port.board.dial(port.neighbourhood.dial(port.params.peers[rank]))
+    def __init__(
+        self,
+        port: Port,
+        address: str,
+        name: str,
+        link: str,
+        timeout: float,
+        ping: dict[str, Any] | None = None,
+    ) -> None:
+        self.name, self.link = name, link
+        self.line = port.board.dial(port.neighbourhood.dial(address))
         self.answered = False
-        self._timeout = timeout
+        self._timeout, self._ping = timeout, ping
         self._next_ping = 0.0
         self._unanswered_since: float | None = None
 
@@ -37,12 +44,9 @@ class Watch:
                 self.answered = True
                 self._unanswered_since = None
             case Changed(state="connected"):
-                self.line.send(Tag.PING)
+                self.line.send(Tag.PING, self._ping)
             case Changed(state="refused"):
-                raise RingError(
-                    f"{self.name} does not admit this machine's address ({self.link}). Its log "
-                    "shows the address: give it the same --peers, or add that to its --allow-from."
-                )
+                raise RingError(event.explain(self.name))
             case Changed(state="disconnected") if self.answered:
                 raise RingError(f"{self.name} is lost: its connection closed ({self.link})")
             case Garbled(error=VersionError() as error):
@@ -65,4 +69,4 @@ class Watch:
         if now >= self._next_ping:
             self._next_ping = now + interval * 0.9
             self._unanswered_since = self._unanswered_since or now
-            self.line.send(Tag.PING)
+            self.line.send(Tag.PING, self._ping)

@@ -3,145 +3,206 @@
 import logging
 import time
 from collections.abc import Collection
+from contextlib import ExitStack
 from typing import Any
 
 from ..comm.dump import check_folder
 from ..comm.links import Caller, Event, Received
 from ..comm.wire import Message, field
-from ..datatypes import per_link
 from ..errors import PipelineError, RingError, WireError
 from ..model.checkpoint import open_checkpoint
 from ..model.manifest import check_config
-from ..options import flag, pick
 from ..params import ContextParams
 from .computer import Computer
-from .duties import lacks
+from .control import Control, Status
+from .experts.pattern import place_experts
+from .experts.service import ExpertService
+from .plan import Profiler
 from .port import Port
-from .protocol import LENT_OPTIONS, SHARED_OPTIONS, Tag, rank_name, text_field
-from .session import Session
+from .protocol import Tag, rank_name, text_field
+from .seat import Seat, parse_seat
+from .session import STUCK_TIMEOUTS, Session, Tenant
 from .steering import Sending
+from .terms import agree, check_place
+from .weights import Depot
 
 log = logging.getLogger(__name__)
+
+_RETURN_S = 3.0  # for which a --once worker awaits a word from a head that had dropped it
 
 
 class Worker:
     """`given` names the options that the user set for this rank, rather than left to the head."""
 
     def __init__(self, params: ContextParams, given: Collection[str]) -> None:
-        self._params = params
-        self._given = given
+        self._params, self._given = params, given
         if params.dump_folder:
             check_folder(params.dump_folder)
-        self._checkpoint = open_checkpoint(params.model)
-        self._computer = Computer(params, self._checkpoint)
-        self._port = Port(params)
+        self._own = open_checkpoint(params.model) if params.model else None
+        if self._own:
+            place_experts(params, self._own.config)  # only to refuse a bad pattern now
+        self._computer = Computer(params)
         self._session: Session | None = None
+        self._last: Session | None = None  # the latest, even if it has ended
+        self._next_tick = 0.0
+        # With --once: the head that was last heard from, and what to say if it stays away.
+        self._suitor: int | None = None
+        self._deadline = time.monotonic() + params.connect_timeout
+        head = f"the head, {rank_name(0, params.peers[0])}," if params.peers else "a head"
+        self._overdue = (
+            f"{head} did not call within --connect-timeout of {params.connect_timeout:g} s"
+            + f" (link 0 -> {params.rank})" * bool(params.peers)
+        )
+        self._outcome: list[str | None] = []  # the error, if any, once it is time to exit
+        with ExitStack() as stack:
+            self._port = port = Port(params)
+            stack.callback(port.board.close)
+            self._open_services(port, stack)
+            self._parts = stack.pop_all()
+
+    def _open_services(self, port: Port, stack: ExitStack) -> None:
+        params = self._params
+        port.busy = self._busy
+        port.route(Tag.PIPELINE_ATTACH, self._attach)
+        self._depot = Depot(port, params, self._own)
+        stack.callback(self._depot.close)
+        self._experts = ExpertService(port, params, self._depot, self._lodger_left)
+        stack.callback(self._experts.close)
+        stack.callback(Profiler(port, params).close)
+        stack.callback(Control(port, params, self._status).close)
+        if params.join:
+            from .discovery import Announcer  # zeroconf takes a while to import
+
+            stack.callback(Announcer(params, port.neighbourhood.listen).close)
+
+    def _status(self) -> Status:
+        """For any thread."""
+        session, holding = self._session, self._computer.keeper.holding
+        return Status(
+            checkpoint=self._computer.keeper.checkpoint or self._own,
+            layer_split=(len(session.seat.assignment.layers),) if session else (),
+            linked=session is not None,
+            peers=holding.peers if holding else None,
+            experts=self._experts,
+        )
+
+    def _lodger_left(self, error: str | None) -> None:
+        if self._params.once and not self._session:
+            self._outcome.append(error)
 
     def run(self) -> None:
         """Serve heads for ever. With --once, serve one, and raise RingError if its run failed."""
-        params = self._params
-        try:
-            while True:
-                log.info("waiting for the head, on %s", self._port.neighbourhood.listen)
-                error = self._serve(self._await_head())
-                if params.once and error:
-                    raise RingError(error)
-                if params.once:
-                    return
-                if error:
-                    log.warning("the run ended: %s", error)
-        finally:
-            self._port.board.close()
+        with self._parts:
+            log.info("waiting for the head, on %s", self._port.neighbourhood.listen)
+            while not self._outcome:
+                for event in self._port.board.poll(self._patience()):
+                    self._handle(event)
+                self._tick()
+        if error := self._outcome[0]:
+            raise RingError(error)
 
-    def _await_head(self) -> Session:
-        params = self._params
-        deadline = time.monotonic() + params.connect_timeout
-        while self._session is None:
-            left = deadline - time.monotonic() if params.once else None
-            if left is not None and left <= 0:
-                raise RingError(
-                    f"the head, {rank_name(params, 0)}, did not call within --connect-timeout of "
-                    f"{params.connect_timeout:g} s (link 0 -> {params.rank})"
-                )
-            for event in self._port.board.poll(left):
-                self._handle(event)
-        return self._session
-
-    def _serve(self, session: Session) -> str | None:
-        next_tick = 0.0
-        while not session.ended:
-            for event in self._port.board.poll(next_tick - time.monotonic()):
-                self._handle(event)
-            if not session.ended and time.monotonic() >= next_tick:
-                next_tick = time.monotonic() + session.interval
-                session.tick()
-        if self._session is session:
-            self._session = None
-        return session.error
+    def _patience(self) -> float | None:
+        if self._session:
+            return self._next_tick - time.monotonic()
+        return min(self._deadline - time.monotonic(), 1e6) if self._params.once else None
 
     def _handle(self, event: Event) -> None:
+        if self._session and self._session.handle(event):
+            return self._part_if_ended()
+        if self._params.once and not self._session and isinstance(event, Received):
+            self._mind_the_suitor(event.message)
+        return self._port.answer(event)
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        if self._session and now >= self._next_tick:
+            self._next_tick = now + self._session.interval
+            self._session.tick()
+            self._part_if_ended()
+        elif not self._session and self._params.once and now >= self._deadline:
+            if self._experts.heads:
+                self._deadline = now + self._params.peer_timeout
+            else:
+                self._outcome.append(self._overdue)
+
+    def _part_if_ended(self) -> None:
         session = self._session
-        if session and not session.ended and session.handle(event):
+        if not session or not session.ended:
             return
-        match event:
-            case Received(Caller() as head, Message(tag=Tag.PIPELINE_ATTACH, meta=attach)):
-                self._attach(head, attach)
-            case _:
-                self._port.answer(event)
+        self._session = None
+        if not self._params.once:
+            if session.error:
+                log.warning("the run ended: %s", session.error)
+            log.info("waiting for the head, on %s", self._port.neighbourhood.listen)
+        elif session.dropped and session.params.on_failure != "fail":
+            self._deadline, self._overdue = time.monotonic() + _RETURN_S, session.error or ""
+        else:
+            self._outcome.append(session.error)
 
-    def _attach(self, head: Caller, attach: dict[str, Any]) -> None:
-        current = self._session
-        if current and not current.ended:
-            current.tick()  # a head that has just restarted need not wait for the timeout
+    def _mind_the_suitor(self, message: Message) -> None:
+        """A --once worker lives as long as its head does, even while it is not in the ring."""
+        run = message.meta.get("run")
+        if type(run) is not int or (self._last and run != self._last.head.run):
+            return
+        if message.tag in (Tag.PING, Tag.HELLO):
+            patience = max(self._params.peer_timeout, _RETURN_S)
+            self._suitor, self._deadline = run, max(self._deadline, time.monotonic() + patience)
+        elif message.tag == Tag.DETACH and run == self._suitor and "error" in message.meta:
+            said = isinstance(message.meta["error"], str) and text_field(message.meta, "error")
+            self._outcome.append(said or None)
+
+    def _busy(self, run: object) -> str:
+        """Why the head of this run should not plan with this worker now."""
+        if self._session and self._session.head.run != run:
+            self._session.tick()  # a head that has just restarted need not wait for the timeout
+            self._part_if_ended()
+        last = self._last
+        if last and last.head.run != run and (self._session or self._params.once):
+            return f"this rank serves {last.head.process}"
+        if last and self._computer.stalled_s() > STUCK_TIMEOUTS * last.params.peer_timeout:
+            return "its computing thread is stuck"
+        return ""
+
+    def _attach(self, caller: Caller, message: Message) -> None:
+        attach = message.meta
+        head = Tenant(caller, field(attach, "run", int), text_field(attach, "process"))
+        if busy := self._busy(head.run):
+            rival = self._last and self._last.head.run != head.run
+            raise RingError(
+                f"rank 0 is taken twice: {busy}, and now {head.process} asks" if rival else busy
+            )
         try:
-            if current and (not current.ended or self._params.once):
-                raise RingError(
-                    f"rank 0 is taken twice: this rank serves {current.head_process}, "
-                    f"and now {text_field(attach, 'process')} asks"
-                )
-            params = self._agree(attach)
-            self._session = Session(self._port, self._computer, params, head, attach)
-        except WireError as error:
-            self._port.ignore(str(error))
+            self._begin(head, attach)
         except PipelineError as error:
-            self._port.refuse(head, str(error))
-            if self._params.once and not current:
-                raise RingError(f"refused the head: {error}") from None
-        else:
-            sending = Sending.of(params.comm.datatype, "comm_datatype" in self._given)
-            self._port.board.reply(head, Tag.ACCEPTED, sending._asdict())
+            if self._params.once and not self._last and not isinstance(error, WireError):
+                self._outcome.append(f"refused the head: {error}")
+            raise
 
-    def _agree(self, attach: dict[str, Any]) -> ContextParams:
-        """This rank's params for a run with this head, with its own link's datatype alone.
+    def _begin(self, head: Tenant, attach: dict[str, Any]) -> None:
+        seat = parse_seat(attach)
+        earlier = self._last if self._last and self._last.head.run == head.run else None
+        if earlier and seat.epoch <= earlier.seat.epoch:
+            raise RingError(f"{self._port.process} is listed twice, or was called too late")
+        check_place(self._params, self._port.process, attach)
+        # Elsewhere a copy that differs is passed over, and the head sends the layers.
+        strict = bool(self._own and self._params.peers)
+        if self._own and strict:
+            check_config(self._own, attach.get("manifest"))
+        params = agree(self._params, self._given, seat, attach)
+        if self._session:
+            self._session.end(None)
+            self._session = None
+        if self._last and (params.cache_limit or not (earlier or strict)):
+            self._make_room(self._last, seat)
+        self._session = self._last = Session(
+            self._port, self._computer, self._depot, params, head, seat, earlier
+        )
+        self._next_tick = 0
+        self._computer.submit(self._experts.vacate)
+        sending = Sending.of(params.comm.datatype, "comm_datatype" in self._given)
+        self._port.board.reply(head.caller, Tag.ACCEPTED, sending._asdict() | {"strict": strict})
 
-        Raises the reason if there can be none.
-        """
-        if misplacement := self._port.misplacement(attach):
-            raise RingError(misplacement)
-        check_config(self._checkpoint, attach.get("manifest"))
-        first, end = field(attach, "first_layer", int), field(attach, "end_layer", int)
-        if not 0 <= first < end <= self._checkpoint.config.layers:
-            raise WireError(f"the model has no layers [{first}, {end})")
-        ours = self._params.as_options()
-        offered = pick(field(attach, "options", dict), SHARED_OPTIONS + LENT_OPTIONS)
-        rank, ranks = self._params.rank, self._params.ranks
-        if "comm_datatype" in self._given:
-            own = self._params.comm.datatype  # alone, it is meant for this rank, even the last
-            entry = per_link(own, ranks)[rank] if "/" in own else own
-        else:
-            entry = field(offered, "comm_datatype", str)
-            if problem := lacks(entry, rank, f"{rank} -> {(rank + 1) % ranks}"):
-                raise RingError(problem)
-        ours["comm_datatype"] = offered["comm_datatype"] = entry
-        theirs = ContextParams.of(**(ours | offered)).as_options()
-        for name in SHARED_OPTIONS:
-            if name in self._given and ours[name] != theirs[name]:
-                here, there = _shown(ours[name]), _shown(theirs[name])
-                raise RingError(f"{flag(name)} differs: {here} here, {there} on the head")
-        return ContextParams.of(**(theirs | pick(ours, self._given)))
-
-
-def _shown(value: object) -> str:
-    if isinstance(value, tuple):
-        return "/".join(f"{share:g}" for share in value)
-    return str(value or "none")
+    def _make_room(self, last: Session, seat: Seat) -> None:
+        """Layers that are held keep their place in the cache, which the new ones may need."""
+        if (seat.model, seat.assignment) != (last.seat.model, last.seat.assignment):
+            self._computer.submit(self._computer.keeper.drop)

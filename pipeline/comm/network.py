@@ -14,7 +14,7 @@ IP = IPv4Address | IPv6Address
 _ANYWHERE = {4: IPv4Address("0.0.0.0"), 6: IPv6Address("::")}
 
 
-def _resolve(host: str) -> list[IP]:
+def resolve(host: str) -> list[IP]:
     """A host's addresses, IPv4 first, so that every rank settles on the same one."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
@@ -36,7 +36,7 @@ class Neighbourhood:
         networks: list[Network] = []
         for origin in map(parse_origin, params.allow_from):
             if isinstance(origin, str):
-                hosts += _resolve(origin)
+                hosts += resolve(origin)
             else:
                 networks.append(origin)
 
@@ -78,7 +78,7 @@ class Neighbourhood:
     def _ips(self, address: str) -> list[IP]:
         host = parse_address(address).host
         if host not in self._known:
-            self._known[host] = _resolve(host)
+            self._known[host] = resolve(host)
         return self._known[host]
 
     def _ring_address(self, others: list[IP]) -> Address:
@@ -87,7 +87,7 @@ class Neighbourhood:
             own, ip = parse_address(params.peers[params.rank]), self._ips(self.own_address())[0]
             if params.bind:
                 own = parse_address(params.bind, default_port=own.port)
-                ip = _resolve(own.host)[0]
+                ip = resolve(own.host)[0]
             elif ip.is_loopback and others and own.host not in (str(ip), "localhost"):
                 # Debian points a machine's own name at 127.0.1.1, where no peer could reach it.
                 ip = _ANYWHERE[others[0].version]

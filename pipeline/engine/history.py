@@ -46,20 +46,30 @@ class Ledger:
         self._forks: list[Fork] = []
         self._released: list[int] = []
         self._commits: list[Commit] = []
-        self._batch_ids, self._sequence_ids = count(), count()
+        self._batch_ids, self._sequences = count(), 0
+        self._first_held = 0  # the ranks have lost every sequence below this
+
+    def reset(self) -> None:
+        """The ranks hold nothing. Each history learns of that when it is next used."""
+        self._forks, self._released, self._commits = [], [], []
+        self._batch_ids, self._first_held = count(), self._sequences
+
+    def is_lost(self, history: History) -> bool:
+        return history.sequence is not None and history.sequence < self._first_held
 
     @property
     def pending(self) -> bool:
         return bool(self._forks or self._released)
 
     def new_sequence(self) -> int:
-        return next(self._sequence_ids)
+        self._sequences += 1
+        return self._sequences - 1
 
     def release(self, sequence: int) -> None:
         self._released.append(sequence)
 
     def forget(self, history: History) -> None:
-        if history.sequence is not None:
+        if history.sequence is not None and not self.is_lost(history):
             self._released += [history.sequence, *(mark.sequence for mark in history.bookmarks)]
         history.sequence, history.cached, history.committed, history.bookmarks = None, [], 0, []
 

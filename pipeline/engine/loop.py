@@ -1,43 +1,48 @@
 """The head's computing thread. A step is: choose a batch, run our layers, pass it on.
 
-Other threads reach it only through its inbox, so the scheduler and the model need no locks.
+It serves one ring until that fails or a worker joins, and then has recovery.py form the next.
 """
 
-import logging
-import queue
 import threading
-from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..batch import Batch
+from ..cluster.control import Control, Status
 from ..cluster.head import Head
-from ..cluster.protocol import MAX_BYTES_IN_FLIGHT, Tag, rank_name
-from ..cluster.report import RankReport, make_report, parse_report, rss
-from ..cluster.steering import Steering
+from ..cluster.hop import Hop
+from ..cluster.keeper import Keeper
+from ..cluster.plan import Planner
+from ..cluster.protocol import MAX_BYTES_IN_FLIGHT
+from ..cluster.report import RankReport, parse_report
+from ..cluster.setback import Fault, Setback
 from ..datatypes import per_link
-from ..errors import InputError, PipelineError, RingError
+from ..errors import PipelineError
 from ..kernels.interface import Floats
 from ..model.blocks import forgets_after
 from ..model.checkpoint import Checkpoint
 from ..model.config import ModelConfig
 from ..model.config.feed_forward import ExpertsConfig
-from ..model.manifest import verify_download
-from ..model.share import Backends, Share, require_finite
+from ..model.share import require_finite
 from ..params import CommParams, ContextParams
-from ..trace.recorder import Kind, Recorder
-from ..trace.tracer import Tracer
+from ..trace.recorder import Kind
+from .desk import Desk
+from .forming import Formation, Former
 from .history import History
-from .scheduler import Request, Scheduler
+from .recovery import Recovery
+from .scheduler import Scheduler
+from .status import RingStatus, for_control
 from .tasks import AnyTask
 
-log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _LOGIT_ROWS = 32  # at a time, since a row is as long as the vocabulary
+_LULL_S = 0.5  # before an idle ring takes a worker in, since its caller may be about to close it
 
 
 def _scheduler_for(params: ContextParams, config: ModelConfig) -> Scheduler:
@@ -53,45 +58,44 @@ def _scheduler_for(params: ContextParams, config: ModelConfig) -> Scheduler:
 
 
 class Engine:
+    """Any thread may call the public methods. `exits` is as for a Head."""
+
     def __init__(
         self,
         params: ContextParams,
         checkpoint: Checkpoint,
-        backends: Backends,
-        placement: list[range],
-        check: Callable[[], None],
+        planner: Planner,
+        keeper: Keeper,
+        exits: Callable[[], Mapping[str, int]],
     ) -> None:
-        self._params, self._checkpoint = params, checkpoint
+        self._params = params
+        self.expert_mode = params.expert_mode  # of a request that names none
         self._scheduler = _scheduler_for(params, checkpoint.config)
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._tasks: dict[Request, AnyTask] = {}
-        self._prompt_lengths: dict[Request, int] = {}
-        self._lock = threading.RLock()  # a task ends once: by its logits, or by the engine's end
-        self._idle_rss = rss()
-        self._loaded: Future[None] = Future()
-        self.ended: Future[PipelineError | None] = Future()  # the failure, if there was one
-        self._steering = Steering(self._ask, params.ranks, checkpoint.config.hidden)
-        self._tracer = tracer = None
-        if params.trace:
-            self._tracer = tracer = Tracer(params.trace, params.model, placement, params.peers)
-        self._recorder = tracer.recorder if tracer else Recorder()
-        self._head = None
-        if params.ranks > 1:
-            self._head = Head(
-                params, checkpoint, placement, self._returned, self._end, check, tracer
-            )
-        if tracer:
-            tracer.start()
-        self._thread = threading.Thread(
-            target=self._run, args=(backends, placement[0]), name="compute", daemon=True
-        )
+        self._desk = desk = Desk(self._scheduler)
+        self.ended, self.cancel = desk.ended, desk.cancel
+        self._ready: Future[None] = Future()
+        self._serving = False
+        self._last_busy = 0.0
+        self._head = head = Head(params, exits, self._tick, self._end) if params.has_port else None
+        hooks = desk, self._returned, self._alarm
+        self._former = Former(params, checkpoint, planner, keeper, head, *hooks)
+        self._recovery = Recovery(params, head, planner, self._former, desk)
+        if head:
+            status = partial(self._control_status, checkpoint, keeper)
+            control = Control(head.port, params, status, partial(setattr, self, "expert_mode"))
+            head.parts.callback(control.close)
+            head.start()
+        self._thread = threading.Thread(target=self._run, name="compute", daemon=True)
         self._thread.start()
 
     def wait_until_ready(self) -> None:
-        self._await(self._loaded)
-        if self._head:
-            self._await(self._head.ready)
-            self._steering.start(self._head.links)
+        self._desk.result(self._ready)
+
+    def submit(self, task: AnyTask) -> None:
+        self._desk.submit(task, self._take_in_newcomers)
+
+    def forget(self, history: History) -> None:
+        self._desk.inbox.put(partial(self._scheduler.forget, history))
 
     def set_comm(self, comm: CommParams) -> None:
         """Have every rank send this way from now on, even one that was given its own options.
@@ -99,27 +103,25 @@ class Engine:
         Meant for between requests: what is cached stays as the old codec left it. If a rank lacks
         a codec, this raises RingError and the ring goes on unchanged.
         """
-        self._raise_if_ended()
         per_link(comm.datatype, self._params.ranks)
-        if self._head:
-            self._steering.switch(comm)
-
-    def submit(self, task: AnyTask) -> None:
-        with self._lock:
-            self._raise_if_ended()
-            if not task.outcome.done():
-                self._tasks[task.request] = task
-                self._inbox.put(partial(self._add, task.request))
-
-    def cancel(self, task: AnyTask) -> None:
-        self._inbox.put(partial(self._advance, task.request, lambda task: task.cancel()))
-
-    def forget(self, history: History) -> None:
-        self._inbox.put(partial(self._scheduler.forget, history))
+        self._with_a_ring(partial(self._former.set_comm, comm))
 
     def reports(self) -> list[RankReport]:
-        answers = [self._put(rank, Tag.REPORT, {}) for rank in range(self._params.ranks)]
-        return [parse_report(self._await(answer)) for answer in answers]
+        while True:
+            answers = self._with_a_ring(self._former.reports)
+            with suppress(Setback):  # then the next ring is asked
+                return [parse_report(self._desk.result(answer)) for answer in answers]
+
+    def status(self) -> RingStatus:
+        """It never waits."""
+        status = self._recovery.status()
+        if not self.ended.done():
+            return status
+        error = self.ended.result()
+        return replace(status, state="broken" if error else "closed", reason=str(error or ""))
+
+    def _control_status(self, checkpoint: Checkpoint, keeper: Keeper) -> Status:
+        return for_control(self.status(), checkpoint, keeper.holding, self.expert_mode)
 
     def close(self) -> None:
         self._end(None)
@@ -127,144 +129,143 @@ class Engine:
         if self._thread is not threading.current_thread():
             self._thread.join(0.5)  # a long batch or load ends by itself, and is not waited for
 
-    def _let_go(self) -> None:
-        error = str(self.ended.result() or "")
-        if self._head:
-            self._head.close(error)
-        if self._tracer:
-            self._tracer.close(error)
+    # One batch's way round.
 
-    def _ask(self, rank: int, tag: Tag, meta: dict[str, Any]) -> dict[str, Any]:
-        return self._await(self._put(rank, tag, meta))
-
-    def _put(self, rank: int, tag: Tag, meta: dict[str, Any]) -> Future[dict[str, Any]]:
-        if self._head and rank:
-            return self._head.ask(rank, tag, meta)
-        answer: Future[dict[str, Any]] = Future()
-        self._inbox.put(lambda: answer.set_result(self._answer(tag, meta)))
-        return answer
-
-    def _answer(self, tag: Tag, meta: dict[str, Any]) -> dict[str, Any]:
-        if not self._head:  # which has no link, and so is asked for nothing else
-            return asdict(make_report(0, self._share, self._idle_rss))
-        return self._head.duties.answer(
-            tag, meta, self._share, self._idle_rss, self._raise_if_ended, self._ends.logits
-        )
-
-    def _run(self, backends: Backends, layers: range) -> None:
-        try:
-            self._load(backends, layers)
-            busy = False
-            while not self.ended.done():
-                if not busy:
-                    self._inbox.get()()
-                while not self._inbox.empty():
-                    self._inbox.get()()
-                busy = self._step()
-            del self._share, self._ends  # the weights go now, whoever still holds the ring
-        except InputError as error:
-            self._end(error)
-        except Exception as error:
-            self._end(self._as_failure(error))
-        self._let_go()
-
-    def _as_failure(self, error: Exception) -> RingError:
-        reason = error if isinstance(error, PipelineError) else repr(error)
-        failure = RingError(f"{rank_name(self._params, 0)}: {reason}")
-        failure.__cause__ = error
-        return failure
-
-    def _load(self, backends: Backends, layers: range) -> None:
-        params, checkpoint = self._params, self._checkpoint
-        if self._head:
-            self._head.send_manifests()
-        names = checkpoint.end_tensors() + checkpoint.layer_tensors(layers)
-        checkpoint.fetch(names)
-        verify_download(checkpoint, names)
-        self._share = Share(
-            checkpoint,
-            backends,
-            layers,
-            params.quant,
-            params.cache_type,
-            self._raise_if_ended,
-            params.context,
-        )
-        self._ends = self._share.load_ends()
-        self._loaded.set_result(None)
-
-    def _add(self, request: Request) -> None:
-        self._prompt_lengths[request] = len(request.tokens)
-        self._scheduler.add(request)
-
-    def _step(self) -> bool:
+    def _step(self, ring: Formation) -> bool:
+        if ring.lapping:
+            waiting, ring.lapping[:] = ring.lapping[:], []
+            for batch, x in ring.holding.forward_all(waiting):
+                self._pass_on(ring, batch, x)
+            return True
         work = self._scheduler.next_work()
         if work is None:
             return False
-        self._recorder.lap(Kind.WAIT, work.batch)
-        x = self._share.forward(work.batch, self._ends.embed(work.tokens))
-        self._recorder.lap(Kind.COMPUTE, work.batch)
-        if self._head:
-            self._head.hop.send(self._marked(work.batch), x)
-        else:
-            self._complete(work.batch, x)
+        ring.recorder.lap(Kind.WAIT, work.batch)
+        x = ring.ends.embed(work.tokens)
+        self._pass_on(ring, *ring.holding.forward(self._marked(work.batch), x))
         return True
 
     def _marked(self, batch: Batch) -> Batch:
         """With its decoding sequences named, if any link codes those apart."""
-        if not self._steering.has_auto:
+        if not self._former.steering.has_auto:
             return batch
         # By position: a prompt's last chunk is one token too if its neighbours left no more room,
         # and they must not change how it is coded.
-        ends = {request.sequence: length for request, length in self._prompt_lengths.items()}
+        ends = {request.sequence: length for request, length in self._desk.prompt_lengths.items()}
         spans = [span for span in batch.spans if span.start >= ends[span.sequence]]
         return batch._replace(decoding=tuple(span.sequence for span in spans))
 
-    def _returned(self, frames: list[bytes]) -> None:
-        self._inbox.put(partial(self._receive, frames))
+    def _pass_on(self, ring: Formation, batch: Batch, x: Floats) -> None:
+        ring.recorder.lap(Kind.COMPUTE, batch)
+        if ring.hop:
+            ring.hop.send(batch, x)
+        else:
+            self._end_lap(ring, batch, x)
 
-    def _receive(self, frames: list[bytes]) -> None:
-        if self._head:
-            batch, x = self._head.hop.receive(frames)
-            self._complete(batch._replace(decoding=()) if batch.decoding else batch, x)
+    def _returned(self, hop: Hop, frames: list[bytes]) -> None:
+        self._desk.inbox.put(partial(self._receive, hop, frames))
 
-    def _complete(self, batch: Batch, x: Floats) -> None:
+    def _receive(self, hop: Hop, frames: list[bytes]) -> None:
+        if (ring := self._former.formation) and ring.hop is hop:  # or it is of an earlier epoch
+            self._end_lap(ring, *hop.receive(frames))
+
+    def _end_lap(self, ring: Formation, batch: Batch, x: Floats) -> None:
+        if batch.lap + 1 < ring.laps:
+            return ring.lapping.append((batch._replace(lap=batch.lap + 1), x))
         owners = self._scheduler.complete(batch)
         for first in range(0, len(owners), _LOGIT_ROWS):
-            logits = self._ends.logits(x[first : first + _LOGIT_ROWS])
+            logits = ring.ends.logits(x[first : first + _LOGIT_ROWS])
             require_finite(logits, "the output matrix")
-            self._recorder.lap(Kind.OUTPUT, batch)
+            ring.recorder.lap(Kind.OUTPUT, batch)
             for request, row in zip(owners[first:], logits, strict=False):
                 if request:
-                    self._advance(request, lambda task: task.take(row))  # noqa: B023
-            self._recorder.lap(Kind.SAMPLE, batch)
+                    self._desk.advance(request, lambda task: task.take(row))  # noqa: B023
+            ring.recorder.lap(Kind.SAMPLE, batch)
+        return None
 
-    def _advance(self, request: Request, action: Callable[[AnyTask], None]) -> None:
-        with self._lock:
-            if task := self._tasks.get(request):
-                action(task)
-                if task.outcome.done():
-                    del self._tasks[request]
-                    self._prompt_lengths.pop(request, None)
-                    self._scheduler.remove(request)
+    # One ring after another.
+
+    def _run(self) -> None:
+        try:
+            while not self.ended.done():
+                self._recovery.form()
+                if setback := self._serve():
+                    self._recovery.absorb(setback)
+        except PipelineError as error:
+            self._end(error)
+        except Exception as error:
+            self._end(self._former.own_failure(error))
+        self._former.drop_weights()  # now, whoever still holds the ring
+        self._let_go()
+
+    def _serve(self) -> Setback | None:
+        """Until the ring fails, the engine ends, or it is time to plan again."""
+        ring, inbox, ended = self._former.formation, self._desk.inbox, self.ended
+        assert ring
+        streams = any(one.weight_budget is not None for one in ring.plan.assignments)
+        self._scheduler.fit(len(ring.plan.members), streams)
+        if not self._ready.done():
+            self._ready.set_result(None)
+        self._serving = busy = True
+        try:
+            while self._desk.postponed:
+                self._do(*self._desk.postponed.pop(0))
+            while self._serving and not ended.done():
+                if not busy:
+                    inbox.get()()
+                while self._serving and not inbox.empty():
+                    inbox.get()()
+                busy = self._serving and self._step(ring)
+        except Setback as setback:
+            return setback
+        except PipelineError as error:
+            self._former.drop_weights()  # it may have stopped half way through anything
+            return self._former.own_failure(error)
+        finally:
+            self._serving = False
+        return None
+
+    def _take_in_newcomers(self) -> None:
+        if self._serving and self._recovery.wants_newcomers(busy=bool(self._scheduler.running)):
+            self._serving = False
+
+    def _tick(self) -> None:
+        """On the port's thread."""
+        if self._desk.prompt_lengths:
+            self._last_busy = time.monotonic()
+        elif self._serving and time.monotonic() > self._last_busy + _LULL_S:
+            self._desk.inbox.put(self._take_in_newcomers)
+
+    def _alarm(self, setback: Setback) -> None:
+        """On the port's thread."""
+        if self._params.on_failure == "fail" and setback.fault != Fault.WORK:
+            self._end(setback)
+        elif not self.ended.done():
+            self._recovery.alarm(setback)
+            self._desk.inbox.put(self._former.check)
+
+    def _with_a_ring(self, job: Callable[[], Result]) -> Result:
+        """Do it on the computing thread, as soon as a ring serves."""
+        future: Future[Result] = Future()
+        self._desk.inbox.put(partial(self._do, job, future))
+        return self._desk.result(future)
+
+    def _do(self, job: Callable[[], Result], future: Future[Result]) -> None:
+        if not self._serving:
+            self._desk.postponed.append((job, future))
+            return
+        try:
+            future.set_result(job())
+        except PipelineError as error:
+            future.set_exception(error.as_error() if isinstance(error, Setback) else error)
 
     def _end(self, error: Exception | None) -> None:
-        """Fail every open request. Any thread may call this, and the first call counts."""
         if error is not None and not isinstance(error, PipelineError):
-            error = self._as_failure(error)
-        with self._lock, suppress(InvalidStateError):
-            self.ended.set_result(error)
-            tasks, self._tasks = self._tasks, {}
-            for task in tasks.values():
-                task.outcome.set_exception(error or RingError("the ring was closed"))
-        self._inbox.put(lambda: None)
+            error = self._former.own_failure(error)
+        self._desk.end(error.as_error() if isinstance(error, Setback) else error)
 
-    def _raise_if_ended(self) -> None:
-        if self.ended.done():
-            raise self.ended.result() or RingError("the ring is closed")
-
-    def _await(self, future: Future[Result]) -> Result:
-        either: list[Future[Any]] = [future, self.ended]
-        wait(either, return_when=FIRST_COMPLETED)
-        self._raise_if_ended()
-        return future.result()
+    def _let_go(self) -> None:
+        error = str(self.ended.result() or "")
+        if self._head:
+            self._head.close(error)
+        self._former.end_trace(error)

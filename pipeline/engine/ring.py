@@ -11,15 +11,19 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
+from ..address import Address
+from ..cluster.experts.modes import applied_mode
+from ..cluster.experts.pattern import place_experts
+from ..cluster.keeper import Keeper
 from ..cluster.local import LocalWorkers
+from ..cluster.plan import Planner
 from ..cluster.report import RankReport
 from ..comm.dump import check_folder
 from ..errors import InputError, RingError
 from ..model.checkpoint import open_checkpoint
-from ..model.ends import output_in_layers
-from ..model.share import Backends
 from ..model.tokenizer import load_tokenizer
 from ..params import CommParams, ContextParams, SamplingParams
+from ..params.combined import SOLO
 from ..placement import place_layers
 from ..trace.file import check_path
 from . import perplexity
@@ -28,6 +32,7 @@ from .history import History
 from .loop import Engine
 from .prompts import Prompt, Prompts
 from .scheduler import Request
+from .status import RingStatus
 from .tasks import Completion, Generating
 
 log = logging.getLogger(__name__)
@@ -45,19 +50,20 @@ class Ring:
         if "comm" in options:
             base = {name: value for name, value in base.items() if name not in CommParams.options()}
         self.params = params = ContextParams.of(**(base | options))
-        if params.rank:
-            raise InputError(f"a Ring is rank 0; start rank {params.rank} with pipeline-run")
+        if params.is_worker:
+            worker = f"rank {params.rank}" if params.rank else "a worker"
+            raise InputError(f"a Ring is rank 0; start {worker} with pipeline-run")
         if params.trace:
             check_path(params.trace, params.model)
-        if params.dump_folder and params.ranks == 1:
+        if params.dump_folder and params.ranks == 1 and not params.discover:
             log.warning("--dump-folder stays empty, since a ring of one rank sends nothing")
         if params.dump_folder:
             check_folder(params.dump_folder)
         self._checkpoint = open_checkpoint(params.model)
         config = self._checkpoint.config
-        self._placement = place_layers(
-            config.layers, params.ranks, params.layer_split, output_in_layers(config)
-        )
+        if not params.optimize:  # which may leave ranks out
+            place_layers(config.layers, params.ranks)  # only to refuse too many now
+        place_experts(params, config)  # and a bad pattern
         self.context = params.context or config.context
         if self.context > config.context:
             log.warning("the model was made for %d tokens, and -c allows more", config.context)
@@ -66,6 +72,7 @@ class Ring:
         self.config = config
         self.load_s = 0.0
         self._engine: Engine | None = None
+        self._front: Callable[[Address], Address] | None = None
         self._starting = threading.Lock()
         self._parts = ExitStack()
         self._close = weakref.finalize(self, self._parts.close)
@@ -128,37 +135,54 @@ class Ring:
         """Each rank's layers, backend, traffic and memory so far."""
         return self._started().reports()
 
+    @property
+    def recoveries(self) -> int:
+        """How often the ring has been formed again after a loss."""
+        return self._status().recoveries
+
+    def _status(self) -> RingStatus:
+        """For any thread, at any time. It never waits, and starts nothing."""
+        if self._engine:
+            return self._engine.status()
+        state = "loading" if self._close.alive else "closed"
+        return RingStatus(state=state, reason="", recoveries=0, members=())
+
     def _submit(
         self, prompt: Prompt, raw: bool, sampling: dict[str, Any], owner: "Conversation | None"
     ) -> Generation:
+        mode = sampling.pop("expert_mode", None)
+        mode = None if mode is None else self.params.checked_mode(mode)
         params = SamplingParams.of(**sampling)
         tokens, is_reply = self._prompts.encode(prompt, raw)
-        request = Request(tokens, len(tokens) - 1, owner._history if owner else None)
-        task = partial(Generating, request, params, self._tokenizer, self.context, is_reply)
-        return Generation(self._started(), task, owner or self)
+        engine, applied = self._started(), partial(applied_mode, self.params)
+        history, solo = owner._history if owner else None, (mode or engine.expert_mode) == SOLO
+        request = Request(tokens, len(tokens) - 1, history, solo)
+        task = partial(
+            Generating, request, params, self._tokenizer, self.context, is_reply, applied
+        )
+        return Generation(engine, task, owner or self)
 
     def _started(self) -> Engine:
         with self._starting:
-            if self._engine is None:
-                try:
-                    self._engine = self._start()
-                except BaseException:
-                    self.close()
-                    raise
-            return self._engine
+            try:
+                return self._engine if self._engine and self.load_s else self._start()
+            except BaseException:
+                self.close()
+                raise
 
     def _start(self) -> Engine:
+        self._refuse_if_closed()
         began, params, checkpoint = time.monotonic(), self.params, self._checkpoint
         workers = None
         if params.local and params.local > 1:
             # Every shard is needed on this machine, so one process fetches them, with one bar.
             checkpoint.fetch(checkpoint.layer_tensors(range(self.config.layers)))
-            workers = LocalWorkers(params)
+            workers = LocalWorkers(params, self._front)
             params = workers.head_params
-        backends = Backends(params)
+        keeper, planner = Keeper(params), Planner(self.params, checkpoint)
         self._refuse_if_closed()
-        check = self._parts.enter_context(workers).check if workers else lambda: None
-        engine = Engine(params, checkpoint, backends, self._placement, check)
+        exits = self._parts.enter_context(workers).exits if workers else dict
+        self._engine = engine = Engine(params, checkpoint, planner, keeper, exits)
         self._parts.callback(engine.close)
         self._refuse_if_closed()
         engine.wait_until_ready()
@@ -174,6 +198,17 @@ class Ring:
 def engine_of(ring: Ring) -> Engine:
     """For the benches, which need more than the public API. Starts the ring."""
     return ring._started()
+
+
+def status_of(ring: Ring) -> RingStatus:
+    return ring._status()
+
+
+def fronted_ring(params: ContextParams, front: Callable[[Address], Address]) -> Ring:
+    """A --local ring with a proxy before each rank's port, as LocalWorkers describes."""
+    ring = Ring(params)
+    ring._front = front
+    return ring
 
 
 class Conversation:

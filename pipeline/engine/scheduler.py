@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -19,6 +20,8 @@ class Request:
     tokens: list[int]  # the prompt, then each token as it is chosen
     first_wanted: int  # logits are needed from this position on
     history: History | None = None  # to reuse and keep; without one, the state is released
+    solo: bool = False  # it must not use an expert peer
+    peer_use: int = 0  # the flags that its batches came back with
     sequence: int = -1
     sent: int = 0  # tokens that have been put in a batch, or were cached
     reused: int = 0
@@ -58,6 +61,32 @@ class Scheduler:
         self._running: dict[Request, None] = {}  # in order of their turn
         self._in_flight: deque[tuple[Batch, list[Request]]] = deque()
         self._ledger = Ledger(forgets_after)
+        self._streams_weights = False
+
+    @property
+    def running(self) -> Collection[Request]:
+        return self._running.keys()
+
+    def fit(self, ranks: int, streams_weights: bool) -> None:
+        """Cut batches for this ring. Where weights come from disk, each batch costs a read."""
+        self._ranks, self._streams_weights = ranks, streams_weights
+
+    def reset(self) -> None:
+        """The ranks have lost their state, and every batch in flight.
+
+        A running request starts again with all its tokens as the prompt, and wants logits from the
+        first position that it has not had them for.
+        """
+        lost: dict[Request, int] = {}
+        for batch, requests in reversed(self._in_flight):
+            lost |= {one: span.start for one, span in zip(requests, batch.spans, strict=True)}
+        for request in reversed(self._running):
+            request.first_wanted = max(request.first_wanted, lost.get(request, request.sent))
+            request.sent = request.reused = 0
+            self._waiting.appendleft(request)
+        self._running.clear()
+        self._in_flight.clear()
+        self._ledger.reset()
 
     def add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -91,24 +120,28 @@ class Scheduler:
         if flying and flying + sum(chosen.values()) > self._max_tokens_in_flight:
             return None
 
-        spans, tokens = [], []
+        spans, tokens, solo = [], [], []
         for request, size in chosen.items():
             start, request.sent = request.sent, request.sent + size
             wanted = max(request.sent - max(start, request.first_wanted), 0)
             spans.append(Span(request.sequence, start, size, wanted))
             self._ledger.note(spans[-1], request.history, request.reused, request.first_wanted + 1)
             tokens += request.tokens[start : request.sent]
+            if request.solo:
+                solo.append(request.sequence)
             if request.decoding:
                 self._running[request] = self._running.pop(request)  # to the back of the line
         batch = self._ledger.batch(spans)
         self._in_flight.append((batch, list(chosen)))
-        return Work(batch, tokens)
+        return Work(batch._replace(solo=tuple(solo)) if solo else batch, tokens)
 
     def complete(self, batch: Batch) -> list[Request | None]:
         """Whose each wanted row of the oldest batch is; None for a request that has ended."""
-        if not self._in_flight or self._in_flight[0][0] != batch:
+        sent, requests = self._in_flight.popleft() if self._in_flight else (None, [])
+        if sent != batch and sent != batch._replace(decoding=(), lap=0, solo=(), peer_use=0):
             raise ValueError(f"batch {batch.id} came back, but is not the one that was sent")
-        _, requests = self._in_flight.popleft()
+        for request in requests if batch.peer_use else ():
+            request.peer_use |= 0 if request.solo else batch.peer_use
         return [
             request if request in self._running else None
             for request, span in zip(requests, batch.spans, strict=True)
@@ -117,6 +150,8 @@ class Scheduler:
 
     def _admit(self, request: Request) -> None:
         history, unchanged = request.history or History(), 0
+        if self._ledger.is_lost(history):
+            self._ledger.forget(history)
         pairs = islice(zip(history.cached, request.tokens, strict=False), request.first_wanted)
         for cached, token in pairs:
             if cached != token:
@@ -131,7 +166,8 @@ class Scheduler:
         # into no more, since each batch costs every rank a pass over its weights.
         decoding = [request for request in self._running if request.decoding]
         batches = sum(any(span.wanted for span in batch.spans) for batch, _ in self._in_flight)
-        share = -(-len(decoding) // self._ranks) if batches < self._ranks else 0
+        hands = 1 if self._streams_weights else self._ranks
+        share = -(-len(decoding) // hands) if batches < hands else 0
         chosen = dict.fromkeys([request for request in decoding if request.unsent][:share], 1)
         prompts = [request for request in self._running if not request.decoding]
         room = self._chunk(sum(len(request.tokens) - request.reused for request in prompts))
@@ -146,6 +182,8 @@ class Scheduler:
         """Large chunks reuse each weight more, and small ones fill the ring sooner."""
         if self._chunk_size:
             return self._chunk_size
+        if self._streams_weights:
+            return _MAX_CHUNK
         # An expert sees only its share of a chunk, so sparse models need larger ones.
         largest = min(int(_DENSE_CHUNK * self._sparsity), _MAX_CHUNK)
         largest = max(min(largest, self._max_tokens_in_flight // self._ranks), _DENSE_CHUNK)

@@ -46,6 +46,7 @@ class Completion:
     cached_tokens: int  # of the prompt, kept from a conversation's last turn
     first_token_s: float  # from the request to its first token
     decode_s: float  # from its first token to its last
+    expert_mode: str = "solo"  # as it was really applied
 
     @property
     def prefill_tokens_per_s(self) -> float:
@@ -65,6 +66,7 @@ class Generating(Task[Completion]):
         tokenizer: Tokenizer,
         context: int,
         is_reply: bool,
+        applied_mode: Callable[[int], str],
         emit: Callable[[str], None],
     ) -> None:
         super().__init__(request)
@@ -75,9 +77,10 @@ class Generating(Task[Completion]):
         self._tokenizer = tokenizer
         self._sampler = Sampler(params, tokenizer.end_tokens)
         self._stream = TextStream(params.stop, is_reply and tokenizer.adds_space_prefix)
-        self._emit = emit
+        self._applied_mode, self._emit = applied_mode, emit
         self._pieces: list[str] = []
         self._logprobs: list[float] = []
+        self._cached = 0
         self._began = self._first = self._last = time.perf_counter()
         if params.max_tokens == 0:
             self._finish("length")
@@ -89,7 +92,7 @@ class Generating(Task[Completion]):
         self._logprobs.append(logprob(logits, token))
         self._last = time.perf_counter()
         if len(self._logprobs) == 1:
-            self._first = self._last
+            self._first, self._cached = self._last, self.request.reused  # a replay resets that
         if token in self._tokenizer.end_tokens:
             return self._finish("stop")
         self._say(self._stream.push(self._tokenizer.token_bytes(token)))
@@ -114,9 +117,10 @@ class Generating(Task[Completion]):
             tokens=tokens[self._prompt_length :],
             logprobs=self._logprobs,
             finish_reason=reason,
-            cached_tokens=self.request.reused,
+            cached_tokens=self._cached if self._logprobs else self.request.reused,
             first_token_s=self._first - self._began,
             decode_s=self._last - self._first,
+            expert_mode=self._applied_mode(self.request.peer_use),
         )
         self.outcome.set_result(completion)
 

@@ -75,8 +75,9 @@ class RingOptions(Params):
         120, number(0.1, 1e6), "S", "seconds to wait for the other ranks at the start", "ring")
     peer_timeout: float = option(
         10, number(0.1, 1e6), "S", "seconds of silence after which a rank counts as lost", "ring")
-    on_failure: str = option("fail", one_of("fail"), "fail", "what a lost rank does to the run",
-        "ring")
+    on_failure: str = option(
+        "recover", one_of("recover", "fail"), "recover|fail",
+        "when a rank is lost, go on with the others, or end the run", "ring")
     once: bool = option(
         False, switch, "", "a worker exits with its head, and does not wait for the next", "ring")
 

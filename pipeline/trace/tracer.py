@@ -28,7 +28,7 @@ _ARROW: dict[str, str] = {
 class _Rank:
     number: int
     address: str
-    layers: range
+    windows: Sequence[range]
     held: Recorder = field(default_factory=Recorder)
     clock: Clock = field(default_factory=Clock)
     estimate: Estimate | None = None  # the head has none, and needs none
@@ -50,12 +50,12 @@ class Tracer:
     """Writes on a thread of its own, so that a slow disk holds up neither a batch nor a ping."""
 
     def __init__(
-        self, path: str, model: str, placement: Sequence[range], addresses: Sequence[str]
+        self, path: str, model: str, windows: Sequence[Sequence[range]], addresses: Sequence[str]
     ) -> None:
         self._name, self._file = path, TraceFile(path)
         self._ranks = [
             _Rank(number, addresses[number] if addresses else "", layers)
-            for number, layers in enumerate(placement)
+            for number, layers in enumerate(windows)
         ]
         started = datetime.now(UTC).isoformat(timespec="seconds")
         self._about = {"model": model, "started": started, "state": "running", "error": ""}
@@ -70,6 +70,11 @@ class Tracer:
 
     def start(self) -> None:
         self._thread.start()
+
+    @property
+    def has_batches(self) -> bool:
+        """Meant for after `close`."""
+        return self._origin is not None
 
     def hear(
         self, rank: int, trip: tuple[int, int, int], slices: Sequence[Slice], dropped: int
@@ -144,7 +149,8 @@ class Tracer:
 
         events = []
         for rank in self._ranks:
-            name = f"rank {rank.number}, layers {rank.layers.start} to {rank.layers.stop - 1}"
+            layers = ", ".join(f"{one.start} to {one.stop - 1}" for one in rank.windows)
+            name = f"rank {rank.number}, layers {layers}"
             first = rank.tid(0)
             events.append(named("process_name", rank, first, name=name))
             events.append(named("process_sort_index", rank, first, sort_index=rank.number))
@@ -197,7 +203,7 @@ class Tracer:
             {
                 "rank": rank.number,
                 "address": rank.address,
-                "layers": [[rank.layers.start, rank.layers.stop]],
+                "layers": [[one.start, one.stop] for one in rank.windows],
                 "complete": rank.complete,
                 "dropped_spans": rank.dropped_there + rank.held.dropped + rank.unwritten,
                 "clock": rank.estimate

@@ -22,7 +22,7 @@ def batch(number, start=5, tokens=1):
 
 
 def started(path, placement=(range(2),)):
-    made = Tracer(str(path), "model", placement, [])
+    made = Tracer(str(path), "model", [[layers] for layers in placement], [])
     made.start()
     return made
 

@@ -1,0 +1,182 @@
+"""The workers that a head knows of, whether in its ring, spare or lost. They outlive any epoch."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from ..comm.links import Changed, Event, Received
+from ..comm.wire import field
+from ..errors import RingError, WireError
+from ..params.ring import MAX_RANKS
+from .port import Port
+from .protocol import Tag, rank_name, text_field
+from .watch import Watch
+
+log = logging.getLogger(__name__)
+
+_LONGEST_BENCH_S = 300.0
+_FORGET_AFTER_S = 600.0  # a member's strikes, and a lost one that is no longer announced
+_REDIAL_S = 2.0  # at least; TCP's own retries back off for minutes
+
+
+@dataclass(eq=False)
+class Member:
+    address: str
+    name: str
+    link: str
+    named: bool  # by a flag, rather than discovered
+    watch: Watch | None = None
+    redial_at: float = 0
+    present: bool = False  # it has said who it is, on a line that still works
+    instance: int | None = None  # differs for each process that has answered at this address
+    term: int = 0  # counts its losses and benchings
+    problem: str = ""  # why it was last lost or benched
+    busy: str = ""  # its own reason for not taking layers now
+    owes: int = 0  # answers to a roll call
+    strikes: int = 0
+    benched_until: float = 0
+    announced_at: float = 0
+
+    @property
+    def usable(self) -> bool:
+        return self.present and not self.busy and time.monotonic() >= self.benched_until
+
+    def rename(self, rank: int) -> None:
+        self.name, self.link = rank_name(rank, self.address), f"link 0 -> {rank}"
+        if self.watch:
+            self.watch.name, self.watch.link = self.name, self.link
+
+
+class Roster:
+    """Belongs to the port's thread. Others may read `members`, which is replaced and not changed.
+
+    `lost` is told of each member that was present and no longer is.
+    """
+
+    def __init__(
+        self, port: Port, run: int, named: Sequence[str], lost: Callable[[Member], None]
+    ) -> None:
+        self._port, self._lost = port, lost
+        self._timeout = port.params.peer_timeout
+        self._signature = {"run": run}
+        self.members = {address: Member(address, "", "", True) for address in named}
+        for rank, member in enumerate(self.members.values(), start=1):
+            member.rename(rank)
+        self._by_line: dict[object, Member] = {}
+
+    def owner(self, event: Event) -> Member | None:
+        return self._by_line.get(event.source)
+
+    def notice(self, member: Member, event: Event) -> None:
+        assert member.watch
+        try:
+            member.watch.notice(event)
+            if event == Changed(member.watch.line, "connected"):
+                member.watch.line.send(Tag.HELLO, self._signature)
+            elif isinstance(event, Received) and event.message.tag == Tag.IDENTITY:
+                self._greet(member, event.message.meta)
+        except WireError as error:
+            self.lose(member, f"{member.name} sent a malformed message: {error}")
+        except RingError as error:
+            self.lose(member, str(error))
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        for member in self.members.values():
+            if not member.present and now >= member.redial_at:
+                self._dial(member)
+            elif member.watch:
+                try:
+                    member.watch.tick()
+                except RingError as error:
+                    self.lose(member, str(error))
+                else:
+                    if member.present and member.busy and not member.owes:
+                        self._ask(member)
+
+    def hear_of(self, addresses: Iterable[str]) -> None:
+        """The workers that are announced now."""
+        now, members = time.monotonic(), dict(self.members)
+        for address in addresses:
+            if address not in members and len(members) < MAX_RANKS - 1:
+                members[address] = Member(address, f"worker {address}", "the head's link", False)
+            if address in members:
+                members[address].announced_at = now
+        for member in self.members.values():
+            if not (member.named or member.present) and now > member.announced_at + _FORGET_AFTER_S:
+                self._hang_up(members.pop(member.address))
+        self.members = members
+
+    def call_the_roll(self) -> None:
+        """Each member that is present then `owes` an answer, until it gives one or is lost."""
+        for member in self.members.values():
+            if member.present:
+                self._ask(member)
+
+    def lose(self, member: Member, reason: str, for_good: bool = False) -> None:
+        """Its line goes too, so that nothing that was said on it can arrive late."""
+        was_present, member.present = member.present, False
+        if not was_present and not member.named and reason != member.problem:
+            log.warning("%s", reason)
+        if was_present or member.instance is None:
+            member.problem = reason
+        self._hang_up(member)
+        member.owes = 0
+        member.redial_at = float("inf") if for_good else time.monotonic() + (not was_present)
+        if was_present:
+            member.term += 1
+            self._lost(member)
+
+    def bench(self, suspects: Sequence[Member], reason: str) -> tuple[Member, float]:
+        """Do without the one with most strikes, for a time that doubles with each."""
+        now = time.monotonic()
+        for member in suspects:
+            if member.benched_until and now > member.benched_until + _FORGET_AFTER_S:
+                member.strikes = 0
+            member.strikes += 1
+        member = max(suspects, key=lambda one: one.strikes)
+        seconds = min(2.0 ** min(member.strikes, 16), _LONGEST_BENCH_S)
+        member.benched_until, member.problem = now + seconds, reason
+        member.term += 1
+        return member, seconds
+
+    def dismiss(self, error: str) -> None:
+        """Tell every worker that the run is over."""
+        for member in self.members.values():
+            if member.watch:
+                member.watch.line.send(Tag.DETACH, self._signature | {"error": error})
+                self._hang_up(member, linger=member.present)
+
+    def _greet(self, member: Member, identity: dict[str, object]) -> None:
+        instance, member.busy = field(identity, "instance", int), text_field(identity, "busy")
+        member.owes = max(member.owes - 1, 0)
+        if member.present:
+            return
+        others = self.members.values()
+        if not member.named and any(one.present and one.instance == instance for one in others):
+            return  # another address of a machine that is already here
+        if member.instance is not None:
+            log.info("%s is back", member.name)
+        if instance != member.instance:
+            member.strikes, member.benched_until = 0, 0
+        member.instance, member.present = instance, True
+
+    def _ask(self, member: Member) -> None:
+        if member.watch:
+            member.owes += 1
+            member.watch.line.send(Tag.HELLO, self._signature)
+
+    def _dial(self, member: Member) -> None:
+        self._hang_up(member)
+        member.watch = Watch(
+            self._port, member.address, member.name, member.link, self._timeout, self._signature
+        )
+        member.redial_at = time.monotonic() + max(self._timeout / 2, _REDIAL_S)
+        self._by_line[member.watch.line] = member
+
+    def _hang_up(self, member: Member, linger: bool = False) -> None:
+        if member.watch:
+            del self._by_line[member.watch.line]
+            self._port.board.hang_up(member.watch.line, linger)
+            member.watch = None

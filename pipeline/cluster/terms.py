@@ -1,0 +1,65 @@
+"""Whether a worker and the head that calls it mean the same ring, and on whose options."""
+
+from collections.abc import Collection
+from typing import Any
+
+from ..comm.wire import field
+from ..errors import RingError
+from ..options import flag, pick
+from ..params import ContextParams
+from ..placement import parse_split
+from .duties import lacks
+from .protocol import LENT_OPTIONS, SHARED_OPTIONS, text_field
+from .seat import Seat
+from .steering import link_entries
+
+
+def check_place(params: ContextParams, process: str, attach: dict[str, Any]) -> None:
+    """Where both sides were given --peers, raise any difference with both sides' values."""
+    theirs, place = text_field(attach, "peers"), field(attach, "place", int)
+    if not params.peers or not theirs:
+        return
+    if field(attach, "peers", str) != (peers := ",".join(params.peers)):
+        raise RingError(f"--peers differs: {peers} here, {theirs} on the head")
+    if place != params.rank:
+        raise RingError(
+            f"rank {params.rank} is taken twice: it belongs at {params.peers[params.rank]}, "
+            f"but {process} was also given --rank {params.rank}, and answers where the "
+            f"head expects rank {place}"
+        )
+
+
+def agree(
+    params: ContextParams, given: Collection[str], seat: Seat, attach: dict[str, Any]
+) -> ContextParams:
+    """A worker's params for this epoch, with its own link's datatype alone.
+
+    `given` names the options that the user set. Raises the reason if there can be none.
+    """
+    ours = params.as_options()
+    offered = pick(field(attach, "options", dict), SHARED_OPTIONS + LENT_OPTIONS)
+    if "comm_datatype" in given:
+        entry = params.comm.datatype  # alone, it is meant for this rank, even the last
+        if "/" in entry:
+            ring = [*seat.ring]
+            ring[seat.rank] = params.peers[params.rank]
+            entry = link_entries(entry, params.peers, ring)[seat.rank]
+    else:
+        entry = field(offered, "comm_datatype", str)
+        if problem := lacks(entry, seat.rank, f"{seat.rank} -> {seat.next_rank}"):
+            raise RingError(problem)
+    ours["comm_datatype"] = offered["comm_datatype"] = entry
+    split = offered.pop("layer_split", None)  # for the head's ring, which this rank may not know
+    theirs = ContextParams.of(**(ours | offered)).as_options()
+    compared = theirs | {"layer_split": split and parse_split(split)}
+    for name in SHARED_OPTIONS:
+        if name in given and ours[name] != compared[name]:
+            here, there = _shown(ours[name]), _shown(compared[name])
+            raise RingError(f"{flag(name)} differs: {here} here, {there} on the head")
+    return ContextParams.of(**(theirs | pick(ours, given)))
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return "/".join(f"{share:g}" for share in value)
+    return str(value or "none")

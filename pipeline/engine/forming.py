@@ -1,0 +1,299 @@
+"""From members that answer to a ring that is ready: plan, attach, supply, load, choose codecs.
+
+All of it blocks, on the head's computing thread.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..batch import Batch
+from ..cluster.duties import Duties
+from ..cluster.epoch import Epoch, Offer
+from ..cluster.head import Head
+from ..cluster.holding import Holding
+from ..cluster.hop import Hop
+from ..cluster.keeper import Keeper
+from ..cluster.plan import Planner, Unreachable
+from ..cluster.protocol import LENT_OPTIONS, SHARED_OPTIONS, Tag, rank_name
+from ..cluster.report import make_report
+from ..cluster.seat import Seat
+from ..cluster.setback import Fault, Setback, reason_of
+from ..cluster.steering import Steering, link_entries
+from ..cluster.weights import WeightsRefused, supply
+from ..comm.calls import Call
+from ..errors import InputError, RingError
+from ..kernels.interface import Floats
+from ..model.checkpoint import Checkpoint
+from ..model.ends import Ends
+from ..model.manifest import describe, verify_download
+from ..options import pick
+from ..params import CommParams, ContextParams
+from ..placement import Assignment, Plan
+from ..trace.recorder import Recorder
+from ..trace.tracer import Tracer
+from .desk import Desk
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+_CHECK_EVERY_S = 0.02
+
+
+@dataclass(frozen=True)
+class Formation:
+    """What a batch needs on its way round."""
+
+    plan: Plan
+    holding: Holding
+    ends: Ends
+    hop: Hop | None  # a ring of one has none
+    recorder: Recorder
+    laps: int
+    # Back for another lap. Together they take one read of layers that come from disk.
+    lapping: list[tuple[Batch, Floats]] = field(default_factory=list)
+
+
+class Former:
+    """`deliver` and `alarm` are as for an Epoch."""
+
+    def __init__(
+        self,
+        params: ContextParams,
+        checkpoint: Checkpoint,
+        planner: Planner,
+        keeper: Keeper,
+        head: Head | None,
+        desk: Desk,
+        deliver: Callable[[Hop, list[bytes]], None],
+        alarm: Callable[[Setback], None],
+    ) -> None:
+        self._params, self._checkpoint, self._planner = params, checkpoint, planner
+        self._keeper, self._head = keeper, head
+        self.check_engine, self._deliver, self._alarm = desk.raise_if_ended, deliver, alarm
+        self._desk = desk
+        self.steering = Steering(self._ask, checkpoint.config.hidden)
+        self.formation: Formation | None = None
+        self.plan: Plan | None = None  # the latest, even while it is being loaded
+        self.own_address = head.port.neighbourhood.own_address() if head else ""
+        self._comm, self._switched = params.comm, False
+        self._terms: Mapping[str, int] = {}
+        self._epoch: Epoch | None = None
+        self._epochs = 0
+        self._duties: Duties | None = None
+        self._ends: tuple[Holding, Ends] | None = None
+        self._tracer: Tracer | None = None
+        self._traces = 0  # that hold a batch
+
+    def form(self, terms: Mapping[str, int]) -> Plan:
+        """A ring of the head and, as the planner sees fit, these workers in their present terms.
+
+        If the plan is unchanged, the present one stays. Raises Setback or DoesNotFit.
+        """
+        self._terms = terms
+        plan = self._plan(list(terms))
+        if self.formation and self.formation.plan[:2] == plan[:2]:
+            self.check()
+            return plan
+        self.disband("")
+        self.plan = plan
+        recorder = self._begin_trace(plan)
+        if self._head and len(plan.members) > 1:
+            self._attach(self._head, plan)
+        holding, ends = self._load(plan.assignments[0])
+        if epoch := self._epoch:
+            self.wait(epoch.ready)
+            self.steering.start(plan, epoch.links)
+            if self._switched:
+                self.set_comm(self._comm)
+        laps = len(plan.assignments[0].windows)
+        self.formation = Formation(plan, holding, ends, epoch and epoch.hop, recorder, laps)
+        return plan
+
+    def disband(self, error: str) -> None:
+        """End the epoch, if there is one. Every rank keeps its weights, and no sequence."""
+        epoch, self._epoch, self.formation = self._epoch, None, None
+        self._desk.scheduler.reset()
+        if epoch and self._head:
+            self._head.call(epoch.end)
+            self.wait(epoch.over, self.check_engine)
+        self.steering.stop()
+        self.end_trace(error)
+
+    def drop_weights(self) -> None:
+        self.formation = self._ends = None
+        self._keeper.drop()
+
+    def end_trace(self, error: str) -> None:
+        """Any thread may call this."""
+        if self._tracer:
+            self._tracer.close(error)
+
+    def check(self) -> None:
+        """Raise whatever has befallen the ring. Any thread may call this."""
+        self.check_engine()
+        if (epoch := self._epoch) and epoch.failure:
+            raise epoch.failure
+
+    def wait(self, future: Future[Result], check: Callable[[], None] | None = None) -> Result:
+        while not wait([future], _CHECK_EVERY_S).done:
+            (check or self.check)()
+        return future.result()
+
+    def set_comm(self, comm: CommParams) -> None:
+        if self._epoch:
+            self.steering.switch(comm, self._entries(comm, self._epoch.seat.ring))
+        self._comm, self._switched = comm, True
+
+    def reports(self) -> list[Future[dict[str, Any]]]:
+        ranks = self._epoch.seat.ranks if self._epoch else 1
+        return [self._put(rank, Tag.REPORT, {}) for rank in range(ranks)]
+
+    def own_failure(self, error: Exception) -> Setback:
+        name = rank_name(0, self.own_address)
+        bad_input = isinstance(error, InputError)
+        reason = str(error) if bad_input else f"{name}: {reason_of(error)}"
+        setback = Setback(reason, Fault.WORK, bad_input=bad_input)
+        setback.__cause__ = error
+        return setback
+
+    def _plan(self, workers: list[str]) -> Plan:
+        if self._head and workers:
+            self.own_address = self._address_for(workers[0])
+        try:
+            plan = self._planner.plan([self.own_address, *workers], self._check_members)
+        except Unreachable as error:
+            raise Setback(str(error), Fault.WORK, error.address) from None
+        for note in plan.notes:
+            if not self.plan or note not in self.plan.notes:
+                log.info("%s", note)
+        return plan
+
+    def _check_members(self) -> None:
+        self.check()
+        members = self._head.roster.members if self._head else {}
+        for address, term in self._terms.items():
+            if (member := members[address]).term != term:
+                raise Setback(member.problem, Fault.RANK, address)
+
+    def _address_for(self, worker: str) -> str:
+        assert self._head
+        neighbourhood = self._head.port.neighbourhood
+        try:
+            return neighbourhood.own_address(neighbourhood.dial(worker))
+        except RingError as error:
+            raise Setback(str(error), Fault.RANK, worker) from None
+
+    def _entries(self, comm: CommParams, ring: tuple[str, ...]) -> list[str]:
+        return link_entries(comm.datatype, (ring[0], *self._params.named_workers), ring)
+
+    def _attach(self, head: Head, plan: Plan) -> None:
+        def begin() -> Epoch:
+            self._check_members()  # on this thread, so that no loss can fall between the two
+            members = [head.roster.members[address] for address in plan.members[1:]]
+            head.epoch = Epoch(
+                head.port, offer, members, self._deliver, self._alarm, self._tracer, self._duties
+            )
+            return head.epoch
+
+        offer = self._offer(head, plan)
+        self._epoch = epoch = self.wait(head.call(begin))
+        self._duties = epoch.duties
+        self.wait(epoch.linked)
+        for rank in range(1, len(plan.members)):
+            work = partial(self._supply, head, epoch, rank, plan.assignments[rank])
+            threading.Thread(target=work, name="supply", daemon=True).start()
+
+    def _offer(self, head: Head, plan: Plan) -> Offer:
+        params, config = self._params, self._checkpoint.config
+        self._epochs += 1
+        about = params.model, config.layers, config.hidden
+        seat = Seat(head.run + self._epochs, 0, plan.members, plan.assignments[0], *about)
+        entries = self._entries(self._comm, plan.members)
+        options = params.as_options() | self._comm.as_options() | {"layer_split": params.split}
+        common = {"run": head.run, "process": head.port.process, "peers": ",".join(params.peers)}
+        common["manifest"] = describe(self._checkpoint, [])
+        attaches = []
+        for rank, address in list(enumerate(plan.members))[1:]:
+            ring = (self._address_for(address), *plan.members[1:])
+            theirs = seat._replace(rank=rank, ring=ring, assignment=plan.assignments[rank])
+            lent = pick(options, SHARED_OPTIONS + LENT_OPTIONS) | {"comm_datatype": entries[rank]}
+            place = params.peers.index(address) if address in params.peers else 0
+            attaches.append(common | theirs.as_meta() | {"options": lent, "place": place})
+        is_first = self._epochs == 1 and set(plan.members[1:]) <= set(params.named_workers)
+        return Offer(seat, attaches, self._comm, entries, is_first)
+
+    def _supply(self, head: Head, epoch: Epoch, rank: int, assignment: Assignment) -> None:
+        """See that a worker has its layers, and have it load them. Runs on a thread of its own."""
+
+        def check() -> None:
+            if epoch.failure or epoch.over.done() or self._epoch is not epoch:
+                raise RingError("the epoch is over")
+
+        params, checkpoint, address = self._params, self._checkpoint, epoch.seat.ring[rank]
+        try:
+            names = [name for one in assignment.windows for name in checkpoint.layer_tensors(one)]
+            dial, name = head.port.neighbourhood.dial(address), epoch.seat.name(rank)
+            with Call(dial, head.port.key, params.peer_timeout, check, name=name) as call:
+                model_hash = supply(call, checkpoint, names, check, rank in epoch.strict)
+            head.call(partial(epoch.load, rank, model_hash))
+            return
+        except WeightsRefused as error:
+            setback = Setback(str(error), Fault.WORK, address, bad_input=error.bad_input)
+        except RingError as error:
+            setback = Setback(str(error), Fault.RANK, address)
+        except Exception as error:
+            setback = self.own_failure(error)
+        head.call(partial(epoch.fail, setback))
+
+    def _load(self, assignment: Assignment) -> tuple[Holding, Ends]:
+        checkpoint, keeper = self._checkpoint, self._keeper
+        if self._ends and self._ends[0].assignment == assignment:
+            keeper.forget_all()
+            return self._ends
+        self._ends = None
+        try:
+            names = checkpoint.end_tensors()
+            names += [name for one in assignment.windows for name in checkpoint.layer_tensors(one)]
+            checkpoint.fetch(names)
+            verify_download(checkpoint, names)
+            holding = keeper.hold(self._params, checkpoint, "", assignment, self.check)
+            self._ends = holding, holding.share.load_ends()
+        except Exception as error:
+            self.check()  # which is what ended the load, if it raises
+            raise self.own_failure(error) from error
+        return self._ends
+
+    def _begin_trace(self, plan: Plan) -> Recorder:
+        """Each ring has its own file, since a rank's number and layers hold for one alone."""
+        if not (path := self._params.trace):
+            return Recorder()
+        self._traces += bool(self._tracer and self._tracer.has_batches)
+        if self._traces:
+            path = str(Path(path).with_stem(f"{Path(path).stem}.epoch{self._traces + 1}"))
+        windows = [assignment.windows for assignment in plan.assignments]
+        self._tracer = Tracer(path, self._params.model, windows, plan.members)
+        self._tracer.start()
+        return self._tracer.recorder
+
+    def _ask(self, rank: int, tag: Tag, meta: dict[str, Any]) -> dict[str, Any]:
+        return self.wait(self._put(rank, tag, meta))
+
+    def _put(self, rank: int, tag: Tag, meta: dict[str, Any]) -> Future[dict[str, Any]]:
+        assert self._ends
+        answer: Future[dict[str, Any]] = Future()
+        (holding, ends), epoch, idle_rss = self._ends, self._epoch, self._keeper.idle_rss
+        if not epoch or not self._head:  # a ring of one has no link, and is asked for nothing else
+            answer.set_result(asdict(make_report(0, holding, idle_rss)))
+        elif rank:
+            self._head.call(partial(epoch.ask, rank, tag, meta, answer))
+        else:
+            answer.set_result(
+                epoch.duties.answer(tag, meta, holding, idle_rss, self.check, ends.logits)
+            )
+        return answer

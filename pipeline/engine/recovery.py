@@ -1,0 +1,256 @@
+"""Whom to form a ring with, and what to do when it fails. Runs on the head's computing thread."""
+
+import logging
+import time
+from functools import partial
+
+from ..cluster.epoch import unanswered
+from ..cluster.head import Head
+from ..cluster.plan import DoesNotFit, Planner
+from ..cluster.roster import Member
+from ..cluster.setback import Fault, Setback
+from ..errors import PipelineError, RingError
+from ..params import ContextParams
+from ..placement import Plan
+from .desk import Desk
+from .forming import Former
+from .status import MemberStatus, RingStatus
+
+log = logging.getLogger(__name__)
+
+_LOOK_EVERY_S = 0.005  # while workers owe an answer
+_REST_S = 0.1  # while there is no ring
+_FRUITLESS = 8  # setbacks without a token between them, beyond one for each worker
+_LONGEST_WAIT_S = 60.0  # of a newcomer, for a moment at which no request runs
+
+
+class Recovery:
+    def __init__(
+        self,
+        params: ContextParams,
+        head: Head | None,
+        planner: Planner,
+        former: Former,
+        desk: Desk,
+    ) -> None:
+        self._params, self._head, self._planner = params, head, planner
+        self._former, self._desk = former, desk
+        self.count = 0
+        self._state = ("loading", "")
+        self._began = time.monotonic()
+        self._has_served = False
+        self._hurt_at: float | None = None  # when the loss came that is not yet made good
+        self._terms: dict[str, int] = {}  # of the workers that the planner was last given
+        self._instances: dict[str, int | None] = {}
+        self._layers: dict[str, list[list[int]]] = {}
+        self._newcomers_since: float | None = None
+        self._progress: object = None
+        self._fruitless = 0
+
+    def form(self) -> None:
+        """Blocks until there is a ring. What it raises ends the run."""
+        if not self._has_served:
+            self._gather()
+        while True:
+            self._call_the_roll()
+            try:
+                return self._serve(self._former.form(self._take_terms()))
+            except Setback as setback:
+                self._absorb(setback, serving=False)
+            except DoesNotFit as error:
+                self._await_others(error, "too little is left to go on")
+
+    def absorb(self, setback: Setback) -> None:
+        """End the ring that was serving. Raises if the run is to end as well."""
+        self._absorb(setback, serving=True)
+
+    def alarm(self, setback: Setback) -> None:
+        """For the port's thread, which knows first: the computing one may be deep in a batch."""
+        if setback.fault != Fault.WORK:
+            log.warning("%s; recovering", str(setback).removesuffix("."))
+            self._hurt(setback)
+
+    def wants_newcomers(self, busy: bool) -> bool:
+        """Whether to plan again now, for a worker that the last plan could not count on."""
+        if not self._has_newcomers():
+            self._newcomers_since = None
+            return False
+        now = time.monotonic()
+        self._newcomers_since = self._newcomers_since or now
+        return not busy or now - self._newcomers_since > _LONGEST_WAIT_S
+
+    def status(self) -> RingStatus:
+        """For any thread."""
+        (state, reason), former = self._state, self._former
+        plan, links, members = former.plan, former.steering.links, self._members()
+        ring = plan.members if plan and state != "broken" else (former.own_address,)
+        layers = self._layers | (_layers_of(plan) if plan else {})
+
+        def describe(address: str) -> MemberStatus:
+            rank, member = ring.index(address) if address in ring else None, members.get(address)
+            place, why = "in_ring", ""
+            if member and (rank is None or not member.present):
+                place = "spare" if member.present else "lost" if member.term else "awaited"
+                rank, why = None, "" if member.usable else member.busy or member.problem
+            datatype = links[rank].entry if rank is not None and len(links) == len(ring) else ""
+            return MemberStatus(
+                address=address,
+                state=place,
+                rank=rank,
+                layers=layers.get(address, []),
+                datatype=datatype,
+                reason=why,
+            )
+
+        described = tuple(map(describe, dict.fromkeys([*ring, *members])))
+        return RingStatus(state=state, reason=reason, recoveries=self.count, members=described)
+
+    def _serve(self, plan: Plan) -> None:
+        layers = _layers_of(plan)
+        shown = ", ".join(
+            f"{address if rank else 'the head'} "
+            + " and ".join(f"{first} to {end - 1}" for first, end in windows)
+            for rank, (address, windows) in enumerate(layers.items())
+        )
+        if self._hurt_at is not None:
+            self.count += 1
+            log.warning("recovered in %.1f s; layers: %s", time.monotonic() - self._hurt_at, shown)
+        elif self._has_served and not layers.items() <= self._layers.items():
+            log.info("the ring has changed; layers: %s", shown)
+        self._layers = self._layers | layers
+        self._state, self._has_served, self._hurt_at = ("serving", ""), True, None
+
+    def _absorb(self, setback: Setback, serving: bool) -> None:
+        members = self._members()
+        suspects = [members[address] for address in setback.suspects if address in members]
+        is_work, named = setback.fault == Fault.WORK, all(one.named for one in suspects)
+        if self._params.on_failure == "fail" and (serving or named or not is_work):
+            raise setback.as_error()
+        if serving and is_work:
+            self._desk.fail_requests(setback.as_error(), begun_only=True)
+        self._former.disband(str(setback))
+        if serving and is_work:
+            return
+        # A worker that is really gone explains whatever else went wrong.
+        self._call_the_roll()
+        if any(one.term != self._terms.get(one.address, one.term) for one in suspects):
+            self._hurt(setback)
+        elif is_work and named and not self._has_served:
+            raise setback.as_error()
+        elif is_work and not suspects:
+            self._await_others(setback.as_error(), "the ring cannot be formed")
+        elif suspects and setback.fault != Fault.LEFT and self._head:
+            bench = self._head.call(partial(self._head.roster.bench, suspects, str(setback)))
+            member, seconds = self._former.wait(bench)
+            why = f": {setback}" * is_work
+            log.warning("going on without %s for at least %g s%s", member.name, seconds, why)
+        self._give_up_if_fruitless(setback)
+
+    def _hurt(self, setback: Setback) -> None:
+        self._hurt_at = self._hurt_at or time.monotonic()
+        self._state = ("recovering", str(setback))
+
+    def _give_up_if_fruitless(self, setback: Setback) -> None:
+        progress = self._desk.progress() if self._has_served else "the start"
+        same = progress is not None and progress == self._progress
+        self._progress, self._fruitless = progress, self._fruitless + 1 if same else 1
+        if self._fruitless > _FRUITLESS + len(self._members()):
+            error = RingError(f"the ring failed {self._fruitless} times in a row; last: {setback}")
+            if not self._has_served:
+                raise error
+            self._desk.fail_requests(error)
+
+    def _gather(self) -> None:
+        """Wait until every worker that a flag names has answered once, and for --discover."""
+        params, next_notice = self._params, self._began + 1.5
+        if params.discover:
+            log.info("looking for workers for %g s", params.discover_wait)
+        while True:
+            now, members = time.monotonic(), self._members().values()
+            for member in members:
+                refuses = member.problem and member.instance is None
+                if member.named and (refuses or (member.term and params.on_failure == "fail")):
+                    raise RingError(member.problem)
+            absent = [one for one in members if one.named and one.instance is None]
+            if not absent and now >= self._began + params.discover_wait * params.discover:
+                break
+            missing = ", ".join(f"{one.name} on {one.link}" for one in absent)
+            if absent and now > self._began + params.connect_timeout:
+                raise RingError(unanswered(missing, params.connect_timeout))
+            if absent and now >= next_notice:
+                next_notice = now + 10
+                log.info("waiting for %s", missing)
+            self._pause()
+        if any(one.named and not one.present for one in members):
+            self._hurt_at = now
+        if params.discover:
+            found = [
+                one.address + f" ({one.busy})" * bool(one.busy)
+                for one in members
+                if one.present and not one.named
+            ]
+            log.info("found %s", ", ".join(found) or "no worker; later ones will be taken in")
+
+    def _call_the_roll(self) -> None:
+        """Afterwards, whoever is present has answered since this began."""
+        if self._head:
+            self._former.wait(self._head.call(self._head.roster.call_the_roll), self._pause)
+            while any(one.present and one.owes for one in self._members().values()):
+                self._pause()
+
+    def _await_others(self, error: PipelineError, what: str) -> None:
+        """Until there are other workers to plan with. Open requests wait a while, then fail."""
+        params, began = self._params, time.monotonic()
+        patience = params.peer_timeout  # time for a quick restart
+        if self._hurt_at is None and not self._has_served:
+            patience = params.connect_timeout * params.discover
+        elif self._has_served or self._hurt_at:
+            cause = self._state[1].removesuffix(".")
+            error = RingError(f"{what}: {error}" + f" (since {cause})" * bool(cause))
+        if not patience:
+            raise error
+        self._former.disband(str(error))
+        log.warning("%s; waiting for a worker", str(error).removesuffix("."))
+        while not self._has_newcomers():
+            if time.monotonic() - began > patience or self._state[0] == "broken":
+                if not self._has_served:
+                    raise error
+                if self._state[0] != "broken":
+                    self._state = ("broken", str(error))
+                self._desk.fail_requests(RingError(self._state[1]))
+            self._desk.idle(_REST_S)
+        if self._has_served:
+            self._state = ("recovering", "")
+
+    def _take_terms(self) -> dict[str, int]:
+        self._terms, self._newcomers_since = self._usable(), None
+        for address, member in self._members().items():
+            if self._instances.get(address, member.instance) != member.instance:
+                self._planner.forget(address)  # it is another process now
+            self._instances[address] = member.instance
+        return self._terms
+
+    def _usable(self) -> dict[str, int]:
+        """At the start, a named worker that is busy is asked anyway, and its refusal is final."""
+        return {
+            address: one.term
+            for address, one in self._members().items()
+            if one.usable or (one.present and one.named and not one.term and not self._has_served)
+        }
+
+    def _has_newcomers(self) -> bool:
+        return not self._usable().items() <= self._terms.items()
+
+    def _members(self) -> dict[str, Member]:
+        return self._head.roster.members if self._head else {}
+
+    def _pause(self) -> None:
+        self._former.check_engine()
+        time.sleep(_LOOK_EVERY_S)
+
+
+def _layers_of(plan: Plan) -> dict[str, list[list[int]]]:
+    return {
+        address: [[window.start, window.stop] for window in assignment.windows]
+        for address, assignment in zip(plan.members, plan.assignments, strict=True)
+    }
