@@ -25,6 +25,9 @@
 #include <stdint.h>
 
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
+#define PAIRED_FOR _Pragma("GCC unroll 2") for
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 enum { PANEL = 16, BLOCK = 32, STEPS = 8, PLANE = 64, STRIPES = 4 };
 

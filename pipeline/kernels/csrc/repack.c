@@ -3,64 +3,7 @@
 
 #include "weight_types.h"
 
-/* Puts `width` bits of each of a block's 32 codes, from bit `from` up, into one row's planes. */
-ALWAYS_INLINE void put_planes(uint8_t *planes, const uint8_t *codes, int width, int from) {
-    uint32_t steps[STEPS];
-    memcpy(steps, codes, sizeof steps);
-    for (int plane = 0; plane < width; plane++) {
-        uint32_t word = 0, mask = ((1u << width) - 1) * 0x01010101;
-        for (int i = 0; i < 8 / width; i++)
-            word |= (steps[plane * 8 / width + i] >> from & mask) << i * width;
-        memcpy(planes + plane * PLANE, &word, 4);
-    }
-}
-
-ALWAYS_INLINE void put_chunk(Form f, const Fields *fields, int row, Panel panel, int first) {
-    uint8_t *header = header_at(f, panel, first);
-    if (f.scaling == POWER) header[row] = fields->header[0];
-    for (int i = 0; i < header_bytes(f) / PANEL / 2; i++)
-        memcpy(header + 2 * (i * PANEL + row), fields->header + 2 * i, 2);
-    for (int b = 0; b < chunk_blocks(f); b++) {
-        uint8_t *block = block_at(f, panel, first + b);
-        const uint8_t *codes = fields->codes + b * BLOCK;
-        put_planes(block + 4 * row, codes, low_bits(f), 0);
-        put_planes(block + low_bits(f) * PLANE + 4 * row, codes, f.bits - low_bits(f), low_bits(f));
-        for (int g = 0; tail_bytes(f) && g < BLOCK / f.group; g++) {
-            uint8_t *tail = block + f.bits * PLANE + g * tail_bytes(f);
-            tail[row] = fields->sub[b * BLOCK / f.group + g];
-            if (f.scaling == SUB_MIN) tail[PANEL + row] = fields->min[b * BLOCK / f.group + g];
-        }
-    }
-}
-
-ALWAYS_INLINE void pack_quantised(Form f, const Matrix *m, const uint8_t *stored, int row,
-                                  Panel panel) {
-    for (int b = 0; b < m->columns / BLOCK; b += chunk_blocks(f)) {
-        Fields fields;
-        if (stored) m->type->parse(stored + b / chunk_blocks(f) * m->type->bytes, m->grid, &fields);
-        else fields = (Fields){0};
-        put_chunk(f, &fields, row, panel, b);
-    }
-}
-
-ALWAYS_INLINE void pack_floats(int size, int columns, const uint8_t *stored, int row, Panel panel) {
-    for (int c = 0; c < round_up(columns, BLOCK); c++) {
-        uint32_t value = 0;
-        if (stored && c < columns) memcpy(&value, stored + c * size, (size_t)size);
-        memcpy(floats_at(size, panel, c / BLOCK, c % BLOCK) + row * size, &value, (size_t)size);
-    }
-}
-
-static void pack_row(const Matrix *m, const uint8_t *stored, int row, Panel panel) {
-    switch (m->type->form) {
-#define X(name, ...) \
-    case FORM_##name: pack_quantised((Form){__VA_ARGS__}, m, stored, row, panel); break;
-        EACH_FORM(X)
-#undef X
-    case FORM_F32: pack_floats(4, m->columns, stored, row, panel); break;
-    default: pack_floats(2, m->columns, stored, row, panel);
-    }
-}
+enum { MAX_CHUNK_BYTES = 256 }; /* as stored */
 
 size_t stored_row_bytes(const Matrix *m) {
     return (size_t)(m->columns / m->type->columns) * (size_t)m->type->bytes;
@@ -100,16 +43,41 @@ size_t matrix_bytes(const Matrix *m) {
                                : packed_bytes(m, panels);
 }
 
-static void pack_rows(const Matrix *m, Panel panel, int first, int count, const uint8_t *stored) {
-    for (int row = first; row < first + count; row++) {
-        panel.first = count_blocks(m, row / PANEL);
-        pack_row(m, stored ? stored + (row - first) * stored_row_bytes(m) : NULL, row % PANEL,
-                 panel);
+/* One panel, of which only `rows` are stored. What it lacks is packed as zeros. */
+static void pack_panel(const Matrix *m, const uint8_t *stored, int rows, Panel panel) {
+    size_t row_bytes = stored_row_bytes(m);
+    int blocks = most(m->type->columns / BLOCK, 1);
+    size_t step = (size_t)blocks * BLOCK / m->type->columns * m->type->bytes;
+    for (size_t at = 0, block = 0; at < row_bytes; at += step, block += blocks) {
+        if (rows == PANEL && at + step <= row_bytes) {
+            m->type->pack(stored + at, row_bytes, panel, (int)block);
+            continue;
+        }
+        uint8_t padded[PANEL][MAX_CHUNK_BYTES] = {0};
+        for (int r = 0; r < rows; r++)
+            memcpy(padded[r], stored + r * row_bytes + at, least((int)step, (int)(row_bytes - at)));
+        m->type->pack(padded[0], sizeof *padded, panel, (int)block);
+    }
+}
+
+static void pack_grid_row(const Matrix *m, const uint8_t *stored, int row, Panel panel) {
+    const Form f = FORMS[FORM_GRID];
+    for (int first = 0; first < m->columns / BLOCK; first += 8, stored += m->type->bytes) {
+        Fields fields;
+        m->type->parse(stored, m->grid, &fields);
+        memcpy(header_at(f, panel, first) + 2 * row, fields.header, 2);
+        for (int b = 0; b < 8; b++) {
+            uint8_t *block = block_at(f, panel, first + b);
+            for (int step = 0; step < STEPS; step++)
+                memcpy(block + step * PLANE + 4 * row, fields.codes + b * BLOCK + 4 * step, 4);
+            for (int g = 0; g < 2; g++)
+                block[STEPS * PLANE + g * tail_bytes(f) + row] = fields.sub[2 * b + g];
+        }
     }
 }
 
 void matrix_load(const Matrix *m, int first, int count, const uint8_t *stored) {
-    int padding = first + count == m->rows ? count_panels(m) * PANEL - m->rows : 0;
+    int padding = count && first + count == m->rows ? count_panels(m) * PANEL - m->rows : 0;
     size_t row_bytes = stored_row_bytes(m);
     if (m->grid) {
         memcpy(m->data + first * row_bytes, stored, count * row_bytes);
@@ -117,8 +85,11 @@ void matrix_load(const Matrix *m, int first, int count, const uint8_t *stored) {
         return;
     }
     Panel panel = first_panel(m, m->data, count_panels(m));
-    pack_rows(m, panel, first, count, stored);
-    pack_rows(m, panel, m->rows, padding, NULL);
+    for (int done = 0; done < count + padding; done += PANEL) {
+        int rows = most(least(count - done, PANEL), 0);
+        panel.first = count_blocks(m, (first + done) / PANEL);
+        pack_panel(m, rows ? stored + done * row_bytes : NULL, rows, panel);
+    }
 }
 
 size_t matrix_scratch(const Matrix *m) { return m->grid ? (packed_bytes(m, 2) + 63) / 64 * 64 : 0; }
@@ -126,7 +97,12 @@ size_t matrix_scratch(const Matrix *m) { return m->grid ? (packed_bytes(m, 2) + 
 void matrix_panels(const Matrix *m, int pair, uint8_t *scratch, Panel out[2]) {
     if (m->grid) {
         out[0] = first_panel(m, scratch, 2);
-        pack_rows(m, out[0], 0, 2 * PANEL, m->data + pair * 2 * PANEL * stored_row_bytes(m));
+        for (int row = 0; row < 2 * PANEL; row++) {
+            Panel panel = out[0];
+            panel.first = count_blocks(m, row / PANEL);
+            pack_grid_row(m, m->data + (pair * 2 * PANEL + row) * stored_row_bytes(m), row % PANEL,
+                          panel);
+        }
     } else {
         out[0] = first_panel(m, m->data, count_panels(m));
         out[0].first = count_blocks(m, 2 * pair);

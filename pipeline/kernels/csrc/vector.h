@@ -30,9 +30,6 @@
 
 #define INLINE ALWAYS_INLINE TARGET
 #define KERNEL static __attribute__((noinline)) TARGET
-#define UNROLLED_FOR _Pragma("GCC unroll 32") for
-#define PAIRED_FOR _Pragma("GCC unroll 2") for
-#define ROLLED_FOR _Pragma("GCC unroll 1") for
 
 enum { PARTS = PANEL / LANES }; /* vectors that hold 16 values */
 

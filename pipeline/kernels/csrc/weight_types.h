@@ -3,19 +3,22 @@
 
 #include "forms.h"
 
-/* One row's chunk, taken apart into the fields that its form names. */
+/* One row's chunk of a grid type, taken apart into the fields that its form names. */
 typedef struct {
     uint8_t codes[8 * BLOCK];
-    uint8_t header[4];
-    uint8_t sub[16], min[16]; /* per group */
+    uint8_t header[2];
+    uint8_t sub[16]; /* per group */
 } Fields;
 
 typedef struct {
     const char *name;
     FormId form;
     int columns, bytes; /* of one stored block */
-    void (*parse)(const uint8_t *block, const int8_t *grid, Fields *out);
-    float unit;     /* a power of two that multiplies every weight */
+    /* A panel's chunk from its block `first` on, out of 16 rows `stride` bytes apart. */
+    void (*pack)(const uint8_t *stored, size_t stride, Panel panel, int first);
+    void (*parse)(const uint8_t *block, const int8_t *grid,
+                  Fields *out); /* for grid types instead */
+    float unit;                 /* a power of two that multiplies every weight */
     int grid_bytes; /* Codes that index a grid would grow if repacked, so they stay as stored, and
                        each panel is repacked when it is used. 0 for the other types. */
 } WeightType;
@@ -32,7 +35,8 @@ typedef struct {
 size_t stored_row_bytes(const Matrix *matrix);
 size_t matrix_bytes(const Matrix *matrix);
 
-/* Fills rows [first, first + count) from stored ones. The last row brings the padding. */
+/* Fills rows [first, first + count) from stored ones: whole panels, or up to the last row, which
+ * brings the padding. */
 void matrix_load(const Matrix *matrix, int first, int count, const uint8_t *stored);
 
 /* The bytes of scratch that matrix_panels needs, and the panels of rows 32 * pair onwards. */
