@@ -32,7 +32,7 @@ class Pace:
 
     def __init__(self) -> None:
         self._own = self._far = 1.0  # seconds for one expert on one token
-        self._lag = 0.0  # seconds of a round trip, beyond the peer's computing
+        self._lag = 0.0  # seconds of a round trip with one sum, beyond the peer's computing
         self._measured = False
 
     def cut(self, held: range, count: int, below: Sequence[int], rows: int, peers: int) -> int:
@@ -41,16 +41,20 @@ class Pace:
         extra = _SUBTREE_COST * rows * min(own, far)
         first, last = below[held.start], below[held.stop]
         best, soonest = held.start, float("inf")
-        for cut, sums in _cuts(held, count):
+        for cut, kept, sent in _cuts(held, count):
             if (uses := below[cut]) == last:
                 break
-            ends = max((uses - first) * own, (last - uses) * far + lag) + sums * extra
+            there = (last - uses) * far + lag * _trips(rows, sent)
+            ends = max((uses - first) * own, there) + (kept + sent) * extra
             if ends < soonest:
                 best, soonest = cut, ends
         return best
 
-    def learn(self, own: float | None, far: float, lag: float, waited: bool) -> None:
+    def learn(
+        self, own: float | None, far: float, lag: float, waited: bool, rows: int = 1, sums: int = 1
+    ) -> None:
         """`own` is None if the rank ran nothing. Unless it waited, `lag` is only an upper bound."""
+        lag /= _trips(rows, sums)
         if not self._measured:
             self._own, self._far, self._measured = own or far, far, True
         self._far = _blend(self._far, far)
@@ -58,17 +62,25 @@ class Pace:
         self._lag = _blend(self._lag, lag if waited else min(lag, self._lag / 2))
 
 
+def _trips(rows: int, sums: int) -> float:
+    """The length of a round trip against one with a single sum. Few rows cost only the delay."""
+    return 1 + (sums - 1) * rows / (2 * rows + 64)
+
+
 def _blend(old: float, new: float) -> float:
     return _MEMORY * old + (1 - _MEMORY) * new
 
 
 @cache
-def _cuts(held: range, count: int) -> list[tuple[int, int]]:
-    """Each possible cut, with the number of partial sums that it makes."""
+def _cuts(held: range, count: int) -> list[tuple[int, int, int]]:
+    """Each possible cut, with the numbers of partial sums below and above it."""
     step = _power_of_two(len(held) // 8)
     cuts = {held.start, *range(-(-held.start // step) * step, held.stop, step)}
-    sides = {cut: (range(held.start, cut), range(cut, held.stop)) for cut in sorted(cuts)}
-    return [(cut, sum(len(_subtrees(side, count)) for side in two)) for cut, two in sides.items()]
+
+    def sums(start: int, stop: int) -> int:
+        return len(_subtrees(range(start, stop), count))
+
+    return [(cut, sums(held.start, cut), sums(cut, held.stop)) for cut in sorted(cuts)]
 
 
 @cache

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ...comm.calls import Call, CallRefused
 from ...comm.keys import key_of
-from ...comm.wire import Message, field, send_tensors
+from ...comm.wire import Message, field, send_tensors, unpack
 from ...errors import PipelineError, RingError, WireError
 from ...kernels.interface import Floats
 from ...model.checkpoint import Checkpoint
@@ -21,7 +21,7 @@ from ...params import CommParams, ContextParams
 from ..protocol import Tag, text_field
 from ..watch import ping_interval
 from ..weights import supply
-from .messages import ExpertTag, Job
+from .messages import ExpertTag, Job, coding
 from .pattern import expert_tensors
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Link:
         self.settled = threading.Event()  # the first attempt has succeeded or failed
         self.round_trips = self.bytes_sent = 0
         self._params, self._checkpoint, self._comm = params, checkpoint, comm
-        self._fallback = fallback
+        self._coding, self._fallback = coding(comm), fallback
         self._key = key_of(params)
         self._interval = ping_interval(params.peer_timeout)
         self._closing = threading.Event()
@@ -99,7 +99,7 @@ class Link:
             meta = job.meta() | {"lease": lease.number}
             link: Any = self._jobs[1]
             self.bytes_sent += send_tensors(
-                link, ExpertTag.RUN, {"h": job.h}, self._comm, meta=meta
+                link, ExpertTag.RUN, {"h": job.h}, self._coding, meta=meta
             )
         except PipelineError as error:
             self._lose(lease, error)
@@ -113,13 +113,9 @@ class Link:
         assert self._pending
         (lease, call), job, began = self._jobs, self._pending, time.perf_counter()
         try:
-            while True:
-                # A job may outlast the timeout, which a peer that answers pings is forgiven.
-                if not call.poll(round(self._interval * 1000)):
-                    call.send(Tag.PING)
-                waited = time.perf_counter() - began
-                if (answer := call.receive()).tag != Tag.PONG:
-                    break
+            frames = call.receive_frames()  # a job may outlast the timeout, if pings are answered
+            waited = time.perf_counter() - began
+            answer = unpack(frames)
             seconds = field(self._expect(answer, ExpertTag.RUN), "compute_s", float)
             sums = answer.tensors.get("sums")
             if sums is None or sums.shape != (len(job.subtrees), *job.h.shape):
@@ -192,6 +188,7 @@ class Link:
             min(timeout, patience or timeout),
             check,
             patient=bool(patience),
+            keep_alive=not patience,
             name=f"the expert peer {self.address}",
         )
 

@@ -72,17 +72,24 @@ class Lodger:
         except BaseException:
             self.close()
             raise
+        self.is_resident = not self._local.stats()
         experts, seconds = sum(map(len, order.held.values())), time.monotonic() - began
         log.info("loaded %d experts of %d layers in %.1f s", experts, len(layers), seconds)
 
     def run(self, job: Job) -> Floats:
         ops, store = self._stores[job.layer]
-        h, weights = job.h, job.weights
-        if ops.backend != "native":  # which computes on numpy's arrays as they are
-            h, weights = ops.upload(h), ops.upload(weights)
-        routes = Routes(job.ids, weights)
-        sums = [ops.download(partial_sum(ops, store, h, routes, tree)) for tree in job.subtrees]
-        return sums[0][None] if len(sums) == 1 else np.stack(sums)
+        if ops.backend != "native":
+            h, routes = ops.upload(job.h), Routes(job.ids, ops.upload(job.weights))
+            parts = [partial_sum(ops, store, h, routes, subtree) for subtree in job.subtrees]
+            return np.stack([ops.download(part) for part in parts])
+        # The same without a copy, since the native ops take numpy's arrays and add in place.
+        sums = np.full((len(job.subtrees), *job.h.shape), -0.0, np.float32)
+        for subtree, part in zip(job.subtrees, sums, strict=True):
+            if (
+                result := store.run(job.h, Routes(job.ids, job.weights), part, subtree)
+            ) is not part:
+                part[:] = result
+        return sums
 
     def close(self) -> None:
         self._stores.clear()

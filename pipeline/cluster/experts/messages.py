@@ -14,6 +14,7 @@ from ...kernels.interface import Floats
 from ...model.config import ModelConfig
 from ...model.config.feed_forward import ExpertsConfig
 from ...model.experts import subtrees
+from ...params import CommParams
 
 MAX_SUBTREES = 8  # in one job
 _MAX_ROWS = 4096
@@ -31,6 +32,11 @@ class ExpertTag(StrEnum):
 def most_rows(hidden: int) -> int:
     """In one job, so that its answer fits a message."""
     return min(_MAX_ROWS, MAX_VALUES // (MAX_SUBTREES * hidden))
+
+
+def coding(comm: CommParams) -> CommParams | None:
+    """What to pass to the wire, which checks anything but None anew for each message."""
+    return None if comm == CommParams() else comm
 
 
 def experts_of(config: ModelConfig, layer: int) -> ExpertsConfig:

@@ -18,12 +18,13 @@ from ..port import Port
 from ..protocol import Tag
 from ..weights import Depot
 from .lodger import Lodger, Order
-from .messages import ExpertTag, Job
+from .messages import ExpertTag, Job, coding
 
 log = logging.getLogger(__name__)
 
 _MAX_TENANTS = 256
 _MAX_WAITING = 4  # jobs of one rank, which has no reason to send a second before its answer
+_QUICK_S = 0.002  # such a job runs on the port's thread, since a change of thread costs 0.1 ms
 _LINGER_S = 60  # experts stay loaded for this long after their rank, in case it comes back
 
 
@@ -31,7 +32,8 @@ class _Tenant:
     """One rank's lease. It has a thread that loads its experts and then runs its jobs."""
 
     def __init__(self, order: Order, comm: CommParams, timeout: float) -> None:
-        self.order, self.comm, self.timeout = order, comm, timeout
+        self.order, self.comm, self.timeout = order, coding(comm), timeout
+        self.quick_rows = 0  # a job of no more rows is expected to take under _QUICK_S
         self.heard = time.monotonic()
         self.jobs: queue.SimpleQueue[tuple[Caller, Job] | None] = queue.SimpleQueue()
         self.lodger: Lodger | None = None
@@ -107,7 +109,14 @@ class ExpertService:
         tenant = self._tenant(message)
         if not (lodger := tenant.lodger) or tenant.jobs.qsize() >= _MAX_WAITING:
             raise RingError("a job came before it was ready for one")
-        tenant.jobs.put((caller, Job.parse(message, lodger.checkpoint.config, tenant.order.held)))
+        job = Job.parse(message, lodger.checkpoint.config, tenant.order.held)
+        if len(job.h) <= tenant.quick_rows and self._computing.acquire(blocking=False):
+            try:
+                self._reply(caller, _answer(tenant, lodger, job))
+            finally:
+                self._computing.release()
+        else:
+            tenant.jobs.put((caller, job))
 
     def _detach(self, caller: Caller, message: Message) -> None:
         self._leave(field(message.meta, "lease", int), None)
@@ -156,23 +165,13 @@ class ExpertService:
             except queue.Empty:
                 board.call_soon(partial(self._expire, number))
             else:
-                if work:
-                    board.call_soon(partial(self._reply, work[0], self._answer(tenant, work[1])))
+                if work and tenant.lodger:
+                    with self._computing:
+                        frames = _answer(tenant, tenant.lodger, work[1])
+                    board.call_soon(partial(self._reply, work[0], frames))
         lodger, tenant.lodger = tenant.lodger, None
         if lodger:
             self._linger(lodger, 0 if tenant.failure or self._closed else _LINGER_S)
-
-    def _answer(self, tenant: _Tenant, job: Job) -> list[bytes]:
-        assert tenant.lodger
-        try:
-            with self._computing:
-                began = time.perf_counter()
-                sums = tenant.lodger.run(job)
-                meta = {"compute_s": time.perf_counter() - began}
-            return pack(ExpertTag.RUN, {"sums": sums}, tenant.comm, meta)
-        except Exception as error:
-            tenant.failure = _reason(error)
-            return pack(Tag.REFUSED, {}, None, {"reason": tenant.failure})
 
     def _reply(self, caller: Caller, frames: list[bytes]) -> None:
         self._port.board.reply_frames(caller, frames)
@@ -194,6 +193,18 @@ class ExpertService:
                 self._lingering.pop().close()
             self._wanted.notify_all()
         return found
+
+
+def _answer(tenant: _Tenant, lodger: Lodger, job: Job) -> list[bytes]:
+    try:
+        began = time.perf_counter()
+        sums = lodger.run(job)
+        seconds = time.perf_counter() - began
+        tenant.quick_rows = len(job.h) if seconds < _QUICK_S and lodger.is_resident else 0
+        return pack(ExpertTag.RUN, {"sums": sums}, tenant.comm, {"compute_s": seconds})
+    except Exception as error:
+        tenant.failure = _reason(error)
+        return pack(Tag.REFUSED, {}, None, {"reason": tenant.failure})
 
 
 def _reason(error: Exception) -> str:

@@ -17,6 +17,7 @@ from .link import Link, Sums
 from .messages import Job, most_rows
 
 _WORTH_SELECTING = 0.9  # a peer that needs less than this share of the rows gets only those
+_TAKING_S = 1e-4  # to take an answer that is already there
 
 
 @dataclass
@@ -145,7 +146,9 @@ class SharedExperts:
                 own_s / own_uses if own_uses else None,
                 sums.compute_s / sent.uses,
                 trip_s - sums.compute_s,
-                waited=sums.waited_s > 0.05 * own_s,
+                sums.waited_s > _TAKING_S + 0.05 * own_s,
+                len(sent.job.h),
+                len(sent.job.subtrees),
             )
 
     def _taken(self, values: Floats, rows: NDArray[np.intp] | None, whole: Job) -> Array:
