@@ -9,7 +9,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline import Conversation, InputError, PipelineError, Ring
+from pipeline import Conversation, InputError, PipelineError, Ring, RingError
+from pipeline.engine.ring import engine_of
 
 from .program import Stopped
 from .text_files import show
@@ -33,6 +34,10 @@ def chat(ring: Ring, system: Messages, sampling: dict[str, Any]) -> None:
                 if not sys.stdin.isatty():
                     raise
                 log.warning("%s (/clear starts a new chat)", error)
+            except RingError as error:
+                if not sys.stdin.isatty() or engine_of(ring).ended.done():
+                    raise
+                log.warning("%s (the chat is kept, so you can ask again)", error)
 
 
 def _turn(conversation: Conversation, messages: Messages, sampling: dict[str, Any]) -> Messages:

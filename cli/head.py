@@ -49,7 +49,7 @@ def _answer(ring: Ring, prompt: Prompt, options: dict[str, Any], as_json: bool) 
         "decode_tokens_per_s": done.decode_tokens_per_s,
     }
     if as_json:
-        names = ("text", "prompt_tokens", "tokens", "logprobs", "finish_reason")
+        names = ("text", "prompt_tokens", "tokens", "logprobs", "finish_reason", "expert_mode")
         _print_json(ring, {name: getattr(done, name) for name in names} | {"timings": timings})
     else:
         log.info("load %.1f s, prefill %.1f tokens/s, decode %.1f tokens/s", *timings.values())
@@ -75,4 +75,5 @@ def _perplexity(ring: Ring, text: str, as_json: bool) -> None:
 
 
 def _print_json(ring: Ring, result: dict[str, Any]) -> None:
-    print(json.dumps(result | {"ranks": [asdict(rank) for rank in ring.ranks()]}))
+    ranks = [asdict(rank) for rank in ring.ranks()]
+    print(json.dumps(result | {"recoveries": ring.recoveries, "ranks": ranks}))

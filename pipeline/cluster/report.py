@@ -37,13 +37,7 @@ class RankReport:
 
 
 def make_report(rank: int, holding: Holding, idle_rss: int, **traffic: Any) -> RankReport:
-    if not isinstance(holding, Holding):
-        return _bare(rank, holding, idle_rss, **traffic)
-    experts, peers = holding.stores.stats(), holding.peers.report()
-    return _bare(rank, holding.share, idle_rss, experts=experts, expert_peers=peers, **traffic)
-
-
-def _bare(rank: int, share: Any, idle_rss: int, **traffic: Any) -> RankReport:
+    share = holding.share
     return RankReport(
         rank=rank,
         layers=[[window.start, window.stop] for window in share.windows],
@@ -53,6 +47,8 @@ def _bare(rank: int, share: Any, idle_rss: int, **traffic: Any) -> RankReport:
         idle_rss_bytes=idle_rss,
         weight_bytes=share.weight_bytes,
         peak_cache_bytes=share.peak_cache_bytes(),
+        experts=holding.stores.stats(),
+        expert_peers=holding.peers.report(),
         streaming=share.streaming_stats(),
         **traffic,
     )
