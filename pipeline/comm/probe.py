@@ -6,17 +6,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import zmq
 
 from ..address import Address
-from ..errors import RingError
-from .links import new_socket
+from .calls import Call
+from .keys import ClusterKey
 from .wire import pack
 
 _SIZES = [1024 * 4**step for step in range(7)]  # to 4 MiB
 _LONG_ENOUGH_S = 0.03  # a transfer that takes this long stands clear of the noise
 _BUDGET_S = 2.0  # no message starts after this, once each figure has one reading
 _PATIENCE_S = 30.0
+_CHECK_S, _CHECK_SHARE, _JITTER_S = 0.01, 0.25, 5e-4
 
 
 class LinkSpeed(NamedTuple):
@@ -25,7 +25,9 @@ class LinkSpeed(NamedTuple):
 
 
 def measure(
-    round_trip: Callable[[int], float], clock: Callable[[], float] = time.monotonic
+    round_trip: Callable[[int], float],
+    clock: Callable[[], float] = time.monotonic,
+    largest: int = _SIZES[-1],
 ) -> LinkSpeed:
     """`round_trip(size)` gives the seconds from sending that many bytes to the answer.
 
@@ -38,9 +40,10 @@ def measure(
         return [round_trip(size) for _ in range(count) if clock() - began < until]
 
     empty = min([round_trip(0), *readings(0, 4, _BUDGET_S / 4)])
-    for size in _SIZES:
+    sizes = [size for size in _SIZES if size <= largest]
+    for size in sizes:
         seconds = round_trip(size)
-        if seconds - empty >= _LONG_ENOUGH_S or size == _SIZES[-1]:
+        if seconds - empty >= _LONG_ENOUGH_S or size == sizes[-1]:
             # The first may have waited for TCP's window to open, or spent a shaper's burst.
             seconds = min(readings(size, 2, _BUDGET_S), default=seconds)
         if seconds - empty >= _LONG_ENOUGH_S or (size > _SIZES[1] and clock() - began > _BUDGET_S):
@@ -48,27 +51,32 @@ def measure(
     return LinkSpeed(size / max(seconds - empty, 1e-5), empty / 2)
 
 
-def probe_link(address: Address, tag: str, check: Callable[[], None]) -> LinkSpeed:
-    """Blocks, on a connection of its own. `check` runs while it waits, and may raise to stop."""
+def still_holds(link: LinkSpeed, round_trip: Callable[[int], float]) -> bool:
+    """Whether a few short messages bear out an earlier measurement."""
+    round_trip(0)
+    for size in 0, 4 * min(int(link.bytes_per_s * _CHECK_S) // 4 + 256, 1 << 16):
+        expected = 2 * link.delay_s + size / link.bytes_per_s
+        seconds = min(round_trip(size), round_trip(size))
+        if abs(seconds - expected) > _CHECK_SHARE * min(seconds, expected) + _JITTER_S:
+            return False
+    return True
 
+
+def round_trips(call: Call, tag: str) -> Callable[[int], float]:
     def round_trip(size: int) -> float:
         noise = np.frombuffer(os.urandom(size), np.float32)  # which no tunnel can compress
         frames = pack(tag, {"x": noise})
         began = time.perf_counter()
-        link.send_multipart(frames)
-        while not link.poll(100):
-            check()
-            if time.perf_counter() - began > _PATIENCE_S:
-                raise RingError(
-                    f"auto's {size} bytes to {address} had no answer in {_PATIENCE_S:g} s"
-                )
-        link.recv_multipart()
+        call.send_frames(frames)
+        call.receive_frames()
         return time.perf_counter() - began
 
-    context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-    try:
-        link = new_socket(context, zmq.DEALER, address)
-        link.connect(f"tcp://{address}")
-        return measure(round_trip)
-    finally:
-        context.destroy(0)
+    return round_trip
+
+
+def probe_link(
+    address: Address, tag: str, check: Callable[[], None], key: ClusterKey | None = None
+) -> LinkSpeed:
+    """Blocks, on a connection of its own. `check` runs while it waits, and may raise to stop."""
+    with Call(address, key, _PATIENCE_S, check) as call:
+        return measure(round_trips(call, tag))

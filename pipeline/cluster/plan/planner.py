@@ -1,24 +1,174 @@
-"""The head's planner."""
+"""The head's planner: it profiles as much as the plan hangs on, and remembers what it learnt."""
 
+import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
 
 from ...model.checkpoint import Checkpoint
 from ...model.ends import output_in_layers
 from ...params import ContextParams
-from ...placement import Assignment, Plan, place_layers
+from ...placement import Plan, place_layers
+from .choose import Choice, choose
+from .costs import ModelCosts, model_costs
+from .failures import DoesNotFit
+from .inputs import goal_of, machines_of, value_bytes
+from .machines import Links, Machine
+from .profile import sample_for
+from .survey import Survey
+
+_LINK_ROUNDS = 4  # of choosing a ring, and then timing those of its links that were guessed
 
 
 class Planner:
-    def __init__(self, params: ContextParams, checkpoint: Checkpoint) -> None:
-        self._params, self._config = params, checkpoint.config
+    """For one thread at a time. `named` are the addresses that a fixed split's shares belong to.
+
+    A planner that only `advises` times everything, is not called back by any worker, and takes
+    --local's workers, which do not exist, to be like itself. With `fresh` no cache is used.
+    """
+
+    def __init__(
+        self,
+        params: ContextParams,
+        checkpoint: Checkpoint,
+        named: Sequence[str] = (),
+        *,
+        advises: bool = False,
+        fresh: bool = False,
+    ) -> None:
+        self._params, self._checkpoint, self._named = params, checkpoint, tuple(named)
+        self._advises, self._fresh = advises, fresh
+        self._survey: Survey | None = None
+        self._loaded: dict[str, frozenset[int]] = {}  # by the last plan
+        self._stored: dict[str, frozenset[int]] = {}  # by any plan
+        self.machines: list[Machine] = []  # what the last plan was made from
+        self.links = Links("")
+
+    @cached_property
+    def model(self) -> ModelCosts:
+        return model_costs(self._checkpoint, self._params.quant, self._params.cache_type)
 
     def plan(self, members: Sequence[str], check: Callable[[], None] = lambda: None) -> Plan:
-        """Blocks. `members[0]` is the head. `check` runs meanwhile, and may raise to stop."""
-        split = self._params.split
-        shares = split if split and len(split) == len(members) else None
-        config = self._config
-        layers = place_layers(config.layers, len(members), shares, output_in_layers(config))
-        return Plan(tuple(members), tuple(Assignment((one,), None, None) for one in layers), ())
+        """Blocks. `members[0]` is the head. `check` runs meanwhile, and may raise to stop.
+
+        The ranks are taken to hold this plan's layers until the next is made.
+        """
+        plan = self.choice(members, check).plan
+        parts = zip(plan.members, plan.assignments, strict=True)
+        self._loaded = {member: frozenset(assignment.layers) for member, assignment in parts}
+        for member, layers in self._loaded.items():
+            self._stored[member] = self._stored.get(member, frozenset()) | layers
+        return plan
 
     def forget(self, member: str) -> None:
         """Ask this member afresh at the next plan: it was lost, and may return as another."""
+        self._loaded.pop(member, None)
+        if self._survey:
+            self._survey.forget(member)
+
+    def choice(self, members: Sequence[str], check: Callable[[], None] = lambda: None) -> Choice:
+        """A plan with its predictions, which are sound only if the planner `advises`."""
+        params, layers = self._params, self._fixed_layers(members)
+        self._survey = survey = self._survey or Survey(params, self._fresh)
+        survey.describe(self._asked(members), check)
+        if layers and not self._advises:
+            # Speeds decide nothing here, unless laps are to be chosen or the layers may move.
+            movable = not params.split and len(members) > 1
+            try:
+                choice = self._choose(survey, members, layers)
+                if len(members) == 1 or not choice.layout.is_short_of_memory:
+                    return choice
+            except DoesNotFit:
+                if not movable:
+                    raise
+        return self._measured(survey, members, layers, check)
+
+    def _fixed_layers(self, members: Sequence[str]) -> list[range] | None:
+        params, config = self._params, self._checkpoint.config
+        self._named = self._named or tuple(members)
+        if params.split:
+            shares, usual = dict(zip(self._named, params.split, strict=False)), params.split
+            split = [shares.get(member, statistics.fmean(usual)) for member in members]
+            return place_layers(config.layers, len(members), split)
+        if len(members) == 1 or (params.local and not params.optimize):
+            return place_layers(config.layers, len(members), None, output_in_layers(config))
+        if not (params.discover or params.optimize):
+            place_layers(config.layers, len(members))  # which refuses too many, before any timing
+        return None
+
+    def _asked(self, members: Sequence[str]) -> Sequence[str]:
+        return members[:1] if self._advises and self._params.local else members
+
+    def _measured(
+        self,
+        survey: Survey,
+        members: Sequence[str],
+        layers: list[range] | None,
+        check: Callable[[], None],
+    ) -> Choice:
+        head, *workers = asked = self._asked(members)
+        is_new = any(member not in survey.timings for member in asked)
+        survey.time_machines(asked, sample_for(self.model), self.model.sparsity > 1, check)
+        survey.time_links([(head, worker) for worker in workers], check, may_avoid=False)
+        free = goal_of(self._params, layers).choose_members
+
+        def time_ring(ring: Sequence[str]) -> bool:
+            """After a loss there is no time for this, and the new link is guessed."""
+            if not (is_new and workers and len(ring) > 1):
+                return False
+            news = survey.time_links(pairwise(ring), check, may_avoid=free)
+            back = [] if self._advises else [(ring[-1], head)]
+            return survey.time_links(back, check, may_avoid=free) or news
+
+        if not free:
+            time_ring(members)
+        choice = self._choose_or_move(survey, members, layers)
+        for _ in range(_LINK_ROUNDS):
+            if not time_ring(choice.plan.members):
+                break
+            choice = self._choose_or_move(survey, members, layers)
+        return choice
+
+    def _choose_or_move(
+        self, survey: Survey, members: Sequence[str], layers: list[range] | None
+    ) -> Choice:
+        """--local's fixed split gives way when the memory is short."""
+        if not layers or self._params.split or len(members) == 1:
+            return self._choose(survey, members, layers)
+        try:
+            choice = self._choose(survey, members, layers)
+            if not choice.layout.is_short_of_memory:
+                return choice
+        except DoesNotFit:
+            pass
+        return self._choose(survey, members, None)
+
+    def _choose(self, survey: Survey, members: Sequence[str], layers: list[range] | None) -> Choice:
+        params, model, head = self._params, self.model, members[0]
+        asked = self._asked(members)
+        sources = {member: member if member in asked else head for member in members}
+        described = {member: survey.descriptions[source] for member, source in sources.items()}
+        timed = {m: survey.timings[s] for m, s in sources.items() if s in survey.timings}
+        needs = None
+        if layers:
+            sizes = [layer.dense + layer.experts for layer in model.layers]
+            needs = [float(sum(sizes[part.start : part.stop])) for part in layers]
+            needs[0] += model.ends
+        self.machines = [
+            replace(
+                machine,
+                loaded=self._loaded.get(machine.name, frozenset()) if self._stored else None,
+                stored=self._stored.get(machine.name, frozenset()),
+            )
+            for machine in machines_of(described, timed, self._checkpoint.config, needs)
+        ]
+        self.links = Links(head, dict(survey.links))
+        goal = goal_of(params, layers)
+        if timed and len(members) > 1:
+            goal = replace(goal, value_bytes=self._value_bytes)
+        return choose(model, self.machines, self.links, goal, hint=not self._stored)
+
+    @cached_property
+    def _value_bytes(self) -> tuple[float, ...]:
+        return value_bytes(self._params, self.model.hidden)

@@ -1,12 +1,84 @@
-"""The service that measures a worker for a head's planner."""
+"""The service that measures a rank for a planner elsewhere."""
 
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ...address import parse_address
+from ...comm.links import Caller
+from ...comm.wire import Message, field
+from ...errors import PipelineError, RingError
 from ...params import ContextParams
 from ..port import Port
+from ..protocol import Tag
+from .gauge import Gauge
+from .profile import PlanTag, as_meta, parse_sample
+
+_MAX_WAITING = 16
+
+
+def _address(meta: dict[str, Any]) -> str:
+    return str(parse_address(field(meta, "address", str)[:300]))
 
 
 class Profiler:
+    """Each question has a thread, and timings take turns, so that none disturbs another."""
+
     def __init__(self, port: Port, params: ContextParams) -> None:
-        self._port, self._params = port, params
+        self._port, self._gauge = port, Gauge(params)
+        self._places = threading.BoundedSemaphore(_MAX_WAITING)
+        self._turn = threading.Lock()
+        self._closed = False
+        for tag in PlanTag:
+            port.route(tag, self._take)
 
     def close(self) -> None:
-        pass
+        self._closed = True
+
+    def _check(self) -> None:
+        if self._closed:
+            raise RingError("the rank is closing")
+
+    def _take(self, caller: Caller, message: Message) -> None:
+        job = self._job(message.tag, message.meta)
+        if not self._places.acquire(blocking=False):
+            raise RingError(f"{_MAX_WAITING} measurements are waiting here already")
+        arguments = caller, message.tag, job
+        threading.Thread(target=self._answer, args=arguments, name="profile", daemon=True).start()
+
+    def _job(self, tag: str, meta: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+        gauge = self._gauge
+        if tag == PlanTag.DESCRIBE:
+            return lambda: as_meta(gauge.describe())
+        if tag == PlanTag.EXPECT:
+            return partial(self._expect, _address(meta))
+        fresh = field(meta, "fresh", bool)
+        if tag == PlanTag.TIME_LINK:
+            address = _address(meta)
+            return lambda: gauge.time_link(address, fresh, self._check)._asdict()
+        sample, has_experts = parse_sample(meta.get("sample")), field(meta, "has_experts", bool)
+
+        def time_machine() -> dict[str, Any]:
+            with self._turn:
+                return as_meta(gauge.time_machine(sample, has_experts, fresh, self._check))
+
+        return time_machine
+
+    def _expect(self, address: str) -> dict[str, Any]:
+        self._port.neighbourhood.admit("profile", [address])
+        return {}
+
+    def _answer(self, caller: Caller, tag: str, job: Callable[[], dict[str, Any]]) -> None:
+        try:
+            meta = job()
+        except Exception as error:  # the caller would otherwise wait for nothing
+            reason = str(error) if isinstance(error, PipelineError) else repr(error)
+            tag, meta = Tag.REFUSED, {"reason": reason}
+        finally:
+            self._places.release()
+
+        def reply() -> None:
+            self._port.board.reply(caller, tag, meta)
+
+        self._port.board.call_soon(reply)

@@ -1,0 +1,65 @@
+"""A plan to look at, for machines that are live or only described. No ring is started."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...model.checkpoint import open_checkpoint
+from ...model.share import Backends
+from ...model.tokenizer import load_tokenizer
+from ...params import ContextParams
+from ...placement import place_layers
+from .choose import Choice, choose
+from .costs import model_costs
+from .inputs import goal_of, value_bytes
+from .machines import Goal, Links, Machine
+from .planner import Planner
+
+_GATHER_S = 3.0
+
+
+class Advice(NamedTuple):
+    choice: Choice
+    goal: Goal
+    machines: Sequence[Machine]  # with those that were left out
+    links: Links
+
+
+def advise(params: ContextParams, fresh: bool = False) -> Advice:
+    """With this machine as the head. Its workers may be idle or in use."""
+    checkpoint = open_checkpoint(params.model)
+    # A head's own process counts against its memory, so this one is made as large.
+    ballast = Backends(params), params.max_memory and load_tokenizer(checkpoint)
+    members = [params.peers[0] if params.peers else "", *params.named_workers]
+    if params.local:
+        members = [f"local {rank}" for rank in range(params.local)]
+    if params.discover:
+        from ..discovery import Finder
+
+        with closing(Finder(params)) as finder:
+            time.sleep(_GATHER_S)
+            members += [found for found in sorted(finder.addresses()) if found not in members]
+    planner = Planner(params, checkpoint, advises=True, fresh=fresh)
+    choice = planner.choice(members)
+    del ballast
+    return Advice(choice, goal_of(params), planner.machines, planner.links)
+
+
+def advise_on(params: ContextParams, machines: Sequence[Machine], links: Links) -> Advice:
+    """The flags that each rank has for itself apply to all of them."""
+    model = model_costs(open_checkpoint(params.model), params.quant, params.cache_type)
+    layers = params.split and place_layers(len(model.layers), len(machines), params.split)
+    goal = goal_of(params, layers)
+    goal = replace(goal, value_bytes=value_bytes(params, model.hidden))
+    machines = [
+        replace(
+            machine,
+            expert_cache=params.expert_cache,
+            expert_slots=params.expert_slots,
+            prefetch=params.prefetch == "on",
+        )
+        for machine in machines
+    ]
+    return Advice(choose(model, machines, links, goal), goal, machines, links)

@@ -1,0 +1,168 @@
+"""The planning function. It is pure: no clock, no file and no socket."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...errors import InputError
+from ...kernels.interface.attention import PAGE_TOKENS
+from ...options import shown_size
+from ...placement import Plan
+from .costs import ModelCosts
+from .failures import DoesNotFit
+from .layout import Layout, Part, Predictor
+from .machines import Goal, Links, Machine
+from .search import Search
+
+_RESERVES = (4096, 2048, 1024, 512)  # tokens of cache that are set aside when there is no -c
+_CACHE_SHARE = 1 / 8  # of all the memory, which such a reserve may take
+_WORTH_SAYING = 1.1  # how much faster another ring must be to earn a hint
+
+
+class Choice(NamedTuple):
+    layout: Layout
+    context: int  # the tokens whose cache the layout counts
+    context_that_fits: int
+    notes: tuple[str, ...]
+
+    @property
+    def plan(self) -> Plan:
+        parts = self.layout.parts
+        names = tuple(part.machine.name for part in parts)
+        return Plan(names, tuple(part.assignment for part in parts), self.notes)
+
+
+def choose(
+    model: ModelCosts, machines: Sequence[Machine], links: Links, goal: Goal, hint: bool = True
+) -> Choice:
+    """The first machine is the head. With `hint`, a ring in fixed order is held against others."""
+    ring, limit = tuple(machines), goal.context or model.context
+    if len(ring) > len(model.layers) and not goal.choose_members:
+        raise InputError(f"the model has {len(model.layers)} layers, too few for {len(ring)} ranks")
+
+    def at(context: int, free: bool = goal.choose_members) -> Layout:
+        search = Search(Predictor(model, links, replace(goal, context=context)))
+        return search.among(ring) if free else search.in_order(ring)
+
+    context = goal.context or _reserve(model, ring)
+    layout = at(context)
+    if layout.missing and not goal.context and context > _RESERVES[-1]:
+        layout = at(context := _RESERVES[-1])
+    if layout.missing:
+        raise _does_not_fit(model, layout, context, goal)
+    fits = _context_that_fits(model, layout, context, limit)
+    if fits < limit and not layout.is_short_of_memory and _might_hold(model, ring, limit):
+        roomy = at(limit)
+        if not roomy.is_short_of_memory and roomy.seconds < layout.seconds * 1.03:
+            layout, context, fits = roomy, limit, limit
+
+    notes = [*_on_members(layout, ring), *_on_windows(layout, goal)]
+    notes += [_on_streaming(rank, part) for rank, part in enumerate(layout.parts) if _short(part)]
+    if fits < limit:
+        notes.append(
+            f"the memory holds the cache of {fits:,} of the model's {limit:,} tokens, and a longer "
+            "sequence would exceed it; -c N plans for N"
+        )
+    if hint and len(ring) > 1 and not (goal.choose_members or goal.counts):
+        notes += _hint(layout, at(context, free=True), goal)
+    return Choice(layout, context, fits, tuple(notes))
+
+
+def _cache(model: ModelCosts, layers: Sequence[int], context: int) -> int:
+    return sum(model.layers[layer].cache(context) for layer in layers)
+
+
+def _reserve(model: ModelCosts, ring: Sequence[Machine]) -> int:
+    """Pages are taken as a sequence grows, so a model's whole context need not fit."""
+    room, layers = _CACHE_SHARE * sum(machine.memory for machine in ring), range(len(model.layers))
+    tokens = next((n for n in _RESERVES if _cache(model, layers, n) <= room), _RESERVES[-1])
+    return min(tokens, model.context)
+
+
+def _might_hold(model: ModelCosts, ring: Sequence[Machine], context: int) -> bool:
+    needed = sum(layer.dense + layer.cache(context) for layer in model.layers)
+    return needed <= sum(machine.memory for machine in ring)
+
+
+def _context_that_fits(model: ModelCosts, layout: Layout, context: int, limit: int) -> int:
+    for part in layout.parts:
+        layers = part.assignment.layers
+        room = _cache(model, layers, context) + part.spare
+        if _cache(model, layers, limit) > room:
+            steps = range(0, limit, PAGE_TOKENS)
+            over = bisect_left(steps, True, key=lambda n: _cache(model, layers, n) > room)
+            limit = steps[over - 1]
+    return max(limit, context)
+
+
+def label(rank: int, machine: Machine) -> str:
+    return f"rank {rank} ({machine.name})" if machine.name else f"rank {rank}"
+
+
+def _does_not_fit(model: ModelCosts, layout: Layout, context: int, goal: Goal) -> DoesNotFit:
+    rank, part = min(enumerate(layout.parts), key=lambda pair: pair[1].spare)
+    ends = f" (the embedding and output matrix take {shown_size(model.ends)})" if rank == 0 else ""
+    advice = "Raise --max-memory, free some memory or add a machine"
+    if goal.context and part.cache > -part.spare:
+        advice = "Lower -c, try --cache-type q8_0, raise --max-memory or add a machine"
+    elif rank and not goal.choose_members:
+        advice = "Raise its --max-memory, free some memory there or leave it out"
+    return DoesNotFit(
+        f"the model does not fit, even streamed from disk: {shown_size(layout.missing)} of memory "
+        f"is missing. Beyond its idle process, {label(rank, part.machine)} has "
+        f"{shown_size(part.machine.memory)}, and needs {shown_size(part.weights)} for weights"
+        f"{ends}, {shown_size(part.cache)} for the cache of {context:,} tokens and "
+        f"{shown_size(part.scratch)} to work in. {advice}.",
+        layout.missing,
+    )
+
+
+def _short(part: Part) -> bool:
+    return bool(part.on_disk) and not part.spare
+
+
+def _on_streaming(rank: int, part: Part) -> str:
+    _, weight_budget, expert_budget = part.assignment
+    kept = [f"{shown_size(weight_budget)} for its layers"] if weight_budget else []
+    kept += [f"{shown_size(expert_budget)} for its experts"] if expert_budget else []
+    return (
+        f"{label(rank, part.machine)} has only {' and '.join(kept)}, so {shown_size(part.on_disk)} "
+        "of its weights stream from disk"
+    )
+
+
+def _on_members(layout: Layout, machines: Sequence[Machine]) -> list[str]:
+    chosen = [machine.name for machine in layout.machines]
+    given = [machine.name for machine in machines]
+    notes = []
+    if left := [name for name in given if name not in chosen]:
+        notes.append(f"left out, since the ring is faster without: {', '.join(left)}")
+    if chosen != [name for name in given if name in chosen]:
+        notes.append(f"the ring is faster in the order {', '.join(chosen)}")
+    return notes
+
+
+def _on_windows(layout: Layout, goal: Goal) -> list[str]:
+    if not goal.window:
+        return []
+    if len(layout.parts) == 1:
+        return ["--n-layer-window changes nothing on a ring of one rank"]
+    largest = max(len(window) for part in layout.parts for window in part.assignment.windows)
+    if largest <= goal.window:
+        return []
+    return [
+        f"every rank needs a layer in every lap, so windows hold up to {largest} layers, not the "
+        f"{goal.window} of --n-layer-window"
+    ]
+
+
+def _hint(layout: Layout, other: Layout, goal: Goal) -> list[str]:
+    gain = layout.seconds / other.seconds
+    if other.missing or gain < _WORTH_SAYING:
+        return []
+    names = [machine.name for machine in other.machines]
+    left = [machine.name for machine in layout.machines if machine.name not in names]
+    how = f"without {', '.join(left)}" if left else f"in the order {', '.join(names)}"
+    objective = "throughput" if goal.throughput else "latency"
+    return [f"the ring should be {gain:.1f}x as fast {how}; --optimize {objective} allows that"]

@@ -1,0 +1,154 @@
+"""What each layer of a model costs in memory and in work, from its headers alone."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, AttentionSpec
+from ...kernels.interface.attention import PAGE_TOKENS
+from ...model.checkpoint import Checkpoint
+from ...model.config import EMBEDDING, OUTPUT, ModelConfig, PartConfig, Shape
+from ...model.config.attention import AttentionConfig, LatentConfig
+from ...model.config.feed_forward import ExpertsConfig, MlpConfig
+from ...model.config.recurrent import RecurrentConfig
+from ...model.files.tensor import Tensor, row_bytes
+from ...model.loader import loaded_type
+from ...model.state.recurrent import MAX_SNAPSHOTS, SNAPSHOT_EVERY
+
+_WIDENED = {"Q3_K": 1.04, "Q4_K": 1.03, "Q5_K": 1.03, "IQ4_XS": 1.02}  # by repacking
+_FLOAT_OPS = 4  # one of attention's float operations takes as long as this many on int8
+_WINDOW_SLACK = 512 + PAGE_TOKENS  # a sliding window keeps a chunk until it is committed
+_SENSITIVE = (EMBEDDING, OUTPUT, "attn_k_b.weight", "attn_v_b.weight")
+
+
+class LayerCost(NamedTuple):
+    dense: int  # bytes in memory, apart from the routed experts
+    ops: float  # for a token, in its products
+    position_bytes: int = 0  # of cache, for each position that it keeps
+    position_ops: float = 0  # for a token, for each position that it sees
+    window: int = 0  # the most positions that it sees; 0 for all
+    state: int = 0  # bytes that a sequence takes, however long
+    experts: int = 0  # bytes of all its routed experts
+    expert_count: int = 1
+    experts_used: int = 1
+
+    def cache(self, context: int) -> int:
+        kept = min(context, self.window + _WINDOW_SLACK) if self.window else context
+        return self.state + self.position_bytes * PAGE_TOKENS * -(-kept // PAGE_TOKENS)
+
+    def experts_read(self, tokens: float) -> float:
+        """Bytes of the experts that a batch needs, if its tokens choose at random."""
+        return self.experts * (1 - float((1 - self.experts_used / self.expert_count) ** tokens))
+
+
+class ModelCosts(NamedTuple):
+    layers: tuple[LayerCost, ...]
+    ends: int  # bytes of the embedding and the output matrix, which only the head holds
+    output: int  # bytes of the output matrix
+    hidden: int
+    vocabulary: int
+    context: int  # the model's own limit
+    widest: int = 0  # float32 values that a token takes on its way through a layer
+    width: int = 0  # of an MLP, or of an expert
+    weight_type: str = "Q4_0"  # the one that most of its weights have
+
+    @property
+    def size(self) -> int:
+        return self.ends + sum(layer.dense + layer.experts for layer in self.layers)
+
+    @property
+    def sparsity(self) -> float:
+        return max(layer.expert_count / layer.experts_used for layer in self.layers)
+
+
+def model_costs(checkpoint: Checkpoint, quant: str | None, cache_type: str) -> ModelCosts:
+    config, type_of = checkpoint.config, _types(checkpoint, quant)
+    by_type: Counter[str] = Counter()
+
+    def size(name: str, shape: Shape) -> int:
+        if len(shape) == 1 or not checkpoint.has(name) or name.endswith(".bias"):
+            return 4 * math.prod(shape)
+        kind = type_of(name, shape)
+        by_type[kind] += math.prod(shape)
+        return int(math.prod(shape[:-1]) * row_bytes(kind, shape[-1]) * _WIDENED.get(kind, 1))
+
+    sizes = [
+        {name: size(name, shape) for name, shape in config.layer_tensors(layer).items()}
+        for layer in range(config.layers)
+    ]
+    weight_type = by_type.most_common(1)[0][0]
+    float_ops = 1 if weight_type in FLOAT_TYPES else _FLOAT_OPS
+    layers = [_layer(config, i, sized, cache_type, float_ops) for i, sized in enumerate(sizes)]
+    shape = config.vocabulary, config.hidden
+    ends = [size(name, shape) for name in (EMBEDDING, OUTPUT) if checkpoint.has(name)]
+    return ModelCosts(
+        layers=tuple(layers),
+        ends=sum(ends),
+        output=ends[-1],
+        hidden=config.hidden,
+        vocabulary=config.vocabulary,
+        context=config.context,
+        widest=max(_width(block.feed_forward, config.hidden) for block in config.blocks),
+        width=getattr(config.blocks[-1].feed_forward, "width", config.hidden),
+        weight_type=weight_type,
+    )
+
+
+def _types(checkpoint: Checkpoint, quant: str | None) -> Callable[[str, Shape], str]:
+    """Only in GGUF do namesakes differ. One that is out of reach is taken to be as the last."""
+    stored: dict[str, str | None] = {}
+
+    def type_of(name: str, shape: Shape) -> str:
+        role = name.split(".", 2)[2] if name.startswith("blk.") else name
+        if checkpoint.format == "gguf" or not stored.get(role):
+            stored[role] = checkpoint.stored_type(name) or stored.get(role)
+        kind = stored[role] or ""
+        known = kind if kind in WEIGHT_TYPES else "MXFP4" if kind == "U8" else "BF16"
+        unread = Tensor(name, known, shape, NotImplemented, widened=kind.startswith("F8"))
+        return loaded_type(unread, quant, role in _SENSITIVE)
+
+    return type_of
+
+
+def _layer(
+    config: ModelConfig, layer: int, sizes: dict[str, int], cache_type: str, float_ops: float
+) -> LayerCost:
+    block, shapes = config.blocks[layer], config.layer_tensors(layer)
+    routed = {name for name in sizes if name.endswith("_exps.weight")}
+    part = block.feed_forward
+    count, used = (part.count, part.used) if isinstance(part, ExpertsConfig) else (1, 1)
+    weights = sum(
+        math.prod(shape) * (used / count if name in routed else 1) for name, shape in shapes.items()
+    )
+    experts = sum(sizes[name] for name in routed)
+    cost = LayerCost(sum(sizes.values()) - experts, 2 * weights)
+    cost = cost._replace(experts=experts, expert_count=count, experts_used=used)
+
+    mixer = block.mixer
+    if isinstance(mixer, RecurrentConfig):
+        memory = mixer.heads * mixer.key_dim * mixer.value_dim
+        state = 4 * (memory + (mixer.taps - 1) * mixer.channels)
+        state = state * (1 + MAX_SNAPSHOTS) + 4 * config.hidden * SNAPSHOT_EVERY
+        return cost._replace(state=state, ops=cost.ops + 6 * memory * float_ops)
+    spec = _attention(mixer, cache_type)
+    return cost._replace(
+        position_bytes=spec.position_bytes,
+        position_ops=2 * spec.heads * (spec.head_dim + spec.value_dim) * float_ops,
+        window=spec.window,
+    )
+
+
+def _attention(mixer: PartConfig, cache_type: str) -> AttentionSpec:
+    match mixer:
+        case AttentionConfig(heads=heads, kv_heads=kv_heads, head_dim=dim, window=window):
+            return AttentionSpec(heads, kv_heads, dim, 1, window, cache_type)
+        case LatentConfig(heads=heads, kv_rank=rank, rope_dim=rope_dim):
+            return AttentionSpec(heads, 1, rank + rope_dim, 1, 0, cache_type, latent=rank)
+    raise TypeError(f"no mixer is described by a {type(mixer).__name__}")
+
+
+def _width(part: PartConfig, hidden: int) -> int:
+    if isinstance(part, ExpertsConfig):
+        return part.used * (part.width + hidden) + part.shared_width
+    return part.width if isinstance(part, MlpConfig) else hidden

@@ -1,0 +1,164 @@
+"""Measuring the rank that this process is."""
+
+import importlib.util
+import logging
+import os
+import platform
+from collections.abc import Callable
+
+import psutil
+
+from ... import kernels
+from ...address import Address, parse_address
+from ...comm.calls import Call
+from ...comm.keys import key_of
+from ...comm.network import _resolve as resolve
+from ...comm.probe import LinkSpeed, measure, round_trips, still_holds
+from ...errors import RingError
+from ...kernels.choose import make_ops, threads_per_rank, usable_cores
+from ...model.files.cache import key_for
+from ...params import ContextParams
+from ..experts.pattern import patterns_of
+from ..protocol import Tag
+from ..report import rss
+from .disk import drive_of, streamed_from, time_disk
+from .machines import Machine, Speeds
+from .memory import free_memory, host_id
+from .profile import Description, Timings
+from .records import WEEK_S, Record
+from .speeds import Sample, time_apart, time_ops
+
+log = logging.getLogger(__name__)
+
+_DISTURBED_S = 600.0  # how long a figure is kept that was taken on a busy machine
+_LARGEST_PROBE = 1 << 20
+_LEAST_SAMPLE = 1 << 22
+_LINK_TIMEOUT_S = 5.0
+
+
+class Gauge:
+    """Make it before any weights are loaded: what the process takes later counts as free."""
+
+    def __init__(self, params: ContextParams) -> None:
+        self._params, self._idle = params, rss()
+        self._threads = threads_per_rank(params)
+        built = importlib.util.find_spec(f"{kernels.__name__}._native") is not None
+        self._native = built and params.backend != "torch"
+        self._built = built
+        affinity = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ()
+        processor = platform.machine(), os.cpu_count(), usable_cores(), affinity
+        self._setup = key_for(processor, os.environ.get("PIPELINE_ISA"), self._threads)
+
+    def describe(self) -> Description:
+        params, held = self._params, max(rss() - self._idle, 0)
+        device_pool = {}
+        if params.device != "cpu":
+            from ...kernels.torch_ops.free_memory import free_on_device
+
+            # Two processes may see different GPUs under one number.
+            name = f"{host_id()}/{params.device}/{os.environ.get('CUDA_VISIBLE_DEVICES')}"
+            device_pool[name] = free_on_device(params.device)
+        patterns = patterns_of(params) if params.expert_residency == "peer" else {}
+        return Description(
+            host=host_id(),
+            setup=key_for(
+                self._setup, self._native, params.device, params.gpu_layers, *device_pool
+            ),
+            pools={name: free + held for name, free in free_memory().items()},
+            device_pool=device_pool,
+            max_memory=params.max_memory or 0,
+            idle=self._idle,
+            threads=self._threads if params.device == "cpu" else 0,
+            cores=psutil.cpu_count(logical=False) or os.cpu_count() or 1,
+            gpu_layers=-1 if params.gpu_layers is None else params.gpu_layers,
+            expert_cache=params.expert_cache or 0,
+            expert_slots=params.expert_slots or 0,
+            prefetch=params.prefetch == "on",
+            has_model=bool(params.model),
+            expert_peers=list(patterns),
+            expert_patterns=list(patterns.values()),
+        )
+
+    def time_machine(
+        self, sample: Sample | None, has_experts: bool, fresh: bool, check: Callable[[], None]
+    ) -> Timings:
+        """With no sample, only its drive."""
+        params, speeds = self._params, Speeds()
+        if sample:
+            speeds = self._speeds(params.device, sample, fresh, check)
+        processor = speeds
+        if sample and params.gpu_layers is not None:
+            processor = self._speeds("cpu", sample, fresh, check)
+
+        place = streamed_from(params, has_experts)
+        record = Record(self._params.cache_dir, "disk", [drive_of(place)], ["bytes_per_s"])
+        if fresh or not (rate := record.load()):
+            try:
+                record.save(rate := [time_disk(place)])
+            except (OSError, RingError) as error:
+                log.warning("the disk of %s cannot be timed, so the plan guesses: %s", place, error)
+                rate = [Machine.disk]
+        if params.disk_rate and params.disk_rate < rate[0]:
+            disk, drive = float(params.disk_rate), ""
+        else:
+            disk, drive = rate[0], f"{host_id()}/{drive_of(place)}"
+        return Timings(speeds=speeds, processor=processor, disk=disk, drive=drive)
+
+    def _speeds(
+        self, device: str, sample: Sample, fresh: bool, check: Callable[[], None]
+    ) -> Speeds:
+        native = device == "cpu" and (self._native if self._params.device == "cpu" else self._built)
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") if device != "cpu" else None
+
+        def record(size: int) -> Record:
+            subject = self._setup, native, device, visible, *sample._replace(size=size)
+            return Record(self._params.cache_dir, "speeds", subject, Speeds._fields)
+
+        size = self._room_for(sample.size, native)
+        if not fresh and (figures := record(sample.size).load() or record(size).load()):
+            return Speeds(*figures)
+        try:
+            if native:
+                timed = time_apart(self._threads, sample._replace(size=size), check)
+            else:
+                from ...kernels.torch_ops.free_memory import release_unused
+
+                ops = make_ops("torch", device, self._threads)
+                timed = time_ops(ops, sample._replace(size=size))
+                release_unused(device)
+        except (OSError, MemoryError, RuntimeError) as error:
+            log.warning("this machine cannot be timed, so the plan guesses its speed: %s", error)
+            return Speeds()
+        record(size).save(timed.speeds, _DISTURBED_S if timed.disturbed else WEEK_S)
+        return timed.speeds
+
+    def _room_for(self, size: int, apart: bool) -> int:
+        """The sample is halved until it fits beside what this rank holds."""
+        cap = (self._params.max_memory or 1 << 62) - (self._idle if apart else rss())
+        room = min(cap, min(free_memory().values()) // 2)
+        while size > max(room, _LEAST_SAMPLE):
+            size //= 2
+        return size
+
+    def call(self, address: str, timeout: float, check: Callable[[], None]) -> Call:
+        """To the same one of a host's addresses as the ring dials."""
+        host, port = parse_address(address)
+        dial = Address(str(resolve(host)[0]), port)
+        return Call(dial, key_of(self._params), timeout, check, name=address)
+
+    def time_link(self, address: str, fresh: bool, check: Callable[[], None]) -> LinkSpeed:
+        """A figure from the cache is first held against a few short messages."""
+        record = Record(
+            self._params.cache_dir,
+            "link",
+            [address, key_of(self._params) is None],
+            LinkSpeed._fields,
+        )
+        with self.call(address, _LINK_TIMEOUT_S, check) as call:
+            round_trip, known = round_trips(call, Tag.PROBE), None if fresh else record.load()
+            if known and still_holds(LinkSpeed(*known), round_trip):
+                return LinkSpeed(*known)
+            link = measure(round_trip, largest=_LARGEST_PROBE)
+        if not self._params.local:  # whose ports are never the same twice
+            record.save(link)
+        return link

@@ -1,0 +1,103 @@
+"""From flags and profiles to what the planning function takes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...comm.codecs import CODECS
+from ...datatypes import AUTO
+from ...model.config import ModelConfig
+from ...params import ContextParams
+from ..experts.pattern import place_experts
+from .machines import Goal, Machine, Speeds, Spill, share_out
+from .profile import Description, Timings
+
+_USABLE = 0.95  # of the memory that a system calls free
+_UNTIMED = Timings(speeds=Speeds(), processor=Speeds(), disk=Machine.disk, drive="")
+
+
+def goal_of(params: ContextParams, layers: Sequence[range] | None = None) -> Goal:
+    """`layers` are each rank's, where they are fixed."""
+    return Goal(
+        throughput=params.optimize == "throughput",
+        choose_members=bool(params.discover or params.optimize) and not layers,
+        context=params.context,
+        streams=params.parallel,
+        counts=tuple(map(len, layers)) if layers else None,
+        window=params.n_layer_window,
+        chunk=params.chunk_size,
+    )
+
+
+def value_bytes(params: ContextParams, hidden: int) -> tuple[float, ...]:
+    """For each entry of --comm-datatype. `auto` counts as f16, and a plugin as f32."""
+    row, sizes = np.linspace(-1, 1, hidden, dtype=np.float32)[None], []
+    for entry in params.comm.datatype.split("/"):
+        codec = CODECS.get("f16" if entry == AUTO else entry, CODECS["f32"])
+        sizes.append(len(codec.encode(row, params.comm)) / hidden)
+    return tuple(sizes)
+
+
+def machines_of(
+    descriptions: Mapping[str, Description],
+    timings: Mapping[str, Timings],
+    config: ModelConfig,
+    needs: Sequence[float] | None = None,
+) -> list[Machine]:
+    """Ranks that draw on the same memory share it by their `needs`, or else equally."""
+    ranks = list(descriptions.values())
+    weights = list(needs or [1.0] * len(ranks))
+    on_host = _shared([rank.pools for rank in ranks], [rank.cap for rank in ranks], weights)
+    on_device = _shared([rank.device_pool for rank in ranks], [math.inf] * len(ranks), weights)
+    machines = []
+    for (name, rank), host, device in zip(descriptions.items(), on_host, on_device, strict=True):
+        timed = timings.get(name, _UNTIMED)
+        memory, spill = host, None
+        if rank.device_pool:
+            memory = min(device, rank.max_memory or math.inf)
+            if rank.gpu_layers >= 0:
+                spill = Spill(rank.gpu_layers, int(host), timed.processor)
+        machines.append(
+            Machine(
+                name,
+                int(memory),
+                timed.speeds,
+                timed.disk,
+                host=rank.host,
+                drive=timed.drive,
+                crowding=rank.threads / max(rank.cores, 1),
+                expert_cache=rank.expert_cache or None,
+                expert_slots=rank.expert_slots or None,
+                prefetch=rank.prefetch,
+                spill=spill,
+                experts_away=_experts_away(rank, config),
+                has_model=rank.has_model,
+            )
+        )
+    return machines
+
+
+def _shared(
+    pools: Sequence[Mapping[str, int]], caps: list[float], weights: list[float]
+) -> list[float]:
+    users = defaultdict(list)
+    for rank, own in enumerate(pools):
+        for name in own:
+            users[name].append(rank)
+    # A rank counts what it holds as free, and not what its neighbours hold: the most is nearest.
+    free = {name: max(pools[rank][name] for rank in ranks) for name, ranks in users.items()}
+    for name in sorted(users, key=lambda name: (len(users[name]), free[name])):
+        ranks = users[name]
+        limits, shares = [caps[rank] for rank in ranks], [weights[rank] for rank in ranks]
+        for rank, share in zip(ranks, share_out(_USABLE * free[name], limits, shares), strict=True):
+            caps[rank] = share
+    return caps
+
+
+def _experts_away(rank: Description, config: ModelConfig) -> frozenset[int]:
+    if not rank.expert_peers:
+        return frozenset()
+    flags = {"rpc_engine": rank.expert_peers, "combined_ot_pattern": rank.expert_patterns}
+    return frozenset(place_experts(ContextParams.of(model="-", **flags), config))

@@ -1,0 +1,180 @@
+"""A ring with its layers dealt out, and what is predicted of it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ...placement import Assignment
+from .costs import ModelCosts
+from .load import ANSWER, PROMPT, Load, Loads, Numbers, Pace, Sums, layer_table, pace_of
+from .machines import Goal, Links, Machine
+
+PER_MISSING_BYTE = 1e12  # in seconds, so that a ring that fits beats any that does not
+_REQUESTS = 10  # that a move of weights has in which to pay for itself
+
+
+class Part(NamedTuple):
+    """One rank of a layout. Sizes are bytes."""
+
+    machine: Machine
+    assignment: Assignment
+    weights: int  # in memory: with the head's ends, and the buffers that stream
+    cache: int
+    scratch: int
+    spare: int  # below 0 if it does not fit
+    on_disk: int  # of its weights
+    read: int  # from disk, for each decode step
+    step_s: float
+
+
+class Layout(NamedTuple):
+    parts: tuple[Part, ...]
+    decode_rate: float  # tokens a second, over all the goal's streams
+    prefill_rate: float
+    seconds: float  # that the goal's work takes
+    cost: float  # what planning minimises: those seconds, moves of weights and missing memory
+
+    @property
+    def machines(self) -> tuple[Machine, ...]:
+        return tuple(part.machine for part in self.parts)
+
+    @property
+    def counts(self) -> list[int]:
+        return [len(part.assignment.layers) for part in self.parts]
+
+    @property
+    def laps(self) -> int:
+        return len(self.parts[0].assignment.windows)
+
+    @property
+    def missing(self) -> int:
+        return sum(max(-part.spare, 0) for part in self.parts)
+
+    @property
+    def streams_layers(self) -> bool:
+        return any(part.assignment.weight_budget for part in self.parts)
+
+    @property
+    def is_short_of_memory(self) -> bool:
+        return any(part.spare < 0 or (part.on_disk and not part.spare) for part in self.parts)
+
+
+class Wires(NamedTuple):
+    """The seconds that a ring's links take."""
+
+    step: float  # all together, for a batch of decoding streams
+    busiest: float  # one link, for that batch
+    fill: float  # all together, for a chunk of the prompt
+    prefill: float  # the slowest link, for all of the prompt
+
+
+def deal(counts: Sequence[int], laps: int) -> list[tuple[range, ...]]:
+    """Each rank's windows, as even as they can be. No count may be under `laps`."""
+    sizes = [c * (lap + 1) // laps - c * lap // laps for lap in range(laps) for c in counts]
+    windows = [range(a, b) for a, b in pairwise(accumulate(sizes, initial=0))]
+    return [tuple(windows[rank :: len(counts)]) for rank in range(len(counts))]
+
+
+class Predictor:
+    """For one model, set of links and goal, whose context must not be 0."""
+
+    def __init__(self, model: ModelCosts, links: Links, goal: Goal) -> None:
+        self.model, self.links, self.goal = model, links, goal
+        self.loads = Loads(model, goal)
+        self._tables: dict[object, Numbers] = {}
+        self._sizes = np.array([layer.dense + layer.experts for layer in model.layers], np.float64)
+
+    def pace(self, ranks: int, laps: int) -> Pace:
+        return pace_of(self.model, self.goal, ranks, laps)
+
+    def table(self, machine: Machine, pace: Pace) -> Numbers:
+        key = (pace.batch, pace.chunk) if self.model.sparsity > 1 else (), machine.experts_away
+        if key not in self._tables:
+            self._tables[key] = layer_table(self.model, self.goal, pace, machine.experts_away)
+        return self._tables[key]
+
+    def moving(self, machine: Machine) -> Numbers | None:
+        """What it costs to give it each layer. None at the first plan, when all must load."""
+        if machine.loaded is None:
+            return None
+        seconds = self._sizes * (1 / machine.disk + 1 / machine.speeds.load)
+        if not machine.has_model:
+            sending = self._sizes / self.links.between(self.links.head, machine.name).bytes_per_s
+            sending[list(machine.stored)] = 0
+            seconds += sending
+        seconds[list(machine.loaded)] = 0
+        return seconds / _REQUESTS
+
+    def wires(self, ring: Sequence[Machine], pace: Pace) -> Wires:
+        if len(ring) == 1:
+            return Wires(0, 0, 0, 0)
+        delay, for_step, for_prompt = 0.0, [], []
+        for i, (sender, receiver) in enumerate(pairwise([*ring, ring[0]])):
+            link = self.links.between(sender.name, receiver.name)
+            row_s = self.model.hidden * self.goal.bytes_on_link(i, len(ring)) / link.bytes_per_s
+            delay += pace.laps * link.delay_s
+            for_step.append(pace.laps * pace.batch * row_s)
+            # From the last layer, only the prompt's last row goes back to the head.
+            for_prompt.append((pace.laps - (i == len(ring) - 1)) * PROMPT * row_s)
+        fill = delay + sum(for_prompt) / pace.chunks
+        return Wires(delay + sum(for_step), max(for_step), fill, max(for_prompt))
+
+    def layout(self, ring: Sequence[Machine], counts: Sequence[int], laps: int = 1) -> Layout:
+        pace = self.pace(len(ring), laps)
+        parts, loads, moves = [], [], 0.0
+        for rank, (machine, windows) in enumerate(zip(ring, deal(counts, laps), strict=True)):
+            layers = [layer for window in windows for layer in window]
+            sums = Sums(*self.table(machine, pace)[layers].sum(axis=0))
+            loads.append(self.loads.load(machine, sums, rank == 0, pace))
+            parts.append(_part(machine, windows, sums, loads[-1]))
+            if (moving := self.moving(machine)) is not None:
+                moves += moving[layers].sum()
+
+        wires, steps = self.wires(ring, pace), [float(load.step) for load in loads]
+        prefills = [float(load.prefill) for load in loads]
+        drives = _by_group([m.drive for m in ring], [float(load.disk) for load in loads])
+        busiest = max(_slowest(ring, steps), drives, wires.busiest)
+        step = max(sum(steps) + wires.step, pace.batches * busiest)
+        slowest = max(_slowest(ring, prefills), wires.prefill, drives * pace.chunks)
+        prefill = sum(prefills) / pace.chunks + wires.fill + (1 - 1 / pace.chunks) * slowest
+        seconds = ANSWER * step + (0 if self.goal.throughput else prefill)
+        missing = sum(max(-part.spare, 0) for part in parts)
+        cost = seconds + moves + PER_MISSING_BYTE * missing
+        return Layout(
+            tuple(parts), pace.batches * pace.batch / step, PROMPT / prefill, seconds, cost
+        )
+
+
+def _part(machine: Machine, windows: tuple[range, ...], sums: Sums, load: Load) -> Part:
+    memory = load.memory
+    expert_budget = int(memory.expert_budget) or None
+    if machine.expert_cache or machine.expert_slots:
+        expert_budget = machine.expert_cache if sums.experts else None
+    return Part(
+        machine,
+        Assignment(windows, int(memory.weight_budget) or None, expert_budget),
+        weights=int(memory.weights),
+        cache=int(sums.cache),
+        scratch=int(memory.scratch),
+        spare=int(memory.spare),
+        on_disk=int(memory.on_disk),
+        read=int(memory.streamed + memory.missed * sums.experts_for_batch),
+        step_s=float(load.step),
+    )
+
+
+def _by_group(groups: Sequence[str], seconds: Sequence[float]) -> float:
+    """The busiest group's seconds. One with no name has a single member."""
+    totals: defaultdict[str | int, float] = defaultdict(float)
+    for rank, (group, time) in enumerate(zip(groups, seconds, strict=True)):
+        totals[group or rank] += time
+    return max(totals.values())
+
+
+def _slowest(ring: Sequence[Machine], seconds: Sequence[float]) -> float:
+    """The pace of ranks that all work at once, when some may share cores."""
+    on_cores = [time * min(m.crowding, 1) for m, time in zip(ring, seconds, strict=True)]
+    return max(*seconds, _by_group([m.host for m in ring], on_cores))

@@ -1,0 +1,89 @@
+"""What the planning function is given: machines, the links between them, and a goal."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...comm.probe import LinkSpeed
+
+LOOPBACK = LinkSpeed(1e9, 1e-4)
+NO_LINK = LinkSpeed(1.0, 1e6)  # so slow that any other ring is better
+
+
+class Speeds(NamedTuple):
+    memory: float = 1e10  # bytes of weights a second, multiplied by one token
+    compute: float = 2e11  # operations a second, on many tokens
+    load: float = 3e9  # bytes of weights a second, from a buffer into the form that is multiplied
+    layer_s: float = 5e-5  # what a layer takes, however small
+
+
+class Spill(NamedTuple):
+    """The processor, for the layers after a GPU's --gpu-layers."""
+
+    after: int
+    memory: int
+    speeds: Speeds
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    memory: int  # bytes that are free for weights, cache and scratch
+    speeds: Speeds = Speeds()  # noqa: RUF009
+    disk: float = 5e8  # bytes a second
+    host: str = ""  # ranks of one name share its cores
+    drive: str = ""  # likewise
+    crowding: float = 0.0  # its threads, as a share of the host's cores
+    expert_cache: int | None = None  # these three are the rank's own flags
+    expert_slots: int | None = None
+    prefetch: bool = True
+    spill: Spill | None = None
+    experts_away: frozenset[int] = frozenset()  # layers whose routed experts a peer holds
+    has_model: bool = True  # if not, its layers come from the head
+    loaded: frozenset[int] | None = None  # in memory now; None before the first plan
+    stored: frozenset[int] = frozenset()  # on its disk, from earlier plans
+
+
+@dataclass(frozen=True)
+class Links:
+    """The links that were measured, by the names of their ends, and a guess at the others."""
+
+    head: str
+    known: Mapping[tuple[str, str], LinkSpeed] = field(default_factory=dict)
+    usual: LinkSpeed = LOOPBACK
+
+    def between(self, sender: str, receiver: str) -> LinkSpeed:
+        if link := self.known.get((sender, receiver)) or self.known.get((receiver, sender)):
+            return link
+        if self.head in (sender, receiver):
+            return self.usual
+        # On one switch, a path is as slow as its worse end.
+        a, b = self.between(self.head, sender), self.between(self.head, receiver)
+        return LinkSpeed(min(a.bytes_per_s, b.bytes_per_s), max(a.delay_s, b.delay_s))
+
+
+@dataclass(frozen=True)
+class Goal:
+    throughput: bool = False  # of many streams; otherwise, the time of one request
+    choose_members: bool = False  # machines may be left out or reordered
+    context: int = 0  # 0: the model's limit, or as much of it as fits
+    streams: int = 16
+    counts: tuple[int, ...] | None = None  # each machine's layers, where they are fixed
+    window: int | None = None  # the most layers that a rank runs in a lap
+    chunk: int | None = None  # prompt tokens in a batch
+    value_bytes: tuple[float, ...] = (4.0,)  # on the wire: for all links but the last, or for each
+
+    def bytes_on_link(self, link: int, ranks: int) -> float:
+        if link == ranks - 1 and len(self.value_bytes) != max(ranks, 2):
+            return 4.0
+        return self.value_bytes[min(link, len(self.value_bytes) - 1)]
+
+
+def share_out(total: float, limits: list[float], weights: list[float]) -> list[float]:
+    """`total` in proportion to `weights`, with what is over one's limit going to the others."""
+    shares, left = [0.0] * len(limits), math.fsum(weights)
+    for i in sorted(range(len(limits)), key=lambda i: limits[i] / weights[i]):
+        shares[i] = min(limits[i], total * weights[i] / left)
+        total, left = total - shares[i], left - weights[i]
+    return shares

@@ -1,0 +1,125 @@
+"""Timing this machine's ops, on made-up weights of a model's type and shape."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...kernels.choose import make_ops
+from ...kernels.interface import AttentionSpec, Matrix, Norm, Ops, Run, StoredMatrix
+from ...kernels.interface.base import Mlp
+from ...model.files.tensor import row_bytes
+from .machines import Speeds
+
+MAX_SIDE = 4096
+_CHUNK = 48  # tokens, as in a ring's prefill
+_WINDOW_S = 0.1  # a container's share of the processor is enforced over this long
+_READINGS = 3
+_COLD = 2.0  # between real layers, the weights push Python out of the processor's caches
+_PATIENCE_S = 60.0
+
+
+class Sample(NamedTuple):
+    """What to time: gated MLPs, `size` bytes of them in all."""
+
+    weight_type: str
+    hidden: int
+    width: int
+    size: int
+
+
+class Timed(NamedTuple):
+    speeds: Speeds
+    disturbed: bool  # other work had the cores meanwhile
+
+
+def time_ops(ops: Ops, sample: Sample) -> Timed:
+    kind, hidden, width, size = sample
+
+    def matrix(rows: int, columns: int) -> Matrix:
+        zeros = np.zeros((1, row_bytes(kind, columns)), np.uint8)  # a valid block of every type
+        return ops.matrix(
+            StoredMatrix("", kind, rows, columns, lambda a, b: zeros.repeat(b - a, 0))
+        )
+
+    def mlp(hidden: int, width: int) -> Mlp:
+        return Mlp(matrix(width, hidden), matrix(width, hidden), matrix(hidden, width))
+
+    each, mlps, loading = 3 * width * row_bytes(kind, hidden), list[Mlp](), []
+    while not mlps or (len(mlps) + 1) * each <= size:
+        began = time.perf_counter()
+        mlps.append(mlp(hidden, width))
+        loading.append(time.perf_counter() - began)
+    turns, norm = itertools.cycle(mlps), Norm(ops.upload(np.ones(hidden, np.float32)), 1e-5)
+    x = np.random.default_rng(0).standard_normal((_CHUNK, hidden), np.float32)
+    one, many, narrow = ops.upload(x[:1]), ops.upload(x), ops.upload(x[:1, :256])
+
+    small, qkv, output = mlp(256, 256), (matrix(192, 256),), (matrix(32, 256),)
+    spec = AttentionSpec(4, 1, 32, 1.0, 0, "f16")
+    runs = [Run([ops.new_page(spec)], 0, 1)]
+
+    def small_layer() -> object:
+        ops.attend(ops.linear(narrow, qkv), spec, None, runs)
+        return ops.gated_mlp(narrow, small, None, None), ops.linear(narrow, output)
+
+    jobs = [
+        (lambda: ops.gated_mlp(one, next(turns), norm, None), _WINDOW_S),
+        (lambda: ops.gated_mlp(many, next(turns), norm, None), _WINDOW_S),
+        (small_layer, _WINDOW_S / 10),
+    ]
+    readings = [[_window(ops, *job, narrow) for job in jobs] for _ in range(_READINGS)]
+    (decode, busy), (prefill, also_busy), (layer, _) = map(min, zip(*readings, strict=True))
+    arithmetic = max(prefill - decode / 2, prefill / 2)  # it hides about half of the reading
+    speeds = Speeds(
+        each / decode, _CHUNK * 6 * hidden * width / arithmetic, each / min(loading), _COLD * layer
+    )
+    return Timed(speeds, min(busy, also_busy) < 0.7)
+
+
+def _window(ops: Ops, job: Callable[[], object], seconds: float, x: object) -> tuple[float, float]:
+    """The seconds of one call, and the share of them for which this thread had a core."""
+    calls, began, on_core = 0, time.perf_counter(), time.thread_time()
+    while not calls or time.perf_counter() - began < seconds:
+        job()
+        calls += 1
+    ops.download(x)  # which waits for a GPU to finish
+    elapsed = time.perf_counter() - began
+    return elapsed / calls, (time.thread_time() - on_core) / elapsed
+
+
+def time_apart(threads: int, sample: Sample, check: Callable[[], None]) -> Timed:
+    """The native ops, in a process of their own, which leaves this one's memory as it was."""
+    code = f"from {__name__} import _answer; _answer()"
+    command = [sys.executable, "-P", "-c", code, json.dumps([threads, sample])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    deadline, pipe = time.monotonic() + _PATIENCE_S, subprocess.PIPE
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=environment
+    ) as child:
+        try:
+            while time.monotonic() < deadline:
+                check()
+                try:
+                    out, err = child.communicate(timeout=0.1)
+                except subprocess.TimeoutExpired:
+                    continue
+                if child.returncode:
+                    last = err.decode(errors="replace").strip().rpartition("\n")[2]
+                    raise OSError(f"its process ended with status {child.returncode}: {last}")
+                speeds, disturbed = json.loads(out.splitlines()[-1])
+                return Timed(Speeds(*speeds), disturbed)
+            raise TimeoutError(f"it took over {_PATIENCE_S:g} s")
+        finally:
+            child.kill()
+
+
+def _answer() -> None:
+    threads, sample = json.loads(sys.argv[1])
+    print(json.dumps(time_ops(make_ops("native", "cpu", threads), Sample(*sample))), flush=True)
+    os._exit(0)
