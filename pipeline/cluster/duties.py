@@ -76,7 +76,7 @@ class Duties:
                 self._use(comm, *types, text_field(meta, "reason"))
                 return {}
             case Tag.TIME:
-                link = probe_link(self._hop.next_address, Tag.PROBE, check)
+                link = probe_link(self._hop.next_address, Tag.PROBE, check, self._hop.key)
                 return link._asdict() | self._time_compute(holding.share, finish)
         return asdict(make_report(self._rank, holding, idle_rss, **self._traffic()))
 

@@ -179,7 +179,7 @@ class Ring:
             checkpoint.fetch(checkpoint.layer_tensors(range(self.config.layers)))
             workers = LocalWorkers(params, self._front)
             params = workers.head_params
-        keeper, planner = Keeper(params), Planner(self.params, checkpoint)
+        keeper, planner = Keeper(params), Planner(self.params, checkpoint, params.named_workers)
         self._refuse_if_closed()
         exits = self._parts.enter_context(workers).exits if workers else dict
         self._engine = engine = Engine(params, checkpoint, planner, keeper, exits)

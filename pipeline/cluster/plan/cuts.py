@@ -90,7 +90,9 @@ class Cutter:
             return self._search(list(map(_Rank, totals, paces)), cost)
 
         def round_trip(total: float, busiest: float) -> float:
-            return max(total + ANSWER * wires.step, ANSWER * pace.batches * max(busiest, wires.busiest))
+            return max(
+                total + ANSWER * wires.step, ANSWER * pace.batches * max(busiest, wires.busiest)
+            )
 
         def request(total: float, slowest: float) -> float:
             rest = ANSWER * wires.step + wires.fill

@@ -12,7 +12,7 @@ from ... import kernels
 from ...address import Address, parse_address
 from ...comm.calls import Call
 from ...comm.keys import key_of
-from ...comm.network import _resolve as resolve
+from ...comm.network import resolve
 from ...comm.probe import LinkSpeed, measure, round_trips, still_holds
 from ...errors import RingError
 from ...kernels.choose import make_ops, threads_per_rank, usable_cores
@@ -159,6 +159,5 @@ class Gauge:
             if known and still_holds(LinkSpeed(*known), round_trip):
                 return LinkSpeed(*known)
             link = measure(round_trip, largest=_LARGEST_PROBE)
-        if not self._params.local:  # whose ports are never the same twice
-            record.save(link)
+        record.save(link)
         return link

@@ -112,7 +112,7 @@ class Loads:
         self._model = model
         self._layer = max(layer.dense for layer in model.layers)
         self._expert = max(-(-layer.experts // layer.expert_count) for layer in model.layers)
-        row = 4 * (2 * model.widest + 10 * model.hidden)
+        row = 4 * (model.widest + 6 * model.hidden)
         self._scratch = _SCRATCH + _largest_chunk(model, goal) * row
         self._logits = 16 * model.vocabulary * min(goal.streams if goal.throughput else 1, 32)
 

@@ -22,7 +22,7 @@ _LINK_ROUNDS = 4  # of choosing a ring, and then timing those of its links that 
 
 
 class Planner:
-    """For one thread at a time. `named` are the addresses that a fixed split's shares belong to.
+    """For one thread at a time. `named` are the workers that a fixed split's shares belong to.
 
     A planner that only `advises` times everything, is not called back by any worker, and takes
     --local's workers, which do not exist, to be like itself. With `fresh` no cache is used.
@@ -86,9 +86,12 @@ class Planner:
 
     def _fixed_layers(self, members: Sequence[str]) -> list[range] | None:
         params, config = self._params, self._checkpoint.config
-        self._named = self._named or tuple(members)
+        self._named = self._named or tuple(members[1:])
         if params.split:
-            shares, usual = dict(zip(self._named, params.split, strict=False)), params.split
+            shares, usual = (
+                dict(zip([members[0], *self._named], params.split, strict=False)),
+                params.split,
+            )
             split = [shares.get(member, statistics.fmean(usual)) for member in members]
             return place_layers(config.layers, len(members), split)
         if len(members) == 1 or (params.local and not params.optimize):

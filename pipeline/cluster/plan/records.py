@@ -5,6 +5,7 @@ import math
 import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ...model.files.cache import cache_folder, key_for, write_atomically
@@ -37,3 +38,7 @@ class Record:
         named = dict(zip(self._names, figures, strict=True))
         record = {"version": VERSION, "until": int(time.time() + for_s), "figures": named}
         write_atomically(self.path, json.dumps(record).encode())
+        with suppress(OSError):
+            for other in self.path.parent.glob("*.json"):
+                if other.stat().st_mtime < time.time() - WEEK_S:
+                    other.unlink()

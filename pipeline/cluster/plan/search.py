@@ -38,12 +38,14 @@ class Search:
         if not (best.streams_layers or self._goal.window):
             return self._polished(best)
         # Laps let the drives work at once, which may make a longer ring the better one.
-        sizes = sorted({len(names) for names in self._tried if len(names) > len(best.parts)})
-        others = [
-            _cheapest(each for each in self._tried.values() if len(each.parts) == size)
-            for size in (sizes if len(machines) <= _ALL_RINGS else sizes[-1:])
-        ]
-        return _cheapest(map(self._refined, [best, *others]))
+        by_members: dict[frozenset[str], list[Layout]] = {}
+        for names, layout in self._tried.items():
+            by_members.setdefault(frozenset(names), []).append(layout)
+        rivals = list(map(_cheapest, by_members.values()))
+        if len(machines) > _ALL_RINGS:
+            longest = max(rivals, key=lambda layout: (len(layout.parts), -layout.cost))
+            rivals = [best] if longest is best else [best, longest]
+        return _cheapest(map(self._refined, rivals))
 
     def _plain(self, ring: Ring) -> Layout:
         """In one lap, or in the fewest that the goal's window allows."""
