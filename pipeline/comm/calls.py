@@ -79,7 +79,7 @@ class Call:
         self.send_frames(pack(tag, {}, None, meta))
 
     def send_frames(self, frames: Sequence[Frame]) -> None:
-        """The frames are copied, so their buffers are free on return."""
+        """The frames' buffers are free to change on return."""
         while True:
             if self._failure:
                 raise self._failure

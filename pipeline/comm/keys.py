@@ -98,12 +98,7 @@ def key_of(params: ContextParams) -> ClusterKey | None:
 def find_key(path: str | None) -> ClusterKey | None:
     """The key in this file, or else the environment's, which may be a key or a file's name."""
     if path:
-        if _looks_secret(path):
-            raise InputError(
-                "--cluster-key takes a file's name, since any user can read a command line. "
-                f"The key itself may go in {KEY_VARIABLE}."
-            )
-        return _read(path, path)
+        return read_key_file(path)
     value = os.environ.get(KEY_VARIABLE)
     if value is None:
         return None
@@ -114,8 +109,32 @@ def find_key(path: str | None) -> ClusterKey | None:
     return _read(value, f"the file that {KEY_VARIABLE} names")  # which may be a part of a key
 
 
-def _looks_secret(text: str) -> bool:
-    return re.search(rf"{_PREFIX}[0-9]+-[0-9a-f]{{16}}", text) is not None
+def read_key_file(path: str) -> ClusterKey:
+    if re.search(rf"{_PREFIX}[0-9]+-[0-9a-f]{{16}}", path):
+        raise InputError(
+            "a key was given in place of its file's name, but any user can read a command line. "
+            f"The key itself may go in {KEY_VARIABLE}."
+        )
+    return _read(path, path)
+
+
+def create_key_file(path: str) -> ClusterKey:
+    key, path = ClusterKey.generate(), os.path.expanduser(path)
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            with open(descriptor, "w") as file:
+                file.write(f"{key.reveal()}\n")
+                file.flush()
+                os.fsync(descriptor)
+        except BaseException:
+            os.unlink(path)
+            raise
+    except FileExistsError:
+        raise InputError(f"{path} exists, and is left as it is. Name a new file.") from None
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return key
 
 
 def _read(path: str, source: str) -> ClusterKey:

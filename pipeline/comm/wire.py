@@ -32,6 +32,7 @@ _PLAIN = CommParams()
 # Plain integers, and the socket's own calls: pyzmq's enums and multipart helpers cost more than the
 # sending does.
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_LEND_BYTES = 256 << 10  # from here on, a copy costs more than lending ZeroMQ the frame
 
 Frame = bytes | bytearray | memoryview
 
@@ -91,10 +92,10 @@ def _blocking(link: Link) -> Link:
 
 def put_frames(socket: "zmq.Socket[bytes]", frames: Sequence[Frame]) -> None:
     """Queue all of a message, or none of it and raise zmq.Again."""
-    send = socket.send
-    for frame in frames[:-1]:
-        send(frame, _MORE)
-    send(frames[-1], _LAST)
+    send, last = socket.send, len(frames) - 1
+    for index, frame in enumerate(frames):
+        copy = len(frame) < _LEND_BYTES or type(frame) is not bytes  # only bytes cannot change
+        send(frame, _LAST if index == last else _MORE, copy)
 
 
 def take_frames(socket: "zmq.Socket[bytes]") -> list[bytes]:

@@ -1,0 +1,41 @@
+"""pipeline-ctl keygen: makes a cluster key."""
+
+import argparse
+import json
+import sys
+
+from .flags import Parser
+
+_EXAMPLES = """examples:
+  pipeline-ctl keygen cluster.key && scp -p cluster.key spare:
+  pipeline-ctl keygen --check cluster.key
+"""
+
+
+def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
+    keygen = commands.add_parser(
+        "keygen",
+        help="make a key for --cluster-key",
+        prog="pipeline-ctl keygen",
+        description="Write a new cluster key that only you can read, and print its fingerprint.",
+        epilog=_EXAMPLES,
+    )
+    keygen.set_defaults(command=_keygen)
+    add = keygen.add_argument
+    add("file", metavar="FILE", help="where the key goes; a file that exists is never replaced")
+    add("--check", action="store_true", help="make none: read FILE, and print its fingerprint")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--verbose", action="store_true", help="show tracebacks")
+
+
+def _keygen(flags: argparse.Namespace) -> None:
+    from pipeline.comm.keys import create_key_file, read_key_file
+
+    key = read_key_file(flags.file) if flags.check else create_key_file(flags.file)
+    shown = {"file": flags.file, "fingerprint": key.fingerprint}
+    print(json.dumps(shown) if flags.json else f"fingerprint {key.fingerprint}")
+    if not (flags.check or flags.json):
+        print(
+            f"Wrote {flags.file}. Copy it to each machine, and give it to --cluster-key there.",
+            file=sys.stderr,
+        )

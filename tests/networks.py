@@ -1,0 +1,67 @@
+"""Hosts that are network namespaces, on bridges in one more. No link leads out of them."""
+
+import contextlib
+import os
+import subprocess
+
+import pytest
+
+
+def _run(*words):
+    subprocess.run(list(map(str, words)), check=True, capture_output=True, text=True)
+
+
+class Networks:
+    def __init__(self):
+        self._made, self._bridges = [], set()
+        try:
+            self._switch = self._namespace()
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"cannot make network namespaces here: {getattr(error, 'stderr', error)}")
+
+    def _namespace(self):
+        name = f"pipeline-{os.getpid()}-net{len(self._made)}"
+        _run("ip", "netns", "add", name)
+        self._made.append(name)
+        return name
+
+    def host(self, *addresses):
+        """A prefix that runs a command there."""
+        host = ("ip", "netns", "exec", self._namespace())
+        _run("ip", "-n", host[-1], "link", "set", "lo", "up")
+        for address in addresses:
+            self.plug(host, address)
+        return host
+
+    def plug(self, host, address):
+        """10.77.N.x goes on the device ethN, and on the bridge of all others like it."""
+        number, switch = address.split(".")[2], ("ip", "-n", self._switch, "link")
+        port, device = f"port{self._made.index(host[-1])}-{number}", f"eth{number}"
+        if number not in self._bridges:
+            self._bridges.add(number)
+            _run(*switch, "add", f"bridge{number}", "up", "type", "bridge", "mcast_snooping", 0)
+        _run(*switch, "add", port, "type", "veth", "peer", device, "netns", host[-1])
+        _run(*switch, "set", port, "master", f"bridge{number}", "up")
+        _run("ip", "-n", host[-1], "address", "add", f"{address}/24", "dev", device)
+        _run("ip", "-n", host[-1], "link", "set", device, "up")
+
+    def slow_down(self, host, device):
+        shaper = ("tbf", "rate", "2mbit", "burst", "10k", "latency", "2s")
+        try:
+            _run("tc", "-n", host[-1], "qdisc", "add", "dev", device, "root", *shaper)
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"cannot shape a link here: {getattr(error, 'stderr', error)}")
+
+    def processes(self, host):
+        listed = subprocess.check_output(["ip", "netns", "pids", host[-1]])
+        return set(map(int, listed.split()))
+
+    def close(self):
+        for name in self._made:
+            subprocess.run(["ip", "netns", "delete", name], check=False, capture_output=True)
+
+
+@contextlib.contextmanager
+def networks():
+    with contextlib.closing(Networks()) as made:
+        yield made
