@@ -62,7 +62,8 @@ class Session:
         port.neighbourhood.admit("ring", [seat.ring[seat.previous_rank]])
         self._recorder = Recorder()
         self._hop = Hop(port, seat, self._take, self._recorder)
-        self._duties: Duties = Duties(self._hop, seat, params.comm, earlier and earlier._duties)
+        before = earlier._duties if earlier else None
+        self._duties: Duties = Duties(self._hop, seat, params.comm, before)
         self._watch: Watch | None = None
         self._waiting: deque[list[bytes]] = deque()
         self._failed = False
@@ -182,9 +183,10 @@ class Session:
         computer, hop, holding = self._computer, self._hop, self._computer.holding
         computer.in_a_batch = True
         try:
-            count = len(self._waiting) if holding.share.streams else 1
-            taken = [self._waiting.popleft() for _ in range(count)]
-            for batch, x in holding.forward_all([hop.receive(frames) for frames in taken]):
+            streams = holding.share.streams
+            taken = [self._waiting.popleft() for _ in range(len(self._waiting) if streams else 1)]
+            work = [hop.receive(frames) for frames in taken]
+            for batch, x in holding.forward_all(work) if streams else [holding.forward(*work[0])]:
                 self._recorder.lap(Kind.COMPUTE, batch)
                 hop.send(batch, x)
         except Exception:

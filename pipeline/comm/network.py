@@ -11,7 +11,7 @@ from ..params import ContextParams
 
 IP = IPv4Address | IPv6Address
 
-_ANYWHERE = {4: IPv4Address("0.0.0.0"), 6: IPv6Address("::")}
+_ANYWHERE: dict[int, IP] = {4: IPv4Address("0.0.0.0"), 6: IPv6Address("::")}
 
 
 def resolve(host: str) -> list[IP]:

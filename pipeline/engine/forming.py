@@ -111,8 +111,8 @@ class Former:
             self.steering.start(plan, epoch.links)
             if self._switched:
                 self.set_comm(self._comm)
-        laps = len(plan.assignments[0].windows)
-        self.formation = Formation(plan, holding, ends, epoch and epoch.hop, recorder, laps)
+        hop, laps = epoch.hop if epoch else None, len(plan.assignments[0].windows)
+        self.formation = Formation(plan, holding, ends, hop, recorder, laps)
         return plan
 
     def disband(self, error: str) -> None:

@@ -12,6 +12,7 @@ from tests import tiny_models
 from tests.processes import GREEDY, eventually, free_peers
 
 ASK = (*GREEDY, "-n", 5, "--json")
+FAIL = ("--on-failure", "fail")
 
 
 def running_ring(launch, tiny, *flags):
@@ -32,7 +33,7 @@ def alive(process):
 def test_a_lost_worker_is_named_and_the_other_serves_the_next_head(launch, tiny, victim, blow):
     # A death is noticed from the closed connection, so its timeout can be longer than the test.
     timeout = 2 if blow == signal.SIGSTOP else 1000
-    peers, ranks = running_ring(launch, tiny, "--peer-timeout", timeout, "--on-failure", "fail")
+    peers, ranks = running_ring(launch, tiny, "--peer-timeout", timeout, *FAIL)
     ranks[victim].send_signal(blow)
     ranks[0].ends(1, f"rank {victim} ({peers[victim]}) is lost")
     ranks[victim].kill()
@@ -43,7 +44,7 @@ def test_a_lost_worker_is_named_and_the_other_serves_the_next_head(launch, tiny,
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_workers_notice_a_lost_head(launch, tiny, blow):
-    peers, (head, *workers) = running_ring(launch, tiny, "--peer-timeout", 1.5)
+    peers, (head, *workers) = running_ring(launch, tiny, "--peer-timeout", 1.5, *FAIL)
     head.send_signal(blow)
     for worker in workers:
         worker.await_log(f"the head, rank 0 ({peers[0]}), is lost")
@@ -105,7 +106,7 @@ def test_a_signal_stops_any_rank_even_in_the_middle_of_a_batch(launch, tiny, num
     )
     peers = free_peers(2)
     worker = launch.rank(tiny, 1, peers, setup=stuck)
-    head = launch.rank(tiny, 0, peers, *GREEDY)
+    head = launch.rank(tiny, 0, peers, *GREEDY, *FAIL)
     worker.await_log("computing").send_signal(number)
     worker.ends(0)
     head.ends(1, "rank 1")
@@ -125,7 +126,8 @@ def test_local_leaves_no_orphans(launch, tiny, number):
 
 
 def test_an_idle_ring_sleeps_and_still_notices_a_loss(launch, tiny):
-    head = launch("-m", tiny, "--local", 2, "-t", 2, "--chat", "-n", 3, stdin=subprocess.PIPE)
+    flags = ("--local", 2, "-t", 2, "--chat", "-n", 3, *FAIL)
+    head = launch("-m", tiny, *flags, stdin=subprocess.PIPE)
     head.stdin.write(b"hello\n")
     head.stdin.flush()
     eventually(lambda: head.out.endswith("\n"), lambda: head.err)

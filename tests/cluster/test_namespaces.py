@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.processes import GREEDY
+from tests.processes import GREEDY, eventually
 
 PEERS = [f"10.77.0.{host}:7000" for host in (1, 2, 3)]
 
@@ -67,7 +67,7 @@ def test_three_hosts_equal_one_rank(on, alone):
 
 def test_a_cut_between_two_workers_is_named(on, hosts):
     on(1, 1), on(2, 2)
-    head = on(0, 0, *GREEDY, "--peer-timeout", 2).await_output()
+    head = on(0, 0, *GREEDY, "--peer-timeout", 2, "--on-failure", "fail").await_output()
     ip("-n", hosts[1], "route", "add", "blackhole", "10.77.0.3")
     head.ends(1, f"rank 2 ({PEERS[2]}) is lost", "link 1 -> 2")
 
@@ -84,3 +84,17 @@ def test_a_head_that_calls_from_another_address_is_told(on, hosts):
     worker = on(1, 1)
     on(0, 0, *GREEDY).ends(1, f"rank 1 ({PEERS[1]}) does not admit")
     worker.await_log("refused a connection from 10.77.0.50")
+
+
+def test_the_ring_goes_on_without_one_of_two_workers_that_are_cut_apart(on, hosts, alone):
+    on(1, 1), on(2, 2)
+    head = on(0, 0, *GREEDY, "--peer-timeout", 2, "--layer-split", "1/3/3").await_output()
+    ip("-n", hosts[1], "route", "add", "blackhole", "10.77.0.3")
+    head.await_log(f"going on without rank 2 ({PEERS[2]})").await_log("recovered in")
+    before = len(head.out)
+    eventually(lambda: len(head.out) > before + 20, lambda: head.err)
+    text, pieces = head.out[:-4], ""  # which may end within a character
+    for piece in alone.stream(GREEDY[1], temp=0, ignore_eos=True):
+        if len(pieces := pieces + piece) >= len(text):
+            break
+    assert pieces.startswith(text)

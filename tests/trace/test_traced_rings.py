@@ -128,7 +128,7 @@ def test_hosts_with_other_clocks_and_flags_of_their_own(launch, tiny, tmp_path):
 
     # The same workers serve a second head, and one of them dies under it.
     path = tmp_path / "failed.json"
-    head = launch.rank(tiny, 0, peers, *GREEDY, "--trace", path)
+    head = launch.rank(tiny, 0, peers, *GREEDY, "--trace", path, "--on-failure", "fail")
     eventually(lambda: path.exists() and '"pid":3,"tid":3000,"ts"' in path.read_text(), str)
     workers[1].kill()
     head.ends(1, "is lost")
