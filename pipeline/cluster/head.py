@@ -55,6 +55,7 @@ class Head:
                 self._finder = Finder(params)
                 stack.callback(self._finder.close)
             self.parts = stack.pop_all()
+        self._looking = False
         self._goodbye: str | None = None
         self._thread = threading.Thread(target=self._run, name="control", daemon=True)
 
@@ -73,6 +74,11 @@ class Head:
         result: Future[Result] = Future()
         self.port.board.call_soon(run)
         return result
+
+    def look(self) -> None:
+        """Enrol the workers that have been discovered, now and from now on. For `call`."""
+        self._looking = True
+        self._tick()
 
     def close(self, error: str = "") -> None:
         """Let the workers go, telling them why if the run failed."""
@@ -113,7 +119,7 @@ class Head:
                 self.roster.lose(
                     member, f"{member.name} is lost: its process ended with {how}", True
                 )
-        if self._finder:
+        if self._finder and self._looking:
             self.roster.hear_of(self._finder.addresses())
         self.roster.tick()
         if self.epoch:

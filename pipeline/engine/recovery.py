@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_EVERY_S = 0.005  # while workers owe an answer
 _REST_S = 0.1  # while there is no ring
+_GREETING_S = 2.0  # for a discovered worker to answer at the start
 _FRUITLESS = 8  # setbacks without a token between them, beyond one for each worker
 _LONGEST_WAIT_S = 60.0  # of a newcomer, for a moment at which no request runs
 
@@ -183,13 +184,13 @@ class Recovery:
             self._pause()
         if any(one.named and not one.present for one in members):
             self._hurt_at = now
-        if params.discover:
-            found = [
-                one.address + f" ({one.busy})" * bool(one.busy)
-                for one in members
-                if one.present and not one.named
-            ]
-            log.info("found %s", ", ".join(found) or "no worker; later ones will be taken in")
+        if params.discover and self._head:
+            self._former.wait(self._head.call(self._head.look))
+            found = [one for one in self._members().values() if not one.named]
+            while time.monotonic() < now + _GREETING_S and not all(one.present for one in found):
+                self._pause()
+            names = [one.address + f" ({one.busy})" * bool(one.busy) for one in found]
+            log.info("found %s", ", ".join(names) or "no worker; later ones will be taken in")
 
     def _call_the_roll(self) -> None:
         """Afterwards, whoever is present has answered since this began."""

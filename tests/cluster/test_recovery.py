@@ -8,7 +8,9 @@ import torch
 
 from pipeline import Ring, RingError
 from pipeline.cluster.plan import DoesNotFit, Planner
+from pipeline.cluster.setback import Fault, Setback
 from pipeline.engine.ring import status_of
+from pipeline.model.ends import Ends
 from tests import tiny_models
 from tests.processes import PATIENCE, eventually, free_peers
 from tests.trace.traces import load
@@ -32,8 +34,6 @@ def start(launch, tiny):
 
 def struck(blow, monkeypatch, submit):
     """What `submit` returns, with `blow` dealt from the engine's thread at the tenth logits."""
-    from pipeline.model.ends import Ends
-
     logits, calls, done = Ends.logits, iter(range(1 << 30)), threading.Event()
 
     def counted(self, x):
@@ -134,15 +134,12 @@ def test_a_hung_or_broken_computing_thread_counts_as_lost(start, tiny, alone, ca
 
 
 def test_a_request_that_brings_every_ring_down_is_given_up(tiny, monkeypatch):
-    from pipeline.cluster.setback import Fault, Setback
-    from pipeline.model.ends import Ends
-
     def fail(self, x):
         raise Setback("the head is lost", Fault.LEFT)
 
     with Ring(tiny, threads=1) as ring:
         with monkeypatch.context() as patch:
-            patch.setattr(Ends, "logits", fail)
+            patch.setattr(Ends, "embed", fail)
             with pytest.raises(RingError, match="failed 9 times in a row"):
                 ring.generate(PROMPT)
         assert len(ring.generate(PROMPT, **SAMPLED).tokens) == 60

@@ -114,3 +114,34 @@ def test_streams_that_start_unevenly_settle_into_one_batch_a_rank():
         finish(scheduler, [flying.pop(0)])
         flying += drain(scheduler)
     assert sizes[-4:] == [4] * 4
+
+
+@given(st.lists(st.sampled_from(["send", "send", "back", "back", "reset"]), max_size=60))
+def test_resets_neither_lose_nor_repeat_a_position(moves):
+    scheduler, flying = Scheduler(3, 2, 1000, chunk_size=4), []
+    scoring, talking = Request(list(range(14)), 5), request(9, History())
+    requests, held = [scoring, talking, request(2)], {}
+    due = {one: one.first_wanted for one in requests}
+    for one in requests:
+        scheduler.add(one)
+    for move in [*moves, *["send", "back"] * 60]:
+        if move == "reset":
+            scheduler.reset()
+            flying, held = [], {}
+        elif move == "send" and (work := scheduler.next_work()):
+            flying.append(work.batch)
+            for span in work.batch.spans:
+                assert span.start == held.get(span.sequence, 0)
+                held[span.sequence] = span.start + span.tokens
+        elif move == "back" and flying:
+            batch = flying.pop(0)
+            ends = [(span.start + span.tokens, span.wanted) for span in batch.spans]
+            positions = [end - back for end, wanted in ends for back in range(wanted, 0, -1)]
+            for owner, position in zip(scheduler.complete(batch), positions, strict=True):
+                assert position == due[owner]
+                due[owner] += 1
+                if due[owner] == 14:
+                    scheduler.remove(owner)
+                elif owner is not scoring:
+                    owner.tokens.append(7)
+    assert set(due.values()) == {14}
