@@ -25,6 +25,9 @@ class Plan(NamedTuple):
     members: tuple[str, ...]  # addresses in ring order, the head's first
     assignments: tuple[Assignment, ...]
     notes: tuple[str, ...] = ()  # for the user
+    # Tokens a second, as predicted; None for a fixed split, which needs no machine to be timed.
+    prefill_rate: float | None = None
+    decode_rate: float | None = None
 
 
 def parse_split(split: str | Iterable[float]) -> tuple[float, ...]:

@@ -30,7 +30,10 @@ class Choice(NamedTuple):
     def plan(self) -> Plan:
         parts = self.layout.parts
         names = tuple(part.machine.name for part in parts)
-        return Plan(names, tuple(part.assignment for part in parts), self.notes)
+        assignments = tuple(part.assignment for part in parts)
+        return Plan(
+            names, assignments, self.notes, self.layout.prefill_rate, self.layout.decode_rate
+        )
 
 
 def choose(

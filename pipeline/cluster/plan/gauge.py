@@ -74,6 +74,7 @@ class Gauge:
             expert_cache=params.expert_cache or 0,
             expert_slots=params.expert_slots or 0,
             prefetch=params.prefetch == "on",
+            repacks=params.layer_images == "off" or not self._native or params.device != "cpu",
             has_model=bool(params.model),
             expert_peers=list(patterns),
             expert_patterns=list(patterns.values()),

@@ -71,6 +71,7 @@ def machines_of(
                 expert_cache=rank.expert_cache or None,
                 expert_slots=rank.expert_slots or None,
                 prefetch=rank.prefetch,
+                repacks=rank.repacks,
                 spill=spill,
                 experts_away=_experts_away(rank, config),
                 has_model=rank.has_model,

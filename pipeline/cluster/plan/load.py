@@ -174,6 +174,7 @@ class Loads:
             prefill = share * prefill + (1 - share) * slow_prefill
 
         step = step * np.where(memory.streamed > 0, _WHILE_READING, 1)
+        step += machine.repacks * memory.streamed / machine.speeds.load
         reading = memory.streamed / machine.disk
         # An expert is known only once it is needed, so decode waits for it.
         waiting = memory.missed * sums.experts_for_batch / machine.disk

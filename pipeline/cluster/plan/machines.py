@@ -38,6 +38,7 @@ class Machine:
     expert_cache: int | None = None  # these three are the rank's own flags
     expert_slots: int | None = None
     prefetch: bool = True
+    repacks: bool = False  # its streamed layers, at each read
     spill: Spill | None = None
     experts_away: frozenset[int] = frozenset()  # layers whose routed experts a peer holds
     has_model: bool = True  # if not, its layers come from the head

@@ -55,6 +55,8 @@ class Planner:
         The ranks are taken to hold this plan's layers until the next is made.
         """
         plan = self.choice(members, check).plan
+        if not (self._survey and self._survey.timings.keys() >= set(plan.members)):
+            plan = plan._replace(prefill_rate=None, decode_rate=None)
         parts = zip(plan.members, plan.assignments, strict=True)
         self._loaded = {member: frozenset(assignment.layers) for member, assignment in parts}
         for member, layers in self._loaded.items():

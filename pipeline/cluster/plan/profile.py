@@ -42,6 +42,7 @@ class Description:
     expert_cache: int
     expert_slots: int
     prefetch: bool
+    repacks: bool
     has_model: bool
     expert_peers: list[str]  # those that alone hold the experts of `expert_patterns`
     expert_patterns: list[str]

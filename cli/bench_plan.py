@@ -1,0 +1,87 @@
+"""pipeline-bench plan: its flags, and printing its report."""
+
+import argparse
+import json
+import logging
+import sys
+from dataclasses import asdict
+from statistics import median
+from typing import TYPE_CHECKING
+
+from pipeline import ContextParams, InputError
+from pipeline.bench.plan.params import PlanBenchParams
+
+from .bench_output import print_rich
+from .flags import Parser, add_options, given
+
+if TYPE_CHECKING:
+    from pipeline.bench.plan.study import Study
+
+_EXAMPLES = """examples:
+  a head with two threads, and a worker with one behind a slow link:
+    pipeline-bench plan -m model.gguf --machine threads=2 --machine "threads=1 link=50mbit,5ms"
+"""
+_OPTIONS = (
+    *("model", "context", "quant", "cache_type", "optimize", "parallel", "threads", "cache_dir"),
+    *("comm_datatype", "comm_sparse_percentage", "n_layer_window", "prefetch"),
+)
+
+
+def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
+    about = "the planner's choice and prediction, against splits that are tried"
+    command = commands.add_parser(
+        "plan",
+        help=about,
+        prog="pipeline-bench plan",
+        usage="%(prog)s -m MODEL --machine SETTINGS --machine SETTINGS ...",
+        description=f"Measure {about}.",
+        epilog=_EXAMPLES,
+    )
+    command.set_defaults(command=_plan)
+    command.add_argument("--verbose", action="store_true", help="log more")
+    command.add_argument("--json", action="store_true", help="print one JSON object")
+    add_options(command, PlanBenchParams)
+    add_options(command, ContextParams, without=ContextParams.options().keys() - _OPTIONS)
+
+
+def _plan(flags: argparse.Namespace) -> None:
+    if not getattr(flags, "model", ""):
+        raise InputError("--model is required")
+    params = ContextParams.of(**given(flags, ContextParams))
+    bench = PlanBenchParams.of(**given(flags, PlanBenchParams))
+    if not flags.verbose:
+        logging.getLogger("pipeline").setLevel(logging.WARNING)
+
+    # Imported late, so that --help and a bad flag need not wait for numpy.
+    from pipeline.bench.plan.study import study_plan
+
+    study = study_plan(params, bench, lambda step: print(step, file=sys.stderr, flush=True))
+    if flags.json:
+        print(json.dumps(asdict(study)))
+    else:
+        _print_table(study)
+
+
+def _print_table(study: "Study") -> None:
+    from rich import box
+    from rich.table import Table
+
+    table = Table("layers", "laps", "runs", "prefill", "decode", "speed", box=box.SIMPLE_HEAD)
+    for trial in *study.splits, study.plan:
+        name = "plan " * (trial is study.plan) + "/".join(map(str, trial.layers))
+        series = trial.prefill, trial.decode, trial.speed
+        rates = [f"{median(runs):.1f}" if runs else "-" for runs in series]
+        table.add_row(name, str(trial.laps), str(len(trial.speed)), *rates)
+    print_rich(table)
+    best = "/".join(map(str, study.best))
+    print(f"The plan has {study.of_best.paired:.2f}x the speed of the best split tried, {best}.")
+    for name, predicted, runs in (
+        ("prefill", study.predicted_prefill, study.plan.prefill),
+        ("decode", study.predicted_decode, study.plan.decode),
+    ):
+        if predicted and runs:
+            print(
+                f"Predicted {name}: {predicted:.1f}, {predicted / median(runs):.2f}x the measured."
+            )
+    for note in study.notes:
+        print(f"Note: {note}")

@@ -1,0 +1,1 @@
+"""pipeline-bench plan: the planner held against trying the splits."""
