@@ -42,7 +42,10 @@ class Holding:
                 reuse.peers.close()
                 reuse.stores.close()
             self.stores = hold(closing(LocalStores(params, assignment.expert_budget)))
-            self.peers = hold(closing(Peers(params, checkpoint, assignment.layers, self.stores)))
+            layers, before = assignment.layers, reuse.peers if reuse else None
+            self.peers: Peers = hold(
+                closing(Peers(params, checkpoint, layers, self.stores, before))
+            )
             self.share = Share(
                 *(checkpoint, backends, assignment, params.quant, params.cache_type),
                 *(check, params.context),
