@@ -1,6 +1,6 @@
 """pipeline-bench: measures a ring."""
 
-from . import bench_codecs, bench_combined, bench_speed, bench_streaming, bench_trace
+from . import bench_codecs, bench_combined, bench_experts, bench_speed, bench_streaming, bench_trace
 from .flags import Parser
 from .program import run_program
 
@@ -10,6 +10,7 @@ def make_parser() -> Parser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     bench_speed.add_command(commands)
     bench_codecs.add_command(commands)
+    bench_experts.add_command(commands)
     bench_combined.add_command(commands)
     bench_streaming.add_command(commands)
     bench_trace.add_command(commands)

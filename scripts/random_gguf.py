@@ -10,7 +10,7 @@ import itertools
 import math
 import string
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, TypeAlias
 
@@ -254,11 +254,22 @@ def main() -> None:
         "--vocabulary", type=int, default=Shape.vocabulary, help="they have 128256 and 248320"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the weights")
+    parser.add_argument("--experts", type=int, help="in each layer, if not the model's own number")
+    parser.add_argument("--expert-width", type=int, help="a multiple of 256, if not the model's")
     args = parser.parse_args()
     if args.layers < 1 or args.vocabulary < MIN_VOCABULARY or args.seed < 0:
         parser.error(f"the least values are --layers 1, --vocabulary {MIN_VOCABULARY}, --seed 0")
+    shape = SHAPES[args.like](args.layers, args.vocabulary)
+    if (args.experts, args.expert_width) != (None, None):
+        if not isinstance(shape, HybridShape):
+            parser.error(f"{args.like} has no experts")
+        experts = shape.experts if args.experts is None else args.experts
+        width = shape.feed_forward if args.expert_width is None else args.expert_width
+        if experts < shape.experts_used or width < 256 or width % 256:
+            parser.error(f"give {shape.experts_used} experts or more, and a multiple of 256 as width")
+        shape = replace(shape, experts=experts, feed_forward=width)
     try:
-        write_model(args.path, SHAPES[args.like](args.layers, args.vocabulary), args.seed)
+        write_model(args.path, shape, args.seed)
     except OSError as error:
         parser.error(f"cannot write {args.path}: {error.strerror}")
 

@@ -1,0 +1,1 @@
+"""`pipeline-bench experts`: what streaming experts from disk costs, under each setting."""

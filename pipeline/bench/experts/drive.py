@@ -1,0 +1,68 @@
+"""The drive's own rate for a model's experts, and emptying the page cache of their files."""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.files.aligned import ALIGNMENT, AlignedFiles, Buffer
+from pipeline.model.files.blob import Extent
+
+_MOST_BYTES = 512 << 20
+
+
+def stored_matrices(checkpoint: Checkpoint, counts: dict[int, int]) -> list[Extent]:
+    """The first experts' matrices, in file order. `counts` is each layer's number of experts."""
+    found = set[Extent]()
+    for layer, count in counts.items():
+        for name in "gate", "up", "down":
+            pieces = checkpoint.pieces(f"blk.{layer}.ffn_{name}_exps.weight")
+            parts = 1 if len(pieces) >= count else count  # a tensor for each expert, or a stack
+            for path, info in pieces:
+                size = info.size // parts
+                found |= {Extent(path, info.offset + n * size, size) for n in range(parts)}
+        if sum(extent.size for extent in found) > 4 * _MOST_BYTES:
+            break
+    chosen, room = [], _MOST_BYTES
+    for extent in sorted(found):
+        if room > 0 and extent.size:
+            chosen.append(extent)
+            room -= extent.size
+    return chosen
+
+
+def forget(paths: Iterable[Path]) -> bool:
+    """Drops these files from the page cache. False where the system has no way to."""
+    if not hasattr(os, "posix_fadvise"):
+        return False
+    for path in paths:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return True
+
+
+def read_rate(matrices: Sequence[Extent], chunk: int, threads: int) -> float:
+    """Bytes a second."""
+    forget({extent.path for extent in matrices})
+    files, step = AlignedFiles(chunk), max(chunk - ALIGNMENT, ALIGNMENT)
+    pieces = [
+        Extent(path, offset + at, min(step, size - at))
+        for path, offset, size in matrices
+        for at in range(0, size, step)
+    ]
+    left = iter(pieces)  # which the threads share
+
+    def drain(_: int) -> None:
+        buffer = Buffer()
+        for piece in left:
+            files.read(piece, buffer)
+
+    try:
+        began = time.perf_counter()
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(drain, range(threads)))
+        return sum(piece.size for piece in pieces) / (time.perf_counter() - began)
+    finally:
+        files.close()

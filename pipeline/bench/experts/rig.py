@@ -1,0 +1,126 @@
+"""One rank whose dense weights load once, and whose experts can be put anywhere between runs."""
+
+import hashlib
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+from pipeline.batch import Batch, Span
+from pipeline.bench.experts.params import Setting
+from pipeline.bench.experts.report import Phase
+from pipeline.kernels.interface import Array
+from pipeline.kernels.interface.experts import Routes
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.experts import ExpertStore, LocalStores, ResidentExperts
+from pipeline.model.loader import Loader
+from pipeline.model.share import Backends, Share
+from pipeline.params import ContextParams
+
+USUAL_BATCH = 512  # prompt tokens
+_COUNTERS = ("needed", "hits", "prefetch_hits", "bytes_read", "read_s", "repack_s", "wait_s")
+
+
+class Sample(NamedTuple):
+    prefill: Phase
+    decode: Phase
+    digest: bytes  # of all the logits
+    direct: bool
+
+
+class _Socket:
+    """A layer's store, as its block sees it."""
+
+    store: ExpertStore
+    choose: Callable[[Array], Routes]
+
+    def __init__(self, load: Loader, layer: int, config: ExpertsConfig) -> None:
+        self.layer = load, layer, config
+        self.resident: ExpertStore | None = None
+
+    def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
+        return self.store.run(h, routes, add_to, only)
+
+    def foresee(self, choose: Callable[[Array], Routes]) -> None:
+        self.choose = choose
+
+
+class Rig:
+    def __init__(self, params: ContextParams, checkpoint: Checkpoint) -> None:
+        self._params = params
+        self._sockets: list[_Socket] = []
+        self.share = Share(
+            *(checkpoint, Backends(params), range(checkpoint.config.layers)),
+            *(params.quant, params.cache_type),
+            context=params.context,
+            stores=self._socket,
+        )
+        self._ends = self.share.load_ends()
+
+    def slots_in(self, size: int) -> int:
+        return int(self._stats_with(size)["slots"])
+
+    def all_experts(self) -> tuple[int, int]:
+        """Their number, and their bytes in memory."""
+        stats = self._stats_with(1 << 59)
+        return int(stats["slots"]), int(stats["slot_bytes"])
+
+    def close(self) -> None:
+        self.share.close()
+        self._sockets.clear()
+        del self._ends
+
+    def run(self, setting: Setting, prompt: Sequence[int], rest: Sequence[int]) -> Sample:
+        """From empty slots. Decode is fed `rest`, so that every setting does the same work."""
+        with closing(self._streamed(replace(self._params, **setting.options()))) as stores:
+            self.share.forget_all()
+            digest, size = hashlib.sha256(), self._params.chunk_size or USUAL_BATCH
+
+            def phase(tokens: Sequence[int], start: int, step: int) -> Phase:
+                before, seconds = stores.stats(), 0.0
+                for at in range(0, len(tokens), step):
+                    began, some = time.perf_counter(), tokens[at : at + step]
+                    batch = Batch(0, (Span(0, start + at, len(some), 1),))
+                    logits = self._ends.logits(self.share.forward(batch, self._ends.embed(some)))
+                    seconds += time.perf_counter() - began
+                    digest.update(logits.tobytes())
+                return _phase(len(tokens), seconds, before, stores.stats())
+
+            phases = phase(prompt, 0, size), phase(rest, len(prompt), 1)
+            return Sample(*phases, digest.digest(), stores.reader.files.direct)
+
+    def _stats_with(self, size: int) -> dict[str, float]:
+        with closing(self._streamed(replace(self._params, expert_cache=size))) as stores:
+            return stores.stats()
+
+    def _socket(self, load: Loader, layer: int, config: ExpertsConfig) -> _Socket:
+        self._sockets.append(_Socket(load, layer, config))
+        return self._sockets[-1]
+
+    def _streamed(self, params: ContextParams) -> LocalStores:
+        """Plugs every layer into new stores, or into its resident one if `params` set no bound."""
+        stores = LocalStores(params)
+        for socket in self._sockets:
+            if params.expert_slots or params.expert_cache:
+                socket.store = stores(*socket.layer)
+            else:
+                socket.store = socket.resident = socket.resident or ResidentExperts(*socket.layer)
+            socket.store.foresee(socket.choose)
+        return stores
+
+
+def _phase(tokens: int, seconds: float, before: dict[str, float], after: dict[str, float]) -> Phase:
+    gained = {name: after.get(name, 0) - before.get(name, 0) for name in _COUNTERS}
+    needed = gained["needed"]
+    return Phase(
+        seconds=seconds,
+        tokens_per_s=tokens / seconds,
+        hit_rate=gained["hits"] / needed if needed else 1.0,
+        prefetch_hit_rate=gained["prefetch_hits"] / max(needed, 1),
+        bytes_per_token=gained["bytes_read"] / tokens,
+        read_s=gained["read_s"],
+        repack_s=gained["repack_s"],
+        wait_s=gained["wait_s"],
+    )

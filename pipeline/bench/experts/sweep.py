@@ -1,0 +1,141 @@
+"""Runs every setting in alternating rounds, and reduces the samples to a report."""
+
+import logging
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import astuple, replace
+from pydoc_data.topics import topics
+from statistics import median
+
+import psutil
+
+from pipeline.bench.experts.drive import forget, read_rate, stored_matrices
+from pipeline.bench.experts.memory import measure_memory
+from pipeline.bench.experts.params import RANK_OPTIONS, RESIDENT, ExpertsParams, Setting
+from pipeline.bench.experts.report import Drive, Phase, Report, Row
+from pipeline.bench.experts.rig import Rig, Sample
+from pipeline.bench.ratios import Ratio, compare
+from pipeline.errors import InputError
+from pipeline.kernels.choose import threads_per_rank
+from pipeline.model.checkpoint import Checkpoint, open_checkpoint
+from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.tokenizer import load_tokenizer
+from pipeline.params import ContextParams
+
+log = logging.getLogger(__name__)
+
+_WHOLE = 1 << 30  # bytes in a piece that is never cut
+_CHARACTERS_A_TOKEN = 32  # far more than any text has
+
+
+def measure_experts(
+    params: ContextParams,
+    options: ExpertsParams,
+    text: str | None,
+    progress: Callable[[int, int, str], None],
+) -> Report:
+    checkpoint = open_checkpoint(params.model)
+    parts = enumerate(block.feed_forward for block in checkpoint.config.blocks)
+    counts = {layer: part.count for layer, part in parts if isinstance(part, ExpertsConfig)}
+    if not counts:
+        raise InputError(f"{checkpoint.name} has no routed experts, so none can be streamed.")
+    prompt, rest = _workload(checkpoint, params, options, text)
+
+    progress(0, 1, "loading")
+    rig = Rig(params, checkpoint)
+    with closing(rig):
+        experts, all_bytes = rig.all_experts()
+        settings = options.settings(experts, rig.slots_in)
+        base = settings[0]
+        if _with_resident(options.resident, params, all_bytes):
+            settings.insert(1, replace(base, varies=RESIDENT, expert_slots=None))
+        matrices = stored_matrices(checkpoint, counts)
+        names = [
+            name for name in checkpoint.layer_tensors(range(max(counts) + 1)) if "_exps" in name
+        ]
+        files = {path for name in names for path in checkpoint.files(name)}
+        samples: dict[Setting, list[Sample]] = {setting: [] for setting in settings}
+        ways = (base.chunk_kb << 10, base.io_threads), (_WHOLE, 1), (_WHOLE, base.io_threads)
+        rates: list[list[float]] = []
+        steps = options.runs * len(settings) + 1
+        # The first run also grows the kernels' scratch memory, so it is not counted.
+        warm = settings[1] if settings[1].varies == RESIDENT else base
+        if not rig.run(warm, prompt, rest[:1]).direct and not forget(files):
+            log.warning("the page cache cannot be emptied here, so reads may not reach the drive")
+        for run in range(options.runs):
+            rates.append([read_rate(matrices, *way) for way in ways])
+            for at, setting in enumerate(settings[:: -1 if run % 2 else 1]):
+                progress(run * len(settings) + at, steps, f"round {run + 1}: {setting.varies}")
+                forget(files)
+                samples[setting].append(rig.run(setting, prompt, rest))
+        backend = rig.share.backend
+
+    progress(steps - 1, steps, "memory")
+    rank = {name: getattr(params, name) for name in RANK_OPTIONS}
+    pieces, whole, _ = zip(*rates, strict=True)
+    best = list(map(max, rates))
+    return Report(
+        model=checkpoint.name,
+        backend=backend,
+        threads=threads_per_rank(params),
+        experts=experts,
+        expert_bytes=all_bytes // experts,
+        prompt_tokens=len(prompt),
+        decode_tokens=len(rest),
+        runs=options.runs,
+        rows=[_row(setting, samples[setting], samples[base]) for setting in settings],
+        drive=Drive(
+            samples[base][0].direct, *map(median, (pieces, whole, best)), compare(pieces, whole)
+        ),
+        memory=measure_memory(rank | base.options(), prompt, len(rest)),
+        identical=len({sample.digest for runs in samples.values() for sample in runs}) == 1,
+        prefill_over_bound=(
+            _over_bound(samples[base], samples[warm], best, len(prompt)) if warm != base else None
+        ),
+    )
+
+
+def _workload(
+    checkpoint: Checkpoint, params: ContextParams, options: ExpertsParams, text: str | None
+) -> tuple[list[int], list[int]]:
+    """Hit rates depend on the text, so the default is real prose: Python's language reference."""
+    count, context = options.prompt_tokens + options.decode_tokens, checkpoint.config.context
+    if count > (params.context or context):
+        raise InputError(f"{count} tokens do not fit a context of {params.context or context}")
+    if text is None:
+        text = " ".join(" ".join([topics["execmodel"], *topics.values()]).split())
+    tokens = load_tokenizer(checkpoint).encode(text[: count * _CHARACTERS_A_TOKEN])
+    if len(tokens) < count:
+        raise InputError(
+            f"the text has {len(tokens)} tokens, but {count} are needed; give more in -f"
+        )
+    return tokens[: options.prompt_tokens], tokens[options.prompt_tokens : count]
+
+
+def _with_resident(mode: str, params: ContextParams, size: int) -> bool:
+    """The largest usual setting has half of them in slots as well."""
+    if mode != "auto":
+        return mode == "on"
+    fits = params.device == "cpu" and 2 * size < psutil.virtual_memory().available
+    if not fits:
+        log.warning("the experts may not all fit, so no resident run; --resident on forces one")
+    return fits
+
+
+def _row(setting: Setting, samples: list[Sample], base: list[Sample]) -> Row:
+    phases, speedups = [], []
+    for name in "prefill", "decode":
+        ours, bases = ([getattr(sample, name) for sample in side] for side in (samples, base))
+        phases.append(Phase(*map(median, zip(*map(astuple, ours), strict=True))))
+        speedups.append(compare([p.seconds for p in ours], [p.seconds for p in bases]))
+    return Row(setting, phases[0], phases[1], speedups[0], speedups[1])
+
+
+def _over_bound(
+    base: list[Sample], resident: list[Sample], rates: list[float], tokens: int
+) -> Ratio:
+    bounds = [
+        max(held.prefill.seconds, streamed.prefill.bytes_per_token * tokens / rate)
+        for streamed, held, rate in zip(base, resident, rates, strict=True)
+    ]
+    return compare([sample.prefill.seconds for sample in base], bounds)
