@@ -78,7 +78,11 @@ class Link:
         self._pending: Job | None = None
         self._keeper = threading.Thread(target=self._keep, name=f"peer {address}", daemon=True)
 
-    def start(self) -> None:
+    def start(self, earlier: "Link | None") -> None:
+        """A peer that an earlier link had given up is not waited for, or warned of, again."""
+        if earlier and earlier._said:
+            self._said = earlier._said
+            self.settled.set()
         self._keeper.start()
 
     def close(self) -> None:

@@ -29,6 +29,7 @@ class Peers:
     """A StoreMaker round `local`, for these layers. Without --rpc-engine it changes nothing.
 
     The peers load while the rank does. Only `links` and `report` are for other threads.
+    `earlier` are the same rank's peers before its layers changed.
     """
 
     def __init__(
@@ -37,12 +38,13 @@ class Peers:
         checkpoint: Checkpoint,
         layers: Iterable[int],
         local: StoreMaker,
+        earlier: "Peers | None" = None,
     ) -> None:
         config, self._local = checkpoint.config, local
         self._comm = _wire(params)
         self._sharing = Sharing(params.expert_residency == "both", self._is_exact)
         self._kernels: set[tuple[str, str]] = set()  # the rank's own, in the shared layers
-        self._noted: set[Link] = set()  # as inexact
+        self._noted: set[str] = earlier._noted if earlier else set()  # peers said to be inexact
         held = _held(params, checkpoint, set(layers))
         self.links = [
             Link(peer, params, checkpoint, ids, self._comm, self._fallback)
@@ -55,8 +57,9 @@ class Peers:
             self._standby = LocalStores(replace(params, expert_slots=slots), None)
         # Now, so that no two threads download one shard.
         checkpoint.fetch(name for layer in shared for name in expert_tensors(config, layer))
+        known = {link.address: link for link in earlier.links} if earlier else {}
         for link in self.links:
-            link.start()
+            link.start(known.get(link.address))
 
     def __call__(self, load: Loader, layer: int, config: ExpertsConfig) -> ExpertStore:
         links = [link for link in self.links if layer in link.held]
@@ -137,9 +140,9 @@ class Peers:
 
     def _note_rounding(self) -> None:
         for link in self.links:
-            if link in self._noted or not (lease := link.lease) or self._is_exact(link):
+            if link.address in self._noted or not (lease := link.lease) or self._is_exact(link):
                 continue
-            self._noted.add(link)
+            self._noted.add(link.address)
             ours = " and ".join(" ".join(kernels) for kernels in sorted(self._kernels))
             why = f"runs {lease.backend} {lease.isa} kernels, and this rank {ours}"
             if self._comm.datatype != EXACT:

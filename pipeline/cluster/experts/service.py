@@ -16,6 +16,7 @@ from ...options import pick
 from ...params import CommParams, ContextParams
 from ..port import Port
 from ..protocol import Tag
+from ..session import STUCK_TIMEOUTS
 from ..weights import Depot
 from .lodger import Lodger, Order
 from .messages import ExpertTag, Job, coding
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 _MAX_TENANTS = 256
 _MAX_WAITING = 4  # jobs of one rank, which has no reason to send a second before its answer
 _QUICK_S = 0.002  # such a job runs on the port's thread, since a change of thread costs 0.1 ms
+_RETURN_S = 1.0  # a rank whose layers change leaves, and attaches again at once
 _LINGER_S = 60  # experts stay loaded for this long after their rank, in case it comes back
 
 
@@ -38,6 +40,7 @@ class _Tenant:
         self.jobs: queue.SimpleQueue[tuple[Caller, Job] | None] = queue.SimpleQueue()
         self.lodger: Lodger | None = None
         self.failure = ""
+        self.busy_since: float | None = None  # with a job on its own thread
         self.gone = False
 
     def check(self) -> None:
@@ -61,6 +64,7 @@ class ExpertService:
         self._computing = threading.Lock()  # each job may use every thread
         self._wanted = threading.Condition()  # a new order has come; guards `_lingering`
         self._lingering: list[Lodger] = []
+        self._last_left: _Tenant | None = None  # for as long as it may yet return
         self._closed = False
         port.route(ExpertTag.ATTACH, self._attach)
         port.route(ExpertTag.HOLD, self._hold)
@@ -69,7 +73,7 @@ class ExpertService:
 
     @property
     def heads(self) -> int:
-        return len(self._tenants)
+        return len(self._tenants) + (self._last_left is not None)
 
     def lodgers(self) -> list[Lodger]:
         """Those in use. For any thread."""
@@ -101,7 +105,11 @@ class ExpertService:
         self._port.board.reply(caller, ExpertTag.ATTACH, {"lease": number})
 
     def _hold(self, caller: Caller, message: Message) -> None:
-        lodger = self._tenant(message).lodger
+        tenant = self._tenant(message)
+        lodger, since = tenant.lodger, tenant.busy_since
+        if since and time.monotonic() - since > STUCK_TIMEOUTS * tenant.timeout:
+            tenant.failure = "its computing thread is stuck"
+            raise RingError(tenant.failure)
         kernels = {"backend": lodger.backend, "isa": lodger.isa} if lodger else {}
         self._port.board.reply(caller, ExpertTag.HOLD, {"ready": bool(lodger), **kernels})
 
@@ -138,8 +146,18 @@ class ExpertService:
             self._leave(number, error)
 
     def _leave(self, number: int, error: str | None) -> None:
-        if (tenant := self._evict(number)) and not self._tenants:
-            self._on_leave(error or tenant.failure or None)
+        if tenant := self._evict(number):
+            self._last_left = tenant
+            news = partial(self._announce, tenant, error or tenant.failure or None)
+            timer = threading.Timer(_RETURN_S, self._port.board.call_soon, [news])
+            timer.daemon = True
+            timer.start()
+
+    def _announce(self, tenant: _Tenant, error: str | None) -> None:
+        if self._last_left is tenant:
+            self._last_left = None
+            if not self._tenants:
+                self._on_leave(error)
 
     def _evict(self, number: int) -> _Tenant | None:
         if tenant := self._tenants.pop(number, None):
@@ -166,8 +184,10 @@ class ExpertService:
                 board.call_soon(partial(self._expire, number))
             else:
                 if work and tenant.lodger:
+                    tenant.busy_since = time.monotonic()
                     with self._computing:
                         frames = _answer(tenant, tenant.lodger, work[1])
+                    tenant.busy_since = None
                     board.call_soon(partial(self._reply, work[0], frames))
         lodger, tenant.lodger = tenant.lodger, None
         if lodger:
