@@ -92,6 +92,8 @@ def _with_slots(layers: list[tuple[int, ...]], room: int, slots: int) -> Layout 
         needed = total - room + slots * size
         if best and needed >= best[0]:
             break
+        if size * len(layers) < needed:
+            continue
         picks = [_largest_within(subsets(layer), size) for layer in layers]
         if (spare := sum(pick[0] for pick in picks) - needed) < 0:
             continue
