@@ -106,10 +106,10 @@ def streamer_for(
 
 
 class _NoExperts:
-    def run(self, h: Array, routes: Routes, add_to: Array) -> Array:
+    def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
         raise RuntimeError("a layer that was only surveyed cannot run")
 
-    def foresee(self, guess: Callable[[Array], Routes]) -> None:
+    def foresee(self, choose: Callable[[Array], Routes]) -> None:
         pass
 
 
