@@ -1,0 +1,82 @@
+"""Run seeded faults on rings of real processes, and hold each to the uninterrupted answer."""
+
+import argparse
+import os
+import shutil
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from tests.faults.rig import Rig
+from tests.faults.scenario import scenario
+
+
+def seeds(text):
+    spans = [[int(end) for end in span.split("-")] for span in text.split(",")]
+    return [seed for span in spans for seed in range(span[0], span[-1] + 1)]
+
+
+def run_all(rig, flags):
+    def run(seed):
+        outcome, logs = rig.run(scenario(seed), flags.peer_timeout, flags.deadline)
+        verdict = f"FAILED: {'; '.join(outcome.problems)}; see {logs}" if outcome.problems else "ok"
+        print(f"{scenario(seed)}; {outcome.recoveries} recoveries: {verdict}", flush=True)
+        return outcome
+
+    with ThreadPoolExecutor(flags.jobs) as pool:
+        outcomes = list(pool.map(run, flags.seeds or range(100)))
+    passed, repeated = sum(not o.problems for o in outcomes), sum(o.repeats > 0 for o in outcomes)
+    print(f"{passed} of {len(outcomes)} passed; {repeated} ran again, since a fault had missed")
+    return passed == len(outcomes)
+
+
+def time_resumption(rig, flags):
+    """One of two workers is lost in decode. The other has the model, or all of it in its cache."""
+    cache, times = rig.folder / "weights", {True: [], False: []}
+    plain = {"workers": 2, "requests": 1, "laps": False, "heals_early": False}
+    filling = replace(scenario(0), **plain | {"workers": 1, "faults": (), "own_model": False})
+    problems = rig.run(filling, 10, cache=cache, layer_split=[1, 1000])[0].problems
+    for seed in flags.seeds or range(8, 12):
+        one = scenario(seed)
+        fault = replace(one.faults[0], rank=1 + seed % 2, reach="all")
+        for own_model in times:
+            one = replace(one, **plain, faults=(fault,), own_model=own_model)
+            outcome, _ = rig.run(one, flags.peer_timeout, flags.deadline, cache=cache)
+            problems += outcome.problems
+            times[own_model] += [outcome.resumed_s] if outcome.resumed_s else []
+            print(f"{one}; {outcome.problems or f'resumed in {outcome.resumed_s:.2f} s'}")
+    for own_model, seconds in times.items():
+        if seconds:
+            print(
+                f"{'own copy' if own_model else 'cache'}: from detection to text, median "
+                f"{statistics.median(seconds):.2f} s, longest {max(seconds):.2f} s"
+            )
+    return not problems
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/faults", description=__doc__)
+    add = parser.add_argument
+    add("seeds", nargs="?", type=seeds, help="such as 3 or 0-23,57 (default: 0-99)")
+    add("--jobs", type=int, default=4, help="trials at once; they mostly wait (default: 4)")
+    add("--peer-timeout", type=float, default=1, metavar="S", help="the ring's (default: 1)")
+    add("--deadline", type=float, default=60, metavar="S", help="for a trial (default: 60)")
+    add("--time", type=Path, metavar="MODEL", help="instead, time this model's recovery")
+    flags = parser.parse_args()
+    if flags.time and not flags.time.exists():
+        parser.error(f"there is no model at {flags.time}")
+    folder = Path(tempfile.mkdtemp(prefix="pipeline-faults-"))
+    os.environ["PIPELINE_CACHE_DIR"] = str(folder / "cache")
+    with closing(Rig(folder, flags.time and flags.time.absolute())) as rig:
+        passed = (time_resumption if flags.time else run_all)(rig, flags)
+    if passed:
+        shutil.rmtree(folder)
+    sys.exit(0 if passed else f"The logs are in {folder}")
+
+
+if __name__ == "__main__":
+    main()
