@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import model_hash
 from tests import tiny_models
 from tests.cluster.depots import stored_bytes
-from tests.processes import GREEDY, ROOT, eventually, free_peers
+from tests.processes import GREEDY, PATIENCE, ROOT, eventually, free_peers
 
 UP = "blk.1.ffn_up.weight"
 PIECE = 10_000
@@ -32,8 +33,7 @@ class Interrupted(Exception):
 
 
 @pytest.fixture(autouse=True)
-def small_pieces_and_little_patience(monkeypatch):
-    monkeypatch.setattr(sender, "PIECE_BYTES", PIECE)
+def little_patience(monkeypatch):
     monkeypatch.setattr(depot, "_ROOM_PATIENCE_S", 0.05)
 
 
@@ -50,7 +50,7 @@ def layer(head):
 
 def take(worker, head, start, stop, **settings):
     names = head.layer_tensors(range(start, stop))
-    received, sent = worker.take(head, names, **settings)
+    received, sent = worker.take(head, names, piece=PIECE, **settings)
     assert all((received.floats(name) == head.floats(name)).all() for name in names)
     return received, sent
 
@@ -74,9 +74,11 @@ def break_off(worker, head, names, pieces):
             raise Interrupted
 
     with pytest.raises(Interrupted):
-        worker.take(head, names, check=check)
-    eventually(lambda: not any(t.queued for t in list(worker.depot._talks.values())), str)
+        worker.take(head, names, piece=PIECE, check=check)
     eventually(lambda: not worker.depot._talks, lambda: "the end of the transfer")
+    drained = threading.Event()
+    worker.depot._jobs.put(drained.set)
+    assert drained.wait(PATIENCE)
     return size(worker)
 
 
@@ -182,12 +184,14 @@ def test_a_full_disk_is_named_and_loses_nothing(far, head, layer, monkeypatch):
         return real(path, mode, *others, **settings)
 
     take(worker, head, 0, 1)
-    with monkeypatch.context() as patch, pytest.raises(WeightsRefused, match="disk has room for"):
-        patch.setattr(CacheFolder, "free_bytes", lambda self: 0)
-        take(worker, head, 1, 3)
-    with monkeypatch.context() as patch, pytest.raises(WeightsRefused, match="No space left"):
-        patch.setattr(Path, "open", full)
-        take(worker, head, 1, 3)
+    for words, *change in (
+        ("disk has room for", CacheFolder, "free_bytes", lambda self: 0),
+        ("No space left", Path, "open", full),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(*change)
+            with pytest.raises(WeightsRefused, match=words):
+                take(worker, head, 1, 3)
     assert take(worker, head, 0, 3)[1] == 2 * layer
 
 

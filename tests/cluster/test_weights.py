@@ -14,12 +14,13 @@ from pipeline import ContextParams
 from pipeline.batch import Batch, Span
 from pipeline.cluster.weights import WeightsRefused, WeightsTag, sender
 from pipeline.cluster.weights.listing import Listing, make_listing
-from pipeline.cluster.weights.protocol import PIECE_BYTES, header
+from pipeline.cluster.weights.protocol import header
 from pipeline.errors import InputError, PipelineError, WireError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.files import digests
 from pipeline.model.manifest import model_hash
 from pipeline.model.share import Backends, Share
+from scripts.random_gguf import Shape, write_model
 from tests import gguf_pins, tiny_models
 from tests.cluster.depots import Far, stored_bytes
 from tests.in_process import built, saved
@@ -77,11 +78,16 @@ def test_every_format_travels_at_its_stored_size(far, form, tmp_path):
         received.tensor("blk.0.attn_norm.weight")
 
 
-def test_a_large_tensor_is_cut_into_full_pieces():
-    pieces = list(sender._pieces([("a", 5, 2 * PIECE_BYTES + 7), ("b", 0, PIECE_BYTES)]))
-    assert PIECE_BYTES == 16 * 2**20
-    assert [sum(count for *_, count in piece) for piece in pieces] == [PIECE_BYTES] * 3 + [7]
-    assert pieces[2] == [("a", 5 + 2 * PIECE_BYTES, 7), ("b", 0, PIECE_BYTES - 7)]
+@pytest.mark.parametrize(("max_memory", "piece"), [(None, 16 << 20), ("1GiB", 1 << 20)])
+def test_pieces_have_16_mib_unless_memory_is_capped(far, tmp_path, monkeypatch, max_memory, piece):
+    write_model(tmp_path / "wide.gguf", Shape(1, 512, 1024, 10240, 8, 8))
+    head, sizes = open_checkpoint(str(tmp_path / "wide.gguf")), []
+    real, names = sender._read, head.layer_tensors(range(1))
+    monkeypatch.setattr(sender, "_read", lambda *to: sizes.append(len(data := real(*to))) or data)
+    far(max_memory=max_memory).take(head, names)
+    whole, rest = divmod(stored_bytes(head, names), piece)
+    assert whole
+    assert sizes == [piece] * whole + [rest]
 
 
 def test_the_same_model_is_read_from_the_ranks_own_copy(far):

@@ -76,7 +76,9 @@ class Network:
         self._writers.add(writer)
         await passable()
         try:
-            answers, port_writer = await asyncio.open_connection(*parse_address(self._private[rank]))
+            answers, port_writer = await asyncio.open_connection(
+                *parse_address(self._private[rank])
+            )
         except OSError:
             return writer.close()
         self._writers.add(port_writer)

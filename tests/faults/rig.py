@@ -11,7 +11,6 @@ from tests.faults.trial import Trial
 _SMALL = {"layers": 8, "vocabulary": 512, "hidden": 256, "feed_forward": 256, "heads": 4}
 _HYBRID = {"head_dim": 64, "experts": 4, "experts_used": 2, "key_heads": 2, "value_heads": 4}
 _SHAPES = Shape(**_SMALL, kv_heads=2), HybridShape(**_SMALL, **_HYBRID, state_dim=64)
-_TRIES = 3
 
 
 class Rig:
@@ -36,14 +35,14 @@ class Rig:
                 ]
         return path, self._references[path]
 
-    def run(self, scenario, peer_timeout=1.0, deadline_s=60.0, expected=None, **options):
+    def run(self, scenario, peer_timeout=1.0, deadline_s=60.0, expected=None, tries=3, **options):
         """The outcome, and the folder of its logs.
 
         A machine that stalls for longer than the timeout loses a rank before the fault is due.
         Only such a trial is run again, with more patience, and only if nothing else went wrong.
         """
         model, reference = self.reference(scenario.hybrid)
-        for attempt in range(_TRIES):
+        for attempt in range(tries):
             with self._lock:
                 self._count += 1
                 folder = self.folder / f"seed{scenario.seed}-trial{self._count}"
@@ -53,7 +52,7 @@ class Rig:
             outcome.repeats = attempt
             if outcome.problems or not outcome.missed:
                 return outcome, folder
-        outcome.problems.append(f"the faults did not land as meant, in {_TRIES} tries")
+        outcome.problems.append(f"the faults did not land as meant, in {tries} tries")
         return outcome, folder
 
     def close(self):

@@ -19,7 +19,9 @@ class Fault:
     kind: str
     phase: str  # or "recovery", from the first fault
     rank: int
-    at: str | int | None  # a tag or a token's position, on its way to the rank; None: with the first
+    at: (
+        str | int | None
+    )  # a tag or a token's position, on its way to the rank; None: with the first
     delivered: float  # the share of that message that arrives before the fault
     reach: str  # a partition cuts the rank off from "all", the "head", or the "next" rank
 

@@ -31,7 +31,9 @@ class Outcome:
 class Trial:
     """`expected` has the uninterrupted result of each request. `options` go to the head."""
 
-    def __init__(self, scenario, nursery, model, expected, folder, deadline_s, cache=None, **options):
+    def __init__(
+        self, scenario, nursery, model, expected, folder, deadline_s, cache=None, **options
+    ):
         self._scenario, self._nursery, self._model = scenario, nursery, model
         self._expected, self._folder, self._cache = expected[: scenario.requests], folder, cache
         self._deadline_s, self._options = deadline_s, options
@@ -125,7 +127,9 @@ class Trial:
 
     def _is_recovering(self, tag):
         """The first batch of a new ring, which replays, comes just after that is announced."""
-        return self._logged("recovered in") if tag == Tag.BATCH else self._detections(self._landed_at)
+        return (
+            self._logged("recovered in") if tag == Tag.BATCH else self._detections(self._landed_at)
+        )
 
     def _land(self):
         """Blocks the network until the faults have taken effect."""

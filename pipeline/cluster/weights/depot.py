@@ -16,13 +16,13 @@ from ...comm.links import Caller
 from ...comm.wire import PROTOCOL_VERSION, Message, VersionError, field, read_header
 from ...errors import InputError, PipelineError, RingError, WireError
 from ...model.checkpoint import Checkpoint
-from ...model.files.weights import some_of
-from ...model.manifest import ModelMismatch, check_config, verify
+from ...model.manifest import ModelMismatch
 from ...params import ContextParams
 from ..port import Port
 from .listing import Entry, Listing, Received
+from .own_copy import verify_own
 from .progress import Bar
-from .protocol import DIGEST, MAX_LISTING_BYTES, PIECE_BYTES, PIECES_IN_FLIGHT, WeightsTag
+from .protocol import DIGEST, MAX_LISTING_BYTES, PIECES_IN_FLIGHT, WeightsTag, piece_bytes
 from .store import Lease, NoRoom, Store
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Depot:
 
     def __init__(self, port: Port, params: ContextParams, own: Checkpoint | None) -> None:
         self.received = 0  # bytes of weights, since this process began
-        self._board, self._own = port.board, own
+        self._board, self._own, self._piece = port.board, own, piece_bytes(params)
         self._store = Store(params.cache_dir, params.cache_limit)
         if params.cache_dir or (own is None and params.is_worker):
             self._store.open()
@@ -186,21 +186,17 @@ class Depot:
         model_hash, manifest = _model_hash(meta), field(meta, "manifest", dict)
         strict, own = field(meta, "strict", bool), self._own
         if own is None or (self._models.get(model_hash) and not strict):
-            return WeightsTag.LACKING, {"reason": ""}
+            return WeightsTag.LACKING, {"reason": "", "piece": self._piece}
         try:
-            check_config(own, manifest)
-            names = [name for name in field(manifest, "tensors", dict) if own.has(name)]
-            unverified = verify(own, names + _only_here(own, manifest), manifest)
+            unverified = verify_own(own, manifest)
         except (ModelMismatch, InputError) as error:
             if strict:
                 raise
             reason = str(error).removesuffix(" Give every rank the same model files.")
             log.warning("this rank's own model is not used: %s", reason)
-            return WeightsTag.LACKING, {"reason": reason}
-        if unverified:
-            log.warning("the head has no digest to compare with for %s", some_of(unverified))
+            return WeightsTag.LACKING, {"reason": reason, "piece": self._piece}
         self._register(model_hash, None)
-        return WeightsTag.OWN, {"unverified": len(unverified)}
+        return WeightsTag.OWN, {"unverified": unverified}
 
     def _reserve(self, talk: _Talk, meta: dict[str, Any], payload: bytes) -> Answer:
         if len(payload) > MAX_LISTING_BYTES:
@@ -230,8 +226,8 @@ class Depot:
     def _write(self, talk: _Talk, meta: dict[str, Any], payload: bytes) -> Answer:
         if not talk.bar:
             raise WireError("a piece came that was not asked for, or its transfer was given up")
-        if len(payload) > PIECE_BYTES:
-            raise WireError(f"a piece is longer than {PIECE_BYTES} bytes")
+        if len(payload) > self._piece:
+            raise WireError(f"a piece is longer than {self._piece} bytes")
         rest = memoryview(payload)
         for segment in field(meta, "segments", list):
             match segment:
@@ -291,11 +287,3 @@ def _model_hash(meta: dict[str, Any]) -> str:
     if not DIGEST.fullmatch(model_hash):
         raise WireError("a model's hash is 64 hexadecimal digits")
     return model_hash
-
-
-def _only_here(own: Checkpoint, manifest: dict[str, Any]) -> list[str]:
-    """Tensors that a load from `own` would use, although the sender's model has none such."""
-    absent = manifest.get("absent", [])
-    if type(absent) is not list or not all(type(name) is str for name in absent):
-        raise WireError("the manifest's list of absent tensors is malformed")
-    return [name for name in absent if own.has(name)]

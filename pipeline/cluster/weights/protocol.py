@@ -7,8 +7,10 @@ import msgpack
 
 from ...comm.wire import PROTOCOL_VERSION
 from ...errors import RingError
+from ...params import ContextParams
 
 PIECE_BYTES = 16 << 20
+SMALL_PIECE_BYTES = 1 << 20
 PIECES_IN_FLIGHT = 2  # one travels while the other is written
 MAX_LISTING_BYTES = 64 << 20
 DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -33,6 +35,11 @@ class WeightsRefused(RingError):
     def __init__(self, reason: str, bad_input: bool = False) -> None:
         super().__init__(reason)
         self.bad_input = bad_input
+
+
+def piece_bytes(params: ContextParams) -> int:
+    """A transfer holds about three pieces on each side, which a tight cap has no room for."""
+    return SMALL_PIECE_BYTES if params.max_memory else PIECE_BYTES
 
 
 def header(**fields: object) -> bytes:

@@ -11,11 +11,19 @@ from ...comm.wire import Message, field
 from ...errors import RingError, WireError
 from ...model.checkpoint import Checkpoint
 from ...model.files.blob import read_range
-from ...model.manifest import describe, model_hash, verify_download
+from ...model.manifest import model_hash, verify_download
 from ..protocol import text_field
 from .listing import Places, make_listing
+from .own_copy import offered_manifest
 from .progress import Bar
-from .protocol import PIECE_BYTES, PIECES_IN_FLIGHT, WeightsRefused, WeightsTag, header
+from .protocol import (
+    PIECE_BYTES,
+    PIECES_IN_FLIGHT,
+    SMALL_PIECE_BYTES,
+    WeightsRefused,
+    WeightsTag,
+    header,
+)
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +39,7 @@ def supply(
     names: Iterable[str],
     check: Callable[[], None] = lambda: None,
     strict: bool = False,
+    piece: int = PIECE_BYTES,
 ) -> str:
     """See to it that the far rank has these tensors, and return the hash that it knows them by.
 
@@ -38,7 +47,7 @@ def supply(
     After an error the call may still have answers on their way, and is of no further use.
     """
     names, identity = list(dict.fromkeys(names)), model_hash(checkpoint)
-    manifest = describe(checkpoint, names) | {"absent": _absent(checkpoint)}
+    manifest = offered_manifest(checkpoint, names)
     check()
     call.send(WeightsTag.OFFER, {"model_hash": identity, "manifest": manifest, "strict": strict})
     try:
@@ -46,7 +55,8 @@ def supply(
         if answer.tag == WeightsTag.LACKING:
             if reason := text_field(answer.meta, "reason"):
                 log.warning("%s does not use its own model: %s", call.name, reason)
-            _push(call, checkpoint, names, identity, check)
+            piece = min(piece, max(field(answer.meta, "piece", int), SMALL_PIECE_BYTES))
+            _push(call, checkpoint, names, identity, piece, check)
         elif unverified := field(answer.meta, "unverified", int):
             log.warning(
                 "%d tensors on %s are not verified: their shards are not here to compare with",
@@ -57,15 +67,13 @@ def supply(
     return identity
 
 
-def _absent(checkpoint: Checkpoint) -> list[str]:
-    """Optional tensors that this model lacks. A copy that had one would compute other values."""
-    config, ropes = checkpoint.config, checkpoint.weights.reader.rope_tensors
-    names = [name for layer in range(config.layers) for name in config.layer_tensors(layer)]
-    return [name for name in (*names, *ropes) if not checkpoint.has(name)]
-
-
 def _push(
-    call: Call, checkpoint: Checkpoint, names: list[str], identity: str, check: Callable[[], None]
+    call: Call,
+    checkpoint: Checkpoint,
+    names: list[str],
+    identity: str,
+    piece: int,
+    check: Callable[[], None],
 ) -> None:
     for name in names:  # a hub's shards are downloaded here
         check()
@@ -80,7 +88,7 @@ def _push(
                 log.info("%s has its weights in its cache", call.name)
             return
         if round_number < _ROUNDS:
-            _send(call, wanted, places, check)
+            _send(call, wanted, places, piece, check)
             call.send(WeightsTag.SENT)
     raise WeightsRefused(
         f"{len(wanted)} tensors reached {call.name} damaged, {_ROUNDS} times running. The model "
@@ -100,7 +108,11 @@ def _wanted(meta: dict[str, Any], places: dict[str, Places]) -> list[Segment]:
 
 
 def _send(
-    call: Call, wanted: list[Segment], places: dict[str, Places], check: Callable[[], None]
+    call: Call,
+    wanted: list[Segment],
+    places: dict[str, Places],
+    piece: int,
+    check: Callable[[], None],
 ) -> None:
     in_flight: list[int] = []
     with closing(Bar(f"sending weights to {call.name}", sum(n for *_, n in wanted))) as bar:
@@ -110,19 +122,18 @@ def _send(
                 _answer(call, check, WeightsTag.STORED)
                 bar.advance(in_flight.pop(0))
 
-        for segments in _pieces(wanted):
+        for segments in _pieces(wanted, piece):
             await_room(PIECES_IN_FLIGHT - 1)
-            ranges = [part for key, *span in segments for part in _in_files(places[key], *span)]
-            payload = b"".join(read_range(*part).data for part in ranges)
-            call.send_frames([WeightsTag.PIECE.encode(), header(segments=segments), payload])
-            in_flight.append(len(payload))
+            frames = WeightsTag.PIECE.encode(), header(segments=segments)
+            call.send_frames([*frames, _read(segments, places)])
+            in_flight.append(sum(count for *_, count in segments))
         await_room(0)
 
 
-def _pieces(wanted: list[Segment]) -> Iterator[list[Segment]]:
+def _pieces(wanted: list[Segment], piece: int) -> Iterator[list[Segment]]:
     """The wanted bytes end to end, cut into pieces."""
     segments: list[Segment] = []
-    room = PIECE_BYTES
+    room = piece
     for digest, offset, left in wanted:
         while left:
             count = min(left, room)
@@ -130,9 +141,21 @@ def _pieces(wanted: list[Segment]) -> Iterator[list[Segment]]:
             offset, left, room = offset + count, left - count, room - count
             if not room or len(segments) == _SEGMENTS_A_PIECE:
                 yield segments
-                segments, room = [], PIECE_BYTES
+                segments, room = [], piece
     if segments:
         yield segments
+
+
+def _read(segments: list[Segment], places: dict[str, Places]) -> memoryview:
+    """Little by little, so that the piece is in memory only once."""
+    payload, at = memoryview(bytearray(sum(count for *_, count in segments))), 0
+    for digest, offset, count in segments:
+        for path, start, size in _in_files(places[digest], offset, count):
+            for done in range(0, size, SMALL_PIECE_BYTES):
+                data = read_range(path, start + done, min(size - done, SMALL_PIECE_BYTES))
+                payload[at : at + len(data)] = data.data
+                at += len(data)
+    return payload
 
 
 def _in_files(places: Places, offset: int, count: int) -> Iterator[tuple[Path, int, int]]:

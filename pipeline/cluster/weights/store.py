@@ -77,7 +77,7 @@ class Store:
     def lacking(self, entries: Collection[Entry]) -> dict[str, int]:
         """The reserved entries that are not there and sound, each with the bytes that are."""
         distinct = list({entry.digest: entry for entry in entries}.values())
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "verify") as pool:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "verify") as pool:
             sound = list(pool.map(self._is_sound, distinct))
         lacking = {}
         with self.folder.explained():

@@ -1,0 +1,62 @@
+"""A quick subset of scripts/faults, and proof that its verdicts can be bad."""
+
+import copy
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from tests.faults.rig import Rig
+from tests.faults.scenario import KINDS, PHASES, scenario
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs all of 127.0.0.0/8")
+
+QUICK = (0, 3, 5, 10, 13, 18, 20, 23)
+KILL_IN_DECODE = scenario(8)
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    with closing(Rig(tmp_path_factory.mktemp("faults"))) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def trials(rig):
+    """Side by side, since they mostly wait."""
+    with ThreadPoolExecutor(4) as pool:
+        yield {seed: pool.submit(rig.run, scenario(seed)) for seed in QUICK}
+
+
+@pytest.mark.parametrize("seed", QUICK)
+def test_a_fault_changes_no_token(trials, seed):
+    outcome, logs = trials[seed].result()
+    assert outcome.problems == [], f"{scenario(seed)}; the logs are in {logs}"
+    assert outcome.recoveries
+
+
+def test_the_seeds_cover_every_kind_phase_and_count():
+    cases = [(one.faults[0].kind, one.phase, len(one.faults)) for one in map(scenario, range(100))]
+    assert min(Counter(cases).values()) == 4
+    assert len(set(cases)) == 2 * len(KINDS) * len(PHASES)
+    assert [{cases[seed][at] for seed in QUICK} for at in range(3)] == [{*KINDS}, {*PHASES}, {1, 2}]
+
+
+def test_a_failed_run_a_wrong_value_and_a_hang_are_caught(rig):
+    outcome, _ = rig.run(KILL_IN_DECODE, peer_timeout=30, on_failure="fail")
+    assert "the head failed" in outcome.problems[0]
+    expected = copy.deepcopy(rig.reference(KILL_IN_DECODE.hybrid)[1])
+    expected[0]["logprobs"][-1] += 1e-6
+    outcome, _ = rig.run(replace(KILL_IN_DECODE, faults=()), peer_timeout=30, expected=expected)
+    assert "log-probabilities differ" in outcome.problems[0]
+    outcome, _ = rig.run(scenario(9), peer_timeout=1000, deadline_s=1)
+    assert "no end within" in outcome.problems[0]
+
+
+def test_a_fault_in_another_phase_than_meant_does_not_count(rig):
+    early = replace(KILL_IN_DECODE.faults[0], phase="prefill", kind="restart")
+    outcome, _ = rig.run(replace(KILL_IN_DECODE, faults=(early,)), peer_timeout=30, tries=1)
+    assert "did not land as meant" in outcome.problems[0]
