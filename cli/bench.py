@@ -1,6 +1,14 @@
 """pipeline-bench: measures a ring."""
 
-from . import bench_codecs, bench_combined, bench_experts, bench_speed, bench_streaming, bench_trace
+from . import (
+    bench_codecs,
+    bench_combined,
+    bench_experts,
+    bench_plan,
+    bench_speed,
+    bench_streaming,
+    bench_trace,
+)
 from .flags import Parser
 from .program import run_program
 
@@ -12,6 +20,7 @@ def make_parser() -> Parser:
     bench_codecs.add_command(commands)
     bench_experts.add_command(commands)
     bench_combined.add_command(commands)
+    bench_plan.add_command(commands)
     bench_streaming.add_command(commands)
     bench_trace.add_command(commands)
     return parser

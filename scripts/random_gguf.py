@@ -266,7 +266,9 @@ def main() -> None:
         experts = shape.experts if args.experts is None else args.experts
         width = shape.feed_forward if args.expert_width is None else args.expert_width
         if experts < shape.experts_used or width < 256 or width % 256:
-            parser.error(f"give {shape.experts_used} experts or more, and a multiple of 256 as width")
+            parser.error(
+                f"give {shape.experts_used} experts or more, and a multiple of 256 as width"
+            )
         shape = replace(shape, experts=experts, feed_forward=width)
     try:
         write_model(args.path, shape, args.seed)

@@ -27,18 +27,29 @@ def subtrees(ids: range, count: int) -> list[range]:
 
 def partial_sum(ops: Ops, store: ExpertStore, h: Array, routes: Routes, subtree: range) -> Array:
     """A token with no expert there gets -0.0, the one value that changes no bit of any sum."""
-    return store.run(h, routes, ops.upload(np.full(h.shape, -0.0, np.float32)), subtree)
+    nothing = np.full(h.shape, -0.0, np.float32)
+    return store.run(
+        h, routes, nothing if ops.backend == "native" else ops.upload(nothing), subtree
+    )
 
 
 def join(parts: Sequence[tuple[range, Array]], add_to: Array) -> Array:
-    """`add_to` plus the partial sums of disjoint subtrees, to the bit as if run together."""
+    """`add_to` plus the partial sums of disjoint subtrees, to the bit as if run together.
+
+    May reuse any of the arrays.
+    """
 
     def total(some: Sequence[tuple[int, Array]]) -> Array:
         if len(some) == 1:
             return some[0][1]
         bit = (some[0][0] ^ some[-1][0]).bit_length() - 1
         lower = sum(not start >> bit & 1 for start, _ in some)
-        return total(some[:lower]) + total(some[lower:])
+        return _added(total(some[:lower]), total(some[lower:]))
 
     ordered = sorted(((ids.start, values) for ids, values in parts), key=lambda part: part[0])
-    return add_to + total(ordered) if parts else add_to
+    return _added(add_to, total(ordered)) if parts else add_to
+
+
+def _added(to: Array, values: Array) -> Array:
+    reusable = isinstance(to, np.ndarray) and to.flags.writeable
+    return np.add(to, values, out=to) if reusable else to + values

@@ -1,0 +1,163 @@
+"""The threaded reader, on files of its own and with a system call that misbehaves."""
+
+import errno
+import os
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pipeline.errors import RingError
+from pipeline.kernels.interface import StoredMatrix
+from pipeline.model.files import aligned
+from pipeline.model.files.aligned import AlignedFiles, Buffer
+from pipeline.model.files.blob import Extent, TensorInfo
+from pipeline.model.files.direct import DirectReader, rows_of
+from pipeline.model.files.tensor import in_file
+from tests.processes import PATIENCE
+
+DATA = np.random.default_rng(0).integers(1, 256, 32 + 256 * 1024, np.uint8)
+PREADV = os.preadv
+
+
+class Copying:
+    """Ops whose matrices are arrays of the stored bytes."""
+
+    fill_rows = 4
+
+    def fill(self, matrix, first, rows):
+        matrix[first : first + len(rows)] = rows
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(aligned, "_PAUSES", (0, 0, 0))
+    DATA.tofile(tmp_path / "weights")
+    return tmp_path / "weights"
+
+
+def start(reader, path, first=0, rows=256, prefetch=False):
+    """Rows of 1 KiB, the last of which ends the file at no boundary."""
+    tensor = in_file("t", path, TensorInfo("F32", (256, 256), 32, 256 << 10))
+    stored = rows_of(StoredMatrix("t", "F32", 256, 256, tensor.read_rows), first, rows)
+    out = np.zeros((rows, 1024), np.uint8)
+    return reader.fill(Copying(), [(stored, out)], prefetch), out
+
+
+def test_any_extent_is_read_exactly(path):
+    @given(st.integers(0, len(DATA) - 1), st.integers(1, len(DATA)), st.sampled_from([4, 6, 999]))
+    def check(offset, size, kib):
+        with closing(AlignedFiles(kib << 10)) as files:
+            wanted = DATA[offset : offset + size]
+            assert np.array_equal(files.read(Extent(path, offset, len(wanted)), Buffer()), wanted)
+
+    check()
+
+
+def test_pieces_are_aligned_bounded_and_read_side_by_side(path, monkeypatch):
+    calls, together = [], threading.Barrier(4, timeout=PATIENCE)
+
+    def preadv(descriptor, buffers, offset):
+        calls.append((np.frombuffer(buffers[0], "u1").ctypes.data, offset, len(buffers[0])))
+        together.wait()
+        return PREADV(descriptor, buffers, offset)
+
+    with closing(DirectReader(20 << 10, 4)) as reader:
+        reader.files.hold([path])
+        monkeypatch.setattr(os, "preadv", preadv)
+        job, out = start(reader, path)
+        job.wait()
+    assert np.array_equal(out.ravel(), DATA[32:])
+    assert len(calls) == 16
+    assert not (np.array(calls) % 4096).any()
+    assert max(size for *_, size in calls) == 20 << 10
+    assert reader.stats()["bytes_read"] == 256 << 10
+
+
+@pytest.mark.parametrize("fault", ["error", "nothing", 100, 5000])
+def test_a_read_that_fails_or_comes_short_is_tried_again(path, monkeypatch, fault):
+    turns = iter(range(10**6))
+
+    def preadv(descriptor, buffers, offset):
+        if next(turns) != 2:
+            return PREADV(descriptor, buffers, offset)
+        if fault == "error":
+            raise OSError(errno.EIO, "Input/output error")
+        arrived = 0 if fault == "nothing" else fault
+        PREADV(descriptor, buffers, offset)
+        buffers[0][arrived:] = bytes(len(buffers[0]) - arrived)
+        return arrived
+
+    with closing(DirectReader(32 << 10, 1)) as reader:
+        monkeypatch.setattr(os, "preadv", preadv)
+        job, out = start(reader, path)
+        job.wait()
+    assert np.array_equal(out.ravel(), DATA[32:])
+
+
+def test_a_file_that_lacks_one_byte_fails_with_its_name_and_offset(path):
+    os.truncate(path, len(DATA) - 1)
+    with closing(DirectReader(32 << 10, 3)) as reader:
+        with pytest.raises(RingError, match=f"{path} at offset {len(DATA) - 1}, after 4 tries"):
+            start(reader, path)[0].wait()
+        start(reader, path, rows=255)[0].wait()
+
+
+def test_a_file_system_without_direct_io_is_read_through_the_cache(path, monkeypatch, caplog):
+    def preadv(descriptor, buffers, offset):
+        monkeypatch.setattr(os, "preadv", PREADV)
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    with closing(DirectReader(32 << 10, 2)) as reader:
+        job, out = start(reader, path)
+        job.wait()
+    assert np.array_equal(out.ravel(), DATA[32:])
+    assert not reader.stats()["direct"]
+    assert "no direct I/O" in caplog.text
+
+
+def test_without_positional_reads_or_room_for_open_files(path, monkeypatch):
+    monkeypatch.delattr(os, "preadv")
+    monkeypatch.setattr(aligned, "_MOST_OPEN", 0)
+    with closing(DirectReader(32 << 10, 3)) as reader:
+        job, out = start(reader, path)
+        job.wait()
+    assert np.array_equal(out.ravel(), DATA[32:])
+
+
+def test_a_file_that_is_replaced_after_the_load_is_still_the_one_read(path):
+    with closing(DirectReader(32 << 10, 1)) as reader:
+        reader.files.hold([path])
+        path.unlink()
+        path.write_bytes(bytes(len(DATA)))
+        job, out = start(reader, path)
+        job.wait()
+    assert np.array_equal(out.ravel(), DATA[32:])
+
+
+def test_demands_go_before_prefetches_that_came_first(path, monkeypatch):
+    order, entered, go = [], threading.Event(), threading.Event()
+
+    def preadv(descriptor, buffers, offset):
+        entered.set()
+        assert go.wait(PATIENCE)
+        order.append(offset >> 10)
+        return PREADV(descriptor, buffers, offset)
+
+    with closing(DirectReader(12 << 10, 1)) as reader:
+        reader.files.hold([path])
+        monkeypatch.setattr(os, "preadv", preadv)
+        early, hurried, dropped = (start(reader, path, at, 16, True)[0] for at in (0, 32, 64))
+        assert entered.wait(PATIENCE)
+        start(reader, path, 128, 16)
+        hurried.hurry()
+        dropped.cancel()
+        go.set()
+        early.wait()
+        with pytest.raises(RingError, match="cancelled"):
+            dropped.wait()
+    assert order == [0, 128, 136, 32, 40, 8]
