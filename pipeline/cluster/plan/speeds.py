@@ -21,7 +21,7 @@ MAX_SIDE = 4096
 _CHUNK = 48  # tokens, as in a ring's prefill
 _WINDOW_S = 0.1  # a container's share of the processor is enforced over this long
 _READINGS = 3
-_COLD = 2.0  # between real layers, the weights push Python out of the processor's caches
+_COLD = 4.0  # between real layers, the weights push Python out of the processor's caches
 _PATIENCE_S = 60.0
 
 
