@@ -1,8 +1,6 @@
 """pipeline-ctl: inspects and steers a cluster."""
 
-from importlib import import_module
-from importlib.util import find_spec
-
+from . import ctl_cache, ctl_expert_mode, ctl_info, ctl_keygen, ctl_plan
 from .flags import Parser
 from .program import run_program
 
@@ -10,9 +8,8 @@ from .program import run_program
 def make_parser() -> Parser:
     parser = Parser(prog="pipeline-ctl", description="Inspect and steer a cluster.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in ("info", "plan", "expert_mode", "keygen", "cache"):
-        if find_spec(f".ctl_{name}", __package__):
-            import_module(f".ctl_{name}", __package__).add_command(commands)
+    for module in (ctl_info, ctl_plan, ctl_expert_mode, ctl_keygen, ctl_cache):
+        module.add_command(commands)
     return parser
 
 

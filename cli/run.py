@@ -5,6 +5,7 @@ import logging
 from os.path import realpath
 
 from pipeline import ContextParams, InputError, SamplingParams
+from pipeline.cluster.launch import find_launch, launched_options
 from pipeline.datatypes import is_sparse
 from pipeline.options import flag
 
@@ -19,6 +20,9 @@ _EXAMPLES = """examples:
   one rank on each of the hosts A and B:
     pipeline-run -m model.gguf --rank 1 --peers A:7000,B:7000
     pipeline-run -m model.gguf --rank 0 --peers A:7000,B:7000 --comm-datatype f16 --chat
+  a cluster that sets itself up, with a key from `pipeline-ctl keygen ring.key`:
+    pipeline-run --join --cluster-key ring.key
+    pipeline-run -m model.gguf --discover --cluster-key ring.key --chat
 """
 _TASKS = ("prompt", "file", "chat")
 _HEAD_FLAGS = (*_TASKS, "perplexity", "system", "raw", "json")
@@ -92,9 +96,12 @@ def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
 def _run() -> None:
     flags = make_parser().parse_args()
     options = given(flags, ContextParams)
+    if launch := find_launch(options):
+        options = launched_options(launch, options)
     params = ContextParams.of(**options)
     sampling = SamplingParams.of(**given(flags, SamplingParams))
-    _check_task(flags, params)
+    if not (launch and launch.rank):  # a launcher gives its workers the head's flags too
+        _check_task(flags, params)
     if not params.is_worker:
         from .head import run_head
 
