@@ -120,7 +120,7 @@ class Worker:
             self._session.tick()
             self._part_if_ended()
         elif not self._session and self._params.once and now >= self._deadline:
-            if self._experts.heads:
+            if self._experts.heads or now < self._depot.active_at + self._params.peer_timeout:
                 self._deadline = now + self._params.peer_timeout
             else:
                 self._outcome.append(self._overdue)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import queue
 import threading
 import time
@@ -55,6 +56,7 @@ class Depot:
 
     def __init__(self, port: Port, params: ContextParams, own: Checkpoint | None) -> None:
         self.received = 0  # bytes of weights, since this process began
+        self.active_at = -math.inf  # when a transfer last went on
         self._board, self._own, self._piece = port.board, own, piece_bytes(params)
         self._store = Store(params.cache_dir, params.cache_limit)
         if params.cache_dir or (own is None and params.is_worker):
@@ -126,6 +128,7 @@ class Depot:
             return
         self._talks[caller] = talk
         talk.heard, talk.queued = time.monotonic(), talk.queued + 1
+        self.active_at = talk.heard
         self._queued_bytes += size
         self._jobs.put(partial(self._work, caller, talk, size, step))
         if not self._beating:
@@ -153,6 +156,7 @@ class Depot:
             if abandoned or not self._board.reply(caller, WeightsTag.WORKING):
                 self._end(caller, talk)
         if self._talks and not self._closed.is_set():
+            self.active_at = time.monotonic()
             self._beat_later()
 
     def _end(self, caller: Caller, talk: _Talk) -> None:
