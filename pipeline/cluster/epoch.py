@@ -156,7 +156,7 @@ class Epoch:
         tag, meta, accepted = message.tag, message.meta, rank not in self._owing[Tag.ACCEPTED]
         if tag == Tag.REFUSED:
             reason = f"{member.name} refuses: {text_field(meta, 'reason')}"
-            self.fail(Setback(reason, Fault.WORK, member.address))
+            self.fail(Setback(reason, Fault.WORK, member.address, refusal=True))
         elif tag == Tag.ACCEPTED and not accepted:
             self._accept(rank, meta)
         elif not accepted:

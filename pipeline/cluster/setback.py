@@ -15,9 +15,17 @@ class Fault(StrEnum):
 class Setback(RingError):
     """`suspects` are members' addresses; for a link, the receiver's and then the sender's."""
 
-    def __init__(self, reason: str, fault: Fault, *suspects: str, bad_input: bool = False) -> None:
+    def __init__(
+        self,
+        reason: str,
+        fault: Fault,
+        *suspects: str,
+        bad_input: bool = False,
+        refusal: bool = False,  # so no loss can have caused it
+    ) -> None:
         super().__init__(reason)
-        self.fault, self.suspects, self.bad_input = fault, suspects, bad_input
+        self.fault, self.suspects = fault, suspects
+        self.bad_input, self.refusal = bad_input, refusal
 
     def as_error(self) -> PipelineError:
         """For the user, once nothing more can be done about it."""
@@ -28,3 +36,12 @@ class Setback(RingError):
 
 def reason_of(error: Exception) -> str:
     return str(error) if isinstance(error, PipelineError) else repr(error)
+
+
+def own_failure(head: str, error: Exception) -> Setback:
+    """The head's own work went wrong."""
+    bad_input = isinstance(error, InputError)
+    reason = str(error) if bad_input else f"{head}: {reason_of(error)}"
+    setback = Setback(reason, Fault.WORK, bad_input=bad_input)
+    setback.__cause__ = error
+    return setback

@@ -61,7 +61,7 @@ class Neighbourhood:
             return self._params.peers[self._params.rank]
         if towards and ipaddress.ip_address(self.listen.host).is_unspecified:
             try:
-                return str(Address(str(_source_towards(towards)), self.listen.port))
+                return str(Address(str(source_towards(towards)), self.listen.port))
             except OSError as error:
                 raise RingError(f"there is no route to {towards}: {error.strerror}") from None
         return str(self.listen)
@@ -97,7 +97,7 @@ class Neighbourhood:
         if others or not params.named_workers:
             ip = _ANYWHERE[max((other.version for other in others), default=4)]
         else:
-            ip = _source_towards(self.dial(params.named_workers[0]))
+            ip = source_towards(self.dial(params.named_workers[0]))
         with socket.socket(socket.AF_INET if ip.version == 4 else socket.AF_INET6) as held:
             held.bind((str(ip), 0))
             return Address(str(ip), held.getsockname()[1])
@@ -127,7 +127,7 @@ def _networks(hosts: list[IP]) -> list[Network]:
     return [ipaddress.ip_network(host) for host in hosts]
 
 
-def _source_towards(address: Address) -> IP:
+def source_towards(address: Address) -> IP:
     """This machine's address on its route there. Connecting a datagram socket sends nothing."""
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as asker:

@@ -14,25 +14,21 @@ from typing import Any, TypeVar
 
 from ..batch import Batch
 from ..cluster.duties import Duties
-from ..cluster.epoch import Epoch, Offer
+from ..cluster.epoch import Epoch
 from ..cluster.head import Head
 from ..cluster.holding import Holding
 from ..cluster.hop import Hop
+from ..cluster.invitation import address_for, entries_for, make_offer, provide
 from ..cluster.keeper import Keeper
 from ..cluster.plan import Planner, Unreachable
-from ..cluster.protocol import LENT_OPTIONS, SHARED_OPTIONS, Tag, rank_name
+from ..cluster.protocol import Tag, rank_name
 from ..cluster.report import make_report
-from ..cluster.seat import Seat
-from ..cluster.setback import Fault, Setback, reason_of
-from ..cluster.steering import Steering, link_entries
-from ..cluster.weights import WeightsRefused, supply
-from ..comm.calls import Call
-from ..errors import InputError, RingError
+from ..cluster.setback import Fault, Setback, own_failure
+from ..cluster.steering import Steering
 from ..kernels.interface import Floats
 from ..model.checkpoint import Checkpoint
 from ..model.ends import Ends
-from ..model.manifest import describe, verify_download
-from ..options import pick
+from ..model.manifest import verify_download
 from ..params import CommParams, ContextParams
 from ..placement import Assignment, Plan
 from ..trace.recorder import Recorder
@@ -115,6 +111,10 @@ class Former:
         self.formation = Formation(plan, holding, ends, hop, recorder, laps)
         return plan
 
+    @property
+    def is_whole(self) -> bool:
+        return self.formation is not None and not (self._epoch and self._epoch.failure)
+
     def disband(self, error: str) -> None:
         """End the epoch, if there is one. Every rank keeps its weights, and no sequence."""
         epoch, self._epoch, self.formation = self._epoch, None, None
@@ -147,7 +147,7 @@ class Former:
 
     def set_comm(self, comm: CommParams) -> None:
         if self._epoch:
-            self.steering.switch(comm, self._entries(comm, self._epoch.seat.ring))
+            self.steering.switch(comm, entries_for(self._params, comm, self._epoch.seat.ring))
         self._comm, self._switched = comm, True
 
     def reports(self) -> list[Future[dict[str, Any]]]:
@@ -155,16 +155,11 @@ class Former:
         return [self._put(rank, Tag.REPORT, {}) for rank in range(ranks)]
 
     def own_failure(self, error: Exception) -> Setback:
-        name = rank_name(0, self.own_address)
-        bad_input = isinstance(error, InputError)
-        reason = str(error) if bad_input else f"{name}: {reason_of(error)}"
-        setback = Setback(reason, Fault.WORK, bad_input=bad_input)
-        setback.__cause__ = error
-        return setback
+        return own_failure(rank_name(0, self.own_address), error)
 
     def _plan(self, workers: list[str]) -> Plan:
         if self._head and workers:
-            self.own_address = self._address_for(workers[0])
+            self.own_address = address_for(self._head, workers[0])
         try:
             plan = self._planner.plan([self.own_address, *workers], self._check_members)
         except Unreachable as error:
@@ -181,17 +176,6 @@ class Former:
             if (member := members[address]).term != term:
                 raise Setback(member.problem, Fault.RANK, address)
 
-    def _address_for(self, worker: str) -> str:
-        assert self._head
-        neighbourhood = self._head.port.neighbourhood
-        try:
-            return neighbourhood.own_address(neighbourhood.dial(worker))
-        except RingError as error:
-            raise Setback(str(error), Fault.RANK, worker) from None
-
-    def _entries(self, comm: CommParams, ring: tuple[str, ...]) -> list[str]:
-        return link_entries(comm.datatype, (ring[0], *self._params.named_workers), ring)
-
     def _attach(self, head: Head, plan: Plan) -> None:
         def begin() -> Epoch:
             self._check_members()  # on this thread, so that no loss can fall between the two
@@ -201,55 +185,14 @@ class Former:
             )
             return head.epoch
 
-        offer = self._offer(head, plan)
+        self._epochs += 1
+        offer = make_offer(head, self._checkpoint, self._comm, plan, self._epochs)
         self._epoch = epoch = self.wait(head.call(begin))
         self._duties = epoch.duties
         self.wait(epoch.linked)
         for rank in range(1, len(plan.members)):
-            work = partial(self._supply, head, epoch, rank, plan.assignments[rank])
+            work = partial(provide, head, self._checkpoint, epoch, rank, plan.assignments[rank])
             threading.Thread(target=work, name="supply", daemon=True).start()
-
-    def _offer(self, head: Head, plan: Plan) -> Offer:
-        params, config = self._params, self._checkpoint.config
-        self._epochs += 1
-        about = params.model, config.layers, config.hidden
-        seat = Seat(head.run + self._epochs, 0, plan.members, plan.assignments[0], *about)
-        entries = self._entries(self._comm, plan.members)
-        options = params.as_options() | self._comm.as_options() | {"layer_split": params.split}
-        common = {"run": head.run, "process": head.port.process, "peers": ",".join(params.peers)}
-        common["manifest"] = describe(self._checkpoint, [])
-        attaches = []
-        for rank, address in list(enumerate(plan.members))[1:]:
-            ring = (self._address_for(address), *plan.members[1:])
-            theirs = seat._replace(rank=rank, ring=ring, assignment=plan.assignments[rank])
-            lent = pick(options, SHARED_OPTIONS + LENT_OPTIONS) | {"comm_datatype": entries[rank]}
-            place = params.peers.index(address) if address in params.peers else 0
-            attaches.append(common | theirs.as_meta() | {"options": lent, "place": place})
-        is_first = self._epochs == 1 and set(plan.members[1:]) <= set(params.named_workers)
-        return Offer(seat, attaches, self._comm, entries, is_first)
-
-    def _supply(self, head: Head, epoch: Epoch, rank: int, assignment: Assignment) -> None:
-        """See that a worker has its layers, and have it load them. Runs on a thread of its own."""
-
-        def check() -> None:
-            if epoch.failure or epoch.over.done() or self._epoch is not epoch:
-                raise RingError("the epoch is over")
-
-        params, checkpoint, address = self._params, self._checkpoint, epoch.seat.ring[rank]
-        try:
-            names = [name for one in assignment.windows for name in checkpoint.layer_tensors(one)]
-            dial, name = head.port.neighbourhood.dial(address), epoch.seat.name(rank)
-            with Call(dial, head.port.key, params.peer_timeout, check, name=name) as call:
-                model_hash = supply(call, checkpoint, names, check, rank in epoch.strict)
-            head.call(partial(epoch.load, rank, model_hash))
-            return
-        except WeightsRefused as error:
-            setback = Setback(str(error), Fault.WORK, address, bad_input=error.bad_input)
-        except RingError as error:
-            setback = Setback(str(error), Fault.RANK, address)
-        except Exception as error:
-            setback = self.own_failure(error)
-        head.call(partial(epoch.fail, setback))
 
     def _load(self, assignment: Assignment) -> tuple[Holding, Ends]:
         checkpoint, keeper = self._checkpoint, self._keeper
@@ -258,8 +201,7 @@ class Former:
             return self._ends
         self._ends = None
         try:
-            names = checkpoint.end_tensors()
-            names += [name for one in assignment.windows for name in checkpoint.layer_tensors(one)]
+            names = checkpoint.end_tensors() + checkpoint.layer_tensors(assignment.layers)
             checkpoint.fetch(names)
             verify_download(checkpoint, names)
             holding = keeper.hold(self._params, checkpoint, "", assignment, self.check)

@@ -30,6 +30,7 @@ from ..model.config import ModelConfig
 from ..model.config.feed_forward import ExpertsConfig
 from ..model.share import require_finite
 from ..params import CommParams, ContextParams
+from ..placement import Plan
 from ..trace.recorder import Kind
 from .desk import Desk
 from .forming import Formation, Former
@@ -111,6 +112,12 @@ class Engine:
             answers = self._with_a_ring(self._former.reports)
             with suppress(Setback):  # then the next ring is asked
                 return [parse_report(self._desk.result(answer)) for answer in answers]
+
+    @property
+    def plan(self) -> Plan:
+        """The latest. There is one once the engine is ready."""
+        assert self._former.plan
+        return self._former.plan
 
     def status(self) -> RingStatus:
         """It never waits."""

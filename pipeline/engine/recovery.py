@@ -1,6 +1,7 @@
 """Whom to form a ring with, and what to do when it fails. Runs on the head's computing thread."""
 
 import logging
+import math
 import time
 from functools import partial
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 _LOOK_EVERY_S = 0.005  # while workers owe an answer
 _REST_S = 0.1  # while there is no ring
 _GREETING_S = 2.0  # for a discovered worker to answer at the start
+_RETRY_S = 30.0  # after the head itself failed to load
 _FRUITLESS = 8  # setbacks without a token between them, beyond one for each worker
 _LONGEST_WAIT_S = 60.0  # of a newcomer, for a moment at which no request runs
 
@@ -52,6 +54,8 @@ class Recovery:
         """Blocks until there is a ring. What it raises ends the run."""
         if not self._has_served:
             self._gather()
+        elif self._state[0] == "serving":
+            self._state = ("loading", "the ring is being planned again")
         while True:
             self._call_the_roll()
             try:
@@ -129,20 +133,25 @@ class Recovery:
             raise setback.as_error()
         if serving and is_work:
             self._desk.fail_requests(setback.as_error(), begun_only=True)
-        self._former.disband(str(setback))
+        if serving or not self._former.is_whole:  # it is, if only planning for a newcomer failed
+            self._former.disband(str(setback))
         if serving and is_work:
             return
-        # A worker that is really gone explains whatever else went wrong.
+        # A worker that is really gone explains a failed link, and most else that went wrong.
         self._call_the_roll()
-        if any(one.term != self._terms.get(one.address, one.term) for one in suspects):
-            self._hurt(setback)
+        gone = {
+            one for one, term in self._terms.items() if one in members and members[one].term != term
+        }
+        if gone and not setback.refusal and (is_work or gone & set(setback.suspects)):
+            if not self._former.is_whole:
+                self._hurt(setback)
         elif is_work and named and not self._has_served:
             raise setback.as_error()
         elif is_work and not suspects:
-            self._await_others(setback.as_error(), "the ring cannot be formed")
+            self._await_others(setback.as_error(), "the ring cannot be formed", _RETRY_S)
         elif suspects and setback.fault != Fault.LEFT and self._head:
             bench = self._head.call(partial(self._head.roster.bench, suspects, str(setback)))
-            member, seconds = self._former.wait(bench)
+            member, seconds = self._former.wait(bench, self._pause)
             why = f": {setback}" * is_work
             log.warning("going on without %s for at least %g s%s", member.name, seconds, why)
         self._give_up_if_fruitless(setback)
@@ -199,20 +208,20 @@ class Recovery:
             while any(one.present and one.owes for one in self._members().values()):
                 self._pause()
 
-    def _await_others(self, error: PipelineError, what: str) -> None:
+    def _await_others(self, error: PipelineError, what: str, longest_s: float = math.inf) -> None:
         """Until there are other workers to plan with. Open requests wait a while, then fail."""
         params, began = self._params, time.monotonic()
         patience = params.peer_timeout  # time for a quick restart
         if self._hurt_at is None and not self._has_served:
             patience = params.connect_timeout * params.discover
         elif self._has_served or self._hurt_at:
-            cause = self._state[1].removesuffix(".")
+            cause = self._state[1].removesuffix(".") if self._hurt_at else ""
             error = RingError(f"{what}: {error}" + f" (since {cause})" * bool(cause))
         if not patience:
             raise error
         self._former.disband(str(error))
         log.warning("%s; waiting for a worker", str(error).removesuffix("."))
-        while not self._has_newcomers():
+        while not self._has_newcomers() and time.monotonic() - began < patience + longest_s:
             if time.monotonic() - began > patience or self._state[0] == "broken":
                 if not self._has_served:
                     raise error

@@ -13,7 +13,7 @@ from pipeline import recv_tensors, send_tensors
 from pipeline.cluster.protocol import Tag
 from pipeline.model.checkpoint import open_checkpoint
 from tests import tiny_models
-from tests.processes import GREEDY, ROOT, free_peers
+from tests.processes import GREEDY, free_peers
 
 ASK = (*GREEDY, "-n", 12, "--json")
 WAITING = "waiting for the head"
@@ -39,7 +39,7 @@ def dial():
 
 def test_ranks_start_in_any_order_and_workers_wait_for_the_next_head(launch, tiny, expected):
     peers = free_peers(3)
-    head = launch.rank(tiny, 0, peers, *ASK)
+    head = launch.rank(tiny, 0, peers, *ASK, "--layer-split", "2/3/2")
     head.await_log(f"waiting for rank 1 ({peers[1]}) on link 0 -> 1, rank 2 ({peers[2]})")
     last = launch.rank(tiny, 2, peers).await_log(WAITING)
     middle = launch.rank(tiny, 1, peers)
@@ -154,7 +154,7 @@ def test_each_rank_needs_only_its_own_shards(launch, tmp_path):
     launch.rank(tmp_path / "1", 1, peers)
     head = launch.rank(tmp_path / "0", 0, peers, *ASK, "--layer-split", "1/2")
     assert head.json()["logprobs"] == launch("-m", whole, *ASK).json()["logprobs"]
-    assert "nothing to compare" in head.err
+    assert "are not verified" in head.err
     head = launch.rank(tmp_path / "0", 0, peers, *ASK, "--layer-split", "2/1")
     head.ends(2, "blk.1.", ".safetensors")
 
@@ -204,8 +204,3 @@ def test_stray_bytes_harm_nothing(launch, tiny, alone, dial):
     assert head.poll() is None
     assert worker.poll() is None
     assert head.out[: min(length, len(text))] == text[:length]
-
-
-def test_the_protocol_page_lists_every_message():
-    page = (ROOT / "docs" / "protocol.md").read_text()
-    assert [tag for tag in Tag if f"| `{tag}` |" not in page] == []

@@ -11,7 +11,7 @@ from ...address import Address, parse_address
 from ...comm.calls import Call
 from ...comm.keys import key_of
 from ...comm.links import Caller, Garbled, Received, Switchboard
-from ...comm.network import _source_towards, resolve
+from ...comm.network import source_towards, resolve
 from ...comm.wire import field
 from ...errors import RingError, WireError
 from ...params import ContextParams
@@ -48,7 +48,7 @@ def meet(launch: Launch, params: ContextParams) -> list[str]:
 def _visit(launch: Launch, params: ContextParams, place: Address, port: int) -> list[str]:
     name = f"rank 0 (at {place}, where the ranks of {launch.launcher} meet)"
     try:
-        host = str(_source_towards(place))
+        host = str(source_towards(place))
     except OSError as error:
         raise RingError(f"there is no route to {name}: {error.strerror}") from None
     arrival = {"job": launch.job, "rank": launch.rank, "ranks": launch.size}

@@ -1,0 +1,85 @@
+"""What the head gives each worker for an epoch: first its seat, and then its weights."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from ..comm.calls import Call
+from ..errors import RingError
+from ..model.checkpoint import Checkpoint
+from ..model.manifest import describe
+from ..options import pick
+from ..params import CommParams, ContextParams
+from ..placement import Assignment, Plan
+from .epoch import Epoch, Offer
+from .head import Head
+from .protocol import LENT_OPTIONS, SHARED_OPTIONS
+from .seat import Seat
+from .setback import Fault, Setback, own_failure
+from .steering import link_entries
+from .weights import WeightsRefused, piece_bytes, supply
+
+
+def address_for(head: Head, worker: str) -> str:
+    """The head's own, as this worker is to dial it."""
+    neighbourhood = head.port.neighbourhood
+    try:
+        return neighbourhood.own_address(neighbourhood.dial(worker))
+    except RingError as error:
+        raise Setback(str(error), Fault.RANK, worker) from None
+
+
+def entries_for(params: ContextParams, comm: CommParams, ring: Sequence[str]) -> list[str]:
+    return link_entries(comm.datatype, (ring[0], *params.named_workers), ring)
+
+
+def make_offer(
+    head: Head, checkpoint: Checkpoint, comm: CommParams, plan: Plan, number: int
+) -> Offer:
+    """For the head's epoch of this number, from 1."""
+    params, config, workers = head.port.params, checkpoint.config, plan.members[1:]
+    about = params.model, config.layers, config.hidden
+    seat = Seat(head.run + number, 0, plan.members, plan.assignments[0], *about)
+    entries = entries_for(params, comm, plan.members)
+    options = params.as_options() | comm.as_options() | {"layer_split": params.split}
+    common = {
+        "run": head.run,
+        "process": head.port.process,
+        "peers": ",".join(params.peers),
+        "manifest": describe(checkpoint, []),
+    }
+    attaches = []
+    for rank, address in enumerate(workers, start=1):
+        ring = (address_for(head, address), *workers)
+        theirs = seat._replace(rank=rank, ring=ring, assignment=plan.assignments[rank])
+        lent = pick(options, SHARED_OPTIONS + LENT_OPTIONS) | {"comm_datatype": entries[rank]}
+        place = params.peers.index(address) if address in params.peers else 0
+        attaches.append(common | theirs.as_meta() | {"options": lent, "place": place})
+    is_first = number == 1 and set(workers) <= set(params.named_workers)
+    return Offer(seat, attaches, comm, entries, is_first)
+
+
+def provide(
+    head: Head, checkpoint: Checkpoint, epoch: Epoch, rank: int, assignment: Assignment
+) -> None:
+    """See that a worker has its layers, and have it load them. It needs a thread of its own."""
+
+    def check() -> None:
+        if epoch.failure or epoch.over.done():
+            raise RingError("the epoch is over")
+
+    port, seat = head.port, epoch.seat
+    address, piece = seat.ring[rank], piece_bytes(port.params)
+    try:
+        names = checkpoint.layer_tensors(assignment.layers)
+        dial, timeout = port.neighbourhood.dial(address), port.params.peer_timeout
+        with Call(dial, port.key, timeout, check, name=seat.name(rank)) as call:
+            model_hash = supply(call, checkpoint, names, check, rank in epoch.strict, piece=piece)
+        head.call(partial(epoch.load, rank, model_hash))
+        return
+    except WeightsRefused as error:
+        setback = Setback(str(error), Fault.WORK, address, bad_input=error.bad_input, refusal=True)
+    except RingError as error:
+        setback = Setback(str(error), Fault.RANK, address)
+    except Exception as error:
+        setback = own_failure(seat.name(0), error)
+    head.call(partial(epoch.fail, setback))
