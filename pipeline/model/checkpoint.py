@@ -1,7 +1,7 @@
 """A model's config and tensors, the same whichever format and place they come from."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ class Checkpoint:
         """Whether the model has the tensor, whether or not its shard is on disk."""
         return name in self.weights.recipes
 
-    def layer_tensors(self, layers: range) -> list[str]:
+    def layer_tensors(self, layers: Sequence[int]) -> list[str]:
         """Every tensor that a stage of these layers needs."""
         names = [name for layer in layers for name in self.config.layer_tensors(layer)]
         names += self.weights.reader.rope_tensors if layers else ()
