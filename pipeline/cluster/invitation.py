@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..comm.calls import Call
+from ..datatypes import resolve
 from ..errors import RingError
 from ..model.checkpoint import Checkpoint
 from ..model.manifest import describe
@@ -29,7 +30,9 @@ def address_for(head: Head, worker: str) -> str:
 
 
 def entries_for(params: ContextParams, comm: CommParams, ring: Sequence[str]) -> list[str]:
-    return link_entries(comm.datatype, (ring[0], *params.named_workers), ring)
+    """Each link's datatype with every option spelt out, so that the head's defaults hold."""
+    entries = link_entries(comm.datatype, (ring[0], *params.named_workers), ring)
+    return [resolve(entry).text for entry in entries]
 
 
 def make_offer(
