@@ -104,3 +104,22 @@ def test_workers_come_and_go_and_other_clusters_are_ignored(net, side, key, tmp_
     finds(finder, "10.77.0.2:7002", "10.77.0.3:7000")
     assert ":7001" not in finder.out
     assert "refused" not in stranger.err  # it was never dialled
+
+
+def test_join_on_the_spare_machines_and_one_command_on_the_head(
+    net, launch, key, tiny, alone, tmp_path
+):
+    hosts = [net.host(f"10.77.0.{number}") for number in (1, 2, 3)]
+    for host in hosts[1:]:
+        flags = ("--join", "-t", 1, "--cache-dir", tmp_path / host[-1])
+        launch(*flags, prefix=host, env={"PIPELINE_CLUSTER_KEY": key}).await_log("announcing")
+    # The planner rightly leaves out whom so small a model does not need, so it is told otherwise.
+    setup = (
+        "from pipeline.cluster.plan import Planner\n"
+        "from pipeline.placement import place_layers\n"
+        "Planner._fixed_layers = lambda self, members: place_layers(7, len(members))"
+    )
+    flags = ("--discover", "--cluster-key", key, "-t", 1, "--json")
+    result = launch("-m", tiny, *GREEDY, "-n", 8, *flags, prefix=hosts[0], setup=setup).json()
+    expected = alone.generate(GREEDY[1], temp=0, ignore_eos=True, max_tokens=8)
+    assert (result["logprobs"], len(result["ranks"])) == (expected.logprobs, 3)
