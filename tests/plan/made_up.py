@@ -41,7 +41,7 @@ def random_case(seed, machines, layers, memory):
     ring = [
         Machine(
             f"m{i}",
-            int(each * rng.uniform(0.5, 1.5)) + 330 * MIB + (i == 0) * model.ends,
+            int(each * rng.uniform(0.5, 1.5)) + 380 * MIB + (i == 0) * model.ends,
             Speeds(rng.uniform(1e10, 3e10), rng.uniform(2e11, 9e11)),
             rng.uniform(2e8, 3e9),
         )

@@ -17,7 +17,8 @@ from .search import Search
 
 _RESERVES = (4096, 2048, 1024, 512)  # tokens of cache that are set aside when there is no -c
 _CACHE_SHARE = 1 / 8  # of all the memory, which such a reserve may take
-_WORTH_SAYING = 1.1  # how much faster another ring must be to earn a hint
+_FOR_CONTEXT = 1.05  # how much slower a plan may be that has room for the whole context
+_CLEAR_GAIN = 1.1  # that earns another ring a hint, or is worth streaming for
 
 
 class Choice(NamedTuple):
@@ -44,9 +45,22 @@ def choose(
     if len(ring) > len(model.layers) and not goal.choose_members:
         raise InputError(f"the model has {len(model.layers)} layers, too few for {len(ring)} ranks")
 
-    def at(context: int, free: bool = goal.choose_members) -> Layout:
-        search = Search(Predictor(model, links, replace(goal, context=context)))
-        return search.among(ring) if free else search.in_order(ring)
+    def search(context: int, from_disk: bool, free: bool = goal.choose_members) -> Layout:
+        predictor = Predictor(model, links, replace(goal, context=context, from_disk=from_disk))
+        return Search(predictor).among(ring) if free else Search(predictor).in_order(ring)
+
+    def at(context: int) -> Layout:
+        """Layers stream only if they must, or if that spares the ring a much slower machine."""
+        streamed = None if _might_hold(model, ring, context) else search(context, True)
+        if streamed and not streamed.missing:
+            return streamed
+        resident = search(context, False)
+        if not resident.missing and (goal.counts or not _is_bound_by_memory(model, resident)):
+            return resident
+        streamed = streamed or search(context, True)
+        if resident.missing:
+            return min(resident, streamed, key=lambda layout: layout.missing)
+        return streamed if streamed.cost * _CLEAR_GAIN < resident.cost else resident
 
     context = goal.context or _reserve(model, ring)
     layout = at(context)
@@ -56,8 +70,8 @@ def choose(
         raise _does_not_fit(model, layout, context, goal)
     fits = _context_that_fits(model, layout, context, limit)
     if fits < limit and not layout.is_short_of_memory and _might_hold(model, ring, limit):
-        roomy = at(limit)
-        if not roomy.is_short_of_memory and roomy.seconds < layout.seconds * 1.03:
+        roomy = search(limit, False)
+        if not roomy.is_short_of_memory and roomy.seconds < layout.seconds * _FOR_CONTEXT:
             layout, context, fits = roomy, limit, limit
 
     notes = [*_on_members(layout, ring), *_on_windows(layout, goal)]
@@ -68,7 +82,7 @@ def choose(
             "sequence would exceed it; -c N plans for N"
         )
     if hint and len(ring) > 1 and not (goal.choose_members or goal.counts):
-        notes += _hint(layout, at(context, free=True), goal)
+        notes += _hint(layout, search(context, layout.streams_layers, free=True), goal)
     return Choice(layout, context, fits, tuple(notes))
 
 
@@ -85,7 +99,12 @@ def _reserve(model: ModelCosts, ring: Sequence[Machine]) -> int:
 
 def _might_hold(model: ModelCosts, ring: Sequence[Machine], context: int) -> bool:
     needed = sum(layer.dense + layer.cache(context) for layer in model.layers)
-    return needed <= sum(machine.memory for machine in ring)
+    return needed <= sum(m.memory + (m.spill.memory if m.spill else 0) for m in ring)
+
+
+def _is_bound_by_memory(model: ModelCosts, layout: Layout) -> bool:
+    layer = max(layer.dense for layer in model.layers)
+    return len(layout.parts) > 1 and any(part.spare < 2 * layer for part in layout.parts)
 
 
 def _context_that_fits(model: ModelCosts, layout: Layout, context: int, limit: int) -> int:
@@ -162,7 +181,7 @@ def _on_windows(layout: Layout, goal: Goal) -> list[str]:
 
 def _hint(layout: Layout, other: Layout, goal: Goal) -> list[str]:
     gain = layout.seconds / other.seconds
-    if other.missing or gain < _WORTH_SAYING:
+    if other.missing or gain < _CLEAR_GAIN:
         return []
     names = [machine.name for machine in other.machines]
     left = [machine.name for machine in layout.machines if machine.name not in names]

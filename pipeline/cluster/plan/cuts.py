@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .layout import PER_MISSING_BYTE, Predictor, Wires
+from .layout import PER_MISSING_BYTE, PER_UNSTORED_BYTE, Predictor, Wires
 from .load import ANSWER, Load, Numbers, Pace, Sums
 from .machines import Machine
 
@@ -73,6 +73,7 @@ class Cutter:
         totals = []
         for rank, (machine, (load, index)) in enumerate(zip(ring, loads, strict=True)):
             own = ANSWER * load.step + (0 if throughput else load.prefill / pace.chunks)
+            own += PER_UNSTORED_BYTE * load.memory.unstored
             total = (own + PER_MISSING_BYTE * np.maximum(-load.memory.spare, 0))[index]
             if (moving := self._predictor.moving(machine)) is not None:
                 moved = np.concatenate([[0], np.cumsum(moving)])

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,11 +31,22 @@ def streamed_from(params: ContextParams, has_experts: bool) -> Path:
     return cache_folder("layers", params.cache_dir)
 
 
+def _existing(path: Path) -> Path:
+    """It, or else the nearest folder above it."""
+    return next(filter(os.path.exists, (path, *path.absolute().parents)))
+
+
 def drive_of(path: Path) -> int:
-    for place in path.absolute(), *path.absolute().parents:
-        with contextlib.suppress(OSError):
-            return place.stat().st_dev
-    return 0
+    return _existing(path).stat().st_dev
+
+
+def storage_for(params: ContextParams) -> int:
+    """The bytes that a rank's cache of weights may grow to."""
+    folder, disk = cache_folder("weights", params.cache_dir), 0
+    with contextlib.suppress(OSError):
+        disk = shutil.disk_usage(_existing(folder)).free
+        disk += sum(file.stat().st_size for file in folder.rglob("*"))
+    return min(params.cache_limit or disk // 2, disk)
 
 
 def time_disk(place: Path) -> float:

@@ -21,7 +21,7 @@ from ...params import ContextParams
 from ..experts.pattern import patterns_of
 from ..protocol import Tag
 from ..report import rss
-from .disk import drive_of, streamed_from, time_disk
+from .disk import drive_of, storage_for, streamed_from, time_disk
 from .machines import Machine, Speeds
 from .memory import free_memory, host_id
 from .profile import Description, Timings
@@ -76,6 +76,7 @@ class Gauge:
             prefetch=params.prefetch == "on",
             repacks=params.layer_images == "off" or not self._native or params.device != "cpu",
             has_model=bool(params.model),
+            storage=0 if params.model else storage_for(params),
             expert_peers=list(patterns),
             expert_patterns=list(patterns.values()),
         )

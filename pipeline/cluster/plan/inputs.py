@@ -75,6 +75,7 @@ def machines_of(
                 spill=spill,
                 experts_away=_experts_away(rank, config),
                 has_model=rank.has_model,
+                storage=math.inf if rank.has_model else rank.storage,
             )
         )
     return machines

@@ -13,6 +13,7 @@ from .load import ANSWER, PROMPT, Load, Loads, Numbers, Pace, Sums, layer_table,
 from .machines import Goal, Links, Machine
 
 PER_MISSING_BYTE = 1e12  # in seconds, so that a ring that fits beats any that does not
+PER_UNSTORED_BYTE = 1.0  # likewise; if there is no other way, that rank's cache says what it lacks
 _REQUESTS = 10  # that a move of weights has in which to pay for itself
 
 
@@ -130,6 +131,7 @@ class Predictor:
             sums = Sums(*self.table(machine, pace)[layers].sum(axis=0))
             loads.append(self.loads.load(machine, sums, rank == 0, pace))
             parts.append(_part(machine, windows, sums, loads[-1]))
+            moves += PER_UNSTORED_BYTE * float(loads[-1].memory.unstored)
             if (moving := self.moving(machine)) is not None:
                 moves += moving[layers].sum()
 

@@ -51,14 +51,14 @@ class Pace(NamedTuple):
 
 def pace_of(model: ModelCosts, goal: Goal, ranks: int, laps: int = 1) -> Pace:
     streams = goal.streams if goal.throughput else 1
-    batches, chunk = min(ranks, streams), _largest_chunk(model, goal)
-    if ranks > 1 and not goal.chunk:  # about what the scheduler takes
+    batches, chunk = 1 if goal.from_disk else min(ranks, streams), _largest_chunk(model, goal)
+    if ranks > 1 and not (goal.chunk or goal.from_disk):  # about what the scheduler takes
         chunk = min(chunk, max(24, round(math.sqrt(4.5 * model.sparsity * PROMPT / (ranks - 1)))))
     return Pace(ranks, laps, batches, streams / batches, min(chunk, PROMPT))
 
 
 def _largest_chunk(model: ModelCosts, goal: Goal) -> int:
-    return goal.chunk or min(int(128 * model.sparsity), 512)
+    return goal.chunk or (512 if goal.from_disk else min(int(128 * model.sparsity), 512))
 
 
 def layer_table(
@@ -93,6 +93,7 @@ class Memory(NamedTuple):
     spare: Numbers  # below 0 if even streaming does not fit
     streamed: Numbers  # dense weights that each batch reads from disk
     pool: Numbers  # how far ahead of their use they are read
+    unstored: Numbers  # of the weights that it must be sent, those that its cache cannot keep
     missed: Numbers  # the share of the experts needed that come from disk
 
 
@@ -109,15 +110,16 @@ class Loads:
     """The arithmetic for one model."""
 
     def __init__(self, model: ModelCosts, goal: Goal) -> None:
-        self._model = model
+        self._model, self._from_disk = model, goal.from_disk
         self._layer = max(layer.dense for layer in model.layers)
         self._expert = max(-(-layer.experts // layer.expert_count) for layer in model.layers)
-        row = 4 * (model.widest + 6 * model.hidden)
+        row = 4 * (model.widest + 3 * model.hidden)
         self._scratch = _SCRATCH + _largest_chunk(model, goal) * row
         self._logits = 16 * model.vocabulary * min(goal.streams if goal.throughput else 1, 32)
 
     def memory(self, machine: Machine, sums: Sums, is_head: bool, laps: int) -> Memory:
         """Dense weights are kept before experts, since every token reads all of them."""
+        unstored = np.maximum(sums.dense + sums.experts - machine.storage, 0)
         scratch, ends = self._scratch + is_head * self._logits, is_head * self._model.ends
         room, pinned, device_spare = machine.memory - scratch - ends - sums.cache, 0, np.inf
         if spill := machine.spill:
@@ -136,10 +138,12 @@ class Loads:
         else:
             least = _LEAST_EXPERTS * self._expert + BUFFER_BYTES
             experts = np.minimum(sums.experts, np.maximum(room - sums.dense, least))
-        least_dense = least_budget([self._layer]) + sums.dense // 1000 + 1
-        dense = np.minimum(sums.dense, np.maximum(room - experts, least_dense))
+        dense, streamed, pool = sums.dense, 0 * sums.dense, 0 * sums.dense
+        if self._from_disk:
+            least_dense = least_budget([self._layer]) + sums.dense // 1000 + 1
+            dense = np.minimum(sums.dense, np.maximum(room - experts, least_dense))
+            streamed, pool = self._streaming(sums, dense, laps, machine.prefetch)
         missed = (1 - experts / np.maximum(sums.experts, 1)) * (sums.experts > 0)
-        streamed, pool = self._streaming(sums, dense, laps, machine.prefetch)
         return Memory(
             scratch=scratch,
             weights=dense + experts + pinned + ends,
@@ -149,6 +153,7 @@ class Loads:
             spare=np.minimum(room - experts - dense, device_spare),
             streamed=streamed,
             pool=pool,
+            unstored=unstored,
             missed=missed,
         )
 

@@ -42,6 +42,7 @@ class Machine:
     spill: Spill | None = None
     experts_away: frozenset[int] = frozenset()  # layers whose routed experts a peer holds
     has_model: bool = True  # if not, its layers come from the head
+    storage: float = math.inf  # the most bytes of them that it can keep
     loaded: frozenset[int] | None = None  # in memory now; None before the first plan
     stored: frozenset[int] = frozenset()  # on its disk, from earlier plans
 
@@ -73,6 +74,7 @@ class Goal:
     counts: tuple[int, ...] | None = None  # each machine's layers, where they are fixed
     window: int | None = None  # the most layers that a rank runs in a lap
     chunk: int | None = None  # prompt tokens in a batch
+    from_disk: bool = False  # dense weights may stream, which changes how all ranks are fed
     value_bytes: tuple[float, ...] = (4.0,)  # on the wire: for all links but the last, or for each
 
     def bytes_on_link(self, link: int, ranks: int) -> float:

@@ -44,6 +44,7 @@ class Description:
     prefetch: bool
     repacks: bool
     has_model: bool
+    storage: int  # for weights from a head
     expert_peers: list[str]  # those that alone hold the experts of `expert_patterns`
     expert_patterns: list[str]
 

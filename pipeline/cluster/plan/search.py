@@ -1,7 +1,7 @@
 """The best layout at one context: which machines, in which order, and in how many laps."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise, permutations
+from itertools import permutations
 
 from .cuts import TOLERANCE, Cutter
 from .layout import Layout, Predictor
@@ -38,10 +38,7 @@ class Search:
         if not (best.streams_layers or self._goal.window):
             return self._polished(best)
         # Laps let the drives work at once, which may make a longer ring the better one.
-        by_members: dict[frozenset[str], list[Layout]] = {}
-        for names, layout in self._tried.items():
-            by_members.setdefault(frozenset(names), []).append(layout)
-        rivals = list(map(_cheapest, by_members.values()))
+        rivals = list(self._tried.values())
         if len(machines) > _ALL_RINGS:
             longest = max(rivals, key=lambda layout: (len(layout.parts), -layout.cost))
             rivals = [best] if longest is best else [best, longest]
@@ -137,6 +134,7 @@ class Search:
         ring, counts = layout.machines, layout.counts
         names = {machine.name for machine in ring}
         outside = [machine for machine in workers if machine.name not in names]
+        yield (ring[0], *ring[:0:-1])
         weakest = sorted(range(1, len(ring)), key=counts.__getitem__)
         without = [ring[:rank] + ring[rank + 1 :] for rank in weakest]
         added = outside if len(ring) < self._layers else []
@@ -144,8 +142,9 @@ class Search:
             yield from map(self._by_links, without[i : i + 1])
             yield from (self._by_links([*ring, machine]) for machine in added[i : i + 1])
         yield from (self._by_links([*rest, machine]) for rest in without for machine in outside)
-        for a, b in pairwise(range(1, len(ring))):
-            yield (*ring[:a], ring[b], ring[a], *ring[b + 1 :])
+        for a, b in permutations(range(1, len(ring)), 2):  # rank a moves to place b
+            rest = ring[:a] + ring[a + 1 :]
+            yield (*rest[:b], ring[a], *rest[b:])
 
     def _by_links(self, ring: Sequence[Machine]) -> Ring:
         """A short way round, by reversing stretches of it while that helps."""
