@@ -51,7 +51,7 @@ class Refusal(Enum):
 
 
 def new_socket(
-    context: "zmq.Context[Any]", kind: int, address: Address, key: ClusterKey | None = None
+    context: "zmq.Context[Any]", kind: int, address: Address, key: ClusterKey | None
 ) -> "zmq.Socket[bytes]":
     """A ROUTER is a rank's port, and any other kind calls one."""
     made: zmq.Socket[bytes] = context.socket(kind)

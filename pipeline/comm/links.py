@@ -19,8 +19,7 @@ import zmq
 from ..address import Address
 from ..errors import WireError
 from .gate import Gate
-from .handshake import FAILED, Refusal, diagnose, new_monitor, read_monitor
-from .handshake import new_socket as new_socket
+from .handshake import FAILED, Refusal, diagnose, new_monitor, new_socket, read_monitor
 from .keys import ClusterKey
 from .network import IP
 from .wire import Frame, Message, pack, put_frames, take_frames, unpack

@@ -23,6 +23,7 @@ from tests.networks import networks
 from tests.processes import ROOT, Process, eventually
 
 HOSTS = ("10.77.0.1", "10.77.0.2")
+PROGRAM = f"{shlex.quote(sys.executable)} -m cli.run"
 ODD_PROMPT = 'it\'s $HOME; `true` "so" {command} \\ *'
 
 
@@ -115,7 +116,7 @@ def cluster(tmp_path_factory):
 def bench(cluster, tmp_path):
     started = []
 
-    def start(*words, program=f"{shlex.quote(sys.executable)} -m cli.run"):
+    def start(*words, program=PROGRAM):
         command = [*cluster.desk, sys.executable, "-m", "cli.bench", "hosts", "--ssh", cluster.ssh]
         command += ["--program", program, *map(str, words)]
         started.append(Process(command, tmp_path / "bench", os.environ, subprocess.DEVNULL))
@@ -152,7 +153,7 @@ def test_a_sweep_gathers_every_run_and_goes_on_after_a_failure(
 def test_no_rank_outlives_the_bench(bench, cluster, tiny, tmp_path, how):
     key = create_key_file(str(tmp_path / "key"))
     flags = ("--cluster-key", tmp_path / "key", "--", "-m", tiny, "-t", 1, "-n", 100_000)
-    wrapper = f"sh -c '\"$@\"; exit' wrapper {shlex.quote(sys.executable)} -m cli.run"
+    wrapper = f"sh -c '\"$@\"; exit' wrapper {PROGRAM}"
     running = bench("--hosts", ",".join(HOSTS), *flags, program=wrapper)
     eventually(
         lambda: sum(w[0] == sys.executable and "--peers" in w for w in cluster.ranks()) == 2,

@@ -103,7 +103,8 @@ def test_workers_come_and_go_and_other_clusters_are_ignored(net, side, key, tmp_
     side(first, "announce", key, 7002)
     finds(finder, "10.77.0.2:7002", "10.77.0.3:7000")
     assert ":7001" not in finder.out
-    assert "refused" not in stranger.err  # it was never dialled
+    assert "refused" not in stranger.await_log("a head with another cluster key").err
+    assert "another cluster key" not in late.err
 
 
 def test_join_on_the_spare_machines_and_one_command_on_the_head(

@@ -102,7 +102,7 @@ def _remotes() -> Iterator[list[Remote]]:
 
 
 def _await(remotes: Sequence[Remote], timeout: float, name: Callable[[int], str]) -> None:
-    """Until all have ended well. The first to fail ends the wait, or the others would sit it out."""
+    """Until all have ended well. The first to fail ends the wait, since the others await it."""
     deadline = time.monotonic() + timeout
     while None in (statuses := [remote.status for remote in remotes]) or any(statuses):
         if failed := [index for index, status in enumerate(statuses) if status]:

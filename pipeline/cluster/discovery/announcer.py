@@ -7,11 +7,21 @@ import threading
 from ipaddress import IPv4Interface
 
 import zeroconf
+from zeroconf import ServiceStateChange
 
 from ...address import Address
 from ...errors import InputError, RingError
 from ...params import ContextParams
-from .notice import MAX_ADDRESSES, SERVICE, Notice, open_zeroconf, own_interfaces, required_key
+from .notice import (
+    HEAD_SERVICE,
+    MAX_ADDRESSES,
+    SERVICE,
+    Notice,
+    is_own_head,
+    open_zeroconf,
+    own_interfaces,
+    required_key,
+)
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +38,7 @@ class Announcer:
             raise InputError(f"--join announces IPv4 addresses only, which {address} is not")
         self._name = f"worker-{secrets.token_hex(8)}.{SERVICE}"
         self._closing = threading.Event()
+        self._has_heard_a_stranger = False
         self._interfaces = self._listening()
         self._zeroconf = open_zeroconf(self._interfaces)
         self._thread = threading.Thread(target=self._run, name="announcer", daemon=True)
@@ -44,19 +55,26 @@ class Announcer:
         return exact or ((IPv4Interface(self._ip),) if self._ip.is_loopback else ())
 
     def _run(self) -> None:
-        self._announce()
+        browser = self._announce()
         while not self._closing.wait(_LOOK_EVERY_S):
             if (interfaces := self._listening()) != self._interfaces:
-                self._zeroconf.close()
                 try:
-                    self._zeroconf, self._interfaces = open_zeroconf(interfaces), interfaces
+                    fresh = open_zeroconf(interfaces)
                 except RingError as error:
                     log.warning("%s", error)
                 else:
-                    self._announce()
+                    browser.cancel()
+                    self._zeroconf.close()
+                    self._zeroconf, self._interfaces = fresh, interfaces
+                    browser = self._announce()
+        browser.cancel()
         self._zeroconf.close()
 
-    def _announce(self) -> None:
+    def _announce(self) -> zeroconf.ServiceBrowser:
+        self._register()
+        return zeroconf.ServiceBrowser(self._zeroconf, HEAD_SERVICE, [self._hear_head])
+
+    def _register(self) -> None:
         outward = [one for one in self._interfaces if not one.ip.is_loopback] or self._interfaces
         if not outward:
             log.warning("this machine has no IPv4 address to announce; waiting for one")
@@ -74,3 +92,12 @@ class Announcer:
         except zeroconf.Error as error:
             log.warning("the announcement failed, and will be repeated: %r", error)
             self._interfaces = ()
+
+    def _hear_head(self, name: str, state_change: ServiceStateChange, **_: object) -> None:
+        is_stranger = state_change is ServiceStateChange.Added and not is_own_head(self._key, name)
+        if is_stranger and not self._has_heard_a_stranger:
+            self._has_heard_a_stranger = True
+            log.warning(
+                "a head with another cluster key is looking for workers. If it is meant to use "
+                "this one, one of them has the wrong key."
+            )

@@ -1,5 +1,6 @@
 """A head's side of discovery."""
 
+import contextlib
 import logging
 import re
 import threading
@@ -7,12 +8,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from zeroconf import DNSQuestionType, ServiceBrowser, ServiceInfo, ServiceStateChange, Zeroconf
+from zeroconf import Error as ZeroconfError
 
 from ...address import Address
 from ...comm.calls import CallRefused
 from ...errors import RingError
 from ...params import ContextParams
-from .notice import SERVICE, Notice, open_zeroconf, own_interfaces, required_key
+from .notice import SERVICE, Notice, head_service, open_zeroconf, own_interfaces, required_key
 from .race import race
 
 log = logging.getLogger(__name__)
@@ -69,10 +71,16 @@ class Finder:
 
     def _browse(self) -> None:
         # Answers by multicast, since one by unicast reaches only one process of this machine.
+        introduced = None
         while not self._closing.is_set():
             browser = ServiceBrowser(
                 self._zeroconf, SERVICE, [self._hear], question_type=DNSQuestionType.QM
             )
+            if introduced is not self._zeroconf:
+                with contextlib.suppress(ZeroconfError):  # the next round tries again
+                    name = head_service(self._key)
+                    self._zeroconf.register_service(name, cooperating_responders=True)
+                    introduced = self._zeroconf
             self._closing.wait(_ASK_EVERY_S)
             browser.cancel()
             if (interfaces := own_interfaces()) != self._interfaces:
@@ -133,8 +141,12 @@ class Finder:
                     worker.seconds = seconds
                     if not seconds and not worker.announced:
                         return self._workers.remove(worker)
-                if not seconds and not worker.chosen:
-                    log.debug("no answer at the announced %s", self._candidates(worker.notice))
+                if not seconds and not worker.chosen and pause > _CALL_EVERY_S:  # a second time
+                    places = " or ".join(map(str, self._candidates(worker.notice)))
+                    self._say_once(
+                        f"a worker is announced at {places}, but takes no call there. Behind a "
+                        "firewall, give it an open port by --listen 0.0.0.0:PORT."
+                    )
                 worker.wake.wait(pause)
                 pause = _CALL_EVERY_S if seconds else min(pause * 1.5, _MAX_PAUSE_S)
         except _Closed:

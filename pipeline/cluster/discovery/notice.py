@@ -1,6 +1,7 @@
-"""What a worker announces, and the networks on which it does."""
+"""What workers and heads announce, and the networks on which they do."""
 
 import hmac
+import secrets
 import socket
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ...errors import InputError, RingError
 from ...params import ContextParams
 
 SERVICE = "_pipeline-run._tcp.local."
+HEAD_SERVICE = "_pipeline-head._tcp.local."
 MAX_ADDRESSES = 12  # which fit the 255 bytes of one TXT entry
 
 
@@ -50,6 +52,20 @@ class Notice:
 
 def _proof(key: ClusterKey, name: str, port: int, at: bytes) -> bytes:
     return key.sign("notice 1", f"{name} {port} ".encode() + at)[:16].hex().encode()
+
+
+def head_service(key: ClusterKey) -> ServiceInfo:
+    """A name and no more. It lets a worker with the wrong key say why no head calls."""
+    nonce = secrets.token_hex(8)
+    return ServiceInfo(HEAD_SERVICE, _head_name(key, nonce), 0, server=f"head-{nonce}.local.")
+
+
+def is_own_head(key: ClusterKey, name: str) -> bool:
+    return name == _head_name(key, name.partition("-")[0])
+
+
+def _head_name(key: ClusterKey, nonce: str) -> str:
+    return f"{nonce}-{key.sign('head 1', nonce.encode())[:8].hex()}.{HEAD_SERVICE}"
 
 
 def required_key(params: ContextParams) -> ClusterKey:

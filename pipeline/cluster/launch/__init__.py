@@ -24,7 +24,7 @@ def find_launch(options: Mapping[str, Any]) -> Launch | None:
 
 def launched_options(launch: Launch, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of this rank. Without --peers, it blocks until all ranks have met."""
-    own = dict(options) | {"rank": launch.rank}
+    own: dict[str, Any] = {**options, "rank": launch.rank}
     if launch.rank:
         own = {name: value for name, value in own.items() if name not in _HEAD_ONLY}
         own["once"] = True  # the launcher waits for every process

@@ -11,7 +11,7 @@ from ...address import Address, parse_address
 from ...comm.calls import Call
 from ...comm.keys import key_of
 from ...comm.links import Caller, Garbled, Received, Switchboard
-from ...comm.network import source_towards, resolve
+from ...comm.network import resolve, source_towards
 from ...comm.wire import field
 from ...errors import RingError, WireError
 from ...params import ContextParams
