@@ -67,7 +67,7 @@ class Session:
         self._watch: Watch | None = None
         self._waiting: deque[list[bytes]] = deque()
         self._failed = False
-        self._heard = time.monotonic()
+        self._heard = self._ticked = time.monotonic()
         self._bytes_in = self._bytes_done = 0  # each has one writer, so neither needs a lock
 
     def handle(self, event: Event) -> bool:
@@ -92,11 +92,13 @@ class Session:
 
     def tick(self) -> None:
         head, timeout = self.seat.name(0), self.params.peer_timeout
+        now = time.monotonic()
+        passed, self._ticked = min(now - self._ticked, 2 * self.interval), now
         if not self._port.board.reply(self.head.caller, Tag.PONG):
             self._leave(f"the head, {head}, is lost: its connection closed")
-        elif time.monotonic() - self._heard > timeout:
+        elif now - self._heard > timeout:
             self._leave(f"the head, {head}, is lost: silent for {timeout:g} s")
-        elif self._computer.stalled_s(self.interval) > STUCK_TIMEOUTS * timeout:
+        elif self._computer.stalled_s(passed) > STUCK_TIMEOUTS * timeout:
             self._fail(
                 f"{self._name} is lost: its computing thread has stood still in a batch for "
                 f"{STUCK_TIMEOUTS * timeout:g} s",
@@ -114,6 +116,7 @@ class Session:
                 self._port.board.hang_up(self._watch.line)
                 self._watch = None
             self._port.neighbourhood.admit("ring", [])
+            self._computer.submit(self._waiting.clear)
             self._computer.submit(self._computer.keeper.forget_all)
 
     def end(self, error: str | None) -> None:

@@ -41,7 +41,7 @@ class Neighbourhood:
                 networks.append(origin)
 
         self.listen = self._ring_address(others)
-        # With --peers or --local, --listen is a second door to the same port.
+        # Where the ring needs another address, --listen is a second door to the same port.
         asked = self.dial(params.listen) if params.listen else None
         self.also = asked if asked != self.listen else None
         bound = [ipaddress.ip_address(one.host) for one in (self.listen, asked) if one]
@@ -92,7 +92,8 @@ class Neighbourhood:
                 # Debian points a machine's own name at 127.0.1.1, where no peer could reach it.
                 ip = _ANYWHERE[others[0].version]
             return Address(str(ip), own.port)
-        if params.listen:
+        afar = params.discover or others  # workers that could not reach a head on loopback
+        if params.listen and not (afar and self._ips(params.listen)[0].is_loopback):
             return self.dial(params.listen)
         if others or not params.named_workers:
             ip = _ANYWHERE[max((other.version for other in others), default=4)]
@@ -113,11 +114,6 @@ class Neighbourhood:
             raise InputError(
                 f"--listen {params.listen} is open to other machines, so it needs --allow-from "
                 "with their addresses, or --cluster-key"
-            )
-        if params.listen and not params.peers and not exposed and others:
-            raise InputError(
-                f"--listen {params.listen} is on loopback, where the worker at {others[0]} cannot "
-                f"reach this head. Give it an address, as in 0.0.0.0:{self.listen.port}"
             )
 
 

@@ -219,7 +219,7 @@ class Former:
         if self._traces:
             path = str(Path(path).with_stem(f"{Path(path).stem}.epoch{self._traces + 1}"))
         windows = [assignment.windows for assignment in plan.assignments]
-        self._tracer = Tracer(path, self._params.model, windows, plan.members)
+        self._tracer = Tracer(path, self._params.model, windows, plan.members, self._traces > 0)
         self._tracer.start()
         return self._tracer.recorder
 

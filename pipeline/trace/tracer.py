@@ -50,8 +50,15 @@ class Tracer:
     """Writes on a thread of its own, so that a slow disk holds up neither a batch nor a ping."""
 
     def __init__(
-        self, path: str, model: str, windows: Sequence[Sequence[range]], addresses: Sequence[str]
+        self,
+        path: str,
+        model: str,
+        windows: Sequence[Sequence[range]],
+        addresses: Sequence[str],
+        is_sequel: bool = False,
     ) -> None:
+        """A sequel, which follows an earlier ring's trace, is written only if a batch runs."""
+        self._is_sequel = is_sequel
         self._name, self._file = path, TraceFile(path)
         self._ranks = [
             _Rank(number, addresses[number] if addresses else "", layers)
@@ -101,7 +108,10 @@ class Tracer:
     def _run(self) -> None:
         while not self._closing.wait(_WRITE_EVERY_S):
             self._write(last=False)
-        if self._origin is None and not self.recorder.holds() and self._file.path.exists():
+        is_empty = self._origin is None and not self.recorder.holds()
+        if is_empty and self._is_sequel:
+            return
+        if is_empty and self._file.path.exists():
             log.warning("no batch ran, so %s is left as it was", self._name)
             return
         self._write(last=True)
