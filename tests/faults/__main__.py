@@ -37,7 +37,7 @@ def run_all(rig, flags):
 def time_resumption(rig, flags):
     """One of two workers is lost in decode. The other has the model, or all of it in its cache."""
     cache, times = rig.folder / "weights", {True: [], False: []}
-    plain = {"workers": 2, "requests": 1, "laps": False, "heals_early": False}
+    plain = {"workers": 2, "requests": 1, "laps": False, "heals_early": False, "planned": True}
     filling = replace(scenario(0), **plain | {"workers": 1, "faults": (), "own_model": False})
     problems = rig.run(filling, 10, cache=cache, layer_split=[1, 1000])[0].problems
     for seed in flags.seeds or range(8, 12):

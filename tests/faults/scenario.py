@@ -42,6 +42,7 @@ class Scenario:
     requests: int
     laps: bool
     heals_early: bool  # stops and partitions end as soon as the head has noticed one
+    planned: bool  # the planner measures the ranks and splits the layers
 
     def __str__(self):
         return f"seed {self.seed}, in {self.phase}: {' and '.join(map(str, self.faults))}"
@@ -78,6 +79,7 @@ def scenario(seed):
         requests=draw.choice((1, 2)),
         laps=draw.random() < 0.2,
         heals_early=draw.random() < 0.4,
+        planned=draw.random() < 0.25,
     )
 
 

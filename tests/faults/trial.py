@@ -86,7 +86,7 @@ class Trial:
 
     def _start_head(self):
         options = self._place(0) | {"threads": 1, "chunk_size": CHUNK}
-        options |= {"layer_split": [1] * self._ranks}
+        options |= {} if self._scenario.planned else {"layer_split": [1] * self._ranks}
         options |= {"n_layer_window": 1} if self._scenario.laps else {}
         orders = {"model": str(self._model), "options": options | self._options}
         orders |= {"requests": requests(self._scenario.requests), "ranks": self._ranks}

@@ -194,9 +194,10 @@ def _entry(data: object) -> Entry:
     raise _malformed("an entry")
 
 
-def _piece(data: object, offset: int) -> tuple[str, TensorInfo]:
+def _piece(data: Any, offset: int) -> tuple[str, TensorInfo]:
     match data:
-        case [name, str(kind), [*shape], size] if len(shape) <= 8 and _are_sizes([*shape, size]):
+        case [name, str(kind), [*sides], count] if len(sides) <= 8 and _are_sizes([*sides, count]):
+            shape, size = data[2:]
             if kind in VALUE_BYTES:
                 values, block = 1, VALUE_BYTES[kind]
             elif kind in GGMLQuantizationType.__members__:
@@ -217,7 +218,7 @@ def _fp8(data: dict[str, Any]) -> Fp8:
     if any(len(pair) != 2 for pair in pairs):
         raise _malformed("its FP8 scales")
     scales = {pair[0]: pair[1] for pair in pairs}
-    return Fp8(field(data, "fp8", bool), block and (block[0], block[1]), scales)
+    return Fp8(field(data, "fp8", bool), (block[0], block[1]) if block else None, scales)
 
 
 def _are_sizes(values: Iterable[object]) -> bool:

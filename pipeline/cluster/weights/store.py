@@ -17,7 +17,7 @@ from ...errors import InputError, PipelineError, WireError
 from ...model.files.digests import file_state, hash_spans, wait_until_changes_show
 from ...model.manifest import combined
 from ...options import shown_size
-from .folder import CacheFolder, Survey, write_json
+from .folder import CacheFolder, Stored, Survey, write_json
 from .listing import Entry, sizes_of
 
 log = logging.getLogger(__name__)
@@ -135,7 +135,8 @@ class Store:
         self._published = held
 
     def _evict_for(self, sizes: dict[str, int], survey: Survey) -> None:
-        kept, spare = [], []
+        kept: list[Stored] = []
+        spare: list[Stored] = []
         for file in reversed(survey.files):
             if file.is_part and file.digest in sizes and not file.in_use:
                 mine = self.folder.parts / f"{file.digest}.{self._holder}"
