@@ -1,7 +1,8 @@
 """What a cluster key costs: `python scripts/key_cost.py MODEL`.
 
 Two rings of local ranks, one with a key and one without, answer the same prompt in turn. They are
-loaded afresh several times, since where a ring's memory lands also changes its speed.
+loaded afresh many times, and each load gives one ratio, since where a ring's memory lands changes
+its speed for as long as it lives.
 """
 
 import argparse
@@ -18,8 +19,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--local", type=int, default=2, help="ranks, of one thread each")
-    parser.add_argument("--loads", type=int, default=4)
-    parser.add_argument("--pairs", type=int, default=24, help="after each load")
+    parser.add_argument("--loads", type=int, default=12)
+    parser.add_argument("--pairs", type=int, default=6, help="after each load")
     parser.add_argument("--tokens", type=int, default=16, help="in each answer")
     flags = parser.parse_args()
     os.environ.pop(KEY_VARIABLE, None)
@@ -40,16 +41,19 @@ def main() -> None:
                 turns = list(zip(order, (first, second), strict=True))
                 for _, ring in turns:
                     decode(ring)
+                taken: dict[str | None, list[float]] = {key: [], None: []}
                 for _ in range(flags.pairs):
                     for name, ring in turns:
-                        speeds[name].append(decode(ring))
+                        taken[name].append(decode(ring))
                     turns.reverse()
+            for name, values in taken.items():
+                speeds[name].append(median(values))
     ratio = compare(speeds[key], speeds[None])
     interval = " (95%: {:.3f} to {:.3f})".format(*ratio.interval) if ratio.interval else ""
     print(
         f"decode tokens/s: {median(speeds[key]):.1f} with a key, {median(speeds[None]):.1f} without"
     )
-    print(f"median ratio of {len(speeds[key])} pairs: {ratio.paired:.3f}{interval}")
+    print(f"median ratio of {len(speeds[key])} loads: {ratio.paired:.3f}{interval}")
 
 
 if __name__ == "__main__":
