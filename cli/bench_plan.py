@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from pipeline import ContextParams, InputError
 from pipeline.bench.plan.params import PlanBenchParams
+from pipeline.options import shown_size
 
 from .bench_output import print_rich
 from .flags import Parser, add_options, given
@@ -66,12 +67,15 @@ def _print_table(study: "Study") -> None:
     from rich import box
     from rich.table import Table
 
-    table = Table("layers", "laps", "runs", "prefill", "decode", "speed", box=box.SIMPLE_HEAD)
+    table = Table(
+        "layers", "laps", "runs", "prefill", "decode", "speed", "peaks", box=box.SIMPLE_HEAD
+    )
     for trial in *study.splits, study.plan:
         name = "plan " * (trial is study.plan) + "/".join(map(str, trial.layers))
         series = trial.prefill, trial.decode, trial.speed
         rates = [f"{median(runs):.1f}" if runs else "-" for runs in series]
-        table.add_row(name, str(trial.laps), str(len(trial.speed)), *rates)
+        peaks = ", ".join(map(shown_size, trial.peak_rss_bytes))
+        table.add_row(name, str(trial.laps), str(len(trial.speed)), *rates, peaks)
     print_rich(table)
     best = "/".join(map(str, study.best))
     print(f"The plan has {study.of_best.paired:.2f}x the speed of the best split tried, {best}.")

@@ -4,6 +4,7 @@ import contextlib
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import combinations_with_replacement, pairwise
 from statistics import median
 from typing import Any
@@ -12,7 +13,8 @@ from pipeline.address import Address
 from pipeline.bench.link import Shapers
 from pipeline.bench.ratios import Ratio, compare
 from pipeline.bench.ring_runs import RingRuns
-from pipeline.bench.workloads import DECODE, PREFILL, STREAMS, Workload
+from pipeline.bench.sidecar import sidecar
+from pipeline.bench.workloads import DECODE, PREFILL, STREAMS, Sample, Workload
 from pipeline.cluster.local import LocalWorkers
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.load import ANSWER, DEPTH, PROMPT
@@ -31,6 +33,7 @@ _FINALISTS = 2
 class Trial:
     layers: list[int]  # for each machine; 0 leaves it out
     laps: int = 1
+    peak_rss_bytes: list[int] = field(default_factory=list)  # a worker's is over all runs so far
     prefill: list[float] = field(default_factory=list)  # tokens a second, in each run
     decode: list[float] = field(default_factory=list)
     speed: list[float] = field(default_factory=list)  # in the terms of the plan's objective
@@ -76,6 +79,18 @@ def _machines(params: ContextParams, rigs: Sequence[Rig]) -> Iterator[dict[str, 
         yield own[0] | {"peers": peers, "bind": str(ports[0]), "on_failure": "fail"}
 
 
+@contextlib.contextmanager
+def _head(
+    options: dict[str, Any],
+) -> Iterator[Callable[[Workload], tuple[Sample, Plan, list[int]]]]:
+    def run(workload: Workload) -> tuple[Sample, Plan, list[int]]:
+        with Ring(ContextParams.of(**options)) as ring:
+            sample = RingRuns(ring).run(workload)
+            return sample, engine_of(ring).plan, [rank.peak_rss_bytes for rank in ring.ranks()]
+
+    yield run
+
+
 def _splits(layers: int, ranks: int, step: int, may_drop: bool) -> list[list[int]]:
     edges = sorted({*range(step, layers, step), *([layers] if may_drop else [1, layers - 1])})
     cuts = combinations_with_replacement(edges, ranks - 1)
@@ -98,11 +113,12 @@ def study_plan(params: ContextParams, bench: PlanBenchParams, say: Callable[[str
                 peers = [peer for peer, n in zip(head["peers"], trial.layers, strict=True) if n]
                 shares = list(filter(None, trial.layers))
                 options = head | {"peers": peers, "layer_split": shares, "optimize": None}
-            with Ring(ContextParams.of(**options)) as ring:
-                sample = RingRuns(ring).run(streams if many else request)
-                plan = engine_of(ring).plan
-            held = dict(zip(plan.members, plan.assignments, strict=True))
+            # A new process for each head, since what a head holds when idle bears on its plan.
+            with sidecar("The head", partial(_head, options)) as ask:
+                sample, plan, peaks = ask(streams if many else request)
+            held = dict(zip([head["peers"][0], *plan.members[1:]], plan.assignments, strict=True))
             trial.layers = [len(held[peer].layers) if peer in held else 0 for peer in head["peers"]]
+            trial.peak_rss_bytes = peaks
             trial.laps = len(plan.assignments[0].windows)
             if many:
                 trial.decode.append(sample[STREAMS])

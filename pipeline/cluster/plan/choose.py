@@ -132,7 +132,7 @@ def _does_not_fit(model: ModelCosts, layout: Layout, context: int, goal: Goal) -
         advice = "Raise its --max-memory, free some memory there or leave it out"
     return DoesNotFit(
         f"the model does not fit, even streamed from disk: {shown_size(layout.missing)} of memory "
-        f"is missing. Beyond its idle process, {label(rank, part.machine)} has "
+        f"is missing in all. Beyond its idle process, {label(rank, part.machine)} has "
         f"{shown_size(part.machine.memory)}, and needs {shown_size(part.weights)} for weights"
         f"{ends}, {shown_size(part.cache)} for the cache of {context:,} tokens and "
         f"{shown_size(part.scratch)} to work in. {advice}.",

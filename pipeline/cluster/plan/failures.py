@@ -10,6 +10,9 @@ class DoesNotFit(RingError):
         super().__init__(message)
         self.missing = missing
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.missing)
+
 
 class Unreachable(RingError):
     """The member at `address` could not be profiled."""
@@ -17,3 +20,6 @@ class Unreachable(RingError):
     def __init__(self, message: str, address: str) -> None:
         super().__init__(message)
         self.address = address
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.address)

@@ -17,6 +17,7 @@ MIB = 1 << 20
 _SCRATCH = 16 * MIB  # Python's objects, the sockets' buffers and the pieces of a load
 _LEAST_EXPERTS = 4
 _WHILE_READING = 1.1  # the drive's threads and transfers slow the products by this much
+_UNHIDDEN = 0.35  # of the shorter of a prefill's reading and its arithmetic
 _HOP_LAYERS = 6  # a batch's way through a rank's threads and sockets, in a layer's overheads
 _SAMPLING_BYTES = 48  # choosing a token takes as long as reading this much for each logit
 
@@ -187,7 +188,8 @@ class Loads:
         if machine.prefetch:
             ahead = pace.laps * memory.pool / machine.disk
             step = np.maximum(step, reading - ahead + step * pace.laps / sums.layers)
-            prefill = np.maximum(prefill, pace.chunks * chunk_reading)
+            both = prefill, pace.chunks * chunk_reading
+            prefill = np.maximum(*both) + _UNHIDDEN * np.minimum(*both)
         else:
             step, prefill = step + reading, prefill + pace.chunks * chunk_reading
         return Load(step + waiting, reading + waiting, prefill, memory)
