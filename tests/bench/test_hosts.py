@@ -155,10 +155,12 @@ def test_no_rank_outlives_the_bench(bench, cluster, tiny, tmp_path, how):
     flags = ("--cluster-key", tmp_path / "key", "--", "-m", tiny, "-t", 1, "-n", 100_000)
     wrapper = f"sh -c '\"$@\"; exit' wrapper {PROGRAM}"
     running = bench("--hosts", ",".join(HOSTS), *flags, program=wrapper)
-    eventually(
-        lambda: sum(w[0] == sys.executable and "--peers" in w for w in cluster.ranks()) == 2,
-        lambda: running.err,
-    )
+
+    def have_started():
+        assert running.poll() is None, running.err
+        return sum(w[0] == sys.executable and "--peers" in w for w in cluster.ranks()) == 2
+
+    eventually(have_started, lambda: running.err)
     assert key.reveal()[15:31] not in str(cluster.ranks())
     running.send_signal(how)
     running.ends(128 + how if how == signal.SIGINT else -how)
