@@ -4,6 +4,7 @@ from . import (
     bench_codecs,
     bench_combined,
     bench_experts,
+    bench_hosts,
     bench_plan,
     bench_speed,
     bench_streaming,
@@ -22,6 +23,7 @@ def make_parser() -> Parser:
     bench_combined.add_command(commands)
     bench_plan.add_command(commands)
     bench_streaming.add_command(commands)
+    bench_hosts.add_command(commands)
     bench_trace.add_command(commands)
     return parser
 
