@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import ContextParams, InputError, Ring, WireError
+from pipeline.cluster.experts import room
 from pipeline.cluster.experts.balance import Pace, deal, used_subtrees
 from pipeline.cluster.experts.messages import MAX_SUBTREES, Job
 from pipeline.cluster.experts.pattern import place_experts
@@ -13,6 +14,7 @@ from pipeline.comm.wire import pack, unpack
 from pipeline.model.checkpoint import open_checkpoint
 from tests.in_process import saved
 
+MIB = 1 << 20
 LAYER_MODE = {"combined_split_mode": "layer", "rpc_engine": "a:1"}
 
 
@@ -126,3 +128,14 @@ def test_a_peer_checks_each_job(moe, change, reason):
     assert parse(good).ids.tolist() == [[0, 3, 5]]
     with pytest.raises(WireError, match=reason):
         parse(good._replace(**change))
+
+
+def test_ranks_share_a_peers_memory(monkeypatch):
+    monkeypatch.setattr(room, "rss", lambda: 100 * MIB)
+    memory = room.Room(ContextParams.of(role="worker", listen=1, max_memory="324MiB"))
+    assert memory.take("fits", [(80, MIB)]) is None
+    assert memory.take("streams", [(100, MIB)]) == 70 * MIB
+    with pytest.raises(InputError, match="lacks"):
+        memory.take("has no room for one", [(2, 11 * MIB)])
+    memory.give_back("streams")
+    assert memory.take("fits now", [(2, 11 * MIB)]) is None

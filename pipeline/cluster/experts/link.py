@@ -20,7 +20,7 @@ from ...model.checkpoint import Checkpoint
 from ...params import CommParams, ContextParams
 from ..protocol import Tag, text_field
 from ..watch import ping_interval
-from ..weights import supply
+from ..weights import piece_bytes, supply
 from .messages import ExpertTag, Job, coding
 from .pattern import expert_tensors
 
@@ -164,8 +164,9 @@ class Link:
         self.reachable, call.timeout = True, self._params.peer_timeout
         config = self._checkpoint.config
         names = [name for layer in self.held for name in expert_tensors(config, layer)]
+        piece = piece_bytes(self._params)
         attach = {
-            "model_hash": supply(call, self._checkpoint, names, self._check),
+            "model_hash": supply(call, self._checkpoint, names, self._check, piece=piece),
             "quant": self._params.quant or "",
             "experts": [(layer, ids.start, ids.stop) for layer, ids in self.held.items()],
             "comm": self._comm.as_options(),

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import psutil
 
 from ...comm.wire import field
 from ...errors import InputError, WireError
@@ -17,15 +16,14 @@ from ...model.experts import ExpertStore, LocalStores, partial_sum
 from ...model.experts.store import StoredExperts
 from ...model.loader import Loader
 from ...model.share import Backends
-from ...options import shown_size
 from ...params import ContextParams
 from ..protocol import text_field
 from .messages import Job, experts_of, records
+from .room import Room
 
 log = logging.getLogger(__name__)
 
 _MAX_LAYERS = 4096
-_SCRATCH_BYTES = 64 << 20  # for jobs and their sums
 
 
 class Order(NamedTuple):
@@ -47,7 +45,12 @@ class Lodger:
     """Loads an order, on this process's own --device, threads and bounds on experts."""
 
     def __init__(
-        self, params: ContextParams, checkpoint: Checkpoint, order: Order, check: Callable[[], None]
+        self,
+        params: ContextParams,
+        checkpoint: Checkpoint,
+        order: Order,
+        room: Room,
+        check: Callable[[], None],
     ) -> None:
         began, config = time.monotonic(), checkpoint.config
         if params.quant and params.quant != order.quant:
@@ -63,7 +66,12 @@ class Lodger:
         loads = {ops: Loader(checkpoint, ops, order.quant, check) for ops in homes.values()}
         self.backend = "+".join(ops.backend for ops in loads)
         self.isa = "+".join(ops.isa for ops in loads)
-        self._local = LocalStores(params, _budget(params, loads[homes[layers[0]]], order))
+        sizes = [
+            (len(ids), StoredExperts(loads[homes[at]], at, experts_of(config, at)).bytes_each)
+            for at, ids in order.held.items()
+        ]
+        self._room = room
+        self._local = LocalStores(params, room.take(self, sizes))
         self._stores: dict[int, tuple[Ops, ExpertStore]] = {}
         try:
             for layer, ops in homes.items():
@@ -94,24 +102,4 @@ class Lodger:
     def close(self) -> None:
         self._stores.clear()
         self._local.close()
-
-
-def _budget(params: ContextParams, load: Loader, order: Order) -> int | None:
-    """The bytes for experts that have to be streamed, since they do not all fit."""
-    if params.device != "cpu":
-        return None
-    room = int(psutil.virtual_memory().available)
-    if params.max_memory:
-        room = min(room, params.max_memory - psutil.Process().memory_info().rss)
-    if (room := room - _SCRATCH_BYTES) <= 0:
-        raise InputError(f"it lacks {shown_size(1 - room)} of memory even to stream experts")
-    need = sum(
-        len(ids) * StoredExperts(load, layer, experts_of(load.config, layer)).bytes_each
-        for layer, ids in order.held.items()
-    )
-    if need <= room:
-        return None
-    if not (params.expert_slots or params.expert_cache):
-        sizes = shown_size(need), shown_size(room)
-        log.warning("the experts need %s and %s is free, so they are read from disk", *sizes)
-    return room
+        self._room.give_back(self)

@@ -20,6 +20,7 @@ from ..session import STUCK_TIMEOUTS
 from ..weights import Depot
 from .lodger import Lodger, Order
 from .messages import ExpertTag, Job, coding
+from .room import Room
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class ExpertService:
         self._numbers = itertools.count(secrets.randbits(62))  # none recurs after a restart
         self._computing = threading.Lock()  # each job may use every thread
         self._wanted = threading.Condition()  # a new order has come; guards `_lingering`
+        self._room = Room(params)
         self._lingering: list[Lodger] = []
         self._last_left: _Tenant | None = None  # for as long as it may yet return
         self._closed = False
@@ -173,6 +175,7 @@ class ExpertService:
                 self._params,
                 self._depot.checkpoint(tenant.order.model_hash),
                 tenant.order,
+                self._room,
                 tenant.check,
             )
         except Exception as error:
