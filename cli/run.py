@@ -26,7 +26,6 @@ _EXAMPLES = """examples:
 """
 _TASKS = ("prompt", "file", "chat")
 _HEAD_FLAGS = (*_TASKS, "perplexity", "system", "raw", "json")
-
 _HEAD_OPTIONS = ("chunk_size", "parallel", "trace", "expert_mode", "optimize", "n_layer_window")
 
 

@@ -20,6 +20,10 @@ log = logging.getLogger(__name__)
 class Holding:
     """Belongs to the computing thread. `check` may raise to end the load."""
 
+    stores: LocalStores
+    peers: Peers
+    share: Share
+
     def __init__(
         self,
         params: ContextParams,
@@ -43,9 +47,7 @@ class Holding:
                 reuse.stores.close()
             self.stores = hold(closing(LocalStores(params, assignment.expert_budget)))
             layers, before = assignment.layers, reuse.peers if reuse else None
-            self.peers: Peers = hold(
-                closing(Peers(params, checkpoint, layers, self.stores, before))
-            )
+            self.peers = hold(closing(Peers(params, checkpoint, layers, self.stores, before)))
             self.share = Share(
                 *(checkpoint, backends, assignment, params.quant, params.cache_type),
                 *(check, params.context),

@@ -11,8 +11,10 @@ from ..options import integer, one_of, option, path
 from .cache import CacheOptions
 from .combined import CombinedOptions
 from .comm import CommParams as CommParams
+from .draft import DraftOptions
 from .experts import ExpertOptions
 from .memory import MemoryOptions
+from .reuse import ReuseOptions
 from .ring import MAX_RANKS as MAX_RANKS
 from .sampling import SamplingParams as SamplingParams
 
@@ -43,7 +45,9 @@ def _plugins(value: Any) -> tuple[str, ...]:
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
-class ContextParams(CacheOptions, MemoryOptions, ExpertOptions, CombinedOptions):
+class ContextParams(
+    DraftOptions, ReuseOptions, CacheOptions, MemoryOptions, ExpertOptions, CombinedOptions
+):
     """The model, this rank's place in the ring, and how it computes."""
 
     model: str = option(
