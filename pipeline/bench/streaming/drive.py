@@ -1,14 +1,12 @@
 """How fast the drive under --cache-dir reads, with nothing else to do."""
 
-import contextlib
-import mmap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.model.streaming.images import Images, folder_for
+from pipeline.model.streaming.images import Images, folder_for, landing
 from pipeline.params import ContextParams
 
 _PIECE_BYTES = 4 << 20
@@ -21,11 +19,8 @@ class Drive:
 
     def __init__(self, params: ContextParams, size: int) -> None:
         folder = folder_for(params)
-        memory = mmap.mmap(-1, _THREADS * _PIECE_BYTES, access=mmap.ACCESS_COPY)
-        with contextlib.suppress(AttributeError, OSError):  # as the pool has, where there are any
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        memory.write(np.random.default_rng(0).bytes(len(memory)))
-        self._memory = memoryview(memory)
+        self._memory = landing(_THREADS * _PIECE_BYTES)
+        self._memory[:] = np.random.default_rng(0).bytes(len(self._memory))
         try:
             self._file = Images(folder, None)
             while self._file.size < min(size, _MOST_BYTES):

@@ -14,6 +14,8 @@ from .drive import Drive
 from .params import StreamingParams
 from .trial import PROMPT_TOKENS, Trial, run_trial
 
+_BASE = "one lap, no prefetch"
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -60,9 +62,11 @@ def study_streaming(
         raise InputError("the whole model fits in --max-memory, so nothing would be streamed")
 
     capped = replace(params, max_memory=cap, n_layer_window=layers, prefetch="on")
-    settings = {"no prefetch": replace(capped, prefetch="off"), "prefetch": capped}
+    settings = {_BASE: replace(capped, prefetch="off"), "one lap": capped}
     for window in options.windows if params.ranks > 1 else ():
-        settings[f"prefetch, -lw {window}"] = replace(capped, n_layer_window=window)
+        settings[f"-lw {window}"] = replace(capped, n_layer_window=window)
+    if params.ranks > 1:
+        settings["as planned"] = replace(capped, n_layer_window=None)
     trials: dict[str, list[Trial]] = {name: [] for name in settings}
     rates: dict[str, list[float]] = {name: [] for name in settings}
     with closing(Drive(params, round(size - room))) as drive:
@@ -91,7 +95,7 @@ def study_streaming(
             streamed_bytes=round(median(map(sum, streamed))),
             share_of_drive=median(speed * seconds_for(read, rate) for speed, read, rate in each),
             share_of_ideal=median(speed * seconds_for(ideal, rate) for speed, _, rate in each),
-            gain=compare(speeds, [trial.tokens_per_s for trial in trials["no prefetch"]]),
+            gain=compare(speeds, [trial.tokens_per_s for trial in trials[_BASE]]),
             peak_rss_bytes=peaks,
             within_caps=max(peaks) <= cap,
             same_output=all(trial.output == resident.output for trial in runs),

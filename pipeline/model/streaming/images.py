@@ -6,12 +6,14 @@ The file has no name: no other process sees it, and it goes however this one end
 import contextlib
 import errno
 import logging
+import mmap
 import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from ...options import shown_size
@@ -21,6 +23,7 @@ from ..files.cache import cache_folder
 log = logging.getLogger(__name__)
 
 ALIGNMENT = 4096  # of a direct read's address, offset and length
+_HUGE_PAGE = 2 << 20
 _SPARE_DISK_BYTES = 1 << 30
 _IN_MEMORY = ("tmpfs", "ramfs")
 _TRIES = 3
@@ -28,6 +31,19 @@ _TRIES = 3
 
 def folder_for(params: ContextParams) -> Path:
     return cache_folder("layers", params.cache_dir)
+
+
+def landing(size: int) -> memoryview:
+    """Memory to read images into: on whole huge pages, where the system has them.
+
+    A request to a drive can name only so many runs of memory, and small pages have halved its rate.
+    """
+    memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    if size >= _HUGE_PAGE:
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has the hint
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
+    return memoryview(memory)[start : start + size]
 
 
 class Images:

@@ -15,7 +15,7 @@ from .images import Images, folder_for
 log = logging.getLogger(__name__)
 
 # The system cuts so large a read into many requests, so two threads keep a drive's queue full.
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 8 << 20
 _THREADS = 2
 _MODEL_THREADS = 4  # each has a buffer, and repacks what it has read
 

@@ -14,7 +14,7 @@ from ...params import ContextParams
 from ...placement import Assignment
 from ..blocks import load_block
 from ..loader import Loader
-from .images import ALIGNMENT
+from .images import ALIGNMENT, landing
 from .layout import Layout, lay_out, room_in
 from .pool import Pool
 from .reads import Reads, Streamed
@@ -35,7 +35,8 @@ class Streamer:
         chosen = [pair for pair in zip(matrices, layout.streamed, strict=True) if pair[1]]
         self._slots, size = min(layout.slots, len(chosen)), _aligned(layout.slot_bytes)
         self._pool_bytes = self._slots * size
-        memory = ops.memory(self._pool_bytes)  # as one, so that it lies on huge pages
+        self._images = params.layer_images == "on" and ops.backend == "native"
+        memory = (landing if self._images else ops.memory)(self._pool_bytes)
         self._parts: list[Streamed] = []
         for index, (layer, picks) in enumerate(chosen):
             slot, used, views = memory[index % self._slots * size :][:size], 0, []
@@ -45,7 +46,6 @@ class Streamer:
             self._parts.append(Streamed(layer, slot, _aligned(used), views))
         self.views = {stored.name: view for part in self._parts for stored, view in part.matrices}
         self._params = params
-        self._images = params.layer_images == "on" and ops.backend == "native"
         self._reads = Reads(ops, params)
         self._pool: Pool | None = None
 
