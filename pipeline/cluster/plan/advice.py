@@ -50,7 +50,7 @@ def advise(params: ContextParams, fresh: bool = False) -> Advice:
 def advise_on(params: ContextParams, machines: Sequence[Machine], links: Links) -> Advice:
     """The flags that each rank has for itself apply to all of them."""
     model = model_costs(open_checkpoint(params.model), params.quant, params.cache_type)
-    layers = params.split and place_layers(len(model.layers), len(machines), params.split)
+    layers = place_layers(len(model.layers), len(machines), params.split) if params.split else None
     goal = goal_of(params, layers)
     goal = replace(goal, value_bytes=value_bytes(params, model.hidden))
     machines = [

@@ -122,7 +122,9 @@ class Loads:
         """Dense weights are kept before experts, since every token reads all of them."""
         unstored = np.maximum(sums.dense + sums.experts - machine.storage, 0)
         scratch, ends = self._scratch + is_head * self._logits, is_head * self._model.ends
-        room, pinned, device_spare = machine.memory - scratch - ends - sums.cache, 0, np.inf
+        room = machine.memory - scratch - ends - sums.cache
+        pinned: Numbers | float = 0.0  # on a GPU, beyond the budgets
+        device_spare: Numbers | float = np.inf
         if spill := machine.spill:
             # Of a divided rank, only the processor's layers stream, and the ends are with them.
             divided = spill.after < sums.layers

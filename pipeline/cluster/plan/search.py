@@ -113,7 +113,7 @@ class Search:
         """Start from the members that the Cutter picks, and change one at a time."""
         head = machines[0]
         workers = sorted(machines[1:], key=lambda machine: -machine.speeds.memory)
-        best, ranks, seen = self._plain((head,)), min(len(machines), self._layers), set()
+        best, ranks, seen = self._plain((head,)), min(len(machines), self._layers), set[int]()
         while ranks not in seen and len(seen) < 3:
             seen.add(ranks)
             rings = [self._by_links(ring) for ring in self._cutter.members([head, *workers], ranks)]
