@@ -163,7 +163,9 @@ def test_ranks_that_stream_take_laps_if_their_drives_can_work_at_once():
     layout = planned(own).layout
     assert layout.laps > 1
     assert all(part.assignment.weight_budget for part in layout.parts)
-    assert planned([replace(m, drive="one") for m in own]).layout.laps == 1
+    shared = planned([replace(m, drive="one") for m in own]).layout
+    assert shared.decode_rate <= own[0].disk / sum(part.read for part in shared.parts)
+    assert layout.decode_rate > 1.5 * shared.decode_rate
     assert planned([replace(m, prefetch=False) for m in own]).layout.laps == 1
     assert planned(own, links=links_of(own, delay=2.0)).layout.laps == 1
 

@@ -109,7 +109,7 @@ def test_a_machine_is_timed_once_for_its_threads_and_sample(tmp_path, monkeypatc
         return Gauge(params).time_machine(sample, False, fresh, lambda: None)
 
     monkeypatch.setattr(gauge_module, "time_apart", time_apart)
-    monkeypatch.setattr(gauge_module, "time_disk", lambda place: 1e9 + len(timed))
+    monkeypatch.setattr(gauge_module, "time_disk", lambda *_: 1e9 + len(timed))
     first = timings()
     assert timings() == first
     assert timed == [1]
@@ -117,7 +117,7 @@ def test_a_machine_is_timed_once_for_its_threads_and_sample(tmp_path, monkeypatc
     assert timed == [1, 2]
     timings(sample=SAMPLE._replace(weight_type="Q8_0"))
     fresh = timings(fresh=True)
-    assert (fresh.speeds.memory, fresh.disk) == (4e9, 1e9 + 4)
+    assert (fresh.speeds.memory, fresh.disk) == (4e9, 0.85 * (1e9 + 4))
     assert timings() == fresh
     capped = timings(disk_rate="1MB")
     assert (capped.disk, capped.drive) == (1e6, "")

@@ -8,21 +8,24 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from ...model.files.aligned import AlignedFiles, Buffer
 from ...model.files.blob import Extent
 from ...model.files.cache import cache_folder
+from ...model.streaming.images import landing
 from ...params import ContextParams
 
-_PIECE = 1 << 19
-_THREADS = 8
+_PIECE, _THREADS = 1 << 19, 8  # about as experts are read
+_IMAGE_PIECE, _IMAGE_THREADS = 4 << 20, 2  # and the images of layers, which can be twice as fast
 _FILE_BYTES = 64 << 20
 _SECONDS = 0.3
 
 
-def streamed_from(params: ContextParams, has_experts: bool) -> Path:
-    """Experts come from the model's own file, and layers from the cache's folder."""
+def streamed_from(params: ContextParams, as_images: bool) -> Path:
+    """Experts come from the model's own file, and the images of layers from the cache's folder."""
     with contextlib.suppress(OSError, ValueError):
-        if params.model and (has_experts or params.layer_images == "off"):
+        if params.model and not as_images:
             model = Path(params.model).expanduser()
             files = list(model.iterdir()) if model.is_dir() else [model]
             largest = max(files, key=lambda file: file.stat().st_size)
@@ -49,32 +52,39 @@ def storage_for(params: ContextParams) -> int:
     return min(params.cache_limit or disk // 2, disk)
 
 
-def time_disk(place: Path) -> float:
+def time_disk(place: Path, as_images: bool) -> float:
     """Bytes a second, past the page cache: of a file, or of a temporary one in a folder."""
     if place.is_file():
-        return _time_reads(place)
+        return _time_reads(place, as_images)
     place.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=place, prefix=".") as folder:
         with (path := Path(folder) / "timed").open("wb") as file:
             piece, began = os.urandom(_PIECE), time.monotonic()
-            while file.tell() < _FILE_BYTES and time.monotonic() - began < 1:
-                file.write(piece)
-                if not file.tell() % (_FILE_BYTES // 4):
-                    os.fsync(file.fileno())  # so that a slow drive is found out in time
-            os.fsync(file.fileno())
-        return _time_reads(path)
+            while not file.tell() or (file.tell() < _FILE_BYTES and time.monotonic() - began < 1):
+                file.writelines([piece] * (_FILE_BYTES // 4 // _PIECE))
+                os.fsync(file.fileno())  # so that a slow drive is found out in time
+        return _time_reads(path, as_images)
 
 
-def _time_reads(path: Path) -> float:
-    pieces, files = path.stat().st_size // _PIECE, AlignedFiles(_PIECE)
+class _OnHugePages(Buffer):
+    def __init__(self) -> None:
+        self._bytes = np.frombuffer(landing(_IMAGE_PIECE), np.uint8)
+        self._bytes.fill(0)
 
-    def read(first: int) -> int:
-        count, buffer = 0, Buffer()
+
+def _time_reads(path: Path, as_images: bool) -> float:
+    piece, threads = (_IMAGE_PIECE, _IMAGE_THREADS) if as_images else (_PIECE, _THREADS)
+    pieces, files = max(path.stat().st_size // piece, 1), AlignedFiles(piece)
+    buffers = [_OnHugePages() if as_images else Buffer() for _ in range(threads)]
+
+    def read(thread: int) -> int:
+        count = 0
         while not count or time.perf_counter() - began < _SECONDS:
-            files.read(Extent(path, (first + count * _THREADS) % pieces * _PIECE, _PIECE), buffer)
+            offset = (thread + count * threads) % pieces * piece
+            files.read(Extent(path, offset, piece), buffers[thread])
             count += 1
-        return count * _PIECE
+        return count * piece
 
-    with contextlib.closing(files), ThreadPoolExecutor(_THREADS) as pool:
+    with contextlib.closing(files), ThreadPoolExecutor(threads) as pool:
         began = time.perf_counter()
-        return sum(pool.map(read, range(_THREADS))) / (time.perf_counter() - began)
+        return sum(pool.map(read, range(threads))) / (time.perf_counter() - began)

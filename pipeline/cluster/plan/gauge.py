@@ -31,6 +31,7 @@ from .speeds import Sample, time_apart, time_ops
 log = logging.getLogger(__name__)
 
 _DISTURBED_S = 600.0  # how long a figure is kept that was taken on a busy machine
+_SUSTAINED = 0.85  # of a drive's rate in a short burst, over a small file
 _LARGEST_PROBE = 1 << 20
 _LEAST_SAMPLE = 1 << 22
 _LINK_TIMEOUT_S = 5.0
@@ -45,6 +46,7 @@ class Gauge:
         built = importlib.util.find_spec(f"{kernels.__name__}._native") is not None
         self._native = built and params.backend != "torch"
         self._built = built
+        self._repacks = params.layer_images == "off" or not self._native or params.device != "cpu"
         affinity = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ()
         processor = platform.machine(), os.cpu_count(), usable_cores(), affinity
         self._setup = key_for(processor, os.environ.get("PIPELINE_ISA"), self._threads)
@@ -74,7 +76,7 @@ class Gauge:
             expert_cache=params.expert_cache or 0,
             expert_slots=params.expert_slots or 0,
             prefetch=params.prefetch == "on",
-            repacks=params.layer_images == "off" or not self._native or params.device != "cpu",
+            repacks=self._repacks,
             has_model=bool(params.model),
             storage=0 if params.model else storage_for(params),
             expert_peers=list(patterns),
@@ -92,11 +94,14 @@ class Gauge:
         if sample and params.gpu_layers is not None:
             processor = self._speeds("cpu", sample, fresh, check)
 
-        place = streamed_from(params, has_experts)
-        record = Record(self._params.cache_dir, "disk", [drive_of(place)], ["bytes_per_s"])
+        as_images = not (has_experts or self._repacks)
+        place = streamed_from(params, as_images)
+        record = Record(
+            self._params.cache_dir, "disk", [drive_of(place), as_images], ["bytes_per_s"]
+        )
         if fresh or not (rate := record.load()):
             try:
-                record.save(rate := [time_disk(place)])
+                record.save(rate := [_SUSTAINED * time_disk(place, as_images)])
             except (OSError, RingError) as error:
                 log.warning("the disk of %s cannot be timed, so the plan guesses: %s", place, error)
                 rate = [Machine.disk]

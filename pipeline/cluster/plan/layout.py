@@ -14,6 +14,7 @@ from .machines import Goal, Links, Machine
 
 PER_MISSING_BYTE = 1e12  # in seconds, so that a ring that fits beats any that does not
 PER_UNSTORED_BYTE = 1.0  # likewise; if there is no other way, that rank's cache says what it lacks
+_HANDOVER = 0.15  # of the time, a shared drive idles if its ranks barely read far enough ahead
 _REQUESTS = 10  # that a move of weights has in which to pay for itself
 
 
@@ -139,7 +140,15 @@ class Predictor:
         prefills = [float(load.prefill) for load in loads]
         drives = _by_group([m.drive for m in ring], [float(load.disk) for load in loads])
         busiest = max(_slowest(ring, steps), drives, wires.busiest)
-        step = max(sum(steps) + wires.step, pace.batches * busiest)
+        way_round = sum(steps) + wires.step
+        step = max(way_round, pace.batches * busiest)
+        shared = [
+            m.drive
+            for m, p in zip(ring, parts, strict=True)
+            if m.drive and m.prefetch and p.assignment.weight_budget
+        ]
+        if len(set(shared)) < len(shared):
+            step += _HANDOVER * step * (min(way_round, drives) / max(way_round, drives)) ** 2
         slowest = max(_slowest(ring, prefills), wires.prefill, drives * pace.chunks)
         prefill = sum(prefills) / pace.chunks + wires.fill + (1 - 1 / pace.chunks) * slowest
         seconds = ANSWER * step + (0 if self.goal.throughput else prefill)
