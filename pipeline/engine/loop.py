@@ -39,6 +39,7 @@ from .recovery import Recovery
 from .scheduler import Scheduler
 from .status import RingStatus, for_control
 from .tasks import AnyTask
+from .upkeep import Upkeep
 
 Result = TypeVar("Result")
 
@@ -81,6 +82,7 @@ class Engine:
         hooks = desk, self._returned, self._alarm
         self._former = Former(params, checkpoint, planner, keeper, head, *hooks)
         self._recovery = Recovery(params, head, planner, self._former, desk)
+        self.upkeep = Upkeep(params, checkpoint, self._former, desk, self._with_a_ring)
         if head:
             status = partial(self._control_status, checkpoint, keeper)
             control = Control(head.port, params, status, partial(setattr, self, "expert_mode"))
@@ -96,7 +98,7 @@ class Engine:
         self._desk.submit(task, self._take_in_newcomers)
 
     def forget(self, history: History) -> None:
-        self._desk.inbox.put(partial(self._scheduler.forget, history))
+        self._desk.inbox.put(partial(self._scheduler.tenancy.forget, history))
 
     def set_comm(self, comm: CommParams) -> None:
         """Have every rank send this way from now on, even one that was given its own options.
@@ -105,7 +107,12 @@ class Engine:
         a codec, this raises RingError and the ring goes on unchanged.
         """
         per_link(comm.datatype, self._params.ranks)
-        self._with_a_ring(partial(self._former.set_comm, comm))
+
+        def switch() -> None:
+            self._former.set_comm(comm)
+            self.upkeep.adopt()
+
+        self._with_a_ring(switch)
 
     def reports(self) -> list[RankReport]:
         while True:
@@ -211,6 +218,7 @@ class Engine:
         assert ring
         streams = any(one.weight_budget is not None for one in ring.plan.assignments)
         self._scheduler.fit(len(ring.plan.members), streams)
+        self.upkeep.adopt()
         if not self._ready.done():
             self._ready.set_result(None)
         self._serving = busy = True

@@ -3,37 +3,17 @@
 import math
 from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 from ..batch import Batch, Span
-from .history import History, Ledger
+from .request import Request
+from .tenancy import Tenancy
+
+__all__ = ["Request", "Scheduler", "Work"]
 
 _CHUNK_COST = 4.5  # in tokens: what each chunk pays for reading and unpacking the weights
 _DENSE_CHUNK, _MAX_CHUNK = 128, 512
 _TILES = 12  # tokens that make whole tiles on every instruction set
-
-
-@dataclass(eq=False)
-class Request:
-    tokens: list[int]  # the prompt, then each token as it is chosen
-    first_wanted: int  # logits are needed from this position on
-    history: History | None = None  # to reuse and keep; without one, the state is released
-    solo: bool = False  # it must not use an expert peer
-    peer_use: int = 0  # the flags that its batches came back with
-    sequence: int = -1
-    sent: int = 0  # tokens that have been put in a batch, or were cached
-    reused: int = 0
-
-    @property
-    def unsent(self) -> int:
-        return len(self.tokens) - self.sent
-
-    @property
-    def decoding(self) -> bool:
-        """Whether all of its prompt has gone."""
-        return self.sent > self.first_wanted and self.unsent <= 1
 
 
 class Work(NamedTuple):
@@ -53,14 +33,12 @@ class Scheduler:
     ) -> None:
         """`sparsity` is the model's experts for each one that a token uses."""
         self._ranks = ranks
-        self._parallel = parallel
         self._max_tokens_in_flight = max_tokens_in_flight
         self._chunk_size = chunk_size
         self._sparsity = sparsity
-        self._waiting: deque[Request] = deque()
         self._running: dict[Request, None] = {}  # in order of their turn
-        self._in_flight: deque[tuple[Batch, list[Request]]] = deque()
-        self._ledger = Ledger(forgets_after)
+        self._in_flight: deque[tuple[Batch, list[Request | None]]] = deque()
+        self.tenancy = Tenancy(parallel, forgets_after)
         self._streams_weights = False
 
     @property
@@ -72,49 +50,30 @@ class Scheduler:
         self._ranks, self._streams_weights = ranks, streams_weights
 
     def reset(self) -> None:
-        """The ranks have lost their state, and every batch in flight.
-
-        A running request starts again with all its tokens as the prompt, and wants logits from the
-        first position that it has not had them for.
-        """
-        lost: dict[Request, int] = {}
-        for batch, requests in reversed(self._in_flight):
-            lost |= {one: span.start for one, span in zip(requests, batch.spans, strict=True)}
-        for request in reversed(self._running):
-            request.first_wanted = max(request.first_wanted, lost.get(request, request.sent))
-            request.sent = request.reused = 0
-            self._waiting.appendleft(request)
-        self._running.clear()
+        """The ranks have lost their state, and every batch in flight."""
+        for request in list(self._running):
+            self._set_back(request)
         self._in_flight.clear()
-        self._ledger.reset()
+        self.tenancy.reset()
 
     def add(self, request: Request) -> None:
-        self._waiting.append(request)
+        self.tenancy.add(request)
 
     def remove(self, request: Request) -> None:
         """End a request, finished or not. Its rows that are still in flight will be dropped."""
-        if request in self._running:
-            del self._running[request]
-            if request.history:
-                request.history.cached = request.tokens[: request.sent]
-            else:
-                self._ledger.release(request.sequence)
-        elif request in self._waiting:
-            self._waiting.remove(request)
-
-    def forget(self, history: History) -> None:
-        """Free a conversation's state, once it has no request under way."""
-        self._ledger.forget(history)
+        self._running.pop(request, None)
+        self.tenancy.remove(request)
 
     def next_work(self) -> Work | None:
         """Decode rows first, then prompt chunks. None while the ring is full or nothing is due."""
         # One batch for each rank to compute, and one for each link to carry.
         if len(self._in_flight) >= 2 * self._ranks - 1:
             return None
-        while self._waiting and len(self._running) < self._parallel:
-            self._admit(self._waiting.popleft())
+        for request in self.tenancy.displace():
+            self._set_back(request)
+        self._running |= dict.fromkeys(self.tenancy.admit())
         chosen = self._choose()
-        if not chosen and not self._ledger.pending:
+        if not chosen and not self.tenancy.pending:
             return None
         flying = sum(batch.tokens for batch, _ in self._in_flight)
         if flying and flying + sum(chosen.values()) > self._max_tokens_in_flight:
@@ -125,13 +84,13 @@ class Scheduler:
             start, request.sent = request.sent, request.sent + size
             wanted = max(request.sent - max(start, request.first_wanted), 0)
             spans.append(Span(request.sequence, start, size, wanted))
-            self._ledger.note(spans[-1], request.history, request.reused, request.first_wanted + 1)
+            self.tenancy.note(request, spans[-1])
             tokens += request.tokens[start : request.sent]
             if request.solo:
                 solo.append(request.sequence)
             if request.decoding:
                 self._running[request] = self._running.pop(request)  # to the back of the line
-        batch = self._ledger.batch(spans)
+        batch = self.tenancy.batch(spans)
         self._in_flight.append((batch, list(chosen)))
         return Work(batch._replace(solo=tuple(solo)) if solo else batch, tokens)
 
@@ -140,7 +99,8 @@ class Scheduler:
         sent, requests = self._in_flight.popleft() if self._in_flight else (None, [])
         if sent != batch and sent != batch._replace(decoding=(), lap=0, solo=(), peer_use=0):
             raise ValueError(f"batch {batch.id} came back, but is not the one that was sent")
-        for request in requests if batch.peer_use else ():
+        self.tenancy.returned(batch)
+        for request in filter(None, requests) if batch.peer_use else ():
             request.peer_use |= 0 if request.solo else batch.peer_use
         return [
             request if request in self._running else None
@@ -148,18 +108,20 @@ class Scheduler:
             for _ in range(span.wanted)
         ]
 
-    def _admit(self, request: Request) -> None:
-        history, unchanged = request.history or History(), 0
-        if self._ledger.is_lost(history):
-            self._ledger.forget(history)
-        pairs = islice(zip(history.cached, request.tokens, strict=False), request.first_wanted)
-        for cached, token in pairs:
-            if cached != token:
-                break
-            unchanged += 1
-        request.sequence, request.reused = self._ledger.resume(history, unchanged)
-        request.sent = request.reused
-        self._running[request] = None
+    def _set_back(self, request: Request) -> None:
+        """A request has lost its state, and its rows in flight.
+
+        It starts again with all its tokens as the prompt, and wants logits from the first position
+        that it has not had them for.
+        """
+        lost = request.sent
+        for batch, requests in reversed(self._in_flight):
+            if request in requests:
+                index = requests.index(request)
+                lost, requests[index] = batch.spans[index].start, None
+        request.first_wanted = max(request.first_wanted, lost)
+        request.sent = request.reused = 0
+        del self._running[request]
 
     def _choose(self) -> dict[Request, int]:
         # Streams are dealt into as many batches as there are ranks, so that all have work, and
@@ -173,8 +135,7 @@ class Scheduler:
         room = self._chunk(sum(len(request.tokens) - request.reused for request in prompts))
         for request in prompts:
             if room:
-                size, prompt = min(request.unsent, room), request.first_wanted + 1
-                chosen[request] = self._ledger.fit(size, request.sent, request.history, prompt)
+                chosen[request] = self.tenancy.fit(request, min(request.unsent, room))
                 room -= chosen[request]
         return chosen
 

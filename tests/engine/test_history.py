@@ -70,7 +70,7 @@ def test_any_conversation_asks_only_for_what_is_kept_and_keeps_little(seed):
         assert len(rank.tokens) <= 1 + MAX_BOOKMARKS
         for sequence, tokens in rank.tokens.items():
             assert len(tokens) <= max(rank.committed[sequence], window) + REACH
-    rank.scheduler.forget(rank.history)
+    rank.scheduler.tenancy.forget(rank.history)
     rank.step()
     assert not rank.tokens
 

@@ -77,7 +77,7 @@ def test_a_history_is_reused_up_to_the_first_difference():
         assert (batch.spans, batch.released) == ((Span(0, start, 4 - start, 1),), ())
         finish(scheduler, [batch])
         scheduler.remove(turn)
-    scheduler.forget(history)
+    scheduler.tenancy.forget(history)
     assert drain(scheduler)[0].released == (0,)
 
 
