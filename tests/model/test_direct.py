@@ -28,6 +28,9 @@ class Copying:
 
     fill_rows = 4
 
+    def file_reader(self, chunk, threads):
+        return None
+
     def fill(self, matrix, first, rows):
         matrix[first : first + len(rows)] = rows
 

@@ -15,7 +15,6 @@ from pipeline.batch import Batch, Span
 from pipeline.errors import InputError, RingError
 from pipeline.kernels.interface.experts import Routes
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.experts import LocalStores, join, partial_sum, subtrees
 from pipeline.model.experts.prefetch import Prefetch
 from pipeline.model.files import aligned
@@ -32,7 +31,7 @@ from tests.processes import GREEDY
 SPARSE = [
     variant
     for variant, config in tiny_models.VARIANTS.items()
-    if any("experts_per_tok" in key for key in config) or variant == "mixtral"
+    if config.get("num_experts_per_tok") or variant == "mixtral"
 ]
 
 
@@ -63,9 +62,6 @@ def assert_streams(path, slots=(2,), **options):
 @pytest.mark.parametrize("form", ["safetensors", "gguf"])
 @pytest.mark.parametrize("variant", SPARSE)
 def test_every_family(variant, form):
-    blocks = open_checkpoint(str(saved(variant, form))).config.blocks
-    if not any(isinstance(block.feed_forward, ExpertsConfig) for block in blocks):
-        pytest.skip("a dense variant of a sparse family")
     assert_streams(saved(variant, form), slots=(1, 7))
 
 
@@ -167,19 +163,18 @@ def test_partial_sums_of_stores_that_hold_a_part_join_exactly(wide, backend, cut
 
 
 def test_a_scan_reads_each_expert_once_in_file_order_and_spares_the_hot_ones(wide, monkeypatch):
-    layer, offsets, fill = one_layer(wide, expert_slots=8), [], DirectReader.fill
+    layer, offsets, fill = one_layer(wide, expert_slots=8), [], DirectReader.fill_from
 
-    def watched(reader, ops, matrices, prefetch):
-        matrices = list(matrices)
-        offsets.append(extent_of(matrices[0][0].read, 0, 1).offset)
-        return fill(reader, ops, matrices, prefetch)
+    def watched(reader, ops, places, *rest):
+        offsets.append(places[0][1])
+        return fill(reader, ops, places, *rest)
 
     def reads(*ids):
         offsets.clear()
         layer.run(*ids)
         return len(offsets)
 
-    monkeypatch.setattr(DirectReader, "fill", watched)
+    monkeypatch.setattr(DirectReader, "fill_from", watched)
     with closing(layer.stores):
         assert [reads([2, 9, 20]) for _ in range(3)] == [3, 0, 0]
         assert reads(*(sorted((3 * t + i) % 22 for i in range(3)) for t in range(64))) == 19

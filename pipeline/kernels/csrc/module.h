@@ -69,4 +69,5 @@ static inline int token_count(PyObject *x) {
 }
 
 #define ROW(name) {#name, name, METH_VARARGS, NULL}
-extern PyMethodDef attention_functions[], mlp_functions[], recurrent_functions[];
+extern PyMethodDef attention_functions[], mlp_functions[], reader_functions[],
+    recurrent_functions[];

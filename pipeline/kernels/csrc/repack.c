@@ -43,13 +43,18 @@ size_t matrix_bytes(const Matrix *m) {
                                : packed_bytes(m, panels);
 }
 
-/* One panel, of which only `rows` are stored. What it lacks is packed as zeros. */
+/* One panel, of which only `rows` are stored. What it lacks is packed as zeros.
+ *
+ * Rows that a drive has just written are in no cache, and 16 short strides are no pattern to the
+ * processor. So the next panel's are asked for, end to end. */
 static void pack_panel(const Matrix *m, const uint8_t *stored, int rows, Panel panel) {
     size_t row_bytes = stored_row_bytes(m);
     int blocks = most(m->type->columns / BLOCK, 1);
     size_t step = (size_t)blocks * BLOCK / m->type->columns * m->type->bytes;
     for (size_t at = 0, block = 0; at < row_bytes; at += step, block += blocks) {
         if (rows == PANEL && at + step <= row_bytes) {
+            for (size_t ahead = 0; ahead < PANEL * step; ahead += 64)
+                __builtin_prefetch(stored + PANEL * (row_bytes + at) + ahead, 0, 2);
             m->type->pack(stored + at, row_bytes, panel, (int)block);
             continue;
         }

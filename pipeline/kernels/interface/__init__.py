@@ -15,6 +15,7 @@ from .base import (
     StoredMatrix,
 )
 from .experts import ExpertOps
+from .files import FileOps
 from .recurrent import RecurrentOps
 
 __all__ = [
@@ -34,5 +35,5 @@ __all__ = [
 ]
 
 
-class Ops(BaseOps, AttentionOps, ExpertOps, RecurrentOps, Protocol):
+class Ops(BaseOps, AttentionOps, ExpertOps, FileOps, RecurrentOps, Protocol):
     """A backend. Activations are `[tokens, width]`. One thread at a time may use an instance."""

@@ -2,11 +2,12 @@
 
 Decode visits the layers in a cycle, on which evicting the least recent expert misses every time
 once a token's experts outnumber the slots. So the least used goes. Use is counted for every expert,
-in memory or not, and fades. A batch counts as one token, whatever its size, so a prefill's scan
-adds little to any expert, and what it reads in is the first to go again.
+in memory or not, and fades. A batch counts as a few tokens at most, so a prefill's scan adds little
+to any but its own favourites, and what it reads in is the first to go again.
 """
 
 from collections.abc import Hashable, Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +17,8 @@ from ...kernels.interface.base import Mlp
 from ..files.direct import DirectReader, Job
 from .store import StoredExperts
 
-_HALF_LIFE = 16  # batches
-_FADE = 0.5 ** (1 / _HALF_LIFE)
+_HALF_LIFE = 16  # tokens
+_MOST_WEIGHT = 8  # tokens, of one batch
 _EMPTY = -1.0  # the worth of a slot that holds nothing
 _WINDOW_BYTES = 32 << 20  # enough on its way to keep a drive busy
 
@@ -25,18 +26,21 @@ _WINDOW_BYTES = 32 << 20  # enough on its way to keep a drive busy
 class Shelf:
     """One layer's experts, as the slots know them."""
 
-    def __init__(self, ops: Ops, stored: StoredExperts) -> None:
+    def __init__(self, ops: Ops, reader: DirectReader, stored: StoredExperts) -> None:
         self.stored = stored
         matrices = stored.matrices(0)
         self.sizes = [ops.matrix_bytes(matrix) for matrix in matrices]
         self.layout = stored.activation, *((m.type, m.rows, m.columns) for m in matrices)
         self.use = np.zeros(stored.count)
         self.homes = np.full(stored.count, -1)  # each one's slot
+        places = [reader.locate(stored.matrices(expert)) for expert in range(stored.count)]
+        self.places = np.array(places) if all(places) else None
 
-    def count(self, shares: NDArray[np.float64]) -> None:
-        """`shares` is the part of a batch's tokens that chose each expert."""
-        self.use *= _FADE
-        self.use += shares
+    def count(self, uses: NDArray[np.intp], tokens: int) -> None:
+        """`uses` is how many of a batch's tokens chose each expert."""
+        weight = min(tokens, _MOST_WEIGHT)
+        self.use *= 0.5 ** (weight / _HALF_LIFE)
+        self.use += uses * (weight / tokens)
 
 
 class Slots:
@@ -72,18 +76,16 @@ class Slots:
         if self._pins[slot]:
             return None
         self._vacate(slot)
-        if earlier := self._jobs[slot]:
+        if (earlier := self._jobs[slot]) and not earlier.done:
             earlier.cancel()
-        matrices, view = shelf.stored.matrices(expert), self._views[slot]
-        if not view or view[0] != shelf.layout:
-            offsets = slot * self.size + np.cumsum([0, *shelf.sizes[:2]])
-            gate, up, down = (
-                self._ops.matrix_in(matrix, self._memory, offset)
-                for matrix, offset in zip(matrices, offsets.tolist(), strict=True)
-            )
-            view = self._views[slot] = shelf.layout, Mlp(gate, up, down, shelf.stored.activation)
-        pairs = zip(matrices, view[1][:3], strict=True)
-        self._jobs[slot] = self._reader.fill(self._ops, pairs, prefetch)
+        matrices = self._view(slot, shelf)[:3]
+        self._jobs[slot] = self._reader.fill_from(
+            self._ops,
+            None if shelf.places is None else shelf.places[expert].tolist(),
+            matrices,
+            lambda: zip(shelf.stored.matrices(expert), matrices, strict=True),
+            prefetch,
+        )
         self._owners[slot], shelf.homes[expert] = (shelf, expert), slot
         self._worth[slot], self._pins[slot] = shelf.use[expert], np.inf
         return slot
@@ -101,7 +103,7 @@ class Slots:
     def abandon(self, slot: int) -> None:
         """Unpins it. An expert that has not wholly arrived is forgotten."""
         job = self.job(slot)
-        if not job.done or job.error:
+        if not job.filled:
             job.drop()
             self._vacate(slot)
         self._pins[slot] = 0
@@ -111,6 +113,17 @@ class Slots:
             self._vacate(slot)
             if job:
                 job.cancel()
+
+    def _view(self, slot: int, shelf: Shelf) -> Mlp:
+        view = self._views[slot]
+        if not view or view[0] != shelf.layout:
+            offsets = accumulate(shelf.sizes[:2], initial=slot * self.size)
+            gate, up, down = (
+                self._ops.matrix_in(matrix, self._memory, offset)
+                for matrix, offset in zip(shelf.stored.matrices(0), offsets, strict=True)
+            )
+            view = self._views[slot] = shelf.layout, Mlp(gate, up, down, shelf.stored.activation)
+        return view[1]
 
     def _vacate(self, slot: int) -> None:
         if owner := self._owners[slot]:

@@ -14,13 +14,14 @@ from ...kernels.interface.base import Mlp
 from ...kernels.interface.experts import Routes
 from ..config.feed_forward import ExpertsConfig
 from ..files.blob import extent_of
+from ..files.direct import DirectReader
 from ..loader import Loader
 from .prefetch import Prefetch
 from .slots import Shelf, Slots
 from .store import StoredExperts
 
 _SCAN = 0.9  # a batch that needs this share of one layer's experts will need the next one's too
-_WAVE_USES = 1024  # each takes a row of scratch memory until the next wave
+_WAVE_VALUES = 1 << 21  # of output, which takes scratch memory until the next wave
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Counts:
 class Rank(Protocol):
     """What the streamed layers of a rank share."""
 
+    reader: DirectReader
     counts: Counts
     prefetch: Prefetch
 
@@ -52,11 +54,12 @@ class StreamedExperts:
     ) -> None:
         self.ops, self.layer, self.used = load.ops, layer, config.used
         self.held = range(config.count) if held is None else held
-        self.shelf = Shelf(load.ops, StoredExperts(load, layer, config))
+        self.shelf = Shelf(load.ops, rank.reader, StoredExperts(load, layer, config))
         self.size = sum(self.shelf.sizes)  # of one expert in memory
         self.following: StreamedExperts | None = None
         self.promised: dict[int, int] = {}  # expert -> slot, for those read ahead
         self._rank = rank
+        self._wave_uses = max(_WAVE_VALUES // load.config.hidden, 1)
         self._choose: Callable[[Array], Routes] | None = None
         self._file_order = _file_order(self.shelf.stored, self.held)
 
@@ -72,7 +75,7 @@ class StreamedExperts:
         if not needed:
             return add_to
         rank.enter(self)
-        self.shelf.count(uses / tokens)
+        self.shelf.count(uses, tokens)
         self.slots.revalue(self.shelf)
         scanned = tokens > 1 and len(needed) >= _SCAN * len(self.held)
 
@@ -130,8 +133,9 @@ class StreamedExperts:
         coming = {e: self.promised.pop(e) for e in needed if e in self.promised}
         self.drop_promises()
         for expert, slot in list(coming.items()):
-            slots.job(slot).hurry()
-            if slots.job(slot).error:  # it gets tries of its own, now that it is needed
+            job = slots.job(slot)
+            job.hurry()
+            if job.done and not job.filled:  # it gets tries of its own, now that it is needed
                 slots.abandon(coming.pop(expert))
         homes = shelf.homes.tolist()
         hits = {e: homes[e] for e in needed if homes[e] >= 0 and e not in coming}
@@ -165,12 +169,12 @@ class StreamedExperts:
                 slots.abandon(slot)
 
     def _wave(self, pinned: dict[int, int], uses: list[int]) -> dict[int, int]:
-        wave, room = {}, _WAVE_USES
+        wave, room = {}, self._wave_uses
         for expert, slot in pinned.items():
             job = self.slots.job(slot)
-            if job.done and room > 0:
-                if job.error:
-                    job.wait()  # which raises it
+            if room > 0 and job.done:
+                if not job.filled:
+                    job.wait()  # which tries again, or raises
                 wave[expert] = slot
                 room -= uses[expert]
         return wave

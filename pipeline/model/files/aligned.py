@@ -1,5 +1,6 @@
 """Aligned reads that go past the page cache where they can, and never come up short."""
 
+import contextlib
 import errno
 import logging
 import mmap
@@ -47,13 +48,16 @@ class AlignedFiles:
     def hold(self, paths: Iterable[Path]) -> None:
         """Open these now, so that deleting or replacing them later changes nothing that is read."""
         for path in paths:
-            try:
+            self.kept_open(path)
+
+    def kept_open(self, path: Path) -> int | None:
+        """A descriptor that lasts until `close`. If there is none to be had, `read` may say why."""
+        if path not in self._open and len(self._open) < _MOST_OPEN:
+            with contextlib.suppress(OSError):
                 descriptor, kept = self._descriptor(path)
-            except OSError as error:
-                raise RingError(f"Cannot read {path}: {error.strerror or error}.") from error
-            if not kept:
-                os.close(descriptor)
-                return
+                if not kept:
+                    os.close(descriptor)
+        return self._open.get(path)
 
     def read(self, extent: Extent, buffer: Buffer) -> Bytes:
         """A view of `buffer`. Only the padding after the extent may lie past the file's end."""

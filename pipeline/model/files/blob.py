@@ -30,8 +30,7 @@ class Extent(NamedTuple):
     size: int
 
 
-@dataclass(frozen=True)
-class Placed:
+class Placed(NamedTuple):
     """Reads rows [start, stop), and can say where they lie if that is one run of a file."""
 
     read: Callable[[int, int], Bytes]

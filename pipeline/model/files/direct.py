@@ -1,22 +1,43 @@
-"""Fills matrices from their files, in pieces that threads read and repack side by side."""
+"""Fills matrices from their files, in aligned pieces that threads read and repack side by side.
+
+No prefetch begins while a demand is waiting or being read, or takes over half of the threads.
+Rows that lie in a file just as they are needed go to the backend's own reader, if it has one.
+All else goes to pieces.py, and so does whatever fails there, to be tried again.
+"""
 
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
-from pipeline.errors import InputError, RingError
-from pipeline.kernels.interface import Bytes, Matrix, Ops, StoredMatrix
-from pipeline.model.files.aligned import ALIGNMENT, AlignedFiles, Buffer
-from pipeline.model.files.blob import Extent, Placed, extent_of, read_through
-from pipeline.model.files.tensor import row_bytes
+from pipeline.kernels.interface import Matrix, Ops, StoredMatrix
+from pipeline.kernels.interface.files import FileReader, Fill, Outcome, Places
+from pipeline.model.files.aligned import AlignedFiles
+from pipeline.model.files.blob import Placed, extent_of
+from pipeline.model.files.pieces import PieceReader, cancelled
 
-# Rows that are not stored as they are held go through numpy, which makes many copies as floats.
-_CONVERTED_VALUES = 1 << 17  # the most in a piece of those
-_CONVERTERS = 2  # threads that may hold such copies at once
+
+class Job(Protocol):
+    """Some matrices on their way in. Keep it until it is done, and `wait` before using them."""
+
+    @property
+    def done(self) -> bool:
+        """Nothing writes to them now."""
+
+    @property
+    def filled(self) -> bool:
+        """Done, and with no failure."""
+
+    def wait(self) -> None:
+        """Raises RingError if they cannot be read."""
+
+    def hurry(self) -> None:
+        """Make a prefetch a demand."""
+
+    def drop(self) -> None:
+        """Begin no more pieces. If there were any, the job has failed."""
+
+    def cancel(self) -> None:
+        """The same, but returns only when it is done."""
 
 
 def rows_of(stored: StoredMatrix, first: int, count: int) -> StoredMatrix:
@@ -25,252 +46,97 @@ def rows_of(stored: StoredMatrix, first: int, count: int) -> StoredMatrix:
         lambda start, stop: read(first + start, first + stop),
         lambda start, stop: extent_of(read, first + start, first + stop),
     )
-    return replace(stored, rows=count, read=shifted)
-
-
-class _Target:
-    """A matrix that is being filled, and what its pieces share."""
-
-    def __init__(self, ops: Ops, stored: StoredMatrix, matrix: Matrix) -> None:
-        self.ops, self.stored, self.matrix = ops, stored, matrix
-        self.kept: dict[Hashable, Bytes] = {}
-        self.lock = threading.RLock()
-
-
-class _Piece(NamedTuple):
-    target: _Target
-    start: int
-    stop: int
-    extent: Extent | None  # None unless the rows are in one run of a file just as they are needed
-
-
-class Job:
-    """Some matrices on their way in. Its reader's lock guards the fields."""
-
-    def __init__(self, reader: "DirectReader", pieces: deque[_Piece], prefetch: bool) -> None:
-        self.pieces, self.prefetch = pieces, prefetch  # those not yet begun
-        self.running = 0
-        self.error: Exception | None = None
-        self.done = not pieces  # nothing writes any more, though it may have failed
-        self._reader = reader
-
-    def wait(self) -> None:
-        self._reader.await_end(self)
-        if isinstance(self.error, InputError):  # by now it is a failure at run time
-            raise RingError(str(self.error)) from self.error
-        if self.error:
-            raise self.error
-
-    def hurry(self) -> None:
-        """Make a prefetch a demand."""
-        self._reader.promote(self)
-
-    def drop(self) -> None:
-        """Begin no more pieces. If there were any, the job has failed."""
-        self._reader.withdraw(self)
-
-    def cancel(self) -> None:
-        """Returns once nothing writes to the matrices."""
-        self.drop()
-        self._reader.await_end(self)
+    return StoredMatrix(stored.name, stored.type, count, stored.columns, shifted)
 
 
 class DirectReader:
-    """No prefetch begins while a demand is waiting or being read, or takes over half the threads.
-
-    Threads start with the first job. Each has a buffer of one piece: about `chunk` bytes, but at
-    least the rows that a backend fills at a time.
-    """
+    """Threads start with the first job. Each has a buffer of one piece: about `chunk` bytes, but
+    at least the rows that a backend fills at a time."""
 
     def __init__(self, chunk: int, threads: int) -> None:
         self.files = AlignedFiles(chunk)
-        self._count = threads
-        self._threads: list[threading.Thread] = []
+        self._threads = threads
+        self._pieces = PieceReader(self.files, threads)
+        self._own: dict[Ops, FileReader | None] = {}
         self._lock = threading.Lock()
-        self._work, self._ended = threading.Condition(self._lock), threading.Condition(self._lock)
-        self._demands, self._prefetches = deque[Job](), deque[Job]()
-        self._running = {False: 0, True: 0}  # pieces, by whether they began as a prefetch
-        self._converters = threading.Semaphore(_CONVERTERS)
         self._closed = False
-        self._meter = threading.Lock()
-        self._bytes = self._reading = 0
-        self._read_s = self._repack_s = self._reading_since = 0.0
 
     def fill(
         self, ops: Ops, matrices: Iterable[tuple[StoredMatrix, Matrix]], prefetch: bool = False
     ) -> Job:
         """Returns at once. Pieces begin in the order given."""
-        pieces = deque[_Piece]()
-        for stored, matrix in matrices:
-            pieces.extend(self._cut(_Target(ops, stored, matrix)))
-        job = Job(self, pieces, prefetch)
-        with self._lock:
-            if self._closed:
-                raise RingError("the weights were asked for after their reader had closed")
-            while len(self._threads) < self._count:
-                thread = threading.Thread(target=self._serve, name="pipeline-read", daemon=True)
-                thread.start()
-                self._threads.append(thread)
-            if pieces:
-                (self._prefetches if prefetch else self._demands).append(job)
-                self._wake()
-        return job
+        pairs = list(matrices)
+        places = self.locate(stored for stored, _ in pairs)
+        return self.fill_from(ops, places, [m for _, m in pairs], lambda: pairs, prefetch)
+
+    def locate(self, matrices: Iterable[StoredMatrix]) -> Places | None:
+        """None unless each lies in one run of a file that stays open."""
+        places = []
+        for stored in matrices:
+            extent = extent_of(stored.read, 0, stored.rows)
+            if not extent or (file := self.files.kept_open(extent.path)) is None:
+                return None
+            places.append((file, extent.offset))
+        return places
+
+    def fill_from(
+        self,
+        ops: Ops,
+        places: Places | None,
+        matrices: Sequence[Matrix],
+        pairs: Callable[[], Iterable[tuple[StoredMatrix, Matrix]]],
+        prefetch: bool,
+    ) -> Job:
+        """`fill(ops, pairs())` for matrices that were located before, which is much quicker."""
+        if places and ops not in self._own:
+            with self._lock:
+                if ops not in self._own and not self._closed:
+                    self._own[ops] = ops.file_reader(self.files.chunk, self._threads)
+        if not places or self._closed or not (own := self._own[ops]):
+            return self._pieces.fill(ops, pairs(), prefetch)
+        fill = own.start(matrices, places, prefetch)
+        return _BackendJob(fill, lambda: self._pieces.fill(ops, pairs()))
 
     def stats(self) -> dict[str, float]:
         """`read_s` is while the drive had any read to do, and `repack_s` the threads' CPU time."""
-        return {
-            "bytes_read": self._bytes,
-            "read_s": self._read_s,
-            "repack_s": self._repack_s,
-            "direct": self.files.direct,
-        }
+        totals = [reader.totals() for reader in (self._pieces, *self._own.values()) if reader]
+        count, read_s, repack_s = map(sum, zip(*totals, strict=True))
+        direct = self.files.direct
+        return {"bytes_read": count, "read_s": read_s, "repack_s": repack_s, "direct": direct}
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for job in (*self._demands, *self._prefetches):
-                self._give_up(job)
-            self._work.notify_all()
-        while self._threads:
-            self._threads.pop().join()
+        for reader in filter(None, self._own.values()):
+            reader.close()
+        self._pieces.close()
         self.files.close()
 
-    def await_end(self, job: Job) -> None:
-        with self._lock:
-            self._ended.wait_for(lambda: job.done)
 
-    def promote(self, job: Job) -> None:
-        with self._lock:
-            if job.prefetch and job.pieces:
-                self._prefetches.remove(job)
-                self._demands.append(job)
-                job.prefetch = False
-                self._wake()
+class _BackendJob:
+    def __init__(self, fill: Fill, again: Callable[[], Job]) -> None:
+        self._fill, self._again = fill, again
+        self._retry: Job | None = None
+        self.hurry, self.drop = fill.hurry, fill.drop
 
-    def withdraw(self, job: Job) -> None:
-        with self._lock:
-            self._give_up(job)
-            self._wake()
+    @property
+    def done(self) -> bool:
+        return self._retry.done if self._retry else self._fill.outcome() != Outcome.FILLING
 
-    def read(self, extent: Extent, buffer: Buffer) -> Bytes:
-        with self._meter:
-            if not self._reading:
-                self._reading_since = time.perf_counter()
-            self._reading += 1
-        try:
-            return self.files.read(extent, buffer)
-        finally:
-            with self._meter:
-                self._reading -= 1
-                self._bytes += extent.size
-                if not self._reading:
-                    self._read_s += time.perf_counter() - self._reading_since
+    @property
+    def filled(self) -> bool:
+        return self._retry.filled if self._retry else self._fill.outcome() == Outcome.FILLED
 
-    def _cut(self, target: _Target) -> Iterator[_Piece]:
-        stored, unit = target.stored, target.ops.fill_rows
-        room = self.files.chunk - ALIGNMENT  # a piece seldom starts on a boundary
-        most = room // row_bytes(stored.type, stored.columns)
-        if extent_of(stored.read, 0, 1) is None:
-            most = min(most, _CONVERTED_VALUES // stored.columns)
-        units = -(-stored.rows // unit)
-        count = -(-units // max(most // unit, 1))
-        step = -(-units // count) * unit
-        for start in range(0, stored.rows, step):
-            stop = min(start + step, stored.rows)
-            yield _Piece(target, start, stop, extent_of(stored.read, start, stop))
+    def wait(self) -> None:
+        self._fill.wait()
+        if self._fill.outcome() == Outcome.DROPPED:
+            raise cancelled()
+        if self._fill.outcome() == Outcome.FAILED:
+            self._retry = self._retry or self._again()
+            self._retry.wait()
 
-    def _queue(self) -> deque[Job] | None:
-        """The one whose first piece may begin now."""
-        if self._demands:
-            return self._demands
-        free = not self._running[False] and self._running[True] < (self._count + 1) // 2
-        return self._prefetches if free and self._prefetches else None
-
-    def _wake(self) -> None:
-        """One thread, which wakes the next if work is left."""
-        if self._queue():
-            self._work.notify()
-
-    def _give_up(self, job: Job) -> None:
-        if job.pieces:
-            (self._prefetches if job.prefetch else self._demands).remove(job)
-            job.pieces.clear()
-            job.error = job.error or RingError("the reading of some weights was cancelled")
-        if not job.running:
-            job.done = True
-            self._ended.notify_all()
-
-    def _serve(self) -> None:
-        buffer = Buffer()
-        while self._serve_one(buffer):
-            pass
-
-    def _serve_one(self, buffer: Buffer) -> bool:
-        with self._lock:
-            while not (queue := self._queue()):
-                if self._closed:
-                    return False
-                self._work.wait()
-            job = queue[0]
-            piece, prefetch = job.pieces.popleft(), job.prefetch
-            if not job.pieces:
-                queue.popleft()
-            job.running += 1
-            self._running[prefetch] += 1
-            self._wake()
-        failure, seconds = None, 0.0
-        try:
-            seconds = self._fill(piece, buffer)
-        except Exception as error:  # it is raised again where the job is awaited
-            failure = error
-        with self._lock:
-            self._repack_s += seconds
-            self._running[prefetch] -= 1
-            job.running -= 1
-            job.error = job.error or failure
-            if failure or not job.pieces:
-                self._give_up(job)
-        return True
-
-    def _fill(self, piece: _Piece, buffer: Buffer) -> float:
-        """Returns the CPU time that was not for reading."""
-        target, start, stop, extent = piece
-        if extent:
-            rows = self.read(extent, buffer).reshape(stop - start, -1)
-            began = time.thread_time()
-            target.ops.fill(target.matrix, start, rows)
-        else:
-            began = time.thread_time()
-            with self._converters, read_through(_Conversion(self, target, self._converters)):
-                target.ops.fill(target.matrix, start, target.stored.read(start, stop))
-        return time.thread_time() - began
-
-
-class _Conversion:
-    """Serves the reads that a piece's conversion makes. While it waits, another may convert."""
-
-    def __init__(self, reader: DirectReader, target: _Target, turns: threading.Semaphore) -> None:
-        self._reader, self._target, self._turns = reader, target, turns
-
-    def read(self, extent: Extent) -> Bytes:
-        with self._standing_aside():
-            return self._reader.read(extent, Buffer())
-
-    def once(self, key: Hashable, make: Callable[[], Bytes]) -> Bytes:
-        kept = self._target.kept
-        with self._standing_aside():
-            self._target.lock.acquire()
-        try:
-            if key not in kept:
-                kept[key] = make()
-            return kept[key]
-        finally:
-            self._target.lock.release()
-
-    @contextmanager
-    def _standing_aside(self) -> Iterator[None]:
-        self._turns.release()
-        try:
-            yield
-        finally:
-            self._turns.acquire()
+    def cancel(self) -> None:
+        self._fill.drop()
+        self._fill.wait()
+        if self._retry:
+            self._retry.cancel()
