@@ -12,14 +12,17 @@ from hypothesis import strategies as st
 
 from pipeline.errors import RingError
 from pipeline.kernels.interface import StoredMatrix
+from pipeline.kernels.native import NativeOps
 from pipeline.model.files import aligned
 from pipeline.model.files.aligned import AlignedFiles, Buffer
 from pipeline.model.files.blob import Extent, TensorInfo
 from pipeline.model.files.direct import DirectReader, rows_of
 from pipeline.model.files.tensor import in_file
-from tests.processes import PATIENCE
+from tests.kernels.random_weights import random_matrix
+from tests.processes import PATIENCE, eventually
 
 DATA = np.random.default_rng(0).integers(1, 256, 32 + 256 * 1024, np.uint8)
+WHOLE = TensorInfo("F32", (256, 256), 32, 256 << 10)
 PREADV = os.preadv
 
 
@@ -44,7 +47,7 @@ def path(tmp_path, monkeypatch):
 
 def start(reader, path, first=0, rows=256, prefetch=False):
     """Rows of 1 KiB, the last of which ends the file at no boundary."""
-    tensor = in_file("t", path, TensorInfo("F32", (256, 256), 32, 256 << 10))
+    tensor = in_file("t", path, WHOLE)
     stored = rows_of(StoredMatrix("t", "F32", 256, 256, tensor.read_rows), first, rows)
     out = np.zeros((rows, 1024), np.uint8)
     return reader.fill(Copying(), [(stored, out)], prefetch), out
@@ -164,3 +167,49 @@ def test_demands_go_before_prefetches_that_came_first(path, monkeypatch):
         with pytest.raises(RingError, match="cancelled"):
             dropped.wait()
     assert order == [0, 128, 136, 32, 40, 8]
+
+
+@pytest.mark.parametrize(("kib", "threads"), [(4, 5), (40, 2), (1 << 20, 1)])
+def test_the_native_reader_needs_no_help_until_a_read_fails(path, monkeypatch, kib, threads):
+    """Its 130 rows end the file, and only part of a panel."""
+    ops, kind = NativeOps(1), "Q4_K"
+    data = random_matrix(kind, 130, 1024)[0].read(0, 130)
+    path.write_bytes(bytes(32) + data.tobytes())
+    tensor = in_file("t", path, TensorInfo(kind, (130, 1024), 32, data.size))
+    stored = StoredMatrix("t", kind, 130, 1024, tensor.read_rows)
+    size, wanted = ops.matrix_bytes(stored), ops.take_rows(ops.matrix(stored), range(130))
+    memory = ops.memory(12 * size)
+    views = [ops.matrix_in(stored, memory, at * size) for at in range(12)]
+    with closing(DirectReader(kib << 10, threads)) as reader:
+        reader.files.hold([path])
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "preadv", None)
+            jobs = [reader.fill(ops, [(stored, view)], at % 2) for at, view in enumerate(views[1:])]
+            jobs[9].hurry()
+            jobs.pop(7).cancel()
+            for job in jobs:
+                job.wait()
+        assert all(np.array_equal(ops.take_rows(m, range(130)), wanted) for m in views[1:8])
+        assert all(np.array_equal(ops.take_rows(m, range(130)), wanted) for m in views[9:])
+
+        os.truncate(path, 31 + data.size)
+        with pytest.raises(RingError, match=f"{path} at offset {31 + data.size}"):
+            reader.fill(ops, [(stored, views[0])]).wait()
+        job = reader.fill(ops, [(stored, views[0])])
+        eventually(lambda: job.done, lambda: "its end")
+        assert not job.filled
+        path.write_bytes(bytes(32) + data.tobytes())
+        job.wait()
+        assert np.array_equal(ops.take_rows(views[0], range(130)), wanted)
+
+
+def test_the_native_reader_ends_every_demand_before_it_goes_on_prefetching(path):
+    ops = NativeOps(1)
+    stored = StoredMatrix("t", "F32", 256, 256, in_file("t", path, WHOLE).read_rows)
+    pairs = [(stored, ops.matrix_in(stored, ops.memory(1 << 19), 0))]
+    with closing(DirectReader(32 << 10, 1)) as reader:
+        blocker, early = reader.fill(ops, pairs * 20), reader.fill(ops, pairs, prefetch=True)
+        late = reader.fill(ops, pairs * 20)
+        overtook = not blocker.done  # and so the prefetch had not begun
+        early.wait()
+        assert late.done or not overtook

@@ -75,6 +75,7 @@ class Rig:
     def run(self, setting: Setting, prompt: Sequence[int], rest: Sequence[int]) -> Sample:
         """From empty slots. Decode is fed `rest`, so that every setting does the same work."""
         with closing(self._streamed(replace(self._params, **setting.options()))) as stores:
+            stores.prepare()
             self.share.forget_all()
             digest, size = hashlib.sha256(), self._params.chunk_size or USUAL_BATCH
 

@@ -34,6 +34,16 @@ INLINE void vi_store_i8(void *p, vi v) {
     _mm_storel_epi64(p, _mm_unpacklo_epi32(_mm256_castsi256_si128(low), upper));
 }
 
+INLINE vi vi_load_fours(const uint8_t *p, size_t stride) {
+    return (vi)_mm256_loadu2_m128i((const void *)(p + stride), (const void *)p);
+}
+
+INLINE vi vi_zip(vi a, vi b, int run, int half) {
+    __m256i x = (__m256i)a, y = (__m256i)b;
+    if (run == 1) return (vi)(half ? _mm256_unpackhi_epi32(x, y) : _mm256_unpacklo_epi32(x, y));
+    return (vi)(half ? _mm256_unpackhi_epi64(x, y) : _mm256_unpacklo_epi64(x, y));
+}
+
 INLINE vi vi_lookup(const void *table, vi v) {
     return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)v);
 }

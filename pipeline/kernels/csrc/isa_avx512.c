@@ -28,6 +28,20 @@ INLINE vi vi_load_i8(const void *p) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_
 INLINE vi vi_load_u16(const void *p) { return (vi)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
 INLINE void vi_store_i8(void *p, vi v) { _mm_storeu_si128(p, _mm512_cvtepi32_epi8((__m512i)v)); }
 
+INLINE vi vi_load_fours(const uint8_t *p, size_t stride) {
+    __m512i v = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)p));
+    UNROLLED_FOR (int i = 1; i < 4; i++)
+        v = _mm512_mask_broadcast_i32x4(v, 15 << 4 * i,
+                                        _mm_loadu_si128((const void *)(p + i * stride)));
+    return (vi)v;
+}
+
+INLINE vi vi_zip(vi a, vi b, int run, int half) {
+    __m512i x = (__m512i)a, y = (__m512i)b;
+    if (run == 1) return (vi)(half ? _mm512_unpackhi_epi32(x, y) : _mm512_unpacklo_epi32(x, y));
+    return (vi)(half ? _mm512_unpackhi_epi64(x, y) : _mm512_unpacklo_epi64(x, y));
+}
+
 INLINE vi vi_lookup(const void *table, vi v) {
     return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)v);
 }

@@ -47,6 +47,15 @@ INLINE vi vdot(vi sums, vi w, const int8_t *codes, int step) {
 
 INLINE vi vdot_add(vi totals, vi sums) { return totals + sums; }
 
+INLINE vi vi_load_fours(const uint8_t *p, __attribute__((unused)) size_t stride) {
+    return vi_load(p);
+}
+
+INLINE vi vi_zip(vi a, vi b, int run, int half) {
+    int i = 2 * half;
+    return run == 1 ? (vi){a[i], b[i], a[i + 1], b[i + 1]} : (vi){a[i], a[i + 1], b[i], b[i + 1]};
+}
+
 #include "kernel_table.h"
 const Kernels neon_dotprod_kernels = KERNEL_TABLE("neon");
 #endif

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "kernel_attention.h"
+#include "kernel_layouts.h"
 #include "kernel_matmul.h"
 #include "kernel_recurrent.h"
 #include "kernel_rows.h"
 
-#define KERNEL_TABLE(name)                                                    \
-    {name,     rms_norm,   quantise,          activate,         exponentiate, \
-     multiply, dequantise, ATTENTION_KERNELS, RECURRENT_KERNELS}
+#define KERNEL_TABLE(name)                                            \
+    {name,     rms_norm,   quantise, activate,          exponentiate, \
+     multiply, dequantise, pack,     ATTENTION_KERNELS, RECURRENT_KERNELS}

@@ -64,6 +64,8 @@ typedef struct {
     void (*multiply)(FormId form, const Panel panels[2], const Activations *x, float *out);
     /* One row of a panel as floats, padded to whole blocks. */
     void (*dequantise)(FormId form, const Panel *panel, int blocks, int row, float *out);
+    /* A panel's chunk from its block `first` on, out of 16 stored rows. Not for the grid types. */
+    void (*pack)(FormId form, const uint8_t *stored, size_t stride, Panel panel, int first);
     AttentionKernels attention;
     RecurrentKernels recurrent;
 } Kernels;

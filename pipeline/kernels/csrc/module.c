@@ -82,16 +82,18 @@ FUNCTION(size_of_matrix) {
 }
 
 FUNCTION(load_rows) {
+    Context *c;
     const Matrix *m;
     int first, count;
     Borrowed borrowed = {.count = 1};
     Py_buffer *stored = &borrowed.views[0];
-    if (!PyArg_ParseTuple(args, "O&iiy*", as_matrix, &m, &first, &count, stored)) return NULL;
+    if (!PyArg_ParseTuple(args, "O&O&iiy*", as_context, &c, as_matrix, &m, &first, &count, stored))
+        return NULL;
     require(first >= 0 && count >= 0 && count <= m->rows - first && first % PANEL == 0 &&
                 (count % PANEL == 0 || first + count == m->rows) &&
                 (size_t)stored->len == count * stored_row_bytes(m),
             "the rows do not fit the matrix");
-    return finish(&borrowed, RUN((matrix_load(m, first, count, stored->buf), true)));
+    return finish(&borrowed, RUN((matrix_load(c->kernels, m, first, count, stored->buf), true)));
 }
 
 FUNCTION(take_row) {

@@ -9,11 +9,12 @@ static int as_reader(PyObject *object, Reader **out) {
 }
 
 FUNCTION(reader) {
+    Context *c;
     int chunk, threads;
-    if (!PyArg_ParseTuple(args, "ii", &chunk, &threads) ||
+    if (!PyArg_ParseTuple(args, "O&ii", as_context, &c, &chunk, &threads) ||
         !require(chunk > 0 && chunk % 4096 == 0 && threads > 0, "no threads, or a bad chunk"))
         return NULL;
-    Reader *made = reader_new((size_t)chunk, threads);
+    Reader *made = reader_new(c->kernels, (size_t)chunk, threads);
     if (!made) return PyErr_Format(PyExc_OSError, "could not start %d threads", threads);
     return PyCapsule_New(made, "reader", drop_reader);
 }

@@ -9,12 +9,14 @@
  */
 #include "op_experts.h"
 
-#include <stdatomic.h>
 #include <string.h>
 
 #include "product.h"
 
 enum { ROUND_TOKENS = 512 }; /* bounds the memory of a single wave, which has a row for each use */
+
+/* In place of a count of terms: the sum went into another, and its row is to be, or is, spare. */
+enum { ABSORBED = MAX_USED + 1, RECYCLED };
 
 struct Mixture {
     int tokens, used, width, row_floats, inner;
@@ -26,7 +28,7 @@ struct Mixture {
     uint8_t *summed; /* the terms in the sum that starts with this one; 0 until its expert ran */
     int32_t *homes;  /* the row that holds that sum */
     int32_t *spare;  /* rows that are free again */
-    atomic_int spares;
+    int spares;
     int fresh, missing; /* the first row never used, and the terms still to come */
     float *rows;
 };
@@ -80,16 +82,18 @@ static int sort_slots(Job *job, const Mlp *experts, int count, int *next) {
         }
     }
     for (int use = 0; use < m->tokens * m->used; use++) {
+        if (m->summed[use] == ABSORBED) {
+            m->summed[use] = RECYCLED;
+            m->spare[m->spares++] = m->homes[use];
+        }
         if (!is_due(m, use, experts, count)) continue;
         int slot = next[m->ids[use]]++;
         job->tokens[slot] = use / m->used;
         job->uses[slot] = use;
         m->summed[use] = 1;
     }
-    int spares = m->spares;
     for (int slot = 0; slot < slots; slot++)
-        m->homes[job->uses[slot]] = spares ? m->spare[--spares] : m->fresh++;
-    m->spares = spares;
+        m->homes[job->uses[slot]] = m->spares ? m->spare[--m->spares] : m->fresh++;
     m->missing -= slots;
     return groups;
 }
@@ -142,7 +146,7 @@ static bool sum_subtree(Mixture *m, int first, int count) {
     if (!lower || !upper) return false;
     add_row(row_of(m, first), row_of(m, first + low), m->width);
     m->summed[first] = (uint8_t)count;
-    if (m->missing) m->spare[m->spares++] = m->homes[first + low];
+    m->summed[first + low] = ABSORBED;
     return true;
 }
 

@@ -17,6 +17,7 @@ typedef struct {
 } Thread;
 
 struct Reader {
+    const Kernels *kernels;
     size_t chunk;
     uint8_t *memory; /* on huge pages, a piece is one segment for the drive, and not dozens */
     pthread_mutex_t lock;
@@ -127,7 +128,7 @@ static void run_piece(Thread *t, Fill *f) {
     if (!--r->reading) r->totals.read_s += seconds(CLOCK_MONOTONIC) - r->reading_since;
     pthread_mutex_unlock(&r->lock);
     double began = seconds(CLOCK_THREAD_CPUTIME_ID);
-    if (stored) matrix_load(p.matrix, first, rows, stored);
+    if (stored) matrix_load(r->kernels, p.matrix, first, rows, stored);
     double spent = seconds(CLOCK_THREAD_CPUTIME_ID) - began;
 
     pthread_mutex_lock(&r->lock);
@@ -152,12 +153,13 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-Reader *reader_new(size_t chunk, int threads) {
+Reader *reader_new(const Kernels *kernels, size_t chunk, int threads) {
     size_t each = aligned_up(MOST_SHARED_BYTES / (size_t)threads);
     if (chunk < each) each = chunk;
     size_t bytes = (each * threads + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
     Reader *r = calloc(1, sizeof *r + sizeof(Thread) * threads);
     if (!r) return NULL;
+    r->kernels = kernels;
     r->chunk = chunk;
     for (int i = 0; i < 2; i++) r->queues[i].end = &r->queues[i].first;
     pthread_mutex_init(&r->lock, NULL);

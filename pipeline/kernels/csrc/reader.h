@@ -34,8 +34,9 @@ typedef struct {
     double read_s, repack_s;
 } Totals;
 
-Reader *reader_new(size_t chunk, int threads); /* NULL if it lacks memory or threads */
-void reader_stop(Reader *reader);              /* drops every fill, now and from now on */
+Reader *reader_new(const Kernels *kernels, size_t chunk,
+                   int threads);  /* NULL if it lacks memory or threads */
+void reader_stop(Reader *reader); /* drops every fill, now and from now on */
 void reader_free(Reader *reader);
 Totals reader_totals(Reader *reader);
 

@@ -47,7 +47,8 @@ size_t matrix_bytes(const Matrix *m) {
  *
  * Rows that a drive has just written are in no cache, and 16 short strides are no pattern to the
  * processor. So the next panel's are asked for, end to end. */
-static void pack_panel(const Matrix *m, const uint8_t *stored, int rows, Panel panel) {
+static void pack_panel(const Kernels *kernels, const Matrix *m, const uint8_t *stored, int rows,
+                       Panel panel) {
     size_t row_bytes = stored_row_bytes(m);
     int blocks = most(m->type->columns / BLOCK, 1);
     size_t step = (size_t)blocks * BLOCK / m->type->columns * m->type->bytes;
@@ -55,13 +56,13 @@ static void pack_panel(const Matrix *m, const uint8_t *stored, int rows, Panel p
         if (rows == PANEL && at + step <= row_bytes) {
             for (size_t ahead = 0; ahead < PANEL * step; ahead += 64)
                 __builtin_prefetch(stored + PANEL * (row_bytes + at) + ahead, 0, 2);
-            m->type->pack(stored + at, row_bytes, panel, (int)block);
+            kernels->pack(m->type->form, stored + at, row_bytes, panel, (int)block);
             continue;
         }
         uint8_t padded[PANEL][MAX_CHUNK_BYTES] = {0};
         for (int r = 0; r < rows; r++)
             memcpy(padded[r], stored + r * row_bytes + at, least((int)step, (int)(row_bytes - at)));
-        m->type->pack(padded[0], sizeof *padded, panel, (int)block);
+        kernels->pack(m->type->form, padded[0], sizeof *padded, panel, (int)block);
     }
 }
 
@@ -81,7 +82,8 @@ static void pack_grid_row(const Matrix *m, const uint8_t *stored, int row, Panel
     }
 }
 
-void matrix_load(const Matrix *m, int first, int count, const uint8_t *stored) {
+void matrix_load(const Kernels *kernels, const Matrix *m, int first, int count,
+                 const uint8_t *stored) {
     int padding = count && first + count == m->rows ? count_panels(m) * PANEL - m->rows : 0;
     size_t row_bytes = stored_row_bytes(m);
     if (m->grid) {
@@ -93,7 +95,7 @@ void matrix_load(const Matrix *m, int first, int count, const uint8_t *stored) {
     for (int done = 0; done < count + padding; done += PANEL) {
         int rows = most(least(count - done, PANEL), 0);
         panel.first = count_blocks(m, (first + done) / PANEL);
-        pack_panel(m, rows ? stored + done * row_bytes : NULL, rows, panel);
+        pack_panel(kernels, m, rows ? stored + done * row_bytes : NULL, rows, panel);
     }
 }
 

@@ -18,6 +18,8 @@
  *     vf_load_f16, vf_store_f16   LANES values, rounded to nearest even
  *     vi_load_i8, vi_load_u16     LANES integers, widened
  *     vi_store_i8                 the low byte of each lane
+ *     vi_load_fours(p, stride)    each four lanes from a place of their own, `stride` bytes apart
+ *     vi_zip(a, b, run, half)     in each four lanes, that half of a and of b, `run` lanes in turn
  *     vi_lookup(table, v)         each byte, 0 to 15, replaced from a table
  *     vdot(sums, w, codes, step)  in each lane, sums + (4 bytes of w) . codes[4 * step ...]
  *     vdot_add(totals, sums)      32-bit totals plus vdot's sums

@@ -1,7 +1,7 @@
 /* The weight types of GGUF files, and how their rows become panels. */
 #pragma once
 
-#include "forms.h"
+#include "kernels.h"
 
 /* One row's chunk of a grid type, taken apart into the fields that its form names. */
 typedef struct {
@@ -13,12 +13,9 @@ typedef struct {
 typedef struct {
     const char *name;
     FormId form;
-    int columns, bytes; /* of one stored block */
-    /* A panel's chunk from its block `first` on, out of 16 rows `stride` bytes apart. */
-    void (*pack)(const uint8_t *stored, size_t stride, Panel panel, int first);
-    void (*parse)(const uint8_t *block, const int8_t *grid,
-                  Fields *out); /* for grid types instead */
-    float unit;                 /* a power of two that multiplies every weight */
+    int columns, bytes;                                                   /* of one stored block */
+    void (*parse)(const uint8_t *block, const int8_t *grid, Fields *out); /* if it has a grid */
+    float unit;     /* a power of two that multiplies every weight */
     int grid_bytes; /* Codes that index a grid would grow if repacked, so they stay as stored, and
                        each panel is repacked when it is used. 0 for the other types. */
 } WeightType;
@@ -37,7 +34,8 @@ size_t matrix_bytes(const Matrix *matrix);
 
 /* Fills rows [first, first + count) from stored ones: whole panels, or up to the last row, which
  * brings the padding. */
-void matrix_load(const Matrix *matrix, int first, int count, const uint8_t *stored);
+void matrix_load(const Kernels *kernels, const Matrix *matrix, int first, int count,
+                 const uint8_t *stored);
 
 /* The bytes of scratch that matrix_panels needs, and the panels of rows 32 * pair onwards. */
 size_t matrix_scratch(const Matrix *matrix);

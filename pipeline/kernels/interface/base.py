@@ -90,8 +90,8 @@ class BaseOps(Protocol):
     def matrix_bytes(self, stored: StoredMatrix) -> int:
         """What `matrix_in` needs: a multiple of MATRIX_ALIGNMENT."""
 
-    def memory(self, size: int) -> Memory:
-        """Freed once it and the matrices in it are dropped."""
+    def memory(self, size: int, now: bool = False) -> Memory:
+        """Freed once it and the matrices in it are dropped. Unless `now`, pages may come on use."""
 
     def matrix_in(self, stored: StoredMatrix, memory: Memory, offset: int) -> Matrix:
         """A view that has no values until all its rows are filled. Views may overlap."""

@@ -118,15 +118,18 @@ class NativeBase:
         for first in range(0, rows, step):
             stop = min(first + step, rows)
             piece = np.ascontiguousarray(stored.read(first, stop))
-            _native.load_rows(handle, first, stop - first, piece)
+            _native.load_rows(self._context, handle, first, stop - first, piece)
         return _Matrix(handle, rows, columns)
 
     def matrix_bytes(self, stored: StoredMatrix) -> int:
         size = _native.size_of_matrix(stored.type, stored.rows, stored.columns)
         return size + -size % MATRIX_ALIGNMENT
 
-    def memory(self, size: int) -> memoryview:
-        return memoryview(_huge_pages(max(size, 1)))
+    def memory(self, size: int, now: bool = False) -> memoryview:
+        slab = _huge_pages(max(size, 1))
+        if now:
+            np.frombuffer(slab, np.uint8)[:: mmap.PAGESIZE] = 0
+        return memoryview(slab)
 
     def matrix_in(self, stored: StoredMatrix, memory: memoryview, offset: int) -> _Matrix:
         kind, rows, columns = stored.type, stored.rows, stored.columns
@@ -134,7 +137,9 @@ class NativeBase:
         return _Matrix(handle, rows, columns)
 
     def fill(self, matrix: _Matrix, first: int, rows: Bytes) -> None:
-        _native.load_rows(matrix.handle, first, len(rows), np.ascontiguousarray(rows))
+        _native.load_rows(
+            self._context, matrix.handle, first, len(rows), np.ascontiguousarray(rows)
+        )
 
     def take_rows(self, matrix: _Matrix, rows: Sequence[int]) -> Floats:
         out = np.empty((len(rows), matrix.columns), np.float32)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from .. import _native
 from ..interface import Matrix
 from ..interface.files import Places
+from .base import NativeBase
 
 
 class _Fill:
@@ -25,8 +26,8 @@ class _Fill:
 
 
 class _FileReader:
-    def __init__(self, chunk: int, threads: int) -> None:
-        self._handle = _native.reader(chunk, threads)
+    def __init__(self, context: object, chunk: int, threads: int) -> None:
+        self._handle = _native.reader(context, chunk, threads)
 
     def start(self, matrices: Sequence[Matrix], places: Places, prefetch: bool) -> _Fill:
         handles = tuple([(m.handle, *place) for m, place in zip(matrices, places, strict=True)])
@@ -39,6 +40,6 @@ class _FileReader:
         _native.stop_reader(self._handle)
 
 
-class NativeFiles:
+class NativeFiles(NativeBase):
     def file_reader(self, chunk: int, threads: int) -> _FileReader:
-        return _FileReader(chunk, threads)
+        return _FileReader(self._context, chunk, threads)

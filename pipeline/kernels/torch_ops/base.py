@@ -111,9 +111,11 @@ class TorchBase:
                 return bytes_for(self._packer.parts(stored))
             return bytes_for(plain_parts(stored))
 
-    def memory(self, size: int) -> Tensor:
+    def memory(self, size: int, now: bool = False) -> Tensor:
         with self._on_this_thread():
-            return torch.empty(size, dtype=torch.uint8, device=self._device)
+            return (torch.zeros if now else torch.empty)(
+                size, dtype=torch.uint8, device=self._device
+            )
 
     def matrix_in(self, stored: StoredMatrix, memory: Tensor | None, offset: int) -> TorchMatrix:
         with self._on_this_thread():

@@ -25,7 +25,7 @@ _LEAST_APART = 32  # slots. With fewer for any size of expert, all share slots o
 class LocalStores:
     """A StoreMaker for one thread. `budget` is in bytes, and also covers the reader's buffers.
 
-    Streamed experts take no memory and no thread until one runs.
+    Streamed experts take no memory and no thread until one runs, or `prepare`.
     """
 
     def __init__(self, params: ContextParams, budget: int | None = None) -> None:
@@ -55,6 +55,11 @@ class LocalStores:
             self.reader.files.hold(load.checkpoint.files(stack.name))
         self._require_one_each()
         return store
+
+    def prepare(self) -> None:
+        """After the last layer is made: takes the slots' memory now, and not in a request."""
+        if self._stores and not self._pools:
+            self._make_pools(now=True)
 
     def stats(self) -> dict[str, float]:
         """Totals since the start. Empty if no expert is streamed."""
@@ -87,7 +92,7 @@ class LocalStores:
 
     def enter(self, store: StreamedExperts) -> None:
         if not self._pools:
-            self._make_pools()
+            self._make_pools(now=False)
         expected = self._last and self._last.following
         if expected and expected is not store:
             expected.drop_promises()
@@ -105,9 +110,9 @@ class LocalStores:
                 self.prefetch.passed(self._pass_s)
             self._pass_s, self._tokens_before = 0.0, tokens
 
-    def _make_pools(self) -> None:
+    def _make_pools(self, now: bool) -> None:
         for stores, count, size in self._shares():
-            slots = Slots(stores[0].ops, self.reader, count, size)
+            slots = Slots(stores[0].ops, self.reader, count, size, now)
             self._pools.append(slots)
             for store in stores:
                 store.slots = slots

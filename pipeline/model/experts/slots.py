@@ -46,10 +46,10 @@ class Shelf:
 class Slots:
     """A pinned slot is never taken. Its expert is on its way, or is about to run."""
 
-    def __init__(self, ops: Ops, reader: DirectReader, count: int, size: int) -> None:
+    def __init__(self, ops: Ops, reader: DirectReader, count: int, size: int, now: bool) -> None:
         self.count, self.size = count, size
         self._ops, self._reader = ops, reader
-        self._memory = ops.memory(count * size)
+        self._memory = ops.memory(count * size, now)
         self._worth = np.full(count, _EMPTY)
         self._pins = np.zeros(count)  # infinite where pinned
         self._owners: list[tuple[Shelf, int] | None] = [None] * count

@@ -145,13 +145,14 @@ class StreamedExperts:
         counts.hits += len(hits)
         counts.prefetch_hits += len(coming)
         window, looked = slots.window(self.used), False
+        most = window + len(coming) // 2  # or the drive would rest while those run
         try:
             while hits or coming or absent:
-                while absent and len(coming) < window:
+                while absent and len(coming) < most:
                     if (free := slots.fetch(shelf, absent[0])) is None:
                         break
                     coming[absent.popleft()] = free
-                if not absent and not looked:
+                if not absent and not looked and len(coming) <= window:
                     looked = True
                     look_ahead()
                 if not hits and not any(slots.job(slot).done for slot in coming.values()):
@@ -164,6 +165,8 @@ class StreamedExperts:
                     experts[expert] = slots.expert(slot)
                 run(self.ops.expert_set(experts, shelf.stored.biases))
                 slots.unpin([(hits if e in hits else coming).pop(e) for e in wave])
+            if not looked:
+                look_ahead()
         finally:
             for slot in (hits | coming).values():
                 slots.abandon(slot)

@@ -37,7 +37,7 @@ static void products(Context *context, const char *type, int size, int tokens) {
     require(m.type);
     if (m.type->grid_bytes) m.grid = take(m.type->grid_bytes);
     m.data = zeros(matrix_bytes(&m));
-    matrix_load(&m, 0, size, take(size * stored_row_bytes(&m)));
+    matrix_load(context->kernels, &m, 0, size, take(size * stored_row_bytes(&m)));
     Norm norm = {floats(size), 1e-5f};
     float *x = floats(tokens * size), *out = zeros(sizeof(float) * tokens * size);
     Output result = {out, false, 1};

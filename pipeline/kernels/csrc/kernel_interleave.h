@@ -1,16 +1,11 @@
-/* Moves stored rows into panels, four rows at a time: each lane of a vector takes one row's words.
+/* Moves stored rows into panels. Each lane of a vector takes the words of one row.
  *
- * Streamed weights are repacked each time that they are read. Vectors of 16 bytes, which every
- * processor has, do that about as fast as memory takes the result.
+ * Streamed weights are repacked each time that they are read, so this is a hot loop too.
  */
 #pragma once
 
-#include <string.h>
+#include "vector.h"
 
-#include "forms.h"
-
-enum { QUAD = 4 };
-typedef uint32_t Words __attribute__((vector_size(4 * QUAD)));
 static const uint32_t EACH_BYTE = 0x01010101;
 
 /* The same place in several stored rows. */
@@ -19,38 +14,37 @@ typedef struct {
     size_t stride;
 } Rows;
 
-ALWAYS_INLINE Rows rows_from(Rows b, int row) { return (Rows){b.at + row * b.stride, b.stride}; }
+INLINE Rows rows_from(Rows b, int row) { return (Rows){b.at + row * b.stride, b.stride}; }
 
-/* out[i] is the word at `offset` + 4i of four rows, for `count` words: a multiple of four. */
-ALWAYS_INLINE void load_words(Words *out, Rows b, int offset, int count) {
+/* out[i] is the word at `offset` + 4i of each row, for `count` words: a multiple of four. */
+INLINE void load_words(vu *out, Rows b, int offset, int count) {
     UNROLLED_FOR (int i = 0; i < count; i += 4) {
-        Words r[QUAD];
-        UNROLLED_FOR (int row = 0; row < QUAD; row++)
-            memcpy(&r[row], b.at + row * b.stride + offset + 4 * i, sizeof *r);
-        Words a = {r[0][0], r[1][0], r[0][1], r[1][1]}, c = {r[0][2], r[1][2], r[0][3], r[1][3]};
-        Words e = {r[2][0], r[3][0], r[2][1], r[3][1]}, g = {r[2][2], r[3][2], r[2][3], r[3][3]};
-        out[i] = (Words){a[0], a[1], e[0], e[1]};
-        out[i + 1] = (Words){a[2], a[3], e[2], e[3]};
-        out[i + 2] = (Words){c[0], c[1], g[0], g[1]};
-        out[i + 3] = (Words){c[2], c[3], g[2], g[3]};
+        vi r[4];
+        UNROLLED_FOR (int row = 0; row < 4; row++)
+            r[row] = vi_load_fours(b.at + row * b.stride + offset + 4 * i, 4 * b.stride);
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
+            vi upper = vi_zip(r[0], r[1], 1, half), lower = vi_zip(r[2], r[3], 1, half);
+            out[i + 2 * half] = (vu)vi_zip(upper, lower, 2, 0);
+            out[i + 2 * half + 1] = (vu)vi_zip(upper, lower, 2, 1);
+        }
     }
 }
 
 /* One word. So as not to read past a block, all but its first are taken with the 12 bytes before.
  */
-ALWAYS_INLINE Words word_at(Rows b, int offset) {
-    Words four[4];
+INLINE vu word_at(Rows b, int offset) {
+    vu four[4];
     load_words(four, b, offset < 12 ? offset : offset - 12, 4);
     return four[offset < 12 ? 0 : 3];
 }
 
-/* A chunk of four rows, taken apart as Fields is, with four of its bytes in each word. */
+/* The fields that a form names, for a chunk of LANES rows. Each word has four codes or groups. */
 typedef struct {
-    Words codes[8 * STEPS], header, sub[4], min[4];
-} Quad;
+    vu codes[8 * STEPS], header, sub[4], min[4];
+} Chunk;
 
 /* `size` bytes of each of a panel's words, from byte `from` up, end to end. */
-ALWAYS_INLINE void put_narrow(uint8_t *to, const uint32_t words[PANEL], int from, int size) {
+INLINE void put_narrow(uint8_t *to, const uint32_t words[PANEL], int from, int size) {
     uint8_t bytes[PANEL];
     uint16_t halves[PANEL];
     ROLLED_FOR (int r = 0; r < PANEL; r++) {
@@ -60,10 +54,10 @@ ALWAYS_INLINE void put_narrow(uint8_t *to, const uint32_t words[PANEL], int from
     memcpy(to, size == 1 ? (void *)bytes : halves, (size_t)size * PANEL);
 }
 
-/* Puts `width` bits of each of a block's codes, from bit `from` up, into four rows' planes. */
-ALWAYS_INLINE void put_quad_planes(uint8_t *planes, const Words *steps, int width, int from) {
+/* Puts `width` bits of each of a block's codes, from bit `from` up, into LANES rows' planes. */
+INLINE void put_planes(uint8_t *planes, const vu *steps, int width, int from) {
     UNROLLED_FOR (int plane = 0; plane < width; plane++) {
-        Words word = {0};
+        vu word = {0};
         UNROLLED_FOR (int i = 0; i < 8 / width; i++)
             word |= (steps[plane * 8 / width + i] >> from & ((1u << width) - 1) * EACH_BYTE)
                     << i * width;
@@ -72,24 +66,23 @@ ALWAYS_INLINE void put_quad_planes(uint8_t *planes, const Words *steps, int widt
 }
 
 /* The chunk of a panel that starts at its block `first`, from 16 stored rows. */
-ALWAYS_INLINE void put_panel_chunk(Form f, void parse(Rows, Quad *), Rows b, Panel panel,
-                                   int first) {
+INLINE void put_chunk(Form f, void parse(Rows, Chunk *), Rows b, Panel panel, int first) {
     uint32_t header[PANEL], sub[4][PANEL], min[4][PANEL];
     int groups = tail_bytes(f) ? chunk_blocks(f) * BLOCK / f.group : 0, low = low_bits(f);
     uint8_t *blocks[8];
     UNROLLED_FOR (int i = 0; i < chunk_blocks(f); i++) blocks[i] = block_at(f, panel, first + i);
-    ROLLED_FOR (int row = 0; row < PANEL; row += QUAD) {
-        Quad q;
+    ROLLED_FOR (int row = 0; row < PANEL; row += LANES) {
+        Chunk q;
         parse(rows_from(b, row), &q);
         UNROLLED_FOR (int i = 0; i < chunk_blocks(f); i++) {
             uint8_t *planes = blocks[i] + 4 * row;
-            put_quad_planes(planes, q.codes + i * STEPS, low, 0);
-            put_quad_planes(planes + low * PLANE, q.codes + i * STEPS, f.bits - low, low);
+            put_planes(planes, q.codes + i * STEPS, low, 0);
+            put_planes(planes + low * PLANE, q.codes + i * STEPS, f.bits - low, low);
         }
-        memcpy(header + row, &q.header, sizeof(Words));
+        memcpy(header + row, &q.header, sizeof(vu));
         UNROLLED_FOR (int i = 0; i < groups / 4; i++) {
-            memcpy(sub[i] + row, &q.sub[i], sizeof(Words));
-            if (f.scaling == SUB_MIN) memcpy(min[i] + row, &q.min[i], sizeof(Words));
+            memcpy(sub[i] + row, &q.sub[i], sizeof(vu));
+            if (f.scaling == SUB_MIN) memcpy(min[i] + row, &q.min[i], sizeof(vu));
         }
     }
     uint8_t *to = header_at(f, panel, first);
@@ -104,13 +97,13 @@ ALWAYS_INLINE void put_panel_chunk(Form f, void parse(Rows, Quad *), Rows b, Pan
 }
 
 /* Block `block` of a panel of floats of `size` bytes, from 16 stored rows. */
-ALWAYS_INLINE void put_panel_floats(int size, Rows b, Panel panel, int block) {
+INLINE void put_floats(int size, Rows b, Panel panel, int block) {
     UNROLLED_FOR (int offset = 0; offset < BLOCK * size; offset += 16) {
         uint32_t words[4][PANEL];
-        UNROLLED_FOR (int row = 0; row < PANEL; row += QUAD) {
-            Words four[4];
+        UNROLLED_FOR (int row = 0; row < PANEL; row += LANES) {
+            vu four[4];
             load_words(four, rows_from(b, row), offset, 4);
-            UNROLLED_FOR (int i = 0; i < 4; i++) memcpy(words[i] + row, &four[i], sizeof(Words));
+            UNROLLED_FOR (int i = 0; i < 4; i++) memcpy(words[i] + row, &four[i], sizeof(vu));
         }
         UNROLLED_FOR (int c = 0; c < 16 / size; c++) {
             uint8_t *to = floats_at(size, panel, block, offset / size + c);
