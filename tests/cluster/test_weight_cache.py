@@ -168,6 +168,14 @@ def test_entries_in_use_stay_and_a_refusal_evicts_nothing(far, head, layer):
     assert take(other, head, 2, 5)[1] == 2 * layer
 
 
+def test_a_full_cache_asks_its_rank_to_unload_idle_weights(far, head, layer, monkeypatch):
+    monkeypatch.setattr(depot, "_ROOM_PATIENCE_S", PATIENCE)
+    worker = far(cache_limit=layer)
+    loaded = [take(worker, head, 0, 1)[0]]
+    worker.depot.make_room = loaded.clear
+    assert take(worker, head, 1, 2)[1] == layer
+
+
 def test_workers_and_callers_that_share_a_folder_at_once(far, head, layer):
     workers = [far(cache_limit=5 * layer) for _ in range(2)] * 2
     with ThreadPoolExecutor(4) as heads:

@@ -57,6 +57,8 @@ class Depot:
     def __init__(self, port: Port, params: ContextParams, own: Checkpoint | None) -> None:
         self.received = 0  # bytes of weights, since this process began
         self.active_at = -math.inf  # when a transfer last went on
+        # Called on the port's thread when the cache is full, to unload what no head is using.
+        self.make_room: Callable[[], None] = lambda: None
         self._board, self._own, self._piece = port.board, own, piece_bytes(params)
         self._store = Store(params.cache_dir, params.cache_limit)
         if params.cache_dir or (own is None and params.is_worker):
@@ -220,6 +222,7 @@ class Depot:
 
     def _let_go(self, talk: _Talk) -> None:
         """Give up what a head sent, or began to send, but has not come back for."""
+        self._board.call_soon(self.make_room)
         with self._mutex:
             self._unclaimed.clear()
         for other in list(self._talks.values()):
