@@ -1,16 +1,22 @@
 """The drive's own rate for a model's experts, and emptying the page cache of their files."""
 
+import contextlib
+import mmap
 import os
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
+from pipeline.kernels.interface import Bytes
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.files.aligned import ALIGNMENT, AlignedFiles, Buffer
 from pipeline.model.files.blob import Extent
 
 _MOST_BYTES = 512 << 20
+_HUGE_PAGE = 2 << 20
 
 
 def stored_matrices(checkpoint: Checkpoint, counts: dict[int, int]) -> list[Extent]:
@@ -43,6 +49,18 @@ def forget(paths: Iterable[Path]) -> bool:
     return True
 
 
+def _buffers(count: int, size: int) -> Bytes:
+    """`[count, bytes]`, on huge pages, as the native reader's are."""
+    size += -size % ALIGNMENT
+    slab = mmap.mmap(-1, count * size + 2 * _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has the hint
+        slab.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(slab, np.uint8)
+    memory = memory[-memory.ctypes.data % _HUGE_PAGE :][: count * size]
+    memory[::ALIGNMENT] = 0
+    return memory.reshape(count, size)
+
+
 def read_rate(matrices: Sequence[Extent], chunk: int, threads: int) -> float:
     """Bytes a second."""
     forget({extent.path for extent in matrices})
@@ -52,17 +70,18 @@ def read_rate(matrices: Sequence[Extent], chunk: int, threads: int) -> float:
         for path, offset, size in matrices
         for at in range(0, size, step)
     ]
+    memory = _buffers(threads, max(piece.size for piece in pieces) + 2 * ALIGNMENT)
     left = iter(pieces)  # which the threads share
 
-    def drain(_: int) -> None:
-        buffer = Buffer()
+    def drain(memory: Bytes) -> None:
+        buffer = Buffer(memory)
         for piece in left:
             files.read(piece, buffer)
 
     try:
         began = time.perf_counter()
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(drain, range(threads)))
+            list(pool.map(drain, memory))
         return sum(piece.size for piece in pieces) / (time.perf_counter() - began)
     finally:
         files.close()

@@ -85,7 +85,11 @@ def measure_experts(
         runs=options.runs,
         rows=[_row(setting, samples[setting], samples[base]) for setting in settings],
         drive=Drive(
-            samples[base][0].direct, *map(median, (pieces, whole, best)), compare(pieces, whole)
+            direct=samples[base][0].direct,
+            pieces_bytes_per_s=median(pieces),
+            whole_bytes_per_s=median(whole),
+            best_bytes_per_s=median(best),
+            pieces_speedup=compare(pieces, whole),
         ),
         memory=measure_memory(rank | base.options(), prompt, len(rest)),
         identical=len({sample.digest for runs in samples.values() for sample in runs}) == 1,

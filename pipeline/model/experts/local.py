@@ -143,9 +143,10 @@ class LocalStores:
         if self._most_bytes and any(wants):
             wanted = sum(want * size for want, size in zip(wants, sizes, strict=True))
             share = min(share, Fraction(self._most_bytes - sum(sizes), wanted))
-        counts = [1 + int(max(share, 0) * want) for want in wants]
+        share = max(share, Fraction(0))
+        counts = [1 + int(share * want) for want in wants]
         if not self._most_bytes:  # what rounding left over
-            for at in range(int(max(share, 0) * sum(wants)) + len(counts) - sum(counts)):
+            for at in range(int(share * sum(wants)) + len(counts) - sum(counts)):
                 counts[at] += 1
         return list(zip(groups.values(), counts, sizes, strict=True))
 

@@ -27,8 +27,8 @@ _MOST_OPEN = 128  # files kept open. Any more are opened for each read
 class Buffer:
     """One thread's aligned memory, which grows to its largest read."""
 
-    def __init__(self) -> None:
-        self._bytes = np.empty(0, np.uint8)
+    def __init__(self, first: Bytes | None = None) -> None:
+        self._bytes = np.empty(0, np.uint8) if first is None else first
 
     def take(self, size: int) -> Bytes:
         if size > len(self._bytes):

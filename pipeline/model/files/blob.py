@@ -30,7 +30,8 @@ class Extent(NamedTuple):
     size: int
 
 
-class Placed(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Placed:
     """Reads rows [start, stop), and can say where they lie if that is one run of a file."""
 
     read: Callable[[int, int], Bytes]
