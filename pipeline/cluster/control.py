@@ -153,7 +153,7 @@ class Control:
             "combined_capable": params.is_worker or params.is_layer_mode or bool(peers),
             "combined_head_attached": attached,
             "pipeline_capable": params.is_worker or bool(workers) or params.discover,
-            "model_alias": _alias(checkpoint.name) if checkpoint else "",
+            "model_alias": alias_of(checkpoint.name) if checkpoint else "",
             "model_hash": self._hash(checkpoint, quick) if checkpoint else "",
             "model_path": params.model,
             "expert_peers": [_peer(p["address"], p["reachable"], p["connected"]) for p in peers],
@@ -211,7 +211,7 @@ def _failure(code: str, reason: str) -> dict[str, Any]:
     return {"success": False, "error": code, "reason": reason}
 
 
-def _alias(name: str) -> str:
+def alias_of(name: str) -> str:
     return PurePath(name).name.removesuffix(".gguf")
 
 

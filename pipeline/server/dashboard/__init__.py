@@ -1,0 +1,42 @@
+"""The page at /. Its files hold no secret, so they need no API key; the page asks for that."""
+
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from pathlib import PurePath
+
+from fastapi import APIRouter, Response
+
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind} 'none'" for kind in ("base-uri", "form-action", "frame-ancestors")),
+    "require-trusted-types-for 'script'",  # so that no string can become markup
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+
+def router() -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+    for file in files(__name__).iterdir():
+        if kind := _TYPES.get(PurePath(file.name).suffix):
+            path = "/" if file.name == "index.html" else f"/dashboard/{file.name}"
+            routes.add_api_route(path, _serving(file.read_bytes(), kind), methods=["GET", "HEAD"])
+    return routes
+
+
+def _serving(content: bytes, kind: str) -> Callable[[], Awaitable[Response]]:
+    async def serve() -> Response:
+        return Response(content, media_type=kind, headers=_HEADERS)
+
+    return serve

@@ -1,0 +1,226 @@
+"""The ring that a server holds, and swapping it for another model's."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from ..engine.ring import Ring, engine_of, status_of
+from ..engine.status import RingStatus
+from ..errors import PipelineError, RingError
+from ..params import ContextParams
+from ..params.presets import PresetParams
+from .catalogue import Catalogue
+from .errors import ApiError
+from .presets import Preset
+from .swapping import check_ring, in_thread, successor
+from .turns import Turns
+
+log = logging.getLogger(__name__)
+
+# A model that failed after the old one had gone is not tried again for this long, since
+# clients retry by themselves and each try stops the ring.
+RETRY_AFTER_S = 10.0
+
+
+@dataclass(frozen=True)
+class Lease:
+    """A request's hold on the ring. `release` ends it early, from any thread."""
+
+    ring: Ring
+    alias: str
+    fallback: bool
+    sampling: dict[str, Any]
+    release: Callable[[], None] = field(repr=False)
+
+
+class Models:
+    """Making one checks the options and the first model. All else belongs to the event loop.
+
+    `options` and `sampling` are those that the command line gave.
+    """
+
+    def __init__(
+        self,
+        options: Mapping[str, Any] | ContextParams,
+        presets: PresetParams | None = None,
+        sampling: Mapping[str, Any] | None = None,
+    ) -> None:
+        if isinstance(options, ContextParams):
+            options = options.as_options()
+        self.catalogue = Catalogue(options, presets or PresetParams(), sampling or {})
+        self.preset = first = self.catalogue.first  # which is loaded, or is being loaded
+        try:
+            self.ring = Ring(first.params)
+        except PipelineError as error:
+            raise type(error)(f"{first.where}: {error}") if first.where else error from None
+        self.swaps: Counter[str] = Counter()  # by their outcome
+        self.turns = Turns()
+        self._trouble: tuple[str, str] | None = ("loading", f"loading {first.alias}")
+        self._earlier_recoveries = 0
+        self._checks: dict[ContextParams, asyncio.Future[None]] = {}
+        self._failures: dict[ContextParams, tuple[float, ApiError]] = {}
+        self._task: asyncio.Task[None] | None = None
+        self._error: PipelineError | None = None
+        self._ended = asyncio.Event()
+
+    @property
+    def aliases(self) -> list[str]:
+        return list(self.catalogue.presets)
+
+    @property
+    def alias(self) -> str:
+        return self.preset.alias
+
+    def status(self) -> RingStatus:
+        """It never waits. Recoveries count on across swaps."""
+        status = status_of(self.ring)
+        state, reason = self._trouble or (status.state, status.reason)
+        recoveries = self._earlier_recoveries + status.recoveries
+        return replace(status, state=state, reason=reason, recoveries=recoveries)
+
+    def start(self) -> None:
+        self._task = self._task or asyncio.create_task(self._run())
+
+    async def failure(self) -> PipelineError | None:
+        """Wait until the run has to end, and give the reason, or None after `close`."""
+        await self._ended.wait()
+        return self._error
+
+    async def close(self) -> None:
+        self._end(None)
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        await in_thread(self.ring.close)
+
+    def resolve(self, name: str | None) -> str:
+        """The alias that this name means now. Raises ApiError if there is none."""
+        return (self.catalogue.resolve(name)[0] or self.preset).alias
+
+    @asynccontextmanager
+    async def use(self, name: str | None) -> AsyncIterator[Lease]:
+        """Wait for this model's turn. A second lease inside the first may wait for ever."""
+        preset, fallback = self.catalogue.resolve(name)
+        self.start()
+        if preset and preset.params != self.preset.params:
+            await self._check(preset)
+        if self._ended.is_set():
+            raise self._unavailable()
+        await self.turns.enter(preset and preset.params)
+        loop, is_held = asyncio.get_running_loop(), True
+
+        def leave() -> None:
+            nonlocal is_held
+            if is_held:
+                is_held = False
+                self.turns.leave()
+
+        def release() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(leave)
+
+        try:
+            preset = preset or self.preset
+            yield Lease(self.ring, preset.alias, fallback, dict(preset.sampling), release)
+        finally:
+            leave()
+
+    async def _check(self, preset: Preset) -> None:
+        """All that can be done while the present model still serves, downloads included."""
+        params = preset.params
+        until, error = self._failures.get(params, (0.0, None))
+        if error and time.monotonic() < until:
+            raise error.with_traceback(None)
+        if params not in self._checks:
+            self._checks[params] = check = in_thread(partial(check_ring, params, self.ring))
+            check.add_done_callback(partial(self._checked, preset))
+        try:
+            await asyncio.shield(self._checks[params])
+        except Exception as error:
+            raise _cannot_load(preset, error, self.alias) from None
+
+    def _checked(self, preset: Preset, check: asyncio.Future[Any]) -> None:
+        del self._checks[preset.params]
+        if error := check.exception():
+            self.swaps["refused"] += 1
+            log.warning("%s", _cannot_load(preset, error, self.alias))
+
+    async def _run(self) -> None:
+        try:
+            await self._load(self.preset, lambda: self.ring)
+            while True:
+                self.turns.hold(None if self._trouble else self.preset.params)
+                wanted = await self.turns.next_swap() or self.preset.params
+                presets = self.preset, *self.catalogue.presets.values()
+                await self._swap(next(one for one in presets if one.params == wanted))
+        except Exception as error:
+            log.debug("the model failed to load", exc_info=True)
+            self._end(error if isinstance(error, PipelineError) else RingError(repr(error)))
+
+    async def _swap(self, preset: Preset) -> None:
+        old, began = self.preset, time.monotonic()
+        log.info("swapping %s for %s", old.alias, preset.alias)
+        try:
+            await self._load(preset, partial(successor, preset.params, self.ring))
+        except Exception as error:
+            log.debug("a swap failed", exc_info=True)
+            self.swaps["failed"] += 1
+            await self._go_back(old, preset, error)
+        else:
+            self.swaps["done"] += 1
+            log.info("%s serves, after %.1f s", preset.alias, time.monotonic() - began)
+
+    async def _go_back(self, old: Preset, failed: Preset, cause: Exception) -> None:
+        refusal = _cannot_load(failed, cause)
+        log.warning("%s", refusal)
+        if old is not failed:
+            try:
+                await self._load(old, partial(successor, old.params, self.ring))
+                refusal = _cannot_load(failed, cause, old.alias)
+            except Exception as error:
+                log.warning("%s", lost := _cannot_load(old, error))
+                refusal = ApiError(503, f"{refusal}; {lost}", "model_load_failed", "model")
+        self._failures[failed.params] = time.monotonic() + RETRY_AFTER_S, refusal
+        if self._trouble:  # no model is left, and the next request tries again
+            self.preset, self._trouble = old, ("broken", str(refusal))
+            await in_thread(self.ring.close)
+        self.turns.refuse(None if self._trouble else (failed.params,), refusal)
+
+    async def _load(self, preset: Preset, make: Callable[[], Ring]) -> None:
+        self._trouble = ("loading", f"loading {preset.alias}")
+        self.preset = preset
+        if (ring := await in_thread(make)) is not self.ring:
+            await in_thread(self.ring.close)
+            self._earlier_recoveries += self.ring.recoveries
+            self.ring = ring
+        engine = await in_thread(partial(engine_of, ring))
+        self._trouble = None
+        asyncio.wrap_future(engine.ended).add_done_callback(self._ring_ended)
+
+    def _ring_ended(self, ended: asyncio.Future[PipelineError | None]) -> None:
+        if error := ended.result():
+            self._end(error)
+
+    def _end(self, error: PipelineError | None) -> None:
+        if not self._ended.is_set():
+            self._error = error
+            self._trouble = ("broken", str(error)) if error else ("closed", "the server is closing")
+            self._ended.set()
+            self.turns.refuse(None, self._unavailable())
+
+    def _unavailable(self) -> ApiError:
+        return ApiError(503, self.status().reason, "unavailable")
+
+
+def _cannot_load(preset: Preset, error: BaseException, serving: str = "") -> ApiError:
+    reason = str(error) if isinstance(error, PipelineError | OSError) else repr(error)
+    message = f"cannot load {preset.alias}: {reason.removesuffix('.')}"
+    return ApiError(
+        503, message + f"; {serving} still serves" * bool(serving), "model_load_failed", "model"
+    )
