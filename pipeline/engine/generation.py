@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 
 from .loop import Engine
-from .tasks import Completion, Generating
+from .tasks import Completion, Generating, Step
 
 
 class Generation:
@@ -18,12 +18,12 @@ class Generation:
     def __init__(
         self,
         engine: Engine,
-        make_task: Callable[[Callable[[str], None]], Generating],
+        make_task: Callable[[Callable[[Step], None]], Generating],
         owner: object,
     ) -> None:
         self._engine = engine
         self._owner = owner  # which would close itself, and end this, if nothing referred to it
-        self._pieces: list[str] = []
+        self._steps: list[Step] = []
         self._wakers: list[Callable[[], object]] = []  # one for each reader
         self._task = make_task(self._add)
         self._outcome = self._task.outcome
@@ -52,26 +52,48 @@ class Generation:
 
     def __iter__(self) -> Iterator[str]:
         news = threading.Event()
-        with self._reading(news.set) as pieces:
-            for piece in pieces:
-                if piece is None:
+        with self._reading(news.set) as batches:
+            for steps in batches:
+                if not steps:
                     news.wait()
                     news.clear()
-                else:
-                    yield piece
+                yield from (step.text for step in steps if step.text)
 
     async def __aiter__(self) -> AsyncIterator[str]:
+        async with contextlib.aclosing(self.steps()) as batches:
+            async for steps in batches:
+                for step in steps:
+                    if step.text:
+                        yield step.text
+
+    async def steps(self, idle_s: float | None = None) -> AsyncGenerator[list[Step], None]:
+        """All the steps that are new, each time; none after `idle_s` without any. Not public."""
         news, loop = asyncio.Event(), asyncio.get_running_loop()
-        with self._reading(lambda: loop.call_soon_threadsafe(news.set)) as pieces:
-            for piece in pieces:
-                if piece is None:
-                    await news.wait()
-                    news.clear()
-                else:
-                    yield piece
+        waiting = False
+
+        def wake() -> None:
+            nonlocal waiting
+            if waiting:  # a reader that is busy or slow costs the engine nothing
+                waiting = False
+                loop.call_soon_threadsafe(news.set)
+
+        with self._reading(wake) as batches:
+            while True:
+                news.clear()
+                waiting = True  # before the look, so that a step after it is not missed
+                steps = next(batches, None)
+                if steps is None:
+                    return
+                if not steps:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(idle_s):
+                            await news.wait()
+                        continue
+                waiting = False
+                yield steps
 
     @contextlib.contextmanager
-    def _reading(self, wake: Callable[[], object]) -> Iterator[Iterator[str | None]]:
+    def _reading(self, wake: Callable[[], object]) -> Iterator[Iterator[list[Step]]]:
         self._wakers.append(wake)
         try:
             yield self._read()
@@ -79,19 +101,17 @@ class Generation:
             self._wakers.remove(wake)
             self.cancel()
 
-    def _read(self) -> Iterator[str | None]:
-        """Each piece, and None whenever the reader has to wait for the next."""
+    def _read(self) -> Iterator[list[Step]]:
+        """The new steps, and none whenever the reader has to wait for more."""
         read = 0
-        while not self.done() or read < len(self._pieces):
-            if read < len(self._pieces):
-                yield self._pieces[read]
-                read += 1
-            else:
-                yield None
+        while not self.done() or read < len(self._steps):
+            steps = self._steps[read:]
+            read += len(steps)
+            yield steps
         self._outcome.result()
 
-    def _add(self, piece: str) -> None:
-        self._pieces.append(piece)
+    def _add(self, step: Step) -> None:
+        self._steps.append(step)
         self._wake()
 
     def _wake(self) -> None:

@@ -21,7 +21,7 @@ from ..cluster.report import RankReport
 from ..comm.dump import check_folder
 from ..errors import InputError, RingError
 from ..model.checkpoint import open_checkpoint
-from ..model.tokenizer import load_tokenizer
+from ..model.tokenizer import Tokenizer, load_tokenizer
 from ..params import CommParams, ContextParams, SamplingParams
 from ..params.combined import SOLO
 from ..placement import place_layers
@@ -32,6 +32,7 @@ from .history import History
 from .loop import Engine
 from .prompts import Prompt, Prompts
 from .scheduler import Request
+from .shaping import Shaping
 from .status import RingStatus
 from .tasks import Completion, Generating
 
@@ -117,6 +118,8 @@ class Ring:
     async def agenerate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
         if not self.load_s:
             await self.__aenter__()
+        if (schema := sampling.pop("json_schema", None)) is not None:  # compiling takes a while
+            prompt = await asyncio.to_thread(self._prompts.prepare, prompt, raw, schema)
         return await self.stream(prompt, raw=raw, **sampling).aresult()
 
     def conversation(self) -> "Conversation":
@@ -152,13 +155,16 @@ class Ring:
     ) -> Generation:
         mode = sampling.pop("expert_mode", None)
         mode = None if mode is None else self.params.checked_mode(mode)
+        shaping = Shaping.taken_from(sampling, self.config.vocabulary)
+        schema = sampling.pop("json_schema", None)
         params = SamplingParams.of(**sampling)
-        tokens, is_reply = self._prompts.encode(prompt, raw)
+        prepared = self._prompts.prepare(prompt, raw, schema)
+        tokens = list(prepared.tokens)
         engine, applied = self._started(), partial(applied_mode, self.params)
         history, solo = owner._history if owner else None, (mode or engine.expert_mode) == SOLO
         request = Request(tokens, len(tokens) - 1, history, solo)
         task = partial(
-            Generating, request, params, self._tokenizer, self.context, is_reply, applied
+            Generating, request, prepared, params, shaping, self._tokenizer, self.context, applied
         )
         return Generation(engine, task, owner or self)
 
@@ -198,6 +204,14 @@ class Ring:
 def engine_of(ring: Ring) -> Engine:
     """For the benches, which need more than the public API. Starts the ring."""
     return ring._started()
+
+
+def tokenizer_of(ring: Ring) -> Tokenizer:
+    return ring._tokenizer
+
+
+def prompts_of(ring: Ring) -> Prompts:
+    return ring._prompts
 
 
 def status_of(ring: Ring) -> RingStatus:

@@ -3,12 +3,16 @@
 import math
 import secrets
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ..errors import InputError
 from ..kernels.interface import Floats
 from ..params import SamplingParams
+
+Alternatives = tuple[tuple[int, float], ...]  # tokens with their logprobs, the best first
 
 
 def logprob(logits: Floats, token: int) -> float:
@@ -17,22 +21,57 @@ def logprob(logits: Floats, token: int) -> float:
     return chosen - math.log(np.exp(shifted, out=shifted).sum())
 
 
+def likeliest(logits: Floats, count: int, token: int, its_logprob: float) -> Alternatives:
+    """The best tokens and their logprobs, given one token's. Of equals, the lower id is first."""
+    count = min(count, len(logits))
+    tokens = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    tokens = tokens[np.argsort(-logits[tokens], kind="stable")][:count]
+    shifted = (logits[tokens] - logits[tokens[0]]).tolist()
+    log_total = float(logits[token] - logits[tokens[0]]) - its_logprob
+    return tuple(
+        (other, its_logprob if other == token else min(score - log_total, 0.0))
+        for other, score in zip(tokens.tolist(), shifted, strict=True)
+    )
+
+
 class Sampler:
-    def __init__(self, params: SamplingParams, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        end_tokens: Collection[int],
+        bias: Mapping[int, float] | None = None,
+        reply_from: int | None = None,
+    ) -> None:
+        """With `reply_from`, presence and frequency count all tokens from there, as OpenAI's do."""
         self._params = params
+        self._bias = None
+        if bias:
+            self._bias = np.array(list(bias)), np.array(list(bias.values()), np.float32)
         self._seed = secrets.randbits(64) if params.seed < 0 else params.seed
         self._banned = list(end_tokens) if params.ignore_eos else []
-        penalties = (params.repeat_penalty, params.presence_penalty, params.frequency_penalty)
-        self._penalises = penalties != (1, 0, 0) and params.repeat_last_n != 0
+        subtracts = bool(params.presence_penalty or params.frequency_penalty)
+        self._counted = reply_from if subtracts else None  # how far `_in_reply` has got
+        self._in_reply: Counter[int] = Counter()
+        self._subtracts_recent = subtracts and reply_from is None
+        self._penalises_recent = params.repeat_last_n != 0 and (
+            params.repeat_penalty != 1 or self._subtracts_recent
+        )
+        self._adjusts = self._penalises_recent or subtracts or bool(bias)
 
-    def pick(self, logits: Floats, history: Sequence[int]) -> int:
+    def pick(
+        self, logits: Floats, history: Sequence[int], allowed: NDArray[np.bool_] | None = None
+    ) -> int:
         """The draw depends on the seed and position alone, so batching cannot change it."""
         params = self._params
-        if params.temp == 0 and not self._penalises:
+        if params.temp == 0 and not self._adjusts:
             best = int(logits.argmax())
-            if best not in self._banned:
+            if best not in self._banned and (allowed is None or allowed[best]):
                 return best
-        logits = self._penalised(logits, history)
+        logits = self._adjusted(logits, history)
+        if allowed is not None:
+            logits = np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
+            if logits.max() == -np.inf:
+                raise InputError("the schema allows no token that the model can pick here")
         if params.temp == 0:
             return int(logits.argmax())
 
@@ -53,18 +92,27 @@ class Sampler:
         draw = np.random.default_rng([self._seed, len(history)]).random()
         return int(tokens[weights.searchsorted(draw * weights[-1], side="right")])
 
-    def _penalised(self, logits: Floats, history: Sequence[int]) -> Floats:
+    def _adjusted(self, logits: Floats, history: Sequence[int]) -> Floats:
         params = self._params
         logits = logits.copy()
         logits[self._banned] = -np.inf
-        if self._penalises:
+        if self._bias:
+            logits[self._bias[0]] += self._bias[1]
+        if self._penalises_recent:
             counts = Counter(history[-params.repeat_last_n if params.repeat_last_n > 0 else 0 :])
             recent = logits[list(counts)]
-            recent = np.where(
+            logits[list(counts)] = np.where(
                 recent > 0, recent / params.repeat_penalty, recent * params.repeat_penalty
             )
-            times = np.array(list(counts.values()))
-            logits[list(counts)] = (
-                recent - params.presence_penalty - params.frequency_penalty * times
-            )
+            if self._subtracts_recent:
+                self._subtract(logits, counts)
+        if self._counted is not None:
+            self._in_reply.update(history[self._counted :])
+            self._counted = len(history)
+            self._subtract(logits, self._in_reply)
         return logits
+
+    def _subtract(self, logits: Floats, counts: Counter[int]) -> None:
+        tokens, times = np.fromiter(counts, np.intp), np.fromiter(counts.values(), np.intp)
+        params = self._params
+        logits[tokens] = logits[tokens] - params.presence_penalty - params.frequency_penalty * times

@@ -1,17 +1,23 @@
 """What a request does with its logits. These run on the engine's thread."""
 
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from ..errors import PipelineError
 from ..kernels.interface import Floats
 from ..model.tokenizer import Tokenizer
 from ..params import SamplingParams
-from .sampling import Sampler, logprob
+from .prompts import Prepared
+from .sampling import Alternatives, Sampler, likeliest, logprob
 from .scheduler import Request
+from .shaping import Shaping
 from .text import TextStream
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -47,6 +53,7 @@ class Completion:
     first_token_s: float  # from the request to its first token
     decode_s: float  # from its first token to its last
     expert_mode: str = "solo"  # as it was really applied
+    top_logprobs: list[Alternatives] = field(default_factory=list)  # for each token, if asked for
 
     @property
     def prefill_tokens_per_s(self) -> float:
@@ -58,58 +65,92 @@ class Completion:
         return (len(self.tokens) - 1) / self.decode_s if self.decode_s else 0.0
 
 
+class Step(NamedTuple):
+    """One token of a reply, and the text that it made certain."""
+
+    text: str
+    token: int | None  # None for text that was held back until a cancel
+    logprob: float = 0.0
+    top: Alternatives = ()
+
+
 class Generating(Task[Completion]):
     def __init__(
         self,
         request: Request,
+        prompt: Prepared,
         params: SamplingParams,
+        shaping: Shaping,
         tokenizer: Tokenizer,
         context: int,
-        is_reply: bool,
         applied_mode: Callable[[int], str],
-        emit: Callable[[str], None],
+        emit: Callable[[Step], None],
     ) -> None:
         super().__init__(request)
         self._prompt_length = len(request.tokens)
         self._end = context
         if params.max_tokens >= 0:
             self._end = min(context, self._prompt_length + params.max_tokens)
-        self._tokenizer = tokenizer
-        self._sampler = Sampler(params, tokenizer.end_tokens)
-        self._stream = TextStream(params.stop, is_reply and tokenizer.adds_space_prefix)
+        self._tokenizer, self._shown = tokenizer, prompt.shown
+        reply_from = self._prompt_length if prompt.penalises_reply else None
+        self._sampler = Sampler(params, tokenizer.end_tokens, shaping.logit_bias, reply_from)
+        self._cursor = prompt.grammar.cursor() if prompt.grammar else None
+        self._top_count = shaping.top_logprobs
+        self._stream = TextStream(params.stop, prompt.is_reply and tokenizer.adds_space_prefix)
         self._applied_mode, self._emit = applied_mode, emit
         self._pieces: list[str] = []
         self._logprobs: list[float] = []
+        self._tops: list[Alternatives] = []
         self._cached = 0
         self._began = self._first = self._last = time.perf_counter()
         if params.max_tokens == 0:
             self._finish("length")
 
     def take(self, logits: Floats) -> None:
-        tokens = self.request.tokens
-        token = self._sampler.pick(logits, tokens)
+        try:
+            step, reason = self._pick(logits)
+        except PipelineError as error:  # this request's alone, so the engine must not see it
+            return self.outcome.set_exception(error.with_traceback(None))
+        except Exception as error:
+            log.debug("picking a token failed", exc_info=True)
+            cause = f"{type(error).__name__}: {error}"
+            return self.outcome.set_exception(PipelineError(f"picking a token failed ({cause})"))
+        self._say(step)
+        return self._finish(reason) if reason else None
+
+    def cancel(self) -> None:
+        if held := self._stream.finish():
+            self._say(Step(held, None))
+        self._finish("cancelled")
+
+    def _pick(self, logits: Floats) -> tuple[Step, str | None]:
+        """The next token, and the reason to finish if it is the last."""
+        tokens, cursor, tokenizer = self.request.tokens, self._cursor, self._tokenizer
+        token = self._sampler.pick(logits, tokens, cursor.allowed() if cursor else None)
         tokens.append(token)
-        self._logprobs.append(logprob(logits, token))
+        self._logprobs.append(chosen := logprob(logits, token))
+        top: Alternatives = ()
+        if self._top_count:
+            self._tops.append(top := likeliest(logits, self._top_count, token, chosen))
         self._last = time.perf_counter()
         if len(self._logprobs) == 1:
             self._first, self._cached = self._last, self.request.reused  # a replay resets that
-        if token in self._tokenizer.end_tokens:
-            return self._finish("stop")
-        self._say(self._stream.push(self._tokenizer.token_bytes(token)))
-        if self._stream.stopped or len(tokens) >= self._end:
-            self._finish("stop" if self._stream.stopped else "length")
-        return None
+        text, stops = "", token in tokenizer.end_tokens
+        if not stops:
+            spell = tokenizer.spelling if token in self._shown else tokenizer.token_bytes
+            text = self._stream.push(spell(token))
+            if cursor:
+                cursor.advance(token)
+            stops = self._stream.stopped or (cursor is not None and cursor.complete)
+        if not stops and len(tokens) < self._end:
+            return Step(text, token, chosen, top), None
+        return Step(text + self._stream.finish(), token, chosen, top), "stop" if stops else "length"
 
-    def cancel(self) -> None:
-        self._finish("cancelled")
-
-    def _say(self, text: str) -> None:
-        if text:
-            self._pieces.append(text)
-            self._emit(text)
+    def _say(self, step: Step) -> None:
+        self._pieces.append(step.text)
+        self._emit(step)
 
     def _finish(self, reason: str) -> None:
-        self._say(self._stream.finish())
         tokens = self.request.tokens
         completion = Completion(
             text="".join(self._pieces),
@@ -121,6 +162,7 @@ class Generating(Task[Completion]):
             first_token_s=self._first - self._began,
             decode_s=self._last - self._first,
             expert_mode=self._applied_mode(self.request.peer_use),
+            top_logprobs=self._tops,
         )
         self.outcome.set_result(completion)
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -21,28 +20,42 @@ class ChatTemplate:
     def __init__(self, sources: Mapping[str, object], special_tokens: Mapping[str, str]) -> None:
         self._sources = sources  # by name, as the model's files hold them; "default" is for chat
         self._special_tokens = special_tokens  # such as {"bos_token": "<s>"}
+        self._compiled: dict[str, jinja2.Template] = {}
 
-    def render(self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool) -> str:
-        copies = _copy_messages(messages)
-        template = self._template
+    def source(self) -> str:
+        """The default template's text, or none if it is not text."""
+        source = self._sources.get("default")
+        if isinstance(source, bytes):
+            return source.decode(errors="replace")
+        return source if isinstance(source, str) else ""
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        copies, variables = _copy_messages(messages), variables or {}
+        uses_tools = variables.get("tools") or any(one.get("tool_calls") for one in copies)
+        name = "tool_use" if uses_tools and "tool_use" in self._sources else "default"
+        if name not in self._compiled:
+            self._compiled[name] = self._compile(name)
+        defaults = {"tools": [] if name == "tool_use" else None, "documents": None}
         try:
-            return template.render(
-                self._special_tokens,
+            return self._compiled[name].render(
+                {**defaults, **variables, **self._special_tokens},
                 messages=copies,
                 add_generation_prompt=add_generation_prompt,
-                tools=None,
-                documents=None,
             )
         except _RefusalError as error:
             raise InputError(f"the model's chat template refuses this chat: {error}") from error
         except Exception as error:  # a template is a program, and can raise anything
             raise _broken(f"{type(error).__name__}: {error}") from error
 
-    @cached_property
-    def _template(self) -> jinja2.Template:
-        if "default" not in self._sources:
+    def _compile(self, name: str) -> jinja2.Template:
+        if name not in self._sources:
             raise _broken(f"none is named 'default' among {', '.join(self._sources)}")
-        source = self._sources["default"]
+        source = self._sources[name]
         if not isinstance(source, str | bytes):
             raise _broken(f"it is a {type(source).__name__}, not text")
         try:
@@ -58,7 +71,7 @@ def _broken(cause: str) -> InputError:
     return InputError(f"the model's chat template failed ({cause}); --raw runs without it")
 
 
-def _copy_messages(messages: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+def _copy_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Plain dictionaries, so that a template reaches no method of the caller's objects."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError("a chat must be a list of one or more messages")

@@ -6,8 +6,11 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pipeline.model.tokenizer.interface import Tokenizer
+
+ANSWER_HEADER = "<|channel|>final<|message|>"
 
 _ENDS = ("<|return|>", "<|call|>")
 _MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
@@ -23,11 +26,14 @@ class _Harmony(Tokenizer):
         return self.marks.get(token) or super().token_bytes(token)
 
     def render_chat(
-        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         if isinstance(messages, list | tuple):
             messages = [_as_answer(message) for message in messages]
-        return super().render_chat(messages, add_generation_prompt)
+        return super().render_chat(messages, add_generation_prompt, variables)
 
 
 def with_harmony(tokenizer: Tokenizer) -> Tokenizer:
@@ -39,6 +45,10 @@ def with_harmony(tokenizer: Tokenizer) -> Tokenizer:
     marks = {ids[name]: name.encode() for name in _MARKS}
     ends = tokenizer.end_tokens.difference(marks).union(ids[name] for name in _ENDS)
     return _Harmony(**vars(replace(tokenizer, end_tokens=ends)), marks=marks)
+
+
+def has_channels(tokenizer: Tokenizer) -> bool:
+    return isinstance(tokenizer, _Harmony)
 
 
 def _as_answer(message: Mapping[str, str]) -> Mapping[str, str]:

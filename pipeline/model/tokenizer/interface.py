@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from pipeline.errors import InputError
 from pipeline.model.tokenizer.chat_template import ChatTemplate
@@ -19,6 +19,9 @@ class Vocabulary(Protocol):
 
     def added_id(self, name: str) -> int | None:
         """The id of a token that is matched whole in the text, if there is one of this name."""
+
+    def name(self, token: int) -> str:
+        """As the vocabulary's file has it; empty for an id that names none."""
 
 
 @dataclass(frozen=True)
@@ -64,12 +67,20 @@ class Tokenizer:
         """
         return self.vocabulary.token_bytes(token) if 0 <= token < 2**32 else b""
 
+    def spelling(self, token: int) -> bytes:
+        """As `token_bytes`, but a control token gives its name."""
+        return self.token_bytes(token) or self.vocabulary.name(token).encode()
+
     def render_chat(
-        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = True,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
+        """`variables` are the template's to read: `tools`, `enable_thinking` and the like."""
         if self.chat_template is None:
             raise InputError("the model has no chat template; give it raw text instead (--raw)")
-        return self.chat_template.render(messages, add_generation_prompt)
+        return self.chat_template.render(messages, add_generation_prompt, variables)
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """The prompt for the assistant's next turn. Only the template decides on a BOS."""

@@ -61,6 +61,11 @@ class SentencePieceVocabulary:
     def added_id(self, name: str) -> int | None:
         return self._added_ids.get(name)
 
+    def name(self, token: int) -> str:
+        if entry := self._added.get(token):
+            return str(entry.content)
+        return self._model.pieces[token].piece if token < len(self._model.pieces) else ""
+
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:
     """The longest that matches. Grouped by first letter, since Gemma has thousands."""

@@ -49,3 +49,6 @@ class TokenizersVocabulary:
 
     def added_id(self, name: str) -> int | None:
         return self._added_ids.get(name)
+
+    def name(self, token: int) -> str:
+        return self._backend.id_to_token(token) or ""

@@ -1,0 +1,158 @@
+"""Grammars that a reply has to follow, compiled and enforced by llguidance."""
+
+import json
+import re
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import InputError
+from ..model.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_GRAMMAR_BYTES = 256 << 10
+MAX_SCHEMA_DEPTH = 64
+
+# Bounded, or a model that would rather not go on fills its reply with white space.
+SPACE = r"/[ \t\n]{1,8}/"
+_JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,40}"
+_CONTROL = b"\xff"  # llguidance's mark on a token that is no text
+# With forcing, llguidance would tokenise fixed text itself, and SentencePiece adds spaces to it.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
+
+class GrammarError(InputError):
+    """A grammar that cannot be compiled, or that went past a limit during a reply."""
+
+
+def json_rule(schema: Any, lenient: bool = False) -> str:
+    """A rule's body for one value. `lenient` passes over keywords that cannot be enforced."""
+    if not isinstance(schema, Mapping):
+        raise GrammarError("a JSON schema must be an object")
+    _check_depth(schema)
+    options = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise GrammarError(f"the schema is not JSON: {error}") from error
+
+
+def _check_depth(schema: Any) -> None:
+    level = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH + 1):
+        level = list({id(one): one for one in level if isinstance(one, Mapping | list)}.values())
+        if not level:
+            return
+        level = [
+            inner for one in level for inner in (one if isinstance(one, list) else one.values())
+        ]
+    raise GrammarError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} deep")
+
+
+class Grammar:
+    """Compiled once, for any number of requests."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+        self._lock = threading.Lock()
+
+    def cursor(self) -> "Cursor":
+        with self._lock:
+            return Cursor(self._matcher.deep_copy())
+
+
+class Cursor:
+    """One reply's place in a grammar."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """For each token, whether it may come next. The end tokens may once the text is whole."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, bitorder="little").view(np.bool_)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    @property
+    def complete(self) -> bool:
+        """Whether the text is whole, and nothing can be added."""
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise GrammarError(f"the schema cannot be enforced: {_cause(self._matcher)}")
+
+
+class Grammars:
+    """One model's compiler, for any thread but the engine's."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._tries: dict[frozenset[int], LLTokenizer] = {}
+        self._lock = threading.Lock()
+
+    def compile(self, lark: str, shown: frozenset[int] = frozenset()) -> Grammar:
+        """The control tokens in `shown` count as the text of their names, as in the reply."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        if len(lark) > MAX_GRAMMAR_BYTES:
+            raise GrammarError(
+                f"the schema makes a grammar of {len(lark)} bytes; {MAX_GRAMMAR_BYTES} is the most"
+            )
+        limits = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+        grammar = Grammar(LLMatcher(self._trie(shown), _OPTIONS + lark, log_level=0, limits=limits))
+        grammar.cursor().allowed()  # whatever is wrong from the start shows here
+        return grammar
+
+    def _trie(self, shown: frozenset[int]) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        with self._lock:
+            if shown not in self._tries:
+                source = _Source(self._tokenizer, shown)
+                self._tries[shown] = LLTokenizer(
+                    TokenizerWrapper(source), eos_token=source.ends, slices=None
+                )
+            return self._tries[shown]
+
+
+class _Source:
+    """A vocabulary as llguidance reads it: exactly the bytes that each token adds to a reply."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, shown: frozenset[int]) -> None:
+        count = tokenizer.embeddings
+        self.tokens = [
+            (tokenizer.spelling(token) if token in shown else tokenizer.token_bytes(token))
+            for token in range(count)
+        ]
+        # One more id than the model has, so that there is an end token even if it has none.
+        self.tokens.append(b"")
+        self.ends = [*sorted(token for token in tokenizer.end_tokens if token < count), count]
+        self.eos_token_id = self.ends[0]
+        for token, data in enumerate(self.tokens):
+            if not data or data.startswith(_CONTROL) or token in tokenizer.end_tokens:
+                self.tokens[token] = b"%s<%d>" % (_CONTROL, token)
+        self._of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Required, though nothing is forced."""
+        return [self._of_byte[byte] for byte in text if byte in self._of_byte]
+
+
+def _cause(matcher: "LLMatcher") -> str:
+    """On one line, less its place in a grammar that the caller never saw."""
+    error = matcher.get_error().strip()
+    detail = re.search(r"^error: (.*)", error, re.MULTILINE)  # of a regular expression
+    line = error.partition("\n")[0] + (f" {detail[1]}" if detail else "")
+    return re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", line)[:300]
