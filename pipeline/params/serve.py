@@ -1,13 +1,87 @@
 """The options of the HTTP server."""
 
+import os
+import re
 from dataclasses import dataclass
+from typing import Any, Self
 
-from ..options import Params, option
+from ..address import Address, parse_address, parse_host
+from ..errors import InputError
+from ..options import Params, integer, number, option, size, switch
+
+KEY_VARIABLE = "PIPELINE_API_KEY"
+
+
+def _address(value: Any) -> Address:
+    """Unlike a rank's, its port may be 0."""
+    text = str(value).strip()
+    if re.fullmatch(r":?[0-9]+", text):
+        text = f"127.0.0.1:{text.lstrip(':')}"
+    if text.endswith(":0"):
+        return parse_address(text[:-1] + "1")._replace(port=0)
+    return parse_address(text)
+
+
+def _key(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[!-~]+", value):
+        raise InputError("a key is one or more printable ASCII characters, with no spaces")
+    return value
+
+
+def _each(value: Any) -> list[str]:
+    words = [value] if isinstance(value, str) else value
+    return [part.strip() for word in words for part in word.split(",")]
+
+
+def _origins(value: Any) -> tuple[str, ...]:
+    origins = tuple(text.lower().removesuffix("/") for text in _each(value))
+    for origin in origins:
+        if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+", origin):
+            raise InputError(f"{origin!r} is not an origin such as https://chat.example:3000")
+    return origins
+
+
+def _hosts(value: Any) -> tuple[str, ...]:
+    return tuple(parse_host(text).removesuffix(".") for text in _each(value))
 
 
 # fmt: off
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)  # which would show the key
 class ServeParams(Params):
-    serve: str | None = option(
-        None, str, "[HOST:]PORT", "serve the OpenAI API and a dashboard", "server")
-# fmt: on
+    serve: Address | None = option(
+        None, _address, "[HOST:]PORT",
+        "serve the OpenAI API and a dashboard, on 127.0.0.1 unless HOST is given", "server")
+    api_key: str | None = option(
+        None, _key, "KEY", f"the key that clients must send (default: ${KEY_VARIABLE})", "server")
+    no_api_key: bool = option(
+        False, switch, "", "serve anyone who can reach the port, even off loopback", "server")
+    allow_origin: tuple[str, ...] = option(
+        (), _origins, "ORIGIN", "a site whose pages may call the API; may be repeated", "server",
+        repeats=True)
+    allow_host: tuple[str, ...] = option(
+        (), _hosts, "NAME", "another name of a server that has no key; may be repeated", "server",
+        repeats=True)
+    max_body: int = option(
+        "8MiB", size, "SIZE", "the largest body of a request", "server")
+    max_queue: int = option(
+        256, integer(1, 1 << 16), "N", "replies that may be open at once, running or waiting",
+        "server")
+    keep_alive: float = option(
+        5, number(0.01, 3600), "S", "the longest silence in a stream", "server")
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.api_key and self.no_api_key:
+            raise InputError("--api-key conflicts with --no-api-key")
+
+    @classmethod
+    def with_environment(cls, **options: Any) -> Self:
+        """The key is the environment's unless an option settles it."""
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        if key and "api_key" not in options and not options.get("no_api_key"):
+            try:
+                options["api_key"] = _key(key)
+            except InputError as error:
+                raise InputError(f"${KEY_VARIABLE}: {error}") from None
+        return cls.of(**options)
