@@ -32,9 +32,7 @@ class GrammarError(InputError):
 
 def json_rule(schema: Any, lenient: bool = False) -> str:
     """A rule's body for one value. `lenient` passes over keywords that cannot be enforced."""
-    if not isinstance(schema, Mapping):
-        raise GrammarError("a JSON schema must be an object")
-    _check_depth(schema)
+    check_schema(schema)
     options = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
     try:
         return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
@@ -42,7 +40,10 @@ def json_rule(schema: Any, lenient: bool = False) -> str:
         raise GrammarError(f"the schema is not JSON: {error}") from error
 
 
-def _check_depth(schema: Any) -> None:
+def check_schema(schema: Any) -> None:
+    """Only that it is safe to walk."""
+    if not isinstance(schema, Mapping):
+        raise GrammarError("a JSON schema must be an object")
     level = [schema]
     for _ in range(MAX_SCHEMA_DEPTH + 1):
         level = list({id(one): one for one in level if isinstance(one, Mapping | list)}.values())

@@ -1,0 +1,154 @@
+"""How one model's template wants tools, found by rendering a chat that uses some."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...errors import InputError
+from ...model.tokenizer import Tokenizer
+from . import forms
+from .channels import HARMONY
+from .forms import Form
+from .messages import Message
+from .tools import Call, Tool
+from .xml_form import QWEN_XML
+
+_FORMS = (
+    forms.HERMES,
+    QWEN_XML,
+    forms.LLAMA,
+    forms.MISTRAL_LIST,
+    forms.MISTRAL_WITH_ID,
+    forms.MISTRAL,
+    forms.GRANITE,
+    HARMONY,
+)
+_PROBE = Tool(
+    "probe_NAME",
+    "A probe.",
+    {"type": "object", "properties": {"KEY": {"type": "string", "description": "Any."}}},
+    strict=False,
+)
+_QUESTION, _RESULT = "probe_QUESTION", "probe_RESULT"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    form: Form
+    writes_calls: bool = True  # or they have to be in an assistant's content
+    takes_objects: bool = True  # as arguments, rather than JSON text
+    takes_several: bool = True  # calls in one message
+    result_role: str = "tool"
+
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        if not self.takes_several:
+            messages = _one_call_each(messages)
+        return [self._adapted(message) for message in messages]
+
+    def _adapted(self, message: Message) -> Message:
+        if message["role"] == "tool":
+            call_id = self._id(message["tool_call_id"])
+            return message | {"role": self.result_role, "tool_call_id": call_id}
+        if "tool_calls" not in message:
+            return message
+        message = dict(message)
+        calls = message.pop("tool_calls")
+        if not self.writes_calls:
+            written = self.form.write([Call(**call["function"]) for call in calls])
+            return message | {"content": "\n".join(filter(None, [message["content"], written]))}
+        if self.form is HARMONY and not message["content"]:  # its template refuses both at once
+            message["thinking"] = message.get("reasoning_content", "")
+        return message | {"tool_calls": [self._call(call) for call in calls]}
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        if not self.takes_objects:
+            text = json.dumps(function["arguments"], ensure_ascii=False)
+            function = function | {"arguments": text}
+        return call | {"id": self._id(call["id"]), "function": function}
+
+    def _id(self, given: str) -> str:
+        if not self.form.short_ids or re.fullmatch(r"[A-Za-z0-9]{9}", given):
+            return given
+        return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+
+
+def _one_call_each(messages: list[Message]) -> list[Message]:
+    """Each call as a turn of its own, followed by its result."""
+    result: list[Message] = []
+    later: dict[str, Message] = {}  # turns that wait for their results, by the call's id
+    for message in messages:
+        if message["role"] != "tool":
+            result += later.values()
+            later = {}
+        elif turn := later.pop(message["tool_call_id"], None):
+            result.append(turn)
+        if len(calls := message.get("tool_calls", ())) > 1:
+            blank = {"role": "assistant", "content": ""}
+            for index, call in enumerate(calls):
+                later[call["id"]] = (blank if index else message) | {"tool_calls": [call]}
+        else:
+            result.append(message)
+    return [*result, *later.values()]
+
+
+def find_dialect(tokenizer: Tokenizer) -> Dialect | str:
+    """Or else the reason why the model cannot be given tools."""
+    prompt = _rendered(tokenizer, [{"role": "user", "content": _QUESTION}])
+    if _PROBE.name not in prompt:
+        return "the model's chat template has no place for tools"
+    dialect = _from_calls(tokenizer) or _from_instructions(tokenizer, prompt)
+    if dialect:
+        for role in ("tool", "tool_response"):
+            if _RESULT in _turns(tokenizer, dialect := replace(dialect, result_role=role), 1):
+                several = _turns(tokenizer, dialect, 2).count("VALUE") == 2
+                return replace(dialect, takes_several=several)
+    return (
+        "the model's chat template writes tool calls in a form that is not supported; "
+        "those of Hermes, Qwen, Llama 3, Mistral, Granite and gpt-oss are"
+    )
+
+
+def _from_calls(tokenizer: Tokenizer) -> Dialect | None:
+    for takes_objects in (True, False):
+        text = _turns(tokenizer, Dialect(forms.HERMES, takes_objects=takes_objects), 1)
+        text = "".join(text.split()).replace(_PROBE.name, "NAME")
+        for form in _FORMS:
+            if re.search(form.sign, text):
+                return Dialect(form, takes_objects=takes_objects)
+    return None
+
+
+def _from_instructions(tokenizer: Tokenizer, prompt: str) -> Dialect | None:
+    """For a template that tells the model how to call, but passes over `tool_calls`."""
+    if "VALUE" in _turns(tokenizer, Dialect(forms.HERMES), 1):
+        return None
+    source = tokenizer.chat_template.source() if tokenizer.chat_template else ""
+    if "<|tool_call|>" in prompt + source and "<|start_of_role|>" in prompt:
+        return Dialect(forms.GRANITE, writes_calls=False)
+    if re.search(r'<tool_call>\s*\{\s*"(name|arguments)"', prompt):
+        return Dialect(forms.HERMES, writes_calls=False)
+    return None
+
+
+def _turns(tokenizer: Tokenizer, dialect: Dialect, count: int) -> str:
+    """What the template makes of this many calls and their results."""
+    ids = [f"probecal{index}" for index in range(count)]
+    function = {"name": _PROBE.name, "arguments": {"KEY": "VALUE"}}
+    calls = [{"id": one, "type": "function", "function": function} for one in ids]
+    result = {"role": "tool", "name": _PROBE.name, "content": _RESULT}
+    messages: list[Message] = [
+        {"role": "user", "content": _QUESTION},
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        *(result | {"tool_call_id": one} for one in ids),
+    ]
+    return _rendered(tokenizer, dialect.adapt(messages)).partition(_QUESTION)[2]
+
+
+def _rendered(tokenizer: Tokenizer, messages: list[Message]) -> str:
+    try:
+        return tokenizer.render_chat(messages, variables={"tools": [_PROBE.for_template()]})
+    except InputError:
+        return ""

@@ -1,0 +1,191 @@
+"""The ways in which models write a call with JSON arguments: each one's reader and grammar."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ...engine.grammar import SPACE
+from .reader import MalformedError, Reader, Wait, parse_json
+from .rules import ANY_TEXT, Rules, either, literal
+from .tools import Call, Tools
+
+NAME_LETTERS = re.compile(r"[\w.:-]*")
+_MISTRAL_ID = "/[A-Za-z0-9]{9}/"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Form:
+    sign: str  # matches how its template writes a call of NAME with {"KEY": "VALUE"}, less spaces
+    openers: tuple[str, ...]  # the usual one first
+    inner_marks: tuple[str, ...] = ()  # these, and the openers, may be control tokens
+    bare: bool = False  # a reply that begins with an object is a call, with no opener
+    short_ids: bool = False  # the template insists on nine letters or digits
+
+    def read(self, reader: Reader, tools: Tools) -> Wait[list[Call]]:
+        """What follows one opener. Raises MalformedError."""
+        raise NotImplementedError
+
+    def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
+        """The grammar of all that follows the first opener."""
+        raise NotImplementedError
+
+    def calls(self, rules: Rules, tools: Tools, several: bool) -> str:
+        return f"{rules.mark(self.openers[0])} {self.rest(rules, tools, several)}"
+
+    def calls_after_text(self, rules: Rules, tools: Tools, several: bool) -> str:
+        """Free text, which has to go on as calls once it holds an opener."""
+        head = rules.add(f"{ANY_TEXT} {either([literal(one) for one in self.openers])}", lazy=True)
+        return f"{head} {self.rest(rules, tools, several)}"
+
+    def write(self, calls: list[Call]) -> str:
+        """As content, for a template that knows nothing of `tool_calls`."""
+        raise NotImplementedError
+
+
+def read_closer(reader: Reader, closer: str) -> Wait[None]:
+    """A reply that ends after a whole call may go without it."""
+    yield from reader.space()
+    if (yield from reader.has_more()):
+        yield from reader.expect(closer)
+
+
+def _read_objects(reader: Reader) -> Wait[list[Call]]:
+    yield from reader.space()
+    value = yield from reader.json()
+    return [_as_call(item) for item in (value if value and isinstance(value, list) else [value])]
+
+
+def _as_call(value: Any) -> Call:
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise MalformedError
+    # Any other key would be lost, and is most likely an argument that is out of place.
+    if len(value.keys() - {"name", "id", "type"}) > ("arguments" in value or "parameters" in value):
+        raise MalformedError
+    arguments = value.get("arguments", value.get("parameters", {}))
+    if isinstance(arguments, str):
+        arguments = parse_json(arguments)
+    if not isinstance(arguments, dict):
+        raise MalformedError
+    return Call(value["name"], arguments)
+
+
+_BEFORE_NAME = literal('{"name": "')
+
+
+def _from_name(rules: Rules, tools: Tools, key: str) -> str:
+    """An object from its name to the end of its arguments."""
+    heads = {name: literal(f'{name}", "{key}": ') for name in tools}
+    return rules.add(either([f"{heads[name]} {rules.arguments(tools[name])}" for name in tools]))
+
+
+def _as_json(call: Call) -> str:
+    return json.dumps(call._asdict(), ensure_ascii=False)
+
+
+class Tagged(Form):
+    """<tool_call>{"name": ..., "arguments": ...}</tool_call>"""
+
+    def read(self, reader: Reader, tools: Tools) -> Wait[list[Call]]:
+        calls = yield from _read_objects(reader)
+        yield from read_closer(reader, "</tool_call>")
+        return calls
+
+    def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
+        named, closer = _from_name(rules, tools, "arguments"), rules.mark("</tool_call>")
+        one = rules.add(f'"\\n" {_BEFORE_NAME} {named} "}}\\n" {closer}')
+        return f'{one} ("\\n" {rules.mark(self.openers[0])} {one})*' if several else one
+
+    def write(self, calls: list[Call]) -> str:
+        return "\n".join(f"<tool_call>\n{_as_json(call)}\n</tool_call>" for call in calls)
+
+
+class Listed(Form):
+    """OPENER[{"name": ..., "arguments": ...}, ...]"""
+
+    def read(self, reader: Reader, tools: Tools) -> Wait[list[Call]]:
+        return _read_objects(reader)
+
+    def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
+        call_id = f'(", \\"id\\": \\"" {_MISTRAL_ID} "\\"")?' if self.short_ids else ""
+        one = rules.add(f'{_BEFORE_NAME} {_from_name(rules, tools, "arguments")} {call_id} "}}"')
+        more = f'(", " {one})*' if several else ""
+        return f'" "? "[" {one} {more} "]"'
+
+    def write(self, calls: list[Call]) -> str:
+        return f"{self.openers[0]}[{', '.join(map(_as_json, calls))}]"
+
+
+class Named(Form):
+    """[TOOL_CALLS]name[CALL_ID]id[ARGS]{...}, where the later models leave the id out."""
+
+    def read(self, reader: Reader, tools: Tools) -> Wait[list[Call]]:
+        yield from reader.space()
+        name = yield from reader.run(NAME_LETTERS)
+        if (yield from reader.takes("[CALL_ID]")):
+            yield from reader.run(NAME_LETTERS)
+        yield from reader.takes("[ARGS]")
+        yield from reader.space()
+        return [_as_call({"name": name, "arguments": (yield from reader.json())})]
+
+    def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
+        between = rules.mark("[ARGS]")
+        if "[CALL_ID]" in self.inner_marks:
+            between = f"({rules.mark('[CALL_ID]')} {_MISTRAL_ID})? {between}"
+        named = [f"{literal(name)} {between} {rules.arguments(tools[name])}" for name in tools]
+        one = rules.add(either(named))
+        return f"{one} ({rules.mark(self.openers[0])} {one})*" if several else one
+
+
+class Bare(Form):
+    """{"name": ..., "parameters": ...} as the whole reply, perhaps after <|python_tag|>."""
+
+    def read(self, reader: Reader, tools: Tools) -> Wait[list[Call]]:
+        calls = yield from _read_objects(reader)
+        while True:  # more are not in the template, but the models do write them
+            end = reader.at
+            yield from reader.run(re.compile(r"[\s;]*"))
+            if (yield from reader.sees("{")):
+                calls += yield from _read_objects(reader)
+            else:
+                reader.at = end if reader.at < len(reader.text) else reader.at
+                return calls
+
+    def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
+        return f'{_from_name(rules, tools, "parameters")} "}}"'
+
+    def calls(self, rules: Rules, tools: Tools, several: bool) -> str:
+        return f"{rules.mark(self.openers[0])}? {_BEFORE_NAME} {self.rest(rules, tools, several)}"
+
+    def calls_after_text(self, rules: Rules, tools: Tools, several: bool) -> str:
+        tagged = rules.add(f"{ANY_TEXT} {literal(self.openers[0])}", lazy=True)
+        name = r'/\{\s*("type":\s*"function",\s*)?"name":\s*"/'
+        bare = rules.add(f"{SPACE}? {name}", lazy=True)
+        return f"({tagged} {_BEFORE_NAME} | {bare}) {self.rest(rules, tools, several)}"
+
+
+_OBJECT = r'\{"name":"NAME","arguments":\{"KEY":"VALUE"\}'
+HERMES = Tagged(
+    sign=rf"<tool_call>{_OBJECT}\}}</tool_call>",
+    openers=("<tool_call>",),
+    inner_marks=("</tool_call>",),
+)
+GRANITE = Listed(sign=rf"<\|tool_call\|>\[{_OBJECT}", openers=("<|tool_call|>", "<tool_call>"))
+MISTRAL_LIST = Listed(sign=rf"\[TOOL_CALLS\]\[{_OBJECT}", openers=("[TOOL_CALLS]",), short_ids=True)
+MISTRAL_WITH_ID = Named(
+    sign=r'\[TOOL_CALLS\]NAME\[CALL_ID\]\w+\[ARGS\]\{"KEY":"VALUE"\}',
+    openers=("[TOOL_CALLS]",),
+    inner_marks=("[CALL_ID]", "[ARGS]"),
+    short_ids=True,
+)
+MISTRAL = Named(
+    sign=r'\[TOOL_CALLS\]NAME\[ARGS\]\{"KEY":"VALUE"\}',
+    openers=("[TOOL_CALLS]",),
+    inner_marks=("[ARGS]",),
+    short_ids=True,
+)
+LLAMA = Bare(
+    sign=r'<\|end_header_id\|>(<\|python_tag\|>)?\{"name":"NAME","parameters":\{"KEY":"VALUE"\}\}',
+    openers=("<|python_tag|>",),
+    bare=True,
+)
