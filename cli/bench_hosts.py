@@ -17,7 +17,10 @@ _EXAMPLES = """examples:
     pipeline-bench hosts --hosts a,b,c --sweep comm-datatype=f32,f16,q8_0 --sweep ranks=2,3 \\
         --output results.csv -- -m models/model.gguf -n 128
 """
-_NOT_FOR_A_SWEEP = ("local", "rank", "role", "join", "discover", "rpc_engine", "chat", "perplexity")
+_NOT_FOR_A_SWEEP = (
+    *("local", "rank", "role", "join", "discover", "rpc_engine"),
+    *("chat", "perplexity", "serve", "models_preset"),
+)
 
 
 def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:

@@ -1,0 +1,28 @@
+"""What pipeline-run --serve does as rank 0."""
+
+import argparse
+import asyncio
+import contextlib
+from typing import Any
+
+from pipeline import SamplingParams
+from pipeline.params.presets import PresetParams
+from pipeline.params.serve import ServeParams
+from pipeline.server.port import open_port
+
+from .flags import given
+from .program import Stopped
+
+
+def run_server(flags: argparse.Namespace, options: dict[str, Any]) -> None:
+    """`options` are the ring's, as far as the user gave them. A signal is how it is meant to end."""
+    settings = ServeParams.with_environment(**given(flags, ServeParams))
+    presets = PresetParams.of(**given(flags, PresetParams))
+    with contextlib.suppress(Stopped), open_port(settings) as port:
+        # Imported late, so that a bad address need not wait for FastAPI.
+        from pipeline.server.models import Models
+        from pipeline.server.serving import serve
+
+        models = Models(options, presets, given(flags, SamplingParams))
+        # Not asyncio.run, which at its end would wait for a thread that is deep in a download.
+        asyncio.new_event_loop().run_until_complete(serve(port, models, settings))

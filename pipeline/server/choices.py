@@ -1,0 +1,143 @@
+"""The entries of `choices`: all that differs between a chat's reply and a plain completion."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..engine.ring import Ring, tokenizer_of
+from ..engine.tasks import Completion, Step
+from .asks import Ask, ChatAsk, TextAsk
+from .chat import prepare, prepare_text
+from .logprobs import ChatLogprobs, TextLogprobs
+
+Entry = dict[str, Any]
+
+
+class Choice:
+    """Streamed, it gives `opening`, `push` for each step and `closing`; otherwise `whole`."""
+
+    id_prefix: str
+    kind: str  # the reply's `object`
+    chunk_kind: str
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.prompt: Any = None  # for Ring.stream
+        self._logprobs: Callable[[Iterable[Step]], Entry] | None = None
+        self._unsent: list[Step] = []  # a token's logprobs go out with the text that it completes
+
+    @classmethod
+    def all_of(cls, ask: Any, ring: Ring) -> list["Choice"]:
+        """It renders and tokenises, so it belongs off the event loop."""
+        raise NotImplementedError
+
+    def opening(self) -> list[Entry]:
+        raise NotImplementedError
+
+    def push(self, step: Step) -> list[Entry]:
+        if self._logprobs:
+            self._unsent.append(step)
+        return [self._entry(part) for part in self._parts(step.text)] if step.text else []
+
+    def closing(self, reason: str) -> list[Entry]:
+        raise NotImplementedError
+
+    def whole(self, done: Completion, steps: list[Step]) -> Entry:
+        raise NotImplementedError
+
+    def _parts(self, text: str) -> list[Entry]:
+        raise NotImplementedError
+
+    def _entry(self, part: Entry, reason: str | None = None) -> Entry:
+        steps, self._unsent = self._unsent, []
+        logprobs = self._logprobs(steps) if self._logprobs and steps else None
+        return {"index": self.index, **part, "logprobs": logprobs, "finish_reason": reason}
+
+
+class ChatChoice(Choice):
+    id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._parser: Any = None  # none if it was cancelled before it began
+
+    @classmethod
+    def all_of(cls, ask: ChatAsk, ring: Ring) -> list[Choice]:
+        chat = prepare(ring, ask.messages, **ask.shaping)
+        choices = [cls(index) for index in range(ask.n)]
+        for choice in choices:
+            choice.prompt, choice._parser = chat.prompt, chat.parser()
+            if ask.top_logprobs is not None:
+                choice._logprobs = ChatLogprobs(tokenizer_of(ring))
+        return [*choices]
+
+    def opening(self) -> list[Entry]:
+        return [self._entry({"delta": {"role": "assistant", "content": ""}})]
+
+    def closing(self, reason: str) -> list[Entry]:
+        entries = []
+        if self._parser:
+            entries = [self._entry({"delta": delta}) for delta in self._parser.finish()]
+            reason = self._parser.finish_reason(reason)
+        return [*entries, self._entry({"delta": {}}, reason)]
+
+    def whole(self, done: Completion, steps: list[Step]) -> Entry:
+        message, reason = {"role": "assistant", "content": ""}, done.finish_reason
+        if self._parser:
+            self._parser.push(done.text)
+            self._parser.finish()
+            message, reason = self._parser.message(), self._parser.finish_reason(reason)
+        self._unsent = steps
+        return self._entry({"message": {**message, "refusal": None}}, reason)
+
+    def _parts(self, text: str) -> list[Entry]:
+        return [{"delta": delta} for delta in self._parser.push(text)]
+
+
+class TextChoice(Choice):
+    id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._echo = ""
+
+    @classmethod
+    def all_of(cls, ask: TextAsk, ring: Ring) -> list[Choice]:
+        tokenizer = tokenizer_of(ring)
+        choices: list[Choice] = []
+        for given in ask.prompts:
+            prompt = prepare_text(ring, given, response_format=ask.response_format)
+            if not isinstance(given, str):
+                given = b"".join(map(tokenizer.token_bytes, given)).decode(errors="replace")
+            for _ in range(ask.n):
+                choice = cls(len(choices))
+                choice.prompt, choice._echo = prompt, given if ask.echo else ""
+                if ask.top_logprobs is not None:
+                    choice._logprobs = TextLogprobs(tokenizer, len(given))
+                choices.append(choice)
+        return choices
+
+    def opening(self) -> list[Entry]:
+        return [self._entry({"text": self._echo})]
+
+    def closing(self, reason: str) -> list[Entry]:
+        return [self._entry({"text": ""}, reason)]
+
+    def whole(self, done: Completion, steps: list[Step]) -> Entry:
+        self._unsent = steps
+        return self._entry({"text": self._echo + done.text}, done.finish_reason)
+
+    def _parts(self, text: str) -> list[Entry]:
+        return [{"text": text}]
+
+
+def usage(ask: Ask, results: list[Completion]) -> dict[str, Any]:
+    """A prompt counts once, however many choices it has."""
+    firsts = results[:: ask.n]
+    read = sum(len(done.prompt_tokens) for done in firsts)
+    written = sum(len(done.tokens) for done in results)
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in firsts)},
+    }

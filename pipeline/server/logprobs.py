@@ -1,0 +1,65 @@
+"""Tokens with their logprobs, in the two forms that OpenAI has."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..engine.tasks import Step
+from ..model.tokenizer import Tokenizer
+
+_LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class ChatLogprobs:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, steps: Iterable[Step]) -> dict[str, Any]:
+        content = [
+            self._entry(token, step.logprob)
+            | {"top_logprobs": [self._entry(*other) for other in step.top]}
+            for token, step in _shown(steps, self._tokenizer)
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        data = self._tokenizer.spelling(token)
+        text = data.decode(errors="backslashreplace")
+        return {"token": text, "logprob": max(logprob, _LEAST), "bytes": list(data)}
+
+
+class TextLogprobs:
+    """Each call goes on where the last one ended. Offsets count characters, from `offset`."""
+
+    def __init__(self, tokenizer: Tokenizer, offset: int) -> None:
+        self._tokenizer, self._offset = tokenizer, offset
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def __call__(self, steps: Iterable[Step]) -> dict[str, Any]:
+        tokens, logprobs, tops, offsets = [], [], [], []
+        for token, step in _shown(steps, self._tokenizer):
+            tokens.append(self._name(token))
+            logprobs.append(max(step.logprob, _LEAST))
+            pairs = (*step.top, (token, step.logprob))  # the chosen one is always listed
+            tops.append({self._name(one): max(logprob, _LEAST) for one, logprob in pairs})
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
+        return {
+            "tokens": tokens,
+            "token_logprobs": logprobs,
+            "top_logprobs": tops,
+            "text_offset": offsets,
+        }
+
+    def _name(self, token: int) -> str:
+        data = self._tokenizer.spelling(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _shown(steps: Iterable[Step], tokenizer: Tokenizer) -> Iterator[tuple[int, Step]]:
+    for step in steps:
+        if step.token is not None and step.token not in tokenizer.end_tokens:
+            yield step.token, step

@@ -1,0 +1,80 @@
+"""Runs the app on uvicorn, until a signal comes or the models fail for good."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from ..address import Address
+from ..params.serve import ServeParams
+from .app import make_app
+from .models import Models
+
+log = logging.getLogger(__name__)
+
+_IDLE_CONNECTION_S = 120  # longer than clients keep theirs, or one might send just as we close
+_LAST_WRITES_S = 2
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `serve` has them, since it must end the open replies before uvicorn waits for them
+
+
+async def serve(port: socket.socket, models: Models, settings: ServeParams) -> None:
+    """For the main thread. It returns after a signal, and raises the models' failure."""
+    app = make_app(models, settings)
+    server = _Server(
+        uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_IDLE_CONNECTION_S,
+        )
+    )
+    signalled = _on_a_signal()
+    log.info("listening on http://%s", Address(*port.getsockname()[:2]))
+    models.start()
+    failed = asyncio.create_task(models.failure())
+    running = asyncio.create_task(server.serve([port]))
+    await asyncio.wait([signalled, failed, running], return_when=asyncio.FIRST_COMPLETED)
+    if failed.done():  # the open replies are about to tell their clients the real cause
+        await asyncio.sleep(0.2)
+    else:
+        log.info("stopping")
+    app.state.queue.close()
+    server.should_exit = True
+    if not (await asyncio.wait([running], timeout=_LAST_WRITES_S))[0]:
+        for connection in list(server.server_state.connections):  # which do not read, or send
+            connection.transport.abort()
+        await asyncio.wait([running], timeout=_LAST_WRITES_S)
+    failure = failed.result() if failed.done() else None
+    await models.close()
+    if failure:
+        raise failure
+    if running.done():
+        running.result()
+
+
+def _on_a_signal() -> asyncio.Task[object]:
+    loop, came = asyncio.get_running_loop(), asyncio.Event()
+
+    def stop(number: int, _frame: object) -> None:
+        for each in _SIGNALS:
+            signal.signal(each, lambda *_: os._exit(128 + number))  # a second one does not wait
+        loop.call_soon_threadsafe(came.set)
+
+    for number in _SIGNALS:
+        signal.signal(number, stop)
+    return asyncio.create_task(came.wait())
