@@ -55,6 +55,7 @@ class Holding:
                 reuse=reuse.share if reuse else None,
             )
             stack.callback(self.share.close)
+            self.stores.prepare()
             self.peers.await_start(check)
             self.close = stack.pop_all().close  # frees the weights
 
