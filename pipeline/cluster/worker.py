@@ -65,6 +65,7 @@ class Worker:
         port.busy = self._busy
         port.route(Tag.PIPELINE_ATTACH, self._attach)
         self._depot = Depot(port, params, self._own)
+        self._depot.make_room = self._unload_idle
         stack.callback(self._depot.close)
         self._experts = ExpertService(port, params, self._depot, self._lodger_left)
         stack.callback(self._experts.close)
@@ -85,6 +86,11 @@ class Worker:
             peers=holding.peers if holding else None,
             experts=self._experts,
         )
+
+    def _unload_idle(self) -> None:
+        self._computer.submit(self._experts.vacate)
+        if not self._session:
+            self._computer.submit(self._computer.keeper.drop)
 
     def _lodger_left(self, error: str | None) -> None:
         if self._params.once and not self._session:
