@@ -15,6 +15,7 @@ def pytest_configure(config):
     patch = pytest.MonkeyPatch()
     patch.setenv("PIPELINE_CACHE_DIR", folder.name)
     patch.delenv("PIPELINE_CLUSTER_KEY", raising=False)
+    patch.delenv("PIPELINE_API_KEY", raising=False)
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
 
