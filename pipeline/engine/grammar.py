@@ -3,7 +3,9 @@
 import json
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
 
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_SCHEMA_DEPTH = 64
+MAX_SCHEMA_VALUES = 20_000
+MAX_MEMBERS = 500  # optional properties take quadratic time
+MAX_REFERENCE_DEPTHS = 1200
 
 # Bounded, or a model that would rather not go on fills its reply with white space.
 SPACE = r"/[ \t\n]{1,8}/"
@@ -24,6 +29,8 @@ _JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,40}"
 _CONTROL = b"\xff"  # llguidance's mark on a token that is no text
 # With forcing, llguidance would tokenise fixed text itself, and SentencePiece adds spaces to it.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
+_STACK_BYTES = 32 << 20
+_STACK_SIZE_LOCK = threading.Lock()  # the setting is the whole process's
 
 
 class GrammarError(InputError):
@@ -41,18 +48,34 @@ def json_rule(schema: Any, lenient: bool = False) -> str:
 
 
 def check_schema(schema: Any) -> None:
-    """Only that it is safe to walk."""
+    """Only its size. llguidance follows references by recursion, and an overflow ends the process.
+
+    It follows each just once on the way down, so the sum of their depths bounds its stack.
+    """
     if not isinstance(schema, Mapping):
         raise GrammarError("a JSON schema must be an object")
-    level = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH + 1):
-        level = list({id(one): one for one in level if isinstance(one, Mapping | list)}.values())
-        if not level:
-            return
-        level = [
-            inner for one in level for inner in (one if isinstance(one, list) else one.values())
-        ]
-    raise GrammarError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} deep")
+    references: list[tuple[str, int]] = []
+    rebased, values = False, 0  # under an inner $id, the same reference means something else
+    todo: list[tuple[Any, Any, int]] = [("", schema, 1)]
+    while todo:
+        key, value, depth = todo.pop()
+        if key in ("$ref", "$dynamicRef", "$recursiveRef") and isinstance(value, str):
+            references.append((value, depth))
+        rebased |= key in ("$id", "id") and isinstance(value, str) and depth > 2
+        if not isinstance(value, Mapping | list | tuple):
+            continue
+        values += len(value)
+        if depth > MAX_SCHEMA_DEPTH:
+            raise GrammarError(f"the schema is nested more than {MAX_SCHEMA_DEPTH} deep")
+        if values > MAX_SCHEMA_VALUES:
+            raise GrammarError(f"the schema holds more than {MAX_SCHEMA_VALUES} values")
+        if len(value) > MAX_MEMBERS and (key != "enum" or isinstance(value, Mapping)):
+            raise GrammarError(f"{key!r:.40} in the schema has more than {MAX_MEMBERS} members")
+        members = value.items() if isinstance(value, Mapping) else enumerate(value)
+        todo += [(name, member, depth + 1) for name, member in members]
+    deepest = references if rebased else dict(sorted(references)).items()
+    if sum(depth for _, depth in deepest) > MAX_REFERENCE_DEPTHS:
+        raise GrammarError(f"the schema has too many references ({len(deepest)}); inline some")
 
 
 class Grammar:
@@ -110,7 +133,8 @@ class Grammars:
                 f"the schema makes a grammar of {len(lark)} bytes; {MAX_GRAMMAR_BYTES} is the most"
             )
         limits = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
-        grammar = Grammar(LLMatcher(self._trie(shown), _OPTIONS + lark, log_level=0, limits=limits))
+        make = partial(LLMatcher, self._trie(shown), _OPTIONS + lark, log_level=0, limits=limits)
+        grammar = Grammar(_on_a_deep_stack(make))
         grammar.cursor().allowed()  # whatever is wrong from the start shows here
         return grammar
 
@@ -151,9 +175,23 @@ class _Source:
         return [self._of_byte[byte] for byte in text if byte in self._of_byte]
 
 
+def _on_a_deep_stack(make: Callable[[], "LLMatcher"]) -> "LLMatcher":
+    """A thread's usual stack is as little as 2 MiB, which a schema within the limits can fill."""
+    with ThreadPoolExecutor(1, "grammar") as pool:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                made = pool.submit(make)
+            finally:
+                threading.stack_size(usual)
+        return made.result()
+
+
 def _cause(matcher: "LLMatcher") -> str:
     """On one line, less its place in a grammar that the caller never saw."""
     error = matcher.get_error().strip()
+    if "panic" in error[:40]:  # as when its symbols run out
+        return "it is too large for llguidance"
     detail = re.search(r"^error: (.*)", error, re.MULTILINE)  # of a regular expression
     line = error.partition("\n")[0] + (f" {detail[1]}" if detail else "")
     return re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", line)[:300]

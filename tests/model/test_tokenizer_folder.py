@@ -11,6 +11,7 @@ import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from pipeline.engine.grammar import Grammars, json_rule
 from pipeline.errors import InputError
 from pipeline.model.tokenizer import load_tokenizer
 
@@ -117,6 +118,24 @@ def test_gguf_equals_sentencepiece(spm):
     cat, tool = spm.encode("cat"), spm.piece_to_id("<tool>")
     assert tokenizer.encode("cat</s>cat<tool>", False) == [*cat, 2, *cat, tool]
     assert output(tokenizer, [0, 1, tool, 2, 999]) == "<tool>"
+
+
+@pytest.mark.parametrize("source", ["tokenizer.model", "gguf", "tokenizer.json"])
+def test_a_schema_is_enforced_on_each_source(tmp_path, spm, bpe, source):
+    if source == "gguf":
+        tokenizer = load(metadata=gguf_keys(spm))
+    elif source == "tokenizer.model":
+        tokenizer = load(tmp_path, {source: spm.serialized_model_proto()})
+    else:
+        tokenizer = load(tmp_path, as_files(bpe))  # which names no end token
+    value = {"the cat": ["é 🦙 <s> <tool>", 12]}
+    grammar = Grammars(tokenizer).compile(f"start: {json_rule({'const': value})}")
+    for seed in range(5):
+        cursor, tokens, rng = grammar.cursor(), [], random.Random(seed)
+        while not cursor.complete:
+            tokens.append(int(rng.choice(cursor.allowed().nonzero()[0])))
+            cursor.advance(tokens[-1])
+        assert json.loads(output(tokenizer, tokens)) == value
 
 
 def test_gguf_without_a_space_prefix(spm):

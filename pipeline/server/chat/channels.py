@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable
 
 from .forms import Form
-from .reader import MalformedError, Reader, Wait, parse_json
+from .reader import MalformedError, Reader, Wait
 from .rules import ANY_TEXT, Rules, either, literal
 from .tools import Call, Tools
 
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:-]*)")
 _ENDS = ("<|end|>", "<|start|>")
+_LONGEST_HEADER = 64
 
 Sink = Callable[[str], None]
 
@@ -37,7 +38,11 @@ def analysis(rules: Rules) -> str:
 
 
 def read_channels(
-    reader: Reader, reasoning: Sink, content: Sink, called: Callable[[list[Call]], None]
+    reader: Reader,
+    reasoning: Sink,
+    content: Sink,
+    called: Callable[[list[Call]], None],
+    is_json: bool,
 ) -> Wait[None]:
     """`called` raises MalformedError for a call that it does not take."""
     while (yield from reader.has_more()):
@@ -49,20 +54,18 @@ def read_channels(
             reader.at -= len(mark or "")
             continue
         head, whole = yield from reader.until("<|message|>")
+        sink, ends = content, () if is_json else _ENDS
         if recipient := _RECIPIENT.search(head):
-            body, mark = yield from reader.until(*_ENDS)
             try:
-                if not isinstance(arguments := parse_json(body), dict):
+                yield from reader.space()
+                if not isinstance(arguments := (yield from reader.json()), dict):
                     raise MalformedError
                 called([Call(recipient[1], arguments)])
             except MalformedError:
-                content(reader.text[start : reader.at - len(mark or "")])
-        elif whole:
-            sink = reasoning if "<|channel|>analysis" in head else content
-            mark = yield from reader.pour(sink, _ENDS)
-        else:
-            if len(head) > 64:  # more than a header that the reply's end cut short
-                content(head)
-            return
-        if mark == "<|start|>":
-            reader.at -= len(mark)
+                content(reader.text[start : reader.at])
+        elif not whole:
+            content(head if len(head) > _LONGEST_HEADER else "")  # or the end has cut one short
+        elif "<|channel|>analysis" in head:
+            sink, ends = reasoning, _ENDS
+        if (yield from reader.pour(sink, ends)) == "<|start|>":
+            reader.at -= len("<|start|>")

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...errors import InputError
 from ...model.tokenizer import Tokenizer
+from ...model.tokenizer.harmony import has_channels
 from . import forms
 from .channels import HARMONY
 from .forms import Form
@@ -116,7 +117,7 @@ def _from_calls(tokenizer: Tokenizer) -> Dialect | None:
         text = _turns(tokenizer, Dialect(forms.HERMES, takes_objects=takes_objects), 1)
         text = "".join(text.split()).replace(_PROBE.name, "NAME")
         for form in _FORMS:
-            if re.search(form.sign, text):
+            if re.search(form.sign, text) and (form is HARMONY) == has_channels(tokenizer):
                 return Dialect(form, takes_objects=takes_objects)
     return None
 

@@ -31,7 +31,8 @@ class Form:
         raise NotImplementedError
 
     def calls(self, rules: Rules, tools: Tools, several: bool) -> str:
-        return f"{rules.mark(self.openers[0])} {self.rest(rules, tools, several)}"
+        opener = either([rules.mark(one) for one in self.openers])
+        return f"{opener} {self.rest(rules, tools, several)}"
 
     def calls_after_text(self, rules: Rules, tools: Tools, several: bool) -> str:
         """Free text, which has to go on as calls once it holds an opener."""

@@ -65,7 +65,8 @@ class ReplyParser:
             yield from self._read_thinking(thinking)
             yield from self._read_answer()
         else:
-            yield from read_channels(self._reader, self._reason, self._say, self._called)
+            sinks = self._reason, self._say, self._called
+            yield from read_channels(self._reader, *sinks, self._expected.is_json)
         if self._texts["content"] or not self._trims:
             self._emit("content", "" if self._calls else self._spaces["content"])
 
@@ -84,13 +85,15 @@ class ReplyParser:
             self._say((yield from reader.space()))
             if form.bare and (yield from reader.sees("{")):
                 yield from self._read_calls(form, "")
-            elif self._expected.is_json and not (yield from reader.sees(form.openers[0])):
-                form = None
-            if form and self._expected.is_json and self._texts["content"]:
-                form = None
-        while form and (opener := (yield from reader.pour(self._say, form.openers))):
+        openers = form.openers if form else ()
+        if self._expected.is_json:
+            for one in openers:
+                if (yield from reader.sees(one)):
+                    break
+            else:
+                openers = ()
+        while (opener := (yield from reader.pour(self._say, openers))) and form:
             yield from self._read_calls(form, opener)
-        yield from reader.pour(self._say, ())
 
     def _read_calls(self, form: Form, opener: str) -> Wait[None]:
         reader = self._reader

@@ -156,7 +156,8 @@ def _value(rules: Rules, schema: Schema, tool: Tool) -> str:
     if type(least) is not int or not (most == "" or type(most) is int):
         raise GrammarError("minLength and maxLength must be whole numbers")
     text = f"/(?s:.{{{least},{most}}})/ & ~({ANY_TEXT} {literal(_END)} {ANY_TEXT})"
-    return rules.add(f"({text}) {_LINE_END}", lazy=True)
+    unbroken = f'({text} & ~({ANY_TEXT} "\\n")) {literal(_END)}'  # a last line break is no text
+    return rules.add(f"({text}) {_LINE_END} | {unbroken}", lazy=True)
 
 
 def _refuse_others(schema: Schema, known: set[str]) -> None:
