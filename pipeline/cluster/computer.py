@@ -1,14 +1,13 @@
 """A worker's computing thread: it loads and runs layers, so that the port never waits on them."""
 
-import queue
 import threading
 import time
-from collections.abc import Callable
 
 import psutil
 
 from ..params import ContextParams
 from .holding import Holding
+from .jobs import Jobs
 from .keeper import Keeper
 
 
@@ -18,8 +17,8 @@ class Computer:
     def __init__(self, params: ContextParams) -> None:
         self.keeper = Keeper(params)
         self.in_a_batch = False  # the jobs say so
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self.submit = self._jobs.put
+        self.jobs = Jobs()
+        self.submit = self.jobs.put
         self._effort: object = None
         self._stalled_s = 0.0
         thread = threading.Thread(target=self._run, name="compute", daemon=True)
@@ -29,7 +28,7 @@ class Computer:
 
     def _run(self) -> None:
         while True:
-            self._jobs.get()()
+            self.jobs.get()()
 
     @property
     def holding(self) -> Holding:

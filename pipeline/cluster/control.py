@@ -2,11 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from enum import StrEnum
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..comm.calls import Call
 from ..comm.keys import ClusterKey, key_of
 from ..comm.links import Caller
-from ..comm.wire import Message, field
+from ..comm.wire import Message
 from ..errors import InputError, PipelineError, RingError
 from ..model.checkpoint import Checkpoint
 from ..model.manifest import model_hash
@@ -24,6 +24,7 @@ from .experts.peers import Peers
 from .experts.service import ExpertService
 from .port import Port
 from .protocol import Tag, text_field
+from .vitals import parse_peers, peer_state
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,8 @@ class Status(NamedTuple):
     peers: Peers | None = None
     mode: str = COMBINED  # what requests ask for unless they say otherwise
     experts: ExpertService | None = None
+    alias: str = ""  # of the model, if a server has named it
+    aliases: tuple[str, ...] = ()  # of the presets
 
 
 class Control:
@@ -108,86 +111,95 @@ class Control:
 
     def _info(self, quick: bool) -> dict[str, Any]:
         """A quick answer does not wait for the model's hash."""
-        params, status = self._params, self._status()
-        lodgers = status.experts.lodgers() if status.experts else []
-        checkpoint = status.checkpoint or next((one.checkpoint for one in lodgers), None)
-        own = status.peers.report() if status.peers else []
-        workers = status.workers or (() if params.is_worker else params.named_workers)
+        status = self._status()
         with ThreadPoolExecutor(16) as pool:
-            theirs = list(pool.map(self._peers_of, workers))
-        groups = [group for group in (own, *theirs) if group]  # of each rank that has peers
-        peers = [peer for group in groups for peer in group]
-        attached = bool(groups) and all(any(p["connected"] for p in group) for group in groups)
-        split_mode = "expert" if peers or lodgers or params.expert_peers else "none"
-        if split_mode == "none" and (workers or (params.is_worker and status.linked)):
-            split_mode = "layer"
-        # Without expert peers, a head's peers are the other ranks of its ring.
-        shown = (
-            peers
-            or [_peer(peer, False, False) for peer in params.expert_peers]
-            or [
-                _peer(worker, group is not None, group is not None and status.linked)
-                for worker, group in zip(workers, theirs, strict=True)
-            ]
-        )
-        if params.is_worker:
-            role, combined = "worker", attached or bool(lodgers)
-            attached = bool(lodgers) or status.linked
-        else:
-            role = params.role or ("head" if shown or params.discover else "standalone")
-            combined = params.is_layer_mode or (attached and status.mode == COMBINED)
-            attached = status.linked if params.is_layer_mode else attached
-        served = ["layers", "experts"] if params.is_worker else ["set_expert_mode"]
-        return {
-            "engine": "pipeline-run",
-            "version": _version(),
-            "preset_aliases": [],
-            "role": role,
-            "mode": COMBINED if combined else SOLO,
-            "split_mode": split_mode,
-            "capabilities": ["engine_info", *served],
-            "peer_addr": ",".join(dict.fromkeys(peer["address"] for peer in shown)),
-            "peer_reachable": bool(shown) and all(peer["reachable"] for peer in shown),
-            "peer_connected": bool(shown) and all(peer["connected"] for peer in shown),
-            "layer_split": "/".join(map(str, status.layer_split)),
-            "combined_capable": params.is_worker or params.is_layer_mode or bool(peers),
-            "combined_head_attached": attached,
-            "pipeline_capable": params.is_worker or bool(workers) or params.discover,
-            "model_alias": alias_of(checkpoint.name) if checkpoint else "",
-            "model_hash": self._hash(checkpoint, quick) if checkpoint else "",
-            "model_path": params.model,
-            "expert_peers": [_peer(p["address"], p["reachable"], p["connected"]) for p in peers],
-        }
+            theirs = list(pool.map(self._peers_of, workers_of(self._params, status)))
+        if not quick and (checkpoint := _checkpoint_of(status)):
+            self._hash(checkpoint)
+        return engine_info(self._params, status, theirs)
 
     def _peers_of(self, worker: str) -> list[dict[str, Any]] | None:
         """A worker's expert peers, or None if it does not answer."""
         try:
             info = ask(worker, self._key, _WORKER_WAIT_S, ControlTag.ENGINE_INFO, {"quick": True})
-            return [
-                _peer(
-                    text_field(peer, "address"),
-                    field(peer, "reachable", bool),
-                    field(peer, "connected", bool),
-                )
-                for peer in field(info, "expert_peers", list)
-            ]
+            return parse_peers(info)
         except PipelineError:
             return None
 
-    def _hash(self, checkpoint: Checkpoint, quick: bool) -> str:
-        """Empty while a large model is hashed for the first time."""
+    def _hash(self, checkpoint: Checkpoint) -> None:
+        """It is still unknown afterwards, if a large model is hashed for the first time."""
 
         def work() -> None:
             with suppress(PipelineError, OSError):
                 model_hash(checkpoint)
 
-        if not (checkpoint.known_hash or quick):
+        if not checkpoint.known_hash:
             with self._starting:
                 if not (self._hashing and self._hashing.is_alive()):
                     self._hashing = threading.Thread(target=work, name="hash", daemon=True)
                     self._hashing.start()
             self._hashing.join(_HASH_WAIT_S)
-        return checkpoint.known_hash or ""
+
+
+def workers_of(params: ContextParams, status: Status) -> tuple[str, ...]:
+    return status.workers or (() if params.is_worker else params.named_workers)
+
+
+def engine_info(
+    params: ContextParams, status: Status, theirs: Sequence[list[dict[str, Any]] | None]
+) -> dict[str, Any]:
+    """`theirs` has the expert peers of each of `workers_of`, or None for one that is silent."""
+    lodgers = status.experts.lodgers() if status.experts else []
+    checkpoint, workers = _checkpoint_of(status), workers_of(params, status)
+    own = status.peers.report() if status.peers else []
+    groups = [group for group in (own, *theirs) if group]  # of each rank that has peers
+    peers = [peer for group in groups for peer in group]
+    attached = bool(groups) and all(any(p["connected"] for p in group) for group in groups)
+    split_mode = "expert" if peers or lodgers or params.expert_peers else "none"
+    if split_mode == "none" and (workers or (params.is_worker and status.linked)):
+        split_mode = "layer"
+    # Without expert peers, a head's peers are the other ranks of its ring.
+    shown = (
+        peers
+        or [peer_state(peer, False, False) for peer in params.expert_peers]
+        or [
+            peer_state(worker, group is not None, group is not None and status.linked)
+            for worker, group in zip(workers, theirs, strict=True)
+        ]
+    )
+    if params.is_worker:
+        role, combined = "worker", attached or bool(lodgers)
+        attached = bool(lodgers) or status.linked
+    else:
+        role = params.role or ("head" if shown or params.discover else "standalone")
+        combined = params.is_layer_mode or (attached and status.mode == COMBINED)
+        attached = status.linked if params.is_layer_mode else attached
+    served = ["layers", "experts"] if params.is_worker else ["set_expert_mode"]
+    return {
+        "engine": "pipeline-run",
+        "version": _version(),
+        "preset_aliases": list(status.aliases),
+        "role": role,
+        "mode": COMBINED if combined else SOLO,
+        "split_mode": split_mode,
+        "capabilities": ["engine_info", *served],
+        "peer_addr": ",".join(dict.fromkeys(peer["address"] for peer in shown)),
+        "peer_reachable": bool(shown) and all(peer["reachable"] for peer in shown),
+        "peer_connected": bool(shown) and all(peer["connected"] for peer in shown),
+        "layer_split": "/".join(map(str, status.layer_split)),
+        "combined_capable": params.is_worker or params.is_layer_mode or bool(peers),
+        "combined_head_attached": attached,
+        "pipeline_capable": params.is_worker or bool(workers) or params.discover,
+        "model_alias": status.alias or (alias_of(checkpoint.name) if checkpoint else ""),
+        "model_hash": (checkpoint and checkpoint.known_hash) or "",
+        "model_path": params.model,
+        "expert_peers": [peer_state(p["address"], p["reachable"], p["connected"]) for p in peers],
+    }
+
+
+def _checkpoint_of(status: Status) -> Checkpoint | None:
+    lodgers = status.experts.lodgers() if status.experts else []
+    return status.checkpoint or next((one.checkpoint for one in lodgers), None)
 
 
 def ask(
@@ -203,10 +215,6 @@ def ask(
     return answer.meta
 
 
-def _peer(address: str, reachable: bool, connected: bool) -> dict[str, Any]:
-    return {"address": address, "reachable": reachable, "connected": connected}
-
-
 def _failure(code: str, reason: str) -> dict[str, Any]:
     return {"success": False, "error": code, "reason": reason}
 
@@ -215,6 +223,7 @@ def alias_of(name: str) -> str:
     return PurePath(name).name.removesuffix(".gguf")
 
 
+@cache
 def _version() -> str:
     try:
         return metadata.version("pipeline-run")

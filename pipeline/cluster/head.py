@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ..comm.links import Caller, Event
 from ..comm.wire import Message
@@ -26,6 +26,14 @@ Result = TypeVar("Result")
 _HURRIED_TICK_S = 0.05  # while an epoch begins or ends
 
 
+class Lineup(NamedTuple):
+    """What a server tells the head of a ring that is one of several in turn."""
+
+    alias: str = ""  # of this model
+    aliases: tuple[str, ...] = ()  # of every preset
+    missing: frozenset[str] = frozenset()  # named workers that the last ring had lost
+
+
 class Head:
     """`tick` and `fail` run on the port's thread: now and then, and if that thread itself fails.
 
@@ -38,7 +46,9 @@ class Head:
         exits: Callable[[], Mapping[str, int]],
         tick: Callable[[], None],
         fail: Callable[[Exception], None],
+        lineup: Lineup,
     ) -> None:
+        self.lineup = lineup
         self._exits, self._tick_hook, self._fail = exits, tick, fail
         self.run = secrets.randbits(62)  # names this head to its workers; epochs count on from it
         self.epoch: Epoch | None = None
@@ -47,7 +57,7 @@ class Head:
             stack.callback(port.board.close)
             port.route(Tag.PIPELINE_ATTACH, self._refuse_a_rival)
             port.busy = lambda run: "it is a head"
-            self.roster = Roster(port, self.run, params.named_workers, self._lost)
+            self.roster = Roster(port, self.run, params.named_workers, self._lost, lineup.missing)
             self._finder = None
             if params.discover:
                 from .discovery import Finder

@@ -49,6 +49,7 @@ def make_offer(
         "process": head.port.process,
         "peers": ",".join(params.peers),
         "manifest": describe(checkpoint, []),
+        "any_model": bool(head.lineup.aliases),
     }
     attaches = []
     for rank, address in enumerate(workers, start=1):

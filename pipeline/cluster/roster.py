@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from dataclasses import field as made_by
 
 from ..comm.links import Changed, Event, Received
 from ..comm.wire import field
@@ -11,6 +12,7 @@ from ..errors import RingError, WireError
 from ..params.ring import MAX_RANKS
 from .port import Port
 from .protocol import Tag, rank_name, text_field
+from .vitals import Pulse, VitalsTag, parse_vitals
 from .watch import Watch
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,8 @@ class Member:
     strikes: int = 0
     benched_until: float = 0
     announced_at: float = 0
+    pulse: Pulse = made_by(default_factory=Pulse)
+    asked_at: float | None = None  # for vitals that have not come yet
 
     @property
     def usable(self) -> bool:
@@ -51,11 +55,17 @@ class Member:
 class Roster:
     """Belongs to the port's thread. Others may read `members`, which is replaced and not changed.
 
-    `lost` is told of each member that was present and no longer is.
+    `lost` is told of each member that was present and no longer is. The ring starts without those
+    of `named` that are `missing`, and takes them in if they return.
     """
 
     def __init__(
-        self, port: Port, run: int, named: Sequence[str], lost: Callable[[Member], None]
+        self,
+        port: Port,
+        run: int,
+        named: Sequence[str],
+        lost: Callable[[Member], None],
+        missing: Collection[str] = (),
     ) -> None:
         self._port, self._lost = port, lost
         self._timeout = port.params.peer_timeout
@@ -63,6 +73,9 @@ class Roster:
         self.members = {address: Member(address, "", "", True) for address in named}
         for rank, member in enumerate(self.members.values(), start=1):
             member.rename(rank)
+            if member.address in missing:
+                member.named, member.term, member.announced_at = False, 1, float("inf")
+                member.problem = f"{member.name} was lost before this model was loaded"
         self._by_line: dict[object, Member] = {}
 
     def owner(self, event: Event) -> Member | None:
@@ -76,6 +89,8 @@ class Roster:
                 member.watch.line.send(Tag.HELLO, self._signature)
             elif isinstance(event, Received) and event.message.tag == Tag.IDENTITY:
                 self._greet(member, event.message.meta)
+            elif isinstance(event, Received) and event.message.tag == VitalsTag.VITALS:
+                self._take_vitals(member, event.message.meta)
         except WireError as error:
             self.lose(member, f"{member.name} sent a malformed message: {error}")
         except RingError as error:
@@ -114,6 +129,13 @@ class Roster:
             if member.present:
                 self._ask(member)
 
+    def ask_vitals(self, time_link: str = "") -> None:
+        """Of each member that owes none. The one at `time_link` also times its link's rate."""
+        for address, member in self.members.items():
+            if member.present and member.watch and member.asked_at is None:
+                member.asked_at = time.perf_counter()
+                member.watch.line.send(VitalsTag.VITALS, {"time_link": address == time_link})
+
     def lose(self, member: Member, reason: str, for_good: bool = False) -> None:
         """Its line goes too, so that nothing that was said on it can arrive late."""
         was_present, member.present = member.present, False
@@ -122,7 +144,7 @@ class Roster:
         if was_present or member.instance is None:
             member.problem = reason
         self._hang_up(member)
-        member.owes = 0
+        member.owes, member.asked_at, member.pulse = 0, None, Pulse()
         member.redial_at = float("inf") if for_good else time.monotonic() + (not was_present)
         if was_present:
             member.term += 1
@@ -161,6 +183,12 @@ class Roster:
         if instance != member.instance:
             member.strikes, member.benched_until = 0, 0
         member.instance, member.present = instance, True
+
+    def _take_vitals(self, member: Member, meta: dict[str, object]) -> None:
+        if member.asked_at is not None:
+            seconds, vitals = time.perf_counter() - member.asked_at, parse_vitals(meta)
+            member.pulse.add(vitals, max(seconds - vitals.took_s, 0.0))
+            member.asked_at = None
 
     def _ask(self, member: Member) -> None:
         if member.watch:

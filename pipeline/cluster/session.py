@@ -107,6 +107,12 @@ class Session:
         else:
             self._mind_the_link(Watch.tick)
 
+    def outlet(self) -> tuple[Hop, Seat, float] | None:
+        """The link to the next rank while it is open, the seat, and a ping's round trip or 0."""
+        if not self._watch:
+            return None
+        return self._hop, self.seat, min(self._watch.round_trips or [0.0])
+
     def rest(self) -> None:
         """Leave the ring, and free every sequence."""
         if not self.resting:

@@ -5,6 +5,7 @@ batch, and are answered even by a process whose Python has hung.
 """
 
 import time
+from collections import deque
 from typing import Any
 
 from ..comm.links import Changed, Event, Garbled, Received
@@ -36,11 +37,14 @@ class Watch:
         self._timeout, self._ping = timeout, ping
         self._next_ping = 0.0
         self._unanswered_since: float | None = None
+        self.round_trips: deque[float] = deque(maxlen=5)  # if the rank speaks only when pinged
 
     def notice(self, event: Event) -> None:
         """Take an event from this watch's line."""
         match event:
             case Received():
+                if self._unanswered_since:
+                    self.round_trips.append(time.monotonic() - self._unanswered_since)
                 self.answered = True
                 self._unanswered_since = None
             case Changed(state="connected"):

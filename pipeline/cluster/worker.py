@@ -24,6 +24,7 @@ from .seat import Seat, parse_seat
 from .session import STUCK_TIMEOUTS, Session, Tenant
 from .steering import Sending
 from .terms import agree, check_place
+from .vitals import Meter, answer_vitals
 from .weights import Depot
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,8 @@ class Worker:
         stack.callback(self._experts.close)
         stack.callback(Profiler(port, params).close)
         stack.callback(Control(port, params, self._status).close)
+        meter = Meter(self._computer.jobs, self._computer.keeper, params.once)
+        answer_vitals(port, meter, lambda: self._session and self._session.outlet())
         if params.join:
             from .discovery import Announcer  # zeroconf takes a while to import
 
@@ -191,7 +194,7 @@ class Worker:
             raise RingError(f"{self._port.process} is listed twice, or was called too late")
         check_place(self._params, self._port.process, attach)
         # Elsewhere a copy that differs is passed over, and the head sends the layers.
-        strict = bool(self._own and self._params.peers)
+        strict = bool(self._own and self._params.peers and attach.get("any_model") is not True)
         if self._own and strict:
             check_config(self._own, attach.get("manifest"))
         params = agree(self._params, self._given, seat, attach)

@@ -13,8 +13,7 @@ from functools import partial
 from typing import TypeVar
 
 from ..batch import Batch
-from ..cluster.control import Control, Status
-from ..cluster.head import Head
+from ..cluster.head import Head, Lineup
 from ..cluster.hop import Hop
 from ..cluster.keeper import Keeper
 from ..cluster.plan import Planner
@@ -35,9 +34,10 @@ from ..trace.recorder import Kind
 from .desk import Desk
 from .forming import Formation, Former
 from .history import History
+from .observer import Observer
 from .recovery import Recovery
 from .scheduler import Scheduler
-from .status import RingStatus, for_control
+from .status import RingStatus
 from .tasks import AnyTask
 from .upkeep import Upkeep
 
@@ -69,6 +69,7 @@ class Engine:
         planner: Planner,
         keeper: Keeper,
         exits: Callable[[], Mapping[str, int]],
+        lineup: Lineup,
     ) -> None:
         self._params = params
         self.expert_mode = params.expert_mode  # of a request that names none
@@ -78,15 +79,14 @@ class Engine:
         self._ready: Future[None] = Future()
         self._serving = False
         self._last_busy = 0.0
-        self._head = head = Head(params, exits, self._tick, self._end) if params.has_port else None
+        head = Head(params, exits, self._tick, self._end, lineup) if params.has_port else None
+        self._head = head
         hooks = desk, self._returned, self._alarm
         self._former = Former(params, checkpoint, planner, keeper, head, *hooks)
         self._recovery = Recovery(params, head, planner, self._former, desk)
         self.upkeep = Upkeep(params, checkpoint, self._former, desk, self._with_a_ring)
+        self.observer = Observer(self, params, checkpoint, keeper, head, desk, lineup)
         if head:
-            status = partial(self._control_status, checkpoint, keeper)
-            control = Control(head.port, params, status, partial(setattr, self, "expert_mode"))
-            head.parts.callback(control.close)
             head.start()
         self._thread = threading.Thread(target=self._run, name="compute", daemon=True)
         self._thread.start()
@@ -133,9 +133,6 @@ class Engine:
             return status
         error = self.ended.result()
         return replace(status, state="broken" if error else "closed", reason=str(error or ""))
-
-    def _control_status(self, checkpoint: Checkpoint, keeper: Keeper) -> Status:
-        return for_control(self.status(), checkpoint, keeper.holding, self.expert_mode)
 
     def close(self) -> None:
         self._end(None)

@@ -14,6 +14,7 @@ from typing import Any, Self
 from ..address import Address
 from ..cluster.experts.modes import applied_mode
 from ..cluster.experts.pattern import place_experts
+from ..cluster.head import Lineup
 from ..cluster.keeper import Keeper
 from ..cluster.local import LocalWorkers
 from ..cluster.plan import Planner
@@ -30,6 +31,7 @@ from . import perplexity
 from .generation import Generation
 from .history import History
 from .loop import Engine
+from .observer import Observer
 from .prompts import Prompt, Prompts
 from .scheduler import Request
 from .shaping import Shaping
@@ -74,6 +76,7 @@ class Ring:
         self.load_s = 0.0
         self._engine: Engine | None = None
         self._front: Callable[[Address], Address] | None = None
+        self._lineup = Lineup()
         self._starting = threading.Lock()
         self._parts = ExitStack()
         self._close = weakref.finalize(self, self._parts.close)
@@ -188,7 +191,7 @@ class Ring:
         keeper, planner = Keeper(params), Planner(self.params, checkpoint, params.named_workers)
         self._refuse_if_closed()
         exits = self._parts.enter_context(workers).exits if workers else dict
-        self._engine = engine = Engine(params, checkpoint, planner, keeper, exits)
+        self._engine = engine = Engine(params, checkpoint, planner, keeper, exits, self._lineup)
         self._parts.callback(engine.close)
         self._refuse_if_closed()
         engine.wait_until_ready()
@@ -216,6 +219,18 @@ def prompts_of(ring: Ring) -> Prompts:
 
 def status_of(ring: Ring) -> RingStatus:
     return ring._status()
+
+
+def observer_of(ring: Ring) -> Observer | None:
+    """None until the ring has begun to start."""
+    return ring._engine.observer if ring._engine else None
+
+
+def ring_in(lineup: Lineup, params: ContextParams) -> Ring:
+    """For a server, whose rings take turns."""
+    ring = Ring(params)
+    ring._lineup = lineup
+    return ring
 
 
 def fronted_ring(params: ContextParams, front: Callable[[Address], Address]) -> Ring:

@@ -2,10 +2,6 @@
 
 from dataclasses import dataclass
 
-from ..cluster.control import Status
-from ..cluster.holding import Holding
-from ..model.checkpoint import Checkpoint
-
 
 @dataclass(frozen=True, kw_only=True)
 class MemberStatus:
@@ -23,20 +19,3 @@ class RingStatus:
     reason: str
     recoveries: int
     members: tuple[MemberStatus, ...]  # the ring in order, then the others
-
-
-def for_control(
-    status: RingStatus, checkpoint: Checkpoint, holding: Holding | None, expert_mode: str
-) -> Status:
-    """What ENGINE_INFO needs of it."""
-    ring = [member for member in status.members if member.state == "in_ring"]
-    return Status(
-        checkpoint=checkpoint,
-        workers=tuple(member.address for member in ring[1:]),
-        layer_split=tuple(
-            sum(end - first for first, end in one.layers) for one in ring if one.layers
-        ),
-        linked=status.state == "serving",
-        peers=holding.peers if holding else None,
-        mode=expert_mode,
-    )
