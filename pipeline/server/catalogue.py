@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..cluster.control import alias_of
+from ..cluster.head import Lineup
 from ..errors import InputError
 from ..model.checkpoint import open_checkpoint
 from ..options import flag
@@ -32,6 +33,9 @@ class Catalogue:
             found = read_presets(params.models_preset, {**options, **sampling})
             self.presets = {preset.alias: preset for preset in found}
         self.first = self._first(options, sampling)
+
+    def lineup(self, preset: Preset) -> Lineup:
+        return Lineup(preset.alias, tuple(self.presets) if self.has_presets else ())
 
     def resolve(self, name: str | None) -> tuple[Preset | None, bool]:
         """The preset, or None for whichever is loaded, and whether that is a fallback."""

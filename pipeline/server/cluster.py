@@ -1,12 +1,11 @@
 """/v1/cluster and /metrics. Both read what the ranks last said, and ask nobody."""
 
-from dataclasses import asdict
-
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
 from .metrics import Metrics
 from .models import Models
+from .survey import survey
 
 _FRESH = {"Cache-Control": "no-store"}
 
@@ -16,7 +15,7 @@ def router(models: Models, metrics: Metrics) -> APIRouter:
 
     @routes.get("/v1/cluster")
     async def cluster() -> Response:
-        return JSONResponse(asdict(models.status()), headers=_FRESH)
+        return JSONResponse(survey(models), headers=_FRESH)
 
     @routes.get("/metrics")
     async def prometheus() -> Response:

@@ -3,6 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
 from ..engine.tasks import Completion
+from .gauges import Gauges
 from .models import Models
 
 _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/v1/cancel", "/v1/sessions")
@@ -22,8 +23,8 @@ class Metrics:
     """Any thread may report to it."""
 
     def __init__(self, models: Models) -> None:
-        self._models = models
         self._registry = registry = CollectorRegistry()
+        registry.register(Gauges(models))
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"pipeline_{name}", about, labels, registry=registry)

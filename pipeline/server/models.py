@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -10,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ..engine.ring import Ring, engine_of, status_of
+from ..cluster.vitals import VITALS_EVERY_S
+from ..engine.ring import Ring, engine_of, observer_of, ring_in, status_of
 from ..engine.status import RingStatus
 from ..errors import PipelineError, RingError
 from ..params import ContextParams
@@ -56,16 +58,18 @@ class Models:
         self.catalogue = Catalogue(options, presets or PresetParams(), sampling or {})
         self.preset = first = self.catalogue.first  # which is loaded, or is being loaded
         try:
-            self.ring = Ring(first.params)
+            self.ring, self._ring_of = ring_in(self.catalogue.lineup(first), first.params), first
         except PipelineError as error:
-            raise type(error)(f"{first.where}: {error}") if first.where else error from None
+            if not first.where:
+                raise
+            raise type(error)(f"{first.where}: [{first.alias}]: {error}") from None
         self.swaps: Counter[str] = Counter()  # by their outcome
         self.turns = Turns()
         self._trouble: tuple[str, str] | None = ("loading", f"loading {first.alias}")
         self._earlier_recoveries = 0
         self._checks: dict[ContextParams, asyncio.Future[None]] = {}
-        self._failures: dict[ContextParams, tuple[float, ApiError]] = {}
-        self._task: asyncio.Task[None] | None = None
+        self._failures: dict[ContextParams, tuple[float, str]] = {}  # until when, and why
+        self._tasks: list[asyncio.Task[None]] = []
         self._error: PipelineError | None = None
         self._ended = asyncio.Event()
 
@@ -85,7 +89,8 @@ class Models:
         return replace(status, state=state, reason=reason, recoveries=recoveries)
 
     def start(self) -> None:
-        self._task = self._task or asyncio.create_task(self._run())
+        if not self._tasks and not self._ended.is_set():
+            self._tasks = [asyncio.create_task(self._run()), asyncio.create_task(self._watch())]
 
     async def failure(self) -> PipelineError | None:
         """Wait until the run has to end, and give the reason, or None after `close`."""
@@ -94,9 +99,9 @@ class Models:
 
     async def close(self) -> None:
         self._end(None)
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         await in_thread(self.ring.close)
 
     def resolve(self, name: str | None) -> str:
@@ -134,40 +139,62 @@ class Models:
     async def _check(self, preset: Preset) -> None:
         """All that can be done while the present model still serves, downloads included."""
         params = preset.params
-        until, error = self._failures.get(params, (0.0, None))
-        if error and time.monotonic() < until:
-            raise error.with_traceback(None)
+        self._refuse_if_just_failed(preset)
         if params not in self._checks:
             self._checks[params] = check = in_thread(partial(check_ring, params, self.ring))
             check.add_done_callback(partial(self._checked, preset))
         try:
             await asyncio.shield(self._checks[params])
         except Exception as error:
-            raise _cannot_load(preset, error, self.alias) from None
+            raise _cannot_load(preset, error, self._serving) from None
+        self._refuse_if_just_failed(preset)
+
+    def _refuse_if_just_failed(self, preset: Preset) -> None:
+        until, reason = self._failures.get(preset.params, (0.0, ""))
+        if (left := until - time.monotonic()) > 0:
+            reason += f". It may be asked for again in {math.ceil(left)} s"
+            raise ApiError(503, reason, "model_load_failed", "model")
+
+    @property
+    def _serving(self) -> str:
+        return "" if self._trouble else self.alias
 
     def _checked(self, preset: Preset, check: asyncio.Future[Any]) -> None:
         del self._checks[preset.params]
-        if error := check.exception():
+        if not check.cancelled() and (error := check.exception()):
             self.swaps["refused"] += 1
-            log.warning("%s", _cannot_load(preset, error, self.alias))
+            log.warning("%s", _cannot_load(preset, error, self._serving))
+
+    async def _watch(self) -> None:
+        while True:
+            if observer := observer_of(self.ring):
+                observer.tick()
+            await asyncio.sleep(VITALS_EVERY_S)
 
     async def _run(self) -> None:
         try:
-            await self._load(self.preset, lambda: self.ring)
+            await self._start_ring()
             while True:
-                self.turns.hold(None if self._trouble else self.preset.params)
-                wanted = await self.turns.next_swap() or self.preset.params
-                presets = self.preset, *self.catalogue.presets.values()
-                await self._swap(next(one for one in presets if one.params == wanted))
+                await self._swap(await self._next_wanted())
         except Exception as error:
             log.debug("the model failed to load", exc_info=True)
             self._end(error if isinstance(error, PipelineError) else RingError(repr(error)))
 
+    async def _next_wanted(self) -> Preset:
+        """If no model is left, the last that served is tried again now and then."""
+        self.turns.hold(None if self._trouble else self.preset.params)
+        wanted = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(RETRY_AFTER_S if self._trouble else None):
+                wanted = await self.turns.next_swap()
+        presets = self.preset, *self.catalogue.presets.values()
+        return next((one for one in presets if one.params == wanted), self.preset)
+
     async def _swap(self, preset: Preset) -> None:
         old, began = self.preset, time.monotonic()
-        log.info("swapping %s for %s", old.alias, preset.alias)
+        log.info("loading %s", preset.alias)
         try:
-            await self._load(preset, partial(successor, preset.params, self.ring))
+            await self._load(preset)
         except Exception as error:
             log.debug("a swap failed", exc_info=True)
             self.swaps["failed"] += 1
@@ -179,27 +206,31 @@ class Models:
     async def _go_back(self, old: Preset, failed: Preset, cause: Exception) -> None:
         refusal = _cannot_load(failed, cause)
         log.warning("%s", refusal)
-        if old is not failed:
-            try:
-                await self._load(old, partial(successor, old.params, self.ring))
+        try:
+            if old is not failed:
+                await self._load(old)
                 refusal = _cannot_load(failed, cause, old.alias)
-            except Exception as error:
-                log.warning("%s", lost := _cannot_load(old, error))
-                refusal = ApiError(503, f"{refusal}; {lost}", "model_load_failed", "model")
-        self._failures[failed.params] = time.monotonic() + RETRY_AFTER_S, refusal
-        if self._trouble:  # no model is left, and the next request tries again
-            self.preset, self._trouble = old, ("broken", str(refusal))
-            await in_thread(self.ring.close)
+        except Exception as error:
+            log.warning("%s", lost := _cannot_load(old, error))
+            refusal = ApiError(503, f"{refusal}; {lost}", "model_load_failed", "model")
+        self._failures[failed.params] = time.monotonic() + RETRY_AFTER_S, str(refusal)
+        if self._trouble:
+            self._trouble = ("broken", str(refusal))
         self.turns.refuse(None if self._trouble else (failed.params,), refusal)
 
-    async def _load(self, preset: Preset, make: Callable[[], Ring]) -> None:
-        self._trouble = ("loading", f"loading {preset.alias}")
-        self.preset = preset
-        if (ring := await in_thread(make)) is not self.ring:
+    async def _load(self, preset: Preset) -> None:
+        """The present ring is kept for as long as can be, and stays if it is the one wanted."""
+        self.preset, self._trouble = preset, ("loading", f"loading {preset.alias}")
+        lineup = self.catalogue.lineup(preset)
+        if preset is not self._ring_of or status_of(self.ring).state in ("closed", "broken"):
+            ring = await in_thread(partial(successor, preset.params, lineup, self.ring))
             await in_thread(self.ring.close)
             self._earlier_recoveries += self.ring.recoveries
-            self.ring = ring
-        engine = await in_thread(partial(engine_of, ring))
+            self.ring, self._ring_of = ring, preset
+        await self._start_ring()
+
+    async def _start_ring(self) -> None:
+        engine = await in_thread(partial(engine_of, self.ring))
         self._trouble = None
         asyncio.wrap_future(engine.ended).add_done_callback(self._ring_ended)
 

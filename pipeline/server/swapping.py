@@ -4,9 +4,14 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import TypeVar
 
-from ..engine.ring import Ring
+from ..cluster.head import Lineup
+from ..engine.ring import Ring, observer_of, ring_in, status_of
+from ..errors import RingError
+from ..model.checkpoint import open_checkpoint
+from ..model.share import Backends
 from ..params import ContextParams
 
 Result = TypeVar("Result")
@@ -28,8 +33,23 @@ def in_thread(job: Callable[[], Result]) -> asyncio.Future[Result]:
 
 
 def check_ring(params: ContextParams, present: Ring) -> None:
-    Ring(params).close()
+    """Raise what can be known to stop this model, and download it. The present ring serves on."""
+    if (observer := observer_of(present)) and (leaving := observer.leaving()):
+        raise RingError(f"{', '.join(leaving)} would exit with the present ring, as --once says")
+    Ring(params).close()  # its config, tokenizer and split
+    if (params.backend, params.device) != (present.params.backend, present.params.device):
+        Backends(params)
+    checkpoint = open_checkpoint(params.model)
+    layers = range(checkpoint.config.layers)
+    for name in checkpoint.end_tensors() + checkpoint.layer_tensors(layers):
+        checkpoint.tensor(name)  # which fetches its shard, and reads no weights
 
 
-def successor(params: ContextParams, present: Ring) -> Ring:
-    return Ring(params)
+def successor(params: ContextParams, lineup: Lineup, present: Ring) -> Ring:
+    """A ring that is not started yet, and will wait for no worker that the present one lacks."""
+    if not params.local:  # whose workers are started afresh
+        members = status_of(present).members
+        missing = (one.address for one in members if one.state in ("lost", "awaited"))
+        lineup = lineup._replace(missing=frozenset(missing))
+        params = replace(params, connect_timeout=min(params.connect_timeout, params.peer_timeout))
+    return ring_in(lineup, params)
