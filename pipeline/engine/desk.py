@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from ..cluster.jobs import Jobs
 from ..errors import PipelineError, RingError
 from .scheduler import Request, Scheduler
 from .tasks import AnyTask
@@ -22,13 +23,18 @@ class Desk:
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self.inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.inbox = Jobs()
         self.ended: Future[PipelineError | None] = Future()  # the failure, if there was one
         self.prompt_lengths: dict[Request, int] = {}  # of the requests that the scheduler has
         self.postponed: list[tuple[Callable[[], Any], Future[Any]]] = []  # until there is a ring
         self.scheduler = scheduler
         self._tasks: dict[Request, AnyTask] = {}
         self._lock = threading.RLock()  # a task ends once: by its logits, or by the engine's end
+
+    @property
+    def open(self) -> int:
+        """How many requests have been submitted and have not ended. For any thread."""
+        return len(self._tasks)
 
     def submit(self, task: AnyTask, then: Callable[[], None]) -> None:
         """`then` runs on the computing thread, once the scheduler has the request."""
