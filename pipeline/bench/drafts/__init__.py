@@ -1,0 +1,1 @@
+"""`pipeline-bench speed --measure copy,chat`: what drafts gain on one conversation."""
