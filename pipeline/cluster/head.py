@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from ..comm.links import Caller, Event
 from ..comm.wire import Message
@@ -16,6 +16,7 @@ from ..params import ContextParams
 from .epoch import Epoch
 from .port import Port
 from .protocol import Tag
+from .roster import Lineup as Lineup
 from .roster import Member, Roster
 from .setback import Fault, Setback
 from .watch import ping_interval
@@ -24,14 +25,6 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _HURRIED_TICK_S = 0.05  # while an epoch begins or ends
-
-
-class Lineup(NamedTuple):
-    """What a server tells the head of a ring that is one of several in turn."""
-
-    alias: str = ""  # of this model
-    aliases: tuple[str, ...] = ()  # of every preset
-    missing: frozenset[str] = frozenset()  # named workers that the last ring had lost
 
 
 class Head:
@@ -57,7 +50,7 @@ class Head:
             stack.callback(port.board.close)
             port.route(Tag.PIPELINE_ATTACH, self._refuse_a_rival)
             port.busy = lambda run: "it is a head"
-            self.roster = Roster(port, self.run, params.named_workers, self._lost, lineup.missing)
+            self.roster = Roster(port, self.run, params.named_workers, self._lost, lineup)
             self._finder = None
             if params.discover:
                 from .discovery import Finder

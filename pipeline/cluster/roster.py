@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from dataclasses import field as made_by
+from typing import NamedTuple
 
 from ..comm.links import Changed, Event, Received
 from ..comm.wire import field
@@ -20,6 +21,14 @@ log = logging.getLogger(__name__)
 _LONGEST_BENCH_S = 300.0
 _FORGET_AFTER_S = 600.0  # a member's strikes, and a lost one that is no longer announced
 _REDIAL_S = 2.0  # at least; TCP's own retries back off for minutes
+
+
+class Lineup(NamedTuple):
+    """What a server tells the head of a ring that is one of several in turn."""
+
+    alias: str = ""  # of this model
+    aliases: tuple[str, ...] = ()  # of every preset
+    missing: frozenset[str] = frozenset()  # named workers to start without, since they were lost
 
 
 @dataclass(eq=False)
@@ -39,6 +48,7 @@ class Member:
     strikes: int = 0
     benched_until: float = 0
     announced_at: float = 0
+    once: bool = False  # it exits with its head; known from its vitals
     pulse: Pulse = made_by(default_factory=Pulse)
     asked_at: float | None = None  # for vitals that have not come yet
 
@@ -55,8 +65,7 @@ class Member:
 class Roster:
     """Belongs to the port's thread. Others may read `members`, which is replaced and not changed.
 
-    `lost` is told of each member that was present and no longer is. The ring starts without those
-    of `named` that are `missing`, and takes them in if they return.
+    `lost` is told of each member that was present and no longer is.
     """
 
     def __init__(
@@ -65,15 +74,15 @@ class Roster:
         run: int,
         named: Sequence[str],
         lost: Callable[[Member], None],
-        missing: Collection[str] = (),
+        lineup: Lineup,
     ) -> None:
-        self._port, self._lost = port, lost
+        self._port, self._lost, self._lineup = port, lost, lineup
         self._timeout = port.params.peer_timeout
         self._signature = {"run": run}
         self.members = {address: Member(address, "", "", True) for address in named}
         for rank, member in enumerate(self.members.values(), start=1):
             member.rename(rank)
-            if member.address in missing:
+            if member.address in lineup.missing:
                 member.named, member.term, member.announced_at = False, 1, float("inf")
                 member.problem = f"{member.name} was lost before this model was loaded"
         self._by_line: dict[object, Member] = {}
@@ -183,12 +192,14 @@ class Roster:
         if instance != member.instance:
             member.strikes, member.benched_until = 0, 0
         member.instance, member.present = instance, True
+        if self._lineup.aliases:
+            self.ask_vitals()  # so that `once` is known before the ring serves, and any swap
 
     def _take_vitals(self, member: Member, meta: dict[str, object]) -> None:
         if member.asked_at is not None:
             seconds, vitals = time.perf_counter() - member.asked_at, parse_vitals(meta)
             member.pulse.add(vitals, max(seconds - vitals.took_s, 0.0))
-            member.asked_at = None
+            member.asked_at, member.once = None, vitals.once
 
     def _ask(self, member: Member) -> None:
         if member.watch:

@@ -102,7 +102,7 @@ class Observer:
     def leaving(self) -> list[str]:
         """The workers that will exit when this head lets them go."""
         members = self._head.roster.members if self._head else {}
-        return [one.name for one in members.values() if one.pulse.latest and one.pulse.latest.once]
+        return [one.name for one in members.values() if one.present and one.once]
 
     def ranks(self, status: RingStatus) -> list[RankView]:
         views = []
