@@ -172,7 +172,10 @@ def from_keys(metadata):
 
 @cache
 def model(family):
-    source, controls, added = FAMILIES[family]
+    return built(*FAMILIES[family])
+
+
+def built(source, controls, added):
     kinds = dict.fromkeys([*sorted(pre_tokenizers.ByteLevel.alphabet()), "</parameter>", '"}'], 1)
     kinds |= dict.fromkeys(["<eos>", *controls.split()], 3) | dict.fromkeys(added.split(), 4)
     keys = {"model": "gpt2", "pre": "gpt-2", "merges": ['" }'], "tokens": list(kinds)}

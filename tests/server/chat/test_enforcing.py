@@ -7,9 +7,19 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from pipeline.engine.ring import prompts_of
 from pipeline.model.files.gguf_file import read_gguf
 from pipeline.server.chat import prepare, prepare_text
-from tests.server.chat.chat_models import ASK, WITH_TOOLS, from_keys, model, parsed, tools
+from tests.server.chat.chat_models import (
+    ASK,
+    FAMILIES,
+    WITH_TOOLS,
+    built,
+    from_keys,
+    model,
+    parsed,
+    tools,
+)
 from tests.server.chat.test_preparing import ROUND
 from tests.server.chat.test_replies import ANALYSIS, BARE, EMPTY, OBJECT, XML
 
@@ -54,7 +64,7 @@ def check_all(one, count):
 
 @pytest.mark.parametrize("family", WITH_TOOLS)
 def test_random_tokens_make_valid_replies(family):
-    check_all(model(family), int(os.environ.get("CHAT_SEEDS", "4")))
+    check_all(model(family), 6)
 
 
 HERMES = f"<tool_call>\n{OBJECT}\n</tool_call>"
@@ -117,6 +127,22 @@ def test_a_text_completion_can_be_json():
     jsonschema.validate(json.loads(model("plain").babble(prompt, 0).text), SCHEMA)
 
 
+@pytest.mark.parametrize(
+    ("source", "end"),
+    [
+        (FAMILIES["xml"], "<think></think>"),
+        (("<think>", "", ""), "<think>\n</think>\n\n"),
+        (FAMILIES["harmony"], "<|channel|>final<|message|>"),
+    ],
+    ids=["switched off", "closed", "channel"],
+)
+def test_the_python_api_prompts_past_thinking(source, end):
+    one = built(*source)
+    prompt = prompts_of(one).prepare("Go.", raw=False, json_schema=SCHEMA)
+    assert b"".join(map(one.tokenizer.spelling, prompt.tokens)).decode().endswith(end)
+    jsonschema.validate(json.loads(one.babble(prompt, 0).text), SCHEMA)
+
+
 PUBLIC = os.environ.get("LLAMA_CPP_VOCABS")
 
 
@@ -132,6 +158,10 @@ PUBLIC = os.environ.get("LLAMA_CPP_VOCABS")
 def test_public_templates_on_public_vocabularies(vocabulary, name):
     keys = dict(read_gguf(Path(PUBLIC, f"ggml-vocab-{vocabulary}.gguf")).metadata)
     keys["tokenizer.chat_template"] = Path(PUBLIC, "templates", f"{name}.jinja").read_text()
+    if vocabulary == "qwen35":  # the public file has padding where the model has these
+        marks = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+        keys["tokenizer.ggml.tokens"] = [*keys["tokenizer.ggml.tokens"][:-4], *marks]
+        keys["tokenizer.ggml.token_type"] = [*keys["tokenizer.ggml.token_type"][:-4], 4, 4, 4, 4]
     one = from_keys(keys)
     assert all(word in one.text(prepare(one, ROUND, tools())) for word in ("Rome", "warm"))
     check_all(one, 1)
