@@ -6,6 +6,7 @@ from . import (
     bench_experts,
     bench_hosts,
     bench_plan,
+    bench_serve,
     bench_speed,
     bench_streaming,
     bench_trace,
@@ -22,6 +23,7 @@ def make_parser() -> Parser:
     bench_experts.add_command(commands)
     bench_combined.add_command(commands)
     bench_plan.add_command(commands)
+    bench_serve.add_command(commands)
     bench_streaming.add_command(commands)
     bench_hosts.add_command(commands)
     bench_trace.add_command(commands)

@@ -15,7 +15,7 @@ from .program import Stopped
 
 
 def run_server(flags: argparse.Namespace, options: dict[str, Any]) -> None:
-    """`options` are the ring's, as far as the user gave them. A signal is how it is meant to end."""
+    """`options` are those that the user gave the ring. A signal is how a server is meant to end."""
     settings = ServeParams.with_environment(**given(flags, ServeParams))
     presets = PresetParams.of(**given(flags, PresetParams))
     with contextlib.suppress(Stopped), open_port(settings) as port:

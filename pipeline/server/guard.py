@@ -74,7 +74,7 @@ class Guard:
         if name not in self._names and not name.endswith(".localhost") and not _is_ip(name):
             raise ApiError(
                 403,
-                f"{name!r:.80} is not a name of this server; add it with --allow-host, or set a key",
+                f"{name!r:.80} is not a name of this server; --allow-host would add it",
                 "host_not_allowed",
             )
 

@@ -1,0 +1,50 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from pipeline.bench.serve.client import Answer
+from pipeline.bench.serve.soak import growth, outcome
+from tests.processes import PATIENCE, ROOT
+
+SOLO = Answer("a 🎉 b", "length", {"completion_tokens": 6})
+
+
+@pytest.mark.parametrize(
+    ("answer", "gave_up", "expected"),
+    [
+        (SOLO, False, "equal"),
+        (SOLO, True, "equal"),
+        (Answer("a 🎉 c", "length", SOLO.usage), False, "wrong"),
+        (Answer(SOLO.text, "stop", SOLO.usage), False, "wrong"),
+        (Answer(SOLO.text, "length", {"completion_tokens": 7}), False, "wrong"),
+        (Answer("a \ufffd", "cancelled"), True, "cancelled"),
+        (Answer("a", "cancelled"), False, "wrong"),
+        (Answer("b", "cancelled"), True, "wrong"),
+        (Answer("a"), True, "hung_up"),
+    ],
+)
+def test_a_reply_is_held_to_its_solo_run(answer, gave_up, expected):
+    assert outcome(answer, SOLO, gave_up) == expected
+
+
+def test_growth_passes_over_the_warm_up_and_spikes_but_not_a_leak():
+    settled = [*range(0, 400, 10), *[400] * 80]
+    settled[100] = 900
+    assert growth(settled) == 0
+    assert growth([size + index for index, size in enumerate(settled)]) >= 40
+
+
+def test_every_part_runs_on_a_real_server(tiny):
+    flags = f"""serve -m {tiny} --local 2 -t 1 --json --runs 1 --streams 2 -n 8 --chats 1
+        --chat-tokens 400 --clients 4 --seconds 1.5 --max-growth 1GiB"""
+    command = [sys.executable, "-m", "cli.bench", *flags.split()]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=2 * PATIENCE)
+    assert done.stdout, done.stderr
+    study = json.loads(done.stdout)
+    (overhead,), turns, soak = study["overhead"], study["turns"], study["soak"]
+    assert overhead["ratio"]["paired"] == overhead["http"][0] / overhead["python"][0]
+    assert turns["computed_tokens"][0] < 400 <= turns["prompt_tokens"][0]
+    assert (soak["faults"], soak["passed"], done.returncode) == ([], True, 0)
+    assert [len(rank["rss_bytes"]) for rank in soak["memory"]] == [len(soak["times_s"])] * 2
