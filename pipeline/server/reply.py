@@ -9,14 +9,14 @@ import contextlib
 import time
 import uuid
 from collections.abc import Coroutine, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.datastructures import State
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..engine.generation import Generation
-from ..engine.tasks import Completion
+from ..engine.tasks import Completion, Step
 from ..params.combined import SOLO
 from .asks import Ask
 from .choices import Choice, Entry, usage
@@ -25,8 +25,13 @@ from .errors import ApiError, as_api_error
 from .events import DONE, EventStream
 from .guard import OUTCOME
 
+Result = TypeVar("Result")
+
 _CLIENT_LEFT = 499
 _STEPS_A_WRITE = 64
+# Waking the event loop for every token of every stream would take the GIL and a core from the
+# engine. So fast streams write together, on a common beat.
+_BEAT_S = 0.05
 _NEVER_BEGUN = Completion(
     text="",
     prompt_tokens=[],
@@ -55,7 +60,8 @@ class Reply(Response):
         }
         self._choices: list[Choice] = []
         self._generations: list[Generation] = []
-        self._tasks: list[asyncio.Task[None]] = []
+        self._results: list[asyncio.Task[Completion]] = []
+        self._tasks: list[asyncio.Task[Any]] = []
         # Timeouts with no time set, which `cancel` and `abort` bring forward to now.
         self._waiting: asyncio.Timeout | None = None
         self._life: asyncio.Timeout | None = None
@@ -102,8 +108,8 @@ class Reply(Response):
     async def _whole(self) -> Response:
         async with contextlib.AsyncExitStack() as held:
             await self._begin(held)
-            results = await self._results()
-        steps: list[list[Any]] = [[] for _ in results]
+            results = await self._computed()
+        steps: list[list[Step]] = [[] for _ in results]
         if self._ask.top_logprobs is not None:
             for kept, generation in zip(steps, self._generations, strict=False):
                 async for batch in generation.steps():
@@ -121,11 +127,11 @@ class Reply(Response):
             await self._begin(held)
             writers = [self._spawn(self._write(stream, choice)) for choice in self._choices]
             with contextlib.suppress(Exception):  # its writer raises it, after the text before it
-                await self._results()
+                await self._computed()
         await asyncio.gather(*writers)
         if not self._ask.include_usage:
             return DONE
-        results = [await self._result(choice) for choice in self._choices]
+        results = [result.result() for result in self._results]
         return event(self._top | {"choices": []} | self._totals(results)) + DONE
 
     async def _begin(self, held: contextlib.AsyncExitStack) -> None:
@@ -147,29 +153,27 @@ class Reply(Response):
             self._waiting = None
         if waiting.when() is not None:  # cancelled, perhaps too late to interrupt the wait
             self._choices = [self._form(index) for index in range(ask.choices)]
-            return
-        for choice in self._choices:
-            options = ask.options_for(choice.index % ask.n, lease.sampling)
-            self._generations.append(lease.ring.stream(choice.prompt, **options))
-
-    async def _results(self) -> list[Completion]:
-        async def counted(choice: Choice) -> Completion:
-            done = await self._result(choice)
-            if self._generations:
-                self._state.metrics.completed(self._top["model"], done)
-            return done
-
-        try:
-            return await asyncio.gather(*map(counted, self._choices))
-        finally:
-            self.cancel()  # if one has failed, the others are of no use
+        else:
+            for choice in self._choices:
+                options = ask.options_for(choice.index % ask.n, lease.sampling)
+                self._generations.append(lease.ring.stream(choice.prompt, **options))
+        self._results = [self._spawn(self._result(choice)) for choice in self._choices]
 
     async def _result(self, choice: Choice) -> Completion:
         if not self._generations:
             return _NEVER_BEGUN
-        return await self._generations[choice.index].aresult()
+        done = await self._generations[choice.index].aresult()
+        self._state.metrics.completed(self._top["model"], done)
+        return done
+
+    async def _computed(self) -> list[Completion]:
+        try:
+            return await asyncio.gather(*self._results)
+        finally:
+            self.cancel()  # if one has failed, the others are of no use
 
     async def _write(self, stream: EventStream, choice: Choice) -> None:
+        result = self._results[choice.index]
         await stream.write(self._chunks(choice.opening()))
         if self._generations:
             async with contextlib.aclosing(self._generations[choice.index].steps()) as batches:
@@ -178,7 +182,8 @@ class Reply(Response):
                         some = steps[first : first + _STEPS_A_WRITE]
                         if data := self._chunks(one for step in some for one in choice.push(step)):
                             await stream.write(data)
-        done = await self._result(choice)
+                    await asyncio.wait([result], timeout=-time.monotonic() % _BEAT_S)
+        done = await result
         closing = choice.closing(done.finish_reason)
         await stream.write(self._chunks(closing, expert_mode=done.expert_mode))
 
@@ -192,7 +197,7 @@ class Reply(Response):
         mode = modes.pop() if len(modes) == 1 else SOLO  # as for one that fell back half way
         return {"usage": usage(self._ask, results), "expert_mode": mode}
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         self._tasks.append(asyncio.create_task(work))
         return self._tasks[-1]
 
@@ -202,6 +207,6 @@ def _expire(timeout: asyncio.Timeout | None) -> None:
         timeout.reschedule(asyncio.get_running_loop().time())
 
 
-def _drop(task: asyncio.Task[None]) -> None:
+def _drop(task: asyncio.Task[Any]) -> None:
     if not task.cancel() and not task.cancelled():
         task.exception()  # or asyncio would log it as never seen

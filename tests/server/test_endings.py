@@ -1,21 +1,14 @@
 """Cancels, disconnects, lost ranks and signals, with real processes."""
 
-import asyncio
 import contextlib
 import http.client
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
-import uvicorn
 
-from pipeline.params.serve import ServeParams
-from pipeline.server.app import make_app
-from pipeline.server.models import Models
-from pipeline.server.port import open_port
 from tests.processes import PATIENCE, eventually, free_peers
 from tests.server.serving import served
 
@@ -49,6 +42,13 @@ def await_requests(server, running, waiting):
     eventually(lambda: now() == {"running": running, "waiting": waiting}, now)
 
 
+def await_state(server, is_held):
+    def now():
+        return [rank["cache_bytes"] for rank in server.http.get("/v1/cluster").json()["ranks"]]
+
+    eventually(lambda: [size if size is None else size > 0 for size in now()] == [is_held] * 2, now)
+
+
 def cancel(server, id):
     return server.http.post("/v1/cancel", json={"id": id}).status_code
 
@@ -60,10 +60,11 @@ def events(response):
 
 def test_cancels_and_disconnects_end_requests_that_run_or_wait(tiny, tmp_path):
     flags = "--local", 2, "--parallel", 1, "--max-queue", 3, "--keep-alive", 0.05
-    with served(tmp_path, "-m", tiny, *flags) as server:
+    with served(tmp_path, "-m", tiny, "--prefix-cache", "off", *flags) as server:
         running = endless_stream(server)
         id = next(running).id
         await_requests(server, 1, 0)
+        await_state(server, True)
         for stream in (False, True):
             leaves = sent(server, ENDLESS | {"stream": stream})
             stays = sent(server, ENDLESS | {"request_id": "mine"})
@@ -83,11 +84,14 @@ def test_cancels_and_disconnects_end_requests_that_run_or_wait(tiny, tmp_path):
         assert cancel(server, id) == 200
         assert list(running)[-1].choices[0].finish_reason == "cancelled"
         assert cancel(server, id) == 404
+        await_state(server, False)
 
         for stream in (False, True):
             with contextlib.closing(sent(server, ENDLESS | {"stream": stream, "n": 2})):
                 await_requests(server, 1, 1)
+                await_state(server, True)
             await_requests(server, 0, 0)
+            await_state(server, False)
         assert server.http.post(ROUTE, json=SHORT | {"n": 4}).status_code == 400
 
         # A signal tells the clients, and takes the workers along.
@@ -100,41 +104,6 @@ def test_cancels_and_disconnects_end_requests_that_run_or_wait(tiny, tmp_path):
         whole.close()
         server.process.ends(0)
         assert [worker.is_running() for worker in workers] == [False]
-
-
-async def test_a_request_that_is_given_up_leaves_no_state_on_any_rank(tiny):
-    models = Models(
-        {"model": tiny, "local": 2, "threads": 1, "prefix_cache": "off", "draft": "none"}
-    )
-    settings = ServeParams(serve=0)
-    app, port = make_app(models, settings), open_port(settings)
-    server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_config=None))
-    serving = asyncio.create_task(server.serve([port]))
-
-    async def peaks():
-        while app.state.queue.open:
-            await asyncio.sleep(0.01)
-        return [rank.peak_cache_bytes for rank in await asyncio.to_thread(models.ring.ranks)]
-
-    url = f"http://127.0.0.1:{port.getsockname()[1]}"
-    try:
-        async with httpx.AsyncClient(base_url=url, timeout=PATIENCE, trust_env=False) as client:
-            await client.post(ROUTE, json=SHORT | {"prompt": [9] * 700})
-            one = await peaks()
-            for index in range(4):  # two of these would be more than that
-                body = SHORT | {"prompt": [index] * 400, "max_tokens": 300, "stream": True}
-                async with client.stream("POST", ROUTE, json=body) as response:
-                    async for line in response.aiter_lines():
-                        if line.startswith("data: {") and '"text":""' not in line:
-                            if index % 2:
-                                break
-                            await client.post("/v1/cancel", json={"id": json.loads(line[6:])["id"]})
-                assert await peaks() == one
-            assert min(one) > 0
-    finally:
-        server.should_exit = True
-        await serving
-        await models.close()
 
 
 def test_requests_wait_for_the_load_and_fail_with_the_ring(tiny, alone, tmp_path, launch):
