@@ -150,7 +150,7 @@ def test_emoji_split_across_tokens_come_whole(server):
     choices = [chunk.choices[0] for chunk in chunks if chunk.choices[0].delta.content]
     assert json.loads("".join(choice.delta.content for choice in choices)) == text
     assert max(len(choice.logprobs.content) for choice in choices) >= 4
-    for choice in choices:
+    for choice in choices[1:]:  # white space before the first is left out of the content
         data = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes)
         assert data.decode() == choice.delta.content
 
