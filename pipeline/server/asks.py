@@ -11,6 +11,7 @@ MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_BIASES = 4096
 
 _MOST = 1 << 31
 _SEEDS = 1 << 64
@@ -178,6 +179,8 @@ def _stops(value: Any) -> list[str] | None:
 def _biases(biases: dict[str, Any] | None) -> dict[int, float] | None:
     if not biases:
         return None
+    if len(biases) > MAX_BIASES:
+        raise invalid("logit_bias", f"may name at most {MAX_BIASES} tokens")
     for token, bias in biases.items():
         if not re.fullmatch(r"[0-9]{1,9}", token):
             raise invalid("logit_bias", f"has {token!r:.40} where a token id belongs")

@@ -44,11 +44,14 @@ async def serve(port: socket.socket, models: Models, settings: ServeParams) -> N
         )
     )
     signalled = _on_a_signal()
-    log.info("listening on http://%s", Address(*port.getsockname()[:2]))
+    url = f"http://{Address(*port.getsockname()[:2])}"
+    log.info("listening on %s", url)
     models.start()
+    announcing = asyncio.create_task(_announce(models, url))
     failed = asyncio.create_task(models.failure())
     running = asyncio.create_task(server.serve([port]))
     await asyncio.wait([signalled, failed, running], return_when=asyncio.FIRST_COMPLETED)
+    announcing.cancel()
     if failed.done():  # the open replies are about to tell their clients the real cause
         await asyncio.sleep(0.2)
     else:
@@ -65,6 +68,12 @@ async def serve(port: socket.socket, models: Models, settings: ServeParams) -> N
         raise failure
     if running.done():
         running.result()
+
+
+async def _announce(models: Models, url: str) -> None:
+    while models.status().state != "serving":
+        await asyncio.sleep(0.05)
+    log.info("%s is ready at %s/v1", models.alias, url)
 
 
 def _on_a_signal() -> asyncio.Task[object]:

@@ -133,21 +133,11 @@ class Server:
 def started(command: Sequence[str]) -> Iterator[Server]:
     """`command` is pipeline-run with its flags. It serves on loopback, until the block ends."""
     with Child([*command, "--serve", "0"], {"PIPELINE_API_KEY": ""}) as child:
-        client = None
-        while not (client and _is_healthy(client)):
+        while not (ready := re.search(r"is ready at \S+:([0-9]+)/v1", "\n".join(child.lines))):
             if child.has_ended():
                 raise child.failure("did not start")
             time.sleep(0.05)
-            if found := re.search(r"listening on \S+:([0-9]+)", "\n".join(child.lines)):
-                client = Client(int(found[1]))
-        yield Server(client, _ranks(client.port), child.lines)
-
-
-def _is_healthy(client: Client) -> bool:
-    try:
-        return client.status("GET", "/health") == 200
-    except OSError:
-        return False
+        yield Server(Client(int(ready[1])), _ranks(int(ready[1])), child.lines)
 
 
 def _ranks(port: int) -> list[psutil.Process]:
