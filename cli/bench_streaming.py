@@ -64,7 +64,8 @@ def _print_table(study: "Study") -> None:
     print(
         f"Weights: {shown_size(study.model_bytes)}. A cap of {shown_size(study.max_memory)} a rank "
         f"leaves room for {study.memory_share:.0%} of them.\n"
-        f"The drive gives {study.drive_bytes_per_s / 1e9:.2f} GB/s{limit}. "
+        f"The drive gives {study.drive_bytes_per_s / 1e9:.2f} GB/s "
+        f"({study.wide_drive_bytes_per_s / 1e9:.2f} into 64 MiB of memory){limit}. "
         f"All resident: {study.resident_tokens_per_s:.2f} tokens/s."
     )
     columns = "laps", "tokens/s", "gain", "read a token", "of drive", "of ideal", "peak", "output"

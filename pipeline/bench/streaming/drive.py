@@ -11,15 +11,17 @@ from pipeline.params import ContextParams
 
 _PIECE_BYTES = 4 << 20
 _THREADS = 4
+_ROUND_BYTES = _THREADS * _PIECE_BYTES
+_WIDE_BYTES = 64 << 20  # more than most processors cache
 _MOST_BYTES = 1 << 30
 
 
 class Drive:
-    """Holds a temporary file of noise: `size` bytes, or 1 GiB if that is less."""
+    """Holds a temporary file of noise: about `size` bytes, or 1 GiB if that is less."""
 
     def __init__(self, params: ContextParams, size: int) -> None:
         folder = folder_for(params)
-        self._memory = landing(_THREADS * _PIECE_BYTES)
+        self._memory = landing(_WIDE_BYTES)
         self._memory[:] = np.random.default_rng(0).bytes(len(self._memory))
         try:
             self._file = Images(folder, None)
@@ -31,14 +33,17 @@ class Drive:
                 "Name a folder on a disk with --cache-dir."
             ) from error
 
-    def bytes_per_s(self) -> float:
+    def bytes_per_s(self, wide: bool = False) -> float:
+        """Into 16 MiB over and over, which a processor may cache, or if `wide` into 64 MiB."""
+        span = _WIDE_BYTES if wide else _ROUND_BYTES
+
         def read(first: int) -> None:
-            for offset in range(first, self._file.size, len(self._memory)):
-                self._file.read(offset, self._memory[first : first + _PIECE_BYTES])
+            for offset in range(first, self._file.size, _ROUND_BYTES):
+                self._file.read(offset, self._memory[offset % span :][:_PIECE_BYTES])
 
         with ThreadPoolExecutor(_THREADS) as threads:
             began = time.perf_counter()
-            list(threads.map(read, range(0, len(self._memory), _PIECE_BYTES)))
+            list(threads.map(read, range(0, _ROUND_BYTES, _PIECE_BYTES)))
             return self._file.size / (time.perf_counter() - began)
 
     def close(self) -> None:

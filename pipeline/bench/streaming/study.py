@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from operator import mul
 from statistics import mean, median
 
 from pipeline.bench.ratios import Ratio, compare
@@ -41,6 +42,7 @@ class Study:
     memory_share: float  # of the model, that the caps leave room for beside all else
     resident_tokens_per_s: float
     drive_bytes_per_s: float  # the median
+    wide_drive_bytes_per_s: float  # into memory too large for the processor's cache
     disk_rate: int | None
     settings: list[Setting]
 
@@ -68,15 +70,18 @@ def study_streaming(
     if params.ranks > 1:
         settings["as planned"] = replace(capped, n_layer_window=None)
     trials: dict[str, list[Trial]] = {name: [] for name in settings}
-    rates: dict[str, list[float]] = {name: [] for name in settings}
+    rates, wide_rates = [], []
     with closing(Drive(params, round(size - room))) as drive:
         for run in range(options.runs):
             for name, setting in settings.items():
                 say(f"run {run + 1} of {options.runs}: {name}")
-                rates[name].append(drive.bytes_per_s())
+                rates.append(drive.bytes_per_s())
+                wide_rates.append(drive.bytes_per_s(wide=True))
                 trials[name].append(run_trial(setting, tokens))
 
-    def seconds_for(streamed: list[float], rate: float) -> float:
+    rate = median(rates)  # one reading is too short to judge one run by
+
+    def seconds_for(streamed: list[float]) -> float:
         """The ranks share the drive, and --disk-rate binds each alone."""
         return max(sum(streamed) / rate, max(streamed) / (params.disk_rate or rate))
 
@@ -85,7 +90,6 @@ def study_streaming(
         speeds = [trial.tokens_per_s for trial in runs]
         streamed = [[r.streaming.get("streamed_bytes", 0) for r in trial.ranks] for trial in runs]
         ideal = [(size - room) / params.ranks] * params.ranks
-        each = list(zip(speeds, streamed, rates[name], strict=True))
         peaks = [max(t.ranks[rank].peak_rss_bytes for t in runs) for rank in range(params.ranks)]
         return Setting(
             name=name,
@@ -93,8 +97,8 @@ def study_streaming(
             tokens_per_s=median(speeds),
             runs=speeds,
             streamed_bytes=round(median(map(sum, streamed))),
-            share_of_drive=median(speed * seconds_for(read, rate) for speed, read, rate in each),
-            share_of_ideal=median(speed * seconds_for(ideal, rate) for speed, _, rate in each),
+            share_of_drive=median(map(mul, speeds, map(seconds_for, streamed))),
+            share_of_ideal=median(speeds) * seconds_for(ideal),
             gain=compare(speeds, [trial.tokens_per_s for trial in trials[_BASE]]),
             peak_rss_bytes=peaks,
             within_caps=max(peaks) <= cap,
@@ -108,7 +112,8 @@ def study_streaming(
         max_memory=cap,
         memory_share=room / size,
         resident_tokens_per_s=resident.tokens_per_s,
-        drive_bytes_per_s=median(rate for some in rates.values() for rate in some),
+        drive_bytes_per_s=rate,
+        wide_drive_bytes_per_s=median(wide_rates),
         disk_rate=params.disk_rate,
         settings=list(map(summary, settings)),
     )
