@@ -28,6 +28,9 @@ class Plan(NamedTuple):
     # Tokens a second, as predicted; None for a fixed split, which needs no machine to be timed.
     prefill_rate: float | None = None
     decode_rate: float | None = None
+    # For each rank, the bytes set aside for `context` tokens of cache, and those left over.
+    rooms: tuple[tuple[int, int], ...] = ()
+    context: int = 0
 
 
 def parse_split(split: str | Iterable[float]) -> tuple[float, ...]:

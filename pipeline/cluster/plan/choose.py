@@ -32,9 +32,9 @@ class Choice(NamedTuple):
         parts = self.layout.parts
         names = tuple(part.machine.name for part in parts)
         assignments = tuple(part.assignment for part in parts)
-        return Plan(
-            names, assignments, self.notes, self.layout.prefill_rate, self.layout.decode_rate
-        )
+        rates = self.layout.prefill_rate, self.layout.decode_rate
+        rooms = tuple((part.cache, part.spare) for part in parts)
+        return Plan(names, assignments, self.notes, *rates, rooms, self.context_that_fits)
 
 
 def choose(
