@@ -25,6 +25,8 @@ class Tag(StrEnum):
     CHECK = "check"
     TIME = "time"
     SWITCH = "switch"
+    DUMP = "dump"
+    RESTORE = "restore"
     TRACE = "trace"
     FAILED = "failed"
     REST = "rest"
@@ -34,7 +36,7 @@ class Tag(StrEnum):
 
 
 # What the head may ask of a loaded rank, which answers in order, under the same tag.
-QUESTIONS = (Tag.REPORT, Tag.CHECK, Tag.TIME, Tag.SWITCH)
+QUESTIONS = (Tag.REPORT, Tag.CHECK, Tag.TIME, Tag.SWITCH, Tag.DUMP, Tag.RESTORE)
 
 # Options that the head sets for the whole ring. A worker's own value has to agree.
 SHARED_OPTIONS = ("quant", "cache_type", "context", "layer_split")

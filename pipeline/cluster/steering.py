@@ -71,6 +71,14 @@ class Steering:
         for rank, choice in self._choose().items():
             self._ask(rank, Tag.SWITCH, {"options": {}, **choice._asdict()})
 
+    @property
+    def datatypes(self) -> list[tuple[str, str]]:
+        """What each link now sends for prefill and for decode."""
+        return [
+            self._best[rank][:2] if link.entry == AUTO else (link.entry, link.entry)
+            for rank, link in enumerate(self.links)
+        ]
+
     def stop(self) -> None:
         self.has_auto, self.links, self._best, self._announced = False, [], [], set()
 

@@ -115,6 +115,11 @@ class Former:
     def is_whole(self) -> bool:
         return self.formation is not None and not (self._epoch and self._epoch.failure)
 
+    @property
+    def comm(self) -> CommParams:
+        """The head's options for the wire, as they were last set."""
+        return self._comm
+
     def disband(self, error: str) -> None:
         """End the epoch, if there is one. Every rank keeps its weights, and no sequence."""
         epoch, self._epoch, self.formation = self._epoch, None, None
@@ -152,7 +157,7 @@ class Former:
 
     def reports(self) -> list[Future[dict[str, Any]]]:
         ranks = self._epoch.seat.ranks if self._epoch else 1
-        return [self._put(rank, Tag.REPORT, {}) for rank in range(ranks)]
+        return [self.put(rank, Tag.REPORT, {}) for rank in range(ranks)]
 
     def own_failure(self, error: Exception) -> Setback:
         return own_failure(rank_name(0, self.own_address), error)
@@ -224,9 +229,10 @@ class Former:
         return self._tracer.recorder
 
     def _ask(self, rank: int, tag: Tag, meta: dict[str, Any]) -> dict[str, Any]:
-        return self.wait(self._put(rank, tag, meta))
+        return self.wait(self.put(rank, tag, meta))
 
-    def _put(self, rank: int, tag: Tag, meta: dict[str, Any]) -> Future[dict[str, Any]]:
+    def put(self, rank: int, tag: Tag, meta: dict[str, Any]) -> Future[dict[str, Any]]:
+        """One of the QUESTIONS. If the ring changes before the answer, that raises a Setback."""
         assert self._ends
         answer: Future[dict[str, Any]] = Future()
         (holding, ends), epoch, idle_rss = self._ends, self._epoch, self._keeper.idle_rss

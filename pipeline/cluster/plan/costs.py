@@ -128,10 +128,9 @@ def _layer(
     mixer = block.mixer
     if isinstance(mixer, RecurrentConfig):
         memory = mixer.heads * mixer.key_dim * mixer.value_dim
-        state = 4 * (memory + (mixer.taps - 1) * mixer.channels)
-        state = state * (1 + MAX_SNAPSHOTS) + 4 * config.hidden * SNAPSHOT_EVERY
+        state = scan_state_bytes(mixer) * (1 + MAX_SNAPSHOTS) + 4 * config.hidden * SNAPSHOT_EVERY
         return cost._replace(state=state, ops=cost.ops + 6 * memory * float_ops)
-    spec = _attention(mixer, cache_type)
+    spec = attention_spec(mixer, cache_type)
     return cost._replace(
         position_bytes=spec.position_bytes,
         position_ops=2 * spec.heads * (spec.head_dim + spec.value_dim) * float_ops,
@@ -139,7 +138,11 @@ def _layer(
     )
 
 
-def _attention(mixer: PartConfig, cache_type: str) -> AttentionSpec:
+def scan_state_bytes(mixer: RecurrentConfig) -> int:
+    return 4 * (mixer.heads * mixer.key_dim * mixer.value_dim + (mixer.taps - 1) * mixer.channels)
+
+
+def attention_spec(mixer: PartConfig, cache_type: str) -> AttentionSpec:
     match mixer:
         case AttentionConfig(heads=heads, kv_heads=kv_heads, head_dim=dim, window=window):
             return AttentionSpec(heads, kv_heads, dim, 1, window, cache_type)
