@@ -27,7 +27,9 @@ def cache(tmp_path, monkeypatch):
 def hashed(monkeypatch):
     """Every span that gets hashed."""
     spans, real = [], digests.hash_spans
-    monkeypatch.setattr(digests, "hash_spans", lambda path, new: spans.extend(new) or real(path, new))
+    monkeypatch.setattr(
+        digests, "hash_spans", lambda path, new: spans.extend(new) or real(path, new)
+    )
     return spans
 
 
