@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 from ..cluster.control import Control, Status, engine_info, workers_of
 from ..cluster.head import Head, Lineup
-from ..cluster.jobs import Jobs
 from ..cluster.keeper import Keeper
 from ..cluster.vitals import THE_HEAD, Meter, Pulse
 from ..model.checkpoint import Checkpoint
@@ -67,8 +66,7 @@ class Observer:
     ) -> None:
         self._engine, self._params, self._checkpoint = engine, params, checkpoint
         self._keeper, self._head, self._desk, self._lineup = keeper, head, desk, lineup
-        desk.inbox = jobs = Jobs()
-        self._meter, self._pulse = Meter(jobs, keeper, once=False), Pulse()
+        self._meter, self._pulse = Meter(desk.inbox, keeper, once=False), Pulse()
         self._probed: dict[tuple[str, str], float] = {}  # when each link was last told to
         self._was_idle = False
         if head:
@@ -89,7 +87,7 @@ class Observer:
 
     def requests(self) -> tuple[int, int]:
         """How many run, and how many wait for their turn."""
-        running, everyone = len(self._desk.scheduler.running), len(self._desk._tasks)
+        running, everyone = len(self._desk.scheduler.running), self._desk.open
         return min(running, everyone), max(everyone - running, 0)
 
     def info(self) -> dict[str, Any]:
@@ -149,7 +147,7 @@ class Observer:
     def _link_to_time(self, status: RingStatus) -> MemberStatus | None:
         """Its sender. One at a time and between requests, since links may share a network's air."""
         now, was_idle = time.monotonic(), self._was_idle
-        self._was_idle = status.state == "serving" and not self._desk._tasks
+        self._was_idle = status.state == "serving" and not self._desk.open
         if not (was_idle and self._was_idle):
             return None
         for source, target in _neighbours(status):
