@@ -24,7 +24,12 @@ function following(change) {
 class Reply {
   text = new Text();
   thought = new Text();
-  thinking = element("details", "thinking", element("summary", "", "Thinking"), element("div", "", this.thought));
+  thinking = element(
+    "details",
+    "thinking",
+    element("summary", "", "Thinking"),
+    element("div", "", this.thought),
+  );
   view = element("div", "message assistant", this.thinking, element("div", "content", this.text));
   began = performance.now();
   facts = {};
@@ -36,7 +41,8 @@ class Reply {
 
   take(chunk) {
     const { content, reasoning_content: thought } = chunk.choices[0]?.delta ?? {};
-    if (thought && !this.thought.length) Object.assign(this.thinking, { hidden: false, open: true });
+    if (thought && !this.thought.length)
+      Object.assign(this.thinking, { hidden: false, open: true });
     if (content && !this.text.length) this.thinking.open = false;
     this.thought.appendData(thought ?? "");
     this.text.appendData(content ?? "");
@@ -51,11 +57,16 @@ class Reply {
 
   end(error, wasStopped) {
     const { model, usage, first, last, ending } = this.facts;
-    const [tokens, cached] = [usage?.completion_tokens, usage?.prompt_tokens_details?.cached_tokens];
+    const [tokens, cached] = [
+      usage?.completion_tokens,
+      usage?.prompt_tokens_details?.cached_tokens,
+    ];
     const about = [
       model,
       tokens && count(tokens, "token"),
-      tokens > 1 && last > first && `${((1000 * (tokens - 1)) / (last - first)).toFixed(1)} tokens/s`,
+      tokens > 1 &&
+        last > first &&
+        `${((1000 * (tokens - 1)) / (last - first)).toFixed(1)} tokens/s`,
       first && `first in ${((first - this.began) / 1000).toFixed(2)} s`,
       cached && `${cached} cached`,
       ending === "length" && "cut at the limit",
@@ -90,7 +101,8 @@ async function send(content) {
     failure = signal.aborted ? null : error;
   }
   following(() => reply.end(failure, signal.aborted));
-  if (reply.text.length) conversation.push(question, { role: "assistant", content: reply.text.data });
+  if (reply.text.length)
+    conversation.push(question, { role: "assistant", content: reply.text.data });
   else if (failure && !prompt.value) prompt.value = content; // to be tried again
   setTurn(null);
 }

@@ -31,7 +31,8 @@ export function update(shown, wanted) {
       for (const name of new Set([...old.getAttributeNames(), ...child.getAttributeNames()])) {
         const value = child.getAttribute(name);
         if (value === old.getAttribute(name)) continue;
-        if (name === "style") old.style.cssText = child.style.cssText; // as the policy allows
+        if (name === "style")
+          old.style.cssText = child.style.cssText; // as the policy allows
         else if (value === null) old.removeAttribute(name);
         else old.setAttribute(name, value);
       }
@@ -52,7 +53,8 @@ function scaled(value, step, units) {
 }
 
 export const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
-export const rate = (bytes) => scaled(bytes && 8 * bytes, 1000, ["bit/s", "kbit/s", "Mbit/s", "Gbit/s"]);
+export const rate = (bytes) =>
+  scaled(bytes && 8 * bytes, 1000, ["bit/s", "kbit/s", "Mbit/s", "Gbit/s"]);
 export const delay = (seconds) => scaled(seconds && 1e6 * seconds, 1000, ["µs", "ms", "s"]);
 export const percent = (share) => (share === null ? "unknown" : `${Math.round(100 * share)}%`);
 export const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;

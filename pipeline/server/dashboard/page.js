@@ -26,7 +26,10 @@ function show() {
   showState(cluster.state, cluster.reason);
   if (lost && cluster.state === "serving") document.body.dataset.state = "reduced";
   setText(byId("alias"), cluster.model_alias);
-  setText(byId("rank-count"), inRing < cluster.ranks.length ? `${inRing} of ${cluster.ranks.length}` : inRing);
+  setText(
+    byId("rank-count"),
+    inRing < cluster.ranks.length ? `${inRing}/${cluster.ranks.length}` : inRing,
+  );
   setText(byId("running"), cluster.requests.running);
   setText(byId("waiting"), cluster.requests.waiting);
   setText(byId("recoveries"), cluster.recoveries);

@@ -20,6 +20,8 @@ export function datatypeOf(link) {
   return prefill === decode ? decode : `${prefill} / ${decode}`;
 }
 
+const unbroken = (text) => text.replaceAll(" ", "\u00a0");
+
 function meter(className, text, spans) {
   const bars = spans.map(([from, to]) => {
     const bar = element("i", "");
@@ -40,7 +42,7 @@ function noteOf(rank, state, link) {
     `delay ${delay(link.delay_s)}`,
     link.sent_bytes_per_s === 0 ? "idle" : `sending ${rate(link.sent_bytes_per_s)}`,
   ];
-  return `→ ${link.target ? `rank ${link.target}` : "head"}: ${figures.join(" · ")}`;
+  return `→ ${link.target ? `rank ${link.target}` : "head"}: ${figures.map(unbroken).join(" · ")}`;
 }
 
 function row(rank, cluster, mostMemory) {
@@ -49,7 +51,11 @@ function row(rank, cluster, mostMemory) {
   const layers = layersOf(rank).join(", ");
   const held = rank.state === "in_ring" ? "layers" : "had";
   const windows = rank.layers.map((window) => window.map((edge) => edge / cluster.layers));
-  const note = noteOf(rank, state, cluster.links.find((link) => link.source === rank.rank));
+  const note = noteOf(
+    rank,
+    state,
+    cluster.links.find((link) => link.source === rank.rank),
+  );
   const memory = rank.rss_bytes === null ? "memory ?" : size(rank.rss_bytes);
   const busy = rank.busy_share === null ? "busy ?" : `${percent(rank.busy_share)} busy`;
   const made = element(
@@ -57,10 +63,12 @@ function row(rank, cluster, mostMemory) {
     `rank ${state}`,
     element("div", "who", element("span", "name", name), element("bdi", "address", rank.address)),
     meter("layers", layers ? `${held} ${layers}` : "no layers", windows),
-    ...(["lost", "awaited"].includes(state) ? [] : [
-      meter("memory", memory, [[0, rank.rss_bytes / mostMemory]]),
-      meter("busy", busy, [[0, rank.busy_share ?? 0]]),
-    ]),
+    ...(["lost", "awaited"].includes(state)
+      ? []
+      : [
+          meter("memory", memory, [[0, rank.rss_bytes / mostMemory]]),
+          meter("busy", busy, [[0, rank.busy_share ?? 0]]),
+        ]),
     ...(note ? [element("div", "note", note)] : []),
   );
   made.style.setProperty("--hue", hue);

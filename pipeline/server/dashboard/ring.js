@@ -6,12 +6,14 @@ import { datatypeOf, layersOf, look } from "./ranks.js";
 
 const LINE = 15; // of text
 const MARGIN = 14;
-const LARGEST_NODE = 44;
+const LARGEST_NODE = 46;
 const LABELLED_NODE = 33; // from this radius on, a node holds its figures
-const LABEL_WIDTH = 118; // beside the ring
+const LABEL_WIDTH = 70; // beside the ring
+const SMALLEST_LABELLED_RING = 88;
 const OUTSIDER_ROW = 46; // under the ring, for members that are not in it
 
 const at = (radius, angle) => [radius * Math.sin(angle), -radius * Math.cos(angle)];
+const isBelow = (angle) => Math.abs(angle - Math.PI) < 0.01;
 const short = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 
 function lines(y, texts) {
@@ -22,7 +24,7 @@ function lines(y, texts) {
 // Text outside the ring, leaning away from it.
 function label(radius, angle, texts) {
   const [x, y] = at(radius, angle);
-  const side = Math.abs(x) < 1 ? "" : x < 0 ? "before" : "after";
+  const side = isBelow(angle) ? "" : x < 0 ? "before" : "after";
   const lift = (-Math.cos(angle) * LINE * texts.length) / 2;
   return shape("g", { class: side, transform: `translate(${x} ${y})` }, ...lines(lift, texts));
 }
@@ -31,12 +33,19 @@ function node(rank, [x, y], radius) {
   const { state, hue } = look(rank);
   const round = 2 * Math.PI * radius;
   const name = rank.rank ? `rank ${rank.rank}` : "head";
-  const busy = rank.busy_share === null ? "" : `${percent(rank.busy_share)} busy`;
+  const busy =
+    rank.busy_share === null
+      ? ""
+      : percent(rank.busy_share) + (radius < LARGEST_NODE ? "" : " busy");
   let texts = [[String(rank.rank ?? (state === "lost" ? "×" : "…")), "major"]];
   if (radius >= LABELLED_NODE) {
     const windows = layersOf(rank);
     const layers = windows.length > 1 ? count(windows.length, "lap") : String(windows[0] ?? "");
-    texts = [[name, "major"], [layers, ""], [state === "silent" ? state : busy, "minor"]];
+    texts = [
+      [name, "major"],
+      [layers, ""],
+      [state === "silent" ? state : busy, "minor"],
+    ];
   }
   const made = shape(
     "g",
@@ -50,7 +59,10 @@ function node(rank, [x, y], radius) {
       transform: "rotate(-90)",
       "stroke-dasharray": `${round * rank.busy_share} ${round}`,
     }),
-    ...lines(0, texts.filter(([text]) => text)),
+    ...lines(
+      0,
+      texts.filter(([text]) => text),
+    ),
   );
   made.style.setProperty("--hue", hue);
   made.style.setProperty("--rim", `${Math.max(radius / 8, 2.5)}px`);
@@ -71,13 +83,13 @@ function wire(link, radius, from, to) {
   );
 }
 
-function linkLabel(link, radius, angle, isRoomy) {
-  const datatype = short(datatypeOf(link).replace(/:[^ ]*/g, ""), 16);
+function linkLabel(link, radius, angle) {
+  const datatype = short(datatypeOf(link).replace(/:[^ ]*/g, ""), 12);
   const figures = [
     link.bytes_per_s === null ? "rate ?" : rate(link.bytes_per_s),
     link.delay_s === null ? "delay ?" : delay(link.delay_s),
   ];
-  const texts = isRoomy ? figures : [figures.join(" · ")];
+  const texts = isBelow(angle) ? [figures.join(" · ")] : figures;
   return label(radius, angle, [[datatype, "major"], ...texts.map((text) => [text, "minor"])]);
 }
 
@@ -86,54 +98,73 @@ function outsiders(members, width, y) {
   return members.flatMap((member, index) => {
     const x = step * (index - (members.length - 1) / 2);
     if (step < 150) return [node(member, [x, y], Math.min(14, step / 2.4))];
-    const texts = [[member.state, "major"], [short(member.address, 18), "minor"]];
-    const words = shape("g", { class: "after", transform: `translate(${x - 34})` }, ...lines(y, texts));
+    const texts = [
+      [member.state, "major"],
+      [short(member.address, 18), "minor"],
+    ];
+    const words = shape(
+      "g",
+      { class: "after", transform: `translate(${x - 34})` },
+      ...lines(y, texts),
+    );
     return [node(member, [x - 56, y], 14), words];
   });
+}
+
+// The largest ring whose nodes and labels stay inside, with room for an arrow between nodes.
+function fit(ranks, across, down, hasLabels) {
+  const step = (2 * Math.PI) / ranks;
+  const share = 0.6 * Math.sin(Math.min(step, Math.PI / 2) / 2);
+  const reach = Math.min(across, down);
+  let radius = reach - Math.min(LARGEST_NODE, (reach * share) / (1 + share));
+  const clearance = ranks > 5 ? 22 : 14;
+  for (let angle = step / 2; hasLabels && angle < 2 * Math.PI; angle += step) {
+    const [x, y] = at(1, angle).map(Math.abs);
+    const height = ((isBelow(angle) ? 2 : 3) * LINE * (1 + y)) / 2;
+    radius = Math.min(
+      radius,
+      (across - LABEL_WIDTH) / x - clearance,
+      (down - height) / y - clearance,
+    );
+  }
+  return { step, radius, clearance, nodeRadius: Math.min(LARGEST_NODE, share * radius) };
+}
+
+function title(cluster, y, room) {
+  const alias = short(cluster.model_alias, Math.floor(room / 7.5));
+  const layers = count(cluster.layers, "layer");
+  return room < 100
+    ? []
+    : [...lines(y - 8, [[layers, "title"]]), ...lines(y + 11, [[alias, "minor"]])];
+}
+
+function circle(cluster, ring, across, down) {
+  let hasLabels = ring.length <= 8;
+  hasLabels &&= fit(ring.length, across, down, true).radius >= SMALLEST_LABELLED_RING;
+  const { step, radius, clearance, nodeRadius } = fit(ring.length, across, down, hasLabels);
+  const gap = 2 * Math.asin((nodeRadius * 1.07 + 4) / (2 * radius));
+  const parts = ring.flatMap((rank, index) => {
+    const angle = index * step;
+    const link = cluster.links.find((one) => one.source === rank.rank);
+    return [
+      wire(link, radius, angle + gap, angle + step - gap),
+      node(rank, at(radius, angle), nodeRadius),
+      link && hasLabels ? linkLabel(link, radius + clearance, angle + step / 2) : shape("g", {}),
+    ];
+  });
+  return [...parts, ...title(cluster, 0, 2 * (radius - nodeRadius) - 12)];
 }
 
 export function drawRing(svg, cluster) {
   const { width, height } = svg.getBoundingClientRect();
   const ring = cluster.ranks.filter((rank) => rank.rank !== null);
   const others = cluster.ranks.filter((rank) => rank.rank === null);
-  const below = others.length ? OUTSIDER_ROW : 0;
-  const step = (2 * Math.PI) / ring.length;
-  const labelsLinks = ring.length > 1 && ring.length <= (width > 520 ? 8 : 3);
-
-  // The largest ring whose nodes and labels stay inside, with room for an arrow between nodes.
-  const reach = Math.min(width, height - below) / 2 - MARGIN;
-  const share = 0.6 * Math.sin(Math.min(step, Math.PI) / 2);
-  const nodeRadius = Math.min(LARGEST_NODE, (reach * share) / (1 + share));
-  let radius = reach - nodeRadius;
-  if (labelsLinks) {
-    const across = width / 2 - (ring.length > 3 ? LABEL_WIDTH + MARGIN : 80);
-    radius = Math.min(radius, across, reach - (ring.length % 2) * 2 * LINE);
-  }
-
-  const parts = [];
-  const gap = 2 * Math.asin(Math.min((nodeRadius * 1.07 + 4) / (2 * radius), 1));
-  for (const [index, rank] of ring.entries()) {
-    const angle = index * step;
-    const link = cluster.links.find((one) => one.source === rank.rank);
-    if (ring.length === 1) {
-      parts.push(node(rank, [0, -2 * LINE], LARGEST_NODE));
-      continue;
-    }
-    parts.push(wire(link, radius, angle + gap, angle + step - gap));
-    parts.push(node(rank, at(radius, angle), nodeRadius));
-    if (link && labelsLinks) {
-      const clear = ring.length > 5 ? nodeRadius * 0.6 : 10;
-      parts.push(linkLabel(link, radius + clear, angle + step / 2, ring.length < 3 || (ring.length < 4 && width <= 520) || (ring.length === 3 && index !== 1)));
-    }
-  }
-  const letters = Math.floor((radius - nodeRadius) / 5);
-  const title = [
-    [count(cluster.layers, "layer"), "title"],
-    [short(cluster.model_alias, ring.length > 1 ? letters : 36), "minor"],
-  ];
-  parts.push(...lines(ring.length > 1 ? -2 : 3.4 * LINE - 2, title.slice(0, 1)));
-  parts.push(...lines(ring.length > 1 ? 17 : 3.4 * LINE + 17, title.slice(1)));
-  parts.push(...outsiders(others, width, (height + below) / 2 - OUTSIDER_ROW / 2 - 6));
-  const centre = `translate(${width / 2} ${(height - below) / 2})`;
-  update(svg, shape("svg", {}, shape("g", { transform: centre }, ...parts)));
+  const middle = (height - (others.length ? OUTSIDER_ROW : 0)) / 2;
+  const parts =
+    ring.length > 1
+      ? circle(cluster, ring, width / 2 - MARGIN, middle - MARGIN)
+      : [...ring.map((rank) => node(rank, [0, -26], LARGEST_NODE)), ...title(cluster, 54, width)];
+  parts.push(...outsiders(others, width, middle + OUTSIDER_ROW / 2 - 8));
+  const centred = shape("g", { transform: `translate(${width / 2} ${middle})` }, ...parts);
+  update(svg, shape("svg", {}, centred));
 }
