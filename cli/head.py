@@ -50,7 +50,9 @@ def _answer(ring: Ring, prompt: Prompt, options: dict[str, Any], as_json: bool) 
     }
     if as_json:
         names = ("text", "prompt_tokens", "tokens", "logprobs", "finish_reason", "expert_mode")
-        _print_json(ring, {name: getattr(done, name) for name in names} | {"timings": timings})
+        drafts = ("drafted_tokens", "accepted_tokens", "cancelled_tokens")
+        fields = {name: getattr(done, name) for name in (*names, *drafts)}
+        _print_json(ring, fields | {"timings": timings})
     else:
         log.info("load %.1f s, prefill %.1f tokens/s, decode %.1f tokens/s", *timings.values())
 

@@ -46,6 +46,8 @@ class Batch(NamedTuple):
     lap: int = 0  # which of each rank's windows of layers runs it
     solo: tuple[int, ...] = ()  # sequences that must not use an expert peer
     peer_use: int = 0  # flags that ranks add on the way round
+    drafted: int = 0  # how many of its tokens are guesses
+    slowest_us: int = 0  # the longest that a worker has taken over it
 
     @property
     def tokens(self) -> int:

@@ -32,11 +32,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         create_key_file(key := os.path.join(folder, "key"))
         speeds: dict[str | None, list[float]] = {key: [], None: []}
+        options = {"local": flags.local, "threads": 1, "draft": "none"}
         for load in range(flags.loads):
             order = [key, None] if load % 2 else [None, key]
             with (
-                Ring(flags.model, local=flags.local, threads=1, cluster_key=order[0]) as first,
-                Ring(flags.model, local=flags.local, threads=1, cluster_key=order[1]) as second,
+                Ring(flags.model, **options, cluster_key=order[0]) as first,
+                Ring(flags.model, **options, cluster_key=order[1]) as second,
             ):
                 turns = list(zip(order, (first, second), strict=True))
                 for _, ring in turns:

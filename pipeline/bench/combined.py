@@ -33,10 +33,10 @@ def measure_combined(
             with socket.create_server(("127.0.0.1", 0)) as free:
                 port = free.getsockname()[1]
             own = {"threads": max(usable_cores() // 2, 1), "rpc_engine": f"127.0.0.1:{port}"}
-            params = ContextParams.of(**(own | options))
+            params = ContextParams.of(**(own | options | {"draft": "none"}))
             stack.enter_context(_local_peer(params, port))
         else:
-            params = ContextParams.of(**options)
+            params = ContextParams.of(**(options | {"draft": "none"}))
 
         def run(ring: Ring, mode: str, seed: int) -> Completion:
             tokens = random.Random(seed).choices(range(ring.config.vocabulary), k=prompt)

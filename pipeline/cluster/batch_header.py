@@ -20,6 +20,9 @@ def parse_batch(meta: dict[str, Any]) -> Batch:
     number, lap, peer_use = (field(meta, key, int) for key in ("id", "lap", "peer_use"))
     if min(number, lap) < 0 or not 0 <= peer_use <= _MAX_FLAGS:
         raise WireError("a batch's id, lap or flags are out of range")
+    drafted, slowest_us = field(meta, "drafted", int), field(meta, "slowest_us", int)
+    if min(drafted, slowest_us) < 0:
+        raise WireError("a batch's count of drafts or its time is negative")
     return Batch(
         id=number,
         spans=tuple(spans),
@@ -30,6 +33,8 @@ def parse_batch(meta: dict[str, Any]) -> Batch:
         lap=lap,
         solo=_sequences(meta, "solo"),
         peer_use=peer_use,
+        drafted=drafted,
+        slowest_us=slowest_us,
     )
 
 

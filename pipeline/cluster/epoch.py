@@ -96,6 +96,11 @@ class Epoch:
         else:
             self._lines[rank].send(tag, meta)
 
+    def skip(self, batches: Sequence[int]) -> None:
+        """Tell the workers that these are useless. Any thread may call this."""
+        for line in self._lines.values():
+            line.send(Tag.SKIP, {"batches": list(batches)})
+
     def fail(self, setback: Setback) -> None:
         if setback.fault == Fault.RANK and self._gatherer:
             for member, rank in self.ranks.items():

@@ -35,6 +35,7 @@ class Holding:
     ) -> None:
         """`reuse`, of the same model and backends, is closed. What both need stays in memory."""
         self.assignment = assignment
+        self.skipped_tokens = 0
         parts = [block.feed_forward for block in checkpoint.config.blocks]
         has_experts = any(isinstance(part, ExpertsConfig) for part in parts)
         if (params.expert_slots or params.expert_cache) and not has_experts:

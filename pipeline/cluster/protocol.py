@@ -27,6 +27,7 @@ class Tag(StrEnum):
     SWITCH = "switch"
     DUMP = "dump"
     RESTORE = "restore"
+    SKIP = "skip"
     TRACE = "trace"
     FAILED = "failed"
     REST = "rest"

@@ -31,6 +31,7 @@ class RankReport:
     decode_datatype: str = ""
     datatype_reason: str = ""  # if auto chose them
     weight_bytes_received: int = 0  # from heads, since the process started
+    skipped_tokens: int = 0  # drafts that it knew to be useless before their turn came
     experts: dict[str, float] = dataclasses.field(default_factory=dict)  # if they are streamed
     streaming: dict[str, float] = dataclasses.field(default_factory=dict)  # if its layers are
     expert_peers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -47,6 +48,7 @@ def make_report(rank: int, holding: Holding, idle_rss: int, **traffic: Any) -> R
         idle_rss_bytes=idle_rss,
         weight_bytes=share.weight_bytes,
         peak_cache_bytes=share.peak_cache_bytes(),
+        skipped_tokens=holding.skipped_tokens,
         experts=holding.stores.stats(),
         expert_peers=holding.peers.report(),
         streaming=share.streaming_stats(),

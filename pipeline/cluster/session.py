@@ -21,6 +21,7 @@ from .port import Port
 from .protocol import MAX_BYTES_IN_FLIGHT, QUESTIONS, Tag, text_field
 from .seat import Seat
 from .setback import Fault, Setback, reason_of
+from .skips import Skips, parse_skip
 from .watch import Watch, ping_interval
 from .weights import Depot
 
@@ -62,6 +63,7 @@ class Session:
         port.neighbourhood.admit("ring", [seat.ring[seat.previous_rank]])
         self._recorder = Recorder()
         self._hop = Hop(port, seat, self._take, self._recorder)
+        self._skips = Skips(self._recorder)
         before = earlier._duties if earlier else None
         self._duties: Duties = Duties(self._hop, seat, params.comm, before)
         self._watch: Watch | None = None
@@ -150,6 +152,8 @@ class Session:
                     self._watch.answered = True
                 model_hash = field(message.meta, "model_hash", str)
                 self._compute(lambda: self._load(model_hash))
+            case Tag.SKIP:
+                self._skips.add(parse_skip(message.meta))
             case tag if tag in QUESTIONS:
                 self._compute(lambda: self._answer(Tag(tag), message.meta))
             case Tag.TRACE if field(message.meta, "last", bool):
@@ -194,10 +198,13 @@ class Session:
         try:
             streams = holding.share.streams
             taken = [self._waiting.popleft() for _ in range(len(self._waiting) if streams else 1)]
-            work = [hop.receive(frames) for frames in taken]
+            work = [self._skips.apply(*hop.receive(frames), holding) for frames in taken]
+            began = time.perf_counter()
             for batch, x in holding.forward_all(work) if streams else [holding.forward(*work[0])]:
                 self._recorder.lap(Kind.COMPUTE, batch)
-                hop.send(batch, x)
+                took_us = round((time.perf_counter() - began) * 1e6)
+                hop.send(batch._replace(slowest_us=max(batch.slowest_us, took_us)), x)
+                began = time.perf_counter()
         except Exception:
             computer.keeper.drop()  # it may have stopped half way through anything
             raise

@@ -22,7 +22,7 @@ from . import payloads
 from .codecs import Floats
 from .payloads import MAX_VALUES
 
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 MAX_TAG_BYTES = 64
 MAX_HEADER_BYTES = 4 << 20
 MAX_TENSORS = 64

@@ -24,6 +24,7 @@ from ..cluster.plan import Planner, Unreachable
 from ..cluster.protocol import Tag, rank_name
 from ..cluster.report import make_report
 from ..cluster.setback import Fault, Setback, own_failure
+from ..cluster.skips import Skips
 from ..cluster.steering import Steering
 from ..kernels.interface import Floats
 from ..model.checkpoint import Checkpoint
@@ -51,6 +52,7 @@ class Formation:
     hop: Hop | None  # a ring of one has none
     recorder: Recorder
     laps: int
+    skips: Skips  # the head's own, for a batch's later laps
     # Back for another lap. Together they take one read of layers that come from disk.
     lapping: list[tuple[Batch, Floats]] = field(default_factory=list)
 
@@ -108,7 +110,7 @@ class Former:
             if self._switched:
                 self.set_comm(self._comm)
         hop, laps = epoch.hop if epoch else None, len(plan.assignments[0].windows)
-        self.formation = Formation(plan, holding, ends, hop, recorder, laps)
+        self.formation = Formation(plan, holding, ends, hop, recorder, laps, Skips(recorder))
         return plan
 
     @property
@@ -154,6 +156,12 @@ class Former:
         if self._epoch:
             self.steering.switch(comm, entries_for(self._params, comm, self._epoch.seat.ring))
         self._comm, self._switched = comm, True
+
+    def skip(self, batches: list[int]) -> None:
+        """Have every rank pass over these, if it has not begun them."""
+        if self.formation and self._epoch:
+            self.formation.skips.add(batches)
+            self._epoch.skip(batches)
 
     def reports(self) -> list[Future[dict[str, Any]]]:
         ranks = self._epoch.seat.ranks if self._epoch else 1

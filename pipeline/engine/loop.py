@@ -1,4 +1,4 @@
-"""The head's computing thread. A step is: choose a batch, run our layers, pass it on.
+"""The head's computing thread, which takes jobs from its inbox and steps in circuit.py.
 
 It serves one ring until that fails or a worker joins, and then has recovery.py form the next.
 """
@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from ..batch import Batch
 from ..cluster.head import Head, Lineup
 from ..cluster.hop import Hop
 from ..cluster.keeper import Keeper
@@ -20,19 +19,20 @@ from ..cluster.plan import Planner
 from ..cluster.protocol import MAX_BYTES_IN_FLIGHT
 from ..cluster.report import RankReport, parse_report
 from ..cluster.setback import Fault, Setback
-from ..datatypes import per_link
+from ..datatypes import per_link, resolve
 from ..errors import PipelineError
-from ..kernels.interface import Floats
 from ..model.blocks import forgets_after
 from ..model.checkpoint import Checkpoint
 from ..model.config import ModelConfig
 from ..model.config.feed_forward import ExpertsConfig
-from ..model.share import require_finite
 from ..params import CommParams, ContextParams
+from ..params.draft import DraftOptions
 from ..placement import Plan
-from ..trace.recorder import Kind
+from .circuit import Circuit
 from .desk import Desk
-from .forming import Formation, Former
+from .drafting.drafter import Drafter
+from .drafting.speculator import Setting, Speculator
+from .forming import Former
 from .history import History
 from .observer import Observer
 from .recovery import Recovery
@@ -43,19 +43,22 @@ from .upkeep import Upkeep
 
 Result = TypeVar("Result")
 
-_LOGIT_ROWS = 32  # at a time, since a row is as long as the vocabulary
 _LULL_S = 0.5  # before an idle ring takes a worker in, since its caller may be about to close it
 
 
-def _scheduler_for(params: ContextParams, config: ModelConfig) -> Scheduler:
+def _sparsity(config: ModelConfig) -> float:
     parts = [block.feed_forward for block in config.blocks]
+    return max(part.count / part.used if isinstance(part, ExpertsConfig) else 1 for part in parts)
+
+
+def _scheduler_for(params: ContextParams, config: ModelConfig) -> Scheduler:
     return Scheduler(
         params.ranks,
         params.parallel,
         MAX_BYTES_IN_FLIGHT // (4 * config.hidden),
         params.chunk_size,
         min(forgets_after(block.mixer) for block in config.blocks),
-        max(part.count / part.used if isinstance(part, ExpertsConfig) else 1 for part in parts),
+        _sparsity(config),
     )
 
 
@@ -70,6 +73,7 @@ class Engine:
         keeper: Keeper,
         exits: Callable[[], Mapping[str, int]],
         lineup: Lineup,
+        drafter: Callable[[], Drafter] | None = None,
     ) -> None:
         self._params = params
         self.expert_mode = params.expert_mode  # of a request that names none
@@ -83,6 +87,10 @@ class Engine:
         self._head = head
         hooks = desk, self._returned, self._alarm
         self._former = Former(params, checkpoint, planner, keeper, head, *hooks)
+        self.speculator = Speculator(self._scheduler, _sparsity(checkpoint.config))
+        self.drafts = self.speculator.totals
+        self._circuit = Circuit(desk, self._former, self.speculator)
+        self._load_drafter = drafter
         self._recovery = Recovery(params, head, planner, self._former, desk)
         self.upkeep = Upkeep(params, checkpoint, self._former, desk, self._with_a_ring)
         self.observer = Observer(self, params, checkpoint, keeper, head, desk, lineup)
@@ -110,9 +118,13 @@ class Engine:
 
         def switch() -> None:
             self._former.set_comm(comm)
-            self.upkeep.adopt()
+            self._adopt()
 
         self._with_a_ring(switch)
+
+    def set_drafting(self, options: DraftOptions, load: Callable[[], Drafter] | None) -> None:
+        """Draft this way from now on, with what `open_drafter` gave. For between requests."""
+        self._with_a_ring(lambda: self.speculator.use(options, load))
 
     def reports(self) -> list[RankReport]:
         while True:
@@ -140,61 +152,8 @@ class Engine:
         if self._thread is not threading.current_thread():
             self._thread.join(0.5)  # a long batch or load ends by itself, and is not waited for
 
-    # One batch's way round.
-
-    def _step(self, ring: Formation) -> bool:
-        if ring.lapping:
-            waiting, ring.lapping[:] = ring.lapping[:], []
-            for batch, x in ring.holding.forward_all(waiting):
-                self._pass_on(ring, batch, x)
-            return True
-        work = self._scheduler.next_work()
-        if work is None:
-            return False
-        ring.recorder.lap(Kind.WAIT, work.batch)
-        x = ring.ends.embed(work.tokens)
-        self._pass_on(ring, *ring.holding.forward(self._marked(work.batch), x))
-        return True
-
-    def _marked(self, batch: Batch) -> Batch:
-        """With its decoding sequences named, if any link codes those apart."""
-        if not self._former.steering.has_auto:
-            return batch
-        # By position: a prompt's last chunk is one token too if its neighbours left no more room,
-        # and they must not change how it is coded.
-        ends = {request.sequence: length for request, length in self._desk.prompt_lengths.items()}
-        spans = [span for span in batch.spans if span.start >= ends[span.sequence]]
-        return batch._replace(decoding=tuple(span.sequence for span in spans))
-
-    def _pass_on(self, ring: Formation, batch: Batch, x: Floats) -> None:
-        ring.recorder.lap(Kind.COMPUTE, batch)
-        if ring.hop:
-            ring.hop.send(batch, x)
-        else:
-            self._end_lap(ring, batch, x)
-
     def _returned(self, hop: Hop, frames: list[bytes]) -> None:
-        self._desk.inbox.put(partial(self._receive, hop, frames))
-
-    def _receive(self, hop: Hop, frames: list[bytes]) -> None:
-        if (ring := self._former.formation) and ring.hop is hop:  # or it is of an earlier epoch
-            self._end_lap(ring, *hop.receive(frames))
-
-    def _end_lap(self, ring: Formation, batch: Batch, x: Floats) -> None:
-        if batch.lap + 1 < ring.laps:
-            return ring.lapping.append((batch._replace(lap=batch.lap + 1), x))
-        owners = self._scheduler.complete(batch)
-        for first in range(0, len(owners), _LOGIT_ROWS):
-            logits = ring.ends.logits(x[first : first + _LOGIT_ROWS])
-            require_finite(logits, "the output matrix")
-            ring.recorder.lap(Kind.OUTPUT, batch)
-            for request, row in zip(owners[first:], logits, strict=False):
-                if request:
-                    self._desk.advance(request, lambda task: task.take(row))  # noqa: B023
-            ring.recorder.lap(Kind.SAMPLE, batch)
-        return None
-
-    # One ring after another.
+        self._desk.inbox.put(partial(self._circuit.receive, hop, frames))
 
     def _run(self) -> None:
         try:
@@ -206,6 +165,7 @@ class Engine:
             self._end(error)
         except Exception as error:
             self._end(self._former.own_failure(error))
+        self.speculator.use(self._params, None)
         self._former.drop_weights()  # now, whoever still holds the ring
         self._let_go()
 
@@ -215,8 +175,9 @@ class Engine:
         assert ring
         streams = any(one.weight_budget is not None for one in ring.plan.assignments)
         self._scheduler.fit(len(ring.plan.members), streams)
-        self.upkeep.adopt()
+        self._adopt()
         if not self._ready.done():
+            self.speculator.use(self._params, self._load_drafter)
             self._ready.set_result(None)
         self._serving = busy = True
         try:
@@ -227,7 +188,7 @@ class Engine:
                     inbox.get()()
                 while self._serving and not inbox.empty():
                     inbox.get()()
-                busy = self._serving and self._step(ring)
+                busy = self._serving and self._circuit.step(ring)
         except Setback as setback:
             return setback
         except PipelineError as error:
@@ -236,6 +197,14 @@ class Engine:
         finally:
             self._serving = False
         return None
+
+    def _adopt(self) -> None:
+        """A ring begins to serve, or its codecs have been switched."""
+        ring, links = self._former.formation, self._former.steering.links
+        assert ring
+        is_exact = not any(resolve(link.entry).plugin for link in links)
+        self.speculator.fit(Setting(len(ring.plan.members), ring.laps, is_exact, ring.recorder))
+        self.upkeep.adopt()
 
     def _take_in_newcomers(self) -> None:
         if self._serving and self._recovery.wants_newcomers(busy=bool(self._scheduler.running)):

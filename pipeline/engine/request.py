@@ -1,10 +1,30 @@
 """A request as the scheduler sees it."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
+from ..params import SamplingParams
+from .drafting.drafter import Guess
 from .history import History
 
 MAX_AHEAD = 64  # positions that a request may have on the ranks beyond its `tokens`
+
+
+@dataclass
+class DraftCounts:
+    """Draft tokens. Those that are neither accepted nor cancelled were rejected, or are out."""
+
+    drafted: int = 0  # sent round the ring
+    accepted: int = 0
+    cancelled: int = 0  # in a run that was still out when it became useless
+    total: "DraftCounts | None" = None  # which grows with these
+
+    def add(self, drafted: int = 0, accepted: int = 0, cancelled: int = 0) -> None:
+        self.drafted += drafted
+        self.accepted += accepted
+        self.cancelled += cancelled
+        if self.total:
+            self.total.add(drafted, accepted, cancelled)
 
 
 @dataclass(eq=False)
@@ -15,11 +35,18 @@ class Request:
     solo: bool = False  # it must not use an expert peer
     peer_use: int = 0  # the flags that its batches came back with
     sequence: int = -1
-    sent: int = 0  # tokens that have been put in a batch, or were cached
+    sent: int = 0  # positions that have been put in a batch, or were cached; drafts too
     reused: int = 0
+    sampling: SamplingParams | None = None  # with its seed drawn; without, nothing is drafted
+    end: int = 0  # the most tokens that it may come to
+    end_tokens: Collection[int] = ()
+    ahead: list[Guess] = field(default_factory=list)  # what may follow `tokens`, sent or not
+    back: int = 0  # where its last span to return ended
+    drafts: DraftCounts = field(default_factory=DraftCounts)
 
     @property
     def unsent(self) -> int:
+        """Of `tokens`. It is negative while drafts are out."""
         return len(self.tokens) - self.sent
 
     @property
@@ -31,3 +58,17 @@ class Request:
     def decoding(self) -> bool:
         """Whether all of its prompt has gone."""
         return self.sent > self.first_wanted and self.unsent <= 1
+
+    def append(self, token: int) -> None:
+        """Take the next token. If another was guessed, all that was sent from there is void."""
+        if self.ahead and self.ahead[0].token == token:
+            del self.ahead[0]
+            self.drafts.add(accepted=self.unsent < 0)
+        elif self.ahead:
+            self.drop_drafts()
+        self.tokens.append(token)
+
+    def drop_drafts(self) -> None:
+        self.drafts.add(cancelled=max(self.sent - max(self.back, len(self.tokens)), 0))
+        self.sent = self.confirmed
+        self.ahead.clear()

@@ -28,6 +28,7 @@ from ..params.combined import SOLO
 from ..placement import place_layers
 from ..trace.file import check_path
 from . import perplexity
+from .drafting.choose import open_drafter
 from .generation import Generation
 from .history import History
 from .loop import Engine
@@ -72,6 +73,7 @@ class Ring:
             log.warning("the model was made for %d tokens, and -c allows more", config.context)
         self._tokenizer = load_tokenizer(self._checkpoint)
         self._prompts = Prompts(self._tokenizer, config.vocabulary, self.context)
+        self._drafter = open_drafter(params, self._checkpoint, self._tokenizer, self.context)
         self.config = config
         self.load_s = 0.0
         self._engine: Engine | None = None
@@ -191,7 +193,9 @@ class Ring:
         keeper, planner = Keeper(params), Planner(self.params, checkpoint, params.named_workers)
         self._refuse_if_closed()
         exits = self._parts.enter_context(workers).exits if workers else dict
-        self._engine = engine = Engine(params, checkpoint, planner, keeper, exits, self._lineup)
+        self._engine = engine = Engine(
+            params, checkpoint, planner, keeper, exits, self._lineup, self._drafter
+        )
         self._parts.callback(engine.close)
         self._refuse_if_closed()
         engine.wait_until_ready()

@@ -47,7 +47,7 @@ class Sampler:
         self._bias = None
         if bias:
             self._bias = np.array(list(bias)), np.array(list(bias.values()), np.float32)
-        self._seed = secrets.randbits(64) if params.seed < 0 else params.seed
+        self.seed = secrets.randbits(64) if params.seed < 0 else params.seed
         self._banned = list(end_tokens) if params.ignore_eos else []
         subtracts = bool(params.presence_penalty or params.frequency_penalty)
         self._counted = reply_from if subtracts else None  # how far `_in_reply` has got
@@ -89,7 +89,7 @@ class Sampler:
 
         with np.errstate(over="ignore"):
             weights = np.exp((scores[: max(kept, 1)] - scores[0]) / params.temp).cumsum()
-        draw = np.random.default_rng([self._seed, len(history)]).random()
+        draw = np.random.default_rng([self.seed, len(history)]).random()
         return int(tokens[weights.searchsorted(draw * weights[-1], side="right")])
 
     def _adjusted(self, logits: Floats, history: Sequence[int]) -> Floats:

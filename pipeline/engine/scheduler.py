@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from ..batch import Batch, Span
@@ -21,6 +21,12 @@ class Work(NamedTuple):
     tokens: list[int]
 
 
+class _Flight(NamedTuple):
+    batch: Batch
+    requests: list[Request | None]  # for each span, unless nobody wants its rows any more
+    follows: bool  # it is one run of drafts, behind another of the same request
+
+
 class Scheduler:
     def __init__(
         self,
@@ -37,7 +43,8 @@ class Scheduler:
         self._chunk_size = chunk_size
         self._sparsity = sparsity
         self._running: dict[Request, None] = {}  # in order of their turn
-        self._in_flight: deque[tuple[Batch, list[Request | None]]] = deque()
+        self._in_flight: deque[_Flight] = deque()
+        self._useless: list[list[int]] = []
         self.tenancy = Tenancy(parallel, forgets_after)
         self._streams_weights = False
 
@@ -54,6 +61,7 @@ class Scheduler:
         for request in list(self._running):
             self._set_back(request)
         self._in_flight.clear()
+        self._useless.clear()
         self.tenancy.reset()
 
     def add(self, request: Request) -> None:
@@ -61,52 +69,96 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         """End a request, finished or not. Its rows that are still in flight will be dropped."""
+        request.drop_drafts()
+        self.rewind(request)
         self._running.pop(request, None)
         self.tenancy.remove(request)
 
-    def next_work(self) -> Work | None:
-        """Decode rows first, then prompt chunks. None while the ring is full or nothing is due."""
+    def rewind(self, request: Request) -> None:
+        """Give up the request's runs in flight that it no longer counts as sent."""
+        useless = []
+        for batch, requests, follows in self._in_flight:
+            if follows and requests[0] is request and batch.spans[0].start >= request.sent:
+                requests[0] = None
+                useless.append(batch.id)
+        if useless:
+            self._useless.append(useless)
+
+    def take_useless(self) -> list[list[int]]:
+        """The ids of the batches that ranks may now skip, in groups that must be skipped whole."""
+        useless, self._useless = self._useless, []
+        return useless
+
+    def runs(self, request: Request) -> list[tuple[int, Span]]:
+        """Its spans in flight, oldest first, each with its batch's id."""
+        return [
+            (batch.id, batch.spans[requests.index(request)])
+            for batch, requests, _ in self._in_flight
+            if request in requests
+        ]
+
+    def next_work(self, drafts: Callable[[Request], int] = lambda request: 0) -> Work | None:
+        """Decode rows first, then prompt chunks. None while the ring is full or nothing is due.
+
+        `drafts` says how many of a request's guesses go with its decode row.
+        """
         # One batch for each rank to compute, and one for each link to carry.
-        if len(self._in_flight) >= 2 * self._ranks - 1:
+        if sum(not flight.follows for flight in self._in_flight) >= 2 * self._ranks - 1:
             return None
         for request in self.tenancy.displace():
             self._set_back(request)
         self._running |= dict.fromkeys(self.tenancy.admit())
         chosen = self._choose()
-        if not chosen and not self.tenancy.pending:
+        if not (chosen or self.tenancy.pending) or not self._has_room(sum(chosen.values())):
             return None
-        flying = sum(batch.tokens for batch, _ in self._in_flight)
-        if flying and flying + sum(chosen.values()) > self._max_tokens_in_flight:
-            return None
+        for request in chosen:
+            if request.decoding:
+                chosen[request] += drafts(request)
+                self._running[request] = self._running.pop(request)  # to the back of the line
+        return self._work(chosen, follows=False)
 
-        spans, tokens, solo = [], [], []
+    def next_run(self, request: Request, tokens: int) -> Work | None:
+        """A batch of the request's next guesses, behind its runs in flight."""
+        return self._work({request: tokens}, follows=True) if self._has_room(tokens) else None
+
+    def complete(self, batch: Batch) -> list[Request | None]:
+        """Whose each wanted row of the oldest batch is; None for a row that is of no use now."""
+        sent, requests, follows = self._in_flight.popleft() if self._in_flight else (None, [], 0)
+        if sent and follows and requests == [None] and not batch.spans:  # a rank skipped it
+            sent, requests = sent._replace(spans=(), drafted=0), []
+        if sent != batch._replace(decoding=(), lap=0, solo=(), peer_use=0, slowest_us=0):
+            raise ValueError(f"batch {batch.id} came back, but is not the one that was sent")
+        self.tenancy.returned(batch)
+        owners: list[Request | None] = []
+        for request, span in zip(requests, batch.spans, strict=True):
+            if request:
+                request.back = span.start + span.tokens
+                request.peer_use |= 0 if request.solo else batch.peer_use
+            owners += [request if request in self._running else None] * span.wanted
+        return owners
+
+    def _has_room(self, tokens: int) -> bool:
+        flying = sum(flight.batch.tokens for flight in self._in_flight)
+        return not flying or flying + tokens <= self._max_tokens_in_flight
+
+    def _work(self, chosen: dict[Request, int], follows: bool) -> Work:
+        spans, tokens, solo, drafted = [], [], [], 0
         for request, size in chosen.items():
             start, request.sent = request.sent, request.sent + size
             wanted = max(request.sent - max(start, request.first_wanted), 0)
             spans.append(Span(request.sequence, start, size, wanted))
             self.tenancy.note(request, spans[-1])
             tokens += request.tokens[start : request.sent]
+            if request.unsent < 0:
+                guesses = request.ahead[max(start - len(request.tokens), 0) : -request.unsent]
+                tokens += [guess.token for guess in guesses]
+                request.drafts.add(drafted=len(guesses))
+                drafted += len(guesses)
             if request.solo:
                 solo.append(request.sequence)
-            if request.decoding:
-                self._running[request] = self._running.pop(request)  # to the back of the line
-        batch = self.tenancy.batch(spans)
-        self._in_flight.append((batch, list(chosen)))
+        batch = self.tenancy.batch(spans)._replace(drafted=drafted)
+        self._in_flight.append(_Flight(batch, list(chosen), follows))
         return Work(batch._replace(solo=tuple(solo)) if solo else batch, tokens)
-
-    def complete(self, batch: Batch) -> list[Request | None]:
-        """Whose each wanted row of the oldest batch is; None for a request that has ended."""
-        sent, requests = self._in_flight.popleft() if self._in_flight else (None, [])
-        if sent != batch and sent != batch._replace(decoding=(), lap=0, solo=(), peer_use=0):
-            raise ValueError(f"batch {batch.id} came back, but is not the one that was sent")
-        self.tenancy.returned(batch)
-        for request in filter(None, requests) if batch.peer_use else ():
-            request.peer_use |= 0 if request.solo else batch.peer_use
-        return [
-            request if request in self._running else None
-            for request, span in zip(requests, batch.spans, strict=True)
-            for _ in range(span.wanted)
-        ]
 
     def _set_back(self, request: Request) -> None:
         """A request has lost its state, and its rows in flight.
@@ -114,23 +166,24 @@ class Scheduler:
         It starts again with all its tokens as the prompt, and wants logits from the first position
         that it has not had them for.
         """
+        request.drop_drafts()
         lost = request.sent
-        for batch, requests in reversed(self._in_flight):
+        for batch, requests, _ in reversed(self._in_flight):
             if request in requests:
                 index = requests.index(request)
                 lost, requests[index] = batch.spans[index].start, None
         request.first_wanted = max(request.first_wanted, lost)
-        request.sent = request.reused = 0
+        request.sent = request.reused = request.back = 0
         del self._running[request]
 
     def _choose(self) -> dict[Request, int]:
         # Streams are dealt into as many batches as there are ranks, so that all have work, and
         # into no more, since each batch costs every rank a pass over its weights.
         decoding = [request for request in self._running if request.decoding]
-        batches = sum(any(span.wanted for span in batch.spans) for batch, _ in self._in_flight)
+        batches = sum(bool(one.batch.wanted) and not one.follows for one in self._in_flight)
         hands = 1 if self._streams_weights else self._ranks
         share = -(-len(decoding) // hands) if batches < hands else 0
-        chosen = dict.fromkeys([request for request in decoding if request.unsent][:share], 1)
+        chosen = dict.fromkeys([one for one in decoding if one.unsent > 0][:share], 1)
         prompts = [request for request in self._running if not request.decoding]
         room = self._chunk(sum(len(request.tokens) - request.reused for request in prompts))
         for request in prompts:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import PipelineError
@@ -54,6 +54,9 @@ class Completion:
     decode_s: float  # from its first token to its last
     expert_mode: str = "solo"  # as it was really applied
     top_logprobs: list[Alternatives] = field(default_factory=list)  # for each token, if asked for
+    drafted_tokens: int = 0  # guesses that were sent round the ring
+    accepted_tokens: int = 0  # those that proved right
+    cancelled_tokens: int = 0  # those in runs that were still out when they became useless
 
     @property
     def prefill_tokens_per_s(self) -> float:
@@ -94,6 +97,8 @@ class Generating(Task[Completion]):
         self._tokenizer, self._shown = tokenizer, prompt.shown
         reply_from = self._prompt_length if prompt.penalises_reply else None
         self._sampler = Sampler(params, tokenizer.end_tokens, shaping.logit_bias, reply_from)
+        request.sampling, request.end = replace(params, seed=self._sampler.seed), self._end
+        request.end_tokens = tokenizer.end_tokens
         self._cursor = prompt.grammar.cursor() if prompt.grammar else None
         self._top_count = shaping.top_logprobs
         self._stream = TextStream(params.stop, prompt.is_reply and tokenizer.adds_space_prefix)
@@ -127,7 +132,7 @@ class Generating(Task[Completion]):
         """The next token, and the reason to finish if it is the last."""
         tokens, cursor, tokenizer = self.request.tokens, self._cursor, self._tokenizer
         token = self._sampler.pick(logits, tokens, cursor.allowed() if cursor else None)
-        tokens.append(token)
+        self.request.append(token)
         self._logprobs.append(chosen := logprob(logits, token))
         top: Alternatives = ()
         if self._top_count:
@@ -151,7 +156,8 @@ class Generating(Task[Completion]):
         self._emit(step)
 
     def _finish(self, reason: str) -> None:
-        tokens = self.request.tokens
+        tokens, drafts = self.request.tokens, self.request.drafts
+        self.request.drop_drafts()
         completion = Completion(
             text="".join(self._pieces),
             prompt_tokens=tokens[: self._prompt_length],
@@ -163,6 +169,9 @@ class Generating(Task[Completion]):
             decode_s=self._last - self._first,
             expert_mode=self._applied_mode(self.request.peer_use),
             top_logprobs=self._tops,
+            drafted_tokens=drafts.drafted,
+            accepted_tokens=drafts.accepted,
+            cancelled_tokens=drafts.cancelled,
         )
         self.outcome.set_result(completion)
 

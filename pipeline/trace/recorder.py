@@ -1,9 +1,11 @@
 """A rank's record of its own time, on its own clock."""
 
+import operator
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -20,6 +22,8 @@ class Kind(StrEnum):
     SEND = "send"
     OUTPUT = "output"
     SAMPLE = "sample"
+    DRAFT = "draft"
+    SKIP = "skip"
     DUMP = "dump"
     WAIT = "wait"
 
@@ -37,6 +41,15 @@ class Slice(NamedTuple):
     datatype: str
 
 
+class Tally(NamedTuple):
+    """Draft tokens so far, on this ring."""
+
+    time: int
+    drafted: int
+    accepted: int
+    cancelled: int
+
+
 def now() -> int:
     return time.perf_counter_ns()
 
@@ -50,6 +63,10 @@ class Recorder:
         self._held: deque[Slice] = deque()
         self._lock = threading.Lock()
         self._mark = 0
+        self._latest: Batch | None = None  # the last to have a slice on the computing thread
+        self._first: tuple[int, ...] | None = None  # the counts at the first tally
+        self._last: tuple[int, ...] | None = None
+        self.tallies: deque[Tally] = deque(maxlen=MAX_HELD)
 
     def start(self) -> None:
         if not self.on:
@@ -64,11 +81,28 @@ class Recorder:
         """A batch that only frees sequences is no work, and its time goes to the next wait."""
         if batch.spans:
             self.add(self._mark, end, kind, batch, size, datatype)
-            self._mark = end
+            self._mark, self._latest = end, batch
+
+    @contextmanager
+    def drafting(self) -> Iterator[None]:
+        """A guess may never be sent, so its time goes to the batch that the head last handled."""
+        began = now()
+        yield
+        if self.on and (batch := self._latest):
+            self.lap_at(began, Kind.WAIT, batch)
+            self.lap(Kind.DRAFT, batch)
+
+    def tally(self, *counts: int) -> None:
+        """Those of a Tally. The first call gives what they are counted from."""
+        if self.on and counts != self._last:
+            if self._first:
+                self.tallies.append(Tally(now(), *map(operator.sub, counts, self._first)))
+            self._first, self._last = self._first or counts, counts
 
     def add(self, start: int, end: int, kind: Kind, batch: Batch, size: int, datatype: str) -> None:
         if batch.spans:
-            prefill = any(span.tokens > 1 or not span.start for span in batch.spans)
+            long = any(span.tokens > 1 or not span.start for span in batch.spans)
+            prefill = long and not batch.drafted
             self.extend([Slice(kind, start, end, batch.id, batch.tokens, prefill, size, datatype)])
 
     def extend(self, slices: Sequence[Slice]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from .clock import Clock, Estimate
 from .file import MAX_FILE_BYTES, TraceFile
-from .recorder import Kind, Recorder, Slice
+from .recorder import Kind, Recorder, Slice, Tally
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +69,7 @@ class Tracer:
         self._origin: int | None = None  # when the first batch began
         self._stopped = ""  # why no more is written
         self._named = False
+        self._drafts = dict.fromkeys(Tally._fields[1:], 0)
         self._clocks = threading.Lock()
         self._closing = threading.Event()
         self.recorder = self._ranks[0].held
@@ -131,6 +132,7 @@ class Tracer:
         if not self._stopped:
             for rank, slices in zip(self._ranks, taken, strict=True):
                 events += self._events(rank, slices)
+            events += self._counters()
             if not self._file.has_room(sum(len(event) + 2 for event in events)):
                 self._stop(f"it reached the limit of {MAX_FILE_BYTES >> 20} MiB")
         if not self._stopped:
@@ -189,6 +191,16 @@ class Tracer:
             events += self._chrome(rank, thread, one, start, end)
         return events
 
+    def _counters(self) -> list[str]:
+        events, tallies = [], self.recorder.tallies
+        while tallies and self._origin is not None:
+            time, *counts = tallies.popleft()
+            self._drafts = dict(zip(self._drafts, counts, strict=True))
+            event = {"ph": "C", "name": "draft tokens", "pid": self._ranks[0].pid}
+            event |= {"ts": (time - self._origin) // 1000, "args": self._drafts}
+            events.append(json.dumps(event, separators=(",", ":")))
+        return events
+
     def _chrome(self, rank: _Rank, thread: int, one: Slice, start: int, end: int) -> list[str]:
         where = f'"pid":{rank.pid},"tid":{rank.tid(thread)}'
         phase = "prefill" if one.prefill else "decode"
@@ -226,4 +238,4 @@ class Tracer:
             }
             for rank in self._ranks
         ]
-        return self._about | {"stopped": self._stopped, "ranks": ranks}
+        return self._about | {"stopped": self._stopped, "drafts": self._drafts, "ranks": ranks}

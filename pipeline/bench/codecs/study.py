@@ -171,7 +171,7 @@ class Study:
 
     def _open_ring(self, cuts: tuple[int, ...]) -> Engine:
         self._rings += 1
-        params = _with_own_files(self._params, self._rings)
+        params = replace(_with_own_files(self._params, self._rings), draft="none")
         if self._options.cuts:
             params = replace(params, layer_split=layer_split(cuts, self._config.layers))
         self._engine = engine_of(self._ring.enter_context(open_ring(params, self._options.link)))

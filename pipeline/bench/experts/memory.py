@@ -30,7 +30,7 @@ def measure_memory(options: dict[str, Any], prompt: Sequence[int], generate: int
 
 
 def _measure(options: dict[str, Any], prompt: list[int], generate: int) -> Memory:
-    with Ring(ContextParams.of(**options)) as ring:
+    with Ring(ContextParams.of(**options), draft="none") as ring:
         ring.generate(prompt, max_tokens=generate, temp=0, ignore_eos=True)
         rank = ring.ranks()[0]
     slots = int(rank.experts["slot_bytes"])

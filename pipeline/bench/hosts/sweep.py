@@ -14,7 +14,7 @@ from .remote import Remote, end_all
 
 _PROMPT = "Explain, step by step and at length, why the sky is blue by day and red at sunset."
 # A run that recovers from a lost rank would time another ring than the one asked for.
-_DEFAULTS = ("-n", "64", "--temp", "0", "--ignore-eos", "--on-failure", "fail")
+_DEFAULTS = ("--draft", "none", "-n", "64", "--temp", "0", "--ignore-eos", "--on-failure", "fail")
 _TIMINGS = ("load_s", "prefill_tokens_per_s", "decode_tokens_per_s")
 
 

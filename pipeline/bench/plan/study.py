@@ -84,7 +84,7 @@ def _head(
     options: dict[str, Any],
 ) -> Iterator[Callable[[Workload], tuple[Sample, Plan, list[int]]]]:
     def run(workload: Workload) -> tuple[Sample, Plan, list[int]]:
-        with Ring(ContextParams.of(**options)) as ring:
+        with Ring(ContextParams.of(**options), draft="none") as ring:
             sample = RingRuns(ring).run(workload)
             return sample, engine_of(ring).plan, [rank.peak_rss_bytes for rank in ring.ranks()]
 

@@ -42,7 +42,7 @@ def run_trial(params: ContextParams, tokens: int) -> Trial:
 
 def _answer(options: dict[str, Any], tokens: int) -> dict[str, Any]:
     try:
-        with Ring(ContextParams.of(**options)) as ring:
+        with Ring(ContextParams.of(**options), draft="none") as ring:
             prompt = random.Random(0).choices(range(ring.config.vocabulary), k=PROMPT_TOKENS)
             # The first token comes from the prompt; each one after it is a decode step.
             done = ring.generate(prompt, max_tokens=tokens + 1, temp=0, ignore_eos=True)

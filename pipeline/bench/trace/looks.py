@@ -13,6 +13,8 @@ COLOURS = {
     Kind.SEND: "#0072b2",
     Kind.OUTPUT: "#009e73",
     Kind.SAMPLE: "#f0e442",
+    Kind.DRAFT: "#a6761d",
+    Kind.SKIP: "#bbbbbb",
     Kind.DUMP: "#777777",
     LINK: "#e69f00",
 }
@@ -23,6 +25,8 @@ LETTERS = {
     Kind.SEND: "S",
     Kind.OUTPUT: "O",
     Kind.SAMPLE: "T",
+    Kind.DRAFT: "G",
+    Kind.SKIP: "X",
     Kind.DUMP: "F",
 }
 

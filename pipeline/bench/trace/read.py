@@ -4,15 +4,16 @@ import json
 import math
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pipeline.errors import InputError
 from pipeline.params import MAX_RANKS
 from pipeline.trace.file import FORMAT, MAX_FILE_BYTES, OPENING, VERSION
-from pipeline.trace.recorder import Kind
+from pipeline.trace.recorder import Kind, Tally
 
 _KINDS = {kind.value: kind for kind in Kind}
+_DRAFTS = Tally._fields[1:]
 _LARGEST = 1 << 53
 
 
@@ -44,6 +45,7 @@ class Trace:
     stopped: str
     ranks: list[RankInfo]
     events: list[Event]
+    drafts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_DRAFTS, 0))
 
 
 def read_trace(path: str) -> Trace:
@@ -67,7 +69,9 @@ def read_trace(path: str) -> Trace:
             if not isinstance(one, Event) or not 0 <= one.rank < len(ranks):
                 raise _DamageError("an event's 'ph' or 'pid'")
         texts = {key: _text(about, key) for key in ("model", "state", "error", "stopped")}
-        return Trace(**texts, ranks=ranks, events=events)
+        counted = about.get("drafts", dict.fromkeys(_DRAFTS, 0))  # older traces have none
+        drafts = {key: _number(counted, key) for key in _DRAFTS}
+        return Trace(**texts, ranks=ranks, events=events, drafts=drafts)
     except _DamageError as error:
         raise InputError(f"{path} is damaged: {error} is missing or wrong") from None
 

@@ -58,6 +58,7 @@ class Summary:
     phases: list[Phase]
     ranks: list[RankAbout]
     notes: list[str]
+    drafts: dict[str, int]  # tokens, in the whole trace
 
 
 def summarise(timeline: Timeline) -> Summary:
@@ -72,6 +73,7 @@ def summarise(timeline: Timeline) -> Summary:
         phases=[phase for phase in phases if phase],
         ranks=[RankAbout(rank, one.layers, one.clock) for rank, one in enumerate(trace.ranks)],
         notes=_notes(trace),
+        drafts=trace.drafts,
     )
 
 

@@ -10,6 +10,7 @@ from pipeline.bench.trace.summary import Phase, Summary
 from pipeline.bench.trace.timeline import WORK, Cover, Lane, Timeline, Times
 from pipeline.trace.recorder import Kind
 
+_RARE = Kind.DRAFT, Kind.SKIP, Kind.DUMP  # which have a column only if they occur
 _NOTHING = 1e-6  # a share of a column that is only rounding
 
 
@@ -23,6 +24,9 @@ def as_tables(summary: Summary) -> Group:
     parts: list[RenderableType] = [*map(Text, [summary.model, f"{heading}.", *summary.notes, ""])]
     for phase in summary.phases:
         parts += _phase(phase)
+    if summary.drafts["drafted"]:
+        counts = ", ".join(f"{count:,} {name}" for name, count in summary.drafts.items())
+        parts += [Text(f"Draft tokens in the whole trace: {counts}."), Text()]
     return Group(*parts)
 
 
@@ -34,12 +38,14 @@ def _phase(phase: Phase) -> list[RenderableType]:
         f"{_count(phase.batches, 'batch', 'batches')}, {_time(phase.seconds)}. "
         f"Bottleneck: {worst.name} ({worst.kind}), busy {worst.busy_share:.0%}.",
     )
+    used = {kind for rank in phase.ranks for kind, spent in rank.seconds.items() if spent}
+    kinds = [kind for kind in phase.ranks[0].seconds if kind in used or kind not in _RARE]
     ranks = table(
-        ["Rank", *phase.ranks[0].seconds, "Busy"],
+        ["Rank", *kinds, "Busy"],
         [
             [
                 str(rank.rank),
-                *(_time(spent) if spent else "" for spent in rank.seconds.values()),
+                *(_time(rank.seconds[kind]) if rank.seconds[kind] else "" for kind in kinds),
                 f"{rank.busy_share:.0%}",
             ]
             for rank in phase.ranks

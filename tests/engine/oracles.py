@@ -1,0 +1,58 @@
+"""Drafters that know the answers, and a policy that drafts whatever it costs."""
+
+from pipeline.engine.drafting.drafter import Guess
+from pipeline.engine.drafting.policy import Policy
+from pipeline.engine.ring import engine_of
+from pipeline.params.draft import DraftOptions
+
+VOCABULARY = 288
+KINDS = {
+    "right": lambda position: False,
+    "wrong": lambda position: True,
+    "mixed": lambda position: position % 13 in (0, 1, 7),
+}
+
+
+class Oracle:
+    """Knows these completions, and errs at the positions that its kind says."""
+
+    def __init__(self, kind, answers, costly=False):
+        self.costly, self._errs = costly, KINDS[kind]
+        self._texts = [one.prompt_tokens + one.tokens for one in answers]
+        self.open = 0
+
+    def begin(self, sampling):
+        self.open += 1
+        return _Guesser(self)
+
+    def close(self):
+        pass
+
+    def guess(self, tokens, ahead):
+        at = len(tokens) + len(ahead)
+        text = next((text for text in self._texts if text[: len(tokens)] == tokens), [])
+        token = text[at] if at < len(text) else 5
+        return Guess((token + self._errs(at)) % VOCABULARY, 0.9)
+
+
+class _Guesser:
+    def __init__(self, oracle):
+        self._oracle, self.guess = oracle, oracle.guess
+
+    def catch_up(self, tokens):
+        return True
+
+    def close(self):
+        self._oracle.open -= 1
+
+
+def draft_with(ring, drafter, **options):
+    engine_of(ring).set_drafting(DraftOptions.of(draft="lookup", **options), lambda: drafter)
+
+
+def be_eager(monkeypatch):
+    """So that what is drafted does not hang on how busy the machine is."""
+    monkeypatch.setattr(Policy, "depth", lambda self, streams: self._depth)
+    monkeypatch.setattr(Policy, "follows", lambda *_: True)
+    monkeypatch.setattr(Policy, "lengthens", lambda *_: True)
+    monkeypatch.setattr(Policy, "waits", lambda *_: False)
