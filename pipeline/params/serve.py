@@ -48,7 +48,7 @@ def _hosts(value: Any) -> tuple[str, ...]:
 # fmt: off
 @dataclass(frozen=True, kw_only=True, repr=False)  # which would show the key
 class ServeParams(Params):
-    serve: Address | None = option(
+    serve: Address | None = option(  # noqa: RUF009
         None, _address, "[HOST:]PORT",
         "serve the OpenAI API and a dashboard, on 127.0.0.1 unless HOST is given", "server")
     api_key: str | None = option(
