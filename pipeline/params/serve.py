@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from ..address import Address, parse_address, parse_host
 from ..errors import InputError
-from ..options import Params, integer, number, option, size, switch
+from ..options import Params, integer, number, option, path, size, switch
 
 KEY_VARIABLE = "PIPELINE_API_KEY"
 
@@ -68,6 +68,9 @@ class ServeParams(Params):
         "server")
     keep_alive: float = option(
         5, number(0.01, 3600), "S", "the longest silence in a stream", "server")
+    session_dir: str | None = option(
+        None, path, "DIR", "the folder of the sessions that /v1/sessions saves and restores",
+        "server")
     # fmt: on
 
     def __post_init__(self) -> None:

@@ -52,9 +52,16 @@ class Metrics:
 
     def completed(self, alias: str, done: Completion) -> None:
         self._replies.labels(alias, done.finish_reason).inc()
-        counts = {"prompt": len(done.prompt_tokens), "generated": len(done.tokens)}
+        counts = {
+            "prompt": len(done.prompt_tokens),
+            "cached": done.cached_tokens,
+            "generated": len(done.tokens),
+            "drafted": done.drafted_tokens,
+            "accepted": done.accepted_tokens,
+            "cancelled": done.cancelled_tokens,
+        }
         for kind, tokens in self._tokens.items():
-            tokens.labels(alias).inc(counts.get(kind, getattr(done, f"{kind}_tokens", 0)))
+            tokens.labels(alias).inc(counts[kind])
         if done.tokens:
             self._first_s.labels(alias).observe(done.first_token_s)
         if len(done.tokens) > 1:

@@ -56,13 +56,21 @@ def test_a_ring_is_shown_while_idle_in_a_long_batch_and_after_a_loss(launch, tmp
     setups = [GATE.format(path=str(gate)) for gate in gates]
     workers = [launch.rank(tiny, rank, peers, setup=setups[rank]) for rank in (1, 2)]
     flags = ("-m", tiny, "--peers", ",".join(peers), "--layer-split", "2/2/3")
-    flags += ("--comm-datatype", "f16", "--peer-timeout", 600)
+    flags += ("--comm-datatype", "f16", "--peer-timeout", 600, "--keep-alive", 0.05)
     (tmp_path / "head").mkdir()
     with served(tmp_path / "head", *flags, setup=setups[0]) as server, ThreadPoolExecutor() as pool:
 
         def complete(model="any"):
             ask = {"model": model, "prompt": "Hello there", "max_tokens": 5, "ignore_eos": True}
             return server.http.post("/v1/completions", json=ask).raise_for_status().json()
+
+        def streamed_once_kept_alive(release):
+            ask = {"prompt": "Hello there", "max_tokens": 5, "ignore_eos": True, "stream": True}
+            with server.http.stream("POST", "/v1/completions", json=ask) as response:
+                lines = response.iter_lines()
+                assert ": keep-alive" in lines
+                release()
+                assert "data: [DONE]" in list(lines)
 
         def measured(now):
             figures = [link[name] for link in now["links"] for name in ("bytes_per_s", "delay_s")]
@@ -86,6 +94,9 @@ def test_a_ring_is_shown_while_idle_in_a_long_batch_and_after_a_loss(launch, tmp
             gates[stuck].unlink()
             usage = reply.result()["usage"]
 
+        gates[1].touch()  # a long prefill
+        streamed_once_kept_alive(gates[1].unlink)
+
         workers[0].send_signal(signal.SIGSTOP)
         now = cluster_when(server, lambda now: now["ranks"][1]["rss_bytes"] is None)
         assert (now["ranks"][1]["busy_share"], now["links"][1]["delay_s"]) == (None, None)
@@ -93,18 +104,18 @@ def test_a_ring_is_shown_while_idle_in_a_long_batch_and_after_a_loss(launch, tmp
         now = cluster_when(server, lambda now: now["state"] == "recovering")
         assert [rank["state"] for rank in now["ranks"]] == ["in_ring", "in_ring", "lost"]
         assert samples(server)["state", "recovering"] == 1
-        workers[0].send_signal(signal.SIGCONT)
-        complete()
+        assert server.http.get("/health").status_code == 503
+        streamed_once_kept_alive(lambda: workers[0].send_signal(signal.SIGCONT))
 
         server.http.post("/v1/completions", json={"prompt": 1})
         server.http.get("/made/up")
         alias = now["model_alias"]
-        eventually(lambda: samples(server)["generated_tokens_total", alias] == 15, lambda: "15")
+        eventually(lambda: samples(server)["generated_tokens_total", alias] == 20, lambda: "20")
         found = samples(server)
-        assert found["prompt_tokens_total", alias] == 3 * usage["prompt_tokens"]
-        assert found["requests_total", "/v1/completions", "200"] == 3
+        assert found["prompt_tokens_total", alias] == 4 * usage["prompt_tokens"]
+        assert found["requests_total", "/v1/completions", "200"] == 4
         assert found["requests_total", "/v1/completions", "400"] == 1
-        assert found["first_token_seconds_count", alias] == 3
+        assert found["first_token_seconds_count", alias] == 4
         assert (found["recoveries_total",], found["ranks", "lost"]) == (1, 1)
         assert not [key for key in found if {"/made/up", "name 0", "any"} & set(key)]
 

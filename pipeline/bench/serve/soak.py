@@ -118,8 +118,9 @@ class _Crowd:
         answer = self._client.chat(body, quit)
         if not quit:
             self._usual_s = time.monotonic() - began
-        what = outcome(answer, solo and solo.answer, bool(quit))
-        fault = f"got {answer}, and alone {solo and solo.answer}" if what == "wrong" else ""
+        alone = solo.answer if solo else None
+        what = outcome(answer, alone, bool(quit))
+        fault = f"got {answer}, and alone {alone}" if what == "wrong" else ""
         self.note(what, answer.usage.get("completion_tokens", 0), fault)
 
 

@@ -40,7 +40,8 @@ class ChatTemplate:
         name = "tool_use" if uses_tools and "tool_use" in self._sources else "default"
         if name not in self._compiled:
             self._compiled[name] = self._compile(name)
-        defaults = {"tools": [] if name == "tool_use" else None, "documents": None}
+        no_tools: list[Any] | None = [] if name == "tool_use" else None
+        defaults = {"tools": no_tools, "documents": None}
         try:
             return self._compiled[name].render(
                 {**defaults, **variables, **self._special_tokens},

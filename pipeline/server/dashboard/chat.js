@@ -15,11 +15,15 @@ export function offerModels(aliases, loaded) {
 }
 
 // Keep the end in view, unless the reader has scrolled away from it.
-function following(change) {
-  const atTheEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
+function following(change, height = log.clientHeight) {
+  const atTheEnd = log.scrollHeight - log.scrollTop - height < 40;
   change();
   if (atTheEnd) log.scrollTop = log.scrollHeight;
 }
+
+// A notice above takes room from the log, which is not the reader scrolling away.
+let logHeight = 0;
+new ResizeObserver(() => following(() => (logHeight = log.clientHeight), logHeight)).observe(log);
 
 class Reply {
   text = new Text();

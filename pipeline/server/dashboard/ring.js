@@ -139,8 +139,8 @@ function title(cluster, y, room) {
 }
 
 function circle(cluster, ring, across, down) {
-  let hasLabels = ring.length <= 8;
-  hasLabels &&= fit(ring.length, across, down, true).radius >= SMALLEST_LABELLED_RING;
+  const [labelled, bare] = [true, false].map((has) => fit(ring.length, across, down, has).radius);
+  const hasLabels = ring.length <= 8 && labelled >= Math.min(SMALLEST_LABELLED_RING, 0.85 * bare);
   const { step, radius, clearance, nodeRadius } = fit(ring.length, across, down, hasLabels);
   const gap = 2 * Math.asin((nodeRadius * 1.07 + 4) / (2 * radius));
   const parts = ring.flatMap((rank, index) => {
