@@ -31,7 +31,16 @@ _EXAMPLES = """examples:
 """
 _TASKS = ("prompt", "file", "chat", "serve")
 _HEAD_FLAGS = (*_TASKS, "perplexity", "system", "raw", "json")
-_HEAD_OPTIONS = ("chunk_size", "parallel", "trace", "expert_mode", "optimize", "n_layer_window")
+_HEAD_OPTIONS = (
+    "chunk_size",
+    "parallel",
+    "trace",
+    "expert_mode",
+    "optimize",
+    "n_layer_window",
+    "prefix_cache",
+    "state_memory",
+)
 
 
 class _Version(argparse.Action):

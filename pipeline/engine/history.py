@@ -32,6 +32,15 @@ class History:
     cached: list[int] = field(default_factory=list)  # what the ranks hold, or soon will
     committed: int = 0
     bookmarks: list[Bookmark] = field(default_factory=list)  # in order, all within `cached`
+    most_bookmarks: int = MAX_BOOKMARKS
+    flavour: bool = False  # state of one flavour never serves a request of the other
+
+    def reach(self, unchanged: int) -> int:
+        """The last position up to `unchanged` from which it can go on."""
+        if unchanged >= self.committed:
+            return unchanged
+        marks = (mark for mark in self.bookmarks if mark.committed <= unchanged)
+        return max((min(mark.length, unchanged) for mark in marks), default=0)
 
 
 class Ledger:
@@ -42,7 +51,7 @@ class Ledger:
     """
 
     def __init__(self, forgets_after: float) -> None:
-        self._forgets_after = forgets_after
+        self.forgets_after = forgets_after
         self._forks: list[Fork] = []
         self._released: list[int] = []
         self._commits: list[Commit] = []
@@ -67,6 +76,20 @@ class Ledger:
 
     def release(self, sequence: int) -> None:
         self._released.append(sequence)
+        self._commits = [commit for commit in self._commits if commit.sequence != sequence]
+
+    def fork(self, source: int, length: int) -> int:
+        """A new sequence. The source's spans up to `length` must be in earlier batches."""
+        self._forks.append(Fork(source, target := self.new_sequence(), length))
+        return target
+
+    def commit(self, sequence: int, position: int) -> None:
+        self._commits.append(Commit(sequence, position))
+
+    def limit_bookmarks(self, history: History, most: int) -> None:
+        history.most_bookmarks = most
+        while len(history.bookmarks) > most:
+            self.release(history.bookmarks.pop(0).sequence)
 
     def forget(self, history: History) -> None:
         if history.sequence is not None and not self.is_lost(history):
@@ -97,18 +120,18 @@ class Ledger:
     def fit(self, tokens: int, start: int, history: History | None, prompt: int) -> int:
         """A chunk's size. It ends at a commit far inside it, or a rewind would replay all of it."""
         before = prompt - MARGIN - start
-        replays = history is not None and not self._forgets_after
+        replays = history is not None and not self.forgets_after
         return before if replays and 2 * MARGIN < before < tokens else tokens
 
     def note(self, span: Span, history: History | None, reused: int, prompt: int) -> None:
         """Commit what may be, along with a span of a request whose prompt has `prompt` tokens."""
         end = span.start + span.tokens
-        if end <= self._forgets_after:
+        if end <= self.forgets_after:
             return
         if history is None:
             self._commits.append(Commit(span.sequence, end))
             return
-        floor = max(history.committed, int(self._forgets_after))
+        floor = max(history.committed, int(self.forgets_after))
         if span.start < prompt:
             position = min(end, prompt - MARGIN)
         else:
@@ -129,13 +152,12 @@ class Ledger:
 
     def _bookmark(self, history: History, span: Span, length: int, prompt: int) -> None:
         marks = history.bookmarks
-        if length <= (marks[-1].length if marks else 0):
+        if not history.most_bookmarks or length <= (marks[-1].length if marks else 0):
             return
         if marks and marks[-1].committed == history.committed:
             self.release(marks.pop().sequence)
-        marks.append(Bookmark(self.new_sequence(), history.committed, length))
-        self._forks.append(Fork(span.sequence, marks[-1].sequence, length))
-        if len(marks) > MAX_BOOKMARKS:
+        marks.append(Bookmark(self.fork(span.sequence, length), history.committed, length))
+        if len(marks) > history.most_bookmarks:
             # The one that leaves the shortest stretch to compute again goes, but never the last
             # within the prompt: a reply whose thinking is stripped differs from there on.
             edges = [0, *(mark.length for mark in marks), span.start]

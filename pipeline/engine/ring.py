@@ -168,8 +168,9 @@ class Ring:
         engine, applied = self._started(), partial(applied_mode, self.params)
         history, solo = owner._history if owner else None, (mode or engine.expert_mode) == SOLO
         request = Request(tokens, len(tokens) - 1, history, solo)
+        context = engine.upkeep.context_for(request)
         task = partial(
-            Generating, request, prepared, params, shaping, self._tokenizer, self.context, applied
+            Generating, request, prepared, params, shaping, self._tokenizer, context, applied
         )
         return Generation(engine, task, owner or self)
 
@@ -197,6 +198,7 @@ class Ring:
             params, checkpoint, planner, keeper, exits, self._lineup, self._drafter
         )
         self._parts.callback(engine.close)
+        engine.upkeep.end_turns_with(self._tokenizer.end_tokens)
         self._refuse_if_closed()
         engine.wait_until_ready()
         self.load_s = time.monotonic() - began
@@ -231,8 +233,8 @@ def observer_of(ring: Ring) -> Observer | None:
 
 
 def ring_in(lineup: Lineup, params: ContextParams) -> Ring:
-    """For a server, whose rings take turns."""
-    ring = Ring(params)
+    """For a server, whose rings take turns, and keep prefixes unless they are told otherwise."""
+    ring = Ring(params, prefix_cache=params.prefix_cache or "on")
     ring._lineup = lineup
     return ring
 

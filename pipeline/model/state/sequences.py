@@ -1,6 +1,8 @@
 """The states of a rank's layers, by sequence, and what a batch does to them besides its spans."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 from ...batch import Batch
 from ...errors import StateError
@@ -20,7 +22,17 @@ class Sequences:
     def size(self) -> int:
         """In bytes, with what forks share counted once."""
         counted: set[int] = set()
-        return sum(state.size(counted) for states in self._states.values() for state in states)
+        return sum(
+            states[index].size(counted) * count
+            for states in self._states.values()
+            for index, count in self._kinds
+        )
+
+    @cached_property
+    def _kinds(self) -> list[tuple[int, int]]:
+        """One layer of each layout and their number, since such layers are always of one size."""
+        layouts = [state.layout for state in self._new()]
+        return [(layouts.index(layout), count) for layout, count in Counter(layouts).items()]
 
     def clear(self) -> None:
         self._states.clear()
