@@ -53,7 +53,7 @@ def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
     output.add_argument(
         "--plot", metavar="FILE", help="draw KL against bits, or the cut: .png, .svg or .pdf"
     )
-    add_options(codecs, ContextParams, without=("once", "parallel", *_LISTS))
+    add_options(codecs, ContextParams, without=("once", "parallel", "prefix_cache", *_LISTS))
 
 
 def _codecs(flags: argparse.Namespace) -> None:

@@ -35,7 +35,9 @@ def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
     parser.add_argument("--verbose", action="store_true", help="log more, and show tracebacks")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_options(parser, _Work)
-    add_options(parser, ContextParams, without=(*_NOT_TAKEN, "combined_tensor_split"))
+    add_options(
+        parser, ContextParams, without=(*_NOT_TAKEN, "combined_tensor_split", "prefix_cache")
+    )
 
 
 def _combined(flags: argparse.Namespace) -> None:

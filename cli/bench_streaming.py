@@ -38,7 +38,8 @@ def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
     command.add_argument("--verbose", action="store_true", help="log more")
     command.add_argument("--json", action="store_true", help="print one JSON object")
     add_options(command, StreamingParams)
-    add_options(command, ContextParams, without=("once", "parallel", "prefetch", "n_layer_window"))
+    not_taken = ("once", "parallel", "prefetch", "n_layer_window", "prefix_cache")
+    add_options(command, ContextParams, without=not_taken)
 
 
 def _streaming(flags: argparse.Namespace) -> int:

@@ -222,10 +222,9 @@ class Tenancy:
     def _largest(self, tenant: Tenant, pages: list[object]) -> Holding:
         """A conversation has fewer bookmarks if the memory would not hold all."""
         most = MAX_BOOKMARKS if self._forgets_after < math.inf else 0
-        for tenant.bookmarks in range(most, -1, -1) if tenant.request.history else [None]:
-            if self.store.budget.allows(
-                holding := self.store.budget.running(pages, tenant.bookmarks)
-            ):
+        for bookmarks in range(most, -1, -1) if tenant.request.history else [None]:
+            tenant.bookmarks, holding = bookmarks, self.store.budget.running(pages, bookmarks)
+            if self.store.budget.allows(holding):
                 break
         return holding
 

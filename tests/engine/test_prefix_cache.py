@@ -1,4 +1,4 @@
-"""Rings that keep prefixes give what a ring without them gives, for less work, in bounded memory."""
+"""Rings that keep prefixes give what others give, for less work, in bounded memory."""
 
 import random
 from functools import cache
