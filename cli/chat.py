@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import os
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -11,6 +9,7 @@ from typing import Any
 
 from pipeline import Conversation, InputError, PipelineError, Ring, RingError
 from pipeline.engine.ring import engine_of
+from pipeline.system.processes import interrupt_self
 
 from .program import Stopped
 from .text_files import show
@@ -62,7 +61,7 @@ def _lines(ring: Ring) -> Iterator[str]:
         except PipelineError as error:
             failures.append(error)
             waiting.wait()
-            os.kill(os.getpid(), signal.SIGINT)  # so that readline restores the terminal
+            interrupt_self()  # so that readline restores the terminal
 
     threading.Thread(target=interrupt_on_failure, daemon=True).start()
     terminal = sys.stdin.isatty()

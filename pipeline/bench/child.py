@@ -14,8 +14,9 @@ from typing import NamedTuple, Self
 
 import psutil
 
-from pipeline.bench import supervisor
 from pipeline.errors import PipelineError
+from pipeline.system import supervisor
+from pipeline.system.processes import SHIELDED
 
 _SHOWN_LINES = 12
 
@@ -44,7 +45,7 @@ class Child:
             text=True,
             errors="replace",
             env={**os.environ, **variables},
-            start_new_session=True,
+            **SHIELDED,
         )
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()

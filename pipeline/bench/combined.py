@@ -17,9 +17,9 @@ from pipeline.cluster.worker import Worker
 from pipeline.engine.ring import Ring
 from pipeline.engine.tasks import Completion
 from pipeline.errors import InputError, PipelineError
-from pipeline.kernels.choose import usable_cores
 from pipeline.params import ContextParams
 from pipeline.params.combined import COMBINED, SOLO
+from pipeline.system.processes import usable_cores
 
 _SPEEDS = ("prefill_tokens_per_s", "decode_tokens_per_s")
 

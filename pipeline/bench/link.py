@@ -10,6 +10,7 @@ from typing import Self
 
 from pipeline.address import Address
 from pipeline.errors import InputError, PipelineError
+from pipeline.system.processes import SHIELDED
 
 _NUMBER = r"([0-9]+(?:\.[0-9]+)?)"
 _LINK = re.compile(rf"{_NUMBER}([kmg])bit(?:,{_NUMBER}(us|ms|s))?")
@@ -65,7 +66,7 @@ class Shapers:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            start_new_session=True,  # Ctrl-C is for the parent, which then stops things in order
+            **SHIELDED,  # Ctrl-C is for the parent, which then stops things in order
         )
         self._relays.append(relay)
         return Address("127.0.0.1", int(_answer(relay)))

@@ -1,11 +1,9 @@
 """A worker's computing thread: it loads and runs layers, so that the port never waits on them."""
 
 import threading
-import time
-
-import psutil
 
 from ..params import ContextParams
+from ..system.processes import effort_meter
 from .holding import Holding
 from .jobs import Jobs
 from .keeper import Keeper
@@ -23,8 +21,7 @@ class Computer:
         self._stalled_s = 0.0
         thread = threading.Thread(target=self._run, name="compute", daemon=True)
         thread.start()
-        clock_of = getattr(time, "pthread_getcpuclockid", None)  # macOS and Windows have none
-        self._clock: int | None = clock_of(thread.ident) if clock_of else None
+        self._meter = effort_meter(thread)
 
     def _run(self) -> None:
         while True:
@@ -41,16 +38,7 @@ class Computer:
 
         The caller gives the time since its last call, so that a pause of the process is left out.
         """
-        effort = None
-        if self.in_a_batch and self._clock is not None:
-            effort = time.clock_gettime_ns(self._clock), _bytes_read()
+        effort = self._meter() if self.in_a_batch and self._meter else None
         still = effort is not None and effort == self._effort
         self._effort, self._stalled_s = effort, self._stalled_s + passed_s if still else 0.0
         return self._stalled_s
-
-
-def _bytes_read() -> int:
-    try:
-        return int(psutil.Process().io_counters().read_bytes)
-    except (AttributeError, OSError, ValueError, psutil.Error):
-        return 0

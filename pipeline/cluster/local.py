@@ -20,6 +20,7 @@ from ..address import Address
 from ..errors import PipelineError
 from ..kernels.choose import threads_per_rank
 from ..params import CommParams, ContextParams
+from ..system.processes import SHIELDED, await_end_of_input
 from . import local_codecs
 
 _ONLY_THE_HEADS: dict[str, Any] = {"role": None, "listen": None, "allow_from": (), "once": False}
@@ -62,7 +63,7 @@ class LocalWorkers:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
                     env=environment,
-                    start_new_session=True,  # Ctrl-C goes to the head, which ends the rest
+                    **SHIELDED,  # Ctrl-C goes to the head, which ends the rest
                 )
                 self._processes.append(process)
             # Once all have started, since a write may wait for its reader.
@@ -91,7 +92,7 @@ class LocalWorkers:
 
 
 def _exit_with_the_head() -> None:
-    os.read(0, 1)
+    await_end_of_input()
     os._exit(0)
 
 

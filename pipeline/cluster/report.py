@@ -1,14 +1,13 @@
 """What a rank says about itself when asked."""
 
 import dataclasses
-import sys
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any, get_origin
 
 import psutil
 
 from ..comm.wire import field
+from ..system.memory import peak_rss
 from .holding import Holding
 
 
@@ -44,7 +43,7 @@ def make_report(rank: int, holding: Holding, idle_rss: int, **traffic: Any) -> R
         layers=[[window.start, window.stop] for window in share.windows],
         backend=share.backend,
         isa=share.isa,
-        peak_rss_bytes=_peak_rss(),
+        peak_rss_bytes=peak_rss(),
         idle_rss_bytes=idle_rss,
         weight_bytes=share.weight_bytes,
         peak_cache_bytes=share.peak_cache_bytes(),
@@ -63,14 +62,3 @@ def parse_report(meta: dict[str, Any]) -> RankReport:
 
 def rss() -> int:
     return int(psutil.Process().memory_info().rss)
-
-
-def _peak_rss() -> int:
-    if sys.platform == "linux":  # where getrusage also counts the parent from before the exec
-        status = Path("/proc/self/status").read_text()
-        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
-    if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -16,6 +16,7 @@ from zmq.utils import z85
 
 from ..errors import InputError
 from ..params import ContextParams
+from ..system.files import anyone_may_read
 
 log = logging.getLogger(__name__)
 
@@ -150,7 +151,7 @@ def _read(path: str, source: str) -> ClusterKey:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8", "replace")
     key = ClusterKey.parse(text if len(data) <= _MAX_FILE_BYTES else "", source)
-    if os.name == "posix" and mode & stat.S_IROTH:
+    if anyone_may_read(mode):
         _warn_once(f"every user of this machine may read the cluster key: run chmod 600 {path}")
     return key
 

@@ -2,29 +2,13 @@
 
 import importlib.util
 import logging
-import math
-import os
-from pathlib import Path
-
-import psutil
 
 from ..errors import InputError
 from ..params import ContextParams
+from ..system.processes import usable_cores
 from .interface import Ops
 
 log = logging.getLogger(__name__)
-
-
-def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no such file, or a quota of "max"
-        return cores
 
 
 def threads_per_rank(params: ContextParams) -> int:

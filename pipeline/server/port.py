@@ -3,12 +3,12 @@
 import errno
 import ipaddress
 import logging
-import os
 import socket
 
 from ..address import Address
 from ..errors import InputError
 from ..params.serve import KEY_VARIABLE, ServeParams
+from ..system.sockets import allow_quick_restart, drop_dead_clients
 
 log = logging.getLogger(__name__)
 
@@ -50,18 +50,11 @@ def _listen(family: int, place: tuple[object, ...]) -> socket.socket:
     # asyncio turns off Nagle's delay only on a socket that names its protocol.
     port = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
-        if os.name == "posix":  # on Windows this would share the port
-            port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        allow_quick_restart(port)
         if family == socket.AF_INET6:
             port.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        # Connections inherit these. A client that vanishes or never reads then counts as gone.
-        port.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        patience = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_USER_TIMEOUT": 1000 * _DEAD_S}
-        for name, value in patience.items():
-            try:
-                port.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-            except (AttributeError, OSError):
-                log.debug("this system has no %s, so a dead client is noticed late", name)
+        for name in drop_dead_clients(port, _DEAD_S):  # connections inherit these options
+            log.debug("this system has no %s, so a dead client is noticed late", name)
         port.bind(place)
         port.listen()
     except OSError:

@@ -126,8 +126,7 @@ def test_a_file_system_without_direct_io_is_read_through_the_cache(path, monkeyp
     assert "no direct I/O" in caplog.text
 
 
-def test_without_positional_reads_or_room_for_open_files(path, monkeypatch):
-    monkeypatch.delattr(os, "preadv")
+def test_without_room_for_open_files(path, monkeypatch):
     monkeypatch.setattr(aligned, "_MOST_OPEN", 0)
     with closing(DirectReader(32 << 10, 3)) as reader:
         job, out = start(reader, path)

@@ -11,7 +11,6 @@ from pipeline.cluster.plan import gauge as gauge_module
 from pipeline.cluster.plan.gauge import Gauge
 from pipeline.cluster.plan.inputs import machines_of, value_bytes
 from pipeline.cluster.plan.machines import Speeds
-from pipeline.cluster.plan.memory import free_memory, host_id
 from pipeline.cluster.plan.profile import (
     as_meta,
     parse_description,
@@ -23,6 +22,7 @@ from pipeline.cluster.plan.records import Record
 from pipeline.cluster.plan.speeds import Sample, Timed
 from pipeline.comm.probe import LinkSpeed, still_holds
 from pipeline.errors import WireError
+from pipeline.system.free_memory import free_memory, host_id
 
 MIB = 1 << 20
 SAMPLE = Sample("Q4_0", 256, 256, 4 * MIB)

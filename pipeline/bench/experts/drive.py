@@ -1,22 +1,19 @@
-"""The drive's own rate for a model's experts, and emptying the page cache of their files."""
+"""The drive's own rate for a model's experts."""
 
-import contextlib
-import mmap
-import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
 from pipeline.kernels.interface import Bytes
 from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.files.aligned import ALIGNMENT, AlignedFiles, Buffer
+from pipeline.model.files.aligned import AlignedFiles, Buffer
 from pipeline.model.files.blob import Extent
+from pipeline.system.files import ALIGNMENT, forget
+from pipeline.system.memory import landing
 
 _MOST_BYTES = 512 << 20
-_HUGE_PAGE = 2 << 20
 
 
 def stored_matrices(checkpoint: Checkpoint, counts: dict[int, int]) -> list[Extent]:
@@ -39,24 +36,10 @@ def stored_matrices(checkpoint: Checkpoint, counts: dict[int, int]) -> list[Exte
     return chosen
 
 
-def forget(paths: Iterable[Path]) -> bool:
-    """Drops these files from the page cache. False where the system has no way to."""
-    if not hasattr(os, "posix_fadvise"):
-        return False
-    for path in paths:
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return True
-
-
 def _buffers(count: int, size: int) -> Bytes:
     """`[count, bytes]`, on huge pages, as the native reader's are."""
     size += -size % ALIGNMENT
-    slab = mmap.mmap(-1, count * size + 2 * _HUGE_PAGE, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has the hint
-        slab.madvise(mmap.MADV_HUGEPAGE)
-    memory = np.frombuffer(slab, np.uint8)
-    memory = memory[-memory.ctypes.data % _HUGE_PAGE :][: count * size]
+    memory = np.frombuffer(landing(count * size), np.uint8)
     memory[::ALIGNMENT] = 0
     return memory.reshape(count, size)
 

@@ -9,7 +9,7 @@ from statistics import median
 
 import psutil
 
-from pipeline.bench.experts.drive import forget, read_rate, stored_matrices
+from pipeline.bench.experts.drive import read_rate, stored_matrices
 from pipeline.bench.experts.memory import measure_memory
 from pipeline.bench.experts.params import RANK_OPTIONS, RESIDENT, ExpertsParams, Setting
 from pipeline.bench.experts.report import Drive, Phase, Report, Row
@@ -21,6 +21,7 @@ from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.params import ContextParams
+from pipeline.system.files import forget
 
 log = logging.getLogger(__name__)
 

@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import IO
 
+from pipeline.system.processes import SHIELDED
+
 from ...comm.keys import KEY_VARIABLE, ClusterKey
 from ...errors import InputError
 from .params import Host, HostsParams
@@ -60,7 +62,7 @@ class Remote:
                 stdin=subprocess.PIPE,
                 stdout=self._out,
                 stderr=self._err,
-                start_new_session=True,  # Ctrl-C must leave it alive, to report the rank's end
+                **SHIELDED,  # Ctrl-C must leave it alive, to report the rank's end
             )
         except OSError as error:
             raise InputError(f"--ssh: cannot run {ssh[0]}: {error.strerror}") from None

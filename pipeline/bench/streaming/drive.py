@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.model.streaming.images import Images, folder_for, landing
+from pipeline.model.streaming.images import Images, folder_for
 from pipeline.params import ContextParams
+from pipeline.system.memory import landing
 
 _PIECE_BYTES = 4 << 20
 _THREADS = 4

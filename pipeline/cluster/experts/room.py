@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...errors import InputError
 from ...options import shown_size
 from ...params import ContextParams
-from ..plan.memory import free_memory
+from ...system.free_memory import free_memory
 from ..report import rss
 
 log = logging.getLogger(__name__)

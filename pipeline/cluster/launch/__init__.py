@@ -54,9 +54,9 @@ def _is_absent_file(model: str) -> bool:
 
 
 def _share_of_cores(ranks: int) -> int:
-    from ...kernels.choose import usable_cores
+    from ...system.processes import allowed_processors, usable_cores
 
     # A launcher that binds each rank to cores of its own has shared them out already.
     everything = os.cpu_count() or 1
-    mine = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else everything
+    mine = len(allowed_processors())
     return usable_cores() if mine * ranks <= everything else max(usable_cores() // ranks, 1)

@@ -13,8 +13,8 @@ import numpy as np
 from ...model.files.aligned import AlignedFiles, Buffer
 from ...model.files.blob import Extent
 from ...model.files.cache import cache_folder
-from ...model.streaming.images import landing
 from ...params import ContextParams
+from ...system.memory import landing
 
 _PIECE, _THREADS = 1 << 19, 8  # about as experts are read
 _IMAGE_PIECE, _IMAGE_THREADS = 4 << 20, 2  # and the images of layers, which can be twice as fast

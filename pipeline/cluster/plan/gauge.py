@@ -15,15 +15,16 @@ from ...comm.keys import key_of
 from ...comm.network import resolve
 from ...comm.probe import LinkSpeed, measure, round_trips, still_holds
 from ...errors import RingError
-from ...kernels.choose import make_ops, threads_per_rank, usable_cores
+from ...kernels.choose import make_ops, threads_per_rank
 from ...model.files.cache import key_for
 from ...params import ContextParams
+from ...system.free_memory import free_memory, host_id
+from ...system.processes import allowed_processors, usable_cores
 from ..experts.pattern import patterns_of
 from ..protocol import Tag
 from ..report import rss
 from .disk import drive_of, storage_for, streamed_from, time_disk
 from .machines import Machine, Speeds
-from .memory import free_memory, host_id
 from .profile import Description, Timings
 from .records import WEEK_S, Record
 from .speeds import Sample, time_apart, time_ops
@@ -47,8 +48,7 @@ class Gauge:
         self._native = built and params.backend != "torch"
         self._built = built
         self._repacks = params.layer_images == "off" or not self._native or params.device != "cpu"
-        affinity = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ()
-        processor = platform.machine(), os.cpu_count(), usable_cores(), affinity
+        processor = platform.machine(), os.cpu_count(), usable_cores(), allowed_processors()
         self._setup = key_for(processor, os.environ.get("PIPELINE_ISA"), self._threads)
 
     def describe(self) -> Description:

@@ -65,10 +65,11 @@ FUNCTION(start_fill) {
     if (!owned) return PyErr_NoMemory();
     for (int i = 0; i < count && !PyErr_Occurred(); i++) {
         Placement *p = &owned->placements[i];
-        long long offset = 0;
-        if (PyArg_ParseTuple(PyTuple_GetItem(places, i), "O&iL", as_matrix, &p->matrix, &p->file,
+        long long file = 0, offset = 0;
+        if (PyArg_ParseTuple(PyTuple_GetItem(places, i), "O&LL", as_matrix, &p->matrix, &file,
                              &offset))
             require((p->offset = offset) >= 0, "the offset is negative");
+        p->file = (File)file;
     }
     PyObject *capsule = PyErr_Occurred() ? NULL : PyCapsule_New(owned, "fill", free_fill);
     if (!capsule) {

@@ -1,22 +1,21 @@
 #include "pool.h"
 
-#include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <time.h>
+
+#include "system.h"
 
 /* Long enough to bridge the Python between two ops or two tokens; then a thread sleeps. */
-#define SPIN_NANOSECONDS 500000
+#define SPIN_SECONDS 500e-6
 
 /* Each thread starts on a contiguous share of the tasks, so that it streams through memory, and
  * then helps with the others' shares. */
 typedef struct {
     atomic_int next;
     int end;
-    pthread_t handle;
+    Thread thread;
     Pool *pool;
     char own_cache_line[128];
 } Share;
@@ -29,25 +28,19 @@ struct Pool {
     atomic_bool open;       /* whether task, job and the shares may be read */
     atomic_bool stopping;
     atomic_int inside, asleep;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    Lock lock;
+    Signal wake;
     char own_cache_line[128];
     Share shares[];
 };
 
 static void relax(unsigned spins) {
-    if (spins % 256 == 0) sched_yield(); /* there may be more threads than cores */
+    if (spins % 256 == 0) thread_yield(); /* there may be more threads than cores */
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
-}
-
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
 static void work(Pool *pool, int thread) {
@@ -61,33 +54,33 @@ static void work(Pool *pool, int thread) {
 }
 
 static void await_job(Pool *pool, unsigned seen) {
-    int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
-    for (unsigned spins = 1; spins % 64 || nanoseconds() < deadline; spins++) {
+    double deadline = wall_seconds() + SPIN_SECONDS;
+    for (unsigned spins = 1; spins % 64 || wall_seconds() < deadline; spins++) {
         if (pool->generation != seen) return;
         relax(spins);
     }
-    pthread_mutex_lock(&pool->lock);
+    lock_take(&pool->lock);
     pool->asleep++;
-    while (pool->generation == seen) pthread_cond_wait(&pool->wake, &pool->lock);
+    while (pool->generation == seen) signal_await(&pool->wake, &pool->lock);
     pool->asleep--;
-    pthread_mutex_unlock(&pool->lock);
+    lock_give(&pool->lock);
 }
 
 static void announce(Pool *pool) {
     pool->generation++;
     if (!pool->asleep) return;
-    pthread_mutex_lock(&pool->lock);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->lock);
+    lock_take(&pool->lock);
+    signal_all(&pool->wake);
+    lock_give(&pool->lock);
 }
 
-static void *serve(void *argument) {
+static void serve(void *argument) {
     Share *share = argument;
     Pool *pool = share->pool;
     for (unsigned seen = 0;;) {
         await_job(pool, seen);
         seen = pool->generation;
-        if (pool->stopping) return NULL;
+        if (pool->stopping) return;
         pool->inside++;
         if (pool->open) work(pool, (int)(share - pool->shares));
         pool->inside--;
@@ -97,12 +90,12 @@ static void *serve(void *argument) {
 Pool *pool_new(int threads) {
     Pool *pool = calloc(1, sizeof(Pool) + (size_t)threads * sizeof(Share));
     if (!pool) return NULL;
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->wake, NULL);
+    lock_init(&pool->lock);
+    signal_init(&pool->wake);
     for (pool->threads = 1; pool->threads < threads; pool->threads++) {
         Share *share = &pool->shares[pool->threads];
         share->pool = pool;
-        if (pthread_create(&share->handle, NULL, serve, share)) {
+        if (!thread_start(&share->thread, serve, share)) {
             pool_free(pool);
             return NULL;
         }
@@ -113,9 +106,9 @@ Pool *pool_new(int threads) {
 void pool_free(Pool *pool) {
     pool->stopping = true;
     announce(pool);
-    for (int i = 1; i < pool->threads; i++) pthread_join(pool->shares[i].handle, NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->lock);
+    for (int i = 1; i < pool->threads; i++) thread_join(&pool->shares[i].thread);
+    signal_free(&pool->wake);
+    lock_free(&pool->lock);
     free(pool);
 }
 

@@ -1,27 +1,22 @@
 #include "reader.h"
 
-#include <errno.h>
-#include <pthread.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <time.h>
-#include <unistd.h>
 
-enum { ALIGNMENT = 4096, HUGE_PAGE = 2 << 20, MOST_SHARED_BYTES = 32 << 20 };
+enum { ALIGNMENT = 4096, MOST_SHARED_BYTES = 32 << 20 };
 
 typedef struct {
     Reader *reader;
-    pthread_t handle;
+    Thread thread;
     uint8_t *buffer, *own; /* its share of the reader's memory, until a piece outgrows that */
     size_t bytes;
-} Thread;
+} Hand;
 
 struct Reader {
     const Kernels *kernels;
     size_t chunk;
     uint8_t *memory; /* on huge pages, a piece is one segment for the drive, and not dozens */
-    pthread_mutex_t lock;
-    pthread_cond_t work, ended;
+    Lock lock;
+    Signal work, ended;
     struct {
         Fill *first, **end;
         int running;
@@ -30,14 +25,8 @@ struct Reader {
     int reading, count;
     double reading_since;
     Totals totals;
-    Thread threads[];
+    Hand threads[];
 };
-
-static double seconds(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 static size_t aligned_up(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
@@ -49,7 +38,7 @@ static Fill *next_fill(const Reader *r) {
 
 /* One thread, which wakes the next if work is left. */
 static void wake(Reader *r) {
-    if (next_fill(r)) pthread_cond_signal(&r->work);
+    if (next_fill(r)) signal_one(&r->work);
 }
 
 static bool is_queued(const Fill *f) { return f->at < f->count; }
@@ -75,7 +64,7 @@ static void settle(Reader *r, Fill *f) {
     }
     if (f->running) return;
     f->outcome = f->trouble ? f->trouble : FILLED;
-    pthread_cond_broadcast(&r->ended);
+    signal_all(&r->ended);
 }
 
 /* Whole panels, alike in number, that fit a chunk wherever they start. */
@@ -87,18 +76,17 @@ static int piece_rows(const Reader *r, const Matrix *m) {
 }
 
 /* NULL unless every byte arrived. */
-static const uint8_t *read_bytes(Thread *t, int file, int64_t offset, size_t bytes) {
+static const uint8_t *read_bytes(Hand *t, File file, int64_t offset, size_t bytes) {
     size_t lead = (size_t)(offset % ALIGNMENT), padded = aligned_up(lead + bytes);
     if (padded > t->bytes) {
-        free(t->own);
-        t->buffer = t->own = aligned_alloc(ALIGNMENT, padded);
+        aligned_free(t->own);
+        t->buffer = t->own = aligned_new(ALIGNMENT, padded);
         t->bytes = t->own ? padded : 0;
         if (!t->own) return NULL;
     }
     for (size_t done = 0; done < lead + bytes;) {
         size_t asked = padded - done < t->reader->chunk ? padded - done : t->reader->chunk;
-        ssize_t got = pread(file, t->buffer + done, asked, (off_t)(offset - lead + done));
-        if (got < 0 && errno == EINTR) continue;
+        int64_t got = file_read(file, t->buffer + done, asked, offset - lead + done);
         if (got < 0 || ((size_t)got < asked && done + (size_t)got < lead + bytes)) return NULL;
         done += (size_t)got;
     }
@@ -106,7 +94,7 @@ static const uint8_t *read_bytes(Thread *t, int file, int64_t offset, size_t byt
 }
 
 /* Takes the fill's next piece. The lock is held before and after. */
-static void run_piece(Thread *t, Fill *f) {
+static void run_piece(Hand *t, Fill *f) {
     Reader *r = t->reader;
     Placement p = f->placements[f->at];
     int first = f->row, rows = least(piece_rows(r, p.matrix), p.matrix->rows - first);
@@ -118,20 +106,20 @@ static void run_piece(Thread *t, Fill *f) {
     }
     f->running++;
     r->queues[prefetch].running++;
-    if (!r->reading++) r->reading_since = seconds(CLOCK_MONOTONIC);
+    if (!r->reading++) r->reading_since = wall_seconds();
     bool more = next_fill(r);
-    pthread_mutex_unlock(&r->lock);
-    if (more) pthread_cond_signal(&r->work);
+    lock_give(&r->lock);
+    if (more) signal_one(&r->work);
 
     const uint8_t *stored = read_bytes(t, p.file, p.offset + first * row_bytes, rows * row_bytes);
-    pthread_mutex_lock(&r->lock);
-    if (!--r->reading) r->totals.read_s += seconds(CLOCK_MONOTONIC) - r->reading_since;
-    pthread_mutex_unlock(&r->lock);
-    double began = seconds(CLOCK_THREAD_CPUTIME_ID);
+    lock_take(&r->lock);
+    if (!--r->reading) r->totals.read_s += wall_seconds() - r->reading_since;
+    lock_give(&r->lock);
+    double began = thread_seconds();
     if (stored) matrix_load(r->kernels, p.matrix, first, rows, stored);
-    double spent = seconds(CLOCK_THREAD_CPUTIME_ID) - began;
+    double spent = thread_seconds() - began;
 
-    pthread_mutex_lock(&r->lock);
+    lock_take(&r->lock);
     r->totals.repack_s += spent;
     r->totals.bytes += stored ? (int64_t)(rows * row_bytes) : 0;
     r->queues[prefetch].running--;
@@ -140,109 +128,105 @@ static void run_piece(Thread *t, Fill *f) {
     if (f->trouble || !is_queued(f)) settle(r, f);
 }
 
-static void *serve(void *argument) {
-    Thread *t = argument;
+static void serve(void *argument) {
+    Hand *t = argument;
     Reader *r = t->reader;
-    pthread_mutex_lock(&r->lock);
+    lock_take(&r->lock);
     while (!r->stopping) {
         Fill *fill = next_fill(r);
         if (fill) run_piece(t, fill);
-        else pthread_cond_wait(&r->work, &r->lock);
+        else signal_await(&r->work, &r->lock);
     }
-    pthread_mutex_unlock(&r->lock);
-    return NULL;
+    lock_give(&r->lock);
 }
 
 Reader *reader_new(const Kernels *kernels, size_t chunk, int threads) {
     size_t each = aligned_up(MOST_SHARED_BYTES / (size_t)threads);
     if (chunk < each) each = chunk;
     size_t bytes = (each * threads + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
-    Reader *r = calloc(1, sizeof *r + sizeof(Thread) * threads);
+    Reader *r = calloc(1, sizeof *r + sizeof(Hand) * threads);
     if (!r) return NULL;
     r->kernels = kernels;
     r->chunk = chunk;
     for (int i = 0; i < 2; i++) r->queues[i].end = &r->queues[i].first;
-    pthread_mutex_init(&r->lock, NULL);
-    pthread_cond_init(&r->work, NULL);
-    pthread_cond_init(&r->ended, NULL);
-    r->memory = aligned_alloc(HUGE_PAGE, bytes);
-#ifdef MADV_HUGEPAGE
-    if (r->memory) madvise(r->memory, bytes, MADV_HUGEPAGE);
-#endif
-    pthread_mutex_lock(&r->lock);
+    lock_init(&r->lock);
+    signal_init(&r->work);
+    signal_init(&r->ended);
+    r->memory = aligned_new(HUGE_PAGE, bytes);
+    lock_take(&r->lock);
     for (; r->memory && r->count < threads; r->count++) {
-        Thread *t = &r->threads[r->count];
-        *t = (Thread){.reader = r, .buffer = r->memory + each * r->count, .bytes = each};
-        if (pthread_create(&t->handle, NULL, serve, t)) break;
+        Hand *t = &r->threads[r->count];
+        *t = (Hand){.reader = r, .buffer = r->memory + each * r->count, .bytes = each};
+        if (!thread_start(&t->thread, serve, t)) break;
     }
-    pthread_mutex_unlock(&r->lock);
+    lock_give(&r->lock);
     if (r->count == threads) return r;
     reader_free(r);
     return NULL;
 }
 
 void reader_stop(Reader *r) {
-    pthread_mutex_lock(&r->lock);
+    lock_take(&r->lock);
     bool stopped = r->stopping;
     r->stopping = true;
     for (int i = 0; i < 2; i++)
         while (r->queues[i].first) settle(r, r->queues[i].first);
-    pthread_cond_broadcast(&r->work);
-    pthread_mutex_unlock(&r->lock);
+    signal_all(&r->work);
+    lock_give(&r->lock);
     if (stopped) return;
     for (int i = 0; i < r->count; i++) {
-        pthread_join(r->threads[i].handle, NULL);
-        free(r->threads[i].own);
+        thread_join(&r->threads[i].thread);
+        aligned_free(r->threads[i].own);
     }
-    free(r->memory);
+    aligned_free(r->memory);
 }
 
 void reader_free(Reader *r) {
     reader_stop(r);
-    pthread_cond_destroy(&r->work);
-    pthread_cond_destroy(&r->ended);
-    pthread_mutex_destroy(&r->lock);
+    signal_free(&r->work);
+    signal_free(&r->ended);
+    lock_free(&r->lock);
     free(r);
 }
 
 Totals reader_totals(Reader *r) {
-    pthread_mutex_lock(&r->lock);
+    lock_take(&r->lock);
     Totals totals = r->totals;
-    pthread_mutex_unlock(&r->lock);
+    lock_give(&r->lock);
     return totals;
 }
 
 void fill_start(Reader *r, Fill *f) {
-    pthread_mutex_lock(&r->lock);
+    lock_take(&r->lock);
     if (is_queued(f)) enqueue(r, f);
     if (r->stopping || !is_queued(f)) settle(r, f);
     bool first = next_fill(r) == f; /* or else a thread is on its way already */
-    pthread_mutex_unlock(&r->lock);
-    if (first) pthread_cond_signal(&r->work);
+    lock_give(&r->lock);
+    if (first) signal_one(&r->work);
 }
 
 void fill_hurry(Reader *r, Fill *f) {
-    pthread_mutex_lock(&r->lock);
+    lock_take(&r->lock);
     if (f->prefetch && is_queued(f)) {
         dequeue(r, f);
         f->prefetch = false;
         enqueue(r, f);
         wake(r);
     }
-    pthread_mutex_unlock(&r->lock);
+    lock_give(&r->lock);
 }
 
 void fill_drop(Reader *r, Fill *f) {
-    pthread_mutex_lock(&r->lock);
+    lock_take(&r->lock);
     if (is_queued(f)) {
         settle(r, f);
         wake(r);
     }
-    pthread_mutex_unlock(&r->lock);
+    lock_give(&r->lock);
 }
 
 void fill_await(Reader *r, Fill *f) {
-    pthread_mutex_lock(&r->lock);
-    while (f->outcome == FILLING) pthread_cond_wait(&r->ended, &r->lock);
-    pthread_mutex_unlock(&r->lock);
+    lock_take(&r->lock);
+    while (f->outcome == FILLING) signal_await(&r->ended, &r->lock);
+    lock_give(&r->lock);
 }

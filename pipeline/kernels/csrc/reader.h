@@ -6,13 +6,14 @@
  */
 #pragma once
 
+#include "system.h"
 #include "weight_types.h"
 
 typedef struct Reader Reader;
 
 typedef struct {
     const Matrix *matrix;
-    int file;       /* a descriptor, perhaps for direct I/O */
+    File file;      /* perhaps for direct I/O */
     int64_t offset; /* of the stored rows */
 } Placement;
 

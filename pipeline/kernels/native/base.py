@@ -1,6 +1,5 @@
 """The native context, its memory for weights, and products."""
 
-import contextlib
 import mmap
 import os
 import time
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import InputError
+from ...system.memory import give_back, pages
 from .. import _native
 from ..interface import Bytes, Floats, Norm, StoredMatrix
 from ..interface.base import MATRIX_ALIGNMENT, Mlp
@@ -32,25 +32,6 @@ class _Matrix(NamedTuple):
     columns: int
 
 
-def _advise(slab: mmap.mmap, hint: str, *extent: int) -> None:
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has all the hints
-        slab.madvise(getattr(mmap, hint), *extent)
-
-
-def _huge_pages(size: int) -> mmap.mmap:
-    """Zeroed memory. What is not used is never resident."""
-    slab = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    _advise(slab, "MADV_HUGEPAGE")
-    return slab
-
-
-def _give_back(slab: mmap.mmap, start: int, stop: int) -> None:
-    start += -start % mmap.PAGESIZE
-    if (size := stop - stop % mmap.PAGESIZE - start) > 0:
-        _advise(slab, "MADV_NOHUGEPAGE", start, size)  # or the kernel would fill the hole again
-        _advise(slab, "MADV_DONTNEED", start, size)
-
-
 class _Arena:
     """Memory for weights, end to end. The pages of a matrix that is dropped are given back."""
 
@@ -60,10 +41,10 @@ class _Arena:
 
     def take(self, size: int) -> memoryview:
         if self._slab is None or self._used + size > len(self._slab):
-            self._slab, self._used = _huge_pages(max(size, _SLAB_BYTES)), 0
+            self._slab, self._used = pages(max(size, _SLAB_BYTES), huge=True), 0
         start, self._used = self._used, self._used + size + -size % 64
         taken = np.frombuffer(self._slab, np.uint8, size, start)
-        weakref.finalize(taken, _give_back, self._slab, start, start + size).atexit = False
+        weakref.finalize(taken, give_back, self._slab, start, start + size).atexit = False
         return taken.data
 
 
@@ -126,7 +107,7 @@ class NativeBase:
         return size + -size % MATRIX_ALIGNMENT
 
     def memory(self, size: int, now: bool = False) -> memoryview:
-        slab = _huge_pages(max(size, 1))
+        slab = pages(max(size, 1), huge=True)
         if now:
             np.frombuffer(slab, np.uint8)[:: mmap.PAGESIZE] = 0
         return memoryview(slab)

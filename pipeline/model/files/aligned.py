@@ -1,11 +1,8 @@
 """Aligned reads that go past the page cache where they can, and never come up short."""
 
 import contextlib
-import errno
 import logging
-import mmap
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -16,10 +13,11 @@ import numpy as np
 from pipeline.errors import RingError
 from pipeline.kernels.interface import Bytes
 from pipeline.model.files.blob import Extent
+from pipeline.system.files import ALIGNMENT, open_direct, read_at
+from pipeline.system.memory import pages
 
 log = logging.getLogger(__name__)
 
-ALIGNMENT = 4096  # of a direct read's address, offset and length
 _PAUSES = (0.0, 0.02, 0.1)  # seconds before each retry
 _MOST_OPEN = 128  # files kept open. Any more are opened for each read
 
@@ -32,7 +30,7 @@ class Buffer:
 
     def take(self, size: int) -> Bytes:
         if size > len(self._bytes):
-            self._bytes = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+            self._bytes = np.frombuffer(pages(size), np.uint8)
         return self._bytes[:size]
 
 
@@ -92,11 +90,7 @@ class AlignedFiles:
     def _read_once(self, path: Path, into: Bytes, offset: int) -> int:
         descriptor, kept = self._descriptor(path)
         try:
-            if hasattr(os, "preadv"):
-                return os.preadv(descriptor, (into.data,), offset)
-            with self._lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
-                file.seek(offset)
-                return file.readinto(into.data) or 0
+            return read_at(descriptor, into.data, offset)
         finally:
             if not kept:
                 os.close(descriptor)
@@ -108,35 +102,10 @@ class AlignedFiles:
         with self._lock:
             if path in self._open:
                 return self._open[path], True
-            descriptor = _open_direct(path)
-            if descriptor is None:
-                if self.direct:
-                    log.warning("%s allows no direct I/O, so it is read through the cache", path)
+            descriptor, direct = open_direct(path)
+            if self.direct and not direct:
+                log.warning("%s allows no direct I/O, so it is read through the cache", path)
                 self.direct = False
-                descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
             if len(self._open) < _MOST_OPEN:
                 self._open[path] = descriptor
             return descriptor, path in self._open
-
-
-def _open_direct(path: Path) -> int | None:
-    """Some file systems take the flag and then refuse the reads, so this tries one."""
-    if sys.platform == "darwin":
-        import fcntl
-
-        descriptor = os.open(path, os.O_RDONLY)
-        fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
-        return descriptor
-    if not hasattr(os, "O_DIRECT") or not hasattr(os, "preadv"):
-        return None
-    descriptor = -1
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
-        os.preadv(descriptor, (Buffer().take(ALIGNMENT).data,), 0)
-    except OSError as error:
-        if descriptor >= 0:
-            os.close(descriptor)
-        if error.errno in (errno.EINVAL, errno.EOPNOTSUPP):
-            return None
-        raise
-    return descriptor

@@ -14,6 +14,7 @@ from pipeline.kernels.interface.files import FileReader, Fill, Outcome, Places
 from pipeline.model.files.aligned import AlignedFiles
 from pipeline.model.files.blob import Placed, extent_of
 from pipeline.model.files.pieces import PieceReader, cancelled
+from pipeline.system.files import handle_of
 
 
 class Job(Protocol):
@@ -76,7 +77,7 @@ class DirectReader:
             extent = extent_of(stored.read, 0, stored.rows)
             if not extent or (file := self.files.kept_open(extent.path)) is None:
                 return None
-            places.append((file, extent.offset))
+            places.append((handle_of(file), extent.offset))
         return places
 
     def fill_from(

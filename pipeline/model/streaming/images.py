@@ -6,24 +6,20 @@ The file has no name: no other process sees it, and it goes however this one end
 import contextlib
 import errno
 import logging
-import mmap
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from ...options import shown_size
 from ...params import ContextParams
+from ...system.files import bypass_cache, read_at, write_at
 from ..files.cache import cache_folder
 
 log = logging.getLogger(__name__)
 
-ALIGNMENT = 4096  # of a direct read's address, offset and length
-_HUGE_PAGE = 2 << 20
 _SPARE_DISK_BYTES = 1 << 30
 _IN_MEMORY = ("tmpfs", "ramfs")
 _TRIES = 3
@@ -33,25 +29,10 @@ def folder_for(params: ContextParams) -> Path:
     return cache_folder("layers", params.cache_dir)
 
 
-def landing(size: int) -> memoryview:
-    """Memory to read images into: on whole huge pages, where the system has them.
-
-    A request to a drive can name only so many runs of memory, and small pages have halved its rate.
-    """
-    memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, access=mmap.ACCESS_COPY)
-    if size >= _HUGE_PAGE:
-        with contextlib.suppress(AttributeError, OSError):  # only Linux has the hint
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    start = -np.frombuffer(memory, np.uint8).ctypes.data % _HUGE_PAGE
-    return memoryview(memory)[start : start + size]
-
-
 class Images:
     """One thread adds images, and any may then read them. Failures raise OSError."""
 
     def __init__(self, folder: Path, limit: int | None) -> None:
-        if not hasattr(os, "preadv"):
-            raise OSError("this system cannot read by position")
         folder.mkdir(parents=True, exist_ok=True)
         if _file_system(folder) in _IN_MEMORY:
             raise OSError("it is in memory, not on a disk")
@@ -79,7 +60,7 @@ class Images:
     def read(self, offset: int, into: memoryview) -> None:
         for tries_left in reversed(range(_TRIES)):
             try:
-                count = os.preadv(self._file.fileno(), [into], offset)
+                count = read_at(self._file.fileno(), into, offset)
                 if count == len(into):
                     return
                 raise OSError(f"only {count:,} of {len(into):,} bytes came from offset {offset:,}")
@@ -94,7 +75,7 @@ class Images:
         descriptor, done = self._file.fileno(), 0
         while done < len(image):
             try:
-                done += os.pwrite(descriptor, image[done : done + (1 << 30)], offset + done)
+                done += write_at(descriptor, image[done : done + (1 << 30)], offset + done)
             except OSError as error:
                 if error.errno != errno.EINVAL or not self._direct:
                     raise
@@ -105,17 +86,7 @@ class Images:
 
 def _bypass_cache(descriptor: int, on: bool) -> bool:
     """Whether reads now bypass the page cache, where they would only push out what others need."""
-    import fcntl
-
-    try:
-        if sys.platform == "darwin":
-            fcntl.fcntl(descriptor, fcntl.F_NOCACHE, int(on))
-        else:
-            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT * on)
-    except (AttributeError, OSError):
-        on = False
-    if not on:
+    if not (on := bypass_cache(descriptor, on)):
         log.warning("this file system has no direct I/O, so streamed layers use the page cache")
     return on
 

@@ -12,9 +12,10 @@ from ...kernels.interface.experts import Routes
 from ...options import shown_size
 from ...params import ContextParams
 from ...placement import Assignment
+from ...system.files import ALIGNMENT
+from ...system.memory import landing
 from ..blocks import load_block
 from ..loader import Loader
-from .images import ALIGNMENT, landing
 from .layout import Layout, lay_out, room_in
 from .pool import Pool
 from .reads import Reads, Streamed

@@ -1,5 +1,6 @@
 """The memory that this process may take, and whom it shares that with."""
 
+import hashlib
 import os
 import socket
 import uuid
@@ -9,8 +10,6 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 import psutil
-
-from ...model.files.cache import key_for
 
 # By cgroup version: the limits, the use, and what of that use is page cache that can be dropped.
 _FILES = {
@@ -28,9 +27,10 @@ _NO_LIMIT = 1 << 60  # version 1 writes a huge number
 def host_id() -> str:
     """The same for all processes and containers on one running system."""
     try:
-        return key_for(Path("/proc/sys/kernel/random/boot_id").read_text())[:16]
+        name = Path("/proc/sys/kernel/random/boot_id").read_bytes()
     except OSError:
-        return key_for(socket.gethostname(), uuid.getnode())[:16]
+        name = ascii((socket.gethostname(), uuid.getnode())).encode()
+    return hashlib.sha256(name).hexdigest()[:16]
 
 
 def free_memory(root: Path = Path("/")) -> dict[str, int]:

@@ -15,18 +15,20 @@ import threading
 USAGE_MARK = "\0usage"  # then the exit status, peak resident bytes and CPU seconds
 
 
-def _kill_when_abandoned(pid: int) -> None:
-    os.read(0, 1)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(pid, signal.SIGKILL)
-
-
 def main(command: list[str]) -> None:
+    if sys.platform == "win32":
+        sys.exit("measuring another program needs Linux or macOS")
+
+    def kill_when_abandoned() -> None:
+        os.read(0, 1)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
     except OSError as error:
         sys.exit(f"cannot start it: {error.strerror}")
-    threading.Thread(target=_kill_when_abandoned, args=(child.pid,), daemon=True).start()
+    threading.Thread(target=kill_when_abandoned, daemon=True).start()
     _, status, usage = os.wait4(child.pid, 0)
     child.returncode = os.waitstatus_to_exitcode(status)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

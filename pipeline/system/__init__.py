@@ -1,0 +1,1 @@
+"""The portability layer: every call that only some operating systems have."""

@@ -1,0 +1,78 @@
+"""Cores, threads' clocks, and starting and interrupting processes."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+# Popen's arguments for a child that Ctrl-C does not reach, so that its parent can end it in order.
+SHIELDED: dict[str, Any]
+if sys.platform == "win32":
+    SHIELDED = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+else:
+    SHIELDED = {"start_new_session": True}
+
+
+def allowed_processors() -> list[int]:
+    """The logical processors that this process may run on."""
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    allowed = len(allowed_processors())
+    cores = min(psutil.cpu_count(logical=False) or allowed, allowed)
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no such file, or a quota of "max"
+        return cores
+
+
+def effort_meter(thread: threading.Thread) -> Callable[[], object] | None:
+    """Its value changes whenever that thread computes or this process reads a disk. Linux only."""
+    if sys.platform == "linux" and thread.ident is not None:
+        clock = time.pthread_getcpuclockid(thread.ident)
+        return lambda: (time.clock_gettime_ns(clock), _bytes_read())
+    return None
+
+
+def _bytes_read() -> int:
+    try:
+        return int(psutil.Process().io_counters().read_bytes)
+    except (AttributeError, OSError, ValueError, psutil.Error):
+        return 0
+
+
+def interrupt_self() -> None:
+    """As Ctrl-C does. On Windows, a wait for a typed line ends only with that line."""
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGINT)  # os.kill would end the process at once
+    else:
+        os.kill(os.getpid(), signal.SIGINT)
+
+
+def await_end_of_input() -> None:
+    """Returns once standard input has ended, which a parent's death brings about."""
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        # A read that waits would hold up every DLL that touches the handle as it loads.
+        try:
+            while _winapi.PeekNamedPipe(msvcrt.get_osfhandle(0))[0] == 0:
+                time.sleep(0.1)
+        except OSError:
+            return
+    else:
+        os.read(0, 1)
