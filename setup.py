@@ -1,6 +1,7 @@
 """What setup.cfg cannot say: the packages, with cli/ under another name, and the C extensions."""
 
 import os
+import sys
 from glob import glob
 
 from setuptools import Extension, find_packages, setup
@@ -9,7 +10,11 @@ from setuptools import Extension, find_packages, setup
 # package installs without the extensions, and runs on the torch ops and numpy's codecs.
 STRICT = os.environ.get("PIPELINE_STRICT_BUILD") == "1"
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv"]
-FLAGS += ["-fvisibility=hidden", "-pthread", "-Wall", "-Wextra", *(["-Werror"] if STRICT else [])]
+FLAGS += ["-fvisibility=hidden", "-Wall", "-Wextra", *(["-Werror"] if STRICT else [])]
+# The C needs gcc or clang, so Windows builds it with mingw-w64. There gcc spills vectors to a stack
+# that is not aligned for them, so the assembler must turn its aligned moves into unaligned ones.
+WINDOWS = sys.platform == "win32"
+FLAGS += ["-Wa,-muse-unaligned-vector-move"] if WINDOWS else ["-pthread"]
 
 
 def extension(package: str, name: str) -> Extension:
@@ -19,7 +24,7 @@ def extension(package: str, name: str) -> Extension:
         depends=sorted(glob(f"pipeline/{package}/csrc/*.h")),
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         extra_compile_args=FLAGS,
-        extra_link_args=["-pthread"],
+        extra_link_args=["-static"] if WINDOWS else ["-pthread"],
         libraries=["m"],
         py_limited_api=True,
         optional=not STRICT,
@@ -30,5 +35,8 @@ setup(
     packages=[*find_packages(include=["pipeline", "pipeline.*"]), "pipeline_cli"],
     package_dir={"pipeline_cli": "cli"},
     ext_modules=[extension("kernels", "_native"), extension("comm", "_rotated")],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={
+        "bdist_wheel": {"py_limited_api": "cp311"},
+        "build_ext": {"compiler": "mingw32"} if WINDOWS else {},
+    },
 )

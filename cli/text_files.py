@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from itertools import chain, repeat
-from typing import BinaryIO
+from typing import IO
 
 from pipeline.errors import InputError
 
@@ -64,7 +64,7 @@ class LongText:
         self._file.close()
 
 
-def _open(path: str) -> BinaryIO:
+def _open(path: str) -> IO[bytes]:
     return open(0 if path == "-" else path, "rb", closefd=path != "-")
 
 
@@ -76,7 +76,7 @@ def _reading(path: str) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _blocks(file: BinaryIO) -> Iterator[bytes]:
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     while block := file.read(_BLOCK_BYTES):
         yield block
         if len(block) < _BLOCK_BYTES:  # a terminal would wait for a second Ctrl-D

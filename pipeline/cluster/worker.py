@@ -73,7 +73,7 @@ class Worker:
         stack.callback(Profiler(port, params).close)
         stack.callback(Control(port, params, self._status).close)
         meter = Meter(self._computer.jobs, self._computer.keeper, params.once)
-        answer_vitals(port, meter, lambda: self._session and self._session.outlet())
+        answer_vitals(port, meter, lambda: self._session.outlet() if self._session else None)
         if params.join:
             from .discovery import Announcer  # zeroconf takes a while to import
 

@@ -10,7 +10,7 @@ def allow_quick_restart(port: socket.socket) -> None:
 
 
 def drop_dead_clients(port: socket.socket, after_s: int) -> list[str]:
-    """One that vanishes or never reads then counts as gone. Returns the options that are lacking."""
+    """One that vanishes or never reads then counts as gone. Returns the options it lacks."""
     port.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     patience = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_USER_TIMEOUT": 1000 * after_s}
     lacking = []
