@@ -14,7 +14,7 @@ FLAGS += ["-fvisibility=hidden", "-Wall", "-Wextra", *(["-Werror"] if STRICT els
 # The C needs gcc or clang, so Windows builds it with mingw-w64. There gcc spills vectors to a stack
 # that is not aligned for them, so the assembler must turn its aligned moves into unaligned ones.
 WINDOWS = sys.platform == "win32"
-FLAGS += ["-Wa,-muse-unaligned-vector-move"] if WINDOWS else ["-pthread"]
+FLAGS += ["-Wa,-muse-unaligned-vector-move", "-DMS_WIN64="] if WINDOWS else ["-pthread"]
 
 
 def extension(package: str, name: str) -> Extension:
