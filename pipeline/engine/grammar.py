@@ -25,7 +25,7 @@ MAX_REFERENCE_DEPTHS = 1200
 
 # Bounded, or a model that would rather not go on fills its reply with white space.
 SPACE = r"/[ \t\n]{1,8}/"
-_JSON_SPACE = r"[\x20\x0A\x0D\x09]{1,40}"
+_JSON_SPACE = r"\x20|(\x0D?\x0A){1,2}[\x20\x09]{0,32}"
 _CONTROL = b"\xff"  # llguidance's mark on a token that is no text
 # With forcing, llguidance would tokenise fixed text itself, and SentencePiece adds spaces to it.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'

@@ -6,6 +6,7 @@ import re
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.processes import PATIENCE, Launcher, eventually
 
@@ -48,6 +49,15 @@ class Served:
     def _alive(self):
         assert self.process.poll() is None, self.process.err
         return True
+
+
+def samples(server):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    return {
+        (one.name.removeprefix("pipeline_"), *one.labels.values()): one.value
+        for family in families
+        for one in family.samples
+    }
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.server.serving import served
+from tests.server.serving import samples, served
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of /v1/completions
 
@@ -31,7 +31,8 @@ def server(tiny, tmp_path_factory):
     settings = json.loads((model / "tokenizer_config.json").read_text())
     settings["chat_template"] = WITH_TOOLS
     (model / "tokenizer_config.json").write_text(json.dumps(settings))
-    with served(folder, "-m", model, "--local", 2, "-c", 1024, "--seed", 5) as server:
+    flags = "--local", 2, "-c", 1024, "--seed", 5, "--draft", "lookup"
+    with served(folder, "-m", model, *flags) as server:
         yield server
         assert "Traceback" not in server.process.err
 
@@ -153,6 +154,26 @@ def test_emoji_split_across_tokens_come_whole(server):
     for choice in choices[1:]:  # white space before the first is left out of the content
         data = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes)
         assert data.decode() == choice.delta.content
+
+
+def test_json_cannot_stall_on_white_space(server, alone):
+    (space,) = alone.tokenize(" ", raw=True)
+    shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": [1]}}}
+    reply = chat(server, response_format=shape, logit_bias={space: 100}, temperature=0)
+    assert texts([reply]) == ["[ 1 ]"]
+
+
+def test_drafts_and_cached_tokens_are_counted(server, alone):
+    def totals():
+        found = samples(server)
+        return [found[f"{kind}_tokens_total", "toy"] for kind in ("cached", "accepted", "drafted")]
+
+    (token,), before = alone.tokenize(" the", raw=True), totals()
+    fields = {"logit_bias": {token: 100}, "max_tokens": 40, "temperature": 0}
+    usages = [complete(server, [token] * 200, **fields).usage for _ in range(2)]
+    cached, accepted, drafted = (now - then for now, then in zip(totals(), before, strict=True))
+    assert cached == sum(usage.prompt_tokens_details.cached_tokens for usage in usages) > 150
+    assert 0 < accepted <= drafted
 
 
 def test_a_streamed_tool_round_trip(server, alone):

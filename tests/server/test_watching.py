@@ -6,13 +6,12 @@ from dataclasses import asdict
 
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from pipeline.cluster.control import ControlTag, ask
 from pipeline.cluster.vitals import Pulse, Vitals, parse_vitals
 from pipeline.errors import WireError
 from tests.processes import PATIENCE, eventually, free_peers
-from tests.server.serving import served
+from tests.server.serving import samples, served
 
 # A batch lasts for as long as the file is there.
 GATE = """
@@ -40,15 +39,6 @@ def cluster_when(server, condition):
 
 def busy(now):
     return [rank["rank"] for rank in now["ranks"] if (rank["busy_share"] or 0) > 0.5]
-
-
-def samples(server):
-    families = text_string_to_metric_families(server.http.get("/metrics").text)
-    return {
-        (one.name.removeprefix("pipeline_"), *one.labels.values()): one.value
-        for family in families
-        for one in family.samples
-    }
 
 
 def test_a_ring_is_shown_while_idle_in_a_long_batch_and_after_a_loss(launch, tmp_path, tiny):
