@@ -23,7 +23,7 @@ _OF_LIVE_MACHINES = (
     *("local", "peers", "discover", "cluster_key", "peer_timeout", "cache_dir"),
     *("threads", "backend", "device", "gpu_layers", "max_memory", "disk_rate", "layer_images"),
     *("rpc_engine", "combined_split_mode", "combined_tensor_split", "combined_ot_pattern"),
-    "expert_residency",
+    *("expert_residency", "draft"),
 )
 
 
@@ -60,13 +60,15 @@ def _plan(flags: argparse.Namespace) -> None:
 
     # Imported late, so that --help and a bad flag need not wait for numpy.
     from pipeline.cluster.plan.advice import advise, advise_on
+    from pipeline.engine.drafting.memory import draft_memory
 
     from .bench_output import print_rich
     from .machine_file import as_text, read_machines
     from .plan_output import as_json, as_tables
 
     if flags.machines is None:
-        advice = advise(ContextParams.of(**options), flags.fresh)
+        params = ContextParams.of(**options)
+        advice = advise(params, flags.fresh, draft_memory(params))
     else:
         machines, links = read_machines(flags.machines)
         advice = advise_on(ContextParams.of(**options, local=len(machines)), machines, links)

@@ -31,6 +31,7 @@ from ..placement import Plan
 from .circuit import Circuit
 from .desk import Desk
 from .drafting.drafter import Drafter
+from .drafting.memory import draft_memory
 from .drafting.speculator import Setting, Speculator
 from .forming import Former
 from .history import History
@@ -76,6 +77,7 @@ class Engine:
         drafter: Callable[[], Drafter] | None = None,
     ) -> None:
         self._params = params
+        planner.reserved = draft_memory(params)
         self.expert_mode = params.expert_mode  # of a request that names none
         self._scheduler = _scheduler_for(params, checkpoint.config)
         self._desk = desk = Desk(self._scheduler)
@@ -202,8 +204,8 @@ class Engine:
         """A ring begins to serve, or its codecs have been switched."""
         ring, links = self._former.formation, self._former.steering.links
         assert ring
-        is_exact = not any(resolve(link.entry).plugin for link in links)
-        self.speculator.fit(Setting(len(ring.plan.members), ring.laps, is_exact, ring.recorder))
+        shows = any(resolve(link.entry).plugin for link in links) or bool(self._params.dump_folder)
+        self.speculator.fit(Setting(len(ring.plan.members), ring.laps, shows, ring.recorder))
         self.upkeep.adopt()
 
     def _take_in_newcomers(self) -> None:

@@ -27,7 +27,7 @@ class Advice(NamedTuple):
     links: Links
 
 
-def advise(params: ContextParams, fresh: bool = False) -> Advice:
+def advise(params: ContextParams, fresh: bool = False, reserved: int = 0) -> Advice:
     """With this machine as the head. Its workers may be idle or in use."""
     checkpoint = open_checkpoint(params.model)
     # A head's own process counts against its memory, so this one is made as large.
@@ -42,6 +42,7 @@ def advise(params: ContextParams, fresh: bool = False) -> Advice:
             time.sleep(_GATHER_S)
             members += [found for found in sorted(finder.addresses()) if found not in members]
     planner = Planner(params, checkpoint, advises=True, fresh=fresh)
+    planner.reserved = reserved
     choice = planner.choice(members)
     del ballast
     return Advice(choice, goal_of(params), planner.machines, planner.links)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -38,6 +39,23 @@ def value_bytes(params: ContextParams, hidden: int) -> tuple[float, ...]:
         codec = CODECS.get("f16" if entry == AUTO else entry, CODECS["f32"])
         sizes.append(len(codec.encode(row, params.comm)) / hidden)
     return tuple(sizes)
+
+
+def less_reserved(ranks: Mapping[str, Description], head: str, size: int) -> dict[str, Description]:
+    """Once the head has set `size` bytes aside, which any rank that shares its memory loses too."""
+    own = ranks[head]
+
+    def less(pools: dict[str, int]) -> dict[str, int]:
+        taken = own.device_pool or own.pools
+        return {name: max(free - size * (name in taken), 0) for name, free in pools.items()}
+
+    left = {
+        name: replace(rank, pools=less(rank.pools), device_pool=less(rank.device_pool))
+        for name, rank in ranks.items()
+    }
+    if own.max_memory:
+        left[head] = replace(left[head], max_memory=max(own.max_memory - size, 1))
+    return left
 
 
 def machines_of(

@@ -8,12 +8,13 @@ from itertools import pairwise
 
 from ...model.checkpoint import Checkpoint
 from ...model.ends import output_in_layers
+from ...options import shown_size
 from ...params import ContextParams
 from ...placement import Plan, place_layers
 from .choose import Choice, choose
 from .costs import ModelCosts, model_costs
 from .failures import DoesNotFit
-from .inputs import goal_of, machines_of, value_bytes
+from .inputs import goal_of, less_reserved, machines_of, value_bytes
 from .machines import Links, Machine
 from .profile import sample_for
 from .survey import Survey
@@ -42,6 +43,7 @@ class Planner:
         self._survey: Survey | None = None
         self._loaded: dict[str, frozenset[int]] = {}  # by the last plan
         self._stored: dict[str, frozenset[int]] = {}  # by any plan
+        self.reserved = 0  # bytes of the head's memory, for a draft model
         self.machines: list[Machine] = []  # what the last plan was made from
         self.links = Links("")
 
@@ -154,6 +156,7 @@ class Planner:
         asked = self._asked(members)
         sources = {member: member if member in asked else head for member in members}
         described = {member: survey.descriptions[source] for member, source in sources.items()}
+        described = less_reserved(described, head, self.reserved)
         timed = {m: survey.timings[s] for m, s in sources.items() if s in survey.timings}
         needs = None
         if layers:
@@ -172,7 +175,13 @@ class Planner:
         goal = goal_of(params, layers)
         if timed and len(members) > 1:
             goal = replace(goal, value_bytes=self._value_bytes)
-        return choose(model, self.machines, self.links, goal, hint=not self._stored)
+        try:
+            return choose(model, self.machines, self.links, goal, hint=not self._stored)
+        except DoesNotFit as error:
+            if not self.reserved:
+                raise
+            aside = f"The head has also set {shown_size(self.reserved)} aside for --draft."
+            raise DoesNotFit(f"{error} {aside}", error.missing) from None
 
     @cached_property
     def _value_bytes(self) -> tuple[float, ...]:

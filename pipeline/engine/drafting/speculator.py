@@ -46,7 +46,7 @@ class Setting(NamedTuple):
 
     ranks: int
     laps: int
-    is_exact: bool  # no codec may look beyond one row, which would let drafts change the output
+    shows_drafts: bool  # in a dump, or through a codec that may look beyond one row
     recorder: Recorder
 
 
@@ -58,7 +58,7 @@ class Speculator:
         self._options = DraftOptions()
         self._streams: dict[Request, _Stream] = {}
         self._acceptance = Acceptance()
-        self.fit(Setting(1, 1, True, Recorder()))
+        self.fit(Setting(1, 1, False, Recorder()))
 
     def use(self, options: DraftOptions, load: Callable[[], Drafter] | None) -> None:
         """Close the present drafter, and forget what was learnt of it."""
@@ -72,7 +72,9 @@ class Speculator:
     def fit(self, ring: Setting) -> None:
         """To a ring on which nothing has been timed."""
         self._ring, self._recorder = ring, ring.recorder
-        self._is_on = bool(self._drafter) and (ring.is_exact or self._options.draft != AUTO)
+        self._is_on = bool(self._drafter) and not (
+            ring.shows_drafts and self._options.draft == AUTO
+        )
         self._timings = Timings.expected(self._sparsity)
         self.policy = Policy(self._options, self._timings, ring.ranks)
         self._trips: dict[int, _Trip] = {}
@@ -80,7 +82,7 @@ class Speculator:
 
     def lead(self, request: Request) -> int:
         """How many guesses go with the request's last token."""
-        if not (streams := self._load()) or not (stream := self._stream(request)):
+        if not (streams := self._is_on and self._load()) or not (stream := self._stream(request)):
             return 0
         run, ahead = Run(1, 1.0), request.ahead
         while run.tokens <= self.policy.length:
