@@ -12,16 +12,19 @@ from pipeline.engine.ring import engine_of
 from pipeline.system.processes import interrupt_self
 
 from .program import Stopped
+from .session import SessionFile
 from .text_files import show
 
 log = logging.getLogger("pipeline")
 Messages = list[dict[str, str]]
 
 
-def chat(ring: Ring, system: Messages, sampling: dict[str, Any]) -> None:
+def chat(
+    ring: Ring, system: Messages, sampling: dict[str, Any], session: SessionFile | None
+) -> None:
     ring.tokenize([*system, {"role": "user", "content": ""}])  # fails now without a template
     with ring, ring.conversation() as conversation:
-        messages = system
+        messages = _resumed(session, conversation, system) if session else system
         for line in _lines(ring):
             if line == "/clear":
                 messages = system
@@ -37,6 +40,26 @@ def chat(ring: Ring, system: Messages, sampling: dict[str, Any]) -> None:
                 if not sys.stdin.isatty() or engine_of(ring).ended.done():
                     raise
                 log.warning("%s (the chat is kept, so you can ask again)", error)
+            else:
+                if session:
+                    _save(session, conversation, messages)
+
+
+def _resumed(session: SessionFile, conversation: Conversation, system: Messages) -> Messages:
+    """A --system takes the place of the one that was saved."""
+    session.restore(conversation)
+    if session.messages:
+        log.info("going on with a chat of %d messages", len(session.messages))
+    return system + [one for one in session.messages if not (system and one["role"] == "system")]
+
+
+def _save(session: SessionFile, conversation: Conversation, messages: Messages) -> None:
+    try:
+        session.save_chat(conversation, messages)
+    except PipelineError as error:
+        if not sys.stdin.isatty():
+            raise
+        log.warning("%s (the chat is kept, and the next turn tries again)", error)
 
 
 def _turn(conversation: Conversation, messages: Messages, sampling: dict[str, Any]) -> Messages:
@@ -47,7 +70,7 @@ def _turn(conversation: Conversation, messages: Messages, sampling: dict[str, An
     done = reply.result()
     log.debug("%d of %d prompt tokens were cached", done.cached_tokens, len(done.prompt_tokens))
     if done.finish_reason == "length" and sampling["max_tokens"] != len(done.tokens):
-        log.warning("the context is full, which cut the reply short (/clear starts a new chat)")
+        log.warning("a full context or memory cut the reply short (/clear starts a new chat)")
     return [*messages, {"role": "assistant", "content": done.text}]
 
 

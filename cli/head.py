@@ -7,10 +7,10 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from pipeline import ContextParams, Ring, SamplingParams
-from pipeline.engine.prompts import Prompt
+from pipeline import Completion, ContextParams, Generation, Ring, SamplingParams
 
 from .chat import chat
+from .session import SessionFile
 from .text_files import read_text, show
 
 log = logging.getLogger("pipeline")
@@ -19,21 +19,30 @@ log = logging.getLogger("pipeline")
 def run_head(flags: argparse.Namespace, params: ContextParams, sampling: SamplingParams) -> None:
     text = flags.prompt if flags.file is None else read_text(flags.file)
     system = [] if flags.system is None else [{"role": "system", "content": flags.system}]
+    session = None if flags.session is None else SessionFile(flags.session, flags.chat)
     ring = Ring(params)
     try:
         if flags.chat:
-            chat(ring, system, sampling.as_options())
+            chat(ring, system, sampling.as_options(), session)
         elif flags.perplexity:
             _perplexity(ring, text, flags.json)
         else:
             prompt = [*system, {"role": "user", "content": text}] if system else text
-            _answer(ring, prompt, sampling.as_options() | {"raw": flags.raw}, flags.json)
+            options = sampling.as_options() | {"raw": flags.raw}
+            if session:
+                ring.tokenize(prompt, raw=flags.raw)  # a bad one is refused before any rank starts
+                session.restore(conversation := ring.conversation())
+                done = _answer(ring, conversation.stream(prompt, **options), sampling, flags.json)
+                session.save(conversation, done.prompt_tokens)
+            else:
+                _answer(ring, ring.stream(prompt, **options), sampling, flags.json)
     finally:
         ring.close()
 
 
-def _answer(ring: Ring, prompt: Prompt, options: dict[str, Any], as_json: bool) -> None:
-    generation = ring.stream(prompt, **options)
+def _answer(
+    ring: Ring, generation: Generation, sampling: SamplingParams, as_json: bool
+) -> Completion:
     if not as_json:
         try:
             for piece in generation:
@@ -41,8 +50,15 @@ def _answer(ring: Ring, prompt: Prompt, options: dict[str, Any], as_json: bool) 
         finally:
             show("\n")
     done = generation.result()
-    if len(done.prompt_tokens) + len(done.tokens) >= ring.context and done.finish_reason != "stop":
+    length = len(done.prompt_tokens) + len(done.tokens)
+    if length >= ring.context and done.finish_reason != "stop":
         log.warning("the context of %d tokens is full; a larger -c would go on", ring.context)
+    elif done.finish_reason == "length" and len(done.tokens) != sampling.max_tokens:
+        log.warning(
+            "the memory for state is full at %d tokens; raise --state-memory or --max-memory, or "
+            "plan for more with -c",
+            length,
+        )
     timings = {
         "load_s": ring.load_s,
         "prefill_tokens_per_s": done.prefill_tokens_per_s,
@@ -51,10 +67,11 @@ def _answer(ring: Ring, prompt: Prompt, options: dict[str, Any], as_json: bool) 
     if as_json:
         names = ("text", "prompt_tokens", "tokens", "logprobs", "finish_reason", "expert_mode")
         drafts = ("drafted_tokens", "accepted_tokens", "cancelled_tokens")
-        fields = {name: getattr(done, name) for name in (*names, *drafts)}
+        fields = {name: getattr(done, name) for name in (*names, "cached_tokens", *drafts)}
         _print_json(ring, fields | {"timings": timings})
     else:
         log.info("load %.1f s, prefill %.1f tokens/s, decode %.1f tokens/s", *timings.values())
+    return done
 
 
 def _perplexity(ring: Ring, text: str, as_json: bool) -> None:

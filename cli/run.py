@@ -30,7 +30,7 @@ _EXAMPLES = """examples:
     pipeline-run -m model.gguf --discover --cluster-key ring.key --chat
 """
 _TASKS = ("prompt", "file", "chat", "serve")
-_HEAD_FLAGS = (*_TASKS, "perplexity", "system", "raw", "json")
+_HEAD_FLAGS = (*_TASKS, "perplexity", "system", "raw", "json", "session")
 _HEAD_OPTIONS = (
     "chunk_size",
     "parallel",
@@ -68,6 +68,7 @@ def make_parser() -> Parser:
     add("--perplexity", action="store_true", help="measure the perplexity of -f's text")
     add("--system", metavar="TEXT", help="the system message for the chat template")
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    add("--session", metavar="FILE", help="restore the state from FILE if it exists, and save it")
     add("--json", action="store_true", help="print one JSON object instead of streaming text")
     add_options(parser, ServeParams)
     add_options(parser, PresetParams)
@@ -92,9 +93,9 @@ def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
     conflicts = {
         "prompt": ["file", "chat"],
         "chat": ["file", "raw", "json", "perplexity"],
-        "serve": ["prompt", "file", "chat", "perplexity", "system", "raw", "json"],
+        "serve": ["prompt", "file", "chat", "perplexity", "system", "raw", "json", "session"],
         "raw": ["system"],
-        "perplexity": ["system", *sampling],
+        "perplexity": ["system", "session", *sampling],
     }
     for name in used:
         for other in conflicts.get(name, []):
@@ -104,6 +105,8 @@ def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
         raise InputError(f"{flag(serving[0])} needs --serve")
     if params.trace and flags.file and realpath(params.trace) == realpath(flags.file):
         raise InputError(f"--trace and --file both name {params.trace}")
+    if params.trace and flags.session and realpath(params.trace) == realpath(flags.session):
+        raise InputError(f"--trace and --session both name {params.trace}")
     if not set(_TASKS) & set(used):
         raise InputError("the head has nothing to do: give it -p TEXT, -f FILE, --chat or --serve")
     if hasattr(flags, "comm_sparse_percentage") and not is_sparse(params.comm.datatype):

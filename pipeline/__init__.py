@@ -10,8 +10,9 @@ from .plugins import CodecContext, CodecOption, register_codec
 if TYPE_CHECKING:
     from .comm import recv_tensors, send_tensors
     from .comm.dump import read_dump
+    from .engine.conversation import Conversation
     from .engine.generation import Generation
-    from .engine.ring import Conversation, Ring
+    from .engine.ring import Ring
     from .engine.tasks import Completion
 
 __all__ = [
@@ -37,7 +38,7 @@ __all__ = [
 # Imported on first use, so that --help and a bad flag need not wait for numpy.
 _HOMES = {
     "Completion": ".engine.tasks",
-    "Conversation": ".engine.ring",
+    "Conversation": ".engine.conversation",
     "Generation": ".engine.generation",
     "Ring": ".engine.ring",
     "read_dump": ".comm.dump",

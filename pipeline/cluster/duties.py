@@ -20,6 +20,7 @@ from ..params import CommParams
 from .auto import LADDER
 from .holding import Holding
 from .hop import Hop
+from .pieces import answer_piece
 from .protocol import Tag, text_field
 from .report import make_report
 from .seat import Seat
@@ -75,6 +76,8 @@ class Duties:
                 types = field(meta, "prefill", str), field(meta, "decode", str)
                 self._use(comm, *types, text_field(meta, "reason"))
                 return {}
+            case Tag.DUMP | Tag.RESTORE:
+                return answer_piece(tag, meta, holding.share)
             case Tag.TIME:
                 link = probe_link(self._hop.next_address, Tag.PROBE, check, self._hop.key)
                 return link._asdict() | self._time_compute(holding.share, finish)

@@ -28,9 +28,9 @@ from ..params.combined import SOLO
 from ..placement import place_layers
 from ..trace.file import check_path
 from . import perplexity
+from .conversation import Conversation
 from .drafting.choose import open_drafter
 from .generation import Generation
-from .history import History
 from .loop import Engine
 from .observer import Observer
 from .prompts import Prompt, Prompts
@@ -127,7 +127,7 @@ class Ring:
             prompt = await asyncio.to_thread(self._prompts.prepare, prompt, raw, schema)
         return await self.stream(prompt, raw=raw, **sampling).aresult()
 
-    def conversation(self) -> "Conversation":
+    def conversation(self) -> Conversation:
         return Conversation(self)
 
     def perplexity(
@@ -156,7 +156,7 @@ class Ring:
         return RingStatus(state=state, reason="", recoveries=0, members=())
 
     def _submit(
-        self, prompt: Prompt, raw: bool, sampling: dict[str, Any], owner: "Conversation | None"
+        self, prompt: Prompt, raw: bool, sampling: dict[str, Any], owner: Conversation | None
     ) -> Generation:
         mode = sampling.pop("expert_mode", None)
         mode = None if mode is None else self.params.checked_mode(mode)
@@ -244,41 +244,3 @@ def fronted_ring(params: ContextParams, front: Callable[[Address], Address]) -> 
     ring = Ring(params)
     ring._front = front
     return ring
-
-
-class Conversation:
-    """Keeps its cache between requests, so that each computes only what its prompt adds."""
-
-    def __init__(self, ring: Ring) -> None:
-        self._ring = ring
-        self._history = History()
-        self._last: Generation | None = None
-
-    def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Generation:
-        """As Ring.stream, with the whole conversation so far as the prompt.
-
-        A turn that is still running is cancelled.
-        """
-        if self._last:
-            self._last.cancel()
-        self._last = self._ring._submit(prompt, raw, sampling, self)
-        return self._last
-
-    def generate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
-        return self.stream(prompt, raw=raw, **sampling).result()
-
-    def close(self) -> None:
-        """Free its cache on every rank. A later turn starts afresh."""
-        if self._last:
-            self._last.cancel()
-            self._last._engine.forget(self._history)
-            self._last = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        self.close()

@@ -27,7 +27,7 @@ class Tenancy:
 
     def __init__(self, parallel: int, forgets_after: float = math.inf) -> None:
         self.refuse: Callable[[Request, PipelineError], None] = lambda request, error: None
-        self._parallel, self._forgets_after = parallel, forgets_after
+        self._parallel, self.forgets_after = parallel, forgets_after
         self._tickets = count()
         self._waiting: list[Tenant] = []  # by ticket
         self._running: dict[Request, Tenant] = {}
@@ -130,7 +130,7 @@ class Tenancy:
         batch, noted, self._noted = self._ledger.batch(spans), self._noted, []
         self.moves.sent(batch)
         for tenant in noted if self.rules.prefix_cache else ():  # these forks ride with the next
-            if tenant.is_due(tenant.committed, self._forgets_after):
+            if tenant.is_due(tenant.committed, self.forgets_after):
                 self._keep(tenant, tenant.committed)
         return batch
 
@@ -215,13 +215,13 @@ class Tenancy:
         store.take(holding)  # after the fork, whose source this may evict
         self._waiting.remove(tenant)
         self._running[request], tenant.holding = tenant, holding
-        forgets_after = self._forgets_after if self.rules.prefix_cache else math.inf
+        forgets_after = self.forgets_after if self.rules.prefix_cache else math.inf
         tenant.begin(match.common, forgets_after, self.turn_ends)
         return True
 
     def _largest(self, tenant: Tenant, pages: list[object]) -> Holding:
         """A conversation has fewer bookmarks if the memory would not hold all."""
-        most = MAX_BOOKMARKS if self._forgets_after < math.inf else 0
+        most = MAX_BOOKMARKS if self.forgets_after < math.inf else 0
         for bookmarks in range(most, -1, -1) if tenant.request.history else [None]:
             tenant.bookmarks, holding = bookmarks, self.store.budget.running(pages, bookmarks)
             if self.store.budget.allows(holding):
@@ -236,11 +236,11 @@ class Tenancy:
             is_alike = self.flavour(request.solo) == flavour and not other.is_stale
             if is_alike and other.ticket < tenant.ticket and request.confirmed < length:
                 shared = self._exact(other, min(common_length(request.tokens, tokens), length))
-                if shared > self._forgets_after:
-                    shared = min(shared, max(length - TAIL, int(self._forgets_after)))
+                if shared > self.forgets_after:
+                    shared = min(shared, max(length - TAIL, int(self.forgets_after)))
                 if shared > max(furthest, request.confirmed):
                     tenant.awaits, furthest = (other, shared), shared
-        if tenant.awaits and tenant.awaits[0].request.first_wanted >= self._forgets_after:
+        if tenant.awaits and tenant.awaits[0].request.first_wanted >= self.forgets_after:
             tenant.awaits[0].stops.add(furthest)
         return tenant.awaits is not None
 

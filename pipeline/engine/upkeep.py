@@ -12,7 +12,8 @@ from .forming import Former
 from .request import Request
 from .reuse.budget import Budget
 from .reuse.limits import budget_for, longest_sequence, too_long
-from .reuse.origin import Origin, origin_of
+from .reuse.origin import origin_of
+from .reuse.sessions import Sessions
 from .reuse.tenant import Rules
 
 
@@ -28,13 +29,12 @@ class Upkeep:
         with_a_ring: Callable[[Callable[[], Any]], Any],
     ) -> None:
         self._params, self._checkpoint, self._former = params, checkpoint, former
-        self._desk, self._with_a_ring = desk, with_a_ring
-        self._tenancy = desk.scheduler.tenancy
+        self._desk, self._tenancy = desk, desk.scheduler.tenancy
         self._tenancy.refuse = self._refuse
         self._context = params.context or checkpoint.config.context
         # The longest request and conversation. Other threads read all three at once.
         self._room = Budget(), self._context, self._context
-        self.origin = Origin()
+        self.sessions = Sessions(params, checkpoint, former, desk, with_a_ring)
 
     def end_turns_with(self, tokens: Collection[int]) -> None:
         """Before the first request."""
@@ -50,9 +50,9 @@ class Upkeep:
             request, conversation = (longest_sequence(budget, self._context, n) for n in (None, 0))
             self._room = budget, request, conversation
         origin = origin_of(self._former, bool(params.expert_peers))
-        if origin != self.origin:
+        if origin != self.sessions.origin:
             tenancy.outdate()
-        self.origin, keeps = origin, params.keeps_prefixes
+        self.sessions.origin, keeps = origin, params.keeps_prefixes
         tenancy.rules = Rules(
             keeps, keeps and origin.replies_differ, keeps and origin.experts != EXACT
         )

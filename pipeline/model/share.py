@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..batch import Batch
-from ..errors import RingError
+from ..errors import RingError, StateError
 from ..kernels.choose import make_ops
 from ..kernels.interface import Floats, Ops
 from ..params import ContextParams
@@ -129,6 +129,12 @@ class Share:
     def load(self, sequence: int, dumps: Mapping[int, bytes]) -> int:
         """Replace a sequence from the dumps of these layers, and return its length."""
         return load_all(self._sequences, sequence, dumps)
+
+    def sequences_of(self, layer: int) -> Sequences:
+        for sequences in self._sequences:
+            if layer in sequences:
+                return sequences
+        raise StateError(f"this rank has no layer {layer}")
 
     def forward(self, batch: Batch, x: Floats) -> Floats:
         """Run the window of the batch's lap. Even a batch with no spans must go through each."""

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from ..params.serve import ServeParams
-from . import cluster, dashboard, routes
+from . import cluster, dashboard, routes, sessions
 from .errors import ApiError
 from .guard import Guard
 from .metrics import Metrics
@@ -22,7 +22,12 @@ def make_app(models: Models, settings: ServeParams) -> FastAPI:
     metrics = Metrics(models)
     app.state.models, app.state.metrics, app.state.settings = models, metrics, settings
     app.state.queue, app.state.created = Queue(settings.max_queue), int(time.time())
-    for router in routes.router, cluster.router(models, metrics), dashboard.router():
+    for router in (
+        routes.router,
+        sessions.router,
+        cluster.router(models, metrics),
+        dashboard.router(),
+    ):
         app.include_router(router)
     app.add_middleware(Guard, settings=settings, answered=metrics.answered)
     if settings.allow_origin:  # outside the guard, since a browser's preflight has no key

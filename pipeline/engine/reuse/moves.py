@@ -6,11 +6,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from ...batch import Batch
-from ...cluster.setback import Fault, Setback
+from ...errors import RingError
 from ..history import History, Ledger
 from .budget import Holding
 from .store import Store
 from .tenant import TAIL
+
+
+class ChangedError(RingError):
+    """The ranks do not hold the state: it was evicted, or the ring or its codecs have changed."""
 
 
 @dataclass(eq=False)
@@ -25,9 +29,9 @@ class Move:
     batch: int | None = None  # that has to come back first
     is_void: bool = False  # the ring or its codecs have changed
 
-
-def changed() -> Setback:
-    return Setback("the ring has changed", Fault.LEFT)
+    def check(self) -> None:
+        if self.is_void:
+            raise ChangedError
 
 
 class Moves:
@@ -45,14 +49,14 @@ class Moves:
     def uses(self, history: History | None) -> bool:
         return any(move.history is history for move in self._open)
 
-    def begin_saving(self, history: History, tokens: list[int]) -> Move:
+    def begin_saving(self, history: History) -> Move:
         """Hold an idle conversation still. The fork cuts off any drafts, and takes no memory."""
         holding = self._store.holding_of(history)
-        if not holding or history.sequence is None or history.cached != tokens:
-            raise changed()
+        if not holding or history.sequence is None or not history.cached:
+            raise ChangedError
         self._store.wake(history)
         self._store.take(holding)
-        sequence = self._ledger.fork(history.sequence, len(tokens))
+        sequence = self._ledger.fork(history.sequence, len(history.cached))
         self._open.append(move := Move(history, holding, sequence, history.committed))
         return move
 
@@ -124,5 +128,5 @@ class Moves:
         self.outdate()
         for move in (*self._waiting, *self._open):
             if not move.ready.done():
-                move.ready.set_exception(changed())
+                move.ready.set_exception(ChangedError())
         self._waiting, self._open = deque(), []

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ...batch import Batch
 from ...errors import StateError
-from .dumps import check_layer, dump_layer
+from .dumps import check_head, check_layer, dump_layer
 from .layer import LayerState
 
 
@@ -17,6 +17,11 @@ class Sequences:
         self._layers = layers
         self._new = new
         self._states: dict[int, list[LayerState]] = {}
+        # By sequence: the layer whose dump is on its way out or in, and its bytes.
+        self._moving: dict[int, tuple[int, bytearray]] = {}
+
+    def __contains__(self, layer: int) -> bool:
+        return layer in self._layers
 
     @property
     def size(self) -> int:
@@ -36,6 +41,7 @@ class Sequences:
 
     def clear(self) -> None:
         self._states.clear()
+        self._moving.clear()
 
     def begin(self, batch: Batch) -> list[list[LayerState]]:
         """Fork, then release. Returns each span's states, once all are known to reach it."""
@@ -43,6 +49,7 @@ class Sequences:
             self._states[target] = [state.fork(length) for state in self._of(source)]
         for sequence in batch.released:
             self._states.pop(sequence, None)
+            self._moving.pop(sequence, None)
         found = {span.sequence: self._of(span.sequence) for span in batch.spans}
         if len(found) != len(batch.spans):
             raise StateError("a batch has two spans of one sequence")
@@ -60,10 +67,36 @@ class Sequences:
         if sequence not in self._states:
             raise StateError(f"there is no sequence {sequence} to dump")
         pairs = zip(self._layers, self._states[sequence], strict=True)
-        return {layer: dump_layer(layer, state) for layer, state in pairs}
+        return {layer: bytes(dump_layer(layer, state)) for layer, state in pairs}
 
     def load(self, sequence: int, dumps: Mapping[int, bytes]) -> int:
         return load_all([self], sequence, dumps)
+
+    def dump_piece(self, sequence: int, layer: int, offset: int, most: int) -> tuple[int, bytes]:
+        """The size of a layer's dump, and a piece of it. The first piece must be asked first."""
+        if not offset and sequence in self._states:
+            state = self._states[sequence][self._layers.index(layer)]
+            self._moving[sequence] = layer, dump_layer(layer, state)
+        moving, dump = self._moving.get(sequence, (None, bytearray()))
+        if moving != layer or not 0 <= offset < len(dump):
+            raise StateError(f"there is no byte {offset} of sequence {sequence} to dump")
+        if offset + most >= len(dump):
+            del self._moving[sequence]
+        return len(dump), bytes(memoryview(dump)[offset : offset + most])
+
+    def load_piece(self, sequence: int, layer: int, size: int, piece: bytes) -> None:
+        """Fill a new sequence, layer by layer. If a piece is refused, it must be released."""
+        states = self._states[sequence] = self._of(sequence)
+        state = states[self._layers.index(layer)]
+        moving, dump = self._moving.pop(sequence, (layer, bytearray()))
+        if moving != layer or state.length or len(dump) + len(piece) > size:
+            raise StateError(f"a piece of layer {layer} came out of turn")
+        check_head(layer, state, dump or piece, size)
+        dump += piece
+        if len(dump) < size:
+            self._moving[sequence] = layer, dump
+        else:
+            state.load(*check_layer(layer, state, dump))
 
     def _of(self, sequence: int) -> list[LayerState]:
         """A sequence that was never seen is an empty one."""

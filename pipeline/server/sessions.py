@@ -1,0 +1,167 @@
+"""/v1/sessions: files in --session-dir, which clients know only by name."""
+
+import re
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from ..engine.conversation import Conversation, before_next_turn
+from ..engine.reuse.session_file import check_target, read_header
+from ..engine.ring import Ring, engine_of
+from ..errors import InputError
+from ..params.combined import SOLO
+from .asks import chat_ask, text_ask
+from .body import read_object
+from .chat import prepare, prepare_text
+from .encoding import json_response
+from .errors import ApiError
+from .fields import Fields, invalid
+from .swapping import in_thread
+
+router = APIRouter()
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+_SUFFIX = ".session"
+
+
+class _Job:
+    """Its place in the queue. Only computing a prompt can be cancelled."""
+
+    def __init__(self, id: str | None = None) -> None:
+        self.id = id or f"session-{uuid.uuid4().hex}"
+        self.conversation: Conversation | None = None
+        self.error: ApiError | None = None
+
+    def cancel(self) -> None:
+        self.abort(ApiError(400, "the request was cancelled, and saved nothing", "cancelled"))
+
+    def abort(self, error: ApiError) -> None:
+        self.error = error
+        if self.conversation:
+            self.conversation.close()
+
+
+@router.get("/v1/sessions")
+async def sessions(request: Request) -> Response:
+    folder = _folder(request)
+
+    def listing() -> list[dict[str, Any]]:
+        entries = []
+        for path in sorted(folder.glob(f"*{_SUFFIX}")):
+            with suppress(FileNotFoundError):  # it has just been deleted
+                entries += [_entry(path)] if _NAME.fullmatch(path.stem) else []
+        return entries
+
+    return json_response({"object": "list", "data": await in_thread(listing)})
+
+
+@router.post("/v1/sessions/{name}/save")
+async def save(request: Request, name: str) -> Response:
+    """The body is that of a completion, so that a client can send the same again."""
+    path = _path(request, name)
+    request.app.state.queue.require_room(1)
+    body = await read_object(request)
+    chat, text = (None, text_ask(body)) if "prompt" in body else (chat_ask(body), None)
+    if text and len(text.prompts) > 1:
+        raise invalid("prompt", "must be one prompt, since a session is one conversation")
+    ask = chat or text
+    assert ask
+    job = _Job(ask.request_id)
+
+    def work(ring: Ring) -> dict[str, Any]:
+        if chat:
+            prompt = prepare(ring, before_next_turn(chat.messages), **chat.shaping).prompt
+        elif text:
+            prompt = prepare_text(ring, text.prompts[0])
+        with suppress(OSError):  # which the check then reports
+            path.parent.mkdir(parents=True, exist_ok=True)
+        check_target(path)
+        with ring.conversation() as job.conversation:
+            mode = ask.options.get("expert_mode")
+            turn = job.conversation.stream(list(prompt.tokens), max_tokens=1, expert_mode=mode)
+            if job.error:
+                turn.cancel()
+            done = turn.result()
+            if job.error:
+                raise job.error
+            conversation, job.conversation = job.conversation, None
+            conversation.save(path)
+        return _entry(path) | {"cached_tokens": done.cached_tokens}
+
+    return await _with_a_ring(request, job, ask.model, work)
+
+
+@router.post("/v1/sessions/{name}/restore")
+async def restore(request: Request, name: str) -> Response:
+    path = _existing(request, name)
+    has_body = request.headers.get("content-length", "0") != "0"
+    has_body = has_body or "transfer-encoding" in request.headers
+    fields = Fields(await read_object(request) if has_body else {})
+    model = fields.typed("model", str)
+    fields.refuse_the_rest()
+
+    def work(ring: Ring) -> dict[str, Any]:
+        engine = engine_of(ring)
+        try:
+            if not ring.params.keeps_prefixes:
+                raise InputError("a session is restored into the prefix cache, which is off")
+            cached, _ = engine.upkeep.sessions.share(path, engine.expert_mode == SOLO)
+        except InputError as error:
+            message = f"{str(error).removesuffix('.')}. Its prompts will be computed afresh."
+            raise ApiError(400, message, "session_refused") from None
+        return _entry(path) | {"cached_tokens": cached}
+
+    return await _with_a_ring(request, _Job(), model, work)
+
+
+@router.delete("/v1/sessions/{name}")
+async def delete(request: Request, name: str) -> Response:
+    try:
+        await in_thread(_existing(request, name).unlink)
+    except OSError as error:
+        raise ApiError(500, f"the session {name} cannot be deleted: {error.strerror}") from None
+    return json_response({"id": name, "object": "session", "deleted": True})
+
+
+async def _with_a_ring(
+    request: Request, job: _Job, model: str | None, work: Callable[[Ring], dict[str, Any]]
+) -> Response:
+    with request.app.state.queue.place(job, 1):
+        async with request.app.state.models.use(model) as lease:
+            result = await in_thread(lambda: work(lease.ring))
+    return json_response(result | ({"model_fallback": True} if lease.fallback else {}))
+
+
+def _folder(request: Request) -> Path:
+    if not (folder := request.app.state.settings.session_dir):
+        raise ApiError(400, "this server keeps no sessions; --session-dir would", "no_session_dir")
+    return Path(folder)
+
+
+def _path(request: Request, name: str) -> Path:
+    folder = _folder(request)
+    if not _NAME.fullmatch(name):
+        raise invalid("name", "must be a letter or digit, then up to 99 of those or of . _ -")
+    return folder / f"{name}{_SUFFIX}"
+
+
+def _existing(request: Request, name: str) -> Path:
+    if not (path := _path(request, name)).is_file():
+        raise ApiError(404, f"there is no session {name}", "session_not_found", "name")
+    return path
+
+
+def _entry(path: Path) -> dict[str, Any]:
+    stat = path.stat()
+    entry = {"id": path.stem, "object": "session", "bytes": stat.st_size}
+    entry["created"] = int(stat.st_mtime)
+    try:
+        header = read_header(path)
+    except InputError as error:
+        return entry | {"error": str(error)}
+    made_by = {"model": header.model, "model_hash": header.identity.model_hash}
+    return entry | made_by | {"links": header.origins, "tokens": len(header.tokens)}
