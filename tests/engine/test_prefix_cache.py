@@ -6,9 +6,10 @@ from functools import cache
 import pytest
 
 from pipeline import CommParams, InputError, Ring
-from pipeline.engine.reuse.tenant import TAIL
+from pipeline.engine.reuse.tenant import REPLY_STRIDE, TAIL
 from pipeline.engine.ring import engine_of
 from pipeline.engine.tenancy import Tenancy
+from tests.engine.oracles import Oracle, be_eager, draft_with
 from tests.in_process import saved
 from tests.tiny_models import EOS_ID
 
@@ -102,6 +103,19 @@ def test_the_youngest_gives_way_when_replies_outgrow_the_memory(variant, monkeyp
         assert peak(ring) <= LIMITS[variant]
     assert displaced
     assert all(request.tokens[:30] != words(30, 0) for request in displaced)
+
+
+@pytest.mark.parametrize(("variant", "kind"), [("gemma3", "right"), ("qwen3.5", "mixed")])
+def test_no_draft_gets_into_a_kept_prefix(variant, kind, monkeypatch):
+    be_eager(monkeypatch)
+    wanted = plain(variant).generate(words(40, 0), max_tokens=200, **GREEDY)
+    with ring_of(variant, local=2) as ring:
+        draft_with(ring, Oracle(kind, [wanted]))
+        assert ring.generate(wanted.prompt_tokens, max_tokens=200, **GREEDY).accepted_tokens > 100
+        for at in (240, 200):
+            prompt = (wanted.prompt_tokens + wanted.tokens)[:at] + words(9, at)
+            done = checked(variant, ring.generate(prompt, max_tokens=9, **GREEDY))
+            assert done.cached_tokens > at - 2 * REPLY_STRIDE
 
 
 def test_a_prompt_that_can_never_fit_is_refused_and_a_reply_ends_at_the_limit():

@@ -44,7 +44,7 @@ def budget_for(params: ContextParams, config: ModelConfig, plan: Plan) -> Budget
     planned = budget.alone(_holding(budget, plan.context, 0))
     usual = budget.alone(_holding(budget, min(plan.context, _USUAL_PROMPT), None))
     limits = [cache + spare for cache, spare in rooms]
-    lone = list(map(max, limits, planned))
+    lone = [max(pair) for pair in zip(limits, planned, strict=True)]
     kept = [
         min(longest + params.parallel * one, cache + spare // 2)
         for (cache, spare), longest, one in zip(rooms, planned, usual, strict=True)

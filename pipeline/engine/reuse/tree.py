@@ -61,7 +61,7 @@ class Tree:
 
     def add(self, tokens: list[int], prefix: Prefix) -> list[Prefix]:
         """`find` must not reach the end of `tokens`. Returns the prefixes that it makes useless."""
-        node, depth, passed = self._root, 0, []
+        node, depth, passed = self._root, 0, list[_Node]()
         for node, depth, is_whole in list(self._path(tokens)):
             if not is_whole:
                 node = self._split(node, depth - sum(len(one.edge) for one in passed))
