@@ -8,21 +8,15 @@
 #pragma once
 
 #include "kernel_block.h"
+#include "prefetch.h"
 
 enum {
     SLAB_BLOCKS = 16,
     SMALL_TILE = 4,
     FLOAT_TILE = ACCUMULATORS / PARTS > 12 ? 12 : ACCUMULATORS / PARTS,
     PREFETCH_AHEAD = 768,                       /* bytes, in each stripe */
-    BLOCKS_AHEAD = 8,                           /* the same, for a tile of two panels */
     EXPANDED_BLOCK_BYTES = STEPS * PLANE + 384, /* at most */
 };
-
-/* Prefetching never faults, so it may run past the end of a matrix, and on into the next. */
-INLINE void prefetch(const uint8_t *from, size_t offset, int bytes) {
-    UNROLLED_FOR (int i = 0; i < bytes; i += 64)
-        __builtin_prefetch((const void *)((uintptr_t)from + offset + (size_t)i));
-}
 
 /* A token's row. A tile that runs past the last token repeats it. */
 INLINE int tile_token(const Activations *x, int token) {
@@ -49,8 +43,8 @@ INLINE void end_tile(const Tile *tile, int token, TileSums sums, float *out) {
 }
 
 INLINE void prefetch_block(Form f, Panel panel, int block) {
-    prefetch(header_at(f, panel, block), 0, 1);
-    prefetch(block_at(f, panel, block), 0, block_bytes(f));
+    prefetch_weights(header_at(f, panel, block), 0, 1);
+    prefetch_weights(block_at(f, panel, block), 0, block_bytes(f));
 }
 
 /* Past a panel's end, goes on into the panel that takes its place in the next tile. */
@@ -58,24 +52,20 @@ INLINE int onwards(int block, int blocks) {
     return block < blocks ? block : block + (TILE_PANELS - 1) * blocks;
 }
 
-/* All the tokens in one tile, straight from memory. */
+/* All the tokens in one tile, straight from memory. One panel at a time keeps each stripe one
+ * stream. The more work a block is, the less of it overlaps a wait, so the further ahead we ask. */
 INLINE void stream_tiles(Form f, const Panel panels[], const Activations *x, int tokens,
                          float *restrict out) {
-    int width = tokens > 1 ? TILE_PANELS : 1;
-    ROLLED_FOR (int first = 0; first < 2; first += width, out += PANEL) {
-        Panel panel[2] = {panels[first], panels[1]};
+    const int ahead = PREFETCH_AHEAD * (tokens + 1) / 2;
+    ROLLED_FOR (int p = 0; p < 2; p++, out += PANEL) {
+        Panel panel = panels[p];
         TileSums sums;
-        Tile tile = begin_tile(width, tokens, x, 0, 0, out, sums);
+        Tile tile = begin_tile(1, tokens, x, 0, 0, out, sums);
         for (int b = 0, blocks = x->blocks; b < blocks; b++) {
-            UNROLLED_FOR (int p = 0; p < width; p++) {
-                tile.headers[p] = header_at(f, panel[p], b);
-                tile.blocks[p] = block_at(f, panel[p], b);
-                if (width > 1) prefetch_block(f, panel[p], onwards(b + BLOCKS_AHEAD, blocks));
-                else {
-                    prefetch(tile.headers[p], 256, 1);
-                    prefetch(tile.blocks[p], PREFETCH_AHEAD, block_bytes(f));
-                }
-            }
+            tile.headers[0] = header_at(f, panel, b);
+            tile.blocks[0] = block_at(f, panel, b);
+            prefetch_weights(tile.headers[0], ahead / 3, 1);
+            prefetch_weights(tile.blocks[0], ahead, block_bytes(f));
             multiply_block(f, &tile, sums);
             UNROLLED_FOR (int t = 0; t < tokens; t++) tile.x[t]++;
         }
@@ -144,6 +134,7 @@ INLINE void multiply_quantised(Form f, const Panel panels[], const Activations *
     if (x->tokens == 1) return stream_tiles(f, panels, x, 1, out);
     if (x->tokens == 2 && STREAM_TILE > 2) return stream_tiles(f, panels, x, 2, out);
     if (x->tokens <= 4 && STREAM_TILE > 4) return stream_tiles(f, panels, x, 4, out);
+    if (x->tokens <= 6 && STREAM_TILE > 6) return stream_tiles(f, panels, x, 6, out);
     if (x->tokens <= STREAM_TILE) return stream_tiles(f, panels, x, STREAM_TILE, out);
     ROLLED_FOR (int p = 0; p < 2; p += TILE_PANELS)
         multiply_slabs(f, panels + p, x, out + p * PANEL);
@@ -168,7 +159,7 @@ INLINE void float_tile(FormId form, Panel panel, const Activations *x, int token
             UNROLLED_FOR (int h = 0; h < PARTS; h++) sums[t][h] = (vf){0};
         ROLLED_FOR (int column = 0; column < BLOCK; column += run) {
             const uint8_t *weights = floats_at(size, panel, b, column);
-            prefetch(weights, PREFETCH_AHEAD, run * PANEL * size);
+            prefetch_weights(weights, PREFETCH_AHEAD, run * PANEL * size);
             UNROLLED_FOR (int i = 0; i < run; i++) {
                 vf w[PARTS];
                 UNROLLED_FOR (int h = 0; h < PARTS; h++)

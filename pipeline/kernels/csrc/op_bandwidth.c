@@ -2,6 +2,7 @@
 #include <stdatomic.h>
 
 #include "ops.h"
+#include "prefetch.h"
 
 enum { PIECE = 4 << 20, STRIPE = PIECE / STRIPES - 576, STEP = 128, AHEAD = 512 };
 
@@ -18,7 +19,7 @@ static void read_piece(void *argument, int piece, __attribute__((unused)) int th
         for (size_t stripe = 0; stripe < STRIPES; stripe++)
             for (size_t line = 0; line < STEP; line += 64) {
                 const uint8_t *at = data + stripe * STRIPE + i + line;
-                __builtin_prefetch((const void *)((uintptr_t)at + AHEAD));
+                prefetch_weights(at, AHEAD, 1);
                 sum += *at;
             }
     job->sum += sum;
