@@ -78,8 +78,8 @@ def choose(
     notes += [_on_streaming(rank, part) for rank, part in enumerate(layout.parts) if _short(part)]
     if fits < limit:
         notes.append(
-            f"the memory holds the cache of {fits:,} of the model's {limit:,} tokens, and a longer "
-            "sequence would exceed it; -c N plans for N"
+            f"the memory holds the cache of {fits:,} of the model's {limit:,} tokens, which bounds "
+            "a sequence; -c N plans for N"
         )
     if hint and len(ring) > 1 and not (goal.choose_members or goal.counts):
         notes += _hint(layout, search(context, layout.streams_layers, free=True), goal)

@@ -77,7 +77,7 @@ class Tenant:
         if len(self.recent) <= 2:
             return None
         oldest, reply = self.recent.pop(0), prefix.length - self.request.first_wanted
-        if oldest.length - self.lasting < max(STRIDE, reply // 4):
+        if self.recent[0].length - self.lasting <= max(STRIDE, reply // 4):
             return oldest
         self.lasting = oldest.length
         return None
