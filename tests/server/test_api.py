@@ -21,6 +21,7 @@ WITH_TOOLS = (
     '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
     "\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{{ opening or '' }}"
 )
 
 
@@ -154,6 +155,17 @@ def test_emoji_split_across_tokens_come_whole(server):
     for choice in choices[1:]:  # white space before the first is left out of the content
         data = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes)
         assert data.decode() == choice.delta.content
+
+
+def test_thinking_comes_apart(server, alone):
+    (a,) = alone.tokenize("a", raw=True)
+    fields = {"logit_bias": {a: 100}, "max_tokens": 5, "temperature": 0}
+    fields["extra_body"] = {"chat_template_kwargs": {"opening": "<think>\n"}}
+    message = chat(server, **fields).choices[0].message
+    assert (message.reasoning_content, message.content or "") == ("aaaaa", "")
+    deltas = [chunk.choices[0].delta for chunk in chat(server, stream=True, **fields)]
+    assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == "aaaaa"
+    assert not any(delta.content for delta in deltas)
 
 
 def test_json_cannot_stall_on_white_space(server, alone):
