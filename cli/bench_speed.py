@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 
 from pipeline import ContextParams
 from pipeline.bench.speed_params import SpeedParams
@@ -14,11 +15,13 @@ _EXAMPLES = """examples:
     pipeline-bench speed -m model.gguf -t 2 --against ~/llama.cpp
   two ranks on slow links against two RPC servers:
     pipeline-bench speed -m model.gguf --local 2 -t 1 --link 50mbit,5ms --against ~/llama.cpp
+  what a small model's drafts gain in chat, and against drafting and then waiting:
+    pipeline-bench speed -m model.gguf --local 2 --measure chat --draft small.gguf --against-wait
 """
 
 
 def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    about = "prefill, decode, time to first token, many streams and peak memory"
+    about = "prefill, decode, time to first token, many streams, drafts and peak memory"
     speed = commands.add_parser(
         "speed",
         help=about,
@@ -33,7 +36,7 @@ def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
     output.add_argument("--json", action="store_true", help="print one JSON object")
     output.add_argument("--csv", action="store_true", help="print CSV")
     add_options(speed, SpeedParams)
-    add_options(speed, ContextParams, without=("once", "parallel"))
+    add_options(speed, ContextParams, without=("once", "parallel", "prefix_cache"))
 
 
 def _speed(flags: argparse.Namespace) -> None:
@@ -45,7 +48,8 @@ def _speed(flags: argparse.Namespace) -> None:
     from pipeline.bench.speed_output import as_csv, as_json, as_tables
 
     # Plain lines: an animated display would take time from what is being timed.
-    report = measure_speed(params, speed, lambda step: print(step, file=sys.stderr, flush=True))
+    progress = partial(print, file=sys.stderr, flush=True)
+    report = measure_speed(params, speed, progress, always_draft=hasattr(flags, "draft"))
     if flags.json:
         print(as_json(report))
     elif flags.csv:

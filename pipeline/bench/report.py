@@ -6,6 +6,7 @@ from pipeline.bench.ratios import Ratio
 from pipeline.cluster.report import RankReport
 
 OURS, SINGLE, LLAMA_CPP = "pipeline-run", "single rank", "llama.cpp"
+NO_DRAFTS, WAITING = "no drafts", "draft-then-wait"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,38 @@ class Figure:
     settings: str | None = None  # the rest for LLAMA_CPP
     commands: list[str] = field(default_factory=list)
     tried: dict[str, list[float]] = field(default_factory=dict)  # runs, by settings
+
+
+@dataclass(frozen=True)
+class DraftSpeedup:
+    """Our decode speed over another side's."""
+
+    overall: float  # of all prompts together
+    worst: float  # the rest of each prompt's own ratio
+    best: float
+    median: float
+    interval: tuple[float, float] | None  # 95% for the median
+
+
+@dataclass(frozen=True)
+class DraftFigure:
+    """One kind of prompts on one side. Counts are summed over the runs."""
+
+    work: str
+    side: str
+    draft: str
+    draft_length: int
+    draft_depth: int
+    tokens_per_s: float
+    by_prompt: list[float]
+    first_token_s: float  # the median
+    tokens: int
+    drafted: int
+    accepted: int
+    cancelled: int
+    acceptance: float | None
+    equal_prompts: int  # whose tokens were, in every run, those of the first with no drafts
+    speedup: DraftSpeedup | None
 
 
 @dataclass(frozen=True)
@@ -57,6 +90,7 @@ class Report:
     runs: int
     bandwidth: Bandwidth | None
     figures: list[Figure]
+    drafts: list[DraftFigure]
     memory: list[Memory]
     ranks: list[RankReport]
     notes: list[str]

@@ -8,9 +8,11 @@ from functools import partial
 from statistics import median
 
 from pipeline.bench.contest import Contest, candidates
+from pipeline.bench.drafts.study import measure_drafts
+from pipeline.bench.drafts.switch import Switch
 from pipeline.bench.figures import Series, figures, llama_memory, rank_memory
 from pipeline.bench.llama_cpp import LlamaCpp, find_programs
-from pipeline.bench.report import LLAMA_CPP, OURS, SINGLE, Bandwidth, Report
+from pipeline.bench.report import LLAMA_CPP, OURS, SINGLE, Bandwidth, DraftFigure, Report
 from pipeline.bench.ring_runs import RingRuns, open_ring, ring_runner
 from pipeline.bench.sidecar import sidecar
 from pipeline.bench.speed_params import SpeedParams
@@ -20,11 +22,17 @@ from pipeline.errors import InputError
 from pipeline.kernels.choose import threads_per_rank
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.params import ContextParams
+from pipeline.params.draft import NONE
 
 Progress = Callable[[str], None]
 
 
-def measure_speed(params: ContextParams, speed: SpeedParams, progress: Progress) -> Report:
+def measure_speed(
+    params: ContextParams, speed: SpeedParams, progress: Progress, always_draft: bool = False
+) -> Report:
+    """Without `always_draft`, only copy and chat use drafts."""
+    draft = params.draft if always_draft else NONE
+    params = params if speed.drafted else replace(params, draft=draft)
     workloads = speed.workloads()
     _check_together(params, speed)
     checkpoint = open_checkpoint(params.model)
@@ -39,13 +47,16 @@ def measure_speed(params: ContextParams, speed: SpeedParams, progress: Progress)
         if speed.against_single:
             single = replace(params, local=None, layer_split=None, threads=threads_per_rank(params))
             single = replace(single, trace=None, dump_folder=None)  # those are the ring's
-            opener = partial(ring_runner, single)
+            opener = partial(ring_runner, replace(single, draft=draft))
             runners[SINGLE] = stack.enter_context(sidecar("The single rank", opener))
         meter = None
         if decodes and not _why_no_share(params):
             ask = stack.enter_context(sidecar("The bandwidth meter", bandwidth_meter))
             meter = partial(ask, threads_per_rank(params))
 
+        switch = Switch(ring, checkpoint)
+        if draft != params.draft:
+            switch.to(replace(switch.own, draft=draft))
         results = []
         for workload in workloads:
             series = Series(workload, {side: [] for side in runners})
@@ -56,6 +67,11 @@ def measure_speed(params: ContextParams, speed: SpeedParams, progress: Progress)
                 series.bytes_per_token = bytes_per_token(checkpoint, params, workload)
             _alternate(series, runners, meter, speed.runs, progress)
             results.append(series)
+        drafts = [
+            figure
+            for work in speed.drafted
+            for figure in measure_drafts(switch, work, speed, progress)
+        ]
         ranks = ring.ranks()
 
     readings = [reading for series in results for reading in series.bandwidths]
@@ -69,9 +85,10 @@ def measure_speed(params: ContextParams, speed: SpeedParams, progress: Progress)
         if readings
         else None,
         figures=[figure for series in results for figure in figures(series)],
+        drafts=drafts,
         memory=[*map(rank_memory, ranks), *llama_memory(results)],
         ranks=ranks,
-        notes=_notes(params, speed, decodes),
+        notes=_notes(replace(params, draft=draft), speed, decodes) + _differences(drafts),
     )
 
 
@@ -103,6 +120,10 @@ def _check_together(params: ContextParams, speed: SpeedParams) -> None:
     ):
         if given and (params.local or 1) < 2:
             raise InputError(f"{flag} needs --local with 2 ranks or more.")
+    if speed.drafted and params.draft == NONE:
+        raise InputError("--measure copy and chat compare drafts with --draft none: give another.")
+    if speed.against_wait and params.draft_depth == 1:
+        raise InputError("--against-wait needs a --draft-depth above 1, to compare with 1.")
     if speed.against and params.peers:
         raise InputError("--against runs llama.cpp on this machine, so it cannot go with --peers.")
     if speed.against and (params.quant or params.device != "cpu"):
@@ -115,6 +136,8 @@ def _with_room(
     params: ContextParams, checkpoint: Checkpoint, workloads: list[Workload]
 ) -> ContextParams:
     """Params that run all the streams at once, having checked that the context suffices."""
+    if not workloads:
+        return params
     needed = max(workload.positions for workload in workloads) + 1  # the last token is not fed in
     limit = params.context or checkpoint.config.context
     if needed > limit:
@@ -163,6 +186,17 @@ def _notes(params: ContextParams, speed: SpeedParams, decodes: bool) -> list[str
     notes = [f"Decode is not shown as a share of bandwidth: {no_share}."] if no_share else []
     if decodes and not no_share and params.ranks > 1:
         notes.append("The bandwidth is that of one rank's threads: a stream is on one at a time.")
+    if params.draft != NONE and speed.workloads():
+        notes.append("Replies to random tokens often loop, which flatters --draft.")
     if (speed.against or speed.against_single) and speed.runs < 6:
         notes.append("A 95% interval needs --runs 6 or more.")
     return notes
+
+
+def _differences(drafts: list[DraftFigure]) -> list[str]:
+    return [
+        f"In {figure.work}, {figure.side} gave other tokens for {differing} of the prompts. That "
+        "is a fault, unless the ops are torch's or the wire's codec varies from batch to batch."
+        for figure in drafts
+        if (differing := len(figure.by_prompt) - figure.equal_prompts)
+    ]

@@ -1,19 +1,23 @@
 """A speed report as tables, JSON or CSV."""
 
 import json
+import shlex
 from dataclasses import asdict
+from typing import Any
 
 from rich.console import Group
+from rich.table import Table
 from rich.text import Text
 
 from pipeline.bench.output import csv_text, table
 from pipeline.bench.ratios import Ratio
-from pipeline.bench.report import OURS, Figure, Report
+from pipeline.bench.report import NO_DRAFTS, OURS, DraftFigure, Figure, Report
 from pipeline.bench.workloads import DEPTH_DECODE, DEPTH_PREFILL, FIRST_TOKEN, PREFILL, STREAMS
 
 _CSV_COLUMNS = (
     "model ranks threads link measure side process median unit runs prompt_tokens decode_tokens "
-    "streams depth bandwidth_share speedup paired_speedup paired_low paired_high overhead settings"
+    "streams depth bandwidth_share speedup paired_speedup paired_low paired_high overhead settings "
+    "worst best drafted accepted cancelled equal_prompts"
 )
 
 
@@ -28,6 +32,7 @@ def as_csv(report: Report) -> str:
         if ratio := figure.speedup:
             row.update(speedup=ratio.of_medians, paired_speedup=ratio.paired)
             row["paired_low"], row["paired_high"] = ratio.interval or (None, None)
+    rows += [_draft_row(figure) | {"runs": report.runs} for figure in report.drafts]
     rows += [
         asdict(memory) | {"measure": "peak_rss", "median": memory.peak_rss_bytes, "unit": "bytes"}
         for memory in report.memory
@@ -82,7 +87,44 @@ def as_tables(report: Report) -> Group:
         ],
         left=("Side", "Process"),
     )
-    return Group(*map(Text, heading), speeds, memory, *map(Text, report.notes))
+    tables = [speeds] if report.figures else []
+    tables += _draft_tables(report.drafts) if report.drafts else []
+    return Group(*map(Text, heading), *tables, memory, *map(Text, report.notes))
+
+
+def _draft_tables(figures: list[DraftFigure]) -> list[Table]:
+    speeds, counts = [], []
+    for one in figures:
+        work, gain = one.work if one.side == OURS else "", one.speedup
+        ratios = [f"{x:.2f}x" for x in (gain.overall, gain.worst, gain.best)] if gain else [""] * 3
+        times = f"{one.tokens_per_s:.1f} t/s", f"{one.first_token_s:.3f} s"
+        speeds.append([work, one.side, *times, *ratios])
+        if one.side != NO_DRAFTS:
+            numbers = map(str, (one.draft_length, one.drafted, one.accepted, one.cancelled))
+            share = "" if one.acceptance is None else f"{one.acceptance:.0%}"
+            equal = f"{one.equal_prompts} of {len(one.by_prompt)}"
+            counts.append([work, one.side, *numbers, share, equal])
+    names = "Work", "Side"
+    return [
+        table([*names, "Decode", "First token", "Our speedup", "Worst", "Best"], speeds, names),
+        table(
+            [*names, "Length", "Drafted", "Accepted", "Cancelled", "Rate", "Equal"], counts, names
+        ),
+    ]
+
+
+def _draft_row(figure: DraftFigure) -> dict[str, Any]:
+    row = asdict(figure) | {"measure": figure.work, "median": figure.tokens_per_s}
+    row["unit"], row["settings"] = "tokens/s", f"--draft {shlex.quote(figure.draft)}"
+    if figure.side != NO_DRAFTS:
+        row["settings"] += f" --draft-length {figure.draft_length}"
+        row["settings"] += f" --draft-depth {figure.draft_depth}"
+    if gain := figure.speedup:
+        row.update(
+            speedup=gain.overall, paired_speedup=gain.median, worst=gain.worst, best=gain.best
+        )
+        row["paired_low"], row["paired_high"] = gain.interval or (None, None)
+    return row
 
 
 def _label(figure: Figure) -> str:

@@ -19,7 +19,8 @@ from pipeline.errors import InputError
 from pipeline.options import Params, flag, integer, number, one_of, option, switch
 from pipeline.params import MAX_CONTEXT
 
-MEASURES = ("prefill", "decode", "streams", "depth")
+USUAL, DRAFTED = ("prefill", "decode", "streams"), ("copy", "chat")
+MEASURES = (*USUAL, "depth", *DRAFTED)
 USUAL_DEPTH = 4096
 STREAM_PROMPT = 32
 
@@ -33,7 +34,8 @@ def _measures(value: Any) -> tuple[str, ...]:
 class SpeedParams(Params):
     measure: tuple[str, ...] | None = option(
         None, _measures, "A,B",
-        f"some of {', '.join(MEASURES)} (default: all, but depth only with --depth)", "measures")
+        f"some of {', '.join(MEASURES)} (default: the first three, and depth with --depth); "
+        "copy and chat compare --draft with none", "measures")
     prompt_tokens: int = option(
         512, integer(1, MAX_CONTEXT), "N", "tokens to prefill", "measures")
     decode_tokens: int = option(
@@ -52,6 +54,9 @@ class SpeedParams(Params):
 
     against_single: bool = option(
         False, switch, "", "alternate a --local ring with one rank of the same thread count",
+        "comparisons")
+    against_wait: bool = option(
+        False, switch, "", "in copy and chat, also draft and then wait, at the best length",
         "comparisons")
     against: Path | None = option(  # noqa: RUF009
         None, Path, "FOLDER", "alternate with the llama.cpp that was built there", "comparisons")
@@ -74,11 +79,21 @@ class SpeedParams(Params):
         for name in ("against_flash_attn", "against_ubatch", "against_split"):
             if getattr(self, name) and not self.against:
                 raise InputError(f"{flag(name)} needs --against FOLDER")
+        if self.against_wait and not self.drafted:
+            raise InputError("--against-wait needs --measure copy or chat")
+        for name in ("against", "against_single"):
+            if getattr(self, name) and not self.workloads():
+                raise InputError(f"{flag(name)} has no effect on --measure copy or chat")
         if (self.against_split, self.against_flash_attn) == ("tensor", "off"):
             raise InputError("llama.cpp cannot split tensors with --against-flash-attn off")
 
+    @property
+    def drafted(self) -> list[str]:
+        return [name for name in DRAFTED if name in (self.measure or ())]
+
     def workloads(self) -> list[Workload]:
-        chosen = self.measure or [name for name in MEASURES if name != "depth" or self.depth]
+        """Those on random tokens."""
+        chosen = self.measure or [*USUAL, *(["depth"] if self.depth else [])]
         prompt, generate = self.prompt_tokens, self.decode_tokens
         workloads = []
         measures: tuple[str, ...] = (PREFILL, FIRST_TOKEN) if "prefill" in chosen else ()
