@@ -11,33 +11,30 @@ from . import (
     bench_streaming,
     bench_trace,
 )
+from .commands import command_parser, run_command
 from .flags import Parser
 from .program import run_program
 
+_EXAMPLES = """examples:
+  the speed of two ranks on this machine:
+    pipeline-bench speed -m model.gguf --local 2
+  what each datatype does to the model's predictions:
+    pipeline-bench codecs -m model.gguf -f text.txt --local 2
+  one command's flags:
+    pipeline-bench speed --help
+"""
+
 
 def make_parser() -> Parser:
-    parser = Parser(prog="pipeline-bench", description="Measure a ring.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    bench_speed.add_command(commands)
-    bench_codecs.add_command(commands)
-    bench_experts.add_command(commands)
-    bench_combined.add_command(commands)
-    bench_plan.add_command(commands)
-    bench_serve.add_command(commands)
-    bench_streaming.add_command(commands)
-    bench_hosts.add_command(commands)
-    bench_trace.add_command(commands)
-    return parser
-
-
-def _run() -> int | None:
-    flags = make_parser().parse_args()
-    status: int | None = flags.command(flags)
-    return status
+    commands = (
+        *(bench_speed, bench_codecs, bench_experts, bench_combined, bench_plan),
+        *(bench_serve, bench_streaming, bench_hosts, bench_trace),
+    )
+    return command_parser("pipeline-bench", "Measure a ring.", _EXAMPLES, commands)
 
 
 def main() -> None:
-    run_program("pipeline-bench", _run)
+    run_program("pipeline-bench", lambda: run_command(make_parser()))
 
 
 if __name__ == "__main__":

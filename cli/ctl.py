@@ -1,26 +1,27 @@
 """pipeline-ctl: inspects and steers a cluster."""
 
 from . import ctl_cache, ctl_expert_mode, ctl_info, ctl_keygen, ctl_plan
+from .commands import command_parser, run_command
 from .flags import Parser
 from .program import run_program
 
+_EXAMPLES = """examples:
+  make a key for a cluster:
+    pipeline-ctl keygen ring.key
+  see how a model would be split:
+    pipeline-ctl plan -m model.gguf --discover --cluster-key ring.key
+  one command's flags:
+    pipeline-ctl plan --help
+"""
+
 
 def make_parser() -> Parser:
-    parser = Parser(prog="pipeline-ctl", description="Inspect and steer a cluster.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (ctl_info, ctl_plan, ctl_expert_mode, ctl_keygen, ctl_cache):
-        module.add_command(commands)
-    return parser
-
-
-def _run() -> int | None:
-    flags = make_parser().parse_args()
-    status: int | None = flags.command(flags)
-    return status
+    commands = ctl_info, ctl_plan, ctl_expert_mode, ctl_keygen, ctl_cache
+    return command_parser("pipeline-ctl", "Inspect and steer a cluster.", _EXAMPLES, commands)
 
 
 def main() -> None:
-    run_program("pipeline-ctl", _run)
+    run_program("pipeline-ctl", lambda: run_command(make_parser()))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import sys
 from os.path import realpath
 from typing import Any
 
@@ -12,7 +13,8 @@ from pipeline.options import flag
 from pipeline.params.presets import PresetParams
 from pipeline.params.serve import ServeParams
 
-from .flags import Parser, add_options, given
+from .flags import Parser, add_options, add_version, given
+from .prima import refuse_prima_flags
 from .program import Stopped, run_program
 
 log = logging.getLogger("pipeline")
@@ -28,6 +30,8 @@ _EXAMPLES = """examples:
   a cluster that sets itself up, with a key from `pipeline-ctl keygen ring.key`:
     pipeline-run --join --cluster-key ring.key
     pipeline-run -m model.gguf --discover --cluster-key ring.key --chat
+  one file of flags for every host:
+    pipeline-run --config ring.toml --rank 1
 """
 _TASKS = ("prompt", "file", "chat", "serve")
 _HEAD_FLAGS = (*_TASKS, "perplexity", "system", "raw", "json", "session")
@@ -43,14 +47,6 @@ _HEAD_OPTIONS = (
 )
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
-        from importlib.metadata import version
-
-        print(parser.prog, version("pipeline-run"))
-        parser.exit()
-
-
 def make_parser() -> Parser:
     parser = Parser(
         prog="pipeline-run",
@@ -59,7 +55,8 @@ def make_parser() -> Parser:
         description="Run one language model across several machines.",
         epilog=_EXAMPLES,
     )
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    add_version(parser)
+    parser.add_argument("--config", metavar="FILE", help="take more flags from this TOML file")
     parser.add_argument("--verbose", action="store_true", help="log more, and show tracebacks")
     add = parser.add_argument_group("what the head does").add_argument
     add("-p", "--prompt", metavar="TEXT", help="answer this")
@@ -126,7 +123,25 @@ def _checked(flags: argparse.Namespace, options: dict[str, Any]) -> ContextParam
 
 
 def _run() -> None:
-    flags = make_parser().parse_args()
+    parser = make_parser()
+    try:
+        flags = parser.parse_args()
+    except InputError:
+        refuse_prima_flags(sys.argv[1:])
+        raise
+    if flags.config is None:
+        return _start(flags)
+
+    from .config_file import read_config
+    from .config_roles import settings_for
+
+    config = read_config(flags.config, parser.actions)
+    config.apply(settings_for(config, flags, _TASKS, {*_HEAD_FLAGS, *_HEAD_OPTIONS}), flags)
+    with config.blamed():
+        return _start(flags)
+
+
+def _start(flags: argparse.Namespace) -> None:
     options = given(flags, ContextParams)
     if launch := find_launch(options):
         options = launched_options(launch, options)

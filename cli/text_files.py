@@ -12,23 +12,17 @@ from collections.abc import Iterator
 from itertools import chain, repeat
 from typing import IO
 
+from pipeline.byte_order import encoding_of
 from pipeline.errors import InputError
 
 MAX_FILE_BYTES = 64 << 20
 _BLOCK_BYTES = 1 << 16
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's mark, with which it begins
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
-def read_text(path: str) -> str:
+def read_text(path: str, limit: int = MAX_FILE_BYTES) -> str:
     """A file, or standard input for `-`, less one final newline, as llama.cpp reads it."""
     with _reading(path), _open(path) as file:
-        return "".join(_decoded(_limited(_blocks(file), path), path))
+        return "".join(_decoded(_limited(_blocks(file), path, limit), path))
 
 
 class LongText:
@@ -46,7 +40,7 @@ class LongText:
                 if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
                     with self._file as pipe:
                         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                        self._file.writelines(_limited(_blocks(pipe), path))
+                        self._file.writelines(_limited(_blocks(pipe), path, MAX_FILE_BYTES))
                         self._file.seek(0)
                 self._start = self._file.tell()
             self.characters = sum(map(len, self))
@@ -83,18 +77,18 @@ def _blocks(file: IO[bytes]) -> Iterator[bytes]:
             return
 
 
-def _limited(blocks: Iterator[bytes], path: str) -> Iterator[bytes]:
+def _limited(blocks: Iterator[bytes], path: str, limit: int) -> Iterator[bytes]:
     size = 0
     for block in blocks:
         size += len(block)
-        if size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+        if size > limit:
+            raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB")
         yield block
 
 
 def _decoded(blocks: Iterator[bytes], path: str) -> Iterator[str]:
     first = next(blocks, b"")
-    encoding = next((name for mark, name in _MARKS if first.startswith(mark)), "utf-8")
+    encoding = encoding_of(first)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     held, size = "", 0  # a newline is held back until more text follows it
     for block, final in chain([(first, False)], zip(blocks, repeat(False)), [(b"", True)]):

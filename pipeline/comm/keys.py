@@ -1,6 +1,5 @@
 """The cluster key: one secret that every machine holds, and the keys that are derived from it."""
 
-import codecs
 import functools
 import hashlib
 import hmac
@@ -14,6 +13,7 @@ from typing import Self
 import zmq
 from zmq.utils import z85
 
+from ..byte_order import encoding_of
 from ..errors import InputError
 from ..params import ContextParams
 from ..system.files import anyone_may_read
@@ -148,8 +148,7 @@ def _read(path: str, source: str) -> ClusterKey:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read the cluster key from {source}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8", "replace")
+    text = data.decode(encoding_of(data), "replace")
     key = ClusterKey.parse(text if len(data) <= _MAX_FILE_BYTES else "", source)
     if anyone_may_read(mode):
         _warn_once(f"every user of this machine may read the cluster key: run chmod 600 {path}")

@@ -1,6 +1,5 @@
 """Reading --models-preset: INI files in which each section names a model and its flags."""
 
-import codecs
 import difflib
 import json
 import logging
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..byte_order import encoding_of
 from ..errors import InputError
 from ..options import Option, flag, pick
 from ..params import ContextParams, SamplingParams
@@ -37,12 +37,6 @@ _OF_THE_PROCESS = {
 }
 _SWITCHES = dict.fromkeys(("true", "on", "yes", "1"), True)
 _SWITCHES |= dict.fromkeys(("false", "off", "no", "0"), False)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's mark, with which it begins
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _COMMENT = r"(?:\s+[;#].*)?"
 
 
@@ -135,13 +129,13 @@ def _lines(file: Path) -> Iterator[tuple[str, str]]:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{file} is larger than a preset file's {MAX_FILE_BYTES >> 20} MiB")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace")
+    encoding = encoding_of(data)
+    text = data.decode(encoding, "replace")
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
         where = f"{file}:{number}"
         line = line.lstrip("\ufeff").strip()  # files that were joined have a mark each
         if line and line[0] not in ";#":
-            if re.search("[\0-\x08\x0a-\x1f\x7f\udc80-\udcff\ufffd]", line):
+            if re.search("[\0-\x08\x0a-\x1f\x7f\ufffd]", line):
                 raise InputError(f"{where}: this is not text in UTF-8. Save it as UTF-8.")
             yield where, line
 

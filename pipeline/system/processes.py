@@ -11,8 +11,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 # Popen's arguments for a child that Ctrl-C does not reach, so that its parent can end it in order.
 SHIELDED: dict[str, Any]
 if sys.platform == "win32":
@@ -30,6 +28,8 @@ def allowed_processors() -> list[int]:
 
 def usable_cores() -> int:
     """Physical cores, within this process's affinity and its container's quota."""
+    import psutil  # here, since --help imports this module
+
     allowed = len(allowed_processors())
     cores = min(psutil.cpu_count(logical=False) or allowed, allowed)
     try:
@@ -48,6 +48,8 @@ def effort_meter(thread: threading.Thread) -> Callable[[], object] | None:
 
 
 def _bytes_read() -> int:
+    import psutil
+
     try:
         return int(psutil.Process().io_counters().read_bytes)
     except (AttributeError, OSError, ValueError, psutil.Error):

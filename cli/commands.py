@@ -1,0 +1,41 @@
+"""A program of several commands, each in a module with an `add_command`."""
+
+from collections.abc import Iterable
+from types import ModuleType
+
+from pipeline import ContextParams
+
+from .flags import Parser, add_version
+
+_CONFIG_HELP = "take the flags that apply here from pipeline-run's TOML file"
+
+
+def command_parser(prog: str, about: str, examples: str, modules: Iterable[ModuleType]) -> Parser:
+    parser = Parser(prog=prog, description=about, epilog=examples)
+    add_version(parser)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in modules:
+        module.add_command(commands)
+    for command in commands.choices.values():
+        if shared := {one.dest for one in command.actions.values()} & {*ContextParams.options()}:
+            command.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
+            command.set_defaults(configurable=shared)
+    return parser
+
+
+def run_command(parser: Parser) -> int | None:
+    flags = parser.parse_args()
+    status: int | None
+    if getattr(flags, "config", None) is None:
+        status = flags.command(flags)
+        return status
+
+    from .config_file import read_config
+    from .run import make_parser
+
+    config = read_config(flags.config, make_parser().actions)
+    settings = config.shared | config.head | config.ranks.get(0, {})
+    config.apply({k: v for k, v in settings.items() if k in flags.configurable}, flags)
+    with config.blamed():
+        status = flags.command(flags)
+    return status
