@@ -1,4 +1,4 @@
-"""Instruction sets that this machine lacks, under emulation, against the one that it has."""
+"""Instruction sets and systems that this machine lacks, under emulation, against its own."""
 
 import os
 import platform
@@ -136,3 +136,20 @@ def test_avx512_through_simde(tmp_path, cases):
     special = {"isa_avx512.c": emulated, "isa_avx2.c": ["-O0"], "isa_portable.c": ["-O0"]}
     runner = build(tmp_path, "gcc", lambda name: ["-DEMULATE_AVX512", *special.get(name, ["-O2"])])
     assert differing([runner, "avx512vnni"], cases) == []
+
+
+def test_windows_through_mingw_and_wine(tmp_path, cases, monkeypatch):
+    if platform.machine() != "x86_64":
+        pytest.skip("Wine runs only this processor's instructions")
+    compiler = "x86_64-w64-mingw32-gcc"
+    need(shutil.which(compiler) and shutil.which("wine"), f"needs {compiler} and wine")
+    flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-Wa,-muse-unaligned-vector-move"]
+    runner = build(tmp_path, compiler, lambda _: flags).with_suffix(".exe")
+    monkeypatch.setenv("WINEPREFIX", str(tmp_path / "wine"))
+    monkeypatch.setenv("WINEDEBUG", "-all")
+    monkeypatch.setenv("WINEDLLOVERRIDES", "mscoree,mshtml,winedbg.exe=d")  # which would wait
+    try:
+        for isa in usable_isas()[:-1]:
+            assert differing(["wine", runner, isa], cases) == []
+    finally:
+        subprocess.run(["wineserver", "--kill"], check=False)  # the one of that prefix

@@ -10,13 +10,19 @@
 #include "op_attend.h"
 #include "op_experts.h"
 #include "op_scan.h"
+#include "system.h"
+
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 static void require(bool holds) {
     if (!holds) exit(3);
 }
 
 static void *zeros(size_t bytes) {
-    void *data = aligned_alloc(64, (bytes + 63) / 64 * 64);
+    void *data = aligned_new(64, (bytes + 63) / 64 * 64);
     require(data);
     return memset(data, 0, bytes);
 }
@@ -118,6 +124,10 @@ static void scans(Context *context, const char *rule, int value_dim, int tokens)
 }
 
 int main(int argc, char **argv) {
+#ifdef _WIN32
+    _setmode(0, _O_BINARY);
+    _setmode(1, _O_BINARY);
+#endif
     int i = 0, size, tokens;
     while (argc == 2 && usable_kernels(i) && strcmp(usable_kernels(i)->name, argv[1])) i++;
     require(argc == 2 && usable_kernels(i));
