@@ -1,6 +1,6 @@
 """Use an installed pipeline-run as a newcomer would: answer on two ranks, then serve the dashboard.
 
-Run it with the Python of that installation. It needs nothing else but the model, which it downloads.
+Run it with the Python of that installation. It downloads the model, and needs nothing else.
 """
 
 import argparse
