@@ -103,8 +103,8 @@ def _print_soak(soak: "Soak", params: ServeBenchParams) -> None:
     for fault in soak.faults:
         print(f"  fault: {fault[:600]!a}")
     for rank in soak.memory:
-        step = max(len(rank.rss_bytes) // _MEMORY_POINTS, 1)
-        series = " ".join(f"{size / 2**20:.0f}" for size in rank.rss_bytes[step - 1 :: step])
+        step = max(len(rank.private_bytes) // _MEMORY_POINTS, 1)
+        series = " ".join(f"{size / 2**20:.0f}" for size in rank.private_bytes[step - 1 :: step])
         verdict = "flat" if rank.is_flat else f"NOT flat (over {shown_size(params.max_growth)})"
         print(f"  rank {rank.rank}: {series} MiB; {rank.growth_bytes / 2**20:+.1f} MiB, {verdict}")
     print("The soak passed." if soak.passed else "The soak FAILED.")

@@ -47,4 +47,4 @@ def test_every_part_runs_on_a_real_server(tiny):
     assert overhead["ratio"]["paired"] == overhead["http"][0] / overhead["python"][0]
     assert turns["computed_tokens"][0] < 400 <= turns["prompt_tokens"][0]
     assert (soak["faults"], soak["passed"], done.returncode) == ([], True, 0)
-    assert [len(rank["rss_bytes"]) for rank in soak["memory"]] == [len(soak["times_s"])] * 2
+    assert [len(rank["private_bytes"]) for rank in soak["memory"]] == [len(soak["times_s"])] * 2

@@ -34,7 +34,7 @@ class Solo:
 @dataclass(frozen=True)
 class Memory:
     rank: int
-    rss_bytes: list[int]  # at Soak.times_s
+    private_bytes: list[int]  # at Soak.times_s
     growth_bytes: int
     is_flat: bool
 
@@ -133,6 +133,12 @@ def _novel(random: Random) -> dict[str, Any]:
     }
 
 
+def _private_bytes(rank: psutil.Process) -> int:
+    """Without pages of files, where the system says: it may drop them, and so hide a leak."""
+    memory = rank.memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
 def run_soak(
     server: Server, solos: list[Solo], params: ServeBenchParams, progress: Progress
 ) -> Soak:
@@ -149,13 +155,13 @@ def run_soak(
     try:
         for index in range(1, _SAMPLES + 1):
             time.sleep(max(began + params.seconds * index / _SAMPLES - time.monotonic(), 0))
-            now = [int(rank.memory_info().rss) for rank in server.ranks]
+            now = list(map(_private_bytes, server.ranks))
             times.append(round(time.monotonic() - began, 2))
-            for kept, rss in zip(series, now, strict=True):
-                kept.append(rss)
+            for kept, size in zip(series, now, strict=True):
+                kept.append(size)
             if index % (_SAMPLES // 10) == 0:
-                sizes = ", ".join(map(shown_size, now))
-                progress(f"soak: {times[-1]:.0f} s, {crowd.counts.total()} requests, {sizes}")
+                shown = ", ".join(map(shown_size, now))
+                progress(f"soak: {times[-1]:.0f} s, {crowd.counts.total()} requests, {shown}")
     except psutil.Error:
         crowd.note("error", fault="a rank's process ended")
     finally:
@@ -167,9 +173,9 @@ def run_soak(
     if not crowd.counts["equal"]:
         crowd.faults.append("no greedy reply finished")
     memory = [
-        Memory(rank, rss, growth(rss), growth(rss) <= params.max_growth)
-        for rank, rss in enumerate(series)
-        if rss
+        Memory(rank, sizes, growth(sizes), growth(sizes) <= params.max_growth)
+        for rank, sizes in enumerate(series)
+        if sizes
     ]
     passed = not crowd.faults and all(one.is_flat for one in memory)
     counts, seconds = dict(sorted(crowd.counts.items())), time.monotonic() - began
