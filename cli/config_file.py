@@ -58,11 +58,11 @@ def is_given(flags: argparse.Namespace, name: str) -> bool:
 def read_config(path: str, actions: Mapping[str, argparse.Action]) -> Config:
     """`actions` are pipeline-run's, by flag."""
     path = os.path.expanduser(path)
+    text = read_text(path, MAX_BYTES)
     try:
-        document = tomllib.loads(read_text(path, MAX_BYTES))
+        document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = " Put a path with backslashes in 'single quotes'." * ("\\" in str(error))
-        raise InputError(f"{path} is not TOML: {error}. Text needs quotes.{hint}") from None
+        raise InputError(f"{path} is not TOML: {error}. {_advice(text, str(error))}") from None
     if (version := document.pop("version", VERSION)) != VERSION:
         raise InputError(f"{path} has version {version!r:.20}, and this release reads {VERSION}")
 
@@ -80,6 +80,14 @@ def read_config(path: str, actions: Mapping[str, argparse.Action]) -> Config:
         config.ranks[int(rank)] = table(content, f"rank.{rank}")
     config.shared = table(document, "")
     return config
+
+
+def _advice(text: str, problem: str) -> str:
+    at = re.search(r"at line ([0-9]+)", problem)
+    line = text.split("\n")[int(at[1]) - 1] if at else text.rpartition("\n")[2]
+    if "\\" in line:
+        return "Put a path with backslashes in 'single quotes'."
+    return f'It has {line!a:.80}, where a line is like model = "text".'
 
 
 def _has_ranks(document: Mapping[str, Any]) -> bool:

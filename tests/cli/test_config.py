@@ -73,7 +73,7 @@ def test_values_of_each_kind(started, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("model = a.gguf", "not TOML.*line 1.*quotes"),
+        ("t = 1\nm =\xa0'a'\n", r"not TOML.*line 2.*m =\\xa0"),
         ('model = "C:\\models\\a.gguf"', "single quotes"),
         ("thread = 2", "'thread' is not a flag.*try threads"),
         ("[workers]\nt = 2", "try worker"),

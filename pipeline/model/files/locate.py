@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from pipeline.errors import InputError
+from pipeline.model.files import unfinished
 from pipeline.model.files.blob import local_blob, unreadable
 from pipeline.model.files.gguf_file import is_gguf
 from pipeline.model.files.gguf_model import PART, first_part, open_gguf
@@ -35,13 +36,20 @@ def locate(model: str) -> tuple[str, Weights]:
     except OSError as error:
         raise unreadable(path, error) from error
     if is_folder:
-        return path.resolve().name, _open_folder(Folder(path.absolute()))
+        return path.resolve().name, _filled(_open_folder(Folder(path.absolute())))
     if is_file:
-        return _stem(path.name), _open_file(path.absolute())
+        return _stem(path.name), _filled(_open_file(path.absolute()))
+    unfinished.refuse_absent(path)
     match = _HUB_ID.fullmatch(model)
     if not match or (not match["quant"] and model.endswith((".gguf", ".safetensors"))):
         raise InputError(f"There is no model file or folder at {model}. {_ACCEPTED}")
     return model, _open_hub(match["repo"], match["quant"])
+
+
+def _filled(weights: Weights) -> Weights:
+    shards = sorted(set(filter(None, weights.homes.values())))
+    unfinished.check_filled(filter(None, map(weights.source.on_disk, shards)))
+    return weights
 
 
 def _stem(filename: str) -> str:
@@ -59,7 +67,7 @@ def _open_file(path: Path) -> Weights:
     if is_safetensors(blob):
         entry = find_entry([path.name]) or path.name
         return open_safetensors(Folder(path.parent), entry)
-    blob.refuse_lfs_pointer()
+    unfinished.refuse_stand_in(blob)
     raise InputError(f"{path} is neither GGUF nor safetensors. {_ACCEPTED}")
 
 
@@ -78,6 +86,7 @@ def _open_folder(folder: Folder) -> Weights:
         return open_gguf(folder, models[0])
     if entry:
         return open_safetensors(folder, entry)  # names what is missing
+    unfinished.refuse_unfinished_folder(folder.path)
     raise _no_model(folder)
 
 
