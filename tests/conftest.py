@@ -16,6 +16,8 @@ def pytest_configure(config):
     patch.setenv("PIPELINE_CACHE_DIR", folder.name)
     patch.delenv("PIPELINE_CLUSTER_KEY", raising=False)
     patch.delenv("PIPELINE_API_KEY", raising=False)
+    # Or each of the hundreds of processes that the tests start would compile all it imports.
+    patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
 
