@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
-from ..address import Address
+from ..address import Address, parse_address
 from ..errors import PipelineError
 from ..kernels.choose import threads_per_rank
 from ..params import CommParams, ContextParams
@@ -33,8 +33,10 @@ class LocalWorkers:
         self, params: ContextParams, front: Callable[[Address], Address] | None = None
     ) -> None:
         with contextlib.ExitStack() as stack:  # held together, so that no port is chosen twice
-            held = [socket.create_server(("127.0.0.1", 0)) for _ in range(params.ranks)]
+            held = [socket.create_server(("127.0.0.1", 0)) for _ in range(params.ranks + 1)]
             ports = [Address(*stack.enter_context(one).getsockname()) for one in held]
+            taken = parse_address(params.listen).port if params.listen else None  # but not bound
+            ports = [one for one in ports if one.port != taken][: params.ranks]
             peers = tuple(str(front(port) if front else port) for port in ports)
         threads = threads_per_rank(params)
         self._ranks = [
