@@ -44,9 +44,9 @@ class Circuit:
         self._pass_on(ring, *ring.holding.forward(self._marked(work.batch), x), began)
         return True
 
-    def receive(self, hop: Hop, frames: list[bytes]) -> None:
+    def receive(self, hop: Hop, frames: list[bytes], arrived: float) -> None:
         if (ring := self._former.formation) and ring.hop is hop:  # or it is of an earlier epoch
-            self._end_lap(ring, *hop.receive(frames))
+            self._end_lap(ring, *hop.receive(frames), arrived)
 
     def _marked(self, batch: Batch) -> Batch:
         """With its decoding sequences named, if any link codes those apart."""
@@ -64,9 +64,9 @@ class Circuit:
         if ring.hop:
             ring.hop.send(batch, x)
         else:
-            self._end_lap(ring, batch, x)
+            self._end_lap(ring, batch, x, perf_counter())
 
-    def _end_lap(self, ring: Formation, batch: Batch, x: Floats) -> None:
+    def _end_lap(self, ring: Formation, batch: Batch, x: Floats, arrived: float) -> None:
         if batch.lap + 1 < ring.laps:
             return ring.lapping.append((batch._replace(lap=batch.lap + 1), x))
         began, owners = perf_counter(), self._scheduler.complete(batch)
@@ -81,7 +81,8 @@ class Circuit:
                     self._take(request, row)
             self._call_off()
             ring.recorder.lap(Kind.SAMPLE, batch)
-        return self._speculator.returned(batch, perf_counter() - began if any(owners) else None)
+        output_s = perf_counter() - began if any(owners) else None
+        return self._speculator.returned(batch, arrived, output_s)
 
     def _take(self, request: Request, logits: Floats) -> None:
         guess, length = request.ahead[0] if request.ahead else None, len(request.tokens)

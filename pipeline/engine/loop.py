@@ -155,7 +155,7 @@ class Engine:
             self._thread.join(0.5)  # a long batch or load ends by itself, and is not waited for
 
     def _returned(self, hop: Hop, frames: list[bytes]) -> None:
-        self._desk.inbox.put(partial(self._circuit.receive, hop, frames))
+        self._desk.inbox.put(partial(self._circuit.receive, hop, frames, time.perf_counter()))
 
     def _run(self) -> None:
         try:

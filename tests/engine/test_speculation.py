@@ -133,6 +133,18 @@ def test_layers_that_forget_and_experts_from_disk(variant, options):
             check(ring, plain, kind, **SAMPLED | {"max_tokens": 30 if kind == "wrong" else 90})
 
 
+def test_recurrent_state_stays_bounded_while_every_draft_is_right():
+    with (
+        Ring(saved("qwen3.5"), local=2, layer_split="2/1", context=2048, threads=1) as ring,
+        Ring(saved("qwen3.5"), context=2048, threads=1, draft="none") as plain,
+    ):
+        peaks = []
+        for count in (600, 1800):
+            check(ring, plain, "right", **SAMPLED | {"max_tokens": count})
+            peaks.append(ring.ranks()[1].peak_cache_bytes)
+    assert peaks[1] < 1.5 * peaks[0]
+
+
 def test_laps_and_the_trace(tiny, plain, tmp_path):
     path = tmp_path / "trace.json"
     with Ring(tiny, local=2, threads=1, n_layer_window=2, trace=path) as ring:

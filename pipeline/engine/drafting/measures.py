@@ -2,26 +2,28 @@
 
 from dataclasses import dataclass, field
 
-_PACE = 0.15  # how far one timing moves an estimate
+_PACE = 0.15  # how far one timing moves an average
 _OUTLIER = 2.0  # a timing counts as no more than this many times what was expected
-_STALE = 6  # timings of long runs, after which one corrects the cost of a single token
-_FORGETTING = 0.004  # of what longer runs cost, for each timing that says nothing of it
+_SLOPE_TRUST = 8.0  # the expected share counts as this many timings, each a token off the average
+_SLOPE_MEMORY = 0.99  # so a bad moment cannot end drafting, and all chance of learning better
 _BINS = 10
 _TRUST = 3.0  # a drafter's own confidence counts as this many outcomes
 _MEMORY = 0.98  # of a bin, from one outcome to the next
 
 
 class Duration:
-    """Seconds for a run of tokens: `first` for one, and a share of that for each other."""
+    """Seconds for a run of tokens: `first` for one, and `each` for every other.
+
+    The line goes through the recent average, so it follows a machine's moods and a growing cache.
+    Its slope is fitted over far longer, to how timings have differed from that average.
+    """
 
     def __init__(self, share: float = 0.0) -> None:
-        self.first = 0.0
-        self._share = self._usual = share
-        self._timings = self._long_runs = 0
-
-    @property
-    def each(self) -> float:
-        return self.first * self._share
+        """`share` is what `each` is expected to be of `first`."""
+        self.first = self.each = 0.0
+        self._share = share
+        self._timings = 0
+        self._seconds = self._tokens = self._spread = self._together = 0.0
 
     def of(self, tokens: int) -> float:
         return self.first + self.each * (tokens - 1)
@@ -29,23 +31,24 @@ class Duration:
     def add(self, seconds: float, tokens: int = 1) -> None:
         self._timings += 1
         if self.first:
-            seconds = min(seconds, _OUTLIER * self.of(tokens))
-        self._long_runs = (self._long_runs + 1) % _STALE if tokens > 1 else 0
-        if self._long_runs and self.first:
-            share = (seconds / self.first - 1) / (tokens - 1)
-            self._share = min(max(self._share + _PACE * (share - self._share), 0.0), 1.0)
-        else:
-            first = seconds / (1 + self._share * (tokens - 1))
-            self.first += max(_PACE, 1 / self._timings) * (first - self.first)
-            # Or a bad moment could end drafting, and with it all chance of learning better.
-            self._share += _FORGETTING * (self._usual - self._share)
+            seconds = min(seconds, _OUTLIER * self.first * max(tokens / 2, 1))
+            self._spread = _SLOPE_MEMORY * self._spread + (tokens - self._tokens) ** 2
+            self._together *= _SLOPE_MEMORY
+            self._together += (tokens - self._tokens) * (seconds - self._seconds)
+        pace = max(_PACE, 1 / self._timings)
+        self._seconds += pace * (seconds - self._seconds)
+        self._tokens += pace * (tokens - self._tokens)
+        expected = self._share * self._seconds / (1 + self._share * (self._tokens - 1))
+        each = (self._together + _SLOPE_TRUST * expected) / (self._spread + _SLOPE_TRUST)
+        self.each = min(max(each, expected / 4), self._seconds / self._tokens)
+        self.first = self._seconds - self.each * (self._tokens - 1)
 
 
 @dataclass
 class Timings:
     """Of decoding on one ring."""
 
-    trip: Duration  # from the head's first layer to the last token picked, with nothing in front
+    trip: Duration  # from the head's first layer to the last token picked, with no waiting
     layers: Duration  # the head's, in all laps
     output: Duration  # logits and sampling
     worker: Duration  # the layers of the slowest, in all laps

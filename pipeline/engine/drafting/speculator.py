@@ -129,7 +129,7 @@ class Speculator:
         if trip := self._trips.get(batch.id):
             trip.layers_s += seconds
 
-    def returned(self, batch: Batch, output_s: float | None) -> None:
+    def returned(self, batch: Batch, arrived: float, output_s: float | None) -> None:
         """`output_s` is None if the batch had become useless."""
         trip, timings = self._trips.pop(batch.id, None), self._timings
         if trip and trip.is_timed and output_s is not None:
@@ -137,7 +137,7 @@ class Speculator:
             timings.output.add(output_s, trip.tokens)
             timings.worker.add(batch.slowest_us * self._ring.laps / 1e6, trip.tokens)
             if trip.is_leading:
-                timings.trip.add(perf_counter() - trip.began, trip.tokens)
+                timings.trip.add(arrived - trip.began + output_s, trip.tokens)
         self.tally()
 
     def tally(self) -> None:
