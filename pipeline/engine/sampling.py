@@ -34,6 +34,21 @@ def likeliest(logits: Floats, count: int, token: int, its_logprob: float) -> Alt
     )
 
 
+def _gumbel_noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
+    """The best score plus this is a draw from the scores' softmax.
+
+    Each token has its own noise, whatever else is in the running. So a draft model with the same
+    seed and similar odds picks the same token far more often than one shared draw would make it.
+    """
+    key = np.random.SeedSequence([seed, position]).generate_state(1, np.uint64)
+    bits = key + tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)  # SplitMix64
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    uniform = (((bits ^ bits >> np.uint64(31)) >> np.uint64(12)) + 0.5) / (1 << 52)
+    noise: NDArray[np.float64] = -np.log(-np.log(uniform))
+    return noise
+
+
 class Sampler:
     def __init__(
         self,
@@ -87,10 +102,10 @@ class Sampler:
             mass = np.exp(scores - scores[0]).cumsum()
             kept = min(kept, int(mass.searchsorted(params.top_p * mass[-1])) + 1)
 
+        tokens = tokens[: max(kept, 1)]
         with np.errstate(over="ignore"):
-            weights = np.exp((scores[: max(kept, 1)] - scores[0]) / params.temp).cumsum()
-        draw = np.random.default_rng([self.seed, len(history)]).random()
-        return int(tokens[weights.searchsorted(draw * weights[-1], side="right")])
+            scores = (scores[: len(tokens)] - scores[0]) / params.temp
+        return int(tokens[(scores + _gumbel_noise(self.seed, len(history), tokens)).argmax()])
 
     def _adjusted(self, logits: Floats, history: Sequence[int]) -> Floats:
         params = self._params

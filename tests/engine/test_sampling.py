@@ -43,6 +43,12 @@ def test_distributions(options, weights):
     np.testing.assert_allclose(shares, expected, atol=0.035)
 
 
+def test_similar_odds_give_the_same_draw_even_in_another_order():
+    ours, theirs = (np.log(odds, dtype=np.float32) for odds in ([35, 33, 32], [32, 35, 33]))
+    one = sampler()
+    assert sum(one.pick(ours, range(at)) == one.pick(theirs, range(at)) for at in range(200)) > 180
+
+
 def test_the_seed_decides():
     assert draws(sampler(seed=1), 50) == draws(sampler(seed=1), 50) != draws(sampler(seed=2), 50)
     assert draws(sampler(seed=-1), 99) != draws(sampler(seed=-1), 99)
