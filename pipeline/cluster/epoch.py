@@ -97,8 +97,8 @@ class Epoch:
             self._lines[rank].send(tag, meta)
 
     def skip(self, batches: Sequence[int]) -> None:
-        """Tell the workers that these are useless. Any thread may call this."""
-        for line in self._lines.values():
+        """Tell the workers that these are useless."""
+        for line in () if self._ending else self._lines.values():
             line.send(Tag.SKIP, {"batches": list(batches)})
 
     def fail(self, setback: Setback) -> None:

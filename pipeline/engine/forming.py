@@ -159,9 +159,9 @@ class Former:
 
     def skip(self, batches: list[int]) -> None:
         """Have every rank pass over these, if it has not begun them."""
-        if self.formation and self._epoch:
+        if self.formation and self._epoch and self._head:
             self.formation.skips.add(batches)
-            self._epoch.skip(batches)
+            self._head.call(partial(self._epoch.skip, batches))
 
     def reports(self) -> list[Future[dict[str, Any]]]:
         ranks = self._epoch.seat.ranks if self._epoch else 1

@@ -113,7 +113,7 @@ class Engine:
     def set_comm(self, comm: CommParams) -> None:
         """Have every rank send this way from now on, even one that was given its own options.
 
-        Meant for between requests: what is cached stays as the old codec left it. If a rank lacks
+        Meant for between requests: kept state is dropped when the codecs change. If a rank lacks
         a codec, this raises RingError and the ring goes on unchanged.
         """
         per_link(comm.datatype, self._params.ranks)

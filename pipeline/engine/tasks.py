@@ -49,7 +49,7 @@ class Completion:
     tokens: list[int]  # with the end token, or the tokens of a stop string, if one ended it
     logprobs: list[float]  # the model's own, before penalties and temperature
     finish_reason: str  # "stop", "length" or "cancelled"
-    cached_tokens: int  # of the prompt, kept from a conversation's last turn
+    cached_tokens: int  # of the prompt, kept from an earlier request
     first_token_s: float  # from the request to its first token
     decode_s: float  # from its first token to its last
     expert_mode: str = "solo"  # as it was really applied

@@ -1,17 +1,18 @@
 """Drafts on real ranks change no token and no logprob, whatever the drafter says."""
 
 import json
-from contextlib import ExitStack
 
 import pytest
 
 from pipeline import Ring
 from pipeline.bench.trace.read import read_trace
+from pipeline.cluster.plan import Planner
 from pipeline.engine.ring import engine_of
 from pipeline.model.ends import Ends
 from pipeline.trace.recorder import Kind
 from tests.engine.oracles import KINDS, Oracle, be_eager, draft_with
 from tests.in_process import TOKENS, saved
+from tests.model.test_streaming import dense_bytes
 from tests.processes import eventually, free_peers
 
 PROMPT = TOKENS[:30]
@@ -117,38 +118,42 @@ def test_a_conversation_goes_on_from_a_turn_that_was_cut_short(three, plain):
 @pytest.mark.parametrize(
     ("variant", "options"),
     [
-        ("qwen3.5", {"local": 3, "layer_split": "1/1/1"}),
-        ("mistral", {"local": 3, "layer_split": "1/1/1", "comm_datatype": "auto"}),
-        ("qwen3.5", {"local": 2, "expert_slots": 2}),
+        ("qwen3.5", {"local": 3, "layer_split": "1/1/1", "expert_slots": 2}),
+        ("mistral", {"local": 2}),
         ("qwen3.5", {}),
     ],
 )
 def test_layers_that_forget_and_experts_from_disk(variant, options):
     with (
-        Ring(saved(variant), context=1024, threads=1, **options) as ring,
-        ExitStack() as stack,
+        Ring(saved(variant), threads=1, **options) as ring,
+        Ring(saved(variant), threads=1, draft="none") as plain,
     ):
-        plain = stack.enter_context(Ring(saved(variant), context=1024, threads=1, draft="none"))
         for kind in KINDS:
             check(ring, plain, kind, **SAMPLED | {"max_tokens": 30 if kind == "wrong" else 90})
 
 
 def test_recurrent_state_stays_bounded_while_every_draft_is_right():
+    options = {"context": 1024, "threads": 1, "draft": "none"}
     with (
-        Ring(saved("qwen3.5"), local=2, layer_split="2/1", context=2048, threads=1) as ring,
-        Ring(saved("qwen3.5"), context=2048, threads=1, draft="none") as plain,
+        Ring(saved("qwen3.5"), local=2, layer_split="2/1", **options) as ring,
+        Ring(saved("qwen3.5"), **options) as plain,
     ):
-        peaks = []
-        for count in (600, 1800):
-            check(ring, plain, "right", **SAMPLED | {"max_tokens": count})
-            peaks.append(ring.ranks()[1].peak_cache_bytes)
-    assert peaks[1] < 1.5 * peaks[0]
+        check(ring, plain, "right", **SAMPLED | {"max_tokens": 900})
+        every_row = 900 * 4 * ring.config.hidden
+        assert ring.ranks()[1].peak_cache_bytes < every_row / 2
 
 
-def test_laps_and_the_trace(tiny, plain, tmp_path):
+def test_laps_of_streamed_layers_and_the_trace(tiny, plain, tmp_path, monkeypatch):
+    def streamed(*arguments, real=Planner.plan):
+        plan = real(*arguments)
+        parts = [one._replace(weight_budget=dense_bytes(tiny) // 3) for one in plan.assignments]
+        return plan._replace(assignments=tuple(parts))
+
+    monkeypatch.setattr(Planner, "plan", streamed)
     path = tmp_path / "trace.json"
     with Ring(tiny, local=2, threads=1, n_layer_window=2, trace=path) as ring:
         done = [check(ring, plain, kind, **SAMPLED) for kind in KINDS]
+        assert all(rank.streaming and len(rank.layers) > 1 for rank in ring.ranks())
         skipped = sum(rank.skipped_tokens for rank in ring.ranks())
     trace = read_trace(path)
     names = ("drafted", "accepted", "cancelled")

@@ -57,7 +57,7 @@ class Timings:
     @classmethod
     def expected(cls, sparsity: float) -> "Timings":
         """A further token shares the reading of the weights, but brings experts of its own."""
-        share = 0.12 + 0.4 * (1 - 1 / sparsity)
+        share = 0.1 + 0.4 * (1 - 1 / sparsity)
         return cls(*(Duration(share) for _ in range(4)))
 
     def gap(self, tokens: int) -> float:
