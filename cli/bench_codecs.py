@@ -10,7 +10,7 @@ from pipeline import ContextParams, InputError, PipelineError
 from pipeline.bench.codecs.params import CodecsParams
 
 from .bench_output import print_rich, progress_line
-from .flags import Parser, add_options, given
+from .flags import Commands, add_options, given, new_command
 from .text_files import LongText
 
 if TYPE_CHECKING:
@@ -32,18 +32,10 @@ _STDOUT = "-"
 _LISTS = ("comm_datatype", "comm_sparse_percentage")  # which a ring takes one at a time
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    about = "the bits, perplexity, KL divergence and speed of wire datatypes"
-    codecs = commands.add_parser(
-        "codecs",
-        help=about,
-        prog="pipeline-bench codecs",
-        usage="%(prog)s -m MODEL -f TEXT (--local N | --peers H:P,H:P) [--comm-datatype A,B] ...",
-        description=f"Measure {about}.",
-        epilog=_EXAMPLES,
-    )
-    codecs.set_defaults(command=_codecs)
-    codecs.add_argument("--verbose", action="store_true", help="log more")
+def add_command(commands: Commands) -> None:
+    about = "measure the bits, perplexity, KL divergence and speed of wire datatypes"
+    usage = "-m MODEL -f TEXT (--local N | --peers H:P,H:P) [--comm-datatype A,B] ..."
+    codecs = new_command(commands, "codecs", _codecs, about, _EXAMPLES, usage)
     add_options(codecs, CodecsParams)
     output = codecs.add_argument_group("output")
     output.add_argument("--json", action="store_true", help="print a JSON list of rows")

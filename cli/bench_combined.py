@@ -9,7 +9,7 @@ from typing import Any
 from pipeline import ContextParams, InputError
 from pipeline.options import Params, integer, option
 
-from .flags import Parser, add_options, given
+from .flags import Commands, add_options, given, new_command
 
 _MIB = 1 << 20
 _NOT_TAKEN = ("once", "join", "rank", "expert_mode", "expert_residency", "combined_split_mode")
@@ -22,17 +22,17 @@ class _Work(Params):
     runs: int = option(7, integer(1, 1000), "N", "alternating rounds", "workload")
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    about = "solo against combined mode, and the memory that an expert peer frees"
-    parser = commands.add_parser(
+def add_command(commands: Commands) -> None:
+    about = "measure solo against combined mode, and the memory that an expert peer frees"
+    usage = "-m MODEL [-t N] [--rpc-engine HOST:PORT] ..."
+    parser = new_command(
+        commands,
         "combined",
-        help=about,
-        prog="pipeline-bench combined",
-        usage="%(prog)s -m MODEL [-t N] [--rpc-engine HOST:PORT] ...",
-        description=f"Measure {about}. Without --rpc-engine, a peer is started on this machine.",
+        _combined,
+        about,
+        usage=usage,
+        more="Without --rpc-engine, a peer is started on this machine.",
     )
-    parser.set_defaults(command=_combined)
-    parser.add_argument("--verbose", action="store_true", help="log more, and show tracebacks")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_options(parser, _Work)
     add_options(

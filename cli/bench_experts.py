@@ -6,7 +6,7 @@ from pipeline import ContextParams, InputError, PipelineError
 from pipeline.bench.experts.params import RANK_OPTIONS, ExpertsParams
 
 from .bench_output import print_rich, progress_line
-from .flags import Parser, add_options, given
+from .flags import Commands, add_options, given, new_command
 from .text_files import read_text
 
 _EXAMPLES = """\
@@ -21,18 +21,10 @@ examples:
 """
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    about = "experts streamed from disk: hit rate, bytes a token, and time in read, repack and wait"
-    parser = commands.add_parser(
-        "experts",
-        help=about,
-        prog="pipeline-bench experts",
-        usage="%(prog)s -m MODEL [--expert-slots N,N] [--chunk-kb N,N] [--io-threads N,N] ...",
-        description=f"Measure {about}.",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(command=_experts)
-    parser.add_argument("--verbose", action="store_true", help="log more, and show tracebacks")
+def add_command(commands: Commands) -> None:
+    about = "measure experts from disk: hit rate, bytes a token, and where the time goes"
+    usage = "-m MODEL [--expert-slots N,N] [--chunk-kb N,N] [--io-threads N,N] ..."
+    parser = new_command(commands, "experts", _experts, about, _EXAMPLES, usage)
     parser.add_argument(
         "-f", "--file", metavar="FILE", help="the text (default: Python's language reference)"
     )

@@ -9,7 +9,7 @@ from pipeline.bench.hosts.params import Host, HostsParams, parse_hosts, ranks_of
 from pipeline.options import flag
 
 from .bench_output import print_rich
-from .flags import Parser, add_options, given
+from .flags import Commands, add_options, given, new_command
 from .text_files import read_text
 
 _EXAMPLES = """examples:
@@ -23,19 +23,11 @@ _NOT_FOR_A_SWEEP = (
 )
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    about = "a sweep of settings on several machines, over ssh"
-    hosts = commands.add_parser(
-        "hosts",
-        help=about,
-        prog="pipeline-bench hosts",
-        usage="%(prog)s --hosts H,H [--sweep FLAG=A,B] ... -- -m MODEL [flags of pipeline-run]",
-        description=f"Measure {about}.",
-        epilog=_EXAMPLES,
-    )
-    hosts.set_defaults(command=_hosts)
+def add_command(commands: Commands) -> None:
+    about = "measure a sweep of settings on several machines, over ssh"
+    usage = "--hosts H,H [--sweep FLAG=A,B] ... -- -m MODEL [flags of pipeline-run]"
+    hosts = new_command(commands, "hosts", _hosts, about, _EXAMPLES, usage)
     hosts.add_argument("flags", nargs="*", metavar="FLAG", help="for pipeline-run, after --")
-    hosts.add_argument("--verbose", action="store_true", help="log each command")
     output = hosts.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print one JSON object")
     output.add_argument("--csv", action="store_true", help="print CSV")

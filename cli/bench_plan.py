@@ -13,7 +13,7 @@ from pipeline.bench.plan.params import PlanBenchParams
 from pipeline.options import shown_size
 
 from .bench_output import print_rich
-from .flags import Parser, add_options, given
+from .flags import Commands, add_options, given, new_command
 
 if TYPE_CHECKING:
     from pipeline.bench.plan.study import Study
@@ -28,18 +28,10 @@ _OPTIONS = (
 )
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    about = "the planner's choice and prediction, against splits that are tried"
-    command = commands.add_parser(
-        "plan",
-        help=about,
-        prog="pipeline-bench plan",
-        usage="%(prog)s -m MODEL --machine SETTINGS --machine SETTINGS ...",
-        description=f"Measure {about}.",
-        epilog=_EXAMPLES,
-    )
-    command.set_defaults(command=_plan)
-    command.add_argument("--verbose", action="store_true", help="log more")
+def add_command(commands: Commands) -> None:
+    about = "measure the planner's choice and prediction, against splits that are tried"
+    usage = "-m MODEL --machine SETTINGS --machine SETTINGS ..."
+    command = new_command(commands, "plan", _plan, about, _EXAMPLES, usage)
     command.add_argument("--json", action="store_true", help="print one JSON object")
     add_options(command, PlanBenchParams)
     add_options(command, ContextParams, without=ContextParams.options().keys() - _OPTIONS)

@@ -15,7 +15,7 @@ from pipeline.options import shown_size
 from pipeline.params.draft import DraftOptions
 from pipeline.params.reuse import ReuseOptions
 
-from .flags import Parser, add_options, given
+from .flags import Commands, add_options, given, new_command
 
 if TYPE_CHECKING:
     from pipeline.bench.serve.soak import Soak
@@ -36,18 +36,10 @@ _OPTIONS = (
 _MEMORY_POINTS = 10
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    about = "a server: the cost of HTTP, a chat's second turn, and a soak with many clients"
-    command = commands.add_parser(
-        "serve",
-        help=about,
-        prog="pipeline-bench serve",
-        usage="%(prog)s -m MODEL [--local N] [--parts LIST] ...",
-        description=f"Measure {about}.",
-        epilog=_EXAMPLES,
-    )
-    command.set_defaults(command=_serve)
-    command.add_argument("--verbose", action="store_true", help="log more")
+def add_command(commands: Commands) -> None:
+    about = "measure a server: the cost of HTTP, a chat's second turn, and a soak with many clients"
+    usage = "-m MODEL [--local N] [--parts LIST] ..."
+    command = new_command(commands, "serve", _serve, about, _EXAMPLES, usage)
     command.add_argument("--json", action="store_true", help="print one JSON object")
     add_options(command, ServeBenchParams)
     add_options(command, ContextParams, without=ContextParams.options().keys() - _OPTIONS)

@@ -8,7 +8,7 @@ from pipeline import ContextParams
 from pipeline.bench.speed_params import SpeedParams
 
 from .bench_output import print_rich
-from .flags import Parser, add_options, given
+from .flags import Commands, add_options, given, new_command
 
 _EXAMPLES = """examples:
   one rank against llama.cpp:
@@ -20,18 +20,10 @@ _EXAMPLES = """examples:
 """
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    about = "prefill, decode, time to first token, many streams, drafts and peak memory"
-    speed = commands.add_parser(
-        "speed",
-        help=about,
-        prog="pipeline-bench speed",
-        usage="%(prog)s -m MODEL [--local N | --peers H:P,H:P] [--against FOLDER] ...",
-        description=f"Measure {about}.",
-        epilog=_EXAMPLES,
-    )
-    speed.set_defaults(command=_speed)
-    speed.add_argument("--verbose", action="store_true", help="log more, with llama.cpp's commands")
+def add_command(commands: Commands) -> None:
+    about = "measure prefill, decode, time to first token, many streams, drafts and peak memory"
+    usage = "-m MODEL [--local N | --peers H:P,H:P] [--against FOLDER] ..."
+    speed = new_command(commands, "speed", _speed, about, _EXAMPLES, usage)
     output = speed.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print one JSON object")
     output.add_argument("--csv", action="store_true", help="print CSV")

@@ -11,7 +11,7 @@ from pipeline.bench.streaming.params import StreamingParams
 from pipeline.options import shown_size
 
 from .bench_output import print_rich
-from .flags import Parser, add_options, given
+from .flags import Commands, add_options, given, new_command
 
 if TYPE_CHECKING:
     from pipeline.bench.streaming.study import Study
@@ -24,18 +24,10 @@ _EXAMPLES = """examples:
 """
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    about = "decode with too little memory, and what prefetch and windows gain"
-    command = commands.add_parser(
-        "streaming",
-        help=about,
-        prog="pipeline-bench streaming",
-        usage="%(prog)s -m MODEL [--local N] [--memory-share X | --max-memory SIZE] ...",
-        description=f"Measure {about}.",
-        epilog=_EXAMPLES,
-    )
-    command.set_defaults(command=_streaming)
-    command.add_argument("--verbose", action="store_true", help="log more")
+def add_command(commands: Commands) -> None:
+    about = "measure decode with too little memory, and what prefetch and windows gain"
+    usage = "-m MODEL [--local N] [--memory-share X | --max-memory SIZE] ..."
+    command = new_command(commands, "streaming", _streaming, about, _EXAMPLES, usage)
     command.add_argument("--json", action="store_true", help="print one JSON object")
     add_options(command, StreamingParams)
     not_taken = ("once", "parallel", "prefetch", "n_layer_window", "prefix_cache")

@@ -10,7 +10,7 @@ from pipeline.errors import InputError
 from pipeline.options import number
 
 from .bench_output import print_rich
-from .flags import Parser
+from .flags import Commands, new_command
 
 _EXAMPLES = """examples:
   trace a run, then read it:
@@ -21,23 +21,15 @@ _EXAMPLES = """examples:
 """
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    about = "where the time went in a file from --trace, with a Gantt chart"
-    parser = commands.add_parser(
-        "trace",
-        help=about,
-        prog="pipeline-bench trace",
-        description=f"Show {about}.",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(command=_trace)
+def add_command(commands: Commands) -> None:
+    about = "show where the time went in a file from --trace, with a Gantt chart"
+    parser = new_command(commands, "trace", _trace, about, _EXAMPLES)
     add = parser.add_argument
     add("file", metavar="FILE", help="the trace")
     add("--from", dest="start", metavar="S", default=0, help="start S seconds into the trace")
     add("--to", dest="end", metavar="S", help="end S seconds into the trace")
     add("--plot", metavar="FILE", help="also draw the chart in a .png, .svg or .pdf")
     add("--json", action="store_true", help="print one JSON object instead of tables and chart")
-    add("--verbose", action="store_true", help="show tracebacks")
 
 
 def _seconds(flag: str, value: str) -> float:

@@ -12,7 +12,7 @@ from pipeline.options import shown_size
 from pipeline.params.cache import CacheOptions
 
 from .bench_output import print_rich
-from .flags import Parser
+from .flags import Commands, new_command
 
 if TYPE_CHECKING:
     from pipeline.cluster.weights.upkeep import CacheContents
@@ -25,23 +25,15 @@ _EXAMPLES = """examples:
 """
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
+def add_command(commands: Commands) -> None:
     about = "list or prune the weights that heads have sent to this machine"
-    parser = commands.add_parser(
-        "cache",
-        help=about,
-        prog="pipeline-ctl cache",
-        description=f"{about.capitalize()}.",
-        epilog=_EXAMPLES,
-    )
-    parser.set_defaults(command=_cache)
+    parser = new_command(commands, "cache", _cache, about, _EXAMPLES)
     add = parser.add_argument
     add("action", nargs="?", choices=("list", "prune"), default="list", help="(default: list)")
     add("models", nargs="*", metavar="MODEL", help="prune only these: names, or starts of hashes")
     add("--cache-dir", metavar="DIR", help="as the workers were given it")
     add("--cache-limit", metavar="SIZE", help="stop pruning at this size")
     add("--json", action="store_true", help="print one JSON object instead of a table")
-    add("--verbose", action="store_true", help="show tracebacks")
 
 
 def _cache(flags: argparse.Namespace) -> None:

@@ -7,20 +7,16 @@ from pipeline.errors import RingError
 from pipeline.params.combined import COMBINED, SOLO
 
 from .ctl_info import add_rank_flags, as_json, ask_rank, shown
-from .flags import Parser
+from .flags import Commands, new_command
 
 log = logging.getLogger("pipeline")
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
+def add_command(commands: Commands) -> None:
     about = "show or set whether a head's requests run solo or combined"
-    parser = commands.add_parser(
-        "expert-mode",
-        help=about,
-        prog="pipeline-ctl expert-mode",
-        description=f"{about.capitalize()}. Prints the mode that really applies.",
+    parser = new_command(
+        commands, "expert-mode", _expert_mode, about, more="Prints the mode that really applies."
     )
-    parser.set_defaults(command=_expert_mode)
     add_rank_flags(parser)
     parser.add_argument(
         "mode", nargs="?", choices=(SOLO, COMBINED), help="for requests that start from now on"

@@ -8,15 +8,12 @@ from pipeline.errors import InputError
 from pipeline.options import number
 from pipeline.params.ring import RingOptions
 
-from .flags import Parser
+from .flags import Commands, Parser, new_command
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    about = "a running rank's role, mode, peers and model"
-    info = commands.add_parser(
-        "info", help=about, prog="pipeline-ctl info", description=f"Show {about}."
-    )
-    info.set_defaults(command=_info)
+def add_command(commands: Commands) -> None:
+    about = "show a running rank's role, mode, peers and model"
+    info = new_command(commands, "info", _info, about)
     add_rank_flags(info)
 
 
@@ -26,7 +23,6 @@ def add_rank_flags(parser: Parser) -> None:
     add("--cluster-key", metavar="FILE", help="the key, if the rank has one")
     add("--timeout", metavar="S", default=10, help="seconds to wait for the answer (default: 10)")
     add("--json", action="store_true", help="print the answer as one JSON object")
-    add("--verbose", action="store_true", help="show tracebacks")
 
 
 def ask_rank(flags: argparse.Namespace, name: str, meta: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from .flags import Parser
+from .flags import Commands, new_command
 
 _EXAMPLES = """examples:
   pipeline-ctl keygen cluster.key && scp -p cluster.key spare:
@@ -12,20 +12,19 @@ _EXAMPLES = """examples:
 """
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
-    keygen = commands.add_parser(
+def add_command(commands: Commands) -> None:
+    keygen = new_command(
+        commands,
         "keygen",
-        help="make a key for --cluster-key",
-        prog="pipeline-ctl keygen",
-        description="Write a new cluster key that only you can read, and print its fingerprint.",
-        epilog=_EXAMPLES,
+        _keygen,
+        "make a key for --cluster-key",
+        _EXAMPLES,
+        more="Only you can read it. Its fingerprint is printed.",
     )
-    keygen.set_defaults(command=_keygen)
     add = keygen.add_argument
     add("file", metavar="FILE", help="where the key goes; a file that exists is never replaced")
     add("--check", action="store_true", help="make none: read FILE, and print its fingerprint")
     add("--json", action="store_true", help="print one JSON object")
-    add("--verbose", action="store_true", help="show tracebacks")
 
 
 def _keygen(flags: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ import json
 from pipeline import ContextParams, InputError
 from pipeline.options import flag
 
-from .flags import Parser, add_options, given
+from .flags import Commands, add_options, given, new_command
 
 _EXAMPLES = """examples:
   for workers that are waiting, with this machine as the head:
@@ -27,21 +27,15 @@ _OF_LIVE_MACHINES = (
 )
 
 
-def add_command(commands: "argparse._SubParsersAction[Parser]") -> None:
+def add_command(commands: Commands) -> None:
     about = "show which machine would run which layers, how fast and in how much memory"
-    plan = commands.add_parser(
-        "plan",
-        help=about,
-        prog="pipeline-ctl plan",
-        usage="%(prog)s -m MODEL [--peers H:P,H:P | --discover | --local N | --machines FILE] ...",
-        description=f"{about.capitalize()}. No weights are loaded.",
-        epilog=_EXAMPLES,
+    usage = "-m MODEL [--peers H:P,H:P | --discover | --local N | --machines FILE] ..."
+    plan = new_command(
+        commands, "plan", _plan, about, _EXAMPLES, usage, more="No weights are loaded."
     )
-    plan.set_defaults(command=_plan)
     add = plan.add_argument
     add("--machines", metavar="FILE", help="plan for the machines that this file describes")
     add("--fresh", action="store_true", help="measure again, and replace the cached profiles")
-    add("--verbose", action="store_true", help="log more, and show tracebacks")
     output = plan.add_mutually_exclusive_group().add_argument
     output("--json", action="store_true", help="print one JSON object")
     output("--describe", action="store_true", help="print the machines as a file for --machines")

@@ -2,9 +2,9 @@
 
 import argparse
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from pipeline.datatypes import load_plugins
 from pipeline.errors import InputError
@@ -45,6 +45,31 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
+
+
+Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
+
+
+def new_command(
+    commands: Commands,
+    name: str,
+    run: Callable[[argparse.Namespace], int | None],
+    about: str,
+    examples: str | None = None,
+    usage: str | None = None,
+    more: str = "",
+) -> Parser:
+    """`about` goes in the list of commands, and with `more` in its own help."""
+    command = commands.add_parser(
+        name,
+        help=about,
+        usage=usage and f"%(prog)s {usage}",
+        description=f"{about[0].upper()}{about[1:]}. {more}".strip(),
+        epilog=examples,
+    )
+    command.set_defaults(command=run)
+    command.add_argument("--verbose", action="store_true", help="log more, and show tracebacks")
+    return command
 
 
 class _Version(argparse.Action):

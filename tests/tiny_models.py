@@ -13,6 +13,8 @@ import torch
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from pipeline.model.files.blob import local_blob
+from pipeline.model.files.gguf_file import parse_gguf
 from tests import families
 
 CHAT_TEMPLATE = (
@@ -226,3 +228,11 @@ def flip_a_bit(checkpoint: Any, name: str) -> None:
         file.seek(-1, os.SEEK_CUR)
         file.write(bytes([last ^ 1]))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def read_gguf(path):
+    return parse_gguf(local_blob(path))
+
+
+def encode_chat(tokenizer, messages):
+    return tokenizer.encode(tokenizer.render_chat(messages), add_special=False)

@@ -7,7 +7,7 @@ import secrets
 import shutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.table import Table
@@ -19,6 +19,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+PLOT_STYLE: Any = {
+    "text.parse_math": False,  # a model's name may hold dollar signs
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#777777",
+    "grid.color": "#e6e6e6",
+}
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], left: Collection[str]) -> Table:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ..datatypes import BUILT_IN, load_plugins, per_link
+from ..datatypes import load_plugins, per_link
 from ..errors import InputError
 from ..options import integer, one_of, option, path
 from .cache import CacheOptions
@@ -18,7 +18,6 @@ from .reuse import ReuseOptions
 from .ring import MAX_RANKS as MAX_RANKS
 from .sampling import SamplingParams as SamplingParams
 
-DATATYPES = BUILT_IN
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 2048
 _TRACE_FILE = "pipeline-trace.json"

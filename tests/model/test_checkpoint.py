@@ -11,9 +11,9 @@ import torch
 
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.files.gguf_file import read_gguf
 from tests import tiny_models
 from tests.in_process import built, saved
+from tests.tiny_models import read_gguf
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 SAVERS = {

@@ -11,10 +11,10 @@ import pytest
 
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.files.gguf_file import read_gguf
 from pipeline.model.manifest import ModelMismatch, describe, verify
 from tests import tiny_models
 from tests.model import mock_hub
+from tests.tiny_models import read_gguf
 
 LAST = range(2, 3)
 

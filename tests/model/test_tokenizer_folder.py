@@ -14,6 +14,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from pipeline.engine.grammar import Grammars, json_rule
 from pipeline.errors import InputError
 from pipeline.model.tokenizer import load_tokenizer
+from tests.tiny_models import encode_chat
 
 COMMON = ["the", "then", "other", "cat", "at", "é", "12", ".", " ", " ", "  ", "   ", "<tool>"]
 RARE = ["\n", "\r\n", "\t", "\0", "🦙", "中", "e\u0301", "\xa0", "<", "<0x41>", "Q"]
@@ -266,7 +267,7 @@ def test_a_broken_template_leaves_raw_text_usable(tmp_path, bpe):
     tokenizer = load(tmp_path, as_files(bpe, chat_template="{% if %}"))
     assert tokenizer.encode("cat") == bpe.encode("cat").ids
     with pytest.raises(InputError, match="chat template failed"):
-        tokenizer.encode_chat(CHAT)
+        encode_chat(tokenizer, CHAT)
 
 
 @pytest.mark.parametrize(

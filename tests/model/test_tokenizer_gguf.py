@@ -10,9 +10,9 @@ from gguf import TokenType
 from tokenizers import pre_tokenizers
 
 from pipeline.errors import InputError
-from pipeline.model.files.gguf_file import read_gguf
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.model.tokenizer.split_rules import SPLIT_RULES
+from tests.tiny_models import encode_chat, read_gguf
 
 ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
 TO_LETTERS = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -136,11 +136,11 @@ def test_a_chat_has_one_bos():
     named = {"tokenizer.chat_template": template, "tokenizer.chat_template.rag": "b"}
     tokenizer = load(keys(add_bos_token=True) | named)
     chat = [{"role": "user", "content": "a"}]
-    assert tokenizer.encode_chat(chat) == [ID["<bos>"], ID["a"], ID["<eos>"]]
+    assert encode_chat(tokenizer, chat) == [ID["<bos>"], ID["a"], ID["<eos>"]]
     assert tokenizer.has_chat_template
     assert not load(keys()).has_chat_template
     with pytest.raises(InputError, match="no chat template"):
-        load(keys()).encode_chat(chat)
+        encode_chat(load(keys()), chat)
 
 
 def test_a_missing_rule_and_a_missing_byte_are_logged(caplog):

@@ -5,7 +5,6 @@ import textwrap
 from collections.abc import Sequence
 from itertools import cycle, pairwise
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -15,21 +14,13 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from pipeline.bench.codecs.labels import Label, Point, label_points
 from pipeline.bench.codecs.rows import Row, cuts_text
-from pipeline.bench.output import save_figure
+from pipeline.bench.output import PLOT_STYLE, save_figure
 
 # Dark enough for small text. Markers differ too, for readers who cannot tell the colours apart.
 _COLOURS = ("#0072B2", "#D55E00", "#00875F", "#B5548C", "#555555", "#9A7200", "#6A4CB0")
 _MARKERS = "osD^vPX<>h"
 _BLOCK_TYPES = ("q8_0", "q4_0", "q2_k")
-_STYLE: Any = {
-    "text.parse_math": False,  # a model's name may hold dollar signs
-    "text.usetex": False,
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#777777",
-    "grid.color": "#e6e6e6",
-}
+_STYLE = PLOT_STYLE | {"font.size": 10}
 
 
 _Series = list[tuple[float, Row]]  # one line's rows, by rising x

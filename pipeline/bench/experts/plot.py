@@ -13,18 +13,9 @@ from matplotlib.figure import Figure
 from pipeline.bench.experts.output import describe_base, label
 from pipeline.bench.experts.params import BASE, RESIDENT, WHOLE
 from pipeline.bench.experts.report import Phase, Report
-from pipeline.bench.output import save_figure
+from pipeline.bench.output import PLOT_STYLE, save_figure
 
-_STYLE: Any = {
-    "text.parse_math": False,  # a model's name may hold dollar signs
-    "text.usetex": False,
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#777777",
-    "axes.axisbelow": True,
-    "grid.color": "#e6e6e6",
-}
+_STYLE = PLOT_STYLE | {"font.size": 9, "axes.axisbelow": True}
 
 
 def save_plot(report: Report, path: str | Path) -> None:

@@ -1,18 +1,20 @@
 """Bytes of a file, read by position, and where a tensor lies among them."""
 
+import json
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Bytes
 
+MAX_JSON_BYTES = 256 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -89,6 +91,22 @@ class Blob:
                 f"{self.label} is a Git LFS pointer, not the file itself. "
                 "Run `git lfs pull` in its repository."
             )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model's own files, which holds an object."""
+    blob = local_blob(path)
+    blob.refuse_lfs_pointer()
+    if blob.size > MAX_JSON_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.")
+    text = blob.read(0, blob.size)
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). Download it again.") from error
+    if not isinstance(values, dict):
+        raise InputError(f"{path} does not hold a JSON object. Download it again.")
+    return values
 
 
 def cut_off(label: object, size: int, needed: int) -> InputError:

@@ -8,14 +8,13 @@ import math
 import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from pipeline.errors import InputError
-from pipeline.model.files.blob import Blob, TensorInfo, local_blob
+from pipeline.model.files.blob import Blob, TensorInfo
 
 MAGIC = b"GGUF"
 
@@ -161,11 +160,6 @@ class _Cursor:
         if shape[-1] % block_values:
             raise self.damaged(f"the rows of {name[:80]!r} are not whole {kind.name} blocks")
         return TensorInfo(kind.name, shape, offset, math.prod(shape) // block_values * block_bytes)
-
-
-def read_gguf(path: Path) -> GgufFile:
-    """The header of the file at `path`. Raises InputError unless all its tensors are there."""
-    return parse_gguf(local_blob(path))
 
 
 def is_gguf(blob: Blob) -> bool:

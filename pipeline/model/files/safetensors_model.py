@@ -1,6 +1,5 @@
 """A model in transformers' layout: config.json, and safetensors in one file or in shards."""
 
-import json
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any
 from pipeline.errors import InputError
 from pipeline.model.config import EMBEDDING, OUTPUT
 from pipeline.model.families import find_reader
-from pipeline.model.files.blob import local_blob
+from pipeline.model.files.blob import local_blob, read_json
 from pipeline.model.files.fp8 import read_scheme
 from pipeline.model.files.reader import Safetensors
 from pipeline.model.files.safetensors_file import parse_safetensors
@@ -123,13 +122,4 @@ def _read_json(source: Source, filename: str, holds: str) -> dict[str, Any]:
     path = source.fetch(filename)
     if path is None:
         raise missing_file(source, filename, holds)
-    blob = local_blob(path)
-    blob.refuse_lfs_pointer()
-    text = blob.read(0, blob.size)
-    try:
-        values = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Download it again.") from error
-    if not isinstance(values, dict):
-        raise InputError(f"{path} does not hold a JSON object. Download it again.")
-    return values
+    return read_json(path)

@@ -1,6 +1,5 @@
 """What a model folder says about its tokenizer, gathered from the files beside the vocabulary."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from pipeline.errors import InputError
+from pipeline.model.files.blob import read_json
 
 FindFile = Callable[[str], Path | None]
 
@@ -61,16 +61,7 @@ def read_file(path: Path) -> bytes:
 
 def _read_json(find: FindFile, filename: str) -> dict[str, Any]:
     path = find(filename)
-    if path is None:
-        return {}
-    data = read_file(path)
-    try:
-        value = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{filename} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise InputError(f"{filename} does not hold a JSON object")
-    return value
+    return {} if path is None else read_json(path)
 
 
 def _content(token: object) -> str:

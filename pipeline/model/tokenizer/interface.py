@@ -82,10 +82,6 @@ class Tokenizer:
             raise InputError("the model has no chat template; give it raw text instead (--raw)")
         return self.chat_template.render(messages, add_generation_prompt, variables)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The prompt for the assistant's next turn. Only the template decides on a BOS."""
-        return self.encode(self.render_chat(messages), add_special=False)
-
 
 def _check_unicode(text: str) -> None:
     if not isinstance(text, str):

@@ -8,7 +8,6 @@ import jsonschema
 import pytest
 
 from pipeline.engine.ring import prompts_of
-from pipeline.model.files.gguf_file import read_gguf
 from pipeline.server.chat import prepare, prepare_text
 from tests.server.chat.chat_models import (
     ASK,
@@ -22,6 +21,7 @@ from tests.server.chat.chat_models import (
 )
 from tests.server.chat.test_preparing import ROUND
 from tests.server.chat.test_replies import ANALYSIS, BARE, EMPTY, OBJECT, XML
+from tests.tiny_models import read_gguf
 
 SCHEMA = {
     "type": "object",
