@@ -10,6 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.processes import PATIENCE, Launcher, eventually
 
+# For `setup`, so that a test which waits for a rank's figures waits less.
+WATCHFUL = "from pipeline.cluster import vitals; vitals.VITALS_EVERY_S = 0.08"
+
 
 class Served:
     """`client` is OpenAI's own, and `http` a plain one. Both send the key, if there is one."""

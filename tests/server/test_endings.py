@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.processes import PATIENCE, eventually, free_peers
-from tests.server.serving import served
+from tests.server.serving import WATCHFUL, served
 
 ROUTE = "/v1/completions"
 SHORT = {"prompt": "the sky", "temperature": 0, "ignore_eos": True, "max_tokens": 4}
@@ -60,7 +60,7 @@ def events(response):
 
 def test_cancels_and_disconnects_end_requests_that_run_or_wait(tiny, tmp_path):
     flags = "--local", 2, "--parallel", 1, "--max-queue", 3, "--keep-alive", 0.05
-    with served(tmp_path, "-m", tiny, "--prefix-cache", "off", *flags) as server:
+    with served(tmp_path, "-m", tiny, "--prefix-cache", "off", *flags, setup=WATCHFUL) as server:
         running = endless_stream(server)
         id = next(running).id
         await_requests(server, 1, 0)

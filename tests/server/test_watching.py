@@ -11,7 +11,7 @@ from pipeline.cluster.control import ControlTag, ask
 from pipeline.cluster.vitals import Pulse, Vitals, parse_vitals
 from pipeline.errors import WireError
 from tests.processes import PATIENCE, eventually, free_peers
-from tests.server.serving import samples, served
+from tests.server.serving import WATCHFUL, samples, served
 
 # A batch lasts for as long as the file is there.
 GATE = """
@@ -43,7 +43,7 @@ def busy(now):
 
 def test_a_ring_is_shown_while_idle_in_a_long_batch_and_after_a_loss(launch, tmp_path, tiny):
     peers, gates = free_peers(3), [tmp_path / f"gate{rank}" for rank in range(3)]
-    setups = [GATE.format(path=str(gate)) for gate in gates]
+    setups = [WATCHFUL + GATE.format(path=str(gate)) for gate in gates]
     workers = [launch.rank(tiny, rank, peers, setup=setups[rank]) for rank in (1, 2)]
     flags = ("-m", tiny, "--peers", ",".join(peers), "--layer-split", "2/2/3")
     flags += ("--comm-datatype", "f16", "--peer-timeout", 600, "--keep-alive", 0.05)
