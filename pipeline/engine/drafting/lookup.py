@@ -23,7 +23,7 @@ class _Match(NamedTuple):
     @property
     def confidence(self) -> float:
         """A logistic fit to replies that copy and replies that do not."""
-        odds = -2.4 + 1.0 * math.log(self.length) + 3.0 * self.hits
+        odds = -3.0 + 1.9 * math.log1p(self.length) + 2.0 * self.hits
         return 1 / (1 + math.exp(-odds))
 
 
@@ -77,8 +77,10 @@ class LookupGuesser:
         nearby = range(anchor + 1, min(anchor + 1 + _RESUME, len(text))) if anchor else ()
         latest = (self._ends.get(hash(tuple(text[-order:])), 0) for order in _ORDERS)
         source = max((*nearby, *latest), key=self._length)  # the first of equals
-        length = self._length(source)
-        return _Match(source if length else 0, length, anchor, _MEMORY * hits)
+        found = self._length(source)
+        if not found:  # most likely a new word in place of an old one
+            source = match.source + 1 if length >= _ORDERS[1] else 0
+        return _Match(source, found, anchor, _MEMORY * hits)
 
     def _length(self, source: int) -> int:
         """How many tokens before `source` are those that the text ends with."""

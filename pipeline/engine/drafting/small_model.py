@@ -32,8 +32,17 @@ def _window(checkpoint: Checkpoint, params: ContextParams) -> int:
 
 
 def _quant(checkpoint: Checkpoint, params: ContextParams) -> str | None:
-    is_float = model_costs(checkpoint, None, _CACHE_TYPE).weight_type in FLOAT_TYPES
-    return params.quant if is_float else None
+    """On a CPU, 8 bits halve the time of a guess, and hardly change it."""
+    if model_costs(checkpoint, None, _CACHE_TYPE).weight_type not in FLOAT_TYPES:
+        return None
+    is_native = params.device == "cpu" and params.backend != "torch"
+    return params.quant or ("q8_0" if is_native and checkpoint.config.hidden % 32 == 0 else None)
+
+
+def _confidence(probability: float) -> float:
+    """A small model agrees with a large one more often than it thinks: a logistic fit."""
+    right, wrong = 1.8 * math.pow(probability, 1.2), math.pow(max(1 - probability, 0.0), 1.2)
+    return right / (right + wrong)
 
 
 def memory_needed(checkpoint: Checkpoint, params: ContextParams) -> tuple[int, int]:
@@ -136,7 +145,7 @@ class ModelGuesser:
         if (logits := self._feed(wanted, start, 1)) is None:
             return None
         token = self._sampler.pick(logits, history)
-        return Guess(token, math.exp(logprob(logits, token)))
+        return Guess(token, _confidence(math.exp(logprob(logits, token))))
 
     def close(self) -> None:
         if self._sequence is not None:
