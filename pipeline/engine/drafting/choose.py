@@ -1,6 +1,7 @@
 """From --draft to a drafter."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from ...errors import InputError
@@ -33,6 +34,7 @@ def open_drafter(
             f"--draft: {small.name} does not have the vocabulary of {checkpoint.name}: {problem}. "
             "Use a smaller model of the same family, or --draft lookup."
         )
+    params = replace(params, context=context)
     if params.max_memory and (needed := sum(memory_needed(small, params))) >= params.max_memory:
         raise InputError(
             f"--draft: {small.name} and its cache need {shown_size(needed)}, which leaves nothing "

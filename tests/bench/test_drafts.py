@@ -1,0 +1,120 @@
+import csv
+import io
+import json
+from dataclasses import replace
+
+import pytest
+from rich.console import Console
+
+from pipeline import ContextParams, InputError, Ring
+from pipeline.bench.drafts import study
+from pipeline.bench.drafts.figures import draft_figures
+from pipeline.bench.speed import measure_speed
+from pipeline.bench.speed_output import as_csv, as_json, as_tables
+from pipeline.bench.speed_params import SpeedParams
+from pipeline.engine.tasks import Completion
+from pipeline.params.draft import DraftOptions
+from tests.engine.oracles import be_eager
+
+SMALL = {"prompt_tokens": 8, "decode_tokens": 12, "runs": 1}
+
+
+@pytest.fixture
+def replies(monkeypatch):
+    """Every reply that is generated, on four short prompts."""
+    be_eager(monkeypatch)
+    monkeypatch.setattr(study, "prompts_for", lambda work: ["one", "two", "three", "four"])
+    seen, generate = [], Ring.generate
+
+    def record(*arguments, **options):
+        seen.append(generate(*arguments, **options))
+        return seen[-1]
+
+    monkeypatch.setattr(Ring, "generate", record)
+    return seen
+
+
+def measure(model, always_draft=False, draft="auto", **speed):
+    params = ContextParams(model=model, threads=1, draft=draft, quant="q8_0")
+    return measure_speed(params, SpeedParams(**SMALL | speed), lambda step: None, always_draft)
+
+
+def reply(tokens, seconds):
+    unused = {"text": "", "prompt_tokens": [], "logprobs": [], "cached_tokens": 0}
+    return Completion(
+        **unused, tokens=tokens, finish_reason="stop", first_token_s=1, decode_s=seconds
+    )
+
+
+def test_there_are_a_dozen_prompts_of_each_kind():
+    assert [len(set(study.prompts_for(work))) for work in ("copy", "chat")] == [12, 12]
+
+
+def test_three_sides_take_turns_and_only_two_of_them_draft(tiny, replies):
+    report = measure(tiny, draft=tiny, measure="prefill,chat", against_wait=True)
+    ours, plain, waiting = report.drafts
+    assert [(one.side, one.draft, one.draft_depth > 1) for one in report.drafts] == [
+        ("pipeline-run", tiny, True),
+        ("no drafts", "none", True),
+        ("draft-then-wait", tiny, False),
+    ]
+    assert min(ours.accepted, waiting.accepted) > plain.drafted == 0
+    assert [one.equal_prompts for one in report.drafts] == [4, 4, 4]
+    assert plain.speedup.overall == ours.tokens_per_s / plain.tokens_per_s
+    # After the warm-ups and the prefill: six sides on one prompt, and five backwards on the next.
+    drafted = "".join("x" if one.drafted_tokens else "-" for one in replies[3:14])
+    assert drafted == "x-xxxx" + "xxx-x"
+
+    assert json.loads(as_json(report))["drafts"][0]["accepted"] == ours.accepted
+    rows = [row for row in csv.DictReader(io.StringIO(as_csv(report))) if row["measure"] == "chat"]
+    assert float(rows[1]["speedup"]) == pytest.approx(plain.speedup.overall, rel=1e-3)
+    console = Console(width=120, record=True, file=io.StringIO())
+    console.print(as_tables(report))
+    assert f"{waiting.speedup.overall:.2f}x" in console.export_text()
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_random_prompts_get_drafts_only_if_asked(tiny, replies, monkeypatch, asked):
+    monkeypatch.setattr("pipeline.bench.speed._why_no_share", lambda params: "not metered")
+    report = measure(tiny, asked, draft=tiny, measure="decode,copy")
+    assert bool(replies[1].drafted_tokens) == asked
+    assert any("flatters --draft" in note for note in report.notes) == asked
+
+
+def test_a_reply_that_differs_is_reported(tiny, replies, monkeypatch):
+    honest = study._reply
+
+    def faulty(switch, side, prompt, tokens):
+        done = honest(switch, side, prompt, tokens)
+        return replace(done, tokens=[0]) if (side.draft, prompt) == ("auto", "two") else done
+
+    monkeypatch.setattr(study, "_reply", faulty)
+    report = measure(tiny, measure="copy")
+    assert [one.equal_prompts for one in report.drafts] == [3, 4]
+    assert "In copy, pipeline-run gave other tokens for 1 of the prompts" in report.notes[-1]
+
+
+def test_speed_is_all_tokens_over_all_time_with_each_prompt_at_its_median():
+    ours, plain = DraftOptions(), DraftOptions(draft="none")
+    long, short = [1] * 31, [2] * 11
+    times = {ours: ([1, 9, 1], [4, 4, 4]), plain: ([6, 6, 6], [2, 2, 2])}
+    replies = {
+        side: [[reply(long, s) for s in first], [reply(short, s) for s in second]]
+        for side, (first, second) in times.items()
+    }
+    drafted, other = draft_figures("copy", replies, ours, plain)
+    assert (drafted.tokens_per_s, drafted.by_prompt, other.tokens_per_s) == (8, [30, 2.5], 5)
+    assert (other.speedup.overall, other.speedup.worst, other.speedup.best) == (1.6, 0.5, 6)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"against_wait": True}, "--against-wait needs --measure copy or chat"),
+        ({"measure": "chat", "against_single": True}, "--against-single has no effect"),
+        ({"measure": "copy", "draft": "none"}, "compare drafts with --draft none"),
+    ],
+)
+def test_flags_that_make_no_sense_together(tiny, options, cause):
+    with pytest.raises(InputError, match=cause):
+        measure(tiny, **options)

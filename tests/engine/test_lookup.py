@@ -1,0 +1,76 @@
+"""The lookup drafter, on texts of made-up token ids."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline.engine.drafting.lookup import LookupDrafter
+from pipeline.params import SamplingParams
+
+TEXT = list(range(100, 160))
+
+
+def begin():
+    return LookupDrafter().begin(SamplingParams())
+
+
+def guesses(prompt, reply):
+    """The guess before each token of the reply."""
+    guesser = begin()
+    return [guesser.guess(prompt + reply[:i], []) for i in range(len(reply))]
+
+
+def missed(prompt, reply):
+    pairs = zip(guesses(prompt, reply), reply, strict=True)
+    return [token for guess, token in pairs if not guess or guess.token != token]
+
+
+def test_a_copy_is_followed_from_its_second_token_with_growing_confidence():
+    prompt = [*TEXT, 1, 2]
+    assert missed(prompt, TEXT) == TEXT[:1]
+    confidences = [guess.confidence for guess in guesses(prompt, TEXT)[1:]]
+    assert confidences == sorted(confidences)
+    assert 0 < confidences[0] < 0.3 < 0.95 < confidences[-1] < 1
+
+
+def test_a_text_that_never_repeats_gets_no_guess():
+    assert guesses(TEXT[:30], TEXT[30:]) == [None] * 30
+
+
+def test_a_changed_word_costs_one_guess():
+    assert missed([*TEXT, 1], [*TEXT[:20], 7, *TEXT[21:]]) == [TEXT[0], 7]
+
+
+def test_after_a_cut_the_copy_resumes_nearby_and_not_at_a_later_namesake():
+    prompt = [*TEXT, TEXT[24], 3, 1]
+    assert missed(prompt, TEXT[:20] + TEXT[24:]) == [TEXT[0], TEXT[24]]
+
+
+def test_the_longest_match_wins_over_the_latest():
+    assert begin().guess([1, 2, 3, 4, 9, 3, 5, 1, 2, 3], []).token == 4
+
+
+def test_guesses_run_on_into_each_other():
+    guesser, ahead = begin(), []
+    for _ in range(9):
+        ahead.append(guesser.guess([1, 2, 3, 1], ahead).token)
+    assert ahead == [2, 3, 1] * 3
+
+
+def test_a_long_prompt_is_read_in_slices():
+    guesser, prompt = begin(), [*range(5000), 10, 11]
+    assert [guesser.catch_up(prompt) for _ in range(3)] == [False, False, True]
+    assert guesser.guess(prompt, []).token == 12
+
+
+_TOKENS = st.lists(st.integers(0, 3), min_size=1, max_size=30)
+
+
+@settings(max_examples=40)
+@given(_TOKENS, _TOKENS, _TOKENS)
+def test_rejected_guesses_leave_no_trace(prompt, reply, ahead):
+    guesser = begin()
+    for i, wanted in enumerate(guesses(prompt, reply)):
+        if guess := guesser.guess(prompt + reply[:i], ahead):
+            assert guess.token in prompt + reply + ahead
+            assert 0 < guess.confidence < 1
+        assert guesser.guess(prompt + reply[:i], []) == wanted
