@@ -76,8 +76,8 @@ def test_every_measure_as_json(model):
 def test_the_timed_batches_are_at_the_stated_positions(model, monkeypatch):
     spans, next_work = [], Scheduler.next_work
 
-    def spy(scheduler):
-        if work := next_work(scheduler):
+    def spy(scheduler, *arguments):
+        if work := next_work(scheduler, *arguments):
             spans.extend((span.start, span.tokens) for span in work.batch.spans)
         return work
 
@@ -89,7 +89,7 @@ def test_the_timed_batches_are_at_the_stated_positions(model, monkeypatch):
 
     monkeypatch.setattr(Scheduler, "next_work", spy)
     prompt, streams, depth = SpeedParams(**SMALL, depth=40).workloads()
-    with Ring(model, threads=1) as ring:
+    with Ring(model, threads=1, draft="none") as ring:
         runs = RingRuns(ring)
         assert spans_of_a_later_run(prompt) == [(0, 16), *((at, 1) for at in range(16, 20))]
         assert spans_of_a_later_run(depth) == [(40, 16), *((at, 1) for at in range(39, 44))]
