@@ -41,10 +41,10 @@ class KVState(LayerState):
         return Run(pages, start, tokens)
 
     def size(self, counted: set[int]) -> int:
-        shared = set(map(id, self._pages[self._first : self._shared])) - counted
-        counted |= shared
+        before = len(counted)
+        counted.update(map(id, self._pages[self._first : self._shared]))
         own = len(self._pages) - max(self._first, self._shared)
-        return (own + len(shared)) * PAGE_TOKENS * self._spec.position_bytes
+        return (own + len(counted) - before) * PAGE_TOKENS * self._spec.position_bytes
 
     @property
     def layout(self) -> Layout:
