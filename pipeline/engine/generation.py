@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from functools import partial
 
 from .loop import Engine
 from .tasks import Completion, Generating, Step
@@ -25,9 +26,11 @@ class Generation:
         self._owner = owner  # which would close itself, and end this, if nothing referred to it
         self._steps: list[Step] = []
         self._wakers: list[Callable[[], object]] = []  # one for each reader
-        self._task = make_task(self._add)
+        # The task must not refer back to this, or a reply's tokens would wait for the collector.
+        wakers = self._wakers
+        self._task = make_task(partial(_add, self._steps, wakers))
         self._outcome = self._task.outcome
-        self._outcome.add_done_callback(lambda _: self._wake())
+        self._outcome.add_done_callback(lambda _: _wake(wakers))
         engine.submit(self._task)
 
     def done(self) -> bool:
@@ -110,11 +113,13 @@ class Generation:
             yield steps
         self._outcome.result()
 
-    def _add(self, step: Step) -> None:
-        self._steps.append(step)
-        self._wake()
 
-    def _wake(self) -> None:
-        for wake in list(self._wakers):
-            with contextlib.suppress(RuntimeError):  # its event loop has closed
-                wake()
+def _add(steps: list[Step], wakers: list[Callable[[], object]], step: Step) -> None:
+    steps.append(step)
+    _wake(wakers)
+
+
+def _wake(wakers: list[Callable[[], object]]) -> None:
+    for wake in list(wakers):
+        with contextlib.suppress(RuntimeError):  # its event loop has closed
+            wake()
