@@ -46,7 +46,7 @@ def test_three_peers_and_quantised_weights(moe, peers, residency):
 def test_both_sides_compute_with_one_round_trip_a_layer(moe, peers, monkeypatch):
     own, partial_sum = [], shared.partial_sum
     monkeypatch.setattr(shared, "partial_sum", lambda *a: own.append(a[-1]) or partial_sum(*a))
-    (report,) = combined(moe, peers[0], chunk_size=len(PROMPT))
+    (report,) = combined(moe, peers[0], chunk_size=len(PROMPT), draft="none")
     assert report["round_trips"] == 3 * GREEDY["max_tokens"]
     assert own
     own.clear()
@@ -82,7 +82,7 @@ def test_each_request_chooses_its_mode(moe, peers, options):
 
 def test_a_batch_too_large_for_one_job(moe, peers, monkeypatch):
     monkeypatch.setattr(shared, "most_rows", lambda hidden: 32)
-    (report,) = combined(moe, peers[0], chunk_size=len(PROMPT))
+    (report,) = combined(moe, peers[0], chunk_size=len(PROMPT), draft="none")
     assert report["round_trips"] == 3 * GREEDY["max_tokens"] + 2 * 2
 
 

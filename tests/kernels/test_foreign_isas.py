@@ -101,8 +101,8 @@ def cases():
 def differing(command, cases):
     """The cases whose results are not bit-identical to this machine's."""
     given = b"".join(bytes(part) for data, _ in cases.values() for part in data)
-    output = subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True).stdout
-    left, wrong = np.frombuffer(output, np.float32), []
+    done = subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True, timeout=300)
+    left, wrong = np.frombuffer(done.stdout, np.float32), []
     for name, (_, results) in cases.items():
         expected = np.concatenate([result.ravel() for result in results])
         got, left = np.split(left, [expected.size])

@@ -25,7 +25,7 @@ static void find_largest(const float *values, int count, int wanted, int32_t *pl
 /* A group's merit is the sum of its two best. Those of the other groups drop out of `merits`. */
 static void keep_best_groups(const Routing *routing, float *merits) {
     int size = routing->count / routing->groups;
-    float sums[MAX_USED];
+    float sums[MAX_USED] = {0};
     int32_t best[MAX_USED];
     bool kept[MAX_USED] = {0};
     for (int g = 0; g < routing->groups; g++) {
