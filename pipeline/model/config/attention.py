@@ -7,6 +7,7 @@ from ...errors import InputError
 
 LONG_FACTORS = "rope_factors_long.weight"
 SHORT_FACTORS = "rope_factors_short.weight"
+_SCALINGS = "none", "linear", "dynamic", "llama3", "yarn", "longrope"
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class RopeConfig:
     """Rotary position embedding. Fields that a scaling does not use keep their defaults."""
 
     theta: float
-    scaling: str = "none"  # or "linear", "dynamic", "llama3", "yarn", "longrope"
+    scaling: str = "none"
     factor: float = 1.0
     original_context: int = 0
     low_freq_factor: float = 1.0  # llama3
@@ -27,6 +28,18 @@ class RopeConfig:
     # longrope: what divides each frequency. Empty where GGUF keeps them as tensors.
     short_factors: tuple[float, ...] = ()
     long_factors: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        needed = {"theta, less 1,": self.theta - 1, "factor": self.factor}
+        if self.scaling in ("dynamic", "llama3", "yarn"):
+            needed["original context"] = self.original_context
+        if self.scaling == "yarn":
+            needed |= {"beta_fast": self.beta_fast, "beta_slow": self.beta_slow}
+        for name, value in needed.items():
+            if not 1e-30 < value < 1e30:
+                raise InputError(f"The model's rope is impossible: its {name} is {value:g}.")
+        if self.scaling not in _SCALINGS:
+            raise InputError(f"The model's rope has the unknown scaling {self.scaling!r}.")
 
 
 @dataclass(frozen=True)

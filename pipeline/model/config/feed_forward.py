@@ -15,13 +15,21 @@ def _mlp(width: int, hidden: int, suffix: str = "", stack: Shape = ()) -> dict[s
     }
 
 
+def _require(what: str, name: str, *known: str) -> None:
+    if name not in known:
+        raise InputError(f"The model has the unknown {what} {name!r}.")
+
+
 @dataclass(frozen=True)
 class MlpConfig:
     width: int
     _: KW_ONLY
-    activation: str = "silu"  # or "gelu_tanh"
+    activation: str = "silu"
     post_norm: bool = False  # of the output, before it joins the residual stream
     residual_scale: float = 1.0  # unused with a post-norm
+
+    def __post_init__(self) -> None:
+        _require("activation", self.activation, "silu", "gelu_tanh")
 
     def tensors(self, hidden: int) -> dict[str, Shape]:
         norms = ["ffn_norm.weight", *["post_ffw_norm.weight"] * self.post_norm]
@@ -36,7 +44,7 @@ class ExpertsConfig:
     used: int
     width: int
     _: KW_ONLY
-    scoring: str = "softmax"  # or "sigmoid". This and the next five are as in the ops' Routing
+    scoring: str = "softmax"  # this and the next five are as in the ops' Routing
     normalise: bool = True
     scale: float = 1.0
     groups: int = 1
@@ -44,13 +52,15 @@ class ExpertsConfig:
     choice_bias: bool = False
     router_bias: bool = False
     biases: bool = False  # in the routed experts
-    activation: str = "silu"  # or "clamped"
+    activation: str = "silu"
     clamp: float = 7.0
     shared_width: int = 0
     shared_gate: bool = False  # the shared expert is weighed by the sigmoid of a logit of its own
     residual_scale: float = 1.0
 
     def __post_init__(self) -> None:
+        _require("activation", self.activation, "silu", "clamped")
+        _require("scoring of experts", self.scoring, "softmax", "sigmoid")
         if self.count > MAX_EXPERTS or max(self.used, self.groups) > MAX_USED:
             raise InputError(
                 f"The model uses {self.used} of {self.count} experts, in {self.groups} groups. "

@@ -1,0 +1,1 @@
+"""Damaged input for every parser. docs/limits.md says what is covered."""

@@ -1,0 +1,211 @@
+"""What comes over the wire: tensors, payloads, batches and control messages."""
+
+from dataclasses import asdict
+
+import msgpack
+import numpy as np
+
+from pipeline import CommParams, ContextParams, InputError, RingError, WireError
+from pipeline.batch import Batch, Commit, Fork, Span
+from pipeline.cluster import gather, report, terms, vitals
+from pipeline.cluster.experts.lodger import Order
+from pipeline.cluster.experts.messages import Job
+from pipeline.cluster.packing import Packer, Unpacker
+from pipeline.cluster.plan import profile
+from pipeline.cluster.plan.machines import Speeds
+from pipeline.cluster.protocol import LENT_OPTIONS, SHARED_OPTIONS
+from pipeline.cluster.seat import Seat, parse_seat
+from pipeline.cluster.skips import parse_skip
+from pipeline.cluster.weights.own_copy import offered_manifest, verify_own
+from pipeline.comm import rotated, rotated_twin, wire
+from pipeline.comm.codecs import CODECS
+from pipeline.comm.payloads import MAX_VALUES
+from pipeline.errors import StateError
+from pipeline.model.manifest import ModelMismatch
+from pipeline.options import pick
+from pipeline.placement import Assignment
+
+from .cases import target
+from .models import FEW, share_of
+from .mutate import damage_bytes, damage_tree
+
+WIDTHS = (1, 2, 7, 16, 31, 33, 64, 65, 100, 256, 300, 576, 1000)
+
+
+def _rows(rng, rows, width):
+    x = np.random.default_rng(rng.getrandbits(32)).standard_normal((rows, width), np.float32)
+    x *= rng.choice((1, 1, 1, 0, 1e-40, 1e6, 1e37))
+    for _ in range(rng.choice((0, 1, 5))):
+        x[rng.randrange(rows), rng.randrange(width)] = rng.choice((3e4, -3e38, np.inf, np.nan, 0))
+    return x
+
+
+def _comm(rng):
+    datatype, compress = rng.choice(list(CODECS)), rng.choice(("none", "lz4"))
+    kept = {"sparse_percentage": rng.choice((2, 50, 100))} if "spars" in datatype else {}
+    return CommParams(datatype=datatype, compress=compress, **kept)
+
+
+def _damage_frames(rng, frames):
+    at = rng.randrange(len(frames))
+    match rng.randrange(10):
+        case 0:
+            frames.insert(rng.randrange(len(frames)), frames.pop(at))
+        case 1:
+            del frames[at]
+        case 2 | 3 | 4:
+            frames[at] = damage_bytes(rng, frames[at])
+        case _:
+            frames[1] = msgpack.packb(damage_tree(rng, msgpack.unpackb(frames[1])))
+    return frames
+
+
+def _sent(rng, meta):
+    """As a rank would find it in a message."""
+    header = {"version": wire.PROTOCOL_VERSION, "tensors": [], "meta": damage_tree(rng, meta)}
+    return wire.unpack([b"tag", msgpack.packb(header)]).meta
+
+
+# A few sparse values may stand for as many as a message can hold.
+@target(WireError, memory=5 * MAX_VALUES)
+def tensors(models, folder):
+    def feed(rng):
+        arrays = {name: _rows(rng, rng.randint(1, 3), rng.choice(WIDTHS)) for name in "ab"}
+        frames = wire.pack("tag", arrays, _comm(rng), {"id": 1})
+        for x in wire.unpack(_damage_frames(rng, frames)).tensors.values():
+            assert x.dtype == np.float32
+
+    return feed
+
+
+@target(WireError)
+def codecs(models, folder):
+    def feed(rng):
+        comm, shape = _comm(rng), (rng.randint(1, 3), rng.choice(WIDTHS))
+        codec = CODECS[comm.datatype]
+        payload = codec.encode(_rows(rng, *shape), comm)
+        payload = damage_bytes(rng, payload) if rng.random() < 0.9 else rng.randbytes(len(payload))
+        x = codec.decode(_alone(payload), *shape)
+        assert (x.shape, x.dtype) == (shape, np.float32)
+
+    return feed
+
+
+@target(WireError)
+def rotated_rows(models, folder):
+    """Payloads of the right size, so that all reach the C, which must agree with its twin."""
+
+    def feed(rng):
+        bits, width = rng.choice((2, 3, 4, 6)), rng.choice((*WIDTHS, rng.randint(1, 5000)))
+        payload, size = rotated.encode(bits, _rows(rng, 1, width)), rotated.row_bytes(bits, width)
+        payload = damage_bytes(rng, payload, rng.choice((None, 8))) + rng.randbytes(size)
+        payload = _alone(payload[:size] if rng.random() < 0.9 else payload[-size:])
+        x = rotated.decode(bits, payload, 1, width)
+        if width <= 100:
+            twin = np.empty_like(x)
+            assert rotated_twin.decode(payload, twin, width, size) is None
+            np.testing.assert_array_equal(x, twin)
+
+    return feed
+
+
+def _alone(payload):
+    """In an allocation that ends where it does, so that a read of one more byte is caught."""
+    return np.frombuffer(payload, np.uint8).copy().data
+
+
+@target(WireError, StateError)
+def batches(models, folder):
+    """What a rank accepts, it also computes."""
+    shares = [share_of(models.checkpoint(variant)) for variant in FEW]
+    hidden = models.checkpoint(FEW[0]).config.hidden
+    first = Batch(0, (Span(0, 0, 70, 0), Span(1, 0, 9, 1)), commits=(Commit(0, 20),))
+    second = Batch(
+        0, (Span(0, 69, 1, 1), Span(2, 66, 4, 2)), (1,), (0,), (Fork(0, 2, 66),), (Commit(2, 68),)
+    )
+
+    def feed(rng):
+        share, packer = rng.choice(shares), Packer(7, [1], False)
+        packer.use(comm := _comm(rng), comm.datatype, rng.choice(list(CODECS)))
+        x = np.random.default_rng(rng.getrandbits(32)).normal(size=(second.tokens, hidden))
+        frames = _damage_frames(rng, packer.pack(second, x.astype(np.float32)))
+        batch, x = Unpacker(7, [1], False, hidden).unpack(frames)
+        share.forget_all()
+        share.forward(first, np.ones((first.tokens, hidden), np.float32))
+        assert len(share.forward(batch, x)) == sum(span.wanted for span in batch.spans)
+
+    return feed
+
+
+@target(WireError, InputError, RingError)
+def attach(models, folder):
+    peers = ("127.0.0.1:1", "127.0.0.1:2", "[::1]:3")
+    seat = Seat(1, 1, peers, Assignment((range(1, 2), range(4, 6)), 1 << 20), "model", 9, 64)
+    head = ContextParams(model="model", rank=0, peers=peers, layer_split="3/3/3", context=512)
+    options = pick(head.as_options(), SHARED_OPTIONS + LENT_OPTIONS)
+    meta = seat.as_meta() | {"peers": ",".join(peers), "place": 1, "options": options}
+    meta["ring"] = list(peers)
+
+    def feed(rng):
+        given = rng.choice(({}, {"comm_datatype": "f16/q8_0"}, {"layer_split": "3/3/3"}))
+        params = ContextParams.of(model="", rank=1, peers=peers, **given)
+        sent = _sent(rng, meta) if rng.random() < 0.5 else meta | {"options": _sent(rng, options)}
+        found = parse_seat(sent)
+        terms.check_place(params, "process", sent)
+        terms.agree(params, given, found, sent)
+
+    return feed
+
+
+@target(WireError)
+def control(models, folder):
+    sizes = dict.fromkeys(("peak_rss_bytes", "idle_rss_bytes", "weight_bytes"), 1 << 20)
+    peers = [vitals.peer_state("127.0.0.1:1", True, False)]
+    ranks = report.RankReport(
+        rank=1, layers=[[0, 2]], backend="native", isa="avx2", peak_cache_bytes=1, **sizes
+    )
+    health = vitals.Vitals(clock_s=1.0, waited_s=0.5, rss_bytes=1, once=False, expert_peers=peers)
+    samples = {int: 1, str: "a", bool: True, dict[str, int]: {"a": 1}, list[str]: ["a"]}
+    machine = {name: samples[kind] for name, kind in profile.Description.__annotations__.items()}
+    speeds = [1e9] * len(Speeds._fields)
+    kinds = [
+        (report.parse_report, asdict(ranks)),
+        (vitals.parse_vitals, asdict(health)),
+        (parse_skip, {"batches": [3, 4]}),
+        (gather.parse_slices, {"slices": [["send", 1, 2, 0, 4, True, 100, "f16"]]}),
+        (profile.parse_description, machine),
+        (profile.parse_timings, {"speeds": speeds, "processor": speeds, "disk": 1e9, "drive": ""}),
+        (profile.parse_link, dict.fromkeys(profile.LinkSpeed._fields, 1.0)),
+        (profile.parse_sample, profile.Sample("Q8_0", 256, 512, 1 << 22)._asdict()),
+        (Order.parse, {"quant": "", "model_hash": "0" * 64, "experts": [[0, 0, 2], [1, 2, 4]]}),
+    ]
+    for parse, meta in kinds:
+        parse(msgpack.unpackb(msgpack.packb(meta)))
+
+    def feed(rng):
+        parse, meta = rng.choice(kinds)
+        parse(_sent(rng, meta))
+
+    return feed
+
+
+@target(WireError)
+def expert_jobs(models, folder):
+    config = models.checkpoint("mixtral").config
+    experts, h = config.blocks[0].feed_forward, np.ones((3, config.hidden), np.float32)
+    ids = np.tile(np.arange(experts.used, dtype=np.int32), (3, 1))
+    meta = Job(0, (range(2), range(2, 4)), h, ids, ids.astype(np.float32)).meta()
+
+    def feed(rng):
+        frames = _damage_frames(rng, wire.pack("job", {"h": h}, None, meta))
+        job = Job.parse(wire.unpack(frames), config, {0: range(experts.count)})
+        assert 0 <= job.ids.min() <= job.ids.max() < experts.count
+
+    return feed
+
+
+@target(WireError, ModelMismatch, InputError)
+def manifests(models, folder):
+    checkpoint = models.checkpoint("gemma3")
+    manifest = offered_manifest(checkpoint, checkpoint.layer_tensors([1]))
+    return lambda rng: verify_own(checkpoint, _sent(rng, manifest))
