@@ -30,8 +30,8 @@ Result = TypeVar("Result")
 _CLIENT_LEFT = 499
 _STEPS_A_WRITE = 64
 # Waking the event loop for every token of every stream would take the GIL and a core from the
-# engine. So fast streams write together, on a common beat.
-_BEAT_S = 0.05
+# engine. So fast streams write together, on a common beat, which slows as they grow in number.
+_BEAT_S_A_STREAM, _SHORTEST_BEAT_S, _LONGEST_BEAT_S = 0.02, 0.05, 0.2
 _NEVER_BEGUN = Completion(
     text="",
     prompt_tokens=[],
@@ -182,7 +182,7 @@ class Reply(Response):
                         some = steps[first : first + _STEPS_A_WRITE]
                         if data := self._chunks(one for step in some for one in choice.push(step)):
                             await stream.write(data)
-                    await asyncio.wait([result], timeout=-time.monotonic() % _BEAT_S)
+                    await asyncio.wait([result], timeout=_until_beat(self._state.queue.open))
         done = await result
         closing = choice.closing(done.finish_reason)
         await stream.write(self._chunks(closing, expert_mode=done.expert_mode))
@@ -200,6 +200,11 @@ class Reply(Response):
     def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         self._tasks.append(asyncio.create_task(work))
         return self._tasks[-1]
+
+
+def _until_beat(streams: int) -> float:
+    beat = min(max(streams * _BEAT_S_A_STREAM, _SHORTEST_BEAT_S), _LONGEST_BEAT_S)
+    return -time.monotonic() % beat
 
 
 def _expire(timeout: asyncio.Timeout | None) -> None:
