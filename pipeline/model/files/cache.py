@@ -3,6 +3,7 @@
 A record is its SHA-256 followed by its content, so a damaged one reads as absent.
 """
 
+import functools
 import hashlib
 import logging
 import os
@@ -52,10 +53,13 @@ def write_atomically(path: Path, content: bytes) -> bool:
     except OSError as error:
         with suppress(OSError):
             temporary.unlink()
-        logger.warning(
-            "Cannot write to the cache in %s (%s), so the next start repeats this work.",
-            path.parent,
-            error.strerror,
-        )
+        _warn_once(path.parent, error.strerror)
         return False
     return True
+
+
+@functools.cache
+def _warn_once(folder: Path, cause: str | None) -> None:
+    logger.warning(
+        "Cannot write to the cache in %s (%s), so the next start repeats this work.", folder, cause
+    )
