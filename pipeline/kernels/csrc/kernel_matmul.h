@@ -14,7 +14,6 @@ enum {
     SLAB_BLOCKS = 16,
     SMALL_TILE = 4,
     FLOAT_TILE = ACCUMULATORS / PARTS > 12 ? 12 : ACCUMULATORS / PARTS,
-    PREFETCH_AHEAD = 768,                       /* bytes, in each stripe */
     EXPANDED_BLOCK_BYTES = STEPS * PLANE + 384, /* at most */
 };
 
@@ -53,10 +52,10 @@ INLINE int onwards(int block, int blocks) {
 }
 
 /* All the tokens in one tile, straight from memory. One panel at a time keeps each stripe one
- * stream. The more work a block is, the less of it overlaps a wait, so the further ahead we ask. */
+ * stream. */
 INLINE void stream_tiles(Form f, const Panel panels[], const Activations *x, int tokens,
                          float *restrict out) {
-    const int ahead = PREFETCH_AHEAD * (tokens + 1) / 2;
+    const int ahead = weights_ahead(tokens);
     ROLLED_FOR (int p = 0; p < 2; p++, out += PANEL) {
         Panel panel = panels[p];
         TileSums sums;
@@ -159,7 +158,7 @@ INLINE void float_tile(FormId form, Panel panel, const Activations *x, int token
             UNROLLED_FOR (int h = 0; h < PARTS; h++) sums[t][h] = (vf){0};
         ROLLED_FOR (int column = 0; column < BLOCK; column += run) {
             const uint8_t *weights = floats_at(size, panel, b, column);
-            prefetch_weights(weights, PREFETCH_AHEAD, run * PANEL * size);
+            prefetch_weights(weights, weights_ahead(1), run * PANEL * size);
             UNROLLED_FOR (int i = 0; i < run; i++) {
                 vf w[PARTS];
                 UNROLLED_FOR (int h = 0; h < PARTS; h++)
