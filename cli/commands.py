@@ -1,6 +1,7 @@
 """A program of several commands, each in a module with an `add_command`."""
 
-from collections.abc import Iterable
+from argparse import Namespace
+from collections.abc import Callable, Iterable
 from types import ModuleType
 
 from pipeline import ContextParams
@@ -25,10 +26,9 @@ def command_parser(prog: str, about: str, examples: str, modules: Iterable[Modul
 
 def run_command(parser: Parser) -> int | None:
     flags = parser.parse_args()
-    status: int | None
+    command: Callable[[Namespace], int | None] = flags.command
     if getattr(flags, "config", None) is None:
-        status = flags.command(flags)
-        return status
+        return command(flags)
 
     from .config_file import read_config
     from .run import make_parser
@@ -37,5 +37,4 @@ def run_command(parser: Parser) -> int | None:
     settings = config.shared | config.head | config.ranks.get(0, {})
     config.apply({k: v for k, v in settings.items() if k in flags.configurable}, flags)
     with config.blamed():
-        status = flags.command(flags)
-    return status
+        return command(flags)

@@ -114,7 +114,7 @@ def _draft_tables(figures: list[DraftFigure]) -> list[Table]:
 
 
 def _draft_row(figure: DraftFigure) -> dict[str, Any]:
-    row = asdict(figure) | {"measure": figure.work, "median": figure.tokens_per_s}
+    row: dict[str, Any] = asdict(figure) | {"measure": figure.work, "median": figure.tokens_per_s}
     row["unit"], row["settings"] = "tokens/s", f"--draft {shlex.quote(figure.draft)}"
     if figure.side != NO_DRAFTS:
         row["settings"] += f" --draft-length {figure.draft_length}"

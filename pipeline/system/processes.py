@@ -1,5 +1,6 @@
 """Cores, threads' clocks, and starting and interrupting processes."""
 
+import contextlib
 import math
 import os
 import signal
@@ -50,10 +51,10 @@ def effort_meter(thread: threading.Thread) -> Callable[[], object] | None:
 def _bytes_read() -> int:
     import psutil
 
-    try:
-        return int(psutil.Process().io_counters().read_bytes)
-    except (AttributeError, OSError, ValueError, psutil.Error):
-        return 0
+    if sys.platform != "darwin":  # which has no such counters
+        with contextlib.suppress(AttributeError, OSError, ValueError, psutil.Error):
+            return int(psutil.Process().io_counters().read_bytes)
+    return 0
 
 
 def interrupt_self() -> None:

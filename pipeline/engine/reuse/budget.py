@@ -54,10 +54,10 @@ class Budget:
         self._prices = [(*one.pages, one.state, one.row) for one in prices]
         self._chunk = chunk or LARGEST_CHUNK
         self.limits: Sequence[float] = [float("inf")] * len(prices)  # on everything, by rank
-        self.kept_limits = self.limits  # on the kept prefixes among it
+        self.kept_limits: Sequence[float] = self.limits  # on the kept prefixes among it
         # On a sequence with nothing beside it. The plan has room for the usual one of its length,
         # so that is not refused for a worst case.
-        self.lone_limits = self.limits
+        self.lone_limits: Sequence[float] = self.limits
 
     def bytes(self, counts: Sequence[int]) -> list[int]:
         """By rank."""
