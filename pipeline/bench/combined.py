@@ -14,7 +14,7 @@ from typing import Any
 from pipeline.bench.child import Child
 from pipeline.bench.ratios import compare
 from pipeline.cluster.worker import Worker
-from pipeline.engine.ring import Ring
+from pipeline.engine.ring import Ring, config_of
 from pipeline.engine.tasks import Completion
 from pipeline.errors import InputError, PipelineError
 from pipeline.params import ContextParams
@@ -39,7 +39,7 @@ def measure_combined(
             params = ContextParams.of(**(options | {"draft": "none"}))
 
         def run(ring: Ring, mode: str, seed: int) -> Completion:
-            tokens = random.Random(seed).choices(range(ring.config.vocabulary), k=prompt)
+            tokens = random.Random(seed).choices(range(config_of(ring).vocabulary), k=prompt)
             done = ring.generate(
                 tokens, max_tokens=generate + 1, temp=0, ignore_eos=True, expert_mode=mode
             )

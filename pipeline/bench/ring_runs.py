@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.bench.link import LinkShape, Shapers
 from pipeline.bench.workloads import Runner, Sample, Workload
-from pipeline.engine.ring import Ring, fronted_ring
+from pipeline.engine.ring import Ring, config_of, fronted_ring
 from pipeline.errors import PipelineError
 from pipeline.params import ContextParams
 
@@ -94,7 +94,7 @@ class RingRuns:
                 talk.close()
 
     def _tokens(self, count: int) -> list[int]:
-        return self._random.choices(range(self._ring.config.vocabulary), k=count)
+        return self._random.choices(range(config_of(self._ring).vocabulary), k=count)
 
 
 def _check_length(tokens: list[int], wanted: int) -> None:

@@ -55,7 +55,7 @@ class Conversation:
         A file that is damaged or another model's raises InputError, and changes nothing.
         """
         file, engine = Path(as_path(path)), self._ring._started()
-        history, header = engine.upkeep.sessions.restore(file, engine.expert_mode == SOLO)
+        history, header = engine.sessions.restore(file, engine.expert_mode == SOLO)
         self.close()
         self._history, self._engine, self._tokens = history, engine, header.tokens
         return len(header.tokens)
@@ -90,7 +90,7 @@ def save_with(conversation: Conversation, path: Path, messages: Messages) -> int
                 "the conversation has nothing to save: it has had no turn, or is closed"
             )
         try:
-            return engine.upkeep.sessions.save(conversation._history, path, messages)
+            return engine.sessions.save(conversation._history, path, messages)
         except ChangedError:
             if left and conversation._engine:
                 conversation.generate(tokens, max_tokens=1)

@@ -37,6 +37,7 @@ from .forming import Former
 from .history import History
 from .observer import Observer
 from .recovery import Recovery
+from .reuse.sessions import Sessions
 from .scheduler import Scheduler
 from .status import RingStatus
 from .tasks import AnyTask
@@ -94,7 +95,8 @@ class Engine:
         self._circuit = Circuit(desk, self._former, self.speculator)
         self._load_drafter = drafter
         self._recovery = Recovery(params, head, planner, self._former, desk)
-        self.upkeep = Upkeep(params, checkpoint, self._former, desk, self._with_a_ring)
+        self.sessions = Sessions(params, checkpoint, self._former, desk, self._with_a_ring)
+        self.upkeep = Upkeep(params, checkpoint.config, self._former, desk, self.sessions)
         self.observer = Observer(self, params, checkpoint, keeper, head, desk, lineup)
         if head:
             head.start()

@@ -22,6 +22,7 @@ from ..cluster.report import RankReport
 from ..comm.dump import check_folder
 from ..errors import InputError, RingError
 from ..model.checkpoint import open_checkpoint
+from ..model.config import ModelConfig
 from ..model.tokenizer import Tokenizer, load_tokenizer
 from ..params import CommParams, ContextParams, SamplingParams
 from ..params.combined import SOLO
@@ -74,7 +75,6 @@ class Ring:
         self._tokenizer = load_tokenizer(self._checkpoint)
         self._prompts = Prompts(self._tokenizer, config.vocabulary, self.context)
         self._drafter = open_drafter(params, self._checkpoint, self._tokenizer, self.context)
-        self.config = config
         self.load_s = 0.0
         self._engine: Engine | None = None
         self._front: Callable[[Address], Address] | None = None
@@ -160,7 +160,7 @@ class Ring:
     ) -> Generation:
         mode = sampling.pop("expert_mode", None)
         mode = None if mode is None else self.params.checked_mode(mode)
-        shaping = Shaping.taken_from(sampling, self.config.vocabulary)
+        shaping = Shaping.taken_from(sampling, self._checkpoint.config.vocabulary)
         schema = sampling.pop("json_schema", None)
         params = SamplingParams.of(**sampling)
         prepared = self._prompts.prepare(prompt, raw, schema)
@@ -188,7 +188,7 @@ class Ring:
         workers = None
         if params.local and params.local > 1:
             # Every shard is needed on this machine, so one process fetches them, with one bar.
-            checkpoint.fetch(checkpoint.layer_tensors(range(self.config.layers)))
+            checkpoint.fetch(checkpoint.layer_tensors(range(checkpoint.config.layers)))
             workers = LocalWorkers(params, self._front)
             params = workers.head_params
         keeper, planner = Keeper(params), Planner(self.params, checkpoint, params.named_workers)
@@ -213,6 +213,10 @@ class Ring:
 def engine_of(ring: Ring) -> Engine:
     """For the benches, which need more than the public API. Starts the ring."""
     return ring._started()
+
+
+def config_of(ring: Ring) -> ModelConfig:
+    return ring._checkpoint.config
 
 
 def tokenizer_of(ring: Ring) -> Tokenizer:

@@ -1,11 +1,10 @@
 """What the ring at hand means for kept state: how much fits, and what may be reused."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 from ..datatypes import EXACT
 from ..errors import PipelineError
-from ..model.checkpoint import Checkpoint
+from ..model.config import ModelConfig
 from ..params import ContextParams
 from .desk import Desk
 from .forming import Former
@@ -18,23 +17,20 @@ from .reuse.tenant import Rules
 
 
 class Upkeep:
-    """`with_a_ring` does a job on the computing thread."""
-
     def __init__(
         self,
         params: ContextParams,
-        checkpoint: Checkpoint,
+        config: ModelConfig,
         former: Former,
         desk: Desk,
-        with_a_ring: Callable[[Callable[[], Any]], Any],
+        sessions: Sessions,
     ) -> None:
-        self._params, self._checkpoint, self._former = params, checkpoint, former
+        self._params, self._config, self._former, self._sessions = params, config, former, sessions
         self._desk, self._tenancy = desk, desk.scheduler.tenancy
         self._tenancy.refuse = self._refuse
-        self._context = params.context or checkpoint.config.context
+        self._context = params.context or config.context
         # The longest request and conversation. Other threads read all three at once.
         self._room = Budget(), self._context, self._context
-        self.sessions = Sessions(params, checkpoint, former, desk, with_a_ring)
 
     def end_turns_with(self, tokens: Collection[int]) -> None:
         """Before the first request."""
@@ -45,14 +41,14 @@ class Upkeep:
         params, tenancy, plan = self._params, self._tenancy, self._former.plan
         assert plan
         if not tenancy.is_settled:
-            budget = budget_for(params, self._checkpoint.config, plan)
+            budget = budget_for(params, self._config, plan)
             tenancy.settle(budget)
             request, conversation = (longest_sequence(budget, self._context, n) for n in (None, 0))
             self._room = budget, request, conversation
         origin = origin_of(self._former, bool(params.expert_peers))
-        if origin != self.sessions.origin:
+        if origin != self._sessions.origin:
             tenancy.outdate()
-        self.sessions.origin, keeps = origin, params.keeps_prefixes
+        self._sessions.origin, keeps = origin, params.keeps_prefixes
         tenancy.rules = Rules(
             keeps, keeps and origin.replies_differ, keeps and origin.experts != EXACT
         )

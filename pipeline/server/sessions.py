@@ -109,7 +109,7 @@ async def restore(request: Request, name: str) -> Response:
         try:
             if not ring.params.keeps_prefixes:
                 raise InputError("a session is restored into the prefix cache, which is off")
-            cached, _ = engine.upkeep.sessions.share(path, engine.expert_mode == SOLO)
+            cached, _ = engine.sessions.share(path, engine.expert_mode == SOLO)
         except InputError as error:
             message = f"{str(error).removesuffix('.')}. Its prompts will be computed afresh."
             raise ApiError(400, message, "session_refused") from None

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..cluster.control import Status, engine_info
-from ..engine.ring import observer_of
+from ..engine.ring import config_of, observer_of
 from .models import Models
 
 
@@ -23,7 +23,7 @@ def survey(models: Models) -> dict[str, Any]:
         "state": status.state,
         "reason": status.reason,
         "recoveries": status.recoveries,
-        "layers": ring.config.layers,
+        "layers": config_of(ring).layers,
         "context": ring.context,
         "requests": {"running": running, "waiting": waiting + models.turns.waiting},
         "ranks": list(map(asdict, ranks)),

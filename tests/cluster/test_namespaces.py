@@ -1,10 +1,10 @@
 """A ring on three hosts: network namespaces made here, joined by a bridge in a fourth."""
 
-import os
 import subprocess
 
 import pytest
 
+from tests.networks import networks
 from tests.processes import GREEDY, eventually
 
 PEERS = [f"10.77.0.{host}:7000" for host in (1, 2, 3)]
@@ -16,36 +16,8 @@ def ip(*words):
 
 @pytest.fixture
 def hosts():
-    switch, *names = (f"pipeline-{os.getpid()}-{name}" for name in ("switch", 0, 1, 2))
-    try:
-        ip("netns", "add", switch)
-    except (OSError, subprocess.CalledProcessError) as error:
-        pytest.skip(f"cannot make network namespaces here: {getattr(error, 'stderr', error)}")
-    try:
-        ip("-n", switch, "link", "add", "bridge0", "up", "type", "bridge")
-        for i, name in enumerate(names):
-            ip("netns", "add", name)
-            ip(
-                "-n",
-                switch,
-                "link",
-                "add",
-                f"port{i}",
-                "type",
-                "veth",
-                "peer",
-                "eth0",
-                "netns",
-                name,
-            )
-            ip("-n", switch, "link", "set", f"port{i}", "master", "bridge0", "up")
-            ip("-n", name, "address", "add", f"10.77.0.{i + 1}/24", "dev", "eth0")
-            for device in ("eth0", "lo"):
-                ip("-n", name, "link", "set", device, "up")
-        yield names
-    finally:
-        for name in (*names, switch):
-            subprocess.run(["ip", "netns", "delete", name], check=False, capture_output=True)
+    with networks() as made:
+        yield [made.host(peer.partition(":")[0])[-1] for peer in PEERS]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from pipeline import Ring
 from pipeline.bench.trace.read import read_trace
 from pipeline.cluster.plan import Planner
-from pipeline.engine.ring import engine_of
+from pipeline.engine.ring import config_of, engine_of
 from pipeline.model.ends import Ends
 from pipeline.trace.recorder import Kind
 from tests.engine.oracles import KINDS, Oracle, be_eager, draft_with
@@ -139,7 +139,7 @@ def test_recurrent_state_stays_bounded_while_every_draft_is_right():
         Ring(saved("qwen3.5"), **options) as plain,
     ):
         check(ring, plain, "right", **SAMPLED | {"max_tokens": 900})
-        every_row = 900 * 4 * ring.config.hidden
+        every_row = 900 * 4 * config_of(ring).hidden
         assert ring.ranks()[1].peak_cache_bytes < every_row / 2
 
 

@@ -17,6 +17,7 @@ from pipeline.cluster.weights.store import Store
 from pipeline.cluster.weights.upkeep import list_cache, prune_cache
 from pipeline.comm.dump import Dump
 from pipeline.engine.reuse.session_file import read_contents, reading
+from pipeline.engine.ring import config_of
 from pipeline.errors import StateError
 from pipeline.model.state.dumps import HEAD_BYTES
 
@@ -86,7 +87,7 @@ def sessions(models, folder):
             talk.generate(list(range(150)), max_tokens=1)
             talk.save(path)
         with reading(path) as (file, header):
-            places = read_contents(path, file, 150, ring.config.layers).places
+            places = read_contents(path, file, 150, config_of(ring).layers).places
         data = path.read_bytes()
         described = json.loads(data[_START.size :][: _START.unpack_from(data)[2]])
         described["messages"] = [{"role": "user", "content": "Hello"}]

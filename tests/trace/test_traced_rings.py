@@ -14,6 +14,7 @@ from pipeline.bench.trace.summary import summarise
 from pipeline.bench.trace.timeline import make_timeline
 from pipeline.cluster import gather
 from pipeline.comm.wire import pack, unpack
+from pipeline.engine.ring import config_of
 from pipeline.trace.recorder import MAX_HELD, Kind, Recorder
 from tests.processes import GREEDY, eventually, free_peers
 from tests.trace.traces import load
@@ -29,7 +30,7 @@ def run(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     options = {"local": 3, "threads": 1, "chunk_size": 16, "comm_datatype": "f16/f32/f32"}
     with Ring(tiny, trace=folder / "trace.json", dump_folder=folder / "dump", **options) as ring:
-        return folder, ring.generate(PROMPT, **SAMPLING), ring.ranks(), ring.config
+        return folder, ring.generate(PROMPT, **SAMPLING), ring.ranks(), config_of(ring)
 
 
 def assert_causal(about, slices):

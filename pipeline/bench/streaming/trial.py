@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from pipeline.cluster.report import RankReport, parse_report
-from pipeline.engine.ring import Ring
+from pipeline.engine.ring import Ring, config_of
 from pipeline.errors import InputError, PipelineError
 from pipeline.params import ContextParams
 
@@ -43,7 +43,7 @@ def run_trial(params: ContextParams, tokens: int) -> Trial:
 def _answer(options: dict[str, Any], tokens: int) -> dict[str, Any]:
     try:
         with Ring(ContextParams.of(**options), draft="none") as ring:
-            prompt = random.Random(0).choices(range(ring.config.vocabulary), k=PROMPT_TOKENS)
+            prompt = random.Random(0).choices(range(config_of(ring).vocabulary), k=PROMPT_TOKENS)
             # The first token comes from the prompt; each one after it is a decode step.
             done = ring.generate(prompt, max_tokens=tokens + 1, temp=0, ignore_eos=True)
             return {

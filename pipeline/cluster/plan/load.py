@@ -31,8 +31,7 @@ class Sums(NamedTuple):
     ops: Numbers  # for a token, with attention at DEPTH
     cache_read: Numbers  # by a token at DEPTH
     cache: Numbers  # held at the planned context
-    experts_for_token: Numbers  # bytes read
-    experts_for_batch: Numbers
+    experts_for_batch: Numbers  # bytes read
     experts_for_chunk: Numbers
 
 
@@ -78,7 +77,8 @@ def layer_table(
             layer.ops + seen * layer.position_ops,
             seen * layer.position_bytes,
             layer.cache(goal.context) + others * layer.cache(min(goal.context, PROMPT + ANSWER)),
-            *(layer.experts_read(tokens) for tokens in (1, pace.batch, pace.chunk)),
+            layer.experts_read(pace.batch),
+            layer.experts_read(pace.chunk),
         ))  # fmt: skip
     return np.array(rows, np.float64)
 

@@ -30,13 +30,13 @@ class RopeConfig:
     long_factors: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
-        needed = {"theta, less 1,": self.theta - 1, "factor": self.factor}
+        needed = {"theta": self.theta, "factor": self.factor}
         if self.scaling in ("dynamic", "llama3", "yarn"):
             needed["original context"] = self.original_context
         if self.scaling == "yarn":
             needed |= {"beta_fast": self.beta_fast, "beta_slow": self.beta_slow}
         for name, value in needed.items():
-            if not 1e-30 < value < 1e30:
+            if not (1 if name == "theta" else 1e-30) < value < 1e30:
                 raise InputError(f"The model's rope is impossible: its {name} is {value:g}.")
         if self.scaling not in _SCALINGS:
             raise InputError(f"The model's rope has the unknown scaling {self.scaling!r}.")

@@ -53,13 +53,13 @@ def write_atomically(path: Path, content: bytes) -> bool:
     except OSError as error:
         with suppress(OSError):
             temporary.unlink()
-        _warn_once(path.parent, error.strerror)
+        _warn_unwritable(path.parent, error.strerror)
         return False
     return True
 
 
 @functools.cache
-def _warn_once(folder: Path, cause: str | None) -> None:
+def _warn_unwritable(folder: Path, cause: str | None) -> None:
     logger.warning(
         "Cannot write to the cache in %s (%s), so the next start repeats this work.", folder, cause
     )
