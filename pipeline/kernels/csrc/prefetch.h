@@ -9,21 +9,27 @@ ALWAYS_INLINE void prefetch(const uint8_t *from, size_t offset, int bytes) {
         __builtin_prefetch((const void *)((uintptr_t)from + offset + (size_t)i));
 }
 
-ALWAYS_INLINE bool is_amd(void) {
 #if defined(__x86_64__)
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
+ALWAYS_INLINE bool is_zen2_or_older(void) { return __builtin_cpu_is("amdfam17h"); }
+ALWAYS_INLINE bool is_zen4_or_newer(void) {
+    return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
 }
+#else
+ALWAYS_INLINE bool is_zen2_or_older(void) { return false; }
+ALWAYS_INLINE bool is_zen4_or_newer(void) { return false; }
+#endif
 
-/* For long streams. An AMD core reads those much faster by way of its second-level cache. */
+/* For long streams. Zen 4 reads those much faster by way of its second-level cache. */
 ALWAYS_INLINE void prefetch_weights(const uint8_t *from, size_t offset, int bytes) {
-    if (!is_amd()) return prefetch(from, offset, bytes);
+    if (!is_zen4_or_newer()) return prefetch(from, offset, bytes);
     UNROLLED_FOR (int i = 0; i < bytes; i += 64)
         __builtin_prefetch((const void *)((uintptr_t)from + offset + (size_t)i), 0, 2);
 }
 
 /* In bytes of each stripe. The more work a block is, the less of it overlaps a wait, so the further
- * ahead we ask. The second-level cache has room for any distance, and gains nothing past this. */
-ALWAYS_INLINE int weights_ahead(int tokens) { return is_amd() ? 3072 : 384 * (tokens + 1); }
+ * ahead we ask. A second-level cache has room for any distance, and gains nothing past 3072. Zen 2
+ * decodes Q8_0 up to a fifth slower past 512. */
+ALWAYS_INLINE int weights_ahead(int tokens) {
+    if (is_zen4_or_newer()) return 3072;
+    return 384 * (is_zen2_or_older() ? tokens : tokens + 1);
+}
