@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...params.draft import AUTO, DraftOptions
 from .measures import Timings
 
-_CROWDING = 0.25  # of a useless run's time, which useful ones lose to it: ranks share hardware
+_CROWDING = 0.5  # of a useless run's time, which useful ones lose if ranks share a memory bus
 _CAUTION = 1.5  # `auto` takes every cost to be this many times what was measured
 _STREAMS_PER_RANK = 2  # beyond which real tokens fill the batches, and drafts only lengthen them
 
