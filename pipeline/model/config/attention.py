@@ -30,14 +30,17 @@ class RopeConfig:
     long_factors: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
-        needed = {"theta": self.theta, "factor": self.factor}
-        if self.scaling in ("dynamic", "llama3", "yarn"):
-            needed["original context"] = self.original_context
-        if self.scaling == "yarn":
-            needed |= {"beta_fast": self.beta_fast, "beta_slow": self.beta_slow}
-        for name, value in needed.items():
-            if not (1 if name == "theta" else 1e-30) < value < 1e30:
+        def require(name: str, value: float, above: float = 1e-30) -> None:
+            if not above < value < 1e30:
                 raise InputError(f"The model's rope is impossible: its {name} is {value:g}.")
+
+        require("theta", self.theta, above=1)
+        require("factor", self.factor)
+        if self.scaling in ("dynamic", "llama3", "yarn"):
+            require("original context", self.original_context)
+        if self.scaling == "yarn":
+            require("beta_fast", self.beta_fast)
+            require("beta_slow", self.beta_slow)
         if self.scaling not in _SCALINGS:
             raise InputError(f"The model's rope has the unknown scaling {self.scaling!r}.")
 
