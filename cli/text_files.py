@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import json
 import os
 import re
 import stat
@@ -12,7 +13,6 @@ from collections.abc import Iterator
 from itertools import chain, repeat
 from typing import IO
 
-from pipeline.byte_order import encoding_of
 from pipeline.errors import InputError
 
 MAX_FILE_BYTES = 64 << 20
@@ -88,7 +88,7 @@ def _limited(blocks: Iterator[bytes], path: str, limit: int) -> Iterator[bytes]:
 
 def _decoded(blocks: Iterator[bytes], path: str) -> Iterator[str]:
     first = next(blocks, b"")
-    encoding = encoding_of(first)
+    encoding = json.detect_encoding(first)
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     held, size = "", 0  # a newline is held back until more text follows it
     for block, final in chain([(first, False)], zip(blocks, repeat(False)), [(b"", True)]):
@@ -99,9 +99,7 @@ def _decoded(blocks: Iterator[bytes], path: str) -> Iterator[str]:
             at = size - len(error.object) + error.start
             raise InputError(f"{path} is not UTF-8 at byte {at}. Save it as UTF-8.") from None
         if "\0" in text:
-            raise InputError(
-                f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte-order mark"
-            )
+            raise InputError(f"{path} holds NUL bytes, so it is not text. Save it as UTF-8.")
         held = "\n" * text.endswith("\n")
         yield text.removesuffix("\n")
 

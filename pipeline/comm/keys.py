@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import hmac
+import json
 import logging
 import os
 import re
@@ -13,7 +14,6 @@ from typing import Self
 import zmq
 from zmq.utils import z85
 
-from ..byte_order import encoding_of
 from ..errors import InputError
 from ..params import ContextParams
 from ..system.files import anyone_may_read
@@ -148,7 +148,7 @@ def _read(path: str, source: str) -> ClusterKey:
             data = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read the cluster key from {source}: {error.strerror}") from None
-    text = data.decode(encoding_of(data), "replace")
+    text = data.decode(json.detect_encoding(data), "replace")
     key = ClusterKey.parse(text if len(data) <= _MAX_FILE_BYTES else "", source)
     if anyone_may_read(mode):
         _warn_once(f"every user of this machine may read the cluster key: run chmod 600 {path}")

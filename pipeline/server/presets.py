@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..byte_order import encoding_of
 from ..errors import InputError
 from ..options import Option, flag, pick
 from ..params import ContextParams, SamplingParams
@@ -129,8 +128,7 @@ def _lines(file: Path) -> Iterator[tuple[str, str]]:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{file} is larger than a preset file's {MAX_FILE_BYTES >> 20} MiB")
-    encoding = encoding_of(data)
-    text = data.decode(encoding, "replace")
+    text = data.decode(json.detect_encoding(data), "replace")
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
         where = f"{file}:{number}"
         line = line.lstrip("\ufeff").strip()  # files that were joined have a mark each

@@ -109,16 +109,16 @@ def test_perplexity_is_the_same_on_any_ring(launch, tiny, tmp_path):
     assert launch(*flags).ends(0).out.startswith(f"perplexity {result['perplexity']:.4f} +/- ")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_text_files_as_people_save_them(tmp_path, encoding):
     path = tmp_path / "my prómpt.txt"
     path.write_bytes("héllo\r\nworld\r\n".encode(encoding))
     assert read_text(str(path)) == "héllo\nworld"
 
 
-@pytest.mark.parametrize(("encoding", "message"), [("cp1252", "not UTF-8"), ("utf-16-be", "NUL")])
-def test_an_ambiguous_text_file_is_refused(tmp_path, encoding, message):
-    (tmp_path / "text").write_bytes(("hé" if encoding == "cp1252" else "hi").encode(encoding))
+@pytest.mark.parametrize(("data", "message"), [(b"h\xe9", "not UTF-8"), (b"GGUF\3\0", "NUL")])
+def test_an_ambiguous_text_file_is_refused(tmp_path, data, message):
+    (tmp_path / "text").write_bytes(data)
     with pytest.raises(InputError, match=message):
         read_text(str(tmp_path / "text"))
 

@@ -263,6 +263,20 @@ def test_where_the_chat_template_comes_from(tmp_path, bpe):
     assert load(tmp_path, {"chat_template.jinja": b"{{ bos_token }}2"}).render_chat(CHAT) == "<s>2"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_changes_nothing(tmp_path, bpe, encoding):
+    files = as_files(bpe, bos_token="<s>", chat_template="\ufeff{{ bos_token }}é")
+    texts = {
+        name: bpe.to_str() if name == "tokenizer.json" else json.dumps(files[name])
+        for name in files
+    }
+    copied = load(tmp_path, {name: text.encode(encoding) for name, text in texts.items()})
+    assert copied.render_chat(CHAT) == "<s>é"
+    tokenizer = load(tmp_path, {"chat_template.jinja": "{{ bos_token }}\r\né".encode(encoding)})
+    assert tokenizer.render_chat(CHAT) == "<s>\né"
+    assert tokenizer.encode("the cat é") == bpe.encode("the cat é").ids
+
+
 def test_a_broken_template_leaves_raw_text_usable(tmp_path, bpe):
     tokenizer = load(tmp_path, as_files(bpe, chat_template="{% if %}"))
     assert tokenizer.encode("cat") == bpe.encode("cat").ids

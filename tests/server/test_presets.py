@@ -71,7 +71,7 @@ def test_a_section_outranks_the_common_one_which_outranks_the_flags(tmp_path, en
         ("c = 1\n[a]\nm = x", 1, "under [*]"),
         ("version = 2\n[a]\nm = x", 1, "version 1"),
         (b"[a]\r\nm = caf\xe9", 2, "UTF-8"),
-        ("[a]\nm = x".encode("utf-16-le"), 1, "UTF-8"),
+        (b"[a]\nm = \0x", 2, "UTF-8"),
         ("[*]\nload-on-startup = 1\n[a]\nm = x\n[b]\nm = y", 5, "one model at a time"),
     ],
 )

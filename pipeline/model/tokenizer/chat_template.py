@@ -25,9 +25,7 @@ class ChatTemplate:
     def source(self) -> str:
         """The default template's text, or none if it is not text."""
         source = self._sources.get("default")
-        if isinstance(source, bytes):
-            return source.decode(errors="replace")
-        return source if isinstance(source, str) else ""
+        return _text(source, "replace") if isinstance(source, str | bytes) else ""
 
     def render(
         self,
@@ -60,12 +58,17 @@ class ChatTemplate:
         if not isinstance(source, str | bytes):
             raise _broken(f"it is a {type(source).__name__}, not text")
         try:
-            text = source.decode() if isinstance(source, bytes) else source
-            return _environment().from_string(text)
+            return _environment().from_string(_text(source))
         except jinja2.TemplateSyntaxError as error:
             raise _broken(f"line {error.lineno}: {error.message}") from error
         except Exception as error:  # not UTF-8, or more than Python's own compiler takes
             raise _broken(f"{type(error).__name__}: {error}") from error
+
+
+def _text(source: str | bytes, errors: str = "strict") -> str:
+    """A converter that copies a template's file into a GGUF copies its byte-order mark too."""
+    data = source.encode(errors=errors) if isinstance(source, str) else source
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def _broken(cause: str) -> InputError:

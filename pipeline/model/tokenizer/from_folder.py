@@ -72,7 +72,7 @@ def tokenizer_from_folder(find: FindFile, embeddings: int) -> Tokenizer:
 
 def _load_json(data: bytes, settings: FolderSettings) -> _VocabularyFile:
     try:
-        backend = tokenizers.Tokenizer.from_buffer(data)
+        backend = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # some bad merges make the library panic, which is no Exception
