@@ -31,6 +31,13 @@ class Commit(NamedTuple):
     position: int
 
 
+class Excess(NamedTuple):
+    """A sequence whose rope is scaled for a length of `tokens` more than the original context."""
+
+    sequence: int
+    tokens: int
+
+
 class Batch(NamedTuple):
     """Spans whose activations are packed in order, as `[tokens, hidden]`.
 
@@ -48,6 +55,7 @@ class Batch(NamedTuple):
     peer_use: int = 0  # flags that ranks add on the way round
     drafted: int = 0  # how many of its tokens are guesses
     slowest_us: int = 0  # the longest that a worker has taken over it
+    rope_excess: tuple[Excess, ...] = ()  # for the few ropes that depend on a sequence's length
 
     @property
     def tokens(self) -> int:
@@ -56,6 +64,10 @@ class Batch(NamedTuple):
     @property
     def wanted(self) -> int:
         return sum(span.wanted for span in self.spans)
+
+    def excess_by_row(self) -> list[int]:
+        excess = dict(self.rope_excess)
+        return [excess.get(span.sequence, 0) for span in self.spans for _ in range(span.tokens)]
 
     def wanted_rows(self) -> list[int]:
         rows: list[int] = []

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..batch import Batch, Commit, Fork, Span
+from ..batch import Batch, Commit, Excess, Fork, Span
 from ..comm.wire import field
 from ..errors import WireError
 from ..params import MAX_CONTEXT
@@ -35,6 +35,7 @@ def parse_batch(meta: dict[str, Any]) -> Batch:
         peer_use=peer_use,
         drafted=drafted,
         slowest_us=slowest_us,
+        rope_excess=tuple(Excess(*excess) for excess in _records(meta, "rope_excess", 2)),
     )
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..kernels.interface import Array, Floats, Ops
 from .config import ROPE_FREQS
@@ -26,15 +26,19 @@ class Rope:
         if divisors is not None:
             self._frequencies /= divisors
 
-    def rotation(self, positions: Doubles) -> Floats:
-        """`[tokens, dims]`: cosines, then sines. A row depends on its own position alone."""
+    def rotation(self, positions: Doubles, excess: ArrayLike = 0) -> Floats:
+        """`[tokens, dims]`: cosines, then sines. `excess` is the batch's `excess_by_row`.
+
+        A row depends on its own position and excess alone.
+        """
         config = self._config
         angles = positions[:, None] * self._frequencies
         if config.scaling == "dynamic":
-            # Theta grows with the length that the sequence has when each token joins it.
-            excess = np.maximum((positions[:, None] + 1) / config.original_context - 1, 0)
+            # Theta is that of the whole prompt, and grows with each token of the reply.
+            lengths = np.maximum(positions + 1, np.add(excess, config.original_context))
+            growth = 1 + config.factor * (lengths[:, None] / config.original_context - 1)
             dims = 2 * len(self._exponents)
-            angles *= (1 + config.factor * excess) ** (-self._exponents * dims / (dims - 2))
+            angles *= growth ** (-self._exponents * dims / (dims - 2))
         both = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
         return np.asarray(both * config.attention_factor, np.float32)
 
@@ -42,14 +46,14 @@ class Rope:
 class Rotations:
     """One batch's rotations, each computed when a layer first asks for it."""
 
-    def __init__(self, ops: Ops, positions: Sequence[int] | Doubles) -> None:
-        self._ops = ops
+    def __init__(self, ops: Ops, positions: Sequence[int] | Doubles, excess: ArrayLike = 0) -> None:
+        self._ops, self._excess = ops, excess
         self._positions = np.asarray(positions, np.float64)
         self._known: dict[str, Array] = {}
 
     def of(self, rope: Rope) -> Array:
         if rope.key not in self._known:
-            self._known[rope.key] = self._ops.upload(rope.rotation(self._positions))
+            self._known[rope.key] = self._ops.upload(rope.rotation(self._positions, self._excess))
         return self._known[rope.key]
 
 
