@@ -13,7 +13,10 @@ Entry = dict[str, Any]
 
 
 class Choice:
-    """Streamed, it gives `opening`, `push` for each step and `closing`; otherwise `whole`."""
+    """Streamed, it gives `push` for each step and `closing`; otherwise `whole`.
+
+    No chunk comes before the first token, since clients take the first chunk's time for that.
+    """
 
     id_prefix: str
     kind: str  # the reply's `object`
@@ -31,7 +34,7 @@ class Choice:
         raise NotImplementedError
 
     def opening(self) -> list[Entry]:
-        raise NotImplementedError
+        return []
 
     def push(self, step: Step) -> list[Entry]:
         if self._logprobs:
@@ -59,6 +62,7 @@ class ChatChoice(Choice):
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self._parser: Any = None  # none if it was cancelled before it began
+        self._opening = {"role": "assistant", "content": ""}  # for its first chunk
 
     @classmethod
     def all_of(cls, ask: ChatAsk, ring: Ring) -> list[Choice]:
@@ -70,15 +74,12 @@ class ChatChoice(Choice):
                 choice._logprobs = ChatLogprobs(tokenizer_of(ring))
         return [*choices]
 
-    def opening(self) -> list[Entry]:
-        return [self._entry({"delta": {"role": "assistant", "content": ""}})]
-
     def closing(self, reason: str) -> list[Entry]:
         entries = []
         if self._parser:
-            entries = [self._entry({"delta": delta}) for delta in self._parser.finish()]
+            entries = [self._entry(self._part(delta)) for delta in self._parser.finish()]
             reason = self._parser.finish_reason(reason)
-        return [*entries, self._entry({"delta": {}}, reason)]
+        return [*entries, self._entry(self._part({}), reason)]
 
     def whole(self, done: Completion, steps: list[Step]) -> Entry:
         message, reason = {"role": "assistant", "content": ""}, done.finish_reason
@@ -90,7 +91,11 @@ class ChatChoice(Choice):
         return self._entry({"message": {**message, "refusal": None}}, reason)
 
     def _parts(self, text: str) -> list[Entry]:
-        return [{"delta": delta} for delta in self._parser.push(text)]
+        return [self._part(delta) for delta in self._parser.push(text)]
+
+    def _part(self, delta: Entry) -> Entry:
+        opening, self._opening = self._opening, {}
+        return {"delta": opening | delta}
 
 
 class TextChoice(Choice):
@@ -116,18 +121,16 @@ class TextChoice(Choice):
                 choices.append(choice)
         return choices
 
-    def opening(self) -> list[Entry]:
-        return [self._entry({"text": self._echo})]
-
     def closing(self, reason: str) -> list[Entry]:
-        return [self._entry({"text": ""}, reason)]
+        return [self._entry(part, reason) for part in self._parts("")]
 
     def whole(self, done: Completion, steps: list[Step]) -> Entry:
         self._unsent = steps
         return self._entry({"text": self._echo + done.text}, done.finish_reason)
 
     def _parts(self, text: str) -> list[Entry]:
-        return [{"text": text}]
+        echo, self._echo = self._echo, ""
+        return [{"text": echo + text}]
 
 
 def usage(ask: Ask, results: list[Completion]) -> dict[str, Any]:

@@ -81,6 +81,18 @@ def test_a_chat_equals_the_python_api_streamed_or_not(server, alone):
     assert {one.id for one in chunks} == {last.id}
 
 
+def test_a_streams_first_chunk_holds_its_first_token(server, alone):
+    (a,) = alone.tokenize("a", raw=True)
+    fields = {"logit_bias": {a: 100}, "max_tokens": 2, "temperature": 0, "stream": True}
+    first, *_ = chat(server, **fields)
+    assert (first.choices[0].delta.role, first.choices[0].delta.content) == ("assistant", "a")
+    for echo, expected in ((False, "a"), (True, "the sky isa")):
+        chunks = complete(server, echo=echo, **fields)
+        assert [one.choices[0].text for one in chunks] == [expected, "a", ""]
+    (only,) = chat(server, **fields | {"max_tokens": 0})
+    assert (only.choices[0].delta.role, only.choices[0].finish_reason) == ("assistant", "length")
+
+
 def test_completions_take_text_ids_and_lists_of_them(server, alone):
     prompts = ["the sky is", "a user"]
     expected = [

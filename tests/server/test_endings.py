@@ -54,7 +54,7 @@ def cancel(server, id):
 
 
 def events(response):
-    lines = response.read().decode().split("\n\n")
+    lines = response.read().decode().lstrip().split("\n\n")
     return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
 
 
