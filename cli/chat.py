@@ -69,7 +69,7 @@ def _turn(conversation: Conversation, messages: Messages, sampling: dict[str, An
     show("\n")
     done = reply.result()
     log.debug("%d of %d prompt tokens were cached", done.cached_tokens, len(done.prompt_tokens))
-    if done.finish_reason == "length" and sampling["max_tokens"] != len(done.tokens):
+    if done.finish_reason == "length" and sampling.get("max_tokens") != len(done.tokens):
         log.warning("a full context or memory cut the reply short (/clear starts a new chat)")
     return [*messages, {"role": "assistant", "content": done.text}]
 

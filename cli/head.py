@@ -8,8 +8,10 @@ from dataclasses import asdict
 from typing import Any
 
 from pipeline import Completion, ContextParams, Generation, Ring, SamplingParams
+from pipeline.options import pick
 
 from .chat import chat
+from .flags import given
 from .session import SessionFile
 from .text_files import read_text, show
 
@@ -20,15 +22,16 @@ def run_head(flags: argparse.Namespace, params: ContextParams, sampling: Samplin
     text = flags.prompt if flags.file is None else read_text(flags.file)
     system = [] if flags.system is None else [{"role": "system", "content": flags.system}]
     session = None if flags.session is None else SessionFile(flags.session, flags.chat)
+    chosen = pick(sampling.as_options(), given(flags, SamplingParams))  # the rest is the model's
     ring = Ring(params)
     try:
         if flags.chat:
-            chat(ring, system, sampling.as_options(), session)
+            chat(ring, system, chosen, session)
         elif flags.perplexity:
             _perplexity(ring, text, flags.json)
         else:
             prompt = [*system, {"role": "user", "content": text}] if system else text
-            options = sampling.as_options() | {"raw": flags.raw}
+            options = chosen | {"raw": flags.raw}
             if session:
                 ring.tokenize(prompt, raw=flags.raw)  # a bad one is refused before any rank starts
                 session.restore(conversation := ring.conversation())
