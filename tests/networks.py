@@ -3,8 +3,37 @@
 import contextlib
 import os
 import subprocess
+import sys
+import tempfile
 
 import pytest
+
+_CAPTURE = """
+import os, socket, sys
+wire = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))  # every protocol
+wire.bind((sys.argv[1], 0))
+os.write(2, b"!")
+while True:
+    os.write(1, wire.recv(1 << 17))
+"""
+
+
+@contextlib.contextmanager
+def only_ciphertext(host, device="eth0"):
+    """Fails unless ranks talk over this device of a host made here, and none does so in clear."""
+    with tempfile.TemporaryFile() as packets:
+        command = [*host, sys.executable, "-c", _CAPTURE, device]
+        with subprocess.Popen(command, stdout=packets, stderr=subprocess.PIPE) as capture:
+            try:
+                assert capture.stderr.read(1) == b"!"
+                yield
+            finally:
+                capture.kill()
+        packets.seek(0)
+        seen = packets.read()
+    assert b"\x07MESSAGE" in seen  # which starts each of CURVE's frames
+    assert b"NULL\0\0\0\0" not in seen
+    assert b"\xa7version" not in seen  # of a message's header
 
 
 def _run(*words):

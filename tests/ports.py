@@ -14,11 +14,11 @@ def free_address():
 
 
 @contextlib.contextmanager
-def echo_port(key=None, address=None, admits=lambda ip: True):
+def echo_port(key=None, address=None, admits=lambda ip: True, forwarded=False):
     """Yields its address, and the list of the tags that it has heard."""
     address, heard, stop = address or free_address(), [], threading.Event()
     board = Switchboard(key)
-    board.listen(address, admits)
+    board.listen(address, admits, forwarded)
 
     def echo(caller, frames):
         heard.append("echo")

@@ -43,10 +43,7 @@ class Port:
             self.board.close()
             raise
         if not self.neighbourhood.is_private and not self.key:
-            log.warning(
-                "traffic between ranks is not encrypted; give every rank --cluster-key, or use a "
-                "network that you trust"
-            )
+            log.info("traffic is encrypted, but without --cluster-key only addresses are checked")
 
     def route(self, tag: str, handler: Handler) -> None:
         """Give a service its messages, on the port's thread, where it must not block.
@@ -62,7 +59,7 @@ class Port:
     def _listen(self) -> None:
         params, address = self.params, self.neighbourhood.listen
         try:
-            self.board.listen(address, self.neighbourhood.admits)
+            self.board.listen(address, self.neighbourhood.admits, not self.neighbourhood.is_private)
         except OSError as error:
             if params.peers and (holder := self._who_holds_my_address()):
                 raise RingError(holder) from None

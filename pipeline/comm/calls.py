@@ -9,21 +9,16 @@ import zmq
 
 from ..address import Address, parse_address
 from ..errors import RingError, WireError
-from .handshake import FAILED, Refusal, diagnose, new_monitor, new_socket, read_monitor
+from .dealer import Dealer
+from .handshake import FAILED, Refusal, read_monitor
 from .keys import ClusterKey
-from .wire import Frame, Message, VersionError, pack, put_frames, take_frames, unpack
+from .network import resolve
+from .wire import Frame, Message, VersionError, pack, take_frames, unpack
 
 _CHECK_EVERY_MS = 50
 _QUEUED_MESSAGES = 16  # then sending waits, which bounds the memory of a long transfer
 _PING, _PONG = "ping", b"pong"
 _IN, _OUT = int(zmq.POLLIN), int(zmq.POLLOUT)
-_EVENTS = (
-    FAILED
-    | zmq.EVENT_HANDSHAKE_SUCCEEDED
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-    | zmq.EVENT_DISCONNECTED
-    | zmq.EVENT_CONNECT_RETRIED
-)
 
 
 class CallRefused(RingError):
@@ -55,14 +50,14 @@ class Call:
         self.name = name or str(self.address)  # in errors
         self.timeout = timeout
         self.check = check
-        self._key, self._patient, self._keep_alive = key, patient, keep_alive
+        self._patient, self._keep_alive = patient, keep_alive
         self._connected = self._hung_up = False
         self._failure: RingError | None = None
+        place = self.address._replace(host=str(resolve(self.address.host)[0]))
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._socket = new_socket(self._context, zmq.DEALER, self.address, key)
-        self._socket.sndhwm = _QUEUED_MESSAGES
-        self._monitor = new_monitor(self._socket, _EVENTS)
-        self._socket.connect(f"tcp://{self.address}")
+        self._dealer = Dealer(
+            self._context, place, key, _QUEUED_MESSAGES, zmq.EVENT_CONNECT_RETRIED
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +79,7 @@ class Call:
             if self._failure:
                 raise self._failure
             try:
-                return put_frames(self._socket, frames)
+                return self._dealer.send(frames)
             except zmq.Again:
                 self._await(_OUT, self.timeout)
 
@@ -101,12 +96,12 @@ class Call:
         seconds = self.timeout if timeout is None else timeout
         if not self._keep_alive:
             self._await(_IN, seconds)
-            return take_frames(self._socket)
+            return take_frames(self._dealer.socket)
         while True:
             if not self._ready(_IN, seconds / 4):
                 self.send(_PING)
                 self._await(_IN, seconds * 3 / 4, of=seconds)
-            if (frames := take_frames(self._socket))[0] != _PONG:
+            if (frames := take_frames(self._dealer.socket))[0] != _PONG:
                 return frames
 
     # With `poll`, these make it a link for send_tensors and recv_tensors.
@@ -122,8 +117,8 @@ class Call:
     def close(self) -> None:
         """What is still queued has a moment to leave."""
         if not self._context.closed:
-            self._socket.monitor(None)
-            self._context.destroy(0 if self._failure else None)
+            self._dealer.close(linger=not self._failure)
+            self._context.destroy()
             self._failure = self._failure or RingError(f"the call to {self.name} is closed")
 
     def _await(self, direction: int, seconds: float, of: float | None = None) -> None:
@@ -139,14 +134,13 @@ class Call:
     def _ready(self, direction: int, seconds: float) -> bool:
         if self._failure:
             raise self._failure
-        watched = [(self._monitor, _IN), (self._socket, direction)]
-        deadline = time.monotonic() + seconds
+        dealer, deadline = self._dealer, time.monotonic() + seconds
         while True:
             wait = 0 if self._hung_up else math.ceil(min(max(seconds, 0) * 1000, _CHECK_EVERY_MS))
-            ready = zmq.zmq_poll(watched, wait)
-            if ready and ready[0][0] is self._monitor:
-                self._notice(read_monitor(self._monitor)[0])
-                if self._monitor.poll(0) or self._socket.poll(0, direction):
+            ready = zmq.zmq_poll([(dealer.monitor, _IN), (dealer.socket, direction)], wait)
+            if ready and ready[0][0] is dealer.monitor:
+                self._notice(read_monitor(dealer.monitor)[0])
+                if dealer.monitor.poll(0) or dealer.socket.poll(0, direction):
                     continue
             elif ready and (direction == _IN or not self._hung_up):  # its last words still count
                 return True
@@ -161,12 +155,15 @@ class Call:
             if self._connected:  # ZeroMQ has dialled again, and may have reached another process
                 self._lose()
             self._connected = True
+            self._dealer.forget()
         elif self._connected:
             self._hung_up = True
         elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             self._fail(CallRefused(Refusal.ADDRESS.explain(self.name)))
-        elif event & FAILED and (refusal := diagnose(self.address, self._key)):
-            self._fail(CallRefused(refusal.explain(self.name)))
+        elif event & FAILED and (cause := self._dealer.diagnose()):
+            if isinstance(cause, Refusal):
+                self._fail(CallRefused(cause.explain(self.name)))
+            self._dealer.adapt()
         elif not self._patient:
             self._fail(RingError(f"{self.name} cannot be reached: no rank listens there"))
 

@@ -1,4 +1,4 @@
-"""Who may connect to a rank's port, and what its log says of those who may not."""
+"""Who may connect to a rank's port and how, and what its log says of those who may not."""
 
 import logging
 import time
@@ -7,9 +7,10 @@ from typing import Any
 
 import zmq
 
+from ..address import Address
 from .handshake import GIVE_A_KEY, new_monitor, read_monitor
-from .keys import ClusterKey
-from .network import IP, caller_ip
+from .keys import ClusterKey, published_key
+from .network import IP, caller_ip, is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +26,21 @@ class Gate:
     ) -> None:
         self._port, self._key, self._admits = port, key, admits
         self._said: dict[str, float] = {}
+        self._in_clear: set[str] = set()  # endpoints
         # ZeroMQ asks this socket about each connection, before it accepts any message from it.
         self.requests: zmq.Socket[bytes] = port.context.socket(zmq.REP)
         self.requests.linger = 0
         self.requests.bind("inproc://zeromq.zap.01")
         port.zap_domain = b"ring"
         self.failures = new_monitor(port, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
+
+    def prepare(self, address: Address, forwarded: bool) -> None:
+        """Before each bind. Only an address that no other machine reaches goes unencrypted."""
+        if self._key or forwarded or not caller_ip(address.host).is_loopback:
+            (self._key or published_key()).secure_port(self._port)
+        else:
+            self._port.curve_server = False
+            self._in_clear.add(f"tcp://{address}")
 
     def judge(self) -> None:
         version, request, _, address, _, mechanism, *credentials = self.requests.recv_multipart()
@@ -49,18 +59,25 @@ class Gate:
 
     def report_failure(self) -> None:
         """These callers never come as far as `judge`, so ZeroMQ does not give their addresses."""
-        _, cause = read_monitor(self.failures)
-        if cause == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC and self._key:
+        _, cause, endpoint = read_monitor(self.failures)
+        has_another_key = cause == zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC
+        mismatch = cause == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
+        if self._key and has_another_key:
             self._warn(
-                "refused a connection: wrong cluster key. The caller's is not this rank's, whose "
-                f"fingerprint is {self._key.fingerprint}."
+                "refused a connection: wrong cluster key, or none. The caller does not hold this "
+                f"rank's, whose fingerprint is {self._key.fingerprint}."
             )
-        elif cause == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH and self._key:
+        elif self._key and mismatch:
             self._warn("refused a connection: missing cluster key. The caller has none.")
-        elif cause == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
+        elif has_another_key or (mismatch and endpoint in self._in_clear):
             self._warn(
                 "refused a connection: missing cluster key. The caller has one, and this rank has "
                 f"none: give it by {GIVE_A_KEY}."
+            )
+        elif mismatch and not _is_on_loopback(endpoint):  # where it will try again, encrypted
+            self._warn(
+                "refused a connection that was not encrypted. If the caller is of an earlier "
+                "release, upgrade it."
             )
 
     def close(self) -> None:
@@ -73,3 +90,9 @@ class Gate:
                 self._said.clear()
             self._said[text] = now + _REPEAT_S
             log.warning("%s", text)
+
+
+def _is_on_loopback(endpoint: str) -> bool:
+    """The endpoint is empty if the caller left before it could be read."""
+    host = endpoint.removeprefix("tcp://").rpartition(":")[0].strip("[]")
+    return not host or is_loopback(host)

@@ -1,8 +1,8 @@
 """Making sockets, and finding out why a handshake with a rank's port failed.
 
 ZeroMQ tells a caller with the wrong key only that the connection closed, as it does when a rank
-dies or a proxy has nothing behind it. And when one side has no key, only the quicker may learn of
-it. So a caller whose handshake fails looks again, in a way that tells both sides.
+dies or a proxy has nothing behind it. And when one side does not encrypt, only the quicker may
+learn of it. So a caller whose handshake fails looks again, in a way that tells both sides.
 """
 
 import itertools
@@ -15,10 +15,11 @@ import zmq
 
 from ..address import Address
 from .keys import KEY_VARIABLE, ClusterKey
-from .payloads import MAX_FRAME_BYTES
+from .wire import FRAGMENT_BYTES
 
 _GOODBYE_MS = 300  # how long a closing socket may take to send its last words
 _PATIENCE_S = 2.0
+_CURVE_BYTES = 33  # what encryption adds to a frame
 _GREETING_START = b"\xff" + bytes(8) + b"\x7f\x03"  # ZMTP's signature and major version
 _GREETING_BYTES = 64
 _MECHANISM = slice(12, 32)
@@ -33,6 +34,7 @@ class Refusal(Enum):
     WRONG_KEY = auto()
     NO_KEY_HERE = auto()
     NO_KEY_THERE = auto()
+    IN_CLEAR = auto()
 
     def explain(self, name: str) -> str:
         """For the caller's user. `name` is the rank that was called."""
@@ -48,18 +50,18 @@ class Refusal(Enum):
                 return f"missing cluster key: {name} needs one. Give it here by {GIVE_A_KEY}."
             case Refusal.NO_KEY_THERE:
                 return f"missing cluster key: {name} has none. Give it this one by {GIVE_A_KEY}."
+            case Refusal.IN_CLEAR:
+                return (
+                    f"{name} does not encrypt. If it is of an earlier release, upgrade it. If it "
+                    f"listens on loopback behind a forwarder, give both sides {GIVE_A_KEY}."
+                )
 
 
-def new_socket(
-    context: "zmq.Context[Any]", kind: int, address: Address, key: ClusterKey | None
-) -> "zmq.Socket[bytes]":
-    """A ROUTER is a rank's port, and any other kind calls one."""
+def new_socket(context: "zmq.Context[Any]", kind: int, address: Address) -> "zmq.Socket[bytes]":
     made: zmq.Socket[bytes] = context.socket(kind)
     made.linger = _GOODBYE_MS
     made.ipv6 = ":" in address.host
-    made.maxmsgsize = MAX_FRAME_BYTES
-    if key:
-        (key.secure_port if kind == zmq.ROUTER else key.secure_caller)(made)
+    made.maxmsgsize = FRAGMENT_BYTES + _CURVE_BYTES
     return made
 
 
@@ -73,27 +75,14 @@ def new_monitor(watched: "zmq.Socket[bytes]", events: int) -> "zmq.Socket[bytes]
     return monitor
 
 
-def read_monitor(monitor: "zmq.Socket[bytes]") -> tuple[int, int]:
-    """The next event, and its detail."""
-    event, detail = struct.unpack("=HI", monitor.recv_multipart()[0])
-    return event, detail
+def read_monitor(monitor: "zmq.Socket[bytes]") -> tuple[int, int, str]:
+    """The next event, its detail, and the endpoint that was called."""
+    numbers, endpoint = monitor.recv_multipart()
+    event, detail = struct.unpack("=HI", numbers)
+    return event, detail, endpoint.decode()
 
 
-def diagnose(address: Address, key: ClusterKey | None) -> Refusal | None:
-    """Blocks for a few round trips. None if keys are not what keeps this caller out."""
-    ours = b"CURVE" if key else b"NULL"
-    theirs = _greet(address, ours)
-    if (ours, theirs) == (b"NULL", b"CURVE"):
-        return Refusal.NO_KEY_HERE
-    if (ours, theirs) == (b"CURVE", b"NULL"):
-        return Refusal.NO_KEY_THERE
-    # A port that greets both before and after it hangs up on a handshake has not merely died.
-    if key and theirs == ours and _hangs_up(address, key) and _greet(address, ours) == ours:
-        return Refusal.WRONG_KEY
-    return None
-
-
-def _greet(address: Address, ours: bytes) -> bytes | None:
+def greet(address: Address, ours: bytes) -> bytes | None:
     """A port's security mechanism. It hears ours only afterwards, so both learn of a mismatch."""
     try:
         with socket.create_connection(address, _PATIENCE_S) as link, link.makefile("rb") as reader:
@@ -109,9 +98,11 @@ def _greet(address: Address, ours: bytes) -> bytes | None:
         return None
 
 
-def _hangs_up(address: Address, key: ClusterKey) -> bool:
+def hangs_up(address: Address, key: ClusterKey) -> bool:
+    """Whether a port ends a handshake with this key before it judges the caller."""
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-    link = new_socket(context, zmq.DEALER, address, key)
+    link = new_socket(context, zmq.DEALER, address)
+    key.secure_caller(link)
     answered = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
     monitor = new_monitor(link, FAILED | answered)
     try:

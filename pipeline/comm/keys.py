@@ -92,6 +92,17 @@ class ClusterKey:
         return hmac.compare_digest(public_key, z85.decode(self._caller_public))
 
 
+@functools.cache
+def published_key() -> ClusterKey:
+    """What a rank with no key encrypts by. Everyone has it, so it admits nobody.
+
+    It still hides the traffic from a listener, since CURVE makes fresh keys for each connection.
+    Its secret is not 32 bytes long, so no key file can hold it.
+    """
+    _require_curve()
+    return ClusterKey(b"pipeline-run")
+
+
 def key_of(params: ContextParams) -> ClusterKey | None:
     return find_key(params.cluster_key)
 
@@ -103,7 +114,7 @@ def find_key(path: str | None) -> ClusterKey | None:
     value = os.environ.get(KEY_VARIABLE)
     if value is None:
         return None
-    if not value.strip():  # as after `$(cat missing.key)`, which must not turn encryption off
+    if not value.strip():  # as after `$(cat missing.key)`, which must not open a ring to strangers
         raise InputError(f"{KEY_VARIABLE} is empty. Give it a key, or unset it to run without one.")
     if _PREFIX in value and not os.path.exists(value):
         return ClusterKey.parse(value, KEY_VARIABLE)
@@ -162,4 +173,4 @@ def _warn_once(text: str) -> None:
 
 def _require_curve() -> None:
     if not zmq.has("curve"):
-        raise InputError("cluster keys need CURVE, which this pyzmq lacks: install its wheel")
+        raise InputError("encryption needs CURVE, which this pyzmq lacks: install its wheel")

@@ -12,25 +12,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import zmq
 
 from ..address import Address
 from ..errors import WireError
+from .dealer import Dealer
 from .gate import Gate
-from .handshake import FAILED, Refusal, diagnose, new_monitor, new_socket, read_monitor
+from .handshake import Refusal, new_socket, read_monitor
 from .keys import ClusterKey
 from .network import IP
 from .wire import Frame, Message, pack, put_frames, take_frames, unpack
 
 _RETRY_S = 0.5
-_LINE_EVENTS = (
-    FAILED
-    | zmq.EVENT_HANDSHAKE_SUCCEEDED
-    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
-    | zmq.EVENT_DISCONNECTED
-)
 
 
 class Line:
@@ -39,17 +35,13 @@ class Line:
     It dials for as long as it is open, also after a refusal.
     """
 
-    def __init__(
-        self, context: "zmq.Context[Any]", address: Address, key: ClusterKey | None
-    ) -> None:
+    def __init__(self, address: Address, dealer: Dealer, one_way: bool) -> None:
         self.address = address
+        self._dealer, self._one_way = dealer, one_way
         self._lock = threading.Lock()
         self._closed = False
+        self._diagnosing = False
         self._next_diagnosis = 0.0
-        self._socket = new_socket(context, zmq.DEALER, address, key)
-        self._socket.sndhwm = 0  # it counts messages; the head bounds the bytes in flight instead
-        self._monitor = new_monitor(self._socket, _LINE_EVENTS)
-        self._socket.connect(f"tcp://{address}")
 
     def send(self, tag: str, meta: Mapping[str, Any] | None = None) -> None:
         self.send_frames(pack(tag, {}, None, meta))
@@ -60,16 +52,14 @@ class Line:
             if self._closed:
                 return
             try:
-                put_frames(self._socket, frames)
+                self._dealer.send(frames)
             except zmq.Again:
-                return
+                self._dealer.keep(frames)
 
-    def _redial(self) -> None:
+    def _redial(self, refused: "zmq.Socket[bytes]") -> None:
         with self._lock:
-            if not self._closed:
-                with contextlib.suppress(zmq.ZMQError):
-                    self._socket.disconnect(f"tcp://{self.address}")
-                self._socket.connect(f"tcp://{self.address}")
+            if not refused.closed:
+                self._dealer.redial()
 
 
 Caller = bytes  # names a connection to this rank's port
@@ -105,7 +95,7 @@ Event = Received | Garbled | Changed
 
 
 class Switchboard:
-    """With a key, every connection in or out is encrypted, and is between holders of that key."""
+    """Every connection off loopback is encrypted. With a key, all are, and are between holders."""
 
     def __init__(self, key: ClusterKey | None = None) -> None:
         self.key = key
@@ -119,21 +109,26 @@ class Switchboard:
         self._gate: Gate | None = None
         self._diverted: dict[bytes, Callable[[Caller, list[bytes]], None]] = {}
 
-    def listen(self, address: Address, admits: Callable[[IP], bool]) -> None:
+    def listen(
+        self, address: Address, admits: Callable[[IP], bool], forwarded: bool = False
+    ) -> None:
         """Open this rank's port. Raises OSError if the address is taken, or is another host's.
 
         A caller needs an address that `admits` likes, and also the key if there is one.
+        `forwarded` says that other machines may reach the address even if it is on loopback.
         """
-        self._port = new_socket(self._context, zmq.ROUTER, address, self.key)
+        self._port = new_socket(self._context, zmq.ROUTER, address)
         self._gate = Gate(self._port, self.key, admits)
         self._watch(self._gate.requests, self._gate.judge)
         self._watch(self._gate.failures, self._gate.report_failure)
         self._port.router_mandatory = True
-        self.also_listen(address)
+        self.also_listen(address, forwarded)
         self._watch(self._port, self._read_port)
 
-    def also_listen(self, address: Address) -> None:
+    def also_listen(self, address: Address, forwarded: bool = False) -> None:
         """Give the open port another address. Raises OSError as `listen` does."""
+        assert self._gate
+        self._gate.prepare(address, forwarded)
         self._port.ipv6 = ":" in address.host
         try:
             self._port.bind(f"tcp://{address}")
@@ -146,22 +141,18 @@ class Switchboard:
 
     def dial(self, address: Address, one_way: bool = False) -> Line:
         """Only a one-way line, which is never read, may be sent on by another thread."""
-        line = Line(self._context, address, self.key)
+        # No limit to its queue, which counts messages: the head bounds the bytes in flight instead.
+        line = Line(address, Dealer(self._context, address, self.key), one_way)
         self._lines.add(line)
-        self._watch(line._monitor, lambda: self._read_monitor(line))
-        if not one_way:
-            self._watch(line._socket, lambda: _event(line, take_frames(line._socket)))
+        self._watch_line(line)
         return line
 
     def hang_up(self, line: Line, linger: bool = False) -> None:
         self._lines.remove(line)
+        self._unwatch_line(line)
         with line._lock:
             line._closed = True
-            line._socket.monitor(None)
-            for part in (line._monitor, line._socket):
-                if self._readers.pop(part, None):
-                    self._poller.unregister(part)
-                part.close(None if linger else 0)
+            line._dealer.close(linger)
 
     def reply(self, caller: Caller, tag: str, meta: Mapping[str, Any] | None = None) -> bool:
         return self.reply_frames(caller, pack(tag, {}, None, meta))
@@ -188,7 +179,7 @@ class Switchboard:
         ready = [source for source, _ in self._poller.poll(wait)]
         if len(ready) > 1:
             # What a rank said before it hung up is read first, since it gives the reason.
-            monitors = {line._monitor: line._socket for line in self._lines}
+            monitors = {line._dealer.monitor: line._dealer.socket for line in self._lines}
             ready = [source for source in ready if monitors.get(source) not in ready]
         for source in ready:
             if source in self._readers and (event := self._readers[source]()):
@@ -208,10 +199,20 @@ class Switchboard:
         self._readers[source] = read
         self._poller.register(source, zmq.POLLIN)
 
+    def _watch_line(self, line: Line) -> None:
+        self._watch(line._dealer.monitor, lambda: self._read_monitor(line))
+        if not line._one_way:
+            self._watch(line._dealer.socket, lambda: _event(line, take_frames(line._dealer.socket)))
+
+    def _unwatch_line(self, line: Line) -> None:
+        for part in (line._dealer.monitor, line._dealer.socket):
+            if self._readers.pop(part, None):
+                self._poller.unregister(part)
+
     def _run_call(self) -> Event | None:
         self._bell.recv(1)
         result = self._calls.get()()
-        return result if isinstance(result, Changed) else None  # from `_diagnose`
+        return result if isinstance(result, Changed) else None  # from a diagnosis
 
     def _read_port(self) -> Event | None:
         caller, *frames = take_frames(self._port)
@@ -221,25 +222,46 @@ class Switchboard:
         return _event(caller, frames)
 
     def _read_monitor(self, line: Line) -> Event | None:
-        event, _ = read_monitor(line._monitor)
+        dealer = line._dealer
+        event, *_ = read_monitor(dealer.monitor)
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            with line._lock:
+                dealer.forget()
+            line._diagnosing = False
             return Changed(line, "connected")
         if event == zmq.EVENT_DISCONNECTED:
-            return Changed(line, "disconnected")
+            return None if line._diagnosing else Changed(line, "disconnected")
         if event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:  # after these, ZeroMQ dials no more
-            timer = threading.Timer(_RETRY_S, self.call_soon, [line._redial])
+            redial = partial(line._redial, dealer.socket)
+            timer = threading.Timer(_RETRY_S, self.call_soon, [redial])
             timer.daemon = True
             timer.start()
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             return Changed(line, "refused", Refusal.ADDRESS)
-        if time.monotonic() >= line._next_diagnosis:
-            line._next_diagnosis = time.monotonic() + _RETRY_S
+        if not line._diagnosing and time.monotonic() >= line._next_diagnosis:
+            line._diagnosing, line._next_diagnosis = True, time.monotonic() + _RETRY_S
             threading.Thread(target=self._diagnose, args=(line,), daemon=True).start()
         return None
 
     def _diagnose(self, line: Line) -> None:
-        if refusal := diagnose(line.address, self.key):
-            self.call_soon(lambda: None if line._closed else Changed(line, "refused", refusal))
+        self.call_soon(partial(self._conclude, line, line._dealer.diagnose()))
+
+    def _conclude(self, line: Line, cause: Refusal | bool) -> Changed | None:
+        """Until now a failed handshake is no disconnection, as the line may only need to adapt."""
+        if line._closed or not line._diagnosing:
+            return None
+        line._diagnosing = False
+        if cause is True:
+            self._unwatch_line(line)
+            with line._lock:
+                line._dealer.adapt()
+            self._watch_line(line)
+            line._next_diagnosis = 0
+            return None
+        if isinstance(cause, Refusal):
+            self.call_soon(lambda: None if line._closed else Changed(line, "disconnected"))
+            return Changed(line, "refused", cause)
+        return Changed(line, "disconnected")
 
 
 def _event(source: Line | Caller, frames: list[bytes]) -> Event:

@@ -131,6 +131,12 @@ def source_towards(address: Address) -> IP:
         return caller_ip(asker.getsockname()[0])
 
 
+def is_loopback(host: str) -> bool:
+    """Whether a connection to this IP address stays within the machine."""
+    ip = caller_ip(host)
+    return ip.is_loopback or ip.is_unspecified
+
+
 def caller_ip(text: str) -> IP:
     """A connection's source as ZeroMQ gives it, with IPv4 taken out of its IPv6 wrapping."""
     ip = ipaddress.ip_address(text.partition("%")[0])

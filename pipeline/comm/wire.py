@@ -22,17 +22,19 @@ from . import payloads
 from .codecs import Floats
 from .payloads import MAX_VALUES
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 MAX_TAG_BYTES = 64
 MAX_HEADER_BYTES = 4 << 20
 MAX_TENSORS = 64
 MAX_DIMENSIONS = 8
+# ZeroMQ has one size limit for a connection's frames, before its caller is admitted and after. So
+# the limit is small, and a longer frame travels in fragments.
+FRAGMENT_BYTES = 64 << 10
 
 _PLAIN = CommParams()
 # Plain integers, and the socket's own calls: pyzmq's enums and multipart helpers cost more than the
 # sending does.
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_LEND_BYTES = 256 << 10  # from here on, a copy costs more than lending ZeroMQ the frame
 
 Frame = bytes | bytearray | memoryview
 
@@ -91,18 +93,29 @@ def _blocking(link: Link) -> Link:
 
 
 def put_frames(socket: "zmq.Socket[bytes]", frames: Sequence[Frame]) -> None:
-    """Queue all of a message, or none of it and raise zmq.Again."""
+    """Queue all of a message, or none of it and raise zmq.Again.
+
+    A frame goes as fragments of FRAGMENT_BYTES, and ends with a shorter one, which may be empty.
+    """
     send, last = socket.send, len(frames) - 1
     for index, frame in enumerate(frames):
-        copy = len(frame) < _LEND_BYTES or type(frame) is not bytes  # only bytes cannot change
-        send(frame, _LAST if index == last else _MORE, copy)
+        rest = memoryview(frame).cast("B")
+        while len(rest) >= FRAGMENT_BYTES:
+            send(rest[:FRAGMENT_BYTES], _MORE)
+            rest = rest[FRAGMENT_BYTES:]
+        send(rest, _LAST if index == last else _MORE)
 
 
 def take_frames(socket: "zmq.Socket[bytes]") -> list[bytes]:
-    parts = [socket.recv(0, False)]
-    while parts[-1].more:
-        parts.append(socket.recv(0, False))
-    return [part.bytes for part in parts]
+    frames, fragments, more = [], [], True
+    while more:
+        fragment = socket.recv(0, False)
+        fragments.append(fragment.buffer)
+        more = fragment.more
+        if len(fragment) < FRAGMENT_BYTES or not more:
+            frames.append(b"".join(fragments))
+            fragments.clear()
+    return frames
 
 
 def pack(

@@ -67,7 +67,7 @@ class RingOptions(Params):
         3, number(0, 1e6), "S", "seconds for which --discover gathers before the ring starts",
         "ring")
     cluster_key: str | None = option(
-        None, path, "FILE", "encrypt every link, and admit only holders of this key", "ring")
+        None, path, "FILE", "admit only holders of this key, and talk only to them", "ring")
     allow_from: tuple[str, ...] = option(
         (), _origins, "HOST,NET/BITS", "admit connections from these as well as from --peers",
         "ring", repeats=True)

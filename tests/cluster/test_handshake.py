@@ -91,10 +91,10 @@ def test_a_link_that_only_a_worker_needs_is_named(launch, tiny):
 
 def test_another_protocol_version_is_refused(launch, tiny):
     peers = free_peers(2)
-    newer = "import pipeline.comm.wire as wire; wire.PROTOCOL_VERSION = 6"
+    newer = "import pipeline.comm.wire as wire; wire.PROTOCOL_VERSION = 99"
     worker = launch.rank(tiny, 1, peers, setup=newer)
-    launch.rank(tiny, 0, peers, *ASK).ends(1, "rank 1", "protocol version 6 there, 5 here")
-    worker.await_log("protocol version 5, where this rank has 6")
+    launch.rank(tiny, 0, peers, *ASK).ends(1, "rank 1", "protocol version 99 there, 6 here")
+    worker.await_log("protocol version 6, where this rank has 99")
 
 
 def test_another_peer_list_is_refused(launch, tiny):

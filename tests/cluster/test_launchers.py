@@ -11,7 +11,7 @@ import pytest
 from pipeline import InputError, RingError
 from pipeline.cluster.launch import find_launch, launched_options
 from pipeline.cluster.launch.environment import Launch, read_launch
-from tests.networks import networks
+from tests.networks import networks, only_ciphertext
 from tests.processes import GREEDY, PATIENCE, ROOT, free_peers
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "x", "RANK": "3", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
@@ -157,14 +157,16 @@ def test_a_step_on_two_machines_whose_first_knows_itself_as_loopback(launch, tin
     with networks() as net:
         first, second = net.host("10.77.0.1"), net.host("10.77.0.2")
         places = [(first, "localhost"), (first, "localhost"), (second, "10.77.0.[1-2]")]
-        ranks = [
-            launch(
-                *("-m", tiny, "-t", 1, *GREEDY, "-n", 8, "--json"),
-                prefix=prefix,
-                env=step | {"SLURM_PROCID": str(rank), "SLURM_STEP_NODELIST": names},
-            )
-            for rank, (prefix, names) in enumerate(places)
-        ]
+        with only_ciphertext(second):
+            ranks = [
+                launch(
+                    *("-m", tiny, "-t", 1, *GREEDY, "-n", 8, "--json"),
+                    prefix=prefix,
+                    env=step | {"SLURM_PROCID": str(rank), "SLURM_STEP_NODELIST": names},
+                )
+                for rank, (prefix, names) in enumerate(places)
+            ]
+            ranks[0].ends(0)
         expected = alone.generate(GREEDY[1], temp=0, ignore_eos=True, max_tokens=8)
         assert ranks[0].json()["logprobs"] == expected.logprobs
         assert [worker.ends(0).out for worker in ranks[1:]] == ["", ""]

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.networks import networks
+from tests.networks import networks, only_ciphertext
 from tests.processes import GREEDY, eventually
 
 PEERS = [f"10.77.0.{host}:7000" for host in (1, 2, 3)]
@@ -28,13 +28,19 @@ def on(hosts, launch, tiny):
     return start
 
 
-def test_three_hosts_equal_one_rank(on, alone):
-    workers = [on(1, 1, "--once"), on(2, 2, "--once", "--bind", "0.0.0.0")]
-    head = on(0, 0, *GREEDY, "-n", 30, "--json")
+def test_three_hosts_equal_one_rank_and_say_nothing_in_clear(on, hosts, alone, launch, tmp_path):
+    second = ("ip", "netns", "exec", hosts[1])
+    with only_ciphertext(second):
+        bare = ("--rank", 1, "--peers", ",".join(PEERS), "--cache-dir", tmp_path)  # gets weights
+        workers = [
+            launch(*bare, "-t", 1, "--once", prefix=second),
+            on(2, 2, "--once", "--bind", "0.0.0.0"),
+        ]
+        head = on(0, 0, *GREEDY, "-n", 30, "--json").ends(0)
     expected = alone.generate(GREEDY[1], temp=0, ignore_eos=True, max_tokens=30)
     assert head.json()["logprobs"] == expected.logprobs
     for rank in (head, *workers):
-        assert rank.ends(0).err.count("not encrypted") == 1
+        assert rank.ends(0).err.count("traffic is encrypted") == 1
 
 
 def test_a_cut_between_two_workers_is_named(on, hosts):

@@ -3,6 +3,7 @@ import contextlib
 import json
 import logging
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -16,9 +17,11 @@ from zmq.utils import z85
 from pipeline import ContextParams, InputError, RingError
 from pipeline.address import Address
 from pipeline.comm.calls import Call, CallRefused
-from pipeline.comm.handshake import Refusal, diagnose, new_monitor, read_monitor
-from pipeline.comm.keys import KEY_VARIABLE, ClusterKey, find_key, key_of
-from pipeline.comm.links import Changed, Switchboard
+from pipeline.comm.dealer import Dealer
+from pipeline.comm.handshake import Refusal, new_monitor, read_monitor
+from pipeline.comm.keys import KEY_VARIABLE, ClusterKey, find_key, key_of, published_key
+from pipeline.comm.links import Changed, Received, Switchboard
+from pipeline.comm.wire import FRAGMENT_BYTES
 from tests.ports import echo_port, free_address
 from tests.processes import GREEDY, PATIENCE, ROOT, eventually, free_peers
 
@@ -43,6 +46,7 @@ def test_format_1_gives_these_keys_in_every_release():
     assert key.reveal() == KEY.reveal() == STORED
     assert repr(key) == "ClusterKey(34fa527b)"
     assert key._port_public == b"}Wijslfu5JSK@A(dMBlP=dO[[[*A{Bx&H@]4g+/:"
+    assert published_key()._port_public == b"K@p]5=Ijv1}{E#iL!%B@./64F1lPT#b*SM]Ccixk"
     assert key._caller_public == b":KtqpR4(]OB@BACTaZ)#@*cY?A^Xu!SAB8y{A}*="
 
 
@@ -125,9 +129,12 @@ def changes(board):
         (None, KEY, "missing cluster key: .* has none", "missing cluster key. The caller has one"),
     ],
 )
-def test_both_sides_name_a_wrong_or_missing_key(caplog, there, here, callers_words, ports_words):
+@pytest.mark.parametrize("forwarded", [False, True])
+def test_both_sides_name_a_wrong_or_missing_key(
+    caplog, there, here, callers_words, ports_words, forwarded
+):
     with contextlib.closing(Switchboard(here)) as board:
-        with echo_port(there) as (address, heard):
+        with echo_port(there, forwarded=forwarded) as (address, heard):
             with Call(address, here, 600) as call, pytest.raises(CallRefused, match=callers_words):
                 call.ask("echo")
             eventually(lambda: ports_words in caplog.text, lambda: caplog.text)
@@ -152,7 +159,7 @@ def test_public_keys_alone_admit_nobody(caplog, claims_the_holders_key):
         monitor = new_monitor(stranger, failed | zmq.EVENT_HANDSHAKE_SUCCEEDED)
         stranger.connect(f"tcp://{address}")
         stranger.send(b"echo")
-        event, _ = read_monitor(monitor)
+        event, *_ = read_monitor(monitor)
         stranger.monitor(None)
         context.destroy(0)
         assert event & failed
@@ -177,9 +184,14 @@ def server(handle):
 
 
 def test_a_port_that_merely_hangs_up_is_not_blamed_on_the_key():
-    assert diagnose(free_address(), KEY) is None
+    def diagnose(address, key):
+        with zmq.Context() as context:
+            (dealer := Dealer(context, address, key)).close(linger=False)
+            return dealer.diagnose()
+
+    assert diagnose(free_address(), KEY) is False
     with echo_port(KEY) as (address, _):
-        assert (diagnose(address, KEY), diagnose(address, OTHER)) == (None, Refusal.WRONG_KEY)
+        assert (diagnose(address, KEY), diagnose(address, OTHER)) == (False, Refusal.WRONG_KEY)
     with (
         server(socket.socket.close) as address,
         Call(address, KEY, 600) as call,
@@ -188,8 +200,10 @@ def test_a_port_that_merely_hangs_up_is_not_blamed_on_the_key():
         call.ask("echo")
 
 
-@pytest.mark.parametrize("key", [None, KEY])
-def test_only_a_key_hides_what_is_sent(key):
+@pytest.mark.parametrize(
+    ("key", "forwarded", "copies"), [(None, False, 2), (None, True, 0), (KEY, False, 0)]
+)
+def test_only_a_port_that_no_other_machine_reaches_is_in_clear(caplog, key, forwarded, copies):
     seen = []
 
     def copy(source, target):
@@ -203,9 +217,57 @@ def test_only_a_key_hides_what_is_sent(key):
             threading.Thread(target=copy, args=(outward, inward), daemon=True).start()
             copy(inward, outward)
 
-    with echo_port(key) as (address, _), server(tap) as front, Call(front, key, 30) as call:
-        assert call.ask("echo", {"words": "in confidence"}).meta == {"words": "in confidence"}
-    assert b"".join(seen).count(b"in confidence") == (0 if key else 2)
+    words = {"words": "in confidence"}
+    with echo_port(key, forwarded=forwarded) as (address, heard), server(tap) as front:
+        with Call(front, key, 30) as call:
+            assert call.ask("echo", words).meta == words
+        assert b"".join(seen).count(b"in confidence") == copies
+        with contextlib.closing(Switchboard(key)) as board:
+            line, events = board.dial(front), []
+            for number in range(3):  # before the line knows how the port talks
+                line.send("echo", {"number": number})
+            eventually(lambda: events.extend(board.poll(0)) or len(events) >= 4, lambda: events)
+    assert Changed(line, "connected") in events
+    assert [one.message.meta["number"] for one in events if isinstance(one, Received)] == [0, 1, 2]
+    assert (len(heard), caplog.text) == (4, "")
+
+
+def test_a_caller_off_loopback_never_talks_in_clear(monkeypatch):
+    monkeypatch.setattr("pipeline.comm.dealer.is_loopback", lambda host: False)
+    with (
+        echo_port() as (address, heard),
+        Call(address, None, 600) as call,
+        pytest.raises(CallRefused, match="does not encrypt"),
+    ):
+        call.ask("echo")
+    assert not heard
+    with (
+        echo_port(KEY) as (address, _),
+        Call(address, None, 600) as call,
+        pytest.raises(CallRefused, match=r"missing cluster key: .* needs one"),
+    ):
+        call.ask("echo")
+
+
+@pytest.mark.parametrize("key", [None, KEY])
+def test_frames_of_any_length_arrive_whole(key):
+    sizes = [0, FRAGMENT_BYTES - 1, FRAGMENT_BYTES, 0, FRAGMENT_BYTES + 1, 3 * FRAGMENT_BYTES]
+    frames = [b"echo", *map(random.Random(0).randbytes, sizes)]
+    with echo_port(key) as (address, _), Call(address, key, 30) as call:
+        call.send_frames(frames)
+        assert call.receive_frames() == frames
+
+
+@pytest.mark.parametrize(("key", "forwarded"), [(None, False), (None, True), (KEY, False)])
+def test_a_long_frame_in_the_handshake_closes_the_connection(key, forwarded):
+    mechanism = b"CURVE" if key or forwarded else b"NULL"
+    greeting = (b"\xff" + bytes(8) + b"\x7f\x03\x01" + mechanism).ljust(64, b"\0")
+    with (
+        echo_port(key, forwarded=forwarded) as (address, _),
+        socket.create_connection(address, 20) as link,  # which is before the handshake's time-out
+    ):
+        link.sendall(greeting + b"\x06" + (2 * FRAGMENT_BYTES).to_bytes(8))
+        assert len(link.makefile("rb").read()) < 200
 
 
 def test_a_keyed_ring_turns_strangers_away_and_then_equals_one_rank(launch, tiny, alone, tmp_path):

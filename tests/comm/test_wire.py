@@ -172,7 +172,7 @@ def test_a_changed_byte_gives_a_wire_error_or_a_message(x, params, data):
 )
 def test_false_claims_are_refused_before_allocation(entry, payload, message):
     entry = {"name": "x", "datatype": "f32", **entry}
-    header = msgpack.packb({"version": 5, "meta": {}, "tensors": [entry]})
+    header = msgpack.packb({"version": 6, "meta": {}, "tensors": [entry]})
     tracemalloc.start()
     with pytest.raises(WireError, match=message):
         unpack([b"t", header, payload])
