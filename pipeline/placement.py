@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from .errors import InputError
 
+CHUNK_TOKENS = 512  # the most prompt tokens in a batch, unless every backend asks for more
+
 
 class Assignment(NamedTuple):
     """One rank's part of a plan. What does not fit in a budget, in bytes, is read from disk."""
@@ -31,6 +33,7 @@ class Plan(NamedTuple):
     # For each rank, the bytes set aside for `context` tokens of cache, and those left over.
     rooms: tuple[tuple[int, int], ...] = ()
     context: int = 0
+    chunk_tokens: int = CHUNK_TOKENS  # the least that a rank's backend states, once all have loaded
 
 
 def parse_split(split: str | Iterable[float]) -> tuple[float, ...]:

@@ -60,7 +60,9 @@ class Circuit:
 
     def _pass_on(self, ring: Formation, batch: Batch, x: Floats, began: float) -> None:
         ring.recorder.lap(Kind.COMPUTE, batch)
-        self._speculator.computed(batch, perf_counter() - began)
+        took_s = perf_counter() - began
+        self._scheduler.computed(batch, took_s)
+        self._speculator.computed(batch, took_s)
         if ring.hop:
             ring.hop.send(batch, x)
         else:

@@ -100,7 +100,7 @@ def test_every_token_goes_round_once_and_in_order(ranks, chunk, lengths):
             if len(owner.tokens) == owner.first_wanted + 5:
                 scheduler.remove(owner)
         flying += iter(scheduler.next_work, None)
-    assert list(seen.values()) == [[*range(length), 7, 7, 7] for length in lengths]
+    assert [seen[one.sequence] for one in requests] == [[*range(n), 7, 7, 7] for n in lengths]
 
 
 def test_streams_that_start_unevenly_settle_into_one_batch_a_rank():

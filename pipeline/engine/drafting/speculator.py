@@ -103,7 +103,7 @@ class Speculator:
             return False
         streams = self._load()
         for request in list(self._scheduler.running) if streams or self._is_alone() else ():
-            if stream := self._stream(request):
+            if (request.decoding or not streams) and (stream := self._stream(request)):
                 if not stream.ready:
                     with self._drafting():
                         stream.ready = stream.guesser.catch_up(request.tokens)
@@ -122,7 +122,8 @@ class Speculator:
             due = now + timings.trip.of(tokens) - timings.output.of(tokens)
             if not is_leading and self._trips:
                 due = max(due, next(reversed(self._trips.values())).due + timings.gap(tokens))
-            decodes = tokens - batch.drafted <= len(batch.spans) and self._is_decoding()
+            is_quiet = self._scheduler.undisturbed_streams > 0
+            decodes = tokens - batch.drafted <= len(batch.spans) and is_quiet
             self._trips[batch.id] = _Trip(now, due, tokens, decodes, is_leading)
 
     def computed(self, batch: Batch, seconds: float) -> None:
@@ -230,12 +231,7 @@ class Speculator:
     def _is_alone(self) -> bool:
         return len(self._scheduler.running) == 1
 
-    def _is_decoding(self) -> bool:
-        """Whether every request has had its first token, so that no prompt is on the ring."""
-        running = self._scheduler.running
-        return all(one.decoding and len(one.tokens) > one.first_wanted + 1 for one in running)
-
     def _load(self) -> int:
         """The streams that share the ring, or 0 if drafts must yield to them or to a prompt."""
-        streams = len(self._scheduler.running)
-        return streams if self.policy.drafts_among(streams) and self._is_decoding() else 0
+        streams = self._scheduler.undisturbed_streams
+        return streams if streams and self.policy.drafts_among(streams) else 0

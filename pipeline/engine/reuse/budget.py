@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from ...kernels.interface.attention import PAGE_TOKENS
 from ...model.state.recurrent import MAX_SNAPSHOTS, SNAPSHOT_EVERY
+from ...placement import CHUNK_TOKENS
 from ..history import MARGIN, REACH
 from ..request import MAX_AHEAD
-
-LARGEST_CHUNK = 512  # unless --chunk-size says otherwise
 
 
 class Prices(NamedTuple):
@@ -52,7 +51,7 @@ class Budget:
     ) -> None:
         self.windows = tuple(windows)
         self._prices = [(*one.pages, one.state, one.row) for one in prices]
-        self._chunk = chunk or LARGEST_CHUNK
+        self._chunk = chunk or CHUNK_TOKENS
         self.limits: Sequence[float] = [float("inf")] * len(prices)  # on everything, by rank
         self.kept_limits: Sequence[float] = self.limits  # on the kept prefixes among it
         # On a sequence with nothing beside it. The plan has room for the usual one of its length,

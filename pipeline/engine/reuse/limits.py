@@ -39,7 +39,7 @@ def prices_of(
 def budget_for(params: ContextParams, config: ModelConfig, plan: Plan) -> Budget:
     windows = sorted({0, *(getattr(block.mixer, "window", 0) for block in config.blocks)})
     prices = [prices_of(config, params.cache_type, one.layers, windows) for one in plan.assignments]
-    budget = Budget(windows, prices, params.chunk_size)
+    budget = Budget(windows, prices, params.chunk_size or plan.chunk_tokens)
     rooms = plan.rooms or [(0, _NO_LIMIT)] * len(prices)
     planned = budget.alone(_holding(budget, plan.context, 0))
     usual = budget.alone(_holding(budget, min(plan.context, _USUAL_PROMPT), None))
