@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from ..options import Params, integer, one_of, option, size
 
+_REQUEST_MEMORY = 256 << 20
+
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
@@ -22,4 +24,9 @@ class MemoryOptions(Params):
     disk_rate: int | None = option(
         None, size, "SIZE", "the most of its streamed layers that this rank reads in a second",
         "memory")
-# fmt: on
+    # fmt: on
+
+    @property
+    def request_memory(self) -> int:
+        """The bytes that a server's open requests may take in all, outside the ring."""
+        return min(self.max_memory // 8, _REQUEST_MEMORY) if self.max_memory else _REQUEST_MEMORY
