@@ -14,6 +14,7 @@ MAX_TOP_LOGPROBS = 20
 class Shaping:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int = 0
+    lists_top: bool = True  # in the Completion too, at ten times their size in the Steps
 
     @classmethod
     def taken_from(cls, options: dict[str, Any], vocabulary: int) -> Self:
