@@ -19,3 +19,11 @@ class StateError(PipelineError, ValueError):
 
 class RingError(PipelineError):
     """A failure at run time: a rank is unreachable, lost, or refuses. Exit status 1."""
+
+
+class DeviceError(RingError):
+    """A GPU that is out of memory, is lost, or does not finish its work."""
+
+
+class KernelError(DeviceError):
+    """A GPU kernel that does not compile, or whose results differ from the CPU's."""

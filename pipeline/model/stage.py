@@ -1,12 +1,17 @@
 """A range of layers on one backend, and what they remember of each sequence."""
 
+from typing import cast
+
+import numpy as np
+
 from ..batch import Batch
-from ..kernels.interface import Floats
+from ..kernels.interface import Array, Floats
+from ..kernels.interface.step import Graphs, HostStep, Step
 from .blocks import load_block, new_state
+from .blocks.recurrent import Recurrent
 from .experts import StoreMaker
 from .loader import Loader
-from .rope import Rotations
-from .state import LayerState, Sequences
+from .state import LayerState, RecurrentState, Sequences
 
 
 class Stage:
@@ -19,6 +24,10 @@ class Stage:
         self._ops = load.ops
         self._final_block = load.config.layers - 1 - layers.start  # it may lie past ours
         blocks = self._blocks = [load_block(load, i, cache_type, stores) for i in layers]
+        self._ropes = {mixer.rope.key: mixer.rope for mixer, _ in blocks if mixer.rope}
+        self._recurrent = [i for i, one in enumerate(blocks) if isinstance(one.mixer, Recurrent)]
+        replayable = all(one.feed_forward.stays_on_device for one in blocks)
+        self._graphs: Graphs | None = {} if replayable else None
         self.sequences = Sequences(layers, lambda: [new_state(load, one.mixer) for one in blocks])
 
     def forward(self, batch: Batch, x: Floats) -> Floats:
@@ -33,18 +42,32 @@ class Stage:
         """`states` is by span, then by layer."""
         commits = dict(batch.commits)
         spans, positions = [], list[int]()
+        logs: dict[int, list[tuple[RecurrentState, range]]] = {}  # by layer
         for span, layers in zip(batch.spans, states, strict=True):
             end = span.start + span.tokens
-            spans.append((layers, span, len(positions), commits.get(span.sequence) == end))
+            final = commits.get(span.sequence) == end
+            spans.append([state.claim(span, final) for state in layers])
+            rows = range(len(positions), len(positions) + span.tokens)
+            for index in () if final else self._recurrent:
+                logs.setdefault(index, []).append((cast(RecurrentState, layers[index]), rows))
             positions += range(span.start, end)
 
-        ops = self._ops
-        rotations = Rotations(ops, positions)
-        rows = ops.upload(x)
-        for index, (mixer, feed_forward) in enumerate(self._blocks):
-            runs = [
-                layers[index].claim(span, rows, row, final) for layers, span, row, final in spans
-            ]
-            keep = batch.wanted_rows() if index == self._final_block else None
-            rows = feed_forward.forward(mixer.forward(rows, rotations, runs, keep))
-        return ops.download(rows)
+        def run_layers(step: Step) -> Array:
+            x, rotations = step.x, dict(zip(self._ropes, step.rotations, strict=True))
+            for index, (mixer, feed_forward) in enumerate(self._blocks):
+                for state, rows in logs.get(index, ()):
+                    state.log(x, rows)
+                rotation = rotations[mixer.rope.key] if mixer.rope else None
+                keep = step.keep if index == self._final_block else None
+                x = feed_forward.forward(mixer.forward(x, rotation, step.plans[index], keep))
+            return x
+
+        at, excess = np.asarray(positions, np.float64), batch.excess_by_row()
+        drops_rows = self._final_block < len(self._blocks) and batch.wanted < len(positions)
+        step = HostStep(
+            x,
+            [rope.rotation(at, excess) for rope in self._ropes.values()],
+            list(map(list, zip(*spans, strict=True))),
+            batch.wanted_rows() if drops_rows else None,
+        )
+        return self._ops.run_step(run_layers, step, None if logs else self._graphs)

@@ -76,13 +76,13 @@ def cases():
     for cache, dim in ("f32", 64), ("f16", 72), ("q8_0", 40):
         spec = AttentionSpec(5, 1, dim, 0.25, 90, cache)
         qkv, rotation = (random.standard_normal((530, n), np.float32) for n in (7 * dim, dim))
-        run = Run([ops.new_page(spec) for _ in range(9)], 0, 530)
+        run = Run([ops.page_pool(spec).new() for _ in range(9)], 0, 530)
         data = [f"attention {cache} {dim} 530\n".encode(), qkv, rotation]
         results = [ops.attend(qkv.copy(), spec, rotation, [run])]
         gated = spec._replace(heads=1, window=0, sinks=rotation[0, :1], gated=True)
         for other in gated, spec._replace(heads=3, window=0, latent=dim - 8):
             data.append(random.standard_normal((70, 4 * dim), np.float32))
-            run = Run([ops.new_page(other) for _ in range(2)], 0, 70)
+            run = Run([ops.page_pool(other).new() for _ in range(2)], 0, 70)
             results.append(ops.attend(data[-1].copy(), other, rotation.reshape(-1, 8)[:70], [run]))
         made[cache] = data, results
     for rule in "delta", "mamba":
@@ -94,7 +94,7 @@ def cases():
             *(w for w in weights if w is not None),
             rows,
         ]
-        made[rule] = data, [ops.scan(rows, scan, [ScanRun(ops.new_scan_state(scan), 70)])]
+        made[rule] = data, [ops.scan(rows, scan, [ScanRun(ops.scan_pool(scan).new(), 70)])]
     return made
 
 

@@ -66,7 +66,7 @@ class Sequence:
         self.qkv = normal(length, (heads * (1 + gated) + self.spec.cached_heads) * dim, seed=seed)
         angles = np.outer(np.arange(length), 0.9 ** np.arange(rotary // 2))
         self.rotation = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
-        self.pages = [ops.new_page(self.spec) for _ in range(-(-length // PAGE_TOKENS))]
+        self.pages = [ops.page_pool(self.spec).new() for _ in range(-(-length // PAGE_TOKENS))]
 
     def attend(self, start, stop):
         return attend_together([(self, start, stop)])
@@ -155,13 +155,13 @@ def test_pages_are_copied_and_cross_backends_unchanged(isa, cache, shape):
     for source, target in [(native, torch), (torch, native)]:
         source.attend(0, 60)
         expected = source.attend(50, 60)
-        data = source.ops.dump_page(source.spec, source.pages[0], 50)
+        data = source.ops.page_pool(source.spec).dump(source.pages[0], 50)
         assert len(data) == 50 * source.spec.position_bytes
-        loaded = target.ops.load_page(target.spec, data)
-        target.pages = [target.ops.copy_page(target.spec, loaded)]
+        loaded = target.ops.page_pool(target.spec).load(data)
+        target.pages = [target.ops.page_pool(target.spec).copy(loaded)]
         assert distance(target.attend(50, 60), expected) < TOLERANCES[cache]
         padding = bytes(14 * source.spec.position_bytes)  # the copy took the writes
-        assert target.ops.dump_page(target.spec, loaded, 64) == data + padding
+        assert target.ops.page_pool(target.spec).dump(loaded, 64) == data + padding
 
 
 @pytest.mark.parametrize(
@@ -175,16 +175,16 @@ def test_pages_are_copied_and_cross_backends_unchanged(isa, cache, shape):
 def test_the_layout_of_a_dumped_page_is_fixed(isa, cache, position):
     spec = AttentionSpec(1, 1, 2, 1.0, 0, cache)
     for ops in (NativeOps(1, isa), TorchOps()):
-        page = ops.new_page(spec)
+        page = ops.page_pool(spec).new()
         ops.attend(
             ops.upload(np.float32([[0, 0, 127, -2, 254, 4]])), spec, None, [Run([page], 0, 1)]
         )
-        assert ops.dump_page(spec, page, 1) == bytes.fromhex(position)
+        assert ops.page_pool(spec).dump(page, 1) == bytes.fromhex(position)
         for size in (0, spec.position_bytes + 1, spec.position_bytes * 65):
             with pytest.raises(ValueError, match=f"this one has {size} bytes"):
-                ops.load_page(spec, bytes(size))
+                ops.page_pool(spec).load(bytes(size))
         with pytest.raises(ValueError, match="not 65"):
-            ops.dump_page(spec, page, 65)
+            ops.page_pool(spec).dump(page, 65)
 
 
 @pytest.mark.parametrize(
@@ -230,7 +230,7 @@ def test_arguments_that_do_not_fit_are_refused(isa):
     with pytest.raises(ValueError, match="a page has the wrong size or type"):
         sequence.attend(0, 3)
     with pytest.raises(ValueError, match="a page has the wrong size"):
-        ops.copy_page(sequence.spec, bytearray(64))
+        ops.page_pool(sequence.spec).copy(bytearray(64))
     with pytest.raises(ValueError, match="does not fit a head"):
         Sequence(ops, 3, rotary=10, latent=32).attend(0, 3)
     sequence = Sequence(ops, 3)

@@ -26,9 +26,9 @@ def scan(ops, spec, rows, state):
 
 def in_chunks(ops, spec, rows, cuts=()):
     """The results, and the state after them."""
-    state = ops.new_scan_state(spec)
+    state = ops.scan_pool(spec).new()
     parts = [scan(ops, spec, part, state) for part in np.split(rows, cuts)]
-    return np.concatenate(parts), np.frombuffer(ops.dump_scan_state(spec, state), "<f4")
+    return np.concatenate(parts), np.frombuffer(ops.scan_pool(spec).dump(state), "<f4")
 
 
 def distance(got, expected):
@@ -58,13 +58,13 @@ def test_chunks_batches_and_threads_change_no_bit(isa, rule):
     whole = in_chunks(one, spec, rows)
     for cuts in range(1, 131), [2, 65, 66]:
         assert all(map(np.array_equal, in_chunks(many, spec, rows, cuts), whole))
-    runs = [ScanRun(many.new_scan_state(spec), tokens) for tokens in (5, 131, 1)]
+    runs = [ScanRun(many.scan_pool(spec).new(), tokens) for tokens in (5, 131, 1)]
     batch = np.concatenate([other, rows, other[:1]])
     given = batch.copy()
     together = many.scan(given, spec, runs)
     alone = in_chunks(one, spec, other)[0]
     assert np.array_equal(together, np.concatenate([alone, whole[0], alone[:1]]))
-    assert many.dump_scan_state(spec, runs[1].state) == whole[1].tobytes()
+    assert many.scan_pool(spec).dump(runs[1].state) == whole[1].tobytes()
     assert np.array_equal(given, batch)
 
 
@@ -83,16 +83,16 @@ def test_vector_widths_agree_bit_for_bit(rule):
 def test_copies_and_dumps_go_on_as_the_original_does(backend, rule):
     ops = backend()
     spec = random_scan(ops, rule)
-    rows, state = random_rows(spec, 9), ops.new_scan_state(spec)
+    rows, state = random_rows(spec, 9), ops.scan_pool(spec).new()
     scan(ops, spec, rows[:5], state)
-    data = ops.dump_scan_state(spec, state)
-    others = [ops.copy_scan_state(state), ops.load_scan_state(spec, data)]
+    data = ops.scan_pool(spec).dump(state)
+    others = [ops.scan_pool(spec).copy(state), ops.scan_pool(spec).load(data)]
     expected = scan(ops, spec, rows[5:], state)
     assert len(data) == spec.state_bytes
     for other in others:
         assert np.array_equal(scan(ops, spec, rows[5:], other), expected)
     with pytest.raises(ValueError, match=f"has {len(data)} bytes, not {len(data) - 4}"):
-        ops.load_scan_state(spec, data[4:])
+        ops.scan_pool(spec).load(data[4:])
 
 
 @each_backend
@@ -116,11 +116,11 @@ def test_the_dumped_layout_is_fixed(backend):
 def test_a_memory_that_only_fades_never_turns_subnormal(isa, rule):
     ops = NativeOps(1, isa)
     spec = random_scan(ops, rule)._replace(conv_bias=None)
-    state = ops.new_scan_state(spec)
+    state = ops.scan_pool(spec).new()
     scan(ops, spec, random_rows(spec, 8), state)
     for _ in range(40):
         scan(ops, spec, np.zeros((8, spec.row_width), np.float32), state)
-        sizes = np.abs(unpack_state(spec, ops.dump_scan_state(spec, state))[0])
+        sizes = np.abs(unpack_state(spec, ops.scan_pool(spec).dump(state))[0])
         assert sizes[sizes > 0].min() > 1e-30
     assert sizes[-1].max() < 1e-15
 
@@ -153,7 +153,7 @@ def test_torch_stays_on_its_device(monkeypatch, rule):
 def test_wrong_sizes_are_refused():
     ops = NativeOps(1)
     spec = random_scan(ops, "delta")
-    rows, state = random_rows(spec, 4), ops.new_scan_state(spec)
+    rows, state = random_rows(spec, 4), ops.scan_pool(spec).new()
     for given, changes, runs, message in [
         (rows, {}, [(state, 3)], "cover 3 tokens"),
         (rows, {}, [(state, 2), (state, 2)], "a state of its own"),

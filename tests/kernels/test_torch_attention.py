@@ -70,7 +70,7 @@ def reference(qkv, rotation, spec, norms=None):
 
 
 def new_pages(ops, spec, positions):
-    return [ops.new_page(spec) for _ in range(-(-positions // PAGE_TOKENS))]
+    return [ops.page_pool(spec).new() for _ in range(-(-positions // PAGE_TOKENS))]
 
 
 def attend(ops, spec, qkv, rotation, runs=None):
@@ -155,7 +155,7 @@ def test_scores_are_bounded_by_the_tile_not_the_context(ops):
 
 def test_bad_calls_are_refused(ops):
     with pytest.raises(InputError, match="unknown cache type 'q4_0'"):
-        ops.new_page(make_spec("q4_0"))
+        ops.page_pool(make_spec("q4_0")).new()
     spec = make_spec()
     with pytest.raises(ValueError, match="cover 2 tokens, but the batch has 3"):
         attend(ops, spec, *inputs(spec, 3), [Run(new_pages(ops, spec, 3), 0, 2)])

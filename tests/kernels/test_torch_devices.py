@@ -35,7 +35,7 @@ def use_weights(ops, type):
 def use_cache(ops, cache_type):
     norm = Norm(ops.upload(normal(40)), 1e-5)
     spec = AttentionSpec(4, 2, 40, 0.1, 30, cache_type, norm, norm)
-    first, second = ([ops.new_page(spec), ops.new_page(spec)] for _ in range(2))
+    first, second = ([ops.page_pool(spec).new(), ops.page_pool(spec).new()] for _ in range(2))
     runs = [Run(first, 0, 70), Run(second, 0, 1), Run(first, 60, 9)]
     qkv, rotation = ops.upload(normal(80, 320)), ops.upload(normal(80, 40))
     return ops.download(ops.attend(qkv, spec, rotation, runs))
@@ -204,7 +204,11 @@ def test_any_thread_gets_the_thread_count_and_may_write_any_page():
         with ThreadPoolExecutor(1) as thread:
             assert thread.submit(torch.get_num_threads).result() == before
             with torch.inference_mode():
-                made = ops.new_page(spec), ops.upload(np.arange(6)[None]), ops.upload(normal(1, 2))
+                made = (
+                    ops.page_pool(spec).new(),
+                    ops.upload(np.arange(6)[None]),
+                    ops.upload(normal(1, 2)),
+                )
             assert thread.submit(step, *made).result() == ([[4, 5]], before + 1, True)
     finally:
         torch.set_num_threads(before)

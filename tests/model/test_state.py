@@ -11,6 +11,8 @@ from pipeline.batch import Batch, Commit, Fork, Span
 from pipeline.errors import StateError
 from pipeline.kernels.interface import PAGE_TOKENS
 from pipeline.kernels.native import NativeOps
+from pipeline.kernels.native.attention import _PagePool
+from pipeline.kernels.native.recurrent import _ScanPool
 from pipeline.model.state import recurrent
 from tests.in_process import TOKENS, Model, saved
 
@@ -129,12 +131,13 @@ def test_a_position_out_of_reach_is_an_error_that_changes_nothing(variant):
 def calls(monkeypatch):
     counts = Counter()
 
-    def count(name):
-        real = getattr(NativeOps, name)
-        monkeypatch.setattr(NativeOps, name, lambda *given: counts.update([name]) or real(*given))
+    def count(name, owner, method):
+        real = getattr(owner, method)
+        monkeypatch.setattr(owner, method, lambda *given: counts.update([name]) or real(*given))
 
-    for name in ("copy_scan_state", "copy_page", "select"):
-        count(name)
+    count("copy_scan_state", _ScanPool, "copy")
+    count("copy_page", _PagePool, "copy")
+    count("select", NativeOps, "select")
     return counts
 
 

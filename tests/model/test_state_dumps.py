@@ -58,7 +58,8 @@ class Layers:
         def project(x):
             return self.ops.upload(np.tile(self.ops.download(x), 4)[:, :7].copy())
 
-        return [KVState(self.ops, self.attention), RecurrentState(self.ops, self.scan, 2, project)]
+        pages, scans = self.ops.page_pool(self.attention), self.ops.scan_pool(self.scan)
+        return [KVState(pages), RecurrentState(self.ops, scans, 2, project)]
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
@@ -70,12 +71,11 @@ def test_version_1_loads_means_what_it_did_and_dumps_the_same(backend):
 
     span = Span(0, 65, 1, 1)
     [[pages, scan]] = sequences.begin(Batch(0, (span,)))
-    x = ops.upload(np.zeros((1, 2), np.float32))
     qkv = ops.upload(np.array([[1, -1, 0, 1, 1, 1]], np.float32))  # both keys score -1
-    mixed = ops.attend(qkv, layers.attention, None, [pages.claim(span, x, 0, False)])
+    mixed = ops.attend(qkv, layers.attention, None, [pages.claim(span, False)])
     np.testing.assert_allclose(ops.download(mixed), [[2, 2.5]], rtol=1e-5)
     rows = ops.upload(np.array([[1, 1, 0, 0, 0, 0, 0]], np.float32))
-    scanned = ops.download(ops.scan(rows, layers.scan, [scan.claim(span, x, 0, False)]))
+    scanned = ops.download(ops.scan(rows, layers.scan, [scan.claim(span, False)]))
     convolved = np.array([0.5, 1, -1, 2]) * [1, 2, 3, 4]
     *v, k, q = convolved / (1 + np.exp(-convolved))
     y = q * (np.array([1, 2]) / 2 + k * np.log(2) * np.array(v)) + v

@@ -62,10 +62,11 @@ def time_ops(ops: Ops, sample: Sample) -> Timed:
 
     small, qkv, output = mlp(256, 256), (matrix(192, 256),), (matrix(32, 256),)
     spec = AttentionSpec(4, 1, 32, 1.0, 0, "f16")
-    runs = [Run([ops.new_page(spec)], 0, 1)]
+    pages = [ops.page_pool(spec).new()]
+    [plan] = ops.plan([[Run(pages, 0, 1)]])
 
     def small_layer() -> object:
-        ops.attend(ops.linear(narrow, qkv), spec, None, runs)
+        ops.attend(ops.linear(narrow, qkv), spec, None, plan)
         return ops.gated_mlp(narrow, small, None, None), ops.linear(narrow, output)
 
     jobs = [

@@ -2,21 +2,23 @@
 
 from typing import Protocol
 
-from .attention import PAGE_TOKENS, AttentionOps, AttentionSpec, Page, Run
+from .attention import PAGE_TOKENS, AttentionOps, AttentionSpec, Page, PagePool, Run
 from .base import (
     FLOAT_TYPES,
     WEIGHT_TYPES,
     Array,
-    BaseOps,
     Bytes,
     Floats,
     Matrix,
     Norm,
+    Plan,
+    Rows,
     StoredMatrix,
 )
 from .experts import ExpertOps
 from .files import FileOps
 from .recurrent import RecurrentOps
+from .step import StepOps
 
 __all__ = [
     "FLOAT_TYPES",
@@ -30,10 +32,13 @@ __all__ = [
     "Norm",
     "Ops",
     "Page",
+    "PagePool",
+    "Plan",
+    "Rows",
     "Run",
     "StoredMatrix",
 ]
 
 
-class Ops(BaseOps, AttentionOps, ExpertOps, FileOps, RecurrentOps, Protocol):
+class Ops(StepOps, AttentionOps, ExpertOps, FileOps, RecurrentOps, Protocol):
     """A backend. Activations are `[tokens, width]`. One thread at a time may use an instance."""

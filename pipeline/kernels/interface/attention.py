@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Array, Matrix, Norm
+from .base import Array, Matrix, Norm, Plan
 
 Page: TypeAlias = Any  # the keys and values of PAGE_TOKENS positions of one layer; the backend's
 
@@ -72,28 +72,36 @@ class AttentionSpec(NamedTuple):
 class Run(NamedTuple):
     """Consecutive rows of a batch that continue one sequence."""
 
-    # Enough for `start + tokens` positions. Those before `spec.first_page(start)` may be None.
+    # Its block table: pages of one pool, enough for `start + tokens` positions. Those before
+    # `spec.first_page(start)` may be None.
     pages: list[Page]
     start: int
     tokens: int
 
 
-class AttentionOps(Protocol):
-    def new_page(self, spec: AttentionSpec) -> Page:
-        """An empty page. It is freed when its last reference goes."""
+class PagePool(Protocol):
+    """One layer's pages, for all sequences. A page returns to it when its last reference goes."""
 
-    def copy_page(self, spec: AttentionSpec, page: Page) -> Page:
+    @property
+    def spec(self) -> AttentionSpec: ...
+
+    def new(self) -> Page:
+        """A page whose positions are yet to be written."""
+
+    def copy(self, page: Page) -> Page:
         """A page with the same contents, which shares nothing with it."""
 
-    def dump_page(self, spec: AttentionSpec, page: Page, tokens: int) -> bytes:
+    def dump(self, page: Page, tokens: int) -> bytes:
         """Its first `tokens` positions, `spec.position_bytes` each, alike on all backends."""
 
-    def load_page(self, spec: AttentionSpec, data: bytes) -> Page:
+    def load(self, data: bytes) -> Page:
         """A page that starts with dumped positions. ValueError if the size does not fit."""
 
-    def attend(
-        self, qkv: Array, spec: AttentionSpec, rotation: Array | None, runs: list[Run]
-    ) -> Array:
+
+class AttentionOps(Protocol):
+    def page_pool(self, spec: AttentionSpec) -> PagePool: ...
+
+    def attend(self, qkv: Array, spec: AttentionSpec, rotation: Array | None, plan: Plan) -> Array:
         """Rotate q and k, write k and v to the pages, and attend. May overwrite `qkv`.
 
         qkv is `[tokens, (heads + cached_heads) * head_dim]`, gates aside, with the runs' rows in
@@ -108,7 +116,7 @@ class AttentionOps(Protocol):
         absorbed: tuple[Matrix, Matrix],
         spec: AttentionSpec,
         rotation: Array,
-        runs: list[Run],
+        plan: Plan,
     ) -> Array:
         """`attend` with one latent key a token, `kv`, between two products by head.
 

@@ -1,6 +1,6 @@
 """Arrays, matrices and their products."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -14,8 +14,11 @@ Bytes: TypeAlias = NDArray[np.uint8]
 Array: TypeAlias = Any  # float32 values, wherever the backend computes
 Matrix: TypeAlias = Any  # weights, at about their stored size
 Memory: TypeAlias = Any  # bytes for weights, wherever the backend computes
+Plan: TypeAlias = Any  # where a batch's rows lie in one layer's cache; see StepOps.plan
+Rows: TypeAlias = Any  # row numbers: a Sequence[int], or a Step's `keep`
 
 MATRIX_ALIGNMENT = 256  # of a matrix within a Memory
+_PIECE_VALUES = 1 << 18  # weights read at a time
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 WEIGHT_TYPES = (
@@ -35,6 +38,12 @@ class StoredMatrix:
     rows: int
     columns: int
     read: Callable[[int, int], Bytes]  # rows [start, stop) as [stop - start, bytes a row]
+
+    def pieces(self, unit: int) -> Iterator[tuple[int, Bytes]]:
+        """All its rows, a few at a time, with the number of the first: a multiple of `unit`."""
+        step = max(_PIECE_VALUES // self.columns // unit, 1) * unit
+        for first in range(0, self.rows, step):
+            yield first, self.read(first, min(first + step, self.rows))
 
 
 class Norm(NamedTuple):
@@ -65,7 +74,7 @@ class Mlp(NamedTuple):
 class BaseOps(Protocol):
     @property
     def backend(self) -> str:
-        """`native` or `torch`."""
+        """`native`, `gpu` or `torch`."""
 
     @property
     def isa(self) -> str:
@@ -75,13 +84,23 @@ class BaseOps(Protocol):
     def fill_rows(self) -> int:
         """The fewest rows that `fill` takes at a time."""
 
+    @property
+    def chunk_tokens(self) -> int:
+        """The most prompt tokens that a batch should hold: more would not run faster."""
+
+    def prepare(self, *stacks: Sequence[Matrix | StoredMatrix]) -> None:
+        """Get ready, while the model loads, for products with each of these stacks of matrices.
+
+        A gate and its up projection are one stack.
+        """
+
     def upload(self, values: Floats) -> Array:
         """A private copy of `values`."""
 
     def download(self, values: Array) -> Floats:
         """`values` in host memory; possibly a view."""
 
-    def select(self, x: Array, rows: Sequence[int]) -> Array:
+    def select(self, x: Array, rows: Rows) -> Array:
         """A copy of the given rows."""
 
     def matrix(self, stored: StoredMatrix) -> Matrix:

@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from .base import Array, Mlp
+import numpy as np
+from numpy.typing import NDArray
 
+from .base import Array, Floats, Mlp
+
+Ids: TypeAlias = NDArray[np.int32]
 ExpertSet: TypeAlias = Any  # one layer's experts; the backend's
 
 MAX_EXPERTS = 4096
@@ -25,7 +29,7 @@ class Routing(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """Both are `[tokens, used]`. The ids are numpy's int32, and a token's ascend."""
+    """Both are `[tokens, used]`, and the backend's. A token's ids ascend."""
 
     ids: Any
     weights: Array
@@ -53,8 +57,14 @@ class ExpertOps(Protocol):
     def route(self, logits: Array, routing: Routing) -> Routes:
         """A NaN among a token's logits makes its weights NaN."""
 
+    def download_ids(self, routes: Routes) -> Ids:
+        """For stores that read experts from disk or send them work. It makes a GPU wait."""
+
+    def upload_routes(self, ids: Ids, weights: Floats) -> Routes: ...
+
     def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> ExpertSet:
-        """By id, with None for those not held. The rest are alike in shape, types, activation."""
+        """By id, with None for those not held. The rest are alike in shape, types and
+        activation, and lie in one Memory."""
 
     def run_experts(
         self, x: Array, experts: ExpertSet, routes: Routes, add_to: Array, only: range | None = None

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from .base import Array, Floats, Norm
+from .base import Array, Floats, Norm, Plan
 
 ScanState: TypeAlias = Any  # what one layer remembers of one sequence; the backend's
 
@@ -63,18 +63,27 @@ class ScanRun(NamedTuple):
     tokens: int
 
 
-class RecurrentOps(Protocol):
-    def new_scan_state(self, spec: ScanSpec) -> ScanState:
+class ScanPool(Protocol):
+    """One layer's states, for all sequences. A state returns to it when its last reference goes."""
+
+    @property
+    def spec(self) -> ScanSpec: ...
+
+    def new(self) -> ScanState:
         """The state before a sequence's first token."""
 
-    def copy_scan_state(self, state: ScanState) -> ScanState: ...
+    def copy(self, state: ScanState) -> ScanState: ...
 
-    def dump_scan_state(self, spec: ScanSpec, state: ScanState) -> bytes:
+    def dump(self, state: ScanState) -> bytes:
         """As `pack_state` lays it out, whatever the backend."""
 
-    def load_scan_state(self, spec: ScanSpec, data: bytes) -> ScanState: ...
+    def load(self, data: bytes) -> ScanState: ...
 
-    def scan(self, rows: Array, spec: ScanSpec, runs: list[ScanRun]) -> Array:
+
+class RecurrentOps(Protocol):
+    def scan_pool(self, spec: ScanSpec) -> ScanPool: ...
+
+    def scan(self, rows: Array, spec: ScanSpec, plan: Plan) -> Array:
         """Advance each run's state in place by its rows, which are left as they are.
 
         rows is `[tokens, row_width]`, with the runs' rows in order. The result is

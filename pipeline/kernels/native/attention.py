@@ -1,42 +1,47 @@
 """Attention on the native kernels."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import _native
-from ..interface import PAGE_TOKENS, AttentionSpec, Bytes, Floats, Matrix, Run
+from ..interface import AttentionSpec, Bytes, Floats, Matrix, Run
+from ..page_layout import dump_page, load_page
 from .base import NativeBase
 
 
-class NativeAttention(NativeBase):
-    def new_page(self, spec: AttentionSpec) -> bytearray:
-        return bytearray(_native.page_bytes(spec))
+class _PagePool(NamedTuple):
+    """Each page is an allocation of its own, so that the system gets back what is freed."""
 
-    def copy_page(self, spec: AttentionSpec, page: bytearray) -> bytearray:
-        copy = self.new_page(spec)
-        _heads(spec, copy)[:] = _heads(spec, page)
+    spec: AttentionSpec
+
+    def new(self) -> bytearray:
+        return bytearray(_native.page_bytes(self.spec))
+
+    def copy(self, page: bytearray) -> bytearray:
+        copy = self.new()
+        _heads(self.spec, copy)[:] = _heads(self.spec, page)
         return copy
 
-    def dump_page(self, spec: AttentionSpec, page: bytearray, tokens: int) -> bytes:
-        records = spec.new_records(tokens)
-        for field, cached in _beside(records, spec, page):
-            field[:] = cached
-        return records.tobytes()
+    def dump(self, page: bytearray, tokens: int) -> bytes:
+        return dump_page(self.spec, _heads(self.spec, page), tokens)
 
-    def load_page(self, spec: AttentionSpec, data: bytes) -> bytearray:
-        records, page = spec.read_records(data), self.new_page(spec)
-        for field, cached in _beside(records, spec, page):
-            cached[:] = field
+    def load(self, data: bytes) -> bytearray:
+        page = self.new()
+        load_page(self.spec, _heads(self.spec, page), data)
         return page
 
+
+class NativeAttention(NativeBase):
+    def page_pool(self, spec: AttentionSpec) -> _PagePool:
+        return _PagePool(spec)
+
     def attend(
-        self, qkv: Floats, spec: AttentionSpec, rotation: Floats | None, runs: list[Run]
+        self, qkv: Floats, spec: AttentionSpec, rotation: Floats | None, plan: list[Run]
     ) -> Floats:
         out = np.empty((len(qkv), spec.heads * spec.value_dim), np.float32)
         rotary = 0 if rotation is None else rotation.shape[1]
-        _native.attend(self._context, qkv, spec, rotation, rotary, runs, out)
+        _native.attend(self._context, qkv, spec, rotation, rotary, plan, out)
         return out
 
     def attend_latent(
@@ -46,13 +51,13 @@ class NativeAttention(NativeBase):
         absorbed: tuple[Matrix, Matrix],
         spec: AttentionSpec,
         rotation: Floats,
-        runs: list[Run],
+        plan: list[Run],
     ) -> Floats:
         (k_b, v_b), heads, turning = absorbed, spec.heads, spec.head_dim - spec.latent
         qkv = np.empty((len(q), heads + 1, spec.head_dim), np.float32)
         _native.linear_by_head(self._context, q, k_b.handle, heads, turning, heads + 1, qkv)
         qkv[:, heads] = kv
-        mixed = self.attend(qkv, spec, rotation, runs)
+        mixed = self.attend(qkv, spec, rotation, plan)
         out = np.empty((len(q), v_b.rows), np.float32)
         _native.linear_by_head(self._context, mixed, v_b.handle, heads, 0, heads, out)
         return out
@@ -64,23 +69,3 @@ def _heads(spec: AttentionSpec, page: bytearray) -> Bytes:
         raise ValueError("a page has the wrong size")
     whole = np.frombuffer(page, np.uint8)
     return whole[-whole.ctypes.data % 64 :][: len(page) - 63].reshape(spec.kv_heads, -1)
-
-
-def _beside(
-    records: NDArray[np.void], spec: AttentionSpec, page: bytearray
-) -> list[tuple[NDArray[Any], NDArray[Any]]]:
-    """Each part of the records, with a view of where HeadLayout keeps it in the page."""
-    rest, pairs = _heads(spec, page), []
-    for name, unit in (("values", 16), ("scales", 1)):
-        field = records[name]  # [tokens, cached_heads, width]
-        width = field.shape[2]
-        padded = width + -width % unit
-        for first in range(0, spec.cached_heads if width else 0, spec.kv_heads):
-            size = PAGE_TOKENS * padded * field.itemsize
-            part, rest = rest[:, :size].view(field.dtype), rest[:, size:]
-            if first == 0:  # keys
-                part = part.reshape(-1, padded, PAGE_TOKENS).transpose(2, 0, 1)
-            else:
-                part = part.reshape(-1, PAGE_TOKENS, padded).transpose(1, 0, 2)
-            pairs.append((field[:, first : first + spec.kv_heads], part[: len(field), :, :width]))
-    return pairs

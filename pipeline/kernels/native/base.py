@@ -15,9 +15,9 @@ from ...system.memory import give_back, pages
 from .. import _native
 from ..interface import Bytes, Floats, Norm, StoredMatrix
 from ..interface.base import MATRIX_ALIGNMENT, Mlp
+from ..interface.step import StepOps
 
 ISA_VARIABLE = "PIPELINE_ISA"
-_PIECE_VALUES = 1 << 18  # weights read at a time
 _SLAB_BYTES = 256 << 20
 
 
@@ -69,9 +69,11 @@ def _grid(weight_type: str) -> bytes:
     return np.asarray(kind.grid, np.int8).tobytes()
 
 
-class NativeBase:
+class NativeBase(StepOps):
     backend = "native"
     fill_rows = 16  # a panel
+    chunk_tokens = 512
+    isa = ""
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         usable = usable_isas()
@@ -82,6 +84,9 @@ class NativeBase:
             )
         self._context = _native.context(self.isa, threads)
         self._arena = _Arena()
+
+    def prepare(self, *stacks: object) -> None:
+        """Its kernels were compiled with the package."""
 
     def upload(self, values: Floats) -> Floats:
         return np.array(values, np.float32, order="C")
@@ -95,12 +100,10 @@ class NativeBase:
     def matrix(self, stored: StoredMatrix) -> _Matrix:
         rows, columns = stored.rows, stored.columns
         handle = _native.matrix(stored.type, rows, columns, _grid(stored.type), self._arena.take)
-        step = max(_PIECE_VALUES // columns // self.fill_rows, 1) * self.fill_rows
-        for first in range(0, rows, step):
-            stop = min(first + step, rows)
-            piece = np.ascontiguousarray(stored.read(first, stop))
-            _native.load_rows(self._context, handle, first, stop - first, piece)
-        return _Matrix(handle, rows, columns)
+        matrix = _Matrix(handle, rows, columns)
+        for first, piece in stored.pieces(self.fill_rows):
+            self.fill(matrix, first, piece)
+        return matrix
 
     def matrix_bytes(self, stored: StoredMatrix) -> int:
         size = _native.size_of_matrix(stored.type, stored.rows, stored.columns)

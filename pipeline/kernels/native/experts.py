@@ -8,7 +8,7 @@ import numpy as np
 from .. import _native
 from ..interface import Floats
 from ..interface.base import Mlp
-from ..interface.experts import MAX_EXPERTS, ExpertBiases, Routes, Routing
+from ..interface.experts import MAX_EXPERTS, ExpertBiases, Ids, Routes, Routing
 from .base import NativeBase, handles_of
 
 
@@ -18,6 +18,12 @@ class NativeExperts(NativeBase):
         ids, weights = np.empty(shape, np.int32), np.empty(shape, np.float32)
         _native.route(self._context, logits, routing, ids, weights)
         return Routes(ids, weights)
+
+    def download_ids(self, routes: Routes) -> Ids:
+        return np.asarray(routes.ids)
+
+    def upload_routes(self, ids: Ids, weights: Floats) -> Routes:
+        return Routes(ids, self.upload(weights))
 
     def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> object:
         handles = tuple([expert and handles_of(expert) for expert in experts])

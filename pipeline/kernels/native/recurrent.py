@@ -1,5 +1,7 @@
 """The recurrent scans on the native kernels. A state is one array, laid out as in op_scan.h."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from .. import _native
@@ -22,32 +24,40 @@ def _parts(spec: ScanSpec, state: Floats) -> tuple[Floats, Floats]:
     return memory.reshape(spec.heads, -1, spec.key_dim, _STRIP).swapaxes(1, 2), history
 
 
-class NativeRecurrent(NativeBase):
-    def new_scan_state(self, spec: ScanSpec) -> Floats:
-        state = _aligned(_native.scan_state_size(spec))
+class _ScanPool(NamedTuple):
+    spec: ScanSpec
+
+    def new(self) -> Floats:
+        state = _aligned(_native.scan_state_size(self.spec))
         state.fill(0)
         return state
 
-    def copy_scan_state(self, state: Floats) -> Floats:
+    def copy(self, state: Floats) -> Floats:
         copy = _aligned(len(state))
         copy[:] = state
         return copy
 
-    def dump_scan_state(self, spec: ScanSpec, state: Floats) -> bytes:
+    def dump(self, state: Floats) -> bytes:
+        spec = self.spec
         memory, history = _parts(spec, state)
         padded = memory.reshape(spec.heads, spec.key_dim, -1)
         return pack_state(padded[..., : spec.value_dim], history)
 
-    def load_scan_state(self, spec: ScanSpec, data: bytes) -> Floats:
+    def load(self, data: bytes) -> Floats:
+        spec, state = self.spec, self.new()
         memory, history = unpack_state(spec, data)
-        state = self.new_scan_state(spec)
         strips, own_history = _parts(spec, state)
         padded = np.pad(memory, [(0, 0), (0, 0), (0, -spec.value_dim % _STRIP)])
         strips[:], own_history[:] = padded.reshape(strips.shape), history.ravel()
         return state
 
-    def scan(self, rows: Floats, spec: ScanSpec, runs: list[ScanRun]) -> Floats:
-        check_runs(runs, len(rows))
+
+class NativeRecurrent(NativeBase):
+    def scan_pool(self, spec: ScanSpec) -> _ScanPool:
+        return _ScanPool(spec)
+
+    def scan(self, rows: Floats, spec: ScanSpec, plan: list[ScanRun]) -> Floats:
+        check_runs(plan, len(rows))
         out = np.empty((len(rows), spec.heads * spec.value_dim), np.float32)
-        _native.scan(self._context, rows, spec, runs, out)
+        _native.scan(self._context, rows, spec, plan, out)
         return out

@@ -1,5 +1,9 @@
 """Causal grouped-query attention over the paged cache, one tile of scores at a time."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -12,28 +16,37 @@ QUERY_TILE = 128
 KEY_TILE = 1024
 
 
-class TorchAttention(TorchBase):
-    def new_page(self, spec: AttentionSpec) -> pages.KVPage:
-        with self._on_this_thread():
-            return pages.new_page(spec, self._device)
+class _PagePool(NamedTuple):
+    spec: AttentionSpec
+    device: torch.device
+    on_this_thread: Callable[[], AbstractContextManager[None]]
 
-    def copy_page(self, spec: AttentionSpec, page: pages.KVPage) -> pages.KVPage:
-        with self._on_this_thread():
+    def new(self) -> pages.KVPage:
+        with self.on_this_thread():
+            return pages.new_page(self.spec, self.device)
+
+    def copy(self, page: pages.KVPage) -> pages.KVPage:
+        with self.on_this_thread():
             return pages.copy(page)
 
-    def dump_page(self, spec: AttentionSpec, page: pages.KVPage, tokens: int) -> bytes:
-        with self._on_this_thread():
-            return pages.dump(spec, page, tokens)
+    def dump(self, page: pages.KVPage, tokens: int) -> bytes:
+        with self.on_this_thread():
+            return pages.dump(self.spec, page, tokens)
 
-    def load_page(self, spec: AttentionSpec, data: bytes) -> pages.KVPage:
-        with self._on_this_thread():
-            return pages.load(spec, data, self._device)
+    def load(self, data: bytes) -> pages.KVPage:
+        with self.on_this_thread():
+            return pages.load(self.spec, data, self.device)
+
+
+class TorchAttention(TorchBase):
+    def page_pool(self, spec: AttentionSpec) -> _PagePool:
+        return _PagePool(spec, self._device, self._on_this_thread)
 
     def attend(
-        self, qkv: Tensor, spec: AttentionSpec, rotation: Tensor | None, runs: list[Run]
+        self, qkv: Tensor, spec: AttentionSpec, rotation: Tensor | None, plan: list[Run]
     ) -> Tensor:
         with self._on_this_thread():
-            return attend(qkv, spec, rotation, runs)
+            return attend(qkv, spec, rotation, plan)
 
     def attend_latent(
         self,
@@ -42,13 +55,13 @@ class TorchAttention(TorchBase):
         absorbed: tuple[TorchMatrix, TorchMatrix],
         spec: AttentionSpec,
         rotation: Tensor,
-        runs: list[Run],
+        plan: list[Run],
     ) -> Tensor:
         with self._on_this_thread():
             k_b, v_b = absorbed
             q = torch.unflatten(q, 1, (spec.heads, -1))
             q = torch.cat([_by_head(q[..., : k_b.columns], k_b), q[..., k_b.columns :]], dim=-1)
-            mixed = attend(torch.cat([q.flatten(1), kv], dim=1), spec, rotation, runs)
+            mixed = attend(torch.cat([q.flatten(1), kv], dim=1), spec, rotation, plan)
             return _by_head(torch.unflatten(mixed, 1, (spec.heads, -1)), v_b).flatten(1)
 
 

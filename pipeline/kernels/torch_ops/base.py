@@ -13,6 +13,7 @@ from torch.nn.functional import gelu, silu
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Bytes, Floats, Norm, StoredMatrix
 from pipeline.kernels.interface.base import Activation, Mlp
+from pipeline.kernels.interface.step import StepOps
 from pipeline.kernels.torch_ops.devices import find_device, row_index, to_device, to_host
 from pipeline.kernels.torch_ops.matrices import PlainMatrix, bytes_for, plain_parts
 from pipeline.kernels.torch_ops.packed import (
@@ -49,7 +50,7 @@ def _added(y: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
     return y
 
 
-class TorchBase:
+class TorchBase(StepOps):
     """Runs on `cpu`, `cuda`, `cuda:N` or `mps`. With `threads` None, torch's own count stands.
 
     No op changes its arguments, apart from the pages given to `attend`.
@@ -79,6 +80,13 @@ class TorchBase:
     @property
     def fill_rows(self) -> int:
         return TILE_ROWS
+
+    @property
+    def chunk_tokens(self) -> int:
+        return 512
+
+    def prepare(self, *stacks: object) -> None:
+        """Torch has its kernels already."""
 
     @contextmanager
     def _on_this_thread(self) -> Iterator[None]:

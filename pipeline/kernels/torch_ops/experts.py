@@ -9,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pipeline.kernels.interface import Floats
 from pipeline.kernels.interface.base import Mlp
-from pipeline.kernels.interface.experts import MAX_EXPERTS, ExpertBiases, Routes, Routing
+from pipeline.kernels.interface.experts import MAX_EXPERTS, ExpertBiases, Ids, Routes, Routing
 from pipeline.kernels.torch_ops.base import TorchBase, TorchMatrix, activate
 from pipeline.kernels.torch_ops.devices import row_index, to_device, to_host
 
@@ -35,6 +36,12 @@ class TorchExperts(TorchBase):
             # The ids go to the host, which decides what to launch.
             chosen = to_host(ids.float()).astype(np.int32)
             return Routes(chosen, (weights * routing.scale).masked_fill(spoilt, torch.nan))
+
+    def download_ids(self, routes: Routes) -> Ids:
+        return np.asarray(routes.ids)
+
+    def upload_routes(self, ids: Ids, weights: Floats) -> Routes:
+        return Routes(ids, self.upload(weights))
 
     def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> _ExpertSet:
         return _ExpertSet(experts, biases)

@@ -1,5 +1,7 @@
 """The recurrent scans in torch, many tokens at a time so that a GPU has products to work on."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -25,33 +27,43 @@ class _State(NamedTuple):
     history: Tensor  # [taps - 1, channels]
 
 
-class TorchRecurrent(TorchBase):
-    def new_scan_state(self, spec: ScanSpec) -> _State:
-        with self._on_this_thread():
+class _ScanPool(NamedTuple):
+    spec: ScanSpec
+    on_this_thread: Callable[[], AbstractContextManager[None]]
+
+    def new(self) -> _State:
+        spec = self.spec
+        with self.on_this_thread():
             return _State(
                 spec.conv.new_zeros((spec.heads, spec.key_dim, spec.value_dim)),
                 spec.conv.new_zeros((spec.taps - 1, spec.channels)),
             )
 
-    def copy_scan_state(self, state: _State) -> _State:
-        with self._on_this_thread():
+    def copy(self, state: _State) -> _State:
+        with self.on_this_thread():
             return _State(*(part.clone() for part in state))
 
-    def dump_scan_state(self, spec: ScanSpec, state: _State) -> bytes:
-        with self._on_this_thread():
+    def dump(self, state: _State) -> bytes:
+        with self.on_this_thread():
             return pack_state(*map(to_host, state))
 
-    def load_scan_state(self, spec: ScanSpec, data: bytes) -> _State:
-        with self._on_this_thread():
-            return _State(*(to_device(part, self._device) for part in unpack_state(spec, data)))
+    def load(self, data: bytes) -> _State:
+        parts = unpack_state(self.spec, data)
+        with self.on_this_thread():
+            return _State(*(to_device(part, self.spec.conv.device) for part in parts))
 
-    def scan(self, rows: Tensor, spec: ScanSpec, runs: list[ScanRun]) -> Tensor:
-        check_runs(runs, len(rows))
+
+class TorchRecurrent(TorchBase):
+    def scan_pool(self, spec: ScanSpec) -> _ScanPool:
+        return _ScanPool(spec, self._on_this_thread)
+
+    def scan(self, rows: Tensor, spec: ScanSpec, plan: list[ScanRun]) -> Tensor:
+        check_runs(plan, len(rows))
         mix = _delta_net if spec.rule == "delta" else _mamba
         with self._on_this_thread():
             out = rows.new_empty((len(rows), spec.heads * spec.value_dim))
             row = 0
-            for state, tokens in runs:
+            for state, tokens in plan:
                 for done in range(0, tokens, SCAN_TILE):
                     tile = slice(row + done, row + min(done + SCAN_TILE, tokens))
                     out[tile] = mix(rows[tile], spec, state)

@@ -33,8 +33,8 @@ def load_block(load: Loader, layer: int, cache_type: str, stores: StoreMaker | N
 
 def new_state(load: Loader, mixer: Mixer) -> LayerState:
     if isinstance(mixer, Recurrent):
-        return RecurrentState(load.ops, mixer.spec, load.config.hidden, mixer.project)
-    return KVState(load.ops, mixer.spec)
+        return RecurrentState(load.ops, mixer.pool, load.config.hidden, mixer.project)
+    return KVState(mixer.pool)
 
 
 def forgets_after(mixer: PartConfig) -> float:

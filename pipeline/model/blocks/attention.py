@@ -1,9 +1,9 @@
 """Causal attention over a paged cache."""
 
-from ...kernels.interface import Array, AttentionSpec, Run
+from ...kernels.interface import Array, AttentionSpec, Plan, Rows
 from ..config.attention import AttentionConfig
 from ..loader import Loader
-from ..rope import Rotations, load_rope
+from ..rope import load_rope
 
 
 class Attention:
@@ -34,14 +34,14 @@ class Attention:
             sinks=load.array(f"{at}sinks.weight") if config.sinks else None,
             gated=config.gated,
         )
+        self.pool = load.ops.page_pool(self.spec)
+        load.ops.prepare(self._qkv, self._output)
 
-    def forward(
-        self, x: Array, rotations: Rotations, runs: list[Run], keep: list[int] | None
-    ) -> Array:
+    def forward(self, x: Array, rotation: Array | None, plan: Plan, keep: Rows | None) -> Array:
         """Every row enters the cache. With `keep`, only those rows go on."""
         ops = self._ops
         qkv = ops.linear(x, self._qkv, self._norm, self._qkv_bias)
-        mixed = ops.attend(qkv, self.spec, rotations.of(self.rope) if self.rope else None, runs)
+        mixed = ops.attend(qkv, self.spec, rotation, plan)
         if keep is not None:
             mixed, x = ops.select(mixed, keep), ops.select(x, keep)
         if self._post_norm:

@@ -18,6 +18,7 @@ class SharedExpert:
         if config.shared_gate:  # which is routing, among one expert
             name = f"blk.{layer}.ffn_gate_inp_shexp.weight"
             self._gate = (load.matrix(name, 1, load.config.hidden, exact=True),)
+            load.ops.prepare(self._gate)
             self._routing = Routing(1, 1, sigmoid=True, normalise=False, scale=self._scale)
             self._alone = load.ops.expert_set([self._mlp], ExpertBiases())
 
@@ -35,6 +36,7 @@ class Router:
         self._ops = load.ops
         self.norm = load.norm(f"{at}ffn_norm.weight", hidden)
         self._matrix = (load.matrix(f"{at}ffn_gate_inp.weight", config.count, hidden, exact=True),)
+        load.ops.prepare(self._matrix)
         self._bias = load.array(f"{at}ffn_gate_inp.bias") if config.router_bias else None
         self._routing = Routing(
             experts=config.count,
@@ -62,6 +64,7 @@ class Experts:
         self._ops = load.ops
         self._router = Router(load, layer, config)
         self._store = store or ResidentExperts(load, layer, config)
+        self.stays_on_device = isinstance(self._store, ResidentExperts)
         self._store.foresee(self._router.guess)
         self._shared = SharedExpert(load, layer, config) if config.shared_width else None
 

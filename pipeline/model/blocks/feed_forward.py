@@ -8,15 +8,19 @@ from ..loader import Loader
 
 def load_mlp(load: Loader, layer: int, width: int, activation: Activation, suffix: str = "") -> Mlp:
     hidden, at = load.config.hidden, f"blk.{layer}.ffn_"
-    return Mlp(
+    mlp = Mlp(
         load.matrix(f"{at}gate{suffix}.weight", width, hidden),
         load.matrix(f"{at}up{suffix}.weight", width, hidden),
         load.matrix(f"{at}down{suffix}.weight", hidden, width),
         activation,
     )
+    load.ops.prepare((mlp.gate, mlp.up), (mlp.down,))
+    return mlp
 
 
 class GatedMlp:
+    stays_on_device = True
+
     def __init__(self, load: Loader, layer: int, config: MlpConfig) -> None:
         hidden, at = load.config.hidden, f"blk.{layer}."
         self._ops = load.ops

@@ -4,10 +4,10 @@ A head's key is `k_b.T @ latent` and its value `v_b @ latent`. Neither is ever m
 the query and v_b onto the result, so that all heads attend to the cached latents themselves.
 """
 
-from ...kernels.interface import Array, AttentionSpec, Matrix, Norm, Run
+from ...kernels.interface import Array, AttentionSpec, Matrix, Norm, Plan, Rows
 from ..config.attention import LatentConfig
 from ..loader import Loader
-from ..rope import Rotations, load_rope
+from ..rope import load_rope
 
 
 class LatentAttention:
@@ -49,16 +49,21 @@ class LatentAttention:
             k_norm=inner_norm("kv_a_norm"),
             latent=rank,
         )
+        self.pool = load.ops.page_pool(self.spec)
+        load.ops.prepare(
+            *(matrix for _, matrix, _ in self._q_steps),
+            self._kv,
+            *zip(self._absorbed),
+            self._output,
+        )
 
-    def forward(
-        self, x: Array, rotations: Rotations, runs: list[Run], keep: list[int] | None
-    ) -> Array:
+    def forward(self, x: Array, rotation: Array | None, plan: Plan, keep: Rows | None) -> Array:
         """Every row enters the cache. With `keep`, only those rows go on."""
         ops, q = self._ops, x
         for norm, matrix, bias in self._q_steps:
             q = ops.linear(q, matrix, norm, bias)
         kv = ops.linear(x, self._kv, self._norm, self._kv_bias)
-        mixed = ops.attend_latent(q, kv, self._absorbed, self.spec, rotations.of(self.rope), runs)
+        mixed = ops.attend_latent(q, kv, self._absorbed, self.spec, rotation, plan)
         if keep is not None:
             mixed, x = ops.select(mixed, keep), ops.select(x, keep)
         return ops.linear(mixed, self._output, None, self._output_bias, x)

@@ -1,7 +1,7 @@
 """A gated delta net or Mamba-2: a product, a scan, and a product."""
 
-from ...kernels.interface import Array, Norm
-from ...kernels.interface.recurrent import ScanRun, ScanSpec
+from ...kernels.interface import Array, Norm, Plan, Rows
+from ...kernels.interface.recurrent import ScanSpec
 from ..config.recurrent import DeltaNetConfig, RecurrentConfig
 from ..loader import Loader
 
@@ -9,6 +9,8 @@ _GATES = "ssm_beta", "ssm_alpha"  # small, and an error in them lasts: they keep
 
 
 class Recurrent:
+    rope = None
+
     def __init__(self, load: Loader, layer: int, config: RecurrentConfig) -> None:
         ops, at, hidden = load.ops, f"blk.{layer}.", load.config.hidden
         shapes, delta = config.tensors(hidden), isinstance(config, DeltaNetConfig)
@@ -43,17 +45,17 @@ class Recurrent:
                 load.config.norm_eps,
             ),
         )
+        self.pool = ops.scan_pool(self.spec)
+        ops.prepare(self._inputs, self._output)
 
     def project(self, x: Array) -> Array:
         """The rows that the scan takes. Leaves `x` as it is."""
         return self._ops.linear(x, self._inputs, self._norm, self._input_bias)
 
-    def forward(
-        self, x: Array, rotations: object, runs: list[ScanRun], keep: list[int] | None
-    ) -> Array:
+    def forward(self, x: Array, rotation: Array | None, plan: Plan, keep: Rows | None) -> Array:
         """Every row advances its sequence's state. With `keep`, only those rows go on."""
         ops = self._ops
-        mixed = ops.scan(self.project(x), self.spec, runs)
+        mixed = ops.scan(self.project(x), self.spec, plan)
         if keep is not None:
             mixed, x = ops.select(mixed, keep), ops.select(x, keep)
         return ops.linear(mixed, self._output, None, self._output_bias, x, scale=self._scale)

@@ -1,9 +1,10 @@
 """What every store of experts does, and the one that has them all in memory."""
 
 from collections.abc import Callable
+from itertools import accumulate, cycle
 from typing import Protocol, TypeAlias
 
-from ...kernels.interface import Array, StoredMatrix
+from ...kernels.interface import Array, Matrix, StoredMatrix
 from ...kernels.interface.base import Activation, Mlp
 from ...kernels.interface.experts import ExpertBiases, Routes
 from ..config.feed_forward import ExpertsConfig
@@ -40,6 +41,7 @@ class StoredExperts:
             load.stored(f"{at}{name}_exps.weight", config.count * rows, columns)
             for name, (rows, columns) in shapes.items()
         ]
+        load.ops.prepare(self.stacks[:2], self.stacks[2:])
 
     def matrices(self, expert: int) -> list[StoredMatrix]:
         """Its gate, up and down."""
@@ -60,13 +62,23 @@ class ResidentExperts:
         stored = StoredExperts(load, layer, config)
         held = range(config.count) if held is None else held
         experts: list[Mlp | None] = [None] * config.count
+        ops = load.ops
+        sizes = [ops.matrix_bytes(matrix) for matrix in stored.matrices(0)]
+        memory, offsets = ops.memory(len(held) * sum(sizes)), accumulate(cycle(sizes), initial=0)
+
+        def loaded(source: StoredMatrix) -> Matrix:
+            matrix = ops.matrix_in(source, memory, next(offsets))
+            for first, rows in source.pieces(ops.fill_rows):
+                ops.fill(matrix, first, rows)
+            return matrix
+
         for expert in held:
             load.check()
-            gate, up, down = map(load.ops.matrix, stored.matrices(expert))
+            gate, up, down = map(loaded, stored.matrices(expert))
             experts[expert] = Mlp(gate, up, down, stored.activation)
         load.bytes += len(held) * stored.bytes_each
-        self._ops = load.ops
-        self._experts = load.ops.expert_set(experts, stored.biases)
+        self._ops = ops
+        self._experts = ops.expert_set(experts, stored.biases)
 
     def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
         return self._ops.run_experts(h, self._experts, routes, add_to, only)

@@ -67,7 +67,7 @@ class StreamedExperts:
         self._choose = choose
 
     def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
-        rank, tokens = self._rank, len(routes.ids)
+        rank, tokens = self._rank, len(h)
         uses = self._uses(routes, only)
         needed = self._file_order[uses[self._file_order] > 0].tolist()
         if len(needed) != np.count_nonzero(uses):
@@ -113,7 +113,7 @@ class StreamedExperts:
 
     def _uses(self, routes: Routes, only: range | None) -> NDArray[np.intp]:
         """How many tokens chose each expert."""
-        ids, count = routes.ids.ravel(), self.shelf.stored.count
+        ids, count = self.ops.download_ids(routes).ravel(), self.shelf.stored.count
         if ids.size and not 0 <= ids.min() <= ids.max() < count:
             raise ValueError("a token's experts are out of range or out of order")
         uses = np.bincount(ids, minlength=count)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Self
 
 from ...batch import Span
 from ...errors import StateError
-from ...kernels.interface import Array
 
 
 class Layout(NamedTuple):
@@ -61,10 +60,10 @@ class LayerState(ABC):
         return twin
 
     @abstractmethod
-    def claim(self, span: Span, x: Array, row: int, final: bool) -> Any:
+    def claim(self, span: Span, final: bool) -> Any:
         """Go back to the span's start, and return the run with which the mixer computes it.
 
-        The span's input is in `x`, from `row` on. A final span is about to be committed whole.
+        A final span is about to be committed whole.
         """
 
     @abstractmethod

@@ -4,8 +4,7 @@ import copy
 from typing import Self
 
 from ...batch import Span
-from ...kernels.interface import Array, Ops
-from ...kernels.interface.attention import PAGE_TOKENS, AttentionSpec, Page, Run
+from ...kernels.interface.attention import PAGE_TOKENS, Page, PagePool, Run
 from .layer import Extent, LayerState, Layout
 
 
@@ -19,25 +18,25 @@ class KVState(LayerState):
     Python's reference counts free a page that forks share.
     """
 
-    def __init__(self, ops: Ops, spec: AttentionSpec) -> None:
+    def __init__(self, pool: PagePool) -> None:
         super().__init__()
-        self._ops = ops
-        self._spec = spec
-        self._pages: list[Page | None] = []
+        self._pool = pool
+        self._spec = pool.spec
+        self._pages: list[Page | None] = []  # the block table
         self._first = 0  # pages before this one are None
         self._shared = 0  # pages before this one may be a fork's too, and so are never written
 
-    def claim(self, span: Span, x: Array, row: int, final: bool) -> Run:
+    def claim(self, span: Span, final: bool) -> Run:
         _, start, tokens, _ = span
         if start != self.length:
             self.truncate(start)
         if start < self._shared * PAGE_TOKENS:  # which can only be inside the last page
             self._shared -= 1
-            self._pages[-1] = self._ops.copy_page(self._spec, self._pages[-1])
+            self._pages[-1] = self._pool.copy(self._pages[-1])
         self.length = start + tokens
         pages = self._pages
         while len(pages) * PAGE_TOKENS < self.length:
-            pages.append(self._ops.new_page(self._spec))
+            pages.append(self._pool.new())
         return Run(pages, start, tokens)
 
     def size(self, counted: set[int]) -> int:
@@ -55,9 +54,7 @@ class KVState(LayerState):
     def dump(self) -> tuple[Extent, list[bytes]]:
         first = self._first * PAGE_TOKENS
         parts = [
-            self._ops.dump_page(
-                self._spec, self._pages[at // PAGE_TOKENS], min(PAGE_TOKENS, self.length - at)
-            )
+            self._pool.dump(self._pages[at // PAGE_TOKENS], min(PAGE_TOKENS, self.length - at))
             for at in range(first, self.length, PAGE_TOKENS)
         ]
         return Extent(first, self.committed, self.length), parts
@@ -72,7 +69,7 @@ class KVState(LayerState):
         self._first = extent.first // PAGE_TOKENS
         self._pages = [None] * self._first
         for at in range(0, len(data), step):
-            self._pages.append(self._ops.load_page(self._spec, bytes(data[at : at + step])))
+            self._pages.append(self._pool.load(bytes(data[at : at + step])))
         self.committed, self.length = extent.committed, extent.length
 
     def _cut(self) -> None:

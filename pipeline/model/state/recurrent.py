@@ -8,7 +8,7 @@ import numpy as np
 
 from ...batch import Span
 from ...kernels.interface import Array, Floats, Ops
-from ...kernels.interface.recurrent import ScanRun, ScanSpec, ScanState
+from ...kernels.interface.recurrent import ScanPool, ScanRun, ScanState
 from .layer import Extent, LayerState, Layout
 
 SNAPSHOT_EVERY = 256  # positions; in a large model, their rows are about as big as one snapshot
@@ -39,15 +39,17 @@ class RecurrentState(LayerState):
     """
 
     def __init__(
-        self, ops: Ops, spec: ScanSpec, hidden: int, project: Callable[[Array], Array]
+        self, ops: Ops, pool: ScanPool, hidden: int, project: Callable[[Array], Array]
     ) -> None:
         super().__init__()
-        self._ops, self._spec, self._hidden, self._project = ops, spec, hidden, project
+        self._ops, self._pool, self._hidden, self._project = ops, pool, hidden, project
+        self._spec = pool.spec
         self._live: ScanState | None = None  # at `length`; None until it is next needed
         self._snapshots = [_START]
         self._log: list[_Rows] = []
 
-    def claim(self, span: Span, x: Array, row: int, final: bool) -> ScanRun:
+    def claim(self, span: Span, final: bool) -> ScanRun:
+        """Unless the span is final, `log` must follow."""
         _, start, tokens, _ = span
         self.truncate(start)
         # A snapshot follows a replay, since the next rewind tends to end near this one.
@@ -56,13 +58,15 @@ class RecurrentState(LayerState):
             self._live = self._replay()
         if final:
             self._snapshots, self._log, self.committed = [], [], start + tokens
-        else:
-            if not self._snapshots or start - self._snapshots[-1].position >= every:
-                self._keep(self._ops.copy_scan_state(self._live))
-            rows = self._ops.select(x, range(row, row + tokens))
-            self._log.append(_Rows(start, start + tokens, rows, tokens))
+        elif not self._snapshots or start - self._snapshots[-1].position >= every:
+            self._keep(self._pool.copy(self._live))
         self.length = start + tokens
         return ScanRun(self._live, tokens)
+
+    def log(self, x: Array, rows: range) -> None:
+        """Keep the layer's input for the span just claimed, which is these rows of `x`."""
+        count = len(rows)
+        self._log.append(_Rows(self.length - count, self.length, self._ops.select(x, rows), count))
 
     def size(self, counted: set[int]) -> int:
         states = [self._live, *(snapshot.state for snapshot in self._snapshots)]
@@ -80,9 +84,9 @@ class RecurrentState(LayerState):
     def dump(self) -> tuple[Extent, list[bytes]]:
         first, state = self._snapshots[0] if self._snapshots else (self.length, self._live)
         if state is None:
-            state = self._ops.new_scan_state(self._spec)
+            state = self._pool.new()
         rows = self._rows_from(first).astype("<f4", copy=False)
-        parts = [self._ops.dump_scan_state(self._spec, state), rows.tobytes()]
+        parts = [self._pool.dump(state), rows.tobytes()]
         return Extent(first, self.committed, self.length), parts
 
     def dump_bytes(self, extent: Extent) -> int:
@@ -91,7 +95,7 @@ class RecurrentState(LayerState):
     def load(self, extent: Extent, data: memoryview) -> None:
         first, self.committed, self.length = extent
         size = self._spec.state_bytes
-        state = self._ops.load_scan_state(self._spec, bytes(data[:size]))
+        state = self._pool.load(bytes(data[:size]))
         self._snapshots = [_Snapshot(first, state)]
         if first < self.length:
             x = np.frombuffer(data[size:], "<f4").reshape(-1, self._hidden).astype(np.float32)
@@ -99,11 +103,12 @@ class RecurrentState(LayerState):
 
     def _replay(self) -> ScanState:
         ops, (position, saved) = self._ops, self._snapshots[-1]
-        state = ops.new_scan_state(self._spec) if saved is None else ops.copy_scan_state(saved)
+        state = self._pool.new() if saved is None else self._pool.copy(saved)
         rows = self._rows_from(position)
         for at in range(0, len(rows), _REPLAY_ROWS):
             x = rows[at : at + _REPLAY_ROWS]
-            ops.scan(self._project(ops.upload(x)), self._spec, [ScanRun(state, len(x))])
+            [plan] = ops.plan([[ScanRun(state, len(x))]])
+            ops.scan(self._project(ops.upload(x)), self._spec, plan)
         return state
 
     def _rows_from(self, position: int) -> Floats:
