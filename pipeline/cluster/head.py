@@ -15,6 +15,7 @@ from ..errors import RingError
 from ..params import ContextParams
 from .epoch import Epoch
 from .port import Port
+from .preload import Preload
 from .protocol import Tag
 from .roster import Lineup as Lineup
 from .roster import Member, Roster
@@ -30,7 +31,7 @@ _HURRIED_TICK_S = 0.05  # while an epoch begins or ends
 class Head:
     """`tick` and `fail` run on the port's thread: now and then, and if that thread itself fails.
 
-    `exits` gives the status of each --local worker whose process has ended.
+    `exits` gives the status of each --local worker whose process has ended since the last call.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Head:
         self._exits, self._tick_hook, self._fail = exits, tick, fail
         self.run = secrets.randbits(62)  # names this head to its workers; epochs count on from it
         self.epoch: Epoch | None = None
+        self.preload: Preload | None = None
         with ExitStack() as stack:
             self.port = port = Port(params)
             stack.callback(port.board.close)
@@ -83,6 +85,12 @@ class Head:
         self._looking = True
         self._tick()
 
+    def end_preload(self) -> None:
+        """For `call`."""
+        preload, self.preload = self.preload, None
+        if preload:
+            preload.end()
+
     def close(self, error: str = "") -> None:
         """Let the workers go, telling them why if the run failed."""
         self.call(lambda: setattr(self, "_goodbye", self._goodbye or error))
@@ -117,11 +125,8 @@ class Head:
     def _tick(self) -> None:
         for address, status in self._exits().items():
             member = self.roster.members[address]
-            if member.redial_at != float("inf"):
-                how = f"signal {-status}" if status < 0 else f"status {status}"
-                self.roster.lose(
-                    member, f"{member.name} is lost: its process ended with {how}", True
-                )
+            how = f"signal {-status}" if status < 0 else f"status {status}"
+            self.roster.lose(member, f"{member.name} is lost: its process ended with {how}")
         if self._finder and self._looking:
             self.roster.hear_of(self._finder.addresses())
         self.roster.tick()
@@ -134,6 +139,8 @@ class Head:
             self.roster.notice(member, event)
             if self.epoch:
                 self.epoch.hear(member, event)
+            if self.preload:
+                self.preload.hear(member, event)
         elif not (self.epoch and self.epoch.handle(event)):
             self.port.answer(event)
 

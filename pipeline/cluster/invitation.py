@@ -1,6 +1,6 @@
 """What the head gives each worker for an epoch: first its seat, and then its weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..comm.calls import Call
@@ -13,7 +13,7 @@ from ..params import CommParams, ContextParams
 from ..placement import Assignment, Plan
 from .epoch import Epoch, Offer
 from .head import Head
-from .protocol import LENT_OPTIONS, SHARED_OPTIONS
+from .protocol import LENT_OPTIONS, SHARED_OPTIONS, rank_name
 from .seat import Seat
 from .setback import Fault, Setback, own_failure
 from .steering import link_entries
@@ -71,19 +71,38 @@ def provide(
         if epoch.failure or epoch.over.done():
             raise RingError("the epoch is over")
 
-    port, seat = head.port, epoch.seat
-    address, piece = seat.ring[rank], piece_bytes(port.params)
+    seat, strict = epoch.seat, rank in epoch.strict
+    try:
+        where = seat.ring[rank], seat.name(rank)
+        model_hash = send_layers(head, checkpoint, *where, assignment, strict, check)
+        head.call(partial(epoch.load, rank, model_hash))
+    except Setback as setback:
+        head.call(partial(epoch.fail, setback))
+
+
+def send_layers(
+    head: Head,
+    checkpoint: Checkpoint,
+    address: str,
+    name: str,
+    assignment: Assignment,
+    strict: bool,
+    check: Callable[[], None],
+) -> str:
+    """Blocks until the worker has them, and returns the model's hash. Raises only Setback."""
+    port = head.port
     try:
         names = checkpoint.layer_tensors(assignment.layers)
         dial, timeout = port.neighbourhood.dial(address), port.params.peer_timeout
-        with Call(dial, port.key, timeout, check, name=seat.name(rank)) as call:
-            model_hash = supply(call, checkpoint, names, check, rank in epoch.strict, piece=piece)
-        head.call(partial(epoch.load, rank, model_hash))
-        return
+        with Call(dial, port.key, timeout, check, name=name) as call:
+            return supply(call, checkpoint, names, check, strict, piece=piece_bytes(port.params))
+    except Setback:
+        raise
     except WeightsRefused as error:
-        setback = Setback(str(error), Fault.WORK, address, bad_input=error.bad_input, refusal=True)
+        raise Setback(
+            str(error), Fault.WORK, address, bad_input=error.bad_input, refusal=True
+        ) from error
     except RingError as error:
-        setback = Setback(str(error), Fault.RANK, address)
+        raise Setback(str(error), Fault.RANK, address) from None
     except Exception as error:
-        setback = own_failure(seat.name(0), error)
-    head.call(partial(epoch.fail, setback))
+        raise own_failure(rank_name(0, port.neighbourhood.own_address()), error) from error

@@ -1,7 +1,7 @@
 """--local: the workers of a ring as processes on this machine, over TCP loopback.
 
 Each worker exits when its standard input closes. The system closes it however the head ends, so
-not even SIGKILL leaves an orphan.
+not even SIGKILL leaves an orphan. A worker that ends before its head is started again.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -23,6 +24,9 @@ from ..params import CommParams, ContextParams
 from ..system.processes import SHIELDED, await_end_of_input
 from . import local_codecs
 
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 300.0
 _ONLY_THE_HEADS: dict[str, Any] = {"role": None, "listen": None, "allow_from": (), "once": False}
 
 
@@ -52,45 +56,98 @@ class LocalWorkers:
             for rank, port in enumerate(ports)
         ]
         self.head_params = self._ranks[0]
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._children: list[_Child] = []
 
     def __enter__(self) -> Self:
-        verbose = logging.getLogger("pipeline").isEnabledFor(logging.DEBUG)
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        codecs = local_codecs.export()
         try:
             for params in self._ranks[1:]:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, "--rank", str(params.rank)],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.DEVNULL,
-                    env=environment,
-                    **SHIELDED,  # Ctrl-C goes to the head, which ends the rest
-                )
-                self._processes.append(process)
-            # Once all have started, since a write may wait for its reader.
-            for params, process in zip(self._ranks[1:], self._processes, strict=True):
-                options = replace(params, comm=CommParams()).as_options()  # they take the head's
-                if process.stdin:
-                    with contextlib.suppress(BrokenPipeError):  # `exits` reports it
-                        process.stdin.write(json.dumps([options, codecs, verbose]).encode() + b"\n")
-                        process.stdin.flush()
+                self._children.append(_Child(params))
+                self._children[-1].start()
         except BaseException:
             self.__exit__()
             raise
         return self
 
     def exits(self) -> dict[str, int]:
-        """By its address, the status of each worker that has ended."""
-        workers = zip(self.head_params.peers[1:], self._processes, strict=False)
-        return {address: one.returncode for address, one in workers if one.poll() is not None}
+        """By its address, the status of each worker that has ended since the last call.
+
+        Call it regularly: it also starts those again whose pause is over.
+        """
+        workers = zip(self.head_params.peers[1:], self._children, strict=False)
+        return {address: status for address, one in workers if (status := one.tend()) is not None}
 
     def __exit__(self, *_: object) -> None:
-        for process in self._processes:
-            process.kill()  # a worker stores nothing, and this also ends one that is frozen
-        for process in self._processes:
+        children, self._children = self._children, []
+        for child in children:
+            child.kill()  # a worker stores nothing, and this also ends one that is frozen
+        for child in children:
+            child.reap()
+
+
+class _Child:
+    """One worker's process. If it keeps ending, each new one starts after twice the pause."""
+
+    def __init__(self, params: ContextParams) -> None:
+        verbose = logging.getLogger("pipeline").isEnabledFor(logging.DEBUG)
+        options = replace(params, comm=CommParams()).as_options()  # it takes the head's
+        self._orders = json.dumps([options, local_codecs.export(), verbose]).encode() + b"\n"
+        self._rank, self._folder = params.rank, os.getcwd()
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
+        self._environment = os.environ | {"PYTHONPATH": paths}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._started_at = self._pause_s = self._due_at = 0.0
+
+    def start(self) -> None:
+        self._started_at = time.monotonic()
+        self._process = process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, "--rank", str(self._rank)],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            cwd=self._folder,
+            env=self._environment,
+            **SHIELDED,  # Ctrl-C goes to the head, which ends the rest
+        )
+        # On a thread, since a write may wait for its reader.
+        threading.Thread(target=self._instruct, args=[process], name="local", daemon=True).start()
+
+    def tend(self) -> int | None:
+        """The process's status, the first time that it is found to have ended."""
+        if self._process:
+            if (status := self._process.poll()) is not None:
+                self.reap()
+                self._put_off()
+            return status
+        if time.monotonic() >= self._due_at:
+            log.info("starting rank %d again", self._rank)
+            try:
+                self.start()
+            except OSError as error:
+                log.warning("rank %d cannot be started again yet: %s", self._rank, error)
+                self._put_off()
+        return None
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+
+    def reap(self) -> None:
+        process, self._process = self._process, None
+        if process:
             process.communicate()
-        self._processes = []
+
+    def _put_off(self) -> None:
+        now = time.monotonic()
+        if now - self._started_at > _LONGEST_PAUSE_S:
+            self._pause_s = 0.0
+        self._due_at = now + self._pause_s
+        self._pause_s = min(2 * self._pause_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+
+    def _instruct(self, process: subprocess.Popen[bytes]) -> None:
+        rest = memoryview(self._orders)
+        with contextlib.suppress(OSError, ValueError):  # it has ended, which `tend` reports
+            while rest and process.stdin:
+                rest = rest[process.stdin.write(rest) :]
 
 
 def _exit_with_the_head() -> None:

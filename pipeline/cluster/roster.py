@@ -145,7 +145,7 @@ class Roster:
                 member.asked_at = time.perf_counter()
                 member.watch.line.send(VitalsTag.VITALS, {"time_link": address == time_link})
 
-    def lose(self, member: Member, reason: str, for_good: bool = False) -> None:
+    def lose(self, member: Member, reason: str) -> None:
         """Its line goes too, so that nothing that was said on it can arrive late."""
         was_present, member.present = member.present, False
         if not was_present and not member.named and reason != member.problem:
@@ -154,7 +154,7 @@ class Roster:
             member.problem = reason
         self._hang_up(member)
         member.owes, member.asked_at, member.pulse = 0, None, Pulse()
-        member.redial_at = float("inf") if for_good else time.monotonic() + (not was_present)
+        member.redial_at = time.monotonic() + (not was_present)
         if was_present:
             member.term += 1
             self._lost(member)

@@ -48,6 +48,10 @@ def agree(
         entry = field(offered, "comm_datatype", str)
         if problem := lacks(entry, seat.rank, f"{seat.rank} -> {seat.next_rank}"):
             raise RingError(problem)
+    if "receives" in attach:  # otherwise the head says so once every rank has accepted
+        link = f"{seat.previous_rank} -> {seat.rank}"
+        if problem := lacks(field(attach, "receives", str), seat.rank, link):
+            raise RingError(problem)
     ours["comm_datatype"] = offered["comm_datatype"] = entry
     split = offered.pop("layer_split", None)  # for the head's ring, which this rank may not know
     theirs = ContextParams.of(**(ours | offered)).as_options()

@@ -88,18 +88,32 @@ class Former:
         self._tracer: Tracer | None = None
         self._traces = 0  # that hold a batch
 
-    def form(self, terms: Mapping[str, int]) -> Plan:
-        """A ring of the head and, as the planner sees fit, these workers in their present terms.
+    def propose(self, terms: Mapping[str, int], check: Callable[[], None]) -> Plan:
+        """A plan for the head and, as the planner sees fit, these workers. It changes no ring.
 
-        If the plan is unchanged, the present one stays. Raises Setback or DoesNotFit.
+        Any one thread may call this. Raises Setback or DoesNotFit.
+        """
+        workers = list(terms)
+        own = address_for(self._head, workers[0]) if self._head and workers else self.own_address
+        try:
+            return self._planner.plan([own, *workers], check)
+        except Unreachable as error:
+            raise Setback(str(error), Fault.WORK, error.address) from None
+
+    def form(self, terms: Mapping[str, int], plan: Plan | None = None) -> Plan:
+        """Replace the ring by that of `plan`, or else of a new plan for these workers.
+
+        `terms` has the term of each as it was planned with. Raises Setback or DoesNotFit.
         """
         self._terms = terms
-        plan = self._plan(list(terms))
-        if self.formation and self.formation.plan[:2] == plan[:2]:
-            self.check()
-            return plan
+        plan = plan or self.propose(terms, partial(self.check_members, terms))
+        self.check_members(terms)
         self.disband("")
-        self.plan = plan
+        for note in plan.notes:
+            if not self.plan or note not in self.plan.notes:
+                log.info("%s", note)
+        self.plan, self.own_address = plan, plan.members[0]
+        self._planner.adopt(plan)
         recorder = self._begin_trace(plan)
         if self._head and len(plan.members) > 1:
             self._attach(self._head, plan)
@@ -170,36 +184,29 @@ class Former:
     def own_failure(self, error: Exception) -> Setback:
         return own_failure(rank_name(0, self.own_address), error)
 
-    def _plan(self, workers: list[str]) -> Plan:
-        if self._head and workers:
-            self.own_address = address_for(self._head, workers[0])
-        try:
-            plan = self._planner.plan([self.own_address, *workers], self._check_members)
-        except Unreachable as error:
-            raise Setback(str(error), Fault.WORK, error.address) from None
-        for note in plan.notes:
-            if not self.plan or note not in self.plan.notes:
-                log.info("%s", note)
-        return plan
-
-    def _check_members(self) -> None:
+    def check_members(self, terms: Mapping[str, int]) -> None:
+        """As `check`, and also if one of these workers has been lost. Any thread may call this."""
         self.check()
         members = self._head.roster.members if self._head else {}
-        for address, term in self._terms.items():
+        for address, term in terms.items():
             if (member := members[address]).term != term:
                 raise Setback(member.problem, Fault.RANK, address)
 
+    def next_epoch(self) -> int:
+        """Its number. A worker takes an attach only if that is later than its last."""
+        self._epochs += 1
+        return self._epochs
+
     def _attach(self, head: Head, plan: Plan) -> None:
         def begin() -> Epoch:
-            self._check_members()  # on this thread, so that no loss can fall between the two
+            self.check_members(self._terms)  # on this thread, so that no loss can fall between
             members = [head.roster.members[address] for address in plan.members[1:]]
             head.epoch = Epoch(
                 head.port, offer, members, self._deliver, self._alarm, self._tracer, self._duties
             )
             return head.epoch
 
-        self._epochs += 1
-        offer = make_offer(head, self._checkpoint, self._comm, plan, self._epochs)
+        offer = make_offer(head, self._checkpoint, self._comm, plan, self.next_epoch())
         self._epoch = epoch = self.wait(head.call(begin))
         self._duties = epoch.duties
         self.wait(epoch.linked)

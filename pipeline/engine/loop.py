@@ -1,6 +1,6 @@
 """The head's computing thread, which takes jobs from its inbox and steps in circuit.py.
 
-It serves one ring until that fails or a worker joins, and then has recovery.py form the next.
+It serves one ring until that fails or a better one is ready. Then recovery.py forms the next.
 """
 
 import threading
@@ -94,7 +94,7 @@ class Engine:
         self.drafts = self.speculator.totals
         self._circuit = Circuit(desk, self._former, self.speculator)
         self._load_drafter = drafter
-        self._recovery = Recovery(params, head, planner, self._former, desk)
+        self._recovery = Recovery(params, checkpoint, head, planner, self._former, desk)
         self.sessions = Sessions(params, checkpoint, self._former, desk, self._with_a_ring)
         self.upkeep = Upkeep(params, checkpoint.config, self._former, desk, self.sessions)
         self.observer = Observer(self, params, checkpoint, keeper, head, desk, lineup)
@@ -107,7 +107,7 @@ class Engine:
         self._desk.result(self._ready)
 
     def submit(self, task: AnyTask) -> None:
-        self._desk.submit(task, self._take_in_newcomers)
+        self._desk.submit(task, lambda: self._take_in_newcomers(bool(self._scheduler.running)))
 
     def forget(self, history: History) -> None:
         self._desk.inbox.put(partial(self._scheduler.tenancy.forget, history))
@@ -174,7 +174,7 @@ class Engine:
         self._let_go()
 
     def _serve(self) -> Setback | None:
-        """Until the ring fails, the engine ends, or it is time to plan again."""
+        """Until the ring fails, the engine ends, or it is time for the next ring."""
         ring, inbox, ended = self._former.formation, self._desk.inbox, self.ended
         assert ring
         streams = any(one.weight_budget is not None for one in ring.plan.assignments)
@@ -210,16 +210,21 @@ class Engine:
         self.speculator.fit(Setting(len(ring.plan.members), ring.laps, shows, ring.recorder))
         self.upkeep.adopt()
 
-    def _take_in_newcomers(self) -> None:
-        if self._serving and self._recovery.wants_newcomers(busy=bool(self._scheduler.running)):
+    def _take_in_newcomers(self, busy: bool) -> None:
+        if self._serving and self._recovery.tend_newcomers(busy):
             self._serving = False
 
     def _tick(self) -> None:
         """On the port's thread."""
+
+        def look() -> None:
+            self._take_in_newcomers(lately or bool(self._desk.prompt_lengths))
+
         if self._desk.prompt_lengths:
             self._last_busy = time.monotonic()
-        elif self._serving and time.monotonic() > self._last_busy + _LULL_S:
-            self._desk.inbox.put(self._take_in_newcomers)
+        lately = time.monotonic() <= self._last_busy + _LULL_S
+        if self._serving:
+            self._desk.inbox.put(look)
 
     def _alarm(self, setback: Setback) -> None:
         """On the port's thread."""

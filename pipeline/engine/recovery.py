@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Mapping
 from functools import partial
 
 from ..cluster.epoch import unanswered
@@ -11,10 +12,13 @@ from ..cluster.plan import DoesNotFit, Planner
 from ..cluster.roster import Member
 from ..cluster.setback import Fault, Setback
 from ..errors import PipelineError, RingError
+from ..model.checkpoint import Checkpoint
 from ..params import ContextParams
 from ..placement import Plan
 from .desk import Desk
 from .forming import Former
+from .preparation import Preparation
+from .request import Request
 from .status import MemberStatus, RingStatus
 
 log = logging.getLogger(__name__)
@@ -31,13 +35,14 @@ class Recovery:
     def __init__(
         self,
         params: ContextParams,
+        checkpoint: Checkpoint,
         head: Head | None,
         planner: Planner,
         former: Former,
         desk: Desk,
     ) -> None:
         self._params, self._head, self._planner = params, head, planner
-        self._former, self._desk = former, desk
+        self._checkpoint, self._former, self._desk = checkpoint, former, desk
         self.count = 0
         self._state = ("loading", "")
         self._began = time.monotonic()
@@ -47,6 +52,8 @@ class Recovery:
         self._instances: dict[str, int | None] = {}
         self._layers: dict[str, list[list[int]]] = {}
         self._newcomers_since: float | None = None
+        self._preparation: Preparation | None = None
+        self._positions: dict[Request, int] | None = None  # when that was ready and overdue
         self._progress: object = None
         self._fruitless = 0
 
@@ -54,16 +61,11 @@ class Recovery:
         """Blocks until there is a ring. What it raises ends the run."""
         if not self._has_served:
             self._gather()
-        elif self._state[0] == "serving":
+        if self._former.formation:
+            return self._switch()
+        if self._state[0] == "serving":
             self._state = ("loading", "the ring is being planned again")
-        while True:
-            self._call_the_roll()
-            try:
-                return self._serve(self._former.form(self._take_terms()))
-            except Setback as setback:
-                self._absorb(setback, serving=False)
-            except DoesNotFit as error:
-                self._await_others(error, "too little is left to go on")
+        return self._form_afresh()
 
     def absorb(self, setback: Setback) -> None:
         """End the ring that was serving. Raises if the run is to end as well."""
@@ -75,14 +77,33 @@ class Recovery:
             log.warning("%s; recovering", str(setback).removesuffix("."))
             self._hurt(setback)
 
-    def wants_newcomers(self, busy: bool) -> bool:
-        """Whether to plan again now, for a worker that the last plan could not count on."""
-        if not self._has_newcomers():
+    def tend_newcomers(self, busy: bool) -> bool:
+        """Prepare a ring with the workers that this one could not count on.
+
+        Returns whether to `form` that ring now.
+        """
+        now, preparation = time.monotonic(), self._preparation
+        if not preparation and not self._has_newcomers():
             self._newcomers_since = None
             return False
-        now = time.monotonic()
         self._newcomers_since = self._newcomers_since or now
-        return not busy or now - self._newcomers_since > _LONGEST_WAIT_S
+        may_disturb = not busy or now - self._newcomers_since > _LONGEST_WAIT_S
+        if not preparation:
+            if may_disturb or not self._must_time_the_ring():
+                assert self._head
+                parts = self._head, self._checkpoint, self._planner, self._former
+                self._preparation = Preparation(*parts, self._fresh_terms(self._usable()))
+            return False
+        if not preparation.outcome.done():
+            return False
+        try:
+            if preparation.outcome.result():
+                return not busy or (may_disturb and self._requests_have_advanced())
+            self._terms = dict(preparation.terms)
+        except Setback as setback:
+            self._turn_away(preparation.terms, setback)
+        self._end_preparation()
+        return False
 
     def status(self) -> RingStatus:
         """For any thread."""
@@ -97,6 +118,8 @@ class Recovery:
             if member and (rank is None or not member.present):
                 place = "spare" if member.present else "lost" if member.term else "awaited"
                 rank, why = None, "" if member.usable else member.busy or member.problem
+                if member.usable and self._preparation and self._terms.get(address) != member.term:
+                    why = "it is being made ready to join"
             datatype = links[rank].entry if rank is not None and len(links) == len(ring) else ""
             return MemberStatus(
                 address=address,
@@ -109,6 +132,80 @@ class Recovery:
 
         described = tuple(map(describe, dict.fromkeys([*ring, *members])))
         return RingStatus(state=state, reason=reason, recoveries=self.count, members=described)
+
+    def _switch(self) -> None:
+        """To the ring that has been prepared. The present one stays if a worker has gone since."""
+        preparation = self._preparation
+        assert preparation
+        self._end_preparation()
+        self._call_the_roll()
+        if not (self._former.is_whole and preparation.terms.items() <= self._usable().items()):
+            return
+        self._terms, self._state = dict(preparation.terms), ("loading", "the ring is changing")
+        try:
+            self._serve(self._former.form(self._terms, preparation.outcome.result()))
+        except Setback as setback:
+            self._absorb(setback, serving=False)
+            self._form_afresh()
+
+    def _form_afresh(self) -> None:
+        """A worker that is not ready is left to be prepared later, unless it is needed."""
+        unready = self._unready()
+        self._end_preparation()
+        while True:
+            self._call_the_roll()
+            usable = {one: term for one, term in self._usable().items() if one not in unready}
+            self._terms = self._fresh_terms(usable)
+            try:
+                return self._serve(self._former.form(self._terms))
+            except Setback as setback:
+                self._absorb(setback, serving=False)
+            except DoesNotFit as error:
+                if not unready:
+                    self._await_others(error, "too little is left to go on")
+            unready = set()
+
+    def _unready(self) -> set[str]:
+        """The workers that came while the last ring served, and may lack their weights."""
+        plan, preparation = self._former.plan, self._preparation
+        if not plan or (preparation and preparation.is_ready):
+            return set()
+        return {one for one, _ in self._usable().items() - self._terms.items()} - {*plan.members}
+
+    def _end_preparation(self) -> None:
+        preparation, self._preparation = self._preparation, None
+        self._newcomers_since = self._positions = None
+        if preparation:
+            preparation.end()
+
+    def _must_time_the_ring(self) -> bool:
+        """Whether a plan would time machines that serve, which requests would make look slow."""
+        params, plan = self._params, self._former.plan
+        return not (params.split or params.local or (plan and plan.decode_rate))
+
+    def _requests_have_advanced(self) -> bool:
+        """Whether those that ran at the first call have got further. So any prefill ends."""
+        running = {request: len(request.tokens) for request in self._desk.scheduler.running}
+        if self._positions is None:
+            self._positions = running
+        return self._positions.items().isdisjoint(running.items())
+
+    def _turn_away(self, terms: Mapping[str, int], setback: Setback) -> None:
+        """Bench a newcomer, since the ring that was to have it cannot be formed."""
+        assert self._former.plan
+        if terms.items() <= self._usable().items():  # or a loss is the cause, and has been told
+            outside = [one for one in terms if one not in self._former.plan.members]
+            suspects = [one for one in outside if one in setback.suspects]
+            suspects = suspects or [one for one in outside if self._terms.get(one) != terms[one]]
+            if suspects:
+                self._bench([self._members()[one] for one in suspects], setback)
+
+    def _bench(self, suspects: list[Member], setback: Setback) -> None:
+        assert self._head
+        bench = self._head.call(partial(self._head.roster.bench, suspects, str(setback)))
+        member, seconds = self._former.wait(bench, self._pause)
+        why = f": {setback}" * (setback.fault == Fault.WORK or self._former.is_whole)
+        log.warning("going on without %s for at least %g s%s", member.name, seconds, why)
 
     def _serve(self, plan: Plan) -> None:
         layers = _layers_of(plan)
@@ -133,8 +230,7 @@ class Recovery:
             raise setback.as_error()
         if serving and is_work:
             self._desk.fail_requests(setback.as_error(), begun_only=True)
-        if serving or not self._former.is_whole:  # it is, if only planning for a newcomer failed
-            self._former.disband(str(setback))
+        self._former.disband(str(setback))
         if serving and is_work:
             return
         # A worker that is really gone explains a failed link, and most else that went wrong.
@@ -143,17 +239,13 @@ class Recovery:
             one for one, term in self._terms.items() if one in members and members[one].term != term
         }
         if gone and not setback.refusal and (is_work or gone & set(setback.suspects)):
-            if not self._former.is_whole:
-                self._hurt(setback)
+            self._hurt(setback)
         elif is_work and named and not self._has_served:
             raise setback.as_error()
         elif is_work and not suspects:
             self._await_others(setback.as_error(), "the ring cannot be formed", _RETRY_S)
-        elif suspects and setback.fault != Fault.LEFT and self._head:
-            bench = self._head.call(partial(self._head.roster.bench, suspects, str(setback)))
-            member, seconds = self._former.wait(bench, self._pause)
-            why = f": {setback}" * is_work
-            log.warning("going on without %s for at least %g s%s", member.name, seconds, why)
+        elif suspects and setback.fault != Fault.LEFT:
+            self._bench(suspects, setback)
         self._give_up_if_fruitless(setback)
 
     def _hurt(self, setback: Setback) -> None:
@@ -232,13 +324,13 @@ class Recovery:
         if self._has_served:
             self._state = ("recovering", "")
 
-    def _take_terms(self) -> dict[str, int]:
-        self._terms, self._newcomers_since = self._usable(), None
+    def _fresh_terms(self, terms: dict[str, int]) -> dict[str, int]:
+        """These, for the planner, which first forgets the workers that have restarted."""
         for address, member in self._members().items():
             if self._instances.get(address, member.instance) != member.instance:
                 self._planner.forget(address)  # it is another process now
             self._instances[address] = member.instance
-        return self._terms
+        return terms
 
     def _usable(self) -> dict[str, int]:
         """At the start, a named worker that is busy is asked anyway, and its refusal is final."""

@@ -49,10 +49,6 @@ def struck(blow, monkeypatch, submit):
     return submitted
 
 
-def states(ring):
-    return {member.address: member.state for member in status_of(ring).members}
-
-
 def test_open_requests_go_on_and_a_worker_that_returns_is_taken_in(start, tiny, alone, monkeypatch):
     first, second = start(1), start(2, "--once")
     with Ring(tiny, **start.options, parallel=3) as ring, ring.conversation() as talk:
@@ -73,7 +69,7 @@ def test_open_requests_go_on_and_a_worker_that_returns_is_taken_in(start, tiny, 
         assert again.logprobs == alone.generate(longer, **SAMPLED).logprobs
 
         start(1)
-        eventually(lambda: states(ring)[start.peers[1]] != "lost", lambda: status_of(ring))
+        eventually(lambda: len(ring.ranks()) == 3, lambda: status_of(ring))
         assert talk.generate(longer, **SAMPLED).logprobs == again.logprobs
         assert [rank.layers for rank in ring.ranks()] == [[[0, 1]], [[1, 4]], [[4, 7]]]
         assert ring.recoveries == 1

@@ -54,7 +54,7 @@ class _Workers(LocalWorkers):
     """They have no place in any ring, so that each head may take some of them."""
 
     def __init__(self, ranks: Sequence[ContextParams]) -> None:
-        self._ranks, self._processes = list(ranks), []
+        self._ranks, self._children = list(ranks), []
 
 
 @contextlib.contextmanager

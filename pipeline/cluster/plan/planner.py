@@ -10,7 +10,7 @@ from ...model.checkpoint import Checkpoint
 from ...model.ends import output_in_layers
 from ...options import shown_size
 from ...params import ContextParams
-from ...placement import Plan, place_layers
+from ...placement import Assignment, Plan, place_layers
 from .choose import Choice, choose
 from .costs import ModelCosts, model_costs
 from .failures import DoesNotFit
@@ -52,18 +52,25 @@ class Planner:
         return model_costs(self._checkpoint, self._params.quant, self._params.cache_type)
 
     def plan(self, members: Sequence[str], check: Callable[[], None] = lambda: None) -> Plan:
-        """Blocks. `members[0]` is the head. `check` runs meanwhile, and may raise to stop.
-
-        The ranks are taken to hold this plan's layers until the next is made.
-        """
+        """Blocks. `members[0]` is the head. `check` runs meanwhile, and may raise to stop."""
         plan = self.choice(members, check).plan
         if not (self._survey and self._survey.timings.keys() >= set(plan.members)):
             plan = plan._replace(prefill_rate=None, decode_rate=None)
+        return plan
+
+    def adopt(self, plan: Plan) -> None:
+        """Take the ranks to hold this plan's layers, so that later plans move few of them."""
         parts = zip(plan.members, plan.assignments, strict=True)
         self._loaded = {member: frozenset(assignment.layers) for member, assignment in parts}
         for member, layers in self._loaded.items():
             self._stored[member] = self._stored.get(member, frozenset()) | layers
-        return plan
+
+    def size_of(self, assignment: Assignment) -> int:
+        """The bytes of memory that its weights take."""
+        layers = [self.model.layers[layer] for layer in assignment.layers]
+        dense, experts = sum(one.dense for one in layers), sum(one.experts for one in layers)
+        _, weight_budget, expert_budget = assignment
+        return min(dense, weight_budget or dense) + min(experts, expert_budget or experts)
 
     def forget(self, member: str) -> None:
         """Ask this member afresh at the next plan: it was lost, and may return as another."""

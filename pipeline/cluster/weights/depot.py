@@ -183,8 +183,9 @@ class Depot:
             log.debug("the transfer failed", exc_info=True)
             reason = str(error) if isinstance(error, PipelineError) else repr(error)
             log.warning("declined a model: %s", reason)
-            bad_input = isinstance(error, InputError)
-            answer = WeightsTag.DECLINED, {"reason": reason, "bad_input": bad_input}
+            why = {"reason": reason, "bad_input": isinstance(error, InputError)}
+            why["fits_alone"] = isinstance(error, NoRoom) and error.fits_alone
+            answer = WeightsTag.DECLINED, why
             _clear(talk)
         self._board.call_soon(partial(self._answer, caller, talk, size, answer))
 

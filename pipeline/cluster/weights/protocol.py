@@ -30,11 +30,14 @@ class WeightsTag(StrEnum):
 
 
 class WeightsRefused(RingError):
-    """The rank is alive, but cannot take these weights. Asking again will not help."""
+    """The rank is alive, but cannot take these weights. Asking again will not help.
 
-    def __init__(self, reason: str, bad_input: bool = False) -> None:
+    With `fits_alone`, only other weights that are in use keep these out of its cache.
+    """
+
+    def __init__(self, reason: str, bad_input: bool = False, fits_alone: bool = False) -> None:
         super().__init__(reason)
-        self.bad_input = bad_input
+        self.bad_input, self.fits_alone = bad_input, fits_alone
 
 
 def piece_bytes(params: ContextParams) -> int:

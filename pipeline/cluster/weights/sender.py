@@ -176,4 +176,5 @@ def _answer(call: Call, check: Callable[[], None], *expected: WeightsTag) -> Mes
         if message.tag != WeightsTag.WORKING:
             meta = message.meta
             reason = text_field(meta, "reason") if "reason" in meta else "it takes no weights"
-            raise WeightsRefused(f"{call.name}: {reason}", meta.get("bad_input") is True)
+            bad_input, fits_alone = (meta.get(key) is True for key in ("bad_input", "fits_alone"))
+            raise WeightsRefused(f"{call.name}: {reason}", bad_input, fits_alone)

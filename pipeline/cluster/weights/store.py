@@ -24,7 +24,11 @@ log = logging.getLogger(__name__)
 
 
 class NoRoom(InputError):
-    pass
+    """With `fits_alone`, there would be room if no other entries were in use."""
+
+    def __init__(self, reason: str, fits_alone: bool) -> None:
+        super().__init__(reason)
+        self.fits_alone = fits_alone
 
 
 class Lease:
@@ -152,7 +156,8 @@ class Store:
         # The default limit moves with the disk, and must not refuse weights that are all there.
         at_hand = sizes.keys() <= {file.digest for file in kept if not file.is_part}
         if needed > limit and (self._limit or not at_hand):
-            raise NoRoom(self._shortage(sum(sizes.values()), needed, limit, disk))
+            own = sum(sizes.values())
+            raise NoRoom(self._shortage(own, needed, limit, disk), fits_alone=own <= limit)
         excess, evicted = needed + sum(file.size for file in spare) - limit, []
         while excess > 0 and spare:
             evicted.append(spare.pop())

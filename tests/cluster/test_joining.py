@@ -1,0 +1,124 @@
+"""Workers that come while a ring serves: it changes only once they are ready."""
+
+import logging
+
+import psutil
+import pytest
+
+from pipeline import Ring
+from pipeline.cluster import local
+from pipeline.engine import recovery
+from pipeline.engine.forming import Former
+from pipeline.engine.ring import status_of
+from tests.processes import eventually, free_peers
+
+PROMPT = "the user is in the room " * 9
+SAMPLED = {"temp": 1, "seed": 3, "max_tokens": 20, "ignore_eos": True}
+ENDLESS = SAMPLED | {"max_tokens": 100_000}
+
+
+@pytest.fixture
+def teardowns(monkeypatch):
+    """Grows by one whenever a ring that was whole is ended."""
+    ended, disband = [], Former.disband
+
+    def counted(self, error):
+        ended.extend([error] * self.is_whole)
+        disband(self, error)
+
+    monkeypatch.setattr(Former, "disband", counted)
+    return ended
+
+
+def member(ring, address):
+    return next(one for one in status_of(ring).members if one.address == address)
+
+
+def test_a_worker_that_cannot_serve_never_costs_the_ring_anything(
+    launch, tiny, alone, tmp_path, teardowns, caplog
+):
+    peers = free_peers(3)
+
+    def worker(*flags, **settings):
+        place = ("--rank", 1, "--peers", ",".join(peers), "--cache-dir", tmp_path / "cache")
+        return launch("-t", 1, *place, *flags, **settings)
+
+    def turned_away(process, reason):
+        eventually(lambda: reason in member(ring, peers[1]).reason, lambda: status_of(ring))
+        assert ring.generate(PROMPT, **SAMPLED).cached_tokens > 0
+        assert (status_of(ring).state, teardowns) == ("serving", [])
+        process.kill()
+        process.wait()
+
+    raises = "from pipeline.errors import RingError\ndef fail(*a, **k): raise RingError({!r})\n"
+    first, _ = worker("-m", tiny), launch.rank(tiny, 2, peers)
+    options = {"layer_split": "1/3/3", "threads": 1, "prefix_cache": "on", "peer_timeout": 4}
+    with Ring(tiny, peers=peers, **options) as ring:
+        first.kill()
+        eventually(lambda: ring.recoveries, lambda: status_of(ring))
+        ring.generate(PROMPT, **SAMPLED)
+        turned_away(worker("--cache-limit", "1KiB"), "--cache-limit is 1")
+        turned_away(worker("--quant", "q4_0"), "--quant differs")
+        turned_away(worker("--max-memory", "1KiB"), "does not fit")
+        setup = "import pipeline.model.loader as m; m.Loader.matrix = fail"
+        turned_away(worker(setup=raises.format("no device memory") + setup), "no device memory")
+        setup = "import pipeline.cluster.plan.gauge as m; m.Gauge.time_link = fail"
+        turned_away(worker(setup=raises.format("no route") + setup), "no route")
+        assert "going on without" in caplog.text
+
+        worker()
+        eventually(lambda: len(ring.ranks()) == 3, lambda: status_of(ring))
+        assert (len(teardowns), ring.recoveries) == (1, 1)
+        expected = alone.generate(PROMPT, **SAMPLED)
+        assert ring.generate(PROMPT, **SAMPLED).logprobs == expected.logprobs
+
+
+def test_a_worker_gets_and_loads_its_weights_while_requests_run(
+    launch, tiny, alone, tmp_path, teardowns, monkeypatch
+):
+    peers, gate = free_peers(2), tmp_path / "gate"
+    held_up = (
+        "import os, sys, time; from pipeline.cluster.weights.store import Store\n"
+        "def write(*args, real=Store.write):\n"
+        "    print('a piece has come', file=sys.stderr)\n"
+        f"    while not os.path.exists({str(gate)!r}): time.sleep(0.01)\n"
+        "    real(*args)\n"
+        "Store.write = write"
+    )
+    first = launch.rank(tiny, 1, peers)
+    with Ring(tiny, peers=peers, layer_split="3/4", threads=1, peer_timeout=4) as ring:
+        first.kill()
+        eventually(lambda: ring.recoveries, lambda: status_of(ring))
+        running = ring.stream(PROMPT, **ENDLESS)
+        place = ("--rank", 1, "--peers", ",".join(peers), "--cache-dir", tmp_path / "cache")
+        bare = launch("-t", 1, *place, setup=held_up).await_log("a piece has come")
+        expected = alone.generate(PROMPT, **SAMPLED)
+        assert ring.generate(PROMPT, **SAMPLED).logprobs == expected.logprobs
+        assert "being made ready" in member(ring, peers[1]).reason
+        gate.touch()
+        bare.await_log("loaded layers 3 to 6")
+        assert not teardowns
+
+        monkeypatch.setattr(recovery, "_LONGEST_WAIT_S", 0)
+        eventually(lambda: len(ring.ranks()) == 2, lambda: status_of(ring))
+        running.cancel()
+        assert running.result().logprobs[:20] == expected.logprobs
+        assert (len(teardowns), bare.err.count("loaded layers")) == (1, 1)
+
+
+def test_a_local_worker_that_dies_is_started_again(tiny, alone, caplog, monkeypatch):
+    monkeypatch.setattr(local, "_FIRST_PAUSE_S", 0.1)
+    caplog.set_level(logging.INFO, "pipeline.cluster.local")
+    others = set(psutil.Process().children())
+    with Ring(tiny, local=2, threads=1, peer_timeout=4) as ring:
+        for deaths in 1, 2:
+            (worker,) = set(psutil.Process().children()) - others
+            worker.kill()
+            eventually(
+                lambda deaths=deaths: (ring.recoveries, len(ring.ranks())) == (deaths, 2),
+                lambda: status_of(ring),
+            )
+        expected = alone.generate(PROMPT, **SAMPLED)
+        assert ring.generate(PROMPT, **SAMPLED).logprobs == expected.logprobs
+    assert caplog.text.count("starting rank 1 again") == 2
+    assert set(psutil.Process().children()) <= others
