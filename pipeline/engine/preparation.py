@@ -114,8 +114,8 @@ class Preparation:
 
     def _try_links(self, plan: Plan) -> None:
         """Those that leave a worker. The head's own lines show that it reaches them all."""
-        known = set(pairwise((*self._present.members[1:], None)))
-        for sender, receiver in pairwise((*plan.members[1:], None)):
+        known = set(pairwise((*self._present.members[1:], "")))  # "" is the head
+        for sender, receiver in pairwise((*plan.members[1:], "")):
             if (sender, receiver) not in known:
                 if receiver:
                     self._ask(receiver, PlanTag.EXPECT, {"address": sender})
