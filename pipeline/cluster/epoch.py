@@ -11,7 +11,7 @@ from ..comm.links import Event, Received
 from ..comm.wire import Message, field
 from ..datatypes import EXACT
 from ..errors import RingError, WireError
-from ..params import CommParams
+from ..params import MAX_CHUNK, CommParams
 from ..trace.recorder import Recorder
 from ..trace.tracer import Tracer
 from .duties import Duties
@@ -70,6 +70,7 @@ class Epoch:
         self._gatherer = Gatherer(tracer, self._lines, port.params.peer_timeout) if tracer else None
         self._owing = {step: set(self._lines) for step in _STEPS}
         self._asked: dict[int, list[Future[dict[str, Any]]]] = {rank: [] for rank in self._lines}
+        self.chunk_tokens = MAX_CHUNK  # the least that a worker's backend has stated
         self.failure: Setback | None = None
         self.linked: Future[None] = Future()
         self.ready: Future[None] = Future()
@@ -176,6 +177,8 @@ class Epoch:
         elif tag == Tag.TRACE and self._gatherer:
             self._gatherer.hear(rank, meta)
         elif tag in _STEPS:
+            if tag == Tag.READY:
+                self.chunk_tokens = min(self.chunk_tokens, max(field(meta, "chunk_tokens", int), 1))
             self._owing[Tag(tag)].discard(rank)
 
     def _accept(self, rank: int, meta: dict[str, Any]) -> None:

@@ -221,7 +221,7 @@ class Session:
         if keeper.hold(self.params, checkpoint, model_hash, assignment, self._check) is not before:
             layers = ", ".join(f"{one.start} to {one.stop - 1}" for one in assignment.windows)
             log.info("loaded layers %s in %.1f s", layers, time.monotonic() - began)
-        self._tell_soon(Tag.READY, {})
+        self._tell_soon(Tag.READY, {"chunk_tokens": self._computer.holding.chunk_tokens})
 
     def _check(self) -> None:
         if self.resting:

@@ -30,7 +30,7 @@ from ..kernels.interface import Floats
 from ..model.checkpoint import Checkpoint
 from ..model.ends import Ends
 from ..model.manifest import verify_download
-from ..params import CommParams, ContextParams
+from ..params import MAX_CHUNK, CommParams, ContextParams
 from ..placement import Assignment, Plan
 from ..trace.recorder import Recorder
 from ..trace.tracer import Tracer
@@ -123,6 +123,8 @@ class Former:
             self.steering.start(plan, epoch.links)
             if self._switched:
                 self.set_comm(self._comm)
+        chunk_tokens = min(holding.chunk_tokens, epoch.chunk_tokens if epoch else MAX_CHUNK)
+        self.plan = plan = plan._replace(chunk_tokens=chunk_tokens)
         hop, laps = epoch.hop if epoch else None, len(plan.assignments[0].windows)
         self.formation = Formation(plan, holding, ends, hop, recorder, laps, Skips(recorder))
         return plan

@@ -53,7 +53,7 @@ def _sparsity(config: ModelConfig) -> float:
     return max(part.count / part.used if isinstance(part, ExpertsConfig) else 1 for part in parts)
 
 
-def _scheduler_for(params: ContextParams, config: ModelConfig) -> Scheduler:
+def _scheduler_for(params: ContextParams, config: ModelConfig, is_server: bool) -> Scheduler:
     return Scheduler(
         params.ranks,
         params.parallel,
@@ -61,6 +61,7 @@ def _scheduler_for(params: ContextParams, config: ModelConfig) -> Scheduler:
         params.chunk_size,
         min(forgets_after(block.mixer) for block in config.blocks),
         _sparsity(config),
+        is_server=is_server,
     )
 
 
@@ -76,11 +77,14 @@ class Engine:
         exits: Callable[[], Mapping[str, int]],
         lineup: Lineup,
         drafter: Callable[[], Drafter] | None = None,
+        is_server: bool = False,
     ) -> None:
         self._params = params
-        planner.reserved = draft_memory(params)
+        # With no cap, a server's requests live in the memory that a plan leaves free anyway.
+        for_requests = params.request_memory if is_server and params.max_memory else 0
+        planner.reserved = draft_memory(params) + for_requests
         self.expert_mode = params.expert_mode  # of a request that names none
-        self._scheduler = _scheduler_for(params, checkpoint.config)
+        self._scheduler = _scheduler_for(params, checkpoint.config, is_server)
         self._desk = desk = Desk(self._scheduler)
         self.ended, self.cancel = desk.ended, desk.cancel
         self._ready: Future[None] = Future()
@@ -177,8 +181,7 @@ class Engine:
         """Until the ring fails, the engine ends, or it is time for the next ring."""
         ring, inbox, ended = self._former.formation, self._desk.inbox, self.ended
         assert ring
-        streams = any(one.weight_budget is not None for one in ring.plan.assignments)
-        self._scheduler.fit(len(ring.plan.members), streams)
+        self._scheduler.adopt(ring.plan)
         self._adopt()
         if not self._ready.done():
             self.speculator.use(self._params, self._load_drafter)

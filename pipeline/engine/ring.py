@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ from ..comm.dump import check_folder
 from ..errors import InputError, RingError
 from ..model.checkpoint import open_checkpoint
 from ..model.config import ModelConfig
+from ..model.sampling_defaults import sampling_defaults
 from ..model.tokenizer import Tokenizer, load_tokenizer
 from ..params import CommParams, ContextParams, SamplingParams
 from ..params.combined import SOLO
@@ -73,12 +75,13 @@ class Ring:
         if self.context > config.context:
             log.warning("the model was made for %d tokens, and -c allows more", config.context)
         self._tokenizer = load_tokenizer(self._checkpoint)
+        self.sampling_defaults = sampling_defaults(self._checkpoint)
         self._prompts = Prompts(self._tokenizer, config.vocabulary, self.context)
         self._drafter = open_drafter(params, self._checkpoint, self._tokenizer, self.context)
         self.load_s = 0.0
         self._engine: Engine | None = None
         self._front: Callable[[Address], Address] | None = None
-        self._lineup = Lineup()
+        self._lineup, self._is_server = Lineup(), False
         self._starting = threading.Lock()
         self._parts = ExitStack()
         self._close = weakref.finalize(self, self._parts.close)
@@ -111,7 +114,7 @@ class Ring:
 
     def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
         """The ids that a request with this prompt would start from. Starts no rank."""
-        return self._prompts.encode(prompt, raw)[0]
+        return list(self._prompts.prepare(prompt, raw).tokens)
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Generation:
         """Start a request. Text is one user message unless `raw`; messages or ids work too."""
@@ -161,8 +164,9 @@ class Ring:
         mode = sampling.pop("expert_mode", None)
         mode = None if mode is None else self.params.checked_mode(mode)
         shaping = Shaping.taken_from(sampling, self._checkpoint.config.vocabulary)
+        shaping = replace(shaping, lists_top=not self._is_server)
         schema = sampling.pop("json_schema", None)
-        params = SamplingParams.of(**sampling)
+        params = SamplingParams.of(**self.sampling_defaults | sampling)
         prepared = self._prompts.prepare(prompt, raw, schema)
         tokens = list(prepared.tokens)
         engine, applied = self._started(), partial(applied_mode, self.params)
@@ -195,7 +199,7 @@ class Ring:
         self._refuse_if_closed()
         exits = self._parts.enter_context(workers).exits if workers else dict
         self._engine = engine = Engine(
-            params, checkpoint, planner, keeper, exits, self._lineup, self._drafter
+            params, checkpoint, planner, keeper, exits, self._lineup, self._drafter, self._is_server
         )
         self._parts.callback(engine.close)
         engine.upkeep.end_turns_with(self._tokenizer.end_tokens)
@@ -239,7 +243,7 @@ def observer_of(ring: Ring) -> Observer | None:
 def ring_in(lineup: Lineup, params: ContextParams) -> Ring:
     """For a server, whose rings take turns, and keep prefixes unless they are told otherwise."""
     ring = Ring(params, prefix_cache=params.prefix_cache or "on")
-    ring._lineup = lineup
+    ring._lineup, ring._is_server = lineup, True
     return ring
 
 

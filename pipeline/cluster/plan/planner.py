@@ -43,7 +43,7 @@ class Planner:
         self._survey: Survey | None = None
         self._loaded: dict[str, frozenset[int]] = {}  # by the last plan
         self._stored: dict[str, frozenset[int]] = {}  # by any plan
-        self.reserved = 0  # bytes of the head's memory, for a draft model
+        self.reserved = 0  # bytes of the head's memory, for a draft model and a server's requests
         self.machines: list[Machine] = []  # what the last plan was made from
         self.links = Links("")
 
@@ -187,7 +187,8 @@ class Planner:
         except DoesNotFit as error:
             if not self.reserved:
                 raise
-            aside = f"The head has also set {shown_size(self.reserved)} aside for --draft."
+            size = shown_size(self.reserved)
+            aside = f"The head has also set {size} aside for --draft or for a server's requests."
             raise DoesNotFit(f"{error} {aside}", error.missing) from None
 
     @cached_property
