@@ -11,7 +11,7 @@ from ..model.config.feed_forward import ExpertsConfig
 from ..model.experts import LocalStores
 from ..model.share import Backends, Share
 from ..params import ContextParams
-from ..placement import CHUNK_TOKENS, Assignment
+from ..placement import Assignment
 from .experts.peers import Peers
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,8 @@ class Holding:
         """`reuse`, of the same model and backends, is closed. What both need stays in memory."""
         self.assignment = assignment
         self.skipped_tokens = 0
-        self.chunk_tokens = CHUNK_TOKENS
+        used = backends.assign(assignment.layers).values()
+        self.chunk_tokens = min(ops.chunk_tokens for ops in used)
         parts = [block.feed_forward for block in checkpoint.config.blocks]
         has_experts = any(isinstance(part, ExpertsConfig) for part in parts)
         if (params.expert_slots or params.expert_cache) and not has_experts:

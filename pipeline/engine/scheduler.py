@@ -71,9 +71,6 @@ class Scheduler:
         is_due = streams < len(self._running) and not self._time.prompts_pause
         return 0 if is_due or self._chunks_in_flight() else streams
 
-    def fit(self, ranks: int, streams_weights: bool) -> None:
-        self._fit(RingShape(ranks, streams_weights=streams_weights))
-
     def adopt(self, plan: Plan) -> None:
         """Cut batches for this ring."""
         shares = plan.assignments

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..options import Params, integer, one_of, option, size
 
-_REQUEST_MEMORY = 256 << 20
+_REQUEST_MEMORY = 512 << 20
 
 
 # fmt: off
@@ -29,4 +29,4 @@ class MemoryOptions(Params):
     @property
     def request_memory(self) -> int:
         """The bytes that a server's open requests may take in all, outside the ring."""
-        return min(self.max_memory // 8, _REQUEST_MEMORY) if self.max_memory else _REQUEST_MEMORY
+        return min((self.max_memory or 1 << 62) // 8, _REQUEST_MEMORY)

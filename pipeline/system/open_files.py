@@ -1,0 +1,22 @@
+"""The limit on this process's open files and sockets."""
+
+import contextlib
+import sys
+
+_PLENTY = 10_240  # the most that macOS grants, whatever its hard limit says
+
+
+def raise_file_limit(wanted: int) -> int:
+    """Towards `wanted` or more, as far as the hard limit lets it. Returns the limit in force."""
+    wanted = max(wanted, _PLENTY)
+    if sys.platform == "win32":  # where sockets have none
+        return wanted
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (wanted if one == resource.RLIM_INFINITY else one for one in limits)
+    if soft < (raised := min(wanted, hard)):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, limits[1]))
+            return raised
+    return soft
