@@ -6,8 +6,8 @@ piece is encoded behind some of that earlier text, so that it does not count as 
 """
 
 import re
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Iterator
+from itertools import accumulate, islice
 
 from pipeline.errors import InputError
 
@@ -28,28 +28,43 @@ class TooManyTokensError(InputError):
 def encode_in_pieces(encode: Encode, text: str, most: int | None = None) -> list[int]:
     """Raises TooManyTokensError if there is text left after `most` tokens."""
     tokens: list[int] = []
-    start, context_tokens = 0, 0
+    start = context_tokens = 0
     while True:
-        cut, next_context_tokens = _next_cut(encode, text, start)
-        if cut - start > MAX_UNBROKEN + _PIECE:
-            raise InputError(
-                f"the text goes on for more than {MAX_UNBROKEN} characters without the end of a "
-                f"word, from about character {start}"
-            )
-        tokens += encode(text[max(start - _CONTEXT, 0) : cut])[context_tokens:]
-        if cut == len(text):
+        piece, start, next_context_tokens = _next_piece(encode, text, start, most)
+        tokens += piece[context_tokens:]
+        context_tokens = next_context_tokens
+        if start == len(text):
             return tokens
         if most is not None and len(tokens) > most:
             raise TooManyTokensError(f"the text has more than {most} tokens")
-        start, context_tokens = cut, next_context_tokens
 
 
-def _next_cut(encode: Encode, text: str, start: int) -> tuple[int, int]:
-    """Where the piece from `start` ends, and how many tokens the context before that has."""
+def _next_piece(
+    encode: Encode, text: str, start: int, most: int | None
+) -> tuple[list[int], int, int]:
+    """Its ids behind those of its context, where it ends, and the ids in the next one's context."""
+    context = max(start - _CONTEXT, 0)
+    for cut in _cuts(text, start):
+        before = encode(text[cut - _CONTEXT : cut])
+        around = encode(text[cut - _CONTEXT : cut + _CONTEXT])
+        if around[: len(before)] == before:
+            piece, after = encode(text[context : cut + _CONTEXT]), around[len(before) :]
+            if after and piece[-len(after) :] == after:
+                return piece[: -len(after)], cut, len(before)
+    if len(text) - start > _PIECE + MAX_UNBROKEN:
+        # Cut anywhere, a piece gains a token or two. That is near enough to name the better cause.
+        counts = (len(encode(text[at : at + _PIECE])) - 2 for at in range(start, len(text), _PIECE))
+        if most is not None and any(total > most for total in accumulate(counts)):
+            raise TooManyTokensError(f"the text has more than {most} tokens")
+        raise InputError(
+            f"the text goes on for more than {MAX_UNBROKEN} characters without the end of a word, "
+            f"from about character {start + _PIECE}"
+        )
+    return encode(text[context:]), len(text), 0
+
+
+def _cuts(text: str, start: int) -> Iterator[int]:
+    """A few in each piece's length, so that text which has no good one fails quickly."""
     for first in range(start + _PIECE, min(len(text), start + _PIECE + MAX_UNBROKEN), _PIECE):
-        for found in islice(_RUN_END.finditer(text, first, first + _PIECE), _TRIES):
-            cut = found.end()
-            before = encode(text[cut - _CONTEXT : cut])
-            if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] == before:
-                return cut, len(before)
-    return len(text), 0
+        ends = _RUN_END.finditer(text, first, first + _PIECE)
+        yield from (found.end() for found in islice(ends, _TRIES))
