@@ -120,6 +120,53 @@ def test_yarns_attention_factor_is_transformers(extra):
     assert config.context == 131072
 
 
+@pytest.mark.parametrize(
+    ("stated", "scale"),
+    [
+        ({"attn_factor": 0.8782488562869419}, 1.0),  # DeepSeek-R1-0528-Qwen3-8B, as vLLM runs it
+        ({"attn_factor": 1.0, "extrapolation_factor": 1.0}, 1.1386294),
+        ({"attention_factor": 1.0}, 1.0),
+        ({"attention_factor": 1.3}, 1.3),
+    ],
+)
+def test_yarn_scales_alike_from_both_formats(stated, scale):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+    names = {"extrapolation_factor": "yarn_ext_factor"}
+    converted = {"type": "yarn", "factor": 4.0}
+    converted |= {names.get(key, "yarn_attn_factor"): value for key, value in stated.items()}
+    for config in (
+        from_json("qwen3", rope_scaling=scaling | stated),
+        from_gguf({f"rope.scaling.{key}": value for key, value in converted.items()}, "qwen3"),
+    ):
+        assert rope_of(config).attention_factor == pytest.approx(scale, rel=1e-7)
+
+
+MISTRAL_7B = {
+    "block_count": 32,
+    "embedding_length": 4096,
+    "feed_forward_length": 14336,
+    "attention.head_count_kv": 8,
+    "context_length": 32768,
+    "rope.freq_base": 1e4,
+}
+PHI3_MINI = {"block_count": 32, "embedding_length": 3072, "context_length": 4096}
+
+
+@pytest.mark.parametrize(
+    ("family", "values", "window"),
+    [
+        ("llama", MISTRAL_7B, 4096),
+        ("llama", MISTRAL_7B | {"rope.freq_base": 1e6}, 0),  # v0.2 and v0.3
+        ("llama", MISTRAL_7B | {"rope.freq_base": 5e5}, 0),  # Llama 3
+        ("llama", MISTRAL_7B | {"attention.sliding_window": 0}, 0),
+        ("phi3", PHI3_MINI, 2047),
+        ("phi3", PHI3_MINI | {"context_length": 131072}, 0),
+    ],
+)
+def test_a_released_models_shape_gives_the_window_that_its_gguf_lacks(family, values, window):
+    assert set(windows_of(from_gguf(values, family))) == {window}
+
+
 def test_windows_and_yarns_options_survive_gguf(tmp_path):
     rope = tiny_models.VARIANTS["qwen2-yarn"]["rope_parameters"]
     model = tiny_models.build(

@@ -14,6 +14,7 @@ from pipeline.model.files.rope_settings import (
     rope_from_json,
     rope_parameters,
     yarn_attention_factor,
+    yarn_factor_in_gguf,
 )
 from pipeline.model.files.rules import Rule, Rules, stored, unpaired
 from pipeline.model.files.transformers_config import JsonKeys
@@ -59,8 +60,8 @@ def _from_gguf(keys: GgufKeys) -> ModelConfig:
     key, turning = "rope.scaling.yarn_log_multiplier", keys.integer("rope.dimension_count")
     weight = 10 * keys.decimal(key) if keys.get(key) else 0  # mscale_all_dim
     rope = rope_from_gguf(keys, keys.context, turning)
-    if weight and keys.get("rope.scaling.yarn_attn_factor") is None:
-        rope = replace(rope, attention_factor=1.0)  # mscale is not stored, and equals it
+    if weight:  # mscale is not stored, and equals it
+        rope = replace(rope, attention_factor=yarn_factor_in_gguf(keys, 1.0))
     mla = "_mla" if keys.get("attention.key_length_mla") else ""  # early files lack these keys
     dim = keys.integer(f"attention.key_length{mla}", low=turning + 1)
     mixer = LatentConfig(

@@ -3,11 +3,14 @@
 from dataclasses import replace
 
 from pipeline.model.config import BlockConfig, ModelConfig
-from pipeline.model.config.attention import AttentionConfig
+from pipeline.model.config.attention import AttentionConfig, RopeConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors, gguf_qkv
 from pipeline.model.files.rules import Rules, unpaired
 from pipeline.model.files.transformers_config import JsonKeys
+
+# Mistral 7B v0.1 and its fine-tunes. Later ones and Llama 3 8B have another rope, and no window.
+_MISTRAL_V01 = 32, 4096, 14336, 8, RopeConfig(10000.0)
 
 
 def _llama(keys: JsonKeys) -> ModelConfig:
@@ -22,7 +25,9 @@ def _mistral(keys: JsonKeys) -> ModelConfig:
 def _from_gguf(keys: GgufKeys) -> ModelConfig:
     """llama.cpp's converter writes no window for these families, but other writers may."""
     attention, mlp = keys.attention(), keys.mlp()
-    return keys.model(BlockConfig(replace(attention, window=w), mlp) for w in keys.windows())
+    shape = keys.layers, keys.hidden, mlp.width, attention.kv_heads, attention.rope
+    windows = keys.windows(usual=4096 if shape == _MISTRAL_V01 else 0)
+    return keys.model(BlockConfig(replace(attention, window=w), mlp) for w in windows)
 
 
 def paired_in_gguf(mixer: AttentionConfig, feed_forward: object) -> Rules:

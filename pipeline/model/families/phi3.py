@@ -24,7 +24,9 @@ def _from_gguf(keys: GgufKeys) -> ModelConfig:
     # The converter writes the key with the tensors, which may be in a part that is not here.
     longrope = LONG_FACTORS in keys.tensors or keys.get("rope.scaling.attn_factor") is not None
     rope = rope_from_gguf(keys, keys.context, head_dim, partial=True, longrope=longrope)
-    window = keys.integer("attention.sliding_window", 0, low=0)
+    # Early files of Phi-3-mini-4k and Phi-3-medium-4k leave out their window.
+    is_4k = keys.context == 4096 and (keys.layers, keys.hidden) in ((32, 3072), (40, 5120))
+    window = keys.integer("attention.sliding_window", 2047 if is_4k else 0, low=0)
     attention = keys.attention(rope=rope, window=window)
     return keys.model([BlockConfig(attention, keys.mlp())] * keys.layers)
 

@@ -57,9 +57,9 @@ class GgufKeys(Settings):
     def mlp(self, **changes: Any) -> MlpConfig:
         return MlpConfig(self.integer("feed_forward_length"), **changes)
 
-    def windows(self, period: int = 0) -> list[int]:
+    def windows(self, period: int = 0, usual: int = 0) -> list[int]:
         """Each layer's window. Unless the file has a pattern, every `period`th layer has none."""
-        window = self.integer("attention.sliding_window", 0, low=0)
+        window = self.integer("attention.sliding_window", usual, low=0)
         key, layers = "attention.sliding_window_pattern", self.layers
         pattern = self.get(key, period)
         if type(pattern) is int:

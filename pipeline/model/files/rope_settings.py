@@ -80,6 +80,8 @@ def _yarn(own: Settings, rope: RopeConfig) -> RopeConfig:
     if own.get("mscale") and own.get("mscale_all_dim"):
         attention = yarn_attention_factor(rope.factor, own.number("mscale"))
         attention /= yarn_attention_factor(rope.factor, own.number("mscale_all_dim"))
+    # The YaRN authors' own key, which vLLM and SGLang read and transformers does not know.
+    attention *= own.number("attn_factor", 1)
     return replace(
         rope,
         beta_fast=own.number("beta_fast") if own.get("beta_fast") else rope.beta_fast,
@@ -129,10 +131,23 @@ def _scaled_in_gguf(settings: Settings, context: int, theta: float) -> RopeConfi
         beta_fast=settings.decimal("rope.scaling.yarn_beta_fast", RopeConfig.beta_fast),
         beta_slow=settings.decimal("rope.scaling.yarn_beta_slow", RopeConfig.beta_slow),
         truncate=bool(settings.get("rope.scaling.yarn_truncate", True)),
-        attention_factor=settings.decimal(
-            "rope.scaling.yarn_attn_factor", yarn_attention_factor(factor)
-        ),
+        attention_factor=yarn_factor_in_gguf(settings, yarn_attention_factor(factor)),
     )
+
+
+def yarn_factor_in_gguf(settings: Settings, usual: float) -> float:
+    """The converter writes two keys under one name: `attention_factor`, which replaces the usual
+    value, and `attn_factor`, which multiplies it.
+
+    YaRN never scales by less than 1, so such a value is the second. So is one that comes with
+    `extrapolation_factor`, which only the same configs have.
+    """
+    key = "rope.scaling.yarn_attn_factor"
+    if settings.get(key) is None:
+        return usual
+    stated = settings.decimal(key)
+    multiplies = stated < 1 or settings.get("rope.scaling.yarn_ext_factor") is not None
+    return usual * stated if multiplies else stated
 
 
 def yarn_attention_factor(factor: float, weight: float = 1.0) -> float:
