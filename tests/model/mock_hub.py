@@ -17,7 +17,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos: dict[str, Path] = {}
-        self.gated: set[str] = set()
+        self.gated: set[str] = set()  # their files are listed, but with no digests, and not served
         self.honours_ranges = True
         self.requests: list[str] = []
         self.downloads: list[str] = []  # the files that were fetched whole
@@ -69,10 +69,12 @@ def _etag(name: str, data: bytes) -> str:
     return hashlib.new("sha256" if _is_large(name) else "sha1", data).hexdigest()
 
 
-def _tree_entry(name: str, data: bytes) -> dict:
+def _tree_entry(name: str, data: bytes, gated: bool) -> dict:
     entry = {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
     if _is_large(name):
-        entry["lfs"] = {"oid": _etag(name, data), "size": len(data), "pointerSize": 130}
+        digest = "*" * 64 if gated else _etag(name, data)
+        entry["lfs"] = {"oid": digest, "size": len(data), "pointerSize": 130}
+        entry |= {"xetHash": digest} if gated else {}
     return entry
 
 
@@ -89,13 +91,14 @@ class _Handler(BaseHTTPRequestHandler):
         files = hub.files(repo)
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         if rest[:1] == ["tree"]:
-            tree = [_tree_entry(name, data) for name, data in files.items()]
+            tree = [_tree_entry(name, data, repo in hub.gated) for name, data in files.items()]
             return self._reply(200, json.dumps(tree).encode(), {})
         if path.startswith("/api/"):
             info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self._reply(200, json.dumps(info).encode(), {})
         if repo in hub.gated:
-            return self._reply(403, b"", {"X-Error-Code": "GatedRepo"})
+            status = 403 if "Authorization" in self.headers else 401
+            return self._reply(status, b"", {"X-Error-Code": "GatedRepo"})
         name, headers = "/".join(rest[2:]), {"X-Repo-Commit": commit}
         if name not in files:
             return self._reply(404, b"", headers | {"X-Error-Code": "EntryNotFound"})

@@ -71,11 +71,12 @@ class HubRepo:
         return self._listing is not None
 
     def listing(self) -> dict[str, HubFile]:
-        """Every file of the commit. It never changes, so the hub is asked only once."""
+        """Every file of the commit. Once the hub has told all, it is not asked again."""
         if self._listing is None:
             self._probe()
             self._listing = hub_client.list_files(self.label, self.commit)
-            save_record(self._record, json.dumps(self._listing).encode())
+            if not _hides_digests(self._listing):
+                save_record(self._record, json.dumps(self._listing).encode())
         return self._listing
 
     def files(self) -> Collection[str]:
@@ -112,14 +113,14 @@ class HubRepo:
         return Blob(f"{self.label}/{filename}", size, header.read)
 
     def sha256(self, filename: str) -> str | None:
-        path = self.on_disk(filename)
-        if path and self._listing is None:
+        path, digest = self.on_disk(filename), None
+        if path and (self._listing is None or _hides_digests(self._listing)):
             # The shared cache links each large file to a blob that is named by its digest.
-            name = path.readlink().name if path.is_symlink() else ""
-            return name if _SHA256.fullmatch(name) else None
-        with suppress(HubUnreachable, KeyError):
-            return self.listing()[filename].sha256
-        return None
+            digest = path.readlink().name if path.is_symlink() else None
+        else:
+            with suppress(HubUnreachable, KeyError):
+                digest = self.listing()[filename].sha256
+        return digest if digest and _SHA256.fullmatch(digest) else None
 
     def _read_remote(self, filename: str, start: int, stop: int) -> bytes:
         self._probe()
@@ -138,9 +139,11 @@ class HubRepo:
             raise HubUnreachable(self._outage)
 
     def _remembered_listing(self) -> dict[str, HubFile] | None:
-        if record := load_record(self._record):
-            return {name: HubFile(*entry) for name, entry in json.loads(record).items()}
-        return hub_client.remembered_files(self.label, self.commit)
+        record = json.loads(load_record(self._record) or b"{}")
+        listing: dict[str, HubFile] | None = {name: HubFile(*at) for name, at in record.items()}
+        if not listing or _hides_digests(listing):
+            listing = hub_client.remembered_files(self.label, self.commit)
+        return None if listing and _hides_digests(listing) else listing
 
     def _evidently_absent(self, filename: str) -> bool:
         """Whether a download that left no listing shows that the repository lacks a file."""
@@ -150,6 +153,11 @@ class HubRepo:
         optional = filename != "config.json" and not filename.endswith(_WEIGHT_FILES)
         vocabulary = self.on_disk("tokenizer.json") or self.on_disk("tokenizer.model")
         return bool(optional and vocabulary and self.on_disk("tokenizer_config.json"))
+
+
+def _hides_digests(listing: dict[str, HubFile]) -> bool:
+    """A gated repository lists asterisks in their place, until access is granted."""
+    return any(file.sha256 and not _SHA256.fullmatch(file.sha256) for file in listing.values())
 
 
 class _RemoteHeader:
