@@ -1,6 +1,7 @@
 """A model's config and tensors, the same whichever format and place they come from."""
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,12 +9,16 @@ from typing import Any
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Floats, StoredMatrix
-from pipeline.model.files.blob import TensorInfo, local_blob
+from pipeline.model.config import EMBEDDING, OUTPUT
+from pipeline.model.files.blob import TensorInfo, local_blob, version_of
+from pipeline.model.files.digests import span_digests, wait_until_changes_show
 from pipeline.model.files.fp8 import from_fp8
+from pipeline.model.files.gaps import refuse_gaps
 from pipeline.model.files.hub_client import HubUnreachable
 from pipeline.model.files.locate import locate
 from pipeline.model.files.source import missing_file
 from pipeline.model.files.tensor import Tensor, in_file
+from pipeline.model.files.version import FileVersion
 from pipeline.model.files.weights import Recipe, Weights, some_of
 
 
@@ -27,6 +32,7 @@ class Checkpoint:
     """Tensors have the names and shapes that the config gives them, and one layout.
 
     Each is made from one or more stored tensors, its pieces, which may lie in several shards.
+    A shard is read only as it was when it was first seen. Any other bytes raise FileChanged.
     """
 
     def __init__(self, name: str, weights: Weights, reopen: Callable[[], Weights]) -> None:
@@ -37,13 +43,20 @@ class Checkpoint:
         self.is_fp8 = weights.fp8.active
         self.weights = weights
         self.known_hash: str | None = None  # `model_hash`, once that has been worked out
+        # By tensor, where the shard is not here: the manifest entry of the first rank to have it.
+        self.first_seen: dict[str, dict[str, str]] = {}
         self._reopen = reopen
         self._shards: dict[str, tuple[Path, Mapping[str, TensorInfo]]] = {}
         self._headers: dict[str, Mapping[str, TensorInfo]] = {}
+        self._versions: dict[Path, FileVersion] = {}
+        self._without_gaps: set[str] = set()
+        self._checking = threading.Lock()  # threads that ask at once must not each read a shard
+        self._output_is_a_copy: bool | None = None if weights.output_may_be_a_copy else False
+        self._note_versions()
 
     def has(self, name: str) -> bool:
         """Whether the model has the tensor, whether or not its shard is on disk."""
-        return name in self.weights.recipes
+        return name in self.weights.recipes and not (name == OUTPUT and self._is_tied())
 
     def layer_tensors(self, layers: Sequence[int]) -> list[str]:
         """Every tensor that a stage of these layers needs."""
@@ -56,9 +69,26 @@ class Checkpoint:
         return [name for name in self.config.end_tensors() if self.has(name)]
 
     def fetch(self, names: Iterable[str]) -> None:
-        """Make sure that the shards holding these tensors are on disk, and no others."""
+        """Make sure that the shards holding these tensors are on disk and have no gaps.
+
+        No others are downloaded.
+        """
         for name in names:
             self.pieces(name)
+            self._refuse_gaps(name)
+
+    def check_unchanged(self, paths: Iterable[Path]) -> None:
+        """For files that were read in some other way than through a tensor."""
+        for version in filter(None, map(self._versions.get, paths)):
+            version.check_path()
+
+    def latest(self) -> "Checkpoint":
+        """Itself, or the model opened anew if any of its files has changed."""
+        try:
+            self.check_unchanged(list(self._versions))
+        except InputError:
+            return Checkpoint(self.name, self._reopen(), self._reopen)
+        return self
 
     def side_file(self, filename: str) -> Path | None:
         """A file that goes with safetensors, such as tokenizer.json. None if there is none."""
@@ -134,15 +164,58 @@ class Checkpoint:
         """The hub's digest of a shard, downloaded or not. None for a local model."""
         return self.weights.source.sha256(shard)
 
+    def _is_tied(self) -> bool:
+        """Whether a stored output matrix only repeats the embedding. False until both are here."""
+        ends = EMBEDDING, OUTPUT
+        if self._output_is_a_copy is None and all(map(self.is_on_disk, ends)):
+            embedding, output = (
+                [
+                    (at.type, *span_digests(path, [(at.offset, at.size)]).values())
+                    for path, at in one
+                ]
+                for one in map(self.pieces, ends)
+            )
+            self.check_unchanged(path for name in ends for path in self.files(name))
+            self._output_is_a_copy = embedding == output
+        return bool(self._output_is_a_copy)
+
+    def _note_versions(self) -> None:
+        """Now, for every shard that is here, although this rank may need it only after a loss."""
+        for shard in set(filter(None, self.weights.homes.values())):
+            if path := self.weights.source.on_disk(shard):
+                self._version(path)
+
+    def _version(self, path: Path) -> FileVersion | None:
+        """None for a Git LFS pointer, which may yet be pulled."""
+        if path not in self._versions and not local_blob(path).is_lfs_pointer():
+            wait_until_changes_show(self._versions.setdefault(path, version_of(path)).status)
+        return self._versions.get(path)
+
+    def _refuse_gaps(self, name: str) -> None:
+        """A file that the hub has a digest of is held to that instead."""
+        for shard in self.shards(name):
+            with self._checking:
+                if shard not in self._without_gaps and not self.published_sha256(shard):
+                    path, tensors = self._shards[shard]
+                    refuse_gaps(self._versions[path], tensors, self._role_of)
+                self._without_gaps.add(shard)
+
+    def _role_of(self, stored: str) -> str:
+        return next((name for name in self.weights.recipes if stored in self.piece_names(name)), "")
+
     def _recipe(self, name: str) -> Recipe:
-        if not self.has(name):
+        if name not in self.weights.recipes:
             raise InputError(f"{self.name} has no tensor {name}.")
         return self.weights.recipes[name]
 
     def _stored(self, name: str, stored: str) -> Tensor:
-        tensor, fp8 = in_file(stored, *self._find(name, stored)), self.weights.fp8
+        def piece(stored: str) -> Tensor:
+            path, info = self._find(name, stored)
+            return in_file(stored, path, info, self._versions.get(path))
+
+        fp8 = self.weights.fp8
         scale = fp8.scales.get(stored)
-        return from_fp8(tensor, in_file(scale, *self._find(name, scale)) if scale else None, fp8)
+        return from_fp8(piece(stored), piece(scale) if scale else None, fp8)
 
     def _find(self, name: str, stored: str) -> tuple[Path, TensorInfo]:
         # The part may have been copied here since the model was opened.
@@ -161,7 +234,7 @@ class Checkpoint:
             path = weights.source.fetch(shard)
             if path is None:
                 raise missing_file(weights.source, shard, name)
-            self._shards[shard] = path, weights.parse(local_blob(path))
+            self._shards[shard] = path, weights.parse(local_blob(path, self._version(path)))
         path, tensors = self._shards[shard]
         if stored not in tensors:
             raise InputError(f"{path} should hold {stored}, but does not. Download it again.")

@@ -25,8 +25,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import PipelineError
+from pipeline.errors import PipelineError, WireError
 from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.config import OUTPUT
 from pipeline.model.files.digests import Span, file_digest, span_digests
 from pipeline.model.files.weights import some_of
 
@@ -47,6 +48,7 @@ def describe(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Any]:
         shards = checkpoint.shards(name)
         digest = combined(map(published, shards))
         tensors[name] = {"file": some_of(shards), "file_sha256": digest} if digest else {}
+        tensors[name] = checkpoint.first_seen.get(name, tensors[name])
     local = [name for name, entry in tensors.items() if not entry and checkpoint.is_on_disk(name)]
     tensors |= hash_tensors(checkpoint, local)
     return {"format": checkpoint.format, "config": _config_fields(checkpoint), "tensors": tensors}
@@ -60,7 +62,10 @@ def model_hash(checkpoint: Checkpoint) -> str:
     if checkpoint.known_hash is None:
         with _HASHING:
             layers = checkpoint.layer_tensors(range(checkpoint.config.layers))
-            manifest = describe(checkpoint, checkpoint.end_tensors() + layers)
+            # Whether that is a copy shows only after a download. No state or worker depends on it.
+            unknown = (OUTPUT,) if checkpoint.weights.output_may_be_a_copy else ()
+            ends = [name for name in checkpoint.end_tensors() if name not in unknown]
+            manifest = describe(checkpoint, ends + layers)
         for entry in manifest["tensors"].values():
             entry.pop("file", None)
         text = json.dumps(manifest, sort_keys=True)
@@ -91,10 +96,12 @@ def verify(checkpoint: Checkpoint, names: Iterable[str], expected: object) -> li
     """
     check_config(checkpoint, expected)
     entries = _entries(list(names), expected)
+    checkpoint.fetch(entries)
     digest_of = cache(file_digest)
     for name, entry in entries.items():
         if "file_sha256" in entry:
             found = {path: digest_of(path) for path in checkpoint.files(name)}
+            checkpoint.check_unchanged(found)
             if combined(found.values()) != entry["file_sha256"]:
                 raise _other_file(checkpoint, name, found, entry)
     hashed = hash_tensors(checkpoint, [name for name in entries if "sha256" in entries[name]])
@@ -102,14 +109,27 @@ def verify(checkpoint: Checkpoint, names: Iterable[str], expected: object) -> li
         for key, label in (("type", "type"), ("sha256", "SHA-256")):
             if ours[key] != entries[name][key]:
                 difference = _both(f"the {label} of {name}", ours[key], entries[name][key])
-                raise ModelMismatch(f"The weights differ in {difference}. {_REMEDY}")
+                where = f"Here it is in {checkpoint.locate(name)[0]}"
+                raise ModelMismatch(f"The weights differ in {difference}. {where}. {_REMEDY}")
     return [name for name, entry in entries.items() if not entry]
 
 
+def remember(checkpoint: Checkpoint, entries: dict[Any, Any]) -> None:
+    """Take a worker's entries for tensors that the head lacks, and hold every rank to them."""
+    for name, entry in entries.items():
+        if not _is_entry(entry) or "sha256" not in entry:
+            raise WireError("a tensor's digest is malformed")
+        checkpoint.first_seen.setdefault(name, entry)
+
+
 def verify_download(checkpoint: Checkpoint, names: Iterable[str]) -> None:
-    """The head's own check. Only the hub's digests are worth comparing a file with."""
+    """The head's own check, against digests that did not come from its own files."""
     published = cache(checkpoint.published_sha256)
-    known = [name for name in names if combined(map(published, checkpoint.shards(name)))]
+    known = [
+        name
+        for name in names
+        if name in checkpoint.first_seen or combined(map(published, checkpoint.shards(name)))
+    ]
     verify(checkpoint, known, describe(checkpoint, known))
 
 
@@ -150,7 +170,9 @@ def hash_tensors(checkpoint: Checkpoint, names: list[str]) -> dict[str, dict[str
     for places in pieces.values():
         for path, piece in places:
             spans[path].append((piece.offset, piece.size))
+    checkpoint.check_unchanged(spans)  # rather than hash a whole new file first
     digests = {path: span_digests(path, spans[path]) for path in spans}
+    checkpoint.check_unchanged(spans)
     return {
         name: {
             "type": places[0][1].type,
@@ -170,13 +192,17 @@ def _entries(names: list[str], expected: object) -> dict[str, dict[str, str]]:
             f"The models have different tensors. Only here: {here}. Only on the head: {there}."
         )
     for name, entry in theirs.items():
-        if (
-            not isinstance(entry, dict)
-            or entry.keys() not in _ENTRY_KEYS
-            or not all(isinstance(value, str) for value in entry.values())
-        ):
+        if not _is_entry(entry):
             raise _malformed(f"the entry for {name}")
     return {name: theirs[name] for name in names}
+
+
+def _is_entry(entry: object) -> bool:
+    return (
+        isinstance(entry, dict)
+        and entry.keys() in _ENTRY_KEYS
+        and all(isinstance(value, str) for value in entry.values())
+    )
 
 
 def _other_file(

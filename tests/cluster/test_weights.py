@@ -111,6 +111,28 @@ def test_a_copy_that_differs_is_replaced_with_a_warning_or_refused(far, tmp_path
     assert caplog.text.count(UP) == 2  # on each side
 
 
+def test_a_copy_that_is_replaced_under_a_worker_serves_only_a_head_that_has_it(far, tmp_path):
+    old, path = opened(), shutil.copy(saved("llama3", "gguf"), tmp_path / "copy.gguf")
+    worker, names = far(model=path), old.layer_tensors(LAYERS)
+    worker.take(old, names, strict=True)
+    tiny_models.flip_a_bit(open_checkpoint(str(path)), UP)
+    with pytest.raises(WeightsRefused, match=f"{UP}.* Here it is in {path}"):
+        worker.take(old, names, strict=True)
+    new = open_checkpoint(str(path))
+    assert output(worker.take(new, names, strict=True)[0]) == output(new)
+
+
+def test_a_shard_that_the_head_lacks_must_stay_as_the_first_worker_had_it(far, tmp_path):
+    theirs, ours = (shutil.copytree(saved("llama3", "sharded"), tmp_path / name) for name in "ab")
+    (ours / opened(form="sharded").shards(UP)[0]).unlink()
+    head, worker = open_checkpoint(str(ours)), far(model=theirs)
+    for _ in range(2):
+        worker.take(head, [UP], strict=True)
+    tiny_models.flip_a_bit(open_checkpoint(str(theirs)), UP)
+    with pytest.raises(WeightsRefused, match=f"differ in the SHA-256 of {UP}"):
+        worker.take(head, [UP], strict=True)
+
+
 def test_a_copy_with_a_further_optional_tensor_is_another_model(far, tmp_path):
     def drop(metadata, tensors):
         del tensors["rope_freqs.weight"]

@@ -8,11 +8,14 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
 
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.manifest import model_hash
 from tests import tiny_models
-from tests.in_process import built, saved
+from tests.in_process import Model, built, reference_logits, saved
 from tests.tiny_models import read_gguf
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -153,9 +156,10 @@ def test_a_cut_off_file_is_refused_at_open_and_at_read(llama, layout, tmp_path):
     stored = checkpoint.matrix("blk.2.ffn_up.weight", 96, 64)
     path, tensor = checkpoint.locate(stored.name)
     path.write_bytes(path.read_bytes()[: tensor.offset + tensor.size - 1])
-    for attempt in (lambda: open_checkpoint(model), lambda: stored.read(95, 96)):
-        with pytest.raises(InputError, match=f"{path.name} is cut off"):
-            attempt()
+    with pytest.raises(InputError, match=f"{path.name} is cut off"):
+        open_checkpoint(model)
+    with pytest.raises(InputError, match=f"{path.name} has changed"):
+        stored.read(95, 96)
 
 
 @pytest.mark.parametrize(
@@ -217,3 +221,18 @@ def test_a_local_model_imports_no_heavy_library(llama, tmp_path):
         "assert not {'torch', 'transformers', 'huggingface_hub'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, SAVERS["gguf"](llama, tmp_path)], check=True)
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_stored_output_matrix_is_used_although_the_config_ties_it(tmp_path, differs):
+    folder = shutil.copytree(saved("llama3"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    output = tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    output[7] += differs
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    ours, theirs = Model(folder), transformers.AutoModelForCausalLM.from_pretrained(folder)
+    np.testing.assert_allclose(ours.logits(), reference_logits(theirs), atol=5e-4)
+    assert (ours.shares[0].weight_bytes > Model(saved("llama3")).shares[0].weight_bytes) == differs
+    assert model_hash(open_checkpoint(str(folder))) == model_hash(
+        open_checkpoint(str(saved("llama3")))
+    )

@@ -179,6 +179,41 @@ def test_a_bad_hub_id_is_explained(hub, model, message):
         open_checkpoint(model)
 
 
+@pytest.mark.parametrize("model", ["org/single", "org/sharded", "org/gguf:Q8_0"])
+@pytest.mark.parametrize("listed_by", ["us", "an earlier release", "the library"])
+def test_a_gated_model_starts_once_access_is_granted(hub, monkeypatch, model, listed_by):
+    repo = model.partition(":")[0]
+    hub.gated = {repo}
+    if listed_by == "the library":
+        with pytest.raises(huggingface_hub.errors.GatedRepoError):
+            huggingface_hub.snapshot_download(repo)
+    with monkeypatch.context() as patch:
+        if listed_by == "an earlier release":
+            patch.setattr("pipeline.model.files.hub._hides_digests", lambda listing: False)
+        with pytest.raises(InputError, match="gated"):
+            start(model)
+    hub.gated = set()
+    checkpoint = start(model)
+    entries = describe(checkpoint, checkpoint.layer_tensors(LAST))["tensors"].values()
+    assert all("file_sha256" in entry for entry in entries)
+    hub.requests.clear()
+    start(model)
+    assert hub.requests == []
+
+
+def test_side_files_are_never_taken_for_a_quant(hub, published, tmp_path):
+    folder = hub.repos["org/sides"] = tmp_path / "sides"
+    for name in ("m-F16", "._m-F16", "mtp-m-Q8_0", "eagle3-m-F16", "MTP/m-Q4_0-MTP"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copy(published / "gguf/tiny.f16.gguf", folder / f"{name}.gguf")
+    for model in ("org/sides", "org/sides:F16"):
+        assert start(model).shards("output.weight") == ["m-F16.gguf"]
+    with pytest.raises(InputError, match=r"has no Q8_0.*: F16\.$"):
+        open_checkpoint("org/sides:Q8_0")
+    named = open_checkpoint("org/sides:mtp-m-Q8_0.gguf")
+    assert named.shards("output.weight") == ["mtp-m-Q8_0.gguf"]
+
+
 def test_no_network_is_explained(hub, unplug):
     unplug()
     with pytest.raises(InputError, match=r"^Cannot reach the hub for org/single .*local copy\.$"):
@@ -216,6 +251,8 @@ def test_hub_and_local_copy_agree_until_a_byte_changes(
     names = head.layer_tensors(LAST)
     assert verify(worker, names, describe(head, names)) == []
     tiny_models.flip_a_bit(local, names[3])
+    local = open_checkpoint(str(tmp_path / "copy"))
+    head, worker = (remote, local) if hub_is_head else (local, remote)
     with pytest.raises(ModelMismatch, match=r"[0-9a-f]{64}.* here.*[0-9a-f]{64}.* on the head"):
         verify(worker, names, describe(head, names))
 

@@ -62,6 +62,7 @@ def test_a_changed_bit_is_refused_although_its_digest_was_cached(model, head, tm
     manifest = describe(head, [UP])
     verify(worker, [UP], manifest)
     tiny_models.flip_a_bit(worker, UP)
+    worker = open_checkpoint(str(tmp_path / "worker.gguf"))
     with pytest.raises(ModelMismatch, match=UP) as refusal:
         verify(worker, [UP], manifest)
     for side in (head, worker):

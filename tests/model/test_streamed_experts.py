@@ -20,6 +20,7 @@ from pipeline.model.experts.prefetch import Prefetch
 from pipeline.model.files import aligned
 from pipeline.model.files.blob import extent_of
 from pipeline.model.files.direct import DirectReader
+from pipeline.model.files.version import FileVersion
 from pipeline.model.loader import Loader
 from pipeline.model.share import Backends, Share
 from tests import gguf_pins, tiny_models
@@ -188,6 +189,7 @@ def test_a_scan_reads_each_expert_once_in_file_order_and_spares_the_hot_ones(wid
 
 def test_a_failed_read_fails_the_run_and_spoils_no_later_one(wide, tmp_path, monkeypatch):
     monkeypatch.setattr(aligned, "_PAUSES", (0,))
+    monkeypatch.setattr(FileVersion, "check", lambda *_: None)  # as if the drive were at fault
     file = shutil.copytree(wide, tmp_path / "copy") / "model.safetensors"
     layer, whole = one_layer(file.parent, expert_slots=4), file.read_bytes()
     ids = [[n, n + 11] for n in range(11)]

@@ -139,15 +139,19 @@ def test_the_rate_of_reads_can_be_capped(tiny):
     assert time.monotonic() - began >= 2 * stat(model, "streamed_bytes") / 5e6
 
 
-def test_a_model_cut_short_fails_with_its_file_and_works_once_it_is_whole(tmp_path):
+def test_a_failed_read_names_its_file_and_spoils_no_later_one(tmp_path, monkeypatch):
     path = shutil.copy(saved("llama", "gguf"), tmp_path / "model.gguf")
     model, content = streamed(path, layer_images="off", prefetch="off"), path.read_bytes()
     wanted = model.logits(SHORT)
-    os.truncate(path, 5000)
-    with pytest.raises(RingError, match=r"model\.gguf"):
+    with monkeypatch.context() as patch:
+        patch.setattr("pipeline.model.files.version.FileVersion.check", lambda *_: None)
+        os.truncate(path, 5000)  # as if the drive were at fault
+        with pytest.raises(RingError, match=r"Cannot read .*model\.gguf"):
+            model.logits(SHORT)
+        path.write_bytes(content)
+        assert np.array_equal(model.logits(SHORT), wanted)
+    with pytest.raises(RingError, match=r"model\.gguf has changed"):
         model.logits(SHORT)
-    path.write_bytes(content)
-    assert np.array_equal(model.logits(SHORT), wanted)
 
 
 def test_an_image_cut_short_is_read_from_the_model_instead(tiny, caplog):

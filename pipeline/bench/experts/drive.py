@@ -50,7 +50,7 @@ def read_rate(matrices: Sequence[Extent], chunk: int, threads: int) -> float:
     files, step = AlignedFiles(chunk), max(chunk - ALIGNMENT, ALIGNMENT)
     pieces = [
         Extent(path, offset + at, min(step, size - at))
-        for path, offset, size in matrices
+        for path, offset, size, _ in matrices
         for at in range(0, size, step)
     ]
     memory = _buffers(threads, max(piece.size for piece in pieces) + 2 * ALIGNMENT)

@@ -66,7 +66,7 @@ class Depot:
         self._talks: dict[Caller, _Talk] = {}
         self._queued_bytes = 0
         self._mutex = threading.Lock()  # for the next two
-        self._models: dict[str, Listing | None] = {}  # None where `own` is that model
+        self._models: dict[str, Listing | Checkpoint] = {}  # what was sent, or our own copy
         self._unclaimed: list[tuple[str, Lease]] = []  # sent, and not yet asked for
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._closed, self._beating = threading.Event(), False
@@ -82,9 +82,8 @@ class Depot:
             if model_hash not in self._models:
                 raise RingError("this rank has not been sent that model's weights")
             listing = self._models[model_hash]
-            if listing is None:
-                assert self._own
-                return self._own
+            if isinstance(listing, Checkpoint):
+                return listing
             lease = self._new_lease()
             for _, sent in (one for one in self._unclaimed if one[0] == model_hash):
                 lease.sizes = lease.sizes | sent.sizes
@@ -192,9 +191,10 @@ class Depot:
     def _consider(self, talk: _Talk, meta: dict[str, Any]) -> Answer:
         model_hash, manifest = _model_hash(meta), field(meta, "manifest", dict)
         strict, own = field(meta, "strict", bool), self._own
-        if own is None or (self._models.get(model_hash) and not strict):
+        if own is None or (isinstance(self._models.get(model_hash), Listing) and not strict):
             return WeightsTag.LACKING, {"reason": "", "piece": self._piece}
         try:
+            own = self._own = own.latest()  # the manifest says whether new files will do
             unverified = verify_own(own, manifest)
         except (ModelMismatch, InputError) as error:
             if strict:
@@ -202,7 +202,7 @@ class Depot:
             reason = str(error).removesuffix(" Give every rank the same model files.")
             log.warning("this rank's own model is not used: %s", reason)
             return WeightsTag.LACKING, {"reason": reason, "piece": self._piece}
-        self._register(model_hash, None)
+        self._register(model_hash, own)
         return WeightsTag.OWN, {"unverified": unverified}
 
     def _reserve(self, talk: _Talk, meta: dict[str, Any], payload: bytes) -> Answer:
@@ -269,11 +269,12 @@ class Depot:
             _clear(talk)
         return WeightsTag.WANTED, {"entries": lacking}
 
-    def _register(self, model_hash: str, listing: Listing | None) -> None:
+    def _register(self, model_hash: str, listing: Listing | Checkpoint) -> None:
         with self._mutex:
             earlier = self._models.pop(model_hash, None)
-            if listing and earlier and listing.config == earlier.config:
-                listing = listing.after(earlier)
+            match listing, earlier:
+                case Listing() as new, Listing() as old if new.config == old.config:
+                    listing = new.after(old)
             self._models[model_hash] = listing
             if len(self._models) > _MAX_MODELS:
                 del self._models[next(iter(self._models))]

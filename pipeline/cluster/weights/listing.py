@@ -145,6 +145,12 @@ class Received(Checkpoint):
     def is_on_disk(self, name: str) -> bool:
         return bool(self.shards(name))
 
+    def _note_versions(self) -> None:
+        """An entry is verified when it is claimed, and only ever replaced by an equal one."""
+
+    def _refuse_gaps(self, name: str) -> None:
+        """The sender has done that."""
+
     def _find(self, name: str, stored: str) -> tuple[Path, TensorInfo]:
         entry = self._entries.get(stored)
         if entry is None:

@@ -7,7 +7,7 @@ from ...comm.wire import field
 from ...errors import WireError
 from ...model.checkpoint import Checkpoint
 from ...model.files.weights import some_of
-from ...model.manifest import check_config, describe, verify
+from ...model.manifest import check_config, describe, hash_tensors, verify
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +20,8 @@ def offered_manifest(checkpoint: Checkpoint, names: list[str]) -> dict[str, Any]
     return describe(checkpoint, names) | {"absent": absent}
 
 
-def verify_own(own: Checkpoint, manifest: dict[str, Any]) -> int:
-    """Returns the count of tensors that had no digest. Raises ModelMismatch or InputError."""
+def verify_own(own: Checkpoint, manifest: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """Returns its own entries for those with no digest. Raises ModelMismatch or InputError."""
     check_config(own, manifest)
     names = [*field(manifest, "tensors", dict), *field(manifest, "absent", list)]
     if not all(type(name) is str for name in names):
@@ -29,4 +29,4 @@ def verify_own(own: Checkpoint, manifest: dict[str, Any]) -> int:
     unverified = verify(own, filter(own.has, names), manifest)
     if unverified:
         log.warning("the head has no digest to compare with for %s", some_of(unverified))
-    return len(unverified)
+    return hash_tensors(own, unverified)

@@ -11,7 +11,7 @@ from ...comm.wire import Message, field
 from ...errors import RingError, WireError
 from ...model.checkpoint import Checkpoint
 from ...model.files.blob import read_range
-from ...model.manifest import model_hash, verify_download
+from ...model.manifest import model_hash, remember, verify_download
 from ..protocol import text_field
 from .listing import Places, make_listing
 from .own_copy import offered_manifest
@@ -57,10 +57,11 @@ def supply(
                 log.warning("%s does not use its own model: %s", call.name, reason)
             piece = min(piece, max(field(answer.meta, "piece", int), SMALL_PIECE_BYTES))
             _push(call, checkpoint, names, identity, piece, check)
-        elif unverified := field(answer.meta, "unverified", int):
+        elif unverified := field(answer.meta, "unverified", dict):
+            remember(checkpoint, {name: unverified[name] for name in names if name in unverified})
             log.warning(
                 "%d tensors on %s are not verified: their shards are not here to compare with",
-                *(unverified, call.name),
+                *(len(unverified), call.name),
             )
     except WireError as error:
         raise RingError(f"{call.name} sent a malformed message: {error}") from None

@@ -13,7 +13,8 @@ import numpy as np
 from pipeline.errors import RingError
 from pipeline.kernels.interface import Bytes
 from pipeline.model.files.blob import Extent
-from pipeline.system.files import ALIGNMENT, open_direct, read_at
+from pipeline.model.files.version import FileVersion
+from pipeline.system.files import ALIGNMENT, handle_of, open_direct, read_at
 from pipeline.system.memory import pages
 
 log = logging.getLogger(__name__)
@@ -41,15 +42,32 @@ class AlignedFiles:
         self.chunk = max(chunk - chunk % ALIGNMENT, ALIGNMENT)
         self.direct = True  # until a file refuses
         self._open: dict[Path, int] = {}
+        self._versions: dict[int, tuple[int, FileVersion]] = {}  # by handle, with the descriptor
         self._lock = threading.Lock()
 
     def hold(self, paths: Iterable[Path]) -> None:
-        """Open these now, so that deleting or replacing them later changes nothing that is read."""
+        """Open these now, so that deleting or renaming over them changes nothing that is read."""
         for path in paths:
-            self.kept_open(path)
+            self._kept_open(path)
 
-    def kept_open(self, path: Path) -> int | None:
-        """A descriptor that lasts until `close`. If there is none to be had, `read` may say why."""
+    def handle(self, extent: Extent) -> int | None:
+        """One that lasts until `close`. If there is none to be had, `read` may say why.
+
+        What is read through it may be used only after `check`.
+        """
+        if (descriptor := self._kept_open(extent.path)) is None:
+            return None
+        handle = handle_of(descriptor)
+        if extent.version:
+            self._versions[handle] = descriptor, extent.version
+        return handle
+
+    def check(self, handles: Iterable[int]) -> None:
+        """Raise FileChanged if any of these files has been written to."""
+        for descriptor, version in filter(None, map(self._versions.get, handles)):
+            version.check(descriptor)
+
+    def _kept_open(self, path: Path) -> int | None:
         if path not in self._open and len(self._open) < _MOST_OPEN:
             with contextlib.suppress(OSError):
                 descriptor, kept = self._descriptor(path)
@@ -59,14 +77,14 @@ class AlignedFiles:
 
     def read(self, extent: Extent, buffer: Buffer) -> Bytes:
         """A view of `buffer`. Only the padding after the extent may lie past the file's end."""
-        path, offset, size = extent
+        path, offset, size, _ = extent
         lead = offset % ALIGNMENT
         start, needed = offset - lead, lead + size
         memory = buffer.take(needed + -needed % ALIGNMENT)
         done = failures = 0
         while True:
             try:
-                arrived = self._read_once(path, memory[done : done + self.chunk], start + done)
+                arrived = self._read_once(extent, memory[done : done + self.chunk], start + done)
                 why = "the file ends there"
             except OSError as error:
                 arrived, why = 0, error.strerror or str(error)
@@ -84,13 +102,17 @@ class AlignedFiles:
                 )
 
     def close(self) -> None:
+        self._versions.clear()
         while self._open:
             os.close(self._open.popitem()[1])
 
-    def _read_once(self, path: Path, into: Bytes, offset: int) -> int:
-        descriptor, kept = self._descriptor(path)
+    def _read_once(self, extent: Extent, into: Bytes, offset: int) -> int:
+        descriptor, kept = self._descriptor(extent.path)
         try:
-            return read_at(descriptor, into.data, offset)
+            arrived = read_at(descriptor, into.data, offset)
+            if extent.version:
+                extent.version.check(descriptor)
+            return arrived
         finally:
             if not kept:
                 os.close(descriptor)

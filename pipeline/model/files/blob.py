@@ -13,6 +13,7 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Bytes
+from pipeline.model.files.version import FileVersion
 
 MAX_JSON_BYTES = 256 << 20
 _LFS_POINTER = b"version https://git-lfs"
@@ -30,6 +31,7 @@ class Extent(NamedTuple):
     path: Path
     offset: int
     size: int
+    version: FileVersion | None = None  # that the file must be
 
 
 @dataclass(slots=True, eq=False)
@@ -120,31 +122,38 @@ def unreadable(path: Path, error: OSError) -> InputError:
     return InputError(f"Cannot read {path}: {error.strerror or error}.")
 
 
-def read_range(path: Path, offset: int, count: int) -> Bytes:
+def read_range(path: Path, offset: int, count: int, version: FileVersion | None = None) -> Bytes:
     """Exactly `count` bytes. Not mapped, so that only the result counts as resident memory."""
     if reading := READING.get():
-        return reading.read(Extent(path, offset, count))
+        return reading.read(Extent(path, offset, count, version))
     result = np.empty(count, np.uint8)
     done = 0
     try:
         with path.open("rb", buffering=0) as file:
             file.seek(offset)
-            while done < count:
-                arrived = file.readinto(result.data[done:])
-                if not arrived:
-                    raise cut_off(path, path.stat().st_size, offset + count)
+            while done < count and (arrived := file.readinto(result.data[done:])):
                 done += arrived
+            if version:
+                version.check(file.fileno())
+            if done < count:
+                raise cut_off(path, path.stat().st_size, offset + count)
     except OSError as error:
         raise unreadable(path, error) from error
     return result
 
 
-def local_blob(path: Path) -> Blob:
+def version_of(path: Path) -> FileVersion:
     try:
-        return Blob(str(path), path.stat().st_size, partial(_read_bytes, path))
+        return FileVersion(path)
     except OSError as error:
         raise unreadable(path, error) from error
 
 
-def _read_bytes(path: Path, offset: int, count: int) -> bytes:
-    return read_range(path, offset, count).tobytes()
+def local_blob(path: Path, version: FileVersion | None = None) -> Blob:
+    """The file as it is now, unless `version` is an earlier one."""
+    version = version or version_of(path)
+    return Blob(str(path), version.status.st_size, partial(_read_bytes, version))
+
+
+def _read_bytes(version: FileVersion, offset: int, count: int) -> bytes:
+    return read_range(version.path, offset, count, version).tobytes()

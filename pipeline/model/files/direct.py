@@ -7,6 +7,8 @@ All else goes to pieces.py, and so does whatever fails there, to be tried again.
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 from pipeline.kernels.interface import Matrix, Ops, StoredMatrix
@@ -14,7 +16,7 @@ from pipeline.kernels.interface.files import FileReader, Fill, Outcome, Places
 from pipeline.model.files.aligned import AlignedFiles
 from pipeline.model.files.blob import Placed, extent_of
 from pipeline.model.files.pieces import PieceReader, cancelled
-from pipeline.system.files import handle_of
+from pipeline.model.files.version import FileChanged
 
 
 class Job(Protocol):
@@ -75,9 +77,9 @@ class DirectReader:
         places = []
         for stored in matrices:
             extent = extent_of(stored.read, 0, stored.rows)
-            if not extent or (file := self.files.kept_open(extent.path)) is None:
+            if not extent or (handle := self.files.handle(extent)) is None:
                 return None
-            places.append((handle_of(file), extent.offset))
+            places.append((handle, extent.offset))
         return places
 
     def fill_from(
@@ -96,7 +98,8 @@ class DirectReader:
         if not places or self._closed or not (own := self._own[ops]):
             return self._pieces.fill(ops, pairs(), prefetch)
         fill = own.start(matrices, places, prefetch)
-        return _BackendJob(fill, lambda: self._pieces.fill(ops, pairs()))
+        check = partial(self.files.check, {handle for handle, _ in places})
+        return _BackendJob(fill, check, lambda: self._pieces.fill(ops, pairs()))
 
     def stats(self) -> dict[str, float]:
         """`read_s` is while the drive had any read to do, and `repack_s` the threads' CPU time."""
@@ -115,9 +118,10 @@ class DirectReader:
 
 
 class _BackendJob:
-    def __init__(self, fill: Fill, again: Callable[[], Job]) -> None:
-        self._fill, self._again = fill, again
+    def __init__(self, fill: Fill, check: Callable[[], None], again: Callable[[], Job]) -> None:
+        self._fill, self._check, self._again = fill, check, again
         self._retry: Job | None = None
+        self._is_checked = False
         self.hurry, self.drop = fill.hurry, fill.drop
 
     @property
@@ -126,13 +130,19 @@ class _BackendJob:
 
     @property
     def filled(self) -> bool:
-        return self._retry.filled if self._retry else self._fill.outcome() == Outcome.FILLED
+        if self._retry:
+            return self._retry.filled
+        if not self._is_checked and self._fill.outcome() == Outcome.FILLED:
+            with suppress(FileChanged, OSError):  # `wait` then reads again, and that says why
+                self._check()
+                self._is_checked = True
+        return self._is_checked
 
     def wait(self) -> None:
         self._fill.wait()
         if self._fill.outcome() == Outcome.DROPPED:
             raise cancelled()
-        if self._fill.outcome() == Outcome.FAILED:
+        if not self.filled:
             self._retry = self._retry or self._again()
             self._retry.wait()
 

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from pipeline.errors import InputError
 from pipeline.model.files import unfinished
 from pipeline.model.files.blob import local_blob, unreadable
-from pipeline.model.files.gguf_file import is_gguf
+from pipeline.model.files.gguf_file import is_gguf, parse_gguf
 from pipeline.model.files.gguf_model import PART, first_part, open_gguf
 from pipeline.model.files.hub import HubRepo
 from pipeline.model.files.hub_client import HubUnreachable
@@ -21,6 +21,10 @@ _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>.+))?", re.ASCII
 _QUANT = re.compile(
     r"(?<![A-Z0-9])((UD-)?[IT]?Q[0-9](_[A-Z0-9]+)*|(BF|FP?)(16|32)|MXFP4(_MOE)?)(?![A-Z0-9])"
 )
+# What macOS leaves beside a file or in an archive, vision projectors and importance matrices.
+_NO_MODEL = re.compile(r"(^|/)(\._|imatrix)[^/]*$|mmproj[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+# Layers that draft for another model, by the names under which llama.cpp looks for them.
+_DRAFTER = re.compile(r"(^|/)(mtp|eagle3|dflash|dspark)(-[^/]*$|/)", re.IGNORECASE)
 _ACCEPTED = "Give a GGUF file, a model folder, or a hub id such as ORG/NAME or ORG/NAME:Q4_0."
 
 
@@ -36,9 +40,9 @@ def locate(model: str) -> tuple[str, Weights]:
     except OSError as error:
         raise unreadable(path, error) from error
     if is_folder:
-        return path.resolve().name, _filled(_open_folder(Folder(path.absolute())))
+        return path.resolve().name, _finished(_open_folder(Folder(path.absolute())))
     if is_file:
-        return _stem(path.name), _filled(_open_file(path.absolute()))
+        return _stem(path.name), _finished(_open_file(path.absolute()))
     unfinished.refuse_absent(path)
     match = _HUB_ID.fullmatch(model)
     if not match or (not match["quant"] and model.endswith((".gguf", ".safetensors"))):
@@ -46,9 +50,9 @@ def locate(model: str) -> tuple[str, Weights]:
     return model, _open_hub(match["repo"], match["quant"])
 
 
-def _filled(weights: Weights) -> Weights:
+def _finished(weights: Weights) -> Weights:
     shards = sorted(set(filter(None, weights.homes.values())))
-    unfinished.check_filled(filter(None, map(weights.source.on_disk, shards)))
+    unfinished.refuse_in_progress(filter(None, map(weights.source.on_disk, shards)))
     return weights
 
 
@@ -74,10 +78,13 @@ def _open_file(path: Path) -> Weights:
 def _open_folder(folder: Folder) -> Weights:
     files = folder.files()
     entry = find_entry(files)
-    if entry and "config.json" in files:
+    if entry and "config.json" in files and any(name.endswith(".safetensors") for name in files):
         return open_safetensors(folder, entry)
     models = _gguf_models(name for name in files if name.lower().endswith(".gguf"))
-    models = models or _gguf_models(name for name in files if _holds_gguf(folder.path / name))
+    finished = (name for name in files if not name.endswith(unfinished.PARTIAL))
+    models = models or _gguf_models(name for name in finished if _holds_gguf(folder.path / name))
+    if len(models) > 1:
+        models = [name for name in models if _may_be_a_model(folder.path / name)] or models
     if len(models) > 1:
         raise InputError(
             f"{folder.label} holds several GGUF models: {some_of(models, 8)}. Give one's path."
@@ -96,10 +103,22 @@ def _holds_gguf(path: Path) -> bool:
     return False
 
 
+def _may_be_a_model(path: Path) -> bool:
+    """False for a file that is no GGUF, or that says it is an adapter or some other side file."""
+    with suppress(InputError):  # a damaged one may be the one that is meant
+        blob = local_blob(path)
+        if not is_gguf(blob):
+            return False
+        metadata = parse_gguf(blob).metadata
+        is_side = metadata.get("general.architecture") in ("clip", "eagle3", "dflash")
+        return metadata.get("general.type", "model") == "model" and not is_side
+    return True
+
+
 def _gguf_models(files: Iterable[str]) -> list[str]:
-    """One name for each model, leaving out vision projectors and importance matrices."""
-    companion = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$", re.IGNORECASE)
-    models = {first_part(name) for name in files if not companion.search(PurePosixPath(name).name)}
+    """One name for each model. A drafter's name counts only where there is no other."""
+    models = {first_part(name) for name in files if not _NO_MODEL.search(name)}
+    models = {name for name in models if not _DRAFTER.search(name)} or models
     # Some repositories publish one model both whole and split.
     return sorted(n for n in models if not (PART.fullmatch(n) and f"{_stem(n)}.gguf" in models))
 
@@ -110,6 +129,8 @@ def _open_hub(repo: str, quant: str | None) -> Weights:
     if source:
         with suppress(InputError):  # it may be there by now, or have never been downloaded
             entry = _choose(source, quant)
+    if source and not source.is_listed and entry != quant and _DRAFTER.search(entry or ""):
+        entry = None  # it is only all that has been downloaded
     if not source or not entry:
         try:
             latest = HubRepo.latest(repo)
@@ -126,6 +147,8 @@ def _open_hub(repo: str, quant: str | None) -> Weights:
 
 def _choose(source: Source, quant: str | None) -> str:
     files = source.files()
+    if quant and quant in files and quant.lower().endswith(".gguf"):
+        return quant
     models = _gguf_models(name for name in files if name.lower().endswith(".gguf"))
     if quant is None:
         entry = find_entry(files)

@@ -33,7 +33,7 @@ _INDEX = "model.safetensors.index.json"
 
 def find_entry(files: Collection[str]) -> str | None:
     """The file that names the model's tensors: its only weight file, or its index."""
-    shards = [name for name in files if name.endswith(".safetensors") and "/" not in name]
+    shards = [name for name in files if re.fullmatch(r"(?!\._)[^/]*\.safetensors", name)]
     if _SINGLE in files:
         return _SINGLE
     if _INDEX in files or any("-of-" in name for name in shards):
@@ -57,20 +57,19 @@ def open_safetensors(source: Source, entry: str) -> Weights:
         and not ((match := _IN_LAYER.fullmatch(name)) and int(match[1]) in drafts)
     }
     recipes, missing = plan(reader, config, names.get)
-    unused: tuple[str, ...] = ()
-    # A multimodal config has the flag at two levels, which may disagree: there the files decide.
+    twice = False
+    # The files decide, as in transformers: a stored output matrix is used whatever the flag says.
     if keys.get("tie_word_embeddings") or values.get("tie_word_embeddings"):
         missing.pop(OUTPUT, None)
         if OUTPUT in recipes and EMBEDDING in missing:  # stored under the other name
             del missing[EMBEDDING]
             recipes[EMBEDDING] = recipes.pop(OUTPUT)
-        elif OUTPUT in recipes and not multimodal:
-            unused = recipes.pop(OUTPUT).sources
-    check_tensor_set(
-        [n for n in names.values() if n not in unused], recipes, missing, reader, label
-    )
+        twice = OUTPUT in recipes and not multimodal  # whose two levels may disagree on the flag
+    check_tensor_set(list(names.values()), recipes, missing, reader, label)
     return Weights(
-        "safetensors", source, reader, config, recipes, homes, parse_safetensors, fp8=fp8
+        *("safetensors", source, reader, config, recipes, homes, parse_safetensors),
+        fp8=fp8,
+        output_may_be_a_copy=twice,
     )
 
 

@@ -16,6 +16,7 @@ from pipeline.errors import InputError
 from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, Bytes, Floats
 from pipeline.model.config import Shape
 from pipeline.model.files.blob import READING, Extent, Placed, TensorInfo, extent_of, read_range
+from pipeline.model.files.version import FileVersion
 
 _GAP_ROWS = 256  # rows this close together are fetched in one read
 _SLAB_VALUES = 1 << 17  # transposed at a time
@@ -165,16 +166,15 @@ class Tensor:
         )
 
 
-def in_file(name: str, path: Path, info: TensorInfo) -> Tensor:
+def in_file(name: str, path: Path, info: TensorInfo, version: FileVersion | None = None) -> Tensor:
     shape = info.shape or (1,)
     size = info.size // max(math.prod(shape[:-1]), 1)
 
     def read(start: int, stop: int) -> Bytes:
-        data = read_range(path, info.offset + start * size, (stop - start) * size)
-        return data.reshape(stop - start, size)
+        return read_range(*locate(start, stop)).reshape(stop - start, size)
 
     def locate(start: int, stop: int) -> Extent:
-        return Extent(path, info.offset + start * size, (stop - start) * size)
+        return Extent(path, info.offset + start * size, (stop - start) * size, version)
 
     return Tensor(f"{name} in {path}", info.type, shape, Placed(read, locate))
 

@@ -37,6 +37,7 @@ class Weights:
     gguf_metadata: Mapping[str, Any] | None = None
     unseen_shards: tuple[str, ...] = ()  # parts of a split GGUF whose headers are out of reach
     fp8: Fp8 = field(default_factory=Fp8)
+    output_may_be_a_copy: bool = False  # the config ties it to the embedding, yet both are stored
 
 
 def plan(
