@@ -3,8 +3,8 @@
 import csv
 import io
 import os
-import secrets
-import shutil
+import stat
+import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.errors import InputError, PipelineError
+from pipeline.system.temporary import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -66,9 +67,7 @@ def check_writable(path: str | Path, flag: str) -> None:
         if Path(path).exists() and not os.access(path, os.W_OK):
             raise InputError(f"{flag}: {path} is read-only")
         if not _is_stream(path):
-            draft = _draft_of(path)
-            draft.touch(exist_ok=False)
-            draft.unlink()
+            tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
     except OSError as error:
         raise InputError(f"{flag}: cannot write {path}: {error.strerror}") from None
 
@@ -81,18 +80,16 @@ def check_plot_path(path: str | Path, flag: str) -> None:
 
 def write_file(path: str | Path, data: bytes) -> None:
     """The file holds either what it held or all of `data`, however this ends."""
-    draft = _draft_of(path)
     try:
         if _is_stream(path):
             Path(path).write_bytes(data)
             return
-        try:
-            draft.write_bytes(data)
-            if Path(path).exists():
-                shutil.copymode(path, draft)
-            draft.replace(os.path.realpath(path))
-        finally:
-            draft.unlink(missing_ok=True)
+        target = Path(os.path.realpath(path))
+        mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
+        with replacing(target, 0o666 if mode is None else mode) as file:
+            file.write(data)
+        if mode is not None:  # which the umask may have narrowed
+            target.chmod(mode)
     except OSError as error:
         raise PipelineError(f"cannot write {path}: {error.strerror}") from None
 
@@ -106,7 +103,3 @@ def save_figure(figure: "Figure", path: str | Path) -> None:
 def _is_stream(path: str | Path) -> bool:
     """Such as a named pipe or /dev/null, which must be written to and never replaced."""
     return Path(path).exists() and not Path(path).is_file()
-
-
-def _draft_of(path: str | Path) -> Path:
-    return Path(os.path.realpath(path)).parent / f".pipeline-{secrets.token_hex(6)}.tmp"

@@ -58,7 +58,7 @@ def make_offer(
         lent = pick(options, SHARED_OPTIONS + LENT_OPTIONS) | {"comm_datatype": entries[rank]}
         place = params.peers.index(address) if address in params.peers else 0
         attaches.append(common | theirs.as_meta() | {"options": lent, "place": place})
-    is_first = number == 1 and set(workers) <= set(params.named_workers)
+    is_first = number == 1 and not head.lineup.follows and set(workers) <= set(params.named_workers)
     return Offer(seat, attaches, comm, entries, is_first)
 
 

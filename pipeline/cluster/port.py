@@ -15,6 +15,7 @@ from ..comm.wire import PROTOCOL_VERSION, Message, VersionError, field
 from ..errors import InputError, PipelineError, RingError, WireError
 from ..params import ContextParams
 from ..plugins import discover
+from ..system.free_memory import host_id
 from .protocol import Tag, text_field
 
 log = logging.getLogger(__name__)
@@ -121,6 +122,7 @@ class Port:
             self.board.reply(caller, Tag.PONG)
         elif tag == Tag.HELLO:
             identity = {"rank": self.params.rank, "process": self.process}
+            identity |= {"host": socket.gethostname(), "system": host_id()}
             identity |= {"instance": self._instance, "busy": self.busy(message.meta.get("run"))}
             self.board.reply(caller, Tag.IDENTITY, identity)
         elif tag not in _RING_TAGS:  # those are answers, or left over from an earlier epoch

@@ -28,7 +28,9 @@ class Lineup(NamedTuple):
 
     alias: str = ""  # of this model
     aliases: tuple[str, ...] = ()  # of every preset
-    missing: frozenset[str] = frozenset()  # named workers to start without, since they were lost
+    missing: frozenset[str] = frozenset()  # named workers to start without, as the last ring did
+    follows: bool = False  # a ring has served before this one, so a silent worker is a loss
+    keeps_workers: bool = False  # they are that ring's, and need no time to start
 
 
 @dataclass(eq=False)
@@ -41,6 +43,10 @@ class Member:
     redial_at: float = 0
     present: bool = False  # it has said who it is, on a line that still works
     instance: int | None = None  # differs for each process that has answered at this address
+    machine: frozenset[str] = frozenset()  # its names for it; a reboot or a container changes one
+    came_at: float | None = None  # when it first answered, unless it is known to be a successor
+    heard_at: float = 0
+    moved: bool = False  # it is lost here, and has returned at another address
     term: int = 0  # counts its losses and benchings
     problem: str = ""  # why it was last lost or benched
     busy: str = ""  # its own reason for not taking layers now
@@ -55,6 +61,11 @@ class Member:
     @property
     def usable(self) -> bool:
         return self.present and not self.busy and time.monotonic() >= self.benched_until
+
+    @property
+    def is_listed(self) -> bool:
+        """A discovered address is a worker only once it has answered as one that is not here."""
+        return not self.moved and bool(self.named or self.present or self.problem)
 
     def rename(self, rank: int) -> None:
         self.name, self.link = rank_name(rank, self.address), f"link 0 -> {rank}"
@@ -77,6 +88,7 @@ class Roster:
         lineup: Lineup,
     ) -> None:
         self._port, self._lost, self._lineup = port, lost, lineup
+        self._named = frozenset(named)
         self._timeout = port.params.peer_timeout
         self._signature = {"run": run}
         self.members = {address: Member(address, "", "", True) for address in named}
@@ -84,7 +96,7 @@ class Roster:
             member.rename(rank)
             if member.address in lineup.missing:
                 member.named, member.term, member.announced_at = False, 1, float("inf")
-                member.problem = f"{member.name} was lost before this model was loaded"
+                member.problem = f"{member.name} was out of the ring before this model was loaded"
         self._by_line: dict[object, Member] = {}
 
     def owner(self, event: Event) -> Member | None:
@@ -94,6 +106,8 @@ class Roster:
         assert member.watch
         try:
             member.watch.notice(event)
+            if isinstance(event, Received):
+                member.heard_at = time.monotonic()
             if event == Changed(member.watch.line, "connected"):
                 member.watch.line.send(Tag.HELLO, self._signature)
             elif isinstance(event, Received) and event.message.tag == Tag.IDENTITY:
@@ -128,7 +142,8 @@ class Roster:
             if address in members:
                 members[address].announced_at = now
         for member in self.members.values():
-            if not (member.named or member.present) and now > member.announced_at + _FORGET_AFTER_S:
+            patience = self._timeout if member.moved else _FORGET_AFTER_S
+            if not (member.named or member.present) and now > member.announced_at + patience:
                 self._hang_up(members.pop(member.address))
         self.members = members
 
@@ -158,6 +173,7 @@ class Roster:
         if was_present:
             member.term += 1
             self._lost(member)
+            self._note_moves()
 
     def bench(self, suspects: Sequence[Member], reason: str) -> tuple[Member, float]:
         """Do without the one with most strikes, for a time that doubles with each."""
@@ -171,6 +187,11 @@ class Roster:
         member.benched_until, member.problem = now + seconds, reason
         member.term += 1
         return member, seconds
+
+    def give_up(self, member: Member, reason: str) -> None:
+        """Count one that has never answered as lost. It is still called."""
+        if not member.present:
+            member.problem, member.term = reason, member.term + 1
 
     def dismiss(self, error: str) -> None:
         """Tell every worker that the run is over."""
@@ -191,9 +212,25 @@ class Roster:
             log.info("%s is back", member.name)
         if instance != member.instance:
             member.strikes, member.benched_until = 0, 0
-        member.instance, member.present = instance, True
+        if member.instance is None:
+            member.came_at = time.monotonic()
+        member.machine = frozenset(text_field(identity, key) for key in ("host", "system"))
+        member.instance, member.present, member.moved = instance, True, False
+        self._note_moves()
         if self._lineup.aliases:
             self.ask_vitals()  # so that `once` is known before the ring serves, and any swap
+
+    def _note_moves(self) -> None:
+        """Match lost members with those that have since come from the same process or machine."""
+        members = self.members.values()
+        arrivals = [one for one in members if one.present and one.address not in self._named]
+        for lost in (one for one in members if not (one.present or one.moved)):
+            for new in arrivals:
+                is_later = new.came_at is not None and new.came_at > lost.heard_at
+                if new.instance == lost.instance or (is_later and new.machine & lost.machine):
+                    log.info("%s is back, at %s", lost.name, new.address)
+                    lost.moved, new.came_at = True, None
+                    break
 
     def _take_vitals(self, member: Member, meta: dict[str, object]) -> None:
         if member.asked_at is not None:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ..batch import Batch
 from ..errors import InputError, RingError
+from ..system.temporary import replacing
 
 log = logging.getLogger(__name__)
 
@@ -132,17 +133,14 @@ class Dump:
 
 
 def _store(path: Path, x: NDArray[np.float32], entry: dict[str, Any]) -> None:
-    draft = path.with_name(".part")  # so that a rank that is killed leaves no cut-off dump
     try:
-        with draft.open("wb") as file:
+        with replacing(path, tidy=False) as file:  # the folder is this run's own
             file.write(_HEADER.pack(_F32, x.shape[1], len(x), 4 * x.size))
             file.write(np.ascontiguousarray(x, "<f4").data)
-        draft.replace(path)
         _append(path.with_name(INDEX), entry)
     except OSError:
-        for part in (draft, path):
-            with contextlib.suppress(OSError):
-                part.unlink()
+        with contextlib.suppress(OSError):
+            path.unlink()
         raise
 
 

@@ -191,8 +191,9 @@ class Former:
         self.check()
         members = self._head.roster.members if self._head else {}
         for address, term in terms.items():
-            if (member := members[address]).term != term:
-                raise Setback(member.problem, Fault.RANK, address)
+            if not (member := members.get(address)) or member.term != term:
+                problem = member.problem if member else f"{address} is lost"
+                raise Setback(problem, Fault.RANK, address)
 
     def next_epoch(self) -> int:
         """Its number. A worker takes an attach only if that is later than its last."""

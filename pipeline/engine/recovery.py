@@ -130,7 +130,8 @@ class Recovery:
                 reason=why,
             )
 
-        described = tuple(map(describe, dict.fromkeys([*ring, *members])))
+        listed = (address for address, one in members.items() if one.is_listed)
+        described = tuple(map(describe, dict.fromkeys([*ring, *listed])))
         return RingStatus(state=state, reason=reason, recoveries=self.count, members=described)
 
     def _switch(self) -> None:
@@ -265,26 +266,37 @@ class Recovery:
     def _gather(self) -> None:
         """Wait until every worker that a flag names has answered once, and for --discover."""
         params, next_notice = self._params, self._began + 1.5
+        follows = bool(self._head and self._head.lineup.follows)
+        goes_on = follows and params.on_failure != "fail"
+        # Workers that served the last ring are up or lost, but those of --local start afresh.
+        flag, patience = "--connect-timeout", params.connect_timeout
+        if self._head and self._head.lineup.keeps_workers:
+            flag, patience = "--peer-timeout", params.peer_timeout
         if params.discover:
             log.info("looking for workers for %g s", params.discover_wait)
         while True:
             now, members = time.monotonic(), self._members().values()
             for member in members:
-                refuses = member.problem and member.instance is None
-                if member.named and (refuses or (member.term and params.on_failure == "fail")):
+                failed = member.problem and (member.instance is None or params.on_failure == "fail")
+                if member.named and failed and not goes_on:
                     raise RingError(member.problem)
             absent = [one for one in members if one.named and one.instance is None]
+            absent = [one for one in absent if not one.problem]
             if not absent and now >= self._began + params.discover_wait * params.discover:
                 break
             missing = ", ".join(f"{one.name} on {one.link}" for one in absent)
-            if absent and now > self._began + params.connect_timeout:
-                raise RingError(unanswered(missing, params.connect_timeout))
-            if absent and now >= next_notice:
+            if absent and now > self._began + patience:
+                if not follows:
+                    raise RingError(unanswered(missing, patience))
+                self._give_up_on(absent, f"no answer within {flag} of {patience:g} s")
+            elif absent and now >= next_notice:
                 next_notice = now + 10
                 log.info("waiting for %s", missing)
             self._pause()
-        if any(one.named and not one.present for one in members):
-            self._hurt_at = now
+        for member in (one for one in members if one.named and not one.present):
+            if member.instance is None:  # the roster tells of the others
+                log.warning("%s", member.problem)
+            self._hurt(Setback(member.problem, Fault.RANK))
         if params.discover and self._head:
             self._former.wait(self._head.call(self._head.look))
             found = [one for one in self._members().values() if not one.named]
@@ -292,6 +304,12 @@ class Recovery:
                 self._pause()
             names = [one.address + f" ({one.busy})" * bool(one.busy) for one in found]
             log.info("found %s", ", ".join(names) or "no worker; later ones will be taken in")
+
+    def _give_up_on(self, absent: list[Member], why: str) -> None:
+        assert self._head
+        for member in absent:
+            problem = f"{member.name} is lost: {why} ({member.link})"
+            self._former.wait(self._head.call(partial(self._head.roster.give_up, member, problem)))
 
     def _call_the_roll(self) -> None:
         """Afterwards, whoever is present has answered since this began."""
@@ -305,7 +323,8 @@ class Recovery:
         params, began = self._params, time.monotonic()
         patience = params.peer_timeout  # time for a quick restart
         if self._hurt_at is None and not self._has_served:
-            patience = params.connect_timeout * params.discover
+            follows = self._head and self._head.lineup.follows
+            patience = (patience if follows else params.connect_timeout) * params.discover
         elif self._has_served or self._hurt_at:
             cause = self._state[1].removesuffix(".") if self._hurt_at else ""
             error = RingError(f"{what}: {error}" + f" (since {cause})" * bool(cause))

@@ -4,7 +4,6 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import TypeVar
 
 from ..cluster.head import Lineup
@@ -47,9 +46,9 @@ def check_ring(params: ContextParams, present: Ring) -> None:
 
 def successor(params: ContextParams, lineup: Lineup, present: Ring) -> Ring:
     """A ring that is not started yet, and will wait for no worker that the present one lacks."""
+    lineup = lineup._replace(follows=True, keeps_workers=not params.local)
     if not params.local:  # whose workers are started afresh
         members = status_of(present).members
-        missing = (one.address for one in members if one.state in ("lost", "awaited"))
+        missing = (one.address for one in members if one.reason or one.state == "awaited")
         lineup = lineup._replace(missing=frozenset(missing))
-        params = replace(params, connect_timeout=min(params.connect_timeout, params.peer_timeout))
     return ring_in(lineup, params)

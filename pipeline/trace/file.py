@@ -1,14 +1,14 @@
 """A trace file that grows during the run, and is whole JSON after every write."""
 
-import contextlib
 import json
 import os
-import secrets
+import tempfile
 from io import FileIO
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..system.temporary import replacing
 
 FORMAT = "pipeline-run trace"
 VERSION = 1
@@ -27,15 +27,9 @@ def check_path(path: str, model: str) -> None:
             if target == Path(os.path.realpath(model)):
                 raise InputError(f"--trace and --model both name {path}")
             target.open("r+b").close()
-        draft = _draft(target)
-        draft.touch(exist_ok=False)
-        draft.unlink()
+        tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise InputError(f"--trace: cannot write {path}: {error.strerror}") from None
-
-
-def _draft(target: Path) -> Path:
-    return target.with_name(f".trace-{secrets.token_hex(4)}")
 
 
 class TraceFile:
@@ -73,13 +67,8 @@ class TraceFile:
 
     def _create(self, content: bytes) -> FileIO:
         """A new file takes the name, so two runs that were given one name cannot mix."""
-        draft = _draft(self.path)
-        try:
-            draft.write_bytes(content)
-            draft.replace(self.path)
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        with replacing(self.path) as file:
+            file.write(content)
         return FileIO(self.path, "r+")
 
 

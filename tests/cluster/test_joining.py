@@ -1,15 +1,21 @@
 """Workers that come while a ring serves: it changes only once they are ready."""
 
 import logging
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from pipeline import Ring
+from pipeline.address import parse_address
 from pipeline.cluster import local
+from pipeline.cluster.plan import Planner
+from pipeline.comm.keys import create_key_file
+from pipeline.comm.network import Neighbourhood
 from pipeline.engine import recovery
 from pipeline.engine.forming import Former
 from pipeline.engine.ring import status_of
+from pipeline.placement import place_layers
 from tests.processes import eventually, free_peers
 
 PROMPT = "the user is in the room " * 9
@@ -104,6 +110,34 @@ def test_a_worker_gets_and_loads_its_weights_while_requests_run(
         running.cancel()
         assert running.result().logprobs[:20] == expected.logprobs
         assert (len(teardowns), bare.err.count("loaded layers")) == (1, 1)
+
+
+def test_a_worker_that_returns_at_another_address_is_listed_once(
+    launch, tiny, tmp_path, monkeypatch
+):
+    def listed():
+        return [one.address for one in status_of(ring).members[1:]]
+
+    def join(address):
+        announced.append(address)
+        return launch("-m", tiny, "--role", "worker", "--listen", address, "--cluster-key", key)
+
+    create_key_file(key := str(tmp_path / "key"))
+    (own, old, neighbour, new), announced = free_peers(4), []
+    finder = SimpleNamespace(addresses=announced.copy, close=lambda: None)
+    monkeypatch.setattr("pipeline.cluster.discovery.Finder", lambda params: finder)
+    monkeypatch.setattr(Planner, "_fixed_layers", lambda self, ring: place_layers(7, len(ring)))
+    monkeypatch.setattr(Neighbourhood, "_ring_address", lambda *_: parse_address(own))
+    first, _ = join(old), join(neighbour)
+    with Ring(tiny, discover=True, discover_wait=0.1, cluster_key=key, peer_timeout=4) as ring:
+        eventually(lambda: len(ring.ranks()) == 3, listed)
+        first.kill()
+        eventually(lambda: len(ring.ranks()) == 2, listed)
+        assert listed() == [neighbour, old]
+        announced.append(neighbour.replace("127.0.0.1", "localhost"))  # which is no third worker
+        join(new)
+        eventually(lambda: len(ring.ranks()) == 3, listed)
+        assert listed() == [neighbour, new]
 
 
 def test_a_local_worker_that_dies_is_started_again(tiny, alone, caplog, monkeypatch):

@@ -11,12 +11,16 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from cli.ctl import make_parser
+from pipeline import ContextParams
+from pipeline.cluster.plan.disk import storage_for
 from pipeline.cluster.weights import WeightsRefused, depot, sender
 from pipeline.cluster.weights.folder import CacheFolder
+from pipeline.cluster.weights.upkeep import prune_cache
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import model_hash
@@ -201,6 +205,26 @@ def test_a_full_disk_is_named_and_loses_nothing(far, head, layer, monkeypatch):
             with pytest.raises(WeightsRefused, match=words):
                 take(worker, head, 1, 3)
     assert take(worker, head, 0, 3)[1] == 2 * layer
+
+
+def test_a_worker_with_all_its_weights_starts_on_a_full_disk(far, head, layer, monkeypatch):
+    def full(path):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    earlier = far()
+    take(earlier, head, 0, 3)
+    earlier.close()
+    monkeypatch.setattr("pipeline.cluster.weights.folder.replacing", full)
+    monkeypatch.setattr(CacheFolder, "free_bytes", lambda self: 0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    cache_dir = str(earlier.folder.parents[1])
+    assert storage_for(ContextParams(model="any", cache_dir=cache_dir)) >= 3 * layer
+    worker = far()
+    received, sent = take(worker, head, 0, 2)
+    assert sent == 0
+    assert prune_cache(cache_dir).freed_bytes == 0
+    assert (received.floats(UP) == head.floats(UP)).all()
+    assert take(worker, head, 3, 4)[1] == layer  # in the room of the one that it does not use
 
 
 def test_a_cache_that_cannot_be_written_fails_the_start(launch, tmp_path):

@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from pipeline import Ring
+from pipeline.cluster import local
 from pipeline.cluster.control import ControlTag, ask
 from pipeline.params.presets import PresetParams
 from pipeline.server import models as models_module
@@ -136,6 +137,32 @@ async def test_workers_follow_with_no_model_or_another_and_a_lost_one_is_not_awa
         launch(*place, "--rank", 1, "--cache-dir", tmp_path / "bare")
         await until(lambda: len(survey(models)["links"]) == 3)
         assert await tokens(models, "one") == expected["one"].tokens
+
+
+@pytest.mark.parametrize("blow", ["kill", "local"])
+async def test_a_worker_that_is_lost_in_a_swap_is_done_without(
+    launch, tmp_path, tiny, other, expected, monkeypatch, blow
+):
+    def strike(*args):
+        ring = real(*args)
+        if blow == "local":
+            monkeypatch.setattr(local._Child, "_instruct", lambda self, process: process.kill())
+        else:
+            worker.kill()
+        return ring
+
+    real, place = models_module.successor, {"local": 2}
+    monkeypatch.setattr(models_module, "successor", strike)
+    (tmp_path / "two.ini").write_text(f"[one]\nm = {tiny}\n[two]\nm = {other}")
+    if blow != "local":
+        place = {"peers": free_peers(2), "layer_split": "1/1"}
+        worker = launch.rank(tiny, 1, place["peers"])
+    async with serving(str(tmp_path / "two.ini"), peer_timeout=2, **place) as models:
+        for name in "one", "two":
+            assert await tokens(models, name) == expected[name].tokens
+        status = models.status()
+        assert (status.state, status.recoveries, models.swaps) == ("serving", 1, {"done": 1})
+        assert ("signal 9" if blow == "local" else "--peer-timeout") in status.members[1].reason
 
 
 async def test_a_ring_whose_workers_would_exit_is_kept(launch, tmp_path, tiny, other, expected):

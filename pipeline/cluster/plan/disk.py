@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +14,8 @@ from ...model.files.blob import Extent
 from ...model.files.cache import cache_folder
 from ...params import ContextParams
 from ...system.memory import landing
+from ...system.temporary import scratch
+from ..weights.folder import limit_for
 
 _PIECE, _THREADS = 1 << 19, 8  # about as experts are read
 _IMAGE_PIECE, _IMAGE_THREADS = 4 << 20, 2  # and the images of layers, which can be twice as fast
@@ -45,11 +46,11 @@ def drive_of(path: Path) -> int:
 
 def storage_for(params: ContextParams) -> int:
     """The bytes that a rank's cache of weights may grow to."""
-    folder, disk = cache_folder("weights", params.cache_dir), 0
+    folder, free, used = cache_folder("weights", params.cache_dir), 0, 0
     with contextlib.suppress(OSError):
-        disk = shutil.disk_usage(_existing(folder)).free
-        disk += sum(file.stat().st_size for file in folder.rglob("*"))
-    return min(params.cache_limit or disk // 2, disk)
+        free = shutil.disk_usage(_existing(folder)).free
+        used = sum(file.stat().st_size for file in folder.rglob("*"))
+    return limit_for(params.cache_limit, used, free)
 
 
 def time_disk(place: Path, as_images: bool) -> float:
@@ -57,12 +58,11 @@ def time_disk(place: Path, as_images: bool) -> float:
     if place.is_file():
         return _time_reads(place, as_images)
     place.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=place, prefix=".") as folder:
-        with (path := Path(folder) / "timed").open("wb") as file:
-            piece, began = os.urandom(_PIECE), time.monotonic()
-            while not file.tell() or (file.tell() < _FILE_BYTES and time.monotonic() - began < 1):
-                file.writelines([piece] * (_FILE_BYTES // 4 // _PIECE))
-                os.fsync(file.fileno())  # so that a slow drive is found out in time
+    with scratch(place) as (path, file):
+        piece, began = os.urandom(_PIECE), time.monotonic()
+        while not file.tell() or (file.tell() < _FILE_BYTES and time.monotonic() - began < 1):
+            file.writelines([piece] * (_FILE_BYTES // 4 // _PIECE))
+            os.fsync(file.fileno())  # so that a slow drive is found out in time
         return _time_reads(path, as_images)
 
 

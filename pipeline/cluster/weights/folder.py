@@ -3,17 +3,16 @@
 entries/DIGEST        an entry's bytes, with no header
 parts/DIGEST.HOLDER   the first bytes of an entry
 models/HASH.json      {"version": 1, "name": ..., "used": {DIGEST: seconds since 1970}}
-leases/HOLDER.json    {DIGEST: size}: what a process uses, or has made room for
+leases/HOLDER.json    {DIGEST: size}: what a process uses, or has made room for. If a full
+                      disk has no room for this file, that process counts as using every entry
 leases/HOLDER.lock    locked by that process, so that a lease ends with it
 lock                  held while leases are read or changed, and while files are removed
 """
 
 import json
-import os
 import shutil
 import time
-import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +22,7 @@ from filelock import FileLock, Timeout
 
 from ...errors import InputError, RingError
 from ...model.files.cache import cache_folder
+from ...system.temporary import replacing
 from .protocol import DIGEST
 
 RECORD_VERSION = 1
@@ -85,9 +85,9 @@ class CacheFolder:
                 "Put that right, or give another --cache-dir."
             ) from error
 
-    def survey(self) -> Survey:
-        """Needs the lock."""
-        leases, models = self._live_leases(), self._records()
+    def survey(self, known: Mapping[str, dict[str, int]] | None = None) -> Survey:
+        """Needs the lock. `known` has the leases, by holder, that need not be read."""
+        leases, models = self._live_leases() | dict(known or {}), self._records()
         leased = {digest: size for lease in leases.values() for digest, size in lease.items()}
         used: dict[str, float] = {}
         for record in models.values():
@@ -136,17 +136,22 @@ class CacheFolder:
                     listed.unlink(missing_ok=True)
                 lock.unlink(missing_ok=True)
             except Timeout:
-                leases[holder] = _numbers(_read_json(listed))
+                leases[holder] = _numbers(_read_json(listed)) if listed.exists() else self._sizes()
         return leases
+
+    def _sizes(self) -> dict[str, int]:
+        paths = (path for path in self.entries.iterdir() if DIGEST.fullmatch(path.name))
+        return {path.name: path.stat().st_size for path in paths}
+
+
+def limit_for(cache_limit: int | None, used: int, free: int) -> int:
+    """The bytes that the cache may hold. It keeps what it has when others fill the disk."""
+    return min(cache_limit or max((used + free) // 2, used), used + free)
 
 
 def write_json(path: Path, value: object) -> None:
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.write_text(json.dumps(value))
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(json.dumps(value).encode())
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,14 +1,15 @@
 """One process's use of the cache: making room, receiving entries, and keeping them there."""
 
+import errno
 import logging
 import os
 import threading
 import time
 import uuid
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
@@ -17,7 +18,7 @@ from ...errors import InputError, PipelineError, WireError
 from ...model.files.digests import file_state, hash_spans, wait_until_changes_show
 from ...model.manifest import combined
 from ...options import shown_size
-from .folder import CacheFolder, Stored, Survey, write_json
+from .folder import CacheFolder, Stored, Survey, limit_for, write_json
 from .listing import Entry, sizes_of
 
 log = logging.getLogger(__name__)
@@ -73,10 +74,11 @@ class Store:
         sizes = sizes_of(entries)
         with self._mutex, self.folder.locked():
             self._publish()
-            self._evict_for(sizes, self.folder.survey())
+            self._evict_for(sizes, self.folder.survey({self._holder: self._held()}))
             lease.sizes = sizes
             self._publish()
-            self.folder.note_use(model_hash, name, dict.fromkeys(sizes, time.time()))
+            with _unless_full():  # it only orders evictions
+                self.folder.note_use(model_hash, name, dict.fromkeys(sizes, time.time()))
 
     def lacking(self, entries: Collection[Entry]) -> dict[str, int]:
         """The reserved entries that are not there and sound, each with the bytes that are."""
@@ -132,10 +134,15 @@ class Store:
     def _publish(self) -> None:
         if self._alive.is_locked and not os.path.exists(self._alive.lock_file):
             self._alive.release()  # the folder has been deleted under a waiting worker
-        if not self._alive.is_locked:
-            self._alive.acquire()
+        listed = self.folder.leases / f"{self._holder}.json"
+        listed.unlink(missing_ok=True)  # on a full disk, no list is safer than an old one
         held = self._held()
-        write_json(self.folder.leases / f"{self._holder}.json", held)
+        with _unless_full():
+            if not self._alive.is_locked:
+                self._alive.acquire()
+            write_json(listed, held)
+        if not held and not listed.exists():
+            self._alive.release()
         self._published = held
 
     def _evict_for(self, sizes: dict[str, int], survey: Survey) -> None:
@@ -151,9 +158,9 @@ class Store:
             wanted = file.in_use or (file.digest in sizes and not file.is_part)
             (kept if wanted else spare).append(file)
         needed, used = sum((survey.leased | sizes).values()), sum(f.size for f in survey.files)
-        disk = used + self.folder.free_bytes()
-        limit = min(self._limit or disk // 2, disk)
-        # The default limit moves with the disk, and must not refuse weights that are all there.
+        free = self.folder.free_bytes()
+        disk, limit = used + free, limit_for(self._limit, used, free)
+        # What others have made room for must not keep out weights that are all there.
         at_hand = sizes.keys() <= {file.digest for file in kept if not file.is_part}
         if needed > limit and (self._limit or not at_hand):
             own = sum(sizes.values())
@@ -220,6 +227,17 @@ class Store:
             part.replace(path)
         self._verified[entry.digest] = file_state(path.stat())
         return True
+
+
+@contextmanager
+def _unless_full() -> Iterator[None]:
+    """For bookkeeping, which must not stop a worker that has its weights."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        log.debug("the cache's disk is full", exc_info=True)
 
 
 def _matches(path: Path, entry: Entry) -> bool:

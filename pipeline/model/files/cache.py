@@ -7,11 +7,11 @@ import functools
 import hashlib
 import logging
 import os
-import uuid
-from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+
+from ...system.temporary import replacing
 
 FORMAT_VERSION = 1
 _CHECKSUM_BYTES = 32
@@ -45,14 +45,11 @@ def save_record(path: Path, content: bytes) -> bool:
 
 def write_atomically(path: Path, content: bytes) -> bool:
     """Whether it worked. Other processes see all of `content` or none of it."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        temporary.write_bytes(content)
-        temporary.replace(path)
+        with replacing(path) as file:
+            file.write(content)
     except OSError as error:
-        with suppress(OSError):
-            temporary.unlink()
         _warn_unwritable(path.parent, error.strerror)
         return False
     return True
