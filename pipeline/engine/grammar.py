@@ -6,16 +6,19 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..model.tokenizer import Tokenizer
+from .closed_schema import closed
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+Mask: TypeAlias = NDArray[np.bool_]
 
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_SCHEMA_DEPTH = 64
@@ -42,7 +45,9 @@ def json_rule(schema: Any, lenient: bool = False) -> str:
     check_schema(schema)
     options = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
+        return "%json " + json.dumps(closed(schema) | {"x-guidance": options}, allow_nan=False)
+    except OverflowError as error:
+        raise GrammarError(f"the schema is too large: {error}") from None
     except (TypeError, ValueError) as error:
         raise GrammarError(f"the schema is not JSON: {error}") from error
 
@@ -81,39 +86,70 @@ def check_schema(schema: Any) -> None:
 class Grammar:
     """Compiled once, for any number of requests."""
 
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: "LLMatcher", of_byte: Mapping[int, int]) -> None:
+        self._matchers = [matcher]  # the first is the usual one; see `or_unforced`
+        self._of_byte = of_byte
         self._lock = threading.Lock()
+
+    def or_unforced(self, other: "Grammar") -> "Grammar":
+        """This, or else the other if the model begins that of its own accord."""
+        both = Grammar(self._matchers[0], self._of_byte)
+        both._matchers += other._matchers
+        return both
+
+    def after(self, text: str) -> "Grammar | None":
+        """The grammar of what follows this text. None if nothing can begin so."""
+        matcher, data = self._matchers[0].deep_copy(), text.encode()
+        tokens = [self._of_byte[byte] for byte in data if byte in self._of_byte]
+        fits = matcher.try_consume_tokens(tokens) == len(tokens) and not matcher.is_error()
+        return Grammar(matcher, self._of_byte) if fits else None
 
     def cursor(self) -> "Cursor":
         with self._lock:
-            return Cursor(self._matcher.deep_copy())
+            return Cursor([matcher.deep_copy() for matcher in self._matchers])
 
 
 class Cursor:
-    """One reply's place in a grammar."""
+    """One reply's place in a grammar, or in each of those that it may yet follow."""
 
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
+    def __init__(self, matchers: list["LLMatcher"]) -> None:
+        self._matchers = matchers
 
-    def allowed(self) -> NDArray[np.bool_]:
-        """For each token, whether it may come next. The end tokens may once the text is whole."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return np.unpackbits(bits, bitorder="little").view(np.bool_)
+    def pick(self, sample: Callable[[Mask | None], int]) -> int:
+        """The next token, which `sample` draws from those that it is allowed, or from all.
+
+        No mask may decide between grammars: the best token left is not one that the model wanted.
+        """
+        masks = [_allowed(matcher) for matcher in self._matchers]
+        if len(masks) > 1:
+            token = sample(None)
+            fitting = [one for one, mask in zip(self._matchers, masks, strict=True) if mask[token]]
+            self._matchers = fitting or self._matchers[:1]
+            if fitting:
+                return token
+        return sample(masks[0])
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        for matcher in self._matchers:
+            matcher.consume_token(token)
+            _check(matcher)
 
     @property
     def complete(self) -> bool:
         """Whether the text is whole, and nothing can be added."""
-        return self._matcher.is_stopped()
+        return all(matcher.is_stopped() for matcher in self._matchers)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise GrammarError(f"the schema cannot be enforced: {_cause(self._matcher)}")
+
+def _allowed(matcher: "LLMatcher") -> Mask:
+    """For each token, whether it may come next. The end tokens may once the text is whole."""
+    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    _check(matcher)
+    return np.unpackbits(bits, bitorder="little").view(np.bool_)
+
+
+def _check(matcher: "LLMatcher") -> None:
+    if matcher.is_error():
+        raise GrammarError(f"the schema cannot be enforced: {_cause(matcher)}")
 
 
 class Grammars:
@@ -121,7 +157,7 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._tries: dict[frozenset[int], LLTokenizer] = {}
+        self._tries: dict[frozenset[int], tuple[LLTokenizer, Mapping[int, int]]] = {}
         self._lock = threading.Lock()
 
     def compile(self, lark: str, shown: frozenset[int] = frozenset()) -> Grammar:
@@ -133,20 +169,21 @@ class Grammars:
                 f"the schema makes a grammar of {len(lark)} bytes; {MAX_GRAMMAR_BYTES} is the most"
             )
         limits = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
-        make = partial(LLMatcher, self._trie(shown), _OPTIONS + lark, log_level=0, limits=limits)
-        grammar = Grammar(_on_a_deep_stack(make))
-        grammar.cursor().allowed()  # whatever is wrong from the start shows here
-        return grammar
+        trie, of_byte = self._trie(shown)
+        make = partial(LLMatcher, trie, _OPTIONS + lark, log_level=0, limits=limits)
+        matcher = _on_a_deep_stack(make)
+        _allowed(matcher.deep_copy())  # whatever is wrong from the start shows here
+        return Grammar(matcher, of_byte)
 
-    def _trie(self, shown: frozenset[int]) -> "LLTokenizer":
+    def _trie(self, shown: frozenset[int]) -> tuple["LLTokenizer", Mapping[int, int]]:
+        """The vocabulary for llguidance, and the token of each byte."""
         from llguidance import LLTokenizer, TokenizerWrapper
 
         with self._lock:
             if shown not in self._tries:
                 source = _Source(self._tokenizer, shown)
-                self._tries[shown] = LLTokenizer(
-                    TokenizerWrapper(source), eos_token=source.ends, slices=None
-                )
+                trie = LLTokenizer(TokenizerWrapper(source), eos_token=source.ends, slices=None)
+                self._tries[shown] = trie, source.of_byte
             return self._tries[shown]
 
 
@@ -168,11 +205,11 @@ class _Source:
         for token, data in enumerate(self.tokens):
             if not data or data.startswith(_CONTROL) or token in tokenizer.end_tokens:
                 self.tokens[token] = b"%s<%d>" % (_CONTROL, token)
-        self._of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
+        self.of_byte = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
         """Required, though nothing is forced."""
-        return [self._of_byte[byte] for byte in text if byte in self._of_byte]
+        return [self.of_byte[byte] for byte in text if byte in self.of_byte]
 
 
 def _on_a_deep_stack(make: Callable[[], "LLMatcher"]) -> "LLMatcher":

@@ -1,20 +1,21 @@
 """From what a caller gives as a prompt to token ids that fit the model and the context."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, TypeAlias
 
 from ..errors import InputError
 from ..model.tokenizer import Tokenizer
-from ..model.tokenizer.harmony import ANSWER_HEADER, has_channels
+from ..model.tokenizer.chat_prompt import ChatFormat, ChatPrompt
 from ..model.tokenizer.thinking import Thinking
-from .grammar import SPACE, Grammar, Grammars, json_rule
+from .grammar import SPACE, Grammar, GrammarError, Grammars, json_rule
 
 log = logging.getLogger(__name__)
 
 _MOST_CHARACTERS_A_TOKEN = 64  # on average; longer text is refused before it is tokenised
+_NO_THINKING = {"enable_thinking": False}
 
 
 class PromptTooLongError(InputError):
@@ -26,10 +27,11 @@ class Prepared:
     """A prompt's ids and the rules for its reply. Any number of requests may start from it."""
 
     tokens: Sequence[int]
-    is_reply: bool  # the chat template made it
+    is_reply: bool  # the chat template made it, and the reply has not begun
     grammar: Grammar | None = None
     shown: frozenset[int] = frozenset()  # control tokens that add their names to the text
     penalises_reply: bool = False  # presence and frequency count the whole reply, and only that
+    thinking: Thinking | None = None  # if the reply may begin with reasoning
 
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, str]] | Sequence[int] | Prepared
@@ -42,54 +44,67 @@ class Prompts:
         self._context = context
         self._warned = False
         self.grammars = Grammars(tokenizer)
+        self.chats = ChatFormat(tokenizer, self._short)
 
     def prepare(self, prompt: Prompt, raw: bool, json_schema: Any = None) -> Prepared:
         if isinstance(prompt, Prepared):
             return prompt
-        if json_schema is None:
-            return Prepared(*self.encode(prompt, raw))
-        tokens, is_reply = self.encode(prompt, raw, skip_thinking=True)
-        lark = f"start: {SPACE}? value\nvalue: {json_rule(json_schema)}"
-        return Prepared(tokens, is_reply, self.grammars.compile(lark))
-
-    def encode_rendered(self, text: str) -> list[int]:
-        """Of what the chat template made."""
-        return self._fitted(self._tokenizer.encode(self._short(text), add_special=False))
-
-    def encode(
-        self, prompt: Prompt, raw: bool, skip_thinking: bool = False
-    ) -> tuple[list[int], bool]:
-        """The ids, and whether the chat template made them."""
-        if isinstance(prompt, Prepared):
-            return list(prompt.tokens), prompt.is_reply
-        if isinstance(prompt, str):
-            if not raw and self._tokenizer.has_chat_template:
-                return self.encode([{"role": "user", "content": prompt}], raw, skip_thinking)
-            if not raw and not self._warned:
-                self._warned = True
-                log.warning("the model has no chat template, so the prompt is used as raw text")
-            return self._fitted(self._tokenizer.encode(self._short(prompt))), False
+        if isinstance(prompt, str) and not raw and self._tokenizer.has_chat_template:
+            prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
             raise InputError("a prompt is text, a list of chat messages, or a list of token ids")
-        items: list[Any] = list(prompt)
-        if items and all(isinstance(item, Mapping) for item in items):
+        items: list[Any] = [] if isinstance(prompt, str) else list(prompt)
+        begun = ""
+        if isinstance(prompt, str):
+            prepared = Prepared(self._from_text(prompt, raw), False)
+        elif items and all(isinstance(item, Mapping) for item in items):
             if raw:
                 raise InputError("chat messages need the chat template, so they cannot be raw")
-            text = (
-                self._up_to_answer(items) if skip_thinking else self._tokenizer.render_chat(items)
-            )
-            return self.encode_rendered(text), True
+            chat = self.chats.prompt(items, {} if json_schema is None else _NO_THINKING)
+            prepared, begun = self.from_chat(chat), chat.begun
+        else:
+            prepared = Prepared(self._from_ids(items), False)
+        if json_schema is None:
+            return prepared
+        grammar = self.begun_value(json_schema, begun, frozenset())
+        grammar = grammar or self._value(json_schema, frozenset())
+        return replace(prepared, grammar=grammar, shown=frozenset(), thinking=None)
+
+    def from_chat(self, chat: ChatPrompt, marks: Iterable[str] = ()) -> Prepared:
+        """Control tokens named in `marks` show in the reply, as those around reasoning do."""
+        tokenizer = self._tokenizer
+        tokens = self._fitted(tokenizer.encode_chat(chat.text))
+        names = (chat.thinking.opener, chat.thinking.closer, *marks)
+        found = map(tokenizer.vocabulary.added_id, names)
+        shown = frozenset(
+            one for one in found if one is not None and not tokenizer.token_bytes(one)
+        )
+        thinking = None if chat.answering else chat.thinking
+        return Prepared(tokens, not chat.begun, shown=shown, thinking=thinking)
+
+    def begun_value(self, schema: Any, begun: str, shown: frozenset[int]) -> Grammar | None:
+        """The grammar of the rest of a value. None if `begun` is only text that leads up to one."""
+        if not (begun := begun.lstrip()):
+            return None
+        grammar = self._value(schema, shown).after(begun)
+        if not grammar and begun[0] in "{[":
+            raise GrammarError("the assistant's last message begins no value that fits the schema")
+        return grammar
+
+    def _value(self, schema: Any, shown: frozenset[int]) -> Grammar:
+        return self.grammars.compile(f"start: {SPACE}? value\nvalue: {json_rule(schema)}", shown)
+
+    def _from_text(self, text: str, raw: bool) -> list[int]:
+        if not raw and not self._warned:
+            self._warned = True
+            log.warning("the model has no chat template, so the prompt is used as raw text")
+        return self._fitted(self._tokenizer.encode(self._short(text)))
+
+    def _from_ids(self, items: list[Any]) -> list[int]:
         for item in items:
             if not isinstance(item, Integral) or not 0 <= int(item) < self._vocabulary:
                 raise InputError(f"{item!r:.40} is not a token id from 0 to {self._vocabulary - 1}")
-        return self._fitted([int(item) for item in items]), False
-
-    def _up_to_answer(self, messages: Sequence[Mapping[str, str]]) -> str:
-        text = self._tokenizer.render_chat(messages, variables={"enable_thinking": False})
-        if has_channels(self._tokenizer):
-            return text + ANSWER_HEADER
-        thinking = Thinking.after(self._tokenizer, text)
-        return f"{text}\n{thinking.closer}\n\n" if thinking.opened else text
+        return self._fitted([int(item) for item in items])
 
     def _short(self, text: str) -> str:
         if len(text) > _MOST_CHARACTERS_A_TOKEN * self._context:

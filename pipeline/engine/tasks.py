@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import PipelineError
@@ -101,7 +102,8 @@ class Generating(Task[Completion]):
         request.end_tokens = tokenizer.end_tokens
         self._cursor = prompt.grammar.cursor() if prompt.grammar else None
         self._top_count = shaping.top_logprobs
-        self._stream = TextStream(params.stop, prompt.is_reply and tokenizer.adds_space_prefix)
+        drops_space = prompt.is_reply and tokenizer.adds_space_prefix
+        self._stream = TextStream(params.stop, drops_space, prompt.thinking)
         self._applied_mode, self._emit = applied_mode, emit
         self._pieces: list[str] = []
         self._logprobs: list[float] = []
@@ -131,7 +133,8 @@ class Generating(Task[Completion]):
     def _pick(self, logits: Floats) -> tuple[Step, str | None]:
         """The next token, and the reason to finish if it is the last."""
         tokens, cursor, tokenizer = self.request.tokens, self._cursor, self._tokenizer
-        token = self._sampler.pick(logits, tokens, cursor.allowed() if cursor else None)
+        pick = partial(self._sampler.pick, logits, tokens)
+        token = cursor.pick(pick) if cursor else pick(None)
         self.request.append(token)
         self._logprobs.append(chosen := logprob(logits, token))
         top: Alternatives = ()
@@ -143,13 +146,17 @@ class Generating(Task[Completion]):
         text, stops = "", token in tokenizer.end_tokens
         if not stops:
             spell = tokenizer.spelling if token in self._shown else tokenizer.token_bytes
-            text = self._stream.push(spell(token))
+            if data := spell(token):
+                text = self._stream.push(data)
+            else:
+                text = self._stream.push_control(tokenizer.vocabulary.name(token))
             if cursor:
                 cursor.advance(token)
             stops = self._stream.stopped or (cursor is not None and cursor.complete)
         if not stops and len(tokens) < self._end:
             return Step(text, token, chosen, top), None
-        return Step(text + self._stream.finish(), token, chosen, top), "stop" if stops else "length"
+        text += self._stream.finish()
+        return Step(text, token, chosen, top), "stop" if stops or self._stream.stopped else "length"
 
     def _say(self, step: Step) -> None:
         self._pieces.append(step.text)

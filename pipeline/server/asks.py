@@ -74,6 +74,7 @@ def chat_ask(body: Mapping[str, Any]) -> ChatAsk:
     if effort := fields.typed("reasoning_effort", str):
         variables = {"reasoning_effort": effort, **variables}
     shaping["template_kwargs"] = variables or None
+    shaping["continues"] = _continues(fields, messages)
     wanted, top = (
         fields.typed("logprobs", bool),
         fields.integer("top_logprobs", 0, MAX_TOP_LOGPROBS),
@@ -91,6 +92,23 @@ def chat_ask(body: Mapping[str, Any]) -> ChatAsk:
     fields.refuse_the_rest()
     top = (top or 0) if wanted else None
     return ChatAsk(messages=messages, shaping=shaping, top_logprobs=top, **common)
+
+
+def _continues(fields: Fields, messages: Any) -> bool:
+    """vLLM's two switches, of which either is enough. An assistant's last message goes on."""
+    continues = fields.typed("continue_final_message", bool)
+    new_turn = fields.typed("add_generation_prompt", bool)
+    if continues is None and new_turn is None:
+        return True
+    name = "add_generation_prompt" if continues is None else "continue_final_message"
+    if continues == new_turn:
+        raise invalid(name, "and add_generation_prompt must differ")
+    if continues is False or new_turn:
+        return False
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    if isinstance(last, dict) and (last.get("role") != "assistant" or last.get("tool_calls")):
+        raise invalid(name, "needs the last message to be an assistant's, with no calls")
+    return True
 
 
 def text_ask(body: Mapping[str, Any]) -> TextAsk:

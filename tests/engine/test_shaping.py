@@ -91,7 +91,7 @@ class Faulty:
     def cursor(self):
         return self
 
-    def allowed(self):
+    def pick(self, sample):
         raise ZeroDivisionError("no mask")
 
 

@@ -4,7 +4,8 @@ import pytest
 from gguf import TokenType
 from tokenizers import Tokenizer, decoders, models
 
-from tests.model.test_tokenizer_folder import as_files, load
+from pipeline.model.tokenizer.chat_prompt import ChatFormat
+from tests.model.test_tokenizer_folder import as_files, load, output
 from tests.model.test_tokenizer_gguf import ALPHABET, keys
 
 HARMONY = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
@@ -60,12 +61,14 @@ def test_phi_4_ends_at_the_token_that_gpt_oss_goes_past(tmp_path):
         ("<|channel|>final <|constrain|>json<|message|>{}<|end|>", "{}"),
         (THOUGHT, ""),
         ("Yes.", "Yes."),
+        ("The mark is <|channel|>.", "The mark is <|channel|>."),
     ],
 )
 def test_a_gpt_oss_reply_goes_back_into_the_chat_as_its_final_channel(tmp_path, reply, kept):
     tokenizer = byte_level("gguf", tmp_path, HARMONY_ENDS + HARMONY, chat_template=CONTENTS)
     chat = [{"role": "user", "content": THOUGHT}, {"role": "assistant", "content": reply}]
-    assert tokenizer.render_chat(chat) == f"[{THOUGHT}][{kept}]"
+    text = ChatFormat(tokenizer, len).prompt(chat, {}, continues=False).text
+    assert output(tokenizer, tokenizer.encode_chat(text)) == f"[{THOUGHT}][{kept}]"
 
 
 def test_gemma_reads_a_closing_s_tag_as_text_and_runs_of_space_as_tokens():
@@ -88,6 +91,21 @@ def test_phi_3s_marks_swallow_the_white_space_after_them(architecture, after_use
     tokens = tokenizer.encode("<|user|>\na<|endoftext|>\n", add_special=False)
     assert [names[t] for t in tokens] == ["<|user|>", *after_user, "<|endoftext|>", "▁", "<0x0A>"]
     assert {names[token] for token in tokenizer.end_tokens} == {"<|endoftext|>", "<|end|>"}
+
+
+@pytest.mark.parametrize("source", ["gguf", "folder"])
+def test_a_code_model_ends_with_its_file_and_a_fine_tune_with_its_turn(source, tmp_path):
+    special = ["<|endoftext|>", "<|file_sep|>", "<|im_end|>", "<|fim_prefix|>"]
+    tokenizer = byte_level(source, tmp_path, special, chat_template=CONTENTS + "<|im_end|>")
+    assert tokenizer.end_tokens == {256, 257, 258}
+
+
+def test_control_tokens_that_a_gguf_types_as_normal_are_whole_and_silent():
+    added = dict.fromkeys(["<stop>", "<|im_start|>", "<|im_end|>", "</s>"], TokenType.NORMAL)
+    tokenizer, names = sentencepiece("llama", added)
+    assert {names[token] for token in tokenizer.end_tokens} == {"<stop>", "<|im_end|>"}
+    tokens = tokenizer.encode("<|im_start|><|im_end|><stop>", add_special=False)
+    assert (tokens, output(tokenizer, [*tokens, 5])) == ([3, 4, 2], "</s>")
 
 
 def test_a_multimodal_folder_has_its_template_and_its_eos_elsewhere(tmp_path):

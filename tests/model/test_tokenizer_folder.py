@@ -134,7 +134,7 @@ def test_a_schema_is_enforced_on_each_source(tmp_path, spm, bpe, source):
     for seed in range(5):
         cursor, tokens, rng = grammar.cursor(), [], random.Random(seed)
         while not cursor.complete:
-            tokens.append(int(rng.choice(cursor.allowed().nonzero()[0])))
+            tokens.append(cursor.pick(lambda mask, rng=rng: int(rng.choice(mask.nonzero()[0]))))
             cursor.advance(tokens[-1])
         assert json.loads(output(tokenizer, tokens)) == value
 

@@ -110,6 +110,7 @@ def test_bos_and_eos_are_added_as_the_file_says(changes, expected):
     tokenizer = load(keys(**changes))
     assert tokenizer.encode("a") == [ID[name] for name in expected]
     assert tokenizer.encode("a", add_special=False) == [ID["a"]]
+    assert tokenizer.encode("".join(expected)) == [ID[name] for name in expected]  # not twice
     assert tokenizer.bos == (ID["<bos>"] if "<bos>" in expected else None)
 
 

@@ -33,7 +33,7 @@ class ChatTemplate:
         add_generation_prompt: bool,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        copies, variables = _copy_messages(messages), variables or {}
+        copies, variables = copy_messages(messages), variables or {}
         uses_tools = variables.get("tools") or any(one.get("tool_calls") for one in copies)
         name = "tool_use" if uses_tools and "tool_use" in self._sources else "default"
         if name not in self._compiled:
@@ -75,7 +75,7 @@ def _broken(cause: str) -> InputError:
     return InputError(f"the model's chat template failed ({cause}); --raw runs without it")
 
 
-def _copy_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def copy_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Plain dictionaries, so that a template reaches no method of the caller's objects."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError("a chat must be a list of one or more messages")

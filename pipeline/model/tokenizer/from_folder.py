@@ -11,6 +11,7 @@ from tokenizers import AddedToken
 
 from pipeline.errors import InputError
 from pipeline.model.tokenizer.chat_template import ChatTemplate
+from pipeline.model.tokenizer.end_tokens import END_OF_FILE, END_OF_TURN
 from pipeline.model.tokenizer.folder_settings import (
     FindFile,
     FolderSettings,
@@ -60,13 +61,18 @@ def tokenizer_from_folder(find: FindFile, embeddings: int) -> Tokenizer:
         raise InputError(f"tokenizer_config.json sets add_{role}, but names no known {role}")
 
     templates = settings.chat_templates
+    template = ChatTemplate(templates, roles) if templates else None
+    # The settings of a fine-tune often name only its base model's EOS.
+    source = template.source() if template else ""
+    end_names = END_OF_FILE.union(name for name in END_OF_TURN if name in source)
+    ends = [token for name, token in file.vocabulary.added.ids.items() if name in end_names]
     return Tokenizer(
         file.vocabulary,
         embeddings,
         prefix=added("bos_token", file.prefix),
         suffix=added("eos_token", file.suffix),
-        end_tokens=settings.end_ids.union(role_id("eos_token")),
-        chat_template=ChatTemplate(templates, roles) if templates else None,
+        end_tokens=settings.end_ids.union(role_id("eos_token"), ends),
+        chat_template=template,
     )
 
 

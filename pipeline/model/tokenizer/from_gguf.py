@@ -8,7 +8,9 @@ import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from pipeline.errors import InputError
+from pipeline.model.tokenizer.added_tokens import is_tag, looks_like_control
 from pipeline.model.tokenizer.chat_template import ChatTemplate
+from pipeline.model.tokenizer.end_tokens import END_OF_FILE, END_OF_TURN
 from pipeline.model.tokenizer.interface import Tokenizer, Vocabulary
 from pipeline.model.tokenizer.sentencepiece_vocabulary import (
     Piece,
@@ -22,21 +24,7 @@ from pipeline.model.tokenizer.tokenizers_vocabulary import TokenizersVocabulary
 T = TypeVar("T")
 Metadata = Mapping[str, Any]
 
-# GGUF has room for one EOS id, where a model's generation_config.json may have listed several.
-_END_OF_TURN = frozenset(
-    {
-        "</s>",
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|im_end|>",
-        "<|end|>",
-        "<end_of_turn>",
-        "<eos>",
-        "<｜end▁of▁sentence｜>",
-    }
-)
+_END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # Phi-3's template puts a newline after each of these, which its own tokenizer swallows.
 _PHI3_STRIPS = re.compile(r"</s>|<\|(?!endoftext)\w+\|>")
 _PADDING = re.compile(r"\[PAD\d+\]")
@@ -59,8 +47,8 @@ def tokenizer_from_gguf(metadata: Metadata, embeddings: int) -> Tokenizer:
             else "the file holds none (tokenizer.ggml.model is missing)"
         )
     names = _array(metadata, "tokens", str)
-    types = _token_types(metadata, names)
     ids = _named_ids(metadata, len(names))
+    types = _token_types(metadata, names, ids)
 
     vocabulary: Vocabulary
     if kind == "gpt2":
@@ -69,8 +57,9 @@ def tokenizer_from_gguf(metadata: Metadata, embeddings: int) -> Tokenizer:
     else:
         vocabulary, adds_bos = _sentencepiece(metadata, names, types, ids.get("unknown")), True
 
+    # GGUF has room for one EOS id, where a model's generation_config.json may have listed several.
     end_names = _end_names(names)
-    ends = {ids[role] for role in ("eos", "eot", "eom") if role in ids} | {
+    ends = {ids[role] for role in _END_ROLES if role in ids} | {
         token
         for token, name in enumerate(names)
         if name in end_names and types[token] == Piece.CONTROL
@@ -138,7 +127,7 @@ def _sentencepiece(
 
 def _end_names(names: list[str]) -> frozenset[str]:
     """To Gemma, which has its own EOS, `</s>` is the HTML tag."""
-    return _END_OF_TURN - {"</s>"} if "<end_of_turn>" in names else _END_OF_TURN
+    return (END_OF_TURN | END_OF_FILE) - ({"</s>"} if "<end_of_turn>" in names else set())
 
 
 def _added_tokens(names: list[str], types: list[int]) -> dict[int, AddedToken]:
@@ -150,23 +139,29 @@ def _added_tokens(names: list[str], types: list[int]) -> dict[int, AddedToken]:
     }
 
 
-def _token_types(metadata: Metadata, names: list[str]) -> list[int]:
+def _token_types(metadata: Metadata, names: list[str], ids: dict[str, int]) -> list[int]:
     types = list(_array(metadata, "token_type", int, len(names)))
     if strange := set(types) - set(Piece.Type.values()):
         raise InputError(f"tokenizer.ggml.token_type holds the unknown type {min(strange)}")
-    # Older converters marked padding, and some control tokens, as user-defined.
+    # Older converters marked padding as user-defined, and some control tokens as that or as normal.
     end_names = _end_names(names)
-    for token, kind in enumerate(types):
-        if kind == Piece.USER_DEFINED and names[token] in end_names:
-            types[token] = Piece.CONTROL
-        elif kind == Piece.USER_DEFINED and _PADDING.fullmatch(names[token]):
-            types[token] = Piece.UNUSED
+    named = {ids[role] for role in ("bos", *_END_ROLES) if role in ids and is_tag(names[ids[role]])}
+    for token, (name, kind) in enumerate(zip(names, types, strict=True)):
+        if kind == Piece.USER_DEFINED:
+            if name in end_names:
+                types[token] = Piece.CONTROL
+            elif _PADDING.fullmatch(name):
+                types[token] = Piece.UNUSED
+        elif kind == Piece.NORMAL and name.endswith((">", "]")):
+            ends = name in end_names and name != "</s>"  # which Qwen has as a word
+            if ends or token in named or looks_like_control(name):
+                types[token] = Piece.CONTROL
     return types
 
 
 def _named_ids(metadata: Metadata, size: int) -> dict[str, int]:
     ids = {}
-    for role in ("bos", "eos", "eot", "eom", "unknown", "padding"):
+    for role in ("bos", *_END_ROLES, "unknown", "padding"):
         token = _value(metadata, f"{role}_token_id", -1)
         if token in (-1, 2**32 - 1):  # "none", signed or unsigned
             continue

@@ -4,17 +4,41 @@
 """
 
 import re
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.model.tokenizer.interface import Tokenizer
+from pipeline.model.tokenizer.thinking import Thinking
 
 ANSWER_HEADER = "<|channel|>final<|message|>"
 
 _ENDS = ("<|return|>", "<|call|>")
 _MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 _FINAL = re.compile(r"<\|channel\|>final(?:(?!<\|message\|>).){0,64}<\|message\|>", re.DOTALL)
+_HEADERS = ("<|", "to=")  # how they begin
+_DEVELOPER = secrets.token_hex(16)
+_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+
+
+class _Analysis(Thinking):
+    def answer_at(self, reply: str) -> int | None:
+        """After the header of the first message that is no analysis."""
+        rest = self.opener + reply if self.opened else reply
+        while (start := rest.lstrip()).startswith(_HEADERS):
+            header, _, rest = rest.partition("<|message|>")
+            if "<|channel|>analysis" not in header or "to=" in header:
+                return len(reply) - len(rest)
+            rest = rest.partition("<|end|>")[2]
+        if any(header.startswith(start) for header in _HEADERS):
+            return None if rest == reply else len(reply)
+        return len(reply) - len(rest)
+
+
+ANALYSIS = _Analysis(
+    "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", opened=False, expected=True
+)
 
 
 @dataclass(frozen=True)
@@ -24,16 +48,6 @@ class _Harmony(Tokenizer):
     def token_bytes(self, token: int) -> bytes:
         """The marks are shown, since the channels would run together without them."""
         return self.marks.get(token) or super().token_bytes(token)
-
-    def render_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        add_generation_prompt: bool = True,
-        variables: Mapping[str, Any] | None = None,
-    ) -> str:
-        if isinstance(messages, list | tuple):
-            messages = [_as_answer(message) for message in messages]
-        return super().render_chat(messages, add_generation_prompt, variables)
 
 
 def with_harmony(tokenizer: Tokenizer) -> Tokenizer:
@@ -51,12 +65,25 @@ def has_channels(tokenizer: Tokenizer) -> bool:
     return isinstance(tokenizer, _Harmony)
 
 
-def _as_answer(message: Mapping[str, str]) -> Mapping[str, str]:
+def effort(asked: str) -> str:
+    """The nearest of the three that the model knows."""
+    return _EFFORTS.get(asked, asked)
+
+
+def as_answer(message: dict[str, Any]) -> dict[str, Any]:
     """The template refuses a reply as it was written, and takes its final channel alone."""
-    if not isinstance(message, Mapping) or message.get("role") != "assistant":
-        return message
-    reply = message.get("content")
-    if not isinstance(reply, str) or "<|channel|>" not in reply:
+    reply = message["content"]
+    if not reply.lstrip().startswith(_HEADERS) or "<|channel|>" not in reply:
         return message
     _, *finals = _FINAL.split(reply)
-    return {**message, "content": finals[-1].partition("<|end|>")[0] if finals else ""}
+    return message | {"content": finals[-1].partition("<|end|>")[0] if finals else ""}
+
+
+def as_developers(message: dict[str, Any]) -> dict[str, Any]:
+    """The template drops a later system message. It writes this, for `with_developers` to mend."""
+    return {"role": "user", "content": _DEVELOPER + message["content"]}
+
+
+def with_developers(text: str) -> str:
+    text = text.replace(f"user<|message|>{_DEVELOPER}", "developer<|message|>")
+    return text.replace(_DEVELOPER, "")

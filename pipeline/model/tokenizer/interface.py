@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from pipeline.errors import InputError
+from pipeline.model.tokenizer.added_tokens import AddedTokens
 from pipeline.model.tokenizer.chat_template import ChatTemplate
 
 
 class Vocabulary(Protocol):
     """One algorithm for cutting text into tokens."""
 
+    added: AddedTokens
+
     def encode(self, text: str) -> list[int]:
-        """Recognises special tokens written in the text, and adds none."""
+        """Recognises the added tokens whose names hold no AS_TEXT, and adds none."""
 
     def token_bytes(self, token: int) -> bytes:
         """The output of a 32-bit id; empty for a control token or an id that names none."""
@@ -47,12 +50,28 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self.chat_template is not None
 
+    @property
+    def template_source(self) -> str:
+        return self.chat_template.source() if self.chat_template else ""
+
     def encode(self, text: str, add_special: bool = True) -> list[int]:
-        """Token ids of the text. `add_special` adds BOS and EOS where the model asks for them."""
-        _check_unicode(text)
-        tokens = self.vocabulary.encode(text)
-        if add_special:
-            tokens = [*self.prefix, *tokens, *self.suffix]
+        """Token ids of the text. `add_special` adds the model's BOS and EOS if it lacks them."""
+        check_unicode(text)
+        tokens = self._ids(text)
+        if add_special and tuple(tokens[: len(self.prefix)]) != self.prefix:
+            tokens[:0] = self.prefix
+        if add_special and self.suffix and tuple(tokens[1:][-len(self.suffix) :]) != self.suffix:
+            tokens += self.suffix
+        return self._readable(tokens)
+
+    def encode_chat(self, text: str) -> list[int]:
+        """Token ids of a `ChatPrompt`, in which only the template's control tokens are such."""
+        return self._readable(self._ids(text))
+
+    def _ids(self, text: str) -> list[int]:
+        return self.vocabulary.encode(text)
+
+    def _readable(self, tokens: list[int]) -> list[int]:
         if tokens and max(tokens) >= self.embeddings:
             raise InputError(
                 f"the text holds token {max(tokens)}, but the model has embeddings for only "
@@ -83,7 +102,7 @@ class Tokenizer:
         return self.chat_template.render(messages, add_generation_prompt, variables)
 
 
-def _check_unicode(text: str) -> None:
+def check_unicode(text: str) -> None:
     if not isinstance(text, str):
         raise InputError(f"the text must be a string, not {type(text).__name__}")
     try:

@@ -3,14 +3,14 @@
 Merge lists derived from scores break ties differently from SentencePiece, so none is derived.
 """
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import AddedToken
 
 from pipeline.errors import InputError
+from pipeline.model.tokenizer.added_tokens import AddedTokens, is_tag
 from pipeline.model.tokenizer.spelling import sentencepiece_bytes
 
 Piece = ModelProto.SentencePiece
@@ -26,9 +26,15 @@ class SentencePieceVocabulary:
         `prefix_after_added` every run does.
         """
         self._model = model
-        self._added = added
-        self._added_ids = {entry.content: token for token, entry in added.items() if entry.content}
-        self._added_pattern = _any_of(self._added_ids)
+        self.added = AddedTokens(added)
+        for token, entry in added.items():  # or the model would find them in a run that is text
+            if token < len(model.pieces) and (entry.special or is_tag(entry.content)):
+                piece = model.pieces[token]
+                if (
+                    piece.type in (Piece.NORMAL, Piece.USER_DEFINED)
+                    and piece.piece == entry.content
+                ):
+                    piece.type = Piece.CONTROL
         self._first_run = self._later_runs = _processor(model)
         if not prefix_after_added:
             unprefixed = ModelProto()
@@ -37,20 +43,13 @@ class SentencePieceVocabulary:
             self._later_runs = _processor(unprefixed)
 
     def encode(self, text: str) -> list[int]:
-        parts = self._added_pattern.split(text)  # run, added token, run, ..., run
-        between = [self._added_ids[name] for name in parts[1::2]]
-        tokens: list[int] = []
-        for index, run in enumerate(parts[::2]):
-            if index > 0 and self._added[between[index - 1]].rstrip:
-                run = run.lstrip()
-            if index < len(between) and self._added[between[index]].lstrip:
-                run = run.rstrip()
-            tokens += (self._later_runs if index else self._first_run).encode(run)
-            tokens += between[index : index + 1]
-        return tokens
+        return self.added.encode(text, self._encode_run)
+
+    def _encode_run(self, run: str, is_first: bool) -> list[int]:
+        return list((self._first_run if is_first else self._later_runs).encode(run))
 
     def token_bytes(self, token: int) -> bytes:
-        if entry := self._added.get(token):
+        if entry := self.added.entries.get(token):
             return b"" if entry.special else sentencepiece_bytes(entry.content)
         if token >= len(self._model.pieces):
             return b""
@@ -59,21 +58,12 @@ class SentencePieceVocabulary:
         return b"" if silent else sentencepiece_bytes(piece.piece)
 
     def added_id(self, name: str) -> int | None:
-        return self._added_ids.get(name)
+        return self.added.ids.get(name)
 
     def name(self, token: int) -> str:
-        if entry := self._added.get(token):
+        if entry := self.added.entries.get(token):
             return str(entry.content)
         return self._model.pieces[token].piece if token < len(self._model.pieces) else ""
-
-
-def _any_of(names: Iterable[str]) -> re.Pattern[str]:
-    """The longest that matches. Grouped by first letter, since Gemma has thousands."""
-    rests: dict[str, list[str]] = {}
-    for name in sorted(names, key=len, reverse=True):
-        rests.setdefault(name[0], []).append(re.escape(name[1:]))
-    groups = [f"{re.escape(first)}(?:{'|'.join(rest)})" for first, rest in rests.items()]
-    return re.compile(f"({'|'.join(groups) or '(?!)'})")
 
 
 def parse_model(data: bytes) -> ModelProto:

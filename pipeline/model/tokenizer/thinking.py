@@ -5,7 +5,8 @@ from typing import Self
 
 from pipeline.model.tokenizer.interface import Tokenizer
 
-_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+THINKING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_ANSWER_TAGS = ("<response>", "</response>")  # Granite 3.3's
 
 
 @dataclass(frozen=True)
@@ -14,12 +15,25 @@ class Thinking:
     closer: str
     opened: bool  # by the prompt, so that the reply begins inside the block
     expected: bool  # the model is known to think, and the prompt has not closed the block
+    answer_tags: tuple[str, ...] = ()  # around the answer that follows the block
 
     @classmethod
     def after(cls, tokenizer: Tokenizer, prompt: str) -> Self:
-        source = tokenizer.chat_template.source() if tokenizer.chat_template else ""
-        known = [tags for tags in _TAGS if tags[0] in source or tags[1] in source]
-        opener, closer = (known or _TAGS)[0]
+        source = tokenizer.template_source
+        known = [tags for tags in THINKING_TAGS if tags[0] in source or tags[1] in source]
+        opener, closer = (known or THINKING_TAGS)[0]
         end = prompt.rstrip()
         thinks = bool(known) or tokenizer.vocabulary.added_id(opener) is not None
-        return cls(opener, closer, end.endswith(opener), thinks and not end.endswith(closer))
+        answer_tags = _ANSWER_TAGS if "".join(_ANSWER_TAGS) in source else ()
+        expected = thinks and not end.endswith(closer)
+        return cls(opener, closer, end.endswith(opener), expected, answer_tags)
+
+    def answer_at(self, reply: str) -> int | None:
+        """Where the answer begins in a reply so far: at its end if it has not yet.
+
+        None while the reply is too short to tell whether it begins with reasoning.
+        """
+        start = reply.lstrip()
+        if not self.opened and not start.startswith(self.opener):
+            return None if self.opener.startswith(start) else 0
+        return len(reply) - len(reply.partition(self.closer)[2].lstrip())

@@ -1,13 +1,18 @@
 """A vocabulary run by the `tokenizers` library: any tokenizer.json, and GGUF's byte-level BPE."""
 
 import logging
+import secrets
+from functools import cached_property
 
 import tokenizers
 
 from pipeline.errors import InputError
+from pipeline.model.tokenizer.added_tokens import AS_TEXT, AddedTokens, is_tag
 from pipeline.model.tokenizer.spelling import BYTE_OF_LETTER, byte_level_bytes, sentencepiece_bytes
 
 logger = logging.getLogger(__name__)
+
+_SEPARATOR = secrets.token_hex(16)  # an added token that no text holds
 
 
 class TokenizersVocabulary:
@@ -17,7 +22,7 @@ class TokenizersVocabulary:
         """`outputs` holds the bytes of ids that the backend would get wrong."""
         added = backend.get_added_tokens_decoder()
         self._backend = backend
-        self._added_ids = {entry.content: token for token, entry in added.items()}
+        self.added = AddedTokens(added)
         self._spell = byte_level_bytes if byte_level else sentencepiece_bytes
         # An added token is matched against the text itself, so it is never in byte-level spelling.
         spell_added = str.encode if byte_level else sentencepiece_bytes
@@ -32,13 +37,40 @@ class TokenizersVocabulary:
         )
 
     def encode(self, text: str) -> list[int]:
+        if AS_TEXT in text:
+            return self.added.encode(text, self._encode_run)
+        return self._encode(self._backend, text)
+
+    def _encode_run(self, run: str, is_first: bool) -> list[int]:
+        """A later run follows a token, as in the whole text, which decides its space prefix."""
+        found = self._encode(self._without_added, run if is_first else _SEPARATOR + run)
+        tokens = []
+        for token in found[0 if is_first else 1 :]:
+            entry = self.added.entries.get(token)
+            if entry and (entry.special or is_tag(entry.content)):  # merges have made it
+                model = self._backend.model
+                tokens += [one.id for letter in self.name(token) for one in model.tokenize(letter)]
+            else:
+                tokens.append(token)
+        return tokens
+
+    @cached_property
+    def _without_added(self) -> tokenizers.Tokenizer:
+        """It shares the backend's model, and so takes no memory."""
+        backend = tokenizers.Tokenizer(self._backend.model)
+        backend.normalizer = self._backend.normalizer
+        backend.pre_tokenizer = self._backend.pre_tokenizer
+        backend.add_tokens([tokenizers.AddedToken(_SEPARATOR, normalized=False)])
+        return backend
+
+    def _encode(self, backend: tokenizers.Tokenizer, text: str) -> list[int]:
         # Some vocabularies, SmolLM's among them, lack a few bytes, and BPE passes over those.
         if self._missing_bytes and (lost := self._missing_bytes.intersection(text.encode())):
             names = ", ".join(f"0x{byte:02X}" for byte in sorted(lost))
             logger.warning("the model has no token for these bytes of the text: %s", names)
         try:
             # Unlike `encode`, the batch call releases the GIL and works out no offsets.
-            return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+            return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"the model's tokenizer cannot encode the text: {error}") from error
 
@@ -48,7 +80,7 @@ class TokenizersVocabulary:
         return self._spell(self._backend.id_to_token(token) or "")
 
     def added_id(self, name: str) -> int | None:
-        return self._added_ids.get(name)
+        return self.added.ids.get(name)
 
     def name(self, token: int) -> str:
         return self._backend.id_to_token(token) or ""

@@ -17,10 +17,15 @@ Sink = Callable[[str], None]
 
 class Channels(Form):
     def calls(self, rules: Rules, tools: Tools, several: bool) -> str:
-        between = f'{rules.mark("<|constrain|>")} "json" {rules.mark("<|message|>")}'
-        heads = {name: literal(f"commentary to=functions.{name} ") for name in tools}
-        named = [f"{heads[name]} {between} {rules.arguments(tools[name])}" for name in tools]
-        return f"{rules.mark('<|channel|>')} {either(named)}"
+        """The header names the function after the channel, or before it as the template does."""
+        channel, message = rules.mark("<|channel|>"), rules.mark("<|message|>")
+        kind = f'{rules.mark("<|constrain|>")}? "json" {message}'
+        named = []
+        for name, tool in tools.items():
+            after = f"{channel} {literal(f'commentary to=functions.{name} ')}"
+            before = f'{literal(f" to=functions.{name}")} {channel} "commentary "'
+            named.append(f"({after} | {before}) {kind} {rules.arguments(tool)}")
+        return either(named)
 
 
 HARMONY = Channels(
@@ -32,9 +37,14 @@ def header(rules: Rules, channel: str) -> str:
     return f"{rules.mark('<|channel|>')} {literal(channel)} {rules.mark('<|message|>')}"
 
 
-def analysis(rules: Rules) -> str:
+def analysis(rules: Rules, opened: bool) -> str:
     text = rules.add(f"{ANY_TEXT} {either([literal(end) for end in _ENDS])}", lazy=True)
-    return f'({header(rules, "analysis")} {text} {rules.mark("<|start|>")} "assistant")?'
+    rest = f'{text} {rules.mark("<|start|>")} "assistant"'
+    return rest if opened else f"({header(rules, 'analysis')} {rest})?"
+
+
+def next_message(rules: Rules) -> str:
+    return f'{rules.mark("<|end|>")} {rules.mark("<|start|>")} "assistant"'
 
 
 def read_channels(

@@ -59,8 +59,6 @@ class Dialect:
         if not self.writes_calls:
             written = self.form.write([Call(**call["function"]) for call in calls])
             return message | {"content": "\n".join(filter(None, [message["content"], written]))}
-        if self.form is HARMONY and not message["content"]:  # its template refuses both at once
-            message["thinking"] = message.get("reasoning_content", "")
         return message | {"tool_calls": [self._call(call) for call in calls]}
 
     def _call(self, call: dict[str, Any]) -> dict[str, Any]:
@@ -126,8 +124,7 @@ def _from_instructions(tokenizer: Tokenizer, prompt: str) -> Dialect | None:
     """For a template that tells the model how to call, but passes over `tool_calls`."""
     if "VALUE" in _turns(tokenizer, Dialect(forms.HERMES), 1):
         return None
-    source = tokenizer.chat_template.source() if tokenizer.chat_template else ""
-    if "<|tool_call|>" in prompt + source and "<|start_of_role|>" in prompt:
+    if "<|tool_call|>" in prompt + tokenizer.template_source and "<|start_of_role|>" in prompt:
         return Dialect(forms.GRANITE, writes_calls=False)
     if re.search(r'<tool_call>\s*\{\s*"(name|arguments)"', prompt):
         return Dialect(forms.HERMES, writes_calls=False)

@@ -19,6 +19,7 @@ class Form:
     sign: str  # matches how its template writes a call of NAME with {"KEY": "VALUE"}, less spaces
     openers: tuple[str, ...]  # the usual one first
     inner_marks: tuple[str, ...] = ()  # these, and the openers, may be control tokens
+    lead: str = ""  # what its template always writes after an opener
     bare: bool = False  # a reply that begins with an object is a call, with no opener
     short_ids: bool = False  # the template insists on nine letters or digits
 
@@ -27,17 +28,26 @@ class Form:
         raise NotImplementedError
 
     def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
-        """The grammar of all that follows the first opener."""
+        """The grammar of all that follows the first opener and its lead."""
         raise NotImplementedError
 
     def calls(self, rules: Rules, tools: Tools, several: bool) -> str:
         opener = either([rules.mark(one) for one in self.openers])
-        return f"{opener} {self.rest(rules, tools, several)}"
+        return f"{opener} {self._lead} {self.rest(rules, tools, several)}"
 
     def calls_after_text(self, rules: Rules, tools: Tools, several: bool) -> str:
         """Free text, which has to go on as calls once it holds an opener."""
         head = rules.add(f"{ANY_TEXT} {either([literal(one) for one in self.openers])}", lazy=True)
-        return f"{head} {self.rest(rules, tools, several)}"
+        return f"{head} {self._lead} {self.rest(rules, tools, several)}"
+
+    @property
+    def start(self) -> str:
+        """The grammar of text that surely begins a call, where an opener might only be named."""
+        return either([literal(one + self.lead) for one in self.openers])
+
+    @property
+    def _lead(self) -> str:
+        return literal(self.lead) if self.lead else ""
 
     def write(self, calls: list[Call]) -> str:
         """As content, for a template that knows nothing of `tool_calls`."""
@@ -94,8 +104,8 @@ class Tagged(Form):
 
     def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
         named, closer = _from_name(rules, tools, "arguments"), rules.mark("</tool_call>")
-        one = rules.add(f'"\\n" {_BEFORE_NAME} {named} "}}\\n" {closer}')
-        return f'{one} ("\\n" {rules.mark(self.openers[0])} {one})*' if several else one
+        one = rules.add(f'{_BEFORE_NAME} {named} "}}\\n" {closer}')
+        return f'{one} ("\\n" {rules.mark(self.openers[0])} "\\n" {one})*' if several else one
 
     def write(self, calls: list[Call]) -> str:
         return "\n".join(f"<tool_call>\n{_as_json(call)}\n</tool_call>" for call in calls)
@@ -156,7 +166,8 @@ class Bare(Form):
         return f'{_from_name(rules, tools, "parameters")} "}}"'
 
     def calls(self, rules: Rules, tools: Tools, several: bool) -> str:
-        return f"{rules.mark(self.openers[0])}? {_BEFORE_NAME} {self.rest(rules, tools, several)}"
+        head = either([_BEFORE_NAME, literal('{"type": "function", "name": "')])
+        return f"{rules.mark(self.openers[0])}? {head} {self.rest(rules, tools, several)}"
 
     def calls_after_text(self, rules: Rules, tools: Tools, several: bool) -> str:
         tagged = rules.add(f"{ANY_TEXT} {literal(self.openers[0])}", lazy=True)
@@ -170,6 +181,7 @@ HERMES = Tagged(
     sign=rf"<tool_call>{_OBJECT}\}}</tool_call>",
     openers=("<tool_call>",),
     inner_marks=("</tool_call>",),
+    lead="\n",
 )
 GRANITE = Listed(sign=rf"<\|tool_call\|>\[{_OBJECT}", openers=("<|tool_call|>", "<tool_call>"))
 MISTRAL_LIST = Listed(sign=rf"\[TOOL_CALLS\]\[{_OBJECT}", openers=("[TOOL_CALLS]",), short_ids=True)

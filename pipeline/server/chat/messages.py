@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from ...model.tokenizer.chat_prompt import THOUGHT_KEYS
 from .checks import ChatError, optional, required
 
 Message = dict[str, Any]
@@ -41,8 +42,12 @@ def _read_message(entry: dict[str, Any], at: str, names: dict[str, str]) -> Mess
     if name := optional(entry.get("name"), "", f"{at}.name"):
         message["name"] = name
     if role == "assistant":
-        if thought := optional(entry.get("reasoning_content"), "", f"{at}.reasoning_content"):
-            message["reasoning_content"] = thought
+        for key in THOUGHT_KEYS:
+            if thought := optional(entry.get(key), "", f"{at}.{key}"):
+                message[key] = thought
+        message["content"] = message["content"] or optional(
+            entry.get("refusal"), "", f"{at}.refusal"
+        )
         calls: list[Any] = optional(entry.get("tool_calls"), [], f"{at}.tool_calls")
         if calls:
             read = [_read_call(call, f"{at}.tool_calls[{n}]") for n, call in enumerate(calls)]

@@ -1,21 +1,23 @@
 """A request's prompt, the grammar of its reply, and what a parser should expect."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...engine.grammar import SPACE, Grammar, GrammarError, check_schema, json_rule
 from ...engine.prompts import Prepared
 from ...engine.ring import Ring, prompts_of, tokenizer_of
-from ...model.tokenizer import Tokenizer
+from ...model.tokenizer.chat_prompt import Adapt
 from ...model.tokenizer.harmony import has_channels
-from ...model.tokenizer.thinking import Thinking
 from . import channels
 from .checks import ChatError, optional
 from .dialect import Dialect, find_dialect
+from .forms import Form
 from .messages import read_messages
 from .reply import Expectation, ReplyParser
-from .rules import ANY_TEXT, Rules, either, literal, moved
+from .rules import ANY_TEXT, Rules, either, literal
 from .tools import Schema, read_format, read_offer
 
 _OURS = ("messages", "tools", "add_generation_prompt")  # of a template's variables
@@ -41,6 +43,7 @@ def prepare(
     *,
     parallel_tool_calls: Any = None,
     template_kwargs: Any = None,
+    continues: bool = True,
 ) -> Chat:
     """From the values of a request's body, unchecked. It may take a second, and starts no rank."""
     tokenizer, chat = tokenizer_of(ring), read_messages(messages)
@@ -48,28 +51,42 @@ def prepare(
     schema, variables = read_format(response_format), _read_variables(template_kwargs)
     if not tokenizer.has_chat_template:
         raise ChatError("the model has no chat template; use /v1/completions", "messages")
-    form = None
+    form: Form | None = None
+    adapt: Adapt = list
     if offer.tools or any("tool_calls" in message for message in chat):
         dialect = _dialect_of(ring, "tools" if offer.tools else "messages")
-        chat, form = dialect.adapt(chat), dialect.form if offer.tools else None
+        adapt, form = dialect.adapt, dialect.form if offer.tools else None
     if offer.tools:
         variables["tools"] = [tool.for_template() for tool in offer.tools.values()]
-    text = tokenizer.render_chat(chat, variables=variables)
-    tokens = prompts_of(ring).encode_rendered(text)
+    prompts = prompts_of(ring)
+    text = prompts.chats.prompt(chat, variables, adapt, continues)
+    prompt = prompts.from_chat(text, (*form.openers, *form.inner_marks) if form else ())
 
-    thinking = None if has_channels(tokenizer) else Thinking.after(tokenizer, text)
-    expected = Expectation(thinking, offer, form, is_json=schema is not None)
-    shown = _shown(tokenizer, expected)
-    grammar = _grammar(ring, expected, schema, shown)
-    return Chat(Prepared(tokens, True, grammar, shown, penalises_reply=True), expected)
+    grammar = None
+    if schema is not None and text.answering and not offer.must_call:
+        with _blaming("response_format"):
+            grammar = prompts.begun_value(schema, text.begun, prompt.shown)
+    strict = any(tool.strict for tool in offer.callable.values())
+    expected = Expectation(
+        thinking=text.thinking,
+        has_channels=has_channels(tokenizer),
+        offer=offer,
+        form=None if grammar else form,
+        is_json=schema is not None,
+        is_enforced=schema is not None
+        or bool(form and (offer.must_call or strict or not offer.several)),
+        answering=text.answering,
+        is_begun=bool(text.begun),
+    )
+    if expected.is_enforced and not grammar:
+        grammar = _grammar(ring, expected, schema, prompt.shown)
+    return Chat(replace(prompt, grammar=grammar, penalises_reply=True), expected)
 
 
 def prepare_text(ring: Ring, prompt: Any, *, response_format: Any = None) -> Prepared:
     """Text or token ids, to be continued with no template."""
-    try:
+    with _blaming("response_format"):
         prepared = prompts_of(ring).prepare(prompt, True, read_format(response_format))
-    except GrammarError as error:
-        raise ChatError(str(error), "response_format") from None
     return replace(prepared, penalises_reply=True)
 
 
@@ -89,70 +106,82 @@ def _dialect_of(ring: Ring, param: str) -> Dialect:
     return dialect
 
 
-def _shown(tokenizer: Tokenizer, expected: Expectation) -> frozenset[int]:
-    """The control tokens that the parser has to see."""
-    thinking, form = expected.thinking, expected.form
-    names = [thinking.opener, thinking.closer] if thinking else []
-    names += [*form.openers, *form.inner_marks] if form else []
-    tokens = [tokenizer.vocabulary.added_id(name) for name in names]
-    return frozenset(one for one in tokens if one is not None and not tokenizer.token_bytes(one))
-
-
-def _grammar(
-    ring: Ring, expected: Expectation, schema: Schema | None, shown: frozenset[int]
-) -> Grammar | None:
-    offer, grammars = expected.offer, prompts_of(ring).grammars
-    strict = any(tool.strict for tool in offer.callable.values())
-    if schema is None and not (expected.form and (offer.must_call or strict or not offer.several)):
-        return None
-    param = "response_format"
+@contextlib.contextmanager
+def _blaming(param: str) -> Iterator[None]:
     try:
-        if schema is not None and expected.form:  # alone first, to tell which is at fault
-            grammars.compile(f"start: {json_rule(schema)}", shown)
-        param = "tools" if expected.form else param
-        for tool in offer.callable.values():
-            check_schema(tool.parameters)
-        rules = Rules(tokenizer_of(ring), offer.must_call or schema is not None)
-        return grammars.compile(rules.lark(_reply(rules, expected, schema)), shown)
+        yield
     except GrammarError as error:
         raise ChatError(f"{param}: {error}", param) from None
 
 
-def _reply(rules: Rules, expected: Expectation, schema: Schema | None) -> str:
+def _grammar(
+    ring: Ring, expected: Expectation, schema: Schema | None, shown: frozenset[int]
+) -> Grammar:
+    offer = expected.offer
+
+    def compiled(calls: bool, content: Schema | bool) -> Grammar:
+        with _blaming("tools" if calls else "response_format"):
+            for tool in offer.callable.values() if calls else ():
+                check_schema(tool.parameters)
+            rules = Rules(tokenizer_of(ring), offer.must_call or schema is not None)
+            write = _channels if expected.has_channels else _reply
+            lark = rules.lark(write(rules, expected, calls, content))
+            return prompts_of(ring).grammars.compile(lark, shown)
+
+    if schema is None:
+        return compiled(calls=True, content=not offer.must_call)
+    value = compiled(calls=False, content=schema)
+    if not expected.form:
+        return value
+    calls = compiled(calls=True, content=False)
+    return calls if offer.must_call else value.or_unforced(calls)
+
+
+def _reply(rules: Rules, expected: Expectation, calls: bool, content: Schema | bool) -> str:
+    """The answer may be calls, and the content a value of this schema, or any text if True."""
     thinking, offer, form = expected.thinking, expected.offer, expected.form
-    free = schema is None and not offer.must_call  # the answer may be any text
-    answers = []
-    if form and form.bare and schema is not None and not offer.must_call:
-        schema = _or_a_bare_call(rules, expected, schema)
-    elif form:
-        write = form.calls_after_text if free and thinking else form.calls
-        answers.append(write(rules, offer.callable, offer.several))
-    if not offer.must_call:
-        content = ANY_TEXT if schema is None else rules.add(json_rule(schema))
-        answers.append(content if thinking else f"{channels.header(rules, 'final')} {content}")
+    free = content is True
+    answers = [] if content is False else [_content(rules, content)]
+    if form and calls:
+        write = form.calls_after_text if free else form.calls
+        answers.insert(0, write(rules, offer.callable, offer.several))
     answer = rules.add(either(answers))
-    if not thinking:
-        return f"{channels.analysis(rules)} {answer}"
 
     space = "" if free else f"{SPACE}? "  # free text has its own
     direct = answer if offer.must_call else space + answer
     if not thinking.opened and not thinking.expected:
         return direct
-    thought = rules.add(f"{ANY_TEXT} {literal(thinking.closer)}", lazy=True)
+    thought = f"{ANY_TEXT} {literal(thinking.closer)}"
+    early = ""
+    if form and not form.bare:  # a call may begin before the closer
+        thought = f"({thought}) & ~({ANY_TEXT} {form.start} {ANY_TEXT})"
+        if calls:
+            head = rules.add(f"{ANY_TEXT} {form.start}", lazy=True)
+            closer = f'("\\n"? {rules.mark(thinking.closer)})?'
+            early = f" | {head} {form.rest(rules, offer.callable, offer.several)} {closer}"
+    rest = f"({rules.add(thought, lazy=True)} {space}{answer}{early})"
     if thinking.opened:
-        return f"{thought} {space}{answer}"
+        return rest
     opener = space + rules.mark(thinking.opener)
     if free:
         opener = rules.add(f"{SPACE}? {literal(thinking.opener)}", lazy=True)
-    return f"{opener} {thought} {space}{answer} | {direct}"
+    return f"{opener} {rest} | {direct}"
 
 
-def _or_a_bare_call(rules: Rules, expected: Expectation, schema: Schema) -> Schema:
-    """Both begin with a brace, so one schema has to hold them."""
-    choices = [moved(schema, "#/anyOf/0")]
-    for tool in expected.offer.callable.values():
-        arguments = moved(rules.schema(tool), f"#/anyOf/{len(choices)}/properties/parameters")
-        parts = {"name": {"const": tool.name}, "parameters": arguments}
-        closed = {"type": "object", "additionalProperties": False}
-        choices.append(closed | {"properties": parts, "required": list(parts)})
-    return {"anyOf": choices}
+def _channels(rules: Rules, expected: Expectation, calls: bool, content: Schema | bool) -> str:
+    """As `_reply`, for gpt-oss."""
+    offer, form, answering = expected.offer, expected.form, expected.answering
+    answers = []
+    if form and calls:
+        before = channels.next_message(rules) if answering else ""
+        answers.append(f"{before} {form.calls(rules, offer.callable, offer.several)}")
+    if content is not False:
+        before = "" if answering else channels.header(rules, "final")
+        answers.append(f"{before} {_content(rules, content)}")
+    thinks = expected.thinking.expected and not answering
+    analysis = channels.analysis(rules, expected.thinking.opened) if thinks else ""
+    return f"{analysis} {rules.add(either(answers))}"
+
+
+def _content(rules: Rules, content: Schema | bool) -> str:
+    return ANY_TEXT if content is True else rules.add(json_rule(content))

@@ -1,10 +1,12 @@
 """A reply's text, as it comes, into reasoning, content and tool calls."""
 
+import contextlib
 import json
 import secrets
 from dataclasses import dataclass
 from typing import Any
 
+from ...model.tokenizer.harmony import ANSWER_HEADER
 from ...model.tokenizer.thinking import Thinking
 from .channels import read_channels
 from .forms import Form
@@ -18,10 +20,14 @@ Delta = dict[str, Any]
 class Expectation:
     """What one request's reply may hold."""
 
-    thinking: Thinking | None  # None where channels set it apart
+    thinking: Thinking
+    has_channels: bool  # which set it apart
     offer: Offer
     form: Form | None  # None if nothing may be called
     is_json: bool  # the content is, so an opener inside it is only text
+    is_enforced: bool  # a grammar holds the calls
+    answering: bool  # the reply begins inside its answer
+    is_begun: bool  # it goes on from text in the prompt, so white space at its start counts
 
 
 class ReplyParser:
@@ -33,7 +39,11 @@ class ReplyParser:
         self._deltas: list[Delta] = []
         self._texts: dict[str, list[str]] = {"reasoning_content": [], "content": []}
         self._spaces = {"reasoning_content": "", "content": ""}  # held until text follows
-        self._trims = expected.is_json  # the white space before the content
+        # Whether the white space before the content is dropped.
+        self._trims = expected.is_json and not (expected.answering and expected.is_begun)
+        self._early: list[Call] = []  # made inside the reasoning, and perhaps again after it
+        self._drafts: list[Call] = []  # which more reasoning followed
+        self._answer_ends: tuple[str, ...] = ()  # a tag that is no part of the content
         self._calls: list[dict[str, Any]] = []
         self._parsing = self._parse()
 
@@ -61,39 +71,89 @@ class ReplyParser:
         return "tool_calls" if self._calls and reason == "stop" else reason
 
     def _parse(self) -> Wait[None]:
-        if thinking := self._expected.thinking:
-            yield from self._read_thinking(thinking)
-            yield from self._read_answer()
-        else:
+        expected = self._expected
+        if expected.has_channels:
+            header = expected.thinking.opener if expected.thinking.opened else ""
+            self._reader.text = (
+                ANSWER_HEADER if expected.answering else header
+            ) + self._reader.text
             sinks = self._reason, self._say, self._called
-            yield from read_channels(self._reader, *sinks, self._expected.is_json)
+            yield from read_channels(self._reader, *sinks, expected.is_json)
+        else:
+            if not expected.answering:
+                yield from self._read_thinking(expected.thinking)
+            yield from self._read_answer()
+        if self._drafts and not self._calls and not self._texts["content"]:  # so it meant them
+            with contextlib.suppress(MalformedError):
+                self._called(self._drafts)
         if self._texts["content"] or not self._trims:
             self._emit("content", "" if self._calls else self._spaces["content"])
 
     def _read_thinking(self, thinking: Thinking) -> Wait[None]:
-        reader = self._reader
+        reader, form = self._reader, self._expected.form
         yield from reader.space()
-        if (yield from reader.takes(thinking.opener)) or thinking.opened:
-            self._trims = True
-            yield from reader.pour(self._reason, [thinking.closer])
-        else:
+        if not (yield from reader.takes(thinking.opener)) and not thinking.opened:
             reader.at = 0
+            return
+        self._trims = True
+        if self._expected.is_begun:
+            reader.at = 0
+        openers = form.openers if form and not form.bare else ()
+        while (
+            mark := (yield from reader.pour(self._reason, [thinking.closer, *openers]))
+        ) in openers:
+            if form and mark and (yield from self._read_early_calls(form, mark, thinking.closer)):
+                break
+        if thinking.answer_tags:
+            yield from reader.space()
+            if (yield from reader.takes(thinking.answer_tags[0])):
+                self._answer_ends = thinking.answer_tags[1:]
+
+    def _read_early_calls(self, form: Form, opener: str, closer: str) -> Wait[bool]:
+        """After an opener in the reasoning. Whether there were calls, which ended the reasoning."""
+        reader, start, calls = self._reader, self._reader.at, []
+        try:
+            if self._expected.is_enforced and not (yield from reader.sees(form.lead)):
+                raise MalformedError  # which the grammar has left free
+            yield from reader.space()
+            closed = yield from reader.takes(closer)
+            while True:
+                calls += yield from form.read(reader, self._expected.offer.callable)
+                end = reader.at
+                yield from reader.space()
+                if closed or not (yield from reader.takes(opener)):
+                    break
+            if closed or (yield from reader.takes(closer)) or not (yield from reader.has_more()):
+                self._called(calls)
+                self._early = calls
+                return True
+            self._drafts, reader.at = calls, end
+        except MalformedError:
+            reader.at = start
+        self._reason(opener + reader.text[start : reader.at])
+        return False
 
     def _read_answer(self) -> Wait[None]:
-        reader, form = self._reader, self._expected.form
+        reader, expected, form = self._reader, self._expected, self._expected.form
         if form:
             self._say((yield from reader.space()))
-            if form.bare and (yield from reader.sees("{")):
+            is_begun = expected.answering and expected.is_begun
+            if (
+                form.bare
+                and (expected.is_enforced or not is_begun)
+                and (yield from reader.sees("{"))
+            ):
                 yield from self._read_calls(form, "")
         openers = form.openers if form else ()
-        if self._expected.is_json:
+        if expected.is_json:
             for one in openers:
                 if (yield from reader.sees(one)):
                     break
             else:
                 openers = ()
-        while (opener := (yield from reader.pour(self._say, openers))) and form:
-            yield from self._read_calls(form, opener)
+        while mark := (yield from reader.pour(self._say, [*openers, *self._answer_ends])):
+            if form and mark in openers:
+                yield from self._read_calls(form, mark)
 
     def _read_calls(self, form: Form, opener: str) -> Wait[None]:
         reader = self._reader
@@ -103,7 +163,7 @@ class ReplyParser:
             written = reader.text[start : reader.at]
             if not opener and '"parameters"' not in written and '"arguments"' not in written:
                 raise MalformedError  # an answer in JSON, which happens to have a name
-            self._called(calls)
+            self._called([call for call in calls if call not in self._early])
         except MalformedError:
             self._say(reader.text[start : reader.at])
 
@@ -122,10 +182,10 @@ class ReplyParser:
         self._spaces["content"], self._trims = "", True
 
     def _reason(self, text: str) -> None:
-        self._add("reasoning_content", text, trims=True)
+        self._add("reasoning_content", text, trims=not self._expected.is_begun)
 
     def _say(self, text: str) -> None:
-        if self._expected.form or (self._trims and not self._texts["content"]):
+        if self._expected.form or self._answer_ends or (self._trims and not self._texts["content"]):
             self._add("content", text, self._trims)
         else:
             self._emit("content", self._spaces["content"] + text)

@@ -1,7 +1,6 @@
 """Writing a grammar in llguidance's Lark syntax."""
 
 import json
-from typing import Any
 
 from ...engine.grammar import json_rule
 from ...model.tokenizer import Tokenizer
@@ -53,26 +52,11 @@ class Rules:
         """No argument that the tool does not name, unless its schema invites some."""
         if not self.enforces(tool):
             return {"type": "object"}
-        schema = tool.parameters
-        closed = (
-            "properties" in schema
-            and not OPEN_KEYWORDS & schema.keys()
-            and set(schema.get("required", ())) <= schema["properties"].keys()
+        schema = tool.parameters  # `json_rule` closes one that names any
+        takes_none = schema.get("properties") == {} and not (
+            OPEN_KEYWORDS & schema.keys() or schema.get("required")
         )
-        return {"type": "object"} | ({"additionalProperties": False} if closed else {}) | schema
+        return {"type": "object"} | ({"additionalProperties": False} if takes_none else {}) | schema
 
     def lark(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
-
-
-def moved(schema: Any, pointer: str) -> Any:
-    """The schema, with its references put right for a place inside another."""
-    if isinstance(schema, list):
-        return [moved(item, pointer) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    result = {key: moved(value, pointer) for key, value in schema.items()}
-    target = schema.get("$ref")
-    if isinstance(target, str) and (target == "#" or target.startswith("#/")):
-        result["$ref"] = pointer + target[1:]
-    return result

@@ -4,29 +4,27 @@
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from ...engine.closed_schema import target
 from ...engine.grammar import GrammarError, json_rule
 from .forms import NAME_LETTERS, Form, read_closer
-from .reader import MalformedError, Reader, Wait, parse_json
-from .rules import ANY_TEXT, OPEN_KEYWORDS, Rules, either, literal, moved
+from .reader import MalformedError, Reader, Wait
+from .rules import ANY_TEXT, OPEN_KEYWORDS, Rules, either, literal
 from .tools import Call, Schema, Tool, Tools
+from .xml_values import KINDS, choices, kinds, parameters, typed
 
 _END = "</parameter>"
 _LINE_END = literal(f"\n{_END}")
-_PYTHON = {"True": True, "False": False, "None": None}  # as the templates themselves write them
-_KINDS: dict[type, tuple[str, ...]] = {
-    str: ("string",),
-    bool: ("boolean",),
-    int: ("integer", "number"),
-    float: ("number",),
-    list: ("array",),
-    dict: ("object",),
-    type(None): ("null",),
-}
+# Where a value ends if its own tag is missing.
+_NEXT = re.compile(r"<parameter=([^<>\n]*)>")
+_CALL_END = re.compile(r"</function>\s*(</tool_call>\s*(<tool_call>\s*<function=|\Z)|\Z)")
+_NO_TEXT = either([literal(tag) for tag in (_END, "<parameter=", "<function=")])
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _OF_A_CALL = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_LISTS = ("anyOf", "oneOf", "allOf", "type")
 _MOST_BRANCHES = 256
 
 
@@ -38,51 +36,56 @@ class Xml(Form):
         yield from reader.expect(">")
         if name not in tools:
             raise MalformedError
-        arguments = {}
+        arguments: dict[str, Any] = {}
+        root = tools[name].parameters
+        declared = parameters(root)
         yield from reader.space()
         while (yield from reader.takes("<parameter=")):
             key, after_key = yield from reader.until(">", "\n")
-            text, after_text = yield from reader.until(_END)
-            if after_key != ">" or not after_text or key in arguments:
+            if after_key != ">" or key in arguments:
                 raise MalformedError
-            text = text.removeprefix("\n").removesuffix("\n")
-            arguments[key] = _typed(text, tools[name].parameters, key)
+            others = declared.keys() - arguments.keys() - {key} if declared else None
+            text = yield from _read_value(reader, others)
+            arguments[key] = typed(text.removeprefix("\n").removesuffix("\n"), root, key)
             yield from reader.space()
         yield from reader.expect("</function>")
         yield from read_closer(reader, "</tool_call>")
         return [Call(name, arguments)]
 
     def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
-        heads = {name: literal(f"\n<function={name}>\n") for name in tools}
+        heads = {name: literal(f"<function={name}>\n") for name in tools}
         named = either([f"{heads[name]} {_parameters(rules, tools[name])}" for name in tools])
         one = rules.add(f'{named} "</function>\\n" {rules.mark("</tool_call>")}')
-        return f'{one} ("\\n" {rules.mark(self.openers[0])} {one})*' if several else one
+        return f'{one} ("\\n" {rules.mark(self.openers[0])} "\\n" {one})*' if several else one
 
 
 QWEN_XML = Xml(
     sign=r"<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>",
     openers=("<tool_call>",),
     inner_marks=("</tool_call>",),
+    lead="\n",
 )
 
 
-def _typed(text: str, root: Schema, key: str) -> Any:
-    """Only the schema can tell the string 12 from the number."""
-    branches = list(_branches(root.get("properties", {}).get(key, {}), root))
-    if any(text in _choices(branch) for branch in branches):
-        return text
-    try:
-        value = _PYTHON[text.strip()] if text.strip() in _PYTHON else parse_json(text)
-    except MalformedError:
-        return text
-    kinds = [branch.get("type") for branch in branches]
-    fits = any(kind is None or kind in _KINDS[type(value)] for kind in kinds)
-    return text if isinstance(value, str) or ("string" in kinds and not fits) else value
-
-
-def _choices(schema: Schema) -> list[Any]:
-    choices = [schema["const"]] if "const" in schema else schema.get("enum")
-    return choices if isinstance(choices, list) else []
+def _read_value(reader: Reader, others: set[str] | None) -> Wait[str]:
+    """Up to its end tag, or else the call's end, or one of the `others`: any, if that is None."""
+    start = reader.at
+    text, closed = yield from reader.until(_END)
+    ends = [
+        found.start()
+        for found in _NEXT.finditer(text)
+        if (others is None or found[1] in others)
+        and (text[found.start() - 1] == "\n" or not text.startswith("\n"))
+    ]
+    for found in _CALL_END.finditer(text):
+        if found[2] or not closed:
+            ends.append(found.start())
+    if ends:
+        reader.at = start + min(ends)
+        return text[: min(ends)]
+    if not closed:
+        raise MalformedError
+    return text
 
 
 def _branches(schema: Any, root: Schema) -> Iterator[Schema]:
@@ -93,25 +96,25 @@ def _branches(schema: Any, root: Schema) -> Iterator[Schema]:
             return
         one = todo.pop(0)
         one = one if isinstance(one, dict) else {}
-        key = next((key for key in ("anyOf", "type") if isinstance(one.get(key), list)), "$ref")
+        key = next((key for key in _LISTS if isinstance(one.get(key), list)), "$ref")
         rest = {name: value for name, value in one.items() if name != key}
+        is_alone = not rest.keys() - _NOTES
         if key == "type":
             todo += [rest | {"type": kind} for kind in one[key]]
-        elif key == "anyOf" and not rest.keys() - _NOTES:
+        elif is_alone and key != "$ref" and _is_a_choice(key, one[key], root):
             todo += one[key]
-        elif not rest.keys() - _NOTES and (target := _target(one.get("$ref"), root)):
-            todo.append(target)
+        elif is_alone and (found := target(one.get("$ref"), root)):
+            todo.append(found)
         else:
             yield one
 
 
-def _target(reference: Any, root: Schema) -> Any:
-    if not isinstance(reference, str) or not reference.startswith("#/"):
-        return None
-    found: Any = root
-    for name in reference.split("/")[1:]:
-        found = found.get(name) if isinstance(found, dict) else None
-    return found
+def _is_a_choice(key: str, parts: list[Any], root: Schema) -> bool:
+    """Whether a value that fits any one of the parts fits the whole."""
+    if key == "oneOf":
+        found = [kind for part in parts for kind in kinds(part, root)]
+        return len(found) == len(set(found))
+    return key == "anyOf" or len(parts) == 1
 
 
 def _parameters(rules: Rules, tool: Tool) -> str:
@@ -140,22 +143,22 @@ def _parameters(rules: Rules, tool: Tool) -> str:
 def _value(rules: Rules, schema: Schema, tool: Tool) -> str:
     """With the tag that ends it. Empty if no value fits."""
     kind = schema.get("type")
-    if choices := _choices(schema):
-        fitting = [one for one in choices if kind is None or kind in _KINDS[type(one)]]
+    if listed := choices(schema):
+        fitting = [one for one in listed if kind is None or kind in KINDS[type(one)]]
         texts = [one if isinstance(one, str) else json.dumps(one) for one in fitting]
         ended = either([literal(f"{text}\n{_END}") for text in texts])
         return rules.add(ended, lazy=True) if texts else ""
     if kind not in ("string", None):
         if "$ref" in json.dumps(schema):
-            schema = moved(schema, "#/$defs/root")
-            schema["$defs"] = {"root": moved(tool.parameters, "#/$defs/root")}
+            schema = _moved(schema, "#/$defs/root")
+            schema["$defs"] = {"root": _moved(tool.parameters, "#/$defs/root")}
         return f"{rules.add(json_rule(schema, lenient=not tool.strict))} {_LINE_END}"
     if tool.strict:
         _refuse_others(schema, {"type", "minLength", "maxLength"})
     least, most = schema.get("minLength", 0), schema.get("maxLength", "")
     if type(least) is not int or not (most == "" or type(most) is int):
         raise GrammarError("minLength and maxLength must be whole numbers")
-    text = f"/(?s:.{{{least},{most}}})/ & ~({ANY_TEXT} {literal(_END)} {ANY_TEXT})"
+    text = f"/(?s:.{{{least},{most}}})/ & ~({ANY_TEXT} {_NO_TEXT} {ANY_TEXT})"
     unbroken = f'({text} & ~({ANY_TEXT} "\\n")) {literal(_END)}'  # a last line break is no text
     return rules.add(f"({text}) {_LINE_END} | {unbroken}", lazy=True)
 
@@ -166,3 +169,16 @@ def _refuse_others(schema: Schema, known: set[str]) -> None:
             f"the schema cannot be enforced: this model's calls are not JSON, so {others[0]!r:.40} "
             "does not apply to them; remove it, or strict"
         )
+
+
+def _moved(schema: Any, pointer: str) -> Any:
+    """The schema, with its references put right for a place inside another."""
+    if isinstance(schema, list):
+        return [_moved(item, pointer) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    result = {key: _moved(value, pointer) for key, value in schema.items()}
+    target = schema.get("$ref")
+    if isinstance(target, str) and (target == "#" or target.startswith("#/")):
+        result["$ref"] = pointer + target[1:]
+    return result

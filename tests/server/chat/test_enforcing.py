@@ -5,10 +5,11 @@ import os
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 
 from pipeline.engine.ring import prompts_of
-from pipeline.server.chat import prepare, prepare_text
+from pipeline.server.chat import ChatError, prepare, prepare_text
 from tests.server.chat.chat_models import (
     ASK,
     FAMILIES,
@@ -17,6 +18,7 @@ from tests.server.chat.chat_models import (
     from_keys,
     model,
     parsed,
+    tool,
     tools,
 )
 from tests.server.chat.test_preparing import ROUND
@@ -71,25 +73,104 @@ HERMES = f"<tool_call>\n{OBJECT}\n</tool_call>"
 VALUE = '{\n  "name": "<tool_call></think><|end|>",\n  "ok": 1\n}'
 
 
-@pytest.mark.parametrize("choice", ["required", "auto"])
+@pytest.mark.parametrize(
+    "asked", [["required"], ["auto"], ["auto", FORMAT]], ids=["must", "may", "or JSON"]
+)
 @pytest.mark.parametrize(
     ("family", "text"),
     [
         ("hermes", f"{HERMES}\n{HERMES}"),
         ("hermes", f"<think>\nA <tool_call>?\n</think>\n\n{HERMES}"),
         ("xml", f"A <tool_call>?\n</think>\n\n{XML}\n{XML}"),
+        ("hermes", f"<think>\nHm.\n{HERMES}\n</think>"),
+        ("xml", f"Hm.\n{XML}\n{XML}"),
         ("llama", BARE),
         ("llama", f"<|python_tag|>{BARE}"),
         ("mistral-list", f'[TOOL_CALLS][{OBJECT[:-1]}, "id": "abcdefghi"}}, {EMPTY}]'),
         ("mistral", "[THINK]Hm.[/THINK][TOOL_CALLS]now[ARGS]{}[TOOL_CALLS]now[ARGS]{}"),
         ("granite", f"<tool_call>[{EMPTY}]"),
+        ("harmony", f"{ANALYSIS} to=functions.now<|channel|>commentary json<|message|>{{}}"),
         ("harmony", f"{ANALYSIS}<|channel|>commentary to=functions.now <|constrain|>json"
          "<|message|>{}"),
     ],
 )  # fmt: skip
-def test_a_model_that_calls_well_is_left_alone(family, text, choice):
-    chat = prepare(model(family), ASK, tools(strict=True), choice)
+def test_a_model_that_calls_well_is_left_alone(family, text, asked):
+    chat = prepare(model(family), ASK, tools(strict=True), *asked)
     assert model(family).recite(chat.prompt, text) == text
+    assert parsed(chat, text)[2]
+
+
+@pytest.mark.parametrize(
+    ("family", "call"),
+    [("granite", f"<|tool_call|>[{EMPTY}]"), ("hermes-text", HERMES), ("llama", BARE)],
+)
+def test_a_model_that_wants_prose_writes_the_value_though_it_likes_a_call_better(family, call):
+    one = model(family)
+    shape = {"type": "json_object", "schema": {"const": {"ok": 1}}}
+    chat, second_best = prepare(one, ROUND, tools(), None, shape), one.tokenizer.encode(call)
+
+    def logits(reply):
+        row = np.zeros(one.tokenizer.embeddings, np.float32)
+        row[second_best[min(len(reply), len(second_best) - 1)]] = 1
+        row[one.tokenizer.encode("T")] = 2 * (not reply)
+        return row
+
+    _, content, calls = parsed(chat, one.run(chat.prompt, logits, temp=0).text)
+    assert (json.loads(content), calls) == ({"ok": 1}, [])
+
+
+def an_object(name, **more):
+    return {"type": "object", "properties": {name: {"const": 1}}, "required": [name]} | more
+
+
+def tagged(tag, name):
+    properties = {"t": {"const": tag}, name: {"const": 1}}
+    return {"type": "object", "properties": properties, "required": ["t", name]}
+
+
+A, B, REF = an_object("a"), an_object("b"), {"$ref": "#/$defs/A"}
+TREE = {"type": "object", "properties": {"a": {"anyOf": [{"$ref": "#"}, {"const": 1}]}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "is_open"),
+    [
+        (A, '{"a": 1@}', False),
+        ({"type": "array", "items": REF}, '[{"a": 1@}]', False),
+        ({"properties": {"properties": A}}, '{"properties": {"a": 1@}}', False),
+        (TREE, '{"a": {"a": 1@}}', False),
+        ({"anyOf": [A, B]}, '{"b": 1@}', False),
+        ({"oneOf": [tagged(1, "a"), tagged(2, "x")]}, '{"t": 1, "a": 1@}', False),
+        ({"allOf": [REF, B]}, '{"a": 1, "b": 1@}', False),
+        (B | REF, '{"b": 1, "a": 1@}', False),
+        ({"allOf": [{"properties": {"o": one}} for one in (A, B)]},
+         '{"o": {"a": 1, "b": 1@}}', False),
+        (an_object("a", required=["a", "z"]), '{"a": 1, "z": 2@}', False),
+        (an_object("a", additionalProperties=True), '{"a": 1@}', True),
+        (an_object("a", minProperties=1), '{"a": 1@}', True),
+        ({"type": "object"}, '{"a": 1@}', True),
+    ],
+)  # fmt: skip
+def test_an_object_has_no_member_that_its_schema_does_not_invite(schema, value, is_open):
+    shape = {"type": "json_object", "schema": schema | {"$defs": {"A": A}}}
+    prompt = prepare(model("plain"), ASK, response_format=shape).prompt
+    named, invented = value.replace("@", ""), value.replace("@", ', "x": 1')
+    assert model("plain").recite(prompt, named) == named
+    assert (model("plain").recite(prompt, invented) == invented) == is_open
+
+
+def test_closing_hides_no_overlap_of_a_one_of():
+    shape = {"type": "json_object", "schema": {"oneOf": [A, B | {"required": []}]}}
+    with pytest.raises(ChatError, match="oneOf"):
+        prepare(model("plain"), ASK, response_format=shape)
+
+
+def test_a_strict_raw_argument_may_be_one_of_two_types():
+    offered = [tool("f", {"v": {"oneOf": [{"type": "string"}, {"type": "null"}]}}, strict=True)]
+    text = "</think><tool_call>\n<function=f>\n<parameter=v>\n3.10\n</parameter>\n</function>\n"
+    chat = prepare(model("xml"), ASK, offered, "required")
+    reply = model("xml").recite(chat.prompt, text + "</tool_call>")
+    assert parsed(chat, reply)[2] == [("f", '{"v": "3.10"}')]
 
 
 @pytest.mark.parametrize("offered", [None, tools()], ids=["alone", "with tools"])

@@ -1,5 +1,6 @@
 """Replies come apart into reasoning, content and calls, the same however they are cut."""
 
+import json
 from functools import cache
 
 import pytest
@@ -7,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.server.chat import prepare
-from tests.server.chat.chat_models import ASK, WITH_TOOLS, model, parsed, tools
+from tests.server.chat.chat_models import ASK, WITH_TOOLS, built, model, parsed, tool, tools
 
 ARGUMENTS = '{"city": "Tōkyō \\"}</tool_call>", "days": 2}'
 GET, NOW = ("get", ARGUMENTS), ("now", "{}")
 OBJECT, EMPTY = f'{{"name": "get", "arguments": {ARGUMENTS}}}', '{"name": "now", "arguments": {}}'
+CALL = f"<tool_call>{EMPTY}</tool_call>"
 BARE = OBJECT.replace("arguments", "parameters")
 XML = (
     '<tool_call>\n<function=get>\n<parameter=city>\nTōkyō "}</tool_call>\n</parameter>\n'
@@ -24,7 +26,22 @@ GOOD = [
     ("hermes", f"<think>\nHm.\n</think>\n\nSo.\n<tool_call>{EMPTY}</tool_call>\nOK.\n",
      ("Hm.", "So.\nOK.", [NOW])),
     ("hermes", '<tool_call>{"arguments": "{}", "name": "now"}</tool_call>', ("", "", [NOW])),
-    ("hermes", f"<think>Or <tool_call>{EMPTY}", (f"Or <tool_call>{EMPTY}", "", [])),
+    ("hermes", f"<think>So <tool_call>{EMPTY}", ("So", "", [NOW])),
+    ("hermes", f"<think>Or {CALL}? No.</think>Hi", (f"Or {CALL}? No.", "Hi", [])),
+    ("hermes", f"<think>So {CALL} then.</think>", (f"So {CALL} then.", "", [NOW])),
+    ("hermes", "<think>A <tool_call>?</think>No.", ("A <tool_call>?", "No.", [])),
+    ("xml", f"Hm.\n{XML}\n{XML}", ("Hm.", "", [GET, GET])),
+    ("xml", f"Hm.\n{XML}\n</think>\n\n{XML}", ("Hm.", "", [GET])),
+    ("xml", f"Hm.\n{XML}\n</think>\n\nSo.", ("Hm.", "So.", [GET])),
+    ("xml", "Hm." + XML.replace("\n", "\n</think>\n", 1), ("Hm.", "", [GET])),
+    ("xml", "</think>" + XML.replace("</parameter>\n", "", 1), ("", "", [GET])),
+    ("xml", "</think>" + XML.replace("</parameter>\n", ""), ("", "", [GET])),
+    ("xml", "</think>" + XML.replace("2\n</parameter>", "2") + XML, ("", "", [GET, GET])),
+    ("xml", "</think><tool_call><function=get><parameter=city>a<parameter=days>2</function>",
+     ("", "", [("get", '{"city": "a", "days": 2}')])),
+    ("xml", "</think><tool_call><function=get><parameter=city>\na <parameter=days>\n<parameter=x>"
+     "</function>\n</parameter></function>",
+     ("", "", [("get", '{"city": "a <parameter=days>\\n<parameter=x></function>"}')])),
     ("hermes", '<tool_call>{"name": "get", "arguments": {"city": "\\ud83d\n"}}',
      ("", "", [("get", '{"city": "\\ud83d\\n"}')])),
     ("hermes", f'<tool_call>{{"name": </tool_call><tool_call>{EMPTY}</tool_call>',
@@ -85,6 +102,45 @@ def test_each_form_is_read(family, text, expected):
 def test_what_is_no_call_is_content_to_the_letter(family, text):
     assert parsed(chat(family), text) == ("", text, [])
     assert parsed(chat(family), text, range(len(text))) == ("", text, [])
+
+
+STRING, NULL = {"type": "string"}, {"type": "null"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"oneOf": [STRING, NULL]}, "3.10", "3.10"),
+        ({"oneOf": [STRING, NULL]}, "3", "3"),
+        ({"oneOf": [STRING, NULL]}, "None", None),
+        ({"anyOf": [STRING, NULL], "maxLength": 9}, "true", "true"),
+        ({"allOf": [{"$ref": "#/$defs/text"}], "minLength": 1}, "[1]", "[1]"),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"type": ["string", "number"]}, "3.10", "3.10"),
+        ({"type": ["string", "number"]}, "3.1", 3.1),
+        ({"type": "number"}, "3.10", 3.1),
+        ({"enum": ["1", "2"]}, "3", "3"),
+        ({}, "1e3", "1e3"),
+        ({"type": "boolean"}, "TRUE", True),
+        ({"type": "array"}, "['red']", ["red"]),
+        ({"type": "object"}, "{'a': (None, true), \"b\": -1,}", {"a": [None, True], "b": -1}),
+        ({"type": "array"}, "[print(1)]", "[print(1)]"),
+        (STRING, "['red']", "['red']"),
+        (STRING, '"red"', '"red"'),
+        ({"$ref": "#/properties/v"}, "1", 1),
+    ],
+)
+def test_a_raw_argument_gets_the_type_of_its_schema(schema, text, value):
+    offered = [tool("f", {"v": schema}, **{"$defs": {"text": STRING}})]
+    reply = f"</think><tool_call><function=f><parameter=v>\n{text}\n</parameter></function>"
+    _, _, calls = parsed(prepare(model("xml"), ASK, offered), reply)
+    assert calls == [("f", json.dumps({"v": value}))]
+
+
+def test_granites_tags_around_an_answer_are_no_content():
+    granite = prepare(built("{# <think></think> <response></response> #}a", "", ""), ASK)
+    text = "<think>Hm.</think>\n<response>Yes.</response>"
+    assert parsed(granite, text, range(len(text))) == ("Hm.", "Yes.", [])
 
 
 def test_an_xml_call_cut_anywhere_is_never_lost():

@@ -1,0 +1,211 @@
+"""From a chat's messages to the text of its prompt, and where in a reply that text ends."""
+
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from pipeline.errors import InputError
+from pipeline.model.tokenizer import harmony
+from pipeline.model.tokenizer.chat_template import copy_messages
+from pipeline.model.tokenizer.interface import Tokenizer
+from pipeline.model.tokenizer.quoting import Message, Quoting
+from pipeline.model.tokenizer.thinking import Thinking
+
+Adapt = Callable[[list[Message]], list[Message]]
+
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")  # of clients, and of templates
+_PLACE = secrets.token_hex(16)  # goes through a template, to find a place in what it writes
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str  # for `Tokenizer.encode_chat`
+    thinking: Thinking
+    answering: bool = False  # the reply begins inside the answer, after any reasoning
+    begun: str = ""  # what the prompt already holds of the answer, or else of the reasoning
+
+
+class ChatFormat:
+    """One model's template, with what it takes to make every message count."""
+
+    def __init__(self, tokenizer: Tokenizer, check: Callable[[str], object]) -> None:
+        """`check` may refuse a text that is too long."""
+        self._tokenizer = tokenizer
+        self._check = check
+        self._channels = harmony.has_channels(tokenizer)
+
+    def prompt(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        adapt: Adapt = list,
+        continues: bool = True,
+    ) -> ChatPrompt:
+        """`continues` goes on with an assistant's last message. `adapt` may add control tokens."""
+        chat = [self._with_thought(message) for message in copy_messages(messages)]
+        variables = self._with_switches(variables)
+        if continues and chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls"):
+            prompt = self._continued(chat, variables, adapt)
+        else:
+            prompt = self._new_turn(chat, variables, adapt)
+        if variables.get("enable_thinking") is False and not prompt.answering:
+            return self._past_thinking(prompt, variables)
+        return prompt
+
+    def _new_turn(
+        self, chat: list[Message], variables: Mapping[str, Any], adapt: Adapt
+    ) -> ChatPrompt:
+        def render(chat: list[Message], variables: Mapping[str, Any]) -> str:
+            return self._render(adapt(chat), True, variables)
+
+        text = self._quoting.render(render, chat, variables, self._check)
+        return ChatPrompt(text, self._thinking_after(text))
+
+    def _continued(
+        self, chat: list[Message], variables: Mapping[str, Any], adapt: Adapt
+    ) -> ChatPrompt:
+        *earlier, last = chat
+        content, thinking = last["content"], self._thinking_after("")
+        if content.lstrip().startswith(thinking.opener) and thinking.closer not in content:
+            last = last | {"content": content.lstrip().removeprefix(thinking.opener)}
+        elif not content and thinking.expected and last.get("reasoning_content"):
+            last = last | {"content": last["reasoning_content"]}
+        elif content or not earlier:
+            return self._in_answer(chat, variables, adapt)
+        else:
+            return self._new_turn(earlier, variables, adapt)
+
+        def render(chat: list[Message], variables: Mapping[str, Any]) -> str:
+            text, thought = self._render(adapt(chat[:-1]), True, variables), chat[-1]["content"]
+            if self._thinking_after(text).opened:
+                return text + str(thought).lstrip("\n")
+            return text + thinking.opener + str(thought)
+
+        text = self._quoting.render(render, [*earlier, last], variables, self._check)
+        return ChatPrompt(text, replace(thinking, opened=True), begun=last["content"].strip())
+
+    def _in_answer(
+        self, chat: list[Message], variables: Mapping[str, Any], adapt: Adapt
+    ) -> ChatPrompt:
+        def render(chat: list[Message], variables: Mapping[str, Any]) -> str:
+            last = chat[-1] | {"content": f"{chat[-1]['content']}{_PLACE} "}
+            return self._render(adapt([*chat[:-1], last]), False, variables)
+
+        whole = self._quoting.render(render, chat, variables, self._check)
+        text, found, rest = whole.partition(_PLACE)
+        if not found:
+            raise InputError("the model's chat template leaves out an assistant's last message")
+        thinking, begun = self._thinking_after(""), chat[-1]["content"]
+        if begun.lstrip().startswith(thinking.opener):
+            begun = begun.partition(thinking.closer)[2].lstrip()
+        if begun.strip() and not rest.startswith(" "):  # the template trims what it is given
+            text, begun = text.rstrip(), begun.rstrip()
+        return ChatPrompt(text, replace(thinking, expected=False), True, begun)
+
+    def _past_thinking(self, prompt: ChatPrompt, variables: Mapping[str, Any]) -> ChatPrompt:
+        """Many models that think have no switch for it, so the prompt closes the block."""
+        text, thinking = prompt.text, prompt.thinking
+        closed = replace(thinking, opened=False, expected=False)
+        if self._channels:
+            has_tools = bool(variables.get("tools"))
+            if thinking.opened or has_tools:  # a call has a header of its own
+                text += thinking.closer if thinking.opened else thinking.opener + thinking.closer
+            ending = "" if has_tools else harmony.ANSWER_HEADER
+            return ChatPrompt(text + ending, closed, answering=not has_tools)
+        if thinking.opened:
+            return ChatPrompt(f"{text}\n{thinking.closer}\n\n", closed)
+        if (
+            variables.get("reasoning_effort") == "none"
+            and thinking.expected
+            and self._has_no_switch
+        ):
+            return ChatPrompt(f"{text}{thinking.opener}\n\n{thinking.closer}\n\n", closed)
+        return prompt
+
+    def _thinking_after(self, text: str) -> Thinking:
+        return harmony.ANALYSIS if self._channels else Thinking.after(self._tokenizer, text)
+
+    def _with_thought(self, message: Message) -> Message:
+        """Earlier reasoning, under each name that a template may read."""
+        if message["role"] != "assistant":
+            return message
+        if self._channels:
+            message = harmony.as_answer(message)
+        thought = next(filter(None, map(message.get, THOUGHT_KEYS)), None)
+        if not isinstance(thought, str):
+            return message
+        if self._channels and message.get("tool_calls") and message["content"]:
+            # Its template takes either for the analysis before a call, and refuses both at once.
+            message, thought = message | {"content": ""}, f"{thought}\n\n{message['content']}"
+        return message | dict.fromkeys(THOUGHT_KEYS, thought)
+
+    def _with_switches(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        """An effort, or either switch, sets the switches that were not given."""
+        effort = variables.get("reasoning_effort")
+        given = [variables.get(name) for name in ("enable_thinking", "thinking")]
+        given += [effort != "none"] if effort else []
+        thinks = next((one for one in given if isinstance(one, bool)), None)
+        if thinks is None:
+            return variables
+        if self._channels and (effort or not thinks):
+            variables = {**variables, "reasoning_effort": harmony.effort(str(effort or "none"))}
+        return {"enable_thinking": thinks, "thinking": thinks, **variables}
+
+    def _render(self, chat: list[Message], new_turn: bool, variables: Mapping[str, Any]) -> str:
+        if any(message["role"] == "system" for message in chat):
+            chat = self._with_systems_placed(chat)
+        text = self._tokenizer.render_chat(chat, new_turn, variables)
+        return harmony.with_developers(text) if self._channels else text
+
+    def _with_systems_placed(self, chat: list[Message]) -> list[Message]:
+        """A system message that the template would drop or refuse stays in its place, as a user's.
+
+        It joins a neighbour, since roles may have to alternate.
+        """
+        takes_first, takes_later = self._takes_systems
+        result: list[Message] = []
+        joins = False  # the last of `result` was a system message
+        for index, message in enumerate(chat):
+            moved = message["role"] == "system" and not (takes_later if index else takes_first)
+            if moved and self._channels:
+                result.append(harmony.as_developers(message))
+                continue
+            role = "user" if moved else message["role"]
+            if (moved or joins) and result and role == result[-1]["role"] == "user":
+                content = f"{result[-1]['content']}\n\n{message['content']}"
+                result[-1] = result[-1] | {"content": content}
+            else:
+                result.append(message | {"role": role})
+            joins = moved
+        return result
+
+    @cached_property
+    def _takes_systems(self) -> tuple[bool, bool]:
+        """Whether the template writes a system message that comes first, and one that is later."""
+        first = ["system", "user"]
+        later = ["system", "user", "assistant", "system", "user"]
+        return self._probe(first).count(_PLACE) > 0, self._probe(later).count(_PLACE) > 1
+
+    @cached_property
+    def _has_no_switch(self) -> bool:
+        """Whether the template knows of thinking, and has no switch for it."""
+        on, off = (
+            self._probe(["user"], enable_thinking=one, thinking=one) for one in (True, False)
+        )
+        return on == off and self._thinking_after("").closer in self._tokenizer.template_source
+
+    def _probe(self, roles: list[str], **variables: bool) -> str:
+        chat = [
+            {"role": role, "content": f"{index} {_PLACE if role == 'system' else role}"}
+            for index, role in enumerate(roles)
+        ]
+        try:
+            return self._tokenizer.render_chat(chat, variables=variables)
+        except InputError:
+            return ""
+
+    @cached_property
+    def _quoting(self) -> Quoting:
+        return Quoting(self._tokenizer)
