@@ -13,6 +13,7 @@ from ..system.sockets import allow_quick_restart, drop_dead_clients
 log = logging.getLogger(__name__)
 
 _DEAD_S = 120  # that a client may take none of what is sent to it, or answer no probe
+_BACKLOG = 2048
 
 
 def open_port(settings: ServeParams) -> socket.socket:
@@ -56,7 +57,7 @@ def _listen(family: int, place: tuple[object, ...]) -> socket.socket:
         for name in drop_dead_clients(port, _DEAD_S):  # connections inherit these options
             log.debug("this system has no %s, so a dead client is noticed late", name)
         port.bind(place)
-        port.listen()
+        port.listen(_BACKLOG)
     except OSError:
         port.close()
         raise

@@ -7,17 +7,20 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..address import Address
 from ..params.serve import ServeParams
 from .app import make_app
+from .connections import NEXT_REQUEST_S, Acceptor, Tracked, limits_for
 from .models import Models
 
 log = logging.getLogger(__name__)
 
-_IDLE_CONNECTION_S = 120  # longer than clients keep theirs, or one might send just as we close
 _LAST_WRITES_S = 2
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -30,33 +33,42 @@ class _Server(uvicorn.Server):
 
 async def serve(port: socket.socket, models: Models, settings: ServeParams) -> None:
     """For the main thread. It returns after a signal, and raises the models' failure."""
-    app = make_app(models, settings)
+    connections, replies = limits_for(settings.max_queue)
+    app = make_app(models, replace(settings, max_queue=replies))
+    # Its warnings are of clients' malformed requests, which must not fill the log.
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     server = _Server(
         uvicorn.Config(
-            app,
+            Tracked(app),
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_IDLE_CONNECTION_S,
+            timeout_keep_alive=NEXT_REQUEST_S,
         )
     )
+
+    def protocol(state: dict[str, Any]) -> asyncio.Protocol:
+        return H11Protocol(server.config, server.server_state, state)  # which bounds the headers
+
     signalled = _on_a_signal()
     url = f"http://{Address(*port.getsockname()[:2])}"
     log.info("listening on %s", url)
     models.start()
     announcing = asyncio.create_task(_announce(models, url))
     failed = asyncio.create_task(models.failure())
-    running = asyncio.create_task(server.serve([port]))
-    await asyncio.wait([signalled, failed, running], return_when=asyncio.FIRST_COMPLETED)
+    running = asyncio.create_task(server.serve([]))
+    accepting = asyncio.create_task(Acceptor(port, connections, protocol).run())
+    await asyncio.wait([signalled, failed, running, accepting], return_when=asyncio.FIRST_COMPLETED)
     announcing.cancel()
     if failed.done():  # the open replies are about to tell their clients the real cause
         await asyncio.sleep(0.2)
     else:
         log.info("stopping")
     app.state.queue.close()
+    accepting.cancel()
     server.should_exit = True
     if not (await asyncio.wait([running], timeout=_LAST_WRITES_S))[0]:
         for connection in list(server.server_state.connections):  # which do not read, or send
@@ -66,8 +78,9 @@ async def serve(port: socket.socket, models: Models, settings: ServeParams) -> N
     await models.close()
     if failure:
         raise failure
-    if running.done():
-        running.result()
+    for task in (running, accepting):
+        if task.done() and not task.cancelled():
+            task.result()
 
 
 async def _announce(models: Models, url: str) -> None:
