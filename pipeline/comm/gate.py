@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _REPEAT_S = 10.0  # a refused caller tries again ten times a second
 _MAX_REMEMBERED = 1024
+_HANDSHAKE_MS = 10_000  # for which a caller that says nothing may hold a descriptor
 
 
 class Gate:
@@ -32,6 +33,7 @@ class Gate:
         self.requests.linger = 0
         self.requests.bind("inproc://zeromq.zap.01")
         port.zap_domain = b"ring"
+        port.handshake_ivl = _HANDSHAKE_MS
         self.failures = new_monitor(port, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
 
     def prepare(self, address: Address, forwarded: bool) -> None:

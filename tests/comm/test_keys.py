@@ -264,7 +264,7 @@ def test_a_long_frame_in_the_handshake_closes_the_connection(key, forwarded):
     greeting = (b"\xff" + bytes(8) + b"\x7f\x03\x01" + mechanism).ljust(64, b"\0")
     with (
         echo_port(key, forwarded=forwarded) as (address, _),
-        socket.create_connection(address, 20) as link,  # which is before the handshake's time-out
+        socket.create_connection(address, 8) as link,  # which is before the handshake's time-out
     ):
         link.sendall(greeting + b"\x06" + (2 * FRAGMENT_BYTES).to_bytes(8))
         assert len(link.makefile("rb").read()) < 200

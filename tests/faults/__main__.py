@@ -6,13 +6,16 @@ import shutil
 import statistics
 import sys
 import tempfile
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from tests.faults.rig import Rig
-from tests.faults.scenario import scenario
+from tests.faults.scenario import SEEDS, Scenario, scenario
+from tests.faults.verdict import Outcome
 
 
 def seeds(text):
@@ -21,30 +24,42 @@ def seeds(text):
 
 
 def run_all(rig, flags):
-    def run(seed):
-        outcome, logs = rig.run(scenario(seed), flags.peer_timeout, flags.deadline)
+    def run(one):
+        try:
+            outcome, logs = rig.run(one, flags.peer_timeout, flags.deadline)
+        except Exception as error:  # one seed must not cost the count of the others
+            outcome, logs = Outcome([f"the rig raised {error!r}"]), rig.folder
         verdict = f"FAILED: {'; '.join(outcome.problems)}; see {logs}" if outcome.problems else "ok"
-        print(f"{scenario(seed)}; {outcome.recoveries} recoveries: {verdict}", flush=True)
+        print(f"{one}; {outcome.recoveries} recoveries: {verdict}", flush=True)
         return outcome
 
+    began, chosen = time.monotonic(), list(map(scenario, flags.seeds or SEEDS))
     with ThreadPoolExecutor(flags.jobs) as pool:
-        outcomes = list(pool.map(run, flags.seeds or range(100)))
-    passed, repeated = sum(not o.problems for o in outcomes), sum(o.repeats > 0 for o in outcomes)
-    print(f"{passed} of {len(outcomes)} passed; {repeated} ran again, since a fault had missed")
-    return passed == len(outcomes)
+        outcomes = list(pool.map(run, chosen))
+    drawn = Counter(feature for one in chosen for feature in one.features)
+    print("drawn:", ", ".join(f"{name} {count}" for name, count in sorted(drawn.items())))
+    print(f"{sum(o.drafted for o in outcomes)} sent drafts")
+    print(f"{sum(o.stopped for o in outcomes)} stopped at a replaced file, and named it")
+    print(f"{sum(o.repeats > 0 for o in outcomes)} ran again, since a fault had missed")
+    failed = [str(one.seed) for one, o in zip(chosen, outcomes, strict=True) if o.problems]
+    print(
+        f"{len(chosen) - len(failed)} of {len(chosen)} passed in {time.monotonic() - began:.0f} s"
+    )
+    if failed:
+        print("failed:", ",".join(failed))
+    return not failed
 
 
 def time_resumption(rig, flags):
     """One of two workers is lost in decode. The other has the model, or all of it in its cache."""
     cache, times = rig.folder / "weights", {True: [], False: []}
-    plain = {"workers": 2, "requests": 1, "laps": False, "heals_early": False, "planned": True}
-    filling = replace(scenario(0), **plain | {"workers": 1, "faults": (), "own_model": False})
+    filling = Scenario(0, "load", (), workers=1, planned=True)
     problems = rig.run(filling, 10, cache=cache, layer_split=[1, 1000])[0].problems
     for seed in flags.seeds or range(8, 12):
         one = scenario(seed)
         fault = replace(one.faults[0], rank=1 + seed % 2, reach="all")
         for own_model in times:
-            one = replace(one, **plain, faults=(fault,), own_model=own_model)
+            one = Scenario(seed, one.phase, (fault,), 2, own_model=own_model, planned=True)
             outcome, _ = rig.run(one, flags.peer_timeout, flags.deadline, cache=cache)
             problems += outcome.problems
             times[own_model] += [outcome.resumed_s] if outcome.resumed_s else []
@@ -61,8 +76,8 @@ def time_resumption(rig, flags):
 def main():
     parser = argparse.ArgumentParser(prog="scripts/faults", description=__doc__)
     add = parser.add_argument
-    add("seeds", nargs="?", type=seeds, help="such as 3 or 0-23,57 (default: 0-99)")
-    add("--jobs", type=int, default=4, help="trials at once; they mostly wait (default: 4)")
+    add("seeds", nargs="?", type=seeds, help="such as 3 or 0-23,57 (default: 0-999)")
+    add("--jobs", type=int, default=4, help="trials at once (default: 4)")
     add("--peer-timeout", type=float, default=1, metavar="S", help="the ring's (default: 1)")
     add("--deadline", type=float, default=60, metavar="S", help="for a trial (default: 60)")
     add("--time", type=Path, metavar="MODEL", help="instead, time this model's recovery")

@@ -1,4 +1,4 @@
-"""A relay in front of every rank's port, which reads the messages that pass and can be cut.
+"""A relay in front of every rank's port, which can be cut, and reads what passes in clear.
 
 It runs on one event loop. So while a watcher blocks, nothing moves between any two ranks, and a
 fault lands at the message that was meant, however slow the machine.
@@ -10,15 +10,17 @@ from contextlib import suppress
 import psutil
 
 from pipeline.address import parse_address
+from tests.faults.tap import summary
 
 _GREETING = 64  # bytes, in ZMTP 3, after which come frames: flags, a length, and a body
 _MORE, _LONG, _COMMAND = 1, 2, 4
 
 
 class Network:
-    """`watch(rank, frames)` sees each message to a rank's port, and may return `(share, act)`.
+    """`watch(rank, summary)` sees each message to a rank's port, and may return `(share, act)`.
 
     Then that share of the message is delivered, `act` is called, and the rest follows if it can.
+    Where links are encrypted, `watch` is None.
     """
 
     def __init__(self, public, private, pids, watch):
@@ -82,7 +84,7 @@ class Network:
         except OSError:
             return writer.close()
         self._writers.add(port_writer)
-        inward = self._messages(rank, reader, port_writer)
+        inward = self._messages(rank, reader, port_writer) if self._watch else _chunks(reader)
         await asyncio.gather(pump(inward, port_writer), pump(_chunks(answers), writer))
         return None
 
@@ -98,7 +100,7 @@ class Network:
                 length = await reader.readexactly(8 if flags & _LONG else 1)
                 frames.append(await reader.readexactly(int.from_bytes(length)))
                 raw += bytes([flags]) + length + frames[-1]
-            if not flags & _COMMAND and (stop := self._watch(rank, frames)):
+            if not flags & _COMMAND and (stop := self._watch(rank, summary(frames))):
                 share, act = stop
                 first = int(share * len(raw))
                 sink.write(raw[:first])

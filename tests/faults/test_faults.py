@@ -10,11 +10,11 @@ from dataclasses import replace
 import pytest
 
 from tests.faults.rig import Rig
-from tests.faults.scenario import KINDS, PHASES, scenario
+from tests.faults.scenario import COMPLICATIONS, KINDS, PHASES, SEEDS, scenario
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs all of 127.0.0.0/8")
 
-QUICK = (0, 3, 5, 10, 13, 18, 20, 23)
+QUICK = (0, 3, 5, 10, 11, 18, 20, 31)
 KILL_IN_DECODE = scenario(8)
 
 
@@ -38,11 +38,18 @@ def test_a_fault_changes_no_token(trials, seed):
     assert outcome.recoveries
 
 
-def test_the_seeds_cover_every_kind_phase_and_count():
-    cases = [(one.faults[0].kind, one.phase, len(one.faults)) for one in map(scenario, range(100))]
-    assert min(Counter(cases).values()) == 4
-    assert len(set(cases)) == 2 * len(KINDS) * len(PHASES)
+def test_the_seeds_cover_every_kind_phase_count_and_feature():
+    scenarios = list(map(scenario, SEEDS))
+    cases = [(one.faults[0].kind, one.phase, len(one.faults)) for one in scenarios]
+    plain = Counter(
+        case for case, one in zip(cases, scenarios, strict=True) if not one.complication
+    )
+    assert list(plain.values()) == [25] * (2 * len(KINDS) * len(PHASES))
     assert [{cases[seed][at] for seed in QUICK} for at in range(3)] == [{*KINDS}, {*PHASES}, {1, 2}]
+    drawn = Counter(feature for one in scenarios for feature in one.features)
+    features = {"cluster key", "published key", "draft model", "prefix cache", "server"}
+    assert features <= {feature for seed in QUICK for feature in scenarios[seed].features}
+    assert min(drawn[name] for name in {*features, *COMPLICATIONS} - {None}) >= 50
 
 
 def test_a_failed_run_a_wrong_value_and_a_hang_are_caught(rig):
