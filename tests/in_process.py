@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pipeline import ContextParams
-from pipeline.batch import Batch, Span
+from pipeline.batch import Batch, Excess, Span
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.share import Backends, Share
 from tests import gguf_pins, tiny_models
@@ -30,6 +30,8 @@ class Model:
         parts = assignments or [range(*pair) for pair in pairwise(edges)]
         self.shares = [Share(checkpoint, backends, part, quant, cache_type) for part in parts]
         self.ends = self.shares[0].load_ends()
+        rope = getattr(checkpoint.config.blocks[0].mixer, "rope", None)
+        self.excess = rope.excess(len(TOKENS), len(TOKENS)) if rope else 0  # as for one pass
 
     def run(self, *parts, released=()):
         """Each part is (sequence, start, tokens). Returns the logits of all their rows."""
@@ -38,6 +40,8 @@ class Model:
         return self.ends.logits(self.forward(Batch(0, spans, released), x))
 
     def forward(self, batch, x):
+        excess = tuple(Excess(span.sequence, self.excess) for span in batch.spans if self.excess)
+        batch = batch._replace(rope_excess=excess)
         for lap in range(self.shares[0].laps):
             for share in self.shares:
                 x = share.forward(batch._replace(lap=lap), x)

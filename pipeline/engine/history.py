@@ -24,6 +24,13 @@ class Bookmark(NamedTuple):
     length: int
 
 
+class Flavour(NamedTuple):
+    """What state depends on besides its tokens. That of one flavour never serves another."""
+
+    solo: bool = False  # it did without the expert peers, which round
+    rope_excess: int = 0
+
+
 @dataclass(eq=False)
 class History:
     """A sequence's tokens, which a conversation keeps from one request to the next."""
@@ -33,7 +40,7 @@ class History:
     committed: int = 0
     bookmarks: list[Bookmark] = field(default_factory=list)  # in order, all within `cached`
     most_bookmarks: int = MAX_BOOKMARKS
-    flavour: bool = False  # state of one flavour never serves a request of the other
+    flavour: Flavour = field(default_factory=Flavour)
 
     def reach(self, unchanged: int) -> int:
         """The last position up to `unchanged` from which it can go on."""

@@ -1,5 +1,6 @@
 """A request as the scheduler sees it."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -37,6 +38,8 @@ class Request:
     sequence: int = -1
     sent: int = 0  # positions that have been put in a batch, or were cached; drafts too
     reused: int = 0
+    rope_excess: int = 0  # with which its state is computed
+    valid_to: float = math.inf  # with more tokens, it needs another excess and is computed again
     sampling: SamplingParams | None = None  # with its seed drawn; without, nothing is drafted
     end: int = 0  # the most tokens that it may come to
     end_tokens: Collection[int] = ()
@@ -61,7 +64,7 @@ class Request:
 
     def append(self, token: int) -> None:
         """Take the next token. If another was guessed, all that was sent from there is void."""
-        if self.ahead and self.ahead[0].token == token:
+        if self.ahead and self.ahead[0].token == token and len(self.tokens) < self.valid_to:
             del self.ahead[0]
             self.drafts.add(accepted=self.unsent < 0)
         elif self.ahead:

@@ -9,10 +9,11 @@ from bisect import insort
 from collections.abc import Callable, Collection
 from itertools import count
 
-from ..batch import Batch, Span
+from ..batch import Batch, Excess, Span
 from ..errors import PipelineError
 from ..kernels.interface.attention import PAGE_TOKENS
-from .history import MAX_BOOKMARKS, History, Ledger
+from ..model.config.attention import RopeConfig
+from .history import MAX_BOOKMARKS, Flavour, History, Ledger
 from .request import MAX_AHEAD, Request
 from .reuse.budget import Budget, Holding, forked, pages_for
 from .reuse.limits import too_large
@@ -36,6 +37,7 @@ class Tenancy:
         self._ledger = Ledger(forgets_after)
         self.rules = Rules()
         self.turn_ends: Collection[int] = ()  # the tokens that close a chat message
+        self.rope: RopeConfig | None = None  # the model's, if it depends on a sequence's length
         self._begin(Budget())
 
     @property
@@ -80,18 +82,26 @@ class Tenancy:
         self._begin(self.store.budget)
 
     def displace(self) -> list[Request]:
-        """The running requests that have now lost their state to others, and wait again."""
+        """The running requests that have now lost their state, and wait again.
+
+        Another needs their memory, or they have grown to a length with another rope.
+        """
         displaced = []
+
+        def displace(tenant: Tenant) -> None:
+            self._vacate(tenant, keeps=False)
+            self._wait(tenant)
+            displaced.append(tenant.request)
+            self._freed()
+
         for request, tenant in list(self._running.items()):
+            if tenant.holding and len(request.tokens) > request.valid_to:
+                displace(tenant)
             positions = len(request.tokens) + MAX_AHEAD
             while (old := tenant.holding) and len(old.pages) * PAGE_TOKENS < positions:
                 pages = forked(old.pages, len(old.pages) * PAGE_TOKENS, positions)
                 if not self._exchange(tenant, self.store.budget.running(pages, tenant.bookmarks)):
-                    youngest = max(self._running.values(), key=lambda one: one.ticket)
-                    self._vacate(youngest, keeps=False)
-                    self._wait(youngest)
-                    displaced.append(youngest.request)
-                    self._freed()
+                    displace(max(self._running.values(), key=lambda one: one.ticket))
         return displaced
 
     def admit(self) -> list[Request]:
@@ -128,6 +138,10 @@ class Tenancy:
     def batch(self, spans: list[Span]) -> Batch:
         """With the forks, releases and commits that are due. It must be sent."""
         batch, noted, self._noted = self._ledger.batch(spans), self._noted, []
+        if self.rope:
+            excess = {one.sequence: one.rope_excess for one in self._running if one.rope_excess}
+            scaled = (Excess(one, excess[one]) for one, *_ in spans if one in excess)
+            batch = batch._replace(rope_excess=tuple(scaled))
         self.moves.sent(batch)
         for tenant in noted if self.rules.prefix_cache else ():  # these forks ride with the next
             if tenant.is_due(tenant.committed, self.forgets_after):
@@ -138,8 +152,11 @@ class Tenancy:
         """Every rank has done this batch."""
         self.moves.returned(batch)
 
-    def flavour(self, solo: bool) -> bool:
-        return solo and self.rules.solo_differs
+    def flavour(self, solo: bool, rope_excess: int) -> Flavour:
+        return Flavour(solo and self.rules.solo_differs, rope_excess)
+
+    def _flavour_of(self, request: Request) -> Flavour:
+        return self.flavour(request.solo, request.rope_excess)
 
     def _begin(self, budget: Budget) -> None:
         self.store = Store(self._ledger, budget)
@@ -164,9 +181,13 @@ class Tenancy:
     def _try(self, tenant: Tenant) -> bool:
         """Start it if it is best started now, and there is room."""
         request, store, history = tenant.request, self.store, tenant.request.history
+        if rope := self.rope:
+            request.rope_excess = rope.excess(tenant.prompt, len(request.tokens))
+            changes = rope.excess(tenant.prompt, rope.original_context + 1) > request.rope_excess
+            request.valid_to = rope.original_context if changes else math.inf
         # The last position is computed in any case, for its logits.
         tokens = request.tokens[: self._exact(tenant, request.first_wanted)]
-        flavour, idle = self.flavour(request.solo), store.holding_of(history) if history else None
+        flavour, idle = self._flavour_of(request), store.holding_of(history) if history else None
         if history and not (idle and history.flavour == flavour):
             store.forget(history)
             history.flavour, idle = flavour, None
@@ -230,10 +251,10 @@ class Tenancy:
 
     def _follow(self, tenant: Tenant, tokens: list[int], reached: int) -> bool:
         """Whether to wait for an older request, which is about to compute much of the same."""
-        flavour, furthest = self.flavour(tenant.request.solo), reached + GAP - 1
+        flavour, furthest = self._flavour_of(tenant.request), reached + GAP - 1
         for other in self._running.values():
             request, length = other.request, other.request.first_wanted + 1
-            is_alike = self.flavour(request.solo) == flavour and not other.is_stale
+            is_alike = self._flavour_of(request) == flavour and not other.is_stale
             if is_alike and other.ticket < tenant.ticket and request.confirmed < length:
                 shared = self._exact(other, min(common_length(request.tokens, tokens), length))
                 if shared > self.forgets_after:
@@ -262,7 +283,7 @@ class Tenancy:
             # A scan that has run past the position leaves rows to replay.
             most = self.store.budget.rows(tenant.bookmarks)
             rows = 0 if tenant.end == position else min(most, position)
-            source = self.flavour(request.solo), request.sequence, tenant.holding.pages
+            source = self._flavour_of(request), request.sequence, tenant.holding.pages
             prefix = self.store.keep(request.tokens[:position], *source, rows)
             if prefix and (outdated := tenant.outdated(prefix)):
                 self.store.drop(outdated)

@@ -28,6 +28,8 @@ class Upkeep:
         self._params, self._config, self._former, self._sessions = params, config, former, sessions
         self._desk, self._tenancy = desk, desk.scheduler.tenancy
         self._tenancy.refuse = self._refuse
+        ropes = (rope for block in config.blocks if (rope := getattr(block.mixer, "rope", None)))
+        self._tenancy.rope = next((one for one in ropes if one.depends_on_length), None)
         self._context = params.context or config.context
         # The longest request and conversation. Other threads read all three at once.
         self._room = Budget(), self._context, self._context

@@ -1,12 +1,11 @@
 """The angles of rotary position embedding, under each scaling."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..kernels.interface import Array, Floats, Ops
+from ..kernels.interface import Floats
 from .config import ROPE_FREQS
 from .config.attention import LONG_FACTORS, SHORT_FACTORS, RopeConfig
 from .loader import Loader
@@ -15,6 +14,8 @@ Doubles = NDArray[np.float64]
 
 
 class Rope:
+    """`divisors` slow each frequency. Longrope has two rows of them: the short and the long."""
+
     def __init__(self, config: RopeConfig, head_dim: int, divisors: Floats | None = None) -> None:
         self._config, dims = config, config.dims or head_dim
         # Equal for ropes that turn alike.
@@ -24,15 +25,17 @@ class Rope:
         kept = _share_unscaled(config, plain)
         self._frequencies = plain * (kept + (1 - kept) / config.factor)
         if divisors is not None:
-            self._frequencies /= divisors
+            self._frequencies = self._frequencies / divisors
 
     def rotation(self, positions: Doubles, excess: ArrayLike = 0) -> Floats:
         """`[tokens, dims]`: cosines, then sines. `excess` is the batch's `excess_by_row`.
 
         A row depends on its own position and excess alone.
         """
-        config = self._config
-        angles = positions[:, None] * self._frequencies
+        config, frequencies = self._config, self._frequencies
+        if config.scaling == "longrope":
+            frequencies = frequencies[np.minimum(excess, 1)]
+        angles = positions[:, None] * frequencies
         if config.scaling == "dynamic":
             # Theta is that of the whole prompt, and grows with each token of the reply.
             lengths = np.maximum(positions + 1, np.add(excess, config.original_context))
@@ -43,30 +46,15 @@ class Rope:
         return np.asarray(both * config.attention_factor, np.float32)
 
 
-class Rotations:
-    """One batch's rotations, each computed when a layer first asks for it."""
-
-    def __init__(self, ops: Ops, positions: Sequence[int] | Doubles, excess: ArrayLike = 0) -> None:
-        self._ops, self._excess = ops, excess
-        self._positions = np.asarray(positions, np.float64)
-        self._known: dict[str, Array] = {}
-
-    def of(self, rope: Rope) -> Array:
-        if rope.key not in self._known:
-            self._known[rope.key] = self._ops.upload(rope.rotation(self._positions, self._excess))
-        return self._known[rope.key]
-
-
 def load_rope(load: Loader, config: RopeConfig, head_dim: int) -> Rope:
     checkpoint, pairs = load.checkpoint, (config.dims or head_dim) // 2
     if config.scaling != "longrope":
         divisors = checkpoint.vector(ROPE_FREQS, pairs) if checkpoint.has(ROPE_FREQS) else None
         return Rope(config, head_dim, divisors)
-    # By the context, not by a sequence's length: a switch on the way would spoil the cached keys.
-    long = load.context > config.original_context
-    if stated := config.long_factors if long else config.short_factors:
-        return Rope(config, head_dim, np.array(stated, np.float32))
-    return Rope(config, head_dim, checkpoint.vector(LONG_FACTORS if long else SHORT_FACTORS, pairs))
+    if config.long_factors:
+        return Rope(config, head_dim, np.array([config.short_factors, config.long_factors], "f4"))
+    stored = [checkpoint.vector(name, pairs) for name in (SHORT_FACTORS, LONG_FACTORS)]
+    return Rope(config, head_dim, np.stack(stored))
 
 
 def _share_unscaled(config: RopeConfig, frequencies: Doubles) -> Doubles:

@@ -96,14 +96,6 @@ def test_state_that_does_not_suit_the_ring_is_refused(file, variant, options, ca
         assert conversation.generate(TOKENS[:20], **GREEDY).cached_tokens == 0
 
 
-def test_a_context_that_changes_the_rope_is_refused(tmp_path):
-    with ring_of("phi3-longrope") as ring, ring.conversation() as conversation:
-        conversation.generate(TOKENS[:9], max_tokens=1)
-        conversation.save(tmp_path / "talk")
-    with ring_of("phi3-longrope", context=16) as ring, pytest.raises(InputError, match="rope"):
-        ring.conversation().restore(tmp_path / "talk")
-
-
 def test_damage_anywhere_is_refused_with_little_memory_and_changes_nothing(ring, file):
     whole = file.read_bytes()
     first = whole.index(b"PRSTATE")

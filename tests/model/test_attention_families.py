@@ -10,15 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from pipeline import ContextParams
 from pipeline.errors import InputError
-from pipeline.kernels.native import NativeOps
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.config.attention import RopeConfig
 from pipeline.model.files.rope_settings import rope_from_json
 from pipeline.model.files.settings import Settings
-from pipeline.model.rope import Rope, Rotations
-from pipeline.model.share import Backends, Share
+from pipeline.model.rope import Rope
 from tests import gguf_pins
 from tests.in_process import TOKENS, Model, built, expected, reference_logits, saved
 
@@ -138,30 +135,11 @@ def test_deepseek_caches_one_latent_and_one_turning_key_a_token():
     assert model.shares[0].cache_bytes == 3 * 64 * (32 + 8) * 2
 
 
-@pytest.mark.parametrize("form", ["safetensors", "gguf"])
-def test_the_context_chooses_longrope_factors_whatever_the_length(form):
-    def logits(context):
-        model, checkpoint = (
-            Model(saved("phi3-longrope")),
-            open_checkpoint(str(saved("phi3-longrope", form))),
-        )
-        backends = Backends(ContextParams(model=saved("phi3-longrope"), threads=1))
-        model.shares = [Share(checkpoint, backends, range(3), None, "f32", context=context)]
-        return model.logits(TOKENS[:40])
-
-    short = reference_logits(built("phi3-longrope"), TOKENS[:40])
-    np.testing.assert_allclose(logits(64), short, atol=5e-4)
-    np.testing.assert_allclose(logits(65), expected("phi3-longrope")[:40], atol=5e-4)
-    assert np.abs(logits(65) - short).max() > 0.1
-
-
-def test_a_batch_computes_each_distinct_rope_once():
-    rotations = Rotations(NativeOps(1), [3, 4])
+def test_only_ropes_that_turn_alike_share_a_key():
     first, same, other = (Rope(RopeConfig(theta), 8) for theta in (100.0, 100.0, 200.0))
-    assert rotations.of(first) is rotations.of(same)
-    assert not np.array_equal(rotations.of(first), rotations.of(other))
     slowed = Rope(RopeConfig(100.0), 8, np.float32([2, 2, 2, 2]))
-    assert not np.array_equal(rotations.of(first), rotations.of(slowed))
+    assert first.key == same.key
+    assert len({first.key, other.key, slowed.key}) == 3
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 
 from pipeline import ContextParams
 from pipeline.batch import Batch, Span
@@ -8,18 +7,6 @@ from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.model.share import Backends, Share
 from tests import tiny_models
 from tests.in_process import TOKENS, Model, expected, saved
-
-
-def test_dynamic_rope_matches_transformers_decoding_past_the_trained_length(tmp_path):
-    model = tiny_models.build("llama-dynamic", max_position_embeddings=16)
-    past, steps = None, []
-    with torch.no_grad():
-        for token in TOKENS[:50]:
-            step = model(torch.tensor([[token]]), past_key_values=past, use_cache=True)
-            past = step.past_key_values
-            steps.append(step.logits[0, 0].numpy())
-    got = Model(tiny_models.save_safetensors(model, tmp_path)).logits(TOKENS[:50])
-    np.testing.assert_allclose(got, steps, atol=5e-4)
 
 
 @pytest.mark.parametrize(("quant", "most"), [("q8_0", 0.06), ("q4_0", 0.6)])

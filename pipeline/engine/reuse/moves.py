@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ...batch import Batch
 from ...errors import RingError
-from ..history import History, Ledger
+from ..history import Flavour, History, Ledger
 from .budget import Holding
 from .store import Store
 from .tenant import TAIL
@@ -67,14 +67,14 @@ class Moves:
         self._freed()
         return move
 
-    def adopt(self, move: Move, tokens: list[int], flavour: bool) -> History:
+    def adopt(self, move: Move, tokens: list[int], flavour: Flavour) -> History:
         """Make a conversation of what has been loaded. It rests when the move ends."""
         history = move.history
         history.sequence, history.committed = move.sequence, move.committed
         history.cached, history.flavour = list(tokens), flavour
         return history
 
-    def share(self, move: Move, tokens: list[int], flavour: bool) -> int:
+    def share(self, move: Move, tokens: list[int], flavour: Flavour) -> int:
         """End a load, and make a kept prefix of it. Returns how many of `tokens` are now kept."""
         length, holding = len(tokens), move.holding
         if length > self._ledger.forgets_after:

@@ -36,7 +36,6 @@ class Identity(NamedTuple):
     model_hash: str
     quant: str
     cache_type: str
-    long_rope: bool  # -c is past the length at which the model's rope changes its factors
 
 
 class Header(NamedTuple):
@@ -45,6 +44,7 @@ class Header(NamedTuple):
     origins: list[str]  # the codecs and cuts that the state went through
     messages: Messages  # of a --chat
     tokens: list[int]
+    rope_excess: int = 0  # with which the state was computed
 
 
 class Contents(NamedTuple):
@@ -155,7 +155,9 @@ def size_field(size: int) -> bytes:
 
 def _packed(path: Path, header: Header) -> bytes:
     fields = {"model": header.model, "origins": header.origins, "messages": header.messages}
-    text = json.dumps(header.identity._asdict() | fields).encode()
+    text = json.dumps(
+        header.identity._asdict() | {"long_rope": header.rope_excess} | fields
+    ).encode()
     if len(text) > MAX_DESCRIPTION_BYTES:
         raise RefusedError(path, "would have more than 64 MiB of messages")
     start = _START.pack(_MAGIC, VERSION, len(text), len(header.tokens))
@@ -191,9 +193,11 @@ def _header(fields: Any, tokens: Any) -> Header:
     identity = Identity(*(fields[name] for name in Identity._fields))
     origins = list(fields["origins"])
     messages = [{"role": one["role"], "content": one["content"]} for one in fields["messages"]]
-    labels = [fields["model"], *identity[:3], *origins]
+    labels = [fields["model"], *identity, *origins]
     if not all(isinstance(label, str) and label.isprintable() for label in labels):
         raise ValueError
     if not all(isinstance(text, str) for one in messages for text in one.values()):
         raise ValueError
-    return Header(fields["model"], identity, origins, messages, tokens.tolist())
+    if not isinstance(excess := fields["long_rope"], int) or not 0 <= excess <= MAX_CONTEXT:
+        raise ValueError
+    return Header(fields["model"], identity, origins, messages, tokens.tolist(), int(excess))

@@ -23,7 +23,7 @@ from ...model.manifest import model_hash
 from ...params import ContextParams
 from ..desk import Desk
 from ..forming import Former
-from ..history import History
+from ..history import Flavour, History
 from .limits import too_large
 from .moves import ChangedError, Move
 from .origin import Origin
@@ -75,9 +75,11 @@ class Sessions:
             return move
 
         header = Header(self._name, identity, [], messages, [])
-        with self._moving(begin) as move, writing(path, header) as file:
-            for layer in range(self._checkpoint.config.layers):
-                self._fetch(move, layer, file)
+        with self._moving(begin) as move:
+            header = header._replace(rope_excess=history.flavour.rope_excess)
+            with writing(path, header) as file:
+                for layer in range(self._checkpoint.config.layers):
+                    self._fetch(move, layer, file)
         return len(header.tokens)
 
     def restore(self, path: Path, solo: bool) -> tuple[History, Header]:
@@ -92,7 +94,7 @@ class Sessions:
         self,
         path: Path,
         solo: bool,
-        finisher: Callable[[], Callable[[Move, list[int], bool], Result]],
+        finisher: Callable[[], Callable[[Move, list[int], Flavour], Result]],
     ) -> tuple[Result, Header]:
         def begin() -> Move:
             budget = self._tenancy.store.budget
@@ -110,7 +112,7 @@ class Sessions:
                     "differ from a fresh run's by what those codecs lose",
                     *(path.name, " and with ".join(foreign), self.origin),
                 )
-            return finisher()(move, header.tokens, self._tenancy.flavour(solo))
+            return finisher()(move, header.tokens, self._tenancy.flavour(solo, header.rope_excess))
 
         with reading(path) as (file, header):
             length, contents = len(header.tokens), self._checked(path, file, header)
@@ -126,15 +128,8 @@ class Sessions:
         raise RingError(f"the ring changed {TRIES} times while {path.name} was being restored")
 
     def _identity(self) -> Identity:
-        ropes = (getattr(block.mixer, "rope", None) for block in self._checkpoint.config.blocks)
-        is_long = any(
-            rope and rope.scaling == "longrope" and self._context > rope.original_context
-            for rope in ropes
-        )
         params = self._params
-        return Identity(
-            model_hash(self._checkpoint), params.quant or "none", params.cache_type, is_long
-        )
+        return Identity(model_hash(self._checkpoint), params.quant or "none", params.cache_type)
 
     def _checked(self, path: Path, file: BinaryIO, header: Header) -> Contents:
         theirs, ours, length = header.identity, self._identity(), len(header.tokens)
@@ -144,11 +139,9 @@ class Sessions:
                 f"is another model's: {header.model:.100} with the hash {theirs.model_hash:.12}, "
                 f"where this is {self._name} with {ours.model_hash:.12}",
             )
-        for flag, then, now in zip(("--quant", "--cache-type"), theirs[1:], ours[1:], strict=False):
+        for flag, then, now in zip(("--quant", "--cache-type"), theirs[1:], ours[1:], strict=True):
             if then != now:
                 raise RefusedError(path, f"was made with {flag} {then:.20}, and this has {now}")
-        if theirs.long_rope != ours.long_rope:
-            raise RefusedError(path, "was made with a -c at which this model has another rope")
         if length >= self._context:
             raise RefusedError(path, f"has {length} tokens, too many for -c {self._context}")
         contents = read_contents(path, file, length, self._checkpoint.config.layers)

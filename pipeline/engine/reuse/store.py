@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ..history import History, Ledger
+from ..history import Flavour, History, Ledger
 from .budget import Budget, Holding, Tally, forked
 from .tree import Match, Prefix, Tree
 
@@ -10,12 +10,12 @@ MAX_PREFIXES = 512  # since one that shares all its pages costs next to nothing
 
 
 class Store:
-    """Only what is `taken` cannot be evicted. State of one `flavour` never serves another."""
+    """Only what is `taken` cannot be evicted."""
 
     def __init__(self, ledger: Ledger, budget: Budget) -> None:
         self._ledger, self.budget = ledger, budget
         self._all, self._taken, self._kept = Tally(budget), Tally(budget), Tally(budget)
-        self._trees: defaultdict[bool, Tree] = defaultdict(Tree)
+        self._trees: defaultdict[Flavour, Tree] = defaultdict(Tree)
         self._prefixes: dict[Prefix, Tree] = {}  # the least recently used first
         self._idle: dict[History, Holding] = {}  # likewise
 
@@ -58,7 +58,7 @@ class Store:
         self.wake(history)
         self._ledger.forget(history)
 
-    def find(self, tokens: list[int], flavour: bool) -> Match:
+    def find(self, tokens: list[int], flavour: Flavour) -> Match:
         return self._trees[flavour].find(tokens)
 
     def use(self, match: Match) -> None:
@@ -67,7 +67,7 @@ class Store:
             self._prefixes[match.prefix] = self._prefixes.pop(match.prefix)
 
     def keep(
-        self, tokens: list[int], flavour: bool, source: int, pages: list[object], rows: int
+        self, tokens: list[int], flavour: Flavour, source: int, pages: list[object], rows: int
     ) -> Prefix | None:
         """Fork a sequence that begins with `tokens`, unless they are kept or there is no room."""
         length, tree, budget = len(tokens), self._trees[flavour], self.budget

@@ -44,6 +44,21 @@ class RopeConfig:
         if self.scaling not in _SCALINGS:
             raise InputError(f"The model's rope has the unknown scaling {self.scaling!r}.")
 
+    @property
+    def depends_on_length(self) -> bool:
+        return self.scaling in ("dynamic", "longrope")
+
+    def excess(self, prompt: int, length: int) -> int:
+        """For a sequence of `length` tokens: by how many more than the original context to scale.
+
+        State that was computed with one excess is of no use with another. As in transformers,
+        dynamic scaling goes by the prompt, and longrope changes once, when the sequence passes
+        the original context.
+        """
+        if self.scaling == "dynamic":
+            return max(prompt - self.original_context, 0)
+        return int(self.scaling == "longrope" and length > self.original_context)
+
 
 @dataclass(frozen=True)
 class AttentionConfig:
