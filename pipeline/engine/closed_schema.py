@@ -11,7 +11,9 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 _MOST_STEPS = 200_000
-_OF_AN_OBJECT = frozenset({"properties", "required", "patternProperties"})
+_OF_MEMBERS = frozenset(
+    {"properties", "required", "patternProperties", "additionalProperties", "items", "prefixItems"}
+)
 # With any of these, an object may need members that are not named.
 _INVITING = frozenset(
     {
@@ -78,7 +80,7 @@ class _Closing:
     def _choices(self, schema: Schema) -> list[Any]:
         """The schemas that it only chooses among or stands for, if that is all that it does."""
         keys = [key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in schema]
-        if len(keys) != 1 or schema.keys() & {*_OF_AN_OBJECT, *_INVITING, "items", "prefixItems"}:
+        if len(keys) != 1 or schema.keys() & (_OF_MEMBERS | _INVITING):
             return []
         choices = list(self._inner(schema))
         if keys == ["allOf"] and len(choices) > 1:
@@ -89,10 +91,11 @@ class _Closing:
         """Whether a constant tells the objects apart. If not, closing could hide an overlap."""
         tags = []
         for choice in choices:
-            choice = target(choice.get("$ref"), self._root) or choice
-            if properties := _object(choice, "properties"):
-                fixed = (n for n in properties if {"const", "enum"} & _object(properties, n).keys())
-                tags.append(set(fixed).intersection(_required(choice)))
+            if any(part.keys() & _OF_MEMBERS for part in self._parts([choice])):
+                own = target(choice.get("$ref"), self._root) or choice
+                members = _object(own, "properties")
+                fixed = (one for one in members if {"const", "enum"} & _object(members, one).keys())
+                tags.append(set(fixed).intersection(_required(own)))
         return len(tags) < 2 or bool(set.intersection(*tags))
 
     def _parts(self, group: list[Schema]) -> list[Schema]:
@@ -154,8 +157,9 @@ def _object(schema: Any, key: str) -> Schema:
     return value if isinstance(value, dict) else {}
 
 
-def _array(schema: Schema, key: str) -> list[Any]:
-    return value if isinstance(value := schema.get(key), list) else []
+def _array(schema: Any, key: str) -> list[Any]:
+    value = schema.get(key) if isinstance(schema, dict) else None
+    return value if isinstance(value, list) else []
 
 
 def _required(schema: Schema) -> list[str]:

@@ -65,7 +65,8 @@ def tokenizer_from_folder(find: FindFile, embeddings: int) -> Tokenizer:
     # The settings of a fine-tune often name only its base model's EOS.
     source = template.source() if template else ""
     end_names = END_OF_FILE.union(name for name in END_OF_TURN if name in source)
-    ends = [token for name, token in file.vocabulary.added.ids.items() if name in end_names]
+    ids = file.vocabulary.added.ids
+    ends = [ids[name] for name in end_names if ids.get(name, embeddings) < embeddings]
     return Tokenizer(
         file.vocabulary,
         embeddings,

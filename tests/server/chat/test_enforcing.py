@@ -159,8 +159,9 @@ def test_an_object_has_no_member_that_its_schema_does_not_invite(schema, value, 
     assert (model("plain").recite(prompt, invented) == invented) == is_open
 
 
-def test_closing_hides_no_overlap_of_a_one_of():
-    shape = {"type": "json_object", "schema": {"oneOf": [A, B | {"required": []}]}}
+@pytest.mark.parametrize("other", [B, {"anyOf": [B]}, {"type": "object", "required": ["b"]}])
+def test_closing_hides_no_overlap_of_a_one_of(other):
+    shape = {"type": "json_object", "schema": {"oneOf": [A | {"required": []}, other]}}
     with pytest.raises(ChatError, match="oneOf"):
         prepare(model("plain"), ASK, response_format=shape)
 
