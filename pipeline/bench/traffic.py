@@ -12,8 +12,8 @@ from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM, PartConfig
 from pipeline.model.config.attention import AttentionConfig, LatentConfig
 from pipeline.model.config.recurrent import RecurrentConfig
-from pipeline.model.ends import share_read
 from pipeline.model.loader import loaded_type
+from pipeline.model.workload import share_read
 from pipeline.params import ContextParams
 
 _PASSES = 3

@@ -17,6 +17,7 @@ from ..kernels.interface import Floats
 from ..model.share import Share
 from ..options import pick
 from ..params import CommParams
+from ..system import watchdog
 from .auto import LADDER
 from .holding import Holding
 from .hop import Hop
@@ -65,6 +66,11 @@ class Duties:
         finish: Callable[[Floats], object] = lambda x: None,
     ) -> dict[str, Any]:
         """`finish` is what else this rank does for a decoded token."""
+
+        def waiting() -> None:
+            watchdog.advance()  # the call has a timeout of its own
+            check()
+
         match tag:
             case Tag.CHECK:
                 sends, receives = field(meta, "sends", str), field(meta, "receives", str)
@@ -79,8 +85,8 @@ class Duties:
             case Tag.DUMP | Tag.RESTORE:
                 return answer_piece(tag, meta, holding.share)
             case Tag.TIME:
-                link = probe_link(self._hop.next_address, Tag.PROBE, check, self._hop.key)
-                return link._asdict() | self._time_compute(holding.share, finish)
+                link = probe_link(self._hop.next_address, Tag.PROBE, waiting, self._hop.key)
+                return link._asdict() | self.time_compute(holding.share, finish)
         return asdict(make_report(self._rank, holding, idle_rss, **self._traffic()))
 
     def _use(self, comm: CommParams, prefill: str, decode: str, reason: str) -> None:
@@ -112,7 +118,7 @@ class Duties:
             "datatype_reason": self._reason,
         }
 
-    def _time_compute(self, share: Share, finish: Callable[[Floats], object]) -> dict[str, float]:
+    def time_compute(self, share: Share, finish: Callable[[Floats], object]) -> dict[str, float]:
         x = np.random.default_rng(0).standard_normal((_PREFILL_TOKENS, self._hidden), np.float32)
 
         def least(start: int, tokens: int, readings: int) -> float:

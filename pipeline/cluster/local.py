@@ -170,7 +170,7 @@ def _serve() -> None:
 
     try:
         local_codecs.install(codecs)
-        Worker(ContextParams.of(**options), given=()).run()
+        Worker(ContextParams.of(**options), given=(), is_restarted=True).run()
     except PipelineError as error:
         sys.exit(f"rank {options['rank']}: {error}")
 

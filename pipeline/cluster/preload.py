@@ -29,7 +29,7 @@ class Preload:
 
     def load(self, member: Member, model_hash: str) -> None:
         if line := self._lines.get(member):
-            line.send(Tag.LOAD, {"model_hash": model_hash})
+            line.send(Tag.LOAD, {"model_hash": model_hash, "try_out": True})
 
     def end(self) -> None:
         """A load that is under way stops. Layers that are loaded stay."""

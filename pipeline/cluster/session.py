@@ -10,8 +10,9 @@ from ..comm.links import Caller, Event, Received
 from ..comm.payloads import MAX_FRAME_BYTES
 from ..comm.wire import Message, field
 from ..datatypes import EXACT
-from ..errors import InputError, PipelineError, RingError
+from ..errors import DeviceError, InputError, PipelineError, RingError
 from ..params import ContextParams
+from ..system.watchdog import STUCK_TIMEOUTS as STUCK_TIMEOUTS
 from ..trace.recorder import Kind, Recorder
 from . import gather
 from .computer import Computer
@@ -28,7 +29,6 @@ from .weights import Depot
 log = logging.getLogger(__name__)
 
 _MAX_QUEUED_BYTES = 4 * MAX_BYTES_IN_FLIGHT + MAX_FRAME_BYTES  # a payload may outgrow its values
-STUCK_TIMEOUTS = 5  # a batch that stands still for this many --peer-timeouts has hung
 
 
 class Tenant(NamedTuple):
@@ -69,7 +69,7 @@ class Session:
         self._watch: Watch | None = None
         self._waiting: deque[list[bytes]] = deque()
         self._failed = False
-        self._heard = self._ticked = time.monotonic()
+        self._heard = time.monotonic()
         self._bytes_in = self._bytes_done = 0  # each has one writer, so neither needs a lock
 
     def handle(self, event: Event) -> bool:
@@ -95,17 +95,12 @@ class Session:
     def tick(self) -> None:
         head, timeout = self.seat.name(0), self.params.peer_timeout
         now = time.monotonic()
-        passed, self._ticked = min(now - self._ticked, 2 * self.interval), now
         if not self._port.board.reply(self.head.caller, Tag.PONG):
             self._leave(f"the head, {head}, is lost: its connection closed")
         elif now - self._heard > timeout:
             self._leave(f"the head, {head}, is lost: silent for {timeout:g} s")
-        elif self._computer.stalled_s(passed) > STUCK_TIMEOUTS * timeout:
-            self._fail(
-                f"{self._name} is lost: its computing thread has stood still in a batch for "
-                f"{STUCK_TIMEOUTS * timeout:g} s",
-                Fault.RANK,
-            )
+        elif problem := self._computer.watchdog.problem:
+            self._fail(f"{self._name} is lost: {problem}", Fault.RANK)
         else:
             self._mind_the_link(Watch.tick)
 
@@ -151,11 +146,11 @@ class Session:
                 if self._watch:  # the link has opened, so from now on its silence counts
                     self._watch.answered = True
                 model_hash = field(message.meta, "model_hash", str)
-                self._compute(lambda: self._load(model_hash))
+                self._compute(lambda: self._load(model_hash, message.meta.get("try_out") is True))
             case Tag.SKIP:
                 self._skips.add(parse_skip(message.meta))
             case tag if tag in QUESTIONS:
-                self._compute(lambda: self._answer(Tag(tag), message.meta))
+                self._step(lambda: self._answer(Tag(tag), message.meta))
             case Tag.TRACE if field(message.meta, "last", bool):
                 # After the batch in hand, whose result can reach the head before its last slice.
                 self._computer.submit(lambda: self._port.board.call_soon(self._tell_trace))
@@ -189,12 +184,11 @@ class Session:
             self._fail(reason, Fault.WORK)
         else:
             self._waiting.append(frames)
-            self._compute(self._run_batches, unforeseen=Fault.RANK)
+            self._step(self._run_batches, unforeseen=Fault.RANK)
 
     def _run_batches(self) -> None:
         """The next batch; or where layers come from disk, all that wait, on one read of them."""
         computer, hop, holding = self._computer, self._hop, self._computer.holding
-        computer.in_a_batch = True
         try:
             streams = holding.share.streams
             taken = [self._waiting.popleft() for _ in range(len(self._waiting) if streams else 1)]
@@ -208,11 +202,9 @@ class Session:
         except Exception:
             computer.keeper.drop()  # it may have stopped half way through anything
             raise
-        finally:
-            computer.in_a_batch = False
         self._bytes_done += sum(len(frame) for frames in taken for frame in frames)
 
-    def _load(self, model_hash: str) -> None:
+    def _load(self, model_hash: str, try_out: bool) -> None:
         keeper, began, assignment = self._computer.keeper, time.monotonic(), self.seat.assignment
         checkpoint, before = self._depot.checkpoint(model_hash), keeper.holding
         config = checkpoint.config
@@ -221,7 +213,19 @@ class Session:
         if keeper.hold(self.params, checkpoint, model_hash, assignment, self._check) is not before:
             layers = ", ".join(f"{one.start} to {one.stop - 1}" for one in assignment.windows)
             log.info("loaded layers %s in %.1f s", layers, time.monotonic() - began)
+        if try_out:
+            self._try_out()
         self._tell_soon(Tag.READY, {"chunk_tokens": self._computer.holding.chunk_tokens})
+
+    def _try_out(self) -> None:
+        """Run a few tokens, so that a rank that cannot compute fails before a ring counts on it."""
+        computer = self._computer
+        try:
+            with computer.watchdog.step(self.params.peer_timeout):
+                self._duties.time_compute(computer.holding.share, lambda x: None)
+        except Exception:
+            computer.keeper.drop()
+            raise
 
     def _check(self) -> None:
         if self.resting:
@@ -234,8 +238,19 @@ class Session:
             answer["weight_bytes_received"] = self._depot.received
         self._tell_soon(tag, answer)
 
-    def _compute(self, job: Callable[[], None], unforeseen: Fault = Fault.WORK) -> None:
-        """An error that nothing here raises on purpose, such as a GPU's, may be the machine's."""
+    def _step(self, job: Callable[[], None], unforeseen: Fault = Fault.WORK) -> None:
+        """As `_compute`, for work on loaded layers, which the watchdog holds to making progress."""
+
+        def watched() -> None:
+            with self._computer.watchdog.step(self.params.peer_timeout):
+                job()
+
+        self._compute(watched, unforeseen, device=Fault.RANK)
+
+    def _compute(
+        self, job: Callable[[], None], unforeseen: Fault = Fault.WORK, device: Fault = Fault.WORK
+    ) -> None:
+        """A device's error, and one that nothing here raises on purpose, may be the machine's."""
 
         def guarded() -> None:
             if self.resting or self._failed:
@@ -249,6 +264,7 @@ class Session:
                     isinstance(error, InputError),
                 )
                 fault = Fault.WORK if isinstance(error, PipelineError) else unforeseen
+                fault = device if isinstance(error, DeviceError) else fault
                 self._port.board.call_soon(lambda: self._fail(reason, fault, bad_input))
 
         self._computer.submit(guarded)

@@ -21,7 +21,7 @@ from .plan import Profiler
 from .port import Port
 from .protocol import Tag, rank_name, text_field
 from .seat import Seat, parse_seat
-from .session import STUCK_TIMEOUTS, Session, Tenant
+from .session import Session, Tenant
 from .steering import Sending
 from .terms import agree, check_place
 from .vitals import Meter, answer_vitals
@@ -33,10 +33,15 @@ _RETURN_S = 3.0  # for which a --once worker awaits a word from a head that had 
 
 
 class Worker:
-    """`given` names the options that the user set for this rank, rather than left to the head."""
+    """`given` names the options that the user set for this rank, rather than left to the head.
 
-    def __init__(self, params: ContextParams, given: Collection[str]) -> None:
-        self._params, self._given = params, given
+    One that `is_restarted` when it ends does so if its computing thread hangs.
+    """
+
+    def __init__(
+        self, params: ContextParams, given: Collection[str], is_restarted: bool = False
+    ) -> None:
+        self._params, self._given, self._is_restarted = params, given, is_restarted
         if params.dump_folder:
             check_folder(params.dump_folder)
         self._own = open_checkpoint(params.model) if params.model else None
@@ -63,6 +68,7 @@ class Worker:
 
     def _open_services(self, port: Port, stack: ExitStack) -> None:
         params = self._params
+        stack.callback(self._computer.watchdog.close)
         port.busy = self._busy
         port.route(Tag.PIPELINE_ATTACH, self._attach)
         self._depot = Depot(port, params, self._own)
@@ -123,8 +129,10 @@ class Worker:
         return self._port.answer(event)
 
     def _tick(self) -> None:
-        now = time.monotonic()
-        if self._session and now >= self._next_tick:
+        now, problem = time.monotonic(), self._computer.watchdog.problem
+        if problem and self._is_restarted and (not self._session or self._session.resting):
+            self._outcome.append(f"ending, since {problem}")  # which the head has heard
+        elif self._session and now >= self._next_tick:
             self._next_tick = now + self._session.interval
             self._session.tick()
             self._part_if_ended()
@@ -168,9 +176,7 @@ class Worker:
         last = self._last
         if last and last.head.run != run and (self._session or self._params.once):
             return f"this rank serves {last.head.process}"
-        if last and self._computer.stalled_s() > STUCK_TIMEOUTS * last.params.peer_timeout:
-            return "its computing thread is stuck"
-        return ""
+        return self._computer.watchdog.problem
 
     def _attach(self, caller: Caller, message: Message) -> None:
         attach = message.meta

@@ -32,6 +32,7 @@ from ..model.ends import Ends
 from ..model.manifest import verify_download
 from ..params import MAX_CHUNK, CommParams, ContextParams
 from ..placement import Assignment, Plan
+from ..system.watchdog import Watchdog
 from ..trace.recorder import Recorder
 from ..trace.tracer import Tracer
 from .desk import Desk
@@ -68,13 +69,14 @@ class Former:
         keeper: Keeper,
         head: Head | None,
         desk: Desk,
+        watchdog: Watchdog,
         deliver: Callable[[Hop, list[bytes]], None],
         alarm: Callable[[Setback], None],
     ) -> None:
         self._params, self._checkpoint, self._planner = params, checkpoint, planner
         self._keeper, self._head = keeper, head
         self.check_engine, self._deliver, self._alarm = desk.raise_if_ended, deliver, alarm
-        self._desk = desk
+        self._desk, self._watchdog = desk, watchdog
         self.steering = Steering(self._ask, checkpoint.config.hidden)
         self.formation: Formation | None = None
         self.plan: Plan | None = None  # the latest, even while it is being loaded
@@ -259,7 +261,7 @@ class Former:
         elif rank:
             self._head.call(partial(epoch.ask, rank, tag, meta, answer))
         else:
-            answer.set_result(
-                epoch.duties.answer(tag, meta, holding, idle_rss, self.check, ends.logits)
-            )
+            with self._watchdog.step(self._params.peer_timeout):
+                own = epoch.duties.answer(tag, meta, holding, idle_rss, self.check, ends.logits)
+            answer.set_result(own)
         return answer

@@ -20,7 +20,7 @@ from ..cluster.protocol import MAX_BYTES_IN_FLIGHT
 from ..cluster.report import RankReport, parse_report
 from ..cluster.setback import Fault, Setback
 from ..datatypes import per_link, resolve
-from ..errors import PipelineError
+from ..errors import PipelineError, RingError
 from ..model.blocks import forgets_after
 from ..model.checkpoint import Checkpoint
 from ..model.config import ModelConfig
@@ -28,6 +28,7 @@ from ..model.config.feed_forward import ExpertsConfig
 from ..params import CommParams, ContextParams
 from ..params.draft import DraftOptions
 from ..placement import Plan
+from ..system.watchdog import Watchdog
 from .circuit import Circuit
 from .desk import Desk
 from .drafting.drafter import Drafter
@@ -92,7 +93,8 @@ class Engine:
         self._last_busy = 0.0
         head = Head(params, exits, self._tick, self._end, lineup) if params.has_port else None
         self._head = head
-        hooks = desk, self._returned, self._alarm
+        self._watchdog = Watchdog(self._hang)
+        hooks = desk, self._watchdog, self._returned, self._alarm
         self._former = Former(params, checkpoint, planner, keeper, head, *hooks)
         self.speculator = Speculator(self._scheduler, _sparsity(checkpoint.config))
         self.drafts = self.speculator.totals
@@ -161,7 +163,17 @@ class Engine:
             self._thread.join(0.5)  # a long batch or load ends by itself, and is not waited for
 
     def _returned(self, hop: Hop, frames: list[bytes]) -> None:
-        self._desk.inbox.put(partial(self._circuit.receive, hop, frames, time.perf_counter()))
+        receive = partial(self._circuit.receive, hop, frames, time.perf_counter())
+        self._desk.inbox.put(partial(self._watched, receive))
+
+    def _watched(self, step: Callable[[], Result]) -> Result:
+        with self._watchdog.step(self._params.peer_timeout):
+            return step()
+
+    def _hang(self, problem: str) -> None:
+        """On the watchdog's thread. No other rank can take the head's place, so the run ends."""
+        self._end(self._former.own_failure(RingError(problem)))
+        self._let_go()
 
     def _run(self) -> None:
         try:
@@ -195,7 +207,7 @@ class Engine:
                     inbox.get()()
                 while self._serving and not inbox.empty():
                     inbox.get()()
-                busy = self._serving and self._circuit.step(ring)
+                busy = self._serving and self._watched(partial(self._circuit.step, ring))
         except Setback as setback:
             return setback
         except PipelineError as error:
@@ -259,6 +271,7 @@ class Engine:
 
     def _let_go(self) -> None:
         error = str(self.ended.result() or "")
+        self._watchdog.close()
         if self._head:
             self._head.close(error)
         self._former.end_trace(error)

@@ -1,7 +1,7 @@
 """Getting the next ring ready while the present one serves.
 
 Whatever could keep a new worker out is tried here: the plan, its options, its links, the transfer
-of its weights and their load. So a worker that cannot serve costs the present ring nothing.
+of its weights, their load and a few tokens. So one that cannot serve costs the ring nothing.
 """
 
 import logging

@@ -1,12 +1,12 @@
 """The two ends of a model, which only the head holds: tokens in, and logits out."""
 
-import math
 from collections.abc import Sequence
 
 from ..kernels.interface import Floats
-from .config import EMBEDDING, OUTPUT, OUTPUT_NORM, BlockConfig, ModelConfig
-from .config.feed_forward import ExpertsConfig
+from ..system import watchdog
+from .config import EMBEDDING, OUTPUT, OUTPUT_NORM, ModelConfig
 from .loader import Loader
+from .workload import product_operations, weights_used
 
 
 class Ends:
@@ -22,9 +22,10 @@ class Ends:
         return _scaled(self._ops.take_rows(self._embedding, tokens), self._config.embedding_scale)
 
     def logits(self, x: Floats) -> Floats:
-        ops = self._ops
+        ops, config = self._ops, self._config
+        watchdog.begin(product_operations(config.vocabulary * config.hidden, len(x)))
         logits = ops.download(ops.linear(ops.upload(x), (self._output,), self._norm))
-        return _scaled(logits, self._config.logit_scale)
+        return _scaled(logits, config.logit_scale)
 
 
 def _scaled(values: Floats, scale: float) -> Floats:
@@ -33,18 +34,7 @@ def _scaled(values: Floats, scale: float) -> Floats:
     return values
 
 
-def share_read(block: BlockConfig, name: str) -> float:
-    """The share of one of a layer's tensors that a token reads: of experts, only its own."""
-    part = block.feed_forward
-    return part.used / part.count if isinstance(part, ExpertsConfig) and "_exps." in name else 1.0
-
-
 def output_in_layers(config: ModelConfig) -> float:
     """How many average layers multiply a token by as many weights as the output matrix does."""
-    weights = sum(
-        math.prod(shape) * share_read(block, name)
-        for block in config.blocks
-        for name, shape in block.tensors(config.hidden).items()
-        if len(shape) > 1
-    )
+    weights = sum(weights_used(block, config.hidden) for block in config.blocks)
     return config.vocabulary * config.hidden * config.layers / weights

@@ -1,4 +1,4 @@
-"""Cores, threads' clocks, and starting and interrupting processes."""
+"""Cores, reads from disk, and starting and interrupting processes."""
 
 import contextlib
 import math
@@ -6,9 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,15 +38,8 @@ def usable_cores() -> int:
         return cores
 
 
-def effort_meter(thread: threading.Thread) -> Callable[[], object] | None:
-    """Its value changes whenever that thread computes or this process reads a disk. Linux only."""
-    if sys.platform == "linux" and thread.ident is not None:
-        clock = time.pthread_getcpuclockid(thread.ident)
-        return lambda: (time.clock_gettime_ns(clock), _bytes_read())
-    return None
-
-
-def _bytes_read() -> int:
+def bytes_read() -> int:
+    """From disks by this process, paging included. 0 where the system does not tell."""
     import psutil
 
     if sys.platform != "darwin":  # which has no such counters

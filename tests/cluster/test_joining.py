@@ -1,6 +1,7 @@
 """Workers that come while a ring serves: it changes only once they are ready."""
 
 import logging
+import time
 from types import SimpleNamespace
 
 import psutil
@@ -14,7 +15,8 @@ from pipeline.comm.keys import create_key_file
 from pipeline.comm.network import Neighbourhood
 from pipeline.engine import recovery
 from pipeline.engine.forming import Former
-from pipeline.engine.ring import status_of
+from pipeline.engine.ring import observer_of, status_of
+from pipeline.model.ends import Ends
 from pipeline.placement import place_layers
 from tests.processes import eventually, free_peers
 
@@ -25,11 +27,13 @@ ENDLESS = SAMPLED | {"max_tokens": 100_000}
 
 @pytest.fixture
 def teardowns(monkeypatch):
-    """Grows by one whenever a ring that was whole is ended."""
+    """For each whole ring that is ended, how many tokens each of its requests had been given."""
     ended, disband = [], Former.disband
 
     def counted(self, error):
-        ended.extend([error] * self.is_whole)
+        if self.is_whole:
+            prompts = self._desk.prompt_lengths.items()
+            ended.append([len(request.tokens) - length for request, length in prompts])
         disband(self, error)
 
     monkeypatch.setattr(Former, "disband", counted)
@@ -68,6 +72,8 @@ def test_a_worker_that_cannot_serve_never_costs_the_ring_anything(
         turned_away(worker("--max-memory", "1KiB"), "does not fit")
         setup = "import pipeline.model.loader as m; m.Loader.matrix = fail"
         turned_away(worker(setup=raises.format("no device memory") + setup), "no device memory")
+        setup = "import pipeline.model.share as m; m.Share.forward = fail"
+        turned_away(worker(setup=raises.format("a lost device") + setup), "a lost device")
         setup = "import pipeline.cluster.plan.gauge as m; m.Gauge.time_link = fail"
         turned_away(worker(setup=raises.format("no route") + setup), "no route")
         assert "going on without" in caplog.text
@@ -92,7 +98,9 @@ def test_a_worker_gets_and_loads_its_weights_while_requests_run(
         "Store.write = write"
     )
     first = launch.rank(tiny, 1, peers)
-    with Ring(tiny, peers=peers, layer_split="3/4", threads=1, peer_timeout=4) as ring:
+    with Ring(
+        tiny, peers=peers, layer_split="3/4", threads=1, peer_timeout=4, chunk_size=8
+    ) as ring:
         first.kill()
         eventually(lambda: ring.recoveries, lambda: status_of(ring))
         running = ring.stream(PROMPT, **ENDLESS)
@@ -105,9 +113,18 @@ def test_a_worker_gets_and_loads_its_weights_while_requests_run(
         bare.await_log("loaded layers 3 to 6")
         assert not teardowns
 
+        def embed(self, tokens, real=Ends.embed):
+            time.sleep(0.1 * (len(tokens) > 1 and not teardowns))
+            return real(self, tokens)
+
+        monkeypatch.setattr(Ends, "embed", embed)
+        prefill = ring.stream([5] * 160, **ENDLESS)
+        eventually(lambda: observer_of(ring).requests()[0] == 2, lambda: "a second request")
         monkeypatch.setattr(recovery, "_LONGEST_WAIT_S", 0)
         eventually(lambda: len(ring.ranks()) == 2, lambda: status_of(ring))
         running.cancel()
+        prefill.cancel()
+        assert min(teardowns[0]) > 0  # the prefill was let finish
         assert running.result().logprobs[:20] == expected.logprobs
         assert (len(teardowns), bare.err.count("loaded layers")) == (1, 1)
 

@@ -118,17 +118,6 @@ def test_with_too_little_left_requests_fail_until_a_worker_returns(start, tiny, 
         assert ring.recoveries == 1
 
 
-def test_a_hung_or_broken_computing_thread_counts_as_lost(start, tiny, alone, caplog):
-    setup = "import time, pipeline.model.share as m; m.Share.forward = lambda *a: "
-    start(1, setup=setup + "1 / 0")
-    hasty = "import pipeline.cluster.session as s; s.STUCK_TIMEOUTS = 0.1\n"
-    start(2, setup=hasty + setup + "time.sleep(999)")
-    with Ring(tiny, **start.options, peer_timeout=4) as ring:
-        assert ring.generate(PROMPT, **SAMPLED).tokens == alone.generate(PROMPT, **SAMPLED).tokens
-    assert "ZeroDivisionError" in caplog.text
-    assert "its computing thread has stood still" in caplog.text
-
-
 def test_a_request_that_brings_every_ring_down_is_given_up(tiny, monkeypatch):
     def fail(self, x):
         raise Setback("the head is lost", Fault.LEFT)

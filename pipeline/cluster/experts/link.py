@@ -18,6 +18,7 @@ from ...errors import PipelineError, RingError, WireError
 from ...kernels.interface import Floats
 from ...model.checkpoint import Checkpoint
 from ...params import CommParams, ContextParams
+from ...system import watchdog
 from ..protocol import Tag, text_field
 from ..watch import ping_interval
 from ..weights import piece_bytes, supply
@@ -213,6 +214,8 @@ class Link:
             raise RingError("the link is closed")
 
     def _require(self, lease: Lease) -> None:
+        """Runs while a job is awaited. The peer's own watchdog bounds that wait."""
+        watchdog.advance()
         if self.lease is not lease:
             raise RingError("the peer is lost")
 

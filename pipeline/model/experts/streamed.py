@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ...kernels.interface import Array
 from ...kernels.interface.base import Mlp
 from ...kernels.interface.experts import Routes
+from ...system import watchdog
 from ..config.feed_forward import ExpertsConfig
 from ..files.blob import extent_of
 from ..files.direct import DirectReader
@@ -148,6 +149,7 @@ class StreamedExperts:
         most = window + len(coming) // 2  # or the drive would rest while those run
         try:
             while hits or coming or absent:
+                watchdog.advance()
                 while absent and len(coming) < most:
                     if (free := slots.fetch(shelf, absent[0])) is None:
                         break

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ...system import watchdog
 from .reads import Reading, Reads, Streamed
 
 
@@ -29,9 +30,14 @@ class Pool:
             yield
             return
         began = time.perf_counter()
+        queued = sum(reading.part.size for reading in self._slots if reading)
+        disk_s = (queued + self._parts[index].size) / watchdog.SLOWEST_BYTES_PER_S
+        watchdog.advance(disk_s)
         self._aim(index)
         try:
-            self._reads.finish(self._start(index))
+            reading = self._start(index)
+            watchdog.advance(disk_s + reading.due - time.monotonic())
+            self._reads.finish(reading)
         except BaseException:
             self._empty(index % len(self._slots))  # so that the next try reads it again
             raise

@@ -1,0 +1,80 @@
+"""Telling a computing thread that hangs from one that is slow, by the progress that it reports.
+
+Processor time says nothing, since a hung thread may spin. So the code of a step calls `begin`
+before each piece of work, such as a layer, and the piece is allowed a time that grows with its
+size. Outside a step, `begin` and `advance` do nothing.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from .processes import bytes_read
+
+STUCK_TIMEOUTS = 5  # any piece of work is allowed this many --peer-timeouts
+SLOWEST_BYTES_PER_S = 1e6  # of a disk
+_LEAST_S = 10.0
+_SLOWEST_OPERATIONS_PER_S = 5e8  # well below one core of a small board, without vectors
+_LOOK_EVERY_S = 0.25
+
+_this_thread = threading.local()
+
+
+class Watchdog:
+    """Watches one step at a time, from a thread of its own, which calls `alarm` with `problem`."""
+
+    def __init__(self, alarm: Callable[[str], None] = lambda problem: None) -> None:
+        self.problem = ""  # for as long as the step is stuck
+        self._alarm = alarm
+        self._base_s: float | None = None  # None between steps
+        self._work_s = 0.0
+        self._marks = 0
+        self._closed = threading.Event()
+        threading.Thread(target=self._run, name="watchdog", daemon=True).start()
+
+    @contextmanager
+    def step(self, peer_timeout: float) -> Iterator[None]:
+        self._marks += 1
+        self._base_s, self._work_s = max(STUCK_TIMEOUTS * peer_timeout, _LEAST_S), 0.0
+        _this_thread.watchdog = self
+        try:
+            yield
+        finally:
+            _this_thread.watchdog = self._base_s = None
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self) -> None:
+        seen: object = None
+        still_s = limit_s = 0.0
+        slack, looked = 1, time.monotonic()
+        while not self._closed.wait(_LOOK_EVERY_S):
+            now, base_s = time.monotonic(), self._base_s
+            passed_s = min(now - looked, 2 * _LOOK_EVERY_S)  # without a pause of the process
+            looked, before = now, seen
+            seen = base_s and (self._marks, bytes_read())
+            if base_s is None or seen != before:
+                if still_s > limit_s / 2:  # it was slow and not stuck, and may get slower
+                    slack *= 2
+                still_s, self.problem = 0.0, ""
+                continue
+            still_s, limit_s = still_s + passed_s, slack * (base_s + self._work_s)
+            if still_s > limit_s and not self.problem:
+                self.problem = f"its computing thread has made no progress for {still_s:.0f} s"
+                self._alarm(self.problem)
+
+
+def begin(operations: float) -> None:
+    """This thread has finished a piece of work, and the next takes up to so much arithmetic."""
+    if watchdog := getattr(_this_thread, "watchdog", None):
+        watchdog._marks += 1
+        watchdog._work_s = operations / _SLOWEST_OPERATIONS_PER_S
+
+
+def advance(wait_s: float = 0.0) -> None:
+    """This thread's piece of work has got further, and may now have to wait so long."""
+    if watchdog := getattr(_this_thread, "watchdog", None):
+        watchdog._marks += 1
+        watchdog._work_s = max(watchdog._work_s, wait_s)
