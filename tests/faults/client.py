@@ -114,6 +114,8 @@ def _run(server, ring, opening, requests, ranks, refusal):
             user.ask(opening)
         tell("loaded")
         results = list(readers.map(read, range(len(requests))))
+        if opening and refusal:  # a replay need not leave recurrent layers a place to go on from
+            user.ask(opening)
         tell("answered", results=results, status=user.status())
         while not _is_settled(status := user.status(), ranks, refusal):  # the faults are undone now
             time.sleep(_LOOK_EVERY_S)

@@ -55,7 +55,7 @@ def _judge_the_end(outcome, scenario, settled, expected):
         problem("the answer differs once the faults are undone")
     if (listed := len(status["members"])) != scenario.workers + 1:
         problem(f"{listed} ranks are listed, of {scenario.workers + 1}")
-    # A worker that cannot join must leave the ring, and so the first answer's state, as it was.
+    # A worker that cannot join must leave the ring, and so the prompts' opening, as it was.
     is_left_alone = scenario.complication == "small cache"
     if scenario.prefix_cache and not results[0 if is_left_alone else 1]["cached_tokens"]:
         before = outcome.recoveries if is_left_alone else settled["before"]["recoveries"]
