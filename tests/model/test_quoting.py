@@ -14,7 +14,7 @@ from tests.server.chat.test_preparing import call
 __all__ = ["bpe", "spm"]
 
 TURNS = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
-ODD = texts(["<s>", "</s>", "<", "s>", " ", "the", "cat", "\n", "\U00020000"], 60, seed=2)
+ODD = texts(["<s>", "</s>", "<", "s>", " ", "the", "cat", "\n", "\u3400"], 60, seed=2)
 
 
 def tokens_of(tokenizer, content):
@@ -90,6 +90,12 @@ def test_whatever_a_template_does_to_content(written, content, text):
     one = built(source, "<|role|>", "<|typed_as_text|>")
     chat = prepare(one, [{"role": "user", "content": content}], template_kwargs={"mood": "le|>"})
     assert (added_in(one, chat), one.text(chat)) == ("<|role|>", "<|role|>" + text)
+
+
+def test_a_name_with_no_bracket_is_text_too():
+    one = built(">>A>>{{ messages[0].content }}", ">>A>>", "")
+    chat = prepare(one, [{"role": "user", "content": ">>A>>A>>"}])
+    assert (added_in(one, chat), one.text(chat)) == (">>A>>", ">>A>>>>A>>A>>")
 
 
 def test_only_a_tools_result_loses_the_tags_that_clients_write():

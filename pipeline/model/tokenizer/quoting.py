@@ -8,7 +8,7 @@ tokens, the template wrote them all. If not, the second is used, where the marke
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 from pipeline.errors import InputError
@@ -19,7 +19,8 @@ from pipeline.model.tokenizer.thinking import THINKING_TAGS
 Message = dict[str, Any]
 Render = Callable[[list[Message], Mapping[str, Any]], str]  # of messages and variables
 
-_MARKERS = range(0x20000, 0x2A6D0)  # rare letters, which neither JSON nor `repr` escapes
+# Rare letters first. Neither JSON nor `repr` escapes them.
+_MARKERS = range(0x3400, 0xA000), range(0x20000, 0x2A6D0)
 _BRACKETS = "<["
 
 
@@ -39,13 +40,13 @@ class Quoting:
         self._names = re.compile(any_of(names))
 
         # Each bracket is marked, since a template may join the parts of a name by dropping text.
-        brackets = {name[0] for name in names if name[0] in _BRACKETS}
-        start = any_of(brackets | {name for name in names if name[0] not in brackets})
+        self._brackets = {name[0] for name in names if name[0] in _BRACKETS}
+        self._others = [name for name in names if name[0] not in _BRACKETS]
         thinking = {tag for tags in THINKING_TAGS for tag in tags}  # which templates look for
-        kept = {"tool": set(), "assistant": printed | thinking, "": printed | (thinking - names)}
-        self._starts = {
-            role: re.compile(f"(?={start})(?!{any_of(whole)}).", re.DOTALL)
-            for role, whole in kept.items()
+        self._kept = {  # unmarked, by role
+            "tool": set(),
+            "assistant": printed | thinking,
+            "": printed | (thinking - names),
         }
         rests = "|".join(_with_markers(name[1:]) for name in names)
         self._needless = re.compile(f"{AS_TEXT}(?!{rests})")
@@ -62,12 +63,12 @@ class Quoting:
         check(plain)
         check_unicode(plain)
         letters = set(plain)
-        marker = next((one for one in map(chr, _MARKERS) if one not in letters), None)
+        marker = next((one for one in map(chr, chain(*_MARKERS)) if one not in letters), None)
         if marker is None:
-            raise InputError(f"the chat holds all {len(_MARKERS)} letters from U+20000 on")
+            raise InputError("the chat holds every Chinese character, and one has to be free")
         try:
             marked = [self._marked_message(message, marker) for message in messages]
-            marked_variables = _marked(variables, self._starts[""], marker)
+            marked_variables = self._marked(variables, self._kept[""], marker)
         except RecursionError:
             raise InputError("the chat's values are nested too deep") from None
         if marked == messages and marked_variables == variables:
@@ -81,18 +82,23 @@ class Quoting:
         return self._needless.sub("", text)
 
     def _marked_message(self, message: Message, marker: str) -> Message:
-        starts = self._starts.get(message["role"], self._starts[""])
-        return {**_marked(message, starts, marker), "role": message["role"]}
+        kept = self._kept.get(message["role"], self._kept[""])
+        return {**self._marked(message, kept, marker), "role": message["role"]}
 
-
-def _marked(value: Any, starts: re.Pattern[str], marker: str) -> Any:
-    if isinstance(value, str):
-        return starts.sub(rf"\g<0>{marker}", value)
-    if isinstance(value, Mapping):
-        return {_marked(k, starts, marker): _marked(v, starts, marker) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [_marked(item, starts, marker) for item in value]
-    return value
+    def _marked(self, value: Any, kept: set[str], marker: str) -> Any:
+        if isinstance(value, Mapping):
+            return dict(self._marked(list(value.items()), kept, marker))
+        if isinstance(value, list | tuple):
+            return [self._marked(item, kept, marker) for item in value]
+        if isinstance(value, str):  # `re.sub` would take tens of bytes for each bracket
+            for name in self._others:
+                while name in value:  # it may overlap itself
+                    value = value.replace(name, name[0] + marker + name[1:])
+            for bracket in self._brackets:
+                value = value.replace(bracket, bracket + marker)
+            for tag in kept:
+                value = value.replace(tag[0] + marker + tag[1:], tag)
+        return value
 
 
 def _with_markers(text: str) -> str:
