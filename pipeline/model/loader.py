@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, quants
 
 from ..kernels.interface import FLOAT_TYPES, Array, Bytes, Matrix, Norm, Ops, StoredMatrix
+from ..system import watchdog
 from .checkpoint import Checkpoint
 from .files.tensor import Tensor, row_bytes
 
@@ -45,6 +46,7 @@ class Loader:
         A sensitive matrix keeps 8 bits under any --quant.
         """
         self.check()
+        watchdog.advance()  # a step loads the experts of a peer that it has lost
         stored = self.checkpoint.matrix(name, rows, columns)
         kind = loaded_type(self.checkpoint.tensor(name), self._quant, sensitive)
         if kind != stored.type:

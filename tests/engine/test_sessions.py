@@ -3,6 +3,7 @@
 import errno
 import os
 import struct
+import sys
 import tracemalloc
 import zlib
 from pathlib import Path
@@ -38,6 +39,16 @@ def file(ring, tmp_path):
         conversation.generate(TOKENS, max_tokens=1)
         assert conversation.save(tmp_path / "talk") == len(TOKENS)
     return tmp_path / "talk"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs O_TMPFILE")
+def test_a_save_has_no_file_for_a_kill_to_leave(ring, file, monkeypatch):
+    seen = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: seen.append(list(file.parent.iterdir())))
+    with ring.conversation() as conversation:
+        conversation.restore(file)
+        conversation.save(file)
+    assert seen[0] == [file]
 
 
 @pytest.mark.parametrize(("variant", "before", "after"), [("gemma3", 2, 1), ("qwen3.5", 1, 3)])

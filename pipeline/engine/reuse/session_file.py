@@ -7,7 +7,6 @@ import json
 import os
 import stat
 import struct
-import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +18,7 @@ import numpy as np
 from ...errors import InputError, PipelineError, StateError
 from ...model.state.dumps import HEAD_BYTES, read_head
 from ...params import MAX_CONTEXT
+from ...system.temporary import replacing
 
 VERSION = 1
 MAX_DESCRIPTION_BYTES = 64 << 20
@@ -123,24 +123,17 @@ def check_target(path: Path) -> bool:
 @contextmanager
 def writing(path: Path, header: Header) -> Iterator[BinaryIO]:
     """Add each dump after its `size_field`. The file appears whole, or what was there stays."""
-    target, start, temporary = Path(os.path.realpath(path)), _packed(path, header), None
+    target, start = Path(os.path.realpath(path)), _packed(path, header)
     try:
-        handle, temporary = tempfile.mkstemp(".tmp", f".{target.name[:60]}.", target.parent)
-        with open(handle, "wb") as file:
+        with replacing(target, 0o600) as file:
             file.write(start)
             yield file
             file.flush()
-            os.fsync(handle)
-        os.replace(temporary, target)
-        temporary = None
+            os.fsync(file.fileno())
     except OSError as error:
         raise PipelineError(
             f"the session {path.name} cannot be written ({error.strerror}), and is left as it was"
         ) from None
-    finally:
-        if temporary:
-            with suppress(OSError):
-                os.unlink(temporary)
     with suppress(OSError):  # not every system can flush a folder
         folder = os.open(target.parent, os.O_RDONLY)
         try:
