@@ -36,6 +36,11 @@ class Generation:
     def done(self) -> bool:
         return self._outcome.done()
 
+    @property
+    def step_count(self) -> int:
+        """So far. Not public."""
+        return len(self._steps)
+
     def cancel(self) -> None:
         """Stop soon. The result is what there is by then, with the reason "cancelled"."""
         if not self.done():

@@ -1,5 +1,6 @@
 """Grammars that a reply has to follow, compiled and enforced by llguidance."""
 
+import hashlib
 import json
 import re
 import threading
@@ -11,8 +12,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from ..errors import InputError, PipelineError
 from ..model.tokenizer import Tokenizer
+from ..options import shown_size
+from . import grammar_trial
 from .closed_schema import closed
 
 if TYPE_CHECKING:
@@ -32,7 +35,8 @@ _JSON_SPACE = r"\x20|(\x0D?\x0A){1,2}[\x20\x09]{0,32}"
 _CONTROL = b"\xff"  # llguidance's mark on a token that is no text
 # With forcing, llguidance would tokenise fixed text itself, and SentencePiece adds spaces to it.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-_STACK_BYTES = 32 << 20
+_FEWEST_STATES, _MOST_STATES, _STATE_BYTES = 10_000, 50_000, 512  # of a cursor's lexer
+_KNOWN_SIZES = 1024
 _STACK_SIZE_LOCK = threading.Lock()  # the setting is the whole process's
 
 
@@ -86,14 +90,15 @@ def check_schema(schema: Any) -> None:
 class Grammar:
     """Compiled once, for any number of requests."""
 
-    def __init__(self, matcher: "LLMatcher", of_byte: Mapping[int, int]) -> None:
+    def __init__(self, matcher: "LLMatcher", of_byte: Mapping[int, int], size: int) -> None:
+        self.size = size  # the bytes that it took to compile, which bound those of a new cursor
         self._matchers = [matcher]  # the first is the usual one; see `or_unforced`
         self._of_byte = of_byte
         self._lock = threading.Lock()
 
     def or_unforced(self, other: "Grammar") -> "Grammar":
         """This, or else the other if the model begins that of its own accord."""
-        both = Grammar(self._matchers[0], self._of_byte)
+        both = Grammar(self._matchers[0], self._of_byte, self.size + other.size)
         both._matchers += other._matchers
         return both
 
@@ -102,7 +107,7 @@ class Grammar:
         matcher, data = self._matchers[0].deep_copy(), text.encode()
         tokens = [self._of_byte[byte] for byte in data if byte in self._of_byte]
         fits = matcher.try_consume_tokens(tokens) == len(tokens) and not matcher.is_error()
-        return Grammar(matcher, self._of_byte) if fits else None
+        return Grammar(matcher, self._of_byte, self.size) if fits else None
 
     def cursor(self) -> "Cursor":
         with self._lock:
@@ -158,7 +163,13 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._tries: dict[frozenset[int], tuple[LLTokenizer, Mapping[int, int]]] = {}
+        self._sizes: dict[bytes, int] = {}  # by a grammar's digest
+        self._states = _MOST_STATES
         self._lock = threading.Lock()
+
+    def limit_cursors(self, size: int) -> None:
+        """A cursor that grows past about this many bytes fails its reply."""
+        self._states = min(max(size // _STATE_BYTES, _FEWEST_STATES), _MOST_STATES)
 
     def compile(self, lark: str, shown: frozenset[int] = frozenset()) -> Grammar:
         """The control tokens in `shown` count as the text of their names, as in the reply."""
@@ -168,12 +179,31 @@ class Grammars:
             raise GrammarError(
                 f"the schema makes a grammar of {len(lark)} bytes; {MAX_GRAMMAR_BYTES} is the most"
             )
-        limits = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+        size = self._size(_OPTIONS + lark)
+        limits = LLParserLimits(max_lexer_states=self._states, verbose_errors=False)
         trie, of_byte = self._trie(shown)
         make = partial(LLMatcher, trie, _OPTIONS + lark, log_level=0, limits=limits)
         matcher = _on_a_deep_stack(make)
         _allowed(matcher.deep_copy())  # whatever is wrong from the start shows here
-        return Grammar(matcher, of_byte)
+        return Grammar(matcher, of_byte, size)
+
+    def _size(self, grammar: str) -> int:
+        key = hashlib.sha256(grammar.encode(errors="replace")).digest()
+        if (size := self._sizes.get(key)) is not None:
+            return size
+        try:
+            size = grammar_trial.memory_to_compile(grammar)
+        except OSError as error:
+            raise PipelineError(f"the schema could not be tried in a process: {error}") from error
+        if size is None:
+            raise GrammarError(
+                "the schema is too large: compiling it takes more than "
+                f"{shown_size(grammar_trial.MAX_BYTES)} or {grammar_trial.MAX_SECONDS} s"
+            )
+        if len(self._sizes) >= _KNOWN_SIZES:
+            self._sizes.clear()
+        self._sizes[key] = size
+        return size
 
     def _trie(self, shown: frozenset[int]) -> tuple["LLTokenizer", Mapping[int, int]]:
         """The vocabulary for llguidance, and the token of each byte."""
@@ -216,7 +246,7 @@ def _on_a_deep_stack(make: Callable[[], "LLMatcher"]) -> "LLMatcher":
     """A thread's usual stack is as little as 2 MiB, which a schema within the limits can fill."""
     with ThreadPoolExecutor(1, "grammar") as pool:
         with _STACK_SIZE_LOCK:
-            usual = threading.stack_size(_STACK_BYTES)
+            usual = threading.stack_size(grammar_trial.STACK_BYTES)
             try:
                 made = pool.submit(make)
             finally:

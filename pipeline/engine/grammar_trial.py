@@ -32,6 +32,8 @@ def memory_to_compile(grammar: str) -> int | None:
     import psutil
     from llguidance import _lib
 
+    from ..system.limits import limit_memory
+
     command = [sys.executable, "-I", "-S", __file__, os.path.dirname(_lib.__file__)]
     pipe, size = subprocess.PIPE, 0
     with (
@@ -42,6 +44,7 @@ def memory_to_compile(grammar: str) -> int | None:
             if not (pid := child.stdout.readline()):
                 raise OSError("the process ended as it started")
             compiler = psutil.Process(int(pid))  # on Windows, the child is only its launcher
+            limit_memory(compiler.pid, 8 * MAX_BYTES)  # in case this process dies or is held up
             idle = compiler.memory_info().rss
             child.stdin.write(grammar.encode(errors="replace"))
             child.stdin.close()
@@ -70,12 +73,6 @@ def _serve_the_parent(library: str) -> None:
 
 
 if __name__ == "__main__":
-    # Both bounds hold even if the parent has died.
     faulthandler.dump_traceback_later(MAX_SECONDS, exit=True)
-    if sys.platform == "linux":
-        import resource
-
-        with contextlib.suppress(ValueError):  # it is lower already
-            resource.setrlimit(resource.RLIMIT_DATA, (8 * MAX_BYTES, 8 * MAX_BYTES))
     threading.stack_size(STACK_BYTES)
     threading.Thread(target=_serve_the_parent, args=sys.argv[1:]).start()

@@ -1,7 +1,7 @@
 """From what a caller gives as a prompt to token ids that fit the model and the context."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from ..errors import InputError
 from ..model.tokenizer import Tokenizer
 from ..model.tokenizer.chat_prompt import ChatFormat, ChatPrompt
+from ..model.tokenizer.long_text import TooManyTokensError
 from ..model.tokenizer.thinking import Thinking
 from .grammar import SPACE, Grammar, GrammarError, Grammars, json_rule
 
@@ -73,7 +74,7 @@ class Prompts:
     def from_chat(self, chat: ChatPrompt, marks: Iterable[str] = ()) -> Prepared:
         """Control tokens named in `marks` show in the reply, as those around reasoning do."""
         tokenizer = self._tokenizer
-        tokens = self._fitted(tokenizer.encode_chat(chat.text))
+        tokens = self._encoded(tokenizer.encode_chat, chat.text)
         names = (chat.thinking.opener, chat.thinking.closer, *marks)
         found = map(tokenizer.vocabulary.added_id, names)
         shown = frozenset(
@@ -98,7 +99,13 @@ class Prompts:
         if not raw and not self._warned:
             self._warned = True
             log.warning("the model has no chat template, so the prompt is used as raw text")
-        return self._fitted(self._tokenizer.encode(self._short(text)))
+        return self._encoded(self._tokenizer.encode, self._short(text))
+
+    def _encoded(self, encode: Callable[..., list[int]], text: str) -> list[int]:
+        try:
+            return self._fitted(encode(text, most=self._context))
+        except TooManyTokensError:
+            raise self._too_long(f"more than {self._context} tokens") from None
 
     def _from_ids(self, items: list[Any]) -> list[int]:
         for item in items:

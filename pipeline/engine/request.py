@@ -46,6 +46,7 @@ class Request:
     ahead: list[Guess] = field(default_factory=list)  # what may follow `tokens`, sent or not
     back: int = 0  # where its last span to return ended
     drafts: DraftCounts = field(default_factory=DraftCounts)
+    group: str = ""  # names the client's request, if this is one of its choices
 
     @property
     def unsent(self) -> int:

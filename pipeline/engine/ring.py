@@ -159,7 +159,12 @@ class Ring:
         return RingStatus(state=state, reason="", recoveries=0, members=())
 
     def _submit(
-        self, prompt: Prompt, raw: bool, sampling: dict[str, Any], owner: Conversation | None
+        self,
+        prompt: Prompt,
+        raw: bool,
+        sampling: dict[str, Any],
+        owner: Conversation | None,
+        group: str = "",
     ) -> Generation:
         mode = sampling.pop("expert_mode", None)
         mode = None if mode is None else self.params.checked_mode(mode)
@@ -171,7 +176,7 @@ class Ring:
         tokens = list(prepared.tokens)
         engine, applied = self._started(), partial(applied_mode, self.params)
         history, solo = owner._history if owner else None, (mode or engine.expert_mode) == SOLO
-        request = Request(tokens, len(tokens) - 1, history, solo)
+        request = Request(tokens, len(tokens) - 1, history, solo, group=group)
         context = engine.upkeep.context_for(request)
         task = partial(
             Generating, request, prepared, params, shaping, self._tokenizer, context, applied
@@ -244,7 +249,14 @@ def ring_in(lineup: Lineup, params: ContextParams) -> Ring:
     """For a server, whose rings take turns, and keep prefixes unless they are told otherwise."""
     ring = Ring(params, prefix_cache=params.prefix_cache or "on")
     ring._lineup, ring._is_server = lineup, True
+    if params.max_memory:
+        ring._prompts.grammars.limit_cursors(params.request_memory // params.parallel)
     return ring
+
+
+def stream_in(group: str, ring: Ring, prompt: Prompt, sampling: dict[str, Any]) -> Generation:
+    """For a server: one choice of a request, whose choices must not hold up other requests."""
+    return ring._submit(prompt, False, sampling, None, group)
 
 
 def fronted_ring(params: ContextParams, front: Callable[[Address], Address]) -> Ring:

@@ -1,6 +1,7 @@
 """What a request does with its logits. These run on the engine's thread."""
 
 import logging
+import struct
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -21,6 +22,8 @@ from .text import TextStream
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+_ALTERNATIVE = struct.Struct("<Id")  # a token and its logprob
 
 
 class Task(Generic[Result]):
@@ -75,7 +78,11 @@ class Step(NamedTuple):
     text: str
     token: int | None  # None for text that was held back until a cancel
     logprob: float = 0.0
-    top: Alternatives = ()
+    top: bytes = b""  # packed, since a long reply has many
+
+    @property
+    def alternatives(self) -> Alternatives:
+        return tuple(_ALTERNATIVE.iter_unpack(self.top))
 
 
 class Generating(Task[Completion]):
@@ -101,7 +108,7 @@ class Generating(Task[Completion]):
         request.sampling, request.end = replace(params, seed=self._sampler.seed), self._end
         request.end_tokens = tokenizer.end_tokens
         self._cursor = prompt.grammar.cursor() if prompt.grammar else None
-        self._top_count = shaping.top_logprobs
+        self._top_count, self._lists_top = shaping.top_logprobs, shaping.lists_top
         drops_space = prompt.is_reply and tokenizer.adds_space_prefix
         self._stream = TextStream(params.stop, drops_space, prompt.thinking)
         self._applied_mode, self._emit = applied_mode, emit
@@ -117,6 +124,7 @@ class Generating(Task[Completion]):
         try:
             step, reason = self._pick(logits)
         except PipelineError as error:  # this request's alone, so the engine must not see it
+            self._cursor = None
             return self.outcome.set_exception(error.with_traceback(None))
         except Exception as error:
             log.debug("picking a token failed", exc_info=True)
@@ -137,9 +145,12 @@ class Generating(Task[Completion]):
         token = cursor.pick(pick) if cursor else pick(None)
         self.request.append(token)
         self._logprobs.append(chosen := logprob(logits, token))
-        top: Alternatives = ()
+        top = b""
         if self._top_count:
-            self._tops.append(top := likeliest(logits, self._top_count, token, chosen))
+            pairs = likeliest(logits, self._top_count, token, chosen)
+            top = b"".join(_ALTERNATIVE.pack(*pair) for pair in pairs)
+            if self._lists_top:
+                self._tops.append(pairs)
         self._last = time.perf_counter()
         if len(self._logprobs) == 1:
             self._first, self._cached = self._last, self.request.reused  # a replay resets that
@@ -165,6 +176,7 @@ class Generating(Task[Completion]):
     def _finish(self, reason: str) -> None:
         tokens, drafts = self.request.tokens, self.request.drafts
         self.request.drop_drafts()
+        self._cursor = None  # whose lexer may have grown to megabytes
         completion = Completion(
             text="".join(self._pieces),
             prompt_tokens=tokens[: self._prompt_length],

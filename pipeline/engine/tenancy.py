@@ -116,7 +116,7 @@ class Tenancy:
             if not self._is_held_up(tenant) and self._try(tenant):
                 admitted.append(tenant.request)
             passed += self._waiting[passed : passed + 1] == [tenant]
-        return admitted
+        return admitted + self._admit_other_groups()
 
     def fit(self, request: Request, tokens: int) -> int:
         """How many of a prompt's next `tokens` go in one span: at least 1. It changes nothing."""
@@ -169,6 +169,20 @@ class Tenancy:
     def _wait(self, tenant: Tenant) -> None:
         tenant.holding = None
         insort(self._waiting, tenant, key=lambda one: one.ticket)
+
+    def _admit_other_groups(self) -> list[Request]:
+        """One group may take every place, so up to `parallel` groups always have one each."""
+        admitted: list[Request] = []
+        if self._waiting and len(self._running) >= self._parallel:
+            groups = {request.group or request for request in self._running}
+            for tenant in list(self._waiting):
+                if self._is_full or len(groups) >= self._parallel:
+                    break
+                group = tenant.request.group or tenant.request
+                if group not in groups and not self._is_held_up(tenant) and self._try(tenant):
+                    admitted.append(tenant.request)
+                    groups.add(group)
+        return admitted
 
     def _is_held_up(self, tenant: Tenant) -> bool:
         if tenant.awaits:

@@ -10,6 +10,7 @@ from ..params.serve import ServeParams
 from . import cluster, dashboard, routes, sessions
 from .errors import ApiError
 from .guard import Guard
+from .memory import Claims, RequestMemory
 from .metrics import Metrics
 from .models import Models
 from .queue import Queue
@@ -29,6 +30,8 @@ def make_app(models: Models, settings: ServeParams) -> FastAPI:
         dashboard.router(),
     ):
         app.include_router(router)
+    app.state.memory = RequestMemory(lambda: models.preset.params.request_memory)
+    app.add_middleware(Claims, memory=app.state.memory)
     app.add_middleware(Guard, settings=settings, answered=metrics.answered)
     if settings.allow_origin:  # outside the guard, since a browser's preflight has no key
         app.add_middleware(

@@ -1,42 +1,65 @@
-"""A request's body as a JSON object, within the limits on its size and its nesting."""
+"""A request's body as a JSON object, within the limits on its size, memory and nesting."""
 
 import asyncio
 import json
 import re
+from functools import partial
 from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
 
 from ..options import shown_size
 from .errors import ApiError
+from .memory import CLAIM, Claim
 
 MAX_NESTING = 64
 _SILENCE_S = 30  # in the middle of a body
+_LEAST_RATE = 1 << 15  # bytes a second, on average, after that much grace
 _QUICK_BYTES = 1 << 16  # a larger body is checked off the event loop
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_ASTRAL = re.compile(rb"[\xf0-\xf4]|\\u[dD][89abAB]")
+_TEXT_COPIES = 4  # as a body is parsed, and as its chat is rendered
+_VALUE_BYTES, _CONTAINER_BYTES = 64, 320  # a message is copied on its way to the template
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    data = await _read(request, request.app.state.settings.max_body)
+    claim: Claim = request.scope[CLAIM]
+    data = await _read(request, request.app.state.settings.max_body, claim)
+    claim.body_bytes = len(data)
+    claim.need("body", _memory_for(data))
     if len(data) <= _QUICK_BYTES:
         return parse_object(data)
-    return await asyncio.to_thread(parse_object, data)
+    return await claim.compute(partial(parse_object, data))
 
 
-async def _read(request: Request, limit: int) -> bytearray:
+def _memory_for(data: bytearray) -> int:
+    """At most, as Python's objects. Punctuation inside strings counts too, which errs upwards."""
+    width = 1  # of each character of a string, which is that of its widest
+    if not data.isascii() or b"\\u" in data:
+        width = 4 if _ASTRAL.search(data) else 2
+    values, containers = sum(map(data.count, b",:")), sum(map(data.count, b"[{"))
+    text = len(data) * width * _TEXT_COPIES
+    return text + values * _VALUE_BYTES + containers * _CONTAINER_BYTES
+
+
+async def _read(request: Request, limit: int, claim: Claim) -> bytearray:
     too_large = f"the body is larger than {shown_size(limit)} (--max-body)"
     if int(request.headers.get("content-length", 0)) > limit:
         raise ApiError(413, too_large, "request_too_large")
-    data = bytearray()
+    data, now = bytearray(), asyncio.get_running_loop().time
+    began = now()
     try:
         async with asyncio.timeout(_SILENCE_S) as patience:
             async for piece in request.stream():
                 if len(data) + len(piece) > limit:
                     raise ApiError(413, too_large, "request_too_large")
+                claim.need("body", len(data) + len(piece))
                 data += piece
-                patience.reschedule(asyncio.get_running_loop().time() + _SILENCE_S)
+                patience.reschedule(min(now(), began + len(data) / _LEAST_RATE) + _SILENCE_S)
     except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, "the rest of the body never came", "request_timeout") from None
+        raise ApiError(
+            408, "the rest of the body did not come in time", "request_timeout"
+        ) from None
     return data
 
 

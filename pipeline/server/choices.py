@@ -1,6 +1,7 @@
 """The entries of `choices`: all that differs between a chat's reply and a plain completion."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from ..engine.ring import Ring, tokenizer_of
@@ -32,9 +33,6 @@ class Choice:
     def all_of(cls, ask: Any, ring: Ring) -> list["Choice"]:
         """It renders and tokenises, so it belongs off the event loop."""
         raise NotImplementedError
-
-    def opening(self) -> list[Entry]:
-        return []
 
     def push(self, step: Step) -> list[Entry]:
         if self._logprobs:
@@ -110,7 +108,10 @@ class TextChoice(Choice):
         tokenizer = tokenizer_of(ring)
         choices: list[Choice] = []
         for given in ask.prompts:
-            prompt = prepare_text(ring, given, response_format=ask.response_format)
+            if choices:  # all share the first one's grammar
+                prompt = replace(prepare_text(ring, given), grammar=choices[0].prompt.grammar)
+            else:
+                prompt = prepare_text(ring, given, response_format=ask.response_format)
             if not isinstance(given, str):
                 given = b"".join(map(tokenizer.token_bytes, given)).decode(errors="replace")
             for _ in range(ask.n):

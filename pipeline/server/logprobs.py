@@ -1,4 +1,7 @@
-"""Tokens with their logprobs, in the two forms that OpenAI has."""
+"""Tokens with their logprobs, in the two forms that OpenAI has.
+
+The long arrays are iterators. As dictionaries, one token's alternatives take 8 KiB.
+"""
 
 import codecs
 from collections.abc import Iterable, Iterator
@@ -15,11 +18,11 @@ class ChatLogprobs:
         self._tokenizer = tokenizer
 
     def __call__(self, steps: Iterable[Step]) -> dict[str, Any]:
-        content = [
+        content = (
             self._entry(token, step.logprob)
-            | {"top_logprobs": [self._entry(*other) for other in step.top]}
+            | {"top_logprobs": [self._entry(*other) for other in step.alternatives]}
             for token, step in _shown(steps, self._tokenizer)
-        ]
+        )
         return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
@@ -36,20 +39,20 @@ class TextLogprobs:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def __call__(self, steps: Iterable[Step]) -> dict[str, Any]:
-        tokens, logprobs, tops, offsets = [], [], [], []
-        for token, step in _shown(steps, self._tokenizer):
-            tokens.append(self._name(token))
-            logprobs.append(max(step.logprob, _LEAST))
-            pairs = (*step.top, (token, step.logprob))  # the chosen one is always listed
-            tops.append({self._name(one): max(logprob, _LEAST) for one, logprob in pairs})
+        shown, offsets = list(_shown(steps, self._tokenizer)), []
+        for token, _ in shown:
             offsets.append(self._offset)
             self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
         return {
-            "tokens": tokens,
-            "token_logprobs": logprobs,
-            "top_logprobs": tops,
+            "tokens": (self._name(token) for token, _ in shown),
+            "token_logprobs": (max(step.logprob, _LEAST) for _, step in shown),
+            "top_logprobs": (self._top(token, step) for token, step in shown),
             "text_offset": offsets,
         }
+
+    def _top(self, token: int, step: Step) -> dict[str, float]:
+        pairs = (*step.alternatives, (token, step.logprob))  # the chosen one is always listed
+        return {self._name(one): max(logprob, _LEAST) for one, logprob in pairs}
 
     def _name(self, token: int) -> str:
         data = self._tokenizer.spelling(token)

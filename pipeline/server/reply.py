@@ -1,7 +1,7 @@
 """One request for text, from its place in the queue to its last byte.
 
 It holds its place and its model only while it computes. Writing goes on beside that, at the
-client's pace, so a slow reader keeps nothing that another request could want.
+client's pace, so a slow reader keeps only its claim on memory, which it loses if others need that.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import contextlib
 import time
 import uuid
 from collections.abc import Coroutine, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.datastructures import State
@@ -16,14 +17,17 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..engine.generation import Generation
+from ..engine.ring import Ring, stream_in
 from ..engine.tasks import Completion, Step
 from ..params.combined import SOLO
-from .asks import Ask
+from .asks import Ask, ChatAsk, TextAsk
 from .choices import Choice, Entry, usage
-from .encoding import event, json_response
+from .connections import drop_connection
+from .encoding import event, long_json_response
 from .errors import ApiError, as_api_error
 from .events import DONE, EventStream
 from .guard import OUTCOME
+from .memory import CLAIM, Claim
 
 Result = TypeVar("Result")
 
@@ -32,6 +36,11 @@ _STEPS_A_WRITE = 64
 # Waking the event loop for every token of every stream would take the GIL and a core from the
 # engine. So fast streams write together, on a common beat, which slows as they grow in number.
 _BEAT_S_A_STREAM, _SHORTEST_BEAT_S, _LONGEST_BEAT_S = 0.02, 0.05, 0.2
+# The memory of a choice; of a prompt's token, and of each choice's copies of it; of a reply's token
+# as it is kept and written, and of each of its alternatives.
+_CHOICE_BYTES, _PROMPT_TOKEN_BYTES, _COPY_BYTES = 1 << 14, 48, 24
+_STEP_BYTES, _ALTERNATIVE_BYTES = 400, 16
+_CLAIM_EVERY_S = 0.5
 _NEVER_BEGUN = Completion(
     text="",
     prompt_tokens=[],
@@ -52,6 +61,7 @@ class Reply(Response):
         state.models.resolve(ask.model)
         self.id = ask.request_id or form.id_prefix + uuid.uuid4().hex
         self._ask, self._form, self._state = ask, form, state
+        self._claim: Claim
         self._top: dict[str, Any] = {  # of the reply, or of each of its chunks
             "id": self.id,
             "object": form.chunk_kind if ask.stream else form.kind,
@@ -79,7 +89,8 @@ class Reply(Response):
         _expire(self._life)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream = EventStream(send, self.id)
+        stream, self._claim = EventStream(send, self.id), scope[CLAIM]
+        self._claim.abort = partial(self._give_way, scope)
         try:
             async with asyncio.timeout(None) as self._life:
                 self._spawn(self._watch(scope, receive))
@@ -87,17 +98,26 @@ class Reply(Response):
         except Exception as cause:
             error = self._failure or as_api_error(cause)
             scope.setdefault(OUTCOME, error.status)
+            self._claim.need("reply", 0)
             ending = event(error.body()) if stream.begun else error.response()
         finally:
             self._life = None
             self.cancel()
             while self._tasks:
                 _drop(self._tasks.pop())
+            self._generations, self._results, self._choices = [], [], []
+            self._failure = None  # whose traceback refers to this
         if isinstance(ending, bytes):
             await stream.write(ending, last=True)
         else:
             ending.headers["x-request-id"] = self.id
             await ending(scope, receive, send)
+
+    def _give_way(self, scope: Scope, error: ApiError) -> None:
+        if self._life:
+            self.abort(error)
+        else:  # it is being written, so it is too late for an error
+            drop_connection(scope)
 
     async def _watch(self, scope: Scope, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -117,9 +137,9 @@ class Reply(Response):
 
         def respond() -> Response:
             entries = list(map(self._form.whole, self._choices, results, steps))
-            return json_response(self._top | {"choices": entries} | self._totals(results))
+            return long_json_response(self._top | {"choices": entries} | self._totals(results))
 
-        return await asyncio.to_thread(respond)
+        return await self._claim.compute(respond)
 
     async def _streamed(self, stream: EventStream) -> bytes:
         self._spawn(stream.keep_alive(self._state.settings.keep_alive))
@@ -145,7 +165,7 @@ class Reply(Response):
                 self._top["model"] = lease.alias
                 if lease.fallback:
                     self._top["model_fallback"] = True
-                self._choices = await asyncio.to_thread(self._form.all_of, ask, lease.ring)
+                self._choices = await self._prepare(lease.ring)
         except TimeoutError:
             if not waiting.expired():
                 raise
@@ -155,9 +175,38 @@ class Reply(Response):
             self._choices = [self._form(index) for index in range(ask.choices)]
         else:
             for choice in self._choices:
-                options = ask.options_for(choice.index % ask.n, lease.sampling)
-                self._generations.append(lease.ring.stream(choice.prompt, **options))
+                options = ask.options_for(
+                    choice.index % ask.n, lease.ring.sampling_defaults | lease.sampling
+                )
+                self._generations.append(stream_in(self.id, lease.ring, choice.prompt, options))
         self._results = [self._spawn(self._result(choice)) for choice in self._choices]
+
+    async def _prepare(self, ring: Ring) -> list[Choice]:
+        """Make the choices, and claim their memory."""
+        ask, claim = self._ask, self._claim
+        # One prompt's tokens are bounded by the context, and few are tokenised at a time.
+        most = min(claim.body_bytes, (ask.choices // ask.n - 1) * ring.context)
+        claim.need("prompts", most * _PROMPT_TOKEN_BYTES)
+        choices = await claim.compute(partial(self._form.all_of, ask, ring), _has_schema(ask))
+        prompts = [choice.prompt for choice in choices]
+        tokens = sum(len(prompt.tokens) for prompt in prompts)
+        echoes = ask.n * claim.body_bytes * (isinstance(ask, TextAsk) and ask.echo)
+        claim.need("prompts", tokens // ask.n * _PROMPT_TOKEN_BYTES)
+        biases = _ALTERNATIVE_BYTES * len(ask.options.get("logit_bias", ()))
+        claim.need(
+            "choices", len(choices) * (_CHOICE_BYTES + biases) + tokens * _COPY_BYTES + echoes
+        )
+        claim.need("schema", sum(prompt.grammar.size for prompt in prompts if prompt.grammar))
+        return choices
+
+    async def _keep_claiming(self) -> None:
+        while True:
+            await asyncio.sleep(-time.monotonic() % _CLAIM_EVERY_S)  # all replies wake together
+            self._claim_steps()
+
+    def _claim_steps(self) -> None:
+        each = _STEP_BYTES + _ALTERNATIVE_BYTES * (self._ask.top_logprobs or 0)
+        self._claim.grow("reply", each * sum(one.step_count for one in self._generations))
 
     async def _result(self, choice: Choice) -> Completion:
         if not self._generations:
@@ -167,14 +216,17 @@ class Reply(Response):
         return done
 
     async def _computed(self) -> list[Completion]:
+        claiming = self._spawn(self._keep_claiming())
         try:
             return await asyncio.gather(*self._results)
         finally:
+            claiming.cancel()
+            self._claim_steps()
             self.cancel()  # if one has failed, the others are of no use
 
     async def _write(self, stream: EventStream, choice: Choice) -> None:
         result = self._results[choice.index]
-        await stream.write(self._chunks(choice.opening()))
+        await stream.write(b"")  # the headers, which name the request
         if self._generations:
             async with contextlib.aclosing(self._generations[choice.index].steps()) as batches:
                 async for steps in batches:
@@ -200,6 +252,12 @@ class Reply(Response):
     def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         self._tasks.append(asyncio.create_task(work))
         return self._tasks[-1]
+
+
+def _has_schema(ask: Ask) -> bool:
+    if isinstance(ask, ChatAsk):
+        return bool(ask.shaping["tools"] or ask.shaping["response_format"])
+    return isinstance(ask, TextAsk) and bool(ask.response_format)
 
 
 def _until_beat(streams: int) -> float:

@@ -111,3 +111,11 @@ def test_the_backends_say_how_large_a_chunk_may_be(chunk_tokens, weight_budget, 
     ring = Simulation(1, 100, chunk_tokens, weight_budget)
     ring.until_first_token(ring.add(LONG))
     assert set(ring.sizes[:-1]) == {size}
+
+
+def test_the_choices_of_one_request_do_not_shut_others_out():
+    scheduler = Scheduler(1, 3, 1000)
+    for group in "aaaaabbcd":
+        scheduler.add(Request([1, 2], 1, group=group))
+    scheduler.next_work()
+    assert sorted(request.group for request in scheduler.running) == list("aaabc")

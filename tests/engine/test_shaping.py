@@ -72,7 +72,7 @@ async def test_steps_add_up_to_the_completion(alone):
     steps = [step async for some in generation.steps() for step in some]
     done = await generation.aresult()
     assert "".join(step.text for step in steps) == done.text
-    assert [step[1:] for step in steps] == list(
+    assert [(step.token, step.logprob, step.alternatives) for step in steps] == list(
         zip(done.tokens, done.logprobs, done.top_logprobs, strict=True)
     )
 

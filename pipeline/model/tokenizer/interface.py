@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from pipeline.errors import InputError
 from pipeline.model.tokenizer.added_tokens import AddedTokens
 from pipeline.model.tokenizer.chat_template import ChatTemplate
+from pipeline.model.tokenizer.long_text import encode_in_pieces
 
 
 class Vocabulary(Protocol):
@@ -54,22 +55,25 @@ class Tokenizer:
     def template_source(self) -> str:
         return self.chat_template.source() if self.chat_template else ""
 
-    def encode(self, text: str, add_special: bool = True) -> list[int]:
-        """Token ids of the text. `add_special` adds the model's BOS and EOS if it lacks them."""
+    def encode(self, text: str, add_special: bool = True, most: int | None = None) -> list[int]:
+        """Token ids of the text. `add_special` adds the model's BOS and EOS if it lacks them.
+
+        Text that has far more than `most` raises TooManyTokensError, before it is all encoded.
+        """
         check_unicode(text)
-        tokens = self._ids(text)
+        tokens = self._ids(text, most)
         if add_special and tuple(tokens[: len(self.prefix)]) != self.prefix:
             tokens[:0] = self.prefix
         if add_special and self.suffix and tuple(tokens[1:][-len(self.suffix) :]) != self.suffix:
             tokens += self.suffix
         return self._readable(tokens)
 
-    def encode_chat(self, text: str) -> list[int]:
+    def encode_chat(self, text: str, most: int | None = None) -> list[int]:
         """Token ids of a `ChatPrompt`, in which only the template's control tokens are such."""
-        return self._readable(self._ids(text))
+        return self._readable(self._ids(text, most))
 
-    def _ids(self, text: str) -> list[int]:
-        return self.vocabulary.encode(text)
+    def _ids(self, text: str, most: int | None) -> list[int]:
+        return encode_in_pieces(self.vocabulary.encode, text, most)
 
     def _readable(self, tokens: list[int]) -> list[int]:
         if tokens and max(tokens) >= self.embeddings:

@@ -66,6 +66,7 @@ class TokenizersVocabulary:
     def _encode(self, backend: tokenizers.Tokenizer, text: str) -> list[int]:
         # Some vocabularies, SmolLM's among them, lack a few bytes, and BPE passes over those.
         if self._missing_bytes and (lost := self._missing_bytes.intersection(text.encode())):
+            self._missing_bytes -= lost  # each is named once, so that no client can fill the log
             names = ", ".join(f"0x{byte:02X}" for byte in sorted(lost))
             logger.warning("the model has no token for these bytes of the text: %s", names)
         try:

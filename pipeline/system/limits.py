@@ -1,4 +1,4 @@
-"""The limit on this process's open files and sockets."""
+"""The system's limits on a process: its open files and sockets, and its memory."""
 
 import contextlib
 import sys
@@ -20,3 +20,12 @@ def raise_file_limit(wanted: int) -> int:
             resource.setrlimit(resource.RLIMIT_NOFILE, (raised, limits[1]))
             return raised
     return soft
+
+
+def limit_memory(pid: int, size: int) -> None:
+    """Its allocations fail beyond this many bytes. Only Linux enforces that."""
+    if sys.platform == "linux":
+        import resource
+
+        with contextlib.suppress(ValueError, PermissionError):  # it is lower already
+            resource.prlimit(pid, resource.RLIMIT_DATA, (size, size))
