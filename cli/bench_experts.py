@@ -62,5 +62,5 @@ def _experts(flags: argparse.Namespace) -> None:
         from pipeline.bench.experts.plot import save_plot
 
         save_plot(report, flags.plot)
-    if not report.identical and report.backend == "native":
+    if not report.identical and "torch" not in report.backend:
         raise PipelineError("The runs' logits differ. Check the drive, and the model's files.")

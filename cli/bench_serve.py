@@ -29,7 +29,7 @@ _EXAMPLES = """examples:
 """
 _OPTIONS = (
     *("model", "context", "quant", "cache_type", "local", "layer_split", "threads", "parallel"),
-    *("backend", "device", "chunk_size", "cache_dir", "comm_datatype"),
+    *("backend", "device", "gpu_layers", "cpu_moe", "chunk_size", "cache_dir", "comm_datatype"),
     *DraftOptions.options(),
     *ReuseOptions.options(),
 )

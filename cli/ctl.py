@@ -1,6 +1,6 @@
 """pipeline-ctl: inspects and steers a cluster."""
 
-from . import ctl_cache, ctl_expert_mode, ctl_info, ctl_keygen, ctl_plan
+from . import ctl_cache, ctl_devices, ctl_expert_mode, ctl_info, ctl_keygen, ctl_plan
 from .commands import command_parser, run_command
 from .flags import Parser
 from .program import run_program
@@ -16,7 +16,7 @@ _EXAMPLES = """examples:
 
 
 def make_parser() -> Parser:
-    commands = ctl_info, ctl_plan, ctl_expert_mode, ctl_keygen, ctl_cache
+    commands = ctl_info, ctl_devices, ctl_plan, ctl_expert_mode, ctl_keygen, ctl_cache
     return command_parser("pipeline-ctl", "Inspect and steer a cluster.", _EXAMPLES, commands)
 
 

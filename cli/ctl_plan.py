@@ -17,11 +17,11 @@ _EXAMPLES = """examples:
 _PLANNED_BY = (
     *("model", "context", "quant", "cache_type", "optimize", "parallel", "chunk_size"),
     *("layer_split", "n_layer_window", "prefetch", "expert_cache", "expert_slots"),
-    *("comm_datatype", "comm_sparse_percentage", "comm_plugin"),
+    *("comm_datatype", "comm_sparse_percentage", "comm_plugin", "gpu_layers", "cpu_moe"),
 )
 _OF_LIVE_MACHINES = (
     *("local", "peers", "discover", "cluster_key", "peer_timeout", "cache_dir"),
-    *("threads", "backend", "device", "gpu_layers", "max_memory", "disk_rate", "layer_images"),
+    *("threads", "backend", "device", "max_memory", "disk_rate", "layer_images"),
     *("rpc_engine", "combined_split_mode", "combined_tensor_split", "combined_ot_pattern"),
     *("expert_residency", "draft"),
 )

@@ -8,10 +8,10 @@ from itertools import permutations
 from typing import Any
 
 from pipeline.bench.link import LinkShape
-from pipeline.cluster.plan.machines import Links, Machine, Speeds
+from pipeline.cluster.plan.machines import Gpu, Links, Machine, Speeds
 from pipeline.comm.probe import LinkSpeed
 from pipeline.errors import InputError
-from pipeline.options import Converter, number, size
+from pipeline.options import Converter, number, size, switch
 from pipeline.params import MAX_RANKS
 
 from .text_files import read_text
@@ -55,15 +55,21 @@ _TOP: dict[str, Converter] = {
     "path": _tables,
 }
 _PATH: dict[str, Converter] = {"from": _name, "to": _name, "link": _link}
-_MACHINE: dict[str, Converter] = {
-    "name": _name,
+_DEVICE: dict[str, Converter] = {
     "memory": size,
     "memory_rate": _rate,
     "gops": number(1e-3, 1e8),
-    "disk_rate": _rate,
     "layer_us": number(0, 1e7),
+}
+_NEEDED = ("memory", "memory_rate")
+_GPU = _DEVICE | {"shares_memory": switch}
+_MACHINE: dict[str, Converter] = {
+    "name": _name,
+    **_DEVICE,
+    "disk_rate": _rate,
     "link": _link,
     "host": _name,
+    "gpu": lambda table: _fields(table, _GPU, _NEEDED, "it"),
 }
 
 
@@ -85,6 +91,21 @@ def _fields(table: Any, known: dict[str, Converter], needed: Sequence[str], wher
     return values
 
 
+def _speeds(given: dict[str, Any]) -> Speeds:
+    rate = given["memory_rate"]
+    speeds = Speeds(rate, given["gops"] * 1e9 if "gops" in given else _OPS_PER_BYTE * rate)
+    return speeds._replace(layer_s=given["layer_us"] / 1e6) if "layer_us" in given else speeds
+
+
+def _device_lines(memory: int, speeds: Speeds) -> list[str]:
+    return [
+        f'memory = "{max(memory >> 20, 1)}MiB"',
+        f'memory_rate = "{max(speeds.memory / 1e6, 1):.0f}MB/s"',
+        f"gops = {speeds.compute / 1e9:.3f}",
+        f"layer_us = {speeds.layer_s * 1e6:.0f}",
+    ]
+
+
 def read_machines(path: str) -> tuple[list[Machine], Links]:
     """The first is the head."""
     text = read_text(path)
@@ -98,21 +119,14 @@ def read_machines(path: str) -> tuple[list[Machine], Links]:
 
     machines, own = [], dict[str, LinkSpeed]()
     for count, table in enumerate(top["machine"], start=1):
-        given = _fields(table, _MACHINE, ["memory", "memory_rate"], f"machine {count} of {path}")
-        name, rate, host = (
-            given.get("name", str(count)),
-            given["memory_rate"],
-            given.get("host", ""),
-        )
+        given = _fields(table, _MACHINE, _NEEDED, f"machine {count} of {path}")
+        name, host = given.get("name", str(count)), given.get("host", "")
         if name in own:
             raise InputError(f"{path} has two machines named {name}")
         own[name] = given.get("link") or top.get("link") or _link(_USUAL_LINK)
-        compute = given["gops"] * 1e9 if "gops" in given else _OPS_PER_BYTE * rate
-        speeds = Speeds(rate, compute)
-        if "layer_us" in given:
-            speeds = speeds._replace(layer_s=given["layer_us"] / 1e6)
-        disk = given.get("disk_rate", Machine.disk)
-        machines.append(Machine(name, given["memory"], speeds, disk, drive=host))
+        disk, gpu = given.get("disk_rate", Machine.disk), given.get("gpu")
+        gpu = gpu and Gpu(gpu["memory"], _speeds(gpu), gpu.get("shares_memory", False))
+        machines.append(Machine(name, given["memory"], _speeds(given), disk, drive=host, gpu=gpu))
 
     known = {
         (a, b): LinkSpeed(
@@ -137,13 +151,13 @@ def as_text(machines: Sequence[Machine], links: Links) -> str:
         lines += [
             "\n[[machine]]",
             f"name = {json.dumps(machine.name or 'head')}",
-            f'memory = "{max(machine.memory >> 20, 1)}MiB"',
-            f'memory_rate = "{max(machine.speeds.memory / 1e6, 1):.0f}MB/s"',
-            f"gops = {machine.speeds.compute / 1e9:.3f}",
+            *_device_lines(machine.memory, machine.speeds),
             f'disk_rate = "{max(machine.disk / 1e6, 0.1):.1f}MB/s"',
-            f"layer_us = {machine.speeds.layer_s * 1e6:.0f}",
             *([f"host = {json.dumps(machine.drive)}"] if machine.drive else []),
         ]
+        if gpu := machine.gpu:
+            shares = f"shares_memory = {json.dumps(gpu.shares_memory)}"
+            lines += ["\n[machine.gpu]", *_device_lines(gpu.memory, gpu.speeds), shares]
     for (sender, receiver), link in links.known.items():
         rate, delay = min(max(link.bytes_per_s * 8e-6, 0.01), 1e4), min(link.delay_s * 1e3, 2e3)
         lines += [

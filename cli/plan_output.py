@@ -9,6 +9,7 @@ from rich.text import Text
 from pipeline.cluster.plan.advice import Advice
 from pipeline.cluster.plan.layout import Part
 from pipeline.cluster.plan.load import DEPTH, PROMPT
+from pipeline.cluster.plan.machines import Speeds
 from pipeline.comm.probe import LinkSpeed
 from pipeline.options import shown_size
 
@@ -26,6 +27,24 @@ def _needs(part: Part) -> int:
     return part.weights + part.cache + part.scratch
 
 
+def _gpu_as_json(part: Part) -> dict[str, Any] | None:
+    if not (gpu := part.machine.gpu):
+        return None
+    return {
+        "layers": part.assignment.gpu_layers,
+        "layers_with_experts": part.assignment.gpu_experts,
+        "memory_bytes": part.on_gpu,
+        "free_bytes": gpu.memory,
+        "shares_memory": gpu.shares_memory,
+        "memory_bytes_per_s": gpu.speeds.memory,
+        "ops_per_s": gpu.speeds.compute,
+    }
+
+
+def _rates(speeds: Speeds) -> tuple[str, str]:
+    return f"{speeds.memory / 1e9:,.1f} GB/s", f"{speeds.compute / 1e9:,.0f} GOP/s"
+
+
 def as_json(advice: Advice) -> dict[str, Any]:
     choice, links = advice.choice, _links(advice)
     layout = choice.layout
@@ -37,7 +56,7 @@ def as_json(advice: Advice) -> dict[str, Any]:
             "memory_bytes": _needs(part),
             "weight_bytes": part.weights,
             "cache_bytes": part.cache,
-            "free_bytes": part.machine.memory,
+            "free_bytes": part.machine.all_memory,
             "weight_budget": part.assignment.weight_budget,
             "expert_budget": part.assignment.expert_budget,
             "disk_bytes_per_step": part.read,
@@ -46,6 +65,7 @@ def as_json(advice: Advice) -> dict[str, Any]:
             "ops_per_s": part.machine.speeds.compute,
             "disk_bytes_per_s": part.machine.disk,
             "link": links[name]._asdict() if links else None,
+            "gpu": _gpu_as_json(part),
         }
         for rank, part in enumerate(layout.parts)
     ]
@@ -78,16 +98,19 @@ def as_tables(advice: Advice) -> Group:
     for rank, part in enumerate(layout.parts):
         machine, link = part.machine, links.get(part.machine.name)
         first = str(rank), Text(machine.name or "this machine")
-        sizes = map(shown_size, (part.weights, part.cache, _needs(part), machine.memory))
+        sizes = map(shown_size, (part.weights, part.cache, _needs(part), machine.all_memory))
         read = shown_size(part.read) if part.read else "-"
         plan.add_row(*first, _windows(part), *sizes, read, f"{part.step_s * 1e3:,.1f} ms")
         machines.add_row(
             *first,
-            f"{machine.speeds.memory / 1e9:,.1f} GB/s",
-            f"{machine.speeds.compute / 1e9:,.0f} GOP/s",
+            *_rates(machine.speeds),
             f"{machine.disk / 1e6:,.0f} MB/s",
             f"{link.bytes_per_s * 8e-6:,.1f} Mbit/s, {link.delay_s * 1e3:.2f} ms" if link else "-",
         )
+        if gpu := machine.gpu:
+            machines.add_row("", "its GPU", *_rates(gpu.speeds))
+            sizes = map(shown_size, (part.on_gpu, gpu.memory))
+            plan.add_row("", "of that, its GPU", str(part.assignment.gpu_layers), "", "", *sizes)
     streams = f" over {advice.goal.streams} streams" if advice.goal.throughput else ""
     laps = f" A token laps the ring {layout.laps} times." if layout.laps > 1 else ""
     summary = (

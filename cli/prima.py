@@ -43,7 +43,9 @@ def _translated(words: Sequence[str]) -> tuple[list[str], list[str]]:
     if old.windows and world > 1 and not rank:
         command += ["--layer-split", old.windows.replace(",", "/")]
     if old.gpu_mem:
-        notes.append("For --gpu-mem, give --device and --gpu-layers.")
+        notes.append(
+            "A GPU is used by itself. In place of --gpu-mem, --gpu-layers bounds its part."
+        )
     return command, notes
 
 

@@ -17,6 +17,8 @@ class Assignment(NamedTuple):
     windows: tuple[range, ...]  # its layers in each lap of the ring, at least one
     weight_budget: int | None = None
     expert_budget: int | None = None
+    gpu_layers: int | None = None  # so many of its first layers are on its GPU; None if it has none
+    gpu_experts: int | None = None  # so many of those have their routed experts there too
 
     @property
     def layers(self) -> list[int]:
@@ -33,6 +35,7 @@ class Plan(NamedTuple):
     # For each rank, the bytes set aside for `context` tokens of cache, and those left over.
     rooms: tuple[tuple[int, int], ...] = ()
     context: int = 0
+    gpu_context: int = 0  # if not 0, a longer sequence needs a plan with fewer layers on GPUs
     chunk_tokens: int = CHUNK_TOKENS  # the least that a rank's backend states, once all have loaded
 
 

@@ -14,6 +14,7 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="pipeline-tests-", ignore_cleanup_errors=True)
     patch = pytest.MonkeyPatch()
     patch.setenv("PIPELINE_CACHE_DIR", folder.name)
+    patch.setenv("PIPELINE_NO_GPU", "1")  # a test that wants one names it
     patch.delenv("PIPELINE_CLUSTER_KEY", raising=False)
     patch.delenv("PIPELINE_API_KEY", raising=False)
     # Or each of the hundreds of processes that the tests start would compile all it imports.

@@ -86,7 +86,7 @@ def _memory(ring: Ring) -> dict[str, int]:
 
 @contextlib.contextmanager
 def _local_peer(params: ContextParams, port: int) -> Iterator[None]:
-    shared = ("model", "threads", "backend", "cluster_key", "cache_dir")
+    shared = ("model", "threads", "backend", "device", "cluster_key", "cache_dir")
     options = {name: getattr(params, name) for name in shared} | {"role": "worker", "listen": port}
     path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with Child([sys.executable, "-P", "-m", __name__, json.dumps(options)], path) as peer:

@@ -20,6 +20,7 @@ from pipeline.bench.traffic import bandwidth_meter, bytes_per_token
 from pipeline.bench.workloads import DECODES, Runner, Workload
 from pipeline.errors import InputError
 from pipeline.kernels.choose import threads_per_rank
+from pipeline.kernels.gpus import working_gpu
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.params import ContextParams
 from pipeline.params.draft import NONE
@@ -35,6 +36,7 @@ def measure_speed(
     params = params if speed.drafted else replace(params, draft=draft)
     workloads = speed.workloads()
     _check_together(params, speed)
+    params = params.without_auto_gpu() if speed.against else params
     checkpoint = open_checkpoint(params.model)
     params = _with_room(params, checkpoint, workloads)
     llama = _llama_cpp(params, speed, checkpoint)
@@ -126,7 +128,7 @@ def _check_together(params: ContextParams, speed: SpeedParams) -> None:
         raise InputError("--against-wait needs a --draft-depth above 1, to compare with 1.")
     if speed.against and params.peers:
         raise InputError("--against runs llama.cpp on this machine, so it cannot go with --peers.")
-    if speed.against and (params.quant or params.device != "cpu"):
+    if speed.against and (params.quant or params.device not in ("auto", "cpu")):
         raise InputError("--against runs one file on the CPU, so it takes no --quant or --device.")
     if speed.against_flash_attn == "off" and params.cache_type == "q8_0":
         raise InputError("llama.cpp has no q8_0 cache with --against-flash-attn off.")
@@ -174,8 +176,8 @@ def _llama_cpp(
 def _why_no_share(params: ContextParams) -> str | None:
     if params.peers:
         return "the other ranks' memory cannot be measured from here"
-    if params.device != "cpu":
-        return f"the memory of {params.device} is not measured"
+    if gpu := working_gpu(params):
+        return f"the memory of {gpu.info.name} is not measured"
     if not importlib.util.find_spec("pipeline.kernels._native"):
         return "measuring it takes the native kernels, which were not built"
     return None

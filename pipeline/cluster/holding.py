@@ -36,8 +36,6 @@ class Holding:
         """`reuse`, of the same model and backends, is closed. What both need stays in memory."""
         self.assignment = assignment
         self.skipped_tokens = 0
-        used = backends.assign(assignment.layers).values()
-        self.chunk_tokens = min(ops.chunk_tokens for ops in used)
         parts = [block.feed_forward for block in checkpoint.config.blocks]
         has_experts = any(isinstance(part, ExpertsConfig) for part in parts)
         if (params.expert_slots or params.expert_cache) and not has_experts:
@@ -48,16 +46,18 @@ class Holding:
                 stack.callback(reuse.share.close)  # which the new share does, unless this fails
                 reuse.peers.close()
                 reuse.stores.close()
-            self.stores = hold(closing(LocalStores(params, assignment.expert_budget)))
             layers, before = assignment.layers, reuse.peers if reuse else None
+            on_gpu = layers[: assignment.gpu_experts or 0]
+            self.stores = hold(closing(LocalStores(params, assignment.expert_budget, on_gpu)))
             self.peers = hold(closing(Peers(params, checkpoint, layers, self.stores, before)))
             self.share = Share(
                 *(checkpoint, backends, assignment, params.quant, params.cache_type),
-                *(check, params.context),
+                check,
                 stores=self.peers,
                 reuse=reuse.share if reuse else None,
             )
             stack.callback(self.share.close)
+            self.chunk_tokens = self.share.chunk_tokens
             self.stores.prepare()
             self.peers.await_start(check)
             self.close = stack.pop_all().close  # frees the weights

@@ -30,7 +30,7 @@ class Keeper:
         check: Callable[[], None],
     ) -> Holding:
         """These layers, with empty caches. `check` may raise to end the load, and only that."""
-        wanted = (model_hash, params.quant, params.cache_type, params.context)
+        wanted = (model_hash, params.quant, params.cache_type)
         if self.holding and (wanted, assignment) == (self._made_from, self.holding.assignment):
             self.forget_all()
             return self.holding
@@ -54,6 +54,12 @@ class Keeper:
         holding, self.holding, self.checkpoint = self.holding, None, None
         if holding:
             holding.close()
+
+    def retreat(self, error: Exception) -> bool:
+        """Whether this is a fault of the GPU, after which the rank can go on under a new plan."""
+        if retreats := self._backends.retreat(error):
+            self.drop()
+        return retreats
 
     def _check_the_load(self) -> None:
         if self._check:

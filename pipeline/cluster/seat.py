@@ -54,8 +54,8 @@ def parse_seat(meta: dict[str, Any]) -> Seat:
     layers, hidden = field(meta, "layers", int), field(meta, "hidden", int)
     if not 0 < layers <= _MAX_LAYERS or not 0 < hidden <= _MAX_HIDDEN:
         raise WireError("the model's size is out of range")
-    budgets = (_budget(meta, key) for key in ("weight_budget", "expert_budget"))
-    assignment = Assignment(_windows(field(meta, "windows", list), layers), *budgets)
+    amounts = (_amount(meta, key) for key in Assignment._fields[1:])
+    assignment = Assignment(_windows(field(meta, "windows", list), layers), *amounts)
     epoch, model = field(meta, "epoch", int), text_field(meta, "model")
     return Seat(epoch, rank, tuple(ring), assignment, model, layers, hidden)
 
@@ -69,9 +69,9 @@ def _windows(pairs: list[Any], layers: int) -> tuple[range, ...]:
     return tuple(range(*pair) for pair in pairs)
 
 
-def _budget(meta: dict[str, Any], key: str) -> int | None:
+def _amount(meta: dict[str, Any], key: str) -> int | None:
     if meta.get(key) is None:
         return None
-    if (budget := field(meta, key, int)) < 0:
+    if (amount := field(meta, key, int)) < 0:
         raise WireError(f"the {key} is below zero")
-    return int(budget)
+    return int(amount)

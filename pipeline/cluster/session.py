@@ -264,7 +264,8 @@ class Session:
                     isinstance(error, InputError),
                 )
                 fault = Fault.WORK if isinstance(error, PipelineError) else unforeseen
-                fault = device if isinstance(error, DeviceError) else fault
+                if isinstance(error, DeviceError):
+                    fault = Fault.DEVICE if self._computer.keeper.retreat(error) else device
                 self._port.board.call_soon(lambda: self._fail(reason, fault, bad_input))
 
         self._computer.submit(guarded)

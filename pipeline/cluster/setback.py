@@ -9,6 +9,7 @@ class Fault(StrEnum):
     RANK = "rank"  # it is lost, stuck or broken, and others can do its work
     LINK = "link"  # a rank cannot reach the next, which may or may not be alive
     LEFT = "left"  # a worker took the head for lost
+    DEVICE = "device"  # a rank has less of its GPU now, or none, and needs another plan
     WORK = "work"  # a refusal, a mismatch or a NaN: asking again would only repeat it
 
 
@@ -38,10 +39,10 @@ def reason_of(error: Exception) -> str:
     return str(error) if isinstance(error, PipelineError) else repr(error)
 
 
-def own_failure(head: str, error: Exception) -> Setback:
+def own_failure(head: str, error: Exception, fault: Fault = Fault.WORK) -> Setback:
     """The head's own work went wrong."""
     bad_input = isinstance(error, InputError)
     reason = str(error) if bad_input else f"{head}: {reason_of(error)}"
-    setback = Setback(reason, Fault.WORK, bad_input=bad_input)
+    setback = Setback(reason, fault, bad_input=bad_input)
     setback.__cause__ = error
     return setback

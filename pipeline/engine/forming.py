@@ -186,7 +186,8 @@ class Former:
         return [self.put(rank, Tag.REPORT, {}) for rank in range(ranks)]
 
     def own_failure(self, error: Exception) -> Setback:
-        return own_failure(rank_name(0, self.own_address), error)
+        fault = Fault.DEVICE if self._keeper.retreat(error) else Fault.WORK
+        return own_failure(rank_name(0, self.own_address), error, fault)
 
     def check_members(self, terms: Mapping[str, int]) -> None:
         """As `check`, and also if one of these workers has been lost. Any thread may call this."""

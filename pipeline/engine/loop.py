@@ -83,7 +83,7 @@ class Engine:
         self._params = params
         # With no cap, a server's requests live in the memory that a plan leaves free anyway.
         for_requests = params.request_memory if is_server and params.max_memory else 0
-        planner.reserved = draft_memory(params) + for_requests
+        planner.reserve(draft_memory(params), for_requests)
         self.expert_mode = params.expert_mode  # of a request that names none
         self._scheduler = _scheduler_for(params, checkpoint.config, is_server)
         self._desk = desk = Desk(self._scheduler)
@@ -208,6 +208,8 @@ class Engine:
                 while self._serving and not inbox.empty():
                     inbox.get()()
                 busy = self._serving and self._watched(partial(self._circuit.step, ring))
+                if busy and self._recovery.outgrows_gpus():
+                    break
         except Setback as setback:
             return setback
         except PipelineError as error:
@@ -243,7 +245,7 @@ class Engine:
 
     def _alarm(self, setback: Setback) -> None:
         """On the port's thread."""
-        if self._params.on_failure == "fail" and setback.fault != Fault.WORK:
+        if self._params.on_failure == "fail" and setback.fault not in (Fault.WORK, Fault.DEVICE):
             self._end(setback)
         elif not self.ended.done():
             self._recovery.alarm(setback)

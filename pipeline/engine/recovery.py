@@ -73,7 +73,7 @@ class Recovery:
 
     def alarm(self, setback: Setback) -> None:
         """For the port's thread, which knows first: the computing one may be deep in a batch."""
-        if setback.fault != Fault.WORK:
+        if setback.fault not in (Fault.WORK, Fault.DEVICE):
             log.warning("%s; recovering", str(setback).removesuffix("."))
             self._hurt(setback)
 
@@ -224,6 +224,9 @@ class Recovery:
         self._state, self._has_served, self._hurt_at = ("serving", ""), True, None
 
     def _absorb(self, setback: Setback, serving: bool) -> None:
+        if setback.fault == Fault.DEVICE and not (serving and self._params.on_failure == "fail"):
+            self._plan_again(setback, serving)
+            return
         members = self._members()
         suspects = [members[address] for address in setback.suspects if address in members]
         is_work, named = setback.fault == Fault.WORK, all(one.named for one in suspects)
@@ -248,6 +251,30 @@ class Recovery:
         elif suspects and setback.fault != Fault.LEFT:
             self._bench(suspects, setback)
         self._give_up_if_fruitless(setback)
+
+    def _plan_again(self, setback: Setback, serving: bool) -> None:
+        """With the same members, one of which has less to offer. It has said why in its own log."""
+        if setback.suspects:
+            log.warning("%s; planning again", str(setback).removesuffix("."))
+        if serving:
+            self._hurt(setback)
+        self._former.disband(str(setback))
+        for address in setback.suspects or [self._former.own_address]:
+            self._planner.forget(address)
+        self._give_up_if_fruitless(setback)
+
+    def outgrows_gpus(self) -> bool:
+        """Whether the ring has been ended, to form one whose GPUs have more room for a sequence."""
+        plan, running = self._former.plan, self._desk.scheduler.running
+        if not (plan and plan.gpu_context):
+            return False
+        longest = max((len(request.tokens) for request in running), default=0)
+        if longest <= plan.gpu_context:
+            return False
+        log.info("a sequence has come to %d tokens, so layers make room for it on the GPU", longest)
+        self._planner.least_context = min(longest * 3 // 2, plan.context)
+        self._former.disband("")
+        return True
 
     def _hurt(self, setback: Setback) -> None:
         self._hurt_at = self._hurt_at or time.monotonic()

@@ -6,9 +6,12 @@ import logging
 from ..errors import InputError
 from ..params import ContextParams
 from ..system.processes import usable_cores
+from .gpus import Gpu, working_gpu
 from .interface import Ops
 
 log = logging.getLogger(__name__)
+
+_DRAFT_SHARE = 1 / 4  # of a GPU's memory
 
 
 def threads_per_rank(params: ContextParams) -> int:
@@ -16,9 +19,25 @@ def threads_per_rank(params: ContextParams) -> int:
     return params.threads or max(usable_cores() // (params.local or 1), 1)
 
 
-def make_ops(backend: str | None, device: str, threads: int | None) -> Ops:
+def draft_fits_gpu(params: ContextParams, size: int) -> bool:
+    """Whether a draft model of so many bytes goes on the head's GPU, and not on its CPU."""
+    gpu = working_gpu(params)
+    return gpu is not None and size <= _DRAFT_SHARE * gpu.info.memory
+
+
+def gpu_ops(gpu: Gpu, params: ContextParams) -> Ops:
+    if params.uses_torch:
+        from .torch_ops import TorchOps
+
+        return TorchOps(gpu.info.name, params.threads or usable_cores())
+    from .gpu.ops import GpuOps
+
+    return GpuOps(gpu.device)
+
+
+def cpu_ops(backend: str | None, threads: int | None) -> Ops:
     threads = threads or usable_cores()
-    if device == "cpu" and backend != "torch":
+    if backend != "torch":
         if importlib.util.find_spec(f"{__package__}._native"):
             from .native import NativeOps
 
@@ -29,4 +48,4 @@ def make_ops(backend: str | None, device: str, threads: int | None) -> Ops:
         log.warning("running on the slower torch ops, because %s", missing)
     from .torch_ops import TorchOps
 
-    return TorchOps(device, threads)
+    return TorchOps("cpu", threads)

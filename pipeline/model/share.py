@@ -1,47 +1,90 @@
 """One rank's share of the model: its stages, on the devices that its flags name, and state."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..batch import Batch
-from ..errors import RingError, StateError
-from ..kernels.choose import make_ops
+from ..errors import DeviceError, RingError, StateError
+from ..kernels.choose import cpu_ops, gpu_ops
+from ..kernels.gpus import gpu_of
 from ..kernels.interface import Floats, Ops
 from ..params import ContextParams
 from ..placement import Assignment
 from .checkpoint import Checkpoint
+from .config.feed_forward import ExpertsConfig
 from .ends import Ends
-from .experts import StoreMaker
+from .experts import ExpertStore, OffloadedExperts, ResidentExperts, StoreMaker
 from .loader import Loader
 from .stage import Stage
 from .state.sequences import Sequences, load_all
 from .streaming.streamer import Streamer, streamer_for
 
+log = logging.getLogger(__name__)
+
 Work: TypeAlias = tuple[Batch, Floats]
 
 
+class Homes(NamedTuple):
+    """The ops of each layer, and of its routed experts."""
+
+    layers: dict[int, Ops]
+    experts: dict[int, Ops]
+
+
 class Backends:
-    """A rank's ops. Making this fails at once if the device is not there."""
+    """A rank's ops. Making this fails at once if a device that the flags name is not there."""
 
     def __init__(self, params: ContextParams) -> None:
         self.params = params
-        self.device = make_ops(params.backend, params.device, params.threads)
+        self.gpu = gpu_of(params)
+        if not self.gpu:
+            self.cpu = cpu_ops(params.backend, params.threads)
+            if params.gpu_layers or params.cpu_moe:
+                flag = "--gpu-layers" if params.gpu_layers else "--cpu-moe"
+                log.warning("%s changes nothing, since this rank has no GPU to use", flag)
 
     @cached_property
-    def _cpu(self) -> Ops:
-        return make_ops(None, "cpu", self.params.threads)
+    def cpu(self) -> Ops:
+        return cpu_ops(None, self.params.threads)
 
-    def assign(self, layers: Sequence[int]) -> dict[int, Ops]:
-        """--gpu-layers of the layers on the device, and the rest on the CPU."""
-        first = set(layers[: self.params.gpu_layers])
-        return {layer: self.device if layer in first else self._cpu for layer in layers}
+    @property
+    def device(self) -> Ops:
+        """Those of the GPU, or of the CPU if the rank has none that works."""
+        return self._on_gpu if self.gpu and not self.gpu.failure else self.cpu
+
+    @cached_property
+    def _on_gpu(self) -> Ops:
+        assert self.gpu
+        return gpu_ops(self.gpu, self.params)
+
+    def assign(self, assignment: Assignment) -> Homes:
+        """As the plan says, or where it is silent, as the rank's flags do."""
+        layers, count = assignment.layers, assignment.gpu_layers
+        with_experts = assignment.gpu_experts
+        if count and self.gpu and self.gpu.failure:  # the plan is older than the fault
+            raise DeviceError(self.gpu.failure)
+        if count is None:
+            count = self.params.gpu_layers
+            with_experts = 0 if self.params.keeps_experts_on_cpu else None
+        first = layers[:count]
+        return Homes(*(
+            {layer: self.device if layer in chosen else self.cpu for layer in layers}
+            for chosen in (set(first), set(first[:with_experts]))
+        ))  # fmt: skip
+
+    def retreat(self, error: Exception) -> bool:
+        """Whether this is a fault of the GPU, after which the rank can go on under a new plan."""
+        if not (self.gpu and isinstance(error, DeviceError)):
+            return False
+        return self.gpu.retreat(error, may_shrink=self.params.gpu_layers is None)
 
 
 class Share:
@@ -53,26 +96,32 @@ class Share:
         quant: str | None,
         cache_type: str,
         check: Callable[[], None] = lambda: None,
-        context: int = 0,
         *,
         stores: StoreMaker | None = None,
         reuse: "Share | None" = None,
     ) -> None:
-        """`context` is the ring's -c, which some ropes depend on; 0 for the model's own.
-
-        `reuse` must be of the same model, and is closed before anything is loaded. If it has the
+        """`reuse` must be of the same model, and is closed before anything is loaded. If it has the
         same backends, the matrices that both need stay in memory, apart from routed experts.
         """
         assignment = Assignment((layers,)) if isinstance(layers, range) else layers
-        ops_of = backends.assign(assignment.layers)
+        ops_of, experts_of = backends.assign(assignment)
+        parts = [block.feed_forward for block in checkpoint.config.blocks]
+        self._experts_of = {
+            layer: ops
+            for layer, ops in experts_of.items()
+            if isinstance(parts[layer], ExpertsConfig)
+        }
+        self._stores: StoreMaker = stores or ResidentExperts
         self.windows = assignment.windows
         self._quant = quant
         self._loaders = {
-            ops: Loader(checkpoint, ops, quant, check, context=context)
-            for ops in dict.fromkeys(ops_of.values())
+            ops: Loader(checkpoint, ops, quant, check)
+            for ops in dict.fromkeys([*ops_of.values(), *self._experts_of.values()])
         }
+        self._last_loader = self._loaders[ops_of[assignment.layers[-1]]]
         self.backend = "+".join(ops.backend for ops in self._loaders)
         self.isa = "+".join(ops.isa for ops in self._loaders)
+        self.chunk_tokens = min(ops.chunk_tokens for ops in self._loaders)
         self._laps: list[list[Stage]] = []
         self._streamer: Streamer | None = None
         self._peak_cache_bytes = 0
@@ -81,7 +130,7 @@ class Share:
         try:
             if reuse:
                 self._take_over(reuse, ops_of)
-            self._load(assignment, ops_of, backends.params, cache_type, stores, check)
+            self._load(assignment, ops_of, backends.params, cache_type, check)
         except BaseException:
             self.close()
             raise
@@ -170,9 +219,10 @@ class Share:
     def _sequences(self) -> list[Sequences]:
         return [stage.sequences for stages in self._laps for stage in stages]
 
-    @property
-    def _last_loader(self) -> Loader:
-        return list(self._loaders.values())[-1]
+    def _store(self, load: Loader, layer: int, config: ExpertsConfig) -> ExpertStore:
+        home = self._loaders[self._experts_of[layer]]
+        store = self._stores(home, layer, config)
+        return store if home is load else OffloadedExperts(load.ops, home.ops, store)
 
     def _take_over(self, old: "Share", ops_of: dict[int, Ops]) -> None:
         config = self._last_loader.config
@@ -190,10 +240,9 @@ class Share:
         ops_of: dict[int, Ops],
         params: ContextParams,
         cache_type: str,
-        stores: StoreMaker | None,
         check: Callable[[], None],
     ) -> None:
-        """Where --gpu-layers leaves some layers on the CPU, the budget is for those alone."""
+        """Where only some layers are on a GPU, the budget is for the others alone."""
         last = self._last_loader
         layers = [layer for layer, ops in ops_of.items() if ops is last.ops]
         streamer = self._streamer = streamer_for(last, layers, assignment, params)
@@ -206,7 +255,10 @@ class Share:
                 cut = groupby(window, lambda layer: layer if streamer else ops_of[layer])
                 parts = [range(part[0], part[-1] + 1) for part in (list(run) for _, run in cut)]
                 self._laps.append(
-                    [Stage(self._loaders[ops_of[one[0]]], one, cache_type, stores) for one in parts]
+                    [
+                        Stage(self._loaders[ops_of[one[0]]], one, cache_type, self._store)
+                        for one in parts
+                    ]
                 )
         if streamer:
             streamer.start(check)

@@ -2,12 +2,12 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ..datatypes import load_plugins, per_link
 from ..errors import InputError
-from ..options import integer, one_of, option, path
+from ..options import integer, one_of, option, path, switch
 from .cache import CacheOptions
 from .combined import CombinedOptions
 from .comm import CommParams as CommParams
@@ -31,8 +31,8 @@ def _model(value: Any) -> str:
 
 def _device(value: Any) -> str:
     name = str(value).strip().lower()
-    if not re.fullmatch(r"cpu|mps|cuda(:[0-9]{1,3})?", name):
-        raise InputError(f"{value!r} is not cpu, cuda:N or mps")
+    if not re.fullmatch(r"auto|cpu|mps|(cuda|opencl)(:[0-9]{1,3})?", name):
+        raise InputError(f"{value!r} is not auto, cpu, cuda, cuda:N, opencl, opencl:N or mps")
     return name
 
 
@@ -75,12 +75,17 @@ class ContextParams(
         None, integer(1, 1024), "N", "threads for each rank (default: the cores, shared out)",
         "compute", "-t")
     backend: str | None = option(
-        None, one_of("native", "torch"), "native|torch", "the ops (default: native on a CPU)",
-        "compute")
-    device: str = option("cpu", _device, "cpu|cuda:N|mps", "where this rank computes", "compute")
+        None, one_of("native", "torch"), "native|torch",
+        "the CPU's C kernels, or the plain torch ops (default: our own kernels)", "compute")
+    device: str = option(
+        "auto", _device, "auto|cpu|cuda[:N]|opencl[:N]|mps",
+        "where this rank computes; auto takes a GPU if it can", "compute")
     gpu_layers: int | None = option(
-        None, integer(0, 1 << 16), "N", "put only the first N of this rank's layers on --device",
+        None, integer(0, 1 << 16), "N",
+        "put the first N of this rank's layers on its GPU (default: as many as fit)",
         "compute", "-ngl")
+    cpu_moe: bool = option(
+        False, switch, "", "keep routed experts on the CPU, even if they fit on the GPU", "compute")
     chunk_size: int | None = option(
         None, integer(1, MAX_CHUNK), "N",
         "prompt tokens in a batch (default: by the prompt and the ring)", "compute", "-ub")
@@ -99,10 +104,29 @@ class ContextParams(
         if not self.model and not self.is_worker:
             raise InputError("--model is required")
         per_link(self.comm.datatype, self.ranks)
-        if self.backend == "native" and self.device != "cpu":
-            raise InputError(f"--backend native conflicts with --device {self.device}")
-        if self.gpu_layers is not None and self.device == "cpu":
-            raise InputError("--gpu-layers needs --device cuda:N or --device mps")
+        kind = self.device.partition(":")[0]
+        if (self.backend == "native" and kind not in ("auto", "cpu")) or (
+            self.backend == "torch" and kind == "opencl"
+        ):
+            raise InputError(f"--backend {self.backend} conflicts with --device {self.device}")
+        if self.gpu_layers and self.device == "cpu":
+            raise InputError("--gpu-layers conflicts with --device cpu")
+
+    @property
+    def uses_torch(self) -> bool:
+        return self.backend == "torch" or self.device == "mps"
+
+    @property
+    def keeps_experts_on_cpu(self) -> bool:
+        """Experts from disk go through a GPU's memory only where --device names one."""
+        is_bounded = bool(self.expert_slots or self.expert_cache)
+        return self.cpu_moe or (is_bounded and self.device == "auto")
+
+    def without_auto_gpu(self) -> Self:
+        """For a benchmark of the CPU: these, with a GPU only if --device names one."""
+        if self.device != "auto":
+            return self
+        return replace(self, device="cpu", gpu_layers=None, cpu_moe=False)
 
     @classmethod
     def of(cls, **options: Any) -> Self:

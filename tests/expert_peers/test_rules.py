@@ -133,9 +133,9 @@ def test_a_peer_checks_each_job(moe, change, reason):
 def test_ranks_share_a_peers_memory(monkeypatch):
     monkeypatch.setattr(room, "rss", lambda: 100 * MIB)
     memory = room.Room(ContextParams.of(role="worker", listen=1, max_memory="324MiB"))
-    assert memory.take("fits", [(80, MIB)]) is None
-    assert memory.take("streams", [(100, MIB)]) == 70 * MIB
+    assert memory.take("fits", [(80, MIB)]) == (0, None)
+    assert memory.take("streams", [(100, MIB)]) == (0, 70 * MIB)
     with pytest.raises(InputError, match="lacks"):
         memory.take("has no room for one", [(2, 11 * MIB)])
     memory.give_back("streams")
-    assert memory.take("fits now", [(2, 11 * MIB)]) is None
+    assert memory.take("fits now", [(2, 11 * MIB)]) == (0, None)

@@ -8,14 +8,12 @@ from pipeline.kernels.interface.base import Mlp
 from pipeline.kernels.interface.experts import ExpertBiases, Routing
 from pipeline.kernels.native import NativeOps
 from pipeline.kernels.torch_ops import TorchOps
-from pipeline.kernels.torch_ops.packed import CPU_KERNEL
 from tests.kernels.random_weights import random_matrix
 from tests.kernels.torch_probes import normal
 
 BACKENDS = {
     "native": lambda: NativeOps(2),
     "torch": TorchOps,
-    "packed": lambda: TorchOps(_int4=CPU_KERNEL),
 }
 
 
@@ -24,7 +22,7 @@ def test_a_refilled_matrix_equals_a_loaded_one_whatever_was_there(backend):
     ops = BACKENDS[backend]()
     memory = ops.memory(1 << 18)
     junk = random_matrix("F32", 64, 992)[0]
-    for kind in ("Q4_0", "Q4_K") if backend == "packed" else WEIGHT_TYPES:
+    for kind in WEIGHT_TYPES:
         ops.fill(ops.matrix_in(junk, memory, 0), 0, np.full((64, 4 * 992), 255, np.uint8))  # NaNs
         stored = random_matrix(kind, 70, 75 if kind in FLOAT_TYPES else 256)[0]
         view = ops.matrix_in(stored, memory[: 512 + ops.matrix_bytes(stored)], 512)

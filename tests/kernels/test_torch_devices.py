@@ -13,23 +13,21 @@ from pipeline.kernels.interface.experts import ExpertBiases, Routing
 from pipeline.kernels.torch_ops import TorchOps, table_types
 from pipeline.kernels.torch_ops import base as ops_module
 from pipeline.kernels.torch_ops.devices import find_device
-from pipeline.kernels.torch_ops.packed import PackedMatrix
 from tests.kernels.random_weights import random_matrix
 from tests.kernels.torch_mock_gpu import DEVICE, MisplacedError, MockGpu
 from tests.kernels.torch_probes import normal, relative_error
 
 CACHE_TYPES = ("f32", "f16", "q8_0")
-PACKED_TYPES = ("Q4_0", "Q4_1", "Q4_K")
 
 
 def use_weights(ops, type):
-    """Every op that takes a matrix. Returns their results on the host, and the matrix."""
+    """Every op that takes a matrix. Returns their results on the host."""
     matrix = ops.matrix(random_matrix(type, 256, 256)[0])
     norm = Norm(ops.upload(normal(256)), 1e-5)
     x = ops.select(ops.upload(normal(4, 256)), [3, 0, 1])
     y = ops.linear(x, (matrix, matrix), norm, ops.upload(normal(512)), ops.upload(normal(3, 512)))
     z = ops.add_normed(x, ops.gated_mlp(x, Mlp(matrix, matrix, matrix), norm, x, 0.5), norm)
-    return [ops.download(y), ops.download(z), ops.take_rows(matrix, [255, 0, 70])], matrix
+    return [ops.download(y), ops.download(z), ops.take_rows(matrix, [255, 0, 70])]
 
 
 def use_cache(ops, cache_type):
@@ -51,8 +49,8 @@ def use_experts(ops):
 
 
 def check_weights_against_cpu(found, type):
-    for result, exact in zip(found, use_weights(TorchOps(), type)[0], strict=True):
-        assert relative_error(result, exact) < (0.02 if type in PACKED_TYPES else 1e-5)
+    for result, exact in zip(found, use_weights(TorchOps(), type), strict=True):
+        assert relative_error(result, exact) < 1e-5
 
 
 @pytest.fixture
@@ -63,14 +61,10 @@ def on_mock_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize("type", WEIGHT_TYPES)
-def test_weights_and_products_stay_on_the_device(on_mock_gpu, caplog, type):
+def test_weights_and_products_stay_on_the_device(on_mock_gpu, type):
     with MockGpu() as gpu:
-        on_mock_gpu.matrix(random_matrix(type, 1, 256)[0])  # the self-check downloads its results
-        gpu.downloads = 0
-        found, matrix = use_weights(on_mock_gpu, type)
+        found = use_weights(on_mock_gpu, type)
     assert gpu.downloads == len(found)
-    assert not caplog.records
-    assert isinstance(matrix, PackedMatrix) == (type in PACKED_TYPES)
     check_weights_against_cpu(found, type)
 
 
@@ -122,15 +116,14 @@ def on_real_gpu(request):
         pytest.skip(str(error))
 
 
-def test_a_real_gpu_agrees_with_the_cpu(on_real_gpu, caplog):
+def test_a_real_gpu_agrees_with_the_cpu(on_real_gpu):
     with ThreadPoolExecutor(1) as thread:
         for type in WEIGHT_TYPES:
-            found, _ = thread.submit(use_weights, on_real_gpu, type).result()
+            found = thread.submit(use_weights, on_real_gpu, type).result()
             check_weights_against_cpu(found, type)
         for cache_type in CACHE_TYPES:
             result = thread.submit(use_cache, on_real_gpu, cache_type).result()
             assert relative_error(result, use_cache(TorchOps(), cache_type)) < 1e-3
-    assert "failed its check" not in caplog.text
     for index in range(torch.cuda.device_count() - 1):
         assert not torch._C._cuda_hasPrimaryContext(index)
 
@@ -170,19 +163,14 @@ def test_names(monkeypatch):
     assert (TorchOps().backend, TorchOps().isa) == ("torch", "cpu")
 
 
-@pytest.mark.parametrize(("capability", "warns"), [((7, 5), True), ((8, 0), False)])
-def test_only_the_given_gpu_is_asked_or_selected(monkeypatch, caplog, capability, warns):
+def test_only_the_given_gpu_is_selected(monkeypatch):
     touched = []
     pretend_cuda(monkeypatch, 2)
-    monkeypatch.setattr(
-        torch.cuda, "get_device_capability", lambda device: touched.append(device) or capability
-    )
     monkeypatch.setattr(torch.cuda, "set_device", touched.append)
     ops = TorchOps("cuda:1")
     ops.download(torch.zeros(1))
     assert ops.isa == "cuda:1"
-    assert touched == [torch.device("cuda:1")] * 2
-    assert ("below compute capability 8.0" in caplog.text) == warns
+    assert touched == [torch.device("cuda:1")]
 
 
 def test_tf32_is_turned_off():

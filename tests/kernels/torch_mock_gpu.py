@@ -55,7 +55,7 @@ class MockGpu(TorchDispatchMode):
         args, kwargs = tree_map_only(OnDevice, lambda tensor: tensor.held, (args, kwargs))
         if "device" in kwargs:
             kwargs["device"] = torch.device("cpu")
-        result = _GPU_ONLY_OPS.get(func, func)(*args, **kwargs)
+        result = func(*args, **kwargs)
         if func is aten._local_scalar_dense.default:
             raise MisplacedError("reading one value stalls a GPU")
         if any(tensor.dtype == torch.float64 for tensor in tensors_in(result)):
@@ -64,33 +64,3 @@ class MockGpu(TorchDispatchMode):
             self.downloads += 1
             return result
         return tree_map_only(torch.Tensor, OnDevice, result)
-
-
-# The GPUs' int4 ops, by the conventions that torch's own tests and shape checks give them.
-# The order inside a packed tile of 8 rows is private to each device; here it is column first.
-
-
-def _pack(pairs, inner_tiles):
-    rows, columns = len(pairs), 2 * pairs.shape[1]
-    assert pairs.dtype == torch.uint8
-    assert pairs.is_contiguous()
-    assert inner_tiles in (2, 4, 8)
-    words = pairs.view(rows // 8, 8, -1).transpose(1, 2).flatten().view(torch.int32)
-    return words.view(rows // 8, columns // (16 * inner_tiles), 32, inner_tiles // 2)
-
-
-def _multiply(x, packed, group, scales):
-    rows, columns = 8 * len(packed), x.shape[1]
-    assert x.dtype == scales.dtype == torch.bfloat16
-    assert all(tensor.is_contiguous() for tensor in (x, packed, scales))
-    assert scales.shape == (columns // group, rows, 2)
-    pairs = packed.view(torch.uint8).view(rows // 8, -1, 8).transpose(1, 2)
-    codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).reshape(rows, -1, group)
-    scale, zero = scales.float().transpose(0, 1).split(1, dim=-1)
-    return (x.float() @ ((codes.float() - 8) * scale + zero).flatten(1).T).bfloat16()
-
-
-_GPU_ONLY_OPS = {
-    aten._convert_weight_to_int4pack.default: _pack,
-    aten._weight_int4pack_mm.default: _multiply,
-}

@@ -1,4 +1,4 @@
-"""Every family on a real GPU. Without one, these skip."""
+"""Every family on the torch ops, on a real GPU. Without one, these skip."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(DEVICE is None, reason="torch sees no GPU")
 
 def test_each_family_matches_transformers_through_cuts_chunks_and_rewinds():
     for variant in tiny_models.VARIANTS:
-        model, start = Model(saved(variant), [1], device=DEVICE), 0
+        model, start = Model(saved(variant), [1], backend="torch", device=DEVICE), 0
         for stop, wrong in (1, 3), (60, 80), (64, 1), (65, 2), (len(TOKENS), 0):
             got = model.run((0, start, TOKENS[start:stop] + TOKENS[::-1][:wrong]))[: stop - start]
             np.testing.assert_allclose(got, expected(variant)[start:stop], 0, 5e-4, False, variant)
@@ -22,5 +22,6 @@ def test_each_family_matches_transformers_through_cuts_chunks_and_rewinds():
 
 def test_each_family_runs_partly_on_the_gpu():
     for variant in tiny_models.VARIANTS:
-        got = Model(saved(variant, "gguf"), device=DEVICE, gpu_layers=1).logits(chunk=63)
+        model = Model(saved(variant, "gguf"), backend="torch", device=DEVICE, gpu_layers=1)
+        got = model.logits(chunk=63)
         np.testing.assert_allclose(got, expected(variant, "gguf"), 0, 5e-4, False, variant)

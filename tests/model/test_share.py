@@ -36,16 +36,3 @@ def test_a_span_may_not_skip_ahead_or_continue_a_released_sequence():
         model.run((0, 6, TOKENS[:1]))
     with pytest.raises(ValueError, match="end at 0"):
         model.run((0, 5, TOKENS[:1]), released=(0,))
-
-
-@pytest.mark.parametrize(
-    ("gpu_layers", "backend"), [(0, "native"), (2, "torch+native"), (3, "torch"), (99, "torch")]
-)
-def test_gpu_layers_divides_a_share(monkeypatch, gpu_layers, backend):
-    from pipeline.kernels import torch_ops
-
-    on_cpu, devices = torch_ops.TorchOps, []
-    monkeypatch.setattr(torch_ops, "TorchOps", lambda name, t: devices.append(name) or on_cpu())
-    model = Model(saved("qwen3", "gguf"), device="cuda:1", gpu_layers=gpu_layers)
-    assert (devices, model.shares[0].backend) == (["cuda:1"], backend)
-    np.testing.assert_allclose(model.logits(), expected("qwen3"), atol=5e-4)

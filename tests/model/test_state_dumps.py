@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.batch import Batch, Commit, Span
 from pipeline.errors import StateError
-from pipeline.kernels.choose import make_ops
+from pipeline.kernels.choose import cpu_ops
 from pipeline.kernels.interface import Norm
 from pipeline.kernels.interface.attention import AttentionSpec
 from pipeline.kernels.interface.recurrent import ScanSpec
@@ -42,7 +42,7 @@ DUMPS = {3: PAGES, 4: SCAN}
 
 class Layers:
     def __init__(self, backend="native", **changes):
-        self.ops = ops = make_ops(backend, "cpu", 1)
+        self.ops = ops = cpu_ops(backend, 1)
 
         def array(values):
             return ops.upload(np.array(values, np.float32))

@@ -159,8 +159,7 @@ def test_partial_sums_of_stores_that_hold_a_part_join_exactly(wide, backend, cut
             parts += [(t, partial_sum(part.ops, part.store, h, routes, t)) for t in trees]
             with pytest.raises(ValueError, match="not held"):
                 part.run(*ids)
-    joined = join(parts, whole.ops.upload(whole.h))
-    assert np.array_equal(whole.ops.download(joined), whole.run(*ids))
+    assert np.array_equal(join(parts, whole.h.copy()), whole.run(*ids))
 
 
 def test_a_scan_reads_each_expert_once_in_file_order_and_spares_the_hot_ones(wide, monkeypatch):

@@ -11,8 +11,9 @@ from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.choose import choose
 from pipeline.cluster.plan.cuts import Cutter
 from pipeline.cluster.plan.layout import Predictor
-from pipeline.cluster.plan.load import Loads, Sums
-from pipeline.cluster.plan.machines import NO_LINK, Goal, Links, Speeds, Spill
+from pipeline.cluster.plan.load import Loads
+from pipeline.cluster.plan.machines import NO_LINK, Goal, Links
+from pipeline.cluster.plan.sums import Sums
 from pipeline.errors import InputError
 from pipeline.model.streaming.layout import estimate, least_budget
 from tests.plan.made_up import GIB, MIB, layer, links_of, machine, model_of, random_case
@@ -28,7 +29,7 @@ def planned(machines, model=MODEL, links=None, **goal):
     assert all(windows)
     assert [n for w in windows for n in w] == list(range(len(model.layers)))
     for part in parts:
-        assert part.machine.spill or part.weights + part.cache + part.scratch <= part.machine.memory
+        assert part.weights + part.cache + part.scratch <= part.machine.memory
     return choice
 
 
@@ -189,7 +190,7 @@ def test_a_given_window_is_kept(counts, window):
 @pytest.mark.parametrize("prefetch", [True, False])
 def test_what_streams_is_predicted_as_the_streamer_has_it(laps, prefetch):
     loads, sizes = Loads(MODEL, Goal(from_disk=True)), [100 * MIB] * 12
-    sums = Sums(*np.array([12, sum(sizes), 0, 0, 0, 0, 0, 0], float))
+    sums = Sums(*np.array([12, sum(sizes), 0, 0, 0, 0, 0, 0, 0], float))
     for memory in range(0, 1200, 150):
         found = loads.memory(machine("a", memory * MIB, prefetch=prefetch), sums, False, laps)
         assert found.weight_budget >= least_budget(sizes)
@@ -199,7 +200,7 @@ def test_what_streams_is_predicted_as_the_streamer_has_it(laps, prefetch):
 
 def test_experts_stream_before_dense_weights_do():
     def budgets(memory=64 * GIB, **flags):
-        return planned([machine("a", memory, **flags)], MOE).plan.assignments[0][1:]
+        return planned([machine("a", memory, **flags)], MOE).plan.assignments[0][1:3]
 
     assert budgets() == (None, None)
     weights, experts = budgets(2 * GIB)
@@ -219,16 +220,6 @@ def test_only_the_active_experts_cost_time():
     dense = model_of([layer(50 * MIB)] * 12)
     rates = [planned([machine("a")], model).layout.decode_rate for model in (MOE, dense)]
     assert rates[0] == pytest.approx(rates[1])
-
-
-def test_of_a_divided_rank_only_the_processors_layers_stream():
-    def gpu(memory, host):
-        return [machine("a", memory, speed=20, spill=Spill(8, host, Speeds()))]
-
-    assert planned(gpu(GIB, 2 * GIB)).plan.assignments[0].weight_budget is None
-    assert 500 * MIB < planned(gpu(GIB, GIB)).plan.assignments[0].weight_budget < 800 * MIB
-    with pytest.raises(DoesNotFit):
-        planned(gpu(700 * MIB, 64 * GIB))
 
 
 def test_a_worker_gets_no_more_than_its_disk_can_keep():

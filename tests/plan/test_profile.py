@@ -71,7 +71,6 @@ def test_ranks_share_only_the_memory_that_they_have_in_common():
     assert memories(host, host | {"max_memory": 1000}) == [5000, 1000]
     boxes = [{"pools": {"a": 6000, name: 2000}} for name in ("a/1", "a/1", "a/2")]
     assert memories(*boxes) == [1000, 1000, 2000]
-    assert memories(host | {"device_pool": {"gpu": 20000}}) == [20000]
 
 
 def test_memory_that_a_rank_holds_counts_as_free(monkeypatch):

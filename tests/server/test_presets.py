@@ -61,7 +61,7 @@ def test_a_section_outranks_the_common_one_which_outranks_the_flags(tmp_path, en
         ("[a]\nm = x\nignore-eos = maybe", 3, "true or false"),
         ("[a]\nm = x\npeers = a:1,b:1", 3, "on the command line"),
         ("[a]\nm = x\napi-key = secret", 3, "on the command line"),
-        ("[a]\nm = x\nngl = 3", 3, "needs --device"),
+        ("[a]\nm = x\nngl = 3\ndevice = cpu", 3, "conflicts with --device"),
         ("\n[a]\nc = 1", 2, "needs a line model"),
         ("[a\nm = x", 1, "expected [ALIAS]"),
         ("[a]\nmodel x", 2, "expected [ALIAS]"),

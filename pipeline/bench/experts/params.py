@@ -14,7 +14,7 @@ SLOTS, CHUNK, THREADS, PREFETCH = "slots", "chunk", "threads", "prefetch"
 # The options of a rank that the bench takes as they are.
 RANK_OPTIONS = (
     *("model", "context", "quant", "cache_type"),
-    *("threads", "backend", "device", "gpu_layers", "chunk_size"),
+    *("threads", "backend", "device", "gpu_layers", "cpu_moe", "chunk_size"),
 )
 
 

@@ -54,7 +54,6 @@ class Rig:
         self.share = Share(
             *(checkpoint, Backends(params), range(checkpoint.config.layers)),
             *(params.quant, params.cache_type),
-            context=params.context,
             stores=self._socket,
         )
         self._ends = self.share.load_ends()

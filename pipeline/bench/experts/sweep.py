@@ -35,7 +35,7 @@ def measure_experts(
     text: str | None,
     progress: Callable[[int, int, str], None],
 ) -> Report:
-    checkpoint = open_checkpoint(params.model)
+    params, checkpoint = params.without_auto_gpu(), open_checkpoint(params.model)
     parts = enumerate(block.feed_forward for block in checkpoint.config.blocks)
     counts = {layer: part.count for layer, part in parts if isinstance(part, ExpertsConfig)}
     if not counts:

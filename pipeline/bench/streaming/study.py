@@ -53,7 +53,8 @@ def study_streaming(
     if params.peers:
         raise InputError("this benchmark starts its own ranks: give --local N, not --peers")
     layers, tokens = open_checkpoint(params.model).config.layers, options.decode_tokens
-    params = replace(params, context=params.context or PROMPT_TOKENS + tokens + 1)
+    context = params.context or PROMPT_TOKENS + tokens + 1
+    params = replace(params.without_auto_gpu(), context=context)
     say("everything resident")
     resident = run_trial(replace(params, max_memory=None, n_layer_window=None), tokens)
     size = sum(rank.weight_bytes for rank in resident.ranks)

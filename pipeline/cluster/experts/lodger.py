@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ...comm.wire import field
-from ...errors import InputError, WireError
+from ...errors import DeviceError, InputError, WireError
 from ...kernels.interface import Floats, Ops
-from ...kernels.interface.experts import Routes
 from ...model.checkpoint import Checkpoint
 from ...model.experts import ExpertStore, LocalStores, partial_sum
 from ...model.experts.store import StoredExperts
 from ...model.loader import Loader
 from ...model.share import Backends
 from ...params import ContextParams
+from ...placement import Assignment
 from ..protocol import text_field
 from .messages import Job, experts_of, records
 from .room import Room
@@ -61,43 +61,49 @@ class Lodger:
             if not 0 <= ids.start < ids.stop <= experts_of(config, layer).count:
                 raise WireError(f"layer {layer} has no experts [{ids.start}, {ids.stop})")
         self.order, self.checkpoint = order, checkpoint
-        layers = list(order.held)
-        homes = Backends(params).assign(layers)
-        loads = {ops: Loader(checkpoint, ops, order.quant, check) for ops in homes.values()}
+        self._backends, self._room = Backends(params), room
+        self._local, self._stores = LocalStores(params), dict[int, tuple[Ops, ExpertStore]]()
+        while True:
+            try:
+                self._load(check)
+                break
+            except BaseException as error:
+                self.close()
+                if not (isinstance(error, DeviceError) and self._backends.retreat(error)):
+                    raise
+        # Neither a disk nor a GPU can make a job wait.
+        self.is_prompt = not self._local.stats() and self.backend == "native"
+        experts, seconds = sum(map(len, order.held.values())), time.monotonic() - began
+        log.info("loaded %d experts of %d layers in %.1f s", experts, len(order.held), seconds)
+
+    def _load(self, check: Callable[[], None]) -> None:
+        backends, config, held = self._backends, self.checkpoint.config, self.order.held
+        load = Loader(self.checkpoint, backends.cpu, self.order.quant, check)
+        sizes = [
+            (len(ids), StoredExperts(load, at, experts_of(config, at)).bytes_each)
+            for at, ids in held.items()
+        ]
+        count, budget = self._room.take(self, sizes)
+        layers = tuple(range(layer, layer + 1) for layer in held)
+        homes = backends.assign(Assignment(layers, gpu_layers=count)).experts
+        loads = {
+            ops: Loader(self.checkpoint, ops, self.order.quant, check) for ops in homes.values()
+        }
         self.backend = "+".join(ops.backend for ops in loads)
         self.isa = "+".join(ops.isa for ops in loads)
-        sizes = [
-            (len(ids), StoredExperts(loads[homes[at]], at, experts_of(config, at)).bytes_each)
-            for at, ids in order.held.items()
-        ]
-        self._room = room
-        self._local = LocalStores(params, room.take(self, sizes))
-        self._stores: dict[int, tuple[Ops, ExpertStore]] = {}
-        try:
-            for layer, ops in homes.items():
-                store = self._local(loads[ops], layer, experts_of(config, layer), order.held[layer])
-                self._stores[layer] = ops, store
-        except BaseException:
-            self.close()
-            raise
-        self.is_resident = not self._local.stats()
-        experts, seconds = sum(map(len, order.held.values())), time.monotonic() - began
-        log.info("loaded %d experts of %d layers in %.1f s", experts, len(layers), seconds)
+        self._local = LocalStores(backends.params, budget, list(held)[:count])
+        for layer, ops in homes.items():
+            store = self._local(loads[ops], layer, experts_of(config, layer), held[layer])
+            self._stores[layer] = ops, store
 
     def run(self, job: Job) -> Floats:
         ops, store = self._stores[job.layer]
-        if ops.backend != "native":
-            h, routes = ops.upload(job.h), Routes(job.ids, ops.upload(job.weights))
-            parts = [partial_sum(ops, store, h, routes, subtree) for subtree in job.subtrees]
-            return np.stack([ops.download(part) for part in parts])
-        # The same without a copy, since the native ops take numpy's arrays and add in place.
-        sums = np.full((len(job.subtrees), *job.h.shape), -0.0, np.float32)
-        for subtree, part in zip(job.subtrees, sums, strict=True):
-            if (
-                result := store.run(job.h, Routes(job.ids, job.weights), part, subtree)
-            ) is not part:
-                part[:] = result
-        return sums
+        try:
+            h, routes = ops.upload(job.h), ops.upload_routes(job.ids, job.weights)
+            return np.array([partial_sum(ops, store, h, routes, tree) for tree in job.subtrees])
+        except DeviceError as error:
+            self._backends.retreat(error)  # for the rank's next order
+            raise
 
     def close(self) -> None:
         self._stores.clear()

@@ -130,13 +130,13 @@ class Peers:
         """Whether the peer gives the very bits that this rank would."""
         if (lease := link.lease) is None:
             return True
-        if self._comm.datatype != EXACT or lease.backend != "native":
-            return False
-        # Only the portable kernels may lack a fused multiply-add.
-        return all(
-            backend == "native" and (isa == "portable") == (lease.isa == "portable")
-            for backend, isa in self._kernels
-        )
+        theirs = zip(lease.backend.split("+"), lease.isa.split("+"), strict=False)
+        # Of our own kernels, only the portable ones may lack a fused multiply-add.
+        kinds = {
+            (backend in ("native", "gpu"), isa == "portable")
+            for backend, isa in (*theirs, *self._kernels)
+        }
+        return self._comm.datatype == EXACT and kinds in ({(True, False)}, {(True, True)})
 
     def _note_rounding(self) -> None:
         for link in self.links:

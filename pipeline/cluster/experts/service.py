@@ -223,7 +223,7 @@ def _answer(tenant: _Tenant, lodger: Lodger, job: Job) -> list[bytes]:
         began = time.perf_counter()
         sums = lodger.run(job)
         seconds = time.perf_counter() - began
-        tenant.quick_rows = len(job.h) if seconds < _QUICK_S and lodger.is_resident else 0
+        tenant.quick_rows = len(job.h) if seconds < _QUICK_S and lodger.is_prompt else 0
         return pack(ExpertTag.RUN, {"sums": sums}, tenant.comm, {"compute_s": seconds})
     except Exception as error:
         tenant.failure = _reason(error)

@@ -62,7 +62,7 @@ class SharedExperts:
             self._own.foresee(choose)
 
     def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
-        rows, sharing = len(routes.ids), self._sharing
+        rows, sharing = len(h), self._sharing
         solo = sharing.solo_wanted if self._is_last else sharing.solo
         alone = solo is not None and solo.all()
         if alone or only is not None or not rows or not any(link.lease for link in self._links):
@@ -72,12 +72,13 @@ class SharedExperts:
             return self._share(h, routes, add_to)
         shared = np.arange(rows) if solo is None else np.flatnonzero(~solo)
         ops, x = self._ops, np.empty(tuple(h.shape), np.float32)
+        ids, weights = ops.download_ids(routes), ops.download(routes.weights)
 
         def run_rows(
             chosen: NDArray[np.intp], run: Callable[[Array, Routes, Array], Array]
         ) -> None:
             some = chosen.tolist()
-            own_routes = Routes(routes.ids[chosen], ops.select(routes.weights, some))
+            own_routes = ops.upload_routes(ids[chosen], weights[chosen])
             x[chosen] = ops.download(run(ops.select(h, some), own_routes, ops.select(add_to, some)))
 
         for first in range(0, len(shared), most):
@@ -88,8 +89,9 @@ class SharedExperts:
 
     def _share(self, h: Array, routes: Routes, add_to: Array) -> Array:
         ops, count = self._ops, self._count
-        below = [0, *np.bincount(routes.ids.ravel(), minlength=count).cumsum().tolist()]
-        whole = Job(self._layer, (), ops.download(h), routes.ids, ops.download(routes.weights))
+        chosen, weights = ops.download_ids(routes), ops.download(routes.weights)
+        whole = Job(self._layer, (), ops.download(h), chosen, weights)
+        below = [0, *np.bincount(chosen.ravel(), minlength=count).cumsum().tolist()]
         sent: list[_Sent] = []
         kept: list[range] = []
         for link in self._links:  # whose ranges ascend, and leave no gap
@@ -110,11 +112,11 @@ class SharedExperts:
         for one in sent:
             if sums := one.link.receive():
                 self._learn(one, sums, own_s, own_uses)
-                values = [self._taken(values, one.rows, whole) for values in sums.values]
+                values = [_for_all_rows(values, one.rows, whole) for values in sums.values]
             else:
                 values = [partial_sum(ops, self._own, h, routes, tree) for tree in one.job.subtrees]
             parts += zip(one.job.subtrees, values, strict=True)
-        return join(parts, add_to)
+        return ops.upload(join(parts, ops.download(add_to)))
 
     def _send(self, link: Link, whole: Job, below: list[int]) -> tuple[int, _Sent | None]:
         """The first expert that this peer runs, and its job, if it gets one."""
@@ -151,9 +153,11 @@ class SharedExperts:
                 len(sent.job.subtrees),
             )
 
-    def _taken(self, values: Floats, rows: NDArray[np.intp] | None, whole: Job) -> Array:
-        """A peer's sums, as the backend's array with a row for each of the batch's."""
-        if rows is not None:
-            sparse, values = values, np.full(whole.h.shape, -0.0, np.float32)  # x + -0.0 is x
-            values[rows] = sparse
-        return values if self._ops.backend == "native" else self._ops.upload(values)
+
+def _for_all_rows(sums: Floats, rows: NDArray[np.intp] | None, whole: Job) -> Floats:
+    """A peer's sums, with a row for each of the batch's."""
+    if rows is None:
+        return sums
+    values = np.full(whole.h.shape, -0.0, np.float32)  # x + -0.0 is x
+    values[rows] = sums
+    return values

@@ -27,8 +27,8 @@ class Advice(NamedTuple):
     links: Links
 
 
-def advise(params: ContextParams, fresh: bool = False, reserved: int = 0) -> Advice:
-    """With this machine as the head. Its workers may be idle or in use."""
+def advise(params: ContextParams, fresh: bool = False, draft: int = 0) -> Advice:
+    """With this machine as the head. Its workers may be idle or in use. `draft` is in bytes."""
     checkpoint = open_checkpoint(params.model)
     # A head's own process counts against its memory, so this one is made as large.
     ballast = Backends(params), params.max_memory and load_tokenizer(checkpoint)
@@ -42,7 +42,7 @@ def advise(params: ContextParams, fresh: bool = False, reserved: int = 0) -> Adv
             time.sleep(_GATHER_S)
             members += [found for found in sorted(finder.addresses()) if found not in members]
     planner = Planner(params, checkpoint, advises=True, fresh=fresh)
-    planner.reserved = reserved
+    planner.reserve(draft)
     choice = planner.choice(members)
     del ballast
     return Advice(choice, goal_of(params), planner.machines, planner.links)
@@ -54,12 +54,14 @@ def advise_on(params: ContextParams, machines: Sequence[Machine], links: Links) 
     layers = place_layers(len(model.layers), len(machines), params.split) if params.split else None
     goal = goal_of(params, layers)
     goal = replace(goal, value_bytes=value_bytes(params, model.hidden))
+    cpu_moe = params.keeps_experts_on_cpu
     machines = [
         replace(
             machine,
             expert_cache=params.expert_cache,
             expert_slots=params.expert_slots,
             prefetch=params.prefetch == "on",
+            gpu=machine.gpu and machine.gpu._replace(layers=params.gpu_layers, cpu_moe=cpu_moe),
         )
         for machine in machines
     ]

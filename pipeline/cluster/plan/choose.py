@@ -26,6 +26,7 @@ class Choice(NamedTuple):
     context: int  # the tokens whose cache the layout counts
     context_that_fits: int
     notes: tuple[str, ...]
+    longest: int  # tokens that would fit once layers had left the GPUs
 
     @property
     def plan(self) -> Plan:
@@ -34,7 +35,8 @@ class Choice(NamedTuple):
         assignments = tuple(part.assignment for part in parts)
         rates = self.layout.prefill_rate, self.layout.decode_rate
         rooms = tuple((part.cache, part.spare) for part in parts)
-        return Plan(names, assignments, self.notes, *rates, rooms, self.context_that_fits)
+        on_gpus = self.context_that_fits * (self.context_that_fits < self.longest)
+        return Plan(names, assignments, self.notes, *rates, rooms, self.longest, on_gpus)
 
 
 def choose(
@@ -62,7 +64,7 @@ def choose(
             return min(resident, streamed, key=lambda layout: layout.missing)
         return streamed if streamed.cost * _CLEAR_GAIN < resident.cost else resident
 
-    context = goal.context or _reserve(model, ring)
+    context = goal.context or max(_reserve(model, ring), goal.least_context)
     layout = at(context)
     if layout.missing and not goal.context and context > _RESERVES[-1]:
         layout = at(context := _RESERVES[-1])
@@ -75,15 +77,31 @@ def choose(
             layout, context, fits = roomy, limit, limit
 
     notes = [*_on_members(layout, ring), *_on_windows(layout, goal)]
-    notes += [_on_streaming(rank, part) for rank, part in enumerate(layout.parts) if _short(part)]
-    if fits < limit:
+    for rank, part in enumerate(layout.parts):
+        notes += _on_gpu(model, rank, part) + [_on_streaming(rank, part)] * part.is_short
+    longest = fits
+    if goal.least_context <= fits < limit:
+        longest = max(fits, _context_on_cpus(model, layout, links, goal))
+    if longest < limit:
         notes.append(
-            f"the memory holds the cache of {fits:,} of the model's {limit:,} tokens, which bounds "
-            "a sequence; -c N plans for N"
+            f"the memory holds the cache of {longest:,} of the model's {limit:,} tokens, which "
+            "bounds a sequence; -c N plans for N"
         )
     if hint and len(ring) > 1 and not (goal.choose_members or goal.counts):
         notes += _hint(layout, search(context, layout.streams_layers, free=True), goal)
-    return Choice(layout, context, fits, tuple(notes))
+    return Choice(layout, context, fits, tuple(notes), longest)
+
+
+def _context_on_cpus(model: ModelCosts, layout: Layout, links: Links, goal: Goal) -> int:
+    """What fits without the GPUs whose layers are the plan's to choose. 0 if there are none."""
+    ring = [replace(m, gpu=None) if m.gpu and m.gpu.layers is None else m for m in layout.machines]
+    if ring == list(layout.machines):
+        return 0
+    goal = replace(goal, least_context=0, choose_members=False)
+    try:
+        return choose(model, ring, links, goal, hint=False).context_that_fits
+    except DoesNotFit:
+        return 0
 
 
 def _cache(model: ModelCosts, layers: Sequence[int], context: int) -> int:
@@ -92,14 +110,14 @@ def _cache(model: ModelCosts, layers: Sequence[int], context: int) -> int:
 
 def _reserve(model: ModelCosts, ring: Sequence[Machine]) -> int:
     """Pages are taken as a sequence grows, so a model's whole context need not fit."""
-    room, layers = _CACHE_SHARE * sum(machine.memory for machine in ring), range(len(model.layers))
+    room, layers = _CACHE_SHARE * sum(m.all_memory for m in ring), range(len(model.layers))
     tokens = next((n for n in _RESERVES if _cache(model, layers, n) <= room), _RESERVES[-1])
     return min(tokens, model.context)
 
 
 def _might_hold(model: ModelCosts, ring: Sequence[Machine], context: int) -> bool:
     needed = sum(layer.dense + layer.cache(context) for layer in model.layers)
-    return needed <= sum(m.memory + (m.spill.memory if m.spill else 0) for m in ring)
+    return needed <= sum(machine.all_memory for machine in ring)
 
 
 def _is_bound_by_memory(model: ModelCosts, layout: Layout) -> bool:
@@ -126,6 +144,14 @@ def _does_not_fit(model: ModelCosts, layout: Layout, context: int, goal: Goal) -
     rank, part = min(enumerate(layout.parts), key=lambda pair: pair[1].spare)
     ends = f" (the embedding and output matrix take {shown_size(model.ends)})" if rank == 0 else ""
     advice = "Raise --max-memory, free some memory or add a machine"
+    gpu = part.machine.gpu
+    if gpu and part.on_gpu > gpu.memory:
+        return DoesNotFit(
+            f"--gpu-layers {gpu.layers} needs {shown_size(part.on_gpu)} on the GPU of "
+            f"{label(rank, part.machine)}, with the cache of {context:,} tokens, and it has "
+            f"{shown_size(gpu.memory)}. Lower it, or leave it to the plan.",
+            layout.missing,
+        )
     if goal.context and part.cache > -part.spare:
         advice = "Lower -c, try --cache-type q8_0, raise --max-memory or add a machine"
     elif rank and not goal.choose_members:
@@ -133,19 +159,31 @@ def _does_not_fit(model: ModelCosts, layout: Layout, context: int, goal: Goal) -
     return DoesNotFit(
         f"the model does not fit, even streamed from disk: {shown_size(layout.missing)} of memory "
         f"is missing in all. Beyond its idle process, {label(rank, part.machine)} has "
-        f"{shown_size(part.machine.memory)}, and needs {shown_size(part.weights)} for weights"
+        f"{shown_size(part.machine.all_memory)}, and needs {shown_size(part.weights)} for weights"
         f"{ends}, {shown_size(part.cache)} for the cache of {context:,} tokens and "
         f"{shown_size(part.scratch)} to work in. {advice}.",
         layout.missing,
     )
 
 
-def _short(part: Part) -> bool:
-    return bool(part.on_disk) and not part.spare
+def _on_gpu(model: ModelCosts, rank: int, part: Part) -> list[str]:
+    """What the plan, and no flag, has kept off a rank's GPU."""
+    gpu, assignment = part.machine.gpu, part.assignment
+    if not gpu:
+        return []
+    layers, count = assignment.layers, assignment.gpu_layers or 0
+    kept = [f"{len(layers) - count} of its {len(layers)} layers"] * (
+        count < len(layers) and gpu.layers is None
+    )
+    routed = sum(model.layers[at].experts > 0 for at in layers[assignment.gpu_experts : count])
+    if routed and not gpu.cpu_moe:
+        kept.append(f"the routed experts of {routed} {'more' if kept else 'of its layers'}")
+    has = f"{label(rank, part.machine)} has {shown_size(gpu.memory)} on its GPU"
+    return [f"{has}, so {' and '.join(kept)} are on its CPU"] if kept else []
 
 
 def _on_streaming(rank: int, part: Part) -> str:
-    _, weight_budget, expert_budget = part.assignment
+    weight_budget, expert_budget = part.assignment.weight_budget, part.assignment.expert_budget
     kept = [f"{shown_size(weight_budget)} for its layers"] if weight_budget else []
     kept += [f"{shown_size(expert_budget)} for its experts"] if expert_budget else []
     return (

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .layout import PER_MISSING_BYTE, PER_UNSTORED_BYTE, Predictor, Wires
-from .load import ANSWER, Load, Numbers, Pace, Sums
+from .load import ANSWER, Load, Pace
 from .machines import Machine
+from .sums import Numbers, Sums
 
 TOLERANCE = 0.002  # the search ends once no cut can be better by this share
 

@@ -14,8 +14,9 @@ from ...comm.calls import Call
 from ...comm.keys import key_of
 from ...comm.network import resolve
 from ...comm.probe import LinkSpeed, measure, round_trips, still_holds
-from ...errors import RingError
-from ...kernels.choose import make_ops, threads_per_rank
+from ...errors import DeviceError, RingError
+from ...kernels.choose import cpu_ops, gpu_ops, threads_per_rank
+from ...kernels.gpus import Gpu, gpu_of, working_gpu
 from ...model.files.cache import key_for
 from ...params import ContextParams
 from ...system.free_memory import free_memory, host_id
@@ -42,37 +43,35 @@ class Gauge:
     """Make it before any weights are loaded: what the process takes later counts as free."""
 
     def __init__(self, params: ContextParams) -> None:
+        has_gpu = gpu_of(params) is not None  # its driver is part of the idle process
         self._params, self._idle = params, rss()
         self._threads = threads_per_rank(params)
         built = importlib.util.find_spec(f"{kernels.__name__}._native") is not None
-        self._native = built and params.backend != "torch"
-        self._built = built
-        self._repacks = params.layer_images == "off" or not self._native or params.device != "cpu"
+        self._native = built and (has_gpu or params.backend != "torch")
+        self._repacks = params.layer_images == "off" or not self._native
         processor = platform.machine(), os.cpu_count(), usable_cores(), allowed_processors()
         self._setup = key_for(processor, os.environ.get("PIPELINE_ISA"), self._threads)
 
     def describe(self) -> Description:
         params, held = self._params, max(rss() - self._idle, 0)
-        device_pool = {}
-        if params.device != "cpu":
-            from ...kernels.torch_ops.free_memory import free_on_device
-
-            # Two processes may see different GPUs under one number.
-            name = f"{host_id()}/{params.device}/{os.environ.get('CUDA_VISIBLE_DEVICES')}"
-            device_pool[name] = free_on_device(params.device)
+        gpu = working_gpu(params)
+        device_pool = {f"{host_id()}/{gpu.info.identity}": gpu.memory()} if gpu else {}
+        if gpu and gpu.info.shares_memory:  # where its buffers may not count as the process's
+            held = max(held, gpu.device.allocated())
         patterns = patterns_of(params) if params.expert_residency == "peer" else {}
         return Description(
             host=host_id(),
-            setup=key_for(
-                self._setup, self._native, params.device, params.gpu_layers, *device_pool
-            ),
+            setup=key_for(self._setup, self._native, gpu and self._kind_of(gpu)),
             pools={name: free + held for name, free in free_memory().items()},
             device_pool=device_pool,
             max_memory=params.max_memory or 0,
             idle=self._idle,
-            threads=self._threads if params.device == "cpu" else 0,
+            threads=self._threads,
             cores=psutil.cpu_count(logical=False) or os.cpu_count() or 1,
             gpu_layers=-1 if params.gpu_layers is None else params.gpu_layers,
+            gpu_is_optional=bool(gpu and gpu.is_optional),
+            gpu_shares_memory=bool(gpu and gpu.info.shares_memory),
+            cpu_moe=params.keeps_experts_on_cpu,
             expert_cache=params.expert_cache or 0,
             expert_slots=params.expert_slots or 0,
             prefetch=params.prefetch == "on",
@@ -87,12 +86,11 @@ class Gauge:
         self, sample: Sample | None, has_experts: bool, fresh: bool, check: Callable[[], None]
     ) -> Timings:
         """With no sample, only its drive."""
-        params, speeds = self._params, Speeds()
+        params, speeds, processor = self._params, Speeds(), Speeds()
         if sample:
-            speeds = self._speeds(params.device, sample, fresh, check)
-        processor = speeds
-        if sample and params.gpu_layers is not None:
-            processor = self._speeds("cpu", sample, fresh, check)
+            speeds = processor = self._speeds(None, sample, fresh, check)
+        if sample and (gpu := working_gpu(params)):
+            speeds = self._speeds(gpu, sample, fresh, check)
 
         as_images = not (has_experts or self._repacks)
         place = streamed_from(params, as_images)
@@ -111,38 +109,45 @@ class Gauge:
             disk, drive = rate[0], f"{host_id()}/{drive_of(place)}"
         return Timings(speeds=speeds, processor=processor, disk=disk, drive=drive)
 
+    def _kind_of(self, gpu: Gpu) -> tuple[object, ...]:
+        return (
+            gpu.info.name.partition(":")[0],
+            gpu.info.model,
+            gpu.info.driver,
+            self._params.uses_torch,
+        )
+
     def _speeds(
-        self, device: str, sample: Sample, fresh: bool, check: Callable[[], None]
+        self, gpu: Gpu | None, sample: Sample, fresh: bool, check: Callable[[], None]
     ) -> Speeds:
-        native = device == "cpu" and (self._native if self._params.device == "cpu" else self._built)
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES") if device != "cpu" else None
+        """Of the GPU, or with None of the CPU."""
+        native, device = self._native and not gpu, self._kind_of(gpu) if gpu else ("cpu", None)
 
         def record(size: int) -> Record:
-            subject = self._setup, native, device, visible, *sample._replace(size=size)
+            subject = self._setup, native, *device, *sample._replace(size=size)
             return Record(self._params.cache_dir, "speeds", subject, Speeds._fields)
 
-        size = self._room_for(sample.size, native)
+        size = self._room_for(sample.size, native, gpu)
         if not fresh and (figures := record(sample.size).load() or record(size).load()):
             return Speeds(*figures)
         try:
             if native:
                 timed = time_apart(self._threads, sample._replace(size=size), check)
             else:
-                from ...kernels.torch_ops.free_memory import release_unused
-
-                ops = make_ops("torch", device, self._threads)
+                ops = gpu_ops(gpu, self._params) if gpu else cpu_ops("torch", self._threads)
                 timed = time_ops(ops, sample._replace(size=size))
-                release_unused(device)
-        except (OSError, MemoryError, RuntimeError) as error:
-            log.warning("this machine cannot be timed, so the plan guesses its speed: %s", error)
+        except (OSError, MemoryError, RuntimeError, DeviceError) as error:
+            name = gpu.info.name if gpu else "this machine"
+            log.warning("%s cannot be timed, so the plan guesses its speed: %s", name, error)
             return Speeds()
         record(size).save(timed.speeds, _DISTURBED_S if timed.disturbed else WEEK_S)
         return timed.speeds
 
-    def _room_for(self, size: int, apart: bool) -> int:
+    def _room_for(self, size: int, apart: bool, gpu: Gpu | None) -> int:
         """The sample is halved until it fits beside what this rank holds."""
         cap = (self._params.max_memory or 1 << 62) - (self._idle if apart else rss())
         room = min(cap, min(free_memory().values()) // 2)
+        room = min(room, gpu.memory(with_held=False) // 2) if gpu else room
         while size > max(room, _LEAST_SAMPLE):
             size //= 2
         return size

@@ -12,7 +12,7 @@ from ...datatypes import AUTO
 from ...model.config import ModelConfig
 from ...params import ContextParams
 from ..experts.pattern import place_experts
-from .machines import Goal, Machine, Speeds, Spill, share_out
+from .machines import Goal, Gpu, Machine, Speeds, share_out
 from .profile import Description, Timings
 
 _USABLE = 0.95  # of the memory that a system calls free
@@ -41,13 +41,15 @@ def value_bytes(params: ContextParams, hidden: int) -> tuple[float, ...]:
     return tuple(sizes)
 
 
-def less_reserved(ranks: Mapping[str, Description], head: str, size: int) -> dict[str, Description]:
+def less_reserved(
+    ranks: Mapping[str, Description], head: str, size: int, on_gpu: int = 0
+) -> dict[str, Description]:
     """Once the head has set `size` bytes aside, which any rank that shares its memory loses too."""
     own = ranks[head]
+    taken = dict.fromkeys(own.pools, size) | dict.fromkeys(own.device_pool, on_gpu)
 
     def less(pools: dict[str, int]) -> dict[str, int]:
-        taken = own.device_pool or own.pools
-        return {name: max(free - size * (name in taken), 0) for name, free in pools.items()}
+        return {name: max(free - taken.get(name, 0), 0) for name, free in pools.items()}
 
     left = {
         name: replace(rank, pools=less(rank.pools), device_pool=less(rank.device_pool))
@@ -72,31 +74,37 @@ def machines_of(
     machines = []
     for (name, rank), host, device in zip(descriptions.items(), on_host, on_device, strict=True):
         timed = timings.get(name, _UNTIMED)
-        memory, spill = host, None
-        if rank.device_pool:
-            memory = min(device, rank.max_memory or math.inf)
-            if rank.gpu_layers >= 0:
-                spill = Spill(rank.gpu_layers, int(host), timed.processor)
+        gpu = _gpu(rank, timed, device) if rank.device_pool else None
+        uses_gpu = gpu is not None and gpu.layers != 0
         machines.append(
             Machine(
                 name,
-                int(memory),
-                timed.speeds,
+                int(host),
+                timed.processor,
                 timed.disk,
-                host=rank.host,
+                host=next(iter(rank.device_pool)) if uses_gpu else rank.host,
                 drive=timed.drive,
-                crowding=rank.threads / max(rank.cores, 1),
+                crowding=1 if uses_gpu else rank.threads / max(rank.cores, 1),
                 expert_cache=rank.expert_cache or None,
                 expert_slots=rank.expert_slots or None,
                 prefetch=rank.prefetch,
                 repacks=rank.repacks,
-                spill=spill,
+                gpu=gpu,
                 experts_away=_experts_away(rank, config),
                 has_model=rank.has_model,
                 storage=math.inf if rank.has_model else rank.storage,
             )
         )
     return machines
+
+
+def _gpu(rank: Description, timed: Timings, free: float) -> Gpu:
+    layers, ours, theirs = rank.gpu_layers, timed.speeds, timed.processor
+    is_slower = ours.memory < theirs.memory and ours.compute < theirs.compute
+    if layers < 0 and rank.gpu_is_optional and is_slower:
+        layers = 0
+    memory = int(min(free, rank.max_memory or math.inf))
+    return Gpu(memory, ours, rank.gpu_shares_memory, None if layers < 0 else layers, rank.cpu_moe)
 
 
 def _shared(

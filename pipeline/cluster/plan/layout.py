@@ -9,8 +9,9 @@ import numpy as np
 
 from ...placement import Assignment
 from .costs import ModelCosts
-from .load import ANSWER, PROMPT, Load, Loads, Numbers, Pace, Sums, layer_table, pace_of
+from .load import ANSWER, PROMPT, Load, Loads, Pace, layer_table, pace_of
 from .machines import Goal, Links, Machine
+from .sums import Numbers, Sums
 
 PER_MISSING_BYTE = 1e12  # in seconds, so that a ring that fits beats any that does not
 PER_UNSTORED_BYTE = 1.0  # likewise; if there is no other way, that rank's cache says what it lacks
@@ -30,6 +31,8 @@ class Part(NamedTuple):
     on_disk: int  # of its weights
     read: int  # from disk, for each decode step
     step_s: float
+    is_short: bool  # weights are on disk for want of memory
+    on_gpu: int  # of its weights, cache and scratch
 
 
 class Layout(NamedTuple):
@@ -61,7 +64,7 @@ class Layout(NamedTuple):
 
     @property
     def is_short_of_memory(self) -> bool:
-        return any(part.spare < 0 or (part.on_disk and not part.spare) for part in self.parts)
+        return any(part.spare < 0 or part.is_short for part in self.parts)
 
 
 class Wires(NamedTuple):
@@ -129,8 +132,9 @@ class Predictor:
         parts, loads, moves = [], [], 0.0
         for rank, (machine, windows) in enumerate(zip(ring, deal(counts, laps), strict=True)):
             layers = [layer for window in windows for layer in window]
-            sums = Sums(*self.table(machine, pace)[layers].sum(axis=0))
-            loads.append(self.loads.load(machine, sums, rank == 0, pace))
+            rows = self.table(machine, pace)[layers]
+            sums = Sums(*rows.sum(axis=0))
+            loads.append(self.loads.load(machine, sums, rank == 0, pace, rows))
             parts.append(_part(machine, windows, sums, loads[-1]))
             moves += PER_UNSTORED_BYTE * float(loads[-1].memory.unstored)
             if (moving := self.moving(machine)) is not None:
@@ -164,9 +168,11 @@ def _part(machine: Machine, windows: tuple[range, ...], sums: Sums, load: Load) 
     expert_budget = int(memory.expert_budget) or None
     if machine.expert_cache or machine.expert_slots:
         expert_budget = machine.expert_cache if sums.experts else None
+    gpu = memory.gpu
+    on_gpu = (int(gpu.sums.layers), int(gpu.expert_layers)) if gpu else (None, None)
     return Part(
         machine,
-        Assignment(windows, int(memory.weight_budget) or None, expert_budget),
+        Assignment(windows, int(memory.weight_budget) or None, expert_budget, *on_gpu),
         weights=int(memory.weights),
         cache=int(sums.cache),
         scratch=int(memory.scratch),
@@ -174,6 +180,8 @@ def _part(machine: Machine, windows: tuple[range, ...], sums: Sums, load: Load) 
         on_disk=int(memory.on_disk),
         read=int(memory.streamed + memory.missed * sums.experts_for_batch),
         step_s=float(load.step),
+        is_short=bool(memory.is_short),
+        on_gpu=int(gpu.used) if gpu else 0,
     )
 
 

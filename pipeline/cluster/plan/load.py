@@ -1,38 +1,29 @@
 """What a set of layers asks of one machine. Each figure is an array, with an entry for each set."""
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...model.streaming.layout import BUFFER_BYTES, least_budget
+from ...params import MAX_CHUNK
 from .costs import ModelCosts
 from .machines import Goal, Machine, Speeds
-
-Numbers: TypeAlias = NDArray[np.float64]
+from .offload import CACHE_GROWTH, Needs, Offload, offload
+from .sums import Numbers, Sums
 
 PROMPT = ANSWER = DEPTH = 256  # tokens in the request that is planned for
 MIB = 1 << 20
 _SCRATCH = 16 * MIB  # Python's objects, the sockets' buffers and the pieces of a load
+GPU_SCRATCH = 256 * MIB  # its kernels and graphs, and what its driver rounds up
+_GPU_COPIES = 4  # of a chunk's activations, whose buffers are rounded up and kept by size
 _LEAST_EXPERTS = 4
 _WHILE_READING = 1.1  # the drive's threads and transfers slow the products by this much
 _UNHIDDEN = 0.35  # of the shorter of a prefill's reading and its arithmetic
 _HOP_LAYERS = 6  # a batch's way through a rank's threads and sockets, in a layer's overheads
+_HANDOVER_LAYERS = 2  # likewise, from a GPU to the CPU's experts and back
 _SAMPLING_BYTES = 48  # choosing a token takes as long as reading this much for each logit
-
-
-class Sums(NamedTuple):
-    """Totals over a set of layers."""
-
-    layers: Numbers
-    dense: Numbers
-    experts: Numbers
-    ops: Numbers  # for a token, with attention at DEPTH
-    cache_read: Numbers  # by a token at DEPTH
-    cache: Numbers  # held at the planned context
-    experts_for_batch: Numbers  # bytes read
-    experts_for_chunk: Numbers
 
 
 class Pace(NamedTuple):
@@ -70,6 +61,7 @@ def layer_table(
     for number, layer in enumerate(model.layers):
         seen = min(DEPTH, layer.window or DEPTH)
         standby = min(2 * layer.experts_used / layer.expert_count, 1) if number in away else 0
+        routed = layer.experts_read(1)
         rows.append((
             1,
             layer.dense + int(layer.experts * standby),
@@ -79,6 +71,7 @@ def layer_table(
             layer.cache(goal.context) + others * layer.cache(min(goal.context, PROMPT + ANSWER)),
             layer.experts_read(pace.batch),
             layer.experts_read(pace.chunk),
+            layer.ops * routed / (routed + layer.dense),
         ))  # fmt: skip
     return np.array(rows, np.float64)
 
@@ -96,6 +89,8 @@ class Memory(NamedTuple):
     pool: Numbers  # how far ahead of their use they are read
     unstored: Numbers  # of the weights that it must be sent, those that its cache cannot keep
     missed: Numbers  # the share of the experts needed that come from disk
+    is_short: NDArray[np.bool_]  # weights are on disk for want of memory
+    gpu: Offload | None
 
 
 class Load(NamedTuple):
@@ -116,49 +111,72 @@ class Loads:
         self._expert = max(-(-layer.experts // layer.expert_count) for layer in model.layers)
         row = 4 * (model.widest + 3 * model.hidden)
         self._scratch = _SCRATCH + _largest_chunk(model, goal) * row
+        self._gpu_scratch = GPU_SCRATCH + _GPU_COPIES * (goal.chunk or MAX_CHUNK) * row
         self._logits = 16 * model.vocabulary * min(goal.streams if goal.throughput else 1, 32)
 
-    def memory(self, machine: Machine, sums: Sums, is_head: bool, laps: int) -> Memory:
-        """Dense weights are kept before experts, since every token reads all of them."""
-        unstored = np.maximum(sums.dense + sums.experts - machine.storage, 0)
+    def memory(
+        self, machine: Machine, sums: Sums, is_head: bool, laps: int, rows: Numbers | None = None
+    ) -> Memory:
+        """Dense weights are kept before experts, since every token reads all of them.
+
+        `rows` are those of the layer table that a single set's `sums` come from.
+        """
         scratch, ends = self._scratch + is_head * self._logits, is_head * self._model.ends
-        room = machine.memory - scratch - ends - sums.cache
-        pinned: Numbers | float = 0.0  # on a GPU, beyond the budgets
-        device_spare: Numbers | float = np.inf
-        if spill := machine.spill:
-            # Of a divided rank, only the processor's layers stream, and the ends are with them.
-            divided = spill.after < sums.layers
-            share = divided * spill.after / sums.layers
-            pinned = share * (sums.dense + sums.experts)
-            device_spare = machine.memory - pinned - share * sums.cache
-            sums = Sums(*(total * (1 - share) for total in sums))
-            room = np.where(divided, spill.memory - scratch - ends - sums.cache, room)
+        bound, least = machine.expert_cache or 0, _LEAST_EXPERTS * self._expert + BUFFER_BYTES
         if machine.expert_slots:
-            slots = machine.expert_slots * self._expert
-            experts = np.minimum(sums.experts, slots + BUFFER_BYTES)
-        elif machine.expert_cache:
-            experts = np.minimum(sums.experts, machine.expert_cache)
-        else:
-            least = _LEAST_EXPERTS * self._expert + BUFFER_BYTES
-            experts = np.minimum(sums.experts, np.maximum(room - sums.dense, least))
-        dense, streamed, pool = sums.dense, 0 * sums.dense, 0 * sums.dense
+            bound = machine.expert_slots * self._expert + BUFFER_BYTES
+
+        gpu, on_cpu, room = None, sums, machine.memory - scratch - ends - sums.cache
+        if machine.gpu:
+            needs = Needs(self._gpu_scratch + is_head * self._logits, ends, bound, least)
+            gpu = offload(machine.gpu, machine.memory - scratch, sums, needs, rows)
+            # A GPU streams layers only if it has them all. Otherwise the CPU's part does.
+            kept = self._kept(gpu.sums.dense, gpu.sums.dense + gpu.spare)
+            unkept = gpu.is_whole * (gpu.sums.dense - kept)
+            gpu = gpu._replace(used=gpu.used - unkept, spare=gpu.spare + unkept)
+            on_cpu = sums.without(gpu.sums)
+            room = (
+                room + gpu.is_whole * ends + gpu.sums.cache - machine.gpu.shares_memory * gpu.used
+            )
+
+        experts = np.minimum(on_cpu.experts, bound or np.maximum(room - on_cpu.dense, least))
+        dense = self._kept(on_cpu.dense, room - experts)
+        spare, may_stream = room - experts - dense, on_cpu
+        is_short = (dense + experts < on_cpu.dense + on_cpu.experts) * (np.abs(spare) < 1)
+        routed, pinned = on_cpu.experts, 0 * dense
+        if machine.gpu and gpu:
+            may_stream = Sums(*np.where(gpu.is_whole, sums, on_cpu))
+            dense = np.where(gpu.is_whole, sums.dense - unkept, dense)
+            pinned, is_short = (1 - gpu.is_whole) * gpu.sums.dense, is_short | (unkept > 0)
+            if bound:
+                routed, experts = sums.experts, experts + gpu.experts
+            else:
+                pinned = pinned + gpu.experts
+            spare = _spare_for_cache(spare, gpu, sums.cache, machine.gpu.shares_memory)
+
+        streamed, pool = 0 * dense, 0 * dense
         if self._from_disk:
-            least_dense = least_budget([self._layer]) + sums.dense // 1000 + 1
-            dense = np.minimum(sums.dense, np.maximum(room - experts, least_dense))
-            streamed, pool = self._streaming(sums, dense, laps, machine.prefetch)
-        missed = (1 - experts / np.maximum(sums.experts, 1)) * (sums.experts > 0)
+            streamed, pool = self._streaming(may_stream, dense, laps, machine.prefetch)
         return Memory(
             scratch=scratch,
             weights=dense + experts + pinned + ends,
-            weight_budget=dense * (dense < sums.dense),
-            expert_budget=experts * (experts < sums.experts),
-            on_disk=streamed + sums.experts - experts,
-            spare=np.minimum(room - experts - dense, device_spare),
+            weight_budget=dense * (dense < may_stream.dense),
+            expert_budget=experts * (experts < routed),
+            on_disk=streamed + routed - experts,
+            spare=spare,
             streamed=streamed,
             pool=pool,
-            unstored=unstored,
-            missed=missed,
+            unstored=np.maximum(sums.dense + sums.experts - machine.storage, 0),
+            missed=(routed - experts) / np.maximum(sums.experts, 1),
+            is_short=is_short,
+            gpu=gpu,
         )
+
+    def _kept(self, dense: Numbers, room: Numbers) -> Numbers:
+        """The memory that so many bytes of dense weights get."""
+        if not self._from_disk:
+            return dense
+        return np.minimum(dense, np.maximum(room, least_budget([self._layer]) + dense // 1000 + 1))
 
     def _streaming(
         self, sums: Sums, budget: Numbers, laps: int, prefetch: bool
@@ -172,14 +190,27 @@ class Loads:
         slot = (sums.dense - room) / np.maximum(sums.layers - slots, 1)
         return np.minimum(slot * sums.layers, sums.dense), prefetch * slot * slots
 
-    def load(self, machine: Machine, sums: Sums, is_head: bool, pace: Pace) -> Load:
-        memory = self.memory(machine, sums, is_head, pace.laps)
-        step, prefill = self._compute(machine.speeds, sums, memory, is_head, pace)
-        if spill := machine.spill:
-            share = np.minimum(spill.after / sums.layers, 1)
-            slow_step, slow_prefill = self._compute(spill.speeds, sums, memory, is_head, pace)
-            step = share * step + (1 - share) * slow_step
-            prefill = share * prefill + (1 - share) * slow_prefill
+    def load(
+        self, machine: Machine, sums: Sums, is_head: bool, pace: Pace, rows: Numbers | None = None
+    ) -> Load:
+        memory = self.memory(machine, sums, is_head, pace.laps, rows)
+        hops = (pace.ranks > 1) * pace.laps * _HOP_LAYERS
+        if machine.gpu and (gpu := memory.gpu):
+            speeds, on_cpu = machine.gpu.speeds, sums.without(gpu.sums)
+            handovers = (gpu.sums.layers - gpu.expert_layers) * (sums.experts > 0)
+            more = hops + _HANDOVER_LAYERS * handovers
+            step, prefill = np.add(
+                self._compute(speeds, gpu.sums, 0, is_head * gpu.is_whole, pace),
+                self._compute(machine.speeds, on_cpu, more, is_head * (1 - gpu.is_whole), pace),
+            )
+        else:
+            step, prefill = self._compute(machine.speeds, sums, hops, is_head, pace)
+        loading = memory.missed / machine.speeds.load
+        step = step + sums.experts_for_batch * loading
+        prefill = prefill + pace.chunks * sums.experts_for_chunk * loading / 2
+        step += (
+            is_head * pace.batch * _SAMPLING_BYTES * self._model.vocabulary / machine.speeds.memory
+        )
 
         step = step * np.where(memory.streamed > 0, _WHILE_READING, 1)
         step += machine.repacks * memory.streamed / machine.speeds.load
@@ -197,22 +228,25 @@ class Loads:
         return Load(step + waiting, reading + waiting, prefill, memory)
 
     def _compute(
-        self, speeds: Speeds, sums: Sums, memory: Memory, is_head: bool, pace: Pace
+        self, speeds: Speeds, sums: Sums, hops: Numbers | float, ends: Numbers | float, pace: Pace
     ) -> tuple[Numbers, Numbers]:
-        model = self._model
-        overhead = speeds.layer_s * (sums.layers + (pace.ranks > 1) * pace.laps * _HOP_LAYERS)
-        for_experts = 1 / speeds.memory + memory.missed / speeds.load
-        step = (
-            overhead
-            + (sums.dense + pace.batch * sums.cache_read) / speeds.memory
-            + sums.experts_for_batch * for_experts
-            + (pace.batch - 1) * sums.ops / speeds.compute
-        )
+        """On one device. `hops` counts layers' overheads; `ends` is 1 with the output matrix."""
+        model, overhead = self._model, speeds.layer_s * (sums.layers + hops)
+        read = sums.dense + pace.batch * sums.cache_read + sums.experts_for_batch
+        ops = (pace.batch - 1) * (sums.ops + ends * 2 * model.vocabulary * model.hidden)
+        step = overhead + (read + ends * model.output) / speeds.memory + ops / speeds.compute
         # A chunk's arithmetic hides about half of its reading.
-        chunk = overhead + (sums.dense / speeds.memory + sums.experts_for_chunk * for_experts) / 2
-        prefill = pace.chunks * chunk + PROMPT * sums.ops / speeds.compute
-        if is_head:
-            read = model.output + pace.batch * _SAMPLING_BYTES * model.vocabulary
-            ops = (pace.batch - 1) * 2 * model.vocabulary * model.hidden
-            step += read / speeds.memory + ops / speeds.compute
-        return step, prefill
+        chunk = overhead + (sums.dense + sums.experts_for_chunk) / speeds.memory / 2
+        return step, pace.chunks * chunk + PROMPT * sums.ops / speeds.compute
+
+
+def _spare_for_cache(on_host: Numbers, gpu: Offload, cache: Numbers, is_shared: bool) -> Numbers:
+    """By how much a rank's cache may grow until either side is full, or what both lack."""
+    share = gpu.sums.cache / np.maximum(cache, 1)
+    rates = CACHE_GROWTH * share, 1 - share + is_shared * CACHE_GROWTH * share
+    sides = [
+        np.where(rate > 1e-9, spare / np.maximum(rate, 1e-9), np.inf)
+        for spare, rate in zip((gpu.spare, on_host), rates, strict=True)
+    ]
+    lacking = np.minimum(on_host, 0) + np.minimum(gpu.spare, 0)
+    return np.where(lacking <= -1, lacking, np.maximum(np.minimum(*sides), 0))

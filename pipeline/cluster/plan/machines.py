@@ -18,33 +18,41 @@ class Speeds(NamedTuple):
     layer_s: float = 5e-5  # what a layer takes, however small
 
 
-class Spill(NamedTuple):
-    """The processor, for the layers after a GPU's --gpu-layers."""
-
-    after: int
-    memory: int
-    speeds: Speeds
+class Gpu(NamedTuple):
+    memory: int  # bytes that are free
+    speeds: Speeds = Speeds()
+    shares_memory: bool = False  # with the CPU
+    layers: int | None = None  # these two are the rank's own flags
+    cpu_moe: bool = False
 
 
 @dataclass(frozen=True)
 class Machine:
     name: str
-    memory: int  # bytes that are free for weights, cache and scratch
+    memory: int  # bytes that its CPU has free for weights, cache and scratch
     speeds: Speeds = Speeds()  # noqa: RUF009
     disk: float = 5e8  # bytes a second
-    host: str = ""  # ranks of one name share its cores
+    host: str = ""  # ranks of one name share its cores, or its GPU
     drive: str = ""  # likewise
     crowding: float = 0.0  # its threads, as a share of the host's cores
     expert_cache: int | None = None  # these three are the rank's own flags
     expert_slots: int | None = None
     prefetch: bool = True
     repacks: bool = False  # its streamed layers, at each read
-    spill: Spill | None = None
+    gpu: Gpu | None = None
     experts_away: frozenset[int] = frozenset()  # layers whose routed experts a peer holds
     has_model: bool = True  # if not, its layers come from the head
     storage: float = math.inf  # the most bytes of them that it can keep
     loaded: frozenset[int] | None = None  # in memory now; None before the first plan
     stored: frozenset[int] = frozenset()  # on its disk, from earlier plans
+
+    @property
+    def all_memory(self) -> int:
+        return self.memory + (self.gpu.memory if self.gpu and not self.gpu.shares_memory else 0)
+
+    @property
+    def best_rate(self) -> float:
+        return max(self.speeds.memory, self.gpu.speeds.memory if self.gpu else 0)
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,7 @@ class Goal:
     throughput: bool = False  # of many streams; otherwise, the time of one request
     choose_members: bool = False  # machines may be left out or reordered
     context: int = 0  # 0: the model's limit, or as much of it as fits
+    least_context: int = 0  # that a request has come to need, where `context` is 0
     streams: int = 16
     counts: tuple[int, ...] | None = None  # each machine's layers, where they are fixed
     window: int | None = None  # the most layers that a rank runs in a lap

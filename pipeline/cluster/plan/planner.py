@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
+from ...kernels.choose import draft_fits_gpu
 from ...model.checkpoint import Checkpoint
 from ...model.ends import output_in_layers
 from ...options import shown_size
@@ -15,6 +16,7 @@ from .choose import Choice, choose
 from .costs import ModelCosts, model_costs
 from .failures import DoesNotFit
 from .inputs import goal_of, less_reserved, machines_of, value_bytes
+from .load import GPU_SCRATCH
 from .machines import Links, Machine
 from .profile import sample_for
 from .survey import Survey
@@ -44,12 +46,20 @@ class Planner:
         self._loaded: dict[str, frozenset[int]] = {}  # by the last plan
         self._stored: dict[str, frozenset[int]] = {}  # by any plan
         self.reserved = 0  # bytes of the head's memory, for a draft model and a server's requests
+        self._reserved_on_gpu = 0
+        self.least_context = 0  # tokens that a request has come to need
         self.machines: list[Machine] = []  # what the last plan was made from
         self.links = Links("")
 
     @cached_property
     def model(self) -> ModelCosts:
         return model_costs(self._checkpoint, self._params.quant, self._params.cache_type)
+
+    def reserve(self, draft: int, other: int = 0) -> None:
+        """Bytes of the head's. A draft model on its GPU keeps room on the CPU, to fall back to."""
+        self.reserved = draft + other
+        if draft and draft_fits_gpu(self._params, draft):
+            self._reserved_on_gpu = draft + GPU_SCRATCH
 
     def plan(self, members: Sequence[str], check: Callable[[], None] = lambda: None) -> Plan:
         """Blocks. `members[0]` is the head. `check` runs meanwhile, and may raise to stop."""
@@ -69,7 +79,7 @@ class Planner:
         """The bytes of memory that its weights take."""
         layers = [self.model.layers[layer] for layer in assignment.layers]
         dense, experts = sum(one.dense for one in layers), sum(one.experts for one in layers)
-        _, weight_budget, expert_budget = assignment
+        weight_budget, expert_budget = assignment.weight_budget, assignment.expert_budget
         return min(dense, weight_budget or dense) + min(experts, expert_budget or experts)
 
     def forget(self, member: str) -> None:
@@ -83,7 +93,8 @@ class Planner:
         params, layers = self._params, self._fixed_layers(members)
         self._survey = survey = self._survey or Survey(params, self._fresh)
         survey.describe(self._asked(members), check)
-        if layers and not self._advises:
+        has_options = any(survey.descriptions[one].gpu_is_optional for one in self._asked(members))
+        if layers and not (self._advises or has_options):
             # Speeds decide nothing here, unless laps are to be chosen or the layers may move.
             movable = not params.split and len(members) > 1
             try:
@@ -163,7 +174,7 @@ class Planner:
         asked = self._asked(members)
         sources = {member: member if member in asked else head for member in members}
         described = {member: survey.descriptions[source] for member, source in sources.items()}
-        described = less_reserved(described, head, self.reserved)
+        described = less_reserved(described, head, self.reserved, self._reserved_on_gpu)
         timed = {m: survey.timings[s] for m, s in sources.items() if s in survey.timings}
         needs = None
         if layers:
@@ -179,7 +190,7 @@ class Planner:
             for machine in machines_of(described, timed, self._checkpoint.config, needs)
         ]
         self.links = Links(head, dict(survey.links))
-        goal = goal_of(params, layers)
+        goal = replace(goal_of(params, layers), least_context=self.least_context)
         if timed and len(members) > 1:
             goal = replace(goal, value_bytes=self._value_bytes)
         try:

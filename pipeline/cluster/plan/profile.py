@@ -38,7 +38,10 @@ class Description:
     idle: int  # its process without a model
     threads: int
     cores: int  # the host's
-    gpu_layers: int  # -1 for all
+    gpu_layers: int  # -1 leaves it to the plan
+    gpu_is_optional: bool  # no flag asked for it
+    gpu_shares_memory: bool
+    cpu_moe: bool
     expert_cache: int
     expert_slots: int
     prefetch: bool
@@ -56,8 +59,8 @@ class Description:
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
-    speeds: Speeds
-    processor: Speeds  # the same, but for a GPU that takes only some layers
+    speeds: Speeds  # of its GPU, or without one the same as the next
+    processor: Speeds
     disk: float
     drive: str  # empty if no other rank can share it
 

@@ -112,7 +112,7 @@ class Search:
     def _climb(self, machines: Ring) -> None:
         """Start from the members that the Cutter picks, and change one at a time."""
         head = machines[0]
-        workers = sorted(machines[1:], key=lambda machine: -machine.speeds.memory)
+        workers = sorted(machines[1:], key=lambda machine: -machine.best_rate)
         best, ranks, seen = self._plain((head,)), min(len(machines), self._layers), set[int]()
         while ranks not in seen and len(seen) < 3:
             seen.add(ranks)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...kernels.choose import make_ops
+from ...kernels.choose import cpu_ops
 from ...kernels.interface import AttentionSpec, Matrix, Norm, Ops, Run, StoredMatrix
 from ...kernels.interface.base import Mlp
 from ...model.files.tensor import row_bytes
@@ -122,5 +122,5 @@ def time_apart(threads: int, sample: Sample, check: Callable[[], None]) -> Timed
 
 def _answer() -> None:
     threads, sample = json.loads(sys.argv[1])
-    print(json.dumps(time_ops(make_ops("native", "cpu", threads), Sample(*sample))), flush=True)
+    print(json.dumps(time_ops(cpu_ops("native", threads), Sample(*sample))), flush=True)
     os._exit(0)

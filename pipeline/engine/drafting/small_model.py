@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from ...batch import Batch, Commit, Span
 from ...cluster.plan.costs import model_costs
-from ...errors import PipelineError
-from ...kernels.choose import threads_per_rank
+from ...errors import DeviceError, PipelineError
+from ...kernels.choose import draft_fits_gpu, threads_per_rank
 from ...kernels.interface import FLOAT_TYPES, Floats
 from ...model.checkpoint import Checkpoint
 from ...model.manifest import verify_download
 from ...model.share import Backends, Share, require_finite
 from ...params import ContextParams, SamplingParams
+from ...placement import Assignment
 from ..sampling import Sampler, logprob
 from .drafter import Guess
 
@@ -32,11 +33,11 @@ def _window(checkpoint: Checkpoint, params: ContextParams) -> int:
 
 
 def _quant(checkpoint: Checkpoint, params: ContextParams) -> str | None:
-    """On a CPU, 8 bits halve the time of a guess, and hardly change it."""
+    """On our own kernels, 8 bits halve the time of a guess, and hardly change it."""
     if model_costs(checkpoint, None, _CACHE_TYPE).weight_type not in FLOAT_TYPES:
         return None
-    is_native = params.device == "cpu" and params.backend != "torch"
-    return params.quant or ("q8_0" if is_native and checkpoint.config.hidden % 32 == 0 else None)
+    gains = not params.uses_torch and checkpoint.config.hidden % 32 == 0
+    return params.quant or ("q8_0" if gains else None)
 
 
 def _confidence(probability: float) -> float:
@@ -68,10 +69,19 @@ class ModelDrafter:
         checkpoint.fetch(names)
         verify_download(checkpoint, names)
         self.window = _window(checkpoint, params)
-        backends = Backends(replace(params, threads=threads_per_rank(params), gpu_layers=None))
-        quant = _quant(checkpoint, params)
-        self.share = Share(checkpoint, backends, layers, quant, _CACHE_TYPE, context=self.window)
-        self._ends = self.share.load_ends()
+        own = replace(params, threads=threads_per_rank(params), gpu_layers=None, cpu_moe=False)
+        backends, quant = Backends(own), _quant(checkpoint, params)
+
+        def load(gpu_layers: int) -> None:
+            whole = Assignment((layers,), gpu_layers=gpu_layers)
+            share = Share(checkpoint, backends, whole, quant, _CACHE_TYPE)
+            self.share, self._ends = share, share.load_ends()
+
+        try:
+            load(len(layers) * draft_fits_gpu(params, sum(memory_needed(checkpoint, params))))
+        except DeviceError as error:
+            log.warning("the draft model runs on the CPU: %s", error)
+            load(0)
         self._name = checkpoint.name
         self._vocabulary = min(vocabulary, config.vocabulary)
         self._end_tokens = [token for token in end_tokens if token < self._vocabulary]

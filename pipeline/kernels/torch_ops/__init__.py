@@ -1,4 +1,4 @@
-"""The op set in plain torch: the reference for the native ops, and the path to GPUs."""
+"""The op set in plain torch: the reference that our own kernels are tested against."""
 
 from pipeline.kernels.torch_ops.attention import TorchAttention
 from pipeline.kernels.torch_ops.experts import TorchExperts

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from pipeline.kernels.interface import AttentionSpec, Norm, Run
 from pipeline.kernels.torch_ops import pages
-from pipeline.kernels.torch_ops.base import TorchBase, TorchMatrix, rms_norm
+from pipeline.kernels.torch_ops.base import TorchBase, rms_norm
+from pipeline.kernels.torch_ops.matrices import TorchMatrix
 
 # Scores never exceed [heads, QUERY_TILE, KEY_TILE], however long the context is.
 QUERY_TILE = 128

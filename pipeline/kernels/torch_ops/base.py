@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -15,17 +14,8 @@ from pipeline.kernels.interface import Bytes, Floats, Norm, StoredMatrix
 from pipeline.kernels.interface.base import Activation, Mlp
 from pipeline.kernels.interface.step import StepOps
 from pipeline.kernels.torch_ops.devices import find_device, row_index, to_device, to_host
-from pipeline.kernels.torch_ops.matrices import PlainMatrix, bytes_for, plain_parts
-from pipeline.kernels.torch_ops.packed import (
-    TILE_ROWS,
-    Int4Kernel,
-    PackedMatrix,
-    Packer,
-    kernel_for,
-)
+from pipeline.kernels.torch_ops.matrices import TorchMatrix, bytes_for, plain_parts
 from pipeline.kernels.torch_ops.table_types import Tables
-
-TorchMatrix: TypeAlias = PlainMatrix | PackedMatrix
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
@@ -56,17 +46,13 @@ class TorchBase(StepOps):
     No op changes its arguments, apart from the pages given to `attend`.
     """
 
-    def __init__(
-        self, device: str = "cpu", threads: int | None = None, *, _int4: Int4Kernel | None = None
-    ) -> None:
+    def __init__(self, device: str = "cpu", threads: int | None = None) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"the number of threads must be at least 1, not {threads}")
         self._device, self._threads = find_device(device), threads
         # Matrices are filled from other threads, and MPS cannot take work from two at once.
         self._turn = threading.RLock() if self._device.type == "mps" else nullcontext()
         self._tables = Tables(self._device)
-        kernel = _int4 or kernel_for(self._device)
-        self._packer = Packer(kernel, self._device, self._tables) if kernel else None
         torch.set_float32_matmul_precision("highest")  # no TF32; torch keeps this per process
 
     @property
@@ -79,7 +65,7 @@ class TorchBase(StepOps):
 
     @property
     def fill_rows(self) -> int:
-        return TILE_ROWS
+        return 16
 
     @property
     def chunk_tokens(self) -> int:
@@ -114,10 +100,7 @@ class TorchBase(StepOps):
         return self.matrix_in(stored, None, 0)
 
     def matrix_bytes(self, stored: StoredMatrix) -> int:
-        with self._on_this_thread():
-            if self._packer and self._packer.accepts(stored):
-                return bytes_for(self._packer.parts(stored))
-            return bytes_for(plain_parts(stored))
+        return bytes_for(plain_parts(stored))
 
     def memory(self, size: int, now: bool = False) -> Tensor:
         with self._on_this_thread():
@@ -128,9 +111,7 @@ class TorchBase(StepOps):
     def matrix_in(self, stored: StoredMatrix, memory: Tensor | None, offset: int) -> TorchMatrix:
         with self._on_this_thread():
             home = None if memory is None else memory[offset:]
-            if self._packer and self._packer.accepts(stored):
-                return PackedMatrix(stored, self._packer, home)
-            return PlainMatrix(stored, self._device, self._tables, home)
+            return TorchMatrix(stored, self._device, self._tables, home)
 
     def fill(self, matrix: TorchMatrix, first: int, rows: Bytes) -> None:
         """On CUDA every thread queues on the default stream, so earlier products end first."""

@@ -83,7 +83,7 @@ def plain_parts(stored: StoredMatrix) -> Parts:
     return {name: (dtype, (stored.rows, blocks, n)) for name, (dtype, n) in layout.items()}
 
 
-class PlainMatrix:
+class TorchMatrix:
     """A weight of any type. Its values equal gguf-py's, bit for bit.
 
     Given `memory`, it lies there and is yet to be filled.

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import asdict
 from fractions import Fraction
 from itertools import pairwise
@@ -25,10 +25,14 @@ _LEAST_APART = 32  # slots. With fewer for any size of expert, all share slots o
 class LocalStores:
     """A StoreMaker for one thread. `budget` is in bytes, and also covers the reader's buffers.
 
+    It is not for the layers in `resident`, whose experts a plan has put on a GPU.
     Streamed experts take no memory and no thread until one runs, or `prepare`.
     """
 
-    def __init__(self, params: ContextParams, budget: int | None = None) -> None:
+    def __init__(
+        self, params: ContextParams, budget: int | None = None, resident: Collection[int] = ()
+    ) -> None:
+        self._resident = () if params.expert_cache or params.expert_slots else resident
         self.reader = DirectReader(params.chunk_kb << 10, params.io_threads)
         self.counts = Counts()
         self.prefetch = Prefetch(params.expert_prefetch)
@@ -47,7 +51,7 @@ class LocalStores:
         self, load: Loader, layer: int, config: ExpertsConfig, held: range | None = None
     ) -> ExpertStore:
         """`held` are the only ids that will run here, if not all."""
-        if not self._most_slots and not self._most_bytes:
+        if layer in self._resident or not (self._most_slots or self._most_bytes):
             return ResidentExperts(load, layer, config, held)
         self.release()
         store = self._stores[layer] = StreamedExperts(self, load, layer, config, held)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...kernels.interface import Array, Ops
+from ...kernels.interface import Array, Floats, Ops
 from ...kernels.interface.experts import MAX_EXPERTS, Routes
 from .store import ExpertStore
 
@@ -25,21 +25,19 @@ def subtrees(ids: range, count: int) -> list[range]:
     return found
 
 
-def partial_sum(ops: Ops, store: ExpertStore, h: Array, routes: Routes, subtree: range) -> Array:
+def partial_sum(ops: Ops, store: ExpertStore, h: Array, routes: Routes, subtree: range) -> Floats:
     """A token with no expert there gets -0.0, the one value that changes no bit of any sum."""
-    nothing = np.full(h.shape, -0.0, np.float32)
-    return store.run(
-        h, routes, nothing if ops.backend == "native" else ops.upload(nothing), subtree
-    )
+    nothing = ops.upload(np.full(h.shape, -0.0, np.float32))
+    return ops.download(store.run(h, routes, nothing, subtree))
 
 
-def join(parts: Sequence[tuple[range, Array]], add_to: Array) -> Array:
+def join(parts: Sequence[tuple[range, Floats]], add_to: Floats) -> Floats:
     """`add_to` plus the partial sums of disjoint subtrees, to the bit as if run together.
 
     May reuse any of the arrays.
     """
 
-    def total(some: Sequence[tuple[int, Array]]) -> Array:
+    def total(some: Sequence[tuple[int, Floats]]) -> Floats:
         if len(some) == 1:
             return some[0][1]
         bit = (some[0][0] ^ some[-1][0]).bit_length() - 1
@@ -50,6 +48,5 @@ def join(parts: Sequence[tuple[range, Array]], add_to: Array) -> Array:
     return _added(add_to, total(ordered)) if parts else add_to
 
 
-def _added(to: Array, values: Array) -> Array:
-    reusable = isinstance(to, np.ndarray) and to.flags.writeable
-    return np.add(to, values, out=to) if reusable else to + values
+def _added(to: Floats, values: Floats) -> Floats:
+    return np.add(to, values, out=to if to.flags.writeable else None)

@@ -24,7 +24,7 @@ class Streamed(NamedTuple):
     """The part of a layer that is not resident."""
 
     layer: int
-    slot: Memory
+    slot: Memory  # only where it may be read from an image
     size: int  # of the slot's first part, which its matrices fill
     matrices: list[tuple[StoredMatrix, Matrix]]
 

@@ -40,10 +40,11 @@ class Streamer:
         memory = (landing if self._images else ops.memory)(self._pool_bytes)
         self._parts: list[Streamed] = []
         for index, (layer, picks) in enumerate(chosen):
-            slot, used, views = memory[index % self._slots * size :][:size], 0, []
+            start, used, views = index % self._slots * size, 0, []
             for stored in (matrices[layer][pick] for pick in picks):
-                views.append((stored, ops.matrix_in(stored, slot, used)))
+                views.append((stored, ops.matrix_in(stored, memory, start + used)))
                 used += ops.matrix_bytes(stored)
+            slot = memory[start : start + size] if self._images else None
             self._parts.append(Streamed(layer, slot, _aligned(used), views))
         self.views = {stored.name: view for part in self._parts for stored, view in part.matrices}
         self._params = params
@@ -117,13 +118,13 @@ class _NoExperts:
 def _matrices_of(load: Loader, layer: int) -> list[StoredMatrix]:
     """Only a block knows which matrices it wants in which types, so one is made, with no values."""
     ops, found = load.ops, list[StoredMatrix]()
-    scratch = ops.memory(ALIGNMENT)
+    scratch, room = None, 0
 
     def note(stored: StoredMatrix) -> Matrix:
-        nonlocal scratch
+        nonlocal scratch, room
         found.append(stored)
-        if (size := ops.matrix_bytes(stored)) > len(scratch):
-            scratch = ops.memory(size)
+        if (size := ops.matrix_bytes(stored)) > room:
+            scratch, room = ops.memory(size), size
         return ops.matrix_in(stored, scratch, 0)
 
     with load.diverted(note):
