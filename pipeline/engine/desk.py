@@ -15,6 +15,8 @@ from .tasks import AnyTask
 
 Result = TypeVar("Result")
 
+_HUNG_S = 2.0  # the computing thread may hang while it samples, with the lock held
+
 
 class Desk:
     """The open requests, and an inbox of jobs, so that the scheduler and the model need no locks.
@@ -44,11 +46,15 @@ class Desk:
             self.scheduler.add(task.request)
             then()
 
-        with self._lock:
+        while not self._lock.acquire(timeout=_HUNG_S):
+            self.raise_if_ended()
+        try:
             self.raise_if_ended()
             if not task.outcome.done():
                 self._tasks[task.request] = task
                 self.inbox.put(add)
+        finally:
+            self._lock.release()
 
     def cancel(self, task: AnyTask) -> None:
         self.inbox.put(partial(self.advance, task.request, lambda task: task.cancel()))
@@ -82,11 +88,16 @@ class Desk:
 
     def end(self, error: PipelineError | None) -> None:
         """Fail every open request. The first call counts."""
-        with self._lock, suppress(InvalidStateError):
-            self.ended.set_result(error)
-            tasks, self._tasks = self._tasks, {}
-            for task in tasks.values():
-                task.outcome.set_exception(error or RingError("the ring was closed"))
+        is_locked = not self.ended.done() and self._lock.acquire(timeout=_HUNG_S)
+        try:
+            with suppress(InvalidStateError):
+                self.ended.set_result(error)
+                tasks, self._tasks = self._tasks, {}
+                for task in tasks.values():
+                    task.outcome.set_exception(error or RingError("the ring was closed"))
+        finally:
+            if is_locked:
+                self._lock.release()
         self.inbox.put(lambda: None)
 
     def raise_if_ended(self) -> None:

@@ -8,8 +8,8 @@ import pytest
 from pipeline import Ring, RingError
 from pipeline.cluster.plan import Planner
 from pipeline.engine.ring import status_of
+from pipeline.engine.tasks import Generating
 from pipeline.model.blocks.feed_forward import GatedMlp
-from pipeline.model.ends import Ends
 from pipeline.model.share import Share
 from pipeline.placement import Assignment
 from pipeline.system import watchdog
@@ -77,10 +77,10 @@ def test_a_head_that_spins_ends_the_run_and_tells_its_worker(launch, tiny):
     worker.ends(1, words)
 
 
-def test_a_ring_of_one_that_hangs_in_its_logits_fails_its_requests(tiny, hasty, monkeypatch):
+def test_a_ring_of_one_that_hangs_as_it_samples_fails_its_requests(tiny, hasty, monkeypatch):
     freed = threading.Event()
     with Ring(tiny, threads=1) as ring:
-        monkeypatch.setattr(Ends, "logits", lambda *_: freed.wait())
+        monkeypatch.setattr(Generating, "take", lambda *_: freed.wait())
         with pytest.raises(RingError, match="rank 0: its computing thread has made no progress"):
             ring.generate(PROMPT)
         assert status_of(ring).state == "broken"
