@@ -12,7 +12,6 @@ from ..comm.wire import Message, field
 from ..datatypes import EXACT
 from ..errors import DeviceError, InputError, PipelineError, RingError
 from ..params import ContextParams
-from ..system.watchdog import STUCK_TIMEOUTS as STUCK_TIMEOUTS
 from ..trace.recorder import Kind, Recorder
 from . import gather
 from .computer import Computer

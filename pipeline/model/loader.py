@@ -25,12 +25,10 @@ class Loader:
         ops: Ops,
         quant: str | None = None,
         check: Callable[[], None] = lambda: None,
-        context: int = 0,
     ) -> None:
         self.checkpoint = checkpoint
         self.config = checkpoint.config
         self.ops = ops
-        self.context = context or self.config.context  # the longest sequence that will run
         self.bytes = 0  # the stored size of the matrices in memory
         self.held: dict[str, Matrix] = {}  # by name, without the routed experts
         self._quant = quant

@@ -68,6 +68,21 @@ def test_a_frozen_peer_among_two(moe, peers, launch, tmp_path, caplog, monkeypat
         assert peer_reports(ring)[0]["round_trips"] > before
 
 
+def test_a_peer_that_hangs_in_a_job(moe, launch, tmp_path, caplog):
+    (address,) = free_peers(1)
+    hangs = (
+        "import time, pipeline.system.watchdog as w; w._LEAST_S = 0.5; w.STUCK_TIMEOUTS = 0\n"
+        "from pipeline.cluster.experts.lodger import Lodger\n"
+        "Lodger.run = lambda *_: time.sleep(999)"
+    )
+    flags = ("--role", "worker", "--listen", address, "--cache-dir", tmp_path)
+    launch(*flags, setup=hangs).await_log("waiting")
+    with Ring(moe, threads=1, rpc_engine=address, peer_timeout=4) as ring:
+        await_connected(ring)
+        runs(ring, moe, "solo")
+    assert "has made no progress" in warnings(caplog)[0]
+
+
 def test_a_peer_that_refuses_says_why(moe, launch, tmp_path, caplog):
     (address,) = free_peers(1)
     start_peer(launch, address, tmp_path, "--quant", "q4_0").await_log("waiting")

@@ -12,11 +12,12 @@ from functools import partial
 from ...comm.links import Caller
 from ...comm.wire import Message, field, pack
 from ...errors import PipelineError, RingError, WireError
+from ...model.workload import product_operations, weights_used
 from ...options import pick
 from ...params import CommParams, ContextParams
+from ...system import watchdog
 from ..port import Port
 from ..protocol import Tag
-from ..session import STUCK_TIMEOUTS
 from ..weights import Depot
 from .lodger import Lodger, Order
 from .messages import ExpertTag, Job, coding
@@ -41,7 +42,6 @@ class _Tenant:
         self.jobs: queue.SimpleQueue[tuple[Caller, Job] | None] = queue.SimpleQueue()
         self.lodger: Lodger | None = None
         self.failure = ""
-        self.busy_since: float | None = None  # with a job on its own thread
         self.gone = False
 
     def check(self) -> None:
@@ -64,6 +64,7 @@ class ExpertService:
         self._numbers = itertools.count(secrets.randbits(62))  # none recurs after a restart
         self._computing = threading.Lock()  # each job may use every thread
         self._wanted = threading.Condition()  # a new order has come; guards `_lingering`
+        self._watchdog = watchdog.Watchdog()
         self._room = Room(params)
         self._lingering: list[Lodger] = []
         self._last_left: _Tenant | None = None  # for as long as it may yet return
@@ -87,6 +88,7 @@ class ExpertService:
 
     def close(self) -> None:
         self._closed = True
+        self._watchdog.close()
         for number in list(self._tenants):
             self._evict(number)
         self.vacate()
@@ -108,10 +110,10 @@ class ExpertService:
 
     def _hold(self, caller: Caller, message: Message) -> None:
         tenant = self._tenant(message)
-        lodger, since = tenant.lodger, tenant.busy_since
-        if since and time.monotonic() - since > STUCK_TIMEOUTS * tenant.timeout:
-            tenant.failure = "its computing thread is stuck"
-            raise RingError(tenant.failure)
+        lodger = tenant.lodger
+        if problem := self._watchdog.problem:  # every tenant's jobs wait for that one
+            tenant.failure = problem
+            raise RingError(problem)
         kernels = {"backend": lodger.backend, "isa": lodger.isa} if lodger else {}
         self._port.board.reply(caller, ExpertTag.HOLD, {"ready": bool(lodger), **kernels})
 
@@ -187,10 +189,8 @@ class ExpertService:
                 board.call_soon(partial(self._expire, number))
             else:
                 if work and tenant.lodger:
-                    tenant.busy_since = time.monotonic()
-                    with self._computing:
+                    with self._computing, self._watchdog.step(tenant.timeout):
                         frames = _answer(tenant, tenant.lodger, work[1])
-                    tenant.busy_since = None
                     board.call_soon(partial(self._reply, work[0], frames))
         lodger, tenant.lodger = tenant.lodger, None
         if lodger:
@@ -220,7 +220,9 @@ class ExpertService:
 
 def _answer(tenant: _Tenant, lodger: Lodger, job: Job) -> list[bytes]:
     try:
-        began = time.perf_counter()
+        config, began = lodger.checkpoint.config, time.perf_counter()
+        weights = weights_used(config.blocks[job.layer], config.hidden)
+        watchdog.begin(product_operations(weights, len(job.h)))
         sums = lodger.run(job)
         seconds = time.perf_counter() - began
         tenant.quick_rows = len(job.h) if seconds < _QUICK_S and lodger.is_prompt else 0
