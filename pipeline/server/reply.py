@@ -28,6 +28,7 @@ from .errors import ApiError, as_api_error
 from .events import DONE, EventStream
 from .guard import OUTCOME
 from .memory import CLAIM, Claim
+from .models import Lease
 
 Result = TypeVar("Result")
 
@@ -166,19 +167,15 @@ class Reply(Response):
                 if lease.fallback:
                     self._top["model_fallback"] = True
                 self._choices = await self._prepare(lease.ring)
+                await self._start(lease)
         except TimeoutError:
             if not waiting.expired():
                 raise
         finally:
             self._waiting = None
         if waiting.when() is not None:  # cancelled, perhaps too late to interrupt the wait
+            self._generations = []
             self._choices = [self._form(index) for index in range(ask.choices)]
-        else:
-            for choice in self._choices:
-                options = ask.options_for(
-                    choice.index % ask.n, lease.ring.sampling_defaults | lease.sampling
-                )
-                self._generations.append(stream_in(self.id, lease.ring, choice.prompt, options))
         self._results = [self._spawn(self._result(choice)) for choice in self._choices]
 
     async def _prepare(self, ring: Ring) -> list[Choice]:
@@ -198,6 +195,16 @@ class Reply(Response):
         )
         claim.need("schema", sum(prompt.grammar.size for prompt in prompts if prompt.grammar))
         return choices
+
+    async def _start(self, lease: Lease) -> None:
+        ask, defaults = self._ask, lease.ring.sampling_defaults | lease.sampling
+        for choice in self._choices:
+            if choice.index:
+                await asyncio.sleep(0)  # checking a long logit_bias 128 times takes a while
+            if self._waiting and self._waiting.when() is not None:  # it has been cancelled
+                return
+            options = ask.options_for(choice.index % ask.n, defaults)
+            self._generations.append(stream_in(self.id, lease.ring, choice.prompt, options))
 
     async def _keep_claiming(self) -> None:
         while True:

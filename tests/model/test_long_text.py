@@ -86,6 +86,9 @@ def test_it_stops_soon_after_the_most_that_is_wanted():
     with pytest.raises(TooManyTokensError):
         encode_in_pieces(encode, "many words " * 700_000, 20_000)
     assert sum(lengths) < 30_000
+    with pytest.raises(TooManyTokensError):
+        encode_in_pieces(encode, "a" * MAX_UNBROKEN + " b", 20_000)
+    assert max(lengths) < 10_000
     assert len(encode_in_pieces(encode, "a" * MAX_UNBROKEN)) == MAX_UNBROKEN
     with pytest.raises(InputError, match="without the end of a word"):
         encode_in_pieces(encode, "a" * 7_000_000)

@@ -48,19 +48,26 @@ def _next_piece(
         before = encode(text[cut - _CONTEXT : cut])
         around = encode(text[cut - _CONTEXT : cut + _CONTEXT])
         if around[: len(before)] == before:
+            _check_run(encode, text, start, cut, most)
             piece, after = encode(text[context : cut + _CONTEXT]), around[len(before) :]
             if after and piece[-len(after) :] == after:
                 return piece[: -len(after)], cut, len(before)
-    if len(text) - start > _PIECE + MAX_UNBROKEN:
-        # Cut anywhere, a piece gains a token or two. That is near enough to name the better cause.
-        counts = (len(encode(text[at : at + _PIECE])) - 2 for at in range(start, len(text), _PIECE))
-        if most is not None and any(total > most for total in accumulate(counts)):
+    _check_run(encode, text, start, len(text), most)
+    return encode(text[context:]), len(text), 0
+
+
+def _check_run(encode: Encode, text: str, start: int, end: int, most: int | None) -> None:
+    """Refuse a piece that is long for want of a cut, unless it is worth its memory."""
+    if most is not None and end - start > 2 * _PIECE:
+        # A cut in a word adds a few tokens at most, so this sum is no more than the true one.
+        slices = (text[at : min(at + _PIECE, end)] for at in range(start, end, _PIECE))
+        if any(total > most for total in accumulate(len(encode(one)) - 8 for one in slices)):
             raise TooManyTokensError(f"the text has more than {most} tokens")
+    if end - start > _PIECE + MAX_UNBROKEN:
         raise InputError(
             f"the text goes on for more than {MAX_UNBROKEN} characters without the end of a word, "
             f"from about character {start + _PIECE}"
         )
-    return encode(text[context:]), len(text), 0
 
 
 def _cuts(text: str, start: int) -> Iterator[int]:
