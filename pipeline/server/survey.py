@@ -15,7 +15,7 @@ def survey(models: Models) -> dict[str, Any]:
         info, (running, waiting) = observer.info(), observer.requests()
         ranks, links = observer.ranks(status), observer.links(status)
     else:  # no rank has been started yet
-        alias, aliases, _ = models.catalogue.lineup(models.preset)
+        alias, aliases, *_ = models.catalogue.lineup(models.preset)
         silent = [None] * len(ring.params.named_workers)
         info = engine_info(ring.params, Status(alias=alias, aliases=aliases), silent)
         running, waiting, ranks, links = 0, 0, [], []

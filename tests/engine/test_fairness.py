@@ -1,11 +1,14 @@
-"""Prompts and streams that share a ring, on simulated ranks and a simulated clock."""
+"""Prompts and streams that share a ring, mostly on simulated ranks and a simulated clock."""
 
 from collections import deque
 
 import pytest
 
+from pipeline import Ring
+from pipeline.engine.ring import engine_of
 from pipeline.engine.scheduler import Request, Scheduler
 from pipeline.placement import Assignment, Plan
+from tests.processes import free_peers
 
 LONG = 5000
 
@@ -119,3 +122,11 @@ def test_the_choices_of_one_request_do_not_shut_others_out():
         scheduler.add(Request([1, 2], 1, group=group))
     scheduler.next_work()
     assert sorted(request.group for request in scheduler.running) == list("aaabc")
+
+
+def test_a_ring_takes_the_least_chunk_that_its_ranks_state(tiny, alone, launch):
+    peers = free_peers(2)
+    setup = "from pipeline.kernels.native import NativeOps; NativeOps.chunk_tokens = 48"
+    launch.rank(tiny, 1, peers, setup=setup)
+    with Ring(tiny, threads=1, rank=0, peers=peers) as ring:
+        assert (engine_of(ring).plan.chunk_tokens, engine_of(alone).plan.chunk_tokens) == (48, 512)
