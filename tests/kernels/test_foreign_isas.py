@@ -15,7 +15,7 @@ from pipeline.kernels.interface.base import Activation, Mlp
 from pipeline.kernels.interface.experts import ExpertBiases, Routing
 from pipeline.kernels.interface.recurrent import ScanRun
 from pipeline.kernels.native import NativeOps, usable_isas
-from pipeline.kernels.native.base import _grid
+from pipeline.kernels.native.base import grid_of
 from tests.kernels.random_scans import random_rows, random_scan
 from tests.kernels.random_weights import random_matrix
 from tests.processes import ROOT
@@ -59,7 +59,7 @@ def cases():
         m, norm = ops.matrix(stored), Norm(weight, 1e-5)
         data = [
             f"products {kind} {size} 30\n".encode(),
-            _grid(kind),
+            grid_of(kind),
             stored.read(0, size),
             weight,
             x,

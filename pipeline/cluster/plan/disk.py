@@ -11,8 +11,8 @@ import numpy as np
 
 from ...model.files.aligned import AlignedFiles, Buffer
 from ...model.files.blob import Extent
-from ...model.files.cache import cache_folder
 from ...params import ContextParams
+from ...system.cache import cache_folder
 from ...system.memory import landing
 from ...system.temporary import scratch
 from ..weights.folder import limit_for

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from ...errors import InputError, RingError
-from ...model.files.cache import cache_folder
+from ...system.cache import cache_folder
 from ...system.temporary import replacing
 from .protocol import DIGEST
 

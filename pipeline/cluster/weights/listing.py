@@ -21,13 +21,13 @@ from ...model.config import EMBEDDING, OUTPUT, ModelConfig
 from ...model.config.plain import from_plain, to_plain
 from ...model.families import all_readers
 from ...model.files.blob import Blob, TensorInfo
-from ...model.files.cache import key_for
 from ...model.files.fp8 import Fp8
 from ...model.files.reader import Gguf, Reader
 from ...model.files.safetensors_file import VALUE_BYTES
 from ...model.files.source import Folder
 from ...model.files.weights import Recipe, Weights, all_ways
 from ...model.manifest import hash_tensors
+from ...system.cache import key_for
 from ..protocol import text_field
 from .protocol import DIGEST
 

@@ -96,6 +96,38 @@ FUNCTION(load_rows) {
     return finish(&borrowed, RUN((matrix_load(c->kernels, m, first, count, stored->buf), true)));
 }
 
+FUNCTION(gpu_form) {
+    const char *name;
+    Matrix m = {.rows = 1, .columns = 8 * BLOCK};
+    if (!PyArg_ParseTuple(args, "s", &name) || !has_type(&m, name)) return NULL;
+    FormId id = m.type->form;
+    Form f = is_float(id) ? (Form){.bits = 8 * float_bytes(id), .group = BLOCK} : FORMS[id];
+    GpuLayout l = gpu_layout(m.type);
+    static const uint8_t none[16];
+    return Py_BuildValue("iiiiiiify#", f.scaling, f.bits, f.group, f.zero, l.block_bytes,
+                         l.header_bytes, l.chunk_blocks, m.type->unit, f.table ? f.table : none,
+                         (Py_ssize_t)sizeof none);
+}
+
+FUNCTION(gpu_panels) {
+    Context *c;
+    const char *name;
+    Matrix m = {0};
+    Borrowed borrowed = {.count = 1};
+    Py_buffer *stored = &borrowed.views[0];
+    if (!PyArg_ParseTuple(args, "O&siiy*", as_context, &c, &name, &m.rows, &m.columns, stored))
+        return NULL;
+    PyObject *panels = NULL;
+    if (has_type(&m, name) && require((size_t)stored->len == m.rows * stored_row_bytes(&m),
+                                      "the rows do not fit the matrix"))
+        panels = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)gpu_matrix_bytes(&m));
+    if (panels) m.data = (uint8_t *)PyBytes_AsString(panels);
+    PyObject *done = finish(&borrowed, RUN(gpu_matrix_load(c->kernels, &m, stored->buf)));
+    if (!done) Py_CLEAR(panels);
+    Py_XDECREF(done);
+    return panels;
+}
+
 FUNCTION(take_row) {
     Context *c;
     const Matrix *m;
@@ -157,9 +189,10 @@ FUNCTION(read_memory) {
     return finish(&borrowed, RUN((op_read_memory(c, data->buf, (size_t)data->len), true)));
 }
 
-static PyMethodDef functions[] = {
-    ROW(isas),   ROW(context), ROW(matrix),      ROW(load_rows),      ROW(take_row),
-    ROW(linear), ROW(normed),  ROW(read_memory), ROW(size_of_matrix), {NULL, NULL, 0, NULL}};
+static PyMethodDef functions[] = {ROW(isas),      ROW(context),     ROW(matrix),
+                                  ROW(load_rows), ROW(take_row),    ROW(linear),
+                                  ROW(normed),    ROW(read_memory), ROW(size_of_matrix),
+                                  ROW(gpu_form),  ROW(gpu_panels),  {NULL, NULL, 0, NULL}};
 
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native",

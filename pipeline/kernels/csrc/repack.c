@@ -1,4 +1,5 @@
 /* Stored rows to panels. The result is the same for every instruction set. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "weight_types.h"
@@ -116,4 +117,54 @@ void matrix_panels(const Matrix *m, int pair, uint8_t *scratch, Panel out[2]) {
     }
     out[1] = out[0];
     out[1].first += count_blocks(m, 1);
+}
+
+GpuLayout gpu_layout(const WeightType *type) {
+    if (is_float(type->form)) return (GpuLayout){BLOCK * PANEL * type->bytes, 0, 1};
+    if (type->grid_bytes) return (GpuLayout){0, PANEL * type->bytes, 8};
+    Form f = FORMS[type->form];
+    return (GpuLayout){block_bytes(f), header_bytes(f), chunk_blocks(f)};
+}
+
+static size_t gpu_panel_bytes(const Matrix *m) {
+    GpuLayout l = gpu_layout(m->type);
+    return count_blocks(m, 1) * l.block_bytes +
+           count_blocks(m, 1) / l.chunk_blocks * l.header_bytes;
+}
+
+size_t gpu_matrix_bytes(const Matrix *m) { return ceil_div(m->rows, PANEL) * gpu_panel_bytes(m); }
+
+/* Takes `unit` bytes of each of a panel's rows in turn. */
+ALWAYS_INLINE void interleave(const uint8_t *stored, int rows, size_t row_bytes, size_t unit,
+                              uint8_t *out) {
+    size_t at = 0;
+    for (; at + unit <= row_bytes; at += unit, out += PANEL * unit)
+        for (int r = 0; r < rows; r++) memcpy(out + r * unit, stored + r * row_bytes + at, unit);
+    for (int r = 0; at < row_bytes && r < rows; r++)
+        memcpy(out + r * unit, stored + r * row_bytes + at, row_bytes - at);
+}
+
+bool gpu_matrix_load(const Kernels *kernels, const Matrix *m, const uint8_t *stored) {
+    uint8_t *scratch = malloc(packed_bytes(m, 1)), *out = m->data;
+    if (!scratch) return false;
+    size_t row_bytes = stored_row_bytes(m), panel_bytes = gpu_panel_bytes(m);
+    for (int first = 0; first < m->rows; first += PANEL, out += panel_bytes) {
+        const uint8_t *from = stored + first * row_bytes;
+        int rows = least(PANEL, m->rows - first);
+        memset(out, 0, panel_bytes);
+        if (is_float(m->type->form)) interleave(from, rows, row_bytes, 4, out);
+        else if (m->type->grid_bytes)
+            interleave(from, rows, row_bytes, (size_t)m->type->bytes, out);
+        else {
+            Form f = FORMS[m->type->form];
+            Panel panel = first_panel(m, scratch, 1);
+            pack_panel(kernels, m, from, rows, panel);
+            size_t size = (size_t)block_bytes(f), at = 0;
+            for (int b = 0; b < m->columns / BLOCK; b++, at += size)
+                memcpy(out + at, block_at(f, panel, b), size);
+            memcpy(out + at, panel.headers, panel_bytes - at);
+        }
+    }
+    free(scratch);
+    return true;
 }

@@ -37,6 +37,17 @@ size_t matrix_bytes(const Matrix *matrix);
 void matrix_load(const Kernels *kernels, const Matrix *matrix, int first, int count,
                  const uint8_t *stored);
 
+/* The layout of a GPU's panel, which gpu/src/weights.h describes. */
+typedef struct {
+    int block_bytes, header_bytes, chunk_blocks;
+} GpuLayout;
+
+GpuLayout gpu_layout(const WeightType *type);
+size_t gpu_matrix_bytes(const Matrix *matrix);
+
+/* All of a matrix's stored rows become such panels in its data. False if memory is short. */
+bool gpu_matrix_load(const Kernels *kernels, const Matrix *matrix, const uint8_t *stored);
+
 /* The bytes of scratch that matrix_panels needs, and the panels of rows 32 * pair onwards. */
 size_t matrix_scratch(const Matrix *matrix);
 void matrix_panels(const Matrix *matrix, int pair, uint8_t *scratch, Panel out[2]);

@@ -56,6 +56,9 @@ class Device(Protocol):
     def free_memory(self) -> int:
         """Bytes that could be allocated now, as far as the driver tells."""
 
+    def allocated(self) -> int:
+        """Bytes in this process's buffers."""
+
     def allocate(self, size: int) -> Buffer:
         """At least one byte, aligned to 256. Work that was queued on a buffer outlives it."""
 

@@ -58,7 +58,7 @@ def memory_bandwidth(threads: int) -> float:
 
 
 @cache
-def _grid(weight_type: str) -> bytes:
+def grid_of(weight_type: str) -> bytes:
     """The points that the IQ1, IQ2 and IQ3 types index."""
     if not weight_type.startswith(("IQ1", "IQ2", "IQ3")):
         return b""
@@ -99,7 +99,7 @@ class NativeBase(StepOps):
 
     def matrix(self, stored: StoredMatrix) -> _Matrix:
         rows, columns = stored.rows, stored.columns
-        handle = _native.matrix(stored.type, rows, columns, _grid(stored.type), self._arena.take)
+        handle = _native.matrix(stored.type, rows, columns, grid_of(stored.type), self._arena.take)
         matrix = _Matrix(handle, rows, columns)
         for first, piece in stored.pieces(self.fill_rows):
             self.fill(matrix, first, piece)
@@ -117,7 +117,7 @@ class NativeBase(StepOps):
 
     def matrix_in(self, stored: StoredMatrix, memory: memoryview, offset: int) -> _Matrix:
         kind, rows, columns = stored.type, stored.rows, stored.columns
-        handle = _native.matrix(kind, rows, columns, _grid(kind), lambda n: memory[offset:][:n])
+        handle = _native.matrix(kind, rows, columns, grid_of(kind), lambda n: memory[offset:][:n])
         return _Matrix(handle, rows, columns)
 
     def fill(self, matrix: _Matrix, first: int, rows: Bytes) -> None:

@@ -16,7 +16,7 @@ from typing import TypeAlias
 
 from pipeline.errors import InputError
 from pipeline.model.files.blob import cut_off, unreadable
-from pipeline.model.files.cache import cache_folder, key_for, load_record, save_record
+from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
 Span: TypeAlias = tuple[int, int]  # offset and size, in bytes
 

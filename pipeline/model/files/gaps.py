@@ -13,9 +13,9 @@ import numpy as np
 from pipeline.errors import InputError
 from pipeline.model.config import EMBEDDING, OUTPUT
 from pipeline.model.files.blob import TensorInfo, read_range
-from pipeline.model.files.cache import cache_folder, key_for, load_record, save_record
 from pipeline.model.files.digests import file_state
 from pipeline.model.files.version import FileVersion
+from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
 log = logging.getLogger(__name__)
 

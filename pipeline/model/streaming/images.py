@@ -15,8 +15,8 @@ import psutil
 
 from ...options import shown_size
 from ...params import ContextParams
+from ...system.cache import cache_folder
 from ...system.files import bypass_cache, read_at, write_at
-from ..files.cache import cache_folder
 
 log = logging.getLogger(__name__)
 

@@ -14,15 +14,14 @@
  *     half_to_float(bits)            of the low 16 bits
  *     dot4(values, codes, sum)       sum + four unsigned bytes . four signed bytes
  *     pick_bytes(low, high, picks)   byte i is that one of the eight which nibble i, 0 to 7, names
- *     leading_zeros(u32), count_up(LOCAL int *)    the latter adds 1 atomically, and returns the old
- *     prefetch_line(p)               a hint: those 128 bytes are read soon. p must be in a buffer
- *     sum16(value, scratch)          to each 16 threads in a row, the sum of their values, by adding
- *                                    the upper half to the lower. Every thread of the group must
- *                                    call it. scratch is THREADS floats of the group's
- *     copy_to_group(to, from)        starts to copy a Four into the group's memory
- *     await_copies()                 this thread's copies have ended
- *     ASYNC_COPIES                   1 if those copies can overlap other work, and otherwise 0
- *     HAS_MMA                        1 if the next two exist, and otherwise 0
+ *     leading_zeros(u32), count_up(LOCAL int *)    the latter adds 1 atomically, and returns the
+ * old prefetch_line(p)               a hint: those 128 bytes are read soon. p must be in a buffer
+ *     sum16(value, scratch)          to each 16 threads in a row, the sum of their values, by
+ * adding the upper half to the lower. Every thread of the group must call it. scratch is THREADS
+ * floats of the group's copy_to_group(to, from)        starts to copy a Four into the group's
+ * memory await_copies()                 this thread's copies have ended ASYNC_COPIES 1 if those
+ * copies can overlap other work, and otherwise 0 HAS_MMA                        1 if the next two
+ * exist, and otherwise 0
  *
  * Tensor cores take 32 threads in a row, of which thread 4g + t holds these parts of 16 rows of
  * unsigned values, 8 tokens of signed codes, and their 16 x 8 sums:

@@ -1,0 +1,148 @@
+"""Attention on a GPU, over a pool of pages."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _native
+from ..interface import AttentionSpec
+from ..page_layout import dump_page, load_page
+from .base import buffer_of, norm_arguments, require_sizes
+from .device import Device, Variant, variant
+from .memory import Array, Pool, Slot, power_of_two_for
+from .products import GpuProducts, Matrix, Output
+from .steps import SEGMENT, GpuSteps, Plan
+
+_POOL_STEP = 16  # pages
+_MOST_QUERIES = 8
+_GROUP_BYTES = 29 << 10  # of OpenCL's sure 32 KiB, for a bundle's queries and scores
+_PART_EXTRA = 17  # as in src/attention.h
+_SPLIT_TOKENS, _SPLIT_FLOATS = 32, 1 << 24  # beyond either, one group takes all of a query
+
+
+class AttentionKind(NamedTuple):
+    """The need for an attention layer's kernels: its spec without sizes that change no code."""
+
+    cache_type: str
+    head_dim: int
+    latent: int
+    group: int  # query heads for a KV head, up to one more than a bundle holds
+
+    @classmethod
+    def of(cls, spec: AttentionSpec) -> "AttentionKind":
+        group = min(spec.heads // spec.kv_heads, _MOST_QUERIES + 1)
+        return cls(spec.cache_type, spec.head_dim, spec.latent, group)
+
+
+@cache
+def _kernel(name: str, cache_type: str, latent: bool, queries: int = 0, dim: int = 0) -> Variant:
+    label = f"{cache_type}{', latent' * latent}" + f", {queries} queries" * bool(queries)
+    shape = {"QUERIES": queries, "MAX_DIM": dim} if queries else {}
+    file = "cache.h" if name == "write_cache" else "attention.h"
+    return variant(
+        file, name, label, CACHE=f"CACHE_{cache_type.upper()}", LATENT=int(latent), **shape
+    )
+
+
+class PagePool(Pool):
+    def __init__(self, device: Device, spec: AttentionSpec, moved: Callable[[], None]) -> None:
+        plain = spec._replace(q_norm=None, k_norm=None, sinks=None)
+        self.spec = spec
+        self.head_bytes = _native.page_bytes(plain) // 64 * 64 // spec.kv_heads
+        super().__init__(device, self.head_bytes * spec.kv_heads, _POOL_STEP, moved)
+
+    def new(self) -> Slot:
+        return self.take()
+
+    def dump(self, page: Slot, tokens: int) -> bytes:
+        data = self._device.read(self.buffer, page * self._slot_bytes, self._slot_bytes)
+        return dump_page(self.spec, data.reshape(self.spec.kv_heads, -1), tokens)
+
+    def load(self, data: bytes) -> Slot:
+        heads = np.zeros((self.spec.kv_heads, self.head_bytes), np.uint8)
+        load_page(self.spec, heads, data)
+        page = self.take()
+        self._device.write(self.buffer, page * self._slot_bytes, heads.ravel())
+        return page
+
+
+class GpuAttention(GpuProducts, GpuSteps):
+    def page_pool(self, spec: AttentionSpec) -> PagePool:
+        pool = PagePool(self.device, spec, self._forget_steps)
+        self._check(AttentionKind.of(spec))
+        return pool
+
+    def attend(self, qkv: Array, spec: AttentionSpec, rotation: Array | None, plan: Plan) -> Array:
+        (tokens, runs, segments, _), pool = plan.shape, plan.pool
+        assert isinstance(pool, PagePool)
+        heads, dim, value_dim = spec.heads, spec.head_dim, spec.value_dim
+        rotary = 0 if rotation is None else rotation.shape[1]
+        if rotary % 2 or rotary > dim - spec.latent:
+            raise ValueError("the rotation does not fit a head")
+        require_sizes(
+            (qkv, tokens * (heads * (1 + spec.gated) + spec.cached_heads) * dim),
+            *((rotation, tokens * rotary), (spec.sinks, heads)),
+            *((norm.weight, value_dim) for norm in (spec.q_norm, spec.k_norm) if norm),
+        )
+        (q_norm, q_eps), (k_norm, k_eps) = map(norm_arguments, (spec.q_norm, spec.k_norm))
+        layer = (
+            *(qkv.buffer, buffer_of(rotation), q_norm, k_norm, buffer_of(spec.sinks), pool.buffer),
+            *(plan.numbers.buffer, runs, plan.table_at, tokens, heads, spec.kv_heads, dim),
+            *(value_dim, rotary, spec.window, int(spec.gated), float(spec.scale), q_eps, k_eps),
+            pool.head_bytes,
+        )
+        kind, group = (spec.cache_type, bool(spec.latent)), heads // spec.kv_heads
+        max_dim, queries = dim + -dim % 128, _MOST_QUERIES
+        while 4 * queries * (max_dim + SEGMENT) > _GROUP_BYTES:
+            queries //= 2
+        writes = tokens == runs and group <= queries
+        if writes:
+            queries = power_of_two_for(group)
+        else:
+            self._launch(_kernel("write_cache", *kind), (-(-tokens // 16), spec.kv_heads), *layer)
+
+        if spec.window:
+            segments = min(segments, (spec.window + tokens) // SEGMENT + 2)
+        part_floats = tokens * heads * segments * (value_dim + _PART_EXTRA)
+        parts = None
+        if segments > 1 and tokens <= _SPLIT_TOKENS and part_floats <= _SPLIT_FLOATS:
+            parts = self._results.array(part_floats)
+        else:
+            segments = 1
+        out = self._results.array(tokens, heads * value_dim)
+        if value_dim % 32 == 0:
+            out.quantised = self._room_to_quantise(*out.shape)
+        results = out.buffer, buffer_of(out.quantised), buffer_of(parts), segments
+        groups = (tokens * group // queries + runs) * segments, spec.kv_heads
+        self._launch(
+            _kernel("attend", *kind, queries, max_dim), groups, *layer, *results, int(writes)
+        )
+        if parts is not None:
+            self._launch(_kernel("merge_segments", *kind), (tokens, heads), *layer, *results)
+        return out
+
+    def attend_latent(
+        self,
+        q: Array,
+        kv: Array,
+        absorbed: tuple[Matrix, Matrix],
+        spec: AttentionSpec,
+        rotation: Array,
+        plan: Plan,
+    ) -> Array:
+        (k_b, v_b), tokens, heads, dim = absorbed, len(q), spec.heads, spec.head_dim
+        turning, width = dim - spec.latent, (heads + 1) * dim
+        q_head = k_b.columns + turning
+        require_sizes((q, tokens * heads * q_head), (kv, tokens * dim))
+        if k_b.rows != heads * spec.latent or v_b.rows % heads or v_b.columns != spec.latent:
+            raise ValueError("the heads do not fit the matrix")
+        qkv = self._results.array(tokens, width)
+        self._multiply_by_head(q, k_b, heads, Output(qkv, head_stride=dim))
+        turned = (k_b.columns, heads * q_head, q_head)
+        self._copy_rows(q, turned, qkv, (spec.latent, width, dim), (tokens, heads, turning))
+        self._copy_rows(kv, (0, dim, 0), qkv, (heads * dim, width, 0), (tokens, 1, dim))
+        mixed, out = self.attend(qkv, spec, rotation, plan), self._results.array(tokens, v_b.rows)
+        self._multiply_by_head(mixed, v_b, heads, Output(out, head_stride=v_b.rows // heads))
+        return out

@@ -1,0 +1,71 @@
+"""The start-up check: a device's kernels must give the CPU's bits before a model may use them."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...errors import KernelError
+from ...system.cache import cache_folder, key_for, load_record, save_record
+from ..native import NativeOps, usable_isas
+from .cases import Case, cases_for
+from .device import DeviceInfo
+
+if TYPE_CHECKING:
+    from .ops import GpuOps
+
+log = logging.getLogger(__name__)
+
+
+class Checker:
+    """Remembers on disk what passed, for this device, driver and release. `unchecked` makes ops."""
+
+    def __init__(self, info: DeviceInfo, unchecked: "Callable[[], GpuOps]") -> None:
+        self._info, self._unchecked = info, unchecked
+        self._passed: set[tuple[type, object]] = set()
+
+    def require(self, need: object) -> None:
+        """Raises KernelError. A need is one that `cases_for` takes."""
+        if (type(need), need) in self._passed:
+            return
+        info = self._info
+        key = key_for(
+            info.name.partition(":")[0], info.identity, info.model, info.driver, _release(), need
+        )
+        path = cache_folder("gpu-checks") / key
+        if load_record(path) is None:
+            log.debug("checking %s on %s", need, info.name)
+            ops = self._unchecked()
+            for case in cases_for(need):
+                compare(ops, case)
+            save_record(path, b"passed")
+        self._passed.add((type(need), need))
+
+
+def compare(ops: "GpuOps", case: Case) -> None:
+    """Blames the kernels that the case is the first on these ops to launch, or else all of them."""
+    cpu = NativeOps(1, usable_isas()[0])
+    known = len(ops.launched)
+    pairs = zip(case.run(ops), case.run(cpu), strict=True)
+    if all(np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in pairs):
+        return
+    kernels = list(ops.launched)[known:] or ops.launched
+    info, names = ops.device.info, " or ".join(kernel.label for kernel in kernels)
+    hint = ", which may lack a fused multiply-add" if cpu.isa == "portable" else ""
+    raise KernelError(
+        f"on {info.name} ({info.model}), the kernel {names} does not give the results of "
+        f"the CPU{hint}, for {case.name}"
+    )
+
+
+@cache
+def _release() -> str:
+    """With the kernels' text, which can change in a checkout while the version stays."""
+    sources = sorted((files(__package__) / "src").iterdir(), key=lambda file: file.name)
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources))
+    return f"{version('pipeline-run')} {digest.hexdigest()}"

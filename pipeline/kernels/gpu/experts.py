@@ -1,0 +1,158 @@
+"""Experts on a GPU. Routes stay there, and all chosen experts run as one grouped product."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..interface import Floats
+from ..interface.base import Mlp
+from ..interface.experts import MAX_EXPERTS, MAX_USED, ExpertBiases, Ids, Routes, Routing
+from .base import buffer_of, require_sizes
+from .device import variant
+from .memory import Array
+from .products import GpuProducts, Output, Uses, tile_for
+
+_ROUTE, _SORT_USES, _SUM = (
+    variant("experts.h", name) for name in ("route", "sort_uses", "sum_experts")
+)
+
+
+class Routed(NamedTuple):
+    """The need for the kernels round the experts' products."""
+
+
+class ExpertSet(NamedTuple):
+    like: Mlp  # each matrix's `at` is its column in `places`
+    places: Array
+    biases: ExpertBiases
+    held: frozenset[int]
+
+
+class _Chosen(NamedTuple):
+    """The ids of a Routes."""
+
+    on_device: Array
+    on_host: list[Ids]  # once they have been there
+
+
+class GpuExperts(GpuProducts):
+    def route(self, logits: Array, routing: Routing) -> Routes:
+        count, used, groups = routing.experts, routing.used, routing.groups
+        if not (
+            0 < routing.groups_used <= groups <= MAX_USED
+            and count <= MAX_EXPERTS
+            and count % groups == 0
+            and 0 < used <= min(MAX_USED, count // groups * routing.groups_used)
+        ):
+            raise ValueError("this routing is not supported")
+        require_sizes((logits, len(logits) * count), (routing.choice_bias, count))
+        self._check(Routed())
+        ids, weights = (self._results.array(len(logits), used) for _ in range(2))
+        self._launch(
+            _ROUTE,
+            (len(logits), 1),
+            *(logits.buffer, buffer_of(routing.choice_bias), count, used, int(routing.sigmoid)),
+            *(int(routing.normalise), float(routing.scale), groups, routing.groups_used),
+            *(ids.buffer, weights.buffer),
+        )
+        return Routes(_Chosen(ids, []), weights)
+
+    def download_ids(self, routes: Routes) -> Ids:
+        chosen: _Chosen = routes.ids
+        if not chosen.on_host:
+            chosen.on_host.append(self._download(chosen.on_device))
+        return chosen.on_host[0]
+
+    def upload_routes(self, ids: Ids, weights: Floats) -> Routes:
+        ids = np.array(ids, np.int32)
+        if ((ids < 0) | (ids >= MAX_EXPERTS)).any() or (np.diff(ids) <= 0).any():
+            raise ValueError("a token's experts are out of range or out of order")
+        return Routes(_Chosen(self._upload(ids), [ids]), self.upload(weights))
+
+    def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> ExpertSet:
+        self._check(Routed())
+        held = {number: mlp for number, mlp in enumerate(experts) if mlp}
+        first, places = next(iter(held.values())), np.full((len(experts), 3), -1, np.int32)
+        for number, mlp in held.items():
+            if any(
+                a[:3] != b[:3] or a.memory is not b.memory
+                for a, b in zip(mlp[:3], first[:3], strict=True)
+            ):
+                raise ValueError("a layer's experts must be alike, and lie in one memory")
+            places[number] = [matrix.at for matrix in mlp[:3]]
+        gate, up, down = (matrix._replace(at=column) for column, matrix in enumerate(first[:3]))
+        if (gate.rows, gate.columns) != (up.rows, up.columns) or down.rows != gate.columns:
+            raise ValueError("the matrices do not make an MLP")
+        require_sizes(
+            *(
+                (bias, len(experts) * m.rows)
+                for bias, m in zip(biases, (gate, up, down), strict=True)
+            )
+        )
+        return ExpertSet(
+            Mlp(gate, up, down, first.activation), self._upload(places), biases, frozenset(held)
+        )
+
+    def run_experts(
+        self, x: Array, experts: ExpertSet, routes: Routes, add_to: Array, only: range | None = None
+    ) -> Array:
+        mixture = self.mixture(x, routes, only)
+        mixture.add(experts)
+        return mixture.finish(add_to)
+
+    def mixture(self, x: Array, routes: Routes, only: range | None = None) -> "_Mixture":
+        return _Mixture(self, x, routes, range(MAX_EXPERTS) if only is None else only)
+
+
+class _Mixture:
+    """It keeps a term for each use, which is one token's choice of one expert."""
+
+    def __init__(self, ops: GpuExperts, x: Array, routes: Routes, only: range) -> None:
+        self._ops, self._x, self._routes, self._only = ops, x, routes, only
+        self._ids: Array = routes.ids.on_device
+        require_sizes((self._ids, len(x) * self._ids.shape[1]), (routes.weights, self._ids.size))
+        self._terms = ops._results.array(self._ids.size, x.shape[1])
+        self._uses: Uses | None = None
+        self._ran: set[int] = set()
+
+    def add(self, experts: ExpertSet) -> None:
+        ops, (gate, up, down, activation), count = self._ops, experts.like, self._ids.size
+        if self._uses is None or len(self._uses.places) != len(experts.places):
+            self._uses = self._sorted(experts.places)
+        uses, hidden = self._uses._replace(places=experts.places), ops._hidden(count, experts.like)
+        to = Output(hidden, activation=activation, biases=experts.biases[:2])
+        ops._multiply((gate, up), ops._input(self._x, (gate, up)), count, to, uses)
+        to = Output(self._terms, biases=(experts.biases.down, None))
+        ops._multiply((down,), ops._input(hidden, (down,)), count, to, uses._replace(per_input=1))
+        self._ran |= experts.held
+
+    def finish(self, add_to: Array) -> Array:
+        ops, only, (tokens, width) = self._ops, self._only, self._x.shape
+        require_sizes((add_to, self._x.size))
+        all_ran = self._uses is not None and len(self._ran) == len(self._uses.places)
+        if self._routes.ids.on_host or not all_ran:
+            chosen = np.unique(ops.download_ids(self._routes)).tolist()
+            if any(expert in only and expert not in self._ran for expert in chosen):
+                raise ValueError("a chosen expert is not held")
+        add_to.quantised = None
+        ops._launch(
+            _SUM,
+            (tokens, -(-width // _SUM.threads)),
+            *(self._terms.buffer, self._ids.buffer, self._routes.weights.buffer),
+            *(self._ids.shape[1], width, only.start, only.stop, add_to.buffer),
+        )
+        return add_to
+
+    def _sorted(self, places: Array) -> Uses:
+        ops, (tokens, used), experts = self._ops, self._ids.shape, len(places)
+        count, only = tokens * used, range(self._only.start, min(self._only.stop, experts))
+        if tokens <= 1:
+            return Uses(places, self._ids, None, None, count, used, only)
+        tile = tile_for(count / experts)
+        most = min(count, count // tile.tokens + experts)
+        tiles = ops._results.array(count + 3 * most)
+        ops._launch(
+            _SORT_USES, (1, 1), self._ids.buffer, count, experts, tile.tokens, most, tiles.buffer
+        )
+        return Uses(places, self._ids, tile, tiles, most, used, only)

@@ -1,0 +1,258 @@
+"""The OpenCL host, for AMD, Intel and Apple GPUs. It needs OpenCL 1.2, through pyopencl."""
+
+import ctypes
+import struct
+import threading
+import time
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import DeviceError, InputError, KernelError
+from ...options import shown_size
+from ...system.cache import cache_folder, key_for, load_record, save_record
+from ..interface import Bytes
+from . import device
+from .device import DeviceInfo, Launch, Variant, read_source, source_of
+
+_QUEUED_BYTES = 64 << 20  # of writes, each of which keeps a copy of its data until it is done
+_QUEUED_COMMANDS = 4096
+_GROUP_THREADS = 256
+
+
+def _pyopencl() -> Any:
+    try:
+        import pyopencl
+    except ImportError:
+        raise InputError("OpenCL needs an extra: pip install 'pipeline-run[opencl]'") from None
+    return pyopencl
+
+
+def _found() -> list[Any]:
+    """GPUs come first, so that opencl:0 is one if there is any."""
+    cl, found = _pyopencl(), []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        raise InputError("no OpenCL driver is installed") from None
+    for platform in platforms:
+        try:
+            found += platform.get_devices()
+        except cl.Error:  # a driver whose hardware is absent
+            continue
+    return sorted(found, key=lambda one: not one.type & cl.device_type.GPU)
+
+
+def _describe(index: int, one: Any) -> DeviceInfo:
+    cl = _pyopencl()
+    identity = f"{one.platform.name}/{one.name}/{index}"
+    if "cl_khr_device_uuid" in one.extensions.split() and hasattr(cl.device_info, "UUID_KHR"):
+        identity = bytes(one.get_info(cl.device_info.UUID_KHR)).hex()
+    is_cpu = bool(one.type & cl.device_type.CPU)
+    return DeviceInfo(
+        *(f"opencl:{index}", one.name.strip(), f"{one.platform.name} {one.driver_version}"),
+        *(identity, one.global_mem_size, is_cpu, is_cpu or bool(one.host_unified_memory)),
+    )
+
+
+def devices() -> list[DeviceInfo]:
+    return [_describe(index, one) for index, one in enumerate(_found())]
+
+
+def open_device(index: int) -> "OpenClDevice":
+    found = _found()
+    if index >= len(found):
+        raise InputError(f"there is no opencl:{index}: OpenCL has {len(found)} devices here")
+    return OpenClDevice(_describe(index, found[index]), found[index])
+
+
+class _Buffer:
+    def __init__(self, memory: Any) -> None:
+        self.memory = memory
+
+
+class _Kernel(NamedTuple):
+    program: Any
+    variant: Variant
+    instance: Any  # for launches that set their arguments anew
+
+
+class OpenClDevice:
+    def __init__(self, info: DeviceInfo, found: Any) -> None:
+        self.info, self._device = info, found
+        cl = self._cl = _pyopencl()
+        self._lock = threading.RLock()
+        self._failure: DeviceError | None = None
+        self._queued: deque[tuple[Any, int]] = deque()  # events, with the bytes that each holds
+        self._queued_bytes = 0
+        self._sizes: dict[int, int] = {}
+        self._kernels: dict[Variant, _Kernel] = {}
+        if found.max_work_group_size < _GROUP_THREADS:
+            raise KernelError(f"{self._name} cannot run {_GROUP_THREADS} threads in a group")
+        self._options = ["-cl-std=CL1.2"]
+        if found.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        with self._calling():
+            self._context = cl.Context([found])
+            self._queue = cl.CommandQueue(self._context)
+
+    def allocated(self) -> int:
+        return sum(list(self._sizes.values()))
+
+    def free_memory(self) -> int:
+        """OpenCL does not tell what other processes hold."""
+        return self.info.memory - self.allocated()
+
+    def allocate(self, size: int) -> _Buffer:
+        # Drivers allocate on first use, and some then spill to the host's memory without a word.
+        if size > (room := min(self.free_memory(), self._device.max_mem_alloc_size)):
+            raise DeviceError(
+                f"{self._name} is out of memory: it cannot give {shown_size(size)} in one piece, "
+                f"but at most {shown_size(room)}"
+            )
+        with self._calling():
+            buffer = _Buffer(self._cl.Buffer(self._context, self._cl.mem_flags.READ_WRITE, size))
+        self._sizes[id(buffer)] = size
+        weakref.finalize(buffer, self._sizes.pop, id(buffer))
+        return buffer
+
+    def write(self, buffer: _Buffer, offset: int, data: Bytes) -> None:
+        self._enqueue(
+            self._cl.enqueue_copy,
+            buffer.memory,
+            data.copy(),
+            dst_offset=offset,
+            is_blocking=False,
+            held=len(data),
+        )
+
+    def read(self, buffer: _Buffer, offset: int, size: int) -> Bytes:
+        out = np.empty(size, np.uint8)
+        self._enqueue(
+            self._cl.enqueue_copy, out, buffer.memory, src_offset=offset, is_blocking=False
+        )
+        self.wait()
+        return out
+
+    def copy(self, to: _Buffer, to_offset: int, source: _Buffer, offset: int, size: int) -> None:
+        places = {"byte_count": size, "src_offset": offset, "dst_offset": to_offset}
+        self._enqueue(self._cl.enqueue_copy, to.memory, source.memory, **places)
+
+    def zero(self, buffer: _Buffer, offset: int, size: int) -> None:
+        self._enqueue(self._cl.enqueue_fill_buffer, buffer.memory, np.uint8(0), offset, size)
+
+    def compile(self, variant: Variant) -> _Kernel:
+        if variant not in self._kernels:
+            program = self._build(variant)
+            self._kernels[variant] = _Kernel(
+                program, variant, self._cl.Kernel(program, variant.name)
+            )
+        return self._kernels[variant]
+
+    def launch(self, launch: Launch) -> None:
+        with self._calling():
+            self._start(_with_arguments(launch.kernel.instance, launch), launch)
+
+    def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """OpenCL has no graphs, but a kernel object keeps its arguments."""
+        with self._calling():
+            ready = [
+                (
+                    _with_arguments(
+                        self._cl.Kernel(one.kernel.program, one.kernel.variant.name), one
+                    ),
+                    one,
+                )
+                for one in launches
+            ]
+
+        def replay() -> None:
+            for instance, launch in ready:
+                self._start(instance, launch)
+
+        return replay
+
+    def wait(self) -> None:
+        """Polls, since OpenCL's own waits have no limit."""
+        with self._calling():
+            self._queue.flush()
+            began = progressed = time.monotonic()
+            while self._queued:
+                status, now = self._queued[0][0].command_execution_status, time.monotonic()
+                if status == self._cl.command_execution_status.COMPLETE:
+                    self._queued_bytes -= self._queued.popleft()[1]
+                    progressed = now
+                elif status < 0:
+                    raise self._lost(f"was lost: a command failed with status {status}")
+                elif now - progressed > device.PATIENCE_S:
+                    raise self._lost(
+                        f"is stuck: it has finished nothing for {device.PATIENCE_S:g} s"
+                    )
+                else:
+                    time.sleep(min((now - began) / 32, 0.002))
+
+    @property
+    def _name(self) -> str:
+        return f"{self.info.name} ({self.info.model})"
+
+    def _build(self, variant: Variant) -> Any:
+        cl, info = self._cl, self.info
+        source = source_of(variant, read_source("lanes_opencl.h"))
+        path = cache_folder("gpu-kernels") / key_for(info.model, info.driver, self._options, source)
+        binary = load_record(path)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # a compiler's remarks
+                given = (source,) if binary is None else ([self._device], [binary])
+                program = cl.Program(self._context, *given).build(self._options, cache_dir=False)
+        except cl.Error as error:
+            raise KernelError(
+                f"the kernel {variant.label} does not compile for {self._name}: {error}"
+            ) from None
+        if binary is None:
+            save_record(path, program.binaries[0])
+        return program
+
+    def _start(self, instance: Any, launch: Launch) -> None:
+        threads, (x, y) = launch.kernel.variant.threads, launch.groups
+        self._enqueue(self._cl.enqueue_nd_range_kernel, instance, (x * threads, y), (threads, 1))
+
+    def _enqueue(
+        self, command: Callable[..., Any], *given: Any, held: int = 0, **named: Any
+    ) -> None:
+        with self._calling():
+            self._queued.append((command(self._queue, *given, **named), held))
+            self._queued_bytes += held
+            if self._queued_bytes > _QUEUED_BYTES or len(self._queued) > _QUEUED_COMMANDS:
+                self.wait()
+
+    def _lost(self, how: str) -> DeviceError:
+        # Freeing an unfinished copy's event, or the queue, would wait for it for ever.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        self._failure = DeviceError(f"{self._name} {how}")
+        return self._failure
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        with self._lock:
+            if self._failure:
+                raise DeviceError(*self._failure.args)
+            try:
+                yield
+            except self._cl.MemoryError as error:
+                raise DeviceError(f"{self._name} is out of memory: {error}") from None
+            except self._cl.Error as error:
+                raise self._lost(f"was lost: {error}") from None
+
+
+def _with_arguments(instance: Any, launch: Launch) -> Any:
+    for index, value in enumerate(launch.arguments):
+        if isinstance(value, int | float):
+            instance.set_arg(index, struct.pack("i" if isinstance(value, int) else "f", value))
+        else:
+            instance.set_arg(index, value and value.memory)
+    return instance

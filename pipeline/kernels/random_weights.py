@@ -1,0 +1,67 @@
+"""Random weights of every stored type, for checks and benchmarks."""
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from .interface import FLOAT_TYPES, Bytes, StoredMatrix
+
+# Per type: where a block keeps its float16 scales, and the RMS of its values when those are 1.
+_SCALES: dict[str, tuple[tuple[int, ...], float]] = {
+    "Q4_0": ((0,), 4.6),
+    "Q4_1": ((0, 2), 8.9),
+    "Q5_0": ((0,), 9.2),
+    "Q5_1": ((0, 2), 18),
+    "Q8_0": ((0,), 74),
+    "Q2_K": ((80, 82), 19),
+    "Q3_K": ((108,), 43),
+    "Q4_K": ((0, 2), 320),
+    "Q5_K": ((0, 2), 660),
+    "Q6_K": ((208,), 1370),
+    "IQ4_NL": ((0,), 68),
+    "IQ4_XS": ((0,), 1250),
+    "IQ1_S": ((0,), 7.4),
+    "IQ1_M": ((), 7.4),
+    "IQ2_XXS": ((0,), 51),
+    "IQ2_XS": ((0,), 55),
+    "IQ2_S": ((0,), 55),
+    "IQ3_XXS": ((0,), 150),
+    "IQ3_S": ((0,), 150),
+}
+
+
+def random_matrix(type: str, rows: int, columns: int, seed: int = 0) -> StoredMatrix:
+    """A matrix of random valid blocks, whose values are of order 0.1."""
+    rng = np.random.default_rng(seed)
+    kind = gguf.GGMLQuantizationType[type]
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if columns % block_values:
+        raise ValueError(f"{type} needs a multiple of {block_values} columns, not {columns}")
+    if type in FLOAT_TYPES:
+        floats = 0.1 * rng.standard_normal((rows, columns), dtype=np.float32)
+        data = gguf.quantize(floats, kind).view(np.uint8)
+    else:
+        blocks = rng.integers(0, 256, (rows * columns // block_values, block_bytes), dtype=np.uint8)
+        _tame_scales(type, blocks, rng)
+        data = blocks.reshape(rows, -1)
+    data.flags.writeable = False  # as a mapped file is
+    return StoredMatrix(f"random.{type}", type, rows, columns, lambda a, b: data[a:b])
+
+
+def _tame_scales(type: str, blocks: Bytes, rng: np.random.Generator) -> None:
+    """Make each block's float scales finite and modest, of either sign. All else stays random."""
+    count = len(blocks)
+    if type == "MXFP4":
+        blocks[:, 0] = rng.integers(120, 124, count)  # a power of two, biased by 128
+        return
+    offsets, rms = _SCALES[type]
+
+    def halves() -> NDArray[np.float16]:
+        size = rng.uniform(0.05, 0.15, (count, 1)) / rms
+        return (size * rng.choice([-1, 1], (count, 1))).astype(np.float16)
+
+    for offset in offsets:
+        blocks[:, offset : offset + 2] = halves().view(np.uint8)
+    if type == "IQ1_M":  # its scale is spread over the top nibbles of the last four 16-bit words
+        nibbles = (halves().view(np.uint16) >> np.array([0, 4, 8, 12])) & 15
+        blocks[:, 49::2] = (blocks[:, 49::2] & 15) | (nibbles << 4)
