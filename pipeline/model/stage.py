@@ -7,11 +7,13 @@ import numpy as np
 from ..batch import Batch
 from ..kernels.interface import Array, Floats
 from ..kernels.interface.step import Graphs, HostStep, Step
+from ..system import watchdog
 from .blocks import load_block, new_state
 from .blocks.recurrent import Recurrent
 from .experts import StoreMaker
 from .loader import Loader
 from .state import LayerState, RecurrentState, Sequences
+from .workload import layer_operations, weights_used
 
 
 class Stage:
@@ -21,7 +23,8 @@ class Stage:
         self, load: Loader, layers: range, cache_type: str, stores: StoreMaker | None = None
     ) -> None:
         self.layers = layers
-        self._ops = load.ops
+        self._ops, self._hidden = load.ops, load.config.hidden
+        self._weights = max(weights_used(load.config.blocks[i], self._hidden) for i in layers)
         self._final_block = load.config.layers - 1 - layers.start  # it may lie past ours
         blocks = self._blocks = [load_block(load, i, cache_type, stores) for i in layers]
         self._ropes = {mixer.rope.key: mixer.rope for mixer, _ in blocks if mixer.rope}
@@ -52,14 +55,18 @@ class Stage:
                 logs.setdefault(index, []).append((cast(RecurrentState, layers[index]), rows))
             positions += range(span.start, end)
 
+        operations = layer_operations(self._weights, self._hidden, batch)
+
         def run_layers(step: Step) -> Array:
             x, rotations = step.x, dict(zip(self._ropes, step.rotations, strict=True))
             for index, (mixer, feed_forward) in enumerate(self._blocks):
+                watchdog.begin(operations)
                 for state, rows in logs.get(index, ()):
                     state.log(x, rows)
                 rotation = rotations[mixer.rope.key] if mixer.rope else None
                 keep = step.keep if index == self._final_block else None
                 x = feed_forward.forward(mixer.forward(x, rotation, step.plans[index], keep))
+            watchdog.begin(operations * len(self.layers))  # a device may only have queued them
             return x
 
         at, excess = np.asarray(positions, np.float64), batch.excess_by_row()
@@ -70,4 +77,7 @@ class Stage:
             list(map(list, zip(*spans, strict=True))),
             batch.wanted_rows() if drops_rows else None,
         )
-        return self._ops.run_step(run_layers, step, None if logs else self._graphs)
+        watchdog.begin(operations * len(self.layers))  # a graph replays without `run_layers`
+        x = self._ops.run_step(run_layers, step, None if logs else self._graphs)
+        watchdog.begin(0)
+        return x
