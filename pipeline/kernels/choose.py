@@ -1,12 +1,11 @@
 """Which ops a rank gets for its flags. Only the chosen backend is imported."""
 
-import importlib.util
 import logging
 
 from ..errors import InputError
 from ..params import ContextParams
 from ..system.processes import usable_cores
-from .gpus import Gpu, working_gpu
+from .gpus import NOT_BUILT, Gpu, has_native_ops, working_gpu
 from .interface import Ops
 
 log = logging.getLogger(__name__)
@@ -38,14 +37,13 @@ def gpu_ops(gpu: Gpu, params: ContextParams) -> Ops:
 def cpu_ops(backend: str | None, threads: int | None) -> Ops:
     threads = threads or usable_cores()
     if backend != "torch":
-        if importlib.util.find_spec(f"{__package__}._native"):
+        if has_native_ops():
             from .native import NativeOps
 
             return NativeOps(threads)
-        missing = "the native kernels were not built; install a C compiler, then reinstall"
         if backend == "native":
-            raise InputError(f"--backend native: {missing}")
-        log.warning("running on the slower torch ops, because %s", missing)
+            raise InputError(f"--backend native: {NOT_BUILT}")
+        log.warning("running on the slower torch ops, because %s", NOT_BUILT)
     from .torch_ops import TorchOps
 
     return TorchOps("cpu", threads)

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import importlib.util
 import logging
 import os
 import tempfile
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 HOSTS = ("cuda", "opencl")
 NO_GPU_VARIABLE = "PIPELINE_NO_GPU"
+NOT_BUILT = "the native kernels were not built; install a C compiler, then reinstall"
 _LEAST_SHARE = 1 / 4
 _OPENING = threading.Lock()
 
@@ -81,8 +83,14 @@ def working_gpu(params: ContextParams) -> Gpu | None:
     return None if gpu is None or gpu.failure else gpu
 
 
+def has_native_ops() -> bool:
+    return importlib.util.find_spec(f"{__package__}._native") is not None
+
+
 def host_module(host: str) -> Any:
     """It has `devices()` and `open_device(index)`."""
+    if not has_native_ops():
+        raise InputError(f"a GPU is checked against the CPU, but {NOT_BUILT}")
     return importlib.import_module(f"{__package__}.gpu.{host}")
 
 
@@ -112,13 +120,13 @@ def _open(name: str, with_torch: bool) -> Gpu | None:
     if name == "auto":
         return _open_any()
     kind, _, number = name.partition(":")
-    if with_torch:
-        from .torch_ops.gpus import TorchHost
-
-        host: Any = TorchHost(name)
-    else:
-        host = host_module(kind)
     try:
+        if with_torch:
+            from .torch_ops.gpus import TorchHost
+
+            host: Any = TorchHost(name)
+        else:
+            host = host_module(kind)
         devices = host.devices()
     except InputError as error:
         raise InputError(f"--device {name}: {error}") from None

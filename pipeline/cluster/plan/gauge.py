@@ -1,6 +1,5 @@
 """Measuring the rank that this process is."""
 
-import importlib.util
 import logging
 import os
 import platform
@@ -8,7 +7,6 @@ from collections.abc import Callable
 
 import psutil
 
-from ... import kernels
 from ...address import Address, parse_address
 from ...comm.calls import Call
 from ...comm.keys import key_of
@@ -16,9 +14,9 @@ from ...comm.network import resolve
 from ...comm.probe import LinkSpeed, measure, round_trips, still_holds
 from ...errors import DeviceError, RingError
 from ...kernels.choose import cpu_ops, gpu_ops, threads_per_rank
-from ...kernels.gpus import Gpu, gpu_of, working_gpu
-from ...model.files.cache import key_for
+from ...kernels.gpus import Gpu, gpu_of, has_native_ops, working_gpu
 from ...params import ContextParams
+from ...system.cache import key_for
 from ...system.free_memory import free_memory, host_id
 from ...system.processes import allowed_processors, usable_cores
 from ..experts.pattern import patterns_of
@@ -46,8 +44,7 @@ class Gauge:
         has_gpu = gpu_of(params) is not None  # its driver is part of the idle process
         self._params, self._idle = params, rss()
         self._threads = threads_per_rank(params)
-        built = importlib.util.find_spec(f"{kernels.__name__}._native") is not None
-        self._native = built and (has_gpu or params.backend != "torch")
+        self._native = has_native_ops() and (has_gpu or params.backend != "torch")
         self._repacks = params.layer_images == "off" or not self._native
         processor = platform.machine(), os.cpu_count(), usable_cores(), allowed_processors()
         self._setup = key_for(processor, os.environ.get("PIPELINE_ISA"), self._threads)
@@ -135,7 +132,7 @@ class Gauge:
                 timed = time_apart(self._threads, sample._replace(size=size), check)
             else:
                 ops = gpu_ops(gpu, self._params) if gpu else cpu_ops("torch", self._threads)
-                timed = time_ops(ops, sample._replace(size=size))
+                timed = time_ops(ops, sample._replace(size=size), gpu is not None)
         except (OSError, MemoryError, RuntimeError, DeviceError) as error:
             name = gpu.info.name if gpu else "this machine"
             log.warning("%s cannot be timed, so the plan guesses its speed: %s", name, error)

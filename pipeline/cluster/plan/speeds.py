@@ -14,6 +14,7 @@ import numpy as np
 from ...kernels.choose import cpu_ops
 from ...kernels.interface import AttentionSpec, Matrix, Norm, Ops, Run, StoredMatrix
 from ...kernels.interface.base import Mlp
+from ...kernels.interface.step import Graphs, HostStep, Step
 from ...model.files.tensor import row_bytes
 from .machines import Speeds
 
@@ -21,6 +22,7 @@ MAX_SIDE = 4096
 _CHUNK = 48  # tokens, as in a ring's prefill
 _WINDOW_S = 0.1  # a container's share of the processor is enforced over this long
 _READINGS = 3
+_MOST_CALLS = 256  # in one step on a GPU
 _COLD = 4.0  # between real layers, the weights push Python out of the processor's caches
 _PATIENCE_S = 60.0
 
@@ -39,7 +41,7 @@ class Timed(NamedTuple):
     disturbed: bool  # other work had the cores meanwhile
 
 
-def time_ops(ops: Ops, sample: Sample) -> Timed:
+def time_ops(ops: Ops, sample: Sample, on_gpu: bool = False) -> Timed:
     kind, hidden, width, size = sample
 
     def matrix(rows: int, columns: int) -> Matrix:
@@ -74,24 +76,49 @@ def time_ops(ops: Ops, sample: Sample) -> Timed:
         (lambda: ops.gated_mlp(many, next(turns), norm, None), _WINDOW_S),
         (small_layer, _WINDOW_S / 10),
     ]
-    readings = [[_window(ops, *job, narrow) for job in jobs] for _ in range(_READINGS)]
+    if on_gpu:
+        step = HostStep(x[:1], [], [[Run(pages, 0, 1)]], None)
+        readings = [[(_replayed(ops, *job, step), 1.0) for job in jobs]]
+    else:
+        readings = [[_window(*job) for job in jobs] for _ in range(_READINGS)]
     (decode, busy), (prefill, also_busy), (layer, _) = map(min, zip(*readings, strict=True))
     arithmetic = max(prefill - decode / 2, prefill / 2)  # it hides about half of the reading
+    layer *= 1 if on_gpu else _COLD
     speeds = Speeds(
-        each / decode, _CHUNK * 6 * hidden * width / arithmetic, each / min(loading), _COLD * layer
+        each / decode, _CHUNK * 6 * hidden * width / arithmetic, each / min(loading), layer
     )
     return Timed(speeds, min(busy, also_busy) < 0.7)
 
 
-def _window(ops: Ops, job: Callable[[], object], seconds: float, x: object) -> tuple[float, float]:
+def _window(job: Callable[[], object], seconds: float) -> tuple[float, float]:
     """The seconds of one call, and the share of them for which this thread had a core."""
     calls, began, on_core = 0, time.perf_counter(), time.thread_time()
     while not calls or time.perf_counter() - began < seconds:
         job()
         calls += 1
-    ops.download(x)  # which waits for a GPU to finish
     elapsed = time.perf_counter() - began
     return elapsed / calls, (time.thread_time() - on_core) / elapsed
+
+
+def _replayed(ops: Ops, job: Callable[[], object], seconds: float, step: HostStep) -> float:
+    """The seconds of one call, in a step of many that a GPU replays as it does a decode step."""
+    calls = 1
+
+    def compute(ready: Step) -> object:
+        for _ in range(calls):
+            job()
+        return ready.x
+
+    while True:
+        graphs: Graphs = {}
+        times = []
+        for _ in range(_READINGS):  # the first may compile, and the second make the graph
+            began = time.perf_counter()
+            ops.run_step(compute, step, graphs)
+            times.append(time.perf_counter() - began)
+        if min(times) > seconds / 8 or calls >= _MOST_CALLS:
+            return min(times) / calls
+        calls *= 4
 
 
 def time_apart(threads: int, sample: Sample, check: Callable[[], None]) -> Timed:

@@ -1,0 +1,30 @@
+import tempfile
+from functools import partial
+
+import pytest
+
+from pipeline.kernels import gpus
+
+
+@pytest.fixture(autouse=True)
+def own_gpus(monkeypatch, tmp_path):
+    """Each test is a new machine, on which no rank has opened a GPU."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    gpus._open.cache_clear()
+    yield
+    gpus._open.cache_clear()
+
+
+@pytest.fixture
+def cue(tmp_path):
+    return tmp_path / "cue"
+
+
+@pytest.fixture
+def card(monkeypatch, cue):
+    """Call it to give this process a stand-in for a GPU."""
+    pytest.importorskip("pyopencl")
+    from tests.devices.stand_in import install
+
+    return partial(install, monkeypatch.setattr, cue)

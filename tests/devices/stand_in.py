@@ -1,0 +1,77 @@
+"""PoCL's device, made to look like a card, and to fail on cue."""
+
+import os
+import time
+from pathlib import Path
+
+from pipeline.cluster.plan import gauge
+from pipeline.cluster.plan.machines import Speeds
+from pipeline.cluster.plan.speeds import Timed
+from pipeline.errors import DeviceError
+from pipeline.kernels import gpus
+from pipeline.kernels.gpu import opencl
+
+GIB = 1 << 30
+
+
+class StandIn:
+    """Once the file `cue` is there, with a fault and a number, that many reads still succeed.
+
+    The faults are `memory` (one allocation is refused), `full` (all are), `lost`, `stuck`, `hang`
+    (the driver itself never returns) and `wrong`.
+    """
+
+    def __init__(self, device, info, cue):
+        self._device, self.info, self._cue = device, info, cue and Path(cue)
+        self._reads, self._failure = 0, None
+
+    def __getattr__(self, name):
+        if self._failure and name not in ("allocated", "free_memory"):
+            raise DeviceError(self._failure)
+        return getattr(self._device, name)
+
+    def free_memory(self):
+        return self.info.memory - self._device.allocated()
+
+    def allocate(self, size):
+        if (fault := self._fault()) in ("memory", "full") or size > self.free_memory():
+            if fault == "memory":
+                self._cue.unlink()
+            raise DeviceError(f"{self.info.name} is out of memory")
+        return self.__getattr__("allocate")(size)
+
+    def read(self, *place):
+        fault = self._fault()
+        self._reads += fault is not None
+        if fault == "hang":
+            time.sleep(1e6)
+        if fault in ("lost", "stuck"):
+            self._failure = f"{self.info.name} is {fault}"
+        data = self.__getattr__("read")(*place)
+        data[0] ^= fault == "wrong"
+        return data
+
+    def _fault(self):
+        if not (self._cue and self._cue.exists()):
+            return None
+        fault, reads = self._cue.read_text().split()
+        return fault if self._reads >= int(reads) else ""
+
+
+def install(set_=setattr, cue=None, memory=8 * GIB, cards=1, driver="stand-in"):
+    """For a test, give monkeypatch.setattr. A new `driver` has passed no check."""
+    real, open_real = opencl.devices()[0], opencl.open_device
+    card = real._replace(is_cpu=False, shares_memory=False, memory=memory, driver=driver)
+    infos = [card._replace(name=f"opencl:{at}", identity=f"card {at}") for at in range(cards)]
+    set_(opencl, "devices", lambda: infos)
+    set_(opencl, "open_device", lambda at: StandIn(open_real(0), infos[at], cue))
+    set_(gpus, "likely_hosts", lambda: ["opencl"])
+    set_(gpus, "NO_GPU_VARIABLE", f"not set in {os.getpid()}")
+    set_(gauge, "time_ops", lambda *_: Timed(Speeds(1e12, 1e14), False))
+    set_(gauge, "time_apart", lambda *_: Timed(Speeds(), False))
+    set_(gauge, "time_disk", lambda *_: 1e9)
+
+
+def setup(**settings):
+    """The same for a process that a test launches."""
+    return f"from tests.devices.stand_in import install; install(**{settings!r})"
