@@ -1,5 +1,4 @@
 import tempfile
-from functools import partial
 
 import pytest
 
@@ -27,4 +26,8 @@ def card(monkeypatch, cue):
     pytest.importorskip("pyopencl")
     from tests.devices.stand_in import install
 
-    return partial(install, monkeypatch.setattr, cue)
+    def new(**settings):
+        gpus._open.cache_clear()
+        install(monkeypatch.setattr, cue, **settings)
+
+    return new

@@ -12,6 +12,7 @@ from pipeline.kernels import gpus
 from pipeline.kernels.gpu import opencl
 
 GIB = 1 << 30
+_devices, _open = opencl.devices, opencl.open_device
 
 
 class StandIn:
@@ -60,11 +61,10 @@ class StandIn:
 
 def install(set_=setattr, cue=None, memory=8 * GIB, cards=1, driver="stand-in"):
     """For a test, give monkeypatch.setattr. A new `driver` has passed no check."""
-    real, open_real = opencl.devices()[0], opencl.open_device
-    card = real._replace(is_cpu=False, shares_memory=False, memory=memory, driver=driver)
+    card = _devices()[0]._replace(is_cpu=False, shares_memory=False, memory=memory, driver=driver)
     infos = [card._replace(name=f"opencl:{at}", identity=f"card {at}") for at in range(cards)]
     set_(opencl, "devices", lambda: infos)
-    set_(opencl, "open_device", lambda at: StandIn(open_real(0), infos[at], cue))
+    set_(opencl, "open_device", lambda at: StandIn(_open(0), infos[at], cue))
     set_(gpus, "likely_hosts", lambda: ["opencl"])
     set_(gpus, "NO_GPU_VARIABLE", f"not set in {os.getpid()}")
     set_(gauge, "time_ops", lambda *_: Timed(Speeds(1e12, 1e14), False))

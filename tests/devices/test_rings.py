@@ -88,6 +88,7 @@ def test_the_plan_moves_experts_off_a_gpu_as_a_sequence_grows(card, monkeypatch)
     monkeypatch.setattr(choose, "_RESERVES", (64,))
     monkeypatch.setattr(load, "GPU_SCRATCH", 0)
     monkeypatch.setattr(load, "_GPU_COPIES", 0)
+    monkeypatch.setattr(load, "_POOL_STEP", 0)
     with Ring(moe(), **USUAL) as ring:
         assert (reply(ring), placed(ring), backends(ring)) == (on_cpu(), (3, 2), ["gpu+native"])
         assert (reply(ring, 60), ring.recoveries) == (on_cpu(60), 0)
@@ -99,6 +100,9 @@ def test_a_draft_model_runs_on_the_gpu_or_says_why_not(card, cue, caplog):
     with Ring(moe(), **USUAL | {"draft": moe()}) as ring:
         assert reply(ring) == on_cpu()
         assert engine_of(ring).speculator._drafter.share.backend == "gpu"
+        cue.write_text("lost 3")
+        assert (reply(ring, 60), backends(ring)) == (on_cpu(60), ["native"])
+    card()
     cue.write_text("memory 0")
     with Ring(moe(), **USUAL | {"draft": moe()}, gpu_layers=0) as ring:
         assert reply(ring) == on_cpu()

@@ -30,7 +30,7 @@ def planned(model, *machines, **goal):
 def with_gpu(size, memory=64 * GIB, name="a", **flags):
     """`size` is what the GPU has beyond its scratch."""
     scratch = planned(DENSE, machine("a", gpu=Gpu(64 * GIB))).layout.parts[0].on_gpu
-    scratch -= DENSE.size + CACHE_GROWTH * 24 * layer().cache(512)
+    scratch -= DENSE.size + 24 * layer().cache(512 + 1024)
     return machine(name, memory, gpu=Gpu(int(size + scratch), FAST, **flags))
 
 
@@ -41,7 +41,7 @@ def share(model, one):
 
 
 def test_a_gpu_takes_as_many_layers_as_fit_and_the_ends_only_with_all():
-    sizes = 50, 1100, 2500, 2700
+    sizes = 50, 1100, 2500, 2800
     assert [share(DENSE, with_gpu(size * MIB))[0] for size in sizes] == [0, 10, 23, 24]
     assert "14 of its 24 layers are on its CPU" in planned(DENSE, with_gpu(1100 * MIB)).notes[0]
     assert not planned(DENSE, with_gpu(3 * GIB)).notes
@@ -53,7 +53,7 @@ def test_experts_leave_the_gpu_before_any_layer_does():
     assert share(MOE, with_gpu(1400 * MIB)) == (12, 3, False, False)
     assert share(MOE, with_gpu(1400 * MIB, GIB)) == (12, 3, False, True)
     assert share(MOE, with_gpu(1400 * MIB, layers=99)) == (12, 3, False, False)
-    assert share(MOE, with_gpu(100 * MIB)) == (8, 0, False, False)
+    assert share(MOE, with_gpu(100 * MIB)) == (6, 0, False, False)
     assert share(MOE, replace(with_gpu(GIB), expert_cache=500 * MIB)) == (12, 12, False, True)
     assert share(MOE, replace(with_gpu(GIB), expert_cache=GIB)) == (12, 0, False, True)
     assert "routed experts of 9 of its layers" in planned(MOE, with_gpu(1400 * MIB)).notes[0]
@@ -67,7 +67,7 @@ def test_gpu_layers_is_obeyed_and_only_one_side_streams():
     divided = planned(DENSE, with_gpu(GIB, GIB, layers=8)).plan.assignments[0]
     assert 500 * MIB < divided.weight_budget < 800 * MIB
     whole = planned(DENSE, with_gpu(GIB, layers=99)).plan.assignments[0]
-    assert (whole.gpu_layers, 700 * MIB < whole.weight_budget < 800 * MIB) == (24, True)
+    assert (whole.gpu_layers, whole.weight_budget) == (24, (1024 - 200 - 24 * 6) * MIB)
     with pytest.raises(DoesNotFit, match=r"--gpu-layers 8 needs .* on the GPU of rank 0"):
         planned(DENSE, with_gpu(700 * MIB, layers=8))
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...kernels.gpu.base import GpuBase
 from ...model.streaming.layout import BUFFER_BYTES, least_budget
-from ...params import MAX_CHUNK
 from .costs import ModelCosts
 from .machines import Goal, Machine, Speeds
 from .offload import CACHE_GROWTH, Needs, Offload, offload
@@ -17,7 +17,8 @@ PROMPT = ANSWER = DEPTH = 256  # tokens in the request that is planned for
 MIB = 1 << 20
 _SCRATCH = 16 * MIB  # Python's objects, the sockets' buffers and the pieces of a load
 GPU_SCRATCH = 256 * MIB  # its kernels and graphs, and what its driver rounds up
-_GPU_COPIES = 4  # of a chunk's activations, whose buffers are rounded up and kept by size
+_GPU_COPIES = 8  # of a chunk's activations, whose buffers are rounded up and kept by size
+_POOL_STEP = 1024  # tokens
 _LEAST_EXPERTS = 4
 _WHILE_READING = 1.1  # the drive's threads and transfers slow the products by this much
 _UNHIDDEN = 0.35  # of the shorter of a prefill's reading and its arithmetic
@@ -72,6 +73,7 @@ def layer_table(
             layer.experts_read(pace.batch),
             layer.experts_read(pace.chunk),
             layer.ops * routed / (routed + layer.dense),
+            _POOL_STEP * layer.position_bytes,
         ))  # fmt: skip
     return np.array(rows, np.float64)
 
@@ -111,7 +113,7 @@ class Loads:
         self._expert = max(-(-layer.experts // layer.expert_count) for layer in model.layers)
         row = 4 * (model.widest + 3 * model.hidden)
         self._scratch = _SCRATCH + _largest_chunk(model, goal) * row
-        self._gpu_scratch = GPU_SCRATCH + _GPU_COPIES * (goal.chunk or MAX_CHUNK) * row
+        self._gpu_scratch = GPU_SCRATCH + _GPU_COPIES * (goal.chunk or GpuBase.chunk_tokens) * row
         self._logits = 16 * model.vocabulary * min(goal.streams if goal.throughput else 1, 32)
 
     def memory(

@@ -8,7 +8,7 @@ import numpy as np
 from .machines import Gpu
 from .sums import Numbers, Sums
 
-CACHE_GROWTH = 1.25  # a GPU's pools of pages take this much more than is in use
+CACHE_GROWTH = 1.25  # a GPU's pools grow by an eighth, and one is copied as it does
 
 
 class Offload(NamedTuple):
@@ -46,7 +46,7 @@ def offload(gpu: Gpu, host_room: float, sums: Sums, needs: Needs, rows: Numbers 
         return np.asarray(np.sum(size(Sums(*totals[1:].T)) <= room), np.float64)
 
     def size(some: Sums) -> Numbers:
-        return some.dense + CACHE_GROWTH * some.cache
+        return some.dense + np.maximum(CACHE_GROWTH * some.cache, some.cache + some.pool_step)
 
     least = np.minimum(sums.experts, needs.expert_bound or needs.least_experts)
     room: Numbers | float = gpu.memory - needs.scratch

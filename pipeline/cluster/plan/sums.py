@@ -18,6 +18,7 @@ class Sums(NamedTuple):
     experts_for_batch: Numbers  # bytes read
     experts_for_chunk: Numbers
     expert_ops: Numbers  # the part of `ops` that is the routed experts'
+    pool_step: Numbers  # the least by which a GPU's cache grows
 
     def without(self, other: "Sums") -> "Sums":
         return Sums(*(a - b for a, b in zip(self, other, strict=True)))

@@ -5,6 +5,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ...batch import Batch, Commit, Span
 from ...cluster.plan.costs import model_costs
 from ...errors import DeviceError, PipelineError
@@ -102,7 +104,7 @@ class ModelDrafter:
 
     def release(self, sequence: int) -> None:
         if not self.stopped:
-            self.share.forward(Batch(0, (), released=(sequence,)), self._ends.embed([]))
+            self.share.forward(Batch(0, (), released=(sequence,)), np.empty((0, 0), np.float32))
         self._free.append(sequence)
 
     def readable(self, tokens: Sequence[int]) -> list[int]:
