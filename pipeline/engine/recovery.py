@@ -198,6 +198,8 @@ class Recovery:
             outside = [one for one in terms if one not in self._former.plan.members]
             suspects = [one for one in outside if one in setback.suspects]
             suspects = suspects or [one for one in outside if self._terms.get(one) != terms[one]]
+            for address in suspects:
+                self._planner.forget(address)  # it may have given up its GPU
             if suspects:
                 self._bench([self._members()[one] for one in suspects], setback)
 

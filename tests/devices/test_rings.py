@@ -14,7 +14,7 @@ from pipeline.model.checkpoint import open_checkpoint
 from pipeline.placement import Assignment
 from tests.devices.stand_in import setup
 from tests.in_process import TOKENS, Model, saved
-from tests.processes import free_peers
+from tests.processes import eventually, free_peers
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("card")]
 
@@ -189,13 +189,20 @@ def test_a_workers_fault_changes_no_token(launch, cue, fault, device, afterwards
 
 
 def test_workers_take_a_gpu_each_and_one_that_fails_at_load_is_planned_as_a_cpu(launch, cue):
-    peers = free_peers(3)
+    def faulty():
+        return launch.rank(moe(), 2, peers, setup=setup(cards=2, cue=str(cue), driver="faulty"))
+
+    peers, wanted = free_peers(3), (on_cpu(), ["native", "gpu", "native"])
     cue.write_text("wrong 0")
     launch.rank(moe(), 1, peers, setup=setup(cards=2)).await_log("computing on opencl:0")
-    faulty = launch.rank(moe(), 2, peers, setup=setup(cards=2, cue=str(cue), driver="faulty"))
-    with Ring(moe(), **USUAL, peers=peers, layer_split="1/1/1") as ring:
-        assert (reply(ring), backends(ring)) == (on_cpu(), ["native", "gpu", "native"])
-    faulty.await_log("computing on opencl:1").await_log("the kernel")
+    first = faulty().await_log("computing on opencl:1")
+    with Ring(moe(), **USUAL, peers=peers, layer_split="1/1/1", peer_timeout=2) as ring:
+        assert (reply(ring), backends(ring)) == wanted
+        first.await_log("the kernel").kill()
+        eventually(lambda: ring.recoveries, lambda: "its loss")
+        faulty().await_log("the kernel")  # which now joins a ring that serves
+        eventually(lambda: len(ring.ranks()) == 3, lambda: "its return")
+        assert (reply(ring), backends(ring)) == wanted
 
 
 def test_experts_are_shared_between_gpus_and_survive_the_peers(card, launch, cue, caplog):
