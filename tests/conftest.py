@@ -9,6 +9,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(
+            items=[one for one in items if one.get_closest_marker("slow")]
+        )
+        items[:] = [one for one in items if not one.get_closest_marker("slow")]
+
+
 def pytest_configure(config):
     """Before collection, so that nothing a test imports or starts can reach the user's cache."""
     folder = tempfile.TemporaryDirectory(prefix="pipeline-tests-", ignore_cleanup_errors=True)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...system import watchdog
 from ..interface import Floats, Norm
-from .device import Argument, Device, Kernel, Launch, Variant, variant
+from .device import PATIENCE_S, Argument, Device, Kernel, Launch, Variant, variant
 from .memory import Allocator, Array
 
 QUANTISED_WORDS = 12  # of a block of 32 values; see src/numbers.h
@@ -138,6 +139,7 @@ class GpuBase:
 
     def _kernel(self, kind: Variant) -> Kernel:
         if kind not in self.launched:
+            watchdog.advance(PATIENCE_S)
             self.launched[kind] = self.device.compile(kind)
         return self.launched[kind]
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from ...errors import DeviceError, InputError, KernelError
 from ...options import shown_size
+from ...system import watchdog
 from ...system.cache import cache_folder, key_for, load_record, save_record
 from ..interface import Bytes
 from . import device
@@ -97,6 +98,10 @@ class OpenClDevice:
         self._options = ["-cl-std=CL1.2"]
         if found.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if found.platform.name == "Portable Computing Language":
+            # PoCL turns a group into loops between barriers, and gets that wrong for code that was
+            # optimised first. It still optimises the loops.
+            self._options.append("-cl-opt-disable")
         with self._calling():
             self._context = cl.Context([found])
             self._queue = cl.CommandQueue(self._context)
@@ -181,12 +186,14 @@ class OpenClDevice:
         """Polls, since OpenCL's own waits have no limit."""
         with self._calling():
             self._queue.flush()
+            watchdog.advance(device.PATIENCE_S + 5)
             began = progressed = time.monotonic()
             while self._queued:
                 status, now = self._queued[0][0].command_execution_status, time.monotonic()
                 if status == self._cl.command_execution_status.COMPLETE:
                     self._queued_bytes -= self._queued.popleft()[1]
                     progressed = now
+                    watchdog.advance(device.PATIENCE_S + 5)
                 elif status < 0:
                     raise self._lost(f"was lost: a command failed with status {status}")
                 elif now - progressed > device.PATIENCE_S:
