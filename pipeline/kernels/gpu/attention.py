@@ -39,7 +39,7 @@ class AttentionKind(NamedTuple):
 @cache
 def _kernel(name: str, cache_type: str, latent: bool, queries: int = 0, dim: int = 0) -> Variant:
     label = f"{cache_type}{', latent' * latent}" + f", {queries} queries" * bool(queries)
-    shape = {"QUERIES": queries, "MAX_DIM": dim} if queries else {}
+    shape = {"QUERIES": queries, "DIM": dim} if queries else {}
     file = "cache.h" if name == "write_cache" else "attention.h"
     return variant(
         file, name, label, CACHE=f"CACHE_{cache_type.upper()}", LATENT=int(latent), **shape
@@ -94,8 +94,8 @@ class GpuAttention(GpuProducts, GpuSteps):
             pool.head_bytes,
         )
         kind, group = (spec.cache_type, bool(spec.latent)), heads // spec.kv_heads
-        max_dim, queries = dim + -dim % 128, _MOST_QUERIES
-        while 4 * queries * (max_dim + SEGMENT) > _GROUP_BYTES:
+        queries = _MOST_QUERIES
+        while 4 * queries * (dim + SEGMENT) > _GROUP_BYTES:
             queries //= 2
         writes = tokens == runs and group <= queries
         if writes:
@@ -116,9 +116,7 @@ class GpuAttention(GpuProducts, GpuSteps):
             out.quantised = self._room_to_quantise(*out.shape)
         results = out.buffer, buffer_of(out.quantised), buffer_of(parts), segments
         groups = (tokens * group // queries + runs) * segments, spec.kv_heads
-        self._launch(
-            _kernel("attend", *kind, queries, max_dim), groups, *layer, *results, int(writes)
-        )
+        self._launch(_kernel("attend", *kind, queries, dim), groups, *layer, *results, int(writes))
         if parts is not None:
             self._launch(_kernel("merge_segments", *kind), (tokens, heads), *layer, *results)
         return out

@@ -9,6 +9,9 @@
 #include "cache.h"
 
 enum { SEGMENT_PAGES = 8, SEGMENT = SEGMENT_PAGES * PAGE_TOKENS };
+enum {
+    VALUES_AHEAD = 2
+}; /* pages. With more, the groups would push each other's out of the cache */
 enum { PART_EXTRA = 17 }; /* a segment's softmax is its sums, 16 sums of weights, and its maximum */
 #define NO_SCORE -1e30f
 
@@ -28,23 +31,30 @@ INLINE float merged(float total, float total_top, float part, float part_top) {
 
 /* Divides a query's sums in `out` by its weights, of which each of 16 threads brings one sum. All
  * of the group call it. */
-INLINE void finish_query(Layer l, bool active, int row, int head, float weights, GLOBAL float *out,
-                         GLOBAL Four *quantised, LOCAL float *scratch) {
+INLINE void finish_query(Layer l, bool active, Team team, int row, int head, float weights,
+                         GLOBAL float *out, GLOBAL Four *quantised, LOCAL float *scratch) {
     float inverse = 1.0f / sum16(weights, scratch);
     u64 first = ((u64)row * l.heads + head) * l.value_dim;
     sync_group();
-    for (int i = THREAD % 16; active && i < l.value_dim; i += 16) {
+    for (int i = team.own; active && i < l.value_dim; i += team.size) {
         float value = out[first + i] * inverse;
         if (l.gated) value *= 1.0f / (1.0f + power_of_e(-qkv_head(l, row, head)[l.dim + i]));
         out[first + i] = value;
     }
     sync_group();
-    for (int block = THREAD % 16; active && quantised && block * BLOCK < l.value_dim; block += 16)
+    ROLLED_FOR (int block = team.own; active && quantised && block * BLOCK < l.value_dim;
+                block += team.size)
         quantise_result(quantised, out, first / BLOCK + block);
 }
 
 #ifdef KERNEL_attend
 enum { ITEM_QUERIES = QUERIES < 4 ? 1 : QUERIES / 4 }; /* that share each load of a value */
+enum {                                                 /* a thread's loads that wait together */
+       KEY_BATCH = QUERIES < 8 && CACHE == CACHE_F16 ? 32 : 16,
+       VALUE_BATCH = CACHE != CACHE_F16 || LATENT ? 16
+                     : QUERIES < 8                ? 64
+                                                  : 32,
+};
 
 typedef struct {
     Run run;
@@ -53,7 +63,7 @@ typedef struct {
     int from, end;      /* the positions that any of them sees */
 } Bundle;
 
-INLINE int token_of(Bundle b, int q) { return (b.first + least(q, b.count - 1)) / b.group; }
+INLINE int token_of(Bundle b, int q) { return quotient(b.first + least(q, b.count - 1), b.group); }
 INLINE int head_of(Bundle b, int q) { return b.kv_head * b.group + (b.first + q) % b.group; }
 
 /* Run i has the bundles from `row * group / QUERIES + i` on. That leaves gaps, in which the count
@@ -75,32 +85,44 @@ typedef struct {
     LOCAL float *queries;                    /* [dim][QUERIES] */
     LOCAL float *weights;                    /* [QUERIES][SEGMENT], which are scores at first */
     LOCAL float *page_tops, *tops, *shrinks; /* [QUERIES][SEGMENT_PAGES] */
+    LOCAL int *positions;                    /* [QUERIES] */
 } Softmax;
 
-/* Each thread takes two positions, and asks for their values meanwhile. */
+/* The values of the page at `position`, asked for by a team. Only a few threads will load them. */
+INLINE void prefetch_values(Layer l, Bundle b, int position, Team team) {
+    if (LATENT || position >= b.end) return;
+    GLOBAL const u8 *values = cached_head(l, b.run, position, b.kv_head) + values_at(l);
+    int bytes = least(b.end - position, PAGE_TOKENS) * padded_dim(l) * CACHE;
+    ROLLED_FOR (int at = team.own * 128; at < bytes; at += team.size * 128)
+        prefetch_line(values + at);
+}
+
+/* scores += `count` dimensions from `first` on, for the keys at an even slot and the next. */
+INLINE void add_scores(Layer l, GLOBAL const u8 *head, int slot, int first, int count, Softmax s,
+                       float scores[][2]) {
+    float keys[KEY_BATCH][2];
+    UNROLLED_FOR (int i = 0; i < KEY_BATCH; i++)
+        if (i < count) load_keys(l, head, first, i, slot, keys[i]);
+    UNROLLED_FOR (int i = 0; i < KEY_BATCH; i++)
+        UNROLLED_FOR (int k = 0; k < 2 * QUERIES; k++)
+            if (i < count)
+                scores[k / 2][k % 2] =
+                    fmaf(keys[i][k % 2], (s.queries + first * QUERIES)[i * QUERIES + k / 2],
+                         scores[k / 2][k % 2]);
+}
+
+/* Each thread takes two positions. */
 INLINE void find_scores(Layer l, Bundle b, int base, Softmax s) {
-    int position = base + 2 * THREAD, slot = position % PAGE_TOKENS;
+    int position = base + 2 * THREAD, slot = 2 * THREAD % PAGE_TOKENS;
     float scores[QUERIES][2] = {{0}};
     if (position + 1 >= b.from && position < b.end) {
         GLOBAL const u8 *head = cached_head(l, b.run, position, b.kv_head);
-        int bytes = 2 * padded_dim(l) * CACHE;
-        for (int at = 0; !LATENT && at < bytes; at += 128)
-            prefetch_line(head + values_at(l) + slot / 2 * bytes + at);
-        for (int first = 0; first < l.dim; first += 16) {
-            float keys[16][2];
-            UNROLLED_FOR (int i = 0; i < 16; i++) load_keys(l, head, first + i, slot, keys[i]);
-            UNROLLED_FOR (int i = 0; i < 16; i++) {
-                if (first + i >= l.dim) continue;
-                UNROLLED_FOR (int q = 0; q < QUERIES; q++) {
-                    float query = s.queries[(first + i) * QUERIES + q];
-                    scores[q][0] = fmaf(keys[i][0], query, scores[q][0]);
-                    scores[q][1] = fmaf(keys[i][1], query, scores[q][1]);
-                }
-            }
-        }
+        ROLLED_FOR (int first = 0; first + KEY_BATCH <= DIM; first += KEY_BATCH)
+            add_scores(l, head, slot, first, KEY_BATCH, s, scores);
+        add_scores(l, head, slot, DIM / KEY_BATCH * KEY_BATCH, DIM % KEY_BATCH, s, scores);
     }
     UNROLLED_FOR (int q = 0; q < QUERIES; q++) {
-        int last = b.run.start + token_of(b, q), first = first_seen(l, last);
+        int last = s.positions[q], first = first_seen(l, last);
         UNROLLED_FOR (int n = 0; n < 2; n++)
             s.weights[q * SEGMENT + 2 * THREAD + n] =
                 first <= position + n && position + n <= last ? scores[q][n] : MINUS_INFINITY;
@@ -114,21 +136,29 @@ INLINE void weigh_scores(Softmax s) {
     sync_group();
     if (has_page) {
         float top = NO_SCORE;
-        for (int i = 0; i < PAGE_TOKENS; i++) /* each from a bank of its own */
-            top = larger(s.weights[THREAD * PAGE_TOKENS + (i + THREAD) % PAGE_TOKENS], top);
+        ROLLED_FOR (int i = 0; i < PAGE_TOKENS / 4; i += 4)
+            UNROLLED_FOR (int n = 0; n < 4; n++) { /* each thread from banks of its own */
+                Four four = ((LOCAL const Four *)s.weights)[THREAD * (PAGE_TOKENS / 4) +
+                                                            (THREAD + i + n) % (PAGE_TOKENS / 4)];
+                top = fmaxf(top, fmaxf(fmaxf(as_float(four.x), as_float(four.y)),
+                                       fmaxf(as_float(four.z), as_float(four.w))));
+            }
         s.page_tops[THREAD] = top;
     }
     sync_group();
     if (has_page) {
         float before = NO_SCORE;
-        for (int i = THREAD / SEGMENT_PAGES * SEGMENT_PAGES; i < THREAD; i++)
-            before = larger(s.page_tops[i], before);
+        UNROLLED_FOR (int i = 0; i < SEGMENT_PAGES - 1; i++)
+            if (i < THREAD % SEGMENT_PAGES)
+                before = larger(s.page_tops[THREAD / SEGMENT_PAGES * SEGMENT_PAGES + i], before);
         float top = s.tops[THREAD] = larger(s.page_tops[THREAD], before);
         s.shrinks[THREAD] = power_of_two(before - top);
     }
     sync_group();
-    for (int i = THREAD; i < QUERIES * SEGMENT; i += THREADS)
-        s.weights[i] = power_of_two(s.weights[i] - s.tops[i / PAGE_TOKENS]);
+    UNROLLED_FOR (int i = 0; i < QUERIES * SEGMENT; i += THREADS) {
+        LOCAL float *weight = s.weights + THREAD + i;
+        *weight = power_of_two(*weight - (s.tops + THREAD / PAGE_TOKENS)[i / PAGE_TOKENS]);
+    }
     sync_group();
 }
 
@@ -143,25 +173,44 @@ INLINE float sum_weights(Softmax s, int q) {
     return total;
 }
 
+/* sums += `count` slots from `first` on, of which those from `from` to `end` count: the rest may
+ * hold anything. `weights` are the first query's, for the page. */
+INLINE void add_values(Layer l, GLOBAL const u8 *head, int i, LOCAL const float *weights, int first,
+                       int count, int from, int end, float sums[][2]) {
+    float values[VALUE_BATCH][2];
+    UNROLLED_FOR (int n = 0; n < VALUE_BATCH; n++)
+        if (n < count) load_values(l, head, i, first, n, values[n]);
+    UNROLLED_FOR (int n = 0; n < VALUE_BATCH; n += 4)
+        UNROLLED_FOR (int q = 0; q < ITEM_QUERIES; q++) {
+            if (n >= count) continue;
+            u32 four[4];
+            spread_four(*(LOCAL const Four *)(weights + first + q * SEGMENT + n), four);
+            UNROLLED_FOR (int k = 0; k < 8; k++)
+                if (n + k / 2 >= from && n + k / 2 < end)
+                    sums[q][k % 2] =
+                        fmaf(values[n + k / 2][k % 2], as_float(four[k / 2]), sums[q][k % 2]);
+        }
+}
+
 /* Dimensions i and i + 1 of the weighted sums of ITEM_QUERIES queries, from q on. */
 INLINE void sum_values(Layer l, Bundle b, int base, Softmax s, int q, int i, float sums[][2]) {
+    Team team = {i / 2, (l.value_dim + 1) / 2};
     int from = most(b.from - base, 0), end = least(b.end - base, SEGMENT);
-    for (int page = from / PAGE_TOKENS; page * PAGE_TOKENS < end; page++) {
-        GLOBAL const u8 *head = cached_head(l, b.run, base + page * PAGE_TOKENS, b.kv_head);
+    ROLLED_FOR (int page = from / PAGE_TOKENS; page * PAGE_TOKENS < end; page++) {
+        int start = page * PAGE_TOKENS, own_from = most(from - start, 0),
+            own_end = least(end - start, PAGE_TOKENS);
+        GLOBAL const u8 *head = cached_head(l, b.run, base + start, b.kv_head);
+        if (q == 0 && page + VALUES_AHEAD < SEGMENT_PAGES)
+            prefetch_values(l, b, base + start + VALUES_AHEAD * PAGE_TOKENS, team);
         UNROLLED_FOR (int k = 0; k < 2 * ITEM_QUERIES; k++)
             sums[k / 2][k % 2] *= s.shrinks[(q + k / 2) * SEGMENT_PAGES + page];
-        int stop = least(end, (page + 1) * PAGE_TOKENS);
-        for (int first = most(from / 16 * 16, page * PAGE_TOKENS); first < stop; first += 16) {
-            float values[16][2];
-            UNROLLED_FOR (int n = 0; n < 16; n++)
-                load_values(l, head, i, first % PAGE_TOKENS + n, values[n]);
-            UNROLLED_FOR (int n = 0; n < 16; n++) {
-                if (first + n < from || first + n >= end) continue; /* it may hold anything */
-                UNROLLED_FOR (int k = 0; k < 2 * ITEM_QUERIES; k++)
-                    sums[k / 2][k % 2] =
-                        fmaf(values[n][k % 2], s.weights[(q + k / 2) * SEGMENT + first + n],
-                             sums[k / 2][k % 2]);
-            }
+        LOCAL const float *weights = s.weights + q * SEGMENT + start;
+        if (own_end - own_from == PAGE_TOKENS) {
+            ROLLED_FOR (int first = 0; first < PAGE_TOKENS; first += VALUE_BATCH)
+                add_values(l, head, i, weights, first, VALUE_BATCH, 0, VALUE_BATCH, sums);
+        } else {
+            ROLLED_FOR (int first = own_from / 16 * 16; first < own_end; first += 16)
+                add_values(l, head, i, weights, first, 16, own_from - first, own_end - first, sums);
         }
     }
 }
@@ -169,54 +218,69 @@ INLINE void sum_values(Layer l, Bundle b, int base, Softmax s, int q, int i, flo
 /* GROUP_X is a bundle, and a segment if there are `parts`. GROUP_Y is a KV head. With `writes`,
  * each run has one token and one bundle for each KV head, which puts that token in the cache
  * itself. */
-KERNEL attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL float *parts,
-              int segments, int writes) {
-    SHARED float queries[MAX_DIM * QUERIES];
+KERNEL_FOR(2)
+attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL float *parts,
+       int segments, int writes) {
+    SHARED float queries[DIM * QUERIES];
     SHARED float weights[QUERIES * SEGMENT];
     SHARED float by_page[3][QUERIES * SEGMENT_PAGES];
     SHARED float total_tops[QUERIES];
-    SHARED float scratch[THREADS];
-    Softmax s = {queries, weights, by_page[0], by_page[1], by_page[2]};
+    SHARED int positions[QUERIES];
+    SHARED int places[QUERIES]; /* of each query among all the batch's */
+    SHARED float scratch[2 * THREADS];
+    Softmax s = {queries, weights, by_page[0], by_page[1], by_page[2], positions};
+    dim = DIM, value_dim = LATENT ? value_dim : DIM; /* which makes each load's offset a constant */
     Layer l = FIND_LAYER;
-    Bundle b = find_bundle(l, plan, runs, GROUP_X / segments, GROUP_Y);
-    int first = b.from / SEGMENT, last = (b.end - 1) / SEGMENT, part = GROUP_X % segments;
+    int bundle = quotient(GROUP_X, segments), part = GROUP_X - bundle * segments;
+    Bundle b = find_bundle(l, plan, runs, bundle, GROUP_Y);
+    int first = b.from / SEGMENT, last = (b.end - 1) / SEGMENT;
     int only = first_seen(l, b.run.start) / SEGMENT + part;
     if (b.count <= 0 || (parts && (only < first || only > last))) return;
-    write_position(l, writes && THREAD < 16 && (!parts || only == last), b.run, b.run.row,
-                   b.kv_head, scratch);
+    Team all = {THREAD, THREADS};
+    if (writes)
+        write_position(l, !parts || only == last, all, b.run, b.run.row, b.kv_head, scratch);
     if (parts) first = last = only;
 
-    int own = THREAD / 16, row = b.run.row + token_of(b, own), head = head_of(b, own);
+    Team team = {THREAD % (THREADS / QUERIES), THREADS / QUERIES};
+    int own = THREAD / team.size, row = b.run.row + token_of(b, own), head = head_of(b, own);
     bool active = own < b.count;
     Head query = begin_head(l, active, row, head, scratch);
-    for (int i = THREAD % 16; own < QUERIES && i < dim; i += 16)
+    for (int i = team.own; i < dim; i += team.size)
         queries[i * QUERIES + own] = active ? placed_value(l, query, i) : 0.0f;
+    if (team.own == 0)
+        positions[own] = b.run.start + row - b.run.row, places[own] = row * heads + head;
     float total = first_weight(l), total_top = first_top(l, head);
 
-    for (int segment = first; segment <= last; segment++) {
+    ROLLED_FOR (int segment = first; segment <= last; segment++) {
         sync_group();
-        if (active && THREAD % 16 == 0) total_tops[own] = total_top;
+        if (active && team.own == 0) total_tops[own] = total_top;
         find_scores(l, b, segment * SEGMENT, s);
+        UNROLLED_FOR (int page = 0; page < VALUES_AHEAD; page++)
+            prefetch_values(l, b,
+                            most(segment * SEGMENT_PAGES, b.from / PAGE_TOKENS) * PAGE_TOKENS +
+                                page * PAGE_TOKENS,
+                            all);
         weigh_scores(s);
         if (active) {
             float sum = sum_weights(s, own), top = s.tops[(own + 1) * SEGMENT_PAGES - 1];
-            if (parts) {
-                GLOBAL float *to = parts + (((u64)row * heads + head) * segments + part) *
-                                               (value_dim + PART_EXTRA);
+            if (parts && team.own < 16) {
+                GLOBAL float *to =
+                    parts + ((u64)places[own] * segments + part) * (value_dim + PART_EXTRA);
                 to[value_dim + THREAD % 16] = sum;
                 if (THREAD % 16 == 0) to[value_dim + 16] = top;
             }
             total = merged(total, total_top, sum, top), total_top = larger(total_top, top);
         }
         int pairs = ceil_div(value_dim, 2);
-        for (int item = THREAD; item < pairs * ceil_div(b.count, ITEM_QUERIES); item += THREADS) {
+        ROLLED_FOR (int item = THREAD; item < pairs * ceil_div(b.count, ITEM_QUERIES);
+                    item += THREADS) {
             int first_query = item / pairs * ITEM_QUERIES, first_dim = item % pairs * 2;
             float sums[ITEM_QUERIES][2] = {{0}};
             sum_values(l, b, segment * SEGMENT, s, first_query, first_dim, sums);
             UNROLLED_FOR (int k = 0; k < 2 * ITEM_QUERIES; k++) {
                 int q = first_query + k / 2, i = first_dim + k % 2;
                 if (q >= b.count || i >= value_dim) continue;
-                u64 index = (u64)(b.run.row + token_of(b, q)) * heads + head_of(b, q);
+                u64 index = places[q];
                 GLOBAL float *at = out + index * value_dim + i;
                 if (parts)
                     parts[(index * segments + part) * (value_dim + PART_EXTRA) + i] =
@@ -227,7 +291,7 @@ KERNEL attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GL
             }
         }
     }
-    finish_query(l, active && !parts, row, head, total, out, quantised, scratch);
+    finish_query(l, active && !parts, team, row, head, total, out, quantised, scratch);
 }
 #endif
 
@@ -258,6 +322,6 @@ KERNEL merge_segments(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quant
         weights = merge_all(parts, count, value_dim, value_dim + THREAD, first_weight(l), top);
     for (int i = THREAD - 32; i >= 0 && i < value_dim; i += THREADS - 32)
         out[index * value_dim + i] = merge_all(parts, count, value_dim, i, 0.0f, top);
-    finish_query(l, THREAD < 16, GROUP_X, GROUP_Y, weights, out, quantised, scratch);
+    finish_query(l, THREAD < 16, team_of_16(), GROUP_X, GROUP_Y, weights, out, quantised, scratch);
 }
 #endif

@@ -13,9 +13,11 @@ enum {
     WARP_OCTETS = TOKENS / 8 / (THREADS / 32 / ROW_WARPS),
     STAGE = THREADS / ROWS, /* blocks */
     AHEAD = 4 * STAGE,      /* blocks, for the prefetch */
+    LOADS_EARLY =
+        HAS_MMA || WARP_OCTETS == 1, /* if there are registers for the next stage's block */
 
     /* The group's memory, in words. The strides keep a warp's reads in different banks. */
-    FACTORS_AT = STAGE * ROWS * STEPS,         /* after the values, [block][row][step] */
+    FACTORS_AT = STAGE * ROWS * STEPS,         /* after the values, [block][half][row][4] */
     INPUTS_AT = FACTORS_AT + STAGE * ROWS * 4, /* after [block][group][row][scale, offset] */
     TOKEN_WORDS = STAGE * BLOCK_FOURS * 4 + (STAGE % 8 ? 0 : 8),
     QUANTISED_WORDS = INPUTS_AT + TOKENS * TOKEN_WORDS * (1 + ASYNC_COPIES),
@@ -23,6 +25,7 @@ enum {
     FLOAT_STAGE = ROWS > 32 ? 1 : 2,
     FLOAT_STRIDE = FLOAT_STAGE * BLOCK + 4, /* the rows, and then the tokens */
     FLOAT_WORDS = (ROWS + TOKENS) * FLOAT_STRIDE,
+    RESULT_STRIDE = ROWS + 4, /* in the end, it holds the sums of one octet of each warp */
     WORDS = QUANTISED_WORDS > FLOAT_WORDS ? QUANTISED_WORDS : FLOAT_WORDS,
 };
 
@@ -33,7 +36,11 @@ INLINE int row_in_tile(int panel, int i) {
     return (THREAD / 32 % ROW_WARPS * WARP_PANELS + panel) * PANEL + THREAD % 32 / 4 + i / 2 * 8;
 }
 INLINE int octet_in_tile(int octet) { return (THREAD / 32 / ROW_WARPS * WARP_OCTETS + octet) * 8; }
-INLINE int token_in_tile(int octet, int i) { return octet_in_tile(octet) + THREAD % 4 * 2 + i % 2; }
+/* The tokens of an octet are in an order that suits the banks for both the codes and the scales. */
+INLINE int token_in_octet(int place) { return place ^ place / 4; }
+INLINE int token_in_tile(int octet, int i) {
+    return octet_in_tile(octet) + token_in_octet(THREAD % 4 * 2 + i % 2);
+}
 
 typedef struct {
     int columns, tokens;   /* the tile's tokens, rounded up to eights */
@@ -43,14 +50,16 @@ typedef struct {
     int float_stride;
 } Input;
 
-INLINE void copy_inputs(Input x, int first, LOCAL u32 *to) {
-    int blocks = x.columns / BLOCK, fours = (blocks - first) * BLOCK_FOURS;
-    for (int i = THREAD; i < x.tokens * STAGE * BLOCK_FOURS; i += THREADS) {
-        int token = i / (STAGE * BLOCK_FOURS), four = i % (STAGE * BLOCK_FOURS);
-        if (four < fours)
-            copy_to_group((LOCAL Four *)(to + token * TOKEN_WORDS) + four,
-                          x.quantised + ((u64)x.rows[token] * blocks + first) * BLOCK_FOURS + four);
-    }
+enum { COPIERS = THREADS / TOKENS }; /* the threads that copy one token's input */
+
+/* `from` is the input of this thread's token, or null. */
+INLINE void copy_inputs(GLOBAL const Four *from, int first, int blocks, LOCAL u32 *inputs) {
+    LOCAL Four *to = (LOCAL Four *)(inputs + THREAD / COPIERS * TOKEN_WORDS);
+    int fours = from ? least(STAGE, blocks - first) * BLOCK_FOURS : 0;
+    UNROLLED_FOR (int i = 0; i < STAGE * BLOCK_FOURS; i += COPIERS)
+        if (THREAD % COPIERS + i < fours)
+            copy_to_group(to + THREAD % COPIERS + i,
+                          from + (u32)(first * BLOCK_FOURS + THREAD % COPIERS) + i);
 }
 
 /* A thread's part of a group of columns, for one row or token. With tensor cores, the warp holds
@@ -59,18 +68,27 @@ typedef struct {
     u32 words[HAS_MMA ? 2 : STEPS];
 } Fragment;
 
-INLINE Fragment load_fragment(Form f, LOCAL const u32 *block, int group) {
+/* The step that is word i of a row's two Fours. Any order of a group's columns gives the same
+ * integer, so a tensor core's thread takes a token's neighbouring words, which are one load. */
+INLINE int step_at(Form f, int i) { return HAS_MMA && f.group == BLOCK ? i % 4 * 2 + i / 4 : i; }
+
+/* `apart` is the words from the first Four of a block to the second. */
+INLINE Fragment load_fragment(Form f, LOCAL const u32 *block, int apart, int group) {
     Fragment out;
 #if HAS_MMA
-    /* Any order of a group's columns gives the same integer, so a thread takes neighbours. */
-    if (f.group == BLOCK) {
-        Two two = ((LOCAL const Two *)block)[THREAD % 4];
-        out.words[0] = two.x, out.words[1] = two.y;
-    } else out.words[0] = block[4 * group + THREAD % 4];
+    out.words[0] = block[group * apart + THREAD % 4];
+    if (f.group == BLOCK) out.words[1] = block[apart + THREAD % 4];
 #else
-    spread_four(((LOCAL const Four *)block)[group], out.words);
-    if (f.group == BLOCK) spread_four(((LOCAL const Four *)block)[1], out.words + 4);
+    spread_four(*(LOCAL const Four *)(block + group * apart), out.words);
+    if (f.group == BLOCK) spread_four(*(LOCAL const Four *)(block + apart), out.words + 4);
 #endif
+    return out;
+}
+
+INLINE Fragment load_codes(Form f, LOCAL const u32 *block, int group) {
+    if (!HAS_MMA || f.group != BLOCK) return load_fragment(f, block, 4, group);
+    Two two = ((LOCAL const Two *)block)[THREAD % 4];
+    Fragment out = {{two.x, two.y}};
     return out;
 }
 
@@ -91,35 +109,50 @@ INLINE void add_dots(Form f, const Fragment *rows, const Fragment *tokens, int *
 #endif
 }
 
+/* Where a thread's first row and tokens are in the group's memory. All else that it reads there is
+ * at a constant distance from one of these, which costs neither a register nor an instruction. */
+typedef struct {
+    LOCAL const u32 *values;
+    LOCAL const Two *factors;
+    LOCAL const u32 *tokens[2]; /* those of its sums */
+    LOCAL const u32 *codes;     /* for tensor cores, of the token that it holds for the warp */
+} Stage;
+
+INLINE Stage stage_at(LOCAL const u32 *shared, LOCAL const u32 *inputs) {
+    Stage s;
+    s.values = shared + 4 * row_in_tile(0, 0);
+    s.factors = (LOCAL const Two *)(shared + FACTORS_AT) + row_in_tile(0, 0);
+    UNROLLED_FOR (int i = 0; i < 2; i++) s.tokens[i] = inputs + token_in_tile(0, i) * TOKEN_WORDS;
+    s.codes = inputs + (octet_in_tile(0) + token_in_octet(THREAD % 32 / 4)) * TOKEN_WORDS;
+    return s;
+}
+
 /* sums += one group of columns of block `block` of the stage. */
-INLINE void multiply_group(Form f, LOCAL const u32 *shared, LOCAL const u32 *inputs, int block,
-                           int group, int tokens, Sums sums) {
+INLINE void multiply_group(Form f, Stage s, int block, int group, int tokens, Sums sums) {
     Fragment rows[WARP_PANELS][2];
     Two factors[WARP_PANELS][2];
     UNROLLED_FOR (int p = 0; p < WARP_PANELS; p++)
         UNROLLED_FOR (int h = 0; h < 2; h++) {
-            int row = row_in_tile(p, 2 * h);
-            rows[p][h] = load_fragment(f, shared + (block * ROWS + row) * STEPS, group);
-            factors[p][h] =
-                ((LOCAL const Two *)(shared + FACTORS_AT))[(2 * block + group) * ROWS + row];
+            int row = p * PANEL + 8 * h;
+            rows[p][h] = load_fragment(f, s.values + (2 * block * ROWS + row) * 4, ROWS * 4, group);
+            factors[p][h] = s.factors[(2 * block + group) * ROWS + row];
         }
-    inputs += block * BLOCK_FOURS * 4;
     UNROLLED_FOR (int o = 0; o < WARP_OCTETS; o++) {
-        if (octet_in_tile(o) >= tokens) continue;
+        /* For tensor cores, a branch here costs more than sums that nothing reads. */
+        if (!HAS_MMA && octet_in_tile(o) >= tokens) continue;
+        int at = 8 * o * TOKEN_WORDS + block * BLOCK_FOURS * 4;
         Fragment codes[2];
         Four facts[2];
         UNROLLED_FOR (int i = 0; i < 2; i++) {
-            LOCAL const u32 *own = inputs + token_in_tile(o, i) * TOKEN_WORDS;
-            facts[i] = ((LOCAL const Four *)own)[2];
-            if (!HAS_MMA) codes[i] = load_fragment(f, own, group);
+            facts[i] = ((LOCAL const Four *)(s.tokens[i] + at))[2];
+            if (!HAS_MMA) codes[i] = load_codes(f, s.tokens[i] + at, group);
         }
-        if (HAS_MMA)
-            codes[0] = load_fragment(f, inputs + (octet_in_tile(o) + THREAD % 32 / 4) * TOKEN_WORDS,
-                                     group);
+        if (HAS_MMA) codes[0] = load_codes(f, s.codes + at, group);
         UNROLLED_FOR (int p = 0; p < WARP_PANELS; p++) {
             int totals[4];
             UNROLLED_FOR (int i = 0; i < 4; i++)
-                totals[i] = first_total(f, sum_of_group(f, facts[i % 2], group));
+                totals[i] =
+                    HAS_MMA ? ROUNDER_BITS : first_total(f, sum_of_group(f, facts[i % 2], group));
             add_dots(f, rows[p], codes, totals);
             UNROLLED_FOR (int i = 0; i < 4; i++) {
                 Two by = factors[p][i / 2];
@@ -131,10 +164,16 @@ INLINE void multiply_group(Form f, LOCAL const u32 *shared, LOCAL const u32 *inp
     }
 }
 
+/* Tensor cores take each byte less the form's zero, so that all their sums start alike. */
+INLINE u32 staged_values(Form f, u32 values) {
+    return HAS_MMA && f.zero ? (values + (128u - f.zero) * EACH_BYTE) ^ 128u * EACH_BYTE : values;
+}
+
 INLINE void put_unpacked(Form f, Unpacked w, int block, int row, LOCAL u32 *shared) {
-    LOCAL Four *values = (LOCAL Four *)(shared + (block * ROWS + row) * STEPS);
-    values[0] = four_of(w.values[0], w.values[1], w.values[2], w.values[3]);
-    values[1] = four_of(w.values[4], w.values[5], w.values[6], w.values[7]);
+    u32 v[STEPS];
+    UNROLLED_FOR (int i = 0; i < STEPS; i++) v[i] = staged_values(f, w.values[step_at(f, i)]);
+    ((LOCAL Four *)shared)[2 * block * ROWS + row] = four_of(v[0], v[1], v[2], v[3]);
+    ((LOCAL Four *)shared)[(2 * block + 1) * ROWS + row] = four_of(v[4], v[5], v[6], v[7]);
     UNROLLED_FOR (int g = 0; g < 2; g++) {
         Two factors = {as_uint(w.scales[g]), as_uint(w.offsets[g])};
         if (g * f.group < BLOCK)
@@ -145,7 +184,7 @@ INLINE void put_unpacked(Form f, Unpacked w, int block, int row, LOCAL u32 *shar
 /* One of a panel's 16 threads asks for each line of a block. */
 INLINE void prefetch_block(Form f, Panel panel, int block, int blocks) {
     if (block < blocks && THREAD % PANEL * 128 < f.block_bytes)
-        prefetch_line(panel.blocks + block * f.block_bytes + THREAD % PANEL * 128);
+        prefetch_line(panel.blocks + (u32)(block * f.block_bytes + THREAD % PANEL * 128));
 }
 
 INLINE void multiply_quantised(Form f, Rows rows, GLOBAL const u32 *grids, Input x,
@@ -153,28 +192,46 @@ INLINE void multiply_quantised(Form f, Rows rows, GLOBAL const u32 *grids, Input
     int blocks = x.columns / BLOCK, own = THREAD / ROWS, row = rows.first + THREAD % ROWS;
     bool exists = row < rows.end;
     Panel panel = panel_of(f, rows.matrix, blocks, exists ? row : 0);
-    Packed packed;
-    if (exists && own < blocks) load_block(f, panel, own, row, 1, &packed);
+    Packed packed = {{{0}}};
+    if (LOADS_EARLY && exists && own < blocks) load_block(f, panel, own, row, 1, &packed);
     for (int ahead = STAGE; exists && ahead < AHEAD; ahead += STAGE)
         prefetch_block(f, panel, own + ahead, blocks);
-    if (ASYNC_COPIES) copy_inputs(x, 0, shared + INPUTS_AT);
-    for (int first = 0, turn = 0; first < blocks; first += STAGE, turn ^= ASYNC_COPIES) {
+    GLOBAL const Four *input = 0;
+    if (THREAD / COPIERS < x.tokens)
+        input = x.quantised + (u64)x.rows[THREAD / COPIERS] * blocks * BLOCK_FOURS;
+    if (ASYNC_COPIES) copy_inputs(input, 0, blocks, shared + INPUTS_AT);
+    ROLLED_FOR (int first = 0, turn = 0; first < blocks; first += STAGE, turn ^= ASYNC_COPIES) {
         LOCAL u32 *inputs = shared + INPUTS_AT + turn * TOKENS * TOKEN_WORDS;
-        if (!ASYNC_COPIES) copy_inputs(x, first, inputs);
-        Unpacked w = {{0}, {0}, {0}};
-        if (exists && first + own < blocks) w = unpack(f, &packed, 0, grids);
+        if (!LOADS_EARLY) {
+            Packed none = {{{0}}};
+            packed = none;
+            if (exists && first + own < blocks) load_block(f, panel, first + own, row, 1, &packed);
+        }
+        if (!ASYNC_COPIES) copy_inputs(input, first, blocks, inputs);
+        Unpacked w = {{0}, {0}, {0}}; /* past either end, nothing reads what comes of it */
+        if (!has_grid(f) || (exists && first + own < blocks)) w = unpack(f, &packed, 0, grids);
         put_unpacked(f, w, own, THREAD % ROWS, shared);
         await_copies();
         sync_group();
         if (exists && first + STAGE + own < blocks) {
-            load_block(f, panel, first + STAGE + own, row, 1, &packed);
+            if (LOADS_EARLY) load_block(f, panel, first + STAGE + own, row, 1, &packed);
             prefetch_block(f, panel, first + AHEAD + own, blocks);
         }
         if (ASYNC_COPIES)
-            copy_inputs(x, first + STAGE, shared + INPUTS_AT + (turn ^ 1) * TOKENS * TOKEN_WORDS);
-        int count = octet_in_tile(0) < x.tokens ? least(STAGE, blocks - first) : 0;
-        for (int i = 0, groups = BLOCK / f.group; i < count * groups; i++)
-            multiply_group(f, shared, inputs, i / groups, i % groups, x.tokens, sums);
+            copy_inputs(input, first + STAGE, blocks,
+                        shared + INPUTS_AT + (turn ^ 1) * TOKENS * TOKEN_WORDS);
+        int count = octet_in_tile(0) < x.tokens ? least(STAGE, blocks - first) : 0,
+            groups = BLOCK / f.group;
+        Stage stage = stage_at(shared, inputs);
+        /* A warp with one octet has too little work in a block to hide the waits for it. */
+        if (HAS_MMA && WARP_OCTETS == 1 && count == STAGE) {
+            UNROLLED_FOR (int i = 0; i < 2 * STAGE; i++)
+                if (i < STAGE * groups)
+                    multiply_group(f, stage, i / groups, i % groups, x.tokens, sums);
+        } else {
+            ROLLED_FOR (int i = 0; i < count * groups; i++)
+                multiply_group(f, stage, i / groups, i % groups, x.tokens, sums);
+        }
         sync_group();
     }
 }
@@ -185,7 +242,7 @@ INLINE void multiply_float_block(LOCAL const u32 *block, int tokens, Sums sums) 
     UNROLLED_FOR (int o = 0; o < WARP_OCTETS; o++) {
         if (octet_in_tile(o) >= tokens) continue;
         float parts[WARP_PANELS][4] = {{0}};
-        for (int column = 0; column < BLOCK; column += 4) {
+        ROLLED_FOR (int column = 0; column < BLOCK; column += 4) {
             u32 x[2][4], w[WARP_PANELS][2][4];
             UNROLLED_FOR (int i = 0; i < 2; i++) {
                 LOCAL const u32 *at = block + column;
@@ -231,7 +288,7 @@ INLINE void multiply_floats(Form f, Rows rows, Input x, LOCAL u32 *shared, Sums 
             shared[(ROWS + token) * FLOAT_STRIDE + at] = as_uint(value);
         }
         sync_group();
-        for (int block = 0; block < count; block++)
+        ROLLED_FOR (int block = 0; block < count; block++)
             multiply_float_block(shared + block * BLOCK, x.tokens, sums);
         sync_group();
     }
@@ -245,30 +302,73 @@ INLINE float multiply(Form f, Rows rows, GLOBAL const u32 *grids, Input x, LOCAL
     return f.unit;
 }
 
-KERNEL matmul(PRODUCT_ARGUMENTS) {
+/* The sums pass through the group's memory, so that a warp takes 32 neighbours in the output, and
+ * has all its loads under way at once. A gate waits there for the same thread's up projection. */
+INLINE void put_sums(Sums sums, float unit, Tile tile, Rows rows, Output out, int pass,
+                     LOCAL float *shared) {
+    enum { EACH = TOKENS / WARP_OCTETS / STAGE };
+    int row = rows.first + THREAD % ROWS, first = THREAD / ROWS * EACH;
+    float bias = rows.bias && counts(rows, row) ? rows.bias[row] : 0.0f;
+    ROLLED_FOR (int octet = 0; octet < WARP_OCTETS; octet++) {
+        UNROLLED_FOR (int i = 0; i < 4 * WARP_PANELS; i++) {
+            int place = THREAD / 32 / ROW_WARPS * 8 + token_in_octet(THREAD % 4 * 2 + i % 2);
+            shared[place * RESULT_STRIDE + row_in_tile(i / 4, i % 4)] =
+                sums[i / 4][0][i % 4] * unit;
+            /* Registers cannot be indexed, so the next octet moves to the front. */
+            UNROLLED_FOR (int o = 1; o < WARP_OCTETS; o++)
+                sums[i / 4][o - 1][i % 4] = sums[i / 4][o][i % 4];
+        }
+        sync_group();
+        int tokens[EACH];
+        float before[EACH];
+        int i = (first / 8 * WARP_OCTETS + octet) * 8 + first % 8;
+        int count = counts(rows, row) ? tile.count - i : 0;
+        UNROLLED_FOR (int n = 0; n < EACH; n++) tokens[n] = n < count ? token_at(tile, i + n) : 0;
+        UNROLLED_FOR (int n = 0; n < EACH; n++)
+            before[n] = n < count && (pass || out.accumulate)
+                            ? *result_at(out, rows, tokens[n], row)
+                            : 0.0f;
+        UNROLLED_FOR (int n = 0; n < EACH; n++) {
+            float sum = (shared + first * RESULT_STRIDE + THREAD % ROWS)[n * RESULT_STRIDE];
+            if (n < count)
+                *result_at(out, rows, tokens[n], row) =
+                    result_of(out, rows, pass, before[n], sum, bias);
+        }
+        sync_group();
+    }
+}
+
+/* A group keeps this in its memory, as the product has no registers to spare for it. */
+typedef struct {
+    Tile tile;
+    Rows rows[2]; /* by pass */
+} Task;
+
+KERNEL_FOR(2) matmul(PRODUCT_ARGUMENTS) {
     SHARED u32 shared[WORDS];
     SHARED int input_rows[TOKENS];
+    SHARED Task task;
     Tile tile = FIND_TILE(TOKENS);
     if (!tile.count) return;
+    int passes = activation ? 2 : 1;
     if (THREAD < TOKENS)
         input_rows[THREAD] = INPUT_ROW(token_at(tile, least(THREAD, tile.count - 1)));
-    sync_group();
-    Input x = {columns, ceil_div(tile.count, 8) * 8, input_rows, quantised, floats, float_stride};
-    Output output = FIND_OUTPUT;
-    for (int pass = 0; pass < (activation ? 2 : 1); pass++) {
-        FIND_ROWS(ROWS, pass)
-        Sums sums = {{{0}}};
-        float unit = 1;
-        WITH_FORM(rows.form, unit = multiply(form, rows, grids, x, shared, sums))
-        UNROLLED_FOR (int o = 0; o < WARP_OCTETS; o++)
-            UNROLLED_FOR (int i = 0; i < 4; i++) {
-                if (token_in_tile(o, i) >= tile.count) continue;
-                int token = token_at(tile, token_in_tile(o, i));
-                UNROLLED_FOR (int p = 0; p < WARP_PANELS; p++)
-                    put_sum(output, rows, pass, token, rows.first + row_in_tile(p, i),
-                            sums[p][o][i] * unit);
-            }
+    if (THREAD == 0) task.tile = tile;
+    if (THREAD < passes) {
+        FIND_ROWS(ROWS, THREAD)
+        task.rows[THREAD] = rows;
     }
     sync_group();
-    quantise_tile(tile, ROWS, output, out_quantised);
+    Output output = FIND_OUTPUT;
+    ROLLED_FOR (int pass = 0; pass < passes; pass++) {
+        Input x = {columns,     ceil_div(task.tile.count, 8) * 8, input_rows, quantised, floats,
+                   float_stride};
+        Sums sums = {{{0}}};
+        float unit = 1;
+        assume_global(task.rows[pass].matrix);
+        WITH_FORM(task.rows[pass].form,
+                  unit = multiply(form, task.rows[pass], grids, x, shared, sums))
+        put_sums(sums, unit, task.tile, task.rows[pass], output, pass, (LOCAL float *)shared);
+    }
+    quantise_tile(task.tile, ROWS, output, out_quantised);
 }

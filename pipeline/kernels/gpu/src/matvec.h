@@ -1,19 +1,18 @@
 /* Weights times one token, which is bound by memory.
  *
  * A group takes 16 or 32 rows, a slab of columns at a time. Each thread takes one block of four
- * rows, with loads of 16 bytes, and starts those of the next slab before it computes. A row's sum
- * must be one chain in column order, so the threads only make its terms, and then one thread for
- * each row adds them.
+ * rows, with loads of 16 bytes. A row's sum must be one chain in column order, so the threads only
+ * make its terms. One thread for each row then adds them, while the next slab is on its way.
  */
 #include "product.h"
 
 /* Two slabs' worth, so that one barrier a slab is enough. */
 typedef struct {
-    LOCAL float *terms;  /* [2][group of the slab][row] */
+    LOCAL float *terms; /* [2][panel][group of the slab][row], with the panels in different banks */
     LOCAL float *scales; /* [2][block of the slab]: the input's */
 } Slabs;
 
-enum { SLAB_TERMS = 8 * THREADS, SLAB_SCALES = THREADS / 4 };
+enum { SLAB_TERMS = 8 * THREADS + PANEL, SLAB_SCALES = THREADS / 4, CHAIN = 16 /* blocks */ };
 
 INLINE Four four_floats(const float *x) {
     return four_of(as_uint(x[0]), as_uint(x[1]), as_uint(x[2]), as_uint(x[3]));
@@ -57,47 +56,60 @@ INLINE float float_terms(Form f, GLOBAL const u8 *block, int row, GLOBAL const f
     return 1;
 }
 
-/* The sum of row `rows.first + THREAD`, for the first `size` threads. */
-INLINE float row_sum(Form f, Rows rows, int size, int columns, GLOBAL const u32 *grids,
+/* sum + a row's terms for some blocks, and for any more up to a multiple of CHAIN. */
+INLINE float add_terms(Form f, LOCAL const float *terms, LOCAL const float *scales, int blocks,
+                       float sum) {
+    ROLLED_FOR (int first = 0, groups = BLOCK / f.group; first < blocks; first += CHAIN) {
+        u32 by[CHAIN];
+        UNROLLED_FOR (int i = 0; i < CHAIN; i += 4)
+            spread_four(*(LOCAL const Four *)(scales + first + i), by + i);
+        UNROLLED_FOR (int i = 0; i < 2 * CHAIN; i++)
+            if (i < groups * CHAIN)
+                sum = fmaf(terms[(first * groups + i) * PANEL], as_float(by[i / groups]), sum);
+    }
+    return sum;
+}
+
+/* The sum of row `rows.first + THREAD`, for the threads of one panel, or of two if `wide` is 1. */
+INLINE float row_sum(Form f, Rows rows, int wide, int columns, GLOBAL const u32 *grids,
                      GLOBAL const Four *quantised, GLOBAL const float *floats, Slabs slabs) {
-    int blocks = ceil_div(columns, BLOCK), groups = BLOCK / f.group, span = 4 * THREADS / size;
-    int own = THREAD / 4 % span, own_row = THREAD / 4 / span * PANEL + THREAD % 4 * 4;
-    int row = rows.first + own_row, end = row < rows.end ? blocks : 0;
+    int blocks = ceil_div(columns, BLOCK), groups = BLOCK / f.group, span = THREADS / 4 >> wide;
+    int own = THREAD / 4 & (span - 1), own_panel = THREAD / 4 >= span;
+    int row = rows.first + own_panel * PANEL + THREAD % 4 * 4, end = row < rows.end ? blocks : 0;
+    int panel_terms = (span * groups + 1) * PANEL;
     Panel panel = panel_of(f, rows.matrix, blocks, end ? row : 0);
-    Packed now, next;
-    if (!is_float(f) && own < end) load_block(f, panel, own, row, 4, &next);
+    Packed packed;
+    if (!is_float(f) && own < end) load_block(f, panel, own, row, 4, &packed);
     float sum = 0;
-    for (int first = 0, turn = 0; first < blocks; first += span, turn ^= 1) {
+    ROLLED_FOR (int first = 0, turn = 0; first < blocks; first += span, turn ^= 1) {
         LOCAL float *all_terms = slabs.terms + turn * SLAB_TERMS;
         LOCAL float *scales = slabs.scales + turn * SLAB_SCALES;
         int block = first + own;
-        if (block < end) {
-            float terms[2][4], scale;
-            if (is_float(f)) {
-                scale = float_terms(f, panel.blocks + block * f.block_bytes, row,
-                                    floats + block * BLOCK, columns - block * BLOCK, terms[0]);
-            } else {
-                now = next;
-                if (block + span < end) load_block(f, panel, block + span, row, 4, &next);
-                scale = quantised_terms(f, &now, grids, quantised + block * BLOCK_FOURS, terms);
-            }
-            UNROLLED_FOR (int g = 0; g < 2; g++)
-                if (g < groups)
-                    *(LOCAL Four *)(all_terms + (own * groups + g) * size + own_row) =
-                        four_floats(terms[g]);
-            if (own_row == 0) scales[own] = scale;
-        }
+        float terms[2][4], scale = 0; /* past the end, -0 times 0 changes no sum, not even -0 */
+        UNROLLED_FOR (int i = 0; i < 8; i++) terms[i / 4][i % 4] = -0.0f;
+        if (block < end && is_float(f))
+            scale = float_terms(f, panel.blocks + block * f.block_bytes, row,
+                                floats + block * BLOCK, columns - block * BLOCK, terms[0]);
+        if (block < end && !is_float(f))
+            scale = quantised_terms(f, &packed, grids, quantised + block * BLOCK_FOURS, terms);
+        if (block + span < end && !is_float(f)) load_block(f, panel, block + span, row, 4, &packed);
+        LOCAL Four *to = (LOCAL Four *)(all_terms + own_panel * panel_terms + own * groups * PANEL);
+        UNROLLED_FOR (int g = 0; g < 2; g++)
+            if (g < groups) to[4 * g + THREAD % 4] = four_floats(terms[g]);
+        if (row == rows.first) scales[own] = scale;
         sync_group();
-        int count =
-            THREAD < size && rows.first + THREAD < rows.end ? least(span, blocks - first) : 0;
-        for (int i = 0; i < count * groups; i++)
-            sum = fmaf(all_terms[i * size + THREAD], scales[i / groups], sum);
+        if (THREAD < PANEL << wide)
+            sum = add_terms(f, all_terms + THREAD / PANEL * panel_terms + THREAD % PANEL, scales,
+                            least(span, blocks - first), sum);
     }
     return sum * f.unit;
 }
 
-/* `size` is the rows of a group: 32 for a gated product, and otherwise 16 or 32. */
-KERNEL matvec(PRODUCT_ARGUMENTS, int group_rows) {
+/* More groups keep more loads in flight, but these forms would spill. Only CUDA's C++ reads it. */
+#define NEEDS_REGISTERS (FORM_COUNT > 1 || Form FORM_0.kind >= IQ1_S || Form FORM_0.bits == 6)
+
+/* `group_rows` is 32 for a gated product, and otherwise 16 or 32. */
+KERNEL_FOR(NEEDS_REGISTERS ? 2 : 3) matvec(PRODUCT_ARGUMENTS, int group_rows) {
     SHARED float terms[2 * SLAB_TERMS];
     SHARED float scales[2 * SLAB_SCALES];
     Slabs slabs = {terms, scales};
@@ -107,13 +119,21 @@ KERNEL matvec(PRODUCT_ARGUMENTS, int group_rows) {
     u64 input = INPUT_ROW(tile.first);
     if (quantised) quantised += input * (columns / BLOCK) * BLOCK_FOURS;
     if (floats) floats += input * float_stride;
-    for (int pass = 0; pass < (activation ? 2 : 1); pass++) {
-        FIND_ROWS(group_rows, pass)
-        float sum = 0;
+    int wide = group_rows > PANEL;
+    float result = 0;
+    ROLLED_FOR (int pass = 0; pass < (activation ? 2 : 1); pass++) {
+        FIND_ROWS(PANEL << wide, pass)
+        int row = rows.first + THREAD;
+        bool has_row = THREAD < group_rows && counts(rows, row);
+        float sum = 0, row_bias = has_row && rows.bias ? rows.bias[row] : 0.0f;
+        if (has_row && accumulate) result = *result_at(output, rows, tile.first, row);
         WITH_FORM(rows.form,
-                  sum = row_sum(form, rows, group_rows, columns, grids, quantised, floats, slabs))
-        if (THREAD < group_rows) put_sum(output, rows, pass, tile.first, rows.first + THREAD, sum);
+                  sum = row_sum(form, rows, wide, columns, grids, quantised, floats, slabs))
+        if (has_row) {
+            result = result_of(output, rows, pass, result, sum, row_bias);
+            *result_at(output, rows, tile.first, row) = result;
+        }
         sync_group();
     }
-    quantise_tile(tile, group_rows, output, out_quantised);
+    quantise_tile(tile, 2 * PANEL, output, out_quantised);
 }

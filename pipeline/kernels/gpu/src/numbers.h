@@ -7,7 +7,12 @@ enum { BLOCK = 32, ROUNDER_BITS = 0x4B400000 };
 #define MINUS_INFINITY as_float(0xFF800000u)
 #define NOT_A_NUMBER as_float(0x7FC00000u)
 
-INLINE int ceil_div(int n, int unit) { return (n + unit - 1) / unit; }
+/* Unsigned, so that a power of two makes it a shift. */
+INLINE int ceil_div(u32 n, u32 unit) { return (n + unit - 1) / unit; }
+
+/* A GPU has no instruction for this, so it pays to skip the usual divisor of 1. */
+INLINE int quotient(int n, int by) { return by > 1 ? n / by : n; }
+
 INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE int most(int a, int b) { return a > b ? a : b; }
 
@@ -62,7 +67,7 @@ INLINE float chain_of_squares(GLOBAL const float *x, int count) {
 
 /* What a norm multiplies by. `total` holds the squares of all whole sixteens. */
 INLINE float inverse_rms(float total, GLOBAL const float *x, int count, float eps) {
-    for (int i = count / 16 * 16; i < count; i++) total += x[i] * x[i];
+    ROLLED_FOR (int i = count / 16 * 16; i < count; i++) total += x[i] * x[i];
     return as_uint(total) == 0x7F800000 ? NOT_A_NUMBER : 1.0f / sqrtf(total / (float)count + eps);
 }
 
@@ -92,10 +97,10 @@ INLINE void spread_four(Four four, u32 *words) {
 }
 
 INLINE Quantised quantise(const float *x, bool bound_pairs) {
-    float top = 0, check = 0;
+    float top = 0, check = 0; /* a NaN that the maximum passes over reaches `check` */
     UNROLLED_FOR (int i = 0; i < BLOCK; i += 2) {
-        top = larger(top, larger(fabsf(x[i]), fabsf(x[i + 1])));
-        if (bound_pairs) top = larger(top, fabsf(x[i] + x[i + 1]));
+        float pair = fmaxf(fabsf(x[i]), fabsf(x[i + 1]));
+        top = fmaxf(top, bound_pairs ? fmaxf(pair, fabsf(x[i] + x[i + 1])) : pair);
     }
     float inverse = top > 1e-30f ? 127.0f / top : 0.0f;
     Quantised q;

@@ -32,7 +32,8 @@ INLINE Tile tile_of_group(int size, int tokens, int heads, GLOBAL const int *pla
                           GLOBAL const int *ids, GLOBAL const int *tiles, int first_expert,
                           int stop_expert) {
     Tile t;
-    t.head = GROUP_X % heads, t.first = GROUP_X / heads * size, t.expert = 0, t.uses = tiles;
+    int index = quotient(GROUP_X, heads);
+    t.head = GROUP_X - index * heads, t.first = index * size, t.expert = 0, t.uses = tiles;
     t.count = least(size, tokens - t.first);
     if (tiles) {
         GLOBAL const int *own = tiles + tokens + 3 * GROUP_X;
@@ -69,7 +70,7 @@ typedef struct {
         SKIP_PART(1);                                                          \
         SKIP_PART(2);                                                          \
         int at = places ? places[3 * tile.expert + OF_PART(at)] : OF_PART(at); \
-        int count = OF_PART(rows) / heads;                                     \
+        int count = quotient(OF_PART(rows), heads);                            \
         rows.matrix = OF_PART(memory) + (u64)at * 256;                         \
         rows.bias = pass ? up_bias : bias;                                     \
         if (rows.bias) rows.bias += out_at + before + tile.expert * count;     \
@@ -81,7 +82,7 @@ typedef struct {
 
 #define FIND_TILE(size) \
     tile_of_group(size, tokens, heads, places, ids, tiles, first_expert, stop_expert)
-#define INPUT_ROW(token) ((token) / uses_of_input * heads + tile.head)
+#define INPUT_ROW(token) (quotient(token, uses_of_input) * heads + tile.head)
 
 typedef struct {
     GLOBAL float *values;
@@ -92,18 +93,23 @@ typedef struct {
 #define FIND_OUTPUT \
     { out, out_stride, activation, accumulate, limit, scale }
 
-/* A gate waits in the output until the same thread comes with its up projection. */
-INLINE void put_sum(Output out, Rows rows, int pass, int token, int row, float sum) {
-    if (row < rows.from || row >= rows.end) return;
-    GLOBAL float *at = out.values + (u64)token * out.stride + (rows.column + row);
-    if (rows.bias) sum += rows.bias[row];
-    if (out.activation) *at = pass ? activate(out.activation, out.limit, *at, sum) : sum;
-    else *at = out.accumulate ? *at + sum * out.scale : sum * out.scale;
+INLINE bool counts(Rows rows, int row) { return row >= rows.from && row < rows.end; }
+
+INLINE GLOBAL float *result_at(Output out, Rows rows, int token, int row) {
+    return out.values + (u64)token * out.stride + (rows.column + row);
+}
+
+/* `before` is what a sum is added to, or for an up projection, the result for its gate. */
+INLINE float result_of(Output out, Rows rows, int pass, float before, float sum, float bias) {
+    if (rows.bias) sum += bias;
+    if (out.activation) return pass ? activate(out.activation, out.limit, before, sum) : sum;
+    return out.accumulate ? before + sum * out.scale : sum * out.scale;
 }
 
 /* After a gated product and a barrier: quantises the group's results for the down matrix. */
 INLINE void quantise_tile(Tile tile, int size, Output out, GLOBAL Four *quantised) {
-    for (int i = THREAD, each = size / BLOCK; quantised && i < tile.count * each; i += THREADS) {
+    ROLLED_FOR (int i = THREAD, each = size / BLOCK; quantised && i < tile.count * each;
+                i += THREADS) {
         int block = GROUP_Y * each + i % each, blocks = out.stride / BLOCK;
         if (block < blocks)
             quantise_result(quantised, out.values, (u64)token_at(tile, i / each) * blocks + block);

@@ -3,23 +3,36 @@
 
 #ifdef KERNEL_normalise
 /* Rows pass through the group's memory a slab at a time, with one float of padding a block. */
-enum { SLAB = 4096 };
+enum { SLAB = 4096, EACH = SLAB / THREADS, CHAIN = 32 };
 
-INLINE int in_slab(int i) { return i + i / BLOCK; }
+INLINE int in_slab(u32 i) { return i + i / BLOCK; }
+
+/* A thread's values of a slab. All its loads are under way before the first is needed. */
+INLINE void load_own(GLOBAL const float *x, int size, float *own) {
+    UNROLLED_FOR (int n = 0; n < EACH; n++)
+        own[n] = n * THREADS < size - THREAD ? (x + THREAD)[n * THREADS] : 0.0f;
+}
+
+INLINE void put_own(const float *own, LOCAL float *slab) {
+    UNROLLED_FOR (int n = 0; n < EACH; n++) (slab + in_slab(THREAD))[in_slab(n * THREADS)] = own[n];
+}
 
 INLINE float inverse_rms_of_row(GLOBAL const float *x, int count, float eps, LOCAL float *slab,
                                 LOCAL float *scratch) {
     float sum = 0;
     for (int first = 0, whole = count / 16 * 16; first < whole; first += SLAB) {
         int size = least(SLAB, whole - first);
-        UNROLLED_FOR (int n = 0; n < SLAB / THREADS; n++) {
-            int i = n * THREADS + THREAD;
-            if (i < size) slab[in_slab(i)] = x[first + i];
-        }
+        float own[EACH]; /* with zeros after the end, which add nothing */
+        load_own(x + first, size, own);
+        put_own(own, slab);
         sync_group();
         /* The first 16 threads take the chains. */
-        for (int i = THREAD; THREAD < 16 && i < size; i += 16)
-            sum = fmaf(slab[in_slab(i)], slab[in_slab(i)], sum);
+        ROLLED_FOR (int at = 0; THREAD < 16 && at < size; at += CHAIN * 16) {
+            float values[CHAIN];
+            UNROLLED_FOR (int n = 0; n < CHAIN; n++)
+                values[n] = (slab + in_slab(at) + THREAD)[in_slab(16 * n)];
+            UNROLLED_FOR (int n = 0; n < CHAIN; n++) sum = fmaf(values[n], values[n], sum);
+        }
         sync_group();
     }
     float total = sum16(sum, scratch);
@@ -32,13 +45,16 @@ INLINE float inverse_rms_of_row(GLOBAL const float *x, int count, float eps, LOC
 
 /* A group takes a row. With `added`, x first gains the norm of that. Then x, or its norm if there
  * is a weight, goes to `floats` and to `quantised`, either of which may be null. */
-KERNEL normalise(GLOBAL float *x, int stride, int columns, GLOBAL const float *added,
-                 GLOBAL const float *added_weight, float added_eps, GLOBAL const float *weight,
-                 float eps, GLOBAL float *floats, GLOBAL Four *quantised) {
+KERNEL_FOR(2)
+normalise(GLOBAL float *x, int stride, int columns, GLOBAL const float *added,
+          GLOBAL const float *added_weight, float added_eps, GLOBAL const float *weight, float eps,
+          GLOBAL float *floats, GLOBAL Four *quantised) {
     SHARED float slab[SLAB + SLAB / BLOCK];
     SHARED float scratch[THREADS];
     u64 row = GROUP_X;
     x += row * stride;
+    ROLLED_FOR (int i = THREAD * BLOCK; weight && i < columns; i += THREADS * BLOCK)
+        prefetch_line(weight + i);
     if (added) {
         added += row * columns;
         float inverse = inverse_rms_of_row(added, columns, added_eps, slab, scratch);
@@ -49,12 +65,16 @@ KERNEL normalise(GLOBAL float *x, int stride, int columns, GLOBAL const float *a
     float inverse = inverse_rms_of_row(x, weight ? columns : 0, eps, slab, scratch);
     for (int first = 0; first < columns; first += SLAB) {
         int size = least(SLAB, columns - first);
-        UNROLLED_FOR (int n = 0; n < SLAB / THREADS; n++) {
-            int i = n * THREADS + THREAD, at = first + i;
-            if (i < size) slab[in_slab(i)] = weight ? x[at] * inverse * weight[at] : x[at];
+        float own[EACH], weights[EACH];
+        load_own(x + first, size, own);
+        if (weight) {
+            load_own(weight + first, size, weights);
+            UNROLLED_FOR (int n = 0; n < EACH; n++) own[n] = own[n] * inverse * weights[n];
         }
-        for (int i = THREAD; floats && i < size; i += THREADS)
-            floats[row * columns + first + i] = slab[in_slab(i)];
+        put_own(own, slab);
+        UNROLLED_FOR (int n = 0; n < EACH; n++)
+            if (floats && n * THREADS < size - THREAD)
+                (floats + row * columns + first + THREAD)[n * THREADS] = own[n];
         sync_group();
         if (quantised && THREAD * BLOCK < size) {
             float block[BLOCK];

@@ -64,7 +64,7 @@ INLINE Panel panel_of(Form f, GLOBAL const u8 *matrix, int blocks, int row) {
 }
 
 /* A field of `size` bytes for each of 1 or 4 rows, in one load. */
-INLINE void load_fields(GLOBAL const u8 *at, int size, int row, int rows, u32 *words) {
+INLINE void load_fields(GLOBAL const u8 *at, int size, u32 row, int rows, u32 *words) {
     at += row * size;
     if (size * rows == 16) spread_four(*(GLOBAL const Four *)at, words);
     if (size * rows == 8) {
@@ -91,7 +91,7 @@ typedef struct {
     int block;
 } Packed;
 
-INLINE void load_block(Form f, Panel panel, int block, int row, int rows, Packed *packed) {
+INLINE void load_block(Form f, Panel panel, u32 block, u32 row, int rows, Packed *packed) {
     GLOBAL const u8 *at = panel.blocks + block * f.block_bytes;
     GLOBAL const u8 *header = panel.headers + block / f.chunk_blocks * f.header_bytes;
     row %= PANEL;
