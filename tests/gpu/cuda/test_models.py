@@ -1,0 +1,74 @@
+"""Tiny models on an emulated GPU: the CPU's bits, and what a decode step costs."""
+
+import numpy as np
+import pytest
+
+from pipeline import Ring, RingError
+from pipeline.batch import Batch, Span
+from pipeline.kernels.gpu.products import GpuProducts
+from tests import tiny_models
+from tests.in_process import Model
+
+pytestmark = pytest.mark.slow
+
+LAYERS = 4
+TOKENS = np.random.default_rng(0).integers(0, 288, 600).tolist()
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    sizes = {"num_hidden_layers": LAYERS, "head_dim": 32, "max_position_embeddings": 1024}
+    model = tiny_models.build("llama3", **sizes)
+    return str(tiny_models.save_safetensors(model, tmp_path_factory.mktemp("model")))
+
+
+def forward(model, *spans):
+    """Each span is (sequence, start, tokens), and wants its last row."""
+    x = np.random.default_rng(spans[0]).standard_normal((sum(n for *_, n in spans), 64), np.float32)
+    return model.forward(Batch(0, tuple(Span(*span, 1) for span in spans)), x)
+
+
+@pytest.mark.parametrize("lengths", [(5,), (5, 70, 9), (530,), (3, 530)], ids=str)
+def test_a_decode_step_is_one_graph_of_few_launches(standin, path, monkeypatch, lengths):
+    weights, allocate = [], GpuProducts.memory
+    standin.plug(90)
+
+    def noting(self, *arguments, **options):
+        weights.append(allocate(self, *arguments, **options))
+        return weights[-1]
+
+    monkeypatch.setattr(GpuProducts, "memory", noting)
+    gpu, cpu = (Model(path, (), "q4_0", "f16", device=device) for device in ("cuda", "cpu"))
+    for model in gpu, cpu:
+        for sequence, length in enumerate(lengths):
+            forward(model, (sequence, 0, length))
+    for step in range(3):  # it is recorded, then made a graph, and then only replayed
+        spans = [(sequence, length + step, 1) for sequence, length in enumerate(lengths)]
+        standin.start_counting()
+        assert np.array_equal(forward(gpu, *spans), forward(cpu, *spans))
+
+    assert 0 < standin.count("kernels") <= 8 * LAYERS
+    calls = "cuGraphLaunch", "waits", "cuLaunchKernel", "cuMemAlloc", "cuMemFree"
+    assert [standin.count(name) for name in calls] == [1, 1, 0, 0, 0]
+    reads = np.sum([standin.reads(memory.buffer) for memory in weights], axis=0)
+    layer_weights = 64 * (128 + 64 + 64 + 128 + 3 * 96)
+    assert reads.tolist() == [LAYERS * layer_weights * 18 // 32, 0, 0]
+
+
+def test_a_ring_of_two_gpus_gives_the_cpus_tokens_and_logprobs(standin, path, monkeypatch):
+    options = {"quant": "q4_0", "threads": 1}
+    asked = {"max_tokens": 6, "temp": 0.8, "seed": 1, "ignore_eos": True}
+    with Ring(path, device="cpu", **options) as ring:
+        expected = ring.generate(TOKENS[:40], **asked)
+    standin.plug(90, 86)
+    for name, value in standin.environment(90, 86).items():
+        monkeypatch.setenv(name, value)
+    with Ring(path, local=2, layer_split="2/2", device="cuda", **options) as ring:
+        standin.start_counting()
+        result = ring.generate(TOKENS[:40], **asked)
+        assert standin.count("cuGraphLaunch") >= 4
+        assert {rank.isa[:4] for rank in ring.ranks()} == {"cuda"}
+        standin.lose(0), standin.lose(1)
+        with pytest.raises(RingError, match=r"cuda:\d \(Emulated sm_\d+\) is lost"):
+            ring.generate(TOKENS[:9], **asked)
+    assert (result.tokens, result.logprobs) == (expected.tokens, expected.logprobs)
