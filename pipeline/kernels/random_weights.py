@@ -58,7 +58,7 @@ def _tame_scales(type: str, blocks: Bytes, rng: np.random.Generator) -> None:
 
     def halves() -> NDArray[np.float16]:
         size = rng.uniform(0.05, 0.15, (count, 1)) / rms
-        return (size * rng.choice([-1, 1], (count, 1))).astype(np.float16)
+        return np.asarray(size * rng.choice([-1, 1], (count, 1)), np.float16)
 
     for offset in offsets:
         blocks[:, offset : offset + 2] = halves().view(np.uint8)

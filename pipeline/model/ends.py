@@ -17,6 +17,7 @@ class Ends:
         self._output = self._embedding = load.matrix(EMBEDDING, *shape, sensitive=True)
         if load.checkpoint.has(OUTPUT):
             self._output = load.matrix(OUTPUT, *shape, sensitive=True)
+        load.ops.prepare((self._embedding,), (self._output,))
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         return _scaled(self._ops.take_rows(self._embedding, tokens), self._config.embedding_scale)

@@ -1,7 +1,7 @@
 """Arrays, launches and norms on a GPU."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,7 +69,7 @@ class GpuBase:
         else:
             if len(rows) and not 0 <= min(rows) <= max(rows) < len(x):
                 raise IndexError(f"a row is out of range: there are {len(x)}")
-            out = self._lasting.array(len(rows), width)
+            out, self._recording = self._lasting.array(len(rows), width), None
             if isinstance(rows, range) and rows.step == 1:
                 picks, at = None, rows.start
             else:
@@ -158,7 +158,7 @@ class GpuBase:
         self._write(array, values)
         return array
 
-    def _write(self, array: Array, values: NDArray[np.float32] | NDArray[np.int32]) -> None:
+    def _write(self, array: Array, values: NDArray[Any]) -> None:
         if values.size:
             self.device.write(array.buffer, 0, np.ravel(values).view(np.uint8))
 

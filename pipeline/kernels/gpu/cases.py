@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
 from ..interface import (
@@ -41,7 +42,7 @@ def every_need() -> list[object]:
     return [
         *(Types((kind,)) for kind in WEIGHT_TYPES),
         *(Types(("Q4_K", "Q6_K")), Types(("F16", "IQ2_XS", "Q8_0"))),
-        Routed(),
+        *(Routed("Q8_0"), Routed("F32")),
         *(AttentionKind(cache, *shape) for cache in ("f16", "f32", "q8_0") for shape in shapes),
         *(ScanKind("delta", 128), ScanKind("mamba", 24), ScanKind("delta", 160)),
     ]
@@ -56,10 +57,10 @@ def cases_for(need: object) -> Iterator[Case]:
             yield Case(f"rows of {label}", partial(_rows, names))
             for tokens in 1, 3, 67:
                 yield Case(f"{tokens} tokens by {label}", partial(_products, names, tokens))
-        case Routed():
+        case Routed(kind):
             yield Case("routing", _routes)
             for tokens in 1, 3, 70:
-                yield Case(f"{tokens} tokens by experts", partial(_experts, "Q8_0", tokens))
+                yield Case(f"{tokens} tokens by experts of {kind}", partial(_experts, kind, tokens))
         case AttentionKind():
             for spans in [(0, 5)], [(70, 1), (0, 1)], [(518, 1)], [(510, 3)], [(3, 2), (490, 33)]:
                 name = f"attention with (start, tokens) of {spans}"
@@ -130,14 +131,14 @@ def _routes(ops: Ops) -> Results:
     grouped = Routing(272, 6, True, True, 2.5, 8, 3, random.array(272))
     for routing in Routing(11, 3), Routing(1, 1, sigmoid=True, normalise=False), grouped:
         ties = np.round(4 * random.numbers.standard_normal((2, routing.experts), np.float32)) / 3
-        routes = ops.route(ops.upload(ties), routing)
+        routes = ops.route(ops.upload(ties.astype(np.float32)), routing)
         results += ops.download_ids(routes), ops.download(routes.weights)
     return results
 
 
 def _experts(kind: str, tokens: int, ops: Ops) -> Results:
     """All at once, and then some of them in two waves."""
-    random, count, width = _Random(ops), 7, 32
+    random, count, width = _Random(ops), 7, max(GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0], 32)
     stored = [random_matrix(kind, width, width, seed) for seed in range(3 * count)]
     size = ops.matrix_bytes(stored[0])
     memory = ops.memory(size * len(stored))
@@ -166,10 +167,8 @@ def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> R
     heads = group * kv_heads
     spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5, 0, cache_type, latent=latent)
     if tokens % 2:
-        norms = {name: random.norm(spec.value_dim) for name in ("q_norm", "k_norm")}
-        spec = spec._replace(
-            sinks=random.array(heads), gated=not latent, window=70 * (tokens > 1), **norms
-        )
+        spec = spec._replace(q_norm=random.norm(spec.value_dim), k_norm=random.norm(spec.value_dim))
+        spec = spec._replace(sinks=random.array(heads), gated=not latent, window=70 * (tokens > 1))
     pool, runs = ops.page_pool(spec), []
     for start, count in spans:
         records = spec.new_records(PAGE_TOKENS)

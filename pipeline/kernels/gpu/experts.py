@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..interface import Floats
+from ..interface import Floats, StoredMatrix
 from ..interface.base import Mlp
 from ..interface.experts import MAX_EXPERTS, MAX_USED, ExpertBiases, Ids, Routes, Routing
 from .base import buffer_of, require_sizes
 from .device import variant
 from .memory import Array
-from .products import GpuProducts, Output, Uses, tile_for
+from .products import GpuProducts, Matrix, Output, Uses, tile_for
 
 _ROUTE, _SORT_USES, _SUM = (
     variant("experts.h", name) for name in ("route", "sort_uses", "sum_experts")
@@ -20,6 +20,8 @@ _ROUTE, _SORT_USES, _SUM = (
 
 class Routed(NamedTuple):
     """The need for the kernels round the experts' products."""
+
+    weight_type: str = "Q8_0"  # of the experts with which they are checked
 
 
 class ExpertSet(NamedTuple):
@@ -37,6 +39,12 @@ class _Chosen(NamedTuple):
 
 
 class GpuExperts(GpuProducts):
+    _can_route = False
+
+    def prepare_experts(self, like: Matrix | StoredMatrix) -> None:
+        self._check(Routed(like.type))
+        self._can_route = True
+
     def route(self, logits: Array, routing: Routing) -> Routes:
         count, used, groups = routing.experts, routing.used, routing.groups
         if not (
@@ -47,7 +55,8 @@ class GpuExperts(GpuProducts):
         ):
             raise ValueError("this routing is not supported")
         require_sizes((logits, len(logits) * count), (routing.choice_bias, count))
-        self._check(Routed())
+        if not self._can_route:
+            self._check(Routed())
         ids, weights = (self._results.array(len(logits), used) for _ in range(2))
         self._launch(
             _ROUTE,
@@ -71,9 +80,9 @@ class GpuExperts(GpuProducts):
         return Routes(_Chosen(self._upload(ids), [ids]), self.upload(weights))
 
     def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> ExpertSet:
-        self._check(Routed())
         held = {number: mlp for number, mlp in enumerate(experts) if mlp}
         first, places = next(iter(held.values())), np.full((len(experts), 3), -1, np.int32)
+        self.prepare_experts(first.gate)
         for number, mlp in held.items():
             if any(
                 a[:3] != b[:3] or a.memory is not b.memory

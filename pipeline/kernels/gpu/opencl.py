@@ -56,8 +56,13 @@ def _describe(index: int, one: Any) -> DeviceInfo:
         identity = bytes(one.get_info(cl.device_info.UUID_KHR)).hex()
     is_cpu = bool(one.type & cl.device_type.CPU)
     return DeviceInfo(
-        *(f"opencl:{index}", one.name.strip(), f"{one.platform.name} {one.driver_version}"),
-        *(identity, one.global_mem_size, is_cpu, is_cpu or bool(one.host_unified_memory)),
+        name=f"opencl:{index}",
+        model=one.name.strip(),
+        driver=f"{one.platform.name} {one.driver_version}",
+        identity=identity,
+        memory=one.global_mem_size,
+        is_cpu=is_cpu,
+        shares_memory=is_cpu or bool(one.host_unified_memory),
     )
 
 

@@ -59,10 +59,10 @@ def _numbers(layers: Sequence[Runs], keep: Sequence[int]) -> tuple[Shape, NDArra
     padding = array("i", bytes(4 * shape.table_size))
     for runs in layers:
         end = len(numbers) + shape.table_size
-        for run, count in zip(runs, counts, strict=True):
-            if isinstance(run, ScanRun):
-                numbers.append(run.state)
-            elif len(table := run.pages[:count]) < count:
+        for index, count in enumerate(counts):
+            if isinstance(own := runs[index], ScanRun):
+                numbers.append(own.state)
+            elif len(table := own.pages[:count]) < count:
                 raise ValueError("a run has too few pages")
             else:
                 numbers.extend([page or 0 for page in table] if table[0] is None else table)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Array, Floats, Mlp
+from .base import Array, Floats, Matrix, Mlp, StoredMatrix
 
 Ids: TypeAlias = NDArray[np.int32]
 ExpertSet: TypeAlias = Any  # one layer's experts; the backend's
@@ -54,6 +54,9 @@ class Mixture(Protocol):
 
 
 class ExpertOps(Protocol):
+    def prepare_experts(self, like: Matrix | StoredMatrix) -> None:
+        """As `prepare`, for routing and for experts of this matrix's type."""
+
     def route(self, logits: Array, routing: Routing) -> Routes:
         """A NaN among a token's logits makes its weights NaN."""
 

@@ -13,6 +13,9 @@ from .base import NativeBase, handles_of
 
 
 class NativeExperts(NativeBase):
+    def prepare_experts(self, like: object) -> None:
+        """It has nothing to compile."""
+
     def route(self, logits: Floats, routing: Routing) -> Routes:
         shape = len(logits), routing.used
         ids, weights = np.empty(shape, np.int32), np.empty(shape, np.float32)

@@ -23,6 +23,9 @@ class _ExpertSet(NamedTuple):
 
 
 class TorchExperts(TorchBase):
+    def prepare_experts(self, like: object) -> None:
+        """It has nothing to compile."""
+
     def route(self, logits: Tensor, routing: Routing) -> Routes:
         with self._on_this_thread():
             scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)

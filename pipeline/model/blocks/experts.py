@@ -19,6 +19,7 @@ class SharedExpert:
             name = f"blk.{layer}.ffn_gate_inp_shexp.weight"
             self._gate = (load.matrix(name, 1, load.config.hidden, exact=True),)
             load.ops.prepare(self._gate)
+            load.ops.prepare_experts(self._mlp.gate)
             self._routing = Routing(1, 1, sigmoid=True, normalise=False, scale=self._scale)
             self._alone = load.ops.expert_set([self._mlp], ExpertBiases())
 
@@ -37,6 +38,7 @@ class Router:
         self.norm = load.norm(f"{at}ffn_norm.weight", hidden)
         self._matrix = (load.matrix(f"{at}ffn_gate_inp.weight", config.count, hidden, exact=True),)
         load.ops.prepare(self._matrix)
+        load.ops.prepare_experts(self._matrix[0])
         self._bias = load.array(f"{at}ffn_gate_inp.bias") if config.router_bias else None
         self._routing = Routing(
             experts=config.count,

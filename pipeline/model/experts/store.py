@@ -42,6 +42,7 @@ class StoredExperts:
             for name, (rows, columns) in shapes.items()
         ]
         load.ops.prepare(self.stacks[:2], self.stacks[2:])
+        load.ops.prepare_experts(self.stacks[0])
 
     def matrices(self, expert: int) -> list[StoredMatrix]:
         """Its gate, up and down."""
