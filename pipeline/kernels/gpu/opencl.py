@@ -100,13 +100,9 @@ class OpenClDevice:
         self._kernels: dict[Variant, _Kernel] = {}
         if found.max_work_group_size < _GROUP_THREADS:
             raise KernelError(f"{self._name} cannot run {_GROUP_THREADS} threads in a group")
-        self._options = ["-cl-std=CL1.2"]
+        self._options = ["-cl-std=CL1.2", "-w"]  # some compilers count their warnings on stderr
         if found.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        if found.platform.name == "Portable Computing Language":
-            # PoCL turns a group into loops between barriers, and gets that wrong for code that was
-            # optimised first. It still optimises the loops.
-            self._options.append("-cl-opt-disable")
         with self._calling():
             self._context = cl.Context([found])
             self._queue = cl.CommandQueue(self._context)

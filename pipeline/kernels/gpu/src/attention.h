@@ -292,6 +292,7 @@ attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL fl
         }
     }
     finish_query(l, active && !parts, team, row, head, total, out, quantised, scratch);
+    end_group();
 }
 #endif
 

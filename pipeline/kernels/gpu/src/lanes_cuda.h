@@ -83,6 +83,7 @@ INLINE void ptx_prefetch_l2(const void *a) {
 #endif
 
 #define sync_group() __syncthreads()
+#define end_group() ((void)0)
 #define fmaf(a, b, c) __fmaf_rn(a, b, c)
 #define sqrtf __fsqrt_rn
 #define as_float(bits) __uint_as_float(bits)

@@ -10,6 +10,7 @@
  *     THREAD, GROUP_X, GROUP_Y      ints: this thread in its group, and that group in the grid
  *     sync_group()                  a barrier, after which all see the group's earlier writes to
  *                                   either memory. Every thread of the group must reach it
+ *     end_group()                   last in a kernel that has both barriers and an early return
  *     fmaf, sqrtf, /                correctly rounded. Nothing else may be fused or approximated
  *     fabsf, fmaxf                  as in C
  *     as_float, as_uint             keep the bits
@@ -61,6 +62,8 @@ typedef uint4 Four;
 #define HAS_MMA 0
 
 #define sync_group() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+/* Without it, PoCL joins the two exits, and runs the last code for threads that left early. */
+#define end_group sync_group
 #define fmaf(a, b, c) fma((float)(a), (float)(b), (float)(c))
 #define sqrtf sqrt
 #define fabsf fabs

@@ -371,4 +371,5 @@ KERNEL_FOR(2) matmul(PRODUCT_ARGUMENTS) {
         put_sums(sums, unit, task.tile, task.rows[pass], output, pass, (LOCAL float *)shared);
     }
     quantise_tile(task.tile, ROWS, output, out_quantised);
+    end_group();
 }

@@ -136,4 +136,5 @@ KERNEL_FOR(NEEDS_REGISTERS ? 2 : 3) matvec(PRODUCT_ARGUMENTS, int group_rows) {
         sync_group();
     }
     quantise_tile(tile, 2 * PANEL, output, out_quantised);
+    end_group();
 }
