@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline import Conversation, InputError, PipelineError, Ring, RingError
-from pipeline.engine.ring import engine_of
+from pipeline.engine.api.ring import engine_of
 from pipeline.system.processes import interrupt_self
 
 from .program import Stopped

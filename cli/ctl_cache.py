@@ -15,7 +15,7 @@ from .bench_output import print_rich
 from .flags import Commands, new_command
 
 if TYPE_CHECKING:
-    from pipeline.cluster.weights.upkeep import CacheContents
+    from pipeline.cluster.weights.prune import CacheContents
 
 _EXAMPLES = """examples:
   pipeline-ctl cache                             what is cached
@@ -45,7 +45,7 @@ def _cache(flags: argparse.Namespace) -> None:
         raise InputError(f"--cache-dir: {options.cache_dir} is a file, not a folder")
 
     # Imported late, so that --help and a bad flag need not wait for numpy.
-    from pipeline.cluster.weights.upkeep import list_cache, prune_cache
+    from pipeline.cluster.weights.prune import list_cache, prune_cache
 
     if pruning:
         contents = prune_cache(options.cache_dir, options.cache_limit, flags.models)

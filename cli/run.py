@@ -158,7 +158,7 @@ def _start(flags: argparse.Namespace) -> None:
 
         return run_head(flags, params, sampling)
     try:
-        from pipeline.cluster.worker import Worker
+        from pipeline.cluster.worker.worker import Worker
 
         return Worker(params, options).run()
     except Stopped:

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 
 from pipeline import Conversation, InputError
-from pipeline.engine.conversation import before_next_turn, committed_in, save_with
-from pipeline.engine.reuse.session_file import Messages, check_target, read_header
+from pipeline.engine.api.conversation import before_next_turn, committed_in, save_with
+from pipeline.engine.sessions.file_format import Messages, check_target, read_header
 from pipeline.options import path as as_path
 
 log = logging.getLogger("pipeline")

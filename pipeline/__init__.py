@@ -10,10 +10,10 @@ from .plugins import CodecContext, CodecOption, register_codec
 if TYPE_CHECKING:
     from .comm import recv_tensors, send_tensors
     from .comm.dump import read_dump
-    from .engine.conversation import Conversation
-    from .engine.generation import Generation
-    from .engine.ring import Ring
-    from .engine.tasks import Completion
+    from .engine.api.conversation import Conversation
+    from .engine.api.generation import Generation
+    from .engine.api.ring import Ring
+    from .engine.output.tasks import Completion
 
 __all__ = [
     "CodecContext",
@@ -37,10 +37,10 @@ __all__ = [
 
 # Imported on first use, so that --help and a bad flag need not wait for numpy.
 _HOMES = {
-    "Completion": ".engine.tasks",
-    "Conversation": ".engine.conversation",
-    "Generation": ".engine.generation",
-    "Ring": ".engine.ring",
+    "Completion": ".engine.output.tasks",
+    "Conversation": ".engine.api.conversation",
+    "Generation": ".engine.api.generation",
+    "Ring": ".engine.api.ring",
     "read_dump": ".comm.dump",
     "recv_tensors": ".comm",
     "send_tensors": ".comm",

@@ -11,7 +11,7 @@ import torch
 from pipeline import ContextParams
 from pipeline.batch import Batch, Excess, Span
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.share import Backends, Share
+from pipeline.model.shard import Backends, ModelShard
 from tests import gguf_pins, tiny_models
 
 TOKENS = np.random.default_rng(0).integers(0, 288, 150).tolist()
@@ -21,15 +21,15 @@ _folder = tempfile.TemporaryDirectory()  # lasts as long as the process
 
 
 class Model:
-    """A ring without sockets: one Share for each range between the cuts, or each assignment."""
+    """A ring without sockets: a shard for each range between the cuts, or each assignment."""
 
     def __init__(self, path, cuts=(), quant=None, cache_type="f32", assignments=(), **options):
         checkpoint = open_checkpoint(str(path))
         backends = Backends(ContextParams(model=path, **{"threads": 1, **options}))
         edges = [0, *cuts, checkpoint.config.layers]
         parts = assignments or [range(*pair) for pair in pairwise(edges)]
-        self.shares = [Share(checkpoint, backends, part, quant, cache_type) for part in parts]
-        self.ends = self.shares[0].load_ends()
+        self.shards = [ModelShard(checkpoint, backends, part, quant, cache_type) for part in parts]
+        self.ends = self.shards[0].load_ends()
         rope = getattr(checkpoint.config.blocks[0].mixer, "rope", None)
         self.excess = rope.excess(len(TOKENS), len(TOKENS)) if rope else 0  # as for one pass
 
@@ -42,9 +42,9 @@ class Model:
     def forward(self, batch, x):
         excess = tuple(Excess(span.sequence, self.excess) for span in batch.spans if self.excess)
         batch = batch._replace(rope_excess=excess)
-        for lap in range(self.shares[0].laps):
-            for share in self.shares:
-                x = share.forward(batch._replace(lap=lap), x)
+        for lap in range(self.shards[0].laps):
+            for shard in self.shards:
+                x = shard.forward(batch._replace(lap=lap), x)
         return x
 
     def logits(self, tokens=TOKENS, chunk=1000):

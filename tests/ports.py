@@ -5,7 +5,7 @@ import socket
 import threading
 
 from pipeline.address import Address
-from pipeline.comm.links import Received, Switchboard
+from pipeline.comm.reactor import Reactor, Received
 
 
 def free_address():
@@ -17,28 +17,28 @@ def free_address():
 def echo_port(key=None, address=None, admits=lambda ip: True, forwarded=False):
     """Yields its address, and the list of the tags that it has heard."""
     address, heard, stop = address or free_address(), [], threading.Event()
-    board = Switchboard(key)
-    board.listen(address, admits, forwarded)
+    reactor = Reactor(key)
+    reactor.listen(address, admits, forwarded)
 
     def echo(caller, frames):
         heard.append("echo")
-        board.reply_frames(caller, frames)
+        reactor.reply_frames(caller, frames)
 
     def pong(caller, frames):
         heard.append("ping")
-        board.reply(caller, "pong")
+        reactor.reply(caller, "pong")
 
     def serve():
         while not stop.is_set():
-            heard.extend(e.message.tag for e in board.poll(None) if isinstance(e, Received))
-        board.close()
+            heard.extend(e.message.tag for e in reactor.poll(None) if isinstance(e, Received))
+        reactor.close()
 
-    board.divert("echo", echo)
-    board.divert("ping", pong)
+    reactor.divert("echo", echo)
+    reactor.divert("ping", pong)
     thread = threading.Thread(target=serve)
     thread.start()
     try:
         yield address, heard
     finally:
-        board.call_soon(stop.set)
+        reactor.call_soon(stop.set)
         thread.join()

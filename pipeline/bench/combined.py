@@ -11,15 +11,16 @@ from dataclasses import asdict, replace
 from statistics import median
 from typing import Any
 
-from pipeline.bench.child import Child
-from pipeline.bench.ratios import compare
-from pipeline.cluster.worker import Worker
-from pipeline.engine.ring import Ring, config_of
-from pipeline.engine.tasks import Completion
+from pipeline.cluster.worker.worker import Worker
+from pipeline.engine.api.ring import Ring, config_of
+from pipeline.engine.output.tasks import Completion
 from pipeline.errors import InputError, PipelineError
 from pipeline.params import ContextParams
 from pipeline.params.combined import COMBINED, SOLO
 from pipeline.system.processes import usable_cores
+
+from .child import Child
+from .ratios import compare
 
 _SPEEDS = ("prefill_tokens_per_s", "decode_tokens_per_s")
 

@@ -8,10 +8,11 @@ import logging
 from collections.abc import Callable
 from statistics import median
 
-from pipeline.bench.llama_cpp import LlamaRun, Settings
-from pipeline.bench.speed_params import SpeedParams
-from pipeline.bench.workloads import Workload, as_speed
 from pipeline.errors import PipelineError
+
+from .llama_cpp import LlamaRun, Settings
+from .speed_params import SpeedParams
+from .workloads import Workload, as_speed
 
 logger = logging.getLogger(__name__)
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from statistics import median
 
-from pipeline.bench.contest import Contest
-from pipeline.bench.ratios import compare
-from pipeline.bench.report import LLAMA_CPP, OURS, Figure, Memory
-from pipeline.bench.workloads import DECODES, FIRST_TOKEN, Sample, Workload
-from pipeline.cluster.report import RankReport
+from pipeline.cluster.rank.report import RankReport
+
+from .contest import Contest
+from .ratios import compare
+from .report import LLAMA_CPP, OURS, Figure, Memory
+from .workloads import DECODES, FIRST_TOKEN, Sample, Workload
 
 
 @dataclass

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.address import Address
-from pipeline.bench.child import Child, Usage
-from pipeline.bench.link import LinkShape, Shapers
-from pipeline.bench.workloads import Sample, Workload
 from pipeline.errors import InputError, PipelineError
+
+from .child import Child, Usage
+from .link import LinkShape, Shapers
+from .workloads import Sample, Workload
 
 logger = logging.getLogger(__name__)
 

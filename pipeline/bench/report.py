@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from pipeline.bench.ratios import Ratio
-from pipeline.cluster.report import RankReport
+from pipeline.cluster.rank.report import RankReport
+
+from .ratios import Ratio
 
 OURS, SINGLE, LLAMA_CPP = "pipeline-run", "single rank", "llama.cpp"
 NO_DRAFTS, WAITING = "no drafts", "draft-then-wait"

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pipeline.bench.link import LinkShape, Shapers
-from pipeline.bench.workloads import Runner, Sample, Workload
-from pipeline.engine.ring import Ring, config_of, fronted_ring
+from pipeline.engine.api.ring import Ring, config_of, fronted_ring
 from pipeline.errors import PipelineError
 from pipeline.params import ContextParams
+
+from .link import LinkShape, Shapers
+from .workloads import Runner, Sample, Workload
 
 _GREEDY: dict[str, Any] = {"temp": 0, "ignore_eos": True}
 _WARM_UP_TOKENS = 16  # as many as llama-batched-bench takes

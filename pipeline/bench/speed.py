@@ -7,23 +7,24 @@ from dataclasses import replace
 from functools import partial
 from statistics import median
 
-from pipeline.bench.contest import Contest, candidates
-from pipeline.bench.drafts.study import measure_drafts
-from pipeline.bench.drafts.switch import Switch
-from pipeline.bench.figures import Series, figures, llama_memory, rank_memory
-from pipeline.bench.llama_cpp import LlamaCpp, find_programs
-from pipeline.bench.report import LLAMA_CPP, OURS, SINGLE, Bandwidth, DraftFigure, Report
-from pipeline.bench.ring_runs import RingRuns, open_ring, ring_runner
-from pipeline.bench.sidecar import sidecar
-from pipeline.bench.speed_params import SpeedParams
-from pipeline.bench.traffic import bandwidth_meter, bytes_per_token
-from pipeline.bench.workloads import DECODES, Runner, Workload
 from pipeline.errors import InputError
 from pipeline.kernels.choose import threads_per_rank
 from pipeline.kernels.gpus import working_gpu
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.params import ContextParams
 from pipeline.params.draft import NONE
+
+from .contest import Contest, candidates
+from .drafts.study import measure_drafts
+from .drafts.switch import Switch
+from .figures import Series, figures, llama_memory, rank_memory
+from .llama_cpp import LlamaCpp, find_programs
+from .report import LLAMA_CPP, OURS, SINGLE, Bandwidth, DraftFigure, Report
+from .ring_runs import RingRuns, open_ring, ring_runner
+from .sidecar import sidecar
+from .speed_params import SpeedParams
+from .traffic import bandwidth_meter, bytes_per_token
+from .workloads import DECODES, Runner, Workload
 
 Progress = Callable[[str], None]
 

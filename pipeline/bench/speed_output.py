@@ -9,10 +9,10 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from pipeline.bench.output import csv_text, table
-from pipeline.bench.ratios import Ratio
-from pipeline.bench.report import NO_DRAFTS, OURS, DraftFigure, Figure, Report
-from pipeline.bench.workloads import DEPTH_DECODE, DEPTH_PREFILL, FIRST_TOKEN, PREFILL, STREAMS
+from .output import csv_text, table
+from .ratios import Ratio
+from .report import NO_DRAFTS, OURS, DraftFigure, Figure, Report
+from .workloads import DEPTH_DECODE, DEPTH_PREFILL, FIRST_TOKEN, PREFILL, STREAMS
 
 _CSV_COLUMNS = (
     "model ranks threads link measure side process median unit runs prompt_tokens decode_tokens "

@@ -5,8 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.address import listed
-from pipeline.bench.link import LinkShape, as_link
-from pipeline.bench.workloads import (
+from pipeline.errors import InputError
+from pipeline.options import Params, flag, integer, number, one_of, option, switch
+from pipeline.params import MAX_CONTEXT
+
+from .link import LinkShape, as_link
+from .workloads import (
     DECODE,
     DEPTH_DECODE,
     DEPTH_PREFILL,
@@ -15,9 +19,6 @@ from pipeline.bench.workloads import (
     STREAMS,
     Workload,
 )
-from pipeline.errors import InputError
-from pipeline.options import Params, flag, integer, number, one_of, option, switch
-from pipeline.params import MAX_CONTEXT
 
 USUAL, DRAFTED = ("prefill", "decode", "streams"), ("copy", "chat")
 MEASURES = (*USUAL, "depth", *DRAFTED)

@@ -7,7 +7,6 @@ from statistics import fmean
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from pipeline.bench.workloads import Workload
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM, PartConfig
 from pipeline.model.config.attention import AttentionConfig, LatentConfig
@@ -15,6 +14,8 @@ from pipeline.model.config.recurrent import RecurrentConfig
 from pipeline.model.loader import loaded_type
 from pipeline.model.workload import share_read
 from pipeline.params import ContextParams
+
+from .workloads import Workload
 
 _PASSES = 3
 # How the blocks load their tensors under --quant, by the ends of the names.

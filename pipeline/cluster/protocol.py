@@ -3,8 +3,8 @@
 from enum import StrEnum
 from typing import Any
 
-from ..comm.wire import field
-from ..params import CommParams
+from pipeline.comm.wire import field
+from pipeline.params import CommParams
 
 
 class Tag(StrEnum):
@@ -37,12 +37,12 @@ class Tag(StrEnum):
 
 
 # What the head may ask of a loaded rank, which answers in order, under the same tag.
-QUESTIONS = (Tag.REPORT, Tag.CHECK, Tag.TIME, Tag.SWITCH, Tag.DUMP, Tag.RESTORE)
+RPC_TAGS = (Tag.REPORT, Tag.CHECK, Tag.TIME, Tag.SWITCH, Tag.DUMP, Tag.RESTORE)
 
 # Options that the head sets for the whole ring. A worker's own value has to agree.
 SHARED_OPTIONS = ("quant", "cache_type", "context", "layer_split")
 # Options that a worker takes from the head unless it was given its own.
-LENT_OPTIONS = (*CommParams.options(), "peer_timeout", "on_failure")
+INHERITED_OPTIONS = (*CommParams.options(), "peer_timeout", "on_failure")
 
 MAX_BYTES_IN_FLIGHT = 64 << 20  # of float32 activations; one batch may be larger
 

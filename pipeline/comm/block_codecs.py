@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import WireError
+from pipeline.errors import WireError
+
 from .take import take
 
 Floats = NDArray[np.float32]

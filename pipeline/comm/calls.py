@@ -7,8 +7,9 @@ from typing import Any, NoReturn, Self
 
 import zmq
 
-from ..address import Address, parse_address
-from ..errors import RingError, WireError
+from pipeline.address import Address, parse_address
+from pipeline.errors import RingError, WireError
+
 from .dealer import Dealer
 from .handshake import FAILED, Refusal, read_monitor
 from .keys import ClusterKey

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import WireError
-from ..params import CommParams
+from pipeline.errors import WireError
+from pipeline.params import CommParams
+
 from . import block_codecs, rotated
 from .take import take, take_all
 

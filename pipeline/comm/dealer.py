@@ -6,7 +6,8 @@ from typing import Any
 
 import zmq
 
-from ..address import Address
+from pipeline.address import Address
+
 from .handshake import FAILED, Refusal, greet, hangs_up, new_monitor, new_socket
 from .keys import ClusterKey, published_key
 from .network import is_loopback

@@ -14,9 +14,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ..batch import Batch
-from ..errors import InputError, RingError
-from ..system.temporary import replacing
+from pipeline.batch import Batch
+from pipeline.errors import InputError, RingError
+from pipeline.system.temporary import replacing
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import zmq
 
-from ..address import Address
+from pipeline.address import Address
+
 from .handshake import GIVE_A_KEY, new_monitor, read_monitor
 from .keys import ClusterKey, published_key
 from .network import IP, caller_ip, is_loopback

@@ -13,7 +13,8 @@ from typing import Any
 
 import zmq
 
-from ..address import Address
+from pipeline.address import Address
+
 from .keys import KEY_VARIABLE, ClusterKey
 from .wire import FRAGMENT_BYTES
 

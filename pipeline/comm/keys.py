@@ -14,9 +14,9 @@ from typing import Self
 import zmq
 from zmq.utils import z85
 
-from ..errors import InputError
-from ..params import ContextParams
-from ..system.files import anyone_may_read
+from pipeline.errors import InputError
+from pipeline.params import ContextParams
+from pipeline.system.files import anyone_may_read
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import socket
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address
 
-from ..address import Address, Network, parse_address, parse_origin
-from ..errors import InputError, RingError
-from ..params import ContextParams
+from pipeline.address import Address, Network, parse_address, parse_origin
+from pipeline.errors import InputError, RingError
+from pipeline.params import ContextParams
 
 IP = IPv4Address | IPv6Address
 
@@ -24,7 +24,7 @@ def resolve(host: str) -> list[IP]:
     return sorted(addresses, key=lambda address: address.version)
 
 
-class Neighbourhood:
+class AddressBook:
     """The other machines as one rank's machine sees them. A name is resolved only once."""
 
     def __init__(self, params: ContextParams, keyed: bool = False) -> None:

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import lz4.block
 import numpy as np
 
-from ..datatypes import AUTO, Datatype, resolve
-from ..errors import InputError, WireError
-from ..params import CommParams
-from ..plugins import CodecContext, describe_failure
+from pipeline.datatypes import AUTO, Datatype, resolve
+from pipeline.errors import InputError, WireError
+from pipeline.params import CommParams
+from pipeline.plugins import CodecContext, describe_failure
+
 from .codecs import CODECS, Floats
 
 MAX_VALUES = 64 << 20  # in all the tensors of a message

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..address import Address
+from pipeline.address import Address
+
 from .calls import Call
 from .keys import ClusterKey
 from .wire import pack

@@ -12,7 +12,8 @@ from functools import cache, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import WireError
+from pipeline.errors import WireError
+
 from .rotated_tables import tables
 from .take import take_all
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import WireError
+from pipeline.errors import WireError
 
 
 def take(payload: memoryview, dtype: str, count: int) -> tuple[NDArray[Any], memoryview]:

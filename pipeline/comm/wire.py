@@ -14,10 +14,11 @@ import numpy as np
 import zmq
 import zmq.asyncio
 
-from ..datatypes import AUTO, resolve
-from ..errors import InputError, WireError
-from ..params import CommParams
-from ..plugins import discover
+from pipeline.datatypes import AUTO, resolve
+from pipeline.errors import InputError, WireError
+from pipeline.params import CommParams
+from pipeline.plugins import discover
+
 from . import payloads
 from .codecs import Floats
 from .payloads import MAX_VALUES

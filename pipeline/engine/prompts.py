@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from ..errors import InputError
-from ..model.tokenizer import Tokenizer
-from ..model.tokenizer.chat_prompt import ChatFormat, ChatPrompt
-from ..model.tokenizer.long_text import TooManyTokensError
-from ..model.tokenizer.thinking import Thinking
-from .grammar import SPACE, Grammar, GrammarError, Grammars, json_rule
+from pipeline.errors import InputError
+from pipeline.model.tokenizer import Tokenizer
+from pipeline.model.tokenizer.chat_prompt import ChatFormat, ChatPrompt
+from pipeline.model.tokenizer.long_text import TooManyTokensError
+from pipeline.model.tokenizer.thinking import Thinking
+
+from .output.grammar import SPACE, Grammar, GrammarError, Grammars, json_rule
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,10 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..params import SamplingParams
-from .drafting.drafter import Guess
-from .history import History
+from pipeline.params import SamplingParams
+
+from .kv_cache.sequences import History
+from .speculative.drafter import DraftToken
 
 MAX_AHEAD = 64  # positions that a request may have on the ranks beyond its `tokens`
 
@@ -43,8 +44,10 @@ class Request:
     sampling: SamplingParams | None = None  # with its seed drawn; without, nothing is drafted
     end: int = 0  # the most tokens that it may come to
     end_tokens: Collection[int] = ()
-    ahead: list[Guess] = field(default_factory=list)  # what may follow `tokens`, sent or not
-    back: int = 0  # where its last span to return ended
+    draft_tokens: list[DraftToken] = field(
+        default_factory=list
+    )  # what may follow `tokens`, sent or not
+    returned: int = 0  # where its last span to return ended
     drafts: DraftCounts = field(default_factory=DraftCounts)
     group: str = ""  # names the client's request, if this is one of its choices
 
@@ -65,14 +68,18 @@ class Request:
 
     def append(self, token: int) -> None:
         """Take the next token. If another was guessed, all that was sent from there is void."""
-        if self.ahead and self.ahead[0].token == token and len(self.tokens) < self.valid_to:
-            del self.ahead[0]
+        if (
+            self.draft_tokens
+            and self.draft_tokens[0].token == token
+            and len(self.tokens) < self.valid_to
+        ):
+            del self.draft_tokens[0]
             self.drafts.add(accepted=self.unsent < 0)
-        elif self.ahead:
+        elif self.draft_tokens:
             self.drop_drafts()
         self.tokens.append(token)
 
     def drop_drafts(self) -> None:
-        self.drafts.add(cancelled=max(self.sent - max(self.back, len(self.tokens)), 0))
+        self.drafts.add(cancelled=max(self.sent - max(self.returned, len(self.tokens)), 0))
         self.sent = self.confirmed
-        self.ahead.clear()
+        self.draft_tokens.clear()

@@ -2,9 +2,10 @@
 
 import logging
 
-from ..errors import InputError
-from ..params import ContextParams
-from ..system.processes import usable_cores
+from pipeline.errors import InputError
+from pipeline.params import ContextParams
+from pipeline.system.processes import usable_cores
+
 from .gpus import NOT_BUILT, Gpu, has_native_ops, working_gpu
 from .interface import Ops
 

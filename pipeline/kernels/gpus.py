@@ -16,9 +16,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..errors import DeviceError, InputError, KernelError
-from ..params import ContextParams
-from ..system.gpus import likely_hosts
+from pipeline.errors import DeviceError, InputError, KernelError
+from pipeline.params import ContextParams
+from pipeline.system.gpus import likely_hosts
+
 from .gpu.device import Device, DeviceInfo
 
 log = logging.getLogger(__name__)

@@ -9,17 +9,18 @@ from typing import Any
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Floats, StoredMatrix
-from pipeline.model.config import EMBEDDING, OUTPUT
-from pipeline.model.files.blob import TensorInfo, local_blob, version_of
-from pipeline.model.files.digests import span_digests, wait_until_changes_show
-from pipeline.model.files.fp8 import from_fp8
-from pipeline.model.files.gaps import refuse_gaps
-from pipeline.model.files.hub_client import HubUnreachable
-from pipeline.model.files.locate import locate
-from pipeline.model.files.source import missing_file
-from pipeline.model.files.tensor import Tensor, in_file
-from pipeline.model.files.version import FileVersion
-from pipeline.model.files.weights import Recipe, Weights, some_of
+
+from .config import EMBEDDING, OUTPUT
+from .files.blob import TensorInfo, local_blob, version_of
+from .files.digests import span_digests, wait_until_changes_show
+from .files.fp8 import from_fp8
+from .files.gaps import refuse_gaps
+from .files.hub_client import HubUnreachable
+from .files.locate import locate
+from .files.source import missing_file
+from .files.tensor import Tensor, in_file
+from .files.version import FileVersion
+from .files.weights import Recipe, Weights, some_of
 
 
 def open_checkpoint(model: str) -> "Checkpoint":

@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGMLQuantizationType, quants
 
-from ..kernels.interface import FLOAT_TYPES, Array, Bytes, Matrix, Norm, Ops, StoredMatrix
-from ..system import watchdog
+from pipeline.kernels.interface import FLOAT_TYPES, Array, Bytes, Matrix, Norm, Ops, StoredMatrix
+from pipeline.system import watchdog
+
 from .checkpoint import Checkpoint
 from .files.tensor import Tensor, row_bytes
 

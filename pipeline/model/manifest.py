@@ -26,10 +26,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import PipelineError, WireError
-from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.config import OUTPUT
-from pipeline.model.files.digests import Span, file_digest, span_digests
-from pipeline.model.files.weights import some_of
+
+from .checkpoint import Checkpoint
+from .config import OUTPUT
+from .files.digests import Span, file_digest, span_digests
+from .files.weights import some_of
 
 _REMEDY = "Give every rank the same model files."
 _ENTRY_KEYS: tuple[set[str], ...] = ({"file", "file_sha256"}, {"type", "sha256"}, set())

@@ -5,7 +5,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..kernels.interface import Floats
+from pipeline.kernels.interface import Floats
+
 from .config import ROPE_FREQS
 from .config.attention import LONG_FACTORS, SHORT_FACTORS, RopeConfig
 from .loader import Loader

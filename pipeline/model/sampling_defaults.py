@@ -4,9 +4,10 @@ import logging
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.files.blob import read_json
 from pipeline.params import SamplingParams
+
+from .checkpoint import Checkpoint
+from .files.blob import read_json
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,11 @@ from typing import cast
 
 import numpy as np
 
-from ..batch import Batch
-from ..kernels.interface import Array, Floats
-from ..kernels.interface.step import Graphs, HostStep, Step
-from ..system import watchdog
+from pipeline.batch import Batch
+from pipeline.kernels.interface import Array, Floats
+from pipeline.kernels.interface.step import Graphs, HostStep, Step
+from pipeline.system import watchdog
+
 from .blocks import load_block, new_state
 from .blocks.recurrent import Recurrent
 from .experts import StoreMaker

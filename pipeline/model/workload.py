@@ -2,7 +2,8 @@
 
 import math
 
-from ..batch import Batch
+from pipeline.batch import Batch
+
 from .config import BlockConfig
 from .config.feed_forward import ExpertsConfig
 

@@ -5,9 +5,10 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from ..datatypes import load_plugins, per_link
-from ..errors import InputError
-from ..options import integer, one_of, option, path, switch
+from pipeline.datatypes import load_plugins, per_link
+from pipeline.errors import InputError
+from pipeline.options import integer, one_of, option, path, switch
+
 from .cache import CacheOptions
 from .combined import CombinedOptions
 from .comm import CommParams as CommParams

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..options import Params, option, path, size
+from pipeline.options import Params, option, path, size
 
 
 # fmt: off

@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..address import listed, parse_address
-from ..errors import InputError
-from ..options import flag, one_of, option
-from ..placement import parse_split
+from pipeline.address import listed, parse_address
+from pipeline.errors import InputError
+from pipeline.options import flag, one_of, option
+from pipeline.placement import parse_split
+
 from .ring import RingOptions
 
 MAX_ENGINES = 64

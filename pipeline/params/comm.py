@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..datatypes import normal_form
-from ..options import Params, number, one_of, option
+from pipeline.datatypes import normal_form
+from pipeline.options import Params, number, one_of, option
 
 
 # fmt: off

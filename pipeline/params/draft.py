@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InputError
-from ..options import Params, integer, option, path
+from pipeline.errors import InputError
+from pipeline.options import Params, integer, option, path
 
 AUTO, NONE, LOOKUP = "auto", "none", "lookup"
 MAX_DEPTH = 8

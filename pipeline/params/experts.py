@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..errors import InputError
-from ..options import Params, integer, one_of, option, size
+from pipeline.errors import InputError
+from pipeline.options import Params, integer, one_of, option, size
 
 MAX_SLOTS = 1 << 24
 MAX_CHUNK_KB = 1 << 20

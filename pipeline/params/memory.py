@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..options import Params, integer, one_of, option, size
+from pipeline.options import Params, integer, one_of, option, size
 
 _REQUEST_MEMORY = 512 << 20
 

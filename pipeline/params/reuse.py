@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InputError
-from ..options import Params, option, size
+from pipeline.errors import InputError
+from pipeline.options import Params, option, size
 
 _WORDS = {"on": "on", "true": "on", "off": "off", "false": "off", "0": "off"}
 

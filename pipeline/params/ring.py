@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..address import listed, parse_address, parse_origin
-from ..errors import InputError
-from ..options import Params, flag, integer, number, one_of, option, path, switch
-from ..placement import parse_split
+from pipeline.address import listed, parse_address, parse_origin
+from pipeline.errors import InputError
+from pipeline.options import Params, flag, integer, number, one_of, option, path, switch
+from pipeline.placement import parse_split
 
 MAX_RANKS = 256
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InputError
-from ..options import Params, integer, number, option, switch
+from pipeline.errors import InputError
+from pipeline.options import Params, integer, number, option, switch
 
 
 def _stops(value: Any) -> tuple[str, ...]:

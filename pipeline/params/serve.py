@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ..address import Address, parse_address, parse_host
-from ..errors import InputError
-from ..options import Params, integer, number, option, path, size, switch
+from pipeline.address import Address, parse_address, parse_host
+from pipeline.errors import InputError
+from pipeline.options import Params, integer, number, option, path, size, switch
 
 KEY_VARIABLE = "PIPELINE_API_KEY"
 

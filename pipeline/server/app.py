@@ -6,7 +6,8 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from ..params.serve import ServeParams
+from pipeline.params.serve import ServeParams
+
 from . import cluster, dashboard, routes, sessions
 from .errors import ApiError
 from .guard import Guard

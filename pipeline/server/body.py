@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
 
-from ..options import shown_size
+from pipeline.options import shown_size
+
 from .errors import ApiError
 from .memory import CLAIM, Claim
 

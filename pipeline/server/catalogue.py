@@ -5,13 +5,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ..cluster.control import alias_of
-from ..cluster.head import Lineup
-from ..errors import InputError
-from ..model.checkpoint import open_checkpoint
-from ..options import flag
-from ..params import ContextParams, SamplingParams
-from ..params.presets import PresetParams
+from pipeline.cluster.head.coordinator import PresetInfo
+from pipeline.cluster.rank.admin import alias_of
+from pipeline.errors import InputError
+from pipeline.model.checkpoint import open_checkpoint
+from pipeline.options import flag
+from pipeline.params import ContextParams, SamplingParams
+from pipeline.params.presets import PresetParams
+
 from .errors import ApiError
 from .presets import Preset, read_presets
 
@@ -34,8 +35,8 @@ class Catalogue:
             self.presets = {preset.alias: preset for preset in found}
         self.first = self._first(options, sampling)
 
-    def lineup(self, preset: Preset) -> Lineup:
-        return Lineup(preset.alias, tuple(self.presets) if self.has_presets else ())
+    def preset_info(self, preset: Preset) -> PresetInfo:
+        return PresetInfo(preset.alias, tuple(self.presets) if self.has_presets else ())
 
     def resolve(self, name: str | None) -> tuple[Preset | None, bool]:
         """The preset, or None for whichever is loaded, and whether that is a fallback."""

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from ..engine.ring import Ring, tokenizer_of
-from ..engine.tasks import Completion, Step
-from .asks import Ask, ChatAsk, TextAsk
+from pipeline.engine.api.ring import Ring, tokenizer_of
+from pipeline.engine.output.tasks import Completion, Step
+
 from .chat import prepare, prepare_text
 from .logprobs import ChatLogprobs, TextLogprobs
+from .protocol import ChatRequest, CompletionRequest, TextRequest
 
 Entry = dict[str, Any]
 
@@ -63,8 +64,8 @@ class ChatChoice(Choice):
         self._opening = {"role": "assistant", "content": ""}  # for its first chunk
 
     @classmethod
-    def all_of(cls, ask: ChatAsk, ring: Ring) -> list[Choice]:
-        chat = prepare(ring, ask.messages, **ask.shaping)
+    def all_of(cls, ask: ChatRequest, ring: Ring) -> list[Choice]:
+        chat = prepare(ring, ask.messages, **ask.logit_options)
         choices = [cls(index) for index in range(ask.n)]
         for choice in choices:
             choice.prompt, choice._parser = chat.prompt, chat.parser()
@@ -104,7 +105,7 @@ class TextChoice(Choice):
         self._echo = ""
 
     @classmethod
-    def all_of(cls, ask: TextAsk, ring: Ring) -> list[Choice]:
+    def all_of(cls, ask: TextRequest, ring: Ring) -> list[Choice]:
         tokenizer = tokenizer_of(ring)
         choices: list[Choice] = []
         for given in ask.prompts:
@@ -134,7 +135,7 @@ class TextChoice(Choice):
         return [{"text": echo + text}]
 
 
-def usage(ask: Ask, results: list[Completion]) -> dict[str, Any]:
+def usage(ask: CompletionRequest, results: list[Completion]) -> dict[str, Any]:
     """A prompt counts once, however many choices it has."""
     firsts = results[:: ask.n]
     read = sum(len(done.prompt_tokens) for done in firsts)

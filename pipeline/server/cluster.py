@@ -3,9 +3,9 @@
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 
+from .cluster_status import cluster_status
 from .metrics import Metrics
 from .models import Models
-from .survey import survey
 
 _FRESH = {"Cache-Control": "no-store"}
 
@@ -15,7 +15,7 @@ def router(models: Models, metrics: Metrics) -> APIRouter:
 
     @routes.get("/v1/cluster")
     async def cluster() -> Response:
-        return JSONResponse(survey(models), headers=_FRESH)
+        return JSONResponse(cluster_status(models), headers=_FRESH)
 
     @routes.get("/metrics")
     async def prometheus() -> Response:

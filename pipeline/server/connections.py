@@ -18,7 +18,7 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..system.limits import raise_file_limit
+from pipeline.system.limits import raise_file_limit
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from ..engine.prompts import PromptTooLongError
-from ..errors import InputError, PipelineError, RingError
+from pipeline.engine.prompts import PromptTooLongError
+from pipeline.errors import InputError, PipelineError, RingError
+
 from .encoding import json_response
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from .cluster_status import cluster_status
 from .models import Models
-from .survey import survey
 
 _STATES = ("loading", "serving", "recovering", "broken", "closed")
 _PLACES = ("in_ring", "spare", "lost", "awaited")
@@ -33,7 +33,7 @@ class Gauges(Collector):
         self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        models, now = self._models, survey(self._models)
+        models, now = self._models, cluster_status(self._models)
         ring = [rank for rank in now["ranks"] if rank["rank"] is not None]
         places = Counter(rank["state"] for rank in now["ranks"])
         states = {state: state == now["state"] for state in _STATES}

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..params.serve import ServeParams
+from pipeline.params.serve import ServeParams
+
 from .errors import ApiError, as_api_error
 
 OUTCOME = "pipeline.outcome"  # in the scope: a status truer than the one that was sent

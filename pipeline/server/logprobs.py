@@ -7,8 +7,8 @@ import codecs
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..engine.tasks import Step
-from ..model.tokenizer import Tokenizer
+from pipeline.engine.output.tasks import Step
+from pipeline.model.tokenizer import Tokenizer
 
 _LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 

@@ -12,7 +12,8 @@ from typing import TypeVar
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..options import shown_size
+from pipeline.options import shown_size
+
 from .errors import ApiError
 
 Result = TypeVar("Result")

@@ -2,7 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
-from ..engine.tasks import Completion
+from pipeline.engine.output.tasks import Completion
+
 from .gauges import Gauges
 from .models import Models
 

@@ -11,17 +11,18 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ..cluster.vitals import VITALS_EVERY_S
-from ..engine.ring import Ring, engine_of, observer_of, ring_in, status_of
-from ..engine.status import RingStatus
-from ..errors import PipelineError, RingError
-from ..params import ContextParams
-from ..params.presets import PresetParams
+from pipeline.cluster.rank.metrics import METRICS_EVERY_S
+from pipeline.engine.api.ring import Ring, engine_of, monitor_of, ring_in, status_of
+from pipeline.engine.lifecycle.status import RingStatus
+from pipeline.errors import PipelineError, RingError
+from pipeline.params import ContextParams
+from pipeline.params.presets import PresetParams
+
 from .catalogue import Catalogue
 from .errors import ApiError
 from .presets import Preset
+from .swap_queue import SwapQueue
 from .swapping import check_ring, in_thread, successor
-from .turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -58,13 +59,16 @@ class Models:
         self.catalogue = Catalogue(options, presets or PresetParams(), sampling or {})
         self.preset = first = self.catalogue.first  # which is loaded, or is being loaded
         try:
-            self.ring, self._ring_of = ring_in(self.catalogue.lineup(first), first.params), first
+            self.ring, self._ring_of = (
+                ring_in(self.catalogue.preset_info(first), first.params),
+                first,
+            )
         except PipelineError as error:
             if not first.where:
                 raise
             raise type(error)(f"{first.where}: [{first.alias}]: {error}") from None
         self.swaps: Counter[str] = Counter()  # by their outcome
-        self.turns = Turns()
+        self.turns = SwapQueue()
         self._trouble: tuple[str, str] | None = ("loading", f"loading {first.alias}")
         self._earlier_recoveries = 0
         self._checks: dict[ContextParams, asyncio.Future[None]] = {}
@@ -167,9 +171,9 @@ class Models:
 
     async def _watch(self) -> None:
         while True:
-            if observer := observer_of(self.ring):
-                observer.tick()
-            await asyncio.sleep(VITALS_EVERY_S)
+            if monitor := monitor_of(self.ring):
+                monitor.tick()
+            await asyncio.sleep(METRICS_EVERY_S)
 
     async def _run(self) -> None:
         try:
@@ -221,9 +225,9 @@ class Models:
     async def _load(self, preset: Preset) -> None:
         """The present ring is kept for as long as can be, and stays if it is the one wanted."""
         self.preset, self._trouble = preset, ("loading", f"loading {preset.alias}")
-        lineup = self.catalogue.lineup(preset)
+        preset_info = self.catalogue.preset_info(preset)
         if preset is not self._ring_of or status_of(self.ring).state in ("closed", "broken"):
-            ring = await in_thread(partial(successor, preset.params, lineup, self.ring))
+            ring = await in_thread(partial(successor, preset.params, preset_info, self.ring))
             await in_thread(self.ring.close)
             self._earlier_recoveries += self.ring.recoveries
             self.ring, self._ring_of = ring, preset

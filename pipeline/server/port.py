@@ -5,10 +5,10 @@ import ipaddress
 import logging
 import socket
 
-from ..address import Address
-from ..errors import InputError
-from ..params.serve import KEY_VARIABLE, ServeParams
-from ..system.sockets import allow_quick_restart, drop_dead_clients
+from pipeline.address import Address
+from pipeline.errors import InputError
+from pipeline.params.serve import KEY_VARIABLE, ServeParams
+from pipeline.system.sockets import allow_quick_restart, drop_dead_clients
 
 log = logging.getLogger(__name__)
 

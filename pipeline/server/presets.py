@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import InputError
-from ..options import Option, flag, pick
-from ..params import ContextParams, SamplingParams
-from ..params.presets import PresetParams
-from ..params.ring import RingOptions
-from ..params.serve import ServeParams
+from pipeline.errors import InputError
+from pipeline.options import Option, flag, pick
+from pipeline.params import ContextParams, SamplingParams
+from pipeline.params.presets import PresetParams
+from pipeline.params.ring import RingOptions
+from pipeline.params.serve import ServeParams
 
 log = logging.getLogger(__name__)
 

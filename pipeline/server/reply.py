@@ -16,11 +16,11 @@ from starlette.datastructures import State
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..engine.generation import Generation
-from ..engine.ring import Ring, stream_in
-from ..engine.tasks import Completion, Step
-from ..params.combined import SOLO
-from .asks import Ask, ChatAsk, TextAsk
+from pipeline.engine.api.generation import Generation
+from pipeline.engine.api.ring import Ring, stream_in
+from pipeline.engine.output.tasks import Completion, Step
+from pipeline.params.combined import SOLO
+
 from .choices import Choice, Entry, usage
 from .connections import drop_connection
 from .encoding import event, long_json_response
@@ -29,6 +29,7 @@ from .events import DONE, EventStream
 from .guard import OUTCOME
 from .memory import CLAIM, Claim
 from .models import Lease
+from .protocol import ChatRequest, CompletionRequest, TextRequest
 
 Result = TypeVar("Result")
 
@@ -57,7 +58,7 @@ _NEVER_BEGUN = Completion(
 class Reply(Response):
     """`state` is the app's."""
 
-    def __init__(self, ask: Ask, form: type[Choice], state: State) -> None:
+    def __init__(self, ask: CompletionRequest, form: type[Choice], state: State) -> None:
         super().__init__()
         state.models.resolve(ask.model)
         self.id = ask.request_id or form.id_prefix + uuid.uuid4().hex
@@ -187,7 +188,7 @@ class Reply(Response):
         choices = await claim.compute(partial(self._form.all_of, ask, ring), _has_schema(ask))
         prompts = [choice.prompt for choice in choices]
         tokens = sum(len(prompt.tokens) for prompt in prompts)
-        echoes = ask.n * claim.body_bytes * (isinstance(ask, TextAsk) and ask.echo)
+        echoes = ask.n * claim.body_bytes * (isinstance(ask, TextRequest) and ask.echo)
         claim.need("prompts", tokens // ask.n * _PROMPT_TOKEN_BYTES)
         biases = _ALTERNATIVE_BYTES * len(ask.options.get("logit_bias", ()))
         claim.need(
@@ -261,10 +262,10 @@ class Reply(Response):
         return self._tasks[-1]
 
 
-def _has_schema(ask: Ask) -> bool:
-    if isinstance(ask, ChatAsk):
-        return bool(ask.shaping["tools"] or ask.shaping["response_format"])
-    return isinstance(ask, TextAsk) and bool(ask.response_format)
+def _has_schema(ask: CompletionRequest) -> bool:
+    if isinstance(ask, ChatRequest):
+        return bool(ask.logit_options["tools"] or ask.logit_options["response_format"])
+    return isinstance(ask, TextRequest) and bool(ask.response_format)
 
 
 def _until_beat(streams: int) -> float:

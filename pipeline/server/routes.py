@@ -4,12 +4,12 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from .asks import chat_ask, text_ask
 from .body import read_object
 from .choices import ChatChoice, TextChoice
 from .encoding import json_response
 from .errors import ApiError
 from .fields import Fields, invalid
+from .protocol import chat_request, text_request
 from .reply import Reply
 
 router = APIRouter()
@@ -18,13 +18,13 @@ router = APIRouter()
 @router.post("/v1/chat/completions")
 async def chat_completions(request: Request) -> Response:
     request.app.state.queue.require_room(1)  # before the body takes any memory
-    return Reply(chat_ask(await read_object(request)), ChatChoice, request.app.state)
+    return Reply(chat_request(await read_object(request)), ChatChoice, request.app.state)
 
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
     request.app.state.queue.require_room(1)
-    return Reply(text_ask(await read_object(request)), TextChoice, request.app.state)
+    return Reply(text_request(await read_object(request)), TextChoice, request.app.state)
 
 
 @router.post("/v1/cancel")

@@ -13,8 +13,9 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from ..address import Address
-from ..params.serve import ServeParams
+from pipeline.address import Address
+from pipeline.params.serve import ServeParams
+
 from .app import make_app
 from .connections import NEXT_REQUEST_S, Acceptor, Tracked, limits_for
 from .models import Models

@@ -9,17 +9,18 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ..engine.conversation import Conversation, before_next_turn
-from ..engine.reuse.session_file import check_target, read_header
-from ..engine.ring import Ring, engine_of
-from ..errors import InputError
-from ..params.combined import SOLO
-from .asks import chat_ask, text_ask
+from pipeline.engine.api.conversation import Conversation, before_next_turn
+from pipeline.engine.api.ring import Ring, engine_of
+from pipeline.engine.sessions.file_format import check_target, read_header
+from pipeline.errors import InputError
+from pipeline.params.combined import SOLO
+
 from .body import read_object
 from .chat import prepare, prepare_text
 from .encoding import json_response
 from .errors import ApiError
 from .fields import Fields, invalid
+from .protocol import chat_request, text_request
 from .swapping import in_thread
 
 router = APIRouter()
@@ -65,7 +66,7 @@ async def save(request: Request, name: str) -> Response:
     path = _path(request, name)
     request.app.state.queue.require_room(1)
     body = await read_object(request)
-    chat, text = (None, text_ask(body)) if "prompt" in body else (chat_ask(body), None)
+    chat, text = (None, text_request(body)) if "prompt" in body else (chat_request(body), None)
     if text and len(text.prompts) > 1:
         raise invalid("prompt", "must be one prompt, since a session is one conversation")
     ask = chat or text
@@ -74,7 +75,7 @@ async def save(request: Request, name: str) -> Response:
 
     def work(ring: Ring) -> dict[str, Any]:
         if chat:
-            prompt = prepare(ring, before_next_turn(chat.messages), **chat.shaping).prompt
+            prompt = prepare(ring, before_next_turn(chat.messages), **chat.logit_options).prompt
         elif text:
             prompt = prepare_text(ring, text.prompts[0])
         with suppress(OSError):  # which the check then reports

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from ..cluster.head import Lineup
-from ..engine.ring import Ring, observer_of, ring_in, status_of
-from ..errors import RingError
-from ..model.checkpoint import open_checkpoint
-from ..model.share import Backends
-from ..params import ContextParams
+from pipeline.cluster.head.coordinator import PresetInfo
+from pipeline.engine.api.ring import Ring, monitor_of, ring_in, status_of
+from pipeline.errors import RingError
+from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.shard import Backends
+from pipeline.params import ContextParams
 
 Result = TypeVar("Result")
 
@@ -33,7 +33,7 @@ def in_thread(job: Callable[[], Result]) -> asyncio.Future[Result]:
 
 def check_ring(params: ContextParams, present: Ring) -> None:
     """Raise what can be known to stop this model, and download it. The present ring serves on."""
-    if (observer := observer_of(present)) and (leaving := observer.leaving()):
+    if (monitor := monitor_of(present)) and (leaving := monitor.leaving()):
         raise RingError(f"{', '.join(leaving)} would exit with the present ring, as --once says")
     Ring(params).close()  # its config, tokenizer and split
     if (params.backend, params.device) != (present.params.backend, present.params.device):
@@ -44,11 +44,11 @@ def check_ring(params: ContextParams, present: Ring) -> None:
         checkpoint.tensor(name)  # which fetches its shard, and reads no weights
 
 
-def successor(params: ContextParams, lineup: Lineup, present: Ring) -> Ring:
+def successor(params: ContextParams, preset_info: PresetInfo, present: Ring) -> Ring:
     """A ring that is not started yet, and will wait for no worker that the present one lacks."""
-    lineup = lineup._replace(follows=True, keeps_workers=not params.local)
+    preset_info = preset_info._replace(follows=True, keeps_workers=not params.local)
     if not params.local:  # whose workers are started afresh
         members = status_of(present).members
         missing = (one.address for one in members if one.reason or one.state == "awaited")
-        lineup = lineup._replace(missing=frozenset(missing))
-    return ring_in(lineup, params)
+        preset_info = preset_info._replace(missing=frozenset(missing))
+    return ring_in(preset_info, params)

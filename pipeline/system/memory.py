@@ -54,3 +54,7 @@ def _advise(slab: mmap.mmap, hint: str, *extent: int) -> None:
     if sys.platform != "win32":
         with contextlib.suppress(AttributeError, OSError):  # only Linux has all the hints
             slab.madvise(getattr(mmap, hint), *extent)
+
+
+def rss() -> int:
+    return int(psutil.Process().memory_info().rss)

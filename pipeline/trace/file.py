@@ -7,8 +7,8 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..system.temporary import replacing
+from pipeline.errors import InputError
+from pipeline.system.temporary import replacing
 
 FORMAT = "pipeline-run trace"
 VERSION = 1

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from enum import StrEnum
 from typing import NamedTuple
 
-from ..batch import Batch
+from pipeline.batch import Batch
 
 MAX_HELD = 1 << 16  # slices that wait to be gathered or written
 

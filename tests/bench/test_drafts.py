@@ -12,7 +12,7 @@ from pipeline.bench.drafts.figures import draft_figures
 from pipeline.bench.speed import measure_speed
 from pipeline.bench.speed_output import as_csv, as_json, as_tables
 from pipeline.bench.speed_params import SpeedParams
-from pipeline.engine.tasks import Completion
+from pipeline.engine.output.tasks import Completion
 from pipeline.params.draft import DraftOptions
 from tests.engine.oracles import be_eager
 

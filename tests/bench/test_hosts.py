@@ -85,7 +85,7 @@ def cluster(tmp_path_factory):
     # sshd wants /run/sshd. `ip netns exec` gives it mounts of its own, so none is made outside.
     start = f"mount -t tmpfs none /run && mkdir /run/sshd && exec {sshd} -D -e -f {folder}/server"
     with networks() as net:
-        desk, hosts = net.host("10.77.0.9"), [net.host(address) for address in HOSTS]
+        request_queue, hosts = net.host("10.77.0.9"), [net.host(address) for address in HOSTS]
         servers = [
             Process([*host, "sh", "-c", start], folder / f"sshd{i}", os.environ, subprocess.DEVNULL)
             for i, host in enumerate(hosts)
@@ -105,7 +105,9 @@ def cluster(tmp_path_factory):
         try:
             for server in servers:
                 server.await_log("Server listening")
-            yield SimpleNamespace(desk=desk, ssh=f"ssh -F {folder}/client", ranks=ranks)
+            yield SimpleNamespace(
+                request_queue=request_queue, ssh=f"ssh -F {folder}/client", ranks=ranks
+            )
         finally:
             for server in servers:
                 server.kill()
@@ -117,7 +119,15 @@ def bench(cluster, tmp_path):
     started = []
 
     def start(*words, program=PROGRAM):
-        command = [*cluster.desk, sys.executable, "-m", "cli.bench", "hosts", "--ssh", cluster.ssh]
+        command = [
+            *cluster.request_queue,
+            sys.executable,
+            "-m",
+            "cli.bench",
+            "hosts",
+            "--ssh",
+            cluster.ssh,
+        ]
         command += ["--program", program, *map(str, words)]
         started.append(Process(command, tmp_path / "bench", os.environ, subprocess.DEVNULL))
         return started[-1]

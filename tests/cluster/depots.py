@@ -3,8 +3,8 @@
 import threading
 
 from pipeline import ContextParams
-from pipeline.cluster.port import Port
-from pipeline.cluster.weights import Depot, supply
+from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.weights import WeightReceiver, supply
 from pipeline.comm.calls import Call
 from pipeline.model.checkpoint import open_checkpoint
 from tests.processes import PATIENCE, free_peers
@@ -14,15 +14,15 @@ class Far:
     def __init__(self, cache_dir, model=None, **options):
         peers = free_peers(2)
         params = ContextParams(model="", rank=1, peers=peers, cache_dir=cache_dir, **options)
-        self.address, self._port, self._open = peers[1], Port(params), True
-        self.depot = Depot(self._port, params, model and open_checkpoint(str(model)))
+        self.address, self._port, self._open = peers[1], Endpoint(params), True
+        self.receiver = WeightReceiver(self._port, params, model and open_checkpoint(str(model)))
         self.folder = cache_dir / "v1" / "weights"
         self._thread = threading.Thread(target=self._poll, daemon=True)
         self._thread.start()
 
     def _poll(self):
         while self._open:
-            for event in self._port.board.poll(None):
+            for event in self._port.reactor.poll(None):
                 self._port.answer(event)
 
     def call(self):
@@ -30,18 +30,18 @@ class Far:
 
     def take(self, checkpoint, names, **settings):
         """The far side's checkpoint, and the bytes that were sent for it."""
-        before = self.depot.received
+        before = self.receiver.received
         with self.call() as call:
             model_hash = supply(call, checkpoint, names, **settings)
-        return self.depot.checkpoint(model_hash), self.depot.received - before
+        return self.receiver.checkpoint(model_hash), self.receiver.received - before
 
     def close(self):
         if self._open:
             self._open = False
-            self._port.board.call_soon(lambda: None)
+            self._port.reactor.call_soon(lambda: None)
             self._thread.join()
-            self.depot.close()
-            self._port.board.close()
+            self.receiver.close()
+            self._port.reactor.close()
 
     def files(self):
         """The entries and parts in its cache."""

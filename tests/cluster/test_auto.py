@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from pipeline import CommParams, ContextParams
 from pipeline.bench.link import LinkShape
 from pipeline.bench.ring_runs import open_ring
-from pipeline.cluster.auto import LADDER, Choice, Compute, choose
+from pipeline.cluster.transport.auto import LADDER, Choice, Compute, choose
 from pipeline.comm.probe import LinkSpeed, measure
 from pipeline.comm.rotated import row_bytes
-from pipeline.engine.ring import engine_of
+from pipeline.engine.api.ring import engine_of
 from tests.processes import GREEDY
 
 SIZES = {"f32": 4000, "f16": 2000, "rot6": 812, "rot4": 562}
@@ -102,7 +102,7 @@ def test_on_a_slow_link_it_comes_down_to_rot4(slow_ring):
 
 def test_neighbours_never_change_how_a_request_is_coded(slow_ring, monkeypatch, caplog):
     engine = engine_of(slow_ring)
-    monkeypatch.setattr(engine._former.steering, "_best", [Choice("rot4", "f16", "why")] * 2)
+    monkeypatch.setattr(engine._builder.link_codecs, "_best", [Choice("rot4", "f16", "why")] * 2)
     with caplog.at_level(logging.INFO, "pipeline"):
         for datatype in ("auto", "f32", "auto"):  # as in a sweep, which hears of it once
             engine.set_comm(CommParams(datatype=datatype))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pipeline import CommParams, InputError, Ring, RingError, register_codec
-from pipeline.engine.ring import engine_of
+from pipeline.engine.api.ring import engine_of
 from tests.codec_registry import EXAMPLES, install_package, own_registry
 from tests.processes import GREEDY, PATIENCE, ROOT, free_peers
 

@@ -88,8 +88,8 @@ def test_a_slow_load_is_waited_for(launch, tiny):
 )
 def test_a_lost_or_damaged_batch_fails_the_run(launch, tiny, tamper, message):
     faulty = (
-        "from pipeline.cluster.hop import Hop; send = Hop.send\n"
-        f"Hop.send = lambda self, batch, x: {tamper}"
+        "from pipeline.cluster.transport.stage_link import StageLink; send = StageLink.send\n"
+        f"StageLink.send = lambda self, batch, x: {tamper}"
     )
     peers = free_peers(3)
     launch.rank(tiny, 1, peers, setup=faulty)
@@ -101,8 +101,8 @@ def test_a_lost_or_damaged_batch_fails_the_run(launch, tiny, tamper, message):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_any_rank_even_in_the_middle_of_a_batch(launch, tiny, number):
     stuck = (
-        "import sys, time, pipeline.model.share as m\n"
-        "m.Share.forward = lambda *a: print('computing', file=sys.stderr) or time.sleep(999)"
+        "import sys, time, pipeline.model.shard as m\n"
+        "m.ModelShard.forward = lambda *a: print('computing', file=sys.stderr) or time.sleep(999)"
     )
     peers = free_peers(2)
     worker = launch.rank(tiny, 1, peers, setup=stuck)

@@ -9,14 +9,14 @@ import pytest
 
 from pipeline import Ring
 from pipeline.address import parse_address
-from pipeline.cluster import local
+from pipeline.cluster.launch import local
 from pipeline.cluster.plan import Planner
 from pipeline.comm.keys import create_key_file
-from pipeline.comm.network import Neighbourhood
-from pipeline.engine import recovery
-from pipeline.engine.forming import Former
-from pipeline.engine.ring import observer_of, status_of
-from pipeline.model.ends import Ends
+from pipeline.comm.network import AddressBook
+from pipeline.engine.api.ring import monitor_of, status_of
+from pipeline.engine.lifecycle import recovery
+from pipeline.engine.lifecycle.builder import RingBuilder
+from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
 from pipeline.placement import place_layers
 from tests.processes import eventually, free_peers
 
@@ -28,15 +28,15 @@ ENDLESS = SAMPLED | {"max_tokens": 100_000}
 @pytest.fixture
 def teardowns(monkeypatch):
     """For each whole ring that is ended, how many tokens each of its requests had been given."""
-    ended, disband = [], Former.disband
+    ended, tear_down = [], RingBuilder.tear_down
 
     def counted(self, error):
         if self.is_whole:
-            prompts = self._desk.prompt_lengths.items()
+            prompts = self._request_queue.prompt_lengths.items()
             ended.append([len(request.tokens) - length for request, length in prompts])
-        disband(self, error)
+        tear_down(self, error)
 
-    monkeypatch.setattr(Former, "disband", counted)
+    monkeypatch.setattr(RingBuilder, "tear_down", counted)
     return ended
 
 
@@ -72,9 +72,9 @@ def test_a_worker_that_cannot_serve_never_costs_the_ring_anything(
         turned_away(worker("--max-memory", "1KiB"), "does not fit")
         setup = "import pipeline.model.loader as m; m.Loader.matrix = fail"
         turned_away(worker(setup=raises.format("no device memory") + setup), "no device memory")
-        setup = "import pipeline.model.share as m; m.Share.forward = fail"
+        setup = "import pipeline.model.shard as m; m.ModelShard.forward = fail"
         turned_away(worker(setup=raises.format("a lost device") + setup), "a lost device")
-        setup = "import pipeline.cluster.plan.gauge as m; m.Gauge.time_link = fail"
+        setup = "import pipeline.cluster.plan.local_profile as m; m.LocalProfiler.time_link = fail"
         turned_away(worker(setup=raises.format("no route") + setup), "no route")
         assert "going on without" in caplog.text
 
@@ -113,13 +113,13 @@ def test_a_worker_gets_and_loads_its_weights_while_requests_run(
         bare.await_log("loaded layers 3 to 6")
         assert not teardowns
 
-        def embed(self, tokens, real=Ends.embed):
+        def embed(self, tokens, real=EmbeddingAndLmHead.embed):
             time.sleep(0.1 * (len(tokens) > 1 and not teardowns))
             return real(self, tokens)
 
-        monkeypatch.setattr(Ends, "embed", embed)
+        monkeypatch.setattr(EmbeddingAndLmHead, "embed", embed)
         prefill = ring.stream([5] * 160, **ENDLESS)
-        eventually(lambda: observer_of(ring).requests()[0] == 2, lambda: "a second request")
+        eventually(lambda: monitor_of(ring).requests()[0] == 2, lambda: "a second request")
         monkeypatch.setattr(recovery, "_LONGEST_WAIT_S", 0)
         eventually(lambda: len(ring.ranks()) == 2, lambda: status_of(ring))
         running.cancel()
@@ -144,7 +144,7 @@ def test_a_worker_that_returns_at_another_address_is_listed_once(
     finder = SimpleNamespace(addresses=announced.copy, close=lambda: None)
     monkeypatch.setattr("pipeline.cluster.discovery.Finder", lambda params: finder)
     monkeypatch.setattr(Planner, "_fixed_layers", lambda self, ring: place_layers(7, len(ring)))
-    monkeypatch.setattr(Neighbourhood, "_ring_address", lambda *_: parse_address(own))
+    monkeypatch.setattr(AddressBook, "_ring_address", lambda *_: parse_address(own))
     first, _ = join(old), join(neighbour)
     with Ring(tiny, discover=True, discover_wait=0.1, cluster_key=key, peer_timeout=4) as ring:
         eventually(lambda: len(ring.ranks()) == 3, listed)
@@ -159,7 +159,7 @@ def test_a_worker_that_returns_at_another_address_is_listed_once(
 
 def test_a_local_worker_that_dies_is_started_again(tiny, alone, caplog, monkeypatch):
     monkeypatch.setattr(local, "_FIRST_PAUSE_S", 0.1)
-    caplog.set_level(logging.INFO, "pipeline.cluster.local")
+    caplog.set_level(logging.INFO, "pipeline.cluster.launch.local")
     others = set(psutil.Process().children())
     with Ring(tiny, local=2, threads=1, peer_timeout=4) as ring:
         for deaths in 1, 2:

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline import CommParams, WireError, register_codec
 from pipeline.batch import Batch, Commit, Fork, Span
-from pipeline.cluster.packing import Packer, Unpacker
+from pipeline.cluster.transport.batch_codec import BatchDecoder, BatchEncoder
 from pipeline.comm.wire import pack, unpack
 from tests.codec_registry import own_registry
 
@@ -15,8 +15,11 @@ WIDTH = 64
 
 class Link:
     def __init__(self, prefill, decode=None, to_head=False):
-        self.packer, self.unpacker = Packer(7, [3], to_head), Unpacker(7, [3], to_head, WIDTH)
-        self.packer.use(CommParams(), prefill, decode or prefill)
+        self.encoder, self.decoder = (
+            BatchEncoder(7, [3], to_head),
+            BatchDecoder(7, [3], to_head, WIDTH),
+        )
+        self.encoder.use(CommParams(), prefill, decode or prefill)
         self._to_head, self._sent = to_head, 0
 
     def pack(self, *spans, **fields):
@@ -24,10 +27,10 @@ class Link:
         rows = self.batch.wanted if self._to_head else self.batch.tokens
         self.x = np.random.default_rng(self._sent).standard_normal((rows, WIDTH), np.float32)
         self._sent += 1
-        return self.packer.pack(self.batch, self.x)
+        return self.encoder.pack(self.batch, self.x)
 
     def carry(self, *spans, **fields):
-        batch, x = self.unpacker.unpack(self.pack(*spans, **fields))
+        batch, x = self.decoder.unpack(self.pack(*spans, **fields))
         assert (batch, x.shape) == (self.batch, self.x.shape)
         return x
 
@@ -69,7 +72,7 @@ def test_state_is_kept_by_sequence_until_a_rewind_a_release_a_fork_or_a_switch(c
     assert calls() == [([], [2, 3]), ([0, 1], [2])]
 
     link.carry(released=(1,))
-    assert list(link.packer.cuts[0]._states) == list(link.unpacker.cuts[0]._states) == [0]
+    assert list(link.encoder.cuts[0]._states) == list(link.decoder.cuts[0]._states) == [0]
     link.carry((0, 4, 1, 1))
     assert calls() == [([2, 3], [4])]
 
@@ -77,9 +80,9 @@ def test_state_is_kept_by_sequence_until_a_rewind_a_release_a_fork_or_a_switch(c
     link.carry((3, 2, 1, 1), forks=(Fork(0, 3, 2),))
     assert calls() == [([], [0]), ([], [2])]
 
-    link.packer.use(CommParams(), "f16", "f16")
+    link.encoder.use(CommParams(), "f16", "f16")
     link.carry((2, 0, 1, 1))
-    link.packer.use(CommParams(), "spy", "spy")
+    link.encoder.use(CommParams(), "spy", "spy")
     link.carry((0, 5, 1, 1))
     assert calls() == [([], [5])]
 
@@ -100,7 +103,7 @@ def test_decode_rows_and_prompt_rows_of_one_batch_each_take_their_own_type():
     for rows, datatype in (slice(2), "f16"), (slice(2, 6), "rot4"):
         alone = unpack(pack("t", {"x": link.x[rows]}, CommParams(datatype=datatype)))
         assert np.array_equal(x[rows], alone.tensors["x"])
-    assert link.packer.values == 6 * WIDTH
+    assert link.encoder.values == 6 * WIDTH
 
 
 @pytest.mark.parametrize(
@@ -130,7 +133,7 @@ def test_an_inconsistent_batch_is_refused(calls, change, message):
     link = Link("f32")
     tag, header, payload = link.pack((0, 0, 2, 0), (1, 0, 1, 1))
     with pytest.raises(WireError, match=message):
-        link.unpacker.unpack([tag, msgpack.packb(msgpack.unpackb(header) | change), payload])
+        link.decoder.unpack([tag, msgpack.packb(msgpack.unpackb(header) | change), payload])
 
 
 def test_each_lap_has_its_own_count_state_and_rows():
@@ -146,13 +149,13 @@ def test_each_lap_has_its_own_count_state_and_rows():
 
     def carry(number, lap, rows):
         batch = Batch(number, (Span(0, 2 * number, 2, 1),), lap=lap, solo=(0,), peer_use=2)
-        back, x = unpacker.unpack(packer.pack(batch, np.ones((rows, WIDTH), np.float32)))
+        back, x = decoder.unpack(encoder.pack(batch, np.ones((rows, WIDTH), np.float32)))
         assert (back, len(x)) == (batch, rows)
 
     with own_registry():
         register_codec("noting", encode, decode, stateful=True)
-        packer, unpacker = Packer(7, [3, 6], True), Unpacker(7, [3, 6], True, WIDTH)
-        packer.use(CommParams(), "noting", "noting")
+        encoder, decoder = BatchEncoder(7, [3, 6], True), BatchDecoder(7, [3, 6], True, WIDTH)
+        encoder.use(CommParams(), "noting", "noting")
         for number, lap, rows in (0, 0, 2), (1, 0, 2), (0, 1, 1), (1, 1, 1):
             carry(number, lap, rows)
         assert places == [(3, []), (3, [0, 1]), (6, []), (6, [1])]

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from pipeline import Ring, RingError
+from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.plan import DoesNotFit, Planner
-from pipeline.cluster.setback import Fault, Setback
-from pipeline.engine.ring import status_of
-from pipeline.model.ends import Ends
+from pipeline.engine.api.ring import status_of
+from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
 from tests import tiny_models
 from tests.processes import PATIENCE, eventually, free_peers
 from tests.trace.traces import load
@@ -34,7 +34,7 @@ def start(launch, tiny):
 
 def struck(blow, monkeypatch, submit):
     """What `submit` returns, with `blow` dealt from the engine's thread at the tenth logits."""
-    logits, calls, done = Ends.logits, iter(range(1 << 30)), threading.Event()
+    logits, calls, done = EmbeddingAndLmHead.logits, iter(range(1 << 30)), threading.Event()
 
     def counted(self, x):
         if next(calls) == 10:
@@ -43,7 +43,7 @@ def struck(blow, monkeypatch, submit):
         return logits(self, x)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Ends, "logits", counted)
+        patch.setattr(EmbeddingAndLmHead, "logits", counted)
         submitted = submit()
         assert done.wait(PATIENCE)
     return submitted
@@ -120,11 +120,11 @@ def test_with_too_little_left_requests_fail_until_a_worker_returns(start, tiny, 
 
 def test_a_request_that_brings_every_ring_down_is_given_up(tiny, monkeypatch):
     def fail(self, x):
-        raise Setback("the head is lost", Fault.LEFT)
+        raise RingFailure("the head is lost", Fault.LEFT)
 
     with Ring(tiny, threads=1) as ring:
         with monkeypatch.context() as patch:
-            patch.setattr(Ends, "embed", fail)
+            patch.setattr(EmbeddingAndLmHead, "embed", fail)
             with pytest.raises(RingError, match="failed 9 times in a row"):
                 ring.generate(PROMPT)
         assert len(ring.generate(PROMPT, **SAMPLED).tokens) == 60

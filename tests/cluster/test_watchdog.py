@@ -7,10 +7,10 @@ import pytest
 
 from pipeline import Ring, RingError
 from pipeline.cluster.plan import Planner
-from pipeline.engine.ring import status_of
-from pipeline.engine.tasks import Generating
+from pipeline.engine.api.ring import status_of
+from pipeline.engine.output.tasks import Generating
 from pipeline.model.blocks.feed_forward import GatedMlp
-from pipeline.model.share import Share
+from pipeline.model.shard import ModelShard
 from pipeline.placement import Assignment
 from pipeline.system import watchdog
 from tests.processes import GREEDY, eventually, free_peers
@@ -109,14 +109,14 @@ def test_a_slow_disk_and_a_long_load_are_not_hangs(tiny, alone, hasty, monkeypat
         streamed = Assignment((range(7),), weight_budget=400_000)
         return real(*args)._replace(assignments=(streamed,))
 
-    def ends(*args, real=Share.load_ends):
+    def ends(*args, real=ModelShard.load_ends):
         time.sleep(1.2)
         return real(*args)
 
     expected = alone.generate(PROMPT, temp=0, max_tokens=1)
     monkeypatch.setattr(watchdog, "_LEAST_S", 0.4)
     monkeypatch.setattr(Planner, "plan", plan)
-    monkeypatch.setattr(Share, "load_ends", ends)
+    monkeypatch.setattr(ModelShard, "load_ends", ends)
     with Ring(tiny, threads=1, disk_rate=150_000, prefetch="off") as ring:
         assert ring.generate(PROMPT, temp=0, max_tokens=1).logprobs == expected.logprobs
         assert ring.ranks()[0].streaming["bytes_read"]

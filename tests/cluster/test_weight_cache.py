@@ -18,9 +18,9 @@ import pytest
 from cli.ctl import make_parser
 from pipeline import ContextParams
 from pipeline.cluster.plan.disk import storage_for
-from pipeline.cluster.weights import WeightsRefused, depot, sender
+from pipeline.cluster.weights import WeightsRefused, receiver, sender
 from pipeline.cluster.weights.folder import CacheFolder
-from pipeline.cluster.weights.upkeep import prune_cache
+from pipeline.cluster.weights.prune import prune_cache
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import model_hash
@@ -38,7 +38,7 @@ class Interrupted(Exception):
 
 @pytest.fixture(autouse=True)
 def little_patience(monkeypatch):
-    monkeypatch.setattr(depot, "_ROOM_PATIENCE_S", 0.05)
+    monkeypatch.setattr(receiver, "_ROOM_PATIENCE_S", 0.05)
 
 
 @pytest.fixture(scope="module")
@@ -74,14 +74,14 @@ def break_off(worker, head, names, pieces):
     """Returns the bytes that are then on disk."""
 
     def check():
-        if worker.depot.received >= pieces * PIECE:
+        if worker.receiver.received >= pieces * PIECE:
             raise Interrupted
 
     with pytest.raises(Interrupted):
         worker.take(head, names, piece=PIECE, check=check)
-    eventually(lambda: not worker.depot._talks, lambda: "the end of the transfer")
+    eventually(lambda: not worker.receiver._talks, lambda: "the end of the transfer")
     drained = threading.Event()
-    worker.depot._jobs.put(drained.set)
+    worker.receiver._jobs.put(drained.set)
     assert drained.wait(PATIENCE)
     return size(worker)
 
@@ -173,10 +173,10 @@ def test_entries_in_use_stay_and_a_refusal_evicts_nothing(far, head, layer):
 
 
 def test_a_full_cache_asks_its_rank_to_unload_idle_weights(far, head, layer, monkeypatch):
-    monkeypatch.setattr(depot, "_ROOM_PATIENCE_S", PATIENCE)
+    monkeypatch.setattr(receiver, "_ROOM_PATIENCE_S", PATIENCE)
     worker = far(cache_limit=layer)
     loaded = [take(worker, head, 0, 1)[0]]
-    worker.depot.make_room = loaded.clear
+    worker.receiver.make_room = loaded.clear
     assert take(worker, head, 1, 2)[1] == layer
 
 

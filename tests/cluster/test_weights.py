@@ -19,7 +19,7 @@ from pipeline.errors import InputError, PipelineError, WireError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.files import digests
 from pipeline.model.manifest import model_hash
-from pipeline.model.share import Backends, Share
+from pipeline.model.shard import Backends, ModelShard
 from scripts.random_gguf import Shape, write_model
 from tests import gguf_pins, tiny_models
 from tests.cluster.depots import Far, stored_bytes
@@ -36,9 +36,9 @@ def opened(variant="llama3", form="gguf"):
 
 def output(checkpoint, quant=None):
     backends = Backends(ContextParams(model="any", threads=1))
-    share = Share(checkpoint, backends, LAYERS, quant, "f16")
+    shard = ModelShard(checkpoint, backends, LAYERS, quant, "f16")
     x = np.random.default_rng(0).standard_normal((5, checkpoint.config.hidden), np.float32)
-    return share.forward(Batch(0, (Span(0, 0, 5, 5),)), x).tobytes()
+    return shard.forward(Batch(0, (Span(0, 0, 5, 5),)), x).tobytes()
 
 
 @pytest.fixture(scope="module")

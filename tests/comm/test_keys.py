@@ -20,7 +20,7 @@ from pipeline.comm.calls import Call, CallRefused
 from pipeline.comm.dealer import Dealer
 from pipeline.comm.handshake import Refusal, new_monitor, read_monitor
 from pipeline.comm.keys import KEY_VARIABLE, ClusterKey, find_key, key_of, published_key
-from pipeline.comm.links import Changed, Received, Switchboard
+from pipeline.comm.reactor import Changed, Reactor, Received
 from pipeline.comm.wire import FRAGMENT_BYTES
 from tests.ports import echo_port, free_address
 from tests.processes import GREEDY, PATIENCE, ROOT, eventually, free_peers
@@ -110,10 +110,10 @@ def test_what_is_no_private_plain_file(tmp_path, caplog):
     assert "chmod 600" in caplog.text
 
 
-def changes(board):
+def changes(reactor):
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
-        yield from (event for event in board.poll(1) if isinstance(event, Changed))
+        yield from (event for event in reactor.poll(1) if isinstance(event, Changed))
 
 
 @pytest.mark.parametrize(
@@ -133,18 +133,18 @@ def changes(board):
 def test_both_sides_name_a_wrong_or_missing_key(
     caplog, there, here, callers_words, ports_words, forwarded
 ):
-    with contextlib.closing(Switchboard(here)) as board:
+    with contextlib.closing(Reactor(here)) as reactor:
         with echo_port(there, forwarded=forwarded) as (address, heard):
             with Call(address, here, 600) as call, pytest.raises(CallRefused, match=callers_words):
                 call.ask("echo")
             eventually(lambda: ports_words in caplog.text, lambda: caplog.text)
-            board.dial(address).send("echo")
-            refused = next(event for event in changes(board) if event.state == "refused")
+            reactor.dial(address).send("echo")
+            refused = next(event for event in changes(reactor) if event.state == "refused")
             assert refused.explain(str(address)) == str(call._failure)
         assert not heard
         assert caplog.text.count("refused a connection") < 3  # however often they tried
         with echo_port(here, address):  # the rank is started again, as it should have been
-            assert any(event.state == "connected" for event in changes(board))
+            assert any(event.state == "connected" for event in changes(reactor))
 
 
 @pytest.mark.parametrize("claims_the_holders_key", [False, True])
@@ -222,11 +222,11 @@ def test_only_a_port_that_no_other_machine_reaches_is_in_clear(caplog, key, forw
         with Call(front, key, 30) as call:
             assert call.ask("echo", words).meta == words
         assert b"".join(seen).count(b"in confidence") == copies
-        with contextlib.closing(Switchboard(key)) as board:
-            line, events = board.dial(front), []
+        with contextlib.closing(Reactor(key)) as reactor:
+            line, events = reactor.dial(front), []
             for number in range(3):  # before the line knows how the port talks
                 line.send("echo", {"number": number})
-            eventually(lambda: events.extend(board.poll(0)) or len(events) >= 4, lambda: events)
+            eventually(lambda: events.extend(reactor.poll(0)) or len(events) >= 4, lambda: events)
     assert Changed(line, "connected") in events
     assert [one.message.meta["number"] for one in events if isinstance(one, Received)] == [0, 1, 2]
     assert (len(heard), caplog.text) == (4, "")

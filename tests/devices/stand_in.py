@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from pipeline.cluster.plan import gauge
+from pipeline.cluster.plan import local_profile as local_profiler
 from pipeline.cluster.plan.machines import Speeds
 from pipeline.cluster.plan.speeds import Timed
 from pipeline.errors import DeviceError
@@ -67,9 +67,9 @@ def install(set_=setattr, cue=None, memory=8 * GIB, cards=1, driver="stand-in"):
     set_(opencl, "open_device", lambda at: StandIn(_open(0), infos[at], cue))
     set_(gpus, "likely_hosts", lambda: ["opencl"])
     set_(gpus, "NO_GPU_VARIABLE", f"not set in {os.getpid()}")
-    set_(gauge, "time_ops", lambda *_: Timed(Speeds(1e12, 1e14), False))
-    set_(gauge, "time_apart", lambda *_: Timed(Speeds(), False))
-    set_(gauge, "time_disk", lambda *_: 1e9)
+    set_(local_profiler, "time_ops", lambda *_: Timed(Speeds(1e12, 1e14), False))
+    set_(local_profiler, "time_apart", lambda *_: Timed(Speeds(), False))
+    set_(local_profiler, "time_disk", lambda *_: 1e9)
 
 
 def setup(**settings):

@@ -151,5 +151,5 @@ def test_gpu_layers_divides_a_share_on_the_torch_ops(monkeypatch, gpu_layers, ba
     monkeypatch.setattr(TorchHost, "devices", lambda _: [device("cuda:0"), device("cuda:1")])
     monkeypatch.setattr(torch_ops, "TorchOps", lambda name, t: names.append(name) or on_cpu())
     model = Model(saved("qwen3", "gguf"), backend="torch", device="cuda:1", gpu_layers=gpu_layers)
-    assert (names, model.shares[0].backend) == (["cuda:1"] * (gpu_layers > 0), backend)
+    assert (names, model.shards[0].backend) == (["cuda:1"] * (gpu_layers > 0), backend)
     np.testing.assert_allclose(model.logits(), expected("qwen3"), atol=5e-4)

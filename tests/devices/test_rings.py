@@ -8,7 +8,7 @@ from pipeline import Ring, RingError
 from pipeline.cluster.plan import choose, load
 from pipeline.cluster.plan.costs import model_costs
 from pipeline.cluster.plan.offload import CACHE_GROWTH
-from pipeline.engine.ring import engine_of
+from pipeline.engine.api.ring import engine_of
 from pipeline.kernels.gpus import Gpu
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.placement import Assignment
@@ -68,7 +68,7 @@ def test_layers_stream_into_a_gpu(card):
     card()
     budget = Assignment((range(3),), weight_budget=60 * KIB)
     streamed = Model(moe(), quant="q8_0", assignments=[budget])
-    assert (streamed.shares[0].streams, streamed.shares[0].backend) == (True, "gpu")
+    assert (streamed.shards[0].streams, streamed.shards[0].backend) == (True, "gpu")
     whole = Model(moe(), quant="q8_0", device="cpu")
     assert (streamed.logits(TOKENS[:9], 4) == whole.logits(TOKENS[:9], 4)).all()
 
@@ -99,7 +99,7 @@ def test_a_draft_model_runs_on_the_gpu_or_says_why_not(card, cue, caplog):
     card()
     with Ring(moe(), **USUAL | {"draft": moe()}) as ring:
         assert reply(ring) == on_cpu()
-        assert engine_of(ring).speculator._drafter.share.backend == "gpu"
+        assert engine_of(ring).speculator._drafter.shard.backend == "gpu"
         cue.write_text("lost 3")
         assert (reply(ring, 60), backends(ring)) == (on_cpu(60), ["native"])
     card()
@@ -213,7 +213,7 @@ def test_experts_are_shared_between_gpus_and_survive_the_peers(card, launch, cue
         with Ring(moe(), **USUAL, rpc_engine=address, expert_residency=residency) as ring:
             assert (reply(ring), backends(ring)) == (on_cpu(), ["gpu"])
             assert ring.ranks()[0].expert_peers[0]["round_trips"]
-            assert engine_of(ring)._former.formation.holding.peers.links[0].lease.backend == "gpu"
+            assert engine_of(ring)._builder.active_ring.runner.peers.links[0].lease.backend == "gpu"
             if residency == "peer":
                 assert not caplog.messages
                 cue.with_name("cue2").write_text("lost 3")

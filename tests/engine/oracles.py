@@ -1,8 +1,8 @@
 """Drafters that know the answers, and a policy that drafts whatever it costs."""
 
-from pipeline.engine.drafting.drafter import Guess
-from pipeline.engine.drafting.policy import Policy
-from pipeline.engine.ring import engine_of
+from pipeline.engine.api.ring import engine_of
+from pipeline.engine.speculative.drafter import DraftToken
+from pipeline.engine.speculative.policy import Policy
 from pipeline.params.draft import DraftOptions
 
 VOCABULARY = 288
@@ -23,19 +23,19 @@ class Oracle:
 
     def begin(self, sampling):
         self.open += 1
-        return _Guesser(self)
+        return _Proposer(self)
 
     def close(self):
         pass
 
-    def guess(self, tokens, ahead):
-        at = len(tokens) + len(ahead)
+    def guess(self, tokens, draft_tokens):
+        at = len(tokens) + len(draft_tokens)
         text = next((text for text in self._texts if text[: len(tokens)] == tokens), [])
         token = text[at] if at < len(text) else 5
-        return Guess((token + self._errs(at)) % VOCABULARY, 0.9)
+        return DraftToken((token + self._errs(at)) % VOCABULARY, 0.9)
 
 
-class _Guesser:
+class _Proposer:
     def __init__(self, oracle):
         self._oracle, self.guess = oracle, oracle.guess
 

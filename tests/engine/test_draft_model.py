@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from pipeline import ContextParams, InputError, Ring
-from pipeline.engine.drafting import small_model
-from pipeline.engine.drafting.choose import open_drafter
-from pipeline.engine.drafting.lookup import LookupDrafter
+from pipeline.engine.speculative import small_model
+from pipeline.engine.speculative.choose import open_drafter
+from pipeline.engine.speculative.lookup import LookupDrafter
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.ends import Ends
+from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.params import SamplingParams
 from tests import tiny_models
@@ -34,16 +34,16 @@ def loader(model, draft, **options):
 
 
 def ready(drafter, tokens, sampling=GREEDY):
-    guesser = drafter.begin(SamplingParams(**sampling))
-    assert any(guesser.catch_up(tokens) for _ in range(len(tokens)))
-    return guesser
+    proposer = drafter.begin(SamplingParams(**sampling))
+    assert any(proposer.catch_up(tokens) for _ in range(len(tokens)))
+    return proposer
 
 
-def run_on(guesser, tokens, count):
-    ahead = []
+def run_on(proposer, tokens, count):
+    draft_tokens = []
     for _ in range(count):
-        ahead.append(guesser.guess(tokens, ahead).token)
-    return ahead
+        draft_tokens.append(proposer.guess(tokens, draft_tokens).token)
+    return draft_tokens
 
 
 @pytest.fixture
@@ -61,21 +61,21 @@ def test_it_draws_as_the_request_does_and_forgets_wrong_turns(tmp_path, variant)
     ):
         for sampling in GREEDY, SAMPLED:
             reply = ring.generate(PROMPT, **sampling).tokens
-            guesser = ready(drafter, PROMPT, sampling)
+            proposer = ready(drafter, PROMPT, sampling)
             for done in 0, 1, 2, 9, 20:
                 tokens = PROMPT + reply[:done]
-                assert run_on(guesser, tokens, 4) == reply[done : done + 4]
-                assert 0 < guesser.guess(tokens, [reply[done], 3, 4]).confidence <= 1
-            guesser.close()
-        assert drafter.share.cache_bytes == 0
+                assert run_on(proposer, tokens, 4) == reply[done : done + 4]
+                assert 0 < proposer.guess(tokens, [reply[done], 3, 4]).confidence <= 1
+            proposer.close()
+        assert drafter.shard.cache_bytes == 0
 
 
 def test_past_its_window_it_starts_again_from_the_latest_half(tiny, monkeypatch):
     monkeypatch.setattr(small_model, "WINDOW", 64)
     with closing(loader(tiny, tiny)()) as drafter:
-        guesser, tokens = ready(drafter, PROMPT), [*PROMPT, *range(70, 80)]
-        assert any(guesser.catch_up(tokens) for _ in range(3))
-        assert run_on(guesser, tokens, 3) == run_on(ready(drafter, tokens[-32:]), tokens[-32:], 3)
+        proposer, tokens = ready(drafter, PROMPT), [*PROMPT, *range(70, 80)]
+        assert any(proposer.catch_up(tokens) for _ in range(3))
+        assert run_on(proposer, tokens, 3) == run_on(ready(drafter, tokens[-32:]), tokens[-32:], 3)
 
 
 def test_a_third_request_gets_no_guess_until_another_ends(drafter):
@@ -88,11 +88,13 @@ def test_a_third_request_gets_no_guess_until_another_ends(drafter):
 
 
 def test_a_draft_model_that_fails_is_dropped_with_a_warning(drafter, monkeypatch, caplog):
-    guesser = ready(drafter, PROMPT)
-    monkeypatch.setattr(Ends, "logits", lambda self, x: np.full((1, VOCABULARY), np.nan, "f4"))
-    assert [guesser.guess(PROMPT, []) for _ in range(2)] == [None, None]
+    proposer = ready(drafter, PROMPT)
+    monkeypatch.setattr(
+        EmbeddingAndLmHead, "logits", lambda self, x: np.full((1, VOCABULARY), np.nan, "f4")
+    )
+    assert [proposer.guess(PROMPT, []) for _ in range(2)] == [None, None]
     assert caplog.text.count("going on without drafts") == 1
-    guesser.close()
+    proposer.close()
 
 
 def test_either_model_may_pad_its_vocabulary(tiny, tmp_path):

@@ -5,13 +5,13 @@ import pytest
 from pipeline import Ring
 from pipeline.batch import Span
 from pipeline.cluster.plan import DoesNotFit
-from pipeline.cluster.skips import parse_skip
-from pipeline.engine.drafting.drafter import Guess
-from pipeline.engine.drafting.measures import Acceptance, Duration, Timings
-from pipeline.engine.drafting.memory import draft_memory
-from pipeline.engine.drafting.policy import Policy, Run
-from pipeline.engine.ring import engine_of
-from pipeline.engine.scheduler import Request, Scheduler
+from pipeline.cluster.rank.cancelled import parse_skip
+from pipeline.engine.api.ring import engine_of
+from pipeline.engine.scheduling.scheduler import Request, Scheduler
+from pipeline.engine.speculative.drafter import DraftToken
+from pipeline.engine.speculative.measures import Acceptance, Duration, Timings
+from pipeline.engine.speculative.memory import draft_memory
+from pipeline.engine.speculative.policy import Policy, Run
 from pipeline.errors import WireError
 from pipeline.params.draft import DraftOptions
 from tests.engine.oracles import Oracle, draft_with
@@ -96,7 +96,7 @@ def test_a_rejection_voids_the_runs_behind_it_and_blocks_nothing():
     scheduler.add(request)
     scheduler.complete(scheduler.next_work().batch)
     request.append(4)
-    request.ahead += [Guess(token, 1.0) for token in range(5, 15)]
+    request.draft_tokens += [DraftToken(token, 1.0) for token in range(5, 15)]
     runs = [scheduler.next_work(lambda _: 2), *(scheduler.next_run(request, 2) for _ in range(4))]
     assert [run.tokens for run in runs] == [[4, 5, 6], [7, 8], [9, 10], [11, 12], [13, 14]]
 
@@ -124,8 +124,8 @@ def test_a_malformed_skip_is_refused(batches):
 def test_the_planner_leaves_room_for_the_draft_model(tiny):
     def memory(**options):
         with Ring(tiny, threads=1, context=512, max_memory="3GiB", **options) as ring:
-            planner = engine_of(ring)._former._planner
-            idle = planner._survey.descriptions[""].idle
+            planner = engine_of(ring)._builder._planner
+            idle = planner._cluster_profile.descriptions[""].idle
             return planner.machines[0].memory + idle, draft_memory(ring.params), planner
 
     left, size, planner = memory(draft=tiny)

@@ -5,8 +5,8 @@ from collections import deque
 import pytest
 
 from pipeline import Ring
-from pipeline.engine.ring import engine_of
-from pipeline.engine.scheduler import Request, Scheduler
+from pipeline.engine.api.ring import engine_of
+from pipeline.engine.scheduling.scheduler import Request, Scheduler
 from pipeline.placement import Assignment, Plan
 from tests.processes import free_peers
 
@@ -100,7 +100,7 @@ def test_short_prompts_that_never_stop_coming_do_not_starve_a_long_one():
     ring = Simulation(1)
     long = ring.add(LONG)
     while not ring.times[long]:
-        while len(ring.scheduler.running) < 8 and not ring.scheduler.tenancy._waiting:
+        while len(ring.scheduler.running) < 8 and not ring.scheduler.cache_manager._waiting:
             ring.add(40)
         ring.step()
         assert ring.now < 70

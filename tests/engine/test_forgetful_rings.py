@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline import Ring
-from pipeline.engine.history import MARGIN, REACH
+from pipeline.engine.kv_cache.sequences import MARGIN, REACH
 from tests.in_process import TOKENS, saved
 
 GREEDY = {"temp": 0, "ignore_eos": True}

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from pipeline.engine.history import MARGIN, MAX_BOOKMARKS, REACH, History
-from pipeline.engine.scheduler import Request, Scheduler
+from pipeline.engine.kv_cache.sequences import MARGIN, MAX_KEPT_SNAPSHOTS, REACH, History
+from pipeline.engine.scheduling.scheduler import Request, Scheduler
 
 
 class Rank:
@@ -67,10 +67,10 @@ def test_any_conversation_asks_only_for_what_is_kept_and_keeps_little(seed):
         prompt += rank.new_tokens(rng.choice([not prompt, 3, 40, 700]))
         cut_short = rng.choice([0, 1, 2, *[10**6] * 6])
         _, said = rank.turn(prompt, rng.choice([1, 30, 500]), cut_short)
-        assert len(rank.tokens) <= 1 + MAX_BOOKMARKS
+        assert len(rank.tokens) <= 1 + MAX_KEPT_SNAPSHOTS
         for sequence, tokens in rank.tokens.items():
             assert len(tokens) <= max(rank.committed[sequence], window) + REACH
-    rank.scheduler.tenancy.forget(rank.history)
+    rank.scheduler.cache_manager.forget(rank.history)
     rank.step()
     assert not rank.tokens
 
@@ -106,7 +106,7 @@ def test_a_conversation_within_its_window_can_go_back_anywhere():
 def test_bookmarks_spread_over_a_long_reply():
     rank = Rank()
     _, said = rank.turn(rank.new_tokens(100), 4000)
-    edges = [mark.length for mark in rank.history.bookmarks] + [len(said)]
+    edges = [mark.length for mark in rank.history.snapshots] + [len(said)]
     assert max(b - a for a, b in pairwise(edges)) < 2000
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pipeline import Ring
-from pipeline.engine.ring import engine_of
+from pipeline.engine.api.ring import engine_of
 from tests import tiny_models
 from tests.engine.oracles import KINDS, Oracle, be_eager, draft_with
 from tests.in_process import TOKENS, built, saved

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.engine.drafting.lookup import LookupDrafter
+from pipeline.engine.speculative.lookup import LookupDrafter
 from pipeline.params import SamplingParams
 
 TEXT = list(range(100, 160))
@@ -15,8 +15,8 @@ def begin():
 
 def guesses(prompt, reply):
     """The guess before each token of the reply."""
-    guesser = begin()
-    return [guesser.guess(prompt + reply[:i], []) for i in range(len(reply))]
+    proposer = begin()
+    return [proposer.guess(prompt + reply[:i], []) for i in range(len(reply))]
 
 
 def missed(prompt, reply):
@@ -50,16 +50,16 @@ def test_the_longest_match_wins_over_the_latest():
 
 
 def test_guesses_run_on_into_each_other():
-    guesser, ahead = begin(), []
+    proposer, draft_tokens = begin(), []
     for _ in range(9):
-        ahead.append(guesser.guess([1, 2, 3, 1], ahead).token)
-    assert ahead == [2, 3, 1] * 3
+        draft_tokens.append(proposer.guess([1, 2, 3, 1], draft_tokens).token)
+    assert draft_tokens == [2, 3, 1] * 3
 
 
 def test_a_long_prompt_is_read_in_slices():
-    guesser, prompt = begin(), [*range(5000), 10, 11]
-    assert [guesser.catch_up(prompt) for _ in range(3)] == [False, False, True]
-    assert guesser.guess(prompt, []).token == 12
+    proposer, prompt = begin(), [*range(5000), 10, 11]
+    assert [proposer.catch_up(prompt) for _ in range(3)] == [False, False, True]
+    assert proposer.guess(prompt, []).token == 12
 
 
 _TOKENS = st.lists(st.integers(0, 3), min_size=1, max_size=30)
@@ -67,10 +67,10 @@ _TOKENS = st.lists(st.integers(0, 3), min_size=1, max_size=30)
 
 @settings(max_examples=40)
 @given(_TOKENS, _TOKENS, _TOKENS)
-def test_rejected_guesses_leave_no_trace(prompt, reply, ahead):
-    guesser = begin()
+def test_rejected_guesses_leave_no_trace(prompt, reply, draft_tokens):
+    proposer = begin()
     for i, wanted in enumerate(guesses(prompt, reply)):
-        if guess := guesser.guess(prompt + reply[:i], ahead):
-            assert guess.token in prompt + reply + ahead
+        if guess := proposer.guess(prompt + reply[:i], draft_tokens):
+            assert guess.token in prompt + reply + draft_tokens
             assert 0 < guess.confidence < 1
-        assert guesser.guess(prompt + reply[:i], []) == wanted
+        assert proposer.guess(prompt + reply[:i], []) == wanted

@@ -6,9 +6,9 @@ from functools import cache
 import pytest
 
 from pipeline import CommParams, InputError, Ring
-from pipeline.engine.reuse.tenant import REPLY_STRIDE, TAIL
-from pipeline.engine.ring import engine_of
-from pipeline.engine.tenancy import Tenancy
+from pipeline.engine.api.ring import engine_of
+from pipeline.engine.kv_cache.manager import CacheManager
+from pipeline.engine.kv_cache.request_state import REPLY_STRIDE, TAIL
 from tests.engine.oracles import Oracle, be_eager, draft_with
 from tests.in_process import saved
 from tests.tiny_models import EOS_ID
@@ -89,19 +89,19 @@ def test_a_crowd_in_little_memory_waits_or_is_replayed_and_stays_exact(variant, 
 
 @pytest.mark.parametrize("variant", KINDS)
 def test_the_youngest_gives_way_when_replies_outgrow_the_memory(variant, monkeypatch):
-    displace, displaced = Tenancy.displace, []
+    preempt, preempted = CacheManager.preempt, []
 
-    def spy(tenancy):
-        displaced.extend(requests := displace(tenancy))
+    def spy(cache_manager):
+        preempted.extend(requests := preempt(cache_manager))
         return requests
 
-    monkeypatch.setattr(Tenancy, "displace", spy)
+    monkeypatch.setattr(CacheManager, "displace", spy)
     with ring_of(variant, state_memory=LIMITS[variant], chunk_size=48) as ring:
         running = [ring.stream(words(30, n), max_tokens=330, **GREEDY) for n in range(3)]
         assert [len(checked(variant, one.result()).tokens) for one in running] == [330] * 3
         assert peak(ring) <= LIMITS[variant]
-    assert displaced
-    assert all(request.tokens[:30] != words(30, 0) for request in displaced)
+    assert preempted
+    assert all(request.tokens[:30] != words(30, 0) for request in preempted)
 
 
 @pytest.mark.parametrize(("variant", "kind"), [("gemma3", "right"), ("qwen3.5", "mixed")])

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import SamplingParams
-from pipeline.engine.sampling import Sampler, logprob
-from pipeline.engine.text import TextStream
+from pipeline.engine.output.detokenizer import Detokenizer
+from pipeline.engine.output.sampling import Sampler, logprob
 
 ODDS = np.array([0.1, 0.5, 0.02, 0.3, 0.08])
 LOGITS = np.log(ODDS).astype(np.float32) + 3
@@ -78,7 +78,7 @@ def test_logprob():
 
 @given(st.text("aé😀b"), st.lists(st.text("aé😀", min_size=1, max_size=3), max_size=1))
 def test_text_streams_in_whole_characters_up_to_a_stop(text, stops):
-    stream, said = TextStream(stops), ""
+    stream, said = Detokenizer(stops), ""
     for byte in text.encode():
         if not stream.stopped:
             said += stream.push(bytes([byte]))
@@ -87,7 +87,7 @@ def test_text_streams_in_whole_characters_up_to_a_stop(text, stops):
 
 
 def test_text_edges():
-    assert TextStream(["cd", "b"]).push(b"abcd") == "a"
-    stream = TextStream(drop_first_space=True)
+    assert Detokenizer(["cd", "b"]).push(b"abcd") == "a"
+    stream = Detokenizer(drop_first_space=True)
     pieces = [stream.push(data) for data in (b"", b" a", b" \xff", b"\xf0\x9f")]
     assert [*pieces, stream.finish()] == ["", "a", " \ufffd", "", ""]

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.batch import Span
-from pipeline.engine.history import History
-from pipeline.engine.scheduler import Request, Scheduler
+from pipeline.engine.kv_cache.sequences import History
+from pipeline.engine.scheduling.scheduler import Request, Scheduler
 
 
 def request(length, history=None):
@@ -77,7 +77,7 @@ def test_a_history_is_reused_up_to_the_first_difference():
         assert (batch.spans, batch.released) == ((Span(0, start, 4 - start, 1),), ())
         finish(scheduler, [batch])
         scheduler.remove(turn)
-    scheduler.tenancy.forget(history)
+    scheduler.cache_manager.forget(history)
     assert drain(scheduler)[0].released == (0,)
 
 
@@ -117,14 +117,14 @@ def test_streams_that_start_unevenly_settle_into_one_batch_a_rank():
 
 
 @given(st.lists(st.sampled_from(["send", "send", "back", "back", "reset"]), max_size=60))
-def test_resets_neither_lose_nor_repeat_a_position(moves):
+def test_resets_neither_lose_nor_repeat_a_position(transfers):
     scheduler, flying = Scheduler(3, 2, 1000, chunk_size=4), []
     scoring, talking = Request(list(range(14)), 5), request(9, History())
     requests, held = [scoring, talking, request(2)], {}
     due = {one: one.first_wanted for one in requests}
     for one in requests:
         scheduler.add(one)
-    for move in [*moves, *["send", "back"] * 60]:
+    for move in [*transfers, *["send", "back"] * 60]:
         if move == "reset":
             scheduler.reset()
             flying, held = [], {}
@@ -136,7 +136,9 @@ def test_resets_neither_lose_nor_repeat_a_position(moves):
         elif move == "back" and flying:
             batch = flying.pop(0)
             ends = [(span.start + span.tokens, span.wanted) for span in batch.spans]
-            positions = [end - back for end, wanted in ends for back in range(wanted, 0, -1)]
+            positions = [
+                end - returned for end, wanted in ends for returned in range(wanted, 0, -1)
+            ]
             for owner, position in zip(scheduler.complete(batch), positions, strict=True):
                 assert position == due[owner]
                 due[owner] += 1

@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from pipeline import InputError, PipelineError, Ring
-from pipeline.cluster import pieces
-from pipeline.engine.reuse import sessions
-from pipeline.engine.reuse.session_file import read_contents, reading
+from pipeline.cluster.rank import state_rpc as pieces
+from pipeline.engine.sessions import manager as sessions
+from pipeline.engine.sessions.file_format import read_contents, reading
 from pipeline.model.state.dumps import HEAD_BYTES
 from tests.in_process import TOKENS, saved
 from tests.server.serving import served

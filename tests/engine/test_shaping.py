@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from pipeline import InputError, PipelineError, SamplingParams
-from pipeline.engine.ring import prompts_of
-from pipeline.engine.sampling import Sampler, likeliest, logprob
+from pipeline.engine.api.ring import prompts_of
+from pipeline.engine.output.sampling import Sampler, likeliest, logprob
 
 SCHEMA = {
     "type": "object",

@@ -7,8 +7,8 @@ import pytest
 from pipeline import Ring
 from pipeline.bench.trace.read import read_trace
 from pipeline.cluster.plan import Planner
-from pipeline.engine.ring import config_of, engine_of
-from pipeline.model.ends import Ends
+from pipeline.engine.api.ring import config_of, engine_of
+from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
 from pipeline.trace.recorder import Kind
 from tests.engine.oracles import KINDS, Oracle, be_eager, draft_with
 from tests.in_process import TOKENS, saved
@@ -169,7 +169,11 @@ def test_a_rank_is_lost_while_drafts_are_out(tiny, plain, launch, monkeypatch):
     peers = free_peers(3)
     doomed, _ = launch.rank(tiny, 1, peers), launch.rank(tiny, 2, peers)
     options = SAMPLED | {"max_tokens": 150}
-    wanted, calls, logits = plain.generate(PROMPT, **options), iter(range(999)), Ends.logits
+    wanted, calls, logits = (
+        plain.generate(PROMPT, **options),
+        iter(range(999)),
+        EmbeddingAndLmHead.logits,
+    )
 
     def counted(self, x):
         if next(calls) == 8:
@@ -178,7 +182,7 @@ def test_a_rank_is_lost_while_drafts_are_out(tiny, plain, launch, monkeypatch):
 
     with Ring(tiny, peers=peers, layer_split="1/3/3", threads=1) as ring:
         draft_with(ring, Oracle("mixed", [wanted]))
-        monkeypatch.setattr(Ends, "logits", counted)
+        monkeypatch.setattr(EmbeddingAndLmHead, "logits", counted)
         done = ring.generate(PROMPT, **options)
         assert (said(done), ring.recoveries) == (said(wanted), 1)
     assert done.accepted_tokens > 70

@@ -6,7 +6,7 @@ import pytest
 
 from cli import bench, ctl
 from pipeline import InputError, Ring, RingError
-from pipeline.cluster.control import ControlTag, ask
+from pipeline.cluster.rank.admin import ControlTag, ask
 from pipeline.comm.calls import Call
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import model_hash

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import ContextParams, InputError, Ring, WireError
-from pipeline.cluster.experts import room
+from pipeline.cluster.experts import memory as room
 from pipeline.cluster.experts.balance import Pace, deal, used_subtrees
 from pipeline.cluster.experts.messages import MAX_SUBTREES, Job
 from pipeline.cluster.experts.pattern import place_experts

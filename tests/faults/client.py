@@ -15,7 +15,7 @@ from http.client import HTTPConnection, HTTPException
 
 from pipeline import PipelineError, Ring
 from pipeline.address import parse_address
-from pipeline.engine.ring import status_of
+from pipeline.engine.api.ring import status_of
 from tests.faults.journal import tell
 
 _LOOK_EVERY_S = 0.1

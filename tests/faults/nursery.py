@@ -22,7 +22,7 @@ from tests.processes import ROOT
 
 _PRELOADED = (
     *("cli.run", "cli.serve", "tests.faults.client", "encodings.idna", "numpy.random"),
-    *("pipeline.cluster.worker", "pipeline.cluster.discovery", "pipeline.kernels.native"),
+    *("pipeline.cluster.worker.worker", "pipeline.cluster.discovery", "pipeline.kernels.native"),
     *("pipeline.server.models", "pipeline.server.serving", "uvicorn.protocols.http.auto"),
 )
 _ISOLATE = (

@@ -14,7 +14,7 @@ import msgpack
 import zmq
 
 from pipeline.cluster.protocol import Tag
-from pipeline.comm import links
+from pipeline.comm import reactor
 
 
 def summary(frames):
@@ -29,7 +29,7 @@ def summary(frames):
 
 def install(path, rank):
     """In the rank's process."""
-    link, lock, take_frames = socket.socket(socket.AF_UNIX), threading.Lock(), links.take_frames
+    link, lock, take_frames = socket.socket(socket.AF_UNIX), threading.Lock(), reactor.take_frames
     link.connect(path)
 
     def tapped(source):
@@ -40,7 +40,7 @@ def install(path, rank):
                 link.recv(1)
         return frames
 
-    links.take_frames = tapped
+    reactor.take_frames = tapped
 
 
 async def listen(path, watch):

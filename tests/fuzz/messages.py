@@ -7,16 +7,17 @@ import numpy as np
 
 from pipeline import CommParams, ContextParams, InputError, RingError, WireError
 from pipeline.batch import Batch, Commit, Fork, Span
-from pipeline.cluster import gather, report, terms, vitals
-from pipeline.cluster.experts.lodger import Order
 from pipeline.cluster.experts.messages import Job
-from pipeline.cluster.packing import Packer, Unpacker
+from pipeline.cluster.experts.shard import Order
 from pipeline.cluster.plan import profile
 from pipeline.cluster.plan.machines import Speeds
-from pipeline.cluster.protocol import LENT_OPTIONS, SHARED_OPTIONS
-from pipeline.cluster.seat import Seat, parse_seat
-from pipeline.cluster.skips import parse_skip
+from pipeline.cluster.protocol import INHERITED_OPTIONS, SHARED_OPTIONS
+from pipeline.cluster.rank import metrics, report, trace_sync
+from pipeline.cluster.rank.cancelled import parse_skip
+from pipeline.cluster.rank_info import RankInfo, parse_rank_info
+from pipeline.cluster.transport.batch_codec import BatchDecoder, BatchEncoder
 from pipeline.cluster.weights.own_copy import offered_manifest, verify_own
+from pipeline.cluster.worker import handshake
 from pipeline.comm import rotated, rotated_twin, wire
 from pipeline.comm.codecs import CODECS
 from pipeline.comm.payloads import MAX_VALUES
@@ -26,7 +27,7 @@ from pipeline.options import pick
 from pipeline.placement import Assignment
 
 from .cases import target
-from .models import FEW, share_of
+from .models import FEW, shard_of
 from .mutate import damage_bytes, damage_tree
 
 WIDTHS = (1, 2, 7, 16, 31, 33, 64, 65, 100, 256, 300, 576, 1000)
@@ -117,7 +118,7 @@ def _alone(payload):
 @target(WireError, StateError)
 def batches(models, folder):
     """What a rank accepts, it also computes."""
-    shares = [share_of(models.checkpoint(variant)) for variant in FEW]
+    shards = [shard_of(models.checkpoint(variant)) for variant in FEW]
     hidden = models.checkpoint(FEW[0]).config.hidden
     first = Batch(0, (Span(0, 0, 70, 0), Span(1, 0, 9, 1)), commits=(Commit(0, 20),))
     second = Batch(
@@ -125,14 +126,14 @@ def batches(models, folder):
     )
 
     def feed(rng):
-        share, packer = rng.choice(shares), Packer(7, [1], False)
-        packer.use(comm := _comm(rng), comm.datatype, rng.choice(list(CODECS)))
+        shard, encoder = rng.choice(shards), BatchEncoder(7, [1], False)
+        encoder.use(comm := _comm(rng), comm.datatype, rng.choice(list(CODECS)))
         x = np.random.default_rng(rng.getrandbits(32)).normal(size=(second.tokens, hidden))
-        frames = _damage_frames(rng, packer.pack(second, x.astype(np.float32)))
-        batch, x = Unpacker(7, [1], False, hidden).unpack(frames)
-        share.forget_all()
-        share.forward(first, np.ones((first.tokens, hidden), np.float32))
-        assert len(share.forward(batch, x)) == sum(span.wanted for span in batch.spans)
+        frames = _damage_frames(rng, encoder.pack(second, x.astype(np.float32)))
+        batch, x = BatchDecoder(7, [1], False, hidden).unpack(frames)
+        shard.forget_all()
+        shard.forward(first, np.ones((first.tokens, hidden), np.float32))
+        assert len(shard.forward(batch, x)) == sum(span.wanted for span in batch.spans)
 
     return feed
 
@@ -140,19 +141,19 @@ def batches(models, folder):
 @target(WireError, InputError, RingError)
 def attach(models, folder):
     peers = ("127.0.0.1:1", "127.0.0.1:2", "[::1]:3")
-    seat = Seat(1, 1, peers, Assignment((range(1, 2), range(4, 6)), 1 << 20), "model", 9, 64)
+    info = RankInfo(1, 1, peers, Assignment((range(1, 2), range(4, 6)), 1 << 20), "model", 9, 64)
     head = ContextParams(model="model", rank=0, peers=peers, layer_split="3/3/3", context=512)
-    options = pick(head.as_options(), SHARED_OPTIONS + LENT_OPTIONS)
-    meta = seat.as_meta() | {"peers": ",".join(peers), "place": 1, "options": options}
+    options = pick(head.as_options(), SHARED_OPTIONS + INHERITED_OPTIONS)
+    meta = info.as_meta() | {"peers": ",".join(peers), "place": 1, "options": options}
     meta["ring"] = list(peers)
 
     def feed(rng):
         given = rng.choice(({}, {"comm_datatype": "f16/q8_0"}, {"layer_split": "3/3/3"}))
         params = ContextParams.of(model="", rank=1, peers=peers, **given)
         sent = _sent(rng, meta) if rng.random() < 0.5 else meta | {"options": _sent(rng, options)}
-        found = parse_seat(sent)
-        terms.check_place(params, "process", sent)
-        terms.agree(params, given, found, sent)
+        found = parse_rank_info(sent)
+        handshake.check_place(params, "process", sent)
+        handshake.negotiate_params(params, given, found, sent)
 
     return feed
 
@@ -160,19 +161,21 @@ def attach(models, folder):
 @target(WireError)
 def control(models, folder):
     sizes = dict.fromkeys(("peak_rss_bytes", "idle_rss_bytes", "weight_bytes"), 1 << 20)
-    peers = [vitals.peer_state("127.0.0.1:1", True, False)]
+    peers = [metrics.peer_state("127.0.0.1:1", True, False)]
     ranks = report.RankReport(
         rank=1, layers=[[0, 2]], backend="native", isa="avx2", peak_cache_bytes=1, **sizes
     )
-    health = vitals.Vitals(clock_s=1.0, waited_s=0.5, rss_bytes=1, once=False, expert_peers=peers)
+    health = metrics.RankMetrics(
+        clock_s=1.0, waited_s=0.5, rss_bytes=1, once=False, expert_peers=peers
+    )
     samples = {int: 1, str: "a", bool: True, dict[str, int]: {"a": 1}, list[str]: ["a"]}
     machine = {name: samples[kind] for name, kind in profile.Description.__annotations__.items()}
     speeds = [1e9] * len(Speeds._fields)
     kinds = [
         (report.parse_report, asdict(ranks)),
-        (vitals.parse_vitals, asdict(health)),
+        (metrics.parse_metrics, asdict(health)),
         (parse_skip, {"batches": [3, 4]}),
-        (gather.parse_slices, {"slices": [["send", 1, 2, 0, 4, True, 100, "f16"]]}),
+        (trace_sync.parse_slices, {"slices": [["send", 1, 2, 0, 4, True, 100, "f16"]]}),
         (profile.parse_description, machine),
         (profile.parse_timings, {"speeds": speeds, "processor": speeds, "disk": 1e9, "drive": ""}),
         (profile.parse_link, dict.fromkeys(profile.LinkSpeed._fields, 1.0)),

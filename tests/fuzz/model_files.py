@@ -16,18 +16,18 @@ from pipeline.model.files.gguf_file import parse_gguf
 from pipeline.model.tokenizer import load_tokenizer
 
 from .cases import target
-from .models import share_of
+from .models import shard_of
 from .mutate import damage_bytes, damage_tree
 
 
 def run(checkpoint):
-    share = share_of(checkpoint)
+    shard = shard_of(checkpoint)
     try:
-        ends = share.load_ends()
+        ends = shard.load_ends()
         for span in Span(0, 0, 3, 3), Span(0, 3, 1, 1):
-            ends.logits(share.forward(Batch(0, (span,)), ends.embed([0] * span.tokens)))
+            ends.logits(shard.forward(Batch(0, (span,)), ends.embed([0] * span.tokens)))
     finally:
-        share.close()
+        shard.close()
 
 
 def gguf_parts(path):

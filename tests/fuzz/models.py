@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pipeline import ContextParams
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.share import Backends, Share
+from pipeline.model.shard import Backends, ModelShard
 
 # The targets that need a particular one use these: experts, a window and a recurrent layer.
 FEW = ("mixtral", "gemma3", "qwen3.5")
@@ -35,9 +35,9 @@ class Models:
         return open_checkpoint(str(self.gguf(variant)))
 
 
-def share_of(checkpoint):
+def shard_of(checkpoint):
     backends = Backends(ContextParams(model="model", backend="native", threads=1))
-    return Share(checkpoint, backends, range(checkpoint.config.layers), None, "f16")
+    return ModelShard(checkpoint, backends, range(checkpoint.config.layers), None, "f16")
 
 
 if __name__ == "__main__":

@@ -10,20 +10,20 @@ import numpy as np
 
 from pipeline import InputError, Ring, RingError, read_dump
 from pipeline.batch import Batch, Commit, Span
-from pipeline.cluster.pieces import answer_piece
 from pipeline.cluster.protocol import Tag
+from pipeline.cluster.rank.state_rpc import answer_piece
 from pipeline.cluster.weights.listing import Listing
+from pipeline.cluster.weights.prune import list_cache, prune_cache
 from pipeline.cluster.weights.store import Store
-from pipeline.cluster.weights.upkeep import list_cache, prune_cache
 from pipeline.comm.dump import Dump
-from pipeline.engine.reuse.session_file import read_contents, reading
-from pipeline.engine.ring import config_of
+from pipeline.engine.api.ring import config_of
+from pipeline.engine.sessions.file_format import read_contents, reading
 from pipeline.errors import StateError
 from pipeline.model.state.dumps import HEAD_BYTES
 
 from .cases import target
 from .model_files import listed
-from .models import FEW, share_of
+from .models import FEW, shard_of
 from .mutate import EDGES, damage_bytes, damage_tree
 
 _START = struct.Struct("<8sIII")
@@ -57,22 +57,22 @@ def layer_states(models, folder):
     seeds = []
     for variant in models.variants:
         checkpoint = models.checkpoint(variant)
-        share, x = share_of(checkpoint), np.ones((150, checkpoint.config.hidden), np.float32)
-        share.forward(Batch(0, (Span(0, 0, 150, 0),), commits=(Commit(0, 140),)), x.copy())
-        seeds.append((share, x[:2], list(share.dump(0).values())))
+        shard, x = shard_of(checkpoint), np.ones((150, checkpoint.config.hidden), np.float32)
+        shard.forward(Batch(0, (Span(0, 0, 150, 0),), commits=(Commit(0, 140),)), x.copy())
+        seeds.append((shard, x[:2], list(shard.dump(0).values())))
 
     def feed(rng):
-        share, x, dumps = rng.choice(seeds)
-        share.forget_all()
+        shard, x, dumps = rng.choice(seeds)
+        shard.forget_all()
         for layer, dump in enumerate(dumps := _damage_dumps(rng, dumps)):
             cut = rng.choice((len(dump), rng.randrange(len(dump))))
             for piece in filter(None, (dump[:cut], dump[cut:])):
                 meta = {"sequence": 0, "layer": layer, "size": len(dump), "data": piece}
-                if problem := answer_piece(Tag.RESTORE, meta, share)["problem"]:
+                if problem := answer_piece(Tag.RESTORE, meta, shard)["problem"]:
                     raise StateError(problem)
         _, committed, length = _EXTENT.unpack_from(dumps[0], HEAD_BYTES - _EXTENT.size)
         for start in length, committed:
-            share.forward(Batch(0, (Span(0, start, 2, 1),)), x.copy())
+            shard.forward(Batch(0, (Span(0, start, 2, 1),)), x.copy())
 
     return feed
 

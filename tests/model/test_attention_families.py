@@ -132,7 +132,7 @@ def test_settings_that_would_be_ignored_are_refused(tmp_path, variant, settings,
 def test_deepseek_caches_one_latent_and_one_turning_key_a_token():
     model = Model(saved("deepseek-v3"), cache_type="f16")
     model.logits(TOKENS[:64])
-    assert model.shares[0].cache_bytes == 3 * 64 * (32 + 8) * 2
+    assert model.shards[0].cache_bytes == 3 * 64 * (32 + 8) * 2
 
 
 def test_only_ropes_that_turn_alike_share_a_key():

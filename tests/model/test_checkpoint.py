@@ -232,7 +232,7 @@ def test_a_stored_output_matrix_is_used_although_the_config_ties_it(tmp_path, di
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     ours, theirs = Model(folder), transformers.AutoModelForCausalLM.from_pretrained(folder)
     np.testing.assert_allclose(ours.logits(), reference_logits(theirs), atol=5e-4)
-    assert (ours.shares[0].weight_bytes > Model(saved("llama3")).shares[0].weight_bytes) == differs
+    assert (ours.shards[0].weight_bytes > Model(saved("llama3")).shards[0].weight_bytes) == differs
     assert model_hash(open_checkpoint(str(folder))) == model_hash(
         open_checkpoint(str(saved("llama3")))
     )

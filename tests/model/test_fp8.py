@@ -80,7 +80,7 @@ def test_fp8_takes_about_a_byte_a_weight_and_loses_little_more(tmp_path):
     narrow, floats = quantise("phi3", *BLOCKS[1:])
     model = Model(rewrite("phi3", tmp_path / "fp8", narrow, BLOCKS[0]))
     codes = sum(tensor.numel() for tensor in narrow.values() if tensor.dtype == E4M3)
-    assert model.shares[0].weight_bytes == codes * 34 // 32 + 2 * 288 * 64 * 4
+    assert model.shards[0].weight_bytes == codes * 34 // 32 + 2 * 288 * 64 * 4
     exact = Model(rewrite("phi3", tmp_path / "floats", floats, None)).logits()
     fp8s_own_loss = np.linalg.norm(exact - Model(saved("phi3")).logits())
     assert np.linalg.norm(model.logits() - exact) < fp8s_own_loss / 2

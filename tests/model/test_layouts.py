@@ -13,7 +13,7 @@ from pipeline.bench.traffic import bytes_per_token
 from pipeline.bench.workloads import Workload
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.ends import output_in_layers
+from pipeline.model.embedding_and_lm_head import output_in_layers
 from pipeline.model.manifest import ModelMismatch, describe, verify
 from tests import gguf_pins, tiny_models
 from tests.in_process import Model, built, saved
@@ -186,7 +186,7 @@ def test_the_bytes_of_a_decode_step_are_those_loaded_less_idle_experts(variant):
             elif len(shape) == 1 or "conv1d" in name or "norm" in name:
                 vectors += 4 * np.prod(shape)
     lookup = 288 * 64 * 34 // 32 * checkpoint.has("output.weight")
-    weights = model.shares[0].weight_bytes + vectors + 4 * 64 - idle - lookup
+    weights = model.shards[0].weight_bytes + vectors + 4 * 64 - idle - lookup
     state = sum(map(state_values, (block.mixer for block in config.blocks))) * 4
     workload = Workload("prompt", 99, 1, ())
     assert bytes_per_token(checkpoint, ContextParams(model=path, **options), workload) == round(

@@ -4,7 +4,7 @@ import pytest
 from pipeline import ContextParams
 from pipeline.batch import Batch, Span
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
-from pipeline.model.share import Backends, Share
+from pipeline.model.shard import Backends, ModelShard
 from tests import tiny_models
 from tests.in_process import TOKENS, Model, expected, saved
 
@@ -16,17 +16,17 @@ def test_quant_equals_a_file_stored_that_way_and_stays_close(tmp_path, quant, mo
     assert 0 < np.linalg.norm(model.logits() - exact) / np.linalg.norm(exact) < most
     stored = Model(tiny_models.save_gguf(tiny_models.build("qwen2"), tmp_path / "q", quant.upper()))
     batch, x = Batch(0, (Span(1, 0, 9, 9),)), model.ends.embed(TOKENS[:9])
-    assert np.array_equal(model.shares[0].forward(batch, x), stored.shares[0].forward(batch, x))
+    assert np.array_equal(model.shards[0].forward(batch, x), stored.shards[0].forward(batch, x))
 
 
 def test_a_share_reads_and_caches_only_its_own_layers(monkeypatch):
     path, asked, locate = saved("llama"), set(), Checkpoint.locate
     monkeypatch.setattr(Checkpoint, "locate", lambda c, name: asked.add(name) or locate(c, name))
     backends = Backends(ContextParams(model=path))
-    share = Share(open_checkpoint(str(path)), backends, range(1, 2), None, "f16")
+    shard = ModelShard(open_checkpoint(str(path)), backends, range(1, 2), None, "f16")
     assert {name[:6] for name in asked} == {"blk.1."}
-    share.forward(Batch(0, (Span(0, 0, 65, 0),)), np.ones((65, 64), np.float32))
-    assert share.peak_cache_bytes() == 128 * 2 * 64 * 2  # two pages of f16 keys and values
+    shard.forward(Batch(0, (Span(0, 0, 65, 0),)), np.ones((65, 64), np.float32))
+    assert shard.peak_cache_bytes() == 128 * 2 * 64 * 2  # two pages of f16 keys and values
 
 
 def test_a_span_may_not_skip_ahead_or_continue_a_released_sequence():

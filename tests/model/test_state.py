@@ -32,12 +32,12 @@ def run(model, parts=(), **riders):
 
 
 def move(sequence, source, target):
-    dumps = {layer: d for share in source.shares for layer, d in share.dump(sequence).items()}
-    return {share.load(sequence, dumps) for share in target.shares}
+    dumps = {layer: d for shard in source.shards for layer, d in shard.dump(sequence).items()}
+    return {shard.load(sequence, dumps) for shard in target.shards}
 
 
 def held(model):
-    return sum(share.cache_bytes for share in model.shares)
+    return sum(shard.cache_bytes for shard in model.shards)
 
 
 class Walk:
@@ -144,7 +144,7 @@ def calls(monkeypatch):
 def first_layer(variant):
     """Of a ring with a rank for it alone: recurrent in HYBRID, and sliding in WINDOWED."""
     model = Model(saved(variant), [1])
-    del model.shares[1:]
+    del model.shards[1:]
     return model
 
 

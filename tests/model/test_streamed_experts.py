@@ -22,7 +22,7 @@ from pipeline.model.files.blob import extent_of
 from pipeline.model.files.direct import DirectReader
 from pipeline.model.files.version import FileVersion
 from pipeline.model.loader import Loader
-from pipeline.model.share import Backends, Share
+from pipeline.model.shard import Backends, ModelShard
 from tests import gguf_pins, tiny_models
 from tests.in_process import built, saved
 from tests.model.test_attention_families import packed_gpt_oss
@@ -43,9 +43,9 @@ def outputs(path, budget=None, **options):
     x = np.random.default_rng(0).standard_normal((26, checkpoint.config.hidden), np.float32)
     with closing(LocalStores(params, budget)) as stores:
         layers = range(checkpoint.config.layers)
-        share = Share(checkpoint, Backends(params), layers, params.quant, "f32", stores=stores)
+        shard = ModelShard(checkpoint, Backends(params), layers, params.quant, "f32", stores=stores)
         spans = Span(0, 0, 20, 20), Span(0, 20, 1, 0), Span(0, 21, 1, 1), Span(0, 22, 4, 4)
-        rows = [share.forward(Batch(0, (s,)), x[s.start :][: s.tokens]) for s in spans]
+        rows = [shard.forward(Batch(0, (s,)), x[s.start :][: s.tokens]) for s in spans]
         return np.concatenate(rows), stores.stats()
 
 

@@ -14,7 +14,7 @@ from pipeline.batch import Batch, Commit, Fork, Span
 from pipeline.errors import StateError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.loader import Loader
-from pipeline.model.share import Backends, Share
+from pipeline.model.shard import Backends, ModelShard
 from pipeline.model.streaming import images, streamer
 from pipeline.placement import Assignment
 from tests import tiny_models
@@ -42,18 +42,18 @@ def dense_bytes(path, quant=None, **options):
     return sum(load.ops.matrix_bytes(m) for i in layers for m in streamer._matrices_of(load, i))
 
 
-def streamed(path, share=0.85, quant=None, cache_type="f32", **options):
+def streamed(path, shard=0.85, quant=None, cache_type="f32", **options):
     """One rank, whose first layer is a lap of its own."""
     edges = 0, 1, open_checkpoint(str(path)).config.layers
-    budget = round(share * dense_bytes(path, quant, **options))
+    budget = round(shard * dense_bytes(path, quant, **options))
     model = Model(path, (), quant, cache_type, [Assignment(windows(*edges), budget)], **options)
-    stats = model.shares[0].streaming_stats()
+    stats = model.shards[0].streaming_stats()
     assert 0 < stats["pool_bytes"] < stats["streamed_bytes"]
     return model
 
 
 def stat(model, name):
-    return model.shares[0].streaming_stats()[name]
+    return model.shards[0].streaming_stats()[name]
 
 
 @pytest.mark.parametrize("variant", tiny_models.VARIANTS)
@@ -94,10 +94,10 @@ def test_rewinds_forks_commits_and_dumps_hold_in_every_lap(variant):
 def test_a_dump_that_fails_in_a_later_lap_changes_no_lap():
     model = streamed(saved("llama"))
     model.run((0, 0, SHORT[:5]), (1, 0, SHORT[:3]))
-    dumps = model.shares[0].dump(0)
+    dumps = model.shards[0].dump(0)
     with pytest.raises(StateError, match="of different sequences"):
-        model.shares[0].load(0, model.shares[0].dump(1) | {2: dumps[2]})
-    assert model.shares[0].dump(0) == dumps
+        model.shards[0].load(0, model.shards[0].dump(1) | {2: dumps[2]})
+    assert model.shards[0].dump(0) == dumps
 
 
 def test_batches_that_wait_share_a_read_and_keep_their_order(tiny):
@@ -110,10 +110,10 @@ def test_batches_that_wait_share_a_read_and_keep_their_order(tiny):
     ]
     work = [(batch, model.ends.embed(TOKENS[: batch.tokens])) for batch in batches]
     wanted = [plain.forward(*one) for one in work]
-    (share,) = model.shares
-    work = list(share.forward_all(work))
-    share._read_s = np.inf  # as on a drive so slow that sharing always pays
-    work = list(share.forward_all([(batch._replace(lap=1), x) for batch, x in work]))
+    (shard,) = model.shards
+    work = list(shard.forward_all(work))
+    shard._read_s = np.inf  # as on a drive so slow that sharing always pays
+    work = list(shard.forward_all([(batch._replace(lap=1), x) for batch, x in work]))
     assert [batch.id for batch, _ in work] == [0, 1, 2, 3]
     assert all(np.array_equal(x, other) for (_, x), other in zip(work, wanted, strict=True))
     assert stat(model, "bytes_read") == stat(model, "streamed_bytes")
@@ -121,11 +121,11 @@ def test_batches_that_wait_share_a_read_and_keep_their_order(tiny):
 
 def test_laps_may_interleave_and_prefetch_stays_within_its_pool(tiny):
     model, wanted = streamed(tiny, 0.5), Model(tiny).logits(SHORT)
-    (share,), batches = model.shares, [Batch(i, (Span(0, 4 * i, 4, 4),)) for i in range(3)]
+    (shard,), batches = model.shards, [Batch(i, (Span(0, 4 * i, 4, 4),)) for i in range(3)]
     assert 0 < stat(model, "bytes_read") <= stat(model, "pool_bytes")  # before any batch
     xs = [model.ends.embed(SHORT[4 * i :][:4]) for i in range(3)]
     for i, lap in (0, 0), (1, 0), (0, 1), (2, 0), (1, 1), (2, 1):
-        xs[i] = share.forward(batches[i]._replace(lap=lap), xs[i])
+        xs[i] = shard.forward(batches[i]._replace(lap=lap), xs[i])
     assert np.array_equal(model.ends.logits(np.concatenate(xs)), wanted)
     before = stat(model, "bytes_read")
     model.run((0, 12, [1]))
@@ -156,7 +156,7 @@ def test_a_failed_read_names_its_file_and_spoils_no_later_one(tmp_path, monkeypa
 
 def test_an_image_cut_short_is_read_from_the_model_instead(tiny, caplog):
     model = streamed(tiny, 0.5)
-    os.ftruncate(model.shares[0]._streamer._reads._images._file.fileno(), 4096)
+    os.ftruncate(model.shards[0]._streamer._reads._images._file.fileno(), 4096)
     assert np.array_equal(model.logits(SHORT, chunk=5), Model(tiny).logits(SHORT))
     assert "comes from the model from now on" in caplog.text
 
@@ -186,10 +186,10 @@ def test_without_room_for_images_it_says_so_and_runs(tiny, tmp_path, monkeypatch
 
 
 def test_closing_leaves_no_file_open(tiny, tmp_path):
-    (share,) = streamed(tiny, 0.5, cache_dir=tmp_path).shares
+    (shard,) = streamed(tiny, 0.5, cache_dir=tmp_path).shards
     assert not any(path.is_file() for path in tmp_path.rglob("*"))
-    file = share._streamer._reads._images._file
-    share.close()
+    file = shard._streamer._reads._images._file
+    shard.close()
     assert file.closed
 
 
@@ -206,18 +206,18 @@ def test_a_new_share_loads_only_what_the_old_one_lacks(tiny, monkeypatch):
 
     def replace(old, layers, quant=None):
         loaded.clear()
-        share = Share(checkpoint, backends, layers, quant, "f32", reuse=old)
-        model.shares, model.ends = [share], share.load_ends()
+        shard = ModelShard(checkpoint, backends, layers, quant, "f32", reuse=old)
+        model.shards, model.ends = [shard], shard.load_ends()
         assert not old or not old._last_loader.held
-        return share
+        return shard
 
-    share = replace(replace(None, range(5)), range(2, 6))
+    shard = replace(replace(None, range(5)), range(2, 6))
     assert {name[:6] for name in loaded} == {"blk.5."}
-    share = replace(share, range(7))
+    shard = replace(shard, range(7))
     assert {name[:6] for name in loaded} == {"blk.0.", "blk.1.", "blk.6."}
-    share = replace(share, Assignment(windows(0, 3, 7), dense_bytes(tiny) // 2))
+    shard = replace(shard, Assignment(windows(0, 3, 7), dense_bytes(tiny) // 2))
     assert not loaded
-    assert not share._last_loader.held.keys() & share._streamer.views.keys()
+    assert not shard._last_loader.held.keys() & shard._streamer.views.keys()
     assert np.array_equal(model.logits(SHORT), wanted)
-    replace(share, range(7), "q8_0")
+    replace(shard, range(7), "q8_0")
     assert np.array_equal(model.logits(SHORT), Model(tiny, quant="q8_0").logits(SHORT))

@@ -11,7 +11,7 @@ import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from pipeline.engine.grammar import Grammars, json_rule
+from pipeline.engine.output.grammar import Grammars, json_rule
 from pipeline.errors import InputError
 from pipeline.model.tokenizer import load_tokenizer
 from tests.tiny_models import encode_chat

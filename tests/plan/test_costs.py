@@ -24,13 +24,13 @@ def test_weights_and_cache(variant, form, quant, cache_type):
     costs = model_costs(open_checkpoint(str(path)), quant, cache_type)
     model = Model(path, quant=quant, cache_type=cache_type)
     model.logits(chunk=50)
-    (share,) = model.shares
-    assert share.weight_bytes <= costs.size <= share.weight_bytes * 1.1  # with its vectors
+    (shard,) = model.shards
+    assert shard.weight_bytes <= costs.size <= shard.weight_bytes * 1.1  # with its vectors
     cache = sum(layer.cache(len(TOKENS)) for layer in costs.layers)
     if any(layer.state for layer in costs.layers):  # which is planned with all its snapshots
-        assert share.cache_bytes <= cache <= 3 * share.cache_bytes
+        assert shard.cache_bytes <= cache <= 3 * shard.cache_bytes
     else:
-        assert cache == share.cache_bytes
+        assert cache == shard.cache_bytes
 
 
 def test_no_shard_is_fetched(monkeypatch):

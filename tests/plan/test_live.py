@@ -9,8 +9,8 @@ import pytest
 
 from pipeline import ContextParams, Ring
 from pipeline.cluster.plan import Planner, Unreachable
-from pipeline.cluster.plan.gauge import Gauge
-from pipeline.engine.ring import engine_of
+from pipeline.cluster.plan.local_profile import LocalProfiler
+from pipeline.engine.api.ring import engine_of
 from pipeline.model.checkpoint import open_checkpoint
 from tests.processes import PATIENCE, ROOT, Launcher, free_peers
 
@@ -55,7 +55,7 @@ def test_links_between_workers_are_timed_and_a_replan_asks_nobody(tiny, cluster,
     planner = planner_for(tiny, cluster[0])
     planner.plan([head, first, second])
     assert {(head, first), (first, second)} <= planner.links.known.keys()
-    monkeypatch.delattr(Gauge, "call")
+    monkeypatch.delattr(LocalProfiler, "call")
     planner.forget(first)
     plan = planner.plan([head, second])
     assert [n for one in plan.assignments for n in one.layers] == list(range(7))
@@ -65,7 +65,7 @@ def test_links_between_workers_are_timed_and_a_replan_asks_nobody(tiny, cluster,
 
 def test_a_fixed_split_times_nothing_and_keeps_the_shares_of_those_left(tiny, cluster, monkeypatch):
     (head, _, second), _ = cluster
-    monkeypatch.delattr(Gauge, "time_machine")
+    monkeypatch.delattr(LocalProfiler, "time_machine")
     planner = planner_for(tiny, cluster[0], layer_split="1/4/2")
     plans = planner.plan(cluster[0]), planner.plan([head, second]), planner.plan([head])
     counts = [[len(one.layers) for one in plan.assignments] for plan in plans]

@@ -9,9 +9,9 @@ from cli.machine_file import as_text, read_machines
 from pipeline import ContextParams
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.choose import choose
-from pipeline.cluster.plan.gauge import Gauge
 from pipeline.cluster.plan.inputs import less_reserved, machines_of
 from pipeline.cluster.plan.load import GPU_SCRATCH
+from pipeline.cluster.plan.local_profile import LocalProfiler
 from pipeline.cluster.plan.machines import Goal, Gpu, Speeds
 from pipeline.cluster.plan.offload import CACHE_GROWTH
 from pipeline.cluster.plan.profile import Timings
@@ -34,7 +34,7 @@ def with_gpu(size, memory=64 * GIB, name="a", **flags):
     return machine(name, memory, gpu=Gpu(int(size + scratch), FAST, **flags))
 
 
-def share(model, one):
+def shard(model, one):
     """Its layers on the GPU, those with their experts, and whether each kind of weight streams."""
     _, weights, experts, layers, with_experts = planned(model, one).plan.assignments[0]
     return layers, with_experts, bool(weights), bool(experts)
@@ -42,20 +42,20 @@ def share(model, one):
 
 def test_a_gpu_takes_as_many_layers_as_fit_and_the_ends_only_with_all():
     sizes = 50, 1100, 2500, 2800
-    assert [share(DENSE, with_gpu(size * MIB))[0] for size in sizes] == [0, 10, 23, 24]
+    assert [shard(DENSE, with_gpu(size * MIB))[0] for size in sizes] == [0, 10, 23, 24]
     assert "14 of its 24 layers are on its CPU" in planned(DENSE, with_gpu(1100 * MIB)).notes[0]
     assert not planned(DENSE, with_gpu(3 * GIB)).notes
 
 
 def test_experts_leave_the_gpu_before_any_layer_does():
-    assert share(MOE, with_gpu(8 * GIB)) == (12, 12, False, False)
-    assert share(MOE, with_gpu(8 * GIB, cpu_moe=True)) == (12, 0, False, False)
-    assert share(MOE, with_gpu(1400 * MIB)) == (12, 3, False, False)
-    assert share(MOE, with_gpu(1400 * MIB, GIB)) == (12, 3, False, True)
-    assert share(MOE, with_gpu(1400 * MIB, layers=99)) == (12, 3, False, False)
-    assert share(MOE, with_gpu(100 * MIB)) == (6, 0, False, False)
-    assert share(MOE, replace(with_gpu(GIB), expert_cache=500 * MIB)) == (12, 12, False, True)
-    assert share(MOE, replace(with_gpu(GIB), expert_cache=GIB)) == (12, 0, False, True)
+    assert shard(MOE, with_gpu(8 * GIB)) == (12, 12, False, False)
+    assert shard(MOE, with_gpu(8 * GIB, cpu_moe=True)) == (12, 0, False, False)
+    assert shard(MOE, with_gpu(1400 * MIB)) == (12, 3, False, False)
+    assert shard(MOE, with_gpu(1400 * MIB, GIB)) == (12, 3, False, True)
+    assert shard(MOE, with_gpu(1400 * MIB, layers=99)) == (12, 3, False, False)
+    assert shard(MOE, with_gpu(100 * MIB)) == (6, 0, False, False)
+    assert shard(MOE, replace(with_gpu(GIB), expert_cache=500 * MIB)) == (12, 12, False, True)
+    assert shard(MOE, replace(with_gpu(GIB), expert_cache=GIB)) == (12, 0, False, True)
     assert "routed experts of 9 of its layers" in planned(MOE, with_gpu(1400 * MIB)).notes[0]
     sizes = 0, 400 * MIB, 1400 * MIB, 8 * GIB
     rates = [planned(MOE, with_gpu(size)).layout.decode_rate for size in sizes]
@@ -63,7 +63,7 @@ def test_experts_leave_the_gpu_before_any_layer_does():
 
 
 def test_gpu_layers_is_obeyed_and_only_one_side_streams():
-    assert share(DENSE, with_gpu(GIB, 2 * GIB, layers=8)) == (8, 8, False, False)
+    assert shard(DENSE, with_gpu(GIB, 2 * GIB, layers=8)) == (8, 8, False, False)
     divided = planned(DENSE, with_gpu(GIB, GIB, layers=8)).plan.assignments[0]
     assert 500 * MIB < divided.weight_budget < 800 * MIB
     whole = planned(DENSE, with_gpu(GIB, layers=99)).plan.assignments[0]
@@ -73,10 +73,10 @@ def test_gpu_layers_is_obeyed_and_only_one_side_streams():
 
 
 def test_memory_that_a_gpu_shares_with_the_cpu_counts_once():
-    assert share(DENSE, with_gpu(2 * GIB, 2 * GIB)) == (19, 19, False, False)
-    assert share(DENSE, with_gpu(2 * GIB, 2 * GIB, shares_memory=True)) == (0, 0, True, False)
-    assert share(DENSE, with_gpu(2 * GIB, 4 * GIB, shares_memory=True)) == (19, 19, False, False)
-    assert share(MOE, with_gpu(3 * GIB, 3 * GIB, shares_memory=True)) == (12, 0, False, True)
+    assert shard(DENSE, with_gpu(2 * GIB, 2 * GIB)) == (19, 19, False, False)
+    assert shard(DENSE, with_gpu(2 * GIB, 2 * GIB, shares_memory=True)) == (0, 0, True, False)
+    assert shard(DENSE, with_gpu(2 * GIB, 4 * GIB, shares_memory=True)) == (19, 19, False, False)
+    assert shard(MOE, with_gpu(3 * GIB, 3 * GIB, shares_memory=True)) == (12, 0, False, True)
 
 
 def test_layers_go_to_the_machine_with_the_gpu():
@@ -129,7 +129,7 @@ def test_a_long_sequence_moves_layers_off_the_gpu():
 
 
 def test_ranks_divide_a_gpu_that_they_share_and_auto_spares_a_slow_one():
-    plain = Gauge(ContextParams(model="m")).describe()
+    plain = LocalProfiler(ContextParams(model="m")).describe()
     ranks = {at: replace(plain, device_pool={gpu: 8000}) for at, gpu in enumerate("xxy")}
     assert [m.gpu.memory for m in machines_of(ranks, {}, None)] == [3800, 3800, 7600]
     less = less_reserved(ranks, 0, 4000, 2000)

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from pipeline import ContextParams
-from pipeline.cluster.plan import gauge as gauge_module
-from pipeline.cluster.plan.gauge import Gauge
+from pipeline.cluster.plan import local_profile as gauge_module
 from pipeline.cluster.plan.inputs import machines_of, value_bytes
+from pipeline.cluster.plan.local_profile import LocalProfiler
 from pipeline.cluster.plan.machines import Speeds
 from pipeline.cluster.plan.profile import (
     as_meta,
@@ -59,7 +59,7 @@ def test_cgroup_v1_in_a_container_that_sees_its_group_as_the_top(tmp_path, limit
 
 
 def test_ranks_share_only_the_memory_that_they_have_in_common():
-    plain = replace(Gauge(ContextParams(model="m")).describe(), idle=50)
+    plain = replace(LocalProfiler(ContextParams(model="m")).describe(), idle=50)
 
     def memories(*changes, needs=None):
         ranks = {str(i): replace(plain, **change) for i, change in enumerate(changes)}
@@ -74,11 +74,11 @@ def test_ranks_share_only_the_memory_that_they_have_in_common():
 
 
 def test_memory_that_a_rank_holds_counts_as_free(monkeypatch):
-    gauge = Gauge(ContextParams(model="m", max_memory="1TiB"))
+    local_profiler = LocalProfiler(ContextParams(model="m", max_memory="1TiB"))
     monkeypatch.setattr(gauge_module, "free_memory", lambda: {"host": 100 * MIB})
-    before = gauge.describe()
+    before = local_profiler.describe()
     monkeypatch.setattr(gauge_module, "rss", lambda: before.idle + 30 * MIB)
-    after = gauge.describe()
+    after = local_profiler.describe()
     assert (after.pools, after.cap) == ({"host": 130 * MIB}, before.cap)
 
 
@@ -105,7 +105,7 @@ def test_a_machine_is_timed_once_for_its_threads_and_sample(tmp_path, monkeypatc
 
     def timings(fresh=False, sample=SAMPLE, **flags):
         params = ContextParams(model="m", cache_dir=tmp_path, **{"threads": 1} | flags)
-        return Gauge(params).time_machine(sample, False, fresh, lambda: None)
+        return LocalProfiler(params).time_machine(sample, False, fresh, lambda: None)
 
     monkeypatch.setattr(gauge_module, "time_apart", time_apart)
     monkeypatch.setattr(gauge_module, "time_disk", lambda *_: 1e9 + len(timed))
@@ -126,8 +126,8 @@ def test_a_machine_is_timed_once_for_its_threads_and_sample(tmp_path, monkeypatc
 def test_a_machine_that_cannot_be_timed_says_so(tmp_path, monkeypatch, caplog):
     (tmp_path / "file").touch()
     monkeypatch.setenv("PIPELINE_ISA", "none")
-    gauge = Gauge(ContextParams(model="m", cache_dir=tmp_path / "file"))
-    assert gauge.time_machine(SAMPLE, False, False, lambda: None).speeds == Speeds()
+    local_profiler = LocalProfiler(ContextParams(model="m", cache_dir=tmp_path / "file"))
+    assert local_profiler.time_machine(SAMPLE, False, False, lambda: None).speeds == Speeds()
     assert "guesses its speed" in caplog.text
     assert "cannot be timed, so the plan" in caplog.text
 
@@ -148,7 +148,7 @@ def test_the_wire_counts_each_links_datatype():
 
 
 def test_impossible_figures_from_a_peer_are_refused():
-    described = as_meta(Gauge(ContextParams(model="m")).describe())
+    described = as_meta(LocalProfiler(ContextParams(model="m")).describe())
     assert as_meta(parse_description(described)) == described
     timed = {"speeds": [1.0] * 4, "processor": [1.0] * 4, "disk": 1.0, "drive": ""}
     parse_timings(timed)

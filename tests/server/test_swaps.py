@@ -10,13 +10,13 @@ import openai
 import pytest
 
 from pipeline import Ring
-from pipeline.cluster import local
-from pipeline.cluster.control import ControlTag, ask
+from pipeline.cluster.launch import local
+from pipeline.cluster.rank.admin import ControlTag, ask
 from pipeline.params.presets import PresetParams
 from pipeline.server import models as models_module
+from pipeline.server.cluster_status import cluster_status
 from pipeline.server.errors import ApiError
 from pipeline.server.models import Models
-from pipeline.server.survey import survey
 from tests.processes import PATIENCE, eventually, free_peers
 from tests.server.serving import served
 
@@ -135,7 +135,7 @@ async def test_workers_follow_with_no_model_or_another_and_a_lost_one_is_not_awa
         assert [one.state for one in status.members] == ["in_ring", "in_ring", "lost"]
         assert status.recoveries == 1
         launch(*place, "--rank", 1, "--cache-dir", tmp_path / "bare")
-        await until(lambda: len(survey(models)["links"]) == 3)
+        await until(lambda: len(cluster_status(models)["links"]) == 3)
         assert await tokens(models, "one") == expected["one"].tokens
 
 

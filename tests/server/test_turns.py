@@ -5,7 +5,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.server.turns import Turns
+from pipeline.server.swap_queue import SwapQueue
 
 
 async def settle():
@@ -15,7 +15,7 @@ async def settle():
 
 class Rig:
     def __init__(self):
-        self.turns, self.swaps, self.inside = Turns(), [], []
+        self.turns, self.swaps, self.inside = SwapQueue(), [], []
         self.turns.hold("a")
         self.swapper = asyncio.create_task(self._swap())
 

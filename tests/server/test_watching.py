@@ -7,8 +7,8 @@ from dataclasses import asdict
 import psutil
 import pytest
 
-from pipeline.cluster.control import ControlTag, ask
-from pipeline.cluster.vitals import Pulse, Vitals, parse_vitals
+from pipeline.cluster.rank.admin import ControlTag, ask
+from pipeline.cluster.rank.metrics import RankMetrics, RecentMetrics, parse_metrics
 from pipeline.errors import WireError
 from tests.processes import PATIENCE, eventually, free_peers
 from tests.server.serving import WATCHFUL, samples, served
@@ -16,14 +16,14 @@ from tests.server.serving import WATCHFUL, samples, served
 # A batch lasts for as long as the file is there.
 GATE = """
 import os, time
-from pipeline.cluster.holding import Holding
-def forward(*arguments, real=Holding.forward):
+from pipeline.cluster.rank.model_runner import ModelRunner
+def forward(*arguments, real=ModelRunner.forward):
     while os.path.exists({path!r}):
         time.sleep(0.01)
     return real(*arguments)
-Holding.forward = forward
+ModelRunner.forward = forward
 """
-VITALS = {"clock_s": 0.0, "waited_s": 0.0, "rss_bytes": 1, "once": False}
+METRICS = {"clock_s": 0.0, "waited_s": 0.0, "rss_bytes": 1, "once": False}
 
 
 def cluster_when(server, condition):
@@ -111,12 +111,18 @@ def test_a_ring_is_shown_while_idle_in_a_long_batch_and_after_a_loss(launch, tmp
 
 
 def test_shares_and_rates_come_from_the_difference_of_readings():
-    pulse = Pulse()
-    pulse.add(Vitals(**VITALS | {"clock_s": 10.0, "waited_s": 7.0, "sent_bytes": 500}))
-    assert (pulse.busy_share(), pulse.sent_bytes_per_s()) == (None, None)
-    pulse.add(Vitals(**VITALS | {"clock_s": 11.0, "waited_s": 8.0, "sent_bytes": 600}))
-    pulse.add(Vitals(**VITALS | {"clock_s": 12.0, "waited_s": 8.5, "sent_bytes": 40}))  # new epoch
-    assert (pulse.busy_share(), pulse.sent_bytes_per_s()) == (0.25, 70)
+    recent_metrics = RecentMetrics()
+    recent_metrics.add(
+        RankMetrics(**METRICS | {"clock_s": 10.0, "waited_s": 7.0, "sent_bytes": 500})
+    )
+    assert (recent_metrics.busy_share(), recent_metrics.sent_bytes_per_s()) == (None, None)
+    recent_metrics.add(
+        RankMetrics(**METRICS | {"clock_s": 11.0, "waited_s": 8.0, "sent_bytes": 600})
+    )
+    recent_metrics.add(
+        RankMetrics(**METRICS | {"clock_s": 12.0, "waited_s": 8.5, "sent_bytes": 40})
+    )  # new epoch
+    assert (recent_metrics.busy_share(), recent_metrics.sent_bytes_per_s()) == (0.25, 70)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +130,7 @@ def test_shares_and_rates_come_from_the_difference_of_readings():
     [{"clock_s": float("nan")}, {"rss_bytes": -1}, {"next": 3}, {"expert_peers": ["a"]}],
 )
 def test_vitals_that_are_no_figures_are_refused(wrong):
-    sound = asdict(Vitals(**VITALS))
-    assert parse_vitals(sound) == Vitals(**VITALS)
+    sound = asdict(RankMetrics(**METRICS))
+    assert parse_metrics(sound) == RankMetrics(**METRICS)
     with pytest.raises(WireError):
-        parse_vitals(sound | wrong)
+        parse_metrics(sound | wrong)

@@ -12,9 +12,9 @@ from pipeline.batch import Batch, Span
 from pipeline.bench.trace.read import read_trace
 from pipeline.bench.trace.summary import summarise
 from pipeline.bench.trace.timeline import make_timeline
-from pipeline.cluster import gather
+from pipeline.cluster.rank import trace_sync
 from pipeline.comm.wire import pack, unpack
-from pipeline.engine.ring import config_of
+from pipeline.engine.api.ring import config_of
 from pipeline.trace.recorder import MAX_HELD, Kind, Recorder
 from tests.processes import GREEDY, eventually, free_peers
 from tests.trace.traces import load
@@ -155,8 +155,8 @@ def test_a_full_recorder_is_fetched_in_messages_that_the_wire_allows():
     for _ in range(MAX_HELD // 16):
         recorder.add(1 << 62, 1 << 62, Kind.DECODE, batch, 1 << 40, "\U0001f600" * 5000)
     while more:
-        meta = unpack(pack("trace", {}, None, gather.answer(recorder))).meta
-        got, more = got + len(gather.parse_slices(meta)), meta["more"]
+        meta = unpack(pack("trace", {}, None, trace_sync.answer(recorder))).meta
+        got, more = got + len(trace_sync.parse_slices(meta)), meta["more"]
     assert got == MAX_HELD // 16
 
 
@@ -172,4 +172,4 @@ def test_a_full_recorder_is_fetched_in_messages_that_the_wire_allows():
 )
 def test_a_workers_malformed_slice_is_refused(row):
     with pytest.raises(WireError):
-        gather.parse_slices({"slices": [row]})
+        trace_sync.parse_slices({"slices": [row]})

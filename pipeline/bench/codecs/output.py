@@ -9,9 +9,10 @@ from rich.console import Console, ConsoleOptions, Group
 from rich.table import Table
 from rich.text import Text
 
-from pipeline.bench.codecs.rows import Row, cuts_text
 from pipeline.bench.output import csv_text, table
 from pipeline.datatypes import AUTO
+
+from .rows import Row, cuts_text
 
 FEW_WINDOWS = 8
 _KEYS = ("Cuts", "Datatype")

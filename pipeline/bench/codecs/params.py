@@ -6,12 +6,13 @@ from typing import Any
 
 from pipeline import datatypes
 from pipeline.address import listed
-from pipeline.bench.codecs.cuts import check_cuts
 from pipeline.bench.link import LinkShape, as_link
 from pipeline.datatypes import EXACT
 from pipeline.errors import InputError
 from pipeline.options import Params, integer, number, option
 from pipeline.params import CommParams, ContextParams
+
+from .cuts import check_cuts
 
 _USUAL_PERCENTAGES = (10, 25, 50)
 

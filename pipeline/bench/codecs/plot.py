@@ -12,9 +12,10 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from pipeline.bench.codecs.labels import Label, Point, label_points
-from pipeline.bench.codecs.rows import Row, cuts_text
 from pipeline.bench.output import PLOT_STYLE, save_figure
+
+from .labels import Label, Point, label_points
+from .rows import Row, cuts_text
 
 # Dark enough for small text. Markers differ too, for readers who cannot tell the colours apart.
 _COLOURS = ("#0072B2", "#D55E00", "#00875F", "#B5548C", "#555555", "#9A7200", "#6A4CB0")

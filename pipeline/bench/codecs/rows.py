@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.bench.codecs.estimates import GroupedMean, TokenMean
-from pipeline.bench.codecs.params import codec_label
-from pipeline.bench.codecs.scoring import Scores
-from pipeline.cluster.report import RankReport
+from pipeline.cluster.rank.report import RankReport
+
+from .estimates import GroupedMean, TokenMean
+from .params import codec_label
+from .scoring import Scores
 
 
 @dataclass(frozen=True, kw_only=True)

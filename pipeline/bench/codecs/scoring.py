@@ -9,11 +9,11 @@ from typing import Self
 
 import numpy as np
 
-from pipeline.engine.history import History
-from pipeline.engine.loop import Engine
-from pipeline.engine.sampling import logprob
-from pipeline.engine.scheduler import Request
-from pipeline.engine.tasks import Task
+from pipeline.engine.core import Engine
+from pipeline.engine.kv_cache.sequences import History
+from pipeline.engine.output.sampling import logprob
+from pipeline.engine.output.tasks import Task
+from pipeline.engine.scheduling.scheduler import Request
 from pipeline.kernels.interface import Floats
 
 MAX_REFERENCE_BYTES_IN_MEMORY = 128 << 20

@@ -7,23 +7,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from pipeline.bench.codecs.cuts import layer_split, placements
-from pipeline.bench.codecs.params import Candidate, CodecsParams
-from pipeline.bench.codecs.rows import Row, Tally, cuts_text
-from pipeline.bench.codecs.scoring import Reference, Scores, prefill, score_window
-from pipeline.bench.codecs.windows import Text, Windows
 from pipeline.bench.ring_runs import open_ring
-from pipeline.cluster.report import RankReport
-from pipeline.engine.history import History
-from pipeline.engine.loop import Engine
-from pipeline.engine.perplexity import as_scored, window_size
-from pipeline.engine.ring import engine_of
+from pipeline.cluster.rank.report import RankReport
+from pipeline.engine.api.perplexity import as_scored, window_size
+from pipeline.engine.api.ring import engine_of
+from pipeline.engine.core import Engine
+from pipeline.engine.kv_cache.sequences import History
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.ends import output_in_layers
+from pipeline.model.embedding_and_lm_head import output_in_layers
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.params import ContextParams
 from pipeline.placement import place_layers
+
+from .cuts import layer_split, placements
+from .params import Candidate, CodecsParams
+from .rows import Row, Tally, cuts_text
+from .scoring import Reference, Scores, prefill, score_window
+from .windows import Text, Windows
 
 log = logging.getLogger(__name__)
 

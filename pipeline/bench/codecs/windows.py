@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Protocol
 
-from pipeline.engine.perplexity import count_windows
+from pipeline.engine.api.perplexity import count_windows
 from pipeline.model.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from statistics import median
 
 from pipeline.bench.ratios import compare
 from pipeline.bench.report import NO_DRAFTS, OURS, WAITING, DraftFigure, DraftSpeedup
-from pipeline.engine.tasks import Completion
+from pipeline.engine.output.tasks import Completion
 from pipeline.errors import PipelineError
 from pipeline.params.draft import DraftOptions
 

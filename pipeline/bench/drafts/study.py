@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.resources import files
 
-from pipeline.bench.drafts.figures import Replies, draft_figures, speed_of
-from pipeline.bench.drafts.switch import Switch
 from pipeline.bench.report import DraftFigure
 from pipeline.bench.speed_params import SpeedParams
-from pipeline.engine.tasks import Completion
+from pipeline.engine.output.tasks import Completion
 from pipeline.params.draft import NONE, DraftOptions
+
+from .figures import Replies, draft_figures, speed_of
+from .switch import Switch
 
 _WAITING_LENGTHS = 2, 4, 8, 16
 _KEPT = 3, 2, 2, 1  # of those lengths, after each of the first prompts

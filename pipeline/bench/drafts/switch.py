@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from pipeline.engine.drafting.choose import open_drafter
-from pipeline.engine.drafting.drafter import Drafter, Guesser
-from pipeline.engine.ring import Ring, engine_of, tokenizer_of
+from pipeline.engine.api.ring import Ring, engine_of, tokenizer_of
+from pipeline.engine.speculative.choose import open_drafter
+from pipeline.engine.speculative.drafter import Drafter, Proposer
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.params import SamplingParams
 from pipeline.params.draft import NONE, DraftOptions
@@ -34,7 +34,7 @@ class _Kept:
 
     def __init__(self, load: Callable[[], Drafter]) -> None:
         self._load: Callable[[], Drafter] | None = load
-        self._guessers: list[Guesser] = []
+        self._guessers: list[Proposer] = []
 
     def open(self) -> Drafter:
         if self._load:
@@ -45,7 +45,7 @@ class _Kept:
     def costly(self) -> bool:
         return self._drafter.costly
 
-    def begin(self, sampling: SamplingParams) -> Guesser:
+    def begin(self, sampling: SamplingParams) -> Proposer:
         self._guessers.append(self._drafter.begin(sampling))
         return self._guessers[-1]
 

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from pipeline.bench.experts.report import Memory
-from pipeline.engine.ring import Ring
+from pipeline.engine.api.ring import Ring
 from pipeline.errors import PipelineError
 from pipeline.params import ContextParams
+
+from .report import Memory
 
 
 def measure_memory(options: dict[str, Any], prompt: Sequence[int], generate: int) -> Memory:

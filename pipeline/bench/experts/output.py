@@ -7,11 +7,12 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from pipeline.bench.experts.params import CHUNK, PREFETCH, SLOTS, THREADS, Setting
-from pipeline.bench.experts.report import Report
 from pipeline.bench.output import csv_text, table
 from pipeline.bench.ratios import Ratio
 from pipeline.options import shown_size
+
+from .params import CHUNK, PREFETCH, SLOTS, THREADS, Setting
+from .report import Report
 
 PHASES = ("prefill", "decode")
 _HEADERS = ("tokens/s", "hits", "ahead", "MB a token", "read s", "repack s", "wait s", "base is")

@@ -10,10 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from pipeline.bench.experts.output import describe_base, label
-from pipeline.bench.experts.params import BASE, RESIDENT, WHOLE
-from pipeline.bench.experts.report import Phase, Report
 from pipeline.bench.output import PLOT_STYLE, save_figure
+
+from .output import describe_base, label
+from .params import BASE, RESIDENT, WHOLE
+from .report import Phase, Report
 
 _STYLE = PLOT_STYLE | {"font.size": 9, "axes.axisbelow": True}
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from pipeline.bench.experts.params import Setting
 from pipeline.bench.ratios import Ratio
+
+from .params import Setting
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipeline.batch import Batch, Span
-from pipeline.bench.experts.params import Setting
-from pipeline.bench.experts.report import Phase
 from pipeline.kernels.interface import Array
 from pipeline.kernels.interface.experts import Routes
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.experts import ExpertStore, LocalStores, ResidentExperts
 from pipeline.model.loader import Loader
-from pipeline.model.share import Backends, Share
+from pipeline.model.shard import Backends, ModelShard
 from pipeline.params import ContextParams
+
+from .params import Setting
+from .report import Phase
 
 USUAL_BATCH = 512  # prompt tokens
 _COUNTERS = ("needed", "hits", "prefetch_hits", "bytes_read", "read_s", "repack_s", "wait_s")
@@ -51,12 +52,12 @@ class Rig:
     def __init__(self, params: ContextParams, checkpoint: Checkpoint) -> None:
         self._params = params
         self._sockets: list[_Socket] = []
-        self.share = Share(
+        self.shard = ModelShard(
             *(checkpoint, Backends(params), range(checkpoint.config.layers)),
             *(params.quant, params.cache_type),
             stores=self._socket,
         )
-        self._ends = self.share.load_ends()
+        self._ends = self.shard.load_ends()
 
     def slots_in(self, size: int) -> int:
         return int(self._stats_with(size)["slots"])
@@ -67,7 +68,7 @@ class Rig:
         return int(stats["slots"]), int(stats["slot_bytes"])
 
     def close(self) -> None:
-        self.share.close()
+        self.shard.close()
         self._sockets.clear()
         del self._ends
 
@@ -75,7 +76,7 @@ class Rig:
         """From empty slots. Decode is fed `rest`, so that every setting does the same work."""
         with closing(self._streamed(replace(self._params, **setting.options()))) as stores:
             stores.prepare()
-            self.share.forget_all()
+            self.shard.forget_all()
             digest, size = hashlib.sha256(), self._params.chunk_size or USUAL_BATCH
 
             def phase(tokens: Sequence[int], start: int, step: int) -> Phase:
@@ -83,7 +84,7 @@ class Rig:
                 for at in range(0, len(tokens), step):
                     began, some = time.perf_counter(), tokens[at : at + step]
                     batch = Batch(0, (Span(0, start + at, len(some), 1),))
-                    logits = self._ends.logits(self.share.forward(batch, self._ends.embed(some)))
+                    logits = self._ends.logits(self.shard.forward(batch, self._ends.embed(some)))
                     seconds += time.perf_counter() - began
                     digest.update(logits.tobytes())
                 return _phase(len(tokens), seconds, before, stores.stats())

@@ -9,11 +9,6 @@ from statistics import median
 
 import psutil
 
-from pipeline.bench.experts.drive import read_rate, stored_matrices
-from pipeline.bench.experts.memory import measure_memory
-from pipeline.bench.experts.params import RANK_OPTIONS, RESIDENT, ExpertsParams, Setting
-from pipeline.bench.experts.report import Drive, Phase, Report, Row
-from pipeline.bench.experts.rig import Rig, Sample
 from pipeline.bench.ratios import Ratio, compare
 from pipeline.errors import InputError
 from pipeline.kernels.choose import threads_per_rank
@@ -22,6 +17,12 @@ from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.params import ContextParams
 from pipeline.system.files import forget
+
+from .drive import read_rate, stored_matrices
+from .memory import measure_memory
+from .params import RANK_OPTIONS, RESIDENT, ExpertsParams, Setting
+from .report import Drive, Phase, Report, Row
+from .rig import Rig, Sample
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ def measure_experts(
                 progress(run * len(settings) + at, steps, f"round {run + 1}: {setting.varies}")
                 forget(files)
                 samples[setting].append(rig.run(setting, prompt, rest))
-        backend = rig.share.backend
+        backend = rig.shard.backend
 
     progress(steps - 1, steps, "memory")
     rank = {name: getattr(params, name) for name in RANK_OPTIONS}

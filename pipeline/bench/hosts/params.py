@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...address import Address, listed, parse_address
-from ...errors import InputError
-from ...options import Params, integer, number, option, path
-from ...params.ring import MAX_RANKS
+from pipeline.address import Address, listed, parse_address
+from pipeline.errors import InputError
+from pipeline.options import Params, integer, number, option, path
+from pipeline.params.ring import MAX_RANKS
 
 MAX_SETTINGS = 10_000
 RANKS = "ranks"  # in a sweep, how many of the hosts take part

@@ -10,10 +10,10 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import IO
 
+from pipeline.comm.keys import KEY_VARIABLE, ClusterKey
+from pipeline.errors import InputError
 from pipeline.system.processes import SHIELDED
 
-from ...comm.keys import KEY_VARIABLE, ClusterKey
-from ...errors import InputError
 from .params import Host, HostsParams
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,8 @@ from statistics import median
 
 from rich.table import Table
 
-from ..output import csv_text, table
+from pipeline.bench.output import csv_text, table
+
 from .params import Host
 from .sweep import Run, figures
 

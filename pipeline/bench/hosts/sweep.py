@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ...comm.keys import ClusterKey
-from ...errors import RingError
+from pipeline.comm.keys import ClusterKey
+from pipeline.errors import RingError
+
 from .params import Host, HostsParams, Setting, flags_of, ranks_of
 from .remote import Remote, end_all
 

@@ -15,10 +15,10 @@ from pipeline.bench.ratios import Ratio, compare
 from pipeline.bench.ring_runs import RingRuns
 from pipeline.bench.sidecar import sidecar
 from pipeline.bench.workloads import DECODE, PREFILL, STREAMS, Sample, Workload
-from pipeline.cluster.local import LocalWorkers
+from pipeline.cluster.launch.local import LocalWorkers
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.load import ANSWER, DEPTH, PROMPT
-from pipeline.engine.ring import Ring, engine_of
+from pipeline.engine.api.ring import Ring, engine_of
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.params import ContextParams

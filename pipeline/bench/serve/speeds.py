@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 from pipeline.bench.ratios import Ratio, compare
-from pipeline.engine.ring import Ring
+from pipeline.engine.api.ring import Ring
 from pipeline.errors import PipelineError
 
 from .client import Answer, Client

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.engine.ring import Ring
+from pipeline.engine.api.ring import Ring
 from pipeline.errors import InputError
 from pipeline.options import flag
 

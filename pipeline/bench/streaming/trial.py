@@ -9,8 +9,8 @@ import sys
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from pipeline.cluster.report import RankReport, parse_report
-from pipeline.engine.ring import Ring, config_of
+from pipeline.cluster.rank.report import RankReport, parse_report
+from pipeline.engine.api.ring import Ring, config_of
 from pipeline.errors import InputError, PipelineError
 from pipeline.params import ContextParams
 

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from pipeline.bench.trace.looks import COLOURS, LINK, ticks
-from pipeline.bench.trace.read import Event
-from pipeline.bench.trace.timeline import WORK, Cover, Timeline
+from .looks import COLOURS, LINK, ticks
+from .read import Event
+from .timeline import WORK, Cover, Timeline
 
 _MOST_BARS = 300  # batches; beyond that a bar is thinner than a pixel, so shares are drawn
 _BINS = 200

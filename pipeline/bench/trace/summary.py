@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from pipeline.bench.trace.read import Trace
-from pipeline.bench.trace.timeline import PHASES, WORK, Cover, Lane, Timeline
 from pipeline.trace.recorder import Kind
+
+from .read import Trace
+from .timeline import PHASES, WORK, Cover, Lane, Timeline
 
 
 @dataclass(frozen=True)

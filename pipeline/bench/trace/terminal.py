@@ -5,10 +5,11 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from pipeline.bench.output import table
-from pipeline.bench.trace.looks import COLOURS, LETTERS, LINK, ticks, unit
-from pipeline.bench.trace.summary import Phase, Summary
-from pipeline.bench.trace.timeline import WORK, Cover, Lane, Timeline, Times
 from pipeline.trace.recorder import Kind
+
+from .looks import COLOURS, LETTERS, LINK, ticks, unit
+from .summary import Phase, Summary
+from .timeline import WORK, Cover, Lane, Timeline, Times
 
 _RARE = Kind.DRAFT, Kind.SKIP, Kind.DUMP  # which have a column only if they occur
 _NOTHING = 1e-6  # a share of a column that is only rounding

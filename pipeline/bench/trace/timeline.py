@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.bench.trace.read import Event, Trace
 from pipeline.errors import InputError
 from pipeline.trace.recorder import Kind
+
+from .read import Event, Trace
 
 PHASES = ("prefill", "decode")
 WORK = [kind for kind in Kind if kind not in (Kind.RECEIVE, Kind.WAIT)]  # of the computing thread

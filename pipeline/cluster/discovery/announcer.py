@@ -9,9 +9,10 @@ from ipaddress import IPv4Interface
 import zeroconf
 from zeroconf import ServiceStateChange
 
-from ...address import Address
-from ...errors import InputError, RingError
-from ...params import ContextParams
+from pipeline.address import Address
+from pipeline.errors import InputError, RingError
+from pipeline.params import ContextParams
+
 from .notice import (
     HEAD_SERVICE,
     MAX_ADDRESSES,

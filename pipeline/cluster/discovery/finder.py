@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from zeroconf import DNSQuestionType, ServiceBrowser, ServiceInfo, ServiceStateChange, Zeroconf
 from zeroconf import Error as ZeroconfError
 
-from ...address import Address
-from ...comm.calls import CallRefused
-from ...errors import RingError
-from ...params import ContextParams
+from pipeline.address import Address
+from pipeline.comm.calls import CallRefused
+from pipeline.errors import RingError
+from pipeline.params import ContextParams
+
 from .notice import SERVICE, Notice, head_service, open_zeroconf, own_interfaces, required_key
 from .race import race
 

@@ -11,9 +11,9 @@ from typing import Self
 import psutil
 from zeroconf import IPVersion, ServiceInfo, Zeroconf
 
-from ...comm.keys import ClusterKey, key_of
-from ...errors import InputError, RingError
-from ...params import ContextParams
+from pipeline.comm.keys import ClusterKey, key_of
+from pipeline.errors import InputError, RingError
+from pipeline.params import ContextParams
 
 SERVICE = "_pipeline-run._tcp.local."
 HEAD_SERVICE = "_pipeline-head._tcp.local."

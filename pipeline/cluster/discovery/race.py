@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...address import Address
-from ...comm.calls import Call, CallRefused
-from ...comm.keys import ClusterKey
-from ...comm.wire import pack
-from ...errors import RingError
-from ..protocol import Tag
+from pipeline.address import Address
+from pipeline.cluster.protocol import Tag
+from pipeline.comm.calls import Call, CallRefused
+from pipeline.comm.keys import ClusterKey
+from pipeline.comm.wire import pack
+from pipeline.errors import RingError
 
 _PATIENCE_S = 2.0
 _GRACE_S = 0.3  # how long after the first address another may answer

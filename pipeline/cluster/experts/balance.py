@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
 
-from ...model.experts import subtrees
+from pipeline.model.experts import subtrees
 
 _SUBTREE_COST = 0.3  # of a further partial sum of a token, in runs of one expert on that token
 _MEMORY = 0.8  # the weight of the past in a measured time

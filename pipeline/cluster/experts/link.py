@@ -11,17 +11,18 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...comm.calls import Call, CallRefused
-from ...comm.keys import key_of
-from ...comm.wire import Message, field, send_tensors, unpack
-from ...errors import PipelineError, RingError, WireError
-from ...kernels.interface import Floats
-from ...model.checkpoint import Checkpoint
-from ...params import CommParams, ContextParams
-from ...system import watchdog
-from ..protocol import Tag, text_field
-from ..watch import ping_interval
-from ..weights import piece_bytes, supply
+from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.transport.heartbeat import ping_interval
+from pipeline.cluster.weights import piece_bytes, supply
+from pipeline.comm.calls import Call, CallRefused
+from pipeline.comm.keys import key_of
+from pipeline.comm.wire import Message, field, send_tensors, unpack
+from pipeline.errors import PipelineError, RingError, WireError
+from pipeline.kernels.interface import Floats
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.params import CommParams, ContextParams
+from pipeline.system import watchdog
+
 from .messages import ExpertTag, Job, coding
 from .pattern import expert_tensors
 
@@ -77,20 +78,24 @@ class Link:
         self._refused = False
         self._jobs: tuple[Lease, Call] | None = None
         self._pending: Job | None = None
-        self._keeper = threading.Thread(target=self._keep, name=f"peer {address}", daemon=True)
+        self._runner_cache = threading.Thread(
+            target=self._keep, name=f"peer {address}", daemon=True
+        )
 
     def start(self, earlier: "Link | None") -> None:
         """A peer that an earlier link had given up is not waited for, or warned of, again."""
         if earlier and earlier._said:
             self._said = earlier._said
             self.settled.set()
-        self._keeper.start()
+        self._runner_cache.start()
 
     def close(self) -> None:
         self._closing.set()
         self._hang_up()
-        if self._keeper.is_alive():
-            self._keeper.join(1)  # for its goodbye. It may be hashing, and then ends by itself
+        if self._runner_cache.is_alive():
+            self._runner_cache.join(
+                1
+            )  # for its goodbye. It may be hashing, and then ends by itself
 
     def send(self, job: Job) -> bool:
         """False if the peer is lost. Otherwise `receive` comes next."""

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...comm.payloads import MAX_VALUES
-from ...comm.wire import Message, field
-from ...errors import WireError
-from ...kernels.interface import Floats
-from ...model.config import ModelConfig
-from ...model.config.feed_forward import ExpertsConfig
-from ...model.experts import subtrees
-from ...params import CommParams
+from pipeline.comm.payloads import MAX_VALUES
+from pipeline.comm.wire import Message, field
+from pipeline.errors import WireError
+from pipeline.kernels.interface import Floats
+from pipeline.model.config import ModelConfig
+from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.experts import subtrees
+from pipeline.params import CommParams
 
 MAX_SUBTREES = 8  # in one job
 _MAX_ROWS = 4096

@@ -1,7 +1,7 @@
 """What became of a request's wish for a peer. Ranks add these flags to `Batch.peer_use`."""
 
-from ...params import ContextParams
-from ...params.combined import COMBINED, SOLO
+from pipeline.params import ContextParams
+from pipeline.params.combined import COMBINED, SOLO
 
 USED = 1  # a peer ran some of the batch's experts
 MISSED = 2  # a rank has peers, and had to do without any of them

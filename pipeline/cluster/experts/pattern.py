@@ -2,10 +2,10 @@
 
 import re
 
-from ...errors import InputError
-from ...model.config import ModelConfig
-from ...model.files.weights import some_of
-from ...params import ContextParams
+from pipeline.errors import InputError
+from pipeline.model.config import ModelConfig
+from pipeline.model.files.weights import some_of
+from pipeline.params import ContextParams
 
 EVERY_EXPERT = r"ffn_.*_exps"
 _ROUTED = re.compile(r"blk\.\d+\.ffn_(gate|up|down)_exps\.(weight|bias)")

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ...batch import Batch
-from ...datatypes import AUTO, EXACT
-from ...kernels.interface import Floats
-from ...model.checkpoint import Checkpoint
-from ...model.config.feed_forward import ExpertsConfig
-from ...model.experts import ExpertStore, LocalStores, StoreMaker
-from ...model.loader import Loader
-from ...params import CommParams, ContextParams
+from pipeline.batch import Batch
+from pipeline.datatypes import AUTO, EXACT
+from pipeline.kernels.interface import Floats
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.experts import ExpertStore, LocalStores, StoreMaker
+from pipeline.model.loader import Loader
+from pipeline.params import CommParams, ContextParams
+
 from .balance import deal
 from .link import Link
 from .messages import experts_of

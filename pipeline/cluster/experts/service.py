@@ -9,38 +9,39 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from ...comm.links import Caller
-from ...comm.wire import Message, field, pack
-from ...errors import PipelineError, RingError, WireError
-from ...model.workload import product_operations, weights_used
-from ...options import pick
-from ...params import CommParams, ContextParams
-from ...system import watchdog
-from ..port import Port
-from ..protocol import Tag
-from ..weights import Depot
-from .lodger import Lodger, Order
+from pipeline.cluster.protocol import Tag
+from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.weights import WeightReceiver
+from pipeline.comm.reactor import PeerId
+from pipeline.comm.wire import Message, field, pack
+from pipeline.errors import PipelineError, RingError, WireError
+from pipeline.model.workload import product_operations, weights_used
+from pipeline.options import pick
+from pipeline.params import CommParams, ContextParams
+from pipeline.system import watchdog
+
+from .memory import ShardMemory
 from .messages import ExpertTag, Job, coding
-from .room import Room
+from .shard import ExpertShard, Order
 
 log = logging.getLogger(__name__)
 
-_MAX_TENANTS = 256
+_MAX_CLIENTS = 256
 _MAX_WAITING = 4  # jobs of one rank, which has no reason to send a second before its answer
 _QUICK_S = 0.002  # such a job runs on the port's thread, since a change of thread costs 0.1 ms
 _RETURN_S = 1.0  # a rank whose layers change leaves, and attaches again at once
 _LINGER_S = 60  # experts stay loaded for this long after their rank, in case it comes back
 
 
-class _Tenant:
+class _Client:
     """One rank's lease. It has a thread that loads its experts and then runs its jobs."""
 
     def __init__(self, order: Order, comm: CommParams, timeout: float) -> None:
         self.order, self.comm, self.timeout = order, coding(comm), timeout
         self.quick_rows = 0  # a job of no more rows is expected to take under _QUICK_S
         self.heard = time.monotonic()
-        self.jobs: queue.SimpleQueue[tuple[Caller, Job] | None] = queue.SimpleQueue()
-        self.lodger: Lodger | None = None
+        self.jobs: queue.SimpleQueue[tuple[PeerId, Job] | None] = queue.SimpleQueue()
+        self.shard: ExpertShard | None = None
         self.failure = ""
         self.gone = False
 
@@ -54,159 +55,164 @@ class ExpertService:
 
     def __init__(
         self,
-        port: Port,
+        endpoint: Endpoint,
         params: ContextParams,
-        depot: Depot,
+        receiver: WeightReceiver,
         on_leave: Callable[[str | None], None] = lambda error: None,
     ) -> None:
-        self._port, self._params, self._depot, self._on_leave = port, params, depot, on_leave
-        self._tenants: dict[int, _Tenant] = {}  # the port's thread alone changes it
+        self._endpoint, self._params, self._receiver, self._on_leave = (
+            endpoint,
+            params,
+            receiver,
+            on_leave,
+        )
+        self._clients: dict[int, _Client] = {}  # the port's thread alone changes it
         self._numbers = itertools.count(secrets.randbits(62))  # none recurs after a restart
         self._computing = threading.Lock()  # each job may use every thread
         self._wanted = threading.Condition()  # a new order has come; guards `_lingering`
         self._watchdog = watchdog.Watchdog()
-        self._room = Room(params)
-        self._lingering: list[Lodger] = []
-        self._last_left: _Tenant | None = None  # for as long as it may yet return
+        self._room = ShardMemory(params)
+        self._lingering: list[ExpertShard] = []
+        self._last_left: _Client | None = None  # for as long as it may yet return
         self._closed = False
-        port.route(ExpertTag.ATTACH, self._attach)
-        port.route(ExpertTag.HOLD, self._hold)
-        port.route(ExpertTag.RUN, self._run)
-        port.route(ExpertTag.DETACH, self._detach)
+        endpoint.route(ExpertTag.ATTACH, self._attach)
+        endpoint.route(ExpertTag.HOLD, self._hold)
+        endpoint.route(ExpertTag.RUN, self._run)
+        endpoint.route(ExpertTag.DETACH, self._detach)
 
     @property
     def heads(self) -> int:
-        return len(self._tenants) + (self._last_left is not None)
+        return len(self._clients) + (self._last_left is not None)
 
-    def lodgers(self) -> list[Lodger]:
+    def shards(self) -> list[ExpertShard]:
         """Those in use. For any thread."""
-        return [lodger for tenant in list(self._tenants.values()) if (lodger := tenant.lodger)]
+        return [shard for client in list(self._clients.values()) if (shard := client.shard)]
 
-    def vacate(self) -> None:
+    def unload_idle(self) -> None:
         """Free the experts of ranks that have left, since the memory is wanted."""
         self._reclaim(None)
 
     def close(self) -> None:
         self._closed = True
         self._watchdog.close()
-        for number in list(self._tenants):
+        for number in list(self._clients):
             self._evict(number)
-        self.vacate()
+        self.unload_idle()
 
-    def _attach(self, caller: Caller, message: Message) -> None:
+    def _attach(self, caller: PeerId, message: Message) -> None:
         meta = message.meta
         order, timeout = Order.parse(meta), field(meta, "timeout", float)
         comm = CommParams.of(**pick(field(meta, "comm", dict), CommParams.options()))
         if not 0 < timeout <= 1e6:
             raise WireError("the timeout is out of range")
-        if len(self._tenants) >= _MAX_TENANTS:
-            raise RingError(f"it already holds experts for {_MAX_TENANTS} ranks")
-        number, tenant = next(self._numbers), _Tenant(order, comm, timeout)
-        self._tenants[number] = tenant
+        if len(self._clients) >= _MAX_CLIENTS:
+            raise RingError(f"it already holds experts for {_MAX_CLIENTS} ranks")
+        number, client = next(self._numbers), _Client(order, comm, timeout)
+        self._clients[number] = client
         threading.Thread(
-            target=self._serve, args=(number, tenant), name="experts", daemon=True
+            target=self._serve, args=(number, client), name="experts", daemon=True
         ).start()
-        self._port.board.reply(caller, ExpertTag.ATTACH, {"lease": number})
+        self._endpoint.reactor.reply(caller, ExpertTag.ATTACH, {"lease": number})
 
-    def _hold(self, caller: Caller, message: Message) -> None:
-        tenant = self._tenant(message)
-        lodger = tenant.lodger
+    def _hold(self, caller: PeerId, message: Message) -> None:
+        client = self._client(message)
+        shard = client.shard
         if problem := self._watchdog.problem:  # every tenant's jobs wait for that one
-            tenant.failure = problem
+            client.failure = problem
             raise RingError(problem)
-        kernels = {"backend": lodger.backend, "isa": lodger.isa} if lodger else {}
-        self._port.board.reply(caller, ExpertTag.HOLD, {"ready": bool(lodger), **kernels})
+        kernels = {"backend": shard.backend, "isa": shard.isa} if shard else {}
+        self._endpoint.reactor.reply(caller, ExpertTag.HOLD, {"ready": bool(shard), **kernels})
 
-    def _run(self, caller: Caller, message: Message) -> None:
-        tenant = self._tenant(message)
-        if not (lodger := tenant.lodger) or tenant.jobs.qsize() >= _MAX_WAITING:
+    def _run(self, caller: PeerId, message: Message) -> None:
+        client = self._client(message)
+        if not (shard := client.shard) or client.jobs.qsize() >= _MAX_WAITING:
             raise RingError("a job came before it was ready for one")
-        job = Job.parse(message, lodger.checkpoint.config, tenant.order.held)
-        if len(job.h) <= tenant.quick_rows and self._computing.acquire(blocking=False):
+        job = Job.parse(message, shard.checkpoint.config, client.order.held)
+        if len(job.h) <= client.quick_rows and self._computing.acquire(blocking=False):
             try:
-                self._reply(caller, _answer(tenant, lodger, job))
+                self._reply(caller, _answer(client, shard, job))
             finally:
                 self._computing.release()
         else:
-            tenant.jobs.put((caller, job))
+            client.jobs.put((caller, job))
 
-    def _detach(self, caller: Caller, message: Message) -> None:
+    def _detach(self, caller: PeerId, message: Message) -> None:
         self._leave(field(message.meta, "lease", int), None)
-        self._port.board.reply(caller, ExpertTag.DETACH)
+        self._endpoint.reactor.reply(caller, ExpertTag.DETACH)
 
-    def _tenant(self, message: Message) -> _Tenant:
-        if (tenant := self._tenants.get(field(message.meta, "lease", int))) is None:
+    def _client(self, message: Message) -> _Client:
+        if (client := self._clients.get(field(message.meta, "lease", int))) is None:
             raise RingError("it holds no experts for this rank any more")
-        if tenant.failure:
-            raise RingError(tenant.failure)
-        tenant.heard = time.monotonic()
-        return tenant
+        if client.failure:
+            raise RingError(client.failure)
+        client.heard = time.monotonic()
+        return client
 
     def _expire(self, number: int) -> None:
-        tenant = self._tenants.get(number)
-        if tenant and time.monotonic() - tenant.heard > tenant.timeout:
-            error = f"the head whose experts it ran is lost: silent for {tenant.timeout:g} s"
+        client = self._clients.get(number)
+        if client and time.monotonic() - client.heard > client.timeout:
+            error = f"the head whose experts it ran is lost: silent for {client.timeout:g} s"
             log.warning("%s", error)
             self._leave(number, error)
 
     def _leave(self, number: int, error: str | None) -> None:
-        if tenant := self._evict(number):
-            self._last_left = tenant
-            news = partial(self._announce, tenant, error or tenant.failure or None)
-            timer = threading.Timer(_RETURN_S, self._port.board.call_soon, [news])
+        if client := self._evict(number):
+            self._last_left = client
+            news = partial(self._announce, client, error or client.failure or None)
+            timer = threading.Timer(_RETURN_S, self._endpoint.reactor.call_soon, [news])
             timer.daemon = True
             timer.start()
 
-    def _announce(self, tenant: _Tenant, error: str | None) -> None:
-        if self._last_left is tenant:
+    def _announce(self, client: _Client, error: str | None) -> None:
+        if self._last_left is client:
             self._last_left = None
-            if not self._tenants:
+            if not self._clients:
                 self._on_leave(error)
 
-    def _evict(self, number: int) -> _Tenant | None:
-        if tenant := self._tenants.pop(number, None):
-            tenant.gone = True
-            tenant.jobs.put(None)
-        return tenant
+    def _evict(self, number: int) -> _Client | None:
+        if client := self._clients.pop(number, None):
+            client.gone = True
+            client.jobs.put(None)
+        return client
 
-    def _serve(self, number: int, tenant: _Tenant) -> None:
+    def _serve(self, number: int, client: _Client) -> None:
         """A tenant's thread."""
-        board = self._port.board
+        reactor = self._endpoint.reactor
         try:
-            tenant.lodger = self._reclaim(tenant.order) or Lodger(
+            client.shard = self._reclaim(client.order) or ExpertShard(
                 self._params,
-                self._depot.checkpoint(tenant.order.model_hash),
-                tenant.order,
+                self._receiver.checkpoint(client.order.model_hash),
+                client.order,
                 self._room,
-                tenant.check,
+                client.check,
             )
         except Exception as error:
-            tenant.failure = _reason(error)
-        while not tenant.gone:
+            client.failure = _reason(error)
+        while not client.gone:
             try:
-                work = tenant.jobs.get(timeout=min(tenant.timeout / 4, 1))
+                work = client.jobs.get(timeout=min(client.timeout / 4, 1))
             except queue.Empty:
-                board.call_soon(partial(self._expire, number))
+                reactor.call_soon(partial(self._expire, number))
             else:
-                if work and tenant.lodger:
-                    with self._computing, self._watchdog.step(tenant.timeout):
-                        frames = _answer(tenant, tenant.lodger, work[1])
-                    board.call_soon(partial(self._reply, work[0], frames))
-        lodger, tenant.lodger = tenant.lodger, None
-        if lodger:
-            self._linger(lodger, 0 if tenant.failure or self._closed else _LINGER_S)
+                if work and client.shard:
+                    with self._computing, self._watchdog.step(client.timeout):
+                        frames = _answer(client, client.shard, work[1])
+                    reactor.call_soon(partial(self._reply, work[0], frames))
+        shard, client.shard = client.shard, None
+        if shard:
+            self._linger(shard, 0 if client.failure or self._closed else _LINGER_S)
 
-    def _reply(self, caller: Caller, frames: list[bytes]) -> None:
-        self._port.board.reply_frames(caller, frames)
+    def _reply(self, caller: PeerId, frames: list[bytes]) -> None:
+        self._endpoint.reactor.reply_frames(caller, frames)
 
-    def _linger(self, lodger: Lodger, seconds: float) -> None:
+    def _linger(self, shard: ExpertShard, seconds: float) -> None:
         with self._wanted:
-            self._lingering.append(lodger)
-            if not self._wanted.wait_for(lambda: lodger not in self._lingering, seconds):
-                self._lingering.remove(lodger)
-                lodger.close()
+            self._lingering.append(shard)
+            if not self._wanted.wait_for(lambda: shard not in self._lingering, seconds):
+                self._lingering.remove(shard)
+                shard.close()
 
-    def _reclaim(self, order: Order | None) -> Lodger | None:
+    def _reclaim(self, order: Order | None) -> ExpertShard | None:
         """The experts of this order if they linger. Any others are freed."""
         with self._wanted:
             found = next((one for one in self._lingering if one.order == order), None)
@@ -218,18 +224,18 @@ class ExpertService:
         return found
 
 
-def _answer(tenant: _Tenant, lodger: Lodger, job: Job) -> list[bytes]:
+def _answer(client: _Client, shard: ExpertShard, job: Job) -> list[bytes]:
     try:
-        config, began = lodger.checkpoint.config, time.perf_counter()
+        config, began = shard.checkpoint.config, time.perf_counter()
         weights = weights_used(config.blocks[job.layer], config.hidden)
         watchdog.begin(product_operations(weights, len(job.h)))
-        sums = lodger.run(job)
+        sums = shard.run(job)
         seconds = time.perf_counter() - began
-        tenant.quick_rows = len(job.h) if seconds < _QUICK_S and lodger.is_prompt else 0
-        return pack(ExpertTag.RUN, {"sums": sums}, tenant.comm, {"compute_s": seconds})
+        client.quick_rows = len(job.h) if seconds < _QUICK_S and shard.is_prompt else 0
+        return pack(ExpertTag.RUN, {"sums": sums}, client.comm, {"compute_s": seconds})
     except Exception as error:
-        tenant.failure = _reason(error)
-        return pack(Tag.REFUSED, {}, None, {"reason": tenant.failure})
+        client.failure = _reason(error)
+        return pack(Tag.REFUSED, {}, None, {"reason": client.failure})
 
 
 def _reason(error: Exception) -> str:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.interface import Array, Floats, Ops
-from ...kernels.interface.experts import Routes
-from ...model.experts import ExpertStore, join, partial_sum
+from pipeline.kernels.interface import Array, Floats, Ops
+from pipeline.kernels.interface.experts import Routes
+from pipeline.model.experts import ExpertStore, join, partial_sum
+
 from .balance import Pace, used_subtrees
 from .link import Link, Sums
 from .messages import Job, most_rows

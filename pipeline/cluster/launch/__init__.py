@@ -5,9 +5,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ...address import listed
-from ...errors import InputError
-from ...params import CommParams, ContextParams
+from pipeline.address import listed
+from pipeline.errors import InputError
+from pipeline.params import CommParams, ContextParams
+
 from .environment import Launch, read_launch
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def launched_options(launch: Launch, options: Mapping[str, Any]) -> dict[str, An
         if (count := len(listed(own["peers"]))) != launch.size:
             raise InputError(f"--peers has {count} ranks, but {launch.launcher} has {launch.size}")
         return own
-    from .meeting import meet
+    from .rendezvous import meet
 
     # With stand-ins for the addresses, so that a bad option is refused before any wait.
     stand_ins = [f"127.0.0.1:{1 + rank}" for rank in range(launch.size)]
@@ -54,7 +55,7 @@ def _is_absent_file(model: str) -> bool:
 
 
 def _share_of_cores(ranks: int) -> int:
-    from ...system.processes import allowed_processors, usable_cores
+    from pipeline.system.processes import allowed_processors, usable_cores
 
     # A launcher that binds each rank to cores of its own has shared them out already.
     everything = os.cpu_count() or 1

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ...address import Address, parse_address, parse_host
-from ...errors import InputError
-from ...options import integer
-from ...params.ring import MAX_RANKS
+from pipeline.address import Address, parse_address, parse_host
+from pipeline.errors import InputError
+from pipeline.options import integer
+from pipeline.params.ring import MAX_RANKS
 
 MEET_VARIABLE = "PIPELINE_MEET"
 _PORTS = range(20000, 29000)  # below those that the system hands out, and torchrun's own

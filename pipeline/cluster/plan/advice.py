@@ -6,11 +6,12 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...model.checkpoint import open_checkpoint
-from ...model.share import Backends
-from ...model.tokenizer import load_tokenizer
-from ...params import ContextParams
-from ...placement import place_layers
+from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.shard import Backends
+from pipeline.model.tokenizer import load_tokenizer
+from pipeline.params import ContextParams
+from pipeline.placement import place_layers
+
 from .choose import Choice, choose
 from .costs import model_costs
 from .inputs import goal_of, value_bytes
@@ -36,7 +37,7 @@ def advise(params: ContextParams, fresh: bool = False, draft: int = 0) -> Advice
     if params.local:
         members = [f"local {rank}" for rank in range(params.local)]
     if params.discover:
-        from ..discovery import Finder
+        from pipeline.cluster.discovery import Finder
 
         with closing(Finder(params)) as finder:
             time.sleep(_GATHER_S)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...errors import InputError
-from ...kernels.interface.attention import PAGE_TOKENS
-from ...options import shown_size
-from ...placement import Plan
+from pipeline.errors import InputError
+from pipeline.kernels.interface.attention import PAGE_TOKENS
+from pipeline.options import shown_size
+from pipeline.placement import Plan
+
 from .costs import ModelCosts
 from .failures import DoesNotFit
 from .layout import Layout, Part, Predictor

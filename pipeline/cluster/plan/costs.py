@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, AttentionSpec
-from ...kernels.interface.attention import PAGE_TOKENS
-from ...model.checkpoint import Checkpoint
-from ...model.config import EMBEDDING, OUTPUT, ModelConfig, PartConfig, Shape
-from ...model.config.attention import AttentionConfig, LatentConfig
-from ...model.config.feed_forward import ExpertsConfig, MlpConfig
-from ...model.config.recurrent import RecurrentConfig
-from ...model.files.tensor import Tensor, row_bytes
-from ...model.loader import loaded_type
-from ...model.state.recurrent import MAX_SNAPSHOTS, SNAPSHOT_EVERY
+from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, AttentionSpec
+from pipeline.kernels.interface.attention import PAGE_TOKENS
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig, PartConfig, Shape
+from pipeline.model.config.attention import AttentionConfig, LatentConfig
+from pipeline.model.config.feed_forward import ExpertsConfig, MlpConfig
+from pipeline.model.config.recurrent import RecurrentConfig
+from pipeline.model.files.tensor import Tensor, row_bytes
+from pipeline.model.loader import loaded_type
+from pipeline.model.state.recurrent import MAX_SNAPSHOTS, SNAPSHOT_EVERY
 
 _WIDENED = {"Q3_K": 1.04, "Q4_K": 1.03, "Q5_K": 1.03, "IQ4_XS": 1.02}  # by repacking
 _FLOAT_OPS = 4  # one of attention's float operations takes as long as this many on int8

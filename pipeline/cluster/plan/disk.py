@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ...model.files.aligned import AlignedFiles, Buffer
-from ...model.files.blob import Extent
-from ...params import ContextParams
-from ...system.cache import cache_folder
-from ...system.memory import landing
-from ...system.temporary import scratch
-from ..weights.folder import limit_for
+from pipeline.cluster.weights.folder import limit_for
+from pipeline.model.files.aligned import AlignedFiles, Buffer
+from pipeline.model.files.blob import Extent
+from pipeline.params import ContextParams
+from pipeline.system.cache import cache_folder
+from pipeline.system.memory import landing
+from pipeline.system.temporary import scratch
 
 _PIECE, _THREADS = 1 << 19, 8  # about as experts are read
 _IMAGE_PIECE, _IMAGE_THREADS = 4 << 20, 2  # and the images of layers, which can be twice as fast

@@ -1,6 +1,6 @@
 """The two ways in which planning fails."""
 
-from ...errors import RingError
+from pipeline.errors import RingError
 
 
 class DoesNotFit(RingError):

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...comm.codecs import CODECS
-from ...datatypes import AUTO
-from ...model.config import ModelConfig
-from ...params import ContextParams
-from ..experts.pattern import place_experts
+from pipeline.cluster.experts.pattern import place_experts
+from pipeline.comm.codecs import CODECS
+from pipeline.datatypes import AUTO
+from pipeline.model.config import ModelConfig
+from pipeline.params import ContextParams
+
 from .machines import Goal, Gpu, Machine, Speeds, share_out
 from .profile import Description, Timings
 

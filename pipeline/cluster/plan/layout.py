@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...placement import Assignment
+from pipeline.placement import Assignment
+
 from .costs import ModelCosts
 from .load import ANSWER, PROMPT, Load, Loads, Pace, layer_table, pace_of
 from .machines import Goal, Links, Machine

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.gpu.base import GpuBase
-from ...model.streaming.layout import BUFFER_BYTES, least_budget
+from pipeline.kernels.gpu.base import GpuBase
+from pipeline.model.streaming.layout import BUFFER_BYTES, least_budget
+
 from .costs import ModelCosts
 from .machines import Goal, Machine, Speeds
 from .offload import CACHE_GROWTH, Needs, Offload, offload

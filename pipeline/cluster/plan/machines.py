@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...comm.probe import LinkSpeed
+from pipeline.comm.probe import LinkSpeed
 
 LOOPBACK = LinkSpeed(1e9, 1e-4)
 NO_LINK = LinkSpeed(1.0, 1e6)  # so slow that any other ring is better

@@ -6,20 +6,21 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
-from ...kernels.choose import draft_fits_gpu
-from ...model.checkpoint import Checkpoint
-from ...model.ends import output_in_layers
-from ...options import shown_size
-from ...params import ContextParams
-from ...placement import Assignment, Plan, place_layers
+from pipeline.kernels.choose import draft_fits_gpu
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.embedding_and_lm_head import output_in_layers
+from pipeline.options import shown_size
+from pipeline.params import ContextParams
+from pipeline.placement import Assignment, Plan, place_layers
+
 from .choose import Choice, choose
+from .cluster_profile import ClusterProfile
 from .costs import ModelCosts, model_costs
 from .failures import DoesNotFit
 from .inputs import goal_of, less_reserved, machines_of, value_bytes
 from .load import GPU_SCRATCH
 from .machines import Links, Machine
 from .profile import sample_for
-from .survey import Survey
 
 _LINK_ROUNDS = 4  # of choosing a ring, and then timing those of its links that were guessed
 
@@ -42,7 +43,7 @@ class Planner:
     ) -> None:
         self._params, self._checkpoint, self._named = params, checkpoint, tuple(named)
         self._advises, self._fresh = advises, fresh
-        self._survey: Survey | None = None
+        self._cluster_profile: ClusterProfile | None = None
         self._loaded: dict[str, frozenset[int]] = {}  # by the last plan
         self._stored: dict[str, frozenset[int]] = {}  # by any plan
         self.reserved = 0  # bytes of the head's memory, for a draft model and a server's requests
@@ -64,7 +65,9 @@ class Planner:
     def plan(self, members: Sequence[str], check: Callable[[], None] = lambda: None) -> Plan:
         """Blocks. `members[0]` is the head. `check` runs meanwhile, and may raise to stop."""
         plan = self.choice(members, check).plan
-        if not (self._survey and self._survey.timings.keys() >= set(plan.members)):
+        if not (
+            self._cluster_profile and self._cluster_profile.timings.keys() >= set(plan.members)
+        ):
             plan = plan._replace(prefill_rate=None, decode_rate=None)
         return plan
 
@@ -85,26 +88,30 @@ class Planner:
     def forget(self, member: str) -> None:
         """Ask this member afresh at the next plan: it was lost, and may return as another."""
         self._loaded.pop(member, None)
-        if self._survey:
-            self._survey.forget(member)
+        if self._cluster_profile:
+            self._cluster_profile.forget(member)
 
     def choice(self, members: Sequence[str], check: Callable[[], None] = lambda: None) -> Choice:
         """A plan with its predictions, which are sound only if the planner `advises`."""
         params, layers = self._params, self._fixed_layers(members)
-        self._survey = survey = self._survey or Survey(params, self._fresh)
-        survey.describe(self._asked(members), check)
-        has_options = any(survey.descriptions[one].gpu_is_optional for one in self._asked(members))
+        self._cluster_profile = cluster_profile = self._cluster_profile or ClusterProfile(
+            params, self._fresh
+        )
+        cluster_profile.describe(self._asked(members), check)
+        has_options = any(
+            cluster_profile.descriptions[one].gpu_is_optional for one in self._asked(members)
+        )
         if layers and not (self._advises or has_options):
             # Speeds decide nothing here, unless laps are to be chosen or the layers may move.
             movable = not params.split and len(members) > 1
             try:
-                choice = self._choose(survey, members, layers)
+                choice = self._choose(cluster_profile, members, layers)
                 if len(members) == 1 or not choice.layout.is_short_of_memory:
                     return choice
             except DoesNotFit:
                 if not movable:
                     raise
-        return self._measured(survey, members, layers, check)
+        return self._measured(cluster_profile, members, layers, check)
 
     def _fixed_layers(self, members: Sequence[str]) -> list[range] | None:
         params, config = self._params, self._checkpoint.config
@@ -127,55 +134,63 @@ class Planner:
 
     def _measured(
         self,
-        survey: Survey,
+        cluster_profile: ClusterProfile,
         members: Sequence[str],
         layers: list[range] | None,
         check: Callable[[], None],
     ) -> Choice:
         head, *workers = asked = self._asked(members)
-        is_new = any(member not in survey.timings for member in asked)
-        survey.time_machines(asked, sample_for(self.model), self.model.sparsity > 1, check)
-        survey.time_links([(head, worker) for worker in workers], check, may_avoid=False)
+        is_new = any(member not in cluster_profile.timings for member in asked)
+        cluster_profile.time_machines(asked, sample_for(self.model), self.model.sparsity > 1, check)
+        cluster_profile.time_links([(head, worker) for worker in workers], check, may_avoid=False)
         free = goal_of(self._params, layers).choose_members
 
         def time_ring(ring: Sequence[str]) -> bool:
             """After a loss there is no time for this, and the new link is guessed."""
             if not (is_new and workers and len(ring) > 1):
                 return False
-            news = survey.time_links(pairwise(ring), check, may_avoid=free)
+            news = cluster_profile.time_links(pairwise(ring), check, may_avoid=free)
             back = [] if self._advises else [(ring[-1], head)]
-            return survey.time_links(back, check, may_avoid=free) or news
+            return cluster_profile.time_links(back, check, may_avoid=free) or news
 
         if not free:
             time_ring(members)
-        choice = self._choose_or_move(survey, members, layers)
+        choice = self._choose_or_move(cluster_profile, members, layers)
         for _ in range(_LINK_ROUNDS):
             if not time_ring(choice.plan.members):
                 break
-            choice = self._choose_or_move(survey, members, layers)
+            choice = self._choose_or_move(cluster_profile, members, layers)
         return choice
 
     def _choose_or_move(
-        self, survey: Survey, members: Sequence[str], layers: list[range] | None
+        self, cluster_profile: ClusterProfile, members: Sequence[str], layers: list[range] | None
     ) -> Choice:
         """--local's fixed split gives way when the memory is short."""
         if not layers or self._params.split or len(members) == 1:
-            return self._choose(survey, members, layers)
+            return self._choose(cluster_profile, members, layers)
         try:
-            choice = self._choose(survey, members, layers)
+            choice = self._choose(cluster_profile, members, layers)
             if not choice.layout.is_short_of_memory:
                 return choice
         except DoesNotFit:
             pass
-        return self._choose(survey, members, None)
+        return self._choose(cluster_profile, members, None)
 
-    def _choose(self, survey: Survey, members: Sequence[str], layers: list[range] | None) -> Choice:
+    def _choose(
+        self, cluster_profile: ClusterProfile, members: Sequence[str], layers: list[range] | None
+    ) -> Choice:
         params, model, head = self._params, self.model, members[0]
         asked = self._asked(members)
         sources = {member: member if member in asked else head for member in members}
-        described = {member: survey.descriptions[source] for member, source in sources.items()}
+        described = {
+            member: cluster_profile.descriptions[source] for member, source in sources.items()
+        }
         described = less_reserved(described, head, self.reserved, self._reserved_on_gpu)
-        timed = {m: survey.timings[s] for m, s in sources.items() if s in survey.timings}
+        timed = {
+            m: cluster_profile.timings[s]
+            for m, s in sources.items()
+            if s in cluster_profile.timings
+        }
         needs = None
         if layers:
             sizes = [layer.dense + layer.experts for layer in model.layers]
@@ -189,7 +204,7 @@ class Planner:
             )
             for machine in machines_of(described, timed, self._checkpoint.config, needs)
         ]
-        self.links = Links(head, dict(survey.links))
+        self.links = Links(head, dict(cluster_profile.links))
         goal = replace(goal_of(params, layers), least_context=self.least_context)
         if timed and len(members) > 1:
             goal = replace(goal, value_bytes=self._value_bytes)

@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass, fields
 from enum import StrEnum
 from typing import Any
 
-from ...comm.probe import LinkSpeed
-from ...comm.wire import field
-from ...errors import WireError
-from ...kernels.interface import WEIGHT_TYPES
-from ...model.files.tensor import row_bytes
+from pipeline.comm.probe import LinkSpeed
+from pipeline.comm.wire import field
+from pipeline.errors import WireError
+from pipeline.kernels.interface import WEIGHT_TYPES
+from pipeline.model.files.tensor import row_bytes
+
 from .costs import ModelCosts
 from .machines import Speeds
 from .speeds import MAX_SIDE, Sample

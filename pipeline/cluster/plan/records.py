@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ...system.cache import cache_folder, key_for, write_atomically
+from pipeline.system.cache import cache_folder, key_for, write_atomically
 
 VERSION = 1
 WEEK_S = 7 * 24 * 3600.0

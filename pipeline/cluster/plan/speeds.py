@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...kernels.choose import cpu_ops
-from ...kernels.interface import AttentionSpec, Matrix, Norm, Ops, Run, StoredMatrix
-from ...kernels.interface.base import Mlp
-from ...kernels.interface.step import Graphs, HostStep, Step
-from ...model.files.tensor import row_bytes
+from pipeline.kernels.choose import cpu_ops
+from pipeline.kernels.interface import AttentionSpec, Matrix, Norm, Ops, Run, StoredMatrix
+from pipeline.kernels.interface.base import Mlp
+from pipeline.kernels.interface.step import Graphs, HostStep, Step
+from pipeline.model.files.tensor import row_bytes
+
 from .machines import Speeds
 
 MAX_SIDE = 4096

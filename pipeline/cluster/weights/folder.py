@@ -20,9 +20,10 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from ...errors import InputError, RingError
-from ...system.cache import cache_folder
-from ...system.temporary import replacing
+from pipeline.errors import InputError, RingError
+from pipeline.system.cache import cache_folder
+from pipeline.system.temporary import replacing
+
 from .protocol import DIGEST
 
 RECORD_VERSION = 1

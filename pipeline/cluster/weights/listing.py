@@ -14,21 +14,22 @@ from typing import Any, NamedTuple
 import msgpack
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from ...comm.wire import field
-from ...errors import InputError, WireError
-from ...model.checkpoint import Checkpoint
-from ...model.config import EMBEDDING, OUTPUT, ModelConfig
-from ...model.config.plain import from_plain, to_plain
-from ...model.families import all_readers
-from ...model.files.blob import Blob, TensorInfo
-from ...model.files.fp8 import Fp8
-from ...model.files.reader import Gguf, Reader
-from ...model.files.safetensors_file import VALUE_BYTES
-from ...model.files.source import Folder
-from ...model.files.weights import Recipe, Weights, all_ways
-from ...model.manifest import hash_tensors
-from ...system.cache import key_for
-from ..protocol import text_field
+from pipeline.cluster.protocol import text_field
+from pipeline.comm.wire import field
+from pipeline.errors import InputError, WireError
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig
+from pipeline.model.config.plain import from_plain, to_plain
+from pipeline.model.families import all_readers
+from pipeline.model.files.blob import Blob, TensorInfo
+from pipeline.model.files.fp8 import Fp8
+from pipeline.model.files.reader import Gguf, Reader
+from pipeline.model.files.safetensors_file import VALUE_BYTES
+from pipeline.model.files.source import Folder
+from pipeline.model.files.weights import Recipe, Weights, all_ways
+from pipeline.model.manifest import hash_tensors
+from pipeline.system.cache import key_for
+
 from .protocol import DIGEST
 
 _MAX_ITEMS = 1 << 16

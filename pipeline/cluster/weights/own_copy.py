@@ -3,11 +3,11 @@
 import logging
 from typing import Any
 
-from ...comm.wire import field
-from ...errors import WireError
-from ...model.checkpoint import Checkpoint
-from ...model.files.weights import some_of
-from ...model.manifest import check_config, describe, hash_tensors, verify
+from pipeline.comm.wire import field
+from pipeline.errors import WireError
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.files.weights import some_of
+from pipeline.model.manifest import check_config, describe, hash_tensors, verify
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, ClassVar
 
-from ...options import shown_size
+from pipeline.options import shown_size
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID

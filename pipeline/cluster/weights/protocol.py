@@ -5,9 +5,9 @@ from enum import StrEnum
 
 import msgpack
 
-from ...comm.wire import PROTOCOL_VERSION
-from ...errors import RingError
-from ...params import ContextParams
+from pipeline.comm.wire import PROTOCOL_VERSION
+from pipeline.errors import RingError
+from pipeline.params import ContextParams
 
 PIECE_BYTES = 16 << 20
 SMALL_PIECE_BYTES = 1 << 20

@@ -6,13 +6,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ...comm.calls import Call
-from ...comm.wire import Message, field
-from ...errors import RingError, WireError
-from ...model.checkpoint import Checkpoint
-from ...model.files.blob import read_range
-from ...model.manifest import model_hash, remember, verify_download
-from ..protocol import text_field
+from pipeline.cluster.protocol import text_field
+from pipeline.comm.calls import Call
+from pipeline.comm.wire import Message, field
+from pipeline.errors import RingError, WireError
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.files.blob import read_range
+from pipeline.model.manifest import model_hash, remember, verify_download
+
 from .listing import Places, make_listing
 from .own_copy import offered_manifest
 from .progress import Bar

@@ -14,10 +14,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ...errors import InputError, PipelineError, WireError
-from ...model.files.digests import file_state, hash_spans, wait_until_changes_show
-from ...model.manifest import combined
-from ...options import shown_size
+from pipeline.errors import InputError, PipelineError, WireError
+from pipeline.model.files.digests import file_state, hash_spans, wait_until_changes_show
+from pipeline.model.manifest import combined
+from pipeline.options import shown_size
+
 from .folder import CacheFolder, Stored, Survey, limit_for, write_json
 from .listing import Entry, sizes_of
 

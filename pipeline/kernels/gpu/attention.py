@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _native
-from ..interface import AttentionSpec
-from ..page_layout import dump_page, load_page
+from pipeline.kernels import _native
+from pipeline.kernels.interface import AttentionSpec
+from pipeline.kernels.page_layout import dump_page, load_page
+
 from .base import buffer_of, norm_arguments, require_sizes
 from .device import Device, Variant, variant
 from .memory import Array, Pool, Slot, power_of_two_for

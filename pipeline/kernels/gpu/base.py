@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...system import watchdog
-from ..interface import Floats, Norm
+from pipeline.kernels.interface import Floats, Norm
+from pipeline.system import watchdog
+
 from .device import PATIENCE_S, Argument, Device, Kernel, Launch, Variant, variant
 from .memory import Allocator, Array
 

@@ -8,7 +8,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from ..interface import (
+from pipeline.kernels.interface import (
     FLOAT_TYPES,
     PAGE_TOKENS,
     WEIGHT_TYPES,
@@ -19,10 +19,11 @@ from ..interface import (
     Ops,
     Run,
 )
-from ..interface.base import Activation, Mlp
-from ..interface.experts import ExpertBiases, Routing
-from ..interface.recurrent import ScanRun, ScanSpec
-from ..random_weights import random_matrix
+from pipeline.kernels.interface.base import Activation, Mlp
+from pipeline.kernels.interface.experts import ExpertBiases, Routing
+from pipeline.kernels.interface.recurrent import ScanRun, ScanSpec
+from pipeline.kernels.random_weights import random_matrix
+
 from .attention import AttentionKind
 from .experts import Routed
 from .products import Types

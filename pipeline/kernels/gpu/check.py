@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...errors import KernelError
-from ...system.cache import cache_folder, key_for, load_record, save_record
-from ..native import NativeOps, usable_isas
+from pipeline.errors import KernelError
+from pipeline.kernels.native import NativeOps, usable_isas
+from pipeline.system.cache import cache_folder, key_for, load_record, save_record
+
 from .cases import Case, cases_for
 from .device import DeviceInfo
 

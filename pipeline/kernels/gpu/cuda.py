@@ -18,9 +18,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import DeviceError, InputError, KernelError
-from ...system import watchdog
-from ..interface import Bytes
+from pipeline.errors import DeviceError, InputError, KernelError
+from pipeline.kernels.interface import Bytes
+from pipeline.system import watchdog
+
 from . import cuda_driver as cu
 from . import nvrtc
 from .device import PATIENCE_S, Device, DeviceInfo, Launch, Variant

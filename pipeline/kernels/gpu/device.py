@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from ..interface import Bytes
+from pipeline.kernels.interface import Bytes
 
 Buffer: TypeAlias = Any  # device memory, which is freed when its last reference goes
 Kernel: TypeAlias = Any  # compiled, and ready to launch

@@ -5,9 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..interface import Floats, StoredMatrix
-from ..interface.base import Mlp
-from ..interface.experts import MAX_EXPERTS, MAX_USED, ExpertBiases, Ids, Routes, Routing
+from pipeline.kernels.interface import Floats, StoredMatrix
+from pipeline.kernels.interface.base import Mlp
+from pipeline.kernels.interface.experts import (
+    MAX_EXPERTS,
+    MAX_USED,
+    ExpertBiases,
+    Ids,
+    Routes,
+    Routing,
+)
+
 from .base import buffer_of, require_sizes
 from .device import variant
 from .memory import Array

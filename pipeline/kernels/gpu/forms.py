@@ -5,9 +5,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from .. import _native
-from ..interface import FLOAT_TYPES, WEIGHT_TYPES
-from ..native.base import grid_of
+from pipeline.kernels import _native
+from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES
+from pipeline.kernels.native.base import grid_of
 
 PANEL = 16
 BLOCK = 32

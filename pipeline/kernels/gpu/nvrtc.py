@@ -7,8 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import InputError, KernelError
-from ...system.cache import cache_folder, key_for, load_record, save_record
+from pipeline.errors import InputError, KernelError
+from pipeline.system.cache import cache_folder, key_for, load_record, save_record
+
 from .device import Variant, read_source, source_of
 
 OLDEST_ARCHITECTURE = 60  # Pascal. An architecture is ten times the compute capability

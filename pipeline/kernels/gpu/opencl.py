@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import DeviceError, InputError, KernelError
-from ...options import shown_size
-from ...system import watchdog
-from ...system.cache import cache_folder, key_for, load_record, save_record
-from ..interface import Bytes
+from pipeline.errors import DeviceError, InputError, KernelError
+from pipeline.kernels.interface import Bytes
+from pipeline.options import shown_size
+from pipeline.system import watchdog
+from pipeline.system.cache import cache_folder, key_for, load_record, save_record
+
 from . import device
 from .device import DeviceInfo, Launch, Variant, read_source, source_of
 

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _native
-from ..interface import FLOAT_TYPES, Bytes, Floats, Norm, StoredMatrix
-from ..interface.base import MATRIX_ALIGNMENT, Activation, Mlp
-from ..native import usable_isas
+from pipeline.kernels import _native
+from pipeline.kernels.interface import FLOAT_TYPES, Bytes, Floats, Norm, StoredMatrix
+from pipeline.kernels.interface.base import MATRIX_ALIGNMENT, Activation, Mlp
+from pipeline.kernels.native import usable_isas
+
 from .base import GpuBase, buffer_of, require_sizes
 from .device import Argument, Buffer, Variant, variant
 from .forms import BLOCK, PANEL, all_grids, form_macros, has_grid, panel_bytes

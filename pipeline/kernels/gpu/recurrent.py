@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..interface.recurrent import ScanSpec, unpack_state
+from pipeline.kernels.interface.recurrent import ScanSpec, unpack_state
+
 from .base import buffer_of, norm_arguments, require_sizes
 from .device import Argument, Device, Variant, variant
 from .memory import Array, Pool, Slot

@@ -9,9 +9,10 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
-from ..interface import PAGE_TOKENS, Floats, Run
-from ..interface.recurrent import ScanRun
-from ..interface.step import Graphs, HostStep, Runs, Step
+from pipeline.kernels.interface import PAGE_TOKENS, Floats, Run
+from pipeline.kernels.interface.recurrent import ScanRun
+from pipeline.kernels.interface.step import Graphs, HostStep, Runs, Step
+
 from .base import GpuBase, Picks
 from .device import Buffer, Launch
 from .memory import Array, Pool, power_of_two_for

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _native
-from ..interface import AttentionSpec, Bytes, Floats, Matrix, Run
-from ..page_layout import dump_page, load_page
+from pipeline.kernels import _native
+from pipeline.kernels.interface import AttentionSpec, Bytes, Floats, Matrix, Run
+from pipeline.kernels.page_layout import dump_page, load_page
+
 from .base import NativeBase
 
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import InputError
-from ...system.memory import give_back, pages
-from .. import _native
-from ..interface import Bytes, Floats, Norm, StoredMatrix
-from ..interface.base import MATRIX_ALIGNMENT, Mlp
-from ..interface.step import StepOps
+from pipeline.errors import InputError
+from pipeline.kernels import _native
+from pipeline.kernels.interface import Bytes, Floats, Norm, StoredMatrix
+from pipeline.kernels.interface.base import MATRIX_ALIGNMENT, Mlp
+from pipeline.kernels.interface.step import StepOps
+from pipeline.system.memory import give_back, pages
 
 ISA_VARIABLE = "PIPELINE_ISA"
 _SLAB_BYTES = 256 << 20

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import _native
-from ..interface import Floats
-from ..interface.base import Mlp
-from ..interface.experts import MAX_EXPERTS, ExpertBiases, Ids, Routes, Routing
+from pipeline.kernels import _native
+from pipeline.kernels.interface import Floats
+from pipeline.kernels.interface.base import Mlp
+from pipeline.kernels.interface.experts import MAX_EXPERTS, ExpertBiases, Ids, Routes, Routing
+
 from .base import NativeBase, handles_of
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from .. import _native
-from ..interface import Matrix
-from ..interface.files import Places
+from pipeline.kernels import _native
+from pipeline.kernels.interface import Matrix
+from pipeline.kernels.interface.files import Places
+
 from .base import NativeBase
 
 

@@ -4,9 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import _native
-from ..interface import Floats
-from ..interface.recurrent import ScanRun, ScanSpec, check_runs, pack_state, unpack_state
+from pipeline.kernels import _native
+from pipeline.kernels.interface import Floats
+from pipeline.kernels.interface.recurrent import (
+    ScanRun,
+    ScanSpec,
+    check_runs,
+    pack_state,
+    unpack_state,
+)
+
 from .base import NativeBase
 
 _STRIP = 32  # as in recurrent.h

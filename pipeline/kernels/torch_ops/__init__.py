@@ -1,8 +1,8 @@
 """The op set in plain torch: the reference that our own kernels are tested against."""
 
-from pipeline.kernels.torch_ops.attention import TorchAttention
-from pipeline.kernels.torch_ops.experts import TorchExperts
-from pipeline.kernels.torch_ops.recurrent import TorchRecurrent
+from .attention import TorchAttention
+from .experts import TorchExperts
+from .recurrent import TorchRecurrent
 
 __all__ = ["TorchOps"]
 

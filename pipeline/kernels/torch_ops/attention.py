@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from pipeline.kernels.interface import AttentionSpec, Norm, Run
-from pipeline.kernels.torch_ops import pages
-from pipeline.kernels.torch_ops.base import TorchBase, rms_norm
-from pipeline.kernels.torch_ops.matrices import TorchMatrix
+
+from . import pages
+from .base import TorchBase, rms_norm
+from .matrices import TorchMatrix
 
 # Scores never exceed [heads, QUERY_TILE, KEY_TILE], however long the context is.
 QUERY_TILE = 128

@@ -13,9 +13,10 @@ from pipeline.errors import InputError
 from pipeline.kernels.interface import Bytes, Floats, Norm, StoredMatrix
 from pipeline.kernels.interface.base import Activation, Mlp
 from pipeline.kernels.interface.step import StepOps
-from pipeline.kernels.torch_ops.devices import find_device, row_index, to_device, to_host
-from pipeline.kernels.torch_ops.matrices import TorchMatrix, bytes_for, plain_parts
-from pipeline.kernels.torch_ops.table_types import Tables
+
+from .devices import find_device, row_index, to_device, to_host
+from .matrices import TorchMatrix, bytes_for, plain_parts
+from .table_types import Tables
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:

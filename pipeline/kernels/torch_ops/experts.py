@@ -12,9 +12,10 @@ from torch import Tensor
 from pipeline.kernels.interface import Floats
 from pipeline.kernels.interface.base import Mlp
 from pipeline.kernels.interface.experts import MAX_EXPERTS, ExpertBiases, Ids, Routes, Routing
-from pipeline.kernels.torch_ops.base import TorchBase, activate
-from pipeline.kernels.torch_ops.devices import row_index, to_device, to_host
-from pipeline.kernels.torch_ops.matrices import TorchMatrix
+
+from .base import TorchBase, activate
+from .devices import row_index, to_device, to_host
+from .matrices import TorchMatrix
 
 
 class _ExpertSet(NamedTuple):

@@ -2,7 +2,8 @@
 
 import torch
 
-from ..gpu.device import DeviceInfo
+from pipeline.kernels.gpu.device import DeviceInfo
+
 from .devices import find_device
 
 

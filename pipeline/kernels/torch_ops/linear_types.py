@@ -6,7 +6,7 @@ In all of them `d` scales the block, `low` holds the codes' low bits and `high` 
 import torch
 from torch import Tensor
 
-from pipeline.kernels.torch_ops.blocks import BlockType, Fields, Groups, LookUp, centred, unpack
+from .blocks import BlockType, Fields, Groups, LookUp, centred, unpack
 
 _HALF = (torch.float16, 1)
 _U8 = torch.uint8

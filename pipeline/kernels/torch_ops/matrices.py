@@ -10,10 +10,11 @@ from torch import Tensor
 from pipeline.errors import InputError
 from pipeline.kernels.interface import WEIGHT_TYPES, Bytes, StoredMatrix
 from pipeline.kernels.interface.base import MATRIX_ALIGNMENT
-from pipeline.kernels.torch_ops.blocks import Fields, Layout, LookUp
-from pipeline.kernels.torch_ops.devices import to_device
-from pipeline.kernels.torch_ops.linear_types import LINEAR_TYPES
-from pipeline.kernels.torch_ops.table_types import TABLE_TYPES
+
+from .blocks import Fields, Layout, LookUp
+from .devices import to_device
+from .linear_types import LINEAR_TYPES
+from .table_types import TABLE_TYPES
 
 Parts: TypeAlias = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # the tensors of a matrix
 

@@ -10,8 +10,9 @@ from torch.nn.functional import pad
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import PAGE_TOKENS, AttentionSpec
-from pipeline.kernels.torch_ops.blocks import runs_of
-from pipeline.kernels.torch_ops.devices import to_device
+
+from .blocks import runs_of
+from .devices import to_device
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "q8_0": torch.int8}
 _F16_MAX = 65504.0

@@ -16,8 +16,9 @@ from pipeline.kernels.interface.recurrent import (
     pack_state,
     unpack_state,
 )
-from pipeline.kernels.torch_ops.base import TorchBase, rms_norm
-from pipeline.kernels.torch_ops.devices import to_device, to_host
+
+from .base import TorchBase, rms_norm
+from .devices import to_device, to_host
 
 SCAN_TILE = 64  # tokens
 

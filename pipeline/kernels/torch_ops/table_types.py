@@ -9,7 +9,8 @@ from gguf import quants
 from torch import Tensor
 
 from pipeline.kernels.interface import Floats
-from pipeline.kernels.torch_ops.blocks import (
+
+from .blocks import (
     BlockType,
     Fields,
     Groups,
@@ -18,7 +19,7 @@ from pipeline.kernels.torch_ops.blocks import (
     runs_of,
     unpack,
 )
-from pipeline.kernels.torch_ops.devices import to_device
+from .devices import to_device
 
 _HALF = (torch.float16, 1)
 _U8, _I16, _I32 = torch.uint8, torch.int16, torch.int32  # torch cannot shift wider unsigned types

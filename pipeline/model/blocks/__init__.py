@@ -3,13 +3,14 @@
 import math
 from typing import NamedTuple, TypeAlias
 
-from ..config import PartConfig
-from ..config.attention import AttentionConfig, LatentConfig
-from ..config.feed_forward import ExpertsConfig, MlpConfig
-from ..config.recurrent import RecurrentConfig
-from ..experts import StoreMaker
-from ..loader import Loader
-from ..state import KVState, LayerState, RecurrentState
+from pipeline.model.config import PartConfig
+from pipeline.model.config.attention import AttentionConfig, LatentConfig
+from pipeline.model.config.feed_forward import ExpertsConfig, MlpConfig
+from pipeline.model.config.recurrent import RecurrentConfig
+from pipeline.model.experts import StoreMaker
+from pipeline.model.loader import Loader
+from pipeline.model.state import KVState, LayerState, RecurrentState
+
 from .attention import Attention
 from .experts import Experts
 from .feed_forward import GatedMlp

@@ -1,9 +1,9 @@
 """Causal attention over a paged cache."""
 
-from ...kernels.interface import Array, AttentionSpec, Plan, Rows
-from ..config.attention import AttentionConfig
-from ..loader import Loader
-from ..rope import load_rope
+from pipeline.kernels.interface import Array, AttentionSpec, Plan, Rows
+from pipeline.model.config.attention import AttentionConfig
+from pipeline.model.loader import Loader
+from pipeline.model.rope import load_rope
 
 
 class Attention:

@@ -1,11 +1,12 @@
 """The feed-forward part that every mixture of experts shares."""
 
-from ...kernels.interface import Array
-from ...kernels.interface.base import Activation
-from ...kernels.interface.experts import ExpertBiases, Routes, Routing
-from ..config.feed_forward import ExpertsConfig
-from ..experts import ExpertStore, ResidentExperts
-from ..loader import Loader
+from pipeline.kernels.interface import Array
+from pipeline.kernels.interface.base import Activation
+from pipeline.kernels.interface.experts import ExpertBiases, Routes, Routing
+from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.experts import ExpertStore, ResidentExperts
+from pipeline.model.loader import Loader
+
 from .feed_forward import load_mlp
 
 

@@ -1,9 +1,9 @@
 """The dense feed-forward part."""
 
-from ...kernels.interface import Array
-from ...kernels.interface.base import Activation, Mlp
-from ..config.feed_forward import MlpConfig
-from ..loader import Loader
+from pipeline.kernels.interface import Array
+from pipeline.kernels.interface.base import Activation, Mlp
+from pipeline.model.config.feed_forward import MlpConfig
+from pipeline.model.loader import Loader
 
 
 def load_mlp(load: Loader, layer: int, width: int, activation: Activation, suffix: str = "") -> Mlp:

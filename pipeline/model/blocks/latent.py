@@ -4,10 +4,10 @@ A head's key is `k_b.T @ latent` and its value `v_b @ latent`. Neither is ever m
 the query and v_b onto the result, so that all heads attend to the cached latents themselves.
 """
 
-from ...kernels.interface import Array, AttentionSpec, Matrix, Norm, Plan, Rows
-from ..config.attention import LatentConfig
-from ..loader import Loader
-from ..rope import load_rope
+from pipeline.kernels.interface import Array, AttentionSpec, Matrix, Norm, Plan, Rows
+from pipeline.model.config.attention import LatentConfig
+from pipeline.model.loader import Loader
+from pipeline.model.rope import load_rope
 
 
 class LatentAttention:

@@ -1,9 +1,9 @@
 """A gated delta net or Mamba-2: a product, a scan, and a product."""
 
-from ...kernels.interface import Array, Norm, Plan, Rows
-from ...kernels.interface.recurrent import ScanSpec
-from ..config.recurrent import DeltaNetConfig, RecurrentConfig
-from ..loader import Loader
+from pipeline.kernels.interface import Array, Norm, Plan, Rows
+from pipeline.kernels.interface.recurrent import ScanSpec
+from pipeline.model.config.recurrent import DeltaNetConfig, RecurrentConfig
+from pipeline.model.loader import Loader
 
 _GATES = "ssm_beta", "ssm_alpha"  # small, and an error in them lasts: they keep 8 bits
 

@@ -2,8 +2,9 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from ...errors import InputError
-from ...kernels.interface.experts import MAX_EXPERTS, MAX_USED
+from pipeline.errors import InputError
+from pipeline.kernels.interface.experts import MAX_EXPERTS, MAX_USED
+
 from . import Shape
 
 

@@ -7,8 +7,9 @@ from functools import cache
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from ...errors import InputError, WireError
-from ..files.settings import MAX_LAYERS
+from pipeline.errors import InputError, WireError
+from pipeline.model.files.settings import MAX_LAYERS
+
 from . import BlockConfig, ModelConfig, PartConfig
 from .attention import AttentionConfig, LatentConfig
 from .feed_forward import ExpertsConfig, MlpConfig

@@ -8,12 +8,13 @@ from dataclasses import asdict
 from fractions import Fraction
 from itertools import pairwise
 
-from ...errors import InputError
-from ...options import shown_size
-from ...params import ContextParams
-from ..config.feed_forward import ExpertsConfig
-from ..files.direct import DirectReader
-from ..loader import Loader
+from pipeline.errors import InputError
+from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.files.direct import DirectReader
+from pipeline.model.loader import Loader
+from pipeline.options import shown_size
+from pipeline.params import ContextParams
+
 from .prefetch import Prefetch
 from .slots import Slots
 from .store import ExpertStore, ResidentExperts

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from ...kernels.interface import Array, Ops
-from ...kernels.interface.experts import Routes
+from pipeline.kernels.interface import Array, Ops
+from pipeline.kernels.interface.experts import Routes
+
 from .store import ExpertStore
 
 

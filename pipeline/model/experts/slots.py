@@ -12,9 +12,10 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.interface import Ops
-from ...kernels.interface.base import Mlp
-from ..files.direct import DirectReader, Job
+from pipeline.kernels.interface import Ops
+from pipeline.kernels.interface.base import Mlp
+from pipeline.model.files.direct import DirectReader, Job
+
 from .store import StoredExperts
 
 _HALF_LIFE = 16  # tokens

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from itertools import accumulate, cycle
 from typing import Protocol, TypeAlias
 
-from ...kernels.interface import Array, Matrix, StoredMatrix
-from ...kernels.interface.base import Activation, Mlp
-from ...kernels.interface.experts import ExpertBiases, Routes
-from ..config.feed_forward import ExpertsConfig
-from ..files.direct import rows_of
-from ..files.tensor import row_bytes
-from ..loader import Loader
+from pipeline.kernels.interface import Array, Matrix, StoredMatrix
+from pipeline.kernels.interface.base import Activation, Mlp
+from pipeline.kernels.interface.experts import ExpertBiases, Routes
+from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.files.direct import rows_of
+from pipeline.model.files.tensor import row_bytes
+from pipeline.model.loader import Loader
 
 
 class ExpertStore(Protocol):

@@ -9,14 +9,15 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.interface import Array
-from ...kernels.interface.base import Mlp
-from ...kernels.interface.experts import Routes
-from ...system import watchdog
-from ..config.feed_forward import ExpertsConfig
-from ..files.blob import extent_of
-from ..files.direct import DirectReader
-from ..loader import Loader
+from pipeline.kernels.interface import Array
+from pipeline.kernels.interface.base import Mlp
+from pipeline.kernels.interface.experts import Routes
+from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.files.blob import extent_of
+from pipeline.model.files.direct import DirectReader
+from pipeline.model.loader import Loader
+from pipeline.system import watchdog
+
 from .prefetch import Prefetch
 from .slots import Shelf, Slots
 from .store import StoredExperts

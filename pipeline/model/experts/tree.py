@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...kernels.interface import Array, Floats, Ops
-from ...kernels.interface.experts import MAX_EXPERTS, Routes
+from pipeline.kernels.interface import Array, Floats, Ops
+from pipeline.kernels.interface.experts import MAX_EXPERTS, Routes
+
 from .store import ExpertStore
 
 

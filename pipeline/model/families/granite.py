@@ -6,10 +6,11 @@ from typing import Any
 
 from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.attention import AttentionConfig
-from pipeline.model.families.llama import paired_in_gguf
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
 from pipeline.model.files.transformers_config import JsonKeys
+
+from .llama import paired_in_gguf
 
 
 def from_json(keys: JsonKeys, blocks: Iterable[BlockConfig]) -> ModelConfig:

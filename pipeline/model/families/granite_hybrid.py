@@ -9,8 +9,6 @@ from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.attention import AttentionConfig
 from pipeline.model.config.feed_forward import ExpertsConfig, MlpConfig
 from pipeline.model.config.recurrent import MambaConfig
-from pipeline.model.families import granite, granite_moe, mixtral
-from pipeline.model.families.llama import paired_in_gguf
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
 from pipeline.model.files.recurrent_settings import (
@@ -21,6 +19,9 @@ from pipeline.model.files.recurrent_settings import (
 from pipeline.model.files.rules import Rules, stored
 from pipeline.model.files.settings import Settings
 from pipeline.model.files.transformers_config import JsonKeys
+
+from . import granite, granite_moe, mixtral
+from .llama import paired_in_gguf
 
 _MAMBA = "mamba", "linear_attention"  # on the hub, and since transformers 5
 _NO_LIMIT = [0, math.inf], [0, {"__float__": "Infinity"}]

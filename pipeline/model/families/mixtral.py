@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
-from pipeline.model.families.llama import paired_in_gguf
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors, expert_rules
 from pipeline.model.files.rules import Rules, stored
 from pipeline.model.files.transformers_config import JsonKeys
+
+from .llama import paired_in_gguf
 
 
 def experts_from_json(keys: JsonKeys) -> ExpertsConfig:

@@ -3,9 +3,10 @@
 from functools import partial
 
 from pipeline.model.config.recurrent import DeltaNetConfig
-from pipeline.model.families import qwen_hybrid
 from pipeline.model.files.reader import Gguf, Safetensors
 from pipeline.model.files.rules import Rules, stored
+
+from . import qwen_hybrid
 
 
 def _json_rules(mixer: object, feed_forward: object) -> Rules:

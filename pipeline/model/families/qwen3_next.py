@@ -5,9 +5,10 @@ from functools import partial
 import numpy as np
 
 from pipeline.model.config.recurrent import DeltaNetConfig
-from pipeline.model.families import qwen_hybrid
 from pipeline.model.files.reader import Gguf, Safetensors
 from pipeline.model.files.rules import Rule, Rules, stored
+
+from . import qwen_hybrid
 
 
 def _ungrouped(mixer: DeltaNetConfig, qkvz: Rule, ba: Rule) -> dict[str, Rule]:

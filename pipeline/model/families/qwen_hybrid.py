@@ -5,7 +5,6 @@ import numpy as np
 from pipeline.model.config import OUTPUT_NORM, BlockConfig, ModelConfig, PartConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.config.recurrent import DeltaNetConfig
-from pipeline.model.families.qwen_moe import feed_forwards
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.recurrent_settings import (
     counts_by_layer,
@@ -15,6 +14,8 @@ from pipeline.model.files.recurrent_settings import (
 from pipeline.model.files.rope_settings import rope_from_gguf, rope_from_json
 from pipeline.model.files.rules import Rules, plus_one, stored
 from pipeline.model.files.transformers_config import JsonKeys
+
+from .qwen_moe import feed_forwards
 
 
 def _by_interval(keys: JsonKeys | GgufKeys) -> list[bool]:

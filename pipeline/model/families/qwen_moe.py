@@ -5,10 +5,11 @@ from functools import partial
 
 from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.feed_forward import ExpertsConfig, MlpConfig
-from pipeline.model.families import mixtral
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
 from pipeline.model.files.transformers_config import JsonKeys
+
+from . import mixtral
 
 
 def feed_forwards(keys: JsonKeys, shared: bool) -> list[ExpertsConfig | MlpConfig]:

@@ -12,10 +12,11 @@ import numpy as np
 
 from pipeline.errors import RingError
 from pipeline.kernels.interface import Bytes
-from pipeline.model.files.blob import Extent
-from pipeline.model.files.version import FileVersion
 from pipeline.system.files import ALIGNMENT, handle_of, open_direct, read_at
 from pipeline.system.memory import pages
+
+from .blob import Extent
+from .version import FileVersion
 
 log = logging.getLogger(__name__)
 

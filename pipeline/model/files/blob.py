@@ -13,7 +13,8 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Bytes
-from pipeline.model.files.version import FileVersion
+
+from .version import FileVersion
 
 MAX_JSON_BYTES = 256 << 20
 _LFS_POINTER = b"version https://git-lfs"

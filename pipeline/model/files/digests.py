@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from pipeline.errors import InputError
-from pipeline.model.files.blob import cut_off, unreadable
 from pipeline.system.cache import cache_folder, key_for, load_record, save_record
+
+from .blob import cut_off, unreadable
 
 Span: TypeAlias = tuple[int, int]  # offset and size, in bytes
 

@@ -13,10 +13,11 @@ from typing import Protocol
 
 from pipeline.kernels.interface import Matrix, Ops, StoredMatrix
 from pipeline.kernels.interface.files import FileReader, Fill, Outcome, Places
-from pipeline.model.files.aligned import AlignedFiles
-from pipeline.model.files.blob import Placed, extent_of
-from pipeline.model.files.pieces import PieceReader, cancelled
-from pipeline.model.files.version import FileChanged
+
+from .aligned import AlignedFiles
+from .blob import Placed, extent_of
+from .pieces import PieceReader, cancelled
+from .version import FileChanged
 
 
 class Job(Protocol):

@@ -10,8 +10,9 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Bytes, Floats
-from pipeline.model.files.settings import Settings
-from pipeline.model.files.tensor import Tensor
+
+from .settings import Settings
+from .tensor import Tensor
 
 # These serve engines that also round activations or the cache to FP8, which this one does not.
 _ACTIVATION_SCALES = (

@@ -12,10 +12,11 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.model.config import EMBEDDING, OUTPUT
-from pipeline.model.files.blob import TensorInfo, read_range
-from pipeline.model.files.digests import file_state
-from pipeline.model.files.version import FileVersion
 from pipeline.system.cache import cache_folder, key_for, load_record, save_record
+
+from .blob import TensorInfo, read_range
+from .digests import file_state
+from .version import FileVersion
 
 log = logging.getLogger(__name__)
 

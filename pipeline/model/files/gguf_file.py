@@ -14,7 +14,8 @@ import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from pipeline.errors import InputError
-from pipeline.model.files.blob import Blob, TensorInfo
+
+from .blob import Blob, TensorInfo
 
 MAGIC = b"GGUF"
 

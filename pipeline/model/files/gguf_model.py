@@ -6,14 +6,15 @@ from collections.abc import Callable, Collection, Mapping
 from pipeline.errors import InputError
 from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig
 from pipeline.model.families import find_reader
-from pipeline.model.files.blob import Blob, TensorInfo
-from pipeline.model.files.gguf_config import GgufKeys
-from pipeline.model.files.gguf_file import GgufFile, parse_gguf
-from pipeline.model.files.hub_client import HubUnreachable
-from pipeline.model.files.reader import Gguf
-from pipeline.model.files.settings import Settings
-from pipeline.model.files.source import Source, missing_file
-from pipeline.model.files.weights import Recipe, Weights, check_tensor_set, plan, some_of
+
+from .blob import Blob, TensorInfo
+from .gguf_config import GgufKeys
+from .gguf_file import GgufFile, parse_gguf
+from .hub_client import HubUnreachable
+from .reader import Gguf
+from .settings import Settings
+from .source import Source, missing_file
+from .weights import Recipe, Weights, check_tensor_set, plan, some_of
 
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(.+)")
 PART = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf")

@@ -10,10 +10,6 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.errors import InputError
-from pipeline.model.files import hub_client
-from pipeline.model.files.blob import Blob, local_blob
-from pipeline.model.files.hub_client import HubFile, HubUnreachable
-from pipeline.model.files.source import stays_inside
 from pipeline.system.cache import (
     cache_folder,
     key_for,
@@ -21,6 +17,11 @@ from pipeline.system.cache import (
     save_record,
     write_atomically,
 )
+
+from . import hub_client
+from .blob import Blob, local_blob
+from .hub_client import HubFile, HubUnreachable
+from .source import stays_inside
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")

@@ -6,16 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.errors import InputError
-from pipeline.model.files import unfinished
-from pipeline.model.files.blob import local_blob, unreadable
-from pipeline.model.files.gguf_file import is_gguf, parse_gguf
-from pipeline.model.files.gguf_model import PART, first_part, open_gguf
-from pipeline.model.files.hub import HubRepo
-from pipeline.model.files.hub_client import HubUnreachable
-from pipeline.model.files.safetensors_file import is_safetensors
-from pipeline.model.files.safetensors_model import find_entry, open_safetensors
-from pipeline.model.files.source import Folder, Source
-from pipeline.model.files.weights import Weights, some_of
+
+from . import unfinished
+from .blob import local_blob, unreadable
+from .gguf_file import is_gguf, parse_gguf
+from .gguf_model import PART, first_part, open_gguf
+from .hub import HubRepo
+from .hub_client import HubUnreachable
+from .safetensors_file import is_safetensors
+from .safetensors_model import find_entry, open_safetensors
+from .source import Folder, Source
+from .weights import Weights, some_of
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>.+))?", re.ASCII)
 _QUANT = re.compile(

@@ -6,7 +6,8 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Bytes
-from pipeline.model.files.tensor import Tensor
+
+from .tensor import Tensor
 
 _BLOCK = np.dtype([("scale", "u1"), ("codes", "V16")])
 _LOW_HALVES = np.uint64(0x0F0F0F0F0F0F0F0F)

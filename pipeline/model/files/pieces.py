@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from pipeline.errors import InputError, RingError
 from pipeline.kernels.interface import Bytes, Matrix, Ops, StoredMatrix
-from pipeline.model.files.aligned import AlignedFiles, Buffer
-from pipeline.model.files.blob import Extent, extent_of, read_through
-from pipeline.model.files.tensor import row_bytes
 from pipeline.system.files import ALIGNMENT
+
+from .aligned import AlignedFiles, Buffer
+from .blob import Extent, extent_of, read_through
+from .tensor import row_bytes
 
 # Rows that are not stored as they are held go through numpy, which makes many copies as floats.
 _CONVERTED_VALUES = 1 << 17  # the most in a piece of those

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM, ROPE_FREQS, ModelConfig, Shape
-from pipeline.model.files.gguf_config import GgufKeys
-from pipeline.model.files.rules import Rule, Rules, each_expert, fused_qkv, stored
-from pipeline.model.files.settings import Settings
-from pipeline.model.files.transformers_config import JsonKeys
+
+from .gguf_config import GgufKeys
+from .rules import Rule, Rules, each_expert, fused_qkv, stored
+from .settings import Settings
+from .transformers_config import JsonKeys
 
 Keys = TypeVar("Keys", bound=Settings)
 

@@ -1,8 +1,9 @@
 """config.json or GGUF metadata -> the sizes of a recurrent mixer, and the layers that have one."""
 
 from pipeline.model.config.recurrent import MAX_SCAN_SIZE, MAX_TAPS
-from pipeline.model.files.gguf_config import GgufKeys
-from pipeline.model.files.settings import Settings
+
+from .gguf_config import GgufKeys
+from .settings import Settings
 
 
 def scan_sizes(

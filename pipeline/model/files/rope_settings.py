@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 
 from pipeline.model.config.attention import RopeConfig
-from pipeline.model.files.settings import Settings
+
+from .settings import Settings
 
 
 def rope_from_json(settings: Settings, context: int, head_dim: int = 0) -> RopeConfig:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pipeline.kernels.interface import Floats
-from pipeline.model.files.tensor import Tensor, stacked
+
+from .tensor import Tensor, stacked
 
 
 class Way(NamedTuple):

@@ -9,7 +9,8 @@ import math
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.model.files.blob import Blob, TensorInfo
+
+from .blob import Blob, TensorInfo
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1}

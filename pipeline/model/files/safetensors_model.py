@@ -8,13 +8,14 @@ from typing import Any
 from pipeline.errors import InputError
 from pipeline.model.config import EMBEDDING, OUTPUT
 from pipeline.model.families import find_reader
-from pipeline.model.files.blob import local_blob, read_json
-from pipeline.model.files.fp8 import read_scheme
-from pipeline.model.files.reader import Safetensors
-from pipeline.model.files.safetensors_file import parse_safetensors
-from pipeline.model.files.source import Source, missing_file, stays_inside
-from pipeline.model.files.transformers_config import JsonKeys
-from pipeline.model.files.weights import Weights, check_tensor_set, plan
+
+from .blob import local_blob, read_json
+from .fp8 import read_scheme
+from .reader import Safetensors
+from .safetensors_file import parse_safetensors
+from .source import Source, missing_file, stays_inside
+from .transformers_config import JsonKeys
+from .weights import Weights, check_tensor_set, plan
 
 _IN_LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.(.+)")
 # How multimodal checkpoints name their text model, and what a text-only one has there.

@@ -5,7 +5,8 @@ from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from pipeline.errors import InputError
-from pipeline.model.files.blob import Blob, local_blob, unreadable
+
+from .blob import Blob, local_blob, unreadable
 
 
 class Source(Protocol):

@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike
 from pipeline.errors import InputError
 from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, Bytes, Floats
 from pipeline.model.config import Shape
-from pipeline.model.files.blob import READING, Extent, Placed, TensorInfo, extent_of, read_range
-from pipeline.model.files.version import FileVersion
+
+from .blob import READING, Extent, Placed, TensorInfo, extent_of, read_range
+from .version import FileVersion
 
 _GAP_ROWS = 256  # rows this close together are fetched in one read
 _SLAB_VALUES = 1 << 17  # transposed at a time

@@ -7,8 +7,9 @@ from typing import Any
 from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.attention import AttentionConfig
 from pipeline.model.config.feed_forward import MlpConfig
-from pipeline.model.files.rope_settings import rope_from_json, scaled_context
-from pipeline.model.files.settings import MAX_LAYERS, Settings
+
+from .rope_settings import rope_from_json, scaled_context
+from .settings import MAX_LAYERS, Settings
 
 
 class JsonKeys(Settings):

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipeline.errors import InputError
-from pipeline.model.files.blob import Blob
+
+from .blob import Blob
 
 PARTIAL = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".!qB")
 _AGAIN = "Let it finish, or download it again."

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from pipeline.errors import InputError
 from pipeline.model.config import OUTPUT, BlockConfig, ModelConfig, Shape
-from pipeline.model.files.blob import Blob, TensorInfo
-from pipeline.model.files.fp8 import Fp8
-from pipeline.model.files.reader import Reader
-from pipeline.model.files.rules import Rules, Way, stored
-from pipeline.model.files.source import Source
-from pipeline.model.files.tensor import Tensor
+
+from .blob import Blob, TensorInfo
+from .fp8 import Fp8
+from .reader import Reader
+from .rules import Rules, Way, stored
+from .source import Source
+from .tensor import Tensor
 
 # Checkpoints that switch on attention's biases do not all store all four. An absent one is zero.
 _MAY_BE_ABSENT = tuple(f".attn_{name}.bias" for name in ("q", "k", "v", "output"))

@@ -3,8 +3,9 @@
 import struct
 import zlib
 
-from ...errors import StateError
-from ...params import MAX_CONTEXT
+from pipeline.errors import StateError
+from pipeline.params import MAX_CONTEXT
+
 from .layer import Extent, LayerState, Layout
 
 VERSION = 1

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self
 
-from ...batch import Span
-from ...errors import StateError
+from pipeline.batch import Span
+from pipeline.errors import StateError
 
 
 class Layout(NamedTuple):

@@ -3,8 +3,9 @@
 import copy
 from typing import Self
 
-from ...batch import Span
-from ...kernels.interface.attention import PAGE_TOKENS, Page, PagePool, Run
+from pipeline.batch import Span
+from pipeline.kernels.interface.attention import PAGE_TOKENS, Page, PagePool, Run
+
 from .layer import Extent, LayerState, Layout
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...batch import Span
-from ...kernels.interface import Array, Floats, Ops
-from ...kernels.interface.recurrent import ScanPool, ScanRun, ScanState
+from pipeline.batch import Span
+from pipeline.kernels.interface import Array, Floats, Ops
+from pipeline.kernels.interface.recurrent import ScanPool, ScanRun, ScanState
+
 from .layer import Extent, LayerState, Layout
 
 SNAPSHOT_EVERY = 256  # positions; in a large model, their rows are about as big as one snapshot

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
-from ...batch import Batch
-from ...errors import StateError
+from pipeline.batch import Batch
+from pipeline.errors import StateError
+
 from .dumps import check_head, check_layer, dump_layer
 from .layer import LayerState
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from ...options import shown_size
-from ...params import ContextParams
-from ...system.cache import cache_folder
-from ...system.files import bypass_cache, read_at, write_at
+from pipeline.options import shown_size
+from pipeline.params import ContextParams
+from pipeline.system.cache import cache_folder
+from pipeline.system.files import bypass_cache, read_at, write_at
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...system import watchdog
+from pipeline.system import watchdog
+
 from .reads import Reading, Reads, Streamed
 
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple, Protocol
 
-from ...kernels.interface import Matrix, Ops, StoredMatrix
-from ...kernels.interface.base import Memory
-from ...params import ContextParams
-from ..files.direct import DirectReader
+from pipeline.kernels.interface import Matrix, Ops, StoredMatrix
+from pipeline.kernels.interface.base import Memory
+from pipeline.model.files.direct import DirectReader
+from pipeline.params import ContextParams
+
 from .images import Images, folder_for
 
 log = logging.getLogger(__name__)

@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ...errors import InputError
-from ...kernels.interface import Array, Matrix, StoredMatrix
-from ...kernels.interface.experts import Routes
-from ...options import shown_size
-from ...params import ContextParams
-from ...placement import Assignment
-from ...system.files import ALIGNMENT
-from ...system.memory import landing
-from ..blocks import load_block
-from ..loader import Loader
+from pipeline.errors import InputError
+from pipeline.kernels.interface import Array, Matrix, StoredMatrix
+from pipeline.kernels.interface.experts import Routes
+from pipeline.model.blocks import load_block
+from pipeline.model.loader import Loader
+from pipeline.options import shown_size
+from pipeline.params import ContextParams
+from pipeline.placement import Assignment
+from pipeline.system.files import ALIGNMENT
+from pipeline.system.memory import landing
+
 from .layout import Layout, lay_out, room_in
 from .pool import Pool
 from .reads import Reads, Streamed

@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING
 
 from pipeline.errors import InputError
-from pipeline.model.tokenizer.from_folder import tokenizer_from_folder
-from pipeline.model.tokenizer.from_gguf import tokenizer_from_gguf
-from pipeline.model.tokenizer.harmony import with_harmony
-from pipeline.model.tokenizer.interface import Tokenizer
+
+from .from_folder import tokenizer_from_folder
+from .from_gguf import tokenizer_from_gguf
+from .harmony import with_harmony
+from .interface import Tokenizer
 
 if TYPE_CHECKING:
     from pipeline.model.checkpoint import Checkpoint

@@ -7,11 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.model.tokenizer import harmony
-from pipeline.model.tokenizer.chat_template import copy_messages
-from pipeline.model.tokenizer.interface import Tokenizer
-from pipeline.model.tokenizer.quoting import Message, Quoting
-from pipeline.model.tokenizer.thinking import Thinking
+
+from . import harmony
+from .chat_template import copy_messages
+from .interface import Tokenizer
+from .quoting import Message, Quoting
+from .thinking import Thinking
 
 Adapt = Callable[[list[Message]], list[Message]]
 

@@ -10,21 +10,22 @@ import tokenizers
 from tokenizers import AddedToken
 
 from pipeline.errors import InputError
-from pipeline.model.tokenizer.chat_template import ChatTemplate
-from pipeline.model.tokenizer.end_tokens import END_OF_FILE, END_OF_TURN
-from pipeline.model.tokenizer.folder_settings import (
+
+from .chat_template import ChatTemplate
+from .end_tokens import END_OF_FILE, END_OF_TURN
+from .folder_settings import (
     FindFile,
     FolderSettings,
     read_file,
     read_settings,
 )
-from pipeline.model.tokenizer.interface import Tokenizer, Vocabulary
-from pipeline.model.tokenizer.sentencepiece_vocabulary import (
+from .interface import Tokenizer, Vocabulary
+from .sentencepiece_vocabulary import (
     Piece,
     SentencePieceVocabulary,
     parse_model,
 )
-from pipeline.model.tokenizer.tokenizers_vocabulary import TokenizersVocabulary
+from .tokenizers_vocabulary import TokenizersVocabulary
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,19 @@ import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from pipeline.errors import InputError
-from pipeline.model.tokenizer.added_tokens import is_tag, looks_like_control
-from pipeline.model.tokenizer.chat_template import ChatTemplate
-from pipeline.model.tokenizer.end_tokens import END_OF_FILE, END_OF_TURN
-from pipeline.model.tokenizer.interface import Tokenizer, Vocabulary
-from pipeline.model.tokenizer.sentencepiece_vocabulary import (
+
+from .added_tokens import is_tag, looks_like_control
+from .chat_template import ChatTemplate
+from .end_tokens import END_OF_FILE, END_OF_TURN
+from .interface import Tokenizer, Vocabulary
+from .sentencepiece_vocabulary import (
     Piece,
     SentencePieceVocabulary,
     build_model,
 )
-from pipeline.model.tokenizer.spelling import byte_level_bytes
-from pipeline.model.tokenizer.split_rules import SplitRule, split_rule
-from pipeline.model.tokenizer.tokenizers_vocabulary import TokenizersVocabulary
+from .spelling import byte_level_bytes
+from .split_rules import SplitRule, split_rule
+from .tokenizers_vocabulary import TokenizersVocabulary
 
 T = TypeVar("T")
 Metadata = Mapping[str, Any]

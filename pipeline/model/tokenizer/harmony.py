@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.model.tokenizer.interface import Tokenizer
-from pipeline.model.tokenizer.thinking import Thinking
+from .interface import Tokenizer
+from .thinking import Thinking
 
 ANSWER_HEADER = "<|channel|>final<|message|>"
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from pipeline.errors import InputError
-from pipeline.model.tokenizer.added_tokens import AddedTokens
-from pipeline.model.tokenizer.chat_template import ChatTemplate
-from pipeline.model.tokenizer.long_text import encode_in_pieces
+
+from .added_tokens import AddedTokens
+from .chat_template import ChatTemplate
+from .long_text import encode_in_pieces
 
 
 class Vocabulary(Protocol):

@@ -12,9 +12,10 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.model.tokenizer.added_tokens import AS_TEXT, any_of, is_tag, looks_like_control
-from pipeline.model.tokenizer.interface import Tokenizer, check_unicode
-from pipeline.model.tokenizer.thinking import THINKING_TAGS
+
+from .added_tokens import AS_TEXT, any_of, is_tag, looks_like_control
+from .interface import Tokenizer, check_unicode
+from .thinking import THINKING_TAGS
 
 Message = dict[str, Any]
 Render = Callable[[list[Message], Mapping[str, Any]], str]  # of messages and variables

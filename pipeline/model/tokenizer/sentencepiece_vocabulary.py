@@ -10,8 +10,9 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 from tokenizers import AddedToken
 
 from pipeline.errors import InputError
-from pipeline.model.tokenizer.added_tokens import AddedTokens, is_tag
-from pipeline.model.tokenizer.spelling import sentencepiece_bytes
+
+from .added_tokens import AddedTokens, is_tag
+from .spelling import sentencepiece_bytes
 
 Piece = ModelProto.SentencePiece
 

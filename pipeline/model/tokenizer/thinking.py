@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from pipeline.model.tokenizer.interface import Tokenizer
+from .interface import Tokenizer
 
 THINKING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _ANSWER_TAGS = ("<response>", "</response>")  # Granite 3.3's

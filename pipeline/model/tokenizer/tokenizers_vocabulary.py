@@ -7,8 +7,9 @@ from functools import cached_property
 import tokenizers
 
 from pipeline.errors import InputError
-from pipeline.model.tokenizer.added_tokens import AS_TEXT, AddedTokens, is_tag
-from pipeline.model.tokenizer.spelling import BYTE_OF_LETTER, byte_level_bytes, sentencepiece_bytes
+
+from .added_tokens import AS_TEXT, AddedTokens, is_tag
+from .spelling import BYTE_OF_LETTER, byte_level_bytes, sentencepiece_bytes
 
 logger = logging.getLogger(__name__)
 

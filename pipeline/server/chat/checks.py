@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from ...errors import InputError
+from pipeline.errors import InputError
 
 T = TypeVar("T")
 

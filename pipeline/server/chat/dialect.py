@@ -6,9 +6,10 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...errors import InputError
-from ...model.tokenizer import Tokenizer
-from ...model.tokenizer.harmony import has_channels
+from pipeline.errors import InputError
+from pipeline.model.tokenizer import Tokenizer
+from pipeline.model.tokenizer.harmony import has_channels
+
 from . import forms
 from .channels import HARMONY
 from .forms import Form

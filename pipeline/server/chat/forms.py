@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ...engine.grammar import SPACE
+from pipeline.engine.output.grammar import SPACE
+
 from .reader import MalformedError, Reader, Wait, parse_json
 from .rules import ANY_TEXT, Rules, either, literal
 from .tools import Call, Tools

@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from ...model.tokenizer.chat_prompt import THOUGHT_KEYS
+from pipeline.model.tokenizer.chat_prompt import THOUGHT_KEYS
+
 from .checks import ChatError, optional, required
 
 Message = dict[str, Any]

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...engine.grammar import SPACE, Grammar, GrammarError, check_schema, json_rule
-from ...engine.prompts import Prepared
-from ...engine.ring import Ring, prompts_of, tokenizer_of
-from ...model.tokenizer.chat_prompt import Adapt
-from ...model.tokenizer.harmony import has_channels
+from pipeline.engine.api.ring import Ring, prompts_of, tokenizer_of
+from pipeline.engine.output.grammar import SPACE, Grammar, GrammarError, check_schema, json_rule
+from pipeline.engine.prompts import Prepared
+from pipeline.model.tokenizer.chat_prompt import Adapt
+from pipeline.model.tokenizer.harmony import has_channels
+
 from . import channels
 from .checks import ChatError, optional
 from .dialect import Dialect, find_dialect

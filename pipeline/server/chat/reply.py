@@ -6,8 +6,9 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from ...model.tokenizer.harmony import ANSWER_HEADER
-from ...model.tokenizer.thinking import Thinking
+from pipeline.model.tokenizer.harmony import ANSWER_HEADER
+from pipeline.model.tokenizer.thinking import Thinking
+
 from .channels import read_channels
 from .forms import Form
 from .reader import MalformedError, Reader, Wait

@@ -2,8 +2,9 @@
 
 import json
 
-from ...engine.grammar import json_rule
-from ...model.tokenizer import Tokenizer
+from pipeline.engine.output.grammar import json_rule
+from pipeline.model.tokenizer import Tokenizer
+
 from .tools import Schema, Tool
 
 ANY_TEXT = "/(?s:.*)/"

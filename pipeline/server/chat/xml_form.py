@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ...engine.closed_schema import target
-from ...engine.grammar import GrammarError, json_rule
+from pipeline.engine.output.closed_schema import target
+from pipeline.engine.output.grammar import GrammarError, json_rule
+
 from .forms import NAME_LETTERS, Form, read_closer
 from .reader import MalformedError, Reader, Wait
 from .rules import ANY_TEXT, OPEN_KEYWORDS, Rules, either, literal

@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from ...engine.closed_schema import target
+from pipeline.engine.output.closed_schema import target
+
 from .reader import MalformedError, parse_json
 from .tools import Schema
 

@@ -8,10 +8,10 @@ import numpy as np
 from tokenizers import pre_tokenizers
 
 from pipeline import SamplingParams
+from pipeline.engine.output.logit_options import LogitOptions
+from pipeline.engine.output.tasks import Generating
 from pipeline.engine.prompts import Prompts
 from pipeline.engine.request import Request
-from pipeline.engine.shaping import Shaping
-from pipeline.engine.tasks import Generating
 from pipeline.model.tokenizer import load_tokenizer
 
 CONTEXT = 8192
@@ -121,7 +121,7 @@ class Model:
     def run(self, prompt, logits, **options):
         """`logits` is given the reply's tokens so far."""
         request, params = Request(list(prompt.tokens), 0), SamplingParams(**options)
-        parts = prompt, params, Shaping(), self.tokenizer, CONTEXT, str, lambda step: None
+        parts = prompt, params, LogitOptions(), self.tokenizer, CONTEXT, str, lambda step: None
         task = Generating(request, *parts)
         while not task.outcome.done():
             task.take(logits(request.tokens[len(prompt.tokens) :]))

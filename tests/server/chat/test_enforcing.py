@@ -8,7 +8,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from pipeline.engine.ring import prompts_of
+from pipeline.engine.api.ring import prompts_of
 from pipeline.server.chat import ChatError, prepare, prepare_text
 from tests.server.chat.chat_models import (
     ASK,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from pipeline.engine.ring import prompts_of
+from pipeline.engine.api.ring import prompts_of
 from pipeline.server.chat import ChatError, prepare, prepare_text
 from tests.server.chat.chat_models import ASK, CHANNEL_MARKS, built, model, parsed, tools
 from tests.server.chat.test_enforcing import FORMAT

@@ -1,0 +1,115 @@
+"""What the head gives each worker for an epoch: first its seat, and then its weights."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from pipeline.cluster.failures import Fault, RingFailure, own_failure
+from pipeline.cluster.protocol import INHERITED_OPTIONS, SHARED_OPTIONS, rank_name
+from pipeline.cluster.rank_info import RankInfo
+from pipeline.cluster.transport.link_codecs import link_entries
+from pipeline.cluster.weights import WeightsRefused, piece_bytes, supply
+from pipeline.comm.calls import Call
+from pipeline.datatypes import resolve
+from pipeline.errors import RingError
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.manifest import describe
+from pipeline.options import pick
+from pipeline.params import CommParams, ContextParams
+from pipeline.placement import Assignment, Plan
+
+from .coordinator import Coordinator
+from .epoch import EpochSpec, HeadEpoch
+
+
+def address_for(head: Coordinator, worker: str) -> str:
+    """The head's own, as this worker is to dial it."""
+    address_book = head.endpoint.address_book
+    try:
+        return address_book.own_address(address_book.dial(worker))
+    except RingError as error:
+        raise RingFailure(str(error), Fault.RANK, worker) from None
+
+
+def entries_for(params: ContextParams, comm: CommParams, ring: Sequence[str]) -> list[str]:
+    """Each link's datatype with every option spelt out, so that the head's defaults hold."""
+    entries = link_entries(comm.datatype, (ring[0], *params.named_workers), ring)
+    return [resolve(entry).text for entry in entries]
+
+
+def make_epoch_spec(
+    head: Coordinator, checkpoint: Checkpoint, comm: CommParams, plan: Plan, number: int
+) -> EpochSpec:
+    """For the head's epoch of this number, from 1."""
+    params, config, workers = head.endpoint.params, checkpoint.config, plan.members[1:]
+    about = params.model, config.layers, config.hidden
+    info = RankInfo(head.run + number, 0, plan.members, plan.assignments[0], *about)
+    entries = entries_for(params, comm, plan.members)
+    options = params.as_options() | comm.as_options() | {"layer_split": params.split}
+    common = {
+        "run": head.run,
+        "process": head.endpoint.process,
+        "peers": ",".join(params.peers),
+        "manifest": describe(checkpoint, []),
+        "any_model": bool(head.preset_info.aliases),
+    }
+    attaches = []
+    for rank, address in enumerate(workers, start=1):
+        ring = (address_for(head, address), *workers)
+        theirs = info._replace(rank=rank, ring=ring, assignment=plan.assignments[rank])
+        inherited = pick(options, SHARED_OPTIONS + INHERITED_OPTIONS) | {
+            "comm_datatype": entries[rank]
+        }
+        place = params.peers.index(address) if address in params.peers else 0
+        attaches.append(common | theirs.as_meta() | {"options": inherited, "place": place})
+    is_first = (
+        number == 1 and not head.preset_info.follows and set(workers) <= set(params.named_workers)
+    )
+    return EpochSpec(info, attaches, comm, entries, is_first)
+
+
+def send_weights(
+    head: Coordinator, checkpoint: Checkpoint, epoch: HeadEpoch, rank: int, assignment: Assignment
+) -> None:
+    """See that a worker has its layers, and have it load them. It needs a thread of its own."""
+
+    def check() -> None:
+        if epoch.failure or epoch.over.done():
+            raise RingError("the epoch is over")
+
+    info, strict = epoch.info, rank in epoch.strict
+    try:
+        where = info.ring[rank], info.name(rank)
+        model_hash = send_layers(head, checkpoint, *where, assignment, strict, check)
+        head.call(partial(epoch.load, rank, model_hash))
+    except RingFailure as failure:
+        head.call(partial(epoch.fail, failure))
+
+
+def send_layers(
+    head: Coordinator,
+    checkpoint: Checkpoint,
+    address: str,
+    name: str,
+    assignment: Assignment,
+    strict: bool,
+    check: Callable[[], None],
+) -> str:
+    """Blocks until the worker has them, and returns the model's hash. Raises only RingFailure."""
+    endpoint = head.endpoint
+    try:
+        names = checkpoint.layer_tensors(assignment.layers)
+        dial, timeout = endpoint.address_book.dial(address), endpoint.params.peer_timeout
+        with Call(dial, endpoint.key, timeout, check, name=name) as call:
+            return supply(
+                call, checkpoint, names, check, strict, piece=piece_bytes(endpoint.params)
+            )
+    except RingFailure:
+        raise
+    except WeightsRefused as error:
+        raise RingFailure(
+            str(error), Fault.WORK, address, bad_input=error.bad_input, refusal=True
+        ) from error
+    except RingError as error:
+        raise RingFailure(str(error), Fault.RANK, address) from None
+    except Exception as error:
+        raise own_failure(rank_name(0, endpoint.address_book.own_address()), error) from error

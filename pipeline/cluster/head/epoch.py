@@ -1,0 +1,248 @@
+"""The head's side of one epoch: a ring of given members with given layers, until it fails."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from pipeline.cluster.failures import Fault, RingFailure
+from pipeline.cluster.protocol import RPC_TAGS, Tag, text_field
+from pipeline.cluster.rank.rpc import RpcHandlers
+from pipeline.cluster.rank.trace_sync import TraceCollector
+from pipeline.cluster.rank_info import RankInfo
+from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.transport.link_codecs import LinkCodec
+from pipeline.cluster.transport.stage_link import StageLink
+from pipeline.comm.reactor import Event, Received
+from pipeline.comm.wire import Message, field
+from pipeline.datatypes import EXACT
+from pipeline.errors import RingError, WireError
+from pipeline.params import MAX_CHUNK, CommParams
+from pipeline.trace.recorder import Recorder
+from pipeline.trace.tracer import Tracer
+
+from .membership import Member
+
+log = logging.getLogger(__name__)
+
+_STEPS = (Tag.ACCEPTED, Tag.LINKED, Tag.READY)  # each worker's answers, in order
+_FAULTS = {fault.value: fault for fault in Fault}
+
+
+class EpochSpec(NamedTuple):
+    """What an epoch is to be."""
+
+    info: RankInfo  # the head's
+    attaches: Sequence[dict[str, Any]]  # for each worker
+    comm: CommParams
+    entries: Sequence[str]  # the datatype of each rank's link
+    is_first: bool  # so a link that does not open is a fault of the set-up, and not a loss
+
+
+class HeadEpoch:
+    """One ring as the head runs it. Other threads may use only the futures and `failure`.
+
+    `deliver` gets each returning batch's frames, and `alarm` the first failure.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        spec: EpochSpec,
+        members: Sequence[Member],
+        deliver: Callable[[StageLink, list[bytes]], None],
+        alarm: Callable[[RingFailure], None],
+        tracer: Tracer | None,
+        earlier: RpcHandlers | None,
+    ) -> None:
+        self._endpoint, self._spec, self._alarm = endpoint, spec, alarm
+        self.info = info = spec.info
+        self.ranks = {member: rank for rank, member in enumerate(members, start=1)}
+        self._connections = {
+            rank: one.heartbeat.connection for one, rank in self.ranks.items() if one.heartbeat
+        }
+        self.links = list(map(LinkCodec.of, spec.entries))  # until each worker says what it sends
+        self.strict: set[int] = set()  # the ranks that insist on their own copy of the model
+        recorder = tracer.recorder if tracer else Recorder()
+        self.stage_link: StageLink = StageLink(
+            endpoint, info, lambda frames: deliver(self.stage_link, frames), recorder
+        )
+        self.rpc = RpcHandlers(
+            self.stage_link, info, replace(spec.comm, datatype=spec.entries[0]), earlier
+        )
+        self._trace_collector = (
+            TraceCollector(tracer, self._connections, endpoint.params.peer_timeout)
+            if tracer
+            else None
+        )
+        self._owing = {step: set(self._connections) for step in _STEPS}
+        self._asked: dict[int, list[Future[dict[str, Any]]]] = {
+            rank: [] for rank in self._connections
+        }
+        self.chunk_tokens = MAX_CHUNK  # the least that a worker's backend has stated
+        self.failure: RingFailure | None = None
+        self.linked: Future[None] = Future()
+        self.ready: Future[None] = Future()
+        self.over: Future[None] = Future()
+        self._ending = False
+        self._began = time.monotonic()
+        self._next_notice = self._began + 1.5
+        for member, rank in self.ranks.items():
+            member.rename(rank)
+            self._connections[rank].send(Tag.PIPELINE_ATTACH, spec.attaches[rank - 1])
+
+    def load(self, rank: int, model_hash: str) -> None:
+        """Have a worker load its layers, which it must have by now."""
+        if not self._ending:
+            self._connections[rank].send(Tag.LOAD, {"model_hash": model_hash})
+
+    def ask(
+        self, rank: int, tag: Tag, meta: dict[str, Any], answer: Future[dict[str, Any]]
+    ) -> None:
+        """Call a worker. If the epoch ends first, `answer` raises a RingFailure."""
+        self._asked[rank].append(answer)
+        if self._ending:
+            self._drop_questions()
+        else:
+            self._connections[rank].send(tag, meta)
+
+    def skip(self, batches: Sequence[int]) -> None:
+        """Tell the workers that these are useless."""
+        for connection in () if self._ending else self._connections.values():
+            connection.send(Tag.SKIP, {"batches": list(batches)})
+
+    def fail(self, failure: RingFailure) -> None:
+        if failure.fault == Fault.RANK and self._trace_collector:
+            for member, rank in self.ranks.items():
+                if member.address in failure.suspects:
+                    self._trace_collector.give_up(rank)
+        if not self.failure and not self._ending:
+            self.failure = failure
+            self._alarm(failure)
+
+    def end(self) -> None:
+        """It is `over` once the rest of the trace has come."""
+        if not self._ending:
+            self._ending = True
+            self._drop_questions()
+            if self._trace_collector:
+                self._trace_collector.finish()
+
+    def hear(self, member: Member, event: Event) -> None:
+        """Take an event from a member's control line."""
+        rank = self.ranks.get(member)
+        if rank and isinstance(event, Received) and event.source is self._connections[rank]:
+            try:
+                self._hear(member, rank, event.message)
+            except WireError as error:
+                reason = f"{member.name} sent a malformed message: {error}"
+                self.fail(RingFailure(reason, Fault.WORK, member.address))
+
+    def handle(self, event: Event) -> bool:
+        """Whether the event belongs to this epoch's ring of activations."""
+        try:
+            return self.stage_link.handle(event)
+        except RingFailure as failure:
+            self.fail(failure)
+        except RingError as error:
+            self.fail(RingFailure(str(error), Fault.WORK, self.info.ring[-1]))
+        return True
+
+    def advance(self) -> None:
+        """Call after each round of events."""
+        if self._ending:
+            if not self._trace_collector or self._trace_collector.is_finished():
+                self.stage_link.close()
+                for connection in self._connections.values():
+                    connection.send(Tag.REST)
+                self.over.set_result(None)
+        elif not self.ready.done() and not self.failure:
+            self._advance_start()
+
+    def tick(self) -> None:
+        if self._trace_collector and not self._ending:
+            self._trace_collector.tick()
+
+    @property
+    def is_settled(self) -> bool:
+        return self.ready.done() and not self._ending
+
+    def _hear(self, member: Member, rank: int, message: Message) -> None:
+        tag, meta, accepted = message.tag, message.meta, rank not in self._owing[Tag.ACCEPTED]
+        if tag == Tag.REFUSED:
+            reason = f"{member.name} refuses: {text_field(meta, 'reason')}"
+            self.fail(RingFailure(reason, Fault.WORK, member.address, refusal=True))
+        elif tag == Tag.ACCEPTED and not accepted:
+            self._accept(rank, meta)
+        elif not accepted:
+            return  # it is left over from the last epoch
+        elif tag == Tag.FAILED:
+            fault = _FAULTS.get(field(meta, "fault", str), Fault.WORK)
+            suspects = [self.info.ring[(rank + 1) % self.info.ranks]] * (fault == Fault.LINK)
+            reason, bad_input = text_field(meta, "reason"), field(meta, "bad_input", bool)
+            self.fail(RingFailure(reason, fault, *suspects, member.address, bad_input=bad_input))
+        elif tag in RPC_TAGS and self._asked[rank]:
+            self._asked[rank].pop(0).set_result(meta)
+        elif tag == Tag.TRACE and self._trace_collector:
+            self._trace_collector.hear(rank, meta)
+        elif tag in _STEPS:
+            if tag == Tag.READY:
+                self.chunk_tokens = min(self.chunk_tokens, max(field(meta, "chunk_tokens", int), 1))
+            self._owing[Tag(tag)].discard(rank)
+
+    def _accept(self, rank: int, meta: dict[str, Any]) -> None:
+        entry, stateful = text_field(meta, "entry"), field(meta, "stateful", bool)
+        self.links[rank] = LinkCodec(entry, stateful, field(meta, "own", bool))
+        if field(meta, "strict", bool):
+            self.strict.add(rank)
+        self._owing[Tag.ACCEPTED].discard(rank)
+        if self._ending:
+            return
+        if self._trace_collector:
+            self._trace_collector.begin(rank)
+        if self._owing[Tag.ACCEPTED]:
+            return
+        if problem := self.rpc.lacking(EXACT, self.links[-1].entry):
+            self.fail(RingFailure(problem, Fault.WORK, self.info.ring[-1]))
+            return
+        self.stage_link.open()
+        for each, connection in self._connections.items():
+            connection.send(Tag.LINK, {"receives": self.links[each - 1].entry})
+
+    def _advance_start(self) -> None:
+        now, info, params = time.monotonic(), self.info, self._endpoint.params
+        links = [(0, rank) for rank in sorted(self._owing[Tag.ACCEPTED])]
+        if not links:
+            ends = sorted(self._owing[Tag.LINKED]) + ([] if self.stage_link.upstream else [0])
+            links = [((rank - 1) % info.ranks, rank) for rank in ends]
+        missing = ", ".join(f"{info.name(to)} on link {at} -> {to}" for at, to in links)
+        if not links:
+            if not self.linked.done():
+                self.linked.set_result(None)
+            if not self._owing[Tag.READY]:
+                return self.ready.set_result(None)
+        elif self._spec.is_first:
+            if now - self._began > params.connect_timeout:
+                self.fail(RingFailure(unanswered(missing, params.connect_timeout), Fault.WORK))
+        elif now - self._began > params.peer_timeout:
+            reason = f"no answer within --peer-timeout of {params.peer_timeout:g} s from {missing}"
+            self.fail(RingFailure(reason, Fault.LINK, *(info.ring[end] for end in links[0][::-1])))
+        if now >= self._next_notice:
+            self._next_notice = now + 10
+            loading = ", ".join(map(info.name, sorted(self._owing[Tag.READY])))
+            log.info("waiting for %s", missing or f"{loading} to load")
+        return None
+
+    def _drop_questions(self) -> None:
+        for answers in self._asked.values():
+            while answers:
+                answers.pop().set_exception(RingFailure("the ring has changed", Fault.LEFT))
+
+
+def unanswered(missing: str, timeout: float) -> str:
+    return (
+        f"no answer within --connect-timeout of {timeout:g} s from {missing}. "
+        "Check that it runs, with the same --peers, and its port is open."
+    )

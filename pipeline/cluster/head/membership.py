@@ -1,0 +1,260 @@
+"""The workers that a head knows of, whether in its ring, spare or lost. They outlive any epoch."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from dataclasses import field as made_by
+from typing import NamedTuple
+
+from pipeline.cluster.protocol import Tag, rank_name, text_field
+from pipeline.cluster.rank.metrics import MetricsTag, RecentMetrics, parse_metrics
+from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.transport.heartbeat import Heartbeat
+from pipeline.comm.reactor import Changed, Event, Received
+from pipeline.comm.wire import field
+from pipeline.errors import RingError, WireError
+from pipeline.params.ring import MAX_RANKS
+
+log = logging.getLogger(__name__)
+
+_LONGEST_QUARANTINE_S = 300.0
+_FORGET_AFTER_S = 600.0  # a member's strikes, and a lost one that is no longer announced
+_REDIAL_S = 2.0  # at least; TCP's own retries back off for minutes
+
+
+class PresetInfo(NamedTuple):
+    """What a server tells the head of a ring that is one of several in turn."""
+
+    alias: str = ""  # of this model
+    aliases: tuple[str, ...] = ()  # of every preset
+    missing: frozenset[str] = frozenset()  # named workers to start without, as the last ring did
+    follows: bool = False  # a ring has served before this one, so a silent worker is a loss
+    keeps_workers: bool = False  # they are that ring's, and need no time to start
+
+
+@dataclass(eq=False)
+class Member:
+    address: str
+    name: str
+    link: str
+    named: bool  # by a flag, rather than discovered
+    heartbeat: Heartbeat | None = None
+    redial_at: float = 0
+    present: bool = False  # it has said who it is, on a line that still works
+    instance: int | None = None  # differs for each process that has answered at this address
+    machine: frozenset[str] = frozenset()  # its names for it; a reboot or a container changes one
+    came_at: float | None = None  # when it first answered, unless it is known to be a successor
+    heard_at: float = 0
+    moved: bool = False  # it is lost here, and has returned at another address
+    incarnation: int = 0  # counts its losses and benchings
+    problem: str = ""  # why it was last lost or benched
+    busy: str = ""  # its own reason for not taking layers now
+    owes: int = 0  # answers to a roll call
+    strikes: int = 0
+    quarantined_until: float = 0
+    announced_at: float = 0
+    once: bool = False  # it exits with its head; known from its vitals
+    recent_metrics: RecentMetrics = made_by(default_factory=RecentMetrics)
+    asked_at: float | None = None  # for vitals that have not come yet
+
+    @property
+    def usable(self) -> bool:
+        return self.present and not self.busy and time.monotonic() >= self.quarantined_until
+
+    @property
+    def is_listed(self) -> bool:
+        """A discovered address is a worker only once it has answered as one that is not here."""
+        return not self.moved and bool(self.named or self.present or self.problem)
+
+    def rename(self, rank: int) -> None:
+        self.name, self.link = rank_name(rank, self.address), f"link 0 -> {rank}"
+        if self.heartbeat:
+            self.heartbeat.name, self.heartbeat.link = self.name, self.link
+
+
+class Membership:
+    """Belongs to the port's thread. Others may read `members`, which is replaced and not changed.
+
+    `lost` is told of each member that was present and no longer is.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        run: int,
+        named: Sequence[str],
+        lost: Callable[[Member], None],
+        preset_info: PresetInfo,
+    ) -> None:
+        self._endpoint, self._lost, self._preset_info = endpoint, lost, preset_info
+        self._named = frozenset(named)
+        self._timeout = endpoint.params.peer_timeout
+        self._signature = {"run": run}
+        self.members = {address: Member(address, "", "", True) for address in named}
+        for rank, member in enumerate(self.members.values(), start=1):
+            member.rename(rank)
+            if member.address in preset_info.missing:
+                member.named, member.incarnation, member.announced_at = False, 1, float("inf")
+                member.problem = f"{member.name} was out of the ring before this model was loaded"
+        self._by_connection: dict[object, Member] = {}
+
+    def owner(self, event: Event) -> Member | None:
+        return self._by_connection.get(event.source)
+
+    def notice(self, member: Member, event: Event) -> None:
+        assert member.heartbeat
+        try:
+            member.heartbeat.notice(event)
+            if isinstance(event, Received):
+                member.heard_at = time.monotonic()
+            if event == Changed(member.heartbeat.connection, "connected"):
+                member.heartbeat.connection.send(Tag.HELLO, self._signature)
+            elif isinstance(event, Received) and event.message.tag == Tag.IDENTITY:
+                self._greet(member, event.message.meta)
+            elif isinstance(event, Received) and event.message.tag == MetricsTag.METRICS:
+                self._take_metrics(member, event.message.meta)
+        except WireError as error:
+            self.lose(member, f"{member.name} sent a malformed message: {error}")
+        except RingError as error:
+            self.lose(member, str(error))
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        for member in self.members.values():
+            if not member.present and now >= member.redial_at:
+                self._dial(member)
+            elif member.heartbeat:
+                try:
+                    member.heartbeat.tick()
+                except RingError as error:
+                    self.lose(member, str(error))
+                else:
+                    if member.present and member.busy and not member.owes:
+                        self._ask(member)
+
+    def hear_of(self, addresses: Iterable[str]) -> None:
+        """The workers that are announced now."""
+        now, members = time.monotonic(), dict(self.members)
+        for address in addresses:
+            if address not in members and len(members) < MAX_RANKS - 1:
+                members[address] = Member(address, f"worker {address}", "the head's link", False)
+            if address in members:
+                members[address].announced_at = now
+        for member in self.members.values():
+            patience = self._timeout if member.moved else _FORGET_AFTER_S
+            if not (member.named or member.present) and now > member.announced_at + patience:
+                self._hang_up(members.pop(member.address))
+        self.members = members
+
+    def ping_all(self) -> None:
+        """Each member that is present then `owes` an answer, until it gives one or is lost."""
+        for member in self.members.values():
+            if member.present:
+                self._ask(member)
+
+    def poll_metrics(self, time_link: str = "") -> None:
+        """Of each member that owes none. The one at `time_link` also times its link's rate."""
+        for address, member in self.members.items():
+            if member.present and member.heartbeat and member.asked_at is None:
+                member.asked_at = time.perf_counter()
+                member.heartbeat.connection.send(
+                    MetricsTag.METRICS, {"time_link": address == time_link}
+                )
+
+    def lose(self, member: Member, reason: str) -> None:
+        """Its line goes too, so that nothing that was said on it can arrive late."""
+        was_present, member.present = member.present, False
+        if not was_present and not member.named and reason != member.problem:
+            log.warning("%s", reason)
+        if was_present or member.instance is None:
+            member.problem = reason
+        self._hang_up(member)
+        member.owes, member.asked_at, member.recent_metrics = 0, None, RecentMetrics()
+        member.redial_at = time.monotonic() + (not was_present)
+        if was_present:
+            member.incarnation += 1
+            self._lost(member)
+            self._note_moves()
+
+    def quarantine(self, suspects: Sequence[Member], reason: str) -> tuple[Member, float]:
+        """Do without the one with most strikes, for a time that doubles with each."""
+        now = time.monotonic()
+        for member in suspects:
+            if member.quarantined_until and now > member.quarantined_until + _FORGET_AFTER_S:
+                member.strikes = 0
+            member.strikes += 1
+        member = max(suspects, key=lambda one: one.strikes)
+        seconds = min(2.0 ** min(member.strikes, 16), _LONGEST_QUARANTINE_S)
+        member.quarantined_until, member.problem = now + seconds, reason
+        member.incarnation += 1
+        return member, seconds
+
+    def give_up(self, member: Member, reason: str) -> None:
+        """Count one that has never answered as lost. It is still called."""
+        if not member.present:
+            member.problem, member.incarnation = reason, member.incarnation + 1
+
+    def dismiss(self, error: str) -> None:
+        """Tell every worker that the run is over."""
+        for member in self.members.values():
+            if member.heartbeat:
+                member.heartbeat.connection.send(Tag.DETACH, self._signature | {"error": error})
+                self._hang_up(member, linger=member.present)
+
+    def _greet(self, member: Member, identity: dict[str, object]) -> None:
+        instance, member.busy = field(identity, "instance", int), text_field(identity, "busy")
+        member.owes = max(member.owes - 1, 0)
+        if member.present:
+            return
+        others = self.members.values()
+        if not member.named and any(one.present and one.instance == instance for one in others):
+            return  # another address of a machine that is already here
+        if member.instance is not None:
+            log.info("%s is back", member.name)
+        if instance != member.instance:
+            member.strikes, member.quarantined_until = 0, 0
+        if member.instance is None:
+            member.came_at = time.monotonic()
+        member.machine = frozenset(text_field(identity, key) for key in ("host", "system"))
+        member.instance, member.present, member.moved = instance, True, False
+        self._note_moves()
+        if self._preset_info.aliases:
+            self.poll_metrics()  # so that `once` is known before the ring serves, and any swap
+
+    def _note_moves(self) -> None:
+        """Match lost members with those that have since come from the same process or machine."""
+        members = self.members.values()
+        arrivals = [one for one in members if one.present and one.address not in self._named]
+        for lost in (one for one in members if not (one.present or one.moved)):
+            for new in arrivals:
+                is_later = new.came_at is not None and new.came_at > lost.heard_at
+                if new.instance == lost.instance or (is_later and new.machine & lost.machine):
+                    log.info("%s is back, at %s", lost.name, new.address)
+                    lost.moved, new.came_at = True, None
+                    break
+
+    def _take_metrics(self, member: Member, meta: dict[str, object]) -> None:
+        if member.asked_at is not None:
+            seconds, metrics = time.perf_counter() - member.asked_at, parse_metrics(meta)
+            member.recent_metrics.add(metrics, max(seconds - metrics.took_s, 0.0))
+            member.asked_at, member.once = None, metrics.once
+
+    def _ask(self, member: Member) -> None:
+        if member.heartbeat:
+            member.owes += 1
+            member.heartbeat.connection.send(Tag.HELLO, self._signature)
+
+    def _dial(self, member: Member) -> None:
+        self._hang_up(member)
+        member.heartbeat = Heartbeat(
+            self._endpoint, member.address, member.name, member.link, self._timeout, self._signature
+        )
+        member.redial_at = time.monotonic() + max(self._timeout / 2, _REDIAL_S)
+        self._by_connection[member.heartbeat.connection] = member
+
+    def _hang_up(self, member: Member, linger: bool = False) -> None:
+        if member.heartbeat:
+            del self._by_connection[member.heartbeat.connection]
+            self._endpoint.reactor.hang_up(member.heartbeat.connection, linger)
+            member.heartbeat = None

@@ -1,0 +1,195 @@
+"""What the head has learnt of the machines and their links, and the asking."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any, TypeVar
+
+from pipeline.cluster.protocol import Tag, text_field
+from pipeline.comm.probe import LinkSpeed
+from pipeline.errors import RingError, WireError
+from pipeline.params import ContextParams
+
+from .failures import Unreachable
+from .local_profile import LocalProfiler
+from .machines import NO_LINK
+from .profile import Description, PlanTag, Timings, parse_description, parse_link, parse_timings
+from .speeds import Sample
+
+Answer = TypeVar("Answer")
+Check = Callable[[], None]
+
+_PING_EVERY_MS = 250
+_PATIENCE_S = 150.0  # for one answer, from a rank that is alive
+
+
+class _Refused(Unreachable):
+    """The rank answered, with why it could not measure."""
+
+
+class ClusterProfile:
+    """Each method asks only for what is not known yet. With `fresh`, no rank uses its cache."""
+
+    def __init__(self, params: ContextParams, fresh: bool = False) -> None:
+        self._params, self._fresh = params, fresh
+        self._head = ""
+        self._local_profiler = LocalProfiler(params)
+        self.descriptions: dict[str, Description] = {}
+        self.timings: dict[str, Timings] = {}
+        self.links: dict[tuple[str, str], LinkSpeed] = {}
+        self._tried: set[tuple[str, str]] = set()
+
+    def forget(self, member: str) -> None:
+        self.descriptions.pop(member, None)
+        self.timings.pop(member, None)
+        self._tried = {edge for edge in self._tried if member not in edge}
+        self.links = {edge: link for edge, link in self.links.items() if member not in edge}
+
+    def describe(self, members: Sequence[str], check: Check) -> None:
+        """Comes first, and says which member this process is."""
+        if members[0] != self._head:  # its address depends on who is to reach it
+            self.forget(self._head)
+            self._head = members[0]
+
+        def describe(member: str, check: Check) -> None:
+            self.descriptions[member] = (
+                self._local_profiler.describe()
+                if member == self._head
+                else self._ask(member, PlanTag.DESCRIBE, {}, parse_description, check)
+            )
+
+        _in_groups([[m] for m in members if m not in self.descriptions], describe, check)
+
+    def time_machines(
+        self, members: Sequence[str], sample: Sample, has_experts: bool, check: Check
+    ) -> None:
+        """Hosts are timed at once, and the ranks of one in turn, the roomiest first."""
+
+        def time_machine(member: str, check: Check) -> None:
+            own = self.descriptions[member]
+            twins = [
+                self.timings[other]
+                for other, its in list(self.descriptions.items())
+                if other in self.timings and (its.host, its.setup) == (own.host, own.setup)
+            ]
+            fresh, wanted = self._fresh and not twins, None if twins else sample
+            if member == self._head:
+                found = self._local_profiler.time_machine(wanted, has_experts, fresh, check)
+            else:
+                meta = {
+                    "sample": wanted and wanted._asdict(),
+                    "has_experts": has_experts,
+                    "fresh": fresh,
+                }
+                found = self._ask(member, PlanTag.TIME_MACHINE, meta, parse_timings, check)
+            like = twins[0] if twins else found  # so that noise makes no difference between them
+            self.timings[member] = Timings(
+                speeds=like.speeds, processor=like.processor, disk=found.disk, drive=found.drive
+            )
+
+        hosts = defaultdict(list)
+        for member in sorted(members, key=lambda member: -self.descriptions[member].cap):
+            if member not in self.timings:
+                hosts[self.descriptions[member].host].append(member)
+        _in_groups(list(hosts.values()), time_machine, check)
+
+    def time_links(self, edges: Iterable[tuple[str, str]], check: Check, may_avoid: bool) -> bool:
+        """One at a time, since they may share a medium. Returns whether any was new.
+
+        A link that does not work is noted only if the plan `may_avoid` it. Otherwise the ring's
+        own handshake reports it.
+        """
+        edges = [edge for edge in dict.fromkeys(edges) if edge not in self._tried]
+        for sender, receiver in edges:
+            try:
+                self.links[sender, receiver] = self._time_link(sender, receiver, check)
+            except _Refused:
+                if may_avoid:
+                    self.links[sender, receiver] = NO_LINK
+            self._tried.add((sender, receiver))
+        return bool(edges)
+
+    def _time_link(self, sender: str, receiver: str, check: Check) -> LinkSpeed:
+        if sender == self._head:
+            return self._guarded(
+                receiver, partial(self._local_profiler.time_link, receiver, self._fresh), check
+            )
+        if receiver != self._head:
+            self._ask(receiver, PlanTag.EXPECT, {"address": sender}, dict, check)
+        meta = {"address": receiver, "fresh": self._fresh}
+        return self._ask(sender, PlanTag.TIME_LINK, meta, parse_link, check)
+
+    def _ask(
+        self,
+        member: str,
+        tag: PlanTag,
+        meta: dict[str, Any],
+        parse: Callable[[dict[str, Any]], Answer],
+        check: Check,
+    ) -> Answer:
+        """Pings tell a rank that is measuring from one that is frozen."""
+
+        def ask(check: Check) -> Answer:
+            deadline = time.monotonic() + _PATIENCE_S
+            with self._local_profiler.call(member, self._params.peer_timeout, check) as call:
+                call.send(tag, meta)
+                while time.monotonic() < deadline:
+                    answer = call.receive() if call.poll(_PING_EVERY_MS) else call.ask(Tag.PING)
+                    if answer.tag == tag:
+                        return parse(answer.meta)
+                    if answer.tag != Tag.PONG:
+                        refused = answer.tag == Tag.REFUSED
+                        why = text_field(answer.meta, "reason") if refused else "it has no profiler"
+                        raise _Refused(f"{member} cannot be profiled: {why}", member)
+            raise RingError(f"{member} took over {_PATIENCE_S:g} s to measure itself")
+
+        return self._guarded(member, ask, check)
+
+    @staticmethod
+    def _guarded(member: str, work: Callable[[Check], Answer], check: Check) -> Answer:
+        """A failure is the member's, unless it was `check` that raised it."""
+        stopped = False
+
+        def own_check() -> None:
+            nonlocal stopped
+            stopped = True
+            check()
+            stopped = False
+
+        try:
+            return work(own_check)
+        except (RingError, WireError) as error:
+            if stopped or isinstance(error, Unreachable):
+                raise
+            malformed = f"{member} sent a malformed profile: " * isinstance(error, WireError)
+            raise Unreachable(f"{malformed}{error}", member) from None
+
+
+def _in_groups(groups: list[list[str]], work: Callable[[str, Check], None], check: Check) -> None:
+    """The groups at once, and each one's members in turn. `check` stays on this thread."""
+    stop = threading.Event()
+
+    def stopping() -> None:
+        if stop.is_set():
+            raise RingError("planning has stopped")
+
+    def run(group: list[str], check: Check) -> None:
+        for member in group:
+            work(member, check)
+
+    if len(groups) < 2:
+        return run(groups[0] if groups else [], check)
+    with ThreadPoolExecutor(min(len(groups), 64), "survey") as pool:
+        try:
+            waiting = {pool.submit(run, group, stopping) for group in groups}
+            while waiting:
+                done, waiting = wait(waiting, 0.05, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                check()
+        finally:
+            stop.set()
+    return None

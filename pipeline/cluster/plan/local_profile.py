@@ -1,0 +1,173 @@
+"""Measuring the rank that this process is."""
+
+import logging
+import os
+import platform
+from collections.abc import Callable
+
+import psutil
+
+from pipeline.address import Address, parse_address
+from pipeline.cluster.experts.pattern import patterns_of
+from pipeline.cluster.protocol import Tag
+from pipeline.comm.calls import Call
+from pipeline.comm.keys import key_of
+from pipeline.comm.network import resolve
+from pipeline.comm.probe import LinkSpeed, measure, round_trips, still_holds
+from pipeline.errors import DeviceError, RingError
+from pipeline.kernels.choose import cpu_ops, gpu_ops, threads_per_rank
+from pipeline.kernels.gpus import Gpu, gpu_of, has_native_ops, working_gpu
+from pipeline.params import ContextParams
+from pipeline.system.cache import key_for
+from pipeline.system.free_memory import free_memory, host_id
+from pipeline.system.memory import rss
+from pipeline.system.processes import allowed_processors, usable_cores
+
+from .disk import drive_of, storage_for, streamed_from, time_disk
+from .machines import Machine, Speeds
+from .profile import Description, Timings
+from .records import WEEK_S, Record
+from .speeds import Sample, time_apart, time_ops
+
+log = logging.getLogger(__name__)
+
+_DISTURBED_S = 600.0  # how long a figure is kept that was taken on a busy machine
+_SUSTAINED = 0.85  # of a drive's rate in a short burst, over a small file
+_LARGEST_PROBE = 1 << 20
+_LEAST_SAMPLE = 1 << 22
+_LINK_TIMEOUT_S = 5.0
+
+
+class LocalProfiler:
+    """Make it before any weights are loaded: what the process takes later counts as free."""
+
+    def __init__(self, params: ContextParams) -> None:
+        has_gpu = gpu_of(params) is not None  # its driver is part of the idle process
+        self._params, self._idle = params, rss()
+        self._threads = threads_per_rank(params)
+        self._native = has_native_ops() and (has_gpu or params.backend != "torch")
+        self._repacks = params.layer_images == "off" or not self._native
+        processor = platform.machine(), os.cpu_count(), usable_cores(), allowed_processors()
+        self._setup = key_for(processor, os.environ.get("PIPELINE_ISA"), self._threads)
+
+    def describe(self) -> Description:
+        params, held = self._params, max(rss() - self._idle, 0)
+        gpu = working_gpu(params)
+        device_pool = {f"{host_id()}/{gpu.info.identity}": gpu.memory()} if gpu else {}
+        if gpu and gpu.info.shares_memory:  # where its buffers may not count as the process's
+            held = max(held, gpu.device.allocated())
+        patterns = patterns_of(params) if params.expert_residency == "peer" else {}
+        return Description(
+            host=host_id(),
+            setup=key_for(self._setup, self._native, gpu and self._kind_of(gpu)),
+            pools={name: free + held for name, free in free_memory().items()},
+            device_pool=device_pool,
+            max_memory=params.max_memory or 0,
+            idle=self._idle,
+            threads=self._threads,
+            cores=psutil.cpu_count(logical=False) or os.cpu_count() or 1,
+            gpu_layers=-1 if params.gpu_layers is None else params.gpu_layers,
+            gpu_is_optional=bool(gpu and gpu.is_optional),
+            gpu_shares_memory=bool(gpu and gpu.info.shares_memory),
+            cpu_moe=params.keeps_experts_on_cpu,
+            expert_cache=params.expert_cache or 0,
+            expert_slots=params.expert_slots or 0,
+            prefetch=params.prefetch == "on",
+            repacks=self._repacks,
+            has_model=bool(params.model),
+            storage=0 if params.model else storage_for(params),
+            expert_peers=list(patterns),
+            expert_patterns=list(patterns.values()),
+        )
+
+    def time_machine(
+        self, sample: Sample | None, has_experts: bool, fresh: bool, check: Callable[[], None]
+    ) -> Timings:
+        """With no sample, only its drive."""
+        params, speeds, processor = self._params, Speeds(), Speeds()
+        if sample:
+            speeds = processor = self._speeds(None, sample, fresh, check)
+        if sample and (gpu := working_gpu(params)):
+            speeds = self._speeds(gpu, sample, fresh, check)
+
+        as_images = not (has_experts or self._repacks)
+        place = streamed_from(params, as_images)
+        record = Record(
+            self._params.cache_dir, "disk", [drive_of(place), as_images], ["bytes_per_s"]
+        )
+        if fresh or not (rate := record.load()):
+            try:
+                record.save(rate := [_SUSTAINED * time_disk(place, as_images)])
+            except (OSError, RingError) as error:
+                log.warning("the disk of %s cannot be timed, so the plan guesses: %s", place, error)
+                rate = [Machine.disk]
+        if params.disk_rate and params.disk_rate < rate[0]:
+            disk, drive = float(params.disk_rate), ""
+        else:
+            disk, drive = rate[0], f"{host_id()}/{drive_of(place)}"
+        return Timings(speeds=speeds, processor=processor, disk=disk, drive=drive)
+
+    def _kind_of(self, gpu: Gpu) -> tuple[object, ...]:
+        return (
+            gpu.info.name.partition(":")[0],
+            gpu.info.model,
+            gpu.info.driver,
+            self._params.uses_torch,
+        )
+
+    def _speeds(
+        self, gpu: Gpu | None, sample: Sample, fresh: bool, check: Callable[[], None]
+    ) -> Speeds:
+        """Of the GPU, or with None of the CPU."""
+        native, device = self._native and not gpu, self._kind_of(gpu) if gpu else ("cpu", None)
+
+        def record(size: int) -> Record:
+            subject = self._setup, native, *device, *sample._replace(size=size)
+            return Record(self._params.cache_dir, "speeds", subject, Speeds._fields)
+
+        size = self._room_for(sample.size, native, gpu)
+        if not fresh and (figures := record(sample.size).load() or record(size).load()):
+            return Speeds(*figures)
+        try:
+            if native:
+                timed = time_apart(self._threads, sample._replace(size=size), check)
+            else:
+                ops = gpu_ops(gpu, self._params) if gpu else cpu_ops("torch", self._threads)
+                timed = time_ops(ops, sample._replace(size=size), gpu is not None)
+        except (OSError, MemoryError, RuntimeError, DeviceError) as error:
+            name = gpu.info.name if gpu else "this machine"
+            log.warning("%s cannot be timed, so the plan guesses its speed: %s", name, error)
+            return Speeds()
+        record(size).save(timed.speeds, _DISTURBED_S if timed.disturbed else WEEK_S)
+        return timed.speeds
+
+    def _room_for(self, size: int, apart: bool, gpu: Gpu | None) -> int:
+        """The sample is halved until it fits beside what this rank holds."""
+        cap = (self._params.max_memory or 1 << 62) - (self._idle if apart else rss())
+        room = min(cap, min(free_memory().values()) // 2)
+        room = min(room, gpu.memory(with_held=False) // 2) if gpu else room
+        while size > max(room, _LEAST_SAMPLE):
+            size //= 2
+        return size
+
+    def call(self, address: str, timeout: float, check: Callable[[], None]) -> Call:
+        """To the same one of a host's addresses as the ring dials."""
+        host, port = parse_address(address)
+        dial = Address(str(resolve(host)[0]), port)
+        return Call(dial, key_of(self._params), timeout, check, name=address)
+
+    def time_link(self, address: str, fresh: bool, check: Callable[[], None]) -> LinkSpeed:
+        """A figure from the cache is first held against a few short messages."""
+        record = Record(
+            self._params.cache_dir,
+            "link",
+            [address, key_of(self._params) is None],
+            LinkSpeed._fields,
+        )
+        with self.call(address, _LINK_TIMEOUT_S, check) as call:
+            round_trip, known = round_trips(call, Tag.PROBE), None if fresh else record.load()
+            if known and still_holds(LinkSpeed(*known), round_trip):
+                return LinkSpeed(*known)
+            link = measure(round_trip, largest=_LARGEST_PROBE)
+        record.save(link)
+        return link

@@ -1,0 +1,237 @@
+"""The control messages: what a rank is, and how the head's requests use their expert peers."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from enum import StrEnum
+from functools import cache, partial
+from importlib import metadata
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from pipeline.cluster.experts.peers import Peers
+from pipeline.cluster.experts.service import ExpertService
+from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.comm.calls import Call
+from pipeline.comm.keys import ClusterKey, key_of
+from pipeline.comm.reactor import PeerId
+from pipeline.comm.wire import Message
+from pipeline.errors import InputError, PipelineError, RingError
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.manifest import model_hash
+from pipeline.params import ContextParams
+from pipeline.params.combined import COMBINED, COMBINED_STATIC, SOLO
+
+from .metrics import parse_peers, peer_state
+
+log = logging.getLogger(__name__)
+
+_MAX_ASKERS = 32  # whose answers are being worked out
+_HASH_WAIT_S = 4
+_WORKER_WAIT_S = 2
+
+
+class ControlTag(StrEnum):
+    ENGINE_INFO = "\x41"
+    SET_EXPERT_MODE = "\x44"
+
+
+class Status(NamedTuple):
+    """What a rank knows of itself at one moment."""
+
+    checkpoint: Checkpoint | None = None
+    workers: tuple[str, ...] = ()  # on the head, the addresses of the ring's other ranks
+    layer_split: tuple[int, ...] = ()  # each rank's count of layers; on a worker, its own
+    linked: bool = False  # the head's ring is loaded and whole; a worker has a head
+    peers: Peers | None = None
+    mode: str = COMBINED  # what requests ask for unless they say otherwise
+    experts: ExpertService | None = None
+    alias: str = ""  # of the model, if a server has named it
+    aliases: tuple[str, ...] = ()  # of the presets
+
+
+class AdminService:
+    """Answers on threads of its own, since it may have to hash the model or ask the workers."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        params: ContextParams,
+        status: Callable[[], Status],
+        set_mode: Callable[[str], None] | None = None,
+    ) -> None:
+        self._endpoint, self._params, self._status, self._set_mode = (
+            endpoint,
+            params,
+            status,
+            set_mode,
+        )
+        self._key = key_of(params)
+        self._room = threading.Semaphore(_MAX_ASKERS)
+        self._hashing: threading.Thread | None = None
+        self._starting = threading.Lock()
+        endpoint.route(ControlTag.ENGINE_INFO, self._engine_info)
+        endpoint.route(ControlTag.SET_EXPERT_MODE, self._set_expert_mode)
+
+    def close(self) -> None:
+        """It holds nothing between questions."""
+
+    def _engine_info(self, caller: PeerId, message: Message) -> None:
+        self._answer(caller, message.tag, partial(self._info, message.meta.get("quick") is True))
+
+    def _set_expert_mode(self, caller: PeerId, message: Message) -> None:
+        outcome: dict[str, Any] = {"success": True}
+        asked = message.meta.get("mode")
+        if self._set_mode is None:
+            outcome = _failure("not_head", "this is a worker; the head sets the mode of its ring")
+        else:
+            try:
+                self._set_mode(mode := self._params.checked_mode(asked))
+                log.info("requests now run %s, unless they say otherwise", mode)
+            except InputError as error:
+                code = COMBINED_STATIC if str(error).startswith(COMBINED_STATIC) else "bad_mode"
+                outcome = _failure(code, str(error)[:300])
+        self._answer(caller, message.tag, lambda: outcome | {"mode": self._info(True)["mode"]})
+
+    def _answer(self, caller: PeerId, tag: str, make: Callable[[], dict[str, Any]]) -> None:
+        reactor = self._endpoint.reactor
+
+        def reply(tag: str, meta: dict[str, Any]) -> None:
+            reactor.reply(caller, tag, meta)
+
+        def work() -> None:
+            try:
+                reactor.call_soon(partial(reply, tag, make()))
+            except Exception as error:
+                log.debug("a control message failed", exc_info=True)
+                reactor.call_soon(partial(reply, Tag.REFUSED, {"reason": repr(error)}))
+            finally:
+                self._room.release()
+
+        if not self._room.acquire(blocking=False):
+            raise RingError(f"it is answering {_MAX_ASKERS} control messages already")
+        threading.Thread(target=work, name="control", daemon=True).start()
+
+    def _info(self, quick: bool) -> dict[str, Any]:
+        """A quick answer does not wait for the model's hash."""
+        status = self._status()
+        with ThreadPoolExecutor(16) as pool:
+            theirs = list(pool.map(self._peers_of, workers_of(self._params, status)))
+        if not quick and (checkpoint := _checkpoint_of(status)):
+            self._hash(checkpoint)
+        return engine_info(self._params, status, theirs)
+
+    def _peers_of(self, worker: str) -> list[dict[str, Any]] | None:
+        """A worker's expert peers, or None if it does not answer."""
+        try:
+            info = ask(worker, self._key, _WORKER_WAIT_S, ControlTag.ENGINE_INFO, {"quick": True})
+            return parse_peers(info)
+        except PipelineError:
+            return None
+
+    def _hash(self, checkpoint: Checkpoint) -> None:
+        """It is still unknown afterwards, if a large model is hashed for the first time."""
+
+        def work() -> None:
+            with suppress(PipelineError, OSError):
+                model_hash(checkpoint)
+
+        if not checkpoint.known_hash:
+            with self._starting:
+                if not (self._hashing and self._hashing.is_alive()):
+                    self._hashing = threading.Thread(target=work, name="hash", daemon=True)
+                    self._hashing.start()
+            self._hashing.join(_HASH_WAIT_S)
+
+
+def workers_of(params: ContextParams, status: Status) -> tuple[str, ...]:
+    return status.workers or (() if params.is_worker else params.named_workers)
+
+
+def engine_info(
+    params: ContextParams, status: Status, theirs: Sequence[list[dict[str, Any]] | None]
+) -> dict[str, Any]:
+    """`theirs` has the expert peers of each of `workers_of`, or None for one that is silent."""
+    shards = status.experts.shards() if status.experts else []
+    checkpoint, workers = _checkpoint_of(status), workers_of(params, status)
+    own = status.peers.report() if status.peers else []
+    groups = [group for group in (own, *theirs) if group]  # of each rank that has peers
+    peers = [peer for group in groups for peer in group]
+    attached = bool(groups) and all(any(p["connected"] for p in group) for group in groups)
+    split_mode = "expert" if peers or shards or params.expert_peers else "none"
+    if split_mode == "none" and (workers or (params.is_worker and status.linked)):
+        split_mode = "layer"
+    # Without expert peers, a head's peers are the other ranks of its ring.
+    shown = (
+        peers
+        or [peer_state(peer, False, False) for peer in params.expert_peers]
+        or [
+            peer_state(worker, group is not None, group is not None and status.linked)
+            for worker, group in zip(workers, theirs, strict=True)
+        ]
+    )
+    if params.is_worker:
+        role, combined = "worker", attached or bool(shards)
+        attached = bool(shards) or status.linked
+    else:
+        role = params.role or ("head" if shown or params.discover else "standalone")
+        combined = params.is_layer_mode or (attached and status.mode == COMBINED)
+        attached = status.linked if params.is_layer_mode else attached
+    served = ["layers", "experts"] if params.is_worker else ["set_expert_mode"]
+    return {
+        "engine": "pipeline-run",
+        "version": _version(),
+        "preset_aliases": list(status.aliases),
+        "role": role,
+        "mode": COMBINED if combined else SOLO,
+        "split_mode": split_mode,
+        "capabilities": ["engine_info", *served],
+        "peer_addr": ",".join(dict.fromkeys(peer["address"] for peer in shown)),
+        "peer_reachable": bool(shown) and all(peer["reachable"] for peer in shown),
+        "peer_connected": bool(shown) and all(peer["connected"] for peer in shown),
+        "layer_split": "/".join(map(str, status.layer_split)),
+        "combined_capable": params.is_worker or params.is_layer_mode or bool(peers),
+        "combined_head_attached": attached,
+        "pipeline_capable": params.is_worker or bool(workers) or params.discover,
+        "model_alias": status.alias or (alias_of(checkpoint.name) if checkpoint else ""),
+        "model_hash": (checkpoint and checkpoint.known_hash) or "",
+        "model_path": params.model,
+        "expert_peers": [peer_state(p["address"], p["reachable"], p["connected"]) for p in peers],
+    }
+
+
+def _checkpoint_of(status: Status) -> Checkpoint | None:
+    shards = status.experts.shards() if status.experts else []
+    return status.checkpoint or next((one.checkpoint for one in shards), None)
+
+
+def ask(
+    address: str, key: ClusterKey | None, timeout: float, tag: ControlTag, meta: dict[str, Any]
+) -> dict[str, Any]:
+    """A rank's answer to a control message."""
+    with Call(address, key, timeout) as call:
+        answer = call.ask(tag, meta)
+    if answer.tag == Tag.REFUSED:
+        raise RingError(f"{address} refuses: {text_field(answer.meta, 'reason')}")
+    if answer.tag != tag:
+        raise RingError(f"{address} answers {tag.name} with {answer.tag!r}")
+    return answer.meta
+
+
+def _failure(code: str, reason: str) -> dict[str, Any]:
+    return {"success": False, "error": code, "reason": reason}
+
+
+def alias_of(name: str) -> str:
+    return PurePath(name).name.removesuffix(".gguf")
+
+
+@cache
+def _version() -> str:
+    try:
+        return metadata.version("pipeline-run")
+    except metadata.PackageNotFoundError:  # run from a checkout
+        return "unknown"

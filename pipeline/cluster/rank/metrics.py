@@ -1,0 +1,205 @@
+"""How a rank is doing: its memory, its computing thread, and its link to the next rank.
+
+An answer is made apart from the computing thread, so it never waits behind a batch.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from itertools import pairwise
+from typing import Any
+
+from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.rank_info import RankInfo
+from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.transport.stage_link import StageLink
+from pipeline.comm import wire
+from pipeline.comm.probe import probe_link
+from pipeline.comm.reactor import PeerId
+from pipeline.errors import PipelineError, WireError
+from pipeline.system.memory import rss
+
+from .job_queue import JobQueue
+from .runner_cache import RunnerCache
+
+METRICS_EVERY_S = 0.5
+THE_HEAD = "head"  # as a link's end, since workers may know it by different addresses
+_READINGS = 5  # over which shares and rates are taken
+_STALE_S = 3.0
+_COUNTING_SHARE = 0.002  # of the computing thread's time, at most
+
+
+class MetricsTag(StrEnum):
+    METRICS = "vitals"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankMetrics:
+    clock_s: float
+    waited_s: float
+    rss_bytes: int
+    cache_bytes: int = 0  # when it was last counted, between two batches
+    is_counted: bool = False
+    once: bool  # it exits with its head
+    expert_peers: list[dict[str, Any]] = field(default_factory=list)
+    # The link to the next rank. A figure that has not been measured is 0.
+    next: str = ""  # its address, or THE_HEAD
+    prefill_datatype: str = ""
+    decode_datatype: str = ""
+    sent_bytes: int = 0  # in this epoch
+    round_trip_s: float = 0.0
+    bytes_per_s: float = 0.0
+    took_s: float = 0.0  # to read all this
+
+
+def peer_state(address: str, reachable: bool, connected: bool) -> dict[str, Any]:
+    return {"address": address, "reachable": reachable, "connected": connected}
+
+
+def parse_peers(meta: dict[str, Any]) -> list[dict[str, Any]]:
+    peers = wire.field(meta, "expert_peers", list)
+    if not all(type(peer) is dict for peer in peers):
+        raise WireError("an expert peer is not a map")
+    return [
+        peer_state(
+            text_field(peer, "address"),
+            wire.field(peer, "reachable", bool),
+            wire.field(peer, "connected", bool),
+        )
+        for peer in peers
+    ]
+
+
+def parse_metrics(meta: dict[str, Any]) -> RankMetrics:
+    values: dict[str, Any] = {"expert_peers": parse_peers(meta)}
+    for name, kind in RankMetrics.__annotations__.items():
+        if kind is str:
+            values[name] = text_field(meta, name)
+        elif name not in values:
+            values[name] = wire.field(meta, name, kind)
+            if not 0 <= values[name] < math.inf:
+                raise WireError(f"{name} is out of range")
+    return RankMetrics(**values)
+
+
+class MetricsReader:
+    """Reads this rank's vitals."""
+
+    def __init__(self, jobs: JobQueue, runner_cache: RunnerCache, once: bool) -> None:
+        self._jobs, self._runner_cache, self._once = jobs, runner_cache, once
+        self._rates: dict[object, float] = {}  # of the link that was last timed
+        self._timing: threading.Thread | None = None
+        self._cache_bytes: int | None = None
+        self._count_at = 0.0
+
+    def read(
+        self, stage_link: StageLink | None, info: RankInfo | None, round_trip_s: float = 0.0
+    ) -> RankMetrics:
+        (clock_s, waited_s), link = self._jobs.clocks(), dict[str, Any]()
+        if stage_link and info:
+            link = {
+                "next": info.ring[info.next_rank] if info.next_rank else THE_HEAD,
+                "prefill_datatype": stage_link.encoder.prefill.text,
+                "decode_datatype": stage_link.encoder.decode.text,
+                "sent_bytes": stage_link.encoder.bytes,
+                "round_trip_s": round_trip_s,
+                "bytes_per_s": self._rates.get(stage_link.next_address, 0.0),
+            }
+        if clock_s >= self._count_at:
+            self._count_at = math.inf
+            self._jobs.put(self._count)
+        runner, cache_bytes = self._runner_cache.runner, self._cache_bytes
+        return RankMetrics(
+            clock_s=clock_s,
+            waited_s=waited_s,
+            rss_bytes=rss(),
+            cache_bytes=cache_bytes or 0,
+            is_counted=cache_bytes is not None,
+            once=self._once,
+            expert_peers=runner.peers.report() if runner else [],
+            **link,
+            took_s=time.perf_counter() - clock_s,
+        )
+
+    def time_link(self, stage_link: StageLink) -> None:
+        """In the background, unless that is under way. The link should be idle."""
+
+        def work() -> None:
+            with suppress(PipelineError):
+                speed = probe_link(stage_link.next_address, Tag.PROBE, lambda: None, stage_link.key)
+                self._rates = {stage_link.next_address: speed.bytes_per_s}
+
+        if not (self._timing and self._timing.is_alive()):
+            self._timing = threading.Thread(target=work, name="probe", daemon=True)
+            self._timing.start()
+
+    def _count(self) -> None:
+        """On the computing thread, which owns the cache. A large one is counted less often."""
+        began, runner = time.thread_time(), self._runner_cache.runner
+        self._cache_bytes = runner.shard.cache_bytes if runner else 0
+        self._count_at = time.perf_counter() + (time.thread_time() - began) / _COUNTING_SHARE
+
+
+def serve_metrics(
+    endpoint: Endpoint,
+    metrics_reader: MetricsReader,
+    outlet: Callable[[], tuple[StageLink, RankInfo, float] | None],
+) -> None:
+    """Have a worker's port answer. `outlet` gives what `MetricsReader.read` takes."""
+
+    def answer(caller: PeerId, message: wire.Message) -> None:
+        stage_link, info, round_trip_s = outlet() or (None, None, 0.0)
+        if stage_link and message.meta.get("time_link") is True:
+            metrics_reader.time_link(stage_link)
+        metrics = metrics_reader.read(stage_link, info, round_trip_s)
+        endpoint.reactor.reply(caller, MetricsTag.METRICS, asdict(metrics))
+
+    endpoint.route(MetricsTag.METRICS, answer)
+
+
+class RecentMetrics:
+    """A rank's latest vitals, as the head has heard them. One thread adds, and any may read."""
+
+    def __init__(self) -> None:
+        self._readings: tuple[RankMetrics, ...] = ()
+        self._round_trips: tuple[float, ...] = ()
+        self._heard_at = 0.0
+
+    def add(self, metrics: RankMetrics, round_trip_s: float = 0.0) -> None:
+        self._readings = (*self._readings, metrics)[-_READINGS:]
+        self._round_trips = (*self._round_trips, round_trip_s)[-_READINGS:]
+        self._heard_at = time.monotonic()
+
+    @property
+    def silent_s(self) -> float | None:
+        return time.monotonic() - self._heard_at if self._heard_at else None
+
+    @property
+    def latest(self) -> RankMetrics | None:
+        """None once it is too old to be shown as the present."""
+        return self._readings[-1] if self._fresh() else None
+
+    @property
+    def round_trip_s(self) -> float:
+        """From the head. Noise only ever adds time."""
+        return min(self._round_trips, default=0.0) if self._fresh() else 0.0
+
+    def busy_share(self) -> float | None:
+        readings = self._fresh()
+        if len(readings) < 2 or (seconds := readings[-1].clock_s - readings[0].clock_s) <= 0:
+            return None
+        return min(max(1 - (readings[-1].waited_s - readings[0].waited_s) / seconds, 0.0), 1.0)
+
+    def sent_bytes_per_s(self) -> float | None:
+        readings = self._fresh()
+        if len(readings) < 2 or (seconds := readings[-1].clock_s - readings[0].clock_s) <= 0:
+            return None
+        counts = pairwise(one.sent_bytes for one in readings)  # which a new epoch starts afresh
+        return sum(new - old if new >= old else new for old, new in counts) / seconds
+
+    def _fresh(self) -> tuple[RankMetrics, ...]:
+        return self._readings if time.monotonic() - self._heard_at < _STALE_S else ()

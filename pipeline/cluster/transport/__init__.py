@@ -1,0 +1,1 @@
+"""Connections between ranks: the endpoint, heartbeats, and the links that carry activations."""

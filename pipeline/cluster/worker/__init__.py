@@ -1,0 +1,1 @@
+"""A worker process: it waits for a head, and runs the layers that the head assigns."""

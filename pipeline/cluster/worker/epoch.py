@@ -1,0 +1,309 @@
+"""A worker's part in one epoch, from PIPELINE_ATTACH to the next one or to DETACH."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pipeline.cluster.failures import Fault, RingFailure, reason_of
+from pipeline.cluster.protocol import MAX_BYTES_IN_FLIGHT, RPC_TAGS, Tag, text_field
+from pipeline.cluster.rank import trace_sync
+from pipeline.cluster.rank.cancelled import CancelledBatches, parse_skip
+from pipeline.cluster.rank.compute_thread import ComputeThread
+from pipeline.cluster.rank.rpc import RpcHandlers
+from pipeline.cluster.rank_info import RankInfo
+from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.transport.heartbeat import Heartbeat, ping_interval
+from pipeline.cluster.transport.stage_link import StageLink
+from pipeline.cluster.weights import WeightReceiver
+from pipeline.comm.payloads import MAX_FRAME_BYTES
+from pipeline.comm.reactor import Event, PeerId, Received
+from pipeline.comm.wire import Message, field
+from pipeline.datatypes import EXACT
+from pipeline.errors import DeviceError, InputError, PipelineError, RingError
+from pipeline.params import ContextParams
+from pipeline.trace.recorder import Kind, Recorder
+
+log = logging.getLogger(__name__)
+
+_MAX_QUEUED_BYTES = 4 * MAX_BYTES_IN_FLIGHT + MAX_FRAME_BYTES  # a payload may outgrow its values
+
+
+class HeadInfo(NamedTuple):
+    """The head that a worker serves."""
+
+    caller: PeerId
+    run: int
+    process: str
+
+
+class WorkerEpoch:
+    """A failure is only reported. The head, which sees every rank, decides what follows."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        compute_thread: ComputeThread,
+        receiver: WeightReceiver,
+        params: ContextParams,
+        head: HeadInfo,
+        info: RankInfo,
+        earlier: "WorkerEpoch | None",
+    ) -> None:
+        """`earlier` is this head's last epoch here, if there was one."""
+        self.head, self.info, self.params = head, info, params
+        self.interval = ping_interval(params.peer_timeout)
+        self.idle = False  # the epoch is over, but this is still that head's worker
+        self.ended = False
+        self.dropped = False  # it ended without a word from the head
+        self.error: str | None = None  # why it ended, unless the head simply finished
+        self._endpoint, self._compute_thread, self._receiver = endpoint, compute_thread, receiver
+        endpoint.address_book.admit("ring", [info.ring[info.previous_rank]])
+        self._recorder = Recorder()
+        self._stage_link = StageLink(endpoint, info, self._take, self._recorder)
+        self._cancelled = CancelledBatches(self._recorder)
+        before = earlier._rpc if earlier else None
+        self._rpc: RpcHandlers = RpcHandlers(self._stage_link, info, params.comm, before)
+        self._heartbeat: Heartbeat | None = None
+        self._waiting: deque[list[bytes]] = deque()
+        self._failed = False
+        self._heard = time.monotonic()
+        self._bytes_in = self._bytes_done = 0  # each has one writer, so neither needs a lock
+
+    def handle(self, event: Event) -> bool:
+        """Whether the event was this session's."""
+        try:
+            if self._heartbeat and event.source is self._heartbeat.connection:
+                self._check_link(lambda heartbeat: heartbeat.notice(event))
+            elif event.source == self.head.caller and isinstance(event, Received):
+                self._heard = time.monotonic()
+                return self._handle_command(event.message)
+            else:
+                linked = self._stage_link.upstream
+                if self.idle or not self._stage_link.handle(event):
+                    return False
+                if self._stage_link.upstream and not linked:
+                    self._tell(Tag.LINKED)
+        except RingFailure as failure:
+            self._fail(self._seen(failure), failure.fault)
+        except PipelineError as error:
+            self._fail(self._seen(error), Fault.WORK)
+        return True
+
+    def tick(self) -> None:
+        head, timeout = self.info.name(0), self.params.peer_timeout
+        now = time.monotonic()
+        if not self._endpoint.reactor.reply(self.head.caller, Tag.PONG):
+            self._leave(f"the head, {head}, is lost: its connection closed")
+        elif now - self._heard > timeout:
+            self._leave(f"the head, {head}, is lost: silent for {timeout:g} s")
+        elif problem := self._compute_thread.watchdog.problem:
+            self._fail(f"{self._name} is lost: {problem}", Fault.RANK)
+        else:
+            self._check_link(Heartbeat.tick)
+
+    def outlet(self) -> tuple[StageLink, RankInfo, float] | None:
+        """The link to the next rank while it is open, the seat, and a ping's round trip or 0."""
+        if not self._heartbeat:
+            return None
+        return self._stage_link, self.info, min(self._heartbeat.round_trips or [0.0])
+
+    def rest(self) -> None:
+        """Leave the ring, and free every sequence."""
+        if not self.idle:
+            self.idle = True
+            self._stage_link.close()
+            if self._heartbeat:
+                self._endpoint.reactor.hang_up(self._heartbeat.connection)
+                self._heartbeat = None
+            self._endpoint.address_book.admit("ring", [])
+            self._compute_thread.submit(self._waiting.clear)
+            self._compute_thread.submit(self._compute_thread.runner_cache.forget_all)
+
+    def end(self, error: str | None) -> None:
+        self.rest()
+        self.ended, self.error = True, error
+
+    def _leave(self, reason: str) -> None:
+        # A head that was only paused must learn that it has been dropped.
+        self._fail(f"{self._name}: left the ring, because {reason}", Fault.LEFT)
+        self.dropped = True
+        self.end(reason)
+
+    def _handle_command(self, message: Message) -> bool:
+        match message.tag:
+            case Tag.DETACH:
+                self.end(text_field(message.meta, "error") or None)
+            case Tag.REST:
+                self.rest()
+            case _ if self.idle:
+                return False
+            case Tag.LINK:
+                self._link(field(message.meta, "receives", str))
+            case Tag.LOAD:
+                if self._heartbeat:  # the link has opened, so from now on its silence counts
+                    self._heartbeat.answered = True
+                model_hash = field(message.meta, "model_hash", str)
+                self._compute(lambda: self._load(model_hash, message.meta.get("try_out") is True))
+            case Tag.SKIP:
+                self._cancelled.add(parse_skip(message.meta))
+            case tag if tag in RPC_TAGS:
+                self._step(lambda: self._answer(Tag(tag), message.meta))
+            case Tag.TRACE if field(message.meta, "last", bool):
+                # After the batch in hand, whose result can reach the head before its last slice.
+                self._compute_thread.submit(
+                    lambda: self._endpoint.reactor.call_soon(self._tell_trace)
+                )
+            case Tag.TRACE:
+                self._tell_trace()
+            case _:
+                return False
+        return True
+
+    def _link(self, receives: str) -> None:
+        """Only now does the next rank admit this one."""
+        info, to = self.info, self.info.next_rank
+        if problem := self._rpc.lacking(EXACT, receives):
+            self._fail(f"{self._name}: {problem}", Fault.WORK)
+        elif not self._heartbeat:
+            self._stage_link.open()
+            link, timeout = f"link {info.rank} -> {to}", self.params.peer_timeout
+            self._heartbeat = Heartbeat(self._endpoint, info.ring[to], info.name(to), link, timeout)
+
+    def _check_link(self, act: Callable[[Heartbeat], None]) -> None:
+        if self._heartbeat:
+            try:
+                act(self._heartbeat)
+            except RingError as error:
+                self._fail(
+                    self._seen(error), Fault.LINK if self._heartbeat.answered else Fault.WORK
+                )
+
+    def _take(self, frames: list[bytes]) -> None:
+        self._bytes_in += sum(map(len, frames))
+        if self._bytes_in - self._bytes_done > _MAX_QUEUED_BYTES:
+            reason = f"{self._name}: more is in flight to it than the protocol allows"
+            self._fail(reason, Fault.WORK)
+        else:
+            self._waiting.append(frames)
+            self._step(self._run_batches, unforeseen=Fault.RANK)
+
+    def _run_batches(self) -> None:
+        """The next batch; or where layers come from disk, all that wait, on one read of them."""
+        compute_thread, stage_link, runner = (
+            self._compute_thread,
+            self._stage_link,
+            self._compute_thread.runner,
+        )
+        try:
+            streams = runner.shard.streams
+            taken = [self._waiting.popleft() for _ in range(len(self._waiting) if streams else 1)]
+            work = [self._cancelled.apply(*stage_link.receive(frames), runner) for frames in taken]
+            began = time.perf_counter()
+            for batch, x in runner.forward_all(work) if streams else [runner.forward(*work[0])]:
+                self._recorder.lap(Kind.COMPUTE, batch)
+                took_us = round((time.perf_counter() - began) * 1e6)
+                stage_link.send(batch._replace(slowest_us=max(batch.slowest_us, took_us)), x)
+                began = time.perf_counter()
+        except Exception:
+            compute_thread.runner_cache.drop()  # it may have stopped half way through anything
+            raise
+        self._bytes_done += sum(len(frame) for frames in taken for frame in frames)
+
+    def _load(self, model_hash: str, try_out: bool) -> None:
+        runner_cache, began, assignment = (
+            self._compute_thread.runner_cache,
+            time.monotonic(),
+            self.info.assignment,
+        )
+        checkpoint, before = self._receiver.checkpoint(model_hash), runner_cache.runner
+        config = checkpoint.config
+        if (config.layers, config.hidden) != (self.info.layers, self.info.hidden):
+            raise RingError("the model to load is not of the size that the head attached it for")
+        if (
+            runner_cache.hold(self.params, checkpoint, model_hash, assignment, self._check)
+            is not before
+        ):
+            layers = ", ".join(f"{one.start} to {one.stop - 1}" for one in assignment.windows)
+            log.info("loaded layers %s in %.1f s", layers, time.monotonic() - began)
+        if try_out:
+            self._try_out()
+        self._tell_soon(Tag.READY, {"chunk_tokens": self._compute_thread.runner.chunk_tokens})
+
+    def _try_out(self) -> None:
+        """Run a few tokens, so that a rank that cannot compute fails before a ring counts on it."""
+        compute_thread = self._compute_thread
+        try:
+            with compute_thread.watchdog.step(self.params.peer_timeout):
+                self._rpc.time_compute(compute_thread.runner.shard, lambda x: None)
+        except Exception:
+            compute_thread.runner_cache.drop()
+            raise
+
+    def _check(self) -> None:
+        if self.idle:
+            raise RingError("the head has left")
+
+    def _answer(self, tag: Tag, meta: dict[str, Any]) -> None:
+        runner, idle_rss = self._compute_thread.runner, self._compute_thread.runner_cache.idle_rss
+        answer = self._rpc.answer(tag, meta, runner, idle_rss, self._check)
+        if tag == Tag.REPORT:
+            answer["weight_bytes_received"] = self._receiver.received
+        self._tell_soon(tag, answer)
+
+    def _step(self, job: Callable[[], None], unforeseen: Fault = Fault.WORK) -> None:
+        """As `_compute`, for work on loaded layers, which the watchdog holds to making progress."""
+
+        def watched() -> None:
+            with self._compute_thread.watchdog.step(self.params.peer_timeout):
+                job()
+
+        self._compute(watched, unforeseen, device=Fault.RANK)
+
+    def _compute(
+        self, job: Callable[[], None], unforeseen: Fault = Fault.WORK, device: Fault = Fault.WORK
+    ) -> None:
+        """A device's error, and one that nothing here raises on purpose, may be the machine's."""
+
+        def guarded() -> None:
+            if self.idle or self._failed:
+                return
+            try:
+                job()
+            except Exception as error:
+                log.debug("this rank failed", exc_info=True)
+                reason, bad_input = (
+                    f"{self._name}: {reason_of(error)}",
+                    isinstance(error, InputError),
+                )
+                fault = Fault.WORK if isinstance(error, PipelineError) else unforeseen
+                if isinstance(error, DeviceError):
+                    fault = (
+                        Fault.DEVICE if self._compute_thread.runner_cache.retreat(error) else device
+                    )
+                self._endpoint.reactor.call_soon(lambda: self._fail(reason, fault, bad_input))
+
+        self._compute_thread.submit(guarded)
+
+    @property
+    def _name(self) -> str:
+        return self.info.name(self.info.rank)
+
+    def _seen(self, error: Exception) -> str:
+        return f"{error} [seen by {self._name}]"
+
+    def _fail(self, reason: str, fault: Fault, bad_input: bool = False) -> None:
+        if not self._failed:
+            self._failed = True
+            self._tell(Tag.FAILED, {"reason": reason, "fault": fault, "bad_input": bad_input})
+
+    def _tell(self, tag: Tag, meta: dict[str, Any] | None = None) -> None:
+        if not self.idle:
+            self._endpoint.reactor.reply(self.head.caller, tag, meta)
+
+    def _tell_trace(self) -> None:
+        self._tell(Tag.TRACE, trace_sync.answer(self._recorder))
+
+    def _tell_soon(self, tag: Tag, meta: dict[str, Any]) -> None:
+        self._endpoint.reactor.call_soon(lambda: self._tell(tag, meta))

@@ -1,0 +1,280 @@
+"""One rank's sockets: its port, and the lines that it dials to other ranks' ports.
+
+One thread polls the switchboard and handles its events. Any thread may send on a Connection or use
+`call_soon`; everything else belongs to the polling thread.
+"""
+
+import contextlib
+import math
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import zmq
+
+from pipeline.address import Address
+from pipeline.errors import WireError
+
+from .dealer import Dealer
+from .gate import Gate
+from .handshake import Refusal, new_socket, read_monitor
+from .keys import ClusterKey
+from .network import IP
+from .wire import Frame, Message, pack, put_frames, take_frames, unpack
+
+_RETRY_S = 0.5
+
+
+class Connection:
+    """A connection to another rank's port. Sending only queues, and never waits.
+
+    It dials for as long as it is open, also after a refusal.
+    """
+
+    def __init__(self, address: Address, dealer: Dealer, one_way: bool) -> None:
+        self.address = address
+        self._dealer, self._one_way = dealer, one_way
+        self._lock = threading.Lock()
+        self._closed = False
+        self._diagnosing = False
+        self._next_diagnosis = 0.0
+
+    def send(self, tag: str, meta: Mapping[str, Any] | None = None) -> None:
+        self.send_frames(pack(tag, {}, None, meta))
+
+    def send_frames(self, frames: Sequence[Frame]) -> None:
+        """A line that has been closed or refused drops the message."""
+        with self._lock:
+            if self._closed:
+                return
+            try:
+                self._dealer.send(frames)
+            except zmq.Again:
+                self._dealer.keep(frames)
+
+    def _redial(self, refused: "zmq.Socket[bytes]") -> None:
+        with self._lock:
+            if not refused.closed:
+                self._dealer.redial()
+
+
+PeerId = bytes  # names a connection to this rank's port
+
+
+@dataclass(frozen=True)
+class Received:
+    source: Connection | PeerId
+    message: Message
+
+
+@dataclass(frozen=True)
+class Garbled:
+    source: Connection | PeerId
+    error: WireError
+
+
+@dataclass(frozen=True)
+class Changed:
+    source: Connection
+    state: str  # "connected", "refused" or "disconnected"
+    refusal: Refusal | None = None
+
+    def explain(self, name: str) -> str:
+        """What happened, for a user who knows the rank at the line's end as `name`."""
+        if self.refusal:
+            return self.refusal.explain(name)
+        lost = self.state == "disconnected"
+        return f"{name} is lost: its connection closed" if lost else f"{name} is connected"
+
+
+Event = Received | Garbled | Changed
+
+
+class Reactor:
+    """Every connection off loopback is encrypted. With a key, all are, and are between holders."""
+
+    def __init__(self, key: ClusterKey | None = None) -> None:
+        self.key = key
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._poller = zmq.Poller()
+        self._readers: dict[Any, Callable[[], Event | None]] = {}
+        self._connections: set[Connection] = set()
+        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._bell, self._button = socket.socketpair()
+        self._watch(self._bell.fileno(), self._run_call)
+        self._gate: Gate | None = None
+        self._diverted: dict[bytes, Callable[[PeerId, list[bytes]], None]] = {}
+
+    def listen(
+        self, address: Address, admits: Callable[[IP], bool], forwarded: bool = False
+    ) -> None:
+        """Open this rank's port. Raises OSError if the address is taken, or is another host's.
+
+        A caller needs an address that `admits` likes, and also the key if there is one.
+        `forwarded` says that other machines may reach the address even if it is on loopback.
+        """
+        self._port = new_socket(self._context, zmq.ROUTER, address)
+        self._gate = Gate(self._port, self.key, admits)
+        self._watch(self._gate.requests, self._gate.judge)
+        self._watch(self._gate.failures, self._gate.report_failure)
+        self._port.router_mandatory = True
+        self.also_listen(address, forwarded)
+        self._watch(self._port, self._read_port)
+
+    def also_listen(self, address: Address, forwarded: bool = False) -> None:
+        """Give the open port another address. Raises OSError as `listen` does."""
+        assert self._gate
+        self._gate.prepare(address, forwarded)
+        self._port.ipv6 = ":" in address.host
+        try:
+            self._port.bind(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
+
+    def divert(self, tag: str, take: Callable[[PeerId, list[bytes]], None]) -> None:
+        """Hand the port's messages with this tag to `take` unread, instead of making events."""
+        self._diverted[tag.encode()] = take
+
+    def dial(self, address: Address, one_way: bool = False) -> Connection:
+        """Only a one-way line, which is never read, may be sent on by another thread."""
+        # No limit to its queue, which counts messages: the head bounds the bytes in flight instead.
+        connection = Connection(address, Dealer(self._context, address, self.key), one_way)
+        self._connections.add(connection)
+        self._watch_connection(connection)
+        return connection
+
+    def hang_up(self, connection: Connection, linger: bool = False) -> None:
+        self._connections.remove(connection)
+        self._unwatch_connection(connection)
+        with connection._lock:
+            connection._closed = True
+            connection._dealer.close(linger)
+
+    def reply(self, caller: PeerId, tag: str, meta: Mapping[str, Any] | None = None) -> bool:
+        return self.reply_frames(caller, pack(tag, {}, None, meta))
+
+    def reply_frames(self, caller: PeerId, frames: Sequence[Frame]) -> bool:
+        """False if the caller has gone, or has long stopped reading."""
+        try:
+            put_frames(self._port, [caller, *frames])
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            return False
+        return True
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Have the polling thread run `function`, unless the switchboard closes first."""
+        self._calls.put(function)
+        with contextlib.suppress(OSError):
+            self._button.send(b"!")
+
+    def poll(self, timeout: float | None) -> Iterator[Event]:
+        """Sleep until something happens or `timeout` seconds pass, and yield what did."""
+        wait = None if timeout is None else math.ceil(max(timeout, 0) * 1000)
+        ready = [source for source, _ in self._poller.poll(wait)]
+        if len(ready) > 1:
+            # What a rank said before it hung up is read first, since it gives the reason.
+            monitors = {
+                connection._dealer.monitor: connection._dealer.socket
+                for connection in self._connections
+            }
+            ready = [source for source in ready if monitors.get(source) not in ready]
+        for source in ready:
+            if source in self._readers and (event := self._readers[source]()):
+                yield event
+
+    def close(self) -> None:
+        for connection in list(self._connections):
+            self.hang_up(connection, linger=True)
+        if self._gate:
+            self._gate.close()
+            self._gate = None
+        self._context.destroy()
+        self._bell.close()
+        self._button.close()
+
+    def _watch(self, source: Any, read: Callable[[], Event | None]) -> None:
+        self._readers[source] = read
+        self._poller.register(source, zmq.POLLIN)
+
+    def _watch_connection(self, connection: Connection) -> None:
+        self._watch(connection._dealer.monitor, lambda: self._read_monitor(connection))
+        if not connection._one_way:
+            self._watch(
+                connection._dealer.socket,
+                lambda: _event(connection, take_frames(connection._dealer.socket)),
+            )
+
+    def _unwatch_connection(self, connection: Connection) -> None:
+        for part in (connection._dealer.monitor, connection._dealer.socket):
+            if self._readers.pop(part, None):
+                self._poller.unregister(part)
+
+    def _run_call(self) -> Event | None:
+        self._bell.recv(1)
+        result = self._calls.get()()
+        return result if isinstance(result, Changed) else None  # from a diagnosis
+
+    def _read_port(self) -> Event | None:
+        caller, *frames = take_frames(self._port)
+        if take := self._diverted.get(frames[0]):
+            take(caller, frames)
+            return None
+        return _event(caller, frames)
+
+    def _read_monitor(self, connection: Connection) -> Event | None:
+        dealer = connection._dealer
+        event, *_ = read_monitor(dealer.monitor)
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            with connection._lock:
+                dealer.forget()
+            connection._diagnosing = False
+            return Changed(connection, "connected")
+        if event == zmq.EVENT_DISCONNECTED:
+            return None if connection._diagnosing else Changed(connection, "disconnected")
+        if event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:  # after these, ZeroMQ dials no more
+            redial = partial(connection._redial, dealer.socket)
+            timer = threading.Timer(_RETRY_S, self.call_soon, [redial])
+            timer.daemon = True
+            timer.start()
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            return Changed(connection, "refused", Refusal.ADDRESS)
+        if not connection._diagnosing and time.monotonic() >= connection._next_diagnosis:
+            connection._diagnosing, connection._next_diagnosis = True, time.monotonic() + _RETRY_S
+            threading.Thread(target=self._diagnose, args=(connection,), daemon=True).start()
+        return None
+
+    def _diagnose(self, connection: Connection) -> None:
+        self.call_soon(partial(self._conclude, connection, connection._dealer.diagnose()))
+
+    def _conclude(self, connection: Connection, cause: Refusal | bool) -> Changed | None:
+        """Until now a failed handshake is no disconnection, as the line may only need to adapt."""
+        if connection._closed or not connection._diagnosing:
+            return None
+        connection._diagnosing = False
+        if cause is True:
+            self._unwatch_connection(connection)
+            with connection._lock:
+                connection._dealer.adapt()
+            self._watch_connection(connection)
+            connection._next_diagnosis = 0
+            return None
+        if isinstance(cause, Refusal):
+            self.call_soon(
+                lambda: None if connection._closed else Changed(connection, "disconnected")
+            )
+            return Changed(connection, "refused", cause)
+        return Changed(connection, "disconnected")
+
+
+def _event(source: Connection | PeerId, frames: list[bytes]) -> Event:
+    try:
+        return Received(source, unpack(frames))
+    except WireError as error:
+        return Garbled(source, error)

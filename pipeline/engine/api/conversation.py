@@ -1,0 +1,118 @@
+"""A series of requests that keeps its state on the ranks, and can put it in a file."""
+
+import os
+from concurrent.futures import wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from pipeline.engine.kv_cache.sequences import History
+from pipeline.engine.kv_cache.transfers import ChangedError
+from pipeline.engine.output.tasks import Completion
+from pipeline.engine.prompts import Prompt
+from pipeline.engine.sessions.file_format import Messages, check_target
+from pipeline.engine.sessions.manager import TRIES
+from pipeline.errors import InputError, RingError
+from pipeline.options import path as as_path
+from pipeline.params.combined import SOLO
+
+from .generation import Generation
+
+if TYPE_CHECKING:
+    from pipeline.engine.core import Engine
+
+    from .ring import Ring
+
+
+class Conversation:
+    """Keeps its cache between requests, so that each computes only what its prompt adds."""
+
+    def __init__(self, ring: "Ring") -> None:
+        self._ring = ring
+        self._history = History()
+        self._last: Generation | None = None
+        self._engine: Engine | None = None  # while the ranks may hold something of it
+        self._tokens: list[int] = []  # from which its state can be computed again
+
+    def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Generation:
+        """As Ring.stream, with the whole conversation so far as the prompt.
+
+        A turn that is still running is cancelled.
+        """
+        if self._last:
+            self._last.cancel()
+        self._last = last = self._ring._submit(prompt, raw, sampling, self)
+        self._engine, self._tokens = last._engine, last._task.request.tokens
+        return last
+
+    def generate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
+        return self.stream(prompt, raw=raw, **sampling).result()
+
+    def save(self, path: str | os.PathLike[str]) -> int:
+        """Write its state to a file once a running turn has ended. Returns how many tokens."""
+        return save_with(self, Path(as_path(path)), [])
+
+    def restore(self, path: str | os.PathLike[str]) -> int:
+        """Take a file's state for its own. Returns how many tokens.
+
+        A file that is damaged or another model's raises InputError, and changes nothing.
+        """
+        file, engine = Path(as_path(path)), self._ring._started()
+        history, header = engine.sessions.restore(file, engine.expert_mode == SOLO)
+        self.close()
+        self._history, self._engine, self._tokens = history, engine, header.tokens
+        return len(header.tokens)
+
+    def close(self) -> None:
+        """Free its cache on every rank. A later turn starts afresh."""
+        if self._last:
+            self._last.cancel()
+        if self._engine:
+            self._engine.forget(self._history)
+        self._last, self._engine, self._tokens = None, None, []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def save_with(conversation: Conversation, path: Path, messages: Messages) -> int:
+    """State that the ranks have evicted or lost is computed again."""
+    check_target(path)
+    if conversation._last:
+        wait([conversation._last._outcome])
+    tokens = conversation._tokens[:-1] or conversation._tokens
+    for left in reversed(range(TRIES)):
+        if not (engine := conversation._engine):
+            raise InputError(
+                "the conversation has nothing to save: it has had no turn, or is closed"
+            )
+        try:
+            return engine.sessions.save(conversation._history, path, messages)
+        except ChangedError:
+            if left and conversation._engine:
+                conversation.generate(tokens, max_tokens=1)
+    raise RingError(
+        f"the state for {path.name} was lost {TRIES} times before it could be saved, since memory "
+        "is short or the ring keeps changing"
+    )
+
+
+def committed_in(conversation: Conversation) -> int:
+    """Between turns: the position before which its saved state could not go back."""
+    return conversation._history.committed
+
+
+def before_next_turn(messages: Any) -> Any:
+    """Messages that a template writes as it will once the user has answered.
+
+    Many leave out a reply's thinking from then on, and saved state cannot always go back so far.
+    """
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    if isinstance(last, dict) and last.get("role") == "assistant" and not last.get("tool_calls"):
+        return [*messages, {"role": "user", "content": ""}]
+    return messages

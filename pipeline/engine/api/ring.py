@@ -1,0 +1,277 @@
+"""The Python API: a model on a ring, with this process as its head."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from pipeline.address import Address
+from pipeline.cluster.experts.modes import applied_mode
+from pipeline.cluster.experts.pattern import place_experts
+from pipeline.cluster.head.coordinator import PresetInfo
+from pipeline.cluster.launch.local import LocalWorkers
+from pipeline.cluster.plan import Planner
+from pipeline.cluster.rank.report import RankReport
+from pipeline.cluster.rank.runner_cache import RunnerCache
+from pipeline.comm.dump import check_folder
+from pipeline.engine.core import Engine
+from pipeline.engine.lifecycle.monitor import Monitor
+from pipeline.engine.lifecycle.status import RingStatus
+from pipeline.engine.output.logit_options import LogitOptions
+from pipeline.engine.output.tasks import Completion, Generating
+from pipeline.engine.prompts import Prompt, Prompts
+from pipeline.engine.scheduling.scheduler import Request
+from pipeline.engine.speculative.choose import open_drafter
+from pipeline.errors import InputError, RingError
+from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.config import ModelConfig
+from pipeline.model.sampling_defaults import sampling_defaults
+from pipeline.model.tokenizer import Tokenizer, load_tokenizer
+from pipeline.params import CommParams, ContextParams, SamplingParams
+from pipeline.params.combined import SOLO
+from pipeline.placement import place_layers
+from pipeline.trace.file import check_path
+
+from . import perplexity
+from .conversation import Conversation
+from .generation import Generation
+
+log = logging.getLogger(__name__)
+
+
+class Ring:
+    """Options are named as the flags are: `Ring("model.gguf", local=2, comm_datatype="f16")`.
+
+    Making one checks the options and the model. The ranks meet and load on `with`, `async with`
+    or the first request. Any number of threads and tasks may then use it at once.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | ContextParams, /, **options: Any) -> None:
+        base = model.as_options() if isinstance(model, ContextParams) else {"model": model}
+        if "comm" in options:
+            base = {name: value for name, value in base.items() if name not in CommParams.options()}
+        self.params = params = ContextParams.of(**(base | options))
+        if params.is_worker:
+            worker = f"rank {params.rank}" if params.rank else "a worker"
+            raise InputError(f"a Ring is rank 0; start {worker} with pipeline-run")
+        if params.trace:
+            check_path(params.trace, params.model)
+        if params.dump_folder and params.ranks == 1 and not params.discover:
+            log.warning("--dump-folder stays empty, since a ring of one rank sends nothing")
+        if params.dump_folder:
+            check_folder(params.dump_folder)
+        self._checkpoint = open_checkpoint(params.model)
+        config = self._checkpoint.config
+        if not params.optimize:  # which may leave ranks out
+            place_layers(config.layers, params.ranks)  # only to refuse too many now
+        place_experts(params, config)  # and a bad pattern
+        self.context = params.context or config.context
+        if self.context > config.context:
+            log.warning("the model was made for %d tokens, and -c allows more", config.context)
+        self._tokenizer = load_tokenizer(self._checkpoint)
+        self.sampling_defaults = sampling_defaults(self._checkpoint)
+        self._prompts = Prompts(self._tokenizer, config.vocabulary, self.context)
+        self._drafter = open_drafter(params, self._checkpoint, self._tokenizer, self.context)
+        self.load_s = 0.0
+        self._engine: Engine | None = None
+        self._front: Callable[[Address], Address] | None = None
+        self._preset_info, self._is_server = PresetInfo(), False
+        self._starting = threading.Lock()
+        self._parts = ExitStack()
+        self._close = weakref.finalize(self, self._parts.close)
+
+    def __enter__(self) -> Self:
+        self._started()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        try:
+            return await asyncio.to_thread(self.__enter__)
+        except asyncio.CancelledError:
+            self.close()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def close(self) -> None:
+        """Fail open requests, let the workers go, and stop those that `local` started."""
+        self._close()
+
+    def wait(self) -> None:
+        """Block until the ring is closed, or raise its failure when there is one."""
+        if error := self._started().ended.result():
+            raise error
+
+    def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
+        """The ids that a request with this prompt would start from. Starts no rank."""
+        return list(self._prompts.prepare(prompt, raw).tokens)
+
+    def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Generation:
+        """Start a request. Text is one user message unless `raw`; messages or ids work too."""
+        return self._submit(prompt, raw, sampling, None)
+
+    def generate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
+        return self.stream(prompt, raw=raw, **sampling).result()
+
+    async def agenerate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
+        if not self.load_s:
+            await self.__aenter__()
+        if (schema := sampling.pop("json_schema", None)) is not None:  # compiling takes a while
+            prompt = await asyncio.to_thread(self._prompts.prepare, prompt, raw, schema)
+        return await self.stream(prompt, raw=raw, **sampling).aresult()
+
+    def conversation(self) -> Conversation:
+        return Conversation(self)
+
+    def perplexity(
+        self, text: str, *, progress: Callable[[int, int], None] = lambda done, windows: None
+    ) -> perplexity.Perplexity:
+        """Over windows of `context` tokens if that option was given, and otherwise of 512."""
+        window = perplexity.window_size(self.params.context, self.context)
+        tokens = self._tokenizer.encode(text)
+        perplexity.count_windows(len(tokens), window)  # refused before any rank is started
+        return perplexity.measure(self._started(), tokens, window, self._tokenizer.bos, progress)
+
+    def ranks(self) -> list[RankReport]:
+        """Each rank's layers, backend, traffic and memory so far."""
+        return self._started().reports()
+
+    @property
+    def recoveries(self) -> int:
+        """How often the ring has been formed again after a loss."""
+        return self._status().recoveries
+
+    def _status(self) -> RingStatus:
+        """For any thread, at any time. It never waits, and starts nothing."""
+        if self._engine:
+            return self._engine.status()
+        state = "loading" if self._close.alive else "closed"
+        return RingStatus(state=state, reason="", recoveries=0, members=())
+
+    def _submit(
+        self,
+        prompt: Prompt,
+        raw: bool,
+        sampling: dict[str, Any],
+        owner: Conversation | None,
+        group: str = "",
+    ) -> Generation:
+        mode = sampling.pop("expert_mode", None)
+        mode = None if mode is None else self.params.checked_mode(mode)
+        logit_options = LogitOptions.taken_from(sampling, self._checkpoint.config.vocabulary)
+        logit_options = replace(logit_options, lists_top=not self._is_server)
+        schema = sampling.pop("json_schema", None)
+        params = SamplingParams.of(**self.sampling_defaults | sampling)
+        prepared = self._prompts.prepare(prompt, raw, schema)
+        tokens = list(prepared.tokens)
+        engine, applied = self._started(), partial(applied_mode, self.params)
+        history, solo = owner._history if owner else None, (mode or engine.expert_mode) == SOLO
+        request = Request(tokens, len(tokens) - 1, history, solo, group=group)
+        context = engine.cache_setup.context_for(request)
+        task = partial(
+            Generating, request, prepared, params, logit_options, self._tokenizer, context, applied
+        )
+        return Generation(engine, task, owner or self)
+
+    def _started(self) -> Engine:
+        with self._starting:
+            try:
+                return self._engine if self._engine and self.load_s else self._start()
+            except BaseException:
+                self.close()
+                raise
+
+    def _start(self) -> Engine:
+        self._refuse_if_closed()
+        began, params, checkpoint = time.monotonic(), self.params, self._checkpoint
+        workers = None
+        if params.local and params.local > 1:
+            # Every shard is needed on this machine, so one process fetches them, with one bar.
+            checkpoint.fetch(checkpoint.layer_tensors(range(checkpoint.config.layers)))
+            workers = LocalWorkers(params, self._front)
+            params = workers.head_params
+        runner_cache, planner = (
+            RunnerCache(params),
+            Planner(self.params, checkpoint, params.named_workers),
+        )
+        self._refuse_if_closed()
+        exits = self._parts.enter_context(workers).exits if workers else dict
+        self._engine = engine = Engine(
+            params,
+            checkpoint,
+            planner,
+            runner_cache,
+            exits,
+            self._preset_info,
+            self._drafter,
+            self._is_server,
+        )
+        self._parts.callback(engine.close)
+        engine.cache_setup.end_turns_with(self._tokenizer.end_tokens)
+        self._refuse_if_closed()
+        engine.wait_until_ready()
+        self.load_s = time.monotonic() - began
+        return engine
+
+    def _refuse_if_closed(self) -> None:
+        if not self._close.alive:
+            self._parts.close()
+            raise RingError("the ring is closed")
+
+
+def engine_of(ring: Ring) -> Engine:
+    """For the benches, which need more than the public API. Starts the ring."""
+    return ring._started()
+
+
+def config_of(ring: Ring) -> ModelConfig:
+    return ring._checkpoint.config
+
+
+def tokenizer_of(ring: Ring) -> Tokenizer:
+    return ring._tokenizer
+
+
+def prompts_of(ring: Ring) -> Prompts:
+    return ring._prompts
+
+
+def status_of(ring: Ring) -> RingStatus:
+    return ring._status()
+
+
+def monitor_of(ring: Ring) -> Monitor | None:
+    """None until the ring has begun to start."""
+    return ring._engine.monitor if ring._engine else None
+
+
+def ring_in(preset_info: PresetInfo, params: ContextParams) -> Ring:
+    """For a server, whose rings take turns, and keep prefixes unless they are told otherwise."""
+    ring = Ring(params, prefix_cache=params.prefix_cache or "on")
+    ring._preset_info, ring._is_server = preset_info, True
+    if params.max_memory:
+        ring._prompts.grammars.limit_cursors(params.request_memory // params.parallel)
+    return ring
+
+
+def stream_in(group: str, ring: Ring, prompt: Prompt, sampling: dict[str, Any]) -> Generation:
+    """For a server: one choice of a request, whose choices must not hold up other requests."""
+    return ring._submit(prompt, False, sampling, None, group)
+
+
+def fronted_ring(params: ContextParams, front: Callable[[Address], Address]) -> Ring:
+    """A --local ring with a proxy before each rank's port, as LocalWorkers describes."""
+    ring = Ring(params)
+    ring._front = front
+    return ring

@@ -1,0 +1,1 @@
+"""Building a ring, watching it, and rebuilding it after a failure."""

@@ -1,0 +1,205 @@
+"""Getting the next ring ready while the present one serves.
+
+Whatever could keep a new worker out is tried here: the plan, its options, its links, the transfer
+of its weights, their load and a few tokens. So one that cannot serve costs the ring nothing.
+"""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from functools import partial
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from pipeline.cluster.failures import Fault, RingFailure, reason_of
+from pipeline.cluster.head.attach import address_for, make_epoch_spec, send_layers
+from pipeline.cluster.head.coordinator import Coordinator
+from pipeline.cluster.head.preload import Preload
+from pipeline.cluster.plan import Planner
+from pipeline.cluster.plan.profile import PlanTag, parse_description
+from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.weights import WeightsRefused
+from pipeline.comm.calls import Call
+from pipeline.errors import RingError
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.placement import Assignment, Plan
+
+from .builder import RingBuilder
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+
+class Preparation:
+    """Works on threads of its own, towards a ring of the workers in `incarnations`.
+
+    `outcome` gives the plan, or None if the present ring is as good, or raises a RingFailure. The
+    planner is in use until then, or until `end` returns.
+    """
+
+    def __init__(
+        self,
+        head: Coordinator,
+        checkpoint: Checkpoint,
+        planner: Planner,
+        builder: RingBuilder,
+        incarnations: Mapping[str, int],
+    ) -> None:
+        assert builder.plan
+        self.incarnations = incarnations
+        self._head, self._checkpoint, self._planner = head, checkpoint, planner
+        self._builder, self._present = builder, builder.plan
+        self._epoch, self._number = head.epoch, builder.next_epoch()
+        self._preload: Preload | None = None
+        self._planned, self._ended = threading.Event(), False
+        self.outcome = _in_thread(self._run)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.outcome.done() and not self.outcome.exception()
+
+    def end(self) -> None:
+        """Stop what is under way. What has been sent or loaded stays."""
+        self._ended = True
+        self._head.call(self._head.end_preload)
+        self._planned.wait()
+
+    def _run(self) -> Plan | None:
+        try:
+            plan = self._builder.propose(self.incarnations, self._check)
+        finally:
+            self._planned.set()
+        if _is_same_ring(plan, self._present):
+            return None
+        self._prepare(plan)
+        return plan
+
+    def _prepare(self, plan: Plan) -> None:
+        planned = dict(zip(plan.members[1:], plan.assignments[1:], strict=True))
+        held = dict(zip(self._present.members[1:], self._present.assignments[1:], strict=True))
+        joining = {address: planned[address] for address in planned if address not in held}
+        preload = self._attach(plan, list(joining))
+        self._try_links(plan)
+        roomy = self._with_room(joining)
+        jobs = [partial(self._fetch, plan.assignments[0])]
+        for address, assignment in planned.items():
+            if address in joining:
+                jobs.append(partial(self._join, preload, address, assignment, address in roomy))
+            elif not set(assignment.layers) <= set(held[address].layers):
+                jobs.append(partial(self._top_up, address, assignment))
+        for future in wait([*map(_in_thread, jobs)], return_when=FIRST_EXCEPTION).done:
+            future.result()  # after a failure, the others stop at their next check
+
+    def _attach(self, plan: Plan, joining: list[str]) -> Preload:
+        head, links = self._head, self._builder.link_codecs.links
+        spec = make_epoch_spec(head, self._checkpoint, self._builder.comm, plan, self._number)
+        ranks = zip(self._present.members, links, strict=False)
+        own = {address: link.entry for address, link in ranks if link.own}
+        attaches = {}
+        for address in joining:
+            before = plan.members.index(address) - 1
+            receives = own.get(plan.members[before], spec.entries[before])
+            attaches[head.membership.members[address]] = spec.attaches[before] | {
+                "receives": receives
+            }
+
+        def begin() -> Preload:
+            self._check()
+            head.preload = Preload(attaches)
+            return head.preload
+
+        self._preload = preload = self._wait(head.call(begin))
+        for accepted in preload.accepted.values():
+            self._wait(accepted)
+        return preload
+
+    def _try_links(self, plan: Plan) -> None:
+        """Those that leave a worker. The head's own lines show that it reaches them all."""
+        known = set(pairwise((*self._present.members[1:], "")))  # "" is the head
+        for sender, receiver in pairwise((*plan.members[1:], "")):
+            if (sender, receiver) not in known:
+                if receiver:
+                    self._ask(receiver, PlanTag.EXPECT, {"address": sender})
+                to = receiver or address_for(self._head, sender)
+                self._ask(sender, PlanTag.TIME_LINK, {"address": to, "fresh": False})
+
+    def _with_room(self, joining: Mapping[str, Assignment]) -> set[str]:
+        """The workers that can load now. Others share their memory with the present ring."""
+        taken, roomy = Counter[str](), set()
+        for address, assignment in joining.items():
+            machine = parse_description(self._ask(address, PlanTag.DESCRIBE, {}))
+            pools, size = machine.device_pool or machine.pools, self._planner.size_of(assignment)
+            if all(taken[name] + size <= free for name, free in pools.items()):
+                taken.update(dict.fromkeys(pools, size))
+                roomy.add(address)
+        return roomy
+
+    def _fetch(self, assignment: Assignment) -> None:
+        for name in self._checkpoint.layer_tensors(assignment.layers):
+            self._check()
+            self._checkpoint.fetch([name])
+
+    def _join(self, preload: Preload, address: str, assignment: Assignment, load: bool) -> None:
+        model_hash = self._send(address, assignment, preload.accepted[address].result())
+        if load:
+            self._head.call(
+                partial(preload.load, self._head.membership.members[address], model_hash)
+            )
+            self._wait(preload.ready[address])
+
+    def _top_up(self, address: str, assignment: Assignment) -> None:
+        """Send a worker that serves the layers that will be new to it."""
+        strict = bool(self._epoch and self._present.members.index(address) in self._epoch.strict)
+        try:
+            self._send(address, assignment, strict)
+        except RingFailure as failure:
+            cause = failure.__cause__
+            if not (isinstance(cause, WeightsRefused) and cause.fits_alone):
+                raise  # otherwise there will be room once it has unloaded its present layers
+
+    def _send(self, address: str, assignment: Assignment, strict: bool) -> str:
+        head, name = self._head, self._head.membership.members[address].name
+        return send_layers(head, self._checkpoint, address, name, assignment, strict, self._check)
+
+    def _ask(self, address: str, tag: PlanTag, meta: dict[str, Any]) -> dict[str, Any]:
+        endpoint, name = self._head.endpoint, self._head.membership.members[address].name
+        dial, timeout = endpoint.address_book.dial(address), endpoint.params.peer_timeout
+        with Call(dial, endpoint.key, timeout, self._check, keep_alive=True, name=name) as call:
+            answer = call.ask(tag, meta)
+        if answer.tag == Tag.REFUSED:
+            raise RingFailure(f"{name}: {text_field(answer.meta, 'reason')}", Fault.WORK, address)
+        return answer.meta
+
+    def _wait(self, future: Future[Result]) -> Result:
+        return self._builder.wait(future, self._check)
+
+    def _check(self) -> None:
+        if self._ended:
+            raise RingError("the next ring is no longer being prepared")
+        self._builder.check_members(self.incarnations)
+        if self._preload and self._preload.failure:
+            raise self._preload.failure
+
+
+def _in_thread(job: Callable[[], Result]) -> Future[Result]:
+    """On a daemon thread, since a download must not hold up the exit. Raises RingFailure."""
+
+    def run() -> None:
+        try:
+            future.set_result(job())
+        except RingFailure as failure:
+            future.set_exception(failure)
+        except Exception as error:
+            log.debug("the next ring cannot be prepared", exc_info=True)
+            future.set_exception(RingFailure(reason_of(error), Fault.WORK))
+
+    future: Future[Result] = Future()
+    threading.Thread(target=run, name="prepare", daemon=True).start()
+    return future
+
+
+def _is_same_ring(one: Plan, other: Plan) -> bool:
+    """The head's address aside, which depends on the workers that it was planned with."""
+    return (one.members[1:], one.assignments) == (other.members[1:], other.assignments)

@@ -1,0 +1,133 @@
+"""From logits to a token: penalties, top-k, top-p, min-p, then temperature, as in llama.cpp."""
+
+import math
+import secrets
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pipeline.errors import InputError
+from pipeline.kernels.interface import Floats
+from pipeline.params import SamplingParams
+
+Alternatives = tuple[tuple[int, float], ...]  # tokens with their logprobs, the best first
+
+
+def logprob(logits: Floats, token: int) -> float:
+    shifted = logits - logits.max()
+    chosen = float(shifted[token])
+    return chosen - math.log(np.exp(shifted, out=shifted).sum())
+
+
+def likeliest(logits: Floats, count: int, token: int, its_logprob: float) -> Alternatives:
+    """The best tokens and their logprobs, given one token's. Of equals, the lower id is first."""
+    count = min(count, len(logits))
+    tokens = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    tokens = tokens[np.argsort(-logits[tokens], kind="stable")][:count]
+    shifted = (logits[tokens] - logits[tokens[0]]).tolist()
+    log_total = float(logits[token] - logits[tokens[0]]) - its_logprob
+    return tuple(
+        (other, its_logprob if other == token else min(score - log_total, 0.0))
+        for other, score in zip(tokens.tolist(), shifted, strict=True)
+    )
+
+
+def _gumbel_noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
+    """The best score plus this is a draw from the scores' softmax.
+
+    Each token has its own noise, whatever else is in the running. So a draft model with the same
+    seed and similar odds picks the same token far more often than one shared draw would make it.
+    """
+    key = np.random.SeedSequence([seed, position]).generate_state(1, np.uint64)
+    bits = key + tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)  # SplitMix64
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    uniform = (((bits ^ bits >> np.uint64(31)) >> np.uint64(12)) + 0.5) / (1 << 52)
+    noise: NDArray[np.float64] = -np.log(-np.log(uniform))
+    return noise
+
+
+class Sampler:
+    def __init__(
+        self,
+        params: SamplingParams,
+        end_tokens: Collection[int],
+        bias: Mapping[int, float] | None = None,
+        reply_from: int | None = None,
+    ) -> None:
+        """With `reply_from`, presence and frequency count all tokens from there, as OpenAI's do."""
+        self._params = params
+        self._bias = None
+        if bias:
+            self._bias = np.array(list(bias)), np.array(list(bias.values()), np.float32)
+        self.seed = secrets.randbits(64) if params.seed < 0 else params.seed
+        self._banned = list(end_tokens) if params.ignore_eos else []
+        subtracts = bool(params.presence_penalty or params.frequency_penalty)
+        self._counted = reply_from if subtracts else None  # how far `_in_reply` has got
+        self._in_reply: Counter[int] = Counter()
+        self._subtracts_recent = subtracts and reply_from is None
+        self._penalises_recent = params.repeat_last_n != 0 and (
+            params.repeat_penalty != 1 or self._subtracts_recent
+        )
+        self._adjusts = self._penalises_recent or subtracts or bool(bias)
+
+    def pick(
+        self, logits: Floats, history: Sequence[int], allowed: NDArray[np.bool_] | None = None
+    ) -> int:
+        """The draw depends on the seed and position alone, so batching cannot change it."""
+        params = self._params
+        if params.temp == 0 and not self._adjusts:
+            best = int(logits.argmax())
+            if best not in self._banned and (allowed is None or allowed[best]):
+                return best
+        logits = self._adjusted(logits, history)
+        if allowed is not None:
+            logits = np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
+            if logits.max() == -np.inf:
+                raise InputError("the schema allows no token that the model can pick here")
+        if params.temp == 0:
+            return int(logits.argmax())
+
+        floor = logits.max() + math.log(params.min_p) if params.min_p else -math.inf
+        if 0 < params.top_k < len(logits):
+            tokens = np.flatnonzero(logits >= np.partition(logits, -params.top_k)[-params.top_k])
+        else:  # top-p counts the mass that min-p will drop
+            tokens = np.flatnonzero(logits >= (floor if params.top_p == 1 else -math.inf))
+        tokens = tokens[np.argsort(-logits[tokens], kind="stable")][: params.top_k or None]
+        scores = logits[tokens].astype(np.float64)
+        kept = int(np.count_nonzero(logits[tokens] >= floor))
+        if params.top_p < 1:
+            mass = np.exp(scores - scores[0]).cumsum()
+            kept = min(kept, int(mass.searchsorted(params.top_p * mass[-1])) + 1)
+
+        tokens = tokens[: max(kept, 1)]
+        with np.errstate(over="ignore"):
+            scores = (scores[: len(tokens)] - scores[0]) / params.temp
+        return int(tokens[(scores + _gumbel_noise(self.seed, len(history), tokens)).argmax()])
+
+    def _adjusted(self, logits: Floats, history: Sequence[int]) -> Floats:
+        params = self._params
+        logits = logits.copy()
+        logits[self._banned] = -np.inf
+        if self._bias:
+            logits[self._bias[0]] += self._bias[1]
+        if self._penalises_recent:
+            counts = Counter(history[-params.repeat_last_n if params.repeat_last_n > 0 else 0 :])
+            recent = logits[list(counts)]
+            logits[list(counts)] = np.where(
+                recent > 0, recent / params.repeat_penalty, recent * params.repeat_penalty
+            )
+            if self._subtracts_recent:
+                self._subtract(logits, counts)
+        if self._counted is not None:
+            self._in_reply.update(history[self._counted :])
+            self._counted = len(history)
+            self._subtract(logits, self._in_reply)
+        return logits
+
+    def _subtract(self, logits: Floats, counts: Counter[int]) -> None:
+        tokens, times = np.fromiter(counts, np.intp), np.fromiter(counts.values(), np.intp)
+        params = self._params
+        logits[tokens] = logits[tokens] - params.presence_penalty - params.frequency_penalty * times

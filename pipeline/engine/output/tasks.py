@@ -1,0 +1,213 @@
+"""What a request does with its logits. These run on the engine's thread."""
+
+import logging
+import struct
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from pipeline.engine.prompts import Prepared
+from pipeline.engine.scheduling.scheduler import Request
+from pipeline.errors import PipelineError
+from pipeline.kernels.interface import Floats
+from pipeline.model.tokenizer import Tokenizer
+from pipeline.params import SamplingParams
+
+from .detokenizer import Detokenizer
+from .logit_options import LogitOptions
+from .sampling import Alternatives, Sampler, likeliest, logprob
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_ALTERNATIVE = struct.Struct("<Id")  # a token and its logprob
+
+
+class Task(Generic[Result]):
+    """Its request runs until `outcome` is set."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.outcome: Future[Result] = Future()
+        self.outcome.set_running_or_notify_cancel()  # from here on, only the engine ends it
+
+    def take(self, logits: Floats) -> None:
+        """Use the logits of the request's next wanted position."""
+        raise NotImplementedError
+
+    def cancel(self) -> None:
+        """Set the outcome from what there is so far."""
+        raise NotImplementedError
+
+
+AnyTask = Task[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str
+    prompt_tokens: list[int]
+    tokens: list[int]  # with the end token, or the tokens of a stop string, if one ended it
+    logprobs: list[float]  # the model's own, before penalties and temperature
+    finish_reason: str  # "stop", "length" or "cancelled"
+    cached_tokens: int  # of the prompt, kept from an earlier request
+    first_token_s: float  # from the request to its first token
+    decode_s: float  # from its first token to its last
+    expert_mode: str = "solo"  # as it was really applied
+    top_logprobs: list[Alternatives] = field(default_factory=list)  # for each token, if asked for
+    drafted_tokens: int = 0  # guesses that were sent round the ring
+    accepted_tokens: int = 0  # those that proved right
+    cancelled_tokens: int = 0  # those in runs that were still out when they became useless
+
+    @property
+    def prefill_tokens_per_s(self) -> float:
+        computed = len(self.prompt_tokens) - self.cached_tokens
+        return computed / self.first_token_s if self.first_token_s else 0.0
+
+    @property
+    def decode_tokens_per_s(self) -> float:
+        return (len(self.tokens) - 1) / self.decode_s if self.decode_s else 0.0
+
+
+class Step(NamedTuple):
+    """One token of a reply, and the text that it made certain."""
+
+    text: str
+    token: int | None  # None for text that was held back until a cancel
+    logprob: float = 0.0
+    top: bytes = b""  # packed, since a long reply has many
+
+    @property
+    def alternatives(self) -> Alternatives:
+        return tuple(_ALTERNATIVE.iter_unpack(self.top))
+
+
+class Generating(Task[Completion]):
+    def __init__(
+        self,
+        request: Request,
+        prompt: Prepared,
+        params: SamplingParams,
+        logit_options: LogitOptions,
+        tokenizer: Tokenizer,
+        context: int,
+        applied_mode: Callable[[int], str],
+        emit: Callable[[Step], None],
+    ) -> None:
+        super().__init__(request)
+        self._prompt_length = len(request.tokens)
+        self._end = context
+        if params.max_tokens >= 0:
+            self._end = min(context, self._prompt_length + params.max_tokens)
+        self._tokenizer, self._shown = tokenizer, prompt.shown
+        reply_from = self._prompt_length if prompt.penalises_reply else None
+        self._sampler = Sampler(params, tokenizer.end_tokens, logit_options.logit_bias, reply_from)
+        request.sampling, request.end = replace(params, seed=self._sampler.seed), self._end
+        request.end_tokens = tokenizer.end_tokens
+        self._cursor = prompt.grammar.cursor() if prompt.grammar else None
+        self._top_count, self._lists_top = logit_options.top_logprobs, logit_options.lists_top
+        drops_space = prompt.is_reply and tokenizer.adds_space_prefix
+        self._stream = Detokenizer(params.stop, drops_space, prompt.thinking)
+        self._applied_mode, self._emit = applied_mode, emit
+        self._pieces: list[str] = []
+        self._logprobs: list[float] = []
+        self._tops: list[Alternatives] = []
+        self._cached = 0
+        self._began = self._first = self._last = time.perf_counter()
+        if params.max_tokens == 0:
+            self._finish("length")
+
+    def take(self, logits: Floats) -> None:
+        try:
+            step, reason = self._pick(logits)
+        except PipelineError as error:  # this request's alone, so the engine must not see it
+            self._cursor = None
+            return self.outcome.set_exception(error.with_traceback(None))
+        except Exception as error:
+            log.debug("picking a token failed", exc_info=True)
+            cause = f"{type(error).__name__}: {error}"
+            return self.outcome.set_exception(PipelineError(f"picking a token failed ({cause})"))
+        self._say(step)
+        return self._finish(reason) if reason else None
+
+    def cancel(self) -> None:
+        if held := self._stream.finish():
+            self._say(Step(held, None))
+        self._finish("cancelled")
+
+    def _pick(self, logits: Floats) -> tuple[Step, str | None]:
+        """The next token, and the reason to finish if it is the last."""
+        tokens, cursor, tokenizer = self.request.tokens, self._cursor, self._tokenizer
+        pick = partial(self._sampler.pick, logits, tokens)
+        token = cursor.pick(pick) if cursor else pick(None)
+        self.request.append(token)
+        self._logprobs.append(chosen := logprob(logits, token))
+        top = b""
+        if self._top_count:
+            pairs = likeliest(logits, self._top_count, token, chosen)
+            top = b"".join(_ALTERNATIVE.pack(*pair) for pair in pairs)
+            if self._lists_top:
+                self._tops.append(pairs)
+        self._last = time.perf_counter()
+        if len(self._logprobs) == 1:
+            self._first, self._cached = self._last, self.request.reused  # a replay resets that
+        text, stops = "", token in tokenizer.end_tokens
+        if not stops:
+            spell = tokenizer.spelling if token in self._shown else tokenizer.token_bytes
+            if data := spell(token):
+                text = self._stream.push(data)
+            else:
+                text = self._stream.push_control(tokenizer.vocabulary.name(token))
+            if cursor:
+                cursor.advance(token)
+            stops = self._stream.stopped or (cursor is not None and cursor.complete)
+        if not stops and len(tokens) < self._end:
+            return Step(text, token, chosen, top), None
+        text += self._stream.finish()
+        return Step(text, token, chosen, top), "stop" if stops or self._stream.stopped else "length"
+
+    def _say(self, step: Step) -> None:
+        self._pieces.append(step.text)
+        self._emit(step)
+
+    def _finish(self, reason: str) -> None:
+        tokens, drafts = self.request.tokens, self.request.drafts
+        self.request.drop_drafts()
+        self._cursor = None  # whose lexer may have grown to megabytes
+        completion = Completion(
+            text="".join(self._pieces),
+            prompt_tokens=tokens[: self._prompt_length],
+            tokens=tokens[self._prompt_length :],
+            logprobs=self._logprobs,
+            finish_reason=reason,
+            cached_tokens=self._cached if self._logprobs else self.request.reused,
+            first_token_s=self._first - self._began,
+            decode_s=self._last - self._first,
+            expert_mode=self._applied_mode(self.request.peer_use),
+            top_logprobs=self._tops,
+            drafted_tokens=drafts.drafted,
+            accepted_tokens=drafts.accepted,
+            cancelled_tokens=drafts.cancelled,
+        )
+        self.outcome.set_result(completion)
+
+
+class Scoring(Task[list[float]]):
+    """The logprob of each of `tokens` after position `first`, given those before it."""
+
+    def __init__(self, tokens: list[int], first: int) -> None:
+        super().__init__(Request(tokens[:-1], first))
+        self._targets = tokens[first + 1 :]
+        self._logprobs: list[float] = []
+
+    def take(self, logits: Floats) -> None:
+        self._logprobs.append(logprob(logits, self._targets[len(self._logprobs)]))
+        if len(self._logprobs) == len(self._targets):
+            self.outcome.set_result(self._logprobs)
+
+    def cancel(self) -> None:
+        self.outcome.set_result(self._logprobs)

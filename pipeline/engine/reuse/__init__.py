@@ -1,1 +1,0 @@
-"""State that outlives a request: kept prefixes and saved sessions. See docs/reuse.md."""

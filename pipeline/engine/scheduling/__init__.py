@@ -1,0 +1,1 @@
+"""The scheduler: which tokens go into each batch."""

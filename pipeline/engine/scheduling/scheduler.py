@@ -1,0 +1,283 @@
+"""Which tokens go into the next batch. No tensors and no sockets."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from pipeline.batch import Batch, Span
+from pipeline.engine.kv_cache.manager import CacheManager
+from pipeline.engine.request import Request
+from pipeline.placement import Plan
+
+from .chunk_size import ChunkSizer, RingShape
+from .time_share import TimeShare
+
+__all__ = ["Request", "Scheduler", "Work"]
+
+_LEAST_TURN = 16  # tokens that a prompt counts as when it overtakes, since any batch has a cost
+
+
+class Work(NamedTuple):
+    batch: Batch
+    tokens: list[int]
+
+
+class _Flight(NamedTuple):
+    batch: Batch
+    requests: list[Request | None]  # for each span, unless nobody wants its rows any more
+    follows: bool  # it is one run of drafts, behind another of the same request
+    prompt: Request | None  # that has the largest chunk in it
+
+
+class Scheduler:
+    def __init__(
+        self,
+        ranks: int,
+        parallel: int,
+        max_tokens_in_flight: int,
+        chunk_size: int | None = None,
+        forgets_after: float = math.inf,
+        sparsity: float = 1.0,
+        *,
+        is_server: bool = False,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        """`sparsity` is the model's experts for each one that a token uses.
+
+        A server keeps the chunks even of a lone prompt short, for the client that may come next.
+        Otherwise they depend on no timing, so that a run repeats exactly on any backend.
+        """
+        self._is_server, self._clock = is_server, clock
+        self._max_tokens_in_flight = max_tokens_in_flight
+        self._chunk_size = chunk_size
+        self._sparsity = sparsity
+        self._running: dict[Request, None] = {}  # in order of their turn
+        self._in_flight: deque[_Flight] = deque()
+        self._head_s: dict[int, float] = {}  # the head's longest lap of each batch in flight
+        self._useless: list[list[int]] = []
+        self.cache_manager = CacheManager(parallel, forgets_after)
+        self._overtaken = 0  # tokens of other prompts, since the oldest had a chunk
+        self._fit(RingShape(ranks))
+
+    @property
+    def running(self) -> Collection[Request]:
+        return self._running.keys()
+
+    @property
+    def undisturbed_streams(self) -> int:
+        """How many requests are decoding; 0 while a prompt is on the ring, or is due to go."""
+        streams = sum(map(_is_stream, self._running))
+        is_due = streams < len(self._running) and not self._time.prompts_pause
+        return 0 if is_due or self._chunks_in_flight() else streams
+
+    def adopt(self, plan: Plan) -> None:
+        """Cut batches for this ring."""
+        shares = plan.assignments
+        weights = any(one.weight_budget is not None for one in shares)
+        experts = any(one.expert_budget is not None for one in shares)
+        laps = len(shares[0].windows)
+        self._fit(RingShape(len(plan.members), laps, plan.chunk_tokens, weights, experts))
+
+    def reset(self) -> None:
+        """The ranks have lost their state, and every batch in flight."""
+        for request in list(self._running):
+            self._preempt(request)
+        self._in_flight.clear()
+        self._head_s.clear()
+        self._useless.clear()
+        self._count_time()
+        self.cache_manager.reset()
+
+    def add(self, request: Request) -> None:
+        self.cache_manager.add(request)
+
+    def remove(self, request: Request) -> None:
+        """End a request, finished or not. Its rows that are still in flight will be dropped."""
+        request.drop_drafts()
+        self.rewind(request)
+        self._running.pop(request, None)
+        self._chunks.forget(request)
+        self.cache_manager.remove(request)
+
+    def rewind(self, request: Request) -> None:
+        """Give up the request's runs in flight that it no longer counts as sent."""
+        useless = []
+        for batch, requests, follows, _ in self._in_flight:
+            if follows and requests[0] is request and batch.spans[0].start >= request.sent:
+                requests[0] = None
+                useless.append(batch.id)
+        if useless:
+            self._useless.append(useless)
+
+    def take_useless(self) -> list[list[int]]:
+        """The ids of the batches that ranks may now skip, in groups that must be skipped whole."""
+        useless, self._useless = self._useless, []
+        return useless
+
+    def runs(self, request: Request) -> list[tuple[int, Span]]:
+        """Its spans in flight, oldest first, each with its batch's id."""
+        return [
+            (batch.id, batch.spans[requests.index(request)])
+            for batch, requests, *_ in self._in_flight
+            if request in requests
+        ]
+
+    def next_work(self, drafts: Callable[[Request], int] = lambda request: 0) -> Work | None:
+        """Decode rows first, then prompt chunks. None while the ring is full or nothing is due.
+
+        `drafts` says how many of a request's guesses go with its decode row.
+        """
+        self._count_time()
+        if sum(not flight.follows for flight in self._in_flight) >= self._ring.batches:
+            return None
+        for request in self.cache_manager.preempt():
+            self._preempt(request)
+        self._running |= dict.fromkeys(self.cache_manager.admit())
+        chosen = self._choose()
+        if not (chosen or self.cache_manager.pending) or not self._has_room(sum(chosen.values())):
+            return None
+        self._count_turn(chosen)
+        for request in chosen:
+            if request.decoding:
+                chosen[request] += drafts(request)
+                self._running[request] = self._running.pop(request)  # to the back of the line
+        return self._work(chosen, follows=False)
+
+    def next_run(self, request: Request, tokens: int) -> Work | None:
+        """A batch of the request's next guesses, behind its runs in flight."""
+        return self._work({request: tokens}, follows=True) if self._has_room(tokens) else None
+
+    def computed(self, batch: Batch, seconds: float) -> None:
+        """The head has taken this long over its own layers."""
+        self._head_s[batch.id] = max(seconds, self._head_s.get(batch.id, 0))
+
+    def complete(self, batch: Batch) -> list[Request | None]:
+        """Whose each wanted row of the oldest batch is; None for a row that is of no use now."""
+        self._count_time()
+        if not self._in_flight:
+            raise ValueError(f"batch {batch.id} came back, but none was sent")
+        sent, requests, follows, prompt = self._in_flight.popleft()
+        if follows and requests == [None] and not batch.spans:  # a rank skipped it
+            sent, requests = sent._replace(spans=(), drafted=0), []
+        if sent != batch._replace(decoding=(), lap=0, solo=(), peer_use=0, slowest_us=0):
+            raise ValueError(f"batch {batch.id} came back, but is not the one that was sent")
+        self.cache_manager.returned(batch)
+        slowest_s = max(self._head_s.pop(batch.id, 0), batch.slowest_us / 1e6)
+        if prompt in self._running:
+            self._chunks.record(prompt, batch.tokens, slowest_s)
+        owners: list[Request | None] = []
+        for request, span in zip(requests, batch.spans, strict=True):
+            if request:
+                request.returned = span.start + span.tokens
+                request.peer_use |= 0 if request.solo else batch.peer_use
+            owners += [request if request in self._running else None] * span.wanted
+        return owners
+
+    def _fit(self, ring: RingShape) -> None:
+        self._ring, self._time = ring, TimeShare(self._clock, ring.batches)
+        self._chunks = ChunkSizer(
+            ring, self._chunk_size, self._sparsity, self._max_tokens_in_flight
+        )
+
+    def _chunks_in_flight(self) -> int:
+        return sum(flight.prompt is not None for flight in self._in_flight)
+
+    def _count_time(self) -> None:
+        self._time.advance(any(map(_is_stream, self._running)), self._chunks_in_flight() > 0)
+
+    def _count_turn(self, chosen: dict[Request, int]) -> None:
+        prompts = self._prompts()
+        if not prompts or prompts[0] in chosen:
+            self._overtaken = 0
+        else:
+            self._overtaken += sum(
+                max(chosen[one], _LEAST_TURN) for one in prompts if one in chosen
+            )
+
+    def _prompts(self) -> list[Request]:
+        """The oldest first."""
+        return [request for request in self._running if not request.decoding]
+
+    def _has_room(self, tokens: int) -> bool:
+        flying = sum(flight.batch.tokens for flight in self._in_flight)
+        return not flying or flying + tokens <= self._max_tokens_in_flight
+
+    def _work(self, chosen: dict[Request, int], follows: bool) -> Work:
+        prompt = max(
+            (one for one in chosen if not one.decoding), key=chosen.__getitem__, default=None
+        )
+        spans, tokens, solo, drafted = [], [], [], 0
+        for request, size in chosen.items():
+            start, request.sent = request.sent, request.sent + size
+            wanted = max(request.sent - max(start, request.first_wanted), 0)
+            spans.append(Span(request.sequence, start, size, wanted))
+            self.cache_manager.note(request, spans[-1])
+            tokens += request.tokens[start : request.sent]
+            if request.unsent < 0:
+                guesses = request.draft_tokens[
+                    max(start - len(request.tokens), 0) : -request.unsent
+                ]
+                tokens += [guess.token for guess in guesses]
+                request.drafts.add(drafted=len(guesses))
+                drafted += len(guesses)
+            if request.solo:
+                solo.append(request.sequence)
+        batch = self.cache_manager.batch(spans)._replace(drafted=drafted)
+        self._in_flight.append(_Flight(batch, list(chosen), follows, prompt))
+        if prompt:
+            self._time.count_chunk()
+        return Work(batch._replace(solo=tuple(solo)) if solo else batch, tokens)
+
+    def _preempt(self, request: Request) -> None:
+        """A request has lost its state, and its rows in flight.
+
+        It starts again with all its tokens as the prompt, and wants logits from the first position
+        that it has not had them for.
+        """
+        request.drop_drafts()
+        lost = request.sent
+        for batch, requests, *_ in reversed(self._in_flight):
+            if request in requests:
+                index = requests.index(request)
+                lost, requests[index] = batch.spans[index].start, None
+        request.first_wanted = max(request.first_wanted, lost)
+        request.sent = request.reused = request.returned = 0
+        del self._running[request]
+
+    def _choose(self) -> dict[Request, int]:
+        # Streams are dealt into as many batches as there are ranks, so that all have work, and
+        # into no more, since each batch costs every rank a pass over its weights.
+        decoding = [request for request in self._running if request.decoding]
+        batches = sum(bool(one.batch.wanted) and not one.follows for one in self._in_flight)
+        microbatches = 1 if self._ring.streams_weights else self._ring.ranks
+        share = -(-len(decoding) // microbatches) if batches < microbatches else 0
+        chosen = dict.fromkeys([one for one in decoding if one.unsent > 0][:share], 1)
+        return chosen | self._choose_chunks()
+
+    def _choose_chunks(self) -> dict[Request, int]:
+        """The oldest prompt and the shortest take turns, so that neither can hold the other up."""
+        prompts, has_streams = self._prompts(), any(map(_is_stream, self._running))
+        # A stream's token waits for every chunk in flight, so each rank then has only one.
+        if not prompts or (has_streams and self._chunks_in_flight() >= self._ring.ranks):
+            return {}
+        room = self._chunks.usual(sum(len(one.tokens) - one.reused for one in prompts))
+        shorter = [one for one in prompts if one.unsent < prompts[0].unsent]
+        overtakes = bool(shorter) and self._overtaken < room
+        queue = sorted(shorter, key=lambda one: one.unsent) if overtakes else prompts
+        if has_streams or self._is_server:
+            room = self._chunks.timely(queue[0], room, has_streams)
+        if self._time.prompts_pause:  # but for those that only need this one batch
+            queue = [one for one in queue if overtakes and one.unsent <= room]
+        chosen = {}
+        for request in queue:
+            if room:
+                chosen[request] = self.cache_manager.fit(request, min(request.unsent, room))
+                room -= chosen[request]
+        return chosen
+
+
+def _is_stream(request: Request) -> bool:
+    """Whether it is decoding, and has had its first token."""
+    return request.decoding and len(request.tokens) > request.first_wanted + 1

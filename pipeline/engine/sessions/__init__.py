@@ -1,0 +1,1 @@
+"""Saved sessions: a conversation's state in a file."""

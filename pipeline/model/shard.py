@@ -1,0 +1,290 @@
+"""One rank's share of the model: its stages, on the devices that its flags name, and state."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from pipeline.batch import Batch
+from pipeline.errors import DeviceError, RingError, StateError
+from pipeline.kernels.choose import cpu_ops, gpu_ops
+from pipeline.kernels.gpus import gpu_of
+from pipeline.kernels.interface import Floats, Ops
+from pipeline.params import ContextParams
+from pipeline.placement import Assignment
+
+from .checkpoint import Checkpoint
+from .config.feed_forward import ExpertsConfig
+from .embedding_and_lm_head import EmbeddingAndLmHead
+from .experts import ExpertStore, OffloadedExperts, ResidentExperts, StoreMaker
+from .loader import Loader
+from .stage import Stage
+from .state.sequences import Sequences, load_all
+from .streaming.streamer import Streamer, streamer_for
+
+log = logging.getLogger(__name__)
+
+Work: TypeAlias = tuple[Batch, Floats]
+
+
+class Homes(NamedTuple):
+    """The ops of each layer, and of its routed experts."""
+
+    layers: dict[int, Ops]
+    experts: dict[int, Ops]
+
+
+class Backends:
+    """A rank's ops. Making this fails at once if a device that the flags name is not there."""
+
+    def __init__(self, params: ContextParams) -> None:
+        self.params = params
+        self.gpu = gpu_of(params)
+        if not self.gpu:
+            self.cpu = cpu_ops(params.backend, params.threads)
+            if params.gpu_layers or params.cpu_moe:
+                flag = "--gpu-layers" if params.gpu_layers else "--cpu-moe"
+                log.warning("%s changes nothing, since this rank has no GPU to use", flag)
+
+    @cached_property
+    def cpu(self) -> Ops:
+        return cpu_ops(None, self.params.threads)
+
+    @property
+    def device(self) -> Ops:
+        """Those of the GPU, or of the CPU if the rank has none that works."""
+        return self._on_gpu if self.gpu and not self.gpu.failure else self.cpu
+
+    @cached_property
+    def _on_gpu(self) -> Ops:
+        assert self.gpu
+        return gpu_ops(self.gpu, self.params)
+
+    def assign(self, assignment: Assignment) -> Homes:
+        """As the plan says, or where it is silent, as the rank's flags do."""
+        layers, count = assignment.layers, assignment.gpu_layers
+        with_experts = assignment.gpu_experts
+        if count and self.gpu and self.gpu.failure:  # the plan is older than the fault
+            raise DeviceError(self.gpu.failure)
+        if count is None:
+            count = self.params.gpu_layers
+            with_experts = 0 if self.params.keeps_experts_on_cpu else None
+        first = layers[:count]
+        return Homes(*(
+            {layer: self.device if layer in chosen else self.cpu for layer in layers}
+            for chosen in (set(first), set(first[:with_experts]))
+        ))  # fmt: skip
+
+    def retreat(self, error: Exception) -> bool:
+        """Whether this is a fault of the GPU, after which the rank can go on under a new plan."""
+        if not (self.gpu and isinstance(error, DeviceError)):
+            return False
+        return self.gpu.retreat(error, may_shrink=self.params.gpu_layers is None)
+
+
+class ModelShard:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        backends: Backends,
+        layers: range | Assignment,
+        quant: str | None,
+        cache_type: str,
+        check: Callable[[], None] = lambda: None,
+        *,
+        stores: StoreMaker | None = None,
+        reuse: "ModelShard | None" = None,
+    ) -> None:
+        """`reuse` must be of the same model, and is closed before anything is loaded. If it has the
+        same backends, the matrices that both need stay in memory, apart from routed experts.
+        """
+        assignment = Assignment((layers,)) if isinstance(layers, range) else layers
+        ops_of, experts_of = backends.assign(assignment)
+        parts = [block.feed_forward for block in checkpoint.config.blocks]
+        self._experts_of = {
+            layer: ops
+            for layer, ops in experts_of.items()
+            if isinstance(parts[layer], ExpertsConfig)
+        }
+        self._stores: StoreMaker = stores or ResidentExperts
+        self.windows = assignment.windows
+        self._quant = quant
+        self._loaders = {
+            ops: Loader(checkpoint, ops, quant, check)
+            for ops in dict.fromkeys([*ops_of.values(), *self._experts_of.values()])
+        }
+        self._last_loader = self._loaders[ops_of[assignment.layers[-1]]]
+        self.backend = "+".join(ops.backend for ops in self._loaders)
+        self.isa = "+".join(ops.isa for ops in self._loaders)
+        self.chunk_tokens = min(ops.chunk_tokens for ops in self._loaders)
+        self._laps: list[list[Stage]] = []
+        self._streamer: Streamer | None = None
+        self._peak_cache_bytes = 0
+        self._token_s = math.inf  # the least that one token has taken, without waiting for reads
+        self._read_s = 0.0  # the longest that a window has waited for them
+        try:
+            if reuse:
+                self._take_over(reuse, ops_of)
+            self._load(assignment, ops_of, backends.params, cache_type, check)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def laps(self) -> int:
+        return len(self.windows)
+
+    @property
+    def streams(self) -> bool:
+        return self._streamer is not None
+
+    def streaming_stats(self) -> dict[str, Any]:
+        """Empty if every layer is resident."""
+        return self._streamer.stats() if self._streamer else {}
+
+    def load_ends(self) -> EmbeddingAndLmHead:
+        """The embedding and output matrix, which go where the last of these layers went."""
+        return EmbeddingAndLmHead(self._last_loader)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(load.bytes for load in self._loaders.values())
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(sequences.size for sequences in self._sequences)
+
+    def peak_cache_bytes(self) -> int:
+        self._peak_cache_bytes = max(self._peak_cache_bytes, self.cache_bytes)
+        return self._peak_cache_bytes
+
+    def forget_all(self) -> None:
+        self._peak_cache_bytes = 0
+        for sequences in self._sequences:
+            sequences.clear()
+
+    def dump(self, sequence: int) -> dict[int, bytes]:
+        """A sequence's state by layer number, which any split and any backend can load.
+
+        No batch of the sequence may be between its laps.
+        """
+        return dict(pair for some in self._sequences for pair in some.dump(sequence).items())
+
+    def load(self, sequence: int, dumps: Mapping[int, bytes]) -> int:
+        """Replace a sequence from the dumps of these layers, and return its length."""
+        return load_all(self._sequences, sequence, dumps)
+
+    def sequences_of(self, layer: int) -> Sequences:
+        for sequences in self._sequences:
+            if layer in sequences:
+                return sequences
+        raise StateError(f"this rank has no layer {layer}")
+
+    def forward(self, batch: Batch, x: Floats) -> Floats:
+        """Run the window of the batch's lap. Even a batch with no spans must go through each."""
+        return self._run([(batch, x)])[0]
+
+    def forward_all(self, waiting: Sequence[Work]) -> Iterator[Work]:
+        """The same for several, so that one read of a layer serves many. Each lap keeps its order.
+
+        A batch that joins a group delays those before it, and the next rank with them. So a group
+        grows only while computing it is quicker than reading the layers once more.
+        """
+        left = list(waiting)
+        while left:
+            group, tokens = [0], left[0][0].tokens
+            for index, (batch, _) in enumerate(left[1:] if self._streamer else (), start=1):
+                if self._token_s < math.inf and tokens * self._token_s > self._read_s:
+                    break
+                if batch.lap == left[0][0].lap:
+                    group.append(index)
+                    tokens += batch.tokens
+            work = [left.pop(index) for index in reversed(group)][::-1]
+            yield from zip((batch for batch, _ in work), self._run(work), strict=True)
+
+    def close(self) -> None:
+        """Free the layers, and stop reading."""
+        if self._streamer:
+            self._streamer.close()
+        self._streamer, self._laps = None, []
+        for load in self._loaders.values():
+            load.held = {}
+
+    @property
+    def _sequences(self) -> list[Sequences]:
+        return [stage.sequences for stages in self._laps for stage in stages]
+
+    def _store(self, load: Loader, layer: int, config: ExpertsConfig) -> ExpertStore:
+        home = self._loaders[self._experts_of[layer]]
+        store = self._stores(home, layer, config)
+        return store if home is load else OffloadedExperts(load.ops, home.ops, store)
+
+    def _take_over(self, old: "ModelShard", ops_of: dict[int, Ops]) -> None:
+        config = self._last_loader.config
+        for ops, load in self._loaders.items():
+            if old._quant == self._quant and ops in old._loaders:
+                names = set(config.end_tensors() if load is self._last_loader else ())
+                names.update(*(config.layer_tensors(i) for i in ops_of if ops_of[i] is ops))
+                held = old._loaders[ops].held
+                load.held = {name: held[name] for name in names & held.keys()}
+        old.close()
+
+    def _load(
+        self,
+        assignment: Assignment,
+        ops_of: dict[int, Ops],
+        params: ContextParams,
+        cache_type: str,
+        check: Callable[[], None],
+    ) -> None:
+        """Where only some layers are on a GPU, the budget is for the others alone."""
+        last = self._last_loader
+        layers = [layer for layer, ops in ops_of.items() if ops is last.ops]
+        streamer = self._streamer = streamer_for(last, layers, assignment, params)
+        views = streamer.views if streamer else {}
+        for name in views:
+            last.held.pop(name, None)
+        with last.diverted(lambda stored: views.get(stored.name)):
+            for window in self.windows:
+                # A streamed layer is a stage, so that several batches can pass it in a row.
+                cut = groupby(window, lambda layer: layer if streamer else ops_of[layer])
+                parts = [range(part[0], part[-1] + 1) for part in (list(run) for _, run in cut)]
+                self._laps.append(
+                    [
+                        Stage(self._loaders[ops_of[one[0]]], one, cache_type, self._store)
+                        for one in parts
+                    ]
+                )
+        if streamer:
+            streamer.start(check)
+
+    def _run(self, work: list[Work]) -> list[Floats]:
+        """Batches of one lap."""
+        batches, xs = [batch for batch, _ in work], [x for _, x in work]
+        if any(batch.released for batch in batches):
+            self.peak_cache_bytes()
+        lap, tokens = batches[0].lap, sum(batch.tokens for batch in batches)
+        streamer = self._streamer if tokens else None
+        began, computing = time.perf_counter(), 0.0
+        for stage in self._laps[lap]:
+            with streamer.hold(stage.layers.start) if streamer else nullcontext():
+                computing -= time.perf_counter()
+                xs = list(map(stage.forward, batches, xs))
+                computing += time.perf_counter()
+        if streamer:
+            self._token_s = min(self._token_s, computing / tokens)
+            self._read_s = max(self._read_s, time.perf_counter() - began - computing)
+        for x in xs:
+            require_finite(x, f"layers {self.windows[lap].start} to {self.windows[lap].stop - 1}")
+        return xs
+
+
+def require_finite(values: Floats, source: str) -> None:
+    if not np.isfinite(values).all():
+        raise RingError(f"{source} produced a NaN or an infinity. The weights may be damaged.")
