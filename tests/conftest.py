@@ -61,14 +61,14 @@ def launch(tmp_path):
 
 
 @pytest.fixture
-def far(tmp_path):
-    """Starts depots, which share a cache unless they are given another's name."""
-    from tests.cluster.depots import Far
+def new_receiver(tmp_path):
+    """Starts weight receivers, which share a cache unless they are given another's name."""
+    from tests.cluster.weight_receivers import ListeningReceiver
 
     started = []
 
     def start(cache="cache", **options):
-        started.append(Far(tmp_path / cache, **options))
+        started.append(ListeningReceiver(tmp_path / cache, **options))
         return started[-1]
 
     yield start

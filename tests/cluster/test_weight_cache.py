@@ -25,7 +25,7 @@ from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import model_hash
 from tests import tiny_models
-from tests.cluster.depots import stored_bytes
+from tests.cluster.weight_receivers import stored_bytes
 from tests.processes import GREEDY, PATIENCE, ROOT, eventually, free_peers
 
 UP = "blk.1.ffn_up.weight"
@@ -86,18 +86,18 @@ def break_off(worker, head, names, pieces):
     return size(worker)
 
 
-def test_a_second_start_moves_nothing_and_a_changed_split_the_difference(far, head, layer):
-    first = far()
+def test_a_second_start_moves_nothing_and_a_changed_split_the_difference(new_receiver, head, layer):
+    first = new_receiver()
     assert take(first, head, 1, 4)[1] == 3 * layer
     assert take(first, head, 1, 4)[1] == 0
     first.close()
-    assert take(far(), head, 2, 5)[1] == layer
+    assert take(new_receiver(), head, 2, 5)[1] == layer
 
 
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize("damage", ["bit", "cut", "longer", "gone"])
-def test_a_damaged_entry_is_fetched_again(far, head, damage, restart):
-    worker = far()
+def test_a_damaged_entry_is_fetched_again(new_receiver, head, damage, restart):
+    worker = new_receiver()
     received, _ = take(worker, head, 1, 2)
     path, info = received.locate(UP)
     if damage == "bit":
@@ -106,30 +106,32 @@ def test_a_damaged_entry_is_fetched_again(far, head, damage, restart):
         path.unlink()
     else:
         os.truncate(path, info.size + (1 if damage == "longer" else -1))
-    assert take(far() if restart else worker, head, 1, 2)[1] == info.size
+    assert take(new_receiver() if restart else worker, head, 1, 2)[1] == info.size
 
 
-def test_a_cache_deleted_under_a_waiting_worker_is_filled_again(far, head, layer, tmp_path):
-    worker = far()
+def test_a_cache_deleted_under_a_waiting_worker_is_filled_again(
+    new_receiver, head, layer, tmp_path
+):
+    worker = new_receiver()
     take(worker, head, 1, 2)
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
     assert take(worker, head, 1, 2)[1] == layer
 
 
 @pytest.mark.parametrize("restart", [False, True])
-def test_a_transfer_resumes_within_a_tensor(far, head, restart):
-    worker, names = far(), head.layer_tensors(range(1, 3))
+def test_a_transfer_resumes_within_a_tensor(new_receiver, head, restart):
+    worker, names = new_receiver(), head.layer_tensors(range(1, 3))
     kept = break_off(worker, head, names, 5)
     assert any(path.parent.name == "parts" for path in worker.files())
     if restart:
         worker.close()
-        worker = far()
+        worker = new_receiver()
     assert take(worker, head, 1, 3)[1] == stored_bytes(head, names) - kept
     assert not any(path.parent.name == "parts" for path in worker.files())
 
 
-def test_a_damaged_part_costs_its_entry_only(far, head, caplog):
-    worker, names = far(), head.layer_tensors(range(1, 3))
+def test_a_damaged_part_costs_its_entry_only(new_receiver, head, caplog):
+    worker, names = new_receiver(), head.layer_tensors(range(1, 3))
     kept = break_off(worker, head, names, 5)
     (part,) = worker.folder.glob("parts/*")
     part.write_bytes(bytes(part.stat().st_size))
@@ -140,24 +142,24 @@ def test_a_damaged_part_costs_its_entry_only(far, head, caplog):
     assert "arrived damaged" in caplog.text
 
 
-def test_bytes_that_never_match_their_digest_are_never_used(far, head, monkeypatch):
-    real, worker = sender.read_range, far()
+def test_bytes_that_never_match_their_digest_are_never_used(new_receiver, head, monkeypatch):
+    real, worker = sender.read_range, new_receiver()
     monkeypatch.setattr(sender, "read_range", lambda *where: real(*where) ^ 1)
     with pytest.raises(WeightsRefused, match="damaged, 3 times running"):
         worker.take(head, [UP])
     assert worker.files() == []
 
 
-def test_the_least_recently_used_make_room(far, head, layer):
-    worker = far(cache_limit=3 * layer)
+def test_the_least_recently_used_make_room(new_receiver, head, layer):
+    worker = new_receiver(cache_limit=3 * layer)
     for start in 0, 1, 2, 0, 3:
         take(worker, head, start, start + 1)
         assert size(worker) <= 3 * layer
     assert [take(worker, head, start, start + 1)[1] for start in (0, 2, 3, 1)] == [0, 0, 0, layer]
 
 
-def test_entries_in_use_stay_and_a_refusal_evicts_nothing(far, head, layer):
-    one, other = far(cache_limit=3 * layer), far(cache_limit=3 * layer)
+def test_entries_in_use_stay_and_a_refusal_evicts_nothing(new_receiver, head, layer):
+    one, other = new_receiver(cache_limit=3 * layer), new_receiver(cache_limit=3 * layer)
     take(other, head, 6, 7)
     used, _ = take(one, head, 0, 2)
     before = one.files()
@@ -172,23 +174,23 @@ def test_entries_in_use_stay_and_a_refusal_evicts_nothing(far, head, layer):
     assert take(other, head, 2, 5)[1] == 2 * layer
 
 
-def test_a_full_cache_asks_its_rank_to_unload_idle_weights(far, head, layer, monkeypatch):
+def test_a_full_cache_asks_its_rank_to_unload_idle_weights(new_receiver, head, layer, monkeypatch):
     monkeypatch.setattr(receiver, "_ROOM_PATIENCE_S", PATIENCE)
-    worker = far(cache_limit=layer)
+    worker = new_receiver(cache_limit=layer)
     loaded = [take(worker, head, 0, 1)[0]]
     worker.receiver.make_room = loaded.clear
     assert take(worker, head, 1, 2)[1] == layer
 
 
-def test_workers_and_callers_that_share_a_folder_at_once(far, head, layer):
-    workers = [far(cache_limit=5 * layer) for _ in range(2)] * 2
+def test_workers_and_callers_that_share_a_folder_at_once(new_receiver, head, layer):
+    workers = [new_receiver(cache_limit=5 * layer) for _ in range(2)] * 2
     with ThreadPoolExecutor(4) as heads:
         list(heads.map(lambda worker, at: take(worker, head, at, at + 2), workers, range(4)))
     assert sum(path.stat().st_size for path in workers[0].folder.glob("entries/*")) == 5 * layer
 
 
-def test_a_full_disk_is_named_and_loses_nothing(far, head, layer, monkeypatch):
-    worker, real = far(cache_limit=100 * layer), Path.open
+def test_a_full_disk_is_named_and_loses_nothing(new_receiver, head, layer, monkeypatch):
+    worker, real = new_receiver(cache_limit=100 * layer), Path.open
 
     def full(path, mode="r", *others, **settings):
         if mode == "ab":
@@ -207,11 +209,13 @@ def test_a_full_disk_is_named_and_loses_nothing(far, head, layer, monkeypatch):
     assert take(worker, head, 0, 3)[1] == 2 * layer
 
 
-def test_a_worker_with_all_its_weights_starts_on_a_full_disk(far, head, layer, monkeypatch):
+def test_a_worker_with_all_its_weights_starts_on_a_full_disk(
+    new_receiver, head, layer, monkeypatch
+):
     def full(path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    earlier = far()
+    earlier = new_receiver()
     take(earlier, head, 0, 3)
     earlier.close()
     monkeypatch.setattr("pipeline.cluster.weights.folder.replacing", full)
@@ -219,7 +223,7 @@ def test_a_worker_with_all_its_weights_starts_on_a_full_disk(far, head, layer, m
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
     cache_dir = str(earlier.folder.parents[1])
     assert storage_for(ContextParams(model="any", cache_dir=cache_dir)) >= 3 * layer
-    worker = far()
+    worker = new_receiver()
     received, sent = take(worker, head, 0, 2)
     assert sent == 0
     assert prune_cache(cache_dir).freed_bytes == 0
@@ -235,7 +239,7 @@ def test_a_cache_that_cannot_be_written_fails_the_start(launch, tmp_path):
     worker.ends(2, "Cannot write to the cache", "--cache-dir")
 
 
-def test_a_version_1_cache_stays_readable(far, head, tmp_path, capsys):
+def test_a_version_1_cache_stays_readable(new_receiver, head, tmp_path, capsys):
     """Written by hand, as that version lays it out."""
     data, folder = head.floats(UP).tobytes(), tmp_path / "cache/v1/weights"
     digest, norm = hashlib.sha256(data).hexdigest(), head.floats("blk.1.ffn_norm.weight").tobytes()
@@ -258,17 +262,19 @@ def test_a_version_1_cache_stays_readable(far, head, tmp_path, capsys):
         "last_used": 86400.0,
     }
     assert "[red]old " in ctl(capsys, tmp_path)
-    assert far().take(head, [UP, "blk.1.ffn_norm.weight"])[1] == len(norm) - 100
+    assert new_receiver().take(head, [UP, "blk.1.ffn_norm.weight"])[1] == len(norm) - 100
 
 
-def test_pruning_spares_what_is_in_use_and_what_is_not_ours(far, head, layer, tmp_path, capsys):
+def test_pruning_spares_what_is_in_use_and_what_is_not_ours(
+    new_receiver, head, layer, tmp_path, capsys
+):
     assert "No weights" in ctl(capsys, tmp_path, "prune")
     assert not (tmp_path / "cache").exists()
-    earlier = far()
+    earlier = new_receiver()
     for start in range(1, 4):
         take(earlier, head, start, start + 1)
     earlier.close()
-    worker = far()
+    worker = new_receiver()
     used, _ = take(worker, head, 0, 1)
     (worker.folder / "entries/notes.txt").write_text("the user's")
     (model,) = ctl(capsys, tmp_path, "list", "--json")["models"]

@@ -22,7 +22,7 @@ from pipeline.model.manifest import model_hash
 from pipeline.model.shard import Backends, ModelShard
 from scripts.random_gguf import Shape, write_model
 from tests import gguf_pins, tiny_models
-from tests.cluster.depots import Far, stored_bytes
+from tests.cluster.weight_receivers import ListeningReceiver, stored_bytes
 from tests.in_process import built, saved
 from tests.model import mock_hub, test_fp8
 
@@ -43,7 +43,7 @@ def output(checkpoint, quant=None):
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    one = Far(tmp_path_factory.mktemp("weights"))
+    one = ListeningReceiver(tmp_path_factory.mktemp("weights"))
     yield one
     one.close()
 
@@ -58,7 +58,7 @@ def test_every_family_computes_the_same_bits_from_the_cache(shared, variant):
 
 
 @pytest.mark.parametrize("form", ["sharded", "split", "quantised", "fp8"])
-def test_every_format_travels_at_its_stored_size(far, form, tmp_path):
+def test_every_format_travels_at_its_stored_size(new_receiver, form, tmp_path):
     if form == "fp8":
         scheme, ending, block = test_fp8.BLOCKS
         narrow, _ = test_fp8.quantise("deepseek-v3", ending, block)
@@ -69,38 +69,40 @@ def test_every_format_travels_at_its_stored_size(far, form, tmp_path):
         path = saved("phi3", form)
     head = open_checkpoint(str(path))
     names = head.layer_tensors(LAYERS)
-    received, sent = far().take(head, names)
+    received, sent = new_receiver().take(head, names)
     assert sent == stored_bytes(head, names)  # a fused tensor, too, goes only once
     assert received.is_fp8 == (form == "fp8")
     assert output(received) == output(head)
-    assert output(far("further").take(received, names)[0], "q4_0") == output(head, "q4_0")
+    assert output(new_receiver("further").take(received, names)[0], "q4_0") == output(head, "q4_0")
     with pytest.raises(InputError, match=r"has not been sent blk\.0\.attn_norm"):
         received.tensor("blk.0.attn_norm.weight")
 
 
 @pytest.mark.parametrize(("max_memory", "piece"), [(None, 16 << 20), ("1GiB", 1 << 20)])
-def test_pieces_have_16_mib_unless_memory_is_capped(far, tmp_path, monkeypatch, max_memory, piece):
+def test_pieces_have_16_mib_unless_memory_is_capped(
+    new_receiver, tmp_path, monkeypatch, max_memory, piece
+):
     write_model(tmp_path / "wide.gguf", Shape(1, 512, 1024, 10240, 8, 8))
     head, sizes = open_checkpoint(str(tmp_path / "wide.gguf")), []
     real, names = sender._read, head.layer_tensors(range(1))
     monkeypatch.setattr(sender, "_read", lambda *to: sizes.append(len(data := real(*to))) or data)
-    far(max_memory=max_memory).take(head, names)
+    new_receiver(max_memory=max_memory).take(head, names)
     whole, rest = divmod(stored_bytes(head, names), piece)
     assert whole
     assert sizes == [piece] * whole + [rest]
 
 
-def test_the_same_model_is_read_from_the_ranks_own_copy(far):
-    head, worker = opened(), far(model=saved("llama3", "split"))
+def test_the_same_model_is_read_from_the_ranks_own_copy(new_receiver):
+    head, worker = opened(), new_receiver(model=saved("llama3", "split"))
     own, sent = worker.take(head, head.layer_tensors(LAYERS), strict=True)
     assert sent == 0
     assert own.locate(UP)[0].parent == saved("llama3", "split").parent
 
 
-def test_a_copy_that_differs_is_replaced_with_a_warning_or_refused(far, tmp_path, caplog):
+def test_a_copy_that_differs_is_replaced_with_a_warning_or_refused(new_receiver, tmp_path, caplog):
     head, path = opened(), shutil.copy(saved("llama3", "gguf"), tmp_path / "copy.gguf")
     tiny_models.flip_a_bit(open_checkpoint(str(path)), UP)
-    worker, names = far(model=path), head.layer_tensors(LAYERS)
+    worker, names = new_receiver(model=path), head.layer_tensors(LAYERS)
     with pytest.raises(WeightsRefused, match=f"differ in the SHA-256 of {UP}"):
         worker.take(head, names, strict=True)
     caplog.clear()
@@ -111,9 +113,11 @@ def test_a_copy_that_differs_is_replaced_with_a_warning_or_refused(far, tmp_path
     assert caplog.text.count(UP) == 2  # on each side
 
 
-def test_a_copy_that_is_replaced_under_a_worker_serves_only_a_head_that_has_it(far, tmp_path):
+def test_a_copy_that_is_replaced_under_a_worker_serves_only_a_head_that_has_it(
+    new_receiver, tmp_path
+):
     old, path = opened(), shutil.copy(saved("llama3", "gguf"), tmp_path / "copy.gguf")
-    worker, names = far(model=path), old.layer_tensors(LAYERS)
+    worker, names = new_receiver(model=path), old.layer_tensors(LAYERS)
     worker.take(old, names, strict=True)
     tiny_models.flip_a_bit(open_checkpoint(str(path)), UP)
     with pytest.raises(WeightsRefused, match=f"{UP}.* Here it is in {path}"):
@@ -122,10 +126,10 @@ def test_a_copy_that_is_replaced_under_a_worker_serves_only_a_head_that_has_it(f
     assert output(worker.take(new, names, strict=True)[0]) == output(new)
 
 
-def test_a_shard_that_the_head_lacks_must_stay_as_the_first_worker_had_it(far, tmp_path):
+def test_a_shard_that_the_head_lacks_must_stay_as_the_first_worker_had_it(new_receiver, tmp_path):
     theirs, ours = (shutil.copytree(saved("llama3", "sharded"), tmp_path / name) for name in "ab")
     (ours / opened(form="sharded").shards(UP)[0]).unlink()
-    head, worker = open_checkpoint(str(ours)), far(model=theirs)
+    head, worker = open_checkpoint(str(ours)), new_receiver(model=theirs)
     for _ in range(2):
         worker.take(head, [UP], strict=True)
     tiny_models.flip_a_bit(open_checkpoint(str(theirs)), UP)
@@ -133,14 +137,14 @@ def test_a_shard_that_the_head_lacks_must_stay_as_the_first_worker_had_it(far, t
         worker.take(head, [UP], strict=True)
 
 
-def test_a_copy_with_a_further_optional_tensor_is_another_model(far, tmp_path):
+def test_a_copy_with_a_further_optional_tensor_is_another_model(new_receiver, tmp_path):
     def drop(metadata, tensors):
         del tensors["rope_freqs.weight"]
 
     head = open_checkpoint(
         str(gguf_pins.save("llama3", built("llama3"), tmp_path / "h.gguf", change=drop))
     )
-    received, _ = far(model=saved("llama3", "gguf")).take(head, head.layer_tensors(LAYERS))
+    received, _ = new_receiver(model=saved("llama3", "gguf")).take(head, head.layer_tensors(LAYERS))
     assert output(received) == output(head) != output(opened())
 
 
@@ -155,7 +159,7 @@ def test_a_models_hash_follows_its_weights_and_is_read_once(tmp_path, monkeypatc
     assert model_hash(open_checkpoint(path)) == changed
 
 
-def test_a_hub_model_is_downloaded_only_as_far_as_it_is_sent(far, tmp_path, monkeypatch):
+def test_a_hub_model_is_downloaded_only_as_far_as_it_is_sent(new_receiver, tmp_path, monkeypatch):
     with mock_hub.serving(monkeypatch, tmp_path / "caches") as hub:
         hub.repos = {"org/a": saved("qwen2", "sharded"), "org/b": saved("qwen2-yarn", "sharded")}
         head = open_checkpoint("org/a")
@@ -163,7 +167,7 @@ def test_a_hub_model_is_downloaded_only_as_far_as_it_is_sent(far, tmp_path, monk
         assert head.stored_type(UP) == "F32"
         assert hub.weight_downloads() == []
         names = head.layer_tensors(LAYERS)
-        received, _ = far().take(head, names)
+        received, _ = new_receiver().take(head, names)
         assert hub.weight_downloads() == sorted({s for name in names for s in head.shards(name)})
         assert model_hash(open_checkpoint("org/a")) == received.known_hash
     assert output(received) == output(opened("qwen2", "sharded"))
@@ -177,8 +181,8 @@ def test_the_head_sends_only_what_it_listed(ask):
         sender._wanted({"entries": {key: ask[1]}}, places)
 
 
-def test_messages_out_of_turn_are_declined_and_store_nothing(far):
-    worker, head = far(), opened()
+def test_messages_out_of_turn_are_declined_and_store_nothing(new_receiver):
+    worker, head = new_receiver(), opened()
     listing, _ = make_listing(head, [UP])
     piece = WeightsTag.PIECE.encode(), header(segments=[["f" * 64, 0, 4]]), b"data"
 

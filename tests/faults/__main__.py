@@ -13,7 +13,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from tests.faults.rig import Rig
+from tests.faults.harness import Harness
 from tests.faults.scenario import SEEDS, Scenario, scenario
 from tests.faults.verdict import Outcome
 
@@ -23,12 +23,12 @@ def seeds(text):
     return [seed for span in spans for seed in range(span[0], span[-1] + 1)]
 
 
-def run_all(rig, flags):
+def run_all(harness, flags):
     def run(one):
         try:
-            outcome, logs = rig.run(one, flags.peer_timeout, flags.deadline)
+            outcome, logs = harness.run(one, flags.peer_timeout, flags.deadline)
         except Exception as error:  # one seed must not cost the count of the others
-            outcome, logs = Outcome([f"the rig raised {error!r}"]), rig.folder
+            outcome, logs = Outcome([f"the harness raised {error!r}"]), harness.folder
         verdict = f"FAILED: {'; '.join(outcome.problems)}; see {logs}" if outcome.problems else "ok"
         print(f"{one}; {outcome.recoveries} recoveries: {verdict}", flush=True)
         return outcome
@@ -50,17 +50,17 @@ def run_all(rig, flags):
     return not failed
 
 
-def time_resumption(rig, flags):
+def time_resumption(harness, flags):
     """One of two workers is lost in decode. The other has the model, or all of it in its cache."""
-    cache, times = rig.folder / "weights", {True: [], False: []}
+    cache, times = harness.folder / "weights", {True: [], False: []}
     filling = Scenario(0, "load", (), workers=1, planned=True)
-    problems = rig.run(filling, 10, cache=cache, layer_split=[1, 1000])[0].problems
+    problems = harness.run(filling, 10, cache=cache, layer_split=[1, 1000])[0].problems
     for seed in flags.seeds or range(8, 12):
         one = scenario(seed)
         fault = replace(one.faults[0], rank=1 + seed % 2, reach="all")
         for own_model in times:
             one = Scenario(seed, one.phase, (fault,), 2, own_model=own_model, planned=True)
-            outcome, _ = rig.run(one, flags.peer_timeout, flags.deadline, cache=cache)
+            outcome, _ = harness.run(one, flags.peer_timeout, flags.deadline, cache=cache)
             problems += outcome.problems
             times[own_model] += [outcome.resumed_s] if outcome.resumed_s else []
             print(f"{one}; {outcome.problems or f'resumed in {outcome.resumed_s:.2f} s'}")
@@ -86,8 +86,8 @@ def main():
         parser.error(f"there is no model at {flags.time}")
     folder = Path(tempfile.mkdtemp(prefix="pipeline-faults-"))
     os.environ["PIPELINE_CACHE_DIR"] = str(folder / "cache")
-    with closing(Rig(folder, flags.time and flags.time.absolute())) as rig:
-        passed = (time_resumption if flags.time else run_all)(rig, flags)
+    with closing(Harness(folder, flags.time and flags.time.absolute())) as harness:
+        passed = (time_resumption if flags.time else run_all)(harness, flags)
     if passed:
         shutil.rmtree(folder)
     sys.exit(0 if passed else f"The logs are in {folder}")

@@ -25,8 +25,8 @@ class Ranks:
     Workers keep their weights in `cache`, or else each in a folder of its own.
     """
 
-    def __init__(self, scenario, nursery, models, folder, cache, options):
-        self._scenario, self._nursery, self._folder = scenario, nursery, folder
+    def __init__(self, scenario, fork_server, models, folder, cache, options):
+        self._scenario, self._fork_server, self._folder = scenario, fork_server, folder
         self._cache, self._options = cache, options
         self.model, self._other = models
         if scenario.replaces_weights:
@@ -94,10 +94,10 @@ class Ranks:
 
     def end(self):
         for pid in reversed(self._started):
-            self._nursery.end(pid)
+            self._fork_server.end(pid)
 
     def _start(self, *order, **settings):
-        self._started.append(self._nursery.start(*order, **settings))
+        self._started.append(self._fork_server.start(*order, **settings))
         return self._started[-1]
 
     def _common(self, rank):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.faults.rig import Rig
+from tests.faults.harness import Harness
 from tests.faults.scenario import COMPLICATIONS, KINDS, PHASES, SEEDS, scenario
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs all of 127.0.0.0/8")
@@ -19,16 +19,16 @@ KILL_IN_DECODE = scenario(8)
 
 
 @pytest.fixture(scope="module")
-def rig(tmp_path_factory):
-    with closing(Rig(tmp_path_factory.mktemp("faults"))) as rig:
-        yield rig
+def harness(tmp_path_factory):
+    with closing(Harness(tmp_path_factory.mktemp("faults"))) as harness:
+        yield harness
 
 
 @pytest.fixture(scope="module")
-def trials(rig):
+def trials(harness):
     """Side by side, since they mostly wait."""
     with ThreadPoolExecutor(4) as pool:
-        yield {seed: pool.submit(rig.run, scenario(seed)) for seed in QUICK}
+        yield {seed: pool.submit(harness.run, scenario(seed)) for seed in QUICK}
 
 
 @pytest.mark.parametrize("seed", QUICK)
@@ -52,18 +52,18 @@ def test_the_seeds_cover_every_kind_phase_count_and_feature():
     assert min(drawn[name] for name in {*features, *COMPLICATIONS} - {None}) >= 50
 
 
-def test_a_failed_run_a_wrong_value_and_a_hang_are_caught(rig):
-    outcome, _ = rig.run(KILL_IN_DECODE, peer_timeout=30, on_failure="fail")
+def test_a_failed_run_a_wrong_value_and_a_hang_are_caught(harness):
+    outcome, _ = harness.run(KILL_IN_DECODE, peer_timeout=30, on_failure="fail")
     assert "the head failed" in outcome.problems[0]
-    expected = copy.deepcopy(rig.reference(KILL_IN_DECODE.hybrid)[1])
+    expected = copy.deepcopy(harness.reference(KILL_IN_DECODE.hybrid)[1])
     expected[0]["logprobs"][-1] += 1e-6
-    outcome, _ = rig.run(replace(KILL_IN_DECODE, faults=()), peer_timeout=30, expected=expected)
+    outcome, _ = harness.run(replace(KILL_IN_DECODE, faults=()), peer_timeout=30, expected=expected)
     assert "log-probabilities differ" in outcome.problems[0]
-    outcome, _ = rig.run(scenario(9), peer_timeout=1000, deadline_s=1)
+    outcome, _ = harness.run(scenario(9), peer_timeout=1000, deadline_s=1)
     assert "no end within" in outcome.problems[0]
 
 
-def test_a_fault_in_another_phase_than_meant_does_not_count(rig):
+def test_a_fault_in_another_phase_than_meant_does_not_count(harness):
     early = replace(KILL_IN_DECODE.faults[0], phase="prefill", kind="restart")
-    outcome, _ = rig.run(replace(KILL_IN_DECODE, faults=(early,)), peer_timeout=30, tries=1)
+    outcome, _ = harness.run(replace(KILL_IN_DECODE, faults=(early,)), peer_timeout=30, tries=1)
     assert "did not land as meant" in outcome.problems[0]

@@ -36,7 +36,7 @@ _ISOLATE = (
 )
 
 
-class Nursery:
+class ForkServer:
     """If `isolated`, its children share a network namespace that has only loopback."""
 
     def __init__(self, cache_dir, isolated=False):

@@ -10,7 +10,7 @@ from pipeline.cluster.rank.admin import ControlTag, ask
 from pipeline.comm.calls import Call
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import model_hash
-from tests.expert_peers.peers import GREEDY, PROMPT, bits, solo
+from tests.cluster.expert_peers.peers import GREEDY, PROMPT, bits, solo
 from tests.processes import PATIENCE, free_peers
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.expert_peers.peers import start_peer
+from tests.cluster.expert_peers.peers import start_peer
 from tests.in_process import saved
 from tests.processes import Launcher, free_peers
 

@@ -1,4 +1,4 @@
-"""A depot on a real port, in this process."""
+"""A worker's weight receiver on a real port, in this process."""
 
 import threading
 
@@ -10,26 +10,28 @@ from pipeline.model.checkpoint import open_checkpoint
 from tests.processes import PATIENCE, free_peers
 
 
-class Far:
+class ListeningReceiver:
     def __init__(self, cache_dir, model=None, **options):
         peers = free_peers(2)
         params = ContextParams(model="", rank=1, peers=peers, cache_dir=cache_dir, **options)
-        self.address, self._port, self._open = peers[1], Endpoint(params), True
-        self.receiver = WeightReceiver(self._port, params, model and open_checkpoint(str(model)))
+        self.address, self._endpoint, self._open = peers[1], Endpoint(params), True
+        self.receiver = WeightReceiver(
+            self._endpoint, params, model and open_checkpoint(str(model))
+        )
         self.folder = cache_dir / "v1" / "weights"
         self._thread = threading.Thread(target=self._poll, daemon=True)
         self._thread.start()
 
     def _poll(self):
         while self._open:
-            for event in self._port.reactor.poll(None):
-                self._port.answer(event)
+            for event in self._endpoint.reactor.poll(None):
+                self._endpoint.answer(event)
 
     def call(self):
         return Call(self.address, None, PATIENCE)
 
     def take(self, checkpoint, names, **settings):
-        """The far side's checkpoint, and the bytes that were sent for it."""
+        """The receiver's checkpoint, and the bytes that were sent for it."""
         before = self.receiver.received
         with self.call() as call:
             model_hash = supply(call, checkpoint, names, **settings)
@@ -38,10 +40,10 @@ class Far:
     def close(self):
         if self._open:
             self._open = False
-            self._port.reactor.call_soon(lambda: None)
+            self._endpoint.reactor.call_soon(lambda: None)
             self._thread.join()
             self.receiver.close()
-            self._port.reactor.close()
+            self._endpoint.reactor.close()
 
     def files(self):
         """The entries and parts in its cache."""

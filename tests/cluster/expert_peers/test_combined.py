@@ -4,7 +4,7 @@ import pytest
 
 from pipeline import Ring
 from pipeline.cluster.experts import shared
-from tests.expert_peers.peers import (
+from tests.cluster.expert_peers.peers import (
     GREEDY,
     PROMPT,
     bits,

@@ -16,7 +16,7 @@ from pipeline.cluster.plan.machines import NO_LINK, Goal, Links
 from pipeline.cluster.plan.sums import Sums
 from pipeline.errors import InputError
 from pipeline.model.streaming.layout import estimate, least_budget
-from tests.plan.made_up import GIB, MIB, layer, links_of, machine, model_of, random_case
+from tests.cluster.plan.synthetic import GIB, MIB, layer, links_of, machine, model_of, random_case
 
 MODEL = model_of([layer()] * 24)
 MOE = model_of([layer(10 * MIB, experts=320 * MIB, expert_count=32, experts_used=4)] * 12)

@@ -16,7 +16,7 @@ from pipeline.cluster.plan.machines import Goal, Gpu, Speeds
 from pipeline.cluster.plan.offload import CACHE_GROWTH
 from pipeline.cluster.plan.profile import Timings
 from pipeline.errors import InputError
-from tests.plan.made_up import GIB, MIB, layer, links_of, machine, model_of
+from tests.cluster.plan.synthetic import GIB, MIB, layer, links_of, machine, model_of
 
 DENSE = model_of([layer()] * 24)
 MOE = model_of([layer(10 * MIB, experts=320 * MIB, expert_count=32, experts_used=4)] * 12)

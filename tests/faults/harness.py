@@ -5,7 +5,7 @@ import threading
 
 from pipeline import Ring
 from scripts.random_gguf import HybridShape, Shape, write_model
-from tests.faults.nursery import Nursery
+from tests.faults.fork_server import ForkServer
 from tests.faults.ranks import Ranks
 from tests.faults.scenario import LAYERS, requests
 from tests.faults.trial import Trial
@@ -15,10 +15,10 @@ _HYBRID = {"head_dim": 64, "experts": 4, "experts_used": 2, "key_heads": 2, "val
 _SHAPES = Shape(**_SMALL, kv_heads=2), HybridShape(**_SMALL, **_HYBRID, state_dim=64)
 
 
-class Rig:
+class Harness:
     def __init__(self, folder, model=None):
         self.folder, self._model = folder, model
-        self._nurseries, self._references, self._lock = {}, {}, threading.Lock()
+        self._fork_servers, self._references, self._lock = {}, {}, threading.Lock()
         self._count = 0
 
     def reference(self, hybrid):
@@ -55,14 +55,15 @@ class Rig:
         Only such a trial is run again, with more patience, and only if nothing else went wrong.
         """
         models, reference = self.reference(scenario.hybrid)
-        nursery = self._nursery(isolated=scenario.complication == "new address")  # it multicasts
+        multicasts = scenario.complication == "new address"
+        fork_server = self._fork_server(isolated=multicasts)
         for attempt in range(tries):
             with self._lock:
                 self._count += 1
                 folder = self.folder / f"seed{scenario.seed}-trial{self._count}"
             folder.mkdir()
             settings = options | {"peer_timeout": peer_timeout * 2**attempt}
-            ranks = Ranks(scenario, nursery, models, folder, cache, settings)
+            ranks = Ranks(scenario, fork_server, models, folder, cache, settings)
             outcome = Trial(scenario, ranks, folder).run(expected or reference, deadline_s)
             outcome.repeats = attempt
             if outcome.missed and attempt == tries - 1 and not outcome.problems:
@@ -75,11 +76,11 @@ class Rig:
         return outcome, folder
 
     def close(self):
-        for nursery in self._nurseries.values():
-            nursery.close()
+        for fork_server in self._fork_servers.values():
+            fork_server.close()
 
-    def _nursery(self, isolated):
+    def _fork_server(self, isolated):
         with self._lock:
-            if isolated not in self._nurseries:
-                self._nurseries[isolated] = Nursery(self.folder / "cache", isolated)
-            return self._nurseries[isolated]
+            if isolated not in self._fork_servers:
+                self._fork_servers[isolated] = ForkServer(self.folder / "cache", isolated)
+            return self._fork_servers[isolated]

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline import Ring
 from pipeline.cluster.experts.link import Link
-from tests.expert_peers.peers import (
+from tests.cluster.expert_peers.peers import (
     GREEDY,
     PROMPT,
     await_connected,
