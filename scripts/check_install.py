@@ -6,7 +6,6 @@ Run it with the Python of that installation. It downloads the model, and needs n
 import argparse
 import json
 import re
-import socket
 import subprocess
 import sysconfig
 import tempfile
@@ -24,6 +23,15 @@ def require(holds: object, what: str) -> None:
         raise SystemExit(f"check_install: {what}")
 
 
+def check_asks_for_torch(flags: list[str], folder: str) -> None:
+    """A plain install has no torch, and a run that needs it must say how to get it."""
+    run = subprocess.run(
+        [*RING, "-p", "Hi", *flags], cwd=folder, capture_output=True, text=True, timeout=PATIENCE_S
+    )
+    advised = run.stderr.count("pip install 'pipeline-run[torch]'") == 1
+    require(run.returncode == 2 and advised, f"{flags} did not ask for torch:\n{run.stderr}")
+
+
 def check_answer(backend: str, folder: str) -> None:
     ask = ["-p", "What is the capital of France?", "--temp", "0", "-n", "12", "--json"]
     run = subprocess.run(
@@ -39,11 +47,12 @@ def check_answer(backend: str, folder: str) -> None:
 
 
 def check_dashboard(folder: str) -> None:
-    with socket.create_server(("127.0.0.1", 0)) as held:
-        port = held.getsockname()[1]
+    log = Path(folder, "server.log")
 
     def get(path: str) -> str:
-        url = f"http://127.0.0.1:{port}/{path.lstrip('/')}"
+        if not (listening := re.search(r"listening on (http://\S+)\s", log.read_text("utf-8"))):
+            raise ConnectionError("the server has no port yet")
+        url = f"{listening[1].rstrip('/')}/{path.lstrip('/')}"
         with build_opener(ProxyHandler({})).open(url, timeout=60) as reply:
             return str(reply.read().decode())
 
@@ -53,11 +62,15 @@ def check_dashboard(folder: str) -> None:
         except OSError:
             return False
 
-    with subprocess.Popen([*RING, "--serve", str(port)], cwd=folder) as server:
+    with (
+        log.open("wb") as errors,
+        subprocess.Popen([*RING, "--serve", "0"], cwd=folder, stderr=errors) as server,
+    ):
         try:
             deadline = time.monotonic() + PATIENCE_S
             while not is_ready():
-                require(server.poll() is None and time.monotonic() < deadline, "it did not serve")
+                is_starting = server.poll() is None and time.monotonic() < deadline
+                require(is_starting, f"it did not serve:\n{log.read_text('utf-8')}")
                 time.sleep(0.2)
             files = re.findall(r'(?:src|href)="([^"]+\.(?:js|css|svg))"', get(""))
             require(files, "the dashboard names no script")
@@ -71,12 +84,23 @@ def check_dashboard(folder: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", choices=("native", "torch"), default="native")
+    parser.add_argument(
+        "--backend",
+        choices=("native", "torch", "none"),
+        default="native",
+        help="the ops that this installation has",
+    )
     backend = parser.parse_args().backend
     with tempfile.TemporaryDirectory() as folder:
         for name in "pipeline-run", "pipeline-bench", "pipeline-ctl":
             subprocess.run([SCRIPTS / name, "--version"], cwd=folder, check=True)
+        if backend == "none":
+            check_asks_for_torch([], folder)
+            print("It has no ops, and says how to get some.")
+            return
         check_answer(backend, folder)
+        if backend == "native":
+            check_asks_for_torch(["--backend", "torch"], folder)
         check_dashboard(folder)
     print(f"It answers on the {backend} ops, and serves the dashboard.")
 

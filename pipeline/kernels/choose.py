@@ -6,7 +6,7 @@ from pipeline.errors import InputError
 from pipeline.params import ContextParams
 from pipeline.system.processes import usable_cores
 
-from .gpus import NOT_BUILT, Gpu, has_native_ops, working_gpu
+from .gpus import NOT_BUILT, Gpu, has_native_ops, require_torch, working_gpu
 from .interface import Ops
 
 log = logging.getLogger(__name__)
@@ -37,13 +37,16 @@ def gpu_ops(gpu: Gpu, params: ContextParams) -> Ops:
 
 def cpu_ops(backend: str | None, threads: int | None) -> Ops:
     threads = threads or usable_cores()
-    if backend != "torch":
-        if has_native_ops():
-            from .native import NativeOps
+    if backend == "torch":
+        require_torch("--backend torch")
+    elif has_native_ops():
+        from .native import NativeOps
 
-            return NativeOps(threads)
-        if backend == "native":
-            raise InputError(f"--backend native: {NOT_BUILT}")
+        return NativeOps(threads)
+    elif backend == "native":
+        raise InputError(f"--backend native: {NOT_BUILT}")
+    else:
+        require_torch(f"{NOT_BUILT}. Running without them")
         log.warning("running on the slower torch ops, because %s", NOT_BUILT)
     from .torch_ops import TorchOps
 

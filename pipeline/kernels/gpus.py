@@ -88,6 +88,12 @@ def has_native_ops() -> bool:
     return importlib.util.find_spec(f"{__package__}._native") is not None
 
 
+def require_torch(reason: str) -> None:
+    """Raise InputError, with the command that installs torch, if it is missing."""
+    if importlib.util.find_spec("torch") is None:
+        raise InputError(f"{reason} needs an extra: pip install 'pipeline-run[torch]'")
+
+
 def host_module(host: str) -> Any:
     """It has `devices()` and `open_device(index)`."""
     if not has_native_ops():
@@ -123,6 +129,7 @@ def _open(name: str, with_torch: bool) -> Gpu | None:
     kind, _, number = name.partition(":")
     try:
         if with_torch:
+            require_torch("this device" if kind == "mps" else "--backend torch")
             from .torch_ops.gpus import TorchHost
 
             host: Any = TorchHost(name)
