@@ -2,7 +2,7 @@
 
 import textwrap
 
-from pipeline import datatypes, plugins
+from pipeline.comm.codecs import datatypes, plugins
 
 _BUILT_IN = {
     "f32": "exact",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING
 from typing import Any, NoReturn, TypeAlias
 
-from pipeline.datatypes import load_plugins
+from pipeline.comm.codecs.datatypes import load_plugins
 from pipeline.errors import InputError
 from pipeline.options import Option, Params, flag
 

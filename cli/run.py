@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline import ContextParams, InputError, SamplingParams
 from pipeline.cluster.launch import find_launch, launched_options
-from pipeline.datatypes import is_sparse
+from pipeline.comm.codecs.datatypes import is_sparse
 from pipeline.options import flag
 from pipeline.params.presets import PresetParams
 from pipeline.params.serve import ServeParams

@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .comm.codecs.plugins import CodecContext, CodecOption, register_codec
 from .errors import InputError, PipelineError, RingError, WireError
 from .params import CommParams, ContextParams, SamplingParams
-from .plugins import CodecContext, CodecOption, register_codec
 
 if TYPE_CHECKING:
     from .comm import recv_tensors, send_tensors

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from pipeline import plugins
+from pipeline.comm.codecs import plugins
 from tests.processes import ROOT
 
 EXAMPLES = [ROOT / "examples" / "int8_codec.py", ROOT / "examples" / "delta_codec.py"]

@@ -7,8 +7,8 @@ import pytest
 
 from cli.run import make_parser
 from pipeline import CodecOption, CommParams, ContextParams, InputError, WireError, register_codec
+from pipeline.comm.codecs.datatypes import BUILT_IN, is_sparse, load_plugins, names, per_link
 from pipeline.comm.wire import pack, unpack
-from pipeline.datatypes import BUILT_IN, is_sparse, load_plugins, names, per_link
 from tests.codec_registry import EXAMPLES, install_package, own_registry
 from tests.processes import ROOT
 

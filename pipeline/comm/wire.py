@@ -14,14 +14,14 @@ import numpy as np
 import zmq
 import zmq.asyncio
 
-from pipeline.datatypes import AUTO, resolve
 from pipeline.errors import InputError, WireError
 from pipeline.params import CommParams
-from pipeline.plugins import discover
 
-from . import payloads
-from .codecs import Floats
-from .payloads import MAX_VALUES
+from .codecs import payloads
+from .codecs.builtin import Floats
+from .codecs.datatypes import AUTO, resolve
+from .codecs.payloads import MAX_VALUES
+from .codecs.plugins import discover
 
 PROTOCOL_VERSION = 6
 MAX_TAG_BYTES = 64

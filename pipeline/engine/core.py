@@ -19,7 +19,7 @@ from pipeline.cluster.protocol import MAX_BYTES_IN_FLIGHT
 from pipeline.cluster.rank.report import RankReport, parse_report
 from pipeline.cluster.rank.runner_cache import RunnerCache
 from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.datatypes import per_link, resolve
+from pipeline.comm.codecs.datatypes import per_link, resolve
 from pipeline.errors import PipelineError, RingError
 from pipeline.model.blocks import forgets_after
 from pipeline.model.checkpoint import Checkpoint

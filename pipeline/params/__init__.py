@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from pipeline.datatypes import load_plugins, per_link
+from pipeline.comm.codecs.datatypes import load_plugins, per_link
 from pipeline.errors import InputError
 from pipeline.options import integer, one_of, option, path, switch
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pipeline.datatypes import normal_form
+from pipeline.comm.codecs.datatypes import normal_form
 from pipeline.options import Params, number, one_of, option
 
 

@@ -12,9 +12,10 @@ import torch
 import transformers
 
 from cli.bench import make_parser
-from pipeline import InputError, Ring, datatypes
+from pipeline import InputError, Ring
 from pipeline.bench.codecs.params import CodecsParams
 from pipeline.bench.codecs.rows import Row
+from pipeline.comm.codecs import datatypes
 from pipeline.options import flag
 from tests.processes import ROOT, Launcher, free_peers
 

@@ -8,8 +8,8 @@ from gguf import GGMLQuantizationType, quants
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.comm import block_codecs
-from pipeline.comm.block_codecs import encode, row_bytes
+from pipeline.comm.codecs import blocks as block_codecs
+from pipeline.comm.codecs.blocks import encode, row_bytes
 from pipeline.errors import WireError
 from tests.comm.hard_rows import batches, errors, rms, rows_of, seeded, widths
 

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.comm import _rotated, block_codecs, rotated, rotated_twin
-from pipeline.comm.rotated import encode, row_bytes
-from pipeline.comm.rotated_lattice import rotate, rotate_back
-from pipeline.comm.rotated_tables import tables
+from pipeline.comm import _rotated
+from pipeline.comm.codecs import blocks, rotated, rotated_twin
+from pipeline.comm.codecs.rotated import encode, row_bytes
+from pipeline.comm.codecs.rotated_lattice import rotate, rotate_back
+from pipeline.comm.codecs.rotated_tables import tables
 from pipeline.errors import WireError
 from tests.comm.hard_rows import KINDS, batches, errors, rms, rows_of, seeded, widths
 
@@ -46,7 +47,7 @@ def test_gaussian_rows_come_near_the_rate_distortion_bound(bits, width, gap):
 
 def test_rot3_is_more_exact_than_q4_0_on_heavy_tails():
     x = np.random.default_rng(0).standard_t(3, (50, 960)).astype(np.float32)
-    theirs = block_codecs.decode("q4_0", memoryview(block_codecs.encode("q4_0", x)), *x.shape)
+    theirs = blocks.decode("q4_0", memoryview(blocks.encode("q4_0", x)), *x.shape)
     assert rms(errors(x, round_trip(3, x))).mean() < 0.8 * rms(errors(x, theirs)).mean()
 
 

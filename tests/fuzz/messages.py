@@ -18,9 +18,10 @@ from pipeline.cluster.rank_info import RankInfo, parse_rank_info
 from pipeline.cluster.transport.batch_codec import BatchDecoder, BatchEncoder
 from pipeline.cluster.weights.own_copy import offered_manifest, verify_own
 from pipeline.cluster.worker import handshake
-from pipeline.comm import rotated, rotated_twin, wire
-from pipeline.comm.codecs import CODECS
-from pipeline.comm.payloads import MAX_VALUES
+from pipeline.comm import wire
+from pipeline.comm.codecs import rotated, rotated_twin
+from pipeline.comm.codecs.builtin import CODECS
+from pipeline.comm.codecs.payloads import MAX_VALUES
 from pipeline.errors import StateError
 from pipeline.model.manifest import ModelMismatch
 from pipeline.options import pick

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.bench.output import csv_text, table
-from pipeline.datatypes import AUTO
+from pipeline.comm.codecs.datatypes import AUTO
 
 from .rows import Row, cuts_text
 

@@ -4,10 +4,10 @@ import os
 from dataclasses import MISSING, dataclass, replace
 from typing import Any
 
-from pipeline import datatypes
 from pipeline.address import listed
 from pipeline.bench.link import LinkShape, as_link
-from pipeline.datatypes import EXACT
+from pipeline.comm.codecs import datatypes
+from pipeline.comm.codecs.datatypes import EXACT
 from pipeline.errors import InputError
 from pipeline.options import Params, integer, number, option
 from pipeline.params import CommParams, ContextParams

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.comm.payloads import MAX_VALUES
+from pipeline.comm.codecs.payloads import MAX_VALUES
 from pipeline.comm.wire import Message, field
 from pipeline.errors import WireError
 from pipeline.kernels.interface import Floats

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.batch import Batch
-from pipeline.datatypes import AUTO, EXACT
+from pipeline.comm.codecs.datatypes import AUTO, EXACT
 from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig

@@ -9,7 +9,7 @@ from pipeline.cluster.rank_info import RankInfo
 from pipeline.cluster.transport.link_codecs import link_entries
 from pipeline.cluster.weights import WeightsRefused, piece_bytes, supply
 from pipeline.comm.calls import Call
-from pipeline.datatypes import resolve
+from pipeline.comm.codecs.datatypes import resolve
 from pipeline.errors import RingError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.manifest import describe

@@ -15,9 +15,9 @@ from pipeline.cluster.rank_info import RankInfo
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.link_codecs import LinkCodec
 from pipeline.cluster.transport.stage_link import StageLink
+from pipeline.comm.codecs.datatypes import EXACT
 from pipeline.comm.reactor import Event, Received
 from pipeline.comm.wire import Message, field
-from pipeline.datatypes import EXACT
 from pipeline.errors import RingError, WireError
 from pipeline.params import MAX_CHUNK, CommParams
 from pipeline.trace.recorder import Recorder

@@ -18,12 +18,11 @@ from dataclasses import replace
 from typing import Any, Self
 
 from pipeline.address import Address, parse_address
+from pipeline.comm.codecs import local_plugins
 from pipeline.errors import PipelineError
 from pipeline.kernels.choose import threads_per_rank
 from pipeline.params import CommParams, ContextParams
 from pipeline.system.processes import SHIELDED, await_end_of_input
-
-from . import local_codecs
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +90,7 @@ class _Child:
     def __init__(self, params: ContextParams) -> None:
         verbose = logging.getLogger("pipeline").isEnabledFor(logging.DEBUG)
         options = replace(params, comm=CommParams()).as_options()  # it takes the head's
-        self._orders = json.dumps([options, local_codecs.export(), verbose]).encode() + b"\n"
+        self._orders = json.dumps([options, local_plugins.export(), verbose]).encode() + b"\n"
         self._rank, self._folder = params.rank, os.getcwd()
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
         self._environment = os.environ | {"PYTHONPATH": paths}
@@ -170,7 +169,7 @@ def _serve() -> None:
     from pipeline.cluster.worker.worker import Worker
 
     try:
-        local_codecs.install(codecs)
+        local_plugins.install(codecs)
         Worker(ContextParams.of(**options), given=(), is_restarted=True).run()
     except PipelineError as error:
         sys.exit(f"rank {options['rank']}: {error}")

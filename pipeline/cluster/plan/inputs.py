@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from pipeline.cluster.experts.pattern import place_experts
-from pipeline.comm.codecs import CODECS
-from pipeline.datatypes import AUTO
+from pipeline.comm.codecs.builtin import CODECS
+from pipeline.comm.codecs.datatypes import AUTO
 from pipeline.model.config import ModelConfig
 from pipeline.params import ContextParams
 

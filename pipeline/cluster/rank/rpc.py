@@ -10,12 +10,12 @@ import numpy as np
 from pipeline.batch import Batch, Commit, Span
 from pipeline.cluster.protocol import Tag, text_field
 from pipeline.cluster.rank_info import RankInfo
-from pipeline.cluster.transport.auto import LADDER
 from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.comm.codecs import CODECS
+from pipeline.comm.codecs.auto import LADDER
+from pipeline.comm.codecs.builtin import CODECS
+from pipeline.comm.codecs.datatypes import AUTO, EXACT, resolve
 from pipeline.comm.probe import probe_link
 from pipeline.comm.wire import field
-from pipeline.datatypes import AUTO, EXACT, resolve
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Floats
 from pipeline.model.shard import ModelShard

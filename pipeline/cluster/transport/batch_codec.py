@@ -14,10 +14,10 @@ import numpy as np
 
 from pipeline.batch import Batch, Span
 from pipeline.cluster.protocol import Tag
-from pipeline.comm import payloads
-from pipeline.comm.payloads import MAX_VALUES, NOWHERE, Place
+from pipeline.comm.codecs import payloads
+from pipeline.comm.codecs.datatypes import EXACT, Datatype, resolve
+from pipeline.comm.codecs.payloads import MAX_VALUES, NOWHERE, Place
 from pipeline.comm.wire import field, read_header
-from pipeline.datatypes import EXACT, Datatype, resolve
 from pipeline.errors import WireError
 from pipeline.kernels.interface import Floats
 from pipeline.params import CommParams

@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable
 
 from pipeline.cluster.protocol import Tag, text_field
+from pipeline.comm.codecs.plugins import discover
 from pipeline.comm.keys import key_of
 from pipeline.comm.network import AddressBook
 from pipeline.comm.reactor import Event, Garbled, PeerId, Reactor, Received
 from pipeline.comm.wire import PROTOCOL_VERSION, Message, VersionError, field
 from pipeline.errors import InputError, PipelineError, RingError, WireError
 from pipeline.params import ContextParams
-from pipeline.plugins import discover
 from pipeline.system.free_memory import host_id
 
 log = logging.getLogger(__name__)

@@ -10,15 +10,14 @@ import numpy as np
 
 from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.protocol import Tag, text_field
-from pipeline.comm.codecs import CODECS
+from pipeline.comm.codecs.auto import LADDER, Choice, Compute, choose
+from pipeline.comm.codecs.builtin import CODECS
+from pipeline.comm.codecs.datatypes import AUTO, EXACT, per_link, resolve
 from pipeline.comm.probe import LinkSpeed
 from pipeline.comm.wire import field
-from pipeline.datatypes import AUTO, EXACT, per_link, resolve
 from pipeline.errors import WireError
 from pipeline.params import CommParams
 from pipeline.placement import Plan
-
-from .auto import LADDER, Choice, Compute, choose
 
 log = logging.getLogger(__name__)
 

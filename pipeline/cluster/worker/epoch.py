@@ -17,10 +17,10 @@ from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.heartbeat import Heartbeat, ping_interval
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.cluster.weights import WeightReceiver
-from pipeline.comm.payloads import MAX_FRAME_BYTES
+from pipeline.comm.codecs.datatypes import EXACT
+from pipeline.comm.codecs.payloads import MAX_FRAME_BYTES
 from pipeline.comm.reactor import Event, PeerId, Received
 from pipeline.comm.wire import Message, field
-from pipeline.datatypes import EXACT
 from pipeline.errors import DeviceError, InputError, PipelineError, RingError
 from pipeline.params import ContextParams
 from pipeline.trace.recorder import Kind, Recorder

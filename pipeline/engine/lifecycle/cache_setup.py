@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from pipeline.datatypes import EXACT
+from pipeline.comm.codecs.datatypes import EXACT
 from pipeline.engine.kv_cache.budget import Budget
 from pipeline.engine.kv_cache.limits import budget_for, longest_sequence, too_long
 from pipeline.engine.kv_cache.request_state import ReusePolicy

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pipeline.datatypes import AUTO, EXACT, is_sparse
+from pipeline.comm.codecs.datatypes import AUTO, EXACT, is_sparse
 from pipeline.engine.lifecycle.builder import RingBuilder
 
 

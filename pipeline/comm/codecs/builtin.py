@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pipeline.errors import WireError
 from pipeline.params import CommParams
 
-from . import block_codecs, rotated
+from . import blocks, rotated
 from .take import take, take_all
 
 Floats = NDArray[np.float32]
@@ -127,7 +127,7 @@ def _sparse(values: Codec) -> Codec:
 
 
 def _block(kind: str) -> Codec:
-    return Codec(lambda x, _: block_codecs.encode(kind, x), partial(block_codecs.decode, kind))
+    return Codec(lambda x, _: blocks.encode(kind, x), partial(blocks.decode, kind))
 
 
 def _rotated(bits: int) -> Codec:

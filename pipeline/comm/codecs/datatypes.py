@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from pipeline.errors import InputError
+
 from . import plugins
-from .errors import InputError
 from .plugins import AUTO, BUILT_IN, Plugin, load_plugins
 
 __all__ = [

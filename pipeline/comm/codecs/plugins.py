@@ -17,10 +17,11 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError
-from .options import integer, number, one_of
+from pipeline.errors import InputError
+from pipeline.options import integer, number, one_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -236,7 +237,7 @@ def _loading(**source: str) -> Iterator[None]:
 def describe_failure(error: BaseException) -> str:
     """An exception from a plugin's code in one line, with the place in that code."""
     text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-    ours = (os.path.dirname(__file__) + os.sep, os.path.dirname(importlib.__file__), "<frozen")
+    ours = (f"{Path(__file__).parents[2]}{os.sep}", os.path.dirname(importlib.__file__), "<frozen")
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
     if theirs:

@@ -8,8 +8,9 @@ import base64
 import pickle
 from typing import Any
 
-from pipeline import plugins
 from pipeline.errors import InputError
+
+from . import plugins
 
 _installed = False  # so this process is a worker
 

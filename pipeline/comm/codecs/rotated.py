@@ -1,6 +1,6 @@
 """rot2, rot3, rot4 and rot6: outliers apart, and the rest rotated, trellis-coded, entropy-coded.
 
-docs/datatypes.md gives the method and the payload. The work is done by the C in csrc/, or where
+docs/datatypes.md gives the method and the payload. The work is done by the C in ../csrc, or where
 that was not built by rotated_twin.py, which makes the same bytes.
 """
 
@@ -27,8 +27,8 @@ _Decode = Callable[[memoryview, Floats, int, int], int | None]
 
 @cache
 def _coder() -> tuple[_Encode, _Decode]:
-    if importlib.util.find_spec(f"{__package__}._rotated"):
-        from . import _rotated
+    if importlib.util.find_spec("pipeline.comm._rotated"):
+        from pipeline.comm import _rotated
 
         raw = tables().tobytes()
         return partial(_rotated.encode, raw), partial(_rotated.decode, raw)

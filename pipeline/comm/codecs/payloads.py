@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import lz4.block
 import numpy as np
 
-from pipeline.datatypes import AUTO, Datatype, resolve
 from pipeline.errors import InputError, WireError
 from pipeline.params import CommParams
-from pipeline.plugins import CodecContext, describe_failure
 
-from .codecs import CODECS, Floats
+from .builtin import CODECS, Floats
+from .datatypes import AUTO, Datatype, resolve
+from .plugins import CodecContext, describe_failure
 
 MAX_VALUES = 64 << 20  # in all the tensors of a message
 _WORST_BYTES_A_VALUE = 7  # f16 with every value escaped, and a bitmap
