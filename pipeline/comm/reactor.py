@@ -73,6 +73,14 @@ class Received:
 
 
 @dataclass(frozen=True)
+class Unparsed:
+    """A message whose tag was given to `leave_unparsed`, so that another thread can decode it."""
+
+    source: PeerId
+    frames: list[bytes]
+
+
+@dataclass(frozen=True)
 class Garbled:
     source: Connection | PeerId
     error: WireError
@@ -92,7 +100,7 @@ class Changed:
         return f"{name} is lost: its connection closed" if lost else f"{name} is connected"
 
 
-Event = Received | Garbled | Changed
+Event = Received | Unparsed | Garbled | Changed
 
 
 class Reactor:
@@ -109,6 +117,7 @@ class Reactor:
         self._watch(self._bell.fileno(), self._run_call)
         self._gate: Gate | None = None
         self._diverted: dict[bytes, Callable[[PeerId, list[bytes]], None]] = {}
+        self._unparsed: set[bytes] = set()
 
     def listen(
         self, address: Address, admits: Callable[[IP], bool], forwarded: bool = False
@@ -139,6 +148,10 @@ class Reactor:
     def divert(self, tag: str, take: Callable[[PeerId, list[bytes]], None]) -> None:
         """Hand the port's messages with this tag to `take` unread, instead of making events."""
         self._diverted[tag.encode()] = take
+
+    def leave_unparsed(self, tag: str) -> None:
+        """Have `poll` yield the port's messages with this tag as Unparsed events."""
+        self._unparsed.add(tag.encode())
 
     def dial(self, address: Address, one_way: bool = False) -> Connection:
         """Only a one-way line, which is never read, may be sent on by another thread."""
@@ -223,6 +236,8 @@ class Reactor:
 
     def _read_port(self) -> Event | None:
         caller, *frames = take_frames(self._port)
+        if frames[0] in self._unparsed:
+            return Unparsed(caller, frames)
         if take := self._diverted.get(frames[0]):
             take(caller, frames)
             return None

@@ -1,6 +1,6 @@
-"""The head's computing thread, which takes jobs from its inbox and steps in circuit.py.
+"""The head's compute thread: it schedules batches, runs its layers, and samples what comes back.
 
-It serves one ring until that fails or a better one is ready. Then recovery.py forms the next.
+It serves one ring until that fails or a better one is ready, and then has Recovery form the next.
 """
 
 import threading
@@ -8,49 +8,56 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
+from time import perf_counter
 from typing import TypeVar
 
+from pipeline.batch import Batch
 from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.head.coordinator import Coordinator, PresetInfo
+from pipeline.cluster.head.epoch import RingListener
 from pipeline.cluster.plan import Planner
 from pipeline.cluster.protocol import MAX_BYTES_IN_FLIGHT
+from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.cluster.rank.report import RankReport, parse_report
-from pipeline.cluster.rank.runner_cache import RunnerCache
 from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.comm.codecs.datatypes import per_link, resolve
+from pipeline.comm.codecs.datatypes import AUTO, per_link, resolve
 from pipeline.errors import PipelineError, RingError
+from pipeline.kernels.interface import Floats
 from pipeline.model.blocks import forgets_after
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ModelConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.shard import Work, require_finite
 from pipeline.params import CommParams, ContextParams
 from pipeline.params.draft import DraftOptions
 from pipeline.placement import Plan
 from pipeline.system.watchdog import Watchdog
+from pipeline.trace.recorder import Kind
 
 from .kv_cache.sequences import History
-from .lifecycle.builder import RingBuilder
+from .lifecycle.builder import ActiveRing, RingBuilder
 from .lifecycle.cache_setup import CacheSetup
 from .lifecycle.monitor import Monitor
 from .lifecycle.recovery import Recovery
 from .lifecycle.status import RingStatus
 from .output.tasks import AnyTask
+from .request import Request
 from .request_queue import RequestQueue
 from .scheduling.scheduler import Scheduler
 from .sessions.manager import SessionManager
 from .speculative.drafter import Drafter
 from .speculative.memory import draft_memory
 from .speculative.speculator import Setting, Speculator
-from .step import Stepper
 
 Result = TypeVar("Result")
 
 _LULL_S = 0.5  # before an idle ring takes a worker in, since its caller may be about to close it
+_LOGIT_ROWS = 32  # at a time, since a row is as long as the vocabulary
 
 
 def _sparsity(config: ModelConfig) -> float:
+    """How many experts the model has for each one that a token uses."""
     parts = [block.feed_forward for block in config.blocks]
     return max(part.count / part.used if isinstance(part, ExpertsConfig) else 1 for part in parts)
 
@@ -67,15 +74,19 @@ def _scheduler_for(params: ContextParams, config: ModelConfig, is_server: bool) 
     )
 
 
-class Engine:
-    """Any thread may call the public methods. `exits` is as for a Coordinator."""
+class Engine(RingListener):
+    """Runs requests on a ring, on a compute thread that starts when the engine is made.
+
+    Any thread may call the public methods, and the reactor thread calls those that begin with
+    `on_`. `exits` gives the status of each --local worker that has ended since the last call.
+    """
 
     def __init__(
         self,
         params: ContextParams,
         checkpoint: Checkpoint,
         planner: Planner,
-        runner_cache: RunnerCache,
+        runner: ModelRunner,
         exits: Callable[[], Mapping[str, int]],
         preset_info: PresetInfo,
         drafter: Callable[[], Drafter] | None = None,
@@ -85,40 +96,38 @@ class Engine:
         # With no cap, a server's requests live in the memory that a plan leaves free anyway.
         for_requests = params.request_memory if is_server and params.max_memory else 0
         planner.reserve(draft_memory(params), for_requests)
-        self.expert_mode = params.expert_mode  # of a request that names none
-        self._scheduler = _scheduler_for(params, checkpoint.config, is_server)
-        self._request_queue = request_queue = RequestQueue(self._scheduler)
-        self.ended, self.cancel = request_queue.ended, request_queue.cancel
+        self._scheduler = scheduler = _scheduler_for(params, checkpoint.config, is_server)
+        self._request_queue = requests = RequestQueue(scheduler, params.expert_mode)
+        self.ended = requests.ended
         self._ready: Future[None] = Future()
         self._serving = False
+        self._marks_decoding = False  # a link codes decode rows in another way than a prompt's
         self._last_busy = 0.0
-        head = (
-            Coordinator(params, exits, self._tick, self._end, preset_info)
-            if params.has_port
-            else None
-        )
-        self._head = head
-        self._watchdog = Watchdog(self._hang)
-        hooks = request_queue, self._watchdog, self._returned, self._alarm
-        self._builder = RingBuilder(params, checkpoint, planner, runner_cache, head, *hooks)
-        self.speculator = Speculator(self._scheduler, _sparsity(checkpoint.config))
-        self.drafts = self.speculator.totals
-        self._stepper = Stepper(request_queue, self._builder, self.speculator)
         self._load_drafter = drafter
-        self._recovery = Recovery(params, checkpoint, head, planner, self._builder, request_queue)
-        self.sessions = SessionManager(
-            params, checkpoint, self._builder, request_queue, self._with_a_ring
-        )
-        self.cache_setup = CacheSetup(
-            params, checkpoint.config, self._builder, request_queue, self.sessions
-        )
+        head = Coordinator(params, exits, preset_info, listener=self) if params.has_port else None
+        self._coordinator = head
+        self._watchdog = watchdog = Watchdog(self._on_hang)
+        builder = RingBuilder(params, checkpoint, planner, runner, head, requests, watchdog)
+        self._builder = builder
+        self._recovery = Recovery(params, checkpoint, head, planner, builder, requests)
+        self.speculator = Speculator(scheduler, _sparsity(checkpoint.config))
+        self.drafts = self.speculator.totals
+        self.sessions = SessionManager(params, checkpoint, builder, requests, self._with_a_ring)
+        self.cache_setup = CacheSetup(params, checkpoint.config, builder, requests, self.sessions)
         self.monitor = Monitor(
-            self, params, checkpoint, runner_cache, head, request_queue, preset_info
+            params, checkpoint, runner, head, requests, self._recovery, preset_info
         )
         if head:
             head.start()
         self._thread = threading.Thread(target=self._run, name="compute", daemon=True)
         self._thread.start()
+
+    # For any thread.
+
+    @property
+    def expert_mode(self) -> str:
+        """The mode of a request that names none."""
+        return self._request_queue.expert_mode
 
     def wait_until_ready(self) -> None:
         self._request_queue.result(self._ready)
@@ -127,6 +136,9 @@ class Engine:
         self._request_queue.submit(
             task, lambda: self._take_in_newcomers(bool(self._scheduler.running))
         )
+
+    def cancel(self, task: AnyTask) -> None:
+        self._request_queue.cancel(task)
 
     def forget(self, history: History) -> None:
         self._request_queue.inbox.put(partial(self._scheduler.cache_manager.forget, history))
@@ -157,36 +169,46 @@ class Engine:
 
     @property
     def plan(self) -> Plan:
-        """The latest. There is one once the engine is ready."""
+        """The latest plan. There is one once the engine is ready."""
         assert self._builder.plan
         return self._builder.plan
 
     def status(self) -> RingStatus:
-        """It never waits."""
-        status = self._recovery.status()
-        if not self.ended.done():
-            return status
-        error = self.ended.result()
-        return replace(status, state="broken" if error else "closed", reason=str(error or ""))
+        """What the ring is doing. This never waits."""
+        return self._recovery.status()
 
     def close(self) -> None:
         self._end(None)
-        self._let_go()
+        self._release()
         if self._thread is not threading.current_thread():
             self._thread.join(0.5)  # a long batch or load ends by itself, and is not waited for
 
-    def _returned(self, stage_link: StageLink, frames: list[bytes]) -> None:
-        receive = partial(self._stepper.receive, stage_link, frames, time.perf_counter())
-        self._request_queue.inbox.put(partial(self._watched, receive))
+    # For the reactor thread, which hands all work to the compute thread.
 
-    def _watched(self, step: Callable[[], Result]) -> Result:
-        with self._watchdog.step(self._params.peer_timeout):
-            return step()
+    def on_batch(self, link: StageLink, frames: list[bytes]) -> None:
+        self._request_queue.inbox.put(partial(self._receive, link, frames, perf_counter()))
 
-    def _hang(self, problem: str) -> None:
-        """On the watchdog's thread. No other rank can take the head's place, so the run ends."""
-        self._end(self._builder.own_failure(RingError(problem)))
-        self._let_go()
+    def on_failure(self, failure: RingFailure) -> None:
+        if self._params.on_failure == "fail" and failure.fault not in (Fault.WORK, Fault.DEVICE):
+            self._end(failure)
+        elif not self.ended.done():
+            self._recovery.note_failure(failure)
+            self._request_queue.inbox.put(self._builder.check)
+
+    def on_tick(self) -> None:
+        def look_for_newcomers() -> None:
+            self._take_in_newcomers(was_busy_lately or bool(self._request_queue.prompt_lengths))
+
+        if self._request_queue.prompt_lengths:
+            self._last_busy = time.monotonic()
+        was_busy_lately = time.monotonic() <= self._last_busy + _LULL_S
+        if self._serving:
+            self._request_queue.inbox.put(look_for_newcomers)
+
+    def on_crash(self, error: Exception) -> None:
+        self._end(error)
+
+    # The compute thread.
 
     def _run(self) -> None:
         try:
@@ -200,10 +222,10 @@ class Engine:
             self._end(self._builder.own_failure(error))
         self.speculator.use(self._params, None)
         self._builder.drop_weights()  # now, whoever still holds the ring
-        self._let_go()
+        self._release()
 
     def _serve(self) -> RingFailure | None:
-        """Until the ring fails, the engine ends, or it is time for the next ring."""
+        """Do jobs and steps until the ring fails, the engine ends, or the next ring is due."""
         ring, inbox, ended = self._builder.active_ring, self._request_queue.inbox, self.ended
         assert ring
         self._scheduler.adopt(ring.plan)
@@ -220,7 +242,8 @@ class Engine:
                     inbox.get()()
                 while self._serving and not inbox.empty():
                     inbox.get()()
-                busy = self._serving and self._watched(partial(self._stepper.step, ring))
+                with self._watchdog.step(self._params.peer_timeout):
+                    busy = self._serving and self._step(ring)
                 if busy and self._recovery.outgrows_gpus():
                     break
         except RingFailure as failure:
@@ -232,40 +255,105 @@ class Engine:
             self._serving = False
         return None
 
+    def _step(self, ring: ActiveRing) -> bool:
+        """Schedule a batch and start it round the ring. Returns whether there was work to do."""
+        self._cancel_useless_batches()
+        if ring.lapping:
+            waiting = ring.lapping.copy()
+            ring.lapping.clear()
+            self._run_layers(ring, waiting, perf_counter())
+            return True
+        leading = self._scheduler.next_work(self.speculator.lead)
+        work = leading or self.speculator.follow()
+        if isinstance(work, bool):
+            return work
+        ring.stage.recorder.lap(Kind.WAIT, work.batch)
+        self.speculator.sending(work.batch, is_leading=work is leading)
+        began = perf_counter()
+        batch = self._with_decoding_marked(work.batch) if self._marks_decoding else work.batch
+        self._run_layers(ring, [(batch, ring.ends.embed(work.tokens))], began)
+        return True
+
+    def _run_layers(self, ring: ActiveRing, waiting: list[Work], began: float) -> None:
+        for batch, x, took_s in ring.stage.run(waiting, began):
+            self._scheduler.computed(batch, took_s)
+            self.speculator.computed(batch, took_s)
+            if not ring.stage.link:  # in a ring of one, the batch is back already
+                self._end_lap(ring, batch, x, perf_counter())
+
+    def _receive(self, link: StageLink, frames: list[bytes], arrived: float) -> None:
+        ring = self._builder.active_ring
+        if ring and ring.stage.link is link:  # otherwise the batch is of an earlier epoch
+            with self._watchdog.step(self._params.peer_timeout):
+                batch, x = link.receive(frames)
+                self._end_lap(ring, batch, x, arrived)
+
+    def _end_lap(self, ring: ActiveRing, batch: Batch, x: Floats, arrived: float) -> None:
+        """A batch is back at the head. It goes round again, or its rows become tokens."""
+        if batch.lap + 1 < ring.laps:
+            ring.lapping.append((batch._replace(lap=batch.lap + 1), x))
+            return
+        began, output_s = perf_counter(), None
+        owners = self._scheduler.complete(batch)
+        if any(owners):
+            self._sample(ring, batch, x, owners)
+            output_s = perf_counter() - began
+        self.speculator.returned(batch, arrived, output_s)
+
+    def _sample(
+        self, ring: ActiveRing, batch: Batch, x: Floats, owners: list[Request | None]
+    ) -> None:
+        """Turn each row of `x` into logits, and give them to the request that owns the row."""
+        ends = [(span.start + span.tokens, span.wanted) for span in batch.spans]
+        positions = [position for end, wanted in ends for position in range(end - wanted, end)]
+        for first in range(0, len(owners), _LOGIT_ROWS):
+            logits = ring.ends.logits(x[first : first + _LOGIT_ROWS])
+            require_finite(logits, "the output matrix")
+            ring.stage.recorder.lap(Kind.OUTPUT, batch)
+            for request, at, row in zip(owners[first:], positions[first:], logits, strict=False):
+                if request and at < request.sent:  # otherwise it lies behind a rejected draft
+                    self._take_logits(request, row)
+            self._cancel_useless_batches()
+            ring.stage.recorder.lap(Kind.SAMPLE, batch)
+
+    def _take_logits(self, request: Request, logits: Floats) -> None:
+        draft = request.draft_tokens[0] if request.draft_tokens else None
+        length = len(request.tokens)
+        self._request_queue.advance(request, lambda task: task.take(logits))
+        if draft and len(request.tokens) > length:
+            self.speculator.judge(draft, request.tokens[length])
+            self._scheduler.rewind(request)
+
+    def _with_decoding_marked(self, batch: Batch) -> Batch:
+        # By position: a prompt's last chunk is one token too if its neighbours left no more room,
+        # and they must not change how it is coded.
+        prompt_lengths = self._request_queue.prompt_lengths
+        ends = {request.sequence: length for request, length in prompt_lengths.items()}
+        spans = [span for span in batch.spans if span.start >= ends[span.sequence]]
+        return batch._replace(decoding=tuple(span.sequence for span in spans))
+
+    def _cancel_useless_batches(self) -> None:
+        for batch_ids in self._scheduler.take_useless():
+            self._builder.skip(batch_ids)
+            self.speculator.tally()
+
     def _adopt(self) -> None:
         """A ring begins to serve, or its codecs have been switched."""
-        ring, links = self._builder.active_ring, self._builder.link_codecs.links
+        ring, links = self._builder.active_ring, self._builder.links
         assert ring
-        shows = any(resolve(link.entry).plugin for link in links) or bool(self._params.dump_folder)
-        self.speculator.fit(Setting(len(ring.plan.members), ring.laps, shows, ring.recorder))
+        self._marks_decoding = any(link.entry == AUTO for link in links)
+        has_plugin = any(resolve(link.entry).plugin for link in links)
+        shows_drafts = has_plugin or bool(self._params.dump_folder)
+        ranks = len(ring.plan.members)
+        self.speculator.fit(Setting(ranks, ring.laps, shows_drafts, ring.stage.recorder))
         self.cache_setup.adopt()
 
     def _take_in_newcomers(self, busy: bool) -> None:
         if self._serving and self._recovery.tend_newcomers(busy):
             self._serving = False
 
-    def _tick(self) -> None:
-        """On the port's thread."""
-
-        def look() -> None:
-            self._take_in_newcomers(lately or bool(self._request_queue.prompt_lengths))
-
-        if self._request_queue.prompt_lengths:
-            self._last_busy = time.monotonic()
-        lately = time.monotonic() <= self._last_busy + _LULL_S
-        if self._serving:
-            self._request_queue.inbox.put(look)
-
-    def _alarm(self, failure: RingFailure) -> None:
-        """On the port's thread."""
-        if self._params.on_failure == "fail" and failure.fault not in (Fault.WORK, Fault.DEVICE):
-            self._end(failure)
-        elif not self.ended.done():
-            self._recovery.alarm(failure)
-            self._request_queue.inbox.put(self._builder.check)
-
     def _with_a_ring(self, job: Callable[[], Result]) -> Result:
-        """Do it on the computing thread, as soon as a ring serves."""
+        """Have the compute thread do a job as soon as a ring serves, and wait for the result."""
         future: Future[Result] = Future()
         self._request_queue.inbox.put(partial(self._do, job, future))
         return self._request_queue.result(future)
@@ -279,14 +367,21 @@ class Engine:
         except PipelineError as error:
             future.set_exception(error.as_error() if isinstance(error, RingFailure) else error)
 
+    # The end, which any thread may bring about.
+
+    def _on_hang(self, problem: str) -> None:
+        """No other rank can take the head's place, so the run ends. On the watchdog's thread."""
+        self._end(self._builder.own_failure(RingError(problem)))
+        self._release()
+
     def _end(self, error: Exception | None) -> None:
         if error is not None and not isinstance(error, PipelineError):
             error = self._builder.own_failure(error)
         self._request_queue.end(error.as_error() if isinstance(error, RingFailure) else error)
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         error = str(self.ended.result() or "")
         self._watchdog.close()
-        if self._head:
-            self._head.close(error)
+        if self._coordinator:
+            self._coordinator.close(error)
         self._builder.end_trace(error)

@@ -1,4 +1,4 @@
-"""Where other threads hand their work to the head's computing thread, and learn of its end."""
+"""Where other threads hand their work to the head's compute thread, and learn of its end."""
 
 import queue
 import threading
@@ -8,24 +8,26 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from pipeline.cluster.rank.job_queue import JobQueue
+from pipeline.cluster.rank.compute_thread import JobQueue
 from pipeline.errors import PipelineError, RingError
 
 from .output.tasks import AnyTask
-from .scheduling.scheduler import Request, Scheduler
+from .request import Request
+from .scheduling.scheduler import Scheduler
 
 Result = TypeVar("Result")
 
-_HUNG_S = 2.0  # the computing thread may hang while it samples, with the lock held
+_HUNG_S = 2.0  # the compute thread may hang while it samples, with the lock held
 
 
 class RequestQueue:
     """The open requests, and an inbox of jobs, so that the scheduler and the model need no locks.
 
-    `advance`, `progress`, `fail_requests` and `idle` belong to the computing thread.
+    `advance`, `progress`, `fail_requests` and `idle` belong to the compute thread.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, expert_mode: str) -> None:
+        self.expert_mode = expert_mode  # of a request that names none
         self.inbox = JobQueue()
         self.ended: Future[PipelineError | None] = Future()  # the failure, if there was one
         self.prompt_lengths: dict[Request, int] = {}  # of the requests that the scheduler has
@@ -39,8 +41,11 @@ class RequestQueue:
         """How many requests have been submitted and have not ended. For any thread."""
         return len(self._tasks)
 
+    def set_expert_mode(self, mode: str) -> None:
+        self.expert_mode = mode
+
     def submit(self, task: AnyTask, then: Callable[[], None]) -> None:
-        """`then` runs on the computing thread, once the scheduler has the request."""
+        """Open a request. `then` runs on the compute thread, once the scheduler has the request."""
 
         def add() -> None:
             self.prompt_lengths[task.request] = len(task.request.tokens)
@@ -61,6 +66,7 @@ class RequestQueue:
         self.inbox.put(partial(self.advance, task.request, lambda task: task.cancel()))
 
     def advance(self, request: Request, action: Callable[[AnyTask], None]) -> None:
+        """Act on a request's task, if it is still open, and remove the request if that ends it."""
         with self._lock:
             if task := self._tasks.get(request):
                 action(task)
@@ -70,7 +76,7 @@ class RequestQueue:
                     self.scheduler.remove(request)
 
     def progress(self) -> object:
-        """Differs whenever the oldest request has got further. None if there is none."""
+        """A value that changes whenever the oldest request gets further. None with no request."""
         oldest = next(iter(self.prompt_lengths), None)
         return oldest and (oldest, oldest.first_wanted)
 

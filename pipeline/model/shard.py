@@ -1,4 +1,4 @@
-"""One rank's share of the model: its stages, on the devices that its flags name, and state."""
+"""One rank's shard of the model: its layers on their devices, and their sequences' state."""
 
 import logging
 import math
@@ -30,10 +30,10 @@ from .streaming.streamer import Streamer, streamer_for
 
 log = logging.getLogger(__name__)
 
-Work: TypeAlias = tuple[Batch, Floats]
+Work: TypeAlias = tuple[Batch, Floats]  # a batch and its activations
 
 
-class Homes(NamedTuple):
+class LayerOps(NamedTuple):
     """The ops of each layer, and of its routed experts."""
 
     layers: dict[int, Ops]
@@ -41,7 +41,7 @@ class Homes(NamedTuple):
 
 
 class Backends:
-    """A rank's ops. Making this fails at once if a device that the flags name is not there."""
+    """A rank's ops for the CPU and the GPU. Making this fails if a named device is not there."""
 
     def __init__(self, params: ContextParams) -> None:
         self.params = params
@@ -58,7 +58,7 @@ class Backends:
 
     @property
     def device(self) -> Ops:
-        """Those of the GPU, or of the CPU if the rank has none that works."""
+        """The ops of the GPU, or of the CPU if the rank has none that works."""
         return self._on_gpu if self.gpu and not self.gpu.failure else self.cpu
 
     @cached_property
@@ -66,8 +66,8 @@ class Backends:
         assert self.gpu
         return gpu_ops(self.gpu, self.params)
 
-    def assign(self, assignment: Assignment) -> Homes:
-        """As the plan says, or where it is silent, as the rank's flags do."""
+    def assign(self, assignment: Assignment) -> LayerOps:
+        """Put layers on the GPU as the plan says, or where it is silent, as the flags do."""
         layers, count = assignment.layers, assignment.gpu_layers
         with_experts = assignment.gpu_experts
         if count and self.gpu and self.gpu.failure:  # the plan is older than the fault
@@ -76,10 +76,12 @@ class Backends:
             count = self.params.gpu_layers
             with_experts = 0 if self.params.keeps_experts_on_cpu else None
         first = layers[:count]
-        return Homes(*(
-            {layer: self.device if layer in chosen else self.cpu for layer in layers}
-            for chosen in (set(first), set(first[:with_experts]))
-        ))  # fmt: skip
+
+        def ops_with(on_device: Sequence[int]) -> dict[int, Ops]:
+            chosen = set(on_device)
+            return {layer: self.device if layer in chosen else self.cpu for layer in layers}
+
+        return LayerOps(ops_with(first), ops_with(first[:with_experts]))
 
     def retreat(self, error: Exception) -> bool:
         """Whether this is a fault of the GPU, after which the rank can go on under a new plan."""
@@ -89,6 +91,8 @@ class Backends:
 
 
 class ModelShard:
+    """The loaded layers of one rank: a list of stages for each lap of the ring."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -191,15 +195,19 @@ class ModelShard:
         return self._run([(batch, x)])[0]
 
     def forward_all(self, waiting: Sequence[Work]) -> Iterator[Work]:
-        """The same for several, so that one read of a layer serves many. Each lap keeps its order.
+        """Run several batches, in groups that share one read of each streamed layer.
 
-        A batch that joins a group delays those before it, and the next rank with them. So a group
-        grows only while computing it is quicker than reading the layers once more.
+        Each lap keeps its order. A batch that joins a group delays those before it, and the next
+        rank with them. So a group grows only while computing it is quicker than another read.
         """
+        if not self._streamer:
+            for batch, x in waiting:
+                yield batch, self.forward(batch, x)
+            return
         left = list(waiting)
         while left:
             group, tokens = [0], left[0][0].tokens
-            for index, (batch, _) in enumerate(left[1:] if self._streamer else (), start=1):
+            for index, (batch, _) in enumerate(left[1:], start=1):
                 if self._token_s < math.inf and tokens * self._token_s > self._read_s:
                     break
                 if batch.lap == left[0][0].lap:
@@ -253,19 +261,17 @@ class ModelShard:
         with last.diverted(lambda stored: views.get(stored.name)):
             for window in self.windows:
                 # A streamed layer is a stage, so that several batches can pass it in a row.
-                cut = groupby(window, lambda layer: layer if streamer else ops_of[layer])
-                parts = [range(part[0], part[-1] + 1) for part in (list(run) for _, run in cut)]
-                self._laps.append(
-                    [
-                        Stage(self._loaders[ops_of[one[0]]], one, cache_type, self._store)
-                        for one in parts
-                    ]
-                )
+                stages = []
+                for _, group in groupby(window, lambda layer: layer if streamer else ops_of[layer]):
+                    run = list(group)
+                    load = self._loaders[ops_of[run[0]]]
+                    stages.append(Stage(load, range(run[0], run[-1] + 1), cache_type, self._store))
+                self._laps.append(stages)
         if streamer:
             streamer.start(check)
 
     def _run(self, work: list[Work]) -> list[Floats]:
-        """Batches of one lap."""
+        """Run batches of one lap through its stages."""
         batches, xs = [batch for batch, _ in work], [x for _, x in work]
         if any(batch.released for batch in batches):
             self.peak_cache_bytes()

@@ -5,7 +5,7 @@ import pytest
 from pipeline import Ring
 from pipeline.batch import Span
 from pipeline.cluster.plan import DoesNotFit
-from pipeline.cluster.rank.cancelled import parse_skip
+from pipeline.cluster.rank.pipeline_stage import parse_skip
 from pipeline.engine.api.ring import engine_of
 from pipeline.engine.scheduling.scheduler import Request, Scheduler
 from pipeline.engine.speculative.drafter import DraftToken

@@ -13,7 +13,7 @@ from pipeline.cluster.plan import profile
 from pipeline.cluster.plan.machines import Speeds
 from pipeline.cluster.protocol import INHERITED_OPTIONS, SHARED_OPTIONS
 from pipeline.cluster.rank import metrics, report, trace_sync
-from pipeline.cluster.rank.cancelled import parse_skip
+from pipeline.cluster.rank.pipeline_stage import parse_skip
 from pipeline.cluster.rank_info import RankInfo, parse_rank_info
 from pipeline.cluster.transport.batch_codec import BatchDecoder, BatchEncoder
 from pipeline.cluster.weights.own_copy import offered_manifest, verify_own

@@ -16,12 +16,12 @@ from tests.server.serving import WATCHFUL, samples, served
 # A batch lasts for as long as the file is there.
 GATE = """
 import os, time
-from pipeline.cluster.rank.model_runner import ModelRunner
-def forward(*arguments, real=ModelRunner.forward):
+from pipeline.model.shard import ModelShard
+def forward(*arguments, real=ModelShard.forward):
     while os.path.exists({path!r}):
         time.sleep(0.01)
     return real(*arguments)
-ModelRunner.forward = forward
+ModelShard.forward = forward
 """
 METRICS = {"clock_s": 0.0, "waited_s": 0.0, "rss_bytes": 1, "once": False}
 

@@ -1,4 +1,4 @@
-"""A rank's expert peers: the stores of the layers that they share, and what each batch got."""
+"""A rank's side of --rpc-engine: other machines that run some of its routed experts."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -14,6 +14,7 @@ from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.experts import ExpertStore, LocalStores, StoreMaker
 from pipeline.model.loader import Loader
+from pipeline.model.shard import ModelShard, Work
 from pipeline.params import CommParams, ContextParams
 
 from .balance import deal
@@ -26,11 +27,12 @@ from .shared import SharedExperts, Sharing
 log = logging.getLogger(__name__)
 
 
-class Peers:
-    """A StoreMaker round `local`, for these layers. Without --rpc-engine it changes nothing.
+class ExpertPeers:
+    """The links to a rank's expert peers, and the StoreMaker for layers whose experts they share.
 
-    The peers load while the rank does. Only `links` and `report` are for other threads.
-    `earlier` are the same rank's peers before its layers changed.
+    The other layers get their stores from `local`. The peers load while the rank does. `earlier`
+    is the same rank's set of peers before its layers changed. Only `links` and `report` are for
+    other threads.
     """
 
     def __init__(
@@ -39,14 +41,14 @@ class Peers:
         checkpoint: Checkpoint,
         layers: Iterable[int],
         local: StoreMaker,
-        earlier: "Peers | None" = None,
+        earlier: "ExpertPeers | None" = None,
     ) -> None:
         config, self._local = checkpoint.config, local
-        self._comm = _wire(params)
+        self._comm = _comm_for_peers(params)
         self._sharing = Sharing(params.expert_residency == "both", self._is_exact)
         self._kernels: set[tuple[str, str]] = set()  # the rank's own, in the shared layers
         self._noted: set[str] = earlier._noted if earlier else set()  # peers said to be inexact
-        held = _held(params, checkpoint, set(layers))
+        held = _experts_by_peer(params, checkpoint, set(layers))
         self.links = [
             Link(peer, params, checkpoint, ids, self._comm, self._fallback)
             for peer, ids in held.items()
@@ -78,12 +80,10 @@ class Peers:
                 check()
         self._note_rounding()
 
-    def forward(
-        self, batch: Batch, x: Floats, run: Callable[[Batch, Floats], Floats]
-    ) -> tuple[Batch, Floats]:
-        """`run` with the batch's choice of modes in force. The batch gains this rank's flags."""
-        if not self.links or not batch.spans:
-            return batch, run(batch, x)
+    def forward(self, batch: Batch, x: Floats, shard: ModelShard) -> Work:
+        """Run the shard, keeping solo sequences off the peers. The batch notes their use."""
+        if not batch.spans:
+            return batch, shard.forward(batch, x)
         sharing = self._sharing
         if batch.solo:
             solo = np.array([span.sequence in batch.solo for span in batch.spans])
@@ -91,13 +91,15 @@ class Peers:
             sharing.solo_wanted = solo.repeat([span.wanted for span in batch.spans])
         sharing.used, missed = False, self._alone()
         try:
-            x = run(batch, x)
+            x = shard.forward(batch, x)
         finally:
             sharing.solo = sharing.solo_wanted = None
         self._note_rounding()
         if self._standby and not batch.solo and all(link.lease for link in self.links):
             self._standby.release()
-        flags = USED * sharing.used | MISSED * (missed or self._alone())
+        flags = USED if sharing.used else 0
+        if missed or self._alone():
+            flags |= MISSED
         return batch._replace(peer_use=batch.peer_use | flags), x
 
     def report(self) -> list[dict[str, Any]]:
@@ -120,6 +122,7 @@ class Peers:
             self._standby.close()
 
     def _alone(self) -> bool:
+        """Whether no peer is connected."""
         return not any(link.lease for link in self.links)
 
     def _fallback(self) -> str:
@@ -150,11 +153,12 @@ class Peers:
                 why = f"gets its activations as {self._comm.datatype}"
             log.warning(
                 "the expert peer %s %s, so combined output is close to solo but not bit-identical",
-                *(link.address, why),
+                link.address,
+                why,
             )
 
 
-def _wire(params: ContextParams) -> CommParams:
+def _comm_for_peers(params: ContextParams) -> CommParams:
     """In a ring, --comm-datatype is for the links between ranks, and the peers' stay exact."""
     in_ring = params.is_worker or params.ranks > 1 or params.discover
     if in_ring or params.comm.datatype == AUTO:
@@ -162,7 +166,7 @@ def _wire(params: ContextParams) -> CommParams:
     return params.comm
 
 
-def _held(
+def _experts_by_peer(
     params: ContextParams, checkpoint: Checkpoint, layers: set[int]
 ) -> dict[str, dict[int, range]]:
     """Each peer's experts, by layer. A peer that gets none is left out, with a warning."""

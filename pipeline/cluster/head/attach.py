@@ -1,4 +1,4 @@
-"""What the head gives each worker for an epoch: first its seat, and then its weights."""
+"""What the head sends each worker for an epoch: its place in the ring, and then its weights."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,7 +22,7 @@ from .epoch import EpochSpec, HeadEpoch
 
 
 def address_for(head: Coordinator, worker: str) -> str:
-    """The head's own, as this worker is to dial it."""
+    """The head's own address, as this worker is to dial it."""
     address_book = head.endpoint.address_book
     try:
         return address_book.own_address(address_book.dial(worker))
@@ -39,7 +39,7 @@ def entries_for(params: ContextParams, comm: CommParams, ring: Sequence[str]) ->
 def make_epoch_spec(
     head: Coordinator, checkpoint: Checkpoint, comm: CommParams, plan: Plan, number: int
 ) -> EpochSpec:
-    """For the head's epoch of this number, from 1."""
+    """Describe the ring of `plan`. `number` counts this head's epochs from 1."""
     params, config, workers = head.endpoint.params, checkpoint.config, plan.members[1:]
     about = params.model, config.layers, config.hidden
     info = RankInfo(head.run + number, 0, plan.members, plan.assignments[0], *about)
@@ -56,9 +56,8 @@ def make_epoch_spec(
     for rank, address in enumerate(workers, start=1):
         ring = (address_for(head, address), *workers)
         theirs = info._replace(rank=rank, ring=ring, assignment=plan.assignments[rank])
-        inherited = pick(options, SHARED_OPTIONS + INHERITED_OPTIONS) | {
-            "comm_datatype": entries[rank]
-        }
+        inherited = pick(options, SHARED_OPTIONS + INHERITED_OPTIONS)
+        inherited["comm_datatype"] = entries[rank]
         place = params.peers.index(address) if address in params.peers else 0
         attaches.append(common | theirs.as_meta() | {"options": inherited, "place": place})
     is_first = (
@@ -78,8 +77,8 @@ def send_weights(
 
     info, strict = epoch.info, rank in epoch.strict
     try:
-        where = info.ring[rank], info.name(rank)
-        model_hash = send_layers(head, checkpoint, *where, assignment, strict, check)
+        address, name = info.ring[rank], info.name(rank)
+        model_hash = send_layers(head, checkpoint, address, name, assignment, strict, check)
         head.call(partial(epoch.load, rank, model_hash))
     except RingFailure as failure:
         head.call(partial(epoch.fail, failure))
@@ -94,7 +93,7 @@ def send_layers(
     strict: bool,
     check: Callable[[], None],
 ) -> str:
-    """Blocks until the worker has them, and returns the model's hash. Raises only RingFailure."""
+    """Send a worker the layers it lacks. Returns the model's hash, or raises RingFailure."""
     endpoint = head.endpoint
     try:
         names = checkpoint.layer_tensors(assignment.layers)

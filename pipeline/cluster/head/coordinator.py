@@ -1,24 +1,26 @@
-"""The head's port, and the thread that tends it: the roster, the services and the current epoch."""
+"""The head's reactor thread, which reads its sockets and tends the members and the epoch."""
 
 import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.protocol import Tag
+from pipeline.cluster.rank.rpc import RpcHandlers
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.heartbeat import ping_interval
 from pipeline.comm.reactor import Event, PeerId
 from pipeline.comm.wire import Message
 from pipeline.errors import RingError
 from pipeline.params import ContextParams
+from pipeline.trace.tracer import Tracer
 
-from .epoch import HeadEpoch
+from .epoch import EpochSpec, HeadEpoch, RingListener
 from .membership import Member, Membership
 from .membership import PresetInfo as PresetInfo
 from .preload import Preload
@@ -30,8 +32,9 @@ _HURRIED_TICK_S = 0.05  # while an epoch begins or ends
 
 
 class Coordinator:
-    """`tick` and `fail` run on the port's thread: now and then, and if that thread itself fails.
+    """Owns the head's endpoint, its membership and its current epoch, on a thread of its own.
 
+    Other threads act through `call`, and hear back through `listener`.
     `exits` gives the status of each --local worker whose process has ended since the last call.
     """
 
@@ -39,20 +42,18 @@ class Coordinator:
         self,
         params: ContextParams,
         exits: Callable[[], Mapping[str, int]],
-        tick: Callable[[], None],
-        fail: Callable[[Exception], None],
         preset_info: PresetInfo,
+        listener: RingListener,
     ) -> None:
         self.preset_info = preset_info
-        self._exits, self._tick_hook, self._fail = exits, tick, fail
+        self._exits, self._listener = exits, listener
         self.run = secrets.randbits(62)  # names this head to its workers; epochs count on from it
         self.epoch: HeadEpoch | None = None
         self.preload: Preload | None = None
         with ExitStack() as stack:
-            self.endpoint = endpoint = Endpoint(params)
+            self.endpoint = endpoint = Endpoint(params, busy=lambda run: "it is a head")
             stack.callback(endpoint.reactor.close)
             endpoint.route(Tag.PIPELINE_ATTACH, self._refuse_a_rival)
-            endpoint.busy = lambda run: "it is a head"
             self.membership = Membership(
                 endpoint, self.run, params.named_workers, self._lost, preset_info
             )
@@ -62,16 +63,16 @@ class Coordinator:
 
                 self._finder = Finder(params)
                 stack.callback(self._finder.close)
-            self.parts = stack.pop_all()
-        self._looking = False
-        self._goodbye: str | None = None
+            self._parts = stack.pop_all()
+        self._discovering = False
+        self._goodbye: str | None = None  # once closing: the error for the workers, or ""
         self._thread = threading.Thread(target=self._run, name="control", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
     def call(self, function: Callable[[], Result]) -> Future[Result]:
-        """Run it on the port's thread, unless the port closes first."""
+        """Run `function` on the reactor thread, unless the endpoint closes first."""
 
         def run() -> None:
             try:
@@ -83,10 +84,27 @@ class Coordinator:
         self.endpoint.reactor.call_soon(run)
         return result
 
-    def look(self) -> None:
+    def start_discovery(self) -> None:
         """Enrol the workers that have been discovered, now and from now on. For `call`."""
-        self._looking = True
+        self._discovering = True
         self._tick()
+
+    def begin_epoch(
+        self,
+        spec: EpochSpec,
+        addresses: Sequence[str],
+        tracer: Tracer | None,
+        earlier: RpcHandlers | None,
+    ) -> HeadEpoch:
+        """Attach the workers at these addresses, in ring order. For `call`."""
+        members = [self.membership.members[address] for address in addresses]
+        self.epoch = HeadEpoch(self.endpoint, spec, members, self._listener, tracer, earlier)
+        return self.epoch
+
+    def begin_preload(self, attaches: Mapping[Member, dict[str, Any]]) -> Preload:
+        """For `call`."""
+        self.preload = Preload(attaches)
+        return self.preload
 
     def end_preload(self) -> None:
         """For `call`."""
@@ -96,7 +114,11 @@ class Coordinator:
 
     def close(self, error: str = "") -> None:
         """Let the workers go, telling them why if the run failed."""
-        self.call(lambda: setattr(self, "_goodbye", self._goodbye or error))
+
+        def begin_closing() -> None:
+            self._goodbye = self._goodbye or error
+
+        self.call(begin_closing)
         if self._thread is not threading.current_thread():  # a finaliser may run on any thread
             self._thread.join()
 
@@ -120,22 +142,22 @@ class Coordinator:
                         self.epoch = None
         except Exception as error:
             self._goodbye = str(error)
-            self._fail(error)
+            self._listener.on_crash(error)
         finally:
             self.membership.dismiss(self._goodbye or "")
-            self.parts.close()
+            self._parts.close()
 
     def _tick(self) -> None:
         for address, status in self._exits().items():
             member = self.membership.members[address]
             how = f"signal {-status}" if status < 0 else f"status {status}"
             self.membership.lose(member, f"{member.name} is lost: its process ended with {how}")
-        if self._finder and self._looking:
+        if self._finder and self._discovering:
             self.membership.hear_of(self._finder.addresses())
         self.membership.tick()
         if self.epoch:
             self.epoch.tick()
-        self._tick_hook()
+        self._listener.on_tick()
 
     def _handle(self, event: Event) -> None:
         if member := self.membership.owner(event):
@@ -149,10 +171,11 @@ class Coordinator:
 
     def _lost(self, member: Member) -> None:
         epoch = self.epoch
-        said = epoch and member in epoch.ranks and not epoch.failure
+        is_reported = False  # by the listener, as the failure that ends the epoch
         if epoch and member in epoch.ranks:
+            is_reported = not epoch.failure
             epoch.fail(RingFailure(member.problem, Fault.RANK, member.address))
-        if not said and self._goodbye is None and self.endpoint.params.on_failure != "fail":
+        if not is_reported and self._goodbye is None and self.endpoint.params.on_failure != "fail":
             log.warning("%s", member.problem)
 
     def _refuse_a_rival(self, caller: PeerId, message: Message) -> None:

@@ -2,10 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.protocol import RPC_TAGS, Tag, text_field
@@ -16,7 +17,7 @@ from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.link_codecs import LinkCodec
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.comm.codecs.datatypes import EXACT
-from pipeline.comm.reactor import Event, Received
+from pipeline.comm.reactor import Event, Received, Unparsed
 from pipeline.comm.wire import Message, field
 from pipeline.errors import RingError, WireError
 from pipeline.params import MAX_CHUNK, CommParams
@@ -32,19 +33,36 @@ _FAULTS = {fault.value: fault for fault in Fault}
 
 
 class EpochSpec(NamedTuple):
-    """What an epoch is to be."""
+    """The ring that an epoch is to run, and the attach messages that tell the workers so."""
 
     info: RankInfo  # the head's
     attaches: Sequence[dict[str, Any]]  # for each worker
     comm: CommParams
     entries: Sequence[str]  # the datatype of each rank's link
-    is_first: bool  # so a link that does not open is a fault of the set-up, and not a loss
+    is_first: bool  # then a link that does not open is a fault of the set-up, and not a loss
+
+
+class RingListener(Protocol):
+    """What the reactor thread tells the engine, which implements this. No method may block."""
+
+    def on_batch(self, link: StageLink, frames: list[bytes]) -> None:
+        """A batch has come back from the last rank."""
+
+    def on_failure(self, failure: RingFailure) -> None:
+        """The epoch has failed. Only its first failure is told."""
+
+    def on_tick(self) -> None:
+        """A ping interval has passed."""
+
+    def on_crash(self, error: Exception) -> None:
+        """The reactor thread itself has failed, and is ending."""
 
 
 class HeadEpoch:
-    """One ring as the head runs it. Other threads may use only the futures and `failure`.
+    """One ring as the head runs it: attach, link, load, serve, and end.
 
-    `deliver` gets each returning batch's frames, and `alarm` the first failure.
+    It belongs to the reactor thread. Other threads may use the futures and `failure`, and the
+    compute thread uses `stage_link` and `rpc`.
     """
 
     def __init__(
@@ -52,12 +70,11 @@ class HeadEpoch:
         endpoint: Endpoint,
         spec: EpochSpec,
         members: Sequence[Member],
-        deliver: Callable[[StageLink, list[bytes]], None],
-        alarm: Callable[[RingFailure], None],
+        listener: RingListener,
         tracer: Tracer | None,
         earlier: RpcHandlers | None,
     ) -> None:
-        self._endpoint, self._spec, self._alarm = endpoint, spec, alarm
+        self._endpoint, self._spec, self._listener = endpoint, spec, listener
         self.info = info = spec.info
         self.ranks = {member: rank for rank, member in enumerate(members, start=1)}
         self._connections = {
@@ -66,21 +83,14 @@ class HeadEpoch:
         self.links = list(map(LinkCodec.of, spec.entries))  # until each worker says what it sends
         self.strict: set[int] = set()  # the ranks that insist on their own copy of the model
         recorder = tracer.recorder if tracer else Recorder()
-        self.stage_link: StageLink = StageLink(
-            endpoint, info, lambda frames: deliver(self.stage_link, frames), recorder
-        )
+        self.stage_link = StageLink(endpoint, info, recorder)
         self.rpc = RpcHandlers(
             self.stage_link, info, replace(spec.comm, datatype=spec.entries[0]), earlier
         )
-        self._trace_collector = (
-            TraceCollector(tracer, self._connections, endpoint.params.peer_timeout)
-            if tracer
-            else None
-        )
-        self._owing = {step: set(self._connections) for step in _STEPS}
-        self._asked: dict[int, list[Future[dict[str, Any]]]] = {
-            rank: [] for rank in self._connections
-        }
+        timeout = endpoint.params.peer_timeout
+        self._traces = TraceCollector(tracer, self._connections, timeout) if tracer else None
+        self._awaited = {step: set(self._connections) for step in _STEPS}  # ranks, by answer
+        self._calls: defaultdict[int, list[Future[dict[str, Any]]]] = defaultdict(list)  # by rank
         self.chunk_tokens = MAX_CHUNK  # the least that a worker's backend has stated
         self.failure: RingFailure | None = None
         self.linked: Future[None] = Future()
@@ -102,36 +112,37 @@ class HeadEpoch:
         self, rank: int, tag: Tag, meta: dict[str, Any], answer: Future[dict[str, Any]]
     ) -> None:
         """Call a worker. If the epoch ends first, `answer` raises a RingFailure."""
-        self._asked[rank].append(answer)
+        self._calls[rank].append(answer)
         if self._ending:
-            self._drop_questions()
+            self._fail_calls()
         else:
             self._connections[rank].send(tag, meta)
 
     def skip(self, batches: Sequence[int]) -> None:
-        """Tell the workers that these are useless."""
-        for connection in () if self._ending else self._connections.values():
-            connection.send(Tag.SKIP, {"batches": list(batches)})
+        """Tell the workers to skip these batches."""
+        if not self._ending:
+            for connection in self._connections.values():
+                connection.send(Tag.SKIP, {"batches": list(batches)})
 
     def fail(self, failure: RingFailure) -> None:
-        if failure.fault == Fault.RANK and self._trace_collector:
+        if failure.fault == Fault.RANK and self._traces:
             for member, rank in self.ranks.items():
                 if member.address in failure.suspects:
-                    self._trace_collector.give_up(rank)
+                    self._traces.give_up(rank)
         if not self.failure and not self._ending:
             self.failure = failure
-            self._alarm(failure)
+            self._listener.on_failure(failure)
 
     def end(self) -> None:
-        """It is `over` once the rest of the trace has come."""
+        """Begin to end the epoch. It is `over` once the rest of the trace has come."""
         if not self._ending:
             self._ending = True
-            self._drop_questions()
-            if self._trace_collector:
-                self._trace_collector.finish()
+            self._fail_calls()
+            if self._traces:
+                self._traces.finish()
 
     def hear(self, member: Member, event: Event) -> None:
-        """Take an event from a member's control line."""
+        """Take an event from a member's control connection."""
         rank = self.ranks.get(member)
         if rank and isinstance(event, Received) and event.source is self._connections[rank]:
             try:
@@ -142,6 +153,10 @@ class HeadEpoch:
 
     def handle(self, event: Event) -> bool:
         """Whether the event belongs to this epoch's ring of activations."""
+        if isinstance(event, Unparsed):
+            if self.stage_link.admits(event):
+                self._listener.on_batch(self.stage_link, event.frames)
+            return True
         try:
             return self.stage_link.handle(event)
         except RingFailure as failure:
@@ -151,9 +166,9 @@ class HeadEpoch:
         return True
 
     def advance(self) -> None:
-        """Call after each round of events."""
+        """Move the start or the end along. Call it after each round of events."""
         if self._ending:
-            if not self._trace_collector or self._trace_collector.is_finished():
+            if not self._traces or self._traces.is_finished():
                 self.stage_link.close()
                 for connection in self._connections.values():
                     connection.send(Tag.REST)
@@ -162,15 +177,15 @@ class HeadEpoch:
             self._advance_start()
 
     def tick(self) -> None:
-        if self._trace_collector and not self._ending:
-            self._trace_collector.tick()
+        if self._traces and not self._ending:
+            self._traces.tick()
 
     @property
     def is_settled(self) -> bool:
         return self.ready.done() and not self._ending
 
     def _hear(self, member: Member, rank: int, message: Message) -> None:
-        tag, meta, accepted = message.tag, message.meta, rank not in self._owing[Tag.ACCEPTED]
+        tag, meta, accepted = message.tag, message.meta, rank not in self._awaited[Tag.ACCEPTED]
         if tag == Tag.REFUSED:
             reason = f"{member.name} refuses: {text_field(meta, 'reason')}"
             self.fail(RingFailure(reason, Fault.WORK, member.address, refusal=True))
@@ -180,29 +195,29 @@ class HeadEpoch:
             return  # it is left over from the last epoch
         elif tag == Tag.FAILED:
             fault = _FAULTS.get(field(meta, "fault", str), Fault.WORK)
-            suspects = [self.info.ring[(rank + 1) % self.info.ranks]] * (fault == Fault.LINK)
+            suspects = [self.info.ring[(rank + 1) % self.info.ranks]] if fault == Fault.LINK else []
             reason, bad_input = text_field(meta, "reason"), field(meta, "bad_input", bool)
             self.fail(RingFailure(reason, fault, *suspects, member.address, bad_input=bad_input))
-        elif tag in RPC_TAGS and self._asked[rank]:
-            self._asked[rank].pop(0).set_result(meta)
-        elif tag == Tag.TRACE and self._trace_collector:
-            self._trace_collector.hear(rank, meta)
+        elif tag in RPC_TAGS and self._calls[rank]:
+            self._calls[rank].pop(0).set_result(meta)
+        elif tag == Tag.TRACE and self._traces:
+            self._traces.hear(rank, meta)
         elif tag in _STEPS:
             if tag == Tag.READY:
                 self.chunk_tokens = min(self.chunk_tokens, max(field(meta, "chunk_tokens", int), 1))
-            self._owing[Tag(tag)].discard(rank)
+            self._awaited[Tag(tag)].discard(rank)
 
     def _accept(self, rank: int, meta: dict[str, Any]) -> None:
         entry, stateful = text_field(meta, "entry"), field(meta, "stateful", bool)
         self.links[rank] = LinkCodec(entry, stateful, field(meta, "own", bool))
         if field(meta, "strict", bool):
             self.strict.add(rank)
-        self._owing[Tag.ACCEPTED].discard(rank)
+        self._awaited[Tag.ACCEPTED].discard(rank)
         if self._ending:
             return
-        if self._trace_collector:
-            self._trace_collector.begin(rank)
-        if self._owing[Tag.ACCEPTED]:
+        if self._traces:
+            self._traces.begin(rank)
+        if self._awaited[Tag.ACCEPTED]:
             return
         if problem := self.rpc.lacking(EXACT, self.links[-1].entry):
             self.fail(RingFailure(problem, Fault.WORK, self.info.ring[-1]))
@@ -212,31 +227,33 @@ class HeadEpoch:
             connection.send(Tag.LINK, {"receives": self.links[each - 1].entry})
 
     def _advance_start(self) -> None:
+        """Settle `linked` and `ready`, or fail if a link has taken too long to open."""
         now, info, params = time.monotonic(), self.info, self._endpoint.params
-        links = [(0, rank) for rank in sorted(self._owing[Tag.ACCEPTED])]
+        links = [(0, rank) for rank in sorted(self._awaited[Tag.ACCEPTED])]
         if not links:
-            ends = sorted(self._owing[Tag.LINKED]) + ([] if self.stage_link.upstream else [0])
+            ends = sorted(self._awaited[Tag.LINKED]) + ([] if self.stage_link.upstream else [0])
             links = [((rank - 1) % info.ranks, rank) for rank in ends]
         missing = ", ".join(f"{info.name(to)} on link {at} -> {to}" for at, to in links)
         if not links:
             if not self.linked.done():
                 self.linked.set_result(None)
-            if not self._owing[Tag.READY]:
-                return self.ready.set_result(None)
+            if not self._awaited[Tag.READY]:
+                self.ready.set_result(None)
+                return
         elif self._spec.is_first:
             if now - self._began > params.connect_timeout:
                 self.fail(RingFailure(unanswered(missing, params.connect_timeout), Fault.WORK))
         elif now - self._began > params.peer_timeout:
             reason = f"no answer within --peer-timeout of {params.peer_timeout:g} s from {missing}"
-            self.fail(RingFailure(reason, Fault.LINK, *(info.ring[end] for end in links[0][::-1])))
+            sender, receiver = links[0]
+            self.fail(RingFailure(reason, Fault.LINK, info.ring[receiver], info.ring[sender]))
         if now >= self._next_notice:
             self._next_notice = now + 10
-            loading = ", ".join(map(info.name, sorted(self._owing[Tag.READY])))
+            loading = ", ".join(map(info.name, sorted(self._awaited[Tag.READY])))
             log.info("waiting for %s", missing or f"{loading} to load")
-        return None
 
-    def _drop_questions(self) -> None:
-        for answers in self._asked.values():
+    def _fail_calls(self) -> None:
+        for answers in self._calls.values():
             while answers:
                 answers.pop().set_exception(RingFailure("the ring has changed", Fault.LEFT))
 

@@ -1,10 +1,9 @@
 """The workers that a head knows of, whether in its ring, spare or lost. They outlive any epoch."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from dataclasses import field as made_by
 from typing import NamedTuple
 
 from pipeline.cluster.protocol import Tag, rank_name, text_field
@@ -33,30 +32,32 @@ class PresetInfo(NamedTuple):
     keeps_workers: bool = False  # they are that ring's, and need no time to start
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class Member:
+    """One worker's address, and what the head knows of the process that answers there."""
+
     address: str
     name: str
-    link: str
+    link: str  # how errors name the head's connection to it
     named: bool  # by a flag, rather than discovered
     heartbeat: Heartbeat | None = None
     redial_at: float = 0
-    present: bool = False  # it has said who it is, on a line that still works
+    present: bool = False  # it has said who it is, on a connection that still works
     instance: int | None = None  # differs for each process that has answered at this address
-    machine: frozenset[str] = frozenset()  # its names for it; a reboot or a container changes one
+    machine: frozenset[str] = frozenset()  # host name and id; a reboot changes the id
     came_at: float | None = None  # when it first answered, unless it is known to be a successor
     heard_at: float = 0
     moved: bool = False  # it is lost here, and has returned at another address
-    incarnation: int = 0  # counts its losses and benchings
-    problem: str = ""  # why it was last lost or benched
+    incarnation: int = 0  # counts its losses and quarantines
+    problem: str = ""  # why it was last lost or quarantined
     busy: str = ""  # its own reason for not taking layers now
-    owes: int = 0  # answers to a roll call
-    strikes: int = 0
+    unanswered: int = 0  # how many HELLO messages it has yet to answer
+    strikes: int = 0  # failures in which it was a suspect
     quarantined_until: float = 0
     announced_at: float = 0
-    once: bool = False  # it exits with its head; known from its vitals
-    recent_metrics: RecentMetrics = made_by(default_factory=RecentMetrics)
-    asked_at: float | None = None  # for vitals that have not come yet
+    once: bool = False  # it exits with its head; known from its metrics
+    recent_metrics: RecentMetrics = dataclasses.field(default_factory=RecentMetrics)
+    asked_at: float | None = None  # for metrics that have not come yet
 
     @property
     def usable(self) -> bool:
@@ -74,9 +75,10 @@ class Member:
 
 
 class Membership:
-    """Belongs to the port's thread. Others may read `members`, which is replaced and not changed.
+    """Dials, pings and keeps track of every worker that is named or has been discovered.
 
-    `lost` is told of each member that was present and no longer is.
+    It belongs to the reactor thread. Other threads may read `members`, which is replaced and never
+    changed. `lost` is called with each member that was present and no longer is.
     """
 
     def __init__(
@@ -130,11 +132,11 @@ class Membership:
                 except RingError as error:
                     self.lose(member, str(error))
                 else:
-                    if member.present and member.busy and not member.owes:
-                        self._ask(member)
+                    if member.present and member.busy and not member.unanswered:
+                        self._send_hello(member)
 
     def hear_of(self, addresses: Iterable[str]) -> None:
-        """The workers that are announced now."""
+        """Enrol the workers that are announced now, and forget those that have long been gone."""
         now, members = time.monotonic(), dict(self.members)
         for address in addresses:
             if address not in members and len(members) < MAX_RANKS - 1:
@@ -148,13 +150,13 @@ class Membership:
         self.members = members
 
     def ping_all(self) -> None:
-        """Each member that is present then `owes` an answer, until it gives one or is lost."""
+        """Ask each present member who it is. It is `unanswered` until it replies or is lost."""
         for member in self.members.values():
             if member.present:
-                self._ask(member)
+                self._send_hello(member)
 
     def poll_metrics(self, time_link: str = "") -> None:
-        """Of each member that owes none. The one at `time_link` also times its link's rate."""
+        """Ask each member for its metrics. The one at `time_link` also times its link's rate."""
         for address, member in self.members.items():
             if member.present and member.heartbeat and member.asked_at is None:
                 member.asked_at = time.perf_counter()
@@ -163,22 +165,22 @@ class Membership:
                 )
 
     def lose(self, member: Member, reason: str) -> None:
-        """Its line goes too, so that nothing that was said on it can arrive late."""
+        """Count a member as lost. Its connection is closed, so that no message can arrive late."""
         was_present, member.present = member.present, False
         if not was_present and not member.named and reason != member.problem:
             log.warning("%s", reason)
         if was_present or member.instance is None:
             member.problem = reason
         self._hang_up(member)
-        member.owes, member.asked_at, member.recent_metrics = 0, None, RecentMetrics()
-        member.redial_at = time.monotonic() + (not was_present)
+        member.unanswered, member.asked_at, member.recent_metrics = 0, None, RecentMetrics()
+        member.redial_at = time.monotonic() + (0 if was_present else 1)
         if was_present:
             member.incarnation += 1
             self._lost(member)
             self._note_moves()
 
     def quarantine(self, suspects: Sequence[Member], reason: str) -> tuple[Member, float]:
-        """Do without the one with most strikes, for a time that doubles with each."""
+        """Do without the suspect with most strikes, for a time that doubles with each."""
         now = time.monotonic()
         for member in suspects:
             if member.quarantined_until and now > member.quarantined_until + _FORGET_AFTER_S:
@@ -191,7 +193,7 @@ class Membership:
         return member, seconds
 
     def give_up(self, member: Member, reason: str) -> None:
-        """Count one that has never answered as lost. It is still called."""
+        """Count a member that has never answered as lost. It is still dialled."""
         if not member.present:
             member.problem, member.incarnation = reason, member.incarnation + 1
 
@@ -204,7 +206,7 @@ class Membership:
 
     def _greet(self, member: Member, identity: dict[str, object]) -> None:
         instance, member.busy = field(identity, "instance", int), text_field(identity, "busy")
-        member.owes = max(member.owes - 1, 0)
+        member.unanswered = max(member.unanswered - 1, 0)
         if member.present:
             return
         others = self.members.values()
@@ -240,9 +242,9 @@ class Membership:
             member.recent_metrics.add(metrics, max(seconds - metrics.took_s, 0.0))
             member.asked_at, member.once = None, metrics.once
 
-    def _ask(self, member: Member) -> None:
+    def _send_hello(self, member: Member) -> None:
         if member.heartbeat:
-            member.owes += 1
+            member.unanswered += 1
             member.heartbeat.connection.send(Tag.HELLO, self._signature)
 
     def _dial(self, member: Member) -> None:

@@ -16,14 +16,14 @@ from .membership import Member
 class Preload:
     """An epoch that is attached to some workers and never linked, while another one serves.
 
-    It belongs to the port's thread, but for the futures and `failure`.
+    It belongs to the reactor thread. Other threads may use the futures and `failure`.
     """
 
     def __init__(self, attaches: Mapping[Member, dict[str, Any]]) -> None:
         self._connections = {
             member: member.heartbeat.connection for member in attaches if member.heartbeat
         }
-        # By address. The first gives whether that worker insists on its own copy of the model.
+        # Both by address. `accepted` gives whether a worker insists on its own copy of the model.
         self.accepted = {member.address: Future[bool]() for member in attaches}
         self.ready = {member.address: Future[None]() for member in attaches}
         self.failure: RingFailure | None = None
@@ -35,13 +35,13 @@ class Preload:
             connection.send(Tag.LOAD, {"model_hash": model_hash, "try_out": True})
 
     def end(self) -> None:
-        """A load that is under way stops. Layers that are loaded stay."""
+        """Stop any load that is under way. Layers that are loaded stay."""
         connections, self._connections = self._connections, {}
         for connection in connections.values():
             connection.send(Tag.REST)
 
     def hear(self, member: Member, event: Event) -> None:
-        """Take an event from a member's control line."""
+        """Take an event from a member's control connection."""
         if isinstance(event, Received) and event.source is self._connections.get(member):
             try:
                 problem = self._hear(member, event.message)

@@ -11,7 +11,6 @@ from importlib import metadata
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from pipeline.cluster.experts.peers import Peers
 from pipeline.cluster.experts.service import ExpertService
 from pipeline.cluster.protocol import Tag, text_field
 from pipeline.cluster.transport.endpoint import Endpoint
@@ -46,7 +45,7 @@ class Status(NamedTuple):
     workers: tuple[str, ...] = ()  # on the head, the addresses of the ring's other ranks
     layer_split: tuple[int, ...] = ()  # each rank's count of layers; on a worker, its own
     linked: bool = False  # the head's ring is loaded and whole; a worker has a head
-    peers: Peers | None = None
+    peers: Sequence[dict[str, Any]] = ()  # a report on each of its expert peers
     mode: str = COMBINED  # what requests ask for unless they say otherwise
     experts: ExpertService | None = None
     alias: str = ""  # of the model, if a server has named it
@@ -75,9 +74,6 @@ class AdminService:
         self._starting = threading.Lock()
         endpoint.route(ControlTag.ENGINE_INFO, self._engine_info)
         endpoint.route(ControlTag.SET_EXPERT_MODE, self._set_expert_mode)
-
-    def close(self) -> None:
-        """It holds nothing between questions."""
 
     def _engine_info(self, caller: PeerId, message: Message) -> None:
         self._answer(caller, message.tag, partial(self._info, message.meta.get("quick") is True))
@@ -157,7 +153,7 @@ def engine_info(
     """`theirs` has the expert peers of each of `workers_of`, or None for one that is silent."""
     shards = status.experts.shards() if status.experts else []
     checkpoint, workers = _checkpoint_of(status), workers_of(params, status)
-    own = status.peers.report() if status.peers else []
+    own = list(status.peers)
     groups = [group for group in (own, *theirs) if group]  # of each rank that has peers
     peers = [peer for group in groups for peer in group]
     attached = bool(groups) and all(any(p["connected"] for p in group) for group in groups)

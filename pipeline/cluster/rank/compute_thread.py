@@ -1,40 +1,49 @@
-"""A worker's computing thread: it loads and runs layers, so that the port never waits on them."""
+"""The thread on which a rank loads and runs layers, so that its sockets never wait on them."""
 
 import logging
+import queue
 import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 
-from pipeline.params import ContextParams
-from pipeline.system.watchdog import Watchdog
-
-from .job_queue import JobQueue
 from .model_runner import ModelRunner
-from .runner_cache import RunnerCache
 
 log = logging.getLogger(__name__)
 
 
-class ComputeThread:
-    """Runs jobs in order. Only they may touch `runner_cache` and `runner`."""
+class JobQueue(queue.SimpleQueue[Callable[[], None]]):
+    """A compute thread's jobs. The thread counts as busy whenever it does not wait in `get`."""
 
-    def __init__(self, params: ContextParams) -> None:
-        self.runner_cache = RunnerCache(params)
-        self.watchdog = Watchdog()
-        self.jobs = JobQueue()
-        self.submit = self.jobs.put
-        threading.Thread(target=self._run, name="compute", daemon=True).start()
+    # The seconds of all finished waits, and when the present one began. Replaced as a whole.
+    _waits: tuple[float, float | None] = (0.0, None)
 
-    def _run(self) -> None:
+    def get(self, block: bool = True, timeout: float | None = None) -> Callable[[], None]:
+        before, began = self._waits[0], time.perf_counter()
+        self._waits = before, began
+        try:
+            return super().get(block, timeout)
+        finally:
+            self._waits = before + time.perf_counter() - began, None
+
+    def clocks(self) -> tuple[float, float]:
+        """The time now, and how much of it was spent waiting. For any thread."""
+        (before, began), now = self._waits, time.perf_counter()
+        return now, before + (0 if began is None else now - began)
+
+
+def start_compute_thread(runner: ModelRunner) -> JobQueue:
+    """Start a worker's compute thread, which does the jobs of the returned queue in order."""
+
+    def run() -> None:
         while True:
             try:
-                self.jobs.get()()
+                jobs.get()()
             except Exception as error:  # such as a lost device's, when its memory is freed
                 log.warning("this rank lets its layers go, after %r", error)
                 with suppress(Exception):
-                    self.runner_cache.drop()
+                    runner.unload()
 
-    @property
-    def runner(self) -> ModelRunner:
-        if self.runner_cache.runner is None:
-            raise RuntimeError("work came before the layers were loaded")
-        return self.runner_cache.runner
+    jobs = JobQueue()
+    threading.Thread(target=run, name="compute", daemon=True).start()
+    return jobs

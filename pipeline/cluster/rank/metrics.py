@@ -23,8 +23,8 @@ from pipeline.comm.reactor import PeerId
 from pipeline.errors import PipelineError, WireError
 from pipeline.system.memory import rss
 
-from .job_queue import JobQueue
-from .runner_cache import RunnerCache
+from .compute_thread import JobQueue
+from .model_runner import ModelRunner
 
 METRICS_EVERY_S = 0.5
 THE_HEAD = "head"  # as a link's end, since workers may know it by different addresses
@@ -89,8 +89,8 @@ def parse_metrics(meta: dict[str, Any]) -> RankMetrics:
 class MetricsReader:
     """Reads this rank's vitals."""
 
-    def __init__(self, jobs: JobQueue, runner_cache: RunnerCache, once: bool) -> None:
-        self._jobs, self._runner_cache, self._once = jobs, runner_cache, once
+    def __init__(self, jobs: JobQueue, runner: ModelRunner, once: bool) -> None:
+        self._jobs, self._runner, self._once = jobs, runner, once
         self._rates: dict[object, float] = {}  # of the link that was last timed
         self._timing: threading.Thread | None = None
         self._cache_bytes: int | None = None
@@ -112,7 +112,7 @@ class MetricsReader:
         if clock_s >= self._count_at:
             self._count_at = math.inf
             self._jobs.put(self._count)
-        runner, cache_bytes = self._runner_cache.runner, self._cache_bytes
+        cache_bytes = self._cache_bytes
         return RankMetrics(
             clock_s=clock_s,
             waited_s=waited_s,
@@ -120,7 +120,7 @@ class MetricsReader:
             cache_bytes=cache_bytes or 0,
             is_counted=cache_bytes is not None,
             once=self._once,
-            expert_peers=runner.peers.report() if runner else [],
+            expert_peers=self._runner.peer_reports(),
             **link,
             took_s=time.perf_counter() - clock_s,
         )
@@ -139,8 +139,8 @@ class MetricsReader:
 
     def _count(self) -> None:
         """On the computing thread, which owns the cache. A large one is counted less often."""
-        began, runner = time.thread_time(), self._runner_cache.runner
-        self._cache_bytes = runner.shard.cache_bytes if runner else 0
+        began = time.thread_time()
+        self._cache_bytes = self._runner.cache_bytes
         self._count_at = time.perf_counter() + (time.thread_time() - began) / _COUNTING_SHARE
 
 

@@ -1,75 +1,149 @@
-"""What one rank holds of the model. The head and the workers all load their part this way."""
+"""The layers that one rank has loaded. The head and the workers load and run theirs alike."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from typing import Any
 
-from pipeline.batch import Batch
-from pipeline.cluster.experts.peers import Peers
-from pipeline.kernels.interface import Floats
+from pipeline.cluster.experts.peers import ExpertPeers
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.experts import LocalStores
-from pipeline.model.shard import Backends, ModelShard
+from pipeline.model.shard import Backends, ModelShard, Work
 from pipeline.params import ContextParams
 from pipeline.placement import Assignment
+from pipeline.system.memory import rss
 
 log = logging.getLogger(__name__)
 
 
 class ModelRunner:
-    """Belongs to the computing thread. `check` may raise to end the load."""
+    """Owns a rank's weights for the life of the process, so that a new epoch or head reuses them.
 
-    stores: LocalStores
-    peers: Peers
-    shard: ModelShard
+    It belongs to the compute thread. Other threads may read `checkpoint` and `peer_reports`.
+    """
 
-    def __init__(
+    def __init__(self, params: ContextParams) -> None:
+        self._backends = Backends(params)  # now, so that a bad --device fails now
+        self.idle_rss = rss()
+        self.checkpoint: Checkpoint | None = None
+        self.assignment: Assignment | None = None  # None while nothing is loaded
+        self.peers: ExpertPeers | None = None  # only with --rpc-engine
+        self.skipped_tokens = 0
+        self._shard: ModelShard | None = None
+        self._stores: LocalStores | None = None
+        self._loaded = ExitStack()  # closing it frees the weights
+        self._source: tuple[object, ...] = ()  # what decides the weights' values
+        self._check: Callable[[], None] | None = None
+
+    @property
+    def shard(self) -> ModelShard:
+        if self._shard is None:
+            raise RuntimeError("work came before the layers were loaded")
+        return self._shard
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._shard.cache_bytes if self._shard else 0
+
+    def expert_stats(self) -> dict[str, float]:
+        return self._stores.stats() if self._stores else {}
+
+    def peer_reports(self) -> list[dict[str, Any]]:
+        peers = self.peers
+        return peers.report() if peers else []
+
+    def load(
         self,
         params: ContextParams,
         checkpoint: Checkpoint,
-        backends: Backends,
+        model_hash: str,
         assignment: Assignment,
         check: Callable[[], None],
-        reuse: "ModelRunner | None" = None,
-    ) -> None:
-        """`reuse`, of the same model and backends, is closed. What both need stays in memory."""
-        self.assignment = assignment
+    ) -> bool:
+        """Hold these layers, with empty caches. Returns False if they were loaded already.
+
+        `check` may raise to end the load, and is not called afterwards.
+        """
+        source = (model_hash, params.quant, params.cache_type)
+        if (source, assignment) == (self._source, self.assignment):
+            self.forget_all()
+            return False
+        if source != self._source:
+            self.unload()  # freed before the new layers take their place
+        self._check = check
+        try:
+            self._replace_layers(params, checkpoint, assignment)
+        finally:
+            self._check = None
+        self.checkpoint, self.assignment, self._source = checkpoint, assignment, source
         self.skipped_tokens = 0
+        return True
+
+    def forward_all(self, waiting: Sequence[Work]) -> Iterator[Work]:
+        """Run the layers on each batch. Yields the batch as it is to travel on, and the output."""
+        shard, peers = self.shard, self.peers
+        if peers and peers.links:  # a peer is told of one batch at a time
+            return (peers.forward(batch, x, shard) for batch, x in waiting)
+        return shard.forward_all(waiting)
+
+    def forget_all(self) -> None:
+        """Free every sequence's state, and keep the weights."""
+        if self._shard:
+            self._shard.forget_all()
+
+    def unload(self) -> None:
+        self.checkpoint = self.assignment = self.peers = self._shard = self._stores = None
+        self._loaded.close()
+
+    def retreat(self, error: Exception) -> bool:
+        """Whether this is a fault of the GPU, after which the rank can go on under a new plan."""
+        if retreats := self._backends.retreat(error):
+            self.unload()
+        return retreats
+
+    def _replace_layers(
+        self, params: ContextParams, checkpoint: Checkpoint, assignment: Assignment
+    ) -> None:
+        """The matrices that the old and the new layers both need stay in memory."""
+        old_shard, old_peers, old_stores = self._shard, self.peers, self._stores
+        self.assignment = self.peers = self._shard = self._stores = None
+        self._loaded = ExitStack()
         parts = [block.feed_forward for block in checkpoint.config.blocks]
         has_experts = any(isinstance(part, ExpertsConfig) for part in parts)
         if (params.expert_slots or params.expert_cache) and not has_experts:
             log.warning("the model has no routed experts, so a bound on them changes nothing")
         with ExitStack() as stack:
-            hold = stack.enter_context
-            if reuse:
-                stack.callback(reuse.shard.close)  # which the new share does, unless this fails
-                reuse.peers.close()
-                reuse.stores.close()
-            layers, before = assignment.layers, reuse.peers if reuse else None
-            on_gpu = layers[: assignment.gpu_experts or 0]
-            self.stores = hold(closing(LocalStores(params, assignment.expert_budget, on_gpu)))
-            self.peers = hold(closing(Peers(params, checkpoint, layers, self.stores, before)))
-            self.shard = ModelShard(
-                *(checkpoint, backends, assignment, params.quant, params.cache_type),
-                check,
-                stores=self.peers,
-                reuse=reuse.shard if reuse else None,
+            if old_shard:
+                stack.callback(old_shard.close)  # which the new shard does, unless this fails
+            if old_peers:
+                old_peers.close()
+            if old_stores:
+                old_stores.close()
+            on_gpu = assignment.layers[: assignment.gpu_experts or 0]
+            stores = LocalStores(params, assignment.expert_budget, on_gpu)
+            stack.callback(stores.close)
+            peers = None
+            if params.expert_peers:
+                peers = ExpertPeers(params, checkpoint, assignment.layers, stores, old_peers)
+                stack.callback(peers.close)
+            shard = ModelShard(
+                checkpoint,
+                self._backends,
+                assignment,
+                params.quant,
+                params.cache_type,
+                self._check_the_load,
+                stores=peers or stores,
+                reuse=old_shard,
             )
-            stack.callback(self.shard.close)
-            self.chunk_tokens = self.shard.chunk_tokens
-            self.stores.prepare()
-            self.peers.await_start(check)
-            self.close = stack.pop_all().close  # frees the weights
+            stack.callback(shard.close)
+            stores.prepare()
+            if peers:
+                peers.await_start(self._check_the_load)
+            self._loaded = stack.pop_all()
+        self._shard, self.peers, self._stores = shard, peers, stores
 
-    def forward(self, batch: Batch, x: Floats) -> tuple[Batch, Floats]:
-        """The batch as it is to travel on, and this rank's output."""
-        return self.peers.forward(batch, x, self.shard.forward)
-
-    def forward_all(
-        self, waiting: Sequence[tuple[Batch, Floats]]
-    ) -> Iterator[tuple[Batch, Floats]]:
-        """The same for all that wait, so that one read of a streamed layer serves them."""
-        if self.peers.links:  # which are told of one batch at a time
-            return (self.forward(*work) for work in waiting)
-        return self.shard.forward_all(waiting)
+    def _check_the_load(self) -> None:
+        if self._check:
+            self._check()

@@ -35,7 +35,7 @@ class RankReport:
     expert_peers: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
-def make_report(rank: int, runner: ModelRunner, idle_rss: int, **traffic: Any) -> RankReport:
+def make_report(rank: int, runner: ModelRunner, **traffic: Any) -> RankReport:
     shard = runner.shard
     return RankReport(
         rank=rank,
@@ -43,12 +43,12 @@ def make_report(rank: int, runner: ModelRunner, idle_rss: int, **traffic: Any) -
         backend=shard.backend,
         isa=shard.isa,
         peak_rss_bytes=peak_rss(),
-        idle_rss_bytes=idle_rss,
+        idle_rss_bytes=runner.idle_rss,
         weight_bytes=shard.weight_bytes,
         peak_cache_bytes=shard.peak_cache_bytes(),
         skipped_tokens=runner.skipped_tokens,
-        experts=runner.stores.stats(),
-        expert_peers=runner.peers.report(),
+        experts=runner.expert_stats(),
+        expert_peers=runner.peer_reports(),
         streaming=shard.streaming_stats(),
         **traffic,
     )

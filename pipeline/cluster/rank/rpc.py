@@ -64,7 +64,6 @@ class RpcHandlers:
         tag: str,
         meta: dict[str, Any],
         runner: ModelRunner,
-        idle_rss: int,
         check: Callable[[], None],
         finish: Callable[[Floats], object] = lambda x: None,
     ) -> dict[str, Any]:
@@ -92,7 +91,7 @@ class RpcHandlers:
                     self._stage_link.next_address, Tag.PROBE, waiting, self._stage_link.key
                 )
                 return link._asdict() | self.time_compute(runner.shard, finish)
-        return asdict(make_report(self._rank, runner, idle_rss, **self._traffic()))
+        return asdict(make_report(self._rank, runner, **self._traffic()))
 
     def _use(self, comm: CommParams, prefill: str, decode: str, reason: str) -> None:
         self._stage_link.encoder.use(comm, prefill, decode)

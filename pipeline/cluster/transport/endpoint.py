@@ -26,16 +26,20 @@ _RING_TAGS = frozenset(Tag)
 
 
 class Endpoint:
-    def __init__(self, params: ContextParams) -> None:
+    """A rank's listening port. `busy` says why the head of a run cannot have this rank now."""
+
+    def __init__(
+        self, params: ContextParams, busy: Callable[[object], str] = lambda run: ""
+    ) -> None:
         discover()  # before any peer can call, so that none has a say in what is loaded
         self.params = params
         self.key = key_of(params)
         self.address_book = AddressBook(params, keyed=self.key is not None)
-        self.busy: Callable[[object], str] = lambda run: ""  # why that run cannot have this rank
+        self._busy = busy
         self._instance = secrets.randbits(63)  # process ids repeat, across containers too
         self.process = f"process {os.getpid()} on {socket.gethostname()}"
         self.reactor = Reactor(self.key)
-        self.take_batches(None)
+        self.reactor.leave_unparsed(Tag.BATCH)
         self._routes: dict[str, Handler] = {}
         self._next_warning = 0.0
         try:
@@ -52,10 +56,6 @@ class Endpoint:
         If the handler raises a PipelineError, the caller is refused with that reason.
         """
         self._routes[tag] = handler
-
-    def take_batches(self, take: Callable[[PeerId, list[bytes]], None] | None) -> None:
-        """Say who gets the frames of each batch. Between runs they are dropped."""
-        self.reactor.divert(Tag.BATCH, take or (lambda caller, frames: None))
 
     def _listen(self) -> None:
         params, address = self.params, self.address_book.listen
@@ -123,7 +123,7 @@ class Endpoint:
         elif tag == Tag.HELLO:
             identity = {"rank": self.params.rank, "process": self.process}
             identity |= {"host": socket.gethostname(), "system": host_id()}
-            identity |= {"instance": self._instance, "busy": self.busy(message.meta.get("run"))}
+            identity |= {"instance": self._instance, "busy": self._busy(message.meta.get("run"))}
             self.reactor.reply(caller, Tag.IDENTITY, identity)
         elif tag not in _RING_TAGS:  # those are answers, or left over from an earlier epoch
             self.reactor.reply(caller, Tag.NOT_IMPLEMENTED, {"tag": tag})

@@ -5,14 +5,13 @@ no ping, and ZeroMQ's own thread sends one batch while the next is computed.
 """
 
 from collections import deque
-from collections.abc import Callable
 
 from pipeline.batch import Batch
 from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.protocol import Tag
 from pipeline.cluster.rank_info import RankInfo
 from pipeline.comm.dump import Dump
-from pipeline.comm.reactor import Changed, Connection, Event, Garbled, PeerId, Received
+from pipeline.comm.reactor import Changed, Connection, Event, Garbled, PeerId, Received, Unparsed
 from pipeline.comm.wire import Message
 from pipeline.errors import RingError, WireError
 from pipeline.kernels.interface import Floats
@@ -23,15 +22,13 @@ from .endpoint import Endpoint
 
 
 class StageLink:
-    """`deliver` gets each batch's frames in order, on the port's thread, to pass to `receive`."""
+    """The two links of one rank in one epoch.
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        info: RankInfo,
-        deliver: Callable[[list[bytes]], None],
-        recorder: Recorder,
-    ) -> None:
+    The reactor thread shows each arriving batch to `admits`, and the compute thread then passes
+    the admitted frames to `receive`, in order.
+    """
+
+    def __init__(self, endpoint: Endpoint, info: RankInfo, recorder: Recorder) -> None:
         epoch, windows, at_head = info.epoch, info.assignment.windows, info.rank == 0
         self.next_address = endpoint.address_book.dial(info.ring[info.next_rank])
         self.key = endpoint.key
@@ -43,7 +40,6 @@ class StageLink:
         self.decoder = BatchDecoder(epoch, cuts, at_head, info.hidden)
         self._endpoint, self._info = endpoint, info
         self._epoch = epoch
-        self._deliver = deliver
         self._sender = info.name(info.previous_rank)
         self._connection: Connection | None = None
         self._recorder = recorder
@@ -53,7 +49,6 @@ class StageLink:
             self._dump = Dump(
                 folder, epoch, info.rank, info.ranks, endpoint.params.model or info.model
             )
-        endpoint.take_batches(self._arrive)
 
     def open(self) -> None:
         """Dial the next rank, which must know the epoch, and admit this machine, by now."""
@@ -76,6 +71,14 @@ class StageLink:
             self._recorder.lap(Kind.SEND, batch, *payload)
         else:
             self._connection.send_frames(frames)
+
+    def admits(self, batch: Unparsed) -> bool:
+        """Whether the batch comes from this epoch's previous rank. Any other is to be dropped."""
+        if batch.source != self.upstream:
+            return False
+        if self._recorder.on:
+            self._arrivals.append(now())
+        return True
 
     def receive(self, frames: list[bytes]) -> tuple[Batch, Floats]:
         """For the computing thread. A lost or damaged batch raises RingError."""
@@ -118,15 +121,8 @@ class StageLink:
         return True
 
     def close(self) -> None:
-        self._endpoint.take_batches(None)
         if self._connection:
             self._endpoint.reactor.hang_up(self._connection)
-
-    def _arrive(self, caller: PeerId, frames: list[bytes]) -> None:
-        if caller == self.upstream:
-            if self._recorder.on:
-                self._arrivals.append(now())
-            self._deliver(frames)
 
 
 def _payload(frames: list[bytes], datatypes: list[str]) -> tuple[int, str]:

@@ -55,11 +55,17 @@ class _Talk:
 class WeightReceiver:
     """Hashing and writing run on a thread of its own, while callers are told that it is alive."""
 
-    def __init__(self, endpoint: Endpoint, params: ContextParams, own: Checkpoint | None) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        params: ContextParams,
+        own: Checkpoint | None,
+        make_room: Callable[[], None] = lambda: None,
+    ) -> None:
         self.received = 0  # bytes of weights, since this process began
         self.active_at = -math.inf  # when a transfer last went on
         # Called on the port's thread when the cache is full, to unload what no head is using.
-        self.make_room: Callable[[], None] = lambda: None
+        self.make_room = make_room
         self._reactor, self._own, self._piece = endpoint.reactor, own, piece_bytes(params)
         self._store = Store(params.cache_dir, params.cache_limit)
         if params.cache_dir or (own is None and params.is_worker):

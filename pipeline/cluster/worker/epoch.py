@@ -4,13 +4,15 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from pipeline.cluster.failures import Fault, RingFailure, reason_of
 from pipeline.cluster.protocol import MAX_BYTES_IN_FLIGHT, RPC_TAGS, Tag, text_field
 from pipeline.cluster.rank import trace_sync
-from pipeline.cluster.rank.cancelled import CancelledBatches, parse_skip
-from pipeline.cluster.rank.compute_thread import ComputeThread
+from pipeline.cluster.rank.compute_thread import JobQueue
+from pipeline.cluster.rank.model_runner import ModelRunner
+from pipeline.cluster.rank.pipeline_stage import PipelineStage, parse_skip
 from pipeline.cluster.rank.rpc import RpcHandlers
 from pipeline.cluster.rank_info import RankInfo
 from pipeline.cluster.transport.endpoint import Endpoint
@@ -19,11 +21,12 @@ from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.cluster.weights import WeightReceiver
 from pipeline.comm.codecs.datatypes import EXACT
 from pipeline.comm.codecs.payloads import MAX_FRAME_BYTES
-from pipeline.comm.reactor import Event, PeerId, Received
+from pipeline.comm.reactor import Event, PeerId, Received, Unparsed
 from pipeline.comm.wire import Message, field
 from pipeline.errors import DeviceError, InputError, PipelineError, RingError
 from pipeline.params import ContextParams
-from pipeline.trace.recorder import Kind, Recorder
+from pipeline.system.watchdog import Watchdog
+from pipeline.trace.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +42,18 @@ class HeadInfo(NamedTuple):
 
 
 class WorkerEpoch:
-    """A failure is only reported. The head, which sees every rank, decides what follows."""
+    """Takes the head's commands and the previous rank's batches, and queues the work they ask for.
+
+    The reactor thread calls the public methods, and the jobs run on the compute thread. A failure
+    is only reported: the head, which sees every rank, decides what follows.
+    """
 
     def __init__(
         self,
         endpoint: Endpoint,
-        compute_thread: ComputeThread,
+        runner: ModelRunner,
+        jobs: JobQueue,
+        watchdog: Watchdog,
         receiver: WeightReceiver,
         params: ContextParams,
         head: HeadInfo,
@@ -58,23 +67,27 @@ class WorkerEpoch:
         self.ended = False
         self.dropped = False  # it ended without a word from the head
         self.error: str | None = None  # why it ended, unless the head simply finished
-        self._endpoint, self._compute_thread, self._receiver = endpoint, compute_thread, receiver
+        self._endpoint, self._receiver = endpoint, receiver
+        self._runner, self._jobs, self._watchdog = runner, jobs, watchdog
         endpoint.address_book.admit("ring", [info.ring[info.previous_rank]])
         self._recorder = Recorder()
-        self._stage_link = StageLink(endpoint, info, self._take, self._recorder)
-        self._cancelled = CancelledBatches(self._recorder)
+        self._stage_link = StageLink(endpoint, info, self._recorder)
+        self._stage = PipelineStage(runner, self._stage_link, self._recorder, is_head=False)
         before = earlier._rpc if earlier else None
         self._rpc: RpcHandlers = RpcHandlers(self._stage_link, info, params.comm, before)
-        self._heartbeat: Heartbeat | None = None
-        self._waiting: deque[list[bytes]] = deque()
+        self._heartbeat: Heartbeat | None = None  # watches the next rank
+        self._waiting: deque[list[bytes]] = deque()  # the frames of batches not yet begun
         self._failed = False
         self._heard = time.monotonic()
         self._bytes_in = self._bytes_done = 0  # each has one writer, so neither needs a lock
 
     def handle(self, event: Event) -> bool:
-        """Whether the event was this session's."""
+        """Whether the event was this epoch's."""
         try:
-            if self._heartbeat and event.source is self._heartbeat.connection:
+            if isinstance(event, Unparsed):
+                if not self.idle and self._stage_link.admits(event):
+                    self._queue_batch(event.frames)
+            elif self._heartbeat and event.source is self._heartbeat.connection:
                 self._check_link(lambda heartbeat: heartbeat.notice(event))
             elif event.source == self.head.caller and isinstance(event, Received):
                 self._heard = time.monotonic()
@@ -98,18 +111,18 @@ class WorkerEpoch:
             self._leave(f"the head, {head}, is lost: its connection closed")
         elif now - self._heard > timeout:
             self._leave(f"the head, {head}, is lost: silent for {timeout:g} s")
-        elif problem := self._compute_thread.watchdog.problem:
+        elif problem := self._watchdog.problem:
             self._fail(f"{self._name} is lost: {problem}", Fault.RANK)
         else:
             self._check_link(Heartbeat.tick)
 
     def outlet(self) -> tuple[StageLink, RankInfo, float] | None:
-        """The link to the next rank while it is open, the seat, and a ping's round trip or 0."""
+        """The link to the next rank while it is open, this rank, and a ping's round trip or 0."""
         if not self._heartbeat:
             return None
         return self._stage_link, self.info, min(self._heartbeat.round_trips or [0.0])
 
-    def rest(self) -> None:
+    def go_idle(self) -> None:
         """Leave the ring, and free every sequence."""
         if not self.idle:
             self.idle = True
@@ -118,11 +131,11 @@ class WorkerEpoch:
                 self._endpoint.reactor.hang_up(self._heartbeat.connection)
                 self._heartbeat = None
             self._endpoint.address_book.admit("ring", [])
-            self._compute_thread.submit(self._waiting.clear)
-            self._compute_thread.submit(self._compute_thread.runner_cache.forget_all)
+            self._jobs.put(self._waiting.clear)
+            self._jobs.put(self._runner.forget_all)
 
     def end(self, error: str | None) -> None:
-        self.rest()
+        self.go_idle()
         self.ended, self.error = True, error
 
     def _leave(self, reason: str) -> None:
@@ -136,7 +149,7 @@ class WorkerEpoch:
             case Tag.DETACH:
                 self.end(text_field(message.meta, "error") or None)
             case Tag.REST:
-                self.rest()
+                self.go_idle()
             case _ if self.idle:
                 return False
             case Tag.LINK:
@@ -145,16 +158,14 @@ class WorkerEpoch:
                 if self._heartbeat:  # the link has opened, so from now on its silence counts
                     self._heartbeat.answered = True
                 model_hash = field(message.meta, "model_hash", str)
-                self._compute(lambda: self._load(model_hash, message.meta.get("try_out") is True))
+                self._submit(partial(self._load, model_hash, message.meta.get("try_out") is True))
             case Tag.SKIP:
-                self._cancelled.add(parse_skip(message.meta))
+                self._stage.cancel(parse_skip(message.meta))
             case tag if tag in RPC_TAGS:
-                self._step(lambda: self._answer(Tag(tag), message.meta))
+                self._submit_watched(partial(self._answer, Tag(tag), message.meta))
             case Tag.TRACE if field(message.meta, "last", bool):
                 # After the batch in hand, whose result can reach the head before its last slice.
-                self._compute_thread.submit(
-                    lambda: self._endpoint.reactor.call_soon(self._tell_trace)
-                )
+                self._jobs.put(partial(self._endpoint.reactor.call_soon, self._tell_trace))
             case Tag.TRACE:
                 self._tell_trace()
             case _:
@@ -162,7 +173,7 @@ class WorkerEpoch:
         return True
 
     def _link(self, receives: str) -> None:
-        """Only now does the next rank admit this one."""
+        """Dial the next rank, which admits this one only now that it has been attached too."""
         info, to = self.info, self.info.next_rank
         if problem := self._rpc.lacking(EXACT, receives):
             self._fail(f"{self._name}: {problem}", Fault.WORK)
@@ -176,69 +187,50 @@ class WorkerEpoch:
             try:
                 act(self._heartbeat)
             except RingError as error:
-                self._fail(
-                    self._seen(error), Fault.LINK if self._heartbeat.answered else Fault.WORK
-                )
+                fault = Fault.LINK if self._heartbeat.answered else Fault.WORK
+                self._fail(self._seen(error), fault)
 
-    def _take(self, frames: list[bytes]) -> None:
+    def _queue_batch(self, frames: list[bytes]) -> None:
         self._bytes_in += sum(map(len, frames))
         if self._bytes_in - self._bytes_done > _MAX_QUEUED_BYTES:
             reason = f"{self._name}: more is in flight to it than the protocol allows"
             self._fail(reason, Fault.WORK)
         else:
             self._waiting.append(frames)
-            self._step(self._run_batches, unforeseen=Fault.RANK)
+            self._submit_watched(self._run_batches, unforeseen=Fault.RANK)
 
     def _run_batches(self) -> None:
-        """The next batch; or where layers come from disk, all that wait, on one read of them."""
-        compute_thread, stage_link, runner = (
-            self._compute_thread,
-            self._stage_link,
-            self._compute_thread.runner,
-        )
+        """Run the next batch. Where layers come from disk, all that wait share one read of them."""
         try:
-            streams = runner.shard.streams
-            taken = [self._waiting.popleft() for _ in range(len(self._waiting) if streams else 1)]
-            work = [self._cancelled.apply(*stage_link.receive(frames), runner) for frames in taken]
-            began = time.perf_counter()
-            for batch, x in runner.forward_all(work) if streams else [runner.forward(*work[0])]:
-                self._recorder.lap(Kind.COMPUTE, batch)
-                took_us = round((time.perf_counter() - began) * 1e6)
-                stage_link.send(batch._replace(slowest_us=max(batch.slowest_us, took_us)), x)
-                began = time.perf_counter()
+            count = len(self._waiting) if self._runner.shard.streams else 1
+            taken = [self._waiting.popleft() for _ in range(count)]
+            work = [self._stage_link.receive(frames) for frames in taken]
+            self._stage.run(work, time.perf_counter())
         except Exception:
-            compute_thread.runner_cache.drop()  # it may have stopped half way through anything
+            self._runner.unload()  # it may have stopped half way through anything
             raise
         self._bytes_done += sum(len(frame) for frames in taken for frame in frames)
 
     def _load(self, model_hash: str, try_out: bool) -> None:
-        runner_cache, began, assignment = (
-            self._compute_thread.runner_cache,
-            time.monotonic(),
-            self.info.assignment,
-        )
-        checkpoint, before = self._receiver.checkpoint(model_hash), runner_cache.runner
+        began, assignment = time.monotonic(), self.info.assignment
+        checkpoint = self._receiver.checkpoint(model_hash)
         config = checkpoint.config
         if (config.layers, config.hidden) != (self.info.layers, self.info.hidden):
             raise RingError("the model to load is not of the size that the head attached it for")
-        if (
-            runner_cache.hold(self.params, checkpoint, model_hash, assignment, self._check)
-            is not before
-        ):
+        if self._runner.load(self.params, checkpoint, model_hash, assignment, self._check):
             layers = ", ".join(f"{one.start} to {one.stop - 1}" for one in assignment.windows)
             log.info("loaded layers %s in %.1f s", layers, time.monotonic() - began)
         if try_out:
             self._try_out()
-        self._tell_soon(Tag.READY, {"chunk_tokens": self._compute_thread.runner.chunk_tokens})
+        self._tell_soon(Tag.READY, {"chunk_tokens": self._runner.shard.chunk_tokens})
 
     def _try_out(self) -> None:
         """Run a few tokens, so that a rank that cannot compute fails before a ring counts on it."""
-        compute_thread = self._compute_thread
         try:
-            with compute_thread.watchdog.step(self.params.peer_timeout):
-                self._rpc.time_compute(compute_thread.runner.shard, lambda x: None)
+            with self._watchdog.step(self.params.peer_timeout):
+                self._rpc.time_compute(self._runner.shard, lambda x: None)
         except Exception:
-            compute_thread.runner_cache.drop()
+            self._runner.unload()
             raise
 
     def _check(self) -> None:
@@ -246,25 +238,28 @@ class WorkerEpoch:
             raise RingError("the head has left")
 
     def _answer(self, tag: Tag, meta: dict[str, Any]) -> None:
-        runner, idle_rss = self._compute_thread.runner, self._compute_thread.runner_cache.idle_rss
-        answer = self._rpc.answer(tag, meta, runner, idle_rss, self._check)
+        answer = self._rpc.answer(tag, meta, self._runner, self._check)
         if tag == Tag.REPORT:
             answer["weight_bytes_received"] = self._receiver.received
         self._tell_soon(tag, answer)
 
-    def _step(self, job: Callable[[], None], unforeseen: Fault = Fault.WORK) -> None:
-        """As `_compute`, for work on loaded layers, which the watchdog holds to making progress."""
+    def _submit_watched(self, job: Callable[[], None], unforeseen: Fault = Fault.WORK) -> None:
+        """Queue work on loaded layers, which the watchdog holds to making progress."""
 
         def watched() -> None:
-            with self._compute_thread.watchdog.step(self.params.peer_timeout):
+            with self._watchdog.step(self.params.peer_timeout):
                 job()
 
-        self._compute(watched, unforeseen, device=Fault.RANK)
+        self._submit(watched, unforeseen, device=Fault.RANK)
 
-    def _compute(
+    def _submit(
         self, job: Callable[[], None], unforeseen: Fault = Fault.WORK, device: Fault = Fault.WORK
     ) -> None:
-        """A device's error, and one that nothing here raises on purpose, may be the machine's."""
+        """Queue a job for the compute thread. If it raises, the head is told.
+
+        `device` is the fault of a GPU error that no new plan can mend, and `unforeseen` that of an
+        error which nothing here raises on purpose. Either may be this machine's alone.
+        """
 
         def guarded() -> None:
             if self.idle or self._failed:
@@ -273,18 +268,14 @@ class WorkerEpoch:
                 job()
             except Exception as error:
                 log.debug("this rank failed", exc_info=True)
-                reason, bad_input = (
-                    f"{self._name}: {reason_of(error)}",
-                    isinstance(error, InputError),
-                )
                 fault = Fault.WORK if isinstance(error, PipelineError) else unforeseen
                 if isinstance(error, DeviceError):
-                    fault = (
-                        Fault.DEVICE if self._compute_thread.runner_cache.retreat(error) else device
-                    )
-                self._endpoint.reactor.call_soon(lambda: self._fail(reason, fault, bad_input))
+                    fault = Fault.DEVICE if self._runner.retreat(error) else device
+                reason = f"{self._name}: {reason_of(error)}"
+                report = partial(self._fail, reason, fault, isinstance(error, InputError))
+                self._endpoint.reactor.call_soon(report)
 
-        self._compute_thread.submit(guarded)
+        self._jobs.put(guarded)
 
     @property
     def _name(self) -> str:
@@ -306,4 +297,5 @@ class WorkerEpoch:
         self._tell(Tag.TRACE, trace_sync.answer(self._recorder))
 
     def _tell_soon(self, tag: Tag, meta: dict[str, Any]) -> None:
+        """As `_tell`, for the compute thread."""
         self._endpoint.reactor.call_soon(lambda: self._tell(tag, meta))

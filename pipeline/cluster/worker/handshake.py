@@ -1,4 +1,4 @@
-"""Whether a worker and the head that calls it mean the same ring, and on whose options."""
+"""A worker's checks of an attach: that it and the head mean one ring, and whose options hold."""
 
 from collections.abc import Collection
 from typing import Any

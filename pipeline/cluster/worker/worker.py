@@ -11,8 +11,9 @@ from pipeline.cluster.experts.service import ExpertService
 from pipeline.cluster.plan import Profiler
 from pipeline.cluster.protocol import Tag, rank_name, text_field
 from pipeline.cluster.rank.admin import AdminService, Status
-from pipeline.cluster.rank.compute_thread import ComputeThread
+from pipeline.cluster.rank.compute_thread import start_compute_thread
 from pipeline.cluster.rank.metrics import MetricsReader, serve_metrics
+from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.cluster.rank_info import RankInfo, parse_rank_info
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.link_codecs import LinkCodec
@@ -24,6 +25,7 @@ from pipeline.errors import PipelineError, RingError, WireError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import check_config
 from pipeline.params import ContextParams
+from pipeline.system.watchdog import Watchdog
 
 from .epoch import HeadInfo, WorkerEpoch
 from .handshake import check_place, negotiate_params
@@ -34,9 +36,11 @@ _RETURN_S = 3.0  # for which a --once worker awaits a word from a head that had 
 
 
 class Worker:
-    """`given` names the options that the user set for this rank, rather than left to the head.
+    """A worker process: its endpoint, the services on it, its layers, and the current epoch.
 
-    One that `is_restarted` when it ends does so if its computing thread hangs.
+    The thread that calls `run` is the reactor thread. `given` names the options that the user set
+    for this rank; the rest are left to the head. `is_restarted` says that something starts the
+    process again when it ends, so it exits if its compute thread hangs.
     """
 
     def __init__(
@@ -48,7 +52,8 @@ class Worker:
         self._own = open_checkpoint(params.model) if params.model else None
         if self._own:
             place_experts(params, self._own.config)  # only to refuse a bad pattern now
-        self._compute_thread = ComputeThread(params)
+        self._runner = ModelRunner(params)
+        self._jobs, self._watchdog = start_compute_thread(self._runner), Watchdog()
         self._epoch: WorkerEpoch | None = None
         self._last: WorkerEpoch | None = None  # the latest, even if it has ended
         self._next_tick = 0.0
@@ -56,32 +61,27 @@ class Worker:
         self._pending_head: int | None = None
         self._deadline = time.monotonic() + params.connect_timeout
         head = f"the head, {rank_name(0, params.peers[0])}," if params.peers else "a head"
-        self._overdue = (
-            f"{head} did not call within --connect-timeout of {params.connect_timeout:g} s"
-            + f" (link 0 -> {params.rank})" * bool(params.peers)
-        )
+        link = f" (link 0 -> {params.rank})" if params.peers else ""
+        timeout = f"--connect-timeout of {params.connect_timeout:g} s"
+        self._overdue = f"{head} did not call within {timeout}{link}"
         self._outcome: list[str | None] = []  # the error, if any, once it is time to exit
         with ExitStack() as stack:
-            self._endpoint = endpoint = Endpoint(params)
+            self._endpoint = endpoint = Endpoint(params, self._busy)
             stack.callback(endpoint.reactor.close)
             self._open_services(endpoint, stack)
             self._parts = stack.pop_all()
 
     def _open_services(self, endpoint: Endpoint, stack: ExitStack) -> None:
         params = self._params
-        stack.callback(self._compute_thread.watchdog.close)
-        endpoint.busy = self._busy
+        stack.callback(self._watchdog.close)
         endpoint.route(Tag.PIPELINE_ATTACH, self._attach)
-        self._receiver = WeightReceiver(endpoint, params, self._own)
-        self._receiver.make_room = self._unload_idle
+        self._receiver = WeightReceiver(endpoint, params, self._own, self._unload_idle)
         stack.callback(self._receiver.close)
         self._experts = ExpertService(endpoint, params, self._receiver, self._expert_client_left)
         stack.callback(self._experts.close)
         stack.callback(Profiler(endpoint, params).close)
-        stack.callback(AdminService(endpoint, params, self._status).close)
-        metrics_reader = MetricsReader(
-            self._compute_thread.jobs, self._compute_thread.runner_cache, params.once
-        )
+        AdminService(endpoint, params, self._status)
+        metrics_reader = MetricsReader(self._jobs, self._runner, params.once)
         serve_metrics(
             endpoint, metrics_reader, lambda: self._epoch.outlet() if self._epoch else None
         )
@@ -92,19 +92,19 @@ class Worker:
 
     def _status(self) -> Status:
         """For any thread."""
-        epoch, runner = self._epoch, self._compute_thread.runner_cache.runner
+        epoch = self._epoch
         return Status(
-            checkpoint=self._compute_thread.runner_cache.checkpoint or self._own,
+            checkpoint=self._runner.checkpoint or self._own,
             layer_split=(len(epoch.info.assignment.layers),) if epoch else (),
             linked=epoch is not None,
-            peers=runner.peers if runner else None,
+            peers=self._runner.peer_reports(),
             experts=self._experts,
         )
 
     def _unload_idle(self) -> None:
-        self._compute_thread.submit(self._experts.unload_idle)
+        self._jobs.put(self._experts.unload_idle)
         if not self._epoch:
-            self._compute_thread.submit(self._compute_thread.runner_cache.drop)
+            self._jobs.put(self._runner.unload)
 
     def _expert_client_left(self, error: str | None) -> None:
         if self._params.once and not self._epoch:
@@ -115,39 +115,40 @@ class Worker:
         with self._parts:
             log.info("waiting for the head, on %s", self._endpoint.address_book.listen)
             while not self._outcome:
-                for event in self._endpoint.reactor.poll(self._patience()):
+                for event in self._endpoint.reactor.poll(self._poll_timeout()):
                     self._handle(event)
                 self._tick()
         if error := self._outcome[0]:
             raise RingError(error)
 
-    def _patience(self) -> float | None:
+    def _poll_timeout(self) -> float | None:
         if self._epoch:
             return self._next_tick - time.monotonic()
         return min(self._deadline - time.monotonic(), 1e6) if self._params.once else None
 
     def _handle(self, event: Event) -> None:
         if self._epoch and self._epoch.handle(event):
-            return self._part_if_ended()
+            self._drop_epoch_if_ended()
+            return
         if self._params.once and not self._epoch and isinstance(event, Received):
             self._track_pending_head(event.message)
-        return self._endpoint.answer(event)
+        self._endpoint.answer(event)
 
     def _tick(self) -> None:
-        now, problem = time.monotonic(), self._compute_thread.watchdog.problem
+        now, problem = time.monotonic(), self._watchdog.problem
         if problem and self._is_restarted and (not self._epoch or self._epoch.idle):
             self._outcome.append(f"ending, since {problem}")  # which the head has heard
         elif self._epoch and now >= self._next_tick:
             self._next_tick = now + self._epoch.interval
             self._epoch.tick()
-            self._part_if_ended()
+            self._drop_epoch_if_ended()
         elif not self._epoch and self._params.once and now >= self._deadline:
             if self._experts.heads or now < self._receiver.active_at + self._params.peer_timeout:
                 self._deadline = now + self._params.peer_timeout
             else:
                 self._outcome.append(self._overdue)
 
-    def _part_if_ended(self) -> None:
+    def _drop_epoch_if_ended(self) -> None:
         epoch = self._epoch
         if not epoch or not epoch.ended:
             return
@@ -168,10 +169,8 @@ class Worker:
             return
         if message.tag in (Tag.PING, Tag.HELLO):
             patience = max(self._params.peer_timeout, _RETURN_S)
-            self._pending_head, self._deadline = (
-                run,
-                max(self._deadline, time.monotonic() + patience),
-            )
+            self._pending_head = run
+            self._deadline = max(self._deadline, time.monotonic() + patience)
         elif message.tag == Tag.DETACH and run == self._pending_head and "error" in message.meta:
             said = isinstance(message.meta["error"], str) and text_field(message.meta, "error")
             self._outcome.append(said or None)
@@ -180,11 +179,11 @@ class Worker:
         """Why the head of this run should not plan with this worker now."""
         if self._epoch and self._epoch.head.run != run:
             self._epoch.tick()  # a head that has just restarted need not wait for the timeout
-            self._part_if_ended()
+            self._drop_epoch_if_ended()
         last = self._last
         if last and last.head.run != run and (self._epoch or self._params.once):
             return f"this rank serves {last.head.process}"
-        return self._compute_thread.watchdog.problem
+        return self._watchdog.problem
 
     def _attach(self, caller: PeerId, message: Message) -> None:
         attach = message.meta
@@ -218,16 +217,24 @@ class Worker:
         if self._last and (params.cache_limit or not (earlier or strict)):
             self._make_room(self._last, info)
         self._epoch = self._last = WorkerEpoch(
-            self._endpoint, self._compute_thread, self._receiver, params, head, info, earlier
+            self._endpoint,
+            self._runner,
+            self._jobs,
+            self._watchdog,
+            self._receiver,
+            params,
+            head,
+            info,
+            earlier,
         )
         self._next_tick = 0
-        self._compute_thread.submit(self._experts.unload_idle)
-        sending = LinkCodec.of(params.comm.datatype, "comm_datatype" in self._given)
+        self._jobs.put(self._experts.unload_idle)
+        codec = LinkCodec.of(params.comm.datatype, "comm_datatype" in self._given)
         self._endpoint.reactor.reply(
-            head.caller, Tag.ACCEPTED, sending._asdict() | {"strict": strict}
+            head.caller, Tag.ACCEPTED, codec._asdict() | {"strict": strict}
         )
 
     def _make_room(self, last: WorkerEpoch, info: RankInfo) -> None:
-        """Layers that are held keep their place in the cache, which the new ones may need."""
+        """Unload layers that are to change, since they pin space in the weight cache."""
         if (info.model, info.assignment) != (last.info.model, last.info.assignment):
-            self._compute_thread.submit(self._compute_thread.runner_cache.drop)
+            self._jobs.put(self._runner.unload)

@@ -18,8 +18,8 @@ from pipeline.cluster.experts.pattern import place_experts
 from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.launch.local import LocalWorkers
 from pipeline.cluster.plan import Planner
+from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.cluster.rank.report import RankReport
-from pipeline.cluster.rank.runner_cache import RunnerCache
 from pipeline.comm.dump import check_folder
 from pipeline.engine.core import Engine
 from pipeline.engine.lifecycle.monitor import Monitor
@@ -201,17 +201,15 @@ class Ring:
             checkpoint.fetch(checkpoint.layer_tensors(range(checkpoint.config.layers)))
             workers = LocalWorkers(params, self._front)
             params = workers.head_params
-        runner_cache, planner = (
-            RunnerCache(params),
-            Planner(self.params, checkpoint, params.named_workers),
-        )
+        runner = ModelRunner(params)
+        planner = Planner(self.params, checkpoint, params.named_workers)
         self._refuse_if_closed()
         exits = self._parts.enter_context(workers).exits if workers else dict
         self._engine = engine = Engine(
             params,
             checkpoint,
             planner,
-            runner_cache,
+            runner,
             exits,
             self._preset_info,
             self._drafter,

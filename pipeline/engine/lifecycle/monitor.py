@@ -1,33 +1,29 @@
-"""What the head can say of its ring at any moment, from what each rank has last told it."""
+"""The ring's live figures, for the server and pipeline-ctl, from each rank's latest metrics."""
 
 import time
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from pipeline.cluster.head.coordinator import Coordinator, PresetInfo
+from pipeline.cluster.head.membership import Member
 from pipeline.cluster.rank.admin import AdminService, Status, engine_info, workers_of
 from pipeline.cluster.rank.metrics import THE_HEAD, MetricsReader, RecentMetrics
-from pipeline.cluster.rank.runner_cache import RunnerCache
+from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.engine.request_queue import RequestQueue
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.params import ContextParams
 
+from .recovery import Recovery
 from .status import MemberStatus, RingStatus
 
 _PROBE_S = 10.0  # for one link's rate to come, before the next link is timed anyway
-_RETRY_S = 300.0
-
-
-class Observed(Protocol):
-    expert_mode: str
-
-    def status(self) -> RingStatus: ...
+_RETRY_S = 300.0  # before a link that gave no rate is timed again
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankView:
-    """Here and in a link, None is a figure that is not known."""
+    """One member as /v1/cluster shows it. A figure that is not known is None."""
 
     rank: int | None
     address: str
@@ -35,13 +31,15 @@ class RankView:
     reason: str
     layers: list[list[int]]
     rss_bytes: int | None
-    cache_bytes: int | None  # the part of that which holds sequences
+    cache_bytes: int | None  # the part of `rss_bytes` that holds sequences
     busy_share: float | None
-    silent_s: float | None  # since its last word
+    silent_s: float | None  # since its last metrics came
 
 
 @dataclass(frozen=True, kw_only=True)
 class LinkView:
+    """One link as /v1/cluster shows it. A figure that is not known is None."""
+
     source: int
     target: int
     datatype: str | None  # its entry in --comm-datatype
@@ -53,78 +51,67 @@ class LinkView:
 
 
 class Monitor:
-    """Nothing here waits, or involves the computing thread. One thread may call `tick`."""
+    """Polls the ranks for their metrics, and describes the ranks and links from them.
+
+    It also answers pipeline-ctl at the head. No method waits or involves the compute thread, and
+    only one thread may call `tick`.
+    """
 
     def __init__(
         self,
-        engine: Observed,
         params: ContextParams,
         checkpoint: Checkpoint,
-        runner_cache: RunnerCache,
-        head: Coordinator | None,
+        runner: ModelRunner,
+        coordinator: Coordinator | None,
         request_queue: RequestQueue,
+        recovery: Recovery,
         preset_info: PresetInfo,
     ) -> None:
-        self._engine, self._params, self._checkpoint = engine, params, checkpoint
-        self._runner_cache, self._head, self._request_queue, self._preset_info = (
-            runner_cache,
-            head,
-            request_queue,
-            preset_info,
-        )
-        self._meter, self._recent_metrics = (
-            MetricsReader(request_queue.inbox, runner_cache, once=False),
-            RecentMetrics(),
-        )
-        self._probed: dict[tuple[str, str], float] = {}  # when each link was last told to
+        self._params, self._checkpoint, self._preset_info = params, checkpoint, preset_info
+        self._runner, self._coordinator = runner, coordinator
+        self._request_queue, self._recovery = request_queue, recovery
+        self._reader = MetricsReader(request_queue.inbox, runner, once=False)
+        self._own_metrics = RecentMetrics()
+        self._probed: dict[tuple[str, str], float] = {}  # when each link was last timed
         self._was_idle = False
-        if head:
-            set_mode = partial(setattr, engine, "expert_mode")
-            head.parts.callback(
-                AdminService(head.endpoint, params, self._for_control, set_mode).close
-            )
+        if coordinator:
+            set_mode = request_queue.set_expert_mode
+            AdminService(coordinator.endpoint, params, self._admin_status, set_mode)
 
     def tick(self) -> None:
-        """Have every rank's vitals read again. Until the first call, ranks are asked nothing."""
-        head, status = self._head, self._engine.status()
+        """Have every rank's metrics read again. Until the first call, ranks are asked nothing."""
+        head, status = self._coordinator, self._recovery.status()
         epoch = head.epoch if head else None
         stage_link = epoch.stage_link if epoch else None
-        self._recent_metrics.add(self._meter.read(stage_link, epoch.info if epoch else None))
+        self._own_metrics.add(self._reader.read(stage_link, epoch.info if epoch else None))
         if head and status.state != "closed":
             untimed = self._link_to_time(status)
             if stage_link and untimed and untimed.rank == 0:
-                self._meter.time_link(stage_link)
+                self._reader.time_link(stage_link)
             head.call(partial(head.membership.poll_metrics, untimed.address if untimed else ""))
 
     def requests(self) -> tuple[int, int]:
-        """How many run, and how many wait for their turn."""
+        """How many requests run, and how many wait for their turn."""
         running, everyone = len(self._request_queue.scheduler.running), self._request_queue.open
         return min(running, everyone), max(everyone - running, 0)
 
     def info(self) -> dict[str, Any]:
-        """As ENGINE_INFO gives it, but with the model's hash only if that is known already."""
-        status = self._for_control()
-        latest = [self._recent_metrics_of(one).latest for one in workers_of(self._params, status)]
+        """The answer to ENGINE_INFO, with the model's hash only if that is known already."""
+        status = self._admin_status()
+        latest = [self._worker_metrics(one).latest for one in workers_of(self._params, status)]
         theirs = [metrics.expert_peers if metrics else None for metrics in latest]
         return engine_info(self._params, status, theirs)
 
     def leaving(self) -> list[str]:
         """The workers that will exit when this head lets them go."""
-        members = self._head.membership.members if self._head else {}
-        return [one.name for one in members.values() if one.present and one.once]
+        return [one.name for one in self._members().values() if one.present and one.once]
 
     def ranks(self, status: RingStatus) -> list[RankView]:
         views = []
         for member in status.members:
-            recent_metrics = (
-                self._recent_metrics
-                if member.rank == 0
-                else self._recent_metrics_of(member.address)
-            )
-            metrics, is_working = (
-                recent_metrics.latest,
-                status.state == "serving" and member.rank is not None,
-            )
+            recent = self._metrics_of(member)
+            metrics = recent.latest
+            is_working = status.state == "serving" and member.rank is not None
             views.append(
                 RankView(
                     rank=member.rank,
@@ -134,8 +121,8 @@ class Monitor:
                     layers=member.layers,
                     rss_bytes=metrics.rss_bytes if metrics else None,
                     cache_bytes=metrics.cache_bytes if metrics and metrics.is_counted else None,
-                    busy_share=recent_metrics.busy_share() if is_working else None,
-                    silent_s=recent_metrics.silent_s,
+                    busy_share=recent.busy_share() if is_working else None,
+                    silent_s=recent.silent_s,
                 )
             )
         return views
@@ -144,15 +131,13 @@ class Monitor:
         return [self._link(source, target) for source, target in _neighbours(status)]
 
     def _link(self, source: MemberStatus, target: MemberStatus) -> LinkView:
-        recent_metrics = (
-            self._recent_metrics_of(source.address) if source.rank else self._recent_metrics
-        )
-        metrics = recent_metrics.latest
+        recent = self._metrics_of(source)
+        metrics = recent.latest
         if metrics and metrics.next != (target.address if target.rank else THE_HEAD):
             metrics = None  # of an earlier ring
         round_trip_s = metrics.round_trip_s if metrics else 0.0
         if not source.rank:
-            round_trip_s = self._recent_metrics_of(target.address).round_trip_s
+            round_trip_s = self._worker_metrics(target.address).round_trip_s
         return LinkView(
             source=source.rank or 0,
             target=target.rank or 0,
@@ -160,12 +145,15 @@ class Monitor:
             prefill_datatype=metrics.prefill_datatype if metrics else None,
             decode_datatype=metrics.decode_datatype if metrics else None,
             bytes_per_s=(metrics.bytes_per_s or None) if metrics else None,
-            sent_bytes_per_s=recent_metrics.sent_bytes_per_s() if metrics else None,
+            sent_bytes_per_s=recent.sent_bytes_per_s() if metrics else None,
             delay_s=round_trip_s / 2 or None,
         )
 
     def _link_to_time(self, status: RingStatus) -> MemberStatus | None:
-        """Its sender. One at a time and between requests, since links may share a network's air."""
+        """The sender of a link whose rate should be measured now.
+
+        Links are timed one at a time and between requests, since they may share one medium.
+        """
         now, was_idle = time.monotonic(), self._was_idle
         self._was_idle = status.state == "serving" and not self._request_queue.open
         if not (was_idle and self._was_idle):
@@ -182,12 +170,18 @@ class Monitor:
                 self._probed.pop(link, None)  # so a worker that restarts is timed at once
         return None
 
-    def _recent_metrics_of(self, worker: str) -> RecentMetrics:
-        member = self._head.membership.members.get(worker) if self._head else None
+    def _members(self) -> dict[str, Member]:
+        return self._coordinator.membership.members if self._coordinator else {}
+
+    def _metrics_of(self, member: MemberStatus) -> RecentMetrics:
+        return self._own_metrics if member.rank == 0 else self._worker_metrics(member.address)
+
+    def _worker_metrics(self, address: str) -> RecentMetrics:
+        member = self._members().get(address)
         return member.recent_metrics if member else RecentMetrics()
 
-    def _for_control(self) -> Status:
-        status, runner = self._engine.status(), self._runner_cache.runner
+    def _admin_status(self) -> Status:
+        status = self._recovery.status()
         ring = [member for member in status.members if member.state == "in_ring"]
         return Status(
             checkpoint=self._checkpoint,
@@ -196,8 +190,8 @@ class Monitor:
                 sum(end - first for first, end in one.layers) for one in ring if one.layers
             ),
             linked=status.state == "serving",
-            peers=runner.peers if runner else None,
-            mode=self._engine.expert_mode,
+            peers=self._runner.peer_reports(),
+            mode=self._request_queue.expert_mode,
             alias=self._preset_info.alias,
             aliases=self._preset_info.aliases,
         )

@@ -33,7 +33,7 @@ Result = TypeVar("Result")
 
 
 class Preparation:
-    """Works on threads of its own, towards a ring of the workers in `incarnations`.
+    """One attempt to get ready a ring of the workers in `incarnations`, on threads of its own.
 
     `outcome` gives the plan, or None if the present ring is as good, or raises a RingFailure. The
     planner is in use until then, or until `end` returns.
@@ -41,7 +41,7 @@ class Preparation:
 
     def __init__(
         self,
-        head: Coordinator,
+        coordinator: Coordinator,
         checkpoint: Checkpoint,
         planner: Planner,
         builder: RingBuilder,
@@ -49,9 +49,9 @@ class Preparation:
     ) -> None:
         assert builder.plan
         self.incarnations = incarnations
-        self._head, self._checkpoint, self._planner = head, checkpoint, planner
+        self._coordinator, self._checkpoint, self._planner = coordinator, checkpoint, planner
         self._builder, self._present = builder, builder.plan
-        self._epoch, self._number = head.epoch, builder.next_epoch()
+        self._epoch, self._number = coordinator.epoch, builder.next_epoch()
         self._preload: Preload | None = None
         self._planned, self._ended = threading.Event(), False
         self.outcome = _in_thread(self._run)
@@ -63,7 +63,7 @@ class Preparation:
     def end(self) -> None:
         """Stop what is under way. What has been sent or loaded stays."""
         self._ended = True
-        self._head.call(self._head.end_preload)
+        self._coordinator.call(self._coordinator.end_preload)
         self._planned.wait()
 
     def _run(self) -> Plan | None:
@@ -82,18 +82,19 @@ class Preparation:
         joining = {address: planned[address] for address in planned if address not in held}
         preload = self._attach(plan, list(joining))
         self._try_links(plan)
-        roomy = self._with_room(joining)
+        can_load = self._who_can_load(joining)
         jobs = [partial(self._fetch, plan.assignments[0])]
         for address, assignment in planned.items():
             if address in joining:
-                jobs.append(partial(self._join, preload, address, assignment, address in roomy))
+                jobs.append(partial(self._join, preload, address, assignment, address in can_load))
             elif not set(assignment.layers) <= set(held[address].layers):
                 jobs.append(partial(self._top_up, address, assignment))
         for future in wait([*map(_in_thread, jobs)], return_when=FIRST_EXCEPTION).done:
             future.result()  # after a failure, the others stop at their next check
 
     def _attach(self, plan: Plan, joining: list[str]) -> Preload:
-        head, links = self._head, self._builder.link_codecs.links
+        """Attach the joining workers, so that each can refuse the ring's options and codecs."""
+        head, links = self._coordinator, self._builder.links
         spec = make_epoch_spec(head, self._checkpoint, self._builder.comm, plan, self._number)
         ranks = zip(self._present.members, links, strict=False)
         own = {address: link.entry for address, link in ranks if link.own}
@@ -101,14 +102,12 @@ class Preparation:
         for address in joining:
             before = plan.members.index(address) - 1
             receives = own.get(plan.members[before], spec.entries[before])
-            attaches[head.membership.members[address]] = spec.attaches[before] | {
-                "receives": receives
-            }
+            member = head.membership.members[address]
+            attaches[member] = spec.attaches[before] | {"receives": receives}
 
         def begin() -> Preload:
             self._check()
-            head.preload = Preload(attaches)
-            return head.preload
+            return head.begin_preload(attaches)
 
         self._preload = preload = self._wait(head.call(begin))
         for accepted in preload.accepted.values():
@@ -116,25 +115,25 @@ class Preparation:
         return preload
 
     def _try_links(self, plan: Plan) -> None:
-        """Those that leave a worker. The head's own lines show that it reaches them all."""
+        """Try each new link that leaves a worker. The head is known to reach them all."""
         known = set(pairwise((*self._present.members[1:], "")))  # "" is the head
         for sender, receiver in pairwise((*plan.members[1:], "")):
             if (sender, receiver) not in known:
                 if receiver:
                     self._ask(receiver, PlanTag.EXPECT, {"address": sender})
-                to = receiver or address_for(self._head, sender)
+                to = receiver or address_for(self._coordinator, sender)
                 self._ask(sender, PlanTag.TIME_LINK, {"address": to, "fresh": False})
 
-    def _with_room(self, joining: Mapping[str, Assignment]) -> set[str]:
+    def _who_can_load(self, joining: Mapping[str, Assignment]) -> set[str]:
         """The workers that can load now. Others share their memory with the present ring."""
-        taken, roomy = Counter[str](), set()
+        taken, can_load = Counter[str](), set()
         for address, assignment in joining.items():
             machine = parse_description(self._ask(address, PlanTag.DESCRIBE, {}))
             pools, size = machine.device_pool or machine.pools, self._planner.size_of(assignment)
             if all(taken[name] + size <= free for name, free in pools.items()):
                 taken.update(dict.fromkeys(pools, size))
-                roomy.add(address)
-        return roomy
+                can_load.add(address)
+        return can_load
 
     def _fetch(self, assignment: Assignment) -> None:
         for name in self._checkpoint.layer_tensors(assignment.layers):
@@ -144,9 +143,8 @@ class Preparation:
     def _join(self, preload: Preload, address: str, assignment: Assignment, load: bool) -> None:
         model_hash = self._send(address, assignment, preload.accepted[address].result())
         if load:
-            self._head.call(
-                partial(preload.load, self._head.membership.members[address], model_hash)
-            )
+            member = self._coordinator.membership.members[address]
+            self._coordinator.call(partial(preload.load, member, model_hash))
             self._wait(preload.ready[address])
 
     def _top_up(self, address: str, assignment: Assignment) -> None:
@@ -160,11 +158,14 @@ class Preparation:
                 raise  # otherwise there will be room once it has unloaded its present layers
 
     def _send(self, address: str, assignment: Assignment, strict: bool) -> str:
-        head, name = self._head, self._head.membership.members[address].name
+        head, name = self._coordinator, self._coordinator.membership.members[address].name
         return send_layers(head, self._checkpoint, address, name, assignment, strict, self._check)
 
     def _ask(self, address: str, tag: PlanTag, meta: dict[str, Any]) -> dict[str, Any]:
-        endpoint, name = self._head.endpoint, self._head.membership.members[address].name
+        endpoint, name = (
+            self._coordinator.endpoint,
+            self._coordinator.membership.members[address].name,
+        )
         dial, timeout = endpoint.address_book.dial(address), endpoint.params.peer_timeout
         with Call(dial, endpoint.key, timeout, self._check, keep_alive=True, name=name) as call:
             answer = call.ask(tag, meta)
@@ -184,7 +185,10 @@ class Preparation:
 
 
 def _in_thread(job: Callable[[], Result]) -> Future[Result]:
-    """On a daemon thread, since a download must not hold up the exit. Raises RingFailure."""
+    """Run a job on a daemon thread, since a download must not hold up the exit.
+
+    Whatever the job raises, the future raises a RingFailure.
+    """
 
     def run() -> None:
         try:
@@ -201,5 +205,5 @@ def _in_thread(job: Callable[[], Result]) -> Future[Result]:
 
 
 def _is_same_ring(one: Plan, other: Plan) -> bool:
-    """The head's address aside, which depends on the workers that it was planned with."""
+    """The head's address is not compared, since it depends on the workers in the plan."""
     return (one.members[1:], one.assignments) == (other.members[1:], other.assignments)

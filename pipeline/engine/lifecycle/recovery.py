@@ -1,4 +1,8 @@
-"""Whom to form a ring with, and what to do when it fails. Runs on the head's computing thread."""
+"""Which workers form the ring: at the start, after a failure, and when a new one appears.
+
+After a failure the ring is torn down, the suspects are pinged and perhaps quarantined, and a new
+ring is formed of whoever is left. The scheduler then replays every open request.
+"""
 
 import logging
 import math
@@ -25,64 +29,83 @@ from .status import MemberStatus, RingStatus
 log = logging.getLogger(__name__)
 
 _LOOK_EVERY_S = 0.005  # while workers owe an answer
-_REST_S = 0.1  # while there is no ring
+_IDLE_S = 0.1  # while there is no ring
 _GREETING_S = 2.0  # for a discovered worker to answer at the start
 _RETRY_S = 30.0  # after the head itself failed to load
-_FRUITLESS = 8  # setbacks without a token between them, beyond one for each worker
-_LONGEST_WAIT_S = 60.0  # of a newcomer, for a moment at which no request runs
+_MAX_FAILURES = 8  # in a row with no token between them; each worker adds one to this
+_LONGEST_WAIT_S = 60.0  # that a new worker waits for a moment at which no request runs
 
 
 class Recovery:
+    """Decides when to form a ring and with whom, and leaves the forming to the RingBuilder.
+
+    A newcomer is a usable worker that the present plan did not consider: a new one, or one that is
+    back after a loss. The methods belong to the compute thread unless they say otherwise.
+    """
+
     def __init__(
         self,
         params: ContextParams,
         checkpoint: Checkpoint,
-        head: Coordinator | None,
+        coordinator: Coordinator | None,
         planner: Planner,
         builder: RingBuilder,
         request_queue: RequestQueue,
     ) -> None:
-        self._params, self._head, self._planner = params, head, planner
+        self._params, self._coordinator, self._planner = params, coordinator, planner
         self._checkpoint, self._builder, self._request_queue = checkpoint, builder, request_queue
-        self.count = 0
-        self._state = ("loading", "")
+        self._recoveries = 0
+        self._state = ("loading", "")  # and the reason; one value, since other threads read it
         self._began = time.monotonic()
         self._has_served = False
         self._degraded_at: float | None = None  # when the loss came that is not yet made good
         self._incarnations: dict[str, int] = {}  # of the workers that the planner was last given
-        self._instances: dict[str, int | None] = {}
-        self._layers: dict[str, list[list[int]]] = {}
+        self._instances: dict[str, int | None] = {}  # which process answered at each address
+        self._layers: dict[str, list[list[int]]] = {}  # that each member held last
         self._newcomers_since: float | None = None
         self._preparation: Preparation | None = None
-        self._positions: dict[Request, int] | None = None  # when that was ready and overdue
-        self._progress: object = None
-        self._fruitless = 0
+        # Each running request's length, when the prepared ring was first both ready and overdue.
+        self._positions: dict[Request, int] | None = None
+        self._progress: object = None  # of the oldest request, at the last failure
+        self._failures_in_a_row = 0
 
     def form(self) -> None:
         """Blocks until there is a ring. What it raises ends the run."""
         if not self._has_served:
-            self._gather()
+            self._await_first_workers()
         if self._builder.active_ring:
-            return self._switch()
+            self._switch()
+            return
         if self._state[0] == "serving":
             self._state = ("loading", "the ring is being planned again")
-        return self._form_afresh()
+        self._form_afresh()
 
     def handle_failure(self, failure: RingFailure) -> None:
         """End the ring that was serving. Raises if the run is to end as well."""
         self._handle_failure(failure, serving=True)
 
-    def alarm(self, failure: RingFailure) -> None:
-        """For the port's thread, which knows first: the computing one may be deep in a batch."""
+    def note_failure(self, failure: RingFailure) -> None:
+        """Show a loss at once. For the reactor thread: the compute thread may be in a batch."""
         if failure.fault not in (Fault.WORK, Fault.DEVICE):
             log.warning("%s; recovering", str(failure).removesuffix("."))
             self._mark_degraded(failure)
 
-    def tend_newcomers(self, busy: bool) -> bool:
-        """Prepare a ring with the workers that this one could not count on.
+    def outgrows_gpus(self) -> bool:
+        """End the ring if a sequence needs more room on the GPUs. Returns whether it did."""
+        plan = self._builder.plan
+        if not (plan and plan.gpu_context):
+            return False
+        running = self._request_queue.scheduler.running
+        longest = max((len(request.tokens) for request in running), default=0)
+        if longest <= plan.gpu_context:
+            return False
+        log.info("a sequence has come to %d tokens, so layers make room for it on the GPU", longest)
+        self._planner.least_context = min(longest * 3 // 2, plan.context)
+        self._builder.tear_down("")
+        return True
 
-        Returns whether to `form` that ring now.
-        """
+    def tend_newcomers(self, busy: bool) -> bool:
+        """Prepare a ring with the newcomers in it. Returns whether to `form` that ring now."""
         now, preparation = time.monotonic(), self._preparation
         if not preparation and not self._has_newcomers():
             self._newcomers_since = None
@@ -91,9 +114,15 @@ class Recovery:
         may_disturb = not busy or now - self._newcomers_since > _LONGEST_WAIT_S
         if not preparation:
             if may_disturb or not self._must_time_the_ring():
-                assert self._head
-                parts = self._head, self._checkpoint, self._planner, self._builder
-                self._preparation = Preparation(*parts, self._fresh_terms(self._usable()))
+                assert self._coordinator
+                self._forget_restarted_workers()
+                self._preparation = Preparation(
+                    self._coordinator,
+                    self._checkpoint,
+                    self._planner,
+                    self._builder,
+                    self._usable(),
+                )
             return False
         if not preparation.outcome.done():
             return False
@@ -107,72 +136,65 @@ class Recovery:
         return False
 
     def status(self) -> RingStatus:
-        """For any thread."""
+        """What the ring is doing. For any thread, and it never waits."""
         (state, reason), builder = self._state, self._builder
-        plan, links, members = builder.plan, builder.link_codecs.links, self._members()
+        plan, links, members = builder.plan, builder.links, self._members()
         ring = plan.members if plan and state != "broken" else (builder.own_address,)
         layers = self._layers | (_layers_of(plan) if plan else {})
-
-        def describe(address: str) -> MemberStatus:
+        listed = [address for address, one in members.items() if one.is_listed]
+        described = []
+        for address in dict.fromkeys([*ring, *listed]):
             rank, member = ring.index(address) if address in ring else None, members.get(address)
             place, why = "in_ring", ""
             if member and (rank is None or not member.present):
-                place = "spare" if member.present else "lost" if member.incarnation else "awaited"
-                rank, why = None, "" if member.usable else member.busy or member.problem
-                if (
-                    member.usable
-                    and self._preparation
-                    and self._incarnations.get(address) != member.incarnation
-                ):
-                    why = "it is being made ready to join"
+                rank, (place, why) = None, self._outside_the_ring(member)
             datatype = links[rank].entry if rank is not None and len(links) == len(ring) else ""
-            return MemberStatus(
-                address=address,
-                state=place,
-                rank=rank,
-                layers=layers.get(address, []),
-                datatype=datatype,
-                reason=why,
-            )
+            held = layers.get(address, [])
+            described.append(MemberStatus(address, place, rank, held, datatype, why))
+        if self._request_queue.ended.done():
+            error = self._request_queue.ended.result()
+            state, reason = ("broken", str(error)) if error else ("closed", "")
+        return RingStatus(state, reason, self._recoveries, tuple(described))
 
-        listed = (address for address, one in members.items() if one.is_listed)
-        described = tuple(map(describe, dict.fromkeys([*ring, *listed])))
-        return RingStatus(state=state, reason=reason, recoveries=self.count, members=described)
+    def _outside_the_ring(self, member: Member) -> tuple[str, str]:
+        """The state of a member that does not serve, and the reason for it."""
+        why = member.busy or member.problem
+        if not member.present:
+            return "lost" if member.incarnation else "awaited", why
+        if not member.usable:
+            return "spare", why
+        if self._preparation and self._incarnations.get(member.address) != member.incarnation:
+            return "spare", "it is being made ready to join"
+        return "spare", ""
 
     def _switch(self) -> None:
-        """To the ring that has been prepared. The present one stays if a worker has gone since."""
+        """Change to the prepared ring. The present one stays if a worker has gone meanwhile."""
         preparation = self._preparation
         assert preparation
         self._end_preparation()
         self._ping_all()
-        if not (
-            self._builder.is_whole and preparation.incarnations.items() <= self._usable().items()
-        ):
+        if not (self._builder.is_whole and self._are_usable(preparation.incarnations)):
             return
-        self._incarnations, self._state = (
-            dict(preparation.incarnations),
-            ("loading", "the ring is changing"),
-        )
+        self._incarnations = dict(preparation.incarnations)
+        self._state = ("loading", "the ring is changing")
         try:
-            self._serve(self._builder.form(self._incarnations, preparation.outcome.result()))
+            self._mark_serving(self._builder.form(self._incarnations, preparation.outcome.result()))
         except RingFailure as failure:
             self._handle_failure(failure, serving=False)
             self._form_afresh()
 
     def _form_afresh(self) -> None:
-        """A worker that is not ready is left to be prepared later, unless it is needed."""
+        """Try until a ring serves. An unprepared newcomer is left out, unless it is needed."""
         unready = self._unready()
         self._end_preparation()
         while True:
             self._ping_all()
-            usable = {
-                one: incarnation
-                for one, incarnation in self._usable().items()
-                if one not in unready
-            }
-            self._incarnations = self._fresh_terms(usable)
+            usable = self._usable()
+            self._incarnations = {one: usable[one] for one in usable if one not in unready}
+            self._forget_restarted_workers()
             try:
-                return self._serve(self._builder.form(self._incarnations))
+                self._mark_serving(self._builder.form(self._incarnations))
+                return
             except RingFailure as failure:
                 self._handle_failure(failure, serving=False)
             except DoesNotFit as error:
@@ -185,9 +207,8 @@ class Recovery:
         plan, preparation = self._builder.plan, self._preparation
         if not plan or (preparation and preparation.is_ready):
             return set()
-        return {one for one, _ in self._usable().items() - self._incarnations.items()} - {
-            *plan.members
-        }
+        newcomers = {address for address, _ in self._usable().items() - self._incarnations.items()}
+        return newcomers - set(plan.members)
 
     def _end_preparation(self) -> None:
         preparation, self._preparation = self._preparation, None
@@ -201,40 +222,36 @@ class Recovery:
         return not (params.split or params.local or (plan and plan.decode_rate))
 
     def _requests_have_advanced(self) -> bool:
-        """Whether those that ran at the first call have got further. So any prefill ends."""
-        running = {
-            request: len(request.tokens) for request in self._request_queue.scheduler.running
-        }
+        """Whether every request that ran at the first call has had a token since, or has ended.
+
+        A change of ring waits for this, so that no prefill is thrown away again and again.
+        """
+        running = {one: len(one.tokens) for one in self._request_queue.scheduler.running}
         if self._positions is None:
             self._positions = running
         return self._positions.items().isdisjoint(running.items())
 
     def _turn_away(self, incarnations: Mapping[str, int], failure: RingFailure) -> None:
-        """Bench a newcomer, since the ring that was to have it cannot be formed."""
+        """Quarantine a newcomer, since the ring that was to have it cannot be formed."""
         assert self._builder.plan
-        if (
-            incarnations.items() <= self._usable().items()
-        ):  # or a loss is the cause, and has been told
-            outside = [one for one in incarnations if one not in self._builder.plan.members]
-            suspects = [one for one in outside if one in failure.suspects]
-            suspects = suspects or [
-                one for one in outside if self._incarnations.get(one) != incarnations[one]
-            ]
+        if not self._are_usable(incarnations):
+            return  # a loss is the cause, and has been reported
+        outside = [one for one in incarnations if one not in self._builder.plan.members]
+        blamed = [one for one in outside if one in failure.suspects]
+        new = [one for one in outside if self._incarnations.get(one) != incarnations[one]]
+        if suspects := blamed or new:
             for address in suspects:
                 self._planner.forget(address)  # it may have given up its GPU
-            if suspects:
-                self._quarantine([self._members()[one] for one in suspects], failure)
+            self._quarantine([self._members()[one] for one in suspects], failure)
 
     def _quarantine(self, suspects: list[Member], failure: RingFailure) -> None:
-        assert self._head
-        quarantine = self._head.call(
-            partial(self._head.membership.quarantine, suspects, str(failure))
-        )
-        member, seconds = self._builder.wait(quarantine, self._pause)
-        why = f": {failure}" * (failure.fault == Fault.WORK or self._builder.is_whole)
+        assert self._coordinator
+        quarantine = partial(self._coordinator.membership.quarantine, suspects, str(failure))
+        member, seconds = self._builder.wait(self._coordinator.call(quarantine), self._pause)
+        why = f": {failure}" if failure.fault == Fault.WORK or self._builder.is_whole else ""
         log.warning("going on without %s for at least %g s%s", member.name, seconds, why)
 
-    def _serve(self, plan: Plan) -> None:
+    def _mark_serving(self, plan: Plan) -> None:
         layers = _layers_of(plan)
         shown = ", ".join(
             f"{address if rank else 'the head'} "
@@ -242,16 +259,16 @@ class Recovery:
             for rank, (address, windows) in enumerate(layers.items())
         )
         if self._degraded_at is not None:
-            self.count += 1
-            log.warning(
-                "recovered in %.1f s; layers: %s", time.monotonic() - self._degraded_at, shown
-            )
+            self._recoveries += 1
+            took_s = time.monotonic() - self._degraded_at
+            log.warning("recovered in %.1f s; layers: %s", took_s, shown)
         elif self._has_served and not layers.items() <= self._layers.items():
             log.info("the ring has changed; layers: %s", shown)
         self._layers = self._layers | layers
         self._state, self._has_served, self._degraded_at = ("serving", ""), True, None
 
     def _handle_failure(self, failure: RingFailure, serving: bool) -> None:
+        """`serving` is False if the ring failed while it was being formed."""
         if failure.fault == Fault.DEVICE and not (serving and self._params.on_failure == "fail"):
             self._plan_again(failure, serving)
             return
@@ -283,7 +300,7 @@ class Recovery:
         self._give_up_if_fruitless(failure)
 
     def _plan_again(self, failure: RingFailure, serving: bool) -> None:
-        """With the same members, one of which has less to offer. It has said why in its own log."""
+        """End a ring in which a rank has less of its GPU now. That rank has logged the cause."""
         if failure.suspects:
             log.warning("%s; planning again", str(failure).removesuffix("."))
         if serving:
@@ -293,43 +310,34 @@ class Recovery:
             self._planner.forget(address)
         self._give_up_if_fruitless(failure)
 
-    def outgrows_gpus(self) -> bool:
-        """Whether the ring has been ended, to form one whose GPUs have more room for a sequence."""
-        plan, running = self._builder.plan, self._request_queue.scheduler.running
-        if not (plan and plan.gpu_context):
-            return False
-        longest = max((len(request.tokens) for request in running), default=0)
-        if longest <= plan.gpu_context:
-            return False
-        log.info("a sequence has come to %d tokens, so layers make room for it on the GPU", longest)
-        self._planner.least_context = min(longest * 3 // 2, plan.context)
-        self._builder.tear_down("")
-        return True
-
     def _mark_degraded(self, failure: RingFailure) -> None:
         self._degraded_at = self._degraded_at or time.monotonic()
         self._state = ("recovering", str(failure))
 
     def _give_up_if_fruitless(self, failure: RingFailure) -> None:
+        """Fail the open requests, or the start, if the ring keeps failing with no progress."""
         progress = self._request_queue.progress() if self._has_served else "the start"
-        same = progress is not None and progress == self._progress
-        self._progress, self._fruitless = progress, self._fruitless + 1 if same else 1
-        if self._fruitless > _FRUITLESS + len(self._members()):
-            error = RingError(f"the ring failed {self._fruitless} times in a row; last: {failure}")
+        is_stuck = progress is not None and progress == self._progress
+        self._progress = progress
+        self._failures_in_a_row = count = self._failures_in_a_row + 1 if is_stuck else 1
+        if count > _MAX_FAILURES + len(self._members()):
+            error = RingError(f"the ring failed {count} times in a row; last: {failure}")
             if not self._has_served:
                 raise error
             self._request_queue.fail_requests(error)
 
-    def _gather(self) -> None:
+    def _await_first_workers(self) -> None:
         """Wait until every worker that a flag names has answered once, and for --discover."""
         params, next_notice = self._params, self._began + 1.5
-        follows = bool(self._head and self._head.preset_info.follows)
+        follows = bool(self._coordinator and self._coordinator.preset_info.follows)
         goes_on = follows and params.on_failure != "fail"
         # Workers that served the last ring are up or lost, but those of --local start afresh.
         flag, patience = "--connect-timeout", params.connect_timeout
-        if self._head and self._head.preset_info.keeps_workers:
+        if self._coordinator and self._coordinator.preset_info.keeps_workers:
             flag, patience = "--peer-timeout", params.peer_timeout
+        discover_until = self._began
         if params.discover:
+            discover_until += params.discover_wait
             log.info("looking for workers for %g s", params.discover_wait)
         while True:
             now, members = time.monotonic(), self._members().values()
@@ -339,7 +347,7 @@ class Recovery:
                     raise RingError(member.problem)
             absent = [one for one in members if one.named and one.instance is None]
             absent = [one for one in absent if not one.problem]
-            if not absent and now >= self._began + params.discover_wait * params.discover:
+            if not absent and now >= discover_until:
                 break
             missing = ", ".join(f"{one.name} on {one.link}" for one in absent)
             if absent and now > self._began + patience:
@@ -351,44 +359,48 @@ class Recovery:
                 log.info("waiting for %s", missing)
             self._pause()
         for member in (one for one in members if one.named and not one.present):
-            if member.instance is None:  # the roster tells of the others
+            if member.instance is None:  # Membership has logged the loss of any other
                 log.warning("%s", member.problem)
             self._mark_degraded(RingFailure(member.problem, Fault.RANK))
-        if params.discover and self._head:
-            self._builder.wait(self._head.call(self._head.look))
-            found = [one for one in self._members().values() if not one.named]
-            while time.monotonic() < now + _GREETING_S and not all(one.present for one in found):
-                self._pause()
-            names = [one.address + f" ({one.busy})" * bool(one.busy) for one in found]
-            log.info("found %s", ", ".join(names) or "no worker; later ones will be taken in")
+        if params.discover and self._coordinator:
+            self._greet_discovered(self._coordinator, now + _GREETING_S)
+
+    def _greet_discovered(self, coordinator: Coordinator, deadline: float) -> None:
+        self._builder.wait(coordinator.call(coordinator.start_discovery))
+        found = [one for one in self._members().values() if not one.named]
+        while time.monotonic() < deadline and not all(one.present for one in found):
+            self._pause()
+        names = [f"{one.address} ({one.busy})" if one.busy else one.address for one in found]
+        log.info("found %s", ", ".join(names) or "no worker; later ones will be taken in")
 
     def _give_up_on(self, absent: list[Member], why: str) -> None:
-        assert self._head
+        assert self._coordinator
         for member in absent:
             problem = f"{member.name} is lost: {why} ({member.link})"
-            self._builder.wait(
-                self._head.call(partial(self._head.membership.give_up, member, problem))
-            )
+            give_up = partial(self._coordinator.membership.give_up, member, problem)
+            self._builder.wait(self._coordinator.call(give_up))
 
     def _ping_all(self) -> None:
-        """Afterwards, whoever is present has answered since this began."""
-        if self._head:
-            self._builder.wait(self._head.call(self._head.membership.ping_all), self._pause)
-            while any(one.present and one.owes for one in self._members().values()):
+        """Wait until each present worker has answered a new ping, or has been lost."""
+        if self._coordinator:
+            self._builder.wait(
+                self._coordinator.call(self._coordinator.membership.ping_all), self._pause
+            )
+            while any(one.present and one.unanswered for one in self._members().values()):
                 self._pause()
 
     def _await_others(self, error: PipelineError, what: str, longest_s: float = math.inf) -> None:
-        """Until there are other workers to plan with. Open requests wait a while, then fail."""
+        """Wait for a newcomer to plan with. Open requests wait a while, and then fail."""
         params, began = self._params, time.monotonic()
         patience = params.peer_timeout  # time for a quick restart
         if self._degraded_at is None and not self._has_served:
-            follows = self._head and self._head.preset_info.follows
-            patience = (patience if follows else params.connect_timeout) * params.discover
-        elif self._has_served or self._degraded_at:
+            if not params.discover:
+                raise error
+            if not (self._coordinator and self._coordinator.preset_info.follows):
+                patience = params.connect_timeout
+        else:
             cause = self._state[1].removesuffix(".") if self._degraded_at else ""
-            error = RingError(f"{what}: {error}" + f" (since {cause})" * bool(cause))
-        if not patience:
-            raise error
+            error = RingError(f"{what}: {error} (since {cause})" if cause else f"{what}: {error}")
         self._builder.tear_down(str(error))
         log.warning("%s; waiting for a worker", str(error).removesuffix("."))
         while not self._has_newcomers() and time.monotonic() - began < patience + longest_s:
@@ -398,20 +410,22 @@ class Recovery:
                 if self._state[0] != "broken":
                     self._state = ("broken", str(error))
                 self._request_queue.fail_requests(RingError(self._state[1]))
-            self._request_queue.idle(_REST_S)
+            self._request_queue.idle(_IDLE_S)
         if self._has_served:
             self._state = ("recovering", "")
 
-    def _fresh_terms(self, incarnations: dict[str, int]) -> dict[str, int]:
-        """These, for the planner, which first forgets the workers that have restarted."""
+    def _forget_restarted_workers(self) -> None:
+        """Have the planner measure a worker again if another process answers there now."""
         for address, member in self._members().items():
             if self._instances.get(address, member.instance) != member.instance:
-                self._planner.forget(address)  # it is another process now
+                self._planner.forget(address)
             self._instances[address] = member.instance
-        return incarnations
 
     def _usable(self) -> dict[str, int]:
-        """At the start, a named worker that is busy is asked anyway, and its refusal is final."""
+        """The incarnation of each worker that can take layers now, by its address.
+
+        At the start, a named worker that is busy is asked anyway, and its refusal is final.
+        """
         return {
             address: one.incarnation
             for address, one in self._members().items()
@@ -419,14 +433,17 @@ class Recovery:
             or (one.present and one.named and not one.incarnation and not self._has_served)
         }
 
+    def _are_usable(self, incarnations: Mapping[str, int]) -> bool:
+        return incarnations.items() <= self._usable().items()
+
     def _has_newcomers(self) -> bool:
         return not self._usable().items() <= self._incarnations.items()
 
     def _members(self) -> dict[str, Member]:
-        return self._head.membership.members if self._head else {}
+        return self._coordinator.membership.members if self._coordinator else {}
 
     def _pause(self) -> None:
-        self._builder.check_engine()
+        self._request_queue.raise_if_ended()
         time.sleep(_LOOK_EVERY_S)
 
 

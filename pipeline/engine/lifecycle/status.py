@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MemberStatus:
+    """The head or one worker that it knows of."""
+
     address: str  # empty for a head that has no port
     state: str  # "in_ring", "spare", "lost", or "awaited" if it has never answered
     rank: int | None  # in the present ring
@@ -13,8 +15,10 @@ class MemberStatus:
     reason: str  # why it is lost or spare, if that is known
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RingStatus:
+    """The state of the ring as a whole."""
+
     state: str  # "loading", "serving", "recovering", "broken" or "closed"
     reason: str
     recoveries: int
