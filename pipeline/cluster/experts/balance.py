@@ -1,8 +1,8 @@
-"""Who runs which of a layer's experts.
+"""How a layer's experts are divided between a rank and its peers.
 
 Each peer holds a fixed range of ids. Where the rank has its own copy, it cuts that range for each
-batch, and keeps the part below the cut. Exact sums are the same for any cut, so it can follow the
-measured speeds.
+batch, and keeps the part below the cut. Exact sums are the same for any cut, so the cut can follow
+the measured speeds.
 """
 
 from collections.abc import Sequence
@@ -12,53 +12,53 @@ from itertools import pairwise
 from pipeline.model.experts import subtrees
 
 _SUBTREE_COST = 0.3  # of a further partial sum of a token, in runs of one expert on that token
-_MEMORY = 0.8  # the weight of the past in a measured time
+_DECAY = 0.8  # the weight of the past in a measured time
 
 
 def deal(count: int, peers: int) -> list[range]:
-    """Nearly equal ranges, each of a few subtrees. With more peers than experts, some are empty."""
+    """Give the peers nearly equal ranges of a few subtrees each. Some ranges may be empty."""
     unit = _power_of_two(count // (4 * peers))
     edges = [round(count * i / peers / unit) * unit for i in range(peers)]
     return [range(*pair) for pair in pairwise([*edges, count])]
 
 
 def used_subtrees(ids: range, count: int, below: Sequence[int]) -> tuple[range, ...]:
-    """Those that any token uses. `below[e]` counts the uses of the experts before e."""
+    """The subtrees of `ids` in use. `below[e]` counts the uses of the experts before e."""
     return tuple(tree for tree in _subtrees(ids, count) if below[tree.stop] > below[tree.start])
 
 
 class Pace:
-    """How fast the two sides have been on batches of one size. Until measured, they are alike."""
+    """The speeds of a rank and one peer on batches of one size. They count as equal at first."""
 
     def __init__(self) -> None:
-        self._own = self._far = 1.0  # seconds for one expert on one token
+        self._own = self._peer = 1.0  # seconds for one expert on one token
         self._lag = 0.0  # seconds of a round trip with one sum, beyond the peer's computing
         self._measured = False
 
     def cut(self, held: range, count: int, below: Sequence[int], rows: int, peers: int) -> int:
         """The cut at which the later side ends soonest. The peer always gets some of the work."""
-        own, far, lag = self._own * peers, self._far, self._lag
-        extra = _SUBTREE_COST * rows * min(own, far)
+        own, peer, lag = self._own * peers, self._peer, self._lag
+        extra = _SUBTREE_COST * rows * min(own, peer)
         first, last = below[held.start], below[held.stop]
         best, soonest = held.start, float("inf")
         for cut, kept, sent in _cuts(held, count):
             if (uses := below[cut]) == last:
                 break
-            there = (last - uses) * far + lag * _trips(rows, sent)
-            ends = max((uses - first) * own, there) + (kept + sent) * extra
+            peer_ends = (last - uses) * peer + lag * _trips(rows, sent)
+            ends = max((uses - first) * own, peer_ends) + (kept + sent) * extra
             if ends < soonest:
                 best, soonest = cut, ends
         return best
 
     def learn(
-        self, own: float | None, far: float, lag: float, waited: bool, rows: int = 1, sums: int = 1
+        self, own: float | None, peer: float, lag: float, waited: bool, rows: int = 1, sums: int = 1
     ) -> None:
         """`own` is None if the rank ran nothing. Unless it waited, `lag` is only an upper bound."""
         lag /= _trips(rows, sums)
         if not self._measured:
-            self._own, self._far, self._measured = own or far, far, True
-        self._far = _blend(self._far, far)
-        self._own = _blend(self._own, own or min(self._own, far))  # so that it tries again
+            self._own, self._peer, self._measured = own or peer, peer, True
+        self._peer = _blend(self._peer, peer)
+        self._own = _blend(self._own, own or min(self._own, peer))  # so that it tries again
         self._lag = _blend(self._lag, lag if waited else min(lag, self._lag / 2))
 
 
@@ -68,7 +68,7 @@ def _trips(rows: int, sums: int) -> float:
 
 
 def _blend(old: float, new: float) -> float:
-    return _MEMORY * old + (1 - _MEMORY) * new
+    return _DECAY * old + (1 - _DECAY) * new
 
 
 @cache

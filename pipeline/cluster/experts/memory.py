@@ -17,11 +17,14 @@ log = logging.getLogger(__name__)
 _SCRATCH_BYTES = 64 << 20  # for jobs and their sums
 _GPU_SCRATCH_BYTES = 256 << 20  # likewise, and for its kernels
 _GPU_SHARE = 0.9  # of its free memory, since some types are wider there than as stored
-_STREAMED_SHARE = 7 / 8  # of the room; the rest is for any rank that comes later
+_STREAMED_SHARE = 7 / 8  # of the free memory; the rest is for any rank that comes later
 
 
 class ShardMemory:
-    """Counts what it has promised, since loads overlap and streamed experts arrive over time."""
+    """Decides where each rank's experts go on this peer: on the GPU, in memory, or on disk.
+
+    It counts the bytes that it has promised, since loads overlap and streamed experts come late.
+    """
 
     def __init__(self, params: ContextParams) -> None:
         self._params, self._idle = params, rss()
@@ -29,10 +32,10 @@ class ShardMemory:
         self._lock = threading.Lock()
 
     def take(self, owner: object, sizes: Sequence[tuple[int, int]]) -> tuple[int, int | None]:
-        """How many of the first layers go on the GPU, and for the rest None if their experts fit,
-        or else the bytes within which to stream them.
+        """Reserve memory. `sizes` has each layer's count of experts, and the bytes of one.
 
-        `sizes` has each layer's count of experts, and the bytes of one.
+        Returns how many of the first layers go on the GPU, and the bytes within which to stream
+        the experts of the others, or None if those fit in memory.
         """
         params, gpu = self._params, working_gpu(self._params)
         if not gpu or params.keeps_experts_on_cpu:
@@ -49,8 +52,10 @@ class ShardMemory:
         return on_gpu, self._take_on_host(owner, sizes[on_gpu:]) if sizes[on_gpu:] else None
 
     def _bounded(self, need: int, sizes: Sequence[tuple[int, int]]) -> int:
+        """`need`, or less if --expert-cache or --expert-slots bounds it."""
         params, largest = self._params, max(each for _, each in sizes)
-        return min(need, params.expert_cache or (params.expert_slots or 0) * largest or need)
+        bound = params.expert_cache or (params.expert_slots or 0) * largest
+        return min(need, bound) if bound else need
 
     def _take_on_host(self, owner: object, sizes: Sequence[tuple[int, int]]) -> int | None:
         params, largest = self._params, max(each for _, each in sizes)

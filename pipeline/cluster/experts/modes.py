@@ -1,4 +1,4 @@
-"""What became of a request's wish for a peer. Ranks add these flags to `Batch.peer_use`."""
+"""Whether a request ran combined or solo, from the flags that ranks add to `Batch.peer_use`."""
 
 from pipeline.params import ContextParams
 from pipeline.params.combined import COMBINED, SOLO
@@ -8,5 +8,5 @@ MISSED = 2  # a rank has peers, and had to do without any of them
 
 
 def applied_mode(params: ContextParams, flags: int) -> str:
-    """From the flags of all a request's batches. One that fell back at any point ran solo."""
+    """`flags` are those of all a request's batches. A request that ever fell back ran solo."""
     return COMBINED if params.is_layer_mode or flags == USED else SOLO
