@@ -3,8 +3,8 @@
 import asyncio
 import json
 import re
-from functools import partial
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 
@@ -12,6 +12,8 @@ from pipeline.options import shown_size
 
 from .errors import ApiError
 from .memory import CLAIM, Claim
+
+Parsed = TypeVar("Parsed")
 
 MAX_NESTING = 64
 _SILENCE_S = 30  # in the middle of a body
@@ -23,18 +25,19 @@ _TEXT_COPIES = 4  # as a body is parsed, and as its chat is rendered
 _VALUE_BYTES, _CONTAINER_BYTES = 64, 320  # a message is copied on its way to the template
 
 
-async def read_object(request: Request) -> dict[str, Any]:
+async def read_body(request: Request, parse: Callable[[dict[str, Any]], Parsed]) -> Parsed:
+    """Read the body, and validate it with `parse`. The memory for both is claimed first."""
     claim: Claim = request.scope[CLAIM]
     data = await _read(request, request.app.state.settings.max_body, claim)
     claim.body_bytes = len(data)
     claim.need("body", _memory_for(data))
     if len(data) <= _QUICK_BYTES:
-        return parse_object(data)
-    return await claim.compute(partial(parse_object, data))
+        return parse(_decode(data))
+    return await claim.compute(lambda: parse(_decode(data)))
 
 
 def _memory_for(data: bytearray) -> int:
-    """At most, as Python's objects. Punctuation inside strings counts too, which errs upwards."""
+    """An upper bound on the body's size as Python objects. Punctuation in strings counts too."""
     width = 1  # of each character of a string, which is that of its widest
     if not data.isascii() or b"\\u" in data:
         width = 4 if _ASTRAL.search(data) else 2
@@ -50,13 +53,13 @@ async def _read(request: Request, limit: int, claim: Claim) -> bytearray:
     data, now = bytearray(), asyncio.get_running_loop().time
     began = now()
     try:
-        async with asyncio.timeout(_SILENCE_S) as patience:
+        async with asyncio.timeout(_SILENCE_S) as deadline:
             async for piece in request.stream():
                 if len(data) + len(piece) > limit:
                     raise ApiError(413, too_large, "request_too_large")
                 claim.need("body", len(data) + len(piece))
                 data += piece
-                patience.reschedule(min(now(), began + len(data) / _LEAST_RATE) + _SILENCE_S)
+                deadline.reschedule(min(now(), began + len(data) / _LEAST_RATE) + _SILENCE_S)
     except (TimeoutError, ClientDisconnect):
         raise ApiError(
             408, "the rest of the body did not come in time", "request_timeout"
@@ -64,7 +67,7 @@ async def _read(request: Request, limit: int, claim: Claim) -> bytearray:
     return data
 
 
-def parse_object(data: bytes | bytearray) -> dict[str, Any]:
+def _decode(data: bytearray) -> dict[str, Any]:
     try:
         text = data.decode("utf-8-sig")
         value = json.loads(text, parse_constant=_refuse_constant)

@@ -15,8 +15,9 @@ Entry = dict[str, Any]
 
 
 class Choice:
-    """Streamed, it gives `push` for each step and `closing`; otherwise `whole`.
+    """One of a reply's choices, which turns the engine's steps into entries of JSON.
 
+    A stream calls `push` for each step and then `closing`; any other reply calls `whole`.
     No chunk comes before the first token, since clients take the first chunk's time for that.
     """
 
@@ -31,8 +32,8 @@ class Choice:
         self._unsent: list[Step] = []  # a token's logprobs go out with the text that it completes
 
     @classmethod
-    def all_of(cls, ask: Any, ring: Ring) -> list["Choice"]:
-        """It renders and tokenises, so it belongs off the event loop."""
+    def all_of(cls, request: Any, ring: Ring) -> list["Choice"]:
+        """Every choice of a request. This renders and tokenises, so keep it off the event loop."""
         raise NotImplementedError
 
     def push(self, step: Step) -> list[Entry]:
@@ -56,6 +57,8 @@ class Choice:
 
 
 class ChatChoice(Choice):
+    """A choice of /v1/chat/completions, whose text is parsed into thinking, content and calls."""
+
     id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, index: int) -> None:
@@ -64,12 +67,12 @@ class ChatChoice(Choice):
         self._opening = {"role": "assistant", "content": ""}  # for its first chunk
 
     @classmethod
-    def all_of(cls, ask: ChatRequest, ring: Ring) -> list[Choice]:
-        chat = prepare(ring, ask.messages, **ask.logit_options)
-        choices = [cls(index) for index in range(ask.n)]
+    def all_of(cls, request: ChatRequest, ring: Ring) -> list[Choice]:
+        chat = prepare(ring, request)
+        choices = [cls(index) for index in range(request.n)]
         for choice in choices:
             choice.prompt, choice._parser = chat.prompt, chat.parser()
-            if ask.top_logprobs is not None:
+            if request.alternatives is not None:
                 choice._logprobs = ChatLogprobs(tokenizer_of(ring))
         return [*choices]
 
@@ -98,6 +101,8 @@ class ChatChoice(Choice):
 
 
 class TextChoice(Choice):
+    """A choice of /v1/completions."""
+
     id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, index: int) -> None:
@@ -105,20 +110,20 @@ class TextChoice(Choice):
         self._echo = ""
 
     @classmethod
-    def all_of(cls, ask: TextRequest, ring: Ring) -> list[Choice]:
+    def all_of(cls, request: TextRequest, ring: Ring) -> list[Choice]:
         tokenizer = tokenizer_of(ring)
         choices: list[Choice] = []
-        for given in ask.prompts:
+        for given in request.prompts:
             if choices:  # all share the first one's grammar
                 prompt = replace(prepare_text(ring, given), grammar=choices[0].prompt.grammar)
             else:
-                prompt = prepare_text(ring, given, response_format=ask.response_format)
+                prompt = prepare_text(ring, given, request.content_schema)
             if not isinstance(given, str):
                 given = b"".join(map(tokenizer.token_bytes, given)).decode(errors="replace")
-            for _ in range(ask.n):
+            for _ in range(request.n):
                 choice = cls(len(choices))
-                choice.prompt, choice._echo = prompt, given if ask.echo else ""
-                if ask.top_logprobs is not None:
+                choice.prompt, choice._echo = prompt, given if request.echo else ""
+                if request.alternatives is not None:
                     choice._logprobs = TextLogprobs(tokenizer, len(given))
                 choices.append(choice)
         return choices
@@ -135,9 +140,9 @@ class TextChoice(Choice):
         return [{"text": echo + text}]
 
 
-def usage(ask: CompletionRequest, results: list[Completion]) -> dict[str, Any]:
+def usage(request: CompletionRequest, results: list[Completion]) -> dict[str, Any]:
     """A prompt counts once, however many choices it has."""
-    firsts = results[:: ask.n]
+    firsts = results[:: request.n]
     read = sum(len(done.prompt_tokens) for done in firsts)
     written = sum(len(done.tokens) for done in results)
     return {

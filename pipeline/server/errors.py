@@ -18,7 +18,7 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 class ApiError(PipelineError):
-    """`code` is for programs, and `param` names the field of the request that is at fault."""
+    """A refused or failed request. `code` is for programs, and `param` names the field at fault."""
 
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
@@ -35,6 +35,11 @@ class ApiError(PipelineError):
 
     def response(self) -> Response:
         return json_response(self.body(), self.status, _HEADERS.get(self.status))
+
+
+def invalid(name: str, problem: str) -> ApiError:
+    """`problem` continues a sentence that begins with the field's name."""
+    return ApiError(400, f"{name} {problem}", "invalid_value", name)
 
 
 def as_api_error(error: BaseException) -> ApiError:

@@ -1,6 +1,6 @@
-"""One request for text, from its place in the queue to its last byte.
+"""The reply to one request for text, from its place in the queue to its last byte.
 
-It holds its place and its model only while it computes. Writing goes on beside that, at the
+A reply holds its place and its model only while it computes. Writing goes on beside that, at the
 client's pace, so a slow reader keeps only its claim on memory, which it loses if others need that.
 """
 
@@ -56,19 +56,19 @@ _NEVER_BEGUN = Completion(
 
 
 class Reply(Response):
-    """`state` is the app's."""
+    """The response to a completion request, streamed or whole. `state` is the app's."""
 
-    def __init__(self, ask: CompletionRequest, form: type[Choice], state: State) -> None:
+    def __init__(self, request: CompletionRequest, choice_type: type[Choice], state: State) -> None:
         super().__init__()
-        state.models.resolve(ask.model)
-        self.id = ask.request_id or form.id_prefix + uuid.uuid4().hex
-        self._ask, self._form, self._state = ask, form, state
+        state.models.resolve(request.model)
+        self.id = request.request_id or choice_type.id_prefix + uuid.uuid4().hex
+        self._request, self._choice_type, self._state = request, choice_type, state
         self._claim: Claim
-        self._top: dict[str, Any] = {  # of the reply, or of each of its chunks
+        self._header: dict[str, Any] = {  # of the reply, or of each of its chunks
             "id": self.id,
-            "object": form.chunk_kind if ask.stream else form.kind,
+            "object": choice_type.chunk_kind if request.stream else choice_type.kind,
             "created": int(time.time()),
-            "model": ask.model or state.models.alias,
+            "model": request.model or state.models.alias,
         }
         self._choices: list[Choice] = []
         self._generations: list[Generation] = []
@@ -76,7 +76,7 @@ class Reply(Response):
         self._tasks: list[asyncio.Task[Any]] = []
         # Timeouts with no time set, which `cancel` and `abort` bring forward to now.
         self._waiting: asyncio.Timeout | None = None
-        self._life: asyncio.Timeout | None = None
+        self._lifetime: asyncio.Timeout | None = None
         self._failure: ApiError | None = None
 
     def cancel(self) -> None:
@@ -88,22 +88,22 @@ class Reply(Response):
     def abort(self, error: ApiError) -> None:
         """End at once, with this error."""
         self._failure = error
-        _expire(self._life)
+        _expire(self._lifetime)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         stream, self._claim = EventStream(send, self.id), scope[CLAIM]
-        self._claim.abort = partial(self._give_way, scope)
+        self._claim.abort = partial(self._evict, scope)
         try:
-            async with asyncio.timeout(None) as self._life:
+            async with asyncio.timeout(None) as self._lifetime:
                 self._spawn(self._watch(scope, receive))
-                ending = await (self._streamed(stream) if self._ask.stream else self._whole())
+                ending = await (self._streamed(stream) if self._request.stream else self._whole())
         except Exception as cause:
             error = self._failure or as_api_error(cause)
             scope.setdefault(OUTCOME, error.status)
             self._claim.need("reply", 0)
             ending = event(error.body()) if stream.begun else error.response()
         finally:
-            self._life = None
+            self._lifetime = None
             self.cancel()
             while self._tasks:
                 _drop(self._tasks.pop())
@@ -115,8 +115,8 @@ class Reply(Response):
             ending.headers["x-request-id"] = self.id
             await ending(scope, receive, send)
 
-    def _give_way(self, scope: Scope, error: ApiError) -> None:
-        if self._life:
+    def _evict(self, scope: Scope, error: ApiError) -> None:
+        if self._lifetime:
             self.abort(error)
         else:  # it is being written, so it is too late for an error
             drop_connection(scope)
@@ -132,14 +132,14 @@ class Reply(Response):
             await self._begin(held)
             results = await self._computed()
         steps: list[list[Step]] = [[] for _ in results]
-        if self._ask.top_logprobs is not None:
+        if self._request.alternatives is not None:
             for kept, generation in zip(steps, self._generations, strict=False):
                 async for batch in generation.steps():
                     kept += batch
 
         def respond() -> Response:
-            entries = list(map(self._form.whole, self._choices, results, steps))
-            return long_json_response(self._top | {"choices": entries} | self._totals(results))
+            entries = list(map(self._choice_type.whole, self._choices, results, steps))
+            return long_json_response(self._header | {"choices": entries} | self._totals(results))
 
         return await self._claim.compute(respond)
 
@@ -151,22 +151,22 @@ class Reply(Response):
             with contextlib.suppress(Exception):  # its writer raises it, after the text before it
                 await self._computed()
         await asyncio.gather(*writers)
-        if not self._ask.include_usage:
+        if not self._request.include_usage:
             return DONE
         results = [result.result() for result in self._results]
-        return event(self._top | {"choices": []} | self._totals(results)) + DONE
+        return event(self._header | {"choices": []} | self._totals(results)) + DONE
 
     async def _begin(self, held: contextlib.AsyncExitStack) -> None:
         """Wait for the model, and start every choice; or none, if it is cancelled first."""
-        ask = self._ask
-        held.enter_context(self._state.queue.place(self, ask.choices))
+        request = self._request
+        held.enter_context(self._state.queue.place(self, request.choices))
         waiting = asyncio.timeout(None)
         try:
             async with waiting as self._waiting:
-                lease = await held.enter_async_context(self._state.models.use(ask.model))
-                self._top["model"] = lease.alias
+                lease = await held.enter_async_context(self._state.models.use(request.model))
+                self._header["model"] = lease.alias
                 if lease.fallback:
-                    self._top["model_fallback"] = True
+                    self._header["model_fallback"] = True
                 self._choices = await self._prepare(lease.ring)
                 await self._start(lease)
         except TimeoutError:
@@ -176,21 +176,25 @@ class Reply(Response):
             self._waiting = None
         if waiting.when() is not None:  # cancelled, perhaps too late to interrupt the wait
             self._generations = []
-            self._choices = [self._form(index) for index in range(ask.choices)]
+            self._choices = [self._choice_type(index) for index in range(request.choices)]
         self._results = [self._spawn(self._result(choice)) for choice in self._choices]
 
     async def _prepare(self, ring: Ring) -> list[Choice]:
         """Make the choices, and claim their memory."""
-        ask, claim = self._ask, self._claim
+        request, claim = self._request, self._claim
         # One prompt's tokens are bounded by the context, and few are tokenised at a time.
-        most = min(claim.body_bytes, (ask.choices // ask.n - 1) * ring.context)
+        most = min(claim.body_bytes, (request.choices // request.n - 1) * ring.context)
         claim.need("prompts", most * _PROMPT_TOKEN_BYTES)
-        choices = await claim.compute(partial(self._form.all_of, ask, ring), _has_schema(ask))
+        choices = await claim.compute(
+            partial(self._choice_type.all_of, request, ring), _has_schema(request)
+        )
         prompts = [choice.prompt for choice in choices]
         tokens = sum(len(prompt.tokens) for prompt in prompts)
-        echoes = ask.n * claim.body_bytes * (isinstance(ask, TextRequest) and ask.echo)
-        claim.need("prompts", tokens // ask.n * _PROMPT_TOKEN_BYTES)
-        biases = _ALTERNATIVE_BYTES * len(ask.options.get("logit_bias", ()))
+        echoes = (
+            request.n * claim.body_bytes if isinstance(request, TextRequest) and request.echo else 0
+        )
+        claim.need("prompts", tokens // request.n * _PROMPT_TOKEN_BYTES)
+        biases = _ALTERNATIVE_BYTES * len(request.logit_bias)
         claim.need(
             "choices", len(choices) * (_CHOICE_BYTES + biases) + tokens * _COPY_BYTES + echoes
         )
@@ -198,13 +202,13 @@ class Reply(Response):
         return choices
 
     async def _start(self, lease: Lease) -> None:
-        ask, defaults = self._ask, lease.ring.sampling_defaults | lease.sampling
+        request, defaults = self._request, lease.ring.sampling_defaults | lease.sampling
         for choice in self._choices:
             if choice.index:
                 await asyncio.sleep(0)  # checking a long logit_bias 128 times takes a while
             if self._waiting and self._waiting.when() is not None:  # it has been cancelled
                 return
-            options = ask.options_for(choice.index % ask.n, defaults)
+            options = request.options_for(choice.index % request.n, defaults)
             self._generations.append(stream_in(self.id, lease.ring, choice.prompt, options))
 
     async def _keep_claiming(self) -> None:
@@ -213,14 +217,14 @@ class Reply(Response):
             self._claim_steps()
 
     def _claim_steps(self) -> None:
-        each = _STEP_BYTES + _ALTERNATIVE_BYTES * (self._ask.top_logprobs or 0)
+        each = _STEP_BYTES + _ALTERNATIVE_BYTES * (self._request.alternatives or 0)
         self._claim.grow("reply", each * sum(one.step_count for one in self._generations))
 
     async def _result(self, choice: Choice) -> Completion:
         if not self._generations:
             return _NEVER_BEGUN
         done = await self._generations[choice.index].aresult()
-        self._state.metrics.completed(self._top["model"], done)
+        self._state.metrics.completed(self._header["model"], done)
         return done
 
     async def _computed(self) -> list[Completion]:
@@ -248,24 +252,23 @@ class Reply(Response):
         await stream.write(self._chunks(closing, expert_mode=done.expert_mode))
 
     def _chunks(self, entries: Iterable[Entry], **more: object) -> bytes:
-        if self._ask.include_usage:
+        if self._request.include_usage:
             more["usage"] = None
-        return b"".join(event({**self._top, "choices": [entry], **more}) for entry in entries)
+        return b"".join(event({**self._header, "choices": [entry], **more}) for entry in entries)
 
     def _totals(self, results: list[Completion]) -> dict[str, Any]:
         modes = {done.expert_mode for done in results}
         mode = modes.pop() if len(modes) == 1 else SOLO  # as for one that fell back half way
-        return {"usage": usage(self._ask, results), "expert_mode": mode}
+        return {"usage": usage(self._request, results), "expert_mode": mode}
 
     def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         self._tasks.append(asyncio.create_task(work))
         return self._tasks[-1]
 
 
-def _has_schema(ask: CompletionRequest) -> bool:
-    if isinstance(ask, ChatRequest):
-        return bool(ask.logit_options["tools"] or ask.logit_options["response_format"])
-    return isinstance(ask, TextRequest) and bool(ask.response_format)
+def _has_schema(request: CompletionRequest) -> bool:
+    has_tools = isinstance(request, ChatRequest) and bool(request.tools)
+    return has_tools or request.response_format is not None
 
 
 def _until_beat(streams: int) -> float:

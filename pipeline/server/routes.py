@@ -4,12 +4,11 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from .body import read_object
+from .body import read_body
 from .choices import ChatChoice, TextChoice
 from .encoding import json_response
 from .errors import ApiError
-from .fields import Fields, invalid
-from .protocol import chat_request, text_request
+from .protocol import CancelRequest, ChatRequest, TextRequest
 from .reply import Reply
 
 router = APIRouter()
@@ -18,22 +17,18 @@ router = APIRouter()
 @router.post("/v1/chat/completions")
 async def chat_completions(request: Request) -> Response:
     request.app.state.queue.require_room(1)  # before the body takes any memory
-    return Reply(chat_request(await read_object(request)), ChatChoice, request.app.state)
+    return Reply(await read_body(request, ChatRequest.parse), ChatChoice, request.app.state)
 
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
     request.app.state.queue.require_room(1)
-    return Reply(text_request(await read_object(request)), TextChoice, request.app.state)
+    return Reply(await read_body(request, TextRequest.parse), TextChoice, request.app.state)
 
 
 @router.post("/v1/cancel")
 async def cancel(request: Request) -> Response:
-    fields = Fields(await read_object(request))
-    id = fields.take("request_id") or fields.required("id")
-    if not isinstance(id, str):
-        raise invalid("id", "must be a string")
-    fields.refuse_the_rest()
+    id = (await read_body(request, CancelRequest.parse)).target()
     request.app.state.queue.cancel(id)
     return json_response({"id": id, "cancelled": True})
 

@@ -15,12 +15,11 @@ from pipeline.engine.sessions.file_format import check_target, read_header
 from pipeline.errors import InputError
 from pipeline.params.combined import SOLO
 
-from .body import read_object
+from .body import read_body
 from .chat import prepare, prepare_text
 from .encoding import json_response
-from .errors import ApiError
-from .fields import Fields, invalid
-from .protocol import chat_request, text_request
+from .errors import ApiError, invalid
+from .protocol import ChatRequest, RestoreRequest, TextRequest
 from .swapping import in_thread
 
 router = APIRouter()
@@ -30,7 +29,7 @@ _SUFFIX = ".session"
 
 
 class _Job:
-    """Its place in the queue. Only computing a prompt can be cancelled."""
+    """A save or a restore, as the queue sees it. Only computing a prompt can be cancelled."""
 
     def __init__(self, id: str | None = None) -> None:
         self.id = id or f"session-{uuid.uuid4().hex}"
@@ -54,7 +53,8 @@ async def sessions(request: Request) -> Response:
         entries = []
         for path in sorted(folder.glob(f"*{_SUFFIX}")):
             with suppress(FileNotFoundError):  # it has just been deleted
-                entries += [_entry(path)] if _NAME.fullmatch(path.stem) else []
+                if _NAME.fullmatch(path.stem):
+                    entries.append(_entry(path))
         return entries
 
     return json_response({"object": "list", "data": await in_thread(listing)})
@@ -65,24 +65,20 @@ async def save(request: Request, name: str) -> Response:
     """The body is that of a completion, so that a client can send the same again."""
     path = _path(request, name)
     request.app.state.queue.require_room(1)
-    body = await read_object(request)
-    chat, text = (None, text_request(body)) if "prompt" in body else (chat_request(body), None)
-    if text and len(text.prompts) > 1:
-        raise invalid("prompt", "must be one prompt, since a session is one conversation")
-    ask = chat or text
-    assert ask
-    job = _Job(ask.request_id)
+    body = await read_body(request, _parse_completion)
+    job = _Job(body.request_id)
 
     def work(ring: Ring) -> dict[str, Any]:
-        if chat:
-            prompt = prepare(ring, before_next_turn(chat.messages), **chat.logit_options).prompt
-        elif text:
-            prompt = prepare_text(ring, text.prompts[0])
+        if isinstance(body, ChatRequest):
+            body.messages = before_next_turn(body.messages)
+            prompt = prepare(ring, body).prompt
+        else:
+            prompt = prepare_text(ring, body.prompts[0])
         with suppress(OSError):  # which the check then reports
             path.parent.mkdir(parents=True, exist_ok=True)
         check_target(path)
         with ring.conversation() as job.conversation:
-            mode = ask.options.get("expert_mode")
+            mode = body.expert_mode
             turn = job.conversation.stream(list(prompt.tokens), max_tokens=1, expert_mode=mode)
             if job.error:
                 turn.cancel()
@@ -93,7 +89,7 @@ async def save(request: Request, name: str) -> Response:
             conversation.save(path)
         return _entry(path) | {"cached_tokens": done.cached_tokens}
 
-    return await _with_a_ring(request, job, ask.model, work)
+    return await _with_a_ring(request, job, body.model, work)
 
 
 @router.post("/v1/sessions/{name}/restore")
@@ -101,9 +97,7 @@ async def restore(request: Request, name: str) -> Response:
     path = _existing(request, name)
     has_body = request.headers.get("content-length", "0") != "0"
     has_body = has_body or "transfer-encoding" in request.headers
-    fields = Fields(await read_object(request) if has_body else {})
-    model = fields.typed("model", str)
-    fields.refuse_the_rest()
+    model = (await read_body(request, RestoreRequest.parse)).model if has_body else None
 
     def work(ring: Ring) -> dict[str, Any]:
         engine = engine_of(ring)
@@ -126,6 +120,15 @@ async def delete(request: Request, name: str) -> Response:
     except OSError as error:
         raise ApiError(500, f"the session {name} cannot be deleted: {error.strerror}") from None
     return json_response({"id": name, "object": "session", "deleted": True})
+
+
+def _parse_completion(body: dict[str, Any]) -> ChatRequest | TextRequest:
+    if "prompt" not in body:
+        return ChatRequest.parse(body)
+    text = TextRequest.parse(body)
+    if len(text.prompts) > 1:
+        raise invalid("prompt", "must be one prompt, since a session is one conversation")
+    return text
 
 
 async def _with_a_ring(

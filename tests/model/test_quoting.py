@@ -6,9 +6,8 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from pipeline.engine.prompts import Prompts
 from pipeline.errors import InputError
-from pipeline.server.chat import prepare
 from tests.model.test_tokenizer_folder import as_files, bpe, gguf_keys, load, output, spm, texts
-from tests.server.chat.chat_models import ASK, FAMILIES, built, model, tool
+from tests.server.chat.chat_models import ASK, FAMILIES, built, model, prepare, tool
 from tests.server.chat.test_preparing import call
 
 __all__ = ["bpe", "spm"]
@@ -88,7 +87,9 @@ def test_every_part_of_a_request_is_text():
 def test_whatever_a_template_does_to_content(written, content, text):
     source = "{% set c = messages[0].content %}{{ '<|' + 'role' + '|>' }}" + written
     one = built(source, "<|role|>", "<|typed_as_text|>")
-    chat = prepare(one, [{"role": "user", "content": content}], template_kwargs={"mood": "le|>"})
+    chat = prepare(
+        one, [{"role": "user", "content": content}], chat_template_kwargs={"mood": "le|>"}
+    )
     assert (added_in(one, chat), one.text(chat)) == ("<|role|>", "<|role|>" + text)
 
 

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable
 
+from pipeline.server.protocol.tools import Call, Tools
+
 from .forms import Form
 from .reader import MalformedError, Reader, Wait
 from .rules import ANY_TEXT, Rules, either, literal
-from .tools import Call, Tools
 
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:-]*)")
 _ENDS = ("<|end|>", "<|start|>")

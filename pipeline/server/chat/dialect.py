@@ -9,12 +9,12 @@ from typing import Any
 from pipeline.errors import InputError
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.tokenizer.harmony import has_channels
+from pipeline.server.protocol.messages import Message
+from pipeline.server.protocol.tools import Call, Tool
 
 from . import forms
 from .channels import HARMONY
 from .forms import Form
-from .messages import Message
-from .tools import Call, Tool
 from .xml_form import QWEN_XML
 
 _FORMS = (
@@ -28,10 +28,9 @@ _FORMS = (
     HARMONY,
 )
 _PROBE = Tool(
-    "probe_NAME",
-    "A probe.",
-    {"type": "object", "properties": {"KEY": {"type": "string", "description": "Any."}}},
-    strict=False,
+    name="probe_NAME",
+    description="A probe.",
+    parameters={"type": "object", "properties": {"KEY": {"type": "string", "description": "Any."}}},
 )
 _QUESTION, _RESULT = "probe_QUESTION", "probe_RESULT"
 

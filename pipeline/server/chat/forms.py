@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.engine.output.grammar import SPACE
+from pipeline.server.protocol.tools import Call, Tools
 
 from .reader import MalformedError, Reader, Wait, parse_json
 from .rules import ANY_TEXT, Rules, either, literal
-from .tools import Call, Tools
 
 NAME_LETTERS = re.compile(r"[\w.:-]*")
 _MISTRAL_ID = "/[A-Za-z0-9]{9}/"

@@ -4,30 +4,29 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from pipeline.engine.api.ring import Ring, prompts_of, tokenizer_of
 from pipeline.engine.output.grammar import SPACE, Grammar, GrammarError, check_schema, json_rule
 from pipeline.engine.prompts import Prepared
 from pipeline.model.tokenizer.chat_prompt import Adapt
 from pipeline.model.tokenizer.harmony import has_channels
+from pipeline.server.errors import ApiError
+from pipeline.server.protocol import ChatRequest
+from pipeline.server.protocol.tools import Schema
 
 from . import channels
-from .checks import ChatError, optional
 from .dialect import Dialect, find_dialect
 from .forms import Form
-from .messages import read_messages
 from .reply import Expectation, ReplyParser
 from .rules import ANY_TEXT, Rules, either, literal
-from .tools import Schema, read_format, read_offer
-
-_OURS = ("messages", "tools", "add_generation_prompt")  # of a template's variables
 
 _dialects: weakref.WeakKeyDictionary[Ring, Dialect | str] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A chat that is ready to run: its prompt, and what the parser of its reply expects."""
+
     prompt: Prepared
     expected: Expectation
 
@@ -35,47 +34,36 @@ class Chat:
         return ReplyParser(self.expected)
 
 
-def prepare(
-    ring: Ring,
-    messages: Any,
-    tools: Any = None,
-    tool_choice: Any = None,
-    response_format: Any = None,
-    *,
-    parallel_tool_calls: Any = None,
-    template_kwargs: Any = None,
-    continues: bool = True,
-) -> Chat:
-    """From the values of a request's body, unchecked. It may take a second, and starts no rank."""
-    tokenizer, chat = tokenizer_of(ring), read_messages(messages)
-    offer = read_offer(tools, tool_choice, parallel_tool_calls)
-    schema, variables = read_format(response_format), _read_variables(template_kwargs)
+def prepare(ring: Ring, request: ChatRequest) -> Chat:
+    """Render and tokenise a chat, and compile its grammar. It may take a second."""
+    tokenizer, chat, policy = tokenizer_of(ring), request.messages, request.tool_policy()
+    schema, variables = request.content_schema, request.template_variables()
     if not tokenizer.has_chat_template:
-        raise ChatError("the model has no chat template; use /v1/completions", "messages")
+        raise _refusal("the model has no chat template; use /v1/completions", "messages")
     form: Form | None = None
     adapt: Adapt = list
-    if offer.tools or any("tool_calls" in message for message in chat):
-        dialect = _dialect_of(ring, "tools" if offer.tools else "messages")
-        adapt, form = dialect.adapt, dialect.form if offer.tools else None
-    if offer.tools:
-        variables["tools"] = [tool.for_template() for tool in offer.tools.values()]
+    if policy.tools or any("tool_calls" in message for message in chat):
+        dialect = _dialect_of(ring, "tools" if policy.tools else "messages")
+        adapt, form = dialect.adapt, dialect.form if policy.tools else None
+    if policy.tools:
+        variables["tools"] = [tool.for_template() for tool in policy.tools.values()]
     prompts = prompts_of(ring)
-    text = prompts.chats.prompt(chat, variables, adapt, continues)
+    text = prompts.chats.prompt(chat, variables, adapt, request.continues)
     prompt = prompts.from_chat(text, (*form.openers, *form.inner_marks) if form else ())
 
     grammar = None
-    if schema is not None and text.answering and not offer.must_call:
+    if schema is not None and text.answering and not policy.must_call:
         with _blaming("response_format"):
             grammar = prompts.begun_value(schema, text.begun, prompt.shown)
-    strict = any(tool.strict for tool in offer.callable.values())
+    strict = any(tool.strict for tool in policy.callable.values())
     expected = Expectation(
         thinking=text.thinking,
         has_channels=has_channels(tokenizer),
-        offer=offer,
+        policy=policy,
         form=None if grammar else form,
         is_json=schema is not None,
         is_enforced=schema is not None
-        or bool(form and (offer.must_call or strict or not offer.several)),
+        or bool(form and (policy.must_call or strict or not policy.several)),
         answering=text.answering,
         is_begun=bool(text.begun),
     )
@@ -84,26 +72,22 @@ def prepare(
     return Chat(replace(prompt, grammar=grammar, penalises_reply=True), expected)
 
 
-def prepare_text(ring: Ring, prompt: Any, *, response_format: Any = None) -> Prepared:
+def prepare_text(ring: Ring, prompt: str | list[int], schema: Schema | None = None) -> Prepared:
     """Text or token ids, to be continued with no template."""
     with _blaming("response_format"):
-        prepared = prompts_of(ring).prepare(prompt, True, read_format(response_format))
+        prepared = prompts_of(ring).prepare(prompt, True, schema)
     return replace(prepared, penalises_reply=True)
 
 
-def _read_variables(value: Any) -> dict[str, Any]:
-    variables: dict[str, Any] = dict(optional(value, {}, "chat_template_kwargs"))
-    for name in _OURS:
-        if name in variables:
-            raise ChatError(f"chat_template_kwargs cannot set {name}", "chat_template_kwargs")
-    return variables
+def _refusal(message: str, param: str) -> ApiError:
+    return ApiError(400, message, "invalid_value", param)
 
 
 def _dialect_of(ring: Ring, param: str) -> Dialect:
     if ring not in _dialects:
         _dialects[ring] = find_dialect(tokenizer_of(ring))
     if isinstance(dialect := _dialects[ring], str):
-        raise ChatError(dialect, param)
+        raise _refusal(dialect, param)
     return dialect
 
 
@@ -112,44 +96,44 @@ def _blaming(param: str) -> Iterator[None]:
     try:
         yield
     except GrammarError as error:
-        raise ChatError(f"{param}: {error}", param) from None
+        raise _refusal(f"{param}: {error}", param) from None
 
 
 def _grammar(
     ring: Ring, expected: Expectation, schema: Schema | None, shown: frozenset[int]
 ) -> Grammar:
-    offer = expected.offer
+    policy = expected.policy
 
     def compiled(calls: bool, content: Schema | bool) -> Grammar:
         with _blaming("tools" if calls else "response_format"):
-            for tool in offer.callable.values() if calls else ():
+            for tool in policy.callable.values() if calls else ():
                 check_schema(tool.parameters)
-            rules = Rules(tokenizer_of(ring), offer.must_call or schema is not None)
+            rules = Rules(tokenizer_of(ring), policy.must_call or schema is not None)
             write = _channels if expected.has_channels else _reply
             lark = rules.lark(write(rules, expected, calls, content))
             return prompts_of(ring).grammars.compile(lark, shown)
 
     if schema is None:
-        return compiled(calls=True, content=not offer.must_call)
+        return compiled(calls=True, content=not policy.must_call)
     value = compiled(calls=False, content=schema)
     if not expected.form:
         return value
     calls = compiled(calls=True, content=False)
-    return calls if offer.must_call else value.or_unforced(calls)
+    return calls if policy.must_call else value.or_unforced(calls)
 
 
 def _reply(rules: Rules, expected: Expectation, calls: bool, content: Schema | bool) -> str:
     """The answer may be calls, and the content a value of this schema, or any text if True."""
-    thinking, offer, form = expected.thinking, expected.offer, expected.form
+    thinking, policy, form = expected.thinking, expected.policy, expected.form
     free = content is True
     answers = [] if content is False else [_content(rules, content)]
     if form and calls:
         write = form.calls_after_text if free else form.calls
-        answers.insert(0, write(rules, offer.callable, offer.several))
+        answers.insert(0, write(rules, policy.callable, policy.several))
     answer = rules.add(either(answers))
 
     space = "" if free else f"{SPACE}? "  # free text has its own
-    direct = answer if offer.must_call else space + answer
+    direct = answer if policy.must_call else space + answer
     if not thinking.opened and not thinking.expected:
         return direct
     thought = f"{ANY_TEXT} {literal(thinking.closer)}"
@@ -159,7 +143,7 @@ def _reply(rules: Rules, expected: Expectation, calls: bool, content: Schema | b
         if calls:
             head = rules.add(f"{ANY_TEXT} {form.start}", lazy=True)
             closer = f'("\\n"? {rules.mark(thinking.closer)})?'
-            early = f" | {head} {form.rest(rules, offer.callable, offer.several)} {closer}"
+            early = f" | {head} {form.rest(rules, policy.callable, policy.several)} {closer}"
     rest = f"({rules.add(thought, lazy=True)} {space}{answer}{early})"
     if thinking.opened:
         return rest
@@ -171,11 +155,11 @@ def _reply(rules: Rules, expected: Expectation, calls: bool, content: Schema | b
 
 def _channels(rules: Rules, expected: Expectation, calls: bool, content: Schema | bool) -> str:
     """As `_reply`, for gpt-oss."""
-    offer, form, answering = expected.offer, expected.form, expected.answering
+    policy, form, answering = expected.policy, expected.form, expected.answering
     answers = []
     if form and calls:
         before = channels.next_message(rules) if answering else ""
-        answers.append(f"{before} {form.calls(rules, offer.callable, offer.several)}")
+        answers.append(f"{before} {form.calls(rules, policy.callable, policy.several)}")
     if content is not False:
         before = "" if answering else channels.header(rules, "final")
         answers.append(f"{before} {_content(rules, content)}")

@@ -8,11 +8,11 @@ from typing import Any
 
 from pipeline.model.tokenizer.harmony import ANSWER_HEADER
 from pipeline.model.tokenizer.thinking import Thinking
+from pipeline.server.protocol.tools import Call, ToolPolicy
 
 from .channels import read_channels
 from .forms import Form
 from .reader import MalformedError, Reader, Wait
-from .tools import Call, Offer
 
 Delta = dict[str, Any]
 
@@ -23,7 +23,7 @@ class Expectation:
 
     thinking: Thinking
     has_channels: bool  # which set it apart
-    offer: Offer
+    policy: ToolPolicy
     form: Form | None  # None if nothing may be called
     is_json: bool  # the content is, so an opener inside it is only text
     is_enforced: bool  # a grammar holds the calls
@@ -119,7 +119,7 @@ class ReplyParser:
             yield from reader.space()
             closed = yield from reader.takes(closer)
             while True:
-                calls += yield from form.read(reader, self._expected.offer.callable)
+                calls += yield from form.read(reader, self._expected.policy.callable)
                 end = reader.at
                 yield from reader.space()
                 if closed or not (yield from reader.takes(opener)):
@@ -160,7 +160,7 @@ class ReplyParser:
         reader = self._reader
         start = reader.at - len(opener)
         try:
-            calls = yield from form.read(reader, self._expected.offer.callable)
+            calls = yield from form.read(reader, self._expected.policy.callable)
             written = reader.text[start : reader.at]
             if not opener and '"parameters"' not in written and '"arguments"' not in written:
                 raise MalformedError  # an answer in JSON, which happens to have a name
@@ -169,9 +169,9 @@ class ReplyParser:
             self._say(reader.text[start : reader.at])
 
     def _called(self, calls: list[Call]) -> None:
-        offer = self._expected.offer
-        too_many = not offer.several and len(self._calls) + len(calls) > 1
-        if too_many or any(call.name not in offer.callable for call in calls):
+        policy = self._expected.policy
+        too_many = not policy.several and len(self._calls) + len(calls) > 1
+        if too_many or any(call.name not in policy.callable for call in calls):
             raise MalformedError
         for name, arguments in [(call.name, _as_text(call.arguments)) for call in calls]:
             index = len(self._calls)

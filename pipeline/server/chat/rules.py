@@ -4,8 +4,7 @@ import json
 
 from pipeline.engine.output.grammar import json_rule
 from pipeline.model.tokenizer import Tokenizer
-
-from .tools import Schema, Tool
+from pipeline.server.protocol.tools import Schema, Tool
 
 ANY_TEXT = "/(?s:.*)/"
 

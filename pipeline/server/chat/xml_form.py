@@ -10,11 +10,11 @@ from typing import Any
 
 from pipeline.engine.output.closed_schema import target
 from pipeline.engine.output.grammar import GrammarError, json_rule
+from pipeline.server.protocol.tools import Call, Schema, Tool, Tools
 
 from .forms import NAME_LETTERS, Form, read_closer
 from .reader import MalformedError, Reader, Wait
 from .rules import ANY_TEXT, OPEN_KEYWORDS, Rules, either, literal
-from .tools import Call, Schema, Tool, Tools
 from .xml_values import KINDS, choices, kinds, parameters, typed
 
 _END = "</parameter>"

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.engine.output.closed_schema import target
+from pipeline.server.protocol.tools import Schema
 
 from .reader import MalformedError, parse_json
-from .tools import Schema
 
 KINDS: dict[type, tuple[str, ...]] = {
     str: ("string",),

@@ -13,6 +13,8 @@ from pipeline.engine.output.tasks import Generating
 from pipeline.engine.prompts import Prompts
 from pipeline.engine.request import Request
 from pipeline.model.tokenizer import load_tokenizer
+from pipeline.server.chat import preparing
+from pipeline.server.protocol import ChatRequest
 
 CONTEXT = 8192
 ASK = [{"role": "user", "content": "Go."}]
@@ -182,6 +184,12 @@ def built(source, controls, added):
     keys |= {"token_type": list(kinds.values()), "eos_token_id": list(kinds).index("<eos>")}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     return from_keys(metadata | {"tokenizer.chat_template": source})
+
+
+def prepare(one, messages, tools=None, tool_choice=None, response_format=None, **fields):
+    """What the server makes of a body with these fields."""
+    fields |= {"tools": tools, "tool_choice": tool_choice, "response_format": response_format}
+    return preparing.prepare(one, ChatRequest.parse(fields | {"messages": messages}))
 
 
 def tool(name, properties, strict=False, **more):

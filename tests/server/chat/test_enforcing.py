@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from pipeline.engine.api.ring import prompts_of
-from pipeline.server.chat import ChatError, prepare, prepare_text
+from pipeline.server.chat import prepare_text
+from pipeline.server.errors import ApiError
 from tests.server.chat.chat_models import (
     ASK,
     FAMILIES,
@@ -18,6 +19,7 @@ from tests.server.chat.chat_models import (
     from_keys,
     model,
     parsed,
+    prepare,
     tool,
     tools,
 )
@@ -162,7 +164,7 @@ def test_an_object_has_no_member_that_its_schema_does_not_invite(schema, value, 
 @pytest.mark.parametrize("other", [B, {"anyOf": [B]}, {"type": "object", "required": ["b"]}])
 def test_closing_hides_no_overlap_of_a_one_of(other):
     shape = {"type": "json_object", "schema": {"oneOf": [A | {"required": []}, other]}}
-    with pytest.raises(ChatError, match="oneOf"):
+    with pytest.raises(ApiError, match="oneOf"):
         prepare(model("plain"), ASK, response_format=shape)
 
 
@@ -205,7 +207,7 @@ def test_a_reply_ends_after_one_call_unless_they_may_be_parallel():
 
 
 def test_a_text_completion_can_be_json():
-    prompt = prepare_text(model("plain"), "Go.", response_format=FORMAT)
+    prompt = prepare_text(model("plain"), "Go.", SCHEMA)
     jsonschema.validate(json.loads(model("plain").babble(prompt, 0).text), SCHEMA)
 
 

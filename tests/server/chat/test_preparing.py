@@ -5,8 +5,9 @@ import re
 import pytest
 
 from pipeline.engine.prompts import PromptTooLongError
-from pipeline.server.chat import ChatError, prepare, prepare_text
-from tests.server.chat.chat_models import ASK, CONTEXT, WITH_TOOLS, model, tool, tools
+from pipeline.server.chat import prepare_text
+from pipeline.server.errors import ApiError
+from tests.server.chat.chat_models import ASK, CONTEXT, WITH_TOOLS, model, prepare, tool, tools
 
 
 def call(call_id, city):
@@ -50,7 +51,7 @@ def test_roles_parts_and_variables():
         {"role": "system", "content": "b"},
         {"role": "user", "content": parts},
     ]
-    chat = prepare(model("plain"), messages, tools(), "none", template_kwargs={"mood": "!"})
+    chat = prepare(model("plain"), messages, tools(), "none", chat_template_kwargs={"mood": "!"})
     assert model("plain").text(chat) == "[system]a\n\nb[user]c\nd!"
 
 
@@ -81,8 +82,8 @@ BROKEN = call("a", '"')
         ("plain", {"messages": ROUND}, "messages", "no place for tools"),
         ("foreign", {"tools": tools()}, "tools", "form that is not supported"),
         ("plain", {"messages": []}, "messages", "empty"),
-        ("plain", {"messages": [{"role": ["user"]}]}, "messages[0].role", "one of"),
-        ("plain", {"messages": [{"role": "user"}]}, "messages[0].content", "string"),
+        ("plain", {"messages": [{"role": ["user"]}]}, "messages[0].role", "must be 'system'"),
+        ("plain", {"messages": [{"role": "user"}]}, "messages[0].content", "is required"),
         ("plain", {"messages": [{"role": "user", "content": [IMAGE]}]},
          "messages[0].content[0]", "image_url"),
         ("hermes", {"messages": ROUND[2:]}, "messages[0].tool_call_id", "no earlier"),
@@ -95,10 +96,10 @@ BROKEN = call("a", '"')
         ("hermes", {"tool_choice": "required"}, "tool_choice", "no tools"),
         ("hermes", {"tool_choice": "any"}, "tool_choice", "must be"),
         ("hermes", {"tools": tools(), "tool_choice": tool("x", {})}, "tool_choice", "not in tools"),
-        ("hermes", {"parallel_tool_calls": 0}, "parallel_tool_calls", "boolean"),
+        ("hermes", {"parallel_tool_calls": 0}, "parallel_tool_calls", "true or false"),
         ("hermes", {"tools": [tool("a", {"b": UNIQUE}, True)]}, "tools", "uniqueItems"),
         ("xml", {"tools": [tool("a", {"b": {"pattern": "x"}}, True)]}, "tools", "pattern"),
-        ("plain", {"template_kwargs": {"messages": []}}, "chat_template_kwargs", "cannot set"),
+        ("plain", {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "cannot set"),
         ("plain", {"response_format": {"type": "yaml"}}, "response_format.type", "yaml"),
         ("hermes", schema(**UNIQUE) | {"tools": tools()}, "response_format", "uniqueItems"),
         ("xml", schema(**UNIQUE, **{"x-guidance": {"lenient": True}}), "response_format", "unique"),
@@ -112,7 +113,7 @@ BROKEN = call("a", '"')
     ],
 )  # fmt: skip
 def test_refusals_name_the_field_and_the_cause(family, body, param, cause):
-    with pytest.raises(ChatError, match=cause) as caught:
+    with pytest.raises(ApiError, match=cause) as caught:
         prepare(model(family), **{"messages": ASK} | body)
     assert caught.value.param == param
 

@@ -7,8 +7,9 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from pipeline.engine.api.ring import prompts_of
-from pipeline.server.chat import ChatError, prepare, prepare_text
-from tests.server.chat.chat_models import ASK, CHANNEL_MARKS, built, model, parsed, tools
+from pipeline.server.chat import prepare_text
+from pipeline.server.errors import ApiError
+from tests.server.chat.chat_models import ASK, CHANNEL_MARKS, built, model, parsed, prepare, tools
 from tests.server.chat.test_enforcing import FORMAT
 from tests.server.chat.test_preparing import ROUND
 from tests.server.chat.test_replies import ANALYSIS
@@ -56,7 +57,9 @@ def test_an_unfinished_turn_is_continued_as_in_transformers(content, begun):
 def test_a_turn_that_is_empty_or_said_to_be_finished_is_followed_by_a_new_one():
     one = chatml()
     assert one.text(prepare(one, said(""))) == one.text(prepare(one, ASK))
-    assert one.text(prepare(one, said("A"), continues=False)).endswith("A<eos><|start|>assistant:")
+    assert one.text(prepare(one, said("A"), add_generation_prompt=True)).endswith(
+        "A<eos><|start|>assistant:"
+    )
 
 
 @pytest.mark.parametrize(
@@ -83,7 +86,7 @@ def test_a_schema_holds_for_the_whole_of_a_value_that_was_begun(one, begun):
     assert list(json.loads(begun.removeprefix("Here it is:") + content)) == ["name", "ok"]
     whole = prepare(one, said('{"name": "", "ok": 1}'), response_format=FORMAT)
     assert one.babble(whole.prompt, 0).text == ""
-    with pytest.raises(ChatError, match="begins no value"):
+    with pytest.raises(ApiError, match="begins no value"):
         prepare(one, said('{"other"'), response_format=FORMAT)
 
 
@@ -101,14 +104,16 @@ def test_a_schema_holds_for_the_whole_of_a_value_that_was_begun(one, begun):
     ],
 )  # fmt: skip
 def test_the_effort_switches_thinking(one, effort, end):
-    chat = prepare(one, ASK, template_kwargs={"reasoning_effort": effort})
+    chat = prepare(one, ASK, chat_template_kwargs={"reasoning_effort": effort})
     assert one.text(chat).endswith(end)
     assert effort != "none" or parsed(chat, "Yes.") == ("", "Yes.", [])
 
 
 def test_gpt_oss_can_call_with_no_effort():
     one = model("harmony")
-    chat = prepare(one, ROUND, tools(), "required", template_kwargs={"reasoning_effort": "none"})
+    chat = prepare(
+        one, ROUND, tools(), "required", chat_template_kwargs={"reasoning_effort": "none"}
+    )
     assert one.text(chat).endswith(ANALYSIS.replace("Hm.", ""))
     reasoning, _, calls = parsed(chat, one.babble(chat.prompt, 0).text)
     assert (reasoning, len(calls)) == ("", 1)

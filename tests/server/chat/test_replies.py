@@ -7,8 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.server.chat import prepare
-from tests.server.chat.chat_models import ASK, WITH_TOOLS, built, model, parsed, tool, tools
+from tests.server.chat.chat_models import (
+    ASK,
+    WITH_TOOLS,
+    built,
+    model,
+    parsed,
+    prepare,
+    tool,
+    tools,
+)
 
 ARGUMENTS = '{"city": "Tōkyō \\"}</tool_call>", "days": 2}'
 GET, NOW = ("get", ARGUMENTS), ("now", "{}")
@@ -179,5 +187,5 @@ def test_without_tools_a_call_is_text():
 
 
 def test_a_template_that_closes_the_thinking_leaves_content():
-    closed = prepare(model("xml"), ASK, template_kwargs={"enable_thinking": False})
+    closed = prepare(model("xml"), ASK, chat_template_kwargs={"enable_thinking": False})
     assert parsed(closed, "Hello") == ("", "Hello", [])
