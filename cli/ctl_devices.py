@@ -17,7 +17,7 @@ def add_command(commands: Commands) -> None:
     devices.add_argument("--json", action="store_true", help="print one JSON object")
 
 
-def _survey() -> dict[str, Any]:
+def _find_devices() -> dict[str, Any]:
     # Imported late, so that --help and a bad flag need not wait for numpy.
     import psutil
 
@@ -38,7 +38,7 @@ def _survey() -> dict[str, Any]:
 
 
 def _devices(flags: argparse.Namespace) -> None:
-    found = _survey()
+    found = _find_devices()
     if flags.json:
         print(json.dumps(found))
         return

@@ -1,1 +1,1 @@
-"""The op interface, and its two implementations: `torch` and `native`."""
+"""The op interface, and its three backends: `native` for CPUs, `gpu`, and `torch`."""

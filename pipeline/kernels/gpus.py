@@ -32,12 +32,13 @@ _OPENING = threading.Lock()
 
 
 class Gpu:
-    """An open device. Any thread may use it. It `is_optional` if --device auto chose it."""
+    """A GPU that this process has opened, which any thread may use."""
 
-    def __init__(self, device: Device, seat: object, is_optional: bool) -> None:
-        self.device, self.info, self.is_optional = device, device.info, is_optional
+    def __init__(self, device: Device, lock_file: object, is_optional: bool) -> None:
+        self.device, self.info = device, device.info
+        self.is_optional = is_optional  # --device auto chose it, so the CPU may take over
         self.failure = ""  # why the process has given it up, if it has
-        self._seat = seat
+        self._lock_file = lock_file  # tells other ranks that the device is in use
         self._share = 1.0  # of its memory, that a plan may count on
 
     def memory(self, with_held: bool = True) -> int:
@@ -95,7 +96,7 @@ def require_torch(reason: str) -> None:
 
 
 def host_module(host: str) -> Any:
-    """It has `devices()` and `open_device(index)`."""
+    """The module for `cuda` or `opencl`, which has `devices()` and `open_device(index)`."""
     if not has_native_ops():
         raise InputError(f"a GPU is checked against the CPU, but {NOT_BUILT}")
     return importlib.import_module(f"{__package__}.gpu.{host}")
@@ -113,10 +114,8 @@ def auto_choices() -> tuple[list[DeviceInfo], str]:
     problem = ""
     for host in () if os.environ.get(NO_GPU_VARIABLE) else likely_hosts():
         try:
-            if choices := _preferred(
-                [one for one in host_module(host).devices() if not one.is_cpu]
-            ):
-                return choices, ""
+            if found := [one for one in host_module(host).devices() if not one.is_cpu]:
+                return _preferred(found), ""
         except (InputError, DeviceError) as error:
             problem = problem or str(error)
     return [], problem
@@ -161,14 +160,14 @@ def _open_any() -> Gpu | None:
 
 
 def _open_least_used(host: Any, choices: list[DeviceInfo], is_optional: bool) -> Gpu:
-    info, seat = _take_seat(choices)
-    return Gpu(host.open_device(int(info.name.partition(":")[2] or 0)), seat, is_optional)
+    info, lock_file = _lock_least_used(choices)
+    return Gpu(host.open_device(int(info.name.partition(":")[2] or 0)), lock_file, is_optional)
 
 
-def _take_seat(choices: list[DeviceInfo]) -> tuple[DeviceInfo, object]:
+def _lock_least_used(choices: list[DeviceInfo]) -> tuple[DeviceInfo, object]:
     """The first device with the fewest of this user's ranks on it, and a lock that says so.
 
-    That needs no word between the ranks, whoever started them, and the system frees the lock.
+    Ranks need no messages for this, whoever started them, and the system frees the lock at exit.
     """
     from filelock import FileLock, Timeout
 

@@ -3,6 +3,8 @@ import tempfile
 import pytest
 
 from pipeline.kernels import gpus
+from tests.devices.stand_in import install
+from tests.gpu.conftest import pocl  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -21,10 +23,8 @@ def cue(tmp_path):
 
 
 @pytest.fixture
-def card(monkeypatch, cue):
+def card(monkeypatch, cue, pocl):  # noqa: F811
     """Call it to give this process a stand-in for a GPU."""
-    pytest.importorskip("pyopencl")
-    from tests.devices.stand_in import install
 
     def new(**settings):
         gpus._open.cache_clear()

@@ -9,21 +9,23 @@ from pipeline.cluster.plan.machines import Speeds
 from pipeline.cluster.plan.speeds import Timed
 from pipeline.errors import DeviceError
 from pipeline.kernels import gpus
-from pipeline.kernels.gpu import opencl
+from pipeline.kernels.gpu import device, opencl
+from pipeline.kernels.gpu.device import Launch, variant
 
 GIB = 1 << 30
+_SPIN = variant(str(Path(__file__).with_name("spin.h")), "spin", THREADS=1)
 _devices, _open = opencl.devices, opencl.open_device
 
 
 class StandIn:
     """Once the file `cue` is there, with a fault and a number, that many reads still succeed.
 
-    The faults are `memory` (one allocation is refused), `full` (all are), `lost`, `stuck`, `hang`
-    (the driver itself never returns) and `wrong`.
+    The faults are `memory` (one allocation is refused), `full` (all are), `lost`, `stuck`, `spin`
+    (a real kernel never returns), `hang` (the driver itself never returns) and `wrong`.
     """
 
-    def __init__(self, device, info, cue):
-        self._device, self.info, self._cue = device, info, cue and Path(cue)
+    def __init__(self, real, info, cue):
+        self._device, self.info, self._cue = real, info, cue and Path(cue)
         self._reads, self._failure = 0, None
 
     def __getattr__(self, name):
@@ -46,11 +48,22 @@ class StandIn:
         self._reads += fault is not None
         if fault == "hang":
             time.sleep(1e6)
+        if fault == "spin":
+            self._spin()
         if fault in ("lost", "stuck"):
             self._failure = f"{self.info.name} is {fault}"
         data = self.__getattr__("read")(*place)
         data[0] ^= fault == "wrong"
         return data
+
+    def _spin(self):
+        """The kernel's first run ends, and so compiles it before the patience is cut."""
+        kernel, flag = self.compile(_SPIN), self._device.allocate(4)
+        self.zero(flag, 0, 4)
+        self.launch(Launch(kernel, (1, 1), (flag, 0)))
+        self.wait()
+        device.PATIENCE_S = 0.5
+        self.launch(Launch(kernel, (1, 1), (flag, 1)))
 
     def _fault(self):
         if not (self._cue and self._cue.exists()):

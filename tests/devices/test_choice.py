@@ -7,16 +7,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from cli.commands import run_command
 from cli.ctl import make_parser
-from pipeline import ContextParams, InputError
+from pipeline import ContextParams, InputError, Ring
 from pipeline.errors import DeviceError
 from pipeline.kernels import gpus, torch_ops
 from pipeline.kernels.gpu.device import DeviceInfo
 from pipeline.kernels.torch_ops.gpus import TorchHost
 from pipeline.system.gpus import likely_hosts
-from tests.in_process import Model, expected, saved
+from tests.in_process import TOKENS, Model, expected, saved
 from tests.processes import GREEDY
 
 GIB = 1 << 30
@@ -153,3 +154,18 @@ def test_gpu_layers_divides_a_share_on_the_torch_ops(monkeypatch, gpu_layers, ba
     model = Model(saved("qwen3", "gguf"), backend="torch", device="cuda:1", gpu_layers=gpu_layers)
     assert (names, model.shards[0].backend) == (["cuda:1"] * (gpu_layers > 0), backend)
     np.testing.assert_allclose(model.logits(), expected("qwen3"), atol=5e-4)
+
+
+def test_mps_needs_no_backend_flag_and_is_planned_as_shared_memory(monkeypatch):
+    """Torch is told that it has a Metal GPU, and the CPU does that GPU's work."""
+    on_cpu, names = torch_ops.TorchOps, []
+    for name in "is_built", "is_available":
+        monkeypatch.setattr(torch.backends.mps, name, lambda: True)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 8 * GIB)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 0)
+    monkeypatch.setattr(torch_ops, "TorchOps", lambda name, t: names.append(name) or on_cpu())
+    asked = {"temp": 0, "ignore_eos": True, "max_tokens": 1}
+    with Ring(saved("qwen3"), device="mps", threads=1) as ring:
+        assert ring.generate(TOKENS, **asked).tokens == [expected("qwen3")[-1].argmax()]
+        assert (set(names), ring.ranks()[0].backend) == ({"mps"}, "torch")
+    assert gpus.gpu_of(ring.params).info.shares_memory

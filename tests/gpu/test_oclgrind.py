@@ -18,7 +18,7 @@ from pipeline.kernels.gpu.experts import Routed
 from pipeline.kernels.gpu.ops import GpuOps
 from pipeline.kernels.gpu.products import Types
 from pipeline.kernels.gpu.recurrent import ScanKind
-from tests.kernels.test_foreign_isas import need
+from tests.gpu.tools import require
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ WORK = {
 
 
 def findings(tmp_path, work, *mistake):
-    need(shutil.which("oclgrind"), "needs Oclgrind")
+    require(shutil.which("oclgrind"), "needs Oclgrind")
     log = tmp_path / "log"
     flags = ["--data-races", "--uninitialized", "--check-api", "--max-errors", "5", "--log", log]
     done = subprocess.run(

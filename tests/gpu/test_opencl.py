@@ -81,6 +81,30 @@ def test_a_check_is_made_once_for_a_device_driver_and_release(pocl, monkeypatch,
     assert checks(pocl.info)
 
 
+def test_a_second_start_loads_the_binary_that_the_first_saved(pocl, monkeypatch, tmp_path):
+    import pyopencl
+
+    monkeypatch.setenv("PIPELINE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(opencl, "_POCL", "a driver with a cache of its own")
+    program, from_source, x = pyopencl.Program, [], normal(3, 5)
+
+    def noting(context, first, *more):
+        from_source.append(isinstance(first, str))
+        return program(context, first, *more)
+
+    def start():
+        ops = GpuOps(opencl.open_device(int(pocl.info.name.partition(":")[2])), checked=False)
+        assert (ops.download(ops.select(ops.upload(x), [2, 0])) == x[[2, 0]]).all()
+
+    monkeypatch.setattr(pyopencl, "Program", noting)
+    start()
+    start()
+    (saved,) = tmp_path.rglob("gpu-kernels/*")
+    saved.write_bytes(saved.read_bytes()[:-1])
+    start()
+    assert from_source == [True, False, True]
+
+
 def test_weights_keep_their_stored_size(pocl):
     ops = GpuOps(pocl, checked=False)
     for need in every_need():

@@ -22,7 +22,7 @@ def ops():
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(matrices, "PIECE_WEIGHTS", 7 * 512)
+    monkeypatch.setattr("pipeline.kernels.interface.base._PIECE_VALUES", 7 * 512)
     monkeypatch.setattr(matrices, "CPU_SLAB_WEIGHTS", 5 * 512)
 
 

@@ -39,15 +39,18 @@ class AttentionKind(NamedTuple):
 
 @cache
 def _kernel(name: str, cache_type: str, latent: bool, queries: int = 0, dim: int = 0) -> Variant:
-    label = f"{cache_type}{', latent' * latent}" + f", {queries} queries" * bool(queries)
+    label = (
+        cache_type + (", latent" if latent else "") + (f", {queries} queries" if queries else "")
+    )
     shape = {"QUERIES": queries, "DIM": dim} if queries else {}
     file = "cache.h" if name == "write_cache" else "attention.h"
-    return variant(
-        file, name, label, CACHE=f"CACHE_{cache_type.upper()}", LATENT=int(latent), **shape
-    )
+    layout = f"CACHE_{cache_type.upper()}"
+    return variant(file, name, label, CACHE=layout, LATENT=int(latent), **shape)
 
 
 class PagePool(Pool):
+    """One layer's KV pages on a GPU."""
+
     def __init__(self, device: Device, spec: AttentionSpec, moved: Callable[[], None]) -> None:
         plain = spec._replace(q_norm=None, k_norm=None, sinks=None)
         self.spec = spec
@@ -70,6 +73,8 @@ class PagePool(Pool):
 
 
 class GpuAttention(GpuProducts, GpuSteps):
+    """The GPU's attention ops: one paged kernel for a whole batch."""
+
     def page_pool(self, spec: AttentionSpec) -> PagePool:
         pool = PagePool(self.device, spec, self._forget_steps)
         self._check(AttentionKind.of(spec))

@@ -18,7 +18,7 @@ _NORMALISE = variant("rows.h", "normalise")
 _COPY_ROWS = variant("rows.h", "copy_rows")
 
 
-class Picks(NamedTuple):
+class RowIndex(NamedTuple):
     """Row numbers on the device: `length` of them, from `at` on."""
 
     numbers: Array
@@ -37,9 +37,9 @@ def norm_arguments(norm: Norm | None) -> tuple[Argument, float]:
 
 
 class GpuBase:
-    """Ops queue their kernels and return. Only a download waits.
+    """What all GPU ops share. An op queues its kernels and returns, and only a download waits.
 
-    `check` is given each need before its kernels first run, and raises if they are wrong.
+    `check` is given each need (see cases.py) before its kernels run, and raises if they are wrong.
     """
 
     backend = "gpu"
@@ -55,7 +55,7 @@ class GpuBase:
         self._lasting = self._results = Allocator(device)
         self._scratch = Allocator(device)
         self._recording: list[Launch] | None = None
-        self._pending: _AddNormed | None = None  # it can ride with the next norm of its result
+        self._pending: _AddNormed | None = None  # deferred, to fuse with the next norm
 
     def upload(self, values: Floats) -> Array:
         return self._upload(np.asarray(values, np.float32))
@@ -63,9 +63,9 @@ class GpuBase:
     def download(self, values: Array) -> Floats:
         return self._download(values).view(np.float32)
 
-    def select(self, x: Array, rows: Sequence[int] | Picks) -> Array:
+    def select(self, x: Array, rows: Sequence[int] | RowIndex) -> Array:
         width = x.size // max(len(x), 1)
-        if isinstance(rows, Picks):
+        if isinstance(rows, RowIndex):
             out, picks, at = self._results.array(rows.length, width), rows.numbers, rows.at
         else:
             if len(rows) and not 0 <= min(rows) <= max(rows) < len(x):

@@ -1,4 +1,7 @@
-"""Small seeded inputs that take each GPU kernel through all its paths, on any backend."""
+"""Small seeded inputs that take each GPU kernel through all its paths, on any backend.
+
+A need names a group of kernels that a model uses: a Types, Routed, AttentionKind or ScanKind.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -33,6 +36,8 @@ Results = list[NDArray[Any]]
 
 
 class Case(NamedTuple):
+    """One computation, whose results must be equal on the GPU's ops and the CPU's."""
+
     name: str
     run: Callable[[Ops], Results]
 
@@ -121,10 +126,8 @@ def _products(kinds: tuple[str, ...], tokens: int, ops: Ops) -> Results:
     gate, up, down = (random.matrix(kinds[i], columns, columns) for i in (0, -1, 0))
     activation = Activation(("silu", "gelu_tanh", "clamped")[min(tokens // 2, 2)], 1.5)
     x = random.array(tokens, columns)
-    return [
-        ops.download(summed),
-        ops.download(ops.gated_mlp(x, Mlp(gate, up, down, activation), None, x)),
-    ]
+    gated = ops.gated_mlp(x, Mlp(gate, up, down, activation), None, x)
+    return [ops.download(summed), ops.download(gated)]
 
 
 def _routes(ops: Ops) -> Results:
@@ -148,16 +151,13 @@ def _experts(kind: str, tokens: int, ops: Ops) -> Results:
         ops.fill(view, 0, one.read(0, width))
     mlps = [Mlp(views[i], views[i + 1], views[i + 2]) for i in range(0, len(views), 3)]
     biases = ExpertBiases(*(random.array(count, width) for _ in range(3)))
-    x, routes = (
-        random.array(tokens, width),
-        ops.route(random.array(tokens, count), Routing(count, 4)),
-    )
+    x = random.array(tokens, width)
+    routes = ops.route(random.array(tokens, count), Routing(count, 4))
     whole = ops.run_experts(x, ops.expert_set(mlps, biases), routes, random.array(tokens, width))
     mixture = ops.mixture(x, routes, range(2, 6))
     for wave in 1, 0:
-        mixture.add(
-            ops.expert_set([mlp if i % 2 == wave else None for i, mlp in enumerate(mlps)], biases)
-        )
+        held = [mlp if i % 2 == wave else None for i, mlp in enumerate(mlps)]
+        mixture.add(ops.expert_set(held, biases))
     return [ops.download(whole), ops.download(mixture.finish(random.array(tokens, width)))]
 
 
@@ -176,22 +176,18 @@ def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> R
         pages = []
         for page in range(-(-(start + count) // PAGE_TOKENS)):
             scale = 30 if cache_type == "q8_0" else 1
-            records["values"] = (
-                scale * random.numbers.standard_normal(records["values"].shape)
-            ).clip(-127, 127)
+            values = scale * random.numbers.standard_normal(records["values"].shape)
+            records["values"] = values.clip(-127, 127)
             records["scales"] = random.numbers.uniform(0.01, 0.05, records["scales"].shape)
             pages.append(pool.load(records.tobytes()) if page >= spec.first_page(start) else None)
         runs.append(Run(pages, start, count))
     [plan] = ops.plan([runs])
     rotation = random.array(tokens, (dim - latent) // 4 * 2 if spec.gated else dim - latent)
     if latent:
-        kinds = "Q8_0", "F16" if latent % 32 else "Q8_0"
-        absorbed = (
-            random.matrix(kinds[0], heads * latent, 32),
-            random.matrix(kinds[1], heads * 20, latent),
-        )
+        k_b = random.matrix("Q8_0", heads * latent, 32)
+        v_b = random.matrix("F16" if latent % 32 else "Q8_0", heads * 20, latent)
         q, kv = random.array(tokens, heads * (32 + dim - latent)), random.array(tokens, dim)
-        out = ops.attend_latent(q, kv, absorbed, spec, rotation, plan)
+        out = ops.attend_latent(q, kv, (k_b, v_b), spec, rotation, plan)
     else:
         qkv = random.array(tokens, (heads * (1 + spec.gated) + spec.cached_heads) * dim)
         out = ops.attend(qkv, spec, rotation, plan)

@@ -24,20 +24,19 @@ log = logging.getLogger(__name__)
 
 
 class Checker:
-    """Remembers on disk what passed, for this device, driver and release. `unchecked` makes ops."""
+    """Checks each need once for a device, driver and release, on the ops that `unchecked` makes."""
 
     def __init__(self, info: DeviceInfo, unchecked: "Callable[[], GpuOps]") -> None:
         self._info, self._unchecked = info, unchecked
         self._passed: set[tuple[type, object]] = set()
 
     def require(self, need: object) -> None:
-        """Raises KernelError. A need is one that `cases_for` takes."""
+        """Raises KernelError unless this need's kernels pass now, or have passed before."""
         if (type(need), need) in self._passed:
             return
         info = self._info
-        key = key_for(
-            info.name.partition(":")[0], info.identity, info.model, info.driver, _release(), need
-        )
+        host = info.name.partition(":")[0]
+        key = key_for(host, info.identity, info.model, info.driver, _release(), need)
         path = cache_folder("gpu-checks") / key
         if load_record(path) is None:
             log.debug("checking %s on %s", need, info.name)
@@ -49,7 +48,7 @@ class Checker:
 
 
 def compare(ops: "GpuOps", case: Case) -> None:
-    """Blames the kernels that the case is the first on these ops to launch, or else all of them."""
+    """Raises KernelError on a difference, naming the kernels that this case was first to launch."""
     cpu = NativeOps(1, usable_isas()[0])
     known = len(ops.launched)
     pairs = zip(case.run(ops), case.run(cpu), strict=True)
@@ -66,7 +65,7 @@ def compare(ops: "GpuOps", case: Case) -> None:
 
 @cache
 def _release() -> str:
-    """With the kernels' text, which can change in a checkout while the version stays."""
+    """The version, and a digest of the kernels, which a checkout can change within a version."""
     sources = sorted((files(__package__) / "src").iterdir(), key=lambda file: file.name)
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources))
     return f"{version('pipeline-run')} {digest.hexdigest()}"

@@ -136,9 +136,8 @@ class CudaDevice:
         except cu.CallError as error:
             raise DeviceError(f"Cannot open {self._title}: {error}") from None
         self._pinned = pinned
-        self._staging = np.ctypeslib.as_array(
-            (ctypes.c_uint8 * (2 * _STAGING_BYTES)).from_address(pinned)
-        )
+        staging = (ctypes.c_uint8 * (2 * _STAGING_BYTES)).from_address(pinned)
+        self._staging = np.ctypeslib.as_array(staging)
 
     def free_memory(self) -> int:
         free, total = c_size_t(), c_size_t()
@@ -266,7 +265,7 @@ class CudaDevice:
             raise DeviceError(f"{self._title} {cause}: {error}") from None
 
     def _is_lost(self) -> bool:
-        """An error that ruins the context comes back from every later call."""
+        """Whether the context is ruined, in which case every call returns an error."""
         try:
             with self._current():
                 self._driver.is_done("cuStreamQuery", self._stream)
@@ -313,7 +312,7 @@ class CudaDevice:
         self._call("cuLaunchKernel", function, *sizes, 0, stream, self._pointers, None)
 
     def _capture(self, launches: Sequence[Launch]) -> c_void_p:
-        """Relaxed, so that no thread is barred meanwhile from freeing memory on another device."""
+        """A new graph. The capture is relaxed, so threads may free memory on other devices."""
         graph = c_void_p()
         self._call("cuStreamBeginCapture", self._capture_stream, cu.CAPTURE_RELAXED)
         try:
@@ -328,6 +327,7 @@ class CudaDevice:
         return graph
 
     def _replay(self, executable: _Resource, kept: tuple[Launch, ...]) -> None:
+        """`kept` holds the graph's buffers for as long as the graph can run."""
         with self._lock, self._checked():
             self._queue("cuGraphLaunch", executable.handle)
 

@@ -64,7 +64,7 @@ class CallError(Exception):
 
 
 class Driver:
-    """Functions go by their names in the manual, without the suffix of a version."""
+    """NVIDIA's driver library. Functions go by their names in its manual, without `_v2`."""
 
     def __init__(self, path: str) -> None:
         try:

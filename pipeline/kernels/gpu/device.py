@@ -14,6 +14,8 @@ PATIENCE_S = 120.0  # a device that finishes nothing for this long is stuck
 
 
 class DeviceInfo(NamedTuple):
+    """What a host tells of a device without opening it."""
+
     name: str  # as --device takes it: cuda:0 or opencl:1
     model: str
     driver: str  # its version, and the compiler's if that is apart
@@ -37,13 +39,15 @@ class Variant(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """One run of a kernel."""
+
     kernel: Kernel
     groups: tuple[int, int]  # each is the kernel's THREADS threads; neither count is 0
     arguments: tuple[Argument, ...]
 
 
 class Device(Protocol):
-    """All work runs in the order of its calls. Only `read` and `wait` wait for it.
+    """An open GPU with one queue. Work runs in order, and only `read` and `wait` wait for it.
 
     Any thread may call, and `write` also while another thread launches. Every failure is a
     DeviceError that names the device and the cause. Once the device is lost or stuck, every later
@@ -74,7 +78,7 @@ class Device(Protocol):
     def zero(self, buffer: Buffer, offset: int, size: int) -> None: ...
 
     def compile(self, variant: Variant) -> Kernel:
-        """From the cache on disk, if it is there. KernelError if it does not compile."""
+        """The kernel, from the disk cache if it is there. KernelError if it does not compile."""
 
     def launch(self, launch: Launch) -> None: ...
 

@@ -27,12 +27,14 @@ _ROUTE, _SORT_USES, _SUM = (
 
 
 class Routed(NamedTuple):
-    """The need for the kernels round the experts' products."""
+    """The need for the kernels that route tokens and sum their experts' results."""
 
     weight_type: str = "Q8_0"  # of the experts with which they are checked
 
 
 class ExpertSet(NamedTuple):
+    """One layer's experts, as a table of where their matrices lie."""
+
     like: Mlp  # each matrix's `at` is its column in `places`
     places: Array
     biases: ExpertBiases
@@ -47,6 +49,8 @@ class _Chosen(NamedTuple):
 
 
 class GpuExperts(GpuProducts):
+    """The GPU's ops for mixtures of experts."""
+
     _can_route = False
 
     def prepare_experts(self, like: Matrix | StoredMatrix) -> None:
@@ -92,24 +96,17 @@ class GpuExperts(GpuProducts):
         first, places = next(iter(held.values())), np.full((len(experts), 3), -1, np.int32)
         self.prepare_experts(first.gate)
         for number, mlp in held.items():
-            if any(
-                a[:3] != b[:3] or a.memory is not b.memory
-                for a, b in zip(mlp[:3], first[:3], strict=True)
-            ):
-                raise ValueError("a layer's experts must be alike, and lie in one memory")
+            for own, usual in zip(mlp[:3], first[:3], strict=True):
+                if own._replace(at=usual.at) != usual:
+                    raise ValueError("a layer's experts must be alike, and lie in one memory")
             places[number] = [matrix.at for matrix in mlp[:3]]
         gate, up, down = (matrix._replace(at=column) for column, matrix in enumerate(first[:3]))
         if (gate.rows, gate.columns) != (up.rows, up.columns) or down.rows != gate.columns:
             raise ValueError("the matrices do not make an MLP")
-        require_sizes(
-            *(
-                (bias, len(experts) * m.rows)
-                for bias, m in zip(biases, (gate, up, down), strict=True)
-            )
-        )
-        return ExpertSet(
-            Mlp(gate, up, down, first.activation), self._upload(places), biases, frozenset(held)
-        )
+        for bias, matrix in zip(biases, (gate, up, down), strict=True):
+            require_sizes((bias, len(experts) * matrix.rows))
+        like = Mlp(gate, up, down, first.activation)
+        return ExpertSet(like, self._upload(places), biases, frozenset(held))
 
     def run_experts(
         self, x: Array, experts: ExpertSet, routes: Routes, add_to: Array, only: range | None = None
@@ -123,7 +120,7 @@ class GpuExperts(GpuProducts):
 
 
 class _Mixture:
-    """It keeps a term for each use, which is one token's choice of one expert."""
+    """A sum over experts in progress. It has a term for each use: a token's choice of an expert."""
 
     def __init__(self, ops: GpuExperts, x: Array, routes: Routes, only: range) -> None:
         self._ops, self._x, self._routes, self._only = ops, x, routes, only

@@ -34,8 +34,8 @@ class Array:
 
 
 class Allocator:
-    """Keeps the buffers of dropped arrays, by size. The queue runs in order, so one may be handed
-    out again while work on its last contents is still waiting."""
+    """A caching allocator, which keeps the buffers of dropped arrays by size. The queue runs in
+    order, so a buffer may be handed out again while work on its last contents is waiting."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -71,7 +71,7 @@ class Pool:
         self._count = 0
 
     def take(self) -> Slot:
-        """It holds zeros, or what its last owner left."""
+        """A free slot, which holds zeros or what its last owner left."""
         if not self.free:
             self._grow()
         slot = Slot(self.free.pop())

@@ -24,6 +24,8 @@ _LIBRARIES = (  # in the package `nvidia`: versions 12 and 13, on Linux and then
 
 
 class Compiled(NamedTuple):
+    """What NVRTC makes of one kernel."""
+
     cubin: bytes  # empty for a virtual architecture
     ptx: bytes  # with a zero after it
     log: str
@@ -89,7 +91,7 @@ class Compiler(NamedTuple):
     target: str
 
     def image(self, variant: Variant) -> bytes:
-        """From the cache on disk, if it is there."""
+        """What the driver loads, from the disk cache if it is there."""
         key = key_for(_source(variant), _EXACT, self.target, self.nvrtc.version)
         path = cache_folder("kernels") / key
         image = load_record(path)
@@ -101,7 +103,7 @@ class Compiler(NamedTuple):
 
 
 def installed() -> list[Nvrtc]:
-    """The newest first."""
+    """The versions of NVRTC that are installed, the newest first."""
     package = find_spec("nvidia")
     folders = (package and package.submodule_search_locations) or ()
     paths = [Path(folder, library) for folder in folders for library in _LIBRARIES]

@@ -25,6 +25,7 @@ from .device import DeviceInfo, Launch, Variant, read_source, source_of
 _QUEUED_BYTES = 64 << 20  # of writes, each of which keeps a copy of its data until it is done
 _QUEUED_COMMANDS = 4096
 _GROUP_THREADS = 256
+_POCL = "Portable Computing Language"
 
 
 def _pyopencl() -> Any:
@@ -90,6 +91,8 @@ class _Kernel(NamedTuple):
 
 
 class OpenClDevice:
+    """One in-order queue on an OpenCL device. The Device protocol describes its methods."""
+
     def __init__(self, info: DeviceInfo, found: Any) -> None:
         self.info, self._device = info, found
         cl = self._cl = _pyopencl()
@@ -104,6 +107,10 @@ class OpenClDevice:
         self._options = ["-cl-std=CL1.2", "-w"]  # some compilers count their warnings on stderr
         if found.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        # PoCL has a cache of its own, and compiles a program again when asked for its binary.
+        self._saves_binaries = found.platform.name != _POCL
+        if found.platform.name == _POCL and info.is_cpu:
+            self._options.append("-DNO_UNROLLING")
         with self._calling():
             self._context = cl.Context([found])
             self._queue = cl.CommandQueue(self._context)
@@ -129,20 +136,13 @@ class OpenClDevice:
         return buffer
 
     def write(self, buffer: _Buffer, offset: int, data: Bytes) -> None:
-        self._enqueue(
-            self._cl.enqueue_copy,
-            buffer.memory,
-            data.copy(),
-            dst_offset=offset,
-            is_blocking=False,
-            held=len(data),
-        )
+        place = {"dst_offset": offset, "is_blocking": False}
+        self._enqueue(self._cl.enqueue_copy, buffer.memory, data.copy(), held=len(data), **place)
 
     def read(self, buffer: _Buffer, offset: int, size: int) -> Bytes:
         out = np.empty(size, np.uint8)
-        self._enqueue(
-            self._cl.enqueue_copy, out, buffer.memory, src_offset=offset, is_blocking=False
-        )
+        place = {"src_offset": offset, "is_blocking": False}
+        self._enqueue(self._cl.enqueue_copy, out, buffer.memory, **place)
         self.wait()
         return out
 
@@ -156,9 +156,8 @@ class OpenClDevice:
     def compile(self, variant: Variant) -> _Kernel:
         if variant not in self._kernels:
             program = self._build(variant)
-            self._kernels[variant] = _Kernel(
-                program, variant, self._cl.Kernel(program, variant.name)
-            )
+            instance = self._cl.Kernel(program, variant.name)
+            self._kernels[variant] = _Kernel(program, variant, instance)
         return self._kernels[variant]
 
     def launch(self, launch: Launch) -> None:
@@ -168,15 +167,7 @@ class OpenClDevice:
     def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """OpenCL has no graphs, but a kernel object keeps its arguments."""
         with self._calling():
-            ready = [
-                (
-                    _with_arguments(
-                        self._cl.Kernel(one.kernel.program, one.kernel.variant.name), one
-                    ),
-                    one,
-                )
-                for one in launches
-            ]
+            ready = [(_with_arguments(self._instance(one.kernel), one), one) for one in launches]
 
         def replay() -> None:
             for instance, launch in ready:
@@ -222,9 +213,12 @@ class OpenClDevice:
             raise KernelError(
                 f"the kernel {variant.label} does not compile for {self._name}: {error}"
             ) from None
-        if binary is None:
+        if binary is None and self._saves_binaries:
             save_record(path, program.binaries[0])
         return program
+
+    def _instance(self, kernel: _Kernel) -> Any:
+        return self._cl.Kernel(kernel.program, kernel.variant.name)
 
     def _start(self, instance: Any, launch: Launch) -> None:
         threads, (x, y) = launch.kernel.variant.threads, launch.groups

@@ -8,7 +8,7 @@ from .recurrent import GpuRecurrent
 
 
 class GpuOps(GpuAttention, GpuExperts, GpuRecurrent):
-    """Each kernel is compared with the CPU before its first use, unless `checked` is false."""
+    """The GPU backend. If `checked`, each kernel is compared with the CPU before its first use."""
 
     def __init__(self, device: Device, checked: bool = True) -> None:
         check = Checker(device.info, lambda: GpuOps(device, checked=False)).require

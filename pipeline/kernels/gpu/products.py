@@ -31,11 +31,15 @@ _NARROW, _WIDE = Tile(32, 32), Tile(128, 64)
 
 
 class Memory(NamedTuple):
+    """A device buffer for weights."""
+
     buffer: Buffer
     size: int
 
 
 class Matrix(NamedTuple):
+    """A weight's place in a device buffer, where it lies as src/weights.h says."""
+
     type: str
     rows: int
     columns: int
@@ -110,6 +114,8 @@ def _packer() -> object:
 
 
 class GpuProducts(GpuBase):
+    """The GPU's ops on weights: loading them, and multiplying by them."""
+
     def prepare(self, *stacks: Sequence[Matrix | StoredMatrix]) -> None:
         for stack in stacks:
             self._check(types_of(stack[:MAX_STACKED]))
@@ -135,11 +141,8 @@ class GpuProducts(GpuBase):
 
     def fill(self, matrix: Matrix, first: int, rows: Bytes) -> None:
         stop = first + len(rows)
-        if (
-            first % PANEL
-            or not 0 <= first <= stop <= matrix.rows
-            or (stop % PANEL and stop < matrix.rows)
-        ):
+        cuts_a_panel = first % PANEL or (stop % PANEL and stop < matrix.rows)
+        if cuts_a_panel or not 0 <= first <= stop <= matrix.rows:
             raise ValueError("the rows do not fit the matrix")
         kind, columns = matrix.type, matrix.columns
         panels = _native.gpu_panels(_packer(), kind, len(rows), columns, np.ascontiguousarray(rows))
@@ -153,10 +156,8 @@ class GpuProducts(GpuBase):
         if len(rows) and not 0 <= min(rows) <= max(rows) < matrix.rows:
             raise ValueError("no such row")
         self._check(types_of([matrix]))
-        numbers, out = (
-            self._upload(np.array(rows, np.int32)),
-            self._results.array(len(rows), matrix.columns),
-        )
+        numbers = self._upload(np.array(rows, np.int32))
+        out = self._results.array(len(rows), matrix.columns)
         self._launch(
             _take_rows(matrix.type),
             (len(rows), 1),
@@ -208,14 +209,15 @@ class GpuProducts(GpuBase):
     def _input(self, x: Array, matrices: Sequence[Matrix], norm: Norm | None = None) -> Input:
         if any(matrix.columns != x.shape[1] for matrix in matrices):
             raise ValueError("an array has the wrong size")
-        kinds = {matrix.type in FLOAT_TYPES for matrix in matrices}
+        wants_floats = any(matrix.type in FLOAT_TYPES for matrix in matrices)
+        wants_codes = any(matrix.type not in FLOAT_TYPES for matrix in matrices)
         if norm is None:
-            if False in kinds and x.quantised is None:
+            if wants_codes and x.quantised is None:
                 x.quantised = self._room_to_quantise(*x.shape)
                 self._normalise(x, None, None, x.quantised)
-            return Input(x.quantised, x if True in kinds else None, x.shape[1])
-        floats = self._results.array(*x.shape) if True in kinds else None
-        quantised = self._room_to_quantise(*x.shape) if False in kinds else None
+            return Input(x.quantised, x if wants_floats else None, x.shape[1])
+        floats = self._results.array(*x.shape) if wants_floats else None
+        quantised = self._room_to_quantise(*x.shape) if wants_codes else None
         self._normalise(x, norm, floats, quantised)
         return Input(quantised, floats, x.shape[1])
 
@@ -239,7 +241,9 @@ class GpuProducts(GpuBase):
         rows, each = tile or (32 if to.activation or columns <= 32 * BLOCK else PANEL, 1)
         if to.activation or to.heads > 1:
             own = stack[0].rows // to.heads
-            row_tiles = -(-(own + (PANEL - 1) * bool(to.heads > 1 and own % PANEL)) // rows)
+            if to.heads > 1 and own % PANEL:  # a head may start inside a panel
+                own += PANEL - 1
+            row_tiles = -(-own // rows)
         else:
             row_tiles = sum(-(-matrix.rows // rows) for matrix in stack)
         arguments: list[Argument] = []

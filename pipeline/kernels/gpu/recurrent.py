@@ -33,6 +33,8 @@ def _advance(key_dim: int) -> Variant:
 
 
 class ScanPool(Pool):
+    """One layer's recurrent states on a GPU."""
+
     def __init__(self, device: Device, spec: ScanSpec, moved: Callable[[], None]) -> None:
         super().__init__(device, spec.state_bytes, _POOL_STEP, moved)
         self.spec = spec
@@ -53,17 +55,15 @@ class ScanPool(Pool):
 
 
 class GpuRecurrent(GpuSteps):
+    """The GPU's ops for recurrent layers."""
+
     def scan_pool(self, spec: ScanSpec) -> ScanPool:
         self._check(ScanKind(spec.rule, spec.key_dim))
         return ScanPool(self.device, spec, self._forget_steps)
 
     def scan(self, rows: Array, spec: ScanSpec, plan: Plan) -> Array:
-        tokens, runs, heads, delta = (
-            plan.shape.tokens,
-            plan.shape.runs,
-            spec.heads,
-            spec.rule == "delta",
-        )
+        tokens, runs = plan.shape.tokens, plan.shape.runs
+        heads, delta = spec.heads, spec.rule == "delta"
         values, channels = heads * spec.value_dim, spec.channels
         require_sizes(
             *((rows, tokens * spec.row_width), (spec.conv, spec.taps * channels)),
@@ -85,7 +85,6 @@ class GpuRecurrent(GpuSteps):
         if delta:
             launch(_SET_LENGTHS, tokens, 16 * 2 * spec.key_heads)
         launch(_advance(spec.key_dim), runs, values, int(spec.tiled), buffer_of(spec.skip))
-        launch(
-            _FINISH, tokens, 16 * (heads if delta else spec.key_heads), *norm_arguments(spec.norm)
-        )
+        norms = heads if delta else spec.key_heads
+        launch(_FINISH, tokens, 16 * norms, *norm_arguments(spec.norm))
         return out

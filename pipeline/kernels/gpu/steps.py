@@ -13,7 +13,7 @@ from pipeline.kernels.interface import PAGE_TOKENS, Floats, Run
 from pipeline.kernels.interface.recurrent import ScanRun
 from pipeline.kernels.interface.step import Graphs, HostStep, Runs, Step
 
-from .base import GpuBase, Picks
+from .base import GpuBase, RowIndex
 from .device import Buffer, Launch
 from .memory import Array, Pool, power_of_two_for
 
@@ -23,7 +23,7 @@ _MOST_GRAPHS = 32  # for a stage
 
 
 class Shape(NamedTuple):
-    """All of a plan that launches depend on. The last two are rounded up, to change seldom."""
+    """A batch's sizes that launches depend on. The last two are rounded up, to change seldom."""
 
     tokens: int
     runs: int
@@ -91,6 +91,8 @@ class _Recorded:
 
 
 class GpuSteps(GpuBase):
+    """Runs a stage's step on a GPU, and replays small steps whose shape it has seen."""
+
     def plan(self, runs: Sequence[Runs]) -> list[Plan]:
         shape, numbers = _numbers(runs, ())
         return _plans(runs, shape, self._upload(numbers))
@@ -101,9 +103,9 @@ class GpuSteps(GpuBase):
         shape, numbers = _numbers(step.runs, step.keep or ())
         values = [np.asarray(part, np.float32) for part in (step.x, *step.rotations)]
         key = shape, None if step.keep is None else len(step.keep)
-        if graphs is None or shape.tokens > _MOST_TOKENS:
+        if shape.tokens > _MOST_TOKENS:
             graphs = None
-        elif (recorded := graphs.pop(key, None)) and recorded.launches:
+        if graphs is not None and (recorded := graphs.pop(key, None)) and recorded.launches:
             graphs[key] = recorded  # as the most recent
             for target, part in zip(recorded.inputs, (numbers, *values), strict=True):
                 self._write(target, part)
@@ -115,7 +117,7 @@ class GpuSteps(GpuBase):
         inputs = [self._upload(numbers), *map(self._upload, values)]
         keep = None
         if step.keep is not None:
-            keep = Picks(inputs[0], len(numbers) - len(step.keep), len(step.keep))
+            keep = RowIndex(inputs[0], len(numbers) - len(step.keep), len(step.keep))
         self._results, self._recording = self._scratch, None if graphs is None else []
         try:
             result = compute(Step(inputs[1], inputs[2:], _plans(step.runs, shape, inputs[0]), keep))

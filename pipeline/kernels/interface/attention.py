@@ -99,6 +99,8 @@ class PagePool(Protocol):
 
 
 class AttentionOps(Protocol):
+    """A backend's attention ops."""
+
     def page_pool(self, spec: AttentionSpec) -> PagePool: ...
 
     def attend(self, qkv: Array, spec: AttentionSpec, rotation: Array | None, plan: Plan) -> Array:

@@ -65,6 +65,8 @@ class Activation(NamedTuple):
 
 
 class Mlp(NamedTuple):
+    """A gated MLP: `down(activation(gate(x), up(x)))`."""
+
     gate: Matrix
     up: Matrix
     down: Matrix
@@ -72,6 +74,8 @@ class Mlp(NamedTuple):
 
 
 class BaseOps(Protocol):
+    """A backend's ops on arrays and weights."""
+
     @property
     def backend(self) -> str:
         """`native`, `gpu` or `torch`."""

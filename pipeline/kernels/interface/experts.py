@@ -16,7 +16,7 @@ MAX_USED = 64  # experts for one token, and groups
 
 
 class Routing(NamedTuple):
-    """Each token takes the `used` experts of highest merit, which is score plus `choice_bias`."""
+    """A router's rule: a token takes the `used` experts of most merit, score plus `choice_bias`."""
 
     experts: int
     used: int
@@ -29,14 +29,14 @@ class Routing(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """Both are `[tokens, used]`, and the backend's. A token's ids ascend."""
+    """Each token's experts, ascending, and their weights: the backend's `[tokens, used]` arrays."""
 
     ids: Any
     weights: Array
 
 
 class ExpertBiases(NamedTuple):
-    """Each is `[experts, rows]`."""
+    """The biases of a layer's experts. Each is `[experts, rows]`."""
 
     gate: Array | None = None
     up: Array | None = None
@@ -54,6 +54,8 @@ class Mixture(Protocol):
 
 
 class ExpertOps(Protocol):
+    """A backend's ops for mixtures of experts."""
+
     def prepare_experts(self, like: Matrix | StoredMatrix) -> None:
         """As `prepare`, for routing and for experts of this matrix's type."""
 

@@ -10,7 +10,7 @@ Places: TypeAlias = Sequence[Sequence[int]]  # for each matrix, a file's descrip
 
 
 class Outcome(IntEnum):
-    """Once a fill has any but the first, nothing writes to its matrices."""
+    """The state of a Fill. Once it is not FILLING, nothing writes to the matrices."""
 
     FILLING = 0
     FILLED = 1
@@ -19,7 +19,7 @@ class Outcome(IntEnum):
 
 
 class Fill(Protocol):
-    """Letting go of it drops it, and waits."""
+    """A read into matrices, in the background. Losing the last reference drops it, and waits."""
 
     def outcome(self) -> int: ...
 
@@ -33,7 +33,7 @@ class Fill(Protocol):
 
 
 class FileReader(Protocol):
-    """Cuts and orders its work as model/files/direct.py does."""
+    """Threads that fill matrices from files, with demands before prefetches."""
 
     def start(self, matrices: Sequence[Matrix], places: Places, prefetch: bool) -> Fill:
         """Each view's stored rows lie end to end at its place."""
@@ -45,5 +45,7 @@ class FileReader(Protocol):
 
 
 class FileOps(Protocol):
+    """A backend's op for reading weights from disk."""
+
     def file_reader(self, chunk: int, threads: int) -> FileReader | None:
         """`chunk` is a multiple of 4096."""

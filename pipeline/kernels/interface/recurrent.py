@@ -81,6 +81,8 @@ class ScanPool(Protocol):
 
 
 class RecurrentOps(Protocol):
+    """A backend's ops for recurrent layers."""
+
     def scan_pool(self, spec: ScanSpec) -> ScanPool: ...
 
     def scan(self, rows: Array, spec: ScanSpec, plan: Plan) -> Array:

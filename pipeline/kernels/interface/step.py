@@ -30,7 +30,7 @@ class Step(NamedTuple):
 
 
 class StepOps(BaseOps, Protocol):
-    """The bodies here serve any backend that runs each op as it is called."""
+    """A backend's ops for a whole step. The bodies here serve one that runs each op when called."""
 
     def plan(self, runs: Sequence[Runs]) -> list[Plan]:
         """Each layer's runs as `attend` and `scan` take them, made once for a batch."""

@@ -10,4 +10,4 @@ __all__ = ["NativeOps", "memory_bandwidth", "usable_isas"]
 
 
 class NativeOps(NativeAttention, NativeExperts, NativeFiles, NativeRecurrent):
-    pass
+    """The CPU backend."""

@@ -12,7 +12,7 @@ from .base import NativeBase
 
 
 class _PagePool(NamedTuple):
-    """Each page is an allocation of its own, so that the system gets back what is freed."""
+    """One layer's KV pages. Each is allocated alone, so the system gets back what is freed."""
 
     spec: AttentionSpec
 
@@ -34,6 +34,8 @@ class _PagePool(NamedTuple):
 
 
 class NativeAttention(NativeBase):
+    """The CPU's attention ops."""
+
     def page_pool(self, spec: AttentionSpec) -> _PagePool:
         return _PagePool(spec)
 

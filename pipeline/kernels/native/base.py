@@ -70,6 +70,8 @@ def grid_of(weight_type: str) -> bytes:
 
 
 class NativeBase(StepOps):
+    """The CPU's ops on arrays and weights, and the thread pool that all its ops share."""
+
     backend = "native"
     fill_rows = 16  # a panel
     chunk_tokens = 512
@@ -86,7 +88,7 @@ class NativeBase(StepOps):
         self._arena = _Arena()
 
     def prepare(self, *stacks: object) -> None:
-        """Its kernels were compiled with the package."""
+        """The C kernels were compiled with the package."""
 
     def upload(self, values: Floats) -> Floats:
         return np.array(values, np.float32, order="C")
@@ -121,9 +123,8 @@ class NativeBase(StepOps):
         return _Matrix(handle, rows, columns)
 
     def fill(self, matrix: _Matrix, first: int, rows: Bytes) -> None:
-        _native.load_rows(
-            self._context, matrix.handle, first, len(rows), np.ascontiguousarray(rows)
-        )
+        rows = np.ascontiguousarray(rows)
+        _native.load_rows(self._context, matrix.handle, first, len(rows), rows)
 
     def take_rows(self, matrix: _Matrix, rows: Sequence[int]) -> Floats:
         out = np.empty((len(rows), matrix.columns), np.float32)

@@ -14,8 +14,10 @@ from .base import NativeBase, handles_of
 
 
 class NativeExperts(NativeBase):
+    """The CPU's ops for mixtures of experts."""
+
     def prepare_experts(self, like: object) -> None:
-        """It has nothing to compile."""
+        """There is nothing to compile."""
 
     def route(self, logits: Floats, routing: Routing) -> Routes:
         shape = len(logits), routing.used
@@ -50,7 +52,7 @@ def _choices(routes: Routes, only: range | None) -> tuple[int, Any, Floats, int,
 
 
 class _Mixture:
-    """It begins with its first experts, whose types say how `x` is quantised."""
+    """A sum over experts in progress. The first experts added decide how `x` is quantised."""
 
     def __init__(self, context: object, x: Floats, routes: Routes, only: range | None) -> None:
         self._context, self._x, self._choices = context, x, _choices(routes, only)

@@ -42,5 +42,7 @@ class _FileReader:
 
 
 class NativeFiles(NativeBase):
+    """The CPU's op for reading weights from disk."""
+
     def file_reader(self, chunk: int, threads: int) -> _FileReader:
         return _FileReader(self._context, chunk, threads)

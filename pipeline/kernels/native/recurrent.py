@@ -60,6 +60,8 @@ class _ScanPool(NamedTuple):
 
 
 class NativeRecurrent(NativeBase):
+    """The CPU's ops for recurrent layers."""
+
     def scan_pool(self, spec: ScanSpec) -> _ScanPool:
         return _ScanPool(spec)
 

@@ -8,4 +8,4 @@ __all__ = ["TorchOps"]
 
 
 class TorchOps(TorchAttention, TorchExperts, TorchRecurrent):
-    pass
+    """The torch backend."""

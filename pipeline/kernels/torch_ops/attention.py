@@ -41,6 +41,8 @@ class _PagePool(NamedTuple):
 
 
 class TorchAttention(TorchBase):
+    """The attention ops in torch."""
+
     def page_pool(self, spec: AttentionSpec) -> _PagePool:
         return _PagePool(spec, self._device, self._on_this_thread)
 

@@ -15,7 +15,7 @@ from pipeline.kernels.interface.base import Activation, Mlp
 from pipeline.kernels.interface.step import StepOps
 
 from .devices import find_device, row_index, to_device, to_host
-from .matrices import TorchMatrix, bytes_for, plain_parts
+from .matrices import TorchMatrix, bytes_for, parts_of
 from .table_types import Tables
 
 
@@ -42,10 +42,14 @@ def _added(y: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
 
 
 class TorchBase(StepOps):
-    """Runs on `cpu`, `cuda`, `cuda:N` or `mps`. With `threads` None, torch's own count stands.
+    """The ops on arrays and weights in torch, on `cpu`, `cuda`, `cuda:N` or `mps`.
 
-    No op changes its arguments, apart from the pages given to `attend`.
+    With `threads` None, torch's own count stands. No op changes its arguments, apart from state.
     """
+
+    backend = "torch"
+    fill_rows = 16
+    chunk_tokens = 512
 
     def __init__(self, device: str = "cpu", threads: int | None = None) -> None:
         if threads is not None and threads < 1:
@@ -57,20 +61,8 @@ class TorchBase(StepOps):
         torch.set_float32_matmul_precision("highest")  # no TF32; torch keeps this per process
 
     @property
-    def backend(self) -> str:
-        return "torch"
-
-    @property
     def isa(self) -> str:
         return str(self._device)
-
-    @property
-    def fill_rows(self) -> int:
-        return 16
-
-    @property
-    def chunk_tokens(self) -> int:
-        return 512
 
     def prepare(self, *stacks: object) -> None:
         """Torch has its kernels already."""
@@ -98,16 +90,18 @@ class TorchBase(StepOps):
             return x.index_select(0, row_index(rows, len(x), self._device))
 
     def matrix(self, stored: StoredMatrix) -> TorchMatrix:
-        return self.matrix_in(stored, None, 0)
+        matrix = self.matrix_in(stored, None, 0)
+        for first, rows in stored.pieces(1):
+            self.fill(matrix, first, rows)
+        return matrix
 
     def matrix_bytes(self, stored: StoredMatrix) -> int:
-        return bytes_for(plain_parts(stored))
+        return bytes_for(parts_of(stored))
 
     def memory(self, size: int, now: bool = False) -> Tensor:
+        allocate = torch.zeros if now else torch.empty
         with self._on_this_thread():
-            return (torch.zeros if now else torch.empty)(
-                size, dtype=torch.uint8, device=self._device
-            )
+            return allocate(size, dtype=torch.uint8, device=self._device)
 
     def matrix_in(self, stored: StoredMatrix, memory: Tensor | None, offset: int) -> TorchMatrix:
         with self._on_this_thread():

@@ -31,6 +31,8 @@ class Groups(NamedTuple):
 
 
 class BlockType(NamedTuple):
+    """How one GGUF type's blocks are laid out and decoded."""
+
     weights: int  # in a block
     layout: Layout
     decode: Callable[[Fields, LookUp], Groups]

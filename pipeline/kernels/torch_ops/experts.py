@@ -24,8 +24,10 @@ class _ExpertSet(NamedTuple):
 
 
 class TorchExperts(TorchBase):
+    """The ops for mixtures of experts in torch."""
+
     def prepare_experts(self, like: object) -> None:
-        """It has nothing to compile."""
+        """There is nothing to compile."""
 
     def route(self, logits: Tensor, routing: Routing) -> Routes:
         with self._on_this_thread():
@@ -69,8 +71,8 @@ class TorchExperts(TorchBase):
 
 
 class _Mixture:
-    """Keeps a term for each token's use of each expert. That of one left out is -0.0, which
-    changes no sum."""
+    """A sum over experts in progress, with a term for each token's use of each expert. The term
+    of an expert that is left out is -0.0, which changes no sum."""
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from .devices import find_device
 
 
 class TorchHost:
-    """For `mps`, `cuda` or `cuda:N`."""
+    """Lists and opens torch's GPUs, for a --device of `mps`, `cuda` or `cuda:N`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -29,6 +29,8 @@ class TorchHost:
 
 
 class TorchGpu:
+    """One of torch's GPUs, as far as the planner asks about its memory."""
+
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
 
@@ -38,7 +40,7 @@ class TorchGpu:
         return int(torch.cuda.mem_get_info(self.info.name)[0])
 
     def allocated(self) -> int:
-        """With what torch keeps for its next tensors."""
+        """Bytes in tensors, and in torch's cache for its next ones."""
         if self.info.name == "mps":
             return int(torch.mps.driver_allocated_memory())
         return int(torch.cuda.memory_reserved(self.info.name))

@@ -1,7 +1,6 @@
 """Weights kept at exactly their stored size, and expanded to float32 a slab of rows at a time."""
 
 import math
-from collections.abc import Iterator
 from typing import TypeAlias
 
 import torch
@@ -21,15 +20,8 @@ Parts: TypeAlias = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # the tensors
 BLOCK_TYPES = LINEAR_TYPES | TABLE_TYPES
 _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
-PIECE_WEIGHTS = 1 << 21  # read from the file at a time
 CPU_SLAB_WEIGHTS = 1 << 18  # 1 MiB of float32, which is still in the cache when it is multiplied
-GPU_SLAB_WEIGHTS = 1 << 24  # 64 MiB: there the cost is in launching kernels
-
-
-def row_ranges(rows: int, columns: int, weights: int, unit: int = 1) -> Iterator[tuple[int, int]]:
-    """Cut rows into ranges of about `weights` weights that start at multiples of `unit`."""
-    step = max(1, weights // (columns * unit)) * unit
-    return ((start, min(start + step, rows)) for start in range(0, rows, step))
+GPU_SLAB_WEIGHTS = 1 << 24  # 64 MiB: on MPS, smaller slabs would cost more in launches
 
 
 def block_layout(stored: StoredMatrix) -> tuple[int, Layout]:
@@ -50,18 +42,6 @@ def block_layout(stored: StoredMatrix) -> tuple[int, Layout]:
     return stored.columns // weights, layout
 
 
-def split_fields(stored: StoredMatrix, rows: Bytes, device: torch.device) -> Fields:
-    """Stored rows, with each field apart and so aligned: `[rows, blocks, length]`."""
-    blocks, layout = block_layout(stored)
-    data = rows.reshape(len(rows), blocks, -1)
-    fields, offset = {}, 0
-    for name, (dtype, length) in layout.items():
-        end = offset + dtype.itemsize * length
-        fields[name] = to_device(data[..., offset:end], device).view(dtype)
-        offset = end
-    return fields
-
-
 def bytes_for(parts: Parts) -> int:
     sizes = (dtype.itemsize * math.prod(shape) for dtype, shape in parts.values())
     return sum(size + -size % MATRIX_ALIGNMENT for size in sizes)
@@ -79,35 +59,34 @@ def place(parts: Parts, device: torch.device, memory: Tensor | None) -> Fields:
     return tensors
 
 
-def plain_parts(stored: StoredMatrix) -> Parts:
+def parts_of(stored: StoredMatrix) -> Parts:
     blocks, layout = block_layout(stored)
     return {name: (dtype, (stored.rows, blocks, n)) for name, (dtype, n) in layout.items()}
 
 
 class TorchMatrix:
-    """A weight of any type. Its values equal gguf-py's, bit for bit.
+    """A weight of any type, in `memory` if that is given. Once filled, it equals gguf-py's values.
 
-    Given `memory`, it lies there and is yet to be filled.
+    Each field of its blocks is a tensor of its own, and so aligned: `[rows, blocks, length]`.
     """
 
     def __init__(
-        self,
-        stored: StoredMatrix,
-        device: torch.device,
-        look_up: LookUp,
-        memory: Tensor | None = None,
+        self, stored: StoredMatrix, device: torch.device, look_up: LookUp, memory: Tensor | None
     ) -> None:
         self.rows, self.columns = stored.rows, stored.columns
         self._stored, self._device, self._look_up = stored, device, look_up
-        self._slab_weights = CPU_SLAB_WEIGHTS if device.type == "cpu" else GPU_SLAB_WEIGHTS
-        self._fields = place(plain_parts(stored), device, memory)
-        if memory is None:
-            for start, stop in row_ranges(self.rows, self.columns, PIECE_WEIGHTS):
-                self.fill(start, stored.read(start, stop))
+        slab_weights = CPU_SLAB_WEIGHTS if device.type == "cpu" else GPU_SLAB_WEIGHTS
+        self._slab_rows = max(slab_weights // self.columns, 1)
+        self._fields = place(parts_of(stored), device, memory)
 
     def fill(self, first: int, rows: Bytes) -> None:
-        for name, piece in split_fields(self._stored, rows, self._device).items():
+        blocks, layout = block_layout(self._stored)
+        data, offset = rows.reshape(len(rows), blocks, -1), 0
+        for name, (dtype, length) in layout.items():
+            end = offset + dtype.itemsize * length
+            piece = to_device(data[..., offset:end], self._device).view(dtype)
             self._fields[name][first : first + len(rows)] = piece
+            offset = end
 
     def take(self, index: Tensor) -> Tensor:
         """float32 `[len(index), columns]`."""
@@ -116,9 +95,9 @@ class TorchMatrix:
     def multiply(self, x: Tensor) -> Tensor:
         """`x @ W.T`, in a new tensor."""
         y = x.new_empty((x.shape[0], self.rows))
-        for start, stop in row_ranges(self.rows, self.columns, self._slab_weights):
-            slab = self._expand({name: f[start:stop] for name, f in self._fields.items()})
-            y[:, start:stop] = x @ slab.T
+        for start in range(0, self.rows, self._slab_rows):
+            rows = slice(start, start + self._slab_rows)
+            y[:, rows] = x @ self._expand({name: f[rows] for name, f in self._fields.items()}).T
         return y
 
     def _expand(self, fields: Fields) -> Tensor:

@@ -21,6 +21,8 @@ _Q8_BLOCK = 32
 
 @dataclass(frozen=True, eq=False)
 class KVPage:
+    """The keys and values of PAGE_TOKENS positions of one layer."""
+
     values: Tensor  # [cached_heads, PAGE_TOKENS, head_dim]: the keys' heads, then the values'
     scales: Tensor | None  # q8_0 only: float32 [cached_heads, PAGE_TOKENS, blocks]
 

@@ -1,4 +1,4 @@
-"""The recurrent scans in torch, many tokens at a time so that a GPU has products to work on."""
+"""The recurrent scans in torch, a tile of tokens at a time."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -55,6 +55,8 @@ class _ScanPool(NamedTuple):
 
 
 class TorchRecurrent(TorchBase):
+    """The ops for recurrent layers in torch."""
+
     def scan_pool(self, spec: ScanSpec) -> _ScanPool:
         return _ScanPool(spec, self._on_this_thread)
 

@@ -10,15 +10,7 @@ from torch import Tensor
 
 from pipeline.kernels.interface import Floats
 
-from .blocks import (
-    BlockType,
-    Fields,
-    Groups,
-    LookUp,
-    centred,
-    runs_of,
-    unpack,
-)
+from .blocks import BlockType, Fields, Groups, LookUp, centred, runs_of, unpack
 from .devices import to_device
 
 _HALF = (torch.float16, 1)

@@ -16,11 +16,11 @@ from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 from typing import NamedTuple
 
-import pytest
 from filelock import FileLock
 
 from pipeline.kernels.gpu import cuda, cuda_driver, nvrtc
 from pipeline.system.cache import key_for
+from tests.gpu.tools import require
 
 SOURCES = Path(__file__).with_name("emulator")
 _CHECKS = "thread,alignment,bounds,shift-exponent,float-cast-overflow"
@@ -102,16 +102,15 @@ class Standin:
 
 
 def build(cache):
-    """The stand-ins, in a folder under `cache`. Skips the test where they cannot be built."""
-    if sys.platform != "linux" or not shutil.which("g++"):
-        pytest.skip("the emulated GPU needs Linux and g++")
+    """The stand-ins, in a folder under `cache`."""
+    require(sys.platform == "linux" and shutil.which("g++"), "the emulated GPU needs Linux and g++")
     try:
         headers = [
             distribution(f"nvidia-cuda-{name}-cu12").locate_file(f"nvidia/cuda_{name}/include")
             for name in ("runtime", "nvrtc")
         ]
     except PackageNotFoundError as error:
-        pytest.skip(str(error))
+        require(False, str(error))
     texts = [path.read_bytes() for path in [Path(__file__), *sorted(SOURCES.iterdir())]]
     folder = cache / key_for(texts, SOURCES)
     with FileLock(cache / "lock"):

@@ -18,6 +18,7 @@ from pipeline.kernels.gpu.cases import every_need
 from pipeline.kernels.gpu.device import variant
 from pipeline.kernels.gpu.products import Types
 from tests.gpu.cuda.variants import variants_for
+from tests.gpu.tools import require
 
 ARCHITECTURES = 60, 61, 75, 86, 90, 120
 HOT = "matvec", "matmul", "attend"
@@ -32,7 +33,7 @@ def versions():
     try:
         return nvrtc.installed()
     except InputError as error:
-        pytest.skip(str(error))
+        require(False, str(error))
 
 
 def faults_of(versions, kind, architecture):
@@ -56,8 +57,8 @@ def all_variants():
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_kernels_compile_exactly_and_without_spills(versions, architecture):
-    if not any(architecture in version.architectures for version in versions):
-        pytest.skip(f"no installed NVRTC knows sm_{architecture}")
+    known = any(architecture in version.architectures for version in versions)
+    require(known, f"no installed NVRTC knows sm_{architecture}")
     kinds = all_variants()
     if os.environ.get("PIPELINE_TEST_EVERY_ARCHITECTURE") != "1":
         by_name = sorted(kinds, key=lambda kind: (kind.name, dict(kind.macros).get("TOKENS")))

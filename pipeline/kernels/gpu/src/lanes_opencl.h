@@ -50,8 +50,12 @@ typedef uint4 Four;
 #define KERNEL __kernel __attribute__((reqd_work_group_size(THREADS, 1, 1))) void
 #define KERNEL_FOR(groups) KERNEL
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED_FOR _Pragma("unroll") for
 #define ROLLED_FOR _Pragma("unroll 1") for
+#ifdef NO_UNROLLING /* on a CPU, where PoCL takes several times as long to compile unrolled loops */
+#define UNROLLED_FOR ROLLED_FOR
+#else
+#define UNROLLED_FOR _Pragma("unroll") for
+#endif
 #define GLOBAL __global
 #define LOCAL __local
 #define SHARED __local __attribute__((aligned(16)))
