@@ -1,4 +1,4 @@
-"""--config: flags from a TOML file that all hosts can share. docs/config.md gives the rules."""
+"""--config: flags from a TOML file that all hosts can share. docs/cluster.md gives the rules."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""A file that describes machines, for pipeline-ctl plan. docs/planning.md gives the format."""
+"""A file that describes machines, for pipeline-ctl plan. docs/speed.md gives the format."""
 
 import difflib
 import json

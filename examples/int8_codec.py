@@ -1,4 +1,4 @@
-"""A codec: one byte a value, with a scale for each row. docs/codecs.md walks through it."""
+"""A codec: one byte a value, with a scale for each row. docs/extending.md walks through it."""
 
 import numpy as np
 

@@ -224,4 +224,4 @@ def test_the_examples_take_awkward_rows_and_refuse_a_cut_payload(datatype):
 
 def test_the_manual_quotes_the_example_as_it_is():
     code = EXAMPLES[0].read_text().partition("\n\n")[2]
-    assert code in (ROOT / "docs" / "codecs.md").read_text()
+    assert code in (ROOT / "docs" / "extending.md").read_text()

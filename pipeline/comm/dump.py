@@ -1,4 +1,4 @@
-"""--dump-folder: each activation that a rank sends or receives, as a file. See docs/tracing.md."""
+"""--dump-folder: each activation that a rank sends or receives, as a file. See docs/formats.md."""
 
 import contextlib
 import json

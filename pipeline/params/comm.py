@@ -13,7 +13,7 @@ class CommParams(Params):
 
     datatype: str = option(
         "f32", normal_form, "TYPE",
-        "what the ranks send: a datatype from the list below, or one for each link, as in "
+        "what the ranks send: a datatype that --help lists, or one for each link, as in "
         "rot4/f16/f32", "wire")
     sparse_percentage: float = option(
         50, number(1, 100), "P",

@@ -228,6 +228,6 @@ def test_bad_input_is_refused_before_a_rank_starts(tiny, text, monkeypatch, flag
 
 
 def test_the_manual_has_every_field_and_flag():
-    page = (ROOT / "docs" / "bench-codecs.md").read_text()
+    page = (ROOT / "docs" / "measuring.md").read_text()
     names = [f"`{item.name}`" for item in fields(Row)] + list(map(flag, CodecsParams.options()))
     assert [name for name in names if name not in page] == []

@@ -12,7 +12,7 @@ from cli.prima import refuse_prima_flags
 from pipeline import InputError
 from tests.processes import GREEDY, ROOT, free_peers
 
-MANUAL = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / "config.md").read_text(), re.S)[1]
+MANUAL = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / "cluster.md").read_text(), re.S)[1]
 
 
 @pytest.fixture
@@ -143,6 +143,7 @@ def test_primas_flags_print_a_command_that_parses(old, new):
 
 
 def test_the_manual_shows_what_a_prima_command_prints(launch):
-    page = (ROOT / "docs" / "prima.md").read_text()
-    command, printed = re.search(r"\$ pipeline-run (.*?)\n(.*?)```", page, re.S).groups()
+    page = (ROOT / "docs" / "cluster.md").read_text()
+    example = r"## Moving from prima.*?\$ pipeline-run (.*?)\n(.*?)```"
+    command, printed = re.search(example, page, re.S).groups()
     assert launch(*shlex.split(command)).ends(2).err == printed

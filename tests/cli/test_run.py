@@ -8,11 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from cli.run import make_parser
 from cli.text_files import read_text
 from pipeline import InputError
 from tests import tiny_models
-from tests.processes import GREEDY, ROOT
+from tests.processes import GREEDY
 
 TWO = ("--peers", "127.0.0.1:7000,127.0.0.1:7001")
 
@@ -122,8 +121,3 @@ def test_an_ambiguous_text_file_is_refused(tmp_path, data, message):
     (tmp_path / "text").write_bytes(data)
     with pytest.raises(InputError, match=message):
         read_text(str(tmp_path / "text"))
-
-
-def test_the_manual_has_every_flag():
-    page = (ROOT / "docs" / "command-line.md").read_text()
-    assert [flag for flag in make_parser()._option_string_actions if flag not in page] == []

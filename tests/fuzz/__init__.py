@@ -1,1 +1,1 @@
-"""Damaged input for every parser. docs/limits.md says what is covered."""
+"""Damaged input for every parser. scripts/sanitize runs it under the sanitizers."""

@@ -1,1 +1,1 @@
-"""Experts on a peer. docs/expert-peers.md describes it for users."""
+"""Experts on a peer. docs/memory.md describes it for users."""

@@ -1,4 +1,4 @@
-"""Choosing a ring's members, their order and their layers. docs/planning.md has the method."""
+"""Choosing a ring's members, their order and their layers. See docs/speed.md#the-split."""
 
 from .failures import DoesNotFit, Unreachable
 from .planner import Planner

@@ -1,6 +1,6 @@
 """ggml's block formats q8_0, q4_0 and q2_k as wire datatypes, for rows of any width and size.
 
-docs/datatypes.md gives the payloads. They are ggml's own bytes, but for a row's short last block
+docs/formats.md gives the payloads. They are ggml's own bytes, but for a row's short last block
 and for scales past float16's range.
 """
 

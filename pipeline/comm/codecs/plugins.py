@@ -121,7 +121,7 @@ def register_codec(
     options: Mapping[str, CodecOption] | None = None,
     stateful: bool = False,
 ) -> None:
-    """Add a wire datatype. docs/codecs.md walks through it.
+    """Add a wire datatype. docs/extending.md walks through it.
 
     `encode(x, context)` turns float32 `[rows, width]` into bytes, and `decode(payload, context)`
     turns them back.

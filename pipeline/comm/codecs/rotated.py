@@ -1,6 +1,6 @@
 """rot2, rot3, rot4 and rot6: outliers apart, and the rest rotated, trellis-coded, entropy-coded.
 
-docs/datatypes.md gives the method and the payload. The work is done by the C in ../csrc, or where
+docs/formats.md gives the payload. The work is done by the C in ../csrc, or where
 that was not built by rotated_twin.py, which makes the same bytes.
 """
 

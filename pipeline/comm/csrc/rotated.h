@@ -1,4 +1,4 @@
-/* The rotated codecs, a row at a time. docs/datatypes.md describes the method and the format, and
+/* The rotated codecs, a row at a time. docs/formats.md describes the format, and
  * rotated_twin.py must make the same bytes: every float operation has its place in a fixed order.
  */
 #pragma once

@@ -1,1 +1,1 @@
-"""Layers that do not fit in memory, read from disk for each batch. See docs/streaming.md."""
+"""Layers that do not fit in memory, read from disk for each batch. See docs/memory.md."""

@@ -71,7 +71,7 @@ def test_the_file_may_come_from_windows_or_from_describe(plan):
 
 
 def test_the_manuals_example_is_read(tmp_path):
-    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/planning.md").read_text(), re.S)[1]
+    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/speed.md").read_text(), re.S)[1]
     (tmp_path / "file").write_text(example)
     assert len(read_machines(str(tmp_path / "file"))[0]) == example.count("[[machine]]")
 
