@@ -30,7 +30,7 @@ from pipeline.engine.prompts import Prompt, Prompts
 from pipeline.engine.scheduling.scheduler import Request
 from pipeline.engine.speculative.choose import open_drafter
 from pipeline.errors import InputError, RingError
-from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.model.config import ModelConfig
 from pipeline.model.sampling_defaults import sampling_defaults
 from pipeline.model.tokenizer import Tokenizer, load_tokenizer
@@ -53,7 +53,12 @@ class Ring:
     or the first request. Any number of threads and tasks may then use it at once.
     """
 
-    def __init__(self, model: str | os.PathLike[str] | ContextParams, /, **options: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str] | ContextParams | Checkpoint, /, **options: Any
+    ) -> None:
+        opened = None
+        if isinstance(model, Checkpoint):  # one that has no files, such as a bench's random model
+            opened, model = model, model.name
         base = model.as_options() if isinstance(model, ContextParams) else {"model": model}
         if "comm" in options:
             base = {name: value for name, value in base.items() if name not in CommParams.options()}
@@ -67,7 +72,7 @@ class Ring:
             log.warning("--dump-folder stays empty, since a ring of one rank sends nothing")
         if params.dump_folder:
             check_folder(params.dump_folder)
-        self._checkpoint = open_checkpoint(params.model)
+        self._checkpoint = opened or open_checkpoint(params.model)
         config = self._checkpoint.config
         if not params.optimize:  # which may leave ranks out
             place_layers(config.layers, params.ranks)  # only to refuse too many now
