@@ -10,6 +10,7 @@ from . import (
     bench_speed,
     bench_streaming,
     bench_trace,
+    benches,
 )
 from .commands import command_parser, run_command
 from .flags import Parser
@@ -28,7 +29,7 @@ _EXAMPLES = """examples:
 def make_parser() -> Parser:
     commands = (
         *(bench_speed, bench_codecs, bench_experts, bench_combined, bench_plan),
-        *(bench_serve, bench_streaming, bench_hosts, bench_trace),
+        *(bench_serve, bench_streaming, bench_hosts, bench_trace, benches),
     )
     return command_parser("pipeline-bench", "Measure a ring.", _EXAMPLES, commands)
 

@@ -62,7 +62,7 @@ def _codecs(flags: argparse.Namespace) -> None:
         study = Study(params, options, text)
         try:
             with progress_line() as show:
-                study.run(lambda step: show(*step))
+                study.run(lambda step: show(step.description, step.passes_done, step.passes))
         except BaseException:
             if rows := study.rows():
                 log.warning("the study did not finish; these rows cover the windows that it did")

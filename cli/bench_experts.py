@@ -51,7 +51,7 @@ def _experts(flags: argparse.Namespace) -> None:
         check_plot_path(flags.plot, "--plot")
     text = None if flags.file is None else read_text(flags.file)
     with progress_line() as progress:
-        report = measure_experts(params, options, text, progress)
+        report = measure_experts(params, options, text, lambda a, b, c: progress(c, a, b))
     if flags.json:
         print(as_json(report))
     elif flags.csv:

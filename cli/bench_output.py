@@ -6,12 +6,14 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+
+    from pipeline.bench.output import Progress
 
 _WIDTH_IN_A_FILE = 200
 _SECONDS_BETWEEN_LOG_LINES = 5
@@ -25,18 +27,22 @@ def print_rich(renderable: "RenderableType") -> None:
 
 
 @contextlib.contextmanager
-def progress_line() -> Iterator[Callable[[int, int, str], None]]:
-    """Shows (done, total, what is next): in place on a terminal, and now and then in a log.
+def progress_line() -> Iterator["Progress"]:
+    """Shows each step on a line of its own, unless the steps are counted.
 
-    It is drawn only when called, since an animation would take time from what is being timed.
+    Counted steps share one line on a terminal, and appear now and then in a log. The line is
+    drawn only when called, since an animation would take time from what is being timed.
     """
     in_place = sys.stderr.isatty()
     last_logged = -math.inf
     since: tuple[int, float] | None = None  # from the second step, since the first one loads
 
-    def show(done: int, total: int, description: str) -> None:
+    def show(step: str, done: int = 0, total: int = 0) -> None:
         nonlocal last_logged, since
-        now, line = time.monotonic(), f"{100 * done // total:3d}% {description}"
+        if not total:
+            print(step, file=sys.stderr, flush=True)
+            return
+        now, line = time.monotonic(), f"{100 * done // total:3d}% {step}"
         if since:
             left = (now - since[1]) / max(done - since[0], 1) * (total - done)
             line += f" ({timedelta(seconds=round(left))} left)"

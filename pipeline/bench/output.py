@@ -1,15 +1,18 @@
-"""What the benches share in showing results: tables, CSV, and files that are replaced whole."""
+"""What every bench gives: progress, and a report that can be shown as tables, JSON or CSV."""
 
 import csv
 import io
+import json
 import os
 import stat
 import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rich import box
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -28,6 +31,40 @@ PLOT_STYLE: Any = {
     "axes.edgecolor": "#777777",
     "grid.color": "#e6e6e6",
 }
+
+
+class Progress(Protocol):
+    """Takes what a bench is about to do and, if it knows, how many of its steps are done."""
+
+    def __call__(self, step: str, done: int = 0, total: int = 0, /) -> None: ...
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a bench measured. A subclass's fields are those of its JSON."""
+
+    def parts(self) -> Iterable[RenderableType]:
+        """The lines and tables that a terminal shows."""
+        raise NotImplementedError
+
+    def failure(self) -> str:
+        """Why the exit status is 1, if it is."""
+        return ""
+
+    def as_csv(self) -> str:
+        """Only for a bench that takes --csv."""
+        raise NotImplementedError
+
+    def plot(self, path: str) -> None:
+        """Only for a bench that takes --plot."""
+        raise NotImplementedError
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    def __rich__(self) -> Group:
+        """Lines become `Text`, so that brackets in them are not markup."""
+        return Group(*(Text(part) if isinstance(part, str) else part for part in self.parts()))
 
 
 def table(headers: Sequence[str], rows: Sequence[Sequence[str]], left: Collection[str]) -> Table:

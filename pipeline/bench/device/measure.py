@@ -1,0 +1,234 @@
+"""The stages of `pipeline-bench device`, each within its share of the time limit.
+
+Only child processes touch the device, and one that passes its deadline is killed. So neither a slow
+device, nor a kernel that hangs, nor a driver that crashes can keep the report from being written.
+"""
+
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from statistics import median
+from typing import Any, NamedTuple
+
+from pipeline.bench.output import Progress
+from pipeline.bench.params import DeviceParams
+from pipeline.bench.process import DeadlinePassed, Subprocess
+from pipeline.bench.workloads import DECODE, PREFILL
+from pipeline.errors import InputError, PipelineError
+from pipeline.kernels.gpu.attention import AttentionKind
+from pipeline.kernels.gpu.cases import cases_for, every_need
+from pipeline.kernels.gpu.check import compare
+from pipeline.kernels.gpu.device import Device
+from pipeline.kernels.gpu.experts import Routed
+from pipeline.kernels.gpu.ops import GpuOps
+from pipeline.kernels.gpu.products import Types
+from pipeline.kernels.gpu.recurrent import ScanKind
+from pipeline.kernels.gpus import auto_choices, gpu_of
+from pipeline.params import ContextParams
+from pipeline.system.free_memory import free_memory
+
+from .kernels import KernelCase, attention_spec, kernel_cases, time_copy, time_kernel
+from .models import growing_sizes, layers_that_fit, time_model
+from .random_model import LLAMA_2_7B, QWEN3_30B_A3B, ModelShape
+from .report import FAILED, MEASURED, PASSED, SKIPPED, DeviceReport, Item, ModelSpeed, Timing
+
+# The shares of the time limit by which these stages end. The models share the rest.
+_CHECKS_END, _KERNELS_END = 0.4, 0.58
+_PROCESS = "The process on the device"
+
+
+class Suite(NamedTuple):
+    """What is checked and timed."""
+
+    needs: tuple[object, ...] = tuple(every_need())  # beside those of the models
+    models: tuple[ModelShape, ...] = (LLAMA_2_7B, QWEN3_30B_A3B)
+    decode_tokens: int = 128
+    prompt_tokens: int = 512
+    depth: int = 4096  # cached positions, where attention alone is timed
+    working_set: int = 512 << 20  # bytes: twice the largest cache of any GPU
+
+
+def measure_device(
+    params: ContextParams, options: DeviceParams, progress: Progress, suite: Suite | None = None
+) -> Iterator[DeviceReport]:
+    """Yields the report after each stage, and when it is interrupted."""
+    bench = _DeviceBench(params, options.time_limit, progress, suite or Suite())
+    for stage in bench.stages():
+        try:
+            stage()
+        finally:
+            yield bench.report()
+    progress(f"The report is in {options.output}.")
+
+
+class _DeviceBench:
+    """One run of the bench. Making it opens the device, and refuses one that is not there."""
+
+    def __init__(
+        self, params: ContextParams, limit_s: float, progress: Progress, suite: Suite
+    ) -> None:
+        self._began, self._limit_s = time.monotonic(), limit_s
+        self._progress, self._suite = progress, suite
+        with Subprocess(_PROCESS) as process:
+            self._device = process.call(_describe, params, deadline=self._deadline(1))
+        self._params = replace(params, device=self._device["name"])
+        needs: list[object] = [
+            Types(("Q4_0",)),
+            Types(("Q6_K",)),
+            Types(("F32",)),
+            Routed("F32"),
+            Routed("Q4_0"),
+        ]
+        needs += [*(AttentionKind.of(attention_spec(model)) for model in suite.models)]
+        # Needs are tuples, so two of different kinds could be equal, but never their names.
+        self._needs = {_name_of(need): need for need in (*needs, *suite.needs)}
+        self._checks = {name: Item(name) for name in self._needs}
+        self._bandwidth = Timing("copy")
+        cases = kernel_cases(suite.models, suite.prompt_tokens, suite.depth)
+        self._kernels = [(case, Timing(case.name)) for case in cases]
+        self._speeds = {
+            model: {phase: ModelSpeed(f"{model.name} {phase}") for phase in (DECODE, PREFILL)}
+            for model in suite.models
+        }
+
+    def stages(self) -> Iterator[Callable[[], None]]:
+        """A stage that ends early leaves its time to the next, and at last to skipped checks."""
+        yield lambda: self._run_checks(self._deadline(_CHECKS_END))
+        yield lambda: self._time_kernels(self._deadline(_KERNELS_END))
+        yield self._time_models
+        yield lambda: self._run_checks(self._deadline(1))
+
+    def report(self) -> DeviceReport:
+        return DeviceReport(
+            release=version("pipeline-run"),
+            host=f"{platform.platform()}, Python {platform.python_version()}",
+            device=self._device,
+            time_limit_s=self._limit_s,
+            seconds=time.monotonic() - self._began,
+            checks=list(self._checks.values()),
+            bandwidth=self._bandwidth,
+            kernels=[timing for _, timing in self._kernels],
+            models=[speed for speeds in self._speeds.values() for speed in speeds.values()],
+        )
+
+    def _deadline(self, share: float) -> float:
+        return self._began + share * self._limit_s
+
+    def _run_checks(self, deadline: float) -> None:
+        with Subprocess(_PROCESS) as process:
+            for name, check in self._checks.items():
+                if check.status == SKIPPED:
+                    with self._attempt(check, deadline, PASSED):
+                        process.call(_check, self._params, self._needs[name], deadline=deadline)
+
+    def _time_kernels(self, deadline: float) -> None:
+        working_set = min(self._suite.working_set, self._device["free_memory"] // 4)
+        with Subprocess(_PROCESS) as process:
+            for case, timing in (None, self._bandwidth), *self._kernels:
+                if case and self._checks.get(_name_of(case.need), timing).status != PASSED:
+                    timing.reason = f"the check of {_name_of(case.need)} had not passed"
+                    continue
+                with self._attempt(timing, deadline):
+                    fields = process.call(_time, self._params, working_set, case, deadline=deadline)
+                    vars(timing).update(fields, seconds=median(fields["runs"]))
+                    timing.bytes_per_s = fields["bytes"] / median(fields["runs"]) or None
+                    timing.bandwidth_share = self._share(timing.bytes_per_s)
+
+    def _time_models(self) -> None:
+        for done, (model, speeds) in enumerate(self._speeds.items()):
+            now = time.monotonic()
+            deadline = now + (self._deadline(1) - now) / (len(self._speeds) - done)
+            most = layers_that_fit(model, self._device["free_memory"])
+            for speed in speeds.values():
+                speed.reason = "the device has no memory for one layer"
+            for layers in growing_sizes(1, most, deadline):
+                if not self._time_layers(model, layers, most, deadline):
+                    break
+
+    def _time_layers(self, model: ModelShape, layers: int, most: int, deadline: float) -> bool:
+        """Whether both phases were measured. Their figures replace those of fewer layers."""
+        tokens = {DECODE: self._suite.decode_tokens, PREFILL: self._suite.prompt_tokens}
+        ends = {DECODE: (time.monotonic() + 2 * deadline) / 3, PREFILL: deadline}
+        with Subprocess(_PROCESS) as process:
+            for phase, speed in self._speeds[model].items():
+                with self._attempt(speed, deadline, note=f", {layers} of {model.layers} layers"):
+                    run = self._params.device, model, layers, phase, tokens[phase], ends[phase]
+                    fields = process.call(time_model, *run, deadline=deadline)
+                    vars(speed).update(fields, tokens_per_s=median(fields["runs"]))
+                    if speed.tokens_per_s and speed.bytes_per_token:
+                        rate = speed.tokens_per_s * speed.bytes_per_token
+                        speed.bandwidth_share = self._share(rate)
+                    if layers < model.layers:
+                        short_of = "memory" if layers == most else "time"
+                        speed.cuts.insert(0, f"{layers} of {model.layers} layers, for {short_of}")
+        return all(speed.layers == layers for speed in self._speeds[model].values())
+
+    def _share(self, bytes_per_s: float | None) -> float | None:
+        bandwidth = self._bandwidth.bytes_per_s
+        return bytes_per_s / bandwidth if bytes_per_s and bandwidth else None
+
+    @contextmanager
+    def _attempt(
+        self, item: Item, deadline: float, success: str = MEASURED, note: str = ""
+    ) -> Iterator[None]:
+        """Notes in the item how the block ended. Running out of time undoes no earlier result."""
+        if time.monotonic() < deadline:
+            self._progress(f"{'Checking' if success == PASSED else 'Timing'} {item.name}{note}")
+        try:
+            yield
+        except DeadlinePassed as error:
+            if item.status == SKIPPED:
+                item.reason = str(error)
+        except PipelineError as error:
+            item.status, item.reason = FAILED, str(error)
+        else:
+            item.status, item.reason = success, ""
+
+
+def _name_of(need: object) -> str:
+    match need:
+        case Types(names):
+            return f"products of {' and '.join(names)}"
+        case Routed(kind):
+            return f"experts of {kind}"
+        case AttentionKind(cache, dim, latent, group):
+            return f"attention, {cache} cache, heads of {dim}, latent {latent}, groups of {group}"
+        case ScanKind():
+            return f"{need.rule} scan, keys of {need.key_dim}"
+    return str(need)
+
+
+# The rest runs in the child processes.
+
+
+def _open(params: ContextParams) -> Device:
+    if gpu := gpu_of(params):
+        return gpu.device
+    problem = auto_choices()[1] if params.device == "auto" else "--device cpu names none"
+    raise InputError(f"there is no GPU to measure: {problem or 'see pipeline-ctl devices'}")
+
+
+def _describe(params: ContextParams) -> dict[str, Any]:
+    """Without its identity, since the report is meant to be passed on."""
+    if params.uses_torch:
+        raise InputError(f"--device {params.device} runs the torch ops, and not our kernels")
+    device = _open(params)
+    limits = free_memory().values() if device.info.shares_memory else ()
+    about = device.info._asdict() | {"free_memory": min([device.free_memory(), *limits])}
+    del about["identity"]
+    return about
+
+
+def _check(params: ContextParams, need: object) -> None:
+    """The start-up check, whether or not it has passed here before."""
+    ops = GpuOps(_open(params), checked=False)
+    for case in cases_for(need):
+        compare(ops, case)
+
+
+def _time(params: ContextParams, working_set: int, case: KernelCase | None) -> dict[str, Any]:
+    device = _open(params)
+    return time_kernel(device, working_set, case) if case else time_copy(device, working_set)
