@@ -214,6 +214,19 @@ def test_side_files_are_never_taken_for_a_quant(hub, published, tmp_path):
     assert named.shards("output.weight") == ["mtp-m-Q8_0.gguf"]
 
 
+def test_a_mistyped_quant_leaves_the_cached_commit_in_use(hub, published, tmp_path):
+    folder = hub.repos["org/moving"] = tmp_path / "moving"
+    folder.mkdir()
+    shutil.copy(published / "gguf/tiny-BF16.gguf", folder)
+    start("org/moving:BF16")
+    (folder / "README.md").write_text("A new commit.")
+    with pytest.raises(InputError, match="has no Q9"):
+        open_checkpoint("org/moving:Q9")
+    hub.requests.clear()
+    start("org/moving:BF16")
+    assert hub.requests == []
+
+
 def test_no_network_is_explained(hub, unplug):
     unplug()
     with pytest.raises(InputError, match=r"^Cannot reach the hub for org/single .*local copy\.$"):

@@ -10,13 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.errors import InputError
-from pipeline.system.cache import (
-    cache_folder,
-    key_for,
-    load_record,
-    save_record,
-    write_atomically,
-)
+from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
 from . import hub_client
 from .blob import Blob, local_blob
@@ -33,24 +27,22 @@ logger = logging.getLogger(__name__)
 
 
 class HubRepo:
+    """The Source of a model that is named by its hub id. It downloads a file on first use."""
+
     def __init__(self, repo: str, commit: str) -> None:
         self.label = repo
         self.commit = commit
-        self._cache = hub_client.repo_cache(repo)
-        self._snapshot = self._cache / "snapshots" / commit
         self._record = cache_folder("listings") / key_for(repo, commit)
         self._listing = self._remembered_listing()
         self._probed_at: float | None = None
         self._outage: str | None = None
+        self._etags: dict[str, str] = {}
 
     @classmethod
     def cached(cls, repo: str) -> "HubRepo | None":
-        """The commit that earlier downloads used, ours or any other program's."""
-        try:
-            commit = (hub_client.repo_cache(repo) / "refs" / "main").read_text().strip()
-        except (OSError, ValueError):
-            return None
-        return cls(repo, commit) if _COMMIT.fullmatch(commit) else None
+        """The repository as earlier downloads left it, if there were any. It makes no request."""
+        commit = hub_client.cached_commit(repo)
+        return cls(repo, commit) if commit and _COMMIT.fullmatch(commit) else None
 
     @classmethod
     def latest(cls, repo: str) -> "HubRepo":
@@ -61,10 +53,6 @@ class HubRepo:
         source._probed_at = time.monotonic()
         source.listing()
         return source
-
-    def pin(self) -> None:
-        """Make this the commit that `cached` finds. A download by commit does not do that."""
-        write_atomically(self._cache / "refs" / "main", self.commit.encode())
 
     @property
     def is_listed(self) -> bool:
@@ -81,14 +69,12 @@ class HubRepo:
         return self._listing
 
     def files(self) -> Collection[str]:
-        if self._listing is not None:
-            return sorted(self._listing)
-        paths = (path for path in self._snapshot.rglob("*") if path.is_file())
-        return sorted(path.relative_to(self._snapshot).as_posix() for path in paths)
+        return sorted(self._listing or hub_client.cached_names(self.label, self.commit))
 
     def on_disk(self, filename: str) -> Path | None:
-        path = self._snapshot / filename
-        return path if stays_inside(filename) and path.is_file() else None
+        if not stays_inside(filename):
+            return None
+        return hub_client.cached_file(self.label, self.commit, filename)
 
     def fetch(self, filename: str) -> Path | None:
         if path := self.on_disk(filename):
@@ -116,8 +102,9 @@ class HubRepo:
     def sha256(self, filename: str) -> str | None:
         path, digest = self.on_disk(filename), None
         if path and (self._listing is None or _hides_digests(self._listing)):
-            # The shared cache links each large file to a blob that is named by its digest.
-            digest = path.readlink().name if path.is_symlink() else None
+            if filename not in self._etags:
+                self._etags = hub_client.cached_etags(self.label, self.commit)
+            digest = self._etags.get(filename)
         else:
             with suppress(HubUnreachable, KeyError):
                 digest = self.listing()[filename].sha256
@@ -143,12 +130,14 @@ class HubRepo:
         record = json.loads(load_record(self._record) or b"{}")
         listing: dict[str, HubFile] | None = {name: HubFile(*at) for name, at in record.items()}
         if not listing or _hides_digests(listing):
-            listing = hub_client.remembered_files(self.label, self.commit)
+            listing = hub_client.cached_listing(self.label, self.commit)
         return None if listing and _hides_digests(listing) else listing
 
     def _evidently_absent(self, filename: str) -> bool:
         """Whether a download that left no listing shows that the repository lacks a file."""
-        if (self._cache / ".no_exist" / self.commit / filename).exists():
+        if not stays_inside(filename):
+            return True
+        if hub_client.is_cached_as_absent(self.label, self.commit, filename):
             return True
         # Whoever loaded the tokenizer took all of its optional files that there were.
         optional = filename != "config.json" and not filename.endswith(_WEIGHT_FILES)

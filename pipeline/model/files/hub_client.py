@@ -1,10 +1,11 @@
-"""Every request to the Hugging Face hub, with the library's errors turned into advice.
+"""Every call of huggingface_hub, for the hub or its cache, with its errors turned into advice.
 
-huggingface_hub is imported only here and only on use: a local model never pays for it.
+The library is imported only here and only on use: a local model never pays for it.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,15 +19,74 @@ class HubUnreachable(InputError):
 
 
 class HubFile(NamedTuple):
+    """An entry of a repository's list of files."""
+
     size: int
     sha256: str | None  # the hub publishes it for large files only
 
 
-def repo_cache(repo: str) -> Path:
-    """The repository's folder in the cache that huggingface_hub and transformers share."""
-    from huggingface_hub import constants
+def cached_commit(repo: str) -> str | None:
+    """The commit that earlier downloads used, ours or any other program's."""
+    from huggingface_hub import resolve_revision
 
-    return Path(constants.HF_HUB_CACHE) / "--".join(["models", *repo.split("/")])
+    with suppress(Exception):  # nothing is cached, or the name is bad, which a request will explain
+        return resolve_revision(repo, local_files_only=True).resolved
+    return None
+
+
+def cached_file(repo: str, commit: str, filename: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(repo, filename, revision=commit)
+    return Path(found) if isinstance(found, str) else None
+
+
+def is_cached_as_absent(repo: str, commit: str, filename: str) -> bool:
+    """Whether the library once asked for the file, and was told that there is none."""
+    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+    return try_to_load_from_cache(repo, filename, revision=commit) is _CACHED_NO_EXIST
+
+
+def cached_names(repo: str, commit: str) -> list[str]:
+    """The files of a commit that have been downloaded."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:  # with every file ignored, a partial download counts as complete
+        folder = snapshot_download(
+            repo, revision=commit, local_files_only=True, ignore_patterns="*"
+        )
+    except errors.LocalEntryNotFoundError:
+        return []
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return [path.relative_to(folder).as_posix() for path in paths]
+
+
+def cached_etags(repo: str, commit: str) -> dict[str, str]:
+    """The hub's ETag of each downloaded file, by name. A large file's is its SHA-256."""
+    from huggingface_hub import scan_cache_dir
+
+    try:
+        repos = scan_cache_dir().repos
+    except OSError:  # some other repository's folder cannot be read
+        return {}
+    return {
+        file.file_path.relative_to(revision.snapshot_path).as_posix(): file.blob_path.name
+        for cached in repos
+        for revision in cached.revisions
+        if (cached.repo_id, revision.commit_hash) == (repo, commit)
+        for file in revision.files
+    }
+
+
+def pin_latest(repo: str) -> None:
+    """Have the library record the latest commit in its cache, where `cached_commit` finds it."""
+    from huggingface_hub import HfApi
+
+    api: Any = HfApi()
+    api.repo_info = partial(api.repo_info, timeout=_TIMEOUT_S)  # resolve_revision takes no timeout
+    with _explained(repo, repo):
+        api.resolve_revision(repo)
 
 
 def latest_commit(repo: str) -> str:
@@ -43,13 +103,13 @@ def list_files(repo: str, commit: str) -> dict[str, HubFile]:
         return _by_name(HfApi().list_repo_tree(repo, revision=commit, recursive=True))
 
 
-def remembered_files(repo: str, commit: str) -> dict[str, HubFile] | None:
-    """The listing that recent versions of huggingface_hub keep beside a download. No request."""
-    try:
-        from huggingface_hub import get_cached_repo_tree
+def cached_listing(repo: str, commit: str) -> dict[str, HubFile] | None:
+    """The list of files that the library keeps beside a whole download, if there is one."""
+    from huggingface_hub import errors, get_cached_repo_tree
 
+    try:
         return _by_name(get_cached_repo_tree(repo, revision=commit))
-    except Exception:  # an older library, or no listing
+    except errors.CachedRepoTreeNotFoundError:
         return None
 
 
@@ -62,7 +122,10 @@ def download(repo: str, commit: str, filename: str) -> Path:
 
 
 def read_remote(repo: str, commit: str, filename: str, start: int, stop: int) -> bytes:
-    """Bytes [start, stop) of a file on the hub."""
+    """Bytes [start, stop) of a file on the hub.
+
+    HfFileSystem would take a mirror's whole file for the range, and retry a failure at length.
+    """
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore
 
@@ -97,7 +160,7 @@ def _by_name(entries: Any) -> dict[str, HubFile]:
 
 @contextmanager
 def _explained(repo: str, wanted: str) -> Iterator[None]:
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     try:
         yield
@@ -114,7 +177,7 @@ def _explained(repo: str, wanted: str) -> Iterator[None]:
     except Exception as error:  # the library passes on whatever its HTTP and Xet clients raise
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise InputError(
-                f"Cannot save {wanted} in {repo_cache(repo)}: {error.strerror}. "
+                f"Cannot save {wanted} in {constants.HF_HUB_CACHE}: {error.strerror}. "
                 "Fix that, or point HF_HUB_CACHE at another folder."
             ) from error
         cause = error.__cause__ or error

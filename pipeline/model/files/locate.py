@@ -12,7 +12,7 @@ from .blob import local_blob, unreadable
 from .gguf_file import is_gguf, parse_gguf
 from .gguf_model import PART, first_part, open_gguf
 from .hub import HubRepo
-from .hub_client import HubUnreachable
+from .hub_client import HubUnreachable, pin_latest
 from .safetensors_file import is_safetensors
 from .safetensors_model import find_entry, open_safetensors
 from .source import Folder, Source
@@ -140,7 +140,7 @@ def _open_hub(repo: str, quant: str | None) -> Weights:
                 _choose(source, quant)  # the more useful of the two complaints
             raise
         source, entry = latest, _choose(latest, quant)
-        source.pin()
+        pin_latest(repo)  # only now, so that a mistyped quant does not outdate the cache
     if entry.lower().endswith(".gguf"):
         return open_gguf(source, entry)
     return open_safetensors(source, entry)
