@@ -19,7 +19,7 @@ from pipeline.model.experts import LocalStores, join, partial_sum, subtrees
 from pipeline.model.experts.prefetch import Prefetch
 from pipeline.model.files import aligned
 from pipeline.model.files.blob import extent_of
-from pipeline.model.files.direct import DirectReader
+from pipeline.model.files.disk_reader import DiskReader
 from pipeline.model.files.version import FileVersion
 from pipeline.model.loader import Loader
 from pipeline.model.shard import Backends, ModelShard
@@ -163,7 +163,7 @@ def test_partial_sums_of_stores_that_hold_a_part_join_exactly(wide, backend, cut
 
 
 def test_a_scan_reads_each_expert_once_in_file_order_and_spares_the_hot_ones(wide, monkeypatch):
-    layer, offsets, fill = one_layer(wide, expert_slots=8), [], DirectReader.fill_from
+    layer, offsets, fill = one_layer(wide, expert_slots=8), [], DiskReader.fill_from
 
     def watched(reader, ops, places, *rest):
         offsets.append(places[0][1])
@@ -174,7 +174,7 @@ def test_a_scan_reads_each_expert_once_in_file_order_and_spares_the_hot_ones(wid
         layer.run(*ids)
         return len(offsets)
 
-    monkeypatch.setattr(DirectReader, "fill_from", watched)
+    monkeypatch.setattr(DiskReader, "fill_from", watched)
     with closing(layer.stores):
         assert [reads([2, 9, 20]) for _ in range(3)] == [3, 0, 0]
         assert reads(*(sorted((3 * t + i) % 22 for i in range(3)) for t in range(64))) == 19

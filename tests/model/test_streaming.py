@@ -156,7 +156,7 @@ def test_a_failed_read_names_its_file_and_spoils_no_later_one(tmp_path, monkeypa
 
 def test_an_image_cut_short_is_read_from_the_model_instead(tiny, caplog):
     model = streamed(tiny, 0.5)
-    os.ftruncate(model.shards[0]._streamer._reads._images._file.fileno(), 4096)
+    os.ftruncate(model.shards[0]._streamer._source._images._file.fileno(), 4096)
     assert np.array_equal(model.logits(SHORT, chunk=5), Model(tiny).logits(SHORT))
     assert "comes from the model from now on" in caplog.text
 
@@ -188,7 +188,7 @@ def test_without_room_for_images_it_says_so_and_runs(tiny, tmp_path, monkeypatch
 def test_closing_leaves_no_file_open(tiny, tmp_path):
     (shard,) = streamed(tiny, 0.5, cache_dir=tmp_path).shards
     assert not any(path.is_file() for path in tmp_path.rglob("*"))
-    file = shard._streamer._reads._images._file
+    file = shard._streamer._source._images._file
     shard.close()
     assert file.closed
 

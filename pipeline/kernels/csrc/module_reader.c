@@ -1,4 +1,4 @@
-/* The module's reader of weights. */
+/* The Python functions of reader.h. */
 #include "module.h"
 #include "reader.h"
 
@@ -9,13 +9,12 @@ static int as_reader(PyObject *object, Reader **out) {
 }
 
 FUNCTION(reader) {
-    Context *c;
     int chunk, threads;
-    if (!PyArg_ParseTuple(args, "O&ii", as_context, &c, &chunk, &threads) ||
+    if (!PyArg_ParseTuple(args, "ii", &chunk, &threads) ||
         !require(chunk > 0 && chunk % 4096 == 0 && threads > 0, "no threads, or a bad chunk"))
         return NULL;
-    Reader *made = reader_new(c->kernels, (size_t)chunk, threads);
-    if (!made) return PyErr_Format(PyExc_OSError, "could not start %d threads", threads);
+    Reader *made = reader_new((size_t)chunk, threads);
+    if (!made) return PyErr_NoMemory();
     return PyCapsule_New(made, "reader", drop_reader);
 }
 
@@ -26,6 +25,27 @@ FUNCTION(stop_reader) {
     return finish(&none, RUN((reader_stop(r), true)));
 }
 
+FUNCTION(serve_reader) {
+    Reader *r;
+    int index;
+    int64_t ticket = -1;
+    if (!PyArg_ParseTuple(args, "O&i", as_reader, &r, &index) ||
+        !require(index >= 0 && index < reader_threads(r), "there is no such thread"))
+        return NULL;
+    RUN((ticket = reader_serve(r, index), true));
+    return PyLong_FromLongLong(ticket);
+}
+
+FUNCTION(end_piece) {
+    Reader *r;
+    int index, succeeded;
+    if (!PyArg_ParseTuple(args, "O&ip", as_reader, &r, &index, &succeeded) ||
+        !require(index >= 0 && index < reader_threads(r), "there is no such thread"))
+        return NULL;
+    reader_end_piece(r, index, succeeded);
+    Py_RETURN_NONE;
+}
+
 FUNCTION(totals_read) {
     Reader *r;
     if (!PyArg_ParseTuple(args, "O&", as_reader, &r)) return NULL;
@@ -34,7 +54,7 @@ FUNCTION(totals_read) {
 }
 
 typedef struct {
-    PyObject *owner; /* of the reader and the matrices */
+    PyObject *owner; /* of the reader, the context and the matrices */
     Reader *reader;
     Fill fill;
     Placement placements[];
@@ -44,6 +64,7 @@ static int as_fill(PyObject *object, OwnedFill **out) {
     return (*out = PyCapsule_GetPointer(object, "fill")) != NULL;
 }
 
+/* It waits with the GIL, so Python keeps a fill of its own pieces until that has an outcome. */
 static void free_fill(PyObject *capsule) {
     OwnedFill *owned = PyCapsule_GetPointer(capsule, "fill");
     if (owned->fill.outcome == FILLING) {
@@ -54,11 +75,37 @@ static void free_fill(PyObject *capsule) {
     PyMem_Free(owned);
 }
 
+/* Queues `owned`, whose fill is set, and gives it to Python. */
+static PyObject *start_owned(Reader *r, OwnedFill *owned, PyObject *args) {
+    PyObject *capsule = PyErr_Occurred() ? NULL : PyCapsule_New(owned, "fill", free_fill);
+    if (!capsule) {
+        PyMem_Free(owned);
+        return NULL;
+    }
+    owned->owner = Py_NewRef(args);
+    owned->reader = r;
+    fill_start(r, &owned->fill);
+    return capsule;
+}
+
+FUNCTION(start_pieces) {
+    Reader *r;
+    long long ticket;
+    int count, prefetch;
+    if (!PyArg_ParseTuple(args, "O&Lip", as_reader, &r, &ticket, &count, &prefetch)) return NULL;
+    OwnedFill *owned = PyMem_Calloc(1, sizeof *owned);
+    if (!owned) return PyErr_NoMemory();
+    owned->fill = (Fill){.prefetch = prefetch, .count = count, .ticket = ticket};
+    return start_owned(r, owned, args);
+}
+
 FUNCTION(start_fill) {
     Reader *r;
+    Context *c;
     PyObject *places;
     int prefetch;
-    if (!PyArg_ParseTuple(args, "O&O!p", as_reader, &r, &PyTuple_Type, &places, &prefetch))
+    if (!PyArg_ParseTuple(args, "O&O&O!p", as_reader, &r, as_context, &c, &PyTuple_Type, &places,
+                          &prefetch))
         return NULL;
     int count = token_count(places);
     OwnedFill *owned = PyMem_Calloc(1, sizeof *owned + sizeof(Placement) * count);
@@ -71,18 +118,8 @@ FUNCTION(start_fill) {
             require((p->offset = offset) >= 0, "the offset is negative");
         p->file = (File)file;
     }
-    PyObject *capsule = PyErr_Occurred() ? NULL : PyCapsule_New(owned, "fill", free_fill);
-    if (!capsule) {
-        PyMem_Free(owned);
-        return NULL;
-    }
-    owned->owner = Py_NewRef(args);
-    owned->reader = r;
-    owned->fill.prefetch = prefetch;
-    owned->fill.count = count;
-    owned->fill.placements = owned->placements;
-    fill_start(r, &owned->fill);
-    return capsule;
+    owned->fill = (Fill){prefetch, count, owned->placements, .kernels = c->kernels};
+    return start_owned(r, owned, args);
 }
 
 FUNCTION(fill_outcome) {
@@ -102,6 +139,7 @@ FUNCTION(hurry_fill) { return steer(args, fill_hurry); }
 FUNCTION(drop_fill) { return steer(args, fill_drop); }
 FUNCTION(await_fill) { return steer(args, fill_await); }
 
-PyMethodDef reader_functions[] = {ROW(reader),     ROW(stop_reader),  ROW(totals_read),
-                                  ROW(start_fill), ROW(fill_outcome), ROW(hurry_fill),
-                                  ROW(drop_fill),  ROW(await_fill),   {NULL, NULL, 0, NULL}};
+PyMethodDef reader_functions[] = {ROW(reader),       ROW(stop_reader),  ROW(serve_reader),
+                                  ROW(end_piece),    ROW(totals_read),  ROW(start_fill),
+                                  ROW(start_pieces), ROW(fill_outcome), ROW(hurry_fill),
+                                  ROW(drop_fill),    ROW(await_fill),   {NULL, NULL, 0, NULL}};

@@ -4,15 +4,15 @@
 
 enum { ALIGNMENT = 4096, MOST_SHARED_BYTES = 32 << 20 };
 
+/* What each thread has to itself. */
 typedef struct {
-    Reader *reader;
-    Thread thread;
+    Fill *fill;    /* whose piece it runs */
+    bool prefetch; /* whether that piece began as one */
     uint8_t *buffer, *own; /* its share of the reader's memory, until a piece outgrows that */
     size_t bytes;
-} Hand;
+} Worker;
 
 struct Reader {
-    const Kernels *kernels;
     size_t chunk;
     uint8_t *memory; /* on huge pages, a piece is one segment for the drive, and not dozens */
     Lock lock;
@@ -25,7 +25,7 @@ struct Reader {
     int reading, count;
     double reading_since;
     Totals totals;
-    Hand threads[];
+    Worker threads[];
 };
 
 static size_t aligned_up(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
@@ -36,7 +36,7 @@ static Fill *next_fill(const Reader *r) {
     return idle ? r->queues[true].first : NULL;
 }
 
-/* One thread, which wakes the next if work is left. */
+/* Wakes one thread, which wakes the next if work is left. */
 static void wake(Reader *r) {
     if (next_fill(r)) signal_one(&r->work);
 }
@@ -76,7 +76,7 @@ static int piece_rows(const Reader *r, const Matrix *m) {
 }
 
 /* NULL unless every byte arrived. */
-static const uint8_t *read_bytes(Hand *t, File file, int64_t offset, size_t bytes) {
+static const uint8_t *read_bytes(Reader *r, Worker *t, File file, int64_t offset, size_t bytes) {
     size_t lead = (size_t)(offset % ALIGNMENT), padded = aligned_up(lead + bytes);
     if (padded > t->bytes) {
         aligned_free(t->own);
@@ -85,7 +85,7 @@ static const uint8_t *read_bytes(Hand *t, File file, int64_t offset, size_t byte
         if (!t->own) return NULL;
     }
     for (size_t done = 0; done < lead + bytes;) {
-        size_t asked = padded - done < t->reader->chunk ? padded - done : t->reader->chunk;
+        size_t asked = padded - done < r->chunk ? padded - done : r->chunk;
         int64_t got = file_read(file, t->buffer + done, asked, offset - lead + done);
         if (got < 0 || ((size_t)got < asked && done + (size_t)got < lead + bytes)) return NULL;
         done += (size_t)got;
@@ -93,101 +93,117 @@ static const uint8_t *read_bytes(Hand *t, File file, int64_t offset, size_t byte
     return t->buffer + lead;
 }
 
-/* Takes the fill's next piece. The lock is held before and after. */
-static void run_piece(Hand *t, Fill *f) {
-    Reader *r = t->reader;
-    Placement p = f->placements[f->at];
-    int first = f->row, rows = least(piece_rows(r, p.matrix), p.matrix->rows - first);
-    size_t row_bytes = stored_row_bytes(p.matrix);
-    bool prefetch = f->prefetch;
-    if ((f->row += rows) == p.matrix->rows) {
-        f->row = 0;
-        if (++f->at == f->count) dequeue(r, f);
-    }
+/* The lock is held before, and not after. `f->at` is already past the piece. */
+static void begin_piece(Reader *r, Worker *t, Fill *f) {
+    if (!is_queued(f)) dequeue(r, f);
+    t->fill = f;
+    t->prefetch = f->prefetch;
     f->running++;
-    r->queues[prefetch].running++;
-    if (!r->reading++) r->reading_since = wall_seconds();
+    r->queues[f->prefetch].running++;
     bool more = next_fill(r);
     lock_give(&r->lock);
     if (more) signal_one(&r->work);
+}
 
-    const uint8_t *stored = read_bytes(t, p.file, p.offset + first * row_bytes, rows * row_bytes);
+/* The lock is held. */
+static void end_piece(Reader *r, Worker *t, bool succeeded) {
+    Fill *f = t->fill;
+    t->fill = NULL;
+    r->queues[t->prefetch].running--;
+    f->running--;
+    if (!succeeded && !f->trouble) f->trouble = FAILED;
+    if (f->trouble || !is_queued(f)) settle(r, f);
+}
+
+/* Reads and repacks the next rows of the fill's matrices. The lock is held before and after. */
+static void fill_rows(Reader *r, Worker *t, Fill *f) {
+    Placement p = f->placements[f->at];
+    int first = f->row, rows = least(piece_rows(r, p.matrix), p.matrix->rows - first);
+    size_t row_bytes = stored_row_bytes(p.matrix), bytes = rows * row_bytes;
+    if ((f->row += rows) == p.matrix->rows) {
+        f->row = 0;
+        f->at++;
+    }
+    if (!r->reading++) r->reading_since = wall_seconds();
+    begin_piece(r, t, f);
+
+    const uint8_t *stored = read_bytes(r, t, p.file, p.offset + first * row_bytes, bytes);
     lock_take(&r->lock);
     if (!--r->reading) r->totals.read_s += wall_seconds() - r->reading_since;
     lock_give(&r->lock);
     double began = thread_seconds();
-    if (stored) matrix_load(r->kernels, p.matrix, first, rows, stored);
+    if (stored) matrix_load(f->kernels, p.matrix, first, rows, stored);
     double spent = thread_seconds() - began;
 
     lock_take(&r->lock);
     r->totals.repack_s += spent;
-    r->totals.bytes += stored ? (int64_t)(rows * row_bytes) : 0;
-    r->queues[prefetch].running--;
-    f->running--;
-    if (!stored && !f->trouble) f->trouble = FAILED;
-    if (f->trouble || !is_queued(f)) settle(r, f);
+    r->totals.bytes += stored ? (int64_t)bytes : 0;
+    end_piece(r, t, stored != NULL);
 }
 
-static void serve(void *argument) {
-    Hand *t = argument;
-    Reader *r = t->reader;
+int64_t reader_serve(Reader *r, int thread) {
+    Worker *t = &r->threads[thread];
     lock_take(&r->lock);
     while (!r->stopping) {
-        Fill *fill = next_fill(r);
-        if (fill) run_piece(t, fill);
-        else signal_await(&r->work, &r->lock);
+        Fill *f = next_fill(r);
+        if (!f) signal_await(&r->work, &r->lock);
+        else if (f->placements) fill_rows(r, t, f);
+        else {
+            f->at++;
+            begin_piece(r, t, f);
+            return f->ticket;
+        }
     }
+    lock_give(&r->lock);
+    return -1;
+}
+
+void reader_end_piece(Reader *r, int thread, bool succeeded) {
+    lock_take(&r->lock);
+    if (r->threads[thread].fill) end_piece(r, &r->threads[thread], succeeded);
     lock_give(&r->lock);
 }
 
-Reader *reader_new(const Kernels *kernels, size_t chunk, int threads) {
+Reader *reader_new(size_t chunk, int threads) {
     size_t each = aligned_up(MOST_SHARED_BYTES / (size_t)threads);
     if (chunk < each) each = chunk;
-    size_t bytes = (each * threads + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
-    Reader *r = calloc(1, sizeof *r + sizeof(Hand) * threads);
+    Reader *r = calloc(1, sizeof *r + sizeof(Worker) * threads);
     if (!r) return NULL;
-    r->kernels = kernels;
+    r->memory = aligned_new(HUGE_PAGE, (each * threads + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE);
+    if (!r->memory) {
+        free(r);
+        return NULL;
+    }
     r->chunk = chunk;
+    r->count = threads;
+    for (int i = 0; i < threads; i++)
+        r->threads[i] = (Worker){.buffer = r->memory + each * i, .bytes = each};
     for (int i = 0; i < 2; i++) r->queues[i].end = &r->queues[i].first;
     lock_init(&r->lock);
     signal_init(&r->work);
     signal_init(&r->ended);
-    r->memory = aligned_new(HUGE_PAGE, bytes);
-    lock_take(&r->lock);
-    for (; r->memory && r->count < threads; r->count++) {
-        Hand *t = &r->threads[r->count];
-        *t = (Hand){.reader = r, .buffer = r->memory + each * r->count, .bytes = each};
-        if (!thread_start(&t->thread, serve, t)) break;
-    }
-    lock_give(&r->lock);
-    if (r->count == threads) return r;
-    reader_free(r);
-    return NULL;
+    return r;
 }
 
 void reader_stop(Reader *r) {
     lock_take(&r->lock);
-    bool stopped = r->stopping;
     r->stopping = true;
     for (int i = 0; i < 2; i++)
         while (r->queues[i].first) settle(r, r->queues[i].first);
     signal_all(&r->work);
     lock_give(&r->lock);
-    if (stopped) return;
-    for (int i = 0; i < r->count; i++) {
-        thread_join(&r->threads[i].thread);
-        aligned_free(r->threads[i].own);
-    }
-    aligned_free(r->memory);
 }
 
 void reader_free(Reader *r) {
-    reader_stop(r);
+    for (int i = 0; i < r->count; i++) aligned_free(r->threads[i].own);
+    aligned_free(r->memory);
     signal_free(&r->work);
     signal_free(&r->ended);
     lock_free(&r->lock);
     free(r);
 }
+
+int reader_threads(const Reader *r) { return r->count; }
 
 Totals reader_totals(Reader *r) {
     lock_take(&r->lock);

@@ -1,8 +1,8 @@
-/* Threads that read matrices from files and repack them, with no need of the GIL.
+/* The queue of all reads of streamed weights, behind kernels/read_queue.py.
  *
- * It is the fast path of model/files/direct.py, whose rules it keeps: pieces begin in order, and no
- * prefetch begins while a demand waits or runs, or takes over half of the threads. It never
- * retries.
+ * Pieces begin in order. No prefetch begins while a demand waits or runs, or takes over half of the
+ * threads. Native matrices are read and repacked here, with no need of the GIL and no retries. Any
+ * other piece is handed back to the thread that asked for work.
  */
 #pragma once
 
@@ -19,11 +19,13 @@ typedef struct {
 
 typedef enum { FILLING, FILLED, FAILED, DROPPED } Outcome;
 
-/* The caller zeroes it, sets the first three fields, and keeps it until it has an outcome. */
+/* One job. The caller zeroes it, sets the fields above `outcome`, and keeps it until it has one. */
 typedef struct Fill {
     bool prefetch;
-    int count;
-    const Placement *placements;
+    int count;                   /* of its placements, or else of the caller's own pieces */
+    const Placement *placements; /* NULL if the caller runs the pieces */
+    const Kernels *kernels;      /* for the placements */
+    int64_t ticket;              /* for the caller's pieces */
     _Atomic Outcome outcome;
     struct Fill *next;
     int at, row, running; /* the next piece, and how many have begun and not ended */
@@ -35,11 +37,16 @@ typedef struct {
     double read_s, repack_s;
 } Totals;
 
-Reader *reader_new(const Kernels *kernels, size_t chunk,
-                   int threads);  /* NULL if it lacks memory or threads */
-void reader_stop(Reader *reader); /* drops every fill, now and from now on */
-void reader_free(Reader *reader);
+Reader *reader_new(size_t chunk, int threads); /* NULL if it lacks memory */
+void reader_stop(Reader *reader);              /* drops every fill, now and from now on */
+void reader_free(Reader *reader);              /* once no thread serves it */
+int reader_threads(const Reader *reader);
 Totals reader_totals(Reader *reader);
+
+/* The work of one thread, by its number. Returns -1 once the reader has stopped, or else the ticket
+ * of a fill whose next piece the caller must run and then report with reader_end_piece. */
+int64_t reader_serve(Reader *reader, int thread);
+void reader_end_piece(Reader *reader, int thread, bool succeeded);
 
 void fill_start(Reader *reader, Fill *fill);
 void fill_hurry(Reader *reader, Fill *fill);

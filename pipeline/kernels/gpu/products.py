@@ -149,9 +149,6 @@ class GpuProducts(GpuBase):
         offset = matrix.at * MATRIX_ALIGNMENT + first // PANEL * panel_bytes(kind, columns)
         self.device.write(matrix.memory, offset, np.frombuffer(panels, np.uint8))
 
-    def file_reader(self, chunk: int, threads: int) -> None:
-        """Rows reach the device through `fill`."""
-
     def take_rows(self, matrix: Matrix, rows: Sequence[int]) -> Floats:
         if len(rows) and not 0 <= min(rows) <= max(rows) < matrix.rows:
             raise ValueError("no such row")

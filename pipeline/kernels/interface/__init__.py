@@ -16,7 +16,6 @@ from .base import (
     StoredMatrix,
 )
 from .experts import ExpertOps
-from .files import FileOps
 from .recurrent import RecurrentOps
 from .step import StepOps
 
@@ -40,5 +39,5 @@ __all__ = [
 ]
 
 
-class Ops(StepOps, AttentionOps, ExpertOps, FileOps, RecurrentOps, Protocol):
+class Ops(StepOps, AttentionOps, ExpertOps, RecurrentOps, Protocol):
     """A backend. Activations are `[tokens, width]`. One thread at a time may use an instance."""

@@ -3,11 +3,10 @@
 from .attention import NativeAttention
 from .base import memory_bandwidth, usable_isas
 from .experts import NativeExperts
-from .files import NativeFiles
 from .recurrent import NativeRecurrent
 
 __all__ = ["NativeOps", "memory_bandwidth", "usable_isas"]
 
 
-class NativeOps(NativeAttention, NativeExperts, NativeFiles, NativeRecurrent):
+class NativeOps(NativeAttention, NativeExperts, NativeRecurrent):
     """The CPU backend."""

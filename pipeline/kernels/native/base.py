@@ -87,6 +87,11 @@ class NativeBase(StepOps):
         self._context = _native.context(self.isa, threads)
         self._arena = _Arena()
 
+    @property
+    def context(self) -> object:
+        """The C's kernels and threads, for read_queue.py."""
+        return self._context
+
     def prepare(self, *stacks: object) -> None:
         """The C kernels were compiled with the package."""
 

@@ -113,9 +113,6 @@ class TorchBase(StepOps):
         with self._on_this_thread():
             matrix.fill(first, rows)
 
-    def file_reader(self, chunk: int, threads: int) -> None:
-        """Rows reach the device through `fill`."""
-
     def take_rows(self, matrix: TorchMatrix, rows: Sequence[int]) -> Floats:
         with self._on_this_thread():
             return to_host(matrix.take(row_index(rows, matrix.rows, self._device)).contiguous())

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from pipeline.errors import InputError
 from pipeline.model.config.feed_forward import ExpertsConfig
-from pipeline.model.files.direct import DirectReader
+from pipeline.model.files.disk_reader import DiskReader
 from pipeline.model.loader import Loader
 from pipeline.options import shown_size
 from pipeline.params import ContextParams
@@ -24,9 +24,10 @@ _LEAST_APART = 32  # slots. With fewer for any size of expert, all share slots o
 
 
 class LocalStores:
-    """A StoreMaker for one thread. `budget` is in bytes, and also covers the reader's buffers.
+    """Makes the ExpertStore of each of a rank's layers, and shares slots among the streamed ones.
 
-    It is not for the layers in `resident`, whose experts a plan has put on a GPU.
+    It is a StoreMaker, for one thread. `budget` is in bytes, and also covers the reader's buffers.
+    It does not bound the layers in `resident`, whose experts a plan has put on a GPU.
     Streamed experts take no memory and no thread until one runs, or `prepare`.
     """
 
@@ -34,7 +35,7 @@ class LocalStores:
         self, params: ContextParams, budget: int | None = None, resident: Collection[int] = ()
     ) -> None:
         self._resident = () if params.expert_cache or params.expert_slots else resident
-        self.reader = DirectReader(params.chunk_kb << 10, params.io_threads)
+        self.reader = DiskReader(params.chunk_kb << 10, params.io_threads)
         self.counts = Counts()
         self.prefetch = Prefetch(params.expert_prefetch)
         self._most_slots, self._cache = params.expert_slots, params.expert_cache
@@ -56,7 +57,7 @@ class LocalStores:
             return ResidentExperts(load, layer, config, held)
         self.release()
         store = self._stores[layer] = StreamedExperts(self, load, layer, config, held)
-        for stack in store.shelf.stored.stacks:
+        for stack in store.table.stored.stacks:
             self.reader.files.hold(load.checkpoint.files(stack.name))
         self._require_one_each()
         return store
@@ -85,7 +86,7 @@ class LocalStores:
         """Frees the slots. They are made again when an expert next runs."""
         if self._pools:
             for store in self._stores.values():
-                store.promised.clear()
+                store.prefetched.clear()
                 del store.slots
         while self._pools:
             self._pools.pop().close()
@@ -100,7 +101,7 @@ class LocalStores:
             self._make_pools(now=False)
         expected = self._last and self._last.following
         if expected and expected is not store:
-            expected.drop_promises()
+            expected.drop_prefetched()
         if expected is not store or (self._last and self._last.layer + 1 != store.layer):
             self._left_at = time.perf_counter()  # the time since may have been other ranks'
         self._last = store

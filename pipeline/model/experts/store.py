@@ -8,7 +8,7 @@ from pipeline.kernels.interface import Array, Matrix, StoredMatrix
 from pipeline.kernels.interface.base import Activation, Mlp
 from pipeline.kernels.interface.experts import ExpertBiases, Routes
 from pipeline.model.config.feed_forward import ExpertsConfig
-from pipeline.model.files.direct import rows_of
+from pipeline.model.files.disk_reader import rows_of
 from pipeline.model.files.tensor import row_bytes
 from pipeline.model.loader import Loader
 

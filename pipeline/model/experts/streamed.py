@@ -14,12 +14,12 @@ from pipeline.kernels.interface.base import Mlp
 from pipeline.kernels.interface.experts import Routes
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.files.blob import extent_of
-from pipeline.model.files.direct import DirectReader
+from pipeline.model.files.disk_reader import DiskReader
 from pipeline.model.loader import Loader
 from pipeline.system import watchdog
 
 from .prefetch import Prefetch
-from .slots import Shelf, Slots
+from .slots import ExpertTable, Slots
 from .store import StoredExperts
 
 _SCAN = 0.9  # a batch that needs this share of one layer's experts will need the next one's too
@@ -28,6 +28,8 @@ _WAVE_VALUES = 1 << 21  # of output, which takes scratch memory until the next w
 
 @dataclass
 class Counts:
+    """What a rank's streamed experts have needed, found in memory and waited for."""
+
     needed: int = 0  # experts, once for each batch
     hits: int = 0  # of those, in memory before anything asked for them
     prefetched: int = 0
@@ -38,7 +40,7 @@ class Counts:
 class Rank(Protocol):
     """What the streamed layers of a rank share."""
 
-    reader: DirectReader
+    reader: DiskReader
     counts: Counts
     prefetch: Prefetch
 
@@ -49,6 +51,8 @@ class Rank(Protocol):
 
 
 class StreamedExperts:
+    """The ExpertStore of one layer whose experts come from disk, through the rank's slots."""
+
     slots: Slots
 
     def __init__(
@@ -56,14 +60,14 @@ class StreamedExperts:
     ) -> None:
         self.ops, self.layer, self.used = load.ops, layer, config.used
         self.held = range(config.count) if held is None else held
-        self.shelf = Shelf(load.ops, rank.reader, StoredExperts(load, layer, config))
-        self.size = sum(self.shelf.sizes)  # of one expert in memory
+        self.table = ExpertTable(load.ops, rank.reader, StoredExperts(load, layer, config))
+        self.size = sum(self.table.sizes)  # of one expert in memory
         self.following: StreamedExperts | None = None
-        self.promised: dict[int, int] = {}  # expert -> slot, for those read ahead
+        self.prefetched: dict[int, int] = {}  # expert -> slot, for those read ahead
         self._rank = rank
         self._wave_uses = max(_WAVE_VALUES // load.config.hidden, 1)
         self._choose: Callable[[Array], Routes] | None = None
-        self._file_order = _file_order(self.shelf.stored, self.held)
+        self._file_order = _file_order(self.table.stored, self.held)
 
     def foresee(self, choose: Callable[[Array], Routes]) -> None:
         self._choose = choose
@@ -77,8 +81,8 @@ class StreamedExperts:
         if not needed:
             return add_to
         rank.enter(self)
-        self.shelf.count(uses, tokens)
-        self.slots.revalue(self.shelf)
+        self.table.count(uses, tokens)
+        self.slots.rescore(self.table)
         scanned = tokens > 1 and len(needed) >= _SCAN * len(self.held)
 
         def look_ahead() -> None:
@@ -101,21 +105,21 @@ class StreamedExperts:
             if not self._choose:
                 return
             likely = likely[self._uses(self._choose(x), None)[likely] > 0]
-        slots, shelf = self.slots, self.shelf
-        absent = likely[shelf.homes[likely] < 0].tolist()
+        slots, table = self.slots, self.table
+        absent = likely[table.slot_of[likely] < 0].tolist()
         for expert in absent[: min(slots.window(self.used), slots.count // 2)]:
-            if (slot := slots.fetch(shelf, expert, prefetch=True)) is None:
+            if (slot := slots.fetch(table, expert, prefetch=True)) is None:
                 break
-            self.promised[expert] = slot
+            self.prefetched[expert] = slot
             self._rank.counts.prefetched += 1
 
-    def drop_promises(self) -> None:
-        while self.promised:
-            self.slots.abandon(self.promised.popitem()[1])
+    def drop_prefetched(self) -> None:
+        while self.prefetched:
+            self.slots.abandon(self.prefetched.popitem()[1])
 
     def _uses(self, routes: Routes, only: range | None) -> NDArray[np.intp]:
         """How many tokens chose each expert."""
-        ids, count = self.ops.download_ids(routes).ravel(), self.shelf.stored.count
+        ids, count = self.ops.download_ids(routes).ravel(), self.table.stored.count
         if ids.size and not 0 <= ids.min() <= ids.max() < count:
             raise ValueError("a token's experts are out of range or out of order")
         uses = np.bincount(ids, minlength=count)
@@ -131,28 +135,28 @@ class StreamedExperts:
         look_ahead: Callable[[], None],
     ) -> None:
         """Passes each needed expert to `run` once, in waves of whichever have arrived."""
-        slots, shelf, counts = self.slots, self.shelf, self._rank.counts
-        coming = {e: self.promised.pop(e) for e in needed if e in self.promised}
-        self.drop_promises()
+        slots, table, counts = self.slots, self.table, self._rank.counts
+        coming = {e: self.prefetched.pop(e) for e in needed if e in self.prefetched}
+        self.drop_prefetched()
         for expert, slot in list(coming.items()):
             job = slots.job(slot)
             job.hurry()
             if job.done and not job.filled:  # it gets tries of its own, now that it is needed
                 slots.abandon(coming.pop(expert))
-        homes = shelf.homes.tolist()
-        hits = {e: homes[e] for e in needed if homes[e] >= 0 and e not in coming}
-        absent = deque(e for e in needed if homes[e] < 0)
+        slot_of = table.slot_of.tolist()
+        hits = {e: slot_of[e] for e in needed if slot_of[e] >= 0 and e not in coming}
+        absent = deque(e for e in needed if slot_of[e] < 0)
         slots.pin(list(hits.values()))
         counts.needed += len(needed)
         counts.hits += len(hits)
         counts.prefetch_hits += len(coming)
         window, looked = slots.window(self.used), False
-        most = window + len(coming) // 2  # or the drive would rest while those run
+        most = window + len(coming) // 2  # or the drive would idle while those run
         try:
             while hits or coming or absent:
                 watchdog.advance()
                 while absent and len(coming) < most:
-                    if (free := slots.fetch(shelf, absent[0])) is None:
+                    if (free := slots.fetch(table, absent[0])) is None:
                         break
                     coming[absent.popleft()] = free
                 if not absent and not looked and len(coming) <= window:
@@ -166,7 +170,7 @@ class StreamedExperts:
                 experts: list[Mlp | None] = [None] * len(uses)
                 for expert, slot in wave.items():
                     experts[expert] = slots.expert(slot)
-                run(self.ops.expert_set(experts, shelf.stored.biases))
+                run(self.ops.expert_set(experts, table.stored.biases))
                 slots.unpin([(hits if e in hits else coming).pop(e) for e in wave])
             if not looked:
                 look_ahead()

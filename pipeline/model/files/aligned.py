@@ -37,7 +37,10 @@ class Buffer:
 
 
 class AlignedFiles:
-    """Any threads may read at once. No single read is longer than `chunk` bytes."""
+    """Files that are kept open for direct I/O, and read with retries.
+
+    Any threads may read at once. No single read is longer than `chunk` bytes.
+    """
 
     def __init__(self, chunk: int) -> None:
         self.chunk = max(chunk - chunk % ALIGNMENT, ALIGNMENT)
@@ -52,7 +55,7 @@ class AlignedFiles:
             self._kept_open(path)
 
     def handle(self, extent: Extent) -> int | None:
-        """One that lasts until `close`. If there is none to be had, `read` may say why.
+        """A handle for the C, which lasts until `close`. If there is none, `read` may say why.
 
         What is read through it may be used only after `check`.
         """
@@ -77,7 +80,7 @@ class AlignedFiles:
         return self._open.get(path)
 
     def read(self, extent: Extent, buffer: Buffer) -> Bytes:
-        """A view of `buffer`. Only the padding after the extent may lie past the file's end."""
+        """The bytes, in `buffer`. Only the padding after the extent may lie past the file's end."""
         path, offset, size, _ = extent
         lead = offset % ALIGNMENT
         start, needed = offset - lead, lead + size
@@ -119,7 +122,7 @@ class AlignedFiles:
                 os.close(descriptor)
 
     def _descriptor(self, path: Path) -> tuple[int, bool]:
-        """And whether it stays open."""
+        """The file's descriptor, and whether it stays open."""
         if (descriptor := self._open.get(path)) is not None:
             return descriptor, True
         with self._lock:

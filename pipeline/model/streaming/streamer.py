@@ -19,7 +19,7 @@ from pipeline.system.memory import landing
 
 from .layout import Layout, lay_out, room_in
 from .pool import Pool
-from .reads import Reads, Streamed
+from .source import LayerSource, StreamedLayer
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,11 @@ _Matrices = dict[int, list[StoredMatrix]]  # by layer, without the routed expert
 
 
 class Streamer:
-    """Belongs to the computing thread. `views` are the matrices that are not to be loaded."""
+    """Streams those of a rank's matrices that a layout leaves on disk, through a pool of slots.
+
+    `views` has these matrices by name, for the loader to use in place of loading them. A streamer
+    belongs to the computing thread.
+    """
 
     def __init__(
         self, load: Loader, matrices: _Matrices, layout: Layout, params: ContextParams
@@ -39,30 +43,30 @@ class Streamer:
         self._pool_bytes = self._slots * size
         self._images = params.layer_images == "on" and ops.backend == "native"
         memory = (landing if self._images else ops.memory)(self._pool_bytes)
-        self._parts: list[Streamed] = []
+        self._parts: list[StreamedLayer] = []
         for index, (layer, picks) in enumerate(chosen):
             start, used, views = index % self._slots * size, 0, []
             for stored in (matrices[layer][pick] for pick in picks):
                 views.append((stored, ops.matrix_in(stored, memory, start + used)))
                 used += ops.matrix_bytes(stored)
             slot = memory[start : start + size] if self._images else None
-            self._parts.append(Streamed(layer, slot, _aligned(used), views))
+            self._parts.append(StreamedLayer(layer, slot, _aligned(used), views))
         self.views = {stored.name: view for part in self._parts for stored, view in part.matrices}
         self._params = params
-        self._reads = Reads(ops, params)
+        self._source = LayerSource(ops, params)
         self._pool: Pool | None = None
 
     def start(self, check: Callable[[], None]) -> None:
         if self._images:
-            self._reads.make_images(self._parts, check)
-        self._pool = Pool(self._parts, self._slots, self._reads, self._params.prefetch == "on")
+            self._source.make_images(self._parts, check)
+        self._pool = Pool(self._parts, self._slots, self._source, self._params.prefetch == "on")
         log.info(
             "%s of its layers come from disk for each batch, through a pool of %s",
             *(shown_size(self.stats()["streamed_bytes"]), shown_size(self._pool_bytes)),
         )
 
     def hold(self, layer: int) -> AbstractContextManager[None]:
-        """Inside, the layer can run."""
+        """A context in which the layer can run."""
         assert self._pool
         return self._pool.hold(layer)
 
@@ -70,21 +74,21 @@ class Streamer:
         return {
             "streamed_bytes": sum(part.size for part in self._parts),
             "pool_bytes": self._pool_bytes,
-            "image_bytes": self._reads.image_bytes,
-            "bytes_read": self._reads.bytes,
+            "image_bytes": self._source.image_bytes,
+            "bytes_read": self._source.bytes,
             "wait_s": self._pool.wait_s if self._pool else 0.0,
         }
 
     def close(self) -> None:
         if self._pool:
             self._pool.close()
-        self._reads.close()
+        self._source.close()
 
 
 def streamer_for(
     load: Loader, layers: Sequence[int], assignment: Assignment, params: ContextParams
 ) -> Streamer | None:
-    """None if these layers fit in the budget. No matrix is read."""
+    """A streamer, unless these layers fit in the budget. No matrix is read yet."""
     if (budget := assignment.weight_budget) is None:
         return None
     matrices = {layer: _matrices_of(load, layer) for layer in layers}

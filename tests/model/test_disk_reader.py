@@ -1,6 +1,7 @@
 """The threaded reader, on files of its own and with a system call that misbehaves."""
 
 import errno
+import gc
 import os
 import threading
 from contextlib import closing
@@ -11,12 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.errors import RingError
+from pipeline.kernels import read_queue
 from pipeline.kernels.interface import StoredMatrix
 from pipeline.kernels.native import NativeOps
 from pipeline.model.files import aligned
 from pipeline.model.files.aligned import AlignedFiles, Buffer
 from pipeline.model.files.blob import Extent, TensorInfo
-from pipeline.model.files.direct import DirectReader, rows_of
+from pipeline.model.files.disk_reader import DiskReader, rows_of
 from pipeline.model.files.tensor import in_file
 from tests.kernels.random_weights import random_matrix
 from tests.processes import PATIENCE, eventually
@@ -29,10 +31,7 @@ PREADV = os.preadv
 class Copying:
     """Ops whose matrices are arrays of the stored bytes."""
 
-    fill_rows = 4
-
-    def file_reader(self, chunk, threads):
-        return None
+    backend, fill_rows = "copying", 4
 
     def fill(self, matrix, first, rows):
         matrix[first : first + len(rows)] = rows
@@ -71,7 +70,7 @@ def test_pieces_are_aligned_bounded_and_read_side_by_side(path, monkeypatch):
         together.wait()
         return PREADV(descriptor, buffers, offset)
 
-    with closing(DirectReader(20 << 10, 4)) as reader:
+    with closing(DiskReader(20 << 10, 4)) as reader:
         reader.files.hold([path])
         monkeypatch.setattr(os, "preadv", preadv)
         job, out = start(reader, path)
@@ -97,7 +96,7 @@ def test_a_read_that_fails_or_comes_short_is_tried_again(path, monkeypatch, faul
         buffers[0][arrived:] = bytes(len(buffers[0]) - arrived)
         return arrived
 
-    with closing(DirectReader(32 << 10, 1)) as reader:
+    with closing(DiskReader(32 << 10, 1)) as reader:
         monkeypatch.setattr(os, "preadv", preadv)
         job, out = start(reader, path)
         job.wait()
@@ -106,7 +105,7 @@ def test_a_read_that_fails_or_comes_short_is_tried_again(path, monkeypatch, faul
 
 def test_a_file_that_lacks_one_byte_fails_with_its_name_and_offset(path):
     os.truncate(path, len(DATA) - 1)
-    with closing(DirectReader(32 << 10, 3)) as reader:
+    with closing(DiskReader(32 << 10, 3)) as reader:
         with pytest.raises(RingError, match=f"{path} at offset {len(DATA) - 1}, after 4 tries"):
             start(reader, path)[0].wait()
         start(reader, path, rows=255)[0].wait()
@@ -118,7 +117,7 @@ def test_a_file_system_without_direct_io_is_read_through_the_cache(path, monkeyp
         raise OSError(errno.EINVAL, "Invalid argument")
 
     monkeypatch.setattr(os, "preadv", preadv)
-    with closing(DirectReader(32 << 10, 2)) as reader:
+    with closing(DiskReader(32 << 10, 2)) as reader:
         job, out = start(reader, path)
         job.wait()
     assert np.array_equal(out.ravel(), DATA[32:])
@@ -128,14 +127,14 @@ def test_a_file_system_without_direct_io_is_read_through_the_cache(path, monkeyp
 
 def test_without_room_for_open_files(path, monkeypatch):
     monkeypatch.setattr(aligned, "_MOST_OPEN", 0)
-    with closing(DirectReader(32 << 10, 3)) as reader:
+    with closing(DiskReader(32 << 10, 3)) as reader:
         job, out = start(reader, path)
         job.wait()
     assert np.array_equal(out.ravel(), DATA[32:])
 
 
 def test_a_file_that_is_replaced_after_the_load_is_still_the_one_read(path):
-    with closing(DirectReader(32 << 10, 1)) as reader:
+    with closing(DiskReader(32 << 10, 1)) as reader:
         reader.files.hold([path])
         path.unlink()
         path.write_bytes(bytes(len(DATA)))
@@ -153,7 +152,7 @@ def test_demands_go_before_prefetches_that_came_first(path, monkeypatch):
         order.append(offset >> 10)
         return PREADV(descriptor, buffers, offset)
 
-    with closing(DirectReader(12 << 10, 1)) as reader:
+    with closing(DiskReader(12 << 10, 1)) as reader:
         reader.files.hold([path])
         monkeypatch.setattr(os, "preadv", preadv)
         early, hurried, dropped = (start(reader, path, at, 16, True)[0] for at in (0, 32, 64))
@@ -179,7 +178,7 @@ def test_the_native_reader_needs_no_help_until_a_read_fails(path, monkeypatch, k
     size, wanted = ops.matrix_bytes(stored), ops.take_rows(ops.matrix(stored), range(130))
     memory = ops.memory(12 * size)
     views = [ops.matrix_in(stored, memory, at * size) for at in range(12)]
-    with closing(DirectReader(kib << 10, threads)) as reader:
+    with closing(DiskReader(kib << 10, threads)) as reader:
         reader.files.hold([path])
         with monkeypatch.context() as patch:
             patch.setattr(os, "preadv", None)
@@ -206,9 +205,47 @@ def test_the_native_reader_ends_every_demand_before_it_goes_on_prefetching(path)
     ops = NativeOps(1)
     stored = StoredMatrix("t", "F32", 256, 256, in_file("t", path, WHOLE).read_rows)
     pairs = [(stored, ops.matrix_in(stored, ops.memory(1 << 19), 0))]
-    with closing(DirectReader(32 << 10, 1)) as reader:
+    with closing(DiskReader(32 << 10, 1)) as reader:
         blocker, early = reader.fill(ops, pairs * 20), reader.fill(ops, pairs, prefetch=True)
         late = reader.fill(ops, pairs * 20)
         overtook = not blocker.done  # and so the prefetch had not begun
         early.wait()
         assert late.done or not overtook
+
+
+def test_native_and_python_pieces_wait_in_one_queue(path):
+    ops, go = NativeOps(1), threading.Event()
+    stored = StoredMatrix("t", "F32", 256, 256, in_file("t", path, WHOLE).read_rows)
+    with closing(DiskReader(32 << 10, 1)) as reader:
+        reader.queue.start_pieces([lambda: go.wait(PATIENCE)])
+        native = reader.fill(ops, [(stored, ops.matrix_in(stored, ops.memory(1 << 19), 0))])
+        seen = [native.done]
+        last = reader.queue.start_pieces([lambda: seen.append(native.filled)])
+        go.set()
+        last.wait()
+    assert seen == [False, True]
+
+
+def test_the_threads_of_a_reader_that_nobody_closes_end(path):
+    reader = DiskReader(32 << 10, 3)
+    start(reader, path)[0].wait()
+    threads, files = list(reader.queue._threads), reader.files
+    del reader
+    gc.collect()
+    eventually(lambda: not any(thread.is_alive() for thread in threads), lambda: "their end")
+    assert len(threads) == 3
+    files.close()
+
+
+def test_without_the_c_extension_it_says_so_and_reads(path, monkeypatch, caplog):
+    monkeypatch.setattr(read_queue, "_HAS_QUEUE", False)
+    monkeypatch.delattr(read_queue, "_native")
+    with closing(DiskReader(32 << 10, 3)) as reader:
+        job, out = start(reader, path, prefetch=True)
+        job.hurry()
+        job.wait()
+        os.truncate(path, 5000)
+        with pytest.raises(RingError, match="Cannot read"):
+            start(reader, path)[0].wait()
+    assert np.array_equal(out.ravel(), DATA[32:])
+    assert "one piece at a time" in caplog.text
