@@ -39,12 +39,17 @@ SMALL = measure.Suite((ScanKind("delta", 128),), (DENSE, MOE), 6, 10, 70, 1 << 1
 
 
 @pytest.fixture
-def run(request, monkeypatch, tmp_path):
-    """Runs the command on an emulated GPU, and returns its report and its error, if any."""
+def emulated_gpu(request, monkeypatch):
+    """New processes find a CUDA device with 1 GiB."""
     standin = standins.build(request.config.cache.mkdir("cuda"))
     for name, value in standin.environment(90).items():
         monkeypatch.setenv(name, value)
     monkeypatch.syspath_prepend(standin.folder)
+
+
+@pytest.fixture
+def run(emulated_gpu, monkeypatch, tmp_path):
+    """Runs the command, and returns its report and its error, if any."""
     path = tmp_path / "report.json"
 
     def run(suite):
@@ -175,7 +180,19 @@ def test_the_shapes_are_the_real_models(model, billions, gibibytes):
 
 def test_memory_bounds_the_layers():
     fitting = [models.layers_that_fit(QWEN3_30B_A3B, size << 30) for size in (1, 8, 23)]
-    assert fitting == [0, 17, 48]
+    assert fitting == [0, 18, 48]
+
+
+@pytest.mark.slow
+def test_the_planner_keeps_on_the_device_as_many_layers_as_the_bench_counts_on(emulated_gpu):
+    model = MOE._replace(layers=16, feed_forward=ExpertsConfig(256, 1, 512))
+    layers = models.layers_that_fit(model, 1 << 30)
+    run = "decode", 2, time.monotonic()
+    with Subprocess("It") as process:
+        speed = process.call(models.time_model, "cuda", model, layers, *run)
+        assert (speed["layers"], speed["cuts"]) == (12, ["only the warm-up run"])
+    with Subprocess("It") as process, pytest.raises(PipelineError, match="no room for all of 14"):
+        process.call(models.time_model, "cuda", model, 14, *run)
 
 
 def test_a_random_model_spreads_a_prompt_over_its_experts(monkeypatch):

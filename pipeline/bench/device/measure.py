@@ -37,6 +37,7 @@ from .report import FAILED, MEASURED, PASSED, SKIPPED, DeviceReport, Item, Model
 
 # The shares of the time limit by which these stages end. The models share the rest.
 _CHECKS_END, _KERNELS_END = 0.4, 0.58
+_OF_THE_MODELS = Types(("Q4_0",)), Types(("Q6_K",)), Types(("F32",)), Routed("F32"), Routed("Q4_0")
 _PROCESS = "The process on the device"
 
 
@@ -48,14 +49,14 @@ class Suite(NamedTuple):
     decode_tokens: int = 128
     prompt_tokens: int = 512
     depth: int = 4096  # cached positions, where attention alone is timed
-    working_set: int = 512 << 20  # bytes: twice the largest cache of any GPU
+    working_set: int = 512 << 20  # bytes, which is well beyond a GPU's cache
 
 
 def measure_device(
-    params: ContextParams, options: DeviceParams, progress: Progress, suite: Suite | None = None
+    params: ContextParams, options: DeviceParams, progress: Progress
 ) -> Iterator[DeviceReport]:
     """Yields the report after each stage, and when it is interrupted."""
-    bench = _DeviceBench(params, options.time_limit, progress, suite or Suite())
+    bench = _DeviceBench(params, options.time_limit, progress, Suite())
     for stage in bench.stages():
         try:
             stage()
@@ -75,16 +76,8 @@ class _DeviceBench:
         with Subprocess(_PROCESS) as process:
             self._device = process.call(_describe, params, deadline=self._deadline(1))
         self._params = replace(params, device=self._device["name"])
-        needs: list[object] = [
-            Types(("Q4_0",)),
-            Types(("Q6_K",)),
-            Types(("F32",)),
-            Routed("F32"),
-            Routed("Q4_0"),
-        ]
-        needs += [*(AttentionKind.of(attention_spec(model)) for model in suite.models)]
-        # Needs are tuples, so two of different kinds could be equal, but never their names.
-        self._needs = {_name_of(need): need for need in (*needs, *suite.needs)}
+        attention = [AttentionKind.of(attention_spec(model)) for model in suite.models]
+        self._needs = {_name_of(need): need for need in (*_OF_THE_MODELS, *attention, *suite.needs)}
         self._checks = {name: Item(name) for name in self._needs}
         self._bandwidth = Timing("copy")
         cases = kernel_cases(suite.models, suite.prompt_tokens, suite.depth)
@@ -125,10 +118,11 @@ class _DeviceBench:
                         process.call(_check, self._params, self._needs[name], deadline=deadline)
 
     def _time_kernels(self, deadline: float) -> None:
+        passed = {name for name, check in self._checks.items() if check.status == PASSED}
         working_set = min(self._suite.working_set, self._device["free_memory"] // 4)
         with Subprocess(_PROCESS) as process:
             for case, timing in (None, self._bandwidth), *self._kernels:
-                if case and self._checks.get(_name_of(case.need), timing).status != PASSED:
+                if case and _name_of(case.need) not in passed:
                     timing.reason = f"the check of {_name_of(case.need)} had not passed"
                     continue
                 with self._attempt(timing, deadline):

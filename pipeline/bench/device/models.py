@@ -17,8 +17,9 @@ from pipeline.params import ContextParams
 from .random_model import ModelShape, RandomCheckpoint
 
 RUNS = 5
-_CONTEXT = 1024
-_CAUTION = 0.8  # the share of the time that is left, and of the free memory, that is counted on
+_CHUNK, _CONTEXT = 512, 576
+_MEMORY_SHARE = 0.92
+_CAUTION = 0.8  # the share of the time that is left that is counted on
 _GROWTH = 4
 
 
@@ -37,10 +38,13 @@ def growing_sizes(first: int, most: int, deadline: float) -> Iterator[int]:
 
 
 def layers_that_fit(model: ModelShape, free_memory: int) -> int:
+    """A little fewer than the planner would put on the device, so that it moves none to the CPU."""
     costs = model_costs(RandomCheckpoint(model, 1), None, "f16")
     (layer,) = costs.layers
-    room = _CAUTION * free_memory - GPU_SCRATCH - costs.ends
-    return min(max(int(room // (costs.size - costs.ends + layer.cache(_CONTEXT))), 0), model.layers)
+    activations = 8 * 4 * _CHUNK * (costs.widest + 3 * costs.hidden)  # eight copies, as floats
+    room = _MEMORY_SHARE * free_memory - GPU_SCRATCH - activations - costs.ends
+    each = layer.dense + layer.experts + layer.cache(3 * _CONTEXT)  # a pool grows in large steps
+    return min(max(int(room // each), 0), model.layers)
 
 
 def time_model(
@@ -79,7 +83,7 @@ def time_model(
 def _loaded(device: str, model: ModelShape, layers: int) -> tuple[RingRuns, RandomCheckpoint]:
     """The ring lasts as long as the process."""
     checkpoint = RandomCheckpoint(model, layers)
-    options = {"context": _CONTEXT, "draft": "none", "on_failure": "fail"}
+    options = {"context": _CONTEXT, "chunk_size": _CHUNK, "draft": "none", "on_failure": "fail"}
     ring = Ring(checkpoint, device=device, gpu_layers=layers, **options)
     if ring.ranks()[0].backend != "gpu":
         raise DeviceError(f"{device} has no room for all of {layers} layers")

@@ -84,7 +84,7 @@ class DeviceReport(Report):
         ]
         for one in self.models:
             speed = f"{one.tokens_per_s:,.1f} tokens/s" if one.tokens_per_s else one.status
-            notes = "; ".join(one.cuts) or one.reason * (one.status == SKIPPED)
+            notes = one.reason if one.status == SKIPPED else "; ".join(one.cuts)
             rows.append([one.name, speed, _share(one.bandwidth_share), notes])
         yield table(["", "Measured", "Of bandwidth", "Cut short"], rows, left=["", "Cut short"])
         yield from (f"{i.name} FAILED: {i.reason}" for i in self._items() if i.status == FAILED)
