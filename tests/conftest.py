@@ -1,8 +1,13 @@
+import subprocess
+import sys
 import tempfile
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
+from tests.fork_server import Forked, ForkServer
 from tests.processes import Launcher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
@@ -33,6 +38,17 @@ def pytest_configure(config):
     patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     config.add_cleanup(folder.cleanup)
     config.add_cleanup(patch.undo)
+
+
+@pytest.fixture(scope="session", autouse=sys.platform == "linux")
+def fork_server():
+    """Forks the ranks that tests launch, and the workers of a `local` ring in this process."""
+    from pipeline.cluster.launch import local
+
+    with closing(ForkServer()) as server, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Forked, "shared_server", server)
+        patch.setattr(local, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": Forked}))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,15 @@
 """A rank's port on loopback that echoes, on a thread of its own."""
 
 import contextlib
-import socket
 import threading
 
 from pipeline.address import Address
 from pipeline.comm.reactor import Reactor, Received
+from tests.processes import reserve_port
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as held:
-        return Address(*held.getsockname())
+    return Address("127.0.0.1", reserve_port())
 
 
 @contextlib.contextmanager

@@ -6,20 +6,28 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from tests.fork_server import ROOT, Forked
+
 PATIENCE = 60  # seconds; only a hang comes near it
 GREEDY = ("-p", "Why is the sky blue?", "--temp", 0, "--ignore-eos")
 
 
-def free_peers(count, host="127.0.0.1"):
+def reserve_port(host="127.0.0.1"):
+    """A port that a listener can bind, and that the system gives to no other socket for a minute.
+
+    A connection that its server closes first leaves the port in TIME_WAIT, which does just that.
+    """
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    held = [socket.create_server((host.strip("[]"), 0), family=family) for _ in range(count)]
-    peers = [f"{host}:{one.getsockname()[1]}" for one in held]
-    for one in held:
-        one.close()
-    return peers
+    with socket.create_server((host, 0), family=family) as server:
+        port = server.getsockname()[1]
+        with socket.create_connection((host, port)):
+            server.accept()[0].close()
+    return port
+
+
+def free_peers(count, host="127.0.0.1"):
+    return [f"{host}:{reserve_port(host.strip('[]'))}" for _ in range(count)]
 
 
 def eventually(condition, what):
@@ -29,11 +37,12 @@ def eventually(condition, what):
         time.sleep(0.02)
 
 
-class Process(subprocess.Popen):
-    def __init__(self, command, logs, env, stdin):
+class Process(Forked):
+    def __init__(self, command, logs, env, stdin, fresh=False):
         self._logs = logs.with_suffix(".out"), logs.with_suffix(".err")
         with self._logs[0].open("wb") as out, self._logs[1].open("wb") as err:
-            super().__init__(command, cwd=ROOT, env=env, stdin=stdin, stdout=out, stderr=err)
+            streams = {"stdin": stdin, "stdout": out, "stderr": err}
+            super().__init__(command, fresh=fresh, cwd=ROOT, env=env, **streams)
 
     @property
     def out(self):
@@ -67,12 +76,17 @@ class Launcher:
         self._folder = folder
         self._started = []
 
-    def __call__(self, *flags, env=(), prefix=(), setup="", stdin=subprocess.DEVNULL):
-        """Start pipeline-run. `setup` is Python that runs first, and `prefix` wraps the command."""
-        code = f"{setup}\nfrom cli.run import main\nmain()"
+    def __call__(self, *flags, env=(), prefix=(), setup="", stdin=subprocess.DEVNULL, fresh=False):
+        """Start pipeline-run. `prefix` wraps the command.
+
+        `setup` is Python that runs first, and fails if it assigns to a missing attribute.
+        A `fresh` process is a new interpreter and not a fork, for tests of imports or of memory.
+        """
+        code = f"import tests.patches; tests.patches.run_setup({setup!r})\n"
+        code += "from cli.run import main; main()"
         command = [*prefix, sys.executable, "-c", code, *map(str, flags)]
         logs = self._folder / f"process{len(self._started)}"
-        self._started.append(Process(command, logs, os.environ | dict(env), stdin))
+        self._started.append(Process(command, logs, os.environ | dict(env), stdin, fresh))
         return self._started[-1]
 
     def rank(self, model, rank, peers, *flags, **settings):

@@ -23,9 +23,10 @@ SPIN = "while True: hashlib.sha256(bytes(1 << 20))"  # which lets go of the GIL,
 
 def layers_do(statement):
     """A rank's set-up, after which its layers do this."""
+    hurry = "; ".join(f"watchdog.{name} = {value}" for name, value in HASTY.items())
     return (
         "import hashlib, time; from pipeline.errors import DeviceError\n"
-        f"from pipeline.system import watchdog; vars(watchdog).update({HASTY})\n"
+        f"from pipeline.system import watchdog; {hurry}\n"
         "from pipeline.model.blocks.feed_forward import GatedMlp\n"
         f"def forward(*_):\n    {statement}\n"
         "GatedMlp.forward = forward"
@@ -56,8 +57,10 @@ def test_workers_that_hang_or_break_are_done_without(launch, tiny, alone, caplog
 
 
 def test_a_local_worker_that_hangs_is_replaced(tiny, alone, tmp_path, monkeypatch, caplog):
-    once = f"import os\nif not os.path.exists({str(tmp_path / 'used')!r}):\n"
-    once += f"    os.mkdir({str(tmp_path / 'used')!r}); exec({layers_do(SPIN)!r})"
+    once = f"import os, tests.patches\nif not os.path.exists({str(tmp_path / 'used')!r}):\n"
+    once += (
+        f"    os.mkdir({str(tmp_path / 'used')!r}); tests.patches.run_setup({layers_do(SPIN)!r})"
+    )
     (tmp_path / "sitecustomize.py").write_text(once)
     monkeypatch.syspath_prepend(tmp_path)
     with Ring(tiny, local=2, threads=1, peer_timeout=4) as ring:

@@ -5,11 +5,15 @@ import threading
 
 from pipeline import Ring
 from scripts.random_gguf import HybridShape, Shape, write_model
-from tests.faults.fork_server import ForkServer
 from tests.faults.ranks import Ranks
 from tests.faults.scenario import LAYERS, requests
 from tests.faults.trial import Trial
+from tests.fork_server import ForkServer
 
+_ONLY_LOOPBACK = (
+    *("unshare", "--map-root-user", "--net"),
+    *("sh", "-c", 'ip link set lo up && exec "$@"', "-"),
+)
 _SMALL = {"layers": LAYERS, "vocabulary": 512, "hidden": 256, "feed_forward": 256, "heads": 4}
 _HYBRID = {"head_dim": 64, "experts": 4, "experts_used": 2, "key_heads": 2, "value_heads": 4}
 _SHAPES = Shape(**_SMALL, kv_heads=2), HybridShape(**_SMALL, **_HYBRID, state_dim=64)
@@ -82,5 +86,5 @@ class Harness:
     def _fork_server(self, isolated):
         with self._lock:
             if isolated not in self._fork_servers:
-                self._fork_servers[isolated] = ForkServer(self.folder / "cache", isolated)
+                self._fork_servers[isolated] = ForkServer(_ONLY_LOOPBACK if isolated else ())
             return self._fork_servers[isolated]

@@ -3,15 +3,20 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
 
 from pipeline.comm.keys import create_key_file
 from tests.faults.scenario import CHUNK, opening, requests
+from tests.fork_server import ROOT, Forked
 from tests.processes import free_peers
 
 _OPEN_FILES, _IDLE_CONNECTIONS = 1024, 1100
+# With the last, each --local worker would compile all that it imports.
+_UNSET = ("PIPELINE_CLUSTER_KEY", "PIPELINE_API_KEY", "PYTHONDONTWRITEBYTECODE")
 _REFUSALS = {
     "small cache": "--cache-limit",
     "weights moved": "has changed|other weights",
@@ -93,12 +98,22 @@ class Ranks:
             os.replace(shutil.copyfile(self._other, self._folder / "new"), self.model)
 
     def end(self):
-        for pid in reversed(self._started):
-            self._fork_server.end(pid)
+        """A process is reaped only here, so until now its id has never been another's."""
+        for process in reversed(self._started):
+            process.kill()
+            process.wait()
 
-    def _start(self, *order, **settings):
-        self._started.append(self._fork_server.start(*order, **settings))
-        return self._started[-1]
+    def _start(self, module, words, out, err, **settings):
+        """Run `module`'s main with these arguments and output files, and return its id."""
+        code = f"from tests.faults.startup import run; run({module!r}, {settings!r})"
+        env = {name: value for name, value in os.environ.items() if name not in _UNSET}
+        env["PIPELINE_CACHE_DIR"] = str(self._folder.parent / "cache")
+        with open(out, "ab") as stdout, open(err, "ab") as stderr:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
+            command = [sys.executable, "-c", code, *words]
+            process = Forked(command, server=self._fork_server, cwd=ROOT, env=env, **streams)
+        self._started.append(process)
+        return process.pid
 
     def _common(self, rank):
         scenario, flags = self._scenario, {"threads": 1}
