@@ -9,6 +9,7 @@ A tensor that the converter computed from the config has its `values` instead.
 """
 
 import json
+import re
 from pathlib import Path
 
 import gguf
@@ -19,6 +20,7 @@ from tests import tiny_models
 
 FOLDER = Path(__file__).parent / "families" / "pins"
 FUNCTIONS = {"w": lambda w: w, "1 + w": lambda w: 1 + w, "-exp(w)": lambda w: -torch.exp(w)}
+_KEEPS_EIGHT_BITS = re.compile(r"^(token_embd|output)\.|attn_[kv]_b|ssm_(ba|beta|alpha)")
 
 
 def load(variant):
@@ -55,10 +57,28 @@ def save(variant, model, path, type="F32", split_max_tensors=0, change=None):
     for key, value in metadata.items():
         getattr(writer, f"add_{add[value.__class__]}")(f"{writer.arch}.{key}", value)
     tiny_models.add_tokenizer(writer, len(values["token_embd.weight"]))
-    block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
     for name, tensor in values.items():
-        matrix = tensor.ndim > 1 and name.endswith(".weight") and "gate_inp" not in name
-        fits = matrix and "conv1d" not in name and tensor.shape[-1] % block == 0
-        kind = gguf.GGMLQuantizationType[type if fits else "F32"]
+        kind = _stored_type(name, tensor, type)
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(tensor), kind), raw_dtype=kind)
     return tiny_models.finish(writer, path)
+
+
+def round_weights(variant, model, type):
+    """Give `model` the values that its file's matrices have under `--quant`, going by gguf-py."""
+    pin, weights = load(variant), tiny_models.weights(model)
+    for name, tensor in tensors(pin, model).items():
+        kind = _stored_type(name, tensor, "Q8_0" if _KEEPS_EIGHT_BITS.search(name) else type)
+        if kind != gguf.GGMLQuantizationType.F32:
+            rest = torch.from_numpy(gguf.dequantize(gguf.quantize(tensor, kind), kind)).ravel()
+            for weight, offset, sizes, strides in pin["tensors"][name]["runs"]:
+                run = weights[weight].view(-1).as_strided(sizes, strides, offset)
+                run.copy_(rest[: run.numel()].view(sizes))
+                rest = rest[run.numel() :]
+    return model
+
+
+def _stored_type(name, tensor, type):
+    block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
+    matrix = tensor.ndim > 1 and name.endswith(".weight") and "gate_inp" not in name
+    fits = matrix and not re.search("conv1d|norm", name) and tensor.shape[-1] % block == 0
+    return gguf.GGMLQuantizationType[type if fits else "F32"]

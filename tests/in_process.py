@@ -1,5 +1,6 @@
 """Tiny models on disk with transformers' logits for them, and a ring to run them on."""
 
+import copy
 import tempfile
 from functools import cache
 from itertools import pairwise
@@ -76,9 +77,47 @@ def reference_logits(model, tokens=TOKENS):
 @cache
 def expected(variant, form="safetensors"):
     """transformers' logits for TOKENS, from the model that the file in that form describes."""
-    lost = getattr(tiny_models.FAMILIES[variant], "LOST_IN_GGUF", {}).get(variant)
     if form == "safetensors":
         return reference_logits(built(variant))
-    if lost and form != "sharded":
-        return reference_logits(tiny_models.build(variant, **lost))
+    if form != "sharded" and _as_in_gguf(variant) is not built(variant):
+        return reference_logits(_as_in_gguf(variant))
     return expected(variant)
+
+
+def dequantised(variant, quant):
+    """The transformers model of the GGUF, with the weights that it has under `--quant`."""
+    return gguf_pins.round_weights(variant, copy.deepcopy(_as_in_gguf(variant)), quant.upper())
+
+
+@cache
+def expected_with_quant(variant, quant):
+    return reference_logits(dequantised(variant, quant))
+
+
+def with_rounded_inputs(model):
+    """Makes a dense model round what it multiplies by each matrix, as our kernels do.
+
+    Each block of 32 values gets 8 bits, under a scale that also fits the sum of each pair.
+    """
+
+    def round_input(_, inputs):
+        blocks = inputs[0].unflatten(-1, (-1, 32))
+        sums = blocks.unflatten(-1, (-1, 2)).sum(-1)
+        largest = torch.cat([blocks, sums], -1).abs().amax(-1, keepdim=True)
+        return ((blocks * (127 / largest)).round() * (largest * (1 / 127))).flatten(-2)
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(round_input)
+    return model
+
+
+def typical_error(got, wanted):
+    """The median of the rows' relative errors. A rounding may send a few tokens far astray."""
+    return np.median(np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
+
+
+@cache
+def _as_in_gguf(variant):
+    lost = getattr(tiny_models.FAMILIES[variant], "LOST_IN_GGUF", {}).get(variant)
+    return tiny_models.build(variant, **lost) if lost else built(variant)

@@ -1,7 +1,11 @@
-"""SmolLM2-135M from the hub, and Granite MoE on request, against transformers."""
+"""Real models from the hub against transformers: SmolLM2, also quantised, and Granite's MoE.
 
-import os
+A reply is judged by running transformers over the same tokens. So every step of the reply is
+compared, even after a near tie has gone the other way.
+"""
 
+import gguf
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -9,68 +13,109 @@ import transformers
 from pipeline import Ring
 from tests.processes import free_peers
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MESSAGES = [{"role": "user", "content": "Why is the sky blue?"}]
 
 
+class Reference:
+    """A model in transformers, in float32."""
+
+    def __init__(self, name):
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.model.requires_grad_(False)
+
+    def logprobs(self, reply):
+        """`[tokens of the reply, vocabulary]`, each row given the tokens before it."""
+        tokens = torch.tensor([reply.prompt_tokens + reply.tokens[:-1]])
+        return self.model(tokens).logits[0, -len(reply.tokens) :].log_softmax(-1).numpy()
+
+    def error(self, reply):
+        """The mean difference in log-probability, over the likeliest tokens of each step."""
+        steps = zip(self.logprobs(reply), reply.top_logprobs, strict=True)
+        error = np.mean([abs(row[token] - value) for row, top in steps for token, value in top])
+        print("ERROR", error)
+        return error
+
+    def check_is_greedy(self, reply, tolerance):
+        """The reply has the prompt, tokens, text and log-probabilities of a greedy one."""
+        prompt = self.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)
+        logprobs = self.logprobs(reply)
+        assert reply.prompt_tokens == prompt["input_ids"]
+        assert reply.tokens == logprobs.argmax(-1).tolist()
+        assert reply.text == self.tokenizer.decode(reply.tokens, skip_special_tokens=True)
+        assert reply.logprobs == pytest.approx(logprobs.max(-1).tolist(), abs=tolerance)
+
+
+def greedy_reply(model, tokens=48, **options):
+    with Ring(model, **options) as ring:
+        reply = ring.generate(MESSAGES, temp=0, max_tokens=tokens, top_logprobs=10)
+    assert len(reply.tokens) == tokens
+    return reply
+
+
 @pytest.fixture(scope="module")
-def reference():
-    return greedy_reference(MODEL)
+def smol():
+    return Reference(SMOL)
 
 
-def greedy_reference(name):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    inputs = tokenizer.apply_chat_template(
-        MESSAGES, add_generation_prompt=True, return_tensors="pt"
-    )
-    output = model.generate(
-        **inputs,
-        max_new_tokens=48,
-        do_sample=False,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-    prompt, tokens = output.sequences[0].tensor_split([inputs["input_ids"].shape[1]])
-    logprobs = torch.cat(output.logits).log_softmax(-1)[range(len(tokens)), tokens]
-    text = tokenizer.decode(tokens, skip_special_tokens=True)
-    return prompt.tolist(), tokens.tolist(), text, logprobs.tolist()
+def test_greedy_text_matches_transformers_on_1_2_and_4_ranks(smol):
+    replies = [greedy_reply(SMOL, local=ranks) for ranks in (1, 2, 4)]
+    smol.check_is_greedy(replies[0], tolerance=0.02)
+    assert len({(*one.prompt_tokens, *one.tokens, *one.logprobs, one.text) for one in replies}) == 1
 
 
-def test_greedy_text_matches_transformers_on_1_2_and_4_ranks(reference):
-    runs = []
-    for ranks in (1, 2, 4):
-        with Ring(MODEL, local=ranks) as ring:
-            runs.append(ring.generate(MESSAGES, temp=0, max_tokens=48))
-        assert (runs[-1].prompt_tokens, runs[-1].tokens, runs[-1].text) == reference[:3]
-    assert runs[0].logprobs == runs[1].logprobs == runs[2].logprobs
-    assert runs[0].logprobs == pytest.approx(reference[3], abs=0.02)
-
-
-@pytest.mark.parametrize("datatype", ["f16", "bf16", "f32_sparsity", "sparse"])
-def test_each_datatype_still_answers(reference, datatype):
-    with Ring(MODEL, local=3, comm_datatype=datatype, comm_sparse_percentage=95) as ring:
-        done = ring.generate(MESSAGES, temp=0, max_tokens=4)
-    assert done.tokens == reference[1][:4]
-
-
-def test_a_long_prefill_is_not_taken_for_a_lost_rank(launch, reference):
-    peers, slow = free_peers(2), {"PIPELINE_ISA": "portable"}
-    launch.rank(MODEL, 1, peers, "--once", env=slow)
-    flags = ("--layer-split", "1/29", "--chunk-size", 2048, "--peer-timeout", 1, "-n", 1, "--json")
-    result = launch.rank(MODEL, 0, peers, "-p", "blue sky " * 200, *flags).json()
-    assert (len(result["tokens"]), result["ranks"][1]["isa"]) == (1, "portable")
-
-
-@pytest.mark.skipif(
-    "PIPELINE_TEST_GRANITE" not in os.environ,
-    reason="set PIPELINE_TEST_GRANITE=1 to download 2.6 GB, and use 8 GB of memory",
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("datatype", "limit"), [("f16", 9), ("bf16", 9), ("f32_sparsity", 9), ("sparse", 9)]
 )
-def test_granite_moe_matches_transformers_on_3_ranks():
-    expected = greedy_reference(GRANITE)
-    for cache_type in ("f16", "f32"):
-        with Ring(GRANITE, local=3, cache_type=cache_type) as ring:
-            done = ring.generate(MESSAGES, temp=0, max_tokens=48)
-        assert (done.prompt_tokens, done.tokens, done.text) == expected[:3]
-    assert done.logprobs == pytest.approx(expected[3], abs=1e-3)
+def test_each_datatype_stays_near_transformers(smol, datatype, limit):
+    reply = greedy_reply(SMOL, 24, local=3, comm_datatype=datatype, comm_sparse_percentage=95)
+    assert reply.tokens[:4] == smol.logprobs(reply).argmax(-1)[:4].tolist()
+    assert smol.error(reply) < limit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("quant", "limit"), [("q8_0", 9), ("q4_0", 9)])
+def test_a_quantised_model_matches_transformers_on_the_dequantised_weights(quant, limit):
+    reply, reference = greedy_reply(SMOL, local=2, quant=quant), Reference(SMOL)
+    for name, weight in reference.model.named_parameters():
+        if weight.ndim == 2:
+            kind = gguf.GGMLQuantizationType["Q8_0" if "embed" in name else quant.upper()]
+            weight[:] = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
+    assert reference.error(reply) < limit
+
+    # The limit would catch a fault in one matrix of 211: its first block is left out of each sum.
+    reference.model.model.layers[15].self_attn.v_proj.weight[:, :32] = 0
+    assert reference.error(reply) > limit
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts_matches_transformers_on_3_ranks():
+    """It downloads 2.7 GB, and takes 8 GB of memory."""
+    half, full = (greedy_reply(GRANITE, local=3, cache_type=kind) for kind in ("f16", "f32"))
+    reference, limit = Reference(GRANITE), 1e-3
+    assert (half.tokens, half.text) == (full.tokens, full.text)
+    reference.check_is_greedy(full, tolerance=limit)
+    assert reference.error(full) < limit
+
+    # The limit would catch a fault in one layer of 24: two of its 32 experts change places.
+    router = next(
+        w for name, w in reference.model.named_parameters() if ".12." in name and "router" in name
+    )
+    router[[0, 1]] = router[[1, 0]]
+    assert reference.error(full) > limit
+
+
+@pytest.mark.slow
+def test_a_long_prefill_is_not_taken_for_a_lost_rank(launch):
+    """The prompt grows until its one batch outlasts the timeout, however fast the machine is."""
+    peers, timeout = free_peers(2), 1.5
+    launch.rank(SMOL, 1, peers, "--once", env={"PIPELINE_ISA": "portable"})
+    options = {"layer_split": "1/29", "chunk_size": 4096, "threads": 1, "prefix_cache": "off"}
+    with Ring(SMOL, peers=peers, peer_timeout=timeout, on_failure="fail", **options) as ring:
+        lengths = (32 << doublings for doublings in range(8))
+        waits = (ring.generate([1000] * length, max_tokens=1).first_token_s for length in lengths)
+        assert any(wait > 2 * timeout for wait in waits)
+        assert ring.ranks()[1].isa == "portable"

@@ -4,22 +4,41 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 
 from pipeline.kernels.interface import PAGE_TOKENS
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.families import all_readers
 from pipeline.model.files.reader import Gguf
 from tests import gguf_pins, tiny_models
-from tests.in_process import FORMS, TOKENS, Model, expected, saved
+from tests.in_process import (
+    FORMS,
+    TOKENS,
+    Model,
+    dequantised,
+    expected,
+    expected_with_quant,
+    saved,
+    typical_error,
+    with_rounded_inputs,
+)
 
 CHUNK = PAGE_TOKENS  # also the chunk of transformers' delta nets
 
 variants = pytest.mark.parametrize("variant", tiny_models.VARIANTS)
+dense_variants = pytest.mark.parametrize("variant", ["llama-bias", "mistral", "qwen3"])
+quants = pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
 backends = pytest.mark.parametrize("backend", ["native", "torch"])
 
 
 def assert_close(got, wanted):
     np.testing.assert_allclose(got, wanted, atol=5e-4, equal_nan=False)
+
+
+def assert_within_eight_bit_rounding(variant, got, wanted):
+    """Rounding the activations may cost about what rounding the weights costs transformers."""
+    of_weights = typical_error(expected_with_quant(variant, "q8_0"), expected(variant, "gguf"))
+    assert typical_error(got, wanted) < 1.75 * of_weights
 
 
 def every_cut(variant):
@@ -77,23 +96,41 @@ def test_rewound_equals_never_advanced(variant, backend):
 
 
 @variants
+@quants
+def test_quantised_weights_match_transformers_on_the_dequantised_ones(variant, quant):
+    got = Model(saved(variant, "gguf"), quant=quant, backend="torch").logits()
+    assert_close(got, expected_with_quant(variant, quant))
+
+
+@dense_variants
+@quants
+def test_native_products_match_transformers_once_it_rounds_their_inputs_too(variant, quant):
+    """On short prompts, since one value that rounds the other way moves all later tokens."""
+    prompts = np.reshape(TOKENS, (-1, 3)).tolist()
+    model = Model(saved(variant, "gguf"), quant=quant)
+    got = model.run(*((sequence, 0, prompt) for sequence, prompt in enumerate(prompts)))
+    with torch.no_grad():
+        wanted = with_rounded_inputs(dequantised(variant, quant))(torch.tensor(prompts)).logits
+    assert typical_error(got, wanted.flatten(0, 1).numpy()) < 1e-5
+
+
+@variants
 def test_quantised_native_logits_also_ignore_the_split_chunk_and_threads(variant):
     path, kinds = saved(variant, "gguf"), {"quant": "q8_0", "cache_type": "f16"}
     one_pass = Model(path, **kinds).logits()
     cut = Model(path, every_cut(variant), threads=3, **kinds).logits(chunk=CHUNK - 1)
     np.testing.assert_array_equal(cut, one_pass)
-    wanted = expected(variant, "gguf")
-    # The median, since rounding may send a few tokens to another expert.
-    assert np.median(np.linalg.norm(cut - wanted, axis=1) / np.linalg.norm(wanted, axis=1)) < 0.2
+    assert_within_eight_bit_rounding(variant, cut, expected_with_quant(variant, "q8_0"))
 
 
-@pytest.mark.parametrize("variant", ["llama-bias", "mistral", "qwen3"])
+@dense_variants
 def test_the_same_with_four_bit_weights_and_an_eight_bit_cache(variant):
-    path, kinds = saved(variant), {"quant": "q4_0", "cache_type": "q8_0"}
+    path, kinds = saved(variant, "gguf"), {"quant": "q4_0", "cache_type": "q8_0"}
     one_pass = Model(path, **kinds).logits()
     for cuts, chunk, threads in ([1], 1, 2), ([1, 2], CHUNK + 1, 3):
         cut = Model(path, cuts, threads=threads, **kinds).logits(chunk=chunk)
         np.testing.assert_array_equal(cut, one_pass)
+    assert_within_eight_bit_rounding(variant, one_pass, expected_with_quant(variant, "q4_0"))
 
 
 def test_every_reader_has_a_tiny_model():
