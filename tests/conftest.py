@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 import tempfile
@@ -13,17 +14,26 @@ from tests.processes import Launcher
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
+LONGEST = ("tests/gpu/", "tests/kernels/test_foreign_isas.py", "tests/engine/test_real_model.py")
+
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the tests marked slow")
 
 
 def pytest_collection_modifyitems(config, items):
+    # The longest files go first, so that no worker is left with one of them at the end.
+    items.sort(key=lambda one: not one.nodeid.startswith(LONGEST))
     if not config.getoption("--all"):
         config.hook.pytest_deselected(
             items=[one for one in items if one.get_closest_marker("slow")]
         )
         items[:] = [one for one in items if not one.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    """A full collection over all that torch and transformers define would stall every thread."""
+    gc.freeze()
 
 
 def pytest_configure(config):
@@ -32,6 +42,7 @@ def pytest_configure(config):
     patch = pytest.MonkeyPatch()
     patch.setenv("PIPELINE_CACHE_DIR", folder.name)
     patch.setenv("PIPELINE_NO_GPU", "1")  # a test that wants one names it
+    patch.setenv("OMP_NUM_THREADS", "1")  # idle threads of torch and numpy would spin on our cores
     patch.delenv("PIPELINE_CLUSTER_KEY", raising=False)
     patch.delenv("PIPELINE_API_KEY", raising=False)
     # Or each of the hundreds of processes that the tests start would compile all it imports.

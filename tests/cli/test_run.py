@@ -14,6 +14,9 @@ from tests import tiny_models
 from tests.processes import GREEDY
 
 TWO = ("--peers", "127.0.0.1:7000,127.0.0.1:7001")
+NO_TORCH = "import sys; sys.modules['torch'] = None"
+UNBUILT = "import sys; sys.modules['pipeline.kernels._native'] = None"
+BENCH, CTL = (f"from cli.{name} import main; main()" for name in ("bench", "ctl"))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +69,7 @@ def test_bad_models_exit_with_2(launch, tiny, tmp_path):
 
 def test_json_and_streamed_text_agree_and_a_native_rank_never_imports_torch(launch, tiny):
     flags = ("-m", tiny, "--local", 2, "-p", "hi", "-n", 30, "--seed", 3, "--ignore_eos")
-    result = launch(*flags, "--json", setup="import sys; sys.modules['torch'] = None").json()
+    result = launch(*flags, "--json", setup=NO_TORCH, fresh=True).json()
     assert launch(*flags).ends(0, "tokens/s").out == result["text"] + "\n"
     assert len(result["tokens"]) == len(result["logprobs"]) == 30
     assert (result["finish_reason"], result["prompt_tokens"][0]) == ("length", 286)
@@ -78,12 +81,32 @@ def test_json_and_streamed_text_agree_and_a_native_rank_never_imports_torch(laun
 
 
 def test_without_the_kernels_it_runs_on_torch_and_says_so(launch, tiny, alone):
-    unbuilt = "import sys; sys.modules['pipeline.kernels._native'] = None"
-    run = launch("-m", tiny, *GREEDY, "-n", 5, "--json", setup=unbuilt)
+    run = launch("-m", tiny, *GREEDY, "-n", 5, "--json", setup=UNBUILT)
     expected = alone.generate(GREEDY[1], temp=0, ignore_eos=True, max_tokens=5)
     assert (run.json()["tokens"], run.json()["ranks"][0]["backend"]) == (expected.tokens, "torch")
     assert run.err.count("running on the slower torch ops") == 1
-    launch("-m", tiny, *GREEDY, "--backend", "native", setup=unbuilt).ends(2, "C compiler")
+    launch("-m", tiny, *GREEDY, "--backend", "native", setup=UNBUILT).ends(2, "C compiler")
+
+
+@pytest.mark.parametrize(
+    ("flags", "setup", "cause"),
+    [
+        ((*GREEDY, "--backend", "torch"), "", "--backend torch"),
+        ((*GREEDY, "--backend", "torch", "--local", 3), "", "--backend torch"),
+        ((*GREEDY, "--backend", "torch", "--device", "cuda"), "", "--backend torch"),
+        ((*GREEDY, "--device", "mps"), "", "--device mps"),
+        ((*TWO, "--rank", 1, "--backend", "torch"), "", "--backend torch"),
+        (("--serve", 0, "--backend", "torch"), "", "--backend torch"),
+        (GREEDY, UNBUILT, "install a C compiler"),
+        (("speed", "--backend", "torch"), BENCH, "--backend torch"),
+        (("codecs", "-f", __file__, "--local", 2, "--backend", "torch"), BENCH, "--backend torch"),
+        (("plan", "--backend", "torch"), CTL, "--backend torch"),
+    ],
+)
+def test_whatever_needs_torch_says_how_to_install_it(launch, tiny, flags, setup, cause):
+    run = launch(*flags, "-m", tiny, setup=f"{NO_TORCH}\n{setup}").ends(2, cause)
+    assert run.err.endswith(": pip install 'pipeline-run[torch]'\n")
+    assert run.err.count("pip install") == 1
 
 
 def test_chat_remembers_earlier_turns_until_cleared(launch, tiny, alone):

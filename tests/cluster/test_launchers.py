@@ -142,11 +142,13 @@ def run_job(launcher, tiny, alone):
     assert (result["logprobs"], len(result["ranks"])) == (expected.logprobs, 2)
 
 
+@pytest.mark.slow
 def test_real_torchrun(host, tiny, alone):
     torchrun = [*host, sys.executable, "-m", "torch.distributed.run", "--no-python"]
     run_job([*torchrun, "--nproc-per-node", "2", "--master-addr", "127.0.0.1"], tiny, alone)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("ompi_info"), reason="Open MPI is not installed")
 def test_real_mpirun(host, tiny, alone):
     run_job([*host, "mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"], tiny, alone)

@@ -211,6 +211,7 @@ def test_only_a_port_that_no_other_machine_reaches_is_in_clear(caplog, key, forw
             while data := source.recv(1 << 16):
                 seen.append(data)
                 target.sendall(data)
+            target.shutdown(socket.SHUT_WR)  # a port may hang up before it has sent its greeting
 
     def tap(inward):
         with inward, socket.create_connection(address) as outward:

@@ -17,6 +17,8 @@ SOURCES = Path(__file__).parents[2] / "pipeline" / "comm" / "csrc"
 FILES = [SOURCES / "encode.c", SOURCES / "decode.c", Path(__file__).with_name("rotated_runner.c")]
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra", "-Werror"]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def exchange():

@@ -101,9 +101,7 @@ def test_a_mixture_of_experts_matches_transformers_on_3_ranks():
     assert reference.error(full) < limit
 
     # The limit would catch a fault in one layer of 24: two of its 32 experts change places.
-    router = next(
-        w for name, w in reference.model.named_parameters() if ".12." in name and "router" in name
-    )
+    (router,) = reference.model.model.layers[12].block_sparse_moe.router.parameters()
     router[[0, 1]] = router[[1, 0]]
     assert reference.error(full) > limit
 

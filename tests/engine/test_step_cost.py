@@ -1,4 +1,8 @@
-"""A bound on the Python that a decode step runs. It counts calls, so it holds on any machine."""
+"""A bound on the Python that a decode step runs. It counts calls, so it holds on any machine.
+
+The bounds are about a fifth above the counts for a model of 7 layers. The lower ones show that the
+engine's threads were counted at all.
+"""
 
 import itertools
 import os
@@ -32,7 +36,6 @@ def calls_per_token():
     def measure(ring):
         # Pings and other timers only add calls, so the least of a few replies is the truest.
         short, long = (min(calls_for(ring, tokens) for _ in range(3)) for tokens in (5, 45))
-        print("CALLS", (long - short) / 40)
         return (long - short) / 40
 
     threading.setprofile(note)
@@ -42,7 +45,7 @@ def calls_per_token():
 
 def test_a_token_on_one_rank(tiny, calls_per_token):
     with Ring(tiny, **OPTIONS) as ring:
-        assert 50 < calls_per_token(ring) < 9999
+        assert 50 < calls_per_token(ring) < 290
 
 
 def test_a_token_on_two_ranks(tiny, calls_per_token):
@@ -51,6 +54,6 @@ def test_a_token_on_two_ranks(tiny, calls_per_token):
     worker = threading.Thread(target=lambda: Worker(params, given=()).run(), daemon=True)
     worker.start()
     with Ring(tiny, peers=peers, layer_split="3/4", **OPTIONS) as ring:
-        assert 50 < calls_per_token(ring) < 9999
+        assert 50 < calls_per_token(ring) < 570
     worker.join(PATIENCE)
     assert not worker.is_alive()

@@ -23,6 +23,8 @@ from tests.processes import ROOT
 HERE, SOURCES = Path(__file__).parent / "foreign", ROOT / "pipeline" / "kernels" / "csrc"
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-pthread", f"-I{SOURCES}"]
 
+pytestmark = pytest.mark.slow
+
 
 def need(available, what):
     if not available:

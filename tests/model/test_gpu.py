@@ -24,7 +24,7 @@ def assert_close(got, wanted):
 
 
 def check_chunks_and_rewinds(model, wanted, steps):
-    """Each step runs the text up to a position, and then so many tokens that the next takes back."""
+    """Each step runs the text up to a position, and then tokens that the next step takes back."""
     start = 0
     for stop, wrong in steps:
         got = model.run((0, start, TOKENS[start:stop] + TOKENS[::-1][:wrong]))

@@ -11,6 +11,8 @@ from tests.server.serving import served
 MARKUP = '<img src="/x" onerror="document.title=1"><b>bold</b>&amp;</text></svg>'
 FLAWS = Path(__file__).with_name("flaws.js").read_text()
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def chromium(tmp_path_factory):

@@ -83,6 +83,7 @@ def peak_rss(server):
         return 1024 * int(status.read().partition("VmHWM:")[2].split()[0])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the server's peak from /proc")
 def test_large_requests_are_refused_or_served_within_the_cap(tiny, tmp_path):
     def either(number):
@@ -93,7 +94,7 @@ def test_large_requests_are_refused_or_served_within_the_cap(tiny, tmp_path):
         nested(lambda inner: {"required": list("abcd"), "additionalProperties": inner}, 12),
         {"type": "integer", "multipleOf": 99999989},
     ]
-    with served(tmp_path, "-m", tiny, "--max-memory", "400MiB") as server:
+    with served(tmp_path, "-m", tiny, "--max-memory", "400MiB", fresh=True) as server:
 
         def post(changes):
             return server.http.post(ROUTE, json=SHORT | changes)

@@ -94,6 +94,7 @@ def test_a_member_that_is_absent_or_frozen_is_named(tiny, cluster):
         process.send_signal(signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_the_bench_runs_the_plan_and_other_splits(tiny):
     machines = "--machine", "threads=1", "--machine", "threads=1 link=1gbit,1ms"
     study = program("bench", "-m", tiny, *machines, "--step", 7, "-n", 2, "--runs", 1, "--json")
