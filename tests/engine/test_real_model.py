@@ -34,9 +34,7 @@ class Reference:
     def error(self, reply):
         """The mean difference in log-probability, over the likeliest tokens of each step."""
         steps = zip(self.logprobs(reply), reply.top_logprobs, strict=True)
-        error = np.mean([abs(row[token] - value) for row, top in steps for token, value in top])
-        print("ERROR", error)
-        return error
+        return np.mean([abs(row[token] - value) for row, top in steps for token, value in top])
 
     def check_is_greedy(self, reply, tolerance):
         """The reply has the prompt, tokens, text and log-probabilities of a greedy one."""
@@ -68,23 +66,29 @@ def test_greedy_text_matches_transformers_on_1_2_and_4_ranks(smol):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("datatype", "limit"), [("f16", 9), ("bf16", 9), ("f32_sparsity", 9), ("sparse", 9)]
+    ("datatype", "limit"),
+    [("f16", 0.004), ("bf16", 0.015), ("f32_sparsity", 0.04), ("sparse", 0.04)],
 )
 def test_each_datatype_stays_near_transformers(smol, datatype, limit):
-    reply = greedy_reply(SMOL, 24, local=3, comm_datatype=datatype, comm_sparse_percentage=95)
+    options = {"comm_datatype": datatype, "comm_sparse_percentage": 95}
+    reply = greedy_reply(SMOL, 24, local=3, layer_split="1/1/1", **options)
     assert reply.tokens[:4] == smol.logprobs(reply).argmax(-1)[:4].tolist()
     assert smol.error(reply) < limit
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quant", "limit"), [("q8_0", 9), ("q4_0", 9)])
-def test_a_quantised_model_matches_transformers_on_the_dequantised_weights(quant, limit):
-    reply, reference = greedy_reply(SMOL, local=2, quant=quant), Reference(SMOL)
+@pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
+def test_a_quantised_model_matches_transformers_on_the_dequantised_weights(quant):
+    """The kernels also round activations, which costs about 0.1. The torch ops do not."""
+    reply = greedy_reply(SMOL, local=2, quant=quant)
+    on_torch = greedy_reply(SMOL, 4, quant=quant, backend="torch", cache_type="f32")
+    reference, limit = Reference(SMOL), 0.12
     for name, weight in reference.model.named_parameters():
         if weight.ndim == 2:
             kind = gguf.GGMLQuantizationType["Q8_0" if "embed" in name else quant.upper()]
             weight[:] = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
     assert reference.error(reply) < limit
+    assert reference.error(on_torch) < 1e-3
 
     # The limit would catch a fault in one matrix of 211: its first block is left out of each sum.
     reference.model.model.layers[15].self_attn.v_proj.weight[:, :32] = 0
@@ -111,9 +115,9 @@ def test_a_long_prefill_is_not_taken_for_a_lost_rank(launch):
     """The prompt grows until its one batch outlasts the timeout, however fast the machine is."""
     peers, timeout = free_peers(2), 1.5
     launch.rank(SMOL, 1, peers, "--once", env={"PIPELINE_ISA": "portable"})
-    options = {"layer_split": "1/29", "chunk_size": 4096, "threads": 1, "prefix_cache": "off"}
+    options = {"layer_split": "1/29", "chunk_size": 2048, "threads": 1, "prefix_cache": "off"}
     with Ring(SMOL, peers=peers, peer_timeout=timeout, on_failure="fail", **options) as ring:
-        lengths = (32 << doublings for doublings in range(8))
+        lengths = (32 << doublings for doublings in range(7))
         waits = (ring.generate([1000] * length, max_tokens=1).first_token_s for length in lengths)
         assert any(wait > 2 * timeout for wait in waits)
         assert ring.ranks()[1].isa == "portable"
