@@ -1,4 +1,4 @@
-"""A plan to look at, for machines that are live or only described. No ring is started."""
+"""The plans that `pipeline-ctl plan` shows, for live or described machines. No ring is started."""
 
 import time
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ _GATHER_S = 3.0
 
 
 class Advice(NamedTuple):
+    """A plan, with what it was made from."""
+
     choice: Choice
     goal: Goal
     machines: Sequence[Machine]  # with those that were left out
@@ -29,10 +31,10 @@ class Advice(NamedTuple):
 
 
 def advise(params: ContextParams, fresh: bool = False, draft: int = 0) -> Advice:
-    """With this machine as the head. Its workers may be idle or in use. `draft` is in bytes."""
+    """Plans with this machine as the head. Workers may be idle or in use. `draft` is in bytes."""
     checkpoint = open_checkpoint(params.model)
     # A head's own process counts against its memory, so this one is made as large.
-    ballast = Backends(params), params.max_memory and load_tokenizer(checkpoint)
+    head_state = Backends(params), params.max_memory and load_tokenizer(checkpoint)
     members = [params.peers[0] if params.peers else "", *params.named_workers]
     if params.local:
         members = [f"local {rank}" for rank in range(params.local)]
@@ -45,12 +47,12 @@ def advise(params: ContextParams, fresh: bool = False, draft: int = 0) -> Advice
     planner = Planner(params, checkpoint, advises=True, fresh=fresh)
     planner.reserve(draft)
     choice = planner.choice(members)
-    del ballast
+    del head_state
     return Advice(choice, goal_of(params), planner.machines, planner.links)
 
 
 def advise_on(params: ContextParams, machines: Sequence[Machine], links: Links) -> Advice:
-    """The flags that each rank has for itself apply to all of them."""
+    """Plans for described machines. The flags that a rank has for itself apply to all of them."""
     model = model_costs(open_checkpoint(params.model), params.quant, params.cache_type)
     layers = place_layers(len(model.layers), len(machines), params.split) if params.split else None
     goal = goal_of(params, layers)

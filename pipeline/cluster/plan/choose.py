@@ -23,6 +23,8 @@ _CLEAR_GAIN = 1.1  # that earns another ring a hint, or is worth streaming for
 
 
 class Choice(NamedTuple):
+    """The chosen layout, with the context that it holds and notes for the user."""
+
     layout: Layout
     context: int  # the tokens whose cache the layout counts
     context_that_fits: int
@@ -36,14 +38,14 @@ class Choice(NamedTuple):
         assignments = tuple(part.assignment for part in parts)
         rates = self.layout.prefill_rate, self.layout.decode_rate
         rooms = tuple((part.cache, part.spare) for part in parts)
-        on_gpus = self.context_that_fits * (self.context_that_fits < self.longest)
+        on_gpus = self.context_that_fits if self.context_that_fits < self.longest else 0
         return Plan(names, assignments, self.notes, *rates, rooms, self.longest, on_gpus)
 
 
 def choose(
     model: ModelCosts, machines: Sequence[Machine], links: Links, goal: Goal, hint: bool = True
 ) -> Choice:
-    """The first machine is the head. With `hint`, a ring in fixed order is held against others."""
+    """The best layout, with the first machine as head. With `hint`, notes suggest better rings."""
     ring, limit = tuple(machines), goal.context or model.context
     if len(ring) > len(model.layers) and not goal.choose_members:
         raise InputError(f"the model has {len(model.layers)} layers, too few for {len(ring)} ranks")
@@ -79,7 +81,7 @@ def choose(
 
     notes = [*_on_members(layout, ring), *_on_windows(layout, goal)]
     for rank, part in enumerate(layout.parts):
-        notes += _on_gpu(model, rank, part) + [_on_streaming(rank, part)] * part.is_short
+        notes += _on_gpu(model, rank, part) + _on_streaming(rank, part)
     longest = fits
     if goal.least_context <= fits < limit:
         longest = max(fits, _context_on_cpus(model, layout, links, goal))
@@ -110,7 +112,7 @@ def _cache(model: ModelCosts, layers: Sequence[int], context: int) -> int:
 
 
 def _reserve(model: ModelCosts, ring: Sequence[Machine]) -> int:
-    """Pages are taken as a sequence grows, so a model's whole context need not fit."""
+    """The tokens of cache to plan for without -c. A model's whole context need not fit."""
     room, layers = _CACHE_SHARE * sum(m.all_memory for m in ring), range(len(model.layers))
     tokens = next((n for n in _RESERVES if _cache(model, layers, n) <= room), _RESERVES[-1])
     return min(tokens, model.context)
@@ -173,9 +175,9 @@ def _on_gpu(model: ModelCosts, rank: int, part: Part) -> list[str]:
     if not gpu:
         return []
     layers, count = assignment.layers, assignment.gpu_layers or 0
-    kept = [f"{len(layers) - count} of its {len(layers)} layers"] * (
-        count < len(layers) and gpu.layers is None
-    )
+    kept = []
+    if count < len(layers) and gpu.layers is None:
+        kept.append(f"{len(layers) - count} of its {len(layers)} layers")
     routed = sum(model.layers[at].experts > 0 for at in layers[assignment.gpu_experts : count])
     if routed and not gpu.cpu_moe:
         kept.append(f"the routed experts of {routed} {'more' if kept else 'of its layers'}")
@@ -183,14 +185,16 @@ def _on_gpu(model: ModelCosts, rank: int, part: Part) -> list[str]:
     return [f"{has}, so {' and '.join(kept)} are on its CPU"] if kept else []
 
 
-def _on_streaming(rank: int, part: Part) -> str:
+def _on_streaming(rank: int, part: Part) -> list[str]:
+    if not part.is_short:
+        return []
     weight_budget, expert_budget = part.assignment.weight_budget, part.assignment.expert_budget
     kept = [f"{shown_size(weight_budget)} for its layers"] if weight_budget else []
     kept += [f"{shown_size(expert_budget)} for its experts"] if expert_budget else []
-    return (
+    return [
         f"{label(rank, part.machine)} has only {' and '.join(kept)}, so {shown_size(part.on_disk)} "
         "of its weights stream from disk"
-    )
+    ]
 
 
 def _on_members(layout: Layout, machines: Sequence[Machine]) -> list[str]:

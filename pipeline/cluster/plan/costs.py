@@ -3,7 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, AttentionSpec
 from pipeline.kernels.interface.attention import PAGE_TOKENS
@@ -16,6 +19,8 @@ from pipeline.model.files.tensor import Tensor, row_bytes
 from pipeline.model.loader import loaded_type
 from pipeline.model.state.recurrent import MAX_SNAPSHOTS, SNAPSHOT_EVERY
 
+Numbers: TypeAlias = NDArray[np.float64]
+
 _WIDENED = {"Q3_K": 1.04, "Q4_K": 1.03, "Q5_K": 1.03, "IQ4_XS": 1.02}  # by repacking
 _FLOAT_OPS = 4  # one of attention's float operations takes as long as this many on int8
 _WINDOW_SLACK = 512 + PAGE_TOKENS  # a sliding window keeps a chunk until it is committed
@@ -23,6 +28,8 @@ _SENSITIVE = (EMBEDDING, OUTPUT, "attn_k_b.weight", "attn_v_b.weight")
 
 
 class LayerCost(NamedTuple):
+    """One layer's memory and arithmetic."""
+
     dense: int  # bytes in memory, apart from the routed experts
     ops: float  # for a token, in its products
     position_bytes: int = 0  # of cache, for each position that it keeps
@@ -43,6 +50,8 @@ class LayerCost(NamedTuple):
 
 
 class ModelCosts(NamedTuple):
+    """A model's memory and arithmetic, by layer."""
+
     layers: tuple[LayerCost, ...]
     ends: int  # bytes of the embedding and the output matrix, which only the head holds
     output: int  # bytes of the output matrix
@@ -60,6 +69,24 @@ class ModelCosts(NamedTuple):
     @property
     def sparsity(self) -> float:
         return max(layer.expert_count / layer.experts_used for layer in self.layers)
+
+
+class Sums(NamedTuple):
+    """Totals over sets of layers. Each figure is an array, with an entry for each set."""
+
+    layers: Numbers
+    dense: Numbers
+    experts: Numbers
+    ops: Numbers  # for a token, with attention at DEPTH
+    cache_read: Numbers  # by a token at DEPTH
+    cache: Numbers  # held at the planned context
+    experts_for_batch: Numbers  # bytes read
+    experts_for_chunk: Numbers
+    expert_ops: Numbers  # the part of `ops` that is the routed experts'
+    pool_step: Numbers  # the least by which a GPU's cache grows
+
+    def without(self, other: "Sums") -> "Sums":
+        return Sums(*(a - b for a, b in zip(self, other, strict=True)))
 
 
 def model_costs(checkpoint: Checkpoint, quant: str | None, cache_type: str) -> ModelCosts:
@@ -96,7 +123,7 @@ def model_costs(checkpoint: Checkpoint, quant: str | None, cache_type: str) -> M
 
 
 def _types(checkpoint: Checkpoint, quant: str | None) -> Callable[[str, Shape], str]:
-    """Only in GGUF do namesakes differ. One that is out of reach is taken to be as the last."""
+    """A tensor's type in memory. If its file is absent, an earlier layer's type stands in."""
     stored: dict[str, str | None] = {}
 
     def type_of(name: str, shape: Shape) -> str:

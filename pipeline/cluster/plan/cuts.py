@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .layout import PER_MISSING_BYTE, PER_UNSTORED_BYTE, Predictor, Wires
+from .costs import Numbers, Sums
+from .layout import PER_MISSING_BYTE, PER_UNSTORED_BYTE, LinkTimes, Predictor
 from .load import ANSWER, Load, Pace
 from .machines import Machine
-from .sums import Numbers, Sums
 
 TOLERANCE = 0.002  # the search ends once no cut can be better by this share
 
@@ -26,13 +26,15 @@ class _Solution(NamedTuple):
 
 
 class _Rank(NamedTuple):
-    """Both are `[end, start]`, for the layers from `start` up to `end`."""
+    """One rank's costs as `[end, start]`, for the layers from `start` up to `end`."""
 
     total: Numbers
     pace: Numbers
 
 
-class Cutter:
+class Partitioner:
+    """Divides the layers among machines in a given order."""
+
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
         layers = predictor.model.layers
@@ -47,27 +49,28 @@ class Cutter:
     ) -> list[list[int]]:
         """Each machine's layers, of which it gets `laps` to `most`: one or two likely answers."""
         pace = self._predictor.pace(len(ring), laps)
-        return self._solve(ring, pace, self._predictor.wires(ring, pace), most, None)
+        return self._solve(ring, pace, self._predictor.link_times(ring, pace), most, None)
 
     def members(self, machines: Sequence[Machine], ranks: int) -> list[list[Machine]]:
-        """Those worth their hop, were each link as the head's, in a ring of about `ranks`."""
+        """The machines worth a hop in a ring of about `ranks`, if all links were the head's."""
         predictor, head = self._predictor, machines[0]
         pace = predictor.pace(ranks, 1)
-        tolls = [0, *(ANSWER * predictor.wires([head, m], pace).step / 2 for m in machines[1:])]
+        round_trips = (predictor.link_times([head, one], pace).step for one in machines[1:])
+        hop_costs = [0, *(ANSWER * seconds / 2 for seconds in round_trips)]
         return [
             [machine for machine, count in zip(machines, counts, strict=True) if count]
-            for counts in self._solve(machines, pace, Wires(0, 0, 0, 0), None, tolls)
+            for counts in self._solve(machines, pace, LinkTimes(0, 0, 0, 0), None, hop_costs)
         ]
 
     def _solve(
         self,
         ring: Sequence[Machine],
         pace: Pace,
-        wires: Wires,
+        link_times: LinkTimes,
         most: int | None,
-        tolls: Sequence[float] | None,
+        hop_costs: Sequence[float] | None,
     ) -> list[list[int]]:
-        """With `tolls`, a worker may get no layers, and otherwise adds its toll."""
+        """With `hop_costs`, a worker may get no layers, and otherwise adds its hop's cost."""
         loads = [self._load(machine, rank == 0, pace) for rank, machine in enumerate(ring)]
         barred = (self._count < pace.laps) | (self._count > (most or len(self._count)))
         throughput = self._predictor.goal.throughput
@@ -80,8 +83,8 @@ class Cutter:
                 moved = np.concatenate([[0], np.cumsum(moving)])
                 total += moved[:, None] - moved
             total[barred] = np.inf
-            if tolls and rank:
-                total += tolls[rank]
+            if hop_costs and rank:
+                total += hop_costs[rank]
                 np.fill_diagonal(total, 0)
             totals.append(total)
 
@@ -92,13 +95,12 @@ class Cutter:
             return self._search(list(map(_Rank, totals, paces)), cost)
 
         def round_trip(total: float, busiest: float) -> float:
-            return max(
-                total + ANSWER * wires.step, ANSWER * pace.batches * max(busiest, wires.busiest)
-            )
+            bottleneck = pace.batches * max(busiest, link_times.busiest)
+            return max(total + ANSWER * link_times.step, ANSWER * bottleneck)
 
         def request(total: float, slowest: float) -> float:
-            rest = ANSWER * wires.step + wires.fill
-            return total + rest + (1 - 1 / pace.chunks) * max(slowest, wires.prefill)
+            rest = ANSWER * link_times.step + link_times.fill
+            return total + rest + (1 - 1 / pace.chunks) * max(slowest, link_times.prefill)
 
         if throughput:
             return [best(lambda load: np.maximum(load.step, load.disk), round_trip)]
@@ -115,7 +117,7 @@ class Cutter:
             if id(table) not in self._ranges:
                 self._ranges[id(table)] = _distinct_ranges(table)
             sums, index = self._ranges[id(table)]
-            load = self._predictor.loads.load(machine, sums, is_head, pace)
+            load = self._predictor.cost_model.load(machine, sums, is_head, pace)
             self._loads[machine.name, pace] = load, index
             self.work += 40 * len(sums.layers) + 50_000
         return self._loads[machine.name, pace]
@@ -143,8 +145,8 @@ class Cutter:
                     heapq.heappush(spans, (cost(sum_, start), start, end, sum_))
 
     def _least_total(self, ranks: list[_Rank], bound: float) -> _Solution:
-        """Some cut must be within the bound."""
-        so_far = np.full(len(self._count), np.inf)  # by the number of layers dealt
+        """The cuts of least sum whose pace is within the bound. There must be some."""
+        so_far = np.full(len(self._count), np.inf)  # by the number of layers assigned
         so_far[0] = 0
         ends, starts = np.arange(len(so_far)), []
         for rank in ranks:
@@ -169,7 +171,7 @@ class Cutter:
 
 
 def _distinct_ranges(table: Numbers) -> tuple[Sums, np.ndarray]:
-    """Most models have few kinds of layer, so most ranges add up to the same as many others."""
+    """The distinct sums of layer ranges, and each `[end, start]`'s index. Most are alike."""
     _, kinds = np.unique(table, axis=0, return_inverse=True)
     marks = np.random.default_rng(0).integers(1 << 44, size=len(table))[kinds.ravel()]
     edges = np.concatenate([[0], np.cumsum(marks)])

@@ -36,7 +36,7 @@ def streamed_from(params: ContextParams, as_images: bool) -> Path:
 
 
 def _existing(path: Path) -> Path:
-    """It, or else the nearest folder above it."""
+    """The path if it exists, or else the nearest folder above it that does."""
     return next(filter(os.path.exists, (path, *path.absolute().parents)))
 
 

@@ -1,4 +1,4 @@
-"""A ring with its layers dealt out, and what is predicted of it."""
+"""A layout is a ring with its layers assigned. This module predicts its memory and speed."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,10 +9,9 @@ import numpy as np
 
 from pipeline.placement import Assignment
 
-from .costs import ModelCosts
-from .load import ANSWER, PROMPT, Load, Loads, Pace, layer_table, pace_of
+from .costs import ModelCosts, Numbers, Sums
+from .load import ANSWER, PROMPT, CostModel, Load, Pace, layer_table, pace_of
 from .machines import Goal, Links, Machine
-from .sums import Numbers, Sums
 
 PER_MISSING_BYTE = 1e12  # in seconds, so that a ring that fits beats any that does not
 PER_UNSTORED_BYTE = 1.0  # likewise; if there is no other way, that rank's cache says what it lacks
@@ -37,6 +36,8 @@ class Part(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """A ring's ranks with their layers, and its predicted speed."""
+
     parts: tuple[Part, ...]
     decode_rate: float  # tokens a second, over all the goal's streams
     prefill_rate: float
@@ -68,7 +69,7 @@ class Layout(NamedTuple):
         return any(part.spare < 0 or part.is_short for part in self.parts)
 
 
-class Wires(NamedTuple):
+class LinkTimes(NamedTuple):
     """The seconds that a ring's links take."""
 
     step: float  # all together, for a batch of decoding streams
@@ -77,7 +78,7 @@ class Wires(NamedTuple):
     prefill: float  # the slowest link, for all of the prompt
 
 
-def deal(counts: Sequence[int], laps: int) -> list[tuple[range, ...]]:
+def windows_for(counts: Sequence[int], laps: int) -> list[tuple[range, ...]]:
     """Each rank's windows, as even as they can be. No count may be under `laps`."""
     sizes = [c * (lap + 1) // laps - c * lap // laps for lap in range(laps) for c in counts]
     windows = [range(a, b) for a, b in pairwise(accumulate(sizes, initial=0))]
@@ -85,11 +86,11 @@ def deal(counts: Sequence[int], laps: int) -> list[tuple[range, ...]]:
 
 
 class Predictor:
-    """For one model, set of links and goal, whose context must not be 0."""
+    """Predicts layouts for one model, set of links and goal. The goal's context must not be 0."""
 
     def __init__(self, model: ModelCosts, links: Links, goal: Goal) -> None:
         self.model, self.links, self.goal = model, links, goal
-        self.loads = Loads(model, goal)
+        self.cost_model = CostModel(model, goal)
         self._tables: dict[object, Numbers] = {}
         self._sizes = np.array([layer.dense + layer.experts for layer in model.layers], np.float64)
 
@@ -103,7 +104,7 @@ class Predictor:
         return self._tables[key]
 
     def moving(self, machine: Machine) -> Numbers | None:
-        """What it costs to give it each layer. None at the first plan, when all must load."""
+        """The cost of moving each layer to a machine. None at the first plan, when all load."""
         if machine.loaded is None:
             return None
         seconds = self._sizes * (1 / machine.disk + 1 / machine.speeds.load)
@@ -114,9 +115,9 @@ class Predictor:
         seconds[list(machine.loaded)] = 0
         return seconds / _REQUESTS
 
-    def wires(self, ring: Sequence[Machine], pace: Pace) -> Wires:
+    def link_times(self, ring: Sequence[Machine], pace: Pace) -> LinkTimes:
         if len(ring) == 1:
-            return Wires(0, 0, 0, 0)
+            return LinkTimes(0, 0, 0, 0)
         delay, for_step, for_prompt = 0.0, [], []
         for i, (sender, receiver) in enumerate(pairwise([*ring, ring[0]])):
             link = self.links.between(sender.name, receiver.name)
@@ -126,42 +127,40 @@ class Predictor:
             # From the last layer, only the prompt's last row goes back to the head.
             for_prompt.append((pace.laps - (i == len(ring) - 1)) * PROMPT * row_s)
         fill = delay + sum(for_prompt) / pace.chunks
-        return Wires(delay + sum(for_step), max(for_step), fill, max(for_prompt))
+        return LinkTimes(delay + sum(for_step), max(for_step), fill, max(for_prompt))
 
     def layout(self, ring: Sequence[Machine], counts: Sequence[int], laps: int = 1) -> Layout:
         pace = self.pace(len(ring), laps)
         parts, loads, moves = [], [], 0.0
-        for rank, (machine, windows) in enumerate(zip(ring, deal(counts, laps), strict=True)):
+        for rank, (machine, windows) in enumerate(
+            zip(ring, windows_for(counts, laps), strict=True)
+        ):
             layers = [layer for window in windows for layer in window]
             rows = self.table(machine, pace)[layers]
             sums = Sums(*rows.sum(axis=0))
-            loads.append(self.loads.load(machine, sums, rank == 0, pace, rows))
+            loads.append(self.cost_model.load(machine, sums, rank == 0, pace, rows))
             parts.append(_part(machine, windows, sums, loads[-1]))
             moves += PER_UNSTORED_BYTE * float(loads[-1].memory.unstored)
             if (moving := self.moving(machine)) is not None:
                 moves += moving[layers].sum()
 
-        wires, steps = self.wires(ring, pace), [float(load.step) for load in loads]
+        link_times, steps = self.link_times(ring, pace), [float(load.step) for load in loads]
         prefills = [float(load.prefill) for load in loads]
         drives = _by_group([m.drive for m in ring], [float(load.disk) for load in loads])
-        busiest = max(_slowest(ring, steps), drives, wires.busiest)
-        way_round = sum(steps) + wires.step
-        step = max(way_round, pace.batches * busiest)
-        shared = [
-            m.drive
-            for m, p in zip(ring, parts, strict=True)
-            if m.drive and m.prefetch and p.assignment.weight_budget
-        ]
+        busiest = max(_slowest(ring, steps), drives, link_times.busiest)
+        round_trip = sum(steps) + link_times.step
+        step = max(round_trip, pace.batches * busiest)
+        streaming = [part.machine for part in parts if part.assignment.weight_budget]
+        shared = [machine.drive for machine in streaming if machine.drive and machine.prefetch]
         if len(set(shared)) < len(shared):
-            step += _HANDOVER * step * (min(way_round, drives) / max(way_round, drives)) ** 2
-        slowest = max(_slowest(ring, prefills), wires.prefill, drives * pace.chunks)
-        prefill = sum(prefills) / pace.chunks + wires.fill + (1 - 1 / pace.chunks) * slowest
+            step += _HANDOVER * step * (min(round_trip, drives) / max(round_trip, drives)) ** 2
+        slowest = max(_slowest(ring, prefills), link_times.prefill, drives * pace.chunks)
+        prefill = sum(prefills) / pace.chunks + link_times.fill + (1 - 1 / pace.chunks) * slowest
         seconds = ANSWER * step + (0 if self.goal.throughput else prefill)
         missing = sum(max(-part.spare, 0) for part in parts)
         cost = seconds + moves + PER_MISSING_BYTE * missing
-        return Layout(
-            tuple(parts), pace.batches * pace.batch / step, PROMPT / prefill, seconds, cost
-        )
+        decode_rate = pace.batches * pace.batch / step
+        return Layout(tuple(parts), decode_rate, PROMPT / prefill, seconds, cost)
 
 
 def _part(machine: Machine, windows: tuple[range, ...], sums: Sums, load: Load) -> Part:

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from pipeline.kernels.gpu.base import GpuBase
 from pipeline.model.streaming.layout import BUFFER_BYTES, least_budget
 
-from .costs import ModelCosts
+from .costs import ModelCosts, Numbers, Sums
 from .machines import Goal, Machine, Speeds
 from .offload import CACHE_GROWTH, Needs, Offload, offload
-from .sums import Numbers, Sums
 
 PROMPT = ANSWER = DEPTH = 256  # tokens in the request that is planned for
 MIB = 1 << 20
@@ -80,7 +79,7 @@ def layer_table(
 
 
 class Memory(NamedTuple):
-    """Bytes."""
+    """How a rank would use its memory and disk, in bytes."""
 
     scratch: float
     weights: Numbers  # in memory, with the head's ends and the buffers that stream
@@ -97,7 +96,7 @@ class Memory(NamedTuple):
 
 
 class Load(NamedTuple):
-    """Seconds."""
+    """A rank's predicted times in seconds, and its memory."""
 
     step: Numbers  # that a batch of decoding streams spends on this rank
     disk: Numbers  # for which that batch keeps its drive busy
@@ -105,8 +104,8 @@ class Load(NamedTuple):
     memory: Memory
 
 
-class Loads:
-    """The arithmetic for one model."""
+class CostModel:
+    """Predicts what any set of one model's layers costs a machine."""
 
     def __init__(self, model: ModelCosts, goal: Goal) -> None:
         self._model, self._from_disk = model, goal.from_disk
@@ -120,7 +119,7 @@ class Loads:
     def memory(
         self, machine: Machine, sums: Sums, is_head: bool, laps: int, rows: Numbers | None = None
     ) -> Memory:
-        """Dense weights are kept before experts, since every token reads all of them.
+        """Fills the memory, with dense weights before experts, since every token reads them all.
 
         `rows` are those of the layer table that a single set's `sums` come from.
         """
@@ -138,9 +137,8 @@ class Loads:
             unkept = gpu.is_whole * (gpu.sums.dense - kept)
             gpu = gpu._replace(used=gpu.used - unkept, spare=gpu.spare + unkept)
             on_cpu = sums.without(gpu.sums)
-            room = (
-                room + gpu.is_whole * ends + gpu.sums.cache - machine.gpu.shares_memory * gpu.used
-            )
+            shared = gpu.used if machine.gpu.shares_memory else 0
+            room = room + gpu.is_whole * ends + gpu.sums.cache - shared
 
         experts = np.minimum(on_cpu.experts, bound or np.maximum(room - on_cpu.dense, least))
         dense = self._kept(on_cpu.dense, room - experts)
@@ -211,9 +209,8 @@ class Loads:
         loading = memory.missed / machine.speeds.load
         step = step + sums.experts_for_batch * loading
         prefill = prefill + pace.chunks * sums.experts_for_chunk * loading / 2
-        step += (
-            is_head * pace.batch * _SAMPLING_BYTES * self._model.vocabulary / machine.speeds.memory
-        )
+        if is_head:
+            step += pace.batch * _SAMPLING_BYTES * self._model.vocabulary / machine.speeds.memory
 
         step = step * np.where(memory.streamed > 0, _WHILE_READING, 1)
         step += machine.repacks * memory.streamed / machine.speeds.load
@@ -233,7 +230,8 @@ class Loads:
     def _compute(
         self, speeds: Speeds, sums: Sums, hops: Numbers | float, ends: Numbers | float, pace: Pace
     ) -> tuple[Numbers, Numbers]:
-        """On one device. `hops` counts layers' overheads; `ends` is 1 with the output matrix."""
+        """Step and prefill seconds on one device. `hops` adds so many layers' overheads, and
+        `ends` is 1 if the device has the output matrix."""
         model, overhead = self._model, speeds.layer_s * (sums.layers + hops)
         read = sums.dense + pace.batch * sums.cache_read + sums.experts_for_batch
         ops = (pace.batch - 1) * (sums.ops + ends * 2 * model.vocabulary * model.hidden)

@@ -12,6 +12,8 @@ NO_LINK = LinkSpeed(1.0, 1e6)  # so slow that any other ring is better
 
 
 class Speeds(NamedTuple):
+    """One device's measured speeds."""
+
     memory: float = 1e10  # bytes of weights a second, multiplied by one token
     compute: float = 2e11  # operations a second, on many tokens
     load: float = 3e9  # bytes of weights a second, from a buffer into the form that is multiplied
@@ -19,6 +21,8 @@ class Speeds(NamedTuple):
 
 
 class Gpu(NamedTuple):
+    """A machine's GPU."""
+
     memory: int  # bytes that are free
     speeds: Speeds = Speeds()
     shares_memory: bool = False  # with the CPU
@@ -28,6 +32,8 @@ class Gpu(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
+    """A possible rank, as the planning function sees it."""
+
     name: str
     memory: int  # bytes that its CPU has free for weights, cache and scratch
     speeds: Speeds = Speeds()  # noqa: RUF009
@@ -75,6 +81,8 @@ class Links:
 
 @dataclass(frozen=True)
 class Goal:
+    """What a plan should be best at, and what the flags have fixed."""
+
     throughput: bool = False  # of many streams; otherwise, the time of one request
     choose_members: bool = False  # machines may be left out or reordered
     context: int = 0  # 0: the model's limit, or as much of it as fits

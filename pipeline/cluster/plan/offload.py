@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .costs import Numbers, Sums
 from .machines import Gpu
-from .sums import Numbers, Sums
 
 CACHE_GROWTH = 1.25  # a GPU's pools grow by an eighth, and one is copied as it does
 
 
 class Offload(NamedTuple):
-    """The GPU's part. Sizes are bytes."""
+    """The part of a rank that is on its GPU. Sizes are bytes."""
 
     sums: Sums
     expert_layers: Numbers  # those of its first layers whose routed experts are there too
@@ -32,7 +32,7 @@ class Needs(NamedTuple):
 
 
 def offload(gpu: Gpu, host_room: float, sums: Sums, needs: Needs, rows: Numbers | None) -> Offload:
-    """Exact for one set whose layers' `rows` are given. Otherwise a set's layers count as alike."""
+    """What fits. It is exact for one set of layers with its `rows`; otherwise they count alike."""
     totals = None if rows is None else np.cumsum(np.vstack([0 * rows[0], rows]), axis=0)
 
     def first(count: Numbers) -> Sums:

@@ -6,7 +6,6 @@ import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from pipeline.system.cache import cache_folder, key_for, write_atomically
 
@@ -21,7 +20,7 @@ class Record:
         self, cache_dir: str | None, kind: str, subject: Sequence[object], names: Sequence[str]
     ) -> None:
         key = key_for(socket.gethostname(), *subject)  # hosts may share a home folder
-        self.path: Path = cache_folder("profiles", cache_dir) / f"{kind}-{key}.json"
+        self.path = cache_folder("profiles", cache_dir) / f"{kind}-{key}.json"
         self._names = names
 
     def load(self) -> list[float] | None:

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
 
-from .cuts import TOLERANCE, Cutter
+import numpy as np
+
+from .cuts import TOLERANCE, Partitioner
 from .layout import Layout, Predictor
 from .machines import Machine
 
 _ALL_RINGS = 4  # machines up to which every ring is tried
-_WORK = 30_000_000  # in the Cutter's cells: about a tenth of a second
+_WORK = 30_000_000  # in the Partitioner's table cells: about a tenth of a second
 _LAP_GAIN = 0.02  # less is no reason for more laps
 _POLISHED = 4  # ranks up to which single layers are moved between every pair
 
@@ -16,18 +18,20 @@ Ring = tuple[Machine, ...]
 
 
 class Search:
+    """Tries rings and numbers of laps, within a fixed amount of work."""
+
     def __init__(self, predictor: Predictor) -> None:
         self._predictor, self._goal = predictor, predictor.goal
         self._layers = len(predictor.model.layers)
-        self._cutter = Cutter(predictor)
+        self._partitioner = Partitioner(predictor)
         self._tried: dict[tuple[str, ...], Layout] = {}
 
     def in_order(self, ring: Ring) -> Layout:
-        """Every machine keeps its place."""
+        """The best layout in which every machine keeps its place."""
         return self._refined(self._plain(ring))
 
     def among(self, machines: Ring) -> Layout:
-        """The first machine is the head, and the others may be left out or reordered."""
+        """The best layout with the first machine as head. Others may be left out or reordered."""
         head, workers = machines[0], machines[1:]
         if len(machines) <= _ALL_RINGS:
             sizes = range(min(len(machines), self._layers))
@@ -45,7 +49,7 @@ class Search:
         return _cheapest(map(self._refined, rivals))
 
     def _plain(self, ring: Ring) -> Layout:
-        """In one lap, or in the fewest that the goal's window allows."""
+        """This ring's layout in one lap, or in the fewest that the goal's window allows."""
         names = tuple(machine.name for machine in ring)
         if names not in self._tried:
             most = max(self._goal.counts or [-(-self._layers // len(ring))])
@@ -53,7 +57,7 @@ class Search:
         return self._tried[names]
 
     def _laps_for(self, layers: int, ranks: int) -> int:
-        """In which a rank with so many layers keeps to the goal's window."""
+        """The laps in which a rank with so many layers keeps to the goal's window."""
         window = self._goal.window
         return min(-(-layers // window), self._most_laps(ranks)) if window else 1
 
@@ -67,8 +71,8 @@ class Search:
 
     def _in_laps(self, ring: Ring, laps: int) -> Layout:
         fixed = self._goal.counts or ((self._layers,) if len(ring) == 1 else None)
-        cuts = [fixed] if fixed else self._cutter.cuts(ring, laps, self._most(len(ring), laps))
-        self._cutter.work += 40_000 * len(ring) * len(cuts)
+        cuts = [fixed] if fixed else self._partitioner.cuts(ring, laps, self._most(len(ring), laps))
+        self._partitioner.work += 40_000 * len(ring) * len(cuts)
         return _cheapest(self._predictor.layout(ring, counts, laps) for counts in cuts)
 
     def _refined(self, layout: Layout) -> Layout:
@@ -76,12 +80,12 @@ class Search:
         laps, most = layout.laps, self._most_laps(len(ring))
         if self._goal.window and not self._goal.counts:
             # More laps serve only to let a rank have the share that it would have had.
-            share = max(self._cutter.cuts(ring)[0])
+            share = max(self._partitioner.cuts(ring)[0])
             most = self._laps_for(share, len(ring))
         elif self._goal.window or not layout.streams_layers:
             return best
-        budget = self._cutter.work + _WORK
-        while laps < most and self._cutter.work < budget:
+        budget = self._partitioner.work + _WORK
+        while laps < most and self._partitioner.work < budget:
             laps = min(laps + max(laps // 2, 1), most)
             other = self._polished(self._in_laps(ring, laps))
             if other.cost < best.cost * (1 - _LAP_GAIN):
@@ -89,7 +93,7 @@ class Search:
         return best
 
     def _polished(self, best: Layout) -> Layout:
-        """The Cutter knows nothing of shared drives and cores, nor of where laps put a layer."""
+        """Moves single layers, since the Partitioner ignores laps, shared drives and cores."""
         ring, laps = best.machines, best.laps
         hosts = [machine.host for machine in ring if machine.host]
         exact = laps == 1 and not best.is_short_of_memory and len(set(hosts)) == len(hosts)
@@ -110,22 +114,22 @@ class Search:
         return _cheapest(self._plain(ring) for ring in rings if len(ring) <= self._layers)
 
     def _climb(self, machines: Ring) -> None:
-        """Start from the members that the Cutter picks, and change one at a time."""
+        """Start from the members that the Partitioner picks, and change one at a time."""
         head = machines[0]
         workers = sorted(machines[1:], key=lambda machine: -machine.best_rate)
         best, ranks, seen = self._plain((head,)), min(len(machines), self._layers), set[int]()
         while ranks not in seen and len(seen) < 3:
             seen.add(ranks)
-            rings = [self._by_links(ring) for ring in self._cutter.members([head, *workers], ranks)]
+            rings = list(map(self._by_links, self._partitioner.members([head, *workers], ranks)))
             best = _cheapest([best, self._best(rings)])
             ranks = max(len(rings[0]), 2)
         if best.streams_layers or best.missing or len(machines) <= 2 * _ALL_RINGS:
             best = _cheapest([best, self._plain(self._by_links([head, *workers][: self._layers]))])
-        budget, before = self._cutter.work + _WORK, None
+        budget, before = self._partitioner.work + _WORK, None
         while best is not before:
             before = best
             for ring in self._neighbours(best, workers):
-                if self._cutter.work > budget:
+                if self._partitioner.work > budget:
                     return
                 if (best := _cheapest([best, self._plain(ring)])) is not before:
                     break
@@ -147,15 +151,12 @@ class Search:
             yield (*rest[:b], ring[a], *rest[b:])
 
     def _by_links(self, ring: Sequence[Machine]) -> Ring:
-        """A short way round, by reversing stretches of it while that helps."""
+        """The ring in an order with quick links, by 2-opt: reversing stretches while that helps."""
         links, row = self._predictor.links, 4 * self._predictor.model.hidden
         speeds = [[links.between(a.name, b.name) for b in ring] for a in ring]
-        one_way = [[link.delay_s + row / link.bytes_per_s for link in line] for line in speeds]
-        far = [
-            [there + back for there, back in zip(line, column, strict=True)]
-            for line, column in zip(one_way, zip(*one_way, strict=True), strict=True)
-        ]
-        self._cutter.work += 1_500 * len(ring) ** 2
+        one_way = [[link.delay_s + row / link.bytes_per_s for link in out] for out in speeds]
+        far = (np.array(one_way) + np.transpose(one_way)).tolist()  # there and back
+        self._partitioner.work += 1_500 * len(ring) ** 2
         order, changed = [*range(len(ring)), 0], True
         while changed:
             changed = False
@@ -168,7 +169,7 @@ class Search:
 
 
 def _cheapest(layouts: Iterable[Layout]) -> Layout:
-    """The first, unless another is clearly better."""
+    """The first layout, unless another is clearly better."""
     best, *others = layouts
     for other in others:
         if (other.missing, other.cost) < (best.missing, best.cost * (1 - TOLERANCE)):

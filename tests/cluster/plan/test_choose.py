@@ -9,11 +9,11 @@ import pytest
 
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.choose import choose
-from pipeline.cluster.plan.cuts import Cutter
+from pipeline.cluster.plan.costs import Sums
+from pipeline.cluster.plan.cuts import Partitioner
 from pipeline.cluster.plan.layout import Predictor
-from pipeline.cluster.plan.load import Loads
+from pipeline.cluster.plan.load import CostModel
 from pipeline.cluster.plan.machines import NO_LINK, Goal, Links
-from pipeline.cluster.plan.sums import Sums
 from pipeline.errors import InputError
 from pipeline.model.streaming.layout import estimate, least_budget
 from tests.cluster.plan.synthetic import GIB, MIB, layer, links_of, machine, model_of, random_case
@@ -65,9 +65,9 @@ def test_the_search_among_many_machines_comes_near_the_best_ring(throughput):
         model, machines, links = random_case(seed, 5, 12, 2.5)
         goal = Goal(throughput, True, 1024)
         predictor = Predictor(model, links, goal)
-        cutter = Cutter(predictor)
+        partitioner = Partitioner(predictor)
         rings = [(machines[0], *rest) for n in range(5) for rest in permutations(machines[1:], n)]
-        best = min(predictor.layout(ring, cutter.cuts(ring)[0]).cost for ring in rings)
+        best = min(predictor.layout(ring, partitioner.cuts(ring)[0]).cost for ring in rings)
         assert choose(model, machines, links, goal).layout.cost <= 1.1 * best
 
 
@@ -189,10 +189,10 @@ def test_a_given_window_is_kept(counts, window):
 @pytest.mark.parametrize("laps", [1, 2, 4])
 @pytest.mark.parametrize("prefetch", [True, False])
 def test_what_streams_is_predicted_as_the_streamer_has_it(laps, prefetch):
-    loads, sizes = Loads(MODEL, Goal(from_disk=True)), [100 * MIB] * 12
+    cost_model, sizes = CostModel(MODEL, Goal(from_disk=True)), [100 * MIB] * 12
     sums = Sums(*np.array([12, sum(sizes), *[0] * 8], float))
     for memory in range(0, 1200, 150):
-        found = loads.memory(machine("a", memory * MIB, prefetch=prefetch), sums, False, laps)
+        found = cost_model.memory(machine("a", memory * MIB, prefetch=prefetch), sums, False, laps)
         assert found.weight_budget >= least_budget(sizes)
         theirs = estimate(sizes, int(found.weight_budget), laps, 0.5, prefetch)
         assert found.streamed == pytest.approx(theirs.streamed, rel=0.15)
