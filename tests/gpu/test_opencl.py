@@ -15,6 +15,8 @@ from pipeline.kernels.native import NativeOps
 from pipeline.kernels.random_weights import random_matrix
 
 Q8_0 = Types(("Q8_0",))
+# PoCL takes a minute to compile a stack of three types, so that one is left to the CUDA emulator.
+NEEDS = [need for need in every_need() if not (isinstance(need, Types) and len(need.names) > 2)]
 
 
 def normal(*shape):
@@ -29,7 +31,7 @@ def fresh(pocl):
 
 @pytest.mark.parametrize(
     "need",
-    [need if need == Q8_0 else pytest.param(need, marks=pytest.mark.slow) for need in every_need()],
+    [need if need == Q8_0 else pytest.param(need, marks=pytest.mark.slow) for need in NEEDS],
     ids=str,
 )
 def test_the_results_equal_the_cpus(pocl, need):
@@ -81,6 +83,7 @@ def test_a_check_is_made_once_for_a_device_driver_and_release(pocl, monkeypatch,
     assert checks(pocl.info)
 
 
+@pytest.mark.slow
 def test_a_second_start_loads_the_binary_that_the_first_saved(pocl, monkeypatch, tmp_path):
     import pyopencl
 

@@ -155,9 +155,7 @@ class OpenClDevice:
 
     def compile(self, variant: Variant) -> _Kernel:
         if variant not in self._kernels:
-            program = self._build(variant)
-            instance = self._cl.Kernel(program, variant.name)
-            self._kernels[variant] = _Kernel(program, variant, instance)
+            self._kernels[variant] = self._build(variant)
         return self._kernels[variant]
 
     def launch(self, launch: Launch) -> None:
@@ -200,7 +198,7 @@ class OpenClDevice:
     def _name(self) -> str:
         return f"{self.info.name} ({self.info.model})"
 
-    def _build(self, variant: Variant) -> Any:
+    def _build(self, variant: Variant) -> _Kernel:
         cl, info = self._cl, self.info
         source = source_of(variant, read_source("lanes_opencl.h"))
         path = cache_folder("gpu-kernels") / key_for(info.model, info.driver, self._options, source)
@@ -209,13 +207,14 @@ class OpenClDevice:
             with warnings.catch_warnings(action="ignore"):  # a compiler's remarks
                 given = (source,) if binary is None else ([self._device], [binary])
                 program = cl.Program(self._context, *given).build(self._options, cache_dir=False)
+            instance = cl.Kernel(program, variant.name)
         except cl.Error as error:
             raise KernelError(
                 f"the kernel {variant.label} does not compile for {self._name}: {error}"
             ) from None
         if binary is None and self._saves_binaries:
             save_record(path, program.binaries[0])
-        return program
+        return _Kernel(program, variant, instance)
 
     def _instance(self, kernel: _Kernel) -> Any:
         return self._cl.Kernel(kernel.program, kernel.variant.name)

@@ -8,6 +8,7 @@ from pipeline.batch import Batch, Span
 from pipeline.kernels.gpu.products import GpuProducts
 from tests import tiny_models
 from tests.in_process import Model
+from tests.processes import GREEDY, free_peers
 
 pytestmark = pytest.mark.slow
 
@@ -72,3 +73,25 @@ def test_a_ring_of_two_gpus_gives_the_cpus_tokens_and_logprobs(standin, path, mo
         with pytest.raises(RingError, match=r"cuda:\d \(Emulated sm_\d+\) is lost"):
             ring.generate(TOKENS[:9], **asked)
     assert (result.tokens, result.logprobs) == (expected.tokens, expected.logprobs)
+
+
+def rank_environments(launcher):
+    """What a launcher gives each of two processes on one host. --local is one process."""
+    if launcher == "local":
+        return [{}]
+    if launcher == "torchrun":
+        rank, job = "RANK", {"TORCHELASTIC_RUN_ID": "x", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    else:
+        rank, job = "SLURM_PROCID", {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2"}
+        job |= {"SLURM_STEP_NUM_NODES": "1", "SLURM_STEP_NODELIST": "localhost"}
+    job["PIPELINE_MEET"] = free_peers(1)[0]
+    return [job | {rank: number} for number in "01"]
+
+
+@pytest.mark.parametrize("launcher", ["local", "torchrun", "srun"])
+def test_ranks_on_one_host_take_a_gpu_each(built_standin, path, launch, tmp_path, launcher):
+    flags = "-m", path, "--quant", "q4_0", "--device", "cuda", "--layer-split", "2/2", "-t", 1
+    flags += *GREEDY, "-n", 1, "--json", *(("--local", 2) if launcher == "local" else ())
+    machine = built_standin.environment(90, 90) | {"TMPDIR": str(tmp_path)}
+    head, *_ = [launch(*flags, env=machine | own) for own in rank_environments(launcher)]
+    assert sorted(rank["isa"] for rank in head.json()["ranks"]) == ["cuda:0", "cuda:1"]

@@ -237,8 +237,9 @@ attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL fl
     int only = first_seen(l, b.run.start) / SEGMENT + part;
     if (b.count <= 0 || (parts && (only < first || only > last))) return;
     Team all = {THREAD, THREADS};
-    if (writes)
-        write_position(l, !parts || only == last, all, b.run, b.run.row, b.kv_head, scratch);
+    /* Not under `if (writes)`: PoCL miscompiles a barrier that is in a branch. */
+    bool is_writer = writes && (!parts || only == last);
+    write_position(l, is_writer, all, b.run, b.run.row, b.kv_head, scratch);
     if (parts) first = last = only;
 
     Team team = {THREAD % (THREADS / QUERIES), THREADS / QUERIES};
