@@ -14,7 +14,7 @@ from pipeline.model.checkpoint import open_checkpoint
 from pipeline.placement import Assignment
 from tests.devices.stand_in import setup
 from tests.in_process import TOKENS, Model, saved
-from tests.processes import eventually, free_peers
+from tests.processes import GREEDY, eventually, free_peers
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("card")]
 
@@ -175,7 +175,8 @@ def test_a_head_that_cannot_recover_names_the_fault(card, cue, fault, flags, err
     [
         ("memory 1", "auto", ["native", "gpu"]),
         ("lost 4", "auto", ["native", "native"]),
-        ("stuck 4", "opencl", ["native"]),
+        ("spin 4", "auto", ["native", "native"]),
+        ("spin 4", "opencl", ["native"]),
         ("hang 4", "auto", ["native"]),
     ],
 )
@@ -186,6 +187,13 @@ def test_a_workers_fault_changes_no_token(launch, cue, fault, device, afterwards
         assert backends(ring) == ["native", "gpu"]
         cue.write_text(fault)
         assert (reply(ring), ring.recoveries, backends(ring)) == (on_cpu(), 1, afterwards)
+
+
+def test_a_head_whose_kernel_never_returns_names_it_and_exits(launch, cue):
+    flags = "--quant", "q8_0", "--device", "opencl", *GREEDY, "-n", 400
+    run = launch("-m", moe(), *flags, setup=setup(cue=str(cue))).await_output()
+    cue.write_text("spin 0")
+    run.ends(1, "is stuck: it has finished nothing for 0.5 s")
 
 
 def test_workers_take_a_gpu_each_and_one_that_fails_at_load_is_planned_as_a_cpu(launch, cue):
