@@ -1,4 +1,4 @@
-"""Network addresses as users write them: the one parser for them."""
+"""The parser for network addresses, hosts and networks as users write them."""
 
 import ipaddress
 import re
@@ -14,6 +14,8 @@ _HOST_NAME = re.compile(r"(?!-)[\w-]{1,63}(\.(?!-)[\w-]{1,63})*\.?", re.ASCII)
 
 
 class Address(NamedTuple):
+    """A host and a TCP port."""
+
     host: str  # a lower-case name, or an IP address in its usual form
     port: int
 
@@ -22,7 +24,7 @@ class Address(NamedTuple):
 
 
 def parse_address(text: str, default_port: int | None = None) -> Address:
-    """`HOST:PORT` or `[IPV6]:PORT`."""
+    """Parse `HOST:PORT` or `[IPV6]:PORT`."""
     text = text.strip()
     match = _ADDRESS.fullmatch(text)
     if not match:
@@ -46,7 +48,7 @@ def parse_host(text: str, within: str | None = None) -> str:
 
 
 def parse_origin(text: str) -> Network | str:
-    """Where connections may come from: a network such as 10.0.0.0/24, or a host."""
+    """Parse an entry of --allow-from: a network such as 10.0.0.0/24, or a host."""
     text = text.strip()
     if "/" not in text:
         return parse_host(text.removeprefix("[").removesuffix("]"))

@@ -2,7 +2,7 @@
 
 
 class PipelineError(Exception):
-    """Base of every error below."""
+    """The base class of all of pipeline-run's errors."""
 
 
 class InputError(PipelineError, ValueError):

@@ -1,4 +1,4 @@
-"""Which rank runs which layers: the one parser for splits, and the arithmetic."""
+"""The placement of layers on ranks: a plan's records, and the arithmetic of --layer-split."""
 
 import math
 import re
@@ -12,13 +12,13 @@ CHUNK_TOKENS = 512  # the most prompt tokens in a batch, unless every backend as
 
 
 class Assignment(NamedTuple):
-    """One rank's part of a plan. What does not fit in a budget, in bytes, is read from disk."""
+    """One rank's part of a plan. Budgets are in bytes, and weights beyond one stay on disk."""
 
-    windows: tuple[range, ...]  # its layers in each lap of the ring, at least one
+    windows: tuple[range, ...]  # the rank's layers in each lap of the ring, at least one
     weight_budget: int | None = None
     expert_budget: int | None = None
-    gpu_layers: int | None = None  # so many of its first layers are on its GPU; None if it has none
-    gpu_experts: int | None = None  # so many of those have their routed experts there too
+    gpu_layers: int | None = None  # how many of its first layers are on its GPU, if it has one
+    gpu_experts: int | None = None  # how many of those layers have their routed experts there too
 
     @property
     def layers(self) -> list[int]:
@@ -26,6 +26,8 @@ class Assignment(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The layout of a ring: its members, what each runs, and the speed that is predicted."""
+
     members: tuple[str, ...]  # addresses in ring order, the head's first
     assignments: tuple[Assignment, ...]
     notes: tuple[str, ...] = ()  # for the user
@@ -36,11 +38,11 @@ class Plan(NamedTuple):
     rooms: tuple[tuple[int, int], ...] = ()
     context: int = 0
     gpu_context: int = 0  # if not 0, a longer sequence needs a plan with fewer layers on GPUs
-    chunk_tokens: int = CHUNK_TOKENS  # the least that a rank's backend states, once all have loaded
+    chunk_tokens: int = CHUNK_TOKENS  # the smallest of the ranks' chunk sizes, once all have loaded
 
 
 def parse_split(split: str | Iterable[float]) -> tuple[float, ...]:
-    """Shares by slash or comma, such as `10/22` or `1,1.5`."""
+    """Parse a share for each rank, between slashes or commas, such as `10/22` or `1,1.5`."""
     try:
         shares = tuple(map(float, re.split("[/,]", split) if isinstance(split, str) else split))
     except (TypeError, ValueError):
@@ -62,7 +64,8 @@ def place_layers(
     if shares:
         ideal = [layers * share / math.fsum(shares) for share in shares]
     else:
-        ideal = [(layers + head_load) / ranks - head_load * (rank == 0) for rank in range(ranks)]
+        ideal = [(layers + head_load) / ranks] * ranks
+        ideal[0] -= head_load
     counts = [1] * ranks
     for _ in range(layers - ranks):
         counts[max(range(ranks), key=lambda rank: ideal[rank] - counts[rank])] += 1

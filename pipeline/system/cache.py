@@ -1,4 +1,4 @@
-"""pipeline-run's own cache. Whatever is in it can be worked out or fetched again.
+"""pipeline-run's cache folder, which holds only what can be computed or fetched again.
 
 A record is its SHA-256 followed by its content, so a damaged one reads as absent.
 """
@@ -44,7 +44,7 @@ def save_record(path: Path, content: bytes) -> bool:
 
 
 def write_atomically(path: Path, content: bytes) -> bool:
-    """Whether it worked. Other processes see all of `content` or none of it."""
+    """Write a file that other processes see whole or not at all. Returns False if that fails."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:

@@ -1,4 +1,4 @@
-"""Reads and writes by position, and past the page cache."""
+"""File reads and writes at an offset, and direct I/O, which bypasses the page cache."""
 
 import errno
 import os
@@ -20,11 +20,11 @@ else:
     import fcntl
 
     def handle_of(descriptor: int) -> int:
-        """What the C's `file_read` takes."""
+        """The system's handle for an open file, which is what the C reader takes."""
         return descriptor
 
     def read_at(descriptor: int, into: memoryview, offset: int) -> int:
-        """Any threads may call it at once. It may come up short."""
+        """Returns the bytes read, which may be fewer than asked for. Thread-safe."""
         return os.preadv(descriptor, (into,), offset)
 
     def write_at(descriptor: int, data: memoryview, offset: int) -> int:
@@ -32,13 +32,13 @@ else:
 
 
 def bypass_cache(descriptor: int, on: bool) -> bool:
-    """Returns whether the file's reads and writes now go past the page cache."""
+    """Turn direct I/O on or off for a file. Returns whether it is now on."""
     try:
         if sys.platform == "darwin":
             fcntl.fcntl(descriptor, fcntl.F_NOCACHE, int(on))
         elif sys.platform == "linux":
             flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT * on)
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, (flags | os.O_DIRECT) if on else flags)
         else:
             on = False
     except OSError:
@@ -71,5 +71,5 @@ def forget(paths: Iterable[Path]) -> bool:
 
 
 def anyone_may_read(mode: int) -> bool:
-    """False on Windows, where a file's mode does not tell."""
+    """Whether all users may read a file. False on Windows, where the mode does not tell."""
     return sys.platform != "win32" and bool(mode & stat.S_IROTH)

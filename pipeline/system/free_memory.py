@@ -1,4 +1,4 @@
-"""The memory that this process may take, and whom it shares that with."""
+"""The free memory of the host, and of the control groups that limit this process."""
 
 import hashlib
 import os
@@ -11,7 +11,8 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-# By cgroup version: the limits, the use, and what of that use is page cache that can be dropped.
+# For each cgroup version: the files with the limits, the file with the usage, and the keys in
+# memory.stat that count page cache, which the system can drop.
 _FILES = {
     2: (("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file")),
     1: (
@@ -25,7 +26,7 @@ _NO_LIMIT = 1 << 60  # version 1 writes a huge number
 
 @cache
 def host_id() -> str:
-    """The same for all processes and containers on one running system."""
+    """A name that all processes and containers on one running system share."""
     try:
         name = Path("/proc/sys/kernel/random/boot_id").read_bytes()
     except OSError:
@@ -42,7 +43,8 @@ def free_memory(root: Path = Path("/")) -> dict[str, int]:
     for version, folder in _cgroups(root):
         limits, usage, droppable = _FILES[version]
         with suppress(OSError, ValueError):
-            if (limit := min(_limit(folder / name) for name in limits)) < _NO_LIMIT:
+            limit = min(_limit(folder / name) for name in limits)
+            if limit < _NO_LIMIT:
                 stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                 cached = sum(int(stat.get(name, 0)) for name in droppable)
                 used = max(int((folder / usage).read_text()) - cached, 0)
@@ -58,7 +60,10 @@ def _limit(file: Path) -> int:
 
 
 def _cgroups(root: Path) -> Iterator[tuple[int, Path]]:
-    """This process's groups and all above them. A container sees its own group as the top."""
+    """The version and folder of this process's groups and of their ancestors.
+
+    A container sees its own group as the root.
+    """
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

@@ -1,4 +1,4 @@
-"""Whether this machine seems to have a GPU, found out without loading any driver."""
+"""A guess at whether this machine has a GPU, made from file names without loading a driver."""
 
 import os
 import platform
@@ -11,15 +11,15 @@ _OTHER_FILES = ("dev/dri/renderD*", "dev/kfd", "dev/dxg", "dev/mali*", "dev/kgsl
 
 
 def likely_hosts(root: Path = Path("/")) -> list[str]:
-    """Those of `cuda` and `opencl` that may find a GPU, the better one first."""
+    """The GPU APIs, of `cuda` and `opencl`, that may find a device here, the better one first."""
     if sys.platform == "win32":
         system = Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32")
-        nvidia, other = ((system / name).exists() for name in ("nvcuda.dll", "OpenCL.dll"))
+        nvidia, other = (system / "nvcuda.dll").exists(), (system / "OpenCL.dll").exists()
     elif sys.platform == "darwin":
         nvidia, other = False, platform.machine() == "arm64"
     else:
-        nvidia, other = (
-            any(any(root.glob(pattern)) for pattern in patterns)
-            for patterns in (_NVIDIA_FILES, _OTHER_FILES)
-        )
-    return ["cuda"] * nvidia + ["opencl"] * (nvidia or other)
+        nvidia = any(any(root.glob(pattern)) for pattern in _NVIDIA_FILES)
+        other = any(any(root.glob(pattern)) for pattern in _OTHER_FILES)
+    if nvidia:
+        return ["cuda", "opencl"]
+    return ["opencl"] if other else []

@@ -7,9 +7,9 @@ _PLENTY = 10_240  # the most that macOS grants, whatever its hard limit says
 
 
 def raise_file_limit(wanted: int) -> int:
-    """Towards `wanted` or more, as far as the hard limit lets it. Returns the limit in force."""
+    """Allow `wanted` open files or more, within the hard limit. Returns the limit in force."""
     wanted = max(wanted, _PLENTY)
-    if sys.platform == "win32":  # where sockets have none
+    if sys.platform == "win32":  # which has no limit on sockets
         return wanted
     import resource
 
@@ -23,9 +23,9 @@ def raise_file_limit(wanted: int) -> int:
 
 
 def limit_memory(pid: int, size: int) -> None:
-    """Its allocations fail beyond this many bytes. Only Linux enforces that."""
+    """Make a process's allocations fail beyond `size` bytes. Only Linux enforces that."""
     if sys.platform == "linux":
         import resource
 
-        with contextlib.suppress(ValueError, PermissionError):  # it is lower already
+        with contextlib.suppress(ValueError, PermissionError):  # the limit is lower already
             resource.prlimit(pid, resource.RLIMIT_DATA, (size, size))

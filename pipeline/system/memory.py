@@ -1,4 +1,4 @@
-"""Memory by the page, and this process's peak."""
+"""Page-aligned memory, and the resident size of this process."""
 
 import contextlib
 import ctypes
@@ -12,8 +12,8 @@ _HUGE_PAGE = 2 << 20
 
 
 def pages(size: int, huge: bool = False) -> mmap.mmap:
-    """Zeroed memory, on huge pages if asked and able. What is not used is never resident."""
-    # ACCESS_COPY makes it private. On Windows it is so already, and would be charged twice.
+    """Zeroed memory, on huge pages if asked and possible. Untouched pages take no RAM."""
+    # ACCESS_COPY makes a mapping private. On Windows it already is, and would be charged twice.
     access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
     slab = mmap.mmap(-1, size, access=access)
     if huge:
@@ -22,7 +22,7 @@ def pages(size: int, huge: bool = False) -> mmap.mmap:
 
 
 def give_back(slab: mmap.mmap, start: int, stop: int) -> None:
-    """The whole pages between these offsets are no longer needed."""
+    """Return the whole pages between these offsets to the system."""
     start += -start % mmap.PAGESIZE
     if (size := stop - stop % mmap.PAGESIZE - start) > 0:
         _advise(slab, "MADV_NOHUGEPAGE", start, size)  # or the kernel would fill the hole again
@@ -30,9 +30,9 @@ def give_back(slab: mmap.mmap, start: int, stop: int) -> None:
 
 
 def landing(size: int) -> memoryview:
-    """Memory to read a drive into: on whole huge pages, where the system has them.
+    """A buffer for direct reads from a drive, on whole huge pages where the system has them.
 
-    A request to a drive can name only so many runs of memory, and small pages have halved its rate.
+    One request to a drive can name only so many runs of memory, so small pages can halve the rate.
     """
     slab = pages(size + 2 * _HUGE_PAGE, huge=size >= _HUGE_PAGE)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(slab)) % _HUGE_PAGE

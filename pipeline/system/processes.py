@@ -1,4 +1,4 @@
-"""Cores, reads from disk, and starting and interrupting processes."""
+"""This process's cores and disk reads, and ways to start, interrupt and end processes."""
 
 import contextlib
 import math
@@ -39,7 +39,7 @@ def usable_cores() -> int:
 
 
 def bytes_read() -> int:
-    """From disks by this process, paging included. 0 where the system does not tell."""
+    """The bytes that this process has read from disks, paging included, or 0 if unknown."""
     import psutil
 
     if sys.platform != "darwin":  # which has no such counters
@@ -49,7 +49,7 @@ def bytes_read() -> int:
 
 
 def interrupt_self() -> None:
-    """As Ctrl-C does. On Windows, a wait for a typed line ends only with that line."""
+    """Interrupt this process as Ctrl-C does. On Windows, a wait for a typed line still goes on."""
     if sys.platform == "win32":
         signal.raise_signal(signal.SIGINT)  # os.kill would end the process at once
     else:
@@ -57,7 +57,7 @@ def interrupt_self() -> None:
 
 
 def await_end_of_input() -> None:
-    """Returns once standard input has ended, which a parent's death brings about."""
+    """Block until standard input ends, as it does when the parent that holds the pipe dies."""
     if sys.platform == "win32":
         import _winapi
         import msvcrt

@@ -1,4 +1,4 @@
-"""Replacing a file so that it appears whole, and a process that is killed leaves nothing."""
+"""Temporary files and atomic replacement, which leave no litter when a process is killed."""
 
 import os
 import secrets
@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-_NEW_S = 60  # for which an empty file may be one that its writer has yet to lock
+_NEW_S = 60  # an empty file younger than this may be one that its writer has yet to lock
 
 if sys.platform == "win32":
 
     def _lock(file: BinaryIO) -> None:
-        """A file that is open cannot be deleted there."""
+        """Windows needs no lock, since an open file cannot be deleted there."""
 
 else:
     import fcntl
@@ -27,8 +27,8 @@ else:
 def replacing(path: Path, mode: int = 0o666, tidy: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends well. Failures raise OSError.
 
-    On Linux it has no name until then. Elsewhere a writer that is killed leaves it behind, and the
-    next one to write in that folder removes it, if that one is to `tidy`.
+    On Linux the file has no name until then. Elsewhere a killed writer leaves it behind, and the
+    next call for that folder with `tidy` removes it.
     """
     if tidy:
         _remove_abandoned(path.parent)
@@ -46,7 +46,7 @@ def replacing(path: Path, mode: int = 0o666, tidy: bool = True) -> Iterator[Bina
 
 @contextmanager
 def scratch(folder: Path) -> Iterator[tuple[Path, BinaryIO]]:
-    """A temporary file with a name. If its writer is killed, the next one here removes it."""
+    """A temporary file with a name. If its writer is killed, the next writer removes it."""
     _remove_abandoned(folder)
     with _removed_afterwards(folder) as name, _create(name, 0o600) as file:
         yield name, file
@@ -64,7 +64,7 @@ def _removed_afterwards(folder: Path) -> Iterator[Path]:
 
 def _unnamed(folder: Path, mode: int) -> BinaryIO | None:
     if sys.platform == "linux" and os.path.isdir("/proc/self/fd"):
-        with suppress(OSError):  # not every file system has them
+        with suppress(OSError):  # not every file system has unnamed files
             return _locked(os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode))
     return None
 
@@ -82,7 +82,7 @@ def _locked(descriptor: int) -> BinaryIO:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """A writer's lock ends with its process."""
+    """Delete the temporary files that nobody has locked. A lock ends with its writer's process."""
     for name in folder.glob(".pipeline-*.tmp"):
         with suppress(OSError):
             status = name.stat()

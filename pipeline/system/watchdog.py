@@ -1,4 +1,4 @@
-"""Telling a computing thread that hangs from one that is slow, by the progress that it reports.
+"""A watchdog that tells a hung computing thread from a slow one, by the progress it reports.
 
 Processor time says nothing, since a hung thread may spin. So the code of a step calls `begin`
 before each piece of work, such as a layer, and the piece is allowed a time that grows with its
@@ -22,7 +22,10 @@ _this_thread = threading.local()
 
 
 class Watchdog:
-    """Watches one step at a time, from a thread of its own, which calls `alarm` with `problem`."""
+    """A timer that calls `alarm` with a message when the current step has stopped making progress.
+
+    It watches one step at a time. `alarm` is called on the watchdog's own thread.
+    """
 
     def __init__(self, alarm: Callable[[str], None] = lambda problem: None) -> None:
         self.problem = ""  # for as long as the step is stuck
@@ -52,11 +55,11 @@ class Watchdog:
         slack, looked = 1, time.monotonic()
         while not self._closed.wait(_LOOK_EVERY_S):
             now, base_s = time.monotonic(), self._base_s
-            passed_s = min(now - looked, 2 * _LOOK_EVERY_S)  # without a pause of the process
+            passed_s = min(now - looked, 2 * _LOOK_EVERY_S)  # a paused process is not a hung one
             looked, before = now, seen
-            seen = base_s and (self._marks, bytes_read())
+            seen = None if base_s is None else (self._marks, bytes_read())
             if base_s is None or seen != before:
-                if still_s > limit_s / 2:  # it was slow and not stuck, and may get slower
+                if still_s > limit_s / 2:  # the work was slow but not stuck, and may get slower
                     slack *= 2
                 still_s, self.problem = 0.0, ""
                 continue
@@ -67,14 +70,14 @@ class Watchdog:
 
 
 def begin(operations: float) -> None:
-    """This thread has finished a piece of work, and the next takes up to so much arithmetic."""
+    """Report that this thread starts a piece of work of up to so many arithmetic operations."""
     if watchdog := getattr(_this_thread, "watchdog", None):
         watchdog._marks += 1
         watchdog._work_s = operations / _SLOWEST_OPERATIONS_PER_S
 
 
 def advance(wait_s: float = 0.0) -> None:
-    """This thread's piece of work has got further, and may now have to wait so long."""
+    """Report progress in this thread's piece of work, which may now wait for up to `wait_s`."""
     if watchdog := getattr(_this_thread, "watchdog", None):
         watchdog._marks += 1
         watchdog._work_s = max(watchdog._work_s, wait_s)

@@ -15,7 +15,7 @@ _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 
 
 class _Position(ctypes.Structure):
-    """OVERLAPPED."""
+    """Windows' OVERLAPPED structure, which gives a transfer its offset in the file."""
 
     _fields_ = (
         ("status", ctypes.c_size_t * 2),
@@ -39,10 +39,8 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> int:
 
 def _transfer(call: Callable[..., int], descriptor: int, memory: memoryview, offset: int) -> int:
     size, done = min(memory.nbytes, _MOST_BYTES), wintypes.DWORD()
-    file, buffer = (
-        wintypes.HANDLE(handle_of(descriptor)),
-        (ctypes.c_char * size).from_buffer(memory),
-    )
+    file = wintypes.HANDLE(handle_of(descriptor))
+    buffer = (ctypes.c_char * size).from_buffer(memory)
     worked = call(file, buffer, size, ctypes.byref(done), ctypes.byref(_Position(offset=offset)))
     if not worked and (error := ctypes.get_last_error()) != _END_OF_FILE:
         raise ctypes.WinError(error)
