@@ -77,10 +77,10 @@ def test_the_examples_run_and_state_is_announced_once(ring, alone, caplog):
     assert not caplog.messages
     assert run(ring, "delta")[1] == [13 * 68, 13 * 68, 4 * 256]
     run(ring, "delta:bits=16/delta:bits=16/delta:bits=16")
-    with ring.conversation() as talk:
+    with ring.conversation() as chat:
         for prompt in (PROMPT, [*PROMPT[:4], 99, 98], PROMPT * 2):  # each rewinds the last
             other = ring.stream([7] * 9, **OPTIONS)
-            for done in (talk.generate(prompt, **OPTIONS), other.result()):
+            for done in (chat.generate(prompt, **OPTIONS), other.result()):
                 expected = alone.generate(done.prompt_tokens, **OPTIONS).logprobs
                 assert done.logprobs == pytest.approx(expected, abs=0.005)
     assert ["delta keeps state" in message for message in caplog.messages] == [True]

@@ -51,8 +51,8 @@ def struck(blow, monkeypatch, submit):
 
 def test_open_requests_go_on_and_a_worker_that_returns_is_taken_in(start, tiny, alone, monkeypatch):
     first, second = start(1), start(2, "--once")
-    with Ring(tiny, **start.options, parallel=3) as ring, ring.conversation() as talk:
-        turn = talk.generate(PROMPT, **SAMPLED)
+    with Ring(tiny, **start.options, parallel=3) as ring, ring.conversation() as chat:
+        turn = chat.generate(PROMPT, **SAMPLED)
         asks = [(PROMPT[: 5 + 40 * i], SAMPLED | {"seed": i}) for i in range(5)]
         running = struck(first.kill, monkeypatch, lambda: [ring.stream(p, **o) for p, o in asks])
         for generation, (prompt, options) in zip(running, asks, strict=True):
@@ -64,13 +64,13 @@ def test_open_requests_go_on_and_a_worker_that_returns_is_taken_in(start, tiny, 
         assert "is lost" in lost.reason
 
         longer = turn.prompt_tokens + turn.tokens + [5]
-        again = talk.generate(longer, **SAMPLED)
+        again = chat.generate(longer, **SAMPLED)
         assert again.cached_tokens == 0
         assert again.logprobs == alone.generate(longer, **SAMPLED).logprobs
 
         start(1)
         eventually(lambda: len(ring.ranks()) == 3, lambda: status_of(ring))
-        assert talk.generate(longer, **SAMPLED).logprobs == again.logprobs
+        assert chat.generate(longer, **SAMPLED).logprobs == again.logprobs
         assert [rank.layers for rank in ring.ranks()] == [[[0, 1]], [[1, 4]], [[4, 7]]]
         assert ring.recoveries == 1
     second.ends(0)

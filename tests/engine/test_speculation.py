@@ -105,14 +105,14 @@ def test_a_few_streams_draft_side_by_side_and_many_do_not(three, plain, streams)
 def test_a_conversation_goes_on_from_a_turn_that_was_cut_short(three, plain):
     wanted = plain.generate(PROMPT, **SAMPLED | {"max_tokens": 300})
     draft_with(three, Oracle("mixed", [wanted]))
-    with three.conversation() as talk:
+    with three.conversation() as chat:
         for pieces in (3, 11, 20):
-            turn = talk.stream(PROMPT, **SAMPLED | {"max_tokens": 300})
+            turn = chat.stream(PROMPT, **SAMPLED | {"max_tokens": 300})
             for _ in zip(range(pieces), turn, strict=False):
                 pass
             turn.cancel()
             longer = PROMPT + turn.result().tokens + [7]
-            assert said(talk.generate(longer, **GREEDY)) == said(plain.generate(longer, **GREEDY))
+            assert said(chat.generate(longer, **GREEDY)) == said(plain.generate(longer, **GREEDY))
 
 
 @pytest.mark.parametrize(

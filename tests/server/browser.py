@@ -64,7 +64,7 @@ class Browser:
         return [one for one in self.driver.get_log("browser") if one["source"] != "network"]
 
 
-def made_up_cluster(count):
+def sample_cluster(count):
     ranks = [
         {"rank": rank, "address": f"192.0.2.{rank + 1}:7000", "state": "in_ring", "reason": ""}
         | {"layers": [[7 * rank, 7 * rank + 7]], "rss_bytes": (rank + 3) << 29, "silent_s": 0.1}
@@ -90,11 +90,11 @@ def made_up_cluster(count):
     }
 
 
-class Stage:
+class StubServer:
     """`reply` is the events of the next chat, or an error's status and message."""
 
     def __init__(self):
-        self.cluster, self.reply, self.asked = made_up_cluster(3), [], []
+        self.cluster, self.reply, self.asked = sample_cluster(3), [], []
         app = FastAPI()
         app.include_router(dashboard.router())
         app.get("/v1/cluster")(lambda: self.cluster)

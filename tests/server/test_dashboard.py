@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.processes import eventually
-from tests.server.browser import Browser, Stage, made_up_cluster
+from tests.server.browser import Browser, StubServer, sample_cluster
 from tests.server.serving import served
 
 MARKUP = '<img src="/x" onerror="document.title=1"><b>bold</b>&amp;</text></svg>'
@@ -30,9 +30,9 @@ def browser(chromium):
 
 
 @pytest.fixture
-def stage():
-    with Stage().running() as stage:
-        yield stage
+def stub():
+    with StubServer().running() as stub:
+        yield stub
 
 
 def delta(**fields):
@@ -73,14 +73,14 @@ def test_a_user_gives_the_key_chats_loses_a_worker_and_stops_the_reply(browser, 
     browser.wait("#state", "unreachable")
 
 
-def test_markup_stays_text_wherever_it_comes_from(browser, stage):
+def test_markup_stays_text_wherever_it_comes_from(browser, stub):
     lost = {"rank": None, "state": "lost", "address": MARKUP, "reason": MARKUP}
-    stage.cluster["ranks"].append(stage.cluster["ranks"][2] | lost)
-    stage.cluster["ranks"][1]["address"] = stage.cluster["links"][1]["decode_datatype"] = MARKUP
-    stage.cluster |= {"reason": MARKUP, "model_alias": MARKUP, "preset_aliases": [MARKUP, "b"]}
-    stage.reply = [delta(reasoning_content=MARKUP), delta(content=MARKUP + "🙂")]
-    stage.reply.append({"error": {"message": MARKUP}})
-    browser.driver.get(stage.url)
+    stub.cluster["ranks"].append(stub.cluster["ranks"][2] | lost)
+    stub.cluster["ranks"][1]["address"] = stub.cluster["links"][1]["decode_datatype"] = MARKUP
+    stub.cluster |= {"reason": MARKUP, "model_alias": MARKUP, "preset_aliases": [MARKUP, "b"]}
+    stub.reply = [delta(reasoning_content=MARKUP), delta(content=MARKUP + "🙂")]
+    stub.reply.append({"error": {"message": MARKUP}})
+    browser.driver.get(stub.url)
     browser.wait(".address", MARKUP, count=2)
     browser.say(MARKUP)
     for selector in ".error", ".thinking", ".user", "#reason", "#alias", "option", ".lost .note":
@@ -90,30 +90,30 @@ def test_markup_stays_text_wherever_it_comes_from(browser, stage):
     assert "rate\xa0unknown" in browser.texts(".in_ring .note")[0]
 
 
-def test_the_chat_keeps_its_answers_and_not_its_thoughts_or_failures(browser, stage):
-    browser.driver.get(stage.url)
+def test_the_chat_keeps_its_answers_and_not_its_thoughts_or_failures(browser, stub):
+    browser.driver.get(stub.url)
     browser.wait("option", count=2)
-    stage.reply = [delta(reasoning_content="Hm."), delta(content="Four."), "[DONE]"]
+    stub.reply = [delta(reasoning_content="Hm."), delta(content="Four."), "[DONE]"]
     browser.say("Two and two?")
     browser.wait(".about", "small")
     browser.find("option[value=large]").click()
-    stage.reply = 503, "cannot load large"
+    stub.reply = 503, "cannot load large"
     browser.say("Sure?")
     browser.wait(".error", "cannot load large")
-    stage.reply = [delta(content="Ye")]
+    stub.reply = [delta(content="Ye")]
     browser.find("#send").click()  # the question is back in the box
     browser.wait(".error", "cut off")
-    assert [asked.get("model") for asked in stage.asked] == [None, "large", "large"]
-    said = [message["content"] for message in stage.asked[-1]["messages"]]
+    assert [asked.get("model") for asked in stub.asked] == [None, "large", "large"]
+    said = [message["content"] for message in stub.asked[-1]["messages"]]
     assert said == ["Two and two?", "Four.", "Sure?"]
 
 
 @pytest.mark.parametrize("screen", [(1280, 800, "light"), (960, 600, "dark"), (360, 740, "dark")])
-def test_rings_of_every_size_can_be_read(browser, stage, screen):
+def test_rings_of_every_size_can_be_read(browser, stub, screen):
     browser.screen(*screen)
-    browser.driver.get(stage.url)
+    browser.driver.get(stub.url)
     browser.wait(".node", count=3)
-    clusters = [made_up_cluster(count) for count in [*range(1, 17)] * 2]
+    clusters = [sample_cluster(count) for count in [*range(1, 17)] * 2]
     for cluster in clusters[16:]:
         cluster["ranks"].append(cluster["ranks"][0] | {"rank": None, "state": "lost"})
     assert browser.driver.execute_async_script(FLAWS, clusters) == []
