@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 
 from pipeline import ContextParams
+from pipeline.options import pick
 
 from .flags import Parser, add_version
 
@@ -30,11 +31,8 @@ def run_command(parser: Parser) -> int | None:
     if getattr(flags, "config", None) is None:
         return command(flags)
 
-    from .config_file import read_config
-    from .run import make_parser
+    from .config_file import ConfigFile
 
-    config = read_config(flags.config, make_parser().actions)
-    settings = config.shared | config.head | config.ranks.get(0, {})
-    config.apply({k: v for k, v in settings.items() if k in flags.configurable}, flags)
-    with config.blamed():
+    config = ConfigFile(flags.config)
+    with config.applied(pick(config.for_head(), flags.configurable), flags):
         return command(flags)

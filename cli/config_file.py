@@ -2,148 +2,148 @@
 
 import argparse
 import contextlib
-import difflib
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
+from pipeline import ContextParams
+from pipeline.cluster.launch import find_launch
 from pipeline.errors import InputError
-from pipeline.options import flag
+from pipeline.options import Kind, Option, OptionError, flag, options_of
+from pipeline.params.settings import read_table
 
+from .flags import given
+from .task import FLAG_GROUPS, SERVING, SET_BY_THE_HEAD, TASKS, TaskParams
 from .text_files import read_text
 
 VERSION = 1
 MAX_BYTES = 1 << 20
-_NOT_IN_A_FILE = ("help", "version", "config", "verbose")
 
-Settings = dict[str, Any]  # as argparse would store them
+Settings = dict[str, Any]  # as argparse would store them, or False for a flag that is left out
 
 
-@dataclass
-class Config:
-    path: str
-    shared: Settings = field(default_factory=dict)
-    head: Settings = field(default_factory=dict)
-    worker: Settings = field(default_factory=dict)
-    ranks: dict[int, Settings] = field(default_factory=dict)
-    _applied: set[str] = field(default_factory=set)
+class ConfigFile:
+    """The tables of a config file: shared, for the head, for workers, and for single ranks."""
 
-    def apply(self, settings: Mapping[str, Any], flags: argparse.Namespace) -> None:
-        """The command line wins."""
-        for name, value in settings.items():
-            if value is not False and not is_given(flags, name):
-                setattr(flags, name, value)
-                self._applied.add(name)
+    def __init__(self, path: str) -> None:
+        self._path = path = os.path.expanduser(path)
+        document = _parse(path)
+        self._head = self._table(document.pop("head", {}), "head")
+        self._worker = self._table(document.pop("worker", {}), "worker")
+        self._ranks: dict[int, Settings] = {}
+        if isinstance(document.get("rank"), dict):  # or else it is the flag --rank
+            for rank, table in document.pop("rank").items():
+                if not re.fullmatch(r"[0-9]{1,3}", rank):
+                    problem = f"[rank.{rank:.20}] needs a rank's number, as in [rank.1]"
+                    raise InputError(f"{path}: {problem}")
+                self._ranks[int(rank)] = self._table(table, f"rank.{rank}")
+        self._shared = self._table(document, "")
+
+    def for_head(self) -> Settings:
+        return self._shared | self._head | self._ranks.get(0, {})
+
+    def for_process(self, flags: argparse.Namespace) -> Settings:
+        """The settings that are meant for a pipeline-run with this command line."""
+        place = {name: value for name, value in self._shared.items() if value}
+        place |= given(flags, ContextParams)
+        launch = find_launch(place)
+        rank = launch.rank if launch else _rank_number(place.get("rank", 0))
+        if rank or place.get("join") or str(place.get("role")).lower() == "worker":
+            own = self._ranks.get(rank, {}) if rank else {}
+            return _without(self._shared, SET_BY_THE_HEAD) | self._worker | own
+        if any(task in flags for task in TASKS):  # the command line's task replaces the file's
+            others = TaskParams.options() if "serve" in flags else SERVING
+            return _without(self.for_head(), {*TASKS, *others})
+        return self.for_head()
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
-        """An error about a flag that the user did not type says where it came from."""
+    def applied(self, settings: Settings, flags: argparse.Namespace) -> Iterator[None]:
+        """Add the settings that the command line lacks. An error inside then names this file."""
+        added = {
+            name: value
+            for name, value in settings.items()
+            if value is not False and not _is_given(flags, name)
+        }
+        vars(flags).update(added)
         try:
             yield
+        except OptionError as error:
+            if names := " and ".join(flag(name) for name in error.options if name in added):
+                raise InputError(f"{error} ({self._path} sets {names})") from error
+            raise
         except InputError as error:
-            named = re.findall(r"--[a-z-]+", str(error))
-            if own := sorted({flag(name) for name in self._applied}.intersection(named)):
-                raise InputError(f"{error} ({self.path} sets {' and '.join(own)})") from error
+            if added:
+                raise InputError(f"{error} (some flags come from {self._path})") from error
             raise
 
+    def _table(self, table: Any, name: str) -> Settings:
+        return read_table(
+            table,
+            f"{self._path}, [{name}]" if name else self._path,
+            options_of(*FLAG_GROUPS),
+            convert=partial(_as_flag, os.path.dirname(self._path)),
+            other_keys=("head", "worker"),
+        )
 
-def is_given(flags: argparse.Namespace, name: str) -> bool:
-    value = getattr(flags, name, None)
-    return value is not None and value is not False
 
-
-def read_config(path: str, actions: Mapping[str, argparse.Action]) -> Config:
-    """`actions` are pipeline-run's, by flag."""
-    path = os.path.expanduser(path)
+def _parse(path: str) -> dict[str, Any]:
     text = read_text(path, MAX_BYTES)
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not TOML: {error}. {_advice(text, str(error))}") from None
+        at = re.search(r"at line ([0-9]+)", str(error))  # tomllib gives it in no other way
+        line = text.split("\n")[int(at[1]) - 1 if at else -1]
+        advice = f'It has {line!a:.80}, where a line is like model = "text".'
+        if "\\" in line:
+            advice = "Put a path with backslashes in 'single quotes'."
+        raise InputError(f"{path} is not TOML: {error}. {advice}") from None
     if (version := document.pop("version", VERSION)) != VERSION:
         raise InputError(f"{path} has version {version!r:.20}, and this release reads {VERSION}")
-
-    def table(content: Any, name: str) -> Settings:
-        where = f"{path}, [{name}]" if name else path
-        if not isinstance(content, dict):
-            raise InputError(f"{path}: {name} must be a table, under a line [{name}]")
-        return _settings(content, where, os.path.dirname(path), actions)
-
-    config = Config(path)
-    config.head, config.worker = (table(document.pop(n, {}), n) for n in ("head", "worker"))
-    for rank, content in (document.pop("rank") if _has_ranks(document) else {}).items():
-        if not re.fullmatch(r"[0-9]{1,3}", rank):
-            raise InputError(f"{path}: [rank.{rank:.20}] needs a rank's number, as in [rank.1]")
-        config.ranks[int(rank)] = table(content, f"rank.{rank}")
-    config.shared = table(document, "")
-    return config
+    return document
 
 
-def _advice(text: str, problem: str) -> str:
-    at = re.search(r"at line ([0-9]+)", problem)
-    line = text.split("\n")[int(at[1]) - 1] if at else text.rpartition("\n")[2]
-    if "\\" in line:
-        return "Put a path with backslashes in 'single quotes'."
-    return f'It has {line!a:.80}, where a line is like model = "text".'
-
-
-def _has_ranks(document: Mapping[str, Any]) -> bool:
-    return isinstance(document.get("rank"), dict)
-
-
-def _settings(
-    table: Mapping[str, Any], where: str, folder: str, actions: Mapping[str, argparse.Action]
-) -> Settings:
-    keys = {
-        name.lstrip("-"): action
-        for name, action in actions.items()
-        if action.dest not in _NOT_IN_A_FILE
-    }
-    settings = {}
-    for key, value in table.items():
-        if not (action := keys.get(key.lstrip("-").replace("_", "-"))):
-            close = difflib.get_close_matches(key, [*keys, "head", "worker"], 1)
-            advice = f"; try {close[0]}" if close else ""
-            raise InputError(f"{where}: {key!r:.80} is not a flag that a file may set{advice}")
-        if action.dest in settings:
-            raise InputError(f"{where}: {flag(action.dest)} is set twice, under two names")
-        try:
-            settings[action.dest] = _stored(action, value, folder)
-        except InputError as error:
-            raise InputError(f"{where}: {key} {error}") from None
-    return settings
-
-
-def _stored(action: argparse.Action, value: Any, folder: str) -> Any:
-    """What the flag would have left. False leaves it out."""
-    kind = str(action.metavar)
-    if action.nargs == 0:
+def _as_flag(folder: str, option: Option, value: Any) -> Any:
+    """A TOML value as the flag's text. The params check it later, and only where it is used."""
+    if option.kind is Kind.SWITCH:
         if not isinstance(value, bool):
-            raise InputError("must be true or false, without quotes")
+            raise InputError("it must be true or false, without quotes")
         return value
-    if isinstance(value, bool):
-        if "on|off" in kind:
-            return "on" if value else "off"
-        if action.const:
-            return action.const if value else False
+    if isinstance(value, bool) and option.kind is Kind.ON_OFF:
+        return "on" if value else "off"
+    if isinstance(value, bool) and option.bare:
+        return option.bare if value else False
     items = value if isinstance(value, list) else [value]
-    if any(isinstance(item, bool) or not isinstance(item, str | int | float) for item in items):
-        raise InputError(f"takes {kind}, as text in quotes or a number")
-    texts = [_beside(folder, str(item), kind) for item in items]
-    if isinstance(action, argparse._AppendAction):
+    if any(type(item) not in (str, int, float) for item in items):
+        raise InputError(f"it takes {option.metavar}, as text in quotes or a number")
+    texts = [_resolved(folder, option, str(item)) for item in items]
+    if option.repeats:
         return texts
-    if isinstance(value, list) and not re.search("[,/]", kind):
-        raise InputError("takes one value, not a list")
+    if isinstance(value, list) and option.kind is not Kind.LIST:
+        raise InputError("it takes one value, not a list")
     return ",".join(texts)
 
 
-def _beside(folder: str, text: str, kind: str) -> str:
+def _resolved(folder: str, option: Option, text: str) -> str:
     """A relative path starts at the file's folder. A model that is not there is a hub id."""
-    if not re.search("FILE|DIR|MODEL", kind) or text in ("", "-", *kind.split("|")):
+    if option.kind not in (Kind.PATH, Kind.MODEL) or text in ("", "-", *option.keywords):
         return text
     path = os.path.join(folder, os.path.expanduser(text))
-    is_path = "MODEL" not in kind or text.endswith(".gguf") or os.path.exists(path)
+    is_path = option.kind is Kind.PATH or text.endswith(".gguf") or os.path.exists(path)
     return path if is_path else text
+
+
+def _is_given(flags: argparse.Namespace, name: str) -> bool:
+    value = getattr(flags, name, None)
+    return value is not None and value is not False
+
+
+def _without(settings: Settings, names: Collection[str]) -> Settings:
+    return {name: value for name, value in settings.items() if name not in names}
+
+
+def _rank_number(rank: object) -> int:
+    """0 for a bad one, which the params then refuse."""
+    return int(text) if (text := str(rank).strip()).isdecimal() and len(text) < 9 else 0

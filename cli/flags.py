@@ -8,13 +8,13 @@ from typing import Any, NoReturn, TypeAlias
 
 from pipeline.comm.codecs.datatypes import load_plugins
 from pipeline.errors import InputError
-from pipeline.options import Option, Params, flag
+from pipeline.options import Kind, Option, Params, flag
 
 from .datatype_help import datatype_help
 
 
 class Parser(argparse.ArgumentParser):
-    """Long flags also take underscores, and a bad one raises InputError."""
+    """An argument parser whose long flags also take underscores, and which raises InputError."""
 
     def __init__(self, **settings: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
@@ -96,7 +96,7 @@ def add_options(
         if option.group not in groups:
             groups[option.group] = parser.add_argument_group(option.group)
         settings: dict[str, Any] = {"action": "store_true"}
-        if option.metavar:
+        if option.kind is not Kind.SWITCH:
             settings = {
                 "metavar": option.metavar,
                 "action": "append" if option.repeats else "store",

@@ -13,32 +13,34 @@ from pipeline.options import pick
 from .chat import chat
 from .flags import given
 from .session import SessionFile
+from .task import TaskParams
 from .text_files import read_text, show
 
 log = logging.getLogger("pipeline")
 
 
 def run_head(flags: argparse.Namespace, params: ContextParams, sampling: SamplingParams) -> None:
-    text = flags.prompt if flags.file is None else read_text(flags.file)
-    system = [] if flags.system is None else [{"role": "system", "content": flags.system}]
-    session = None if flags.session is None else SessionFile(flags.session, flags.chat)
+    task = TaskParams.of(**given(flags, TaskParams))
+    text = (task.prompt or "") if task.file is None else read_text(task.file)
+    system = [] if task.system is None else [{"role": "system", "content": task.system}]
+    session = None if task.session is None else SessionFile(task.session, task.chat)
     chosen = pick(sampling.as_options(), given(flags, SamplingParams))  # the rest is the model's
     ring = Ring(params)
     try:
-        if flags.chat:
+        if task.chat:
             chat(ring, system, chosen, session)
-        elif flags.perplexity:
-            _perplexity(ring, text, flags.json)
+        elif task.perplexity:
+            _perplexity(ring, text, task.json)
         else:
             prompt = [*system, {"role": "user", "content": text}] if system else text
-            options = chosen | {"raw": flags.raw}
+            options = chosen | {"raw": task.raw}
             if session:
-                ring.tokenize(prompt, raw=flags.raw)  # a bad one is refused before any rank starts
+                ring.tokenize(prompt, raw=task.raw)  # a bad one is refused before any rank starts
                 session.restore(conversation := ring.conversation())
-                done = _answer(ring, conversation.stream(prompt, **options), sampling, flags.json)
+                done = _answer(ring, conversation.stream(prompt, **options), sampling, task.json)
                 session.save(conversation, done.prompt_tokens)
             else:
-                _answer(ring, ring.stream(prompt, **options), sampling, flags.json)
+                _answer(ring, ring.stream(prompt, **options), sampling, task.json)
     finally:
         ring.close()
 

@@ -1,6 +1,5 @@
 """A file that describes machines, for pipeline-ctl plan. docs/speed.md gives the format."""
 
-import difflib
 import json
 import tomllib
 from collections.abc import Sequence
@@ -11,8 +10,9 @@ from pipeline.bench.link import LinkShape
 from pipeline.cluster.plan.machines import Gpu, Links, Machine, Speeds
 from pipeline.comm.probe import LinkSpeed
 from pipeline.errors import InputError
-from pipeline.options import Converter, number, size, switch
+from pipeline.options import Converter, Option, number, size, switch
 from pipeline.params import MAX_RANKS
+from pipeline.params.settings import read_table
 
 from .text_files import read_text
 
@@ -69,23 +69,12 @@ _MACHINE: dict[str, Converter] = {
     "disk_rate": _rate,
     "link": _link,
     "host": _name,
-    "gpu": lambda table: _fields(table, _GPU, _NEEDED, "it"),
+    "gpu": lambda table: table,
 }
 
 
 def _fields(table: Any, known: dict[str, Converter], needed: Sequence[str], where: str) -> Any:
-    if not isinstance(table, dict):
-        raise InputError(f"{where} is not a table of keys and values")
-    values = {}
-    for key, value in table.items():
-        if key not in known:
-            close = difflib.get_close_matches(key, known, 1)
-            advice = f"try {close[0]}" if close else f"it takes {', '.join(known)}"
-            raise InputError(f"{where} has the unknown key {key!r:.80}; {advice}")
-        try:
-            values[key] = known[key](value)
-        except InputError as error:
-            raise InputError(f"{where}: {key}: {error}") from None
+    values = read_table(table, where, {key: Option(convert) for key, convert in known.items()})
     if lacking := [key for key in needed if key not in values]:
         raise InputError(f"{where} lacks {' and '.join(lacking)}")
     return values
@@ -107,7 +96,7 @@ def _device_lines(memory: int, speeds: Speeds) -> list[str]:
 
 
 def read_machines(path: str) -> tuple[list[Machine], Links]:
-    """The first is the head."""
+    """The machines, of which the first is the head, and the links between them."""
     text = read_text(path)
     try:
         document = json.loads(text) if text.lstrip().startswith("{") else tomllib.loads(text)
@@ -119,13 +108,16 @@ def read_machines(path: str) -> tuple[list[Machine], Links]:
 
     machines, own = [], dict[str, LinkSpeed]()
     for count, table in enumerate(top["machine"], start=1):
-        given = _fields(table, _MACHINE, _NEEDED, f"machine {count} of {path}")
+        where = f"machine {count} of {path}"
+        given = _fields(table, _MACHINE, _NEEDED, where)
         name, host = given.get("name", str(count)), given.get("host", "")
         if name in own:
             raise InputError(f"{path} has two machines named {name}")
         own[name] = given.get("link") or top.get("link") or _link(_USUAL_LINK)
-        disk, gpu = given.get("disk_rate", Machine.disk), given.get("gpu")
-        gpu = gpu and Gpu(gpu["memory"], _speeds(gpu), gpu.get("shares_memory", False))
+        disk, gpu = given.get("disk_rate", Machine.disk), None
+        if "gpu" in given:
+            device = _fields(given["gpu"], _GPU, _NEEDED, f"{where}, gpu")
+            gpu = Gpu(device["memory"], _speeds(device), device.get("shares_memory", False))
         machines.append(Machine(name, given["memory"], _speeds(given), disk, drive=host, gpu=gpu))
 
     known = {
@@ -145,7 +137,7 @@ def read_machines(path: str) -> tuple[list[Machine], Links]:
 
 
 def as_text(machines: Sequence[Machine], links: Links) -> str:
-    """What `read_machines` reads."""
+    """The machines and their links as a file that `read_machines` reads."""
     lines = [f"version = {VERSION}"]
     for machine in machines:
         lines += [

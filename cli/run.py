@@ -1,23 +1,16 @@
 """pipeline-run: one rank of a ring, or with --local the whole of one."""
 
 import argparse
-import logging
 import sys
-from os.path import realpath
 from typing import Any
 
 from pipeline import ContextParams, InputError, SamplingParams
 from pipeline.cluster.launch import find_launch, launched_options
-from pipeline.comm.codecs.datatypes import is_sparse
-from pipeline.options import flag
-from pipeline.params.presets import PresetParams
-from pipeline.params.serve import ServeParams
 
 from .flags import Parser, add_options, add_version, given
 from .prima import refuse_prima_flags
 from .program import Stopped, run_program
-
-log = logging.getLogger("pipeline")
+from .task import FLAG_GROUPS, check_task
 
 _EXAMPLES = """examples:
   two ranks on this machine:
@@ -33,18 +26,6 @@ _EXAMPLES = """examples:
   one file of flags for every host:
     pipeline-run --config ring.toml --rank 1
 """
-_TASKS = ("prompt", "file", "chat", "serve")
-_HEAD_FLAGS = (*_TASKS, "perplexity", "system", "raw", "json", "session")
-_HEAD_OPTIONS = (
-    "chunk_size",
-    "parallel",
-    "trace",
-    "expert_mode",
-    "optimize",
-    "n_layer_window",
-    "prefix_cache",
-    "state_memory",
-)
 
 
 def make_parser() -> Parser:
@@ -58,59 +39,9 @@ def make_parser() -> Parser:
     add_version(parser)
     parser.add_argument("--config", metavar="FILE", help="take more flags from this TOML file")
     parser.add_argument("--verbose", action="store_true", help="log more, and show tracebacks")
-    add = parser.add_argument_group("what the head does").add_argument
-    add("-p", "--prompt", metavar="TEXT", help="answer this")
-    add("-f", "--file", metavar="FILE", help="take the prompt from a file; - is standard input")
-    add("--chat", action="store_true", help="chat in the terminal")
-    add("--perplexity", action="store_true", help="measure the perplexity of -f's text")
-    add("--system", metavar="TEXT", help="the system message for the chat template")
-    add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    add("--session", metavar="FILE", help="restore the state from FILE if it exists, and save it")
-    add("--json", action="store_true", help="print one JSON object instead of streaming text")
-    add_options(parser, ServeParams)
-    add_options(parser, PresetParams)
-    add_options(parser, ContextParams)
-    add_options(parser, SamplingParams)
+    for group in FLAG_GROUPS:
+        add_options(parser, group)
     return parser
-
-
-def _check_task(flags: argparse.Namespace, params: ContextParams) -> None:
-    used = [name for name in _HEAD_FLAGS if getattr(flags, name, None) not in (None, False)]
-    sampling = list(given(flags, SamplingParams))
-    serving = [*given(flags, ServeParams), *given(flags, PresetParams)]
-    if params.is_worker:
-        place = f"rank {params.rank}" if params.rank else "a worker"
-        for name in used:
-            if name in _TASKS:
-                raise InputError(f"{flag(name)} is for the head; this is {place}")
-        options = [name for name in _HEAD_OPTIONS if hasattr(flags, name)]
-        if unused := used + sampling + serving + options:
-            log.warning("ignoring %s, which only the head uses", ", ".join(map(flag, unused)))
-        return
-    conflicts = {
-        "prompt": ["file", "chat"],
-        "chat": ["file", "raw", "json", "perplexity"],
-        "serve": ["prompt", "file", "chat", "perplexity", "system", "raw", "json", "session"],
-        "raw": ["system"],
-        "perplexity": ["system", "session", *sampling],
-    }
-    for name in used:
-        for other in conflicts.get(name, []):
-            if other in used + sampling:
-                raise InputError(f"{flag(name)} conflicts with {flag(other)}")
-    if serving and "serve" not in used:
-        raise InputError(f"{flag(serving[0])} needs --serve")
-    if params.trace and flags.file and realpath(params.trace) == realpath(flags.file):
-        raise InputError(f"--trace and --file both name {params.trace}")
-    if params.trace and flags.session and realpath(params.trace) == realpath(flags.session):
-        raise InputError(f"--trace and --session both name {params.trace}")
-    if not set(_TASKS) & set(used):
-        raise InputError("the head has nothing to do: give it -p TEXT, -f FILE, --chat or --serve")
-    if hasattr(flags, "comm_sparse_percentage") and not is_sparse(params.comm.datatype):
-        log.warning(
-            "--comm-sparse-percentage changes nothing that this rank sends as %s",
-            params.comm.datatype,
-        )
 
 
 def _checked(flags: argparse.Namespace, options: dict[str, Any]) -> ContextParams:
@@ -132,12 +63,10 @@ def _run() -> None:
     if flags.config is None:
         return _start(flags)
 
-    from .config_file import read_config
-    from .config_roles import settings_for
+    from .config_file import ConfigFile
 
-    config = read_config(flags.config, parser.actions)
-    config.apply(settings_for(config, flags, _TASKS, {*_HEAD_FLAGS, *_HEAD_OPTIONS}), flags)
-    with config.blamed():
+    config = ConfigFile(flags.config)
+    with config.applied(config.for_process(flags), flags):
         return _start(flags)
 
 
@@ -148,7 +77,7 @@ def _start(flags: argparse.Namespace) -> None:
     params = _checked(flags, options)
     sampling = SamplingParams.of(**given(flags, SamplingParams))
     if not (launch and launch.rank):  # a launcher gives its workers the head's flags too
-        _check_task(flags, params)
+        check_task(vars(flags), params)
     if not params.is_worker and hasattr(flags, "serve"):
         from .serve import run_server
 

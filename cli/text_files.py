@@ -1,6 +1,5 @@
 """Text as people save it and as terminals show it."""
 
-import codecs
 import contextlib
 import io
 import json
@@ -10,19 +9,18 @@ import stat
 import sys
 import tempfile
 from collections.abc import Iterator
-from itertools import chain, repeat
-from typing import IO
+from typing import IO, cast
 
 from pipeline.errors import InputError
 
 MAX_FILE_BYTES = 64 << 20
-_BLOCK_BYTES = 1 << 16
+_PIECE_LENGTH = 1 << 16
 
 
 def read_text(path: str, limit: int = MAX_FILE_BYTES) -> str:
     """A file, or standard input for `-`, less one final newline, as llama.cpp reads it."""
     with _reading(path), _open(path) as file:
-        return "".join(_decoded(_limited(_blocks(file), path, limit), path))
+        return "".join(_pieces(_as_text(io.BytesIO(_read_all(file, path, limit))), path))
 
 
 class LongText:
@@ -33,29 +31,22 @@ class LongText:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        with _reading(path):
-            self._file = _open(path)
-        try:
-            with _reading(path):
-                if not stat.S_ISREG(os.fstat(self._file.fileno()).st_mode):
-                    with self._file as pipe:
-                        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                        self._file.writelines(_limited(_blocks(pipe), path, MAX_FILE_BYTES))
-                        self._file.seek(0)
-                self._start = self._file.tell()
+        with _reading(path), contextlib.ExitStack() as files:
+            file = files.enter_context(_open(path))
+            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):  # a pipe can be read only once
+                pipe, file = file, files.enter_context(tempfile.TemporaryFile())
+                file.write(_read_all(pipe, path, MAX_FILE_BYTES))
+                file.seek(0)
+            self._text = _as_text(file)
+            self._start = self._text.tell()
             self.characters = sum(map(len, self))
-        except BaseException:
-            self.close()
-            raise
+            self.close = files.pop_all().close
 
     def __iter__(self) -> Iterator[str]:
         """One pass at a time."""
         with _reading(self._path):
-            self._file.seek(self._start)
-            yield from _decoded(_blocks(self._file), self._path)
-
-    def close(self) -> None:
-        self._file.close()
+            self._text.seek(self._start)
+            yield from _pieces(self._text, self._path)
 
 
 def _open(path: str) -> IO[bytes]:
@@ -70,38 +61,31 @@ def _reading(path: str) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _blocks(file: IO[bytes]) -> Iterator[bytes]:
-    while block := file.read(_BLOCK_BYTES):
-        yield block
-        if len(block) < _BLOCK_BYTES:  # a terminal would wait for a second Ctrl-D
-            return
+def _read_all(file: IO[bytes], path: str, limit: int) -> bytes:
+    if len(data := file.read(limit + 1)) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    return data
 
 
-def _limited(blocks: Iterator[bytes], path: str, limit: int) -> Iterator[bytes]:
-    size = 0
-    for block in blocks:
-        size += len(block)
-        if size > limit:
-            raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB")
-        yield block
+def _as_text(file: IO[bytes]) -> io.TextIOWrapper:
+    """The file as UTF-8, 16 or 32, which its first bytes tell apart, with plain newlines."""
+    first = file.read(4)
+    file.seek(-len(first), os.SEEK_CUR)
+    return io.TextIOWrapper(file, json.detect_encoding(first))
 
 
-def _decoded(blocks: Iterator[bytes], path: str) -> Iterator[str]:
-    first = next(blocks, b"")
-    encoding = json.detect_encoding(first)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    held, size = "", 0  # a newline is held back until more text follows it
-    for block, final in chain([(first, False)], zip(blocks, repeat(False)), [(b"", True)]):
-        size += len(block)
-        try:
-            text = held + decoder.decode(block, final)
-        except UnicodeDecodeError as error:
-            at = size - len(error.object) + error.start
-            raise InputError(f"{path} is not UTF-8 at byte {at}. Save it as UTF-8.") from None
-        if "\0" in text:
-            raise InputError(f"{path} holds NUL bytes, so it is not text. Save it as UTF-8.")
-        held = "\n" * text.endswith("\n")
-        yield text.removesuffix("\n")
+def _pieces(text: io.TextIOWrapper, path: str) -> Iterator[str]:
+    try:
+        piece = text.read(_PIECE_LENGTH)
+        while piece:
+            if "\0" in piece:
+                raise InputError(f"{path} holds NUL bytes, so it is not text. Save it as UTF-8.")
+            following = text.read(_PIECE_LENGTH)
+            yield piece if following else piece.removesuffix("\n")
+            piece = following
+    except UnicodeDecodeError as error:
+        at = cast(IO[bytes], text.buffer).tell() - len(error.object) + error.start
+        raise InputError(f"{path} is not UTF-8 at byte {at}. Save it as UTF-8.") from None
 
 
 def show(text: str) -> None:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from decimal import Decimal
+from enum import Enum, auto
 from typing import Any, Self
 
 from .errors import InputError
@@ -20,15 +21,42 @@ Converter = Callable[[Any], Any]
 _SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?([kmgt]?)(ib|b|)")
 
 
+class Kind(Enum):
+    """What an option's value is, for the readers of files."""
+
+    TEXT = auto()
+    SWITCH = auto()  # its flag takes no value
+    ON_OFF = auto()  # true and false stand for on and off
+    LIST = auto()  # entries with commas between them
+    PATH = auto()
+    MODEL = auto()  # a path or a hub id
+
+
 @dataclass(frozen=True)
 class Option:
+    """How one option is converted, spelt and explained."""
+
     convert: Converter
-    metavar: str  # empty for a switch
-    help: str
-    group: str  # the heading in --help
-    aliases: tuple[str, ...]
-    repeats: bool  # the flag may be given many times
-    bare: str | None  # the value of the flag when it is given none
+    metavar: str = ""
+    help: str = ""
+    group: str = ""  # the heading in --help
+    aliases: tuple[str, ...] = ()
+    kind: Kind = Kind.TEXT
+    repeats: bool = False  # the flag may be given many times
+    bare: str | None = None  # the value of the flag when it is given none
+    keywords: tuple[str, ...] = ()  # values that are never taken for a path
+
+
+class OptionError(InputError):
+    """Bad input that is the fault of these options, so that a file that set them can be named."""
+
+    def __init__(self, message: str, *options: str) -> None:
+        super().__init__(message)
+        self.options = options
+
+
+def conflict(name: str, other: str) -> OptionError:
+    return OptionError(f"{flag(name)} conflicts with {flag(other)}", name, other)
 
 
 def option(
@@ -38,10 +66,12 @@ def option(
     help: str,
     group: str,
     *aliases: str,
-    repeats: bool = False,
-    bare: str | None = None,
+    **more: Any,
 ) -> Any:
-    described = Option(convert, metavar, help, group, aliases, repeats, bare)
+    """A field of Params. `more` sets the rest of Option; `switch` and `path` imply their kinds."""
+    if convert is switch or convert is path:
+        more["kind"] = Kind.SWITCH if convert is switch else Kind.PATH
+    described = Option(convert, metavar, help, group, aliases, **more)
     return field(default=default, metadata={"option": described})
 
 
@@ -51,7 +81,7 @@ def flag(name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Params:
-    """Converts and checks each option when it is made.
+    """A group of options, each of which is converted and checked when the group is made.
 
     A field that is itself Params lends its options, under its own name as a prefix:
     `comm.datatype` is the option `comm_datatype` and the flag `--comm-datatype`.
@@ -71,7 +101,8 @@ class Params:
         try:
             return cls.__dataclass_fields__[name].metadata["option"].convert(value)
         except (InputError, TypeError) as error:
-            raise InputError(f"{flag(cls._prefix() + name)}: {error}") from error.__cause__
+            name = cls._prefix() + name
+            raise OptionError(f"{flag(name)}: {error}", name) from error.__cause__
 
     @classmethod
     def _prefix(cls) -> str:
@@ -118,6 +149,12 @@ class Params:
 
 def _nested(item: Field[Any]) -> type[Params] | None:
     return item.type if isinstance(item.type, type) and issubclass(item.type, Params) else None
+
+
+def options_of(*groups: type[Params]) -> dict[str, Option]:
+    return {
+        name: item.metadata["option"] for group in groups for name, item in group.options().items()
+    }
 
 
 def pick(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

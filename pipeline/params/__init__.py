@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pipeline.comm.codecs.datatypes import load_plugins, per_link
 from pipeline.errors import InputError
-from pipeline.options import integer, one_of, option, path, switch
+from pipeline.options import Kind, OptionError, integer, one_of, option, path, switch
 
 from .cache import CacheOptions
 from .combined import CombinedOptions
@@ -52,7 +52,7 @@ class ContextParams(
 
     model: str = option(
         "", _model, "MODEL", "a GGUF file, a model folder, a hub id, or hub-id:QUANT",
-        "model", "-m")
+        "model", "-m", kind=Kind.MODEL)
     context: int = option(
         0, integer(0, MAX_CONTEXT), "N", "the most tokens in a sequence; 0 takes the model's limit",
         "model", "-c", "--ctx-size")
@@ -70,7 +70,7 @@ class ContextParams(
     # Not one of the CommParams, which the head lends to its workers: a peer never names code.
     comm_plugin: tuple[str, ...] = option(
         (), _plugins, "FILE", "a Python file that registers a codec; may be repeated", "wire",
-        repeats=True)
+        kind=Kind.PATH, repeats=True)
 
     threads: int | None = option(
         None, integer(1, 1024), "N", "threads for each rank (default: the cores, shared out)",
@@ -104,14 +104,18 @@ class ContextParams(
         super().__post_init__()
         if not self.model and not self.is_worker:
             raise InputError("--model is required")
-        per_link(self.comm.datatype, self.ranks)
+        try:
+            per_link(self.comm.datatype, self.ranks)
+        except InputError as error:
+            raise OptionError(str(error), "comm_datatype") from None
         kind = self.device.partition(":")[0]
         if (self.backend == "native" and kind not in ("auto", "cpu")) or (
             self.backend == "torch" and kind == "opencl"
         ):
-            raise InputError(f"--backend {self.backend} conflicts with --device {self.device}")
+            message = f"--backend {self.backend} conflicts with --device {self.device}"
+            raise OptionError(message, "backend", "device")
         if self.gpu_layers and self.device == "cpu":
-            raise InputError("--gpu-layers conflicts with --device cpu")
+            raise OptionError("--gpu-layers conflicts with --device cpu", "gpu_layers", "device")
 
     @property
     def uses_torch(self) -> bool:

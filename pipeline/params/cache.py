@@ -8,6 +8,8 @@ from pipeline.options import Params, option, path, size
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class CacheOptions(Params):
+    """Where a worker keeps the weights that a head has sent it."""
+
     cache_dir: str | None = option(
         None, path, "DIR", "where weights from a head are kept (default: the user's cache)",
         "memory")

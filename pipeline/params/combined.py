@@ -6,7 +6,7 @@ from typing import Any
 
 from pipeline.address import listed, parse_address
 from pipeline.errors import InputError
-from pipeline.options import flag, one_of, option
+from pipeline.options import Kind, OptionError, flag, one_of, option
 from pipeline.placement import parse_split
 
 from .ring import RingOptions
@@ -45,6 +45,8 @@ def _patterns(value: Any) -> tuple[str, ...]:
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class CombinedOptions(RingOptions):
+    """Which peers run experts or layers for this rank, and which ones they run."""
+
     rpc_engine: tuple[str, ...] = option(
         (), _engines, "HOST:PORT", "a peer started with --role worker; may be repeated",
         "combined mode", repeats=True)
@@ -57,7 +59,7 @@ class CombinedOptions(RingOptions):
         "combined mode")
     combined_tensor_split: tuple[float, ...] | None = option(
         None, parse_split, "A/B", "in layer mode, the shares of the head and each peer",
-        "combined mode")
+        "combined mode", kind=Kind.LIST)
     expert_residency: str = option(
         "both", one_of("both", "peer"), "both|peer",
         "who keeps the matched experts in memory", "combined mode")
@@ -68,50 +70,57 @@ class CombinedOptions(RingOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        asked = {
-            "--combined-ot-pattern": self.combined_ot_pattern,
-            "--expert-residency peer": self.expert_residency == "peer",
-        }
-        for name in filter(asked.get, asked):
-            if self.is_layer_mode:
-                raise InputError(
-                    f"{name} conflicts with --combined-split-mode layer, in which a peer holds "
-                    "whole layers"
-                )
-            if not self.rpc_engine:
-                raise InputError(f"{name} needs --rpc-engine HOST:PORT")
+        if self.combined_ot_pattern:
+            self._require_expert_peers("combined_ot_pattern", "--combined-ot-pattern")
+        if self.expert_residency == "peer":
+            self._require_expert_peers("expert_residency", "--expert-residency peer")
         if self.rpc_engine and self.role == "standalone":
-            raise InputError("--rpc-engine conflicts with --role standalone; use --role head")
+            message = "--rpc-engine conflicts with --role standalone; use --role head"
+            raise OptionError(message, "rpc_engine", "role")
         for own in {self.listen, *self.peers[self.rank : self.rank + 1]} & set(self.rpc_engine):
-            raise InputError(f"--rpc-engine names {own}, which is this process's own address")
+            message = f"--rpc-engine names {own}, which is this process's own address"
+            raise OptionError(message, "rpc_engine")
         if self.is_layer_mode:
             self._check_layer_mode()
         elif self.combined_tensor_split:
-            raise InputError("--combined-tensor-split needs --combined-split-mode layer")
+            message = "--combined-tensor-split needs --combined-split-mode layer"
+            raise OptionError(message, "combined_tensor_split")
         if (patterns := len(self.combined_ot_pattern)) not in (0, 1, len(self.rpc_engine)):
-            raise InputError(
+            raise OptionError(
                 f"--combined-ot-pattern is given {patterns} times, and --rpc-engine names "
-                f"{len(self.rpc_engine)}: give one pattern, or one for each peer"
+                f"{len(self.rpc_engine)}: give one pattern, or one for each peer",
+                "combined_ot_pattern",
             )
 
+    def _require_expert_peers(self, name: str, spelt: str) -> None:
+        if self.is_layer_mode:
+            mode = "--combined-split-mode layer, in which a peer holds whole layers"
+            raise OptionError(f"{spelt} conflicts with {mode}", name, "combined_split_mode")
+        if not self.rpc_engine:
+            raise OptionError(f"{spelt} needs --rpc-engine HOST:PORT", name)
+
     def _check_layer_mode(self) -> None:
+        def refusal(problem: str, *others: str) -> OptionError:
+            message = f"--combined-split-mode layer {problem}"
+            return OptionError(message, "combined_split_mode", *others)
+
         if self.is_worker:
-            raise InputError("--combined-split-mode layer is for the head; this is a worker")
+            raise refusal("is for the head; this is a worker")
         for name in ("local", "peers", "discover"):
             if getattr(self, name):
-                raise InputError(
-                    f"--combined-split-mode layer conflicts with {flag(name)}: its ring is the "
-                    "head and each --rpc-engine"
-                )
+                why = "its ring is the head and each --rpc-engine"
+                raise refusal(f"conflicts with {flag(name)}: {why}", name)
         if not self.rpc_engine:
-            raise InputError("--combined-split-mode layer needs --rpc-engine HOST:PORT")
+            raise refusal("needs --rpc-engine HOST:PORT")
         if shares := self.combined_tensor_split:
             if self.layer_split:
-                raise InputError("--combined-tensor-split and --layer-split conflict: give one")
+                message = "--combined-tensor-split and --layer-split conflict: give one"
+                raise OptionError(message, "combined_tensor_split", "layer_split")
             if len(shares) != self.ranks:
-                raise InputError(
+                raise OptionError(
                     f"--combined-tensor-split needs {self.ranks} shares, for the head and each "
-                    f"--rpc-engine, but has {len(shares)}"
+                    f"--rpc-engine, but has {len(shares)}",
+                    "combined_tensor_split",
                 )
         self.checked_mode(self.expert_mode)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.options import Params, integer, option, path
+from pipeline.options import Kind, Params, integer, option, path
 
 AUTO, NONE, LOOKUP = "auto", "none", "lookup"
 MAX_DEPTH = 8
@@ -22,10 +22,13 @@ def _source(value: Any) -> str:
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class DraftOptions(Params):
+    """Where draft tokens come from, and how many are in flight."""
+
     draft: str = option(
         AUTO, _source, "auto|none|lookup|MODEL",
         "guess tokens ahead, from the text so far or with a small model on the head; "
-        "auto uses lookup while it pays", "compute", "-md")
+        "auto uses lookup while it pays", "compute", "-md",
+        kind=Kind.MODEL, keywords=(AUTO, NONE, LOOKUP))
     draft_length: int = option(
         4, integer(1, 16), "N", "the most draft tokens in one run", "compute")
     draft_depth: int = option(

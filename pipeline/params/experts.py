@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline.errors import InputError
-from pipeline.options import Params, integer, one_of, option, size
+from pipeline.options import Kind, Params, integer, one_of, option, size
 
 MAX_SLOTS = 1 << 24
 MAX_CHUNK_KB = 1 << 20
@@ -13,6 +13,8 @@ MAX_IO_THREADS = 256
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class ExpertOptions(Params):
+    """How many experts stay in memory, and how the rest are read."""
+
     expert_slots: int | None = option(
         None, integer(1, MAX_SLOTS), "N",
         "keep at most N of this rank's experts in memory, and read the rest from disk",
@@ -26,7 +28,7 @@ class ExpertOptions(Params):
     expert_prefetch: str = option(
         "auto", one_of("on", "off", "auto"), "on|off|auto",
         "read the next layer's likely experts ahead; auto does while it measures a gain",
-        "experts from disk")
+        "experts from disk", kind=Kind.ON_OFF)
 
     def __post_init__(self) -> None:
         super().__post_init__()

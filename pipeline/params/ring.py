@@ -5,7 +5,18 @@ from typing import Any
 
 from pipeline.address import listed, parse_address, parse_origin
 from pipeline.errors import InputError
-from pipeline.options import Params, flag, integer, number, one_of, option, path, switch
+from pipeline.options import (
+    Kind,
+    OptionError,
+    Params,
+    flag,
+    integer,
+    number,
+    one_of,
+    option,
+    path,
+    switch,
+)
 from pipeline.placement import parse_split
 
 MAX_RANKS = 256
@@ -41,17 +52,20 @@ def _listen(value: Any) -> str:
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class RingOptions(Params):
+    """This process's role, the other ranks' addresses, and the time-outs between them."""
+
     role: str | None = option(
         None, one_of("standalone", "head", "worker"), "standalone|head|worker",
         "what this process is (default: as the other flags imply)", "ring")
     local: int | None = option(
         None, integer(1, MAX_RANKS), "N", "start N ranks on this machine", "ring")
     peers: tuple[str, ...] = option(
-        (), _peers, "H:P,H:P", "every rank's address, in ring order", "ring")
+        (), _peers, "H:P,H:P", "every rank's address, in ring order", "ring", kind=Kind.LIST)
     rank: int = option(
         0, integer(0, MAX_RANKS - 1), "N", "this process's place in --peers; 0 is the head", "ring")
     layer_split: tuple[float, ...] | None = option(
-        None, parse_split, "A/B", "each rank's share of the layers, as in 10/22", "ring")
+        None, parse_split, "A/B", "each rank's share of the layers, as in 10/22", "ring",
+        kind=Kind.LIST)
     bind: str | None = option(
         None, _bind, "HOST[:PORT]", "listen here instead of at this rank's entry in --peers",
         "ring")
@@ -84,23 +98,24 @@ class RingOptions(Params):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.local and self.peers:
-            raise InputError("--local and --peers conflict: --local chooses its own addresses")
+            message = "--local and --peers conflict: --local chooses its own addresses"
+            raise OptionError(message, "local", "peers")
         for name in ("rank", "bind"):
             if getattr(self, name) and not self.peers:
                 other = "conflicts with --local" if self.local else "needs --peers"
-                raise InputError(f"{flag(name)} {other}")
+                raise OptionError(f"{flag(name)} {other}", name, "local")
         if self.allow_from and not (self.peers or self.listen or self.join or self.discover
                                     or self.named_workers):
             other = "conflicts with --local" if self.local else "needs --peers or --listen"
-            raise InputError(f"--allow-from {other}")
+            raise OptionError(f"--allow-from {other}", "allow_from", "local")
         self._check_role()
         if self.rank >= self.ranks:
-            last = self.ranks - 1
-            raise InputError(f"--rank {self.rank} is not in --peers, whose last rank is {last}")
+            message = f"--rank {self.rank} is not in --peers, whose last rank is {self.ranks - 1}"
+            raise OptionError(message, "rank", "peers")
         if self.layer_split and len(self.layer_split) != self.ranks:
-            raise InputError(
+            raise OptionError(
                 f"--layer-split has {len(self.layer_split)} shares, but the ring has "
-                f"{self.ranks} rank{'s' * (self.ranks > 1)}"
+                f"{self.ranks} rank{'s' * (self.ranks > 1)}", "layer_split"
             )
 
     def _check_role(self) -> None:
@@ -115,7 +130,8 @@ class RingOptions(Params):
         for name, others in conflicts.items():
             if name == f"role {self.role}" or getattr(self, name, False):
                 for other in filter(lambda other: getattr(self, other), others):
-                    raise InputError(f"--{name} conflicts with {flag(other)}")
+                    raise OptionError(
+                        f"--{name} conflicts with {flag(other)}", name.split()[0], other)
         if self.role == "worker" and self.peers and not self.rank:
             raise InputError("--role worker with --peers needs its --rank, from 1 on")
         if self.role == "worker" and not (self.peers or self.listen or self.join):

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from pipeline.address import Address, parse_address, parse_host
 from pipeline.errors import InputError
-from pipeline.options import Params, integer, number, option, path, size, switch
+from pipeline.options import Params, conflict, integer, number, option, path, size, switch
 
 KEY_VARIABLE = "PIPELINE_API_KEY"
 
 
 def _address(value: Any) -> Address:
-    """Unlike a rank's, its port may be 0."""
+    """The server's address. Unlike a rank's, its port may be 0."""
     text = str(value).strip()
     if re.fullmatch(r":?[0-9]+", text):
         text = f"127.0.0.1:{text.lstrip(':')}"
@@ -48,6 +48,8 @@ def _hosts(value: Any) -> tuple[str, ...]:
 # fmt: off
 @dataclass(frozen=True, kw_only=True, repr=False)  # which would show the key
 class ServeParams(Params):
+    """Where the server listens, whom it admits, and the limits on requests."""
+
     serve: Address | None = option(  # noqa: RUF009
         None, _address, "[HOST:]PORT",
         "serve the OpenAI API and a dashboard, on 127.0.0.1 unless HOST is given", "server")
@@ -76,7 +78,7 @@ class ServeParams(Params):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.api_key and self.no_api_key:
-            raise InputError("--api-key conflicts with --no-api-key")
+            raise conflict("api_key", "no_api_key")
 
     @classmethod
     def with_environment(cls, **options: Any) -> Self:

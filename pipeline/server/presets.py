@@ -1,21 +1,22 @@
 """Reading --models-preset: INI files in which each section names a model and its flags."""
 
-import difflib
 import json
 import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeline.errors import InputError
-from pipeline.options import Option, flag, pick
+from pipeline.options import Kind, Option, OptionError, flag, options_of, pick, switch
 from pipeline.params import ContextParams, SamplingParams
 from pipeline.params.presets import PresetParams
 from pipeline.params.ring import RingOptions
 from pipeline.params.serve import ServeParams
+from pipeline.params.settings import Setting, read_settings
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +26,11 @@ MAX_ALIAS = 200
 
 _EVERY_MODEL = "*"
 _FIRST = "load_on_startup"
-_OTHER_NAMES = {"hf": "model", "hf_repo": "model", "n_gpu_layers": "gpu_layers"}  # llama.cpp's
-_FILES = ("model", "draft")  # which may lie beside the preset
+_LLAMA_CPP_KEYS = {"model": ("hf", "hf-repo"), "gpu_layers": ("n-gpu-layers",)}
+_OPTIONS = {_FIRST: Option(switch, kind=Kind.SWITCH)} | {
+    name: replace(option, aliases=option.aliases + _LLAMA_CPP_KEYS.get(name, ()))
+    for name, option in options_of(ContextParams, SamplingParams, ServeParams, PresetParams).items()
+}
 # Who the head is and whom it trusts stay the same from one model to the next.
 _OF_THE_PROCESS = {
     *(RingOptions.options().keys() - {"local", "layer_split"}),
@@ -41,6 +45,8 @@ _COMMENT = r"(?:\s+[;#].*)?"
 
 @dataclass(frozen=True)
 class Preset:
+    """A model that the server offers, with the options that it runs with."""
+
     alias: str
     params: ContextParams
     sampling: Mapping[str, Any]  # defaults, for what a request leaves out
@@ -48,16 +54,10 @@ class Preset:
     is_first: bool = False
 
 
-class _Entry(NamedTuple):
-    value: Any
-    where: str
-
-
-@dataclass
-class _Section:
+class _Section(NamedTuple):
     name: str
     where: str
-    entries: dict[str, _Entry] = field(default_factory=dict)
+    settings: list[Setting]
 
 
 def read_presets(path: str, flags: Mapping[str, Any]) -> list[Preset]:
@@ -68,11 +68,12 @@ def read_presets(path: str, flags: Mapping[str, Any]) -> list[Preset]:
         common = [one for one in sections if one.name == _EVERY_MODEL]
         if len(common) > 1:
             raise InputError(f"{common[1].where}: [*] is already at {common[0].where}")
+        shared = _read_section(common[0], file.parent) if common else {}
         for section in sections:
             if earlier := presets.get(section.name):
                 raise InputError(f"{section.where}: [{section.name}] is already at {earlier.where}")
             if section.name != _EVERY_MODEL:
-                entries = (common[0].entries if common else {}) | section.entries
+                entries = shared | _read_section(section, file.parent)
                 presets[section.name] = _preset(section, entries, flags)
             if len(presets) > MAX_PRESETS:
                 raise InputError(f"{section.where}: there may be at most {MAX_PRESETS} presets")
@@ -87,7 +88,7 @@ def read_presets(path: str, flags: Mapping[str, Any]) -> list[Preset]:
     return list(presets.values())
 
 
-def _preset(section: _Section, entries: dict[str, _Entry], flags: Mapping[str, Any]) -> Preset:
+def _preset(section: _Section, entries: dict[str, Setting], flags: Mapping[str, Any]) -> Preset:
     if "model" not in entries:
         raise InputError(f"{section.where}: [{section.name}] needs a line model = FILE")
     options = {**flags, **{name: entry.value for name, entry in entries.items()}}
@@ -97,9 +98,9 @@ def _preset(section: _Section, entries: dict[str, _Entry], flags: Mapping[str, A
         params = ContextParams.of(**{k: v for k, v in options.items() if k not in sampling})
         sampling = pick(SamplingParams.of(**sampling).as_options(), sampling)
     except InputError as error:
-        named = re.match(r"--([a-z-]+)", str(error))
-        entry = entries.get(named[1].replace("-", "_")) if named else None
-        if entry:
+        for entry in pick(
+            entries, error.options if isinstance(error, OptionError) else ()
+        ).values():
             raise InputError(f"{entry.where}: {error}") from None
         raise InputError(f"{section.where}: [{section.name}]: {error}") from None
     if params.model.endswith(".gguf") and not os.path.exists(params.model):
@@ -120,7 +121,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _lines(file: Path) -> Iterator[tuple[str, str]]:
-    """Each line that says something, after its place."""
+    """The place and the text of each line that is neither empty nor a comment."""
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_FILE_BYTES + 1)
@@ -140,26 +141,23 @@ def _lines(file: Path) -> Iterator[tuple[str, str]]:
 
 def _sections(file: Path) -> list[_Section]:
     """A file without sections is one model, which is named as the file is."""
-    keys, sections = _keys(), [_Section(file.stem, f"{file}:1")]
+    sections = [_Section(file.stem, f"{file}:1", [])]
     for where, line in _lines(file):
         if header := re.fullmatch(r"\[(.*?)\]" + _COMMENT, line):
-            sections.append(_Section(header[1].strip(), where))
+            sections.append(_Section(header[1].strip(), where, []))
             continue
         key, equals, text = (part.strip() for part in line.partition("="))
         if not (equals and key) or key.startswith("["):
             raise InputError(f"{where}: expected [ALIAS] or KEY = VALUE, not {line[:80]!r}")
-        try:
-            if key == "version" and len(sections) == 1:
-                if _unquoted(text) != "1":
-                    raise InputError(f"this release reads presets of version 1, not {text!r}")
-            else:
-                _add(sections[-1], _name(key, keys), _unquoted(text), where, file.parent)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-    if not sections[0].entries:
+        value = _unquoted(text, where)
+        if key != "version" or len(sections) > 1:
+            sections[-1].settings.append(Setting(key, value, where))
+        elif value != "1":
+            raise InputError(f"{where}: this release reads presets of version 1, not {text!r}")
+    if not sections[0].settings:
         del sections[0]
     elif len(sections) > 1:
-        where = next(iter(sections[0].entries.values())).where
+        where = sections[0].settings[0].where
         raise InputError(f"{where}: this key is in no section. Put it under [*] for every model.")
     for section in sections:
         if not (0 < len(section.name) <= MAX_ALIAS and section.name.isprintable()):
@@ -167,56 +165,39 @@ def _sections(file: Path) -> list[_Section]:
     return sections
 
 
-def _options() -> dict[str, Option]:
-    groups = ContextParams, SamplingParams, ServeParams, PresetParams
-    return {name: f.metadata["option"] for one in groups for name, f in one.options().items()}
-
-
-def _keys() -> dict[str, str]:
-    """The option of each spelling, with underscores."""
-    keys = {_FIRST: _FIRST} | _OTHER_NAMES
-    for name, option in _options().items():
-        keys |= {one.lstrip("-").replace("-", "_"): name for one in (name, *option.aliases)}
-    return keys
-
-
-def _name(key: str, keys: dict[str, str]) -> str:
-    spelling = key.lstrip("-").replace("-", "_").lower()
-    if (name := keys.get(spelling)) is None:
-        close = difflib.get_close_matches(spelling, keys, 1)
-        advice = f"try {close[0].replace('_', '-')}" if close else "keys are pipeline-run's flags"
-        raise InputError(f"there is no key {key[:80]!r}; {advice}")
-    if name in _OF_THE_PROCESS:
-        raise InputError(f"{flag(name)} cannot differ between models; give it on the command line")
-    return name
-
-
-def _unquoted(text: str) -> str:
+def _unquoted(text: str, where: str) -> str:
     if not text.startswith('"'):
         return re.sub(r"(^|\s)[;#].*", "", text).rstrip()
     if not (quoted := re.fullmatch(r'("(?:[^"\\]|\\.)*")' + _COMMENT, text)):
-        raise InputError("a quoted value must end with its closing quote")
+        raise InputError(f"{where}: a quoted value must end with its closing quote")
     try:
         return str(json.loads(quoted[1]))
     except ValueError:
-        raise InputError("between quotes, write a backslash twice") from None
+        raise InputError(f"{where}: between quotes, write a backslash twice") from None
 
 
-def _add(section: _Section, name: str, text: str, where: str, folder: Path) -> None:
-    option, earlier = _options().get(name), section.entries.get(name)
-    value: Any = text
+def _read_section(section: _Section, folder: Path) -> dict[str, Setting]:
+    entries = read_settings(section.settings, _OPTIONS, partial(_as_flag, folder))
+    for name, entry in entries.items():
+        if name in _OF_THE_PROCESS:
+            problem = "cannot differ between models; give it on the command line"
+            raise InputError(f"{entry.where}: {flag(name)} {problem}")
+    return entries
+
+
+def _as_flag(folder: Path, option: Option, text: str) -> Any:
+    """A value as its flag would give it. A file may lie beside the preset."""
     if not text:
-        raise InputError(f"{flag(name)[2:]} has no value. Put one that starts with # in quotes.")
-    if option and option.repeats:
-        value = (*(earlier.value if earlier else ()), text)
-    elif earlier:
-        raise InputError(f"{flag(name)[2:]} is already set at {earlier.where}")
-    elif not (option and option.metavar):
-        if (value := _SWITCHES.get(text.lower())) is None:
-            raise InputError(f"{flag(name)[2:]} is true or false, not {text[:80]!r}")
-    elif name in _FILES or option.metavar in ("FILE", "DIR"):
-        value = os.path.expanduser(text)
-        beside = os.path.join(folder, value)
-        if os.path.exists(beside) or (value.endswith(".gguf") and not os.path.exists(value)):
-            value = beside
-    section.entries[name] = _Entry(value, where)
+        raise InputError("it has no value. Put one that starts with # in quotes.")
+    if option.repeats:
+        return [text]
+    if option.kind is Kind.SWITCH:
+        if text.lower() not in _SWITCHES:
+            raise InputError(f"it is true or false, not {text[:80]!r}")
+        return _SWITCHES[text.lower()]
+    if option.kind not in (Kind.PATH, Kind.MODEL):
+        return text
+    path = os.path.expanduser(text)
+    beside = os.path.join(folder, path)
+    is_beside = os.path.exists(beside) or (path.endswith(".gguf") and not os.path.exists(path))
+    return beside if is_beside else path

@@ -76,13 +76,13 @@ def test_reading_a_text_takes_memory_that_does_not_grow(tokenizer, tmp_path, mon
         tracemalloc.stop()
         return size
 
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 4096)
+    monkeypatch.setattr(text_files, "_PIECE_LENGTH", 4096)
     assert peak(9000) < peak(1500) + 50_000  # the longer text alone is 126,000 bytes
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_blocks_may_end_anywhere_in_a_file(tmp_path, monkeypatch, encoding):
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 5)
+    monkeypatch.setattr(text_files, "_PIECE_LENGTH", 5)
     (tmp_path / "text").write_bytes(("中é\r\n\r🦙\n" * 9 + "\r\n").encode(encoding))
     text = LongText(str(tmp_path / "text"))
     assert "".join(text) == "".join(text) == "中é\n\n🦙\n" * 9

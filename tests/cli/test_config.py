@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from cli import config_roles, ctl, run
+from cli import ctl, run, task
 from cli.commands import run_command
 from cli.prima import refuse_prima_flags
 from pipeline import InputError
@@ -75,14 +75,14 @@ def test_values_of_each_kind(started, tmp_path):
     [
         ("t = 1\nm =\xa0'a'\n", r"not TOML.*line 2.*m =\\xa0"),
         ('model = "C:\\models\\a.gguf"', "single quotes"),
-        ("thread = 2", "'thread' is not a flag.*try threads"),
+        ("thread = 2", "unknown key 'thread'; try threads"),
         ("[workers]\nt = 2", "try worker"),
-        ("[head]\nconfig = 'other.toml'", r"\[head\]: 'config' is not a flag"),
-        ("t = 1\nthreads = 2", "set twice"),
+        ("[head]\nconfig = 'other.toml'", r"\[head\]: it has the unknown key 'config'"),
+        ("t = 1\nthreads = 2", "threads is already set"),
         ("chat = 'yes'", "true or false"),
         ("threads = true", "takes N"),
         ("threads = [1, 2]", "not a list"),
-        ("head = 1", "must be a table"),
+        ("head = 1", r"\[head\] is not a table"),
         ("[rank.first]", "needs a rank's number"),
         ("version = 2", "this release reads 1"),
         ("#" * (2 << 20), "limit of 1 MiB"),
@@ -97,7 +97,22 @@ def test_a_bad_file_is_refused_with_its_cause(started, text, message):
 
 def test_every_name_that_workers_pass_over_is_a_flag():
     known = {action.dest for action in run.make_parser().actions.values()}
-    assert known >= config_roles._SET_BY_THE_HEAD | config_roles._NOT_SERVING
+    assert known >= set(task.SET_BY_THE_HEAD)
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("top-k = -5", r"--top-k: .* \(.*ring.toml sets --top-k\)$"),
+        ("chat = true\nraw = true", r"ring.toml sets --chat and --raw\)$"),
+        ("threads = 1", r"flags come from .*ring.toml\)$"),
+    ],
+)
+def test_an_error_about_a_files_flag_names_the_file(tmp_path, monkeypatch, text, note):
+    (path := tmp_path / "ring.toml").write_text(text)
+    monkeypatch.setattr("sys.argv", ["pipeline-run", "-m", "x", "--config", str(path)])
+    with pytest.raises(InputError, match=note):
+        run._run()
 
 
 def test_a_real_ring_from_one_file(launch, tiny, alone, tmp_path):
