@@ -34,7 +34,8 @@ def ask_rank(flags: argparse.Namespace, name: str, meta: dict[str, Any]) -> dict
         raise InputError(f"{error} (see pipeline-ctl --help)") from None
 
     # Imported late, so that --help and a bad flag need not wait for numpy.
-    from pipeline.cluster.rank.admin import ControlTag, ask
+    from pipeline.cluster.protocol import ControlTag
+    from pipeline.cluster.rank.admin import ask
     from pipeline.comm.keys import find_key
 
     return ask(address, find_key(flags.cluster_key), timeout, ControlTag[name], meta)

@@ -1,6 +1,11 @@
 """The unit of work that goes round the ring."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+
+# The bounds on these fields are checked when a batch arrives from another rank.
+_Count = Annotated[int, Meta(ge=0)]
 
 
 class Span(NamedTuple):
@@ -10,32 +15,32 @@ class Span(NamedTuple):
     below its last commit, except 0, which starts it afresh.
     """
 
-    sequence: int
-    start: int
-    tokens: int
-    wanted: int  # how many of its last rows go back to the head, for logits
+    sequence: _Count
+    start: _Count
+    tokens: Annotated[int, Meta(gt=0)]
+    wanted: _Count  # how many of its last rows go back to the head, for logits
 
 
 class Fork(NamedTuple):
-    """`target` becomes `source` as a rewind to `length` would leave it. `source` is unchanged."""
+    """A copy of a sequence: `target` becomes `source` as a rewind to `length` would leave it."""
 
-    source: int
-    target: int
-    length: int
+    source: _Count
+    target: _Count
+    length: _Count
 
 
 class Commit(NamedTuple):
     """A promise not to rewind a sequence to before `position`, so that layers may forget."""
 
-    sequence: int
-    position: int
+    sequence: _Count
+    position: _Count
 
 
 class Excess(NamedTuple):
     """A sequence whose rope is scaled for a length of `tokens` more than the original context."""
 
-    sequence: int
-    tokens: int
+    sequence: _Count
+    tokens: _Count
 
 
 class Batch(NamedTuple):
@@ -44,17 +49,17 @@ class Batch(NamedTuple):
     A rank takes the forks in turn, then the releases, the spans and last the commits.
     """
 
-    id: int  # counts from 0 in each epoch, so a rank can tell that it missed none
+    id: _Count  # counts from 0 in each epoch, so a rank can tell that it missed none
     spans: tuple[Span, ...]
-    released: tuple[int, ...] = ()  # sequences whose state goes
-    decoding: tuple[int, ...] = ()  # sequences whose span is a generated token, not a prompt's
+    released: tuple[_Count, ...] = ()  # sequences whose state goes
+    decoding: tuple[_Count, ...] = ()  # sequences whose span is a generated token
     forks: tuple[Fork, ...] = ()
     commits: tuple[Commit, ...] = ()
-    lap: int = 0  # which of each rank's windows of layers runs it
-    solo: tuple[int, ...] = ()  # sequences that must not use an expert peer
-    peer_use: int = 0  # flags that ranks add on the way round
-    drafted: int = 0  # how many of its tokens are guesses
-    slowest_us: int = 0  # the longest that a worker has taken over it
+    lap: _Count = 0  # which of each rank's windows of layers runs it
+    solo: tuple[_Count, ...] = ()  # sequences that must not use an expert peer
+    peer_use: Annotated[int, Meta(ge=0, le=0xFF)] = 0  # flags that ranks add on the way round
+    drafted: _Count = 0  # how many of its tokens are drafts
+    slowest_us: _Count = 0  # the longest that a worker has taken over it
     rope_excess: tuple[Excess, ...] = ()  # for the few ropes that depend on a sequence's length
 
     @property

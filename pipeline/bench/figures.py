@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from statistics import median
 
-from pipeline.cluster.rank.report import RankReport
+from pipeline.cluster.protocol import RankReport
 
 from .contest import Contest
 from .ratios import compare

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pipeline.cluster.rank.report import RankReport
+from pipeline.cluster.protocol import RankReport
 
 from .ratios import Ratio
 

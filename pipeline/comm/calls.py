@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Sequence
+from typing import NoReturn, Self
 
 import zmq
 
@@ -14,7 +14,7 @@ from .dealer import Dealer
 from .handshake import FAILED, Refusal, read_monitor
 from .keys import ClusterKey
 from .network import resolve
-from .wire import Frame, Message, VersionError, pack, take_frames, unpack
+from .wire import AnyMeta, Frame, Message, VersionError, pack, take_frames, unpack
 
 _CHECK_EVERY_MS = 50
 _QUEUED_MESSAGES = 16  # then sending waits, which bounds the memory of a long transfer
@@ -27,7 +27,9 @@ class CallRefused(RingError):
 
 
 class Call:
-    """For one thread at a time. It connects in the background, so errors come with its first use.
+    """A blocking connection to a rank's port, for one thread at a time.
+
+    It connects in the background, so errors come with its first use.
 
     No wait outlasts `timeout` seconds, and `check` runs during each, and may raise to stop it. A
     port that is not open yet is an error at once, unless `patient`. After a RingError every use
@@ -66,12 +68,12 @@ class Call:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def ask(self, tag: str, meta: Mapping[str, Any] | None = None) -> Message:
+    def ask(self, tag: str, meta: AnyMeta = None) -> Message:
         """The next message, whatever its tag."""
         self.send(tag, meta)
         return self.receive()
 
-    def send(self, tag: str, meta: Mapping[str, Any] | None = None) -> None:
+    def send(self, tag: str, meta: AnyMeta = None) -> None:
         self.send_frames(pack(tag, {}, None, meta))
 
     def send_frames(self, frames: Sequence[Frame]) -> None:

@@ -21,7 +21,10 @@ _HANDSHAKE_MS = 10_000  # for which a caller that says nothing may hold a descri
 
 
 class Gate:
-    """Make one before the port binds. Its owner polls `requests` and `failures`."""
+    """Judges each connection to a port, by its key and its address.
+
+    Make it before the port binds. Its owner polls `requests` and `failures`.
+    """
 
     def __init__(
         self, port: "zmq.Socket[Any]", key: ClusterKey | None, admits: Callable[[IP], bool]

@@ -31,6 +31,8 @@ GIVE_A_KEY = f"--cluster-key FILE or {KEY_VARIABLE}"
 
 
 class Refusal(Enum):
+    """Why a port keeps a caller out."""
+
     ADDRESS = auto()
     WRONG_KEY = auto()
     NO_KEY_HERE = auto()

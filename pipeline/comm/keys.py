@@ -27,7 +27,7 @@ _MAX_FILE_BYTES = 4096
 
 
 class ClusterKey:
-    """Prints as its fingerprint, so that no log or traceback can hold the secret."""
+    """A cluster's secret. It prints as its fingerprint, so no log or traceback can hold it."""
 
     def __init__(self, secret: bytes) -> None:
         self._secret = secret

@@ -21,6 +21,8 @@ _CHECK_S, _CHECK_SHARE, _JITTER_S = 0.01, 0.25, 5e-4
 
 
 class LinkSpeed(NamedTuple):
+    """A link's rate and delay, as measured."""
+
     bytes_per_s: float
     delay_s: float  # one way: half of an empty round trip
 

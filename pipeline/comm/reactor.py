@@ -1,6 +1,6 @@
-"""One rank's sockets: its port, and the lines that it dials to other ranks' ports.
+"""One rank's sockets: its port, and the connections that it dials to other ranks' ports.
 
-One thread polls the switchboard and handles its events. Any thread may send on a Connection or use
+One thread polls the reactor and handles its events. Any thread may send on a Connection or use
 `call_soon`; everything else belongs to the polling thread.
 """
 
@@ -10,7 +10,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ from .gate import Gate
 from .handshake import Refusal, new_socket, read_monitor
 from .keys import ClusterKey
 from .network import IP
-from .wire import Frame, Message, pack, put_frames, take_frames, unpack
+from .wire import AnyMeta, Frame, Message, pack, put_frames, take_frames, unpack
 
 _RETRY_S = 0.5
 
@@ -44,11 +44,11 @@ class Connection:
         self._diagnosing = False
         self._next_diagnosis = 0.0
 
-    def send(self, tag: str, meta: Mapping[str, Any] | None = None) -> None:
+    def send(self, tag: str, meta: AnyMeta = None) -> None:
         self.send_frames(pack(tag, {}, None, meta))
 
     def send_frames(self, frames: Sequence[Frame]) -> None:
-        """A line that has been closed or refused drops the message."""
+        """A connection that has been closed or refused drops the message."""
         with self._lock:
             if self._closed:
                 return
@@ -56,6 +56,8 @@ class Connection:
                 self._dealer.send(frames)
             except zmq.Again:
                 self._dealer.keep(frames)
+
+    send_multipart = send_frames  # which makes it a link for send_tensors
 
     def _redial(self, refused: "zmq.Socket[bytes]") -> None:
         with self._lock:
@@ -68,6 +70,8 @@ PeerId = bytes  # names a connection to this rank's port
 
 @dataclass(frozen=True)
 class Received:
+    """A message has come."""
+
     source: Connection | PeerId
     message: Message
 
@@ -82,18 +86,22 @@ class Unparsed:
 
 @dataclass(frozen=True)
 class Garbled:
+    """A message has come that cannot be read."""
+
     source: Connection | PeerId
     error: WireError
 
 
 @dataclass(frozen=True)
 class Changed:
+    """A dialled connection has opened, been refused, or closed."""
+
     source: Connection
     state: str  # "connected", "refused" or "disconnected"
     refusal: Refusal | None = None
 
     def explain(self, name: str) -> str:
-        """What happened, for a user who knows the rank at the line's end as `name`."""
+        """What happened, for a user who knows the rank at the other end as `name`."""
         if self.refusal:
             return self.refusal.explain(name)
         lost = self.state == "disconnected"
@@ -104,7 +112,10 @@ Event = Received | Unparsed | Garbled | Changed
 
 
 class Reactor:
-    """Every connection off loopback is encrypted. With a key, all are, and are between holders."""
+    """The event loop over a rank's sockets.
+
+    Every connection off loopback is encrypted. With a key, all are, and both ends must hold it.
+    """
 
     def __init__(self, key: ClusterKey | None = None) -> None:
         self.key = key
@@ -154,7 +165,7 @@ class Reactor:
         self._unparsed.add(tag.encode())
 
     def dial(self, address: Address, one_way: bool = False) -> Connection:
-        """Only a one-way line, which is never read, may be sent on by another thread."""
+        """Only a one-way connection, which is never read, may be sent on by another thread."""
         # No limit to its queue, which counts messages: the head bounds the bytes in flight instead.
         connection = Connection(address, Dealer(self._context, address, self.key), one_way)
         self._connections.add(connection)
@@ -168,7 +179,7 @@ class Reactor:
             connection._closed = True
             connection._dealer.close(linger)
 
-    def reply(self, caller: PeerId, tag: str, meta: Mapping[str, Any] | None = None) -> bool:
+    def reply(self, caller: PeerId, tag: str, meta: AnyMeta = None) -> bool:
         return self.reply_frames(caller, pack(tag, {}, None, meta))
 
     def reply_frames(self, caller: PeerId, frames: Sequence[Frame]) -> bool:
@@ -182,7 +193,7 @@ class Reactor:
         return True
 
     def call_soon(self, function: Callable[[], object]) -> None:
-        """Have the polling thread run `function`, unless the switchboard closes first."""
+        """Have the polling thread run `function`, unless the reactor closes first."""
         self._calls.put(function)
         with contextlib.suppress(OSError):
             self._button.send(b"!")
@@ -269,7 +280,7 @@ class Reactor:
         self.call_soon(partial(self._conclude, connection, connection._dealer.diagnose()))
 
     def _conclude(self, connection: Connection, cause: Refusal | bool) -> Changed | None:
-        """Until now a failed handshake is no disconnection, as the line may only need to adapt."""
+        """Until now a failed handshake is no disconnection, as adapting may mend it."""
         if connection._closed or not connection._diagnosing:
             return None
         connection._diagnosing = False

@@ -17,11 +17,10 @@ from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.head.coordinator import Coordinator, PresetInfo
 from pipeline.cluster.head.epoch import RingListener
 from pipeline.cluster.plan import Planner
-from pipeline.cluster.protocol import MAX_BYTES_IN_FLIGHT
+from pipeline.cluster.protocol import MAX_BYTES_IN_FLIGHT, RankReport
 from pipeline.cluster.rank.model_runner import ModelRunner
-from pipeline.cluster.rank.report import RankReport, parse_report
 from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.comm.codecs.datatypes import AUTO, per_link, resolve
+from pipeline.comm.codecs.datatypes import per_link
 from pipeline.errors import PipelineError, RingError
 from pipeline.kernels.interface import Floats
 from pipeline.model.blocks import forgets_after
@@ -165,7 +164,7 @@ class Engine(RingListener):
         while True:
             answers = self._with_a_ring(self._builder.reports)
             with suppress(RingFailure):  # then the next ring is asked
-                return [parse_report(self._request_queue.result(answer)) for answer in answers]
+                return [self._request_queue.result(answer) for answer in answers]
 
     @property
     def plan(self) -> Plan:
@@ -185,8 +184,8 @@ class Engine(RingListener):
 
     # For the reactor thread, which hands all work to the compute thread.
 
-    def on_batch(self, link: StageLink, frames: list[bytes]) -> None:
-        self._request_queue.inbox.put(partial(self._receive, link, frames, perf_counter()))
+    def on_batch(self, link: StageLink) -> None:
+        self._request_queue.inbox.put(partial(self._receive, link, perf_counter()))
 
     def on_failure(self, failure: RingFailure) -> None:
         if self._params.on_failure == "fail" and failure.fault not in (Fault.WORK, Fault.DEVICE):
@@ -281,11 +280,11 @@ class Engine(RingListener):
             if not ring.stage.link:  # in a ring of one, the batch is back already
                 self._end_lap(ring, batch, x, perf_counter())
 
-    def _receive(self, link: StageLink, frames: list[bytes], arrived: float) -> None:
+    def _receive(self, link: StageLink, arrived: float) -> None:
         ring = self._builder.active_ring
         if ring and ring.stage.link is link:  # otherwise the batch is of an earlier epoch
             with self._watchdog.step(self._params.peer_timeout):
-                batch, x = link.receive(frames)
+                batch, x = link.receive()
                 self._end_lap(ring, batch, x, arrived)
 
     def _end_lap(self, ring: ActiveRing, batch: Batch, x: Floats, arrived: float) -> None:
@@ -341,8 +340,8 @@ class Engine(RingListener):
         """A ring begins to serve, or its codecs have been switched."""
         ring, links = self._builder.active_ring, self._builder.links
         assert ring
-        self._marks_decoding = any(link.entry == AUTO for link in links)
-        has_plugin = any(resolve(link.entry).plugin for link in links)
+        self._marks_decoding = any(link.is_auto for link in links)
+        has_plugin = any(link.is_plugin for link in links)
         shows_drafts = has_plugin or bool(self._params.dump_folder)
         ranks = len(ring.plan.members)
         self.speculator.fit(Setting(ranks, ring.laps, shows_drafts, ring.stage.recorder))

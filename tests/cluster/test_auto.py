@@ -102,7 +102,8 @@ def test_on_a_slow_link_it_comes_down_to_rot4(slow_ring):
 
 def test_neighbours_never_change_how_a_request_is_coded(slow_ring, monkeypatch, caplog):
     engine = engine_of(slow_ring)
-    monkeypatch.setattr(engine._builder.link_codecs, "_best", [Choice("rot4", "f16", "why")] * 2)
+    choice = Choice("rot4", "f16", "why")
+    monkeypatch.setattr(engine._builder.codecs, "_choose", lambda plan: [choice] * 2)
     with caplog.at_level(logging.INFO, "pipeline"):
         for datatype in ("auto", "f32", "auto"):  # as in a sweep, which hears of it once
             engine.set_comm(CommParams(datatype=datatype))

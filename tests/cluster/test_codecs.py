@@ -131,7 +131,7 @@ def test_a_head_that_lacks_a_workers_own_codec_says_so_and_a_switch_overrides_it
             Ring(tiny, peers=peers).generate(PROMPT)
         assert "loaded layers" not in worker.err
         with Ring(tiny, peers=peers, comm_plugin=EXAMPLES[0]) as ring:
-            assert [rank.datatype for rank in ring.ranks()] == ["f32", "int8"]
+            assert [rank.datatype for rank in ring.ranks()] == ["f32", "int8:exact=1"]
             engine_of(ring).set_comm(CommParams())
             assert [rank.datatype for rank in ring.ranks()] == ["f32", "f32"]
     assert "rank 1 drops its own --comm-datatype int8" in caplog.text

@@ -4,33 +4,38 @@ import msgpack
 import numpy as np
 import pytest
 
-from pipeline import CommParams, WireError, register_codec
+from pipeline import CommParams, WireError, recv_tensors, register_codec, send_tensors
 from pipeline.batch import Batch, Commit, Fork, Span
+from pipeline.cluster.protocol import LinkCodec
+from pipeline.cluster.transport import batch_codec
 from pipeline.cluster.transport.batch_codec import BatchDecoder, BatchEncoder
 from pipeline.comm.wire import pack, unpack
+from tests.cluster.messages import Loop
 from tests.codec_registry import own_registry
 
 WIDTH = 64
 
 
+def codec(prefill, decode=None):
+    return LinkCodec(prefill, prefill, decode or prefill, 50, "none")
+
+
 class Link:
     def __init__(self, prefill, decode=None, to_head=False):
-        self.encoder, self.decoder = (
-            BatchEncoder(7, [3], to_head),
-            BatchDecoder(7, [3], to_head, WIDTH),
-        )
-        self.encoder.use(CommParams(), prefill, decode or prefill)
+        self.encoder = BatchEncoder(7, [3], to_head, codec(prefill, decode))
+        self.decoder, self.loop = BatchDecoder(7, [3], to_head, WIDTH), Loop()
         self._to_head, self._sent = to_head, 0
 
-    def pack(self, *spans, **fields):
+    def send(self, *spans, **fields):
         self.batch = Batch(self._sent, tuple(Span(*span) for span in spans), **fields)
         rows = self.batch.wanted if self._to_head else self.batch.tokens
         self.x = np.random.default_rng(self._sent).standard_normal((rows, WIDTH), np.float32)
         self._sent += 1
-        return self.encoder.pack(self.batch, self.x)
+        self.encoder.send(self.loop, self.batch, self.x)
 
     def carry(self, *spans, **fields):
-        batch, x = self.decoder.unpack(self.pack(*spans, **fields))
+        self.send(*spans, **fields)
+        batch, x = self.decoder.receive(self.loop)
         assert (batch, x.shape) == (self.batch, self.x.shape)
         return x
 
@@ -80,14 +85,14 @@ def test_state_is_kept_by_sequence_until_a_rewind_a_release_a_fork_or_a_switch(c
     link.carry((3, 2, 1, 1), forks=(Fork(0, 3, 2),))
     assert calls() == [([], [0]), ([], [2])]
 
-    link.encoder.use(CommParams(), "f16", "f16")
+    link.encoder.use(codec("f16"))
     link.carry((2, 0, 1, 1))
-    link.encoder.use(CommParams(), "spy", "spy")
+    link.encoder.use(codec("spy"))
     link.carry((0, 5, 1, 1))
     assert calls() == [([], [5])]
 
 
-def test_the_hop_back_codes_only_the_wanted_rows_and_still_sees_a_rewind(calls):
+def test_the_link_back_codes_only_the_wanted_rows_and_still_sees_a_rewind(calls):
     link = Link("spy", to_head=True)
     link.carry((0, 0, 4, 0), (1, 0, 5, 2))
     link.carry((1, 5, 3, 1))
@@ -106,34 +111,67 @@ def test_decode_rows_and_prompt_rows_of_one_batch_each_take_their_own_type():
     assert link.encoder.values == 6 * WIDTH
 
 
+def test_a_batch_is_an_ordinary_message_of_send_tensors_and_recv_tensors(monkeypatch):
+    called = []
+
+    def spy(function):
+        return lambda *given, **named: called.append(function) or function(*given, **named)
+
+    for function in send_tensors, recv_tensors:
+        monkeypatch.setattr(batch_codec, function.__name__, spy(function))
+    link = Link("f16", "f32")
+    link.send((4, 9, 1, 1), (7, 0, 3, 0), decoding=(4,))
+    message = unpack(link.loop[0])
+    assert (message.datatypes, message.meta["id"]) == ({"0": "f32", "1": "f16"}, 0)
+    _, x = link.decoder.receive(link.loop)
+    assert np.array_equal(x, np.concatenate(list(message.tensors.values())))
+    assert called == [send_tensors, recv_tensors]
+
+
+def test_a_plugin_has_a_part_for_each_of_the_most_requests_that_run_together(calls):
+    link = Link("spy")
+    assert np.array_equal(link.carry(*((number, 0, 1, 1) for number in range(1024))), link.x)
+
+
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("meta", "parts", "message"),
     [
-        ({"id": 1}, "0 is due"),
-        ({"width": 32}, "do not have the shape"),
-        ({"lap": 1}, "the last is 0"),
-        ({"lap": -1}, "out of range"),
-        ({"peer_use": 256}, "out of range"),
-        ({"solo": [-1]}, "whole numbers"),
-        ({"spans": [[0, 0, 3, 4]]}, "out of range"),
-        ({"spans": [[0, 0, 3]]}, "malformed"),
-        ({"forks": [[0, 1]]}, "forks are malformed"),
-        ({"commits": [[0, -1]]}, "commits is out of range"),
-        ({"decoding": ["a"]}, "whole numbers"),
-        ({"parts": [["f32", 3]]}, "a part is not"),
-        ({"parts": [["f32", 2, 0], ["f32", 1, 0]]}, "2 parts, but 1 came"),
-        ({"parts": [["f16", 3, 0]]}, "as f16: the payload has"),
-        ({"parts": [["f32", 3, 1 << 30]]}, "cannot hold"),
-        ({"parts": [["theirs", 3, 0]]}, "'theirs' is not one of"),
-        ({"parts": [["spy", 3, 0]]}, "one for each span"),
-        ({"parts": [["sparse", 1 << 23, 0]], "spans": [[0, 0, 1 << 23, 0]]}, "at most"),
+        ({"id": 1}, [{}], "0 is due"),
+        ({"epoch": 8}, [{}], "of another run"),
+        ({"lap": 1}, [{}], "the last is 0"),
+        ({"lap": -1}, [{}], r">= 0 - at `\$.lap`"),
+        ({"drafted": True}, [{}], r"got `bool` - at `\$.drafted`"),
+        ({"peer_use": 256}, [{}], "<= 255 .*peer_use"),
+        ({"solo": [-1]}, [{}], ">= 0 .*solo"),
+        ({"spans": [[0, 0, 3, 4]]}, [{}], "out of range"),
+        ({"spans": [[0, 1 << 24, 3, 0]]}, [{}], "out of range"),
+        ({"spans": [[0, 0, 0, 0]]}, [], ">= 1 .*spans"),
+        ({"spans": [[0, 0, 3]]}, [{}], "length 4.*spans"),
+        ({"forks": [[0, 1]]}, [{}], "length 3.*forks"),
+        ({"commits": [[0, -1]]}, [{}], ">= 0 .*commits"),
+        ({"decoding": ["a"]}, [{}], "got `str`.*decoding"),
+        ({}, [{"shape": [6, 32]}], "do not have the shape"),
+        ({}, [{"shape": [2, WIDTH]}], "do not have the shape"),
+        ({}, [{"shape": []}], "do not have the shape"),
+        ({}, [{"datatype": None}], "Expected `str`.*datatype"),
+        ({}, [{"shape": [2, WIDTH]}, {"shape": [1, WIDTH]}], "2 tensors, but 1 came"),
+        ({}, [{"datatype": "f16"}], "as 'f16': the payload has"),
+        ({}, [{"lz4": 1 << 30}], "cannot hold"),
+        ({}, [{"datatype": "theirs"}], "'theirs' is not one of"),
+        ({}, [{"datatype": "spy"}], "one for each span"),
+        ({"spans": [[0, 0, 1 << 23, 0]]}, [{"shape": [1 << 23, WIDTH]}], "at most"),
     ],
 )
-def test_an_inconsistent_batch_is_refused(calls, change, message):
+def test_an_inconsistent_batch_is_refused(calls, meta, parts, message):
     link = Link("f32")
-    tag, header, payload = link.pack((0, 0, 2, 0), (1, 0, 1, 1))
+    link.send((0, 0, 2, 0), (1, 0, 1, 1))
+    tag, header, payload = link.loop.recv_multipart()
+    header = msgpack.unpackb(header)
+    header["meta"] |= meta
+    header["tensors"] = [header["tensors"][0] | change for change in parts]
+    link.loop.put([tag, msgpack.packb(header), payload][: 2 + len(parts)])
     with pytest.raises(WireError, match=message):
-        link.decoder.unpack([tag, msgpack.packb(msgpack.unpackb(header) | change), payload])
+        link.decoder.receive(link.loop)
 
 
 def test_each_lap_has_its_own_count_state_and_rows():
@@ -149,13 +187,14 @@ def test_each_lap_has_its_own_count_state_and_rows():
 
     def carry(number, lap, rows):
         batch = Batch(number, (Span(0, 2 * number, 2, 1),), lap=lap, solo=(0,), peer_use=2)
-        back, x = decoder.unpack(encoder.pack(batch, np.ones((rows, WIDTH), np.float32)))
+        encoder.send(loop := Loop(), batch, np.ones((rows, WIDTH), np.float32))
+        back, x = decoder.receive(loop)
         assert (back, len(x)) == (batch, rows)
 
     with own_registry():
         register_codec("noting", encode, decode, stateful=True)
-        encoder, decoder = BatchEncoder(7, [3, 6], True), BatchDecoder(7, [3, 6], True, WIDTH)
-        encoder.use(CommParams(), "noting", "noting")
+        encoder = BatchEncoder(7, [3, 6], True, codec("noting"))
+        decoder = BatchDecoder(7, [3, 6], True, WIDTH)
         for number, lap, rows in (0, 0, 2), (1, 0, 2), (0, 1, 1), (1, 1, 1):
             carry(number, lap, rows)
         assert places == [(3, []), (3, [0, 1]), (6, []), (6, [1])]

@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 
 from pipeline import ContextParams
 from pipeline.batch import Batch, Span
-from pipeline.cluster.weights import WeightsRefused, WeightsTag, sender
+from pipeline.cluster.protocol import Wanted, WeightsTag
+from pipeline.cluster.weights import WeightsRefused, sender
 from pipeline.cluster.weights.listing import Listing, make_listing
-from pipeline.cluster.weights.protocol import header
+from pipeline.comm.schema import read
+from pipeline.comm.wire import pack
 from pipeline.errors import InputError, PipelineError, WireError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.files import digests
@@ -173,18 +175,27 @@ def test_a_hub_model_is_downloaded_only_as_far_as_it_is_sent(new_receiver, tmp_p
     assert output(received) == output(opened("qwen2", "sharded"))
 
 
-@pytest.mark.parametrize("ask", [("config.json", 0), ("own", -1), ("own", 1 << 40), ("own", "0")])
-def test_the_head_sends_only_what_it_listed(ask):
+@pytest.mark.parametrize(
+    ("entry", "offset", "reason"),
+    [
+        ("config.json", 0, "matching regex"),
+        ("f" * 64, 0, "not offered"),
+        ("own", -1, ">= 0"),
+        ("own", 1 << 40, "not offered"),
+        ("own", "0", "got `str`"),
+    ],
+)
+def test_the_head_sends_only_what_it_listed(entry, offset, reason):
     _, places = make_listing(opened(), [UP])
-    key = next(iter(places)) if ask[0] == "own" else ask[0]
-    with pytest.raises(WireError, match="not offered"):
-        sender._wanted({"entries": {key: ask[1]}}, places)
+    key = next(iter(places)) if entry == "own" else entry
+    with pytest.raises(WireError, match=reason):
+        sender._wanted(read({"entries": {key: offset}}, Wanted), places)
 
 
 def test_messages_out_of_turn_are_declined_and_store_nothing(new_receiver):
     worker, head = new_receiver(), opened()
     listing, _ = make_listing(head, [UP])
-    piece = WeightsTag.PIECE.encode(), header(segments=[["f" * 64, 0, 4]]), b"data"
+    piece = *pack(WeightsTag.PIECE, {}, meta={"segments": [["f" * 64, 0, 4]]}), b"data"
 
     def answer(call, *frames):
         call.send_frames(frames)
@@ -195,9 +206,9 @@ def test_messages_out_of_turn_are_declined_and_store_nothing(new_receiver):
     with worker.call() as call:
         assert "not asked for" in answer(call, *piece)
         assert "one payload" in answer(call, *piece[:2])
-        tag = WeightsTag.LISTING.encode()
-        assert "hexadecimal" in answer(call, tag, header(model_hash="../name"), listing)
-        assert answer(call, tag, header(model_hash="0" * 64), listing) == WeightsTag.WANTED
+        bad, good = ({"model_hash": name} for name in ("../name", "0" * 64))
+        assert "model_hash" in answer(call, *pack(WeightsTag.LISTING, {}, meta=bad), listing)
+        assert answer(call, *pack(WeightsTag.LISTING, {}, meta=good), listing) == WeightsTag.WANTED
         assert "not asked for" in answer(call, *piece)
     assert worker.files() == []
     assert worker.take(head, [UP])[1] == stored_bytes(head, [UP])

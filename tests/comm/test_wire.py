@@ -165,7 +165,9 @@ def test_a_changed_byte_gives_a_wire_error_or_a_message(x, params, data):
         ({"shape": [1 << 12, 1 << 12], "datatype": "sparse"}, b"\1\0\0\0", "cut off"),
         ({"shape": [1, 99], "datatype": "sparse"}, b"\1\0\0\0\xff\0\0", "out of range"),
         ({"shape": [1, 8], "datatype": "sparse"}, b"\1\0\0\0\3\0\0", "does not mark"),
-        ({"shape": [-1]}, b"", "not a list of sizes"),
+        ({"shape": [-1]}, b"", ">= 0 .*shape"),
+        ({"shape": [True]}, b"abcd", "got `bool`.*shape"),
+        ({"shape": [1] * 9}, b"abcd", "length <= 8 .*shape"),
         ({"shape": [1], "datatype": "f64"}, b"", "knows only"),
         ({"shape": [1], "datatype": "auto"}, b"", "nothing travels as it"),
     ],
@@ -179,6 +181,31 @@ def test_false_claims_are_refused_before_allocation(entry, payload, message):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20
+
+
+@pytest.mark.parametrize(
+    "meta",
+    [b"\xdc\xff\xff" * 500 + bytes(70_000), b"\x91" * 100_000 + b"\0", b"\xdd\x7f\xff\xff\xff"],
+    ids=["lists that claim more than they hold", "deep", "long"],
+)
+def test_a_meta_cannot_spend_memory_that_its_bytes_do_not_stand_for(meta):
+    start = msgpack.packb({"version": 6, "tensors": [], "meta": {"a": 0}})[:-1]
+    tracemalloc.start()
+    with pytest.raises(WireError):
+        unpack([b"t", start + meta])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
+
+
+def test_meta_is_anything_that_msgpack_can_carry():
+    meta = {"a": [None, b"\0", {"b": -1.5}], b"c": msgpack.ExtType(5, b"d"), "e": (1 << 64) - 1}
+    assert unpack(pack("t", {}, meta=meta)).meta == meta
+
+
+def test_another_version_is_named_whatever_its_header_holds():
+    with pytest.raises(WireError, match="protocol version 7 there"):
+        unpack([b"t", msgpack.packb({"tensors": "elsewhere", "version": 7})])
 
 
 def test_what_cannot_be_sent_is_refused_at_use(pair):

@@ -7,8 +7,7 @@ complication as well.
 import random
 from dataclasses import dataclass, replace
 
-from pipeline.cluster.protocol import Tag
-from pipeline.cluster.weights import WeightsTag
+from pipeline.cluster.protocol import Tag, WeightsTag
 
 SEEDS = range(1000)
 KINDS = ("kill", "stop", "restart", "partition")

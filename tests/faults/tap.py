@@ -22,9 +22,9 @@ def summary(frames):
     tag = frames[0].decode()
     if tag != Tag.BATCH:
         return tag, 0, False
-    header = msgpack.unpackb(frames[1])
-    end = max((start + tokens for _, start, tokens, _ in header["spans"]), default=0)
-    return tag, end, header["drafted"] > 0
+    batch = msgpack.unpackb(frames[1])["meta"]
+    end = max((start + tokens for _, start, tokens, _ in batch["spans"]), default=0)
+    return tag, end, batch.get("drafted", 0) > 0
 
 
 def install(path, rank):

@@ -1,22 +1,15 @@
 """What comes over the wire: tensors, payloads, batches and control messages."""
 
-from dataclasses import asdict
-
 import msgpack
 import numpy as np
 
 from pipeline import CommParams, ContextParams, InputError, RingError, WireError
 from pipeline.batch import Batch, Commit, Fork, Span
-from pipeline.cluster.experts.messages import Job
-from pipeline.cluster.experts.shard import Order
-from pipeline.cluster.plan import profile
-from pipeline.cluster.plan.machines import Speeds
-from pipeline.cluster.protocol import INHERITED_OPTIONS, SHARED_OPTIONS
-from pipeline.cluster.rank import metrics, report, trace_sync
-from pipeline.cluster.rank.pipeline_stage import parse_skip
-from pipeline.cluster.rank_info import RankInfo, parse_rank_info
+from pipeline.cluster import protocol
+from pipeline.cluster.experts.job import Job
+from pipeline.cluster.protocol import LinkCodec
 from pipeline.cluster.transport.batch_codec import BatchDecoder, BatchEncoder
-from pipeline.cluster.weights.own_copy import offered_manifest, verify_own
+from pipeline.cluster.weights.own_copy import make_offer, verify_own
 from pipeline.cluster.worker import handshake
 from pipeline.comm import wire
 from pipeline.comm.codecs import rotated, rotated_twin
@@ -24,8 +17,7 @@ from pipeline.comm.codecs.builtin import CODECS
 from pipeline.comm.codecs.payloads import MAX_VALUES
 from pipeline.errors import StateError
 from pipeline.model.manifest import ModelMismatch
-from pipeline.options import pick
-from pipeline.placement import Assignment
+from tests.cluster.messages import EXAMPLES, Loop, attach_for, plain
 
 from .cases import target
 from .models import FEW, shard_of
@@ -62,10 +54,12 @@ def _damage_frames(rng, frames):
     return frames
 
 
-def _sent(rng, meta):
-    """As a rank would find it in a message."""
-    header = {"version": wire.PROTOCOL_VERSION, "tensors": [], "meta": damage_tree(rng, meta)}
-    return wire.unpack([b"tag", msgpack.packb(header)]).meta
+def _sent(rng, body, within=None):
+    """A typed message, damaged, as a rank would read it. `within` keeps the damage to one field."""
+    meta = plain(body)
+    meta = meta | {within: damage_tree(rng, meta[within])} if within else damage_tree(rng, meta)
+    header = {"version": wire.PROTOCOL_VERSION, "tensors": [], "meta": meta}
+    return wire.unpack([b"tag", msgpack.packb(header)]).read(type(body))
 
 
 # A few sparse values may stand for as many as a message can hold.
@@ -127,11 +121,13 @@ def batches(models, folder):
     )
 
     def feed(rng):
-        shard, encoder = rng.choice(shards), BatchEncoder(7, [1], False)
-        encoder.use(comm := _comm(rng), comm.datatype, rng.choice(list(CODECS)))
+        shard, comm, loop = rng.choice(shards), _comm(rng), Loop()
+        datatypes = "auto", comm.datatype, rng.choice(list(CODECS))
+        codec = LinkCodec(*datatypes, comm.sparse_percentage, comm.compress)
         x = np.random.default_rng(rng.getrandbits(32)).normal(size=(second.tokens, hidden))
-        frames = _damage_frames(rng, encoder.pack(second, x.astype(np.float32)))
-        batch, x = BatchDecoder(7, [1], False, hidden).unpack(frames)
+        BatchEncoder(7, [1], False, codec).send(loop, second, x.astype(np.float32))
+        _damage_frames(rng, loop[0])
+        batch, x = BatchDecoder(7, [1], False, hidden).receive(loop)
         shard.forget_all()
         shard.forward(first, np.ones((first.tokens, hidden), np.float32))
         assert len(shard.forward(batch, x)) == sum(span.wanted for span in batch.spans)
@@ -142,55 +138,23 @@ def batches(models, folder):
 @target(WireError, InputError, RingError)
 def attach(models, folder):
     peers = ("127.0.0.1:1", "127.0.0.1:2", "[::1]:3")
-    info = RankInfo(1, 1, peers, Assignment((range(1, 2), range(4, 6)), 1 << 20), "model", 9, 64)
-    head = ContextParams(model="model", rank=0, peers=peers, layer_split="3/3/3", context=512)
-    options = pick(head.as_options(), SHARED_OPTIONS + INHERITED_OPTIONS)
-    meta = info.as_meta() | {"peers": ",".join(peers), "place": 1, "options": options}
-    meta["ring"] = list(peers)
+    good = attach_for(peers)
 
     def feed(rng):
         given = rng.choice(({}, {"comm_datatype": "f16/q8_0"}, {"layer_split": "3/3/3"}))
         params = ContextParams.of(model="", rank=1, peers=peers, **given)
-        sent = _sent(rng, meta) if rng.random() < 0.5 else meta | {"options": _sent(rng, options)}
-        found = parse_rank_info(sent)
+        sent = _sent(rng, good, rng.choice((None, "info", "options", "codec")))
         handshake.check_place(params, "process", sent)
-        handshake.negotiate_params(params, given, found, sent)
+        handshake.negotiate_codec(params, given, sent)
+        handshake.negotiate_params(params, given, sent)
 
     return feed
 
 
 @target(WireError)
 def control(models, folder):
-    sizes = dict.fromkeys(("peak_rss_bytes", "idle_rss_bytes", "weight_bytes"), 1 << 20)
-    peers = [metrics.peer_state("127.0.0.1:1", True, False)]
-    ranks = report.RankReport(
-        rank=1, layers=[[0, 2]], backend="native", isa="avx2", peak_cache_bytes=1, **sizes
-    )
-    health = metrics.RankMetrics(
-        clock_s=1.0, waited_s=0.5, rss_bytes=1, once=False, expert_peers=peers
-    )
-    samples = {int: 1, str: "a", bool: True, dict[str, int]: {"a": 1}, list[str]: ["a"]}
-    machine = {name: samples[kind] for name, kind in profile.Description.__annotations__.items()}
-    speeds = [1e9] * len(Speeds._fields)
-    kinds = [
-        (report.parse_report, asdict(ranks)),
-        (metrics.parse_metrics, asdict(health)),
-        (parse_skip, {"batches": [3, 4]}),
-        (trace_sync.parse_slices, {"slices": [["send", 1, 2, 0, 4, True, 100, "f16"]]}),
-        (profile.parse_description, machine),
-        (profile.parse_timings, {"speeds": speeds, "processor": speeds, "disk": 1e9, "drive": ""}),
-        (profile.parse_link, dict.fromkeys(profile.LinkSpeed._fields, 1.0)),
-        (profile.parse_sample, profile.Sample("Q8_0", 256, 512, 1 << 22)._asdict()),
-        (Order.parse, {"quant": "", "model_hash": "0" * 64, "experts": [[0, 0, 2], [1, 2, 4]]}),
-    ]
-    for parse, meta in kinds:
-        parse(msgpack.unpackb(msgpack.packb(meta)))
-
-    def feed(rng):
-        parse, meta = rng.choice(kinds)
-        parse(_sent(rng, meta))
-
-    return feed
+    """Every typed message of the protocol."""
+    return lambda rng: _sent(rng, rng.choice(EXAMPLES))
 
 
 @target(WireError)
@@ -198,11 +162,13 @@ def expert_jobs(models, folder):
     config = models.checkpoint("mixtral").config
     experts, h = config.blocks[0].feed_forward, np.ones((3, config.hidden), np.float32)
     ids = np.tile(np.arange(experts.used, dtype=np.int32), (3, 1))
-    meta = Job(0, (range(2), range(2, 4)), h, ids, ids.astype(np.float32)).meta()
+    meta = Job(0, (range(2), range(2, 4)), h, ids, ids.astype(np.float32)).as_message(1)
 
     def feed(rng):
         frames = _damage_frames(rng, wire.pack("job", {"h": h}, None, meta))
-        job = Job.parse(wire.unpack(frames), config, {0: range(experts.count)})
+        message = wire.unpack(frames)
+        sent = message.read(protocol.ExpertsJob)
+        job = Job.checked(sent, message.tensors.get("h"), config, {0: range(experts.count)})
         assert 0 <= job.ids.min() <= job.ids.max() < experts.count
 
     return feed
@@ -211,5 +177,5 @@ def expert_jobs(models, folder):
 @target(WireError, ModelMismatch, InputError)
 def manifests(models, folder):
     checkpoint = models.checkpoint("gemma3")
-    manifest = offered_manifest(checkpoint, checkpoint.layer_tensors([1]))
-    return lambda rng: verify_own(checkpoint, _sent(rng, manifest))
+    offer = make_offer(checkpoint, checkpoint.layer_tensors([1]), strict=True)
+    return lambda rng: verify_own(checkpoint, _sent(rng, offer, rng.choice((None, "manifest"))))

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline import InputError, Ring, RingError, read_dump
 from pipeline.batch import Batch, Commit, Span
-from pipeline.cluster.protocol import Tag
+from pipeline.cluster.protocol import Restore
 from pipeline.cluster.rank.state_rpc import answer_piece
 from pipeline.cluster.weights.listing import Listing
 from pipeline.cluster.weights.prune import list_cache, prune_cache
@@ -67,8 +67,7 @@ def layer_states(models, folder):
         for layer, dump in enumerate(dumps := _damage_dumps(rng, dumps)):
             cut = rng.choice((len(dump), rng.randrange(len(dump))))
             for piece in filter(None, (dump[:cut], dump[cut:])):
-                meta = {"sequence": 0, "layer": layer, "size": len(dump), "data": piece}
-                if problem := answer_piece(Tag.RESTORE, meta, shard)["problem"]:
+                if problem := answer_piece(Restore(0, layer, len(dump), piece), shard).problem:
                     raise StateError(problem)
         _, committed, length = _EXTENT.unpack_from(dumps[0], HEAD_BYTES - _EXTENT.size)
         for start in length, committed:

@@ -11,7 +11,8 @@ import pytest
 
 from pipeline import Ring
 from pipeline.cluster.launch import local
-from pipeline.cluster.rank.admin import ControlTag, ask
+from pipeline.cluster.protocol import ControlTag
+from pipeline.cluster.rank.admin import ask
 from pipeline.params.presets import PresetParams
 from pipeline.server import models as models_module
 from pipeline.server.cluster_status import cluster_status

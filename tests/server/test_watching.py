@@ -2,13 +2,15 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 
 import psutil
 import pytest
+from msgspec.structs import asdict
 
-from pipeline.cluster.rank.admin import ControlTag, ask
-from pipeline.cluster.rank.metrics import RankMetrics, RecentMetrics, parse_metrics
+from pipeline.cluster.protocol import ControlTag, RankMetrics
+from pipeline.cluster.rank.admin import ask
+from pipeline.cluster.rank.metrics import RecentMetrics
+from pipeline.comm.schema import read
 from pipeline.errors import WireError
 from tests.processes import PATIENCE, eventually, free_peers
 from tests.server.serving import WATCHFUL, samples, served
@@ -23,7 +25,7 @@ def forward(*arguments, real=ModelShard.forward):
     return real(*arguments)
 ModelShard.forward = forward
 """
-METRICS = {"clock_s": 0.0, "waited_s": 0.0, "rss_bytes": 1, "once": False}
+METRICS = {"clock_s": 0.0, "waited_s": 0.0, "rss_bytes": 1, "once": False, "expert_peers": []}
 
 
 def cluster_when(server, condition):
@@ -129,8 +131,8 @@ def test_shares_and_rates_come_from_the_difference_of_readings():
     "wrong",
     [{"clock_s": float("nan")}, {"rss_bytes": -1}, {"next": 3}, {"expert_peers": ["a"]}],
 )
-def test_vitals_that_are_no_figures_are_refused(wrong):
+def test_metrics_that_are_no_figures_are_refused(wrong):
     sound = asdict(RankMetrics(**METRICS))
-    assert parse_metrics(sound) == RankMetrics(**METRICS)
+    assert read(sound, RankMetrics) == RankMetrics(**METRICS)
     with pytest.raises(WireError):
-        parse_metrics(sound | wrong)
+        read(sound | wrong, RankMetrics)

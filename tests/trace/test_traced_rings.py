@@ -12,7 +12,9 @@ from pipeline.batch import Batch, Span
 from pipeline.bench.trace.read import read_trace
 from pipeline.bench.trace.summary import summarise
 from pipeline.bench.trace.timeline import make_timeline
+from pipeline.cluster.protocol import TraceSlices
 from pipeline.cluster.rank import trace_sync
+from pipeline.comm.schema import read
 from pipeline.comm.wire import pack, unpack
 from pipeline.engine.api.ring import config_of
 from pipeline.trace.recorder import MAX_HELD, Kind, Recorder
@@ -155,8 +157,8 @@ def test_a_full_recorder_is_fetched_in_messages_that_the_wire_allows():
     for _ in range(MAX_HELD // 16):
         recorder.add(1 << 62, 1 << 62, Kind.DECODE, batch, 1 << 40, "\U0001f600" * 5000)
     while more:
-        meta = unpack(pack("trace", {}, None, trace_sync.answer(recorder))).meta
-        got, more = got + len(trace_sync.parse_slices(meta)), meta["more"]
+        answer = unpack(pack("trace", {}, None, trace_sync.answer(recorder))).read(TraceSlices)
+        got, more = got + len(answer.slices), answer.more
     assert got == MAX_HELD // 16
 
 
@@ -171,5 +173,5 @@ def test_a_full_recorder_is_fetched_in_messages_that_the_wire_allows():
     ],
 )
 def test_a_workers_malformed_slice_is_refused(row):
-    with pytest.raises(WireError):
-        trace_sync.parse_slices({"slices": [row]})
+    with pytest.raises(WireError, match="slices"):
+        read({"clock": 0, "slices": [row], "more": False, "dropped": 0}, TraceSlices)

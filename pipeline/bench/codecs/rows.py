@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.cluster.rank.report import RankReport
+from pipeline.cluster.protocol import RankReport
 
 from .estimates import GroupedMean, TokenMean
 from .params import codec_label

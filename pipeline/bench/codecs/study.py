@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.bench.ring_runs import open_ring
-from pipeline.cluster.rank.report import RankReport
+from pipeline.cluster.protocol import RankReport
 from pipeline.engine.api.perplexity import as_scored, window_size
 from pipeline.engine.api.ring import engine_of
 from pipeline.engine.core import Engine

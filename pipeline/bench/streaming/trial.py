@@ -9,7 +9,8 @@ import sys
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from pipeline.cluster.rank.report import RankReport, parse_report
+from pipeline.cluster.protocol import RankReport
+from pipeline.comm.schema import read
 from pipeline.engine.api.ring import Ring, config_of
 from pipeline.errors import InputError, PipelineError
 from pipeline.params import ContextParams
@@ -37,7 +38,7 @@ def run_trial(params: ContextParams, tokens: int) -> Trial:
     answer = json.loads(done.stdout)
     if "error" in answer:
         raise (InputError if answer["bad_input"] else PipelineError)(answer["error"])
-    return Trial(answer["output"], answer["rate"], list(map(parse_report, answer["ranks"])))
+    return Trial(answer["output"], answer["rate"], read(answer["ranks"], list[RankReport]))
 
 
 def _answer(options: dict[str, Any], tokens: int) -> dict[str, Any]:

@@ -26,11 +26,13 @@ _MAX_PAUSE_S = 30.0
 
 
 class _Closed(Exception):
-    pass
+    """Raised on a finder's threads to end them."""
 
 
 @dataclass(eq=False)
 class _Worker:
+    """A worker that has been announced, and how quickly each of its addresses answers."""
+
     notice: Notice
     announced: bool = True
     seconds: dict[Address, float] = field(default_factory=dict)  # at each address that answers

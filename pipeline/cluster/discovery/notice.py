@@ -22,7 +22,10 @@ MAX_ADDRESSES = 12  # which fit the 255 bytes of one TXT entry
 
 @dataclass(frozen=True)
 class Notice:
-    """Anyone on the network can read it. Only a holder of the key can make or recognise one."""
+    """A zeroconf announcement of one rank.
+
+    Anyone on the network can read it. Only a holder of the key can make or recognise one.
+    """
 
     name: str  # random, and kept for as long as the process lives
     port: int

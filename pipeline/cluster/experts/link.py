@@ -1,7 +1,7 @@
 """A rank's link to one expert peer.
 
 A thread of its own brings the peer its experts, watches it, and does so again when it returns.
-The computing thread sends jobs on a second connection, and so never waits for any of that.
+The compute thread sends jobs on a second connection, and so never waits for any of that.
 """
 
 import contextlib
@@ -9,21 +9,30 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.protocol import (
+    ExpertsAttach,
+    ExpertsDone,
+    ExpertsLease,
+    ExpertsState,
+    ExpertTag,
+    Refused,
+    Tag,
+)
 from pipeline.cluster.transport.heartbeat import ping_interval
 from pipeline.cluster.weights import piece_bytes, supply
 from pipeline.comm.calls import Call, CallRefused
 from pipeline.comm.keys import key_of
-from pipeline.comm.wire import Message, field, send_tensors, unpack
+from pipeline.comm.schema import Body
+from pipeline.comm.wire import Message, send_tensors, unpack
 from pipeline.errors import PipelineError, RingError, WireError
 from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.params import CommParams, ContextParams
 from pipeline.system import watchdog
 
-from .messages import ExpertTag, Job, coding
+from .job import Job
 from .pattern import expert_tensors
 
 log = logging.getLogger(__name__)
@@ -42,17 +51,22 @@ class Lease(NamedTuple):
 
 
 class Sums(NamedTuple):
+    """A peer's answer to a job."""
+
     values: Floats  # [subtrees, rows, hidden]
     compute_s: float  # on the peer
     waited_s: float  # here
 
 
 class _Refusal(RingError):
-    pass
+    """The peer answers, but will not hold the experts or run the job."""
 
 
 class Link:
-    """`held` is the peer's experts by layer, and `fallback` says what the rank does without it."""
+    """A rank's link to one expert peer.
+
+    `held` is the peer's experts by layer, and `fallback` says what the rank does without it.
+    """
 
     def __init__(
         self,
@@ -69,7 +83,7 @@ class Link:
         self.settled = threading.Event()  # the first attempt has succeeded or failed
         self.round_trips = self.bytes_sent = 0
         self._params, self._checkpoint, self._comm = params, checkpoint, comm
-        self._coding, self._fallback = coding(comm), fallback
+        self._fallback = fallback
         self._key = key_of(params)
         self._interval = ping_interval(params.peer_timeout)
         self._closing = threading.Event()
@@ -78,24 +92,20 @@ class Link:
         self._refused = False
         self._jobs: tuple[Lease, Call] | None = None
         self._pending: Job | None = None
-        self._runner_cache = threading.Thread(
-            target=self._keep, name=f"peer {address}", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, name=f"peer {address}", daemon=True)
 
     def start(self, earlier: "Link | None") -> None:
         """A peer that an earlier link had given up is not waited for, or warned of, again."""
         if earlier and earlier._said:
             self._said = earlier._said
             self.settled.set()
-        self._runner_cache.start()
+        self._thread.start()
 
     def close(self) -> None:
         self._closing.set()
         self._hang_up()
-        if self._runner_cache.is_alive():
-            self._runner_cache.join(
-                1
-            )  # for its goodbye. It may be hashing, and then ends by itself
+        if self._thread.is_alive():
+            self._thread.join(1)  # for its goodbye. It may be hashing, and then ends by itself
 
     def send(self, job: Job) -> bool:
         """False if the peer is lost. Otherwise `receive` comes next."""
@@ -106,10 +116,9 @@ class Link:
         try:
             if self._jobs is None:
                 self._jobs = lease, self._call(lambda: self._require(lease))
-            meta = job.meta() | {"lease": lease.number}
-            link: Any = self._jobs[1]
+            call, meta = self._jobs[1], job.as_message(lease.number)
             self.bytes_sent += send_tensors(
-                link, ExpertTag.RUN, {"h": job.h}, self._coding, meta=meta
+                call, ExpertTag.RUN, {"h": job.h}, self._comm, meta=meta
             )
         except PipelineError as error:
             self._lose(lease, error)
@@ -126,7 +135,7 @@ class Link:
             frames = call.receive_frames()  # a job may outlast the timeout, if pings are answered
             waited = time.perf_counter() - began
             answer = unpack(frames)
-            seconds = field(self._expect(answer, ExpertTag.RUN), "compute_s", float)
+            seconds = self._expect(answer, ExpertTag.RUN).read(ExpertsDone).compute_s
             sums = answer.tensors.get("sums")
             if sums is None or sums.shape != (len(job.subtrees), *job.h.shape):
                 raise WireError("its sums are not those of the job")
@@ -142,14 +151,14 @@ class Link:
             self._jobs[1].close()
         self._jobs = self._pending = None
 
-    def _keep(self) -> None:
-        """The keeper's whole life."""
+    def _run(self) -> None:
+        """The link's thread: attach to the peer, and try again whenever it is lost."""
         pause, patience = _RETRY_S, min(_START_WAIT_S, self._params.connect_timeout)
         while not self._closing.is_set():
             began, self._refused = time.monotonic(), False
             try:
                 with self._call(self._check, patience) as call:
-                    self._attend(call)
+                    self._attach(call)
             except (PipelineError, OSError) as error:
                 self._lose(self.lease, error)
             except Exception as error:
@@ -160,7 +169,7 @@ class Link:
             pause = min(2 * pause, _LONGEST_RETRY_S) if again else _RETRY_S
             self._closing.wait(pause)
 
-    def _attend(self, call: Call) -> None:
+    def _attach(self, call: Call) -> None:
         """Bring the peer its experts, and then tell it at intervals that they are still wanted."""
         try:
             call.ask(Tag.PING)
@@ -170,20 +179,15 @@ class Link:
         self.reachable, call.timeout = True, self._params.peer_timeout
         config = self._checkpoint.config
         names = [name for layer in self.held for name in expert_tensors(config, layer)]
-        piece = piece_bytes(self._params)
-        attach = {
-            "model_hash": supply(call, self._checkpoint, names, self._check, piece=piece),
-            "quant": self._params.quant or "",
-            "experts": [(layer, ids.start, ids.stop) for layer, ids in self.held.items()],
-            "comm": self._comm.as_options(),
-            "timeout": self._params.peer_timeout,
-        }
-        mine = {"lease": field(self._ask(call, ExpertTag.ATTACH, attach), "lease", int)}
+        params, experts = self._params, list(self.held.items())
+        model_hash = supply(call, self._checkpoint, names, self._check, piece=piece_bytes(params))
+        attach = ExpertsAttach(model_hash, params.quant, experts, self._comm, params.peer_timeout)
+        mine = self._ask(call, ExpertTag.ATTACH, attach).read(ExpertsLease)
         try:
-            while not field(state := self._ask(call, ExpertTag.HOLD, mine), "ready", bool):
+            while not (state := self._ask(call, ExpertTag.HOLD, mine).read(ExpertsState)).ready:
                 self._closing.wait(0.02)
                 self._check()
-            lease = Lease(mine["lease"], text_field(state, "backend"), text_field(state, "isa"))
+            lease = Lease(mine.lease, state.backend, state.isa)
             self._gain(lease)
             while not self._closing.wait(self._interval) and self.lease is lease:
                 self._ask(call, ExpertTag.HOLD, mine)
@@ -203,15 +207,15 @@ class Link:
             name=f"the expert peer {self.address}",
         )
 
-    def _ask(self, call: Call, tag: ExpertTag, meta: dict[str, Any]) -> dict[str, Any]:
+    def _ask(self, call: Call, tag: ExpertTag, meta: Body) -> Message:
         return self._expect(call.ask(tag, meta), tag)
 
-    def _expect(self, answer: Message, tag: ExpertTag) -> dict[str, Any]:
+    def _expect(self, answer: Message, tag: ExpertTag) -> Message:
         if answer.tag == tag:
-            return answer.meta
+            return answer
         name = f"the expert peer {self.address}"
         if answer.tag == Tag.REFUSED:
-            raise _Refusal(f"{name} refuses: {text_field(answer.meta, 'reason')}")
+            raise _Refusal(f"{name} refuses: {answer.read(Refused).reason}")
         raise _Refusal(f"{name} runs no experts for others: start it with --role worker")
 
     def _check(self) -> None:
@@ -227,12 +231,10 @@ class Link:
     def _gain(self, lease: Lease) -> None:
         with self._changing:
             self.lease, back, self._said = lease, bool(self._said), ""
-        log.info(
-            "the expert peer %s %s experts of %d layer%s, on %s %s",
-            self.address,
-            "is back, with" if back else "holds",
-            *(len(self.held), "s" * (len(self.held) > 1), lease.backend, lease.isa),
-        )
+        verb = "is back, with" if back else "holds"
+        layers = "1 layer" if len(self.held) == 1 else f"{len(self.held)} layers"
+        kernels = f"{lease.backend} {lease.isa}"
+        log.info("the expert peer %s %s experts of %s, on %s", self.address, verb, layers, kernels)
         self.settled.set()
 
     def _lose(self, lease: Lease | None, error: Exception) -> None:

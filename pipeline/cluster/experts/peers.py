@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from pipeline.batch import Batch
+from pipeline.cluster.protocol import PeerReport
 from pipeline.comm.codecs.datatypes import AUTO, EXACT
 from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
@@ -18,8 +18,8 @@ from pipeline.model.shard import ModelShard, Work
 from pipeline.params import CommParams, ContextParams
 
 from .balance import deal
+from .job import experts_of
 from .link import Link
-from .messages import experts_of
 from .modes import MISSED, USED
 from .pattern import EVERY_EXPERT, expert_tensors, patterns_of, place_experts
 from .shared import SharedExperts, Sharing
@@ -102,7 +102,7 @@ class ExpertPeers:
             flags |= MISSED
         return batch._replace(peer_use=batch.peer_use | flags), x
 
-    def report(self) -> list[dict[str, Any]]:
+    def report(self) -> list[PeerReport]:
         return [
             {
                 "address": link.address,

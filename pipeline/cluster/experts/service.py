@@ -9,26 +9,34 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from pipeline.cluster.protocol import Tag
+from pipeline.cluster.protocol import (
+    ExpertsAttach,
+    ExpertsDone,
+    ExpertsJob,
+    ExpertsLease,
+    ExpertsState,
+    ExpertTag,
+    Refused,
+    Tag,
+)
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.weights import WeightReceiver
 from pipeline.comm.reactor import PeerId
-from pipeline.comm.wire import Message, field, pack
-from pipeline.errors import PipelineError, RingError, WireError
+from pipeline.comm.wire import Message, pack
+from pipeline.errors import PipelineError, RingError
 from pipeline.model.workload import product_operations, weights_used
-from pipeline.options import pick
 from pipeline.params import CommParams, ContextParams
 from pipeline.system import watchdog
 
+from .job import Job
 from .memory import ShardMemory
-from .messages import ExpertTag, Job, coding
 from .shard import ExpertShard, Order
 
 log = logging.getLogger(__name__)
 
 _MAX_CLIENTS = 256
 _MAX_WAITING = 4  # jobs of one rank, which has no reason to send a second before its answer
-_QUICK_S = 0.002  # such a job runs on the port's thread, since a change of thread costs 0.1 ms
+_QUICK_S = 0.002  # such a job runs on the reactor thread, since a change of thread costs 0.1 ms
 _RETURN_S = 1.0  # a rank whose layers change leaves, and attaches again at once
 _LINGER_S = 60  # experts stay loaded for this long after their rank, in case it comes back
 
@@ -37,7 +45,7 @@ class _Client:
     """One rank's lease. It has a thread that loads its experts and then runs its jobs."""
 
     def __init__(self, order: Order, comm: CommParams, timeout: float) -> None:
-        self.order, self.comm, self.timeout = order, coding(comm), timeout
+        self.order, self.comm, self.timeout = order, comm, timeout
         self.quick_rows = 0  # a job of no more rows is expected to take under _QUICK_S
         self.heard = time.monotonic()
         self.jobs: queue.SimpleQueue[tuple[PeerId, Job] | None] = queue.SimpleQueue()
@@ -51,7 +59,10 @@ class _Client:
 
 
 class ExpertService:
-    """`on_leave` runs on the port's thread when the last rank goes, with the error if any."""
+    """Holds experts for the ranks that attach, and runs their jobs.
+
+    `on_leave` runs on the reactor thread when the last rank goes, with the error if any.
+    """
 
     def __init__(
         self,
@@ -60,18 +71,14 @@ class ExpertService:
         receiver: WeightReceiver,
         on_leave: Callable[[str | None], None] = lambda error: None,
     ) -> None:
-        self._endpoint, self._params, self._receiver, self._on_leave = (
-            endpoint,
-            params,
-            receiver,
-            on_leave,
-        )
-        self._clients: dict[int, _Client] = {}  # the port's thread alone changes it
+        self._endpoint, self._params = endpoint, params
+        self._receiver, self._on_leave = receiver, on_leave
+        self._clients: dict[int, _Client] = {}  # the reactor thread alone changes it
         self._numbers = itertools.count(secrets.randbits(62))  # none recurs after a restart
         self._computing = threading.Lock()  # each job may use every thread
         self._wanted = threading.Condition()  # a new order has come; guards `_lingering`
         self._watchdog = watchdog.Watchdog()
-        self._room = ShardMemory(params)
+        self._memory = ShardMemory(params)
         self._lingering: list[ExpertShard] = []
         self._last_left: _Client | None = None  # for as long as it may yet return
         self._closed = False
@@ -100,34 +107,34 @@ class ExpertService:
         self.unload_idle()
 
     def _attach(self, caller: PeerId, message: Message) -> None:
-        meta = message.meta
-        order, timeout = Order.parse(meta), field(meta, "timeout", float)
-        comm = CommParams.of(**pick(field(meta, "comm", dict), CommParams.options()))
-        if not 0 < timeout <= 1e6:
-            raise WireError("the timeout is out of range")
+        attach = message.read(ExpertsAttach)
+        order = Order(attach.model_hash, attach.quant, dict(sorted(dict(attach.experts).items())))
         if len(self._clients) >= _MAX_CLIENTS:
             raise RingError(f"it already holds experts for {_MAX_CLIENTS} ranks")
-        number, client = next(self._numbers), _Client(order, comm, timeout)
+        number, client = next(self._numbers), _Client(order, attach.comm, attach.timeout)
         self._clients[number] = client
         threading.Thread(
             target=self._serve, args=(number, client), name="experts", daemon=True
         ).start()
-        self._endpoint.reactor.reply(caller, ExpertTag.ATTACH, {"lease": number})
+        self._endpoint.reactor.reply(caller, ExpertTag.ATTACH, ExpertsLease(number))
 
     def _hold(self, caller: PeerId, message: Message) -> None:
-        client = self._client(message)
+        client = self._client(message.read(ExpertsLease))
         shard = client.shard
-        if problem := self._watchdog.problem:  # every tenant's jobs wait for that one
+        if problem := self._watchdog.problem:  # every client's jobs wait for that one
             client.failure = problem
             raise RingError(problem)
-        kernels = {"backend": shard.backend, "isa": shard.isa} if shard else {}
-        self._endpoint.reactor.reply(caller, ExpertTag.HOLD, {"ready": bool(shard), **kernels})
+        state = ExpertsState(True, shard.backend, shard.isa) if shard else ExpertsState(False)
+        self._endpoint.reactor.reply(caller, ExpertTag.HOLD, state)
 
     def _run(self, caller: PeerId, message: Message) -> None:
-        client = self._client(message)
+        sent = message.read(ExpertsJob)
+        client = self._client(sent)
         if not (shard := client.shard) or client.jobs.qsize() >= _MAX_WAITING:
             raise RingError("a job came before it was ready for one")
-        job = Job.parse(message, shard.checkpoint.config, client.order.held)
+        job = Job.checked(
+            sent, message.tensors.get("h"), shard.checkpoint.config, client.order.held
+        )
         if len(job.h) <= client.quick_rows and self._computing.acquire(blocking=False):
             try:
                 self._reply(caller, _answer(client, shard, job))
@@ -137,11 +144,11 @@ class ExpertService:
             client.jobs.put((caller, job))
 
     def _detach(self, caller: PeerId, message: Message) -> None:
-        self._leave(field(message.meta, "lease", int), None)
+        self._leave(message.read(ExpertsLease).lease, None)
         self._endpoint.reactor.reply(caller, ExpertTag.DETACH)
 
-    def _client(self, message: Message) -> _Client:
-        if (client := self._clients.get(field(message.meta, "lease", int))) is None:
+    def _client(self, message: ExpertsLease) -> _Client:
+        if (client := self._clients.get(message.lease)) is None:
             raise RingError("it holds no experts for this rank any more")
         if client.failure:
             raise RingError(client.failure)
@@ -176,14 +183,14 @@ class ExpertService:
         return client
 
     def _serve(self, number: int, client: _Client) -> None:
-        """A tenant's thread."""
+        """A client's thread: it loads the experts, and then runs the jobs that are not quick."""
         reactor = self._endpoint.reactor
         try:
             client.shard = self._reclaim(client.order) or ExpertShard(
                 self._params,
                 self._receiver.checkpoint(client.order.model_hash),
                 client.order,
-                self._room,
+                self._memory,
                 client.check,
             )
         except Exception as error:
@@ -232,10 +239,10 @@ def _answer(client: _Client, shard: ExpertShard, job: Job) -> list[bytes]:
         sums = shard.run(job)
         seconds = time.perf_counter() - began
         client.quick_rows = len(job.h) if seconds < _QUICK_S and shard.is_prompt else 0
-        return pack(ExpertTag.RUN, {"sums": sums}, client.comm, {"compute_s": seconds})
+        return pack(ExpertTag.RUN, {"sums": sums}, client.comm, ExpertsDone(seconds))
     except Exception as error:
         client.failure = _reason(error)
-        return pack(Tag.REFUSED, {}, None, {"reason": client.failure})
+        return pack(Tag.REFUSED, {}, None, Refused(client.failure))
 
 
 def _reason(error: Exception) -> str:

@@ -3,12 +3,10 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.cluster.protocol import text_field
-from pipeline.comm.wire import field
 from pipeline.errors import DeviceError, InputError, WireError
 from pipeline.kernels.interface import Floats, Ops
 from pipeline.model.checkpoint import Checkpoint
@@ -19,12 +17,10 @@ from pipeline.model.shard import Backends
 from pipeline.params import ContextParams
 from pipeline.placement import Assignment
 
+from .job import Job, experts_of
 from .memory import ShardMemory
-from .messages import Job, experts_of, records
 
 log = logging.getLogger(__name__)
-
-_MAX_LAYERS = 4096
 
 
 class Order(NamedTuple):
@@ -34,23 +30,16 @@ class Order(NamedTuple):
     quant: str | None
     held: dict[int, range]  # by layer
 
-    @classmethod
-    def parse(cls, meta: dict[str, Any]) -> Self:
-        if (quant := field(meta, "quant", str)) not in ("", "q8_0", "q4_0"):
-            raise WireError(f"--quant {quant!r:.20} is not known here")
-        held = {layer: range(*ids) for layer, *ids in records(meta, "experts", 3, _MAX_LAYERS)}
-        return cls(text_field(meta, "model_hash"), quant or None, dict(sorted(held.items())))
-
 
 class ExpertShard:
-    """Loads an order, on this process's own --device, threads and bounds on experts."""
+    """The loaded experts of one Order, on this process's own --device, threads and limits."""
 
     def __init__(
         self,
         params: ContextParams,
         checkpoint: Checkpoint,
         order: Order,
-        room: ShardMemory,
+        memory: ShardMemory,
         check: Callable[[], None],
     ) -> None:
         began, config = time.monotonic(), checkpoint.config
@@ -62,7 +51,7 @@ class ExpertShard:
             if not 0 <= ids.start < ids.stop <= experts_of(config, layer).count:
                 raise WireError(f"layer {layer} has no experts [{ids.start}, {ids.stop})")
         self.order, self.checkpoint = order, checkpoint
-        self._backends, self._room = Backends(params), room
+        self._backends, self._memory = Backends(params), memory
         self._local, self._stores = LocalStores(params), dict[int, tuple[Ops, ExpertStore]]()
         while True:
             try:
@@ -84,7 +73,7 @@ class ExpertShard:
             (len(ids), StoredExperts(load, at, experts_of(config, at)).bytes_each)
             for at, ids in held.items()
         ]
-        count, budget = self._room.take(self, sizes)
+        count, budget = self._memory.take(self, sizes)
         layers = tuple(range(layer, layer + 1) for layer in held)
         homes = backends.assign(Assignment(layers, gpu_layers=count)).experts
         loads = {
@@ -109,4 +98,4 @@ class ExpertShard:
     def close(self) -> None:
         self._stores.clear()
         self._local.close()
-        self._room.give_back(self)
+        self._memory.give_back(self)

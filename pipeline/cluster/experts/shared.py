@@ -14,8 +14,8 @@ from pipeline.kernels.interface.experts import Routes
 from pipeline.model.experts import ExpertStore, join, partial_sum
 
 from .balance import Pace, used_subtrees
+from .job import Job, most_rows
 from .link import Link, Sums
-from .messages import Job, most_rows
 
 _WORTH_SELECTING = 0.9  # a peer that needs less than this share of the rows gets only those
 _TAKING_S = 1e-4  # to take an answer that is already there

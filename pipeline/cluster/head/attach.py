@@ -1,20 +1,19 @@
 """What the head sends each worker for an epoch: its place in the ring, and then its weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from pipeline.cluster.failures import Fault, RingFailure, own_failure
-from pipeline.cluster.protocol import INHERITED_OPTIONS, SHARED_OPTIONS, rank_name
-from pipeline.cluster.rank_info import RankInfo
-from pipeline.cluster.transport.link_codecs import link_entries
+from pipeline.cluster.protocol import INHERITED_OPTIONS, SHARED_OPTIONS, Attach, RankInfo, rank_name
+from pipeline.cluster.transport.link_codecs import CodecChooser
 from pipeline.cluster.weights import WeightsRefused, piece_bytes, supply
 from pipeline.comm.calls import Call
-from pipeline.comm.codecs.datatypes import resolve
 from pipeline.errors import RingError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.manifest import describe
 from pipeline.options import pick
-from pipeline.params import CommParams, ContextParams
 from pipeline.placement import Assignment, Plan
 
 from .coordinator import Coordinator
@@ -30,40 +29,35 @@ def address_for(head: Coordinator, worker: str) -> str:
         raise RingFailure(str(error), Fault.RANK, worker) from None
 
 
-def entries_for(params: ContextParams, comm: CommParams, ring: Sequence[str]) -> list[str]:
-    """Each link's datatype with every option spelt out, so that the head's defaults hold."""
-    entries = link_entries(comm.datatype, (ring[0], *params.named_workers), ring)
-    return [resolve(entry).text for entry in entries]
-
-
 def make_epoch_spec(
-    head: Coordinator, checkpoint: Checkpoint, comm: CommParams, plan: Plan, number: int
+    head: Coordinator, checkpoint: Checkpoint, codecs: CodecChooser, plan: Plan, number: int
 ) -> EpochSpec:
     """Describe the ring of `plan`. `number` counts this head's epochs from 1."""
     params, config, workers = head.endpoint.params, checkpoint.config, plan.members[1:]
     about = params.model, config.layers, config.hidden
     info = RankInfo(head.run + number, 0, plan.members, plan.assignments[0], *about)
-    entries = entries_for(params, comm, plan.members)
-    options = params.as_options() | comm.as_options() | {"layer_split": params.split}
-    common = {
-        "run": head.run,
-        "process": head.endpoint.process,
-        "peers": ",".join(params.peers),
-        "manifest": describe(checkpoint, []),
-        "any_model": bool(head.preset_info.aliases),
-    }
+    links, manifest = codecs.resolve(plan.members), describe(checkpoint, [])
+    options = params.as_options() | {"layer_split": params.split}
     attaches = []
     for rank, address in enumerate(workers, start=1):
         ring = (address_for(head, address), *workers)
-        theirs = info._replace(rank=rank, ring=ring, assignment=plan.assignments[rank])
-        inherited = pick(options, SHARED_OPTIONS + INHERITED_OPTIONS)
-        inherited["comm_datatype"] = entries[rank]
-        place = params.peers.index(address) if address in params.peers else 0
-        attaches.append(common | theirs.as_meta() | {"options": inherited, "place": place})
+        attach = Attach(
+            run=head.run,
+            process=head.endpoint.process,
+            info=replace(info, rank=rank, ring=ring, assignment=plan.assignments[rank]),
+            peers=params.peers,
+            place=params.peers.index(address) if address in params.peers else 0,
+            options=pick(options, SHARED_OPTIONS + INHERITED_OPTIONS),
+            codec=links[rank],
+            switched=codecs.switched,
+            manifest=manifest,
+            any_model=bool(head.preset_info.aliases),
+        )
+        attaches.append(attach)
     is_first = (
         number == 1 and not head.preset_info.follows and set(workers) <= set(params.named_workers)
     )
-    return EpochSpec(info, attaches, comm, entries, is_first)
+    return EpochSpec(info, attaches, links, is_first)
 
 
 def send_weights(

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pipeline.cluster.failures import Fault, RingFailure
-from pipeline.cluster.protocol import Tag
+from pipeline.cluster.protocol import Attach, Tag
 from pipeline.cluster.rank.rpc import RpcHandlers
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.heartbeat import ping_interval
@@ -101,7 +101,7 @@ class Coordinator:
         self.epoch = HeadEpoch(self.endpoint, spec, members, self._listener, tracer, earlier)
         return self.epoch
 
-    def begin_preload(self, attaches: Mapping[Member, dict[str, Any]]) -> Preload:
+    def begin_preload(self, attaches: Mapping[Member, Attach]) -> Preload:
         """For `call`."""
         self.preload = Preload(attaches)
         return self.preload

@@ -5,22 +5,34 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from pipeline.cluster.failures import Fault, RingFailure
-from pipeline.cluster.protocol import RPC_TAGS, Tag, text_field
+from pipeline.cluster.protocol import (
+    RPCS,
+    Accepted,
+    Attach,
+    Failed,
+    Link,
+    Load,
+    RankInfo,
+    Ready,
+    Refused,
+    Skip,
+    Tag,
+    TraceSlices,
+)
 from pipeline.cluster.rank.rpc import RpcHandlers
 from pipeline.cluster.rank.trace_sync import TraceCollector
-from pipeline.cluster.rank_info import RankInfo
 from pipeline.cluster.transport.endpoint import Endpoint
-from pipeline.cluster.transport.link_codecs import LinkCodec
+from pipeline.cluster.transport.link_codecs import Links
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.comm.codecs.datatypes import EXACT
 from pipeline.comm.reactor import Event, Received, Unparsed
-from pipeline.comm.wire import Message, field
+from pipeline.comm.schema import Body
+from pipeline.comm.wire import Message
 from pipeline.errors import RingError, WireError
-from pipeline.params import MAX_CHUNK, CommParams
+from pipeline.params import MAX_CHUNK
 from pipeline.trace.recorder import Recorder
 from pipeline.trace.tracer import Tracer
 
@@ -29,24 +41,22 @@ from .membership import Member
 log = logging.getLogger(__name__)
 
 _STEPS = (Tag.ACCEPTED, Tag.LINKED, Tag.READY)  # each worker's answers, in order
-_FAULTS = {fault.value: fault for fault in Fault}
 
 
 class EpochSpec(NamedTuple):
     """The ring that an epoch is to run, and the attach messages that tell the workers so."""
 
     info: RankInfo  # the head's
-    attaches: Sequence[dict[str, Any]]  # for each worker
-    comm: CommParams
-    entries: Sequence[str]  # the datatype of each rank's link
+    attaches: Sequence[Attach]  # for each worker
+    links: Links  # as the head proposes them
     is_first: bool  # then a link that does not open is a fault of the set-up, and not a loss
 
 
 class RingListener(Protocol):
     """What the reactor thread tells the engine, which implements this. No method may block."""
 
-    def on_batch(self, link: StageLink, frames: list[bytes]) -> None:
-        """A batch has come back from the last rank."""
+    def on_batch(self, link: StageLink) -> None:
+        """A batch has come back from the last rank, and waits in the link's inbox."""
 
     def on_failure(self, failure: RingFailure) -> None:
         """The epoch has failed. Only its first failure is told."""
@@ -62,7 +72,7 @@ class HeadEpoch:
     """One ring as the head runs it: attach, link, load, serve, and end.
 
     It belongs to the reactor thread. Other threads may use the futures and `failure`, and the
-    compute thread uses `stage_link` and `rpc`.
+    compute thread uses `stage_link` and `rpc`, and once the ring is ready may replace `links`.
     """
 
     def __init__(
@@ -80,17 +90,15 @@ class HeadEpoch:
         self._connections = {
             rank: one.heartbeat.connection for one, rank in self.ranks.items() if one.heartbeat
         }
-        self.links = list(map(LinkCodec.of, spec.entries))  # until each worker says what it sends
+        self.links = spec.links  # each link's codec; a worker may accept with one of its own
         self.strict: set[int] = set()  # the ranks that insist on their own copy of the model
         recorder = tracer.recorder if tracer else Recorder()
-        self.stage_link = StageLink(endpoint, info, recorder)
-        self.rpc = RpcHandlers(
-            self.stage_link, info, replace(spec.comm, datatype=spec.entries[0]), earlier
-        )
+        self.stage_link = StageLink(endpoint, info, spec.links[0], recorder)
+        self.rpc = RpcHandlers(self.stage_link, info, earlier)
         timeout = endpoint.params.peer_timeout
         self._traces = TraceCollector(tracer, self._connections, timeout) if tracer else None
         self._awaited = {step: set(self._connections) for step in _STEPS}  # ranks, by answer
-        self._calls: defaultdict[int, list[Future[dict[str, Any]]]] = defaultdict(list)  # by rank
+        self._calls: defaultdict[int, list[tuple[Tag, Future[Any]]]] = defaultdict(list)  # by rank
         self.chunk_tokens = MAX_CHUNK  # the least that a worker's backend has stated
         self.failure: RingFailure | None = None
         self.linked: Future[None] = Future()
@@ -106,23 +114,21 @@ class HeadEpoch:
     def load(self, rank: int, model_hash: str) -> None:
         """Have a worker load its layers, which it must have by now."""
         if not self._ending:
-            self._connections[rank].send(Tag.LOAD, {"model_hash": model_hash})
+            self._connections[rank].send(Tag.LOAD, Load(model_hash))
 
-    def ask(
-        self, rank: int, tag: Tag, meta: dict[str, Any], answer: Future[dict[str, Any]]
-    ) -> None:
+    def ask(self, rank: int, tag: Tag, question: Body, answer: Future[Any]) -> None:
         """Call a worker. If the epoch ends first, `answer` raises a RingFailure."""
-        self._calls[rank].append(answer)
+        self._calls[rank].append((tag, answer))
         if self._ending:
             self._fail_calls()
         else:
-            self._connections[rank].send(tag, meta)
+            self._connections[rank].send(tag, question)
 
     def skip(self, batches: Sequence[int]) -> None:
         """Tell the workers to skip these batches."""
         if not self._ending:
             for connection in self._connections.values():
-                connection.send(Tag.SKIP, {"batches": list(batches)})
+                connection.send(Tag.SKIP, Skip(list(batches)))
 
     def fail(self, failure: RingFailure) -> None:
         if failure.fault == Fault.RANK and self._traces:
@@ -153,12 +159,11 @@ class HeadEpoch:
 
     def handle(self, event: Event) -> bool:
         """Whether the event belongs to this epoch's ring of activations."""
-        if isinstance(event, Unparsed):
-            if self.stage_link.admits(event):
-                self._listener.on_batch(self.stage_link, event.frames)
-            return True
         try:
-            return self.stage_link.handle(event)
+            if not isinstance(event, Unparsed):
+                return self.stage_link.handle(event)
+            if self.stage_link.admit(event):
+                self._listener.on_batch(self.stage_link)
         except RingFailure as failure:
             self.fail(failure)
         except RingError as error:
@@ -185,32 +190,36 @@ class HeadEpoch:
         return self.ready.done() and not self._ending
 
     def _hear(self, member: Member, rank: int, message: Message) -> None:
-        tag, meta, accepted = message.tag, message.meta, rank not in self._awaited[Tag.ACCEPTED]
+        tag, accepted = message.tag, rank not in self._awaited[Tag.ACCEPTED]
         if tag == Tag.REFUSED:
-            reason = f"{member.name} refuses: {text_field(meta, 'reason')}"
+            reason = f"{member.name} refuses: {message.read(Refused).reason}"
             self.fail(RingFailure(reason, Fault.WORK, member.address, refusal=True))
         elif tag == Tag.ACCEPTED and not accepted:
-            self._accept(rank, meta)
+            self._accept(rank, message.read(Accepted))
         elif not accepted:
             return  # it is left over from the last epoch
         elif tag == Tag.FAILED:
-            fault = _FAULTS.get(field(meta, "fault", str), Fault.WORK)
-            suspects = [self.info.ring[(rank + 1) % self.info.ranks]] if fault == Fault.LINK else []
-            reason, bad_input = text_field(meta, "reason"), field(meta, "bad_input", bool)
-            self.fail(RingFailure(reason, fault, *suspects, member.address, bad_input=bad_input))
-        elif tag in RPC_TAGS and self._calls[rank]:
-            self._calls[rank].pop(0).set_result(meta)
+            failed, next_rank = message.read(Failed), (rank + 1) % self.info.ranks
+            suspects = [self.info.ring[next_rank]] if failed.fault == Fault.LINK else []
+            suspects.append(member.address)
+            self.fail(
+                RingFailure(failed.reason, failed.fault, *suspects, bad_input=failed.bad_input)
+            )
+        elif tag in RPCS and (calls := self._calls[rank]):
+            if tag != calls[0][0]:
+                raise WireError(f"it answered {calls[0][0]} with {tag}")
+            answer = message.read(RPCS[tag][1])
+            calls.pop(0)[1].set_result(answer)
         elif tag == Tag.TRACE and self._traces:
-            self._traces.hear(rank, meta)
+            self._traces.hear(rank, message.read(TraceSlices))
         elif tag in _STEPS:
             if tag == Tag.READY:
-                self.chunk_tokens = min(self.chunk_tokens, max(field(meta, "chunk_tokens", int), 1))
+                self.chunk_tokens = min(self.chunk_tokens, message.read(Ready).chunk_tokens)
             self._awaited[Tag(tag)].discard(rank)
 
-    def _accept(self, rank: int, meta: dict[str, Any]) -> None:
-        entry, stateful = text_field(meta, "entry"), field(meta, "stateful", bool)
-        self.links[rank] = LinkCodec(entry, stateful, field(meta, "own", bool))
-        if field(meta, "strict", bool):
+    def _accept(self, rank: int, accepted: Accepted) -> None:
+        self.links = (*self.links[:rank], accepted.codec, *self.links[rank + 1 :])
+        if accepted.strict:
             self.strict.add(rank)
         self._awaited[Tag.ACCEPTED].discard(rank)
         if self._ending:
@@ -219,12 +228,12 @@ class HeadEpoch:
             self._traces.begin(rank)
         if self._awaited[Tag.ACCEPTED]:
             return
-        if problem := self.rpc.lacking(EXACT, self.links[-1].entry):
+        if problem := self.rpc.lacking(EXACT, self.links[-1].datatype):
             self.fail(RingFailure(problem, Fault.WORK, self.info.ring[-1]))
             return
         self.stage_link.open()
         for each, connection in self._connections.items():
-            connection.send(Tag.LINK, {"receives": self.links[each - 1].entry})
+            connection.send(Tag.LINK, Link(self.links[each - 1].datatype))
 
     def _advance_start(self) -> None:
         """Settle `linked` and `ready`, or fail if a link has taken too long to open."""
@@ -253,9 +262,10 @@ class HeadEpoch:
             log.info("waiting for %s", missing or f"{loading} to load")
 
     def _fail_calls(self) -> None:
-        for answers in self._calls.values():
-            while answers:
-                answers.pop().set_exception(RingFailure("the ring has changed", Fault.LEFT))
+        for calls in self._calls.values():
+            while calls:
+                _, answer = calls.pop()
+                answer.set_exception(RingFailure("the ring has changed", Fault.LEFT))
 
 
 def unanswered(missing: str, timeout: float) -> str:

@@ -6,12 +6,20 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from pipeline.cluster.protocol import Tag, rank_name, text_field
-from pipeline.cluster.rank.metrics import MetricsTag, RecentMetrics, parse_metrics
+from pipeline.cluster.protocol import (
+    ControlTag,
+    Detach,
+    Hello,
+    Identity,
+    MetricsRequest,
+    RankMetrics,
+    Tag,
+    rank_name,
+)
+from pipeline.cluster.rank.metrics import RecentMetrics
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.heartbeat import Heartbeat
 from pipeline.comm.reactor import Changed, Event, Received
-from pipeline.comm.wire import field
 from pipeline.errors import RingError, WireError
 from pipeline.params.ring import MAX_RANKS
 
@@ -92,7 +100,7 @@ class Membership:
         self._endpoint, self._lost, self._preset_info = endpoint, lost, preset_info
         self._named = frozenset(named)
         self._timeout = endpoint.params.peer_timeout
-        self._signature = {"run": run}
+        self._run, self._hello = run, Hello(run)
         self.members = {address: Member(address, "", "", True) for address in named}
         for rank, member in enumerate(self.members.values(), start=1):
             member.rename(rank)
@@ -111,11 +119,11 @@ class Membership:
             if isinstance(event, Received):
                 member.heard_at = time.monotonic()
             if event == Changed(member.heartbeat.connection, "connected"):
-                member.heartbeat.connection.send(Tag.HELLO, self._signature)
+                member.heartbeat.connection.send(Tag.HELLO, self._hello)
             elif isinstance(event, Received) and event.message.tag == Tag.IDENTITY:
-                self._greet(member, event.message.meta)
-            elif isinstance(event, Received) and event.message.tag == MetricsTag.METRICS:
-                self._take_metrics(member, event.message.meta)
+                self._greet(member, event.message.read(Identity))
+            elif isinstance(event, Received) and event.message.tag == ControlTag.METRICS:
+                self._take_metrics(member, event.message.read(RankMetrics))
         except WireError as error:
             self.lose(member, f"{member.name} sent a malformed message: {error}")
         except RingError as error:
@@ -161,7 +169,7 @@ class Membership:
             if member.present and member.heartbeat and member.asked_at is None:
                 member.asked_at = time.perf_counter()
                 member.heartbeat.connection.send(
-                    MetricsTag.METRICS, {"time_link": address == time_link}
+                    ControlTag.METRICS, MetricsRequest(address == time_link)
                 )
 
     def lose(self, member: Member, reason: str) -> None:
@@ -201,11 +209,11 @@ class Membership:
         """Tell every worker that the run is over."""
         for member in self.members.values():
             if member.heartbeat:
-                member.heartbeat.connection.send(Tag.DETACH, self._signature | {"error": error})
+                member.heartbeat.connection.send(Tag.DETACH, Detach(self._run, error))
                 self._hang_up(member, linger=member.present)
 
-    def _greet(self, member: Member, identity: dict[str, object]) -> None:
-        instance, member.busy = field(identity, "instance", int), text_field(identity, "busy")
+    def _greet(self, member: Member, identity: Identity) -> None:
+        instance, member.busy = identity.instance, identity.busy
         member.unanswered = max(member.unanswered - 1, 0)
         if member.present:
             return
@@ -218,7 +226,7 @@ class Membership:
             member.strikes, member.quarantined_until = 0, 0
         if member.instance is None:
             member.came_at = time.monotonic()
-        member.machine = frozenset(text_field(identity, key) for key in ("host", "system"))
+        member.machine = frozenset((identity.host, identity.system))
         member.instance, member.present, member.moved = instance, True, False
         self._note_moves()
         if self._preset_info.aliases:
@@ -236,21 +244,21 @@ class Membership:
                     lost.moved, new.came_at = True, None
                     break
 
-    def _take_metrics(self, member: Member, meta: dict[str, object]) -> None:
+    def _take_metrics(self, member: Member, metrics: RankMetrics) -> None:
         if member.asked_at is not None:
-            seconds, metrics = time.perf_counter() - member.asked_at, parse_metrics(meta)
+            seconds = time.perf_counter() - member.asked_at
             member.recent_metrics.add(metrics, max(seconds - metrics.took_s, 0.0))
             member.asked_at, member.once = None, metrics.once
 
     def _send_hello(self, member: Member) -> None:
         if member.heartbeat:
             member.unanswered += 1
-            member.heartbeat.connection.send(Tag.HELLO, self._signature)
+            member.heartbeat.connection.send(Tag.HELLO, self._hello)
 
     def _dial(self, member: Member) -> None:
         self._hang_up(member)
         member.heartbeat = Heartbeat(
-            self._endpoint, member.address, member.name, member.link, self._timeout, self._signature
+            self._endpoint, member.address, member.name, member.link, self._timeout, self._hello
         )
         member.redial_at = time.monotonic() + max(self._timeout / 2, _REDIAL_S)
         self._by_connection[member.heartbeat.connection] = member

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Any
 
 from pipeline.cluster.failures import Fault, RingFailure
-from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.protocol import Accepted, Attach, Failed, Load, Refused, Tag
 from pipeline.comm.reactor import Event, Received
-from pipeline.comm.wire import Message, field
+from pipeline.comm.wire import Message
 from pipeline.errors import WireError
 
 from .membership import Member
@@ -19,7 +18,7 @@ class Preload:
     It belongs to the reactor thread. Other threads may use the futures and `failure`.
     """
 
-    def __init__(self, attaches: Mapping[Member, dict[str, Any]]) -> None:
+    def __init__(self, attaches: Mapping[Member, Attach]) -> None:
         self._connections = {
             member: member.heartbeat.connection for member in attaches if member.heartbeat
         }
@@ -32,7 +31,7 @@ class Preload:
 
     def load(self, member: Member, model_hash: str) -> None:
         if connection := self._connections.get(member):
-            connection.send(Tag.LOAD, {"model_hash": model_hash, "try_out": True})
+            connection.send(Tag.LOAD, Load(model_hash, try_out=True))
 
     def end(self) -> None:
         """Stop any load that is under way. Layers that are loaded stay."""
@@ -54,12 +53,12 @@ class Preload:
         """Returns what has gone wrong, if anything has."""
         accepted, ready = self.accepted[member.address], self.ready[member.address]
         if message.tag == Tag.REFUSED:
-            return f"{member.name} refuses: {text_field(message.meta, 'reason')}"
+            return f"{member.name} refuses: {message.read(Refused).reason}"
         if not accepted.done():  # all else is left over from an earlier epoch
             if message.tag == Tag.ACCEPTED:
-                accepted.set_result(field(message.meta, "strict", bool))
+                accepted.set_result(message.read(Accepted).strict)
         elif message.tag == Tag.FAILED:
-            return text_field(message.meta, "reason")
+            return message.read(Failed).reason
         elif message.tag == Tag.READY and not ready.done():
             ready.set_result(None)
         return ""

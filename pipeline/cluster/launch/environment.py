@@ -18,6 +18,8 @@ Environment = Mapping[str, str]
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's place in a launcher's job, as its environment gives it."""
+
     launcher: str
     rank: int
     size: int

@@ -31,7 +31,10 @@ _ONLY_THE_HEADS: dict[str, Any] = {"role": None, "listen": None, "allow_from": (
 
 
 class LocalWorkers:
-    """`front` may put a proxy before a rank's port, and returns the address to advertise."""
+    """The worker processes of a --local ring.
+
+    `front` may put a proxy before a rank's port, and returns the address to advertise.
+    """
 
     def __init__(
         self, params: ContextParams, front: Callable[[Address], Address] | None = None

@@ -1,19 +1,17 @@
-"""Launchers do not list their ranks' addresses, so each worker brings its own to the head."""
+"""The rendezvous: launchers do not list addresses, so each worker tells the head its own."""
 
 import ipaddress
 import logging
 import socket
 import time
-from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeline.address import Address, parse_address
-from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.protocol import Arrived, PeerList, Refused, RendezvousTag, Tag
 from pipeline.comm.calls import Call
 from pipeline.comm.keys import key_of
 from pipeline.comm.network import resolve, source_towards
 from pipeline.comm.reactor import Garbled, PeerId, Reactor, Received
-from pipeline.comm.wire import field
 from pipeline.errors import RingError, WireError
 from pipeline.params import ContextParams
 
@@ -22,12 +20,9 @@ from .environment import MEET_VARIABLE, Launch
 log = logging.getLogger(__name__)
 
 
-class MeetingTag(StrEnum):
-    ARRIVED = "arrived"
-    PEERS = "peers"
+class _Arrival(NamedTuple):
+    """A worker that has called the head."""
 
-
-class _Guest(NamedTuple):
     caller: PeerId
     address: Address  # on loopback for a rank on the head's machine
     head: str  # the address at which it reached the head
@@ -43,44 +38,42 @@ def meet(launch: Launch, params: ContextParams) -> list[str]:
         port: int = held.getsockname()[1]
         if params.bind:
             port = parse_address(params.bind, default_port=port).port
-        return (_visit if launch.rank else _host)(launch, params, place, port)
+        return (_call_head if launch.rank else _await_workers)(launch, params, place, port)
 
 
-def _visit(launch: Launch, params: ContextParams, place: Address, port: int) -> list[str]:
+def _call_head(launch: Launch, params: ContextParams, place: Address, port: int) -> list[str]:
     name = f"rank 0 (at {place}, where the ranks of {launch.launcher} meet)"
     try:
         host = str(source_towards(place))
     except OSError as error:
         raise RingError(f"there is no route to {name}: {error.strerror}") from None
-    arrival = {"job": launch.job, "rank": launch.rank, "ranks": launch.size}
+    arrived = Arrived(launch.job, launch.rank, launch.size, host, port, place.host)
     with Call(place, key_of(params), params.connect_timeout, patient=True, name=name) as call:
-        answer = call.ask(
-            MeetingTag.ARRIVED, arrival | {"host": host, "port": port, "head": place.host}
-        )
+        answer = call.ask(RendezvousTag.ARRIVED, arrived)
     if answer.tag == Tag.REFUSED:
-        raise RingError(f"{name} refuses: {text_field(answer.meta, 'reason')}")
-    return [str(peer) for peer in field(answer.meta, "peers", list)]
+        raise RingError(f"{name} refuses: {answer.read(Refused).reason}")
+    return list(answer.read(PeerList).peers)
 
 
-def _host(launch: Launch, params: ContextParams, place: Address, port: int) -> list[str]:
+def _await_workers(launch: Launch, params: ContextParams, place: Address, port: int) -> list[str]:
     reactor = Reactor(key_of(params))
-    guests: dict[int, _Guest] = {}
+    arrivals: dict[int, _Arrival] = {}
     try:
         _open(reactor, launch, place)
         try:
-            _gather(reactor, launch, guests, params.connect_timeout)
+            _gather(reactor, launch, arrivals, params.connect_timeout)
         except RingError as error:
-            for guest in guests.values():
-                reactor.reply(guest.caller, Tag.REFUSED, {"reason": str(error)})
+            for arrival in arrivals.values():
+                reactor.reply(arrival.caller, Tag.REFUSED, Refused(str(error)))
             raise
         # The head's own name may lead it to loopback, so it goes by where the others found it.
-        heads = [guest.head for guest in guests.values() if not _is_loopback(guest.head)]
+        heads = [arrival.head for arrival in arrivals.values() if not _is_loopback(arrival.head)]
         own = Address(heads[0] if heads else place.host, port)
-        others = [guests[rank].address for rank in range(1, launch.size)]
+        others = [arrivals[rank].address for rank in range(1, launch.size)]
         others = [one._replace(host=own.host) if _is_loopback(one.host) else one for one in others]
         peers = [str(one) for one in (own, *others)]
-        for guest in guests.values():
-            reactor.reply(guest.caller, MeetingTag.PEERS, {"peers": peers})
+        for arrival in arrivals.values():
+            reactor.reply(arrival.caller, RendezvousTag.PEERS, PeerList(tuple(peers)))
         return peers
     finally:
         reactor.close()
@@ -101,9 +94,11 @@ def _open(reactor: Reactor, launch: Launch, place: Address) -> None:
         ) from None
 
 
-def _gather(reactor: Reactor, launch: Launch, guests: dict[int, _Guest], timeout: float) -> None:
+def _gather(
+    reactor: Reactor, launch: Launch, arrivals: dict[int, _Arrival], timeout: float
+) -> None:
     deadline = time.monotonic() + timeout
-    while missing := [str(rank) for rank in range(1, launch.size) if rank not in guests]:
+    while missing := [str(rank) for rank in range(1, launch.size) if rank not in arrivals]:
         if time.monotonic() >= deadline:
             raise RingError(
                 f"rank {', '.join(missing)} of {launch.launcher}'s {launch.size} did not call "
@@ -116,24 +111,24 @@ def _gather(reactor: Reactor, launch: Launch, guests: dict[int, _Guest], timeout
                 if isinstance(event, Garbled):
                     raise event.error
                 if isinstance(event, Received):
-                    _admit(launch, guests, event.source, event.message.meta)
+                    _admit(launch, arrivals, event.source, event.message.read(Arrived))
             except WireError as error:
-                log.warning("turned a caller away from the meeting: %s", error)
-                reactor.reply(event.source, Tag.REFUSED, {"reason": str(error)})
+                log.warning("turned a caller away from the rendezvous: %s", error)
+                reactor.reply(event.source, Tag.REFUSED, Refused(str(error)))
 
 
-def _admit(launch: Launch, guests: dict[int, _Guest], caller: PeerId, meta: dict[str, Any]) -> None:
-    if (field(meta, "job", str), field(meta, "ranks", int)) != (launch.job, launch.size):
+def _admit(launch: Launch, arrivals: dict[int, _Arrival], caller: PeerId, arrived: Arrived) -> None:
+    if (arrived.job, arrived.ranks) != (launch.job, launch.size):
         raise WireError(f"two jobs meet at one port. Give one of them another by {MEET_VARIABLE}.")
-    rank, port = field(meta, "rank", int), field(meta, "port", int)
-    if not 0 < rank < launch.size or rank in guests:
+    rank = arrived.rank
+    if not 0 < rank < launch.size or rank in arrivals:
         raise WireError(f"rank {rank} is taken twice, or is not one of this job's")
     try:
-        host, head = (ipaddress.ip_address(field(meta, key, str)) for key in ("host", "head"))
-        address = parse_address(str(Address(str(host), port)))
+        host, head = map(ipaddress.ip_address, (arrived.host, arrived.head))
+        address = parse_address(str(Address(str(host), arrived.port)))
     except ValueError:
         raise WireError(f"rank {rank} gave a malformed address") from None
-    guests[rank] = _Guest(caller, address, str(head))
+    arrivals[rank] = _Arrival(caller, address, str(head))
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,4 +1,4 @@
-"""What the head has learnt of the machines and their links, and the asking."""
+"""The head's profile of the cluster: it asks each rank to describe and time itself."""
 
 import threading
 import time
@@ -6,18 +6,27 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.protocol import (
+    Description,
+    LinkRequest,
+    LinkTimes,
+    PlanTag,
+    Refused,
+    Sample,
+    Tag,
+    TimingRequest,
+    Timings,
+)
 from pipeline.comm.probe import LinkSpeed
+from pipeline.comm.schema import Body
 from pipeline.errors import RingError, WireError
 from pipeline.params import ContextParams
 
 from .failures import Unreachable
 from .local_profile import LocalProfiler
 from .machines import NO_LINK
-from .profile import Description, PlanTag, Timings, parse_description, parse_link, parse_timings
-from .speeds import Sample
 
 Answer = TypeVar("Answer")
 Check = Callable[[], None]
@@ -31,7 +40,10 @@ class _Refused(Unreachable):
 
 
 class ClusterProfile:
-    """Each method asks only for what is not known yet. With `fresh`, no rank uses its cache."""
+    """What the head knows of each machine and link.
+
+    Each method asks only for what is not known yet. With `fresh`, no rank uses its cache.
+    """
 
     def __init__(self, params: ContextParams, fresh: bool = False) -> None:
         self._params, self._fresh = params, fresh
@@ -58,7 +70,7 @@ class ClusterProfile:
             self.descriptions[member] = (
                 self._local_profiler.describe()
                 if member == self._head
-                else self._ask(member, PlanTag.DESCRIBE, {}, parse_description, check)
+                else self._ask(member, PlanTag.DESCRIBE, Body(), Description, check)
             )
 
         _in_groups([[m] for m in members if m not in self.descriptions], describe, check)
@@ -79,12 +91,8 @@ class ClusterProfile:
             if member == self._head:
                 found = self._local_profiler.time_machine(wanted, has_experts, fresh, check)
             else:
-                meta = {
-                    "sample": wanted and wanted._asdict(),
-                    "has_experts": has_experts,
-                    "fresh": fresh,
-                }
-                found = self._ask(member, PlanTag.TIME_MACHINE, meta, parse_timings, check)
+                asked = TimingRequest(wanted, has_experts, fresh)
+                found = self._ask(member, PlanTag.TIME_MACHINE, asked, Timings, check)
             like = twins[0] if twins else found  # so that noise makes no difference between them
             self.timings[member] = Timings(
                 speeds=like.speeds, processor=like.processor, disk=found.disk, drive=found.drive
@@ -118,31 +126,27 @@ class ClusterProfile:
                 receiver, partial(self._local_profiler.time_link, receiver, self._fresh), check
             )
         if receiver != self._head:
-            self._ask(receiver, PlanTag.EXPECT, {"address": sender}, dict, check)
-        meta = {"address": receiver, "fresh": self._fresh}
-        return self._ask(sender, PlanTag.TIME_LINK, meta, parse_link, check)
+            self._ask(receiver, PlanTag.EXPECT, LinkRequest(sender), Body, check)
+        asked = LinkRequest(receiver, self._fresh)
+        times = self._ask(sender, PlanTag.TIME_LINK, asked, LinkTimes, check)
+        return LinkSpeed(times.bytes_per_s, times.delay_s)
 
     def _ask(
-        self,
-        member: str,
-        tag: PlanTag,
-        meta: dict[str, Any],
-        parse: Callable[[dict[str, Any]], Answer],
-        check: Check,
+        self, member: str, tag: PlanTag, question: Body, kind: type[Answer], check: Check
     ) -> Answer:
         """Pings tell a rank that is measuring from one that is frozen."""
 
         def ask(check: Check) -> Answer:
             deadline = time.monotonic() + _PATIENCE_S
             with self._local_profiler.call(member, self._params.peer_timeout, check) as call:
-                call.send(tag, meta)
+                call.send(tag, question)
                 while time.monotonic() < deadline:
                     answer = call.receive() if call.poll(_PING_EVERY_MS) else call.ask(Tag.PING)
                     if answer.tag == tag:
-                        return parse(answer.meta)
+                        return answer.read(kind)
                     if answer.tag != Tag.PONG:
                         refused = answer.tag == Tag.REFUSED
-                        why = text_field(answer.meta, "reason") if refused else "it has no profiler"
+                        why = answer.read(Refused).reason if refused else "it has no profiler"
                         raise _Refused(f"{member} cannot be profiled: {why}", member)
             raise RingError(f"{member} took over {_PATIENCE_S:g} s to measure itself")
 
@@ -164,8 +168,8 @@ class ClusterProfile:
         except (RingError, WireError) as error:
             if stopped or isinstance(error, Unreachable):
                 raise
-            malformed = f"{member} sent a malformed profile: " * isinstance(error, WireError)
-            raise Unreachable(f"{malformed}{error}", member) from None
+            prefix = f"{member} sent a malformed profile: " if isinstance(error, WireError) else ""
+            raise Unreachable(f"{prefix}{error}", member) from None
 
 
 def _in_groups(groups: list[list[str]], work: Callable[[str, Check], None], check: Check) -> None:
@@ -182,7 +186,7 @@ def _in_groups(groups: list[list[str]], work: Callable[[str, Check], None], chec
 
     if len(groups) < 2:
         return run(groups[0] if groups else [], check)
-    with ThreadPoolExecutor(min(len(groups), 64), "survey") as pool:
+    with ThreadPoolExecutor(min(len(groups), 64), "profile") as pool:
         try:
             waiting = {pool.submit(run, group, stopping) for group in groups}
             while waiting:

@@ -3,18 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from pipeline.cluster.experts.pattern import place_experts
+from pipeline.cluster.protocol import Description, Timings
 from pipeline.comm.codecs.builtin import CODECS
 from pipeline.comm.codecs.datatypes import AUTO
 from pipeline.model.config import ModelConfig
 from pipeline.params import ContextParams
 
 from .machines import Goal, Gpu, Machine, Speeds, share_out
-from .profile import Description, Timings
 
 _USABLE = 0.95  # of the memory that a system calls free
 _UNTIMED = Timings(speeds=Speeds(), processor=Speeds(), disk=Machine.disk, drive="")
@@ -81,7 +81,7 @@ def machines_of(
             Machine(
                 name,
                 int(host),
-                timed.processor,
+                Speeds(*timed.processor),
                 timed.disk,
                 host=next(iter(rank.device_pool)) if uses_gpu else rank.host,
                 drive=timed.drive,
@@ -100,7 +100,7 @@ def machines_of(
 
 
 def _gpu(rank: Description, timed: Timings, free: float) -> Gpu:
-    layers, ours, theirs = rank.gpu_layers, timed.speeds, timed.processor
+    layers, ours, theirs = rank.gpu_layers, Speeds(*timed.speeds), Speeds(*timed.processor)
     is_slower = ours.memory < theirs.memory and ours.compute < theirs.compute
     if layers < 0 and rank.gpu_is_optional and is_slower:
         layers = 0

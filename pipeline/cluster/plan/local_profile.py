@@ -9,7 +9,7 @@ import psutil
 
 from pipeline.address import Address, parse_address
 from pipeline.cluster.experts.pattern import patterns_of
-from pipeline.cluster.protocol import Tag
+from pipeline.cluster.protocol import Description, Sample, Tag, Timings
 from pipeline.comm.calls import Call
 from pipeline.comm.keys import key_of
 from pipeline.comm.network import resolve
@@ -25,9 +25,8 @@ from pipeline.system.processes import allowed_processors, usable_cores
 
 from .disk import drive_of, storage_for, streamed_from, time_disk
 from .machines import Machine, Speeds
-from .profile import Description, Timings
 from .records import WEEK_S, Record
-from .speeds import Sample, time_apart, time_ops
+from .speeds import time_apart, time_ops
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,10 @@ _LINK_TIMEOUT_S = 5.0
 
 
 class LocalProfiler:
-    """Make it before any weights are loaded: what the process takes later counts as free."""
+    """Describes and times this rank.
+
+    Make it before any weights are loaded: what the process takes later counts as free.
+    """
 
     def __init__(self, params: ContextParams) -> None:
         has_gpu = gpu_of(params) is not None  # its driver is part of the idle process

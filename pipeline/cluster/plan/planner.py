@@ -20,16 +20,15 @@ from .failures import DoesNotFit
 from .inputs import goal_of, less_reserved, machines_of, value_bytes
 from .load import GPU_SCRATCH
 from .machines import Links, Machine
-from .profile import sample_for
+from .speeds import sample_for
 
 _LINK_ROUNDS = 4  # of choosing a ring, and then timing those of its links that were guessed
 
 
 class Planner:
-    """For one thread at a time. `named` are the workers that a fixed split's shares belong to.
+    """Makes the head's plans, from the model's costs and the cluster's profile.
 
-    A planner that only `advises` times everything, is not called back by any worker, and takes
-    --local's workers, which do not exist, to be like itself. With `fresh` no cache is used.
+    It is for one thread at a time. `named` are the workers that a fixed split's shares belong to.
     """
 
     def __init__(

@@ -3,28 +3,24 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from pipeline.address import parse_address
-from pipeline.cluster.protocol import Tag
+from pipeline.cluster.failures import reason_of
+from pipeline.cluster.protocol import LinkRequest, LinkTimes, PlanTag, Refused, Tag, TimingRequest
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.comm.reactor import PeerId
-from pipeline.comm.wire import Message, field
-from pipeline.errors import PipelineError, RingError
+from pipeline.comm.schema import Body
+from pipeline.comm.wire import Message
+from pipeline.errors import RingError
 from pipeline.params import ContextParams
 
 from .local_profile import LocalProfiler
-from .profile import PlanTag, as_meta, parse_sample
 
 _MAX_WAITING = 16
 
 
-def _address(meta: dict[str, Any]) -> str:
-    return str(parse_address(field(meta, "address", str)[:300]))
-
-
 class Profiler:
-    """Each question has a thread, and timings take turns, so that none disturbs another."""
+    """Answers a planner's questions, each on a thread. Timings take turns, so none is disturbed."""
 
     def __init__(self, endpoint: Endpoint, params: ContextParams) -> None:
         self._endpoint, self._local_profiler = endpoint, LocalProfiler(params)
@@ -42,44 +38,40 @@ class Profiler:
             raise RingError("the rank is closing")
 
     def _take(self, caller: PeerId, message: Message) -> None:
-        job = self._job(message.tag, message.meta)
+        job = self._job(message)
         if not self._places.acquire(blocking=False):
             raise RingError(f"{_MAX_WAITING} measurements are waiting here already")
         arguments = caller, message.tag, job
         threading.Thread(target=self._answer, args=arguments, name="profile", daemon=True).start()
 
-    def _job(self, tag: str, meta: dict[str, Any]) -> Callable[[], dict[str, Any]]:
-        local_profiler = self._local_profiler
-        if tag == PlanTag.DESCRIBE:
-            return lambda: as_meta(local_profiler.describe())
-        if tag == PlanTag.EXPECT:
-            return partial(self._expect, _address(meta))
-        fresh = field(meta, "fresh", bool)
-        if tag == PlanTag.TIME_LINK:
-            address = _address(meta)
-            return lambda: local_profiler.time_link(address, fresh, self._check)._asdict()
-        sample, has_experts = parse_sample(meta.get("sample")), field(meta, "has_experts", bool)
+    def _job(self, message: Message) -> Callable[[], Body]:
+        """Checks the question now, and gives the work that answers it."""
+        if message.tag == PlanTag.DESCRIBE:
+            return self._local_profiler.describe
+        if message.tag == PlanTag.TIME_MACHINE:
+            return partial(self._time_machine, message.read(TimingRequest))
+        asked = message.read(LinkRequest)
+        address = str(parse_address(asked.address[:300]))
+        if message.tag == PlanTag.EXPECT:
+            return partial(self._expect, address)
+        return lambda: LinkTimes(*self._local_profiler.time_link(address, asked.fresh, self._check))
 
-        def time_machine() -> dict[str, Any]:
-            with self._turn:
-                return as_meta(local_profiler.time_machine(sample, has_experts, fresh, self._check))
+    def _time_machine(self, asked: TimingRequest) -> Body:
+        with self._turn:
+            return self._local_profiler.time_machine(
+                asked.sample, asked.has_experts, asked.fresh, self._check
+            )
 
-        return time_machine
-
-    def _expect(self, address: str) -> dict[str, Any]:
+    def _expect(self, address: str) -> Body:
         self._endpoint.address_book.admit("profile", [address])
-        return {}
+        return Body()
 
-    def _answer(self, caller: PeerId, tag: str, job: Callable[[], dict[str, Any]]) -> None:
+    def _answer(self, caller: PeerId, tag: str, job: Callable[[], Body]) -> None:
         try:
-            meta = job()
+            answer = job()
         except Exception as error:  # the caller would otherwise wait for nothing
-            reason = str(error) if isinstance(error, PipelineError) else repr(error)
-            tag, meta = Tag.REFUSED, {"reason": reason}
+            tag, answer = Tag.REFUSED, Refused(reason_of(error))
         finally:
             self._places.release()
-
-        def reply() -> None:
-            self._endpoint.reactor.reply(caller, tag, meta)
-
-        self._endpoint.reactor.call_soon(reply)
+        reactor = self._endpoint.reactor
+        reactor.call_soon(partial(reactor.reply, caller, tag, answer))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -11,15 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.cluster.protocol import MAX_SAMPLE_BYTES, MAX_SAMPLE_SIDE, Sample
 from pipeline.kernels.choose import cpu_ops
 from pipeline.kernels.interface import AttentionSpec, Matrix, Norm, Ops, Run, StoredMatrix
 from pipeline.kernels.interface.base import Mlp
 from pipeline.kernels.interface.step import Graphs, HostStep, Step
 from pipeline.model.files.tensor import row_bytes
 
+from .costs import ModelCosts
 from .machines import Speeds
 
-MAX_SIDE = 4096
 _CHUNK = 48  # tokens, as in a ring's prefill
 _WINDOW_S = 0.1  # a container's share of the processor is enforced over this long
 _READINGS = 3
@@ -28,18 +30,23 @@ _COLD = 4.0  # between real layers, the weights push Python out of the processor
 _PATIENCE_S = 60.0
 
 
-class Sample(NamedTuple):
-    """What to time: gated MLPs, `size` bytes of them in all."""
-
-    weight_type: str
-    hidden: int
-    width: int
-    size: int
-
-
 class Timed(NamedTuple):
+    """The result of timing a Sample."""
+
     speeds: Speeds
     disturbed: bool  # other work had the cores meanwhile
+
+
+def sample_for(model: ModelCosts) -> Sample:
+    """In the model's shape, as near as every type allows. A small model may fit in the cache."""
+    hidden, width = (
+        min(max(round(side / 256) * 256, 256), MAX_SAMPLE_SIDE)
+        for side in (model.hidden, model.width)
+    )
+    if 3 * width * row_bytes(model.weight_type, hidden) > MAX_SAMPLE_BYTES // 8:
+        width = max(width // 1024, 1) * 256
+    size = 1 << max(round(math.log2(model.size)), 22)
+    return Sample(model.weight_type, hidden, width, min(size, MAX_SAMPLE_BYTES))
 
 
 def time_ops(ops: Ops, sample: Sample, on_gpu: bool = False) -> Timed:

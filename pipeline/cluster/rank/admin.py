@@ -5,37 +5,41 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from enum import StrEnum
 from functools import cache, partial
 from importlib import metadata
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from msgspec import to_builtins
+
 from pipeline.cluster.experts.service import ExpertService
-from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.protocol import (
+    ControlTag,
+    EngineInfo,
+    InfoRequest,
+    ModeRequest,
+    ModeSet,
+    PeerState,
+    Refused,
+    Tag,
+)
 from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.comm import schema
 from pipeline.comm.calls import Call
 from pipeline.comm.keys import ClusterKey, key_of
 from pipeline.comm.reactor import PeerId
-from pipeline.comm.wire import Message
+from pipeline.comm.wire import AnyMeta, Message
 from pipeline.errors import InputError, PipelineError, RingError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.manifest import model_hash
 from pipeline.params import ContextParams
 from pipeline.params.combined import COMBINED, COMBINED_STATIC, SOLO
 
-from .metrics import parse_peers, peer_state
-
 log = logging.getLogger(__name__)
 
 _MAX_ASKERS = 32  # whose answers are being worked out
 _HASH_WAIT_S = 4
 _WORKER_WAIT_S = 2
-
-
-class ControlTag(StrEnum):
-    ENGINE_INFO = "\x41"
-    SET_EXPERT_MODE = "\x44"
 
 
 class Status(NamedTuple):
@@ -45,7 +49,7 @@ class Status(NamedTuple):
     workers: tuple[str, ...] = ()  # on the head, the addresses of the ring's other ranks
     layer_split: tuple[int, ...] = ()  # each rank's count of layers; on a worker, its own
     linked: bool = False  # the head's ring is loaded and whole; a worker has a head
-    peers: Sequence[dict[str, Any]] = ()  # a report on each of its expert peers
+    peers: Sequence[PeerState] = ()  # a report on each of its expert peers
     mode: str = COMBINED  # what requests ask for unless they say otherwise
     experts: ExpertService | None = None
     alias: str = ""  # of the model, if a server has named it
@@ -53,7 +57,7 @@ class Status(NamedTuple):
 
 
 class AdminService:
-    """Answers on threads of its own, since it may have to hash the model or ask the workers."""
+    """Answers control messages, on threads of its own: it may hash the model or ask workers."""
 
     def __init__(
         self,
@@ -62,52 +66,48 @@ class AdminService:
         status: Callable[[], Status],
         set_mode: Callable[[str], None] | None = None,
     ) -> None:
-        self._endpoint, self._params, self._status, self._set_mode = (
-            endpoint,
-            params,
-            status,
-            set_mode,
-        )
+        self._endpoint, self._params = endpoint, params
+        self._status, self._set_mode = status, set_mode
         self._key = key_of(params)
-        self._room = threading.Semaphore(_MAX_ASKERS)
+        self._places = threading.Semaphore(_MAX_ASKERS)
         self._hashing: threading.Thread | None = None
         self._starting = threading.Lock()
         endpoint.route(ControlTag.ENGINE_INFO, self._engine_info)
         endpoint.route(ControlTag.SET_EXPERT_MODE, self._set_expert_mode)
 
     def _engine_info(self, caller: PeerId, message: Message) -> None:
-        self._answer(caller, message.tag, partial(self._info, message.meta.get("quick") is True))
+        self._answer(caller, message.tag, partial(self._info, message.read(InfoRequest).quick))
 
     def _set_expert_mode(self, caller: PeerId, message: Message) -> None:
-        outcome: dict[str, Any] = {"success": True}
-        asked = message.meta.get("mode")
+        error = reason = ""
         if self._set_mode is None:
-            outcome = _failure("not_head", "this is a worker; the head sets the mode of its ring")
+            error, reason = "not_head", "this is a worker; the head sets the mode of its ring"
         else:
             try:
-                self._set_mode(mode := self._params.checked_mode(asked))
+                self._set_mode(mode := self._params.checked_mode(message.read(ModeRequest).mode))
                 log.info("requests now run %s, unless they say otherwise", mode)
-            except InputError as error:
-                code = COMBINED_STATIC if str(error).startswith(COMBINED_STATIC) else "bad_mode"
-                outcome = _failure(code, str(error)[:300])
-        self._answer(caller, message.tag, lambda: outcome | {"mode": self._info(True)["mode"]})
+            except InputError as refusal:
+                reason = str(refusal)[:300]
+                error = COMBINED_STATIC if reason.startswith(COMBINED_STATIC) else "bad_mode"
 
-    def _answer(self, caller: PeerId, tag: str, make: Callable[[], dict[str, Any]]) -> None:
+        def outcome() -> ModeSet:
+            return ModeSet(not error, self._info(quick=True)["mode"], error, reason)
+
+        self._answer(caller, message.tag, outcome)
+
+    def _answer(self, caller: PeerId, tag: str, make: Callable[[], AnyMeta]) -> None:
         reactor = self._endpoint.reactor
-
-        def reply(tag: str, meta: dict[str, Any]) -> None:
-            reactor.reply(caller, tag, meta)
 
         def work() -> None:
             try:
-                reactor.call_soon(partial(reply, tag, make()))
+                reactor.call_soon(partial(reactor.reply, caller, tag, make()))
             except Exception as error:
                 log.debug("a control message failed", exc_info=True)
-                reactor.call_soon(partial(reply, Tag.REFUSED, {"reason": repr(error)}))
+                reactor.call_soon(partial(reactor.reply, caller, Tag.REFUSED, Refused(repr(error))))
             finally:
-                self._room.release()
+                self._places.release()
 
-        if not self._room.acquire(blocking=False):
+        if not self._places.acquire(blocking=False):
             raise RingError(f"it is answering {_MAX_ASKERS} control messages already")
         threading.Thread(target=work, name="control", daemon=True).start()
 
@@ -120,16 +120,16 @@ class AdminService:
             self._hash(checkpoint)
         return engine_info(self._params, status, theirs)
 
-    def _peers_of(self, worker: str) -> list[dict[str, Any]] | None:
+    def _peers_of(self, worker: str) -> Sequence[PeerState] | None:
         """A worker's expert peers, or None if it does not answer."""
         try:
-            info = ask(worker, self._key, _WORKER_WAIT_S, ControlTag.ENGINE_INFO, {"quick": True})
-            return parse_peers(info)
+            info = ask(worker, self._key, _WORKER_WAIT_S, ControlTag.ENGINE_INFO, InfoRequest(True))
+            return schema.read(info, EngineInfo).expert_peers
         except PipelineError:
             return None
 
     def _hash(self, checkpoint: Checkpoint) -> None:
-        """It is still unknown afterwards, if a large model is hashed for the first time."""
+        """Hash the model, but wait only so long: a large one is slow the first time."""
 
         def work() -> None:
             with suppress(PipelineError, OSError):
@@ -148,9 +148,12 @@ def workers_of(params: ContextParams, status: Status) -> tuple[str, ...]:
 
 
 def engine_info(
-    params: ContextParams, status: Status, theirs: Sequence[list[dict[str, Any]] | None]
+    params: ContextParams, status: Status, theirs: Sequence[Sequence[PeerState] | None]
 ) -> dict[str, Any]:
-    """`theirs` has the expert peers of each of `workers_of`, or None for one that is silent."""
+    """An EngineInfo, as plain values.
+
+    `theirs` has the expert peers of each of `workers_of`, or None for one that is silent.
+    """
     shards = status.experts.shards() if status.experts else []
     checkpoint, workers = _checkpoint_of(status), workers_of(params, status)
     own = list(status.peers)
@@ -163,9 +166,9 @@ def engine_info(
     # Without expert peers, a head's peers are the other ranks of its ring.
     shown = (
         peers
-        or [peer_state(peer, False, False) for peer in params.expert_peers]
+        or [_peer_state(peer, False, False) for peer in params.expert_peers]
         or [
-            peer_state(worker, group is not None, group is not None and status.linked)
+            _peer_state(worker, group is not None, group is not None and status.linked)
             for worker, group in zip(workers, theirs, strict=True)
         ]
     )
@@ -177,26 +180,27 @@ def engine_info(
         combined = params.is_layer_mode or (attached and status.mode == COMBINED)
         attached = status.linked if params.is_layer_mode else attached
     served = ["layers", "experts"] if params.is_worker else ["set_expert_mode"]
-    return {
-        "engine": "pipeline-run",
-        "version": _version(),
-        "preset_aliases": list(status.aliases),
-        "role": role,
-        "mode": COMBINED if combined else SOLO,
-        "split_mode": split_mode,
-        "capabilities": ["engine_info", *served],
-        "peer_addr": ",".join(dict.fromkeys(peer["address"] for peer in shown)),
-        "peer_reachable": bool(shown) and all(peer["reachable"] for peer in shown),
-        "peer_connected": bool(shown) and all(peer["connected"] for peer in shown),
-        "layer_split": "/".join(map(str, status.layer_split)),
-        "combined_capable": params.is_worker or params.is_layer_mode or bool(peers),
-        "combined_head_attached": attached,
-        "pipeline_capable": params.is_worker or bool(workers) or params.discover,
-        "model_alias": status.alias or (alias_of(checkpoint.name) if checkpoint else ""),
-        "model_hash": (checkpoint and checkpoint.known_hash) or "",
-        "model_path": params.model,
-        "expert_peers": [peer_state(p["address"], p["reachable"], p["connected"]) for p in peers],
-    }
+    info = EngineInfo(
+        engine="pipeline-run",
+        version=_version(),
+        preset_aliases=list(status.aliases),
+        role=role,
+        mode=COMBINED if combined else SOLO,
+        split_mode=split_mode,
+        capabilities=["engine_info", *served],
+        peer_addr=",".join(dict.fromkeys(peer["address"] for peer in shown)),
+        peer_reachable=bool(shown) and all(peer["reachable"] for peer in shown),
+        peer_connected=bool(shown) and all(peer["connected"] for peer in shown),
+        layer_split="/".join(map(str, status.layer_split)),
+        combined_capable=params.is_worker or params.is_layer_mode or bool(peers),
+        combined_head_attached=attached,
+        pipeline_capable=params.is_worker or bool(workers) or params.discover,
+        model_alias=status.alias or (alias_of(checkpoint.name) if checkpoint else ""),
+        model_hash=(checkpoint and checkpoint.known_hash) or "",
+        model_path=params.model,
+        expert_peers=[_peer_state(p["address"], p["reachable"], p["connected"]) for p in peers],
+    )
+    return dict(to_builtins(info))
 
 
 def _checkpoint_of(status: Status) -> Checkpoint | None:
@@ -205,20 +209,20 @@ def _checkpoint_of(status: Status) -> Checkpoint | None:
 
 
 def ask(
-    address: str, key: ClusterKey | None, timeout: float, tag: ControlTag, meta: dict[str, Any]
+    address: str, key: ClusterKey | None, timeout: float, tag: ControlTag, meta: AnyMeta
 ) -> dict[str, Any]:
-    """A rank's answer to a control message."""
+    """A rank's answer to a control message, as plain values."""
     with Call(address, key, timeout) as call:
         answer = call.ask(tag, meta)
     if answer.tag == Tag.REFUSED:
-        raise RingError(f"{address} refuses: {text_field(answer.meta, 'reason')}")
+        raise RingError(f"{address} refuses: {answer.read(Refused).reason}")
     if answer.tag != tag:
         raise RingError(f"{address} answers {tag.name} with {answer.tag!r}")
     return answer.meta
 
 
-def _failure(code: str, reason: str) -> dict[str, Any]:
-    return {"success": False, "error": code, "reason": reason}
+def _peer_state(address: str, reachable: bool, connected: bool) -> PeerState:
+    return PeerState(address=address, reachable=reachable, connected=connected)
 
 
 def alias_of(name: str) -> str:

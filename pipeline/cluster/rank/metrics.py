@@ -1,6 +1,6 @@
-"""How a rank is doing: its memory, its computing thread, and its link to the next rank.
+"""A rank's metrics: its memory, its compute thread, and its link to the next rank.
 
-An answer is made apart from the computing thread, so it never waits behind a batch.
+An answer is made apart from the compute thread, so it never waits behind a batch.
 """
 
 import math
@@ -8,19 +8,16 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from enum import StrEnum
 from itertools import pairwise
 from typing import Any
 
-from pipeline.cluster.protocol import Tag, text_field
-from pipeline.cluster.rank_info import RankInfo
+from pipeline.cluster.protocol import ControlTag, MetricsRequest, RankInfo, RankMetrics, Tag
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.comm import wire
 from pipeline.comm.probe import probe_link
 from pipeline.comm.reactor import PeerId
-from pipeline.errors import PipelineError, WireError
+from pipeline.comm.wire import Message
+from pipeline.errors import PipelineError
 from pipeline.system.memory import rss
 
 from .compute_thread import JobQueue
@@ -30,64 +27,11 @@ METRICS_EVERY_S = 0.5
 THE_HEAD = "head"  # as a link's end, since workers may know it by different addresses
 _READINGS = 5  # over which shares and rates are taken
 _STALE_S = 3.0
-_COUNTING_SHARE = 0.002  # of the computing thread's time, at most
-
-
-class MetricsTag(StrEnum):
-    METRICS = "vitals"
-
-
-@dataclass(frozen=True, kw_only=True)
-class RankMetrics:
-    clock_s: float
-    waited_s: float
-    rss_bytes: int
-    cache_bytes: int = 0  # when it was last counted, between two batches
-    is_counted: bool = False
-    once: bool  # it exits with its head
-    expert_peers: list[dict[str, Any]] = field(default_factory=list)
-    # The link to the next rank. A figure that has not been measured is 0.
-    next: str = ""  # its address, or THE_HEAD
-    prefill_datatype: str = ""
-    decode_datatype: str = ""
-    sent_bytes: int = 0  # in this epoch
-    round_trip_s: float = 0.0
-    bytes_per_s: float = 0.0
-    took_s: float = 0.0  # to read all this
-
-
-def peer_state(address: str, reachable: bool, connected: bool) -> dict[str, Any]:
-    return {"address": address, "reachable": reachable, "connected": connected}
-
-
-def parse_peers(meta: dict[str, Any]) -> list[dict[str, Any]]:
-    peers = wire.field(meta, "expert_peers", list)
-    if not all(type(peer) is dict for peer in peers):
-        raise WireError("an expert peer is not a map")
-    return [
-        peer_state(
-            text_field(peer, "address"),
-            wire.field(peer, "reachable", bool),
-            wire.field(peer, "connected", bool),
-        )
-        for peer in peers
-    ]
-
-
-def parse_metrics(meta: dict[str, Any]) -> RankMetrics:
-    values: dict[str, Any] = {"expert_peers": parse_peers(meta)}
-    for name, kind in RankMetrics.__annotations__.items():
-        if kind is str:
-            values[name] = text_field(meta, name)
-        elif name not in values:
-            values[name] = wire.field(meta, name, kind)
-            if not 0 <= values[name] < math.inf:
-                raise WireError(f"{name} is out of range")
-    return RankMetrics(**values)
+_COUNTING_SHARE = 0.002  # of the compute thread's time, at most
 
 
 class MetricsReader:
-    """Reads this rank's vitals."""
+    """Reads this rank's metrics."""
 
     def __init__(self, jobs: JobQueue, runner: ModelRunner, once: bool) -> None:
         self._jobs, self._runner, self._once = jobs, runner, once
@@ -99,12 +43,13 @@ class MetricsReader:
     def read(
         self, stage_link: StageLink | None, info: RankInfo | None, round_trip_s: float = 0.0
     ) -> RankMetrics:
-        (clock_s, waited_s), link = self._jobs.clocks(), dict[str, Any]()
+        clock_s, waited_s = self._jobs.clocks()
+        link: dict[str, Any] = {}
         if stage_link and info:
             link = {
                 "next": info.ring[info.next_rank] if info.next_rank else THE_HEAD,
-                "prefill_datatype": stage_link.encoder.prefill.text,
-                "decode_datatype": stage_link.encoder.decode.text,
+                "prefill_datatype": stage_link.encoder.codec.prefill,
+                "decode_datatype": stage_link.encoder.codec.decode,
                 "sent_bytes": stage_link.encoder.bytes,
                 "round_trip_s": round_trip_s,
                 "bytes_per_s": self._rates.get(stage_link.next_address, 0.0),
@@ -126,7 +71,7 @@ class MetricsReader:
         )
 
     def time_link(self, stage_link: StageLink) -> None:
-        """In the background, unless that is under way. The link should be idle."""
+        """Time the link in the background, unless that is under way. It should be idle."""
 
         def work() -> None:
             with suppress(PipelineError):
@@ -138,7 +83,7 @@ class MetricsReader:
             self._timing.start()
 
     def _count(self) -> None:
-        """On the computing thread, which owns the cache. A large one is counted less often."""
+        """Count the cache's bytes, on the compute thread. A large cache is counted less often."""
         began = time.thread_time()
         self._cache_bytes = self._runner.cache_bytes
         self._count_at = time.perf_counter() + (time.thread_time() - began) / _COUNTING_SHARE
@@ -151,18 +96,18 @@ def serve_metrics(
 ) -> None:
     """Have a worker's port answer. `outlet` gives what `MetricsReader.read` takes."""
 
-    def answer(caller: PeerId, message: wire.Message) -> None:
+    def answer(caller: PeerId, message: Message) -> None:
         stage_link, info, round_trip_s = outlet() or (None, None, 0.0)
-        if stage_link and message.meta.get("time_link") is True:
+        if stage_link and message.read(MetricsRequest).time_link:
             metrics_reader.time_link(stage_link)
         metrics = metrics_reader.read(stage_link, info, round_trip_s)
-        endpoint.reactor.reply(caller, MetricsTag.METRICS, asdict(metrics))
+        endpoint.reactor.reply(caller, ControlTag.METRICS, metrics)
 
-    endpoint.route(MetricsTag.METRICS, answer)
+    endpoint.route(ControlTag.METRICS, answer)
 
 
 class RecentMetrics:
-    """A rank's latest vitals, as the head has heard them. One thread adds, and any may read."""
+    """A rank's latest metrics, as the head has heard them. One thread adds, and any may read."""
 
     def __init__(self) -> None:
         self._readings: tuple[RankMetrics, ...] = ()
@@ -185,7 +130,7 @@ class RecentMetrics:
 
     @property
     def round_trip_s(self) -> float:
-        """From the head. Noise only ever adds time."""
+        """The shortest recent round trip from the head, since noise only ever adds time."""
         return min(self._round_trips, default=0.0) if self._fresh() else 0.0
 
     def busy_share(self) -> float | None:

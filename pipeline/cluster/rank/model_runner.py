@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 from pipeline.cluster.experts.peers import ExpertPeers
+from pipeline.cluster.protocol import PeerReport
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.experts import LocalStores
@@ -49,7 +49,7 @@ class ModelRunner:
     def expert_stats(self) -> dict[str, float]:
         return self._stores.stats() if self._stores else {}
 
-    def peer_reports(self) -> list[dict[str, Any]]:
+    def peer_reports(self) -> list[PeerReport]:
         peers = self.peers
         return peers.report() if peers else []
 

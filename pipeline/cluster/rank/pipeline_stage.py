@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from time import perf_counter
-from typing import Any
 
 from pipeline.batch import Batch
+from pipeline.cluster.protocol import Skip
 from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.comm.wire import field
-from pipeline.errors import WireError
+from pipeline.comm.schema import read
 from pipeline.kernels.interface import Floats
 from pipeline.model.shard import Work
 from pipeline.params.draft import MAX_DEPTH
@@ -18,11 +17,8 @@ from .model_runner import ModelRunner
 _REMEMBERED = 64 * MAX_DEPTH  # cancelled batches; far more than can be in flight
 
 
-def parse_skip(meta: dict[str, Any]) -> list[int]:
-    ids: list[int] = field(meta, "batches", list)
-    if len(ids) > MAX_DEPTH or not all(type(one) is int and one >= 0 for one in ids):
-        raise WireError(f"a skip names up to {MAX_DEPTH} batches, by their ids")
-    return ids
+def parse_skip(meta: object) -> list[int]:
+    return read(meta, Skip).batches
 
 
 class PipelineStage:

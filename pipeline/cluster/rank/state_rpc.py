@@ -1,25 +1,21 @@
 """How a rank gives and takes a layer's dump, in pieces that fit a control message."""
 
-from typing import Any
-
-from pipeline.cluster.protocol import Tag
-from pipeline.comm.wire import field
+from pipeline.cluster.protocol import Dump, Outcome, Restore
 from pipeline.errors import StateError
 from pipeline.model.shard import ModelShard
 
 PIECE_BYTES = 2 << 20
 
 
-def answer_piece(tag: str, meta: dict[str, Any], shard: ModelShard) -> dict[str, Any]:
+def answer_piece(asked: Dump | Restore, shard: ModelShard) -> Outcome:
     """State that does not fit is a `problem` in the answer, and no failure of the ring."""
-    sequence, layer = field(meta, "sequence", int), field(meta, "layer", int)
+    sequence, layer = asked.sequence, asked.layer
     try:
         sequences = shard.sequences_of(layer)
-        if tag == Tag.DUMP:
-            offset = field(meta, "offset", int)
-            size, data = sequences.dump_piece(sequence, layer, offset, PIECE_BYTES)
-            return {"size": size, "data": data, "problem": ""}
-        sequences.load_piece(sequence, layer, field(meta, "size", int), field(meta, "data", bytes))
+        if isinstance(asked, Dump):
+            size, data = sequences.dump_piece(sequence, layer, asked.offset, PIECE_BYTES)
+            return Outcome(size=size, data=data)
+        sequences.load_piece(sequence, layer, asked.size, asked.data)
     except StateError as error:
-        return {"problem": str(error)}
-    return {"problem": ""}
+        return Outcome(str(error))
+    return Outcome()

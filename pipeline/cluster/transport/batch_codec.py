@@ -1,37 +1,39 @@
-"""A batch and its activations as frames, and back. Each end of a link belongs to one thread.
+"""The two ends of a link, which send and receive a batch and its activations as one message.
 
-The rows go in parts, each with its own datatype and payload. Built-in codecs take all the rows
-that share a datatype at once, and a plugin takes one span at a time.
+The rows go in parts, each a tensor with its own datatype. Built-in codecs take all the rows that
+share a datatype at once, and a plugin takes one span at a time. Each end belongs to one thread.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from time import perf_counter
 from typing import Any
 
-import msgpack
 import numpy as np
+from msgspec.structs import astuple
 
 from pipeline.batch import Batch, Span
-from pipeline.cluster.protocol import Tag
-from pipeline.comm.codecs import payloads
-from pipeline.comm.codecs.datatypes import EXACT, Datatype, resolve
-from pipeline.comm.codecs.payloads import MAX_VALUES, NOWHERE, Place
-from pipeline.comm.wire import field, read_header
+from pipeline.cluster.protocol import BatchHeader, LinkCodec, Tag
+from pipeline.comm import schema
+from pipeline.comm.codecs.builtin import CODECS
+from pipeline.comm.codecs.datatypes import Datatype
+from pipeline.comm.codecs.payloads import NOWHERE, Place, received_type
+from pipeline.comm.wire import Part, Receiver, Sender, TensorHeader, recv_tensors, send_tensors
 from pipeline.errors import WireError
 from pipeline.kernels.interface import Floats
-from pipeline.params import CommParams
+from pipeline.params import MAX_CONTEXT, CommParams
 
-from .batch_header import parse_batch
-
-_TAG = Tag.BATCH.encode()
+Observer = Callable[[int, Iterable[str]], None]  # is told a batch's payload bytes and datatypes
 
 
 class _Cut:
-    """A link in one lap. Both ends follow the same rules, so their states stay in step."""
+    """Where a link cuts the model in one lap, and what a stateful plugin keeps there.
+
+    Both ends follow the same rules, so their states stay in step.
+    """
 
     def __init__(self, layer: int, last: bool) -> None:
-        self.layer = layer  # the first that lies after it
+        self.layer = layer  # the first layer after the cut
         self.last = last  # after the model's last layer, where only the wanted rows go on
         self._owner = ""  # the datatype that the states belong to
         self._states: dict[int, tuple[int, dict[Any, Any]]] = {}  # by sequence: its length, state
@@ -61,91 +63,106 @@ class _Cut:
         return Place(self.layer, end - self.rows(span), state)
 
 
-class _End:
-    """`cuts` has the layer that follows this link in each lap."""
+class _LinkEnd:
+    """What an encoder and a decoder share. `cuts` has the layer after the link in each lap."""
 
     def __init__(self, epoch: int, cuts: Sequence[int], to_head: bool) -> None:
-        self.seconds = 0.0  # in codecs and lz4
-        self.last_types: list[str] = []  # of the last batch's parts
+        self.seconds = 0.0  # spent on headers, codecs and lz4
         self.cuts = [_Cut(layer, to_head and layer == cuts[-1]) for layer in cuts]
         self._epoch = epoch
 
 
-class BatchEncoder(_End):
-    def __init__(self, epoch: int, cuts: Sequence[int], to_head: bool) -> None:
+class BatchEncoder(_LinkEnd):
+    """The sending end of a link."""
+
+    def __init__(self, epoch: int, cuts: Sequence[int], to_head: bool, codec: LinkCodec) -> None:
         super().__init__(epoch, cuts, to_head)
         self.bytes = self.values = 0
-        self.use(CommParams(), EXACT, EXACT)
+        self.use(codec)
 
-    def use(self, comm: CommParams, prefill: str, decode: str) -> None:
-        self._comm = comm
-        self.prefill, self.decode = resolve(prefill), resolve(decode)
+    def use(self, codec: LinkCodec) -> None:
+        self._prefill, self._decode = received_type(codec.prefill), received_type(codec.decode)
+        self._comm = CommParams(sparse_percentage=codec.sparse_percentage, compress=codec.compress)
+        self.codec = codec
 
-    def pack(self, batch: Batch, x: Floats) -> list[bytes]:
-        x = np.ascontiguousarray(x, np.float32)
-        frames, parts, first = [_TAG, b""], [], 0
-        began = perf_counter()
-        for datatype, rows, place in self._parts(batch, len(x)):
-            payload, size = payloads.encode(datatype, x[first : first + rows], self._comm, place)
-            frames.append(payload)
-            parts.append((datatype.text, rows, size))
-            first += rows
-            self.bytes += len(payload)
-        self.seconds += perf_counter() - began
-        self.values += x.size
-        self.last_types = [part[0] for part in parts]
-        header = {"epoch": self._epoch, **batch._asdict(), "width": x.shape[1], "parts": parts}
-        frames[1] = msgpack.packb(header)
-        return frames
+    def send(self, link: Sender, batch: Batch, x: Floats, observe: Observer | None = None) -> None:
+        """`observe` is called once the rows are encoded, just before they are sent."""
 
-    def _parts(self, batch: Batch, rows: int) -> list[tuple[Datatype, int, Place]]:
-        prefill, decode = self.prefill, self.decode
-        cut = self.cuts[batch.lap]
-        cut.track(batch, prefill.text if rows else None)
+        def encoded(size: int) -> None:
+            self.seconds += perf_counter() - began
+            self.bytes += size
+            self.values += x.size
+            if observe:
+                observe(size, [part.datatype.text for part in parts.values()])
+
+        began, parts = perf_counter(), self._parts(batch, x)
+        header = BatchHeader(self._epoch, *batch)
+        send_tensors(link, Tag.BATCH, parts, self._comm, meta=header, before_send=encoded)
+
+    def _parts(self, batch: Batch, x: Floats) -> dict[str, Part]:
+        prefill, decode, cut = self._prefill, self._decode, self.cuts[batch.lap]
+        cut.track(batch, prefill.text if len(x) else None)
         if prefill is decode and not prefill.plugin:
-            return [(prefill, rows, NOWHERE)] if rows else []
+            return {"0": Part(x, prefill)} if len(x) else {}
         spans = [span for span in batch.spans if cut.rows(span)]
         if prefill.plugin:
-            return [(prefill, cut.rows(span), cut.place(span, prefill)) for span in spans]
-        runs = groupby(spans, lambda span: decode if span.sequence in batch.decoding else prefill)
-        return [(datatype, sum(map(cut.rows, run)), NOWHERE) for datatype, run in runs]
+            runs = [(cut.rows(span), prefill, cut.place(span, prefill)) for span in spans]
+        else:
+            decoding = batch.decoding
+            groups = groupby(spans, lambda span: decode if span.sequence in decoding else prefill)
+            runs = [(sum(map(cut.rows, group)), datatype, NOWHERE) for datatype, group in groups]
+        parts, first = {}, 0
+        for index, (rows, datatype, place) in enumerate(runs):
+            parts[str(index)] = Part(x[first : first + rows], datatype, place)
+            first += rows
+        return parts
 
 
-class BatchDecoder(_End):
+class BatchDecoder(_LinkEnd):
+    """The receiving end of a link. It checks a batch's order and shape before decoding any row."""
+
     def __init__(self, epoch: int, cuts: Sequence[int], to_head: bool, hidden: int) -> None:
         super().__init__(epoch, cuts, to_head)
+        self.last_types: Iterable[str] = ()  # of the last batch's parts
         self._hidden = hidden
         self._due = [0] * len(cuts)  # laps interleave, but each keeps its order
+        self._batch = Batch(0, ())  # the latest to pass `_check`
 
-    def unpack(self, frames: Sequence[bytes]) -> tuple[Batch, Floats]:
-        header = read_header(frames)
-        batch, hidden = parse_batch(header), self._hidden
-        self._count(field(header, "epoch", int), batch)
-        cut = self.cuts[batch.lap]
-        parts = _parse_parts(header, len(frames) - 2)
-        rows = sum(map(cut.rows, batch.spans))
-        if sum([part[1] for part in parts]) != rows or header.get("width") != hidden:
-            raise WireError(f"its activations do not have the shape {(rows, hidden)}")
-        if rows * hidden > MAX_VALUES:
-            raise WireError(f"a message has at most {MAX_VALUES} values")
-
+    def receive(self, link: Receiver) -> tuple[Batch, Floats]:
+        """Raises WireError for a batch that is damaged or out of order."""
         began = perf_counter()
-        cut.track(batch, parts[0][0].text if parts else None)
-        blocks = []
-        for index, place in enumerate(self._places(batch, parts)):
-            datatype, count, size = parts[index]
-            try:
-                payload = frames[2 + index]
-                blocks.append(payloads.decode(datatype, payload, size, count, hidden, place))
-            except WireError as error:
-                raise WireError(f"its rows as {datatype.text}: {error}") from error
-        if len(blocks) != 1:
-            blocks = [np.concatenate([np.empty((0, hidden), np.float32), *blocks])]
+        message = recv_tensors(link, before_decode=self._check)
+        parts = message.tensors.values()
+        if len(parts) == 1:
+            (x,) = parts
+        else:
+            x = np.concatenate([np.empty((0, self._hidden), np.float32), *parts])
+        self.last_types = message.datatypes.values()
         self.seconds += perf_counter() - began
-        self.last_types = [part[0].text for part in parts]
-        return batch, blocks[0]
+        return self._batch, x
 
-    def _count(self, epoch: int, batch: Batch) -> None:
+    def _check(self, meta: dict[str, Any], parts: list[TensorHeader]) -> list[Place]:
+        header = schema.read(meta, BatchHeader)
+        self._batch = batch = Batch._make(astuple(header)[1:])
+        self._check_order(header.epoch, batch)
+        cut, rows, hidden = self.cuts[batch.lap], 0, self._hidden
+        for span in batch.spans:
+            if span.start + span.tokens > MAX_CONTEXT or span.wanted > span.tokens:
+                raise WireError("one of its spans is out of range")
+            rows += cut.rows(span)
+        sent, plugin = 0, None
+        for part in parts:
+            if len(part.shape) != 2 or part.shape[1] != hidden or not part.shape[0]:
+                raise WireError(f"its activations do not have the shape {(rows, hidden)}")
+            sent += part.shape[0]
+            if part.datatype not in CODECS:
+                plugin = plugin or received_type(part.datatype)
+        if sent != rows:
+            raise WireError(f"its {sent} rows do not have the shape {(rows, hidden)}")
+        cut.track(batch, parts[0].datatype if parts else None)
+        return self._places(batch, parts, plugin) if plugin else []
+
+    def _check_order(self, epoch: int, batch: Batch) -> None:
         due, lap = self._due, batch.lap
         if lap >= len(due):
             raise WireError(f"it is in lap {lap}, and the last is {len(due) - 1}")
@@ -155,25 +172,10 @@ class BatchDecoder(_End):
             raise WireError(f"it is in lap {lap}, and has not been through the one before")
         due[lap] += 1
 
-    def _places(self, batch: Batch, parts: list[tuple[Datatype, int, int]]) -> list[Place]:
-        plugin = next((part[0] for part in parts if part[0].plugin), None)
-        if plugin is None:
-            return [NOWHERE] * len(parts)
+    def _places(self, batch: Batch, parts: list[TensorHeader], plugin: Datatype) -> list[Place]:
         cut = self.cuts[batch.lap]
         spans = [span for span in batch.spans if cut.rows(span)]
-        if [(part[0].text, part[1]) for part in parts] != [
-            (plugin.text, cut.rows(span)) for span in spans
-        ]:
+        expected = [(plugin.text, cut.rows(span)) for span in spans]
+        if [(part.datatype, part.shape[0]) for part in parts] != expected:
             raise WireError(f"its parts are not one for each span, as {plugin.name} needs")
         return [cut.place(span, plugin) for span in spans]
-
-
-def _parse_parts(header: dict[str, Any], count: int) -> list[tuple[Datatype, int, int]]:
-    parts = []
-    for part in field(header, "parts", list):
-        if type(part) is not list or list(map(type, part)) != [str, int, int] or part[1] < 1:
-            raise WireError("a part is not a datatype, a count of rows and a size")
-        parts.append((payloads.received_type(part[0]), part[1], part[2]))
-    if len(parts) != count:
-        raise WireError(f"the header lists {len(parts)} parts, but {count} came")
-    return parts

@@ -1,4 +1,4 @@
-"""Opening a rank's port, and what every rank answers there whatever else it is doing."""
+"""A rank's port, and what every rank answers there whatever else it is doing."""
 
 import errno
 import logging
@@ -8,12 +8,12 @@ import socket
 import time
 from collections.abc import Callable
 
-from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.protocol import Hello, Identity, Refused, Tag, UnknownTag
 from pipeline.comm.codecs.plugins import discover
 from pipeline.comm.keys import key_of
 from pipeline.comm.network import AddressBook
 from pipeline.comm.reactor import Event, Garbled, PeerId, Reactor, Received
-from pipeline.comm.wire import PROTOCOL_VERSION, Message, VersionError, field
+from pipeline.comm.wire import PROTOCOL_VERSION, Message, VersionError
 from pipeline.errors import InputError, PipelineError, RingError, WireError
 from pipeline.params import ContextParams
 from pipeline.system.free_memory import host_id
@@ -29,7 +29,7 @@ class Endpoint:
     """A rank's listening port. `busy` says why the head of a run cannot have this rank now."""
 
     def __init__(
-        self, params: ContextParams, busy: Callable[[object], str] = lambda run: ""
+        self, params: ContextParams, busy: Callable[[int | None], str] = lambda run: ""
     ) -> None:
         discover()  # before any peer can call, so that none has a say in what is loaded
         self.params = params
@@ -40,7 +40,7 @@ class Endpoint:
         self.process = f"process {os.getpid()} on {socket.gethostname()}"
         self.reactor = Reactor(self.key)
         self.reactor.leave_unparsed(Tag.BATCH)
-        self._routes: dict[str, Handler] = {}
+        self._routes: dict[str, Handler] = {Tag.HELLO: self._identify}
         self._next_warning = 0.0
         try:
             self._listen()
@@ -51,7 +51,7 @@ class Endpoint:
             log.info("traffic is encrypted, but without --cluster-key only addresses are checked")
 
     def route(self, tag: str, handler: Handler) -> None:
-        """Give a service its messages, on the port's thread, where it must not block.
+        """Give a service its messages, on the reactor thread, where it must not block.
 
         If the handler raises a PipelineError, the caller is refused with that reason.
         """
@@ -75,16 +75,16 @@ class Endpoint:
                 raise _cannot_listen(error, f"cannot listen on {also}", "check --listen") from None
 
     def _who_holds_my_address(self) -> str | None:
-        rank = self.params.rank
-        connection = self.reactor.dial(self.address_book.dial(self.address_book.own_address()))
+        rank, address = self.params.rank, self.address_book.own_address()
+        connection = self.reactor.dial(self.address_book.dial(address))
         connection.send(Tag.HELLO)
         deadline = time.monotonic() + 1
         try:
             while (left := deadline - time.monotonic()) > 0:
                 for event in self.reactor.poll(left):
                     if isinstance(event, Received) and event.message.tag == Tag.IDENTITY:
-                        meta, address = event.message.meta, self.address_book.own_address()
-                        theirs, process = field(meta, "rank", int), text_field(meta, "process")
+                        holder = event.message.read(Identity)
+                        theirs, process = holder.rank, holder.process
                         if theirs != rank:
                             return f"{address} is taken by rank {theirs} of a ring, in {process}"
                         return (
@@ -120,17 +120,17 @@ class Endpoint:
                 self.refuse(caller, str(error))
         elif tag in (Tag.PING, Tag.PROBE):
             self.reactor.reply(caller, Tag.PONG)
-        elif tag == Tag.HELLO:
-            identity = {"rank": self.params.rank, "process": self.process}
-            identity |= {"host": socket.gethostname(), "system": host_id()}
-            identity |= {"instance": self._instance, "busy": self._busy(message.meta.get("run"))}
-            self.reactor.reply(caller, Tag.IDENTITY, identity)
         elif tag not in _RING_TAGS:  # those are answers, or left over from an earlier epoch
-            self.reactor.reply(caller, Tag.NOT_IMPLEMENTED, {"tag": tag})
+            self.reactor.reply(caller, Tag.NOT_IMPLEMENTED, UnknownTag(tag))
+
+    def _identify(self, caller: PeerId, message: Message) -> None:
+        host, busy = socket.gethostname(), self._busy(message.read(Hello).run)
+        identity = Identity(self.params.rank, self.process, self._instance, host, host_id(), busy)
+        self.reactor.reply(caller, Tag.IDENTITY, identity)
 
     def refuse(self, caller: PeerId, reason: str) -> None:
         self._warn(f"refused a caller: {reason}")
-        self.reactor.reply(caller, Tag.REFUSED, {"reason": reason})
+        self.reactor.reply(caller, Tag.REFUSED, Refused(reason))
 
     def ignore(self, why: str) -> None:
         self._warn(f"ignored a malformed message: {why}")

@@ -1,4 +1,4 @@
-"""Noticing that a rank has died, frozen or been cut off.
+"""Heartbeats, which notice that a rank has died, frozen or been cut off.
 
 The pings are ours, on a connection of their own. ZeroMQ's heartbeats would wait behind a large
 batch, and are answered even by a process whose Python has hung.
@@ -6,9 +6,8 @@ batch, and are answered even by a process whose Python has hung.
 
 import time
 from collections import deque
-from typing import Any
 
-from pipeline.cluster.protocol import Tag
+from pipeline.cluster.protocol import Hello, Tag
 from pipeline.comm.reactor import Changed, Event, Garbled, Received
 from pipeline.comm.wire import VersionError
 from pipeline.errors import RingError
@@ -21,7 +20,7 @@ def ping_interval(timeout: float) -> float:
 
 
 class Heartbeat:
-    """A control line to one rank. Once that rank has answered, its loss raises RingError."""
+    """A connection on which one rank is pinged. Once it has answered, its loss is a RingError."""
 
     def __init__(
         self,
@@ -30,7 +29,7 @@ class Heartbeat:
         name: str,
         link: str,
         timeout: float,
-        ping: dict[str, Any] | None = None,
+        ping: Hello | None = None,
     ) -> None:
         self.name, self.link = name, link
         self.connection = endpoint.reactor.dial(endpoint.address_book.dial(address))
@@ -41,7 +40,7 @@ class Heartbeat:
         self.round_trips: deque[float] = deque(maxlen=5)  # if the rank speaks only when pinged
 
     def notice(self, event: Event) -> None:
-        """Take an event from this watch's line."""
+        """Take an event from this heartbeat's connection."""
         match event:
             case Received():
                 if self._unanswered_since:

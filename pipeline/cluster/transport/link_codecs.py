@@ -1,46 +1,52 @@
-"""How the head sets what each link carries on a running ring: auto's choices, and a switch."""
+"""From --comm-datatype to a LinkCodec for each link of a ring, with `auto`'s choices made."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from pipeline.cluster.failures import Fault, RingFailure
-from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.protocol import Check, LinkCodec, StageTimes, Tag
 from pipeline.comm.codecs.auto import LADDER, Choice, Compute, choose
 from pipeline.comm.codecs.builtin import CODECS
 from pipeline.comm.codecs.datatypes import AUTO, EXACT, per_link, resolve
 from pipeline.comm.probe import LinkSpeed
-from pipeline.comm.wire import field
-from pipeline.errors import WireError
-from pipeline.params import CommParams
+from pipeline.comm.schema import Body
+from pipeline.errors import InputError
+from pipeline.params import CommParams, ContextParams
 from pipeline.placement import Plan
 
 log = logging.getLogger(__name__)
 
-Ask = Callable[[int, Tag, dict[str, Any]], dict[str, Any]]  # a rank's answer; it blocks
+Links = tuple[LinkCodec, ...]  # link i leaves rank i
+Ask = Callable[[int, Tag, Body], Any]  # calls a rank, and waits for its answer
 
 
-class LinkCodec(NamedTuple):
-    """What one rank sends."""
+def link_codec(entry: str, comm: CommParams, own: bool = False) -> LinkCodec:
+    """The codec for one entry of --comm-datatype. `auto` sends exact values until it has chosen."""
+    datatype = resolve(entry)  # which spells out every option, so that this side's defaults hold
+    first = EXACT if datatype.name == AUTO else datatype.text
+    return LinkCodec(
+        datatype.text, first, first, comm.sparse_percentage, comm.compress, datatype.stateful, own
+    )
 
-    entry: str  # with every option
-    stateful: bool
-    own: bool = False  # from its own flag, rather than the head's
 
-    @classmethod
-    def of(cls, entry: str, own: bool = False) -> "LinkCodec":
-        datatype = resolve(entry)
-        return cls(datatype.text, datatype.stateful, own)
+def lacks(datatype: str, rank: int, link: str) -> str:
+    """Why this process cannot code a link's datatype, or nothing if it can."""
+    try:
+        resolve(datatype)
+    except InputError as error:
+        return f"rank {rank} lacks the codec {datatype!r:.200} for link {link}: {error}"
+    return ""
 
 
 def link_entries(datatype: str, named: Sequence[str], ring: Sequence[str]) -> list[str]:
     """What each rank of `ring` sends. A list of types is written for the ring `named`.
 
-    In another, each rank keeps its own entry, but the last takes that of the hop back.
+    In another ring each rank keeps its entry, but the last takes that of the link back to the head.
     """
     if "/" not in datatype:
         return per_link(datatype, len(ring))
@@ -49,65 +55,56 @@ def link_entries(datatype: str, named: Sequence[str], ring: Sequence[str]) -> li
     return [*(own.get(address, EXACT) for address in ring[:-1]), listed[-1]]
 
 
-class LinkCodecs:
-    """Outlives the epochs, so that auto times only the ranks that have a new neighbour."""
+class CodecChooser:
+    """Works out each epoch's codecs on the head, and tells the ranks. The epoch holds the result.
 
-    def __init__(self, ask: Ask, hidden: int) -> None:
-        self._ask, self._hidden = ask, hidden
-        self.has_auto = False
-        self.links: list[LinkCodec] = []
-        self._plan = Plan((), ())
-        self._warned: set[str] = set()
-        self._timed: dict[tuple[str, str], tuple[Compute, int, LinkSpeed]] = {}  # with its layers
-        self._best: list[Choice] = []  # chosen once an epoch, so that a sweep's windows all agree
-        self._announced: set[int] = set()
+    It outlives the epochs, so that a switch lasts, and `auto` times only links that are new.
+    """
 
-    def start(self, plan: Plan, links: list[LinkCodec]) -> None:
-        """Every rank is loaded, and already uses the type that it agreed to, unless it is auto."""
-        self._plan = plan
-        self._check(links)
-        self.links = links
-        self._warn_of_state()
-        for rank, choice in self._choose().items():
-            self._ask(rank, Tag.SWITCH, {"options": {}, **choice._asdict()})
+    def __init__(self, params: ContextParams, hidden: int, ask: Ask) -> None:
+        self.comm = params.comm  # the head's options, as they were last set
+        self.switched = False  # they were set after the start, and so override the workers' own
+        self._named_workers, self._hidden, self._ask = params.named_workers, hidden, ask
+        self._times: dict[tuple[str, str], tuple[StageTimes, int]] = {}  # and the layers timed
+        self._announced: set[int] = set()  # the automatic links of this epoch that were logged
+        self._warned: set[str] = set()  # of these stateful codecs
 
-    @property
-    def datatypes(self) -> list[tuple[str, str]]:
-        """What each link now sends for prefill and for decode."""
-        return [
-            self._best[rank][:2] if link.entry == AUTO else (link.entry, link.entry)
-            for rank, link in enumerate(self.links)
-        ]
+    def resolve(self, ring: Sequence[str], comm: CommParams | None = None) -> Links:
+        """The codecs that the head proposes for a ring of these addresses."""
+        comm = comm or self.comm
+        entries = link_entries(comm.datatype, (ring[0], *self._named_workers), ring)
+        return tuple(link_codec(entry, comm) for entry in entries)
 
-    def stop(self) -> None:
-        self.has_auto, self.links, self._best, self._announced = False, [], [], set()
+    def start(self, plan: Plan, accepted: Links) -> Links:
+        """The codecs of a ring that has just loaded, whose ranks use those that they accepted."""
+        self._announced.clear()
+        return self._apply(plan, accepted, accepted)
 
-    def switch(self, comm: CommParams, entries: Sequence[str]) -> None:
-        """Nothing changes unless every rank can do its part."""
-        links = list(map(LinkCodec.of, entries))
-        self._check(links)
-        for rank, link in enumerate(self.links):
+    def switch(self, plan: Plan, present: Links, comm: CommParams) -> Links:
+        """The codecs for new options. Nothing changes unless every rank can do its part."""
+        links = self._apply(plan, present, self.resolve(plan.members, comm)) if present else ()
+        self.comm, self.switched = comm, True
+        for rank, link in enumerate(present):
             if link.own:
-                log.warning(
-                    "rank %d drops its own --comm-datatype %s for this run", rank, link.entry
-                )
-        self.links = links
-        self._warn_of_state()
-        choices = self._choose()
-        for rank, (entry, *_) in enumerate(links):
-            choice = choices.get(rank, Choice(entry, entry, ""))
-            options = replace(comm, datatype=entry).as_options()
-            self._ask(rank, Tag.SWITCH, {"options": options, **choice._asdict()})
+                dropped = f"--comm-datatype {link.datatype}"
+                log.warning("rank %d drops its own %s for this run", rank, dropped)
+        return links
 
-    def _check(self, links: list[LinkCodec]) -> None:
-        """Each rank finds its two codecs, and readies them."""
-        for rank, link in enumerate(links):
-            question = {"sends": link.entry, "receives": links[rank - 1].entry}
-            if problem := text_field(self._ask(rank, Tag.CHECK, question), "problem"):
-                raise RingFailure(problem, Fault.WORK, self._plan.members[rank])
+    def _apply(self, plan: Plan, present: Links, wanted: Links) -> Links:
+        for rank, link in enumerate(wanted):
+            check = Check(sends=link.datatype, receives=wanted[rank - 1].datatype)
+            if problem := self._ask(rank, Tag.CHECK, check).problem:
+                raise RingFailure(problem, Fault.WORK, plan.members[rank])
+        self._warn_of_state(wanted)
+        if any(link.is_auto for link in wanted):
+            wanted = self._with_choices(wanted, self._choose(plan))
+        for rank, (old, new) in enumerate(zip(present, wanted, strict=True)):
+            if new != old:
+                self._ask(rank, Tag.SWITCH, new)
+        return wanted
 
-    def _warn_of_state(self) -> None:
-        names = {link.entry.partition(":")[0] for link in self.links if link.stateful}
+    def _warn_of_state(self, links: Links) -> None:
+        names = {link.datatype.partition(":")[0] for link in links if link.stateful}
         for name in sorted(names - self._warned):
             log.warning(
                 "the codec %s keeps state, so results are no longer exact: they may change with "
@@ -116,36 +113,30 @@ class LinkCodecs:
             )
         self._warned |= names
 
-    def _choose(self) -> dict[int, Choice]:
-        automatic = [rank for rank, link in enumerate(self.links) if link.entry == AUTO]
-        self.has_auto = bool(automatic)
-        for rank in sorted(set(automatic) - self._announced):
-            self._best = self._best or self._measure()
-            link, choice = f"{rank} -> {(rank + 1) % len(self.links)}", self._best[rank]
-            log.info("auto: link %s sends %s for prefill and %s for decode (%s)", link, *choice)
-            self._announced.add(rank)
-        return {rank: self._best[rank] for rank in automatic}
+    def _with_choices(self, links: Links, choices: Sequence[Choice]) -> Links:
+        chosen = list(links)
+        for rank, (link, choice) in enumerate(zip(links, choices, strict=True)):
+            if link.is_auto:
+                chosen[rank] = replace(link, **choice._asdict())
+            if link.is_auto and rank not in self._announced:
+                self._announced.add(rank)
+                name = f"{rank} -> {(rank + 1) % len(links)}"
+                log.info("auto: link %s sends %s for prefill and %s for decode (%s)", name, *choice)
+        return tuple(chosen)
 
-    def _measure(self) -> list[Choice]:
-        # Every link, since a step has all their delays in it, and one rank at a time, since they
-        # may share a machine's memory or a network's air.
-        ring, ranks, links = self._plan.members, [], []
-        for rank, pair in enumerate(pairwise([*ring, ring[0]])):
-            layers = len(self._plan.assignments[rank].layers)
-            if pair not in self._timed:
-                answer = self._ask(rank, Tag.TIME, {})
-                compute = Compute(*_figures(answer, Compute._fields))
-                self._timed[pair] = compute, layers, LinkSpeed(*_figures(answer, LinkSpeed._fields))
-            compute, timed_layers, link = self._timed[pair]
-            ranks.append(Compute(*(seconds * layers / timed_layers for seconds in compute)))
-            links.append(link)
+    def _choose(self, plan: Plan) -> list[Choice]:
+        """A choice for each link. Times are kept, so every call for one plan gives the same."""
+        # Every link is timed, since a step has all their delays in it, and one rank at a time,
+        # since ranks may share a machine's memory or a network's air.
+        ranks, links = [], []
+        for rank, pair in enumerate(pairwise([*plan.members, plan.members[0]])):
+            layers = len(plan.assignments[rank].layers)
+            if pair not in self._times:
+                self._times[pair] = self._ask(rank, Tag.TIME, Body()), layers
+            times, timed_layers = self._times[pair]
+            scale = layers / timed_layers
+            ranks.append(Compute(times.prefill_s * scale, times.decode_s * scale))
+            links.append(LinkSpeed(times.bytes_per_s, times.delay_s))
         row = np.random.default_rng(0).standard_normal((1, self._hidden), np.float32)
         sizes = {name: len(CODECS[name].encode(row, CommParams())) for name in LADDER}
         return choose(ranks, links, sizes)
-
-
-def _figures(answer: dict[str, Any], names: tuple[str, ...]) -> list[float]:
-    figures = [field(answer, name, float) for name in names]
-    if not all(0 < figure < 1e15 for figure in figures):
-        raise WireError(f"a rank timed itself at {figures}")
-    return figures

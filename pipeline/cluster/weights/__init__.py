@@ -1,7 +1,7 @@
-"""Weights for ranks that have no model: sent once, and kept on disk. See docs/weights.md."""
+"""Weights for ranks that have no model: sent once, and kept on disk."""
 
-from .protocol import WeightsRefused, WeightsTag, piece_bytes
+from .limits import WeightsRefused, piece_bytes
 from .receiver import WeightReceiver
 from .sender import supply
 
-__all__ = ["WeightReceiver", "WeightsRefused", "WeightsTag", "piece_bytes", "supply"]
+__all__ = ["WeightReceiver", "WeightsRefused", "piece_bytes", "supply"]

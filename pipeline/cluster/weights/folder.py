@@ -20,18 +20,17 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
+from pipeline.cluster.protocol import DIGEST
 from pipeline.errors import InputError, RingError
 from pipeline.system.cache import cache_folder
 from pipeline.system.temporary import replacing
-
-from .protocol import DIGEST
 
 RECORD_VERSION = 1
 _LOCK_PATIENCE_S = 20
 
 
 class Stored(NamedTuple):
-    """An entry, or a part of one."""
+    """A file in the cache: an entry, or the first part of one."""
 
     path: Path
     digest: str
@@ -45,18 +44,24 @@ class Stored(NamedTuple):
 
 
 class Record(NamedTuple):
+    """A model's name, and when each of its entries was last used."""
+
     name: str
     used: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Survey:
+    """What the cache holds at one moment."""
+
     files: list[Stored]  # the least recently used first
     leased: dict[str, int]  # sizes, whether or not the entries are there yet
     models: dict[str, Record]
 
 
 class CacheFolder:
+    """The cache's folders, and the lock that processes take to change them."""
+
     def __init__(self, cache_dir: str | None) -> None:
         self.path = cache_folder("weights", cache_dir)
         self.entries, self.parts = self.path / "entries", self.path / "parts"

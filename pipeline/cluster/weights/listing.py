@@ -6,16 +6,17 @@ rules to those bytes, so it arrives at the same bits as a rank with the file.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgpack
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+from msgspec import Raw
 
-from pipeline.cluster.protocol import text_field
-from pipeline.comm.wire import field
+from pipeline.cluster.protocol import StoredPiece, TensorList
+from pipeline.comm import schema
+from pipeline.comm.wire import MAX_HEADER_BYTES
 from pipeline.errors import InputError, WireError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig
@@ -30,15 +31,12 @@ from pipeline.model.files.weights import Recipe, Weights, all_ways
 from pipeline.model.manifest import hash_tensors
 from pipeline.system.cache import key_for
 
-from .protocol import DIGEST
-
-_MAX_ITEMS = 1 << 16
-_MAX_PIECE_BYTES = 1 << 44
-
 Places = list[tuple[Path, TensorInfo]]
 
 
 class Entry(NamedTuple):
+    """One file of the cache."""
+
     digest: str
     pieces: dict[str, TensorInfo]  # by stored name, in order, with offsets within the entry
 
@@ -56,52 +54,55 @@ def make_listing(checkpoint: Checkpoint, names: list[str]) -> tuple[bytes, dict[
         stored, digest = tuple(checkpoint.piece_names(name)), digests[name]["sha256"]
         places[digest] = checkpoint.pieces(name)
         pieces = zip(stored, places[digest], strict=True)
-        entries[stored] = [digest, [[n, at.type, at.shape, at.size] for n, (_, at) in pieces]]
+        entries[stored] = digest, [(key, at.type, at.shape, at.size) for key, (_, at) in pieces]
     recipes, scales = weights.recipes, weights.fp8.scales
-    listing = {
-        "name": checkpoint.name,
-        "reader": _reader_name(weights.reader),
-        "config": to_plain(checkpoint.config),
-        "tensors": list(recipes),
-        "recipes": {name: [key_for(*recipes[name].way), recipes[name].sources] for name in names},
-        "entries": list(entries.values()),
-        "fp8": weights.fp8.active,
-        "fp8_block": weights.fp8.block,
-        "fp8_scales": [[n, scales[n]] for stored in entries for n in stored if n in scales],
-    }
-    return msgpack.packb(listing), places
+    listing = TensorList(
+        name=checkpoint.name,
+        reader=_reader_name(weights.reader),
+        config=Raw(schema.encode(to_plain(checkpoint.config))),
+        tensors=tuple(recipes),
+        recipes={name: (key_for(*recipes[name].way), recipes[name].sources) for name in names},
+        entries=list(entries.values()),
+        fp8=weights.fp8.active,
+        fp8_block=weights.fp8.block,
+        fp8_scales={key: scales[key] for stored in entries for key in stored if key in scales},
+    )
+    return schema.encode(listing), places
 
 
 @dataclass(frozen=True)
 class Listing:
+    """A TensorList that has been checked against this version's readers."""
+
     name: str
     reader: Reader[Any]
     config: ModelConfig
-    tensors: list[str]  # all that the model has
+    tensors: tuple[str, ...]  # all that the model has
     recipes: dict[str, Recipe]  # those that are listed
     entries: list[Entry]
     fp8: Fp8
 
     @classmethod
     def parse(cls, payload: bytes) -> "Listing":
-        try:
-            data = msgpack.unpackb(payload, max_array_len=1 << 20, max_map_len=_MAX_ITEMS)
-        except (ValueError, TypeError, msgpack.UnpackException):
-            raise _malformed("its encoding") from None
-        name = text_field(data, "name")[:200]
-        wanted, config = field(data, "reader", str), from_plain(data.get("config"))
-        reader = next((one for one in all_readers() if _reader_name(one) == wanted), None)
+        sent = schema.decode(payload, TensorList)
+        if len(sent.config) > MAX_HEADER_BYTES:
+            raise _malformed("its config")
+        config = from_plain(schema.decode(sent.config, dict))
+        reader = next((one for one in all_readers() if _reader_name(one) == sent.reader), None)
         if reader is None:
-            raise WireError(f"this version cannot read {wanted!r:.80}. Upgrade it.")
-        entries = [_entry(entry) for entry in field(data, "entries", list)[: _MAX_ITEMS + 1]]
-        sizes = {entry.digest: entry.size for entry in entries}
-        if len(entries) > _MAX_ITEMS or any(sizes[e.digest] != e.size for e in entries):
+            raise WireError(f"this version cannot read {sent.reader!r:.80}. Upgrade it.")
+        entries = [_entry(digest, pieces) for digest, pieces in sent.entries]
+        sizes = sizes_of(entries)
+        if any(sizes[entry.digest] != entry.size for entry in entries):
             raise _malformed("its entries")
-        recipes, fp8 = _recipes(field(data, "recipes", dict), reader, config), _fp8(data)
+        recipes, fp8 = (
+            _recipes(sent, reader, config),
+            Fp8(sent.fp8, sent.fp8_block, sent.fp8_scales),
+        )
         needed = {source for recipe in recipes.values() for source in recipe.sources}
         if not needed.union(fp8.scales.values()) <= {n for entry in entries for n in entry.pieces}:
             raise _malformed("a tensor with no entry")
-        return cls(name, reader, config, _names(data.get("tensors")), recipes, entries, fp8)
+        return cls(sent.name[:200], reader, config, sent.tensors, recipes, entries, fp8)
 
     def after(self, earlier: "Listing") -> "Listing":
         """With the tensors of an earlier listing of the same model as well."""
@@ -115,7 +116,7 @@ class Listing:
 
 
 class Received(Checkpoint):
-    """Reads from the cache. `claim` gives an entry's file, and keeps it there."""
+    """A checkpoint that reads from the cache. `claim` gives an entry's file, and keeps it there."""
 
     def __init__(self, listing: Listing, folder: Path, claim: Callable[[Entry], Path]) -> None:
         self._claim = claim
@@ -170,14 +171,11 @@ def _reader_name(reader: Reader[Any]) -> str:
     return f"{type(reader).__name__.lower()} {reader.name}{' variant' if reader.when else ''}"
 
 
-def _recipes(listed: dict[Any, Any], reader: Reader[Any], config: ModelConfig) -> dict[str, Recipe]:
+def _recipes(sent: TensorList, reader: Reader[Any], config: ModelConfig) -> dict[str, Recipe]:
     known = {name: (shape, ways) for name, shape, ways in all_ways(reader, config)}
     known[EMBEDDING][1].extend(known[OUTPUT][1])  # tied weights may be stored under either name
     recipes = {}
-    for name, value in listed.items():
-        if type(value) is not list or len(value) != 2:
-            raise _malformed("a recipe")
-        key, sources = value[0], tuple(_names(value[1]))
+    for name, (key, sources) in sent.recipes.items():
         shape, ways = known.get(name, (None, []))
         way = next((way for way in ways if key_for(*way.sources) == key), None)
         if name in reader.rope_tensors and len(sources) == 1:
@@ -189,55 +187,23 @@ def _recipes(listed: dict[Any, Any], reader: Reader[Any], config: ModelConfig) -
     return recipes
 
 
-def _entry(data: object) -> Entry:
-    match data:
-        case [str(digest), [_, *_] as listed] if DIGEST.fullmatch(digest):
-            pieces, offset = {}, 0
-            for piece in listed:
-                name, info = _piece(piece, offset)
-                pieces[name], offset = info, offset + info.size
-            if len(pieces) == len(listed):
-                return Entry(digest, pieces)
-    raise _malformed("an entry")
-
-
-def _piece(data: Any, offset: int) -> tuple[str, TensorInfo]:
-    match data:
-        case [name, str(kind), [*sides], count] if len(sides) <= 8 and _are_sizes([*sides, count]):
-            shape, size = data[2:]
-            if kind in VALUE_BYTES:
-                values, block = 1, VALUE_BYTES[kind]
-            elif kind in GGMLQuantizationType.__members__:
-                values, block = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
-            else:
-                raise InputError(
-                    f"{name!r:.120} is stored as {kind!r:.20}, which is not supported."
-                )
-            if math.prod(shape) * block == size * values and not (shape or [1])[-1] % values:
-                return _names([name])[0], TensorInfo(kind, tuple(shape), offset, size)
-    raise _malformed("the size of a tensor")
-
-
-def _fp8(data: dict[str, Any]) -> Fp8:
-    block, pairs = data.get("fp8_block"), [_names(p) for p in field(data, "fp8_scales", list)]
-    if block is not None and not (type(block) is list and len(block) == 2 and _are_sizes(block)):
-        raise _malformed("its FP8 blocks")
-    if any(len(pair) != 2 for pair in pairs):
-        raise _malformed("its FP8 scales")
-    scales = {pair[0]: pair[1] for pair in pairs}
-    return Fp8(field(data, "fp8", bool), (block[0], block[1]) if block else None, scales)
-
-
-def _are_sizes(values: Iterable[object]) -> bool:
-    return all(type(value) is int and 0 < value <= _MAX_PIECE_BYTES for value in values)
-
-
-def _names(values: object) -> list[str]:
-    if type(values) is not list or not all(
-        type(name) is str and len(name) <= 400 and name.isprintable() for name in values
-    ):
-        raise _malformed("a tensor's name")
-    return values
+def _entry(digest: str, listed: list[StoredPiece]) -> Entry:
+    pieces, offset = {}, 0
+    for name, kind, shape, size in listed:
+        if kind in VALUE_BYTES:
+            block_values, block_bytes = 1, VALUE_BYTES[kind]
+        elif kind in GGMLQuantizationType.__members__:
+            block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+        else:
+            raise InputError(f"{name!r:.120} is stored as {kind!r:.20}, which is not supported.")
+        columns = shape[-1] if shape else 1
+        if math.prod(shape) * block_bytes != size * block_values or columns % block_values:
+            raise _malformed("the size of a tensor")
+        if name in pieces:
+            raise _malformed("an entry")
+        pieces[name] = TensorInfo(kind, shape, offset, size)
+        offset += size
+    return Entry(digest, pieces)
 
 
 def _malformed(where: str) -> WireError:

@@ -18,6 +18,8 @@ _WIDTH = 20
 
 
 class Bar:
+    """The progress of one transfer."""
+
     # A terminal takes one live display, so transfers that run at once share it.
     _display: ClassVar["Progress | None"] = None
     _last_words: ClassVar[list[str]] = []  # held back, since a log line would tear the display

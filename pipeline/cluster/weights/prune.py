@@ -13,7 +13,7 @@ _SHORTEST_PREFIX = 6
 
 @dataclass(frozen=True)
 class CachedModel:
-    """An entry that two models share counts for both."""
+    """One model's share of the cache. An entry that two models share counts for both."""
 
     name: str  # empty, as is the hash, for entries whose record is lost
     model_hash: str
@@ -26,6 +26,8 @@ class CachedModel:
 
 @dataclass(frozen=True)
 class CacheContents:
+    """The cache as `pipeline-ctl cache` shows it."""
+
     folder: str
     bytes: int
     models: list[CachedModel]  # the most recently used first

@@ -4,27 +4,27 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-from pipeline.cluster.protocol import text_field
+from pipeline.cluster.protocol import (
+    Declined,
+    Lacking,
+    ListingHeader,
+    OwnCopy,
+    PieceHeader,
+    Wanted,
+    WeightsTag,
+)
 from pipeline.comm.calls import Call
-from pipeline.comm.wire import Message, field
+from pipeline.comm.wire import Message, pack
 from pipeline.errors import RingError, WireError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.files.blob import read_range
 from pipeline.model.manifest import model_hash, remember, verify_download
 
+from .limits import PIECE_BYTES, PIECES_IN_FLIGHT, SMALL_PIECE_BYTES, WeightsRefused
 from .listing import Places, make_listing
-from .own_copy import offered_manifest
+from .own_copy import make_offer
 from .progress import Bar
-from .protocol import (
-    PIECE_BYTES,
-    PIECES_IN_FLIGHT,
-    SMALL_PIECE_BYTES,
-    WeightsRefused,
-    WeightsTag,
-    header,
-)
 
 log = logging.getLogger(__name__)
 
@@ -47,44 +47,42 @@ def supply(
     If `strict`, a rank with a model of its own is sent nothing, and refuses if that one differs.
     After an error the call may still have answers on their way, and is of no further use.
     """
-    names, identity = list(dict.fromkeys(names)), model_hash(checkpoint)
-    manifest = offered_manifest(checkpoint, names)
+    names = list(dict.fromkeys(names))
+    offer = make_offer(checkpoint, names, strict)
     check()
-    call.send(WeightsTag.OFFER, {"model_hash": identity, "manifest": manifest, "strict": strict})
+    call.send(WeightsTag.OFFER, offer)
     try:
         answer = _answer(call, check, WeightsTag.OWN, WeightsTag.LACKING)
         if answer.tag == WeightsTag.LACKING:
-            if reason := text_field(answer.meta, "reason"):
-                log.warning("%s does not use its own model: %s", call.name, reason)
-            piece = min(piece, max(field(answer.meta, "piece", int), SMALL_PIECE_BYTES))
-            _push(call, checkpoint, names, identity, piece, check)
-        elif unverified := field(answer.meta, "unverified", dict):
+            lacking = answer.read(Lacking)
+            if lacking.reason:
+                log.warning("%s does not use its own model: %s", call.name, lacking.reason)
+            piece = min(piece, max(lacking.piece, SMALL_PIECE_BYTES))
+            _push(call, checkpoint, names, piece, check)
+        elif unverified := answer.read(OwnCopy).unverified:
             remember(checkpoint, {name: unverified[name] for name in names if name in unverified})
             log.warning(
                 "%d tensors on %s are not verified: their shards are not here to compare with",
-                *(len(unverified), call.name),
+                len(unverified),
+                call.name,
             )
     except WireError as error:
         raise RingError(f"{call.name} sent a malformed message: {error}") from None
-    return identity
+    return offer.model_hash
 
 
 def _push(
-    call: Call,
-    checkpoint: Checkpoint,
-    names: list[str],
-    identity: str,
-    piece: int,
-    check: Callable[[], None],
+    call: Call, checkpoint: Checkpoint, names: list[str], piece: int, check: Callable[[], None]
 ) -> None:
     for name in names:  # a hub's shards are downloaded here
         check()
         checkpoint.fetch([name])
     verify_download(checkpoint, names)
     listing, places = make_listing(checkpoint, names)
-    call.send_frames([WeightsTag.LISTING.encode(), header(model_hash=identity), listing])
+    header = ListingHeader(model_hash(checkpoint))
+    call.send_frames([*pack(WeightsTag.LISTING, {}, meta=header), listing])
     for round_number in range(_ROUNDS + 1):
-        wanted = _wanted(_answer(call, check, WeightsTag.WANTED).meta, places)
+        wanted = _wanted(_answer(call, check, WeightsTag.WANTED).read(Wanted), places)
         if not wanted:
             if not round_number:
                 log.info("%s has its weights in its cache", call.name)
@@ -98,12 +96,12 @@ def _push(
     )
 
 
-def _wanted(meta: dict[str, Any], places: dict[str, Places]) -> list[Segment]:
+def _wanted(wanted: Wanted, places: dict[str, Places]) -> list[Segment]:
     """Only entries of the listing can be asked for, and each only once."""
     segments = []
-    for digest, offset in field(meta, "entries", dict).items():
+    for digest, offset in wanted.entries.items():
         size = sum(piece.size for _, piece in places.get(digest, ()))
-        if type(offset) is not int or not 0 <= offset < size:
+        if offset >= size:
             raise WireError("it asks for bytes that were not offered")
         segments.append((digest, offset, size - offset))
     return segments
@@ -126,7 +124,7 @@ def _send(
 
         for segments in _pieces(wanted, piece):
             await_room(PIECES_IN_FLIGHT - 1)
-            frames = WeightsTag.PIECE.encode(), header(segments=segments)
+            frames = pack(WeightsTag.PIECE, {}, meta=PieceHeader(segments))
             call.send_frames([*frames, _read(segments, places)])
             in_flight.append(sum(count for *_, count in segments))
         await_room(0)
@@ -176,7 +174,5 @@ def _answer(call: Call, check: Callable[[], None], *expected: WeightsTag) -> Mes
         if message.tag in expected:
             return message
         if message.tag != WeightsTag.WORKING:
-            meta = message.meta
-            reason = text_field(meta, "reason") if "reason" in meta else "it takes no weights"
-            bad_input, fits_alone = (meta.get(key) is True for key in ("bad_input", "fits_alone"))
-            raise WeightsRefused(f"{call.name}: {reason}", bad_input, fits_alone)
+            why = message.read(Declined)  # or any other answer, which then gives the defaults
+            raise WeightsRefused(f"{call.name}: {why.reason}", why.bad_input, why.fits_alone)

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class NoRoom(InputError):
-    """With `fits_alone`, there would be room if no other entries were in use."""
+    """The cache has no room. With `fits_alone`, it would if no other entries were in use."""
 
     def __init__(self, reason: str, fits_alone: bool) -> None:
         super().__init__(reason)
@@ -34,14 +34,17 @@ class NoRoom(InputError):
 
 
 class Lease:
-    """As long as this object lives, no process evicts its entries."""
+    """A hold on some entries: as long as this object lives, no process evicts them."""
 
     def __init__(self) -> None:
         self.sizes: dict[str, int] = {}
 
 
 class Store:
-    """Any thread may take a lease or claim an entry. The rest is for one thread."""
+    """The cache of weights, as one process fills and uses it.
+
+    Any thread may take a lease or claim an entry. The rest is for one thread.
+    """
 
     def __init__(self, cache_dir: str | None, limit: int | None) -> None:
         self.folder = CacheFolder(cache_dir)

@@ -2,35 +2,44 @@
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeline.cluster.failures import Fault, RingFailure, reason_of
-from pipeline.cluster.protocol import MAX_BYTES_IN_FLIGHT, RPC_TAGS, Tag, text_field
+from pipeline.cluster.protocol import (
+    RPCS,
+    Detach,
+    Failed,
+    Link,
+    LinkCodec,
+    Load,
+    RankInfo,
+    Ready,
+    Skip,
+    Tag,
+    TraceRequest,
+)
 from pipeline.cluster.rank import trace_sync
 from pipeline.cluster.rank.compute_thread import JobQueue
 from pipeline.cluster.rank.model_runner import ModelRunner
-from pipeline.cluster.rank.pipeline_stage import PipelineStage, parse_skip
+from pipeline.cluster.rank.pipeline_stage import PipelineStage
 from pipeline.cluster.rank.rpc import RpcHandlers
-from pipeline.cluster.rank_info import RankInfo
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.heartbeat import Heartbeat, ping_interval
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.cluster.weights import WeightReceiver
 from pipeline.comm.codecs.datatypes import EXACT
-from pipeline.comm.codecs.payloads import MAX_FRAME_BYTES
 from pipeline.comm.reactor import Event, PeerId, Received, Unparsed
-from pipeline.comm.wire import Message, field
+from pipeline.comm.schema import Body
+from pipeline.comm.wire import Message
 from pipeline.errors import DeviceError, InputError, PipelineError, RingError
 from pipeline.params import ContextParams
 from pipeline.system.watchdog import Watchdog
 from pipeline.trace.recorder import Recorder
 
 log = logging.getLogger(__name__)
-
-_MAX_QUEUED_BYTES = 4 * MAX_BYTES_IN_FLIGHT + MAX_FRAME_BYTES  # a payload may outgrow its values
 
 
 class HeadInfo(NamedTuple):
@@ -58,6 +67,7 @@ class WorkerEpoch:
         params: ContextParams,
         head: HeadInfo,
         info: RankInfo,
+        codec: LinkCodec,
         earlier: "WorkerEpoch | None",
     ) -> None:
         """`earlier` is this head's last epoch here, if there was one."""
@@ -71,22 +81,20 @@ class WorkerEpoch:
         self._runner, self._jobs, self._watchdog = runner, jobs, watchdog
         endpoint.address_book.admit("ring", [info.ring[info.previous_rank]])
         self._recorder = Recorder()
-        self._stage_link = StageLink(endpoint, info, self._recorder)
+        self._stage_link = StageLink(endpoint, info, codec, self._recorder)
         self._stage = PipelineStage(runner, self._stage_link, self._recorder, is_head=False)
         before = earlier._rpc if earlier else None
-        self._rpc: RpcHandlers = RpcHandlers(self._stage_link, info, params.comm, before)
+        self._rpc: RpcHandlers = RpcHandlers(self._stage_link, info, before)
         self._heartbeat: Heartbeat | None = None  # watches the next rank
-        self._waiting: deque[list[bytes]] = deque()  # the frames of batches not yet begun
         self._failed = False
         self._heard = time.monotonic()
-        self._bytes_in = self._bytes_done = 0  # each has one writer, so neither needs a lock
 
     def handle(self, event: Event) -> bool:
         """Whether the event was this epoch's."""
         try:
             if isinstance(event, Unparsed):
-                if not self.idle and self._stage_link.admits(event):
-                    self._queue_batch(event.frames)
+                if not self.idle and self._stage_link.admit(event):
+                    self._submit_watched(self._run_batches, unforeseen=Fault.RANK)
             elif self._heartbeat and event.source is self._heartbeat.connection:
                 self._check_link(lambda heartbeat: heartbeat.notice(event))
             elif event.source == self.head.caller and isinstance(event, Received):
@@ -131,7 +139,7 @@ class WorkerEpoch:
                 self._endpoint.reactor.hang_up(self._heartbeat.connection)
                 self._heartbeat = None
             self._endpoint.address_book.admit("ring", [])
-            self._jobs.put(self._waiting.clear)
+            self._jobs.put(self._stage_link.inbox.clear)
             self._jobs.put(self._runner.forget_all)
 
     def end(self, error: str | None) -> None:
@@ -147,23 +155,23 @@ class WorkerEpoch:
     def _handle_command(self, message: Message) -> bool:
         match message.tag:
             case Tag.DETACH:
-                self.end(text_field(message.meta, "error") or None)
+                self.end(message.read(Detach).error or None)
             case Tag.REST:
                 self.go_idle()
             case _ if self.idle:
                 return False
             case Tag.LINK:
-                self._link(field(message.meta, "receives", str))
+                self._link(message.read(Link).receives)
             case Tag.LOAD:
                 if self._heartbeat:  # the link has opened, so from now on its silence counts
                     self._heartbeat.answered = True
-                model_hash = field(message.meta, "model_hash", str)
-                self._submit(partial(self._load, model_hash, message.meta.get("try_out") is True))
+                load = message.read(Load)
+                self._submit(partial(self._load, load.model_hash, load.try_out))
             case Tag.SKIP:
-                self._stage.cancel(parse_skip(message.meta))
-            case tag if tag in RPC_TAGS:
-                self._submit_watched(partial(self._answer, Tag(tag), message.meta))
-            case Tag.TRACE if field(message.meta, "last", bool):
+                self._stage.cancel(message.read(Skip).batches)
+            case tag if tag in RPCS:
+                self._submit_watched(partial(self._answer, Tag(tag), message.read(RPCS[tag][0])))
+            case Tag.TRACE if message.read(TraceRequest).last:
                 # After the batch in hand, whose result can reach the head before its last slice.
                 self._jobs.put(partial(self._endpoint.reactor.call_soon, self._tell_trace))
             case Tag.TRACE:
@@ -190,26 +198,15 @@ class WorkerEpoch:
                 fault = Fault.LINK if self._heartbeat.answered else Fault.WORK
                 self._fail(self._seen(error), fault)
 
-    def _queue_batch(self, frames: list[bytes]) -> None:
-        self._bytes_in += sum(map(len, frames))
-        if self._bytes_in - self._bytes_done > _MAX_QUEUED_BYTES:
-            reason = f"{self._name}: more is in flight to it than the protocol allows"
-            self._fail(reason, Fault.WORK)
-        else:
-            self._waiting.append(frames)
-            self._submit_watched(self._run_batches, unforeseen=Fault.RANK)
-
     def _run_batches(self) -> None:
         """Run the next batch. Where layers come from disk, all that wait share one read of them."""
         try:
-            count = len(self._waiting) if self._runner.shard.streams else 1
-            taken = [self._waiting.popleft() for _ in range(count)]
-            work = [self._stage_link.receive(frames) for frames in taken]
+            count = len(self._stage_link.inbox) if self._runner.shard.streams else 1
+            work = [self._stage_link.receive() for _ in range(count)]
             self._stage.run(work, time.perf_counter())
         except Exception:
             self._runner.unload()  # it may have stopped half way through anything
             raise
-        self._bytes_done += sum(len(frame) for frames in taken for frame in frames)
 
     def _load(self, model_hash: str, try_out: bool) -> None:
         began, assignment = time.monotonic(), self.info.assignment
@@ -222,7 +219,7 @@ class WorkerEpoch:
             log.info("loaded layers %s in %.1f s", layers, time.monotonic() - began)
         if try_out:
             self._try_out()
-        self._tell_soon(Tag.READY, {"chunk_tokens": self._runner.shard.chunk_tokens})
+        self._tell_soon(Tag.READY, Ready(self._runner.shard.chunk_tokens))
 
     def _try_out(self) -> None:
         """Run a few tokens, so that a rank that cannot compute fails before a ring counts on it."""
@@ -237,10 +234,10 @@ class WorkerEpoch:
         if self.idle:
             raise RingError("the head has left")
 
-    def _answer(self, tag: Tag, meta: dict[str, Any]) -> None:
-        answer = self._rpc.answer(tag, meta, self._runner, self._check)
+    def _answer(self, tag: Tag, question: Body) -> None:
+        answer = self._rpc.answer(tag, question, self._runner, self._check)
         if tag == Tag.REPORT:
-            answer["weight_bytes_received"] = self._receiver.received
+            answer = replace(answer, weight_bytes_received=self._receiver.received)
         self._tell_soon(tag, answer)
 
     def _submit_watched(self, job: Callable[[], None], unforeseen: Fault = Fault.WORK) -> None:
@@ -287,15 +284,15 @@ class WorkerEpoch:
     def _fail(self, reason: str, fault: Fault, bad_input: bool = False) -> None:
         if not self._failed:
             self._failed = True
-            self._tell(Tag.FAILED, {"reason": reason, "fault": fault, "bad_input": bad_input})
+            self._tell(Tag.FAILED, Failed(reason, fault, bad_input))
 
-    def _tell(self, tag: Tag, meta: dict[str, Any] | None = None) -> None:
+    def _tell(self, tag: Tag, meta: Body | None = None) -> None:
         if not self.idle:
             self._endpoint.reactor.reply(self.head.caller, tag, meta)
 
     def _tell_trace(self) -> None:
         self._tell(Tag.TRACE, trace_sync.answer(self._recorder))
 
-    def _tell_soon(self, tag: Tag, meta: dict[str, Any]) -> None:
+    def _tell_soon(self, tag: Tag, meta: Body) -> None:
         """As `_tell`, for the compute thread."""
         self._endpoint.reactor.call_soon(lambda: self._tell(tag, meta))

@@ -1,58 +1,64 @@
 """A worker's checks of an attach: that it and the head mean one ring, and whose options hold."""
 
+import logging
 from collections.abc import Collection
-from typing import Any
 
-from pipeline.cluster.protocol import INHERITED_OPTIONS, SHARED_OPTIONS, text_field
-from pipeline.cluster.rank.rpc import lacks
-from pipeline.cluster.rank_info import RankInfo
-from pipeline.cluster.transport.link_codecs import link_entries
-from pipeline.comm.wire import field
+from pipeline.cluster.protocol import INHERITED_OPTIONS, SHARED_OPTIONS, Attach, LinkCodec
+from pipeline.cluster.transport.link_codecs import lacks, link_codec, link_entries
 from pipeline.errors import RingError
 from pipeline.options import flag, pick
-from pipeline.params import ContextParams
+from pipeline.params import CommParams, ContextParams
 from pipeline.placement import parse_split
 
+log = logging.getLogger(__name__)
 
-def check_place(params: ContextParams, process: str, attach: dict[str, Any]) -> None:
+
+def check_place(params: ContextParams, process: str, attach: Attach) -> None:
     """Where both sides were given --peers, raise any difference with both sides' values."""
-    theirs, place = text_field(attach, "peers"), field(attach, "place", int)
-    if not params.peers or not theirs:
+    if not params.peers or not attach.peers:
         return
-    if field(attach, "peers", str) != (peers := ",".join(params.peers)):
-        raise RingError(f"--peers differs: {peers} here, {theirs} on the head")
-    if place != params.rank:
+    if attach.peers != params.peers:
+        ours, theirs = ",".join(params.peers), ",".join(attach.peers)
+        raise RingError(f"--peers differs: {ours} here, {theirs} on the head")
+    if attach.place != params.rank:
         raise RingError(
             f"rank {params.rank} is taken twice: it belongs at {params.peers[params.rank]}, "
             f"but {process} was also given --rank {params.rank}, and answers where the "
-            f"head expects rank {place}"
+            f"head expects rank {attach.place}"
         )
 
 
-def negotiate_params(
-    params: ContextParams, given: Collection[str], info: RankInfo, attach: dict[str, Any]
-) -> ContextParams:
-    """A worker's params for this epoch, with its own link's datatype alone.
+def negotiate_codec(params: ContextParams, given: Collection[str], attach: Attach) -> LinkCodec:
+    """What a worker will send: the head's codec, but for the worker's own options, in `given`.
 
-    `given` names the options that the user set. Raises the reason if there can be none.
+    Raises RingError if the worker lacks a codec that it would need.
     """
-    ours = params.as_options()
-    offered = pick(field(attach, "options", dict), SHARED_OPTIONS + INHERITED_OPTIONS)
-    if "comm_datatype" in given:
-        entry = params.comm.datatype  # alone, it is meant for this rank, even the last
-        if "/" in entry:
-            ring = [*info.ring]
-            ring[info.rank] = params.peers[params.rank]
-            entry = link_entries(entry, params.peers, ring)[info.rank]
-    else:
-        entry = field(offered, "comm_datatype", str)
-        if problem := lacks(entry, info.rank, f"{info.rank} -> {info.next_rank}"):
-            raise RingError(problem)
-    if "receives" in attach:  # otherwise the head says so once every rank has accepted
+    info, codec = attach.info, attach.codec
+    own = pick(params.comm.as_options(), given)
+    if own and attach.switched:
+        log.warning("the head has overridden this rank's %s", ", ".join(map(flag, own)))
+        own = {}
+    entry = own.pop("comm_datatype", None)  # if it is one type, it is meant even for the last rank
+    if entry and "/" in entry:
+        ring = [*info.ring]
+        ring[info.rank] = params.peers[params.rank]
+        entry = link_entries(entry, params.peers, ring)[info.rank]
+    problem = lacks(entry or codec.datatype, info.rank, f"{info.rank} -> {info.next_rank}")
+    if attach.receives is not None:  # otherwise the head says so once every rank has accepted
         link = f"{info.previous_rank} -> {info.rank}"
-        if problem := lacks(field(attach, "receives", str), info.rank, link):
-            raise RingError(problem)
-    ours["comm_datatype"] = offered["comm_datatype"] = entry
+        problem = problem or lacks(attach.receives, info.rank, link)
+    if problem:
+        raise RingError(problem)
+    inherited = {"comm_sparse_percentage": codec.sparse_percentage, "comm_compress": codec.compress}
+    return link_codec(entry or codec.datatype, CommParams.of(**inherited | own), own=bool(entry))
+
+
+def negotiate_params(
+    params: ContextParams, given: Collection[str], attach: Attach
+) -> ContextParams:
+    """A worker's params for this epoch. Raises the reason if its own options do not allow any."""
+    ours = params.as_options()
+    offered = pick(attach.options, SHARED_OPTIONS + INHERITED_OPTIONS)
     split = offered.pop("layer_split", None)  # for the head's ring, which this rank may not know
     theirs = ContextParams.of(**(ours | offered)).as_options()
     compared = theirs | {"layer_split": split and parse_split(split)}

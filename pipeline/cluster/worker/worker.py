@@ -3,24 +3,21 @@
 import logging
 import time
 from collections.abc import Collection
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, suppress
 
 from pipeline.cluster.experts.pattern import place_experts
 from pipeline.cluster.experts.service import ExpertService
 from pipeline.cluster.plan import Profiler
-from pipeline.cluster.protocol import Tag, rank_name, text_field
+from pipeline.cluster.protocol import Accepted, Attach, Detach, Hello, RankInfo, Tag, rank_name
 from pipeline.cluster.rank.admin import AdminService, Status
 from pipeline.cluster.rank.compute_thread import start_compute_thread
 from pipeline.cluster.rank.metrics import MetricsReader, serve_metrics
 from pipeline.cluster.rank.model_runner import ModelRunner
-from pipeline.cluster.rank_info import RankInfo, parse_rank_info
 from pipeline.cluster.transport.endpoint import Endpoint
-from pipeline.cluster.transport.link_codecs import LinkCodec
 from pipeline.cluster.weights import WeightReceiver
 from pipeline.comm.dump import check_folder
 from pipeline.comm.reactor import Event, PeerId, Received
-from pipeline.comm.wire import Message, field
+from pipeline.comm.wire import Message
 from pipeline.errors import PipelineError, RingError, WireError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import check_config
@@ -28,7 +25,7 @@ from pipeline.params import ContextParams
 from pipeline.system.watchdog import Watchdog
 
 from .epoch import HeadInfo, WorkerEpoch
-from .handshake import check_place, negotiate_params
+from .handshake import check_place, negotiate_codec, negotiate_params
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +128,8 @@ class Worker:
             self._drop_epoch_if_ended()
             return
         if self._params.once and not self._epoch and isinstance(event, Received):
-            self._track_pending_head(event.message)
+            with suppress(WireError):
+                self._track_pending_head(event.message)
         self._endpoint.answer(event)
 
     def _tick(self) -> None:
@@ -164,18 +162,17 @@ class Worker:
 
     def _track_pending_head(self, message: Message) -> None:
         """A --once worker lives as long as its head does, even while it is not in the ring."""
-        run = message.meta.get("run")
-        if type(run) is not int or (self._last and run != self._last.head.run):
+        run = message.read(Hello).run
+        if run is None or (self._last and run != self._last.head.run):
             return
         if message.tag in (Tag.PING, Tag.HELLO):
             patience = max(self._params.peer_timeout, _RETURN_S)
             self._pending_head = run
             self._deadline = max(self._deadline, time.monotonic() + patience)
-        elif message.tag == Tag.DETACH and run == self._pending_head and "error" in message.meta:
-            said = isinstance(message.meta["error"], str) and text_field(message.meta, "error")
-            self._outcome.append(said or None)
+        elif message.tag == Tag.DETACH and run == self._pending_head:
+            self._outcome.append(message.read(Detach).error or None)
 
-    def _busy(self, run: object) -> str:
+    def _busy(self, run: int | None) -> str:
         """Why the head of this run should not plan with this worker now."""
         if self._epoch and self._epoch.head.run != run:
             self._epoch.tick()  # a head that has just restarted need not wait for the timeout
@@ -186,8 +183,8 @@ class Worker:
         return self._watchdog.problem
 
     def _attach(self, caller: PeerId, message: Message) -> None:
-        attach = message.meta
-        head = HeadInfo(caller, field(attach, "run", int), text_field(attach, "process"))
+        attach = message.read(Attach)
+        head = HeadInfo(caller, attach.run, attach.process)
         if busy := self._busy(head.run):
             rival = self._last and self._last.head.run != head.run
             raise RingError(
@@ -200,17 +197,18 @@ class Worker:
                 self._outcome.append(f"refused the head: {error}")
             raise
 
-    def _begin(self, head: HeadInfo, attach: dict[str, Any]) -> None:
-        info = parse_rank_info(attach)
+    def _begin(self, head: HeadInfo, attach: Attach) -> None:
+        info = attach.info
         earlier = self._last if self._last and self._last.head.run == head.run else None
         if earlier and info.epoch <= earlier.info.epoch:
             raise RingError(f"{self._endpoint.process} is listed twice, or was called too late")
         check_place(self._params, self._endpoint.process, attach)
         # Elsewhere a copy that differs is passed over, and the head sends the layers.
-        strict = bool(self._own and self._params.peers and attach.get("any_model") is not True)
+        strict = bool(self._own and self._params.peers and not attach.any_model)
         if self._own and strict:
-            check_config(self._own, attach.get("manifest"))
-        params = negotiate_params(self._params, self._given, info, attach)
+            check_config(self._own, attach.manifest)
+        codec = negotiate_codec(self._params, self._given, attach)
+        params = negotiate_params(self._params, self._given, attach)
         if self._epoch:
             self._epoch.end(None)
             self._epoch = None
@@ -225,14 +223,12 @@ class Worker:
             params,
             head,
             info,
+            codec,
             earlier,
         )
         self._next_tick = 0
         self._jobs.put(self._experts.unload_idle)
-        codec = LinkCodec.of(params.comm.datatype, "comm_datatype" in self._given)
-        self._endpoint.reactor.reply(
-            head.caller, Tag.ACCEPTED, codec._asdict() | {"strict": strict}
-        )
+        self._endpoint.reactor.reply(head.caller, Tag.ACCEPTED, Accepted(codec, strict))
 
     def _make_room(self, last: WorkerEpoch, info: RankInfo) -> None:
         """Unload layers that are to change, since they pin space in the weight cache."""

@@ -23,6 +23,8 @@ class Compute(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """The datatypes that `auto` picks for one link, and why."""
+
     prefill: str
     decode: str
     reason: str

@@ -1,4 +1,4 @@
-"""The datatypes of the wire. Each codes `[rows, width]` float32 values, each row on its own.
+"""The built-in codecs. Each codes `[rows, width]` float32 values, each row on its own.
 
 docs/protocol.md gives the payloads byte by byte.
 """
@@ -21,6 +21,8 @@ Floats = NDArray[np.float32]
 
 
 class Codec(NamedTuple):
+    """The two functions of a built-in datatype."""
+
     encode: Callable[[Floats, CommParams], bytes]
     decode: Callable[[memoryview, int, int], Floats]  # (payload, rows, width); checks every size
 

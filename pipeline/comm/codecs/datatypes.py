@@ -7,20 +7,10 @@ from typing import Any, NamedTuple
 from pipeline.errors import InputError
 
 from . import plugins
-from .plugins import AUTO, BUILT_IN, Plugin, load_plugins
-
-__all__ = [
-    "AUTO",
-    "BUILT_IN",
-    "EXACT",
-    "Datatype",
-    "is_sparse",
-    "load_plugins",
-    "names",
-    "normal_form",
-    "per_link",
-    "resolve",
-]
+from .plugins import AUTO as AUTO
+from .plugins import BUILT_IN as BUILT_IN
+from .plugins import Plugin
+from .plugins import load_plugins as load_plugins
 
 EXACT = "f32"
 _SPARSE = ("f32_sparsity", "sparse")
@@ -28,7 +18,7 @@ _MAX_CHARACTERS = 1024  # in one link's entry
 
 
 class Datatype(NamedTuple):
-    """One link's entry."""
+    """One link's entry in --comm-datatype, with its options and its plugin looked up."""
 
     name: str
     text: str  # as it travels: with every option, so that a receiver needs no defaults
@@ -73,21 +63,15 @@ def normal_form(datatype: Any) -> str:
 
 
 def per_link(datatype: str, ranks: int) -> list[str]:
-    """What each rank sends. The hop back feeds the logits, so it is exact unless it is listed."""
+    """What each rank sends. The link to the head feeds the logits, so it is exact unless listed."""
     entries = datatype.split("/")
     if len(entries) == 1:
         entries *= ranks - 1
     if len(entries) not in (ranks - 1, ranks):
-        advice = f"or {ranks} with the last for the hop back to the head"
-        advice = f"{ranks - 1}, {advice}" if ranks > 2 else advice
-        raise InputError(
-            f"--comm-datatype {datatype} has {len(entries)} types, but "
-            + (
-                f"a ring of {ranks} ranks takes 1, {advice}"
-                if ranks > 1
-                else "one rank has no links"
-            )
-        )
+        counts = f"1, {ranks - 1}" if ranks > 2 else "1"
+        counts += f", or {ranks} with the last for the link back to the head"
+        advice = f"a ring of {ranks} ranks takes {counts}" if ranks > 1 else "one rank has no links"
+        raise InputError(f"--comm-datatype {datatype} has {len(entries)} types, but {advice}")
     return [*entries, EXACT][:ranks]
 
 

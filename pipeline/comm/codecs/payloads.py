@@ -26,10 +26,13 @@ class Place(NamedTuple):
 
 
 NOWHERE = Place()
+_BUILT_IN = {name: resolve(name) for name in CODECS}
 
 
 def received_type(text: str) -> Datatype:
     """The datatype that a peer's header names."""
+    if built_in := _BUILT_IN.get(text):
+        return built_in
     try:
         datatype = resolve(text)
     except InputError as error:

@@ -94,6 +94,8 @@ class CodecContext:
 
 @dataclass(frozen=True, kw_only=True)
 class Plugin:
+    """A codec that `register_codec` has added."""
+
     name: str
     encode: Callable[[Any, CodecContext], Any]
     decode: Callable[[bytes, CodecContext], Any]

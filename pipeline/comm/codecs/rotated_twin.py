@@ -65,6 +65,8 @@ def _energy(x: Floats) -> float:
 
 
 class _Split(NamedTuple):
+    """A row taken apart into its outliers and the rest."""
+
     exponent: int
     outliers: str
     rest: Floats  # in units
@@ -162,7 +164,7 @@ def encode(x: Floats, width: int, row_bytes: int) -> bytes | int:
 
 
 class _Damaged(Exception):
-    pass
+    """A row's bits do not add up to a row."""
 
 
 def _require(holds: object) -> None:
@@ -171,6 +173,8 @@ def _require(holds: object) -> None:
 
 
 class _Reader:
+    """Reads the fields of one row, bit by bit."""
+
     def __init__(self, data: memoryview) -> None:
         self._bits = _field(int.from_bytes(data, "little"), 8 * len(data))
         self._at = 0

@@ -18,8 +18,8 @@ from pipeline.cluster.experts.pattern import place_experts
 from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.launch.local import LocalWorkers
 from pipeline.cluster.plan import Planner
+from pipeline.cluster.protocol import RankReport
 from pipeline.cluster.rank.model_runner import ModelRunner
-from pipeline.cluster.rank.report import RankReport
 from pipeline.comm.dump import check_folder
 from pipeline.engine.core import Engine
 from pipeline.engine.lifecycle.monitor import Monitor

@@ -4,22 +4,23 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.cluster.failures import Fault, RingFailure, own_failure
-from pipeline.cluster.head.attach import address_for, entries_for, make_epoch_spec, send_weights
+from pipeline.cluster.head.attach import address_for, make_epoch_spec, send_weights
 from pipeline.cluster.head.coordinator import Coordinator
 from pipeline.cluster.head.epoch import HeadEpoch
 from pipeline.cluster.plan import Planner, Unreachable
-from pipeline.cluster.protocol import Tag, rank_name
+from pipeline.cluster.protocol import RankReport, Tag, rank_name
 from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.cluster.rank.pipeline_stage import PipelineStage
 from pipeline.cluster.rank.report import make_report
 from pipeline.cluster.rank.rpc import RpcHandlers
-from pipeline.cluster.transport.link_codecs import LinkCodec, LinkCodecs
+from pipeline.cluster.transport.link_codecs import CodecChooser, Links
+from pipeline.comm.schema import Body
 from pipeline.engine.request_queue import RequestQueue
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
@@ -70,12 +71,10 @@ class RingBuilder:
         self._params, self._checkpoint, self._planner = params, checkpoint, planner
         self._runner, self._coordinator = runner, coordinator
         self._request_queue, self._watchdog = request_queue, watchdog
-        self.link_codecs = LinkCodecs(self._ask, checkpoint.config.hidden)
+        self.codecs = CodecChooser(params, checkpoint.config.hidden, self._ask)
         self.active_ring: ActiveRing | None = None
         self.plan: Plan | None = None  # the latest, even while it is being loaded
         self.own_address = coordinator.endpoint.address_book.own_address() if coordinator else ""
-        self._comm = params.comm
-        self._switched = False  # `set_comm` has overridden the ranks' own options
         self._epoch: HeadEpoch | None = None
         self._epochs = 0
         self._rpc: RpcHandlers | None = None  # the last epoch's, whose traffic counts go on
@@ -117,9 +116,7 @@ class RingBuilder:
         ends = self._load(plan.assignments[0])
         if epoch := self._epoch:
             self.wait(epoch.ready)
-            self.link_codecs.start(plan, epoch.links)
-            if self._switched:
-                self.set_comm(self._comm)
+            epoch.links = self.codecs.start(plan, epoch.links)
         shard = self._runner.shard
         chunk_tokens = min(shard.chunk_tokens, epoch.chunk_tokens if epoch else MAX_CHUNK)
         self.plan = plan = plan._replace(chunk_tokens=chunk_tokens)
@@ -134,14 +131,10 @@ class RingBuilder:
         return self.active_ring is not None and not (self._epoch and self._epoch.failure)
 
     @property
-    def comm(self) -> CommParams:
-        """The head's options for the wire, as they were last set."""
-        return self._comm
-
-    @property
-    def links(self) -> list[LinkCodec]:
+    def links(self) -> Links:
         """What each rank sends. Empty unless a ring of several ranks serves."""
-        return self.link_codecs.links
+        epoch = self._epoch
+        return epoch.links if epoch and self.active_ring else ()
 
     def tear_down(self, error: str) -> None:
         """End the epoch, if there is one. Every rank keeps its weights, and no sequence."""
@@ -150,7 +143,6 @@ class RingBuilder:
         if epoch and self._coordinator:
             self._coordinator.call(epoch.end)
             self.wait(epoch.over, self._request_queue.raise_if_ended)
-        self.link_codecs.stop()
         self.end_trace(error)
 
     def drop_weights(self) -> None:
@@ -175,9 +167,10 @@ class RingBuilder:
         return future.result()
 
     def set_comm(self, comm: CommParams) -> None:
+        assert self.plan
+        links = self.codecs.switch(self.plan, self.links, comm)
         if self._epoch:
-            self.link_codecs.switch(comm, entries_for(self._params, comm, self._epoch.info.ring))
-        self._comm, self._switched = comm, True
+            self._epoch.links = links
 
     def skip(self, batches: list[int]) -> None:
         """Have every rank skip these batches, if it has not begun them."""
@@ -185,9 +178,9 @@ class RingBuilder:
             self.active_ring.stage.cancel(batches)
             self._coordinator.call(partial(self._epoch.skip, batches))
 
-    def reports(self) -> list[Future[dict[str, Any]]]:
+    def reports(self) -> list[Future[RankReport]]:
         ranks = self._epoch.info.ranks if self._epoch else 1
-        return [self.put(rank, Tag.REPORT, {}) for rank in range(ranks)]
+        return [self.put(rank, Tag.REPORT, Body()) for rank in range(ranks)]
 
     def own_failure(self, error: Exception) -> RingFailure:
         """The failure for an error in the head's own work."""
@@ -215,7 +208,7 @@ class RingBuilder:
             self.check_members(incarnations)  # on the reactor thread, so no loss can fall between
             return head.begin_epoch(spec, plan.members[1:], self._tracer, self._rpc)
 
-        spec = make_epoch_spec(head, self._checkpoint, self._comm, plan, self.next_epoch())
+        spec = make_epoch_spec(head, self._checkpoint, self.codecs, plan, self.next_epoch())
         self._epoch = epoch = self.wait(head.call(begin))
         self._rpc = epoch.rpc
         self.wait(epoch.linked)
@@ -254,20 +247,20 @@ class RingBuilder:
         self._tracer.start()
         return self._tracer.recorder
 
-    def _ask(self, rank: int, tag: Tag, meta: dict[str, Any]) -> dict[str, Any]:
-        return self.wait(self.put(rank, tag, meta))
+    def _ask(self, rank: int, tag: Tag, question: Body) -> Any:
+        return self.wait(self.put(rank, tag, question))
 
-    def put(self, rank: int, tag: Tag, meta: dict[str, Any]) -> Future[dict[str, Any]]:
-        """Call a rank with one of the RPC_TAGS. If the ring changes first, the answer raises."""
+    def put(self, rank: int, tag: Tag, question: Body) -> Future[Any]:
+        """Call a rank with one of the RPCS. If the ring changes first, the answer raises."""
         assert self._ends
-        answer: Future[dict[str, Any]] = Future()
+        answer: Future[Any] = Future()
         epoch = self._epoch
         if not epoch or not self._coordinator:  # a ring of one is only ever asked for its report
-            answer.set_result(asdict(make_report(0, self._runner)))
+            answer.set_result(make_report(0, self._runner))
         elif rank:
-            self._coordinator.call(partial(epoch.ask, rank, tag, meta, answer))
+            self._coordinator.call(partial(epoch.ask, rank, tag, question, answer))
         else:
             with self._watchdog.step(self._params.peer_timeout):
-                own = epoch.rpc.answer(tag, meta, self._runner, self.check, self._ends.logits)
+                own = epoch.rpc.answer(tag, question, self._runner, self.check, self._ends.logits)
             answer.set_result(own)
         return answer

@@ -11,17 +11,20 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import partial
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from pipeline.cluster.failures import Fault, RingFailure, reason_of
 from pipeline.cluster.head.attach import address_for, make_epoch_spec, send_layers
 from pipeline.cluster.head.coordinator import Coordinator
 from pipeline.cluster.head.preload import Preload
 from pipeline.cluster.plan import Planner
-from pipeline.cluster.plan.profile import PlanTag, parse_description
-from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.protocol import Description, LinkRequest, PlanTag, Refused, Tag
 from pipeline.cluster.weights import WeightsRefused
 from pipeline.comm.calls import Call
+from pipeline.comm.schema import Body
+from pipeline.comm.wire import Message
 from pipeline.errors import RingError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.placement import Assignment, Plan
@@ -95,15 +98,15 @@ class Preparation:
     def _attach(self, plan: Plan, joining: list[str]) -> Preload:
         """Attach the joining workers, so that each can refuse the ring's options and codecs."""
         head, links = self._coordinator, self._builder.links
-        spec = make_epoch_spec(head, self._checkpoint, self._builder.comm, plan, self._number)
+        spec = make_epoch_spec(head, self._checkpoint, self._builder.codecs, plan, self._number)
         ranks = zip(self._present.members, links, strict=False)
-        own = {address: link.entry for address, link in ranks if link.own}
+        own = {address: link.datatype for address, link in ranks if link.own}
         attaches = {}
         for address in joining:
             before = plan.members.index(address) - 1
-            receives = own.get(plan.members[before], spec.entries[before])
+            receives = own.get(plan.members[before], spec.links[before].datatype)
             member = head.membership.members[address]
-            attaches[member] = spec.attaches[before] | {"receives": receives}
+            attaches[member] = replace(spec.attaches[before], receives=receives)
 
         def begin() -> Preload:
             self._check()
@@ -120,15 +123,15 @@ class Preparation:
         for sender, receiver in pairwise((*plan.members[1:], "")):
             if (sender, receiver) not in known:
                 if receiver:
-                    self._ask(receiver, PlanTag.EXPECT, {"address": sender})
+                    self._ask(receiver, PlanTag.EXPECT, LinkRequest(sender))
                 to = receiver or address_for(self._coordinator, sender)
-                self._ask(sender, PlanTag.TIME_LINK, {"address": to, "fresh": False})
+                self._ask(sender, PlanTag.TIME_LINK, LinkRequest(to))
 
     def _who_can_load(self, joining: Mapping[str, Assignment]) -> set[str]:
         """The workers that can load now. Others share their memory with the present ring."""
         taken, can_load = Counter[str](), set()
         for address, assignment in joining.items():
-            machine = parse_description(self._ask(address, PlanTag.DESCRIBE, {}))
+            machine = self._ask(address, PlanTag.DESCRIBE, Body()).read(Description)
             pools, size = machine.device_pool or machine.pools, self._planner.size_of(assignment)
             if all(taken[name] + size <= free for name, free in pools.items()):
                 taken.update(dict.fromkeys(pools, size))
@@ -161,17 +164,15 @@ class Preparation:
         head, name = self._coordinator, self._coordinator.membership.members[address].name
         return send_layers(head, self._checkpoint, address, name, assignment, strict, self._check)
 
-    def _ask(self, address: str, tag: PlanTag, meta: dict[str, Any]) -> dict[str, Any]:
-        endpoint, name = (
-            self._coordinator.endpoint,
-            self._coordinator.membership.members[address].name,
-        )
+    def _ask(self, address: str, tag: PlanTag, question: Body) -> Message:
+        endpoint = self._coordinator.endpoint
+        name = self._coordinator.membership.members[address].name
         dial, timeout = endpoint.address_book.dial(address), endpoint.params.peer_timeout
         with Call(dial, endpoint.key, timeout, self._check, keep_alive=True, name=name) as call:
-            answer = call.ask(tag, meta)
+            answer = call.ask(tag, question)
         if answer.tag == Tag.REFUSED:
-            raise RingFailure(f"{name}: {text_field(answer.meta, 'reason')}", Fault.WORK, address)
-        return answer.meta
+            raise RingFailure(f"{name}: {answer.read(Refused).reason}", Fault.WORK, address)
+        return answer
 
     def _wait(self, future: Future[Result]) -> Result:
         return self._builder.wait(future, self._check)

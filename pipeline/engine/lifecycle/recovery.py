@@ -148,7 +148,7 @@ class Recovery:
             place, why = "in_ring", ""
             if member and (rank is None or not member.present):
                 rank, (place, why) = None, self._outside_the_ring(member)
-            datatype = links[rank].entry if rank is not None and len(links) == len(ring) else ""
+            datatype = links[rank].datatype if rank is not None and len(links) == len(ring) else ""
             held = layers.get(address, [])
             described.append(MemberStatus(address, place, rank, held, datatype, why))
         if self._request_queue.ended.done():

@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from pipeline.cluster.failures import RingFailure
-from pipeline.cluster.protocol import Tag, text_field
+from pipeline.cluster.protocol import Dump, Outcome, Restore, Tag
 from pipeline.cluster.rank.admin import alias_of
 from pipeline.cluster.rank.state_rpc import PIECE_BYTES, answer_piece
-from pipeline.comm.wire import field
 from pipeline.engine.kv_cache.limits import too_large
 from pipeline.engine.kv_cache.sequences import CacheSalt, History
 from pipeline.engine.kv_cache.transfers import ChangedError, StateTransfer
@@ -164,12 +163,13 @@ class SessionManager:
     def _fetch(self, transfer: StateTransfer, layer: int, file: BinaryIO) -> None:
         offset, size = 0, 1
         while offset < size:
-            answer = self._ask(transfer, Tag.DUMP, layer, {"offset": offset})
-            if (problem := text_field(answer, "problem")) or not field(answer, "data", bytes):
-                raise RingError(f"layer {layer} cannot be saved: {problem or 'its rank sent none'}")
+            piece = self._ask(transfer, Tag.DUMP, Dump(transfer.sequence, layer, offset))
+            if piece.problem or not piece.data:
+                problem = piece.problem or "its rank sent none"
+                raise RingError(f"layer {layer} cannot be saved: {problem}")
             if not offset:
-                file.write(size_field(size := field(answer, "size", int)))
-            offset += file.write(answer["data"])
+                file.write(size_field(size := piece.size))
+            offset += file.write(piece.data)
 
     def _send(
         self, transfer: StateTransfer, layer: int, path: Path, file: BinaryIO, at: int, size: int
@@ -179,29 +179,26 @@ class SessionManager:
             count = min(PIECE_BYTES, size - offset)
             if len(data := file.read(count)) < count:
                 raise RefusedError(path, "was cut short while it was being read")
-            answer = self._ask(transfer, Tag.RESTORE, layer, {"size": size, "data": data})
-            if problem := text_field(answer, "problem"):
+            piece = Restore(transfer.sequence, layer, size, data)
+            if problem := self._ask(transfer, Tag.RESTORE, piece).problem:
                 raise RefusedError(path, f"cannot be used: {problem}")
 
-    def _ask(
-        self, transfer: StateTransfer, tag: Tag, layer: int, meta: dict[str, Any]
-    ) -> dict[str, Any]:
+    def _ask(self, transfer: StateTransfer, tag: Tag, question: Dump | Restore) -> Outcome:
         """The answer of the rank that has the layer."""
-        meta = {"sequence": transfer.sequence, "layer": layer, **meta}
 
-        def put() -> Future[dict[str, Any]]:
+        def put() -> Future[Outcome]:
             transfer.check()
             ring = self._builder.active_ring
             assert ring
             parts = enumerate(ring.plan.assignments)
-            if rank := next(rank for rank, part in parts if layer in part.layers):
-                return self._builder.put(rank, tag, meta)
-            answer: Future[dict[str, Any]] = Future()
-            answer.set_result(answer_piece(tag, meta, ring.runner.shard))
+            if rank := next(rank for rank, part in parts if question.layer in part.layers):
+                return self._builder.put(rank, tag, question)
+            answer: Future[Outcome] = Future()
+            answer.set_result(answer_piece(question, ring.runner.shard))
             return answer
 
         try:
-            answer: dict[str, Any] = self._request_queue.result(self._with_a_ring(put))
+            answer: Outcome = self._request_queue.result(self._with_a_ring(put))
         except RingFailure:
             raise ChangedError from None
         return answer

@@ -29,7 +29,7 @@ class Provenance(NamedTuple):
 
 def provenance_of(builder: RingBuilder, has_expert_peers: bool) -> Provenance:
     assert builder.plan
-    comm, assignments = builder.comm, builder.plan.assignments
+    comm, assignments = builder.codecs.comm, builder.plan.assignments
 
     def full(entry: str) -> str:
         return f"{entry} at {comm.sparse_percentage:g}%" if is_sparse(entry) else entry
@@ -37,10 +37,10 @@ def provenance_of(builder: RingBuilder, has_expert_peers: bool) -> Provenance:
     # What follows the last layer becomes logits, and never state.
     end = max(window.stop for one in assignments for window in one.windows)
     losses = sorted(
-        (window.stop, full(prefill), full(decode))
-        for one, (prefill, decode) in zip(assignments, builder.link_codecs.datatypes, strict=False)
+        (window.stop, full(link.prefill), full(link.decode))
+        for one, link in zip(assignments, builder.links, strict=False)
         for window in one.windows
-        if window.stop < end and {prefill, decode} != {EXACT}
+        if window.stop < end and {link.prefill, link.decode} != {EXACT}
     )
     is_coded = has_expert_peers and len(assignments) == 1 and comm.datatype != AUTO
     return Provenance(tuple(losses), full(comm.datatype) if is_coded else EXACT)

@@ -3,11 +3,11 @@
 import math
 import re
 from dataclasses import fields, is_dataclass, replace
-from functools import cache
-from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any
 
-from pipeline.errors import InputError, WireError
+import msgspec
+
+from pipeline.errors import WireError
 from pipeline.model.files.settings import MAX_LAYERS
 
 from . import BlockConfig, ModelConfig, PartConfig
@@ -19,7 +19,15 @@ _MIXERS = AttentionConfig, LatentConfig, DeltaNetConfig, MambaConfig
 _FEED_FORWARDS = MlpConfig, ExpertsConfig
 _WORD = re.compile(r"[\w.-]{0,80}", re.ASCII)
 _MAX_SIDE = 1 << 22  # of a layer's tensor. Readers make a list of rows that long
-_hints = cache(get_type_hints)
+_PER_LAYER = msgspec.Meta(min_length=1, max_length=MAX_LAYERS)
+
+
+class _Plain(msgspec.Struct):
+    """What `to_plain` gives."""
+
+    model: dict[str, Any]
+    blocks: Annotated[list[tuple[dict[str, Any], dict[str, Any]]], _PER_LAYER]
+    layers: Annotated[list[int], _PER_LAYER]
 
 
 def to_plain(config: ModelConfig) -> dict[str, Any]:
@@ -34,14 +42,15 @@ def to_plain(config: ModelConfig) -> dict[str, Any]:
 
 def from_plain(data: object) -> ModelConfig:
     """Raises WireError unless every field is there, of its type and within bounds."""
-    match data:
-        case {"model": model, "blocks": [*blocks], "layers": [*layers]} if 0 < len(blocks) <= len(
-            layers
-        ) <= MAX_LAYERS and all(type(kind) is int and 0 <= kind < len(blocks) for kind in layers):
-            bare: ModelConfig = _record(model, (ModelConfig,))
-            kinds = [_block(block, bare.hidden) for block in blocks]
-            return replace(bare, blocks=tuple(kinds[kind] for kind in layers))
-    raise _malformed("its list of layers")
+    try:
+        plain = msgspec.convert(data, _Plain)
+        if not 0 <= min(plain.layers) <= max(plain.layers) < len(plain.blocks):
+            raise _malformed("its list of layers")
+        bare: ModelConfig = _record(plain.model | {"blocks": []}, (ModelConfig,))
+        kinds = [_block(*parts, bare.hidden) for parts in plain.blocks]
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise _malformed(f"a field ({error!s:.200})") from None
+    return replace(bare, blocks=tuple(kinds[kind] for kind in plain.layers))
 
 
 def _plain(value: Any) -> Any:
@@ -51,10 +60,8 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _block(data: object, hidden: int) -> BlockConfig:
-    if not isinstance(data, list) or len(data) != 2:
-        raise _malformed("a layer")
-    block = BlockConfig(_record(data[0], _MIXERS), _record(data[1], _FEED_FORWARDS))
+def _block(mixer: dict[str, Any], feed_forward: dict[str, Any], hidden: int) -> BlockConfig:
+    block = BlockConfig(_record(mixer, _MIXERS), _record(feed_forward, _FEED_FORWARDS))
     if not _is_possible(block.mixer) or not all(
         0 < side <= _MAX_SIDE for shape in block.tensors(hidden).values() for side in shape
     ):
@@ -72,36 +79,28 @@ def _is_possible(mixer: PartConfig) -> bool:
     return True
 
 
-def _record(data: object, kinds: tuple[type, ...]) -> Any:
-    for kind in kinds:
-        if isinstance(data, dict) and data.get("kind") == kind.__name__:
-            names = [field.name for field in fields(kind)]
-            if data.keys() != {"kind", *names}:
-                raise _malformed(f"the fields of its {kind.__name__}")
-            try:
-                return kind(
-                    **{name: _value(data[name], _hints(kind)[name], name) for name in names}
-                )
-            except (InputError, ValueError) as error:
-                raise _malformed(f"its {kind.__name__} ({error})") from None
-    raise _malformed("the kind of a part")
+def _record(data: dict[str, Any], kinds: tuple[type, ...]) -> Any:
+    kind = next((kind for kind in kinds if kind.__name__ == data.get("kind")), None)
+    if kind is None:
+        raise _malformed("the kind of a part")
+    _check_bounds(data, kind.__name__)
+    record: Any = msgspec.convert(data, kind)
+    if _plain(record) != data:  # so no default stands in for a field, and none is unknown
+        raise _malformed(f"the fields of its {kind.__name__}")
+    return record
 
 
-def _value(value: Any, hint: Any, name: str) -> Any:
-    if isinstance(hint, UnionType):  # only ever `X | None`
-        return None if value is None else _value(value, get_args(hint)[0], name)
-    if isinstance(hint, type) and is_dataclass(hint):
-        return _record(value, (hint,))
-    if get_origin(hint) is tuple and type(value) is list and len(value) <= MAX_LAYERS:
-        return tuple(_value(item, get_args(hint)[0], name) for item in value)
-    if (
-        (hint is bool and type(value) is bool)
-        or (hint is int and type(value) is int and 0 <= value < 1 << 62)
-        or (hint is float and type(value) in (int, float) and math.isfinite(value))
-        or (hint is str and type(value) is str and _WORD.fullmatch(value))
+def _check_bounds(value: object, name: str) -> None:
+    """The bounds that hold for every field of a config, whose classes state only types."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_bounds(item, f"{key!r:.80}")
+    elif (
+        (isinstance(value, int) and not 0 <= value < 1 << 62)
+        or (isinstance(value, float) and not math.isfinite(value))
+        or (isinstance(value, str) and not _WORD.fullmatch(value))
     ):
-        return value
-    raise _malformed(name)
+        raise _malformed(name)
 
 
 def _malformed(where: str) -> WireError:

@@ -6,7 +6,8 @@ import pytest
 
 from cli import bench, ctl
 from pipeline import InputError, Ring, RingError
-from pipeline.cluster.rank.admin import ControlTag, ask
+from pipeline.cluster.protocol import ControlTag
+from pipeline.cluster.rank.admin import ask
 from pipeline.comm.calls import Call
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import model_hash

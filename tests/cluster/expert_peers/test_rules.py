@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from pipeline import ContextParams, InputError, Ring, WireError
 from pipeline.cluster.experts import memory as room
 from pipeline.cluster.experts.balance import Pace, deal, used_subtrees
-from pipeline.cluster.experts.messages import MAX_SUBTREES, Job
+from pipeline.cluster.experts.job import Job
 from pipeline.cluster.experts.pattern import place_experts
+from pipeline.cluster.protocol import MAX_SUBTREES, ExpertsJob
 from pipeline.comm.wire import pack, unpack
 from pipeline.model.checkpoint import open_checkpoint
 from tests.in_process import saved
@@ -113,7 +114,7 @@ def test_the_cut_follows_the_speeds_and_always_leaves_the_peer_work(far, lag, cu
         ({"ids": np.array([[0, 1]])}, "3 ids and weights"),
         ({"ids": np.array([[0, 1, 6]])}, "must ascend"),
         ({"ids": np.array([[1, 1, 2]])}, "must ascend"),
-        ({"subtrees": ()}, "1 to 8 lists"),
+        ({"subtrees": ()}, "length >= 1 .*subtrees"),
         ({"subtrees": (range(4, 6),)}, "only experts 0 to 3"),
         ({"subtrees": (range(1, 3),)}, "no subtree"),
         ({"subtrees": (range(4), range(2))}, "subtrees must ascend"),
@@ -121,8 +122,9 @@ def test_the_cut_follows_the_speeds_and_always_leaves_the_peer_work(far, lag, cu
 )
 def test_a_peer_checks_each_job(moe, change, reason):
     def parse(job):
-        message = unpack(pack("job", {"h": job.h}, None, job.meta()))
-        return Job.parse(message, open_checkpoint(moe).config, {1: range(4)})
+        message = unpack(pack("job", {"h": job.h}, None, job.as_message(0)))
+        sent, h = message.read(ExpertsJob), message.tensors["h"]
+        return Job.checked(sent, h, open_checkpoint(moe).config, {1: range(4)})
 
     good = Job(1, (range(4),), np.ones((1, 64), "f4"), np.array([[0, 3, 5]]), np.ones((1, 3), "f4"))
     assert parse(good).ids.tolist() == [[0, 3, 5]]

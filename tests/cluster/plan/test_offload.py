@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from cli.machine_file import as_text, read_machines
 from pipeline import ContextParams
@@ -14,7 +15,7 @@ from pipeline.cluster.plan.load import GPU_SCRATCH
 from pipeline.cluster.plan.local_profile import LocalProfiler
 from pipeline.cluster.plan.machines import Goal, Gpu, Speeds
 from pipeline.cluster.plan.offload import CACHE_GROWTH
-from pipeline.cluster.plan.profile import Timings
+from pipeline.cluster.protocol import Timings
 from pipeline.errors import InputError
 from tests.cluster.plan.synthetic import GIB, MIB, layer, links_of, machine, model_of
 
@@ -130,14 +131,14 @@ def test_a_long_sequence_moves_layers_off_the_gpu():
 
 def test_ranks_divide_a_gpu_that_they_share_and_auto_spares_a_slow_one():
     plain = LocalProfiler(ContextParams(model="m")).describe()
-    ranks = {at: replace(plain, device_pool={gpu: 8000}) for at, gpu in enumerate("xxy")}
+    ranks = {at: structs.replace(plain, device_pool={gpu: 8000}) for at, gpu in enumerate("xxy")}
     assert [m.gpu.memory for m in machines_of(ranks, {}, None)] == [3800, 3800, 7600]
     less = less_reserved(ranks, 0, 4000, 2000)
     assert [m.gpu.memory for m in machines_of(less, {}, None)] == [2850, 2850, 7600]
 
     def layers(speeds, **more):
         timed = Timings(speeds=speeds, processor=Speeds(), disk=1e9, drive="")
-        return machines_of({0: replace(ranks[0], **more)}, {0: timed}, None)[0].gpu.layers
+        return machines_of({0: structs.replace(ranks[0], **more)}, {0: timed}, None)[0].gpu.layers
 
     slow = Speeds(1e9, 1e10)
     assert layers(slow, gpu_is_optional=True) == 0

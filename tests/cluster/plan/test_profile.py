@@ -2,25 +2,20 @@
 
 import json
 import time
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import asdict, replace
 
 from pipeline import ContextParams
 from pipeline.cluster.plan import local_profile as gauge_module
 from pipeline.cluster.plan.inputs import machines_of, value_bytes
 from pipeline.cluster.plan.local_profile import LocalProfiler
 from pipeline.cluster.plan.machines import Speeds
-from pipeline.cluster.plan.profile import (
-    as_meta,
-    parse_description,
-    parse_link,
-    parse_sample,
-    parse_timings,
-)
 from pipeline.cluster.plan.records import Record
-from pipeline.cluster.plan.speeds import Sample, Timed
+from pipeline.cluster.plan.speeds import Timed
+from pipeline.cluster.protocol import Description, LinkTimes, Sample, TimingRequest, Timings
 from pipeline.comm.probe import LinkSpeed, still_holds
+from pipeline.comm.schema import read
 from pipeline.errors import WireError
 from pipeline.system.free_memory import free_memory, host_id
 
@@ -148,20 +143,22 @@ def test_the_wire_counts_each_links_datatype():
 
 
 def test_impossible_figures_from_a_peer_are_refused():
-    described = as_meta(LocalProfiler(ContextParams(model="m")).describe())
-    assert as_meta(parse_description(described)) == described
+    described = asdict(LocalProfiler(ContextParams(model="m")).describe())
+    assert asdict(read(described, Description)) == described
     timed = {"speeds": [1.0] * 4, "processor": [1.0] * 4, "disk": 1.0, "drive": ""}
-    parse_timings(timed)
-    for parse, meta in [
-        (parse_description, described | {"pools": {}}),
-        (parse_description, described | {"pools": {"a": "much"}}),
-        (parse_description, described | {"idle": -1}),
-        (parse_timings, timed | {"speeds": [1.0]}),
-        (parse_timings, timed | {"disk": float("nan")}),
-        (parse_link, {"bytes_per_s": 0.0, "delay_s": 1.0}),
-        (parse_sample, SAMPLE._asdict() | {"size": 1 << 40}),
-        (parse_sample, SAMPLE._asdict() | {"hidden": 1 << 20}),
-        (parse_sample, SAMPLE._asdict() | {"weight_type": "I64"}),
+    read(timed, Timings)
+    asked = {"sample": SAMPLE, "has_experts": False, "fresh": False}
+    read(asked, TimingRequest)
+    for kind, meta in [
+        (Description, described | {"pools": {}}),
+        (Description, described | {"pools": {"a": "much"}}),
+        (Description, described | {"idle": -1}),
+        (Timings, timed | {"speeds": [1.0]}),
+        (Timings, timed | {"disk": float("nan")}),
+        (LinkTimes, {"bytes_per_s": 0.0, "delay_s": 1.0}),
+        (TimingRequest, asked | {"sample": SAMPLE._replace(size=1 << 40)}),
+        (TimingRequest, asked | {"sample": SAMPLE._replace(hidden=1 << 20)}),
+        (TimingRequest, asked | {"sample": SAMPLE._replace(weight_type="I64")}),
     ]:
         with pytest.raises(WireError):
-            parse(meta)
+            read(meta, kind)

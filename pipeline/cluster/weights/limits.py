@@ -1,11 +1,5 @@
-"""The messages of a transfer. The side with the model pushes, and is never asked for a file."""
+"""The limits of a transfer of weights, and the error for one that is declined."""
 
-import re
-from enum import StrEnum
-
-import msgpack
-
-from pipeline.comm.wire import PROTOCOL_VERSION
 from pipeline.errors import RingError
 from pipeline.params import ContextParams
 
@@ -13,20 +7,6 @@ PIECE_BYTES = 16 << 20
 SMALL_PIECE_BYTES = 1 << 20
 PIECES_IN_FLIGHT = 2  # one travels while the other is written
 MAX_LISTING_BYTES = 64 << 20
-DIGEST = re.compile(r"[0-9a-f]{64}")
-
-
-class WeightsTag(StrEnum):
-    OFFER = "weights.offer"
-    OWN = "weights.own"
-    LACKING = "weights.lacking"
-    LISTING = "weights.listing"
-    WANTED = "weights.wanted"
-    PIECE = "weights.piece"
-    STORED = "weights.stored"
-    SENT = "weights.sent"
-    WORKING = "weights.working"
-    DECLINED = "weights.declined"
 
 
 class WeightsRefused(RingError):
@@ -43,9 +23,3 @@ class WeightsRefused(RingError):
 def piece_bytes(params: ContextParams) -> int:
     """A transfer holds about three pieces on each side, which a tight cap has no room for."""
     return SMALL_PIECE_BYTES if params.max_memory else PIECE_BYTES
-
-
-def header(**fields: object) -> bytes:
-    """For a message whose payload is plain bytes, not tensors."""
-    packed: bytes = msgpack.packb({"version": PROTOCOL_VERSION, **fields})
-    return packed
