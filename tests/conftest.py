@@ -11,9 +11,6 @@ from hypothesis import settings
 from tests.fork_server import Forked, ForkServer
 from tests.processes import Launcher
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
-settings.load_profile("seeded")
-
 LONGEST = ("tests/gpu/", "tests/kernels/test_foreign_isas.py", "tests/engine/test_real_model.py")
 
 
@@ -25,10 +22,14 @@ def pytest_collection_modifyitems(config, items):
     # The longest files go first, so that no worker is left with one of them at the end.
     items.sort(key=lambda one: not one.nodeid.startswith(LONGEST))
     if not config.getoption("--all"):
-        config.hook.pytest_deselected(
-            items=[one for one in items if one.get_closest_marker("slow")]
-        )
-        items[:] = [one for one in items if not one.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=[one for one in items if is_slow(one)])
+        items[:] = [one for one in items if not is_slow(one)]
+
+
+def is_slow(item):
+    if mark := item.get_closest_marker("slow_unless"):
+        return any(item.callspec.params[name] not in kept for name, kept in mark.kwargs.items())
+    return item.get_closest_marker("slow") is not None
 
 
 def pytest_collection_finish():
@@ -38,6 +39,9 @@ def pytest_collection_finish():
 
 def pytest_configure(config):
     """Before collection, so that nothing a test imports or starts can reach the user's cache."""
+    examples = 100 if config.getoption("--all") else 30
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=examples)
+    settings.load_profile("seeded")
     folder = tempfile.TemporaryDirectory(prefix="pipeline-tests-", ignore_cleanup_errors=True)
     patch = pytest.MonkeyPatch()
     patch.setenv("PIPELINE_CACHE_DIR", folder.name)

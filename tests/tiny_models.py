@@ -54,6 +54,9 @@ _SHAPE = {
 
 FAMILIES = {variant: module for module in families.modules() for variant in module.VARIANTS}
 VARIANTS = {variant: module.VARIANTS[variant] for variant, module in FAMILIES.items()}
+# Between them they have every kind of block: plain, sliding and latent attention, both recurrent
+# mixers, and experts. Some checks run on the other variants only with --all.
+ONE_OF_EACH_KIND = ("llama3", "gemma3", "gpt-oss", "deepseek-v3", "granite4", "qwen3.5-moe")
 
 
 def build(variant: str, seed: int = 0, **config_overrides: Any) -> Any:

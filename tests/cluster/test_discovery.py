@@ -80,6 +80,7 @@ def test_a_cable_that_other_workers_lack_is_passed_over():
 
 
 @pytest.mark.parametrize(("slow", "fast"), [(0, 1), (1, 0)])
+@pytest.mark.slow
 def test_the_fastest_address_is_used(net, side, key, slow, fast):
     head = net.host("10.77.0.1", "10.77.1.1")
     worker = net.host("10.77.0.2", "10.77.1.2", "10.77.2.2")  # the head has no way to the last
@@ -90,6 +91,7 @@ def test_the_fastest_address_is_used(net, side, key, slow, fast):
     assert f"10.77.{slow}.2" not in finder.out
 
 
+@pytest.mark.slow
 def test_workers_come_and_go_and_other_clusters_are_ignored(net, side, key, tmp_path):
     create_key_file(other := str(tmp_path / "other.key"))
     head, first, unplugged = net.host("10.77.0.1"), net.host("10.77.0.2"), net.host()

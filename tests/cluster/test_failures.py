@@ -30,6 +30,7 @@ def alive(process):
 
 @pytest.mark.parametrize("victim", [1, 2])
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow_unless(victim=[1])
 def test_a_lost_worker_is_named_and_the_other_serves_the_next_head(launch, tiny, victim, blow):
     # A death is noticed from the closed connection, so its timeout can be longer than the test.
     timeout = 2 if blow == signal.SIGSTOP else 1000
@@ -43,6 +44,7 @@ def test_a_lost_worker_is_named_and_the_other_serves_the_next_head(launch, tiny,
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow_unless(blow=[signal.SIGKILL])
 def test_workers_notice_a_lost_head(launch, tiny, blow):
     peers, (head, *workers) = running_ring(launch, tiny, "--peer-timeout", 1.5, *FAIL)
     head.send_signal(blow)
@@ -56,6 +58,7 @@ def test_workers_notice_a_lost_head(launch, tiny, blow):
 
 @pytest.mark.parametrize("quant", [[], ["--quant", "q8_0"]])
 @pytest.mark.parametrize("layer", [0, 1, 2])
+@pytest.mark.slow_unless(layer=[1])
 def test_a_nan_names_its_rank(launch, tmp_path, layer, quant):
     model = tiny_models.build("llama")
     with torch.no_grad():
@@ -67,6 +70,7 @@ def test_a_nan_names_its_rank(launch, tmp_path, layer, quant):
     assert not head.out.strip()
 
 
+@pytest.mark.slow
 def test_a_slow_load_is_waited_for(launch, tiny):
     slow = (
         "import time, pipeline.model.loader as m; load = m.Loader.matrix\n"
@@ -99,6 +103,7 @@ def test_a_lost_or_damaged_batch_fails_the_run(launch, tiny, tamper, message):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow_unless(number=[signal.SIGINT])
 def test_a_signal_stops_any_rank_even_in_the_middle_of_a_batch(launch, tiny, number):
     stuck = (
         "import sys, time, pipeline.model.shard as m\n"
@@ -117,6 +122,7 @@ def test_a_signal_stops_any_rank_even_in_the_middle_of_a_batch(launch, tiny, num
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow_unless(number=[signal.SIGKILL])
 def test_local_leaves_no_orphans(launch, tiny, number):
     head = launch("-m", tiny, "--local", 3, *GREEDY).await_output()
     workers = psutil.Process(head.pid).children()

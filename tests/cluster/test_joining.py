@@ -44,6 +44,7 @@ def member(ring, address):
     return next(one for one in status_of(ring).members if one.address == address)
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_serve_never_costs_the_ring_anything(
     launch, tiny, alone, tmp_path, teardowns, caplog
 ):
@@ -129,6 +130,7 @@ def test_a_worker_gets_and_loads_its_weights_while_requests_run(
         assert (len(teardowns), bare.err.count("loaded layers")) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_worker_that_returns_at_another_address_is_listed_once(
     launch, tiny, tmp_path, monkeypatch
 ):

@@ -154,6 +154,7 @@ def test_real_mpirun(host, tiny, alone):
     run_job([*host, "mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2"], tiny, alone)
 
 
+@pytest.mark.slow
 def test_a_step_on_two_machines_whose_first_knows_itself_as_loopback(launch, tiny, alone):
     step = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "3", "SLURM_STEP_NUM_NODES": "2"}
     with networks() as net:

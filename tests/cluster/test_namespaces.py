@@ -43,6 +43,7 @@ def test_three_hosts_equal_one_rank_and_say_nothing_in_clear(on, hosts, alone, l
         assert rank.ends(0).err.count("traffic is encrypted") == 1
 
 
+@pytest.mark.slow
 def test_a_cut_between_two_workers_is_named(on, hosts):
     on(1, 1), on(2, 2)
     head = on(0, 0, *GREEDY, "--peer-timeout", 2, "--on-failure", "fail").await_output()
@@ -50,12 +51,14 @@ def test_a_cut_between_two_workers_is_named(on, hosts):
     head.ends(1, f"rank 2 ({PEERS[2]}) is lost", "link 1 -> 2")
 
 
+@pytest.mark.slow
 def test_a_rank_on_the_wrong_host(on):
     on(2, 1).ends(2, "not this machine's address")
     on(1, 1).await_log("waiting for the head")
     on(2, 1).ends(1, "rank 1 is taken twice")
 
 
+@pytest.mark.slow
 def test_a_head_that_calls_from_another_address_is_told(on, hosts):
     ip("-n", hosts[0], "address", "add", "10.77.0.50/24", "dev", "eth0")
     ip("-n", hosts[0], "route", "add", "10.77.0.2", "dev", "eth0", "src", "10.77.0.50")
@@ -64,6 +67,7 @@ def test_a_head_that_calls_from_another_address_is_told(on, hosts):
     worker.await_log("refused a connection from 10.77.0.50")
 
 
+@pytest.mark.slow
 def test_the_ring_goes_on_without_one_of_two_workers_that_are_cut_apart(on, hosts, alone):
     on(1, 1), on(2, 2)
     head = on(0, 0, *GREEDY, "--peer-timeout", 2, "--layer-split", "1/3/3").await_output()

@@ -77,6 +77,7 @@ def test_open_requests_go_on_and_a_worker_that_returns_is_taken_in(start, tiny, 
     assert status_of(ring).state == "closed"
 
 
+@pytest.mark.slow
 def test_links_keep_their_types_and_each_ring_has_its_trace(start, tiny, tmp_path, monkeypatch):
     frozen, _ = start(1, "--once"), start(2)
     options = {"comm_datatype": "auto/bf16/f16", "peer_timeout": 2, "trace": tmp_path / "t.json"}

@@ -44,6 +44,7 @@ def test_a_head_answers_on_listen_but_never_answers_an_answer(tiny, options):
         assert (unknown.tag, unknown.meta) == ("NOT_IMPLEMENTED", {"tag": "\x7e"})
 
 
+@pytest.mark.slow
 def test_sixteen_local_ranks_equal_one_and_outlive_some(tmp_path):
     model = tiny_models.build("llama", num_hidden_layers=16)
     path, others = tiny_models.save_safetensors(model, tmp_path), psutil.Process().children()

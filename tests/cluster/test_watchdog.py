@@ -56,6 +56,7 @@ def test_workers_that_hang_or_break_are_done_without(launch, tiny, alone, caplog
         assert any(address in line and words in line for line in caplog.messages)
 
 
+@pytest.mark.slow
 def test_a_local_worker_that_hangs_is_replaced(tiny, alone, tmp_path, monkeypatch, caplog):
     once = f"import os, tests.patches\nif not os.path.exists({str(tmp_path / 'used')!r}):\n"
     once += (
@@ -72,6 +73,7 @@ def test_a_local_worker_that_hangs_is_replaced(tiny, alone, tmp_path, monkeypatc
         assert ring.recoveries == 1
 
 
+@pytest.mark.slow
 def test_a_head_that_spins_ends_the_run_and_tells_its_worker(launch, tiny):
     peers, words = free_peers(2), "its computing thread has made no progress"
     worker = launch.rank(tiny, 1, peers, "--once")
@@ -95,6 +97,7 @@ def test_a_ring_of_one_that_hangs_as_it_samples_fails_its_requests(tiny, hasty, 
     [([0.2] * 7, 1e30), ([1.5], 1e4)],
     ids=["many layers", "a huge layer"],
 )
+@pytest.mark.slow_unless(speed=[1e30])
 def test_a_slow_step_is_not_a_hang(tiny, alone, hasty, monkeypatch, pauses, speed):
     def forward(*args, real=GatedMlp.forward):
         time.sleep(next(left, 0))
@@ -107,6 +110,7 @@ def test_a_slow_step_is_not_a_hang(tiny, alone, hasty, monkeypatch, pauses, spee
         assert ring.generate(PROMPT, **SAMPLED).logprobs == expected.logprobs
 
 
+@pytest.mark.slow
 def test_a_slow_disk_and_a_long_load_are_not_hangs(tiny, alone, hasty, monkeypatch):
     def plan(*args, real=Planner.plan):
         streamed = Assignment((range(7),), weight_budget=400_000)

@@ -58,10 +58,21 @@ def smol():
     return Reference(SMOL)
 
 
-def test_greedy_text_matches_transformers_on_1_2_and_4_ranks(smol):
-    replies = [greedy_reply(SMOL, local=ranks) for ranks in (1, 2, 4)]
-    smol.check_is_greedy(replies[0], tolerance=0.02)
-    assert len({(*one.prompt_tokens, *one.tokens, *one.logprobs, one.text) for one in replies}) == 1
+@pytest.fixture(scope="module")
+def on_two_ranks():
+    return greedy_reply(SMOL, local=2)
+
+
+def test_greedy_text_matches_transformers(smol, on_two_ranks):
+    smol.check_is_greedy(on_two_ranks, tolerance=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_any_ring_gives_the_same_bits(on_two_ranks, ranks):
+    reply = greedy_reply(SMOL, local=ranks)
+    for field in "prompt_tokens", "tokens", "text", "logprobs":
+        assert getattr(reply, field) == getattr(on_two_ranks, field)
 
 
 @pytest.mark.slow

@@ -25,13 +25,16 @@ def harness(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def trials(harness):
-    """Side by side, since they mostly wait."""
+def trials(harness, request):
+    """The selected seeds run side by side, since they mostly wait."""
+    tests = (one for one in request.session.items if "trials" in one.fixturenames)
+    seeds = [one.callspec.params["seed"] for one in tests]
     with ThreadPoolExecutor(4) as pool:
-        yield {seed: pool.submit(harness.run, scenario(seed)) for seed in QUICK}
+        yield {seed: pool.submit(harness.run, scenario(seed)) for seed in seeds}
 
 
 @pytest.mark.parametrize("seed", QUICK)
+@pytest.mark.slow_unless(seed=[5, 20])
 def test_a_fault_changes_no_token(trials, seed):
     outcome, logs = trials[seed].result()
     assert outcome.problems == [], f"{scenario(seed)}; the logs are in {logs}"
@@ -52,6 +55,7 @@ def test_the_seeds_cover_every_kind_phase_count_and_feature():
     assert min(drawn[name] for name in {*features, *COMPLICATIONS} - {None}) >= 50
 
 
+@pytest.mark.slow
 def test_a_failed_run_a_wrong_value_and_a_hang_are_caught(harness):
     outcome, _ = harness.run(KILL_IN_DECODE, peer_timeout=30, on_failure="fail")
     assert "the head failed" in outcome.problems[0]
@@ -63,6 +67,7 @@ def test_a_failed_run_a_wrong_value_and_a_hang_are_caught(harness):
     assert "no end within" in outcome.problems[0]
 
 
+@pytest.mark.slow
 def test_a_fault_in_another_phase_than_meant_does_not_count(harness):
     early = replace(KILL_IN_DECODE.faults[0], phase="prefill", kind="restart")
     outcome, _ = harness.run(replace(KILL_IN_DECODE, faults=(early,)), peer_timeout=30, tries=1)

@@ -79,6 +79,7 @@ def test_streamed_experts_stay_the_old_ones_or_the_ring_stops(path, other, chang
                 ring.generate(TOKENS[:9], **GREEDY)
 
 
+@pytest.mark.slow
 def test_recovery_does_not_mix_old_layers_with_new(path, other):
     strangers = psutil.Process().children()
     with Ring(path, local=3, threads=1, peer_timeout=2) as ring:

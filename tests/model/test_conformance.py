@@ -1,5 +1,6 @@
 """Every family against transformers, and against itself however the work is cut."""
 
+import itertools
 from functools import cache
 
 import numpy as np
@@ -28,7 +29,20 @@ CHUNK = PAGE_TOKENS  # also the chunk of transformers' delta nets
 variants = pytest.mark.parametrize("variant", tiny_models.VARIANTS)
 dense_variants = pytest.mark.parametrize("variant", ["llama-bias", "mistral", "qwen3"])
 quants = pytest.mark.parametrize("quant", ["q8_0", "q4_0"])
-backends = pytest.mark.parametrize("backend", ["native", "torch"])
+
+
+def cases(name, values, slow):
+    """Every variant with each value. With a `slow` value, most variants run only with --all."""
+
+    def case(variant, value):
+        is_slow = value in slow and variant not in tiny_models.ONE_OF_EACH_KIND
+        return pytest.param(variant, value, marks=[pytest.mark.slow] if is_slow else [])
+
+    pairs = itertools.product(tiny_models.VARIANTS, values)
+    return pytest.mark.parametrize(("variant", name), [case(*pair) for pair in pairs])
+
+
+variants_and_backends = cases("backend", ["native", "torch"], slow=["torch"])
 
 
 def assert_close(got, wanted):
@@ -58,15 +72,13 @@ def check(variant, backend, got, rows):
         np.testing.assert_array_equal(got, whole(variant)[rows])
 
 
-@variants
-@pytest.mark.parametrize("form", FORMS)
+@cases("form", FORMS, slow=["sharded", "split"])
 def test_each_form_of_file_matches_transformers(variant, form):
     backend = "torch" if form in ("sharded", "split") else "native"
     assert_close(Model(saved(variant, form), backend=backend).logits(), expected(variant, form))
 
 
-@variants
-@backends
+@variants_and_backends
 def test_cut_at_every_layer_with_prompts_around_a_chunk(variant, backend):
     model = Model(saved(variant), every_cut(variant), backend=backend)
     for sequence, length in enumerate([1, CHUNK - 1, CHUNK, CHUNK + 1]):
@@ -75,8 +87,7 @@ def test_cut_at_every_layer_with_prompts_around_a_chunk(variant, backend):
         check(variant, backend, np.concatenate(got), slice(length + 4))
 
 
-@variants
-@backends
+@variants_and_backends
 def test_batched_equals_alone(variant, backend):
     model = Model(saved(variant), [1], backend=backend, threads=2 if backend == "native" else 1)
     first = model.run((7, 0, TOKENS[:30:-1]), (0, 0, TOKENS[:70]), (3, 0, TOKENS[:1]))
@@ -85,8 +96,7 @@ def test_batched_equals_alone(variant, backend):
     check(variant, backend, np.delete(second, range(79, 84), axis=0), [*range(1, 80), 70])
 
 
-@variants
-@backends
+@variants_and_backends
 def test_rewound_equals_never_advanced(variant, backend):
     model, start = Model(saved(variant), [2], backend=backend), 0
     for stop, wrong in (1, 3), (CHUNK - 4, 80), (CHUNK, 1), (CHUNK + 1, 2), (len(TOKENS), 0):
@@ -97,6 +107,7 @@ def test_rewound_equals_never_advanced(variant, backend):
 
 @variants
 @quants
+@pytest.mark.slow_unless(variant=tiny_models.ONE_OF_EACH_KIND)
 def test_quantised_weights_match_transformers_on_the_dequantised_ones(variant, quant):
     got = Model(saved(variant, "gguf"), quant=quant, backend="torch").logits()
     assert_close(got, expected_with_quant(variant, quant))

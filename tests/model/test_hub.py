@@ -101,6 +101,7 @@ def test_describing_downloads_no_weights_and_a_second_start_asks_nothing(hub, mo
 
 
 @pytest.mark.parametrize("listed", [True, False])
+@pytest.mark.slow_unless(listed=[True])
 def test_a_model_that_another_program_downloaded_starts_with_no_request(hub, tmp_path, listed):
     huggingface_hub.snapshot_download("org/sharded")
     if not listed:  # older versions of the library kept no listing

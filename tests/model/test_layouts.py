@@ -153,6 +153,7 @@ def test_other_arrangements_of_a_quantised_gguf(change, tmp_path):
 
 
 @pytest.mark.parametrize("variant", tiny_models.VARIANTS)
+@pytest.mark.slow_unless(variant=tiny_models.ONE_OF_EACH_KIND)
 def test_a_rank_of_any_family_needs_only_its_own_parts_of_a_gguf(variant, tmp_path):
     first = saved(variant, "split")
     whole = open_checkpoint(str(first))

@@ -57,6 +57,7 @@ def stat(model, name):
 
 
 @pytest.mark.parametrize("variant", tiny_models.VARIANTS)
+@pytest.mark.slow_unless(variant=tiny_models.ONE_OF_EACH_KIND)
 def test_every_family_streams_to_the_same_bits(variant):
     path = saved(variant)
     model = streamed(path)

@@ -41,6 +41,7 @@ def connect(server, stack, data=b""):
     return client
 
 
+@pytest.mark.slow
 def test_idle_connections_leave_room_for_the_ring_and_for_requests(tiny, tmp_path):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     setup = (

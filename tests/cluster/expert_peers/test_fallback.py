@@ -31,6 +31,7 @@ def before_job(monkeypatch, number, act):
 
 
 @pytest.mark.parametrize("residency", ["both", "peer"])
+@pytest.mark.slow_unless(residency=["peer"])
 def test_away_at_the_start_then_killed_then_back(
     moe, launch, tmp_path, caplog, monkeypatch, residency
 ):
