@@ -48,7 +48,9 @@ def _plan(flags: argparse.Namespace) -> None:
     if not options.get("model"):
         raise InputError("--model is required")
     if flags.machines is not None:
-        live = [name for name in _OF_LIVE_MACHINES if name in options] + ["fresh"] * flags.fresh
+        live = [name for name in _OF_LIVE_MACHINES if name in options]
+        if flags.fresh:
+            live.append("fresh")
         if live:
             raise InputError(f"--machines conflicts with {flag(live[0])}: the file describes them")
 

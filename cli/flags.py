@@ -73,6 +73,8 @@ def new_command(
 
 
 class _Version(argparse.Action):
+    """--version, which looks the version up only when it is asked for."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
         from importlib.metadata import version
 

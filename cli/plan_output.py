@@ -86,7 +86,7 @@ def as_json(advice: Advice) -> dict[str, Any]:
 def _windows(part: Part) -> str:
     windows = part.assignment.windows
     shown = [f"{w.start}-{w.stop - 1}" if len(w) > 1 else str(w.start) for w in windows]
-    more = ["..."] * (len(shown) > _WINDOWS_SHOWN)
+    more = ["..."] if len(shown) > _WINDOWS_SHOWN else []
     return f"{len(part.assignment.layers)}: {', '.join(shown[:_WINDOWS_SHOWN] + more)}"
 
 

@@ -16,7 +16,7 @@ _RENAMED = {"-cnv": "--chat", "--conversation": "--chat", "--predict": "-n"}
 
 
 def refuse_prima_flags(words: Sequence[str]) -> None:
-    """For words that our own parser refused."""
+    """If a refused command line is prima.cpp's, raise an error that gives ours for it."""
     used = [w for word in words if (w := word.partition("=")[0].replace("_", "-")) in _RING]
     if used:
         command, notes = _translated(words)

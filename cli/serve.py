@@ -15,7 +15,7 @@ from .program import Stopped
 
 
 def run_server(flags: argparse.Namespace, options: dict[str, Any]) -> None:
-    """`options` are those that the user gave the ring. A signal is how a server is meant to end."""
+    """Serve until a signal comes. `options` are those that the user gave the ring."""
     settings = ServeParams.with_environment(**given(flags, ServeParams))
     presets = PresetParams.of(**given(flags, PresetParams))
     with contextlib.suppress(Stopped), open_port(settings) as port:

@@ -30,7 +30,7 @@ def open_checkpoint(model: str) -> "Checkpoint":
 
 
 class Checkpoint:
-    """Tensors have the names and shapes that the config gives them, and one layout.
+    """An opened model, whose tensors have the config's names and shapes in any format.
 
     Each is made from one or more stored tensors, its pieces, which may lie in several shards.
     A shard is read only as it was when it was first seen. Any other bytes raise FileChanged.

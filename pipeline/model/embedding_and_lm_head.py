@@ -11,6 +11,8 @@ from .workload import product_operations, weights_used
 
 
 class EmbeddingAndLmHead:
+    """The token embedding, and the final norm and matrix that give the logits."""
+
     def __init__(self, load: Loader) -> None:
         shape = load.config.vocabulary, load.config.hidden
         self._ops, self._config = load.ops, load.config

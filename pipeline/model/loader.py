@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Loader:
-    """`checkpoint` into `ops`. `check` runs before each matrix, and may raise to end the load."""
+    """Loads a checkpoint's tensors into `ops`. `check` runs before each matrix, and may raise."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Loader:
 
     @contextmanager
     def diverted(self, to: Callable[[StoredMatrix], Matrix | None]) -> Iterator[None]:
-        """Inside, `matrix` loads nothing where `to` has something to return in its place."""
+        """A context in which `matrix` returns what `to` gives, if anything, and loads nothing."""
         before, self._divert = self._divert, to
         try:
             yield

@@ -15,7 +15,10 @@ Doubles = NDArray[np.float64]
 
 
 class Rope:
-    """`divisors` slow each frequency. Longrope has two rows of them: the short and the long."""
+    """Computes the rotary embedding's angles for given positions.
+
+    `divisors` slow each frequency. Longrope has two rows of them: the short and the long.
+    """
 
     def __init__(self, config: RopeConfig, head_dim: int, divisors: Floats | None = None) -> None:
         self._config, dims = config, config.dims or head_dim

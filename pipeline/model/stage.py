@@ -18,7 +18,10 @@ from .workload import layer_operations, weights_used
 
 
 class Stage:
-    """Stages keep their states apart, so each may be at another batch."""
+    """Consecutive layers on one backend, with their state for each sequence.
+
+    Stages keep their states apart, so each may be at another batch.
+    """
 
     def __init__(
         self, load: Loader, layers: range, cache_type: str, stores: StoreMaker | None = None

@@ -18,7 +18,10 @@ from .presets import Preset, read_presets
 
 
 class Catalogue:
-    """`options` and `sampling` are those of the command line. Bad ones raise InputError."""
+    """The presets by alias, and the one that is loaded first.
+
+    `options` and `sampling` are those of the command line. Bad ones raise InputError.
+    """
 
     def __init__(
         self, options: Mapping[str, Any], params: PresetParams, sampling: Mapping[str, Any]

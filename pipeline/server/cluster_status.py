@@ -10,7 +10,7 @@ from .models import Models
 
 
 def cluster_status(models: Models) -> dict[str, Any]:
-    """For the event loop. It never waits."""
+    """The body of /v1/cluster. Call it on the event loop; it never waits."""
     ring, status = models.ring, models.status()
     if monitor := monitor_of(ring):
         info, (running, waiting) = monitor.info(), monitor.requests()
@@ -26,7 +26,7 @@ def cluster_status(models: Models) -> dict[str, Any]:
         "recoveries": status.recoveries,
         "layers": config_of(ring).layers,
         "context": ring.context,
-        "requests": {"running": running, "waiting": waiting + models.turns.waiting},
+        "requests": {"running": running, "waiting": waiting + models.swap_queue.waiting},
         "ranks": list(map(asdict, ranks)),
         "links": list(map(asdict, links)),
     }

@@ -43,6 +43,8 @@ def limits_for(max_queue: int) -> tuple[int, int]:
 
 @dataclass(eq=False)
 class _Connection:
+    """One client's connection, and since when it has kept the server waiting."""
+
     socket: socket.socket
     idle_since: float
     deadline: float  # for its next request
@@ -68,13 +70,13 @@ class _Connection:
 
 
 def drop_connection(scope: Scope) -> None:
-    """The one on which this request came."""
+    """Drop the connection on which this request came."""
     if connection := scope.get("state", {}).get(_KEY):
         connection.drop()
 
 
 class Tracked:
-    """Around the whole app. It notes when a connection waits for its client."""
+    """Middleware round the whole app that notes when a connection waits for its client."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -106,7 +108,10 @@ class Tracked:
 
 
 class Acceptor:
-    """`protocol` makes one connection's HTTP protocol, given the state for its scopes."""
+    """Accepts connections up to a limit, and drops those that stay silent.
+
+    `protocol` makes one connection's HTTP protocol, given the state for its scopes.
+    """
 
     def __init__(
         self,
@@ -119,7 +124,7 @@ class Acceptor:
         self._next_warning = 0.0
 
     async def run(self) -> None:
-        """Until it is cancelled, which closes the port."""
+        """Accept connections until cancelled, and then close the port."""
         self._port.setblocking(False)
         sweeping = asyncio.create_task(self._sweep())
         try:
@@ -130,7 +135,7 @@ class Acceptor:
             self._port.close()
 
     async def _accept(self) -> None:
-        """One at a time. asyncio's own server takes a burst whole, before any can be dropped."""
+        """Accept just one. asyncio's server takes a whole burst before any can be dropped."""
         loop = asyncio.get_running_loop()
         try:
             client, _ = await loop.sock_accept(self._port)

@@ -21,7 +21,7 @@ def json_response(
 
 
 def long_json_response(value: object) -> Response:
-    """If it is long, it is encoded as the client reads it, and is never whole in memory."""
+    """A response that, if long, is encoded as the client reads it and is never whole in memory."""
     parts = _parts(value)
     first = _next_piece(parts)
     if len(first) < _PIECE_BYTES:
@@ -42,13 +42,13 @@ def _parts(value: object) -> Iterator[str]:
     if isinstance(value, dict):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
-            yield f"{',' * bool(index)}{_encode(key)}:"
+            yield f"{',' if index else ''}{_encode(key)}:"
             yield from _parts(item)
         yield "}"
     elif isinstance(value, list | Iterator):
         yield "["
         for index, item in enumerate(value):
-            yield "," * bool(index)
+            yield "," if index else ""
             yield from _parts(item) if isinstance(value, list) else [_encode(item)]
         yield "]"
     else:

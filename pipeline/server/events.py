@@ -16,18 +16,21 @@ _HEADERS = [
 
 
 class EventStream:
-    """The status goes out with the first write, so that an error before it can have its own."""
+    """Writes server-sent events to one client.
+
+    The status goes out with the first write, so that an error before it can have its own.
+    """
 
     def __init__(self, send: Send, request_id: str) -> None:
         self.begun = False
         self._send = send
         self._headers = [*_HEADERS, (b"x-request-id", request_id.encode())]
         self._written = time.monotonic()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def write(self, data: bytes, last: bool = False) -> None:
-        """It waits while the client does not read."""
-        async with self._turn:
+        """Send data, waiting for as long as the client does not read."""
+        async with self._lock:
             if not self.begun:
                 self.begun = True
                 start = {"type": "http.response.start", "status": 200, "headers": self._headers}
@@ -36,7 +39,7 @@ class EventStream:
         self._written = time.monotonic()
 
     async def keep_alive(self, every_s: float) -> None:
-        """Until it is cancelled. Clients skip a comment."""
+        """Break each silence with a comment, which clients skip, until cancelled."""
         while True:
             if (left := self._written + every_s - time.monotonic()) > 0:
                 await asyncio.sleep(left)

@@ -27,7 +27,10 @@ _OF_A_LINK = {
 
 
 class Gauges(Collector):
-    """Ranks go by number, since addresses may change without end. What is unknown is left out."""
+    """Collects the ring's present state for Prometheus.
+
+    Ranks go by number, since addresses may change without end. What is unknown is left out.
+    """
 
     def __init__(self, models: Models) -> None:
         self._models = models

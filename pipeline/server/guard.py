@@ -22,7 +22,10 @@ _SAFETY = [(b"x-content-type-options", b"nosniff"), (b"x-frame-options", b"DENY"
 
 
 class Guard:
-    """Before every route. `answered(path, status, seconds)` hears of each call of the API."""
+    """Middleware that checks each request's host, origin, API key and content type.
+
+    `answered(path, status, seconds)` is called after each call of the API.
+    """
 
     def __init__(
         self, app: ASGIApp, settings: ServeParams, answered: Callable[[str, int, float], None]
@@ -116,7 +119,7 @@ def _check_type(headers: Headers) -> None:
 
 
 def _digest(key: str) -> bytes:
-    """Of one length, so that the time of a comparison does not give the key's away."""
+    """Digests have one length, so the time of a comparison does not give the key's length away."""
     return hashlib.sha256(key.encode()).digest()
 
 

@@ -14,6 +14,8 @@ _LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class ChatLogprobs:
+    """Writes steps as the `logprobs` of a chat's choice."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
@@ -32,7 +34,10 @@ class ChatLogprobs:
 
 
 class TextLogprobs:
-    """Each call goes on where the last one ended. Offsets count characters, from `offset`."""
+    """Writes steps as the `logprobs` of a plain completion's choice.
+
+    Each call goes on where the last one ended. Offsets count characters, from `offset`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, offset: int) -> None:
         self._tokenizer, self._offset = tokenizer, offset

@@ -1,4 +1,4 @@
-"""The memory that open requests hold in the server, and which of them gives way when it is short.
+"""The memory that open requests hold in the server, and which of them is ended when it is short.
 
 Each request has a claim, which it raises before it allocates. Large requests may fill half of the
 memory and small ones three quarters, so the first cannot shut out the second, and the replies
@@ -24,7 +24,10 @@ _SMALL_BYTES = 1 << 18
 
 
 class RequestMemory:
-    """It belongs to the event loop. `limit` gives bytes, which a swap of models may change."""
+    """The memory that all open requests have claimed, and the threads that work for them.
+
+    It belongs to the event loop. `limit` gives bytes, which a swap of models may change.
+    """
 
     def __init__(self, limit: Callable[[], int]) -> None:
         self.limit = limit

@@ -21,7 +21,7 @@ _TOKENS = {
 
 
 class Metrics:
-    """Any thread may report to it."""
+    """The server's counters and histograms. Any thread may report to them."""
 
     def __init__(self, models: Models) -> None:
         self._registry = registry = CollectorRegistry()
@@ -69,5 +69,5 @@ class Metrics:
             self._token_s.labels(alias).observe(done.decode_s / (len(done.tokens) - 1))
 
     def text(self) -> bytes:
-        """For the event loop. It never waits."""
+        """The body of /metrics. Call it on the event loop; it never waits."""
         return generate_latest(self._registry)

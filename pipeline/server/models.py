@@ -43,8 +43,9 @@ class Lease:
 
 
 class Models:
-    """Making one checks the options and the first model. All else belongs to the event loop.
+    """The server's ring, which loads the model that waiting requests ask for.
 
+    Making one checks the options and the first model. Everything else belongs to the event loop.
     `options` and `sampling` are those that the command line gave.
     """
 
@@ -68,8 +69,8 @@ class Models:
                 raise
             raise type(error)(f"{first.where}: [{first.alias}]: {error}") from None
         self.swaps: Counter[str] = Counter()  # by their outcome
-        self.turns = SwapQueue()
-        self._trouble: tuple[str, str] | None = ("loading", f"loading {first.alias}")
+        self.swap_queue = SwapQueue()
+        self._outage: tuple[str, str] | None = ("loading", f"loading {first.alias}")
         self._earlier_recoveries = 0
         self._checks: dict[ContextParams, asyncio.Future[None]] = {}
         self._failures: dict[ContextParams, tuple[float, str]] = {}  # until when, and why
@@ -86,9 +87,9 @@ class Models:
         return self.preset.alias
 
     def status(self) -> RingStatus:
-        """It never waits. Recoveries count on across swaps."""
+        """The ring's status, with no wait. The count of recoveries goes on across swaps."""
         status = status_of(self.ring)
-        state, reason = self._trouble or (status.state, status.reason)
+        state, reason = self._outage or (status.state, status.reason)
         recoveries = self._earlier_recoveries + status.recoveries
         return replace(status, state=state, reason=reason, recoveries=recoveries)
 
@@ -121,14 +122,14 @@ class Models:
             await self._check(preset)
         if self._ended.is_set():
             raise self._unavailable()
-        await self.turns.enter(preset and preset.params)
+        await self.swap_queue.enter(preset and preset.params)
         loop, is_held = asyncio.get_running_loop(), True
 
         def leave() -> None:
             nonlocal is_held
             if is_held:
                 is_held = False
-                self.turns.leave()
+                self.swap_queue.leave()
 
         def release() -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -141,7 +142,7 @@ class Models:
             leave()
 
     async def _check(self, preset: Preset) -> None:
-        """All that can be done while the present model still serves, downloads included."""
+        """Check and download a model, while the present one still serves."""
         params = preset.params
         self._refuse_if_just_failed(preset)
         if params not in self._checks:
@@ -161,7 +162,7 @@ class Models:
 
     @property
     def _serving(self) -> str:
-        return "" if self._trouble else self.alias
+        return "" if self._outage else self.alias
 
     def _checked(self, preset: Preset, check: asyncio.Future[Any]) -> None:
         del self._checks[preset.params]
@@ -185,12 +186,12 @@ class Models:
             self._end(error if isinstance(error, PipelineError) else RingError(repr(error)))
 
     async def _next_wanted(self) -> Preset:
-        """If no model is left, the last that served is tried again now and then."""
-        self.turns.hold(None if self._trouble else self.preset.params)
+        """The model to swap to. While none is loaded, the last one is retried now and then."""
+        self.swap_queue.hold(None if self._outage else self.preset.params)
         wanted = None
         with suppress(TimeoutError):
-            async with asyncio.timeout(RETRY_AFTER_S if self._trouble else None):
-                wanted = await self.turns.next_swap()
+            async with asyncio.timeout(RETRY_AFTER_S if self._outage else None):
+                wanted = await self.swap_queue.next_swap()
         presets = self.preset, *self.catalogue.presets.values()
         return next((one for one in presets if one.params == wanted), self.preset)
 
@@ -218,13 +219,13 @@ class Models:
             log.warning("%s", lost := _cannot_load(old, error))
             refusal = ApiError(503, f"{refusal}; {lost}", "model_load_failed", "model")
         self._failures[failed.params] = time.monotonic() + RETRY_AFTER_S, str(refusal)
-        if self._trouble:
-            self._trouble = ("broken", str(refusal))
-        self.turns.refuse(None if self._trouble else (failed.params,), refusal)
+        if self._outage:
+            self._outage = ("broken", str(refusal))
+        self.swap_queue.refuse(None if self._outage else (failed.params,), refusal)
 
     async def _load(self, preset: Preset) -> None:
-        """The present ring is kept for as long as can be, and stays if it is the one wanted."""
-        self.preset, self._trouble = preset, ("loading", f"loading {preset.alias}")
+        """Load a preset. The present ring closes as late as possible, or stays if it is wanted."""
+        self.preset, self._outage = preset, ("loading", f"loading {preset.alias}")
         preset_info = self.catalogue.preset_info(preset)
         if preset is not self._ring_of or status_of(self.ring).state in ("closed", "broken"):
             ring = await in_thread(partial(successor, preset.params, preset_info, self.ring))
@@ -235,7 +236,7 @@ class Models:
 
     async def _start_ring(self) -> None:
         engine = await in_thread(partial(engine_of, self.ring))
-        self._trouble = None
+        self._outage = None
         asyncio.wrap_future(engine.ended).add_done_callback(self._ring_ended)
 
     def _ring_ended(self, ended: asyncio.Future[PipelineError | None]) -> None:
@@ -245,9 +246,9 @@ class Models:
     def _end(self, error: PipelineError | None) -> None:
         if not self._ended.is_set():
             self._error = error
-            self._trouble = ("broken", str(error)) if error else ("closed", "the server is closing")
+            self._outage = ("broken", str(error)) if error else ("closed", "the server is closing")
             self._ended.set()
-            self.turns.refuse(None, self._unavailable())
+            self.swap_queue.refuse(None, self._unavailable())
 
     def _unavailable(self) -> ApiError:
         return ApiError(503, self.status().reason, "unavailable")
@@ -256,6 +257,6 @@ class Models:
 def _cannot_load(preset: Preset, error: BaseException, serving: str = "") -> ApiError:
     reason = str(error) if isinstance(error, PipelineError | OSError) else repr(error)
     message = f"cannot load {preset.alias}: {reason.removesuffix('.')}"
-    return ApiError(
-        503, message + f"; {serving} still serves" * bool(serving), "model_load_failed", "model"
-    )
+    if serving:
+        message += f"; {serving} still serves"
+    return ApiError(503, message, "model_load_failed", "model")

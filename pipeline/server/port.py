@@ -25,7 +25,7 @@ def open_port(settings: ServeParams) -> socket.socket:
         raise InputError(f"--serve: {address.host} does not resolve: {error.strerror}") from None
     family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     if not ipaddress.ip_address(place[0]).is_loopback:
-        _require_a_choice(settings, address)
+        _require_key_or_waiver(settings, address)
     try:
         return _listen(family, place)
     except OSError as error:
@@ -37,7 +37,7 @@ def open_port(settings: ServeParams) -> socket.socket:
         raise InputError(f"--serve: cannot listen on {address}: {error.strerror}{hint}") from None
 
 
-def _require_a_choice(settings: ServeParams, address: Address) -> None:
+def _require_key_or_waiver(settings: ServeParams, address: Address) -> None:
     if settings.no_api_key:
         log.warning("anyone who can reach %s may use the model", address)
     elif not settings.api_key:

@@ -8,6 +8,8 @@ from .errors import ApiError
 
 
 class Open(Protocol):
+    """A request that is under way, and can be ended by its id."""
+
     id: str
 
     def cancel(self) -> None: ...
@@ -16,7 +18,7 @@ class Open(Protocol):
 
 
 class Queue:
-    """It belongs to the event loop. Each of a request's choices takes one place."""
+    """The open requests, by id. Each choice takes one place. It belongs to the event loop."""
 
     def __init__(self, limit: int) -> None:
         self.open = 0

@@ -27,13 +27,15 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server, without its signal handlers."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # `serve` has them, since it must end the open replies before uvicorn waits for them
 
 
 async def serve(port: socket.socket, models: Models, settings: ServeParams) -> None:
-    """For the main thread. It returns after a signal, and raises the models' failure."""
+    """Serve on the main thread until a signal comes, or raise the models' failure."""
     connections, replies = limits_for(settings.max_queue)
     app = make_app(models, replace(settings, max_queue=replies))
     # Its warnings are of clients' malformed requests, which must not fill the log.

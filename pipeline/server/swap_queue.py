@@ -12,8 +12,9 @@ class _Waiter:
 
 
 class SwapQueue:
-    """Belongs to the event loop. Requests enter and leave, and one task makes the swaps.
+    """Admits requests for the loaded model, and makes those for another wait for a swap.
 
+    It belongs to the event loop. Requests enter and leave, and one task makes the swaps.
     Nobody starves: a request passes nobody who waits, except that a swap admits all who were
     waiting for its model. So each waits for at most one turn of every other model.
     """
@@ -29,7 +30,7 @@ class SwapQueue:
         return len(self._waiting)
 
     async def enter(self, wants: Hashable | None) -> None:
-        """None takes any model. Unless this raises, `leave` must follow."""
+        """Wait for a model, or with None for any. Unless this raises, `leave` must follow."""
         self._waiting.append(waiter := _Waiter(wants))
         self._advance()
         try:

@@ -22,6 +22,8 @@ FeedForward: TypeAlias = GatedMlp | Experts
 
 
 class Block(NamedTuple):
+    """One layer: a mixer and a feed-forward part."""
+
     mixer: Mixer
     feed_forward: FeedForward
 

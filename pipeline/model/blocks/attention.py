@@ -7,6 +7,8 @@ from pipeline.model.rope import load_rope
 
 
 class Attention:
+    """A layer's causal attention, with its norms and projections."""
+
     def __init__(self, load: Loader, layer: int, config: AttentionConfig, cache_type: str) -> None:
         at = f"blk.{layer}.attn_"
         hidden, dim = load.config.hidden, config.head_dim

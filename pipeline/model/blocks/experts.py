@@ -11,6 +11,8 @@ from .feed_forward import load_mlp
 
 
 class SharedExpert:
+    """The MLP that every token uses beside its routed experts, perhaps behind a gate."""
+
     def __init__(self, load: Loader, layer: int, config: ExpertsConfig) -> None:
         activation = Activation(config.activation, config.clamp)
         self._ops, self._scale = load.ops, config.residual_scale
@@ -33,6 +35,8 @@ class SharedExpert:
 
 
 class Router:
+    """Chooses each token's experts, and their weights."""
+
     def __init__(self, load: Loader, layer: int, config: ExpertsConfig) -> None:
         hidden, at = load.config.hidden, f"blk.{layer}."
         self._ops = load.ops
@@ -61,6 +65,8 @@ class Router:
 
 
 class Experts:
+    """A mixture of experts: a router, a store of routed experts, and perhaps a shared expert."""
+
     def __init__(
         self, load: Loader, layer: int, config: ExpertsConfig, store: ExpertStore | None = None
     ) -> None:

@@ -19,6 +19,8 @@ def load_mlp(load: Loader, layer: int, width: int, activation: Activation, suffi
 
 
 class GatedMlp:
+    """A layer's dense feed-forward part: gate, up and down."""
+
     stays_on_device = True
 
     def __init__(self, load: Loader, layer: int, config: MlpConfig) -> None:

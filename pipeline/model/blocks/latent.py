@@ -11,6 +11,8 @@ from pipeline.model.rope import load_rope
 
 
 class LatentAttention:
+    """A layer's attention whose keys and values come from one cached vector a token."""
+
     def __init__(self, load: Loader, layer: int, config: LatentConfig, cache_type: str) -> None:
         at, hidden = f"blk.{layer}.attn_", load.config.hidden
         heads, rank = config.heads, config.kv_rank

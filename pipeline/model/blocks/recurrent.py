@@ -9,6 +9,8 @@ _GATES = "ssm_beta", "ssm_alpha"  # small, and an error in them lasts: they keep
 
 
 class Recurrent:
+    """A layer's recurrent mixer, which keeps a state of fixed size for each sequence."""
+
     rope = None
 
     def __init__(self, load: Loader, layer: int, config: RecurrentConfig) -> None:

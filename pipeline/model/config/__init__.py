@@ -23,6 +23,8 @@ class PartConfig(Protocol):
 
 @dataclass(frozen=True)
 class BlockConfig:
+    """The shape of one layer: its mixer and its feed-forward part."""
+
     mixer: PartConfig
     feed_forward: PartConfig
 
@@ -32,6 +34,8 @@ class BlockConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The shape of a whole model."""
+
     architecture: str  # as the file states it
     hidden: int
     vocabulary: int

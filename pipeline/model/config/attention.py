@@ -62,6 +62,8 @@ class RopeConfig:
 
 @dataclass(frozen=True)
 class AttentionConfig:
+    """The shape of multi-head or grouped-query attention."""
+
     heads: int
     kv_heads: int
     head_dim: int

@@ -23,6 +23,8 @@ def _require(what: str, name: str, *known: str) -> None:
 
 @dataclass(frozen=True)
 class MlpConfig:
+    """The shape of a dense gated MLP."""
+
     width: int
     _: KW_ONLY
     activation: str = "silu"
@@ -33,7 +35,7 @@ class MlpConfig:
         _require("activation", self.activation, "silu", "gelu_tanh")
 
     def tensors(self, hidden: int) -> dict[str, Shape]:
-        norms = ["ffn_norm.weight", *["post_ffw_norm.weight"] * self.post_norm]
+        norms = ["ffn_norm.weight", *(["post_ffw_norm.weight"] if self.post_norm else [])]
         return dict.fromkeys(norms, (hidden,)) | _mlp(self.width, hidden)
 
 

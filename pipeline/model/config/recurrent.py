@@ -8,7 +8,7 @@ MAX_SCAN_SIZE = 4096  # heads, and their dimensions
 
 @dataclass(frozen=True)
 class RecurrentConfig:
-    """What the mixers share. `ScanSpec` says what the fields mean."""
+    """The sizes that all recurrent mixers have. `ScanSpec` says what the fields mean."""
 
     heads: int
     key_heads: int
@@ -41,6 +41,8 @@ class RecurrentConfig:
 
 @dataclass(frozen=True)
 class DeltaNetConfig(RecurrentConfig):
+    """The shape of a gated delta net."""
+
     # The heads' order is the file's, because a quantised ssm_out cannot have its columns moved.
     tiled: bool = False
 

@@ -52,7 +52,7 @@ class LocalStores:
     def __call__(
         self, load: Loader, layer: int, config: ExpertsConfig, held: range | None = None
     ) -> ExpertStore:
-        """`held` are the only ids that will run here, if not all."""
+        """Make a layer's store. `held` are the only ids that will run here, if not all."""
         if layer in self._resident or not (self._most_slots or self._most_bytes):
             return ResidentExperts(load, layer, config, held)
         self.release()
@@ -63,7 +63,7 @@ class LocalStores:
         return store
 
     def prepare(self) -> None:
-        """After the last layer is made: takes the slots' memory now, and not in a request."""
+        """Take the slots' memory now, and not in a request. Call it after the last layer."""
         if self._stores and not self._pools:
             self._make_pools(now=True)
 

@@ -9,7 +9,7 @@ from .store import ExpertStore
 
 
 class OffloadedExperts:
-    """An ExpertStore for `gpu`. It hands the work to `store`, which is one for `cpu`."""
+    """An ExpertStore for a GPU's ops that hands the work to a store on the CPU."""
 
     def __init__(self, gpu: Ops, cpu: Ops, store: ExpertStore) -> None:
         self._gpu, self._cpu, self._store = gpu, cpu, store

@@ -6,7 +6,10 @@ _LEAST_GAIN, _LEAST_WINS = 1.03, 6  # in so many of the trial's pairs, since one
 
 
 class Prefetch:
-    """`mode` is on, off or auto. Auto tries both in turn, and keeps guessing if that was faster."""
+    """Decides whether to read the next layer's likely experts ahead.
+
+    `mode` is on, off or auto. Auto tries both in turn, and keeps guessing if that was faster.
+    """
 
     def __init__(self, mode: str) -> None:
         self.allowed = mode != "off"

@@ -45,7 +45,7 @@ class StoredExperts:
         load.ops.prepare_experts(self.stacks[0])
 
     def matrices(self, expert: int) -> list[StoredMatrix]:
-        """Its gate, up and down."""
+        """One expert's gate, up and down."""
         heights = (stack.rows // self.count for stack in self.stacks)
         return [rows_of(s, expert * n, n) for s, n in zip(self.stacks, heights, strict=True)]
 
@@ -55,7 +55,7 @@ class StoredExperts:
 
 
 class ResidentExperts:
-    """`held` are the ids to load, if not all."""
+    """An ExpertStore with its experts in memory. `held` are the ids to load, if not all."""
 
     def __init__(
         self, load: Loader, layer: int, config: ExpertsConfig, held: range | None = None
@@ -85,4 +85,4 @@ class ResidentExperts:
         return self._ops.run_experts(h, self._experts, routes, add_to, only)
 
     def foresee(self, choose: Callable[[Array], Routes]) -> None:
-        """It has nothing to read ahead."""
+        """Resident experts have nothing to read ahead."""

@@ -22,6 +22,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A tensor's entry in the header of its file."""
+
     type: str  # GGUF's name for it, or safetensors' where GGUF has none
     shape: tuple[int, ...]  # outermost first, as in numpy
     offset: int  # from the start of the file
@@ -29,6 +31,8 @@ class TensorInfo:
 
 
 class Extent(NamedTuple):
+    """A run of bytes in a file."""
+
     path: Path
     offset: int
     size: int
@@ -37,7 +41,7 @@ class Extent(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Placed:
-    """Reads rows [start, stop), and can say where they lie if that is one run of a file."""
+    """A reader of rows [start, stop) that can also say where in a file they lie, if in one run."""
 
     read: Callable[[int, int], Bytes]
     locate: Callable[[int, int], Extent | None]
@@ -52,7 +56,7 @@ def extent_of(read: Callable[[int, int], Bytes], start: int, stop: int) -> Exten
 
 
 class Reading(Protocol):
-    """Takes over a thread's reads, so that any view of a tensor can be streamed."""
+    """A hook that takes over a thread's reads, so that any view of a tensor can be streamed."""
 
     def read(self, extent: Extent) -> Bytes: ...
 

@@ -25,6 +25,8 @@ _TYPES = ("F8_E4M3", "F8_E5M2")
 
 @dataclass(frozen=True)
 class Fp8:
+    """A model's FP8 scheme, which pairs each stored weight with its scales."""
+
     active: bool = False
     block: tuple[int, int] | None = None  # the rows and columns that share a scale
     scales: Mapping[str, str] = field(default_factory=dict)  # weight -> scale, by stored names

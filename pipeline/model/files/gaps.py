@@ -35,9 +35,9 @@ Run = tuple[int, int]  # bytes [start, stop)
 def refuse_gaps(
     version: FileVersion, tensors: Mapping[str, TensorInfo], role_of: Callable[[str], str]
 ) -> None:
-    """`role_of` gives the config's name for a stored tensor, or none if it is not used.
+    """Refuse a file with a gap. This reads all of it, unless it has passed and is unchanged.
 
-    It reads the whole file, unless it has passed before and not changed since.
+    `role_of` gives the config's name for a stored tensor, or none if it is not used.
     """
     path, size = version.path, version.status.st_size
     record, state = cache_folder("checked") / key_for(path.resolve()), file_state(version.status)
@@ -61,7 +61,7 @@ def refuse_gaps(
 
 
 def _is_honest(runs: list[Run], info: TensorInfo, role: str) -> bool:
-    """`runs` count from the tensor's start."""
+    """Whether these zeros, counted from the tensor's start, may be the model's own."""
     size, row = info.size, info.size // math.prod(info.shape[:-1])
     if role.endswith(".bias"):
         return True

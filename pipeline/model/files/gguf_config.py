@@ -14,7 +14,10 @@ from .settings import MAX_LAYERS, Settings
 
 @dataclass(frozen=True)
 class GgufKeys(Settings):
-    """Keys go without the architecture's name. Keyword arguments replace fields of a result."""
+    """Reads the parts of a config from GGUF metadata.
+
+    Keys go without the architecture's name. Keyword arguments replace fields of a result.
+    """
 
     embedding_rows: int = 0  # 0 when the embedding is in a part that this rank does not have
 
@@ -34,7 +37,7 @@ class GgufKeys(Settings):
 
     @property
     def context(self) -> int:
-        """As stated, before any rope scaling."""
+        """The context that the file states, before any rope scaling."""
         return self.integer("context_length")
 
     def attention(self, **changes: Any) -> AttentionConfig:

@@ -41,7 +41,7 @@ class _Array(NamedTuple):
 
 
 class _Metadata(Mapping[str, Any]):
-    """Each look-up of an array reads it afresh, so no vocabulary stays in memory here."""
+    """A GGUF file's metadata. Arrays are read at each look-up, so none stays in memory."""
 
     def __init__(self, blob: Blob, values: dict[str, Any]) -> None:
         self._blob = blob
@@ -73,6 +73,8 @@ class _Metadata(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class GgufFile:
+    """The parsed header of a GGUF file."""
+
     metadata: Mapping[str, Any]
     tensors: Mapping[str, TensorInfo]
 

@@ -26,7 +26,7 @@ def first_part(filename: str) -> str:
 
 
 def open_gguf(source: Source, filename: str) -> Weights:
-    """`filename` is the whole model or any one of its parts."""
+    """Open a model, of which `filename` is the whole or any one part."""
     parts = _read_parts(source, filename)
     first_name, first = next(iter(parts.items()))
     if first is None:

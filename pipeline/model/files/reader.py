@@ -16,6 +16,8 @@ Keys = TypeVar("Keys", bound=Settings)
 
 @dataclass(frozen=True)
 class Reader(Generic[Keys]):
+    """A family's description of one file format: its config, and its tensors' names."""
+
     name: str  # config.json's `model_type`, or GGUF's `general.architecture`
     config: Callable[[Keys], ModelConfig]
     # (mixer's config, feed-forward part's config) -> the rules that differ from `usual_rules`
@@ -35,6 +37,8 @@ class Reader(Generic[Keys]):
 
 @dataclass(frozen=True)
 class Gguf(Reader[GgufKeys]):
+    """A Reader for GGUF files, with llama.cpp's usual tensor names."""
+
     rope_tensors: tuple[str, ...] = (ROPE_FREQS,)
 
     layer_prefix = "blk.{}."
@@ -81,6 +85,8 @@ _TRANSFORMERS_LAYER = {
 
 @dataclass(frozen=True)
 class Safetensors(Reader[JsonKeys]):
+    """A Reader for config.json and safetensors, with transformers' usual tensor names."""
+
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys config.json leaves out
     schemes: tuple[str, ...] = ()  # the `quant_method`s besides FP8 that its rules can read
 

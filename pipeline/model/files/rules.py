@@ -13,14 +13,17 @@ from .tensor import Tensor, stacked
 
 
 class Way(NamedTuple):
+    """One way to make a tensor: the stored tensors that it needs, and a function of those."""
+
     sources: tuple[str, ...]  # stored names
     make: Callable[..., Tensor]  # takes a Tensor for each
 
 
 @dataclass(frozen=True)
 class Rule:
-    """The first way whose sources are all in the file is taken. `a | b` has the ways of both.
+    """The ways in which one tensor can be made.
 
+    The first way whose sources are all in the file is taken. `a | b` has the ways of both.
     The methods are those of `Tensor`, applied when the tensor is read.
     """
 

@@ -14,7 +14,7 @@ _MAX_WIDTH = 1 << 20  # likewise
 
 @dataclass(frozen=True)
 class Settings:
-    """Null counts as absent. A key with no default is required."""
+    """Typed look-ups in a model's keys. Null is absent, and a key with no default is required."""
 
     values: Mapping[str, Any]
     label: str

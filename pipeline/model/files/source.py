@@ -41,6 +41,8 @@ def stays_inside(filename: str) -> bool:
 
 
 class Folder:
+    """The Source of a model whose files are in a local folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.label = str(path)

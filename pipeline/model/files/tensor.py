@@ -25,7 +25,10 @@ _SLAB_VALUES = 1 << 17  # transposed at a time
 
 @dataclass(frozen=True)
 class Tensor:
-    """Its rows run over every axis but the last, so a stack of matrices is one long matrix."""
+    """A tensor whose rows are read on demand.
+
+    Its rows run over every axis but the last, so a stack of matrices is one long matrix.
+    """
 
     label: str  # for messages
     type: str

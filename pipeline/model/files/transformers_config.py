@@ -13,7 +13,7 @@ from .settings import MAX_LAYERS, Settings
 
 
 class JsonKeys(Settings):
-    """Each reader takes keyword arguments that replace fields of what it returns."""
+    """Reads the parts of a config from config.json. Keyword arguments replace a result's fields."""
 
     @property
     def layers(self) -> int:
@@ -30,7 +30,7 @@ class JsonKeys(Settings):
 
     @property
     def context(self) -> int:
-        """As stated, before any rope scaling."""
+        """The context that the file states, before any rope scaling."""
         return self.integer("max_position_embeddings")
 
     def attention(self, **changes: Any) -> AttentionConfig:

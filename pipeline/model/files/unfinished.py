@@ -23,7 +23,7 @@ def refuse_absent(path: Path) -> None:
 
 
 def refuse_unfinished_folder(folder: Path) -> None:
-    """For a folder in which no model was found."""
+    """Name the unfinished download, if any, in a folder where no model was found."""
     with suppress(OSError):
         for file in [*folder.iterdir(), *(folder / ".cache/huggingface/download").glob("*")]:
             if file.name.endswith(PARTIAL):
@@ -37,7 +37,7 @@ def refuse_in_progress(paths: Iterable[Path]) -> None:
 
 
 def refuse_stand_in(blob: Blob) -> None:
-    """For a file that is no model."""
+    """Say what a file that is no model holds instead, if it is a known stand-in."""
     blob.refuse_lfs_pointer()
     start = blob.read(0, min(blob.size, 512)).lstrip().lower()
     if not start.strip(b"\0"):

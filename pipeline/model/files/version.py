@@ -7,6 +7,8 @@ from pipeline.errors import InputError
 
 
 class FileChanged(InputError):
+    """A model's file was written to or replaced after the model was opened."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(
             f"{path} has changed since the model was opened, and its old and new weights "
@@ -15,7 +17,10 @@ class FileChanged(InputError):
 
 
 class FileVersion:
-    """Check after a read, not before: a write sets the file's times before it changes any byte."""
+    """A file's identity, size and times when it was opened, by which a change is noticed.
+
+    Check after a read, not before: a write sets the file's times before it changes any byte.
+    """
 
     def __init__(self, path: Path) -> None:
         """Raises OSError."""
@@ -38,7 +43,7 @@ class FileVersion:
             self._seen = now, is_at_path
 
     def check_path(self) -> None:
-        """The same for the file that has the name now."""
+        """Raise FileChanged unless the path still leads to this file, unchanged."""
         try:
             with self.path.open("rb", buffering=0) as file:
                 self.check(file.fileno())

@@ -20,6 +20,8 @@ _MAY_BE_ABSENT = tuple(f".attn_{name}.bias" for name in ("q", "k", "v", "output"
 
 
 class Recipe(NamedTuple):
+    """How one of the config's tensors is made from this model's stored tensors."""
+
     sources: tuple[str, ...]  # stored names
     make: Callable[..., Tensor] = lambda tensor: tensor
     shape: Shape | None = None  # None where the config does not give one
@@ -28,6 +30,8 @@ class Recipe(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
+    """An opened model's config, its tensors' recipes, and the shard that holds each tensor."""
+
     format: str  # "gguf" or "safetensors"
     source: Source
     reader: Reader[Any]

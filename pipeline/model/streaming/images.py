@@ -30,7 +30,10 @@ def folder_for(params: ContextParams) -> Path:
 
 
 class Images:
-    """One thread adds images, and any may then read them. Failures raise OSError."""
+    """A temporary file of layers as they lie in memory.
+
+    One thread adds images, and any may then read them. Failures raise OSError.
+    """
 
     def __init__(self, folder: Path, limit: int | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -42,7 +45,7 @@ class Images:
         self.size = 0
 
     def add(self, image: memoryview) -> int:
-        """Returns its offset. It must be aligned, at both ends."""
+        """Append an image, which must be aligned at both ends, and return its offset."""
         if self._limit is not None and self.size + len(image) > self._limit:
             raise OSError(f"--cache-limit is {shown_size(self._limit)}")
         if shutil.disk_usage(self._folder).free - len(image) < _SPARE_DISK_BYTES:

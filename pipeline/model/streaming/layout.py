@@ -18,12 +18,16 @@ _SMALL_SLOTS = 3
 
 
 class Layout(NamedTuple):
+    """Which matrices of each layer are streamed, and the pool that they pass through."""
+
     streamed: tuple[tuple[int, ...], ...]  # for each layer, which of its matrices
     slots: int  # each takes what one layer streams
     slot_bytes: int
 
 
 class Estimate(NamedTuple):
+    """A prediction of what streaming costs, for the planner."""
+
     streamed: int  # bytes read for each batch
     pool: int  # bytes that may be read ahead
 
@@ -57,7 +61,7 @@ def estimate(
 def lay_out(
     layers: Sequence[Sequence[int]], room: int, laps: int, ring_share: float, prefetch: bool
 ) -> Layout | None:
-    """For layers with matrices of these sizes, which exceed `room`. None if one alone does."""
+    """Lay out layers whose matrices, of these sizes, exceed `room`. None if one layer does."""
     total = sum(map(sum, layers))
     most = _count_slots(total, len(layers), room, laps, ring_share) if prefetch else 1
     for slots in range(most, 0, -1):
@@ -112,7 +116,7 @@ _Subset = tuple[int, tuple[int, ...]]  # its size, and its matrices
 
 
 def _subsets(sizes: tuple[int, ...]) -> list[_Subset]:
-    """One for each size that some have together, in rising order."""
+    """One subset of the matrices for each total size that is possible, in rising order."""
     found: dict[int, tuple[int, ...]] = {0: ()}
     for index, size in enumerate(sizes):
         found = {total + size: (*some, index) for total, some in found.items()} | found

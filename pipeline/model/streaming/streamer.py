@@ -113,6 +113,8 @@ def streamer_for(
 
 
 class _NoExperts:
+    """An ExpertStore that loads nothing, for a layer that is made only to list its matrices."""
+
     def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
         raise RuntimeError("a layer that was only surveyed cannot run")
 

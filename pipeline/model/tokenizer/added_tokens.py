@@ -11,6 +11,8 @@ AS_TEXT = "\ud800"
 
 
 class AddedTokens:
+    """Finds a vocabulary's added tokens in a text, and has the runs between them encoded."""
+
     def __init__(self, entries: Mapping[int, AddedToken]) -> None:
         self.entries = entries
         self.ids = {entry.content: token for token, entry in entries.items() if entry.content}

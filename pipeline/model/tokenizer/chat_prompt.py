@@ -22,6 +22,8 @@ _PLACE = secrets.token_hex(16)  # goes through a template, to find a place in wh
 
 @dataclass(frozen=True)
 class ChatPrompt:
+    """A rendered chat, and the part of the reply in which its text ends."""
+
     text: str  # for `Tokenizer.encode_chat`
     thinking: Thinking
     answering: bool = False  # the reply begins inside the answer, after any reasoning

@@ -15,7 +15,10 @@ from pipeline.errors import InputError
 
 
 class ChatTemplate:
-    """Nothing is checked before the first chat, so a broken template leaves raw text usable."""
+    """A model's Jinja chat template.
+
+    Nothing is checked before the first chat, so a broken template leaves raw text usable.
+    """
 
     def __init__(self, sources: Mapping[str, object], special_tokens: Mapping[str, str]) -> None:
         self._sources = sources  # by name, as the model's files hold them; "default" is for chat

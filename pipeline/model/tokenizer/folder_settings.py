@@ -18,6 +18,8 @@ _ADDED_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 
 @dataclass(frozen=True)
 class FolderSettings:
+    """A tokenizer's options, special tokens and templates, as its folder's files give them."""
+
     options: dict[str, Any]  # tokenizer_config.json, with gaps filled by special_tokens_map.json
     roles: dict[str, str]  # such as {"bos_token": "<s>"}
     special: frozenset[str]  # the roles' tokens and the additional special tokens

@@ -23,8 +23,10 @@ _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class _Analysis(Thinking):
+    """Reasoning as gpt-oss writes it, on the analysis channel."""
+
     def answer_at(self, reply: str) -> int | None:
-        """After the header of the first message that is no analysis."""
+        """Where the answer begins: after the header of the first message that is no analysis."""
         rest = self.opener + reply if self.opened else reply
         while (start := rest.lstrip()).startswith(_HEADERS):
             header, _, rest = rest.partition("<|message|>")
@@ -43,6 +45,8 @@ ANALYSIS = _Analysis(
 
 @dataclass(frozen=True)
 class _Harmony(Tokenizer):
+    """A tokenizer that spells out the marks of gpt-oss's channels, for the reply's parser."""
+
     marks: Mapping[int, bytes]
 
     def token_bytes(self, token: int) -> bytes:

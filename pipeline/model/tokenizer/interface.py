@@ -26,11 +26,13 @@ class Vocabulary(Protocol):
         """The id of a token that is matched whole in the text, if there is one of this name."""
 
     def name(self, token: int) -> str:
-        """As the vocabulary's file has it; empty for an id that names none."""
+        """A token's name in the vocabulary's file; empty for an id that names none."""
 
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A vocabulary, with the model's special tokens and its chat template."""
+
     vocabulary: Vocabulary
     embeddings: int  # how many ids the model can read; may be more or fewer than the vocabulary's
     prefix: tuple[int, ...]  # what `add_special` puts before and after the text

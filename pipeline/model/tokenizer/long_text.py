@@ -26,7 +26,7 @@ class TooManyTokensError(InputError):
 
 
 def encode_in_pieces(encode: Encode, text: str, most: int | None = None) -> list[int]:
-    """Raises TooManyTokensError if there is text left after `most` tokens."""
+    """The text's ids. Raises TooManyTokensError if text is left after `most` tokens."""
     tokens: list[int] = []
     start = context_tokens = 0
     while True:

@@ -26,6 +26,8 @@ _BRACKETS = "<["
 
 
 class Quoting:
+    """Renders a chat so that only the template, and no message, can write a control token."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         source = tokenizer.template_source
         control: set[str] = set()

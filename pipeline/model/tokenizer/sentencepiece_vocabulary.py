@@ -18,6 +18,8 @@ Piece = ModelProto.SentencePiece
 
 
 class SentencePieceVocabulary:
+    """A Vocabulary over a SentencePiece model."""
+
     def __init__(
         self, model: ModelProto, added: Mapping[int, AddedToken], prefix_after_added: bool
     ) -> None:

@@ -10,6 +10,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SplitRule:
+    """One named way to cut text into words, with the tokenizer's settings that go with it."""
+
     patterns: tuple[str, ...]  # applied in turn; each match and each gap becomes a word
     nfc: bool = False  # compose accents first, as the model's tokenizer.json does
     whole_words: bool = False  # a word that is in the vocabulary skips the merges

@@ -11,6 +11,8 @@ _ANSWER_TAGS = ("<response>", "</response>")  # Granite 3.3's
 
 @dataclass(frozen=True)
 class Thinking:
+    """The tags round a model's reasoning, and whether the prompt has opened it."""
+
     opener: str
     closer: str
     opened: bool  # by the prompt, so that the reply begins inside the block

@@ -17,6 +17,8 @@ _SEPARATOR = secrets.token_hex(16)  # an added token that no text holds
 
 
 class TokenizersVocabulary:
+    """A Vocabulary over a tokenizer of the `tokenizers` library."""
+
     def __init__(
         self, backend: tokenizers.Tokenizer, byte_level: bool, outputs: dict[int, bytes]
     ) -> None:

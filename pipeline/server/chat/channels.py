@@ -17,6 +17,8 @@ Sink = Callable[[str], None]
 
 
 class Channels(Form):
+    """gpt-oss's form of a call: a message whose header names the function."""
+
     def calls(self, rules: Rules, tools: Tools, several: bool) -> str:
         """The header names the function after the channel, or before it as the template does."""
         channel, message = rules.mark("<|channel|>"), rules.mark("<|message|>")

@@ -37,6 +37,8 @@ _QUESTION, _RESULT = "probe_QUESTION", "probe_RESULT"
 
 @dataclass(frozen=True)
 class Dialect:
+    """The form of a model's calls, and how its template wants earlier calls and results."""
+
     form: Form
     writes_calls: bool = True  # or they have to be in an assistant's content
     takes_objects: bool = True  # as arguments, rather than JSON text

@@ -17,6 +17,8 @@ _MISTRAL_ID = "/[A-Za-z0-9]{9}/"
 
 @dataclass(frozen=True, kw_only=True)
 class Form:
+    """One way to write tool calls: how to recognise it, parse it, and enforce it with a grammar."""
+
     sign: str  # matches how its template writes a call of NAME with {"KEY": "VALUE"}, less spaces
     openers: tuple[str, ...]  # the usual one first
     inner_marks: tuple[str, ...] = ()  # these, and the openers, may be control tokens
@@ -51,7 +53,7 @@ class Form:
         return literal(self.lead) if self.lead else ""
 
     def write(self, calls: list[Call]) -> str:
-        """As content, for a template that knows nothing of `tool_calls`."""
+        """The calls as content, for a template that knows nothing of `tool_calls`."""
         raise NotImplementedError
 
 
@@ -72,7 +74,7 @@ def _as_call(value: Any) -> Call:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         raise MalformedError
     # Any other key would be lost, and is most likely an argument that is out of place.
-    if len(value.keys() - {"name", "id", "type"}) > ("arguments" in value or "parameters" in value):
+    if value.keys() - {"name", "id", "type"} not in (set(), {"arguments"}, {"parameters"}):
         raise MalformedError
     arguments = value.get("arguments", value.get("parameters", {}))
     if isinstance(arguments, str):

@@ -18,7 +18,7 @@ _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]*')  # "<" begins a tag, so a brace i
 
 
 class MalformedError(Exception):
-    """What began as a call is none."""
+    """Text that began as a tool call turned out not to be one."""
 
 
 def parse_json(text: str) -> Any:
@@ -29,6 +29,8 @@ def parse_json(text: str) -> Any:
 
 
 class Reader:
+    """A position in a growing text, with the steps that parsers are built from."""
+
     def __init__(self) -> None:
         self.text = ""
         self.at = 0

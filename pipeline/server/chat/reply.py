@@ -1,4 +1,4 @@
-"""A reply's text, as it comes, into reasoning, content and tool calls."""
+"""Parses a reply's text, as it comes, into reasoning, content and tool calls."""
 
 import contextlib
 import json
@@ -22,17 +22,20 @@ class Expectation:
     """What one request's reply may hold."""
 
     thinking: Thinking
-    has_channels: bool  # which set it apart
+    has_channels: bool  # gpt-oss's channels set the thinking apart
     policy: ToolPolicy
     form: Form | None  # None if nothing may be called
-    is_json: bool  # the content is, so an opener inside it is only text
+    is_json: bool  # the content is JSON, so an opener inside it is only text
     is_enforced: bool  # a grammar holds the calls
     answering: bool  # the reply begins inside its answer
     is_begun: bool  # it goes on from text in the prompt, so white space at its start counts
 
 
 class ReplyParser:
-    """A call is held back until it is whole, since one that goes wrong becomes content."""
+    """Turns a reply's text, as it arrives, into OpenAI's deltas and its final message.
+
+    A call is held back until it is whole, since one that goes wrong becomes content.
+    """
 
     def __init__(self, expected: Expectation) -> None:
         self._expected = expected
@@ -84,7 +87,7 @@ class ReplyParser:
             if not expected.answering:
                 yield from self._read_thinking(expected.thinking)
             yield from self._read_answer()
-        if self._drafts and not self._calls and not self._texts["content"]:  # so it meant them
+        if self._drafts and not self._calls and not self._texts["content"]:  # the model meant them
             with contextlib.suppress(MalformedError):
                 self._called(self._drafts)
         if self._texts["content"] or not self._trims:
@@ -111,7 +114,7 @@ class ReplyParser:
                 self._answer_ends = thinking.answer_tags[1:]
 
     def _read_early_calls(self, form: Form, opener: str, closer: str) -> Wait[bool]:
-        """After an opener in the reasoning. Whether there were calls, which ended the reasoning."""
+        """Read on after an opener in the reasoning. True if calls followed and ended it."""
         reader, start, calls = self._reader, self._reader.at, []
         try:
             if self._expected.is_enforced and not (yield from reader.sees(form.lead)):

@@ -21,6 +21,8 @@ def either(choices: list[str]) -> str:
 
 
 class Rules:
+    """The rules of a grammar that is being written."""
+
     def __init__(self, tokenizer: Tokenizer, must_call: bool) -> None:
         self._tokenizer = tokenizer
         self._must_call = must_call
@@ -36,7 +38,7 @@ class Rules:
         return name
 
     def mark(self, text: str) -> str:
-        """Its own token if it has one, which is all that the model has seen there."""
+        """The grammar of a mark: its own token if it has one, as the model saw it in training."""
         token = self._tokenizer.vocabulary.added_id(text)
         if token is None or token >= self._tokenizer.embeddings:
             return literal(text)

@@ -30,6 +30,8 @@ _MOST_BRANCHES = 256
 
 
 class Xml(Form):
+    """The form of a call in which the function and each argument have a tag."""
+
     def read(self, reader: Reader, tools: Tools) -> Wait[list[Call]]:
         yield from reader.space()
         yield from reader.expect("<function=")

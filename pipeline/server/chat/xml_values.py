@@ -71,7 +71,8 @@ def kinds(schema: Any, root: Schema) -> frozenset[str]:
         found = of(target(schema.get("$ref"), root))
         if named := schema.get("type"):
             names = named if isinstance(named, list) else [named]
-            names = [*names, *["integer"] * ("number" in names), *["null"] * _is_nullable(schema)]
+            names = [*names, "integer"] if "number" in names else names
+            names = [*names, "null"] if _is_nullable(schema) else names
             found &= {kind for kind in _ALL if kind in names} or _ALL
         if listed := choices(schema):
             found &= {KINDS[type(one)][0] for one in listed}
@@ -119,5 +120,7 @@ def _denoted(text: str) -> Any:
 
 
 class _Words(ast.NodeTransformer):
+    """Replaces JSON's true, false and null in a Python literal with their values."""
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(_WORDS[node.id]) if node.id in _WORDS else node
