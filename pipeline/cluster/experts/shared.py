@@ -23,27 +23,32 @@ _TAKING_S = 1e-4  # to take an answer that is already there
 
 @dataclass
 class Sharing:
-    """What all of a rank's shared layers have in common."""
+    """The settings and measurements that all of a rank's shared layers have in common."""
 
-    keeps_copy: bool  # so the rank takes a part of each peer's experts
+    keeps_copy: bool  # the rank has every expert in memory, so it runs a part of each peer's
     adapts: Callable[[Link], bool]  # whether timings may move the cut
-    solo: NDArray[np.bool_] | None = None  # for each row of the batch in hand; None if none is
+    solo: NDArray[np.bool_] | None = None  # which rows of the batch are solo; None if none is
     solo_wanted: NDArray[np.bool_] | None = None  # the same in the model's last layer
     used: bool = False  # a peer has computed for this batch
     paces: dict[tuple[Link, int], Pace] = field(default_factory=lambda: defaultdict(Pace))
 
 
 class _Sent(NamedTuple):
+    """A job that a peer is running."""
+
     link: Link
     job: Job
-    rows: NDArray[np.intp] | None  # those of the batch that the job has; None for all
-    uses: int  # of an expert by a token
+    rows: NDArray[np.intp] | None  # the batch's rows that the job has; None for all
+    uses: int  # how many pairs of a token and an expert it has
     pace: Pace
     at: float
 
 
 class SharedExperts:
-    """An ExpertStore. `own` has every expert, in memory or on disk, and runs what no peer does."""
+    """The ExpertStore of a layer whose experts a rank shares with its peers.
+
+    `own` has every expert, in memory or on disk, and runs whatever no peer does.
+    """
 
     def __init__(
         self,
@@ -89,16 +94,18 @@ class SharedExperts:
         return ops.upload(x)
 
     def _share(self, h: Array, routes: Routes, add_to: Array) -> Array:
+        """Send each peer its part, run the rest here meanwhile, and add up all the partial sums."""
         ops, count = self._ops, self._count
         chosen, weights = ops.download_ids(routes), ops.download(routes.weights)
         whole = Job(self._layer, (), ops.download(h), chosen, weights)
         below = [0, *np.bincount(chosen.ravel(), minlength=count).cumsum().tolist()]
         sent: list[_Sent] = []
         kept: list[range] = []
-        for link in self._links:  # whose ranges ascend, and leave no gap
+        for link in self._links:  # their ranges of experts ascend, and leave no gap
             held = link.held[self._layer]
             cut, one = self._send(link, whole, below)
-            sent += [one] if one else []
+            if one:
+                sent.append(one)
             start = kept.pop().start if kept and kept[-1].stop == held.start else held.start
             kept.append(range(start, cut))
 
