@@ -79,7 +79,7 @@ def break_off(worker, head, names, pieces):
 
     with pytest.raises(Interrupted):
         worker.take(head, names, piece=PIECE, check=check)
-    eventually(lambda: not worker.receiver._talks, lambda: "the end of the transfer")
+    eventually(lambda: not worker.receiver._transfers, lambda: "the end of the transfer")
     drained = threading.Event()
     worker.receiver._jobs.put(drained.set)
     assert drained.wait(PATIENCE)

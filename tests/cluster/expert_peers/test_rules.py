@@ -134,7 +134,7 @@ def test_a_peer_checks_each_job(moe, change, reason):
 
 def test_ranks_share_a_peers_memory(monkeypatch):
     monkeypatch.setattr(room, "rss", lambda: 100 * MIB)
-    memory = room.Room(ContextParams.of(role="worker", listen=1, max_memory="324MiB"))
+    memory = room.ShardMemory(ContextParams.of(role="worker", listen=1, max_memory="324MiB"))
     assert memory.take("fits", [(80, MIB)]) == (0, None)
     assert memory.take("streams", [(100, MIB)]) == (0, 70 * MIB)
     with pytest.raises(InputError, match="lacks"):

@@ -147,7 +147,7 @@ def test_impossible_figures_from_a_peer_are_refused():
     assert asdict(read(described, Description)) == described
     timed = {"speeds": [1.0] * 4, "processor": [1.0] * 4, "disk": 1.0, "drive": ""}
     read(timed, Timings)
-    asked = {"sample": SAMPLE, "has_experts": False, "fresh": False}
+    asked = {"sample": list(SAMPLE), "has_experts": False, "fresh": False}
     read(asked, TimingRequest)
     for kind, meta in [
         (Description, described | {"pools": {}}),
@@ -156,9 +156,9 @@ def test_impossible_figures_from_a_peer_are_refused():
         (Timings, timed | {"speeds": [1.0]}),
         (Timings, timed | {"disk": float("nan")}),
         (LinkTimes, {"bytes_per_s": 0.0, "delay_s": 1.0}),
-        (TimingRequest, asked | {"sample": SAMPLE._replace(size=1 << 40)}),
-        (TimingRequest, asked | {"sample": SAMPLE._replace(hidden=1 << 20)}),
-        (TimingRequest, asked | {"sample": SAMPLE._replace(weight_type="I64")}),
+        (TimingRequest, asked | {"sample": list(SAMPLE._replace(size=1 << 40))}),
+        (TimingRequest, asked | {"sample": list(SAMPLE._replace(hidden=1 << 20))}),
+        (TimingRequest, asked | {"sample": list(SAMPLE._replace(weight_type="I64"))}),
     ]:
         with pytest.raises(WireError):
             read(meta, kind)
