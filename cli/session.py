@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from pipeline import Conversation, InputError
-from pipeline.engine.api.conversation import before_next_turn, committed_in, save_with
+from pipeline.engine.api.conversation import before_next_turn, can_rewind, save_with
 from pipeline.engine.sessions.file_format import Messages, check_target, read_header
 from pipeline.options import path as as_path
 
@@ -32,7 +32,7 @@ class SessionFile:
 
     def save(self, conversation: Conversation, prompt: list[int]) -> None:
         """With the reply, unless the model could not then go back to the prompt."""
-        if committed_in(conversation) >= len(prompt):
+        if not can_rewind(conversation, len(prompt) - 1):
             conversation.generate(prompt, max_tokens=1)
         log.info("saved %d tokens in %s", conversation.save(self._path), self._path)
 

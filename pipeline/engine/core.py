@@ -5,7 +5,7 @@ It serves one ring until that fails or a better one is ready, and then has Recov
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -23,7 +23,6 @@ from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.comm.codecs.datatypes import per_link
 from pipeline.errors import PipelineError, RingError
 from pipeline.kernels.interface import Floats
-from pipeline.model.blocks import forgets_after
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ModelConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
@@ -34,14 +33,13 @@ from pipeline.placement import Plan
 from pipeline.system.watchdog import Watchdog
 from pipeline.trace.recorder import Kind
 
-from .kv_cache.sequences import History
 from .lifecycle.builder import ActiveRing, RingBuilder
-from .lifecycle.cache_setup import CacheSetup
+from .lifecycle.cache_setup import CacheSetup, cache_config
 from .lifecycle.monitor import Monitor
 from .lifecycle.recovery import Recovery
 from .lifecycle.status import RingStatus
 from .output.tasks import AnyTask
-from .request import Request
+from .request import Pin, Request
 from .request_queue import RequestQueue
 from .scheduling.scheduler import Scheduler
 from .sessions.manager import SessionManager
@@ -61,18 +59,6 @@ def _sparsity(config: ModelConfig) -> float:
     return max(part.count / part.used if isinstance(part, ExpertsConfig) else 1 for part in parts)
 
 
-def _scheduler_for(params: ContextParams, config: ModelConfig, is_server: bool) -> Scheduler:
-    return Scheduler(
-        params.ranks,
-        params.parallel,
-        MAX_BYTES_IN_FLIGHT // (4 * config.hidden),
-        params.chunk_size,
-        min(forgets_after(block.mixer) for block in config.blocks),
-        _sparsity(config),
-        is_server=is_server,
-    )
-
-
 class Engine(RingListener):
     """Runs requests on a ring, on a compute thread that starts when the engine is made.
 
@@ -88,6 +74,7 @@ class Engine(RingListener):
         runner: ModelRunner,
         exits: Callable[[], Mapping[str, int]],
         preset_info: PresetInfo,
+        turn_ends: Collection[int],
         drafter: Callable[[], Drafter] | None = None,
         is_server: bool = False,
     ) -> None:
@@ -95,7 +82,15 @@ class Engine(RingListener):
         # With no cap, a server's requests live in the memory that a plan leaves free anyway.
         for_requests = params.request_memory if is_server and params.max_memory else 0
         planner.reserve(draft_memory(params), for_requests)
-        self._scheduler = scheduler = _scheduler_for(params, checkpoint.config, is_server)
+        self._scheduler = scheduler = Scheduler(
+            params.ranks,
+            params.parallel,
+            MAX_BYTES_IN_FLIGHT // (4 * checkpoint.config.hidden),
+            params.chunk_size,
+            cache_config(params, checkpoint.config, turn_ends),
+            _sparsity(checkpoint.config),
+            is_server=is_server,
+        )
         self._request_queue = requests = RequestQueue(scheduler, params.expert_mode)
         self.ended = requests.ended
         self._ready: Future[None] = Future()
@@ -112,7 +107,7 @@ class Engine(RingListener):
         self.speculator = Speculator(scheduler, _sparsity(checkpoint.config))
         self.drafts = self.speculator.totals
         self.sessions = SessionManager(params, checkpoint, builder, requests, self._with_a_ring)
-        self.cache_setup = CacheSetup(params, checkpoint.config, builder, requests, self.sessions)
+        self.cache_setup = CacheSetup(params, checkpoint.config, builder, scheduler.cache_manager)
         self.monitor = Monitor(
             params, checkpoint, runner, head, requests, self._recovery, preset_info
         )
@@ -139,8 +134,9 @@ class Engine(RingListener):
     def cancel(self, task: AnyTask) -> None:
         self._request_queue.cancel(task)
 
-    def forget(self, history: History) -> None:
-        self._request_queue.inbox.put(partial(self._scheduler.cache_manager.forget, history))
+    def unpin(self, pin: Pin) -> None:
+        """Let go of a conversation's state, once its last turn has ended."""
+        self._request_queue.inbox.put(lambda: self._scheduler.cache_manager.cache.unpin(pin))
 
     def set_comm(self, comm: CommParams) -> None:
         """Have every rank send this way from now on, even one that was given its own options.
@@ -262,10 +258,13 @@ class Engine(RingListener):
             ring.lapping.clear()
             self._run_layers(ring, waiting, perf_counter())
             return True
-        leading = self._scheduler.next_work(self.speculator.lead)
-        work = leading or self.speculator.follow()
-        if isinstance(work, bool):
-            return work
+        work = leading = self._scheduler.next_work(self.speculator.lead)
+        while self._scheduler.cache_manager.refused:
+            self._request_queue.fail(*self._scheduler.cache_manager.refused.pop())
+        if not work:
+            is_busy, work = self.speculator.follow()
+            if not work:
+                return is_busy
         ring.stage.recorder.lap(Kind.WAIT, work.batch)
         self.speculator.sending(work.batch, is_leading=work is leading)
         began = perf_counter()
@@ -326,8 +325,7 @@ class Engine(RingListener):
     def _with_decoding_marked(self, batch: Batch) -> Batch:
         # By position: a prompt's last chunk is one token too if its neighbours left no more room,
         # and they must not change how it is coded.
-        prompt_lengths = self._request_queue.prompt_lengths
-        ends = {request.sequence: length for request, length in prompt_lengths.items()}
+        ends = {request.sequence: request.prompt_length for request in self._scheduler.running}
         spans = [span for span in batch.spans if span.start >= ends[span.sequence]]
         return batch._replace(decoding=tuple(span.sequence for span in spans))
 
@@ -345,7 +343,7 @@ class Engine(RingListener):
         shows_drafts = has_plugin or bool(self._params.dump_folder)
         ranks = len(ring.plan.members)
         self.speculator.fit(Setting(ranks, ring.laps, shows_drafts, ring.stage.recorder))
-        self.cache_setup.adopt()
+        self.cache_setup.on_ring_ready()
 
     def _take_in_newcomers(self, busy: bool) -> None:
         if self._serving and self._recovery.tend_newcomers(busy):

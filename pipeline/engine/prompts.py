@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -10,9 +10,9 @@ from pipeline.errors import InputError
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.tokenizer.chat_prompt import ChatFormat, ChatPrompt
 from pipeline.model.tokenizer.long_text import TooManyTokensError
-from pipeline.model.tokenizer.thinking import Thinking
 
 from .output.grammar import SPACE, Grammar, GrammarError, Grammars, json_rule
+from .output.prepared import Prepared
 
 log = logging.getLogger(__name__)
 
@@ -21,25 +21,15 @@ _NO_THINKING = {"enable_thinking": False}
 
 
 class PromptTooLongError(InputError):
-    """It leaves no room in the context."""
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A prompt's ids and the rules for its reply. Any number of requests may start from it."""
-
-    tokens: Sequence[int]
-    is_reply: bool  # the chat template made it, and the reply has not begun
-    grammar: Grammar | None = None
-    shown: frozenset[int] = frozenset()  # control tokens that add their names to the text
-    penalises_reply: bool = False  # presence and frequency count the whole reply, and only that
-    thinking: Thinking | None = None  # if the reply may begin with reasoning
+    """A prompt that leaves no room in the context, or in the ranks' memory."""
 
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, str]] | Sequence[int] | Prepared
 
 
 class Prompts:
+    """Tokenises and checks the prompts of one model, and compiles their grammars."""
+
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, context: int) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary

@@ -1,25 +1,37 @@
-"""A request as the scheduler sees it."""
+"""A request as the scheduler sees it: its tokens, and how far they have gone round the ring."""
 
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from pipeline.batch import Span
 from pipeline.params import SamplingParams
 
-from .kv_cache.sequences import History
-from .speculative.drafter import DraftToken
+MAX_DRAFT_TOKENS = 64  # positions that a request may have on the ranks beyond its `tokens`
 
-MAX_AHEAD = 64  # positions that a request may have on the ranks beyond its `tokens`
+
+class Pin:
+    """A conversation's handle. The prefix cache evicts the prefixes that it pins last."""
+
+
+class DraftToken(NamedTuple):
+    """A proposed token, which the ring has yet to accept or reject."""
+
+    token: int
+    # From 0 to 1: the chance that it is right if all before it are. The engine corrects each
+    # tenth of that range by what it sees, so the order matters more than the values.
+    confidence: float
 
 
 @dataclass
 class DraftCounts:
-    """Draft tokens. Those that are neither accepted nor cancelled were rejected, or are out."""
+    """Counts of draft tokens. Those neither accepted nor cancelled were rejected, or are out."""
 
     drafted: int = 0  # sent round the ring
     accepted: int = 0
-    cancelled: int = 0  # in a run that was still out when it became useless
-    total: "DraftCounts | None" = None  # which grows with these
+    cancelled: int = 0  # in a run that was still in flight when it became useless
+    total: "DraftCounts | None" = None  # the engine's counts, which grow with these
 
     def add(self, drafted: int = 0, accepted: int = 0, cancelled: int = 0) -> None:
         self.drafted += drafted
@@ -31,29 +43,36 @@ class DraftCounts:
 
 @dataclass(eq=False)
 class Request:
+    """One sequence to compute. Only its own methods write `sequence`, `reused` and `sent`."""
+
     tokens: list[int]  # the prompt, then each token as it is chosen
-    first_wanted: int  # logits are needed from this position on
-    history: History | None = None  # to reuse and keep; without one, the state is released
+    first_wanted: int  # logits are needed from this position on; a preemption moves it forward
+    pin: Pin | None = None  # of the conversation whose turn this is
     solo: bool = False  # it must not use an expert peer
-    peer_use: int = 0  # the flags that its batches came back with
-    sequence: int = -1
-    sent: int = 0  # positions that have been put in a batch, or were cached; drafts too
-    reused: int = 0
-    rope_excess: int = 0  # with which its state is computed
-    valid_to: float = math.inf  # with more tokens, it needs another excess and is computed again
-    sampling: SamplingParams | None = None  # with its seed drawn; without, nothing is drafted
-    end: int = 0  # the most tokens that it may come to
-    end_tokens: Collection[int] = ()
-    draft_tokens: list[DraftToken] = field(
-        default_factory=list
-    )  # what may follow `tokens`, sent or not
-    returned: int = 0  # where its last span to return ended
-    drafts: DraftCounts = field(default_factory=DraftCounts)
     group: str = ""  # names the client's request, if this is one of its choices
+    prompt_length: int = field(init=False)
+
+    sequence: int = -1  # its id on the ranks
+    reused: int = 0  # positions that came from the prefix cache
+    sent: int = 0  # positions that were reused or have been put in a batch, drafts included
+    returned: int = 0  # where its last span to come back ended; the scheduler writes it
+    peer_use: int = 0  # the flags that its batches came back with
+
+    rope_excess: int = 0  # with which its state is computed
+    rope_limit: float = math.inf  # with more tokens, it needs another excess and is computed again
+
+    sampling: SamplingParams | None = None  # with its seed drawn; without, nothing is drafted
+    max_length: int = 0  # the most tokens that it may come to
+    end_tokens: Collection[int] = ()
+    draft_tokens: list[DraftToken] = field(default_factory=list)  # after `tokens`, sent or not
+    drafts: DraftCounts = field(default_factory=DraftCounts)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
 
     @property
     def unsent(self) -> int:
-        """Of `tokens`. It is negative while drafts are out."""
+        """How many of `tokens` are yet to be sent. It is negative while drafts are in flight."""
         return len(self.tokens) - self.sent
 
     @property
@@ -63,19 +82,33 @@ class Request:
 
     @property
     def decoding(self) -> bool:
-        """Whether all of its prompt has gone."""
+        """Whether all of its prompt has been sent."""
         return self.sent > self.first_wanted and self.unsent <= 1
 
+    def start(self, sequence: int, reused: int) -> None:
+        """Begin to run, or to run again, in a sequence that holds the first `reused` tokens."""
+        self.sequence, self.reused, self.sent = sequence, reused, reused
+
+    def send(self, count: int) -> tuple[Span, list[int]]:
+        """The span of the next `count` positions, and their tokens. They now count as sent."""
+        start, end, length = self.sent, self.sent + count, len(self.tokens)
+        self.sent = end
+        tokens = self.tokens[start:end]
+        if end > length:
+            drafts = self.draft_tokens[max(start - length, 0) : end - length]
+            tokens += [draft.token for draft in drafts]
+            self.drafts.add(drafted=len(drafts))
+        wanted = max(end - max(start, self.first_wanted), 0)
+        return Span(self.sequence, start, count, wanted), tokens
+
     def append(self, token: int) -> None:
-        """Take the next token. If another was guessed, all that was sent from there is void."""
-        if (
-            self.draft_tokens
-            and self.draft_tokens[0].token == token
-            and len(self.tokens) < self.valid_to
-        ):
-            del self.draft_tokens[0]
-            self.drafts.add(accepted=self.unsent < 0)
-        elif self.draft_tokens:
+        """Take the next token. If another was drafted, all that was sent from there is void."""
+        drafts = self.draft_tokens
+        if drafts and drafts[0].token == token and len(self.tokens) < self.rope_limit:
+            del drafts[0]
+            if self.unsent < 0:
+                self.drafts.add(accepted=1)
+        elif drafts:
             self.drop_drafts()
         self.tokens.append(token)
 

@@ -23,7 +23,7 @@ _HUNG_S = 2.0  # the compute thread may hang while it samples, with the lock hel
 class RequestQueue:
     """The open requests, and an inbox of jobs, so that the scheduler and the model need no locks.
 
-    `advance`, `progress`, `fail_requests` and `idle` belong to the compute thread.
+    `advance`, `progress`, `fail`, `fail_requests` and `idle` belong to the compute thread.
     """
 
     def __init__(self, scheduler: Scheduler, expert_mode: str) -> None:
@@ -80,10 +80,13 @@ class RequestQueue:
         oldest = next(iter(self.prompt_lengths), None)
         return oldest and (oldest, oldest.first_wanted)
 
+    def fail(self, request: Request, error: PipelineError) -> None:
+        self.advance(request, lambda task: task.outcome.set_exception(error))
+
     def fail_requests(self, error: PipelineError, begun_only: bool = False) -> None:
         for request in list(self.prompt_lengths):
             if request.sequence >= 0 or not begun_only:
-                self.advance(request, lambda task: task.outcome.set_exception(error))
+                self.fail(request, error)
         while self.postponed and not begun_only:
             self.postponed.pop()[1].set_exception(error)
 

@@ -1,7 +1,7 @@
 """Drafters that know the answers, and a policy that drafts whatever it costs."""
 
 from pipeline.engine.api.ring import engine_of
-from pipeline.engine.speculative.drafter import DraftToken
+from pipeline.engine.request import DraftToken
 from pipeline.engine.speculative.policy import Policy
 from pipeline.params.draft import DraftOptions
 
@@ -28,7 +28,7 @@ class Oracle:
     def close(self):
         pass
 
-    def guess(self, tokens, draft_tokens):
+    def propose(self, tokens, draft_tokens):
         at = len(tokens) + len(draft_tokens)
         text = next((text for text in self._texts if text[: len(tokens)] == tokens), [])
         token = text[at] if at < len(text) else 5
@@ -37,7 +37,7 @@ class Oracle:
 
 class _Proposer:
     def __init__(self, oracle):
-        self._oracle, self.guess = oracle, oracle.guess
+        self._oracle, self.propose = oracle, oracle.propose
 
     def catch_up(self, tokens):
         return True

@@ -42,7 +42,7 @@ def ready(drafter, tokens, sampling=GREEDY):
 def run_on(proposer, tokens, count):
     draft_tokens = []
     for _ in range(count):
-        draft_tokens.append(proposer.guess(tokens, draft_tokens).token)
+        draft_tokens.append(proposer.propose(tokens, draft_tokens).token)
     return draft_tokens
 
 
@@ -65,7 +65,7 @@ def test_it_draws_as_the_request_does_and_forgets_wrong_turns(tmp_path, variant)
             for done in 0, 1, 2, 9, 20:
                 tokens = PROMPT + reply[:done]
                 assert run_on(proposer, tokens, 4) == reply[done : done + 4]
-                assert 0 < proposer.guess(tokens, [reply[done], 3, 4]).confidence <= 1
+                assert 0 < proposer.propose(tokens, [reply[done], 3, 4]).confidence <= 1
             proposer.close()
         assert drafter.shard.cache_bytes == 0
 
@@ -78,13 +78,13 @@ def test_past_its_window_it_starts_again_from_the_latest_half(tiny, monkeypatch)
         assert run_on(proposer, tokens, 3) == run_on(ready(drafter, tokens[-32:]), tokens[-32:], 3)
 
 
-def test_a_third_request_gets_no_guess_until_another_ends(drafter):
+def test_a_third_request_gets_no_draft_until_another_ends(drafter):
     first, _, third = (ready(drafter, PROMPT) for _ in range(3))
-    wanted = first.guess(PROMPT, [])
-    assert third.guess(PROMPT, []) is None
+    wanted = first.propose(PROMPT, [])
+    assert third.propose(PROMPT, []) is None
     first.close()
     assert any(third.catch_up(PROMPT) for _ in range(3))
-    assert third.guess(PROMPT, []) == wanted
+    assert third.propose(PROMPT, []) == wanted
 
 
 def test_a_draft_model_that_fails_is_dropped_with_a_warning(drafter, monkeypatch, caplog):
@@ -92,7 +92,7 @@ def test_a_draft_model_that_fails_is_dropped_with_a_warning(drafter, monkeypatch
     monkeypatch.setattr(
         EmbeddingAndLmHead, "logits", lambda self, x: np.full((1, VOCABULARY), np.nan, "f4")
     )
-    assert [proposer.guess(PROMPT, []) for _ in range(2)] == [None, None]
+    assert [proposer.propose(PROMPT, []) for _ in range(2)] == [None, None]
     assert caplog.text.count("going on without drafts") == 1
     proposer.close()
 
@@ -102,7 +102,7 @@ def test_either_model_may_pad_its_vocabulary(tiny, tmp_path):
     with closing(loader(tiny, padded)()) as drafter:
         assert max(run_on(ready(drafter, PROMPT, SAMPLED), PROMPT, 20)) < VOCABULARY
     with closing(loader(padded, tiny)()) as drafter:
-        assert drafter.begin(SamplingParams()).guess([5, 2 * VOCABULARY], [VOCABULARY])
+        assert drafter.begin(SamplingParams()).propose([5, 2 * VOCABULARY], [VOCABULARY])
 
 
 def test_a_ring_says_the_same_with_a_draft_model_in_another_format(tiny, alone, tmp_path):

@@ -7,8 +7,8 @@ from pipeline.batch import Span
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.rank.pipeline_stage import parse_skip
 from pipeline.engine.api.ring import engine_of
-from pipeline.engine.scheduling.scheduler import Request, Scheduler
-from pipeline.engine.speculative.drafter import DraftToken
+from pipeline.engine.request import DraftToken, Request
+from pipeline.engine.scheduling.scheduler import Scheduler
 from pipeline.engine.speculative.measures import Acceptance, Duration, Timings
 from pipeline.engine.speculative.memory import draft_memory
 from pipeline.engine.speculative.policy import Policy, Run
@@ -27,9 +27,9 @@ def policy(ranks=2, delay=0.0, worker=10.0, sparsity=1.0, **options):
     return Policy(DraftOptions.of(**{"draft": "lookup"} | options), timings, ranks)
 
 
-def length(policy, chance, guessing=0.0, streams=1):
+def length(policy, chance, proposing=0.0, streams=1):
     run = Run(1, 1.0)
-    while run.tokens <= policy.length and policy.lengthens(run, chance, guessing, streams):
+    while run.tokens <= policy.length and policy.lengthens(run, chance, proposing, streams):
         run = run.plus(chance)
     return run.tokens - 1
 
@@ -45,7 +45,7 @@ def test_depth_grows_with_ranks_and_delay_and_falls_with_load():
 def test_runs_are_longer_the_likelier_and_cheaper_their_tokens():
     alone = policy(1)
     assert [length(alone, chance) for chance in (0.05, 0.4, 0.95)] == [0, 2, 4]
-    assert length(alone, 0.4, guessing=5) == 0
+    assert length(alone, 0.4, proposing=5) == 0
     assert length(policy(1, sparsity=16), 0.4) == 0
     assert length(alone, 0.4, streams=2) == 1
     assert length(policy(1, draft="auto"), 0.15) < length(alone, 0.15)

@@ -6,7 +6,8 @@ import pytest
 
 from pipeline import Ring
 from pipeline.engine.api.ring import engine_of
-from pipeline.engine.scheduling.scheduler import Request, Scheduler
+from pipeline.engine.request import Request
+from pipeline.engine.scheduling.scheduler import Scheduler
 from pipeline.placement import Assignment, Plan
 from tests.processes import free_peers
 

@@ -3,7 +3,7 @@
 import pytest
 
 from pipeline import Ring
-from pipeline.engine.kv_cache.sequences import MARGIN, REACH
+from pipeline.engine.kv_cache.budget import MAX_UNCOMMITTED, REWIND_MARGIN
 from tests.in_process import TOKENS, saved
 
 GREEDY = {"temp": 0, "ignore_eos": True}
@@ -34,11 +34,11 @@ def test_a_conversation_on_three_ranks_is_exact_and_says_what_it_reused(variant)
             return [*said[:at], (said[at] + 1) % 288, *TOKENS[:60]]
 
         said = turn(TOKENS, 20, 0)
-        said = turn(said + TOKENS, REACH + 30, len(said) - 1)  # a prompt of 320
+        said = turn(said + TOKENS, MAX_UNCOMMITTED + 30, len(said) - 1)  # a prompt of 320
         said = turn(edited(said, 315), 40, 315)  # as when thinking is stripped
         said = turn(edited(said, 390), 5, 390)  # within the reply
         said = turn(edited(said, 250), 5, 169)  # all that the first turn left
-        said = turn(edited(said, 150 - MARGIN - 1), 5, 0)
+        said = turn(edited(said, 150 - REWIND_MARGIN - 1), 5, 0)
         conversation.stream(said + TOKENS * 9, ignore_eos=True)  # cut short by the next turn
         done = conversation.generate(said, max_tokens=5, **GREEDY)
         assert done.logprobs == alone.generate(said, max_tokens=5, **GREEDY).logprobs

@@ -3,6 +3,7 @@
 import random
 from functools import cache
 
+import psutil
 import pytest
 
 from pipeline import CommParams, InputError, Ring
@@ -69,10 +70,10 @@ def test_a_crowd_in_little_memory_waits_or_is_replayed_and_stays_exact(variant, 
     rng, limit = random.Random(seed), LIMITS[variant]
     chunk = rng.choice([48, 100])
     with ring_of(variant, state_memory=limit, chunk_size=chunk) as ring:
-        talks, said, cached = [ring.conversation() for _ in range(2)], [words(150, 0)], 0
+        conversations, said, cached = [ring.conversation() for _ in range(2)], [words(150, 0)], 0
         for _ in range(4):
             running = []
-            for owner in [*talks, ring, ring, ring, ring]:
+            for owner in [*conversations, ring, ring, ring, ring]:
                 base = rng.choice(said)
                 prompt = base[: min(rng.choice([999, rng.randrange(len(base))]), 300)]
                 prompt += words(rng.choice([1, 20, 90]), rng.random())
@@ -88,14 +89,14 @@ def test_a_crowd_in_little_memory_waits_or_is_replayed_and_stays_exact(variant, 
 
 
 @pytest.mark.parametrize("variant", KINDS)
-def test_the_youngest_gives_way_when_replies_outgrow_the_memory(variant, monkeypatch):
+def test_the_youngest_is_preempted_when_replies_outgrow_the_memory(variant, monkeypatch):
     preempt, preempted = CacheManager.preempt, []
 
     def spy(cache_manager):
         preempted.extend(requests := preempt(cache_manager))
         return requests
 
-    monkeypatch.setattr(CacheManager, "displace", spy)
+    monkeypatch.setattr(CacheManager, "preempt", spy)
     with ring_of(variant, state_memory=LIMITS[variant], chunk_size=48) as ring:
         running = [ring.stream(words(30, n), max_tokens=330, **GREEDY) for n in range(3)]
         assert [len(checked(variant, one.result()).tokens) for one in running] == [330] * 3
@@ -115,6 +116,22 @@ def test_no_draft_gets_into_a_kept_prefix(variant, kind, monkeypatch):
             prompt = (wanted.prompt_tokens + wanted.tokens)[:at] + words(9, at)
             done = checked(variant, ring.generate(prompt, max_tokens=9, **GREEDY))
             assert done.cached_tokens > at - 2 * REPLY_STRIDE
+
+
+def test_a_recurrent_models_cache_fills_again_after_a_recovery():
+    others, prompt = psutil.Process().children(), words(100, 0)
+    with ring_of("qwen3.5", local=2) as ring:
+        (worker,) = (one for one in psutil.Process().children() if one not in others)
+        ring.generate(prompt, max_tokens=1)
+        interrupted = ring.stream(prompt, max_tokens=600, **GREEDY)
+        for count, _ in enumerate(interrupted):
+            if count == 40:
+                worker.kill()
+        said = prompt + checked("qwen3.5", interrupted.result()).tokens
+        assert ring.recoveries == 1
+        for again, cached in (prompt, len(prompt) - TAIL), ([*said, 1], len(said) - 1):
+            done = checked("qwen3.5", ring.generate(again, max_tokens=3, **GREEDY))
+            assert done.cached_tokens == cached
 
 
 def test_a_prompt_that_can_never_fit_is_refused_and_a_reply_ends_at_the_limit():

@@ -3,12 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.batch import Span
-from pipeline.engine.kv_cache.sequences import History
-from pipeline.engine.scheduling.scheduler import Request, Scheduler
+from pipeline.engine.request import Pin, Request
+from pipeline.engine.scheduling.scheduler import Scheduler
 
 
-def request(length, history=None):
-    return Request(list(range(length)), length - 1, history)
+def request(length, pin=None):
+    return Request(list(range(length)), length - 1, pin)
 
 
 def drain(scheduler):
@@ -68,17 +68,19 @@ def test_a_removed_request_loses_its_rows_its_state_and_its_place():
     assert (batch.released, batch.spans) == ((0,), (Span(1, 0, 2, 1),))
 
 
-def test_a_history_is_reused_up_to_the_first_difference():
-    scheduler, history = Scheduler(1, 4, 1000), History()
+def test_a_conversation_is_reused_up_to_the_first_difference():
+    scheduler, pin, held = Scheduler(1, 4, 1000), Pin(), set()
     for tokens, start in ([1, 2, 3, 4], 0), ([1, 2, 9, 9], 2), ([1, 2, 9, 9], 3):
-        turn = Request(list(tokens), 3, history)
+        turn = Request(list(tokens), 3, pin)
         scheduler.add(turn)
         [batch] = drain(scheduler)
-        assert (batch.spans, batch.released) == ((Span(0, start, 4 - start, 1),), ())
+        assert batch.spans == (Span(turn.sequence, start, 4 - start, 1),)
+        held = (held | {turn.sequence}) - set(batch.released)
+        assert held == {turn.sequence}
         finish(scheduler, [batch])
         scheduler.remove(turn)
-    scheduler.cache_manager.forget(history)
-    assert drain(scheduler)[0].released == (0,)
+    scheduler.cache_manager.cache.unpin(pin)
+    assert drain(scheduler)[0].released == (turn.sequence,)
 
 
 @given(st.integers(1, 4), st.integers(1, 9), st.lists(st.integers(1, 30), min_size=1, max_size=9))
@@ -117,14 +119,14 @@ def test_streams_that_start_unevenly_settle_into_one_batch_a_rank():
 
 
 @given(st.lists(st.sampled_from(["send", "send", "back", "back", "reset"]), max_size=60))
-def test_resets_neither_lose_nor_repeat_a_position(transfers):
+def test_resets_neither_lose_nor_repeat_a_position(moves):
     scheduler, flying = Scheduler(3, 2, 1000, chunk_size=4), []
-    scoring, talking = Request(list(range(14)), 5), request(9, History())
-    requests, held = [scoring, talking, request(2)], {}
+    scoring, chatting = Request(list(range(14)), 5), request(9, Pin())
+    requests, held = [scoring, chatting, request(2)], {}
     due = {one: one.first_wanted for one in requests}
     for one in requests:
         scheduler.add(one)
-    for move in [*transfers, *["send", "back"] * 60]:
+    for move in [*moves, *["send", "back"] * 60]:
         if move == "reset":
             scheduler.reset()
             flying, held = [], {}
@@ -136,9 +138,7 @@ def test_resets_neither_lose_nor_repeat_a_position(transfers):
         elif move == "back" and flying:
             batch = flying.pop(0)
             ends = [(span.start + span.tokens, span.wanted) for span in batch.spans]
-            positions = [
-                end - returned for end, wanted in ends for returned in range(wanted, 0, -1)
-            ]
+            positions = [end - back for end, wanted in ends for back in range(wanted, 0, -1)]
             for owner, position in zip(scheduler.complete(batch), positions, strict=True):
                 assert position == due[owner]
                 due[owner] += 1

@@ -12,11 +12,14 @@ import psutil
 import pytest
 
 from pipeline import InputError, PipelineError, Ring
-from pipeline.cluster.rank import state_rpc as pieces
+from pipeline.cluster.rank import state_rpc
 from pipeline.engine.sessions import manager as sessions
 from pipeline.engine.sessions.file_format import read_contents, reading
+from pipeline.model.files import rope_settings
 from pipeline.model.state.dumps import HEAD_BYTES
-from tests.in_process import TOKENS, saved
+from tests import tiny_models
+from tests.families import rope
+from tests.in_process import TOKENS, built, saved
 from tests.server.serving import served
 
 GREEDY = {"temp": 0, "ignore_eos": True, "max_tokens": 12}
@@ -37,8 +40,8 @@ def ring():
 def file(ring, tmp_path):
     with ring.conversation() as conversation:
         conversation.generate(TOKENS, max_tokens=1)
-        assert conversation.save(tmp_path / "talk") == len(TOKENS)
-    return tmp_path / "talk"
+        assert conversation.save(tmp_path / "chat") == len(TOKENS)
+    return tmp_path / "chat"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs O_TMPFILE")
@@ -57,20 +60,20 @@ def test_a_conversation_goes_on_exactly_after_a_restart_under_another_split(
 ):
     with ring_of(variant, local=before) as ring, ring.conversation() as conversation:
         turn = conversation.stream(TOKENS, **GREEDY)
-        length = conversation.save(tmp_path / "talk")  # which waits for the turn
+        length = conversation.save(tmp_path / "chat")  # which waits for the turn
         said = TOKENS + turn.result().tokens
         prompts = [said + TOKENS[:40], said[:140] + TOKENS[:40]]
         wanted = [ring.generate(prompt, **GREEDY).logprobs for prompt in prompts]
         assert conversation.generate(prompts[0], **GREEDY).cached_tokens == length == len(said) - 1
     with ring_of(variant, local=after) as ring, ring.conversation() as conversation:
         for prompt, logprobs, cached in zip(prompts, wanted, (length, 140), strict=True):
-            assert conversation.restore(tmp_path / "talk") == length
+            assert conversation.restore(tmp_path / "chat") == length
             done = conversation.generate(prompt, **GREEDY)
             assert (done.logprobs, done.cached_tokens) == (logprobs, cached)
 
 
 def test_small_pieces_make_the_same_file(ring, file, monkeypatch):
-    for module in (pieces, sessions):
+    for module in (state_rpc, sessions):
         monkeypatch.setattr(module, "PIECE_BYTES", 1000)
     with ring.conversation() as conversation:
         conversation.restore(file)
@@ -118,7 +121,7 @@ def test_damage_anywhere_is_refused_with_little_memory_and_changes_nothing(ring,
         tracemalloc.start()
         for data in damaged:
             file.write_bytes(data)
-            with pytest.raises(InputError, match="talk"):
+            with pytest.raises(InputError, match="chat"):
                 conversation.restore(file)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
@@ -143,11 +146,11 @@ def test_a_full_disk_or_a_wrong_name_loses_nothing(ring, file, monkeypatch):
             conversation.save(file)
         assert conversation.generate(TOKENS[:20], max_tokens=1).cached_tokens == 9
     assert (file.read_bytes(), notes.read_text()) == (before, "mine")
-    assert sorted(file.parent.iterdir()) == [notes, file]
+    assert sorted(file.parent.iterdir()) == [file, notes]
 
 
 def test_state_from_a_lossy_link_says_so_wherever_it_goes(ring, tmp_path, caplog):
-    path = tmp_path / "talk"
+    path = tmp_path / "chat"
     with ring_of("llama", local=2, layer_split="1/2", comm_datatype="q8_0") as lossy:
         (conversation := lossy.conversation()).generate(TOKENS, max_tokens=1)
         conversation.save(path)
@@ -170,7 +173,7 @@ def test_the_sample_of_version_1_still_serves(ring, tmp_path):
     ours = sessions.model_hash(ring._checkpoint).encode()
     data, end = SAMPLE.read_bytes(), places[0][0] - 12
     covered = data[:end].replace(header.identity.model_hash.encode(), ours)
-    (path := tmp_path / "talk").write_bytes(
+    (path := tmp_path / "chat").write_bytes(
         covered + struct.pack("<I", zlib.crc32(covered)) + data[end + 4 :]
     )
     with ring.conversation() as conversation:
@@ -178,6 +181,30 @@ def test_the_sample_of_version_1_still_serves(ring, tmp_path):
         done, wanted = (one.generate(TOKENS[:6], **GREEDY) for one in (conversation, ring))
     assert done.cached_tokens == 4
     assert done.logprobs == pytest.approx(wanted.logprobs, abs=1e-2)
+
+
+@pytest.mark.parametrize("corrected", ["window", "YaRN"])
+def test_a_session_from_before_a_models_correction_opens_and_is_computed_again(
+    corrected, tmp_path, monkeypatch, caplog
+):
+    before, after, path = tmp_path / "before.gguf", tmp_path / "after.gguf", tmp_path / "chat"
+    if corrected == "window":
+        model = built("mistral")
+    else:
+        yarn = rope("yarn", factor=4.0, original_max_position_embeddings=64, attention_factor=0.87)
+        model = tiny_models.build("llama", **yarn)
+    tiny_models.save_gguf(model, before, keep_window=False)
+    tiny_models.save_gguf(model, after)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(rope_settings, "yarn_factor_in_gguf", lambda *_: 0.87)
+        with Ring(before, threads=1) as ring, ring.conversation() as conversation:
+            conversation.generate(TOKENS[:100], max_tokens=1)
+            conversation.save(path)
+    with Ring(after, threads=1) as ring, ring.conversation() as conversation:
+        assert conversation.restore(path) == 100
+        assert "the state of its tokens is computed again" in caplog.text
+        done, wanted = (one.generate(TOKENS, **GREEDY) for one in (conversation, ring))
+    assert (done.cached_tokens, done.logprobs) == (100, wanted.logprobs)
 
 
 def test_the_command_line_restores_or_says_why_not(launch, file):
@@ -218,15 +245,16 @@ def test_a_server_saves_and_restores_by_name(tmp_path, file):
         messages += [{"role": "assistant", "content": ask(server)[0].message.content}]
         entry = server.http.post("/v1/sessions/a.1/save", json={"messages": messages}).json()
         messages += [{"role": "user", "content": "Go on"}]
-        wanted, _ = ask(server)
+        wanted, shared = ask(server)
     with served(tmp_path, *flags) as server:
         http = server.http
         assert [one["tokens"] for one in http.get("/v1/sessions").json()["data"]] == [
             entry["tokens"]
         ]
         kept = http.post("/v1/sessions/a.1/restore").json()["cached_tokens"]
-        assert ask(server) == (wanted, kept)
-        assert kept >= entry["tokens"] - 16
+        assert kept == entry["tokens"]
+        assert ask(server) == (wanted, shared)
+        assert shared >= kept - 16
 
         file.rename(folder / "other.session")
         error = http.post("/v1/sessions/other/restore", json={}).json()["error"]

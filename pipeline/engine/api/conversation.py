@@ -1,16 +1,17 @@
-"""A series of requests that keeps its state on the ranks, and can put it in a file."""
+"""Conversations: requests whose state stays pinned in the prefix cache, and can be saved."""
 
+import logging
 import os
 from concurrent.futures import wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from pipeline.engine.kv_cache.sequences import History
-from pipeline.engine.kv_cache.transfers import ChangedError
+from pipeline.engine.kv_cache.transfers import StateLostError
 from pipeline.engine.output.tasks import Completion
 from pipeline.engine.prompts import Prompt
+from pipeline.engine.request import Pin
 from pipeline.engine.sessions.file_format import Messages, check_target
-from pipeline.engine.sessions.manager import TRIES
+from pipeline.engine.sessions.manager import TRIES, OutdatedError
 from pipeline.errors import InputError, RingError
 from pipeline.options import path as as_path
 from pipeline.params.combined import SOLO
@@ -22,13 +23,15 @@ if TYPE_CHECKING:
 
     from .ring import Ring
 
+log = logging.getLogger(__name__)
+
 
 class Conversation:
-    """Keeps its cache between requests, so that each computes only what its prompt adds."""
+    """A series of turns. It pins their state, so that each computes only what its prompt adds."""
 
     def __init__(self, ring: "Ring") -> None:
         self._ring = ring
-        self._history = History()
+        self._pin = Pin()
         self._last: Generation | None = None
         self._engine: Engine | None = None  # while the ranks may hold something of it
         self._tokens: list[int] = []  # from which its state can be computed again
@@ -57,17 +60,21 @@ class Conversation:
         A file that is damaged or another model's raises InputError, and changes nothing.
         """
         file, engine = Path(as_path(path)), self._ring._started()
-        history, header = engine.sessions.restore(file, engine.expert_mode == SOLO)
+        try:
+            pin, tokens = engine.sessions.restore(file, engine.expert_mode == SOLO)
+        except OutdatedError as error:
+            log.warning("%s, so the state of its tokens is computed again", error)
+            return len(self.generate(error.tokens, max_tokens=1).prompt_tokens)
         self.close()
-        self._history, self._engine, self._tokens = history, engine, header.tokens
-        return len(header.tokens)
+        self._pin, self._engine, self._tokens = pin, engine, tokens
+        return len(tokens)
 
     def close(self) -> None:
         """Free its cache on every rank. A later turn starts afresh."""
         if self._last:
             self._last.cancel()
         if self._engine:
-            self._engine.forget(self._history)
+            self._engine.unpin(self._pin)
         self._last, self._engine, self._tokens = None, None, []
 
     def __enter__(self) -> Self:
@@ -81,7 +88,7 @@ class Conversation:
 
 
 def save_with(conversation: Conversation, path: Path, messages: Messages) -> int:
-    """State that the ranks have evicted or lost is computed again."""
+    """Save a conversation with a chat's messages. Evicted or lost state is computed again."""
     check_target(path)
     if conversation._last:
         wait([conversation._last._outcome])
@@ -92,8 +99,8 @@ def save_with(conversation: Conversation, path: Path, messages: Messages) -> int
                 "the conversation has nothing to save: it has had no turn, or is closed"
             )
         try:
-            return engine.sessions.save(conversation._history, path, messages)
-        except ChangedError:
+            return engine.sessions.save(conversation._pin, path, messages)
+        except StateLostError:
             if left and conversation._engine:
                 conversation.generate(tokens, max_tokens=1)
     raise RingError(
@@ -102,9 +109,16 @@ def save_with(conversation: Conversation, path: Path, messages: Messages) -> int
     )
 
 
-def committed_in(conversation: Conversation) -> int:
-    """Between turns: the position before which its saved state could not go back."""
-    return conversation._history.committed
+def can_rewind(conversation: Conversation, position: int) -> bool:
+    """Between turns: whether the state, if it were saved, could go on from that position."""
+    return conversation._ring._started().sessions.can_rewind(conversation._pin, position)
+
+
+def restore_for_all(ring: "Ring", path: Path) -> int:
+    """Put a session in the prefix cache, unpinned. Returns how many tokens a prompt can reuse."""
+    with ring.conversation() as conversation:
+        conversation.restore(path)
+        return ring._started().sessions.share(conversation._pin)
 
 
 def before_next_turn(messages: Any) -> Any:

@@ -11,7 +11,7 @@ from pipeline.engine.output.tasks import Completion, Generating, Step
 
 
 class Generation:
-    """Iterate it, with `for` or `async for`, to get the text as it comes.
+    """A request under way. Iterate it, with `for` or `async for`, to get the text as it comes.
 
     Leaving the loop early, or an interrupt or cancellation while waiting, ends the request.
     """
@@ -23,7 +23,7 @@ class Generation:
         owner: object,
     ) -> None:
         self._engine = engine
-        self._owner = owner  # which would close itself, and end this, if nothing referred to it
+        self._owner = owner  # a Ring or Conversation, which closes once nothing refers to it
         self._steps: list[Step] = []
         self._wakers: list[Callable[[], object]] = []  # one for each reader
         # The task must not refer back to this, or a reply's tokens would wait for the collector.
@@ -38,7 +38,7 @@ class Generation:
 
     @property
     def step_count(self) -> int:
-        """So far. Not public."""
+        """How many steps there have been so far. Not public."""
         return len(self._steps)
 
     def cancel(self) -> None:

@@ -18,6 +18,8 @@ DEFAULT_WINDOW = 512
 
 @dataclass(frozen=True, kw_only=True)
 class Perplexity:
+    """A model's perplexity on a text."""
+
     perplexity: float
     standard_error: float
     window: int

@@ -27,7 +27,7 @@ from pipeline.engine.lifecycle.status import RingStatus
 from pipeline.engine.output.logit_options import LogitOptions
 from pipeline.engine.output.tasks import Completion, Generating
 from pipeline.engine.prompts import Prompt, Prompts
-from pipeline.engine.scheduling.scheduler import Request
+from pipeline.engine.request import Request
 from pipeline.engine.speculative.choose import open_drafter
 from pipeline.errors import InputError, RingError
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
@@ -181,8 +181,8 @@ class Ring:
         prepared = self._prompts.prepare(prompt, raw, schema)
         tokens = list(prepared.tokens)
         engine, applied = self._started(), partial(applied_mode, self.params)
-        history, solo = owner._history if owner else None, (mode or engine.expert_mode) == SOLO
-        request = Request(tokens, len(tokens) - 1, history, solo, group=group)
+        pin, solo = owner._pin if owner else None, (mode or engine.expert_mode) == SOLO
+        request = Request(tokens, len(tokens) - 1, pin, solo, group=group)
         context = engine.cache_setup.context_for(request)
         task = partial(
             Generating, request, prepared, params, logit_options, self._tokenizer, context, applied
@@ -217,11 +217,11 @@ class Ring:
             runner,
             exits,
             self._preset_info,
+            self._tokenizer.end_tokens,
             self._drafter,
             self._is_server,
         )
         self._parts.callback(engine.close)
-        engine.cache_setup.end_turns_with(self._tokenizer.end_tokens)
         self._refuse_if_closed()
         engine.wait_until_ready()
         self.load_s = time.monotonic() - began

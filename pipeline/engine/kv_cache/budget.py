@@ -1,41 +1,47 @@
 """An upper bound on the state that each rank holds, worked out on the head.
 
-All ranks hold the same sequences, so the head counts pages, states and rows, and each rank has its
-own prices for them.
+All ranks hold the same sequences. So the head counts pages, recurrent states and rows once, and
+multiplies them by each rank's sizes.
 """
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple
 
-from pipeline.engine.request import MAX_AHEAD
+from pipeline.engine.request import MAX_DRAFT_TOKENS
 from pipeline.kernels.interface.attention import PAGE_TOKENS
 from pipeline.model.state.recurrent import MAX_SNAPSHOTS, SNAPSHOT_EVERY
 from pipeline.placement import CHUNK_TOKENS
 
-from .sequences import MARGIN, REACH
+# A conversation commits late, so that its next turn can go back a little.
+REWIND_MARGIN = 32  # tokens at the end of a prompt or reply that a chat template may write anew
+MAX_UNCOMMITTED = 256  # positions, beyond the first window
+MAX_STATES = 1 + MAX_SNAPSHOTS  # in a recurrent layer, for a sequence with uncommitted positions
 
 
 class UnitBytes(NamedTuple):
-    """Bytes, over one rank's layers."""
+    """The size of each unit of state, summed over one rank's layers."""
 
     pages: tuple[int, ...]  # for each of the budget's windows
     state: int  # of the recurrent layers
-    row: int  # of their input, kept for a replay
+    row: int  # of the recurrent layers' input, which is kept for a replay
 
 
-class Reservation(NamedTuple):
-    """The most that a sequence takes, with its bookmarks."""
+@dataclass(eq=False)
+class Reservation:
+    """The most memory that one sequence takes."""
 
     pages: list[object]  # one for each page of positions; sequences that share it have the same
-    # Where sliding windows begin to hold `pages`. Without it, they count under `own` alone.
+    # Sliding-window layers hold `pages` from a window before this. If None, `own` counts theirs.
     committed: int | None
     own: tuple[int, ...]  # what it shares with none: pages for each window, states, and rows
 
 
 def pages_for(positions: int) -> int:
-    return -(-positions // PAGE_TOKENS)
+    return math.ceil(positions / PAGE_TOKENS)
 
 
 def forked(pages: list[object], length: int, positions: int) -> list[object]:
@@ -45,7 +51,10 @@ def forked(pages: list[object], length: int, positions: int) -> list[object]:
 
 
 class Budget:
-    """`windows` are the sizes that the model's layers have, with 0, for no window, first."""
+    """Each rank's limits, and the reservations that count against them.
+
+    `windows` are the sizes of the model's sliding windows, after a 0 for full attention.
+    """
 
     def __init__(
         self,
@@ -56,66 +65,58 @@ class Budget:
         self.windows = tuple(windows)
         self._unit_bytes = [(*one.pages, one.state, one.row) for one in unit_bytes]
         self._chunk = chunk or CHUNK_TOKENS
-        self.limits: Sequence[float] = [float("inf")] * len(unit_bytes)  # on everything, by rank
-        self.kept_limits: Sequence[float] = self.limits  # on the kept prefixes among it
+        self.limits: Sequence[float] = [math.inf] * len(unit_bytes)  # on all state, by rank
+        self.shared_limits: Sequence[float] = self.limits  # on the prefixes that nothing pins
         # On a sequence with nothing beside it. The plan has room for the usual one of its length,
         # so that is not refused for a worst case.
         self.lone_limits: Sequence[float] = self.limits
 
     def bytes(self, counts: Sequence[int]) -> list[int]:
-        """By rank."""
+        """The size on each rank of so many pages for each window, states and rows."""
         return [sum(map(mul, unit_bytes, counts)) for unit_bytes in self._unit_bytes]
 
     def alone(self, reservation: Reservation) -> list[int]:
         return self.bytes(Usage(self, [reservation]).counts)
 
     def allows(self, reservation: Reservation) -> bool:
-        """Whether it fits when the ranks hold nothing else."""
+        """Whether the reservation fits when the ranks hold nothing else."""
         return Usage(self, [reservation]).is_within(self.lone_limits)
 
-    def running(self, pages: list[object], snapshots: int | None) -> Reservation:
-        """A request, or with a number of bookmarks a conversation, which commits later."""
-        lag = MAX_AHEAD + (0 if snapshots is None else REACH)
-        own = self._own(len(pages), self._chunk + lag, 1 + MAX_SNAPSHOTS, self.rows(snapshots))
-        marks = snapshots or 0
-        counts = [count * (1 + marks) for count in own]
-        # A bookmark outlasts a rewind of the pages that it shared, as far back as its commit.
-        counts[0] += marks * pages_for(min(self.windows[1:], default=0) + 4 * MARGIN + 1)
-        return Reservation(pages, None, tuple(counts))
+    def running(self, pages: list[object], commits_late: bool) -> Reservation:
+        """For a request, which writes to its sequence."""
+        uncommitted = self._chunk + MAX_DRAFT_TOKENS + (MAX_UNCOMMITTED if commits_late else 0)
+        windows = [min(len(pages), pages_for(size + uncommitted) + 1) for size in self.windows[1:]]
+        rows = self.rows(len(pages) * PAGE_TOKENS, commits_late)
+        return Reservation(pages, None, (0, *windows, MAX_STATES, rows))
 
-    def loaded(self, length: int, committed: int, rows: int) -> Reservation:
-        """A sequence that is made from dumps."""
-        pages = forked([], 0, length)
-        return Reservation(pages, None, self._own(len(pages), length - committed, 1, rows))
+    def prefix(self, pages: list[object], committed: int, states: int, rows: int) -> Reservation:
+        """For a cached prefix, which is never written to."""
+        no_pages = [0] * len(self.windows)
+        return Reservation(pages, committed, (*no_pages, states, rows))
 
-    def kept(self, pages: list[object], committed: int, rows: int) -> Reservation:
-        """A fork that is never written to."""
-        return Reservation(pages, committed, (*[0] * len(self.windows), 1, rows))
-
-    def rows(self, snapshots: int | None) -> int:
+    def rows(self, length: int, commits_late: bool) -> int:
         """The most rows that a recurrent layer keeps for a sequence that is not committed whole."""
-        lag = 0 if snapshots is None else self._chunk + REACH + 3 * MARGIN
-        return SNAPSHOT_EVERY + 2 * MAX_AHEAD + lag
-
-    def _own(self, pages: int, uncommitted: int, states: int, rows: int) -> tuple[int, ...]:
-        windows = (min(pages, pages_for(size + uncommitted) + 1) for size in self.windows[1:])
-        return 0, *windows, states, min(rows, pages * PAGE_TOKENS)
+        lag = self._chunk + MAX_UNCOMMITTED + 3 * REWIND_MARGIN if commits_late else 0
+        return min(SNAPSHOT_EVERY + 2 * MAX_DRAFT_TOKENS + lag, length)
 
 
 class Usage:
-    """The total of some holdings, with a shared page counted once."""
+    """The total of some reservations. A page or a reservation that is shared counts once."""
 
     def __init__(self, budget: Budget, reservations: Iterable[Reservation] = ()) -> None:
         self._budget = budget
-        self._holders: list[Counter[object]] = [Counter() for _ in budget.windows]
+        self._references: Counter[Reservation] = Counter()
+        self._page_references: list[Counter[object]] = [Counter() for _ in budget.windows]
         self._own = [0] * (len(budget.windows) + 2)
-        self.reservations = 0
         for reservation in reservations:
             self.add(reservation)
 
+    def __len__(self) -> int:
+        return len(self._references)
+
     @property
     def counts(self) -> list[int]:
-        shared = [*map(len, self._holders), 0, 0]
+        shared = [*map(len, self._page_references), 0, 0]
         return [a + b for a, b in zip(shared, self._own, strict=True)]
 
     def is_within(self, limits: Sequence[float]) -> bool:
@@ -129,24 +130,27 @@ class Usage:
         return fits
 
     def add(self, reservation: Reservation) -> None:
-        self.reservations += 1
-        self._own = [a + b for a, b in zip(self._own, reservation.own, strict=True)]
-        for holders, pages in self._pages(reservation):
-            holders.update(pages)
+        self._references[reservation] += 1
+        if self._references[reservation] == 1:
+            self._own = [a + b for a, b in zip(self._own, reservation.own, strict=True)]
+            for references, pages in self._pages(reservation):
+                references.update(pages)
 
     def remove(self, reservation: Reservation) -> None:
-        self.reservations -= 1
-        self._own = [a - b for a, b in zip(self._own, reservation.own, strict=True)]
-        for holders, pages in self._pages(reservation):
-            for page in pages:
-                if (left := holders.pop(page) - 1) > 0:
-                    holders[page] = left
+        self._references[reservation] -= 1
+        if not self._references[reservation]:
+            del self._references[reservation]
+            self._own = [a - b for a, b in zip(self._own, reservation.own, strict=True)]
+            for references, pages in self._pages(reservation):
+                for page in pages:
+                    if left := references.pop(page) - 1:
+                        references[page] = left
 
-    def _pages(self, reservation: Reservation) -> Iterable[tuple[Counter[object], list[object]]]:
-        yield self._holders[0], reservation.pages
-        if reservation.committed is not None:
-            for size, holders in zip(self._budget.windows[1:], self._holders[1:], strict=True):
-                yield (
-                    holders,
-                    reservation.pages[max(reservation.committed + 1 - size, 0) // PAGE_TOKENS :],
-                )
+    def _pages(self, reservation: Reservation) -> Iterator[tuple[Counter[object], list[object]]]:
+        """For each window: its counter, and the reservation's pages that its layers hold."""
+        for size, references in zip(self._budget.windows, self._page_references, strict=True):
+            if not size:
+                yield references, reservation.pages
+            elif reservation.committed is not None:
+                first = max(reservation.committed + 1 - size, 0) // PAGE_TOKENS
+                yield references, reservation.pages[first:]

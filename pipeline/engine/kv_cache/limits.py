@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pipeline.cluster.plan.costs import attention_spec, scan_state_bytes
 from pipeline.engine.prompts import PromptTooLongError
-from pipeline.engine.request import MAX_AHEAD
+from pipeline.engine.request import MAX_DRAFT_TOKENS
 from pipeline.errors import InputError
 from pipeline.kernels.interface.attention import PAGE_TOKENS
 from pipeline.model.config import ModelConfig
@@ -20,10 +20,10 @@ from .budget import Budget, Reservation, UnitBytes, forked
 log = logging.getLogger(__name__)
 
 _NO_LIMIT = 1 << 62
-_USUAL_PROMPT = 2048  # tokens that are kept by default for each of --parallel
+_USUAL_PROMPT = 2048  # tokens that are cached by default for each of --parallel
 
 
-def prices_of(
+def _unit_bytes(
     config: ModelConfig, cache_type: str, layers: Sequence[int], windows: Sequence[int]
 ) -> UnitBytes:
     pages, state, row = dict.fromkeys(windows, 0), 0, 0
@@ -40,24 +40,24 @@ def prices_of(
 def budget_for(params: ContextParams, config: ModelConfig, plan: Plan) -> Budget:
     windows = sorted({0, *(getattr(block.mixer, "window", 0) for block in config.blocks)})
     unit_bytes = [
-        prices_of(config, params.cache_type, one.layers, windows) for one in plan.assignments
+        _unit_bytes(config, params.cache_type, one.layers, windows) for one in plan.assignments
     ]
     budget = Budget(windows, unit_bytes, params.chunk_size or plan.chunk_tokens)
     rooms = plan.rooms or [(0, _NO_LIMIT)] * len(unit_bytes)
-    planned = budget.alone(_reservation(budget, plan.context, 0))
-    usual = budget.alone(_reservation(budget, min(plan.context, _USUAL_PROMPT), None))
+    planned = budget.alone(_reservation(budget, plan.context, commits_late=True))
+    usual = budget.alone(_reservation(budget, min(plan.context, _USUAL_PROMPT), commits_late=False))
     limits = [cache + spare for cache, spare in rooms]
     lone = [max(pair) for pair in zip(limits, planned, strict=True)]
-    kept = [
+    shared = [
         min(longest + params.parallel * one, cache + spare // 2)
         for (cache, spare), longest, one in zip(rooms, planned, usual, strict=True)
     ]
     if isinstance(params.prefix_cache, int):
-        kept = _capped("--prefix-cache", params.prefix_cache, limits)
+        shared = _capped("--prefix-cache", params.prefix_cache, limits)
     if params.state_memory:
         limits = _capped("--state-memory", params.state_memory, limits)
         lone = [min(limit, params.state_memory) for limit in lone]
-    budget.limits, budget.lone_limits, budget.kept_limits = limits, lone, kept
+    budget.limits, budget.lone_limits, budget.shared_limits = limits, lone, shared
     return budget
 
 
@@ -65,16 +65,18 @@ def _capped(flag: str, size: int, rooms: list[int]) -> list[int]:
     if size > (least := min(rooms)):
         log.warning(
             "%s is more than the %s that rank %d has room for, so that holds there",
-            *(flag, shown_size(least), rooms.index(least)),
+            flag,
+            shown_size(least),
+            rooms.index(least),
         )
     return [min(room, size) for room in rooms]
 
 
-def longest_sequence(budget: Budget, context: int, snapshots: int | None) -> int:
+def longest_sequence(budget: Budget, context: int, commits_late: bool) -> int:
     """The most tokens that a request can come to, up to `context`, with nothing beside it."""
 
     def is_too_long(tokens: int) -> bool:
-        return not budget.allows(_reservation(budget, tokens, snapshots))
+        return not budget.allows(_reservation(budget, tokens, commits_late))
 
     if not is_too_long(context):
         return context
@@ -82,8 +84,8 @@ def longest_sequence(budget: Budget, context: int, snapshots: int | None) -> int
     return PAGE_TOKENS * bisect_left(steps, True, key=is_too_long)
 
 
-def too_long(tokens: int, budget: Budget, snapshots: int | None) -> InputError:
-    return too_large(tokens, budget, _reservation(budget, tokens + 1, snapshots))
+def too_long(tokens: int, budget: Budget, commits_late: bool) -> InputError:
+    return too_large(tokens, budget, _reservation(budget, tokens + 1, commits_late))
 
 
 def too_large(tokens: int, budget: Budget, reservation: Reservation) -> InputError:
@@ -96,5 +98,5 @@ def too_large(tokens: int, budget: Budget, reservation: Reservation) -> InputErr
     )
 
 
-def _reservation(budget: Budget, tokens: int, snapshots: int | None) -> Reservation:
-    return budget.running(forked([], 0, tokens + MAX_AHEAD), snapshots)
+def _reservation(budget: Budget, tokens: int, commits_late: bool) -> Reservation:
+    return budget.running(forked([], 0, tokens + MAX_DRAFT_TOKENS), commits_late)

@@ -1,323 +1,313 @@
-"""Whose state is where: which requests run, what they reuse, and what is committed or freed.
+"""The cache manager: which requests run, what each reuses, and what is committed or freed.
 
 Requests are admitted in order of arrival, each with memory for its tokens so far. When the running
-ones outgrow the memory, the youngest gives way and is replayed. So the oldest always gets on.
+ones outgrow the memory, the youngest is preempted and replayed later. So the oldest always gets on.
 """
 
 import math
 from bisect import insort
-from collections.abc import Callable, Collection
 from itertools import count
 
 from pipeline.batch import Batch, Excess, Span
-from pipeline.engine.request import MAX_AHEAD, Request
-from pipeline.errors import PipelineError
+from pipeline.engine.request import MAX_DRAFT_TOKENS, Request
+from pipeline.errors import InputError
 from pipeline.kernels.interface.attention import PAGE_TOKENS
-from pipeline.model.config.attention import RopeConfig
 
-from .budget import Budget, Reservation, forked, pages_for
+from .budget import MAX_STATES, Budget, Reservation, forked
+from .config import CacheConfig, CacheSalt, Provenance
 from .limits import too_large
 from .prefix_cache import PrefixCache
-from .radix_tree import Match, common_length
-from .request_state import GAP, TAIL, RequestCacheState, ReusePolicy
-from .sequences import MAX_KEPT_SNAPSHOTS, CacheSalt, History, SequenceTable
+from .radix_tree import Match, Place, Prefix, common_length
+from .request_state import MAX_PINNED, MIN_GAIN, TAIL, RequestCacheState
+from .sequences import SequenceTable
 from .transfers import StateTransfers
 
 
 class CacheManager:
-    """`refuse` is told of a request that can never fit, and is to have it removed."""
+    """Admits requests into the ranks' memory, and puts the state they leave in the prefix cache."""
 
-    def __init__(self, parallel: int, forgets_after: float = math.inf) -> None:
-        self.refuse: Callable[[Request, PipelineError], None] = lambda request, error: None
-        self._parallel, self.forgets_after = parallel, forgets_after
-        self._tickets = count()
-        self._waiting: list[RequestCacheState] = []  # by ticket
+    def __init__(self, parallel: int, config: CacheConfig) -> None:
+        self._parallel, self.config = parallel, config
+        self.provenance = Provenance()
+        self.refused: list[tuple[Request, InputError]] = []  # for the engine to take out and fail
+        self._table, self._arrivals = SequenceTable(), count()
+        self._waiting: list[RequestCacheState] = []  # in order of arrival
         self._running: dict[Request, RequestCacheState] = {}
-        self._noted: list[RequestCacheState] = []  # in the batch that is being made
-        self._is_full = False  # and trying again is useless until something is freed
-        self._table = SequenceTable(forgets_after)
-        self.policy = ReusePolicy()
-        self.turn_ends: Collection[int] = ()  # the tokens that close a chat message
-        self.rope: RopeConfig | None = None  # the model's, if it depends on a sequence's length
-        self._begin(Budget())
+        self._is_full = False  # so admitting is useless until something is freed
+        self.set_budget(None)
 
     @property
     def pending(self) -> bool:
         """Whether a batch is due even with no spans."""
         return self._table.pending or self.transfers.pending
 
-    def settle(self, budget: Budget) -> None:
-        """For a ring that holds nothing yet."""
-        self._begin(budget)
-        self.is_settled = True
+    def set_budget(self, budget: Budget | None) -> None:
+        """Begin with a ring that holds nothing. Without a budget, memory has no limit."""
+        self.has_budget = budget is not None
+        self._table.reset()
+        self.cache = PrefixCache(self._table, budget or Budget(), self.config.prefix_cache)
+        self.transfers = StateTransfers(self._table, self.cache, self._retry_admission)
 
-    def outdate(self) -> None:
-        """All state so far was computed in another way than from now on."""
-        self.cache.evict_all()
-        self.transfers.outdate()
-        for state in self._running.values():
-            state.is_stale = True
-
-    def add(self, request: Request) -> None:
-        self._waiting.append(RequestCacheState(request, next(self._tickets), len(request.tokens)))
-
-    def remove(self, request: Request) -> None:
-        """End a request, finished or not."""
-        if state := self._running.get(request):
-            self._release(state, keeps=not state.is_stale)
-        else:
-            self._waiting = [one for one in self._waiting if one.request is not request]
-        self._freed()
-
-    def forget(self, history: History) -> None:
-        """Free a conversation's state, once it has no request under way."""
-        self.cache.forget(history)
+    def set_provenance(self, provenance: Provenance) -> None:
+        """Name the ring's codecs. State that came through others is not reused."""
+        if provenance != self.provenance:
+            self.provenance = provenance
+            self.cache.drop_all()
+            self.transfers.invalidate()
+            for state in self._running.values():
+                state.is_stale = True
 
     def reset(self) -> None:
         """The ranks have lost their state. Whatever ran waits again."""
         for state in self._running.values():
-            self._wait(state)
-        self._running, self._noted, self._is_full = {}, [], False
-        self._table.reset()
-        self.transfers.lose()
-        self._begin(self.cache.budget)
+            self._enqueue(state)
+        self._running, self._is_full = {}, False
+        self.transfers.fail()
+        self.set_budget(None)
+
+    def salt(self, solo: bool, rope_excess: int) -> CacheSalt:
+        solo_differs = self.config.prefix_cache and self.provenance.experts is not None
+        return CacheSalt(solo and solo_differs, rope_excess)
+
+    def add(self, request: Request) -> None:
+        self._enqueue(RequestCacheState(request, self.config, next(self._arrivals)))
+
+    def remove(self, request: Request) -> None:
+        """End a request, finished or not."""
+        if state := self._running.get(request):
+            self._release(state, keeps_state=True)
+        else:
+            self._waiting = [one for one in self._waiting if one.request is not request]
+            self._retry_admission()
 
     def preempt(self) -> list[Request]:
-        """The running requests that have now lost their state, and wait again.
+        """Give the running requests room to grow. Returns those that lost their state, and wait.
 
         Another needs their memory, or they have grown to a length with another rope.
         """
         preempted = []
-
-        def preempt(state: RequestCacheState) -> None:
-            self._release(state, keeps=False)
-            self._wait(state)
-            preempted.append(state.request)
-            self._freed()
-
         for request, state in list(self._running.items()):
-            if state.reservation and len(request.tokens) > request.valid_to:
-                preempt(state)
-            positions = len(request.tokens) + MAX_AHEAD
-            while (old := state.reservation) and len(old.pages) * PAGE_TOKENS < positions:
-                pages = forked(old.pages, len(old.pages) * PAGE_TOKENS, positions)
-                if not self._exchange(state, self.cache.budget.running(pages, state.snapshots)):
-                    preempt(max(self._running.values(), key=lambda one: one.ticket))
+            length = len(request.tokens)
+            if state.reservation and length > request.rope_limit:
+                preempted.append(self._preempt(state))
+            while state.reservation and not self._grow(state, length + MAX_DRAFT_TOKENS):
+                youngest = max(self._running.values(), key=lambda one: one.arrival)
+                preempted.append(self._preempt(youngest))
         return preempted
 
     def admit(self) -> list[Request]:
-        """The requests that now begin to run, with `sequence`, `reused` and `sent` set."""
+        """Start the waiting requests that have room, and return them."""
         admitted: list[Request] = []
         self._is_full = self._is_full or not self.transfers.admit()
-        passed = 0  # one that waits for another's prefix keeps its place
-        while not self._is_full and passed < min(
-            len(self._waiting), self._parallel - len(self._running)
-        ):
-            state = self._waiting[passed]
-            if not self._is_held_up(state) and self._try(state):
+        index = 0  # a request that waits for another's prefix keeps its place
+        while not self._is_full and index < len(self._waiting):
+            if len(self._running) + index >= self._parallel:
+                return admitted + self._admit_other_groups()
+            state = self._waiting[index]
+            if self._awaits_prefix(state):
+                index += 1
+            elif self._start(state):
                 admitted.append(state.request)
-            passed += self._waiting[passed : passed + 1] == [state]
-        return admitted + self._admit_other_groups()
+        return admitted
 
-    def fit(self, request: Request, tokens: int) -> int:
-        """How many of a prompt's next `tokens` go in one span: at least 1. It changes nothing."""
-        tokens = self._running[request].fit(tokens)
-        return self._table.fit(tokens, request.sent, request.history, request.first_wanted + 1)
+    def next_stop(self, request: Request) -> int:
+        """The position at which the request's next chunk must end, if it gets so far."""
+        return self._running[request].next_stop()
 
-    def note(self, request: Request, span: Span) -> None:
-        """For each span of the next batch, once `request.sent` counts it."""
-        state = self._running[request]
-        state.end = span.start + span.tokens
-        end = min(state.end, request.confirmed)
-        if end > state.committed:
-            start = min(span.start, end)
-            confirmed = span._replace(start=start, tokens=end - start)
-            self._table.note(confirmed, request.history, request.reused, request.first_wanted + 1)
-            state.committed = end
-            self._noted.append(state)
-
-    def batch(self, spans: list[Span]) -> Batch:
-        """With the forks, releases and commits that are due. It must be sent."""
-        batch, noted, self._noted = self._table.batch(spans), self._noted, []
-        if self.rope:
-            excess = {one.sequence: one.rope_excess for one in self._running if one.rope_excess}
-            scaled = (Excess(one, excess[one]) for one, *_ in spans if one in excess)
+    def batch(self, spans: dict[Request, Span]) -> Batch:
+        """A batch of the spans, with the forks, releases and commits that are due. Send it."""
+        for request, span in spans.items():
+            self._commit(self._running[request], min(span.start, request.confirmed))
+        batch = self._table.batch(tuple(spans.values()))
+        if self.config.rope:
+            scaled = (Excess(one.sequence, one.rope_excess) for one in spans if one.rope_excess)
             batch = batch._replace(rope_excess=tuple(scaled))
         self.transfers.sent(batch)
-        for state in noted if self.policy.prefix_cache else ():  # these forks ride with the next
-            if state.is_due(state.committed, self.forgets_after):
-                self._keep(state, state.committed)
+        if self.config.prefix_cache:
+            for request in spans:
+                state = self._running[request]
+                state.may_hold_drafts = request.unsent < 0
+                if state.is_due_to_share():
+                    self._share(state)  # its fork rides with the next batch
         return batch
-
-    def returned(self, batch: Batch) -> None:
-        """Every rank has done this batch."""
-        self.transfers.returned(batch)
-
-    def salt(self, solo: bool, rope_excess: int) -> CacheSalt:
-        return CacheSalt(solo and self.policy.solo_differs, rope_excess)
 
     def _salt_of(self, request: Request) -> CacheSalt:
         return self.salt(request.solo, request.rope_excess)
 
-    def _begin(self, budget: Budget) -> None:
-        self.cache = PrefixCache(self._table, budget)
-        self.transfers = StateTransfers(self._table, self.cache, self._freed)
-        self.is_settled = False
+    def _reusable(self, request: Request, position: int) -> int:
+        """How much of the state up to `position` is the same as those tokens give in a prompt."""
+        if self.config.prefix_cache and self.provenance.replies_differ:
+            return min(position, request.prompt_length)
+        return position
 
-    def _freed(self) -> None:
+    def _retry_admission(self) -> None:
         self._is_full = False
 
-    def _wait(self, state: RequestCacheState) -> None:
-        state.reservation = None
-        insort(self._waiting, state, key=lambda one: one.ticket)
+    def _enqueue(self, state: RequestCacheState) -> None:
+        request, state.reservation = state.request, None
+        if rope := self.config.rope:
+            request.rope_excess = rope.excess(request.prompt_length, len(request.tokens))
+            later = rope.excess(request.prompt_length, rope.original_context + 1)
+            request.rope_limit = rope.original_context if later > request.rope_excess else math.inf
+        insort(self._waiting, state, key=lambda one: one.arrival)
 
     def _admit_other_groups(self) -> list[Request]:
         """One group may take every place, so up to `parallel` groups always have one each."""
         admitted: list[Request] = []
-        if self._waiting and len(self._running) >= self._parallel:
+        if len(self._running) >= self._parallel:
             groups = {request.group or request for request in self._running}
             for state in list(self._waiting):
                 if self._is_full or len(groups) >= self._parallel:
                     break
                 group = state.request.group or state.request
-                if group not in groups and not self._is_held_up(state) and self._try(state):
+                if group not in groups and not self._awaits_prefix(state) and self._start(state):
                     admitted.append(state.request)
                     groups.add(group)
         return admitted
 
-    def _is_held_up(self, state: RequestCacheState) -> bool:
+    def _wanted_from_cache(self, request: Request) -> list[int]:
+        """The tokens whose state may be reused. A position whose logits are needed is computed."""
+        return request.tokens[: self._reusable(request, request.first_wanted)]
+
+    def _awaits_prefix(self, state: RequestCacheState) -> bool:
+        """Whether to wait for an older request, which is about to compute much of the same."""
+        if not self.config.prefix_cache:
+            return False
         if state.awaits:
-            leader, position = state.awaits
-            if leader.reservation and leader.request.confirmed < position:
+            older, position = state.awaits
+            if older.reservation and older.request.confirmed < position:
                 return True
             state.awaits = None
-        return self.transfers.uses(state.request.history)
-
-    def _try(self, state: RequestCacheState) -> bool:
-        """Start it if it is best started now, and there is room."""
-        request, cache, history = state.request, self.cache, state.request.history
-        if rope := self.rope:
-            request.rope_excess = rope.excess(state.prompt, len(request.tokens))
-            changes = rope.excess(state.prompt, rope.original_context + 1) > request.rope_excess
-            request.valid_to = rope.original_context if changes else math.inf
-        # The last position is computed in any case, for its logits.
-        tokens = request.tokens[: self._exact(state, request.first_wanted)]
-        salt, idle = self._salt_of(request), cache.reservation_of(history) if history else None
-        if history and not (idle and history.salt == salt):
-            cache.forget(history)
-            history.salt, idle = salt, None
-        unchanged = common_length(history.cached, tokens) if history else 0
-        own = history.reach(unchanged) if history else 0
-        match = cache.find(tokens, salt) if self.policy.prefix_cache else Match()
-        if self.policy.prefix_cache and self._follow(state, tokens, max(own, match.position)):
-            return False
-
-        prefix, positions = match.prefix if match.position > own else None, len(request.tokens)
-        if prefix or not idle:
-            pages = forked(prefix.reservation.pages if prefix else [], match.position, positions)
-        else:  # the ranks keep all of its last turn until its first span
-            pages = forked(
-                idle.pages, own, max(positions, len(idle.pages) * PAGE_TOKENS - MAX_AHEAD)
-            )
-        pages += forked([], 0, MAX_AHEAD)
-        reservation = self._largest(state, pages)
-        if not cache.budget.allows(reservation):
-            if history and idle:
-                cache.forget(history)
-                return self._try(state)
-            self._waiting.remove(state)
-            self.refuse(request, too_large(positions, cache.budget, reservation))
-            return False
-        if not cache.can_take(reservation):
-            self._is_full = True
-            return False
-
-        if prefix:
-            cache.use(match)
-            request.sequence = self._table.fork(prefix.sequence, match.position)
-            request.reused = match.position
-            if history:
-                cache.forget(history)
-                history.sequence = request.sequence
-                history.committed = 0 if prefix.is_open else prefix.length
-        elif history:
-            cache.wake(history)
-            request.sequence, request.reused = self._table.resume(history, unchanged)
-        else:
-            request.sequence, request.reused = self._table.new_sequence(), 0
-        if history:
-            self._table.limit_snapshots(history, state.snapshots or 0)
-        request.sent = state.committed = request.reused
-        cache.take(reservation)  # after the fork, whose source this may evict
-        self._waiting.remove(state)
-        self._running[request], state.reservation = state, reservation
-        forgets_after = self.forgets_after if self.policy.prefix_cache else math.inf
-        state.begin(match.common, forgets_after, self.turn_ends)
-        return True
-
-    def _largest(self, state: RequestCacheState, pages: list[object]) -> Reservation:
-        """A conversation has fewer bookmarks if the memory would not hold all."""
-        most = MAX_KEPT_SNAPSHOTS if self.forgets_after < math.inf else 0
-        for snapshots in range(most, -1, -1) if state.request.history else [None]:
-            state.snapshots, reservation = snapshots, self.cache.budget.running(pages, snapshots)
-            if self.cache.budget.allows(reservation):
-                break
-        return reservation
-
-    def _follow(self, state: RequestCacheState, tokens: list[int], reached: int) -> bool:
-        """Whether to wait for an older request, which is about to compute much of the same."""
-        salt, furthest = self._salt_of(state.request), reached + GAP - 1
-        for other in self._running.values():
-            request, length = other.request, other.request.first_wanted + 1
-            is_alike = self._salt_of(request) == salt and not other.is_stale
-            if is_alike and other.ticket < state.ticket and request.confirmed < length:
-                shared = self._exact(other, min(common_length(request.tokens, tokens), length))
-                if shared > self.forgets_after:
-                    shared = min(shared, max(length - TAIL, int(self.forgets_after)))
+        tokens, salt = self._wanted_from_cache(state.request), self._salt_of(state.request)
+        furthest = self.cache.find(tokens, salt, state.request.pin).position + MIN_GAIN - 1
+        forgets_after = self.config.forgets_after
+        for request, older in self._running.items():
+            length, is_alike = request.prompt_length, self._salt_of(request) == salt
+            if is_alike and not older.is_stale and older.arrival < state.arrival:
+                shared = min(common_length(request.tokens, tokens), length)
+                if shared > forgets_after:
+                    shared = min(shared, max(length - TAIL, int(forgets_after)))
                 if shared > max(furthest, request.confirmed):
-                    state.awaits, furthest = (other, shared), shared
-        if state.awaits and state.awaits[0].request.first_wanted >= self.forgets_after:
+                    state.awaits, furthest = (older, shared), shared
+        if state.awaits and state.awaits[0].request.prompt_length > forgets_after:
             state.awaits[0].stops.add(furthest)
         return state.awaits is not None
 
-    def _exact(self, state: RequestCacheState, position: int) -> int:
-        """As much of its state up to `position` as is what any prompt of those tokens gives."""
-        return min(position, state.prompt) if self.policy.replies_differ else position
+    def _start(self, state: RequestCacheState) -> bool:
+        """Run a waiting request. If that fails, it is refused or the memory is marked as full."""
+        request, cache = state.request, self.cache
+        match = cache.find(self._wanted_from_cache(request), self._salt_of(request), request.pin)
+        reservation = self._first_reservation(request, match)
+        if not cache.budget.allows(reservation):  # it may need less without the prefix
+            match = Match()
+            reservation = self._first_reservation(request, match)
+        if not cache.budget.allows(reservation):
+            self._waiting.remove(state)
+            error = too_large(len(request.tokens), cache.budget, reservation)
+            self.refused.append((request, error))
+            return False
+        if not cache.can_reserve(reservation):
+            self._is_full = True
+            return False
+        self._waiting.remove(state)
+        self._running[request] = state
+        state.begin(match, reservation)
+        request.start(cache.sequence_from(match, request.pin), match.position)
+        cache.reserve(reservation, request.pin)  # after the fork, whose source this may evict
+        if request.pin and request.reused and self.config.prefix_cache:
+            self._share(state)  # for others, since the turn may have taken the prefix for itself
+        return True
 
-    def _exchange(self, state: RequestCacheState, reservation: Reservation) -> bool:
+    def _first_reservation(self, request: Request, match: Match) -> Reservation:
+        pages, commits_late = list[object](), request.pin is not None
+        if source := match.prefix:
+            pages = source.reservation.pages
+            # Until its first commit, a fork holds the source's uncommitted positions.
+            commits_late |= source.length > max(source.committed, self.config.forgets_after)
+        pages = forked(pages, match.position, len(request.tokens) + MAX_DRAFT_TOKENS)
+        return self.cache.budget.running(pages, commits_late)
+
+    def _grow(self, state: RequestCacheState, positions: int) -> bool:
+        """Whether a running request has, or has now got, the memory for so many positions."""
+        old, pin, cache = state.reservation, state.request.pin, self.cache
+        assert old
+        if (reserved := len(old.pages) * PAGE_TOKENS) >= positions:
+            return True
+        new = cache.budget.running(forked(old.pages, reserved, positions), pin is not None)
+        cache.free(old)
+        state.reservation = new if cache.can_reserve(new) else old
+        cache.reserve(state.reservation, pin)
+        return state.reservation is new
+
+    def _commit(self, state: RequestCacheState, start: int) -> None:
+        """Commit what may be, along with the request's span from `start`."""
+        request, position = state.request, state.next_commit(start)
+        if position is None:
+            return
+        if request.pin:
+            place = Place.PROMPT if state.committed < request.prompt_length else Place.REPLY
+            self._pin_fork(state, state.length_to_pin(start), place)
+            if len(pinned := self.cache.pinned(request.pin)) > MAX_PINNED:
+                self.cache.drop(state.least_useful(pinned))
+        state.committed = position
+        self._table.commit(request.sequence, position)
+
+    def _share(self, state: RequestCacheState) -> None:
+        """Leave a shared prefix of the request's confirmed tokens."""
+        request, budget, length = state.request, self.cache.budget, state.request.confirmed
+        if state.is_stale or self._reusable(request, length) < length:
+            return
         assert state.reservation
-        self.cache.give_back(state.reservation)
-        if fits := self.cache.can_take(reservation):
-            state.reservation = reservation
-        self.cache.take(state.reservation)
-        return fits
+        sequence = self._table.fork(request.sequence, length)
+        committed = length if length > self.config.forgets_after else 0
+        if committed > state.committed:
+            self._table.commit(sequence, committed)
+        # A scan that has run past the position leaves rows to replay.
+        rows = budget.rows(length, request.pin is not None) if state.may_hold_drafts else 0
+        pages = forked(state.reservation.pages, length, length)
+        reservation = budget.prefix(pages, committed, 1, rows)
+        prefix = Prefix(sequence, self._salt_of(request), committed, length, reservation)
+        self.cache.insert(request.tokens[:length], prefix)
+        if needless := state.record_shared(prefix):
+            self.cache.drop(needless)
 
-    def _keep(self, state: RequestCacheState, position: int) -> None:
-        request, state.kept = state.request, position
-        if state.reservation and not state.is_stale and self._exact(state, position) == position:
-            # A scan that has run past the position leaves rows to replay.
-            most = self.cache.budget.rows(state.snapshots)
-            rows = 0 if state.end == position else min(most, position)
-            source = self._salt_of(request), request.sequence, state.reservation.pages
-            prefix = self.cache.keep(request.tokens[:position], *source, rows)
-            if prefix and (outdated := state.outdated(prefix)):
-                self.cache.drop(outdated)
+    def _pin_fork(self, state: RequestCacheState, length: int, place: Place) -> None:
+        """Pin a fork of a turn's first `length` positions, or of as many as can be reused."""
+        length = self._reusable(state.request, length)
+        if length >= max(state.committed, 1) and not state.is_stale:
+            sequence = self._table.fork(state.request.sequence, length)
+            self._pin(state, sequence, length, length, place)
 
-    def _release(self, state: RequestCacheState, keeps: bool) -> None:
-        request, history, reservation = state.request, state.request.history, state.reservation
-        assert reservation
+    def _pin(
+        self, state: RequestCacheState, sequence: int, length: int, held: int, place: Place
+    ) -> None:
+        """Pin a sequence of a turn's first `length` tokens, which may hold `held` positions."""
+        request, budget, salt = state.request, self.cache.budget, self._salt_of(state.request)
+        assert state.reservation
+        pages, rows = forked(state.reservation.pages, length, held), budget.rows(held, True)
+        reservation = budget.prefix(pages, state.committed, MAX_STATES, rows)
+        prefix = Prefix(sequence, salt, state.committed, length, reservation, request.pin, place)
+        self.cache.insert(request.tokens[:length], prefix)
+
+    def _preempt(self, state: RequestCacheState) -> Request:
+        self._release(state, keeps_state=False)
+        self._enqueue(state)
+        return state.request
+
+    def _release(self, state: RequestCacheState, keeps_state: bool) -> None:
+        request, length = state.request, state.request.confirmed
+        assert state.reservation
         del self._running[request]
-        self.cache.give_back(reservation)
-        has_run = state.end >= 0
-        if history and keeps:
-            history.cached = request.tokens[: self._exact(state, request.confirmed)]
-            used = pages_for(len(request.tokens) + MAX_AHEAD) if has_run else None
-            rest = self.cache.budget.running(reservation.pages[:used], len(history.snapshots))
-            self.cache.rest(history, rest)
-        if keeps and has_run and self.policy.prefix_cache:
-            self._keep(state, request.confirmed)
-        if not history:
+        self.cache.free(state.reservation)
+        keeps_state = keeps_state and length > 0 and not state.is_stale
+        if keeps_state and request.pin and self._reusable(request, length) == length:
+            # The sequence itself is pinned, with any drafts, so that a codec's state lives on.
+            self._pin(state, request.sequence, length, length + MAX_DRAFT_TOKENS, Place.END)
+        else:
+            if keeps_state and request.pin:
+                self._pin_fork(state, length, Place.END)
+            elif keeps_state and self.config.prefix_cache and length > request.reused:
+                self._share(state)
             self._table.release(request.sequence)
-        elif not keeps:
-            self._table.forget(history)
         state.reservation = None
+        self._retry_admission()

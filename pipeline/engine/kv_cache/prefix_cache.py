@@ -1,110 +1,160 @@
-"""What the ranks hold and what it takes: running requests, kept prefixes, idle conversations."""
+"""The prefix cache: all state that outlives a request, and the memory that is left for it.
+
+A prefix is either pinned by a conversation or shared. Shared prefixes are evicted first, and exist
+only under --prefix-cache. Without that option, a pinned prefix serves only its own conversation.
+"""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
-from .budget import Budget, Reservation, Usage, forked
-from .radix_tree import Match, Prefix, RadixTree
-from .sequences import CacheSalt, History, SequenceTable
+from pipeline.engine.request import Pin
 
-MAX_PREFIXES = 512  # since one that shares all its pages costs next to nothing
+from .budget import Budget, Reservation, Usage
+from .config import CacheSalt
+from .radix_tree import Match, Place, Prefix, RadixTree
+from .sequences import SequenceTable
+
+MAX_SHARED = 512  # prefixes, since one that shares all its pages costs next to nothing
 
 
 class PrefixCache:
-    """Only what is `taken` cannot be evicted."""
+    """Owns the prefixes' sequences, and evicts them to make room for what is reserved."""
 
-    def __init__(self, table: SequenceTable, budget: Budget) -> None:
-        self._table, self.budget = table, budget
-        self._all, self._taken, self._kept = Usage(budget), Usage(budget), Usage(budget)
+    def __init__(self, table: SequenceTable, budget: Budget, is_sharing: bool) -> None:
+        self._table, self.budget, self._is_sharing = table, budget, is_sharing
         self._trees: defaultdict[CacheSalt, RadixTree] = defaultdict(RadixTree)
-        self._prefixes: dict[Prefix, RadixTree] = {}  # the least recently used first
-        self._idle: dict[History, Reservation] = {}  # likewise
+        self._shared: dict[Prefix, None] = {}  # the least recently used first
+        self._pinned: dict[Pin, list[Prefix]] = {}  # likewise; each list is in order of position
+        self._reserved = Usage(budget)  # by running requests and transfers, so never evicted
+        self._shared_usage = Usage(budget)
+        self._total = Usage(budget)
 
-    @property
-    def held(self) -> list[int]:
-        """At most this many bytes, by rank."""
-        return self.budget.bytes(self._all.counts)
+    def can_reserve(self, reservation: Reservation) -> bool:
+        limits = self.budget.limits if self._reserved else self.budget.lone_limits
+        return self._reserved.has_room_for(reservation, limits)
 
-    def can_take(self, reservation: Reservation) -> bool:
-        limits = self.budget.limits if self._taken.reservations else self.budget.lone_limits
-        return self._taken.has_room_for(reservation, limits)
+    def reserve(self, reservation: Reservation, pin: Pin | None = None) -> None:
+        """Count the reservation, and evict to make room. `pin`'s own prefixes go last."""
+        self._reserved.add(reservation)
+        self._total.add(reservation)
+        self._evict(pin)
 
-    def take(self, reservation: Reservation) -> None:
-        """Count it, and evict to make room."""
-        self._taken.add(reservation)
-        self._all.add(reservation)
-        while not self._all.is_within(self.budget.limits) and (self._prefixes or self._idle):
-            if self._prefixes:
-                self.drop(next(iter(self._prefixes)))
+    def free(self, reservation: Reservation) -> None:
+        self._reserved.remove(reservation)
+        self._total.remove(reservation)
+
+    def find(self, tokens: list[int], salt: CacheSalt, pin: Pin | None) -> Match:
+        return self._trees[salt].find(tokens, pin, own_only=not self._is_sharing)
+
+    def tokens_of(self, prefix: Prefix) -> list[int]:
+        return self._trees[prefix.salt].tokens_of(prefix)
+
+    def pinned(self, pin: Pin | None) -> list[Prefix]:
+        return list(self._pinned.get(pin, [])) if pin else []
+
+    def end_of(self, pin: Pin) -> Prefix | None:
+        """A conversation's whole state. None during a turn, or once it is evicted or lost."""
+        return next((prefix for prefix in self.pinned(pin) if prefix.place is Place.END), None)
+
+    def sequence_from(self, match: Match, pin: Pin | None) -> int:
+        """A sequence for a request to go on in. Unpins the prefixes that its turn replaces."""
+        source = match.prefix
+        if not source:
+            sequence = self._table.new_sequence()
+        elif pin and source.pin is pin and match.position == source.length:
+            # The turn takes the sequence itself, since a fork would empty a codec's state.
+            sequence = source.sequence
+            self._remove(source)
+        else:
+            sequence = self._table.fork(source.sequence, match.position)
+            # Matching only a prefix's start says little about the rest, so that is no use of it.
+            if source in self._shared and 2 * match.position >= source.length:
+                self._shared[source] = self._shared.pop(source)
+        if pin:
+            self.unpin(pin, source.committed if source and source.pin is pin else 0)
+        return sequence
+
+    def insert(self, tokens: list[int], prefix: Prefix) -> None:
+        """Take over a prefix of these tokens. It is released at once if it has no room or use."""
+        self._trees[prefix.salt].add(tokens, prefix)
+        self._total.add(prefix.reservation)
+        if not prefix.pin:
+            return self._share(prefix)
+        self._pinned.setdefault(prefix.pin, []).append(prefix)
+        if self._reserved.has_room_for(prefix.reservation, self._own_limits()):
+            return self._evict(prefix.pin)
+        return self.drop(prefix)
+
+    def unpin(self, pin: Pin, start: int = 0) -> None:
+        """Let go of the prefixes from position `start` on. The conversation's end is shared."""
+        for prefix in self.pinned(pin):
+            if prefix.committed < start:
+                continue
+            if self._is_sharing and prefix.place is Place.END:
+                self._unlist(prefix)
+                prefix.pin = None
+                self._share(prefix)
             else:
-                self.forget(next(iter(self._idle)))
-
-    def give_back(self, reservation: Reservation) -> None:
-        self._taken.remove(reservation)
-        self._all.remove(reservation)
-
-    def rest(self, history: History, reservation: Reservation) -> None:
-        """A conversation waits for its next turn, with what it has just given back."""
-        self._idle[history] = reservation
-        self._all.add(reservation)
-
-    def reservation_of(self, history: History) -> Reservation | None:
-        return self._idle.get(history)
-
-    def wake(self, history: History) -> None:
-        if reservation := self._idle.pop(history, None):
-            self._all.remove(reservation)
-
-    def forget(self, history: History) -> None:
-        self.wake(history)
-        self._table.forget(history)
-
-    def find(self, tokens: list[int], salt: CacheSalt) -> Match:
-        return self._trees[salt].find(tokens)
-
-    def use(self, match: Match) -> None:
-        """Matching just a prefix's start says little about the rest, so that does not count."""
-        if match.prefix and 2 * match.position >= match.prefix.length:
-            self._prefixes[match.prefix] = self._prefixes.pop(match.prefix)
-
-    def keep(
-        self, tokens: list[int], salt: CacheSalt, source: int, pages: list[object], rows: int
-    ) -> Prefix | None:
-        """Fork a sequence that begins with `tokens`, unless they are kept or there is no room."""
-        length, tree, budget = len(tokens), self._trees[salt], self.budget
-        if (match := tree.find(tokens)).position == length:
-            self.use(match)
-            return None
-        is_open = length <= self._table.forgets_after
-        reservation = budget.kept(forked(pages, length, length), 0 if is_open else length, rows)
-        if not Usage(budget, [reservation]).is_within(budget.kept_limits):
-            return None
-        if not self._taken.has_room_for(reservation, budget.limits):
-            return None
-        prefix = Prefix(self._table.fork(source, length), length, is_open, reservation)
-        if not is_open:
-            self._table.commit(prefix.sequence, length)
-        self._prefixes[prefix] = tree
-        self._kept.add(reservation)
-        self._all.add(reservation)
-        for useless in tree.add(tokens, prefix):
-            self.drop(useless)
-        while self._prefixes and (
-            len(self._prefixes) > MAX_PREFIXES
-            or not self._kept.is_within(budget.kept_limits)
-            or not self._all.is_within(budget.limits)
-        ):
-            self.drop(next(iter(self._prefixes)))
-        return prefix
+                self.drop(prefix)
 
     def drop(self, prefix: Prefix) -> None:
-        if tree := self._prefixes.pop(prefix, None):
-            tree.remove(prefix)
-            self._kept.remove(prefix.reservation)
-            self._all.remove(prefix.reservation)
+        if prefix in self._trees[prefix.salt]:
+            self._remove(prefix)
             self._table.release(prefix.sequence)
 
-    def evict_all(self) -> None:
-        for prefix in list(self._prefixes):
+    def drop_all(self) -> None:
+        for prefixes in [self._shared, *self._pinned.values()]:
+            for prefix in list(prefixes):
+                self.drop(prefix)
+
+    def _share(self, prefix: Prefix) -> None:
+        tree, budget, reservation = self._trees[prefix.salt], self.budget, prefix.reservation
+        self._shared[prefix] = None
+        self._shared_usage.add(reservation)
+        if (
+            tree.is_redundant(prefix)
+            or not Usage(budget, [reservation]).is_within(budget.shared_limits)
+            or not self._reserved.has_room_for(reservation, budget.limits)
+        ):
             self.drop(prefix)
-        for history in list(self._idle):
-            self.forget(history)
+        else:
+            for other in tree.superseded_by(prefix):
+                self.drop(other)
+            self._evict_shared()
+
+    def _evict_shared(self) -> None:
+        while self._shared and (
+            len(self._shared) > MAX_SHARED
+            or not self._shared_usage.is_within(self.budget.shared_limits)
+            or not self._total.is_within(self.budget.limits)
+        ):
+            self.drop(next(iter(self._shared)))
+
+    def _evict(self, in_use: Pin | None) -> None:
+        self._evict_shared()
+        if in_use in self._pinned:
+            self._pinned[in_use] = self._pinned.pop(in_use)
+        for pin, prefixes in list(self._pinned.items()):
+            limits = self._own_limits() if pin is in_use else self.budget.limits
+            for prefix in sorted(prefixes, key=lambda one: one.place):
+                if self._total.is_within(limits):
+                    return
+                self.drop(prefix)
+
+    def _own_limits(self) -> Sequence[float]:
+        """The limits up to which a conversation in use keeps its prefixes, once all others go."""
+        return self.budget.limits if len(self._reserved) > 1 else self.budget.lone_limits
+
+    def _remove(self, prefix: Prefix) -> None:
+        self._unlist(prefix)
+        self._trees[prefix.salt].remove(prefix)
+        self._total.remove(prefix.reservation)
+
+    def _unlist(self, prefix: Prefix) -> None:
+        if prefix.pin:
+            self._pinned[prefix.pin].remove(prefix)
+            if not self._pinned[prefix.pin]:
+                del self._pinned[prefix.pin]
+        else:
+            del self._shared[prefix]
+            self._shared_usage.remove(prefix.reservation)

@@ -1,84 +1,128 @@
-"""A request's stay on the ranks, and the places where it leaves a prefix behind.
+"""Where a request commits its state, and where it leaves prefixes behind.
 
-Full attention can go back anywhere, so one prefix serves every position before its end. A layer
-that forgets serves only the position at which it was forked. For those, a prompt's chunks are made
-to end where a later prompt is likely to part from it.
+Full attention can go back anywhere, so one prefix serves every position before its end. Recurrent
+and sliding-window layers can go back only to the last commit, and need memory for each position
+after it. With those:
+
+- A plain request commits as it goes, so each of its prefixes serves one position. Its chunks are
+  made to end where a later prompt is likely to part from it.
+- A conversation's turn commits a little behind its end, and first pins a prefix of the positions
+  that it is about to lose.
 """
 
-from collections.abc import Collection
+import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from pipeline.engine.request import Request
 
-from .budget import Reservation
-from .radix_tree import Prefix
+from .budget import MAX_UNCOMMITTED, REWIND_MARGIN, Reservation
+from .config import CacheConfig
+from .radix_tree import Match, Prefix
 
-GAP = 16  # tokens that are not worth a prefix, or a wait for one
+MIN_GAIN = 16  # tokens; fewer are not worth a prefix, or a wait for one
 TAIL = 16  # tokens at a prompt's end that a chat template may write anew in the next turn
 STRIDE = 128  # the least distance between the prefixes of a long prompt or reply
 REPLY_STRIDE = 64  # and between the last two of a reply, whose end a client may trim
-_STRIDES = 8  # in a prompt, at most
-
-
-class ReusePolicy(NamedTuple):
-    """What may be reused."""
-
-    prefix_cache: bool = False
-    replies_differ: bool = False  # links code a generated token unlike the same one in a prompt
-    solo_differs: bool = False  # expert peers get their activations with a loss
+MAX_PINNED = 4  # prefixes of a conversation, besides its end
+_MAX_STRIDES = 8  # in a prompt
 
 
 @dataclass(eq=False)
 class RequestCacheState:
-    request: Request
-    ticket: int  # in order of arrival
-    prompt: int  # as it came; a replay takes the reply so far for a prompt as well
-    reservation: Reservation | None = None  # while it runs
-    snapshots: int | None = None  # that its conversation may have
-    awaits: "tuple[RequestCacheState, int] | None" = None  # another, and how far that is to get
-    is_stale: bool = False  # some of its state came through codecs that are no longer in use
-    end: int = 0  # of its last span
-    committed: int = 0
-    kept: int = 0  # where it last left a prefix
-    stops: set[int] = field(default_factory=set)
-    recent: list[Prefix] = field(default_factory=list)  # its reply's last prefixes
-    lasting: int = 0  # where the last one before those is
+    """The cache manager's record of one request, waiting or running."""
 
-    def begin(self, common: int, forgets_after: float, turn_ends: Collection[int]) -> None:
-        """`common` tokens are known to be shared with an earlier prompt."""
-        tokens, start = self.request.tokens, self.request.reused
-        length = self.request.first_wanted + 1
-        self.end, self.kept, self.lasting, self.is_stale = -1, start, length, False
-        self.stops, self.recent = set(), []
-        if length > forgets_after:
+    request: Request
+    config: CacheConfig
+    arrival: int  # counts the requests
+    reservation: Reservation | None = None  # while it runs
+    awaits: "tuple[RequestCacheState, int] | None" = None  # an older one, and the position wanted
+    is_stale: bool = False  # some of its state came through codecs that are no longer in use
+    may_hold_drafts: bool = True  # its sequence may go on past the confirmed tokens
+    committed: int = 0  # its sequence's last commit
+    stops: set[int] = field(default_factory=set)  # positions at which to leave a shared prefix
+    last_shared: int = 0  # where it last left one
+    recent: list[Prefix] = field(default_factory=list)  # the last two that its reply left
+    last_lasting: int = 0  # where the last one before those is
+
+    def begin(self, match: Match, reservation: Reservation) -> None:
+        length, forgets_after = self.request.prompt_length, self.config.forgets_after
+        self.reservation, self.is_stale, self.may_hold_drafts = reservation, False, True
+        self.committed = match.prefix.committed if match.prefix else 0
+        self.stops, self.last_shared = set(), match.position
+        self.recent, self.last_lasting = [], length
+        if self.config.prefix_cache and length > forgets_after:
             # The first message is the system's, and the last is the one that gets edited.
-            ends = [at + 1 for at in range(length) if tokens[at] in turn_ends]
-            for stop in (int(forgets_after), length - TAIL, common, *ends[:1], *ends[-2:-1]):
-                is_apart = all(abs(stop - other) >= GAP for other in (start, *self.stops))
-                if is_apart and max(start, forgets_after) <= stop < length:
+            tokens = self.request.tokens
+            ends = [at + 1 for at in range(length) if tokens[at] in self.config.turn_ends]
+            for stop in (int(forgets_after), length - TAIL, match.common, *ends[:1], *ends[-2:-1]):
+                others = (match.position, *self.stops)
+                is_apart = all(abs(stop - other) >= MIN_GAIN for other in others)
+                if is_apart and max(match.position, forgets_after) <= stop < length:
                     self.stops.add(stop)
 
-    def fit(self, tokens: int) -> int:
-        sent = self.request.sent
-        return min([tokens, *(stop - sent for stop in self.stops if stop > sent)])
+    def next_stop(self) -> int:
+        """The next position that no span may run past."""
+        request, forgets_after = self.request, self.config.forgets_after
+        stops = [*self.stops, len(request.tokens)]
+        if request.pin and forgets_after < math.inf:
+            stops.append(request.prompt_length)  # which a replay would run past
+            # If a commit lay far inside a chunk, a rewind would scan all of the chunk again.
+            commit = request.prompt_length - REWIND_MARGIN
+            if not forgets_after and commit - request.sent > 2 * REWIND_MARGIN:
+                stops.append(commit)
+        return min(stop for stop in stops if stop > request.sent)
 
-    def is_due(self, position: int, forgets_after: float) -> bool:
-        """Whether to leave a prefix, now that its spans have come this far."""
-        length = self.request.first_wanted + 1
+    def next_commit(self, start: int) -> int | None:
+        """The position to commit along with the span from `start`, if there is one."""
+        request, floor = self.request, max(self.committed, self.config.forgets_after)
+        end = request.confirmed
+        if not request.pin:
+            position = end
+        elif start < request.prompt_length:
+            position = min(end, request.prompt_length - REWIND_MARGIN)
+        else:
+            position = end - REWIND_MARGIN if end - floor > MAX_UNCOMMITTED else 0
+        return position if position > floor else None
+
+    def length_to_pin(self, start: int) -> int:
+        """The length of the prefix that a turn pins before it commits; 0 for none.
+
+        The commit would lose an earlier turn's end, a part of the reply, or the first window.
+        """
+        request, floor = self.request, max(self.committed, int(self.config.forgets_after))
+        if request.reused < start < request.prompt_length and self.committed == floor:
+            return 0
+        return min(start, floor + 2 * REWIND_MARGIN)
+
+    def least_useful(self, pinned: list[Prefix]) -> Prefix:
+        """The pinned prefix whose loss leaves the shortest stretch to compute again.
+
+        The last one in the prompt is spared: a reply whose thinking is stripped differs from there.
+        """
+        edges = [0, *(prefix.length for prefix in pinned), self.request.confirmed]
+        gaps = {prefix: edges[index + 2] - edges[index] for index, prefix in enumerate(pinned)}
+        if in_prompt := [one for one in pinned if one.committed < self.request.prompt_length]:
+            del gaps[in_prompt[-1]]
+        return min(gaps, key=gaps.__getitem__)
+
+    def is_due_to_share(self) -> bool:
+        """Whether to leave a shared prefix, now that the confirmed tokens have been sent."""
+        position, length = self.request.confirmed, self.request.prompt_length
+        forgets, gain = position > self.config.forgets_after, position - self.last_shared
         if position > length:
-            return position > forgets_after and position - self.kept >= REPLY_STRIDE
-        stride = 1 if position <= forgets_after else max(STRIDE, length // _STRIDES)
-        return position in self.stops or position - self.kept >= stride
+            return forgets and gain >= REPLY_STRIDE
+        stride = max(STRIDE, length // _MAX_STRIDES) if forgets else 1
+        return gain >= (1 if position in self.stops else stride)
 
-    def outdated(self, prefix: Prefix) -> Prefix | None:
-        """Take note of a prefix that it left, and give the one that can now go."""
-        if prefix.length > self.request.first_wanted + 1:
+    def record_shared(self, prefix: Prefix) -> Prefix | None:
+        """Note a shared prefix. Returns an earlier one of the reply, if that can now go."""
+        self.last_shared = prefix.length
+        if (reply := prefix.length - self.request.prompt_length) > 0:
             self.recent.append(prefix)
         if len(self.recent) <= 2:
             return None
-        oldest, reply = self.recent.pop(0), prefix.length - self.request.first_wanted
-        if self.recent[0].length - self.lasting <= max(STRIDE, reply // 4):
+        oldest = self.recent.pop(0)
+        if self.recent[0].length - self.last_lasting <= max(STRIDE, reply // 4):
             return oldest
-        self.lasting = oldest.length
+        self.last_lasting = oldest.length
         return None

@@ -1,4 +1,4 @@
-"""Conversations whose state is on its way to a file, or from one. For the computing thread."""
+"""Sequences whose state is on its way to a session's file, or from one."""
 
 from collections import deque
 from collections.abc import Callable
@@ -10,36 +10,39 @@ from pipeline.errors import RingError
 
 from .budget import Reservation
 from .prefix_cache import PrefixCache
-from .request_state import TAIL
-from .sequences import CacheSalt, History, SequenceTable
+from .radix_tree import Prefix
+from .sequences import SequenceTable
 
 
-class ChangedError(RingError):
+class StateLostError(RingError):
     """The ranks do not hold the state: it was evicted, or the ring or its codecs have changed."""
 
 
 @dataclass(eq=False)
 class StateTransfer:
-    """Once it is `ready`, the ranks may be asked for `sequence`, or be given it."""
+    """One save or load. Once it is `ready`, the ranks may be asked for `sequence`, or given it."""
 
-    history: History
-    reservation: Reservation
     sequence: int
-    committed: int
+    reservation: Reservation
     ready: Future[None] = field(default_factory=Future)
-    batch: int | None = None  # that has to come back first
+    batch: int | None = None  # the id of the batch that has to come back first
     is_void: bool = False  # the ring or its codecs have changed
 
     def check(self) -> None:
         if self.is_void:
-            raise ChangedError
+            raise StateLostError
 
 
 class StateTransfers:
-    """`freed` is called when memory has come free."""
+    """Reserves memory for the transfers of one ring. It belongs to the compute thread.
 
-    def __init__(self, table: SequenceTable, cache: PrefixCache, freed: Callable[[], None]) -> None:
-        self._table, self._store, self._freed = table, cache, freed
+    `on_change` is called when it is worth trying again to admit whatever waits for memory.
+    """
+
+    def __init__(
+        self, table: SequenceTable, cache: PrefixCache, on_change: Callable[[], None]
+    ) -> None:
+        self._table, self._cache, self._on_change = table, cache, on_change
         self._waiting: deque[StateTransfer] = deque()  # for memory
         self._open: list[StateTransfer] = []
 
@@ -47,89 +50,56 @@ class StateTransfers:
     def pending(self) -> bool:
         return any(transfer.batch is None for transfer in self._open)
 
-    def uses(self, history: History | None) -> bool:
-        return any(transfer.history is history for transfer in self._open)
-
-    def begin_saving(self, history: History) -> StateTransfer:
-        """Hold an idle conversation still. The fork cuts off any drafts, and takes no memory."""
-        reservation = self._store.reservation_of(history)
-        if not reservation or history.sequence is None or not history.cached:
-            raise ChangedError
-        self._store.wake(history)
-        self._store.take(reservation)
-        sequence = self._table.fork(history.sequence, len(history.cached))
-        self._open.append(
-            transfer := StateTransfer(history, reservation, sequence, history.committed)
-        )
+    def begin_saving(self, prefix: Prefix) -> StateTransfer:
+        """The fork cuts off any drafts, and shares the prefix's memory even if that is evicted."""
+        sequence = self._table.fork(prefix.sequence, prefix.length)
+        self._open.append(transfer := StateTransfer(sequence, prefix.reservation))
+        self._cache.reserve(prefix.reservation, prefix.pin)
         return transfer
 
-    def begin_loading(self, reservation: Reservation, committed: int) -> StateTransfer:
-        self._waiting.append(
-            transfer := StateTransfer(History(), reservation, self._table.new_sequence(), committed)
-        )
-        self._freed()
+    def begin_loading(self, reservation: Reservation) -> StateTransfer:
+        self._waiting.append(transfer := StateTransfer(self._table.new_sequence(), reservation))
+        self._on_change()
         return transfer
 
-    def adopt(self, transfer: StateTransfer, tokens: list[int], salt: CacheSalt) -> History:
-        """Make a conversation of what has been loaded. It rests when the move ends."""
-        history = transfer.history
-        history.sequence, history.committed = transfer.sequence, transfer.committed
-        history.cached, history.salt = list(tokens), salt
-        return history
-
-    def share(self, transfer: StateTransfer, tokens: list[int], salt: CacheSalt) -> int:
-        """End a load, and make a kept prefix of it. Returns how many of `tokens` are now kept."""
-        length, reservation = len(tokens), transfer.reservation
-        if length > self._table.forgets_after:
-            length = max(length - TAIL, transfer.committed)
-        self._open.remove(transfer)
-        self._store.give_back(reservation)
-        if length:
-            self._store.keep(
-                tokens[:length], salt, transfer.sequence, reservation.pages, reservation.own[-1]
-            )
-        self._table.release(transfer.sequence)
-        self._freed()
-        return self._store.find(tokens, salt).position
+    def fork(self, transfer: StateTransfer, length: int) -> int:
+        """A sequence with the loaded state, which outlasts the transfer."""
+        transfer.check()
+        return self._table.fork(transfer.sequence, length)
 
     def end(self, transfer: StateTransfer) -> None:
         if transfer in self._waiting:
             self._waiting.remove(transfer)
         elif transfer in self._open:
             self._open.remove(transfer)
-            self._store.give_back(transfer.reservation)
-            if transfer.sequence != transfer.history.sequence:
-                self._table.release(transfer.sequence)
-            if transfer.is_void:
-                self._table.forget(transfer.history)
-            elif transfer.history.sequence is not None:
-                self._store.rest(transfer.history, transfer.reservation)
-        self._freed()
+            self._cache.free(transfer.reservation)
+            self._table.release(transfer.sequence)
+        self._on_change()
 
     def admit(self) -> bool:
-        """Whether every load has its memory. They go ahead of the requests that wait."""
-        while self._waiting and self._store.can_take(self._waiting[0].reservation):
+        """Whether every load has its memory. Loads go ahead of the requests that wait."""
+        while self._waiting and self._cache.can_reserve(self._waiting[0].reservation):
             self._open.append(transfer := self._waiting.popleft())
-            self._store.take(transfer.reservation)
+            self._cache.reserve(transfer.reservation)
         return not self._waiting
 
     def sent(self, batch: Batch) -> None:
         for transfer in self._open:
-            transfer.batch = batch.id if transfer.batch is None else transfer.batch
+            if transfer.batch is None:
+                transfer.batch = batch.id
 
     def returned(self, batch: Batch) -> None:
         for transfer in self._open:
             if transfer.batch == batch.id:
                 transfer.ready.set_result(None)
 
-    def outdate(self) -> None:
+    def invalidate(self) -> None:
         for transfer in (*self._waiting, *self._open):
             transfer.is_void = True
 
-    def lose(self) -> None:
+    def fail(self) -> None:
         """The ranks hold nothing any more."""
-        self.outdate()
+        self.invalidate()
         for transfer in (*self._waiting, *self._open):
             if not transfer.ready.done():
-                transfer.ready.set_exception(ChangedError())
-        self._waiting, self._open = deque(), []
+                transfer.ready.set_exception(StateLostError())

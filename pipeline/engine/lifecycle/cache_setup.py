@@ -1,76 +1,79 @@
-"""What the ring at hand means for kept state: how much fits, and what may be reused."""
+"""What the model and the ring at hand mean for the KV cache: what fits, and what may be reused."""
 
 from collections.abc import Collection
 
-from pipeline.comm.codecs.datatypes import EXACT
+from pipeline.comm.codecs.datatypes import AUTO, EXACT, is_sparse
 from pipeline.engine.kv_cache.budget import Budget
+from pipeline.engine.kv_cache.config import CacheConfig, Provenance
 from pipeline.engine.kv_cache.limits import budget_for, longest_sequence, too_long
-from pipeline.engine.kv_cache.request_state import ReusePolicy
+from pipeline.engine.kv_cache.manager import CacheManager
 from pipeline.engine.request import Request
-from pipeline.engine.request_queue import RequestQueue
-from pipeline.engine.sessions.manager import SessionManager
-from pipeline.engine.sessions.provenance import provenance_of
-from pipeline.errors import PipelineError
+from pipeline.model.blocks import forgets_after
 from pipeline.model.config import ModelConfig
 from pipeline.params import ContextParams
 
 from .builder import RingBuilder
 
 
+def cache_config(
+    params: ContextParams, config: ModelConfig, turn_ends: Collection[int]
+) -> CacheConfig:
+    mixers = [block.mixer for block in config.blocks]
+    ropes = [getattr(mixer, "rope", None) for mixer in mixers]
+    varying = next((rope for rope in ropes if rope and rope.depends_on_length), None)
+    return CacheConfig(min(map(forgets_after, mixers)), params.keeps_prefixes, turn_ends, varying)
+
+
 class CacheSetup:
+    """Gives the cache manager each ring's budget and codecs, and says how long a request may be."""
+
     def __init__(
         self,
         params: ContextParams,
         config: ModelConfig,
         builder: RingBuilder,
-        request_queue: RequestQueue,
-        sessions: SessionManager,
+        cache_manager: CacheManager,
     ) -> None:
-        self._params, self._config, self._builder, self._sessions = (
-            params,
-            config,
-            builder,
-            sessions,
-        )
-        self._request_queue, self._cache_manager = (
-            request_queue,
-            request_queue.scheduler.cache_manager,
-        )
-        self._cache_manager.refuse = self._refuse
-        ropes = (rope for block in config.blocks if (rope := getattr(block.mixer, "rope", None)))
-        self._cache_manager.rope = next((one for one in ropes if one.depends_on_length), None)
+        self._params, self._config = params, config
+        self._builder, self._cache_manager = builder, cache_manager
         self._context = params.context or config.context
-        # The longest request and conversation. Other threads read all three at once.
-        self._room = Budget(), self._context, self._context
+        # The budget, the longest plain request and the longest turn. Any thread reads them as one.
+        self._limits = Budget(), self._context, self._context
 
-    def end_turns_with(self, tokens: Collection[int]) -> None:
-        """Before the first request."""
-        self._cache_manager.turn_ends = tokens
-
-    def adopt(self) -> None:
+    def on_ring_ready(self) -> None:
         """A ring begins to serve, or its codecs have been switched."""
-        params, cache_manager, plan = self._params, self._cache_manager, self._builder.plan
-        assert plan
-        if not cache_manager.is_settled:
-            budget = budget_for(params, self._config, plan)
-            cache_manager.settle(budget)
-            request, conversation = (longest_sequence(budget, self._context, n) for n in (None, 0))
-            self._room = budget, request, conversation
-        origin = provenance_of(self._builder, bool(params.expert_peers))
-        if origin != self._sessions.origin:
-            cache_manager.outdate()
-        self._sessions.origin, keeps = origin, params.keeps_prefixes
-        cache_manager.policy = ReusePolicy(
-            keeps, keeps and origin.replies_differ, keeps and origin.experts != EXACT
-        )
+        if not self._cache_manager.has_budget:
+            assert self._builder.plan
+            budget = budget_for(self._params, self._config, self._builder.plan)
+            self._cache_manager.set_budget(budget)
+            plain = longest_sequence(budget, self._context, commits_late=False)
+            self._limits = budget, plain, longest_sequence(budget, self._context, commits_late=True)
+        provenance = provenance_of(self._builder, bool(self._params.expert_peers))
+        self._cache_manager.set_provenance(provenance)
 
     def context_for(self, request: Request) -> int:
-        """The most tokens that it can come to. It is refused if its prompt has that many."""
-        budget, alone, talking = self._room
-        longest, snapshots = (talking, 0) if request.history else (alone, None)
+        """The most tokens that the request can come to. A prompt of that many is refused."""
+        budget, plain, turn = self._limits
+        longest = turn if request.pin else plain
         if len(request.tokens) >= longest:
-            raise too_long(len(request.tokens), budget, snapshots)
+            raise too_long(len(request.tokens), budget, commits_late=request.pin is not None)
         return longest
 
-    def _refuse(self, request: Request, error: PipelineError) -> None:
-        self._request_queue.advance(request, lambda task: task.outcome.set_exception(error))
+
+def provenance_of(builder: RingBuilder, has_expert_peers: bool) -> Provenance:
+    assert builder.plan
+    comm, assignments = builder.codecs.comm, builder.plan.assignments
+
+    def full(entry: str) -> str:
+        return f"{entry} at {comm.sparse_percentage:g}%" if is_sparse(entry) else entry
+
+    # What follows the last layer becomes logits, and never state.
+    end = max(window.stop for one in assignments for window in one.windows)
+    losses = sorted(
+        (window.stop, full(link.prefill), full(link.decode))
+        for one, link in zip(assignments, builder.links, strict=False)
+        for window in one.windows
+        if window.stop < end and {link.prefill, link.decode} != {EXACT}
+    )
+    is_coded = has_expert_peers and len(assignments) == 1 and comm.datatype not in (AUTO, EXACT)
+    return Provenance(tuple(losses), full(comm.datatype) if is_coded else None)

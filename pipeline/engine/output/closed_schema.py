@@ -24,9 +24,9 @@ _INVITING = frozenset(
 
 
 def closed(schema: Any) -> Schema:
-    """Whatever fits the result fits the schema. An object that names no member stays open.
+    """The narrowed schema. Whatever fits it fits the original.
 
-    Raises OverflowError for a schema that would take too long.
+    An object that names no member stays open. Raises OverflowError if it would take too long.
     """
     root: Schema = json.loads(json.dumps(dict(schema)))
     _Closing(root).apply()
@@ -47,8 +47,9 @@ def target(reference: Any, root: Schema) -> Any:
 
 
 class _Closing:
-    """Works on groups: the schemas that describe one value together, as the parts of an allOf do.
+    """One pass of `closed` over a schema.
 
+    It works on groups: the schemas that describe one value together, as the parts of an allOf do.
     Each part has to allow the others' members, or no object would fit them all.
     """
 

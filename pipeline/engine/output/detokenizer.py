@@ -9,6 +9,8 @@ _SURROGATES = range(0xD800, 0xE000)  # which decoding never gives
 
 
 class Detokenizer:
+    """Turns one reply's tokens into text, holding back whatever may begin a stop string."""
+
     def __init__(
         self,
         stops: Sequence[str] = (),
@@ -45,7 +47,7 @@ class Detokenizer:
 
     def finish(self) -> str:
         """The text held back. The bytes of a character that was cut short are dropped."""
-        if not self._reasoning:  # what might have opened some has not
+        if not self._reasoning:  # the held text did not open any reasoning after all
             self._thinking = None
         text, held, self._held = self._add(""), self._held, ""
         return text + self._shown(held)

@@ -58,9 +58,10 @@ def json_rule(schema: Any, lenient: bool = False) -> str:
 
 
 def check_schema(schema: Any) -> None:
-    """Only its size. llguidance follows references by recursion, and an overflow ends the process.
+    """Refuse a schema that is too large, since a stack overflow in llguidance ends the process.
 
-    It follows each just once on the way down, so the sum of their depths bounds its stack.
+    llguidance follows references by recursion, each just once on the way down. So the sum of their
+    depths bounds its stack.
     """
     if not isinstance(schema, Mapping):
         raise GrammarError("a JSON schema must be an object")
@@ -89,7 +90,7 @@ def check_schema(schema: Any) -> None:
 
 
 class Grammar:
-    """Compiled once, for any number of requests."""
+    """A compiled grammar, which any number of requests may follow."""
 
     def __init__(self, matcher: "LLMatcher", of_byte: Mapping[int, int], size: int) -> None:
         self.size = size  # the bytes that it took to compile, which bound those of a new cursor
@@ -98,7 +99,7 @@ class Grammar:
         self._lock = threading.Lock()
 
     def or_unforced(self, other: "Grammar") -> "Grammar":
-        """This, or else the other if the model begins that of its own accord."""
+        """This grammar, or else the other if the model begins that of its own accord."""
         both = Grammar(self._matchers[0], self._of_byte, self.size + other.size)
         both._matchers += other._matchers
         return both
@@ -159,7 +160,7 @@ def _check(matcher: "LLMatcher") -> None:
 
 
 class Grammars:
-    """One model's compiler, for any thread but the engine's."""
+    """The grammar compiler for one model. Any thread but the compute thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -256,7 +257,7 @@ def _on_a_deep_stack(make: Callable[[], "LLMatcher"]) -> "LLMatcher":
 
 
 def _cause(matcher: "LLMatcher") -> str:
-    """On one line, less its place in a grammar that the caller never saw."""
+    """The matcher's error on one line, without its place in a grammar that no user saw."""
     error = matcher.get_error().strip()
     if "panic" in error[:40]:  # as when its symbols run out
         return "it is too large for llguidance"

@@ -23,9 +23,9 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 def memory_to_compile(grammar: str) -> int | None:
-    """In bytes; None if it is past MAX_BYTES or MAX_SECONDS. Other faults are left to the caller.
+    """The bytes that compiling takes, or None if it goes past MAX_BYTES or MAX_SECONDS.
 
-    Raises OSError if no child can be started.
+    Other faults are left to the caller. Raises OSError if no child can be started.
     """
     import subprocess
 

@@ -1,4 +1,4 @@
-"""The options of a request that are no flags."""
+"""A request's `logit_bias` and `top_logprobs`, which only the API has and no flag sets."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,13 +12,15 @@ MAX_TOP_LOGPROBS = 20
 
 @dataclass(frozen=True, kw_only=True)
 class LogitOptions:
+    """How a request changes its logits, and how many of the best it reports."""
+
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int = 0
     lists_top: bool = True  # in the Completion too, at ten times their size in the Steps
 
     @classmethod
     def taken_from(cls, options: dict[str, Any], vocabulary: int) -> Self:
-        """Removes its own from `options`. None stands for the default."""
+        """Take these options out of `options`, and check them. None stands for the default."""
         bias, top = options.pop("logit_bias", None), options.pop("top_logprobs", None)
         if not isinstance(bias, Mapping | None):
             raise InputError("logit_bias must map token ids to numbers")

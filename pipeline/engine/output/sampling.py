@@ -35,7 +35,7 @@ def likeliest(logits: Floats, count: int, token: int, its_logprob: float) -> Alt
 
 
 def _gumbel_noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
-    """The best score plus this is a draw from the scores' softmax.
+    """Noise to add to the scores, so that the best sum is a draw from their softmax.
 
     Each token has its own noise, whatever else is in the running. So a draft model with the same
     seed and similar odds picks the same token far more often than one shared draw would make it.
@@ -50,6 +50,8 @@ def _gumbel_noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray
 
 
 class Sampler:
+    """Picks the tokens of one request."""
+
     def __init__(
         self,
         params: SamplingParams,
@@ -76,7 +78,7 @@ class Sampler:
     def pick(
         self, logits: Floats, history: Sequence[int], allowed: NDArray[np.bool_] | None = None
     ) -> int:
-        """The draw depends on the seed and position alone, so batching cannot change it."""
+        """The next token. Its draw depends only on the seed and position, never on batching."""
         params = self._params
         if params.temp == 0 and not self._adjusts:
             best = int(logits.argmax())

@@ -1,4 +1,4 @@
-"""What a request does with its logits. These run on the engine's thread."""
+"""Tasks: what a request does with its logits. They run on the head's compute thread."""
 
 import logging
 import struct
@@ -9,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pipeline.engine.prompts import Prepared
-from pipeline.engine.scheduling.scheduler import Request
+from pipeline.engine.request import Request
 from pipeline.errors import PipelineError
 from pipeline.kernels.interface import Floats
 from pipeline.model.tokenizer import Tokenizer
@@ -18,6 +17,7 @@ from pipeline.params import SamplingParams
 
 from .detokenizer import Detokenizer
 from .logit_options import LogitOptions
+from .prepared import Prepared
 from .sampling import Alternatives, Sampler, likeliest, logprob
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _ALTERNATIVE = struct.Struct("<Id")  # a token and its logprob
 
 
 class Task(Generic[Result]):
-    """Its request runs until `outcome` is set."""
+    """A request and the use of its logits. The request runs until `outcome` is set."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -49,6 +49,8 @@ AnyTask = Task[Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
+    """A finished request's reply, counts and timings."""
+
     text: str
     prompt_tokens: list[int]
     tokens: list[int]  # with the end token, or the tokens of a stop string, if one ended it
@@ -59,7 +61,7 @@ class Completion:
     decode_s: float  # from its first token to its last
     expert_mode: str = "solo"  # as it was really applied
     top_logprobs: list[Alternatives] = field(default_factory=list)  # for each token, if asked for
-    drafted_tokens: int = 0  # guesses that were sent round the ring
+    drafted_tokens: int = 0  # draft tokens that were sent round the ring
     accepted_tokens: int = 0  # those that proved right
     cancelled_tokens: int = 0  # those in runs that were still out when they became useless
 
@@ -87,6 +89,8 @@ class Step(NamedTuple):
 
 
 class Generating(Task[Completion]):
+    """The task that samples a reply, and turns it into text as it goes."""
+
     def __init__(
         self,
         request: Request,
@@ -99,19 +103,18 @@ class Generating(Task[Completion]):
         emit: Callable[[Step], None],
     ) -> None:
         super().__init__(request)
-        self._prompt_length = len(request.tokens)
-        self._end = context
+        request.max_length = context
         if params.max_tokens >= 0:
-            self._end = min(context, self._prompt_length + params.max_tokens)
+            request.max_length = min(context, request.prompt_length + params.max_tokens)
         self._tokenizer, self._shown = tokenizer, prompt.shown
-        reply_from = self._prompt_length if prompt.penalises_reply else None
+        reply_from = request.prompt_length if prompt.penalises_reply else None
         self._sampler = Sampler(params, tokenizer.end_tokens, logit_options.logit_bias, reply_from)
-        request.sampling, request.end = replace(params, seed=self._sampler.seed), self._end
+        request.sampling = replace(params, seed=self._sampler.seed)
         request.end_tokens = tokenizer.end_tokens
         self._cursor = prompt.grammar.cursor() if prompt.grammar else None
         self._top_count, self._lists_top = logit_options.top_logprobs, logit_options.lists_top
         drops_space = prompt.is_reply and tokenizer.adds_space_prefix
-        self._stream = Detokenizer(params.stop, drops_space, prompt.thinking)
+        self._detokenizer = Detokenizer(params.stop, drops_space, prompt.thinking)
         self._applied_mode, self._emit = applied_mode, emit
         self._pieces: list[str] = []
         self._logprobs: list[float] = []
@@ -126,17 +129,19 @@ class Generating(Task[Completion]):
             step, reason = self._pick(logits)
         except PipelineError as error:  # this request's alone, so the engine must not see it
             self._cursor = None
-            return self.outcome.set_exception(error.with_traceback(None))
+            self.outcome.set_exception(error.with_traceback(None))
         except Exception as error:
             log.debug("picking a token failed", exc_info=True)
             cause = f"{type(error).__name__}: {error}"
-            return self.outcome.set_exception(PipelineError(f"picking a token failed ({cause})"))
-        self._say(step)
-        return self._finish(reason) if reason else None
+            self.outcome.set_exception(PipelineError(f"picking a token failed ({cause})"))
+        else:
+            self._output(step)
+            if reason:
+                self._finish(reason)
 
     def cancel(self) -> None:
-        if held := self._stream.finish():
-            self._say(Step(held, None))
+        if held := self._detokenizer.finish():
+            self._output(Step(held, None))
         self._finish("cancelled")
 
     def _pick(self, logits: Floats) -> tuple[Step, str | None]:
@@ -154,23 +159,24 @@ class Generating(Task[Completion]):
                 self._tops.append(pairs)
         self._last = time.perf_counter()
         if len(self._logprobs) == 1:
-            self._first, self._cached = self._last, self.request.reused  # a replay resets that
+            self._first, self._cached = self._last, self.request.reused  # a replay changes that
         text, stops = "", token in tokenizer.end_tokens
         if not stops:
             spell = tokenizer.spelling if token in self._shown else tokenizer.token_bytes
             if data := spell(token):
-                text = self._stream.push(data)
+                text = self._detokenizer.push(data)
             else:
-                text = self._stream.push_control(tokenizer.vocabulary.name(token))
+                text = self._detokenizer.push_control(tokenizer.vocabulary.name(token))
             if cursor:
                 cursor.advance(token)
-            stops = self._stream.stopped or (cursor is not None and cursor.complete)
-        if not stops and len(tokens) < self._end:
+            stops = self._detokenizer.stopped or (cursor is not None and cursor.complete)
+        if not stops and len(tokens) < self.request.max_length:
             return Step(text, token, chosen, top), None
-        text += self._stream.finish()
-        return Step(text, token, chosen, top), "stop" if stops or self._stream.stopped else "length"
+        text += self._detokenizer.finish()
+        reason = "stop" if stops or self._detokenizer.stopped else "length"
+        return Step(text, token, chosen, top), reason
 
-    def _say(self, step: Step) -> None:
+    def _output(self, step: Step) -> None:
         self._pieces.append(step.text)
         self._emit(step)
 
@@ -180,8 +186,8 @@ class Generating(Task[Completion]):
         self._cursor = None  # whose lexer may have grown to megabytes
         completion = Completion(
             text="".join(self._pieces),
-            prompt_tokens=tokens[: self._prompt_length],
-            tokens=tokens[self._prompt_length :],
+            prompt_tokens=tokens[: self.request.prompt_length],
+            tokens=tokens[self.request.prompt_length :],
             logprobs=self._logprobs,
             finish_reason=reason,
             cached_tokens=self._cached if self._logprobs else self.request.reused,
@@ -197,7 +203,7 @@ class Generating(Task[Completion]):
 
 
 class Scoring(Task[list[float]]):
-    """The logprob of each of `tokens` after position `first`, given those before it."""
+    """The task that gives the logprob of each of `tokens` after position `first`."""
 
     def __init__(self, tokens: list[int], first: int) -> None:
         super().__init__(Request(tokens[:-1], first))

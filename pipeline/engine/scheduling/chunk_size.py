@@ -19,6 +19,8 @@ _ALONE_S, _BESIDE_STREAMS_S = 0.5, 0.15
 
 
 class RingShape(NamedTuple):
+    """What the scheduler needs to know of a ring."""
+
     ranks: int
     laps: int = 1
     chunk_tokens: int = CHUNK_TOKENS  # the most that suits every rank's backend
@@ -32,7 +34,10 @@ class RingShape(NamedTuple):
 
 
 class ChunkSizer:
-    """For one ring. `fixed` is --chunk-size, and `sparsity` the experts for each that is used."""
+    """Says how many prompt tokens a batch of one ring has room for.
+
+    `fixed` is --chunk-size, and `sparsity` the model's experts for each one that is used.
+    """
 
     def __init__(
         self, ring: RingShape, fixed: int | None, sparsity: float, max_tokens_in_flight: int
@@ -44,7 +49,7 @@ class ChunkSizer:
         self._cost = _CHUNK_COST * scale
         largest = min(int(_DENSE_CHUNK * scale), max_tokens_in_flight // ring.ranks)
         self._largest = min(max(largest, _DENSE_CHUNK), ring.chunk_tokens)
-        self._least = _whole_tiles(self._largest / 4)  # that is worth its fixed cost
+        self._least = _whole_tiles(self._largest / 4)  # a smaller one is mostly fixed cost
         # Seconds for a token on the busiest rank. They grow along a prompt, as attention does.
         self._token_s: dict[Hashable, float] = {}
         self._best_token_s = math.inf

@@ -1,4 +1,4 @@
-"""Which tokens go into the next batch. No tensors and no sockets."""
+"""The scheduler, which chooses the tokens of each batch. It has no tensors and no sockets."""
 
 import math
 import time
@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from pipeline.batch import Batch, Span
+from pipeline.engine.kv_cache.config import CacheConfig
 from pipeline.engine.kv_cache.manager import CacheManager
 from pipeline.engine.request import Request
 from pipeline.placement import Plan
@@ -14,17 +15,19 @@ from pipeline.placement import Plan
 from .chunk_size import ChunkSizer, RingShape
 from .time_share import TimeShare
 
-__all__ = ["Request", "Scheduler", "Work"]
-
 _LEAST_TURN = 16  # tokens that a prompt counts as when it overtakes, since any batch has a cost
 
 
 class Work(NamedTuple):
+    """A batch to send, and its tokens."""
+
     batch: Batch
     tokens: list[int]
 
 
 class _Flight(NamedTuple):
+    """A batch that is on its way round the ring."""
+
     batch: Batch
     requests: list[Request | None]  # for each span, unless nobody wants its rows any more
     follows: bool  # it is one run of drafts, behind another of the same request
@@ -32,23 +35,25 @@ class _Flight(NamedTuple):
 
 
 class Scheduler:
+    """Packs the running requests' decode rows and prompt chunks into batches, and tracks those.
+
+    `sparsity` is the model's experts for each one that a token uses. A server keeps the chunks
+    even of a lone prompt short, for the client that may come next. Otherwise they depend on no
+    timing, so that a run repeats exactly on any backend.
+    """
+
     def __init__(
         self,
         ranks: int,
         parallel: int,
         max_tokens_in_flight: int,
         chunk_size: int | None = None,
-        forgets_after: float = math.inf,
+        cache: CacheConfig | None = None,
         sparsity: float = 1.0,
         *,
         is_server: bool = False,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`sparsity` is the model's experts for each one that a token uses.
-
-        A server keeps the chunks even of a lone prompt short, for the client that may come next.
-        Otherwise they depend on no timing, so that a run repeats exactly on any backend.
-        """
         self._is_server, self._clock = is_server, clock
         self._max_tokens_in_flight = max_tokens_in_flight
         self._chunk_size = chunk_size
@@ -57,9 +62,9 @@ class Scheduler:
         self._in_flight: deque[_Flight] = deque()
         self._head_s: dict[int, float] = {}  # the head's longest lap of each batch in flight
         self._useless: list[list[int]] = []
-        self.cache_manager = CacheManager(parallel, forgets_after)
+        self.cache_manager = CacheManager(parallel, cache or CacheConfig())
         self._overtaken = 0  # tokens of other prompts, since the oldest had a chunk
-        self._fit(RingShape(ranks))
+        self._use_shape(RingShape(ranks))
 
     @property
     def running(self) -> Collection[Request]:
@@ -74,11 +79,11 @@ class Scheduler:
 
     def adopt(self, plan: Plan) -> None:
         """Cut batches for this ring."""
-        shares = plan.assignments
-        weights = any(one.weight_budget is not None for one in shares)
-        experts = any(one.expert_budget is not None for one in shares)
-        laps = len(shares[0].windows)
-        self._fit(RingShape(len(plan.members), laps, plan.chunk_tokens, weights, experts))
+        assignments = plan.assignments
+        weights = any(one.weight_budget is not None for one in assignments)
+        experts = any(one.expert_budget is not None for one in assignments)
+        laps = len(assignments[0].windows)
+        self._use_shape(RingShape(len(plan.members), laps, plan.chunk_tokens, weights, experts))
 
     def reset(self) -> None:
         """The ranks have lost their state, and every batch in flight."""
@@ -117,7 +122,7 @@ class Scheduler:
         return useless
 
     def runs(self, request: Request) -> list[tuple[int, Span]]:
-        """Its spans in flight, oldest first, each with its batch's id."""
+        """The request's spans in flight, oldest first, each with its batch's id."""
         return [
             (batch.id, batch.spans[requests.index(request)])
             for batch, requests, *_ in self._in_flight
@@ -127,7 +132,7 @@ class Scheduler:
     def next_work(self, drafts: Callable[[Request], int] = lambda request: 0) -> Work | None:
         """Decode rows first, then prompt chunks. None while the ring is full or nothing is due.
 
-        `drafts` says how many of a request's guesses go with its decode row.
+        `drafts` says how many of a request's draft tokens go with its decode row.
         """
         self._count_time()
         if sum(not flight.follows for flight in self._in_flight) >= self._ring.batches:
@@ -142,11 +147,11 @@ class Scheduler:
         for request in chosen:
             if request.decoding:
                 chosen[request] += drafts(request)
-                self._running[request] = self._running.pop(request)  # to the back of the line
+                self._running[request] = self._running.pop(request)  # to the back of the queue
         return self._work(chosen, follows=False)
 
     def next_run(self, request: Request, tokens: int) -> Work | None:
-        """A batch of the request's next guesses, behind its runs in flight."""
+        """A batch of the request's next draft tokens, behind its runs in flight."""
         return self._work({request: tokens}, follows=True) if self._has_room(tokens) else None
 
     def computed(self, batch: Batch, seconds: float) -> None:
@@ -154,7 +159,7 @@ class Scheduler:
         self._head_s[batch.id] = max(seconds, self._head_s.get(batch.id, 0))
 
     def complete(self, batch: Batch) -> list[Request | None]:
-        """Whose each wanted row of the oldest batch is; None for a row that is of no use now."""
+        """The oldest batch is back. Returns each wanted row's request, or None if it is useless."""
         self._count_time()
         if not self._in_flight:
             raise ValueError(f"batch {batch.id} came back, but none was sent")
@@ -163,7 +168,7 @@ class Scheduler:
             sent, requests = sent._replace(spans=(), drafted=0), []
         if sent != batch._replace(decoding=(), lap=0, solo=(), peer_use=0, slowest_us=0):
             raise ValueError(f"batch {batch.id} came back, but is not the one that was sent")
-        self.cache_manager.returned(batch)
+        self.cache_manager.transfers.returned(batch)
         slowest_s = max(self._head_s.pop(batch.id, 0), batch.slowest_us / 1e6)
         if prompt in self._running:
             self._chunks.record(prompt, batch.tokens, slowest_s)
@@ -171,11 +176,12 @@ class Scheduler:
         for request, span in zip(requests, batch.spans, strict=True):
             if request:
                 request.returned = span.start + span.tokens
-                request.peer_use |= 0 if request.solo else batch.peer_use
+                if not request.solo:
+                    request.peer_use |= batch.peer_use
             owners += [request if request in self._running else None] * span.wanted
         return owners
 
-    def _fit(self, ring: RingShape) -> None:
+    def _use_shape(self, ring: RingShape) -> None:
         self._ring, self._time = ring, TimeShare(self._clock, ring.batches)
         self._chunks = ChunkSizer(
             ring, self._chunk_size, self._sparsity, self._max_tokens_in_flight
@@ -197,7 +203,7 @@ class Scheduler:
             )
 
     def _prompts(self) -> list[Request]:
-        """The oldest first."""
+        """The requests whose prompts are not all sent, the oldest first."""
         return [request for request in self._running if not request.decoding]
 
     def _has_room(self, tokens: int) -> bool:
@@ -205,23 +211,14 @@ class Scheduler:
         return not flying or flying + tokens <= self._max_tokens_in_flight
 
     def _work(self, chosen: dict[Request, int], follows: bool) -> Work:
-        prompt = max(
-            (one for one in chosen if not one.decoding), key=chosen.__getitem__, default=None
-        )
-        spans, tokens, solo, drafted = [], [], [], 0
+        prompts = [request for request in chosen if not request.decoding]
+        prompt = max(prompts, key=chosen.__getitem__, default=None)
+        spans, tokens, solo, drafted = {}, [], [], 0
         for request, size in chosen.items():
-            start, request.sent = request.sent, request.sent + size
-            wanted = max(request.sent - max(start, request.first_wanted), 0)
-            spans.append(Span(request.sequence, start, size, wanted))
-            self.cache_manager.note(request, spans[-1])
-            tokens += request.tokens[start : request.sent]
+            spans[request], own = request.send(size)
+            tokens += own
             if request.unsent < 0:
-                guesses = request.draft_tokens[
-                    max(start - len(request.tokens), 0) : -request.unsent
-                ]
-                tokens += [guess.token for guess in guesses]
-                request.drafts.add(drafted=len(guesses))
-                drafted += len(guesses)
+                drafted += min(-request.unsent, size)
             if request.solo:
                 solo.append(request.sequence)
         batch = self.cache_manager.batch(spans)._replace(drafted=drafted)
@@ -243,7 +240,6 @@ class Scheduler:
                 index = requests.index(request)
                 lost, requests[index] = batch.spans[index].start, None
         request.first_wanted = max(request.first_wanted, lost)
-        request.sent = request.reused = request.returned = 0
         del self._running[request]
 
     def _choose(self) -> dict[Request, int]:
@@ -252,12 +248,15 @@ class Scheduler:
         decoding = [request for request in self._running if request.decoding]
         batches = sum(bool(one.batch.wanted) and not one.follows for one in self._in_flight)
         microbatches = 1 if self._ring.streams_weights else self._ring.ranks
-        share = -(-len(decoding) // microbatches) if batches < microbatches else 0
+        share = math.ceil(len(decoding) / microbatches) if batches < microbatches else 0
         chosen = dict.fromkeys([one for one in decoding if one.unsent > 0][:share], 1)
         return chosen | self._choose_chunks()
 
     def _choose_chunks(self) -> dict[Request, int]:
-        """The oldest prompt and the shortest take turns, so that neither can hold the other up."""
+        """The length of each prompt's chunk in the next batch. Nothing else decides that.
+
+        The oldest prompt and the shortest take turns, so that neither can hold the other up.
+        """
         prompts, has_streams = self._prompts(), any(map(_is_stream, self._running))
         # A stream's token waits for every chunk in flight, so each rank then has only one.
         if not prompts or (has_streams and self._chunks_in_flight() >= self._ring.ranks):
@@ -273,11 +272,11 @@ class Scheduler:
         chosen = {}
         for request in queue:
             if room:
-                chosen[request] = self.cache_manager.fit(request, min(request.unsent, room))
+                chosen[request] = min(room, self.cache_manager.next_stop(request) - request.sent)
                 room -= chosen[request]
         return chosen
 
 
 def _is_stream(request: Request) -> bool:
-    """Whether it is decoding, and has had its first token."""
+    """Whether the request is decoding, and has had its first token."""
     return request.decoding and len(request.tokens) > request.first_wanted + 1

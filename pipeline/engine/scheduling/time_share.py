@@ -11,7 +11,7 @@ _LONGEST_DEBT_S = 0.3  # which ends the prompts' turn early
 
 
 class TimeShare:
-    """Prompts pause after `turn` chunks, until the streams have had their share."""
+    """An account of the time owed to streams. Prompts pause after `turn` chunks to pay it."""
 
     def __init__(self, clock: Callable[[], float], turn: int) -> None:
         self._clock, self._then = clock, clock()

@@ -31,7 +31,7 @@ Messages: TypeAlias = list[dict[str, str]]
 
 
 class Identity(NamedTuple):
-    """State serves only a model for which all of these are the same."""
+    """What state was computed by. It serves only a model for which all of this is the same."""
 
     model_hash: str
     quant: str
@@ -39,7 +39,9 @@ class Identity(NamedTuple):
 
 
 class Header(NamedTuple):
-    model: str  # its name, for people
+    """All of a session but its state."""
+
+    model: str  # the model's name, for people
     identity: Identity
     origins: list[str]  # the codecs and cuts that the state went through
     messages: Messages  # of a --chat
@@ -56,7 +58,7 @@ class Contents(NamedTuple):
 
 
 class RefusedError(InputError):
-    """A file that is no use. Nothing has changed."""
+    """A session file that cannot be used. Nothing has changed."""
 
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(f"the session {path.name} {cause}")
@@ -79,12 +81,13 @@ def read_header(path: Path) -> Header:
 
 
 def read_contents(path: Path, file: BinaryIO, length: int, layers: int) -> Contents:
-    """From the end of the header. It reads only the start of each dump."""
+    """Find the dumps, from the end of the header on. Only the start of each is read."""
     at, end = file.tell(), os.fstat(file.fileno()).st_size
     places, commits, rows = [], set(), 0
     for layer in range(layers):
         file.seek(at)
-        start, at = file.read(_SIZE.size + HEAD_BYTES), at + _SIZE.size
+        start = file.read(_SIZE.size + HEAD_BYTES)
+        at += _SIZE.size
         if len(start) < _SIZE.size or (size := _SIZE.unpack_from(start)[0]) > end - at:
             raise RefusedError(path, f"is cut short in layer {layer}")
         try:
@@ -147,10 +150,8 @@ def size_field(size: int) -> bytes:
 
 
 def _packed(path: Path, header: Header) -> bytes:
-    fields = {"model": header.model, "origins": header.origins, "messages": header.messages}
-    text = json.dumps(
-        header.identity._asdict() | {"long_rope": header.rope_excess} | fields
-    ).encode()
+    fields = header.identity._asdict() | {"long_rope": header.rope_excess, "model": header.model}
+    text = json.dumps(fields | {"origins": header.origins, "messages": header.messages}).encode()
     if len(text) > MAX_DESCRIPTION_BYTES:
         raise RefusedError(path, "would have more than 64 MiB of messages")
     start = _START.pack(_MAGIC, VERSION, len(text), len(header.tokens))

@@ -10,16 +10,18 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from pipeline.cluster.failures import RingFailure
 from pipeline.cluster.protocol import Dump, Outcome, Restore, Tag
 from pipeline.cluster.rank.admin import alias_of
 from pipeline.cluster.rank.state_rpc import PIECE_BYTES, answer_piece
+from pipeline.engine.kv_cache.budget import forked
 from pipeline.engine.kv_cache.limits import too_large
-from pipeline.engine.kv_cache.sequences import CacheSalt, History
-from pipeline.engine.kv_cache.transfers import ChangedError, StateTransfer
+from pipeline.engine.kv_cache.radix_tree import Prefix
+from pipeline.engine.kv_cache.transfers import StateLostError, StateTransfer
 from pipeline.engine.lifecycle.builder import RingBuilder
+from pipeline.engine.request import Pin
 from pipeline.engine.request_queue import RequestQueue
 from pipeline.errors import RingError
 from pipeline.model.checkpoint import Checkpoint
@@ -37,16 +39,26 @@ from .file_format import (
     size_field,
     writing,
 )
-from .provenance import Provenance
+from .identity import earlier_hashes
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 TRIES = 3  # on rings that change meanwhile
 
 
+class OutdatedError(RefusedError):
+    """A session of this model whose state is of no use. Its `tokens` can be computed again."""
+
+    def __init__(self, path: Path, tokens: list[int]) -> None:
+        super().__init__(path, "was saved before this model's configuration was corrected")
+        self.tokens = tokens
+
+
 class SessionManager:
-    """`with_a_ring` does a job on the computing thread, to which `origin` belongs."""
+    """Moves state between session files and pinned prefixes. Any thread may call it.
+
+    `with_a_ring` does a job on the compute thread, to which the cache manager belongs.
+    """
 
     def __init__(
         self,
@@ -61,73 +73,87 @@ class SessionManager:
         self._cache_manager = request_queue.scheduler.cache_manager
         self._context = params.context or checkpoint.config.context
         self._name = "".join(filter(str.isprintable, alias_of(checkpoint.name)))
-        self.origin = Provenance()
         self._foreign: set[str] = set()  # origins of restored state, which any later may build on
 
-    def save(self, history: History, path: Path, messages: Messages) -> int:
-        """Returns the number of tokens. Raises ChangedError if the ranks do not hold them."""
-        identity = self._identity()
+    def save(self, pin: Pin, path: Path, messages: Messages) -> int:
+        """Write a conversation's state, and return its length. It may raise StateLostError."""
+        identity, manager = self._identity(), self._cache_manager
 
-        def begin() -> StateTransfer:
-            transfer = self._cache_manager.transfers.begin_saving(history)
-            header.tokens.extend(history.cached)
-            header.origins.extend(sorted({str(self.origin), *self._foreign}))
-            return transfer
+        def begin() -> tuple[StateTransfer, Header]:
+            if not (end := manager.cache.end_of(pin)):
+                raise StateLostError
+            origins = sorted({str(manager.provenance), *self._foreign})
+            tokens = manager.cache.tokens_of(end)
+            header = Header(self._name, identity, origins, messages, tokens, end.salt.rope_excess)
+            return manager.transfers.begin_saving(end), header
 
-        header = Header(self._name, identity, [], messages, [])
-        with self._moving(begin) as transfer:
-            header = header._replace(rope_excess=history.salt.rope_excess)
-            with writing(path, header) as file:
-                for layer in range(self._checkpoint.config.layers):
-                    self._fetch(transfer, layer, file)
+        transfer, header = self._with_a_ring(begin)
+        with self._once_ready(transfer), writing(path, header) as file:
+            for layer in range(self._checkpoint.config.layers):
+                self._fetch(transfer, layer, file)
         return len(header.tokens)
 
-    def restore(self, path: Path, solo: bool) -> tuple[History, Header]:
-        """As a conversation that waits for its next turn."""
-        return self._load(path, solo, lambda: self._cache_manager.transfers.adopt)
+    def restore(self, path: Path, solo: bool) -> tuple[Pin, list[int]]:
+        """Load a file's state as the end of a new conversation. Returns its pin and its tokens."""
+        pin, manager = Pin(), self._cache_manager
 
-    def share(self, path: Path, solo: bool) -> tuple[int, Header]:
-        """As a kept prefix. Returns how many of its tokens a prompt can now reuse."""
-        return self._load(path, solo, lambda: self._cache_manager.transfers.share)
-
-    def _load(
-        self,
-        path: Path,
-        solo: bool,
-        finisher: Callable[[], Callable[[StateTransfer, list[int], CacheSalt], Result]],
-    ) -> tuple[Result, Header]:
         def begin() -> StateTransfer:
-            budget = self._cache_manager.cache.budget
-            runner = budget.loaded(length, contents.committed, contents.rows)
-            if not budget.allows(runner):
-                raise RefusedError(path, f"is too large: {too_large(length, budget, runner)}")
-            return self._cache_manager.transfers.begin_loading(runner, contents.committed)
+            budget = manager.cache.budget
+            reservation = budget.prefix(forked([], 0, length), contents.committed, 1, contents.rows)
+            if not budget.allows(reservation):
+                raise RefusedError(path, f"is too large: {too_large(length, budget, reservation)}")
+            return manager.transfers.begin_loading(reservation)
 
-        def finish(transfer: StateTransfer) -> Result:
-            transfer.check()
-            if foreign := [one for one in header.origins if one != str(self.origin)]:
-                self._foreign.update(foreign)
-                log.warning(
-                    "the session %s was computed with %s, and this ring has %s, so results may "
-                    "differ from a fresh run's by what those codecs lose",
-                    *(path.name, " and with ".join(foreign), self.origin),
-                )
-            return finisher()(
-                transfer, header.tokens, self._cache_manager.salt(solo, header.rope_excess)
-            )
+        def finish(transfer: StateTransfer) -> None:
+            sequence = manager.transfers.fork(transfer, length)
+            salt = manager.salt(solo, header.rope_excess)
+            prefix = Prefix(sequence, salt, contents.committed, length, transfer.reservation, pin)
+            manager.cache.insert(header.tokens, prefix)
+            self._note_origins(path, header.origins)
 
         with reading(path) as (file, header):
             length, contents = len(header.tokens), self._checked(path, file, header)
             for left in reversed(range(TRIES)):
                 try:
-                    with self._moving(begin) as transfer:
+                    with self._once_ready(transfer := self._with_a_ring(begin)):
                         for layer, place in enumerate(contents.places):
                             self._send(transfer, layer, path, file, *place)
-                        return self._with_a_ring(partial(finish, transfer)), header
-                except ChangedError:
+                        self._with_a_ring(partial(finish, transfer))
+                        return pin, header.tokens
+                except StateLostError:
                     if left:
                         log.info("the ring has changed, so %s is restored again", path.name)
         raise RingError(f"the ring changed {TRIES} times while {path.name} was being restored")
+
+    def share(self, pin: Pin) -> int:
+        """Unpin a conversation. Returns how many of its tokens any prompt can now reuse."""
+
+        def unpin() -> int:
+            cache = self._cache_manager.cache
+            if not (end := cache.end_of(pin)):
+                return 0
+            tokens = cache.tokens_of(end)
+            cache.unpin(pin)
+            return cache.find(tokens, end.salt, None).position
+
+        return int(self._with_a_ring(unpin))
+
+    def can_rewind(self, pin: Pin, position: int) -> bool:
+        """Whether a conversation's state, if saved now, could go on from that position."""
+        end = self._with_a_ring(lambda: self._cache_manager.cache.end_of(pin))
+        return end is not None and end.committed <= position
+
+    def _note_origins(self, path: Path, origins: list[str]) -> None:
+        ours = str(self._cache_manager.provenance)
+        if foreign := [one for one in origins if one != ours]:
+            self._foreign.update(foreign)
+            log.warning(
+                "the session %s was computed with %s, and this ring has %s, so results may "
+                "differ from a fresh run's by what those codecs lose",
+                path.name,
+                " and with ".join(foreign),
+                ours,
+            )
 
     def _identity(self) -> Identity:
         params = self._params
@@ -135,7 +161,8 @@ class SessionManager:
 
     def _checked(self, path: Path, file: BinaryIO, header: Header) -> Contents:
         theirs, ours, length = header.identity, self._identity(), len(header.tokens)
-        if theirs.model_hash != ours.model_hash:
+        is_outdated = theirs.model_hash != ours.model_hash
+        if is_outdated and theirs.model_hash not in earlier_hashes(self._checkpoint):
             raise RefusedError(
                 path,
                 f"is another model's: {header.model:.100} with the hash {theirs.model_hash:.12}, "
@@ -146,17 +173,19 @@ class SessionManager:
                 raise RefusedError(path, f"was made with {flag} {then:.20}, and this has {now}")
         if length >= self._context:
             raise RefusedError(path, f"has {length} tokens, too many for -c {self._context}")
+        if is_outdated:
+            raise OutdatedError(path, header.tokens)
         contents = read_contents(path, file, length, self._checkpoint.config.layers)
-        if 0 < contents.committed <= self._cache_manager.forgets_after:
+        if 0 < contents.committed <= self._cache_manager.config.forgets_after:
             raise RefusedError(path, "is damaged: it is committed where no sequence would be")
         return contents
 
     @contextmanager
-    def _moving(self, begin: Callable[[], StateTransfer]) -> Iterator[StateTransfer]:
-        transfer = self._with_a_ring(begin)
+    def _once_ready(self, transfer: StateTransfer) -> Iterator[None]:
+        """Wait until the ranks are ready for the transfer, and end it afterwards."""
         try:
             self._request_queue.result(transfer.ready)
-            yield transfer
+            yield
         finally:
             self._request_queue.inbox.put(lambda: self._cache_manager.transfers.end(transfer))
 
@@ -184,7 +213,7 @@ class SessionManager:
                 raise RefusedError(path, f"cannot be used: {problem}")
 
     def _ask(self, transfer: StateTransfer, tag: Tag, question: Dump | Restore) -> Outcome:
-        """The answer of the rank that has the layer."""
+        """Put a question to the rank that has the layer, and wait for its answer."""
 
         def put() -> Future[Outcome]:
             transfer.check()
@@ -200,5 +229,5 @@ class SessionManager:
         try:
             answer: Outcome = self._request_queue.result(self._with_a_ring(put))
         except RingFailure:
-            raise ChangedError from None
+            raise StateLostError from None
         return answer

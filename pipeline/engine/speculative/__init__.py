@@ -1,1 +1,1 @@
-"""Speculation: guess a reply's next tokens, and have the ring check them without waiting."""
+"""Speculative decoding: propose a reply's next tokens, and have the ring verify them."""

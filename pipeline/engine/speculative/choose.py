@@ -1,4 +1,4 @@
-"""From --draft to a drafter."""
+"""Choosing the drafter that --draft names."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +20,7 @@ _ONE_SIDED = 0.01  # the share of ids that may be text in one vocabulary alone, 
 def open_drafter(
     params: ContextParams, checkpoint: Checkpoint, tokenizer: Tokenizer, context: int
 ) -> Callable[[], Drafter] | None:
-    """Refuses a model that cannot draft for this one. Only the result loads any weights."""
+    """A function that loads the drafter. A model that cannot draft for this one is refused now."""
     if params.draft == "none":
         return None
     if not params.draft_model:
@@ -45,7 +45,7 @@ def open_drafter(
 
 
 def vocabulary_problem(model: Tokenizer, draft: Tokenizer) -> str | None:
-    """Every id must spell the same text. Control tokens and padding spell none, and may differ."""
+    """How the two spell an id differently, if they do. Control tokens and padding do not count."""
     one_sided = 0
     for token in range(max(model.embeddings, draft.embeddings)):
         ours = model.token_bytes(token) if token < model.embeddings else b""

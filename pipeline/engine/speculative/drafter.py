@@ -1,40 +1,36 @@
-"""What the engine asks of a source of guesses. Every call comes on the head's computing thread.
+"""The interface of a source of draft tokens. Every call comes on the head's compute thread.
 
-A guess can only change how soon a token comes, never which. A batch that returns during a call
-waits for it, so none should take much longer than one token of a small model.
+A draft can only change how soon a token comes, never which. A batch that returns during a call
+waits for it, so no call should take much longer than one token of a small model.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from pipeline.engine.request import DraftToken
 from pipeline.params import SamplingParams
 
 
-class DraftToken(NamedTuple):
-    token: int
-    # From 0 to 1: the chance that it is right if all before it are. The engine corrects each
-    # tenth of that range by what it sees, so the order matters more than the values.
-    confidence: float
-
-
 class Proposer(Protocol):
-    """For one request. `tokens` is its prompt and reply so far, and only ever grows."""
+    """Proposes one request's draft tokens. `tokens` is its prompt and reply, and only grows."""
 
     def catch_up(self, tokens: Sequence[int]) -> bool:
-        """Read a little more of `tokens`, if much is unread. True once a guess would be quick."""
+        """Read a little more of `tokens`, if much is unread. True once proposing is quick."""
 
-    def guess(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> DraftToken | None:
+    def propose(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> DraftToken | None:
         """The token after `tokens` and then `draft_tokens`, the drafts that still stand."""
 
     def close(self) -> None: ...
 
 
 class Drafter(Protocol):
+    """A method of drafting, which makes a proposer for each request."""
+
     @property
     def costly(self) -> bool:
-        """Whether a guess takes long enough to be weighed against what it may save."""
+        """Whether proposing takes long enough to be weighed against what it may save."""
 
     def begin(self, sampling: SamplingParams) -> Proposer:
-        """The seed is the request's own, so that a guesser can draw as the request will."""
+        """A new proposer. It gets the request's own seed, so that it can draw the same tokens."""
 
     def close(self) -> None: ...

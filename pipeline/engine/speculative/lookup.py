@@ -1,12 +1,11 @@
-"""Guesses from the text itself: what followed the last time that it ended as it does now."""
+"""Prompt lookup: drafts what followed the last time that the text ended as it does now."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pipeline.engine.request import DraftToken
 from pipeline.params import SamplingParams
-
-from .drafter import DraftToken
 
 _ORDERS = 6, 3, 2, 1  # the n-grams that are indexed, each by where it last ended
 _LONGEST = 24  # a longer match is no surer
@@ -29,7 +28,7 @@ class _Match(NamedTuple):
 
 
 class LookupProposer:
-    """A token costs a bounded amount of work, and at most one entry for each order."""
+    """An n-gram index of one request's text. A token costs bounded work and an entry an order."""
 
     def __init__(self) -> None:
         self._text: list[int] = []
@@ -41,15 +40,15 @@ class LookupProposer:
         self._read(tokens, min(len(tokens), len(self._text) + _SLICE))
         return len(self._text) == len(tokens)
 
-    def guess(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> DraftToken | None:
+    def propose(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> DraftToken | None:
         self._read(tokens, len(tokens))
         text, match = self._text, self._match
         for token in draft_tokens:  # they are not indexed, but a match may run on into them
             text.append(token)
             match = self._followed(match)._replace(hits=match.hits)
-        guess = DraftToken(text[match.source], match.confidence) if match.source else None
+        draft = DraftToken(text[match.source], match.confidence) if match.source else None
         del text[len(tokens) :]
-        return guess
+        return draft
 
     def close(self) -> None:
         self._text, self._ends, self._match = [], {}, _Match()
@@ -90,6 +89,8 @@ class LookupProposer:
 
 
 class LookupDrafter:
+    """The drafter for --draft lookup."""
+
     costly = False
 
     def begin(self, sampling: SamplingParams) -> LookupProposer:

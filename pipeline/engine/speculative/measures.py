@@ -1,4 +1,4 @@
-"""What speculation learns as it goes: how long runs take, and how often guesses are right."""
+"""What speculation learns as it goes: how long runs take, and how often drafts are right."""
 
 from dataclasses import dataclass, field
 
@@ -12,9 +12,9 @@ _MEMORY = 0.98  # of a bin, from one outcome to the next
 
 
 class Duration:
-    """Seconds for a run of tokens: `first` for one, and `each` for every other.
+    """A fitted line of the seconds for a run: `first` for one token, and `each` for every other.
 
-    The line goes through the recent average, so it follows a machine's moods and a growing cache.
+    The line goes through the recent average, so it follows a machine's load and a growing cache.
     Its slope is fitted over far longer, to how timings have differed from that average.
     """
 
@@ -46,13 +46,13 @@ class Duration:
 
 @dataclass
 class Timings:
-    """Of decoding on one ring."""
+    """How long the parts of a decode step take on one ring."""
 
     trip: Duration  # from the head's first layer to the last token picked, with no waiting
-    layers: Duration  # the head's, in all laps
+    layers: Duration  # the head's layers, in all laps
     output: Duration  # logits and sampling
-    worker: Duration  # the layers of the slowest, in all laps
-    guess: Duration = field(default_factory=Duration)
+    worker: Duration  # the layers of the slowest worker, in all laps
+    propose: Duration = field(default_factory=Duration)  # one draft token
 
     @classmethod
     def expected(cls, sparsity: float) -> "Timings":
@@ -66,7 +66,7 @@ class Timings:
 
 
 class Acceptance:
-    """The chance that a guess is right, by what its drafter thought of it."""
+    """The acceptance rate of draft tokens, by their proposer's confidence."""
 
     def __init__(self) -> None:
         self._right, self._seen = [0.0] * _BINS, [0.0] * _BINS
@@ -74,7 +74,7 @@ class Acceptance:
 
     @property
     def usual(self) -> float:
-        """For a guess that has not been made yet."""
+        """The chance for a draft token that has not been proposed yet."""
         return self._all_right / self._all_seen
 
     def chance(self, confidence: float) -> float:

@@ -16,7 +16,7 @@ _STREAMS_PER_RANK = 2  # beyond which real tokens fill the batches, and drafts o
 
 
 class Run(NamedTuple):
-    """As far as it has been put together."""
+    """A run of tokens for one batch, as far as it has been put together."""
 
     tokens: int
     reach: float  # the chance that its first token is right, and all before it
@@ -29,6 +29,8 @@ class Run(NamedTuple):
 
 
 class Policy:
+    """The rules for how long a run is, and how many runs a stream has in flight."""
+
     def __init__(self, options: DraftOptions, timings: Timings, ranks: int) -> None:
         self.length = options.draft_length
         self._depth = options.draft_depth if ranks > 1 else 1
@@ -39,7 +41,7 @@ class Policy:
         return bool(self._timings.trip.first) and streams <= _STREAMS_PER_RANK * self._ranks
 
     def depth(self, streams: int) -> int:
-        """The runs that each stream may have out. Any more would only wait in a rank's queue."""
+        """The runs that each stream may have in flight. More would only wait in a rank's queue."""
         timings = self._timings
         room = timings.trip.first / timings.gap(1) / streams
         return max(min(math.ceil(room - 0.1), self._depth), 1)
@@ -53,13 +55,13 @@ class Policy:
         loss = blocking + _CROWDING * gap + (streams - 1) * gap * gap / trip
         return reach * (trip - gap) > (1 - reach) * loss * self._caution
 
-    def lengthens(self, run: Run, chance: float, guessing_s: float, streams: int) -> bool:
-        """Whether a token of this chance joins the run, if it takes `guessing_s` to get."""
+    def lengthens(self, run: Run, chance: float, proposing_s: float, streams: int) -> bool:
+        """Whether a token of this chance joins the run, if it takes `proposing_s`."""
         timings, chance = self._timings, run.chance * chance
-        cost = (timings.trip.each + guessing_s) * streams * self._caution
+        cost = (timings.trip.each + proposing_s) * streams * self._caution
         if self.depth(streams) > 1 and self.follows(run.reach * chance, streams):
             return chance * timings.gap(1) > (1 - chance) * cost  # or it leads the next run
-        spent = timings.trip.of(run.tokens) + timings.guess.first * (run.tokens - 1)
+        spent = timings.trip.of(run.tokens) + timings.propose.first * (run.tokens - 1)
         return chance * spent / run.worth > cost
 
     def waits(self, work_s: float, due_s: float, rejection: float, reach: float) -> bool:

@@ -1,4 +1,4 @@
-"""Guesses from a small model that runs whole on the head."""
+"""Draft tokens from a small model that runs whole on the head."""
 
 import logging
 import math
@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.batch import Batch, Commit, Span
 from pipeline.cluster.plan.costs import model_costs
 from pipeline.engine.output.sampling import Sampler, logprob
+from pipeline.engine.request import DraftToken
 from pipeline.errors import DeviceError, PipelineError
 from pipeline.kernels.choose import draft_fits_gpu, threads_per_rank
 from pipeline.kernels.interface import FLOAT_TYPES, Floats
@@ -19,8 +20,6 @@ from pipeline.model.shard import Backends, ModelShard, require_finite
 from pipeline.params import ContextParams, SamplingParams
 from pipeline.placement import Assignment
 
-from .drafter import DraftToken
-
 log = logging.getLogger(__name__)
 
 # These two bound its memory. The head has no time to draft for more requests than this anyway.
@@ -28,7 +27,7 @@ SEQUENCES = 2
 WINDOW = 2048  # tokens. Past that it starts again, from the last half of them
 _CACHE_TYPE = "f16"
 _SLICE = 24  # tokens that are read in one call
-_QUICK = 8  # tokens that a guess reads on its way
+_QUICK = 8  # tokens that a proposal reads on its way
 
 
 def _window(checkpoint: Checkpoint, params: ContextParams) -> int:
@@ -36,7 +35,7 @@ def _window(checkpoint: Checkpoint, params: ContextParams) -> int:
 
 
 def _quant(checkpoint: Checkpoint, params: ContextParams) -> str | None:
-    """On our own kernels, 8 bits halve the time of a guess, and hardly change it."""
+    """On our own kernels, 8 bits halve the time of a draft token, and hardly change it."""
     if model_costs(checkpoint, None, _CACHE_TYPE).weight_type not in FLOAT_TYPES:
         return None
     gains = not params.uses_torch and checkpoint.config.hidden % 32 == 0
@@ -57,6 +56,8 @@ def memory_needed(checkpoint: Checkpoint, params: ContextParams) -> tuple[int, i
 
 
 class ModelDrafter:
+    """A draft model with a few sequences, which its proposers take in turn."""
+
     costly = True
 
     def __init__(
@@ -81,7 +82,8 @@ class ModelDrafter:
             self.shard, self._ends = shard, shard.load_ends()
 
         try:
-            load(len(layers) * draft_fits_gpu(params, sum(memory_needed(checkpoint, params))))
+            fits_gpu = draft_fits_gpu(params, sum(memory_needed(checkpoint, params)))
+            load(len(layers) if fits_gpu else 0)
         except DeviceError as error:
             log.warning("the draft model runs on the CPU: %s", error)
             load(0)
@@ -109,7 +111,7 @@ class ModelDrafter:
         self._free.append(sequence)
 
     def readable(self, tokens: Sequence[int]) -> list[int]:
-        """With a stand-in for any of the few tokens that only the large model has."""
+        """The tokens, with a stand-in for any of the few that only the large model has."""
         return [token if token < self._vocabulary else 0 for token in tokens]
 
     def run(self, span: Span, tokens: Sequence[int], settled: int) -> Floats | None:
@@ -129,6 +131,8 @@ class ModelDrafter:
 
 
 class ModelProposer:
+    """Keeps one of the draft model's sequences in step with a request, and samples from it."""
+
     def __init__(self, model: ModelDrafter, sampler: Sampler) -> None:
         self._model, self._sampler = model, sampler
         self._sequence: int | None = None
@@ -147,7 +151,7 @@ class ModelProposer:
             start = len(self._held)
         return len(wanted) - start <= _QUICK
 
-    def guess(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> DraftToken | None:
+    def propose(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> DraftToken | None:
         if not self._prepare(tokens, len(draft_tokens)):
             return None
         history = self._text + self._model.readable(draft_tokens)
@@ -166,7 +170,7 @@ class ModelProposer:
         self._sequence, self._held, self._settled = None, [], 0
 
     def _prepare(self, tokens: Sequence[int], draft_tokens: int) -> bool:
-        """Whether it can run."""
+        """Take a sequence, and move the window if need be. Returns whether the model can run."""
         model = self._model
         if self._sequence is None:
             self._sequence = model.claim()

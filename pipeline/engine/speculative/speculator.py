@@ -1,4 +1,4 @@
-"""Gets guesses, and makes runs of them as the policy allows. On the head's computing thread.
+"""The speculator, which gets draft tokens and makes runs of them as the policy allows.
 
 A request's leading run starts with its last real token. Others follow it, each in a batch of its
 own, while the head has nothing better to do.
@@ -12,12 +12,12 @@ from time import perf_counter
 from typing import NamedTuple
 
 from pipeline.batch import Batch
-from pipeline.engine.request import MAX_AHEAD, DraftCounts, Request
+from pipeline.engine.request import MAX_DRAFT_TOKENS, DraftCounts, DraftToken, Request
 from pipeline.engine.scheduling.scheduler import Scheduler, Work
 from pipeline.params.draft import AUTO, DraftOptions
 from pipeline.trace.recorder import Recorder
 
-from .drafter import Drafter, DraftToken, Proposer
+from .drafter import Drafter, Proposer
 from .measures import Acceptance, Timings
 from .policy import Policy, Run
 
@@ -26,14 +26,18 @@ _PROBE_EVERY = 32  # tokens, at which a costly drafter that does not pay is trie
 
 @dataclass
 class _Stream:
+    """A request that is being drafted for."""
+
     proposer: Proposer
     ready: bool = False  # it has read the prompt
-    asked_at: int = 0  # the request's length at its last guess
-    stuck_at: int = 0  # and when it last had none to give
+    asked_at: int = 0  # the request's length at the last proposal
+    stuck_at: int = 0  # and when the proposer last had none to give
 
 
 @dataclass
 class _Trip:
+    """The timing of one batch's way round the ring."""
+
     began: float
     due: float  # back at the head
     tokens: int
@@ -43,7 +47,7 @@ class _Trip:
 
 
 class Setting(NamedTuple):
-    """The ring at hand."""
+    """What speculation needs to know of the ring at hand."""
 
     ranks: int
     laps: int
@@ -51,7 +55,19 @@ class Setting(NamedTuple):
     recorder: Recorder
 
 
+class Progress(NamedTuple):
+    """What the speculator did with an idle moment."""
+
+    is_busy: bool  # it did something, so the head should ask again at once
+    work: Work | None = None  # a run to send
+
+
+_IDLE, _DRAFTED = Progress(False), Progress(True)
+
+
 class Speculator:
+    """Drafts for the running requests. It belongs to the head's compute thread."""
+
     def __init__(self, scheduler: Scheduler, sparsity: float) -> None:
         self.totals = DraftCounts()  # any thread may read them
         self._scheduler, self._sparsity = scheduler, sparsity
@@ -71,24 +87,24 @@ class Speculator:
         self.fit(self._ring)
 
     def fit(self, ring: Setting) -> None:
-        """To a ring on which nothing has been timed."""
+        """Begin with a ring on which nothing has been timed."""
         self._ring, self._recorder = ring, ring.recorder
-        self._is_on = bool(self._drafter) and not (
-            ring.shows_drafts and self._options.draft == AUTO
-        )
+        is_held_back = ring.shows_drafts and self._options.draft == AUTO
+        self._is_on = self._drafter is not None and not is_held_back
         self._timings = Timings.expected(self._sparsity)
         self.policy = Policy(self._options, self._timings, ring.ranks)
         self._trips: dict[int, _Trip] = {}
         self.tally()
 
     def lead(self, request: Request) -> int:
-        """How many guesses go with the request's last token."""
-        if not (streams := self._is_on and self._load()) or not (stream := self._stream(request)):
+        """How many draft tokens go with the request's last token."""
+        streams = self._load() if self._is_on else 0
+        if not streams or not (stream := self._stream(request)):
             return 0
         run, draft_tokens = Run(1, 1.0), request.draft_tokens
         while run.tokens <= self.policy.length:
             if len(draft_tokens) < run.tokens and not (
-                self._wants_guess(request, stream, run, streams) and self._guess(request, stream)
+                self._wants_draft(request, stream, run, streams) and self._propose(request, stream)
             ):
                 break
             chance = self._chance(draft_tokens[run.tokens - 1])
@@ -97,25 +113,29 @@ class Speculator:
             run = run.plus(chance)
         return run.tokens - 1
 
-    def follow(self) -> Work | bool:
-        """For an idle head: a run to send, or whether it has done something towards one."""
+    def follow(self) -> Progress:
+        """Use an idle moment of the head to draft, or to make a run behind those in flight."""
         self._sweep()
         if not self._is_on:
-            return False
-        streams = self._load()
-        for request in list(self._scheduler.running) if streams or self._is_alone() else ():
-            if (request.decoding or not streams) and (stream := self._stream(request)):
+            return _IDLE
+        streams, running = self._load(), list(self._scheduler.running)
+        if streams:
+            running = [request for request in running if request.decoding]
+        elif len(running) != 1:  # a lone request's proposer reads the prompt while the ring does
+            return _IDLE
+        for request in running:
+            if stream := self._stream(request):
                 if not stream.ready:
                     with self._drafting():
                         stream.ready = stream.proposer.catch_up(request.tokens)
-                    return True
-                if streams and (done := self._follow(request, stream, streams)):
-                    return done
-        return False
+                    return _DRAFTED
+                if streams and (progress := self._follow(request, stream, streams)).is_busy:
+                    return progress
+        return _IDLE
 
-    def judge(self, guess: DraftToken, token: int) -> None:
-        """A guess that was never sent teaches as much as one that was."""
-        self._acceptance.add(guess.confidence, guess.token == token)
+    def judge(self, draft: DraftToken, token: int) -> None:
+        """Learn whether a draft token was right. One that was never sent teaches as much."""
+        self._acceptance.add(draft.confidence, draft.token == token)
 
     def sending(self, batch: Batch, is_leading: bool) -> None:
         if self._is_on and batch.spans:
@@ -132,7 +152,7 @@ class Speculator:
             trip.layers_s += seconds
 
     def returned(self, batch: Batch, arrived: float, output_s: float | None) -> None:
-        """`output_s` is None if the batch had become useless."""
+        """A batch is back. `output_s` is None if it had become useless."""
         trip, timings = self._trips.pop(batch.id, None), self._timings
         if trip and trip.is_timed and output_s is not None:
             timings.layers.add(trip.layers_s, trip.tokens)
@@ -146,16 +166,17 @@ class Speculator:
         """Put the counts in the trace."""
         self._recorder.tally(self.totals.drafted, self.totals.accepted, self.totals.cancelled)
 
-    def _follow(self, request: Request, stream: _Stream, streams: int) -> Work | bool:
+    def _follow(self, request: Request, stream: _Stream, streams: int) -> Progress:
         policy, timings, runs = self.policy, self._timings, self._scheduler.runs(request)
         if request.unsent > 0 or not 0 < len(runs) < policy.depth(streams):
-            return False
-        chances = [self._chance(guess) for guess in request.draft_tokens]
+            return _IDLE
+        chances = [self._chance(draft) for draft in request.draft_tokens]
         out = -request.unsent
         reach, unsent = math.prod(chances[:out]), chances[out:]
-        first = unsent[0] if unsent else self._acceptance.usual if self._is_costly else 1.0
+        unknown = self._acceptance.usual if self._is_costly else 1.0
+        first = unsent[0] if unsent else unknown
         if not policy.follows(reach * first, streams):
-            return False
+            return _IDLE
         run = Run(1, reach * first)
         for chance in unsent[1 : policy.length]:
             if not policy.lengthens(run, chance, 0.0, streams):
@@ -174,38 +195,38 @@ class Speculator:
 
         grows = not unsent or (
             run.tokens == len(unsent) < policy.length
-            and self._wants_guess(request, stream, run, streams)
+            and self._wants_draft(request, stream, run, streams)
         )
-        if grows and may_spend(timings.guess.first) and self._guess(request, stream):
-            return True
+        if grows and may_spend(timings.propose.first) and self._propose(request, stream):
+            return _DRAFTED
         if unsent and may_spend(timings.layers.of(run.tokens)):
-            return self._scheduler.next_run(request, run.tokens) or False
-        return False
+            work = self._scheduler.next_run(request, run.tokens)
+            return Progress(work is not None, work)
+        return _IDLE
 
-    def _wants_guess(self, request: Request, stream: _Stream, run: Run, streams: int) -> bool:
+    def _wants_draft(self, request: Request, stream: _Stream, run: Run, streams: int) -> bool:
         if not self._is_costly or len(request.tokens) >= stream.asked_at + _PROBE_EVERY:
             return True
-        guessing_s = self._timings.guess.first
-        return self.policy.lengthens(run, self._acceptance.usual, guessing_s, streams)
+        proposing_s = self._timings.propose.first
+        return self.policy.lengthens(run, self._acceptance.usual, proposing_s, streams)
 
-    def _guess(self, request: Request, stream: _Stream) -> bool:
-        """Add one to those ahead, if there is one whose logits could be of use."""
+    def _propose(self, request: Request, stream: _Stream) -> bool:
+        """Give the request one more draft token, if there is one whose logits could be of use."""
         tokens, draft_tokens = request.tokens, request.draft_tokens
-        if len(draft_tokens) >= min(
-            MAX_AHEAD, request.end - len(tokens) - 1
-        ) or stream.stuck_at == len(tokens):
+        most = min(MAX_DRAFT_TOKENS, request.max_length - len(tokens) - 1)
+        if len(draft_tokens) >= most or stream.stuck_at == len(tokens):
             return False
         with self._drafting():
             stream.ready = stream.proposer.catch_up(tokens)
             if not stream.ready:
                 return False
             began, stream.asked_at = perf_counter(), len(tokens)
-            if guess := stream.proposer.guess(tokens, [one.token for one in draft_tokens]):
-                self._timings.guess.add(perf_counter() - began)
-        if not guess or guess.token in request.end_tokens:
+            if draft := stream.proposer.propose(tokens, [one.token for one in draft_tokens]):
+                self._timings.propose.add(perf_counter() - began)
+        if not draft or draft.token in request.end_tokens:
             stream.stuck_at = len(tokens)
             return False
-        draft_tokens.append(guess)
+        draft_tokens.append(draft)
         return True
 
     def _stream(self, request: Request) -> _Stream | None:
@@ -222,15 +243,12 @@ class Speculator:
     def _drafting(self) -> AbstractContextManager[None]:
         return self._recorder.drafting() if self._is_costly else nullcontext()
 
-    def _chance(self, guess: DraftToken) -> float:
-        return self._acceptance.chance(guess.confidence)
+    def _chance(self, draft: DraftToken) -> float:
+        return self._acceptance.chance(draft.confidence)
 
     @property
     def _is_costly(self) -> bool:
         return bool(self._drafter and self._drafter.costly)
-
-    def _is_alone(self) -> bool:
-        return len(self._scheduler.running) == 1
 
     def _load(self) -> int:
         """The streams that share the ring, or 0 if drafts must yield to them or to a prompt."""

@@ -1,4 +1,4 @@
-"""The contract that every kind of state keeps, so that all ranks accept the same batches."""
+"""The interface of every kind of layer state, so that all ranks accept the same batches."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Self

@@ -14,8 +14,9 @@ def _pages_for(positions: int) -> int:
 
 
 class KVState(LayerState):
-    """Pages are taken as the sequence grows, and let go once a window has left them for good.
+    """One sequence's KV cache in one layer, as a block table of pages.
 
+    Pages are taken as the sequence grows, and let go once a window has left them for good.
     Python's reference counts free a page that forks share.
     """
 

@@ -33,7 +33,7 @@ _START = _Snapshot(0, None)
 
 
 class RecurrentState(LayerState):
-    """The live state, and while some positions are uncommitted a way back to each of them.
+    """A scan's live state, and a way back to each uncommitted position.
 
     That way is a few snapshots, the first at or before `committed`, and the layer's input rows
     from there to `length`. With no snapshots, all is committed and the live state is enough.
@@ -50,7 +50,7 @@ class RecurrentState(LayerState):
         self._log: list[_Rows] = []
 
     def claim(self, span: Span, final: bool) -> ScanRun:
-        """Unless the span is final, `log` must follow."""
+        """The run for a span. Unless the span is final, a call of `log` must follow."""
         _, start, tokens, _ = span
         self.truncate(start)
         # A snapshot follows a replay, since the next rewind tends to end near this one.
@@ -113,7 +113,7 @@ class RecurrentState(LayerState):
         return state
 
     def _rows_from(self, position: int) -> Floats:
-        """From a snapshot's position, which is never inside an entry of the log."""
+        """The input rows from a snapshot's position on, which is never inside a logged span."""
         parts = [
             self._ops.download(rows.x)[: rows.stop - rows.start]
             for rows in self._log
