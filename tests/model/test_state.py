@@ -177,6 +177,14 @@ def test_a_scan_that_is_never_committed_keeps_its_rows_but_few_snapshots():
     assert sizes[-1] <= (1 + recurrent.MAX_SNAPSHOTS) * state + 1980 * 64 * 4
 
 
+def test_a_scan_keeps_no_rows_of_rejected_drafts():
+    [state] = set(sizes_while_growing(first_layer(HYBRID), behind=0))
+    model = first_layer(HYBRID)
+    for start in range(100):
+        run(model, [(0, start, TOKENS[:9])])  # of which one is accepted
+    assert held(model) <= (1 + recurrent.MAX_SNAPSHOTS) * state + (99 + 9) * 64 * 4
+
+
 def test_a_window_keeps_only_the_pages_that_it_can_see():
     page = PAGE_TOKENS * 2 * 32 * 4
     assert set(sizes_while_growing(first_layer(WINDOWED), behind=0)) == {page, 2 * page}

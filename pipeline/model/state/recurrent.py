@@ -24,9 +24,8 @@ class _Snapshot(NamedTuple):
 
 class _Rows(NamedTuple):
     start: int
-    stop: int  # a rewind may leave `x` with more rows than these
+    stop: int
     x: Array
-    held: int  # rows in `x`
 
 
 _START = _Snapshot(0, None)
@@ -66,13 +65,12 @@ class RecurrentState(LayerState):
 
     def log(self, x: Array, rows: range) -> None:
         """Keep the layer's input for the span just claimed, which is these rows of `x`."""
-        count = len(rows)
-        self._log.append(_Rows(self.length - count, self.length, self._ops.select(x, rows), count))
+        self._log.append(_Rows(self.length - len(rows), self.length, self._ops.select(x, rows)))
 
     def size(self, counted: set[int]) -> int:
         states = [self._live, *(snapshot.state for snapshot in self._snapshots)]
         sizes = {id(state): self._spec.state_bytes for state in states if state is not None}
-        sizes |= {id(rows.x): rows.held * self._hidden * 4 for rows in self._log}
+        sizes |= {id(rows.x): (rows.stop - rows.start) * self._hidden * 4 for rows in self._log}
         total = sum(size for part, size in sizes.items() if part not in counted)
         counted.update(sizes)
         return total
@@ -100,7 +98,7 @@ class RecurrentState(LayerState):
         self._snapshots = [_Snapshot(first, state)]
         if first < self.length:
             x = np.frombuffer(data[size:], "<f4").reshape(-1, self._hidden).astype(np.float32)
-            self._log = [_Rows(first, self.length, self._ops.upload(x), len(x))]
+            self._log = [_Rows(first, self.length, self._ops.upload(x))]
 
     def _replay(self) -> ScanState:
         ops, (position, saved) = self._ops, self._snapshots[-1]
@@ -114,11 +112,7 @@ class RecurrentState(LayerState):
 
     def _rows_from(self, position: int) -> Floats:
         """The input rows from a snapshot's position on, which is never inside a logged span."""
-        parts = [
-            self._ops.download(rows.x)[: rows.stop - rows.start]
-            for rows in self._log
-            if rows.start >= position
-        ]
+        parts = [self._ops.download(rows.x) for rows in self._log if rows.start >= position]
         return np.concatenate([np.empty((0, self._hidden), np.float32), *parts])
 
     def _keep(self, state: ScanState) -> None:
@@ -142,8 +136,9 @@ class RecurrentState(LayerState):
         self._snapshots = kept or [_START]
         while self._log and self._log[-1].start >= length:
             self._log.pop()
-        if self._log:
-            self._log[-1] = self._log[-1]._replace(stop=length)
+        if self._log and self._log[-1].stop > length:  # or rejected drafts' rows would pile up
+            start, _, x = self._log[-1]
+            self._log[-1] = _Rows(start, length, self._ops.select(x, range(length - start)))
 
     def _trim(self) -> None:
         if self.committed == self.length and self._live is not None:
