@@ -138,6 +138,8 @@ class Engine(RingListener):
         """Let go of a conversation's state, once its last turn has ended."""
         self._request_queue.inbox.put(lambda: self._scheduler.cache_manager.cache.unpin(pin))
 
+    forget = unpin
+
     def set_comm(self, comm: CommParams) -> None:
         """Have every rank send this way from now on, even one that was given its own options.
 

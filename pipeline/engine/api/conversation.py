@@ -118,7 +118,7 @@ def restore_for_all(ring: "Ring", path: Path) -> int:
     """Put a session in the prefix cache, unpinned. Returns how many tokens a prompt can reuse."""
     with ring.conversation() as conversation:
         conversation.restore(path)
-        return ring._started().sessions.share(conversation._pin)
+        return ring._started().sessions.unpin(conversation._pin)
 
 
 def before_next_turn(messages: Any) -> Any:

@@ -125,10 +125,14 @@ class SessionManager:
                         log.info("the ring has changed, so %s is restored again", path.name)
         raise RingError(f"the ring changed {TRIES} times while {path.name} was being restored")
 
-    def share(self, pin: Pin) -> int:
+    def share(self, path: Path, solo: bool) -> tuple[int, list[int]]:
+        pin, tokens = self.restore(path, solo)
+        return self.unpin(pin), tokens
+
+    def unpin(self, pin: Pin) -> int:
         """Unpin a conversation. Returns how many of its tokens any prompt can now reuse."""
 
-        def unpin() -> int:
+        def job() -> int:
             cache = self._cache_manager.cache
             if not (end := cache.end_of(pin)):
                 return 0
@@ -136,7 +140,7 @@ class SessionManager:
             cache.unpin(pin)
             return cache.find(tokens, end.salt, None).position
 
-        return int(self._with_a_ring(unpin))
+        return int(self._with_a_ring(job))
 
     def can_rewind(self, pin: Pin, position: int) -> bool:
         """Whether a conversation's state, if saved now, could go on from that position."""
