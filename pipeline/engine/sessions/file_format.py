@@ -1,4 +1,4 @@
-"""A saved session on disk. docs/reuse.md gives the format.
+"""A saved session on disk. docs/formats.md gives the format.
 
 Messages name a file without its folder, since a server passes them on to its clients.
 """
