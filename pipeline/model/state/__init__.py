@@ -1,4 +1,4 @@
-"""What layers remember of the sequences that pass through them. See docs/state.md."""
+"""What layers remember of the sequences that pass through them."""
 
 from .layer import LayerState
 from .pages import KVState
