@@ -1,4 +1,4 @@
-"""A layer's state as bytes that any backend can load. docs/state.md gives the format."""
+"""A layer's state as bytes that any backend can load. docs/formats.md gives the format."""
 
 import struct
 import zlib
