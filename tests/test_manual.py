@@ -6,6 +6,8 @@ import runpy
 from tests.processes import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+FOLDERS = ("pipeline", "cli", "tests", "scripts", "examples", ".ci", ".github")
+TEXT_SUFFIXES = {"", ".py", ".pyi", ".c", ".h", ".js", ".html", ".service", ".yml", ".cfg", ".toml"}
 
 
 def prose(page):
@@ -33,6 +35,24 @@ def test_every_link_in_the_manual_leads_somewhere():
         f"{page.name}: {target}#{anchor}"
         for page, target, anchor in links
         if not exists(page.parent / target if target else page, anchor)
+    ] == []
+
+
+def test_every_page_that_the_repository_names_exists():
+    files = [*ROOT.iterdir(), *(path for name in FOLDERS for path in (ROOT / name).rglob("*"))]
+    files = [*PAGES, *(path for path in files if path.is_file() and path.suffix in TEXT_SUFFIXES)]
+    mentions = [
+        (path, page, anchor)
+        for path in files
+        for page, anchor in re.findall(
+            r"\b(docs/[\w-]+\.md)#?([\w-]*)", path.read_text("utf-8", "replace")
+        )
+    ]
+    assert mentions
+    assert [
+        f"{path.relative_to(ROOT)}: {page}#{anchor}"
+        for path, page, anchor in mentions
+        if not exists(ROOT / page, anchor)
     ] == []
 
 
