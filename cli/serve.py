@@ -6,8 +6,7 @@ import contextlib
 from typing import Any
 
 from pipeline import SamplingParams
-from pipeline.params.presets import PresetParams
-from pipeline.params.serve import ServeParams
+from pipeline.params.serve import PresetParams, ServeParams
 from pipeline.server.port import open_port
 
 from .flags import given

@@ -1,4 +1,4 @@
-"""The options of the HTTP server."""
+"""The options of the HTTP server, and of its presets."""
 
 import os
 import re
@@ -90,3 +90,17 @@ class ServeParams(Params):
             except InputError as error:
                 raise InputError(f"${KEY_VARIABLE}: {error}") from None
         return cls.of(**options)
+
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class PresetParams(Params):
+    """Where the presets are, and what a request for an unknown model gets."""
+
+    models_preset: str | None = option(
+        None, path, "FILE|DIR", "INI files that name the models which a request may ask for",
+        "presets")
+    model_fallback: bool = option(
+        False, switch, "", "answer a request for an unknown model with the current one", "presets")
+# fmt: on

@@ -8,11 +8,10 @@ from starlette.middleware.cors import CORSMiddleware
 
 from pipeline.params.serve import ServeParams
 
-from . import cluster, dashboard, routes, sessions
+from . import dashboard, monitoring, routes, sessions
 from .errors import ApiError
 from .guard import Guard
 from .memory import Claims, RequestMemory
-from .metrics import Metrics
 from .models import Models
 from .queue import Queue
 
@@ -21,13 +20,13 @@ def make_app(models: Models, settings: ServeParams) -> FastAPI:
     """The caller starts and closes `models`."""
     # The pages that FastAPI would add load their scripts from another site.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
-    metrics = Metrics(models)
+    metrics = monitoring.Metrics(models)
     app.state.models, app.state.metrics, app.state.settings = models, metrics, settings
     app.state.queue, app.state.created = Queue(settings.max_queue), int(time.time())
     for router in (
         routes.router,
         sessions.router,
-        cluster.router(models, metrics),
+        monitoring.router(models, metrics),
         dashboard.router(),
     ):
         app.include_router(router)

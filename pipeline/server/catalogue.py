@@ -11,7 +11,7 @@ from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.options import flag
 from pipeline.params import ContextParams, SamplingParams
-from pipeline.params.presets import PresetParams
+from pipeline.params.serve import PresetParams
 
 from .errors import ApiError
 from .presets import Preset, read_presets

@@ -3,32 +3,37 @@
 import asyncio
 import logging
 import math
+import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.rank.metrics import METRICS_EVERY_S
 from pipeline.engine.api.ring import Ring, engine_of, monitor_of, ring_in, status_of
 from pipeline.engine.lifecycle.status import RingStatus
 from pipeline.errors import PipelineError, RingError
+from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.shard import Backends
 from pipeline.params import ContextParams
-from pipeline.params.presets import PresetParams
+from pipeline.params.serve import PresetParams
 
 from .catalogue import Catalogue
 from .errors import ApiError
 from .presets import Preset
 from .swap_queue import SwapQueue
-from .swapping import check_ring, in_thread, successor
 
 log = logging.getLogger(__name__)
 
 # A model that failed after the old one had gone is not tried again for this long, since
 # clients retry by themselves and each try stops the ring.
 RETRY_AFTER_S = 10.0
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -260,3 +265,41 @@ def _cannot_load(preset: Preset, error: BaseException, serving: str = "") -> Api
     if serving:
         message += f"; {serving} still serves"
     return ApiError(503, message, "model_load_failed", "model")
+
+
+def in_thread(job: Callable[[], Result]) -> asyncio.Future[Result]:
+    """On a thread of its own, so that a download holds up neither other jobs nor the exit."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run, name="swap", daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+def check_ring(params: ContextParams, present: Ring) -> None:
+    """Raise what can be known to stop this model, and download it. The present ring serves on."""
+    if (monitor := monitor_of(present)) and (leaving := monitor.leaving()):
+        raise RingError(f"{', '.join(leaving)} would exit with the present ring, as --once says")
+    Ring(params).close()  # its config, tokenizer and split
+    if (params.backend, params.device) != (present.params.backend, present.params.device):
+        Backends(params)
+    checkpoint = open_checkpoint(params.model)
+    layers = range(checkpoint.config.layers)
+    for name in checkpoint.end_tensors() + checkpoint.layer_tensors(layers):
+        checkpoint.tensor(name)  # which fetches its shard, and reads no weights
+
+
+def successor(params: ContextParams, preset_info: PresetInfo, present: Ring) -> Ring:
+    """A ring that is not started yet, and will wait for no worker that the present one lacks."""
+    preset_info = preset_info._replace(follows=True, keeps_workers=not params.local)
+    if not params.local:  # whose workers are started afresh
+        members = status_of(present).members
+        missing = (one.address for one in members if one.reason or one.state == "awaited")
+        preset_info = preset_info._replace(missing=frozenset(missing))
+    return ring_in(preset_info, params)

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 from pipeline.errors import InputError
 from pipeline.options import Kind, Option, OptionError, flag, options_of, pick, switch
 from pipeline.params import ContextParams, SamplingParams
-from pipeline.params.presets import PresetParams
 from pipeline.params.ring import RingOptions
-from pipeline.params.serve import ServeParams
+from pipeline.params.serve import PresetParams, ServeParams
 from pipeline.params.settings import Setting, read_settings
 
 log = logging.getLogger(__name__)

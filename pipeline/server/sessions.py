@@ -19,8 +19,8 @@ from .body import read_body
 from .chat import prepare, prepare_text
 from .encoding import json_response
 from .errors import ApiError, invalid
+from .models import in_thread
 from .protocol import ChatRequest, RestoreRequest, TextRequest
-from .swapping import in_thread
 
 router = APIRouter()
 

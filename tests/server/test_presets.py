@@ -5,7 +5,7 @@ import codecs
 import pytest
 
 from pipeline import InputError
-from pipeline.params.presets import PresetParams
+from pipeline.params.serve import PresetParams
 from pipeline.server.catalogue import Catalogue
 from pipeline.server.errors import ApiError
 from pipeline.server.presets import MAX_FILE_BYTES, read_presets

@@ -13,11 +13,11 @@ from pipeline import Ring
 from pipeline.cluster.launch import local
 from pipeline.cluster.protocol import ControlTag
 from pipeline.cluster.rank.admin import ask
-from pipeline.params.presets import PresetParams
+from pipeline.params.serve import PresetParams
 from pipeline.server import models as models_module
-from pipeline.server.cluster_status import cluster_status
 from pipeline.server.errors import ApiError
 from pipeline.server.models import Models
+from pipeline.server.monitoring import cluster_status
 from tests.processes import PATIENCE, eventually, free_peers
 from tests.server.serving import served
 
