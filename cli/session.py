@@ -12,7 +12,7 @@ log = logging.getLogger("pipeline")
 
 
 class SessionFile:
-    """Making one refuses a file that the run could not replace without a loss."""
+    """The file of --session. Making one refuses a file that the run could not safely replace."""
 
     def __init__(self, name: str, is_chat: bool) -> None:
         self._path = Path(as_path(name))
