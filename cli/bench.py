@@ -1,15 +1,6 @@
 """pipeline-bench: measures a ring."""
 
 from . import (
-    bench_codecs,
-    bench_combined,
-    bench_experts,
-    bench_hosts,
-    bench_plan,
-    bench_serve,
-    bench_speed,
-    bench_streaming,
-    bench_trace,
     benches,
 )
 from .commands import command_parser, run_command
@@ -21,17 +12,15 @@ _EXAMPLES = """examples:
     pipeline-bench speed -m model.gguf --local 2
   what each datatype does to the model's predictions:
     pipeline-bench codecs -m model.gguf -f text.txt --local 2
+  whether this machine's GPU gives the CPU's bits, and how fast it is:
+    pipeline-bench device
   one command's flags:
     pipeline-bench speed --help
 """
 
 
 def make_parser() -> Parser:
-    commands = (
-        *(bench_speed, bench_codecs, bench_experts, bench_combined, bench_plan),
-        *(bench_serve, bench_streaming, bench_hosts, bench_trace, benches),
-    )
-    return command_parser("pipeline-bench", "Measure a ring.", _EXAMPLES, commands)
+    return command_parser("pipeline-bench", "Measure a ring.", _EXAMPLES, [benches])
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pipeline import ContextParams, InputError, PipelineError
 from pipeline.bench.params import STDOUT, OutputParams
+from pipeline.comm.codecs.datatypes import load_plugins
 from pipeline.options import Params, flag, pick
 
 from .bench_output import print_rich, progress_line
@@ -24,14 +25,13 @@ Measure: TypeAlias = Callable[[Any, Options, "Progress"], "Report | Iterator[Rep
 
 @dataclass(frozen=True)
 class Bench:
-    """A command of pipeline-bench.
+    """A command of pipeline-bench, which has the name of its `measure`.
 
     `measure` takes the bench's params, the given `ring` options and `arguments`, and a Progress.
     It returns a report. If unfinished results are worth keeping, it yields reports as it goes, and
     the latest is shown however the run ends.
     """
 
-    name: str
     measure: Measure
     params: type[Params]
     about: str
@@ -43,7 +43,8 @@ class Bench:
     quiet: bool = False  # whether the ring's ordinary log lines are left out
 
     def add_to(self, commands: Commands) -> None:
-        parser = new_command(commands, self.name, self._run, self.about, self.examples, self.usage)
+        name = self.measure.__name__
+        parser = new_command(commands, name, self._run, self.about, self.examples, self.usage)
         for name, settings in self.arguments.items():
             parser.add_argument(name, **settings)
         add_options(parser, self.params)
@@ -51,10 +52,13 @@ class Bench:
         add_options(parser, ContextParams, ContextParams.options().keys() - set(self.ring))
 
     def _run(self, flags: argparse.Namespace) -> None:
+        load_plugins(getattr(flags, "comm_plugin", ()))  # whose datatypes the params may name
         params = self.params.of(**given(flags, self.params))
         output = OutputParams.of(**given(flags, OutputParams))
         others = [settings.get("dest", name) for name, settings in self.arguments.items()]
         options = pick(vars(flags), [*self.ring, *others])
+        if "model" in self.ring and not options.get("model"):
+            raise InputError("--model is required")
         _check_files(output, options | params.as_options())
         if self.quiet and not flags.verbose:
             logging.getLogger("pipeline").setLevel(logging.WARNING)
@@ -74,6 +78,11 @@ class Bench:
             raise PipelineError(failure)
 
 
+def bench(params: type[Params], **fields: Any) -> Callable[[Measure], Bench]:
+    """A decorator that makes a function the `measure` of a Bench."""
+    return lambda measure: Bench(measure, params, **fields)
+
+
 def _check_files(output: OutputParams, options: Options) -> None:
     """Refuse now what could not be written after the run, or would replace one of its files."""
     from pipeline.bench.output import check_plot_path, check_writable
@@ -84,6 +93,8 @@ def _check_files(output: OutputParams, options: Options) -> None:
     files: Options = {**options, "csv": csv, "plot": output.plot}
     inputs = ("file", "model", "host_file", "cluster_key")
     used = {os.path.realpath(files[name]): flag(name) for name in inputs if files.get(name)}
+    if trace := files.get("path"):
+        used[os.path.realpath(trace)] = "the trace's FILE"
     for name in "csv", "plot", "trace", "output":
         if path := files.get(name):
             (check_plot_path if name == "plot" else check_writable)(path, flag(name))

@@ -2,38 +2,278 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import TYPE_CHECKING
 
-from pipeline import ContextParams
-from pipeline.bench.params import DeviceParams
+from pipeline import ContextParams, InputError, SamplingParams
+from pipeline.bench import params as own
+from pipeline.options import Params, flag, number
+from pipeline.params.draft import DraftOptions
+from pipeline.params.reuse import ReuseOptions
 
-from .bench_command import Bench, Options
-from .flags import Commands
+from .bench_command import Options, bench
+from .flags import Commands, given
+from .text_files import LongText, read_text
 
 if TYPE_CHECKING:
+    from pipeline.bench.hosts.remote import Host
     from pipeline.bench.output import Progress, Report
 
-
-def _device(params: DeviceParams, ring: Options, progress: Progress) -> Iterator[Report]:
-    from pipeline.bench.device.measure import measure_device
-
-    return measure_device(ContextParams.of(model="random", **ring), params, progress)
-
-
-DEVICE = Bench(
-    "device",
-    _device,
-    DeviceParams,
-    about="check a GPU against the CPU, time its kernels and two models, and write a report",
-    usage="[--device NAME] [--output FILE] ...",
-    examples="""examples:
-  the GPU that pipeline-run would take; no model or network is needed:
-    pipeline-bench device
-""",
-    ring=["device"],
+_MODEL = ("model", "context", "quant", "cache_type", "threads")
+_DEVICE = ("backend", "device", "gpu_layers", "cpu_moe", "chunk_size")
+_OF_A_SERVICE = ("once", "parallel", "prefix_cache")
+_NOT_FOR_A_SWEEP = (
+    *("local", "rank", "role", "join", "discover", "rpc_engine"),
+    *("chat", "perplexity", "serve", "models_preset"),
 )
 
 
 def add_command(commands: Commands) -> None:
-    DEVICE.add_to(commands)
+    for one in speed, codecs, experts, combined, plan, serve, streaming, hosts, trace, device:
+        one.add_to(commands)
+
+
+def _all_but(*names: str) -> set[str]:
+    return ContextParams.options().keys() - set(names)
+
+
+@bench(
+    own.SpeedParams,
+    about="measure prefill, decode, time to first token, many streams, drafts and peak memory",
+    usage="-m MODEL [--local N | --peers H:P,H:P] [--against FOLDER] ...",
+    examples="""examples:
+  one rank against llama.cpp:
+    pipeline-bench speed -m model.gguf -t 2 --against ~/llama.cpp
+  two ranks on slow links against two RPC servers:
+    pipeline-bench speed -m model.gguf --local 2 -t 1 --link 50mbit,5ms --against ~/llama.cpp
+  what a small model's drafts gain in chat, and against drafting and then waiting:
+    pipeline-bench speed -m model.gguf --local 2 --measure chat --draft small.gguf --against-wait
+""",
+    ring=_all_but(*_OF_A_SERVICE),
+    outputs=["csv"],
+)
+def speed(params: own.SpeedParams, options: Options, progress: Progress) -> Report:
+    from pipeline.bench.speed.measure import measure_speed
+
+    return measure_speed(ContextParams.of(**options), params, progress, "draft" in options)
+
+
+@bench(
+    own.CodecsParams,
+    about="measure the bits, perplexity, KL divergence and speed of wire datatypes",
+    usage="-m MODEL -f TEXT (--local N | --peers H:P,H:P) [--comm-datatype A,B] ...",
+    examples="""examples:
+  every datatype at three cuts, with a plot:
+    pipeline-bench codecs -m model.gguf -f wiki.txt --local 4 --windows 8 --plot quality.png
+  some datatypes, as JSON:
+    pipeline-bench codecs -m model.gguf -f wiki.txt --local 4 --windows 8 --json \\
+        --comm-datatype q4_0,rot4,sparse --comm-sparse-percentage 10,25,50
+  where one cut hurts least:
+    pipeline-bench codecs -m model.gguf -f wiki.txt --local 2 --windows 8 --cuts 2-28:2 \\
+        --comm-datatype q4_0,rot4 --plot cuts.png
+""",
+    ring=_all_but(*_OF_A_SERVICE, *own.CodecsParams.options()),
+    outputs=["csv", "plot"],
+)
+def codecs(params: own.CodecsParams, options: Options, progress: Progress) -> Iterator[Report]:
+    from pipeline.bench.codecs.measure import candidates, measure_codecs
+
+    ring = ContextParams.of(**options)
+    candidates(ring, params)  # bad ones are refused before the text is read
+    with closing(LongText(params.file)) as text:
+        yield from measure_codecs(ring, params, text, progress)
+
+
+@bench(
+    own.ExpertsParams,
+    about="measure experts from disk: hit rate, bytes a token, and where the time goes",
+    usage="-m MODEL [--expert-slots N,N] [--chunk-kb N,N] [--io-threads N,N] ...",
+    examples="""\
+The first value of each list makes the base setting, and each other value is tried in its place.
+
+examples:
+  the whole sweep, with a plot:
+    pipeline-bench experts -m model.gguf --plot experts.png
+  only the size of the cache, on your own text:
+    pipeline-bench experts -m model.gguf -f notes.txt --expert-cache 4GiB,1GiB,8GiB \\
+        --chunk-kb 256 --io-threads 16 --expert-prefetch auto
+""",
+    ring=[*_MODEL, *_DEVICE],
+    outputs=["csv", "plot"],
+)
+def experts(params: own.ExpertsParams, options: Options, progress: Progress) -> Report:
+    from pipeline.bench.experts.measure import measure_experts
+
+    ring = ContextParams.of(**options)
+    text = None if params.file is None else read_text(params.file)
+    return measure_experts(ring, params, text, progress)
+
+
+@bench(
+    own.CombinedParams,
+    about="measure solo against combined mode, and the memory that an expert peer frees",
+    usage="-m MODEL [-t N] [--rpc-engine HOST:PORT] ...",
+    examples="Without --rpc-engine, a peer is started on this machine.",
+    ring=_all_but("once", "join", "rank", "prefix_cache", "expert_mode", "expert_residency")
+    - {"combined_split_mode", "combined_tensor_split"},
+)
+def combined(params: own.CombinedParams, options: Options, progress: Progress) -> Report:
+    from pipeline.bench.combined import measure_combined
+
+    return measure_combined(options, params, progress)
+
+
+@bench(
+    own.PlanParams,
+    about="measure the planner's choice and prediction, against splits that are tried",
+    usage="-m MODEL --machine SETTINGS --machine SETTINGS ...",
+    examples="""examples:
+  a head with two threads, and a worker with one behind a slow link:
+    pipeline-bench plan -m model.gguf --machine threads=2 --machine "threads=1 link=50mbit,5ms"
+""",
+    ring=[
+        *(*_MODEL, "optimize", "parallel", "cache_dir", "n_layer_window", "prefetch"),
+        *("comm_datatype", "comm_sparse_percentage"),
+    ],
+    quiet=True,
+)
+def plan(params: own.PlanParams, options: Options, progress: Progress) -> Report:
+    from pipeline.bench.plan import measure_plan
+
+    return measure_plan(ContextParams.of(**options), params, progress)
+
+
+@bench(
+    own.ServeParams,
+    about="measure a server: the cost of HTTP, a chat's second turn, and a soak with many clients",
+    usage="-m MODEL [--local N] [--parts LIST] ...",
+    examples="""examples:
+  the cost of HTTP, a chat's second turn, and a short soak:
+    pipeline-bench serve -m model.gguf --local 2
+  64 clients for ten minutes; the exit status is 1 if the soak fails:
+    pipeline-bench serve -m model.gguf --local 2 --parts soak --seconds 600
+""",
+    ring=[
+        *(*_MODEL, *_DEVICE, "local", "layer_split", "parallel", "cache_dir", "comm_datatype"),
+        *(*DraftOptions.options(), *ReuseOptions.options()),
+    ],
+    quiet=True,
+)
+def serve(params: own.ServeParams, options: Options, progress: Progress) -> Report:
+    from pipeline.bench.serve.measure import measure_server
+
+    return measure_server([sys.executable, "-m", f"{__package__}.run"], options, params, progress)
+
+
+@bench(
+    own.StreamingParams,
+    about="measure decode with too little memory, and what prefetch and windows gain",
+    usage="-m MODEL [--local N] [--memory-share X | --max-memory SIZE] ...",
+    examples="""examples:
+  two ranks with memory for half of the model:
+    pipeline-bench streaming -m model.gguf --local 2
+  the same, as if each rank had a slower drive of its own:
+    pipeline-bench streaming -m model.gguf --local 2 --disk-rate 1GB
+""",
+    ring=_all_but(*_OF_A_SERVICE, "prefetch", "n_layer_window"),
+)
+def streaming(params: own.StreamingParams, options: Options, progress: Progress) -> Report:
+    from pipeline.bench.streaming import measure_streaming
+
+    return measure_streaming(ContextParams.of(**options), params, progress)
+
+
+@bench(
+    own.HostsParams,
+    about="measure a sweep of settings on several machines, over ssh",
+    usage="--hosts H,H [--sweep FLAG=A,B] ... -- -m MODEL [flags of pipeline-run]",
+    examples="""examples:
+  three datatypes on two and on three machines, of which only the first needs the model:
+    pipeline-bench hosts --hosts a,b,c --sweep comm-datatype=f32,f16,q8_0 --sweep ranks=2,3 \\
+        --output results.csv -- -m models/model.gguf -n 128
+""",
+    outputs=["csv"],
+    arguments={"flags": {"nargs": "*", "metavar": "FLAG", "help": "for pipeline-run, after --"}},
+)
+def hosts(params: own.HostsParams, options: Options, progress: Progress) -> Iterator[Report]:
+    from pipeline.bench.hosts.measure import measure_hosts
+    from pipeline.bench.hosts.remote import parse_hosts
+
+    entries = list(params.hosts)
+    if params.host_file:
+        lines = (line.partition("#")[0].strip() for line in read_text(params.host_file).split("\n"))
+        entries = list(filter(None, lines))
+    machines, flags = parse_hosts(entries, params.port), options["flags"]
+    return measure_hosts(params, machines, flags, _check_sweep(params, machines, flags), progress)
+
+
+def _check_sweep(params: own.HostsParams, machines: Sequence[Host], words: Sequence[str]) -> bool:
+    """Refuse what the head would, before any host is called. Returns whether there is a prompt."""
+    from pipeline.bench.hosts.measure import command_line, flags_of, ranks_of
+
+    from .run import make_parser
+
+    parser = make_parser()
+    first = parser.parse_args([*words, *flags_of(params.settings[0])])
+    for name in ("peers", *_NOT_FOR_A_SWEEP):
+        if getattr(first, name, False):
+            raise InputError(f"{flag(name)} does not fit a sweep, which makes and times the ring")
+    has_prompt = first.prompt is not None or first.file is not None
+    for setting in params.settings:
+        parsed = parser.parse_args(
+            command_line(words, has_prompt, setting, ranks_of(setting, machines))
+        )
+        SamplingParams.of(**given(parsed, SamplingParams))
+        if not hasattr(parsed, "comm_plugin"):  # whose file may be on the hosts alone
+            ContextParams.of(**given(parsed, ContextParams))
+    return has_prompt
+
+
+@bench(
+    Params,
+    about="show where the time went in a file from --trace, with a Gantt chart",
+    examples="""examples:
+  trace a run, then read it:
+    pipeline-run -m model.gguf --local 3 -p "Why is the sky blue?" --trace run.json
+    pipeline-bench trace run.json
+  a tenth of a second of it, as an image:
+    pipeline-bench trace run.json --from 0.5 --to 0.6 --plot gantt.png
+""",
+    outputs=["plot"],
+    arguments={
+        "path": {"metavar": "FILE", "help": "the trace"},
+        "--from": {"dest": "start", "metavar": "S", "help": "start S seconds into the trace"},
+        "--to": {"dest": "end", "metavar": "S", "help": "end S seconds into the trace"},
+    },
+)
+def trace(params: Params, options: Options, progress: Progress) -> Report:
+    from pipeline.bench.trace.read import read_trace
+    from pipeline.bench.trace.report import TraceReport
+    from pipeline.bench.trace.timeline import make_timeline
+
+    start, end = _seconds("--from", options["start"]) or 0.0, _seconds("--to", options["end"])
+    if end is not None and end <= start:
+        raise InputError(f"--to {end:g} must be later than --from {start:g}")
+    return TraceReport(make_timeline(read_trace(options["path"]), start, end))
+
+
+def _seconds(name: str, value: str | None) -> float | None:
+    try:
+        return None if value is None else float(number(0, 1e9)(value))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+@bench(
+    own.DeviceParams,
+    about="check a GPU against the CPU, time its kernels and two models, and write a report",
+    usage="[--device NAME] [--output FILE] ...",
+    examples="It needs no model file and no network, and ends within eight minutes.",
+    ring=["device"],
+)
+def device(params: own.DeviceParams, options: Options, progress: Progress) -> Iterator[Report]:
+    from pipeline.bench.device.measure import measure_device
+
+    return measure_device(ContextParams.of(model="random", **options), params, progress)

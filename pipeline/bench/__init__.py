@@ -1,1 +1,1 @@
-"""Measurements of a ring, alone and beside llama.cpp."""
+"""pipeline-bench. Each bench has its options in params.py, and returns an output.Report."""

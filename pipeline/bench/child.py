@@ -22,6 +22,8 @@ _SHOWN_LINES = 12
 
 
 class Usage(NamedTuple):
+    """How a program ended, and what it used."""
+
     status: int  # negative for a signal
     peak_rss_bytes: int
     cpu_s: float

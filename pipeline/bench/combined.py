@@ -6,10 +6,12 @@ import os
 import random
 import socket
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
+
+from rich.console import RenderableType
 
 from pipeline.cluster.worker.worker import Worker
 from pipeline.engine.api.ring import Ring, config_of
@@ -20,15 +22,55 @@ from pipeline.params.combined import COMBINED, SOLO
 from pipeline.system.processes import usable_cores
 
 from .child import Child
-from .ratios import compare
+from .output import Progress, Report, table
+from .params import CombinedParams
+from .ratios import Ratio, compare, in_turn
 
-_SPEEDS = ("prefill_tokens_per_s", "decode_tokens_per_s")
+
+@dataclass(frozen=True)
+class Speeds:
+    """Tokens a second in one phase."""
+
+    solo: float  # these two are medians
+    combined: float
+    residency_peer: float  # of one run in which only the peer holds its experts
+    ratio: Ratio  # of combined over solo
+
+
+@dataclass(frozen=True)
+class CombinedReport(Report):
+    """The report of `pipeline-bench combined`."""
+
+    threads: int | None
+    identical: bool
+    memory: dict[str, dict[str, int]]  # the head's, by --expert-residency
+    prefill_tokens_per_s: Speeds
+    decode_tokens_per_s: Speeds
+
+    def parts(self) -> Iterator[RenderableType]:
+        phases = {"prefill": self.prefill_tokens_per_s, "decode": self.decode_tokens_per_s}
+        rows = [
+            [phase, *(f"{x:.1f}" for x in (s.solo, s.combined, s.residency_peer)), s.ratio.shown()]
+            for phase, s in phases.items()
+        ]
+        headers = "tokens/s", "solo", "combined", "peer only", "combined / solo (95%)"
+        yield table(headers, rows, left=["tokens/s"])
+        rows = [
+            [residency, *(f"{size / 2**20:.0f}" for size in sizes.values())]
+            for residency, sizes in self.memory.items()
+        ]
+        yield table(["head, MiB", "peak", "idle", "weights", "cache"], rows, left=["head, MiB"])
+        same = "bit-identical" if self.identical else "NOT bit-identical"
+        yield f"Tokens and log-probabilities are {same} to solo."
 
 
 def measure_combined(
-    options: dict[str, Any], prompt: int, generate: int, runs: int, progress: Callable[[str], None]
-) -> dict[str, Any]:
+    options: dict[str, Any], work: CombinedParams, progress: Progress
+) -> CombinedReport:
     """`options` are the head's. Without `rpc_engine`, a peer is started here, on half the cores."""
+    if options.get("role", "head") != "head":
+        raise InputError("the bench is the head, so --role can only be head")
+    prompt, generate, runs = work.prompt_tokens, work.decode_tokens, work.runs
     with contextlib.ExitStack() as stack:
         if not options.get("rpc_engine"):
             with socket.create_server(("127.0.0.1", 0)) as free:
@@ -53,30 +95,27 @@ def measure_combined(
         # First, since a process's peak never falls.
         progress("With --expert-residency peer")
         with Ring(replace(params, expert_residency="peer")) as ring:
-            remote = [run(ring, COMBINED, seed) for seed in (-1, 0)][1:]
+            run(ring, COMBINED, -1)  # to warm up
+            remote = run(ring, COMBINED, 0)
             memory = {"peer": _memory(ring)}
         series: dict[str, list[Completion]] = {SOLO: [], COMBINED: []}
         with Ring(replace(params, expert_residency="both")) as ring:
             run(ring, COMBINED, -1)
             for seed in range(runs):
                 progress(f"Round {seed + 1} of {runs}")
-                for mode in (SOLO, COMBINED)[:: 1 if seed % 2 else -1]:
+                for mode in in_turn((COMBINED, SOLO), seed):
                     series[mode].append(run(ring, mode, seed))
             memory["both"] = _memory(ring)
 
-    pairs = [*zip(series[SOLO], series[COMBINED], strict=True), (series[SOLO][0], remote[0])]
-    result: dict[str, Any] = {
-        "threads": params.threads,
-        "identical": all((a.tokens, a.logprobs) == (b.tokens, b.logprobs) for a, b in pairs),
-        "memory": memory,
-    }
-    for speed in _SPEEDS:
-        values = {mode: [getattr(done, speed) for done in series[mode]] for mode in series}
-        result[speed] = {mode: median(values[mode]) for mode in values} | {
-            "residency_peer": getattr(remote[0], speed),
-            "ratio": asdict(compare(values[COMBINED], values[SOLO])),
-        }
-    return result
+    pairs = [*zip(series[SOLO], series[COMBINED], strict=True), (series[SOLO][0], remote)]
+    identical = all((a.tokens, a.logprobs) == (b.tokens, b.logprobs) for a, b in pairs)
+
+    def speeds(name: str) -> Speeds:
+        solo, both = ([getattr(done, name) for done in series[mode]] for mode in (SOLO, COMBINED))
+        return Speeds(median(solo), median(both), getattr(remote, name), compare(both, solo))
+
+    prefill, decode = speeds("prefill_tokens_per_s"), speeds("decode_tokens_per_s")
+    return CombinedReport(params.threads, identical, memory, prefill, decode)
 
 
 def _memory(ring: Ring) -> dict[str, int]:

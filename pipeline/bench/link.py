@@ -1,4 +1,4 @@
-"""Slow links on loopback: what `--link` says, and the proxies that impose it."""
+"""Slow links on loopback: the value of `--link`, and the proxies that impose it."""
 
 import contextlib
 import re
@@ -20,6 +20,8 @@ _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0}
 
 @dataclass(frozen=True)
 class LinkShape:
+    """The rate and the delay of a link."""
+
     bits_per_s: float  # in each direction
     delay_s: float  # one way
 

@@ -131,9 +131,13 @@ def write_file(path: str | Path, data: bytes) -> None:
         raise PipelineError(f"cannot write {path}: {error.strerror}") from None
 
 
-def save_figure(figure: "Figure", path: str | Path) -> None:
+def save_figure(figure: "Figure", path: str | Path, style: Any = None) -> None:
+    """`style` is the one that the figure was drawn in, since its ticks are made only now."""
+    import matplotlib
+
     picture = io.BytesIO()
-    figure.savefig(picture, format=Path(path).suffix.lower()[1:])
+    with matplotlib.rc_context(style):
+        figure.savefig(picture, format=Path(path).suffix.lower()[1:])
     write_file(path, picture.getvalue())
 
 

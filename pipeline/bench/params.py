@@ -1,10 +1,120 @@
 """Each bench's own options, beside those of the ring that it measures."""
 
-from dataclasses import dataclass
+import itertools
+import math
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from pipeline.options import Params, number, option, path, switch
+from pipeline.address import listed
+from pipeline.comm.codecs import datatypes
+from pipeline.errors import InputError
+from pipeline.options import (
+    Converter,
+    Params,
+    flag,
+    integer,
+    number,
+    one_of,
+    option,
+    path,
+    size,
+    switch,
+)
+from pipeline.params import MAX_CONTEXT
+from pipeline.params.experts import MAX_CHUNK_KB, MAX_IO_THREADS, MAX_SLOTS
+from pipeline.params.ring import MAX_RANKS
+
+from .codecs.cuts import check_cuts
+from .link import LinkShape, as_link
+from .workloads import (
+    DECODE,
+    DEPTH_DECODE,
+    DEPTH_PREFILL,
+    FIRST_TOKEN,
+    PREFILL,
+    STREAMS,
+    Workload,
+)
 
 STDOUT = "-"
+USUAL, DRAFTED = ("prefill", "decode", "streams"), ("copy", "chat")
+MEASURES = (*USUAL, "depth", *DRAFTED)
+USUAL_DEPTH = 4096
+STREAM_PROMPT = 32
+SERVE_PARTS = ("overhead", "turns", "soak")
+MAX_SETTINGS = 10_000  # of a sweep over hosts
+_MACHINE_OPTIONS = ("threads", "max_memory", "disk_rate", "backend", "device", "expert_cache")
+
+
+def _each(convert: Converter) -> Converter:
+    """For a list with commas. A value that is given twice counts once."""
+
+    def convert_all(value: Any) -> tuple[Any, ...]:
+        values = tuple(dict.fromkeys(map(convert, listed(value))))
+        if not values:
+            raise InputError("give one value, or several with commas between them")
+        return values
+
+    return convert_all
+
+
+class MachineSettings(NamedTuple):
+    """What makes one rank of `pipeline-bench plan` unlike the others."""
+
+    options: dict[str, str]
+    link: LinkShape | None
+
+
+def _machine(text: Any) -> MachineSettings:
+    if isinstance(text, MachineSettings):
+        return text
+    options, link = {}, None
+    for word in str(text).split():
+        name, _, value = word.partition("=")
+        if name == "link":
+            link = LinkShape.parse(value)
+        elif name.replace("-", "_") in _MACHINE_OPTIONS and value:
+            options[name.replace("-", "_")] = value
+        else:
+            names = ", ".join((*_MACHINE_OPTIONS, "link")).replace("_", "-")
+            raise InputError(f"{word!r} is not NAME=VALUE with one of {names}")
+    return MachineSettings(options, link)
+
+
+def _sweeps(value: Any) -> tuple[str, ...]:
+    entries = (value,) if isinstance(value, str) else tuple(value)
+    _axes(entries)
+    return entries
+
+
+def _axes(sweeps: Sequence[str]) -> dict[str, list[str]]:
+    axes: dict[str, list[str]] = {}
+    for sweep in sweeps:
+        name, _, values = sweep.partition("=")
+        name = name.strip().lstrip("-").replace("_", "-")
+        if name in axes:
+            raise InputError(f"{name} is swept twice")
+        axes[name] = [value.strip() for value in values.split(",")]
+        if not name or not all(axes[name]):
+            raise InputError(f"{sweep!r} is not FLAG=VALUE,VALUE as in comm-datatype=f32,f16")
+        if len(set(axes[name])) < len(axes[name]):
+            raise InputError(f"{sweep!r} has a value twice")
+    if math.prod(map(len, axes.values())) > MAX_SETTINGS:
+        raise InputError(f"a sweep has at most {MAX_SETTINGS} settings")
+    return axes
+
+
+def _command(value: Any) -> str:
+    try:
+        if shlex.split(str(value)):
+            return str(value)
+    except ValueError:
+        pass
+    raise InputError(f"{value!r} is not a command")
 
 
 # fmt: off
@@ -16,6 +126,254 @@ class OutputParams(Params):
     csv: str | None = option(
         None, path, "FILE", "print the report as CSV, or write that in FILE", "output", bare=STDOUT)
     plot: str | None = option(None, path, "FILE", "also draw it in a .png, .svg or .pdf", "output")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedParams(Params):
+    """The options of `pipeline-bench speed`."""
+
+    measure: tuple[str, ...] | None = option(
+        None, _each(one_of(*MEASURES)), "A,B",
+        f"some of {', '.join(MEASURES)} (default: the first three, and depth with --depth); "
+        "copy and chat compare --draft with none", "measures")
+    prompt_tokens: int = option(512, integer(1, MAX_CONTEXT), "N", "tokens to prefill", "measures")
+    decode_tokens: int = option(
+        128, integer(1, MAX_CONTEXT), "N", "tokens to decode, in each stream", "measures", "-n")
+    streams: int = option(
+        8, integer(1, 1024), "N", f"streams at once, each after {STREAM_PROMPT} tokens of prompt",
+        "measures")
+    depth: int | None = option(
+        None, integer(1, MAX_CONTEXT), "N",
+        f"also prefill and decode after N cached tokens, such as {USUAL_DEPTH}", "measures")
+    runs: int = option(
+        5, integer(1, 1000), "N", "runs of each side; a confidence interval takes 6", "measures")
+    link: LinkShape | None = option(  # noqa: RUF009
+        None, as_link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms",
+        "measures")
+
+    against_single: bool = option(
+        False, switch, "", "alternate a --local ring with one rank of the same thread count",
+        "comparisons")
+    against_wait: bool = option(
+        False, switch, "", "in copy and chat, also draft and then wait, at the best length",
+        "comparisons")
+    against: Path | None = option(  # noqa: RUF009
+        None, Path, "FOLDER", "alternate with the llama.cpp that was built there", "comparisons")
+    against_flash_attn: str | None = option(
+        None, one_of("on", "off"), "on|off", "fix llama.cpp's -fa (default: its best)",
+        "comparisons")
+    against_ubatch: int | None = option(
+        None, integer(1, 2048), "N", "fix llama.cpp's -ub (default: its best)", "comparisons")
+    against_split: str | None = option(
+        None, one_of("layer", "tensor"), "layer|tensor",
+        "fix llama.cpp's -sm over RPC (default: its best)", "comparisons")
+    against_timeout: float = option(
+        1800, number(0.1, 1e6), "S", "seconds that one run of llama.cpp may take", "comparisons")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.measure and self.depth and "depth" not in self.measure:
+            raise InputError("--depth has no effect unless --measure includes depth")
+        for name in ("against_flash_attn", "against_ubatch", "against_split"):
+            if getattr(self, name) and not self.against:
+                raise InputError(f"{flag(name)} needs --against FOLDER")
+        if self.against_wait and not self.drafted:
+            raise InputError("--against-wait needs --measure copy or chat")
+        for name in ("against", "against_single"):
+            if getattr(self, name) and not self.workloads():
+                raise InputError(f"{flag(name)} has no effect on --measure copy or chat")
+        if (self.against_split, self.against_flash_attn) == ("tensor", "off"):
+            raise InputError("llama.cpp cannot split tensors with --against-flash-attn off")
+
+    @property
+    def drafted(self) -> list[str]:
+        return [name for name in DRAFTED if name in (self.measure or ())]
+
+    def workloads(self) -> list[Workload]:
+        """The timed runs on random tokens, which are all but copy and chat."""
+        chosen = self.measure or [*USUAL, *(["depth"] if self.depth else [])]
+        prompt, generate = self.prompt_tokens, self.decode_tokens
+        workloads = []
+        measures: tuple[str, ...] = (PREFILL, FIRST_TOKEN) if "prefill" in chosen else ()
+        if "decode" in chosen:
+            workloads.append(Workload("prompt", prompt, generate, (*measures, DECODE)))
+        elif measures:
+            workloads.append(Workload("prompt", prompt, 0, measures))
+        if "streams" in chosen:
+            workloads.append(Workload("streams", STREAM_PROMPT, generate, (STREAMS,), self.streams))
+        if "depth" in chosen:
+            measures, depth = (DEPTH_PREFILL, DEPTH_DECODE), self.depth or USUAL_DEPTH
+            workloads.append(Workload("depth", prompt, generate, measures, depth=depth))
+        return workloads
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodecsParams(Params):
+    """The options of `pipeline-bench codecs`."""
+
+    file: str = option(MISSING, os.fspath, "TEXT", "the text; - is standard input", "sweep", "-f")
+    comm_datatype: tuple[str, ...] | None = option(
+        None, _each(datatypes.normal_form), "A,B",
+        "the datatypes to compare with f32 (default: all)", "sweep")
+    comm_sparse_percentage: tuple[float, ...] | None = option(
+        None, _each(number(1, 100)), "P,Q",
+        "what each sparse type keeps (default: 50, or 10,25,50 with all datatypes)", "sweep")
+    windows: int | None = option(
+        None, integer(1, 1 << 31), "N",
+        "use only the text's first N windows, each of -c tokens or 512", "sweep", "--chunks")
+    cuts: tuple[str, ...] | None = option(
+        None, check_cuts, "CUTS",
+        "layers before the cut, to sweep: 8,16 or 4-28:4 or all; by slash for more ranks, as in "
+        "2-14/16/24", "sweep")
+    link: LinkShape | None = option(  # noqa: RUF009
+        None, as_link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms", "sweep")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsParams(Params):
+    """The options of `pipeline-bench experts`."""
+
+    expert_slots: tuple[int, ...] | None = option(
+        None, _each(integer(1, MAX_SLOTS)), "N,N",
+        "experts in memory (default: 1/8 of them, then 1/32, 1/4 and 1/2)", "sweep")
+    expert_cache: tuple[int, ...] | None = option(
+        None, _each(size), "SIZE,SIZE", "the same as sizes, such as 1GiB,4GiB", "sweep")
+    chunk_kb: tuple[int, ...] | None = option(
+        None, _each(integer(4, MAX_CHUNK_KB)), "N,N", "KiB in a piece (default: 256,64,1024)",
+        "sweep")
+    io_threads: tuple[int, ...] | None = option(
+        None, _each(integer(1, MAX_IO_THREADS)), "N,N", "threads that read (default: 16,1,4)",
+        "sweep")
+    expert_prefetch: tuple[str, ...] | None = option(
+        None, _each(one_of("on", "off", "auto")), "A,B", "of on, off and auto (default: all)",
+        "sweep")
+    resident: str = option(
+        "auto", one_of("on", "off", "auto"), "on|off|auto",
+        "also run with every expert in memory; auto does if they fit", "sweep")
+
+    file: str | None = option(
+        None, os.fspath, "FILE", "the text (default: Python's language reference)", "workload",
+        "-f")
+    prompt_tokens: int = option(512, integer(1, MAX_CONTEXT), "N", "tokens to prefill", "workload")
+    decode_tokens: int = option(
+        64, integer(1, MAX_CONTEXT), "N", "tokens to decode after them", "workload", "-n")
+    runs: int = option(
+        3, integer(1, 1000), "N", "rounds of all settings; a confidence interval takes 6",
+        "workload")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.expert_slots and self.expert_cache:
+            raise InputError("--expert-slots and --expert-cache conflict: give one bound")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CombinedParams(Params):
+    """The options of `pipeline-bench combined`."""
+
+    prompt_tokens: int = option(512, integer(1, 1 << 24), "N", "in each prompt", "workload")
+    decode_tokens: int = option(64, integer(1, 1 << 24), "N", "generated after it", "workload")
+    runs: int = option(7, integer(1, 1000), "N", "alternating rounds", "workload")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanParams(Params):
+    """The options of `pipeline-bench plan`."""
+
+    machine: tuple[MachineSettings, ...] = option(
+        (), lambda texts: tuple(map(_machine, texts)), "SETTINGS",
+        "one rank, as in 'threads=1 max-memory=1GiB link=50mbit,5ms'; the first is the head",
+        "measure", repeats=True)
+    step: int | None = option(
+        None, integer(1, 1 << 16), "N", "layers between the cuts tried (default: an eighth of all)",
+        "measure")
+    decode_tokens: int = option(
+        64, integer(2, 1 << 16), "N", "tokens to time in each stream", "measure", "-n")
+    runs: int = option(
+        3, integer(1, 1000), "N", "further runs of the plan and the two best splits", "measure")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 2 <= len(self.machine) <= 8:
+            raise InputError("give --machine for each of 2 to 8 ranks, the head first")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeParams(Params):
+    """The options of `pipeline-bench serve`."""
+
+    parts: tuple[str, ...] = option(
+        ",".join(SERVE_PARTS), _each(one_of(*SERVE_PARTS)), "LIST", "what to measure", "measure")
+    runs: int = option(
+        10, integer(1, 1000), "N", "overhead: pairs of runs, through HTTP and Python", "measure")
+    streams: tuple[int, ...] = option(
+        "1,8", _each(integer(1, 256)), "LIST", "overhead: requests at once", "measure")
+    decode_tokens: int = option(
+        128, integer(2, 1 << 16), "N", "overhead: tokens in each reply", "measure", "-n")
+    chats: int = option(3, integer(1, 1000), "N", "turns: chats to time", "measure")
+    chat_tokens: int = option(
+        2000, integer(100, 1 << 20), "N", "turns: tokens in a chat's first prompt", "measure")
+    clients: int = option(64, integer(1, 1024), "N", "soak: clients at once", "measure")
+    seconds: float = option(60, number(1, 1e7), "S", "soak: how long", "measure")
+    cancels: float = option(
+        0.25, number(0, 0.9), "P", "soak: the share of requests that are cancelled", "measure")
+    max_growth: int = option(
+        "4MiB", size, "SIZE", "soak: the growth of a rank's memory that still counts as flat",
+        "measure")
+    seed: int = option(0, integer(0, 1 << 62), "N", "of the prompts and the cancels", "measure")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamingParams(Params):
+    """The options of `pipeline-bench streaming`."""
+
+    memory_share: float = option(
+        0.5, number(0.01, 0.99), "X",
+        "without --max-memory: the share of the model that all ranks together have memory for",
+        "measures")
+    windows: tuple[int, ...] = option(
+        (2,), _each(integer(1, 1 << 16)), "N,N",
+        "values of --n-layer-window to compare with one lap", "measures")
+    decode_tokens: int = option(
+        16, integer(1, MAX_CONTEXT), "N", "tokens to decode in each run", "measures", "-n")
+    runs: int = option(3, integer(1, 1000), "N", "runs of each setting, in turn", "measures")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostsParams(Params):
+    """The options of `pipeline-bench hosts`."""
+
+    hosts: tuple[str, ...] = option(
+        (), lambda value: tuple(listed(value)), "H,H",
+        "the machines in ring order, the head first, each as [USER@]HOST[=ADDRESS[:PORT]]", "hosts")
+    host_file: str | None = option(None, path, "FILE", "the same, one on each line", "hosts")
+    port: int = option(7000, integer(1, 65535 - MAX_RANKS), "N", "where ranks listen", "hosts")
+    ssh: str = option("ssh", _command, "COMMAND", "how to log in, as in 'ssh -p 2222'", "hosts")
+    program: str = option(
+        "pipeline-run", _command, "COMMAND", "how each host's shell starts pipeline-run", "hosts")
+    cluster_key: str | None = option(
+        None, path, "FILE", "a key on this machine, handed to the ranks through ssh", "hosts")
+    sweep: tuple[str, ...] = option(
+        (), _sweeps, "FLAG=A,B",
+        "try each value of a flag of pipeline-run, or of `ranks`; several multiply", "sweep",
+        repeats=True)
+    runs: int = option(3, integer(1, 1000), "N", "rounds, each over every setting", "sweep")
+    run_timeout: float = option(
+        3600, number(0.1, 1e6), "S", "seconds after which a run counts as failed", "sweep")
+    output: str | None = option(
+        None, path, "FILE", "keep the results so far in FILE: JSON if it ends in .json, else CSV",
+        "sweep")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.hosts and self.host_file:
+            raise InputError("--hosts conflicts with --host-file")
+
+    @property
+    def settings(self) -> list[dict[str, str]]:
+        """Each is a value for every swept flag, whose name has no leading dashes."""
+        axes = _axes(self.sweep)
+        return [dict(zip(axes, one, strict=True)) for one in itertools.product(*axes.values())]
 
 
 @dataclass(frozen=True, kw_only=True)

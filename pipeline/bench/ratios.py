@@ -4,13 +4,28 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import TypeVar
+
+Side = TypeVar("Side")
 
 
 @dataclass(frozen=True)
 class Ratio:
+    """One series of runs over another."""
+
     of_medians: float
     paired: float  # the median of each round's own ratio, which cancels slow drift
     interval: tuple[float, float] | None  # 95% for `paired`; None below six pairs
+
+    def shown(self, digits: int = 2) -> str:
+        """The paired ratio, with its interval if it has one."""
+        interval = " to ".join(f"{end:.{digits}f}" for end in self.interval or ())
+        return f"{self.paired:.{digits}f}x" + (f" ({interval})" if interval else "")
+
+
+def in_turn(sides: Sequence[Side], round_number: int) -> Sequence[Side]:
+    """The sides in their order for a round: reversed in odd ones, so that drift favours none."""
+    return sides[::-1] if round_number % 2 else sides
 
 
 def compare(numerators: Sequence[float], denominators: Sequence[float]) -> Ratio:

@@ -12,7 +12,7 @@ from pipeline.errors import PipelineError
 from pipeline.params import ContextParams
 
 from .link import LinkShape, Shapers
-from .workloads import Runner, Sample, Workload
+from .workloads import Sample, Workload
 
 _GREEDY: dict[str, Any] = {"temp": 0, "ignore_eos": True}
 _WARM_UP_TOKENS = 16  # as many as llama-batched-bench takes
@@ -26,14 +26,8 @@ def open_ring(params: ContextParams, link: LinkShape | None) -> Iterator[Ring]:
         yield stack.enter_context(fronted_ring(params, shapers.front) if shapers else Ring(params))
 
 
-@contextlib.contextmanager
-def ring_runner(params: ContextParams) -> Iterator[Runner]:
-    with open_ring(params, None) as ring:
-        yield RingRuns(ring).run
-
-
 class RingRuns:
-    """Prompts are random tokens, new for each run, so that no cache can answer one."""
+    """Times workloads on a ring, with new random tokens each run so that no cache can answer."""
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
@@ -72,14 +66,14 @@ class RingRuns:
 
     def _streams(self, workload: Workload) -> tuple[float, float]:
         """All prompts are cached first, so that the timed part is decode steps and nothing else."""
-        talks = [self._ring.conversation() for _ in range(workload.streams)]
-        prompts = [self._tokens(workload.prompt) for _ in talks]
+        conversations = [self._ring.conversation() for _ in range(workload.streams)]
+        prompts = [self._tokens(workload.prompt) for _ in conversations]
 
         def all_together(count: int) -> float:
             start = time.perf_counter()
             generations = [
-                talk.stream(prompt, max_tokens=count, **_GREEDY)
-                for talk, prompt in zip(talks, prompts, strict=True)
+                conversation.stream(prompt, max_tokens=count, **_GREEDY)
+                for conversation, prompt in zip(conversations, prompts, strict=True)
             ]
             results = [generation.result() for generation in generations]
             elapsed = time.perf_counter() - start
@@ -91,8 +85,8 @@ class RingRuns:
         try:
             return all_together(1), all_together(workload.generate)
         finally:
-            for talk in talks:
-                talk.close()
+            for conversation in conversations:
+                conversation.close()
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(range(config_of(self._ring).vocabulary), k=count)

@@ -1,8 +1,6 @@
 """The bytes that decoding one token must read, and how fast this machine can read them."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
 from statistics import fmean
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -65,9 +63,8 @@ def _size(values: float, kind: str) -> int:
     return round(values * block_bytes / block)
 
 
-@contextlib.contextmanager
-def bandwidth_meter() -> Iterator[Callable[[int], float]]:
-    """Threads -> bytes a second. The best of a few passes, so that a share errs on the low side."""
+def read_bandwidth(threads: int) -> float:
+    """Bytes a second: the best of a few passes, so that a share of it errs on the low side."""
     from pipeline.kernels.native import memory_bandwidth  # absent where there was no compiler
 
-    yield lambda threads: max(memory_bandwidth(threads) for _ in range(_PASSES))
+    return max(memory_bandwidth(threads) for _ in range(_PASSES))

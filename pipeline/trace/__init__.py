@@ -1,1 +1,1 @@
-"""--trace: what each rank did and when, in one file. docs/formats.md gives the format."""
+"""--trace: what each rank did and when, in one file. docs/measuring.md gives the format."""

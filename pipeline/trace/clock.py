@@ -14,13 +14,15 @@ _BASELINE = 0.5e9  # bounds that are closer in time than this show noise, not dr
 
 
 class _Bounds(NamedTuple):
+    """What one round trip shows of the offset between two clocks."""
+
     at: int  # on their clock
     low: int  # of their clock minus ours
     high: int
 
 
 class Estimate(NamedTuple):
-    """At their time `at` their clock is `offset` ahead, and it gains `drift` in each unit."""
+    """Another rank's clock: at its time `at` it is `offset` ahead, and gains `drift` a unit."""
 
     at: int
     offset: int
@@ -40,6 +42,8 @@ class Estimate(NamedTuple):
 
 
 class Clock:
+    """The round trips to one rank, from which its clock's offset and drift are estimated."""
+
     def __init__(self) -> None:
         self.round_trips = 0
         self._bounds: list[_Bounds] = []

@@ -33,7 +33,7 @@ def check_path(path: str, model: str) -> None:
 
 
 class TraceFile:
-    """Whatever is at the path stays there until the first write has succeeded."""
+    """An open trace file. What was at its path stays until the first write has succeeded."""
 
     def __init__(self, path: str) -> None:
         self.path = Path(os.path.realpath(path))

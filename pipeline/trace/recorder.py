@@ -15,6 +15,8 @@ MAX_HELD = 1 << 16  # slices that wait to be gathered or written
 
 
 class Kind(StrEnum):
+    """What a rank spends a slice of time on."""
+
     RECEIVE = "receive"  # the only one on the sockets' thread
     DECODE = "decode"
     COMPUTE = "compute"
@@ -42,7 +44,7 @@ class Slice(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """Draft tokens so far, on this ring."""
+    """The counts of draft tokens on this ring, at one time."""
 
     time: int
     drafted: int
@@ -55,7 +57,10 @@ def now() -> int:
 
 
 class Recorder:
-    """Does nothing until it is started. Any thread may add and take, and one may `lap`."""
+    """A rank's slices, held until they are taken. It records nothing before `start`.
+
+    Any thread may add and take slices, but only the computing thread may call `lap`.
+    """
 
     def __init__(self) -> None:
         self.on = False

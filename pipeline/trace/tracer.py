@@ -26,6 +26,8 @@ _ARROW: dict[str, str] = {
 
 @dataclass
 class _Rank:
+    """The head's record of one rank: its unwritten slices and its clock."""
+
     number: int
     address: str
     windows: Sequence[range]
@@ -47,7 +49,10 @@ class _Rank:
 
 
 class Tracer:
-    """Writes on a thread of its own, so that a slow disk holds up neither a batch nor a ping."""
+    """The writer of one ring's trace.
+
+    It has a thread of its own, so that a slow disk holds up neither a batch nor a ping.
+    """
 
     def __init__(
         self,

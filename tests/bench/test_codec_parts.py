@@ -20,10 +20,9 @@ from cli.text_files import LongText, read_text
 from pipeline import InputError
 from pipeline.bench.codecs import scoring, windows
 from pipeline.bench.codecs.cuts import check_cuts, placements
-from pipeline.bench.codecs.estimates import GroupedMean, TokenMean
-from pipeline.bench.codecs.output import as_csv, as_table
-from pipeline.bench.codecs.plot import draw, save_plot
-from pipeline.bench.codecs.rows import Row
+from pipeline.bench.codecs.plot import draw
+from pipeline.bench.codecs.report import CodecsReport, Row
+from pipeline.bench.codecs.tally import GroupedMean, TokenMean
 from pipeline.bench.codecs.windows import Windows
 from pipeline.bench.output import check_writable, write_file
 from tests.model.test_tokenizer_folder import (  # noqa: F401
@@ -65,6 +64,7 @@ def test_windows_are_those_of_the_whole_text(tokenizer, fragments, monkeypatch, 
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_reading_a_text_takes_memory_that_does_not_grow(tokenizer, tmp_path, monkeypatch):
     def peak(lines):
         (tmp_path / "text").write_text("the other cat\n" * lines)
@@ -187,17 +187,20 @@ def test_labels_stay_apart_and_inside_the_plot(rows):
 
 def test_text_stays_text_and_nothing_need_be_plottable(tmp_path):
     rows = SPREAD[:1]
-    save_plot(rows, tmp_path / "plot.PDF")
+    CodecsReport(rows).plot(tmp_path / "plot.PDF")
     assert (tmp_path / "plot.PDF").read_bytes().startswith(b"%PDF")
-    assert next(csv.DictReader(io.StringIO(as_csv(rows))))["model"] == f"'{rows[0].model}"
+    assert (
+        next(csv.DictReader(io.StringIO(CodecsReport(rows).as_csv())))["model"]
+        == f"'{rows[0].model}"
+    )
     console = Console(file=io.StringIO(), width=200)
-    console.print(as_table(rows))
+    console.print(CodecsReport(rows))
     assert rows[0].model in console.file.getvalue()
 
 
 def test_a_narrow_terminal_folds_no_number():
     console = Console(file=io.StringIO(), width=50)
-    console.print(as_table(SWEEP))
+    console.print(CodecsReport(SWEEP))
     text = console.file.getvalue()
     assert text.count("Datatype") > 1
     assert (text.count("0.0100 ±0.0010"), text.count("Tokens/s")) == (2, 1)

@@ -13,8 +13,8 @@ import transformers
 
 from cli.bench import make_parser
 from pipeline import InputError, Ring
-from pipeline.bench.codecs.params import CodecsParams
-from pipeline.bench.codecs.rows import Row
+from pipeline.bench.codecs.report import Row
+from pipeline.bench.params import CodecsParams
 from pipeline.comm.codecs import datatypes
 from pipeline.options import flag
 from tests.processes import ROOT, Launcher, free_peers
@@ -58,9 +58,9 @@ def text(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def study(tiny, text, tmp_path_factory):
+def sweep(tiny, text, tmp_path_factory):
     """Its rows by label, its folder of outputs, and its log."""
-    folder = tmp_path_factory.mktemp("study")
+    folder = tmp_path_factory.mktemp("sweep")
     launch = Launcher(folder)
     process = bench(
         launch,
@@ -89,8 +89,9 @@ def logprobs_by_transformers(model, tokens, change):
     return logits.double().log_softmax(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kept", [25, 50])
-def test_the_figures_equal_those_of_transformers(study, tiny, kept):
+def test_the_figures_equal_those_of_transformers(sweep, tiny, kept):
     def largest(x):
         return x * (x.abs() >= x.abs().topk(HIDDEN * kept // 100).values[..., -1:])
 
@@ -102,7 +103,7 @@ def test_the_figures_equal_those_of_transformers(study, tiny, kept):
     exact_loss, loss = (-each.gather(-1, targets) for each in (p, q))
     kl = (p.exp() * (p - q)).sum(-1)
 
-    row = study[0]["f32_sparsity", kept]
+    row = sweep[0]["f32_sparsity", kept]
     assert row["kl"] == pytest.approx(kl.mean().item(), rel=1e-3)
     assert row["top1"] == pytest.approx((p.argmax(-1) == q.argmax(-1)).double().mean().item())
     assert row["top1"] < 1
@@ -116,8 +117,9 @@ def test_the_figures_equal_those_of_transformers(study, tiny, kept):
     assert row["bits_per_value"] == 8 * size / ((WINDOW - 1) * HIDDEN)
 
 
-def test_the_hop_back_counts_only_when_it_is_coded(study):
-    rows = study[0]
+@pytest.mark.slow
+def test_the_link_back_counts_only_when_it_is_coded(sweep):
+    rows = sweep[0]
     assert [datatype for datatype, _ in rows][:3] == ["f32", "bf16", "f32_sparsity"]
     assert len(rows) == 7
     bits = {datatype: row["bits_per_value"] for (datatype, _), row in rows.items()}
@@ -129,8 +131,9 @@ def test_the_hop_back_counts_only_when_it_is_coded(study):
     assert (rows["f32", None]["kl"], rows["f32", None]["top1"]) == (0, 1)
 
 
-def test_progress_csv_and_plot(study):
-    rows, folder, log = study
+@pytest.mark.slow
+def test_progress_csv_and_plot(sweep):
+    rows, folder, log = sweep
     assert f"window 1 of {WINDOWS}: f32" in log
     assert "\r" not in log
     with (folder / "rows.csv").open() as file:
@@ -141,6 +144,7 @@ def test_progress_csv_and_plot(study):
     assert "f32_sparsity 25%" in (folder / "plot.svg").read_text()
 
 
+@pytest.mark.slow
 def test_cuts_across_hosts_with_lz4_and_a_text_from_a_pipe(launch, tiny, tmp_path):
     """The worker's own datatype must not reach the reference, which --perplexity pins."""
     peers, text = free_peers(2), "the user " * 40
@@ -170,6 +174,7 @@ def test_cuts_across_hosts_with_lz4_and_a_text_from_a_pipe(launch, tiny, tmp_pat
     assert len([*tmp_path.glob("run*.json")]) == len([*tmp_path.rglob("send_0.bin")]) == 4
 
 
+@pytest.mark.slow
 def test_all_types_are_swept_and_one_that_breaks_loses_only_its_row(launch, tiny, text, tmp_path):
     plugins = plugin(tmp_path / "mine.py", poison=1e300, shift=0.1)
     assert "poison" in bench(launch, "--help", *plugins).ends(0).out
@@ -183,6 +188,7 @@ def test_all_types_are_swept_and_one_that_breaks_loses_only_its_row(launch, tiny
     assert rows[-1]["kl"] > 0
 
 
+@pytest.mark.slow
 def test_a_signal_keeps_the_whole_windows_so_far(launch, tiny, text, tmp_path):
     often = "import cli.bench_output as output\noutput._SECONDS_BETWEEN_LOG_LINES = 0"
     process = bench(
@@ -220,7 +226,7 @@ def test_a_signal_keeps_the_whole_windows_so_far(launch, tiny, text, tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_a_rank_starts(tiny, text, monkeypatch, flags, cause):
-    monkeypatch.setattr("pipeline.bench.codecs.study.open_ring", pytest.fail)
+    monkeypatch.setattr("pipeline.bench.codecs.measure.open_ring", pytest.fail)
     words = flags.format(folder=text.parent, text=text).split()
     parsed = make_parser().parse_args(["codecs", "-m", tiny, "-f", str(text), *words])
     with pytest.raises(InputError, match=cause):

@@ -7,11 +7,10 @@ import pytest
 from rich.console import Console
 
 from pipeline import ContextParams, InputError, Ring
-from pipeline.bench.drafts import study
+from pipeline.bench.drafts import measure as drafts
 from pipeline.bench.drafts.figures import draft_figures
-from pipeline.bench.speed import measure_speed
-from pipeline.bench.speed_output import as_csv, as_json, as_tables
-from pipeline.bench.speed_params import SpeedParams
+from pipeline.bench.params import SpeedParams
+from pipeline.bench.speed.measure import measure_speed
 from pipeline.engine.output.tasks import Completion
 from pipeline.params.draft import DraftOptions
 from tests.engine.oracles import be_eager
@@ -23,7 +22,7 @@ SMALL = {"prompt_tokens": 8, "decode_tokens": 12, "runs": 1}
 def replies(monkeypatch):
     """Every reply that is generated, on four short prompts."""
     be_eager(monkeypatch)
-    monkeypatch.setattr(study, "prompts_for", lambda work: ["one", "two", "three", "four"])
+    monkeypatch.setattr(drafts, "prompts_for", lambda work: ["one", "two", "three", "four"])
     seen, generate = [], Ring.generate
 
     def record(*arguments, **options):
@@ -47,7 +46,7 @@ def reply(tokens, seconds):
 
 
 def test_there_are_a_dozen_prompts_of_each_kind():
-    assert [len(set(study.prompts_for(work))) for work in ("copy", "chat")] == [12, 12]
+    assert [len(set(drafts.prompts_for(work))) for work in ("copy", "chat")] == [12, 12]
 
 
 def test_three_sides_take_turns_and_only_two_of_them_draft(tiny, replies):
@@ -65,30 +64,30 @@ def test_three_sides_take_turns_and_only_two_of_them_draft(tiny, replies):
     drafted = "".join("x" if one.drafted_tokens else "-" for one in replies[3:14])
     assert drafted == "x-xxxx" + "xxx-x"
 
-    assert json.loads(as_json(report))["drafts"][0]["accepted"] == ours.accepted
-    rows = [row for row in csv.DictReader(io.StringIO(as_csv(report))) if row["measure"] == "chat"]
+    assert json.loads(report.as_json())["drafts"][0]["accepted"] == ours.accepted
+    rows = [row for row in csv.DictReader(io.StringIO(report.as_csv())) if row["measure"] == "chat"]
     assert float(rows[1]["speedup"]) == pytest.approx(plain.speedup.overall, rel=1e-3)
     console = Console(width=120, record=True, file=io.StringIO())
-    console.print(as_tables(report))
+    console.print(report)
     assert f"{waiting.speedup.overall:.2f}x" in console.export_text()
 
 
 @pytest.mark.parametrize("asked", [False, True])
 def test_random_prompts_get_drafts_only_if_asked(tiny, replies, monkeypatch, asked):
-    monkeypatch.setattr("pipeline.bench.speed._why_no_share", lambda params: "not metered")
+    monkeypatch.setattr("pipeline.bench.speed.measure._why_no_share", lambda params: "not metered")
     report = measure(tiny, asked, draft=tiny, measure="decode,copy")
     assert bool(replies[1].drafted_tokens) == asked
     assert any("flatters --draft" in note for note in report.notes) == asked
 
 
 def test_a_reply_that_differs_is_reported(tiny, replies, monkeypatch):
-    honest = study._reply
+    honest = drafts._reply
 
     def faulty(switch, side, prompt, tokens):
         done = honest(switch, side, prompt, tokens)
         return replace(done, tokens=[0]) if (side.draft, prompt) == ("auto", "two") else done
 
-    monkeypatch.setattr(study, "_reply", faulty)
+    monkeypatch.setattr(drafts, "_reply", faulty)
     report = measure(tiny, measure="copy")
     assert [one.equal_prompts for one in report.drafts] == [3, 4]
     assert "In copy, pipeline-run gave other tokens for 1 of the prompts" in report.notes[-1]

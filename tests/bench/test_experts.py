@@ -16,6 +16,7 @@ def bench(*words):
     flags.command(flags)
 
 
+@pytest.mark.slow
 def test_the_sweep_counts_what_it_reads_and_draws_it(capsys, tmp_path):
     sweep = "--expert-slots", "2,18", "--chunk-kb", "8,4", "--io-threads", "2,1"
     model, plot = saved("granite-moe", "gguf"), tmp_path / "experts.svg"

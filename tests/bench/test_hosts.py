@@ -15,9 +15,8 @@ import pytest
 
 from cli.bench import make_parser
 from pipeline import InputError
-from pipeline.bench.hosts.params import parse_hosts
-from pipeline.bench.hosts.results import as_csv
-from pipeline.bench.hosts.sweep import Run
+from pipeline.bench.hosts.remote import parse_hosts
+from pipeline.bench.hosts.report import HostsReport, Run
 from pipeline.comm.keys import create_key_file
 from tests.networks import networks
 from tests.processes import ROOT, Process, eventually
@@ -58,7 +57,7 @@ def test_bad_input_is_refused_before_any_host_is_called(words, cause):
 
 
 def test_cells_stay_text():
-    text = as_csv(["prompt"], [Run({"prompt": "=1+1"}, 1, None, "@a, b")])
+    text = HostsReport([], [Run({"prompt": "=1+1"}, 1, None, "@a, b")]).as_csv()
     (row,) = csv.DictReader(text.splitlines())
     assert (row["prompt"], row["error"], row["load_s"]) == ("'=1+1", "'@a, b", "")
 
@@ -85,7 +84,7 @@ def cluster(tmp_path_factory):
     # sshd wants /run/sshd. `ip netns exec` gives it mounts of its own, so none is made outside.
     start = f"mount -t tmpfs none /run && mkdir /run/sshd && exec {sshd} -D -e -f {folder}/server"
     with networks() as net:
-        request_queue, hosts = net.host("10.77.0.9"), [net.host(address) for address in HOSTS]
+        client, hosts = net.host("10.77.0.9"), [net.host(address) for address in HOSTS]
         servers = [
             Process([*host, "sh", "-c", start], folder / f"sshd{i}", os.environ, subprocess.DEVNULL)
             for i, host in enumerate(hosts)
@@ -105,9 +104,7 @@ def cluster(tmp_path_factory):
         try:
             for server in servers:
                 server.await_log("Server listening")
-            yield SimpleNamespace(
-                request_queue=request_queue, ssh=f"ssh -F {folder}/client", ranks=ranks
-            )
+            yield SimpleNamespace(client=client, ssh=f"ssh -F {folder}/client", ranks=ranks)
         finally:
             for server in servers:
                 server.kill()
@@ -120,7 +117,7 @@ def bench(cluster, tmp_path):
 
     def start(*words, program=PROGRAM):
         command = [
-            *cluster.request_queue,
+            *cluster.client,
             sys.executable,
             "-m",
             "cli.bench",
@@ -138,6 +135,7 @@ def bench(cluster, tmp_path):
         process.wait()
 
 
+@pytest.mark.slow
 def test_a_sweep_gathers_every_run_and_goes_on_after_a_failure(
     bench, cluster, tiny, alone, tmp_path
 ):
@@ -159,6 +157,7 @@ def test_a_sweep_gathers_every_run_and_goes_on_after_a_failure(
     assert not cluster.ranks()  # though the failed runs' workers would have waited for their head
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_the_bench(bench, cluster, tiny, tmp_path, how):
     key = create_key_file(str(tmp_path / "key"))
@@ -177,6 +176,7 @@ def test_no_rank_outlives_the_bench(bench, cluster, tiny, tmp_path, how):
     eventually(lambda: not cluster.ranks(), cluster.ranks)
 
 
+@pytest.mark.slow
 def test_a_host_without_the_program_is_named(bench):
     failed = bench("--hosts", HOSTS[1], "--", "-m", "m", program="no-such-program")
     failed.ends(1, "10.77.0.2: ", "no-such-program")

@@ -60,6 +60,7 @@ def test_a_bad_link_is_refused(text):
         LinkShape.parse(text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("megabits", [5, 1000])
 @pytest.mark.parametrize("step", [1, -1])
 def test_data_arrives_whole_and_no_faster_than_the_rate(megabits, step):
@@ -68,16 +69,19 @@ def test_data_arrives_whole_and_no_faster_than_the_rate(megabits, step):
         assert transfer([ends[::step]], data) >= 0.12
 
 
+@pytest.mark.slow
 def test_connections_share_the_rate():
     with connections("8mbit", count=2) as pairs:
         assert transfer(pairs, random.randbytes(100_000)) >= 0.2
 
 
+@pytest.mark.slow
 def test_a_round_trip_takes_both_delays():
     with connections("1gbit,50ms") as [(near, far)]:
         assert transfer([(near, far)], b"x") + transfer([(far, near)], b"y") >= 0.1
 
 
+@pytest.mark.slow
 def test_a_receiver_that_stalls_holds_up_the_sender():
     with connections("10gbit") as [(near, _)]:
         near.settimeout(0.5)

@@ -6,10 +6,10 @@ import psutil
 import pytest
 
 from pipeline.bench.child import Child
-from pipeline.bench.contest import Contest, candidates
 from pipeline.bench.link import LinkShape
-from pipeline.bench.llama_cpp import LlamaCpp, find_programs
-from pipeline.bench.speed_params import SpeedParams
+from pipeline.bench.params import SpeedParams
+from pipeline.bench.speed.llama_cpp import LlamaCpp, find_programs
+from pipeline.bench.speed.llama_tuning import Tuner, candidates
 from pipeline.errors import InputError, PipelineError
 from tests.bench import stand_in_llama
 from tests.bench.stand_in_llama import CLIENT, calls
@@ -23,10 +23,11 @@ def llama(folder, servers=0, link=None, timeout_s=30.0, **programs):
     return LlamaCpp(found, Path("a model.gguf"), 3, "f16", servers, link, timeout_s)
 
 
-def survivors(folder):
+def still_alive(folder):
     return [call for call in calls(folder) if psutil.pid_exists(int(call[0]))]
 
 
+@pytest.mark.slow
 def test_each_workload_runs_at_our_positions(tmp_path):
     peer = llama(tmp_path)
     prompt, streams, depth = (peer.run(workload, FLASH) for workload in WORKLOADS)
@@ -38,13 +39,14 @@ def test_each_workload_runs_at_our_positions(tmp_path):
     assert "-d 4096 -p 512 -n 128" in depth.commands[0]
 
 
+@pytest.mark.slow
 def test_each_measure_gets_its_best_settings_and_losers_drop_out(tmp_path):
-    contest = Contest(PROMPT, candidates(PROMPT, SpeedParams(), False, "f16"), llama(tmp_path).run)
+    tuner = Tuner(PROMPT, candidates(PROMPT, SpeedParams(), False, "f16"), llama(tmp_path).run)
     for _ in range(3):
-        contest.run_round()
+        tuner.run_round()
     on, off = ("-fa", "on", "-ub", "512"), ("-fa", "off", "-ub", "512")
-    assert [contest.winner(measure) for measure in PROMPT.measures] == [on, on, off]
-    assert sorted(map(len, contest.runs.values())) == [1, 1, 3, 3]
+    assert [tuner.winner(measure) for measure in PROMPT.measures] == [on, on, off]
+    assert sorted(map(len, tuner.runs.values())) == [1, 1, 3, 3]
 
 
 def test_settings_can_be_fixed_and_a_quantised_cache_keeps_flash_attention():
@@ -53,15 +55,17 @@ def test_settings_can_be_fixed_and_a_quantised_cache_keeps_flash_attention():
     assert {settings[:2] for settings in candidates(DEPTH, SpeedParams(), True, "q8_0")} == {FLASH}
 
 
+@pytest.mark.slow
 def test_a_split_by_tensor_that_fails_is_left_out(tmp_path, caplog):
-    entrants = candidates(DEPTH, SpeedParams(), True, "f16")
-    contest = Contest(DEPTH, entrants, llama(tmp_path, servers=2).run)
-    contest.run_round()
-    assert list(contest.runs) == entrants[:-1]
+    settings_to_try = candidates(DEPTH, SpeedParams(), True, "f16")
+    tuner = Tuner(DEPTH, settings_to_try, llama(tmp_path, servers=2).run)
+    tuner.run_round()
+    assert list(tuner.runs) == settings_to_try[:-1]
     assert "cannot be split by tensor" in caplog.text
-    assert not survivors(tmp_path)
+    assert not still_alive(tmp_path)
 
 
+@pytest.mark.slow
 def test_links_are_shaped_after_loading_only(tmp_path):
     """The stand-in reports a round trip before its table, and one after, as its two rates."""
     trip = "t = time.time(); links[1].send(b'x'); links[1].recv(1); {} = time.time() - t + 1\n"
@@ -73,6 +77,7 @@ def test_links_are_shaped_after_loading_only(tmp_path):
     assert run.commands[-1].startswith("GGML_RPC_NO_COMM=1 ")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("programs", "message"),
     [
@@ -87,14 +92,15 @@ def test_links_are_shaped_after_loading_only(tmp_path):
 def test_a_failure_shows_the_last_output_and_leaves_nothing(tmp_path, programs, message):
     with pytest.raises(PipelineError, match=message):
         llama(tmp_path, servers=2, **programs).run(PROMPT, FLASH)
-    assert not survivors(tmp_path)
+    assert not still_alive(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_hang_is_ended(tmp_path):
     peer = llama(tmp_path, timeout_s=1, client="print('loading', flush=True); time.sleep(60)")
     with pytest.raises(PipelineError, match=r"(?s)did not finish in 1 s.*loading"):
         peer.run(PROMPT, FLASH)
-    assert not survivors(tmp_path)
+    assert not still_alive(tmp_path)
 
 
 def test_a_missing_program_is_named(tmp_path):
@@ -104,27 +110,28 @@ def test_a_missing_program_is_named(tmp_path):
         find_programs(tmp_path, [DEPTH], rpc=True)
 
 
+@pytest.mark.slow
 def test_peak_memory_is_the_program_s_own():
     _ballast = b"x" * (128 << 20)
     with Child([sys.executable, "-IS", "-c", "b'x' * (48 << 20)"]) as child:
         assert 48 << 20 < child.finish(30, print).peak_rss_bytes < 96 << 20
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_bench():
     script = """
 import time
-from functools import partial
-from contextlib import nullcontext
 from pipeline.address import Address
 from pipeline.bench.child import Child
 from pipeline.bench.link import LinkShape, Shapers
-from pipeline.bench.sidecar import sidecar
+from pipeline.bench.process import Subprocess
 Child(["sleep", "60"])
 shapers = Shapers(LinkShape(1e6, 0))
 shapers.front(Address("127.0.0.1", 1))
-with sidecar("It", partial(nullcontext, time.sleep)) as ask:
+with Subprocess("It") as process:
+    process.call(time.time)
     print(flush=True)
-    ask(60)
+    process.call(time.sleep, 60)
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as bench:
         bench.stdout.readline()

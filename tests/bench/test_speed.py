@@ -14,10 +14,9 @@ import pytest
 from rich.console import Console
 
 from pipeline import ContextParams, InputError, Ring
+from pipeline.bench.params import SpeedParams
 from pipeline.bench.ring_runs import RingRuns
-from pipeline.bench.speed import measure_speed
-from pipeline.bench.speed_output import as_csv, as_tables
-from pipeline.bench.speed_params import SpeedParams
+from pipeline.bench.speed.measure import measure_speed
 from pipeline.bench.traffic import bytes_per_token
 from pipeline.bench.workloads import Workload
 from pipeline.cluster.launch.local import LocalWorkers
@@ -58,6 +57,7 @@ def command(model, flags):
     return [sys.executable, "-m", "cli.bench", "speed", "-m", model, *flags.split()]
 
 
+@pytest.mark.slow
 def test_every_measure_as_json(model):
     flags = "-t 1 --prompt_tokens 16 -n 4 --streams 3 --depth 40 --runs 1 --json"
     done = subprocess.run(command(model, flags), capture_output=True, text=True, check=True)
@@ -107,6 +107,7 @@ def test_bytes_a_token_count_the_cache_but_no_untied_embedding(model):
         assert bytes_per_token(open_checkpoint(model), params, workload) == weights + cache
 
 
+@pytest.mark.slow
 def test_sides_alternate_and_are_compared(compared):
     report, steps = compared
     sides = ["pipeline-run", "single rank", "llama.cpp"]
@@ -127,18 +128,20 @@ def test_sides_alternate_and_are_compared(compared):
     ) == pytest.approx(worker.peak_rss_bytes - worker.idle_rss_bytes)
 
 
+@pytest.mark.slow
 def test_text_stays_text_in_a_cell(compared):
     report = replace(compared[0], model='=1+1,"[red]".gguf')
-    rows = list(csv.DictReader(io.StringIO(as_csv(report))))
+    rows = list(csv.DictReader(io.StringIO(report.as_csv())))
     assert len(rows) == len(report.figures) + len(report.memory)
     assert (rows[2]["model"], rows[2]["settings"]) == (f"'{report.model}", "'-fa on -ub 32")
     assert float(rows[2]["speedup"]) == report.figures[2].speedup.of_medians
     console = Console(file=io.StringIO(), width=200)
-    console.print(as_tables(report))
+    console.print(report)
     assert report.model in console.file.getvalue()
     assert "200.0 t/s" in console.file.getvalue()
 
 
+@pytest.mark.slow
 def test_real_peers_get_no_share_of_bandwidth(model):
     with LocalWorkers(ContextParams(model=model, local=2, threads=1)) as workers:
         report = measure_speed(workers.head_params, SpeedParams(**SMALL, measure="decode"), print)
@@ -166,12 +169,14 @@ def test_bad_options_are_refused_before_anything_starts(model, ring, speed, mess
         measure_speed(ContextParams(model=model, **ring), SpeedParams(**speed), pytest.fail)
 
 
+@pytest.mark.slow
 def test_a_folder_without_the_programs_is_status_2(model, tmp_path):
     done = subprocess.run(command(model, f"--against {tmp_path}"), capture_output=True, text=True)
     assert done.returncode == 2
     assert done.stderr.startswith("pipeline-bench: error: --against: there is no llama-batched")
 
 
+@pytest.mark.slow
 def test_a_signal_ends_every_child(model, tmp_path):
     stand_in_llama.install(tmp_path, client="time.sleep(60)")
     flags = f"--local 2 -t 1 --prompt-tokens 4 -n 1 --link 1gbit --against {tmp_path}"

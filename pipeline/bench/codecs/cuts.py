@@ -1,4 +1,4 @@
-"""What `--cuts` says. A cut is the number of layers before a link."""
+"""The value of `--cuts`, and its placements. A cut is the number of layers before a link."""
 
 import math
 import re

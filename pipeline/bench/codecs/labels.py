@@ -18,6 +18,8 @@ _ANGLES = (0, 45, -45, 180, 135, -135, 90, -90, 20, -20, 160, -160, 70, -70, 110
 
 
 class Label(NamedTuple):
+    """The text for one point of a plot."""
+
     point: Point
     text: str
     colour: str

@@ -12,27 +12,22 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from pipeline.bench.output import PLOT_STYLE, save_figure
+from pipeline.bench.output import PLOT_STYLE
 
 from .labels import Label, Point, label_points
-from .rows import Row, cuts_text
+from .report import Row, cuts_text
 
 # Dark enough for small text. Markers differ too, for readers who cannot tell the colours apart.
 _COLOURS = ("#0072B2", "#D55E00", "#00875F", "#B5548C", "#555555", "#9A7200", "#6A4CB0")
 _MARKERS = "osD^vPX<>h"
 _BLOCK_TYPES = ("q8_0", "q4_0", "q2_k")
-_STYLE = PLOT_STYLE | {"font.size": 10}
+STYLE = PLOT_STYLE | {"font.size": 10}
 
 
 _Series = list[tuple[float, Row]]  # one line's rows, by rising x
 
 
-def save_plot(rows: Sequence[Row], path: str | Path) -> None:
-    with matplotlib.rc_context(_STYLE):  # again, since ticks are made as it is saved
-        save_figure(draw(rows), path)
-
-
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def draw(rows: Sequence[Row]) -> Figure:
     """Rows with no KL, or none above zero, have no place on a log axis and are named below it."""
     figure = Figure(figsize=(8, 5.2), dpi=150, layout="constrained")
@@ -86,15 +81,14 @@ def _against_cut(
     if len(moving) == 1:
         place = {cuts: cuts[moving[0]] for cuts in placements}
         pattern = ["x" if link in moving else str(cut) for link, cut in enumerate(placements[0])]
-        axes.set_xlabel(
-            "Layers before the cut" + f" (x in {'/'.join(pattern)})" * (len(pattern) > 1)
-        )
+        among = f" (x in {'/'.join(pattern)})" if len(pattern) > 1 else ""
+        axes.set_xlabel(f"Layers before the cut{among}")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     else:
         place = {cuts: index for index, cuts in enumerate(placements)}
         named = placements[:: math.ceil(len(placements) / 24)]
         axes.set_xticks([place[cuts] for cuts in named], map(cuts_text, named))
-        axes.tick_params("x", labelrotation=90 * (len(named) > 6))
+        axes.tick_params("x", labelrotation=90 if len(named) > 6 else 0)
         axes.set_xlabel("Layers before each cut")
     low, high = min(place.values()), max(place.values())
     room = min(0.16 + 0.015 * max((len(row.label) for row in rows), default=0), 0.7)  # for labels
@@ -136,7 +130,7 @@ def _lines(axes: Axes, series: list[_Series], texts: dict[int, str]) -> None:
 
 def _describe(axes: Axes, rows: Sequence[Row], placements: list[tuple[int, ...]]) -> None:
     first = rows[0]
-    cuts = f", cut after {cuts_text(placements[0])} layers" * (len(placements) == 1)
+    cuts = f", cut after {cuts_text(placements[0])} layers" if len(placements) == 1 else ""
     axes.set_title(_short(Path(first.model).name, 60) + cuts, loc="left", fontweight="bold")
     notes = [f"{first.scored_tokens:,} scored tokens of {_short(Path(first.text).name, 50)}."]
     notes.append("Bars are one standard error.")

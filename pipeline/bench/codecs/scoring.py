@@ -101,11 +101,15 @@ def score_window(
 
 
 class _Prefilling(Task[Floats]):
+    """A request whose result is the logits after its prompt."""
+
     def take(self, logits: Floats) -> None:
         self.outcome.set_result(logits.copy())
 
 
 class _Comparing(Task[None]):
+    """A request that scores each row of logits against the reference, or records it as that."""
+
     def __init__(
         self, request: Request, targets: list[int], reference: Reference, record: bool, into: Scores
     ) -> None:

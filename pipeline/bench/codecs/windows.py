@@ -22,6 +22,8 @@ _STARTS = 8
 
 
 class Text(Protocol):
+    """A text that may be too long to hold, and can be read many times."""
+
     characters: int
 
     def __iter__(self) -> Iterator[str]:
@@ -29,7 +31,7 @@ class Text(Protocol):
 
 
 class Windows:
-    """The whole windows of `tokenizer.encode(text)`. Making this refuses a text with none."""
+    """The whole windows of `tokenizer.encode(text)`. A text that has none is refused."""
 
     def __init__(self, text: Text, tokenizer: Tokenizer, size: int, limit: int | None) -> None:
         self.size, self.bos = size, tokenizer.bos

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from statistics import median
 
 from pipeline.bench.ratios import compare
-from pipeline.bench.report import NO_DRAFTS, OURS, WAITING, DraftFigure, DraftSpeedup
+from pipeline.bench.speed.report import NO_DRAFTS, OURS, WAITING, DraftFigure, DraftSpeedup
 from pipeline.engine.output.tasks import Completion
 from pipeline.errors import PipelineError
 from pipeline.params.draft import DraftOptions

@@ -1,6 +1,7 @@
 """A bar for each setting: where the time goes in prefill and in decode, and what decode reads."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +11,18 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from pipeline.bench.output import PLOT_STYLE, save_figure
+from pipeline.bench.output import PLOT_STYLE
 
-from .output import describe_base, label
-from .params import BASE, RESIDENT, WHOLE
-from .report import Phase, Report
+from .report import BASE, RESIDENT, WHOLE, ExpertsReport, Phase
 
-_STYLE = PLOT_STYLE | {"font.size": 9, "axes.axisbelow": True}
+STYLE = PLOT_STYLE | {"font.size": 9, "axes.axisbelow": True}
 
 
-def save_plot(report: Report, path: str | Path) -> None:
-    with matplotlib.rc_context(_STYLE):  # again, since ticks are made as it is saved
-        save_figure(draw(report), path)
-
-
-@matplotlib.rc_context(_STYLE)
-def draw(report: Report) -> Figure:
+@matplotlib.rc_context(STYLE)
+def draw(report: ExpertsReport) -> Figure:
     rows = report.rows
     groups = [BASE if r.setting.varies in (RESIDENT, WHOLE) else r.setting.varies for r in rows]
-    places = np.cumsum([1 + 0.5 * (at > 0 and groups[at - 1] != g) for at, g in enumerate(groups)])
+    places = np.cumsum([1, *(1 if a == b else 1.5 for a, b in pairwise(groups))])
     figure = Figure(figsize=(11, 1.9 + 0.36 * places[-1]), dpi=130, layout="constrained")
     FigureCanvasAgg(figure)
     prefill, decode, reads = figure.subplots(1, 3, sharey=True)
@@ -42,10 +36,10 @@ def draw(report: Report) -> Figure:
     for axes in prefill, decode, reads:
         axes.grid(axis="x")
         axes.margins(x=0.25)
-    prefill.set_yticks(places, [label(row.setting) for row in rows])
+    prefill.set_yticks(places, [row.setting.label() for row in rows])
     prefill.set_ylim(places[-1] + 0.7, 0.3)
     figure.legend(*prefill.get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.suptitle(f"{Path(report.model).name[:100]}\nbase: {describe_base(report)}")
+    figure.suptitle(f"{Path(report.model).name[:100]}\nbase: {report.describe_base()}")
     return figure
 
 

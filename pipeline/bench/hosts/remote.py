@@ -3,23 +3,25 @@
 import contextlib
 import logging
 import os
+import re
 import shlex
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
+from pipeline.address import Address, parse_address
+from pipeline.bench.params import HostsParams
 from pipeline.comm.keys import KEY_VARIABLE, ClusterKey
 from pipeline.errors import InputError
+from pipeline.params import MAX_RANKS
 from pipeline.system.processes import SHIELDED
-
-from .params import Host, HostsParams
 
 log = logging.getLogger(__name__)
 
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5")
-_GOODBYE_S = 10.0
+_EXIT_S = 10.0
 _MAX_OUTPUT_BYTES = 64 << 20
 # The key comes as the first line of input, where no list of processes shows it. The input then
 # stays open, and closes however the bench ends. That kills the command, and with setsid also
@@ -39,7 +41,36 @@ _SCRIPT = "; ".join(
 )
 
 
+class Host(NamedTuple):
+    """One machine of a sweep."""
+
+    login: str  # as ssh takes it
+    address: Address  # where the other ranks reach it
+
+
+def parse_hosts(entries: Sequence[str], first_port: int) -> list[Host]:
+    """`[USER@]HOST[=ADDRESS[:PORT]]` each. A machine that is listed again takes the next port."""
+    hosts: list[Host] = []
+    if not 0 < len(entries) <= MAX_RANKS:
+        raise InputError(f"give 1 to {MAX_RANKS} hosts, by --hosts or --host-file")
+    for entry in entries:
+        login, _, named = (part.strip() for part in entry.partition("="))
+        if not re.fullmatch(r"\w[\w.@:%-]*", login, re.ASCII):  # ssh would obey a leading dash
+            raise InputError(f"{entry!r} is not [USER@]HOST or [USER@]HOST=ADDRESS[:PORT]")
+        name = login.rpartition("@")[2]
+        named = named or (f"[{name}]" if name.count(":") > 1 else name)
+        machine = parse_address(named, default_port=first_port).host
+        earlier = sum(host.address.host == machine for host in hosts)
+        address = parse_address(named, default_port=first_port + earlier)
+        if any(host.address == address for host in hosts):
+            raise InputError(f"two hosts have the address {address}")
+        hosts.append(Host(login, address))
+    return hosts
+
+
 class Remote:
+    """pipeline-run on a host, through ssh. It ends when this process does."""
+
     def __init__(
         self,
         params: HostsParams,
@@ -80,8 +111,8 @@ class Remote:
         return _tail(self._out, _MAX_OUTPUT_BYTES)
 
     @property
-    def complaint(self) -> str:
-        """Its last words, safe to print."""
+    def last_error(self) -> str:
+        """The last line of its standard error, safe to print."""
         lines = _tail(self._err, 4096).strip().splitlines() or [f"exit status {self.status}"]
         return "".join(c if c.isprintable() else " " for c in lines[-1][:500])
 
@@ -97,7 +128,7 @@ def end_all(remotes: Iterable[Remote]) -> None:
     remotes = list(remotes)
     for remote in remotes:
         remote._input.close()
-    deadline = time.monotonic() + _GOODBYE_S
+    deadline = time.monotonic() + _EXIT_S
     for remote in remotes:
         try:
             remote._ssh.wait(max(deadline - time.monotonic(), 0))

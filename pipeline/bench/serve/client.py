@@ -22,6 +22,8 @@ _CHAT = "/v1/chat/completions"
 
 @dataclass
 class Answer:
+    """A reply of the server, or as much of it as the client waited for."""
+
     text: str = ""  # its thinking too
     finish_reason: str | None = None  # None if the client left first
     usage: dict[str, Any] = field(default_factory=dict)
@@ -30,7 +32,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Quit:
-    """Give up after this many chunks of a stream, or else after these seconds."""
+    """When a client gives up: after this many chunks of a stream, or else after these seconds."""
 
     chunks: int
     seconds: float
@@ -38,7 +40,7 @@ class Quit:
 
 
 class Client:
-    """Each call has a connection of its own, so any number of threads may share one."""
+    """The server's chat API. Each call has its own connection, so threads may share a client."""
 
     def __init__(self, port: int) -> None:
         self.port = port
@@ -124,6 +126,8 @@ def _chunks(response: HTTPResponse) -> Iterator[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Server:
+    """A running server: its client, its processes and its log."""
+
     client: Client
     ranks: list[psutil.Process]
     log: list[str]  # which goes on growing

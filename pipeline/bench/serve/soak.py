@@ -1,9 +1,9 @@
-"""Many clients at once, who cancel at random: is every reply right, and is the memory flat?"""
+"""The soak: many clients ask and cancel at random, while replies and memory are checked."""
 
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from statistics import median
@@ -11,11 +11,11 @@ from typing import Any
 
 import psutil
 
+from pipeline.bench.output import Progress
+from pipeline.bench.params import ServeParams
 from pipeline.options import shown_size
 
 from .client import Answer, Client, Quit, Server
-from .params import ServeBenchParams
-from .speeds import Progress
 from .texts import conversations, question
 
 _CONVERSATIONS = 32
@@ -23,16 +23,21 @@ _LENGTHS = (4, 12, 24, 48)
 _NOVEL = 0.25  # of the requests are sampled from new prompts, so that the cache has to evict
 _SAMPLES = 120
 _FAULTS_KEPT = 20
+_SAMPLES_SHOWN = 10
 
 
 @dataclass(frozen=True)
 class Solo:
+    """A greedy request, and its answer from a server that has nothing else to do."""
+
     body: dict[str, Any]
     answer: Answer
 
 
 @dataclass(frozen=True)
 class Memory:
+    """One rank's memory through the soak."""
+
     rank: int
     private_bytes: list[int]  # at Soak.times_s
     growth_bytes: int
@@ -41,6 +46,8 @@ class Memory:
 
 @dataclass(frozen=True)
 class Soak:
+    """The soak's counts and its verdict."""
+
     clients: int
     seconds: float
     counts: dict[str, int]  # of the requests, by what became of them
@@ -50,8 +57,20 @@ class Soak:
     memory: list[Memory]
     passed: bool
 
+    def lines(self) -> Iterator[str]:
+        counts = ", ".join(f"{n} {what.replace('_', ' ')}" for what, n in self.counts.items())
+        yield f"Soak: {self.clients} clients, {self.seconds:.0f} s, {self.tokens} tokens; {counts}"
+        yield from (f"  fault: {fault[:600]!a}" for fault in self.faults)
+        for rank in self.memory:
+            step = max(len(rank.private_bytes) // _SAMPLES_SHOWN, 1)
+            sizes = " ".join(f"{size / 2**20:.0f}" for size in rank.private_bytes[step - 1 :: step])
+            verdict = "flat" if rank.is_flat else "NOT flat (over --max-growth)"
+            grown = rank.growth_bytes / 2**20
+            yield f"  rank {rank.rank}: {sizes} MiB; {grown:+.1f} MiB, {verdict}"
+        yield "The soak passed." if self.passed else "The soak FAILED."
 
-def run_solos(client: Client, params: ServeBenchParams) -> list[Solo]:
+
+def run_solos(client: Client, params: ServeParams) -> list[Solo]:
     """The greedy requests, each with what it gets when it runs alone."""
     random = Random(params.seed)
     bodies = [
@@ -80,8 +99,10 @@ def outcome(answer: Answer, solo: Answer | None, gave_up: bool) -> str:
     return "equal" if same and answer.usage.get("completion_tokens", tokens) == tokens else "wrong"
 
 
-class _Crowd:
-    def __init__(self, client: Client, solos: list[Solo], params: ServeBenchParams) -> None:
+class _Clients:
+    """The soak's clients, a thread each, and the tally of what became of their requests."""
+
+    def __init__(self, client: Client, solos: list[Solo], params: ServeParams) -> None:
         self._client, self._solos, self._params = client, solos, params
         self.counts: Counter[str] = Counter()
         self.tokens = 0
@@ -90,7 +111,7 @@ class _Crowd:
         self._lock = threading.Lock()
         self._usual_s = 1.0  # how long the last whole reply took, its wait included
 
-    def be_a_client(self, number: int) -> None:
+    def run_client(self, number: int) -> None:
         random = Random(f"{self._params.seed} {number}")
         while not self.stop.is_set():
             try:
@@ -139,12 +160,10 @@ def _private_bytes(rank: psutil.Process) -> int:
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
-def run_soak(
-    server: Server, solos: list[Solo], params: ServeBenchParams, progress: Progress
-) -> Soak:
-    crowd, logged = _Crowd(server.client, solos, params), len(server.log)
+def run_soak(server: Server, solos: list[Solo], params: ServeParams, progress: Progress) -> Soak:
+    clients, logged = _Clients(server.client, solos, params), len(server.log)
     threads = [
-        threading.Thread(target=crowd.be_a_client, args=(number,), daemon=True)
+        threading.Thread(target=clients.run_client, args=(number,), daemon=True)
         for number in range(params.clients)
     ]
     began = time.monotonic()
@@ -161,22 +180,24 @@ def run_soak(
                 kept.append(size)
             if index % (_SAMPLES // 10) == 0:
                 shown = ", ".join(map(shown_size, now))
-                progress(f"soak: {times[-1]:.0f} s, {crowd.counts.total()} requests, {shown}")
+                progress(f"soak: {times[-1]:.0f} s, {clients.counts.total()} requests, {shown}")
     except psutil.Error:
-        crowd.note("error", fault="a rank's process ended")
+        clients.note("error", fault="a rank's process ended")
     finally:
-        crowd.stop.set()
+        clients.stop.set()
     for thread in threads:
         thread.join()
     for line in server.log[logged:]:  # a recovery, say, which no client would have noticed
-        crowd.note("error", fault=f"the server logged: {line}")
-    if not crowd.counts["equal"]:
-        crowd.faults.append("no greedy reply finished")
+        clients.note("error", fault=f"the server logged: {line}")
+    if not clients.counts["equal"]:
+        clients.faults.append("no greedy reply finished")
     memory = [
         Memory(rank, sizes, growth(sizes), growth(sizes) <= params.max_growth)
         for rank, sizes in enumerate(series)
         if sizes
     ]
-    passed = not crowd.faults and all(one.is_flat for one in memory)
-    counts, seconds = dict(sorted(crowd.counts.items())), time.monotonic() - began
-    return Soak(params.clients, seconds, counts, crowd.tokens, crowd.faults, times, memory, passed)
+    passed = not clients.faults and all(one.is_flat for one in memory)
+    counts, seconds = dict(sorted(clients.counts.items())), time.monotonic() - began
+    return Soak(
+        params.clients, seconds, counts, clients.tokens, clients.faults, times, memory, passed
+    )

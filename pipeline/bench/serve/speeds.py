@@ -8,21 +8,22 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from pipeline.bench.ratios import Ratio, compare
+from pipeline.bench.output import Progress
+from pipeline.bench.params import ServeParams
+from pipeline.bench.ratios import Ratio, compare, in_turn
 from pipeline.engine.api.ring import Ring
 from pipeline.errors import PipelineError
 
 from .client import Answer, Client
-from .params import ServeBenchParams
 from .texts import Messages, question, story
-
-Progress = Callable[[str], None]
 
 _TURN_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class Overhead:
+    """The speed through HTTP against that through Python, for one number of streams."""
+
     streams: int
     http: list[float]  # tokens a second in all, from the requests to their ends
     python: list[float]
@@ -31,6 +32,8 @@ class Overhead:
 
 @dataclass(frozen=True)
 class Turns:
+    """The time to the first text in each chat's first turn, and in its second."""
+
     prompt_tokens: list[int]  # of each chat's first turn
     first_s: list[float]  # until the first text
     second_s: list[float]
@@ -39,7 +42,7 @@ class Turns:
 
 
 def measure_overhead(
-    client: Client, ring: Ring, streams: int, params: ServeBenchParams, progress: Progress
+    client: Client, ring: Ring, streams: int, params: ServeParams, progress: Progress
 ) -> Overhead:
     """Streamed chats against `Generation.result()`, which is the API at its fastest."""
     random, count = Random(params.seed), params.decode_tokens
@@ -68,7 +71,7 @@ def measure_overhead(
             rate(run)
         for index in range(params.runs):
             progress(f"overhead with {streams} at once: run {index + 1} of {params.runs}")
-            for run, rates in sides[:: -1 if index % 2 else 1]:
+            for run, rates in in_turn(sides, index):
                 rates.append(rate(run))
     return Overhead(streams, http, python, compare(http, python))
 
@@ -76,7 +79,7 @@ def measure_overhead(
 def measure_turns(
     client: Client,
     tokenize: Callable[[Messages], list[int]],
-    params: ServeBenchParams,
+    params: ServeParams,
     progress: Progress,
 ) -> Turns:
     random = Random(params.seed)

@@ -1,4 +1,4 @@
-"""Reading a trace file. Anything may be in it, so each field is checked before it is used."""
+"""Reads a trace file. Anything may be in the file, so each field is checked before use."""
 
 import json
 import math
@@ -18,6 +18,8 @@ _LARGEST = 1 << 53
 
 
 class Event(NamedTuple):
+    """A span of time that one rank spent on one batch."""
+
     rank: int
     kind: Kind
     start: float  # seconds from the first batch, on the head's clock
@@ -31,6 +33,8 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True)
 class RankInfo:
+    """What a trace says of one rank, beside its events."""
+
     layers: list[list[int]]
     complete: bool
     dropped_spans: int
@@ -39,6 +43,8 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class Trace:
+    """The checked contents of a trace file."""
+
     model: str
     state: str
     error: str
@@ -77,7 +83,7 @@ def read_trace(path: str) -> Trace:
 
 
 class _DamageError(Exception):
-    pass
+    """Names a field that is missing or wrong."""
 
 
 def _parse(path: str) -> Any:

@@ -10,6 +10,8 @@ from .timeline import PHASES, WORK, Cover, Lane, Timeline
 
 @dataclass(frozen=True)
 class RankTime:
+    """One rank's time in one phase."""
+
     rank: int
     seconds: dict[str, float]  # by kind
     busy_share: float
@@ -17,6 +19,8 @@ class RankTime:
 
 @dataclass(frozen=True)
 class LinkTime:
+    """One link's traffic in one phase."""
+
     sender: int
     receiver: int
     datatypes: list[str]
@@ -27,6 +31,8 @@ class LinkTime:
 
 @dataclass(frozen=True)
 class Bottleneck:
+    """The busiest rank or link of a phase."""
+
     name: str
     kind: str  # what it spent most on; "transfer" for a link
     busy_share: float
@@ -34,6 +40,8 @@ class Bottleneck:
 
 @dataclass(frozen=True)
 class Phase:
+    """The time of all prefill batches, or of all decode batches."""
+
     phase: str
     batches: int
     tokens: int
@@ -45,6 +53,8 @@ class Phase:
 
 @dataclass(frozen=True)
 class RankAbout:
+    """A rank's layers, and how its clock was put on the head's."""
+
     rank: int
     layers: list[list[int]]
     clock: dict[str, float] | None
@@ -52,6 +62,8 @@ class RankAbout:
 
 @dataclass(frozen=True)
 class Summary:
+    """Where the time went in one window of a trace."""
+
     model: str
     from_s: float
     to_s: float

@@ -47,6 +47,8 @@ class Cover:
 
 @dataclass(frozen=True)
 class Lane:
+    """One row of a Gantt chart: a rank or a link."""
+
     name: str
     rank: int  # a link's sender
     is_link: bool
@@ -55,6 +57,8 @@ class Lane:
 
 @dataclass(frozen=True)
 class Timeline:
+    """The part of a trace from `start` to `end`."""
+
     trace: Trace
     start: float
     end: float

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.address import Address
+from pipeline.bench.child import Child, Usage
+from pipeline.bench.link import LinkShape, Shapers
+from pipeline.bench.workloads import Sample, Workload
 from pipeline.errors import InputError, PipelineError
-
-from .child import Child, Usage
-from .link import LinkShape, Shapers
-from .workloads import Sample, Workload
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +29,8 @@ Settings = tuple[str, ...]  # flags that change llama.cpp's speed but not its wo
 
 
 class LlamaRun(NamedTuple):
+    """One run of llama.cpp: its figures, its commands, and what each process used."""
+
     sample: Sample
     commands: list[str]  # the servers', then the client's
     usages: list[Usage]  # in the same order
@@ -58,6 +59,8 @@ def find_programs(folder: Path, workloads: list[Workload], rpc: bool) -> dict[st
 
 @dataclass(frozen=True)
 class LlamaCpp:
+    """A build of llama.cpp, set up to do the same work as our ring."""
+
     programs: dict[str, Path]
     model: Path
     threads: int  # of each process

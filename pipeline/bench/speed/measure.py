@@ -4,9 +4,18 @@ import contextlib
 import importlib.util
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from statistics import median
 
+from pipeline.bench.drafts.measure import DraftSwitch, measure_drafts
+from pipeline.bench.output import Progress
+from pipeline.bench.params import SpeedParams
+from pipeline.bench.process import Subprocess
+from pipeline.bench.ratios import in_turn
+from pipeline.bench.ring_runs import RingRuns, open_ring
+from pipeline.bench.traffic import bytes_per_token, read_bandwidth
+from pipeline.bench.workloads import DECODES, Runner, Sample, Workload
+from pipeline.engine.api.ring import Ring
 from pipeline.errors import InputError
 from pipeline.kernels.choose import threads_per_rank
 from pipeline.kernels.gpus import working_gpu
@@ -14,24 +23,15 @@ from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.params import ContextParams
 from pipeline.params.draft import NONE
 
-from .contest import Contest, candidates
-from .drafts.study import measure_drafts
-from .drafts.switch import Switch
 from .figures import Series, figures, llama_memory, rank_memory
 from .llama_cpp import LlamaCpp, find_programs
-from .report import LLAMA_CPP, OURS, SINGLE, Bandwidth, DraftFigure, Report
-from .ring_runs import RingRuns, open_ring, ring_runner
-from .sidecar import sidecar
-from .speed_params import SpeedParams
-from .traffic import bandwidth_meter, bytes_per_token
-from .workloads import DECODES, Runner, Workload
-
-Progress = Callable[[str], None]
+from .llama_tuning import Tuner, candidates
+from .report import LLAMA_CPP, OURS, SINGLE, Bandwidth, DraftFigure, SpeedReport
 
 
 def measure_speed(
     params: ContextParams, speed: SpeedParams, progress: Progress, always_draft: bool = False
-) -> Report:
+) -> SpeedReport:
     """Without `always_draft`, only copy and chat use drafts."""
     draft = params.draft if always_draft else NONE
     params = params if speed.drafted else replace(params, draft=draft)
@@ -50,22 +50,22 @@ def measure_speed(
         if speed.against_single:
             single = replace(params, local=None, layer_split=None, threads=threads_per_rank(params))
             single = replace(single, trace=None, dump_folder=None)  # those are the ring's
-            opener = partial(ring_runner, replace(single, draft=draft))
-            runners[SINGLE] = stack.enter_context(sidecar("The single rank", opener))
+            process = stack.enter_context(Subprocess("The single rank"))
+            runners[SINGLE] = partial(process.call, _run_alone, replace(single, draft=draft))
         meter = None
         if decodes and not _why_no_share(params):
-            ask = stack.enter_context(sidecar("The bandwidth meter", bandwidth_meter))
-            meter = partial(ask, threads_per_rank(params))
+            process = stack.enter_context(Subprocess("The bandwidth meter"))
+            meter = partial(process.call, read_bandwidth, threads_per_rank(params))
 
-        switch = Switch(ring, checkpoint)
+        switch = DraftSwitch(ring, checkpoint)
         if draft != params.draft:
             switch.to(replace(switch.own, draft=draft))
         results = []
         for workload in workloads:
             series = Series(workload, {side: [] for side in runners})
             if llama:
-                entrants = candidates(workload, speed, llama.servers > 0, llama.cache_type)
-                series.contest = Contest(workload, entrants, llama.run)
+                settings_to_try = candidates(workload, speed, llama.servers > 0, llama.cache_type)
+                series.tuner = Tuner(workload, settings_to_try, llama.run)
             if meter and set(workload.measures) & set(DECODES):
                 series.bytes_per_token = bytes_per_token(checkpoint, params, workload)
             _alternate(series, runners, meter, speed.runs, progress)
@@ -78,7 +78,7 @@ def measure_speed(
         ranks = ring.ranks()
 
     readings = [reading for series in results for reading in series.bandwidths]
-    return Report(
+    return SpeedReport(
         model=params.model,
         threads=threads_per_rank(params),
         cache_type=params.cache_type,
@@ -95,6 +95,16 @@ def measure_speed(
     )
 
 
+def _run_alone(params: ContextParams, workload: Workload) -> Sample:
+    """In a process of its own, so that the head's peak memory stays the ring's."""
+    return _lasting_ring(params).run(workload)
+
+
+@cache
+def _lasting_ring(params: ContextParams) -> RingRuns:
+    return RingRuns(Ring(params, on_failure="fail"))
+
+
 def _alternate(
     series: Series,
     runners: dict[str, Runner],
@@ -102,17 +112,17 @@ def _alternate(
     rounds: int,
     progress: Progress,
 ) -> None:
-    """One side runs at a time. The order reverses each round, so that drift favours neither."""
-    sides = [*runners, *([LLAMA_CPP] if series.contest else [])]
+    """Runs one side at a time, round after round."""
+    sides = [*runners, *([LLAMA_CPP] if series.tuner else [])]
     for done in range(rounds):
-        for side in sides[:: -1 if done % 2 else 1]:
+        if meter and series.bytes_per_token:
+            series.bandwidths.append(meter())
+        for side in in_turn(sides, done):
             progress(f"Timing {series.workload.kind}, run {done + 1} of {rounds}: {side}")
             if side in runners:
                 series.samples[side].append(runners[side](series.workload))
-            elif series.contest:
-                series.contest.run_round()
-        if meter and series.bytes_per_token:
-            series.bandwidths.append(meter())
+            elif series.tuner:
+                series.tuner.run_round()
 
 
 def _check_together(params: ContextParams, speed: SpeedParams) -> None:

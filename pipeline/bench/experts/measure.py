@@ -1,7 +1,6 @@
 """Runs every setting in alternating rounds, and reduces the samples to a report."""
 
 import logging
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import astuple, replace
 from pydoc_data.topics import topics
@@ -9,20 +8,38 @@ from statistics import median
 
 import psutil
 
-from pipeline.bench.ratios import Ratio, compare
+from pipeline.bench.output import Progress
+from pipeline.bench.params import ExpertsParams
+from pipeline.bench.process import call_in_new_process
+from pipeline.bench.ratios import Ratio, compare, in_turn
+from pipeline.engine.api.ring import Ring
 from pipeline.errors import InputError
 from pipeline.kernels.choose import threads_per_rank
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.tokenizer import load_tokenizer
+from pipeline.options import Converter
 from pipeline.params import ContextParams
+from pipeline.params.experts import MAX_CHUNK_KB, ExpertOptions
 from pipeline.system.files import forget
 
 from .drive import read_rate, stored_matrices
-from .memory import measure_memory
-from .params import RANK_OPTIONS, RESIDENT, ExpertsParams, Setting
-from .report import Drive, Phase, Report, Row
-from .rig import Rig, Sample
+from .report import (
+    BASE,
+    CHUNK,
+    PREFETCH,
+    RESIDENT,
+    SLOTS,
+    THREADS,
+    WHOLE,
+    Drive,
+    ExpertsReport,
+    Memory,
+    Phase,
+    Row,
+    Setting,
+)
+from .runner import ExpertsRunner, Sample
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +51,8 @@ def measure_experts(
     params: ContextParams,
     options: ExpertsParams,
     text: str | None,
-    progress: Callable[[int, int, str], None],
-) -> Report:
+    progress: Progress,
+) -> ExpertsReport:
     params, checkpoint = params.without_auto_gpu(), open_checkpoint(params.model)
     parts = enumerate(block.feed_forward for block in checkpoint.config.blocks)
     counts = {layer: part.count for layer, part in parts if isinstance(part, ExpertsConfig)}
@@ -43,11 +60,11 @@ def measure_experts(
         raise InputError(f"{checkpoint.name} has no routed experts, so none can be streamed.")
     prompt, rest = _workload(checkpoint, params, options, text)
 
-    progress(0, 1, "loading")
-    rig = Rig(params, checkpoint)
-    with closing(rig):
-        experts, all_bytes = rig.all_experts()
-        settings = options.settings(experts, rig.slots_in)
+    progress("loading", 0, 1)
+    runner = ExpertsRunner(params, checkpoint)
+    with closing(runner):
+        experts, all_bytes = runner.all_experts()
+        settings = _settings(options, experts, runner.slots_in)
         base = settings[0]
         if _with_resident(options.resident, params, all_bytes):
             settings.insert(1, replace(base, varies=RESIDENT, expert_slots=None))
@@ -62,21 +79,22 @@ def measure_experts(
         steps = options.runs * len(settings) + 1
         # The first run also grows the kernels' scratch memory, so it is not counted.
         warm = settings[1] if settings[1].varies == RESIDENT else base
-        if not rig.run(warm, prompt, rest[:1]).direct and not forget(files):
+        if not runner.run(warm, prompt, rest[:1]).direct and not forget(files):
             log.warning("the page cache cannot be emptied here, so reads may not reach the drive")
         for run in range(options.runs):
             rates.append([read_rate(matrices, *way) for way in ways])
-            for at, setting in enumerate(settings[:: -1 if run % 2 else 1]):
-                progress(run * len(settings) + at, steps, f"round {run + 1}: {setting.varies}")
+            for at, setting in enumerate(in_turn(settings, run)):
+                progress(f"round {run + 1}: {setting.varies}", run * len(settings) + at, steps)
                 forget(files)
-                samples[setting].append(rig.run(setting, prompt, rest))
-        backend = rig.shard.backend
+                samples[setting].append(runner.run(setting, prompt, rest))
+        backend = runner.shard.backend
 
-    progress(steps - 1, steps, "memory")
-    rank = {name: getattr(params, name) for name in RANK_OPTIONS}
+    progress("memory", steps - 1, steps)
+    of_base = replace(params, **base.options())
+    memory = call_in_new_process("The run for memory", _memory, of_base, prompt, len(rest))
     pieces, whole, _ = zip(*rates, strict=True)
     best = list(map(max, rates))
-    return Report(
+    return ExpertsReport(
         model=checkpoint.name,
         backend=backend,
         threads=threads_per_rank(params),
@@ -93,12 +111,41 @@ def measure_experts(
             best_bytes_per_s=median(best),
             pieces_speedup=compare(pieces, whole),
         ),
-        memory=measure_memory(rank | base.options(), prompt, len(rest)),
+        memory=memory,
         identical=len({sample.digest for runs in samples.values() for sample in runs}) == 1,
         prefill_over_bound=(
             _over_bound(samples[base], samples[warm], best, len(prompt)) if warm != base else None
         ),
     )
+
+
+def _settings(options: ExpertsParams, experts: int, slots_in: Converter) -> list[Setting]:
+    """The first value of each list makes the base. `slots_in` turns a size into slots."""
+    usual = ExpertOptions()
+    slots = options.expert_slots or tuple(map(slots_in, options.expert_cache or ()))
+    slots = tuple(dict.fromkeys(slots or [max(experts // n, 1) for n in (8, 32, 4, 2)]))
+    chunks = options.chunk_kb or (usual.chunk_kb, 64, 1024)
+    threads = options.io_threads or (usual.io_threads, 1, 4)
+    prefetches = options.expert_prefetch or ("auto", "off", "on")
+    base = Setting(BASE, slots[0], chunks[0], threads[0], prefetches[0])
+    return [
+        base,
+        replace(base, varies=WHOLE, chunk_kb=MAX_CHUNK_KB, io_threads=1),
+        *(replace(base, varies=SLOTS, expert_slots=n) for n in slots[1:]),
+        *(replace(base, varies=CHUNK, chunk_kb=n) for n in chunks[1:]),
+        *(replace(base, varies=THREADS, io_threads=n) for n in threads[1:]),
+        *(replace(base, varies=PREFETCH, expert_prefetch=mode) for mode in prefetches[1:]),
+    ]
+
+
+def _memory(params: ContextParams, prompt: list[int], generate: int) -> Memory:
+    """For a new process, since a process's peak never falls."""
+    with Ring(params, draft="none") as ring:
+        ring.generate(prompt, max_tokens=generate, temp=0, ignore_eos=True)
+        rank = ring.ranks()[0]
+    slots = int(rank.experts["slot_bytes"])
+    parts = rank.idle_rss_bytes, rank.weight_bytes, slots, rank.peak_cache_bytes
+    return Memory(rank.peak_rss_bytes, *parts, rank.peak_rss_bytes - sum(parts))
 
 
 def _workload(

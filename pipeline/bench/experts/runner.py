@@ -1,4 +1,4 @@
-"""One rank whose dense weights load once, and whose experts can be put anywhere between runs."""
+"""Runs prefill and decode of one rank under each setting for its experts."""
 
 import hashlib
 import time
@@ -17,22 +17,23 @@ from pipeline.model.loader import Loader
 from pipeline.model.shard import Backends, ModelShard
 from pipeline.params import ContextParams
 
-from .params import Setting
-from .report import Phase
+from .report import Phase, Setting
 
 USUAL_BATCH = 512  # prompt tokens
 _COUNTERS = ("needed", "hits", "prefetch_hits", "bytes_read", "read_s", "repack_s", "wait_s")
 
 
 class Sample(NamedTuple):
+    """One run of one setting."""
+
     prefill: Phase
     decode: Phase
     digest: bytes  # of all the logits
     direct: bool
 
 
-class _Socket:
-    """A layer's store, as its block sees it."""
+class _SwappableStore:
+    """A layer's ExpertStore, which passes each call to whichever store it has been given."""
 
     store: ExpertStore
     choose: Callable[[Array], Routes]
@@ -48,14 +49,15 @@ class _Socket:
         self.choose = choose
 
 
-class Rig:
+class ExpertsRunner:
+    """One rank whose dense weights load once, and whose experts can be moved between runs."""
+
     def __init__(self, params: ContextParams, checkpoint: Checkpoint) -> None:
         self._params = params
-        self._sockets: list[_Socket] = []
+        self._layers: list[_SwappableStore] = []
+        backends, layers = Backends(params), range(checkpoint.config.layers)
         self.shard = ModelShard(
-            *(checkpoint, Backends(params), range(checkpoint.config.layers)),
-            *(params.quant, params.cache_type),
-            stores=self._socket,
+            checkpoint, backends, layers, params.quant, params.cache_type, stores=self._new_store
         )
         self._ends = self.shard.load_ends()
 
@@ -69,7 +71,7 @@ class Rig:
 
     def close(self) -> None:
         self.shard.close()
-        self._sockets.clear()
+        self._layers.clear()
         del self._ends
 
     def run(self, setting: Setting, prompt: Sequence[int], rest: Sequence[int]) -> Sample:
@@ -96,19 +98,21 @@ class Rig:
         with closing(self._streamed(replace(self._params, expert_cache=size))) as stores:
             return stores.stats()
 
-    def _socket(self, load: Loader, layer: int, config: ExpertsConfig) -> _Socket:
-        self._sockets.append(_Socket(load, layer, config))
-        return self._sockets[-1]
+    def _new_store(self, load: Loader, layer: int, config: ExpertsConfig) -> _SwappableStore:
+        self._layers.append(_SwappableStore(load, layer, config))
+        return self._layers[-1]
 
     def _streamed(self, params: ContextParams) -> LocalStores:
-        """Plugs every layer into new stores, or into its resident one if `params` set no bound."""
+        """Gives every layer a new streamed store, or its resident one if `params` set no bound."""
         stores = LocalStores(params)
-        for socket in self._sockets:
+        for swappable in self._layers:
             if params.expert_slots or params.expert_cache:
-                socket.store = stores(*socket.layer)
+                swappable.store = stores(*swappable.layer)
             else:
-                socket.store = socket.resident = socket.resident or ResidentExperts(*socket.layer)
-            socket.store.foresee(socket.choose)
+                swappable.store = swappable.resident = swappable.resident or ResidentExperts(
+                    *swappable.layer
+                )
+            swappable.store.foresee(swappable.choose)
         return stores
 
 

@@ -1,18 +1,42 @@
-"""A trace's summary as tables, and its Gantt chart as text."""
+"""The report of `pipeline-bench trace`: the summary as tables, and the Gantt chart as text."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 
 import numpy as np
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from pipeline.bench.output import table
+from pipeline.bench.output import Report, save_figure, table
 from pipeline.trace.recorder import Kind
 
-from .looks import COLOURS, LETTERS, LINK, ticks, unit
-from .summary import Phase, Summary
+from .style import COLOURS, LETTERS, LINK, ticks, unit
+from .summary import Phase, Summary, summarise
 from .timeline import WORK, Cover, Lane, Timeline, Times
 
 _RARE = Kind.DRAFT, Kind.SKIP, Kind.DUMP  # which have a column only if they occur
 _NOTHING = 1e-6  # a share of a column that is only rounding
+
+
+@dataclass(frozen=True)
+class TraceReport(Report):
+    """A window of a trace. Its JSON is the Summary."""
+
+    timeline: Timeline
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(summarise(self.timeline)))
+
+    def plot(self, path: str) -> None:
+        from .plot import draw_gantt
+
+        save_figure(draw_gantt(self.timeline), path)
+
+    def parts(self) -> Iterator[RenderableType]:
+        yield as_tables(summarise(self.timeline))
+        yield as_gantt(self.timeline, min(shutil.get_terminal_size((100, 0)).columns, 200))
 
 
 def as_tables(summary: Summary) -> Group:

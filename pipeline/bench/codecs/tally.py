@@ -1,58 +1,75 @@
-"""The results of `pipeline-bench codecs`, and the running sums that they come from."""
+"""The running sums of a codec over the windows, and the means and errors that they give."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from pipeline.cluster.protocol import RankReport
 
-from .estimates import GroupedMean, TokenMean
-from .params import codec_label
 from .scoring import Scores
 
+BLOCKS_IN_A_WINDOW = 8
 
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    """One codec at one placement. The field names are those of the JSON and the CSV."""
 
-    datatype: str
-    sparse_percentage: float | None
-    cuts: list[int]
-    bits_per_value: float | None = None  # these figures are None if the codec failed
-    perplexity: float | None = None
-    perplexity_standard_error: float | None = None
-    perplexity_ratio: float | None = None  # over f32's
-    perplexity_ratio_standard_error: float | None = None
-    kl: float | None = None
-    kl_standard_error: float | None = None
-    top1: float | None = None
-    top1_standard_error: float | None = None
-    encode_s: float | None = None
-    decode_s: float | None = None
-    encode_us_per_row: float | None = None
-    decode_us_per_row: float | None = None
-    tokens_per_s: float | None = None
-    tokens_per_s_standard_error: float | None = None
-    payload_bytes: int | None = None
-    link_bits_per_value: list[float] | None = None  # the hop back to the head is last
-    link_datatypes: list[str] | None = None  # for `auto`, its choices, joined by + if they changed
-    scored_tokens: int = 0
-    windows: int = 0
-    window: int
-    compress: str
-    link: str | None
-    model: str
-    text: str
-    error: str | None = None
+class GroupedMean:
+    """The sum of all totals over the sum of all sizes. Only the groups count as independent."""
+
+    def __init__(self) -> None:
+        self.groups = 0
+        self.total = self.size = 0.0
+        self._total_total = self._total_size = self._size_size = 0.0  # sums of products
+
+    def add(self, total: float, size: float) -> None:
+        self.groups += 1
+        self.total += total
+        self.size += size
+        self._total_total += total * total
+        self._total_size += total * size
+        self._size_size += size * size
 
     @property
-    def label(self) -> str:
-        return codec_label(self.datatype, self.sparse_percentage)
+    def mean(self) -> float:
+        return self.total / self.size
+
+    @property
+    def standard_error(self) -> float | None:
+        if self.groups < 2:
+            return None
+        mean = self.mean
+        squares = self._total_total - 2 * mean * self._total_size + mean * mean * self._size_size
+        return math.sqrt(max(squares, 0) * self.groups / (self.groups - 1)) / self.size
 
 
-def cuts_text(cuts: Sequence[int]) -> str:
-    return "/".join(map(str, cuts))
+class TokenMean:
+    """A mean over scored tokens, which are alike within a window.
+
+    Windows are the right groups, but a few of them give an error that is often far too small, and
+    one gives none. So the error is never less than that from blocks of neighbouring tokens.
+    """
+
+    def __init__(self) -> None:
+        self._windows, self._blocks = GroupedMean(), GroupedMean()
+
+    def add_window(self, values: Sequence[float]) -> None:
+        self._windows.add(math.fsum(values), len(values))
+        blocks = min(BLOCKS_IN_A_WINDOW, len(values))
+        for start, end in pairwise(len(values) * i // blocks for i in range(blocks + 1)):
+            self._blocks.add(math.fsum(values[start:end]), end - start)
+
+    @property
+    def count(self) -> int:
+        return int(self._windows.size)
+
+    @property
+    def mean(self) -> float:
+        return self._windows.mean
+
+    @property
+    def standard_error(self) -> float | None:
+        errors = (self._windows.standard_error, self._blocks.standard_error)
+        return max((error for error in errors if error is not None), default=None)
 
 
 @dataclass

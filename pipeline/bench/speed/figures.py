@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from statistics import median
 
+from pipeline.bench.ratios import compare
+from pipeline.bench.workloads import DECODES, FIRST_TOKEN, Sample, Workload
 from pipeline.cluster.protocol import RankReport
 
-from .contest import Contest
-from .ratios import compare
+from .llama_tuning import Tuner
 from .report import LLAMA_CPP, OURS, Figure, Memory
-from .workloads import DECODES, FIRST_TOKEN, Sample, Workload
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Series:
 
     workload: Workload
     samples: dict[str, list[Sample]]  # by side, other than llama.cpp
-    contest: Contest | None = None
+    tuner: Tuner | None = None
     bytes_per_token: int | None = None
     bandwidths: list[float] = field(default_factory=list)
 
@@ -28,13 +28,13 @@ def figures(series: Series) -> Iterator[Figure]:
     for measure in series.workload.measures:
         for side, samples in series.samples.items():
             yield _figure(series, measure, side, [sample[measure] for sample in samples])
-        if contest := series.contest:
-            best = contest.winner(measure)
+        if tuner := series.tuner:
+            best = tuner.winner(measure)
             yield replace(
-                _figure(series, measure, LLAMA_CPP, contest.values(best, measure)),
+                _figure(series, measure, LLAMA_CPP, tuner.values(best, measure)),
                 settings=shlex.join(best),
-                commands=contest.runs[best][-1].commands,
-                tried={shlex.join(tried): contest.values(tried, measure) for tried in contest.runs},
+                commands=tuner.runs[best][-1].commands,
+                tried={shlex.join(tried): tuner.values(tried, measure) for tried in tuner.runs},
             )
 
 
@@ -77,9 +77,9 @@ def llama_memory(results: list[Series]) -> list[Memory]:
     runs = [
         run
         for series in results
-        if series.contest
+        if series.tuner
         for measure in series.workload.measures
-        for run in series.contest.runs[series.contest.winner(measure)]
+        for run in series.tuner.runs[series.tuner.winner(measure)]
     ]
     by_process = zip(*(run.usages for run in runs), strict=True)
     peaks = [max(usage.peak_rss_bytes for usage in usages) for usages in by_process]

@@ -1,36 +1,41 @@
-"""Starts unequal ranks on this machine, and runs the plan and a grid of splits on them."""
+"""`pipeline-bench plan`: the planner's choice against a grid of splits, on unequal local ranks."""
 
 import contextlib
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import combinations_with_replacement, pairwise
 from statistics import median
 from typing import Any
 
+from rich.console import RenderableType
+
 from pipeline.address import Address
-from pipeline.bench.link import Shapers
-from pipeline.bench.ratios import Ratio, compare
-from pipeline.bench.ring_runs import RingRuns
-from pipeline.bench.sidecar import sidecar
-from pipeline.bench.workloads import DECODE, PREFILL, STREAMS, Sample, Workload
 from pipeline.cluster.launch.local import LocalWorkers
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.load import ANSWER, DEPTH, PROMPT
 from pipeline.engine.api.ring import Ring, engine_of
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import open_checkpoint
+from pipeline.options import shown_size
 from pipeline.params import ContextParams
 from pipeline.placement import Plan
 
-from .params import PlanBenchParams, Rig
+from .link import Shapers
+from .output import Progress, Report, table
+from .params import MachineSettings, PlanParams
+from .process import call_in_new_process
+from .ratios import Ratio, compare
+from .ring_runs import RingRuns
+from .workloads import DECODE, PREFILL, STREAMS, Sample, Workload
 
 _FINALISTS = 2
 
 
 @dataclass
 class Trial:
+    """The runs of one split."""
+
     layers: list[int]  # for each machine; 0 leaves it out
     laps: int = 1
     peak_rss_bytes: list[int] = field(default_factory=list)  # a worker's is over all runs so far
@@ -40,7 +45,9 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Study:
+class PlanReport(Report):
+    """The plan's runs and its predictions, beside the runs of the splits that were tried."""
+
     plan: Trial
     notes: tuple[str, ...]
     predicted_prefill: float | None
@@ -49,27 +56,55 @@ class Study:
     best: list[int]
     of_best: Ratio  # the plan's speed, over the best split's in the same rounds
 
+    def parts(self) -> Iterator[RenderableType]:
+        rows = []
+        for trial in *self.splits, self.plan:
+            name = _name(trial.layers, planned=trial is self.plan)
+            series = trial.prefill, trial.decode, trial.speed
+            rates = [f"{median(runs):.1f}" if runs else "-" for runs in series]
+            peaks = ", ".join(map(shown_size, trial.peak_rss_bytes))
+            rows.append([name, str(trial.laps), str(len(trial.speed)), *rates, peaks])
+        headers = "layers", "laps", "runs", "prefill", "decode", "speed", "peaks"
+        yield table(headers, rows, left=["layers", "peaks"])
+        gain, best = self.of_best.paired, _name(self.best)
+        yield f"The plan has {gain:.2f}x the speed of the best split tried, {best}."
+        for phase, rate, runs in (
+            ("prefill", self.predicted_prefill, self.plan.prefill),
+            ("decode", self.predicted_decode, self.plan.decode),
+        ):
+            if rate and runs:
+                yield f"Predicted {phase}: {rate:.1f}, {rate / median(runs):.2f}x the measured."
+        yield from (f"Note: {note}" for note in self.notes)
+
+
+def _name(layers: list[int], planned: bool = False) -> str:
+    return ("plan " if planned else "") + "/".join(map(str, layers))
+
 
 class _Workers(LocalWorkers):
-    """They have no place in any ring, so that each head may take some of them."""
+    """Local workers that belong to no ring, so that each new head may take some of them."""
 
     def __init__(self, ranks: Sequence[ContextParams]) -> None:
         self._ranks, self._children = list(ranks), []
 
 
 @contextlib.contextmanager
-def _machines(params: ContextParams, rigs: Sequence[Rig]) -> Iterator[dict[str, Any]]:
+def _local_machines(
+    params: ContextParams, machines: Sequence[MachineSettings]
+) -> Iterator[dict[str, Any]]:
     """Yields the head's options."""
     with contextlib.ExitStack() as stack:
         with contextlib.ExitStack() as held:
-            servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in rigs]
+            servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in machines]
             ports = [Address(*server.getsockname()) for server in servers]
             peers = [
-                str(stack.enter_context(Shapers(rig.link)).front(port) if rig.link else port)
-                for rig, port in zip(rigs, ports, strict=True)
+                str(
+                    stack.enter_context(Shapers(machine.link)).front(port) if machine.link else port
+                )
+                for machine, port in zip(machines, ports, strict=True)
             ]
         common = params.as_options() | {"threads": params.threads or 1}
-        own = [common | rig.options for rig in rigs]
+        own = [common | machine.options for machine in machines]
         worker = {"role": "worker", "optimize": None}
         ranks = [
             ContextParams.of(**(options | worker | {"listen": str(port)}))
@@ -79,16 +114,10 @@ def _machines(params: ContextParams, rigs: Sequence[Rig]) -> Iterator[dict[str, 
         yield own[0] | {"peers": peers, "bind": str(ports[0]), "on_failure": "fail"}
 
 
-@contextlib.contextmanager
-def _head(
-    options: dict[str, Any],
-) -> Iterator[Callable[[Workload], tuple[Sample, Plan, list[int]]]]:
-    def run(workload: Workload) -> tuple[Sample, Plan, list[int]]:
-        with Ring(ContextParams.of(**options), draft="none") as ring:
-            sample = RingRuns(ring).run(workload)
-            return sample, engine_of(ring).plan, [rank.peak_rss_bytes for rank in ring.ranks()]
-
-    yield run
+def _run_head(options: dict[str, Any], workload: Workload) -> tuple[Sample, Plan, list[int]]:
+    with Ring(ContextParams.of(**options), draft="none") as ring:
+        sample = RingRuns(ring).run(workload)
+        return sample, engine_of(ring).plan, [rank.peak_rss_bytes for rank in ring.ranks()]
 
 
 def _splits(layers: int, ranks: int, step: int, may_drop: bool) -> list[list[int]]:
@@ -98,14 +127,14 @@ def _splits(layers: int, ranks: int, step: int, may_drop: bool) -> list[list[int
     return [split for split in splits if may_drop or all(split)]
 
 
-def study_plan(params: ContextParams, bench: PlanBenchParams, say: Callable[[str], None]) -> Study:
-    layers, rigs = open_checkpoint(params.model).config.layers, bench.machine
+def measure_plan(params: ContextParams, bench: PlanParams, progress: Progress) -> PlanReport:
+    layers, machines = open_checkpoint(params.model).config.layers, bench.machine
     many = params.optimize == "throughput"
     depth = DEPTH - min(bench.decode_tokens, DEPTH) // 2  # so that it is DEPTH on average
     streams = Workload("streams", depth, bench.decode_tokens, (STREAMS,), params.parallel)
     request = Workload("prompt", PROMPT, bench.decode_tokens, (PREFILL, DECODE))
 
-    with _machines(params, rigs) as head:
+    with _local_machines(params, machines) as head:
 
         def run(trial: Trial, planned: bool) -> Plan:
             options = head
@@ -114,8 +143,8 @@ def study_plan(params: ContextParams, bench: PlanBenchParams, say: Callable[[str
                 shares = list(filter(None, trial.layers))
                 options = head | {"peers": peers, "layer_split": shares, "optimize": None}
             # A new process for each head, since what a head holds when idle bears on its plan.
-            with sidecar("The head", partial(_head, options)) as ask:
-                sample, plan, peaks = ask(streams if many else request)
+            workload = streams if many else request
+            sample, plan, peaks = call_in_new_process("The head", _run_head, options, workload)
             held = dict(zip([head["peers"][0], *plan.members[1:]], plan.assignments, strict=True))
             trial.layers = [len(held[peer].layers) if peer in held else 0 for peer in head["peers"]]
             trial.peak_rss_bytes = peaks
@@ -127,19 +156,18 @@ def study_plan(params: ContextParams, bench: PlanBenchParams, say: Callable[[str
                 trial.prefill.append(sample[PREFILL])
                 trial.decode.append(sample[DECODE])
                 trial.speed.append(ANSWER / (PROMPT / sample[PREFILL] + ANSWER / sample[DECODE]))
-            name = "/".join(map(str, trial.layers))
-            say(f"{'plan ' * planned}{name}: {trial.speed[-1]:.1f} tokens/s")
+            progress(f"{_name(trial.layers, planned)}: {trial.speed[-1]:.1f} tokens/s")
             return plan
 
         chosen, tried = Trial([]), []
         plan = run(chosen, True)
         step = bench.step or max(layers // 8, 1)
-        for split in _splits(layers, len(rigs), step, bool(params.optimize)):
+        for split in _splits(layers, len(machines), step, bool(params.optimize)):
             try:
                 run(trial := Trial(split), False)
                 tried.append(trial)
             except DoesNotFit:
-                say(f"{'/'.join(map(str, split))} does not fit")
+                progress(f"{_name(split)} does not fit")
         if not tried:
             raise PipelineError("None of the splits that were tried fits. Lower --step.")
         # The best single run is partly luck, so only later runs count.
@@ -149,6 +177,6 @@ def study_plan(params: ContextParams, bench: PlanBenchParams, say: Callable[[str
                 run(trial, trial is chosen)
     best = max(finalists, key=lambda trial: median(trial.speed[1:]))
     of_best = compare(chosen.speed[1:], best.speed[1:])
-    return Study(
+    return PlanReport(
         chosen, plan.notes, plan.prefill_rate, plan.decode_rate, tried, best.layers, of_best
     )

@@ -1,18 +1,18 @@
 """Finds llama.cpp's best settings for each measure, as part of timing it.
 
 No setting wins on every model and machine, so all that may win are run, and the slower ones drop
-out over the first rounds. Each measure is credited to the survivor with the best median.
+out over the first rounds. Each measure is credited to the remaining settings with the best median.
 """
 
 import logging
 from collections.abc import Callable
 from statistics import median
 
+from pipeline.bench.params import SpeedParams
+from pipeline.bench.workloads import Workload, as_speed
 from pipeline.errors import PipelineError
 
 from .llama_cpp import LlamaRun, Settings
-from .speed_params import SpeedParams
-from .workloads import Workload, as_speed
 
 logger = logging.getLogger(__name__)
 
@@ -52,16 +52,18 @@ def candidates(
     return found
 
 
-class Contest:
+class Tuner:
+    """llama.cpp's runs of one workload under each of the settings that may be its best."""
+
     def __init__(
         self,
         workload: Workload,
-        entrants: list[Settings],
+        settings_to_try: list[Settings],
         run: Callable[[Workload, Settings], LlamaRun],
     ) -> None:
         self.runs: dict[Settings, list[LlamaRun]] = {}
         self._workload, self._run = workload, run
-        self._left = list(entrants)
+        self._left = list(settings_to_try)
         self._rounds = 0
 
     def run_round(self) -> None:

@@ -1,30 +1,39 @@
-"""Running each setting on the hosts."""
+"""Runs each setting of a sweep on the hosts."""
 
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
-from pipeline.comm.keys import ClusterKey
-from pipeline.errors import RingError
+from pipeline.bench.output import Progress
+from pipeline.bench.params import HostsParams
+from pipeline.comm.keys import ClusterKey, find_key
+from pipeline.errors import InputError, RingError
+from pipeline.options import integer
 
-from .params import Host, HostsParams, Setting, flags_of, ranks_of
-from .remote import Remote, end_all
+from .remote import Host, Remote, end_all
+from .report import HostsReport, Run, Setting, figures
 
 _PROMPT = "Explain, step by step and at length, why the sky is blue by day and red at sunset."
 # A run that recovers from a lost rank would time another ring than the one asked for.
 _DEFAULTS = ("--draft", "none", "-n", "64", "--temp", "0", "--ignore-eos", "--on-failure", "fail")
-_TIMINGS = ("load_s", "prefill_tokens_per_s", "decode_tokens_per_s")
 
 
-@dataclass(frozen=True)
-class Run:
-    setting: Setting
-    round: int
-    result: dict[str, Any] | None  # what the head printed for --json
-    error: str | None
+RANKS = "ranks"  # in a sweep, how many of the hosts take part
+
+
+def ranks_of(setting: Setting, hosts: Sequence[Host]) -> Sequence[Host]:
+    try:
+        return hosts[: integer(1, len(hosts))(setting.get(RANKS, len(hosts)))]
+    except InputError as error:
+        raise InputError(f"--sweep {RANKS}: {error}") from None
+
+
+def flags_of(setting: Setting) -> list[str]:
+    dashes = {name: "-" if len(name) == 1 else "--" for name in setting}
+    return [f"{dashes[name]}{name}={value}" for name, value in setting.items() if name != RANKS]
 
 
 def command_line(
@@ -37,7 +46,7 @@ def command_line(
     return [*_DEFAULTS, *prompt, *flags, *flags_of(setting), *ring, "--json"]
 
 
-def check_hosts(params: HostsParams, hosts: Sequence[Host]) -> None:
+def _check_hosts(params: HostsParams, hosts: Sequence[Host]) -> None:
     """That ssh can log in to each, and start the program there."""
     with _remotes() as remotes:
         for host in {host.login: host for host in hosts}.values():
@@ -45,23 +54,30 @@ def check_hosts(params: HostsParams, hosts: Sequence[Host]) -> None:
         _await(remotes, params.run_timeout, lambda index: remotes[index].host.login)
 
 
-def sweep(
+def measure_hosts(
     params: HostsParams,
     hosts: Sequence[Host],
     flags: Sequence[str],
     has_prompt: bool,
-    key: ClusterKey | None,
-) -> Iterator[Run]:
-    """Settings take turns, so that a machine's drift falls on all alike."""
-    for number in range(1, params.runs + 1):
-        for setting in params.settings:
-            ring = ranks_of(setting, hosts)
-            try:
-                result = _run(params, ring, command_line(flags, has_prompt, setting, ring), key)
-            except RingError as error:
-                yield Run(setting, number, None, str(error))
-            else:
-                yield Run(setting, number, result, None)
+    progress: Progress,
+) -> Iterator[HostsReport]:
+    """Yields a report after each run. Settings take turns, so that drift falls on all alike."""
+    key, runs = find_key(params.cluster_key), list[Run]()
+    _check_hosts(params, hosts)
+    machines = [{"login": host.login, "address": str(host.address)} for host in hosts]
+    schedule = list(product(range(1, params.runs + 1), params.settings))
+    for number, setting in schedule:
+        ring = ranks_of(setting, hosts)
+        try:
+            result = _run(params, ring, command_line(flags, has_prompt, setting, ring), key)
+            runs.append(Run(setting, number, result, None))
+            outcome = f"decode {figures(result)['decode_tokens_per_s']:.1f} tokens/s"
+        except RingError as error:
+            runs.append(Run(setting, number, None, str(error)))
+            outcome = f"failed: {error}"
+        yield HostsReport(machines, runs)
+        values = "".join(f" {name}={value}" for name, value in setting.items())
+        progress(f"run {len(runs)} of {len(schedule)}{values}: {outcome}")
 
 
 def _run(
@@ -81,18 +97,6 @@ def _run(
     return result
 
 
-def figures(result: dict[str, Any]) -> dict[str, Any]:
-    ranks = result["ranks"]
-    layers = [sum(end - first for first, end in rank["layers"]) for rank in ranks]
-    return {name: float(result["timings"][name]) for name in _TIMINGS} | {
-        "prompt_tokens": len(result["prompt_tokens"]),
-        "tokens": len(result["tokens"]),
-        "layers": " + ".join(map(str, layers)),  # a spreadsheet would take 10/22 for a date
-        "activation_bytes_sent": sum(int(rank["activation_bytes_sent"]) for rank in ranks),
-        "peak_rss_bytes": max(int(rank["peak_rss_bytes"]) for rank in ranks),
-    }
-
-
 @contextmanager
 def _remotes() -> Iterator[list[Remote]]:
     remotes: list[Remote] = []
@@ -107,7 +111,7 @@ def _await(remotes: Sequence[Remote], timeout: float, name: Callable[[int], str]
     deadline = time.monotonic() + timeout
     while None in (statuses := [remote.status for remote in remotes]) or any(statuses):
         if failed := [index for index, status in enumerate(statuses) if status]:
-            raise RingError("; ".join(f"{name(i)}: {remotes[i].complaint}" for i in failed))
+            raise RingError("; ".join(f"{name(i)}: {remotes[i].last_error}" for i in failed))
         if time.monotonic() > deadline:
             late = name(statuses.index(None))
             raise RingError(f"{late} did not end within --run-timeout of {timeout:g} s")

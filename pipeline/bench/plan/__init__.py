@@ -1,1 +1,0 @@
-"""pipeline-bench plan: the planner held against trying the splits."""

@@ -1,0 +1,1 @@
+"""`pipeline-bench speed`: prefill, decode and memory, alone or against another side."""

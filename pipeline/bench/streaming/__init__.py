@@ -1,1 +1,0 @@
-"""pipeline-bench streaming: decode with too little memory, against what the drive allows."""
