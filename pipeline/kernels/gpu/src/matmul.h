@@ -344,7 +344,11 @@ typedef struct {
     Rows rows[2]; /* by pass */
 } Task;
 
-KERNEL_FOR(2) matmul(PRODUCT_ARGUMENTS) {
+/* Whether two groups on a core would spill. Only CUDA's C++ reads it. */
+#define NEEDS_REGISTERS \
+    (WARP_OCTETS > 1 && (__CUDA_ARCH__ >= 1000 || Form FORM_0.kind == SUB_MIN4))
+
+KERNEL_FOR(NEEDS_REGISTERS ? 1 : 2) matmul(PRODUCT_ARGUMENTS) {
     SHARED u32 shared[WORDS];
     SHARED int input_rows[TOKENS];
     SHARED Task task;

@@ -109,7 +109,8 @@ INLINE float row_sum(Form f, Rows rows, int wide, int columns, GLOBAL const u32 
 #define NEEDS_REGISTERS (FORM_COUNT > 1 || Form FORM_0.kind >= IQ1_S || Form FORM_0.bits == 6)
 
 /* `group_rows` is 32 for a gated product, and otherwise 16 or 32. */
-KERNEL_FOR(NEEDS_REGISTERS ? 2 : 3) matvec(PRODUCT_ARGUMENTS, int group_rows) {
+KERNEL_FOR(FORM_COUNT > 2 ? 1 : NEEDS_REGISTERS ? 2 : 3)
+matvec(PRODUCT_ARGUMENTS, int group_rows) {
     SHARED float terms[2 * SLAB_TERMS];
     SHARED float scales[2 * SLAB_SCALES];
     Slabs slabs = {terms, scales};
