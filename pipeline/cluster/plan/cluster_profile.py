@@ -61,7 +61,7 @@ class ClusterProfile:
         self.links = {edge: link for edge, link in self.links.items() if member not in edge}
 
     def describe(self, members: Sequence[str], check: Check) -> None:
-        """Comes first, and says which member this process is."""
+        """Asks each member to describe itself. Call it first: `members[0]` is this process."""
         if members[0] != self._head:  # its address depends on who is to reach it
             self.forget(self._head)
             self._head = members[0]
@@ -105,7 +105,7 @@ class ClusterProfile:
         _in_groups(list(hosts.values()), time_machine, check)
 
     def time_links(self, edges: Iterable[tuple[str, str]], check: Check, may_avoid: bool) -> bool:
-        """One at a time, since they may share a medium. Returns whether any was new.
+        """Times links in turn, since they may share a medium. Returns whether any was new.
 
         A link that does not work is noted only if the plan `may_avoid` it. Otherwise the ring's
         own handshake reports it.
@@ -122,9 +122,8 @@ class ClusterProfile:
 
     def _time_link(self, sender: str, receiver: str, check: Check) -> LinkSpeed:
         if sender == self._head:
-            return self._guarded(
-                receiver, partial(self._local_profiler.time_link, receiver, self._fresh), check
-            )
+            work = partial(self._local_profiler.time_link, receiver, self._fresh)
+            return self._guarded(receiver, work, check)
         if receiver != self._head:
             self._ask(receiver, PlanTag.EXPECT, LinkRequest(sender), Body, check)
         asked = LinkRequest(receiver, self._fresh)
@@ -134,7 +133,7 @@ class ClusterProfile:
     def _ask(
         self, member: str, tag: PlanTag, question: Body, kind: type[Answer], check: Check
     ) -> Answer:
-        """Pings tell a rank that is measuring from one that is frozen."""
+        """A member's answer. Pings tell a rank that is measuring from one that is frozen."""
 
         def ask(check: Check) -> Answer:
             deadline = time.monotonic() + _PATIENCE_S
@@ -173,7 +172,7 @@ class ClusterProfile:
 
 
 def _in_groups(groups: list[list[str]], work: Callable[[str, Check], None], check: Check) -> None:
-    """The groups at once, and each one's members in turn. `check` stays on this thread."""
+    """Runs the groups at once, and each one's members in turn. `check` stays on this thread."""
     stop = threading.Event()
 
     def stopping() -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .costs import Numbers, Sums
-from .layout import PER_MISSING_BYTE, PER_UNSTORED_BYTE, LinkTimes, Predictor
+from .layout import PER_MISSING_BYTE, PER_UNSTORED_BYTE, LinkCosts, Predictor
 from .load import ANSWER, Load, Pace
 from .machines import Machine
 
@@ -49,24 +49,24 @@ class Partitioner:
     ) -> list[list[int]]:
         """Each machine's layers, of which it gets `laps` to `most`: one or two likely answers."""
         pace = self._predictor.pace(len(ring), laps)
-        return self._solve(ring, pace, self._predictor.link_times(ring, pace), most, None)
+        return self._solve(ring, pace, self._predictor.link_costs(ring, pace), most, None)
 
     def members(self, machines: Sequence[Machine], ranks: int) -> list[list[Machine]]:
         """The machines worth a hop in a ring of about `ranks`, if all links were the head's."""
         predictor, head = self._predictor, machines[0]
         pace = predictor.pace(ranks, 1)
-        round_trips = (predictor.link_times([head, one], pace).step for one in machines[1:])
+        round_trips = (predictor.link_costs([head, one], pace).step for one in machines[1:])
         hop_costs = [0, *(ANSWER * seconds / 2 for seconds in round_trips)]
         return [
             [machine for machine, count in zip(machines, counts, strict=True) if count]
-            for counts in self._solve(machines, pace, LinkTimes(0, 0, 0, 0), None, hop_costs)
+            for counts in self._solve(machines, pace, LinkCosts(0, 0, 0, 0), None, hop_costs)
         ]
 
     def _solve(
         self,
         ring: Sequence[Machine],
         pace: Pace,
-        link_times: LinkTimes,
+        link_costs: LinkCosts,
         most: int | None,
         hop_costs: Sequence[float] | None,
     ) -> list[list[int]]:
@@ -95,12 +95,12 @@ class Partitioner:
             return self._search(list(map(_Rank, totals, paces)), cost)
 
         def round_trip(total: float, busiest: float) -> float:
-            bottleneck = pace.batches * max(busiest, link_times.busiest)
-            return max(total + ANSWER * link_times.step, ANSWER * bottleneck)
+            bottleneck = pace.batches * max(busiest, link_costs.busiest)
+            return max(total + ANSWER * link_costs.step, ANSWER * bottleneck)
 
         def request(total: float, slowest: float) -> float:
-            rest = ANSWER * link_times.step + link_times.fill
-            return total + rest + (1 - 1 / pace.chunks) * max(slowest, link_times.prefill)
+            rest = ANSWER * link_costs.step + link_costs.fill
+            return total + rest + (1 - 1 / pace.chunks) * max(slowest, link_costs.prefill)
 
         if throughput:
             return [best(lambda load: np.maximum(load.step, load.disk), round_trip)]

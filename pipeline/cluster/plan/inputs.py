@@ -21,7 +21,7 @@ _UNTIMED = Timings(speeds=Speeds(), processor=Speeds(), disk=Machine.disk, drive
 
 
 def goal_of(params: ContextParams, layers: Sequence[range] | None = None) -> Goal:
-    """`layers` are each rank's, where they are fixed."""
+    """The goal that the flags set. `layers` are each rank's, where they are fixed."""
     return Goal(
         throughput=params.optimize == "throughput",
         choose_members=bool(params.discover or params.optimize) and not layers,
@@ -34,7 +34,7 @@ def goal_of(params: ContextParams, layers: Sequence[range] | None = None) -> Goa
 
 
 def value_bytes(params: ContextParams, hidden: int) -> tuple[float, ...]:
-    """For each entry of --comm-datatype. `auto` counts as f16, and a plugin as f32."""
+    """A value's bytes for each entry of --comm-datatype. `auto` counts as f16, a plugin as f32."""
     row, sizes = np.linspace(-1, 1, hidden, dtype=np.float32)[None], []
     for entry in params.comm.datatype.split("/"):
         codec = CODECS.get("f16" if entry == AUTO else entry, CODECS["f32"])
@@ -45,7 +45,7 @@ def value_bytes(params: ContextParams, hidden: int) -> tuple[float, ...]:
 def less_reserved(
     ranks: Mapping[str, Description], head: str, size: int, on_gpu: int = 0
 ) -> dict[str, Description]:
-    """Once the head has set `size` bytes aside, which any rank that shares its memory loses too."""
+    """The ranks after the head sets `size` bytes aside. Those that share its memory lose it too."""
     own = ranks[head]
     taken = dict.fromkeys(own.pools, size) | dict.fromkeys(own.device_pool, on_gpu)
 
@@ -67,7 +67,7 @@ def machines_of(
     config: ModelConfig,
     needs: Sequence[float] | None = None,
 ) -> list[Machine]:
-    """Ranks that draw on the same memory share it by their `needs`, or else equally."""
+    """The ranks as Machines. Those that share memory divide it by `needs`, or else equally."""
     ranks = list(descriptions.values())
     weights = list(needs or [1.0] * len(ranks))
     on_host = _shared([rank.pools for rank in ranks], [rank.cap for rank in ranks], weights)

@@ -69,7 +69,7 @@ class Layout(NamedTuple):
         return any(part.spare < 0 or part.is_short for part in self.parts)
 
 
-class LinkTimes(NamedTuple):
+class LinkCosts(NamedTuple):
     """The seconds that a ring's links take."""
 
     step: float  # all together, for a batch of decoding streams
@@ -115,9 +115,9 @@ class Predictor:
         seconds[list(machine.loaded)] = 0
         return seconds / _REQUESTS
 
-    def link_times(self, ring: Sequence[Machine], pace: Pace) -> LinkTimes:
+    def link_costs(self, ring: Sequence[Machine], pace: Pace) -> LinkCosts:
         if len(ring) == 1:
-            return LinkTimes(0, 0, 0, 0)
+            return LinkCosts(0, 0, 0, 0)
         delay, for_step, for_prompt = 0.0, [], []
         for i, (sender, receiver) in enumerate(pairwise([*ring, ring[0]])):
             link = self.links.between(sender.name, receiver.name)
@@ -127,7 +127,7 @@ class Predictor:
             # From the last layer, only the prompt's last row goes back to the head.
             for_prompt.append((pace.laps - (i == len(ring) - 1)) * PROMPT * row_s)
         fill = delay + sum(for_prompt) / pace.chunks
-        return LinkTimes(delay + sum(for_step), max(for_step), fill, max(for_prompt))
+        return LinkCosts(delay + sum(for_step), max(for_step), fill, max(for_prompt))
 
     def layout(self, ring: Sequence[Machine], counts: Sequence[int], laps: int = 1) -> Layout:
         pace = self.pace(len(ring), laps)
@@ -144,18 +144,18 @@ class Predictor:
             if (moving := self.moving(machine)) is not None:
                 moves += moving[layers].sum()
 
-        link_times, steps = self.link_times(ring, pace), [float(load.step) for load in loads]
+        link_costs, steps = self.link_costs(ring, pace), [float(load.step) for load in loads]
         prefills = [float(load.prefill) for load in loads]
         drives = _by_group([m.drive for m in ring], [float(load.disk) for load in loads])
-        busiest = max(_slowest(ring, steps), drives, link_times.busiest)
-        round_trip = sum(steps) + link_times.step
+        busiest = max(_slowest(ring, steps), drives, link_costs.busiest)
+        round_trip = sum(steps) + link_costs.step
         step = max(round_trip, pace.batches * busiest)
         streaming = [part.machine for part in parts if part.assignment.weight_budget]
         shared = [machine.drive for machine in streaming if machine.drive and machine.prefetch]
         if len(set(shared)) < len(shared):
             step += _HANDOVER * step * (min(round_trip, drives) / max(round_trip, drives)) ** 2
-        slowest = max(_slowest(ring, prefills), link_times.prefill, drives * pace.chunks)
-        prefill = sum(prefills) / pace.chunks + link_times.fill + (1 - 1 / pace.chunks) * slowest
+        slowest = max(_slowest(ring, prefills), link_costs.prefill, drives * pace.chunks)
+        prefill = sum(prefills) / pace.chunks + link_costs.fill + (1 - 1 / pace.chunks) * slowest
         seconds = ANSWER * step + (0 if self.goal.throughput else prefill)
         missing = sum(max(-part.spare, 0) for part in parts)
         cost = seconds + moves + PER_MISSING_BYTE * missing

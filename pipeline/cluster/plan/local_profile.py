@@ -85,7 +85,7 @@ class LocalProfiler:
     def time_machine(
         self, sample: Sample | None, has_experts: bool, fresh: bool, check: Callable[[], None]
     ) -> Timings:
-        """With no sample, only its drive."""
+        """Times this rank's drive, and with a sample also its CPU and its GPU."""
         params, speeds, processor = self._params, Speeds(), Speeds()
         if sample:
             speeds = processor = self._speeds(None, sample, fresh, check)
@@ -94,9 +94,7 @@ class LocalProfiler:
 
         as_images = not (has_experts or self._repacks)
         place = streamed_from(params, as_images)
-        record = Record(
-            self._params.cache_dir, "disk", [drive_of(place), as_images], ["bytes_per_s"]
-        )
+        record = Record(params.cache_dir, "disk", [drive_of(place), as_images], ["bytes_per_s"])
         if fresh or not (rate := record.load()):
             try:
                 record.save(rate := [_SUSTAINED * time_disk(place, as_images)])
@@ -110,17 +108,13 @@ class LocalProfiler:
         return Timings(speeds=speeds, processor=processor, disk=disk, drive=drive)
 
     def _kind_of(self, gpu: Gpu) -> tuple[object, ...]:
-        return (
-            gpu.info.name.partition(":")[0],
-            gpu.info.model,
-            gpu.info.driver,
-            self._params.uses_torch,
-        )
+        info = gpu.info
+        return info.name.partition(":")[0], info.model, info.driver, self._params.uses_torch
 
     def _speeds(
         self, gpu: Gpu | None, sample: Sample, fresh: bool, check: Callable[[], None]
     ) -> Speeds:
-        """Of the GPU, or with None of the CPU."""
+        """The speeds of this GPU, or with None of the CPU."""
         native, device = self._native and not gpu, self._kind_of(gpu) if gpu else ("cpu", None)
 
         def record(size: int) -> Record:
@@ -153,19 +147,15 @@ class LocalProfiler:
         return size
 
     def call(self, address: str, timeout: float, check: Callable[[], None]) -> Call:
-        """To the same one of a host's addresses as the ring dials."""
+        """A call to the same one of a host's addresses as the ring dials."""
         host, port = parse_address(address)
         dial = Address(str(resolve(host)[0]), port)
         return Call(dial, key_of(self._params), timeout, check, name=address)
 
     def time_link(self, address: str, fresh: bool, check: Callable[[], None]) -> LinkSpeed:
-        """A figure from the cache is first held against a few short messages."""
-        record = Record(
-            self._params.cache_dir,
-            "link",
-            [address, key_of(self._params) is None],
-            LinkSpeed._fields,
-        )
+        """A link's speed. A cached figure is used only if a few short messages bear it out."""
+        subject = address, key_of(self._params) is None
+        record = Record(self._params.cache_dir, "link", subject, LinkSpeed._fields)
         with self.call(address, _LINK_TIMEOUT_S, check) as call:
             round_trip, known = round_trips(call, Tag.PROBE), None if fresh else record.load()
             if known and still_holds(LinkSpeed(*known), round_trip):

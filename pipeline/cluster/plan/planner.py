@@ -1,4 +1,4 @@
-"""The head's planner: it profiles as much as the plan hangs on, and remembers what it learnt."""
+"""The head's planner: it profiles as much as the plan depends on, and remembers what it learnt."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -29,6 +29,7 @@ class Planner:
     """Makes the head's plans, from the model's costs and the cluster's profile.
 
     It is for one thread at a time. `named` are the workers that a fixed split's shares belong to.
+    One that `advises` starts no ring, and times everything. With `fresh`, no cache is used.
     """
 
     def __init__(
@@ -42,7 +43,6 @@ class Planner:
     ) -> None:
         self._params, self._checkpoint, self._named = params, checkpoint, tuple(named)
         self._advises, self._fresh = advises, fresh
-        self._cluster_profile: ClusterProfile | None = None
         self._loaded: dict[str, frozenset[int]] = {}  # by the last plan
         self._stored: dict[str, frozenset[int]] = {}  # by any plan
         self.reserved = 0  # bytes of the head's memory, for a draft model and a server's requests
@@ -55,18 +55,20 @@ class Planner:
     def model(self) -> ModelCosts:
         return model_costs(self._checkpoint, self._params.quant, self._params.cache_type)
 
+    @cached_property
+    def _cluster_profile(self) -> ClusterProfile:
+        return ClusterProfile(self._params, self._fresh)
+
     def reserve(self, draft: int, other: int = 0) -> None:
-        """Bytes of the head's. A draft model on its GPU keeps room on the CPU, to fall back to."""
+        """Sets aside bytes on the head. A draft model on its GPU also keeps room on the CPU."""
         self.reserved = draft + other
         if draft and draft_fits_gpu(self._params, draft):
             self._reserved_on_gpu = draft + GPU_SCRATCH
 
     def plan(self, members: Sequence[str], check: Callable[[], None] = lambda: None) -> Plan:
-        """Blocks. `members[0]` is the head. `check` runs meanwhile, and may raise to stop."""
+        """A plan with `members[0]` as head. `check` runs while it waits, and may raise to stop."""
         plan = self.choice(members, check).plan
-        if not (
-            self._cluster_profile and self._cluster_profile.timings.keys() >= set(plan.members)
-        ):
+        if any(member not in self._cluster_profile.timings for member in plan.members):
             plan = plan._replace(prefill_rate=None, decode_rate=None)
         return plan
 
@@ -87,40 +89,32 @@ class Planner:
     def forget(self, member: str) -> None:
         """Ask this member afresh at the next plan: it was lost, and may return as another."""
         self._loaded.pop(member, None)
-        if self._cluster_profile:
-            self._cluster_profile.forget(member)
+        self._cluster_profile.forget(member)
 
     def choice(self, members: Sequence[str], check: Callable[[], None] = lambda: None) -> Choice:
         """A plan with its predictions, which are sound only if the planner `advises`."""
         params, layers = self._params, self._fixed_layers(members)
-        self._cluster_profile = cluster_profile = self._cluster_profile or ClusterProfile(
-            params, self._fresh
-        )
-        cluster_profile.describe(self._asked(members), check)
-        has_options = any(
-            cluster_profile.descriptions[one].gpu_is_optional for one in self._asked(members)
-        )
-        if layers and not (self._advises or has_options):
+        profile, asked = self._cluster_profile, self._asked(members)
+        profile.describe(asked, check)
+        may_drop_a_gpu = any(profile.descriptions[member].gpu_is_optional for member in asked)
+        if layers and not (self._advises or may_drop_a_gpu):
             # Speeds decide nothing here, unless laps are to be chosen or the layers may move.
             movable = not params.split and len(members) > 1
             try:
-                choice = self._choose(cluster_profile, members, layers)
+                choice = self._choose(members, layers)
                 if len(members) == 1 or not choice.layout.is_short_of_memory:
                     return choice
             except DoesNotFit:
                 if not movable:
                     raise
-        return self._measured(cluster_profile, members, layers, check)
+        return self._measured(members, layers, check)
 
     def _fixed_layers(self, members: Sequence[str]) -> list[range] | None:
         params, config = self._params, self._checkpoint.config
         self._named = self._named or tuple(members[1:])
         if params.split:
-            shares, usual = (
-                dict(zip([members[0], *self._named], params.split, strict=False)),
-                params.split,
-            )
-            split = [shares.get(member, statistics.fmean(usual)) for member in members]
+            shares = dict(zip([members[0], *self._named], params.split, strict=False))
+            split = [shares.get(member, statistics.fmean(params.split)) for member in members]
             return place_layers(config.layers, len(members), split)
         if len(members) == 1 or (params.local and not params.optimize):
             return place_layers(config.layers, len(members), None, output_in_layers(config))
@@ -129,67 +123,55 @@ class Planner:
         return None
 
     def _asked(self, members: Sequence[str]) -> Sequence[str]:
+        """The members to profile. For advice, --local's workers do not exist, and copy the head."""
         return members[:1] if self._advises and self._params.local else members
 
     def _measured(
-        self,
-        cluster_profile: ClusterProfile,
-        members: Sequence[str],
-        layers: list[range] | None,
-        check: Callable[[], None],
+        self, members: Sequence[str], layers: list[range] | None, check: Callable[[], None]
     ) -> Choice:
+        profile = self._cluster_profile
         head, *workers = asked = self._asked(members)
-        is_new = any(member not in cluster_profile.timings for member in asked)
-        cluster_profile.time_machines(asked, sample_for(self.model), self.model.sparsity > 1, check)
-        cluster_profile.time_links([(head, worker) for worker in workers], check, may_avoid=False)
+        is_new = any(member not in profile.timings for member in asked)
+        profile.time_machines(asked, sample_for(self.model), self.model.sparsity > 1, check)
+        profile.time_links([(head, worker) for worker in workers], check, may_avoid=False)
         free = goal_of(self._params, layers).choose_members
 
         def time_ring(ring: Sequence[str]) -> bool:
-            """After a loss there is no time for this, and the new link is guessed."""
+            """Whether a new link was timed. After a loss none is, to recover quickly."""
             if not (is_new and workers and len(ring) > 1):
                 return False
-            news = cluster_profile.time_links(pairwise(ring), check, may_avoid=free)
+            news = profile.time_links(pairwise(ring), check, may_avoid=free)
             back = [] if self._advises else [(ring[-1], head)]
-            return cluster_profile.time_links(back, check, may_avoid=free) or news
+            return profile.time_links(back, check, may_avoid=free) or news
 
         if not free:
             time_ring(members)
-        choice = self._choose_or_move(cluster_profile, members, layers)
+        choice = self._choose_or_move(members, layers)
         for _ in range(_LINK_ROUNDS):
             if not time_ring(choice.plan.members):
                 break
-            choice = self._choose_or_move(cluster_profile, members, layers)
+            choice = self._choose_or_move(members, layers)
         return choice
 
-    def _choose_or_move(
-        self, cluster_profile: ClusterProfile, members: Sequence[str], layers: list[range] | None
-    ) -> Choice:
+    def _choose_or_move(self, members: Sequence[str], layers: list[range] | None) -> Choice:
         """--local's fixed split gives way when the memory is short."""
         if not layers or self._params.split or len(members) == 1:
-            return self._choose(cluster_profile, members, layers)
+            return self._choose(members, layers)
         try:
-            choice = self._choose(cluster_profile, members, layers)
+            choice = self._choose(members, layers)
             if not choice.layout.is_short_of_memory:
                 return choice
         except DoesNotFit:
             pass
-        return self._choose(cluster_profile, members, None)
+        return self._choose(members, None)
 
-    def _choose(
-        self, cluster_profile: ClusterProfile, members: Sequence[str], layers: list[range] | None
-    ) -> Choice:
+    def _choose(self, members: Sequence[str], layers: list[range] | None) -> Choice:
         params, model, head = self._params, self.model, members[0]
-        asked = self._asked(members)
+        profile, asked = self._cluster_profile, self._asked(members)
         sources = {member: member if member in asked else head for member in members}
-        described = {
-            member: cluster_profile.descriptions[source] for member, source in sources.items()
-        }
+        described = {member: profile.descriptions[source] for member, source in sources.items()}
         described = less_reserved(described, head, self.reserved, self._reserved_on_gpu)
-        timed = {
-            m: cluster_profile.timings[s]
-            for m, s in sources.items()
-            if s in cluster_profile.timings
-        }
+        timed = {one: profile.timings[at] for one, at in sources.items() if at in profile.timings}
         needs = None
         if layers:
             sizes = [layer.dense + layer.experts for layer in model.layers]
@@ -203,7 +185,7 @@ class Planner:
             )
             for machine in machines_of(described, timed, self._checkpoint.config, needs)
         ]
-        self.links = Links(head, dict(cluster_profile.links))
+        self.links = Links(head, dict(profile.links))
         goal = replace(goal_of(params, layers), least_context=self.least_context)
         if timed and len(members) > 1:
             goal = replace(goal, value_bytes=self._value_bytes)

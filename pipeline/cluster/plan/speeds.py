@@ -38,7 +38,7 @@ class Timed(NamedTuple):
 
 
 def sample_for(model: ModelCosts) -> Sample:
-    """In the model's shape, as near as every type allows. A small model may fit in the cache."""
+    """What to time: about the model's shape, and no larger, since it may fit in a CPU's cache."""
     hidden, width = (
         min(max(round(side / 256) * 256, 256), MAX_SAMPLE_SIDE)
         for side in (model.hidden, model.width)
@@ -130,7 +130,7 @@ def _replayed(ops: Ops, job: Callable[[], object], seconds: float, step: HostSte
 
 
 def time_apart(threads: int, sample: Sample, check: Callable[[], None]) -> Timed:
-    """The native ops, in a process of their own, which leaves this one's memory as it was."""
+    """Times the native ops in a process of their own, which leaves this one's memory as it was."""
     code = f"from {__name__} import _answer; _answer()"
     command = [sys.executable, "-P", "-c", code, json.dumps([threads, sample])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
