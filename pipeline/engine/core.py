@@ -21,7 +21,7 @@ from pipeline.cluster.protocol import MAX_BYTES_IN_FLIGHT, RankReport
 from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.comm.codecs.datatypes import per_link
-from pipeline.errors import PipelineError, RingError
+from pipeline.errors import DeviceError, PipelineError, RingError
 from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ModelConfig
@@ -307,7 +307,13 @@ class Engine(RingListener):
         ends = [(span.start + span.tokens, span.wanted) for span in batch.spans]
         positions = [position for end, wanted in ends for position in range(end - wanted, end)]
         for first in range(0, len(owners), _LOGIT_ROWS):
-            logits = ring.ends.logits(x[first : first + _LOGIT_ROWS])
+            try:
+                logits = ring.ends.logits(x[first : first + _LOGIT_ROWS])
+            except DeviceError:  # these rows have left the ring, but the replay must want them
+                for request, at in zip(owners[first:], positions[first:], strict=True):
+                    if request:
+                        request.sent = min(request.sent, at)
+                raise
             require_finite(logits, "the output matrix")
             ring.stage.recorder.lap(Kind.OUTPUT, batch)
             for request, at, row in zip(owners[first:], positions[first:], logits, strict=False):

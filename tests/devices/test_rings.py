@@ -143,6 +143,7 @@ def test_no_memory_at_load_on_a_named_device_ends_in_that_error(card, cue):
         ("memory 2", "opencl", "gpu"),
         ("full 2", "auto", "native"),
         ("lost 7", "auto", "native"),
+        ("lost 8", "auto", "native"),  # in the output matrix, after the batch is back
         ("stuck 7", "auto", "native"),
     ],
 )

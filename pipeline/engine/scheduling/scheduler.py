@@ -240,7 +240,7 @@ class Scheduler:
         for batch, requests, *_ in reversed(self._in_flight):
             if request in requests:
                 index = requests.index(request)
-                lost, requests[index] = batch.spans[index].start, None
+                lost, requests[index] = min(lost, batch.spans[index].start), None
         request.first_wanted = max(request.first_wanted, lost)
         del self._running[request]
 
