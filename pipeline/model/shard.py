@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from itertools import groupby
@@ -25,7 +25,7 @@ from .embedding_and_lm_head import EmbeddingAndLmHead
 from .experts import ExpertStore, OffloadedExperts, ResidentExperts, StoreMaker
 from .loader import Loader
 from .stage import Stage
-from .state.sequences import Sequences, load_all
+from .state.sequences import Sequences
 from .streaming.streamer import Streamer, streamer_for
 
 log = logging.getLogger(__name__)
@@ -172,17 +172,6 @@ class ModelShard:
         self._peak_cache_bytes = 0
         for sequences in self._sequences:
             sequences.clear()
-
-    def dump(self, sequence: int) -> dict[int, bytes]:
-        """A sequence's state by layer number, which any split and any backend can load.
-
-        No batch of the sequence may be between its laps.
-        """
-        return dict(pair for some in self._sequences for pair in some.dump(sequence).items())
-
-    def load(self, sequence: int, dumps: Mapping[int, bytes]) -> int:
-        """Replace a sequence from the dumps of these layers, and return its length."""
-        return load_all(self._sequences, sequence, dumps)
 
     def sequences_of(self, layer: int) -> Sequences:
         for sequences in self._sequences:

@@ -9,11 +9,10 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from pipeline.engine.api.conversation import Conversation, before_next_turn
-from pipeline.engine.api.ring import Ring, engine_of
+from pipeline.engine.api.conversation import Conversation, before_next_turn, restore_for_all
+from pipeline.engine.api.ring import Ring
 from pipeline.engine.sessions.file_format import check_target, read_header
 from pipeline.errors import InputError
-from pipeline.params.combined import SOLO
 
 from .body import read_body
 from .chat import prepare, prepare_text
@@ -100,11 +99,10 @@ async def restore(request: Request, name: str) -> Response:
     model = (await read_body(request, RestoreRequest.parse)).model if has_body else None
 
     def work(ring: Ring) -> dict[str, Any]:
-        engine = engine_of(ring)
         try:
             if not ring.params.keeps_prefixes:
                 raise InputError("a session is restored into the prefix cache, which is off")
-            cached, _ = engine.sessions.share(path, engine.expert_mode == SOLO)
+            cached = restore_for_all(ring, path)
         except InputError as error:
             message = f"{str(error).removesuffix('.')}. Its prompts will be computed afresh."
             raise ApiError(400, message, "session_refused") from None

@@ -129,6 +129,18 @@ def test_damage_anywhere_is_refused_with_little_memory_and_changes_nothing(ring,
         assert conversation.generate(TOKENS[20:70], max_tokens=1).cached_tokens == 40
 
 
+def test_layers_of_different_sequences_are_refused(ring, file):
+    with ring.conversation() as conversation:
+        conversation.generate(TOKENS[:20], max_tokens=1)
+        conversation.save(short := file.with_name("short"))
+        long, other = (path.read_bytes() for path in (file, short))
+        file.write_bytes(
+            long[: long.rindex(b"PRSTATE") - 8] + other[other.rindex(b"PRSTATE") - 8 :]
+        )
+        with pytest.raises(InputError, match="layer 2 has other positions than the rest"):
+            conversation.restore(file)
+
+
 def test_a_full_disk_or_a_wrong_name_loses_nothing(ring, file, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

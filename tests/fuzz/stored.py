@@ -20,6 +20,7 @@ from pipeline.engine.api.ring import config_of
 from pipeline.engine.sessions.file_format import read_contents, reading
 from pipeline.errors import StateError
 from pipeline.model.state.dumps import HEAD_BYTES
+from tests import layer_dumps
 
 from .cases import target
 from .model_files import listed
@@ -59,7 +60,7 @@ def layer_states(models, folder):
         checkpoint = models.checkpoint(variant)
         shard, x = shard_of(checkpoint), np.ones((150, checkpoint.config.hidden), np.float32)
         shard.forward(Batch(0, (Span(0, 0, 150, 0),), commits=(Commit(0, 140),)), x.copy())
-        seeds.append((shard, x[:2], list(shard.dump(0).values())))
+        seeds.append((shard, x[:2], list(layer_dumps.dump(shard, 0).values())))
 
     def feed(rng):
         shard, x, dumps = rng.choice(seeds)

@@ -10,6 +10,7 @@ from pipeline.batch import Batch, Commit, Span
 from pipeline.kernels.gpu.opencl import OpenClDevice
 from tests import tiny_models
 from tests.in_process import TOKENS, Model, saved
+from tests.layer_dumps import dump, load
 
 pytestmark = pytest.mark.slow
 
@@ -50,12 +51,12 @@ def test_the_logits_equal_the_cpus_and_state_dumps_move_both_ways(on_pocl, varia
     models = pair(variant, on_pocl)
     assert_same_run(models)
     gpu, cpu = (model.shards[0] for model in models)
-    assert gpu.dump(0) == cpu.dump(0)
+    assert dump(gpu, 0) == dump(cpu, 0)
 
     # Each side goes on from a sequence that only the other has computed.
     for sequence, (source, target) in enumerate([models, models[::-1]], start=2):
         step(source, (sequence, 0, 30), commit=True)
-        assert target.shards[0].load(sequence, source.shards[0].dump(sequence)) == 30
+        assert load(target.shards[0], sequence, dump(source.shards[0], sequence)) == 30
         assert_same_step(models, (sequence, 30, 2))
 
 

@@ -15,6 +15,7 @@ from pipeline.kernels.native.attention import _PagePool
 from pipeline.kernels.native.recurrent import _ScanPool
 from pipeline.model.state import recurrent
 from tests.in_process import TOKENS, Model, saved
+from tests.layer_dumps import dump, load
 
 HYBRID, WINDOWED = "qwen3.5", "mistral"
 
@@ -32,8 +33,8 @@ def run(model, parts=(), **riders):
 
 
 def move(sequence, source, target):
-    dumps = {layer: d for shard in source.shards for layer, d in shard.dump(sequence).items()}
-    return {shard.load(sequence, dumps) for shard in target.shards}
+    dumps = {layer: d for shard in source.shards for layer, d in dump(shard, sequence).items()}
+    return {load(shard, sequence, dumps) for shard in target.shards}
 
 
 def held(model):

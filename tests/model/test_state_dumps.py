@@ -14,6 +14,7 @@ from pipeline.kernels.interface import Norm
 from pipeline.kernels.interface.attention import AttentionSpec
 from pipeline.kernels.interface.recurrent import ScanSpec
 from pipeline.model.state import KVState, RecurrentState, Sequences
+from tests.layer_dumps import dump_layer, load_layer
 
 
 def sealed(text):
@@ -38,6 +39,14 @@ SCAN = sealed(
     "00004040 00008040"  # the input row at 65
 )
 DUMPS = {3: PAGES, 4: SCAN}
+
+
+def load(sequences, sequence):
+    return [load_layer(sequences, sequence, layer, data) for layer, data in DUMPS.items()]
+
+
+def dumped(sequences, sequence):
+    return {layer: dump_layer(sequences, sequence, layer) for layer in DUMPS}
 
 
 class Layers:
@@ -66,8 +75,8 @@ class Layers:
 def test_version_1_loads_means_what_it_did_and_dumps_the_same(backend):
     layers = Layers(backend)
     ops, sequences = layers.ops, layers.sequences
-    assert sequences.load(0, DUMPS) == 66
-    assert sequences.dump(0) == DUMPS
+    assert load(sequences, 0) == [66, 66]
+    assert dumped(sequences, 0) == DUMPS
 
     span = Span(0, 65, 1, 1)
     [[pages, scan]] = sequences.begin(Batch(0, (span,)))
@@ -88,11 +97,11 @@ def changed(dump, offset, value):
 
 
 @pytest.mark.parametrize(
-    ("layer", "dump", "cause"),
+    ("layer", "data", "cause"),
     [
         (3, b"", "cut short"),
         (3, b"GGUF" + PAGES[4:], "something else"),
-        (3, PAGES[:-1], "damaged"),
+        (3, PAGES[:-1], "15 bytes of values"),
         (4, SCAN[:90] + b"\1" + SCAN[91:], "damaged"),
         (3, changed(PAGES, 8, 2), "version 2"),
         (3, SCAN, "that of layer 4"),
@@ -104,30 +113,27 @@ def changed(dump, offset, value):
         (4, changed(SCAN, 72, 2**32 - 1), "impossible positions"),
         (3, changed(PAGES, 72, 2**20), "16 bytes of values"),
         (4, sealed(SCAN), "36 bytes of values"),
-        (3, changed(PAGES, 68, 66), "different sequences"),
-        (4, None, "no layer 4"),
     ],
-    ids=range(16),
+    ids=range(14),
 )
-def test_a_dump_that_does_not_fit_is_refused_before_anything_changes(layer, dump, cause):
+def test_a_dump_that_does_not_fit_is_refused_before_anything_changes(layer, data, cause):
     sequences = Layers().sequences
-    sequences.load(0, DUMPS)
-    dumps = {at: data for at, data in (DUMPS | {layer: dump}).items() if data is not None}
+    load(sequences, 0)
     tracemalloc.start()
     with pytest.raises(StateError, match=cause):
-        sequences.load(0, dumps)
+        load_layer(sequences, 1, layer, data)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20
-    assert sequences.dump(0) == DUMPS
+    assert dumped(sequences, 0) == DUMPS
 
 
 def test_a_loaded_sequence_keeps_its_commit():
     sequences = Layers().sequences
-    sequences.load(0, DUMPS)
+    load(sequences, 0)
     with pytest.raises(StateError, match="cannot go back to 64"):
         sequences.begin(Batch(0, (Span(0, 64, 1, 1),)))
     with pytest.raises(StateError, match="past its sequence's end at 66"):
         sequences.finish(Batch(0, (), commits=(Commit(0, 67),)))
-    with pytest.raises(StateError, match="no sequence 1"):
-        sequences.dump(1)
+    with pytest.raises(StateError, match="no byte 0 of sequence 1"):
+        dumped(sequences, 1)

@@ -19,6 +19,7 @@ from pipeline.model.streaming import images, streamer
 from pipeline.placement import Assignment
 from tests import tiny_models
 from tests.in_process import TOKENS, Model, saved
+from tests.layer_dumps import dump, load
 from tests.model.test_state import Walk
 
 SHORT = TOKENS[:12]
@@ -92,13 +93,13 @@ def test_rewinds_forks_commits_and_dumps_hold_in_every_lap(variant):
     Walk(0, [streamed(saved(variant)), Model(saved(variant), [2])], check).walk(30)
 
 
-def test_a_dump_that_fails_in_a_later_lap_changes_no_lap():
+def test_a_dump_that_fails_in_a_later_lap_changes_no_other_sequence():
     model = streamed(saved("llama"))
-    model.run((0, 0, SHORT[:5]), (1, 0, SHORT[:3]))
-    dumps = model.shards[0].dump(0)
-    with pytest.raises(StateError, match="of different sequences"):
-        model.shards[0].load(0, model.shards[0].dump(1) | {2: dumps[2]})
-    assert model.shards[0].dump(0) == dumps
+    model.run((0, 0, SHORT[:5]))
+    dumps = dump(model.shards[0], 0)
+    with pytest.raises(StateError, match="layer 2 is that of layer 1"):
+        load(model.shards[0], 1, dumps | {2: dumps[1]})
+    assert dump(model.shards[0], 0) == dumps
 
 
 def test_batches_that_wait_share_a_read_and_keep_their_order(tiny):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from pipeline.engine.request import MAX_DRAFT_TOKENS
 from pipeline.kernels.interface.attention import PAGE_TOKENS
+from pipeline.model.state.pages import pages_for
 from pipeline.model.state.recurrent import MAX_SNAPSHOTS, SNAPSHOT_EVERY
 from pipeline.placement import CHUNK_TOKENS
 
@@ -38,10 +39,6 @@ class Reservation:
     # Sliding-window layers hold `pages` from a window before this. If None, `own` counts theirs.
     committed: int | None
     own: tuple[int, ...]  # what it shares with none: pages for each window, states, and rows
-
-
-def pages_for(positions: int) -> int:
-    return math.ceil(positions / PAGE_TOKENS)
 
 
 def forked(pages: list[object], length: int, positions: int) -> list[object]:

@@ -125,10 +125,6 @@ class SessionManager:
                         log.info("the ring has changed, so %s is restored again", path.name)
         raise RingError(f"the ring changed {TRIES} times while {path.name} was being restored")
 
-    def share(self, path: Path, solo: bool) -> tuple[int, list[int]]:
-        pin, tokens = self.restore(path, solo)
-        return self.unpin(pin), tokens
-
     def unpin(self, pin: Pin) -> int:
         """Unpin a conversation. Returns how many of its tokens any prompt can now reuse."""
 

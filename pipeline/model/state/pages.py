@@ -9,7 +9,7 @@ from pipeline.kernels.interface.attention import PAGE_TOKENS, Page, PagePool, Ru
 from .layer import Extent, LayerState, Layout
 
 
-def _pages_for(positions: int) -> int:
+def pages_for(positions: int) -> int:
     return -(-positions // PAGE_TOKENS)
 
 
@@ -75,7 +75,7 @@ class KVState(LayerState):
         self.committed, self.length = extent.committed, extent.length
 
     def _cut(self) -> None:
-        count = _pages_for(self.length)
+        count = pages_for(self.length)
         del self._pages[count:]
         self._first, self._shared = min(self._first, count), min(self._shared, count)
 
@@ -86,7 +86,7 @@ class KVState(LayerState):
             self._first = first
 
     def _twin(self, length: int) -> Self:
-        self._shared = max(self._shared, _pages_for(length))
+        self._shared = max(self._shared, pages_for(length))
         twin = copy.copy(self)
         twin._pages = list(self._pages)
         return twin

@@ -1,7 +1,7 @@
 """The states of a rank's layers, by sequence, and what a batch does to them besides its spans."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import cached_property
 
 from pipeline.batch import Batch
@@ -67,15 +67,6 @@ class Sequences:
             for state in self._of(sequence):
                 state.commit(position)
 
-    def dump(self, sequence: int) -> dict[int, bytes]:
-        if sequence not in self._states:
-            raise StateError(f"there is no sequence {sequence} to dump")
-        pairs = zip(self._layers, self._states[sequence], strict=True)
-        return {layer: bytes(dump_layer(layer, state)) for layer, state in pairs}
-
-    def load(self, sequence: int, dumps: Mapping[int, bytes]) -> int:
-        return load_all([self], sequence, dumps)
-
     def dump_piece(self, sequence: int, layer: int, offset: int, most: int) -> tuple[int, bytes]:
         """The size of a layer's dump, and a piece of it. The first piece must be asked first."""
         if not offset and sequence in self._states:
@@ -105,20 +96,3 @@ class Sequences:
     def _of(self, sequence: int) -> list[LayerState]:
         """A sequence's states. One that was never seen is empty."""
         return self._states.get(sequence) or self._new()
-
-
-def load_all(stages: Sequence[Sequences], sequence: int, dumps: Mapping[int, bytes]) -> int:
-    """Replace a sequence in each stage, and return its length. A refusal changes nothing."""
-    fresh, checked = [stage._new() for stage in stages], []
-    for stage, states in zip(stages, fresh, strict=True):
-        for layer, state in zip(stage._layers, states, strict=True):
-            if layer not in dumps:
-                raise StateError(f"the saved state has no layer {layer}")
-            checked.append((state, *check_layer(layer, state, dumps[layer])))
-    if len({(extent.committed, extent.length) for _, extent, _ in checked}) > 1:
-        raise StateError("the saved layers are of different sequences: their positions differ")
-    for state, extent, data in checked:
-        state.load(extent, data)
-    for stage, states in zip(stages, fresh, strict=True):
-        stage._states[sequence] = states
-    return fresh[0][0].length
