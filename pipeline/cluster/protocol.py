@@ -307,7 +307,7 @@ class RankReport:
     datatype_reason: Name = ""  # if auto chose them
     weight_bytes_received: Count = 0  # from heads, since the process started
     skipped_tokens: Count = 0  # drafts that it knew to be useless before their turn came
-    experts: dict[Name, int | float] = field(default_factory=dict)  # if they are streamed
+    experts: dict[Name, bool | int | float] = field(default_factory=dict)  # if they are streamed
     streaming: dict[Name, int | float] = field(default_factory=dict)  # if its layers are
     expert_peers: list[PeerReport] = field(default_factory=list)
 
