@@ -177,6 +177,7 @@ def test_only_listed_addresses_are_admitted(launch, tiny, dial, allowed):
         assert not link.poll(200)
 
 
+@pytest.mark.slow
 def test_stray_bytes_harm_nothing(launch, tiny, alone, dial):
     peers, noise = free_peers(2), np.random.default_rng(0)
     worker = launch.rank(tiny, 1, peers).await_log(WAITING)

@@ -51,6 +51,7 @@ def shared(tmp_path_factory):
 
 
 @pytest.mark.parametrize("variant", tiny_models.VARIANTS)
+@pytest.mark.slow_unless(variant=tiny_models.ONE_OF_EACH_KIND)
 def test_every_family_computes_the_same_bits_from_the_cache(shared, variant):
     for form, quant in ("safetensors", "q4_0"), ("gguf", None):
         head = opened(variant, form)

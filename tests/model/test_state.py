@@ -92,6 +92,7 @@ class Walk:
     [(HYBRID, "f16"), ("granite4", "f32"), (WINDOWED, "q8_0"), ("deepseek-v3", "f16")],
 )
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow_unless(seed=[0])
 def test_native_logits_never_change(variant, cache_type, seed, monkeypatch):
     def check(got, tokens, start):
         np.testing.assert_array_equal(got, reference(variant, cache_type).logits(tokens)[start:])

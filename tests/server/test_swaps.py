@@ -141,6 +141,7 @@ async def test_workers_follow_with_no_model_or_another_and_a_lost_one_is_not_awa
 
 
 @pytest.mark.parametrize("blow", ["kill", "local"])
+@pytest.mark.slow
 async def test_a_worker_that_is_lost_in_a_swap_is_done_without(
     launch, tmp_path, tiny, other, expected, monkeypatch, blow
 ):

@@ -107,6 +107,7 @@ def test_layer_mode(moe, peers, command):
         Ring(moe, rpc_engine=absent, connect_timeout=0.2, **options).generate(PROMPT)
 
 
+@pytest.mark.slow
 def test_the_bench_starts_its_own_peer(moe, command):
     sizes = ("--prompt-tokens", 16, "--decode-tokens", 2, "--runs", 1)
     result = command("combined", "-m", moe, "-t", 1, *sizes, "--json", program=bench)
