@@ -43,8 +43,8 @@ from .request import Pin, Request
 from .request_queue import RequestQueue
 from .scheduling.scheduler import Scheduler
 from .sessions.manager import SessionManager
+from .speculative.choose import draft_memory
 from .speculative.drafter import Drafter
-from .speculative.memory import draft_memory
 from .speculative.speculator import Setting, Speculator
 
 Result = TypeVar("Result")
@@ -137,8 +137,6 @@ class Engine(RingListener):
     def unpin(self, pin: Pin) -> None:
         """Let go of a conversation's state, once its last turn has ended."""
         self._request_queue.inbox.put(lambda: self._scheduler.cache_manager.cache.unpin(pin))
-
-    forget = unpin
 
     def set_comm(self, comm: CommParams) -> None:
         """Have every rank send this way from now on, even one that was given its own options.

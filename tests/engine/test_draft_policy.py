@@ -9,8 +9,8 @@ from pipeline.cluster.rank.pipeline_stage import parse_skip
 from pipeline.engine.api.ring import engine_of
 from pipeline.engine.request import DraftToken, Request
 from pipeline.engine.scheduling.scheduler import Scheduler
+from pipeline.engine.speculative.choose import draft_memory
 from pipeline.engine.speculative.measures import Acceptance, Duration, Timings
-from pipeline.engine.speculative.memory import draft_memory
 from pipeline.engine.speculative.policy import Policy, Run
 from pipeline.errors import WireError
 from pipeline.params.draft import DraftOptions

@@ -16,7 +16,7 @@ from pipeline.comm.codecs.datatypes import EXACT
 from pipeline.engine.api.perplexity import as_scored, window_size
 from pipeline.engine.api.ring import engine_of
 from pipeline.engine.core import Engine
-from pipeline.engine.kv_cache.sequences import History
+from pipeline.engine.request import Pin
 from pipeline.errors import InputError, PipelineError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.embedding_and_lm_head import output_in_layers
@@ -210,10 +210,10 @@ class _CodecSweep:
             engine.set_comm(entry.candidate.comm)
             if warm_up:
                 prefill(engine, tokens[: min(_WARM_UP_TOKENS, first)])
-            before, history = engine.reports(), History()
-            scores = score_window(engine, history, tokens, first, reference, record=is_f32)
+            before, pin = engine.reports(), Pin()
+            scores = score_window(engine, pin, tokens, first, reference, record=is_f32)
             after = engine.reports()
-            engine.forget(history)
+            engine.unpin(pin)
         except PipelineError as error:
             if is_f32:
                 raise

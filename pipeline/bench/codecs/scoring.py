@@ -10,10 +10,9 @@ from typing import Self
 import numpy as np
 
 from pipeline.engine.core import Engine
-from pipeline.engine.kv_cache.sequences import History
 from pipeline.engine.output.sampling import logprob
 from pipeline.engine.output.tasks import Task
-from pipeline.engine.scheduling.scheduler import Request
+from pipeline.engine.request import Pin, Request
 from pipeline.kernels.interface import Floats
 
 MAX_REFERENCE_BYTES_IN_MEMORY = 128 << 20
@@ -68,16 +67,16 @@ class Scores:
     top1: list[bool] = field(default_factory=list)
 
 
-def prefill(engine: Engine, tokens: list[int], history: History | None = None) -> Floats:
+def prefill(engine: Engine, tokens: list[int], pin: Pin | None = None) -> Floats:
     """The logits after a prompt."""
-    task = _Prefilling(Request(tokens, len(tokens) - 1, history))
+    task = _Prefilling(Request(tokens, len(tokens) - 1, pin))
     engine.submit(task)
     return task.outcome.result()
 
 
 def score_window(
     engine: Engine,
-    history: History,
+    pin: Pin,
     tokens: list[int],
     first: int,
     reference: Reference,
@@ -90,9 +89,9 @@ def score_window(
     rest sends every row back to the head, and through the output matrix and `Reference`.
     """
     began = time.perf_counter()
-    logits = prefill(engine, tokens[: first + 1], history)
+    logits = prefill(engine, tokens[: first + 1], pin)
     scores = Scores(first + 1, time.perf_counter() - began)
-    request = Request(tokens[:-1], first + 1, history)
+    request = Request(tokens[:-1], first + 1, pin)
     task = _Comparing(request, tokens[first + 1 :], reference, record, scores)
     task.take(logits)
     engine.submit(task)

@@ -3,9 +3,6 @@
 from itertools import count
 
 from pipeline.batch import Batch, Commit, Fork, Span
-from pipeline.engine.request import Pin
-
-History = Pin
 
 
 class SequenceTable:

@@ -15,8 +15,6 @@ from pipeline.placement import Plan
 from .chunk_size import ChunkSizer, RingShape
 from .time_share import TimeShare
 
-__all__ = ["Request", "Scheduler", "Work"]
-
 _LEAST_TURN = 16  # tokens that a prompt counts as when it overtakes, since any batch has a cost
 
 

@@ -44,6 +44,13 @@ def open_drafter(
     return partial(ModelDrafter, small, params, tokenizer.embeddings, tokenizer.end_tokens)
 
 
+def draft_memory(params: ContextParams) -> int:
+    """The bytes that the planner must leave free on the head, for a draft model and its cache."""
+    if not params.draft_model:
+        return 0
+    return sum(memory_needed(open_checkpoint(params.draft_model), params))
+
+
 def vocabulary_problem(model: Tokenizer, draft: Tokenizer) -> str | None:
     """How the two spell an id differently, if they do. Control tokens and padding do not count."""
     one_sided = 0
