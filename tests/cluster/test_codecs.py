@@ -137,6 +137,20 @@ def test_a_head_that_lacks_a_workers_own_codec_says_so_and_a_switch_overrides_it
     assert "rank 1 drops its own --comm-datatype int8" in caplog.text
 
 
+def test_workers_may_share_a_codec_that_the_head_lacks_and_a_switch_outlasts_a_loss(launch, tiny):
+    peers = free_peers(3)
+    first = launch.rank(tiny, 1, peers, *INT8, "--comm-datatype", "int8")
+    second = launch.rank(tiny, 2, peers, *INT8)
+    with own_registry(), Ring(tiny, peers=peers) as ring:
+        assert len(ring.generate(PROMPT, **OPTIONS).logprobs) == 4
+        assert [rank.datatype for rank in ring.ranks()] == ["f32", "int8:exact=1", "f32"]
+        engine_of(ring).set_comm(CommParams(datatype="f16"))
+        second.kill()
+        ring.generate(PROMPT, **OPTIONS)
+        assert [rank.datatype for rank in ring.ranks()] == ["f16", "f32"]
+    first.await_log("the head has overridden this rank's --comm-datatype")
+
+
 def test_an_installed_codec_needs_no_flag_and_a_broken_neighbour_does_no_harm(
     launch, tiny, tmp_path
 ):

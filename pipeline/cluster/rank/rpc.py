@@ -13,6 +13,7 @@ from pipeline.cluster.protocol import (
     LinkCodec,
     Outcome,
     RankInfo,
+    RankReport,
     Restore,
     StageTimes,
     Tag,
@@ -28,14 +29,34 @@ from pipeline.kernels.interface import Floats
 from pipeline.model.shard import ModelShard
 from pipeline.params import CommParams
 from pipeline.system import watchdog
+from pipeline.system.memory import peak_rss
 
 from .model_runner import ModelRunner
-from .report import make_report
 from .state_rpc import answer_piece
 
 _PREFILL_TOKENS = 32
 _SCRATCH = -1  # a sequence that no request has
 _TIMING_S = 0.3  # no further reading of a figure starts after this
+
+
+def make_report(rank: int, runner: ModelRunner, **traffic: Any) -> RankReport:
+    """What a rank holds. `traffic` has the fields about its links, if it has any."""
+    shard = runner.shard
+    return RankReport(
+        rank=rank,
+        layers=[[window.start, window.stop] for window in shard.windows],
+        backend=shard.backend,
+        isa=shard.isa,
+        peak_rss_bytes=peak_rss(),
+        idle_rss_bytes=runner.idle_rss,
+        weight_bytes=shard.weight_bytes,
+        peak_cache_bytes=shard.peak_cache_bytes(),
+        skipped_tokens=runner.skipped_tokens,
+        experts=runner.expert_stats(),
+        expert_peers=runner.peer_reports(),
+        streaming=shard.streaming_stats(),
+        **traffic,
+    )
 
 
 class RpcHandlers:
