@@ -56,7 +56,7 @@ def _plan(flags: argparse.Namespace) -> None:
 
     # Imported late, so that --help and a bad flag need not wait for numpy.
     from pipeline.cluster.plan.advice import advise, advise_on
-    from pipeline.engine.speculative.memory import draft_memory
+    from pipeline.engine.speculative.choose import draft_memory
 
     from .bench_output import print_rich
     from .machine_file import as_text, read_machines

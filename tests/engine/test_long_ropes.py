@@ -87,11 +87,11 @@ def test_a_replay_changes_no_bit(case, monkeypatch, at):
 def test_a_session_serves_only_prompts_that_have_its_rope(case, tmp_path):
     _, path, replies = case
     short, long = replies[0], replies[-1]
-    with Ring(path, **EXACT, prefix_cache=False) as ring, ring.conversation() as talk:
+    with Ring(path, **EXACT, prefix_cache=False) as ring, ring.conversation() as chat:
         for before, after in (short, short), (short, long), (long, short), (long, long):
-            talk.generate(before.prompt_tokens, max_tokens=1)
-            talk.save(tmp_path / "talk")
-            talk.restore(tmp_path / "talk")
-            done = talk.generate(after.prompt_tokens, **GREEDY)
+            chat.generate(before.prompt_tokens, max_tokens=1)
+            chat.save(tmp_path / "saved")
+            chat.restore(tmp_path / "saved")
+            done = chat.generate(after.prompt_tokens, **GREEDY)
             assert said(done) == said(after)
             assert bool(done.cached_tokens) == (before is after)
