@@ -4,6 +4,7 @@
 
 Each model is converted twice. First every weight holds its own serial number, which shows where
 each value goes. Then the weights are random, and the pin is kept only if it rebuilds that file.
+Tokenizers are no part of a pin. The present pins are from llama.cpp f5e6915.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Timing this machine's ops, on made-up weights of a model's type and shape."""
+"""Timing this machine's ops, on made-up weights of a model's type and shape.
+
+An MLP on one token gives the memory's rate, and on a chunk the rate of arithmetic. A tiny layer
+gives the overhead of any layer. Each figure is the best of a few readings.
+"""
 
 import itertools
 import json

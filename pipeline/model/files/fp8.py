@@ -1,4 +1,8 @@
-"""Safetensors stored as 8-bit floats with scales, and the refusal of other schemes."""
+"""Safetensors stored as 8-bit floats with scales, and the refusal of other schemes.
+
+The scaled weights are quantised again, by default to Q8_0, which is 6% larger than the file and
+adds little to FP8's own error. Scales for activations and for the cache are not used.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping
