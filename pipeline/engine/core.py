@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from time import perf_counter
 from typing import TypeVar
@@ -50,6 +49,7 @@ from .speculative.speculator import Setting, Speculator
 Result = TypeVar("Result")
 
 _LULL_S = 0.5  # before an idle ring takes a worker in, since its caller may be about to close it
+_REPORT_ATTEMPTS = 3
 _LOGIT_ROWS = 32  # at a time, since a row is as long as the vocabulary
 
 
@@ -157,10 +157,18 @@ class Engine(RingListener):
         self._with_a_ring(lambda: self.speculator.use(options, load))
 
     def reports(self) -> list[RankReport]:
+        """Each rank's report. If the ring fails meanwhile, the next one is asked."""
+        errors = 0  # in the ranks' own work, which may be the report itself and so recur for ever
         while True:
             answers = self._with_a_ring(self._builder.reports)
-            with suppress(RingFailure):  # then the next ring is asked
+            try:
                 return [self._request_queue.result(answer) for answer in answers]
+            except RingFailure as failure:
+                cause = failure.__cause__
+                if isinstance(cause, RingFailure) and cause.fault == Fault.WORK:
+                    errors += 1
+                    if errors == _REPORT_ATTEMPTS:
+                        raise cause.as_error() from None
 
     @property
     def plan(self) -> Plan:

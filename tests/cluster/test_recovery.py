@@ -131,6 +131,13 @@ def test_a_request_that_brings_every_ring_down_is_given_up(tiny, monkeypatch):
         assert len(ring.generate(PROMPT, **SAMPLED).tokens) == 60
 
 
+def test_a_report_that_is_always_malformed_is_an_error(start, tiny):
+    start(1, setup="from pipeline.system import memory; memory.peak_rss = lambda: -1")
+    start(2)
+    with Ring(tiny, **start.options) as ring, pytest.raises(RingError, match=r"rank 1.*peak_rss"):
+        ring.ranks()
+
+
 def test_a_nan_fails_its_request_and_not_the_ring(tmp_path):
     model = tiny_models.build("llama", tie_word_embeddings=False)
     with torch.no_grad():

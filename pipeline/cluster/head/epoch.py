@@ -265,7 +265,9 @@ class HeadEpoch:
         for calls in self._calls.values():
             while calls:
                 _, answer = calls.pop()
-                answer.set_exception(RingFailure("the ring has changed", Fault.LEFT))
+                changed = RingFailure("the ring has changed", Fault.LEFT)
+                changed.__cause__ = self.failure
+                answer.set_exception(changed)
 
 
 def unanswered(missing: str, timeout: float) -> str:
