@@ -159,6 +159,7 @@ def test_a_worker_that_returns_at_another_address_is_listed_once(
         assert listed() == [neighbour, new]
 
 
+@pytest.mark.slow
 def test_a_local_worker_that_dies_is_started_again(tiny, alone, caplog, monkeypatch):
     monkeypatch.setattr(local, "_FIRST_PAUSE_S", 0.1)
     caplog.set_level(logging.INFO, "pipeline.cluster.launch.local")

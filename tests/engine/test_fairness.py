@@ -74,6 +74,7 @@ def test_a_short_request_is_answered_within_a_second_anywhere_in_a_long_prompt(r
 @pytest.mark.parametrize(("speed", "chunk_tokens"), [(0.05, 512), (1, 512), (100, 2048)])
 @pytest.mark.parametrize("options", [{}, {"chunk_size": 512}, {"sparsity": 8}])
 @pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.slow_unless(ranks=[3])
 def test_streams_and_a_prompt_both_keep_going(ranks, options, speed, chunk_tokens):
     tokens = LONG * chunk_tokens // 512  # enough for several turns
     alone = Simulation(ranks, speed, chunk_tokens, **options)

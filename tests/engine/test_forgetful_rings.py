@@ -10,6 +10,7 @@ GREEDY = {"temp": 0, "ignore_eos": True}
 
 
 @pytest.mark.parametrize("variant", ["qwen3.5", "mistral"])
+@pytest.mark.slow_unless(variant=["qwen3.5"])
 def test_a_conversation_on_three_ranks_is_exact_and_says_what_it_reused(variant):
     options = {"context": 2048, "layer_split": "1/1/1", "chunk_size": 48}
     with (

@@ -63,6 +63,7 @@ class Rank:
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow_unless(seed=range(5))
 def test_any_conversation_asks_only_for_what_is_kept_and_keeps_little(seed):
     rng = random.Random(seed)
     window = rng.choice([0, 0, 24, 1024])
@@ -92,6 +93,7 @@ def test_any_conversation_asks_only_for_what_is_kept_and_keeps_little(seed):
     ],
 )
 @pytest.mark.parametrize("window", [0, 128, 980, 1024])
+@pytest.mark.slow_unless(window=[0, 980])
 def test_the_last_prompts_end_and_the_replys_stay_in_reach(reply, differs_at, window):
     rank, said = Rank(forgets_after=window), []
     for length in (300, 600, 1000):

@@ -66,6 +66,7 @@ def test_later_turns_edits_and_shared_openings_compute_little_more_than_what_cha
 
 
 @pytest.mark.parametrize(("seed", "variant"), list(enumerate(KINDS)))
+@pytest.mark.slow_unless(seed=[2])
 def test_a_crowd_in_little_memory_waits_or_is_replayed_and_stays_exact(variant, seed):
     rng, limit = random.Random(seed), LIMITS[variant]
     chunk = rng.choice([48, 100])

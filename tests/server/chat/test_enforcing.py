@@ -67,6 +67,7 @@ def check_all(one, count):
 
 
 @pytest.mark.parametrize("family", WITH_TOOLS)
+@pytest.mark.slow_unless(family=WITH_TOOLS[::3])
 def test_random_tokens_make_valid_replies(family):
     check_all(model(family), 6)
 
