@@ -220,7 +220,7 @@ def _check_sweep(params: own.HostsParams, machines: Sequence[Host], words: Seque
     for name in ("peers", *_NOT_FOR_A_SWEEP):
         if getattr(first, name, False):
             raise InputError(f"{flag(name)} does not fit a sweep, which makes and times the ring")
-    has_prompt = first.prompt is not None or first.file is not None
+    has_prompt = hasattr(first, "prompt") or hasattr(first, "file")
     for setting in params.settings:
         parsed = parser.parse_args(
             command_line(words, has_prompt, setting, ranks_of(setting, machines))

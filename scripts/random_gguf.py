@@ -34,7 +34,7 @@ Tensors: TypeAlias = Iterator[tuple[str, GGMLQuantizationType, tuple[int, ...]]]
 
 @dataclass(frozen=True)
 class Shape:
-    """Llama-3-8B's."""
+    """The sizes and tensors of a dense model. The defaults are Llama-3-8B's layers."""
 
     architecture: ClassVar[str] = "llama"
     layers: int = 4
@@ -65,7 +65,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class HybridShape(Shape):
-    """Qwen3.5-35B-A3B's: three delta nets to one layer of attention, and experts throughout."""
+    """Qwen3.5-35B-A3B's sizes: three delta nets to one layer of attention, all with experts."""
 
     architecture: ClassVar[str] = "qwen35moe"
     hidden: int = 2048
