@@ -285,6 +285,9 @@ class PeerReport(PeerState):
     activation_bytes_sent: Count
 
 
+_Statistics = dict[Name, bool | int | Amount]
+
+
 @dataclass(frozen=True, kw_only=True)
 class RankReport:
     """What a rank holds and has done: an entry of `Ring.ranks()`, and of `ranks` in --json."""
@@ -308,7 +311,7 @@ class RankReport:
     weight_bytes_received: Count = 0  # from heads, since the process started
     skipped_tokens: Count = 0  # drafts that it knew to be useless before their turn came
     experts: dict[Name, bool | int | float] = field(default_factory=dict)  # if they are streamed
-    streaming: dict[Name, int | float] = field(default_factory=dict)  # if its layers are
+    streaming: _Statistics = field(default_factory=dict)  # if its layers are
     expert_peers: list[PeerReport] = field(default_factory=list)
 
 

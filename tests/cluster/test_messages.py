@@ -30,6 +30,13 @@ def test_a_number_is_never_a_bool_or_a_nan_and_the_error_names_the_field(body):
                 read(meta | {name: wrong}, type(body))
 
 
+def test_a_reports_statistics_keep_their_types():
+    report = next(body for body in EXAMPLES if isinstance(body, protocol.RankReport))
+    stats = {"direct": True, "slots": 3, "hit_rate": 0.5}
+    found = read(plain(report) | {"experts": stats}, protocol.RankReport).experts
+    assert list(map(type, found.values())) == [bool, int, float]
+
+
 def test_a_peers_text_is_made_short_and_printable_and_such_a_name_is_refused():
     words = "no\x1b[2J\n" + "x" * 9999
     assert read({"reason": words}, protocol.Refused).reason == "no [2J " + "x" * 1993
