@@ -5,7 +5,8 @@ import pytest
 from pipeline import Ring
 from pipeline.batch import Span
 from pipeline.cluster.plan import DoesNotFit
-from pipeline.cluster.rank.pipeline_stage import parse_skip
+from pipeline.cluster.protocol import Skip
+from pipeline.comm.schema import read
 from pipeline.engine.api.ring import engine_of
 from pipeline.engine.request import DraftToken, Request
 from pipeline.engine.scheduling.scheduler import Scheduler
@@ -118,7 +119,7 @@ def test_a_rejection_voids_the_runs_behind_it_and_blocks_nothing():
 @pytest.mark.parametrize("batches", [None, [-1], ["1"], [[1]], list(range(9))])
 def test_a_malformed_skip_is_refused(batches):
     with pytest.raises(WireError):
-        parse_skip({"batches": batches})
+        read({"batches": batches}, Skip)
 
 
 def test_the_planner_leaves_room_for_the_draft_model(tiny):

@@ -4,9 +4,7 @@ from collections.abc import Iterable, Sequence
 from time import perf_counter
 
 from pipeline.batch import Batch
-from pipeline.cluster.protocol import Skip
 from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.comm.schema import read
 from pipeline.kernels.interface import Floats
 from pipeline.model.shard import Work
 from pipeline.params.draft import MAX_DEPTH
@@ -15,10 +13,6 @@ from pipeline.trace.recorder import Kind, Recorder
 from .model_runner import ModelRunner
 
 _REMEMBERED = 64 * MAX_DEPTH  # cancelled batches; far more than can be in flight
-
-
-def parse_skip(meta: object) -> list[int]:
-    return read(meta, Skip).batches
 
 
 class PipelineStage:
