@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline import SamplingParams
 from pipeline.params.serve import PresetParams, ServeParams
-from pipeline.server.port import open_port
+from pipeline.server.connections import open_port
 
 from .flags import given
 from .program import Stopped
@@ -19,8 +19,8 @@ def run_server(flags: argparse.Namespace, options: dict[str, Any]) -> None:
     presets = PresetParams.of(**given(flags, PresetParams))
     with contextlib.suppress(Stopped), open_port(settings) as port:
         # Imported late, so that a bad address need not wait for FastAPI.
+        from pipeline.server.app import serve
         from pipeline.server.models import Models
-        from pipeline.server.serving import serve
 
         models = Models(options, presets, given(flags, SamplingParams))
         # Not asyncio.run, which at its end would wait for a thread that is deep in a download.

@@ -1,17 +1,76 @@
-"""The entries of `choices`: all that differs between a chat's reply and a plain completion."""
+"""The entries of `choices`: all that differs between a chat's reply and a plain completion.
 
-from collections.abc import Callable, Iterable
+The long arrays of logprobs are iterators. As dictionaries, one token's alternatives take 8 KiB.
+"""
+
+import codecs
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pipeline.engine.api.ring import Ring, tokenizer_of
 from pipeline.engine.output.tasks import Completion, Step
+from pipeline.model.tokenizer import Tokenizer
 
 from .chat import prepare, prepare_text
-from .logprobs import ChatLogprobs, TextLogprobs
-from .protocol import ChatRequest, CompletionRequest, TextRequest
+from .protocol import ChatRequest, TextRequest
 
+_LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 Entry = dict[str, Any]
+
+
+def _chat_logprobs(tokenizer: Tokenizer, steps: Iterable[Step]) -> Entry:
+    def entry(token: int, logprob: float) -> Entry:
+        data = tokenizer.spelling(token)
+        text = data.decode(errors="backslashreplace")
+        return {"token": text, "logprob": max(logprob, _LEAST), "bytes": list(data)}
+
+    content = (
+        entry(token, step.logprob) | {"top_logprobs": [entry(*one) for one in step.alternatives]}
+        for token, step in _shown(steps, tokenizer)
+    )
+    return {"content": content, "refusal": None}
+
+
+class _TextLogprobs:
+    """Writes steps as the `logprobs` of a plain completion's choice.
+
+    Each call goes on where the last one ended. Offsets count characters, from `offset`.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, offset: int) -> None:
+        self._tokenizer, self._offset = tokenizer, offset
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def __call__(self, steps: Iterable[Step]) -> dict[str, Any]:
+        shown, offsets = list(_shown(steps, self._tokenizer)), []
+        for token, _ in shown:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
+        return {
+            "tokens": (self._name(token) for token, _ in shown),
+            "token_logprobs": (max(step.logprob, _LEAST) for _, step in shown),
+            "top_logprobs": (self._top(token, step) for token, step in shown),
+            "text_offset": offsets,
+        }
+
+    def _top(self, token: int, step: Step) -> dict[str, float]:
+        pairs = (*step.alternatives, (token, step.logprob))  # the chosen one is always listed
+        return {self._name(one): max(logprob, _LEAST) for one, logprob in pairs}
+
+    def _name(self, token: int) -> str:
+        data = self._tokenizer.spelling(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _shown(steps: Iterable[Step], tokenizer: Tokenizer) -> Iterator[tuple[int, Step]]:
+    for step in steps:
+        if step.token is not None and step.token not in tokenizer.end_tokens:
+            yield step.token, step
 
 
 class Choice:
@@ -60,11 +119,8 @@ class ChatChoice(Choice):
     """A choice of /v1/chat/completions, whose text is parsed into thinking, content and calls."""
 
     id_prefix, kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, index: int) -> None:
-        super().__init__(index)
-        self._parser: Any = None  # none if it was cancelled before it began
-        self._opening = {"role": "assistant", "content": ""}  # for its first chunk
+    _parser: Any = None  # none if it was cancelled before it began
+    _has_begun = False
 
     @classmethod
     def all_of(cls, request: ChatRequest, ring: Ring) -> list[Choice]:
@@ -73,7 +129,7 @@ class ChatChoice(Choice):
         for choice in choices:
             choice.prompt, choice._parser = chat.prompt, chat.parser()
             if request.alternatives is not None:
-                choice._logprobs = ChatLogprobs(tokenizer_of(ring))
+                choice._logprobs = partial(_chat_logprobs, tokenizer_of(ring))
         return [*choices]
 
     def closing(self, reason: str) -> list[Entry]:
@@ -96,7 +152,8 @@ class ChatChoice(Choice):
         return [self._part(delta) for delta in self._parser.push(text)]
 
     def _part(self, delta: Entry) -> Entry:
-        opening, self._opening = self._opening, {}
+        opening = {} if self._has_begun else {"role": "assistant", "content": ""}
+        self._has_begun = True
         return {"delta": opening | delta}
 
 
@@ -104,10 +161,7 @@ class TextChoice(Choice):
     """A choice of /v1/completions."""
 
     id_prefix, kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
-
-    def __init__(self, index: int) -> None:
-        super().__init__(index)
-        self._echo = ""
+    _echo = ""
 
     @classmethod
     def all_of(cls, request: TextRequest, ring: Ring) -> list[Choice]:
@@ -124,7 +178,7 @@ class TextChoice(Choice):
                 choice = cls(len(choices))
                 choice.prompt, choice._echo = prompt, given if request.echo else ""
                 if request.alternatives is not None:
-                    choice._logprobs = TextLogprobs(tokenizer, len(given))
+                    choice._logprobs = _TextLogprobs(tokenizer, len(given))
                 choices.append(choice)
         return choices
 
@@ -138,16 +192,3 @@ class TextChoice(Choice):
     def _parts(self, text: str) -> list[Entry]:
         echo, self._echo = self._echo, ""
         return [{"text": echo + text}]
-
-
-def usage(request: CompletionRequest, results: list[Completion]) -> dict[str, Any]:
-    """A prompt counts once, however many choices it has."""
-    firsts = results[:: request.n]
-    read = sum(len(done.prompt_tokens) for done in firsts)
-    written = sum(len(done.tokens) for done in results)
-    return {
-        "prompt_tokens": read,
-        "completion_tokens": written,
-        "total_tokens": read + written,
-        "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in firsts)},
-    }

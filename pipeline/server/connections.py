@@ -1,12 +1,14 @@
-"""Accepts clients' connections, and drops the silent and the surplus ones.
+"""The server's port and its clients' connections. The silent and the surplus ones are dropped.
 
-They get at most half of the process's file descriptors, so that the ring can always dial a worker
-and open its model. When they have them all, a newcomer takes the place of the connection that has
+Connections get at most half of the process's file descriptors, so that the ring can always dial a
+worker and open its model. When they have them all, a newcomer takes the place of the one that has
 kept the server waiting longest. So idle clients cannot shut out one that has a request.
 """
 
 import asyncio
 import contextlib
+import errno
+import ipaddress
 import logging
 import math
 import socket
@@ -18,17 +20,67 @@ from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from pipeline.errors import InputError
+from pipeline.params.serve import KEY_VARIABLE, ServeParams
 from pipeline.system.limits import raise_file_limit
+from pipeline.system.sockets import allow_quick_restart, drop_dead_clients
 
 log = logging.getLogger(__name__)
 
+
+_DEAD_S = 120  # that a client may take none of what is sent to it, or answer no probe
+_BACKLOG = 2048
 FIRST_REQUEST_S = 10  # from connecting to the end of the headers
 NEXT_REQUEST_S = 120  # longer than clients keep theirs, or one might send just as we close
-
 _SPARE = 512  # connections beyond --max-queue
 _READ_BYTES = 1 << 15  # at a time, which is what a connection may hold that no request accounts for
 _WARN_EVERY_S = 60
 _KEY = "connection"  # in a scope's state
+
+
+def open_port(settings: ServeParams) -> socket.socket:
+    """The listening socket. It is opened first, so that a bad address costs no loading."""
+    address = settings.serve
+    assert address
+    try:
+        found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        raise InputError(f"--serve: {address.host} does not resolve: {error.strerror}") from None
+    family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if not ipaddress.ip_address(place[0]).is_loopback:
+        if settings.no_api_key:
+            log.warning("anyone who can reach %s may use the model", address)
+        elif not settings.api_key:
+            raise InputError(
+                f"--serve {address} is open to other machines: give --api-key (or "
+                f"${KEY_VARIABLE}), or --no-api-key to serve anyone"
+            )
+    try:
+        return _listen(family, place)
+    except OSError as error:
+        hints = {
+            errno.EADDRINUSE: "; stop what uses that port, or choose another",
+            errno.EADDRNOTAVAIL: "; it is not an address of this machine",
+        }
+        hint = hints.get(error.errno or 0, "")
+        raise InputError(f"--serve: cannot listen on {address}: {error.strerror}{hint}") from None
+
+
+def _listen(family: int, place: tuple[object, ...]) -> socket.socket:
+    # asyncio turns off Nagle's delay only on a socket that names its protocol.
+    port = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        allow_quick_restart(port)
+        if family == socket.AF_INET6:
+            port.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        for name in drop_dead_clients(port, _DEAD_S):  # connections inherit these options
+            log.debug("this system has no %s, so a dead client is noticed late", name)
+        port.bind(place)
+        port.listen(_BACKLOG)
+    except OSError:
+        port.close()
+        raise
+    return port
 
 
 def limits_for(max_queue: int) -> tuple[int, int]:
@@ -147,9 +199,8 @@ class Acceptor:
             return
         if len(self._open) >= self._limit:
             self._forget_closed()
-        if len(self._open) >= self._limit and not self._make_room(
-            f"{self._limit} connections are open"
-        ):
+        is_full = len(self._open) >= self._limit
+        if is_full and not self._make_room(f"{self._limit} connections are open"):
             client.close()
             await asyncio.sleep(0)
             return

@@ -1,17 +1,25 @@
-"""JSON on its way out. It is all ASCII, so no text can break a line or an event in two.
+"""JSON on its way out, as one response or as server-sent events.
 
-An iterator is written as an array.
+It is all ASCII, so no text can break a line or an event in two. An iterator is written as an array.
 """
 
 import asyncio
+import contextlib
 import json
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 
 from starlette.responses import Response, StreamingResponse
+from starlette.types import Message, Send
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list).encode
 _PIECE_BYTES = 1 << 16
+DONE = b"data: [DONE]\n\n"
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
 
 
 def json_response(
@@ -67,3 +75,39 @@ def _next_piece(parts: Iterator[str]) -> str:
 def event(value: object) -> bytes:
     """One server-sent event."""
     return f"data: {_encode(value)}\n\n".encode()
+
+
+class EventStream:
+    """Writes server-sent events to one client, and is never silent for long.
+
+    The status goes out with the first write, so that an error before it can have its own.
+    """
+
+    def __init__(self, send: Send, request_id: str) -> None:
+        self.begun = False
+        self._send = send
+        self._headers = [*_EVENT_HEADERS, (b"x-request-id", request_id.encode())]
+        self._written = time.monotonic()
+        self._lock = asyncio.Lock()
+
+    async def write(self, data: bytes, last: bool = False) -> None:
+        """Send data, waiting for as long as the client does not read."""
+        async with self._lock:
+            if not self.begun:
+                self.begun = True
+                start = {"type": "http.response.start", "status": 200, "headers": self._headers}
+                await self._put(start)
+            await self._put({"type": "http.response.body", "body": data, "more_body": not last})
+        self._written = time.monotonic()
+
+    async def keep_alive(self, every_s: float) -> None:
+        """Break each silence with a comment, which clients skip, until cancelled."""
+        while True:
+            if (left := self._written + every_s - time.monotonic()) > 0:
+                await asyncio.sleep(left)
+            else:
+                await self.write(b": keep-alive\n\n")
+
+    async def _put(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # the client has gone, which `receive` reports
+            await self._send(message)

@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from pipeline.engine.prompts import PromptTooLongError
@@ -47,8 +46,6 @@ def as_api_error(error: BaseException) -> ApiError:
     match error:
         case ApiError():
             return error
-        case HTTPException():
-            return ApiError(error.status_code, error.detail)
         case PromptTooLongError():
             return ApiError(400, str(error), "context_length_exceeded")
         case InputError():

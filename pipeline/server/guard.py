@@ -76,11 +76,8 @@ class Guard:
         match = _HOST.fullmatch(host)
         name = match[1] or match[2] if match else host
         if name not in self._names and not name.endswith(".localhost") and not _is_ip(name):
-            raise ApiError(
-                403,
-                f"{name!r:.80} is not a name of this server; --allow-host would add it",
-                "host_not_allowed",
-            )
+            message = f"{name!r:.80} is not a name of this server; --allow-host would add it"
+            raise ApiError(403, message, "host_not_allowed")
 
     def _check_site(self, headers: Headers, reads: bool) -> None:
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
@@ -90,12 +87,8 @@ class Guard:
             foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
             allowed = not foreign or (reads and headers.get("sec-fetch-dest") == "document")
         if not allowed:
-            raise ApiError(
-                403,
-                f"a page from {origin[:80] or 'another site'} may not call this server; "
-                "--allow-origin would let it",
-                "origin_not_allowed",
-            )
+            message = f"a page from {origin[:80] or 'another site'} may not call this server"
+            raise ApiError(403, f"{message}; --allow-origin would let it", "origin_not_allowed")
 
 
 def _check_key(headers: Headers, expected: bytes) -> None:
@@ -111,9 +104,8 @@ def _check_type(headers: Headers) -> None:
     kind = headers.get("content-type", "").partition(";")[0].strip().lower()
     is_empty = headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers
     if kind != "application/json" and (kind or not is_empty):
-        raise ApiError(
-            415, "send the body with `Content-Type: application/json`", "unsupported_media_type"
-        )
+        message = "send the body with `Content-Type: application/json`"
+        raise ApiError(415, message, "unsupported_media_type")
     if headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError(415, "a compressed body is not supported", "unsupported_media_type")
 

@@ -6,12 +6,13 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from itertools import takewhile
+from typing import Any, NamedTuple, TypeVar
 
 from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.rank.metrics import METRICS_EVERY_S
@@ -23,28 +24,94 @@ from pipeline.model.shard import Backends
 from pipeline.params import ContextParams
 from pipeline.params.serve import PresetParams
 
-from .catalogue import Catalogue
 from .errors import ApiError
-from .presets import Preset
-from .swap_queue import SwapQueue
+from .presets import Catalogue, Preset
 
 log = logging.getLogger(__name__)
-
 # A model that failed after the old one had gone is not tried again for this long, since
 # clients retry by themselves and each try stops the ring.
 RETRY_AFTER_S = 10.0
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class Lease:
-    """A request's hold on the ring. `release` ends it early, from any thread."""
+class SwapQueue:
+    """Admits requests for the loaded model, and makes those for another wait for a swap.
+
+    It belongs to the event loop. Requests enter and leave, and one task makes the swaps.
+    Nobody starves: a request passes nobody who waits, except that a swap admits all who were
+    waiting for its model. So each waits for at most one turn of every other model.
+    """
+
+    def __init__(self) -> None:
+        self.held: Hashable | None = None  # None while there is no model to use
+        self.inside = 0
+        self._waiting: dict[asyncio.Future[None], Hashable | None] = {}  # what each wants
+        self._changed = asyncio.Event()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    async def enter(self, wants: Hashable | None) -> None:
+        """Wait for a model, or with None for any. Unless this raises, `leave` must follow."""
+        waiter: asyncio.Future[None] = asyncio.Future()
+        self._waiting[waiter] = wants
+        self._advance()
+        try:
+            await asyncio.shield(waiter)
+        except asyncio.CancelledError:
+            if not waiter.done():
+                del self._waiting[waiter]
+                self._advance()
+            elif not waiter.exception():
+                self.leave()
+            raise
+
+    def leave(self) -> None:
+        self.inside -= 1
+        self._changed.set()
+
+    async def next_swap(self) -> Hashable | None:
+        """What the longest waiter wants, once nobody is inside. `hold` must follow."""
+        while self.inside or not self._waiting:
+            self._changed.clear()
+            await self._changed.wait()
+        self.held = None
+        return next(iter(self._waiting.values()))
+
+    def hold(self, model: Hashable | None) -> None:
+        self.held = model
+        self._admit(filter(self._may_enter, self._waiting))
+
+    def refuse(self, model: Hashable | None, error: Exception) -> None:
+        """Fail those who wait for this model, or with None all who wait."""
+        for waiter, wants in list(self._waiting.items()):
+            if model in (None, wants):
+                del self._waiting[waiter]
+                waiter.set_exception(error)
+        self._advance()
+
+    def _advance(self) -> None:
+        self._admit(takewhile(self._may_enter, self._waiting))
+        self._changed.set()
+
+    def _may_enter(self, waiter: asyncio.Future[None]) -> bool:
+        return self.held is not None and self._waiting[waiter] in (None, self.held)
+
+    def _admit(self, waiters: Iterable[asyncio.Future[None]]) -> None:
+        for waiter in list(waiters):
+            del self._waiting[waiter]
+            self.inside += 1
+            waiter.set_result(None)
+
+
+class Lease(NamedTuple):
+    """A request's hold on the ring."""
 
     ring: Ring
     alias: str
     fallback: bool
     sampling: dict[str, Any]
-    release: Callable[[], None] = field(repr=False)
 
 
 class Models:
@@ -56,23 +123,19 @@ class Models:
 
     def __init__(
         self,
-        options: Mapping[str, Any] | ContextParams,
+        options: Mapping[str, Any],
         presets: PresetParams | None = None,
         sampling: Mapping[str, Any] | None = None,
     ) -> None:
-        if isinstance(options, ContextParams):
-            options = options.as_options()
         self.catalogue = Catalogue(options, presets or PresetParams(), sampling or {})
         self.preset = first = self.catalogue.first  # which is loaded, or is being loaded
         try:
-            self.ring, self._ring_of = (
-                ring_in(self.catalogue.preset_info(first), first.params),
-                first,
-            )
+            self.ring = ring_in(self.catalogue.preset_info(first), first.params)
         except PipelineError as error:
             if not first.where:
                 raise
             raise type(error)(f"{first.where}: [{first.alias}]: {error}") from None
+        self._ring_of = first
         self.swaps: Counter[str] = Counter()  # by their outcome
         self.swap_queue = SwapQueue()
         self._outage: tuple[str, str] | None = ("loading", f"loading {first.alias}")
@@ -114,10 +177,6 @@ class Models:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await in_thread(self.ring.close)
 
-    def resolve(self, name: str | None) -> str:
-        """The alias that this name means now. Raises ApiError if there is none."""
-        return (self.catalogue.resolve(name)[0] or self.preset).alias
-
     @asynccontextmanager
     async def use(self, name: str | None) -> AsyncIterator[Lease]:
         """Wait for this model's turn. A second lease inside the first may wait for ever."""
@@ -128,30 +187,18 @@ class Models:
         if self._ended.is_set():
             raise self._unavailable()
         await self.swap_queue.enter(preset and preset.params)
-        loop, is_held = asyncio.get_running_loop(), True
-
-        def leave() -> None:
-            nonlocal is_held
-            if is_held:
-                is_held = False
-                self.swap_queue.leave()
-
-        def release() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(leave)
-
         try:
             preset = preset or self.preset
-            yield Lease(self.ring, preset.alias, fallback, dict(preset.sampling), release)
+            yield Lease(self.ring, preset.alias, fallback, dict(preset.sampling))
         finally:
-            leave()
+            self.swap_queue.leave()
 
     async def _check(self, preset: Preset) -> None:
         """Check and download a model, while the present one still serves."""
         params = preset.params
         self._refuse_if_just_failed(preset)
         if params not in self._checks:
-            self._checks[params] = check = in_thread(partial(check_ring, params, self.ring))
+            self._checks[params] = check = in_thread(_check_ring, params, self.ring)
             check.add_done_callback(partial(self._checked, preset))
         try:
             await asyncio.shield(self._checks[params])
@@ -226,21 +273,21 @@ class Models:
         self._failures[failed.params] = time.monotonic() + RETRY_AFTER_S, str(refusal)
         if self._outage:
             self._outage = ("broken", str(refusal))
-        self.swap_queue.refuse(None if self._outage else (failed.params,), refusal)
+        self.swap_queue.refuse(None if self._outage else failed.params, refusal)
 
     async def _load(self, preset: Preset) -> None:
         """Load a preset. The present ring closes as late as possible, or stays if it is wanted."""
         self.preset, self._outage = preset, ("loading", f"loading {preset.alias}")
         preset_info = self.catalogue.preset_info(preset)
         if preset is not self._ring_of or status_of(self.ring).state in ("closed", "broken"):
-            ring = await in_thread(partial(successor, preset.params, preset_info, self.ring))
+            ring = await in_thread(successor, preset.params, preset_info, self.ring)
             await in_thread(self.ring.close)
             self._earlier_recoveries += self.ring.recoveries
             self.ring, self._ring_of = ring, preset
         await self._start_ring()
 
     async def _start_ring(self) -> None:
-        engine = await in_thread(partial(engine_of, self.ring))
+        engine = await in_thread(engine_of, self.ring)
         self._outage = None
         asyncio.wrap_future(engine.ended).add_done_callback(self._ring_ended)
 
@@ -267,13 +314,13 @@ def _cannot_load(preset: Preset, error: BaseException, serving: str = "") -> Api
     return ApiError(503, message, "model_load_failed", "model")
 
 
-def in_thread(job: Callable[[], Result]) -> asyncio.Future[Result]:
+def in_thread(job: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
     """On a thread of its own, so that a download holds up neither other jobs nor the exit."""
     future: Future[Result] = Future()
 
     def run() -> None:
         try:
-            future.set_result(job())
+            future.set_result(job(*arguments))
         except Exception as error:
             future.set_exception(error)
 
@@ -282,7 +329,7 @@ def in_thread(job: Callable[[], Result]) -> asyncio.Future[Result]:
     return asyncio.wrap_future(future)
 
 
-def check_ring(params: ContextParams, present: Ring) -> None:
+def _check_ring(params: ContextParams, present: Ring) -> None:
     """Raise what can be known to stop this model, and download it. The present ring serves on."""
     if (monitor := monitor_of(present)) and (leaving := monitor.leaving()):
         raise RingError(f"{', '.join(leaving)} would exit with the present ring, as --once says")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -19,6 +19,8 @@ from pipeline.engine.api.ring import config_of, monitor_of
 from pipeline.engine.output.tasks import Completion
 
 from .models import Models
+
+router = APIRouter()
 
 _STATES = ("loading", "serving", "recovering", "broken", "closed")
 _PLACES = ("in_ring", "spare", "lost", "awaited")
@@ -71,41 +73,6 @@ def cluster_status(models: Models) -> dict[str, Any]:
     }
 
 
-class Gauges(Collector):
-    """Collects the ring's present state for Prometheus.
-
-    Ranks go by number, since addresses may change without end. What is unknown is left out.
-    """
-
-    def __init__(self, models: Models) -> None:
-        self._models = models
-
-    def collect(self) -> Iterator[Metric]:
-        models, now = self._models, cluster_status(self._models)
-        ring = [rank for rank in now["ranks"] if rank["rank"] is not None]
-        places = collections.Counter(rank["state"] for rank in now["ranks"])
-        states = {state: state == now["state"] for state in _STATES}
-        yield _gauge("state", "1 for the ring's present state", "state", states)
-        is_loaded = now["state"] in ("serving", "recovering")
-        loaded = {alias: is_loaded and alias == models.alias for alias in models.aliases}
-        yield _gauge("model_loaded", "1 for the model that the ring holds", "model", loaded)
-        for name, about in ("running", "Replies under way"), ("waiting", "Replies in the queue"):
-            yield GaugeMetricFamily(f"pipeline_requests_{name}", about, now["requests"][name])
-        about = "Rings formed after a loss"
-        yield CounterMetricFamily("pipeline_recoveries", about, now["recoveries"])
-        swaps = CounterMetricFamily("pipeline_swaps", "Changes of model", labels=["outcome"])
-        for outcome in _OUTCOMES:
-            swaps.add_metric([outcome], models.swaps[outcome])
-        yield swaps
-        yield _gauge("ranks", "Members by their state", "state", {p: places[p] for p in _PLACES})
-        layers = {one["rank"]: sum(end - first for first, end in one["layers"]) for one in ring}
-        yield _gauge("rank_layers", "The layers that a rank holds", "rank", layers)
-        for name, (key, about) in _OF_A_RANK.items():
-            yield _gauge(name, about, "rank", {one["rank"]: one[key] for one in ring})
-        for name, (key, about) in _OF_A_LINK.items():
-            yield _gauge(name, about, "rank", {one["source"]: one[key] for one in now["links"]})
-
-
 def _gauge(name: str, about: str, label: str, values: Mapping[Any, float | None]) -> Metric:
     family = GaugeMetricFamily(f"pipeline_{name}", about, labels=[label])
     for key, value in values.items():
@@ -114,12 +81,13 @@ def _gauge(name: str, about: str, label: str, values: Mapping[Any, float | None]
     return family
 
 
-class Metrics:
-    """The server's counters and histograms. Any thread may report to them."""
+class Metrics(Collector):
+    """The server's counters, histograms and gauges. Any thread may report to them."""
 
     def __init__(self, models: Models) -> None:
-        self._registry = registry = CollectorRegistry()
-        registry.register(Gauges(models))
+        self._models = models
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"pipeline_{name}", about, labels, registry=registry)
@@ -147,35 +115,48 @@ class Metrics:
 
     def completed(self, alias: str, done: Completion) -> None:
         self._replies.labels(alias, done.finish_reason).inc()
-        counts = {
-            "prompt": len(done.prompt_tokens),
-            "cached": done.cached_tokens,
-            "generated": len(done.tokens),
-            "drafted": done.drafted_tokens,
-            "accepted": done.accepted_tokens,
-            "cancelled": done.cancelled_tokens,
-        }
+        counts = {"prompt": len(done.prompt_tokens), "generated": len(done.tokens)}
         for kind, tokens in self._tokens.items():
-            tokens.labels(alias).inc(counts[kind])
+            count = counts[kind] if kind in counts else getattr(done, f"{kind}_tokens")
+            tokens.labels(alias).inc(count)
         if done.tokens:
             self._first_s.labels(alias).observe(done.first_token_s)
         if len(done.tokens) > 1:
             self._token_s.labels(alias).observe(done.decode_s / (len(done.tokens) - 1))
 
-    def text(self) -> bytes:
-        """The body of /metrics. Call it on the event loop; it never waits."""
-        return generate_latest(self._registry)
+    def collect(self) -> Iterator[Metric]:
+        """The gauges, of what is known. Ranks go by number, as addresses may change without end."""
+        models, now = self._models, cluster_status(self._models)
+        ring = [rank for rank in now["ranks"] if rank["rank"] is not None]
+        places = collections.Counter(rank["state"] for rank in now["ranks"])
+        states = {state: state == now["state"] for state in _STATES}
+        yield _gauge("state", "1 for the ring's present state", "state", states)
+        is_loaded = now["state"] in ("serving", "recovering")
+        loaded = {alias: is_loaded and alias == models.alias for alias in models.aliases}
+        yield _gauge("model_loaded", "1 for the model that the ring holds", "model", loaded)
+        for name, about in ("running", "Replies under way"), ("waiting", "Replies in the queue"):
+            yield GaugeMetricFamily(f"pipeline_requests_{name}", about, now["requests"][name])
+        about = "Rings formed after a loss"
+        yield CounterMetricFamily("pipeline_recoveries", about, now["recoveries"])
+        swaps = CounterMetricFamily("pipeline_swaps", "Changes of model", labels=["outcome"])
+        for outcome in _OUTCOMES:
+            swaps.add_metric([outcome], models.swaps[outcome])
+        yield swaps
+        yield _gauge("ranks", "Members by their state", "state", {p: places[p] for p in _PLACES})
+        layers = {one["rank"]: sum(end - first for first, end in one["layers"]) for one in ring}
+        yield _gauge("rank_layers", "The layers that a rank holds", "rank", layers)
+        for name, (key, about) in _OF_A_RANK.items():
+            yield _gauge(name, about, "rank", {one["rank"]: one[key] for one in ring})
+        for name, (key, about) in _OF_A_LINK.items():
+            yield _gauge(name, about, "rank", {one["source"]: one[key] for one in now["links"]})
 
 
-def router(models: Models, metrics: Metrics) -> APIRouter:
-    routes = APIRouter()
+@router.get("/v1/cluster")
+async def cluster(request: Request) -> Response:
+    return JSONResponse(cluster_status(request.app.state.models), headers=_FRESH)
 
-    @routes.get("/v1/cluster")
-    async def cluster() -> Response:
-        return JSONResponse(cluster_status(models), headers=_FRESH)
 
-    @routes.get("/metrics")
-    async def prometheus() -> Response:
-        return Response(metrics.text(), media_type="text/plain; version=0.0.4", headers=_FRESH)
-
-    return routes
+@router.get("/metrics")
+async def prometheus(request: Request) -> Response:
+    text = generate_latest(request.app.state.metrics.registry)
+    return Response(text, media_type="text/plain; version=0.0.4", headers=_FRESH)

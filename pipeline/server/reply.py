@@ -21,13 +21,12 @@ from pipeline.engine.api.ring import Ring, stream_in
 from pipeline.engine.output.tasks import Completion, Step
 from pipeline.params.combined import SOLO
 
-from .choices import Choice, Entry, usage
+from .admission import CLAIM, Claim
+from .choices import Choice, Entry
 from .connections import drop_connection
-from .encoding import event, long_json_response
+from .encoding import DONE, EventStream, event, long_json_response
 from .errors import ApiError, as_api_error
-from .events import DONE, EventStream
 from .guard import OUTCOME
-from .memory import CLAIM, Claim
 from .models import Lease
 from .protocol import ChatRequest, CompletionRequest, TextRequest
 
@@ -60,7 +59,7 @@ class Reply(Response):
 
     def __init__(self, request: CompletionRequest, choice_type: type[Choice], state: State) -> None:
         super().__init__()
-        state.models.resolve(request.model)
+        state.models.catalogue.resolve(request.model)  # which refuses an unknown one
         self.id = request.request_id or choice_type.id_prefix + uuid.uuid4().hex
         self._request, self._choice_type, self._state = request, choice_type, state
         self._claim: Claim
@@ -185,19 +184,16 @@ class Reply(Response):
         # One prompt's tokens are bounded by the context, and few are tokenised at a time.
         most = min(claim.body_bytes, (request.choices // request.n - 1) * ring.context)
         claim.need("prompts", most * _PROMPT_TOKEN_BYTES)
-        choices = await claim.compute(
-            partial(self._choice_type.all_of, request, ring), _has_schema(request)
-        )
+        make = partial(self._choice_type.all_of, request, ring)
+        has_tools = isinstance(request, ChatRequest) and bool(request.tools)
+        choices = await claim.compute(make, has_tools or request.response_format is not None)
         prompts = [choice.prompt for choice in choices]
         tokens = sum(len(prompt.tokens) for prompt in prompts)
-        echoes = (
-            request.n * claim.body_bytes if isinstance(request, TextRequest) and request.echo else 0
-        )
         claim.need("prompts", tokens // request.n * _PROMPT_TOKEN_BYTES)
-        biases = _ALTERNATIVE_BYTES * len(request.logit_bias)
-        claim.need(
-            "choices", len(choices) * (_CHOICE_BYTES + biases) + tokens * _COPY_BYTES + echoes
-        )
+        each = _CHOICE_BYTES + _ALTERNATIVE_BYTES * len(request.logit_bias)
+        echoes = request.n if isinstance(request, TextRequest) and request.echo else 0
+        copies = tokens * _COPY_BYTES + echoes * claim.body_bytes
+        claim.need("choices", len(choices) * each + copies)
         claim.need("schema", sum(prompt.grammar.size for prompt in prompts if prompt.grammar))
         return choices
 
@@ -259,16 +255,20 @@ class Reply(Response):
     def _totals(self, results: list[Completion]) -> dict[str, Any]:
         modes = {done.expert_mode for done in results}
         mode = modes.pop() if len(modes) == 1 else SOLO  # as for one that fell back half way
-        return {"usage": usage(self._request, results), "expert_mode": mode}
+        firsts = results[:: self._request.n]  # a prompt counts once, however many choices it has
+        read = sum(len(done.prompt_tokens) for done in firsts)
+        written = sum(len(done.tokens) for done in results)
+        usage = {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in firsts)},
+        }
+        return {"usage": usage, "expert_mode": mode}
 
     def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         self._tasks.append(asyncio.create_task(work))
         return self._tasks[-1]
-
-
-def _has_schema(request: CompletionRequest) -> bool:
-    has_tools = isinstance(request, ChatRequest) and bool(request.tools)
-    return has_tools or request.response_format is not None
 
 
 def _until_beat(streams: int) -> float:

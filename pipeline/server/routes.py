@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from .body import read_body
+from .admission import read_body
 from .choices import ChatChoice, TextChoice
 from .encoding import json_response
 from .errors import ApiError

@@ -14,7 +14,7 @@ from pipeline.engine.api.ring import Ring
 from pipeline.engine.sessions.file_format import check_target, read_header
 from pipeline.errors import InputError
 
-from .body import read_body
+from .admission import read_body
 from .chat import prepare, prepare_text
 from .encoding import json_response
 from .errors import ApiError, invalid
@@ -134,7 +134,7 @@ async def _with_a_ring(
 ) -> Response:
     with request.app.state.queue.place(job, 1):
         async with request.app.state.models.use(model) as lease:
-            result = await in_thread(lambda: work(lease.ring))
+            result = await in_thread(work, lease.ring)
     return json_response(result | ({"model_fallback": True} if lease.fallback else {}))
 
 

@@ -13,10 +13,10 @@ import httpx
 import pytest
 
 from pipeline.params.serve import ServeParams
-from pipeline.server import body as body_module
+from pipeline.server import admission
+from pipeline.server.admission import Claim, RequestMemory
 from pipeline.server.app import make_app
 from pipeline.server.errors import ApiError
-from pipeline.server.memory import Claim, RequestMemory
 from pipeline.server.models import Models
 from tests.processes import PATIENCE
 from tests.server.serving import served
@@ -130,7 +130,7 @@ async def test_a_reply_that_outgrows_the_memory_ends_and_frees_it(tiny, monkeypa
     models = Models({"model": tiny, "threads": 1})
     app = make_app(models, ServeParams())
     app.state.memory.limit = lambda: MIB // 2
-    monkeypatch.setattr(body_module, "_SILENCE_S", 0.2)
+    monkeypatch.setattr(admission, "_SILENCE_S", 0.2)
 
     async def trickle():
         for _ in range(200):

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 from pydantic import ValidationError
 
-from pipeline.server import body as bodies
+from pipeline.server import admission
 from pipeline.server.errors import ApiError
 from pipeline.server.protocol import CancelRequest, ChatRequest, RestoreRequest, TextRequest
 
@@ -89,11 +89,11 @@ def test_validation_stays_within_the_memory_that_was_claimed(case):
     errors = 0  # each takes memory that Python does not see
     tracemalloc.start()
     try:
-        model.model_validate(bodies._decode(data))
+        model.model_validate(admission._decode(data))
     except ValidationError as refusal:
         errors = refusal.error_count()
     finally:
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert errors < 10
-    assert peak < bodies._memory_for(data)
+    assert peak < admission._memory_for(data)

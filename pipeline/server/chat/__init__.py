@@ -1,6 +1,170 @@
-"""From a request's messages to a prompt, and from the reply's text to OpenAI's deltas."""
+"""From a request's messages to a prompt, the grammar of its reply, and a parser for that reply."""
 
-from .preparing import Chat, prepare, prepare_text
-from .reply import Delta, ReplyParser
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-__all__ = ["Chat", "Delta", "ReplyParser", "prepare", "prepare_text"]
+from pipeline.engine.api.ring import Ring, prompts_of, tokenizer_of
+from pipeline.engine.output.grammar import SPACE, Grammar, GrammarError, check_schema, json_rule
+from pipeline.engine.output.prepared import Prepared
+from pipeline.model.tokenizer.chat_prompt import Adapt
+from pipeline.model.tokenizer.harmony import has_channels
+from pipeline.server.errors import ApiError
+from pipeline.server.protocol import ChatRequest
+from pipeline.server.protocol.chat import Schema
+
+from .dialect import Dialect, find_dialect
+from .forms import ANY_TEXT, Form, Rules, analysis_rule, either, header_rule, literal
+from .reply import Expectation, ReplyParser
+
+_dialects: weakref.WeakKeyDictionary[Ring, Dialect | str] = weakref.WeakKeyDictionary()
+
+
+class Chat(NamedTuple):
+    """A chat that is ready to run: its prompt, and a maker of parsers for its replies."""
+
+    prompt: Prepared
+    parser: Callable[[], ReplyParser]
+
+
+def prepare(ring: Ring, request: ChatRequest) -> Chat:
+    """Render and tokenise a chat, and compile its grammar. It may take a second."""
+    tokenizer, chat, policy = tokenizer_of(ring), request.messages, request.tool_policy()
+    schema, variables = request.content_schema, request.template_variables()
+    if not tokenizer.has_chat_template:
+        raise _refusal("the model has no chat template; use /v1/completions", "messages")
+    form: Form | None = None
+    adapt: Adapt = list
+    if policy.tools or any("tool_calls" in message for message in chat):
+        dialect = _dialect_of(ring, "tools" if policy.tools else "messages")
+        adapt, form = dialect.adapt, dialect.form if policy.tools else None
+    if policy.tools:
+        variables["tools"] = [tool.for_template() for tool in policy.tools.values()]
+    prompts = prompts_of(ring)
+    text = prompts.chats.prompt(chat, variables, adapt, request.continues)
+    prompt = prompts.from_chat(text, (*form.openers, *form.inner_marks) if form else ())
+
+    grammar = None
+    if schema is not None and text.answering and not policy.must_call:
+        with _blaming("response_format"):
+            grammar = prompts.begun_value(schema, text.begun, prompt.shown)
+    strict = any(tool.strict for tool in policy.callable.values())
+    expected = Expectation(
+        thinking=text.thinking,
+        has_channels=has_channels(tokenizer),
+        policy=policy,
+        form=None if grammar else form,
+        is_json=schema is not None,
+        is_enforced=schema is not None
+        or bool(form and (policy.must_call or strict or not policy.several)),
+        answering=text.answering,
+        is_begun=bool(text.begun),
+    )
+    if expected.is_enforced and not grammar:
+        grammar = _grammar(ring, expected, schema, prompt.shown)
+    prompt = replace(prompt, grammar=grammar, penalises_reply=True)
+    return Chat(prompt, partial(ReplyParser, expected))
+
+
+def prepare_text(ring: Ring, prompt: str | list[int], schema: Schema | None = None) -> Prepared:
+    """Text or token ids, to be continued with no template."""
+    with _blaming("response_format"):
+        prepared = prompts_of(ring).prepare(prompt, True, schema)
+    return replace(prepared, penalises_reply=True)
+
+
+def _refusal(message: str, param: str) -> ApiError:
+    return ApiError(400, message, "invalid_value", param)
+
+
+def _dialect_of(ring: Ring, param: str) -> Dialect:
+    if ring not in _dialects:
+        _dialects[ring] = find_dialect(tokenizer_of(ring))
+    if isinstance(dialect := _dialects[ring], str):
+        raise _refusal(dialect, param)
+    return dialect
+
+
+@contextlib.contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise _refusal(f"{param}: {error}", param) from None
+
+
+def _grammar(
+    ring: Ring, expected: Expectation, schema: Schema | None, shown: frozenset[int]
+) -> Grammar:
+    policy = expected.policy
+
+    def compiled(calls: bool, content: Schema | bool) -> Grammar:
+        with _blaming("tools" if calls else "response_format"):
+            for tool in policy.callable.values() if calls else ():
+                check_schema(tool.parameters)
+            rules = Rules(tokenizer_of(ring), policy.must_call or schema is not None)
+            write = _channels if expected.has_channels else _reply
+            lark = rules.lark(write(rules, expected, calls, content))
+            return prompts_of(ring).grammars.compile(lark, shown)
+
+    if schema is None:
+        return compiled(calls=True, content=not policy.must_call)
+    value = compiled(calls=False, content=schema)
+    if not expected.form:
+        return value
+    calls = compiled(calls=True, content=False)
+    return calls if policy.must_call else value.or_unforced(calls)
+
+
+def _reply(rules: Rules, expected: Expectation, calls: bool, content: Schema | bool) -> str:
+    """The answer may be calls, and the content a value of this schema, or any text if True."""
+    thinking, policy, form = expected.thinking, expected.policy, expected.form
+    free = content is True
+    answers = [] if content is False else [_content(rules, content)]
+    if form and calls:
+        write = form.calls_after_text if free else form.calls
+        answers.insert(0, write(rules, policy.callable, policy.several))
+    answer = rules.add(either(answers))
+
+    space = "" if free else f"{SPACE}? "  # free text has its own
+    direct = answer if policy.must_call else space + answer
+    if not thinking.opened and not thinking.expected:
+        return direct
+    thought = f"{ANY_TEXT} {literal(thinking.closer)}"
+    early = ""
+    if form and not form.bare:  # a call may begin before the closer
+        thought = f"({thought}) & ~({ANY_TEXT} {form.start} {ANY_TEXT})"
+        if calls:
+            head = rules.add(f"{ANY_TEXT} {form.start}", lazy=True)
+            closer = f'("\\n"? {rules.mark(thinking.closer)})?'
+            early = f" | {head} {form.rest(rules, policy.callable, policy.several)} {closer}"
+    rest = f"({rules.add(thought, lazy=True)} {space}{answer}{early})"
+    if thinking.opened:
+        return rest
+    opener = space + rules.mark(thinking.opener)
+    if free:
+        opener = rules.add(f"{SPACE}? {literal(thinking.opener)}", lazy=True)
+    return f"{opener} {rest} | {direct}"
+
+
+def _channels(rules: Rules, expected: Expectation, calls: bool, content: Schema | bool) -> str:
+    """As `_reply`, for gpt-oss."""
+    policy, form, answering = expected.policy, expected.form, expected.answering
+    answers = []
+    if form and calls:
+        next_message = f'{rules.mark("<|end|>")} {rules.mark("<|start|>")} "assistant"'
+        before = next_message if answering else ""
+        answers.append(f"{before} {form.calls(rules, policy.callable, policy.several)}")
+    if content is not False:
+        before = "" if answering else header_rule(rules, "final")
+        answers.append(f"{before} {_content(rules, content)}")
+    thinks = expected.thinking.expected and not answering
+    analysis = analysis_rule(rules, expected.thinking.opened) if thinks else ""
+    return f"{analysis} {rules.add(either(answers))}"
+
+
+def _content(rules: Rules, content: Schema | bool) -> str:
+    return ANY_TEXT if content is True else rules.add(json_rule(content))

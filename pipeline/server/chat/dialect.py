@@ -9,11 +9,9 @@ from typing import Any
 from pipeline.errors import InputError
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.tokenizer.harmony import has_channels
-from pipeline.server.protocol.messages import Message
-from pipeline.server.protocol.tools import Call, Tool
+from pipeline.server.protocol.chat import Call, Message, Tool
 
 from . import forms
-from .channels import HARMONY
 from .forms import Form
 from .xml_form import QWEN_XML
 
@@ -25,7 +23,7 @@ _FORMS = (
     forms.MISTRAL_WITH_ID,
     forms.MISTRAL,
     forms.GRANITE,
-    HARMONY,
+    forms.HARMONY,
 )
 _PROBE = Tool(
     name="probe_NAME",
@@ -117,7 +115,7 @@ def _from_calls(tokenizer: Tokenizer) -> Dialect | None:
         text = _turns(tokenizer, Dialect(forms.HERMES, takes_objects=takes_objects), 1)
         text = "".join(text.split()).replace(_PROBE.name, "NAME")
         for form in _FORMS:
-            if re.search(form.sign, text) and (form is HARMONY) == has_channels(tokenizer):
+            if re.search(form.sign, text) and (form is forms.HARMONY) == has_channels(tokenizer):
                 return Dialect(form, takes_objects=takes_objects)
     return None
 

@@ -1,18 +1,78 @@
-"""The ways in which models write a call with JSON arguments: each one's reader and grammar."""
+"""The ways in which models write a tool call with JSON arguments: each one's reader and grammar."""
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.engine.output.grammar import SPACE
-from pipeline.server.protocol.tools import Call, Tools
+from pipeline.engine.output.grammar import SPACE, json_rule
+from pipeline.model.tokenizer import Tokenizer
+from pipeline.server.protocol.chat import Call, Schema, Tool, Tools
 
 from .reader import MalformedError, Reader, Wait, parse_json
-from .rules import ANY_TEXT, Rules, either, literal
 
+ANY_TEXT = "/(?s:.*)/"
+
+# With any of these, an object may have members that `properties` does not name.
+OPEN_KEYWORDS = frozenset({"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"})
 NAME_LETTERS = re.compile(r"[\w.:-]*")
 _MISTRAL_ID = "/[A-Za-z0-9]{9}/"
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([\w.:-]*)")
+_ENDS = ("<|end|>", "<|start|>")
+_LONGEST_HEADER = 64
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(choices: list[str]) -> str:
+    return f"({' | '.join(choices)})"
+
+
+class Rules:
+    """The rules of a grammar that is being written, in llguidance's Lark syntax."""
+
+    def __init__(self, tokenizer: Tokenizer, must_call: bool) -> None:
+        self._tokenizer = tokenizer
+        self._must_call = must_call
+        self._lines: list[str] = []
+
+    def add(self, body: str, lazy: bool = False) -> str:
+        """The new rule's name. A lazy one is all terminals, and ends as soon as it can."""
+        name = f"r{len(self._lines)}"
+        if lazy:
+            self._lines.append(f"{name}[lazy]: {name.upper()}\n{name.upper()}: {body}")
+        else:
+            self._lines.append(f"{name}: {body}")
+        return name
+
+    def mark(self, text: str) -> str:
+        """The grammar of a mark: its own token if it has one, as the model saw it in training."""
+        token = self._tokenizer.vocabulary.added_id(text)
+        if token is None or token >= self._tokenizer.embeddings:
+            return literal(text)
+        return f"<[{token}]>"
+
+    def enforces(self, tool: Tool) -> bool:
+        return tool.strict or self._must_call
+
+    def arguments(self, tool: Tool) -> str:
+        return self.add(json_rule(self.schema(tool), lenient=not tool.strict))
+
+    def schema(self, tool: Tool) -> Schema:
+        """No argument that the tool does not name, unless its schema invites some."""
+        if not self.enforces(tool):
+            return {"type": "object"}
+        schema = tool.parameters  # `json_rule` closes one that names any
+        takes_none = schema.get("properties") == {} and not (
+            OPEN_KEYWORDS & schema.keys() or schema.get("required")
+        )
+        return {"type": "object"} | ({"additionalProperties": False} if takes_none else {}) | schema
+
+    def lark(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,3 +265,67 @@ LLAMA = Bare(
     openers=("<|python_tag|>",),
     bare=True,
 )
+
+
+class Channels(Form):
+    """gpt-oss's form: each message's header names a channel, and for a call its function."""
+
+    def calls(self, rules: Rules, tools: Tools, several: bool) -> str:
+        """The header names the function after the channel, or before it as the template does."""
+        channel, message = rules.mark("<|channel|>"), rules.mark("<|message|>")
+        kind = f'{rules.mark("<|constrain|>")}? "json" {message}'
+        named = []
+        for name, tool in tools.items():
+            after = f"{channel} {literal(f'commentary to=functions.{name} ')}"
+            before = f'{literal(f" to=functions.{name}")} {channel} "commentary "'
+            named.append(f"({after} | {before}) {kind} {rules.arguments(tool)}")
+        return either(named)
+
+
+HARMONY = Channels(
+    sign=r'to=functions\.NAME.{0,64}<\|message\|>\{"KEY":"VALUE"\}<\|call\|>', openers=()
+)
+
+
+def header_rule(rules: Rules, channel: str) -> str:
+    return f"{rules.mark('<|channel|>')} {literal(channel)} {rules.mark('<|message|>')}"
+
+
+def analysis_rule(rules: Rules, opened: bool) -> str:
+    text = rules.add(f"{ANY_TEXT} {either([literal(end) for end in _ENDS])}", lazy=True)
+    rest = f'{text} {rules.mark("<|start|>")} "assistant"'
+    return rest if opened else f"({header_rule(rules, 'analysis')} {rest})?"
+
+
+def read_channels(
+    reader: Reader,
+    reasoning: Callable[[str], None],
+    content: Callable[[str], None],
+    called: Callable[[list[Call]], None],
+    is_json: bool,
+) -> Wait[None]:
+    """Parse a reply of gpt-oss. `called` raises MalformedError for a call that it does not take."""
+    while (yield from reader.has_more()):
+        start = reader.at
+        yield from reader.space()
+        if not ((yield from reader.sees("<|")) or (yield from reader.sees("to="))):
+            reader.at = start  # text with no header
+            mark = yield from reader.pour(content, ("<|start|>", "<|channel|>"))
+            reader.at -= len(mark or "")
+            continue
+        head, whole = yield from reader.until("<|message|>")
+        sink, ends = content, () if is_json else _ENDS
+        if recipient := _RECIPIENT.search(head):
+            try:
+                yield from reader.space()
+                if not isinstance(arguments := (yield from reader.json()), dict):
+                    raise MalformedError
+                called([Call(recipient[1], arguments)])
+            except MalformedError:
+                content(reader.text[start : reader.at])
+        elif not whole:
+            content(head if len(head) > _LONGEST_HEADER else "")  # or the end has cut one short
+        elif "<|channel|>analysis" in head:
+            sink, ends = reasoning, _ENDS
+        if (yield from reader.pour(sink, ends)) == "<|start|>":
+            reader.at -= len("<|start|>")

@@ -8,10 +8,9 @@ from typing import Any
 
 from pipeline.model.tokenizer.harmony import ANSWER_HEADER
 from pipeline.model.tokenizer.thinking import Thinking
-from pipeline.server.protocol.tools import Call, ToolPolicy
+from pipeline.server.protocol.chat import Call, ToolPolicy
 
-from .channels import read_channels
-from .forms import Form
+from .forms import Form, read_channels
 from .reader import MalformedError, Reader, Wait
 
 Delta = dict[str, Any]
@@ -78,9 +77,8 @@ class ReplyParser:
         expected = self._expected
         if expected.has_channels:
             header = expected.thinking.opener if expected.thinking.opened else ""
-            self._reader.text = (
-                ANSWER_HEADER if expected.answering else header
-            ) + self._reader.text
+            header = ANSWER_HEADER if expected.answering else header
+            self._reader.text = header + self._reader.text
             sinks = self._reason, self._say, self._called
             yield from read_channels(self._reader, *sinks, expected.is_json)
         else:
@@ -103,9 +101,8 @@ class ReplyParser:
         if self._expected.is_begun:
             reader.at = 0
         openers = form.openers if form and not form.bare else ()
-        while (
-            mark := (yield from reader.pour(self._reason, [thinking.closer, *openers]))
-        ) in openers:
+        marks = [thinking.closer, *openers]
+        while (mark := (yield from reader.pour(self._reason, marks))) in openers:
             if form and mark and (yield from self._read_early_calls(form, mark, thinking.closer)):
                 break
         if thinking.answer_tags:
@@ -142,11 +139,8 @@ class ReplyParser:
         if form:
             self._say((yield from reader.space()))
             is_begun = expected.answering and expected.is_begun
-            if (
-                form.bare
-                and (expected.is_enforced or not is_begun)
-                and (yield from reader.sees("{"))
-            ):
+            may_be_bare = form.bare and (expected.is_enforced or not is_begun)
+            if may_be_bare and (yield from reader.sees("{")):
                 yield from self._read_calls(form, "")
         openers = form.openers if form else ()
         if expected.is_json:

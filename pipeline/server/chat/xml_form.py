@@ -1,22 +1,38 @@
 """The calls of Qwen3.5 and Qwen3-Coder, whose strings are raw text and other values JSON:
 
 <tool_call> <function=NAME> <parameter=KEY> VALUE </parameter> </function> </tool_call>
+
+So only an argument's schema can tell 12 from "12".
 """
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from pipeline.engine.output.closed_schema import target
 from pipeline.engine.output.grammar import GrammarError, json_rule
-from pipeline.server.protocol.tools import Call, Schema, Tool, Tools
+from pipeline.server.protocol.chat import Call, Schema, Tool, Tools
 
-from .forms import NAME_LETTERS, Form, read_closer
-from .reader import MalformedError, Reader, Wait
-from .rules import ANY_TEXT, OPEN_KEYWORDS, Rules, either, literal
-from .xml_values import KINDS, choices, kinds, parameters, typed
+from .forms import ANY_TEXT, NAME_LETTERS, OPEN_KEYWORDS, Form, Rules, either, literal, read_closer
+from .reader import MalformedError, Reader, Wait, parse_json
 
+_KINDS: dict[type, tuple[str, ...]] = {
+    str: ("string",),
+    bool: ("boolean",),
+    int: ("integer", "number"),
+    float: ("number",),
+    list: ("array",),
+    dict: ("object",),
+    type(None): ("null",),
+}
+
+_ALL = frozenset(kind for names in _KINDS.values() for kind in names)
+_WORDS = {"true": True, "false": False, "null": None, "none": None}  # in any case
+_MOST_PARTS = 256  # of a schema that are looked at, since references may go in a circle
+_LONGEST_PYTHON = 1 << 16  # its syntax tree takes hundreds of times the memory
 _END = "</parameter>"
 _LINE_END = literal(f"\n{_END}")
 # Where a value ends if its own tag is missing.
@@ -26,7 +42,101 @@ _NO_TEXT = either([literal(tag) for tag in (_END, "<parameter=", "<function=")])
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _OF_A_CALL = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 _LISTS = ("anyOf", "oneOf", "allOf", "type")
-_MOST_BRANCHES = 256
+
+
+def _typed(text: str, root: Schema, key: str) -> Any:
+    """The text itself, unless the schema is better served by what the text denotes."""
+    schemas = _declared(root).get(key) or [root.get("additionalProperties")]
+    schema = {"anyOf": schemas}
+    if any(text in _choices(part) for part in _parts(schema, root)):
+        return text
+    allowed = _kinds(schema, root)
+    try:
+        value = _denoted(text.strip())
+    except MalformedError:
+        return text
+    if "string" not in allowed:
+        return value
+    if isinstance(value, str) or allowed.isdisjoint(_KINDS[type(value)]):
+        return text
+    is_number = type(value) in (int, float)
+    return text if is_number and json.dumps(value) != text.strip() else value  # 3.10 is no 3.1
+
+
+def _declared(root: Schema) -> dict[str, list[Any]]:
+    """The schemas of each parameter, wherever in the tool's schema they are."""
+    found: dict[str, list[Any]] = {}
+    for part in _parts(root, root):
+        if isinstance(properties := part.get("properties"), dict):
+            for key, schema in properties.items():
+                found.setdefault(key, []).append(schema)
+    return found
+
+
+def _choices(schema: Schema) -> list[Any]:
+    listed = [schema["const"]] if "const" in schema else schema.get("enum")
+    return listed if isinstance(listed, list) else []
+
+
+def _kinds(schema: Any, root: Schema) -> frozenset[str]:
+    """The JSON types that a value may have."""
+    steps = iter(range(_MOST_PARTS))
+
+    def of(schema: Any) -> frozenset[str]:
+        if not isinstance(schema, dict) or next(steps, None) is None:
+            return _ALL
+        found = of(target(schema.get("$ref"), root))
+        if named := schema.get("type"):
+            names = named if isinstance(named, list) else [named]
+            names = [*names, "integer"] if "number" in names else names
+            names = [*names, "null"] if schema.get("nullable") is True else names  # OpenAPI's way
+            found &= {kind for kind in _ALL if kind in names} or _ALL
+        if listed := _choices(schema):
+            found &= {_KINDS[type(one)][0] for one in listed}
+        for key in ("anyOf", "oneOf"):
+            if parts := _listed(schema, key):
+                found &= frozenset().union(*map(of, parts))
+        return found.intersection(*map(of, _listed(schema, "allOf")))
+
+    return of(schema)
+
+
+def _parts(schema: Any, root: Schema) -> Iterator[Schema]:
+    """It, and all that it is composed of."""
+    todo = [schema]
+    for _ in range(_MOST_PARTS):
+        if todo and isinstance(one := todo.pop(0), dict):
+            yield one
+            todo += [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(one, key)]
+            todo += [target(one["$ref"], root)] if "$ref" in one else []
+
+
+def _listed(schema: Schema, key: str) -> list[Any]:
+    return parts if isinstance(parts := schema.get(key), list) else []
+
+
+def _denoted(text: str) -> Any:
+    """As JSON, or else as Python, in which some templates show the model its earlier calls."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        return parse_json(text)
+    except MalformedError:
+        if not text.startswith(("[", "{", "(")) or len(text) > _LONGEST_PYTHON:
+            raise
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
+            tree = _Words().visit(ast.parse(text, mode="eval"))
+        return json.loads(json.dumps(ast.literal_eval(tree)))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise MalformedError from None
+
+
+class _Words(ast.NodeTransformer):
+    """Replaces JSON's true, false and null in a Python literal with their values."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_WORDS[node.id]) if node.id in _WORDS else node
 
 
 class Xml(Form):
@@ -41,7 +151,7 @@ class Xml(Form):
             raise MalformedError
         arguments: dict[str, Any] = {}
         root = tools[name].parameters
-        declared = parameters(root)
+        declared = _declared(root)
         yield from reader.space()
         while (yield from reader.takes("<parameter=")):
             key, after_key = yield from reader.until(">", "\n")
@@ -49,7 +159,7 @@ class Xml(Form):
                 raise MalformedError
             others = declared.keys() - arguments.keys() - {key} if declared else None
             text = yield from _read_value(reader, others)
-            arguments[key] = typed(text.removeprefix("\n").removesuffix("\n"), root, key)
+            arguments[key] = _typed(text.removeprefix("\n").removesuffix("\n"), root, key)
             yield from reader.space()
         yield from reader.expect("</function>")
         yield from read_closer(reader, "</tool_call>")
@@ -57,7 +167,7 @@ class Xml(Form):
 
     def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
         heads = {name: literal(f"<function={name}>\n") for name in tools}
-        named = either([f"{heads[name]} {_parameters(rules, tools[name])}" for name in tools])
+        named = either([f"{heads[name]} {_parameters_rule(rules, tools[name])}" for name in tools])
         one = rules.add(f'{named} "</function>\\n" {rules.mark("</tool_call>")}')
         return f'{one} ("\\n" {rules.mark(self.openers[0])} "\\n" {one})*' if several else one
 
@@ -94,7 +204,7 @@ def _read_value(reader: Reader, others: set[str] | None) -> Wait[str]:
 def _branches(schema: Any, root: Schema) -> Iterator[Schema]:
     """The alternatives, each of one type at most, with references followed."""
     todo = [schema]
-    for _ in range(_MOST_BRANCHES):  # since references may go in a circle
+    for _ in range(_MOST_PARTS):
         if not todo:
             return
         one = todo.pop(0)
@@ -115,21 +225,18 @@ def _branches(schema: Any, root: Schema) -> Iterator[Schema]:
 def _is_a_choice(key: str, parts: list[Any], root: Schema) -> bool:
     """Whether a value that fits any one of the parts fits the whole."""
     if key == "oneOf":
-        found = [kind for part in parts for kind in kinds(part, root)]
+        found = [kind for part in parts for kind in _kinds(part, root)]
         return len(found) == len(set(found))
     return key == "anyOf" or len(parts) == 1
 
 
-def _parameters(rules: Rules, tool: Tool) -> str:
+def _parameters_rule(rules: Rules, tool: Tool) -> str:
     root = tool.parameters
     if tool.strict:
         _refuse_others(root, _OF_A_CALL)
     named = dict.fromkeys(root.get("required", ()), True)
-    if (
-        not rules.enforces(tool)
-        or OPEN_KEYWORDS & root.keys()
-        or not (named or "properties" in root)
-    ):
+    is_open = OPEN_KEYWORDS & root.keys() or not (named or "properties" in root)
+    if is_open or not rules.enforces(tool):
         value = rules.add(f"{ANY_TEXT} {literal(_END)}", lazy=True)
         return f'("<parameter=" /[^<>\\n]{{1,128}}/ ">\\n" {value} "\\n")*'
     parts = []
@@ -146,8 +253,8 @@ def _parameters(rules: Rules, tool: Tool) -> str:
 def _value(rules: Rules, schema: Schema, tool: Tool) -> str:
     """With the tag that ends it. Empty if no value fits."""
     kind = schema.get("type")
-    if listed := choices(schema):
-        fitting = [one for one in listed if kind is None or kind in KINDS[type(one)]]
+    if listed := _choices(schema):
+        fitting = [one for one in listed if kind is None or kind in _KINDS[type(one)]]
         texts = [one if isinstance(one, str) else json.dumps(one) for one in fitting]
         ended = either([literal(f"{text}\n{_END}") for text in texts])
         return rules.add(ended, lazy=True) if texts else ""

@@ -1,6 +1,5 @@
 """The page at /. Its files hold no secret, so they need no API key; the page asks for that."""
 
-from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -27,16 +26,10 @@ _HEADERS = {
 
 
 def router() -> APIRouter:
-    routes = APIRouter(include_in_schema=False)
+    routes = APIRouter()
     for file in files(__name__).iterdir():
         if kind := _TYPES.get(PurePath(file.name).suffix):
             path = "/" if file.name == "index.html" else f"/dashboard/{file.name}"
-            routes.add_api_route(path, _serving(file.read_bytes(), kind), methods=["GET", "HEAD"])
+            page = Response(file.read_bytes(), media_type=kind, headers=_HEADERS)
+            routes.add_route(path, page, methods=["GET", "HEAD"])  # type: ignore[arg-type]
     return routes
-
-
-def _serving(content: bytes, kind: str) -> Callable[[], Awaitable[Response]]:
-    async def serve() -> Response:
-        return Response(content, media_type=kind, headers=_HEADERS)
-
-    return serve

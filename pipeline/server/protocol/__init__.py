@@ -11,8 +11,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from pipeline.server.errors import ApiError, invalid
 
-from .messages import Messages
-from .tools import MAX_TOOLS, ResponseFormat, Schema, ToolChoice, ToolEntry, ToolPolicy
+from .chat import MAX_TOOLS, Messages, ResponseFormat, Schema, ToolChoice, ToolEntry, ToolPolicy
 from .validation import Body, FieldError, Whole, integer, number, unsupported
 
 MAX_CHOICES = 128

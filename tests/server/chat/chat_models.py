@@ -13,7 +13,7 @@ from pipeline.engine.output.tasks import Generating
 from pipeline.engine.prompts import Prompts
 from pipeline.engine.request import Request
 from pipeline.model.tokenizer import load_tokenizer
-from pipeline.server.chat import preparing
+from pipeline.server.chat import prepare as prepare_chat
 from pipeline.server.protocol import ChatRequest
 
 CONTEXT = 8192
@@ -189,7 +189,7 @@ def built(source, controls, added):
 def prepare(one, messages, tools=None, tool_choice=None, response_format=None, **fields):
     """What the server makes of a body with these fields."""
     fields |= {"tools": tools, "tool_choice": tool_choice, "response_format": response_format}
-    return preparing.prepare(one, ChatRequest.parse(fields | {"messages": messages}))
+    return prepare_chat(one, ChatRequest.parse(fields | {"messages": messages}))
 
 
 def tool(name, properties, strict=False, **more):
