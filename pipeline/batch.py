@@ -63,6 +63,12 @@ class Batch(NamedTuple):
     rope_excess: tuple[Excess, ...] = ()  # for the few ropes that depend on a sequence's length
 
     @property
+    def identity(self) -> tuple[object, ...]:
+        """The work that it orders, without what is marked or measured on the way round."""
+        state_changes = self.released, self.forks, self.commits
+        return self.id, self.spans, self.drafted, self.rope_excess, state_changes
+
+    @property
     def tokens(self) -> int:
         return sum(span.tokens for span in self.spans)
 

@@ -91,6 +91,7 @@ class Engine(RingListener):
             _sparsity(checkpoint.config),
             is_server=is_server,
         )
+        self._cache_manager = cache_manager = scheduler.cache_manager
         self._request_queue = requests = RequestQueue(scheduler, params.expert_mode)
         self.ended = requests.ended
         self._ready: Future[None] = Future()
@@ -106,8 +107,10 @@ class Engine(RingListener):
         self._recovery = Recovery(params, checkpoint, head, planner, builder, requests)
         self.speculator = Speculator(scheduler, _sparsity(checkpoint.config))
         self.drafts = self.speculator.totals
-        self.sessions = SessionManager(params, checkpoint, builder, requests, self._with_a_ring)
-        self.cache_setup = CacheSetup(params, checkpoint.config, builder, scheduler.cache_manager)
+        self.sessions = SessionManager(
+            params, checkpoint, builder, requests, cache_manager, self._with_a_ring
+        )
+        self.cache_setup = CacheSetup(params, checkpoint.config, builder, cache_manager)
         self.monitor = Monitor(
             params, checkpoint, runner, head, requests, self._recovery, preset_info
         )
@@ -136,7 +139,7 @@ class Engine(RingListener):
 
     def unpin(self, pin: Pin) -> None:
         """Let go of a conversation's state, once its last turn has ended."""
-        self._request_queue.inbox.put(lambda: self._scheduler.cache_manager.cache.unpin(pin))
+        self._request_queue.inbox.put(lambda: self._cache_manager.cache.unpin(pin))
 
     def set_comm(self, comm: CommParams) -> None:
         """Have every rank send this way from now on, even one that was given its own options.
@@ -200,9 +203,9 @@ class Engine(RingListener):
 
     def on_tick(self) -> None:
         def look_for_newcomers() -> None:
-            self._take_in_newcomers(was_busy_lately or bool(self._request_queue.prompt_lengths))
+            self._take_in_newcomers(was_busy_lately or bool(self._request_queue.scheduled))
 
-        if self._request_queue.prompt_lengths:
+        if self._request_queue.scheduled:
             self._last_busy = time.monotonic()
         was_busy_lately = time.monotonic() <= self._last_busy + _LULL_S
         if self._serving:
@@ -267,8 +270,8 @@ class Engine(RingListener):
             self._run_layers(ring, waiting, perf_counter())
             return True
         work = leading = self._scheduler.next_work(self.speculator.lead)
-        while self._scheduler.cache_manager.refused:
-            self._request_queue.fail(*self._scheduler.cache_manager.refused.pop())
+        while self._cache_manager.refused:
+            self._request_queue.fail(*self._cache_manager.refused.pop())
         if not work:
             is_busy, work = self.speculator.follow()
             if not work:

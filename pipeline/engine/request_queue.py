@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
 from functools import partial
@@ -23,16 +23,16 @@ _HUNG_S = 2.0  # the compute thread may hang while it samples, with the lock hel
 class RequestQueue:
     """The open requests, and an inbox of jobs, so that the scheduler and the model need no locks.
 
-    `advance`, `progress`, `fail`, `fail_requests` and `idle` belong to the compute thread.
+    `advance`, `requeue`, `progress`, `fail`, `fail_requests` and `idle` are the compute thread's.
     """
 
     def __init__(self, scheduler: Scheduler, expert_mode: str) -> None:
         self.expert_mode = expert_mode  # of a request that names none
         self.inbox = JobQueue()
         self.ended: Future[PipelineError | None] = Future()  # the failure, if there was one
-        self.prompt_lengths: dict[Request, int] = {}  # of the requests that the scheduler has
+        self.scheduled: dict[Request, None] = {}  # those that the scheduler has, the oldest first
         self.postponed: list[tuple[Callable[[], Any], Future[Any]]] = []  # until there is a ring
-        self.scheduler = scheduler
+        self._scheduler = scheduler
         self._tasks: dict[Request, AnyTask] = {}
         self._lock = threading.RLock()  # a task ends once: by its logits, or by the engine's end
 
@@ -41,6 +41,11 @@ class RequestQueue:
         """How many requests have been submitted and have not ended. For any thread."""
         return len(self._tasks)
 
+    @property
+    def running(self) -> Collection[Request]:
+        """The requests that have state on the ranks. Other threads may only count them."""
+        return self._scheduler.running
+
     def set_expert_mode(self, mode: str) -> None:
         self.expert_mode = mode
 
@@ -48,8 +53,8 @@ class RequestQueue:
         """Open a request. `then` runs on the compute thread, once the scheduler has the request."""
 
         def add() -> None:
-            self.prompt_lengths[task.request] = len(task.request.tokens)
-            self.scheduler.add(task.request)
+            self.scheduled[task.request] = None
+            self._scheduler.add(task.request)
             then()
 
         while not self._lock.acquire(timeout=_HUNG_S):
@@ -72,19 +77,23 @@ class RequestQueue:
                 action(task)
                 if task.outcome.done():
                     del self._tasks[request]
-                    self.prompt_lengths.pop(request, None)
-                    self.scheduler.remove(request)
+                    self.scheduled.pop(request, None)
+                    self._scheduler.remove(request)
+
+    def requeue(self) -> None:
+        """The ranks have lost their state, so every running request waits to be replayed."""
+        self._scheduler.reset()
 
     def progress(self) -> object:
         """A value that changes whenever the oldest request gets further. None with no request."""
-        oldest = next(iter(self.prompt_lengths), None)
+        oldest = next(iter(self.scheduled), None)
         return oldest and (oldest, oldest.first_wanted)
 
     def fail(self, request: Request, error: PipelineError) -> None:
         self.advance(request, lambda task: task.outcome.set_exception(error))
 
     def fail_requests(self, error: PipelineError, begun_only: bool = False) -> None:
-        for request in list(self.prompt_lengths):
+        for request in list(self.scheduled):
             if request.sequence >= 0 or not begun_only:
                 self.fail(request, error)
         while self.postponed and not begun_only:

@@ -32,8 +32,8 @@ def teardowns(monkeypatch):
 
     def counted(self, error):
         if self.is_whole:
-            prompts = self._request_queue.prompt_lengths.items()
-            ended.append([len(request.tokens) - length for request, length in prompts])
+            requests = self._request_queue.scheduled
+            ended.append([len(one.tokens) - one.prompt_length for one in requests])
         tear_down(self, error)
 
     monkeypatch.setattr(RingBuilder, "tear_down", counted)

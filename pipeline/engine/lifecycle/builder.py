@@ -138,7 +138,7 @@ class RingBuilder:
     def tear_down(self, error: str) -> None:
         """End the epoch, if there is one. Every rank keeps its weights, and no sequence."""
         epoch, self._epoch, self.active_ring = self._epoch, None, None
-        self._request_queue.scheduler.reset()
+        self._request_queue.requeue()
         if epoch and self._coordinator:
             self._coordinator.call(epoch.end)
             self.wait(epoch.over, self._request_queue.raise_if_ended)

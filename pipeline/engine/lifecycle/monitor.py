@@ -92,7 +92,7 @@ class Monitor:
 
     def requests(self) -> tuple[int, int]:
         """How many requests run, and how many wait for their turn."""
-        running, everyone = len(self._request_queue.scheduler.running), self._request_queue.open
+        running, everyone = len(self._request_queue.running), self._request_queue.open
         return min(running, everyone), max(everyone - running, 0)
 
     def info(self) -> dict[str, Any]:

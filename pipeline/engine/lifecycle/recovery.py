@@ -95,7 +95,7 @@ class Recovery:
         plan = self._builder.plan
         if not (plan and plan.gpu_context):
             return False
-        running = self._request_queue.scheduler.running
+        running = self._request_queue.running
         longest = max((len(request.tokens) for request in running), default=0)
         if longest <= plan.gpu_context:
             return False
@@ -226,7 +226,7 @@ class Recovery:
 
         A change of ring waits for this, so that no prefill is thrown away again and again.
         """
-        running = {one: len(one.tokens) for one in self._request_queue.scheduler.running}
+        running = {one: len(one.tokens) for one in self._request_queue.running}
         if self._positions is None:
             self._positions = running
         return self._positions.items().isdisjoint(running.items())

@@ -166,7 +166,7 @@ class Scheduler:
         sent, requests, follows, prompt = self._in_flight.popleft()
         if follows and requests == [None] and not batch.spans:  # a rank skipped it
             sent, requests = sent._replace(spans=(), drafted=0), []
-        if sent != batch._replace(decoding=(), lap=0, solo=(), peer_use=0, slowest_us=0):
+        if sent.identity != batch.identity:
             raise ValueError(f"batch {batch.id} came back, but is not the one that was sent")
         self.cache_manager.transfers.returned(batch)
         slowest_s = max(self._head_s.pop(batch.id, 0), batch.slowest_us / 1e6)

@@ -18,6 +18,7 @@ from pipeline.cluster.rank.admin import alias_of
 from pipeline.cluster.rank.state_rpc import PIECE_BYTES, answer_piece
 from pipeline.engine.kv_cache.budget import forked
 from pipeline.engine.kv_cache.limits import too_large
+from pipeline.engine.kv_cache.manager import CacheManager
 from pipeline.engine.kv_cache.radix_tree import Prefix
 from pipeline.engine.kv_cache.transfers import StateLostError, StateTransfer
 from pipeline.engine.lifecycle.builder import RingBuilder
@@ -66,11 +67,12 @@ class SessionManager:
         checkpoint: Checkpoint,
         builder: RingBuilder,
         request_queue: RequestQueue,
+        cache_manager: CacheManager,
         with_a_ring: Callable[[Callable[[], Any]], Any],
     ) -> None:
         self._params, self._checkpoint, self._builder = params, checkpoint, builder
         self._request_queue, self._with_a_ring = request_queue, with_a_ring
-        self._cache_manager = request_queue.scheduler.cache_manager
+        self._cache_manager = cache_manager
         self._context = params.context or checkpoint.config.context
         self._name = "".join(filter(str.isprintable, alias_of(checkpoint.name)))
         self._foreign: set[str] = set()  # origins of restored state, which any later may build on
