@@ -11,7 +11,7 @@ from pipeline import ContextParams, InputError, SamplingParams
 from pipeline.bench import params as own
 from pipeline.options import Params, flag, number
 from pipeline.params.draft import DraftOptions
-from pipeline.params.reuse import ReuseOptions
+from pipeline.params.memory import ReuseOptions
 
 from .bench_command import Options, bench
 from .flags import Commands, given

@@ -12,8 +12,7 @@ from typing import Any
 from pipeline import ContextParams
 from pipeline.cluster.launch import find_launch
 from pipeline.errors import InputError
-from pipeline.options import Kind, Option, OptionError, flag, options_of
-from pipeline.params.settings import read_table
+from pipeline.options import Kind, Option, OptionError, flag, options_of, read_table
 
 from .flags import given
 from .task import FLAG_GROUPS, SERVING, SET_BY_THE_HEAD, TASKS, TaskParams

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pipeline.errors import InputError
 from pipeline.options import shown_size
-from pipeline.params.cache import CacheOptions
+from pipeline.params.memory import MemoryOptions
 
 from .bench_output import print_rich
 from .flags import Commands, new_command
@@ -37,7 +37,7 @@ def add_command(commands: Commands) -> None:
 
 
 def _cache(flags: argparse.Namespace) -> None:
-    options = CacheOptions(cache_dir=flags.cache_dir, cache_limit=flags.cache_limit)
+    options = MemoryOptions(cache_dir=flags.cache_dir, cache_limit=flags.cache_limit)
     pruning = flags.action == "prune"
     if not pruning and (flags.models or options.cache_limit):
         raise InputError("a model and --cache-limit go with `pipeline-ctl cache prune`")

@@ -4,7 +4,7 @@ import argparse
 import logging
 
 from pipeline.errors import RingError
-from pipeline.params.combined import COMBINED, SOLO
+from pipeline.params.ring import COMBINED, SOLO
 
 from .ctl_info import add_rank_flags, as_json, ask_rank, shown
 from .flags import Commands, new_command

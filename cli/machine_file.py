@@ -10,9 +10,8 @@ from pipeline.bench.link import LinkShape
 from pipeline.cluster.plan.machines import Gpu, Links, Machine, Speeds
 from pipeline.comm.probe import LinkSpeed
 from pipeline.errors import InputError
-from pipeline.options import Converter, Option, number, size, switch
+from pipeline.options import Converter, Option, number, read_table, size, switch
 from pipeline.params import MAX_RANKS
-from pipeline.params.settings import read_table
 
 from .text_files import read_text
 

@@ -1,4 +1,4 @@
-"""How a dataclass field describes its own flag, and checks its own value.
+"""How a dataclass field describes its own flag and checks its own value, and how files set it.
 
 A converter takes a flag's text or a Python value, and returns the value in its one normal form.
 """
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from decimal import Decimal
 from enum import Enum, auto
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from .errors import InputError
 
@@ -123,9 +123,8 @@ class Params:
         known = cls.options()
         for name in options.keys() - known.keys() - {item.name for item in fields(cls)}:
             close = difflib.get_close_matches(name, known, 1)
-            raise InputError(
-                f"there is no option {name!r}" + (f"; try {close[0]}" if close else "")
-            )
+            hint = f"; try {close[0]}" if close else ""
+            raise InputError(f"there is no option {name!r}{hint}")
         values = {}
         for item in fields(cls):
             name, nested = cls._prefix() + item.name, _nested(item)
@@ -227,3 +226,56 @@ def shown_size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+class Setting(NamedTuple):
+    """One key of a file, with its value."""
+
+    key: str
+    value: Any
+    where: str  # for messages: the file, with the line or the table
+
+
+def read_settings(
+    settings: Iterable[Setting],
+    options: Mapping[str, Option],
+    convert: Callable[[Option, Any], Any] = lambda option, value: option.convert(value),
+    other_keys: Iterable[str] = (),
+) -> dict[str, Setting]:
+    """The settings of a config, machine or preset file, converted, under their options' names.
+
+    A key is any name of a flag, in either case, with dashes or underscores. For an option that
+    repeats, `convert` gives a list, and the lists are joined. `other_keys` serve only as hints.
+    """
+    names = {
+        _normal(spelling): name
+        for name, option in options.items()
+        for spelling in (name, *option.aliases)
+    }
+    found: dict[str, Setting] = {}
+    for key, value, where in settings:
+        if (name := names.get(_normal(key))) is None:
+            close = difflib.get_close_matches(_normal(key), [*names, *other_keys], 1)
+            hint = f"; try {close[0]}" if close else ""
+            raise InputError(f"{where}: it has the unknown key {key!r:.80}{hint}")
+        option, earlier = options[name], found.get(name)
+        if earlier and not option.repeats:
+            raise InputError(f"{where}: {key} is already set at {earlier.where}, as {earlier.key}")
+        try:
+            value = convert(option, value)
+        except InputError as error:
+            raise InputError(f"{where}: {key}: {error}") from None
+        found[name] = Setting(key, earlier.value + value if earlier else value, where)
+    return found
+
+
+def read_table(table: Any, where: str, options: Mapping[str, Option], **how: Any) -> dict[str, Any]:
+    """The values of a TOML or JSON table, by option. `how` is for `read_settings`."""
+    if not isinstance(table, dict):
+        raise InputError(f"{where} is not a table of keys and values")
+    settings = (Setting(key, value, where) for key, value in table.items())
+    return {name: one.value for name, one in read_settings(settings, options, **how).items()}
+
+
+def _normal(key: str) -> str:
+    return key.lstrip("-").replace("_", "-").lower()

@@ -18,7 +18,7 @@ from pipeline.engine.api.ring import Ring, config_of
 from pipeline.engine.output.tasks import Completion
 from pipeline.errors import InputError, PipelineError
 from pipeline.params import ContextParams
-from pipeline.params.combined import COMBINED, SOLO
+from pipeline.params.ring import COMBINED, SOLO
 from pipeline.system.processes import usable_cores
 
 from .child import Child

@@ -25,7 +25,7 @@ from pipeline.options import (
     switch,
 )
 from pipeline.params import MAX_CONTEXT
-from pipeline.params.experts import MAX_CHUNK_KB, MAX_IO_THREADS, MAX_SLOTS
+from pipeline.params.memory import MAX_CHUNK_KB, MAX_IO_THREADS, MAX_SLOTS
 from pipeline.params.ring import MAX_RANKS
 
 from .codecs.cuts import check_cuts

@@ -63,8 +63,7 @@ class ServeParams(Params):
     allow_host: tuple[str, ...] = option(
         (), _hosts, "NAME", "another name of a server that has no key; may be repeated", "server",
         repeats=True)
-    max_body: int = option(
-        "8MiB", size, "SIZE", "the largest body of a request", "server")
+    max_body: int = option("8MiB", size, "SIZE", "the largest body of a request", "server")
     max_queue: int = option(
         256, integer(1, 1 << 16), "N", "replies that may be open at once, running or waiting",
         "server")
@@ -90,7 +89,6 @@ class ServeParams(Params):
             except InputError as error:
                 raise InputError(f"${KEY_VARIABLE}: {error}") from None
         return cls.of(**options)
-
 
 
 # fmt: off

@@ -15,11 +15,20 @@ from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.rank.admin import alias_of
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.options import Kind, Option, OptionError, flag, options_of, pick, switch
+from pipeline.options import (
+    Kind,
+    Option,
+    OptionError,
+    Setting,
+    flag,
+    options_of,
+    pick,
+    read_settings,
+    switch,
+)
 from pipeline.params import ContextParams, SamplingParams
 from pipeline.params.ring import RingOptions
 from pipeline.params.serve import PresetParams, ServeParams
-from pipeline.params.settings import Setting, read_settings
 
 from .errors import ApiError
 

@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 from pipeline.engine.api.generation import Generation
 from pipeline.engine.api.ring import Ring, stream_in
 from pipeline.engine.output.tasks import Completion, Step
-from pipeline.params.combined import SOLO
+from pipeline.params.ring import SOLO
 
 from .admission import CLAIM, Claim
 from .choices import Choice, Entry

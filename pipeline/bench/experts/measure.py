@@ -20,7 +20,7 @@ from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.options import Converter
 from pipeline.params import ContextParams
-from pipeline.params.experts import MAX_CHUNK_KB, ExpertOptions
+from pipeline.params.memory import MAX_CHUNK_KB, ExpertOptions
 from pipeline.system.files import forget
 
 from .drive import read_rate, stored_matrices

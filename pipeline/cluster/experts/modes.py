@@ -1,7 +1,7 @@
 """Whether a request ran combined or solo, from the flags that ranks add to `Batch.peer_use`."""
 
 from pipeline.params import ContextParams
-from pipeline.params.combined import COMBINED, SOLO
+from pipeline.params.ring import COMBINED, SOLO
 
 USED = 1  # a peer ran some of the batch's experts
 MISSED = 2  # a rank has peers, and had to do without any of them

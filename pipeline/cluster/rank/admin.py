@@ -33,7 +33,7 @@ from pipeline.errors import InputError, PipelineError, RingError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.manifest import model_hash
 from pipeline.params import ContextParams
-from pipeline.params.combined import COMBINED, COMBINED_STATIC, SOLO
+from pipeline.params.ring import COMBINED, COMBINED_STATIC, SOLO
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from pipeline.engine.sessions.file_format import Messages, check_target
 from pipeline.engine.sessions.manager import TRIES, OutdatedError
 from pipeline.errors import InputError, RingError
 from pipeline.options import path as as_path
-from pipeline.params.combined import SOLO
+from pipeline.params.ring import SOLO
 
 from .generation import Generation
 

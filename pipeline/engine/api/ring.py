@@ -35,7 +35,7 @@ from pipeline.model.config import ModelConfig
 from pipeline.model.sampling_defaults import sampling_defaults
 from pipeline.model.tokenizer import Tokenizer, load_tokenizer
 from pipeline.params import CommParams, ContextParams, SamplingParams
-from pipeline.params.combined import SOLO
+from pipeline.params.ring import SOLO
 from pipeline.placement import place_layers
 from pipeline.trace.file import check_path
 
