@@ -14,7 +14,7 @@ import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pipeline.model.files.blob import local_blob
-from pipeline.model.files.gguf_file import parse_gguf
+from pipeline.model.files.gguf_model import parse_gguf
 from tests import families
 
 CHAT_TEMPLATE = (

@@ -17,7 +17,7 @@ from pipeline.cluster.protocol import RankReport
 from pipeline.engine.api.ring import Ring
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.streaming.images import Images, folder_for
+from pipeline.model.streaming.streamer import Images, folder_for
 from pipeline.options import shown_size
 from pipeline.params import ContextParams
 from pipeline.system.memory import landing

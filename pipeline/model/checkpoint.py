@@ -11,15 +11,13 @@ from pipeline.errors import InputError
 from pipeline.kernels.interface import Floats, StoredMatrix
 
 from .config import EMBEDDING, OUTPUT
-from .files.blob import TensorInfo, local_blob, version_of
+from .files.blob import FileVersion, TensorInfo, local_blob
 from .files.digests import span_digests, wait_until_changes_show
 from .files.fp8 import from_fp8
-from .files.gaps import refuse_gaps
-from .files.hub_client import HubUnreachable
 from .files.locate import locate
-from .files.source import missing_file
+from .files.source import HubUnreachable, missing_file
 from .files.tensor import Tensor, in_file
-from .files.version import FileVersion
+from .files.unfinished import refuse_gaps
 from .files.weights import Recipe, Weights, some_of
 
 
@@ -53,7 +51,10 @@ class Checkpoint:
         self._without_gaps: set[str] = set()
         self._checking = threading.Lock()  # threads that ask at once must not each read a shard
         self._output_is_a_copy: bool | None = None if weights.output_may_be_a_copy else False
-        self._note_versions()
+        # Now, for every shard that is here, although this rank may need it only after a loss.
+        for shard in set(filter(None, weights.homes.values())):
+            if path := weights.source.on_disk(shard):
+                self._version(path)
 
     def has(self, name: str) -> bool:
         """Whether the model has the tensor, whether or not its shard is on disk."""
@@ -169,27 +170,19 @@ class Checkpoint:
         """Whether a stored output matrix only repeats the embedding. False until both are here."""
         ends = EMBEDDING, OUTPUT
         if self._output_is_a_copy is None and all(map(self.is_on_disk, ends)):
-            embedding, output = (
-                [
-                    (at.type, *span_digests(path, [(at.offset, at.size)]).values())
-                    for path, at in one
-                ]
-                for one in map(self.pieces, ends)
-            )
+            embedding, output = map(self._piece_digests, ends)
             self.check_unchanged(path for name in ends for path in self.files(name))
             self._output_is_a_copy = embedding == output
         return bool(self._output_is_a_copy)
 
-    def _note_versions(self) -> None:
-        """Now, for every shard that is here, although this rank may need it only after a loss."""
-        for shard in set(filter(None, self.weights.homes.values())):
-            if path := self.weights.source.on_disk(shard):
-                self._version(path)
+    def _piece_digests(self, name: str) -> list[tuple[str, str]]:
+        spans = [(path, at.type, (at.offset, at.size)) for path, at in self.pieces(name)]
+        return [(kind, span_digests(path, [span])[span]) for path, kind, span in spans]
 
     def _version(self, path: Path) -> FileVersion | None:
         """None for a Git LFS pointer, which may yet be pulled."""
         if path not in self._versions and not local_blob(path).is_lfs_pointer():
-            wait_until_changes_show(self._versions.setdefault(path, version_of(path)).status)
+            wait_until_changes_show(self._versions.setdefault(path, FileVersion(path)).status)
         return self._versions.get(path)
 
     def _refuse_gaps(self, name: str) -> None:

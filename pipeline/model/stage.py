@@ -9,11 +9,11 @@ from pipeline.kernels.interface import Array, Floats
 from pipeline.kernels.interface.step import Graphs, HostStep, Step
 from pipeline.system import watchdog
 
-from .blocks import load_block, new_state
-from .blocks.recurrent import Recurrent
+from .blocks import Recurrent, load_block, new_state
 from .experts import StoreMaker
 from .loader import Loader
-from .state import LayerState, RecurrentState, Sequences
+from .state.layer import LayerState, RecurrentState
+from .state.sequences import Sequences
 from .workload import layer_operations, weights_used
 
 
@@ -23,9 +23,7 @@ class Stage:
     Stages keep their states apart, so each may be at another batch.
     """
 
-    def __init__(
-        self, load: Loader, layers: range, cache_type: str, stores: StoreMaker | None = None
-    ) -> None:
+    def __init__(self, load: Loader, layers: range, cache_type: str, stores: StoreMaker) -> None:
         self.layers = layers
         self._ops, self._hidden = load.ops, load.config.hidden
         self._weights = max(weights_used(load.config.blocks[i], self._hidden) for i in layers)

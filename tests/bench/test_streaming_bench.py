@@ -11,7 +11,7 @@ from pipeline import ContextParams, InputError
 from pipeline.bench import streaming
 from pipeline.bench.params import StreamingParams
 from pipeline.bench.streaming import Trial
-from pipeline.model.streaming import images
+from pipeline.model.streaming import streamer
 from scripts.random_gguf import Shape, write_model
 
 
@@ -61,7 +61,7 @@ def test_a_cap_that_the_model_fits_in_is_refused(measure):
 
 @pytest.mark.slow
 def test_a_real_run_streams_what_exceeds_its_caps_and_keeps_its_output(tmp_path, capsys):
-    if images._file_system(tmp_path) in images._IN_MEMORY:
+    if streamer._file_system(tmp_path) in streamer._IN_MEMORY:
         pytest.skip("the temporary folder is not on a disk")
     write_model(tmp_path / "model.gguf", Shape(32, 512, 1024, 2816, 8, 2))
     words = f"streaming -m {tmp_path}/model.gguf --local 2 -t 1 -n 3 --runs 1 --memory-share 0.6"

@@ -9,7 +9,7 @@ from pipeline import Ring, RingError
 from pipeline.cluster.plan import Planner
 from pipeline.engine.api.ring import status_of
 from pipeline.engine.output.tasks import Generating
-from pipeline.model.blocks.feed_forward import GatedMlp
+from pipeline.model.blocks import GatedMlp
 from pipeline.model.shard import ModelShard
 from pipeline.placement import Assignment
 from pipeline.system import watchdog
@@ -27,7 +27,7 @@ def layers_do(statement):
     return (
         "import hashlib, time; from pipeline.errors import DeviceError\n"
         f"from pipeline.system import watchdog; {hurry}\n"
-        "from pipeline.model.blocks.feed_forward import GatedMlp\n"
+        "from pipeline.model.blocks import GatedMlp\n"
         f"def forward(*_):\n    {statement}\n"
         "GatedMlp.forward = forward"
     )

@@ -15,7 +15,7 @@ from pipeline import InputError, PipelineError, Ring
 from pipeline.cluster.rank import state_rpc
 from pipeline.engine.sessions import manager as sessions
 from pipeline.engine.sessions.file_format import read_contents, reading
-from pipeline.model.files import rope_settings
+from pipeline.model.files import settings as model_settings
 from pipeline.model.state.dumps import HEAD_BYTES
 from tests import tiny_models
 from tests.families import rope
@@ -208,7 +208,7 @@ def test_a_session_from_before_a_models_correction_opens_and_is_computed_again(
     tiny_models.save_gguf(model, before, keep_window=False)
     tiny_models.save_gguf(model, after)
     with monkeypatch.context() as earlier:
-        earlier.setattr(rope_settings, "yarn_factor_in_gguf", lambda *_: 0.87)
+        earlier.setattr(model_settings, "yarn_factor_in_gguf", lambda *_: 0.87)
         with Ring(before, threads=1) as ring, ring.conversation() as conversation:
             conversation.generate(TOKENS[:100], max_tokens=1)
             conversation.save(path)

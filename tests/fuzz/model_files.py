@@ -12,7 +12,7 @@ from pipeline.batch import Batch, Span
 from pipeline.cluster.weights.listing import Listing, Received, make_listing
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.files.blob import local_blob
-from pipeline.model.files.gguf_file import parse_gguf
+from pipeline.model.files.gguf_model import parse_gguf
 from pipeline.model.tokenizer import load_tokenizer
 
 from .cases import target

@@ -13,8 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.config.attention import RopeConfig
-from pipeline.model.files.rope_settings import rope_from_json
-from pipeline.model.files.settings import Settings
+from pipeline.model.files.settings import Settings, rope_from_json
 from pipeline.model.rope import Rope
 from tests import gguf_pins
 from tests.in_process import TOKENS, Model, built, expected, reference_logits, saved

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline import PipelineError, Ring
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.files.version import FileChanged
+from pipeline.model.files.blob import FileChanged
 from pipeline.model.manifest import describe
 from tests import gguf_pins, tiny_models
 from tests.in_process import TOKENS, saved

@@ -15,10 +15,9 @@ from pipeline.errors import RingError
 from pipeline.kernels import read_queue
 from pipeline.kernels.interface import StoredMatrix
 from pipeline.kernels.native import NativeOps
-from pipeline.model.files import aligned
-from pipeline.model.files.aligned import AlignedFiles, Buffer
+from pipeline.model.files import disk_reader
 from pipeline.model.files.blob import Extent, TensorInfo
-from pipeline.model.files.disk_reader import DiskReader, rows_of
+from pipeline.model.files.disk_reader import AlignedFiles, Buffer, DiskReader, rows_of
 from pipeline.model.files.tensor import in_file
 from tests.kernels.random_weights import random_matrix
 from tests.processes import PATIENCE, eventually
@@ -39,7 +38,7 @@ class Copying:
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(aligned, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(disk_reader, "_PAUSES", (0, 0, 0))
     DATA.tofile(tmp_path / "weights")
     return tmp_path / "weights"
 
@@ -126,7 +125,7 @@ def test_a_file_system_without_direct_io_is_read_through_the_cache(path, monkeyp
 
 
 def test_without_room_for_open_files(path, monkeypatch):
-    monkeypatch.setattr(aligned, "_MOST_OPEN", 0)
+    monkeypatch.setattr(disk_reader, "_MOST_OPEN", 0)
     with closing(DiskReader(32 << 10, 3)) as reader:
         job, out = start(reader, path)
         job.wait()

@@ -7,7 +7,7 @@ import pytest
 
 from pipeline.errors import InputError
 from pipeline.model.files.blob import Blob
-from pipeline.model.files.gguf_file import parse_gguf
+from pipeline.model.files.gguf_model import parse_gguf
 from tests.tiny_models import read_gguf
 
 

@@ -13,7 +13,7 @@ from pipeline.kernels.interface import PAGE_TOKENS
 from pipeline.kernels.native import NativeOps
 from pipeline.kernels.native.attention import _PagePool
 from pipeline.kernels.native.recurrent import _ScanPool
-from pipeline.model.state import recurrent
+from pipeline.model.state import layer as layer_state
 from tests.in_process import TOKENS, Model, saved
 from tests.layer_dumps import dump, load
 
@@ -97,7 +97,7 @@ def test_native_logits_never_change(variant, cache_type, seed, monkeypatch):
     def check(got, tokens, start):
         np.testing.assert_array_equal(got, reference(variant, cache_type).logits(tokens)[start:])
 
-    monkeypatch.setattr(recurrent, "SNAPSHOT_EVERY", [4, 40, 256][seed])
+    monkeypatch.setattr(layer_state, "SNAPSHOT_EVERY", [4, 40, 256][seed])
     models = [Model(saved(variant), cuts, cache_type=cache_type) for cuts in ([1], [2])]
     Walk(seed, models, check).walk(60)
 
@@ -169,14 +169,14 @@ def test_a_scan_that_is_committed_as_it_goes_keeps_one_state_and_copies_nothing(
 def test_a_scan_that_is_committed_late_stays_bounded_and_seldom_copies(calls):
     [state] = set(sizes_while_growing(first_layer(HYBRID), behind=0))
     sizes = sizes_while_growing(first_layer(HYBRID), behind=8)
-    assert max(sizes) <= 3 * state + (recurrent.SNAPSHOT_EVERY + 128) * 64 * 4
-    assert calls["copy_scan_state"] <= 1980 // recurrent.SNAPSHOT_EVERY
+    assert max(sizes) <= 3 * state + (layer_state.SNAPSHOT_EVERY + 128) * 64 * 4
+    assert calls["copy_scan_state"] <= 1980 // layer_state.SNAPSHOT_EVERY
 
 
 def test_a_scan_that_is_never_committed_keeps_its_rows_but_few_snapshots():
     [state] = set(sizes_while_growing(first_layer(HYBRID), behind=0))
     sizes = sizes_while_growing(first_layer(HYBRID), behind=10**6)
-    assert sizes[-1] <= (1 + recurrent.MAX_SNAPSHOTS) * state + 1980 * 64 * 4
+    assert sizes[-1] <= (1 + layer_state.MAX_SNAPSHOTS) * state + 1980 * 64 * 4
 
 
 def test_a_scan_keeps_no_rows_of_rejected_drafts():
@@ -184,7 +184,7 @@ def test_a_scan_keeps_no_rows_of_rejected_drafts():
     model = first_layer(HYBRID)
     for start in range(100):
         run(model, [(0, start, TOKENS[:9])])  # of which one is accepted
-    assert held(model) <= (1 + recurrent.MAX_SNAPSHOTS) * state + (99 + 9) * 64 * 4
+    assert held(model) <= (1 + layer_state.MAX_SNAPSHOTS) * state + (99 + 9) * 64 * 4
 
 
 def test_a_window_keeps_only_the_pages_that_it_can_see():

@@ -13,7 +13,8 @@ from pipeline.kernels.choose import cpu_ops
 from pipeline.kernels.interface import Norm
 from pipeline.kernels.interface.attention import AttentionSpec
 from pipeline.kernels.interface.recurrent import ScanSpec
-from pipeline.model.state import KVState, RecurrentState, Sequences
+from pipeline.model.state.layer import KVState, RecurrentState
+from pipeline.model.state.sequences import Sequences
 from tests.layer_dumps import dump_layer, load_layer
 
 

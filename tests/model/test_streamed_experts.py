@@ -15,12 +15,11 @@ from pipeline.batch import Batch, Span
 from pipeline.errors import InputError, RingError
 from pipeline.kernels.interface.experts import Routes
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.experts import LocalStores, join, partial_sum, subtrees
-from pipeline.model.experts.prefetch import Prefetch
-from pipeline.model.files import aligned
-from pipeline.model.files.blob import extent_of
+from pipeline.model.expert_cache import LocalStores, Prefetch
+from pipeline.model.experts import join, partial_sum, subtrees
+from pipeline.model.files import disk_reader
+from pipeline.model.files.blob import FileVersion, extent_of
 from pipeline.model.files.disk_reader import DiskReader
-from pipeline.model.files.version import FileVersion
 from pipeline.model.loader import Loader
 from pipeline.model.shard import Backends, ModelShard
 from tests import gguf_pins, tiny_models
@@ -187,7 +186,7 @@ def test_a_scan_reads_each_expert_once_in_file_order_and_spares_the_hot_ones(wid
 
 
 def test_a_failed_read_fails_the_run_and_spoils_no_later_one(wide, tmp_path, monkeypatch):
-    monkeypatch.setattr(aligned, "_PAUSES", (0,))
+    monkeypatch.setattr(disk_reader, "_PAUSES", (0,))
     monkeypatch.setattr(FileVersion, "check", lambda *_: None)  # as if the drive were at fault
     file = shutil.copytree(wide, tmp_path / "copy") / "model.safetensors"
     layer, whole = one_layer(file.parent, expert_slots=4), file.read_bytes()

@@ -15,7 +15,7 @@ from pipeline.errors import StateError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.loader import Loader
 from pipeline.model.shard import Backends, ModelShard
-from pipeline.model.streaming import images, streamer
+from pipeline.model.streaming import streamer
 from pipeline.placement import Assignment
 from tests import tiny_models
 from tests.in_process import TOKENS, Model, saved
@@ -27,8 +27,8 @@ SHORT = TOKENS[:12]
 
 @pytest.fixture(autouse=True)
 def any_disk_will_do(monkeypatch):
-    monkeypatch.setattr(images, "_IN_MEMORY", ())
-    monkeypatch.setattr(images, "_SPARE_DISK_BYTES", 0)
+    monkeypatch.setattr(streamer, "_IN_MEMORY", ())
+    monkeypatch.setattr(streamer, "_SPARE_DISK_BYTES", 0)
 
 
 def windows(*edges):
@@ -146,7 +146,7 @@ def test_a_failed_read_names_its_file_and_spoils_no_later_one(tmp_path, monkeypa
     model, content = streamed(path, layer_images="off", prefetch="off"), path.read_bytes()
     wanted = model.logits(SHORT)
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.model.files.version.FileVersion.check", lambda *_: None)
+        patch.setattr("pipeline.model.files.blob.FileVersion.check", lambda *_: None)
         os.truncate(path, 5000)  # as if the drive were at fault
         with pytest.raises(RingError, match=r"Cannot read .*model\.gguf"):
             model.logits(SHORT)
@@ -177,7 +177,7 @@ def test_without_room_for_images_it_says_so_and_runs(tiny, tmp_path, monkeypatch
     elif cause == "--cache-limit":
         options["cache_limit"] = 200_000
     elif cause == "in memory":
-        monkeypatch.setattr(images, "_IN_MEMORY", (images._file_system(tmp_path),))
+        monkeypatch.setattr(streamer, "_IN_MEMORY", (streamer._file_system(tmp_path),))
     else:
         options["cache_dir"].touch()
     model = streamed(tiny, 0.5, **options)

@@ -9,7 +9,7 @@ import pytest
 
 from pipeline import InputError, Ring
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.files import gaps
+from pipeline.model.files import unfinished
 from pipeline.model.files.blob import local_blob
 from pipeline.model.files.locate import locate
 from tests import tiny_models
@@ -158,9 +158,11 @@ def test_no_ring_starts_on_half_a_file(tmp_path, ranks):
 
 
 def test_a_file_that_passed_is_read_again_only_once_it_has_changed(tmp_path, monkeypatch):
-    scans, zero_runs = [], gaps._zero_runs
-    monkeypatch.setattr(gaps, "_REMEMBERED", 0)
-    monkeypatch.setattr(gaps, "_zero_runs", lambda version: scans.append(1) or zero_runs(version))
+    scans, zero_runs = [], unfinished._zero_runs
+    monkeypatch.setattr(unfinished, "_REMEMBERED", 0)
+    monkeypatch.setattr(
+        unfinished, "_zero_runs", lambda version: scans.append(1) or zero_runs(version)
+    )
     model = zeroed(tmp_path, saved("llama", "gguf"))
     fetch_all(model)
     fetch_all(model)

@@ -8,8 +8,8 @@ import numpy as np
 
 from pipeline.kernels.interface import Bytes
 from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.files.aligned import AlignedFiles, Buffer
 from pipeline.model.files.blob import Extent
+from pipeline.model.files.disk_reader import AlignedFiles, Buffer
 from pipeline.system.files import ALIGNMENT, forget
 from pipeline.system.memory import landing
 

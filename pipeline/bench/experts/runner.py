@@ -12,7 +12,8 @@ from pipeline.kernels.interface import Array
 from pipeline.kernels.interface.experts import Routes
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
-from pipeline.model.experts import ExpertStore, LocalStores, ResidentExperts
+from pipeline.model.expert_cache import LocalStores
+from pipeline.model.experts import ExpertStore, ResidentExperts
 from pipeline.model.loader import Loader
 from pipeline.model.shard import Backends, ModelShard
 from pipeline.params import ContextParams

@@ -12,7 +12,8 @@ from pipeline.comm.codecs.datatypes import AUTO, EXACT
 from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
-from pipeline.model.experts import ExpertStore, LocalStores, StoreMaker
+from pipeline.model.expert_cache import LocalStores
+from pipeline.model.experts import ExpertStore, StoreMaker
 from pipeline.model.loader import Loader
 from pipeline.model.shard import ModelShard, Work
 from pipeline.params import CommParams, ContextParams

@@ -10,8 +10,8 @@ import numpy as np
 from pipeline.errors import DeviceError, InputError, WireError
 from pipeline.kernels.interface import Floats, Ops
 from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.experts import ExpertStore, LocalStores, partial_sum
-from pipeline.model.experts.store import StoredExperts
+from pipeline.model.expert_cache import LocalStores
+from pipeline.model.experts import ExpertStore, StoredExperts, partial_sum
 from pipeline.model.loader import Loader
 from pipeline.model.shard import Backends
 from pipeline.params import ContextParams

@@ -17,7 +17,7 @@ from pipeline.model.config.feed_forward import ExpertsConfig, MlpConfig
 from pipeline.model.config.recurrent import RecurrentConfig
 from pipeline.model.files.tensor import Tensor, row_bytes
 from pipeline.model.loader import loaded_type
-from pipeline.model.state.recurrent import MAX_SNAPSHOTS, SNAPSHOT_EVERY
+from pipeline.model.state.layer import MAX_SNAPSHOTS, SNAPSHOT_EVERY
 
 Numbers: TypeAlias = NDArray[np.float64]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.cluster.weights.folder import limit_for
-from pipeline.model.files.aligned import AlignedFiles, Buffer
 from pipeline.model.files.blob import Extent
+from pipeline.model.files.disk_reader import AlignedFiles, Buffer
 from pipeline.params import ContextParams
 from pipeline.system.cache import cache_folder
 from pipeline.system.memory import landing

@@ -8,7 +8,7 @@ from pipeline.cluster.experts.peers import ExpertPeers
 from pipeline.cluster.protocol import PeerReport
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
-from pipeline.model.experts import LocalStores
+from pipeline.model.expert_cache import LocalStores
 from pipeline.model.shard import Backends, ModelShard, Work
 from pipeline.params import ContextParams
 from pipeline.placement import Assignment

@@ -25,7 +25,7 @@ from pipeline.model.families import all_readers
 from pipeline.model.files.blob import Blob, TensorInfo
 from pipeline.model.files.fp8 import Fp8
 from pipeline.model.files.reader import Gguf, Reader
-from pipeline.model.files.safetensors_file import VALUE_BYTES
+from pipeline.model.files.safetensors_model import VALUE_BYTES
 from pipeline.model.files.source import Folder
 from pipeline.model.files.weights import Recipe, Weights, all_ways
 from pipeline.model.manifest import hash_tensors

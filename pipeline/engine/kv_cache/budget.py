@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from pipeline.engine.request import MAX_DRAFT_TOKENS
 from pipeline.kernels.interface.attention import PAGE_TOKENS
-from pipeline.model.state.pages import pages_for
-from pipeline.model.state.recurrent import MAX_SNAPSHOTS, SNAPSHOT_EVERY
+from pipeline.model.state.layer import MAX_SNAPSHOTS, SNAPSHOT_EVERY, pages_for
 from pipeline.placement import CHUNK_TOKENS
 
 # A conversation commits late, so that its next turn can go back a little.

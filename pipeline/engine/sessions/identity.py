@@ -7,7 +7,7 @@ from typing import Any
 
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import BlockConfig
-from pipeline.model.files.rope_settings import yarn_attention_factor
+from pipeline.model.files.settings import yarn_attention_factor
 from pipeline.model.manifest import model_hash
 
 

@@ -9,14 +9,14 @@ from pipeline.model.config.attention import LatentConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
-from pipeline.model.files.rope_settings import (
+from pipeline.model.files.rules import Rule, Rules, stored, unpaired
+from pipeline.model.files.settings import (
     rope_from_gguf,
     rope_from_json,
     rope_parameters,
     yarn_attention_factor,
     yarn_factor_in_gguf,
 )
-from pipeline.model.files.rules import Rule, Rules, stored, unpaired
 from pipeline.model.files.transformers_config import JsonKeys
 
 

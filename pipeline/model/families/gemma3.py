@@ -6,8 +6,8 @@ from pipeline.model.config import OUTPUT_NORM, BlockConfig, ModelConfig
 from pipeline.model.config.attention import RopeConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
-from pipeline.model.files.rope_settings import rope_from_json
 from pipeline.model.files.rules import Rules, plus_one
+from pipeline.model.files.settings import rope_from_json
 from pipeline.model.files.transformers_config import JsonKeys
 
 _PERIOD = 6  # every sixth layer sees the whole sequence

@@ -8,8 +8,8 @@ from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.mxfp4 import from_mxfp4
 from pipeline.model.files.reader import Gguf, Safetensors
-from pipeline.model.files.rope_settings import rope_from_gguf
 from pipeline.model.files.rules import Rules, joined, stored
+from pipeline.model.files.settings import rope_from_gguf
 from pipeline.model.files.transformers_config import JsonKeys
 
 _experts = partial(ExpertsConfig, router_bias=True, biases=True, activation="clamped")

@@ -11,13 +11,8 @@ from pipeline.model.config.feed_forward import ExpertsConfig, MlpConfig
 from pipeline.model.config.recurrent import MambaConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
-from pipeline.model.files.recurrent_settings import (
-    counts_by_layer,
-    scan_sizes,
-    scan_sizes_from_gguf,
-)
 from pipeline.model.files.rules import Rules, stored
-from pipeline.model.files.settings import Settings
+from pipeline.model.files.settings import Settings, scan_sizes, scan_sizes_from_gguf
 from pipeline.model.files.transformers_config import JsonKeys
 
 from . import granite, granite_moe, mixtral
@@ -55,7 +50,7 @@ def _from_gguf(keys: GgufKeys) -> ModelConfig:
         conv_bias, bias = (f"ssm_{name}.bias" in keys.tensors for name in ("conv1d", "in"))
         return MambaConfig(*scan_sizes_from_gguf(keys), conv_bias=conv_bias, bias=bias)
 
-    counts = counts_by_layer(keys, "attention.head_count_kv")
+    counts = keys.counts_by_layer("attention.head_count_kv")
     return granite.from_gguf(keys, [BlockConfig(mixer(count), part) for count in counts])
 
 

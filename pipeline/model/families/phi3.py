@@ -7,8 +7,8 @@ from pipeline.model.config.attention import LONG_FACTORS, SHORT_FACTORS, Attenti
 from pipeline.model.config.feed_forward import MlpConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
-from pipeline.model.files.rope_settings import rope_from_gguf, rope_from_json
 from pipeline.model.files.rules import Rules, fused_qkv, stored
+from pipeline.model.files.settings import rope_from_gguf, rope_from_json
 from pipeline.model.files.transformers_config import JsonKeys
 
 

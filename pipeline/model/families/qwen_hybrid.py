@@ -6,13 +6,13 @@ from pipeline.model.config import OUTPUT_NORM, BlockConfig, ModelConfig, PartCon
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.config.recurrent import DeltaNetConfig
 from pipeline.model.files.gguf_config import GgufKeys
-from pipeline.model.files.recurrent_settings import (
-    counts_by_layer,
+from pipeline.model.files.rules import Rules, plus_one, stored
+from pipeline.model.files.settings import (
+    rope_from_gguf,
+    rope_from_json,
     scan_sizes,
     scan_sizes_from_gguf,
 )
-from pipeline.model.files.rope_settings import rope_from_gguf, rope_from_json
-from pipeline.model.files.rules import Rules, plus_one, stored
 from pipeline.model.files.transformers_config import JsonKeys
 
 from .qwen_moe import feed_forwards
@@ -42,7 +42,7 @@ def from_json(keys: JsonKeys) -> ModelConfig:
 
 def from_gguf(keys: GgufKeys, tiled: bool) -> ModelConfig:
     key = "attention.recurrent_layers"
-    linear = counts_by_layer(keys, key) if keys.get(key) else _by_interval(keys)
+    linear = keys.counts_by_layer(key) if keys.get(key) else _by_interval(keys)
     feed_forward: PartConfig
     if keys.get("expert_count"):
         counts = "expert_count", "expert_used_count", "expert_feed_forward_length"

@@ -1,11 +1,14 @@
-"""Bytes of a file, read by position, and where a tensor lies among them."""
+"""Bytes of a model's file, read by position, and where a tensor lies among them.
+
+Every read is held to the file's version, which is how it was when the model was opened.
+"""
 
 import json
+import os
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -14,10 +17,59 @@ import numpy as np
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Bytes
 
-from .version import FileVersion
-
 MAX_JSON_BYTES = 256 << 20
 _LFS_POINTER = b"version https://git-lfs"
+
+
+class FileChanged(InputError):
+    """A model's file was written to or replaced after the model was opened."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} has changed since the model was opened, and its old and new weights "
+            "must not be mixed. Start again."
+        )
+
+
+class FileVersion:
+    """A file's identity, size and times when it was opened, by which a change is noticed.
+
+    Check after a read, not before: a write sets the file's times before it changes any byte.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with explain_os_errors(path), path.open("rb", buffering=0) as file:
+            self.status = os.fstat(file.fileno())
+        self._seen = self.status, True  # the last that passed, and whether `path` led to it
+
+    def check(self, descriptor: int) -> None:
+        """Raise FileChanged unless the open file is this one, with the bytes that it had."""
+        (then, was_at_path), now = self._seen, os.fstat(descriptor)
+        if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            raise FileChanged(self.path)
+        if now.st_ctime_ns != then.st_ctime_ns:
+            # A program can put the modification time back, so this needs another explanation.
+            is_at_path = self._leads_to(now)
+            is_explained = (_attributes(now), is_at_path) != (_attributes(then), was_at_path)
+            if not is_explained or not os.path.samestat(now, then):
+                raise FileChanged(self.path)
+            self._seen = now, is_at_path
+
+    def check_path(self) -> None:
+        """Raise FileChanged unless the path still leads to this file, unchanged."""
+        with explain_os_errors(self.path), self.path.open("rb", buffering=0) as file:
+            self.check(file.fileno())
+
+    def _leads_to(self, status: os.stat_result) -> bool:
+        try:
+            return os.path.samestat(self.path.stat(), status)
+        except OSError:
+            return False
+
+
+def _attributes(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
 
 
 @dataclass(frozen=True)
@@ -123,8 +175,12 @@ def cut_off(label: object, size: int, needed: int) -> InputError:
     )
 
 
-def unreadable(path: Path, error: OSError) -> InputError:
-    return InputError(f"Cannot read {path}: {error.strerror or error}.")
+@contextmanager
+def explain_os_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
 def read_range(path: Path, offset: int, count: int, version: FileVersion | None = None) -> Bytes:
@@ -133,32 +189,22 @@ def read_range(path: Path, offset: int, count: int, version: FileVersion | None 
         return reading.read(Extent(path, offset, count, version))
     result = np.empty(count, np.uint8)
     done = 0
-    try:
-        with path.open("rb", buffering=0) as file:
-            file.seek(offset)
-            while done < count and (arrived := file.readinto(result.data[done:])):
-                done += arrived
-            if version:
-                version.check(file.fileno())
-            if done < count:
-                raise cut_off(path, path.stat().st_size, offset + count)
-    except OSError as error:
-        raise unreadable(path, error) from error
+    with explain_os_errors(path), path.open("rb", buffering=0) as file:
+        file.seek(offset)
+        while done < count and (arrived := file.readinto(result.data[done:])):
+            done += arrived
+        if version:
+            version.check(file.fileno())
+        if done < count:
+            raise cut_off(path, path.stat().st_size, offset + count)
     return result
-
-
-def version_of(path: Path) -> FileVersion:
-    try:
-        return FileVersion(path)
-    except OSError as error:
-        raise unreadable(path, error) from error
 
 
 def local_blob(path: Path, version: FileVersion | None = None) -> Blob:
     """The file as it is now, unless `version` is an earlier one."""
-    version = version or version_of(path)
-    return Blob(str(path), version.status.st_size, partial(_read_bytes, version))
+    version = version or FileVersion(path)
 
+    def read(offset: int, count: int) -> bytes:
+        return read_range(path, offset, count, version).tobytes()
 
-def _read_bytes(version: FileVersion, offset: int, count: int) -> bytes:
-    return read_range(version.path, offset, count, version).tobytes()
+    return Blob(str(path), version.status.st_size, read)

@@ -17,7 +17,7 @@ from typing import TypeAlias
 from pipeline.errors import InputError
 from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
-from .blob import cut_off, unreadable
+from .blob import cut_off, explain_os_errors
 
 Span: TypeAlias = tuple[int, int]  # offset and size, in bytes
 
@@ -49,10 +49,8 @@ def span_digests(path: Path, spans: Iterable[Span]) -> dict[Span, str]:
 
 
 def _stat(path: Path) -> os.stat_result:
-    try:
+    with explain_os_errors(path):
         return path.stat()
-    except OSError as error:
-        raise unreadable(path, error) from error
 
 
 def file_state(status: os.stat_result) -> str:
@@ -71,20 +69,17 @@ def wait_until_changes_show(status: os.stat_result) -> None:
 def hash_spans(path: Path, spans: list[Span]) -> dict[Span, str]:
     piece = memoryview(bytearray(_PIECE))
     digests = {}
-    try:
-        with path.open("rb", buffering=0) as file:
-            for offset, size in spans:
-                file.seek(offset)
-                digest, left = hashlib.sha256(), size
-                while left:  # both the read and the update release the GIL
-                    count = file.readinto(piece[:left])
-                    if not count:
-                        raise cut_off(path, path.stat().st_size, offset + size)
-                    digest.update(piece[:count])
-                    left -= count
-                digests[offset, size] = digest.hexdigest()
-    except OSError as error:
-        raise unreadable(path, error) from error
+    with explain_os_errors(path), path.open("rb", buffering=0) as file:
+        for offset, size in spans:
+            file.seek(offset)
+            digest, left = hashlib.sha256(), size
+            while left:  # both the read and the update release the GIL
+                count = file.readinto(piece[:left])
+                if not count:
+                    raise cut_off(path, path.stat().st_size, offset + size)
+                digest.update(piece[:count])
+                left -= count
+            digests[offset, size] = digest.hexdigest()
     return digests
 
 

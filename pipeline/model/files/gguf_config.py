@@ -8,8 +8,7 @@ from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.attention import AttentionConfig
 from pipeline.model.config.feed_forward import MlpConfig
 
-from .rope_settings import rope_from_gguf, scaled_context
-from .settings import MAX_LAYERS, Settings
+from .settings import MAX_LAYERS, Settings, rope_from_gguf, supported_context
 
 
 @dataclass(frozen=True)
@@ -72,6 +71,15 @@ class GgufKeys(Settings):
             raise self.invalid(key, f"a list of {layers} flags")
         return [window if slides else 0 for slides in pattern]
 
+    def counts_by_layer(self, key: str) -> list[int]:
+        """A count or a flag for each layer that is run. A single one stands for all."""
+        counts, stated = self.get(key), self.layers + self.draft_layers
+        if not isinstance(counts, list):
+            counts = [counts] * stated
+        if len(counts) != stated or not all(isinstance(n, int) and n >= 0 for n in counts):
+            raise self.invalid(key, f"a list of {stated} whole numbers or flags")
+        return counts[: self.layers]
+
     def model(self, blocks: Iterable[BlockConfig], **changes: Any) -> ModelConfig:
         blocks, context = tuple(blocks), self.context
         self.expect("attention.causal", (True,), "bidirectional attention")
@@ -85,12 +93,11 @@ class GgufKeys(Settings):
             self.expect(key, (0,), "soft-capping")
         if any(".hadamard." in key for key in self.values):  # no tensor's name or shape shows it
             raise self.unsupported("weights with a Hadamard rotation folded in")
-        ropes = [rope for block in blocks if (rope := getattr(block.mixer, "rope", None))]
         usual = ModelConfig(
             architecture=self.prefix.removesuffix("."),
             hidden=self.hidden,
             vocabulary=self.embedding_rows or self._stated_vocabulary(),
-            context=max((scaled_context(context, rope) for rope in ropes), default=context),
+            context=supported_context(context, blocks),
             norm_eps=self.decimal("attention.layer_norm_rms_epsilon"),
             blocks=blocks,
         )

@@ -1,29 +1,41 @@
-"""One commit of a hub repository, as a source of files. The disk is always asked first."""
+"""One commit of a hub repository, as a source of files. The disk is always asked first.
+
+Every call of huggingface_hub is here, with its errors turned into advice.
+"""
 
 import json
 import logging
 import re
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub as hf
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore
 
 from pipeline.errors import InputError
 from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
-from . import hub_client
 from .blob import Blob, local_blob
-from .hub_client import HubFile, HubUnreachable
-from .source import stays_inside
+from .source import HubUnreachable, stays_inside
+
+log = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _WEIGHT_FILES = (".safetensors", ".index.json", ".gguf")
 _FIRST_READ = 1 << 16
 _PROBE_LASTS_S = 30
+_TIMEOUT_S = 20
 
-logger = logging.getLogger(__name__)
+
+class _HubFile(NamedTuple):
+    size: int
+    sha256: str | None  # the hub publishes it for large files only
 
 
 class HubRepo:
@@ -40,13 +52,16 @@ class HubRepo:
 
     @classmethod
     def cached(cls, repo: str) -> "HubRepo | None":
-        """The repository as earlier downloads left it, if there were any. It makes no request."""
-        commit = hub_client.cached_commit(repo)
+        """The repository as any program's earlier downloads left it. This makes no request."""
+        try:
+            commit = hf.resolve_revision(repo, local_files_only=True).resolved
+        except Exception:  # nothing is cached, or the name is bad, which a request will explain
+            return None
         return cls(repo, commit) if commit and _COMMIT.fullmatch(commit) else None
 
     @classmethod
     def latest(cls, repo: str) -> "HubRepo":
-        commit = hub_client.latest_commit(repo)
+        commit = _latest_commit(repo)
         if not _COMMIT.fullmatch(commit):
             raise InputError(f"The hub names no commit for {repo}. Check HF_ENDPOINT.")
         source = cls(repo, commit)
@@ -54,56 +69,81 @@ class HubRepo:
         source.listing()
         return source
 
+    def pin(self) -> None:
+        """Have the library record the latest commit in its cache, where `cached` finds it."""
+        api: Any = hf.HfApi()
+        api.repo_info = partial(api.repo_info, timeout=_TIMEOUT_S)  # resolve_revision takes none
+        with _explained(self.label, self.label):
+            api.resolve_revision(self.label)
+
     @property
     def is_listed(self) -> bool:
         """Whether `files` has the whole repository, or only what is on disk."""
         return self._listing is not None
 
-    def listing(self) -> dict[str, HubFile]:
+    def listing(self) -> dict[str, _HubFile]:
         """Every file of the commit. Once the hub has told all, it is not asked again."""
         if self._listing is None:
-            self._probe()
-            self._listing = hub_client.list_files(self.label, self.commit)
+            with self._request(f"the file list of {self.label}"):
+                tree = hf.HfApi().list_repo_tree(self.label, revision=self.commit, recursive=True)
+                self._listing = _by_name(tree)
             if not _hides_digests(self._listing):
                 save_record(self._record, json.dumps(self._listing).encode())
         return self._listing
 
     def files(self) -> Collection[str]:
-        return sorted(self._listing or hub_client.cached_names(self.label, self.commit))
+        if self._listing:
+            return sorted(self._listing)
+        try:  # with every file ignored, a partial download counts as complete
+            folder = hf.snapshot_download(
+                self.label, revision=self.commit, local_files_only=True, ignore_patterns="*"
+            )
+        except errors.LocalEntryNotFoundError:
+            return []
+        paths = (path for path in Path(folder).rglob("*") if path.is_file())
+        return sorted(path.relative_to(folder).as_posix() for path in paths)
 
     def on_disk(self, filename: str) -> Path | None:
-        if not stays_inside(filename):
-            return None
-        return hub_client.cached_file(self.label, self.commit, filename)
+        found = self._look_up(filename)
+        return Path(found) if isinstance(found, str) else None
 
     def fetch(self, filename: str) -> Path | None:
+        """A download goes into the shared cache, with a progress bar on standard error."""
         if path := self.on_disk(filename):
             return path
         if self._listing is None and self._evidently_absent(filename):
             return None
-        if filename not in self.listing():
+        if not (file := self.listing().get(filename)):
             return None
-        self._probe()
-        size = self.listing()[filename].size
-        if size >= 1e7:
-            logger.info("Downloading %s of %s (%.0f MB)", filename, self.label, size / 1e6)
-        return hub_client.download(self.label, self.commit, filename)
+        with self._request(f"{filename} of {self.label}"):
+            if file.size >= 1e7:
+                log.info("Downloading %s of %s (%.0f MB)", filename, self.label, file.size / 1e6)
+            return Path(hf.hf_hub_download(self.label, filename, revision=self.commit))
 
     def peek(self, filename: str) -> Blob | None:
+        """Of a file on the hub, as many of the first bytes as were ever read stay in the cache."""
         if path := self.on_disk(filename):
             return local_blob(path)
-        if filename not in self.listing():
+        if not (file := self.listing().get(filename)):
             return None
-        size = self.listing()[filename].size
         record = cache_folder("headers") / key_for(self.label, self.commit, filename)
-        header = _RemoteHeader(record, size, partial(self._read_remote, filename))
-        return Blob(f"{self.label}/{filename}", size, header.read)
+        data, writable = load_record(record) or b"", True
+
+        def read(offset: int, count: int) -> bytes:
+            nonlocal data, writable
+            if offset + count > len(data):
+                stop = min(file.size, max(offset + count, 2 * len(data), _FIRST_READ))
+                data += self._read_remote(filename, len(data), stop)
+                writable = writable and save_record(record, data)
+            return data[offset : offset + count]
+
+        return Blob(f"{self.label}/{filename}", file.size, read)
 
     def sha256(self, filename: str) -> str | None:
         path, digest = self.on_disk(filename), None
         if path and (self._listing is None or _hides_digests(self._listing)):
             if filename not in self._etags:
-                self._etags = hub_client.cached_etags(self.label, self.commit)
+                self._etags = self._cached_etags()
             digest = self._etags.get(filename)
         else:
             with suppress(HubUnreachable, KeyError):
@@ -111,33 +151,72 @@ class HubRepo:
         return digest if digest and _SHA256.fullmatch(digest) else None
 
     def _read_remote(self, filename: str, start: int, stop: int) -> bytes:
-        self._probe()
-        return hub_client.read_remote(self.label, self.commit, filename, start, stop)
+        """HfFileSystem would take a mirror's whole file for the range, and retry at length."""
+        with self._request(f"the header of {filename} in {self.label}"):
+            url = hf.hf_hub_url(self.label, filename, revision=self.commit)
+            wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            headers = build_hf_headers() | wanted
+            with hf.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_S
+            ) as response:
+                hf_raise_for_status(response)
+                # A mirror may ignore the range and send the file from its start.
+                first = 0 if response.status_code == 206 else start
+                last = first + stop - start
+                data = bytearray()
+                for piece in response.iter_bytes():
+                    data += piece
+                    if len(data) >= last:
+                        return bytes(data[first:last])
+            raise ConnectionError("the reply ended early")
 
-    def _probe(self) -> None:
-        """Fail at once without a network, where the library would retry each request at length."""
+    def _request(self, wanted: str) -> AbstractContextManager[None]:
+        """Fails at once without a network, where the library would retry each request at length."""
         if self._probed_at is None or time.monotonic() - self._probed_at > _PROBE_LASTS_S:
             try:
-                hub_client.latest_commit(self.label)
+                _latest_commit(self.label)
                 self._outage = None
             except HubUnreachable as error:
                 self._outage = str(error)
             self._probed_at = time.monotonic()
         if self._outage:
             raise HubUnreachable(self._outage)
+        return _explained(self.label, wanted)
 
-    def _remembered_listing(self) -> dict[str, HubFile] | None:
+    def _look_up(self, filename: str) -> object:
+        """A cached file's path, the library's mark for an absent one, or None if it is unknown."""
+        if not stays_inside(filename):
+            return hf._CACHED_NO_EXIST
+        return hf.try_to_load_from_cache(self.label, filename, revision=self.commit)
+
+    def _cached_etags(self) -> dict[str, str]:
+        """The hub's ETag of each downloaded file, by name. A large file's is its SHA-256."""
+        try:
+            repos = hf.scan_cache_dir().repos
+        except OSError:  # some other repository's folder cannot be read
+            return {}
+        return {
+            file.file_path.relative_to(revision.snapshot_path).as_posix(): file.blob_path.name
+            for cached in repos
+            for revision in cached.revisions
+            if (cached.repo_id, revision.commit_hash) == (self.label, self.commit)
+            for file in revision.files
+        }
+
+    def _remembered_listing(self) -> dict[str, _HubFile] | None:
+        """Our own record, or else the list that the library keeps beside a whole download."""
         record = json.loads(load_record(self._record) or b"{}")
-        listing: dict[str, HubFile] | None = {name: HubFile(*at) for name, at in record.items()}
+        listing = {name: _HubFile(*entry) for name, entry in record.items()}
         if not listing or _hides_digests(listing):
-            listing = hub_client.cached_listing(self.label, self.commit)
-        return None if listing and _hides_digests(listing) else listing
+            try:
+                listing = _by_name(hf.get_cached_repo_tree(self.label, revision=self.commit))
+            except errors.CachedRepoTreeNotFoundError:
+                return None
+        return None if _hides_digests(listing) else listing
 
     def _evidently_absent(self, filename: str) -> bool:
         """Whether a download that left no listing shows that the repository lacks a file."""
-        if not stays_inside(filename):
-            return True
-        if hub_client.is_cached_as_absent(self.label, self.commit, filename):
+        if self._look_up(filename) is hf._CACHED_NO_EXIST:
             return True
         # Whoever loaded the tokenizer took all of its optional files that there were.
         optional = filename != "config.json" and not filename.endswith(_WEIGHT_FILES)
@@ -145,25 +224,58 @@ class HubRepo:
         return bool(optional and vocabulary and self.on_disk("tokenizer_config.json"))
 
 
-def _hides_digests(listing: dict[str, HubFile]) -> bool:
+def _latest_commit(repo: str) -> str:
+    with _explained(repo, repo):
+        return str(hf.HfApi().model_info(repo, timeout=_TIMEOUT_S).sha)
+
+
+def _hides_digests(listing: dict[str, _HubFile]) -> bool:
     """A gated repository lists asterisks in their place, until access is granted."""
     return any(file.sha256 and not _SHA256.fullmatch(file.sha256) for file in listing.values())
 
 
-class _RemoteHeader:
-    """The first bytes of a file on the hub: as many as were ever read, kept in the cache."""
+def _by_name(entries: Any) -> dict[str, _HubFile]:
+    return {
+        entry.path: _HubFile(entry.size, entry.lfs.sha256 if entry.lfs else None)
+        for entry in entries
+        if hasattr(entry, "blob_id")  # not a folder
+    }
 
-    def __init__(self, record: Path, size: int, read_remote: Callable[[int, int], bytes]) -> None:
-        self._record = record
-        self._size = size
-        self._read_remote = read_remote
-        self._data = load_record(self._record) or b""
-        self._writable = True
 
-    def read(self, offset: int, count: int) -> bytes:
-        have = len(self._data)
-        if offset + count > have:
-            stop = min(self._size, max(offset + count, 2 * have, _FIRST_READ))
-            self._data += self._read_remote(have, stop)
-            self._writable = self._writable and save_record(self._record, self._data)
-        return self._data[offset : offset + count]
+@contextmanager
+def _explained(repo: str, wanted: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{repo} is a gated repository. Accept its terms on its hub page, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f"{repo} is neither a path here nor a repository on the hub. "
+            "Check the spelling; for a private repository, run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except Exception as error:  # the library passes on whatever its HTTP and Xet clients raise
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+            raise InputError(
+                f"Cannot save {wanted} in {constants.HF_HUB_CACHE}: {error.strerror}. "
+                "Fix that, or point HF_HUB_CACHE at another folder."
+            ) from error
+        cause = error.__cause__ or error
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            raise HubUnreachable(
+                f"Cannot get {wanted}: it is not on disk, and HF_HUB_OFFLINE is set. "
+                "Unset it, or give the path of a local copy."
+            ) from error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise InputError(
+                f"The hub refused {wanted} (HTTP {status}). "
+                "Check the name, and that `hf auth login` or HF_TOKEN gives access to it."
+            ) from error
+        why = f"HTTP {status}" if status else str(cause).partition("\n")[0][:120] or "no reply"
+        raise HubUnreachable(
+            f"Cannot reach the hub for {wanted} ({why}). "
+            "Check the network, or give the path of a local copy."
+        ) from error

@@ -8,14 +8,10 @@ from pathlib import Path
 from pipeline.errors import InputError
 
 from . import unfinished
-from .blob import local_blob, unreadable
-from .gguf_file import is_gguf, parse_gguf
-from .gguf_model import PART, first_part, open_gguf
-from .hub import HubRepo
-from .hub_client import HubUnreachable, pin_latest
-from .safetensors_file import is_safetensors
-from .safetensors_model import find_entry, open_safetensors
-from .source import Folder, Source
+from .blob import explain_os_errors, local_blob
+from .gguf_model import PART, first_part, is_gguf, open_gguf, parse_gguf
+from .safetensors_model import find_entry, is_safetensors, open_safetensors
+from .source import Folder, HubUnreachable, Source
 from .weights import Weights, some_of
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>.+))?", re.ASCII)
@@ -34,12 +30,10 @@ def locate(model: str) -> tuple[str, Weights]:
     if not model:
         raise InputError(f"No model was given. {_ACCEPTED}")
     path = Path(model)
-    try:
-        with suppress(RuntimeError):  # `~name` of no user
-            path = path.expanduser()
+    with suppress(RuntimeError):  # `~name` of no user
+        path = path.expanduser()
+    with explain_os_errors(path):
         is_folder, is_file = path.is_dir(), path.is_file()
-    except OSError as error:
-        raise unreadable(path, error) from error
     if is_folder:
         return path.resolve().name, _finished(_open_folder(Folder(path.absolute())))
     if is_file:
@@ -125,6 +119,8 @@ def _gguf_models(files: Iterable[str]) -> list[str]:
 
 
 def _open_hub(repo: str, quant: str | None) -> Weights:
+    from .hub import HubRepo  # only here, so that a local model never imports huggingface_hub
+
     source = HubRepo.cached(repo)
     entry = None
     if source:
@@ -140,7 +136,7 @@ def _open_hub(repo: str, quant: str | None) -> Weights:
                 _choose(source, quant)  # the more useful of the two complaints
             raise
         source, entry = latest, _choose(latest, quant)
-        pin_latest(repo)  # only now, so that a mistyped quant does not outdate the cache
+        latest.pin()  # only now, so that a mistyped quant does not outdate the cache
     if entry.lower().endswith(".gguf"):
         return open_gguf(source, entry)
     return open_safetensors(source, entry)

@@ -1,5 +1,11 @@
-"""A model in transformers' layout: config.json, and safetensors in one file or in shards."""
+"""A model in transformers' layout: config.json, and safetensors in one file or in shards.
 
+The safetensors library maps the whole file, does not tell offsets, and cannot read a header that
+is still on the hub. So the header, which is only a length and a JSON object, is parsed here.
+"""
+
+import json
+import math
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -9,14 +15,15 @@ from pipeline.errors import InputError
 from pipeline.model.config import EMBEDDING, OUTPUT
 from pipeline.model.families import find_reader
 
-from .blob import local_blob, read_json
+from .blob import Blob, TensorInfo, local_blob, read_json
 from .fp8 import read_scheme
 from .reader import Safetensors
-from .safetensors_file import parse_safetensors
 from .source import Source, missing_file, stays_inside
 from .transformers_config import JsonKeys
 from .weights import Weights, check_tensor_set, plan
 
+_MAX_HEADER = 100_000_000  # the format's own limit
+VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1}
 _IN_LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.(.+)")
 # How multimodal checkpoints name their text model, and what a text-only one has there.
 _TEXT_PREFIXES = {
@@ -30,6 +37,40 @@ _TEXT_PREFIXES = {
 _NOT_RUN = re.compile(r"(model\.)?(visual|mtp)\..*|.*rotary_emb\.inv_freq")
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+
+
+def is_safetensors(blob: Blob) -> bool:
+    if blob.size < 9:
+        return False
+    start = blob.read(0, 9)
+    return start[8:] == b"{" and int.from_bytes(start[:8], "little") <= _MAX_HEADER
+
+
+def parse_safetensors(blob: Blob) -> dict[str, TensorInfo]:
+    """Where each tensor lies. Raises InputError unless the file is long enough for them all."""
+    if not is_safetensors(blob):
+        blob.refuse_lfs_pointer()
+        raise InputError(f"{blob.label} is not a safetensors file. Download it again.")
+    data = 8 + int.from_bytes(blob.read(0, 8), "little")
+    blob.require(data)
+    text = blob.read(8, data - 8)
+    try:
+        entries = json.loads(text)
+        entries.pop("__metadata__", None)
+        tensors = {name: _tensor(entry, data) for name, entry in entries.items()}
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise InputError(f"{blob.label} has a damaged header. Download it again.") from error
+    blob.require(max((tensor.offset + tensor.size for tensor in tensors.values()), default=0))
+    return tensors
+
+
+def _tensor(entry: Any, data: int) -> TensorInfo:
+    kind, shape, (start, stop) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
+    if any(type(number) is not int or number < 0 for number in (*shape, start, stop - start)):
+        raise ValueError("a size is not a whole number")
+    if kind in VALUE_BYTES and math.prod(shape) * VALUE_BYTES[kind] != stop - start:
+        raise ValueError("a shape and its offsets disagree")
+    return TensorInfo(kind, shape, data + start, stop - start)
 
 
 def find_entry(files: Collection[str]) -> str | None:

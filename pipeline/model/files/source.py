@@ -6,7 +6,11 @@ from typing import Protocol
 
 from pipeline.errors import InputError
 
-from .blob import Blob, local_blob, unreadable
+from .blob import Blob, explain_os_errors, local_blob
+
+
+class HubUnreachable(InputError):
+    """No network, offline mode, or a hub that is down."""
 
 
 class Source(Protocol):
@@ -48,17 +52,13 @@ class Folder:
         self.label = str(path)
 
     def files(self) -> Collection[str]:
-        try:
+        with explain_os_errors(self.path):
             return sorted(entry.name for entry in self.path.iterdir() if entry.is_file())
-        except OSError as error:
-            raise unreadable(self.path, error) from error
 
     def on_disk(self, filename: str) -> Path | None:
         path = self.path / filename
-        try:
+        with explain_os_errors(path):
             return path if path.is_file() else None
-        except OSError as error:
-            raise unreadable(path, error) from error
 
     def fetch(self, filename: str) -> Path | None:
         return self.on_disk(filename)

@@ -16,8 +16,7 @@ from pipeline.errors import InputError
 from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, Bytes, Floats
 from pipeline.model.config import Shape
 
-from .blob import READING, Extent, Placed, TensorInfo, extent_of, read_range
-from .version import FileVersion
+from .blob import READING, Extent, FileVersion, Placed, TensorInfo, extent_of, read_range
 
 _GAP_ROWS = 256  # rows this close together are fetched in one read
 _SLAB_VALUES = 1 << 17  # transposed at a time

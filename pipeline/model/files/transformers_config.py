@@ -8,8 +8,7 @@ from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.attention import AttentionConfig
 from pipeline.model.config.feed_forward import MlpConfig
 
-from .rope_settings import rope_from_json, scaled_context
-from .settings import MAX_LAYERS, Settings
+from .settings import MAX_LAYERS, Settings, rope_from_json, supported_context
 
 
 class JsonKeys(Settings):
@@ -71,12 +70,11 @@ class JsonKeys(Settings):
         self.expect_unless_read("hidden_act", ("silu", "swish"), "an activation other than SiLU")
         self.expect_unless_read("mlp_bias", (False,), "MLP biases")
         self.expect("is_causal", (True,), "bidirectional attention")
-        ropes = [rope for block in blocks if (rope := getattr(block.mixer, "rope", None))]
         usual = ModelConfig(
             architecture=self.get("model_type"),
             hidden=self.hidden,
             vocabulary=self.integer("vocab_size"),
-            context=max((scaled_context(context, rope) for rope in ropes), default=context),
+            context=supported_context(context, blocks),
             norm_eps=self.number("rms_norm_eps", 1e-6),
             blocks=blocks,
         )

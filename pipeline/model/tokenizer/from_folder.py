@@ -4,28 +4,118 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import tokenizers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import AddedToken
 
 from pipeline.errors import InputError
+from pipeline.model.files.blob import read_json
 
 from .chat_template import ChatTemplate
-from .end_tokens import END_OF_FILE, END_OF_TURN
-from .folder_settings import (
-    FindFile,
-    FolderSettings,
-    read_file,
-    read_settings,
-)
 from .interface import Tokenizer, Vocabulary
-from .sentencepiece_vocabulary import (
+from .vocabulary import (
+    END_OF_FILE,
+    END_OF_TURN,
     Piece,
     SentencePieceVocabulary,
-    parse_model,
+    TokenizersVocabulary,
 )
-from .tokenizers_vocabulary import TokenizersVocabulary
+
+FindFile = Callable[[str], Path | None]
+
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token")
+_ADDED_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
+
+
+class _FolderSettings:
+    """A tokenizer's options, special tokens and templates, as its folder's files give them."""
+
+    def __init__(self, find: FindFile) -> None:
+        fallback = _read_json(find, "special_tokens_map.json")
+        options = self._options = fallback | _read_json(find, "tokenizer_config.json")
+        # Such as {"bos_token": "<s>"}.
+        self.roles = {role: _content(options[role]) for role in _ROLES if options.get(role)}
+        extra = options.get("additional_special_tokens") or options.get("extra_special_tokens")
+        if extra and not isinstance(extra, list | dict):
+            raise InputError(
+                "the additional special tokens in tokenizer_config.json are not a list"
+            )
+        extra_names = map(_content, extra.values() if isinstance(extra, dict) else extra or ())
+        self.special = frozenset((*self.roles.values(), *extra_names))
+        self.added = _added_tokens(find, options, self.special)
+        self.end_ids = _end_ids(find, "generation_config.json") | _end_ids(find, "config.json")
+        self.chat_templates = _chat_templates(find, options.get("chat_template"))
+
+    def flag(self, name: str) -> bool | None:
+        value = self._options.get(name)
+        if not isinstance(value, bool | None):
+            raise InputError(f"{name} in tokenizer_config.json must be true or false")
+        return value
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _read_json(find: FindFile, filename: str) -> dict[str, Any]:
+    path = find(filename)
+    return {} if path is None else read_json(path)
+
+
+def _content(token: object) -> str:
+    """A token is written as its text, or as an object that holds the text."""
+    text = token.get("content") if isinstance(token, dict) else token
+    if not isinstance(text, str):
+        raise InputError(f"tokenizer_config.json holds {token!r} where a token belongs")
+    return text
+
+
+def _added_tokens(
+    find: FindFile, options: dict[str, Any], special: frozenset[str]
+) -> dict[int, AddedToken]:
+    entries = options.get("added_tokens_decoder")
+    try:
+        if entries is None:  # the older layout
+            listed = _read_json(find, "added_tokens.json")
+            entries = {token: {"content": name} for name, token in listed.items()}
+        added = {}
+        for token, entry in entries.items():
+            flags = {flag: entry[flag] for flag in _ADDED_FLAGS if flag in entry}
+            if entry["content"] in special:
+                flags["special"] = True
+            added[int(token)] = AddedToken(entry["content"], **flags)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"its list of added tokens is malformed: {error}") from error
+    return added
+
+
+def _end_ids(find: FindFile, filename: str) -> frozenset[int]:
+    settings = _read_json(find, filename)
+    value = settings.get("eos_token_id")
+    if value is None and isinstance(text := settings.get("text_config"), dict):  # multimodal
+        value = text.get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token) is int for token in ids):
+        raise InputError(f"eos_token_id in {filename} is {value!r}, not an id or a list of ids")
+    return frozenset(token for token in ids if token >= 0)
+
+
+def _chat_templates(find: FindFile, configured: object) -> dict[str, object]:
+    if path := find("chat_template.jinja"):
+        return {"default": _read_file(path)}
+    # A multimodal model may keep its template with its processor's files alone.
+    configured = configured or _read_json(find, "chat_template.json").get("chat_template")
+    if isinstance(configured, dict):
+        return configured
+    if isinstance(configured, list) and all(isinstance(entry, dict) for entry in configured):
+        return {str(entry.get("name")): entry.get("template") for entry in configured}
+    return {"default": configured} if configured else {}
 
 
 @dataclass(frozen=True)
@@ -40,11 +130,11 @@ class _VocabularyFile:
 
 
 def tokenizer_from_folder(find: FindFile, embeddings: int) -> Tokenizer:
-    settings = read_settings(find)
+    settings = _FolderSettings(find)
     if path := find("tokenizer.json"):
-        file = _load_json(read_file(path), settings)
+        file = _load_json(_read_file(path), settings)
     elif path := find("tokenizer.model"):
-        file = _load_sentencepiece(read_file(path), settings)
+        file = _load_sentencepiece(_read_file(path), settings)
     else:
         raise InputError("it has neither tokenizer.json nor tokenizer.model")
     roles = file.roles | settings.roles
@@ -78,7 +168,7 @@ def tokenizer_from_folder(find: FindFile, embeddings: int) -> Tokenizer:
     )
 
 
-def _load_json(data: bytes, settings: FolderSettings) -> _VocabularyFile:
+def _load_json(data: bytes, settings: _FolderSettings) -> _VocabularyFile:
     try:
         backend = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
     except (KeyboardInterrupt, SystemExit):
@@ -92,7 +182,8 @@ def _load_json(data: bytes, settings: FolderSettings) -> _VocabularyFile:
     vocabulary = TokenizersVocabulary(backend, _is_byte_level(backend), outputs={})
 
     # Whatever the post-processor's form, it shows here as tokens that belong to no sequence.
-    probe = backend.post_process(_one_token_encoding())
+    one_token = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode("a")
+    probe = backend.post_process(one_token)
     marked = list(zip(probe.ids, probe.special_tokens_mask, strict=True))
     prefix = tuple(token for token, _ in takewhile(lambda pair: pair[1], marked))
     suffix = tuple(probe.ids[len(prefix) + 1 :])
@@ -100,11 +191,7 @@ def _load_json(data: bytes, settings: FolderSettings) -> _VocabularyFile:
     return _VocabularyFile(vocabulary, backend.token_to_id, roles, prefix, suffix)
 
 
-def _one_token_encoding() -> tokenizers.Encoding:
-    return tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode("a")
-
-
-def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: FolderSettings) -> None:
+def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: _FolderSettings) -> None:
     """Some folders list an added token, or mark one as special, only in their settings."""
     present = {entry.content: entry for entry in backend.get_added_tokens_decoder().values()}
     for token, entry in sorted(settings.added.items()):
@@ -137,8 +224,14 @@ def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
     )
 
 
-def _load_sentencepiece(data: bytes, settings: FolderSettings) -> _VocabularyFile:
-    model = parse_model(data)
+def _load_sentencepiece(data: bytes, settings: _FolderSettings) -> _VocabularyFile:
+    try:
+        model = ModelProto.FromString(data)
+    except Exception as error:  # protobuf's DecodeError, or a UnicodeDecodeError
+        raise InputError(f"tokenizer.model is not a SentencePiece model: {error}") from error
+    # The file stores the normaliser last, so one that is cut off may parse but will lack it.
+    if not model.pieces or not model.HasField("normalizer_spec"):
+        raise InputError("tokenizer.model is empty or cut off")
     if (space_prefix := settings.flag("add_prefix_space")) is not None:
         model.normalizer_spec.add_dummy_prefix = space_prefix
     added = {

@@ -5,22 +5,24 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import tokenizers
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from pipeline.errors import InputError
 
-from .added_tokens import is_tag, looks_like_control
 from .chat_template import ChatTemplate
-from .end_tokens import END_OF_FILE, END_OF_TURN
 from .interface import Tokenizer, Vocabulary
-from .sentencepiece_vocabulary import (
+from .split_rules import SplitRule, split_rule
+from .vocabulary import (
+    END_OF_FILE,
+    END_OF_TURN,
     Piece,
     SentencePieceVocabulary,
-    build_model,
+    TokenizersVocabulary,
+    byte_level_bytes,
+    is_tag,
+    looks_like_control,
 )
-from .spelling import byte_level_bytes
-from .split_rules import SplitRule, split_rule
-from .tokenizers_vocabulary import TokenizersVocabulary
 
 T = TypeVar("T")
 Metadata = Mapping[str, Any]
@@ -104,16 +106,26 @@ def _byte_level(
 def _sentencepiece(
     metadata: Metadata, names: list[str], types: list[int], unknown: int | None
 ) -> Vocabulary:
+    """A BPE model from GGUF's arrays, whose type numbers are SentencePiece's own."""
     if unknown is None:
         unknown = types.index(Piece.UNKNOWN) if Piece.UNKNOWN in types else 0
-    model = build_model(
-        names,
-        _array(metadata, "scores", float, len(names)),
-        types,
-        unknown,
-        space_prefix=_value(metadata, "add_space_prefix", True),
-        squeeze_spaces=_value(metadata, "remove_extra_whitespaces", False),
-    )
+    model, scores = ModelProto(), _array(metadata, "scores", float, len(names))
+    model.trainer_spec.model_type = model.trainer_spec.BPE
+    model.trainer_spec.byte_fallback = Piece.BYTE in types
+    normalizer = model.normalizer_spec
+    normalizer.add_dummy_prefix = _value(metadata, "add_space_prefix", True)
+    normalizer.remove_extra_whitespaces = _value(metadata, "remove_extra_whitespaces", False)
+    seen = {""}
+    for token, (name, score, kind) in enumerate(zip(names, scores, types, strict=True)):
+        # The library insists on one unknown piece and on distinct names; GGUF files do not.
+        if token == unknown:
+            kind = Piece.UNKNOWN
+        elif kind in (Piece.UNKNOWN, Piece.UNUSED):
+            kind = Piece.CONTROL
+        if name in seen or "\0" in name:
+            name, kind = f"<unusable piece {token}>", Piece.CONTROL
+        seen.add(name)
+        model.pieces.add(piece=name, score=score, type=kind)
     added = _added_tokens(names, types)
     if metadata.get("general.architecture") == "phi3":
         added |= {

@@ -56,9 +56,8 @@ class _Harmony(Tokenizer):
 
 def with_harmony(tokenizer: Tokenizer) -> Tokenizer:
     """The same tokenizer, unless its vocabulary has all of this format's tokens."""
-    found = {name: tokenizer.vocabulary.added_id(name) for name in (*_ENDS, *_MARKS)}
-    ids = {name: token for name, token in found.items() if token is not None}
-    if len(ids) < len(found):
+    ids = tokenizer.vocabulary.added.ids
+    if not all(name in ids for name in (*_ENDS, *_MARKS)):
         return tokenizer
     marks = {ids[name]: name.encode() for name in _MARKS}
     ends = tokenizer.end_tokens.difference(marks).union(ids[name] for name in _ENDS)

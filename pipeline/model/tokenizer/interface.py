@@ -6,9 +6,9 @@ from typing import Any, Protocol
 
 from pipeline.errors import InputError
 
-from .added_tokens import AddedTokens
 from .chat_template import ChatTemplate
 from .long_text import encode_in_pieces
+from .vocabulary import AddedTokens
 
 
 class Vocabulary(Protocol):
@@ -64,7 +64,7 @@ class Tokenizer:
         Text that has far more than `most` raises TooManyTokensError, before it is all encoded.
         """
         check_unicode(text)
-        tokens = self._ids(text, most)
+        tokens = encode_in_pieces(self.vocabulary.encode, text, most)
         if add_special and tuple(tokens[: len(self.prefix)]) != self.prefix:
             tokens[:0] = self.prefix
         if add_special and self.suffix and tuple(tokens[1:][-len(self.suffix) :]) != self.suffix:
@@ -73,10 +73,7 @@ class Tokenizer:
 
     def encode_chat(self, text: str, most: int | None = None) -> list[int]:
         """Token ids of a `ChatPrompt`, in which only the template's control tokens are such."""
-        return self._readable(self._ids(text, most))
-
-    def _ids(self, text: str, most: int | None) -> list[int]:
-        return encode_in_pieces(self.vocabulary.encode, text, most)
+        return self._readable(encode_in_pieces(self.vocabulary.encode, text, most))
 
     def _readable(self, tokens: list[int]) -> list[int]:
         if tokens and max(tokens) >= self.embeddings:

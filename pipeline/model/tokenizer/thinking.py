@@ -25,7 +25,7 @@ class Thinking:
         known = [tags for tags in THINKING_TAGS if tags[0] in source or tags[1] in source]
         opener, closer = (known or THINKING_TAGS)[0]
         end = prompt.rstrip()
-        thinks = bool(known) or tokenizer.vocabulary.added_id(opener) is not None
+        thinks = bool(known) or opener in tokenizer.vocabulary.added.ids
         answer_tags = _ANSWER_TAGS if "".join(_ANSWER_TAGS) in source else ()
         expected = thinks and not end.endswith(closer)
         return cls(opener, closer, end.endswith(opener), expected, answer_tags)

@@ -1,16 +1,24 @@
-"""What every store of experts does, and the one that has them all in memory."""
+"""The stores in which a layer's routed experts live and run, and the sum of their results.
 
-from collections.abc import Callable
+A token's experts are summed in the binary tree over their ids, so a subtree can run elsewhere. A
+subtree is a range of ids that starts at a multiple of a power of two and is that long, or is cut
+short by the last expert.
+"""
+
+from collections.abc import Callable, Sequence
 from itertools import accumulate, cycle
 from typing import Protocol, TypeAlias
 
-from pipeline.kernels.interface import Array, Matrix, StoredMatrix
+import numpy as np
+
+from pipeline.kernels.interface import Array, Floats, Matrix, Ops, StoredMatrix
 from pipeline.kernels.interface.base import Activation, Mlp
-from pipeline.kernels.interface.experts import ExpertBiases, Routes
-from pipeline.model.config.feed_forward import ExpertsConfig
-from pipeline.model.files.disk_reader import rows_of
-from pipeline.model.files.tensor import row_bytes
-from pipeline.model.loader import Loader
+from pipeline.kernels.interface.experts import MAX_EXPERTS, ExpertBiases, Routes
+
+from .config.feed_forward import ExpertsConfig
+from .files.disk_reader import rows_of
+from .files.tensor import row_bytes
+from .loader import Loader
 
 
 class ExpertStore(Protocol):
@@ -86,3 +94,61 @@ class ResidentExperts:
 
     def foresee(self, choose: Callable[[Array], Routes]) -> None:
         """Resident experts have nothing to read ahead."""
+
+
+class OffloadedExperts:
+    """An ExpertStore for a GPU's ops that hands the work to a store on the CPU."""
+
+    def __init__(self, gpu: Ops, cpu: Ops, store: ExpertStore) -> None:
+        self._gpu, self._cpu, self._store = gpu, cpu, store
+
+    def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
+        gpu, cpu = self._gpu, self._cpu
+        h, add_to = cpu.upload(gpu.download(h)), cpu.upload(gpu.download(add_to))
+        return gpu.upload(cpu.download(self._store.run(h, self._fetch(routes), add_to, only)))
+
+    def foresee(self, choose: Callable[[Array], Routes]) -> None:
+        self._store.foresee(lambda x: self._fetch(choose(self._gpu.upload(self._cpu.download(x)))))
+
+    def _fetch(self, routes: Routes) -> Routes:
+        gpu = self._gpu
+        return self._cpu.upload_routes(gpu.download_ids(routes), gpu.download(routes.weights))
+
+
+def subtrees(ids: range, count: int) -> list[range]:
+    """The fewest that make up `ids`, in a layer of `count` experts."""
+    found, start = [], ids.start
+    while start < ids.stop:
+        size = start & -start or MAX_EXPERTS
+        while min(start + size, count) > ids.stop:
+            size //= 2
+        found.append(range(start, min(start + size, count)))
+        start += size
+    return found
+
+
+def partial_sum(ops: Ops, store: ExpertStore, h: Array, routes: Routes, subtree: range) -> Floats:
+    """A token with no expert there gets -0.0, the one value that changes no bit of any sum."""
+    nothing = ops.upload(np.full(h.shape, -0.0, np.float32))
+    return ops.download(store.run(h, routes, nothing, subtree))
+
+
+def join(parts: Sequence[tuple[range, Floats]], add_to: Floats) -> Floats:
+    """`add_to` plus the partial sums of disjoint subtrees, to the bit as if run together.
+
+    May reuse any of the arrays.
+    """
+
+    def total(some: Sequence[tuple[int, Floats]]) -> Floats:
+        if len(some) == 1:
+            return some[0][1]
+        bit = (some[0][0] ^ some[-1][0]).bit_length() - 1
+        lower = sum(not start >> bit & 1 for start, _ in some)
+        return _added(total(some[:lower]), total(some[lower:]))
+
+    ordered = sorted(((ids.start, values) for ids, values in parts), key=lambda part: part[0])
+    return _added(add_to, total(ordered)) if parts else add_to
+
+
+def _added(to: Floats, values: Floats) -> Floats:
+    return np.add(to, values, out=to if to.flags.writeable else None)

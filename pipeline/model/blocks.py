@@ -1,0 +1,336 @@
+"""The parts of a layer: a mixer, then a feed-forward part. Each adds to the residual stream."""
+
+import math
+from typing import NamedTuple, TypeAlias
+
+from pipeline.kernels.interface import Array, AttentionSpec, Matrix, Norm, Plan, Rows
+from pipeline.kernels.interface.base import Activation, Mlp
+from pipeline.kernels.interface.experts import ExpertBiases, Routes, Routing
+from pipeline.kernels.interface.recurrent import ScanSpec
+
+from .config import PartConfig
+from .config.attention import AttentionConfig, LatentConfig
+from .config.feed_forward import ExpertsConfig, MlpConfig
+from .config.recurrent import DeltaNetConfig, RecurrentConfig
+from .experts import ExpertStore, ResidentExperts, StoreMaker
+from .loader import Loader
+from .rope import load_rope
+from .state.layer import KVState, LayerState, RecurrentState
+
+_GATES = "ssm_beta", "ssm_alpha"  # small, and an error in them lasts: they keep 8 bits
+
+
+class Attention:
+    """A layer's causal attention over a paged cache, with its norms and projections."""
+
+    def __init__(self, load: Loader, layer: int, config: AttentionConfig, cache_type: str) -> None:
+        at = f"blk.{layer}.attn_"
+        hidden, dim = load.config.hidden, config.head_dim
+        rows = {"q": config.heads * dim, "k": config.kv_heads * dim, "v": config.kv_heads * dim}
+        width = rows["q"]
+        rows["q"] *= 1 + config.gated
+        self.rope = load_rope(load, config.rope, dim) if config.rope else None
+        self._ops = load.ops
+        self._norm = load.norm(f"{at}norm.weight", hidden)
+        self._qkv = tuple(load.matrix(f"{at}{name}.weight", rows[name], hidden) for name in rows)
+        self._qkv_bias = load.bias({f"{at}{name}.bias": rows[name] for name in rows})
+        self._output = (load.matrix(f"{at}output.weight", hidden, width),)
+        self._output_bias = load.bias({f"{at}output.bias": hidden})
+        self._post_norm = load.optional_norm(f"blk.{layer}.post_attention_norm.weight", hidden)
+        self._residual_scale = config.residual_scale
+        self.spec = AttentionSpec(
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            head_dim=dim,
+            scale=config.scale,
+            window=config.window,
+            cache_type=cache_type,
+            q_norm=load.optional_norm(f"{at}q_norm.weight", dim),
+            k_norm=load.optional_norm(f"{at}k_norm.weight", dim),
+            sinks=load.array(f"{at}sinks.weight") if config.sinks else None,
+            gated=config.gated,
+        )
+        self.pool = load.ops.page_pool(self.spec)
+        load.ops.prepare(self._qkv, self._output)
+
+    def forward(self, x: Array, rotation: Array | None, plan: Plan, keep: Rows | None) -> Array:
+        """Every row enters the cache. With `keep`, only those rows go on."""
+        ops = self._ops
+        qkv = ops.linear(x, self._qkv, self._norm, self._qkv_bias)
+        mixed = ops.attend(qkv, self.spec, rotation, plan)
+        if keep is not None:
+            mixed, x = ops.select(mixed, keep), ops.select(x, keep)
+        if self._post_norm:
+            result = ops.linear(mixed, self._output, None, self._output_bias)
+            return ops.add_normed(x, result, self._post_norm)
+        return ops.linear(
+            mixed, self._output, None, self._output_bias, x, scale=self._residual_scale
+        )
+
+
+class LatentAttention:
+    """Multi-head latent attention, whose keys and values come from one cached vector a token.
+
+    A head's key is `k_b.T @ latent` and its value `v_b @ latent`. Neither is ever made: k_b goes
+    onto the query and v_b onto the result, so that all heads attend to the cached latents.
+    """
+
+    def __init__(self, load: Loader, layer: int, config: LatentConfig, cache_type: str) -> None:
+        at, hidden = f"blk.{layer}.attn_", load.config.hidden
+        heads, rank = config.heads, config.kv_rank
+
+        def product(name: str, rows: int, columns: int) -> tuple[tuple[Matrix], Array | None]:
+            matrix = load.matrix(f"{at}{name}.weight", rows, columns)
+            return (matrix,), load.bias({f"{at}{name}.bias": rows})
+
+        def inner_norm(name: str) -> Norm:
+            return Norm(load.array(f"{at}{name}.weight"), config.norm_eps)
+
+        self.rope = load_rope(load, config.rope, config.rope_dim)
+        self._ops = load.ops
+        self._norm = load.norm(f"{at}norm.weight", hidden)
+        q_rows = heads * (config.plain_dim + config.rope_dim)
+        if config.q_rank:
+            self._q_steps = [
+                (self._norm, *product("q_a", config.q_rank, hidden)),
+                (inner_norm("q_a_norm"), *product("q_b", q_rows, config.q_rank)),
+            ]
+        else:
+            self._q_steps = [(self._norm, *product("q", q_rows, hidden))]
+        self._kv, self._kv_bias = product("kv_a_mqa", rank + config.rope_dim, hidden)
+        self._absorbed = (
+            load.matrix(f"{at}k_b.weight", heads * rank, config.plain_dim, sensitive=True),
+            load.matrix(f"{at}v_b.weight", heads * config.value_dim, rank, sensitive=True),
+        )
+        self._output, self._output_bias = product("output", hidden, heads * config.value_dim)
+        self.spec = AttentionSpec(
+            heads=heads,
+            kv_heads=1,
+            head_dim=rank + config.rope_dim,
+            scale=config.scale,
+            window=config.window,
+            cache_type=cache_type,
+            k_norm=inner_norm("kv_a_norm"),
+            latent=rank,
+        )
+        self.pool = load.ops.page_pool(self.spec)
+        load.ops.prepare(
+            *(matrix for _, matrix, _ in self._q_steps),
+            self._kv,
+            *zip(self._absorbed),
+            self._output,
+        )
+
+    def forward(self, x: Array, rotation: Array | None, plan: Plan, keep: Rows | None) -> Array:
+        """Every row enters the cache. With `keep`, only those rows go on."""
+        ops, q = self._ops, x
+        for norm, matrix, bias in self._q_steps:
+            q = ops.linear(q, matrix, norm, bias)
+        kv = ops.linear(x, self._kv, self._norm, self._kv_bias)
+        mixed = ops.attend_latent(q, kv, self._absorbed, self.spec, rotation, plan)
+        if keep is not None:
+            mixed, x = ops.select(mixed, keep), ops.select(x, keep)
+        return ops.linear(mixed, self._output, None, self._output_bias, x)
+
+
+class Recurrent:
+    """A gated delta net or Mamba-2, which keeps a state of fixed size for each sequence."""
+
+    rope = None
+
+    def __init__(self, load: Loader, layer: int, config: RecurrentConfig) -> None:
+        ops, at, hidden = load.ops, f"blk.{layer}.", load.config.hidden
+        shapes, delta = config.tensors(hidden), isinstance(config, DeltaNetConfig)
+
+        def optional(name: str) -> Array | None:
+            return load.array(at + name) if name in shapes else None
+
+        self._ops = ops
+        self._norm = load.norm(f"{at}attn_norm.weight", hidden)
+        self._inputs = tuple(
+            load.matrix(f"{at}{name}.weight", shapes[f"{name}.weight"][0], hidden, name in _GATES)
+            for name in (["attn_qkv", "attn_gate", *_GATES] if delta else ["ssm_in"])
+        )
+        self._output = (load.matrix(f"{at}ssm_out.weight", hidden, config.values),)
+        self._input_bias, self._output_bias = optional("ssm_in.bias"), optional("ssm_out.bias")
+        self._scale = config.residual_scale
+        self.spec = ScanSpec(
+            rule="delta" if delta else "mamba",
+            heads=config.heads,
+            key_heads=config.key_heads,
+            key_dim=config.key_dim,
+            value_dim=config.value_dim,
+            taps=config.taps,
+            tiled=isinstance(config, DeltaNetConfig) and config.tiled,
+            conv=ops.upload(load.checkpoint.floats(f"{at}ssm_conv1d.weight").T),
+            conv_bias=optional("ssm_conv1d.bias"),
+            step_bias=load.array(f"{at}ssm_dt.bias"),
+            rate=load.array(f"{at}ssm_a"),
+            skip=optional("ssm_d"),
+            norm=Norm(
+                ops.upload(load.checkpoint.floats(f"{at}ssm_norm.weight").ravel()),
+                load.config.norm_eps,
+            ),
+        )
+        self.pool = ops.scan_pool(self.spec)
+        ops.prepare(self._inputs, self._output)
+
+    def project(self, x: Array) -> Array:
+        """The rows that the scan takes. Leaves `x` as it is."""
+        return self._ops.linear(x, self._inputs, self._norm, self._input_bias)
+
+    def forward(self, x: Array, rotation: Array | None, plan: Plan, keep: Rows | None) -> Array:
+        """Every row advances its sequence's state. With `keep`, only those rows go on."""
+        ops = self._ops
+        mixed = ops.scan(self.project(x), self.spec, plan)
+        if keep is not None:
+            mixed, x = ops.select(mixed, keep), ops.select(x, keep)
+        return ops.linear(mixed, self._output, None, self._output_bias, x, scale=self._scale)
+
+
+def _load_mlp(load: Loader, layer: int, width: int, activation: Activation, suffix: str) -> Mlp:
+    hidden, at = load.config.hidden, f"blk.{layer}.ffn_"
+    mlp = Mlp(
+        load.matrix(f"{at}gate{suffix}.weight", width, hidden),
+        load.matrix(f"{at}up{suffix}.weight", width, hidden),
+        load.matrix(f"{at}down{suffix}.weight", hidden, width),
+        activation,
+    )
+    load.ops.prepare((mlp.gate, mlp.up), (mlp.down,))
+    return mlp
+
+
+class GatedMlp:
+    """A layer's dense feed-forward part: gate, up and down."""
+
+    stays_on_device = True
+
+    def __init__(self, load: Loader, layer: int, config: MlpConfig) -> None:
+        hidden, at = load.config.hidden, f"blk.{layer}."
+        self._ops = load.ops
+        self._norm = load.norm(f"{at}ffn_norm.weight", hidden)
+        self._mlp = _load_mlp(load, layer, config.width, Activation(config.activation), "")
+        self._scale = config.residual_scale
+        self._post_norm = load.optional_norm(f"{at}post_ffw_norm.weight", hidden)
+
+    def forward(self, x: Array) -> Array:
+        ops = self._ops
+        if self._post_norm:
+            return ops.add_normed(x, ops.gated_mlp(x, self._mlp, self._norm, None), self._post_norm)
+        return ops.gated_mlp(x, self._mlp, self._norm, x, self._scale)
+
+
+class SharedExpert:
+    """The MLP that every token uses beside its routed experts, perhaps behind a gate."""
+
+    def __init__(self, load: Loader, layer: int, config: ExpertsConfig) -> None:
+        activation = Activation(config.activation, config.clamp)
+        self._ops, self._scale = load.ops, config.residual_scale
+        self._mlp = _load_mlp(load, layer, config.shared_width, activation, "_shexp")
+        self._gate = None
+        if config.shared_gate:  # which is routing, among one expert
+            name = f"blk.{layer}.ffn_gate_inp_shexp.weight"
+            self._gate = (load.matrix(name, 1, load.config.hidden, exact=True),)
+            load.ops.prepare(self._gate)
+            load.ops.prepare_experts(self._mlp.gate)
+            self._routing = Routing(1, 1, sigmoid=True, normalise=False, scale=self._scale)
+            self._alone = load.ops.expert_set([self._mlp], ExpertBiases())
+
+    def run(self, h: Array, add_to: Array) -> Array:
+        ops = self._ops
+        if self._gate is None:
+            return ops.gated_mlp(h, self._mlp, None, add_to, self._scale)
+        routes = ops.route(ops.linear(h, self._gate), self._routing)
+        return ops.run_experts(h, self._alone, routes, add_to)
+
+
+class Router:
+    """Chooses each token's experts, and their weights."""
+
+    def __init__(self, load: Loader, layer: int, config: ExpertsConfig) -> None:
+        hidden, at = load.config.hidden, f"blk.{layer}."
+        self._ops = load.ops
+        self.norm = load.norm(f"{at}ffn_norm.weight", hidden)
+        self._matrix = (load.matrix(f"{at}ffn_gate_inp.weight", config.count, hidden, exact=True),)
+        load.ops.prepare(self._matrix)
+        load.ops.prepare_experts(self._matrix[0])
+        self._bias = load.array(f"{at}ffn_gate_inp.bias") if config.router_bias else None
+        self._routing = Routing(
+            experts=config.count,
+            used=config.used,
+            sigmoid=config.scoring == "sigmoid",
+            normalise=config.normalise,
+            scale=config.scale * config.residual_scale,
+            groups=config.groups,
+            groups_used=config.groups_used,
+            choice_bias=load.array(f"{at}exp_probs_b.bias") if config.choice_bias else None,
+        )
+
+    def route(self, h: Array) -> Routes:
+        return self._ops.route(self._ops.linear(h, self._matrix, None, self._bias), self._routing)
+
+    def guess(self, x: Array) -> Routes:
+        """From the residual stream as it is some way before this layer."""
+        return self.route(self._ops.normed(x, self.norm))
+
+
+class Experts:
+    """A mixture of experts: a router, a store of routed experts, and perhaps a shared expert."""
+
+    def __init__(self, load: Loader, layer: int, config: ExpertsConfig, store: ExpertStore) -> None:
+        self._ops = load.ops
+        self._router = Router(load, layer, config)
+        self._store = store
+        self.stays_on_device = isinstance(self._store, ResidentExperts)
+        self._store.foresee(self._router.guess)
+        self._shared = SharedExpert(load, layer, config) if config.shared_width else None
+
+    def forward(self, x: Array) -> Array:
+        h = self._ops.normed(x, self._router.norm)
+        x = self._store.run(h, self._router.route(h), x)
+        return self._shared.run(h, x) if self._shared else x
+
+
+Mixer: TypeAlias = Attention | LatentAttention | Recurrent
+
+
+class Block(NamedTuple):
+    """One layer: a mixer and a feed-forward part."""
+
+    mixer: Mixer
+    feed_forward: GatedMlp | Experts
+
+
+def load_block(load: Loader, layer: int, cache_type: str, stores: StoreMaker) -> Block:
+    config = load.config.blocks[layer]
+    mixer, part = _load_mixer(load, layer, config.mixer, cache_type), config.feed_forward
+    match part:
+        case MlpConfig():
+            return Block(mixer, GatedMlp(load, layer, part))
+        case ExpertsConfig():
+            return Block(mixer, Experts(load, layer, part, stores(load, layer, part)))
+    raise TypeError(f"no feed-forward part is described by a {type(part).__name__}")
+
+
+def new_state(load: Loader, mixer: Mixer) -> LayerState:
+    if isinstance(mixer, Recurrent):
+        return RecurrentState(load.ops, mixer.pool, load.config.hidden, mixer.project)
+    return KVState(mixer.pool)
+
+
+def forgets_after(mixer: PartConfig) -> float:
+    """The position up to which a commit frees none of its state."""
+    if isinstance(mixer, AttentionConfig) and mixer.window:
+        return mixer.window
+    return 0 if isinstance(mixer, RecurrentConfig) else math.inf
+
+
+def _load_mixer(load: Loader, layer: int, config: PartConfig, cache_type: str) -> Mixer:
+    match config:
+        case AttentionConfig():
+            return Attention(load, layer, config, cache_type)
+        case LatentConfig():
+            return LatentAttention(load, layer, config, cache_type)
+        case RecurrentConfig():
+            return Recurrent(load, layer, config)
+    raise TypeError(f"no mixer is described by a {type(config).__name__}")
