@@ -129,7 +129,7 @@ def _open(name: str, with_torch: bool) -> Gpu | None:
     try:
         if with_torch:
             require_torch("this device" if kind == "mps" else "--backend torch")
-            from .torch_ops.gpus import TorchHost
+            from .torch_ops.devices import TorchHost
 
             host: Any = TorchHost(name)
         else:

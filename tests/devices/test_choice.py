@@ -15,7 +15,7 @@ from pipeline import ContextParams, InputError, Ring
 from pipeline.errors import DeviceError
 from pipeline.kernels import gpus, torch_ops
 from pipeline.kernels.gpu.device import DeviceInfo
-from pipeline.kernels.torch_ops.gpus import TorchHost
+from pipeline.kernels.torch_ops.devices import TorchHost
 from pipeline.system.gpus import likely_hosts
 from tests.in_process import TOKENS, Model, expected, saved
 from tests.processes import GREEDY

@@ -13,9 +13,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from pipeline.kernels.gpu import cases, check, device, opencl
+from pipeline.kernels.gpu import cases, device, opencl
 from pipeline.kernels.gpu.attention import AttentionKind
-from pipeline.kernels.gpu.ops import GpuOps
+from pipeline.kernels.gpu.ops import GpuOps, compare
 from pipeline.kernels.gpu.recurrent import ScanKind
 from pipeline.kernels.interface.base import Mlp, Norm
 from pipeline.kernels.random_weights import random_matrix
@@ -130,7 +130,7 @@ def main(work, right="", wrong=""):
     write_whole_buffers(simulator)
     ops = GpuOps(simulator, checked=False)
     for run in WORK[work]:
-        check.compare(ops, cases.Case(work, run))
+        compare(ops, cases.Case(work, run))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from pipeline.errors import DeviceError, KernelError
-from pipeline.kernels.gpu import check, device, opencl
+from pipeline.kernels.gpu import device, opencl
+from pipeline.kernels.gpu import ops as gpu_ops
 from pipeline.kernels.gpu.cases import cases_for, every_need
 from pipeline.kernels.gpu.ops import GpuOps
 from pipeline.kernels.gpu.products import Types
@@ -37,7 +38,7 @@ def fresh(pocl):
 def test_the_results_equal_the_cpus(pocl, need):
     ops = GpuOps(pocl, checked=False)
     for case in cases_for(need):
-        check.compare(ops, case)
+        gpu_ops.compare(ops, case)
 
 
 def test_values_that_are_not_finite_spoil_the_same_results(pocl):
@@ -68,18 +69,18 @@ def test_a_wrong_kernel_is_named_at_load_and_never_remembered(fresh, monkeypatch
 def test_a_check_is_made_once_for_a_device_driver_and_release(pocl, monkeypatch, tmp_path):
     monkeypatch.setenv("PIPELINE_CACHE_DIR", str(tmp_path))
     compared = []
-    monkeypatch.setattr(check, "compare", lambda ops, case: compared.append(case))
+    monkeypatch.setattr(gpu_ops, "compare", lambda ops, case: compared.append(case))
 
     def checks(info, need=Q8_0):
         compared.clear()
-        check.Checker(info, lambda: None).require(need)
+        gpu_ops.require(info, lambda: None, need)
         return bool(compared)
 
     assert [checks(pocl.info), checks(pocl.info)] == [True, False]
     assert checks(pocl.info, Types(("Q4_0",)))
     assert checks(pocl.info._replace(driver="a newer one"))
     assert checks(pocl.info._replace(identity="its twin"))
-    monkeypatch.setattr(check, "_release", lambda: "the next")
+    monkeypatch.setattr(gpu_ops, "_release", lambda: "the next")
     assert checks(pocl.info)
 
 

@@ -20,10 +20,9 @@ from pipeline.bench.workloads import DECODE, PREFILL
 from pipeline.errors import InputError, PipelineError
 from pipeline.kernels.gpu.attention import AttentionKind
 from pipeline.kernels.gpu.cases import cases_for, every_need
-from pipeline.kernels.gpu.check import compare
 from pipeline.kernels.gpu.device import Device
 from pipeline.kernels.gpu.experts import Routed
-from pipeline.kernels.gpu.ops import GpuOps
+from pipeline.kernels.gpu.ops import GpuOps, compare
 from pipeline.kernels.gpu.products import Types
 from pipeline.kernels.gpu.recurrent import ScanKind
 from pipeline.kernels.gpus import auto_choices, gpu_of

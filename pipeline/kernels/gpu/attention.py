@@ -10,11 +10,10 @@ from pipeline.kernels import _native
 from pipeline.kernels.interface import AttentionSpec
 from pipeline.kernels.page_layout import dump_page, load_page
 
-from .base import buffer_of, norm_arguments, require_sizes
+from .base import SEGMENT, Plan, buffer_of, norm_arguments, require_sizes
 from .device import Device, Variant, variant
 from .memory import Array, Pool, Slot, power_of_two_for
 from .products import GpuProducts, Matrix, Output
-from .steps import SEGMENT, GpuSteps, Plan
 
 _POOL_STEP = 16  # pages
 _MOST_QUERIES = 8
@@ -72,7 +71,7 @@ class PagePool(Pool):
         return page
 
 
-class GpuAttention(GpuProducts, GpuSteps):
+class GpuAttention(GpuProducts):
     """The GPU's attention ops: one paged kernel for a whole batch."""
 
     def page_pool(self, spec: AttentionSpec) -> PagePool:

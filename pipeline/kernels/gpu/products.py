@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 from functools import cache, cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.kernels import _native
-from pipeline.kernels.interface import FLOAT_TYPES, Bytes, Floats, Norm, StoredMatrix
+from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, Bytes, Floats, Norm, StoredMatrix
 from pipeline.kernels.interface.base import MATRIX_ALIGNMENT, Activation, Mlp
 from pipeline.kernels.native import usable_isas
+from pipeline.kernels.native.base import grid_of
 
 from .base import GpuBase, buffer_of, require_sizes
 from .device import Argument, Buffer, Variant, variant
-from .forms import BLOCK, PANEL, all_grids, form_macros, has_grid, panel_bytes
 from .memory import Array
 
+PANEL = 16
+BLOCK = 32
+_GRID_TYPES = tuple(kind for kind in WEIGHT_TYPES if kind.startswith(("IQ1", "IQ2", "IQ3")))
 MAX_STACKED = 4  # in one launch
 _ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "clamped": 3}
 
@@ -86,7 +90,7 @@ class Uses(NamedTuple):
     only: range
 
 
-def types_of(stack: Sequence[Matrix | StoredMatrix]) -> Types:
+def _types_of(stack: Sequence[Matrix | StoredMatrix]) -> Types:
     return Types(tuple(sorted({matrix.type for matrix in stack})))
 
 
@@ -95,8 +99,33 @@ def tile_for(tokens: float) -> Tile:
 
 
 @cache
+def _panel_bytes(kind: str, columns: int) -> int:
+    _native.size_of_matrix(kind, PANEL, columns)  # which refuses a shape that the type cannot have
+    block_bytes, header_bytes, chunk_blocks = _native.gpu_form(kind)[4:7]
+    blocks = -(-columns // BLOCK)
+    return blocks * block_bytes + blocks // chunk_blocks * header_bytes
+
+
+def _form_macros(kinds: tuple[str, ...]) -> dict[str, object]:
+    forms = {f"FORM_{n}": _form(kinds[min(n, len(kinds) - 1)]) for n in range(4)}
+    return {"FORM_COUNT": len(kinds), **forms}
+
+
+def _form(kind: str) -> str:
+    """A weight type as the kernels are told of it: a Form of src/weights.h."""
+    scaling, *sizes, unit, table = _native.gpu_form(kind)
+    grid_first = 0
+    if kind in _GRID_TYPES:
+        starts = accumulate((len(grid_of(other)) // 4 for other in _GRID_TYPES), initial=0)
+        grid_first = list(starts)[_GRID_TYPES.index(kind)]
+    decoding = kind if kind in _GRID_TYPES + FLOAT_TYPES else scaling
+    words = ", ".join(f"{word}u" for word in np.frombuffer(table, "<u4"))
+    return f"{{{decoding}, {', '.join(map(str, sizes))}, {unit}f, {{{words}}}, {grid_first}}}"
+
+
+@cache
 def _product(types: Types, tile: Tile | None) -> Variant:
-    label, forms = " and ".join(types.names), form_macros(types.names)
+    label, forms = " and ".join(types.names), _form_macros(types.names)
     if tile is None:
         return variant("matvec.h", "matvec", label, **forms)
     shape = {"ROWS": tile.rows, "TOKENS": tile.tokens, "WARP_PANELS": 1 if tile == _NARROW else 2}
@@ -105,7 +134,7 @@ def _product(types: Types, tile: Tile | None) -> Variant:
 
 @cache
 def _take_rows(kind: str) -> Variant:
-    return variant("weights.h", "take_rows", kind, **form_macros((kind,)))
+    return variant("weights.h", "take_rows", kind, **_form_macros((kind,)))
 
 
 @cache
@@ -118,7 +147,7 @@ class GpuProducts(GpuBase):
 
     def prepare(self, *stacks: Sequence[Matrix | StoredMatrix]) -> None:
         for stack in stacks:
-            self._check(types_of(stack[:MAX_STACKED]))
+            self._check(_types_of(stack[:MAX_STACKED]))
 
     def matrix(self, stored: StoredMatrix) -> Matrix:
         matrix = self.matrix_in(stored, self.memory(self.matrix_bytes(stored)), 0)
@@ -127,7 +156,7 @@ class GpuProducts(GpuBase):
         return matrix
 
     def matrix_bytes(self, stored: StoredMatrix) -> int:
-        size = -(-stored.rows // PANEL) * panel_bytes(stored.type, stored.columns)
+        size = -(-stored.rows // PANEL) * _panel_bytes(stored.type, stored.columns)
         return size + -size % MATRIX_ALIGNMENT
 
     def memory(self, size: int, now: bool = False) -> Memory:
@@ -146,13 +175,13 @@ class GpuProducts(GpuBase):
             raise ValueError("the rows do not fit the matrix")
         kind, columns = matrix.type, matrix.columns
         panels = _native.gpu_panels(_packer(), kind, len(rows), columns, np.ascontiguousarray(rows))
-        offset = matrix.at * MATRIX_ALIGNMENT + first // PANEL * panel_bytes(kind, columns)
+        offset = matrix.at * MATRIX_ALIGNMENT + first // PANEL * _panel_bytes(kind, columns)
         self.device.write(matrix.memory, offset, np.frombuffer(panels, np.uint8))
 
     def take_rows(self, matrix: Matrix, rows: Sequence[int]) -> Floats:
         if len(rows) and not 0 <= min(rows) <= max(rows) < matrix.rows:
             raise ValueError("no such row")
-        self._check(types_of([matrix]))
+        self._check(_types_of([matrix]))
         numbers = self._upload(np.array(rows, np.int32))
         out = self._results.array(len(rows), matrix.columns)
         self._launch(
@@ -231,7 +260,7 @@ class GpuProducts(GpuBase):
     def _multiply(
         self, stack: Sequence[Matrix], x: Input, tokens: int, to: Output, uses: Uses | None = None
     ) -> None:
-        types, columns = types_of(stack), stack[0].columns
+        types, columns = _types_of(stack), stack[0].columns
         self._check(types)
         tile = uses.tile if uses else None if tokens == 1 else tile_for(tokens)
         # With 16 rows, a group has 64 threads for a row's blocks.
@@ -262,11 +291,11 @@ class GpuProducts(GpuBase):
         )
 
     def _grids_for(self, stack: Sequence[Matrix]) -> Argument:
-        return self._grids if any(has_grid(matrix.type) for matrix in stack) else None
+        return self._grids if any(matrix.type in _GRID_TYPES for matrix in stack) else None
 
     @cached_property
     def _grids(self) -> Buffer:
-        data = np.frombuffer(all_grids(), np.uint8)
+        data = np.frombuffer(b"".join(map(grid_of, _GRID_TYPES)), np.uint8)
         buffer = self.device.allocate(len(data))
         self.device.write(buffer, 0, data)
         return buffer

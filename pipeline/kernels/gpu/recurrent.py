@@ -8,10 +8,9 @@ import numpy as np
 
 from pipeline.kernels.interface.recurrent import ScanSpec, unpack_state
 
-from .base import buffer_of, norm_arguments, require_sizes
+from .base import GpuBase, Plan, buffer_of, norm_arguments, require_sizes
 from .device import Argument, Device, Variant, variant
 from .memory import Array, Pool, Slot
-from .steps import GpuSteps, Plan
 
 _POOL_STEP = 2  # states
 _CONVOLVE, _SET_LENGTHS, _FINISH = (
@@ -54,7 +53,7 @@ class ScanPool(Pool):
         return state
 
 
-class GpuRecurrent(GpuSteps):
+class GpuRecurrent(GpuBase):
     """The GPU's ops for recurrent layers."""
 
     def scan_pool(self, spec: ScanSpec) -> ScanPool:

@@ -1,55 +1,134 @@
-"""Causal grouped-query attention over the paged cache, one tile of scores at a time."""
+"""Causal grouped-query attention in torch, over a paged cache, one tile of scores at a time."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from pipeline.kernels.interface import AttentionSpec, Norm, Run
+from pipeline.errors import InputError
+from pipeline.kernels.interface import PAGE_TOKENS, AttentionSpec, Norm, Run
 
-from . import pages
 from .base import TorchBase, rms_norm
+from .block_types import runs_of
+from .devices import to_device
 from .matrices import TorchMatrix
+
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "q8_0": torch.int8}
+_F16_MAX = 65504.0
+_Q8_BLOCK = 32
 
 # Scores never exceed [heads, QUERY_TILE, KEY_TILE], however long the context is.
 QUERY_TILE = 128
 KEY_TILE = 1024
 
 
+@dataclass(frozen=True, eq=False)
+class KVPage:
+    """The keys and values of PAGE_TOKENS positions of one layer."""
+
+    values: Tensor  # [cached_heads, PAGE_TOKENS, head_dim]: the keys' heads, then the values'
+    scales: Tensor | None  # q8_0 only: float32 [cached_heads, PAGE_TOKENS, blocks]
+
+
 class _PagePool(NamedTuple):
     spec: AttentionSpec
-    device: torch.device
-    on_this_thread: Callable[[], AbstractContextManager[None]]
+    ops: TorchBase
 
-    def new(self) -> pages.KVPage:
-        with self.on_this_thread():
-            return pages.new_page(self.spec, self.device)
+    def new(self) -> KVPage:
+        spec, shape = self.spec, (self.spec.cached_heads, PAGE_TOKENS)
+        if spec.cache_type not in _DTYPES:
+            raise InputError(f"unknown cache type {spec.cache_type!r}: use {', '.join(_DTYPES)}")
 
-    def copy(self, page: pages.KVPage) -> pages.KVPage:
-        with self.on_this_thread():
-            return pages.copy(page)
+        def zeros(length: int, dtype: torch.dtype) -> Tensor:
+            with self.ops.on_this_thread():
+                return torch.zeros((*shape, length), dtype=dtype, device=self.ops.device)
 
-    def dump(self, page: pages.KVPage, tokens: int) -> bytes:
-        with self.on_this_thread():
-            return pages.dump(self.spec, page, tokens)
+        blocks = -(-spec.head_dim // _Q8_BLOCK)
+        scales = zeros(blocks, torch.float32) if spec.cache_type == "q8_0" else None
+        return KVPage(zeros(spec.head_dim, _DTYPES[spec.cache_type]), scales)
 
-    def load(self, data: bytes) -> pages.KVPage:
-        with self.on_this_thread():
-            return pages.load(self.spec, data, self.device)
+    def copy(self, page: KVPage) -> KVPage:
+        with self.ops.on_this_thread():
+            return KVPage(page.values.clone(), None if page.scales is None else page.scales.clone())
+
+    def dump(self, page: KVPage, tokens: int) -> bytes:
+        records = self.spec.new_records(tokens)
+        with self.ops.on_this_thread():
+            records["values"] = page.values[:, :tokens].transpose(0, 1).cpu().numpy()
+            if page.scales is not None:
+                records["scales"] = page.scales[:, :tokens].transpose(0, 1).cpu().numpy()
+        return records.tobytes()
+
+    def load(self, data: bytes) -> KVPage:
+        records, page = self.spec.read_records(data), self.new()
+        with self.ops.on_this_thread():
+            for name, part in (("values", page.values), ("scales", page.scales)):
+                if part is not None:
+                    by_head = np.swapaxes(records[name], 0, 1)
+                    part[:, : len(records)] = to_device(by_head, self.ops.device)
+        return page
+
+
+def _write(pages: Sequence[KVPage], start: int, kv: Tensor, cache_type: str) -> None:
+    """Store float32 `[cached_heads, tokens, head_dim]` from position `start` on."""
+    values, scales = _encode(kv, cache_type)
+    for page, inside, among in _spans(pages, start, start + kv.shape[1]):
+        page.values[:, inside] = values[:, among]
+        if page.scales is not None and scales is not None:
+            page.scales[:, inside] = scales[:, among]
+
+
+def _read(pages: Sequence[KVPage], start: int, stop: int) -> Tensor:
+    """Positions `[start, stop)`, and no others: float32 `[cached_heads, positions, head_dim]`."""
+    spans = list(_spans(pages, start, stop))
+    kv = torch.cat([page.values[:, inside] for page, inside, _ in spans], dim=1).float()
+    scales = [page.scales[:, inside] for page, inside, _ in spans if page.scales is not None]
+    if not scales:
+        return kv
+    scaled = _blocks(kv) * torch.cat(scales, dim=1).unsqueeze(-1)
+    return scaled.flatten(-2)[..., : kv.shape[-1]]
+
+
+def _spans(pages: Sequence[KVPage], start: int, stop: int) -> Iterator[tuple[KVPage, slice, slice]]:
+    """Each page that `[start, stop)` meets, with the overlap counted from it and from `start`."""
+    for base in range(start - start % PAGE_TOKENS, stop, PAGE_TOKENS):
+        low, high = max(start, base), min(stop, base + PAGE_TOKENS)
+        page = pages[base // PAGE_TOKENS]
+        yield page, slice(low - base, high - base), slice(low - start, high - start)
+
+
+def _encode(kv: Tensor, cache_type: str) -> tuple[Tensor, Tensor | None]:
+    if cache_type == "f32":
+        return kv, None
+    if cache_type == "f16":
+        return kv.clamp(-_F16_MAX, _F16_MAX).half(), None  # clamp lets NaN through
+    blocks = _blocks(kv)
+    scales = blocks.abs().amax(dim=-1) / 127
+    # A block of zeros divides to NaN, and wants codes of 0. A true NaN lives on in its scale.
+    codes = (blocks / scales.unsqueeze(-1)).nan_to_num(0.0).round().clamp(-127, 127)
+    return codes.flatten(-2)[..., : kv.shape[-1]].to(torch.int8), scales
+
+
+def _blocks(values: Tensor) -> Tensor:
+    """`[..., head_dim]` as `[..., blocks, 32]`, with zeros after a short last block."""
+    short = -values.shape[-1] % _Q8_BLOCK
+    return runs_of(pad(values, (0, short)) if short else values, _Q8_BLOCK)
 
 
 class TorchAttention(TorchBase):
     """The attention ops in torch."""
 
     def page_pool(self, spec: AttentionSpec) -> _PagePool:
-        return _PagePool(spec, self._device, self._on_this_thread)
+        return _PagePool(spec, self)
 
     def attend(
         self, qkv: Tensor, spec: AttentionSpec, rotation: Tensor | None, plan: list[Run]
     ) -> Tensor:
-        with self._on_this_thread():
+        with self.on_this_thread():
             return attend(qkv, spec, rotation, plan)
 
     def attend_latent(
@@ -61,7 +140,7 @@ class TorchAttention(TorchBase):
         rotation: Tensor,
         plan: list[Run],
     ) -> Tensor:
-        with self._on_this_thread():
+        with self.on_this_thread():
             k_b, v_b = absorbed
             q = torch.unflatten(q, 1, (spec.heads, -1))
             q = torch.cat([_by_head(q[..., : k_b.columns], k_b), q[..., k_b.columns :]], dim=-1)
@@ -89,7 +168,7 @@ def attend(qkv: Tensor, spec: AttentionSpec, rotation: Tensor | None, runs: list
     out = qkv.new_empty((tokens, spec.heads, spec.value_dim))
     row = 0
     for run in runs:
-        pages.write(run.pages, run.start, kv[:, row : row + run.tokens], spec.cache_type)
+        _write(run.pages, run.start, kv[:, row : row + run.tokens], spec.cache_type)
         for done in range(0, run.tokens, QUERY_TILE):
             rows = slice(row + done, row + min(done + QUERY_TILE, run.tokens))
             out[rows] = _attend_tile(q[:, rows], run.start + done, run.pages, spec).transpose(0, 1)
@@ -113,7 +192,7 @@ def _placed(x: Tensor, norm: Norm | None, rotation: Tensor | None, spec: Attenti
     return torch.cat([x[..., :start], a * cos - b * sin, a * sin + b * cos, x[..., stop:]], dim=-1)
 
 
-def _attend_tile(q: Tensor, first: int, cache: list[pages.KVPage], spec: AttentionSpec) -> Tensor:
+def _attend_tile(q: Tensor, first: int, cache: list[KVPage], spec: AttentionSpec) -> Tensor:
     """Queries at the positions from `first` on, by a running softmax over tiles of keys."""
     count = q.shape[1]
     end = first + count
@@ -129,7 +208,7 @@ def _attend_tile(q: Tensor, first: int, cache: list[pages.KVPage], spec: Attenti
 
     for start in range(max(0, first + 1 - window), end, KEY_TILE):
         stop = min(start + KEY_TILE, end)
-        kv = pages.read(cache, start, stop)
+        kv = _read(cache, start, stop)
         k, v = (kv, kv[..., : spec.latent]) if spec.latent else kv.chunk(2)
         scores = (q @ k.transpose(1, 2)).mul_(spec.scale)
         if stop - 1 > first or end - 1 - start >= window:  # some query may not see some key

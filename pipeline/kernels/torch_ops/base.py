@@ -14,9 +14,9 @@ from pipeline.kernels.interface import Bytes, Floats, Norm, StoredMatrix
 from pipeline.kernels.interface.base import Activation, Mlp
 from pipeline.kernels.interface.step import StepOps
 
+from .block_types import Tables
 from .devices import find_device, row_index, to_device, to_host
 from .matrices import TorchMatrix, bytes_for, parts_of
-from .table_types import Tables
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
@@ -50,44 +50,42 @@ class TorchBase(StepOps):
     backend = "torch"
     fill_rows = 16
     chunk_tokens = 512
+    isa = ""
 
     def __init__(self, device: str = "cpu", threads: int | None = None) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"the number of threads must be at least 1, not {threads}")
-        self._device, self._threads = find_device(device), threads
+        self.device, self._threads = find_device(device), threads
+        self.isa = str(self.device)
         # Matrices are filled from other threads, and MPS cannot take work from two at once.
-        self._turn = threading.RLock() if self._device.type == "mps" else nullcontext()
-        self._tables = Tables(self._device)
+        self._turn = threading.RLock() if self.device.type == "mps" else nullcontext()
+        self._tables = Tables(self.device)
         torch.set_float32_matmul_precision("highest")  # no TF32; torch keeps this per process
-
-    @property
-    def isa(self) -> str:
-        return str(self._device)
 
     def prepare(self, *stacks: object) -> None:
         """Torch has its kernels already."""
 
     @contextmanager
-    def _on_this_thread(self) -> Iterator[None]:
+    def on_this_thread(self) -> Iterator[None]:
         """Torch keeps its thread count, current GPU and grad mode per calling thread."""
         if self._threads is not None and torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)  # never put back: that could open cuda:0
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)  # never put back: that could open cuda:0
         with self._turn, torch.inference_mode():
             yield
 
     def upload(self, values: Floats) -> Tensor:
-        with self._on_this_thread():
-            return to_device(np.asarray(values, dtype=np.float32), self._device)
+        with self.on_this_thread():
+            return to_device(np.asarray(values, dtype=np.float32), self.device)
 
     def download(self, values: Tensor) -> Floats:
-        with self._on_this_thread():
+        with self.on_this_thread():
             return to_host(values.contiguous())
 
     def select(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        with self._on_this_thread():
-            return x.index_select(0, row_index(rows, len(x), self._device))
+        with self.on_this_thread():
+            return x.index_select(0, row_index(rows, len(x), self.device))
 
     def matrix(self, stored: StoredMatrix) -> TorchMatrix:
         matrix = self.matrix_in(stored, None, 0)
@@ -100,22 +98,22 @@ class TorchBase(StepOps):
 
     def memory(self, size: int, now: bool = False) -> Tensor:
         allocate = torch.zeros if now else torch.empty
-        with self._on_this_thread():
-            return allocate(size, dtype=torch.uint8, device=self._device)
+        with self.on_this_thread():
+            return allocate(size, dtype=torch.uint8, device=self.device)
 
     def matrix_in(self, stored: StoredMatrix, memory: Tensor | None, offset: int) -> TorchMatrix:
-        with self._on_this_thread():
+        with self.on_this_thread():
             home = None if memory is None else memory[offset:]
-            return TorchMatrix(stored, self._device, self._tables, home)
+            return TorchMatrix(stored, self.device, self._tables, home)
 
     def fill(self, matrix: TorchMatrix, first: int, rows: Bytes) -> None:
         """On CUDA every thread queues on the default stream, so earlier products end first."""
-        with self._on_this_thread():
+        with self.on_this_thread():
             matrix.fill(first, rows)
 
     def take_rows(self, matrix: TorchMatrix, rows: Sequence[int]) -> Floats:
-        with self._on_this_thread():
-            return to_host(matrix.take(row_index(rows, matrix.rows, self._device)).contiguous())
+        with self.on_this_thread():
+            return to_host(matrix.take(row_index(rows, matrix.rows, self.device)).contiguous())
 
     def linear(
         self,
@@ -126,7 +124,7 @@ class TorchBase(StepOps):
         add_to: Tensor | None = None,
         scale: float = 1.0,
     ) -> Tensor:
-        with self._on_this_thread():
+        with self.on_this_thread():
             h = rms_norm(x, norm)
             parts = [matrix.multiply(h) for matrix in matrices]
             y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
@@ -137,15 +135,15 @@ class TorchBase(StepOps):
     def gated_mlp(
         self, x: Tensor, mlp: Mlp, norm: Norm | None, add_to: Tensor | None, scale: float = 1.0
     ) -> Tensor:
-        with self._on_this_thread():
+        with self.on_this_thread():
             h = rms_norm(x, norm)
             inner = activate(mlp.activation, mlp.gate.multiply(h), mlp.up.multiply(h))
             return _added(mlp.down.multiply(inner), scale, add_to)
 
     def normed(self, x: Tensor, norm: Norm) -> Tensor:
-        with self._on_this_thread():
+        with self.on_this_thread():
             return rms_norm(x, norm)
 
     def add_normed(self, x: Tensor, y: Tensor, norm: Norm) -> Tensor:
-        with self._on_this_thread():
+        with self.on_this_thread():
             return x + rms_norm(y, norm)

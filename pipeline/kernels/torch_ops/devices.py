@@ -1,4 +1,4 @@
-"""Finding a device by name, and the only two ways in which data crosses to and from it."""
+"""Torch's devices: finding one by name, its memory, and the two ways in which data crosses."""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pipeline.errors import InputError
+from pipeline.kernels.gpu.device import DeviceInfo
 
 
 def find_device(name: str) -> torch.device:
@@ -65,3 +66,42 @@ def row_index(rows: Sequence[int], count: int, device: torch.device) -> Tensor:
     if outside.size:
         raise InputError(f"row {outside[0]} is out of range: there are {count} rows")
     return to_device(index, device)
+
+
+class TorchHost:
+    """Lists and opens torch's GPUs, for a --device of `mps`, `cuda` or `cuda:N`."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def devices(self) -> list[DeviceInfo]:
+        driver = f"torch {torch.__version__}"
+        if find_device(self._name).type == "mps":
+            memory = int(torch.mps.recommended_max_memory())
+            return [DeviceInfo("mps", "Apple GPU", driver, "mps", memory, shares_memory=True)]
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        return [
+            DeviceInfo(f"cuda:{index}", card.name, driver, str(card.uuid), card.total_memory)
+            for index, card in enumerate(cards)
+        ]
+
+    def open_device(self, index: int) -> "TorchGpu":
+        return TorchGpu(self.devices()[index])
+
+
+class TorchGpu:
+    """One of torch's GPUs, as far as the planner asks about its memory."""
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info = info
+
+    def free_memory(self) -> int:
+        if self.info.name == "mps":
+            return max(self.info.memory - self.allocated(), 0)
+        return int(torch.cuda.mem_get_info(self.info.name)[0])
+
+    def allocated(self) -> int:
+        """Bytes in tensors, and in torch's cache for its next ones."""
+        if self.info.name == "mps":
+            return int(torch.mps.driver_allocated_memory())
+        return int(torch.cuda.memory_reserved(self.info.name))

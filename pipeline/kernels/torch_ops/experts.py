@@ -1,7 +1,6 @@
 """Experts in torch, one chosen expert at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +29,7 @@ class TorchExperts(TorchBase):
         """There is nothing to compile."""
 
     def route(self, logits: Tensor, routing: Routing) -> Routes:
-        with self._on_this_thread():
+        with self.on_this_thread():
             scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)
             merits = scores if routing.choice_bias is None else scores + routing.choice_bias
             if routing.groups_used < routing.groups:
@@ -66,32 +65,25 @@ class TorchExperts(TorchBase):
         return mixture.finish(add_to)
 
     def mixture(self, x: Tensor, routes: Routes, only: range | None = None) -> "_Mixture":
-        only = range(MAX_EXPERTS) if only is None else only
-        return _Mixture(self._on_this_thread, x, routes, only)
+        return _Mixture(self, x, routes, range(MAX_EXPERTS) if only is None else only)
 
 
 class _Mixture:
     """A sum over experts in progress, with a term for each token's use of each expert. The term
     of an expert that is left out is -0.0, which changes no sum."""
 
-    def __init__(
-        self,
-        on_this_thread: Callable[[], AbstractContextManager[None]],
-        x: Tensor,
-        routes: Routes,
-        only: range,
-    ) -> None:
-        self._on_this_thread, self._x, self._routes = on_this_thread, x, routes
+    def __init__(self, ops: TorchBase, x: Tensor, routes: Routes, only: range) -> None:
+        self._ops, self._x, self._routes = ops, x, routes
         ids = routes.ids
         if ((ids < 0) | (ids >= MAX_EXPERTS)).any() or (np.diff(ids) <= 0).any():
             raise ValueError("a token's experts are out of range or out of order")
         self._due = {expert for expert in np.unique(ids).tolist() if expert in only}
-        with on_this_thread():
+        with ops.on_this_thread():
             self._terms = x.new_full((ids.size, x.shape[1]), -0.0)
 
     def add(self, experts: _ExpertSet) -> None:
         x, (ids, weights) = self._x, self._routes
-        with self._on_this_thread():
+        with self._ops.on_this_thread():
             for expert in sorted(self._due):
                 if expert >= len(experts.experts) or not (mlp := experts.experts[expert]):
                     continue
@@ -104,7 +96,7 @@ class _Mixture:
         if self._due:
             raise ValueError("a chosen expert is not held")
         terms, (tokens, used) = self._terms, self._routes.ids.shape
-        with self._on_this_thread():
+        with self._ops.on_this_thread():
             for level in _tree_levels(self._routes.ids):
                 lower, upper = to_device(level, terms.device)
                 terms.index_copy_(0, lower, terms[lower] + terms[upper])

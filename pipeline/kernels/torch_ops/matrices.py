@@ -10,14 +10,11 @@ from pipeline.errors import InputError
 from pipeline.kernels.interface import WEIGHT_TYPES, Bytes, StoredMatrix
 from pipeline.kernels.interface.base import MATRIX_ALIGNMENT
 
-from .blocks import Fields, Layout, LookUp
+from .block_types import BLOCK_TYPES, Fields, Layout, LookUp
 from .devices import to_device
-from .linear_types import LINEAR_TYPES
-from .table_types import TABLE_TYPES
 
 Parts: TypeAlias = dict[str, tuple[torch.dtype, tuple[int, ...]]]  # the tensors of a matrix
 
-BLOCK_TYPES = LINEAR_TYPES | TABLE_TYPES
 _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 CPU_SLAB_WEIGHTS = 1 << 18  # 1 MiB of float32, which is still in the cache when it is multiplied

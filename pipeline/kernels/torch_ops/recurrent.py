@@ -1,7 +1,5 @@
 """The recurrent scans in torch, a tile of tokens at a time."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -30,40 +28,40 @@ class _State(NamedTuple):
 
 class _ScanPool(NamedTuple):
     spec: ScanSpec
-    on_this_thread: Callable[[], AbstractContextManager[None]]
+    ops: TorchBase
 
     def new(self) -> _State:
         spec = self.spec
-        with self.on_this_thread():
+        with self.ops.on_this_thread():
             return _State(
                 spec.conv.new_zeros((spec.heads, spec.key_dim, spec.value_dim)),
                 spec.conv.new_zeros((spec.taps - 1, spec.channels)),
             )
 
     def copy(self, state: _State) -> _State:
-        with self.on_this_thread():
+        with self.ops.on_this_thread():
             return _State(*(part.clone() for part in state))
 
     def dump(self, state: _State) -> bytes:
-        with self.on_this_thread():
+        with self.ops.on_this_thread():
             return pack_state(*map(to_host, state))
 
     def load(self, data: bytes) -> _State:
         parts = unpack_state(self.spec, data)
-        with self.on_this_thread():
-            return _State(*(to_device(part, self.spec.conv.device) for part in parts))
+        with self.ops.on_this_thread():
+            return _State(*(to_device(part, self.ops.device) for part in parts))
 
 
 class TorchRecurrent(TorchBase):
     """The ops for recurrent layers in torch."""
 
     def scan_pool(self, spec: ScanSpec) -> _ScanPool:
-        return _ScanPool(spec, self._on_this_thread)
+        return _ScanPool(spec, self)
 
     def scan(self, rows: Tensor, spec: ScanSpec, plan: list[ScanRun]) -> Tensor:
         check_runs(plan, len(rows))
         mix = _delta_net if spec.rule == "delta" else _mamba
-        with self._on_this_thread():
+        with self.on_this_thread():
             out = rows.new_empty((len(rows), spec.heads * spec.value_dim))
             row = 0
             for state, tokens in plan:

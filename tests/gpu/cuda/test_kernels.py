@@ -5,9 +5,8 @@ import pytest
 from pipeline.errors import DeviceError, KernelError
 from pipeline.kernels.gpu import device, nvrtc
 from pipeline.kernels.gpu.cases import cases_for, every_need
-from pipeline.kernels.gpu.check import compare
 from pipeline.kernels.gpu.experts import Routed
-from pipeline.kernels.gpu.ops import GpuOps
+from pipeline.kernels.gpu.ops import GpuOps, compare
 from pipeline.kernels.gpu.products import Types
 
 Q4_0, Q4_K, Q6_K = (Types((name,)) for name in ("Q4_0", "Q4_K", "Q6_K"))

@@ -1,7 +1,12 @@
-"""The block types whose codes index a table: IQ1 to IQ4, and MXFP4.
+"""GGUF's block types in torch. A block is named fields, which decode to scaled groups.
 
-An IQ4 or MXFP4 code names one value. The others name a point of a grid, 8 or 4 values at once.
+The codes of Q4_0 to Q8_0 and Q2_K to Q6_K are evenly spaced integers: `d` scales the block, `low`
+holds the codes' low bits and `high` the rest. An IQ4 or MXFP4 code names one value of a table. A
+code of IQ1 to IQ3 names a point of a grid, which is 8 or 4 values at once.
 """
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -10,11 +15,125 @@ from torch import Tensor
 
 from pipeline.kernels.interface import Floats
 
-from .blocks import BlockType, Fields, Groups, LookUp, centred, runs_of, unpack
 from .devices import to_device
+
+# Each field is [blocks, its length], or has more leading axes. Nothing here depends on those.
+Fields: TypeAlias = dict[str, Tensor]
+Layout: TypeAlias = dict[str, tuple[torch.dtype, int]]  # name: (element, length), in stored order
+
+# look_up(table, index [..., n]) -> the entries, end to end: float32 [..., n * entry length]
+LookUp: TypeAlias = Callable[[str, Tensor], Tensor]
 
 _HALF = (torch.float16, 1)
 _U8, _I16, _I32 = torch.uint8, torch.int16, torch.int32  # torch cannot shift wider unsigned types
+_Q3_SCALES = {"scales_low": (_U8, 8), "scales_high": (_U8, 4)}
+_SIX_BIT = {"d": _HALF, "d_min": _HALF, "scales": (_U8, 4), "mins": (_U8, 4), "rest": (_U8, 4)}
+
+
+class Groups(NamedTuple):
+    """A block's weights, cut into equal groups: `scale * code + offset`."""
+
+    codes: Tensor  # [..., weights in a block]; if already float32, `values` overwrites it
+    scales: Tensor  # float32 [..., groups in a block]
+    offsets: Tensor | None = None  # as scales
+
+    def values(self) -> Tensor:
+        """float32 `[..., weights in a block]`. Multiplies, then adds, so each step rounds."""
+        values = runs_of(self.codes.float(), self.codes.shape[-1] // self.scales.shape[-1])
+        values.mul_(self.scales.unsqueeze(-1))
+        if self.offsets is not None:
+            values.add_(self.offsets.unsqueeze(-1))
+        return values.flatten(-2)
+
+
+class BlockType(NamedTuple):
+    """How one GGUF type's blocks are laid out and decoded."""
+
+    weights: int  # in a block
+    layout: Layout
+    decode: Callable[[Fields, LookUp], Groups]
+
+
+def runs_of(values: Tensor, length: int) -> Tensor:
+    """`[..., n]` as `[..., n / length, length]`."""
+    return values.reshape(*values.shape[:-1], values.shape[-1] // length, length)
+
+
+def unpack(packed: Tensor, bits: int, span: int = 1, count: int | None = None) -> Tensor:
+    """Split each integer of the last axis into `count` numbers of `bits` bits, lowest first.
+
+    Each run of `span` integers gives all its lowest numbers, then all its next ones, and so on.
+    By default `count` is as many as fit.
+    """
+    count = count or 8 * packed.element_size() // bits
+    planes = [(packed >> (i * bits)) & ((1 << bits) - 1) for i in range(count)]
+    return torch.stack([runs_of(plane, span) for plane in planes], dim=-2).flatten(-3)
+
+
+def centred(codes: Tensor, zero: int) -> Tensor:
+    """Unsigned bytes below 128, less `zero`."""
+    return codes.view(torch.int8) - zero
+
+
+def _q4_0(f: Fields, _: LookUp) -> Groups:
+    return Groups(centred(unpack(f["low"], 4, span=16), 8), f["d"].float())
+
+
+def _q4_1(f: Fields, _: LookUp) -> Groups:
+    return Groups(unpack(f["low"], 4, span=16), f["d"].float(), f["min"].float())
+
+
+def _five_bit_codes(f: Fields) -> Tensor:
+    return unpack(f["low"], 4, span=16) | (unpack(f["high"], 1) << 4)
+
+
+def _q5_0(f: Fields, _: LookUp) -> Groups:
+    return Groups(centred(_five_bit_codes(f), 16), f["d"].float())
+
+
+def _q5_1(f: Fields, _: LookUp) -> Groups:
+    return Groups(_five_bit_codes(f), f["d"].float(), f["min"].float())
+
+
+def _q8_0(f: Fields, _: LookUp) -> Groups:
+    return Groups(f["codes"], f["d"].float())
+
+
+def _q2_k(f: Fields, _: LookUp) -> Groups:
+    scales, mins = f["scales"] & 15, f["scales"] >> 4
+    codes = unpack(f["low"], 2, span=32)
+    return Groups(codes, f["d"].float() * scales, -f["d_min"].float() * mins)
+
+
+def _q3_k(f: Fields, _: LookUp) -> Groups:
+    scales = unpack(f["scales_low"], 4, span=8) | (unpack(f["scales_high"], 2, span=4) << 4)
+    codes = unpack(f["low"], 2, span=32) | (unpack(f["high"], 1, span=32) << 2)
+    return Groups(centred(codes, 4), f["d"].float() * centred(scales, 32))
+
+
+def _with_six_bit_scales(codes: Tensor, f: Fields) -> Groups:
+    """Groups 0-3 have a byte each for scale and minimum. Groups 4-7 keep their top two bits in
+    the tops of those bytes, and their low four in a nibble of `rest`."""
+
+    def eight(whole: Tensor, nibbles: Tensor) -> Tensor:
+        return torch.cat([whole & 63, ((whole >> 6) << 4) | nibbles], dim=-1)
+
+    scales, mins = eight(f["scales"], f["rest"] & 15), eight(f["mins"], f["rest"] >> 4)
+    return Groups(codes, f["d"].float() * scales, -f["d_min"].float() * mins)
+
+
+def _q4_k(f: Fields, _: LookUp) -> Groups:
+    return _with_six_bit_scales(unpack(f["low"], 4, span=32), f)
+
+
+def _q5_k(f: Fields, _: LookUp) -> Groups:
+    codes = unpack(f["low"], 4, span=32) | (unpack(f["high"], 1, span=32) << 4)
+    return _with_six_bit_scales(codes, f)
+
+
+def _q6_k(f: Fields, _: LookUp) -> Groups:
+    codes = unpack(f["low"], 4, span=64) | (unpack(f["high"], 2, span=32) << 4)
+    return Groups(centred(codes, 32), f["d"].float() * f["scales"])
 
 
 class Tables:
@@ -127,7 +246,21 @@ def _iq1_m(f: Fields, look_up: LookUp) -> Groups:
     return Groups(_nudged(codes, nibbles >> 3), _odd_scales(d, unpack(words, 3, count=4)))
 
 
-TABLE_TYPES = {
+BLOCK_TYPES = {
+    "Q4_0": BlockType(32, {"d": _HALF, "low": (_U8, 16)}, _q4_0),
+    "Q4_1": BlockType(32, {"d": _HALF, "min": _HALF, "low": (_U8, 16)}, _q4_1),
+    "Q5_0": BlockType(32, {"d": _HALF, "high": (_U8, 4), "low": (_U8, 16)}, _q5_0),
+    "Q5_1": BlockType(32, {"d": _HALF, "min": _HALF, "high": (_U8, 4), "low": (_U8, 16)}, _q5_1),
+    "Q8_0": BlockType(32, {"d": _HALF, "codes": (torch.int8, 32)}, _q8_0),
+    "Q2_K": BlockType(
+        256, {"scales": (_U8, 16), "low": (_U8, 64), "d": _HALF, "d_min": _HALF}, _q2_k
+    ),
+    "Q3_K": BlockType(256, {"high": (_U8, 32), "low": (_U8, 64), **_Q3_SCALES, "d": _HALF}, _q3_k),
+    "Q4_K": BlockType(256, {**_SIX_BIT, "low": (_U8, 128)}, _q4_k),
+    "Q5_K": BlockType(256, {**_SIX_BIT, "high": (_U8, 32), "low": (_U8, 128)}, _q5_k),
+    "Q6_K": BlockType(
+        256, {"low": (_U8, 128), "high": (_U8, 64), "scales": (torch.int8, 16), "d": _HALF}, _q6_k
+    ),
     "IQ4_NL": BlockType(32, {"d": _HALF, "codes": (_U8, 16)}, _iq4_nl),
     "IQ4_XS": BlockType(
         256,
