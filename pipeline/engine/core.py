@@ -40,7 +40,7 @@ from .lifecycle.status import RingStatus
 from .output.tasks import AnyTask
 from .request import Pin, Request
 from .request_queue import RequestQueue
-from .scheduling.scheduler import Scheduler
+from .scheduler import Scheduler
 from .sessions.manager import SessionManager
 from .speculative.choose import draft_memory
 from .speculative.drafter import Drafter

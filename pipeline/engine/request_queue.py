@@ -13,7 +13,7 @@ from pipeline.errors import PipelineError, RingError
 
 from .output.tasks import AnyTask
 from .request import Request
-from .scheduling.scheduler import Scheduler
+from .scheduler import Scheduler
 
 Result = TypeVar("Result")
 

@@ -20,7 +20,7 @@ from pipeline.bench.speed.measure import measure_speed
 from pipeline.bench.traffic import bytes_per_token
 from pipeline.bench.workloads import Workload
 from pipeline.cluster.launch.local import LocalWorkers
-from pipeline.engine.scheduling.scheduler import Scheduler
+from pipeline.engine.scheduler import Scheduler
 from pipeline.model.checkpoint import open_checkpoint
 from scripts.random_gguf import Shape, write_model
 from tests.bench import stand_in_llama

@@ -7,7 +7,7 @@ import pytest
 from pipeline import Ring, RingError
 from pipeline.cluster.plan import choose, load
 from pipeline.cluster.plan.costs import model_costs
-from pipeline.cluster.plan.offload import CACHE_GROWTH
+from pipeline.cluster.plan.load import CACHE_GROWTH
 from pipeline.engine.api.ring import engine_of
 from pipeline.kernels.gpus import Gpu
 from pipeline.model.checkpoint import open_checkpoint

@@ -9,10 +9,9 @@ from pipeline.cluster.protocol import Skip
 from pipeline.comm.schema import read
 from pipeline.engine.api.ring import engine_of
 from pipeline.engine.request import DraftToken, Request
-from pipeline.engine.scheduling.scheduler import Scheduler
+from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.speculative.choose import draft_memory
-from pipeline.engine.speculative.measures import Acceptance, Duration, Timings
-from pipeline.engine.speculative.policy import Policy, Run
+from pipeline.engine.speculative.policy import Acceptance, Duration, Policy, Run, Timings
 from pipeline.errors import WireError
 from pipeline.params.draft import DraftOptions
 from tests.engine.oracles import Oracle, draft_with

@@ -7,7 +7,7 @@ import pytest
 from pipeline import Ring
 from pipeline.engine.api.ring import engine_of
 from pipeline.engine.request import Request
-from pipeline.engine.scheduling.scheduler import Scheduler
+from pipeline.engine.scheduler import Scheduler
 from pipeline.placement import Assignment, Plan
 from tests.processes import free_peers
 

@@ -10,7 +10,7 @@ from pipeline.engine.kv_cache.budget import MAX_UNCOMMITTED, REWIND_MARGIN, Budg
 from pipeline.engine.kv_cache.config import CacheConfig, Provenance
 from pipeline.engine.kv_cache.request_state import MAX_PINNED, TAIL
 from pipeline.engine.request import Pin, Request
-from pipeline.engine.scheduling.scheduler import Scheduler
+from pipeline.engine.scheduler import Scheduler
 
 
 class Rank:

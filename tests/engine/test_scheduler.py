@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from pipeline.batch import Span
 from pipeline.engine.request import Pin, Request
-from pipeline.engine.scheduling.scheduler import Scheduler
+from pipeline.engine.scheduler import Scheduler
 
 
 def request(length, pin=None):

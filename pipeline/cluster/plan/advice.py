@@ -14,9 +14,8 @@ from pipeline.placement import place_layers
 
 from .choose import Choice, choose
 from .costs import model_costs
-from .inputs import goal_of, value_bytes
 from .machines import Goal, Links, Machine
-from .planner import Planner
+from .planner import Planner, goal_of, value_bytes
 
 _GATHER_S = 3.0
 

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, RingError
 from pipeline.kernels.interface.attention import PAGE_TOKENS
 from pipeline.options import shown_size
 from pipeline.placement import Plan
 
 from .costs import ModelCosts
-from .failures import DoesNotFit
 from .layout import Layout, Part, Predictor
 from .machines import Goal, Links, Machine
 from .search import Search
@@ -20,6 +19,17 @@ _RESERVES = (4096, 2048, 1024, 512)  # tokens of cache that are set aside when t
 _CACHE_SHARE = 1 / 8  # of all the memory, which such a reserve may take
 _FOR_CONTEXT = 1.05  # how much slower a plan may be that has room for the whole context
 _CLEAR_GAIN = 1.1  # that earns another ring a hint, or is worth streaming for
+
+
+class DoesNotFit(RingError):
+    """Not even streaming fits the model in these machines, which lack `missing` bytes."""
+
+    def __init__(self, message: str, missing: int) -> None:
+        super().__init__(message)
+        self.missing = missing
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.missing)
 
 
 class Choice(NamedTuple):

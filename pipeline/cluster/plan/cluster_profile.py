@@ -24,15 +24,24 @@ from pipeline.comm.schema import Body
 from pipeline.errors import RingError, WireError
 from pipeline.params import ContextParams
 
-from .failures import Unreachable
-from .local_profile import LocalProfiler
+from .local_profile import Check, LocalProfiler
 from .machines import NO_LINK
 
 Answer = TypeVar("Answer")
-Check = Callable[[], None]
 
 _PING_EVERY_MS = 250
 _PATIENCE_S = 150.0  # for one answer, from a rank that is alive
+
+
+class Unreachable(RingError):
+    """The member at `address` could not be profiled."""
+
+    def __init__(self, message: str, address: str) -> None:
+        super().__init__(message)
+        self.address = address
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.address)
 
 
 class _Refused(Unreachable):
@@ -184,7 +193,8 @@ def _in_groups(groups: list[list[str]], work: Callable[[str, Check], None], chec
             work(member, check)
 
     if len(groups) < 2:
-        return run(groups[0] if groups else [], check)
+        run(groups[0] if groups else [], check)
+        return
     with ThreadPoolExecutor(min(len(groups), 64), "profile") as pool:
         try:
             waiting = {pool.submit(run, group, stopping) for group in groups}
@@ -195,4 +205,3 @@ def _in_groups(groups: list[list[str]], work: Callable[[str, Check], None], chec
                 check()
         finally:
             stop.set()
-    return None

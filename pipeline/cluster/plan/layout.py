@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.placement import Assignment
 
 from .costs import ModelCosts, Numbers, Sums
-from .load import ANSWER, PROMPT, CostModel, Load, Pace, layer_table, pace_of
+from .load import ANSWER, PROMPT, CostModel, Load, Pace
 from .machines import Goal, Links, Machine
 
 PER_MISSING_BYTE = 1e12  # in seconds, so that a ring that fits beats any that does not
@@ -85,22 +85,19 @@ def windows_for(counts: Sequence[int], laps: int) -> list[tuple[range, ...]]:
     return [tuple(windows[rank :: len(counts)]) for rank in range(len(counts))]
 
 
-class Predictor:
+class Predictor(CostModel):
     """Predicts layouts for one model, set of links and goal. The goal's context must not be 0."""
 
     def __init__(self, model: ModelCosts, links: Links, goal: Goal) -> None:
-        self.model, self.links, self.goal = model, links, goal
-        self.cost_model = CostModel(model, goal)
+        super().__init__(model, goal)
+        self.links = links
         self._tables: dict[object, Numbers] = {}
         self._sizes = np.array([layer.dense + layer.experts for layer in model.layers], np.float64)
-
-    def pace(self, ranks: int, laps: int) -> Pace:
-        return pace_of(self.model, self.goal, ranks, laps)
 
     def table(self, machine: Machine, pace: Pace) -> Numbers:
         key = (pace.batch, pace.chunk) if self.model.sparsity > 1 else (), machine.experts_away
         if key not in self._tables:
-            self._tables[key] = layer_table(self.model, self.goal, pace, machine.experts_away)
+            self._tables[key] = self.layer_table(pace, machine.experts_away)
         return self._tables[key]
 
     def moving(self, machine: Machine) -> Numbers | None:
@@ -132,13 +129,12 @@ class Predictor:
     def layout(self, ring: Sequence[Machine], counts: Sequence[int], laps: int = 1) -> Layout:
         pace = self.pace(len(ring), laps)
         parts, loads, moves = [], [], 0.0
-        for rank, (machine, windows) in enumerate(
-            zip(ring, windows_for(counts, laps), strict=True)
-        ):
+        for rank, windows in enumerate(windows_for(counts, laps)):
+            machine = ring[rank]
             layers = [layer for window in windows for layer in window]
             rows = self.table(machine, pace)[layers]
             sums = Sums(*rows.sum(axis=0))
-            loads.append(self.cost_model.load(machine, sums, rank == 0, pace, rows))
+            loads.append(self.load(machine, sums, rank == 0, pace, rows))
             parts.append(_part(machine, windows, sums, loads[-1]))
             moves += PER_UNSTORED_BYTE * float(loads[-1].memory.unstored)
             if (moving := self.moving(machine)) is not None:

@@ -1,6 +1,7 @@
 """What a set of layers asks of one machine. Each figure is an array, with an entry for each set."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,9 @@ from pipeline.kernels.gpu.base import GpuBase
 from pipeline.model.streaming.layout import BUFFER_BYTES, least_budget
 
 from .costs import ModelCosts, Numbers, Sums
-from .machines import Goal, Machine, Speeds
-from .offload import CACHE_GROWTH, Needs, Offload, offload
+from .machines import Goal, Gpu, Machine, Speeds
 
+CACHE_GROWTH = 1.25  # a GPU's pools grow by an eighth, and one is copied as it does
 PROMPT = ANSWER = DEPTH = 256  # tokens in the request that is planned for
 MIB = 1 << 20
 _SCRATCH = 16 * MIB  # Python's objects, the sockets' buffers and the pieces of a load
@@ -41,41 +42,24 @@ class Pace(NamedTuple):
         return -(-PROMPT // self.chunk)
 
 
-def pace_of(model: ModelCosts, goal: Goal, ranks: int, laps: int = 1) -> Pace:
-    streams = goal.streams if goal.throughput else 1
-    batches, chunk = 1 if goal.from_disk else min(ranks, streams), _largest_chunk(model, goal)
-    if ranks > 1 and not (goal.chunk or goal.from_disk):  # about what the scheduler takes
-        chunk = min(chunk, max(24, round(math.sqrt(4.5 * model.sparsity * PROMPT / (ranks - 1)))))
-    return Pace(ranks, laps, batches, streams / batches, min(chunk, PROMPT))
+class Offload(NamedTuple):
+    """The part of a rank that is on its GPU. Sizes are bytes."""
+
+    sums: Sums
+    expert_layers: Numbers  # those of its first layers whose routed experts are there too
+    experts: Numbers  # in its memory
+    is_whole: Numbers  # 1 if it has every layer, and so the head's ends
+    used: Numbers
+    spare: Numbers  # below 0 only under --gpu-layers
 
 
-def _largest_chunk(model: ModelCosts, goal: Goal) -> int:
-    return goal.chunk or (512 if goal.from_disk else min(int(128 * model.sparsity), 512))
+class _Needs(NamedTuple):
+    """What a rank wants beside its layers, in bytes."""
 
-
-def layer_table(
-    model: ModelCosts, goal: Goal, pace: Pace, away: frozenset[int] = frozenset()
-) -> Numbers:
-    """`[layers, fields of Sums]`. One sequence fills the context, and other streams are short."""
-    others = goal.streams - 1 if goal.throughput else 0
-    rows = []
-    for number, layer in enumerate(model.layers):
-        seen = min(DEPTH, layer.window or DEPTH)
-        standby = min(2 * layer.experts_used / layer.expert_count, 1) if number in away else 0
-        routed = layer.experts_read(1)
-        rows.append((
-            1,
-            layer.dense + int(layer.experts * standby),
-            0 if standby else layer.experts,
-            layer.ops + seen * layer.position_ops,
-            seen * layer.position_bytes,
-            layer.cache(goal.context) + others * layer.cache(min(goal.context, PROMPT + ANSWER)),
-            layer.experts_read(pace.batch),
-            layer.experts_read(pace.chunk),
-            layer.ops * routed / (routed + layer.dense),
-            _POOL_STEP * layer.position_bytes,
-        ))  # fmt: skip
-    return np.array(rows, np.float64)
+    scratch: float  # on the GPU
+    ends: float
+    expert_bound: float  # by its own flags; 0 for none
+    least_experts: float
 
 
 class Memory(NamedTuple):
@@ -108,13 +92,46 @@ class CostModel:
     """Predicts what any set of one model's layers costs a machine."""
 
     def __init__(self, model: ModelCosts, goal: Goal) -> None:
-        self._model, self._from_disk = model, goal.from_disk
+        self.model, self.goal = model, goal
+        self._streams = goal.streams if goal.throughput else 1
+        self._chunk = goal.chunk or (512 if goal.from_disk else min(int(128 * model.sparsity), 512))
         self._layer = max(layer.dense for layer in model.layers)
         self._expert = max(-(-layer.experts // layer.expert_count) for layer in model.layers)
         row = 4 * (model.widest + 3 * model.hidden)
-        self._scratch = _SCRATCH + _largest_chunk(model, goal) * row
+        self._scratch = _SCRATCH + self._chunk * row
         self._gpu_scratch = GPU_SCRATCH + _GPU_COPIES * (goal.chunk or GpuBase.chunk_tokens) * row
-        self._logits = 16 * model.vocabulary * min(goal.streams if goal.throughput else 1, 32)
+        self._logits = 16 * model.vocabulary * min(self._streams, 32)
+
+    def pace(self, ranks: int, laps: int) -> Pace:
+        goal, chunk = self.goal, self._chunk
+        batches = 1 if goal.from_disk else min(ranks, self._streams)
+        if ranks > 1 and not (goal.chunk or goal.from_disk):  # about what the scheduler takes
+            best = math.sqrt(4.5 * self.model.sparsity * PROMPT / (ranks - 1))
+            chunk = min(chunk, max(24, round(best)))
+        return Pace(ranks, laps, batches, self._streams / batches, min(chunk, PROMPT))
+
+    def layer_table(self, pace: Pace, away: frozenset[int]) -> Numbers:
+        """`[layers, fields of Sums]`. One sequence fills the context, and others are short."""
+        context, others = self.goal.context, self._streams - 1
+        short = min(context, PROMPT + ANSWER)
+        rows = []
+        for number, layer in enumerate(self.model.layers):
+            seen = min(DEPTH, layer.window or DEPTH)
+            standby = min(2 * layer.experts_used / layer.expert_count, 1) if number in away else 0
+            routed = layer.experts_read(1)
+            rows.append((
+                1,
+                layer.dense + int(layer.experts * standby),
+                0 if standby else layer.experts,
+                layer.ops + seen * layer.position_ops,
+                seen * layer.position_bytes,
+                layer.cache(context) + others * layer.cache(short),
+                layer.experts_read(pace.batch),
+                layer.experts_read(pace.chunk),
+                layer.ops * routed / (routed + layer.dense),
+                _POOL_STEP * layer.position_bytes,
+            ))  # fmt: skip
+        return np.array(rows, np.float64)
 
     def memory(
         self, machine: Machine, sums: Sums, is_head: bool, laps: int, rows: Numbers | None = None
@@ -123,15 +140,15 @@ class CostModel:
 
         `rows` are those of the layer table that a single set's `sums` come from.
         """
-        scratch, ends = self._scratch + is_head * self._logits, is_head * self._model.ends
+        scratch, ends = self._scratch + is_head * self._logits, is_head * self.model.ends
         bound, least = machine.expert_cache or 0, _LEAST_EXPERTS * self._expert + BUFFER_BYTES
         if machine.expert_slots:
             bound = machine.expert_slots * self._expert + BUFFER_BYTES
 
         gpu, on_cpu, room = None, sums, machine.memory - scratch - ends - sums.cache
         if machine.gpu:
-            needs = Needs(self._gpu_scratch + is_head * self._logits, ends, bound, least)
-            gpu = offload(machine.gpu, machine.memory - scratch, sums, needs, rows)
+            needs = _Needs(self._gpu_scratch + is_head * self._logits, ends, bound, least)
+            gpu = _offload(machine.gpu, machine.memory - scratch, sums, needs, rows)
             # A GPU streams layers only if it has them all. Otherwise the CPU's part does.
             kept = self._kept(gpu.sums.dense, gpu.sums.dense + gpu.spare)
             unkept = gpu.is_whole * (gpu.sums.dense - kept)
@@ -156,7 +173,7 @@ class CostModel:
             spare = _spare_for_cache(spare, gpu, sums.cache, machine.gpu.shares_memory)
 
         streamed, pool = 0 * dense, 0 * dense
-        if self._from_disk:
+        if self.goal.from_disk:
             streamed, pool = self._streaming(may_stream, dense, laps, machine.prefetch)
         return Memory(
             scratch=scratch,
@@ -175,7 +192,7 @@ class CostModel:
 
     def _kept(self, dense: Numbers, room: Numbers) -> Numbers:
         """The memory that so many bytes of dense weights get."""
-        if not self._from_disk:
+        if not self.goal.from_disk:
             return dense
         return np.minimum(dense, np.maximum(room, least_budget([self._layer]) + dense // 1000 + 1))
 
@@ -185,7 +202,7 @@ class CostModel:
         """The streaming layout's `estimate`, for many sets of layers at once."""
         room = np.where(budget < sums.dense, budget - np.minimum(BUFFER_BYTES, budget / 8), budget)
         wanted = 2 if prefetch else 1
-        while_others_work = (laps > 1) * sums.layers * (1 - sums.layers / len(self._model.layers))
+        while_others_work = (laps > 1) * sums.layers * (1 - sums.layers / len(self.model.layers))
         slots = np.maximum(np.round(prefetch * while_others_work / laps), wanted)
         slots = np.maximum(np.minimum(slots, sums.layers * room // sums.dense), 1)
         slot = (sums.dense - room) / np.maximum(sums.layers - slots, 1)
@@ -210,7 +227,7 @@ class CostModel:
         step = step + sums.experts_for_batch * loading
         prefill = prefill + pace.chunks * sums.experts_for_chunk * loading / 2
         if is_head:
-            step += pace.batch * _SAMPLING_BYTES * self._model.vocabulary / machine.speeds.memory
+            step += pace.batch * _SAMPLING_BYTES * self.model.vocabulary / machine.speeds.memory
 
         step = step * np.where(memory.streamed > 0, _WHILE_READING, 1)
         step += machine.repacks * memory.streamed / machine.speeds.load
@@ -232,13 +249,72 @@ class CostModel:
     ) -> tuple[Numbers, Numbers]:
         """Step and prefill seconds on one device. `hops` adds so many layers' overheads, and
         `ends` is 1 if the device has the output matrix."""
-        model, overhead = self._model, speeds.layer_s * (sums.layers + hops)
+        model, overhead = self.model, speeds.layer_s * (sums.layers + hops)
         read = sums.dense + pace.batch * sums.cache_read + sums.experts_for_batch
         ops = (pace.batch - 1) * (sums.ops + ends * 2 * model.vocabulary * model.hidden)
         step = overhead + (read + ends * model.output) / speeds.memory + ops / speeds.compute
         # A chunk's arithmetic hides about half of its reading.
         chunk = overhead + (sums.dense + sums.experts_for_chunk) / speeds.memory / 2
         return step, pace.chunks * chunk + PROMPT * sums.ops / speeds.compute
+
+
+def _offload(
+    gpu: Gpu, host_room: float, sums: Sums, needs: _Needs, rows: Numbers | None
+) -> Offload:
+    """What goes on a rank's GPU: first layers with their cache, then their routed experts.
+
+    It is exact for one set of layers with its `rows`. Otherwise the layers count alike.
+    """
+    totals = None if rows is None else np.cumsum(np.vstack([0 * rows[0], rows]), axis=0)
+
+    def first(count: Numbers) -> Sums:
+        if totals is None:
+            return Sums(*(total * (count / sums.layers) for total in sums))
+        return Sums(*totals[int(count)])
+
+    def most(size: Callable[[Sums], Numbers], room: Numbers | float) -> Numbers:
+        if totals is None:
+            return np.clip(sums.layers * room // np.maximum(size(sums), 1), 0, sums.layers)
+        return np.asarray(np.sum(size(Sums(*totals[1:].T)) <= room), np.float64)
+
+    def size(some: Sums) -> Numbers:
+        return some.dense + np.maximum(CACHE_GROWTH * some.cache, some.cache + some.pool_step)
+
+    least = np.minimum(sums.experts, needs.expert_bound or needs.least_experts)
+    room: Numbers | float = gpu.memory - needs.scratch
+    for_experts: Numbers | float = np.inf  # what the host leaves, if both draw on its memory
+    if gpu.shares_memory:
+        room = np.minimum(room, host_room - needs.scratch - least)
+        for_experts = host_room - needs.scratch - needs.ends - size(sums)
+
+    if gpu.layers is None:
+        all_fit = size(sums) + needs.ends <= room
+        count = np.where(all_fit, sums.layers, np.minimum(most(size, room), sums.layers - 1))
+        count = count * (least <= for_experts)  # or layers must stream, which the CPU does best
+    else:
+        count = np.minimum(gpu.layers, sums.layers)
+    layers, is_whole = first(count), 1.0 * (count == sums.layers)
+    room = room - size(layers) - is_whole * needs.ends
+
+    if gpu.cpu_moe:
+        with_experts = 0 * count
+    elif needs.expert_bound:
+        with_experts = count * is_whole * (least <= room)
+    else:
+        with_experts = np.minimum(most(lambda some: some.experts, room), count)
+        with_experts = with_experts * (sums.experts <= for_experts)
+    routed = first(with_experts)
+    experts = np.minimum(routed.experts, needs.expert_bound or np.inf)
+    part = layers._replace(
+        experts=routed.experts,
+        ops=layers.ops - layers.expert_ops + routed.expert_ops,
+        experts_for_batch=routed.experts_for_batch,
+        experts_for_chunk=routed.experts_for_chunk,
+        expert_ops=routed.expert_ops,
+    )
+    used = (count > 0) * (needs.scratch + size(layers) + is_whole * needs.ends + experts)
+    spare = np.where(count > 0, room - experts, np.inf)
+    return Offload(part, with_experts, experts, is_whole, used, spare)
 
 
 def _spare_for_cache(on_host: Numbers, gpu: Offload, cache: Numbers, is_shared: bool) -> Numbers:

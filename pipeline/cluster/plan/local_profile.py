@@ -1,40 +1,99 @@
-"""Measuring the rank that this process is."""
+"""Measuring the rank that this process is, for its own planner or for one elsewhere."""
 
+import json
 import logging
+import math
 import os
 import platform
-from collections.abc import Callable
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 import psutil
 
 from pipeline.address import Address, parse_address
 from pipeline.cluster.experts.pattern import patterns_of
-from pipeline.cluster.protocol import Description, Sample, Tag, Timings
+from pipeline.cluster.failures import reason_of
+from pipeline.cluster.protocol import (
+    Description,
+    LinkRequest,
+    LinkTimes,
+    PlanTag,
+    Refused,
+    Sample,
+    Tag,
+    TimingRequest,
+    Timings,
+)
+from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.comm.calls import Call
 from pipeline.comm.keys import key_of
 from pipeline.comm.network import resolve
 from pipeline.comm.probe import LinkSpeed, measure, round_trips, still_holds
+from pipeline.comm.reactor import PeerId
+from pipeline.comm.schema import Body
+from pipeline.comm.wire import Message
 from pipeline.errors import DeviceError, RingError
 from pipeline.kernels.choose import cpu_ops, gpu_ops, threads_per_rank
 from pipeline.kernels.gpus import Gpu, gpu_of, has_native_ops, working_gpu
 from pipeline.params import ContextParams
-from pipeline.system.cache import key_for
+from pipeline.system.cache import cache_folder, key_for, write_atomically
 from pipeline.system.free_memory import free_memory, host_id
 from pipeline.system.memory import rss
 from pipeline.system.processes import allowed_processors, usable_cores
 
 from .disk import drive_of, storage_for, streamed_from, time_disk
 from .machines import Machine, Speeds
-from .records import WEEK_S, Record
 from .speeds import time_apart, time_ops
 
 log = logging.getLogger(__name__)
 
+Check = Callable[[], None]  # runs during a wait, and may raise to stop it
+
+VERSION = 1
+WEEK_S = 7 * 24 * 3600.0
 _DISTURBED_S = 600.0  # how long a figure is kept that was taken on a busy machine
 _SUSTAINED = 0.85  # of a drive's rate in a short burst, over a small file
 _LARGEST_PROBE = 1 << 20
 _LEAST_SAMPLE = 1 << 22
 _LINK_TIMEOUT_S = 5.0
+_MAX_WAITING = 16
+
+
+class Record:
+    """Some positive figures about `subject`, kept between runs in a small JSON file.
+
+    A damaged, old or foreign file reads as absent.
+    """
+
+    def __init__(
+        self, cache_dir: str | None, kind: str, subject: Sequence[object], names: Sequence[str]
+    ) -> None:
+        key = key_for(socket.gethostname(), *subject)  # hosts may share a home folder
+        self.path = cache_folder("profiles", cache_dir) / f"{kind}-{key}.json"
+        self._names = names
+
+    def load(self) -> list[float] | None:
+        try:
+            with self.path.open("rb") as file:
+                record = json.loads(file.read(1 << 16))
+            figures = [float(record["figures"][name]) for name in self._names]
+            current = record["version"] == VERSION and 0 < record["until"] - time.time() <= WEEK_S
+        except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            return None
+        return figures if current and all(0 < value < math.inf for value in figures) else None
+
+    def save(self, figures: Sequence[float], for_s: float = WEEK_S) -> None:
+        named = dict(zip(self._names, figures, strict=True))
+        record = {"version": VERSION, "until": int(time.time() + for_s), "figures": named}
+        write_atomically(self.path, json.dumps(record).encode())
+        with suppress(OSError):
+            for other in self.path.parent.glob("*.json"):
+                if other.stat().st_mtime < time.time() - WEEK_S:
+                    other.unlink()
 
 
 class LocalProfiler:
@@ -83,7 +142,7 @@ class LocalProfiler:
         )
 
     def time_machine(
-        self, sample: Sample | None, has_experts: bool, fresh: bool, check: Callable[[], None]
+        self, sample: Sample | None, has_experts: bool, fresh: bool, check: Check
     ) -> Timings:
         """Times this rank's drive, and with a sample also its CPU and its GPU."""
         params, speeds, processor = self._params, Speeds(), Speeds()
@@ -111,9 +170,7 @@ class LocalProfiler:
         info = gpu.info
         return info.name.partition(":")[0], info.model, info.driver, self._params.uses_torch
 
-    def _speeds(
-        self, gpu: Gpu | None, sample: Sample, fresh: bool, check: Callable[[], None]
-    ) -> Speeds:
+    def _speeds(self, gpu: Gpu | None, sample: Sample, fresh: bool, check: Check) -> Speeds:
         """The speeds of this GPU, or with None of the CPU."""
         native, device = self._native and not gpu, self._kind_of(gpu) if gpu else ("cpu", None)
 
@@ -146,13 +203,13 @@ class LocalProfiler:
             size //= 2
         return size
 
-    def call(self, address: str, timeout: float, check: Callable[[], None]) -> Call:
+    def call(self, address: str, timeout: float, check: Check) -> Call:
         """A call to the same one of a host's addresses as the ring dials."""
         host, port = parse_address(address)
         dial = Address(str(resolve(host)[0]), port)
         return Call(dial, key_of(self._params), timeout, check, name=address)
 
-    def time_link(self, address: str, fresh: bool, check: Callable[[], None]) -> LinkSpeed:
+    def time_link(self, address: str, fresh: bool, check: Check) -> LinkSpeed:
         """A link's speed. A cached figure is used only if a few short messages bear it out."""
         subject = address, key_of(self._params) is None
         record = Record(self._params.cache_dir, "link", subject, LinkSpeed._fields)
@@ -163,3 +220,61 @@ class LocalProfiler:
             link = measure(round_trip, largest=_LARGEST_PROBE)
         record.save(link)
         return link
+
+
+class Profiler:
+    """Answers a planner's questions, each on a thread. Timings take turns, so none is disturbed."""
+
+    def __init__(self, endpoint: Endpoint, params: ContextParams) -> None:
+        self._endpoint, self._local_profiler = endpoint, LocalProfiler(params)
+        self._places = threading.BoundedSemaphore(_MAX_WAITING)
+        self._turn = threading.Lock()
+        self._closed = False
+        for tag in PlanTag:
+            endpoint.route(tag, self._take)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _check(self) -> None:
+        if self._closed:
+            raise RingError("the rank is closing")
+
+    def _take(self, caller: PeerId, message: Message) -> None:
+        job = self._job(message)
+        if not self._places.acquire(blocking=False):
+            raise RingError(f"{_MAX_WAITING} measurements are waiting here already")
+        arguments = caller, message.tag, job
+        threading.Thread(target=self._answer, args=arguments, name="profile", daemon=True).start()
+
+    def _job(self, message: Message) -> Callable[[], Body]:
+        """Checks the question now, and gives the work that answers it."""
+        if message.tag == PlanTag.DESCRIBE:
+            return self._local_profiler.describe
+        if message.tag == PlanTag.TIME_MACHINE:
+            return partial(self._time_machine, message.read(TimingRequest))
+        asked = message.read(LinkRequest)
+        address = str(parse_address(asked.address[:300]))
+        if message.tag == PlanTag.EXPECT:
+            return partial(self._expect, address)
+        return lambda: LinkTimes(*self._local_profiler.time_link(address, asked.fresh, self._check))
+
+    def _time_machine(self, asked: TimingRequest) -> Body:
+        with self._turn:
+            return self._local_profiler.time_machine(
+                asked.sample, asked.has_experts, asked.fresh, self._check
+            )
+
+    def _expect(self, address: str) -> Body:
+        self._endpoint.address_book.admit("profile", [address])
+        return Body()
+
+    def _answer(self, caller: PeerId, tag: str, job: Callable[[], Body]) -> None:
+        try:
+            answer = job()
+        except Exception as error:  # the caller would otherwise wait for nothing
+            tag, answer = Tag.REFUSED, Refused(reason_of(error))
+        finally:
+            self._places.release()
+        reactor = self._endpoint.reactor
+        reactor.call_soon(partial(reactor.reply, caller, tag, answer))

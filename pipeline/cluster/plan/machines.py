@@ -98,12 +98,3 @@ class Goal:
         if link == ranks - 1 and len(self.value_bytes) != max(ranks, 2):
             return 4.0
         return self.value_bytes[min(link, len(self.value_bytes) - 1)]
-
-
-def share_out(total: float, limits: list[float], weights: list[float]) -> list[float]:
-    """`total` in proportion to `weights`, with what is over one's limit going to the others."""
-    shares, left = [0.0] * len(limits), math.fsum(weights)
-    for i in sorted(range(len(limits)), key=lambda i: limits[i] / weights[i]):
-        shares[i] = min(limits[i], total * weights[i] / left)
-        total, left = total - shares[i], left - weights[i]
-    return shares

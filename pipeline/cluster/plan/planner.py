@@ -1,27 +1,40 @@
-"""The head's planner: it profiles as much as the plan depends on, and remembers what it learnt."""
+"""The head's planner: it profiles as much as the plan depends on, and remembers what it learnt.
 
+The functions after it turn flags and profiles into what the planning function takes.
+"""
+
+import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
+import numpy as np
+from msgspec import structs
+
+from pipeline.cluster.experts.pattern import place_experts
+from pipeline.cluster.protocol import Description, Timings
+from pipeline.comm.codecs.builtin import CODECS
+from pipeline.comm.codecs.datatypes import AUTO
 from pipeline.kernels.choose import draft_fits_gpu
 from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.config import ModelConfig
 from pipeline.model.embedding_and_lm_head import output_in_layers
 from pipeline.options import shown_size
 from pipeline.params import ContextParams
 from pipeline.placement import Assignment, Plan, place_layers
 
-from .choose import Choice, choose
+from .choose import Choice, DoesNotFit, choose
 from .cluster_profile import ClusterProfile
 from .costs import ModelCosts, model_costs
-from .failures import DoesNotFit
-from .inputs import goal_of, less_reserved, machines_of, value_bytes
 from .load import GPU_SCRATCH
-from .machines import Links, Machine
+from .machines import Goal, Gpu, Links, Machine, Speeds
 from .speeds import sample_for
 
+_USABLE = 0.95  # of the memory that a system calls free
+_UNTIMED = Timings(speeds=Speeds(), processor=Speeds(), disk=Machine.disk, drive="")
 _LINK_ROUNDS = 4  # of choosing a ring, and then timing those of its links that were guessed
 
 
@@ -201,3 +214,125 @@ class Planner:
     @cached_property
     def _value_bytes(self) -> tuple[float, ...]:
         return value_bytes(self._params, self.model.hidden)
+
+
+def goal_of(params: ContextParams, layers: Sequence[range] | None = None) -> Goal:
+    """The goal that the flags set. `layers` are each rank's, where they are fixed."""
+    return Goal(
+        throughput=params.optimize == "throughput",
+        choose_members=bool(params.discover or params.optimize) and not layers,
+        context=params.context,
+        streams=params.parallel,
+        counts=tuple(map(len, layers)) if layers else None,
+        window=params.n_layer_window,
+        chunk=params.chunk_size,
+    )
+
+
+def value_bytes(params: ContextParams, hidden: int) -> tuple[float, ...]:
+    """A value's bytes for each entry of --comm-datatype. `auto` counts as f16, a plugin as f32."""
+    row, sizes = np.linspace(-1, 1, hidden, dtype=np.float32)[None], []
+    for entry in params.comm.datatype.split("/"):
+        codec = CODECS.get("f16" if entry == AUTO else entry, CODECS["f32"])
+        sizes.append(len(codec.encode(row, params.comm)) / hidden)
+    return tuple(sizes)
+
+
+def less_reserved(
+    ranks: Mapping[str, Description], head: str, size: int, on_gpu: int = 0
+) -> dict[str, Description]:
+    """The ranks after the head sets `size` bytes aside. Those that share its memory lose it too."""
+    own = ranks[head]
+    taken = dict.fromkeys(own.pools, size) | dict.fromkeys(own.device_pool, on_gpu)
+
+    def less(pools: dict[str, int]) -> dict[str, int]:
+        return {name: max(free - taken.get(name, 0), 0) for name, free in pools.items()}
+
+    left = {
+        name: structs.replace(rank, pools=less(rank.pools), device_pool=less(rank.device_pool))
+        for name, rank in ranks.items()
+    }
+    if own.max_memory:
+        left[head] = structs.replace(left[head], max_memory=max(own.max_memory - size, 1))
+    return left
+
+
+def machines_of(
+    descriptions: Mapping[str, Description],
+    timings: Mapping[str, Timings],
+    config: ModelConfig,
+    needs: Sequence[float] | None = None,
+) -> list[Machine]:
+    """The ranks as Machines. Those that share memory divide it by `needs`, or else equally."""
+    ranks = list(descriptions.values())
+    weights = list(needs or [1.0] * len(ranks))
+    on_host = _shared([rank.pools for rank in ranks], [rank.cap for rank in ranks], weights)
+    on_device = _shared([rank.device_pool for rank in ranks], [math.inf] * len(ranks), weights)
+    machines = []
+    for (name, rank), host, device in zip(descriptions.items(), on_host, on_device, strict=True):
+        timed = timings.get(name, _UNTIMED)
+        gpu = _gpu(rank, timed, device) if rank.device_pool else None
+        uses_gpu = gpu is not None and gpu.layers != 0
+        machines.append(
+            Machine(
+                name,
+                int(host),
+                Speeds(*timed.processor),
+                timed.disk,
+                host=next(iter(rank.device_pool)) if uses_gpu else rank.host,
+                drive=timed.drive,
+                crowding=1 if uses_gpu else rank.threads / max(rank.cores, 1),
+                expert_cache=rank.expert_cache or None,
+                expert_slots=rank.expert_slots or None,
+                prefetch=rank.prefetch,
+                repacks=rank.repacks,
+                gpu=gpu,
+                experts_away=_experts_away(rank, config),
+                has_model=rank.has_model,
+                storage=math.inf if rank.has_model else rank.storage,
+            )
+        )
+    return machines
+
+
+def _gpu(rank: Description, timed: Timings, free: float) -> Gpu:
+    layers, ours, theirs = rank.gpu_layers, Speeds(*timed.speeds), Speeds(*timed.processor)
+    is_slower = ours.memory < theirs.memory and ours.compute < theirs.compute
+    if layers < 0 and rank.gpu_is_optional and is_slower:
+        layers = 0
+    memory = int(min(free, rank.max_memory or math.inf))
+    return Gpu(memory, ours, rank.gpu_shares_memory, None if layers < 0 else layers, rank.cpu_moe)
+
+
+def _shared(
+    pools: Sequence[Mapping[str, int]], caps: list[float], weights: list[float]
+) -> list[float]:
+    users = defaultdict(list)
+    for rank, own in enumerate(pools):
+        for name in own:
+            users[name].append(rank)
+    # A rank counts what it holds as free, and not what its neighbours hold: the most is nearest.
+    free = {name: max(pools[rank][name] for rank in ranks) for name, ranks in users.items()}
+    for name in sorted(users, key=lambda name: (len(users[name]), free[name])):
+        ranks = users[name]
+        limits, shares = [caps[rank] for rank in ranks], [weights[rank] for rank in ranks]
+        divided = _share_out(_USABLE * free[name], limits, shares)
+        for rank, share in zip(ranks, divided, strict=True):
+            caps[rank] = share
+    return caps
+
+
+def _share_out(total: float, limits: list[float], weights: list[float]) -> list[float]:
+    """`total` in proportion to `weights`, with what is over one's limit going to the others."""
+    shares, left = [0.0] * len(limits), math.fsum(weights)
+    for i in sorted(range(len(limits)), key=lambda i: limits[i] / weights[i]):
+        shares[i] = min(limits[i], total * weights[i] / left)
+        total, left = total - shares[i], left - weights[i]
+    return shares
+
+
+def _experts_away(rank: Description, config: ModelConfig) -> frozenset[int]:
+    if not rank.expert_peers:
+        return frozenset()
+    flags = {"rpc_engine": rank.expert_peers, "combined_ot_pattern": rank.expert_patterns}
+    return frozenset(place_experts(ContextParams.of(model="-", **flags), config))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from pipeline.engine.prompts import Prepared
 from pipeline.engine.request import Request
 from pipeline.errors import PipelineError
 from pipeline.kernels.interface import Floats
@@ -17,7 +18,6 @@ from pipeline.params import SamplingParams
 
 from .detokenizer import Detokenizer
 from .logit_options import LogitOptions
-from .prepared import Prepared
 from .sampling import Alternatives, Sampler, likeliest, logprob
 
 log = logging.getLogger(__name__)

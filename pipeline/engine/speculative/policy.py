@@ -1,18 +1,107 @@
-"""Whether a draft is worth its cost. Each rule weighs the time it may save against the risk.
+"""Whether a draft is worth its cost, by how long runs take and how often drafts are right.
 
-No clocks and no state: all comes from the measures.
+Each rule weighs the time that it may save against the risk. Nothing here reads a clock.
 """
 
 import math
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.params.draft import AUTO, DraftOptions
 
-from .measures import Timings
+_PACE = 0.15  # how far one timing moves an average
+_OUTLIER = 2.0  # a timing counts as no more than this many times what was expected
+_SLOPE_TRUST = 8.0  # the expected share counts as this many timings, each a token off the average
+_SLOPE_MEMORY = 0.99  # so a bad moment cannot end drafting, and all chance of learning better
+_BINS = 10
+_TRUST = 3.0  # a drafter's own confidence counts as this many outcomes
+_MEMORY = 0.98  # of a bin, from one outcome to the next
 
 _CROWDING = 0.5  # of a useless run's time, which useful ones lose if ranks share a memory bus
 _CAUTION = 1.5  # `auto` takes every cost to be this many times what was measured
 _STREAMS_PER_RANK = 2  # beyond which real tokens fill the batches, and drafts only lengthen them
+
+
+class Duration:
+    """A fitted line of the seconds for a run: `first` for one token, and `each` for every other.
+
+    The line goes through the recent average, so it follows a machine's load and a growing cache.
+    Its slope is fitted over far longer, to how timings have differed from that average.
+    """
+
+    def __init__(self, share: float = 0.0) -> None:
+        """`share` is what `each` is expected to be of `first`."""
+        self.first = self.each = 0.0
+        self._share = share
+        self._timings = 0
+        self._seconds = self._tokens = self._spread = self._together = 0.0
+
+    def of(self, tokens: int) -> float:
+        return self.first + self.each * (tokens - 1)
+
+    def add(self, seconds: float, tokens: int = 1) -> None:
+        self._timings += 1
+        if self.first:
+            seconds = min(seconds, _OUTLIER * self.first * max(tokens / 2, 1))
+            self._spread = _SLOPE_MEMORY * self._spread + (tokens - self._tokens) ** 2
+            self._together *= _SLOPE_MEMORY
+            self._together += (tokens - self._tokens) * (seconds - self._seconds)
+        pace = max(_PACE, 1 / self._timings)
+        self._seconds += pace * (seconds - self._seconds)
+        self._tokens += pace * (tokens - self._tokens)
+        expected = self._share * self._seconds / (1 + self._share * (self._tokens - 1))
+        each = (self._together + _SLOPE_TRUST * expected) / (self._spread + _SLOPE_TRUST)
+        self.each = min(max(each, expected / 4), self._seconds / self._tokens)
+        self.first = self._seconds - self.each * (self._tokens - 1)
+
+
+@dataclass
+class Timings:
+    """How long the parts of a decode step take on one ring."""
+
+    trip: Duration  # from the head's first layer to the last token picked, with no waiting
+    layers: Duration  # the head's layers, in all laps
+    output: Duration  # logits and sampling
+    worker: Duration  # the layers of the slowest worker, in all laps
+    propose: Duration = field(default_factory=Duration)  # one draft token
+
+    @classmethod
+    def expected(cls, sparsity: float) -> "Timings":
+        """A further token shares the reading of the weights, but brings experts of its own."""
+        share = 0.1 + 0.4 * (1 - 1 / sparsity)
+        return cls(*(Duration(share) for _ in range(4)))
+
+    def gap(self, tokens: int) -> float:
+        """Between two runs that follow each other closely: the time of the busiest rank."""
+        return max(self.layers.of(tokens) + self.output.of(tokens), self.worker.of(tokens))
+
+
+class Acceptance:
+    """The acceptance rate of draft tokens, by their proposer's confidence."""
+
+    def __init__(self) -> None:
+        self._right, self._seen = [0.0] * _BINS, [0.0] * _BINS
+        self._all_right, self._all_seen = 0.7 * _TRUST, _TRUST
+
+    @property
+    def usual(self) -> float:
+        """The chance for a draft token that has not been proposed yet."""
+        return self._all_right / self._all_seen
+
+    def chance(self, confidence: float) -> float:
+        at = _bin(confidence)
+        return (self._right[at] + _TRUST * confidence) / (self._seen[at] + _TRUST)
+
+    def add(self, confidence: float, right: bool) -> None:
+        at = _bin(confidence)
+        self._right[at] = _MEMORY * self._right[at] + right
+        self._seen[at] = _MEMORY * self._seen[at] + 1
+        self._all_right = _MEMORY * self._all_right + right
+        self._all_seen = _MEMORY * self._all_seen + 1
+
+
+def _bin(confidence: float) -> int:
+    return min(max(int(confidence * _BINS), 0), _BINS - 1)
 
 
 class Run(NamedTuple):

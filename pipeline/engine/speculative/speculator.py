@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 from pipeline.batch import Batch
 from pipeline.engine.request import MAX_DRAFT_TOKENS, DraftCounts, DraftToken, Request
-from pipeline.engine.scheduling.scheduler import Scheduler, Work
+from pipeline.engine.scheduler import Scheduler, Work
 from pipeline.params.draft import AUTO, DraftOptions
 from pipeline.trace.recorder import Recorder
 
 from .drafter import Drafter, Proposer
-from .measures import Acceptance, Timings
-from .policy import Policy, Run
+from .policy import Acceptance, Policy, Run, Timings
 
 _PROBE_EVERY = 32  # tokens, at which a costly drafter that does not pay is tried again
 

@@ -10,10 +10,10 @@ import pytest
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.choose import choose
 from pipeline.cluster.plan.costs import Sums
-from pipeline.cluster.plan.cuts import Partitioner
 from pipeline.cluster.plan.layout import Predictor
 from pipeline.cluster.plan.load import CostModel
 from pipeline.cluster.plan.machines import NO_LINK, Goal, Links
+from pipeline.cluster.plan.search import Partitioner
 from pipeline.errors import InputError
 from pipeline.model.streaming.layout import estimate, least_budget
 from tests.cluster.plan.synthetic import GIB, MIB, layer, links_of, machine, model_of, random_case

@@ -10,11 +10,10 @@ from cli.machine_file import as_text, read_machines
 from pipeline import ContextParams
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.choose import choose
-from pipeline.cluster.plan.inputs import less_reserved, machines_of
-from pipeline.cluster.plan.load import GPU_SCRATCH
+from pipeline.cluster.plan.load import CACHE_GROWTH, GPU_SCRATCH
 from pipeline.cluster.plan.local_profile import LocalProfiler
 from pipeline.cluster.plan.machines import Goal, Gpu, Speeds
-from pipeline.cluster.plan.offload import CACHE_GROWTH
+from pipeline.cluster.plan.planner import less_reserved, machines_of
 from pipeline.cluster.protocol import Timings
 from pipeline.errors import InputError
 from tests.cluster.plan.synthetic import GIB, MIB, layer, links_of, machine, model_of

@@ -8,10 +8,9 @@ from msgspec.structs import asdict, replace
 
 from pipeline import ContextParams
 from pipeline.cluster.plan import local_profile as gauge_module
-from pipeline.cluster.plan.inputs import machines_of, value_bytes
-from pipeline.cluster.plan.local_profile import LocalProfiler
+from pipeline.cluster.plan.local_profile import LocalProfiler, Record
 from pipeline.cluster.plan.machines import Speeds
-from pipeline.cluster.plan.records import Record
+from pipeline.cluster.plan.planner import machines_of, value_bytes
 from pipeline.cluster.plan.speeds import Timed
 from pipeline.cluster.protocol import Description, LinkTimes, Sample, TimingRequest, Timings
 from pipeline.comm.probe import LinkSpeed, still_holds

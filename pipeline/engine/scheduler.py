@@ -3,19 +3,42 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import NamedTuple
 
 from pipeline.batch import Batch, Span
-from pipeline.engine.kv_cache.config import CacheConfig
-from pipeline.engine.kv_cache.manager import CacheManager
-from pipeline.engine.request import Request
-from pipeline.placement import Plan
+from pipeline.placement import CHUNK_TOKENS, Plan
 
-from .chunk_size import ChunkSizer, RingShape
-from .time_share import TimeShare
+from .kv_cache.config import CacheConfig
+from .kv_cache.manager import CacheManager
+from .request import Request
+
+_CHUNK_COST = 4.5  # in tokens: what each chunk pays for reading and unpacking the weights
+_DENSE_CHUNK = 128  # beyond which a dense model on a processor gains nothing
+_TILES = 12  # tokens that make whole tiles on every instruction set
+_SMALLEST = 2 * _TILES
+# How long the chunks in flight may take: with a client perhaps to come, and with streams to serve.
+_ALONE_S, _BESIDE_STREAMS_S = 0.5, 0.15
+
+_STREAMS_SHARE = 0.36  # of the time, and so at least of the speed that they would have alone
+_LONGEST_DEBT_S = 0.3  # which ends the prompts' turn early
 
 _LEAST_TURN = 16  # tokens that a prompt counts as when it overtakes, since any batch has a cost
+
+
+class RingShape(NamedTuple):
+    """What the scheduler needs to know of a ring."""
+
+    ranks: int
+    laps: int = 1
+    chunk_tokens: int = CHUNK_TOKENS  # the most that suits every rank's backend
+    streams_weights: bool = False
+    streams_experts: bool = False
+
+    @property
+    def batches(self) -> int:
+        """In flight at once: one for each rank to compute, and one for each link to carry."""
+        return 2 * self.ranks - 1
 
 
 class Work(NamedTuple):
@@ -56,8 +79,7 @@ class Scheduler:
     ) -> None:
         self._is_server, self._clock = is_server, clock
         self._max_tokens_in_flight = max_tokens_in_flight
-        self._chunk_size = chunk_size
-        self._sparsity = sparsity
+        self._fixed, self._sparsity = chunk_size, sparsity
         self._running: dict[Request, None] = {}  # in order of their turn
         self._in_flight: deque[_Flight] = deque()
         self._head_s: dict[int, float] = {}  # the head's longest lap of each batch in flight
@@ -183,9 +205,7 @@ class Scheduler:
 
     def _use_shape(self, ring: RingShape) -> None:
         self._ring, self._time = ring, TimeShare(self._clock, ring.batches)
-        self._chunks = ChunkSizer(
-            ring, self._chunk_size, self._sparsity, self._max_tokens_in_flight
-        )
+        self._chunks = ChunkSizer(ring, self._fixed, self._sparsity, self._max_tokens_in_flight)
 
     def _chunks_in_flight(self) -> int:
         return sum(flight.prompt is not None for flight in self._in_flight)
@@ -198,9 +218,8 @@ class Scheduler:
         if not prompts or prompts[0] in chosen:
             self._overtaken = 0
         else:
-            self._overtaken += sum(
-                max(chosen[one], _LEAST_TURN) for one in prompts if one in chosen
-            )
+            sizes = (chosen[one] for one in prompts if one in chosen)
+            self._overtaken += sum(max(size, _LEAST_TURN) for size in sizes)
 
     def _prompts(self) -> list[Request]:
         """The requests whose prompts are not all sent, the oldest first."""
@@ -275,6 +294,98 @@ class Scheduler:
                 chosen[request] = min(room, self.cache_manager.next_stop(request) - request.sent)
                 room -= chosen[request]
         return chosen
+
+
+class ChunkSizer:
+    """Says how many prompt tokens a batch of one ring has room for.
+
+    Large chunks reuse each weight more. Small ones fill the ring sooner, and hold up for less time
+    whatever has to follow them round.
+
+    `fixed` is --chunk-size, and `sparsity` the model's experts for each one that is used.
+    """
+
+    def __init__(
+        self, ring: RingShape, fixed: int | None, sparsity: float, max_tokens_in_flight: int
+    ) -> None:
+        self._ring, self._fixed = ring, fixed
+        # An expert sees only its share of a chunk, and a backend that asks for larger chunks pays
+        # more for each. The best size goes with the root of that cost.
+        scale = sparsity * (ring.chunk_tokens / CHUNK_TOKENS) ** 2
+        self._cost = _CHUNK_COST * scale
+        largest = min(int(_DENSE_CHUNK * scale), max_tokens_in_flight // ring.ranks)
+        self._largest = min(max(largest, _DENSE_CHUNK), ring.chunk_tokens)
+        self._least = _whole_tiles(self._largest / 4)  # a smaller one is mostly fixed cost
+        # Seconds for a token on the busiest rank. They grow along a prompt, as attention does.
+        self._token_s: dict[Hashable, float] = {}
+        self._best_token_s = math.inf
+
+    def usual(self, prompt_tokens: int) -> int:
+        """The size that is fastest for prompts of this many tokens in all."""
+        ring = self._ring
+        if self._fixed:
+            return self._fixed
+        if ring.streams_weights:
+            return ring.chunk_tokens
+        if ring.ranks == 1:
+            return self._largest
+        # This size minimises the chunks' fixed costs plus the wait for the first to get round.
+        best = math.sqrt(self._cost * prompt_tokens / (ring.ranks - 1))
+        return min(_whole_tiles(best), self._largest)
+
+    def timely(self, prompt: Hashable, usual: int, has_streams: bool) -> int:
+        """`usual`, or less if that much of this prompt would keep others waiting too long."""
+        ring, best_s = self._ring, self._best_token_s
+        reads_disk = ring.streams_weights or ring.streams_experts  # a small chunk is no quicker
+        if self._fixed or reads_disk or best_s == math.inf:
+            return usual
+        # Alone, a chunk may take as long as the largest does at its best, so no speed is lost.
+        alone_s = max(_ALONE_S, self._largest * best_s * ring.ranks)
+        allowed_s = _BESIDE_STREAMS_S / ring.ranks if has_streams else alone_s / ring.batches
+        tokens = allowed_s / self._token_s.get(prompt, best_s)
+        return min(max(_whole_tiles(tokens), self._least), usual)
+
+    def record(self, prompt: Hashable, tokens: int, slowest_s: float) -> None:
+        """A batch with a chunk of this prompt took that long on its slowest rank, in one lap."""
+        if tokens >= _SMALLEST and slowest_s:
+            self._token_s[prompt] = token_s = slowest_s * self._ring.laps / tokens
+            self._best_token_s = min(self._best_token_s, token_s)
+
+    def forget(self, prompt: Hashable) -> None:
+        self._token_s.pop(prompt, None)
+
+
+def _whole_tiles(tokens: float) -> int:
+    return max(_TILES * round(tokens / _TILES), _SMALLEST)
+
+
+class TimeShare:
+    """Divides the ring's time between prompts and streams, while there are both.
+
+    A stream's token waits for every chunk ahead of it. So prompts pause after `turn` chunks, and
+    the streams get the time that they are owed. That holds however long a chunk takes.
+    """
+
+    def __init__(self, clock: Callable[[], float], turn: int) -> None:
+        self._clock, self._then = clock, clock()
+        self._turn, self._chunks = turn, 0
+        self._owed_s = 0.0  # to the streams
+        self.prompts_pause = False
+
+    def count_chunk(self) -> None:
+        self._chunks += 1
+
+    def advance(self, has_streams: bool, had_chunks: bool) -> None:
+        """Count the time since the last call, in which prompt chunks were in flight or not."""
+        now = self._clock()
+        passed, self._then = now - self._then, now
+        change = passed * _STREAMS_SHARE / (1 - _STREAMS_SHARE) if had_chunks else -passed
+        self._owed_s = max(self._owed_s + change, 0) if has_streams else 0
+        if not self._owed_s:
+            self.prompts_pause = False
+            self._chunks = self._chunks if has_streams and had_chunks else 0
+        elif self._chunks >= self._turn or self._owed_s > _LONGEST_DEBT_S:
+            self.prompts_pause = True
 
 
 def _is_stream(request: Request) -> bool:

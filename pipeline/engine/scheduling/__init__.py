@@ -1,1 +1,0 @@
-"""The scheduler: which tokens go into each batch."""
