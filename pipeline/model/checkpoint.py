@@ -13,8 +13,8 @@ from pipeline.kernels.interface import Floats, StoredMatrix
 from .config import EMBEDDING, OUTPUT
 from .files.blob import FileVersion, TensorInfo, local_blob
 from .files.digests import span_digests, wait_until_changes_show
-from .files.fp8 import from_fp8
 from .files.locate import locate
+from .files.quantised import from_fp8
 from .files.source import HubUnreachable, missing_file
 from .files.tensor import Tensor, in_file
 from .files.unfinished import refuse_gaps

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.files.fp8 import Fp8, from_fp8
+from pipeline.model.files.quantised import Fp8, from_fp8
 from pipeline.model.files.tensor import Tensor
 from pipeline.model.manifest import describe
 from tests.in_process import Model, saved

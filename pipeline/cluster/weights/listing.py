@@ -23,7 +23,7 @@ from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig
 from pipeline.model.config.plain import from_plain, to_plain
 from pipeline.model.families import all_readers
 from pipeline.model.files.blob import Blob, TensorInfo
-from pipeline.model.files.fp8 import Fp8
+from pipeline.model.files.quantised import Fp8
 from pipeline.model.files.reader import Gguf, Reader
 from pipeline.model.files.safetensors_model import VALUE_BYTES
 from pipeline.model.files.source import Folder

@@ -6,7 +6,7 @@ from functools import partial
 from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.files.gguf_config import GgufKeys
-from pipeline.model.files.mxfp4 import from_mxfp4
+from pipeline.model.files.quantised import from_mxfp4
 from pipeline.model.files.reader import Gguf, Safetensors
 from pipeline.model.files.rules import Rules, joined, stored
 from pipeline.model.files.settings import rope_from_gguf

@@ -16,7 +16,7 @@ from pipeline.model.config import EMBEDDING, OUTPUT
 from pipeline.model.families import find_reader
 
 from .blob import Blob, TensorInfo, local_blob, read_json
-from .fp8 import read_scheme
+from .quantised import read_scheme
 from .reader import Safetensors
 from .source import Source, missing_file, stays_inside
 from .transformers_config import JsonKeys

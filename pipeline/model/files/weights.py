@@ -9,7 +9,7 @@ from pipeline.errors import InputError
 from pipeline.model.config import OUTPUT, BlockConfig, ModelConfig, Shape
 
 from .blob import Blob, TensorInfo
-from .fp8 import Fp8
+from .quantised import Fp8
 from .reader import Reader
 from .rules import Rules, Way, stored
 from .source import Source

@@ -1,21 +1,17 @@
 """Text to token ids and back, and chat templates, from a model folder or a bare GGUF file."""
 
-from typing import TYPE_CHECKING
-
 from pipeline.errors import InputError
+from pipeline.model.checkpoint import Checkpoint
 
 from .from_folder import tokenizer_from_folder
 from .from_gguf import tokenizer_from_gguf
 from .harmony import with_harmony
 from .interface import Tokenizer
 
-if TYPE_CHECKING:
-    from pipeline.model.checkpoint import Checkpoint
-
 __all__ = ["Tokenizer", "load_tokenizer"]
 
 
-def load_tokenizer(checkpoint: "Checkpoint") -> Tokenizer:
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """The tokenizer that comes with a model."""
     embeddings = checkpoint.config.vocabulary
     try:

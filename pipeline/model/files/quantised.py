@@ -1,7 +1,8 @@
-"""Safetensors stored as 8-bit floats with scales, and the refusal of other schemes.
+"""Safetensors stored as FP8 or MXFP4 with scales, and the refusal of other schemes.
 
-The scaled weights are quantised again, by default to Q8_0, which is 6% larger than the file and
+FP8 weights are scaled and quantised again, by default to Q8_0, which is 6% larger than the file and
 adds little to FP8's own error. Scales for activations and for the cache are not used.
+MXFP4, whose codes and scales are stored apart, is read as GGUF's blocks.
 """
 
 import math
@@ -24,7 +25,9 @@ _ACTIVATION_SCALES = (
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale", ".output_scale"),
 )
 _SCALE_ENDINGS = ("_scale_inv", "_scale")  # both multiply, despite the first one's name
-_TYPES = ("F8_E4M3", "F8_E5M2")
+_FP8_TYPES = ("F8_E4M3", "F8_E5M2")
+_MXFP4_BLOCK = np.dtype([("scale", "u1"), ("codes", "V16")])
+_LOW_HALVES = np.uint64(0x0F0F0F0F0F0F0F0F)
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ def _block(settings: Settings, size: object) -> tuple[int, int] | None:
 
 def from_fp8(weight: Tensor, scale: Tensor | None, scheme: Fp8) -> Tensor:
     """An FP8 tensor as the floats that it stands for, and any other as it is."""
-    if weight.type not in _TYPES:
+    if weight.type not in _FP8_TYPES:
         if scale:
             raise InputError(f"{weight.label} has an FP8 scale, but is {weight.type:.20}.")
         return weight
@@ -147,3 +150,37 @@ def _values(kind: str) -> Floats:
     # As a float16 with one more exponent bit, whose bias is greater by 8.
     values = ((codes & 128) << 8 | (codes & 127) << 7).view(np.float16).astype(np.float32) * 256
     return np.where(codes & 127 == 127, np.float32("nan"), values)
+
+
+def from_mxfp4(codes: Tensor, scales: Tensor, rows: range | None = None, of: int = 0) -> Tensor:
+    """From `[..., blocks, 16]` and `[..., blocks]` bytes; perhaps only some `rows` out of `of`."""
+    for part in codes, scales:
+        if part.type != "U8":
+            raise InputError(f"{part.label} is {part.type:.20}, but MXFP4 is stored as U8.")
+    if codes.shape != (*scales.shape, 16):
+        raise codes.misshapen([*scales.shape, 16])
+    blocks, read_codes = scales.shape[-1], codes.read
+
+    def read_rows(start: int, stop: int) -> Bytes:
+        return read_codes(start * blocks, stop * blocks).reshape(stop - start, -1)
+
+    codes = replace(codes, shape=(*scales.shape[:-1], 16 * blocks), read=read_rows)
+    if rows is not None:
+        codes, scales = codes.rows(rows, of), scales.rows(rows, of)
+
+    def read(start: int, stop: int) -> Bytes:
+        out = np.empty((stop - start) * blocks, _MXFP4_BLOCK)
+        out["scale"] = scales.read(start, stop).ravel()
+        out["codes"] = _in_gguf_order(codes.read(start, stop)).view("V16")
+        return out.view(np.uint8).reshape(stop - start, -1)
+
+    return Tensor(codes.label, "MXFP4", (*scales.shape[:-1], 32 * blocks), read)
+
+
+def _in_gguf_order(codes: Bytes) -> Bytes:
+    """A block's byte i goes from holding codes 2i and 2i + 1 to holding i and i + 16."""
+    first, second = np.ravel(codes).view(np.uint64).reshape(-1, 2).T
+    out = np.empty(codes.size, np.uint8)
+    out[0::2] = (first & _LOW_HALVES | (second & _LOW_HALVES) << np.uint64(4)).view(np.uint8)
+    out[1::2] = (first >> np.uint64(4) & _LOW_HALVES | second & ~_LOW_HALVES).view(np.uint8)
+    return out
