@@ -14,8 +14,7 @@ from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, AttentionSpec,
 from pipeline.kernels.interface.base import Activation, Mlp
 from pipeline.kernels.interface.experts import ExpertBiases, Routing
 from pipeline.kernels.interface.recurrent import ScanRun
-from pipeline.kernels.native import NativeOps, usable_isas
-from pipeline.kernels.native.base import grid_of
+from pipeline.kernels.native import NativeOps, grid_of, usable_isas
 from tests.kernels.random_scans import random_rows, random_scan
 from tests.kernels.random_weights import random_matrix
 from tests.processes import ROOT

@@ -10,9 +10,7 @@ import pytest
 from pipeline.batch import Batch, Commit, Fork, Span
 from pipeline.errors import StateError
 from pipeline.kernels.interface import PAGE_TOKENS
-from pipeline.kernels.native import NativeOps
-from pipeline.kernels.native.attention import _PagePool
-from pipeline.kernels.native.recurrent import _ScanPool
+from pipeline.kernels.native import NativeOps, _PagePool, _ScanPool
 from pipeline.model.state import layer as layer_state
 from tests.in_process import TOKENS, Model, saved
 from tests.layer_dumps import dump, load

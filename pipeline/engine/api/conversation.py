@@ -6,7 +6,7 @@ from concurrent.futures import wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from pipeline.engine.kv_cache.transfers import StateLostError
+from pipeline.engine.kv_cache.prefix_cache import StateLostError
 from pipeline.engine.output.tasks import Completion
 from pipeline.engine.prompts import Prompt
 from pipeline.engine.request import Pin

@@ -24,7 +24,7 @@ from pipeline.comm.dump import check_folder
 from pipeline.engine.core import Engine
 from pipeline.engine.lifecycle.monitor import Monitor
 from pipeline.engine.lifecycle.status import RingStatus
-from pipeline.engine.output.logit_options import LogitOptions
+from pipeline.engine.output.sampling import LogitOptions
 from pipeline.engine.output.tasks import Completion, Generating
 from pipeline.engine.prompts import Prompt, Prompts
 from pipeline.engine.request import Request

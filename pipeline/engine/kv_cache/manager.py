@@ -16,11 +16,16 @@ from pipeline.kernels.interface.attention import PAGE_TOKENS
 from .budget import MAX_STATES, Budget, Reservation, forked
 from .config import CacheConfig, CacheSalt, Provenance
 from .limits import too_large
-from .prefix_cache import PrefixCache
-from .radix_tree import Match, Place, Prefix, common_length
+from .prefix_cache import (
+    Match,
+    Place,
+    Prefix,
+    PrefixCache,
+    SequenceTable,
+    StateTransfers,
+    common_length,
+)
 from .request_state import MAX_PINNED, MIN_GAIN, TAIL, RequestCacheState
-from .sequences import SequenceTable
-from .transfers import StateTransfers
 
 
 class CacheManager:

@@ -2,19 +2,211 @@
 
 A prefix is either pinned by a conversation or shared. Shared prefixes are evicted first, and exist
 only under --prefix-cache. Without that option, a pinned prefix serves only its own conversation.
+A transfer takes a pinned prefix to a session's file, or makes one from it.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from enum import IntEnum
+from itertools import count
+from typing import NamedTuple
 
+from pipeline.batch import Batch, Commit, Fork, Span
 from pipeline.engine.request import Pin
+from pipeline.errors import RingError
 
 from .budget import Budget, Reservation, Usage
 from .config import CacheSalt
-from .radix_tree import Match, Place, Prefix, RadixTree
-from .sequences import SequenceTable
 
 MAX_SHARED = 512  # prefixes, since one that shares all its pages costs next to nothing
+
+
+class Place(IntEnum):
+    """Where in its conversation a pinned prefix was made. The lowest is evicted first."""
+
+    REPLY = 0
+    PROMPT = 1
+    END = 2
+
+
+@dataclass(eq=False)
+class Prefix:
+    """A sequence on the ranks that a request can fork at any position from `committed` on."""
+
+    sequence: int
+    salt: CacheSalt
+    committed: int
+    length: int
+    reservation: Reservation
+    pin: Pin | None = None
+    place: Place = Place.END
+
+
+class Match(NamedTuple):
+    """The prefix that takes a prompt furthest."""
+
+    prefix: Prefix | None = None
+    position: int = 0  # from which a fork of it can go on
+    common: int = 0  # the most tokens that any prefix has in common, within reach or not
+
+
+@dataclass(eq=False)
+class _Node:
+    parent: "_Node | None"
+    edge: list[int]
+    children: dict[int, "_Node"] = field(default_factory=dict)  # by their edge's first token
+    ending: list[Prefix] = field(default_factory=list)  # the prefixes that end here
+    passing: list[Prefix] = field(default_factory=list)  # those that end here or further down
+
+
+def common_length(a: list[int], b: list[int]) -> int:
+    """The length of the common start. It bisects, since comparing slices beats a loop by far."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
+
+
+class RadixTree:
+    """The prefixes of one cache salt. Every leaf has a prefix."""
+
+    def __init__(self) -> None:
+        self._root = _Node(None, [])
+        self._nodes: dict[Prefix, _Node] = {}
+
+    def __contains__(self, prefix: Prefix) -> bool:
+        return prefix in self._nodes
+
+    def find(self, tokens: list[int], pin: Pin | None, own_only: bool) -> Match:
+        """The furthest position in `tokens` that a prefix can reach. `pin`'s own win a tie."""
+        path = list(self._path(tokens))
+        common = path[-1][1] if path else 0
+        for node, depth, _ in reversed(path):
+            usable = [prefix for prefix in node.passing if prefix.committed <= depth]
+            own = [prefix for prefix in usable if prefix.pin is pin]
+            if candidates := own if own or own_only else usable:
+                nearest = min(candidates, key=lambda one: (depth - one.committed, one.length))
+                return Match(nearest, depth, common)
+        return Match(None, 0, common)
+
+    def tokens_of(self, prefix: Prefix) -> list[int]:
+        nodes = reversed(list(_upwards(self._nodes[prefix])))
+        return [token for node in nodes for token in node.edge]
+
+    def is_redundant(self, prefix: Prefix) -> bool:
+        """Whether an unpinned prefix serves every position that this one does, and more."""
+        return any(
+            other.committed < prefix.committed or other.length > prefix.length
+            for other in self._nodes[prefix].passing
+            if not other.pin and other.committed <= prefix.committed
+        )
+
+    def superseded_by(self, prefix: Prefix) -> list[Prefix]:
+        """The other unpinned prefixes that serve no position that this one does not."""
+        return [
+            other
+            for node in _upwards(self._nodes[prefix])
+            for other in node.ending
+            if other is not prefix and not other.pin and other.committed >= prefix.committed
+        ]
+
+    def add(self, tokens: list[int], prefix: Prefix) -> None:
+        node, depth = self._root, 0
+        for child, reached, is_whole in list(self._path(tokens)):
+            node = child if is_whole else _split(child, reached - depth)
+            depth = reached
+        if depth < len(tokens):
+            leaf = _Node(node, tokens[depth:])
+            node.children[tokens[depth]] = leaf
+            node = leaf
+        self._nodes[prefix] = node
+        node.ending.append(prefix)
+        for above in _upwards(node):
+            above.passing.append(prefix)
+
+    def remove(self, prefix: Prefix) -> None:
+        node = self._nodes.pop(prefix)
+        node.ending.remove(prefix)
+        for above in _upwards(node):
+            above.passing.remove(prefix)
+        while (parent := node.parent) and not node.ending and len(node.children) < 2:
+            if node.children:
+                (child,) = node.children.values()
+                child.parent, child.edge = parent, node.edge + child.edge
+                parent.children[node.edge[0]] = child
+                return
+            del parent.children[node.edge[0]]
+            node = parent
+
+    def _path(self, tokens: list[int]) -> Iterator[tuple[_Node, int, bool]]:
+        """Each node that `tokens` enter, how many of them match so far, and if all its edge did."""
+        node, depth = self._root, 0
+        while depth < len(tokens) and (child := node.children.get(tokens[depth])):
+            part = tokens[depth : depth + len(child.edge)]
+            if part != child.edge:
+                yield child, depth + common_length(part, child.edge), False
+                return
+            node, depth = child, depth + len(part)
+            yield node, depth, True
+
+
+def _upwards(node: _Node) -> Iterator[_Node]:
+    """The node and its ancestors, without the root."""
+    while node.parent:
+        yield node
+        node = node.parent
+
+
+def _split(node: _Node, at: int) -> _Node:
+    """Cut the node's edge in two. Returns the new node above it."""
+    assert node.parent
+    upper = _Node(node.parent, node.edge[:at], {node.edge[at]: node}, [], list(node.passing))
+    node.parent.children[node.edge[0]] = upper
+    node.parent, node.edge = upper, node.edge[at:]
+    return upper
+
+
+class SequenceTable:
+    """Gives out sequence ids, and collects forks, releases and commits for the next batch."""
+
+    def __init__(self) -> None:
+        self._sequence_ids = count()
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin with a new ring, which holds nothing."""
+        self._forks: list[Fork] = []
+        self._released: list[int] = []
+        self._commits: list[Commit] = []
+        self._batch_ids = count()
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._forks or self._released)
+
+    def new_sequence(self) -> int:
+        return next(self._sequence_ids)
+
+    def fork(self, source: int, length: int) -> int:
+        """A new sequence. The source's spans up to `length` must be in earlier batches."""
+        target = self.new_sequence()
+        self._forks.append(Fork(source, target, length))
+        return target
+
+    def commit(self, sequence: int, position: int) -> None:
+        self._commits.append(Commit(sequence, position))
+
+    def release(self, sequence: int) -> None:
+        self._released.append(sequence)
+        self._commits = [commit for commit in self._commits if commit.sequence != sequence]
+
+    def batch(self, spans: tuple[Span, ...]) -> Batch:
+        released, forks, commits = tuple(self._released), tuple(self._forks), tuple(self._commits)
+        self._released, self._forks, self._commits = [], [], []
+        return Batch(next(self._batch_ids), spans, released, forks=forks, commits=commits)
 
 
 class PrefixCache:
@@ -158,3 +350,94 @@ class PrefixCache:
         else:
             del self._shared[prefix]
             self._shared_usage.remove(prefix.reservation)
+
+
+class StateLostError(RingError):
+    """The ranks do not hold the state: it was evicted, or the ring or its codecs have changed."""
+
+
+@dataclass(eq=False)
+class StateTransfer:
+    """One save or load. Once it is `ready`, the ranks may be asked for `sequence`, or given it."""
+
+    sequence: int
+    reservation: Reservation
+    ready: Future[None] = field(default_factory=Future)
+    batch: int | None = None  # the id of the batch that has to come back first
+    is_void: bool = False  # the ring or its codecs have changed
+
+    def check(self) -> None:
+        if self.is_void:
+            raise StateLostError
+
+
+class StateTransfers:
+    """Reserves memory for the transfers of one ring. It belongs to the compute thread.
+
+    `on_change` is called when it is worth trying again to admit whatever waits for memory.
+    """
+
+    def __init__(
+        self, table: SequenceTable, cache: PrefixCache, on_change: Callable[[], None]
+    ) -> None:
+        self._table, self._cache, self._on_change = table, cache, on_change
+        self._waiting: deque[StateTransfer] = deque()  # for memory
+        self._open: list[StateTransfer] = []
+
+    @property
+    def pending(self) -> bool:
+        return any(transfer.batch is None for transfer in self._open)
+
+    def begin_saving(self, prefix: Prefix) -> StateTransfer:
+        """The fork cuts off any drafts, and shares the prefix's memory even if that is evicted."""
+        sequence = self._table.fork(prefix.sequence, prefix.length)
+        self._open.append(transfer := StateTransfer(sequence, prefix.reservation))
+        self._cache.reserve(prefix.reservation, prefix.pin)
+        return transfer
+
+    def begin_loading(self, reservation: Reservation) -> StateTransfer:
+        self._waiting.append(transfer := StateTransfer(self._table.new_sequence(), reservation))
+        self._on_change()
+        return transfer
+
+    def fork(self, transfer: StateTransfer, length: int) -> int:
+        """A sequence with the loaded state, which outlasts the transfer."""
+        transfer.check()
+        return self._table.fork(transfer.sequence, length)
+
+    def end(self, transfer: StateTransfer) -> None:
+        if transfer in self._waiting:
+            self._waiting.remove(transfer)
+        elif transfer in self._open:
+            self._open.remove(transfer)
+            self._cache.free(transfer.reservation)
+            self._table.release(transfer.sequence)
+        self._on_change()
+
+    def admit(self) -> bool:
+        """Whether every load has its memory. Loads go ahead of the requests that wait."""
+        while self._waiting and self._cache.can_reserve(self._waiting[0].reservation):
+            self._open.append(transfer := self._waiting.popleft())
+            self._cache.reserve(transfer.reservation)
+        return not self._waiting
+
+    def sent(self, batch: Batch) -> None:
+        for transfer in self._open:
+            if transfer.batch is None:
+                transfer.batch = batch.id
+
+    def returned(self, batch: Batch) -> None:
+        for transfer in self._open:
+            if transfer.batch == batch.id:
+                transfer.ready.set_result(None)
+
+    def invalidate(self) -> None:
+        for transfer in (*self._waiting, *self._open):
+            transfer.is_void = True
+
+    def fail(self) -> None:
+        """The ranks hold nothing any more."""
+        self.invalidate()
+        for transfer in (*self._waiting, *self._open):
+            if not transfer.ready.done():
+                transfer.ready.set_exception(StateLostError())

@@ -17,7 +17,7 @@ from pipeline.engine.request import Request
 
 from .budget import MAX_UNCOMMITTED, REWIND_MARGIN, Reservation
 from .config import CacheConfig
-from .radix_tree import Match, Prefix
+from .prefix_cache import Match, Prefix
 
 MIN_GAIN = 16  # tokens; fewer are not worth a prefix, or a wait for one
 TAIL = 16  # tokens at a prompt's end that a chat template may write anew in the next turn

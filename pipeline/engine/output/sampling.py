@@ -4,15 +4,52 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Floats
+from pipeline.options import Converter, integer, number
 from pipeline.params import SamplingParams
 
+MAX_TOP_LOGPROBS = 20
+
 Alternatives = tuple[tuple[int, float], ...]  # tokens with their logprobs, the best first
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitOptions:
+    """How a request changes its logits, and how many of the best it reports. No flag sets them."""
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int = 0
+    lists_top: bool = True  # in the Completion too, at ten times their size in the Steps
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any], vocabulary: int) -> Self:
+        """Take these options out of `options`, and check them. None stands for the default."""
+        bias, top = options.pop("logit_bias", None), options.pop("top_logprobs", None)
+        if not isinstance(bias, Mapping | None):
+            raise InputError("logit_bias must map token ids to numbers")
+        as_token, as_bias = integer(0, vocabulary - 1), number(-100, 100)
+        count = 0 if top is None else _checked("top_logprobs", integer(0, MAX_TOP_LOGPROBS), top)
+        return cls(
+            logit_bias={
+                _checked("logit_bias", as_token, token): _checked("logit_bias", as_bias, value)
+                for token, value in (bias or {}).items()
+            },
+            top_logprobs=count,
+        )
+
+
+def _checked(name: str, convert: Converter, value: Any) -> Any:
+    try:
+        return convert(value)
+    except (InputError, OverflowError) as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def logprob(logits: Floats, token: int) -> float:

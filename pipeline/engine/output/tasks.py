@@ -17,8 +17,7 @@ from pipeline.model.tokenizer import Tokenizer
 from pipeline.params import SamplingParams
 
 from .detokenizer import Detokenizer
-from .logit_options import LogitOptions
-from .sampling import Alternatives, Sampler, likeliest, logprob
+from .sampling import Alternatives, LogitOptions, Sampler, likeliest, logprob
 
 log = logging.getLogger(__name__)
 

@@ -19,8 +19,7 @@ from pipeline.cluster.rank.state_rpc import PIECE_BYTES, answer_piece
 from pipeline.engine.kv_cache.budget import forked
 from pipeline.engine.kv_cache.limits import too_large
 from pipeline.engine.kv_cache.manager import CacheManager
-from pipeline.engine.kv_cache.radix_tree import Prefix
-from pipeline.engine.kv_cache.transfers import StateLostError, StateTransfer
+from pipeline.engine.kv_cache.prefix_cache import Prefix, StateLostError, StateTransfer
 from pipeline.engine.lifecycle.builder import RingBuilder
 from pipeline.engine.request import Pin
 from pipeline.engine.request_queue import RequestQueue

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.kernels import _native
 from pipeline.kernels.interface import AttentionSpec
-from pipeline.kernels.page_layout import dump_page, load_page
+from pipeline.kernels.native import dump_page, load_page
 
 from .base import SEGMENT, Plan, buffer_of, norm_arguments, require_sizes
 from .device import Device, Variant, variant

@@ -10,8 +10,7 @@ import numpy as np
 from pipeline.kernels import _native
 from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, Bytes, Floats, Norm, StoredMatrix
 from pipeline.kernels.interface.base import MATRIX_ALIGNMENT, Activation, Mlp
-from pipeline.kernels.native import usable_isas
-from pipeline.kernels.native.base import grid_of
+from pipeline.kernels.native import grid_of, usable_isas
 
 from .base import GpuBase, buffer_of, require_sizes
 from .device import Argument, Buffer, Variant, variant

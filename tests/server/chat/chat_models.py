@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers import pre_tokenizers
 
 from pipeline import SamplingParams
-from pipeline.engine.output.logit_options import LogitOptions
+from pipeline.engine.output.sampling import LogitOptions
 from pipeline.engine.output.tasks import Generating
 from pipeline.engine.prompts import Prompts
 from pipeline.engine.request import Request
