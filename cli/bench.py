@@ -1,11 +1,8 @@
 """pipeline-bench: measures a ring."""
 
-from . import (
-    benches,
-)
-from .commands import command_parser, run_command
+from .benches import add_command
 from .flags import Parser
-from .program import run_program
+from .program import command_parser, run_command, run_program
 
 _EXAMPLES = """examples:
   the speed of two ranks on this machine:
@@ -20,11 +17,11 @@ _EXAMPLES = """examples:
 
 
 def make_parser() -> Parser:
-    return command_parser("pipeline-bench", "Measure a ring.", _EXAMPLES, [benches])
+    return command_parser("pipeline-bench", "Measure a ring.", _EXAMPLES, add_command)
 
 
 def main() -> None:
-    run_program("pipeline-bench", lambda: run_command(make_parser()))
+    run_program("pipeline-bench", lambda: run_command(make_parser().parse_args()))
 
 
 if __name__ == "__main__":

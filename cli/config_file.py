@@ -12,7 +12,7 @@ from typing import Any
 from pipeline import ContextParams
 from pipeline.cluster.launch import find_launch
 from pipeline.errors import InputError
-from pipeline.options import Kind, Option, OptionError, flag, options_of, read_table
+from pipeline.options import Kind, Option, OptionError, flag, options_of, pick, read_table
 
 from .flags import given
 from .task import FLAG_GROUPS, SERVING, SET_BY_THE_HEAD, TASKS, TaskParams
@@ -41,11 +41,13 @@ class ConfigFile:
                 self._ranks[int(rank)] = self._table(table, f"rank.{rank}")
         self._shared = self._table(document, "")
 
-    def for_head(self) -> Settings:
+    def _for_head(self) -> Settings:
         return self._shared | self._head | self._ranks.get(0, {})
 
-    def for_process(self, flags: argparse.Namespace) -> Settings:
-        """The settings that are meant for a pipeline-run with this command line."""
+    def _for_process(self, flags: argparse.Namespace) -> Settings:
+        """The settings that are meant for a process with this command line."""
+        if "configurable" in flags:  # a command of pipeline-ctl or pipeline-bench
+            return pick(self._for_head(), flags.configurable)
         place = {name: value for name, value in self._shared.items() if value}
         place |= given(flags, ContextParams)
         launch = find_launch(place)
@@ -55,17 +57,15 @@ class ConfigFile:
             return _without(self._shared, SET_BY_THE_HEAD) | self._worker | own
         if any(task in flags for task in TASKS):  # the command line's task replaces the file's
             others = TaskParams.options() if "serve" in flags else SERVING
-            return _without(self.for_head(), {*TASKS, *others})
-        return self.for_head()
+            return _without(self._for_head(), {*TASKS, *others})
+        return self._for_head()
 
     @contextlib.contextmanager
-    def applied(self, settings: Settings, flags: argparse.Namespace) -> Iterator[None]:
+    def applied(self, flags: argparse.Namespace) -> Iterator[None]:
         """Add the settings that the command line lacks. An error inside then names this file."""
-        added = {
-            name: value
-            for name, value in settings.items()
-            if value is not False and not _is_given(flags, name)
-        }
+        on_the_line = [name for name, value in vars(flags).items() if _is_set(value)]
+        settings = _without(self._for_process(flags), on_the_line)
+        added = {name: value for name, value in settings.items() if _is_set(value)}
         vars(flags).update(added)
         try:
             yield
@@ -134,8 +134,7 @@ def _resolved(folder: str, option: Option, text: str) -> str:
     return path if is_path else text
 
 
-def _is_given(flags: argparse.Namespace, name: str) -> bool:
-    value = getattr(flags, name, None)
+def _is_set(value: object) -> bool:
     return value is not None and value is not False
 
 

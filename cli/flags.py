@@ -1,16 +1,26 @@
-"""Flags from the fields of the params."""
+"""The argument parser: flags from the fields of the params, and --help's list of datatypes."""
 
 import argparse
 import sys
+import textwrap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING
 from typing import Any, NoReturn, TypeAlias
 
-from pipeline.comm.codecs.datatypes import load_plugins
+from pipeline.comm.codecs import datatypes, plugins
 from pipeline.errors import InputError
 from pipeline.options import Kind, Option, Params, flag
 
-from .datatype_help import datatype_help
+Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
+_DATATYPES = {
+    "f32": "exact",
+    "f16, bf16": "16-bit floats",
+    "f32_sparsity, sparse": "each row's largest values, as f32 or f16",
+    "q8_0, q4_0, q2_k": "llama.cpp's block types",
+    "rot2, rot3, rot4, rot6": "outliers apart, the rest rotated and quantised to that many bits",
+    "auto": "times each link, and picks the most exact type that hides behind compute",
+}
+_COLUMN = 26
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,14 +50,11 @@ class Parser(argparse.ArgumentParser):
             return super().format_help()
         finder = Parser(prog=self.prog, add_help=False)
         finder.add_argument("--comm-plugin", action="append", default=[])
-        load_plugins(finder.parse_known_args(self._words)[0].comm_plugin)
-        return f"{super().format_help()}\n{datatype_help()}"
+        datatypes.load_plugins(finder.parse_known_args(self._words)[0].comm_plugin)
+        return f"{super().format_help()}\n{_datatype_help()}"
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
-
-
-Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
 
 def new_command(
@@ -99,10 +106,8 @@ def add_options(
             groups[option.group] = parser.add_argument_group(option.group)
         settings: dict[str, Any] = {"action": "store_true"}
         if option.kind is not Kind.SWITCH:
-            settings = {
-                "metavar": option.metavar,
-                "action": "append" if option.repeats else "store",
-            }
+            action = "append" if option.repeats else "store"
+            settings = {"metavar": option.metavar, "action": action}
         if option.bare:
             settings |= {"nargs": "?", "const": option.bare}
         shown = option.metavar and field.default not in (None, (), "", MISSING)
@@ -118,3 +123,33 @@ def add_options(
 def given(flags: argparse.Namespace, params: type[Params]) -> dict[str, Any]:
     """The options of `params` that the user set."""
     return {name: getattr(flags, name) for name in params.options() if hasattr(flags, name)}
+
+
+def _datatype_help() -> str:
+    lines = [
+        "datatypes:",
+        *(_row(f"  {names}", about) for names, about in _DATATYPES.items()),
+    ]
+    for plugin in filter(None, map(plugins.registered.get, datatypes.names())):
+        state = " (keeps state, so results are not exact)" * plugin.stateful
+        lines.append(_row(f"  {plugin.name}", plugin.help + state))
+        for key, option in plugin.options.items():
+            limits = [
+                f"{label} {value}"
+                for label, value in (("at least", option.low), ("at most", option.high))
+                if value is not None
+            ]
+            if option.choices is not None:
+                limits.append("one of " + ", ".join(map(str, option.choices)))
+            facts = "; ".join([*limits, f"default: {option.default}"])
+            lines.append(_row(f"    :{key}=VALUE", f"{option.help} ({facts})"))
+    for name, reason in plugins.broken.items():
+        if name not in plugins.registered:
+            lines.append(_row(f"  {name}", f"unusable: {reason}"))
+    return "\n".join(lines) + "\n"
+
+
+def _row(term: str, about: str) -> str:
+    first, rest = f"{term}  ".ljust(_COLUMN), " " * _COLUMN
+    text = " ".join(about.split())
+    return textwrap.fill(text, 80, initial_indent=first, subsequent_indent=rest) or term

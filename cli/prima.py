@@ -43,17 +43,15 @@ def _translated(words: Sequence[str]) -> tuple[list[str], list[str]]:
     if old.windows and world > 1 and not rank:
         command += ["--layer-split", old.windows.replace(",", "/")]
     if old.gpu_mem:
-        notes.append(
-            "A GPU is used by itself. In place of --gpu-mem, --gpu-layers bounds its part."
-        )
+        note = "A GPU is used by itself. In place of --gpu-mem, --gpu-layers bounds its part."
+        notes.append(note)
     return command, notes
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(prog="pipeline-run", add_help=False)
-    for name in _RING:
+    for name in *_RING, "--rank":
         parser.add_argument(name)
-    parser.add_argument("--rank")
     parser.add_argument("-lw", "--layer-window", "--n-layer-window", dest="windows")
     parser.add_argument("-gm", "--gpu-mem")
     # The planner and the defaults have taken the place of these.

@@ -1,4 +1,4 @@
-"""What every command shares: signals, logging, error messages and the exit status."""
+"""What every program shares: its commands, --config, signals, logging and the exit status."""
 
 import contextlib
 import io
@@ -7,10 +7,16 @@ import os
 import signal
 import sys
 import traceback
+from argparse import Namespace
 from collections.abc import Callable
 from typing import NoReturn
 
+from pipeline import ContextParams
 from pipeline.errors import InputError, PipelineError
+
+from .flags import Commands, Parser, add_version
+
+_CONFIG_HELP = "take the flags that apply here from pipeline-run's TOML file"
 
 
 class Stopped(BaseException):
@@ -43,7 +49,10 @@ def run_program(name: str, body: Callable[[], int | None]) -> NoReturn:
         status = 128 + 13
     except Exception as error:
         status = _report(name, error)
-    _leave(status)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)  # a thread may be deep in a kernel or a download, and holds nothing to store
 
 
 def _report(name: str, error: Exception) -> int:
@@ -56,13 +65,30 @@ def _report(name: str, error: Exception) -> int:
     return 2 if isinstance(error, InputError) else 1
 
 
-def _leave(status: int) -> NoReturn:
-    """Exit now. A thread may be deep in a kernel or a download, and nothing it holds is stored."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(status)
-
-
 def _verbose() -> bool:
     return "--verbose" in sys.argv[1:]
+
+
+def command_parser(prog: str, about: str, examples: str, add: Callable[[Commands], None]) -> Parser:
+    """The parser of a program of several commands, which `add` declares."""
+    parser = Parser(prog=prog, description=about, epilog=examples)
+    add_version(parser)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    add(commands)
+    for command in commands.choices.values():
+        if shared := {one.dest for one in command.actions.values()} & {*ContextParams.options()}:
+            command.add_argument("--config", metavar="FILE", help=_CONFIG_HELP)
+            command.set_defaults(configurable=shared)
+    return parser
+
+
+def run_command(flags: Namespace) -> int | None:
+    """Run the command that the flags name, with what --config adds to them."""
+    command: Callable[[Namespace], int | None] = flags.command
+    if getattr(flags, "config", None) is None:
+        return command(flags)
+
+    from .config_file import ConfigFile
+
+    with ConfigFile(flags.config).applied(flags):
+        return command(flags)

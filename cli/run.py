@@ -1,15 +1,17 @@
 """pipeline-run: one rank of a ring, or with --local the whole of one."""
 
 import argparse
+import contextlib
 import sys
 from typing import Any
 
 from pipeline import ContextParams, InputError, SamplingParams
 from pipeline.cluster.launch import find_launch, launched_options
+from pipeline.params.serve import PresetParams, ServeParams
 
 from .flags import Parser, add_options, add_version, given
 from .prima import refuse_prima_flags
-from .program import Stopped, run_program
+from .program import Stopped, run_command, run_program
 from .task import FLAG_GROUPS, check_task
 
 _EXAMPLES = """examples:
@@ -36,6 +38,7 @@ def make_parser() -> Parser:
         description="Run one language model across several machines.",
         epilog=_EXAMPLES,
     )
+    parser.set_defaults(command=_start)
     add_version(parser)
     parser.add_argument("--config", metavar="FILE", help="take more flags from this TOML file")
     parser.add_argument("--verbose", action="store_true", help="log more, and show tracebacks")
@@ -54,20 +57,12 @@ def _checked(flags: argparse.Namespace, options: dict[str, Any]) -> ContextParam
 
 
 def _run() -> None:
-    parser = make_parser()
     try:
-        flags = parser.parse_args()
+        flags = make_parser().parse_args()
     except InputError:
         refuse_prima_flags(sys.argv[1:])
         raise
-    if flags.config is None:
-        return _start(flags)
-
-    from .config_file import ConfigFile
-
-    config = ConfigFile(flags.config)
-    with config.applied(config.for_process(flags), flags):
-        return _start(flags)
+    run_command(flags)
 
 
 def _start(flags: argparse.Namespace) -> None:
@@ -78,20 +73,35 @@ def _start(flags: argparse.Namespace) -> None:
     sampling = SamplingParams.of(**given(flags, SamplingParams))
     if not (launch and launch.rank):  # a launcher gives its workers the head's flags too
         check_task(vars(flags), params)
-    if not params.is_worker and hasattr(flags, "serve"):
-        from .serve import run_server
+    if params.is_worker:
+        with contextlib.suppress(Stopped):  # which is how a worker is meant to end
+            from pipeline.cluster.worker.worker import Worker
 
-        return run_server(flags, options)
-    if not params.is_worker:
+            Worker(params, options).run()
+    elif hasattr(flags, "serve"):
+        _serve(flags, options)
+    else:
         from .head import run_head
 
-        return run_head(flags, params, sampling)
-    try:
-        from pipeline.cluster.worker.worker import Worker
+        run_head(flags, params, sampling)
 
-        return Worker(params, options).run()
-    except Stopped:
-        return None  # which is how a worker is meant to end
+
+def _serve(flags: argparse.Namespace, options: dict[str, Any]) -> None:
+    """Serve until a signal comes. `options` are those that the user gave the ring."""
+    import asyncio
+
+    from pipeline.server.connections import open_port
+
+    settings = ServeParams.with_environment(**given(flags, ServeParams))
+    presets = PresetParams.of(**given(flags, PresetParams))
+    with contextlib.suppress(Stopped), open_port(settings) as port:
+        # Imported late, so that a bad address need not wait for FastAPI.
+        from pipeline.server.app import serve
+        from pipeline.server.models import Models
+
+        models = Models(options, presets, given(flags, SamplingParams))
+        # Not asyncio.run, which at its end would wait for a thread that is deep in a download.
+        asyncio.new_event_loop().run_until_complete(serve(port, models, settings))
 
 
 def main() -> None:

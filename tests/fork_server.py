@@ -26,7 +26,7 @@ ROOT = Path(__file__).parent.parent
 
 _PRELOADED_PACKAGES = ("pipeline.engine", "pipeline.cluster", "pipeline.model", "pipeline.server")
 _PRELOADED_MODULES = (
-    *("cli.run", "cli.head", "cli.serve", "pipeline.kernels.native"),
+    *("cli.run", "cli.head", "pipeline.kernels.native"),
     *("encodings.idna", "numpy.random", "uvicorn.protocols.http.auto"),
 )
 _READ_AT_START = ("LD_", "HF_", "PYTHONH", "PYTHONIO", "PYTHONUTF8", "LC_", "LANG")  # as prefixes

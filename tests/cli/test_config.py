@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 from cli import ctl, run, task
-from cli.commands import run_command
 from cli.prima import refuse_prima_flags
+from cli.program import run_command
 from pipeline import InputError
 from tests.processes import GREEDY, ROOT, free_peers
 
@@ -25,7 +25,7 @@ def started(tmp_path, monkeypatch):
         monkeypatch.setattr("sys.argv", ["pipeline-run", "--config", str(path), *words])
         monkeypatch.setattr(run, "_start", seen.append)
         run._run()
-        return {k: v for k, v in vars(seen[0]).items() if v and k != "config"}
+        return {k: v for k, v in vars(seen[0]).items() if v and k not in ("config", "command")}
 
     return start
 
@@ -132,7 +132,7 @@ def test_another_program_takes_the_flags_that_it_has(tmp_path, monkeypatch, caps
     (tmp_path / "ring.toml").write_text("cache-dir = 'kept'\nserve = 1\nthreads = 3")
     words = ["cache", "--json", "--config", str(tmp_path / "ring.toml")]
     monkeypatch.setattr("sys.argv", ["pipeline-ctl", *words])
-    run_command(ctl.make_parser())
+    run_command(ctl.make_parser().parse_args())
     assert json.loads(capsys.readouterr().out)["folder"].startswith(str(tmp_path / "kept"))
 
 

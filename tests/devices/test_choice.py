@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from cli.commands import run_command
 from cli.ctl import make_parser
+from cli.program import run_command
 from pipeline import ContextParams, InputError, Ring
 from pipeline.errors import DeviceError
 from pipeline.kernels import gpus, torch_ops
@@ -134,7 +134,7 @@ sys.modules |= dict.fromkeys({costly})"""
 def test_ctl_lists_the_devices(machine, monkeypatch, capsys):
     def run(*flags):
         monkeypatch.setattr(sys, "argv", ["pipeline-ctl", "devices", *flags])
-        run_command(make_parser())
+        run_command(make_parser().parse_args())
         return capsys.readouterr().out
 
     machine(opencl=[INTEGRATED, POCL])

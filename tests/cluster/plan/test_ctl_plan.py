@@ -6,7 +6,7 @@ import re
 import pytest
 
 from cli.ctl import make_parser
-from cli.machine_file import read_machines
+from cli.plan import read_machines
 from pipeline.errors import InputError
 from tests.processes import ROOT
 

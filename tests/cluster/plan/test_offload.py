@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
-from cli.machine_file import as_text, read_machines
+from cli.plan import as_text, read_machines
 from pipeline import ContextParams
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.choose import choose
