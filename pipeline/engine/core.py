@@ -35,8 +35,7 @@ from pipeline.trace.recorder import Kind
 from .lifecycle.builder import ActiveRing, RingBuilder
 from .lifecycle.cache_setup import CacheSetup, cache_config
 from .lifecycle.monitor import Monitor
-from .lifecycle.recovery import Recovery
-from .lifecycle.status import RingStatus
+from .lifecycle.recovery import Recovery, RingStatus
 from .output.tasks import AnyTask
 from .request import Pin, Request
 from .request_queue import RequestQueue
@@ -104,16 +103,12 @@ class Engine(RingListener):
         self._watchdog = watchdog = Watchdog(self._on_hang)
         builder = RingBuilder(params, checkpoint, planner, runner, head, requests, watchdog)
         self._builder = builder
-        self._recovery = Recovery(params, checkpoint, head, planner, builder, requests)
+        self._recovery = Recovery(builder)
         self.speculator = Speculator(scheduler, _sparsity(checkpoint.config))
         self.drafts = self.speculator.totals
-        self.sessions = SessionManager(
-            params, checkpoint, builder, requests, cache_manager, self._with_a_ring
-        )
-        self.cache_setup = CacheSetup(params, checkpoint.config, builder, cache_manager)
-        self.monitor = Monitor(
-            params, checkpoint, runner, head, requests, self._recovery, preset_info
-        )
+        self.sessions = SessionManager(builder, cache_manager, self._with_a_ring)
+        self.cache_setup = CacheSetup(builder, cache_manager)
+        self.monitor = Monitor(builder, self._recovery, preset_info)
         if head:
             head.start()
         self._thread = threading.Thread(target=self._run, name="compute", daemon=True)

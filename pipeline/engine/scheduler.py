@@ -9,8 +9,7 @@ from typing import NamedTuple
 from pipeline.batch import Batch, Span
 from pipeline.placement import CHUNK_TOKENS, Plan
 
-from .kv_cache.config import CacheConfig
-from .kv_cache.manager import CacheManager
+from .kv_cache.manager import CacheConfig, CacheManager
 from .request import Request
 
 _CHUNK_COST = 4.5  # in tokens: what each chunk pays for reading and unpacking the weights

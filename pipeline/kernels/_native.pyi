@@ -4,10 +4,18 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .interface import AttentionSpec, Bytes, Floats, Norm, Run
-from .interface.base import Activation
-from .interface.experts import ExpertBiases, Routing
-from .interface.recurrent import ScanRun, ScanSpec
+from .interface import (
+    Activation,
+    AttentionSpec,
+    Bytes,
+    ExpertBiases,
+    Floats,
+    Norm,
+    Routing,
+    Run,
+    ScanRun,
+    ScanSpec,
+)
 
 _Mlp: TypeAlias = tuple[object, object, object]  # the gate, up and down matrices
 _Ids: TypeAlias = NDArray[np.int32]

@@ -15,17 +15,28 @@ from pipeline.errors import InputError
 from pipeline.system.memory import give_back, pages
 
 from . import _native
-from .interface import PAGE_TOKENS, AttentionSpec, Bytes, Floats, Matrix, Norm, Run, StoredMatrix
-from .interface.base import MATRIX_ALIGNMENT, Mlp
-from .interface.experts import MAX_EXPERTS, ExpertBiases, Ids, Routes, Routing
-from .interface.recurrent import (
+from .interface import (
+    MATRIX_ALIGNMENT,
+    MAX_EXPERTS,
+    PAGE_TOKENS,
+    AttentionSpec,
+    Bytes,
+    ExpertBiases,
+    Floats,
+    Matrix,
+    Mlp,
+    Norm,
+    Ops,
+    Routes,
+    Routing,
+    Run,
     ScanRun,
     ScanSpec,
+    StoredMatrix,
     check_runs,
     pack_state,
     unpack_state,
 )
-from .interface.step import StepOps
 
 ISA_VARIABLE = "PIPELINE_ISA"
 _SLAB_BYTES = 256 << 20
@@ -222,13 +233,12 @@ class _ScanPool(NamedTuple):
         return state
 
 
-class NativeOps(StepOps):
+class NativeOps(Ops):
     """The CPU backend. Its `context` is the C's kernels and thread pool."""
 
     backend = "native"
     fill_rows = 16  # a panel
     chunk_tokens = 512
-    isa = ""
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         usable = usable_isas()
@@ -239,9 +249,6 @@ class NativeOps(StepOps):
             )
         self.context = _native.context(self.isa, threads)
         self._arena = _Arena()
-
-    def prepare(self, *stacks: object) -> None:
-        """The C kernels were compiled with the package."""
 
     def upload(self, values: Floats) -> Floats:
         return np.array(values, np.float32, order="C")
@@ -344,20 +351,11 @@ class NativeOps(StepOps):
         _native.linear_by_head(self.context, mixed, v_b.handle, heads, 0, heads, out)
         return out
 
-    def prepare_experts(self, like: object) -> None:
-        """There is nothing to compile."""
-
     def route(self, logits: Floats, routing: Routing) -> Routes:
         shape = len(logits), routing.used
         ids, weights = np.empty(shape, np.int32), np.empty(shape, np.float32)
         _native.route(self.context, logits, routing, ids, weights)
         return Routes(ids, weights)
-
-    def download_ids(self, routes: Routes) -> Ids:
-        return np.asarray(routes.ids)
-
-    def upload_routes(self, ids: Ids, weights: Floats) -> Routes:
-        return Routes(ids, self.upload(weights))
 
     def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> object:
         handles = tuple([expert and _handles_of(expert) for expert in experts])

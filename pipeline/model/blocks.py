@@ -3,10 +3,20 @@
 import math
 from typing import NamedTuple, TypeAlias
 
-from pipeline.kernels.interface import Array, AttentionSpec, Matrix, Norm, Plan, Rows
-from pipeline.kernels.interface.base import Activation, Mlp
-from pipeline.kernels.interface.experts import ExpertBiases, Routes, Routing
-from pipeline.kernels.interface.recurrent import ScanSpec
+from pipeline.kernels.interface import (
+    Activation,
+    Array,
+    AttentionSpec,
+    ExpertBiases,
+    Matrix,
+    Mlp,
+    Norm,
+    Plan,
+    Routes,
+    Routing,
+    Rows,
+    ScanSpec,
+)
 
 from .config import PartConfig
 from .config.attention import AttentionConfig, LatentConfig

@@ -20,9 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import Array, Ops
-from pipeline.kernels.interface.base import Mlp
-from pipeline.kernels.interface.experts import Routes
+from pipeline.kernels.interface import Array, Mlp, Ops, Routes
 from pipeline.kernels.read_queue import Job
 from pipeline.options import shown_size
 from pipeline.params import ContextParams

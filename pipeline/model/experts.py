@@ -11,9 +11,18 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from pipeline.kernels.interface import Array, Floats, Matrix, Ops, StoredMatrix
-from pipeline.kernels.interface.base import Activation, Mlp
-from pipeline.kernels.interface.experts import MAX_EXPERTS, ExpertBiases, Routes
+from pipeline.kernels.interface import (
+    MAX_EXPERTS,
+    Activation,
+    Array,
+    ExpertBiases,
+    Floats,
+    Matrix,
+    Mlp,
+    Ops,
+    Routes,
+    StoredMatrix,
+)
 
 from .config.feed_forward import ExpertsConfig
 from .files.disk_reader import rows_of

@@ -5,8 +5,7 @@ from typing import cast
 import numpy as np
 
 from pipeline.batch import Batch
-from pipeline.kernels.interface import Array, Floats
-from pipeline.kernels.interface.step import Graphs, HostStep, Step
+from pipeline.kernels.interface import Array, Floats, Graphs, HostStep, Step
 from pipeline.system import watchdog
 
 from .blocks import Recurrent, load_block, new_state

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.rank.metrics import METRICS_EVERY_S
 from pipeline.engine.api.ring import Ring, engine_of, monitor_of, ring_in, status_of
-from pipeline.engine.lifecycle.status import RingStatus
+from pipeline.engine.lifecycle.recovery import RingStatus
 from pipeline.errors import PipelineError, RingError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.shard import Backends

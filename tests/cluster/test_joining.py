@@ -32,7 +32,7 @@ def teardowns(monkeypatch):
 
     def counted(self, error):
         if self.is_whole:
-            requests = self._request_queue.scheduled
+            requests = self.request_queue.scheduled
             ended.append([len(one.tokens) - one.prompt_length for one in requests])
         tear_down(self, error)
 

@@ -124,7 +124,7 @@ def test_a_malformed_skip_is_refused(batches):
 def test_the_planner_leaves_room_for_the_draft_model(tiny):
     def memory(**options):
         with Ring(tiny, threads=1, context=512, max_memory="3GiB", **options) as ring:
-            planner = engine_of(ring)._builder._planner
+            planner = engine_of(ring)._builder.planner
             idle = planner._cluster_profile.descriptions[""].idle
             return planner.machines[0].memory + idle, draft_memory(ring.params), planner
 

@@ -7,8 +7,7 @@ from itertools import pairwise
 import pytest
 
 from pipeline.engine.kv_cache.budget import MAX_UNCOMMITTED, REWIND_MARGIN, Budget, UnitBytes
-from pipeline.engine.kv_cache.config import CacheConfig, Provenance
-from pipeline.engine.kv_cache.request_state import MAX_PINNED, TAIL
+from pipeline.engine.kv_cache.manager import MAX_PINNED, TAIL, CacheConfig, Provenance
 from pipeline.engine.request import Pin, Request
 from pipeline.engine.scheduler import Scheduler
 

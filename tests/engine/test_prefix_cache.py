@@ -8,8 +8,7 @@ import pytest
 
 from pipeline import CommParams, InputError, Ring
 from pipeline.engine.api.ring import engine_of
-from pipeline.engine.kv_cache.manager import CacheManager
-from pipeline.engine.kv_cache.request_state import REPLY_STRIDE, TAIL
+from pipeline.engine.kv_cache.manager import REPLY_STRIDE, TAIL, CacheManager
 from tests.engine.oracles import Oracle, be_eager, draft_with
 from tests.in_process import saved
 from tests.tiny_models import EOS_ID

@@ -17,7 +17,7 @@ from pipeline.kernels.gpu import cases, device, opencl
 from pipeline.kernels.gpu.attention import AttentionKind
 from pipeline.kernels.gpu.ops import GpuOps, compare
 from pipeline.kernels.gpu.recurrent import ScanKind
-from pipeline.kernels.interface.base import Mlp, Norm
+from pipeline.kernels.interface import Mlp, Norm
 from pipeline.kernels.random_weights import random_matrix
 from tests.gpu.tools import require
 from tests.processes import ROOT

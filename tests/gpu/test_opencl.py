@@ -9,9 +9,7 @@ from pipeline.kernels.gpu import ops as gpu_ops
 from pipeline.kernels.gpu.cases import cases_for, every_need
 from pipeline.kernels.gpu.ops import GpuOps
 from pipeline.kernels.gpu.products import Types
-from pipeline.kernels.interface import AttentionSpec, Norm, Run
-from pipeline.kernels.interface.base import Mlp
-from pipeline.kernels.interface.experts import ExpertBiases, Routing
+from pipeline.kernels.interface import AttentionSpec, ExpertBiases, Mlp, Norm, Routing, Run
 from pipeline.kernels.native import NativeOps
 from pipeline.kernels.random_weights import random_matrix
 

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from pipeline.kernels.interface import Norm
-from pipeline.kernels.interface.recurrent import ScanSpec
+from pipeline.kernels.interface import Norm, ScanSpec
 
 
 def random_scan(ops, rule, heads=6, key_heads=2, key_dim=24, value_dim=41, taps=4, tiled=False):

@@ -10,10 +10,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, AttentionSpec, Norm, Run
-from pipeline.kernels.interface.base import Activation, Mlp
-from pipeline.kernels.interface.experts import ExpertBiases, Routing
-from pipeline.kernels.interface.recurrent import ScanRun
+from pipeline.kernels.interface import (
+    FLOAT_TYPES,
+    WEIGHT_TYPES,
+    Activation,
+    AttentionSpec,
+    ExpertBiases,
+    Mlp,
+    Norm,
+    Routing,
+    Run,
+    ScanRun,
+)
 from pipeline.kernels.native import NativeOps, grid_of, usable_isas
 from tests.kernels.random_scans import random_rows, random_scan
 from tests.kernels.random_weights import random_matrix

@@ -4,13 +4,7 @@ import numpy as np
 import pytest
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import (
-    FLOAT_TYPES,
-    WEIGHT_TYPES,
-    Norm,
-    StoredMatrix,
-)
-from pipeline.kernels.interface.base import Mlp
+from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, Mlp, Norm, StoredMatrix
 from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.kernels.torch_ops import TorchOps
 from tests.kernels.random_weights import random_matrix

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from pipeline.kernels.interface import Norm
-from pipeline.kernels.interface.base import Activation, Mlp
-from pipeline.kernels.interface.experts import ExpertBiases, Routes, Routing
+from pipeline.kernels.interface import Activation, ExpertBiases, Mlp, Norm, Routes, Routing
 from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.kernels.torch_ops import TorchOps
 from tests.kernels.random_weights import random_matrix

@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES
-from pipeline.kernels.interface.base import Mlp
-from pipeline.kernels.interface.experts import ExpertBiases, Routing
+from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, ExpertBiases, Mlp, Routing
 from pipeline.kernels.native import NativeOps
 from pipeline.kernels.torch_ops import TorchOps
 from tests.kernels.random_weights import random_matrix

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipeline.kernels.interface.recurrent import ScanRun, unpack_state
+from pipeline.kernels.interface import ScanRun, unpack_state
 from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.kernels.torch_ops import TorchOps
 from tests.kernels.random_scans import random_rows, random_scan

@@ -7,9 +7,15 @@ import pytest
 import torch
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import WEIGHT_TYPES, AttentionSpec, Norm, Run
-from pipeline.kernels.interface.base import Mlp
-from pipeline.kernels.interface.experts import ExpertBiases, Routing
+from pipeline.kernels.interface import (
+    WEIGHT_TYPES,
+    AttentionSpec,
+    ExpertBiases,
+    Mlp,
+    Norm,
+    Routing,
+    Run,
+)
 from pipeline.kernels.torch_ops import TorchOps, block_types
 from pipeline.kernels.torch_ops import base as ops_module
 from pipeline.kernels.torch_ops.devices import find_device

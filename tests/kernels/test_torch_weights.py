@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import WEIGHT_TYPES, Norm, StoredMatrix
-from pipeline.kernels.interface.base import Mlp
+from pipeline.kernels.interface import WEIGHT_TYPES, Mlp, Norm, StoredMatrix
 from pipeline.kernels.torch_ops import TorchOps, matrices
 from tests.kernels.random_weights import random_matrix
 from tests.kernels.torch_probes import LargestTensor, held_bytes, normal, rms_norm
@@ -22,7 +21,7 @@ def ops():
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("pipeline.kernels.interface.base._PIECE_VALUES", 7 * 512)
+    monkeypatch.setattr("pipeline.kernels.interface._PIECE_VALUES", 7 * 512)
     monkeypatch.setattr(matrices, "CPU_SLAB_WEIGHTS", 5 * 512)
 
 

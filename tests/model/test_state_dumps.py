@@ -10,9 +10,7 @@ import pytest
 from pipeline.batch import Batch, Commit, Span
 from pipeline.errors import StateError
 from pipeline.kernels.choose import cpu_ops
-from pipeline.kernels.interface import Norm
-from pipeline.kernels.interface.attention import AttentionSpec
-from pipeline.kernels.interface.recurrent import ScanSpec
+from pipeline.kernels.interface import AttentionSpec, Norm, ScanSpec
 from pipeline.model.state.layer import KVState, RecurrentState
 from pipeline.model.state.sequences import Sequences
 from tests.layer_dumps import dump_layer, load_layer

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from pipeline import ContextParams
 from pipeline.batch import Batch, Span
 from pipeline.errors import InputError, RingError
-from pipeline.kernels.interface.experts import Routes
+from pipeline.kernels.interface import Routes
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.expert_cache import LocalStores, Prefetch
 from pipeline.model.experts import join, partial_sum, subtrees

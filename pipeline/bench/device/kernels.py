@@ -19,11 +19,12 @@ from pipeline.kernels.interface import (
     Array,
     AttentionSpec,
     Norm,
+    Routing,
     Run,
+    ScanRun,
+    ScanSpec,
     StoredMatrix,
 )
-from pipeline.kernels.interface.experts import Routing
-from pipeline.kernels.interface.recurrent import ScanRun, ScanSpec
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.experts import ResidentExperts
 from pipeline.model.loader import Loader

@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipeline.batch import Batch, Span
-from pipeline.kernels.interface import Array
-from pipeline.kernels.interface.experts import Routes
+from pipeline.kernels.interface import Array, Routes
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.expert_cache import LocalStores

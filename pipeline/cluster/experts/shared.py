@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.kernels.interface import Array, Floats, Ops
-from pipeline.kernels.interface.experts import Routes
+from pipeline.kernels.interface import Array, Floats, Ops, Routes
 from pipeline.model.experts import ExpertStore, join, partial_sum
 
 from .balance import Pace, used_subtrees

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipeline.errors import InputError, RingError
-from pipeline.kernels.interface.attention import PAGE_TOKENS
+from pipeline.kernels.interface import PAGE_TOKENS
 from pipeline.options import shown_size
 from pipeline.placement import Plan
 

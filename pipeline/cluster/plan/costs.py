@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, AttentionSpec
-from pipeline.kernels.interface.attention import PAGE_TOKENS
+from pipeline.kernels.interface import FLOAT_TYPES, PAGE_TOKENS, WEIGHT_TYPES, AttentionSpec
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig, PartConfig, Shape
 from pipeline.model.config.attention import AttentionConfig, LatentConfig

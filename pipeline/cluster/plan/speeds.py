@@ -18,9 +18,18 @@ import numpy as np
 
 from pipeline.cluster.protocol import MAX_SAMPLE_BYTES, MAX_SAMPLE_SIDE, Sample
 from pipeline.kernels.choose import cpu_ops
-from pipeline.kernels.interface import AttentionSpec, Matrix, Norm, Ops, Run, StoredMatrix
-from pipeline.kernels.interface.base import Mlp
-from pipeline.kernels.interface.step import Graphs, HostStep, Step
+from pipeline.kernels.interface import (
+    AttentionSpec,
+    Graphs,
+    HostStep,
+    Matrix,
+    Mlp,
+    Norm,
+    Ops,
+    Run,
+    Step,
+    StoredMatrix,
+)
 from pipeline.model.files.tensor import row_bytes
 
 from .costs import ModelCosts

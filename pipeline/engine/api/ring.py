@@ -23,7 +23,7 @@ from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.comm.dump import check_folder
 from pipeline.engine.core import Engine
 from pipeline.engine.lifecycle.monitor import Monitor
-from pipeline.engine.lifecycle.status import RingStatus
+from pipeline.engine.lifecycle.recovery import RingStatus
 from pipeline.engine.output.sampling import LogitOptions
 from pipeline.engine.output.tasks import Completion, Generating
 from pipeline.engine.prompts import Prompt, Prompts

@@ -18,9 +18,15 @@ from pipeline.engine.request import Pin
 from pipeline.errors import RingError
 
 from .budget import Budget, Reservation, Usage
-from .config import CacheSalt
 
 MAX_SHARED = 512  # prefixes, since one that shares all its pages costs next to nothing
+
+
+class CacheSalt(NamedTuple):
+    """What a request's state depends on besides its tokens. Only the same salt can reuse it."""
+
+    solo: bool = False  # it did without expert peers whose links are lossy
+    rope_excess: int = 0
 
 
 class Place(IntEnum):

@@ -13,6 +13,7 @@ from pipeline.cluster.failures import Fault, RingFailure, own_failure
 from pipeline.cluster.head.attach import address_for, make_epoch_spec, send_weights
 from pipeline.cluster.head.coordinator import Coordinator
 from pipeline.cluster.head.epoch import HeadEpoch
+from pipeline.cluster.head.membership import Member
 from pipeline.cluster.plan import Planner, Unreachable
 from pipeline.cluster.protocol import RankReport, Tag, rank_name
 from pipeline.cluster.rank.model_runner import ModelRunner
@@ -54,7 +55,8 @@ class RingBuilder:
     """Builds the ring: plans the split, attaches each worker, and waits until all have loaded.
 
     It also carries the head's calls to the ranks. Its methods block, and belong to the compute
-    thread unless they say otherwise. `coordinator` is None if the head has no port.
+    thread unless they say otherwise. `coordinator` is None if the head has no port. The engine's
+    other parts take what they need of the head from its attributes.
     """
 
     def __init__(
@@ -67,9 +69,9 @@ class RingBuilder:
         request_queue: RequestQueue,
         watchdog: Watchdog,
     ) -> None:
-        self._params, self._checkpoint, self._planner = params, checkpoint, planner
-        self._runner, self._coordinator = runner, coordinator
-        self._request_queue, self._watchdog = request_queue, watchdog
+        self.params, self.checkpoint, self.planner = params, checkpoint, planner
+        self.runner, self.coordinator = runner, coordinator
+        self.request_queue, self._watchdog = request_queue, watchdog
         self.codecs = CodecChooser(params, checkpoint.config.hidden, self._ask)
         self.active_ring: ActiveRing | None = None
         self.plan: Plan | None = None  # the latest, even while it is being loaded
@@ -88,10 +90,10 @@ class RingBuilder:
         """
         workers = list(incarnations)
         own = self.own_address
-        if self._coordinator and workers:
-            own = address_for(self._coordinator, workers[0])
+        if self.coordinator and workers:
+            own = address_for(self.coordinator, workers[0])
         try:
-            return self._planner.plan([own, *workers], check)
+            return self.planner.plan([own, *workers], check)
         except Unreachable as error:
             raise RingFailure(str(error), Fault.WORK, error.address) from None
 
@@ -108,26 +110,31 @@ class RingBuilder:
             if not self.plan or note not in self.plan.notes:
                 log.info("%s", note)
         self.plan, self.own_address = plan, plan.members[0]
-        self._planner.adopt(plan)
+        self.planner.adopt(plan)
         recorder = self._begin_trace(plan)
-        if self._coordinator and len(plan.members) > 1:
-            self._attach(self._coordinator, plan, incarnations)
+        if self.coordinator and len(plan.members) > 1:
+            self._attach(self.coordinator, plan, incarnations)
         ends = self._load(plan.assignments[0])
         if epoch := self._epoch:
             self.wait(epoch.ready)
             epoch.links = self.codecs.start(plan, epoch.links)
-        shard = self._runner.shard
+        shard = self.runner.shard
         chunk_tokens = min(shard.chunk_tokens, epoch.chunk_tokens if epoch else MAX_CHUNK)
         self.plan = plan = plan._replace(chunk_tokens=chunk_tokens)
         link = epoch.stage_link if epoch else None
-        stage = PipelineStage(self._runner, link, recorder, is_head=True)
-        self.active_ring = ActiveRing(plan, self._runner, stage, ends, shard.laps)
+        stage = PipelineStage(self.runner, link, recorder, is_head=True)
+        self.active_ring = ActiveRing(plan, self.runner, stage, ends, shard.laps)
         return plan
 
     @property
     def is_whole(self) -> bool:
         """Whether there is a ring, and it has not failed."""
         return self.active_ring is not None and not (self._epoch and self._epoch.failure)
+
+    @property
+    def members(self) -> dict[str, Member]:
+        """Every worker that the head knows of, by its address. Any thread may read it."""
+        return self.coordinator.membership.members if self.coordinator else {}
 
     @property
     def links(self) -> Links:
@@ -138,15 +145,15 @@ class RingBuilder:
     def tear_down(self, error: str) -> None:
         """End the epoch, if there is one. Every rank keeps its weights, and no sequence."""
         epoch, self._epoch, self.active_ring = self._epoch, None, None
-        self._request_queue.requeue()
-        if epoch and self._coordinator:
-            self._coordinator.call(epoch.end)
-            self.wait(epoch.over, self._request_queue.raise_if_ended)
+        self.request_queue.requeue()
+        if epoch and self.coordinator:
+            self.coordinator.call(epoch.end)
+            self.wait(epoch.over, self.request_queue.raise_if_ended)
         self.end_trace(error)
 
     def drop_weights(self) -> None:
         self.active_ring = self._ends = None
-        self._runner.unload()
+        self.runner.unload()
 
     def end_trace(self, error: str) -> None:
         """Any thread may call this."""
@@ -155,7 +162,7 @@ class RingBuilder:
 
     def check(self) -> None:
         """Raise if the engine has ended or the ring has failed. Any thread may call this."""
-        self._request_queue.raise_if_ended()
+        self.request_queue.raise_if_ended()
         if (epoch := self._epoch) and epoch.failure:
             raise epoch.failure
 
@@ -173,9 +180,9 @@ class RingBuilder:
 
     def skip(self, batches: list[int]) -> None:
         """Have every rank skip these batches, if it has not begun them."""
-        if self.active_ring and self._epoch and self._coordinator:
+        if self.active_ring and self._epoch and self.coordinator:
             self.active_ring.stage.cancel(batches)
-            self._coordinator.call(partial(self._epoch.skip, batches))
+            self.coordinator.call(partial(self._epoch.skip, batches))
 
     def reports(self) -> list[Future[RankReport]]:
         ranks = self._epoch.info.ranks if self._epoch else 1
@@ -183,13 +190,13 @@ class RingBuilder:
 
     def own_failure(self, error: Exception) -> RingFailure:
         """The failure for an error in the head's own work."""
-        fault = Fault.DEVICE if self._runner.retreat(error) else Fault.WORK
+        fault = Fault.DEVICE if self.runner.retreat(error) else Fault.WORK
         return own_failure(rank_name(0, self.own_address), error, fault)
 
     def check_members(self, incarnations: Mapping[str, int]) -> None:
         """As `check`, and also if one of these workers has been lost. Any thread may call this."""
         self.check()
-        members = self._coordinator.membership.members if self._coordinator else {}
+        members = self.members
         for address, incarnation in incarnations.items():
             if not (member := members.get(address)) or member.incarnation != incarnation:
                 problem = member.problem if member else f"{address} is lost"
@@ -207,17 +214,17 @@ class RingBuilder:
             self.check_members(incarnations)  # on the reactor thread, so no loss can fall between
             return head.begin_epoch(spec, plan.members[1:], self._tracer, self._rpc)
 
-        spec = make_epoch_spec(head, self._checkpoint, self.codecs, plan, self.next_epoch())
+        spec = make_epoch_spec(head, self.checkpoint, self.codecs, plan, self.next_epoch())
         self._epoch = epoch = self.wait(head.call(begin))
         self._rpc = epoch.rpc
         self.wait(epoch.linked)
         for rank, assignment in enumerate(plan.assignments[1:], start=1):
-            send = partial(send_weights, head, self._checkpoint, epoch, rank, assignment)
+            send = partial(send_weights, head, self.checkpoint, epoch, rank, assignment)
             threading.Thread(target=send, name="supply", daemon=True).start()
 
     def _load(self, assignment: Assignment) -> EmbeddingAndLmHead:
         """Load the head's own layers, unless it has them, with the embedding and the LM head."""
-        checkpoint, runner = self._checkpoint, self._runner
+        checkpoint, runner = self.checkpoint, self.runner
         if self._ends and runner.assignment == assignment:
             runner.forget_all()
             return self._ends
@@ -226,7 +233,7 @@ class RingBuilder:
             names = checkpoint.end_tensors() + checkpoint.layer_tensors(assignment.layers)
             checkpoint.fetch(names)
             verify_download(checkpoint, names)
-            runner.load(self._params, checkpoint, "", assignment, self.check)
+            runner.load(self.params, checkpoint, "", assignment, self.check)
             self._ends = runner.shard.load_ends()
         except Exception as error:
             self.check()  # if this raises, that is what ended the load
@@ -235,14 +242,14 @@ class RingBuilder:
 
     def _begin_trace(self, plan: Plan) -> Recorder:
         """Each ring has its own trace file, since a rank's number and layers hold for it alone."""
-        if not (path := self._params.trace):
+        if not (path := self.params.trace):
             return Recorder()
         if self._tracer and self._tracer.has_batches:
             self._traces += 1
         if self._traces:
             path = str(Path(path).with_stem(f"{Path(path).stem}.epoch{self._traces + 1}"))
         windows = [assignment.windows for assignment in plan.assignments]
-        self._tracer = Tracer(path, self._params.model, windows, plan.members, self._traces > 0)
+        self._tracer = Tracer(path, self.params.model, windows, plan.members, self._traces > 0)
         self._tracer.start()
         return self._tracer.recorder
 
@@ -254,12 +261,12 @@ class RingBuilder:
         assert self._ends
         answer: Future[Any] = Future()
         epoch = self._epoch
-        if not epoch or not self._coordinator:  # a ring of one is only ever asked for its report
-            answer.set_result(make_report(0, self._runner))
+        if not epoch or not self.coordinator:  # a ring of one is only ever asked for its report
+            answer.set_result(make_report(0, self.runner))
         elif rank:
-            self._coordinator.call(partial(epoch.ask, rank, tag, question, answer))
+            self.coordinator.call(partial(epoch.ask, rank, tag, question, answer))
         else:
-            with self._watchdog.step(self._params.peer_timeout):
-                own = epoch.rpc.answer(tag, question, self._runner, self.check, self._ends.logits)
+            with self._watchdog.step(self.params.peer_timeout):
+                own = epoch.rpc.answer(tag, question, self.runner, self.check, self._ends.logits)
             answer.set_result(own)
         return answer

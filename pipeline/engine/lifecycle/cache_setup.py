@@ -3,14 +3,13 @@
 from collections.abc import Collection
 
 from pipeline.comm.codecs.datatypes import AUTO, EXACT, is_sparse
-from pipeline.engine.kv_cache.budget import Budget
-from pipeline.engine.kv_cache.config import CacheConfig, Provenance
-from pipeline.engine.kv_cache.limits import budget_for, longest_sequence, too_long
-from pipeline.engine.kv_cache.manager import CacheManager
+from pipeline.engine.kv_cache.budget import Budget, budget_for, longest_sequence, too_long
+from pipeline.engine.kv_cache.manager import CacheConfig, CacheManager, Provenance
 from pipeline.engine.request import Request
 from pipeline.model.blocks import forgets_after
 from pipeline.model.config import ModelConfig
 from pipeline.params import ContextParams
+from pipeline.placement import Plan
 
 from .builder import RingBuilder
 
@@ -27,29 +26,22 @@ def cache_config(
 class CacheSetup:
     """Gives the cache manager each ring's budget and codecs, and says how long a request may be."""
 
-    def __init__(
-        self,
-        params: ContextParams,
-        config: ModelConfig,
-        builder: RingBuilder,
-        cache_manager: CacheManager,
-    ) -> None:
-        self._params, self._config = params, config
+    def __init__(self, builder: RingBuilder, cache_manager: CacheManager) -> None:
         self._builder, self._cache_manager = builder, cache_manager
-        self._context = params.context or config.context
+        self._context = builder.params.context or builder.checkpoint.config.context
         # The budget, the longest plain request and the longest turn. Any thread reads them as one.
         self._limits = Budget(), self._context, self._context
 
     def on_ring_ready(self) -> None:
         """A ring begins to serve, or its codecs have been switched."""
+        builder = self._builder
+        assert builder.plan
         if not self._cache_manager.has_budget:
-            assert self._builder.plan
-            budget = budget_for(self._params, self._config, self._builder.plan)
+            budget = budget_for(builder.params, builder.checkpoint.config, builder.plan)
             self._cache_manager.set_budget(budget)
             plain = longest_sequence(budget, self._context, commits_late=False)
             self._limits = budget, plain, longest_sequence(budget, self._context, commits_late=True)
-        provenance = provenance_of(self._builder, bool(self._params.expert_peers))
-        self._cache_manager.set_provenance(provenance)
+        self._cache_manager.set_provenance(_provenance(builder, builder.plan))
 
     def context_for(self, request: Request) -> int:
         """The most tokens that the request can come to. A prompt of that many is refused."""
@@ -60,9 +52,8 @@ class CacheSetup:
         return longest
 
 
-def provenance_of(builder: RingBuilder, has_expert_peers: bool) -> Provenance:
-    assert builder.plan
-    comm, assignments = builder.codecs.comm, builder.plan.assignments
+def _provenance(builder: RingBuilder, plan: Plan) -> Provenance:
+    comm, assignments, peers = builder.codecs.comm, plan.assignments, builder.params.expert_peers
 
     def full(entry: str) -> str:
         return f"{entry} at {comm.sparse_percentage:g}%" if is_sparse(entry) else entry
@@ -75,5 +66,5 @@ def provenance_of(builder: RingBuilder, has_expert_peers: bool) -> Provenance:
         for window in one.windows
         if window.stop < end and {link.prefill, link.decode} != {EXACT}
     )
-    is_coded = has_expert_peers and len(assignments) == 1 and comm.datatype not in (AUTO, EXACT)
+    is_coded = peers and len(assignments) == 1 and comm.datatype not in (AUTO, EXACT)
     return Provenance(tuple(losses), full(comm.datatype) if is_coded else None)

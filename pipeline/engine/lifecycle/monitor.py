@@ -5,17 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from pipeline.cluster.head.coordinator import Coordinator, PresetInfo
-from pipeline.cluster.head.membership import Member
+from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.rank.admin import AdminService, Status, engine_info, workers_of
 from pipeline.cluster.rank.metrics import THE_HEAD, MetricsReader, RecentMetrics
-from pipeline.cluster.rank.model_runner import ModelRunner
-from pipeline.engine.request_queue import RequestQueue
-from pipeline.model.checkpoint import Checkpoint
-from pipeline.params import ContextParams
 
-from .recovery import Recovery
-from .status import MemberStatus, RingStatus
+from .builder import RingBuilder
+from .recovery import MemberStatus, Recovery, RingStatus
 
 _PROBE_S = 10.0  # for one link's rate to come, before the next link is timed anyway
 _RETRY_S = 300.0  # before a link that gave no rate is timed again
@@ -57,30 +52,20 @@ class Monitor:
     only one thread may call `tick`.
     """
 
-    def __init__(
-        self,
-        params: ContextParams,
-        checkpoint: Checkpoint,
-        runner: ModelRunner,
-        coordinator: Coordinator | None,
-        request_queue: RequestQueue,
-        recovery: Recovery,
-        preset_info: PresetInfo,
-    ) -> None:
-        self._params, self._checkpoint, self._preset_info = params, checkpoint, preset_info
-        self._runner, self._coordinator = runner, coordinator
-        self._request_queue, self._recovery = request_queue, recovery
-        self._reader = MetricsReader(request_queue.inbox, runner, once=False)
+    def __init__(self, builder: RingBuilder, recovery: Recovery, preset_info: PresetInfo) -> None:
+        self._builder, self._recovery, self._preset_info = builder, recovery, preset_info
+        self._params, self._request_queue = builder.params, builder.request_queue
+        self._reader = MetricsReader(self._request_queue.inbox, builder.runner, once=False)
         self._own_metrics = RecentMetrics()
         self._probed: dict[tuple[str, str], float] = {}  # when each link was last timed
         self._was_idle = False
-        if coordinator:
-            set_mode = request_queue.set_expert_mode
-            AdminService(coordinator.endpoint, params, self._admin_status, set_mode)
+        if head := builder.coordinator:
+            set_mode = self._request_queue.set_expert_mode
+            AdminService(head.endpoint, self._params, self._admin_status, set_mode)
 
     def tick(self) -> None:
         """Have every rank's metrics read again. Until the first call, ranks are asked nothing."""
-        head, status = self._coordinator, self._recovery.status()
+        head, status = self._builder.coordinator, self._recovery.status()
         epoch = head.epoch if head else None
         stage_link = epoch.stage_link if epoch else None
         self._own_metrics.add(self._reader.read(stage_link, epoch.info if epoch else None))
@@ -104,7 +89,7 @@ class Monitor:
 
     def leaving(self) -> list[str]:
         """The workers that will exit when this head lets them go."""
-        return [one.name for one in self._members().values() if one.present and one.once]
+        return [one.name for one in self._builder.members.values() if one.present and one.once]
 
     def ranks(self, status: RingStatus) -> list[RankView]:
         views = []
@@ -170,27 +155,24 @@ class Monitor:
                 self._probed.pop(link, None)  # so a worker that restarts is timed at once
         return None
 
-    def _members(self) -> dict[str, Member]:
-        return self._coordinator.membership.members if self._coordinator else {}
-
     def _metrics_of(self, member: MemberStatus) -> RecentMetrics:
         return self._own_metrics if member.rank == 0 else self._worker_metrics(member.address)
 
     def _worker_metrics(self, address: str) -> RecentMetrics:
-        member = self._members().get(address)
+        member = self._builder.members.get(address)
         return member.recent_metrics if member else RecentMetrics()
 
     def _admin_status(self) -> Status:
         status = self._recovery.status()
         ring = [member for member in status.members if member.state == "in_ring"]
         return Status(
-            checkpoint=self._checkpoint,
+            checkpoint=self._builder.checkpoint,
             workers=tuple(member.address for member in ring[1:]),
             layer_split=tuple(
                 sum(end - first for first, end in one.layers) for one in ring if one.layers
             ),
             linked=status.state == "serving",
-            peers=self._runner.peer_reports(),
+            peers=self._builder.runner.peer_reports(),
             mode=self._request_queue.expert_mode,
             alias=self._preset_info.alias,
             aliases=self._preset_info.aliases,

@@ -17,16 +17,13 @@ from msgspec.structs import replace
 
 from pipeline.cluster.failures import Fault, RingFailure, reason_of
 from pipeline.cluster.head.attach import address_for, make_epoch_spec, send_layers
-from pipeline.cluster.head.coordinator import Coordinator
 from pipeline.cluster.head.preload import Preload
-from pipeline.cluster.plan import Planner
 from pipeline.cluster.protocol import Description, LinkRequest, PlanTag, Refused, Tag
 from pipeline.cluster.weights import WeightsRefused
 from pipeline.comm.calls import Call
 from pipeline.comm.schema import Body
 from pipeline.comm.wire import Message
 from pipeline.errors import RingError
-from pipeline.model.checkpoint import Checkpoint
 from pipeline.placement import Assignment, Plan
 
 from .builder import RingBuilder
@@ -42,19 +39,13 @@ class Preparation:
     planner is in use until then, or until `end` returns.
     """
 
-    def __init__(
-        self,
-        coordinator: Coordinator,
-        checkpoint: Checkpoint,
-        planner: Planner,
-        builder: RingBuilder,
-        incarnations: Mapping[str, int],
-    ) -> None:
+    def __init__(self, builder: RingBuilder, incarnations: Mapping[str, int]) -> None:
         assert builder.plan
+        assert builder.coordinator
         self.incarnations = incarnations
-        self._coordinator, self._checkpoint, self._planner = coordinator, checkpoint, planner
         self._builder, self._present = builder, builder.plan
-        self._epoch, self._number = coordinator.epoch, builder.next_epoch()
+        self._coordinator, self._checkpoint = builder.coordinator, builder.checkpoint
+        self._epoch, self._number = self._coordinator.epoch, builder.next_epoch()
         self._preload: Preload | None = None
         self._planned, self._ended = threading.Event(), False
         self.outcome = _in_thread(self._run)
@@ -105,7 +96,7 @@ class Preparation:
         for address in joining:
             before = plan.members.index(address) - 1
             receives = own.get(plan.members[before], spec.links[before].datatype)
-            member = head.membership.members[address]
+            member = self._builder.members[address]
             attaches[member] = replace(spec.attaches[before], receives=receives)
 
         def begin() -> Preload:
@@ -132,7 +123,8 @@ class Preparation:
         taken, can_load = Counter[str](), set()
         for address, assignment in joining.items():
             machine = self._ask(address, PlanTag.DESCRIBE, Body()).read(Description)
-            pools, size = machine.device_pool or machine.pools, self._planner.size_of(assignment)
+            pools = machine.device_pool or machine.pools
+            size = self._builder.planner.size_of(assignment)
             if all(taken[name] + size <= free for name, free in pools.items()):
                 taken.update(dict.fromkeys(pools, size))
                 can_load.add(address)
@@ -146,7 +138,7 @@ class Preparation:
     def _join(self, preload: Preload, address: str, assignment: Assignment, load: bool) -> None:
         model_hash = self._send(address, assignment, preload.accepted[address].result())
         if load:
-            member = self._coordinator.membership.members[address]
+            member = self._builder.members[address]
             self._coordinator.call(partial(preload.load, member, model_hash))
             self._wait(preload.ready[address])
 
@@ -161,12 +153,12 @@ class Preparation:
                 raise  # otherwise there will be room once it has unloaded its present layers
 
     def _send(self, address: str, assignment: Assignment, strict: bool) -> str:
-        head, name = self._coordinator, self._coordinator.membership.members[address].name
+        head, name = self._coordinator, self._builder.members[address].name
         return send_layers(head, self._checkpoint, address, name, assignment, strict, self._check)
 
     def _ask(self, address: str, tag: PlanTag, question: Body) -> Message:
         endpoint = self._coordinator.endpoint
-        name = self._coordinator.membership.members[address].name
+        name = self._builder.members[address].name
         dial, timeout = endpoint.address_book.dial(address), endpoint.params.peer_timeout
         with Call(dial, endpoint.key, timeout, self._check, keep_alive=True, name=name) as call:
             answer = call.ask(tag, question)

@@ -8,23 +8,20 @@ import logging
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 
 from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.head.coordinator import Coordinator
 from pipeline.cluster.head.epoch import unanswered
 from pipeline.cluster.head.membership import Member
-from pipeline.cluster.plan import DoesNotFit, Planner
+from pipeline.cluster.plan import DoesNotFit
 from pipeline.engine.request import Request
-from pipeline.engine.request_queue import RequestQueue
 from pipeline.errors import PipelineError, RingError
-from pipeline.model.checkpoint import Checkpoint
-from pipeline.params import ContextParams
 from pipeline.placement import Plan
 
 from .builder import RingBuilder
 from .preparation import Preparation
-from .status import MemberStatus, RingStatus
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +33,28 @@ _MAX_FAILURES = 8  # in a row with no token between them; each worker adds one t
 _LONGEST_WAIT_S = 60.0  # that a new worker waits for a moment at which no request runs
 
 
+@dataclass(frozen=True)
+class MemberStatus:
+    """The head or one worker that it knows of."""
+
+    address: str  # empty for a head that has no port
+    state: str  # "in_ring", "spare", "lost", or "awaited" if it has never answered
+    rank: int | None  # in the present ring
+    layers: list[list[int]]  # half-open ranges; out of the ring, the last that it held
+    datatype: str  # of its link to the next rank
+    reason: str  # why it is lost or spare, if that is known
+
+
+@dataclass(frozen=True)
+class RingStatus:
+    """The state of the ring as a whole."""
+
+    state: str  # "loading", "serving", "recovering", "broken" or "closed"
+    reason: str
+    recoveries: int
+    members: tuple[MemberStatus, ...]  # the ring in order, then the others
+
+
 class Recovery:
     """Decides when to form a ring and with whom, and leaves the forming to the RingBuilder.
 
@@ -43,17 +62,9 @@ class Recovery:
     back after a loss. The methods belong to the compute thread unless they say otherwise.
     """
 
-    def __init__(
-        self,
-        params: ContextParams,
-        checkpoint: Checkpoint,
-        coordinator: Coordinator | None,
-        planner: Planner,
-        builder: RingBuilder,
-        request_queue: RequestQueue,
-    ) -> None:
-        self._params, self._coordinator, self._planner = params, coordinator, planner
-        self._checkpoint, self._builder, self._request_queue = checkpoint, builder, request_queue
+    def __init__(self, builder: RingBuilder) -> None:
+        self._builder, self._params, self._planner = builder, builder.params, builder.planner
+        self._coordinator, self._request_queue = builder.coordinator, builder.request_queue
         self._recoveries = 0
         self._state = ("loading", "")  # and the reason; one value, since other threads read it
         self._began = time.monotonic()
@@ -114,15 +125,8 @@ class Recovery:
         may_disturb = not busy or now - self._newcomers_since > _LONGEST_WAIT_S
         if not preparation:
             if may_disturb or not self._must_time_the_ring():
-                assert self._coordinator
                 self._forget_restarted_workers()
-                self._preparation = Preparation(
-                    self._coordinator,
-                    self._checkpoint,
-                    self._planner,
-                    self._builder,
-                    self._usable(),
-                )
+                self._preparation = Preparation(self._builder, self._usable())
             return False
         if not preparation.outcome.done():
             return False
@@ -138,7 +142,7 @@ class Recovery:
     def status(self) -> RingStatus:
         """What the ring is doing. For any thread, and it never waits."""
         (state, reason), builder = self._state, self._builder
-        plan, links, members = builder.plan, builder.links, self._members()
+        plan, links, members = builder.plan, builder.links, builder.members
         ring = plan.members if plan and state != "broken" else (builder.own_address,)
         layers = self._layers | (_layers_of(plan) if plan else {})
         listed = [address for address, one in members.items() if one.is_listed]
@@ -242,7 +246,7 @@ class Recovery:
         if suspects := blamed or new:
             for address in suspects:
                 self._planner.forget(address)  # it may have given up its GPU
-            self._quarantine([self._members()[one] for one in suspects], failure)
+            self._quarantine([self._builder.members[one] for one in suspects], failure)
 
     def _quarantine(self, suspects: list[Member], failure: RingFailure) -> None:
         assert self._coordinator
@@ -272,7 +276,7 @@ class Recovery:
         if failure.fault == Fault.DEVICE and not (serving and self._params.on_failure == "fail"):
             self._plan_again(failure, serving)
             return
-        members = self._members()
+        members = self._builder.members
         suspects = [members[address] for address in failure.suspects if address in members]
         is_work, named = failure.fault == Fault.WORK, all(one.named for one in suspects)
         if self._params.on_failure == "fail" and (serving or named or not is_work):
@@ -284,11 +288,8 @@ class Recovery:
             return
         # A worker that is really gone explains a failed link, and most else that went wrong.
         self._ping_all()
-        gone = {
-            one
-            for one, incarnation in self._incarnations.items()
-            if one in members and members[one].incarnation != incarnation
-        }
+        planned = self._incarnations.items()
+        gone = {one for one, was in planned if one in members and members[one].incarnation != was}
         if gone and not failure.refusal and (is_work or gone & set(failure.suspects)):
             self._mark_degraded(failure)
         elif is_work and named and not self._has_served:
@@ -320,7 +321,7 @@ class Recovery:
         is_stuck = progress is not None and progress == self._progress
         self._progress = progress
         self._failures_in_a_row = count = self._failures_in_a_row + 1 if is_stuck else 1
-        if count > _MAX_FAILURES + len(self._members()):
+        if count > _MAX_FAILURES + len(self._builder.members):
             error = RingError(f"the ring failed {count} times in a row; last: {failure}")
             if not self._has_served:
                 raise error
@@ -340,7 +341,7 @@ class Recovery:
             discover_until += params.discover_wait
             log.info("looking for workers for %g s", params.discover_wait)
         while True:
-            now, members = time.monotonic(), self._members().values()
+            now, members = time.monotonic(), self._builder.members.values()
             for member in members:
                 failed = member.problem and (member.instance is None or params.on_failure == "fail")
                 if member.named and failed and not goes_on:
@@ -367,7 +368,7 @@ class Recovery:
 
     def _greet_discovered(self, coordinator: Coordinator, deadline: float) -> None:
         self._builder.wait(coordinator.call(coordinator.start_discovery))
-        found = [one for one in self._members().values() if not one.named]
+        found = [one for one in self._builder.members.values() if not one.named]
         while time.monotonic() < deadline and not all(one.present for one in found):
             self._pause()
         names = [f"{one.address} ({one.busy})" if one.busy else one.address for one in found]
@@ -382,11 +383,9 @@ class Recovery:
 
     def _ping_all(self) -> None:
         """Wait until each present worker has answered a new ping, or has been lost."""
-        if self._coordinator:
-            self._builder.wait(
-                self._coordinator.call(self._coordinator.membership.ping_all), self._pause
-            )
-            while any(one.present and one.unanswered for one in self._members().values()):
+        if head := self._coordinator:
+            self._builder.wait(head.call(head.membership.ping_all), self._pause)
+            while any(one.present and one.unanswered for one in self._builder.members.values()):
                 self._pause()
 
     def _await_others(self, error: PipelineError, what: str, longest_s: float = math.inf) -> None:
@@ -416,7 +415,7 @@ class Recovery:
 
     def _forget_restarted_workers(self) -> None:
         """Have the planner measure a worker again if another process answers there now."""
-        for address, member in self._members().items():
+        for address, member in self._builder.members.items():
             if self._instances.get(address, member.instance) != member.instance:
                 self._planner.forget(address)
             self._instances[address] = member.instance
@@ -428,7 +427,7 @@ class Recovery:
         """
         return {
             address: one.incarnation
-            for address, one in self._members().items()
+            for address, one in self._builder.members.items()
             if one.usable
             or (one.present and one.named and not one.incarnation and not self._has_served)
         }
@@ -438,9 +437,6 @@ class Recovery:
 
     def _has_newcomers(self) -> bool:
         return not self._usable().items() <= self._incarnations.items()
-
-    def _members(self) -> dict[str, Member]:
-        return self._coordinator.membership.members if self._coordinator else {}
 
     def _pause(self) -> None:
         self._request_queue.raise_if_ended()

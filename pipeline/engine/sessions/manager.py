@@ -16,17 +16,13 @@ from pipeline.cluster.failures import RingFailure
 from pipeline.cluster.protocol import Dump, Outcome, Restore, Tag
 from pipeline.cluster.rank.admin import alias_of
 from pipeline.cluster.rank.state_rpc import PIECE_BYTES, answer_piece
-from pipeline.engine.kv_cache.budget import forked
-from pipeline.engine.kv_cache.limits import too_large
+from pipeline.engine.kv_cache.budget import forked, too_large
 from pipeline.engine.kv_cache.manager import CacheManager
 from pipeline.engine.kv_cache.prefix_cache import Prefix, StateLostError, StateTransfer
 from pipeline.engine.lifecycle.builder import RingBuilder
 from pipeline.engine.request import Pin
-from pipeline.engine.request_queue import RequestQueue
 from pipeline.errors import RingError
-from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.manifest import model_hash
-from pipeline.params import ContextParams
 
 from .file_format import (
     Contents,
@@ -61,19 +57,12 @@ class SessionManager:
     """
 
     def __init__(
-        self,
-        params: ContextParams,
-        checkpoint: Checkpoint,
-        builder: RingBuilder,
-        request_queue: RequestQueue,
-        cache_manager: CacheManager,
-        with_a_ring: Callable[[Callable[[], Any]], Any],
+        self, builder: RingBuilder, cache_manager: CacheManager, with_a_ring: Callable[..., Any]
     ) -> None:
-        self._params, self._checkpoint, self._builder = params, checkpoint, builder
-        self._request_queue, self._with_a_ring = request_queue, with_a_ring
-        self._cache_manager = cache_manager
-        self._context = params.context or checkpoint.config.context
-        self._name = "".join(filter(str.isprintable, alias_of(checkpoint.name)))
+        self._builder, self._cache_manager, self._with_a_ring = builder, cache_manager, with_a_ring
+        self._checkpoint, self._request_queue = builder.checkpoint, builder.request_queue
+        self._context = builder.params.context or builder.checkpoint.config.context
+        self._name = "".join(filter(str.isprintable, alias_of(builder.checkpoint.name)))
         self._foreign: set[str] = set()  # origins of restored state, which any later may build on
 
     def save(self, pin: Pin, path: Path, messages: Messages) -> int:
@@ -157,7 +146,7 @@ class SessionManager:
             )
 
     def _identity(self) -> Identity:
-        params = self._params
+        params = self._builder.params
         return Identity(model_hash(self._checkpoint), params.quant or "none", params.cache_type)
 
     def _checked(self, path: Path, file: BinaryIO, header: Header) -> Contents:

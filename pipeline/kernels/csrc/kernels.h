@@ -44,7 +44,7 @@ enum {
     SPARE_TOKENS = 11, /* a product's last tile may run on this far, so `out` needs the room */
 };
 
-/* As Activation in interface/base.py. */
+/* As Activation in interface.py. */
 typedef struct {
     enum { SILU, GELU_TANH, CLAMPED } kind;
     float limit;

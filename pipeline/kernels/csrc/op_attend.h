@@ -31,7 +31,7 @@ static inline int first_seen(const AttentionSpec *spec, int position) {
     return spec->window ? most(position - spec->window + 1, 0) : 0;
 }
 
-/* As Ops.attend in interface/attention.py. Overwrites q and k. */
+/* As Ops.attend in interface.py. Overwrites q and k. */
 bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const float *rotation,
                const Run *runs, int count, float *out);
 

@@ -1,4 +1,4 @@
-/* Routing, and running the chosen experts. interface/experts.py has the contracts. */
+/* Routing, and running the chosen experts. interface.py has the contracts. */
 #pragma once
 
 #include "ops.h"

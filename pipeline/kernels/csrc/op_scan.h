@@ -22,6 +22,6 @@ size_t scan_channels(const ScanSpec *spec);
 size_t scan_row_width(const ScanSpec *spec);
 size_t scan_state_floats(const ScanSpec *spec);
 
-/* As RecurrentOps.scan in interface/recurrent.py. */
+/* As Ops.scan in interface.py. */
 bool op_scan(Context *context, const ScanSpec *spec, const float *rows, const ScanRun *runs,
              int count, float *out);

@@ -1,4 +1,4 @@
-/* The kernels of the recurrent scans. interface/recurrent.py gives the mathematics. */
+/* The kernels of the recurrent scans. interface.py gives the mathematics. */
 #pragma once
 
 #include "forms.h"

@@ -11,9 +11,17 @@ from weakref import WeakSet
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.kernels.interface import PAGE_TOKENS, Floats, Norm, Run
-from pipeline.kernels.interface.recurrent import ScanRun
-from pipeline.kernels.interface.step import Graphs, HostStep, Runs, Step
+from pipeline.kernels.interface import (
+    PAGE_TOKENS,
+    Floats,
+    Graphs,
+    HostStep,
+    Norm,
+    Run,
+    Runs,
+    ScanRun,
+    Step,
+)
 from pipeline.system import watchdog
 
 from .device import PATIENCE_S, Argument, Buffer, Device, Kernel, Launch, Variant, variant

@@ -15,16 +15,19 @@ from pipeline.kernels.interface import (
     FLOAT_TYPES,
     PAGE_TOKENS,
     WEIGHT_TYPES,
+    Activation,
     Array,
     AttentionSpec,
+    ExpertBiases,
     Matrix,
+    Mlp,
     Norm,
     Ops,
+    Routing,
     Run,
+    ScanRun,
+    ScanSpec,
 )
-from pipeline.kernels.interface.base import Activation, Mlp
-from pipeline.kernels.interface.experts import ExpertBiases, Routing
-from pipeline.kernels.interface.recurrent import ScanRun, ScanSpec
 from pipeline.kernels.random_weights import random_matrix
 
 from .attention import AttentionKind

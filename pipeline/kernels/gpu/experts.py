@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.kernels.interface import Floats, StoredMatrix
-from pipeline.kernels.interface.base import Mlp
-from pipeline.kernels.interface.experts import (
+from pipeline.kernels.interface import (
     MAX_EXPERTS,
     MAX_USED,
     ExpertBiases,
+    Floats,
     Ids,
+    Mlp,
     Routes,
     Routing,
+    StoredMatrix,
 )
 
 from .base import buffer_of, require_sizes

@@ -8,8 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.kernels import _native
-from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, Bytes, Floats, Norm, StoredMatrix
-from pipeline.kernels.interface.base import MATRIX_ALIGNMENT, Activation, Mlp
+from pipeline.kernels.interface import (
+    FLOAT_TYPES,
+    MATRIX_ALIGNMENT,
+    WEIGHT_TYPES,
+    Activation,
+    Bytes,
+    Floats,
+    Mlp,
+    Norm,
+    StoredMatrix,
+)
 from pipeline.kernels.native import grid_of, usable_isas
 
 from .base import GpuBase, buffer_of, require_sizes

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from pipeline.kernels.interface.recurrent import ScanSpec, unpack_state
+from pipeline.kernels.interface import ScanSpec, unpack_state
 
 from .base import GpuBase, Plan, buffer_of, norm_arguments, require_sizes
 from .device import Argument, Device, Variant, variant

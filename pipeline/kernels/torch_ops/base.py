@@ -10,9 +10,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import Bytes, Floats, Norm, StoredMatrix
-from pipeline.kernels.interface.base import Activation, Mlp
-from pipeline.kernels.interface.step import StepOps
+from pipeline.kernels.interface import Activation, Bytes, Floats, Mlp, Norm, Ops, StoredMatrix
 
 from .block_types import Tables
 from .devices import find_device, row_index, to_device, to_host
@@ -41,7 +39,7 @@ def _added(y: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
     return y
 
 
-class TorchBase(StepOps):
+class TorchBase(Ops):
     """The ops on arrays and weights in torch, on `cpu`, `cuda`, `cuda:N` or `mps`.
 
     With `threads` None, torch's own count stands. No op changes its arguments, apart from state.
@@ -50,7 +48,6 @@ class TorchBase(StepOps):
     backend = "torch"
     fill_rows = 16
     chunk_tokens = 512
-    isa = ""
 
     def __init__(self, device: str = "cpu", threads: int | None = None) -> None:
         if threads is not None and threads < 1:
@@ -61,9 +58,6 @@ class TorchBase(StepOps):
         self._turn = threading.RLock() if self.device.type == "mps" else nullcontext()
         self._tables = Tables(self.device)
         torch.set_float32_matmul_precision("highest")  # no TF32; torch keeps this per process
-
-    def prepare(self, *stacks: object) -> None:
-        """Torch has its kernels already."""
 
     @contextmanager
     def on_this_thread(self) -> Iterator[None]:

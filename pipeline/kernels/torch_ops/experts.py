@@ -8,9 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipeline.kernels.interface import Floats
-from pipeline.kernels.interface.base import Mlp
-from pipeline.kernels.interface.experts import MAX_EXPERTS, ExpertBiases, Ids, Routes, Routing
+from pipeline.kernels.interface import MAX_EXPERTS, ExpertBiases, Mlp, Routes, Routing
 
 from .base import TorchBase, activate
 from .devices import row_index, to_device, to_host
@@ -24,9 +22,6 @@ class _ExpertSet(NamedTuple):
 
 class TorchExperts(TorchBase):
     """The ops for mixtures of experts in torch."""
-
-    def prepare_experts(self, like: object) -> None:
-        """There is nothing to compile."""
 
     def route(self, logits: Tensor, routing: Routing) -> Routes:
         with self.on_this_thread():
@@ -43,26 +38,8 @@ class TorchExperts(TorchBase):
             chosen = to_host(ids.float()).astype(np.int32)
             return Routes(chosen, (weights * routing.scale).masked_fill(spoilt, torch.nan))
 
-    def download_ids(self, routes: Routes) -> Ids:
-        return np.asarray(routes.ids)
-
-    def upload_routes(self, ids: Ids, weights: Floats) -> Routes:
-        return Routes(ids, self.upload(weights))
-
     def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> _ExpertSet:
         return _ExpertSet(experts, biases)
-
-    def run_experts(
-        self,
-        x: Tensor,
-        experts: _ExpertSet,
-        routes: Routes,
-        add_to: Tensor,
-        only: range | None = None,
-    ) -> Tensor:
-        mixture = self.mixture(x, routes, only)
-        mixture.add(experts)
-        return mixture.finish(add_to)
 
     def mixture(self, x: Tensor, routes: Routes, only: range | None = None) -> "_Mixture":
         return _Mixture(self, x, routes, range(MAX_EXPERTS) if only is None else only)

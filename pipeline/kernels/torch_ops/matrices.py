@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import WEIGHT_TYPES, Bytes, StoredMatrix
-from pipeline.kernels.interface.base import MATRIX_ALIGNMENT
+from pipeline.kernels.interface import MATRIX_ALIGNMENT, WEIGHT_TYPES, Bytes, StoredMatrix
 
 from .block_types import BLOCK_TYPES, Fields, Layout, LookUp
 from .devices import to_device

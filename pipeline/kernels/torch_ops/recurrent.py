@@ -6,14 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from pipeline.kernels.interface import Norm
-from pipeline.kernels.interface.recurrent import (
-    ScanRun,
-    ScanSpec,
-    check_runs,
-    pack_state,
-    unpack_state,
-)
+from pipeline.kernels.interface import Norm, ScanRun, ScanSpec, check_runs, pack_state, unpack_state
 
 from .base import TorchBase, rms_norm
 from .devices import to_device, to_host

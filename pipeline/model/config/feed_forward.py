@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface.experts import MAX_EXPERTS, MAX_USED
+from pipeline.kernels.interface import MAX_EXPERTS, MAX_USED
 
 from . import Shape
 

@@ -12,9 +12,18 @@ import numpy as np
 
 from pipeline.batch import Span
 from pipeline.errors import StateError
-from pipeline.kernels.interface import Array, Floats, Ops
-from pipeline.kernels.interface.attention import PAGE_TOKENS, Page, PagePool, Run
-from pipeline.kernels.interface.recurrent import ScanPool, ScanRun, ScanState
+from pipeline.kernels.interface import (
+    PAGE_TOKENS,
+    Array,
+    Floats,
+    Ops,
+    Page,
+    PagePool,
+    Run,
+    ScanPool,
+    ScanRun,
+    ScanState,
+)
 
 SNAPSHOT_EVERY = 256  # positions; in a large model, their rows are about as big as one snapshot
 MAX_SNAPSHOTS = 4

@@ -20,9 +20,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import Array, Matrix, Ops, StoredMatrix
-from pipeline.kernels.interface.base import Memory
-from pipeline.kernels.interface.experts import Routes
+from pipeline.kernels.interface import Array, Matrix, Memory, Ops, Routes, StoredMatrix
 from pipeline.kernels.read_queue import Job
 from pipeline.model.blocks import load_block
 from pipeline.model.files.disk_reader import DiskReader

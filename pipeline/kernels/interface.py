@@ -1,0 +1,486 @@
+"""What a model may ask of a backend: a few coarse, fused calls per layer."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float32]
+Bytes: TypeAlias = NDArray[np.uint8]
+Ids: TypeAlias = NDArray[np.int32]
+
+# These belong to the backend that made them, and only it may look inside.
+Array: TypeAlias = Any  # float32 values, wherever the backend computes
+Matrix: TypeAlias = Any  # weights, at about their stored size
+Memory: TypeAlias = Any  # bytes for weights, wherever the backend computes
+Plan: TypeAlias = Any  # where a batch's rows lie in one layer's cache; see Ops.plan
+Page: TypeAlias = Any  # the keys and values of PAGE_TOKENS positions of one layer
+ExpertSet: TypeAlias = Any  # one layer's experts
+ScanState: TypeAlias = Any  # what one layer remembers of one sequence
+Graphs: TypeAlias = dict[Any, Any]  # the steps that a backend has recorded for one stage
+Rows: TypeAlias = Any  # row numbers: a Sequence[int], or a Step's `keep`
+
+MATRIX_ALIGNMENT = 256  # of a matrix within a Memory
+_PIECE_VALUES = 1 << 18  # weights read at a time
+
+FLOAT_TYPES = ("F32", "F16", "BF16")
+WEIGHT_TYPES = (
+    *FLOAT_TYPES,
+    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("IQ4_NL", "IQ4_XS", "MXFP4"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+)
+
+PAGE_TOKENS = 64
+_VALUE_TYPES = {"f32": "<f4", "f16": "<f2", "q8_0": "i1"}
+
+MAX_EXPERTS = 4096
+MAX_USED = 64  # experts for one token, and groups
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """A `[rows, columns]` weight that is still in its file. A row gives one output."""
+
+    name: str
+    type: str  # one of WEIGHT_TYPES, in GGUF's block layout
+    rows: int
+    columns: int
+    read: Callable[[int, int], Bytes]  # rows [start, stop) as [stop - start, bytes a row]
+
+    def pieces(self, unit: int) -> Iterator[tuple[int, Bytes]]:
+        """All its rows, a few at a time, with the number of the first: a multiple of `unit`."""
+        step = max(_PIECE_VALUES // self.columns // unit, 1) * unit
+        for first in range(0, self.rows, step):
+            yield first, self.read(first, min(first + step, self.rows))
+
+
+class Norm(NamedTuple):
+    """RMS norm over the last axis."""
+
+    weight: Array
+    eps: float
+
+
+class Activation(NamedTuple):
+    """How a gated MLP joins its gate `g` and its up projection `u`.
+
+    `silu` and `gelu_tanh` are that function of g, times u. `clamped` first keeps g under `limit`
+    and u within it, and is then `g * sigmoid(1.702 * g) * (u + 1)`.
+    """
+
+    kind: str = "silu"
+    limit: float = 0.0
+
+
+class Mlp(NamedTuple):
+    """A gated MLP: `down(activation(gate(x), up(x)))`."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    activation: Activation = Activation()
+
+
+class AttentionSpec(NamedTuple):
+    """One layer's causal, grouped-query attention."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # multiplies q . k
+    window: int  # a query sees this many positions, its own included; 0 for all of them
+    cache_type: str  # "f32", "f16" or "q8_0"; f16 saturates instead of overflowing
+    q_norm: Norm | None = None  # per head, before the rotation
+    k_norm: Norm | None = None
+    sinks: Array | None = None  # [heads]: one more score in each softmax, whose value is zeros
+    gated: bool = False  # each query is followed by a gate, whose sigmoid multiplies its result
+    # If not 0, a value is this much of the start of its key, and only keys are given and cached.
+    # The norms cover that part, and the rotation what follows it.
+    latent: int = 0
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
+
+    @property
+    def cached_heads(self) -> int:
+        """The keys' heads and then the values'."""
+        return self.kv_heads * (1 if self.latent else 2)
+
+    @property
+    def position_bytes(self) -> int:
+        return self._record.itemsize
+
+    def first_page(self, position: int) -> int:
+        """The first page that a query at `position` sees."""
+        return max(position + 1 - self.window, 0) // PAGE_TOKENS if self.window else 0
+
+    @property
+    def _record(self) -> np.dtype[np.void]:
+        """One position of a dumped page. q8_0 has a scale for each 32 values of a head."""
+        blocks = -(-self.head_dim // 32) if self.cache_type == "q8_0" else 0
+        values = ("values", _VALUE_TYPES[self.cache_type], (self.cached_heads, self.head_dim))
+        return np.dtype([values, ("scales", "<f4", (self.cached_heads, blocks))])
+
+    def new_records(self, tokens: int) -> NDArray[np.void]:
+        if not 0 < tokens <= PAGE_TOKENS:
+            raise ValueError(f"a page holds 1 to {PAGE_TOKENS} positions, not {tokens}")
+        return np.zeros(tokens, self._record)
+
+    def read_records(self, data: bytes) -> NDArray[np.void]:
+        tokens, rest = divmod(len(data), self.position_bytes)
+        if rest or not 0 < tokens <= PAGE_TOKENS:
+            raise ValueError(
+                f"a page is 1 to {PAGE_TOKENS} positions of {self.position_bytes} bytes, "
+                f"but this one has {len(data)} bytes"
+            )
+        return np.frombuffer(data, self._record)
+
+
+class Run(NamedTuple):
+    """Consecutive rows of a batch that continue one sequence."""
+
+    # Its block table: pages of one pool, enough for `start + tokens` positions. Those before
+    # `spec.first_page(start)` may be None.
+    pages: list[Page]
+    start: int
+    tokens: int
+
+
+class PagePool(Protocol):
+    """One layer's pages, for all sequences. A page returns to it when its last reference goes."""
+
+    @property
+    def spec(self) -> AttentionSpec: ...
+
+    def new(self) -> Page:
+        """A page whose positions are yet to be written."""
+
+    def copy(self, page: Page) -> Page:
+        """A page with the same contents, which shares nothing with it."""
+
+    def dump(self, page: Page, tokens: int) -> bytes:
+        """Its first `tokens` positions, `spec.position_bytes` each, alike on all backends."""
+
+    def load(self, data: bytes) -> Page:
+        """A page that starts with dumped positions. ValueError if the size does not fit."""
+
+
+class Routing(NamedTuple):
+    """A router's rule: a token takes the `used` experts of most merit, score plus `choice_bias`."""
+
+    experts: int
+    used: int
+    sigmoid: bool = False  # a score is its logit's sigmoid, and otherwise its softmax
+    normalise: bool = True  # the chosen scores are divided by their sum
+    scale: float = 1.0  # and then multiplied by this, to give the weights
+    groups: int = 1  # of consecutive experts. A group's merit is the sum of its two best
+    groups_used: int = 1
+    choice_bias: Array | None = None
+
+
+class Routes(NamedTuple):
+    """Each token's experts, ascending, and their weights: the backend's `[tokens, used]` arrays."""
+
+    ids: Any
+    weights: Array
+
+
+class ExpertBiases(NamedTuple):
+    """The biases of a layer's experts. Each is `[experts, rows]`."""
+
+    gate: Array | None = None
+    up: Array | None = None
+    down: Array | None = None
+
+
+class Mixture(Protocol):
+    """`run_experts` in steps, for experts that are not all in memory at once."""
+
+    def add(self, experts: ExpertSet) -> None:
+        """Run those of these that are chosen. Their memory may then be filled anew."""
+
+    def finish(self, add_to: Array) -> Array:
+        """Once each chosen expert was added. The order in which they were changes no bit."""
+
+
+class ScanSpec(NamedTuple):
+    """All that lies between a recurrent layer's two products.
+
+    Queries, keys and values pass through a causal convolution and silu. Each head has a memory M
+    of `[key_dim, value_dim]`. A token fades it by `exp(rate * step)`, where `step` is
+    `softplus(dt + step_bias)`, adds the outer product of its key k and a vector u, and reads
+    `y = q @ M`. Then, by rule:
+
+                delta                               mamba
+        a row   q, k, v, gate, beta, dt             gate, v, k, q, dt
+        q, k    at unit length; q / sqrt(key_dim)   as they are
+        u       sigmoid(beta) * (v - k @ M)         step * v
+        result  norm(y) * silu(gate), by head       norm((y + skip * v) * silu(gate)), by key head
+    """
+
+    rule: Literal["delta", "mamba"]
+    heads: int
+    key_heads: int  # each has one query and one key, for `heads / key_heads` heads
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+    tiled: bool  # head h uses key head `h % key_heads`; if not, neighbours share one
+    conv: Array  # [taps, channels], with the last tap on the token itself
+    conv_bias: Array | None  # [channels]
+    step_bias: Array  # [heads]
+    rate: Array  # [heads], negative
+    skip: Array | None  # [heads], for mamba alone
+    norm: Norm  # of value_dim for delta, and of heads * value_dim for mamba
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def row_width(self) -> int:
+        return self.channels + self.heads * (self.value_dim + (2 if self.rule == "delta" else 1))
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        """All that the layout of a dumped state depends on."""
+        return self.heads, self.key_dim, self.value_dim, self.taps - 1, self.channels
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * (self.heads * self.key_dim * self.value_dim + (self.taps - 1) * self.channels)
+
+
+class ScanRun(NamedTuple):
+    """Consecutive rows of a batch that continue one sequence."""
+
+    state: ScanState
+    tokens: int
+
+
+class ScanPool(Protocol):
+    """One layer's states, for all sequences. A state returns to it when its last reference goes."""
+
+    @property
+    def spec(self) -> ScanSpec: ...
+
+    def new(self) -> ScanState:
+        """The state before a sequence's first token."""
+
+    def copy(self, state: ScanState) -> ScanState: ...
+
+    def dump(self, state: ScanState) -> bytes:
+        """As `pack_state` lays it out, whatever the backend."""
+
+    def load(self, data: bytes) -> ScanState: ...
+
+
+def pack_state(memory: Floats, history: Floats) -> bytes:
+    """Little-endian float32: the memories, `[heads, key_dim, value_dim]`, and then the
+    convolution's last inputs, `[taps - 1, channels]` with the oldest first."""
+    return b"".join(np.asarray(part, "<f4").tobytes() for part in (memory, history))
+
+
+def unpack_state(spec: ScanSpec, data: bytes) -> tuple[Floats, Floats]:
+    if len(data) != spec.state_bytes:
+        raise ValueError(f"this layer's state has {spec.state_bytes} bytes, not {len(data)}")
+    shape = spec.heads, spec.key_dim, spec.value_dim
+    memory, history = np.split(np.frombuffer(data, "<f4"), [int(np.prod(shape))])
+    return memory.reshape(shape), history.reshape(spec.taps - 1, spec.channels)
+
+
+def check_runs(runs: list[ScanRun], tokens: int) -> None:
+    if (covered := sum(run.tokens for run in runs)) != tokens:
+        raise ValueError(f"the runs cover {covered} tokens, but the batch has {tokens}")
+    if len({id(run.state) for run in runs if run.tokens > 0}) != len(runs):
+        raise ValueError("each run needs a state of its own, and at least one token")
+
+
+Runs: TypeAlias = list[Run] | list[ScanRun]  # one layer's
+
+
+class HostStep(NamedTuple):
+    """All that differs from one batch to the next."""
+
+    x: Floats
+    rotations: list[Floats]
+    runs: list[Runs]  # by layer. Every layer's runs have the same starts and lengths
+    keep: list[int] | None  # the rows that leave the model's last layer, if not all
+
+
+class Step(NamedTuple):
+    """A HostStep, where the backend computes."""
+
+    x: Array
+    rotations: list[Array]
+    plans: list[Plan]  # by layer
+    keep: Rows | None
+
+
+class Ops(Protocol):
+    """A backend. Activations are `[tokens, width]`. One thread at a time may use an instance.
+
+    The bodies here serve a backend that runs each op when it is called, with ids on the host.
+    """
+
+    backend: str  # `native`, `gpu` or `torch`
+    isa: str  # the instruction set or device that does the work
+    fill_rows: int  # the fewest rows that `fill` takes at a time
+    chunk_tokens: int  # the most prompt tokens that a batch should hold: more would not run faster
+
+    # Arrays, matrices and their products.
+
+    def prepare(self, *stacks: Sequence[Matrix | StoredMatrix]) -> None:
+        """Get ready, while the model loads, for products with each of these stacks of matrices.
+
+        A gate and its up projection are one stack.
+        """
+        return
+
+    def upload(self, values: Floats) -> Array:
+        """A private copy of `values`."""
+
+    def download(self, values: Array) -> Floats:
+        """`values` in host memory; possibly a view."""
+
+    def select(self, x: Array, rows: Rows) -> Array:
+        """A copy of the given rows."""
+
+    def matrix(self, stored: StoredMatrix) -> Matrix:
+        """Load a weight piece by piece, so that no second copy of it is ever held."""
+
+    def matrix_bytes(self, stored: StoredMatrix) -> int:
+        """What `matrix_in` needs: a multiple of MATRIX_ALIGNMENT."""
+
+    def memory(self, size: int, now: bool = False) -> Memory:
+        """Freed once it and the matrices in it are dropped. Unless `now`, pages may come on use."""
+
+    def matrix_in(self, stored: StoredMatrix, memory: Memory, offset: int) -> Matrix:
+        """A view that has no values until all its rows are filled. Views may overlap."""
+
+    def fill(self, matrix: Matrix, first: int, rows: Bytes) -> None:
+        """Put stored rows in a view, from a multiple of `fill_rows` to another or to its end.
+
+        Any threads may do this at once, also while ops run on other matrices.
+        """
+
+    def take_rows(self, matrix: Matrix, rows: Sequence[int]) -> Floats:
+        """Rows of a weight, dequantised, in host memory: the embedding lookup."""
+
+    def linear(
+        self,
+        x: Array,
+        matrices: tuple[Matrix, ...],
+        norm: Norm | None = None,
+        bias: Array | None = None,
+        add_to: Array | None = None,
+        scale: float = 1.0,
+    ) -> Array:
+        """`add_to + scale * (norm(x) @ W.T + bias)`, with W the stack. May reuse `add_to`."""
+
+    def gated_mlp(
+        self, x: Array, mlp: Mlp, norm: Norm | None, add_to: Array | None, scale: float = 1.0
+    ) -> Array:
+        """`add_to + scale * mlp(norm(x))`. May reuse `add_to`, which may be `x`."""
+
+    def normed(self, x: Array, norm: Norm) -> Array:
+        """`norm(x)`, in a new array."""
+
+    def add_normed(self, x: Array, y: Array, norm: Norm) -> Array:
+        """`x + norm(y)`. May reuse `x`."""
+
+    # Attention over a paged cache.
+
+    def page_pool(self, spec: AttentionSpec) -> PagePool: ...
+
+    def attend(self, qkv: Array, spec: AttentionSpec, rotation: Array | None, plan: Plan) -> Array:
+        """Rotate q and k, write k and v to the pages, and attend. May overwrite `qkv`.
+
+        qkv is `[tokens, (heads + cached_heads) * head_dim]`, gates aside, with the runs' rows in
+        order. rotation is `[tokens, 2 * pairs]`: cosines, then sines. Value i of a head pairs with
+        value i + pairs, and later ones do not turn. The result is `[tokens, heads * value_dim]`.
+        """
+
+    def attend_latent(
+        self,
+        q: Array,
+        kv: Array,
+        absorbed: tuple[Matrix, Matrix],
+        spec: AttentionSpec,
+        rotation: Array,
+        plan: Plan,
+    ) -> Array:
+        """`attend` with one latent key a token, `kv`, between two products by head.
+
+        Each head has its own rows of the `absorbed` matrices, `[heads * latent, plain]` and
+        `[heads * out, latent]`. A head of q is `plain` values, which the first takes into the
+        latent space, and then those that turn. The result is `[tokens, heads * out]`.
+        """
+
+    # Mixtures of experts.
+
+    def prepare_experts(self, like: Matrix | StoredMatrix) -> None:
+        """As `prepare`, for routing and for experts of this matrix's type."""
+        return
+
+    def route(self, logits: Array, routing: Routing) -> Routes:
+        """A NaN among a token's logits makes its weights NaN."""
+
+    def download_ids(self, routes: Routes) -> Ids:
+        """For stores that read experts from disk or send them work. It makes a GPU wait."""
+        return np.asarray(routes.ids)
+
+    def upload_routes(self, ids: Ids, weights: Floats) -> Routes:
+        return Routes(ids, self.upload(weights))
+
+    def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> ExpertSet:
+        """By id, with None for those not held. The rest are alike in shape, types and
+        activation, and lie in one Memory."""
+
+    def run_experts(
+        self, x: Array, experts: ExpertSet, routes: Routes, add_to: Array, only: range | None = None
+    ) -> Array:
+        """`add_to` plus each token's weighted sum of its experts' outputs. May reuse `add_to`.
+
+        Experts whose ids are not in `only` are left out. The sum follows the binary tree over
+        ids. So those of a subtree can be summed elsewhere, and the result does not change by a bit.
+        """
+        mixture = self.mixture(x, routes, only)
+        mixture.add(experts)
+        return mixture.finish(add_to)
+
+    def mixture(self, x: Array, routes: Routes, only: range | None = None) -> Mixture:
+        """Until it is finished or dropped, no other experts may run on these ops."""
+
+    # Recurrent layers.
+
+    def scan_pool(self, spec: ScanSpec) -> ScanPool: ...
+
+    def scan(self, rows: Array, spec: ScanSpec, plan: Plan) -> Array:
+        """Advance each run's state in place by its rows, which are left as they are.
+
+        rows is `[tokens, row_width]`, with the runs' rows in order. The result is
+        `[tokens, heads * value_dim]`.
+        """
+
+    # One batch's pass through a stage's layers.
+
+    def plan(self, runs: Sequence[Runs]) -> list[Plan]:
+        """Each layer's runs as `attend` and `scan` take them, made once for a batch."""
+        return list(runs)
+
+    def run_step(
+        self, compute: Callable[[Step], Array], step: HostStep, graphs: Graphs | None
+    ) -> Floats:
+        """The result of `compute`, in host memory. No array that its ops return may outlive it,
+        apart from those that `select` makes of rows named by the host.
+
+        With `graphs`, the caller promises that `compute` makes the same calls for any step of the
+        same shapes, and that none of them touches the host. The backend may then replay them.
+        """
+        rotations = [self.upload(rotation) for rotation in step.rotations]
+        ready = Step(self.upload(step.x), rotations, self.plan(step.runs), step.keep)
+        return self.download(compute(ready))
