@@ -17,7 +17,7 @@ import pytest
 
 from cli.ctl import make_parser
 from pipeline import ContextParams
-from pipeline.cluster.plan.disk import storage_for
+from pipeline.cluster.plan.local_profile import storage_for
 from pipeline.cluster.weights import WeightsRefused, receiver, sender
 from pipeline.cluster.weights.folder import CacheFolder
 from pipeline.cluster.weights.prune import prune_cache

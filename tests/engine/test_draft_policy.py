@@ -19,7 +19,7 @@ from tests.engine.oracles import Oracle, draft_with
 
 def policy(ranks=2, delay=0.0, worker=10.0, sparsity=1.0, **options):
     """The head takes 10 for a token."""
-    timings = Timings.expected(sparsity)
+    timings = Timings(sparsity)
     timings.layers.add(8)
     timings.output.add(2)
     timings.worker.add(worker * (ranks > 1))

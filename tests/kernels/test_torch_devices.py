@@ -16,7 +16,7 @@ from pipeline.kernels.interface import (
     Routing,
     Run,
 )
-from pipeline.kernels.torch_ops import TorchOps, block_types
+from pipeline.kernels.torch_ops import TorchOps
 from pipeline.kernels.torch_ops import base as ops_module
 from pipeline.kernels.torch_ops.devices import find_device
 from tests.kernels.random_weights import random_matrix
@@ -108,7 +108,7 @@ def test_the_mock_gpu_catches_slips(on_mock_gpu, slip):
 
 
 def test_the_mock_gpu_catches_a_table_left_on_the_host(on_mock_gpu, monkeypatch):
-    monkeypatch.setattr(block_types, "to_device", lambda table, device: torch.from_numpy(table))
+    monkeypatch.setattr(on_mock_gpu._tables, "_device", torch.device("cpu"))
     with MockGpu(), pytest.raises(MisplacedError, match="index_select"):
         use_weights(on_mock_gpu, "IQ2_XS")
 

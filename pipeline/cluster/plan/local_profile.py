@@ -1,17 +1,22 @@
 """Measuring the rank that this process is, for its own planner or for one elsewhere."""
 
+import contextlib
 import json
 import logging
 import math
 import os
 import platform
+import shutil
 import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import psutil
 
 from pipeline.address import Address, parse_address
@@ -29,6 +34,7 @@ from pipeline.cluster.protocol import (
     Timings,
 )
 from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.weights.folder import limit_for
 from pipeline.comm.calls import Call
 from pipeline.comm.keys import key_of
 from pipeline.comm.network import resolve
@@ -39,17 +45,20 @@ from pipeline.comm.wire import Message
 from pipeline.errors import DeviceError, RingError
 from pipeline.kernels.choose import cpu_ops, gpu_ops, threads_per_rank
 from pipeline.kernels.gpus import Gpu, gpu_of, has_native_ops, working_gpu
+from pipeline.model.files.blob import Extent
+from pipeline.model.files.disk_reader import AlignedFiles, Buffer
 from pipeline.params import ContextParams
 from pipeline.system.cache import cache_folder, key_for, write_atomically
 from pipeline.system.free_memory import free_memory, host_id
-from pipeline.system.memory import rss
+from pipeline.system.memory import landing, rss
 from pipeline.system.processes import allowed_processors, usable_cores
+from pipeline.system.temporary import scratch
 
-from .disk import drive_of, storage_for, streamed_from, time_disk
 from .machines import Machine, Speeds
 from .speeds import time_apart, time_ops
 
 log = logging.getLogger(__name__)
+
 
 Check = Callable[[], None]  # runs during a wait, and may raise to stop it
 
@@ -61,6 +70,11 @@ _LARGEST_PROBE = 1 << 20
 _LEAST_SAMPLE = 1 << 22
 _LINK_TIMEOUT_S = 5.0
 _MAX_WAITING = 16
+
+_PIECE, _THREADS = 1 << 19, 8  # about as experts are read
+_IMAGE_PIECE, _IMAGE_THREADS = 4 << 20, 2  # and the images of layers, which can be twice as fast
+_FILE_BYTES = 64 << 20
+_SECONDS = 0.3
 
 
 class Record:
@@ -152,8 +166,8 @@ class LocalProfiler:
             speeds = self._speeds(gpu, sample, fresh, check)
 
         as_images = not (has_experts or self._repacks)
-        place = streamed_from(params, as_images)
-        record = Record(params.cache_dir, "disk", [drive_of(place), as_images], ["bytes_per_s"])
+        place = _streamed_from(params, as_images)
+        record = Record(params.cache_dir, "disk", [_drive_of(place), as_images], ["bytes_per_s"])
         if fresh or not (rate := record.load()):
             try:
                 record.save(rate := [_SUSTAINED * time_disk(place, as_images)])
@@ -163,7 +177,7 @@ class LocalProfiler:
         if params.disk_rate and params.disk_rate < rate[0]:
             disk, drive = float(params.disk_rate), ""
         else:
-            disk, drive = rate[0], f"{host_id()}/{drive_of(place)}"
+            disk, drive = rate[0], f"{host_id()}/{_drive_of(place)}"
         return Timings(speeds=speeds, processor=processor, disk=disk, drive=drive)
 
     def _kind_of(self, gpu: Gpu) -> tuple[object, ...]:
@@ -278,3 +292,70 @@ class Profiler:
             self._places.release()
         reactor = self._endpoint.reactor
         reactor.call_soon(partial(reactor.reply, caller, tag, answer))
+
+
+def _streamed_from(params: ContextParams, as_images: bool) -> Path:
+    """Experts come from the model's own file, and the images of layers from the cache's folder."""
+    with contextlib.suppress(OSError, ValueError):
+        if params.model and not as_images:
+            model = Path(params.model).expanduser()
+            files = list(model.iterdir()) if model.is_dir() else [model]
+            largest = max(files, key=lambda file: file.stat().st_size)
+            if largest.stat().st_size >= _FILE_BYTES:
+                return largest
+    return cache_folder("layers", params.cache_dir)
+
+
+def _existing(path: Path) -> Path:
+    """The path if it exists, or else the nearest folder above it that does."""
+    return next(filter(os.path.exists, (path, *path.absolute().parents)))
+
+
+def _drive_of(path: Path) -> int:
+    return _existing(path).stat().st_dev
+
+
+def storage_for(params: ContextParams) -> int:
+    """The bytes that a rank's cache of weights may grow to."""
+    folder, free, used = cache_folder("weights", params.cache_dir), 0, 0
+    with contextlib.suppress(OSError):
+        free = shutil.disk_usage(_existing(folder)).free
+        used = sum(file.stat().st_size for file in folder.rglob("*"))
+    return limit_for(params.cache_limit, used, free)
+
+
+def time_disk(place: Path, as_images: bool) -> float:
+    """Bytes a second, past the page cache: of a file, or of a temporary one in a folder."""
+    if place.is_file():
+        return _time_reads(place, as_images)
+    place.mkdir(parents=True, exist_ok=True)
+    with scratch(place) as (path, file):
+        piece, began = os.urandom(_PIECE), time.monotonic()
+        while not file.tell() or (file.tell() < _FILE_BYTES and time.monotonic() - began < 1):
+            file.writelines([piece] * (_FILE_BYTES // 4 // _PIECE))
+            os.fsync(file.fileno())  # so that a slow drive is found out in time
+        return _time_reads(path, as_images)
+
+
+class _OnHugePages(Buffer):
+    def __init__(self) -> None:
+        self._bytes = np.frombuffer(landing(_IMAGE_PIECE), np.uint8)
+        self._bytes.fill(0)
+
+
+def _time_reads(path: Path, as_images: bool) -> float:
+    piece, threads = (_IMAGE_PIECE, _IMAGE_THREADS) if as_images else (_PIECE, _THREADS)
+    pieces, files = max(path.stat().st_size // piece, 1), AlignedFiles(piece)
+    buffers = [_OnHugePages() if as_images else Buffer() for _ in range(threads)]
+
+    def read(thread: int) -> int:
+        count = 0
+        while not count or time.perf_counter() - began < _SECONDS:
+            offset = (thread + count * threads) % pieces * piece
+            files.read(Extent(path, offset, piece), buffers[thread])
+            count += 1
+        return count * piece
+
+    with contextlib.closing(files), ThreadPoolExecutor(threads) as pool:
+        began = time.perf_counter()
+        return sum(pool.map(read, range(threads))) / (time.perf_counter() - began)

@@ -91,9 +91,34 @@ class Recovery:
             self._state = ("loading", "the ring is being planned again")
         self._form_afresh()
 
-    def handle_failure(self, failure: RingFailure) -> None:
-        """End the ring that was serving. Raises if the run is to end as well."""
-        self._handle_failure(failure, serving=True)
+    def handle_failure(self, failure: RingFailure, serving: bool = True) -> None:
+        """End a ring that was serving, or else being formed. Raises if the run must end too."""
+        if failure.fault == Fault.DEVICE and not (serving and self._params.on_failure == "fail"):
+            self._plan_again(failure, serving)
+            return
+        members = self._builder.members
+        suspects = [members[address] for address in failure.suspects if address in members]
+        is_work, named = failure.fault == Fault.WORK, all(one.named for one in suspects)
+        if self._params.on_failure == "fail" and (serving or named or not is_work):
+            raise failure.as_error()
+        if serving and is_work:
+            self._request_queue.fail_requests(failure.as_error(), begun_only=True)
+        self._builder.tear_down(str(failure))
+        if serving and is_work:
+            return
+        # A worker that is really gone explains a failed link, and most else that went wrong.
+        self._ping_all()
+        planned = self._incarnations.items()
+        gone = {one for one, was in planned if one in members and members[one].incarnation != was}
+        if gone and not failure.refusal and (is_work or gone & set(failure.suspects)):
+            self._mark_degraded(failure)
+        elif is_work and named and not self._has_served:
+            raise failure.as_error()
+        elif is_work and not suspects:
+            self._await_others(failure.as_error(), "the ring cannot be formed", _RETRY_S)
+        elif suspects and failure.fault != Fault.LEFT:
+            self._quarantine(suspects, failure)
+        self._give_up_if_fruitless(failure)
 
     def note_failure(self, failure: RingFailure) -> None:
         """Show a loss at once. For the reactor thread: the compute thread may be in a batch."""
@@ -184,7 +209,7 @@ class Recovery:
         try:
             self._mark_serving(self._builder.form(self._incarnations, preparation.outcome.result()))
         except RingFailure as failure:
-            self._handle_failure(failure, serving=False)
+            self.handle_failure(failure, serving=False)
             self._form_afresh()
 
     def _form_afresh(self) -> None:
@@ -200,7 +225,7 @@ class Recovery:
                 self._mark_serving(self._builder.form(self._incarnations))
                 return
             except RingFailure as failure:
-                self._handle_failure(failure, serving=False)
+                self.handle_failure(failure, serving=False)
             except DoesNotFit as error:
                 if not unready:
                     self._await_others(error, "too little is left to go on")
@@ -270,35 +295,6 @@ class Recovery:
             log.info("the ring has changed; layers: %s", shown)
         self._layers = self._layers | layers
         self._state, self._has_served, self._degraded_at = ("serving", ""), True, None
-
-    def _handle_failure(self, failure: RingFailure, serving: bool) -> None:
-        """`serving` is False if the ring failed while it was being formed."""
-        if failure.fault == Fault.DEVICE and not (serving and self._params.on_failure == "fail"):
-            self._plan_again(failure, serving)
-            return
-        members = self._builder.members
-        suspects = [members[address] for address in failure.suspects if address in members]
-        is_work, named = failure.fault == Fault.WORK, all(one.named for one in suspects)
-        if self._params.on_failure == "fail" and (serving or named or not is_work):
-            raise failure.as_error()
-        if serving and is_work:
-            self._request_queue.fail_requests(failure.as_error(), begun_only=True)
-        self._builder.tear_down(str(failure))
-        if serving and is_work:
-            return
-        # A worker that is really gone explains a failed link, and most else that went wrong.
-        self._ping_all()
-        planned = self._incarnations.items()
-        gone = {one for one, was in planned if one in members and members[one].incarnation != was}
-        if gone and not failure.refusal and (is_work or gone & set(failure.suspects)):
-            self._mark_degraded(failure)
-        elif is_work and named and not self._has_served:
-            raise failure.as_error()
-        elif is_work and not suspects:
-            self._await_others(failure.as_error(), "the ring cannot be formed", _RETRY_S)
-        elif suspects and failure.fault != Fault.LEFT:
-            self._quarantine(suspects, failure)
-        self._give_up_if_fruitless(failure)
 
     def _plan_again(self, failure: RingFailure, serving: bool) -> None:
         """End a ring in which a rank has less of its GPU now. That rank has logged the cause."""

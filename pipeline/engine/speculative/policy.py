@@ -4,7 +4,6 @@ Each rule weighs the time that it may save against the risk. Nothing here reads 
 """
 
 import math
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.params.draft import AUTO, DraftOptions
@@ -55,21 +54,17 @@ class Duration:
         self.first = self._seconds - self.each * (self._tokens - 1)
 
 
-@dataclass
 class Timings:
     """How long the parts of a decode step take on one ring."""
 
-    trip: Duration  # from the head's first layer to the last token picked, with no waiting
-    layers: Duration  # the head's layers, in all laps
-    output: Duration  # logits and sampling
-    worker: Duration  # the layers of the slowest worker, in all laps
-    propose: Duration = field(default_factory=Duration)  # one draft token
-
-    @classmethod
-    def expected(cls, sparsity: float) -> "Timings":
-        """A further token shares the reading of the weights, but brings experts of its own."""
+    def __init__(self, sparsity: float) -> None:
+        # A further token shares the reading of the weights, but brings experts of its own.
         share = 0.1 + 0.4 * (1 - 1 / sparsity)
-        return cls(*(Duration(share) for _ in range(4)))
+        self.trip = Duration(share)  # from the head's first layer to the last pick, with no waiting
+        self.layers = Duration(share)  # the head's layers, in all laps
+        self.output = Duration(share)  # logits and sampling
+        self.worker = Duration(share)  # the layers of the slowest worker, in all laps
+        self.propose = Duration()  # one draft token
 
     def gap(self, tokens: int) -> float:
         """Between two runs that follow each other closely: the time of the busiest rank."""

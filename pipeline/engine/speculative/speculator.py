@@ -90,7 +90,7 @@ class Speculator:
         self._ring, self._recorder = ring, ring.recorder
         is_held_back = ring.shows_drafts and self._options.draft == AUTO
         self._is_on = self._drafter is not None and not is_held_back
-        self._timings = Timings.expected(self._sparsity)
+        self._timings = Timings(self._sparsity)
         self.policy = Policy(self._options, self._timings, ring.ranks)
         self._trips: dict[int, _Trip] = {}
         self.tally()

@@ -10,9 +10,18 @@ from pipeline.kernels import _native
 from pipeline.kernels.interface import AttentionSpec
 from pipeline.kernels.native import dump_page, load_page
 
-from .base import SEGMENT, Plan, buffer_of, norm_arguments, require_sizes
+from .base import (
+    SEGMENT,
+    Array,
+    Plan,
+    Pool,
+    Slot,
+    buffer_of,
+    norm_arguments,
+    power_of_two_for,
+    require_sizes,
+)
 from .device import Device, Variant, variant
-from .memory import Array, Pool, Slot, power_of_two_for
 from .products import GpuProducts, Matrix, Output
 
 _POOL_STEP = 16  # pages

@@ -17,9 +17,8 @@ from pipeline.kernels.interface import (
     StoredMatrix,
 )
 
-from .base import buffer_of, require_sizes
+from .base import Array, buffer_of, require_sizes
 from .device import variant
-from .memory import Array
 from .products import GpuProducts, Matrix, Output, Uses, tile_for
 
 _ROUTE, _SORT_USES, _SUM = (
@@ -108,13 +107,6 @@ class GpuExperts(GpuProducts):
             require_sizes((bias, len(experts) * matrix.rows))
         like = Mlp(gate, up, down, first.activation)
         return ExpertSet(like, self._upload(places), biases, frozenset(held))
-
-    def run_experts(
-        self, x: Array, experts: ExpertSet, routes: Routes, add_to: Array, only: range | None = None
-    ) -> Array:
-        mixture = self.mixture(x, routes, only)
-        mixture.add(experts)
-        return mixture.finish(add_to)
 
     def mixture(self, x: Array, routes: Routes, only: range | None = None) -> "_Mixture":
         return _Mixture(self, x, routes, range(MAX_EXPERTS) if only is None else only)

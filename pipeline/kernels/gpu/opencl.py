@@ -94,7 +94,7 @@ class OpenClDevice:
     """One in-order queue on an OpenCL device. The Device protocol describes its methods."""
 
     def __init__(self, info: DeviceInfo, found: Any) -> None:
-        self.info, self._device = info, found
+        self.info, self._device, self._name = info, found, f"{info.name} ({info.model})"
         cl = self._cl = _pyopencl()
         self._lock = threading.RLock()
         self._failure: DeviceError | None = None
@@ -175,28 +175,23 @@ class OpenClDevice:
 
     def wait(self) -> None:
         """Polls, since OpenCL's own waits have no limit."""
+        patience = device.PATIENCE_S
         with self._calling():
             self._queue.flush()
-            watchdog.advance(device.PATIENCE_S + 5)
+            watchdog.advance(patience + 5)
             began = progressed = time.monotonic()
             while self._queued:
                 status, now = self._queued[0][0].command_execution_status, time.monotonic()
                 if status == self._cl.command_execution_status.COMPLETE:
                     self._queued_bytes -= self._queued.popleft()[1]
                     progressed = now
-                    watchdog.advance(device.PATIENCE_S + 5)
+                    watchdog.advance(patience + 5)
                 elif status < 0:
                     raise self._lost(f"was lost: a command failed with status {status}")
-                elif now - progressed > device.PATIENCE_S:
-                    raise self._lost(
-                        f"is stuck: it has finished nothing for {device.PATIENCE_S:g} s"
-                    )
+                elif now - progressed > patience:
+                    raise self._lost(f"is stuck: it has finished nothing for {patience:g} s")
                 else:
                     time.sleep(min((now - began) / 32, 0.002))
-
-    @property
-    def _name(self) -> str:
-        return f"{self.info.name} ({self.info.model})"
 
     def _build(self, variant: Variant) -> _Kernel:
         cl, info = self._cl, self.info

@@ -21,9 +21,8 @@ from pipeline.kernels.interface import (
 )
 from pipeline.kernels.native import grid_of, usable_isas
 
-from .base import GpuBase, buffer_of, require_sizes
+from .base import Array, GpuBase, buffer_of, require_sizes
 from .device import Argument, Buffer, Variant, variant
-from .memory import Array
 
 PANEL = 16
 BLOCK = 32

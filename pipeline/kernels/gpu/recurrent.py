@@ -8,9 +8,8 @@ import numpy as np
 
 from pipeline.kernels.interface import ScanSpec, unpack_state
 
-from .base import GpuBase, Plan, buffer_of, norm_arguments, require_sizes
+from .base import Array, GpuBase, Plan, Pool, Slot, buffer_of, norm_arguments, require_sizes
 from .device import Argument, Device, Variant, variant
-from .memory import Array, Pool, Slot
 
 _POOL_STEP = 2  # states
 _CONVOLVE, _SET_LENGTHS, _FINISH = (

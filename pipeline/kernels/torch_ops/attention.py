@@ -13,9 +13,8 @@ from pipeline.errors import InputError
 from pipeline.kernels.interface import PAGE_TOKENS, AttentionSpec, Norm, Run
 
 from .base import TorchBase, rms_norm
-from .block_types import runs_of
 from .devices import to_device
-from .matrices import TorchMatrix
+from .matrices import TorchMatrix, runs_of
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "q8_0": torch.int8}
 _F16_MAX = 65504.0

@@ -12,9 +12,8 @@ from torch.nn.functional import gelu, silu
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Activation, Bytes, Floats, Mlp, Norm, Ops, StoredMatrix
 
-from .block_types import Tables
 from .devices import find_device, row_index, to_device, to_host
-from .matrices import TorchMatrix, bytes_for, parts_of
+from .matrices import Tables, TorchMatrix, bytes_for, parts_of
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
