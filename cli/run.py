@@ -2,15 +2,18 @@
 
 import argparse
 import contextlib
+import shlex
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from pipeline import ContextParams, InputError, SamplingParams
 from pipeline.cluster.launch import find_launch, launched_options
+from pipeline.options import integer
+from pipeline.params import MAX_RANKS
 from pipeline.params.serve import PresetParams, ServeParams
 
 from .flags import Parser, add_options, add_version, given
-from .prima import refuse_prima_flags
 from .program import Stopped, run_command, run_program
 from .task import FLAG_GROUPS, check_task
 
@@ -28,6 +31,10 @@ _EXAMPLES = """examples:
   one file of flags for every host:
     pipeline-run --config ring.toml --rank 1
 """
+# prima.cpp's flags, which are answered with the same command in ours.
+_PRIMA_RING = ("--world", "--master", "--next", "--data-port", "--signal-port")
+_PRIMA_DATA_PORT = 9000  # its default
+_PRIMA_RENAMED = {"-cnv": "--chat", "--conversation": "--chat", "--predict": "-n"}
 
 
 def make_parser() -> Parser:
@@ -102,6 +109,62 @@ def _serve(flags: argparse.Namespace, options: dict[str, Any]) -> None:
         models = Models(options, presets, given(flags, SamplingParams))
         # Not asyncio.run, which at its end would wait for a thread that is deep in a download.
         asyncio.new_event_loop().run_until_complete(serve(port, models, settings))
+
+
+def refuse_prima_flags(words: Sequence[str]) -> None:
+    """If a refused command line is prima.cpp's, raise an error that gives ours for it."""
+    names = (word.partition("=")[0].replace("_", "-") for word in words)
+    if used := [name for name in names if name in _PRIMA_RING]:
+        command, notes = _translated(words)
+        lines = f"{used[0]} is prima.cpp's. Here, run:", f"  {shlex.join(command)}", *notes
+        raise InputError("\n".join(lines))
+
+
+def _translated(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    old, rest = _prima_parser().parse_known_args(words)
+    rank = _whole("--rank", old.rank, 0, MAX_RANKS - 1)
+    world = _whole("--world", old.world or max(rank + 1, 2), rank + 1, MAX_RANKS)
+    port = _whole("--data-port", old.data_port, 1, 65536 - world)
+    command = ["pipeline-run", *(_PRIMA_RENAMED.get(word, word) for word in rest)]
+    notes = []
+    if world > 1:
+        known = {(rank + 1) % world: old.next} | ({0: old.master} if old.master else {})
+        hosts = [known.get(at) or f"HOST{at}" for at in range(world)]
+        hosts = [f"[{host}]" if ":" in host and "[" not in host else host for host in hosts]
+        peers = ",".join(f"{host}:{port + at}" for at, host in enumerate(hosts))
+        command += ["--rank", str(rank), "--peers", peers]
+        if unknown := [f"HOST{at}" for at in range(world) if not known.get(at)]:
+            notes.append(f"Put that rank's address in place of {', '.join(unknown)}.")
+        notes.append("Give every rank the same --peers. Each needs only that one port.")
+    if old.windows and world > 1 and not rank:
+        command += ["--layer-split", old.windows.replace(",", "/")]
+    if old.gpu_mem:
+        note = "A GPU is used by itself. In place of --gpu-mem, --gpu-layers bounds its part."
+        notes.append(note)
+    return command, notes
+
+
+def _prima_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="pipeline-run", add_help=False)
+    for name in *_PRIMA_RING, "--rank":
+        parser.add_argument(name)
+    parser.add_argument("-lw", "--layer-window", "--n-layer-window", dest="windows")
+    parser.add_argument("-gm", "--gpu-mem")
+    # The planner and the defaults have taken the place of these.
+    for name in "--prefetch", "--force", "--keep-out-in-cuda":
+        parser.add_argument(name, action="store_true")
+    parser.add_argument("--splits")
+    parser.add_argument("-k", "--n-cycles")
+    parser.add_argument("--master-priority")
+    parser.set_defaults(rank=0, data_port=_PRIMA_DATA_PORT)
+    return parser
+
+
+def _whole(name: str, value: object, low: int, high: int) -> int:
+    try:
+        return int(integer(low, high)(value))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from pipeline.comm.codecs.datatypes import load_plugins, per_link
+from pipeline.comm.codecs.datatypes import load_plugins, normal_form, per_link
 from pipeline.errors import InputError
 from pipeline.options import (
     Kind,
@@ -19,7 +19,6 @@ from pipeline.options import (
     switch,
 )
 
-from .comm import CommParams as CommParams
 from .draft import DraftOptions
 from .memory import ExpertOptions, MemoryOptions, ReuseOptions
 from .ring import MAX_RANKS as MAX_RANKS
@@ -57,6 +56,25 @@ def _stops(value: Any) -> tuple[str, ...]:
 
 
 # fmt: off
+@dataclass(frozen=True, kw_only=True)
+class CommParams(Params):
+    """How a rank codes the activations that it sends."""
+
+    datatype: str = option(
+        "f32", normal_form, "TYPE",
+        "what the ranks send: a datatype that --help lists, or one for each link, as in "
+        "rot4/f16/f32", "wire")
+    sparse_percentage: float = option(
+        50, number(1, 100), "P",
+        "the share of each token's values that the sparse types KEEP, 1 to 100", "wire")
+    compress: str = option(
+        "none", one_of("none", "lz4"), "none|lz4", "compress each tensor that shrinks", "wire")
+
+    @classmethod
+    def _prefix(cls) -> str:
+        return "comm_"
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(Params):
     """How one request picks its tokens, and when it ends."""

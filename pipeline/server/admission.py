@@ -21,9 +21,11 @@ from pipeline.options import shown_size
 from .errors import ApiError
 
 Result = TypeVar("Result")
+
 CLAIM = "pipeline.claim"  # in the scope
-_SMALL_BYTES = 1 << 18
 MAX_NESTING = 64
+
+_SMALL_BYTES = 1 << 18  # of a small request's claim
 _SILENCE_S = 30  # in the middle of a body
 _LEAST_RATE = 1 << 15  # bytes a second, on average, after that much grace
 _QUICK_BYTES = 1 << 16  # a larger body is checked off the event loop

@@ -20,7 +20,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from pipeline.address import Address
 from pipeline.params.serve import ServeParams
 
-from . import dashboard, monitoring, routes, sessions
+from . import dashboard, monitoring, routes
 from .admission import Claims, Queue, RequestMemory
 from .connections import NEXT_REQUEST_S, Acceptor, Tracked, limits_for
 from .errors import ApiError
@@ -39,8 +39,8 @@ def make_app(models: Models, settings: ServeParams) -> FastAPI:
     metrics = monitoring.Metrics(models)
     app.state.models, app.state.metrics, app.state.settings = models, metrics, settings
     app.state.queue, app.state.created = Queue(settings.max_queue), int(time.time())
-    for router in routes.router, sessions.router, monitoring.router, dashboard.router():
-        app.include_router(router)
+    app.include_router(routes.router)
+    app.include_router(dashboard.router())
     app.state.memory = RequestMemory(lambda: models.preset.params.request_memory)
     app.add_middleware(Claims, memory=app.state.memory)
     app.add_middleware(Guard, settings=settings, answered=metrics.answered)
@@ -125,7 +125,7 @@ async def serve(port: socket.socket, models: Models, settings: ServeParams) -> N
 async def _announce(models: Models, url: str) -> None:
     while models.status().state != "serving":
         await asyncio.sleep(0.05)
-    log.info("%s is ready at %s/v1", models.alias, url)
+    log.info("%s is ready at %s/v1", models.preset.alias, url)
 
 
 def _on_a_signal() -> asyncio.Task[object]:

@@ -22,7 +22,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pipeline.errors import InputError
 from pipeline.params.serve import KEY_VARIABLE, ServeParams
-from pipeline.system.limits import allow_quick_restart, drop_dead_clients, raise_file_limit
+from pipeline.system.processes import allow_quick_restart, drop_dead_clients, raise_file_limit
 
 log = logging.getLogger(__name__)
 

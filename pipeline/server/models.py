@@ -146,14 +146,6 @@ class Models:
         self._error: PipelineError | None = None
         self._ended = asyncio.Event()
 
-    @property
-    def aliases(self) -> list[str]:
-        return list(self.catalogue.presets)
-
-    @property
-    def alias(self) -> str:
-        return self.preset.alias
-
     def status(self) -> RingStatus:
         """The ring's status, with no wait. The count of recoveries goes on across swaps."""
         status = status_of(self.ring)
@@ -214,7 +206,7 @@ class Models:
 
     @property
     def _serving(self) -> str:
-        return "" if self._outage else self.alias
+        return "" if self._outage else self.preset.alias
 
     def _checked(self, preset: Preset, check: asyncio.Future[Any]) -> None:
         del self._checks[preset.params]

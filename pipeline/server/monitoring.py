@@ -1,4 +1,4 @@
-"""/v1/cluster and /metrics, which show what the ranks last reported and ask them nothing.
+"""The bodies of /v1/cluster and /metrics: what the ranks last reported, without asking them.
 
 Every label of a metric comes from a fixed set, or from the presets.
 """
@@ -8,9 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -19,8 +17,6 @@ from pipeline.engine.api.ring import config_of, monitor_of
 from pipeline.engine.output.tasks import Completion
 
 from .models import Models
-
-router = APIRouter()
 
 _STATES = ("loading", "serving", "recovering", "broken", "closed")
 _PLACES = ("in_ring", "spare", "lost", "awaited")
@@ -47,7 +43,6 @@ _TOKENS = {
     "accepted": "Draft tokens that were confirmed",
     "cancelled": "Draft tokens that a rejection made useless",
 }
-_FRESH = {"Cache-Control": "no-store"}
 
 
 def cluster_status(models: Models) -> dict[str, Any]:
@@ -104,7 +99,7 @@ class Metrics(Collector):
         self._request_s = seconds("request", "From a request to its last byte", "route", _LONG_S)
         self._first_s = seconds("first_token", "From a prompt to its first token", "model", _LONG_S)
         self._token_s = seconds("token", "A reply's mean time between tokens", "model", _SHORT_S)
-        for alias in models.aliases:  # so that the first reply shows as a rise
+        for alias in models.catalogue.presets:  # so that the first reply shows as a rise
             for tokens in self._tokens.values():
                 tokens.labels(alias)
 
@@ -131,8 +126,8 @@ class Metrics(Collector):
         places = collections.Counter(rank["state"] for rank in now["ranks"])
         states = {state: state == now["state"] for state in _STATES}
         yield _gauge("state", "1 for the ring's present state", "state", states)
-        is_loaded = now["state"] in ("serving", "recovering")
-        loaded = {alias: is_loaded and alias == models.alias for alias in models.aliases}
+        held = models.preset.alias if now["state"] in ("serving", "recovering") else None
+        loaded = {alias: alias == held for alias in models.catalogue.presets}
         yield _gauge("model_loaded", "1 for the model that the ring holds", "model", loaded)
         for name, about in ("running", "Replies under way"), ("waiting", "Replies in the queue"):
             yield GaugeMetricFamily(f"pipeline_requests_{name}", about, now["requests"][name])
@@ -149,14 +144,3 @@ class Metrics(Collector):
             yield _gauge(name, about, "rank", {one["rank"]: one[key] for one in ring})
         for name, (key, about) in _OF_A_LINK.items():
             yield _gauge(name, about, "rank", {one["source"]: one[key] for one in now["links"]})
-
-
-@router.get("/v1/cluster")
-async def cluster(request: Request) -> Response:
-    return JSONResponse(cluster_status(request.app.state.models), headers=_FRESH)
-
-
-@router.get("/metrics")
-async def prometheus(request: Request) -> Response:
-    text = generate_latest(request.app.state.metrics.registry)
-    return Response(text, media_type="text/plain; version=0.0.4", headers=_FRESH)

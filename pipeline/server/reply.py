@@ -67,7 +67,7 @@ class Reply(Response):
             "id": self.id,
             "object": choice_type.chunk_kind if request.stream else choice_type.kind,
             "created": int(time.time()),
-            "model": request.model or state.models.alias,
+            "model": request.model or state.models.preset.alias,
         }
         self._choices: list[Choice] = []
         self._generations: list[Generation] = []

@@ -1,17 +1,38 @@
-"""The OpenAI routes, /health and /v1/cancel."""
+"""The routes of the API: OpenAI's, /health, /metrics, /v1/cluster, /v1/cancel and /v1/sessions.
 
+Sessions are files in --session-dir, which clients know only by name.
+"""
+
+import re
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import generate_latest
+
+from pipeline.engine.api.conversation import Conversation, before_next_turn, restore_for_all
+from pipeline.engine.api.ring import Ring
+from pipeline.engine.sessions.file_format import check_target, read_header
+from pipeline.errors import InputError
 
 from .admission import read_body
+from .chat import prepare, prepare_text
 from .choices import ChatChoice, TextChoice
 from .encoding import json_response
-from .errors import ApiError
-from .protocol import CancelRequest, ChatRequest, TextRequest
+from .errors import ApiError, invalid
+from .models import in_thread
+from .monitoring import cluster_status
+from .protocol import CancelRequest, ChatRequest, RestoreRequest, TextRequest
 from .reply import Reply
 
 router = APIRouter()
+_FRESH = {"Cache-Control": "no-store"}
+_SESSION_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+_SUFFIX = ".session"
 
 
 @router.post("/v1/chat/completions")
@@ -35,13 +56,13 @@ async def cancel(request: Request) -> Response:
 
 @router.get("/v1/models")
 async def models(request: Request) -> Response:
-    data = [_model(request, alias) for alias in request.app.state.models.aliases]
+    data = [_model(request, alias) for alias in request.app.state.models.catalogue.presets]
     return json_response({"object": "list", "data": data})
 
 
 @router.get("/v1/models/{alias:path}")
 async def model(request: Request, alias: str) -> Response:
-    if alias not in request.app.state.models.aliases:
+    if alias not in request.app.state.models.catalogue.presets:
         raise ApiError(404, f"there is no model {alias!r:.200}", "model_not_found", "model")
     return json_response(_model(request, alias))
 
@@ -54,6 +75,17 @@ async def health(request: Request) -> Response:
     reason = status.reason or f"the ring is {status.state}"
     body = ApiError(503, reason, status.state).body()
     return json_response({"status": status.state, "reason": reason} | body, 503)
+
+
+@router.get("/v1/cluster")
+async def cluster(request: Request) -> Response:
+    return JSONResponse(cluster_status(request.app.state.models), headers=_FRESH)
+
+
+@router.get("/metrics")
+async def prometheus(request: Request) -> Response:
+    text = generate_latest(request.app.state.metrics.registry)
+    return Response(text, media_type="text/plain; version=0.0.4", headers=_FRESH)
 
 
 @router.post("/v1/embeddings")
@@ -69,3 +101,145 @@ async def not_supported(request: Request) -> Response:
 def _model(request: Request, alias: str) -> dict[str, Any]:
     created = request.app.state.created
     return {"id": alias, "object": "model", "created": created, "owned_by": "pipeline-run"}
+
+
+class _SessionJob:
+    """A save or a restore, as the queue sees it. Only computing a prompt can be cancelled."""
+
+    def __init__(self, id: str | None = None) -> None:
+        self.id = id or f"session-{uuid.uuid4().hex}"
+        self.conversation: Conversation | None = None
+        self.error: ApiError | None = None
+
+    def cancel(self) -> None:
+        self.abort(ApiError(400, "the request was cancelled, and saved nothing", "cancelled"))
+
+    def abort(self, error: ApiError) -> None:
+        self.error = error
+        if self.conversation:
+            self.conversation.close()
+
+
+@router.get("/v1/sessions")
+async def sessions(request: Request) -> Response:
+    folder = _folder(request)
+
+    def listing() -> list[dict[str, Any]]:
+        entries = []
+        for path in sorted(folder.glob(f"*{_SUFFIX}")):
+            with suppress(FileNotFoundError):  # it has just been deleted
+                if _SESSION_NAME.fullmatch(path.stem):
+                    entries.append(_entry(path))
+        return entries
+
+    return json_response({"object": "list", "data": await in_thread(listing)})
+
+
+@router.post("/v1/sessions/{name}/save")
+async def save(request: Request, name: str) -> Response:
+    """The body is that of a completion, so that a client can send the same again."""
+    path = _path(request, name)
+    request.app.state.queue.require_room(1)
+    body = await read_body(request, _parse_completion)
+    job = _SessionJob(body.request_id)
+
+    def work(ring: Ring) -> dict[str, Any]:
+        if isinstance(body, ChatRequest):
+            body.messages = before_next_turn(body.messages)
+            prompt = prepare(ring, body).prompt
+        else:
+            prompt = prepare_text(ring, body.prompts[0])
+        with suppress(OSError):  # which the check then reports
+            path.parent.mkdir(parents=True, exist_ok=True)
+        check_target(path)
+        with ring.conversation() as job.conversation:
+            mode = body.expert_mode
+            turn = job.conversation.stream(list(prompt.tokens), max_tokens=1, expert_mode=mode)
+            if job.error:
+                turn.cancel()
+            done = turn.result()
+            if job.error:
+                raise job.error
+            conversation, job.conversation = job.conversation, None
+            conversation.save(path)
+        return _entry(path) | {"cached_tokens": done.cached_tokens}
+
+    return await _with_a_ring(request, job, body.model, work)
+
+
+@router.post("/v1/sessions/{name}/restore")
+async def restore(request: Request, name: str) -> Response:
+    path = _existing(request, name)
+    has_body = request.headers.get("content-length", "0") != "0"
+    has_body = has_body or "transfer-encoding" in request.headers
+    model = (await read_body(request, RestoreRequest.parse)).model if has_body else None
+
+    def work(ring: Ring) -> dict[str, Any]:
+        try:
+            if not ring.params.keeps_prefixes:
+                raise InputError("a session is restored into the prefix cache, which is off")
+            cached = restore_for_all(ring, path)
+        except InputError as error:
+            message = f"{str(error).removesuffix('.')}. Its prompts will be computed afresh."
+            raise ApiError(400, message, "session_refused") from None
+        return _entry(path) | {"cached_tokens": cached}
+
+    return await _with_a_ring(request, _SessionJob(), model, work)
+
+
+@router.delete("/v1/sessions/{name}")
+async def delete(request: Request, name: str) -> Response:
+    try:
+        await in_thread(_existing(request, name).unlink)
+    except OSError as error:
+        raise ApiError(500, f"the session {name} cannot be deleted: {error.strerror}") from None
+    return json_response({"id": name, "object": "session", "deleted": True})
+
+
+def _parse_completion(body: dict[str, Any]) -> ChatRequest | TextRequest:
+    if "prompt" not in body:
+        return ChatRequest.parse(body)
+    text = TextRequest.parse(body)
+    if len(text.prompts) > 1:
+        raise invalid("prompt", "must be one prompt, since a session is one conversation")
+    return text
+
+
+async def _with_a_ring(
+    request: Request, job: _SessionJob, model: str | None, work: Callable[[Ring], dict[str, Any]]
+) -> Response:
+    with request.app.state.queue.place(job, 1):
+        async with request.app.state.models.use(model) as lease:
+            result = await in_thread(work, lease.ring)
+    return json_response(result | ({"model_fallback": True} if lease.fallback else {}))
+
+
+def _folder(request: Request) -> Path:
+    if not (folder := request.app.state.settings.session_dir):
+        raise ApiError(400, "this server keeps no sessions; --session-dir would", "no_session_dir")
+    return Path(folder)
+
+
+def _path(request: Request, name: str) -> Path:
+    folder = _folder(request)
+    if not _SESSION_NAME.fullmatch(name):
+        raise invalid("name", "must be a letter or digit, then up to 99 of those or of . _ -")
+    return folder / f"{name}{_SUFFIX}"
+
+
+def _existing(request: Request, name: str) -> Path:
+    if not (path := _path(request, name)).is_file():
+        raise ApiError(404, f"there is no session {name}", "session_not_found", "name")
+    return path
+
+
+def _entry(path: Path) -> dict[str, Any]:
+    stat = path.stat()
+    entry = {"id": path.stem, "object": "session", "bytes": stat.st_size}
+    entry["created"] = int(stat.st_mtime)
+    try:
+        header = read_header(path)
+    except InputError as error:
+        return entry | {"error": str(error)}
+    made_by = {"model": header.model, "model_hash": header.identity.model_hash}
+    return entry | made_by | {"links": header.origins, "tokens": len(header.tokens)}

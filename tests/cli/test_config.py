@@ -7,8 +7,8 @@ import shlex
 import pytest
 
 from cli import ctl, run, task
-from cli.prima import refuse_prima_flags
 from cli.program import run_command
+from cli.run import refuse_prima_flags
 from pipeline import InputError
 from tests.processes import GREEDY, ROOT, free_peers
 

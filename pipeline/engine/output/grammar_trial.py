@@ -32,7 +32,7 @@ def memory_to_compile(grammar: str) -> int | None:
     import psutil
     from llguidance import _lib
 
-    from pipeline.system.limits import limit_memory
+    from pipeline.system.processes import limit_memory
 
     command = [sys.executable, "-I", "-S", __file__, os.path.dirname(_lib.__file__)]
     pipe, size = subprocess.PIPE, 0

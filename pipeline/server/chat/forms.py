@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.engine.output.grammar import SPACE, json_rule
 from pipeline.model.tokenizer import Tokenizer
-from pipeline.server.protocol.chat import Call, Schema, Tool, Tools
+from pipeline.server.protocol.chat import Call, Tool, Tools
 
 from .reader import MalformedError, Reader, Wait, parse_json
 
@@ -59,17 +59,12 @@ class Rules:
         return tool.strict or self._must_call
 
     def arguments(self, tool: Tool) -> str:
-        return self.add(json_rule(self.schema(tool), lenient=not tool.strict))
-
-    def schema(self, tool: Tool) -> Schema:
         """No argument that the tool does not name, unless its schema invites some."""
-        if not self.enforces(tool):
-            return {"type": "object"}
-        schema = tool.parameters  # `json_rule` closes one that names any
-        takes_none = schema.get("properties") == {} and not (
-            OPEN_KEYWORDS & schema.keys() or schema.get("required")
-        )
-        return {"type": "object"} | ({"additionalProperties": False} if takes_none else {}) | schema
+        schema = tool.parameters if self.enforces(tool) else {}
+        is_open = OPEN_KEYWORDS & schema.keys() or schema.get("required")
+        if schema.get("properties") == {} and not is_open:  # `json_rule` closes one that names any
+            schema = {"additionalProperties": False} | schema
+        return self.add(json_rule({"type": "object"} | schema, lenient=not tool.strict))
 
     def lark(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])

@@ -3,8 +3,7 @@
 import contextlib
 import json
 import secrets
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.model.tokenizer.harmony import ANSWER_HEADER
 from pipeline.model.tokenizer.thinking import Thinking
@@ -16,8 +15,7 @@ from .reader import MalformedError, Reader, Wait
 Delta = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Expectation:
+class Expectation(NamedTuple):
     """What one request's reply may hold."""
 
     thinking: Thinking

@@ -11,7 +11,16 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from pipeline.server.errors import ApiError, invalid
 
-from .chat import MAX_TOOLS, Messages, ResponseFormat, Schema, ToolChoice, ToolEntry, ToolPolicy
+from .chat import (
+    MAX_TOOLS,
+    Messages,
+    ResponseFormat,
+    Schema,
+    Tool,
+    ToolChoice,
+    ToolEntry,
+    ToolPolicy,
+)
 from .validation import Body, FieldError, Whole, integer, number, unsupported
 
 MAX_CHOICES = 128
@@ -191,7 +200,21 @@ class ChatRequest(CompletionRequest):
         return self.continue_final_message is not False and not self.add_generation_prompt
 
     def tool_policy(self) -> ToolPolicy:
-        return ToolPolicy.of(self.tools, self.tool_choice, self.parallel_tool_calls)
+        choice, several = self.tool_choice, self.parallel_tool_calls
+        tools: dict[str, Tool] = {}
+        for index, entry in enumerate(self.tools):
+            if (name := entry.function.name) in tools:
+                raise invalid(f"tools[{index}].function.name", f"gives two tools the name {name}")
+            tools[name] = entry.function
+        if choice == "none":
+            return ToolPolicy({}, {}, must_call=False, several=False)
+        if choice != "auto" and not tools:
+            raise invalid("tool_choice", "asks for a call, but there are no tools")
+        if isinstance(choice, str):
+            return ToolPolicy(tools, tools, must_call=choice == "required", several=several)
+        if (name := choice.function.name) not in tools:
+            raise invalid("tool_choice", f"names {name!r:.80}, which is not in tools")
+        return ToolPolicy(tools, {name: tools[name]}, must_call=True, several=False)
 
     def template_variables(self) -> dict[str, Any]:
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}

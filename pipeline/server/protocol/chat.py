@@ -8,7 +8,6 @@ request has claimed.
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
@@ -243,31 +242,13 @@ def _read_choice(choice: Any) -> Any:
 ToolChoice = Annotated[str | _NamedChoice, PlainValidator(_read_choice)]
 
 
-@dataclass(frozen=True)
-class ToolPolicy:
+class ToolPolicy(NamedTuple):
     """Which tools a reply may call, and whether it must call one or may call several."""
 
     tools: Tools  # those that the prompt lists
     callable: Tools
     must_call: bool
     several: bool
-
-    @classmethod
-    def of(cls, entries: list[ToolEntry], choice: ToolChoice, several: bool) -> Self:
-        tools: dict[str, Tool] = {}
-        for index, entry in enumerate(entries):
-            if (name := entry.function.name) in tools:
-                raise invalid(f"tools[{index}].function.name", f"gives two tools the name {name}")
-            tools[name] = entry.function
-        if choice == "none":
-            return cls({}, {}, must_call=False, several=False)
-        if choice != "auto" and not tools:
-            raise invalid("tool_choice", "asks for a call, but there are no tools")
-        if isinstance(choice, str):
-            return cls(tools, tools, must_call=choice == "required", several=several)
-        if (name := choice.function.name) not in tools:
-            raise invalid("tool_choice", f"names {name!r:.80}, which is not in tools")
-        return cls(tools, {name: tools[name]}, must_call=True, several=False)
 
 
 class _JsonSchema(JsonObject):
