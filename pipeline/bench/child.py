@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import psutil
 
@@ -29,7 +29,7 @@ class Usage(NamedTuple):
     cpu_s: float
 
 
-class Child:
+class Child(contextlib.AbstractContextManager["Child"]):
     """A running program, which is killed on leaving the `with` block or if this process dies."""
 
     def __init__(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> None:
@@ -52,19 +52,15 @@ class Child:
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self._end()
 
     def finish(self, timeout_s: float, on_line: Callable[[str], None]) -> Usage:
         """Wait for the program to succeed, passing on each line as it comes."""
         deadline = time.monotonic() + timeout_s
+        fresh = iter(lambda: self._fresh.get(timeout=max(deadline - time.monotonic(), 0)), None)
         try:
-            while (
-                line := self._fresh.get(timeout=max(deadline - time.monotonic(), 0))
-            ) is not None:
+            for line in fresh:
                 on_line(line)
         except queue.Empty:
             raise self.failure(f"did not finish in {timeout_s:g} s (--against-timeout)") from None
@@ -74,13 +70,14 @@ class Child:
             raise self.failure(f"ended with {how} {abs(usage.status)}")
         return usage
 
-    def await_port(self, port: int, timeout_s: float) -> None:
+    def await_port(self, port: int, timeout_s: float) -> psutil.Process:
         """Wait until this very program listens there. Connecting could reach some other one."""
         deadline = time.monotonic() + timeout_s
-        while not self._listens(port):
+        while not (listener := self._listener(port)):
             if self.has_ended() or time.monotonic() > deadline:
                 raise self.failure(f"did not start listening on port {port}")
             time.sleep(0.02)
+        return listener
 
     def has_ended(self) -> bool:
         return self._process.poll() is not None
@@ -103,14 +100,13 @@ class Child:
         self._process.wait()
         self._reader.join(1)
 
-    def _listens(self, port: int) -> bool:
+    def _listener(self, port: int) -> psutil.Process | None:
         with contextlib.suppress(psutil.NoSuchProcess):
-            return any(
-                connection.status == psutil.CONN_LISTEN and connection.laddr[1:] == (port,)
-                for process in psutil.Process(self._process.pid).children(recursive=True)
-                for connection in process.net_connections("tcp")
-            )
-        return False
+            for process in psutil.Process(self._process.pid).children(recursive=True):
+                for one in process.net_connections("tcp"):
+                    if one.status == psutil.CONN_LISTEN and one.laddr[1:] == (port,):
+                        return process
+        return None
 
     def _read(self) -> None:
         assert self._process.stdout

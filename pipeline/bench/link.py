@@ -44,15 +44,12 @@ def as_link(value: object) -> LinkShape:
     return value if isinstance(value, LinkShape) else LinkShape.parse(str(value))
 
 
-class Shapers:
+class Shapers(contextlib.AbstractContextManager["Shapers"]):
     """Shaping proxies, each a process of its own so that it shares no GIL with what is timed."""
 
     def __init__(self, shape: LinkShape) -> None:
         self._shape = shape
         self._relays: list[subprocess.Popen[str]] = []
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         for relay in self._relays:

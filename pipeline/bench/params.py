@@ -30,15 +30,7 @@ from pipeline.params.ring import MAX_RANKS
 
 from .codecs.cuts import check_cuts
 from .link import LinkShape, as_link
-from .workloads import (
-    DECODE,
-    DEPTH_DECODE,
-    DEPTH_PREFILL,
-    FIRST_TOKEN,
-    PREFILL,
-    STREAMS,
-    Workload,
-)
+from .workloads import DECODE, DEPTH_DECODE, DEPTH_PREFILL, FIRST_TOKEN, PREFILL, STREAMS, Workload
 
 STDOUT = "-"
 USUAL, DRAFTED = ("prefill", "decode", "streams"), ("copy", "chat")
@@ -47,6 +39,7 @@ USUAL_DEPTH = 4096
 STREAM_PROMPT = 32
 SERVE_PARTS = ("overhead", "turns", "soak")
 MAX_SETTINGS = 10_000  # of a sweep over hosts
+_TOKENS, _REPEATS, _MODE = integer(1, MAX_CONTEXT), integer(1, 1000), one_of("on", "off", "auto")
 _MACHINE_OPTIONS = ("threads", "max_memory", "disk_rate", "backend", "device", "expert_cache")
 
 
@@ -136,17 +129,17 @@ class SpeedParams(Params):
         None, _each(one_of(*MEASURES)), "A,B",
         f"some of {', '.join(MEASURES)} (default: the first three, and depth with --depth); "
         "copy and chat compare --draft with none", "measures")
-    prompt_tokens: int = option(512, integer(1, MAX_CONTEXT), "N", "tokens to prefill", "measures")
+    prompt_tokens: int = option(512, _TOKENS, "N", "tokens to prefill", "measures")
     decode_tokens: int = option(
-        128, integer(1, MAX_CONTEXT), "N", "tokens to decode, in each stream", "measures", "-n")
+        128, _TOKENS, "N", "tokens to decode, in each stream", "measures", "-n")
     streams: int = option(
         8, integer(1, 1024), "N", f"streams at once, each after {STREAM_PROMPT} tokens of prompt",
         "measures")
     depth: int | None = option(
-        None, integer(1, MAX_CONTEXT), "N",
+        None, _TOKENS, "N",
         f"also prefill and decode after N cached tokens, such as {USUAL_DEPTH}", "measures")
     runs: int = option(
-        5, integer(1, 1000), "N", "runs of each side; a confidence interval takes 6", "measures")
+        5, _REPEATS, "N", "runs of each side; a confidence interval takes 6", "measures")
     link: LinkShape | None = option(  # noqa: RUF009
         None, as_link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms",
         "measures")
@@ -245,21 +238,18 @@ class ExpertsParams(Params):
         None, _each(integer(1, MAX_IO_THREADS)), "N,N", "threads that read (default: 16,1,4)",
         "sweep")
     expert_prefetch: tuple[str, ...] | None = option(
-        None, _each(one_of("on", "off", "auto")), "A,B", "of on, off and auto (default: all)",
-        "sweep")
+        None, _each(_MODE), "A,B", "of on, off and auto (default: all)", "sweep")
     resident: str = option(
-        "auto", one_of("on", "off", "auto"), "on|off|auto",
+        "auto", _MODE, "on|off|auto",
         "also run with every expert in memory; auto does if they fit", "sweep")
 
     file: str | None = option(
         None, os.fspath, "FILE", "the text (default: Python's language reference)", "workload",
         "-f")
-    prompt_tokens: int = option(512, integer(1, MAX_CONTEXT), "N", "tokens to prefill", "workload")
-    decode_tokens: int = option(
-        64, integer(1, MAX_CONTEXT), "N", "tokens to decode after them", "workload", "-n")
+    prompt_tokens: int = option(512, _TOKENS, "N", "tokens to prefill", "workload")
+    decode_tokens: int = option(64, _TOKENS, "N", "tokens to decode after them", "workload", "-n")
     runs: int = option(
-        3, integer(1, 1000), "N", "rounds of all settings; a confidence interval takes 6",
-        "workload")
+        3, _REPEATS, "N", "rounds of all settings; a confidence interval takes 6", "workload")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -273,7 +263,7 @@ class CombinedParams(Params):
 
     prompt_tokens: int = option(512, integer(1, 1 << 24), "N", "in each prompt", "workload")
     decode_tokens: int = option(64, integer(1, 1 << 24), "N", "generated after it", "workload")
-    runs: int = option(7, integer(1, 1000), "N", "alternating rounds", "workload")
+    runs: int = option(7, _REPEATS, "N", "alternating rounds", "workload")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -290,7 +280,7 @@ class PlanParams(Params):
     decode_tokens: int = option(
         64, integer(2, 1 << 16), "N", "tokens to time in each stream", "measure", "-n")
     runs: int = option(
-        3, integer(1, 1000), "N", "further runs of the plan and the two best splits", "measure")
+        3, _REPEATS, "N", "further runs of the plan and the two best splits", "measure")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -305,12 +295,12 @@ class ServeParams(Params):
     parts: tuple[str, ...] = option(
         ",".join(SERVE_PARTS), _each(one_of(*SERVE_PARTS)), "LIST", "what to measure", "measure")
     runs: int = option(
-        10, integer(1, 1000), "N", "overhead: pairs of runs, through HTTP and Python", "measure")
+        10, _REPEATS, "N", "overhead: pairs of runs, through HTTP and Python", "measure")
     streams: tuple[int, ...] = option(
         "1,8", _each(integer(1, 256)), "LIST", "overhead: requests at once", "measure")
     decode_tokens: int = option(
         128, integer(2, 1 << 16), "N", "overhead: tokens in each reply", "measure", "-n")
-    chats: int = option(3, integer(1, 1000), "N", "turns: chats to time", "measure")
+    chats: int = option(3, _REPEATS, "N", "turns: chats to time", "measure")
     chat_tokens: int = option(
         2000, integer(100, 1 << 20), "N", "turns: tokens in a chat's first prompt", "measure")
     clients: int = option(64, integer(1, 1024), "N", "soak: clients at once", "measure")
@@ -334,9 +324,8 @@ class StreamingParams(Params):
     windows: tuple[int, ...] = option(
         (2,), _each(integer(1, 1 << 16)), "N,N",
         "values of --n-layer-window to compare with one lap", "measures")
-    decode_tokens: int = option(
-        16, integer(1, MAX_CONTEXT), "N", "tokens to decode in each run", "measures", "-n")
-    runs: int = option(3, integer(1, 1000), "N", "runs of each setting, in turn", "measures")
+    decode_tokens: int = option(16, _TOKENS, "N", "tokens to decode in each run", "measures", "-n")
+    runs: int = option(3, _REPEATS, "N", "runs of each setting, in turn", "measures")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -357,7 +346,7 @@ class HostsParams(Params):
         (), _sweeps, "FLAG=A,B",
         "try each value of a flag of pipeline-run, or of `ranks`; several multiply", "sweep",
         repeats=True)
-    runs: int = option(3, integer(1, 1000), "N", "rounds, each over every setting", "sweep")
+    runs: int = option(3, _REPEATS, "N", "rounds, each over every setting", "sweep")
     run_timeout: float = option(
         3600, number(0.1, 1e6), "S", "seconds after which a run counts as failed", "sweep")
     output: str | None = option(

@@ -97,12 +97,10 @@ def _local_machines(
         with contextlib.ExitStack() as held:
             servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in machines]
             ports = [Address(*server.getsockname()) for server in servers]
-            peers = [
-                str(
-                    stack.enter_context(Shapers(machine.link)).front(port) if machine.link else port
-                )
-                for machine, port in zip(machines, ports, strict=True)
-            ]
+            peers = [str(port) for port in ports]
+            for rank, machine in enumerate(machines):
+                if machine.link:
+                    peers[rank] = str(stack.enter_context(Shapers(machine.link)).front(ports[rank]))
         common = params.as_options() | {"threads": params.threads or 1}
         own = [common | machine.options for machine in machines]
         worker = {"role": "worker", "optimize": None}
@@ -149,14 +147,12 @@ def measure_plan(params: ContextParams, bench: PlanParams, progress: Progress) -
             trial.layers = [len(held[peer].layers) if peer in held else 0 for peer in head["peers"]]
             trial.peak_rss_bytes = peaks
             trial.laps = len(plan.assignments[0].windows)
-            if many:
-                trial.decode.append(sample[STREAMS])
-                trial.speed.append(sample[STREAMS])
-            else:
+            trial.decode.append(speed := sample[STREAMS if many else DECODE])
+            if not many:
                 trial.prefill.append(sample[PREFILL])
-                trial.decode.append(sample[DECODE])
-                trial.speed.append(ANSWER / (PROMPT / sample[PREFILL] + ANSWER / sample[DECODE]))
-            progress(f"{_name(trial.layers, planned)}: {trial.speed[-1]:.1f} tokens/s")
+                speed = ANSWER / (PROMPT / sample[PREFILL] + ANSWER / sample[DECODE])
+            trial.speed.append(speed)
+            progress(f"{_name(trial.layers, planned)}: {speed:.1f} tokens/s")
             return plan
 
         chosen, tried = Trial([]), []
@@ -177,6 +173,5 @@ def measure_plan(params: ContextParams, bench: PlanParams, progress: Progress) -
                 run(trial, trial is chosen)
     best = max(finalists, key=lambda trial: median(trial.speed[1:]))
     of_best = compare(chosen.speed[1:], best.speed[1:])
-    return PlanReport(
-        chosen, plan.notes, plan.prefill_rate, plan.decode_rate, tried, best.layers, of_best
-    )
+    predicted = plan.prefill_rate, plan.decode_rate
+    return PlanReport(chosen, plan.notes, *predicted, tried, best.layers, of_best)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from pipeline.errors import PipelineError
 
@@ -22,7 +22,7 @@ class DeadlinePassed(PipelineError):
     """A call was not finished by its deadline."""
 
 
-class Subprocess:
+class Subprocess(contextlib.AbstractContextManager["Subprocess"]):
     """A Python process that runs the functions it is given, and is idle between them.
 
     It starts on the first call, and dies with its parent. A call that fails ends it, and the next
@@ -32,9 +32,6 @@ class Subprocess:
     def __init__(self, name: str) -> None:
         self._name = name
         self._running: tuple[BaseProcess, Connection[Any, Any]] | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._kill()

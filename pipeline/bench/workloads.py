@@ -1,9 +1,12 @@
 """What `pipeline-bench speed` times, in terms that every side shares."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+OURS, SINGLE, LLAMA_CPP = "pipeline-run", "single rank", "llama.cpp"  # the sides
+PREFILL, FIRST_TOKEN, DECODE, STREAMS = "prefill", "first_token", "decode", "streams"
+DEPTH_PREFILL, DEPTH_DECODE = "depth_prefill", "depth_decode"
+DECODES = DECODE, DEPTH_DECODE  # of one stream, where memory bandwidth is the limit
 Sample = dict[str, float]  # one run's figures, by measure
 
 
@@ -34,25 +37,12 @@ class Workload:
 
     def sample(self, prefill_s: float, decode_s: float) -> Sample:
         """A run's times as figures: tokens a second, but seconds for the first token."""
-
-        def figure(measure: str) -> float:
+        figures = {}
+        for measure in self.measures:
             if measure == FIRST_TOKEN:
-                return prefill_s
-            if measure in PREFILLS:
-                return self.prompt / prefill_s
-            return self.streams * self.generate / decode_s
-
-        return {measure: figure(measure) for measure in self.measures}
-
-
-Runner = Callable[[Workload], Sample]
-
-PREFILL, FIRST_TOKEN, DECODE, STREAMS = "prefill", "first_token", "decode", "streams"
-DEPTH_PREFILL, DEPTH_DECODE = "depth_prefill", "depth_decode"
-PREFILLS = PREFILL, DEPTH_PREFILL
-DECODES = DECODE, DEPTH_DECODE  # of one stream, where memory bandwidth is the limit
-
-
-def as_speed(measure: str, value: float) -> float:
-    """The figure in a form where more is better."""
-    return 1 / value if measure == FIRST_TOKEN else value
+                figures[measure] = prefill_s
+            elif measure in (PREFILL, DEPTH_PREFILL):
+                figures[measure] = self.prompt / prefill_s
+            else:
+                figures[measure] = self.streams * self.generate / decode_s
+        return figures

@@ -18,11 +18,11 @@ from rich.console import Console
 from cli import text_files
 from cli.text_files import LongText, read_text
 from pipeline import InputError
-from pipeline.bench.codecs import scoring, windows
+from pipeline.bench.codecs import measure, windows
 from pipeline.bench.codecs.cuts import check_cuts, placements
+from pipeline.bench.codecs.measure import GroupedMean, TokenMean
 from pipeline.bench.codecs.plot import draw
 from pipeline.bench.codecs.report import CodecsReport, Row
-from pipeline.bench.codecs.tally import GroupedMean, TokenMean
 from pipeline.bench.codecs.windows import Windows
 from pipeline.bench.output import check_writable, write_file
 from tests.model.test_tokenizer_folder import (  # noqa: F401
@@ -99,11 +99,11 @@ def test_a_bad_byte_far_into_a_file_is_refused_at_once(tmp_path):
 
 @pytest.mark.parametrize("limit", [0, 1 << 20], ids=["in a file", "in memory"])
 def test_kl_is_accurate_from_tiny_to_huge(monkeypatch, limit):
-    monkeypatch.setattr(scoring, "MAX_REFERENCE_BYTES_IN_MEMORY", limit)
+    monkeypatch.setattr(measure, "MAX_REFERENCE_BYTES_IN_MEMORY", limit)
     rng = np.random.default_rng(0)
     sizes = (1e-3, 1e-1, 1, 1e3)
     exact = (4 * rng.standard_normal((len(sizes), 20_000)) + 20).astype(np.float32)
-    with scoring.Reference(*exact.shape) as reference:
+    with measure.Reference(*exact.shape) as reference:
         for index, row in enumerate(exact):
             reference.record(index, row)
         for index, (row, size) in enumerate(zip(exact, sizes, strict=True)):

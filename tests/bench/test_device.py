@@ -15,7 +15,7 @@ from rich.console import Console
 from cli.bench import make_parser
 from pipeline import InputError, PipelineError, Ring
 from pipeline.bench.device import measure, models
-from pipeline.bench.device.random_model import (
+from pipeline.bench.device.models import (
     LLAMA_2_7B,
     QWEN3_30B_A3B,
     ModelShape,

@@ -7,9 +7,9 @@ import pytest
 from rich.console import Console
 
 from pipeline import ContextParams, InputError, Ring
-from pipeline.bench.drafts import measure as drafts
-from pipeline.bench.drafts.figures import draft_figures
 from pipeline.bench.params import SpeedParams
+from pipeline.bench.speed import drafts
+from pipeline.bench.speed.drafts import draft_figures
 from pipeline.bench.speed.measure import measure_speed
 from pipeline.engine.output.tasks import Completion
 from pipeline.params.draft import DraftOptions

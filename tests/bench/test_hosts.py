@@ -15,8 +15,7 @@ import pytest
 
 from cli.bench import make_parser
 from pipeline import InputError
-from pipeline.bench.hosts.remote import parse_hosts
-from pipeline.bench.hosts.report import HostsReport, Run
+from pipeline.bench.hosts import HostsReport, Run, parse_hosts
 from pipeline.comm.keys import create_key_file
 from tests.networks import networks
 from tests.processes import ROOT, Process, eventually

@@ -8,8 +8,7 @@ import pytest
 from pipeline.bench.child import Child
 from pipeline.bench.link import LinkShape
 from pipeline.bench.params import SpeedParams
-from pipeline.bench.speed.llama_cpp import LlamaCpp, find_programs
-from pipeline.bench.speed.llama_tuning import Tuner, candidates
+from pipeline.bench.speed.llama_cpp import LlamaCpp, Tuner, candidates, find_programs
 from pipeline.errors import InputError, PipelineError
 from tests.bench import stand_in_llama
 from tests.bench.stand_in_llama import CLIENT, calls
@@ -41,7 +40,7 @@ def test_each_workload_runs_at_our_positions(tmp_path):
 
 @pytest.mark.slow
 def test_each_measure_gets_its_best_settings_and_losers_drop_out(tmp_path):
-    tuner = Tuner(PROMPT, candidates(PROMPT, SpeedParams(), False, "f16"), llama(tmp_path).run)
+    tuner = Tuner(PROMPT, candidates(PROMPT, SpeedParams(), False, "f16"), llama(tmp_path))
     for _ in range(3):
         tuner.run_round()
     on, off = ("-fa", "on", "-ub", "512"), ("-fa", "off", "-ub", "512")
@@ -58,7 +57,7 @@ def test_settings_can_be_fixed_and_a_quantised_cache_keeps_flash_attention():
 @pytest.mark.slow
 def test_a_split_by_tensor_that_fails_is_left_out(tmp_path, caplog):
     settings_to_try = candidates(DEPTH, SpeedParams(), True, "f16")
-    tuner = Tuner(DEPTH, settings_to_try, llama(tmp_path, servers=2).run)
+    tuner = Tuner(DEPTH, settings_to_try, llama(tmp_path, servers=2))
     tuner.run_round()
     assert list(tuner.runs) == settings_to_try[:-1]
     assert "cannot be split by tensor" in caplog.text

@@ -6,9 +6,7 @@ import pytest
 from rich.console import Console
 
 from pipeline.bench.params import ServeParams
-from pipeline.bench.serve.client import Answer
-from pipeline.bench.serve.measure import measure_server
-from pipeline.bench.serve.soak import growth, outcome
+from pipeline.bench.serve import Answer, growth, measure_server, outcome
 from tests.processes import PATIENCE, ROOT
 
 # pipeline-run, with a head that keeps 16 MiB of a request, five times a second at the most.

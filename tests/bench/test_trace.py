@@ -12,8 +12,7 @@ from cli.bench import make_parser
 from pipeline import InputError
 from pipeline.bench.trace import plot, read
 from pipeline.bench.trace.report import as_gantt, as_tables
-from pipeline.bench.trace.summary import summarise
-from pipeline.bench.trace.timeline import make_timeline
+from pipeline.bench.trace.timeline import make_timeline, summarise
 
 STORED = Path(__file__).with_name("trace_version_1.json")
 TEXT = STORED.read_text()

@@ -10,8 +10,7 @@ import pytest
 from pipeline import InputError, Ring, WireError, read_dump
 from pipeline.batch import Batch, Span
 from pipeline.bench.trace.read import read_trace
-from pipeline.bench.trace.summary import summarise
-from pipeline.bench.trace.timeline import make_timeline
+from pipeline.bench.trace.timeline import make_timeline, summarise
 from pipeline.cluster.protocol import TraceSlices
 from pipeline.cluster.rank import trace_sync
 from pipeline.comm.schema import read

@@ -41,10 +41,6 @@ def placements(entries: Sequence[str], layers: int, ranks: int) -> list[tuple[in
     return list(found)
 
 
-def layer_split(cuts: Sequence[int], layers: int) -> tuple[int, ...]:
-    return tuple(end - start for start, end in pairwise((0, *cuts, layers)))
-
-
 def _choices(part: str, layers: int) -> range:
     if part == "all":
         return range(1, layers)

@@ -29,7 +29,7 @@ from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.experts import ResidentExperts
 from pipeline.model.loader import Loader
 
-from .random_model import ModelShape, RandomCheckpoint, random_tensor
+from .models import ModelShape, RandomCheckpoint, random_tensor
 
 _RUNS = 5
 _LEAST_RUN_S = 0.05  # against which the host's wait costs little

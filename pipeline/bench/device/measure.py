@@ -6,14 +6,17 @@ device, nor a kernel that hangs, nor a driver that crashes can keep the report f
 
 import platform
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from statistics import median
 from typing import Any, NamedTuple
 
-from pipeline.bench.output import Progress
+from rich.console import RenderableType
+
+from pipeline.bench.output import Progress, Report, table
 from pipeline.bench.params import DeviceParams
 from pipeline.bench.process import DeadlinePassed, Subprocess
 from pipeline.bench.workloads import DECODE, PREFILL
@@ -30,14 +33,105 @@ from pipeline.params import ContextParams
 from pipeline.system.free_memory import free_memory
 
 from .kernels import KernelCase, attention_spec, kernel_cases, time_copy, time_kernel
-from .models import growing_sizes, layers_that_fit, time_model
-from .random_model import LLAMA_2_7B, QWEN3_30B_A3B, ModelShape
-from .report import FAILED, MEASURED, PASSED, SKIPPED, DeviceReport, Item, ModelSpeed, Timing
+from .models import (
+    LLAMA_2_7B,
+    QWEN3_30B_A3B,
+    ModelShape,
+    growing_sizes,
+    layers_that_fit,
+    time_model,
+)
 
+FORMAT_VERSION = 1
+PASSED, MEASURED, FAILED, SKIPPED = "passed", "measured", "failed", "skipped"
 # The shares of the time limit by which these stages end. The models share the rest.
 _CHECKS_END, _KERNELS_END = 0.4, 0.58
 _OF_THE_MODELS = Types(("Q4_0",)), Types(("Q6_K",)), Types(("F32",)), Routed("F32"), Routed("Q4_0")
 _PROCESS = "The process on the device"
+
+
+@dataclass
+class Item:
+    """One check or measurement. A figure that was not measured is None."""
+
+    name: str
+    status: str = SKIPPED
+    reason: str = "the run ended before it"  # why it failed or was skipped
+
+
+@dataclass
+class Timing(Item):
+    """One call of an op, or one copy of memory."""
+
+    kernels: list[str] | None = None  # what the call launches
+    seconds: float | None = None  # the median of `runs`
+    runs: list[float] | None = None
+    bytes: int | None = None  # that the call must read, and for a copy also write
+    operations: int | None = None  # multiplications and additions
+    working_set_bytes: int | None = None  # what the calls go through before they repeat
+    bytes_per_s: float | None = None
+    bandwidth_share: float | None = None
+
+
+@dataclass
+class ModelSpeed(Item):
+    """Decode or prefill of one model, for exactly the layers and tokens that are stated."""
+
+    layers: int | None = None
+    tokens: int | None = None
+    tokens_per_s: float | None = None  # the median of `runs`
+    runs: list[float] | None = None
+    bytes_per_token: int | None = None  # for decode
+    bandwidth_share: float | None = None
+    cuts: list[str] = field(default_factory=list)  # how it falls short of the full measurement
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceReport(Report):
+    """It lists every item from the start, and each is filled in when its turn comes."""
+
+    format_version: int = FORMAT_VERSION
+    release: str
+    host: str
+    device: dict[str, Any]
+    time_limit_s: float
+    seconds: float = 0.0
+    checks: list[Item]
+    bandwidth: Timing
+    kernels: list[Timing]
+    models: list[ModelSpeed]
+
+    def failure(self) -> str:
+        if failed := [item.name for item in self._items() if item.status == FAILED]:
+            return f"{len(failed)} of the report's items failed, the first being {failed[0]}"
+        return "" if any(c.status == PASSED for c in self.checks) else "no check could be finished"
+
+    def parts(self) -> Iterator[RenderableType]:
+        """Of the kernels, only those of the two models. The JSON has the other weight types."""
+        yield "{name}: {model}, {driver}".format(**self.device)
+        for title, items in ("Checks against the CPU", self.checks), ("Kernels", self.kernels):
+            counts = Counter(item.status for item in items)
+            yield f"{title}: {', '.join(f'{n} {status}' for status, n in counts.items())}."
+        if rate := self.bandwidth.bytes_per_s:
+            yield f"Memory bandwidth, by a copy: {rate / 1e9:.1f} GB/s."
+        rows = [
+            [one.name, f"{one.seconds * 1e6:,.1f} us", _share(one.bandwidth_share), ""]
+            for one in self.kernels
+            if one.seconds and ("Q4_0" in one.name or not one.name.startswith("product"))
+        ]
+        for one in self.models:
+            speed = f"{one.tokens_per_s:,.1f} tokens/s" if one.tokens_per_s else one.status
+            notes = one.reason if one.status == SKIPPED else "; ".join(one.cuts)
+            rows.append([one.name, speed, _share(one.bandwidth_share), notes])
+        yield table(["", "Measured", "Of bandwidth", "Cut short"], rows, left=["", "Cut short"])
+        yield from (f"{i.name} FAILED: {i.reason}" for i in self._items() if i.status == FAILED)
+
+    def _items(self) -> list[Item]:
+        return [*self.checks, self.bandwidth, *self.kernels, *self.models]
+
+
+def _share(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
 
 
 class Suite(NamedTuple):
@@ -55,12 +149,7 @@ def measure_device(
     params: ContextParams, options: DeviceParams, progress: Progress
 ) -> Iterator[DeviceReport]:
     """Yields the report after each stage, and when it is interrupted."""
-    bench = _DeviceBench(params, options.time_limit, progress, Suite())
-    for stage in bench.stages():
-        try:
-            stage()
-        finally:
-            yield bench.report()
+    yield from _DeviceBench(params, options.time_limit, progress, Suite()).run()
     progress(f"The report is in {options.output}.")
 
 
@@ -73,8 +162,9 @@ class _DeviceBench:
         self._began, self._limit_s = time.monotonic(), limit_s
         self._progress, self._suite = progress, suite
         with Subprocess(_PROCESS) as process:
-            self._device = process.call(_describe, params, deadline=self._deadline(1))
-        self._params = replace(params, device=self._device["name"])
+            about = process.call(_describe, params, deadline=self._began + limit_s)
+        self._params = replace(params, device=about["name"])
+        self._free_memory = about["free_memory"]
         attention = [AttentionKind.of(attention_spec(model)) for model in suite.models]
         self._needs = {_name_of(need): need for need in (*_OF_THE_MODELS, *attention, *suite.needs)}
         self._checks = {name: Item(name) for name in self._needs}
@@ -85,29 +175,25 @@ class _DeviceBench:
             model: {phase: ModelSpeed(f"{model.name} {phase}") for phase in (DECODE, PREFILL)}
             for model in suite.models
         }
-
-    def stages(self) -> Iterator[Callable[[], None]]:
-        """A stage that ends early leaves its time to the next, and at last to skipped checks."""
-        yield lambda: self._run_checks(self._deadline(_CHECKS_END))
-        yield lambda: self._time_kernels(self._deadline(_KERNELS_END))
-        yield self._time_models
-        yield lambda: self._run_checks(self._deadline(1))
-
-    def report(self) -> DeviceReport:
-        return DeviceReport(
+        self._report = DeviceReport(
             release=version("pipeline-run"),
             host=f"{platform.platform()}, Python {platform.python_version()}",
-            device=self._device,
-            time_limit_s=self._limit_s,
-            seconds=time.monotonic() - self._began,
+            device=about,
+            time_limit_s=limit_s,
             checks=list(self._checks.values()),
             bandwidth=self._bandwidth,
             kernels=[timing for _, timing in self._kernels],
             models=[speed for speeds in self._speeds.values() for speed in speeds.values()],
         )
 
-    def _deadline(self, share: float) -> float:
-        return self._began + share * self._limit_s
+    def run(self) -> Iterator[DeviceReport]:
+        """A stage that ends early leaves its time to the next, and at last to skipped checks."""
+        checks, kernels, models = self._run_checks, self._time_kernels, self._time_models
+        for stage, end in (checks, _CHECKS_END), (kernels, _KERNELS_END), (models, 1), (checks, 1):
+            try:
+                stage(self._began + end * self._limit_s)
+            finally:
+                yield replace(self._report, seconds=time.monotonic() - self._began)
 
     def _run_checks(self, deadline: float) -> None:
         with Subprocess(_PROCESS) as process:
@@ -118,7 +204,7 @@ class _DeviceBench:
 
     def _time_kernels(self, deadline: float) -> None:
         passed = {name for name, check in self._checks.items() if check.status == PASSED}
-        working_set = min(self._suite.working_set, self._device["free_memory"] // 4)
+        working_set = min(self._suite.working_set, self._free_memory // 4)
         with Subprocess(_PROCESS) as process:
             for case, timing in (None, self._bandwidth), *self._kernels:
                 if case and _name_of(case.need) not in passed:
@@ -130,11 +216,11 @@ class _DeviceBench:
                     timing.bytes_per_s = fields["bytes"] / median(fields["runs"]) or None
                     timing.bandwidth_share = self._share(timing.bytes_per_s)
 
-    def _time_models(self) -> None:
+    def _time_models(self, end: float) -> None:
         for done, (model, speeds) in enumerate(self._speeds.items()):
             now = time.monotonic()
-            deadline = now + (self._deadline(1) - now) / (len(self._speeds) - done)
-            most = layers_that_fit(model, self._device["free_memory"])
+            deadline = now + (end - now) / (len(self._speeds) - done)
+            most = layers_that_fit(model, self._free_memory)
             for speed in speeds.values():
                 speed.reason = "the device has no memory for one layer"
             for layers in growing_sizes(1, most, deadline):

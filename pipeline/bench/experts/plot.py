@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from pipeline.bench.output import PLOT_STYLE
 
-from .report import BASE, RESIDENT, WHOLE, ExpertsReport, Phase
+from .measure import BASE, RESIDENT, WHOLE, ExpertsReport, Phase
 
 STYLE = PLOT_STYLE | {"font.size": 9, "axes.axisbelow": True}
 

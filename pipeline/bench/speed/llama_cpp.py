@@ -1,4 +1,4 @@
-"""Runs one workload with llama.cpp's own benchmark programs, plain or over RPC servers."""
+"""Runs workloads with llama.cpp's own benchmark programs, under the settings that suit it best."""
 
 import contextlib
 import json
@@ -8,15 +8,17 @@ import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from pipeline.address import Address
 from pipeline.bench.child import Child, Usage
 from pipeline.bench.link import LinkShape, Shapers
-from pipeline.bench.workloads import Sample, Workload
+from pipeline.bench.params import SpeedParams
+from pipeline.bench.workloads import FIRST_TOKEN, Sample, Workload
 from pipeline.errors import InputError, PipelineError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 BATCHED_BENCH, BENCH, SERVER = "llama-batched-bench", "llama-bench", "ggml-rpc-server"
 _EARLIER_NAMES = {SERVER: "rpc-server"}
@@ -26,6 +28,11 @@ _TABLE_HEADER = re.compile(r"\|\s*PP\s*\|")
 _PROGRESS = re.compile(r"llama-bench: benchmark \S+ (.*)")
 
 Settings = tuple[str, ...]  # flags that change llama.cpp's speed but not its work
+# The share of the best speed, in some measure, that keeps settings in after each round.
+_BARS = (0.8, 0.95, 1.0)
+_SPLIT_TENSORS = ("-sm", "tensor")
+# The output matrix on the client, as ours is on the head, so that no logits cross a slow link.
+_OUTPUT_ON_CLIENT = ("-ot", r"^(output|token_embd)\.weight$=CPU")
 
 
 class LlamaRun(NamedTuple):
@@ -72,11 +79,8 @@ class LlamaCpp:
     def run(self, workload: Workload, settings: Settings) -> LlamaRun:
         """Every process starts and ends here, so none is left to disturb the other side's run."""
         with contextlib.ExitStack() as stack:
-            servers, endpoints = [], []
-            for _ in range(self.servers):
-                server, address = self._start_server(stack)
-                servers.append(server)
-                endpoints.append(address)
+            started = [self._start_server(stack) for _ in range(self.servers)]
+            servers, endpoints = [one for one, _ in started], [address for _, address in started]
             shapers = stack.enter_context(Shapers(self.link)) if self.link else None
             if shapers:
                 endpoints = [shapers.front(address) for address in endpoints]
@@ -93,11 +97,8 @@ class LlamaCpp:
             sample = _read_sample(client, workload)
             if servers:
                 _check_placement(client, endpoints)
-            return LlamaRun(
-                sample,
-                [child.command for child in (*servers, client)],
-                [*(server.stop() for server in servers), usage],
-            )
+            commands = [child.command for child in (*servers, client)]
+            return LlamaRun(sample, commands, [*(server.stop() for server in servers), usage])
 
     def _start_server(self, stack: contextlib.ExitStack) -> tuple[Child, Address]:
         address = _free_address()
@@ -140,7 +141,7 @@ def _free_address() -> Address:
 
 def _start(stack: contextlib.ExitStack, command: list[str], variables: dict[str, str]) -> Child:
     child = stack.enter_context(Child(command, variables))
-    logger.debug("Running %s", child.command)
+    log.debug("Running %s", child.command)
     return child
 
 
@@ -176,8 +177,79 @@ def _times_from_table(lines: list[str], workload: Workload) -> tuple[float, floa
 
 def _check_placement(client: Child, endpoints: list[Address]) -> None:
     """llama.cpp falls back to its own CPU when a server is out of reach, and still succeeds."""
-    log = "\n".join(client.lines)
+    output = "\n".join(client.lines)
     # A server is named with its share of the layers, or as part of the device that splits tensors.
     shares = [rf"\[{name}\] model buffer|- device .*\({name}\)" for name in map(str, endpoints)]
-    if not all(re.search(sign, log) for sign in [r"offloaded (\d+)/\1 layers", *shares]):
+    if not all(re.search(sign, output) for sign in [r"offloaded (\d+)/\1 layers", *shares]):
         raise client.failure("did not put all the layers on its RPC servers, with some on each")
+
+
+def candidates(
+    workload: Workload, params: SpeedParams, rpc: bool, cache_type: str
+) -> list[Settings]:
+    flash = [params.against_flash_attn] if params.against_flash_attn else ["on", "off"]
+    if cache_type == "q8_0":
+        flash = ["on"]  # llama.cpp quantises its values only with it
+    # Servers overlap on a prompt only in small batches. A fill is too slow to try two sizes.
+    sizes = {
+        "prompt": [32, 128] if rpc else [512, 128],
+        "depth": [64 if rpc else 512],
+        "streams": [512],
+    }[workload.kind]
+    if params.against_ubatch:
+        sizes = [params.against_ubatch]
+    caches: list[Settings] = [("-kvu",), ("-no-kvu",)] if workload.kind == "streams" else [()]
+
+    found: list[Settings] = []
+    if params.against_split != "tensor":
+        for mode in flash:
+            same = [("-fa", mode, "-ub", str(size), *cache) for size in sizes for cache in caches]
+            found += [*same, (*same[0], *_OUTPUT_ON_CLIENT)] if params.link else same
+    # A split by tensor crosses the links twice in every layer, which is hopeless on slow ones.
+    worth_trying = rpc and "on" in flash and not params.link and not params.against_split
+    if worth_trying or params.against_split == "tensor":
+        size = params.against_ubatch or 512
+        found.append(("-fa", "on", "-ub", str(size), *caches[0], *_SPLIT_TENSORS))
+    return found
+
+
+class Tuner:
+    """llama.cpp's runs of one workload under each of the settings that may be its best.
+
+    No setting wins on every model and machine, so all are run, and the slower ones drop out over
+    the first rounds. Each measure is credited to the remaining settings with the best median.
+    """
+
+    def __init__(self, workload: Workload, to_try: list[Settings], llama: LlamaCpp) -> None:
+        self.runs: dict[Settings, list[LlamaRun]] = {}
+        self._workload, self._llama = workload, llama
+        self._left = list(to_try)
+        self._rounds = 0
+
+    def run_round(self) -> None:
+        for settings in list(self._left):
+            try:
+                run = self._llama.run(self._workload, settings)
+            except PipelineError as error:
+                # Only some builds and models can split tensors; everything else has to work.
+                if settings[-2:] != _SPLIT_TENSORS or settings in self.runs or not self.runs:
+                    raise
+                log.warning("Leaving out llama.cpp's split by tensor: %s", error)
+                self._left.remove(settings)
+            else:
+                self.runs.setdefault(settings, []).append(run)
+        bar = _BARS[min(self._rounds, len(_BARS) - 1)]
+        self._rounds += 1
+        bars = {m: bar * self._speed(self.winner(m), m) for m in self._workload.measures}
+        self._left = [s for s in self._left if any(self._speed(s, m) >= bars[m] for m in bars)]
+
+    def winner(self, measure: str) -> Settings:
+        """The best of the settings that ran in every round."""
+        return max(self._left, key=lambda settings: self._speed(settings, measure))
+
+    def values(self, settings: Settings, measure: str) -> list[float]:
+        return [run.sample[measure] for run in self.runs[settings]]
+
+    def _speed(self, settings: Settings, measure: str) -> float:
+        value = median(self.values(settings, measure))
+        return 1 / value if measure == FIRST_TOKEN else value

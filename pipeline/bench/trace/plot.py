@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from .read import Event
-from .style import COLOURS, LINK, ticks
+from .report import COLOURS, LINK, ticks
 from .timeline import WORK, Cover, Timeline
 
 _MOST_BARS = 300  # batches; beyond that a bar is thinner than a pixel, so shares are drawn

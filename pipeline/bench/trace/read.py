@@ -4,9 +4,9 @@ import json
 import math
 import os
 import sys
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pipeline.comm.schema import printable
 from pipeline.errors import InputError
 from pipeline.params import MAX_RANKS
 from pipeline.trace.file import FORMAT, MAX_FILE_BYTES, OPENING, VERSION
@@ -31,8 +31,7 @@ class Event(NamedTuple):
     datatype: str
 
 
-@dataclass(frozen=True)
-class RankInfo:
+class RankInfo(NamedTuple):
     """What a trace says of one rank, beside its events."""
 
     layers: list[list[int]]
@@ -41,8 +40,7 @@ class RankInfo:
     clock: dict[str, float] | None
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(NamedTuple):
     """The checked contents of a trace file."""
 
     model: str
@@ -51,7 +49,7 @@ class Trace:
     stopped: str
     ranks: list[RankInfo]
     events: list[Event]
-    drafts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_DRAFTS, 0))
+    drafts: dict[str, int]
 
 
 def read_trace(path: str) -> Trace:
@@ -74,7 +72,10 @@ def read_trace(path: str) -> Trace:
                 raise one
             if not isinstance(one, Event) or not 0 <= one.rank < len(ranks):
                 raise _DamageError("an event's 'ph' or 'pid'")
-        texts = {key: _text(about, key) for key in ("model", "state", "error", "stopped")}
+        texts = {
+            key: printable(_field(about, key, str))
+            for key in ("model", "state", "error", "stopped")
+        }
         counted = about.get("drafts", dict.fromkeys(_DRAFTS, 0))  # older traces have none
         drafts = {key: _number(counted, key) for key in _DRAFTS}
         return Trace(**texts, ranks=ranks, events=events, drafts=drafts)
@@ -130,7 +131,7 @@ def _shrink(record: dict[str, Any]) -> Any:
             _number(args, "tokens"),
             sys.intern(phase),
             _number(args, "bytes") if "bytes" in args else 0,
-            sys.intern(_text(args, "datatype")) if "datatype" in args else "",
+            sys.intern(printable(_field(args, "datatype", str))) if "datatype" in args else "",
         )
     except _DamageError as error:
         return error.with_traceback(None)
@@ -159,9 +160,3 @@ def _number(record: object, key: str, kind: type = int, least: int = 0) -> Any:
     if type(value) not in (int, kind) or not least <= value <= _LARGEST:
         raise _DamageError(repr(key))
     return value
-
-
-def _text(record: object, key: str) -> str:
-    """Short, and with nothing that a terminal would obey."""
-    text: str = _field(record, key, str)[:2000]
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)

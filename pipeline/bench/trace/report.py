@@ -1,6 +1,7 @@
 """The report of `pipeline-bench trace`: the summary as tables, and the Gantt chart as text."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -12,12 +13,36 @@ from rich.text import Text
 from pipeline.bench.output import Report, save_figure, table
 from pipeline.trace.recorder import Kind
 
-from .style import COLOURS, LETTERS, LINK, ticks, unit
-from .summary import Phase, Summary, summarise
-from .timeline import WORK, Cover, Lane, Timeline, Times
+from .timeline import WORK, Cover, Lane, Phase, Summary, Timeline, Times, summarise
 
+LINK = "in transit"
+# A letter, and a colour from Okabe and Ito's palette, which suits any colour vision.
+_LOOKS = {
+    Kind.DECODE: ("D", "#cc79a7"),
+    Kind.COMPUTE: ("C", "#56b4e9"),
+    Kind.ENCODE: ("E", "#d55e00"),
+    Kind.SEND: ("S", "#0072b2"),
+    Kind.OUTPUT: ("O", "#009e73"),
+    Kind.SAMPLE: ("T", "#f0e442"),
+    Kind.DRAFT: ("G", "#a6761d"),
+    Kind.SKIP: ("X", "#bbbbbb"),
+    Kind.DUMP: ("F", "#777777"),
+    LINK: ("=", "#e69f00"),
+}
+_LETTERS = {kind: letter for kind, (letter, _) in _LOOKS.items()}
+COLOURS = {kind: colour for kind, (_, colour) in _LOOKS.items()}
 _RARE = Kind.DRAFT, Kind.SKIP, Kind.DUMP  # which have a column only if they occur
 _NOTHING = 1e-6  # a share of a column that is only rounding
+
+
+def ticks(start: float, end: float, most: int) -> list[tuple[float, str]]:
+    """Round times and their labels. Always in seconds, since --from and --to are."""
+    least = (end - start) / most
+    power = math.floor(math.log10(least))
+    step = next(size * 10.0**power for size in (1, 2, 5, 10) if size * 10.0**power >= least)
+    digits = max(-math.floor(math.log10(step) + 1e-9), 0)
+    numbers = range(math.ceil(start / step - 1e-9), math.floor(end / step + 1e-9) + 1)
+    return [(number * step, f"{number * step:.{digits}f}") for number in numbers]
 
 
 @dataclass(frozen=True)
@@ -65,33 +90,17 @@ def _phase(phase: Phase) -> list[RenderableType]:
     )
     used = {kind for rank in phase.ranks for kind, spent in rank.seconds.items() if spent}
     kinds = [kind for kind in phase.ranks[0].seconds if kind in used or kind not in _RARE]
-    ranks = table(
-        ["Rank", *kinds, "Busy"],
-        [
-            [
-                str(rank.rank),
-                *(_time(rank.seconds[kind]) if rank.seconds[kind] else "" for kind in kinds),
-                f"{rank.busy_share:.0%}",
-            ]
-            for rank in phase.ranks
-        ],
-        left=["Rank"],
-    )
+    rows = []
+    for rank in phase.ranks:
+        times = (_time(rank.seconds[kind]) if rank.seconds[kind] else "" for kind in kinds)
+        rows.append([str(rank.rank), *times, f"{rank.busy_share:.0%}"])
+    ranks = table(["Rank", *kinds, "Busy"], rows, left=["Rank"])
     ranks.collapse_padding = True  # so that all the kinds fit in 80 columns
-    links = table(
-        ["Link", "Datatype", "Bytes", "In transit", "Busy"],
-        [
-            [
-                f"{link.sender} -> {link.receiver}",
-                _some(link.datatypes),
-                f"{link.bytes:,}",
-                _time(link.seconds),
-                f"{link.busy_share:.0%}",
-            ]
-            for link in phase.links
-        ],
-        left=["Link", "Datatype"],
-    )
+    rows = []
+    for link in phase.links:
+        load = f"{link.bytes:,}", _time(link.seconds), f"{link.busy_share:.0%}"
+        rows.append([f"{link.sender} -> {link.receiver}", _some(link.datatypes), *load])
+    links = table(["Link", "Datatype", "Bytes", "In transit", "Busy"], rows, ["Link", "Datatype"])
     return [title, ranks, links] if phase.links else [title, ranks]
 
 
@@ -104,7 +113,7 @@ def _some(names: list[str]) -> str:
 
 
 def _time(seconds: float) -> str:
-    scale, name = unit(seconds)
+    scale, name = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     value = seconds * scale
     return f"{value:.{0 if value >= 100 or name == 'us' else 1 if value >= 10 else 2}f} {name}"
 
@@ -122,9 +131,7 @@ def as_gantt(timeline: Timeline, width: int) -> Group:
     for row in rows:
         row.no_wrap, row.overflow = True, "crop"
     used = {one.kind for lane in timeline.lanes for one in lane.events}
-    keys = [
-        Text.assemble((LETTERS[kind], _style(kind)), f" {kind}") for kind in WORK if kind in used
-    ]
+    keys = [Text.assemble(_letter(kind), f" {kind}") for kind in WORK if kind in used]
     if len(timeline.lanes) > 1:
         keys.append(Text.assemble(("=", COLOURS[LINK]), " in transit"))
     scale = Text(
@@ -147,16 +154,16 @@ def _lane(lane: Lane, edges: Times) -> Text:
     for share, index in zip(busy, np.argmax(shares, axis=0), strict=True):
         kind = WORK[index]
         if share >= 0.5:
-            row.append(LETTERS[kind], _style(kind))
+            row.append(*_letter(kind))
         elif share > _NOTHING:
-            row.append(LETTERS[kind].lower(), COLOURS[kind])
+            row.append(_LETTERS[kind].lower(), COLOURS[kind])
         else:
             row.append(".", "dim")
     return row
 
 
-def _style(kind: Kind) -> str:
-    return f"black on {COLOURS[kind]}"
+def _letter(kind: Kind) -> tuple[str, str]:
+    return _LETTERS[kind], f"black on {COLOURS[kind]}"
 
 
 def _axis(timeline: Timeline, columns: int) -> tuple[str, str]:

@@ -1,1 +1,0 @@
-"""`pipeline-bench speed --measure copy,chat`: what drafts gain on one conversation."""

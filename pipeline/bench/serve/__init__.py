@@ -1,1 +1,0 @@
-"""pipeline-bench serve: what HTTP costs, what a second turn saves, and a soak."""
