@@ -44,7 +44,10 @@ class LayerCost(NamedTuple):
         return self.state + self.position_bytes * PAGE_TOKENS * -(-kept // PAGE_TOKENS)
 
     def experts_read(self, tokens: float) -> float:
-        """Bytes of the experts that a batch needs, if its tokens choose at random."""
+        """Bytes of the experts that a batch needs, if its tokens choose at random.
+
+        Real text has favourites, so decode from an expert cache is usually faster than predicted.
+        """
         return self.experts * (1 - float((1 - self.experts_used / self.expert_count) ** tokens))
 
 
