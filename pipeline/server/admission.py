@@ -14,11 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipeline.options import shown_size
 
-from .errors import ApiError
+from .responses import ApiError
 
 Result = TypeVar("Result")
 
@@ -154,14 +153,14 @@ class Claim:
             )
             assert largest.abort
             largest.abort(error)
-            largest.release()
+            largest.close()
 
     async def compute(self, work: Callable[[], Result], has_schema: bool = False) -> Result:
         """Do some of the request's work off the event loop."""
         kind = "schema" if has_schema else "long" if self.size > _SMALL_BYTES else "short"
         return await asyncio.get_running_loop().run_in_executor(self._memory.threads[kind], work)
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._memory.claims.discard(self)
         self._memory.used -= self.size
         self.size, self.abort = 0, None
@@ -171,20 +170,6 @@ class Claim:
             more, self._parts[part] = size - self._parts.get(part, 0), size
             self.size += more
             self._memory.used += more
-
-
-class Claims:
-    """Middleware that gives each request a claim, for as long as it lasts."""
-
-    def __init__(self, app: ASGIApp, memory: RequestMemory) -> None:
-        self._app, self._memory = app, memory
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[CLAIM] = claim = Claim(self._memory)
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            claim.release()
 
 
 async def read_body(request: Request, parse: Callable[[dict[str, Any]], Result]) -> Result:

@@ -20,12 +20,13 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from pipeline.address import Address
 from pipeline.params.serve import ServeParams
 
-from . import dashboard, monitoring, routes
-from .admission import Claims, Queue, RequestMemory
+from . import dashboard, routes
+from .admission import Queue, RequestMemory
 from .connections import NEXT_REQUEST_S, Acceptor, Tracked, limits_for
-from .errors import ApiError
 from .guard import Guard
 from .models import Models
+from .monitoring import Metrics
+from .responses import ApiError
 
 log = logging.getLogger(__name__)
 _LAST_WRITES_S = 2
@@ -36,14 +37,12 @@ def make_app(models: Models, settings: ServeParams) -> FastAPI:
     """The caller starts and closes `models`."""
     # The pages that FastAPI would add load their scripts from another site.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
-    metrics = monitoring.Metrics(models)
-    app.state.models, app.state.metrics, app.state.settings = models, metrics, settings
+    app.state.models, app.state.metrics, app.state.settings = models, Metrics(models), settings
     app.state.queue, app.state.created = Queue(settings.max_queue), int(time.time())
     app.include_router(routes.router)
     app.include_router(dashboard.router())
     app.state.memory = RequestMemory(lambda: models.preset.params.request_memory)
-    app.add_middleware(Claims, memory=app.state.memory)
-    app.add_middleware(Guard, settings=settings, answered=metrics.answered)
+    app.add_middleware(Guard, state=app.state)
     if settings.allow_origin:  # outside the guard, since a browser's preflight has no key
         app.add_middleware(
             CORSMiddleware,

@@ -72,8 +72,7 @@ def _listen(family: int, place: tuple[object, ...]) -> socket.socket:
         allow_quick_restart(port)
         if family == socket.AF_INET6:
             port.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        for name in drop_dead_clients(port, _DEAD_S):  # connections inherit these options
-            log.debug("this system has no %s, so a dead client is noticed late", name)
+        drop_dead_clients(port, _DEAD_S)  # connections inherit these options
         port.bind(place)
         port.listen(_BACKLOG)
     except OSError:

@@ -6,14 +6,13 @@ import ipaddress
 import re
 import socket
 import time
-from collections.abc import Callable
+from contextlib import closing
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, State
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pipeline.params.serve import ServeParams
-
-from .errors import ApiError, as_api_error
+from .admission import CLAIM, Claim
+from .responses import ApiError, as_api_error
 
 OUTCOME = "pipeline.outcome"  # in the scope: a status truer than the one that was sent
 
@@ -24,13 +23,11 @@ _SAFETY = [(b"x-content-type-options", b"nosniff"), (b"x-frame-options", b"DENY"
 class Guard:
     """Middleware that checks each request's host, origin, API key and content type.
 
-    `answered(path, status, seconds)` is called after each call of the API.
+    One that passes gets a claim on memory. Each call of the API is counted in the metrics.
     """
 
-    def __init__(
-        self, app: ASGIApp, settings: ServeParams, answered: Callable[[str, int, float], None]
-    ) -> None:
-        self._app, self._answered = app, answered
+    def __init__(self, app: ASGIApp, state: State) -> None:
+        self._app, self._state, settings = app, state, state.settings
         self._key = _digest(settings.api_key) if settings.api_key else None
         self._origins = settings.allow_origin
         machine = socket.gethostname().lower()
@@ -51,14 +48,16 @@ class Guard:
 
         try:
             self._check(scope)
-            await self._app(scope, receive, pass_on)
+            with closing(Claim(self._state.memory)) as scope[CLAIM]:
+                await self._app(scope, receive, pass_on)
         except Exception as error:
             if status:
                 raise
             await as_api_error(error).response()(scope, receive, pass_on)
         finally:
             if scope["path"].startswith("/v1/"):
-                self._answered(scope["path"], scope.get(OUTCOME, status), time.monotonic() - began)
+                status = scope.get(OUTCOME, status)
+                self._state.metrics.answered(scope["path"], status, time.monotonic() - began)
 
     def _check(self, scope: Scope) -> None:
         headers, path = Headers(scope=scope), scope["path"]

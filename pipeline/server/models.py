@@ -24,8 +24,8 @@ from pipeline.model.shard import Backends
 from pipeline.params import ContextParams
 from pipeline.params.serve import PresetParams
 
-from .errors import ApiError
 from .presets import Catalogue, Preset
+from .responses import ApiError
 
 log = logging.getLogger(__name__)
 # A model that failed after the old one had gone is not tried again for this long, since

@@ -30,7 +30,7 @@ from pipeline.params import ContextParams, SamplingParams
 from pipeline.params.ring import RingOptions
 from pipeline.params.serve import PresetParams, ServeParams
 
-from .errors import ApiError
+from .responses import ApiError
 
 log = logging.getLogger(__name__)
 

@@ -24,11 +24,10 @@ from pipeline.params.ring import SOLO
 from .admission import CLAIM, Claim
 from .choices import Choice, Entry
 from .connections import drop_connection
-from .encoding import DONE, EventStream, event, long_json_response
-from .errors import ApiError, as_api_error
 from .guard import OUTCOME
 from .models import Lease
 from .protocol import ChatRequest, CompletionRequest, TextRequest
+from .responses import DONE, ApiError, EventStream, as_api_error, event, long_json_response
 
 Result = TypeVar("Result")
 

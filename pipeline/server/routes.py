@@ -22,12 +22,11 @@ from pipeline.errors import InputError
 from .admission import read_body
 from .chat import prepare, prepare_text
 from .choices import ChatChoice, TextChoice
-from .encoding import json_response
-from .errors import ApiError, invalid
 from .models import in_thread
 from .monitoring import cluster_status
 from .protocol import CancelRequest, ChatRequest, RestoreRequest, TextRequest
 from .reply import Reply
+from .responses import ApiError, invalid, json_response
 
 router = APIRouter()
 _FRESH = {"Cache-Control": "no-store"}

@@ -1,6 +1,7 @@
 """This process's cores, disk reads, limits and socket options, and its child processes."""
 
 import contextlib
+import logging
 import math
 import os
 import signal
@@ -10,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 from typing import Any
+
+log = logging.getLogger(__name__)
 
 # Popen's arguments for a child that Ctrl-C does not reach, so that its parent can end it in order.
 SHIELDED: dict[str, Any]
@@ -104,14 +107,12 @@ def allow_quick_restart(port: socket.socket) -> None:
         port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
 
-def drop_dead_clients(port: socket.socket, after_s: int) -> list[str]:
-    """Drop clients that vanish or never read. Returns the options that this system lacks."""
+def drop_dead_clients(port: socket.socket, after_s: int) -> None:
+    """Drop clients that vanish or never read."""
     port.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     options = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_USER_TIMEOUT": 1000 * after_s}
-    lacking = []
     for name, value in options.items():
         try:
             port.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         except (AttributeError, OSError):
-            lacking.append(name)
-    return lacking
+            log.debug("this system has no %s, so a dead client is noticed late", name)

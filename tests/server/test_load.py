@@ -16,8 +16,8 @@ from pipeline.params.serve import ServeParams
 from pipeline.server import admission
 from pipeline.server.admission import Claim, RequestMemory
 from pipeline.server.app import make_app
-from pipeline.server.errors import ApiError
 from pipeline.server.models import Models
+from pipeline.server.responses import ApiError
 from tests.processes import PATIENCE
 from tests.server.serving import served
 

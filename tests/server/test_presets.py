@@ -6,8 +6,8 @@ import pytest
 
 from pipeline import InputError
 from pipeline.params.serve import PresetParams
-from pipeline.server.errors import ApiError
 from pipeline.server.presets import MAX_FILE_BYTES, Catalogue, read_presets
+from pipeline.server.responses import ApiError
 
 FILE = """\
 version = 1

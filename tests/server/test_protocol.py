@@ -7,8 +7,8 @@ import pytest
 from pydantic import ValidationError
 
 from pipeline.server import admission
-from pipeline.server.errors import ApiError
 from pipeline.server.protocol import CancelRequest, ChatRequest, RestoreRequest, TextRequest
+from pipeline.server.responses import ApiError
 
 USER = {"role": "user", "content": "a"}
 MANY = 20_000

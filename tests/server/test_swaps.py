@@ -15,9 +15,9 @@ from pipeline.cluster.protocol import ControlTag
 from pipeline.cluster.rank.admin import ask
 from pipeline.params.serve import PresetParams
 from pipeline.server import models as models_module
-from pipeline.server.errors import ApiError
 from pipeline.server.models import Models
 from pipeline.server.monitoring import cluster_status
+from pipeline.server.responses import ApiError
 from tests.processes import PATIENCE, eventually, free_peers
 from tests.server.serving import served
 

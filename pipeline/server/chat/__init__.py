@@ -12,9 +12,9 @@ from pipeline.engine.output.grammar import SPACE, Grammar, GrammarError, check_s
 from pipeline.engine.prompts import Prepared
 from pipeline.model.tokenizer.chat_prompt import Adapt
 from pipeline.model.tokenizer.harmony import has_channels
-from pipeline.server.errors import ApiError
 from pipeline.server.protocol import ChatRequest
 from pipeline.server.protocol.chat import Schema
+from pipeline.server.responses import ApiError
 
 from .dialect import Dialect, find_dialect
 from .forms import ANY_TEXT, Form, Rules, analysis_rule, either, header_rule, literal
@@ -39,7 +39,10 @@ def prepare(ring: Ring, request: ChatRequest) -> Chat:
     form: Form | None = None
     adapt: Adapt = list
     if policy.tools or any("tool_calls" in message for message in chat):
-        dialect = _dialect_of(ring, "tools" if policy.tools else "messages")
+        if ring not in _dialects:
+            _dialects[ring] = find_dialect(tokenizer)
+        if isinstance(dialect := _dialects[ring], str):
+            raise _refusal(dialect, "tools" if policy.tools else "messages")
         adapt, form = dialect.adapt, dialect.form if policy.tools else None
     if policy.tools:
         variables["tools"] = [tool.for_template() for tool in policy.tools.values()]
@@ -52,14 +55,14 @@ def prepare(ring: Ring, request: ChatRequest) -> Chat:
         with _blaming("response_format"):
             grammar = prompts.begun_value(schema, text.begun, prompt.shown)
     strict = any(tool.strict for tool in policy.callable.values())
+    is_bound = policy.must_call or strict or not policy.several
     expected = Expectation(
         thinking=text.thinking,
         has_channels=has_channels(tokenizer),
         policy=policy,
         form=None if grammar else form,
         is_json=schema is not None,
-        is_enforced=schema is not None
-        or bool(form and (policy.must_call or strict or not policy.several)),
+        is_enforced=schema is not None or bool(form and is_bound),
         answering=text.answering,
         is_begun=bool(text.begun),
     )
@@ -78,14 +81,6 @@ def prepare_text(ring: Ring, prompt: str | list[int], schema: Schema | None = No
 
 def _refusal(message: str, param: str) -> ApiError:
     return ApiError(400, message, "invalid_value", param)
-
-
-def _dialect_of(ring: Ring, param: str) -> Dialect:
-    if ring not in _dialects:
-        _dialects[ring] = find_dialect(tokenizer_of(ring))
-    if isinstance(dialect := _dialects[ring], str):
-        raise _refusal(dialect, param)
-    return dialect
 
 
 @contextlib.contextmanager

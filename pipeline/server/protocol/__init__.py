@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from pipeline.server.errors import ApiError, invalid
+from pipeline.server.responses import ApiError, invalid
 
 from .chat import (
     MAX_TOOLS,

@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from pipeline.model.tokenizer.chat_prompt import THOUGHT_KEYS
-from pipeline.server.errors import invalid
+from pipeline.server.responses import invalid
 
 from .validation import FieldError, JsonObject, shown, unsupported
 

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.server.errors import ApiError, invalid
+from pipeline.server.responses import ApiError, invalid
 
 _TYPE_NAMES = {  # by the type of pydantic's error
     "bool_type": "true or false",

@@ -10,7 +10,7 @@ import pytest
 
 from pipeline.engine.api.ring import prompts_of
 from pipeline.server.chat import prepare_text
-from pipeline.server.errors import ApiError
+from pipeline.server.responses import ApiError
 from tests.server.chat.chat_models import (
     ASK,
     FAMILIES,

@@ -6,7 +6,7 @@ import pytest
 
 from pipeline.engine.prompts import PromptTooLongError
 from pipeline.server.chat import prepare_text
-from pipeline.server.errors import ApiError
+from pipeline.server.responses import ApiError
 from tests.server.chat.chat_models import ASK, CONTEXT, WITH_TOOLS, model, prepare, tool, tools
 
 

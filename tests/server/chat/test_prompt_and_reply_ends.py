@@ -8,7 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from pipeline.engine.api.ring import prompts_of
 from pipeline.server.chat import prepare_text
-from pipeline.server.errors import ApiError
+from pipeline.server.responses import ApiError
 from tests.server.chat.chat_models import ASK, CHANNEL_MARKS, built, model, parsed, prepare, tools
 from tests.server.chat.test_enforcing import FORMAT
 from tests.server.chat.test_preparing import ROUND

@@ -1,4 +1,4 @@
-"""JSON on its way out, as one response or as server-sent events.
+"""What the server sends: JSON, server-sent events, and errors as OpenAI's clients expect them.
 
 It is all ASCII, so no text can break a line or an event in two. An iterator is written as an array.
 """
@@ -6,11 +6,18 @@ It is all ASCII, so no text can break a line or an event in two. An iterator is 
 import asyncio
 import contextlib
 import json
+import logging
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Send
+
+from pipeline.engine.prompts import PromptTooLongError
+from pipeline.errors import InputError, PipelineError, RingError
+
+log = logging.getLogger(__name__)
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=list).encode
 _PIECE_BYTES = 1 << 16
@@ -20,6 +27,8 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 def json_response(
@@ -111,3 +120,44 @@ class EventStream:
     async def _put(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # the client has gone, which `receive` reports
             await self._send(message)
+
+
+class ApiError(PipelineError):
+    """A refused or failed request. `code` is for programs, and `param` names the field at fault."""
+
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.message, self.code, self.param = status, message, code, param
+
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _ERROR_TYPES.get(self.status, usual)
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
+
+    def response(self) -> Response:
+        return json_response(self.body(), self.status, _ERROR_HEADERS.get(self.status))
+
+
+def invalid(name: str, problem: str) -> ApiError:
+    """`problem` continues a sentence that begins with the field's name."""
+    return ApiError(400, f"{name} {problem}", "invalid_value", name)
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    """What the client is told of any failure. One that nobody foresaw goes to the log instead."""
+    match error:
+        case ApiError():
+            return error
+        case PromptTooLongError():
+            return ApiError(400, str(error), "context_length_exceeded")
+        case InputError():
+            return ApiError(400, str(error), "invalid_value", getattr(error, "param", None))
+        case RingError():
+            return ApiError(503, str(error), "ring_unavailable")
+        case PipelineError():
+            return ApiError(500, str(error), "internal_error")
+    log.error("a request failed", exc_info=error)
+    return ApiError(500, "the server failed; its log has the cause", "internal_error")
