@@ -1,7 +1,7 @@
 """Whole dumps of a sequence's state, taken and given in pieces as a ring does it."""
 
 from pipeline.batch import Batch
-from pipeline.model.state.dumps import read_head
+from pipeline.model.state.sequences import read_head
 
 _PIECE_BYTES = 5000
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from pipeline.errors import InputError
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.tokenizer.chat_prompt import ChatFormat, ChatPrompt
-from pipeline.model.tokenizer.long_text import TooManyTokensError
+from pipeline.model.tokenizer.interface import TooManyTokensError
 from pipeline.model.tokenizer.thinking import Thinking
 
 from .output.grammar import SPACE, Grammar, GrammarError, Grammars, json_rule

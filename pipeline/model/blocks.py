@@ -3,11 +3,15 @@
 import math
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from pipeline.kernels.interface import (
     Activation,
     Array,
     AttentionSpec,
     ExpertBiases,
+    Floats,
     Matrix,
     Mlp,
     Norm,
@@ -18,16 +22,84 @@ from pipeline.kernels.interface import (
     ScanSpec,
 )
 
-from .config import PartConfig
-from .config.attention import AttentionConfig, LatentConfig
+from .config import ROPE_FREQS, PartConfig
+from .config.attention import LONG_FACTORS, SHORT_FACTORS, AttentionConfig, LatentConfig, RopeConfig
 from .config.feed_forward import ExpertsConfig, MlpConfig
 from .config.recurrent import DeltaNetConfig, RecurrentConfig
 from .experts import ExpertStore, ResidentExperts, StoreMaker
 from .loader import Loader
-from .rope import load_rope
 from .state.layer import KVState, LayerState, RecurrentState
 
+Doubles = NDArray[np.float64]
 _GATES = "ssm_beta", "ssm_alpha"  # small, and an error in them lasts: they keep 8 bits
+
+
+class Rope:
+    """Computes the rotary embedding's angles for given positions.
+
+    `divisors` slow each frequency. Longrope has two rows of them: the short and the long.
+    """
+
+    def __init__(self, config: RopeConfig, head_dim: int, divisors: Floats | None = None) -> None:
+        self._config, dims = config, config.dims or head_dim
+        # Equal for ropes that turn alike.
+        self.key = repr((config, dims, None if divisors is None else divisors.tolist()))
+        self._exponents = np.arange(0, dims, 2) / dims
+        plain = config.theta**-self._exponents
+        kept = _share_unscaled(config, plain)
+        self._frequencies = plain * (kept + (1 - kept) / config.factor)
+        if divisors is not None:
+            self._frequencies = self._frequencies / divisors
+
+    def rotation(self, positions: Doubles, excess: ArrayLike = 0) -> Floats:
+        """`[tokens, dims]`: cosines, then sines. `excess` is the batch's `excess_by_row`.
+
+        A row depends on its own position and excess alone.
+        """
+        config, frequencies = self._config, self._frequencies
+        if config.scaling == "longrope":
+            frequencies = frequencies[np.minimum(excess, 1)]
+        angles = positions[:, None] * frequencies
+        if config.scaling == "dynamic":
+            # Theta is that of the whole prompt, and grows with each token of the reply.
+            lengths = np.maximum(positions + 1, np.add(excess, config.original_context))
+            growth = 1 + config.factor * (lengths[:, None] / config.original_context - 1)
+            dims = 2 * len(self._exponents)
+            angles *= growth ** (-self._exponents * dims / (dims - 2))
+        both = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        return np.asarray(both * config.attention_factor, np.float32)
+
+
+def _load_rope(load: Loader, config: RopeConfig, head_dim: int) -> Rope:
+    checkpoint, pairs = load.checkpoint, (config.dims or head_dim) // 2
+    if config.scaling != "longrope":
+        divisors = checkpoint.vector(ROPE_FREQS, pairs) if checkpoint.has(ROPE_FREQS) else None
+        return Rope(config, head_dim, divisors)
+    if config.long_factors:
+        return Rope(config, head_dim, np.array([config.short_factors, config.long_factors], "f4"))
+    stored = [checkpoint.vector(name, pairs) for name in (SHORT_FACTORS, LONG_FACTORS)]
+    return Rope(config, head_dim, np.stack(stored))
+
+
+def _share_unscaled(config: RopeConfig, frequencies: Doubles) -> Doubles:
+    """For each frequency, 1 where it stays as trained and 0 where the factor slows it in full."""
+    if config.scaling == "llama3":
+        turns = config.original_context * frequencies / (2 * math.pi)
+        low, high = config.low_freq_factor, config.high_freq_factor
+        return np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    if config.scaling == "yarn":
+        pairs = len(frequencies)
+        # The pairs that make beta_fast and beta_slow turns within the original context.
+        low, high = (
+            pairs * math.log(config.original_context / (2 * math.pi * turns), config.theta)
+            for turns in (config.beta_fast, config.beta_slow)
+        )
+        if config.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
+        ramp = (np.arange(pairs, dtype=np.float64) - low) / (high - low or 0.001)
+        return 1 - np.clip(ramp, 0, 1)
+    return np.full_like(frequencies, config.scaling != "linear")
 
 
 class Attention:
@@ -39,7 +111,7 @@ class Attention:
         rows = {"q": config.heads * dim, "k": config.kv_heads * dim, "v": config.kv_heads * dim}
         width = rows["q"]
         rows["q"] *= 1 + config.gated
-        self.rope = load_rope(load, config.rope, dim) if config.rope else None
+        self.rope = _load_rope(load, config.rope, dim) if config.rope else None
         self._ops = load.ops
         self._norm = load.norm(f"{at}norm.weight", hidden)
         self._qkv = tuple(load.matrix(f"{at}{name}.weight", rows[name], hidden) for name in rows)
@@ -96,7 +168,7 @@ class LatentAttention:
         def inner_norm(name: str) -> Norm:
             return Norm(load.array(f"{at}{name}.weight"), config.norm_eps)
 
-        self.rope = load_rope(load, config.rope, config.rope_dim)
+        self.rope = _load_rope(load, config.rope, config.rope_dim)
         self._ops = load.ops
         self._norm = load.norm(f"{at}norm.weight", hidden)
         q_rows = heads * (config.plain_dim + config.rope_dim)

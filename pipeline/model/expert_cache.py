@@ -351,6 +351,9 @@ def _file_order(stored: StoredExperts, held: range) -> NDArray[np.intp]:
     return np.array(sorted(held, key=place), np.intp)
 
 
+_Share = tuple[list[StreamedExperts], int, int]  # layers, their number of slots, and a slot's size
+
+
 class LocalStores:
     """Makes the ExpertStore of each of a rank's layers, and shares slots among the streamed ones.
 
@@ -456,16 +459,13 @@ class LocalStores:
             store.following = following if following.ops is store.ops else None
         self._last_layer = ordered[-1].layer
 
-    def _shares(self) -> list[tuple[list[StreamedExperts], int, int]]:
-        """Layers that share slots, how many they have, and of what size."""
+    def _shares(self) -> list[_Share]:
         apart = self._divide(lambda store: (id(store.ops), store.size))
         if all(count >= min(_LEAST_APART, _experts(stores)) for stores, count, _ in apart):
             return apart
         return self._divide(lambda store: id(store.ops))
 
-    def _divide(
-        self, key: Callable[[StreamedExperts], Hashable]
-    ) -> list[tuple[list[StreamedExperts], int, int]]:
+    def _divide(self, key: Callable[[StreamedExperts], Hashable]) -> list[_Share]:
         """Each group gets one slot, and then the same share of its other experts as the rest."""
         groups = defaultdict(list)
         for store in list(self._stores.values()):

@@ -135,7 +135,7 @@ class ModelShard:
         try:
             if reuse:
                 self._take_over(reuse, ops_of)
-            self._load(assignment, ops_of, backends.params, cache_type, check)
+            self._load(assignment, ops_of, backends.params, cache_type)
         except BaseException:
             self.close()
             raise
@@ -233,12 +233,7 @@ class ModelShard:
         old.close()
 
     def _load(
-        self,
-        assignment: Assignment,
-        ops_of: dict[int, Ops],
-        params: ContextParams,
-        cache_type: str,
-        check: Callable[[], None],
+        self, assignment: Assignment, ops_of: dict[int, Ops], params: ContextParams, cache_type: str
     ) -> None:
         """Where only some layers are on a GPU, the budget is for the others alone."""
         last = self._last_loader
@@ -257,7 +252,7 @@ class ModelShard:
                     stages.append(Stage(load, range(run[0], run[-1] + 1), cache_type, self._store))
                 self._laps.append(stages)
         if streamer:
-            streamer.start(check)
+            streamer.start(last.check)
 
     def _run(self, work: list[Work]) -> list[Floats]:
         """Run batches of one lap through its stages."""

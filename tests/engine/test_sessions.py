@@ -16,7 +16,7 @@ from pipeline.cluster.rank import state_rpc
 from pipeline.engine.sessions import manager as sessions
 from pipeline.engine.sessions.file_format import read_contents, reading
 from pipeline.model.files import settings as model_settings
-from pipeline.model.state.dumps import HEAD_BYTES
+from pipeline.model.state.sequences import HEAD_BYTES
 from tests import tiny_models
 from tests.families import rope
 from tests.in_process import TOKENS, built, saved

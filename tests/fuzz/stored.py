@@ -19,7 +19,7 @@ from pipeline.comm.dump import Dump
 from pipeline.engine.api.ring import config_of
 from pipeline.engine.sessions.file_format import read_contents, reading
 from pipeline.errors import StateError
-from pipeline.model.state.dumps import HEAD_BYTES
+from pipeline.model.state.sequences import HEAD_BYTES
 from tests import layer_dumps
 
 from .cases import target

@@ -9,10 +9,10 @@ import sentencepiece
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from pipeline.errors import InputError
-from pipeline.model.tokenizer import long_text
-from pipeline.model.tokenizer.long_text import MAX_UNBROKEN, TooManyTokensError, encode_in_pieces
+from pipeline.model.tokenizer import interface
+from pipeline.model.tokenizer.interface import MAX_UNBROKEN, TooManyTokensError, encode_in_pieces
 
-WORDS = Path(long_text.__file__).read_text().split()
+WORDS = Path(interface.__file__).read_text().split()
 RUNS = [" ", "\n", " \n", "\t", "a", "ab", "1", "07", ".", "=-", "字", "e\u0301", "🧬", "'s", "<s>"]
 LLAMA_3 = (
     r"'s|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -62,8 +62,8 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_ids_are_those_of_the_whole_text(kind, monkeypatch):
-    monkeypatch.setattr(long_text, "_PIECE", 100)
-    monkeypatch.setattr(long_text, "_CONTEXT", 64)
+    monkeypatch.setattr(interface, "_PIECE", 100)
+    monkeypatch.setattr(interface, "_CONTEXT", 64)
     encode, lengths = KINDS[kind](), []
 
     def noting(text):

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 import numpy as np
 
 from pipeline.errors import InputError, PipelineError, StateError
-from pipeline.model.state.dumps import HEAD_BYTES, read_head
+from pipeline.model.state.sequences import HEAD_BYTES, read_head
 from pipeline.params import MAX_CONTEXT
 from pipeline.system.temporary import replacing
 

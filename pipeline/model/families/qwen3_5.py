@@ -3,7 +3,7 @@
 from functools import partial
 
 from pipeline.model.config.recurrent import DeltaNetConfig
-from pipeline.model.files.reader import Gguf, Safetensors
+from pipeline.model.files.reader import Gguf
 from pipeline.model.files.rules import Rules, stored
 
 from . import qwen_hybrid
@@ -35,13 +35,7 @@ def _gguf_rules(mixer: object, feed_forward: object) -> Rules:
 
 READERS = (
     *(
-        Safetensors(
-            name,
-            qwen_hybrid.from_json,
-            _json_rules,
-            qwen_hybrid.ENDS,
-            defaults=qwen_hybrid.DEFAULTS,
-        )
+        qwen_hybrid.safetensors(name, layer=_json_rules)
         for name in ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
     ),
     *(

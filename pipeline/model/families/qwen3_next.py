@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from pipeline.model.config.recurrent import DeltaNetConfig
-from pipeline.model.files.reader import Gguf, Safetensors
+from pipeline.model.files.reader import Gguf
 from pipeline.model.files.rules import Rule, Rules, stored
 
 from . import qwen_hybrid
@@ -44,12 +44,6 @@ def _gguf_rules(mixer: object, feed_forward: object) -> Rules:
 
 
 READERS = (
-    Safetensors(
-        "qwen3_next",
-        qwen_hybrid.from_json,
-        _json_rules,
-        qwen_hybrid.ENDS,
-        defaults=qwen_hybrid.DEFAULTS,
-    ),
+    qwen_hybrid.safetensors("qwen3_next", layer=_json_rules),
     Gguf("qwen3next", partial(qwen_hybrid.from_gguf, tiled=False), _gguf_rules),
 )

@@ -1,11 +1,14 @@
 """What Qwen3-Next and Qwen3.5 share: gated delta nets, and gated attention in every few layers."""
 
+from functools import partial
+
 import numpy as np
 
 from pipeline.model.config import OUTPUT_NORM, BlockConfig, ModelConfig, PartConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.config.recurrent import DeltaNetConfig
 from pipeline.model.files.gguf_config import GgufKeys
+from pipeline.model.files.reader import Safetensors
 from pipeline.model.files.rules import Rules, plus_one, stored
 from pipeline.model.files.settings import (
     rope_from_gguf,
@@ -23,7 +26,7 @@ def _by_interval(keys: JsonKeys | GgufKeys) -> list[bool]:
     return [(layer + 1) % interval != 0 for layer in range(keys.layers)]
 
 
-def from_json(keys: JsonKeys) -> ModelConfig:
+def _from_json(keys: JsonKeys) -> ModelConfig:
     keys.expect("attn_output_gate", (True,), "attention with no output gate")
     keys.expect("output_gate_type", ("silu", "swish"), "a delta net gated by other than SiLU")
     heads, key_heads = "linear_num_value_heads", "linear_num_key_heads"
@@ -58,7 +61,6 @@ def from_gguf(keys: GgufKeys, tiled: bool) -> ModelConfig:
     return keys.model(BlockConfig(mixers[bool(f)], feed_forward) for f in linear)
 
 
-ENDS: Rules = {OUTPUT_NORM: plus_one("model.norm.weight")}
 GGUF_RULES: Rules = {"ffn_norm": stored("post_attention_norm")}
 JSON_RULES: Rules = {
     "attn_norm": plus_one("input_layernorm"),
@@ -71,9 +73,11 @@ JSON_RULES: Rules = {
     "ssm_norm": stored("linear_attn.norm"),
     "ssm_out": stored("linear_attn.out_proj"),
 }
-DEFAULTS = {
+_DEFAULTS = {
     "max_position_embeddings": 32768,
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
     "norm_topk_prob": True,
 }
+_ENDS: Rules = {OUTPUT_NORM: plus_one("model.norm.weight")}
+safetensors = partial(Safetensors, config=_from_json, ends=_ENDS, defaults=_DEFAULTS)

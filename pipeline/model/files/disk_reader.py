@@ -236,29 +236,22 @@ class DiskReader:
         units = -(-stored.rows // unit)
         count = -(-units // max(most // unit, 1))
         step = -(-units // count) * unit
-        fill, conversion = partial(ops.fill, matrix), _Conversion(self._read, self._converters)
-        for start in range(0, stored.rows, step):
-            stop = min(start + step, stored.rows)
-            yield partial(self._fill_rows, stored, start, stop, fill, conversion)
+        conversion = _Conversion(self._read, self._converters)
 
-    def _fill_rows(
-        self,
-        stored: StoredMatrix,
-        start: int,
-        stop: int,
-        fill: Callable[[int, Bytes], None],
-        conversion: "_Conversion",
-    ) -> None:
-        if extent := extent_of(stored.read, start, stop):
-            rows = self._read(extent, self._buffers.buffer).reshape(stop - start, -1)
-            began = time.thread_time()
-            fill(start, rows)
-        else:
-            began = time.thread_time()
-            with self._converters, read_through(conversion):
-                fill(start, stored.read(start, stop))
-        with self._totals_lock:
-            self._repack_s += time.thread_time() - began
+        def fill_rows(start: int, stop: int) -> None:
+            if extent := extent_of(stored.read, start, stop):
+                rows = self._read(extent, self._buffers.buffer).reshape(stop - start, -1)
+                began = time.thread_time()
+                ops.fill(matrix, start, rows)
+            else:
+                began = time.thread_time()
+                with self._converters, read_through(conversion):
+                    ops.fill(matrix, start, stored.read(start, stop))
+            with self._totals_lock:
+                self._repack_s += time.thread_time() - began
+
+        for start in range(0, stored.rows, step):
+            yield partial(fill_rows, start, min(start + step, stored.rows))
 
     def _read(self, extent: Extent, buffer: Buffer) -> Bytes:
         with self._totals_lock:

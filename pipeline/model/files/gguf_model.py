@@ -8,7 +8,7 @@ import math
 import re
 import struct
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ from .gguf_config import GgufKeys
 from .reader import Gguf
 from .settings import Settings
 from .source import HubUnreachable, Source, missing_file
-from .weights import Recipe, Weights, check_tensor_set, plan, some_of
+from .weights import Recipe, Recipes, Weights, check_tensor_set, plan, some_of
 
 _MAGIC = b"GGUF"
 
@@ -137,6 +137,14 @@ class _Cursor:
                 count -= 1
             self.skip(self._window_start + at - self.position)
 
+    def named(self, what: str, count: int, read: Callable[[str], Any]) -> dict[str, Any]:
+        found = {}
+        for _ in range(count):
+            if (name := self.string()) in found:
+                raise self.damaged(f"the {what} {name[:80]!r} appears twice")
+            found[name] = read(name)
+        return found
+
     def value(self, key: str) -> Any:
         kind = self.scalar("<I")
         if kind == _STRING:
@@ -197,27 +205,13 @@ def parse_gguf(blob: Blob) -> GgufFile:
     if max(tensor_count, key_count) > _MAX_ENTRIES:
         raise cursor.damaged(f"it claims {tensor_count:,} tensors and {key_count:,} keys")
 
-    values: dict[str, Any] = {}
-    for _ in range(key_count):
-        key = cursor.string()
-        if key in values:
-            raise cursor.damaged(f"the key {key[:80]!r} appears twice")
-        values[key] = cursor.value(key)
-    entries: dict[str, TensorInfo] = {}
-    for _ in range(tensor_count):
-        name = cursor.string()
-        if name in entries:
-            raise cursor.damaged(f"the tensor {name[:80]!r} appears twice")
-        entries[name] = cursor.tensor(name)
-
+    values = cursor.named("key", key_count, cursor.value)
+    entries = cursor.named("tensor", tensor_count, cursor.tensor)
     alignment = values.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise cursor.damaged("its alignment is not a power of two")
     data = cursor.position + -cursor.position % alignment
-    tensors = {
-        name: TensorInfo(entry.type, entry.shape, data + entry.offset, entry.size)
-        for name, entry in entries.items()
-    }
+    tensors = {name: replace(entry, offset=data + entry.offset) for name, entry in entries.items()}
     blob.require(max((tensor.offset + tensor.size for tensor in tensors.values()), default=0))
     return GgufFile(_Metadata(blob, values), tensors)
 
@@ -344,10 +338,7 @@ def _mixed_parts(what: str) -> InputError:
 
 
 def _assume_unseen(
-    homes: dict[str, str | None],
-    recipes: dict[str, Recipe],
-    optional: dict[str, Recipe],
-    total: int,
+    homes: dict[str, str | None], recipes: Recipes, optional: Recipes, total: int
 ) -> None:
     """Add what the absent parts must hold, and as many optional tensors as `total` leaves room for.
 

@@ -28,6 +28,9 @@ class Recipe(NamedTuple):
     way: tuple[str, ...] = ()  # the sources as its rule names them; empty if it has no rule
 
 
+Recipes = dict[str, Recipe]  # by the config's name for each tensor
+
+
 @dataclass(frozen=True)
 class Weights:
     """An opened model's config, its tensors' recipes, and the shard that holds each tensor."""
@@ -47,7 +50,7 @@ class Weights:
 
 def plan(
     reader: Reader[Any], config: ModelConfig, find: Callable[[str], str | None]
-) -> tuple[dict[str, Recipe], dict[str, Recipe]]:
+) -> tuple[Recipes, Recipes]:
     """The recipes whose sources `find` can name, and the likeliest one for each other tensor."""
     recipes, missing = {}, {}
     for name, shape, ways in all_ways(reader, config):
@@ -87,11 +90,7 @@ def _ways(name: str, prefix: str, *tables: Rules) -> list[Way]:
 
 
 def check_tensor_set(
-    names: Sequence[str],
-    recipes: Mapping[str, Recipe],
-    missing: Mapping[str, Recipe],
-    reader: Reader[Any],
-    label: str,
+    names: Sequence[str], recipes: Recipes, missing: Recipes, reader: Reader[Any], label: str
 ) -> None:
     """An unused tensor stands for a computation that would be left out, so it is refused."""
     used = {name for recipe in (*recipes.values(), *missing.values()) for name in recipe.sources}

@@ -1,14 +1,95 @@
-"""The states of a rank's layers, by sequence, and what a batch does to them besides its spans."""
+"""The states of a rank's layers, by sequence, and their dumps.
 
+A dump is one layer's state as bytes that any backend can load. docs/formats.md gives the format.
+"""
+
+import struct
+import zlib
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 
 from pipeline.batch import Batch
 from pipeline.errors import StateError
+from pipeline.params import MAX_CONTEXT
 
-from .dumps import check_head, check_layer, dump_layer
-from .layer import LayerState
+from .layer import Extent, LayerState, Layout
+
+VERSION = 1
+_MAGIC = b"PRSTATE\0"
+_SHAPE = 8
+# magic, version, layer, kind, number type, shape, extent
+_HEADER = struct.Struct(f"<8sII8s8s{_SHAPE}I3I")
+_CHECKSUM = struct.Struct("<I")
+HEAD_BYTES = _HEADER.size
+
+
+def _dump_layer(layer: int, state: LayerState) -> bytearray:
+    kind, number_type, shape = _padded(state.layout)
+    extent, parts = state.dump()
+    header = _HEADER.pack(
+        _MAGIC, VERSION, layer, kind.encode(), number_type.encode(), *shape, *extent
+    )
+    checksum = zlib.crc32(header)
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return bytearray().join([header, *parts, _CHECKSUM.pack(checksum)])
+
+
+def _check_layer(
+    layer: int, state: LayerState, dump: bytes | bytearray
+) -> tuple[Extent, memoryview]:
+    """The arguments for `state.load`, if the dump fits it. Nothing is allocated."""
+    _check_form(layer, dump, len(dump))
+    covered = memoryview(dump)[: -_CHECKSUM.size]
+    if (zlib.crc32(covered),) != _CHECKSUM.unpack_from(dump, len(covered)):
+        raise _refusal(layer, "is damaged: its checksum does not match")
+    return _check_head(layer, state, dump, len(dump)), covered[HEAD_BYTES:]
+
+
+def _check_head(layer: int, state: LayerState, start: bytes | bytearray, size: int) -> Extent:
+    """All that the start of a dump of `size` bytes shows, before the rest is taken in."""
+    saved, extent = read_head(layer, start, size)
+    labels = ("kind", "cache type", "shape")
+    for label, theirs, ours in zip(labels, saved, _padded(state.layout), strict=True):
+        if theirs != ours:
+            raise _refusal(layer, f"has the {label} {theirs!r}, where this layer has {ours!r}")
+    needed, held = state.dump_bytes(extent), size - HEAD_BYTES - _CHECKSUM.size
+    if needed is None:
+        raise _refusal(layer, f"has impossible positions: {tuple(extent)}")
+    if needed != held:
+        raise _refusal(layer, f"has {held} bytes of values, where its positions need {needed}")
+    return extent
+
+
+def read_head(layer: int, start: bytes | bytearray, size: int) -> tuple[Layout, Extent]:
+    _check_form(layer, start, size)
+    _, _, saved_layer, kind, number_type, *numbers = _HEADER.unpack_from(start)
+    if saved_layer != layer:
+        raise _refusal(layer, f"is that of layer {saved_layer}")
+    extent = Extent(*numbers[_SHAPE:])
+    if not extent.first <= extent.committed <= extent.length <= MAX_CONTEXT:
+        raise _refusal(layer, f"has impossible positions: {tuple(extent)}")
+    return Layout(_text(kind), _text(number_type), tuple(numbers[:_SHAPE])), extent
+
+
+def _check_form(layer: int, start: bytes | bytearray, size: int) -> None:
+    if not start.startswith(_MAGIC) or min(len(start), size - _CHECKSUM.size) < HEAD_BYTES:
+        raise _refusal(layer, "is cut short, or is something else")
+    if (version := _HEADER.unpack_from(start)[1]) != VERSION:
+        raise _refusal(layer, f"has format version {version}, and this release reads {VERSION}")
+
+
+def _refusal(layer: int, cause: str) -> StateError:
+    return StateError(f"the saved state of layer {layer} {cause}")
+
+
+def _padded(layout: Layout) -> Layout:
+    return layout._replace(shape=layout.shape + (0,) * (_SHAPE - len(layout.shape)))
+
+
+def _text(field: bytes) -> str:
+    return field.rstrip(b"\0").decode("latin-1")
 
 
 class Sequences:
@@ -71,7 +152,7 @@ class Sequences:
         """The size of a layer's dump, and a piece of it. The first piece must be asked first."""
         if not offset and sequence in self._states:
             state = self._states[sequence][self._layers.index(layer)]
-            self._in_transfer[sequence] = layer, dump_layer(layer, state)
+            self._in_transfer[sequence] = layer, _dump_layer(layer, state)
         current, dump = self._in_transfer.get(sequence, (None, bytearray()))
         if current != layer or not 0 <= offset < len(dump):
             raise StateError(f"there is no byte {offset} of sequence {sequence} to dump")
@@ -86,12 +167,12 @@ class Sequences:
         current, dump = self._in_transfer.pop(sequence, (layer, bytearray()))
         if current != layer or state.length or len(dump) + len(piece) > size:
             raise StateError(f"a piece of layer {layer} came out of turn")
-        check_head(layer, state, dump or piece, size)
+        _check_head(layer, state, dump or piece, size)
         dump += piece
         if len(dump) < size:
             self._in_transfer[sequence] = layer, dump
         else:
-            state.load(*check_layer(layer, state, dump))
+            state.load(*_check_layer(layer, state, dump))
 
     def _of(self, sequence: int) -> list[LayerState]:
         """A sequence's states. One that was never seen is empty."""

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, zip_longest
@@ -12,16 +12,16 @@ from typing import Any
 from pipeline.errors import InputError
 
 from . import harmony
-from .chat_template import copy_messages
+from .chat_template import Message, Messages, Variables, copy_messages
 from .interface import Tokenizer, check_unicode
 from .thinking import THINKING_TAGS, Thinking
 from .vocabulary import AS_TEXT, any_of, is_tag, looks_like_control
 
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")  # of clients, and of templates
 _PLACE = secrets.token_hex(16)  # goes through a template, to find a place in what it writes
-Message = dict[str, Any]
+Check = Callable[[str], object]  # may refuse a text that is too long
 Adapt = Callable[[list[Message]], list[Message]]
-Render = Callable[[list[Message], Mapping[str, Any]], str]  # of messages and variables
+Render = Callable[[list[Message], Variables], str]
 # Rare letters first. Neither JSON nor `repr` escapes them.
 _MARKERS = range(0x3400, 0xA000), range(0x20000, 0x2A6D0)
 _BRACKETS = "<["
@@ -40,18 +40,13 @@ class ChatPrompt:
 class ChatFormat:
     """One model's template, with what it takes to make every message count."""
 
-    def __init__(self, tokenizer: Tokenizer, check: Callable[[str], object]) -> None:
-        """`check` may refuse a text that is too long."""
+    def __init__(self, tokenizer: Tokenizer, check: Check) -> None:
         self._tokenizer = tokenizer
         self._check = check
         self._channels = harmony.has_channels(tokenizer)
 
     def prompt(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        variables: Mapping[str, Any],
-        adapt: Adapt = list,
-        continues: bool = True,
+        self, messages: Messages, variables: Variables, adapt: Adapt = list, continues: bool = True
     ) -> ChatPrompt:
         """`continues` goes on with an assistant's last message. `adapt` may add control tokens."""
         chat = [self._with_thought(message) for message in copy_messages(messages)]
@@ -64,18 +59,14 @@ class ChatFormat:
             return self._past_thinking(prompt, variables)
         return prompt
 
-    def _new_turn(
-        self, chat: list[Message], variables: Mapping[str, Any], adapt: Adapt
-    ) -> ChatPrompt:
-        def render(chat: list[Message], variables: Mapping[str, Any]) -> str:
+    def _new_turn(self, chat: list[Message], variables: Variables, adapt: Adapt) -> ChatPrompt:
+        def render(chat: list[Message], variables: Variables) -> str:
             return self._render(adapt(chat), True, variables)
 
         text = self._quoting.render(render, chat, variables, self._check)
         return ChatPrompt(text, self._thinking_after(text))
 
-    def _continued(
-        self, chat: list[Message], variables: Mapping[str, Any], adapt: Adapt
-    ) -> ChatPrompt:
+    def _continued(self, chat: list[Message], variables: Variables, adapt: Adapt) -> ChatPrompt:
         *earlier, last = chat
         content, thinking = last["content"], self._thinking_after("")
         if content.lstrip().startswith(thinking.opener) and thinking.closer not in content:
@@ -87,7 +78,7 @@ class ChatFormat:
         else:
             return self._new_turn(earlier, variables, adapt)
 
-        def render(chat: list[Message], variables: Mapping[str, Any]) -> str:
+        def render(chat: list[Message], variables: Variables) -> str:
             text, thought = self._render(adapt(chat[:-1]), True, variables), chat[-1]["content"]
             if self._thinking_after(text).opened:
                 return text + str(thought).lstrip("\n")
@@ -96,10 +87,8 @@ class ChatFormat:
         text = self._quoting.render(render, [*earlier, last], variables, self._check)
         return ChatPrompt(text, replace(thinking, opened=True), begun=last["content"].strip())
 
-    def _in_answer(
-        self, chat: list[Message], variables: Mapping[str, Any], adapt: Adapt
-    ) -> ChatPrompt:
-        def render(chat: list[Message], variables: Mapping[str, Any]) -> str:
+    def _in_answer(self, chat: list[Message], variables: Variables, adapt: Adapt) -> ChatPrompt:
+        def render(chat: list[Message], variables: Variables) -> str:
             last = chat[-1] | {"content": f"{chat[-1]['content']}{_PLACE} "}
             return self._render(adapt([*chat[:-1], last]), False, variables)
 
@@ -114,7 +103,7 @@ class ChatFormat:
             text, begun = text.rstrip(), begun.rstrip()
         return ChatPrompt(text, replace(thinking, expected=False), True, begun)
 
-    def _past_thinking(self, prompt: ChatPrompt, variables: Mapping[str, Any]) -> ChatPrompt:
+    def _past_thinking(self, prompt: ChatPrompt, variables: Variables) -> ChatPrompt:
         """Many models that think have no switch for it, so the prompt closes the block."""
         text, thinking = prompt.text, prompt.thinking
         closed = replace(thinking, opened=False, expected=False)
@@ -148,7 +137,7 @@ class ChatFormat:
             message, thought = message | {"content": ""}, f"{thought}\n\n{message['content']}"
         return message | dict.fromkeys(THOUGHT_KEYS, thought)
 
-    def _with_switches(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _with_switches(self, variables: Variables) -> Variables:
         """An effort, or either switch, sets the switches that were not given."""
         effort = variables.get("reasoning_effort")
         given = [variables.get(name) for name in ("enable_thinking", "thinking")]
@@ -160,7 +149,7 @@ class ChatFormat:
             variables = {**variables, "reasoning_effort": harmony.effort(str(effort or "none"))}
         return {"enable_thinking": thinks, "thinking": thinks, **variables}
 
-    def _render(self, chat: list[Message], new_turn: bool, variables: Mapping[str, Any]) -> str:
+    def _render(self, chat: list[Message], new_turn: bool, variables: Variables) -> str:
         if any(message["role"] == "system" for message in chat):
             chat = self._with_systems_placed(chat)
         text = self._tokenizer.render_chat(chat, new_turn, variables)
@@ -254,11 +243,7 @@ class _Quoting:
         self._needless = re.compile(f"{AS_TEXT}(?!{rests})")
 
     def render(
-        self,
-        render: Render,
-        messages: Sequence[Message],
-        variables: Mapping[str, Any],
-        check: Callable[[str], object],
+        self, render: Render, messages: list[Message], variables: Variables, check: Check
     ) -> str:
         """Text for `Tokenizer.encode_chat`. `check` may refuse it before more work is done."""
         plain = render(list(messages), variables)

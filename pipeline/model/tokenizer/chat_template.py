@@ -13,6 +13,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pipeline.errors import InputError
 
+Message = dict[str, Any]
+Messages = Sequence[Mapping[str, Any]]  # as a caller gives them
+Variables = Mapping[str, Any]  # for the template to read: `tools`, `enable_thinking` and the like
+
 
 class ChatTemplate:
     """A model's Jinja chat template.
@@ -31,10 +35,7 @@ class ChatTemplate:
         return _text(source, "replace") if isinstance(source, str | bytes) else ""
 
     def render(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        add_generation_prompt: bool,
-        variables: Mapping[str, Any] | None = None,
+        self, messages: Messages, add_generation_prompt: bool, variables: Variables | None = None
     ) -> str:
         copies, variables = copy_messages(messages), variables or {}
         uses_tools = variables.get("tools") or any(one.get("tool_calls") for one in copies)
@@ -78,7 +79,7 @@ def _broken(cause: str) -> InputError:
     return InputError(f"the model's chat template failed ({cause}); --raw runs without it")
 
 
-def copy_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def copy_messages(messages: Messages) -> list[Message]:
     """Plain dictionaries, so that a template reaches no method of the caller's objects."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError("a chat must be a list of one or more messages")

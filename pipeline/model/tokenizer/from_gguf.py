@@ -138,7 +138,7 @@ def _sentencepiece(
     return SentencePieceVocabulary(model, added, prefix_after_added=True)
 
 
-def _end_names(names: list[str]) -> frozenset[str]:
+def _end_names(names: list[str]) -> set[str]:
     """To Gemma, which has its own EOS, `</s>` is the HTML tag."""
     return (END_OF_TURN | END_OF_FILE) - ({"</s>"} if "<end_of_turn>" in names else set())
 
