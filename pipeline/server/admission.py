@@ -217,13 +217,14 @@ def _decode(data: bytearray) -> dict[str, Any]:
     try:
         text = data.decode("utf-8-sig")
         value = json.loads(text, parse_constant=_refuse_constant)
+        if not isinstance(value, dict):
+            raise ApiError(400, "the body must be a JSON object", "invalid_json")
+        _check_nesting(value)
     except RecursionError:
-        raise _too_deep() from None
+        message = f"the body is nested more than {MAX_NESTING} levels deep"
+        raise ApiError(400, message, "too_deep") from None
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}", "invalid_json") from None
-    if not isinstance(value, dict):
-        raise ApiError(400, "the body must be a JSON object", "invalid_json")
-    _check_nesting(value)
     if _SURROGATE.search(text):
         try:
             json.dumps(value, ensure_ascii=False).encode()
@@ -247,8 +248,4 @@ def _check_nesting(value: dict[str, Any]) -> None:
         ]
         if not level:
             return
-    raise _too_deep()
-
-
-def _too_deep() -> ApiError:
-    return ApiError(400, f"the body is nested more than {MAX_NESTING} levels deep", "too_deep")
+    raise RecursionError  # as the parser does for a far deeper one

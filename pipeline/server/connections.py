@@ -29,6 +29,10 @@ log = logging.getLogger(__name__)
 
 _DEAD_S = 120  # that a client may take none of what is sent to it, or answer no probe
 _BACKLOG = 2048
+_HINTS = {
+    errno.EADDRINUSE: "; stop what uses that port, or choose another",
+    errno.EADDRNOTAVAIL: "; it is not an address of this machine",
+}
 FIRST_REQUEST_S = 10  # from connecting to the end of the headers
 NEXT_REQUEST_S = 120  # longer than clients keep theirs, or one might send just as we close
 _SPARE = 512  # connections beyond --max-queue
@@ -37,7 +41,8 @@ _WARN_EVERY_S = 60
 _KEY = "connection"  # in a scope's state
 
 
-def open_port(settings: ServeParams) -> socket.socket:
+@contextlib.contextmanager
+def open_port(settings: ServeParams) -> Iterator[socket.socket]:
     """The listening socket. It is opened first, so that a bad address costs no loading."""
     address = settings.serve
     assert address
@@ -54,31 +59,20 @@ def open_port(settings: ServeParams) -> socket.socket:
                 f"--serve {address} is open to other machines: give --api-key (or "
                 f"${KEY_VARIABLE}), or --no-api-key to serve anyone"
             )
-    try:
-        return _listen(family, place)
-    except OSError as error:
-        hints = {
-            errno.EADDRINUSE: "; stop what uses that port, or choose another",
-            errno.EADDRNOTAVAIL: "; it is not an address of this machine",
-        }
-        hint = hints.get(error.errno or 0, "")
-        raise InputError(f"--serve: cannot listen on {address}: {error.strerror}{hint}") from None
-
-
-def _listen(family: int, place: tuple[object, ...]) -> socket.socket:
-    # asyncio turns off Nagle's delay only on a socket that names its protocol.
-    port = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    try:
-        allow_quick_restart(port)
-        if family == socket.AF_INET6:
-            port.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        drop_dead_clients(port, _DEAD_S)  # connections inherit these options
-        port.bind(place)
-        port.listen(_BACKLOG)
-    except OSError:
-        port.close()
-        raise
-    return port
+    with contextlib.ExitStack() as stack:
+        try:
+            # asyncio turns off Nagle's delay only on a socket that names its protocol.
+            port = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+            allow_quick_restart(stack.enter_context(port))
+            if family == socket.AF_INET6:
+                port.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            drop_dead_clients(port, _DEAD_S)  # connections inherit these options
+            port.bind(place)
+            port.listen(_BACKLOG)
+        except OSError as error:
+            problem = f"{error.strerror}{_HINTS.get(error.errno or 0, '')}"
+            raise InputError(f"--serve: cannot listen on {address}: {problem}") from None
+        yield port
 
 
 def limits_for(max_queue: int) -> tuple[int, int]:
