@@ -19,7 +19,7 @@ from pipeline.comm.codecs.datatypes import AUTO, BUILT_IN
 from pipeline.comm.schema import Amount, Body, Count, Name, Positive, Text
 from pipeline.errors import WireError
 from pipeline.kernels.interface import WEIGHT_TYPES
-from pipeline.params import CommParams
+from pipeline.params import CommParams, ContextParams
 from pipeline.params.draft import MAX_DEPTH
 from pipeline.params.ring import MAX_RANKS
 from pipeline.placement import Assignment
@@ -495,11 +495,19 @@ class ExpertsDone(Body):
 
 # Weights.
 
+PIECE_BYTES = 16 << 20
+SMALL_PIECE_BYTES = 1 << 20
+PIECES_IN_FLIGHT = 2  # one travels while the other is written
 _Size = Annotated[int, Meta(gt=0, le=1 << 44)]
 _Shape = Annotated[tuple[_Size, ...], Meta(max_length=8)]
 StoredPiece = tuple[Name, Name, _Shape, _Size]  # a stored tensor's name, type, shape and bytes
 _Entry = tuple[Digest, Annotated[list[StoredPiece], Meta(min_length=1, max_length=1 << 16)]]
 _Names = Annotated[tuple[Name, ...], Meta(max_length=1 << 20)]
+
+
+def piece_bytes(params: ContextParams) -> int:
+    """A transfer holds about three pieces on each side, which a tight cap has no room for."""
+    return SMALL_PIECE_BYTES if params.max_memory else PIECE_BYTES
 
 
 class WeightsTag(StrEnum):

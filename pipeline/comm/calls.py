@@ -10,14 +10,13 @@ import zmq
 from pipeline.address import Address, parse_address
 from pipeline.errors import RingError, WireError
 
-from .dealer import Dealer
-from .handshake import FAILED, Refusal, read_monitor
+from .handshake import FAILED, Dealer, Refusal, read_monitor
 from .keys import ClusterKey
 from .network import resolve
 from .wire import AnyMeta, Frame, Message, VersionError, pack, take_frames, unpack
 
 _CHECK_EVERY_MS = 50
-_QUEUED_MESSAGES = 16  # then sending waits, which bounds the memory of a long transfer
+_QUEUED = 16  # messages. Then sending waits, which bounds the memory of a long transfer
 _PING, _PONG = "ping", b"pong"
 _IN, _OUT = int(zmq.POLLIN), int(zmq.POLLOUT)
 
@@ -58,9 +57,7 @@ class Call:
         self._failure: RingError | None = None
         place = self.address._replace(host=str(resolve(self.address.host)[0]))
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._dealer = Dealer(
-            self._context, place, key, _QUEUED_MESSAGES, zmq.EVENT_CONNECT_RETRIED
-        )
+        self._dealer = Dealer(self._context, place, key, _QUEUED, zmq.EVENT_CONNECT_RETRIED)
 
     def __enter__(self) -> Self:
         return self
@@ -86,24 +83,23 @@ class Call:
             except zmq.Again:
                 self._await(_OUT, self.timeout)
 
-    def receive(self, timeout: float | None = None) -> Message:
+    def receive(self) -> Message:
         try:
-            return unpack(self.receive_frames(timeout))
+            return unpack(self.receive_frames())
         except VersionError as error:
             advice = "Install one version on all ranks."
             self._fail(CallRefused(f"{self.name} refuses: {error}. {advice}"))
         except WireError as error:
             self._fail(RingError(f"{self.name} sent a malformed message: {error}"))
 
-    def receive_frames(self, timeout: float | None = None) -> list[bytes]:
-        seconds = self.timeout if timeout is None else timeout
+    def receive_frames(self) -> list[bytes]:
         if not self._keep_alive:
-            self._await(_IN, seconds)
+            self._await(_IN, self.timeout)
             return take_frames(self._dealer.socket)
         while True:
-            if not self._ready(_IN, seconds / 4):
+            if not self._ready(_IN, self.timeout / 4):
                 self.send(_PING)
-                self._await(_IN, seconds * 3 / 4, of=seconds)
+                self._await(_IN, self.timeout * 3 / 4)
             if (frames := take_frames(self._dealer.socket))[0] != _PONG:
                 return frames
 
@@ -124,14 +120,15 @@ class Call:
             self._context.destroy()
             self._failure = self._failure or RingError(f"the call to {self.name} is closed")
 
-    def _await(self, direction: int, seconds: float, of: float | None = None) -> None:
+    def _await(self, direction: int, seconds: float) -> None:
+        """Wait for `seconds`, which are what is left of the timeout."""
         if self._ready(direction, seconds):
             return
-        seconds = of or seconds
+        within = f"within {self.timeout:g} s"
         if self._connected:
-            cause = f"gave no answer within {seconds:g} s. It is frozen, or the network is down."
+            cause = f"gave no answer {within}. It is frozen, or the network is down."
         else:
-            cause = f"cannot be reached: no rank answered there within {seconds:g} s"
+            cause = f"cannot be reached: no rank answered there {within}"
         self._fail(RingError(f"{self.name} {cause}"))
 
     def _ready(self, direction: int, seconds: float) -> bool:

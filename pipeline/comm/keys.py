@@ -30,6 +30,8 @@ class ClusterKey:
     """A cluster's secret. It prints as its fingerprint, so no log or traceback can hold it."""
 
     def __init__(self, secret: bytes) -> None:
+        if not zmq.has("curve"):
+            raise InputError("encryption needs CURVE, which this pyzmq lacks: install its wheel")
         self._secret = secret
         self.fingerprint = self.sign("fingerprint")[:4].hex()
         # Ports and callers have a CURVE pair each, so that no message can be turned round.
@@ -43,13 +45,11 @@ class ClusterKey:
 
     @classmethod
     def generate(cls) -> Self:
-        _require_curve()
         return cls(secrets.token_bytes(32))
 
     @classmethod
     def parse(cls, text: str, source: str) -> Self:
         """An error names `source`, and never quotes the text."""
-        _require_curve()
         lines = [line.strip() for line in text.lstrip("\ufeff").splitlines()]
         lines = [line for line in lines if line and not line.startswith("#")]
         match = re.fullmatch(rf"{_PREFIX}([0-9]{{1,4}})-(.*)", lines[0]) if lines else None
@@ -99,7 +99,6 @@ def published_key() -> ClusterKey:
     It still hides the traffic from a listener, since CURVE makes fresh keys for each connection.
     Its secret is not 32 bytes long, so no key file can hold it.
     """
-    _require_curve()
     return ClusterKey(b"pipeline-run")
 
 
@@ -169,8 +168,3 @@ def _read(path: str, source: str) -> ClusterKey:
 @functools.cache
 def _warn_once(text: str) -> None:
     log.warning("%s", text)
-
-
-def _require_curve() -> None:
-    if not zmq.has("curve"):
-        raise InputError("encryption needs CURVE, which this pyzmq lacks: install its wheel")

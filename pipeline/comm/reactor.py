@@ -1,7 +1,7 @@
 """One rank's sockets: its port, and the connections that it dials to other ranks' ports.
 
 One thread polls the reactor and handles its events. Any thread may send on a Connection or use
-`call_soon`; everything else belongs to the polling thread.
+`call_soon` and `call_later`; everything else belongs to the polling thread.
 """
 
 import contextlib
@@ -11,18 +11,15 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import zmq
 
 from pipeline.address import Address
 from pipeline.errors import WireError
 
-from .dealer import Dealer
-from .gate import Gate
-from .handshake import Refusal, new_socket, read_monitor
+from .handshake import Dealer, Gate, Refusal, new_socket, read_monitor
 from .keys import ClusterKey
 from .network import IP
 from .wire import AnyMeta, Frame, Message, pack, put_frames, take_frames, unpack
@@ -68,44 +65,33 @@ class Connection:
 PeerId = bytes  # names a connection to this rank's port
 
 
-@dataclass(frozen=True)
-class Received:
+class Received(NamedTuple):
     """A message has come."""
 
     source: Connection | PeerId
     message: Message
 
 
-@dataclass(frozen=True)
-class Unparsed:
-    """A message whose tag was given to `leave_unparsed`, so that another thread can decode it."""
+class Unparsed(NamedTuple):
+    """A message that `divert` has left unread, so that another thread can decode it."""
 
     source: PeerId
     frames: list[bytes]
 
 
-@dataclass(frozen=True)
-class Garbled:
+class Garbled(NamedTuple):
     """A message has come that cannot be read."""
 
     source: Connection | PeerId
     error: WireError
 
 
-@dataclass(frozen=True)
-class Changed:
+class Changed(NamedTuple):
     """A dialled connection has opened, been refused, or closed."""
 
     source: Connection
     state: str  # "connected", "refused" or "disconnected"
     refusal: Refusal | None = None
-
-    def explain(self, name: str) -> str:
-        """What happened, for a user who knows the rank at the other end as `name`."""
-        if self.refusal:
-            return self.refusal.explain(name)
-        lost = self.state == "disconnected"
-        return f"{name} is lost: its connection closed" if lost else f"{name} is connected"
 
 
 Event = Received | Unparsed | Garbled | Changed
@@ -127,8 +113,7 @@ class Reactor:
         self._bell, self._button = socket.socketpair()
         self._watch(self._bell.fileno(), self._run_call)
         self._gate: Gate | None = None
-        self._diverted: dict[bytes, Callable[[PeerId, list[bytes]], None]] = {}
-        self._unparsed: set[bytes] = set()
+        self._diverted: dict[bytes, Callable[[PeerId, list[bytes]], Event | None]] = {}
 
     def listen(
         self, address: Address, admits: Callable[[IP], bool], forwarded: bool = False
@@ -156,13 +141,9 @@ class Reactor:
         except zmq.ZMQError as error:
             raise OSError(error.errno, zmq.strerror(error.errno or 0)) from None
 
-    def divert(self, tag: str, take: Callable[[PeerId, list[bytes]], None]) -> None:
-        """Hand the port's messages with this tag to `take` unread, instead of making events."""
+    def divert(self, tag: str, take: Callable[[PeerId, list[bytes]], Event | None]) -> None:
+        """Hand the port's messages with this tag to `take` unread, and yield what it returns."""
         self._diverted[tag.encode()] = take
-
-    def leave_unparsed(self, tag: str) -> None:
-        """Have `poll` yield the port's messages with this tag as Unparsed events."""
-        self._unparsed.add(tag.encode())
 
     def dial(self, address: Address, one_way: bool = False) -> Connection:
         """Only a one-way connection, which is never read, may be sent on by another thread."""
@@ -198,16 +179,18 @@ class Reactor:
         with contextlib.suppress(OSError):
             self._button.send(b"!")
 
+    def call_later(self, seconds: float, function: Callable[[], object]) -> None:
+        timer = threading.Timer(seconds, self.call_soon, [function])
+        timer.daemon = True
+        timer.start()
+
     def poll(self, timeout: float | None) -> Iterator[Event]:
         """Sleep until something happens or `timeout` seconds pass, and yield what did."""
         wait = None if timeout is None else math.ceil(max(timeout, 0) * 1000)
         ready = [source for source, _ in self._poller.poll(wait)]
         if len(ready) > 1:
             # What a rank said before it hung up is read first, since it gives the reason.
-            monitors = {
-                connection._dealer.monitor: connection._dealer.socket
-                for connection in self._connections
-            }
+            monitors = {one._dealer.monitor: one._dealer.socket for one in self._connections}
             ready = [source for source in ready if monitors.get(source) not in ready]
         for source in ready:
             if source in self._readers and (event := self._readers[source]()):
@@ -228,12 +211,10 @@ class Reactor:
         self._poller.register(source, zmq.POLLIN)
 
     def _watch_connection(self, connection: Connection) -> None:
-        self._watch(connection._dealer.monitor, lambda: self._read_monitor(connection))
+        dealer = connection._dealer
+        self._watch(dealer.monitor, lambda: self._read_monitor(connection))
         if not connection._one_way:
-            self._watch(
-                connection._dealer.socket,
-                lambda: _event(connection, take_frames(connection._dealer.socket)),
-            )
+            self._watch(dealer.socket, lambda: _event(connection, take_frames(dealer.socket)))
 
     def _unwatch_connection(self, connection: Connection) -> None:
         for part in (connection._dealer.monitor, connection._dealer.socket):
@@ -247,11 +228,8 @@ class Reactor:
 
     def _read_port(self) -> Event | None:
         caller, *frames = take_frames(self._port)
-        if frames[0] in self._unparsed:
-            return Unparsed(caller, frames)
         if take := self._diverted.get(frames[0]):
-            take(caller, frames)
-            return None
+            return take(caller, frames)
         return _event(caller, frames)
 
     def _read_monitor(self, connection: Connection) -> Event | None:
@@ -265,10 +243,7 @@ class Reactor:
         if event == zmq.EVENT_DISCONNECTED:
             return None if connection._diagnosing else Changed(connection, "disconnected")
         if event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:  # after these, ZeroMQ dials no more
-            redial = partial(connection._redial, dealer.socket)
-            timer = threading.Timer(_RETRY_S, self.call_soon, [redial])
-            timer.daemon = True
-            timer.start()
+            self.call_later(_RETRY_S, partial(connection._redial, dealer.socket))
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             return Changed(connection, "refused", Refusal.ADDRESS)
         if not connection._diagnosing and time.monotonic() >= connection._next_diagnosis:
@@ -291,12 +266,11 @@ class Reactor:
             self._watch_connection(connection)
             connection._next_diagnosis = 0
             return None
+        closed = Changed(connection, "disconnected")
         if isinstance(cause, Refusal):
-            self.call_soon(
-                lambda: None if connection._closed else Changed(connection, "disconnected")
-            )
+            self.call_soon(lambda: None if connection._closed else closed)
             return Changed(connection, "refused", cause)
-        return Changed(connection, "disconnected")
+        return closed
 
 
 def _event(source: Connection | PeerId, frames: list[bytes]) -> Event:

@@ -8,8 +8,7 @@ from ipaddress import IPv4Interface
 import pytest
 
 from pipeline.address import Address
-from pipeline.cluster.discovery.finder import choose
-from pipeline.cluster.discovery.notice import MAX_ADDRESSES, SERVICE, Notice
+from pipeline.cluster.discovery import MAX_ADDRESSES, SERVICE, Notice, choose
 from pipeline.comm.keys import ClusterKey, create_key_file
 from tests.networks import networks
 from tests.processes import GREEDY, Process, eventually

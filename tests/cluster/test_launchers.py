@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pipeline import InputError, RingError
-from pipeline.cluster.launch import find_launch, launched_options
-from pipeline.cluster.launch.environment import Launch, read_launch
+from pipeline.cluster.launch import Launch, find_launch, launched_options, read_launch
 from tests.networks import networks, only_ciphertext
 from tests.processes import GREEDY, PATIENCE, ROOT, free_peers
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pipeline import ContextParams, WireError
 from pipeline.cluster import protocol
-from pipeline.cluster.worker.handshake import negotiate_codec
+from pipeline.cluster.worker.worker import negotiate_codec
 from pipeline.comm.schema import read
 from pipeline.comm.wire import pack, unpack
 from tests.cluster.messages import EXAMPLES, attach_for, plain

@@ -3,6 +3,7 @@
 import threading
 
 from pipeline import ContextParams
+from pipeline.cluster.protocol import PIECE_BYTES
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.weights import WeightReceiver, supply
 from pipeline.comm.calls import Call
@@ -15,9 +16,8 @@ class ListeningReceiver:
         peers = free_peers(2)
         params = ContextParams(model="", rank=1, peers=peers, cache_dir=cache_dir, **options)
         self.address, self._endpoint, self._open = peers[1], Endpoint(params), True
-        self.receiver = WeightReceiver(
-            self._endpoint, params, model and open_checkpoint(str(model))
-        )
+        own = model and open_checkpoint(str(model))
+        self.receiver = WeightReceiver(self._endpoint, own, make_room=lambda: None)
         self.folder = cache_dir / "v1" / "weights"
         self._thread = threading.Thread(target=self._poll, daemon=True)
         self._thread.start()
@@ -30,11 +30,12 @@ class ListeningReceiver:
     def call(self):
         return Call(self.address, None, PATIENCE)
 
-    def take(self, checkpoint, names, **settings):
+    def take(self, checkpoint, names, piece=PIECE_BYTES, strict=False, check=lambda: None):
         """The receiver's checkpoint, and the bytes that were sent for it."""
         before = self.receiver.received
         with self.call() as call:
-            model_hash = supply(call, checkpoint, names, **settings)
+            call.check = check
+            model_hash = supply(call, checkpoint, names, piece, strict)
         return self.receiver.checkpoint(model_hash), self.receiver.received - before
 
     def close(self):

@@ -43,8 +43,9 @@ def test_after_silence_no_late_answer_is_taken_for_the_next():
     with echo_port() as (address, _), Call(address, None, 30, name="the peer") as call:
         call.ask("echo")
         call.send("unanswered")
+        call.timeout = 0.05
         with pytest.raises(RingError, match=r"the peer gave no answer within 0\.05 s"):
-            call.receive(0.05)
+            call.receive()
         with pytest.raises(RingError, match="gave no answer"):
             call.ask("echo")
 

@@ -17,8 +17,7 @@ from zmq.utils import z85
 from pipeline import ContextParams, InputError, RingError
 from pipeline.address import Address
 from pipeline.comm.calls import Call, CallRefused
-from pipeline.comm.dealer import Dealer
-from pipeline.comm.handshake import Refusal, new_monitor, read_monitor
+from pipeline.comm.handshake import Dealer, Refusal, new_monitor, read_monitor
 from pipeline.comm.keys import KEY_VARIABLE, ClusterKey, find_key, key_of, published_key
 from pipeline.comm.reactor import Changed, Reactor, Received
 from pipeline.comm.wire import FRAGMENT_BYTES
@@ -140,7 +139,7 @@ def test_both_sides_name_a_wrong_or_missing_key(
             eventually(lambda: ports_words in caplog.text, lambda: caplog.text)
             reactor.dial(address).send("echo")
             refused = next(event for event in changes(reactor) if event.state == "refused")
-            assert refused.explain(str(address)) == str(call._failure)
+            assert refused.refusal.explain(str(address)) == str(call._failure)
         assert not heard
         assert caplog.text.count("refused a connection") < 3  # however often they tried
         with echo_port(here, address):  # the rank is started again, as it should have been
@@ -234,7 +233,7 @@ def test_only_a_port_that_no_other_machine_reaches_is_in_clear(caplog, key, forw
 
 
 def test_a_caller_off_loopback_never_talks_in_clear(monkeypatch):
-    monkeypatch.setattr("pipeline.comm.dealer.is_loopback", lambda host: False)
+    monkeypatch.setattr("pipeline.comm.handshake.is_loopback", lambda host: False)
     with (
         echo_port() as (address, heard),
         Call(address, None, 600) as call,

@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 
 from pipeline.cluster.plan import Planner
-from pipeline.comm.gate import Gate
+from pipeline.comm.handshake import Gate
 from pipeline.placement import place_layers
 from tests.faults import journal, tap
 from tests.faults.scenario import LAYERS

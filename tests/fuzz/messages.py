@@ -8,9 +8,10 @@ from pipeline.batch import Batch, Commit, Fork, Span
 from pipeline.cluster import protocol
 from pipeline.cluster.experts.job import Job
 from pipeline.cluster.protocol import LinkCodec
-from pipeline.cluster.transport.batch_codec import BatchDecoder, BatchEncoder
-from pipeline.cluster.weights.own_copy import make_offer, verify_own
-from pipeline.cluster.worker import handshake
+from pipeline.cluster.transport.stage_link import BatchDecoder, BatchEncoder
+from pipeline.cluster.weights.receiver import verify_own
+from pipeline.cluster.weights.sender import make_offer
+from pipeline.cluster.worker import worker
 from pipeline.comm import wire
 from pipeline.comm.codecs import rotated, rotated_twin
 from pipeline.comm.codecs.builtin import CODECS
@@ -144,9 +145,9 @@ def attach(models, folder):
         given = rng.choice(({}, {"comm_datatype": "f16/q8_0"}, {"layer_split": "3/3/3"}))
         params = ContextParams.of(model="", rank=1, peers=peers, **given)
         sent = _sent(rng, good, rng.choice((None, "info", "options", "codec")))
-        handshake.check_place(params, "process", sent)
-        handshake.negotiate_codec(params, given, sent)
-        handshake.negotiate_params(params, given, sent)
+        worker.check_place(params, "process", sent)
+        worker.negotiate_codec(params, given, sent)
+        worker.negotiate_params(params, given, sent)
 
     return feed
 

@@ -9,6 +9,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from pipeline.cluster.protocol import (
@@ -19,9 +20,10 @@ from pipeline.cluster.protocol import (
     ExpertTag,
     Refused,
     Tag,
+    piece_bytes,
 )
-from pipeline.cluster.transport.heartbeat import ping_interval
-from pipeline.cluster.weights import piece_bytes, supply
+from pipeline.cluster.transport.endpoint import ping_interval
+from pipeline.cluster.weights import supply
 from pipeline.comm.calls import Call, CallRefused
 from pipeline.comm.keys import key_of
 from pipeline.comm.schema import Body
@@ -77,14 +79,14 @@ class Link:
         comm: CommParams,
         fallback: Callable[[], str],
     ) -> None:
-        self.address, self.held = address, held
+        self.address, self.held, self.name = address, held, f"the expert peer {address}"
         self.lease: Lease | None = None  # while the peer is ready for jobs
         self.reachable = False
         self.settled = threading.Event()  # the first attempt has succeeded or failed
         self.round_trips = self.bytes_sent = 0
         self._params, self._checkpoint, self._comm = params, checkpoint, comm
         self._fallback = fallback
-        self._key = key_of(params)
+        self._call = partial(Call, address, key_of(params), name=self.name)
         self._interval = ping_interval(params.peer_timeout)
         self._closing = threading.Event()
         self._changing = threading.Lock()
@@ -115,11 +117,10 @@ class Link:
             self._hang_up()  # what comes on that connection answers another job
         try:
             if self._jobs is None:
-                self._jobs = lease, self._call(lambda: self._require(lease))
-            call, meta = self._jobs[1], job.as_message(lease.number)
-            self.bytes_sent += send_tensors(
-                call, ExpertTag.RUN, {"h": job.h}, self._comm, meta=meta
-            )
+                check = partial(self._require, lease)
+                self._jobs = lease, self._call(self._params.peer_timeout, check, keep_alive=True)
+            call, meta, h = self._jobs[1], job.as_message(lease.number), {"h": job.h}
+            self.bytes_sent += send_tensors(call, ExpertTag.RUN, h, self._comm, meta=meta)
         except PipelineError as error:
             self._lose(lease, error)
             return False
@@ -153,11 +154,12 @@ class Link:
 
     def _run(self) -> None:
         """The link's thread: attach to the peer, and try again whenever it is lost."""
-        pause, patience = _RETRY_S, min(_START_WAIT_S, self._params.connect_timeout)
+        pause = _RETRY_S
+        patience = min(_START_WAIT_S, self._params.connect_timeout, self._params.peer_timeout)
         while not self._closing.is_set():
             began, self._refused = time.monotonic(), False
             try:
-                with self._call(self._check, patience) as call:
+                with self._call(patience, self._check, patient=True) as call:
                     self._attach(call)
             except (PipelineError, OSError) as error:
                 self._lose(self.lease, error)
@@ -180,7 +182,7 @@ class Link:
         config = self._checkpoint.config
         names = [name for layer in self.held for name in expert_tensors(config, layer)]
         params, experts = self._params, list(self.held.items())
-        model_hash = supply(call, self._checkpoint, names, self._check, piece=piece_bytes(params))
+        model_hash = supply(call, self._checkpoint, names, piece_bytes(params))
         attach = ExpertsAttach(model_hash, params.quant, experts, self._comm, params.peer_timeout)
         mine = self._ask(call, ExpertTag.ATTACH, attach).read(ExpertsLease)
         try:
@@ -195,28 +197,15 @@ class Link:
             with contextlib.suppress(RingError):
                 call.send(ExpertTag.DETACH, mine)
 
-    def _call(self, check: Callable[[], None], patience: float = 0) -> Call:
-        timeout = self._params.peer_timeout
-        return Call(
-            self.address,
-            self._key,
-            min(timeout, patience or timeout),
-            check,
-            patient=bool(patience),
-            keep_alive=not patience,
-            name=f"the expert peer {self.address}",
-        )
-
     def _ask(self, call: Call, tag: ExpertTag, meta: Body) -> Message:
         return self._expect(call.ask(tag, meta), tag)
 
     def _expect(self, answer: Message, tag: ExpertTag) -> Message:
         if answer.tag == tag:
             return answer
-        name = f"the expert peer {self.address}"
         if answer.tag == Tag.REFUSED:
-            raise _Refusal(f"{name} refuses: {answer.read(Refused).reason}")
-        raise _Refusal(f"{name} runs no experts for others: start it with --role worker")
+            raise _Refusal(f"{self.name} refuses: {answer.read(Refused).reason}")
+        raise _Refusal(f"{self.name} runs no experts for others: start it with --role worker")
 
     def _check(self) -> None:
         if self._closing.is_set():
@@ -234,7 +223,7 @@ class Link:
         verb = "is back, with" if back else "holds"
         layers = "1 layer" if len(self.held) == 1 else f"{len(self.held)} layers"
         kernels = f"{lease.backend} {lease.isa}"
-        log.info("the expert peer %s %s experts of %s, on %s", self.address, verb, layers, kernels)
+        log.info("%s %s experts of %s, on %s", self.name, verb, layers, kernels)
         self.settled.set()
 
     def _lose(self, lease: Lease | None, error: Exception) -> None:
@@ -244,7 +233,7 @@ class Link:
                 return
             reason = str(error).rstrip(".")
             if self.address not in reason:
-                reason = f"the expert peer {self.address} cannot be used: {reason}"
+                reason = f"{self.name} cannot be used: {reason}"
             silent = type(error) is RingError
             self.lease, self._refused = None, not silent
             self.reachable &= not silent

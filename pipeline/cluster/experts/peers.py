@@ -17,15 +17,23 @@ from pipeline.model.experts import ExpertStore, StoreMaker
 from pipeline.model.loader import Loader
 from pipeline.model.shard import ModelShard, Work
 from pipeline.params import CommParams, ContextParams
+from pipeline.params.ring import COMBINED, SOLO
 
-from .balance import deal
 from .job import experts_of
 from .link import Link
-from .modes import MISSED, USED
 from .pattern import EVERY_EXPERT, expert_tensors, patterns_of, place_experts
-from .shared import SharedExperts, Sharing
+from .shared import SharedExperts, Sharing, deal
 
 log = logging.getLogger(__name__)
+
+# The flags that ranks add to `Batch.peer_use`.
+USED = 1  # a peer ran some of the batch's experts
+MISSED = 2  # a rank has peers, and had to do without any of them
+
+
+def applied_mode(params: ContextParams, flags: int) -> str:
+    """`flags` are those of all a request's batches. A request that ever fell back ran solo."""
+    return COMBINED if params.is_layer_mode or flags == USED else SOLO
 
 
 class ExpertPeers:

@@ -6,8 +6,12 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
 
 from pipeline.cluster.protocol import (
     ExpertsAttach,
@@ -23,22 +27,172 @@ from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.weights import WeightReceiver
 from pipeline.comm.reactor import PeerId
 from pipeline.comm.wire import Message, pack
-from pipeline.errors import PipelineError, RingError
+from pipeline.errors import DeviceError, InputError, PipelineError, RingError, WireError
+from pipeline.kernels.gpus import working_gpu
+from pipeline.kernels.interface import Floats, Ops
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.expert_cache import LocalStores
+from pipeline.model.experts import ExpertStore, StoredExperts, partial_sum
+from pipeline.model.loader import Loader
+from pipeline.model.shard import Backends
 from pipeline.model.workload import product_operations, weights_used
+from pipeline.options import shown_size
 from pipeline.params import CommParams, ContextParams
+from pipeline.placement import Assignment
 from pipeline.system import watchdog
+from pipeline.system.free_memory import free_memory
+from pipeline.system.memory import rss
 
-from .job import Job
-from .memory import ShardMemory
-from .shard import ExpertShard, Order
+from .job import Job, experts_of
 
 log = logging.getLogger(__name__)
 
+_SCRATCH_BYTES = 64 << 20  # for jobs and their sums
+_GPU_SCRATCH_BYTES = 256 << 20  # likewise, and for its kernels
+_GPU_SHARE = 0.9  # of its free memory, since some types are wider there than as stored
+_STREAMED_SHARE = 7 / 8  # of the free memory; the rest is for any rank that comes later
 _MAX_CLIENTS = 256
 _MAX_WAITING = 4  # jobs of one rank, which has no reason to send a second before its answer
 _QUICK_S = 0.002  # such a job runs on the reactor thread, since a change of thread costs 0.1 ms
 _RETURN_S = 1.0  # a rank whose layers change leaves, and attaches again at once
 _LINGER_S = 60  # experts stay loaded for this long after their rank, in case it comes back
+
+
+class ShardMemory:
+    """Decides where each rank's experts go on this peer: on the GPU, in memory, or on disk.
+
+    It counts the bytes that it has promised, since loads overlap and streamed experts come late.
+    """
+
+    def __init__(self, params: ContextParams) -> None:
+        self._params, self._idle = params, rss()
+        self._promised: dict[object, int] = {}
+        self._lock = threading.Lock()
+
+    def take(self, owner: object, sizes: Sequence[tuple[int, int]]) -> tuple[int, int | None]:
+        """Reserve memory. `sizes` has each layer's count of experts, and the bytes of one.
+
+        Returns how many of the first layers go on the GPU, and the bytes within which to stream
+        the experts of the others, or None if those fit in memory.
+        """
+        params, gpu = self._params, working_gpu(self._params)
+        if not gpu or params.keeps_experts_on_cpu:
+            return 0, self._take_on_host(owner, sizes)
+        room = _GPU_SHARE * gpu.memory(with_held=False) - _GPU_SCRATCH_BYTES
+        room = min(room, params.max_memory or room)
+        totals = accumulate(count * each for count, each in sizes)
+        on_gpu = sum(self._bounded(total, sizes) <= room for total in totals)
+        if params.gpu_layers is not None:
+            on_gpu = min(params.gpu_layers, len(sizes))
+        if gpu.info.shares_memory:
+            budget = self._take_on_host(owner, sizes)
+            return 0 if budget else on_gpu, budget
+        return on_gpu, self._take_on_host(owner, sizes[on_gpu:]) if sizes[on_gpu:] else None
+
+    def _bounded(self, need: int, sizes: Sequence[tuple[int, int]]) -> int:
+        """`need`, or less if --expert-cache or --expert-slots bounds it."""
+        params, largest = self._params, max(each for _, each in sizes)
+        bound = params.expert_cache or (params.expert_slots or 0) * largest
+        return min(need, bound) if bound else need
+
+    def _take_on_host(self, owner: object, sizes: Sequence[tuple[int, int]]) -> int | None:
+        params, largest = self._params, max(each for _, each in sizes)
+        need = self._bounded(sum(count * each for count, each in sizes), sizes)
+        with self._lock:
+            used, room = rss(), min(free_memory().values())
+            if params.max_memory:
+                room = min(room, params.max_memory - used)
+            room -= _SCRATCH_BYTES + max(sum(self._promised.values()) - (used - self._idle), 0)
+            if room < largest:
+                lacking = shown_size(largest - room)
+                raise InputError(f"it lacks {lacking} of memory even to read experts from disk")
+            budget = None if need <= room else int(room * _STREAMED_SHARE)
+            self._promised[owner] = budget or need
+        if budget:
+            shown = shown_size(need), shown_size(room)
+            log.warning("the experts need %s and %s is free, so they are read from disk", *shown)
+        return budget
+
+    def give_back(self, owner: object) -> None:
+        with self._lock:
+            self._promised.pop(owner, None)
+
+
+class Order(NamedTuple):
+    """What a rank asks a peer to hold."""
+
+    model_hash: str
+    quant: str | None
+    held: dict[int, range]  # by layer
+
+
+class ExpertShard:
+    """The loaded experts of one Order, on this process's own --device, threads and limits."""
+
+    def __init__(
+        self,
+        params: ContextParams,
+        checkpoint: Checkpoint,
+        order: Order,
+        memory: ShardMemory,
+        check: Callable[[], None],
+    ) -> None:
+        began, config = time.monotonic(), checkpoint.config
+        if params.quant and params.quant != order.quant:
+            raise InputError(
+                f"--quant differs: {params.quant} here, {order.quant or 'none'} on the head"
+            )
+        for layer, ids in order.held.items():
+            if not 0 <= ids.start < ids.stop <= experts_of(config, layer).count:
+                raise WireError(f"layer {layer} has no experts [{ids.start}, {ids.stop})")
+        self.order, self.checkpoint = order, checkpoint
+        self._backends, self._memory = Backends(params), memory
+        self._local, self._stores = LocalStores(params), dict[int, tuple[Ops, ExpertStore]]()
+        while True:
+            try:
+                self._load(check)
+                break
+            except BaseException as error:
+                self.close()
+                if not (isinstance(error, DeviceError) and self._backends.retreat(error)):
+                    raise
+        # Neither a disk nor a GPU can make a job wait.
+        self.is_prompt = not self._local.stats() and self.backend == "native"
+        experts, seconds = sum(map(len, order.held.values())), time.monotonic() - began
+        log.info("loaded %d experts of %d layers in %.1f s", experts, len(order.held), seconds)
+
+    def _load(self, check: Callable[[], None]) -> None:
+        backends, config, held = self._backends, self.checkpoint.config, self.order.held
+        checkpoint, quant = self.checkpoint, self.order.quant
+        load = Loader(checkpoint, backends.cpu, quant, check)
+        sizes = [
+            (len(ids), StoredExperts(load, at, experts_of(config, at)).bytes_each)
+            for at, ids in held.items()
+        ]
+        count, budget = self._memory.take(self, sizes)
+        layers = tuple(range(layer, layer + 1) for layer in held)
+        homes = backends.assign(Assignment(layers, gpu_layers=count)).experts
+        loads = {ops: Loader(checkpoint, ops, quant, check) for ops in homes.values()}
+        self.backend = "+".join(ops.backend for ops in loads)
+        self.isa = "+".join(ops.isa for ops in loads)
+        self._local = LocalStores(backends.params, budget, list(held)[:count])
+        for layer, ops in homes.items():
+            store = self._local(loads[ops], layer, experts_of(config, layer), held[layer])
+            self._stores[layer] = ops, store
+
+    def run(self, job: Job) -> Floats:
+        ops, store = self._stores[job.layer]
+        try:
+            h, routes = ops.upload(job.h), ops.upload_routes(job.ids, job.weights)
+            return np.array([partial_sum(ops, store, h, routes, tree) for tree in job.subtrees])
+        except DeviceError as error:
+            self._backends.retreat(error)  # for the rank's next order
+            raise
+
+    def close(self) -> None:
+        self._stores.clear()
+        self._local.close()
+        self._memory.give_back(self)
 
 
 class _Client:
@@ -65,20 +219,16 @@ class ExpertService:
     """
 
     def __init__(
-        self,
-        endpoint: Endpoint,
-        params: ContextParams,
-        receiver: WeightReceiver,
-        on_leave: Callable[[str | None], None] = lambda error: None,
+        self, endpoint: Endpoint, receiver: WeightReceiver, on_leave: Callable[[str | None], None]
     ) -> None:
-        self._endpoint, self._params = endpoint, params
+        self._reactor, self._params = endpoint.reactor, endpoint.params
         self._receiver, self._on_leave = receiver, on_leave
         self._clients: dict[int, _Client] = {}  # the reactor thread alone changes it
         self._numbers = itertools.count(secrets.randbits(62))  # none recurs after a restart
         self._computing = threading.Lock()  # each job may use every thread
         self._wanted = threading.Condition()  # a new order has come; guards `_lingering`
         self._watchdog = watchdog.Watchdog()
-        self._memory = ShardMemory(params)
+        self._memory = ShardMemory(endpoint.params)
         self._lingering: list[ExpertShard] = []
         self._last_left: _Client | None = None  # for as long as it may yet return
         self._closed = False
@@ -113,10 +263,9 @@ class ExpertService:
             raise RingError(f"it already holds experts for {_MAX_CLIENTS} ranks")
         number, client = next(self._numbers), _Client(order, attach.comm, attach.timeout)
         self._clients[number] = client
-        threading.Thread(
-            target=self._serve, args=(number, client), name="experts", daemon=True
-        ).start()
-        self._endpoint.reactor.reply(caller, ExpertTag.ATTACH, ExpertsLease(number))
+        serve = partial(self._serve, number, client)
+        threading.Thread(target=serve, name="experts", daemon=True).start()
+        self._reactor.reply(caller, ExpertTag.ATTACH, ExpertsLease(number))
 
     def _hold(self, caller: PeerId, message: Message) -> None:
         client = self._client(message.read(ExpertsLease))
@@ -125,19 +274,18 @@ class ExpertService:
             client.failure = problem
             raise RingError(problem)
         state = ExpertsState(True, shard.backend, shard.isa) if shard else ExpertsState(False)
-        self._endpoint.reactor.reply(caller, ExpertTag.HOLD, state)
+        self._reactor.reply(caller, ExpertTag.HOLD, state)
 
     def _run(self, caller: PeerId, message: Message) -> None:
         sent = message.read(ExpertsJob)
         client = self._client(sent)
         if not (shard := client.shard) or client.jobs.qsize() >= _MAX_WAITING:
             raise RingError("a job came before it was ready for one")
-        job = Job.checked(
-            sent, message.tensors.get("h"), shard.checkpoint.config, client.order.held
-        )
+        config, h = shard.checkpoint.config, message.tensors.get("h")
+        job = Job.checked(sent, h, config, client.order.held)
         if len(job.h) <= client.quick_rows and self._computing.acquire(blocking=False):
             try:
-                self._reply(caller, _answer(client, shard, job))
+                self._reactor.reply_frames(caller, _answer(client, shard, job))
             finally:
                 self._computing.release()
         else:
@@ -145,7 +293,7 @@ class ExpertService:
 
     def _detach(self, caller: PeerId, message: Message) -> None:
         self._leave(message.read(ExpertsLease).lease, None)
-        self._endpoint.reactor.reply(caller, ExpertTag.DETACH)
+        self._reactor.reply(caller, ExpertTag.DETACH)
 
     def _client(self, message: ExpertsLease) -> _Client:
         if (client := self._clients.get(message.lease)) is None:
@@ -166,9 +314,7 @@ class ExpertService:
         if client := self._evict(number):
             self._last_left = client
             news = partial(self._announce, client, error or client.failure or None)
-            timer = threading.Timer(_RETURN_S, self._endpoint.reactor.call_soon, [news])
-            timer.daemon = True
-            timer.start()
+            self._reactor.call_later(_RETURN_S, news)
 
     def _announce(self, client: _Client, error: str | None) -> None:
         if self._last_left is client:
@@ -184,33 +330,27 @@ class ExpertService:
 
     def _serve(self, number: int, client: _Client) -> None:
         """A client's thread: it loads the experts, and then runs the jobs that are not quick."""
-        reactor = self._endpoint.reactor
         try:
-            client.shard = self._reclaim(client.order) or ExpertShard(
-                self._params,
-                self._receiver.checkpoint(client.order.model_hash),
-                client.order,
-                self._memory,
-                client.check,
-            )
+            client.shard = self._reclaim(client.order) or self._load(client)
         except Exception as error:
             client.failure = _reason(error)
         while not client.gone:
             try:
                 work = client.jobs.get(timeout=min(client.timeout / 4, 1))
             except queue.Empty:
-                reactor.call_soon(partial(self._expire, number))
+                self._reactor.call_soon(partial(self._expire, number))
             else:
                 if work and client.shard:
                     with self._computing, self._watchdog.step(client.timeout):
                         frames = _answer(client, client.shard, work[1])
-                    reactor.call_soon(partial(self._reply, work[0], frames))
+                    self._reactor.call_soon(partial(self._reactor.reply_frames, work[0], frames))
         shard, client.shard = client.shard, None
         if shard:
             self._linger(shard, 0 if client.failure or self._closed else _LINGER_S)
 
-    def _reply(self, caller: PeerId, frames: list[bytes]) -> None:
-        self._endpoint.reactor.reply_frames(caller, frames)
+    def _load(self, client: _Client) -> ExpertShard:
+        checkpoint = self._receiver.checkpoint(client.order.model_hash)
+        return ExpertShard(self._params, checkpoint, client.order, self._memory, client.check)
 
     def _linger(self, shard: ExpertShard, seconds: float) -> None:
         with self._wanted:

@@ -1,4 +1,4 @@
-"""The head's reactor thread, which reads its sockets and tends the members and the epoch."""
+"""The head's reactor thread, which tends the members and the epoch, and what it sends them."""
 
 import logging
 import secrets
@@ -7,25 +7,42 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
 
-from pipeline.cluster.failures import Fault, RingFailure
-from pipeline.cluster.protocol import Attach, Tag
+from msgspec.structs import replace
+
+from pipeline.cluster.failures import Fault, RingFailure, own_failure
+from pipeline.cluster.protocol import (
+    INHERITED_OPTIONS,
+    SHARED_OPTIONS,
+    Attach,
+    RankInfo,
+    Tag,
+    piece_bytes,
+    rank_name,
+)
 from pipeline.cluster.rank.rpc import RpcHandlers
-from pipeline.cluster.transport.endpoint import Endpoint
-from pipeline.cluster.transport.heartbeat import ping_interval
+from pipeline.cluster.transport.endpoint import Endpoint, ping_interval
+from pipeline.cluster.transport.link_codecs import CodecChooser
+from pipeline.cluster.weights import WeightsRefused, supply
+from pipeline.comm.calls import Call
 from pipeline.comm.reactor import Event, PeerId
 from pipeline.comm.wire import Message
 from pipeline.errors import RingError
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.manifest import describe
+from pipeline.options import pick
 from pipeline.params import ContextParams
+from pipeline.placement import Assignment, Plan
 from pipeline.trace.tracer import Tracer
 
-from .epoch import EpochSpec, HeadEpoch, RingListener
+from .epoch import EpochSpec, HeadEpoch, Preload, RingListener
 from .membership import Member, Membership
 from .membership import PresetInfo as PresetInfo
-from .preload import Preload
 
 log = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 _HURRIED_TICK_S = 0.05  # while an epoch begins or ends
@@ -111,6 +128,87 @@ class Coordinator:
         preload, self.preload = self.preload, None
         if preload:
             preload.end()
+
+    def address_for(self, worker: str) -> str:
+        """The head's own address, as this worker is to dial it."""
+        address_book = self.endpoint.address_book
+        try:
+            return address_book.own_address(address_book.dial(worker))
+        except RingError as error:
+            raise RingFailure(str(error), Fault.RANK, worker) from None
+
+    def make_epoch_spec(
+        self, checkpoint: Checkpoint, codecs: CodecChooser, plan: Plan, number: int
+    ) -> EpochSpec:
+        """Describe the ring of `plan`. `number` counts this head's epochs from 1."""
+        params, config, workers = self.endpoint.params, checkpoint.config, plan.members[1:]
+        about = params.model, config.layers, config.hidden
+        info = RankInfo(self.run + number, 0, plan.members, plan.assignments[0], *about)
+        links, manifest = codecs.resolve(plan.members), describe(checkpoint, [])
+        options = params.as_options() | {"layer_split": params.split}
+        attaches = []
+        for rank, address in enumerate(workers, start=1):
+            ring = (self.address_for(address), *workers)
+            attach = Attach(
+                run=self.run,
+                process=self.endpoint.process,
+                info=replace(info, rank=rank, ring=ring, assignment=plan.assignments[rank]),
+                peers=params.peers,
+                place=params.peers.index(address) if address in params.peers else 0,
+                options=pick(options, SHARED_OPTIONS + INHERITED_OPTIONS),
+                codec=links[rank],
+                switched=codecs.switched,
+                manifest=manifest,
+                any_model=bool(self.preset_info.aliases),
+            )
+            attaches.append(attach)
+        all_named = set(workers) <= set(params.named_workers)
+        is_first = number == 1 and not self.preset_info.follows and all_named
+        return EpochSpec(info, attaches, links, is_first)
+
+    def send_weights(
+        self, checkpoint: Checkpoint, epoch: HeadEpoch, rank: int, assignment: Assignment
+    ) -> None:
+        """See that a worker has its layers, and have it load them. It needs its own thread."""
+
+        def check() -> None:
+            if epoch.failure or epoch.over.done():
+                raise RingError("the epoch is over")
+
+        info, strict = epoch.info, rank in epoch.strict
+        try:
+            address, name = info.ring[rank], info.name(rank)
+            model_hash = self.send_layers(checkpoint, address, name, assignment, strict, check)
+            self.call(partial(epoch.load, rank, model_hash))
+        except RingFailure as failure:
+            self.call(partial(epoch.fail, failure))
+
+    def send_layers(
+        self,
+        checkpoint: Checkpoint,
+        address: str,
+        name: str,
+        assignment: Assignment,
+        strict: bool,
+        check: Callable[[], None],
+    ) -> str:
+        """Send a worker the layers it lacks. Returns the model's hash, or raises RingFailure."""
+        endpoint = self.endpoint
+        try:
+            names = checkpoint.layer_tensors(assignment.layers)
+            dial, timeout = endpoint.address_book.dial(address), endpoint.params.peer_timeout
+            with Call(dial, endpoint.key, timeout, check, name=name) as call:
+                return supply(call, checkpoint, names, piece_bytes(endpoint.params), strict)
+        except RingFailure:
+            raise
+        except WeightsRefused as error:
+            raise RingFailure(
+                str(error), Fault.WORK, address, bad_input=error.bad_input, refusal=True
+            ) from error
+        except RingError as error:
+            raise RingFailure(str(error), Fault.RANK, address) from None
+        except Exception as error:
+            raise own_failure(rank_name(0, endpoint.address_book.own_address()), error) from error
 
     def close(self, error: str = "") -> None:
         """Let the workers go, telling them why if the run failed."""

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
@@ -94,7 +94,7 @@ class HeadEpoch:
         self.strict: set[int] = set()  # the ranks that insist on their own copy of the model
         recorder = tracer.recorder if tracer else Recorder()
         self.stage_link = StageLink(endpoint, info, spec.links[0], recorder)
-        self.rpc = RpcHandlers(self.stage_link, info, earlier)
+        self.rpc = RpcHandlers(self.stage_link, earlier)
         timeout = endpoint.params.peer_timeout
         self._traces = TraceCollector(tracer, self._connections, timeout) if tracer else None
         self._awaited = {step: set(self._connections) for step in _STEPS}  # ranks, by answer
@@ -275,3 +275,55 @@ def unanswered(missing: str, timeout: float) -> str:
         f"no answer within --connect-timeout of {timeout:g} s from {missing}. "
         "Check that it runs, with the same --peers, and its port is open."
     )
+
+
+class Preload:
+    """An epoch that is attached to some workers and never linked, while another one serves.
+
+    It belongs to the reactor thread. Other threads may use the futures and `failure`.
+    """
+
+    def __init__(self, attaches: Mapping[Member, Attach]) -> None:
+        self._connections = {
+            member: member.heartbeat.connection for member in attaches if member.heartbeat
+        }
+        # Both by address. `accepted` gives whether a worker insists on its own copy of the model.
+        self.accepted = {member.address: Future[bool]() for member in attaches}
+        self.ready = {member.address: Future[None]() for member in attaches}
+        self.failure: RingFailure | None = None
+        for member, connection in self._connections.items():
+            connection.send(Tag.PIPELINE_ATTACH, attaches[member])
+
+    def load(self, member: Member, model_hash: str) -> None:
+        if connection := self._connections.get(member):
+            connection.send(Tag.LOAD, Load(model_hash, try_out=True))
+
+    def end(self) -> None:
+        """Stop any load that is under way. Layers that are loaded stay."""
+        connections, self._connections = self._connections, {}
+        for connection in connections.values():
+            connection.send(Tag.REST)
+
+    def hear(self, member: Member, event: Event) -> None:
+        """Take an event from a member's control connection."""
+        if isinstance(event, Received) and event.source is self._connections.get(member):
+            try:
+                problem = self._hear(member, event.message)
+            except WireError as error:
+                problem = f"{member.name} sent a malformed message: {error}"
+            if problem and not self.failure:
+                self.failure = RingFailure(problem, Fault.WORK, member.address)
+
+    def _hear(self, member: Member, message: Message) -> str:
+        """Returns what has gone wrong, if anything has."""
+        accepted, ready = self.accepted[member.address], self.ready[member.address]
+        if message.tag == Tag.REFUSED:
+            return f"{member.name} refuses: {message.read(Refused).reason}"
+        if not accepted.done():  # all else is left over from an earlier epoch
+            if message.tag == Tag.ACCEPTED:
+                accepted.set_result(message.read(Accepted).strict)
+        elif message.tag == Tag.FAILED:
+            return message.read(Failed).reason
+        elif message.tag == Tag.READY and not ready.done():
+            ready.set_result(None)
+        return ""

@@ -18,7 +18,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from pipeline.address import Address, parse_address
-from pipeline.comm.codecs import local_plugins
+from pipeline.comm.codecs.plugins import export_codecs, install_codecs
 from pipeline.errors import PipelineError
 from pipeline.kernels.choose import threads_per_rank
 from pipeline.params import CommParams, ContextParams
@@ -93,7 +93,7 @@ class _Child:
     def __init__(self, params: ContextParams) -> None:
         verbose = logging.getLogger("pipeline").isEnabledFor(logging.DEBUG)
         options = replace(params, comm=CommParams()).as_options()  # it takes the head's
-        self._orders = json.dumps([options, local_plugins.export(), verbose]).encode() + b"\n"
+        self._orders = json.dumps([options, export_codecs(), verbose]).encode() + b"\n"
         self._rank, self._folder = params.rank, os.getcwd()
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
         self._environment = os.environ | {"PYTHONPATH": paths}
@@ -172,7 +172,7 @@ def _serve() -> None:
     from pipeline.cluster.worker.worker import Worker
 
     try:
-        local_plugins.install(codecs)
+        install_codecs(codecs)
         Worker(ContextParams.of(**options), given=(), is_restarted=True).run()
     except PipelineError as error:
         sys.exit(f"rank {options['rank']}: {error}")

@@ -15,14 +15,12 @@ from pipeline.comm.reactor import Garbled, PeerId, Reactor, Received
 from pipeline.errors import RingError, WireError
 from pipeline.params import ContextParams
 
-from .environment import MEET_VARIABLE, Launch
+from . import MEET_VARIABLE, Launch
 
 log = logging.getLogger(__name__)
 
 
 class _Arrival(NamedTuple):
-    """A worker that has called the head."""
-
     caller: PeerId
     address: Address  # on loopback for a rank on the head's machine
     head: str  # the address at which it reached the head

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from msgspec import to_builtins
 
-from pipeline.cluster.experts.service import ExpertService
 from pipeline.cluster.protocol import (
     ControlTag,
     EngineInfo,
@@ -26,7 +25,7 @@ from pipeline.cluster.protocol import (
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.comm import schema
 from pipeline.comm.calls import Call
-from pipeline.comm.keys import ClusterKey, key_of
+from pipeline.comm.keys import ClusterKey
 from pipeline.comm.reactor import PeerId
 from pipeline.comm.wire import AnyMeta, Message
 from pipeline.errors import InputError, PipelineError, RingError
@@ -51,7 +50,7 @@ class Status(NamedTuple):
     linked: bool = False  # the head's ring is loaded and whole; a worker has a head
     peers: Sequence[PeerState] = ()  # a report on each of its expert peers
     mode: str = COMBINED  # what requests ask for unless they say otherwise
-    experts: ExpertService | None = None
+    holds_experts: bool = False  # for other ranks
     alias: str = ""  # of the model, if a server has named it
     aliases: tuple[str, ...] = ()  # of the presets
 
@@ -66,9 +65,8 @@ class AdminService:
         status: Callable[[], Status],
         set_mode: Callable[[str], None] | None = None,
     ) -> None:
-        self._endpoint, self._params = endpoint, params
+        self._reactor, self._key, self._params = endpoint.reactor, endpoint.key, params
         self._status, self._set_mode = status, set_mode
-        self._key = key_of(params)
         self._places = threading.Semaphore(_MAX_ASKERS)
         self._hashing: threading.Thread | None = None
         self._starting = threading.Lock()
@@ -96,7 +94,7 @@ class AdminService:
         self._answer(caller, message.tag, outcome)
 
     def _answer(self, caller: PeerId, tag: str, make: Callable[[], AnyMeta]) -> None:
-        reactor = self._endpoint.reactor
+        reactor = self._reactor
 
         def work() -> None:
             try:
@@ -116,8 +114,8 @@ class AdminService:
         status = self._status()
         with ThreadPoolExecutor(16) as pool:
             theirs = list(pool.map(self._peers_of, workers_of(self._params, status)))
-        if not quick and (checkpoint := _checkpoint_of(status)):
-            self._hash(checkpoint)
+        if not quick and status.checkpoint:
+            self._hash(status.checkpoint)
         return engine_info(self._params, status, theirs)
 
     def _peers_of(self, worker: str) -> Sequence[PeerState] | None:
@@ -154,13 +152,12 @@ def engine_info(
 
     `theirs` has the expert peers of each of `workers_of`, or None for one that is silent.
     """
-    shards = status.experts.shards() if status.experts else []
-    checkpoint, workers = _checkpoint_of(status), workers_of(params, status)
+    checkpoint, workers = status.checkpoint, workers_of(params, status)
     own = list(status.peers)
     groups = [group for group in (own, *theirs) if group]  # of each rank that has peers
     peers = [peer for group in groups for peer in group]
     attached = bool(groups) and all(any(p["connected"] for p in group) for group in groups)
-    split_mode = "expert" if peers or shards or params.expert_peers else "none"
+    split_mode = "expert" if peers or status.holds_experts or params.expert_peers else "none"
     if split_mode == "none" and (workers or (params.is_worker and status.linked)):
         split_mode = "layer"
     # Without expert peers, a head's peers are the other ranks of its ring.
@@ -173,8 +170,8 @@ def engine_info(
         ]
     )
     if params.is_worker:
-        role, combined = "worker", attached or bool(shards)
-        attached = bool(shards) or status.linked
+        role, combined = "worker", attached or status.holds_experts
+        attached = status.holds_experts or status.linked
     else:
         role = params.role or ("head" if shown or params.discover else "standalone")
         combined = params.is_layer_mode or (attached and status.mode == COMBINED)
@@ -201,11 +198,6 @@ def engine_info(
         expert_peers=[_peer_state(p["address"], p["reachable"], p["connected"]) for p in peers],
     )
     return dict(to_builtins(info))
-
-
-def _checkpoint_of(status: Status) -> Checkpoint | None:
-    shards = status.experts.shards() if status.experts else []
-    return status.checkpoint or next((one.checkpoint for one in shards), None)
 
 
 def ask(

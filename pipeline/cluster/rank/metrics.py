@@ -6,22 +6,17 @@ An answer is made apart from the compute thread, so it never waits behind a batc
 import math
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from pipeline.cluster.protocol import ControlTag, MetricsRequest, RankInfo, RankMetrics, Tag
-from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.protocol import RankMetrics, Tag
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.comm.probe import probe_link
-from pipeline.comm.reactor import PeerId
-from pipeline.comm.wire import Message
 from pipeline.errors import PipelineError
 from pipeline.system.memory import rss
 
-from .compute_thread import JobQueue
-from .model_runner import ModelRunner
+from .model_runner import JobQueue, ModelRunner
 
 METRICS_EVERY_S = 0.5
 THE_HEAD = "head"  # as a link's end, since workers may know it by different addresses
@@ -40,12 +35,11 @@ class MetricsReader:
         self._cache_bytes: int | None = None
         self._count_at = 0.0
 
-    def read(
-        self, stage_link: StageLink | None, info: RankInfo | None, round_trip_s: float = 0.0
-    ) -> RankMetrics:
+    def read(self, stage_link: StageLink | None, round_trip_s: float = 0.0) -> RankMetrics:
         clock_s, waited_s = self._jobs.clocks()
         link: dict[str, Any] = {}
-        if stage_link and info:
+        if stage_link:
+            info = stage_link.info
             link = {
                 "next": info.ring[info.next_rank] if info.next_rank else THE_HEAD,
                 "prefill_datatype": stage_link.encoder.codec.prefill,
@@ -87,23 +81,6 @@ class MetricsReader:
         began = time.thread_time()
         self._cache_bytes = self._runner.cache_bytes
         self._count_at = time.perf_counter() + (time.thread_time() - began) / _COUNTING_SHARE
-
-
-def serve_metrics(
-    endpoint: Endpoint,
-    metrics_reader: MetricsReader,
-    outlet: Callable[[], tuple[StageLink, RankInfo, float] | None],
-) -> None:
-    """Have a worker's port answer. `outlet` gives what `MetricsReader.read` takes."""
-
-    def answer(caller: PeerId, message: Message) -> None:
-        stage_link, info, round_trip_s = outlet() or (None, None, 0.0)
-        if stage_link and message.read(MetricsRequest).time_link:
-            metrics_reader.time_link(stage_link)
-        metrics = metrics_reader.read(stage_link, info, round_trip_s)
-        endpoint.reactor.reply(caller, ControlTag.METRICS, metrics)
-
-    endpoint.route(ControlTag.METRICS, answer)
 
 
 class RecentMetrics:

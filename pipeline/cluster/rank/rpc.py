@@ -12,15 +12,13 @@ from pipeline.cluster.protocol import (
     Dump,
     LinkCodec,
     Outcome,
-    RankInfo,
     RankReport,
     Restore,
     StageTimes,
     Tag,
 )
-from pipeline.cluster.transport.link_codecs import lacks
+from pipeline.cluster.transport.link_codecs import LADDER, Compute, lacks
 from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.comm.codecs.auto import LADDER, Compute
 from pipeline.comm.codecs.builtin import CODECS
 from pipeline.comm.codecs.datatypes import AUTO
 from pipeline.comm.probe import probe_link
@@ -62,10 +60,9 @@ def make_report(rank: int, runner: ModelRunner, **traffic: Any) -> RankReport:
 class RpcHandlers:
     """One rank's answers in one epoch. All but `lacking` belongs to the compute thread."""
 
-    def __init__(
-        self, stage_link: StageLink, info: RankInfo, earlier: "RpcHandlers | None"
-    ) -> None:
+    def __init__(self, stage_link: StageLink, earlier: "RpcHandlers | None") -> None:
         """The counts of traffic go on from those of `earlier`."""
+        info = stage_link.info
         self._stage_link, self._rank, self._hidden = stage_link, info.rank, info.hidden
         self._link_in = f"{info.previous_rank} -> {info.rank}"
         self._link_out = f"{info.rank} -> {info.next_rank}"

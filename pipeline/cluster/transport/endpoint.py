@@ -1,4 +1,4 @@
-"""A rank's port, and what every rank answers there whatever else it is doing."""
+"""A rank's port, what every rank answers there, and the heartbeats that it sends to others."""
 
 import errno
 import logging
@@ -6,15 +6,18 @@ import os
 import secrets
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 
 from pipeline.cluster.protocol import Hello, Identity, Refused, Tag, UnknownTag
+from pipeline.comm.calls import Call
 from pipeline.comm.codecs.plugins import discover
+from pipeline.comm.handshake import Refusal
 from pipeline.comm.keys import key_of
 from pipeline.comm.network import AddressBook
-from pipeline.comm.reactor import Event, Garbled, PeerId, Reactor, Received
+from pipeline.comm.reactor import Changed, Event, Garbled, PeerId, Reactor, Received, Unparsed
 from pipeline.comm.wire import PROTOCOL_VERSION, Message, VersionError
-from pipeline.errors import InputError, PipelineError, RingError, WireError
+from pipeline.errors import InputError, PipelineError, RingError
 from pipeline.params import ContextParams
 from pipeline.system.free_memory import host_id
 
@@ -39,7 +42,7 @@ class Endpoint:
         self._instance = secrets.randbits(63)  # process ids repeat, across containers too
         self.process = f"process {os.getpid()} on {socket.gethostname()}"
         self.reactor = Reactor(self.key)
-        self.reactor.leave_unparsed(Tag.BATCH)
+        self.reactor.divert(Tag.BATCH, Unparsed)
         self._routes: dict[str, Handler] = {Tag.HELLO: self._identify}
         self._next_warning = 0.0
         try:
@@ -76,40 +79,28 @@ class Endpoint:
 
     def _who_holds_my_address(self) -> str | None:
         rank, address = self.params.rank, self.address_book.own_address()
-        connection = self.reactor.dial(self.address_book.dial(address))
-        connection.send(Tag.HELLO)
-        deadline = time.monotonic() + 1
         try:
-            while (left := deadline - time.monotonic()) > 0:
-                for event in self.reactor.poll(left):
-                    if isinstance(event, Received) and event.message.tag == Tag.IDENTITY:
-                        holder = event.message.read(Identity)
-                        theirs, process = holder.rank, holder.process
-                        if theirs != rank:
-                            return f"{address} is taken by rank {theirs} of a ring, in {process}"
-                        return (
-                            f"rank {rank} is taken twice: by {process}, which answers at "
-                            f"{address}, and by this one, {self.process}"
-                        )
-        except WireError:
-            pass  # whatever answers there is no rank
-        finally:
-            self.reactor.hang_up(connection)
-        return None
+            with Call(self.address_book.dial(address), self.key, timeout=1) as call:
+                holder = call.ask(Tag.HELLO).read(Identity)
+        except PipelineError:
+            return None  # whatever holds the address is no rank of this cluster
+        if holder.rank != rank:
+            return f"{address} is taken by rank {holder.rank} of a ring, in {holder.process}"
+        return (
+            f"rank {rank} is taken twice: by {holder.process}, which answers at {address}, "
+            f"and by this one, {self.process}"
+        )
 
     def answer(self, event: Event) -> None:
         """Deal with an event that is no part of this rank's current run."""
-        if not isinstance(event.source, PeerId):
-            return
-        if isinstance(event, Garbled) and isinstance(event.error, VersionError):
-            reason = (
-                f"protocol version {event.error.theirs}, where this rank has {PROTOCOL_VERSION}"
-            )
-            self.refuse(event.source, f"the caller has {reason}")
-        elif isinstance(event, Garbled):
-            self.ignore(str(event.error))
-        elif isinstance(event, Received):
-            self._dispatch(event.source, event.message)
+        match event:
+            case Garbled(PeerId() as caller, VersionError(theirs=theirs)):
+                versions = f"protocol version {theirs}, where this rank has {PROTOCOL_VERSION}"
+                self._refuse(caller, f"the caller has {versions}")
+            case Garbled(PeerId(), error):
+                self._warn(f"ignored a malformed message: {error}")
+            case Received(PeerId() as caller, message):
+                self._dispatch(caller, message)
 
     def _dispatch(self, caller: PeerId, message: Message) -> None:
         tag = message.tag
@@ -117,7 +108,7 @@ class Endpoint:
             try:
                 handler(caller, message)
             except PipelineError as error:
-                self.refuse(caller, str(error))
+                self._refuse(caller, str(error))
         elif tag in (Tag.PING, Tag.PROBE):
             self.reactor.reply(caller, Tag.PONG)
         elif tag not in _RING_TAGS:  # those are answers, or left over from an earlier epoch
@@ -128,12 +119,9 @@ class Endpoint:
         identity = Identity(self.params.rank, self.process, self._instance, host, host_id(), busy)
         self.reactor.reply(caller, Tag.IDENTITY, identity)
 
-    def refuse(self, caller: PeerId, reason: str) -> None:
+    def _refuse(self, caller: PeerId, reason: str) -> None:
         self._warn(f"refused a caller: {reason}")
         self.reactor.reply(caller, Tag.REFUSED, Refused(reason))
-
-    def ignore(self, why: str) -> None:
-        self._warn(f"ignored a malformed message: {why}")
 
     def _warn(self, text: str) -> None:
         if time.monotonic() >= self._next_warning:  # a flood must not fill the log
@@ -147,3 +135,68 @@ def _cannot_listen(error: OSError, problem: str, advice: str) -> PipelineError:
             f"{problem}: {error.strerror}. It is not this machine's address: {advice}."
         )
     return RingError(f"{problem}: {error.strerror}")
+
+
+def ping_interval(timeout: float) -> float:
+    return min(timeout / 8, 1.0)
+
+
+class Heartbeat:
+    """A connection on which one rank is pinged. Once it has answered, its loss is a RingError.
+
+    The pings are ours, on a connection of their own. ZeroMQ's heartbeats would wait behind a large
+    batch, and are answered even by a process whose Python has hung.
+    """
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        address: str,
+        name: str,
+        link: str,
+        timeout: float,
+        ping: Hello | None = None,
+    ) -> None:
+        self.name, self.link = name, link
+        self.connection = endpoint.reactor.dial(endpoint.address_book.dial(address))
+        self.answered = False
+        self._timeout, self._ping = timeout, ping
+        self._next_ping = 0.0
+        self._unanswered_since: float | None = None
+        self.round_trips: deque[float] = deque(maxlen=5)  # if the rank speaks only when pinged
+
+    def notice(self, event: Event) -> None:
+        """Take an event from this heartbeat's connection."""
+        match event:
+            case Received():
+                if self._unanswered_since:
+                    self.round_trips.append(time.monotonic() - self._unanswered_since)
+                self.answered = True
+                self._unanswered_since = None
+            case Changed(state="connected"):
+                self.connection.send(Tag.PING, self._ping)
+            case Changed(refusal=Refusal() as refusal):
+                raise RingError(refusal.explain(self.name))
+            case Changed(state="disconnected") if self.answered:
+                raise RingError(f"{self.name} is lost: its connection closed ({self.link})")
+            case Garbled(error=VersionError() as error):
+                raise RingError(f"{self.name} refuses: {error}. Install one version on all ranks.")
+            case Garbled(error=error):
+                raise RingError(f"{self.name} sent a malformed message: {error}")
+
+    def tick(self) -> None:
+        """Call at least every ping interval."""
+        if not self.answered:
+            return
+        # Silence counts from a ping, so that this process's own pause is never blamed on another.
+        # The rank may have gone an interval before that ping, and this is called an interval late.
+        now, interval = time.monotonic(), ping_interval(self._timeout)
+        if self._unanswered_since and now - self._unanswered_since > self._timeout - 2.5 * interval:
+            raise RingError(
+                f"{self.name} is lost: no answer within --peer-timeout of {self._timeout:g} s "
+                f"({self.link}). It is frozen, or the network is down."
+            )
+        if now >= self._next_ping:
+            self._next_ping = now + interval * 0.9
+            self._unanswered_since = self._unanswered_since or now
+            self.connection.send(Tag.PING, self._ping)

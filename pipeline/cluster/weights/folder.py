@@ -102,10 +102,8 @@ class CacheFolder:
         for path in *self.entries.iterdir(), *self.parts.iterdir():
             digest, _, holder = path.name.partition(".")
             if DIGEST.fullmatch(digest) and path.is_file():  # all else is not ours to remove
-                status, in_use = (
-                    path.stat(),
-                    digest in (leases.get(holder, ()) if holder else leased),
-                )
+                status = path.stat()
+                in_use = digest in (leases.get(holder, ()) if holder else leased)
                 when = used.get(digest, status.st_mtime)
                 files.append(Stored(path, digest, status.st_size, when, in_use))
         return Survey(sorted(files, key=lambda file: (file.used, file.path)), leased, models)

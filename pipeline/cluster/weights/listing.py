@@ -6,7 +6,7 @@ rules to those bytes, so it arrives at the same bits as a rank with the file.
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig
 from pipeline.model.config.plain import from_plain, to_plain
 from pipeline.model.families import all_readers
-from pipeline.model.files.blob import Blob, TensorInfo
+from pipeline.model.files.blob import TensorInfo
 from pipeline.model.files.quantised import Fp8
 from pipeline.model.files.reader import Gguf, Reader
 from pipeline.model.files.safetensors_model import VALUE_BYTES
@@ -95,10 +95,8 @@ class Listing:
         sizes = sizes_of(entries)
         if any(sizes[entry.digest] != entry.size for entry in entries):
             raise _malformed("its entries")
-        recipes, fp8 = (
-            _recipes(sent, reader, config),
-            Fp8(sent.fp8, sent.fp8_block, sent.fp8_scales),
-        )
+        recipes = _recipes(sent, reader, config)
+        fp8 = Fp8(sent.fp8, sent.fp8_block, sent.fp8_scales)
         needed = {source for recipe in recipes.values() for source in recipe.sources}
         if not needed.union(fp8.scales.values()) <= {n for entry in entries for n in entry.pieces}:
             raise _malformed("a tensor with no entry")
@@ -132,7 +130,7 @@ class Received(Checkpoint):
             listing.config,
             absent | listing.recipes,
             homes,
-            _no_header,
+            lambda blob: {},  # an entry has no header
             fp8=listing.fp8,
         )
         super().__init__(listing.name, weights, lambda: weights)
@@ -160,10 +158,6 @@ class Received(Checkpoint):
         if entry.digest not in self._paths:
             self._paths[entry.digest] = self._claim(entry)
         return self._paths[entry.digest], entry.pieces[stored]
-
-
-def _no_header(blob: Blob) -> Mapping[str, TensorInfo]:
-    return {}
 
 
 def _reader_name(reader: Reader[Any]) -> str:

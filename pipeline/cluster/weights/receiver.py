@@ -13,6 +13,7 @@ from functools import partial
 
 from pipeline.cluster.failures import reason_of
 from pipeline.cluster.protocol import (
+    PIECES_IN_FLIGHT,
     Declined,
     Lacking,
     ListingHeader,
@@ -21,6 +22,7 @@ from pipeline.cluster.protocol import (
     PieceHeader,
     Wanted,
     WeightsTag,
+    piece_bytes,
 )
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.comm import schema
@@ -29,12 +31,10 @@ from pipeline.comm.schema import Body
 from pipeline.comm.wire import Message, read_header
 from pipeline.errors import InputError, RingError, WireError
 from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.manifest import ModelMismatch
-from pipeline.params import ContextParams
+from pipeline.model.files.weights import some_of
+from pipeline.model.manifest import ModelMismatch, hash_tensors, verify
 
-from .limits import MAX_LISTING_BYTES, PIECES_IN_FLIGHT, piece_bytes
 from .listing import Entry, Listing, Received
-from .own_copy import verify_own
 from .progress import Bar
 from .store import Lease, NoRoom, Store
 
@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 _BEAT_S = 0.1
 _MAX_CALLERS = 64
 _MAX_QUEUED_BYTES = 256 << 20
+_MAX_LISTING_BYTES = 64 << 20
 _MAX_MODELS = 16  # whose listings stay in memory
 _ABANDONED_S = 600  # with no word from a caller whose connection never closed
 _ROOM_PATIENCE_S = 2.0  # layers that are being unloaded still hold their entries
@@ -70,12 +71,9 @@ class WeightReceiver:
     """
 
     def __init__(
-        self,
-        endpoint: Endpoint,
-        params: ContextParams,
-        own: Checkpoint | None,
-        make_room: Callable[[], None] = lambda: None,
+        self, endpoint: Endpoint, own: Checkpoint | None, make_room: Callable[[], None]
     ) -> None:
+        params = endpoint.params
         self.received = 0  # bytes of weights, since this process began
         self.active_at = -math.inf  # when a transfer last went on
         # Called on the reactor thread when the cache is full, to unload what no head is using.
@@ -109,9 +107,8 @@ class WeightReceiver:
             for _, sent in (one for one in self._unclaimed if one[0] == model_hash):
                 lease.sizes = lease.sizes | sent.sizes
             self._unclaimed = [one for one in self._unclaimed if one[0] != model_hash]
-        checkpoint = Received(
-            listing, self._store.folder.entries, partial(self._store.claim, lease)
-        )
+        store = self._store
+        checkpoint = Received(listing, store.folder.entries, partial(store.claim, lease))
         checkpoint.known_hash = model_hash
         return checkpoint
 
@@ -169,9 +166,7 @@ class WeightReceiver:
 
     def _beat_later(self) -> None:
         self._beating = True
-        timer = threading.Timer(_BEAT_S, self._reactor.call_soon, [self._beat])
-        timer.daemon = True
-        timer.start()
+        self._reactor.call_later(_BEAT_S, self._beat)
 
     def _beat(self) -> None:
         """A piece on a slow link, or the hashing of a large model, must not look like silence."""
@@ -230,16 +225,14 @@ class WeightReceiver:
 
     def _reserve(self, transfer: _Transfer, header: ListingHeader, payload: bytes) -> Answer:
         """Make room in the cache for the listed tensors."""
-        if len(payload) > MAX_LISTING_BYTES:
-            raise WireError(f"the list of tensors is longer than {MAX_LISTING_BYTES} bytes")
+        if len(payload) > _MAX_LISTING_BYTES:
+            raise WireError(f"the list of tensors is longer than {_MAX_LISTING_BYTES} bytes")
         transfer.model_hash, transfer.listing = header.model_hash, Listing.parse(payload)
         transfer.lease, deadline = self._new_lease(), time.monotonic() + _ROOM_PATIENCE_S
+        name, entries = transfer.listing.name, transfer.listing.entries
         while True:
             try:
-                listing = transfer.listing
-                self._store.reserve(
-                    transfer.lease, transfer.model_hash, listing.name, listing.entries
-                )
+                self._store.reserve(transfer.lease, header.model_hash, name, entries)
                 return self._review(transfer)
             except NoRoom:
                 if time.monotonic() > deadline or self._closed.is_set():
@@ -253,11 +246,8 @@ class WeightReceiver:
         with self._mutex:
             self._unclaimed.clear()
         for other in list(self._transfers.values()):
-            if (
-                other is not transfer
-                and not other.queued
-                and other.heard < transfer.heard - _BEAT_S
-            ):
+            is_stale = not other.queued and other.heard < transfer.heard - _BEAT_S
+            if is_stale and other is not transfer:
                 _clear(other)
         gc.collect()
 
@@ -284,9 +274,7 @@ class WeightReceiver:
         if transfer.bar:
             transfer.bar.close()
         lacking = self._store.lacking(listing.entries)
-        transfer.wanted = {
-            entry.digest: entry for entry in listing.entries if entry.digest in lacking
-        }
+        transfer.wanted = {one.digest: one for one in listing.entries if one.digest in lacking}
         if lacking:
             total = sum(entry.size - lacking[digest] for digest, entry in transfer.wanted.items())
             transfer.bar = Bar(f"receiving {listing.name}", total)
@@ -311,6 +299,14 @@ class WeightReceiver:
         lease = self._store.lease()
         weakref.finalize(lease, self._jobs.put, self._store.release_dead).atexit = False
         return lease
+
+
+def verify_own(own: Checkpoint, offer: Offer) -> dict[str, dict[str, str]]:
+    """Raises ModelMismatch or InputError, or gives entries for tensors that came with no digest."""
+    unverified = verify(own, filter(own.has, offer.names), offer.manifest)
+    if unverified:
+        log.warning("the head has no digest to compare with for %s", some_of(unverified))
+    return hash_tensors(own, unverified)
 
 
 def _clear(transfer: _Transfer) -> None:

@@ -1,14 +1,17 @@
 """The side of a transfer that has the model."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
 from pipeline.cluster.protocol import (
+    PIECES_IN_FLIGHT,
+    SMALL_PIECE_BYTES,
     Declined,
     Lacking,
     ListingHeader,
+    Offer,
     OwnCopy,
     PieceHeader,
     Wanted,
@@ -19,11 +22,9 @@ from pipeline.comm.wire import Message, pack
 from pipeline.errors import RingError, WireError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.files.blob import read_range
-from pipeline.model.manifest import model_hash, remember, verify_download
+from pipeline.model.manifest import describe, model_hash, remember, verify_download
 
-from .limits import PIECE_BYTES, PIECES_IN_FLIGHT, SMALL_PIECE_BYTES, WeightsRefused
 from .listing import Places, make_listing
-from .own_copy import make_offer
 from .progress import Bar
 
 log = logging.getLogger(__name__)
@@ -34,13 +35,19 @@ _SEGMENTS_A_PIECE = 4096
 Segment = tuple[str, int, int]  # an entry's digest, an offset in it, and a count of bytes
 
 
+class WeightsRefused(RingError):
+    """The rank is alive, but cannot take these weights. Asking again will not help.
+
+    With `fits_alone`, only other weights that are in use keep these out of its cache.
+    """
+
+    def __init__(self, reason: str, bad_input: bool = False, fits_alone: bool = False) -> None:
+        super().__init__(reason)
+        self.bad_input, self.fits_alone = bad_input, fits_alone
+
+
 def supply(
-    call: Call,
-    checkpoint: Checkpoint,
-    names: Iterable[str],
-    check: Callable[[], None] = lambda: None,
-    strict: bool = False,
-    piece: int = PIECE_BYTES,
+    call: Call, checkpoint: Checkpoint, names: Iterable[str], piece: int, strict: bool = False
 ) -> str:
     """See to it that the far rank has these tensors, and return the hash that it knows them by.
 
@@ -49,16 +56,16 @@ def supply(
     """
     names = list(dict.fromkeys(names))
     offer = make_offer(checkpoint, names, strict)
-    check()
+    call.check()
     call.send(WeightsTag.OFFER, offer)
     try:
-        answer = _answer(call, check, WeightsTag.OWN, WeightsTag.LACKING)
+        answer = _answer(call, WeightsTag.OWN, WeightsTag.LACKING)
         if answer.tag == WeightsTag.LACKING:
             lacking = answer.read(Lacking)
             if lacking.reason:
                 log.warning("%s does not use its own model: %s", call.name, lacking.reason)
             piece = min(piece, max(lacking.piece, SMALL_PIECE_BYTES))
-            _push(call, checkpoint, names, piece, check)
+            _push(call, checkpoint, names, piece)
         elif unverified := answer.read(OwnCopy).unverified:
             remember(checkpoint, {name: unverified[name] for name in names if name in unverified})
             log.warning(
@@ -71,24 +78,30 @@ def supply(
     return offer.model_hash
 
 
-def _push(
-    call: Call, checkpoint: Checkpoint, names: list[str], piece: int, check: Callable[[], None]
-) -> None:
+def make_offer(checkpoint: Checkpoint, names: list[str], strict: bool) -> Offer:
+    """The offer also names the optional tensors that the model lacks, as a copy must too."""
+    config, ropes = checkpoint.config, checkpoint.weights.reader.rope_tensors
+    possible = [name for layer in range(config.layers) for name in config.layer_tensors(layer)]
+    absent = [name for name in (*possible, *ropes) if not checkpoint.has(name)]
+    return Offer(model_hash(checkpoint), describe(checkpoint, names), (*names, *absent), strict)
+
+
+def _push(call: Call, checkpoint: Checkpoint, names: list[str], piece: int) -> None:
     for name in names:  # a hub's shards are downloaded here
-        check()
+        call.check()
         checkpoint.fetch([name])
     verify_download(checkpoint, names)
     listing, places = make_listing(checkpoint, names)
     header = ListingHeader(model_hash(checkpoint))
     call.send_frames([*pack(WeightsTag.LISTING, {}, meta=header), listing])
     for round_number in range(_ROUNDS + 1):
-        wanted = _wanted(_answer(call, check, WeightsTag.WANTED).read(Wanted), places)
+        wanted = _wanted(_answer(call, WeightsTag.WANTED).read(Wanted), places)
         if not wanted:
             if not round_number:
                 log.info("%s has its weights in its cache", call.name)
             return
         if round_number < _ROUNDS:
-            _send(call, wanted, places, piece, check)
+            _send(call, wanted, places, piece)
             call.send(WeightsTag.SENT)
     raise WeightsRefused(
         f"{len(wanted)} tensors reached {call.name} damaged, {_ROUNDS} times running. The model "
@@ -107,19 +120,13 @@ def _wanted(wanted: Wanted, places: dict[str, Places]) -> list[Segment]:
     return segments
 
 
-def _send(
-    call: Call,
-    wanted: list[Segment],
-    places: dict[str, Places],
-    piece: int,
-    check: Callable[[], None],
-) -> None:
+def _send(call: Call, wanted: list[Segment], places: dict[str, Places], piece: int) -> None:
     in_flight: list[int] = []
     with closing(Bar(f"sending weights to {call.name}", sum(n for *_, n in wanted))) as bar:
 
         def await_room(pieces: int) -> None:
             while len(in_flight) > pieces:
-                _answer(call, check, WeightsTag.STORED)
+                _answer(call, WeightsTag.STORED)
                 bar.advance(in_flight.pop(0))
 
         for segments in _pieces(wanted, piece):
@@ -167,9 +174,9 @@ def _in_files(places: Places, offset: int, count: int) -> Iterator[tuple[Path, i
         offset -= piece.size
 
 
-def _answer(call: Call, check: Callable[[], None], *expected: WeightsTag) -> Message:
+def _answer(call: Call, *expected: WeightsTag) -> Message:
     while True:
-        check()
+        call.check()
         message = call.receive()
         if message.tag in expected:
             return message

@@ -198,10 +198,8 @@ class Store:
             status = (self.folder.entries / entry.digest).stat()
         except OSError:
             return False
-        return (status.st_size, file_state(status)) == (
-            entry.size,
-            self._verified.get(entry.digest),
-        )
+        is_whole = status.st_size == entry.size
+        return is_whole and file_state(status) == self._verified.get(entry.digest)
 
     def _is_sound(self, entry: Entry) -> bool:
         """A process hashes an entry when it first uses it, and again if the file has changed."""
@@ -247,9 +245,8 @@ def _unless_full() -> Iterator[None]:
 def _matches(path: Path, entry: Entry) -> bool:
     spans = [(piece.offset, piece.size) for piece in entry.pieces.values()]
     try:
-        return _size(path) == entry.size and (
-            combined(hash_spans(path, spans).values()) == entry.digest
-        )
+        is_whole = _size(path) == entry.size
+        return is_whole and combined(hash_spans(path, spans).values()) == entry.digest
     except InputError:  # it cannot be read
         return False
 

@@ -5,29 +5,26 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from pipeline.cluster.failures import Fault, RingFailure, reason_of
 from pipeline.cluster.protocol import (
     RPCS,
+    Attach,
     Detach,
     Failed,
     Link,
     LinkCodec,
     Load,
-    RankInfo,
     Ready,
     Skip,
     Tag,
     TraceRequest,
 )
 from pipeline.cluster.rank import trace_sync
-from pipeline.cluster.rank.compute_thread import JobQueue
-from pipeline.cluster.rank.model_runner import ModelRunner
+from pipeline.cluster.rank.model_runner import JobQueue, ModelRunner
 from pipeline.cluster.rank.pipeline_stage import PipelineStage
 from pipeline.cluster.rank.rpc import RpcHandlers
-from pipeline.cluster.transport.endpoint import Endpoint
-from pipeline.cluster.transport.heartbeat import Heartbeat, ping_interval
+from pipeline.cluster.transport.endpoint import Endpoint, Heartbeat, ping_interval
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.cluster.weights import WeightReceiver
 from pipeline.comm.codecs.datatypes import EXACT
@@ -40,14 +37,6 @@ from pipeline.system.watchdog import Watchdog
 from pipeline.trace.recorder import Recorder
 
 log = logging.getLogger(__name__)
-
-
-class HeadInfo(NamedTuple):
-    """The head that a worker serves."""
-
-    caller: PeerId
-    run: int
-    process: str
 
 
 class WorkerEpoch:
@@ -65,13 +54,14 @@ class WorkerEpoch:
         watchdog: Watchdog,
         receiver: WeightReceiver,
         params: ContextParams,
-        head: HeadInfo,
-        info: RankInfo,
+        head: PeerId,
+        attach: Attach,
         codec: LinkCodec,
         earlier: "WorkerEpoch | None",
     ) -> None:
         """`earlier` is this head's last epoch here, if there was one."""
-        self.head, self.info, self.params = head, info, params
+        self._head, self.attach, self.params = head, attach, params
+        self.info = info = attach.info
         self.interval = ping_interval(params.peer_timeout)
         self.idle = False  # the epoch is over, but this is still that head's worker
         self.ended = False
@@ -83,9 +73,9 @@ class WorkerEpoch:
         self._recorder = Recorder()
         self._stage_link = StageLink(endpoint, info, codec, self._recorder)
         self._stage = PipelineStage(runner, self._stage_link, self._recorder, is_head=False)
-        before = earlier._rpc if earlier else None
-        self._rpc: RpcHandlers = RpcHandlers(self._stage_link, info, before)
+        self._rpc: RpcHandlers = RpcHandlers(self._stage_link, earlier._rpc if earlier else None)
         self._heartbeat: Heartbeat | None = None  # watches the next rank
+        self._name = info.name(info.rank)
         self._failed = False
         self._heard = time.monotonic()
 
@@ -97,7 +87,7 @@ class WorkerEpoch:
                     self._submit_watched(self._run_batches, unforeseen=Fault.RANK)
             elif self._heartbeat and event.source is self._heartbeat.connection:
                 self._check_link(lambda heartbeat: heartbeat.notice(event))
-            elif event.source == self.head.caller and isinstance(event, Received):
+            elif event.source == self._head and isinstance(event, Received):
                 self._heard = time.monotonic()
                 return self._handle_command(event.message)
             else:
@@ -115,7 +105,7 @@ class WorkerEpoch:
     def tick(self) -> None:
         head, timeout = self.info.name(0), self.params.peer_timeout
         now = time.monotonic()
-        if not self._endpoint.reactor.reply(self.head.caller, Tag.PONG):
+        if not self._endpoint.reactor.reply(self._head, Tag.PONG):
             self._leave(f"the head, {head}, is lost: its connection closed")
         elif now - self._heard > timeout:
             self._leave(f"the head, {head}, is lost: silent for {timeout:g} s")
@@ -124,11 +114,11 @@ class WorkerEpoch:
         else:
             self._check_link(Heartbeat.tick)
 
-    def outlet(self) -> tuple[StageLink, RankInfo, float] | None:
-        """The link to the next rank while it is open, this rank, and a ping's round trip or 0."""
+    def outlet(self) -> tuple[StageLink | None, float]:
+        """The link to the next rank while it is open, and a ping's round trip or 0."""
         if not self._heartbeat:
-            return None
-        return self._stage_link, self.info, min(self._heartbeat.round_trips or [0.0])
+            return None, 0.0
+        return self._stage_link, min(self._heartbeat.round_trips or [0.0])
 
     def go_idle(self) -> None:
         """Leave the ring, and free every sequence."""
@@ -274,10 +264,6 @@ class WorkerEpoch:
 
         self._jobs.put(guarded)
 
-    @property
-    def _name(self) -> str:
-        return self.info.name(self.info.rank)
-
     def _seen(self, error: Exception) -> str:
         return f"{error} [seen by {self._name}]"
 
@@ -288,7 +274,7 @@ class WorkerEpoch:
 
     def _tell(self, tag: Tag, meta: Body | None = None) -> None:
         if not self.idle:
-            self._endpoint.reactor.reply(self.head.caller, tag, meta)
+            self._endpoint.reactor.reply(self._head, tag, meta)
 
     def _tell_trace(self) -> None:
         self._tell(Tag.TRACE, trace_sync.answer(self._recorder))

@@ -8,12 +8,24 @@ from contextlib import ExitStack, suppress
 from pipeline.cluster.experts.pattern import place_experts
 from pipeline.cluster.experts.service import ExpertService
 from pipeline.cluster.plan import Profiler
-from pipeline.cluster.protocol import Accepted, Attach, Detach, Hello, RankInfo, Tag, rank_name
+from pipeline.cluster.protocol import (
+    INHERITED_OPTIONS,
+    SHARED_OPTIONS,
+    Accepted,
+    Attach,
+    ControlTag,
+    Detach,
+    Hello,
+    LinkCodec,
+    MetricsRequest,
+    Tag,
+    rank_name,
+)
 from pipeline.cluster.rank.admin import AdminService, Status
-from pipeline.cluster.rank.compute_thread import start_compute_thread
-from pipeline.cluster.rank.metrics import MetricsReader, serve_metrics
-from pipeline.cluster.rank.model_runner import ModelRunner
+from pipeline.cluster.rank.metrics import MetricsReader
+from pipeline.cluster.rank.model_runner import ModelRunner, start_compute_thread
 from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.transport.link_codecs import lacks, link_codec, link_entries
 from pipeline.cluster.weights import WeightReceiver
 from pipeline.comm.dump import check_folder
 from pipeline.comm.reactor import Event, PeerId, Received
@@ -21,11 +33,12 @@ from pipeline.comm.wire import Message
 from pipeline.errors import PipelineError, RingError, WireError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import check_config
-from pipeline.params import ContextParams
+from pipeline.options import flag, pick
+from pipeline.params import CommParams, ContextParams
+from pipeline.placement import parse_split
 from pipeline.system.watchdog import Watchdog
 
-from .epoch import HeadInfo, WorkerEpoch
-from .handshake import check_place, negotiate_codec, negotiate_params
+from .epoch import WorkerEpoch
 
 log = logging.getLogger(__name__)
 
@@ -72,30 +85,35 @@ class Worker:
         params = self._params
         stack.callback(self._watchdog.close)
         endpoint.route(Tag.PIPELINE_ATTACH, self._attach)
-        self._receiver = WeightReceiver(endpoint, params, self._own, self._unload_idle)
+        self._receiver = WeightReceiver(endpoint, self._own, self._unload_idle)
         stack.callback(self._receiver.close)
-        self._experts = ExpertService(endpoint, params, self._receiver, self._expert_client_left)
+        self._experts = ExpertService(endpoint, self._receiver, self._expert_client_left)
         stack.callback(self._experts.close)
         stack.callback(Profiler(endpoint, params).close)
         AdminService(endpoint, params, self._status)
-        metrics_reader = MetricsReader(self._jobs, self._runner, params.once)
-        serve_metrics(
-            endpoint, metrics_reader, lambda: self._epoch.outlet() if self._epoch else None
-        )
+        self._metrics = MetricsReader(self._jobs, self._runner, params.once)
+        endpoint.route(ControlTag.METRICS, self._send_metrics)
         if params.join:
             from pipeline.cluster.discovery import Announcer  # zeroconf takes a while to import
 
             stack.callback(Announcer(params, endpoint.address_book.listen).close)
 
+    def _send_metrics(self, caller: PeerId, message: Message) -> None:
+        link, round_trip_s = self._epoch.outlet() if self._epoch else (None, 0.0)
+        if link and message.read(MetricsRequest).time_link:
+            self._metrics.time_link(link)
+        self._endpoint.reactor.reply(caller, message.tag, self._metrics.read(link, round_trip_s))
+
     def _status(self) -> Status:
         """For any thread."""
-        epoch = self._epoch
+        epoch, shards = self._epoch, self._experts.shards()
+        checkpoint = self._runner.checkpoint or self._own
         return Status(
-            checkpoint=self._runner.checkpoint or self._own,
+            checkpoint=checkpoint or (shards[0].checkpoint if shards else None),
             layer_split=(len(epoch.info.assignment.layers),) if epoch else (),
             linked=epoch is not None,
             peers=self._runner.peer_reports(),
-            experts=self._experts,
+            holds_experts=bool(shards),
         )
 
     def _unload_idle(self) -> None:
@@ -163,7 +181,7 @@ class Worker:
     def _track_pending_head(self, message: Message) -> None:
         """A --once worker lives as long as its head does, even while it is not in the ring."""
         run = message.read(Hello).run
-        if run is None or (self._last and run != self._last.head.run):
+        if run is None or (self._last and run != self._last.attach.run):
             return
         if message.tag in (Tag.PING, Tag.HELLO):
             patience = max(self._params.peer_timeout, _RETURN_S)
@@ -174,32 +192,31 @@ class Worker:
 
     def _busy(self, run: int | None) -> str:
         """Why the head of this run should not plan with this worker now."""
-        if self._epoch and self._epoch.head.run != run:
+        if self._epoch and self._epoch.attach.run != run:
             self._epoch.tick()  # a head that has just restarted need not wait for the timeout
             self._drop_epoch_if_ended()
         last = self._last
-        if last and last.head.run != run and (self._epoch or self._params.once):
-            return f"this rank serves {last.head.process}"
+        if last and last.attach.run != run and (self._epoch or self._params.once):
+            return f"this rank serves {last.attach.process}"
         return self._watchdog.problem
 
     def _attach(self, caller: PeerId, message: Message) -> None:
         attach = message.read(Attach)
-        head = HeadInfo(caller, attach.run, attach.process)
-        if busy := self._busy(head.run):
-            rival = self._last and self._last.head.run != head.run
+        if busy := self._busy(attach.run):
+            rival = self._last and self._last.attach.run != attach.run
             raise RingError(
-                f"rank 0 is taken twice: {busy}, and now {head.process} asks" if rival else busy
+                f"rank 0 is taken twice: {busy}, and now {attach.process} asks" if rival else busy
             )
         try:
-            self._begin(head, attach)
+            self._begin(caller, attach)
         except PipelineError as error:
             if self._params.once and not self._last and not isinstance(error, WireError):
                 self._outcome.append(f"refused the head: {error}")
             raise
 
-    def _begin(self, head: HeadInfo, attach: Attach) -> None:
+    def _begin(self, caller: PeerId, attach: Attach) -> None:
         info = attach.info
-        earlier = self._last if self._last and self._last.head.run == head.run else None
+        earlier = self._last if self._last and self._last.attach.run == attach.run else None
         if earlier and info.epoch <= earlier.info.epoch:
             raise RingError(f"{self._endpoint.process} is listed twice, or was called too late")
         check_place(self._params, self._endpoint.process, attach)
@@ -212,25 +229,74 @@ class Worker:
         if self._epoch:
             self._epoch.end(None)
             self._epoch = None
-        if self._last and (params.cache_limit or not (earlier or strict)):
-            self._make_room(self._last, info)
-        self._epoch = self._last = WorkerEpoch(
-            self._endpoint,
-            self._runner,
-            self._jobs,
-            self._watchdog,
-            self._receiver,
-            params,
-            head,
-            info,
-            codec,
-            earlier,
-        )
+        last = self._last.info if self._last else info
+        changes = (info.model, info.assignment) != (last.model, last.assignment)
+        if changes and (params.cache_limit or not (earlier or strict)):
+            self._jobs.put(self._runner.unload)  # the old layers pin space in the weight cache
+        parts = self._endpoint, self._runner, self._jobs, self._watchdog, self._receiver
+        self._epoch = self._last = WorkerEpoch(*parts, params, caller, attach, codec, earlier)
         self._next_tick = 0
         self._jobs.put(self._experts.unload_idle)
-        self._endpoint.reactor.reply(head.caller, Tag.ACCEPTED, Accepted(codec, strict))
+        self._endpoint.reactor.reply(caller, Tag.ACCEPTED, Accepted(codec, strict))
 
-    def _make_room(self, last: WorkerEpoch, info: RankInfo) -> None:
-        """Unload layers that are to change, since they pin space in the weight cache."""
-        if (info.model, info.assignment) != (last.info.model, last.info.assignment):
-            self._jobs.put(self._runner.unload)
+
+def check_place(params: ContextParams, process: str, attach: Attach) -> None:
+    """Where both sides were given --peers, raise any difference with both sides' values."""
+    if not params.peers or not attach.peers:
+        return
+    if attach.peers != params.peers:
+        ours, theirs = ",".join(params.peers), ",".join(attach.peers)
+        raise RingError(f"--peers differs: {ours} here, {theirs} on the head")
+    if attach.place != params.rank:
+        raise RingError(
+            f"rank {params.rank} is taken twice: it belongs at {params.peers[params.rank]}, "
+            f"but {process} was also given --rank {params.rank}, and answers where the "
+            f"head expects rank {attach.place}"
+        )
+
+
+def negotiate_codec(params: ContextParams, given: Collection[str], attach: Attach) -> LinkCodec:
+    """What a worker will send: the head's codec, but for the worker's own options, in `given`.
+
+    Raises RingError if the worker lacks a codec that it would need.
+    """
+    info, codec = attach.info, attach.codec
+    own = pick(params.comm.as_options(), given)
+    if own and attach.switched:
+        log.warning("the head has overridden this rank's %s", ", ".join(map(flag, own)))
+        own = {}
+    entry = own.pop("comm_datatype", None)  # if it is one type, it is meant even for the last rank
+    if entry and "/" in entry:
+        ring = [*info.ring]
+        ring[info.rank] = params.peers[params.rank]
+        entry = link_entries(entry, params.peers, ring)[info.rank]
+    problem = lacks(entry or codec.datatype, info.rank, f"{info.rank} -> {info.next_rank}")
+    if attach.receives is not None:  # otherwise the head says so once every rank has accepted
+        link = f"{info.previous_rank} -> {info.rank}"
+        problem = problem or lacks(attach.receives, info.rank, link)
+    if problem:
+        raise RingError(problem)
+    inherited = {"comm_sparse_percentage": codec.sparse_percentage, "comm_compress": codec.compress}
+    return link_codec(entry or codec.datatype, CommParams.of(**inherited | own), own=bool(entry))
+
+
+def negotiate_params(
+    params: ContextParams, given: Collection[str], attach: Attach
+) -> ContextParams:
+    """A worker's params for this epoch. Raises the reason if its own options do not allow any."""
+    ours = params.as_options()
+    offered = pick(attach.options, SHARED_OPTIONS + INHERITED_OPTIONS)
+    split = offered.pop("layer_split", None)  # for the head's ring, which this rank may not know
+    theirs = ContextParams.of(**(ours | offered)).as_options()
+    compared = theirs | {"layer_split": split and parse_split(split)}
+    for name in SHARED_OPTIONS:
+        if name in given and ours[name] != compared[name]:
+            here, there = _shown(ours[name]), _shown(compared[name])
+            raise RingError(f"{flag(name)} differs: {here} here, {there} on the head")
+    return ContextParams.of(**(theirs | pick(ours, given)))
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return "/".join(f"{share:g}" for share in value)
+    return str(value or "none")

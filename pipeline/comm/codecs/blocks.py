@@ -180,10 +180,8 @@ def _runs(form: _Format, width: int) -> list[_Run]:
             parts = slice(scales), slice(scales, size)
             if not form.scales_first:
                 parts = slice(body, size), slice(body)
-            columns, place = (
-                slice(column, column + blocks * count),
-                slice(byte, byte + blocks * size),
-            )
+            columns = slice(column, column + blocks * count)
+            place = slice(byte, byte + blocks * size)
             runs.append(_Run(count, size, columns, place, *parts))
             column, byte = columns.stop, place.stop
     return runs

@@ -4,6 +4,7 @@ Code is loaded only from this machine's own flags, scripts and installed package
 ever called with a path or a module that a peer named.
 """
 
+import base64
 import contextlib
 import hashlib
 import importlib.machinery
@@ -11,6 +12,7 @@ import importlib.util
 import logging
 import math
 import os
+import pickle
 import re
 import sys
 import threading
@@ -23,11 +25,12 @@ from typing import TYPE_CHECKING, Any
 from pipeline.errors import InputError
 from pipeline.options import integer, number, one_of
 
+log = logging.getLogger(__name__)
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "pipeline_run.codecs"
 AUTO = "auto"
@@ -67,12 +70,9 @@ class CodecOption:
             high = 1 << 63 if self.high is None else math.floor(min(self.high, 1 << 63))
             value = integer(low, high)(text)
         elif isinstance(self.default, float):
-            most = sys.float_info.max
-            bounds = (
-                -most if self.low is None else self.low,
-                most if self.high is None else self.high,
-            )
-            value = number(*bounds)(text)
+            least = -sys.float_info.max if self.low is None else self.low
+            most = sys.float_info.max if self.high is None else self.high
+            value = number(least, most)(text)
         elif not _WORD.fullmatch(text):
             raise InputError(f"{text!r:.80} is not a word of 1 to 64 letters, digits and _.+-")
         if self.choices is not None and value not in self.choices:
@@ -92,7 +92,7 @@ class CodecContext:
     state: dict[Any, Any] | None  # this side's, for this sequence; None unless `stateful`
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Plugin:
     """A codec that `register_codec` has added."""
 
@@ -112,6 +112,7 @@ loaded_files: list[str] = []
 _lock = threading.RLock()
 _source: dict[str, str] = {}  # the file or entry point that is being loaded
 _discovered = False
+_installed = False  # the head's codecs are installed, so this process is a --local worker
 
 
 def register_codec(
@@ -153,14 +154,7 @@ def register_codec(
                 if here and there and here != there:
                     raise InputError(f"the codec {name!r} is already registered by {there}")
         registered[name] = Plugin(
-            name=name,
-            encode=encode,
-            decode=decode,
-            help=str(help),
-            options=dict(options),
-            stateful=bool(stateful),
-            file=file,
-            entry_point=entry_point,
+            name, encode, decode, str(help), dict(options), bool(stateful), file, entry_point
         )
 
 
@@ -246,3 +240,47 @@ def describe_failure(error: BaseException) -> str:
         theirs = [frame for frame in theirs if frame.filename == theirs[0].filename]
         text += f" ({theirs[-1].filename}, line {theirs[-1].lineno})"
     return " ".join(text.split())
+
+
+def export_codecs() -> dict[str, Any]:
+    """The head's codecs for its --local workers. They go down a pipe, and never over a socket.
+
+    A worker loads plugin files and entry points for itself. What a script or a notebook registered
+    may exist in no file, so that goes by cloudpickle.
+    """
+    if _installed:  # a module that it imports for a codec would start workers without end
+        raise InputError("a codec's module must not start a ring when it is imported")
+    pickles, failures = {}, {}
+    for name, plugin in list(registered.items()):
+        if not plugin.file and not plugin.entry_point:
+            import cloudpickle
+
+            try:
+                pickles[name] = base64.b64encode(cloudpickle.dumps(plugin)).decode()
+            except Exception as error:
+                failures[name] = _advice(error)
+    return {"files": loaded_files, "pickles": pickles, "failures": failures}
+
+
+def install_codecs(exported: dict[str, Any]) -> None:
+    """A codec that could not make the trip matters only when it is named."""
+    global _installed
+    _installed = True
+    load_plugins(exported["files"])
+    failures = dict(exported["failures"])
+    for name, text in exported["pickles"].items():
+        try:
+            registered[name] = pickle.loads(base64.b64decode(text))
+        except Exception as error:
+            failures[name] = _advice(error)
+    discover()
+    for name, reason in failures.items():
+        registered.pop(name, None)  # a namesake is not what the head means
+        broken[name] = reason
+
+
+def _advice(error: Exception) -> str:
+    return (
+        f"it could not be copied from the head's process ({type(error).__name__}: {error}). "
+        "Put it in a file of its own, and give that to --comm-plugin, or to Ring as comm_plugin"
+    )

@@ -13,8 +13,8 @@ from functools import partial
 from typing import Any, Self
 
 from pipeline.address import Address
-from pipeline.cluster.experts.modes import applied_mode
 from pipeline.cluster.experts.pattern import place_experts
+from pipeline.cluster.experts.peers import applied_mode
 from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.launch.local import LocalWorkers
 from pipeline.cluster.plan import Planner

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.cluster.failures import Fault, RingFailure, own_failure
-from pipeline.cluster.head.attach import address_for, make_epoch_spec, send_weights
 from pipeline.cluster.head.coordinator import Coordinator
 from pipeline.cluster.head.epoch import HeadEpoch
 from pipeline.cluster.head.membership import Member
@@ -91,7 +90,7 @@ class RingBuilder:
         workers = list(incarnations)
         own = self.own_address
         if self.coordinator and workers:
-            own = address_for(self.coordinator, workers[0])
+            own = self.coordinator.address_for(workers[0])
         try:
             return self.planner.plan([own, *workers], check)
         except Unreachable as error:
@@ -214,12 +213,12 @@ class RingBuilder:
             self.check_members(incarnations)  # on the reactor thread, so no loss can fall between
             return head.begin_epoch(spec, plan.members[1:], self._tracer, self._rpc)
 
-        spec = make_epoch_spec(head, self.checkpoint, self.codecs, plan, self.next_epoch())
+        spec = head.make_epoch_spec(self.checkpoint, self.codecs, plan, self.next_epoch())
         self._epoch = epoch = self.wait(head.call(begin))
         self._rpc = epoch.rpc
         self.wait(epoch.linked)
         for rank, assignment in enumerate(plan.assignments[1:], start=1):
-            send = partial(send_weights, head, self.checkpoint, epoch, rank, assignment)
+            send = partial(head.send_weights, self.checkpoint, epoch, rank, assignment)
             threading.Thread(target=send, name="supply", daemon=True).start()
 
     def _load(self, assignment: Assignment) -> EmbeddingAndLmHead:

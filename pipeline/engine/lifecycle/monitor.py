@@ -68,7 +68,7 @@ class Monitor:
         head, status = self._builder.coordinator, self._recovery.status()
         epoch = head.epoch if head else None
         stage_link = epoch.stage_link if epoch else None
-        self._own_metrics.add(self._reader.read(stage_link, epoch.info if epoch else None))
+        self._own_metrics.add(self._reader.read(stage_link))
         if head and status.state != "closed":
             untimed = self._link_to_time(status)
             if stage_link and untimed and untimed.rank == 0:

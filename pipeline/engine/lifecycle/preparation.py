@@ -16,8 +16,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from pipeline.cluster.failures import Fault, RingFailure, reason_of
-from pipeline.cluster.head.attach import address_for, make_epoch_spec, send_layers
-from pipeline.cluster.head.preload import Preload
+from pipeline.cluster.head.epoch import Preload
 from pipeline.cluster.protocol import Description, LinkRequest, PlanTag, Refused, Tag
 from pipeline.cluster.weights import WeightsRefused
 from pipeline.comm.calls import Call
@@ -89,7 +88,7 @@ class Preparation:
     def _attach(self, plan: Plan, joining: list[str]) -> Preload:
         """Attach the joining workers, so that each can refuse the ring's options and codecs."""
         head, links = self._coordinator, self._builder.links
-        spec = make_epoch_spec(head, self._checkpoint, self._builder.codecs, plan, self._number)
+        spec = head.make_epoch_spec(self._checkpoint, self._builder.codecs, plan, self._number)
         ranks = zip(self._present.members, links, strict=False)
         own = {address: link.datatype for address, link in ranks if link.own}
         attaches = {}
@@ -115,7 +114,7 @@ class Preparation:
             if (sender, receiver) not in known:
                 if receiver:
                     self._ask(receiver, PlanTag.EXPECT, LinkRequest(sender))
-                to = receiver or address_for(self._coordinator, sender)
+                to = receiver or self._coordinator.address_for(sender)
                 self._ask(sender, PlanTag.TIME_LINK, LinkRequest(to))
 
     def _who_can_load(self, joining: Mapping[str, Assignment]) -> set[str]:
@@ -154,7 +153,7 @@ class Preparation:
 
     def _send(self, address: str, assignment: Assignment, strict: bool) -> str:
         head, name = self._coordinator, self._builder.members[address].name
-        return send_layers(head, self._checkpoint, address, name, assignment, strict, self._check)
+        return head.send_layers(self._checkpoint, address, name, assignment, strict, self._check)
 
     def _ask(self, address: str, tag: PlanTag, question: Body) -> Message:
         endpoint = self._coordinator.endpoint

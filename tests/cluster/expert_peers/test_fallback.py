@@ -73,7 +73,7 @@ def test_a_peer_that_hangs_in_a_job(moe, launch, tmp_path, caplog):
     (address,) = free_peers(1)
     hangs = (
         "import time, pipeline.system.watchdog as w; w._LEAST_S = 0.5; w.STUCK_TIMEOUTS = 0\n"
-        "from pipeline.cluster.experts.shard import ExpertShard\n"
+        "from pipeline.cluster.experts.service import ExpertShard\n"
         "ExpertShard.run = lambda *_: time.sleep(999)"
     )
     flags = ("--role", "worker", "--listen", address, "--cache-dir", tmp_path)

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import ContextParams, InputError, Ring, WireError
-from pipeline.cluster.experts import memory as room
-from pipeline.cluster.experts.balance import Pace, deal, used_subtrees
+from pipeline.cluster.experts import service
 from pipeline.cluster.experts.job import Job
 from pipeline.cluster.experts.pattern import place_experts
+from pipeline.cluster.experts.shared import Pace, deal, used_subtrees
 from pipeline.cluster.protocol import MAX_SUBTREES, ExpertsJob
 from pipeline.comm.wire import pack, unpack
 from pipeline.model.checkpoint import open_checkpoint
@@ -133,8 +133,8 @@ def test_a_peer_checks_each_job(moe, change, reason):
 
 
 def test_ranks_share_a_peers_memory(monkeypatch):
-    monkeypatch.setattr(room, "rss", lambda: 100 * MIB)
-    memory = room.ShardMemory(ContextParams.of(role="worker", listen=1, max_memory="324MiB"))
+    monkeypatch.setattr(service, "rss", lambda: 100 * MIB)
+    memory = service.ShardMemory(ContextParams.of(role="worker", listen=1, max_memory="324MiB"))
     assert memory.take("fits", [(80, MIB)]) == (0, None)
     assert memory.take("streams", [(100, MIB)]) == (0, 70 * MIB)
     with pytest.raises(InputError, match="lacks"):
