@@ -14,7 +14,7 @@ from typing import Any
 from pipeline import Completion, ContextParams, Conversation, Generation, Ring, SamplingParams
 from pipeline.engine.api.conversation import before_next_turn, can_rewind, save_with
 from pipeline.engine.api.ring import engine_of
-from pipeline.engine.sessions.file_format import Messages, check_target, read_header
+from pipeline.engine.sessions import Messages, check_target, read_header
 from pipeline.errors import InputError, PipelineError, RingError
 from pipeline.options import path, pick
 from pipeline.system.processes import interrupt_self

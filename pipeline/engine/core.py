@@ -40,7 +40,7 @@ from .output.tasks import AnyTask
 from .request import Pin, Request
 from .request_queue import RequestQueue
 from .scheduler import Scheduler
-from .sessions.manager import SessionManager
+from .sessions import SessionManager
 from .speculative.choose import draft_memory
 from .speculative.drafter import Drafter
 from .speculative.speculator import Setting, Speculator
@@ -105,7 +105,6 @@ class Engine(RingListener):
         self._builder = builder
         self._recovery = Recovery(builder)
         self.speculator = Speculator(scheduler, _sparsity(checkpoint.config))
-        self.drafts = self.speculator.totals
         self.sessions = SessionManager(builder, cache_manager, self._with_a_ring)
         self.cache_setup = CacheSetup(builder, cache_manager)
         self.monitor = Monitor(builder, self._recovery, preset_info)

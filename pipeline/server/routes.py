@@ -16,7 +16,7 @@ from prometheus_client import generate_latest
 
 from pipeline.engine.api.conversation import Conversation, before_next_turn, restore_for_all
 from pipeline.engine.api.ring import Ring
-from pipeline.engine.sessions.file_format import check_target, read_header
+from pipeline.engine.sessions import check_target, read_header
 from pipeline.errors import InputError
 
 from .admission import read_body

@@ -13,8 +13,8 @@ import pytest
 
 from pipeline import InputError, PipelineError, Ring
 from pipeline.cluster.rank import state_rpc
-from pipeline.engine.sessions import manager as sessions
-from pipeline.engine.sessions.file_format import read_contents, reading
+from pipeline.engine import sessions
+from pipeline.engine.sessions import read_contents, reading
 from pipeline.model.files import settings as model_settings
 from pipeline.model.state.sequences import HEAD_BYTES
 from tests import tiny_models

@@ -72,7 +72,7 @@ def test_a_schema_and_a_stop_string_end_the_reply_where_they_would(three, plain,
 
 
 def test_ranks_skip_useless_runs_and_the_head_counts_every_draft(three, plain):
-    totals = engine_of(three).drafts
+    totals = engine_of(three).speculator.totals
     before = totals.drafted, totals.cancelled, sum(one.skipped_tokens for one in three.ranks())
     done = check(three, plain, "wrong", **GREEDY | {"max_tokens": 100})
     assert (totals.drafted, totals.cancelled) == (

@@ -17,7 +17,7 @@ from pipeline.cluster.weights.prune import list_cache, prune_cache
 from pipeline.cluster.weights.store import Store
 from pipeline.comm.dump import Dump
 from pipeline.engine.api.ring import config_of
-from pipeline.engine.sessions.file_format import read_contents, reading
+from pipeline.engine.sessions import read_contents, reading
 from pipeline.errors import StateError
 from pipeline.model.state.sequences import HEAD_BYTES
 from tests import layer_dumps

@@ -10,8 +10,7 @@ from pipeline.engine.kv_cache.prefix_cache import StateLostError
 from pipeline.engine.output.tasks import Completion
 from pipeline.engine.prompts import Prompt
 from pipeline.engine.request import Pin
-from pipeline.engine.sessions.file_format import Messages, check_target
-from pipeline.engine.sessions.manager import TRIES, OutdatedError
+from pipeline.engine.sessions import TRIES, Messages, OutdatedError, check_target
 from pipeline.errors import InputError, RingError
 from pipeline.options import path as as_path
 from pipeline.params.ring import SOLO

@@ -1,1 +1,0 @@
-"""Saved sessions: a conversation's state in a file."""
