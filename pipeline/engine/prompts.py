@@ -79,7 +79,7 @@ class Prompts:
         tokenizer = self._tokenizer
         tokens = self._encoded(tokenizer.encode_chat, chat.text)
         names = (chat.thinking.opener, chat.thinking.closer, *marks)
-        found = map(tokenizer.vocabulary.added_id, names)
+        found = map(tokenizer.vocabulary.added.ids.get, names)
         shown = frozenset(
             one for one in found if one is not None and not tokenizer.token_bytes(one)
         )

@@ -30,9 +30,6 @@ class Vocabulary(Protocol):
     def token_bytes(self, token: int) -> bytes:
         """The output of a 32-bit id; empty for a control token or an id that names none."""
 
-    def added_id(self, name: str) -> int | None:
-        """The id of a token that is matched whole in the text, if there is one of this name."""
-
     def name(self, token: int) -> str:
         """A token's name in the vocabulary's file; empty for an id that names none."""
 

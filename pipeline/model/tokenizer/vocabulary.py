@@ -190,9 +190,6 @@ class TokenizersVocabulary:
             return self._outputs[token]
         return self._spell(self._backend.id_to_token(token) or "")
 
-    def added_id(self, name: str) -> int | None:
-        return self.added.ids.get(name)
-
     def name(self, token: int) -> str:
         return self._backend.id_to_token(token) or ""
 
@@ -240,9 +237,6 @@ class SentencePieceVocabulary:
         piece = self._model.pieces[token]
         silent = piece.type in (Piece.CONTROL, Piece.UNKNOWN, Piece.UNUSED)
         return b"" if silent else _sentencepiece_bytes(piece.piece)
-
-    def added_id(self, name: str) -> int | None:
-        return self.added.ids.get(name)
 
     def name(self, token: int) -> str:
         if entry := self.added.entries.get(token):

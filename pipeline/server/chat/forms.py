@@ -50,7 +50,7 @@ class Rules:
 
     def mark(self, text: str) -> str:
         """The grammar of a mark: its own token if it has one, as the model saw it in training."""
-        token = self._tokenizer.vocabulary.added_id(text)
+        token = self._tokenizer.vocabulary.added.ids.get(text)
         if token is None or token >= self._tokenizer.embeddings:
             return literal(text)
         return f"<[{token}]>"
