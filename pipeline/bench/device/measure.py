@@ -30,7 +30,7 @@ from pipeline.kernels.gpu.products import Types
 from pipeline.kernels.gpu.recurrent import ScanKind
 from pipeline.kernels.gpus import auto_choices, gpu_of
 from pipeline.params import ContextParams
-from pipeline.system.free_memory import free_memory
+from pipeline.system.memory import free_memory
 
 from .kernels import KernelCase, attention_spec, kernel_cases, time_copy, time_kernel
 from .models import (

@@ -40,8 +40,7 @@ from pipeline.options import shown_size
 from pipeline.params import CommParams, ContextParams
 from pipeline.placement import Assignment
 from pipeline.system import watchdog
-from pipeline.system.free_memory import free_memory
-from pipeline.system.memory import rss
+from pipeline.system.memory import free_memory, rss
 
 from .job import Job, experts_of
 

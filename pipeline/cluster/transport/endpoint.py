@@ -19,7 +19,7 @@ from pipeline.comm.reactor import Changed, Event, Garbled, PeerId, Reactor, Rece
 from pipeline.comm.wire import PROTOCOL_VERSION, Message, VersionError
 from pipeline.errors import InputError, PipelineError, RingError
 from pipeline.params import ContextParams
-from pipeline.system.free_memory import host_id
+from pipeline.system.memory import host_id
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from pipeline.cluster.protocol import Description, LinkTimes, Sample, TimingRequ
 from pipeline.comm.probe import LinkSpeed, still_holds
 from pipeline.comm.schema import read
 from pipeline.errors import WireError
-from pipeline.system.free_memory import free_memory, host_id
+from pipeline.system.memory import free_memory, host_id
 
 MIB = 1 << 20
 SAMPLE = Sample("Q4_0", 256, 256, 4 * MIB)
