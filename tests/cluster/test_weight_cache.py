@@ -150,6 +150,17 @@ def test_bytes_that_never_match_their_digest_are_never_used(new_receiver, head, 
     assert worker.files() == []
 
 
+def test_an_entry_that_is_replaced_by_an_equal_one_is_still_read(new_receiver, head):
+    worker, names = new_receiver(), head.layer_tensors([0])
+    received, _ = worker.take(head, names)
+    for entry in worker.files():
+        copy = entry.with_suffix(".copy")
+        copy.write_bytes(entry.read_bytes())
+        copy.replace(entry)
+    for name in names:
+        assert received.floats(name).tobytes() == head.floats(name).tobytes()
+
+
 def test_the_least_recently_used_make_room(new_receiver, head, layer):
     worker = new_receiver(cache_limit=3 * layer)
     for start in 0, 1, 2, 0, 3:

@@ -145,7 +145,7 @@ class Received(Checkpoint):
     def is_on_disk(self, name: str) -> bool:
         return bool(self.shards(name))
 
-    def _note_versions(self) -> None:
+    def _version(self, path: Path) -> None:
         """An entry is verified when it is claimed, and only ever replaced by an equal one."""
 
     def _refuse_gaps(self, name: str) -> None:
