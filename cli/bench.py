@@ -219,7 +219,7 @@ examples:
     outputs=["csv", "plot"],
 )
 def experts(params: own.ExpertsParams, options: Options, progress: Progress) -> Report:
-    from pipeline.bench.experts.measure import measure_experts
+    from pipeline.bench.experts import measure_experts
 
     ring = ContextParams.of(**options)
     text = None if params.file is None else read_text(params.file)

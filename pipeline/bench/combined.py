@@ -21,9 +21,9 @@ from pipeline.params import ContextParams
 from pipeline.params.ring import COMBINED, SOLO
 from pipeline.system.processes import usable_cores
 
-from .child import Child
 from .output import Progress, Report, table
 from .params import CombinedParams
+from .process import Child
 from .ratios import Ratio, compare, in_turn
 
 

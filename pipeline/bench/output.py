@@ -6,7 +6,7 @@ import json
 import os
 import stat
 import tempfile
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -131,13 +131,13 @@ def write_file(path: str | Path, data: bytes) -> None:
         raise PipelineError(f"cannot write {path}: {error.strerror}") from None
 
 
-def save_figure(figure: "Figure", path: str | Path, style: Any = None) -> None:
-    """`style` is the one that the figure was drawn in, since its ticks are made only now."""
+def save_figure(draw: Callable[[], "Figure"], path: str | Path, style: Any = None) -> None:
+    """`style` holds until the figure is saved, since its ticks are made only then."""
     import matplotlib
 
     picture = io.BytesIO()
     with matplotlib.rc_context(style):
-        figure.savefig(picture, format=Path(path).suffix.lower()[1:])
+        draw().savefig(picture, format=Path(path).suffix.lower()[1:])
     write_file(path, picture.getvalue())
 
 

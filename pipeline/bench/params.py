@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass
@@ -28,7 +29,6 @@ from pipeline.params import MAX_CONTEXT
 from pipeline.params.memory import MAX_CHUNK_KB, MAX_IO_THREADS, MAX_SLOTS
 from pipeline.params.ring import MAX_RANKS
 
-from .codecs.cuts import check_cuts
 from .link import LinkShape, as_link
 from .workloads import DECODE, DEPTH_DECODE, DEPTH_PREFILL, FIRST_TOKEN, PREFILL, STREAMS, Workload
 
@@ -40,6 +40,7 @@ STREAM_PROMPT = 32
 SERVE_PARTS = ("overhead", "turns", "soak")
 MAX_SETTINGS = 10_000  # of a sweep over hosts
 _TOKENS, _REPEATS, _MODE = integer(1, MAX_CONTEXT), integer(1, 1000), one_of("on", "off", "auto")
+_CUT = re.compile(r"all|([0-9]{1,6})(?:-([0-9]{1,6})(?::([1-9][0-9]{0,5}))?)?")
 _MACHINE_OPTIONS = ("threads", "max_memory", "disk_rate", "backend", "device", "expert_cache")
 
 
@@ -76,6 +77,15 @@ def _machine(text: Any) -> MachineSettings:
             names = ", ".join((*_MACHINE_OPTIONS, "link")).replace("_", "-")
             raise InputError(f"{word!r} is not NAME=VALUE with one of {names}")
     return MachineSettings(options, link)
+
+
+def check_cuts(value: Any) -> tuple[str, ...]:
+    """The value of --cuts. A cut is the number of layers before a link."""
+    entries = tuple(entry.replace(" ", "").lower() for entry in listed(value))
+    for entry in entries:
+        if not all(_CUT.fullmatch(part) for part in entry.split("/")):
+            raise InputError(f"{entry!r} is not a cut such as 8, 4-28:4 or all, for each link")
+    return entries
 
 
 def _sweeps(value: Any) -> tuple[str, ...]:

@@ -25,9 +25,9 @@ from pipeline.engine.api.ring import Ring
 from pipeline.errors import InputError, PipelineError
 from pipeline.options import flag, shown_size
 
-from .child import Child
 from .output import Progress, Report
 from .params import ServeParams
+from .process import Child
 from .ratios import Ratio, compare, in_turn
 
 Messages = list[dict[str, str]]

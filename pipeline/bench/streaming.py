@@ -113,20 +113,14 @@ class StreamingReport(Report):
             f"({self.wide_drive_bytes_per_s / 1e9:.2f} into 64 MiB of memory){limit}. "
             f"All resident: {self.resident_tokens_per_s:.2f} tokens/s."
         )
-        rows = [
-            [
-                one.name,
-                str(one.laps),
-                f"{one.tokens_per_s:.2f}",
-                f"{one.gain.paired:.2f}x",
-                shown_size(one.streamed_bytes),
-                f"{one.share_of_drive:.0%}",
-                f"{one.share_of_ideal:.0%}",
-                shown_size(max(one.peak_rss_bytes)) + ("" if one.within_caps else " OVER THE CAP"),
-                "same" if one.same_output else "DIFFERS",
-            ]
-            for one in self.settings
-        ]
+        rows = []
+        for one in self.settings:
+            speed = str(one.laps), f"{one.tokens_per_s:.2f}", f"{one.gain.paired:.2f}x"
+            shares = f"{one.share_of_drive:.0%}", f"{one.share_of_ideal:.0%}"
+            read, same = shown_size(one.streamed_bytes), "same" if one.same_output else "DIFFERS"
+            over = "" if one.within_caps else " OVER THE CAP"
+            peak = shown_size(max(one.peak_rss_bytes)) + over
+            rows.append([one.name, *speed, read, *shares, peak, same])
         yield table(_HEADERS, rows, left=[""])
 
 
@@ -171,9 +165,8 @@ def measure_streaming(
 
     capped = replace(params, max_memory=cap, n_layer_window=layers, prefetch="on")
     settings = {_BASE: replace(capped, prefetch="off"), "one lap": capped}
-    for window in options.windows if params.ranks > 1 else ():
-        settings[f"-lw {window}"] = replace(capped, n_layer_window=window)
     if params.ranks > 1:
+        settings |= {f"-lw {n}": replace(capped, n_layer_window=n) for n in options.windows}
         settings["as planned"] = replace(capped, n_layer_window=None)
     trials: dict[str, list[Trial]] = {name: [] for name in settings}
     rates, wide_rates = [], []

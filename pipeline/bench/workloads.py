@@ -3,10 +3,18 @@
 from dataclasses import dataclass
 from typing import Literal
 
-OURS, SINGLE, LLAMA_CPP = "pipeline-run", "single rank", "llama.cpp"  # the sides
+OURS = "pipeline-run"  # the side with which the others are compared
 PREFILL, FIRST_TOKEN, DECODE, STREAMS = "prefill", "first_token", "decode", "streams"
 DEPTH_PREFILL, DEPTH_DECODE = "depth_prefill", "depth_decode"
 DECODES = DECODE, DEPTH_DECODE  # of one stream, where memory bandwidth is the limit
+LABELS = {
+    PREFILL: "prefill {prompt_tokens}",
+    FIRST_TOKEN: "first token",
+    DECODE: "decode {decode_tokens}",
+    STREAMS: "{streams} streams, in all",
+    DEPTH_PREFILL: "prefill {prompt_tokens} at {depth}",
+    DEPTH_DECODE: "decode {decode_tokens} at {depth}",
+}
 Sample = dict[str, float]  # one run's figures, by measure
 
 

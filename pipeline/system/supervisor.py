@@ -1,4 +1,4 @@
-"""A program that runs another for `pipeline.bench.child`: `supervisor.py COMMAND...`.
+"""A program that runs another for `pipeline.bench.process`: `supervisor.py COMMAND...`.
 
 It kills the command when its own standard input ends, so the command cannot outlive the bench, and
 prints what the command used as a last line. It imports nothing of the package because it must be

@@ -19,12 +19,12 @@ from cli import text_files
 from cli.text_files import LongText, read_text
 from pipeline import InputError
 from pipeline.bench.codecs import measure, windows
-from pipeline.bench.codecs.cuts import check_cuts, placements
-from pipeline.bench.codecs.measure import GroupedMean, TokenMean
+from pipeline.bench.codecs.measure import GroupedMean, TokenMean, placements
 from pipeline.bench.codecs.plot import draw
 from pipeline.bench.codecs.report import CodecsReport, Row
 from pipeline.bench.codecs.windows import Windows
 from pipeline.bench.output import check_writable, write_file
+from pipeline.bench.params import check_cuts
 from tests.model.test_tokenizer_folder import (  # noqa: F401
     COMMON,
     RARE,

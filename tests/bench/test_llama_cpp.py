@@ -5,9 +5,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pipeline.bench.child import Child
 from pipeline.bench.link import LinkShape
 from pipeline.bench.params import SpeedParams
+from pipeline.bench.process import Child
 from pipeline.bench.speed.llama_cpp import LlamaCpp, Tuner, candidates, find_programs
 from pipeline.errors import InputError, PipelineError
 from tests.bench import stand_in_llama
@@ -121,7 +121,7 @@ def test_nothing_outlives_a_killed_bench():
     script = """
 import time
 from pipeline.address import Address
-from pipeline.bench.child import Child
+from pipeline.bench.process import Child
 from pipeline.bench.link import LinkShape, Shapers
 from pipeline.bench.process import Subprocess
 Child(["sleep", "60"])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from cli.bench import make_parser
 from pipeline import InputError
-from pipeline.bench.trace import plot, read
+from pipeline.bench.trace import read, report
 from pipeline.bench.trace.report import as_gantt, as_tables
 from pipeline.bench.trace.timeline import make_timeline, summarise
 
@@ -90,10 +90,10 @@ def test_the_terminal_chart(bench):
 def test_the_plot_is_drawn_with_the_models_name_as_plain_text(
     bench, tmp_path, monkeypatch, most_bars
 ):
-    monkeypatch.setattr(plot, "_MOST_BARS", most_bars)
+    monkeypatch.setattr(report, "_MOST_BARS", most_bars)
     bench(STORED, "--plot", tmp_path / "gantt.svg")
     picture = (tmp_path / "gantt.svg").read_text()
-    for text in ("$\\nope$", "layers 3 to 6", "in transit", plot.COLOURS["output"]):
+    for text in ("$\\nope$", "layers 3 to 6", "in transit", report.COLOURS["output"]):
         assert text in picture
     assert ("share of time" in picture) == (most_bars == 1)
 

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +34,6 @@ from pipeline.model.tokenizer import load_tokenizer
 from pipeline.params import CommParams, ContextParams
 from pipeline.placement import place_layers
 
-from .cuts import placements
 from .report import CodecsReport, Row, codec_label, cuts_text
 from .windows import Text, Windows
 
@@ -42,6 +41,7 @@ log = logging.getLogger(__name__)
 
 MAX_REFERENCE_BYTES_IN_MEMORY = 128 << 20
 _BLOCKS_IN_A_WINDOW = 8
+MAX_PLACEMENTS = 1000
 _WARM_UP_TOKENS = 16
 _USUAL_PERCENTAGES = (10, 25, 50)
 
@@ -320,6 +320,38 @@ def candidates(ring: ContextParams, options: CodecsParams) -> list[Candidate]:
         for kept in dict.fromkeys(options.comm_sparse_percentage or usual):
             found.append(Candidate(replace(comm, sparse_percentage=kept), float(kept), links))
     return found
+
+
+def placements(entries: Sequence[str], layers: int, ranks: int) -> list[tuple[int, ...]]:
+    """The cuts of each placement. A range yields only those that leave every rank a layer."""
+    found: dict[tuple[int, ...], None] = {}
+    for entry in entries:
+        choices = [_choices(part, layers) for part in entry.split("/")]
+        if len(choices) != ranks - 1:
+            example = "/".join(str(layers * rank // ranks) for rank in range(1, ranks))
+            raise InputError(
+                f"--cuts: a ring of {ranks} ranks has {ranks - 1} cut{'s' * (ranks > 2)}, "
+                f"as in {example}, and {entry} gives {len(choices)}"
+            )
+        if len(found) + math.prod(map(len, choices)) > MAX_PLACEMENTS:
+            raise InputError(f"--cuts: that is more than {MAX_PLACEMENTS} combinations")
+        rising = [cuts for cuts in product(*choices) if all(a < b for a, b in pairwise(cuts))]
+        if not rising:
+            raise InputError(f"--cuts: in {entry}, the numbers must rise")
+        found |= dict.fromkeys(rising)
+    return list(found)
+
+
+def _choices(part: str, layers: int) -> range:
+    if part == "all":
+        return range(1, layers)
+    span, _, step = part.partition(":")
+    first, _, last = span.partition("-")
+    if not 0 < int(first) < layers or not 0 < int(last or first) < layers:
+        raise InputError(
+            f"--cuts: the model has {layers} layers, so a cut is from 1 to {layers - 1}, not {part}"
+        )
+    return range(int(first), int(last or first) + 1, int(step or 1))
 
 
 def measure_codecs(

@@ -80,7 +80,7 @@ class CodecsReport(Report):
     def plot(self, path: str) -> None:
         from .plot import STYLE, draw
 
-        save_figure(draw(self.rows), path, STYLE)
+        save_figure(lambda: draw(self.rows), path, STYLE)
 
     def as_csv(self) -> str:
         """Spaces part a list's items, in one cell: a spreadsheet takes 5/12 for a date."""

@@ -12,9 +12,9 @@ from statistics import median
 from typing import NamedTuple
 
 from pipeline.address import Address
-from pipeline.bench.child import Child, Usage
 from pipeline.bench.link import LinkShape, Shapers
 from pipeline.bench.params import SpeedParams
+from pipeline.bench.process import Child, Usage
 from pipeline.bench.workloads import FIRST_TOKEN, Sample, Workload
 from pipeline.errors import InputError, PipelineError
 

@@ -16,19 +16,7 @@ from pipeline.bench.process import Subprocess
 from pipeline.bench.ratios import Ratio, compare, in_turn
 from pipeline.bench.ring_runs import RingRuns, open_ring
 from pipeline.bench.traffic import bytes_per_token, read_bandwidth
-from pipeline.bench.workloads import (
-    DECODES,
-    DEPTH_DECODE,
-    DEPTH_PREFILL,
-    FIRST_TOKEN,
-    LLAMA_CPP,
-    OURS,
-    PREFILL,
-    SINGLE,
-    STREAMS,
-    Sample,
-    Workload,
-)
+from pipeline.bench.workloads import DECODES, FIRST_TOKEN, LABELS, OURS, Sample, Workload
 from pipeline.cluster.protocol import RankReport
 from pipeline.engine.api.ring import Ring
 from pipeline.errors import InputError
@@ -42,6 +30,7 @@ from pipeline.params.draft import NONE
 from .drafts import DraftFigure, DraftSwitch, draft_row, draft_tables, measure_drafts
 from .llama_cpp import LlamaCpp, Tuner, candidates, find_programs
 
+SINGLE, LLAMA_CPP = "single rank", "llama.cpp"  # the sides, beside ours
 _HEADERS = "Measure", "Side", "Median", "Of bandwidth", "Our speedup", "Paired (95%)", "Settings"
 _CSV_COLUMNS = (
     "model ranks threads link measure side process median unit runs prompt_tokens decode_tokens "
@@ -73,15 +62,8 @@ class Figure:
     tried: dict[str, list[float]] = field(default_factory=dict)  # runs, by settings
 
     def cells(self) -> list[str]:
-        label = {
-            PREFILL: f"prefill {self.prompt_tokens}",
-            FIRST_TOKEN: "first token",
-            STREAMS: f"{self.streams} streams, in all",
-            DEPTH_PREFILL: f"prefill {self.prompt_tokens} at {self.depth}",
-            DEPTH_DECODE: f"decode {self.decode_tokens} at {self.depth}",
-        }.get(self.measure, f"decode {self.decode_tokens}")
         return [
-            label if self.side == OURS else "",
+            LABELS[self.measure].format_map(vars(self)) if self.side == OURS else "",
             self.side,
             f"{self.median:.3f} s" if self.unit == "s" else f"{self.median:.1f} t/s",
             "" if self.bandwidth_share is None else f"{self.bandwidth_share:.0%}",

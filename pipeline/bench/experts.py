@@ -1,4 +1,4 @@
-"""Runs every setting of streamed experts in alternating rounds, and reports the medians."""
+"""`pipeline-bench experts`: what streaming experts from disk costs, under each setting."""
 
 import hashlib
 import logging
@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, astuple, dataclass, replace
+from itertools import pairwise
+from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -17,10 +19,6 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from pipeline.batch import Batch, Span
-from pipeline.bench.output import Progress, Report, csv_text, save_figure, table
-from pipeline.bench.params import ExpertsParams
-from pipeline.bench.process import call_in_new_process
-from pipeline.bench.ratios import Ratio, compare, in_turn
 from pipeline.engine.api.ring import Ring
 from pipeline.errors import InputError
 from pipeline.kernels.choose import threads_per_rank
@@ -40,17 +38,27 @@ from pipeline.params.memory import MAX_CHUNK_KB, ExpertOptions
 from pipeline.system.files import ALIGNMENT, forget
 from pipeline.system.memory import landing
 
+from .output import PLOT_STYLE, Progress, Report, csv_text, save_figure, table
+from .params import ExpertsParams
+from .process import call_in_new_process
+from .ratios import Ratio, compare, in_turn
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 log = logging.getLogger(__name__)
+
 
 BASE, WHOLE, RESIDENT = "base", "whole reads", "resident"
 SLOTS, CHUNK, THREADS, PREFETCH = "slots", "chunk", "threads", "prefetch"
-PHASES = ("prefill", "decode")
 _HEADERS = ("tokens/s", "hits", "ahead", "MB a token", "read s", "repack s", "wait s", "base is")
 _MOST_BYTES = 512 << 20
 _USUAL_BATCH = 512  # prompt tokens
 _COUNTERS = ("needed", "hits", "prefetch_hits", "bytes_read", "read_s", "repack_s", "wait_s")
 _WHOLE = 1 << 30  # bytes in a piece that is never cut
 _CHARACTERS_A_TOKEN = 32  # far more than any text has
+_STYLE = PLOT_STYLE | {"font.size": 9, "axes.axisbelow": True}
 
 
 @dataclass(frozen=True)
@@ -156,15 +164,13 @@ class ExpertsReport(Report):
         return "The runs' logits differ. Check the drive, and the model's files."
 
     def plot(self, path: str) -> None:
-        from .plot import STYLE, draw
-
-        save_figure(draw(self), path, STYLE)
+        save_figure(lambda: _draw(self), path, _STYLE)
 
     def as_csv(self) -> str:
         rows = [
             {**asdict(row.setting), "phase": phase, **asdict(getattr(row, phase))}
             for row in self.rows
-            for phase in PHASES
+            for phase in ("prefill", "decode")
         ]
         return csv_text(list(rows[0]), rows)
 
@@ -207,6 +213,45 @@ def _table(report: ExpertsReport, name: str, tokens: int) -> Table:
         rows.append([row.setting.label(), f"{phase.tokens_per_s:.1f}", *shown, speedup])
     first = f"{name} of {tokens}"
     return table([first, *_HEADERS], rows, left=[first])
+
+
+def _draw(report: ExpertsReport) -> "Figure":
+    """A bar for each setting: where the time goes in prefill and decode, and what decode reads."""
+    from matplotlib.figure import Figure
+
+    rows = report.rows
+    groups = [BASE if r.setting.varies in (RESIDENT, WHOLE) else r.setting.varies for r in rows]
+    places = np.cumsum([1, *(1 if a == b else 1.5 for a, b in pairwise(groups))])
+    figure = Figure(figsize=(11, 1.9 + 0.36 * places[-1]), dpi=130, layout="constrained")
+    prefill, decode, reads = figure.subplots(1, 3, sharey=True)
+    _times(prefill, places, [row.prefill for row in rows], 1)
+    _times(decode, places, [row.decode for row in rows], 1000 / report.decode_tokens)
+    prefill.set_xlabel(f"seconds to prefill {report.prompt_tokens} tokens")
+    decode.set_xlabel("ms to decode a token")
+    bars = reads.barh(places, [row.decode.bytes_per_token / 1e6 for row in rows], color="#999999")
+    reads.bar_label(bars, [f"{row.decode.hit_rate:.0%} hits" for row in rows], padding=3)
+    reads.set_xlabel("MB read to decode a token")
+    for axes in prefill, decode, reads:
+        axes.grid(axis="x")
+        axes.margins(x=0.25)
+    prefill.set_yticks(places, [row.setting.label() for row in rows])
+    prefill.set_ylim(places[-1] + 0.7, 0.3)
+    figure.legend(*prefill.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.suptitle(f"{Path(report.model).name[:100]}\nbase: {report.describe_base()}")
+    return figure
+
+
+def _times(axes: "Axes", places: Any, phases: Sequence[Phase], scale: float) -> None:
+    """Reading and repacking go on beside the computing thread, so they have thin bars below it."""
+    total, wait, read, repack = (
+        scale * np.array([getattr(phase, name) for phase in phases])
+        for name in ("seconds", "wait_s", "read_s", "repack_s")
+    )
+    axes.barh(places - 0.17, total - wait, 0.46, color="#0072B2", label="compute")
+    bars = axes.barh(places - 0.17, wait, 0.46, total - wait, color="#D55E00", label="wait")
+    axes.barh(places + 0.16, read, 0.14, color="#555555", label="read, alongside")
+    axes.barh(places + 0.32, repack, 0.14, color="#5BBF9A", label="repack (CPU time), alongside")
+    axes.bar_label(bars, [f"{phase.tokens_per_s:.1f}/s" for phase in phases], padding=3)
 
 
 def _stored_matrices(checkpoint: Checkpoint, counts: dict[int, int]) -> list[Extent]:

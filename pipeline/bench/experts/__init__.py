@@ -1,1 +1,0 @@
-"""`pipeline-bench experts`: what streaming experts from disk costs, under each setting."""
