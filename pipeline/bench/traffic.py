@@ -10,7 +10,7 @@ from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM, PartConfig
 from pipeline.model.config.attention import AttentionConfig, LatentConfig
 from pipeline.model.config.recurrent import RecurrentConfig
 from pipeline.model.loader import loaded_type
-from pipeline.model.workload import share_read
+from pipeline.model.stage import share_read
 from pipeline.params import ContextParams
 
 from .workloads import Workload

@@ -7,7 +7,7 @@ from pipeline.system import watchdog
 
 from .config import EMBEDDING, OUTPUT, OUTPUT_NORM, ModelConfig
 from .loader import Loader
-from .workload import product_operations, weights_used
+from .stage import product_operations, weights_used
 
 
 class EmbeddingAndLmHead:

@@ -1,5 +1,9 @@
-"""A range of layers on one backend, and what they remember of each sequence."""
+"""A range of layers on one backend, and what they remember of each sequence.
 
+Rough counts of the layers' arithmetic tell the watchdog how long a step may take.
+"""
+
+import math
 from typing import cast
 
 import numpy as np
@@ -9,11 +13,14 @@ from pipeline.kernels.interface import Array, Floats, Graphs, HostStep, Step
 from pipeline.system import watchdog
 
 from .blocks import Recurrent, load_block, new_state
+from .config import BlockConfig
+from .config.feed_forward import ExpertsConfig
 from .experts import StoreMaker
 from .loader import Loader
 from .state.layer import LayerState, RecurrentState
 from .state.sequences import Sequences
-from .workload import layer_operations, weights_used
+
+_READ_IN_TOKENS = 16  # reading a weight from memory takes about as long as using it this often
 
 
 class Stage:
@@ -56,7 +63,7 @@ class Stage:
                 logs.setdefault(index, []).append((cast(RecurrentState, layers[index]), rows))
             positions += range(span.start, end)
 
-        operations = layer_operations(self._weights, self._hidden, batch)
+        operations = _layer_operations(self._weights, self._hidden, batch)
 
         def run_layers(step: Step) -> Array:
             x, rotations = step.x, dict(zip(self._ropes, step.rotations, strict=True))
@@ -82,3 +89,25 @@ class Stage:
         x = self._ops.run_step(run_layers, step, None if logs else self._graphs)
         watchdog.begin(0)
         return x
+
+
+def share_read(block: BlockConfig, name: str) -> float:
+    """The share of one of a layer's tensors that a token reads: of experts, only its own."""
+    part = block.feed_forward
+    return part.used / part.count if isinstance(part, ExpertsConfig) and "_exps." in name else 1.0
+
+
+def weights_used(block: BlockConfig, hidden: int) -> float:
+    """How many weights of a layer's matrices one token is multiplied by."""
+    shapes = block.tensors(hidden).items()
+    return sum(math.prod(one) * share_read(block, name) for name, one in shapes if len(one) > 1)
+
+
+def product_operations(weights: float, tokens: int) -> float:
+    return 2 * weights * (tokens + _READ_IN_TOKENS)
+
+
+def _layer_operations(weights: float, hidden: int, batch: Batch) -> float:
+    """Every token is taken to attend to all before it."""
+    pairs = sum(span.tokens * (span.start + span.tokens) for span in batch.spans)
+    return product_operations(weights, batch.tokens) + 4 * hidden * pairs

@@ -35,7 +35,7 @@ from pipeline.model.expert_cache import LocalStores
 from pipeline.model.experts import ExpertStore, StoredExperts, partial_sum
 from pipeline.model.loader import Loader
 from pipeline.model.shard import Backends
-from pipeline.model.workload import product_operations, weights_used
+from pipeline.model.stage import product_operations, weights_used
 from pipeline.options import shown_size
 from pipeline.params import CommParams, ContextParams
 from pipeline.placement import Assignment
