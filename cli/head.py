@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import Completion, ContextParams, Conversation, Generation, Ring, SamplingParams
-from pipeline.engine.api.conversation import before_next_turn, can_rewind, save_with
-from pipeline.engine.api.ring import engine_of
+from pipeline.engine.api.ring import before_next_turn, can_rewind, engine_of, save_with
 from pipeline.engine.sessions import Messages, check_target, read_header
 from pipeline.errors import InputError, PipelineError, RingError
 from pipeline.options import path, pick

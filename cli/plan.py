@@ -17,8 +17,7 @@ from rich.text import Text
 from pipeline import ContextParams
 from pipeline.bench.link import LinkShape
 from pipeline.cluster.plan.advice import Advice, advise, advise_on
-from pipeline.cluster.plan.layout import Part
-from pipeline.cluster.plan.load import DEPTH, PROMPT
+from pipeline.cluster.plan.layout import DEPTH, PROMPT, Part
 from pipeline.cluster.plan.machines import Gpu, Links, Machine, Speeds
 from pipeline.comm.probe import LinkSpeed
 from pipeline.engine.speculative.choose import draft_memory

@@ -10,9 +10,7 @@ from .params import CommParams, ContextParams, SamplingParams
 if TYPE_CHECKING:
     from .comm import recv_tensors, send_tensors
     from .comm.dump import read_dump
-    from .engine.api.conversation import Conversation
-    from .engine.api.generation import Generation
-    from .engine.api.ring import Ring
+    from .engine.api.ring import Conversation, Generation, Ring
     from .engine.output.tasks import Completion
 
 __all__ = [
@@ -38,8 +36,8 @@ __all__ = [
 # Imported on first use, so that --help and a bad flag need not wait for numpy.
 _HOMES = {
     "Completion": ".engine.output.tasks",
-    "Conversation": ".engine.api.conversation",
-    "Generation": ".engine.api.generation",
+    "Conversation": ".engine.api.ring",
+    "Generation": ".engine.api.ring",
     "Ring": ".engine.api.ring",
     "read_dump": ".comm.dump",
     "recv_tensors": ".comm",

@@ -13,7 +13,7 @@ from rich.console import RenderableType
 from pipeline.address import Address
 from pipeline.cluster.launch.local import LocalWorkers
 from pipeline.cluster.plan import DoesNotFit
-from pipeline.cluster.plan.load import ANSWER, DEPTH, PROMPT
+from pipeline.cluster.plan.layout import ANSWER, DEPTH, PROMPT
 from pipeline.engine.api.ring import Ring, engine_of
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import open_checkpoint

@@ -16,8 +16,7 @@ from starlette.datastructures import State
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pipeline.engine.api.generation import Generation
-from pipeline.engine.api.ring import Ring, stream_in
+from pipeline.engine.api.ring import Generation, Ring, stream_in
 from pipeline.engine.output.tasks import Completion, Step
 from pipeline.params.ring import SOLO
 

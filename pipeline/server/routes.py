@@ -14,8 +14,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import generate_latest
 
-from pipeline.engine.api.conversation import Conversation, before_next_turn, restore_for_all
-from pipeline.engine.api.ring import Ring
+from pipeline.engine.api.ring import Conversation, Ring, before_next_turn, restore_for_all
 from pipeline.engine.sessions import check_target, read_header
 from pipeline.errors import InputError
 

@@ -5,9 +5,9 @@ from functools import cache
 import pytest
 
 from pipeline import Ring, RingError
-from pipeline.cluster.plan import choose, load
+from pipeline.cluster.plan import choose, layout
 from pipeline.cluster.plan.costs import model_costs
-from pipeline.cluster.plan.load import CACHE_GROWTH
+from pipeline.cluster.plan.layout import CACHE_GROWTH
 from pipeline.engine.api.ring import engine_of
 from pipeline.kernels.gpus import Gpu
 from pipeline.model.checkpoint import open_checkpoint
@@ -86,9 +86,9 @@ def test_the_plan_moves_experts_off_a_gpu_as_a_sequence_grows(card, monkeypatch)
     card()
     monkeypatch.setattr(Gpu, "memory", lambda *_, **__: int(memory / 0.95))
     monkeypatch.setattr(choose, "_RESERVES", (64,))
-    monkeypatch.setattr(load, "GPU_SCRATCH", 0)
-    monkeypatch.setattr(load, "_GPU_COPIES", 0)
-    monkeypatch.setattr(load, "_POOL_STEP", 0)
+    monkeypatch.setattr(layout, "GPU_SCRATCH", 0)
+    monkeypatch.setattr(layout, "_GPU_COPIES", 0)
+    monkeypatch.setattr(layout, "_POOL_STEP", 0)
     with Ring(moe(), **USUAL) as ring:
         assert (reply(ring), placed(ring), backends(ring)) == (on_cpu(), (3, 2), ["gpu+native"])
         assert (reply(ring, 60), ring.recoveries) == (on_cpu(60), 0)

@@ -15,7 +15,7 @@ from pipeline.bench.ring_runs import RingRuns
 from pipeline.bench.traffic import bytes_per_token
 from pipeline.bench.workloads import DECODE, PREFILL, Workload
 from pipeline.cluster.plan.costs import model_costs
-from pipeline.cluster.plan.load import GPU_SCRATCH
+from pipeline.cluster.plan.layout import GPU_SCRATCH
 from pipeline.engine.api.ring import Ring
 from pipeline.errors import DeviceError
 from pipeline.kernels.interface import Bytes

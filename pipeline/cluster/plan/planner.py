@@ -29,7 +29,7 @@ from pipeline.placement import Assignment, Plan, place_layers
 from .choose import Choice, DoesNotFit, choose
 from .cluster_profile import ClusterProfile
 from .costs import ModelCosts, model_costs
-from .load import GPU_SCRATCH
+from .layout import GPU_SCRATCH
 from .machines import Goal, Gpu, Links, Machine, Speeds
 from .speeds import sample_for
 

@@ -13,8 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 from .costs import Numbers, Sums
-from .layout import PER_MISSING_BYTE, PER_UNSTORED_BYTE, Layout, LinkCosts, Predictor
-from .load import ANSWER, Load, Pace
+from .layout import (
+    ANSWER,
+    PER_MISSING_BYTE,
+    PER_UNSTORED_BYTE,
+    Layout,
+    LinkCosts,
+    Load,
+    Pace,
+    Predictor,
+)
 from .machines import Machine
 
 _TOLERANCE = 0.002  # the search ends once no cut can be better by this share

@@ -10,8 +10,7 @@ import pytest
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.choose import choose
 from pipeline.cluster.plan.costs import Sums
-from pipeline.cluster.plan.layout import Predictor
-from pipeline.cluster.plan.load import CostModel
+from pipeline.cluster.plan.layout import CostModel, Predictor
 from pipeline.cluster.plan.machines import NO_LINK, Goal, Links
 from pipeline.cluster.plan.search import Partitioner
 from pipeline.errors import InputError

@@ -10,7 +10,7 @@ from cli.plan import as_text, read_machines
 from pipeline import ContextParams
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.choose import choose
-from pipeline.cluster.plan.load import CACHE_GROWTH, GPU_SCRATCH
+from pipeline.cluster.plan.layout import CACHE_GROWTH, GPU_SCRATCH
 from pipeline.cluster.plan.local_profile import LocalProfiler
 from pipeline.cluster.plan.machines import Goal, Gpu, Speeds
 from pipeline.cluster.plan.planner import less_reserved, machines_of
