@@ -16,7 +16,7 @@ from pipeline.bench import params as own
 from pipeline.bench.params import STDOUT, OutputParams
 from pipeline.comm.codecs.datatypes import load_plugins
 from pipeline.options import Params, flag, number, pick
-from pipeline.params.draft import DraftOptions
+from pipeline.params import DraftOptions
 from pipeline.params.memory import ReuseOptions
 
 from .bench_output import print_rich, progress_line

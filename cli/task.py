@@ -9,7 +9,7 @@ from typing import Any
 from pipeline import CommParams, ContextParams, InputError, SamplingParams
 from pipeline.comm.codecs.datatypes import is_sparse
 from pipeline.options import Kind, OptionError, Params, conflict, flag, option, pick, switch
-from pipeline.params.draft import DraftOptions
+from pipeline.params import DraftOptions
 from pipeline.params.serve import PresetParams, ServeParams
 
 log = logging.getLogger("pipeline")

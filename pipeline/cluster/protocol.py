@@ -19,8 +19,7 @@ from pipeline.comm.codecs.datatypes import AUTO, BUILT_IN
 from pipeline.comm.schema import Amount, Body, Count, Name, Positive, Text
 from pipeline.errors import WireError
 from pipeline.kernels.interface import WEIGHT_TYPES
-from pipeline.params import CommParams, ContextParams
-from pipeline.params.draft import MAX_DEPTH
+from pipeline.params import MAX_DEPTH, CommParams, ContextParams
 from pipeline.params.ring import MAX_RANKS
 from pipeline.placement import Assignment
 from pipeline.trace.recorder import Kind

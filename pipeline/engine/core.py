@@ -26,8 +26,7 @@ from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ModelConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.shard import Work, require_finite
-from pipeline.params import CommParams, ContextParams
-from pipeline.params.draft import DraftOptions
+from pipeline.params import CommParams, ContextParams, DraftOptions
 from pipeline.placement import Plan
 from pipeline.system.watchdog import Watchdog
 from pipeline.trace.recorder import Kind

@@ -19,14 +19,24 @@ from pipeline.options import (
     switch,
 )
 
-from .draft import DraftOptions
 from .memory import ExpertOptions, MemoryOptions, ReuseOptions
 from .ring import MAX_RANKS as MAX_RANKS
 from .ring import CombinedOptions
 
+AUTO, NONE, LOOKUP = "auto", "none", "lookup"
+MAX_DEPTH = 8
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 2048
 _TRACE_FILE = "pipeline-trace.json"
+
+
+def _source(value: Any) -> str:
+    try:
+        name = path(value)
+    except InputError:
+        raise InputError(f"{value!r} is not auto, none, lookup or a model") from None
+    is_word = isinstance(value, str) and name.strip().lower() in (AUTO, NONE, LOOKUP)
+    return name.strip().lower() if is_word else name
 
 
 def _model(value: Any) -> str:
@@ -103,6 +113,26 @@ class SamplingParams(Params):
     stop: tuple[str, ...] = option(
         (), _stops, "TEXT", "end before this text; may be repeated", "sampling", repeats=True)
     ignore_eos: bool = option(False, switch, "", "never pick an end token", "sampling")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftOptions(Params):
+    """Where draft tokens come from, and how many are in flight."""
+
+    draft: str = option(
+        AUTO, _source, "auto|none|lookup|MODEL",
+        "guess tokens ahead, from the text so far or with a small model on the head; "
+        "auto uses lookup while it pays", "compute", "-md",
+        kind=Kind.MODEL, keywords=(AUTO, NONE, LOOKUP))
+    draft_length: int = option(
+        4, integer(1, 16), "N", "the most draft tokens in one run", "compute")
+    draft_depth: int = option(
+        MAX_DEPTH, integer(1, MAX_DEPTH), "N",
+        "the most runs of one request in flight; 1 drafts and then waits", "compute")
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.draft in (AUTO, NONE, LOOKUP) else self.draft
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from pipeline.bench.speed import drafts
 from pipeline.bench.speed.drafts import draft_figures
 from pipeline.bench.speed.measure import measure_speed
 from pipeline.engine.output.tasks import Completion
-from pipeline.params.draft import DraftOptions
+from pipeline.params import DraftOptions
 from tests.engine.oracles import be_eager
 
 SMALL = {"prompt_tokens": 8, "decode_tokens": 12, "runs": 1}

@@ -3,7 +3,7 @@
 from pipeline.engine.api.ring import engine_of
 from pipeline.engine.request import DraftToken
 from pipeline.engine.speculative.policy import Policy
-from pipeline.params.draft import DraftOptions
+from pipeline.params import DraftOptions
 
 VOCABULARY = 288
 KINDS = {

@@ -13,7 +13,7 @@ from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.speculative.choose import draft_memory
 from pipeline.engine.speculative.policy import Acceptance, Duration, Policy, Run, Timings
 from pipeline.errors import WireError
-from pipeline.params.draft import DraftOptions
+from pipeline.params import DraftOptions
 from tests.engine.oracles import Oracle, draft_with
 
 

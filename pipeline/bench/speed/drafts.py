@@ -22,8 +22,7 @@ from pipeline.engine.speculative.drafter import Drafter, Proposer
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.options import pick
-from pipeline.params import SamplingParams
-from pipeline.params.draft import NONE, DraftOptions
+from pipeline.params import NONE, DraftOptions, SamplingParams
 
 NO_DRAFTS, WAITING = "no drafts", "draft-then-wait"  # the sides, beside ours
 Replies = list[list[Completion]]  # by prompt, then by run

@@ -24,8 +24,7 @@ from pipeline.kernels.choose import threads_per_rank
 from pipeline.kernels.gpus import working_gpu
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.options import pick
-from pipeline.params import ContextParams
-from pipeline.params.draft import NONE
+from pipeline.params import NONE, ContextParams
 
 from .drafts import DraftFigure, DraftSwitch, draft_row, draft_tables, measure_drafts
 from .llama_cpp import LlamaCpp, Tuner, candidates, find_programs

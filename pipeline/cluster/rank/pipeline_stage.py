@@ -7,7 +7,7 @@ from pipeline.batch import Batch
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.kernels.interface import Floats
 from pipeline.model.shard import Work
-from pipeline.params.draft import MAX_DEPTH
+from pipeline.params import MAX_DEPTH
 from pipeline.trace.recorder import Kind, Recorder
 
 from .model_runner import ModelRunner

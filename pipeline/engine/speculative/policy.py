@@ -6,7 +6,7 @@ Each rule weighs the time that it may save against the risk. Nothing here reads 
 import math
 from typing import NamedTuple
 
-from pipeline.params.draft import AUTO, DraftOptions
+from pipeline.params import AUTO, DraftOptions
 
 _PACE = 0.15  # how far one timing moves an average
 _OUTLIER = 2.0  # a timing counts as no more than this many times what was expected

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from pipeline.batch import Batch
 from pipeline.engine.request import MAX_DRAFT_TOKENS, DraftCounts, DraftToken, Request
 from pipeline.engine.scheduler import Scheduler, Work
-from pipeline.params.draft import AUTO, DraftOptions
+from pipeline.params import AUTO, DraftOptions
 from pipeline.trace.recorder import Recorder
 
 from .drafter import Drafter, Proposer
