@@ -23,7 +23,7 @@ from .flags import Commands, Parser, add_options, given, new_command
 from .program import command_parser, run_command, run_program
 
 if TYPE_CHECKING:
-    from pipeline.cluster.weights.prune import CacheContents
+    from pipeline.cluster.weights.cache import CacheContents
 
 log = logging.getLogger("pipeline")
 
@@ -230,7 +230,7 @@ def _cache(flags: Namespace) -> None:
     if options.cache_dir and os.path.isfile(options.cache_dir):
         raise InputError(f"--cache-dir: {options.cache_dir} is a file, not a folder")
 
-    from pipeline.cluster.weights.prune import list_cache, prune_cache
+    from pipeline.cluster.weights.cache import list_cache, prune_cache
 
     if pruning:
         contents = prune_cache(options.cache_dir, options.cache_limit, flags.models)

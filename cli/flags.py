@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING
 from typing import Any, NoReturn, TypeAlias
 
-from pipeline.comm.codecs import datatypes, plugins
+from pipeline.comm.codecs import datatypes
 from pipeline.errors import InputError
 from pipeline.options import Kind, Option, Params, flag
 
@@ -130,7 +130,7 @@ def _datatype_help() -> str:
         "datatypes:",
         *(_row(f"  {names}", about) for names, about in _DATATYPES.items()),
     ]
-    for plugin in filter(None, map(plugins.registered.get, datatypes.names())):
+    for plugin in filter(None, map(datatypes.registered.get, datatypes.names())):
         state = " (keeps state, so results are not exact)" * plugin.stateful
         lines.append(_row(f"  {plugin.name}", plugin.help + state))
         for key, option in plugin.options.items():
@@ -143,8 +143,8 @@ def _datatype_help() -> str:
                 limits.append("one of " + ", ".join(map(str, option.choices)))
             facts = "; ".join([*limits, f"default: {option.default}"])
             lines.append(_row(f"    :{key}=VALUE", f"{option.help} ({facts})"))
-    for name, reason in plugins.broken.items():
-        if name not in plugins.registered:
+    for name, reason in datatypes.broken.items():
+        if name not in datatypes.registered:
             lines.append(_row(f"  {name}", f"unusable: {reason}"))
     return "\n".join(lines) + "\n"
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .comm.codecs.plugins import CodecContext, CodecOption, register_codec
+from .comm.codecs.datatypes import CodecContext, CodecOption, register_codec
 from .errors import InputError, PipelineError, RingError, WireError
 from .params import CommParams, ContextParams, SamplingParams
 

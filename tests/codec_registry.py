@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from pipeline.comm.codecs import plugins
+from pipeline.comm.codecs import datatypes
 from tests.processes import ROOT
 
 EXAMPLES = [ROOT / "examples" / "int8_codec.py", ROOT / "examples" / "delta_codec.py"]
@@ -14,8 +14,8 @@ EXAMPLES = [ROOT / "examples" / "int8_codec.py", ROOT / "examples" / "delta_code
 def own_registry():
     with pytest.MonkeyPatch.context() as patch:
         for name, empty in ("registered", {}), ("broken", {}), ("loaded_files", []):
-            patch.setattr(plugins, name, empty)
-        patch.setattr(plugins, "_discovered", False)
+            patch.setattr(datatypes, name, empty)
+        patch.setattr(datatypes, "_discovered", False)
         yield
 
 

@@ -7,16 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.address import Address
-
 from .calls import Call
-from .keys import ClusterKey
 from .wire import pack
 
 _SIZES = [1024 * 4**step for step in range(7)]  # to 4 MiB
 _LONG_ENOUGH_S = 0.03  # a transfer that takes this long stands clear of the noise
 _BUDGET_S = 2.0  # no message starts after this, once each figure has one reading
-_PATIENCE_S = 30.0
 _CHECK_S, _CHECK_SHARE, _JITTER_S = 0.01, 0.25, 5e-4
 
 
@@ -75,11 +71,3 @@ def round_trips(call: Call, tag: str) -> Callable[[int], float]:
         return time.perf_counter() - began
 
     return round_trip
-
-
-def probe_link(
-    address: Address, tag: str, check: Callable[[], None], key: ClusterKey | None = None
-) -> LinkSpeed:
-    """Blocks, on a connection of its own. `check` runs while it waits, and may raise to stop."""
-    with Call(address, key, _PATIENCE_S, check) as call:
-        return measure(round_trips(call, tag))

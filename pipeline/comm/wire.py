@@ -22,10 +22,8 @@ from pipeline.params import CommParams
 
 from . import schema
 from .codecs import payloads
-from .codecs.builtin import Floats
-from .codecs.datatypes import AUTO, Datatype, resolve
-from .codecs.payloads import MAX_VALUES, NOWHERE, Place
-from .codecs.plugins import discover
+from .codecs.datatypes import AUTO, Datatype, discover, resolve
+from .codecs.payloads import MAX_VALUES, NOWHERE, Floats, Place
 from .schema import Count, Kind
 
 PROTOCOL_VERSION = 6

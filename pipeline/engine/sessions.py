@@ -25,7 +25,7 @@ import numpy as np
 from pipeline.cluster.failures import RingFailure
 from pipeline.cluster.protocol import Dump, Outcome, Restore, Tag
 from pipeline.cluster.rank.admin import alias_of
-from pipeline.cluster.rank.state_rpc import PIECE_BYTES, answer_piece
+from pipeline.cluster.rank.rpc import PIECE_BYTES, answer_piece
 from pipeline.errors import InputError, PipelineError, RingError, StateError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import BlockConfig

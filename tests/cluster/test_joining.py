@@ -91,7 +91,7 @@ def test_a_worker_gets_and_loads_its_weights_while_requests_run(
 ):
     peers, gate = free_peers(2), tmp_path / "gate"
     held_up = (
-        "import os, sys, time; from pipeline.cluster.weights.store import Store\n"
+        "import os, sys, time; from pipeline.cluster.weights.cache import Store\n"
         "def write(*args, real=Store.write):\n"
         "    print('a piece has come', file=sys.stderr)\n"
         f"    while not os.path.exists({str(gate)!r}): time.sleep(0.01)\n"

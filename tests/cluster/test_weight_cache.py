@@ -18,9 +18,9 @@ import pytest
 from cli.ctl import make_parser
 from pipeline import ContextParams
 from pipeline.cluster.plan.local_profile import storage_for
-from pipeline.cluster.weights import WeightsRefused, receiver, sender
-from pipeline.cluster.weights.folder import CacheFolder
-from pipeline.cluster.weights.prune import prune_cache
+from pipeline.cluster.weights import receiver, sender
+from pipeline.cluster.weights.cache import CacheFolder, prune_cache
+from pipeline.cluster.weights.sender import WeightsRefused
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import model_hash
@@ -229,7 +229,7 @@ def test_a_worker_with_all_its_weights_starts_on_a_full_disk(
     earlier = new_receiver()
     take(earlier, head, 0, 3)
     earlier.close()
-    monkeypatch.setattr("pipeline.cluster.weights.folder.replacing", full)
+    monkeypatch.setattr("pipeline.cluster.weights.cache.replacing", full)
     monkeypatch.setattr(CacheFolder, "free_bytes", lambda self: 0)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
     cache_dir = str(earlier.folder.parents[1])

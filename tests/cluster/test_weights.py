@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from pipeline import ContextParams
 from pipeline.batch import Batch, Span
 from pipeline.cluster.protocol import Wanted, WeightsTag
-from pipeline.cluster.weights import WeightsRefused, sender
+from pipeline.cluster.weights import sender
 from pipeline.cluster.weights.listing import Listing, make_listing
+from pipeline.cluster.weights.sender import WeightsRefused
 from pipeline.comm.schema import read
 from pipeline.comm.wire import pack
 from pipeline.errors import InputError, PipelineError, WireError

@@ -5,7 +5,8 @@ import threading
 from pipeline import ContextParams
 from pipeline.cluster.protocol import PIECE_BYTES
 from pipeline.cluster.transport.endpoint import Endpoint
-from pipeline.cluster.weights import WeightReceiver, supply
+from pipeline.cluster.weights.receiver import WeightReceiver
+from pipeline.cluster.weights.sender import supply
 from pipeline.comm.calls import Call
 from pipeline.model.checkpoint import open_checkpoint
 from tests.processes import PATIENCE, free_peers

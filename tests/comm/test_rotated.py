@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from pipeline.comm import _rotated
 from pipeline.comm.codecs import blocks, rotated, rotated_twin
-from pipeline.comm.codecs.rotated import encode, row_bytes
-from pipeline.comm.codecs.rotated_tables import tables
+from pipeline.comm.codecs.rotated import encode, row_bytes, tables
 from pipeline.comm.codecs.rotated_twin import rotate, rotate_back
 from pipeline.errors import WireError
 from tests.comm.hard_rows import KINDS, batches, errors, rms, rows_of, seeded, widths

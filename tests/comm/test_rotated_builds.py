@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from pipeline.comm import _rotated
-from pipeline.comm.codecs.rotated import decode, encode, row_bytes
-from pipeline.comm.codecs.rotated_tables import tables
+from pipeline.comm.codecs.rotated import decode, encode, row_bytes, tables
 from tests.comm.hard_rows import KINDS, rows_of
 
 SOURCES = Path(__file__).parents[2] / "pipeline" / "comm" / "csrc"

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from pipeline import CommParams, InputError, WireError, recv_tensors, send_tensors
-from pipeline.comm.codecs.builtin import CODECS
 from pipeline.comm.codecs.datatypes import BUILT_IN
+from pipeline.comm.codecs.payloads import CODECS
 from pipeline.comm.wire import pack, unpack
 
 FLOATS = ("f32", "f16", "bf16", "f32_sparsity", "sparse")  # each value to within its own rounding

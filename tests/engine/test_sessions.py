@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from pipeline import InputError, PipelineError, Ring
-from pipeline.cluster.rank import state_rpc
+from pipeline.cluster.rank import rpc
 from pipeline.engine import sessions
 from pipeline.engine.sessions import read_contents, reading
 from pipeline.model.files import settings as model_settings
@@ -73,7 +73,7 @@ def test_a_conversation_goes_on_exactly_after_a_restart_under_another_split(
 
 
 def test_small_pieces_make_the_same_file(ring, file, monkeypatch):
-    for module in (state_rpc, sessions):
+    for module in (rpc, sessions):
         monkeypatch.setattr(module, "PIECE_BYTES", 1000)
     with ring.conversation() as conversation:
         conversation.restore(file)

@@ -6,7 +6,7 @@ import numpy as np
 from pipeline import CommParams, ContextParams, InputError, RingError, WireError
 from pipeline.batch import Batch, Commit, Fork, Span
 from pipeline.cluster import protocol
-from pipeline.cluster.experts.job import Job
+from pipeline.cluster.experts.link import Job
 from pipeline.cluster.protocol import LinkCodec
 from pipeline.cluster.transport.stage_link import BatchDecoder, BatchEncoder
 from pipeline.cluster.weights.receiver import verify_own
@@ -14,8 +14,7 @@ from pipeline.cluster.weights.sender import make_offer
 from pipeline.cluster.worker import worker
 from pipeline.comm import wire
 from pipeline.comm.codecs import rotated, rotated_twin
-from pipeline.comm.codecs.builtin import CODECS
-from pipeline.comm.codecs.payloads import MAX_VALUES
+from pipeline.comm.codecs.payloads import CODECS, MAX_VALUES
 from pipeline.errors import StateError
 from pipeline.model.manifest import ModelMismatch
 from tests.cluster.messages import EXAMPLES, Loop, attach_for, plain

@@ -11,10 +11,9 @@ import numpy as np
 from pipeline import InputError, Ring, RingError, read_dump
 from pipeline.batch import Batch, Commit, Span
 from pipeline.cluster.protocol import Restore
-from pipeline.cluster.rank.state_rpc import answer_piece
+from pipeline.cluster.rank.rpc import answer_piece
+from pipeline.cluster.weights.cache import Store, list_cache, prune_cache
 from pipeline.cluster.weights.listing import Listing
-from pipeline.cluster.weights.prune import list_cache, prune_cache
-from pipeline.cluster.weights.store import Store
 from pipeline.comm.dump import Dump
 from pipeline.engine.api.ring import config_of
 from pipeline.engine.sessions import read_contents, reading

@@ -19,8 +19,7 @@ from pipeline.model.shard import ModelShard, Work
 from pipeline.params import CommParams, ContextParams
 from pipeline.params.ring import COMBINED, SOLO
 
-from .job import experts_of
-from .link import Link
+from .link import Link, experts_of
 from .pattern import EVERY_EXPERT, expert_tensors, patterns_of, place_experts
 from .shared import SharedExperts, Sharing, deal
 
@@ -79,8 +78,7 @@ class ExpertPeers:
             return self._local(load, layer, config)
         own, ops = (self._standby or self._local)(load, layer, config), load.ops
         self._kernels.add((ops.backend, ops.isa))
-        is_last = layer == load.config.layers - 1
-        return SharedExperts(ops, layer, is_last, config.count, own, links, self._sharing)
+        return SharedExperts(load, layer, own, links, self._sharing)
 
     def await_start(self, check: Callable[[], None]) -> None:
         """Until each peer is ready or has been given up for now."""

@@ -24,7 +24,7 @@ from pipeline.cluster.protocol import (
     Tag,
 )
 from pipeline.cluster.transport.endpoint import Endpoint
-from pipeline.cluster.weights import WeightReceiver
+from pipeline.cluster.weights.receiver import WeightReceiver
 from pipeline.comm.reactor import PeerId
 from pipeline.comm.wire import Message, pack
 from pipeline.errors import DeviceError, InputError, PipelineError, RingError, WireError
@@ -42,7 +42,7 @@ from pipeline.placement import Assignment
 from pipeline.system import watchdog
 from pipeline.system.memory import free_memory, rss
 
-from .job import Job, experts_of
+from .link import Job, experts_of
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.kernels.interface import Array, Floats, Ops, Routes
+from pipeline.kernels.interface import Array, Floats, Routes
 from pipeline.model.experts import ExpertStore, join, partial_sum, subtrees
+from pipeline.model.loader import Loader
 
-from .job import Job, most_rows
-from .link import Link, Sums
+from .link import Job, Link, Sums, experts_of, most_rows
 
 _WORTH_SELECTING = 0.9  # a peer that needs less than this share of the rows gets only those
 _TAKING_S = 1e-4  # to take an answer that is already there
@@ -135,16 +135,10 @@ class SharedExperts:
     """
 
     def __init__(
-        self,
-        ops: Ops,
-        layer: int,
-        is_last: bool,
-        count: int,
-        own: ExpertStore,
-        links: Sequence[Link],
-        sharing: Sharing,
+        self, load: Loader, layer: int, own: ExpertStore, links: Sequence[Link], sharing: Sharing
     ) -> None:
-        self._ops, self._layer, self._is_last, self._count = ops, layer, is_last, count
+        self._ops, self._layer, self._is_last = load.ops, layer, layer == load.config.layers - 1
+        self._count = experts_of(load.config, layer).count
         self._own, self._links, self._sharing = own, links, sharing
 
     def foresee(self, choose: Callable[[Array], Routes]) -> None:

@@ -25,7 +25,7 @@ from pipeline.cluster.protocol import (
 from pipeline.cluster.rank.rpc import RpcHandlers
 from pipeline.cluster.transport.endpoint import Endpoint, ping_interval
 from pipeline.cluster.transport.link_codecs import CodecChooser
-from pipeline.cluster.weights import WeightsRefused, supply
+from pipeline.cluster.weights.sender import WeightsRefused, supply
 from pipeline.comm.calls import Call
 from pipeline.comm.reactor import Event, PeerId
 from pipeline.comm.wire import Message

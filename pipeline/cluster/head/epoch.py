@@ -200,11 +200,9 @@ class HeadEpoch:
             return  # it is left over from the last epoch
         elif tag == Tag.FAILED:
             failed, next_rank = message.read(Failed), (rank + 1) % self.info.ranks
-            suspects = [self.info.ring[next_rank]] if failed.fault == Fault.LINK else []
-            suspects.append(member.address)
-            self.fail(
-                RingFailure(failed.reason, failed.fault, *suspects, bad_input=failed.bad_input)
-            )
+            beyond = [self.info.ring[next_rank]] if failed.fault == Fault.LINK else []
+            reason, fault, bad_input = failed.reason, failed.fault, failed.bad_input
+            self.fail(RingFailure(reason, fault, *beyond, member.address, bad_input=bad_input))
         elif tag in RPCS and (calls := self._calls[rank]):
             if tag != calls[0][0]:
                 raise WireError(f"it answered {calls[0][0]} with {tag}")

@@ -16,7 +16,7 @@ from pipeline.cluster.protocol import (
     Tag,
     rank_name,
 )
-from pipeline.cluster.rank.metrics import RecentMetrics
+from pipeline.cluster.rank.admin import RecentMetrics
 from pipeline.cluster.transport.endpoint import Endpoint, Heartbeat
 from pipeline.comm.reactor import Changed, Event, Received
 from pipeline.errors import RingError, WireError
@@ -115,14 +115,14 @@ class Membership:
         assert member.heartbeat
         try:
             member.heartbeat.notice(event)
-            if isinstance(event, Received):
-                member.heard_at = time.monotonic()
             if event == Changed(member.heartbeat.connection, "connected"):
                 member.heartbeat.connection.send(Tag.HELLO, self._hello)
-            elif isinstance(event, Received) and event.message.tag == Tag.IDENTITY:
-                self._greet(member, event.message.read(Identity))
-            elif isinstance(event, Received) and event.message.tag == ControlTag.METRICS:
-                self._take_metrics(member, event.message.read(RankMetrics))
+            elif isinstance(event, Received):
+                member.heard_at = time.monotonic()
+                if event.message.tag == Tag.IDENTITY:
+                    self._greet(member, event.message.read(Identity))
+                elif event.message.tag == ControlTag.METRICS:
+                    self._take_metrics(member, event.message.read(RankMetrics))
         except WireError as error:
             self.lose(member, f"{member.name} sent a malformed message: {error}")
         except RingError as error:
@@ -167,9 +167,8 @@ class Membership:
         for address, member in self.members.items():
             if member.present and member.heartbeat and member.asked_at is None:
                 member.asked_at = time.perf_counter()
-                member.heartbeat.connection.send(
-                    ControlTag.METRICS, MetricsRequest(address == time_link)
-                )
+                request = MetricsRequest(address == time_link)
+                member.heartbeat.connection.send(ControlTag.METRICS, request)
 
     def lose(self, member: Member, reason: str) -> None:
         """Count a member as lost. Its connection is closed, so that no message can arrive late."""

@@ -18,7 +18,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from pipeline.address import Address, parse_address
-from pipeline.comm.codecs.plugins import export_codecs, install_codecs
+from pipeline.comm.codecs.datatypes import export_codecs, install_codecs
 from pipeline.errors import PipelineError
 from pipeline.kernels.choose import threads_per_rank
 from pipeline.params import CommParams, ContextParams
@@ -45,25 +45,18 @@ class LocalWorkers:
             taken = parse_address(params.listen).port if params.listen else None  # but not bound
             ports = [one for one in ports if one.port != taken][: params.ranks]
             peers = tuple(str(front(port) if front else port) for port in ports)
-        threads = threads_per_rank(params)
-        self._ranks = [
-            replace(
-                params,
-                local=None,
-                peers=peers,
-                rank=rank,
-                bind=str(port),
-                threads=threads,
-                **(_ONLY_THE_HEADS if rank else {}),
-            )
-            for rank, port in enumerate(ports)
+        threads, binds = threads_per_rank(params), [str(port) for port in ports]
+        head = replace(params, local=None, peers=peers, rank=0, bind=binds[0], threads=threads)
+        self.head_params = head
+        self._workers = [
+            replace(head, rank=rank, bind=binds[rank], **_ONLY_THE_HEADS)
+            for rank in range(1, len(binds))
         ]
-        self.head_params = self._ranks[0]
         self._children: list[_Child] = []
 
     def __enter__(self) -> Self:
         try:
-            for params in self._ranks[1:]:
+            for params in self._workers:
                 self._children.append(_Child(params))
                 self._children[-1].start()
         except BaseException:

@@ -34,7 +34,7 @@ from pipeline.cluster.protocol import (
     Timings,
 )
 from pipeline.cluster.transport.endpoint import Endpoint
-from pipeline.cluster.weights.folder import limit_for
+from pipeline.cluster.weights.cache import limit_for
 from pipeline.comm.calls import Call
 from pipeline.comm.keys import key_of
 from pipeline.comm.network import resolve
@@ -57,7 +57,6 @@ from .machines import Machine, Speeds
 from .speeds import time_apart, time_ops
 
 log = logging.getLogger(__name__)
-
 
 Check = Callable[[], None]  # runs during a wait, and may raise to stop it
 

@@ -16,8 +16,8 @@ from msgspec import structs
 
 from pipeline.cluster.experts.pattern import place_experts
 from pipeline.cluster.protocol import Description, Timings
-from pipeline.comm.codecs.builtin import CODECS
 from pipeline.comm.codecs.datatypes import AUTO
+from pipeline.comm.codecs.payloads import CODECS
 from pipeline.kernels.choose import draft_fits_gpu
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ModelConfig

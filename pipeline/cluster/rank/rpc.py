@@ -19,10 +19,10 @@ from pipeline.cluster.protocol import (
 )
 from pipeline.cluster.transport.link_codecs import LADDER, Compute, lacks
 from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.comm.codecs.builtin import CODECS
 from pipeline.comm.codecs.datatypes import AUTO
-from pipeline.comm.probe import probe_link
+from pipeline.comm.codecs.payloads import CODECS
 from pipeline.comm.schema import Body
+from pipeline.errors import StateError
 from pipeline.kernels.interface import Floats
 from pipeline.model.shard import ModelShard
 from pipeline.params import CommParams
@@ -30,11 +30,11 @@ from pipeline.system import watchdog
 from pipeline.system.memory import peak_rss
 
 from .model_runner import ModelRunner
-from .state_rpc import answer_piece
 
 _PREFILL_TOKENS = 32
 _SCRATCH = -1  # a sequence that no request has
 _TIMING_S = 0.3  # no further reading of a figure starts after this
+PIECE_BYTES = 2 << 20  # of a layer's dump, so that a piece fits a control message
 
 
 def make_report(rank: int, runner: ModelRunner, **traffic: Any) -> RankReport:
@@ -98,7 +98,7 @@ class RpcHandlers:
             case Dump() | Restore():
                 return answer_piece(question, runner.shard)
             case _ if tag == Tag.TIME:
-                speed = probe_link(link.next_address, Tag.PROBE, waiting, link.key)
+                speed = link.probe(waiting)
                 return StageTimes(*self.time_compute(runner.shard, finish), *speed)
         return make_report(self._rank, runner, **self._traffic())
 
@@ -150,3 +150,17 @@ class RpcHandlers:
         for lap in range(shard.laps):
             shard.forward(Batch(0, (), (_SCRATCH,), lap=lap), x[:0])
         return times
+
+
+def answer_piece(asked: Dump | Restore, shard: ModelShard) -> Outcome:
+    """State that does not fit is a `problem` in the answer, and no failure of the ring."""
+    sequence, layer = asked.sequence, asked.layer
+    try:
+        sequences = shard.sequences_of(layer)
+        if isinstance(asked, Dump):
+            size, data = sequences.dump_piece(sequence, layer, asked.offset, PIECE_BYTES)
+            return Outcome(size=size, data=data)
+        sequences.load_piece(sequence, layer, asked.size, asked.data)
+    except StateError as error:
+        return Outcome(str(error))
+    return Outcome()

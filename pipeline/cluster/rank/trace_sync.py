@@ -79,9 +79,7 @@ class TraceCollector:
 
     def is_finished(self) -> bool:
         """A frozen rank holds this up for a few seconds at most."""
-        awaited = any(
-            worker.is_awaited(self._peer_timeout / 2) for worker in self._workers.values()
-        )
+        awaited = any(one.is_awaited(self._peer_timeout / 2) for one in self._workers.values())
         return self._deadline is not None and (not awaited or time.monotonic() > self._deadline)
 
     def hear(self, rank: int, answer: TraceSlices) -> None:

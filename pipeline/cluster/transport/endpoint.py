@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from pipeline.cluster.protocol import Hello, Identity, Refused, Tag, UnknownTag
 from pipeline.comm.calls import Call
-from pipeline.comm.codecs.plugins import discover
+from pipeline.comm.codecs.datatypes import discover
 from pipeline.comm.handshake import Refusal
 from pipeline.comm.keys import key_of
 from pipeline.comm.network import AddressBook

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.protocol import Check, LinkCodec, StageTimes, Tag
-from pipeline.comm.codecs.builtin import CODECS
 from pipeline.comm.codecs.datatypes import AUTO, EXACT, per_link, resolve
+from pipeline.comm.codecs.payloads import CODECS
 from pipeline.comm.probe import LinkSpeed
 from pipeline.comm.schema import Body
 from pipeline.errors import InputError

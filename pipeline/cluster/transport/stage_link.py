@@ -25,10 +25,11 @@ from pipeline.cluster.protocol import (
     Tag,
 )
 from pipeline.comm import schema
-from pipeline.comm.codecs.builtin import CODECS
+from pipeline.comm.calls import Call
 from pipeline.comm.codecs.datatypes import Datatype
-from pipeline.comm.codecs.payloads import MAX_FRAME_BYTES, NOWHERE, Place, received_type
+from pipeline.comm.codecs.payloads import CODECS, MAX_FRAME_BYTES, NOWHERE, Place, received_type
 from pipeline.comm.dump import Dump
+from pipeline.comm.probe import LinkSpeed, measure, round_trips
 from pipeline.comm.reactor import Changed, Connection, Event, Garbled, PeerId, Received, Unparsed
 from pipeline.comm.wire import (
     Inbox,
@@ -47,6 +48,7 @@ from pipeline.trace.recorder import Kind, Recorder, now
 
 from .endpoint import Endpoint
 
+_PROBE_PATIENCE_S = 30.0
 _MAX_WAITING_BYTES = 4 * MAX_BYTES_IN_FLIGHT + MAX_FRAME_BYTES  # a payload may outgrow its values
 Observer = Callable[[int, Iterable[str]], None]  # is told a batch's payload bytes and datatypes
 
@@ -222,7 +224,6 @@ class StageLink:
     ) -> None:
         epoch, windows, at_head = info.epoch, info.assignment.windows, info.rank == 0
         self.next_address = endpoint.address_book.dial(info.ring[info.next_rank])
-        self.key = endpoint.key
         self.upstream: PeerId | None = None
         self.inbox = Inbox()
         cuts = [window.stop for window in windows]
@@ -315,6 +316,11 @@ class StageLink:
             case _:
                 return False
         return True
+
+    def probe(self, check: Callable[[], None]) -> LinkSpeed:
+        """Time the link out, on a connection of its own. `check` may raise to stop the wait."""
+        with Call(self.next_address, self._endpoint.key, _PROBE_PATIENCE_S, check) as call:
+            return measure(round_trips(call, Tag.PROBE))
 
     def close(self) -> None:
         if self._connection:

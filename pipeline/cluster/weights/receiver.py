@@ -34,9 +34,9 @@ from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.files.weights import some_of
 from pipeline.model.manifest import ModelMismatch, hash_tensors, verify
 
+from .cache import Lease, NoRoom, Store
 from .listing import Entry, Listing, Received
 from .progress import Bar
-from .store import Lease, NoRoom, Store
 
 log = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from pipeline.cluster.rank.pipeline_stage import PipelineStage
 from pipeline.cluster.rank.rpc import RpcHandlers
 from pipeline.cluster.transport.endpoint import Endpoint, Heartbeat, ping_interval
 from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.cluster.weights import WeightReceiver
+from pipeline.cluster.weights.receiver import WeightReceiver
 from pipeline.comm.codecs.datatypes import EXACT
 from pipeline.comm.reactor import Event, PeerId, Received, Unparsed
 from pipeline.comm.schema import Body

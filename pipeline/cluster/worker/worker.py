@@ -21,12 +21,11 @@ from pipeline.cluster.protocol import (
     Tag,
     rank_name,
 )
-from pipeline.cluster.rank.admin import AdminService, Status
-from pipeline.cluster.rank.metrics import MetricsReader
+from pipeline.cluster.rank.admin import AdminService, MetricsReader, Status
 from pipeline.cluster.rank.model_runner import ModelRunner, start_compute_thread
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.link_codecs import lacks, link_codec, link_entries
-from pipeline.cluster.weights import WeightReceiver
+from pipeline.cluster.weights.receiver import WeightReceiver
 from pipeline.comm.dump import check_folder
 from pipeline.comm.reactor import Event, PeerId, Received
 from pipeline.comm.wire import Message

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .rotated_tables import FIRST_TABLE, LAST_TABLE, STATE_BITS, STATES, tables
+from .rotated import FIRST_TABLE, LAST_TABLE, STATE_BITS, STATES, tables
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]

@@ -9,7 +9,7 @@
 enum { STATE_BITS = 12, STATES = 1 << STATE_BITS, FIRST_TABLE = 6, LAST_TABLE = 26 };
 enum { TABLES = LAST_TABLE - FIRST_TABLE + 1, MAX_WIDTH = 1 << 26 };
 
-/* Built, and explained, by rotated_tables.py. */
+/* Built, and explained, by codecs/rotated.py. */
 typedef struct {
     double base, slope;
     int64_t edge;

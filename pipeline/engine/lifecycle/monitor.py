@@ -6,8 +6,15 @@ from functools import partial
 from typing import Any
 
 from pipeline.cluster.head.coordinator import PresetInfo
-from pipeline.cluster.rank.admin import AdminService, Status, engine_info, workers_of
-from pipeline.cluster.rank.metrics import THE_HEAD, MetricsReader, RecentMetrics
+from pipeline.cluster.rank.admin import (
+    THE_HEAD,
+    AdminService,
+    MetricsReader,
+    RecentMetrics,
+    Status,
+    engine_info,
+    workers_of,
+)
 
 from .builder import RingBuilder
 from .recovery import MemberStatus, Recovery, RingStatus

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from pipeline.cluster.failures import Fault, RingFailure, reason_of
 from pipeline.cluster.head.epoch import Preload
 from pipeline.cluster.protocol import Description, LinkRequest, PlanTag, Refused, Tag
-from pipeline.cluster.weights import WeightsRefused
+from pipeline.cluster.weights.sender import WeightsRefused
 from pipeline.comm.calls import Call
 from pipeline.comm.schema import Body
 from pipeline.comm.wire import Message

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pipeline import ContextParams, InputError, Ring, WireError
 from pipeline.cluster.experts import service
-from pipeline.cluster.experts.job import Job
+from pipeline.cluster.experts.link import Job
 from pipeline.cluster.experts.pattern import place_experts
 from pipeline.cluster.experts.shared import Pace, deal, used_subtrees
 from pipeline.cluster.protocol import MAX_SUBTREES, ExpertsJob
