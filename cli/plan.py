@@ -20,7 +20,7 @@ from pipeline.cluster.plan.advice import Advice, advise, advise_on
 from pipeline.cluster.plan.layout import DEPTH, PROMPT, Part
 from pipeline.cluster.plan.machines import Gpu, Links, Machine, Speeds
 from pipeline.comm.probe import LinkSpeed
-from pipeline.engine.speculative.choose import draft_memory
+from pipeline.engine.speculative.drafters import draft_memory
 from pipeline.errors import InputError
 from pipeline.options import Converter, Option, number, read_table, shown_size, size, switch
 from pipeline.params import MAX_RANKS

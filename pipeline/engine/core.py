@@ -40,8 +40,7 @@ from .request import Pin, Request
 from .request_queue import RequestQueue
 from .scheduler import Scheduler
 from .sessions import SessionManager
-from .speculative.choose import draft_memory
-from .speculative.drafter import Drafter
+from .speculative.drafters import Drafter, draft_memory
 from .speculative.speculator import Setting, Speculator
 
 Result = TypeVar("Result")

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from pipeline import ContextParams, InputError, Ring
-from pipeline.engine.speculative import small_model
-from pipeline.engine.speculative.choose import open_drafter
-from pipeline.engine.speculative.lookup import LookupDrafter
+from pipeline.engine.speculative import drafters
+from pipeline.engine.speculative.drafters import LookupDrafter, open_drafter
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
 from pipeline.model.tokenizer import load_tokenizer
@@ -71,7 +70,7 @@ def test_it_draws_as_the_request_does_and_forgets_wrong_turns(tmp_path, variant)
 
 
 def test_past_its_window_it_starts_again_from_the_latest_half(tiny, monkeypatch):
-    monkeypatch.setattr(small_model, "WINDOW", 64)
+    monkeypatch.setattr(drafters, "WINDOW", 64)
     with closing(loader(tiny, tiny)()) as drafter:
         proposer, tokens = ready(drafter, PROMPT), [*PROMPT, *range(70, 80)]
         assert any(proposer.catch_up(tokens) for _ in range(3))

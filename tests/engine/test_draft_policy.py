@@ -10,7 +10,7 @@ from pipeline.comm.schema import read
 from pipeline.engine.api.ring import engine_of
 from pipeline.engine.request import DraftToken, Request
 from pipeline.engine.scheduler import Scheduler
-from pipeline.engine.speculative.choose import draft_memory
+from pipeline.engine.speculative.drafters import draft_memory
 from pipeline.engine.speculative.policy import Acceptance, Duration, Policy, Run, Timings
 from pipeline.errors import WireError
 from pipeline.params import DraftOptions

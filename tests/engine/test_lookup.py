@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.engine.speculative.lookup import LookupDrafter
+from pipeline.engine.speculative.drafters import LookupDrafter
 from pipeline.params import SamplingParams
 
 TEXT = list(range(100, 160))

@@ -17,8 +17,7 @@ from pipeline.bench.ratios import compare, in_turn
 from pipeline.bench.workloads import OURS
 from pipeline.engine.api.ring import Ring, engine_of, tokenizer_of
 from pipeline.engine.output.tasks import Completion
-from pipeline.engine.speculative.choose import open_drafter
-from pipeline.engine.speculative.drafter import Drafter, Proposer
+from pipeline.engine.speculative.drafters import Drafter, Proposer, open_drafter
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.options import pick

@@ -33,7 +33,7 @@ from pipeline.engine.output.tasks import Completion, Generating, Step
 from pipeline.engine.prompts import Prompt, Prompts
 from pipeline.engine.request import Pin, Request
 from pipeline.engine.sessions import TRIES, Messages, OutdatedError, check_target
-from pipeline.engine.speculative.choose import open_drafter
+from pipeline.engine.speculative.drafters import open_drafter
 from pipeline.errors import InputError, RingError
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.model.config import ModelConfig

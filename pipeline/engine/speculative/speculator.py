@@ -17,7 +17,7 @@ from pipeline.engine.scheduler import Scheduler, Work
 from pipeline.params import AUTO, DraftOptions
 from pipeline.trace.recorder import Recorder
 
-from .drafter import Drafter, Proposer
+from .drafters import Drafter, Proposer
 from .policy import Acceptance, Policy, Run, Timings
 
 _PROBE_EVERY = 32  # tokens, at which a costly drafter that does not pay is tried again

@@ -65,9 +65,6 @@ class PagePool(Pool):
         self.head_bytes = _native.page_bytes(plain) // 64 * 64 // spec.kv_heads
         super().__init__(device, self.head_bytes * spec.kv_heads, _POOL_STEP, moved)
 
-    def new(self) -> Slot:
-        return self.take()
-
     def dump(self, page: Slot, tokens: int) -> bytes:
         data = self._device.read(self.buffer, page * self._slot_bytes, self._slot_bytes)
         return dump_page(self.spec, data.reshape(self.spec.kv_heads, -1), tokens)
@@ -75,7 +72,7 @@ class PagePool(Pool):
     def load(self, data: bytes) -> Slot:
         heads = np.zeros((self.spec.kv_heads, self.head_bytes), np.uint8)
         load_page(self.spec, heads, data)
-        page = self.take()
+        page = self.new()
         self._device.write(self.buffer, page * self._slot_bytes, heads.ravel())
         return page
 

@@ -99,7 +99,7 @@ class Pool:
         self._device, self._slot_bytes, self._step, self._moved = device, slot_bytes, step, moved
         self._count = 0
 
-    def take(self) -> Slot:
+    def new(self) -> Slot:
         """A free slot, which holds zeros or what its last owner left."""
         if not self.free:
             self._grow()
@@ -108,7 +108,7 @@ class Pool:
         return slot
 
     def copy(self, source: Slot) -> Slot:
-        slot, size = self.take(), self._slot_bytes
+        slot, size = self.new(), self._slot_bytes
         self._device.copy(self.buffer, slot * size, self.buffer, source * size, size)
         return slot
 

@@ -8,13 +8,14 @@ modules are loaded only while the queue is empty.
 import ctypes
 import functools
 import struct
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
-from typing import NamedTuple
+from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,26 +23,126 @@ from pipeline.errors import DeviceError, InputError, KernelError
 from pipeline.kernels.interface import Bytes
 from pipeline.system import watchdog
 
-from . import cuda_driver as cu
 from . import nvrtc
 from .device import PATIENCE_S, Device, DeviceInfo, Launch, Variant
+
+LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+# Results, attributes of a device, and flags, as in cuda.h
+OUT_OF_MEMORY, NO_DEVICE, NOT_READY = 2, 100, 600
+INTEGRATED, CAPABILITY_MAJOR, CAPABILITY_MINOR = 18, 75, 76
+STREAM_NON_BLOCKING, EVENT_DISABLE_TIMING, CAPTURE_RELAXED = 1, 2, 2
+
+_HOST, _HANDLE, _ADDRESS = c_void_p, c_void_p, c_uint64  # _ADDRESS is in device memory
+_SIGNATURES: dict[str, tuple[type[Any], ...]] = {
+    "cuInit": (c_uint,),
+    "cuDriverGetVersion": (_HOST,),
+    "cuGetErrorString": (c_int, _HOST),
+    "cuDeviceGetCount": (_HOST,),
+    "cuDeviceGet": (_HOST, c_int),
+    "cuDeviceGetName": (_HOST, c_int, c_int),
+    "cuDeviceGetUuid_v2": (_HOST, c_int),
+    "cuDeviceGetAttribute": (_HOST, c_int, c_int),
+    "cuDeviceTotalMem_v2": (_HOST, c_int),
+    "cuDevicePrimaryCtxRetain": (_HOST, c_int),
+    "cuCtxPushCurrent_v2": (_HANDLE,),
+    "cuCtxPopCurrent_v2": (_HOST,),
+    "cuMemGetInfo_v2": (_HOST, _HOST),
+    "cuMemAlloc_v2": (_HOST, c_size_t),
+    "cuMemFree_v2": (_ADDRESS,),
+    "cuMemAllocHost_v2": (_HOST, c_size_t),
+    "cuMemcpyHtoDAsync_v2": (_ADDRESS, _HOST, c_size_t, _HANDLE),
+    "cuMemcpyDtoHAsync_v2": (_HOST, _ADDRESS, c_size_t, _HANDLE),
+    "cuMemcpyDtoDAsync_v2": (_ADDRESS, _ADDRESS, c_size_t, _HANDLE),
+    "cuMemsetD8Async": (_ADDRESS, c_ubyte, c_size_t, _HANDLE),
+    "cuStreamCreate": (_HOST, c_uint),
+    "cuStreamQuery": (_HANDLE,),
+    "cuStreamBeginCapture_v2": (_HANDLE, c_int),
+    "cuStreamEndCapture": (_HANDLE, _HOST),
+    "cuEventCreate": (_HOST, c_uint),
+    "cuEventRecord": (_HANDLE, _HANDLE),
+    "cuEventQuery": (_HANDLE,),
+    "cuModuleLoadData": (_HOST, _HOST),
+    "cuModuleGetFunction": (_HOST, _HANDLE, c_char_p),
+    "cuLaunchKernel": (_HANDLE, *[c_uint] * 7, _HANDLE, _HOST, _HOST),
+    "cuGraphInstantiateWithFlags": (_HOST, _HANDLE, c_uint64),
+    "cuGraphDestroy": (_HANDLE,),
+    "cuGraphLaunch": (_HANDLE, _HANDLE),
+    "cuGraphExecDestroy": (_HANDLE,),
+}
 
 _STAGING_BYTES = 4 << 20  # in each of two pinned halves: one is filled while the other is sent
 _MARK_EVERY, _MARKS = 64, 8  # an event after every 64 commands. The driver blocks at about 1,024
 _MOST_ARGUMENTS = 64
 _SPIN_S, _LONGEST_SLEEP_S = 200e-6, 2e-3
+_opening = threading.Lock()
+
+
+class CallError(Exception):
+    """A result of the driver's other than success."""
+
+    def __init__(self, function: str, result: int, meaning: str) -> None:
+        super().__init__(f"{meaning} (error {result} from {function})")
+        self.result = result
+
+
+class Driver:
+    """NVIDIA's driver, loaded at run time. Functions have its manual's names, without `_v2`."""
+
+    def __init__(self, path: str) -> None:
+        try:
+            library = ctypes.CDLL(path)
+        except OSError as error:
+            raise InputError(f"CUDA needs NVIDIA's driver, which does not load: {error}") from None
+        version = c_int()
+        library.cuDriverGetVersion(byref(version))
+        self.version = version.value // 1000, version.value % 1000 // 10
+        if self.version < (12, 0):
+            raise InputError(
+                "NVIDIA's driver is for CUDA {}.{}. Update it to release 525 or later, "
+                "for CUDA 12.".format(*self.version)
+            )
+        self.functions: dict[str, Callable[..., int]] = {}
+        for name, signature in _SIGNATURES.items():
+            function = self.functions[name.removesuffix("_v2")] = library[name]
+            function.argtypes = signature
+
+    def call(self, name: str, *arguments: object) -> None:
+        if result := self.functions[name](*arguments):
+            raise self._error(name, result)
+
+    def get(self, name: str, kind: type[Any], *arguments: object) -> int:
+        """What a function writes through its first argument."""
+        value = kind()
+        self.call(name, byref(value), *arguments)
+        return int(value.value)
+
+    def is_done(self, query: str, handle: int) -> bool:
+        result = self.functions[query](handle)
+        if result not in (0, NOT_READY):
+            raise self._error(query, result)
+        return result == 0
+
+    def _error(self, name: str, result: int) -> CallError:
+        meaning = c_char_p()
+        self.functions["cuGetErrorString"](result, byref(meaning))
+        return CallError(name, result, (meaning.value or b"unknown error").decode())
+
+
+def load_driver() -> Driver:
+    return _load(LIBRARY)
 
 
 def devices() -> list[DeviceInfo]:
     """Opens no context, and so takes no device memory."""
     versions = nvrtc.installed()
-    driver = cu.load()
+    driver = load_driver()
     try:
         driver.call("cuInit", 0)
         count = driver.get("cuDeviceGetCount", c_int)
         return [_describe(driver, index, versions) for index in range(count)]
-    except cu.CallError as error:
-        if error.result == cu.NO_DEVICE:
+    except CallError as error:
+        if error.result == NO_DEVICE:
             return []
         raise InputError(f"NVIDIA's driver does not start: {error}") from None
 
@@ -52,10 +153,10 @@ def open_device(index: int) -> Device:
     if not 0 <= index < len(found):
         raise InputError(f"There is no device cuda:{index}: the driver lists {len(found)}.")
     with _opening:
-        return _open(cu.load(), index, found[index])
+        return _open(load_driver(), index, found[index])
 
 
-def _describe(driver: cu.Driver, index: int, versions: list[nvrtc.Nvrtc]) -> DeviceInfo:
+def _describe(driver: Driver, index: int, versions: list[nvrtc.Nvrtc]) -> DeviceInfo:
     device = driver.get("cuDeviceGet", c_int, index)
     model, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
     driver.call("cuDeviceGetName", model, len(model), device)
@@ -69,13 +170,13 @@ def _describe(driver: cu.Driver, index: int, versions: list[nvrtc.Nvrtc]) -> Dev
         driver=software,
         identity=uuid.raw.hex(),
         memory=driver.get("cuDeviceTotalMem", c_size_t, device),
-        shares_memory=bool(driver.get("cuDeviceGetAttribute", c_int, cu.INTEGRATED, device)),
+        shares_memory=bool(driver.get("cuDeviceGetAttribute", c_int, INTEGRATED, device)),
     )
 
 
-def _compiler(driver: cu.Driver, device: int, versions: list[nvrtc.Nvrtc]) -> nvrtc.Compiler:
-    major = driver.get("cuDeviceGetAttribute", c_int, cu.CAPABILITY_MAJOR, device)
-    minor = driver.get("cuDeviceGetAttribute", c_int, cu.CAPABILITY_MINOR, device)
+def _compiler(driver: Driver, device: int, versions: list[nvrtc.Nvrtc]) -> nvrtc.Compiler:
+    major = driver.get("cuDeviceGetAttribute", c_int, CAPABILITY_MAJOR, device)
+    minor = driver.get("cuDeviceGetAttribute", c_int, CAPABILITY_MINOR, device)
     return nvrtc.compiler_for(10 * major + minor, driver.version[0], versions)
 
 
@@ -105,7 +206,7 @@ class _Kernel(NamedTuple):
 class CudaDevice:
     """One stream in a GPU's primary context. The Device protocol describes its methods."""
 
-    def __init__(self, driver: cu.Driver, index: int, info: DeviceInfo) -> None:
+    def __init__(self, driver: Driver, index: int, info: DeviceInfo) -> None:
         self.info = info
         self._driver, self._call = driver, driver.call
         self._title = f"{info.name} ({info.model})"
@@ -126,14 +227,14 @@ class CudaDevice:
             self._context = driver.get("cuDevicePrimaryCtxRetain", c_void_p, device)
             with self._current():
                 self._stream, self._capture_stream = (
-                    driver.get("cuStreamCreate", c_void_p, cu.STREAM_NON_BLOCKING) for _ in range(2)
+                    driver.get("cuStreamCreate", c_void_p, STREAM_NON_BLOCKING) for _ in range(2)
                 )
                 self._spare_marks = [self._event() for _ in range(_MARKS)]
                 self._half_sent = [self._event(), self._event()]
                 pinned = driver.get("cuMemAllocHost", c_void_p, 2 * _STAGING_BYTES)
         except InputError as error:
             raise InputError(f"Cannot use {self._title}: {error}") from None
-        except cu.CallError as error:
+        except CallError as error:
             raise DeviceError(f"Cannot open {self._title}: {error}") from None
         self._pinned = pinned
         staging = (ctypes.c_uint8 * (2 * _STAGING_BYTES)).from_address(pinned)
@@ -155,8 +256,8 @@ class CudaDevice:
                 self._finish()
             try:
                 address = self._driver.get("cuMemAlloc", c_uint64, min(size, 1 << 62))
-            except cu.CallError as error:
-                if error.result != cu.OUT_OF_MEMORY:
+            except CallError as error:
+                if error.result != OUT_OF_MEMORY:
                     raise
                 raise DeviceError(
                     f"{self._title} is out of memory: {size / 2**20:,.0f} MiB more are needed, "
@@ -257,11 +358,11 @@ class CudaDevice:
         try:
             with self._current():
                 yield
-        except cu.CallError as error:
+        except CallError as error:
             if self._is_lost():
                 self._failure = f"{self._title} is lost: {error}. Start this rank again."
                 raise DeviceError(self._failure) from None
-            cause = "is out of memory" if error.result == cu.OUT_OF_MEMORY else "failed"
+            cause = "is out of memory" if error.result == OUT_OF_MEMORY else "failed"
             raise DeviceError(f"{self._title} {cause}: {error}") from None
 
     def _is_lost(self) -> bool:
@@ -269,7 +370,7 @@ class CudaDevice:
         try:
             with self._current():
                 self._driver.is_done("cuStreamQuery", self._stream)
-        except cu.CallError:
+        except CallError:
             return True
         return False
 
@@ -281,15 +382,15 @@ class CudaDevice:
         return sum(size for _, _, size in self._dropped.copy())
 
     def _event(self) -> int:
-        return self._driver.get("cuEventCreate", c_void_p, cu.EVENT_DISABLE_TIMING)
+        return self._driver.get("cuEventCreate", c_void_p, EVENT_DISABLE_TIMING)
 
     def _load(self, variant: Variant, image: bytes) -> _Kernel:
         try:
             module = self._driver.get("cuModuleLoadData", c_void_p, image)
             name = variant.name.encode()
             function = self._driver.get("cuModuleGetFunction", c_void_p, module, name)
-        except cu.CallError as error:
-            if error.result == cu.OUT_OF_MEMORY or self._is_lost():
+        except CallError as error:
+            if error.result == OUT_OF_MEMORY or self._is_lost():
                 raise
             raise KernelError(
                 f"{self._title} does not load the kernel {variant.label}: {error}"
@@ -314,12 +415,12 @@ class CudaDevice:
     def _capture(self, launches: Sequence[Launch]) -> c_void_p:
         """A new graph. The capture is relaxed, so threads may free memory on other devices."""
         graph = c_void_p()
-        self._call("cuStreamBeginCapture", self._capture_stream, cu.CAPTURE_RELAXED)
+        self._call("cuStreamBeginCapture", self._capture_stream, CAPTURE_RELAXED)
         try:
             for launch in launches:
                 self._launch(launch, self._capture_stream)
         except BaseException:
-            with suppress(cu.CallError):
+            with suppress(CallError):
                 self._call("cuStreamEndCapture", self._capture_stream, byref(graph))
                 self._call("cuGraphDestroy", graph)
             raise
@@ -392,5 +493,5 @@ class CudaDevice:
             time.sleep(min((now - start) / 100, _LONGEST_SLEEP_S))
 
 
-_opening = threading.Lock()
 _open = functools.cache(CudaDevice)
+_load = functools.cache(Driver)

@@ -38,7 +38,7 @@ class ScanPool(Pool):
         self.spec = spec
 
     def new(self) -> Slot:
-        state = self.take()
+        state = super().new()
         self._device.zero(self.buffer, state * self._slot_bytes, self._slot_bytes)
         return state
 
@@ -47,7 +47,7 @@ class ScanPool(Pool):
 
     def load(self, data: bytes) -> Slot:
         unpack_state(self.spec, data)  # which checks its size
-        state = self.take()
+        state = super().new()
         self._device.write(self.buffer, state * self._slot_bytes, np.frombuffer(data, np.uint8))
         return state
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from pipeline.kernels.gpu import cuda, cuda_driver, nvrtc
+from pipeline.kernels.gpu import cuda, nvrtc
 from pipeline.system.cache import key_for
 from tests.gpu.tools import require
 
@@ -45,7 +45,7 @@ class Standin:
     def install(self, patch):
         """The CUDA host finds the stand-ins in this process, until `patch` is undone."""
         compilers = [nvrtc.Nvrtc(self.path)]
-        patch.setattr(cuda_driver, "LIBRARY", str(self.path))
+        patch.setattr(cuda, "LIBRARY", str(self.path))
         patch.setattr(nvrtc, "installed", lambda: compilers)
 
     def environment(self, *architectures):
@@ -64,7 +64,7 @@ class Standin:
         devices = " ".join(map(str, architectures)).encode()
         self.library.standin_plug(devices, c_size_t(memory), driver)
         cuda._open.cache_clear()
-        cuda_driver._load.cache_clear()
+        cuda._load.cache_clear()
 
     def open(self, architecture, **options):
         self.plug(architecture, **options)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from pipeline.errors import DeviceError
-from pipeline.kernels.gpu import cuda, cuda_driver
+from pipeline.kernels.gpu import cuda
 from pipeline.kernels.gpu.device import Launch
 from tests.gpu.cuda.probes import download, probe, upload
 
@@ -78,7 +78,7 @@ class Raw:
         standin.plug(90, 90)
         gc.collect()  # or an earlier test's buffer might be freed during a strict capture
         self.standin, self.other = standin, cuda.open_device(1)
-        self.driver = cuda_driver.load()
+        self.driver = cuda.load_driver()
         self.call, self.get = self.driver.call, self.driver.get
         self.context = self.get("cuDevicePrimaryCtxRetain", c_void_p, 0)
         self.call("cuCtxPushCurrent", self.context)
@@ -108,7 +108,7 @@ class Raw:
             pool.submit(run).result()
 
     def refuses(self, result, work):
-        with pytest.raises(cuda_driver.CallError) as raised:
+        with pytest.raises(cuda.CallError) as raised:
             work()
         assert raised.value.result == result
         assert len(self.standin.take_findings()) == 1

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from pipeline.errors import DeviceError, InputError, KernelError
-from pipeline.kernels.gpu import cuda, cuda_driver, nvrtc
+from pipeline.kernels.gpu import cuda, nvrtc
 from pipeline.kernels.gpu.device import variant
 from tests.gpu.cuda.probes import download, probe, scaling, upload
 
@@ -48,7 +48,7 @@ def test_what_is_missing_is_named(standin, monkeypatch, tmp_path):
         cuda.devices()
     with pytest.raises(DeviceError, match=r"Cannot open cuda:0 .*out of memory"):
         standin.open(90, memory=0)
-    monkeypatch.setattr(cuda_driver, "LIBRARY", str(tmp_path / "libcuda.so.1"))
+    monkeypatch.setattr(cuda, "LIBRARY", str(tmp_path / "libcuda.so.1"))
     with pytest.raises(InputError, match="needs NVIDIA's driver"):
         cuda.devices()
     monkeypatch.undo()

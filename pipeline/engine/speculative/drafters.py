@@ -1,9 +1,16 @@
-"""Draft tokens from a small model that runs whole on the head."""
+"""The sources of draft tokens: prompt lookup, and a small model that runs whole on the head.
+
+A draft can only change how soon a token comes, never which. Every call comes on the head's compute
+thread, and a batch that returns meanwhile waits for it. So no call should take much longer than one
+token of a small model.
+"""
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,23 +18,144 @@ from pipeline.batch import Batch, Commit, Span
 from pipeline.cluster.plan.costs import model_costs
 from pipeline.engine.output.sampling import Sampler, logprob
 from pipeline.engine.request import DraftToken
-from pipeline.errors import DeviceError, PipelineError
+from pipeline.errors import DeviceError, InputError, PipelineError
 from pipeline.kernels.choose import draft_fits_gpu, threads_per_rank
 from pipeline.kernels.interface import FLOAT_TYPES, Floats
-from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.model.manifest import verify_download
 from pipeline.model.shard import Backends, ModelShard, require_finite
+from pipeline.model.tokenizer import Tokenizer, load_tokenizer
+from pipeline.options import shown_size
 from pipeline.params import ContextParams, SamplingParams
 from pipeline.placement import Assignment
 
 log = logging.getLogger(__name__)
 
-# These two bound its memory. The head has no time to draft for more requests than this anyway.
+_ORDERS = 6, 3, 2, 1  # the n-grams that are indexed, each by where it last ended
+_LONGEST = 24  # a longer match is no surer
+_RESUME = 8  # tokens that an edit may skip
+_INDEX_SLICE = 2000  # tokens that are indexed in one call
+_MEMORY = 0.9  # of the hit rate, from one token to the next
+
+# These two bound a draft model's memory. The head has no time to draft for more requests anyway.
 SEQUENCES = 2
 WINDOW = 2048  # tokens. Past that it starts again, from the last half of them
 _CACHE_TYPE = "f16"
 _SLICE = 24  # tokens that are read in one call
 _QUICK = 8  # tokens that a proposal reads on its way
+
+_ONE_SIDED = 0.01  # the share of ids that may be text in one vocabulary alone, as <think> often is
+
+
+class Proposer(Protocol):
+    """Proposes one request's draft tokens. `tokens` is its prompt and reply, and only grows."""
+
+    def catch_up(self, tokens: Sequence[int]) -> bool:
+        """Read a little more of `tokens`, if much is unread. True once proposing is quick."""
+
+    def propose(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> DraftToken | None:
+        """The token after `tokens` and then `draft_tokens`, the drafts that still stand."""
+
+    def close(self) -> None: ...
+
+
+class Drafter(Protocol):
+    """A method of drafting, which makes a proposer for each request."""
+
+    @property
+    def costly(self) -> bool:
+        """Whether proposing takes long enough to be weighed against what it may save."""
+
+    def begin(self, sampling: SamplingParams) -> Proposer:
+        """A new proposer. It gets the request's own seed, so that it can draw the same tokens."""
+
+    def close(self) -> None: ...
+
+
+class _Match(NamedTuple):
+    source: int = 0  # the position of the token that it predicts; 0 for no match
+    length: int = 0
+    anchor: int = 0  # where the last long match broke off: after an edit, copying resumes nearby
+    hits: float = 0.0  # the share of the reply's recent tokens that were predicted
+
+    @property
+    def confidence(self) -> float:
+        """A logistic fit to replies that copy and replies that do not."""
+        odds = -3.0 + 1.9 * math.log1p(self.length) + 2.0 * self.hits
+        return 1 / (1 + math.exp(-odds))
+
+
+class LookupProposer:
+    """An n-gram index of one request's text. A token costs bounded work and an entry an order."""
+
+    def __init__(self) -> None:
+        self._text: list[int] = []
+        self._ends: dict[int, int] = {}  # by an n-gram's hash; a collision only loses a match
+        self._match = _Match()
+        self._reply_from = 0
+
+    def catch_up(self, tokens: Sequence[int]) -> bool:
+        self._read(tokens, min(len(tokens), len(self._text) + _INDEX_SLICE))
+        return len(self._text) == len(tokens)
+
+    def propose(self, tokens: Sequence[int], draft_tokens: Sequence[int]) -> DraftToken | None:
+        self._read(tokens, len(tokens))
+        text, match = self._text, self._match
+        for token in draft_tokens:  # they are not indexed, but a match may run on into them
+            text.append(token)
+            match = self._followed(match)._replace(hits=match.hits)
+        draft = DraftToken(text[match.source], match.confidence) if match.source else None
+        del text[len(tokens) :]
+        return draft
+
+    def close(self) -> None:
+        self._text, self._ends, self._match = [], {}, _Match()
+
+    def _read(self, tokens: Sequence[int], stop: int) -> None:
+        text, ends = self._text, self._ends
+        self._reply_from = self._reply_from or len(tokens)
+        for end in range(len(text), stop):
+            # An n-gram is indexed once a token follows it, so that it never matches itself.
+            for order in _ORDERS:
+                if order <= end:
+                    ends[hash(tuple(text[-order:]))] = end
+            text.append(tokens[end])
+            if end + 1 >= self._reply_from:
+                self._match = self._followed(self._match)
+
+    def _followed(self, match: _Match) -> _Match:
+        """The match after the text's last token, given the one before it."""
+        text = self._text
+        source, length, anchor, hits = match
+        if source and text[source] == text[-1]:
+            hits = _MEMORY * hits + 1 - _MEMORY
+            return _Match(source + 1, min(length + 1, _LONGEST), anchor, hits)
+        if length >= _ORDERS[0]:
+            anchor = source
+        nearby = range(anchor + 1, min(anchor + 1 + _RESUME, len(text))) if anchor else ()
+        latest = (self._ends.get(hash(tuple(text[-order:])), 0) for order in _ORDERS)
+        source = max((*nearby, *latest), key=self._length)  # the first of equals
+        found = self._length(source)
+        if not found:  # most likely a new word in place of an old one
+            source = match.source + 1 if length >= _ORDERS[1] else 0
+        return _Match(source, found, anchor, _MEMORY * hits)
+
+    def _length(self, source: int) -> int:
+        """How many tokens before `source` are those that the text ends with."""
+        text, most = self._text, min(source, _LONGEST)
+        return next((n for n in range(most) if text[source - 1 - n] != text[-1 - n]), most)
+
+
+class LookupDrafter:
+    """Drafts what followed the last time that the text ended as it does now."""
+
+    costly = False
+
+    def begin(self, sampling: SamplingParams) -> LookupProposer:
+        return LookupProposer()
+
+    def close(self) -> None:
+        pass
 
 
 def _window(checkpoint: Checkpoint, params: ContextParams) -> int:
@@ -193,3 +321,53 @@ class ModelProposer:
         self._held, self._settled = wanted, min(len(wanted), len(self._text) - self._first - 1)
         span = Span(self._sequence, start, len(wanted) - start, rows)
         return self._model.run(span, wanted[start:], self._settled)
+
+
+def open_drafter(
+    params: ContextParams, checkpoint: Checkpoint, tokenizer: Tokenizer, context: int
+) -> Callable[[], Drafter] | None:
+    """A function that loads the drafter. A model that cannot draft for this one is refused now."""
+    if params.draft == "none":
+        return None
+    if not params.draft_model:
+        return LookupDrafter
+    try:
+        small = open_checkpoint(params.draft_model)
+        own = load_tokenizer(small)
+    except InputError as error:
+        raise InputError(f"--draft is not auto, lookup, none or a usable model: {error}") from None
+    if problem := vocabulary_problem(tokenizer, own):
+        raise InputError(
+            f"--draft: {small.name} does not have the vocabulary of {checkpoint.name}: {problem}. "
+            "Use a smaller model of the same family, or --draft lookup."
+        )
+    params = replace(params, context=context)
+    if params.max_memory and (needed := sum(memory_needed(small, params))) >= params.max_memory:
+        raise InputError(
+            f"--draft: {small.name} and its cache need {shown_size(needed)}, which leaves nothing "
+            f"of --max-memory {shown_size(params.max_memory)}."
+        )
+    return partial(ModelDrafter, small, params, tokenizer.embeddings, tokenizer.end_tokens)
+
+
+def draft_memory(params: ContextParams) -> int:
+    """The bytes that the planner must leave free on the head, for a draft model and its cache."""
+    if not params.draft_model:
+        return 0
+    return sum(memory_needed(open_checkpoint(params.draft_model), params))
+
+
+def vocabulary_problem(model: Tokenizer, draft: Tokenizer) -> str | None:
+    """How the two spell an id differently, if they do. Control tokens and padding do not count."""
+    one_sided = 0
+    for token in range(max(model.embeddings, draft.embeddings)):
+        ours = model.token_bytes(token) if token < model.embeddings else b""
+        theirs = draft.token_bytes(token) if token < draft.embeddings else b""
+        if ours != theirs:
+            if ours and theirs:
+                shown = [text[:40].decode(errors="replace") for text in (theirs, ours)]
+                return f"its token {token} is {shown[0]!r}, not {shown[1]!r}"
+            one_sided += 1
+    if one_sided > _ONE_SIDED * model.embeddings:
+        return f"{one_sided} tokens are in only one of them"
+    return None
