@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
-from pipeline.system import temporary
-from pipeline.system.temporary import replacing
+from pipeline.system import files
+from pipeline.system.files import replacing
 
 KILLED = """
 import os, pathlib, sys
-from pipeline.system import temporary
+from pipeline.system import files
 if sys.argv[2] == "named":
-    temporary._unnamed = lambda *_: None
-with temporary.replacing(pathlib.Path(sys.argv[1])) as file:
+    files._unnamed = lambda *_: None
+with files.replacing(pathlib.Path(sys.argv[1])) as file:
     file.write(bytes(1 << 20))
     os.kill(os.getpid(), 9)
 """
@@ -28,7 +28,7 @@ def contents(folder):
 def kind(request, monkeypatch):
     """Only Linux has files with no name."""
     if request.param == "named":
-        monkeypatch.setattr(temporary, "_unnamed", lambda *_: None)
+        monkeypatch.setattr(files, "_unnamed", lambda *_: None)
     elif sys.platform != "linux":
         pytest.skip("it needs O_TMPFILE")
     return request.param

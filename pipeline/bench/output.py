@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline.errors import InputError, PipelineError
-from pipeline.system.temporary import replacing
+from pipeline.system.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

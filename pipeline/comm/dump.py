@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from pipeline.batch import Batch
 from pipeline.errors import InputError, RingError
-from pipeline.system.temporary import replacing
+from pipeline.system.files import replacing
 
 log = logging.getLogger(__name__)
 

@@ -33,7 +33,7 @@ from pipeline.model.files.settings import yarn_attention_factor
 from pipeline.model.manifest import model_hash
 from pipeline.model.state.sequences import HEAD_BYTES, read_head
 from pipeline.params import MAX_CONTEXT
-from pipeline.system.temporary import replacing
+from pipeline.system.files import replacing
 
 from .kv_cache.budget import forked, too_large
 from .kv_cache.manager import CacheManager

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import platformdirs
 
-from .temporary import replacing
+from .files import replacing
 
 FORMAT_VERSION = 1
 _CHECKSUM_BYTES = 32

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import InputError
-from pipeline.system.temporary import replacing
+from pipeline.system.files import replacing
 
 FORMAT = "pipeline-run trace"
 VERSION = 1

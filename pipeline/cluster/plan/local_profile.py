@@ -49,9 +49,9 @@ from pipeline.model.files.blob import Extent
 from pipeline.model.files.disk_reader import AlignedFiles, Buffer
 from pipeline.params import ContextParams
 from pipeline.system.cache import cache_folder, key_for, write_atomically
+from pipeline.system.files import scratch
 from pipeline.system.memory import free_memory, host_id, landing, rss
 from pipeline.system.processes import allowed_processors, usable_cores
-from pipeline.system.temporary import scratch
 
 from .machines import Machine, Speeds
 from .speeds import time_apart, time_ops

@@ -33,7 +33,7 @@ from pipeline.model.files.digests import file_state, hash_spans, wait_until_chan
 from pipeline.model.manifest import combined
 from pipeline.options import shown_size
 from pipeline.system.cache import cache_folder
-from pipeline.system.temporary import replacing
+from pipeline.system.files import replacing
 
 from .listing import Entry, sizes_of
 
