@@ -11,8 +11,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pipeline import Completion, ContextParams, Conversation, Generation, Ring, SamplingParams
-from pipeline.engine.api.ring import before_next_turn, can_rewind, engine_of, save_with
+from pipeline import Completion, ContextParams, Conversation, Generation, SamplingParams
+from pipeline.engine.api.engine import Engine, before_next_turn, can_rewind, save_with
 from pipeline.engine.sessions import Messages, check_target, read_header
 from pipeline.errors import InputError, PipelineError, RingError
 from pipeline.options import path, pick
@@ -71,25 +71,25 @@ def run_head(flags: argparse.Namespace, params: ContextParams, sampling: Samplin
     system = [] if task.system is None else [{"role": "system", "content": task.system}]
     session = None if task.session is None else SessionFile(task.session, task.chat)
     chosen = pick(sampling.as_options(), given(flags, SamplingParams))  # the rest is the model's
-    with contextlib.closing(Ring(params)) as ring:
+    with contextlib.closing(Engine(params)) as engine:
         if task.chat:
-            _chat(ring, system, chosen, session)
+            _chat(engine, system, chosen, session)
         elif task.perplexity:
-            _perplexity(ring, text, task.json)
+            _perplexity(engine, text, task.json)
         else:
             prompt = [*system, {"role": "user", "content": text}] if system else text
             options = chosen | {"raw": task.raw}
             if session:
-                ring.tokenize(prompt, raw=task.raw)  # a bad one is refused before any rank starts
-                session.restore(conversation := ring.conversation())
-                done = _answer(ring, conversation.stream(prompt, **options), sampling, task.json)
+                engine.tokenize(prompt, raw=task.raw)  # to refuse a bad one before ranks start
+                session.restore(conversation := engine.conversation())
+                done = _answer(engine, conversation.stream(prompt, **options), sampling, task.json)
                 session.save(conversation, done.prompt_tokens)
             else:
-                _answer(ring, ring.stream(prompt, **options), sampling, task.json)
+                _answer(engine, engine.stream(prompt, **options), sampling, task.json)
 
 
 def _answer(
-    ring: Ring, generation: Generation, sampling: SamplingParams, as_json: bool
+    engine: Engine, generation: Generation, sampling: SamplingParams, as_json: bool
 ) -> Completion:
     if not as_json:
         try:
@@ -99,8 +99,8 @@ def _answer(
             show("\n")
     done = generation.result()
     length = len(done.prompt_tokens) + len(done.tokens)
-    if length >= ring.context and done.finish_reason != "stop":
-        log.warning("the context of %d tokens is full; a larger -c would go on", ring.context)
+    if length >= engine.context and done.finish_reason != "stop":
+        log.warning("the context of %d tokens is full; a larger -c would go on", engine.context)
     elif done.finish_reason == "length" and len(done.tokens) != sampling.max_tokens:
         log.warning(
             "the memory for state is full at %d tokens; raise --state-memory or --max-memory, or "
@@ -108,7 +108,7 @@ def _answer(
             length,
         )
     timings = {
-        "load_s": ring.load_s,
+        "load_s": engine.load_s,
         "prefill_tokens_per_s": done.prefill_tokens_per_s,
         "decode_tokens_per_s": done.decode_tokens_per_s,
     }
@@ -116,13 +116,13 @@ def _answer(
         names = ("text", "prompt_tokens", "tokens", "logprobs", "finish_reason", "expert_mode")
         drafts = ("drafted_tokens", "accepted_tokens", "cancelled_tokens")
         fields = {name: getattr(done, name) for name in (*names, "cached_tokens", *drafts)}
-        _print_json(ring, fields | {"timings": timings})
+        _print_json(engine, fields | {"timings": timings})
     else:
         log.info("load %.1f s, prefill %.1f tokens/s, decode %.1f tokens/s", *timings.values())
     return done
 
 
-def _perplexity(ring: Ring, text: str, as_json: bool) -> None:
+def _perplexity(engine: Engine, text: str, as_json: bool) -> None:
     def progress(done: int, windows: int) -> None:
         if sys.stderr.isatty():
             end = "\r" if done < windows else "\n"
@@ -130,9 +130,9 @@ def _perplexity(ring: Ring, text: str, as_json: bool) -> None:
         elif done % max(windows // 10, 1) == 0:
             log.info("window %d of %d", done, windows)
 
-    result = ring.perplexity(text, progress=progress)
+    result = engine.perplexity(text, progress)
     if as_json:
-        _print_json(ring, asdict(result))
+        _print_json(engine, asdict(result))
     else:
         print(
             f"perplexity {result.perplexity:.4f} +/- {result.standard_error:.4f} over "
@@ -140,17 +140,17 @@ def _perplexity(ring: Ring, text: str, as_json: bool) -> None:
         )
 
 
-def _print_json(ring: Ring, result: dict[str, Any]) -> None:
-    ranks = [asdict(rank) for rank in ring.ranks()]
-    print(json.dumps(result | {"recoveries": ring.recoveries, "ranks": ranks}))
+def _print_json(engine: Engine, result: dict[str, Any]) -> None:
+    ranks = [asdict(rank) for rank in engine.ranks()]
+    print(json.dumps(result | {"recoveries": engine.status().recoveries, "ranks": ranks}))
 
 
 def _chat(
-    ring: Ring, system: Messages, sampling: dict[str, Any], session: SessionFile | None
+    engine: Engine, system: Messages, sampling: dict[str, Any], session: SessionFile | None
 ) -> None:
     """A conversation in the terminal, one line a turn."""
-    ring.tokenize([*system, {"role": "user", "content": ""}])  # fails now without a template
-    with ring, ring.conversation() as conversation:
+    engine.tokenize([*system, {"role": "user", "content": ""}])  # fails now without a template
+    with engine, engine.conversation() as conversation:
         messages = system
         if session:
             session.restore(conversation)
@@ -158,7 +158,7 @@ def _chat(
                 log.info("going on with a chat of %d messages", len(saved))
             # A --system takes the place of the one that was saved.
             messages = system + [one for one in saved if not (system and one["role"] == "system")]
-        for line in _lines(ring):
+        for line in _lines(engine):
             if line == "/clear":
                 messages = system
                 continue
@@ -168,7 +168,7 @@ def _chat(
             except InputError as error:
                 _warn_or_raise(error, "/clear starts a new chat")
             except RingError as error:
-                if not sys.stdin.isatty() or engine_of(ring).ended.done():
+                if not sys.stdin.isatty() or engine.start().ended.done():
                     raise
                 _warn_or_raise(error, "the chat is kept, so you can ask again")
             else:
@@ -195,13 +195,13 @@ def _turn(conversation: Conversation, messages: Messages, sampling: dict[str, An
     return [*messages, {"role": "assistant", "content": done.text}]
 
 
-def _lines(ring: Ring) -> Iterator[str]:
+def _lines(engine: Engine) -> Iterator[str]:
     """What the user types. A rank that is lost meanwhile interrupts the wait for it."""
     waiting, failures = threading.Event(), []
 
     def interrupt_on_failure() -> None:
         try:
-            ring.wait()
+            engine.wait()
         except PipelineError as error:
             failures.append(error)
             waiting.wait()

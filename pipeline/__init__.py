@@ -10,7 +10,8 @@ from .params import CommParams, ContextParams, SamplingParams
 if TYPE_CHECKING:
     from .comm import recv_tensors, send_tensors
     from .comm.dump import read_dump
-    from .engine.api.ring import Conversation, Generation, Ring
+    from .engine.api.engine import Conversation, Generation
+    from .engine.api.ring import Ring
     from .engine.output.tasks import Completion
 
 __all__ = [
@@ -36,8 +37,8 @@ __all__ = [
 # Imported on first use, so that --help and a bad flag need not wait for numpy.
 _HOMES = {
     "Completion": ".engine.output.tasks",
-    "Conversation": ".engine.api.ring",
-    "Generation": ".engine.api.ring",
+    "Conversation": ".engine.api.engine",
+    "Generation": ".engine.api.engine",
     "Ring": ".engine.api.ring",
     "read_dump": ".comm.dump",
     "recv_tensors": ".comm",

@@ -14,7 +14,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from pipeline.cluster.worker.worker import Worker
-from pipeline.engine.api.ring import Ring, config_of
+from pipeline.engine.api.engine import Engine
 from pipeline.engine.output.tasks import Completion
 from pipeline.errors import InputError, PipelineError
 from pipeline.params import ContextParams
@@ -81,31 +81,31 @@ def measure_combined(
         else:
             params = ContextParams.of(**(options | {"draft": "none"}))
 
-        def run(ring: Ring, mode: str, seed: int) -> Completion:
-            tokens = random.Random(seed).choices(range(config_of(ring).vocabulary), k=prompt)
-            done = ring.generate(
+        def run(engine: Engine, mode: str, seed: int) -> Completion:
+            tokens = random.Random(seed).choices(range(engine.config.vocabulary), k=prompt)
+            done = engine.generate(
                 tokens, max_tokens=generate + 1, temp=0, ignore_eos=True, expert_mode=mode
             )
             if done.expert_mode != mode:
                 raise PipelineError("A combined run fell back to solo, so it cannot be compared.")
             return done
 
-        if prompt + generate >= (context := Ring(params).context):
+        if prompt + generate >= (context := Engine(params).context):
             raise InputError(f"{prompt + generate + 1} tokens do not fit a context of {context}")
         # First, since a process's peak never falls.
         progress("With --expert-residency peer")
-        with Ring(replace(params, expert_residency="peer")) as ring:
-            run(ring, COMBINED, -1)  # to warm up
-            remote = run(ring, COMBINED, 0)
-            memory = {"peer": _memory(ring)}
+        with Engine(replace(params, expert_residency="peer")) as engine:
+            run(engine, COMBINED, -1)  # to warm up
+            remote = run(engine, COMBINED, 0)
+            memory = {"peer": _memory(engine)}
         series: dict[str, list[Completion]] = {SOLO: [], COMBINED: []}
-        with Ring(replace(params, expert_residency="both")) as ring:
-            run(ring, COMBINED, -1)
+        with Engine(replace(params, expert_residency="both")) as engine:
+            run(engine, COMBINED, -1)
             for seed in range(runs):
                 progress(f"Round {seed + 1} of {runs}")
                 for mode in in_turn((COMBINED, SOLO), seed):
-                    series[mode].append(run(ring, mode, seed))
-            memory["both"] = _memory(ring)
+                    series[mode].append(run(engine, mode, seed))
+            memory["both"] = _memory(engine)
 
     pairs = [*zip(series[SOLO], series[COMBINED], strict=True), (series[SOLO][0], remote)]
     identical = all((a.tokens, a.logprobs) == (b.tokens, b.logprobs) for a, b in pairs)
@@ -118,8 +118,8 @@ def measure_combined(
     return CombinedReport(params.threads, identical, memory, prefill, decode)
 
 
-def _memory(ring: Ring) -> dict[str, int]:
-    head = ring.ranks()[0]
+def _memory(engine: Engine) -> dict[str, int]:
+    head = engine.ranks()[0]
     names = ("peak_rss_bytes", "idle_rss_bytes", "weight_bytes", "peak_cache_bytes")
     return {name: getattr(head, name) for name in names}
 

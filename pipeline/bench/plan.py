@@ -14,7 +14,7 @@ from pipeline.address import Address
 from pipeline.cluster.launch.local import LocalWorkers
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.layout import ANSWER, DEPTH, PROMPT
-from pipeline.engine.api.ring import Ring, engine_of
+from pipeline.engine.api.engine import Engine
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.options import shown_size
@@ -113,9 +113,9 @@ def _local_machines(
 
 
 def _run_head(options: dict[str, Any], workload: Workload) -> tuple[Sample, Plan, list[int]]:
-    with Ring(ContextParams.of(**options), draft="none") as ring:
-        sample = RingRuns(ring).run(workload)
-        return sample, engine_of(ring).plan, [rank.peak_rss_bytes for rank in ring.ranks()]
+    with Engine(ContextParams.of(**options | {"draft": "none"})) as engine:
+        sample = RingRuns(engine).run(workload)
+        return sample, engine.start().plan, [rank.peak_rss_bytes for rank in engine.ranks()]
 
 
 def _splits(layers: int, ranks: int, step: int, may_drop: bool) -> list[list[int]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pipeline.engine.api.ring import Ring, config_of, fronted_ring
+from pipeline.engine.api.engine import Engine
 from pipeline.errors import PipelineError
 from pipeline.params import ContextParams
 
@@ -19,27 +19,27 @@ _WARM_UP_TOKENS = 16  # as many as llama-batched-bench takes
 
 
 @contextlib.contextmanager
-def open_ring(params: ContextParams, link: LinkShape | None) -> Iterator[Ring]:
+def open_ring(params: ContextParams, link: LinkShape | None) -> Iterator[Engine]:
     params = replace(params, on_failure="fail")  # figures from a ring that changed would mislead
     with contextlib.ExitStack() as stack:
         shapers = stack.enter_context(Shapers(link)) if link else None
-        yield stack.enter_context(fronted_ring(params, shapers.front) if shapers else Ring(params))
+        yield stack.enter_context(Engine(params, front=shapers.front if shapers else None))
 
 
 class RingRuns:
     """Times workloads on a ring, with new random tokens each run so that no cache can answer."""
 
-    def __init__(self, ring: Ring) -> None:
-        self._ring = ring
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._random = random.Random(0)
-        self._deep = ring.conversation()
+        self._deep = engine.conversation()
         self._fill: list[int] = []
         self._warm = False
 
     def run(self, workload: Workload) -> Sample:
         if not self._warm:
             count = min(_WARM_UP_TOKENS, workload.prompt)
-            self._ring.generate(self._tokens(count), max_tokens=1, **_GREEDY)
+            self._engine.generate(self._tokens(count), max_tokens=1, **_GREEDY)
             self._warm = True
         time_it = {"prompt": self._prompt, "depth": self._depth, "streams": self._streams}
         return workload.sample(*time_it[workload.kind](workload))
@@ -47,7 +47,7 @@ class RingRuns:
     def _prompt(self, workload: Workload) -> tuple[float, float]:
         # The first token comes from the prompt; each one after it is a decode step.
         prompt, count = self._tokens(workload.prompt), workload.generate + 1
-        done = self._ring.generate(prompt, max_tokens=count, **_GREEDY)
+        done = self._engine.generate(prompt, max_tokens=count, **_GREEDY)
         _check_length(done.tokens, count)
         return done.first_token_s, done.decode_s
 
@@ -66,7 +66,7 @@ class RingRuns:
 
     def _streams(self, workload: Workload) -> tuple[float, float]:
         """All prompts are cached first, so that the timed part is decode steps and nothing else."""
-        conversations = [self._ring.conversation() for _ in range(workload.streams)]
+        conversations = [self._engine.conversation() for _ in range(workload.streams)]
         prompts = [self._tokens(workload.prompt) for _ in conversations]
 
         def all_together(count: int) -> float:
@@ -89,7 +89,7 @@ class RingRuns:
                 conversation.close()
 
     def _tokens(self, count: int) -> list[int]:
-        return self._random.choices(range(config_of(self._ring).vocabulary), k=count)
+        return self._random.choices(range(self._engine.config.vocabulary), k=count)
 
 
 def _check_length(tokens: list[int], wanted: int) -> None:

@@ -56,8 +56,8 @@ def _sparsity(config: ModelConfig) -> float:
     return max(part.count / part.used if isinstance(part, ExpertsConfig) else 1 for part in parts)
 
 
-class Engine(RingListener):
-    """Runs requests on a ring, on a compute thread that starts when the engine is made.
+class EngineCore(RingListener):
+    """Runs requests on a ring, on a compute thread that starts when this is made.
 
     Any thread may call the public methods, and the reactor thread calls those that begin with
     `on_`. `exits` gives the status of each --local worker that has ended since the last call.

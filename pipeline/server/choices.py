@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pipeline.engine.api.ring import Ring, tokenizer_of
+from pipeline.engine.api.engine import Engine
 from pipeline.engine.output.tasks import Completion, Step
 from pipeline.model.tokenizer import Tokenizer
 
@@ -86,12 +86,12 @@ class Choice:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self.prompt: Any = None  # for Ring.stream
+        self.prompt: Any = None  # for Engine.add_request
         self._logprobs: Callable[[Iterable[Step]], Entry] | None = None
         self._unsent: list[Step] = []  # a token's logprobs go out with the text that it completes
 
     @classmethod
-    def all_of(cls, request: Any, ring: Ring) -> list["Choice"]:
+    def all_of(cls, request: Any, engine: Engine) -> list["Choice"]:
         """Every choice of a request. This renders and tokenises, so keep it off the event loop."""
         raise NotImplementedError
 
@@ -123,13 +123,13 @@ class ChatChoice(Choice):
     _has_begun = False
 
     @classmethod
-    def all_of(cls, request: ChatRequest, ring: Ring) -> list[Choice]:
-        chat = prepare(ring, request)
+    def all_of(cls, request: ChatRequest, engine: Engine) -> list[Choice]:
+        chat = prepare(engine, request)
         choices = [cls(index) for index in range(request.n)]
         for choice in choices:
             choice.prompt, choice._parser = chat.prompt, chat.parser()
             if request.alternatives is not None:
-                choice._logprobs = partial(_chat_logprobs, tokenizer_of(ring))
+                choice._logprobs = partial(_chat_logprobs, engine.tokenizer)
         return [*choices]
 
     def closing(self, reason: str) -> list[Entry]:
@@ -164,14 +164,14 @@ class TextChoice(Choice):
     _echo = ""
 
     @classmethod
-    def all_of(cls, request: TextRequest, ring: Ring) -> list[Choice]:
-        tokenizer = tokenizer_of(ring)
+    def all_of(cls, request: TextRequest, engine: Engine) -> list[Choice]:
+        tokenizer = engine.tokenizer
         choices: list[Choice] = []
         for given in request.prompts:
             if choices:  # all share the first one's grammar
-                prompt = replace(prepare_text(ring, given), grammar=choices[0].prompt.grammar)
+                prompt = replace(prepare_text(engine, given), grammar=choices[0].prompt.grammar)
             else:
-                prompt = prepare_text(ring, given, request.content_schema)
+                prompt = prepare_text(engine, given, request.content_schema)
             if not isinstance(given, str):
                 given = b"".join(map(tokenizer.token_bytes, given)).decode(errors="replace")
             for _ in range(request.n):

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.rank.admin import METRICS_EVERY_S
-from pipeline.engine.api.ring import Ring, engine_of, monitor_of, ring_in, status_of
+from pipeline.engine.api.engine import Engine
 from pipeline.engine.lifecycle.recovery import RingStatus
 from pipeline.errors import PipelineError, RingError
 from pipeline.model.checkpoint import open_checkpoint
@@ -108,7 +108,7 @@ class SwapQueue:
 class Lease(NamedTuple):
     """A request's hold on the ring."""
 
-    ring: Ring
+    engine: Engine
     alias: str
     fallback: bool
     sampling: dict[str, Any]
@@ -130,12 +130,12 @@ class Models:
         self.catalogue = Catalogue(options, presets or PresetParams(), sampling or {})
         self.preset = first = self.catalogue.first  # which is loaded, or is being loaded
         try:
-            self.ring = ring_in(self.catalogue.preset_info(first), first.params)
+            self.engine = Engine(first.params, preset_info=self.catalogue.preset_info(first))
         except PipelineError as error:
             if not first.where:
                 raise
             raise type(error)(f"{first.where}: [{first.alias}]: {error}") from None
-        self._ring_of = first
+        self._engine_preset = first
         self.swaps: Counter[str] = Counter()  # by their outcome
         self.swap_queue = SwapQueue()
         self._outage: tuple[str, str] | None = ("loading", f"loading {first.alias}")
@@ -148,7 +148,7 @@ class Models:
 
     def status(self) -> RingStatus:
         """The ring's status, with no wait. The count of recoveries goes on across swaps."""
-        status = status_of(self.ring)
+        status = self.engine.status()
         state, reason = self._outage or (status.state, status.reason)
         recoveries = self._earlier_recoveries + status.recoveries
         return replace(status, state=state, reason=reason, recoveries=recoveries)
@@ -167,7 +167,7 @@ class Models:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await in_thread(self.ring.close)
+        await in_thread(self.engine.close)
 
     @asynccontextmanager
     async def use(self, name: str | None) -> AsyncIterator[Lease]:
@@ -181,7 +181,7 @@ class Models:
         await self.swap_queue.enter(preset and preset.params)
         try:
             preset = preset or self.preset
-            yield Lease(self.ring, preset.alias, fallback, dict(preset.sampling))
+            yield Lease(self.engine, preset.alias, fallback, dict(preset.sampling))
         finally:
             self.swap_queue.leave()
 
@@ -190,7 +190,7 @@ class Models:
         params = preset.params
         self._refuse_if_just_failed(preset)
         if params not in self._checks:
-            self._checks[params] = check = in_thread(_check_ring, params, self.ring)
+            self._checks[params] = check = in_thread(_check_ring, params, self.engine)
             check.add_done_callback(partial(self._checked, preset))
         try:
             await asyncio.shield(self._checks[params])
@@ -216,7 +216,7 @@ class Models:
 
     async def _watch(self) -> None:
         while True:
-            if monitor := monitor_of(self.ring):
+            if monitor := self.engine.monitor:
                 monitor.tick()
             await asyncio.sleep(METRICS_EVERY_S)
 
@@ -271,17 +271,17 @@ class Models:
         """Load a preset. The present ring closes as late as possible, or stays if it is wanted."""
         self.preset, self._outage = preset, ("loading", f"loading {preset.alias}")
         preset_info = self.catalogue.preset_info(preset)
-        if preset is not self._ring_of or status_of(self.ring).state in ("closed", "broken"):
-            ring = await in_thread(successor, preset.params, preset_info, self.ring)
-            await in_thread(self.ring.close)
-            self._earlier_recoveries += self.ring.recoveries
-            self.ring, self._ring_of = ring, preset
+        if preset is not self._engine_preset or self.engine.status().state in ("closed", "broken"):
+            engine = await in_thread(successor, preset.params, preset_info, self.engine)
+            await in_thread(self.engine.close)
+            self._earlier_recoveries += self.engine.status().recoveries
+            self.engine, self._engine_preset = engine, preset
         await self._start_ring()
 
     async def _start_ring(self) -> None:
-        engine = await in_thread(engine_of, self.ring)
+        core = await in_thread(self.engine.start)
         self._outage = None
-        asyncio.wrap_future(engine.ended).add_done_callback(self._ring_ended)
+        asyncio.wrap_future(core.ended).add_done_callback(self._ring_ended)
 
     def _ring_ended(self, ended: asyncio.Future[PipelineError | None]) -> None:
         if error := ended.result():
@@ -321,11 +321,11 @@ def in_thread(job: Callable[..., Result], *arguments: object) -> asyncio.Future[
     return asyncio.wrap_future(future)
 
 
-def _check_ring(params: ContextParams, present: Ring) -> None:
+def _check_ring(params: ContextParams, present: Engine) -> None:
     """Raise what can be known to stop this model, and download it. The present ring serves on."""
-    if (monitor := monitor_of(present)) and (leaving := monitor.leaving()):
+    if (monitor := present.monitor) and (leaving := monitor.leaving()):
         raise RingError(f"{', '.join(leaving)} would exit with the present ring, as --once says")
-    Ring(params).close()  # its config, tokenizer and split
+    Engine(params).close()  # its config, tokenizer and split
     if (params.backend, params.device) != (present.params.backend, present.params.device):
         Backends(params)
     checkpoint = open_checkpoint(params.model)
@@ -334,11 +334,11 @@ def _check_ring(params: ContextParams, present: Ring) -> None:
         checkpoint.tensor(name)  # which fetches its shard, and reads no weights
 
 
-def successor(params: ContextParams, preset_info: PresetInfo, present: Ring) -> Ring:
-    """A ring that is not started yet, and will wait for no worker that the present one lacks."""
+def successor(params: ContextParams, preset_info: PresetInfo, present: Engine) -> Engine:
+    """An engine that is not started yet, and will wait for no worker that the present one lacks."""
     preset_info = preset_info._replace(follows=True, keeps_workers=not params.local)
     if not params.local:  # whose workers are started afresh
-        members = status_of(present).members
+        members = present.status().members
         missing = (one.address for one in members if one.reason or one.state == "awaited")
         preset_info = preset_info._replace(missing=frozenset(missing))
-    return ring_in(preset_info, params)
+    return Engine(params, preset_info=preset_info)

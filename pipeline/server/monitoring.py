@@ -13,7 +13,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from pipeline.cluster.rank.admin import Status, engine_info
-from pipeline.engine.api.ring import config_of, monitor_of
 from pipeline.engine.output.tasks import Completion
 
 from .models import Models
@@ -47,21 +46,21 @@ _TOKENS = {
 
 def cluster_status(models: Models) -> dict[str, Any]:
     """The body of /v1/cluster. Call it on the event loop; it never waits."""
-    ring, status = models.ring, models.status()
-    if monitor := monitor_of(ring):
+    engine, status = models.engine, models.status()
+    if monitor := engine.monitor:
         info, (running, waiting) = monitor.info(), monitor.requests()
         ranks, links = monitor.ranks(status), monitor.links(status)
     else:  # no rank has been started yet
         alias, aliases, *_ = models.catalogue.preset_info(models.preset)
-        silent = [None] * len(ring.params.named_workers)
-        info = engine_info(ring.params, Status(alias=alias, aliases=aliases), silent)
+        silent = [None] * len(engine.params.named_workers)
+        info = engine_info(engine.params, Status(alias=alias, aliases=aliases), silent)
         running, waiting, ranks, links = 0, 0, [], []
     return info | {
         "state": status.state,
         "reason": status.reason,
         "recoveries": status.recoveries,
-        "layers": config_of(ring).layers,
-        "context": ring.context,
+        "layers": engine.config.layers,
+        "context": engine.context,
         "requests": {"running": running, "waiting": waiting + models.swap_queue.waiting},
         "ranks": list(map(asdict, ranks)),
         "links": list(map(asdict, links)),
@@ -122,7 +121,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         """The gauges, of what is known. Ranks go by number, as addresses may change without end."""
         models, now = self._models, cluster_status(self._models)
-        ring = [rank for rank in now["ranks"] if rank["rank"] is not None]
+        engine = [rank for rank in now["ranks"] if rank["rank"] is not None]
         places = collections.Counter(rank["state"] for rank in now["ranks"])
         states = {state: state == now["state"] for state in _STATES}
         yield _gauge("state", "1 for the ring's present state", "state", states)
@@ -138,9 +137,9 @@ class Metrics(Collector):
             swaps.add_metric([outcome], models.swaps[outcome])
         yield swaps
         yield _gauge("ranks", "Members by their state", "state", {p: places[p] for p in _PLACES})
-        layers = {one["rank"]: sum(end - first for first, end in one["layers"]) for one in ring}
+        layers = {one["rank"]: sum(end - first for first, end in one["layers"]) for one in engine}
         yield _gauge("rank_layers", "The layers that a rank holds", "rank", layers)
         for name, (key, about) in _OF_A_RANK.items():
-            yield _gauge(name, about, "rank", {one["rank"]: one[key] for one in ring})
+            yield _gauge(name, about, "rank", {one["rank"]: one[key] for one in engine})
         for name, (key, about) in _OF_A_LINK.items():
             yield _gauge(name, about, "rank", {one["source"]: one[key] for one in now["links"]})

@@ -16,7 +16,7 @@ from starlette.datastructures import State
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pipeline.engine.api.ring import Generation, Ring, stream_in
+from pipeline.engine.api.engine import Engine, Generation
 from pipeline.engine.output.tasks import Completion, Step
 from pipeline.params.ring import SOLO
 
@@ -164,7 +164,7 @@ class Reply(Response):
                 self._header["model"] = lease.alias
                 if lease.fallback:
                     self._header["model_fallback"] = True
-                self._choices = await self._prepare(lease.ring)
+                self._choices = await self._prepare(lease.engine)
                 await self._start(lease)
         except TimeoutError:
             if not waiting.expired():
@@ -176,13 +176,13 @@ class Reply(Response):
             self._choices = [self._choice_type(index) for index in range(request.choices)]
         self._results = [self._spawn(self._result(choice)) for choice in self._choices]
 
-    async def _prepare(self, ring: Ring) -> list[Choice]:
+    async def _prepare(self, engine: Engine) -> list[Choice]:
         """Make the choices, and claim their memory."""
         request, claim = self._request, self._claim
         # One prompt's tokens are bounded by the context, and few are tokenised at a time.
-        most = min(claim.body_bytes, (request.choices // request.n - 1) * ring.context)
+        most = min(claim.body_bytes, (request.choices // request.n - 1) * engine.context)
         claim.need("prompts", most * _PROMPT_TOKEN_BYTES)
-        make = partial(self._choice_type.all_of, request, ring)
+        make = partial(self._choice_type.all_of, request, engine)
         has_tools = isinstance(request, ChatRequest) and bool(request.tools)
         choices = await claim.compute(make, has_tools or request.response_format is not None)
         prompts = [choice.prompt for choice in choices]
@@ -196,14 +196,15 @@ class Reply(Response):
         return choices
 
     async def _start(self, lease: Lease) -> None:
-        request, defaults = self._request, lease.ring.sampling_defaults | lease.sampling
+        request, defaults = self._request, lease.engine.sampling_defaults | lease.sampling
         for choice in self._choices:
             if choice.index:
                 await asyncio.sleep(0)  # checking a long logit_bias 128 times takes a while
             if self._waiting and self._waiting.when() is not None:  # it has been cancelled
                 return
             options = request.options_for(choice.index % request.n, defaults)
-            self._generations.append(stream_in(self.id, lease.ring, choice.prompt, options))
+            generation = lease.engine.add_request(choice.prompt, False, options, group=self.id)
+            self._generations.append(generation)
 
     async def _keep_claiming(self) -> None:
         while True:

@@ -14,7 +14,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import generate_latest
 
-from pipeline.engine.api.ring import Conversation, Ring, before_next_turn, restore_for_all
+from pipeline.engine.api.engine import Conversation, Engine, before_next_turn, restore_for_all
 from pipeline.engine.sessions import check_target, read_header
 from pipeline.errors import InputError
 
@@ -141,16 +141,16 @@ async def save(request: Request, name: str) -> Response:
     body = await read_body(request, _parse_completion)
     job = _SessionJob(body.request_id)
 
-    def work(ring: Ring) -> dict[str, Any]:
+    def work(engine: Engine) -> dict[str, Any]:
         if isinstance(body, ChatRequest):
             body.messages = before_next_turn(body.messages)
-            prompt = prepare(ring, body).prompt
+            prompt = prepare(engine, body).prompt
         else:
-            prompt = prepare_text(ring, body.prompts[0])
+            prompt = prepare_text(engine, body.prompts[0])
         with suppress(OSError):  # which the check then reports
             path.parent.mkdir(parents=True, exist_ok=True)
         check_target(path)
-        with ring.conversation() as job.conversation:
+        with engine.conversation() as job.conversation:
             mode = body.expert_mode
             turn = job.conversation.stream(list(prompt.tokens), max_tokens=1, expert_mode=mode)
             if job.error:
@@ -172,11 +172,11 @@ async def restore(request: Request, name: str) -> Response:
     has_body = has_body or "transfer-encoding" in request.headers
     model = (await read_body(request, RestoreRequest.parse)).model if has_body else None
 
-    def work(ring: Ring) -> dict[str, Any]:
+    def work(engine: Engine) -> dict[str, Any]:
         try:
-            if not ring.params.keeps_prefixes:
+            if not engine.params.keeps_prefixes:
                 raise InputError("a session is restored into the prefix cache, which is off")
-            cached = restore_for_all(ring, path)
+            cached = restore_for_all(engine, path)
         except InputError as error:
             message = f"{str(error).removesuffix('.')}. Its prompts will be computed afresh."
             raise ApiError(400, message, "session_refused") from None
@@ -204,11 +204,11 @@ def _parse_completion(body: dict[str, Any]) -> ChatRequest | TextRequest:
 
 
 async def _with_a_ring(
-    request: Request, job: _SessionJob, model: str | None, work: Callable[[Ring], dict[str, Any]]
+    request: Request, job: _SessionJob, model: str | None, work: Callable[[Engine], dict[str, Any]]
 ) -> Response:
     with request.app.state.queue.place(job, 1):
         async with request.app.state.models.use(model) as lease:
-            result = await in_thread(work, lease.ring)
+            result = await in_thread(work, lease.engine)
     return json_response(result | ({"model_fallback": True} if lease.fallback else {}))
 
 

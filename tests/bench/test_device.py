@@ -13,7 +13,7 @@ import pytest
 from rich.console import Console
 
 from cli.bench import make_parser
-from pipeline import InputError, PipelineError, Ring
+from pipeline import ContextParams, InputError, PipelineError
 from pipeline.bench.device import measure, models
 from pipeline.bench.device.models import (
     LLAMA_2_7B,
@@ -23,6 +23,7 @@ from pipeline.bench.device.models import (
 )
 from pipeline.bench.process import DeadlinePassed, Subprocess
 from pipeline.cluster.plan.costs import model_costs
+from pipeline.engine.api.engine import Engine
 from pipeline.kernels.gpu import device as gpu_device
 from pipeline.kernels.gpu.recurrent import ScanKind
 from pipeline.kernels.native import NativeOps
@@ -205,7 +206,9 @@ def test_a_random_model_spreads_a_prompt_over_its_experts(monkeypatch):
 
     monkeypatch.setattr(NativeOps, "route", noting)
     model = MOE._replace(feed_forward=replace(MOE.feed_forward, count=32))
-    with Ring(RandomCheckpoint(model, 24), threads=1, draft="none") as ring:
+    checkpoint = RandomCheckpoint(model, 24)
+    params = ContextParams.of(model=checkpoint.name, threads=1, draft="none")
+    with Engine(params, checkpoint=checkpoint) as ring:
         ring.generate(list(range(128)), max_tokens=1)
     assert min(chosen[:23]) >= 28
 

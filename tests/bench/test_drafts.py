@@ -6,11 +6,12 @@ from dataclasses import replace
 import pytest
 from rich.console import Console
 
-from pipeline import ContextParams, InputError, Ring
+from pipeline import ContextParams, InputError
 from pipeline.bench.params import SpeedParams
 from pipeline.bench.speed import drafts
 from pipeline.bench.speed.drafts import draft_figures
 from pipeline.bench.speed.measure import measure_speed
+from pipeline.engine.api.engine import Engine
 from pipeline.engine.output.tasks import Completion
 from pipeline.params import DraftOptions
 from tests.engine.oracles import be_eager
@@ -23,13 +24,13 @@ def replies(monkeypatch):
     """Every reply that is generated, on four short prompts."""
     be_eager(monkeypatch)
     monkeypatch.setattr(drafts, "prompts_for", lambda work: ["one", "two", "three", "four"])
-    seen, generate = [], Ring.generate
+    seen, generate = [], Engine.generate
 
     def record(*arguments, **options):
         seen.append(generate(*arguments, **options))
         return seen[-1]
 
-    monkeypatch.setattr(Ring, "generate", record)
+    monkeypatch.setattr(Engine, "generate", record)
     return seen
 
 

@@ -13,16 +13,16 @@ from tests.processes import PATIENCE, ROOT
 LEAKING = """
 import time
 from cli.run import main
-from pipeline.engine.core import Engine
+from pipeline.engine.core import EngineCore
 
-submit, kept = Engine.submit, {}
+submit, kept = EngineCore.submit, {}
 
 def leaking(*arguments):
     if (moment := int(5 * time.monotonic())) not in kept:
         kept[moment] = b"x" * (16 << 20)
     return submit(*arguments)
 
-Engine.submit = leaking
+EngineCore.submit = leaking
 main()
 """
 SOLO = Answer("a 🎉 b", "length", {"completion_tokens": 6})

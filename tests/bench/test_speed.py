@@ -90,7 +90,7 @@ def test_the_timed_batches_are_at_the_stated_positions(model, monkeypatch):
     monkeypatch.setattr(Scheduler, "next_work", spy)
     prompt, streams, depth = SpeedParams(**SMALL, depth=40).workloads()
     with Ring(model, threads=1, draft="none") as ring:
-        runs = RingRuns(ring)
+        runs = RingRuns(ring._engine)
         assert spans_of_a_later_run(prompt) == [(0, 16), *((at, 1) for at in range(16, 20))]
         assert spans_of_a_later_run(depth) == [(40, 16), *((at, 1) for at in range(39, 44))]
         one_stream = [(0, 32), *((at, 1) for at in range(32, 36))]

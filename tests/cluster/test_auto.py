@@ -12,7 +12,6 @@ from pipeline.bench.ring_runs import open_ring
 from pipeline.cluster.transport.link_codecs import LADDER, Choice, Compute, choose
 from pipeline.comm.codecs.rotated import row_bytes
 from pipeline.comm.probe import LinkSpeed, measure
-from pipeline.engine.api.ring import engine_of
 from tests.processes import GREEDY
 
 SIZES = {"f32": 4000, "f16": 2000, "rot6": 812, "rot4": 562}
@@ -101,7 +100,7 @@ def test_on_a_slow_link_it_comes_down_to_rot4(slow_ring):
 
 
 def test_neighbours_never_change_how_a_request_is_coded(slow_ring, monkeypatch, caplog):
-    engine = engine_of(slow_ring)
+    engine = slow_ring.start()
     choice = Choice("rot4", "f16", "why")
     monkeypatch.setattr(engine._builder.codecs, "_choose", lambda plan: [choice] * 2)
     with caplog.at_level(logging.INFO, "pipeline"):

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from pipeline import CommParams, InputError, Ring, RingError, register_codec
-from pipeline.engine.api.ring import engine_of
 from tests.codec_registry import EXAMPLES, install_package, own_registry
 from tests.processes import GREEDY, PATIENCE, ROOT, free_peers
 
@@ -51,7 +50,7 @@ def ring(tiny, log):
 
 def run(ring, datatype, **comm):
     """The logprobs, and the bytes that each link carried for 13 rows out and 4 back."""
-    engine_of(ring).set_comm(CommParams(datatype=datatype, **comm))
+    ring._engine.start().set_comm(CommParams(datatype=datatype, **comm))
     before, logprobs, after = ring.ranks(), ring.generate(PROMPT, **OPTIONS).logprobs, ring.ranks()
     pairs = list(zip(before, after, strict=True))
     values = [new.activation_values_sent - old.activation_values_sent for old, new in pairs]
@@ -106,7 +105,7 @@ def test_a_switch_that_a_rank_cannot_make_changes_nothing(ring):
         ("f32/f32/f32/f32", InputError, "has 4 types"),
     ):
         with pytest.raises(kind, match=message):
-            engine_of(ring).set_comm(CommParams(datatype=datatype))
+            ring._engine.start().set_comm(CommParams(datatype=datatype))
     assert ring.generate(PROMPT, **OPTIONS).logprobs == before[0]
 
 
@@ -132,7 +131,7 @@ def test_a_head_that_lacks_a_workers_own_codec_says_so_and_a_switch_overrides_it
         assert "loaded layers" not in worker.err
         with Ring(tiny, peers=peers, comm_plugin=EXAMPLES[0]) as ring:
             assert [rank.datatype for rank in ring.ranks()] == ["f32", "int8:exact=1"]
-            engine_of(ring).set_comm(CommParams())
+            ring._engine.start().set_comm(CommParams())
             assert [rank.datatype for rank in ring.ranks()] == ["f32", "f32"]
     assert "rank 1 drops its own --comm-datatype int8" in caplog.text
 
@@ -144,7 +143,7 @@ def test_workers_may_share_a_codec_that_the_head_lacks_and_a_switch_outlasts_a_l
     with own_registry(), Ring(tiny, peers=peers) as ring:
         assert len(ring.generate(PROMPT, **OPTIONS).logprobs) == 4
         assert [rank.datatype for rank in ring.ranks()] == ["f32", "int8:exact=1", "f32"]
-        engine_of(ring).set_comm(CommParams(datatype="f16"))
+        ring._engine.start().set_comm(CommParams(datatype="f16"))
         second.kill()
         ring.generate(PROMPT, **OPTIONS)
         assert [rank.datatype for rank in ring.ranks()] == ["f16", "f32"]

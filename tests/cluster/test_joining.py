@@ -13,7 +13,6 @@ from pipeline.cluster.launch import local
 from pipeline.cluster.plan import Planner
 from pipeline.comm.keys import create_key_file
 from pipeline.comm.network import AddressBook
-from pipeline.engine.api.ring import monitor_of, status_of
 from pipeline.engine.lifecycle import recovery
 from pipeline.engine.lifecycle.builder import RingBuilder
 from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
@@ -41,7 +40,7 @@ def teardowns(monkeypatch):
 
 
 def member(ring, address):
-    return next(one for one in status_of(ring).members if one.address == address)
+    return next(one for one in ring._engine.status().members if one.address == address)
 
 
 @pytest.mark.slow
@@ -55,9 +54,9 @@ def test_a_worker_that_cannot_serve_never_costs_the_ring_anything(
         return launch("-t", 1, *place, *flags, **settings)
 
     def turned_away(process, reason):
-        eventually(lambda: reason in member(ring, peers[1]).reason, lambda: status_of(ring))
+        eventually(lambda: reason in member(ring, peers[1]).reason, lambda: ring._engine.status())
         assert ring.generate(PROMPT, **SAMPLED).cached_tokens > 0
-        assert (status_of(ring).state, teardowns) == ("serving", [])
+        assert (ring._engine.status().state, teardowns) == ("serving", [])
         process.kill()
         process.wait()
 
@@ -66,7 +65,7 @@ def test_a_worker_that_cannot_serve_never_costs_the_ring_anything(
     options = {"layer_split": "1/3/3", "threads": 1, "prefix_cache": "on", "peer_timeout": 4}
     with Ring(tiny, peers=peers, **options) as ring:
         first.kill()
-        eventually(lambda: ring.recoveries, lambda: status_of(ring))
+        eventually(lambda: ring.recoveries, lambda: ring._engine.status())
         ring.generate(PROMPT, **SAMPLED)
         turned_away(worker("--cache-limit", "1KiB"), "--cache-limit is 1")
         turned_away(worker("--quant", "q4_0"), "--quant differs")
@@ -80,7 +79,7 @@ def test_a_worker_that_cannot_serve_never_costs_the_ring_anything(
         assert "going on without" in caplog.text
 
         worker()
-        eventually(lambda: len(ring.ranks()) == 3, lambda: status_of(ring))
+        eventually(lambda: len(ring.ranks()) == 3, lambda: ring._engine.status())
         assert (len(teardowns), ring.recoveries) == (1, 1)
         expected = alone.generate(PROMPT, **SAMPLED)
         assert ring.generate(PROMPT, **SAMPLED).logprobs == expected.logprobs
@@ -103,7 +102,7 @@ def test_a_worker_gets_and_loads_its_weights_while_requests_run(
         tiny, peers=peers, layer_split="3/4", threads=1, peer_timeout=4, chunk_size=8
     ) as ring:
         first.kill()
-        eventually(lambda: ring.recoveries, lambda: status_of(ring))
+        eventually(lambda: ring.recoveries, lambda: ring._engine.status())
         running = ring.stream(PROMPT, **ENDLESS)
         place = ("--rank", 1, "--peers", ",".join(peers), "--cache-dir", tmp_path / "cache")
         bare = launch("-t", 1, *place, setup=held_up).await_log("a piece has come")
@@ -120,9 +119,9 @@ def test_a_worker_gets_and_loads_its_weights_while_requests_run(
 
         monkeypatch.setattr(EmbeddingAndLmHead, "embed", embed)
         prefill = ring.stream([5] * 160, **ENDLESS)
-        eventually(lambda: monitor_of(ring).requests()[0] == 2, lambda: "a second request")
+        eventually(lambda: ring._engine.monitor.requests()[0] == 2, lambda: "a second request")
         monkeypatch.setattr(recovery, "_LONGEST_WAIT_S", 0)
-        eventually(lambda: len(ring.ranks()) == 2, lambda: status_of(ring))
+        eventually(lambda: len(ring.ranks()) == 2, lambda: ring._engine.status())
         running.cancel()
         prefill.cancel()
         assert min(teardowns[0]) > 0  # the prefill was let finish
@@ -135,7 +134,7 @@ def test_a_worker_that_returns_at_another_address_is_listed_once(
     launch, tiny, tmp_path, monkeypatch
 ):
     def listed():
-        return [one.address for one in status_of(ring).members[1:]]
+        return [one.address for one in ring._engine.status().members[1:]]
 
     def join(address):
         announced.append(address)
@@ -170,7 +169,7 @@ def test_a_local_worker_that_dies_is_started_again(tiny, alone, caplog, monkeypa
             worker.kill()
             eventually(
                 lambda deaths=deaths: (ring.recoveries, len(ring.ranks())) == (deaths, 2),
-                lambda: status_of(ring),
+                lambda: ring._engine.status(),
             )
         expected = alone.generate(PROMPT, **SAMPLED)
         assert ring.generate(PROMPT, **SAMPLED).logprobs == expected.logprobs

@@ -9,7 +9,6 @@ import torch
 from pipeline import Ring, RingError
 from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.plan import DoesNotFit, Planner
-from pipeline.engine.api.ring import status_of
 from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
 from tests import tiny_models
 from tests.processes import PATIENCE, eventually, free_peers
@@ -59,7 +58,7 @@ def test_open_requests_go_on_and_a_worker_that_returns_is_taken_in(start, tiny, 
             text, expected = "".join(generation), alone.generate(prompt, **options)
             assert (text, generation.result().logprobs) == (expected.text, expected.logprobs)
         assert (ring.recoveries, len(ring.ranks())) == (1, 2)
-        lost = status_of(ring).members[-1]
+        lost = ring._engine.status().members[-1]
         assert (lost.address, lost.state, lost.layers) == (start.peers[1], "lost", [[1, 4]])
         assert "is lost" in lost.reason
 
@@ -69,12 +68,12 @@ def test_open_requests_go_on_and_a_worker_that_returns_is_taken_in(start, tiny, 
         assert again.logprobs == alone.generate(longer, **SAMPLED).logprobs
 
         start(1)
-        eventually(lambda: len(ring.ranks()) == 3, lambda: status_of(ring))
+        eventually(lambda: len(ring.ranks()) == 3, lambda: ring._engine.status())
         assert chat.generate(longer, **SAMPLED).logprobs == again.logprobs
         assert [rank.layers for rank in ring.ranks()] == [[[0, 1]], [[1, 4]], [[4, 7]]]
         assert ring.recoveries == 1
     second.ends(0)
-    assert status_of(ring).state == "closed"
+    assert ring._engine.status().state == "closed"
 
 
 @pytest.mark.slow
@@ -91,7 +90,7 @@ def test_links_keep_their_types_and_each_ring_has_its_trace(start, tiny, tmp_pat
         assert (len(sent.tokens), [rank.datatype for rank in ranks]) == (60, ["auto", "f16"])
         assert ranks[0].activation_values_sent > 2 * 64 * len(sent.prompt_tokens)  # with the replay
         frozen.send_signal(signal.SIGCONT)
-        eventually(lambda: len(ring.ranks()) == 3, lambda: status_of(ring))
+        eventually(lambda: len(ring.ranks()) == 3, lambda: ring._engine.status())
         assert [rank.datatype for rank in ring.ranks()] == ["auto", "bf16", "f16"]
     frozen.ends(0)
     before, after = load(tmp_path / "t.json")[0], load(tmp_path / "t.epoch2.json")[0]
@@ -112,9 +111,9 @@ def test_with_too_little_left_requests_fail_until_a_worker_returns(start, tiny, 
         for use in (doomed.result, lambda: ring.generate(PROMPT), ring.ranks):
             with pytest.raises(RingError, match=r"too little is left.*1 GiB is missing.*is lost"):
                 use()
-        assert status_of(ring).state == "broken"
+        assert ring._engine.status().state == "broken"
         start(2)
-        eventually(lambda: status_of(ring).state == "serving", lambda: status_of(ring))
+        eventually(lambda: ring._engine.status().state == "serving", lambda: ring._engine.status())
         assert ring.generate(PROMPT, **SAMPLED).tokens == alone.generate(PROMPT, **SAMPLED).tokens
         assert ring.recoveries == 1
 

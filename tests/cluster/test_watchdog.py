@@ -7,7 +7,6 @@ import pytest
 
 from pipeline import Ring, RingError
 from pipeline.cluster.plan import Planner
-from pipeline.engine.api.ring import status_of
 from pipeline.engine.output.tasks import Generating
 from pipeline.model.blocks import GatedMlp
 from pipeline.model.shard import ModelShard
@@ -68,7 +67,7 @@ def test_a_local_worker_that_hangs_is_replaced(tiny, alone, tmp_path, monkeypatc
         expected = alone.generate(PROMPT, **SAMPLED)
         assert ring.generate(PROMPT, **SAMPLED).logprobs == expected.logprobs
         assert "has made no progress" in caplog.text
-        eventually(lambda: len(ring.ranks()) == 2, lambda: status_of(ring))
+        eventually(lambda: len(ring.ranks()) == 2, lambda: ring._engine.status())
         assert ring.generate(PROMPT, **SAMPLED).logprobs == expected.logprobs
         assert ring.recoveries == 1
 
@@ -88,7 +87,7 @@ def test_a_ring_of_one_that_hangs_as_it_samples_fails_its_requests(tiny, hasty, 
         monkeypatch.setattr(Generating, "take", lambda *_: freed.wait())
         with pytest.raises(RingError, match="rank 0: its computing thread has made no progress"):
             ring.generate(PROMPT)
-        assert status_of(ring).state == "broken"
+        assert ring._engine.status().state == "broken"
         freed.set()
 
 

@@ -8,7 +8,6 @@ from pipeline import Ring, RingError
 from pipeline.cluster.plan import choose, layout
 from pipeline.cluster.plan.costs import model_costs
 from pipeline.cluster.plan.layout import CACHE_GROWTH
-from pipeline.engine.api.ring import engine_of
 from pipeline.kernels.gpus import Gpu
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.placement import Assignment
@@ -43,7 +42,7 @@ def backends(ring):
 
 
 def placed(ring):
-    own = engine_of(ring).plan.assignments[0]
+    own = ring._engine.start().plan.assignments[0]
     return own.gpu_layers, own.gpu_experts
 
 
@@ -99,7 +98,7 @@ def test_a_draft_model_runs_on_the_gpu_or_says_why_not(card, cue, caplog):
     card()
     with Ring(moe(), **USUAL | {"draft": moe()}) as ring:
         assert reply(ring) == on_cpu()
-        assert engine_of(ring).speculator._drafter.shard.backend == "gpu"
+        assert ring._engine.start().speculator._drafter.shard.backend == "gpu"
         cue.write_text("lost 3")
         assert (reply(ring, 60), backends(ring)) == (on_cpu(60), ["native"])
     card()
@@ -222,7 +221,10 @@ def test_experts_are_shared_between_gpus_and_survive_the_peers(card, launch, cue
         with Ring(moe(), **USUAL, rpc_engine=address, expert_residency=residency) as ring:
             assert (reply(ring), backends(ring)) == (on_cpu(), ["gpu"])
             assert ring.ranks()[0].expert_peers[0]["round_trips"]
-            assert engine_of(ring)._builder.active_ring.runner.peers.links[0].lease.backend == "gpu"
+            assert (
+                ring._engine.start()._builder.active_ring.runner.peers.links[0].lease.backend
+                == "gpu"
+            )
             if residency == "peer":
                 assert not caplog.messages
                 cue.with_name("cue2").write_text("lost 3")

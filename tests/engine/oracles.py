@@ -1,6 +1,5 @@
 """Drafters that know the answers, and a policy that drafts whatever it costs."""
 
-from pipeline.engine.api.ring import engine_of
 from pipeline.engine.request import DraftToken
 from pipeline.engine.speculative.policy import Policy
 from pipeline.params import DraftOptions
@@ -47,7 +46,7 @@ class _Proposer:
 
 
 def draft_with(ring, drafter, **options):
-    engine_of(ring).set_drafting(DraftOptions.of(draft="lookup", **options), lambda: drafter)
+    ring._engine.start().set_drafting(DraftOptions.of(draft="lookup", **options), lambda: drafter)
 
 
 def be_eager(monkeypatch):

@@ -7,7 +7,6 @@ from pipeline.batch import Span
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.protocol import Skip
 from pipeline.comm.schema import read
-from pipeline.engine.api.ring import engine_of
 from pipeline.engine.request import DraftToken, Request
 from pipeline.engine.scheduler import Scheduler
 from pipeline.engine.speculative.drafters import draft_memory
@@ -124,7 +123,7 @@ def test_a_malformed_skip_is_refused(batches):
 def test_the_planner_leaves_room_for_the_draft_model(tiny):
     def memory(**options):
         with Ring(tiny, threads=1, context=512, max_memory="3GiB", **options) as ring:
-            planner = engine_of(ring)._builder.planner
+            planner = ring._engine.start()._builder.planner
             idle = planner._cluster_profile.descriptions[""].idle
             return planner.machines[0].memory + idle, draft_memory(ring.params), planner
 

@@ -5,7 +5,6 @@ from collections import deque
 import pytest
 
 from pipeline import Ring
-from pipeline.engine.api.ring import engine_of
 from pipeline.engine.request import Request
 from pipeline.engine.scheduler import Scheduler
 from pipeline.placement import Assignment, Plan
@@ -131,4 +130,7 @@ def test_a_ring_takes_the_least_chunk_that_its_ranks_state(tiny, alone, launch):
     setup = "from pipeline.kernels.native import NativeOps; NativeOps.chunk_tokens = 48"
     launch.rank(tiny, 1, peers, setup=setup)
     with Ring(tiny, threads=1, rank=0, peers=peers) as ring:
-        assert (engine_of(ring).plan.chunk_tokens, engine_of(alone).plan.chunk_tokens) == (48, 512)
+        assert (
+            ring._engine.start().plan.chunk_tokens,
+            alone._engine.start().plan.chunk_tokens,
+        ) == (48, 512)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from pipeline import InputError, PipelineError, SamplingParams
-from pipeline.engine.api.ring import prompts_of
 from pipeline.engine.output.sampling import Sampler, likeliest, logprob
 
 SCHEMA = {
@@ -101,7 +100,7 @@ def test_a_failure_to_pick_ends_that_request_alone(alone):
     other = alone.stream("Hi", **options)
     with pytest.raises(InputError, match="schema"):
         alone.generate("Hi", json_schema={"$ref": "#"})  # no value is one
-    prompt = prompts_of(alone).prepare("Hi", raw=False)
+    prompt = alone._engine.prompts.prepare("Hi", raw=False)
     with pytest.raises(PipelineError, match="no mask"):
         list(alone.stream(replace(prompt, grammar=Faulty())))
     assert other.result().tokens == expected == alone.generate("Hi", **options).tokens

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from pipeline import Ring
-from pipeline.engine.api.ring import engine_of
 from tests import tiny_models
 from tests.engine.oracles import KINDS, Oracle, be_eager, draft_with
 from tests.in_process import TOKENS, built, saved
@@ -71,7 +70,7 @@ def test_neighbours_chunks_kept_prefixes_and_drafts_change_no_bit(case, monkeypa
 def test_a_replay_changes_no_bit(case, monkeypatch, at):
     _, path, replies = case
     with Ring(path, **EXACT, draft="none") as ring:
-        scheduler, steps = engine_of(ring)._scheduler, iter(range(1 << 30))
+        scheduler, steps = ring._engine.start()._scheduler, iter(range(1 << 30))
         next_work = scheduler.next_work
 
         def forgetful(drafts):

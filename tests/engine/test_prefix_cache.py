@@ -7,7 +7,6 @@ import psutil
 import pytest
 
 from pipeline import CommParams, InputError, Ring
-from pipeline.engine.api.ring import engine_of
 from pipeline.engine.kv_cache.manager import REPLY_STRIDE, TAIL, CacheManager
 from tests.engine.oracles import Oracle, be_eager, draft_with
 from tests.in_process import saved
@@ -156,5 +155,5 @@ def test_state_that_came_through_another_codec_is_not_reused():
     with ring_of("llama", local=2, comm_datatype="q4_0") as ring:
         lossy = [ring.generate(prompt, max_tokens=5, **GREEDY) for _ in range(2)]
         assert (lossy[1].cached_tokens, lossy[1].logprobs) == (99, lossy[0].logprobs)
-        engine_of(ring).set_comm(CommParams())
+        ring._engine.start().set_comm(CommParams())
         assert checked("llama", ring.generate(prompt, max_tokens=5, **GREEDY)).cached_tokens == 0

@@ -139,7 +139,7 @@ def test_perplexity_scores_the_second_half_of_each_window(tiny):
     with Ring(tiny, local=2, context=40, chunk_size=7, cache_type="f32") as ring:
         text = PROMPT[:100] + "and other words"
         result = ring.perplexity(text * 2)
-        tokens = ring._tokenizer.encode(text * 2)
+        tokens = ring._engine.tokenizer.encode(text * 2)
     windows = torch.tensor(tokens[: len(tokens) // 40 * 40]).view(-1, 40)
     with torch.no_grad():
         logits = model(windows).logits[:, 20:-1]

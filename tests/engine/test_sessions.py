@@ -182,7 +182,7 @@ def test_the_sample_of_version_1_still_serves(ring, tmp_path):
     assert (header.tokens, header.messages) == (TOKENS[:4], [{"role": "user", "content": "hé"}])
     assert [size for _, size in places] == [1104] * 3
     # A tiny model's weights depend on the versions of torch and transformers in their last bits.
-    ours = sessions.model_hash(ring._checkpoint).encode()
+    ours = sessions.model_hash(ring._engine.checkpoint).encode()
     data, end = SAMPLE.read_bytes(), places[0][0] - 12
     covered = data[:end].replace(header.identity.model_hash.encode(), ours)
     (path := tmp_path / "chat").write_bytes(

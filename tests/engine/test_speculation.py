@@ -7,7 +7,6 @@ import pytest
 from pipeline import Ring
 from pipeline.bench.trace.read import read_trace
 from pipeline.cluster.plan import Planner
-from pipeline.engine.api.ring import config_of, engine_of
 from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
 from pipeline.trace.recorder import Kind
 from tests.engine.oracles import KINDS, Oracle, be_eager, draft_with
@@ -72,7 +71,7 @@ def test_a_schema_and_a_stop_string_end_the_reply_where_they_would(three, plain,
 
 
 def test_ranks_skip_useless_runs_and_the_head_counts_every_draft(three, plain):
-    totals = engine_of(three).speculator.totals
+    totals = three._engine.start().speculator.totals
     before = totals.drafted, totals.cancelled, sum(one.skipped_tokens for one in three.ranks())
     done = check(three, plain, "wrong", **GREEDY | {"max_tokens": 100})
     assert (totals.drafted, totals.cancelled) == (
@@ -93,7 +92,7 @@ def test_a_few_streams_draft_side_by_side_and_many_do_not(three, plain, streams)
     prompts = [TOKENS[index : index + 9] for index in range(streams)]
     wanted = [plain.generate(prompt, **SAMPLED) for prompt in prompts]
     draft_with(three, oracle := Oracle("mixed", wanted))
-    engine = engine_of(three)
+    engine = three._engine.start()
     running = engine._with_a_ring(lambda: [three.stream(one, **SAMPLED) for one in prompts])
     done = [one.result() for one in running]
     assert list(map(said, done)) == list(map(said, wanted))
@@ -139,7 +138,7 @@ def test_recurrent_state_stays_bounded_while_every_draft_is_right():
         Ring(saved("qwen3.5"), **options) as plain,
     ):
         check(ring, plain, "right", **SAMPLED | {"max_tokens": 900})
-        every_row = 900 * 4 * config_of(ring).hidden
+        every_row = 900 * 4 * ring._engine.config.hidden
         assert ring.ranks()[1].peak_cache_bytes < every_row / 2
 
 

@@ -15,7 +15,6 @@ from http.client import HTTPConnection, HTTPException
 
 from pipeline import PipelineError, Ring
 from pipeline.address import parse_address
-from pipeline.engine.api.ring import status_of
 from tests.faults.journal import tell
 
 _LOOK_EVERY_S = 0.1
@@ -36,7 +35,7 @@ class RingUser:
         }
 
     def status(self):
-        return asdict(status_of(self._ring))
+        return asdict(self._ring._engine.status())
 
 
 class ServerUser:

@@ -15,7 +15,6 @@ from pipeline.cluster.rank.rpc import answer_piece
 from pipeline.cluster.weights.cache import Store, list_cache, prune_cache
 from pipeline.cluster.weights.listing import Listing
 from pipeline.comm.dump import Dump
-from pipeline.engine.api.ring import config_of
 from pipeline.engine.sessions import read_contents, reading
 from pipeline.errors import StateError
 from pipeline.model.state.sequences import HEAD_BYTES
@@ -86,7 +85,7 @@ def sessions(models, folder):
             talk.generate(list(range(150)), max_tokens=1)
             talk.save(path)
         with reading(path) as (file, header):
-            places = read_contents(path, file, 150, config_of(ring).layers).places
+            places = read_contents(path, file, 150, ring._engine.config.layers).places
         data = path.read_bytes()
         described = json.loads(data[_START.size :][: _START.unpack_from(data)[2]])
         described["messages"] = [{"role": "user", "content": "Hello"}]

@@ -64,7 +64,7 @@ async def serving(presets, **options):
 
 async def tokens(models, name):
     async with models.use(name) as lease:
-        return (await lease.ring.agenerate(PROMPT, **GREEDY)).tokens
+        return (await lease.engine.stream(PROMPT, **GREEDY).aresult()).tokens
 
 
 async def until(condition):

@@ -15,7 +15,6 @@ from pipeline.cluster.protocol import TraceSlices
 from pipeline.cluster.rank import trace_sync
 from pipeline.comm.schema import read
 from pipeline.comm.wire import pack, unpack
-from pipeline.engine.api.ring import config_of
 from pipeline.trace.recorder import MAX_HELD, Kind, Recorder
 from tests.processes import GREEDY, eventually, free_peers
 from tests.trace.traces import load
@@ -31,7 +30,7 @@ def run(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     options = {"local": 3, "threads": 1, "chunk_size": 16, "comm_datatype": "f16/f32/f32"}
     with Ring(tiny, trace=folder / "trace.json", dump_folder=folder / "dump", **options) as ring:
-        return folder, ring.generate(PROMPT, **SAMPLING), ring.ranks(), config_of(ring)
+        return folder, ring.generate(PROMPT, **SAMPLING), ring.ranks(), ring._engine.config
 
 
 def assert_causal(about, slices):

@@ -21,8 +21,7 @@ from pipeline.cluster.protocol import RankReport
 from pipeline.comm.codecs import datatypes
 from pipeline.comm.codecs.datatypes import EXACT
 from pipeline.engine.api.perplexity import as_scored, window_size
-from pipeline.engine.api.ring import engine_of
-from pipeline.engine.core import Engine
+from pipeline.engine.core import EngineCore
 from pipeline.engine.output.sampling import logprob
 from pipeline.engine.output.tasks import Task
 from pipeline.engine.request import Pin, Request
@@ -94,32 +93,32 @@ class Scores:
     top1: list[bool] = field(default_factory=list)
 
 
-def _prefill(engine: Engine, tokens: list[int], pin: Pin | None = None) -> Floats:
+def _prefill(core: EngineCore, tokens: list[int], pin: Pin | None = None) -> Floats:
     """The logits after a prompt."""
     task = _Prefilling(Request(tokens, len(tokens) - 1, pin))
-    engine.submit(task)
+    core.submit(task)
     return task.outcome.result()
 
 
 def _score_window(
-    engine: Engine, tokens: list[int], first: int, reference: Reference, record: bool
+    core: EngineCore, tokens: list[int], first: int, reference: Reference, record: bool
 ) -> Scores:
     """Scores the predictions from position `first` on. With `record`, they become the reference.
 
     Up to there it is an ordinary prompt, with one row of logits, so only that part is timed. The
     rest sends every row back to the head, and through the output matrix and `Reference`.
     """
-    before, pin = engine.reports(), Pin()
+    before, pin = core.reports(), Pin()
     began = time.perf_counter()
-    logits = _prefill(engine, tokens[: first + 1], pin)
+    logits = _prefill(core, tokens[: first + 1], pin)
     scores = Scores(first + 1, time.perf_counter() - began, before)
     request = Request(tokens[:-1], first + 1, pin)
     task = _Comparing(request, tokens[first + 1 :], reference, record, scores)
     task.take(logits)
-    engine.submit(task)
+    core.submit(task)
     task.outcome.result()
-    scores.after = engine.reports()
-    engine.unpin(pin)
+    scores.after = core.reports()
+    core.unpin(pin)
     return scores
 
 
@@ -390,7 +389,7 @@ class _CodecSweep:
         self._reference = Reference(size - as_scored([0] * size, None)[1] - 1, config.vocabulary)
         self._tallies: list[Tally] = []
         self._ring = contextlib.ExitStack()
-        self._engine: Engine | None = None
+        self._core: EngineCore | None = None
         self._rings = 0
 
     def run(self) -> None:
@@ -443,23 +442,23 @@ class _CodecSweep:
     def _pass(self, tally: Tally, window: list[int], is_f32: bool, warm_up: bool) -> Scores | None:
         """A codec that fails is left out, and if it ended the ring, the next gets a new one."""
         tokens, first = as_scored(window, self._windows.bos)
-        warm_up |= self._engine is None
-        engine = self._engine or self._open_ring(tally.cuts)
+        warm_up |= self._core is None
+        core = self._core or self._open_ring(tally.cuts)
         try:
-            engine.set_comm(tally.candidate.comm)
+            core.set_comm(tally.candidate.comm)
             if warm_up:
-                _prefill(engine, tokens[: min(_WARM_UP_TOKENS, first)])
-            return _score_window(engine, tokens, first, self._reference, record=is_f32)
+                _prefill(core, tokens[: min(_WARM_UP_TOKENS, first)])
+            return _score_window(core, tokens, first, self._reference, record=is_f32)
         except PipelineError as error:
             if is_f32:
                 raise
             tally.error = str(error)
             log.warning("%s failed, and the sweep goes on without it: %s", tally.candidate, error)
-            if engine.ended.done():
+            if core.ended.done():
                 self._close_ring()
             return None
 
-    def _open_ring(self, cuts: tuple[int, ...]) -> Engine:
+    def _open_ring(self, cuts: tuple[int, ...]) -> EngineCore:
         self._rings += 1
         params, ring = replace(self._params, draft="none"), self._rings
         # A later ring must not replace the first one's trace, or meet its dump.
@@ -471,11 +470,11 @@ class _CodecSweep:
         if self._options.cuts:
             edges = 0, *cuts, self._config.layers
             params = replace(params, layer_split=tuple(b - a for a, b in pairwise(edges)))
-        self._engine = engine_of(self._ring.enter_context(open_ring(params, self._options.link)))
-        return self._engine
+        self._core = self._ring.enter_context(open_ring(params, self._options.link)).start()
+        return self._core
 
     def _close_ring(self) -> None:
-        self._engine = None
+        self._core = None
         self._ring.close()
 
     def _step(self, tally: Tally, index: int, position: int) -> tuple[str, int, int]:

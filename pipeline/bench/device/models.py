@@ -16,7 +16,7 @@ from pipeline.bench.traffic import bytes_per_token
 from pipeline.bench.workloads import DECODE, PREFILL, Workload
 from pipeline.cluster.plan.costs import model_costs
 from pipeline.cluster.plan.layout import GPU_SCRATCH
-from pipeline.engine.api.ring import Ring
+from pipeline.engine.api.engine import Engine
 from pipeline.errors import DeviceError
 from pipeline.kernels.interface import Bytes
 from pipeline.kernels.random_weights import random_matrix
@@ -179,9 +179,10 @@ def _loaded(device: str, model: ModelShape, layers: int) -> tuple[RingRuns, Rand
     """The ring lasts as long as the process."""
     checkpoint = RandomCheckpoint(model, layers)
     options = {"context": _CONTEXT, "chunk_size": _CHUNK, "draft": "none", "on_failure": "fail"}
-    ring = Ring(checkpoint, device=device, gpu_layers=layers, **options)
-    if ring.ranks()[0].backend != "gpu":
+    params = ContextParams.of(model=checkpoint.name, device=device, gpu_layers=layers, **options)
+    engine = Engine(params, checkpoint=checkpoint)
+    if engine.ranks()[0].backend != "gpu":
         raise DeviceError(f"{device} has no room for all of {layers} layers")
-    ring_runs = RingRuns(ring)
+    ring_runs = RingRuns(engine)
     ring_runs.run(Workload("prompt", 4, 3, (PREFILL, DECODE)))  # which loads the kernels
     return ring_runs, checkpoint

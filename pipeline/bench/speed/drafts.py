@@ -15,7 +15,7 @@ from pipeline.bench.output import Progress, table
 from pipeline.bench.params import SpeedParams
 from pipeline.bench.ratios import compare, in_turn
 from pipeline.bench.workloads import OURS
-from pipeline.engine.api.ring import Ring, engine_of, tokenizer_of
+from pipeline.engine.api.engine import Engine
 from pipeline.engine.output.tasks import Completion
 from pipeline.engine.speculative.drafters import Drafter, Proposer, open_drafter
 from pipeline.errors import PipelineError
@@ -151,16 +151,16 @@ class DraftSwitch:
     Each change makes the engine forget what it has learnt. A draft model stays loaded.
     """
 
-    def __init__(self, ring: Ring, checkpoint: Checkpoint) -> None:
-        self.ring = ring
-        self.own = DraftOptions(**pick(vars(ring.params), DraftOptions.options()))
-        load = open_drafter(ring.params, checkpoint, tokenizer_of(ring), ring.context)
+    def __init__(self, engine: Engine, checkpoint: Checkpoint) -> None:
+        self.engine = engine
+        self.own = DraftOptions(**pick(vars(engine.params), DraftOptions.options()))
+        load = open_drafter(engine.params, checkpoint, engine.tokenizer, engine.context)
         self._kept = _ReusableDrafter(load) if load else None
 
     def to(self, options: DraftOptions) -> None:
         """With the ring's own --draft, or none."""
         kept = None if options.draft == NONE else self._kept
-        engine_of(self.ring).set_drafting(options, kept.open if kept else None)
+        self.engine.start().set_drafting(options, kept.open if kept else None)
 
 
 class _ReusableDrafter:
@@ -210,4 +210,4 @@ def measure_drafts(
 
 def _reply(switch: DraftSwitch, side: DraftOptions, prompt: str, tokens: int) -> Completion:
     switch.to(side)
-    return switch.ring.generate(prompt, max_tokens=tokens, temp=0)
+    return switch.engine.generate(prompt, max_tokens=tokens, temp=0)

@@ -18,7 +18,7 @@ from pipeline.bench.ring_runs import RingRuns, open_ring
 from pipeline.bench.traffic import bytes_per_token, read_bandwidth
 from pipeline.bench.workloads import DECODES, FIRST_TOKEN, LABELS, OURS, Sample, Workload
 from pipeline.cluster.protocol import RankReport
-from pipeline.engine.api.ring import Ring
+from pipeline.engine.api.engine import Engine
 from pipeline.errors import InputError
 from pipeline.kernels.choose import threads_per_rank
 from pipeline.kernels.gpus import working_gpu
@@ -229,8 +229,8 @@ def measure_speed(
 
     with contextlib.ExitStack() as stack:
         progress("Loading")
-        ring = stack.enter_context(open_ring(params, speed.link))
-        runners: dict[str, Runner] = {OURS: RingRuns(ring).run}
+        engine = stack.enter_context(open_ring(params, speed.link))
+        runners: dict[str, Runner] = {OURS: RingRuns(engine).run}
         if speed.against_single:
             single = replace(params, local=None, layer_split=None, threads=threads)
             single = replace(single, trace=None, dump_folder=None)  # those are the ring's
@@ -241,7 +241,7 @@ def measure_speed(
             process = stack.enter_context(Subprocess("The bandwidth meter"))
             meter = partial(process.call, read_bandwidth, threads)
 
-        switch = DraftSwitch(ring, checkpoint)
+        switch = DraftSwitch(engine, checkpoint)
         if draft != params.draft:
             switch.to(replace(switch.own, draft=draft))
         results = []
@@ -262,7 +262,7 @@ def measure_speed(
         drafts = []
         for work in speed.drafted:
             drafts += measure_drafts(switch, work, speed, progress)
-        ranks = ring.ranks()
+        ranks = engine.ranks()
 
     readings = [reading for series in results for reading in series.bandwidths]
     return SpeedReport(
@@ -287,7 +287,7 @@ def _run_alone(params: ContextParams, workload: Workload) -> Sample:
 
 @cache
 def _lasting_ring(params: ContextParams) -> RingRuns:
-    return RingRuns(Ring(params, on_failure="fail"))
+    return RingRuns(Engine(replace(params, on_failure="fail")))
 
 
 def _check_together(params: ContextParams, speed: SpeedParams) -> None:

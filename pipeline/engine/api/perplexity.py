@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pipeline.engine.core import Engine
+from pipeline.engine.core import EngineCore
 from pipeline.engine.output.tasks import Scoring
 from pipeline.errors import InputError
 
@@ -48,7 +48,7 @@ def as_scored(window: list[int], bos: int | None) -> tuple[list[int], int]:
 
 
 def measure(
-    engine: Engine,
+    core: EngineCore,
     tokens: list[int],
     window: int,
     bos: int | None,
@@ -63,7 +63,7 @@ def measure(
             for index in range(done + len(running), min(done + 2, windows)):
                 part = tokens[index * window : (index + 1) * window]
                 running.append(Scoring(*as_scored(part, bos)))
-                engine.submit(running[-1])
+                core.submit(running[-1])
             logprobs = running[0].outcome.result()
             running.popleft()
             count += len(logprobs)
@@ -72,7 +72,7 @@ def measure(
             progress(done + 1, windows)
     finally:
         for task in running:
-            engine.cancel(task)
+            core.cancel(task)
     mean = total / count
     spread = math.sqrt(max(squares / count - mean * mean, 0) / max(count - 1, 1))
     return Perplexity(

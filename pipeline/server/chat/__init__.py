@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from pipeline.engine.api.ring import Ring, prompts_of, tokenizer_of
+from pipeline.engine.api.engine import Engine
 from pipeline.engine.output.grammar import SPACE, Grammar, GrammarError, check_schema, json_rule
 from pipeline.engine.prompts import Prepared
 from pipeline.model.tokenizer.chat_prompt import Adapt
@@ -20,7 +20,7 @@ from .dialect import Dialect, find_dialect
 from .forms import ANY_TEXT, Form, Rules, analysis_rule, either, header_rule, literal
 from .reply import Expectation, ReplyParser
 
-_dialects: weakref.WeakKeyDictionary[Ring, Dialect | str] = weakref.WeakKeyDictionary()
+_dialects: weakref.WeakKeyDictionary[Engine, Dialect | str] = weakref.WeakKeyDictionary()
 
 
 class Chat(NamedTuple):
@@ -30,23 +30,23 @@ class Chat(NamedTuple):
     parser: Callable[[], ReplyParser]
 
 
-def prepare(ring: Ring, request: ChatRequest) -> Chat:
+def prepare(engine: Engine, request: ChatRequest) -> Chat:
     """Render and tokenise a chat, and compile its grammar. It may take a second."""
-    tokenizer, chat, policy = tokenizer_of(ring), request.messages, request.tool_policy()
+    tokenizer, chat, policy = engine.tokenizer, request.messages, request.tool_policy()
     schema, variables = request.content_schema, request.template_variables()
     if not tokenizer.has_chat_template:
         raise _refusal("the model has no chat template; use /v1/completions", "messages")
     form: Form | None = None
     adapt: Adapt = list
     if policy.tools or any("tool_calls" in message for message in chat):
-        if ring not in _dialects:
-            _dialects[ring] = find_dialect(tokenizer)
-        if isinstance(dialect := _dialects[ring], str):
+        if engine not in _dialects:
+            _dialects[engine] = find_dialect(tokenizer)
+        if isinstance(dialect := _dialects[engine], str):
             raise _refusal(dialect, "tools" if policy.tools else "messages")
         adapt, form = dialect.adapt, dialect.form if policy.tools else None
     if policy.tools:
         variables["tools"] = [tool.for_template() for tool in policy.tools.values()]
-    prompts = prompts_of(ring)
+    prompts = engine.prompts
     text = prompts.chats.prompt(chat, variables, adapt, request.continues)
     prompt = prompts.from_chat(text, (*form.openers, *form.inner_marks) if form else ())
 
@@ -67,15 +67,15 @@ def prepare(ring: Ring, request: ChatRequest) -> Chat:
         is_begun=bool(text.begun),
     )
     if expected.is_enforced and not grammar:
-        grammar = _grammar(ring, expected, schema, prompt.shown)
+        grammar = _grammar(engine, expected, schema, prompt.shown)
     prompt = replace(prompt, grammar=grammar, penalises_reply=True)
     return Chat(prompt, partial(ReplyParser, expected))
 
 
-def prepare_text(ring: Ring, prompt: str | list[int], schema: Schema | None = None) -> Prepared:
+def prepare_text(engine: Engine, prompt: str | list[int], schema: Schema | None = None) -> Prepared:
     """Text or token ids, to be continued with no template."""
     with _blaming("response_format"):
-        prepared = prompts_of(ring).prepare(prompt, True, schema)
+        prepared = engine.prompts.prepare(prompt, True, schema)
     return replace(prepared, penalises_reply=True)
 
 
@@ -92,7 +92,7 @@ def _blaming(param: str) -> Iterator[None]:
 
 
 def _grammar(
-    ring: Ring, expected: Expectation, schema: Schema | None, shown: frozenset[int]
+    engine: Engine, expected: Expectation, schema: Schema | None, shown: frozenset[int]
 ) -> Grammar:
     policy = expected.policy
 
@@ -100,10 +100,10 @@ def _grammar(
         with _blaming("tools" if calls else "response_format"):
             for tool in policy.callable.values() if calls else ():
                 check_schema(tool.parameters)
-            rules = Rules(tokenizer_of(ring), policy.must_call or schema is not None)
+            rules = Rules(engine.tokenizer, policy.must_call or schema is not None)
             write = _channels if expected.has_channels else _reply
             lark = rules.lark(write(rules, expected, calls, content))
-            return prompts_of(ring).grammars.compile(lark, shown)
+            return engine.prompts.grammars.compile(lark, shown)
 
     if schema is None:
         return compiled(calls=True, content=not policy.must_call)

@@ -10,7 +10,6 @@ import pytest
 from pipeline import ContextParams, Ring
 from pipeline.cluster.plan import Planner, Unreachable
 from pipeline.cluster.plan.local_profile import LocalProfiler
-from pipeline.engine.api.ring import engine_of
 from pipeline.model.checkpoint import open_checkpoint
 from tests.processes import PATIENCE, ROOT, Launcher, free_peers
 
@@ -44,7 +43,7 @@ def test_a_run_follows_the_plan_that_is_shown(tiny, alone, cluster):
     request = {"max_tokens": 8, "temp": 0, "ignore_eos": True}
     with Ring(tiny, peers=peers, threads=1, context=256) as ring:
         assert ring.generate("Hi", **request).tokens == alone.generate("Hi", **request).tokens
-        assert engine_of(ring).plan.decode_rate > 0
+        assert ring._engine.start().plan.decode_rate > 0
         for report, rank in zip(ring.ranks(), shown["ranks"], strict=True):
             assert report.layers == rank["layers"]
             assert report.weight_bytes <= rank["weight_bytes"] <= 1.1 * report.weight_bytes

@@ -111,11 +111,11 @@ WITH_TOOLS = [name for name in FAMILIES if name not in ("plain", "foreign")]
 
 
 class Model:
-    """As much of a Ring as `prepare` reads."""
+    """As much of an Engine as `prepare` reads."""
 
     def __init__(self, tokenizer):
-        self._tokenizer = self.tokenizer = tokenizer
-        self._prompts = Prompts(tokenizer, tokenizer.embeddings, CONTEXT)
+        self.tokenizer = tokenizer
+        self.prompts = Prompts(tokenizer, tokenizer.embeddings, CONTEXT)
 
     def text(self, chat):
         return b"".join(map(self.tokenizer.spelling, chat.prompt.tokens)).decode()

@@ -8,7 +8,6 @@ import jsonschema
 import numpy as np
 import pytest
 
-from pipeline.engine.api.ring import prompts_of
 from pipeline.server.chat import prepare_text
 from pipeline.server.responses import ApiError
 from tests.server.chat.chat_models import (
@@ -223,7 +222,7 @@ def test_a_text_completion_can_be_json():
 )
 def test_the_python_api_prompts_past_thinking(source, end):
     one = built(*source)
-    prompt = prompts_of(one).prepare("Go.", raw=False, json_schema=SCHEMA)
+    prompt = one.prompts.prepare("Go.", raw=False, json_schema=SCHEMA)
     assert b"".join(map(one.tokenizer.spelling, prompt.tokens)).decode().endswith(end)
     jsonschema.validate(json.loads(one.babble(prompt, 0).text), SCHEMA)
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from pipeline.engine.api.ring import prompts_of
 from pipeline.server.chat import prepare_text
 from pipeline.server.responses import ApiError
 from tests.server.chat.chat_models import ASK, CHANNEL_MARKS, built, model, parsed, prepare, tools
@@ -50,7 +49,7 @@ def test_an_unfinished_turn_is_continued_as_in_transformers(content, begun):
     )
     chat = prepare(one, said(begun))
     assert one.text(chat) == expected
-    assert prompts_of(one).prepare(said(begun), raw=False).tokens == chat.prompt.tokens
+    assert one.prompts.prepare(said(begun), raw=False).tokens == chat.prompt.tokens
     assert parsed(chat, " is <think>") == ("", " is <think>", [])
 
 
@@ -180,13 +179,13 @@ def test_a_stop_string_may_name_a_control_token(stop, expected):
 )
 def test_stop_strings_apply_to_the_answer_alone(one, reasoning):
     stop = [".", "\n", "<", "assistant"]
-    for prompt in (prepare(one, ASK).prompt, prompts_of(one).prepare(ASK, raw=False)):
+    for prompt in (prepare(one, ASK).prompt, one.prompts.prepare(ASK, raw=False)):
         assert stopped(one, prompt, f"{reasoning}Yes. No", stop) == (f"{reasoning}Yes", True)
 
 
 def test_a_stop_string_may_end_the_reasoning_or_what_only_looked_like_some():
     one = model("hermes")
-    prompt = prompts_of(one).prepare("Go.", raw=False)
+    prompt = one.prompts.prepare("Go.", raw=False)
     assert stopped(one, prompt, "<think>A.</think>B", ["</think>", "."]) == ("<think>A.", True)
     assert stopped(one, prompt, " <thin ice", ["<"]) == (" ", True)
     assert stopped(one, prompt, " \n", ["\n"]) == (" ", True)

@@ -1,0 +1,450 @@
+"""The engine as the server, the benches and the command line hold it. Ring is its public face."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from concurrent.futures import wait
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from pipeline.address import Address
+from pipeline.cluster.experts.pattern import place_experts
+from pipeline.cluster.experts.peers import applied_mode
+from pipeline.cluster.head.coordinator import PresetInfo
+from pipeline.cluster.launch.local import LocalWorkers
+from pipeline.cluster.plan import Planner
+from pipeline.cluster.protocol import RankReport
+from pipeline.cluster.rank.model_runner import ModelRunner
+from pipeline.comm.dump import check_folder
+from pipeline.engine.core import EngineCore
+from pipeline.engine.kv_cache.prefix_cache import StateLostError
+from pipeline.engine.lifecycle.monitor import Monitor
+from pipeline.engine.lifecycle.recovery import RingStatus
+from pipeline.engine.output.sampling import LogitOptions
+from pipeline.engine.output.tasks import Completion, Generating, Step
+from pipeline.engine.prompts import Prompt, Prompts
+from pipeline.engine.request import Pin, Request
+from pipeline.engine.sessions import TRIES, Messages, OutdatedError, check_target
+from pipeline.engine.speculative.drafters import open_drafter
+from pipeline.errors import InputError, RingError
+from pipeline.model.checkpoint import Checkpoint, open_checkpoint
+from pipeline.model.sampling_defaults import sampling_defaults
+from pipeline.model.tokenizer import load_tokenizer
+from pipeline.options import path as as_path
+from pipeline.params import ContextParams, SamplingParams
+from pipeline.params.ring import SOLO
+from pipeline.placement import place_layers
+from pipeline.trace.file import check_path
+
+from . import perplexity
+
+log = logging.getLogger(__name__)
+
+
+class Generation:
+    """A request under way. Iterate it, with `for` or `async for`, to get the text as it comes.
+
+    Leaving the loop early, or an interrupt or cancellation while waiting, ends the request.
+    """
+
+    def __init__(
+        self,
+        core: EngineCore,
+        make_task: Callable[[Callable[[Step], None]], Generating],
+        owner: object,
+    ) -> None:
+        self._core = core
+        self._owner = owner  # an Engine or Conversation, which closes once nothing refers to it
+        self._steps: list[Step] = []
+        self._wakers: list[Callable[[], object]] = []  # one for each reader
+        # The task must not refer back to this, or a reply's tokens would wait for the collector.
+        wakers = self._wakers
+        self._task = make_task(partial(_add, self._steps, wakers))
+        self._outcome = self._task.outcome
+        self._outcome.add_done_callback(lambda _: _wake(wakers))
+        core.submit(self._task)
+
+    def done(self) -> bool:
+        return self._outcome.done()
+
+    @property
+    def step_count(self) -> int:
+        """How many steps there have been so far. Not public."""
+        return len(self._steps)
+
+    def cancel(self) -> None:
+        """Stop soon. The result is what there is by then, with the reason "cancelled"."""
+        if not self.done():
+            self._core.cancel(self._task)
+
+    def result(self) -> Completion:
+        try:
+            return self._outcome.result()
+        finally:
+            self.cancel()
+
+    async def aresult(self) -> Completion:
+        try:
+            return await asyncio.wrap_future(self._outcome)
+        finally:
+            self.cancel()
+
+    def __iter__(self) -> Iterator[str]:
+        news = threading.Event()
+        with self._reading(news.set) as batches:
+            for steps in batches:
+                if not steps:
+                    news.wait()
+                    news.clear()
+                yield from (step.text for step in steps if step.text)
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        async with contextlib.aclosing(self.steps()) as batches:
+            async for steps in batches:
+                for step in steps:
+                    if step.text:
+                        yield step.text
+
+    async def steps(self, idle_s: float | None = None) -> AsyncGenerator[list[Step], None]:
+        """All the steps that are new, each time; none after `idle_s` without any. Not public."""
+        news, loop = asyncio.Event(), asyncio.get_running_loop()
+        waiting = False
+
+        def wake() -> None:
+            nonlocal waiting
+            if waiting:  # a reader that is busy or slow costs the engine nothing
+                waiting = False
+                loop.call_soon_threadsafe(news.set)
+
+        with self._reading(wake) as batches:
+            while True:
+                news.clear()
+                waiting = True  # before the look, so that a step after it is not missed
+                steps = next(batches, None)
+                if steps is None:
+                    return
+                if not steps:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(idle_s):
+                            await news.wait()
+                        continue
+                waiting = False
+                yield steps
+
+    @contextlib.contextmanager
+    def _reading(self, wake: Callable[[], object]) -> Iterator[Iterator[list[Step]]]:
+        self._wakers.append(wake)
+        try:
+            yield self._read()
+        finally:
+            self._wakers.remove(wake)
+            self.cancel()
+
+    def _read(self) -> Iterator[list[Step]]:
+        """The new steps, and none whenever the reader has to wait for more."""
+        read = 0
+        while not self.done() or read < len(self._steps):
+            steps = self._steps[read:]
+            read += len(steps)
+            yield steps
+        self._outcome.result()
+
+
+def _add(steps: list[Step], wakers: list[Callable[[], object]], step: Step) -> None:
+    steps.append(step)
+    _wake(wakers)
+
+
+def _wake(wakers: list[Callable[[], object]]) -> None:
+    for wake in list(wakers):
+        with contextlib.suppress(RuntimeError):  # its event loop has closed
+            wake()
+
+
+class Conversation:
+    """A series of turns. It pins their state, so that each computes only what its prompt adds."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._pin = Pin()
+        self._last: Generation | None = None
+        self._core: EngineCore | None = None  # while the ranks may hold something of it
+        self._tokens: list[int] = []  # from which its state can be computed again
+
+    def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Generation:
+        """As Ring.stream, with the whole conversation so far as the prompt.
+
+        A turn that is still running is cancelled.
+        """
+        if self._last:
+            self._last.cancel()
+        self._last = last = self._engine.add_request(prompt, raw, sampling, self)
+        self._core, self._tokens = last._core, last._task.request.tokens
+        return last
+
+    def generate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
+        return self.stream(prompt, raw=raw, **sampling).result()
+
+    def save(self, path: str | os.PathLike[str]) -> int:
+        """Write its state to a file once a running turn has ended. Returns how many tokens."""
+        return save_with(self, Path(as_path(path)), [])
+
+    def restore(self, path: str | os.PathLike[str]) -> int:
+        """Take a file's state for its own. Returns how many tokens.
+
+        A file that is damaged or another model's raises InputError, and changes nothing.
+        """
+        file, core = Path(as_path(path)), self._engine.start()
+        try:
+            pin, tokens = core.sessions.restore(file, core.expert_mode == SOLO)
+        except OutdatedError as error:
+            log.warning("%s, so the state of its tokens is computed again", error)
+            return len(self.generate(error.tokens, max_tokens=1).prompt_tokens)
+        self.close()
+        self._pin, self._core, self._tokens = pin, core, tokens
+        return len(tokens)
+
+    def close(self) -> None:
+        """Free its cache on every rank. A later turn starts afresh."""
+        if self._last:
+            self._last.cancel()
+        if self._core:
+            self._core.unpin(self._pin)
+        self._last, self._core, self._tokens = None, None, []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class Engine:
+    """A model on a ring, with this process as its head. It turns prompts into requests.
+
+    Making one checks the options and the model, and starts no rank. `start`, `with` or the first
+    request does that. Any number of threads may use it at once. Ring documents the methods that
+    the two share.
+    """
+
+    def __init__(
+        self,
+        params: ContextParams,
+        *,
+        checkpoint: Checkpoint | None = None,
+        preset_info: PresetInfo | None = None,
+        front: Callable[[Address], Address] | None = None,
+    ) -> None:
+        """`checkpoint` is a model that is open already, such as one that has no files.
+
+        `preset_info` makes this a server's engine, which keeps prefixes unless it is told not to.
+        `front` puts a proxy before each --local rank's port, as LocalWorkers describes.
+        """
+        self._preset_info, self._is_server = preset_info or PresetInfo(), preset_info is not None
+        if self._is_server:
+            params = replace(params, prefix_cache=params.prefix_cache or "on")
+        self.params, self._front = params, front
+        if params.is_worker:
+            worker = f"rank {params.rank}" if params.rank else "a worker"
+            raise InputError(f"a Ring is rank 0; start {worker} with pipeline-run")
+        if params.trace:
+            check_path(params.trace, params.model)
+        if params.dump_folder and params.ranks == 1 and not params.discover:
+            log.warning("--dump-folder stays empty, since a ring of one rank sends nothing")
+        if params.dump_folder:
+            check_folder(params.dump_folder)
+        self.checkpoint = checkpoint or open_checkpoint(params.model)
+        self.config = config = self.checkpoint.config
+        if not params.optimize:  # which may leave ranks out
+            place_layers(config.layers, params.ranks)  # only to refuse too many now
+        place_experts(params, config)  # and a bad pattern
+        self.context = params.context or config.context
+        if self.context > config.context:
+            log.warning("the model was made for %d tokens, and -c allows more", config.context)
+        self.tokenizer = load_tokenizer(self.checkpoint)
+        self.sampling_defaults = sampling_defaults(self.checkpoint)
+        self.prompts = Prompts(self.tokenizer, config.vocabulary, self.context)
+        if self._is_server and params.max_memory:
+            self.prompts.grammars.limit_cursors(params.request_memory // params.parallel)
+        self._drafter = open_drafter(params, self.checkpoint, self.tokenizer, self.context)
+        self.load_s = 0.0
+        self._core: EngineCore | None = None
+        self._starting = threading.Lock()
+        self._parts = ExitStack()
+        self._close = weakref.finalize(self, self._parts.close)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self) -> EngineCore:
+        """Have the ranks meet and load, unless they have. A failure closes the engine."""
+        with self._starting:
+            try:
+                return self._core if self._core and self.load_s else self._start_core()
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        self._close()
+
+    def wait(self) -> None:
+        if error := self.start().ended.result():
+            raise error
+
+    def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
+        return list(self.prompts.prepare(prompt, raw).tokens)
+
+    def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Generation:
+        return self.add_request(prompt, raw, sampling)
+
+    def generate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
+        return self.stream(prompt, raw=raw, **sampling).result()
+
+    def conversation(self) -> Conversation:
+        return Conversation(self)
+
+    def perplexity(self, text: str, progress: Callable[[int, int], None]) -> perplexity.Perplexity:
+        window = perplexity.window_size(self.params.context, self.context)
+        tokens = self.tokenizer.encode(text)
+        perplexity.count_windows(len(tokens), window)  # refused before any rank is started
+        return perplexity.measure(self.start(), tokens, window, self.tokenizer.bos, progress)
+
+    def ranks(self) -> list[RankReport]:
+        return self.start().reports()
+
+    @property
+    def monitor(self) -> Monitor | None:
+        """None until the engine has begun to start."""
+        return self._core.monitor if self._core else None
+
+    def status(self) -> RingStatus:
+        """For any thread, at any time. It never waits, and starts nothing."""
+        if self._core:
+            return self._core.status()
+        state = "loading" if self._close.alive else "closed"
+        return RingStatus(state=state, reason="", recoveries=0, members=())
+
+    def add_request(
+        self,
+        prompt: Prompt,
+        raw: bool,
+        sampling: dict[str, Any],
+        owner: Conversation | None = None,
+        group: str = "",
+    ) -> Generation:
+        """Start a request, as a turn of `owner` if there is one.
+
+        The choices of one client's request share a `group`, so that they hold up no other client.
+        """
+        mode = sampling.pop("expert_mode", None)
+        mode = None if mode is None else self.params.checked_mode(mode)
+        logit_options = LogitOptions.taken_from(sampling, self.config.vocabulary)
+        logit_options = replace(logit_options, lists_top=not self._is_server)
+        schema = sampling.pop("json_schema", None)
+        params = SamplingParams.of(**self.sampling_defaults | sampling)
+        prepared = self.prompts.prepare(prompt, raw, schema)
+        tokens = list(prepared.tokens)
+        core, applied = self.start(), partial(applied_mode, self.params)
+        pin, solo = owner._pin if owner else None, (mode or core.expert_mode) == SOLO
+        request = Request(tokens, len(tokens) - 1, pin, solo, group=group)
+        context = core.cache_setup.context_for(request)
+        task = partial(
+            Generating, request, prepared, params, logit_options, self.tokenizer, context, applied
+        )
+        return Generation(core, task, owner or self)
+
+    def _start_core(self) -> EngineCore:
+        self._refuse_if_closed()
+        began, params, checkpoint = time.monotonic(), self.params, self.checkpoint
+        workers = None
+        if params.local and params.local > 1:
+            # Every shard is needed on this machine, so one process fetches them, with one bar.
+            checkpoint.fetch(checkpoint.layer_tensors(range(checkpoint.config.layers)))
+            workers = LocalWorkers(params, self._front)
+            params = workers.head_params
+        runner = ModelRunner(params)
+        planner = Planner(self.params, checkpoint, params.named_workers)
+        self._refuse_if_closed()
+        exits = self._parts.enter_context(workers).exits if workers else dict
+        self._core = core = EngineCore(
+            params,
+            checkpoint,
+            planner,
+            runner,
+            exits,
+            self._preset_info,
+            self.tokenizer.end_tokens,
+            self._drafter,
+            self._is_server,
+        )
+        self._parts.callback(core.close)
+        self._refuse_if_closed()
+        core.wait_until_ready()
+        self.load_s = time.monotonic() - began
+        return core
+
+    def _refuse_if_closed(self) -> None:
+        if not self._close.alive:
+            self._parts.close()
+            raise RingError("the ring is closed")
+
+
+def save_with(conversation: Conversation, path: Path, messages: Messages) -> int:
+    """Save a conversation with a chat's messages. Evicted or lost state is computed again."""
+    check_target(path)
+    if conversation._last:
+        wait([conversation._last._outcome])
+    tokens = conversation._tokens[:-1] or conversation._tokens
+    for left in reversed(range(TRIES)):
+        if not (core := conversation._core):
+            raise InputError(
+                "the conversation has nothing to save: it has had no turn, or is closed"
+            )
+        try:
+            return core.sessions.save(conversation._pin, path, messages)
+        except StateLostError:
+            if left and conversation._core:
+                conversation.generate(tokens, max_tokens=1)
+    raise RingError(
+        f"the state for {path.name} was lost {TRIES} times before it could be saved, since memory "
+        "is short or the ring keeps changing"
+    )
+
+
+def can_rewind(conversation: Conversation, position: int) -> bool:
+    """Between turns: whether the state, if it were saved, could go on from that position."""
+    return conversation._engine.start().sessions.can_rewind(conversation._pin, position)
+
+
+def restore_for_all(engine: Engine, path: Path) -> int:
+    """Put a session in the prefix cache, unpinned. Returns how many tokens a prompt can reuse."""
+    with engine.conversation() as conversation:
+        conversation.restore(path)
+        return engine.start().sessions.unpin(conversation._pin)
+
+
+def before_next_turn(messages: Any) -> Any:
+    """Messages that a template writes as it will once the user has answered.
+
+    Many leave out a reply's thinking from then on, and saved state cannot always go back so far.
+    """
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    if isinstance(last, dict) and last.get("role") == "assistant" and not last.get("tool_calls"):
+        return [*messages, {"role": "user", "content": ""}]
+    return messages
