@@ -10,7 +10,8 @@ from .params import CommParams, ContextParams, SamplingParams
 if TYPE_CHECKING:
     from .comm import recv_tensors, send_tensors
     from .comm.dump import read_dump
-    from .engine.api.engine import Conversation, Generation
+    from .engine.api.engine import Conversation
+    from .engine.api.generation import Generation
     from .engine.api.ring import Ring
     from .engine.output.tasks import Completion
 
@@ -38,7 +39,7 @@ __all__ = [
 _HOMES = {
     "Completion": ".engine.output.tasks",
     "Conversation": ".engine.api.engine",
-    "Generation": ".engine.api.engine",
+    "Generation": ".engine.api.generation",
     "Ring": ".engine.api.ring",
     "read_dump": ".comm.dump",
     "recv_tensors": ".comm",

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -10,26 +10,14 @@ from pipeline.errors import InputError
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.tokenizer.chat_prompt import ChatFormat, ChatPrompt
 from pipeline.model.tokenizer.interface import TooManyTokensError
-from pipeline.model.tokenizer.thinking import Thinking
 
 from .output.grammar import SPACE, Grammar, GrammarError, Grammars, json_rule
+from .output.tasks import Prepared
 
 log = logging.getLogger(__name__)
 
 _MOST_CHARACTERS_A_TOKEN = 64  # on average; longer text is refused before it is tokenised
 _NO_THINKING = {"enable_thinking": False}
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A prompt's ids and the rules for its reply. Any number of requests may start from it."""
-
-    tokens: Sequence[int]
-    is_reply: bool  # the chat template made it, and the reply has not begun
-    grammar: Grammar | None = None
-    shown: frozenset[int] = frozenset()  # control tokens that add their names to the text
-    penalises_reply: bool = False  # presence and frequency count the whole reply, and only that
-    thinking: Thinking | None = None  # if the reply may begin with reasoning
 
 
 class PromptTooLongError(InputError):

@@ -16,7 +16,8 @@ from starlette.datastructures import State
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from pipeline.engine.api.engine import Engine, Generation
+from pipeline.engine.api.engine import Engine
+from pipeline.engine.api.generation import Generation
 from pipeline.engine.output.tasks import Completion, Step
 from pipeline.params.ring import SOLO
 

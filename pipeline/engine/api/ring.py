@@ -10,7 +10,8 @@ from pipeline.engine.output.tasks import Completion
 from pipeline.engine.prompts import Prompt
 from pipeline.params import CommParams, ContextParams
 
-from .engine import Conversation, Engine, Generation
+from .engine import Conversation, Engine
+from .generation import Generation
 from .perplexity import Perplexity
 
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pipeline.engine.prompts import Prepared
 from pipeline.engine.request import Request
 from pipeline.errors import PipelineError
 from pipeline.kernels.interface import Floats
@@ -18,6 +17,7 @@ from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.tokenizer.thinking import Thinking
 from pipeline.params import SamplingParams
 
+from .grammar import Grammar
 from .sampling import Alternatives, LogitOptions, Sampler, likeliest, logprob
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,18 @@ Result = TypeVar("Result")
 
 _ALTERNATIVE = struct.Struct("<Id")  # a token and its logprob
 _SURROGATES = range(0xD800, 0xE000)  # which decoding never gives
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A prompt's ids and the rules for its reply. Any number of requests may start from it."""
+
+    tokens: Sequence[int]
+    is_reply: bool  # the chat template made it, and the reply has not begun
+    grammar: Grammar | None = None
+    shown: frozenset[int] = frozenset()  # control tokens that add their names to the text
+    penalises_reply: bool = False  # presence and frequency count the whole reply, and only that
+    thinking: Thinking | None = None  # if the reply may begin with reasoning
 
 
 class Task(Generic[Result]):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pipeline.engine.api.engine import Engine
 from pipeline.engine.output.grammar import SPACE, Grammar, GrammarError, check_schema, json_rule
-from pipeline.engine.prompts import Prepared
+from pipeline.engine.output.tasks import Prepared
 from pipeline.model.tokenizer.chat_prompt import Adapt
 from pipeline.model.tokenizer.harmony import has_channels
 from pipeline.server.protocol import ChatRequest

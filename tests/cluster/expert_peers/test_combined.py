@@ -115,7 +115,8 @@ def test_a_peer_uses_its_own_copy_streams_it_and_leaves_with_its_head(moe, launc
 
 @pytest.mark.parametrize("options", [{"backend": "torch"}, {"comm_datatype": "f16"}])
 def test_what_cannot_be_bit_identical_is_said_once(moe, peers, caplog, options):
-    with Ring(moe, threads=1, rpc_engine=peers[0], **options) as ring:
+    # Drafts depend on timing, and the torch ops' last bits on the batch.
+    with Ring(moe, threads=1, rpc_engine=peers[0], draft="none", **options) as ring:
         first, second = (ring.generate(PROMPT, **GREEDY) for _ in range(2))
     assert first.expert_mode == "combined"
     assert bits(first) == bits(second)
