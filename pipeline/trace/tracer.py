@@ -4,16 +4,20 @@ import json
 import logging
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from .clock import Clock, Estimate
 from .file import MAX_FILE_BYTES, TraceFile
 from .recorder import Kind, Recorder, Slice, Tally
 
 log = logging.getLogger(__name__)
 
+_KEPT = 64
+_MAX_DRIFT = 2e-3  # NTP slews each clock by 5e-4 at most
+_WANDER = 1e-4  # how far the true drift is taken to be from the estimate, at most
+_BASELINE = 0.5e9  # bounds that are closer in time than this show noise, not drift
 _WRITE_EVERY_S = 1.0
 _THREADS = ("compute", "sockets")
 _ON_THE_WIRE = (Kind.ENCODE, Kind.SEND, Kind.RECEIVE, Kind.DECODE)
@@ -22,6 +26,87 @@ _ARROW: dict[str, str] = {
     Kind.RECEIVE: '"ph":"t"',
     Kind.DECODE: '"ph":"f","bp":"e"',
 }
+
+
+class _Bounds(NamedTuple):
+    """What one round trip shows of the offset between two clocks."""
+
+    at: int  # on their clock
+    low: int  # of their clock minus ours
+    high: int
+
+
+class Estimate(NamedTuple):
+    """Another rank's clock: at its time `at` it is `offset` ahead, and gains `drift` a unit."""
+
+    at: int
+    offset: int
+    drift: float
+    bounds: tuple[_Bounds, ...]
+
+    def ours(self, theirs: int) -> int:
+        return theirs - self.offset - round(self.drift * (theirs - self.at))
+
+    def uncertainty(self, theirs: int) -> float:
+        """The most by which `ours` can be wrong at that time."""
+        below = above = float("inf")
+        for at, low, high in self.bounds:
+            offset, slack = at - self.ours(at), _WANDER * abs(theirs - at)
+            below, above = min(below, offset - low + slack), min(above, high - offset + slack)
+        return max(below, above)
+
+
+class Clock:
+    """The round trips to one rank, from which its clock's offset and drift are estimated, in ns.
+
+    A rank reads its clock between the head's asking and hearing, so each round trip bounds the
+    offset from both sides, whatever the delays were. The estimate is the line that keeps farthest
+    from all bounds. A queue only loosens a bound, so it cannot pull the line as it would a mean.
+    """
+
+    def __init__(self) -> None:
+        self.round_trips = 0
+        self._bounds: list[_Bounds] = []
+
+    def add(self, asked: int, theirs: int, heard: int) -> None:
+        self.round_trips += 1
+        self._bounds.append(_Bounds(theirs, theirs - heard, theirs - asked))
+        if len(self._bounds) > _KEPT:
+            # The slowest goes, but age counts too, so that the line follows a changing drift.
+            older = self._bounds[: -_KEPT // 4]
+            self._bounds.remove(max(older, key=lambda b: b.high - b.low - b.at * _WANDER / 10))
+
+    def estimate(self) -> Estimate:
+        """Needs one round trip. Forgets the oldest while no line fits, as after a clock's jump."""
+        while True:
+            last = self._bounds[-1]
+            lows = [(at - last.at, low - last.low) for at, low, _ in self._bounds]
+            highs = [(at - last.at, high - last.low) for at, _, high in self._bounds]
+            drift = _widest_drift(lows, highs)
+            floor = max(low - drift * at for at, low in lows)
+            ceiling = min(high - drift * at for at, high in highs)
+            if floor <= ceiling or len(self._bounds) == 1:
+                offset = last.low + round((floor + ceiling) / 2)
+                return Estimate(last.at, offset, drift, tuple(self._bounds))
+            del self._bounds[: max(len(self._bounds) // 4, 1)]
+
+
+def _widest_drift(lows: list[tuple[int, int]], highs: list[tuple[int, int]]) -> float:
+    """The gap between the bounds is concave in the drift, so bisection finds its top."""
+
+    def slope(drift: float) -> float:
+        floor = max((low - drift * at, at) for at, low in lows)
+        ceiling = min((high - drift * at, at) for at, high in highs)
+        return floor[1] - ceiling[1]
+
+    if abs(at_zero := slope(0)) <= _BASELINE:
+        return 0.0
+    sign = 1 if at_zero > 0 else -1
+    least, most = 0.0, _MAX_DRIFT
+    for _ in range(16):
+        middle = (least + most) / 2
+        least, most = (middle, most) if sign * slope(sign * middle) > _BASELINE else (least, middle)
+    return sign * most
 
 
 @dataclass
@@ -65,10 +150,8 @@ class Tracer:
         """A sequel, which follows an earlier ring's trace, is written only if a batch runs."""
         self._is_sequel = is_sequel
         self._name, self._file = path, TraceFile(path)
-        self._ranks = [
-            _Rank(number, addresses[number] if addresses else "", layers)
-            for number, layers in enumerate(windows)
-        ]
+        addresses = addresses or [""] * len(windows)
+        self._ranks = [_Rank(n, addresses[n], layers) for n, layers in enumerate(windows)]
         started = datetime.now(UTC).isoformat(timespec="seconds")
         self._about = {"model": model, "started": started, "state": "running", "error": ""}
         self._origin: int | None = None  # when the first batch began
@@ -149,30 +232,33 @@ class Tracer:
                 self._stop(f"it could not be written: {error.strerror}")
         for rank, slices in zip(self._ranks, taken, strict=True):
             rank.unwritten += len(slices)
-        try:
+        with suppress(OSError):  # said above, and the file is still whole
             self._file.write([] if self._named else self._names(), self._describe())
             self._named = True
-        except OSError:
-            pass  # said above, and the file is still whole
 
     def _stop(self, why: str) -> None:
         self._stopped = why
         log.warning("the trace in %s ends here, since %s; the run goes on", self._name, why)
 
     def _names(self) -> list[str]:
-        def named(what: str, rank: _Rank, tid: int, **args: Any) -> str:
-            event = {"ph": "M", "name": what, "pid": rank.pid, "tid": tid, "args": args}
+        def named(what: str, rank: _Rank, thread: int, **args: Any) -> str:
+            event = {
+                "ph": "M",
+                "name": what,
+                "pid": rank.pid,
+                "tid": rank.tid(thread),
+                "args": args,
+            }
             return json.dumps(event, separators=(",", ":"))
 
         events = []
         for rank in self._ranks:
             layers = ", ".join(f"{one.start} to {one.stop - 1}" for one in rank.windows)
             name = f"rank {rank.number}, layers {layers}"
-            first = rank.tid(0)
-            events.append(named("process_name", rank, first, name=name))
-            events.append(named("process_sort_index", rank, first, sort_index=rank.number))
+            events.append(named("process_name", rank, 0, name=name))
+            events.append(named("process_sort_index", rank, 0, sort_index=rank.number))
             for thread, name in enumerate(_THREADS[: len(self._ranks)]):
-                events.append(named("thread_name", rank, rank.tid(thread), name=name))
+                events.append(named("thread_name", rank, thread, name=name))
         return events
 
     def _events(self, rank: _Rank, slices: list[Slice]) -> list[str]:
@@ -220,9 +306,8 @@ class Tracer:
             # An arrow's end belongs to the slice that it lies within, hence the half.
             ranks, sends = len(self._ranks), one.kind == Kind.SEND
             arrow = one.batch * ranks + (rank.number if sends else (rank.number - 1) % ranks)
-            events.append(
-                f'{{{side},"name":"batch","cat":"ring",{where},"ts":{start}.5,"id":{arrow}}}'
-            )
+            when = f'"ts":{start}.5,"id":{arrow}'
+            events.append(f'{{{side},"name":"batch","cat":"ring",{where},{when}}}')
         return events
 
     def _describe(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.trace.clock import Clock
+from pipeline.trace.tracer import Clock
 
 SECOND, MS, US = 10**9, 10**6, 10**3
 
