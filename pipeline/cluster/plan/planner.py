@@ -201,7 +201,7 @@ class Planner:
         self.links = Links(head, dict(profile.links))
         goal = replace(goal_of(params, layers), least_context=self.least_context)
         if timed and len(members) > 1:
-            goal = replace(goal, value_bytes=self._value_bytes)
+            goal = replace(goal, value_bytes=value_bytes(params, model.hidden))
         try:
             return choose(model, self.machines, self.links, goal, hint=not self._stored)
         except DoesNotFit as error:
@@ -210,10 +210,6 @@ class Planner:
             size = shown_size(self.reserved)
             aside = f"The head has also set {size} aside for --draft or for a server's requests."
             raise DoesNotFit(f"{error} {aside}", error.missing) from None
-
-    @cached_property
-    def _value_bytes(self) -> tuple[float, ...]:
-        return value_bytes(self._params, self.model.hidden)
 
 
 def goal_of(params: ContextParams, layers: Sequence[range] | None = None) -> Goal:

@@ -64,7 +64,8 @@ class Preparation:
             plan = self._builder.propose(self.incarnations, self._check)
         finally:
             self._planned.set()
-        if _is_same_ring(plan, self._present):
+        present = self._present  # the head's address depends on the workers, so is not compared
+        if (plan.members[1:], plan.assignments) == (present.members[1:], present.assignments):
             return None
         self._prepare(plan)
         return plan
@@ -194,8 +195,3 @@ def _in_thread(job: Callable[[], Result]) -> Future[Result]:
     future: Future[Result] = Future()
     threading.Thread(target=run, name="prepare", daemon=True).start()
     return future
-
-
-def _is_same_ring(one: Plan, other: Plan) -> bool:
-    """The head's address is not compared, since it depends on the workers in the plan."""
-    return (one.members[1:], one.assignments) == (other.members[1:], other.assignments)
