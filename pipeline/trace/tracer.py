@@ -2,18 +2,29 @@
 
 import json
 import logging
+import os
+import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from io import FileIO
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from .file import MAX_FILE_BYTES, TraceFile
+from pipeline.errors import InputError
+from pipeline.system.files import replacing
+
 from .recorder import Kind, Recorder, Slice, Tally
 
 log = logging.getLogger(__name__)
 
+FORMAT = "pipeline-run trace"
+VERSION = 1
+MAX_FILE_BYTES = 256 << 20
+OPENING = b'{"traceEvents":['  # first, since some versions of Perfetto stop at a key they lack
+_ROOM_FOR_THE_END = 1 << 20
 _KEPT = 64
 _MAX_DRIFT = 2e-3  # NTP slews each clock by 5e-4 at most
 _WANDER = 1e-4  # how far the true drift is taken to be from the estimate, at most
@@ -26,6 +37,66 @@ _ARROW: dict[str, str] = {
     Kind.RECEIVE: '"ph":"t"',
     Kind.DECODE: '"ph":"f","bp":"e"',
 }
+
+
+def check_path(path: str, model: str) -> None:
+    """Raise InputError unless a trace can be written there. Changes nothing."""
+    target = Path(os.path.realpath(path))
+    try:
+        if path.endswith(os.sep) or (target.exists() and not target.is_file()):
+            raise InputError(f"--trace: {path} is a folder or a device; name a file")
+        if target.exists():
+            if target == Path(os.path.realpath(model)):
+                raise InputError(f"--trace and --model both name {path}")
+            target.open("r+b").close()
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise InputError(f"--trace: cannot write {path}: {error.strerror}") from None
+
+
+class _TraceFile:
+    """A file that is whole JSON after every write. An older one stays until the first succeeds."""
+
+    def __init__(self, path: str) -> None:
+        self.path = Path(os.path.realpath(path))
+        self._file: FileIO | None = None
+        self._events_end = 0
+        self._ending = b""
+
+    def has_room(self, size: int) -> bool:
+        return self._events_end + size <= MAX_FILE_BYTES - _ROOM_FOR_THE_END
+
+    def write(self, events: list[str], about: dict[str, Any]) -> None:
+        """Add events, and replace what is said about the run. An OSError changes nothing."""
+        other = json.dumps({"format": FORMAT, "version": VERSION, **about})
+        ending = f'\n],"otherData":{other}}}\n'.encode()
+        added = "".join(f",\n{event}" for event in events).encode()
+        if self._file is None:
+            added = OPENING + added[1:]
+            # A new file takes the name, so two runs that were given one name cannot mix.
+            with replacing(self.path) as file:
+                file.write(added + ending)
+            self._file = FileIO(self.path, "r+")
+        else:
+            try:
+                _put(self._file, self._events_end, added + ending)
+            except OSError:
+                _put(self._file, self._events_end, self._ending)  # which had room before
+                raise
+        self._events_end += len(added)
+        self._ending = ending
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
+def _put(file: FileIO, offset: int, content: bytes) -> None:
+    file.seek(offset)
+    rest = memoryview(content)
+    while rest:
+        rest = rest[file.write(rest) :]
+    file.truncate()
 
 
 class _Bounds(NamedTuple):
@@ -149,7 +220,7 @@ class Tracer:
     ) -> None:
         """A sequel, which follows an earlier ring's trace, is written only if a batch runs."""
         self._is_sequel = is_sequel
-        self._name, self._file = path, TraceFile(path)
+        self._name, self._file = path, _TraceFile(path)
         addresses = addresses or [""] * len(windows)
         self._ranks = [_Rank(n, addresses[n], layers) for n, layers in enumerate(windows)]
         started = datetime.now(UTC).isoformat(timespec="seconds")

@@ -8,7 +8,7 @@ import pytest
 from pipeline import InputError
 from pipeline.batch import Batch, Span
 from pipeline.bench.trace.read import read_trace
-from pipeline.trace import file, recorder, tracer
+from pipeline.trace import recorder, tracer
 from pipeline.trace.recorder import Kind, Recorder, Slice
 from pipeline.trace.tracer import Tracer
 from tests.processes import eventually
@@ -91,7 +91,7 @@ def test_a_workers_slices_land_on_the_heads_clock(path):
 
 
 def test_the_file_is_whole_during_the_run_and_ends_at_its_limit(path, monkeypatch, caplog):
-    monkeypatch.setattr(file, "MAX_FILE_BYTES", file._ROOM_FOR_THE_END + 3000)
+    monkeypatch.setattr(tracer, "MAX_FILE_BYTES", tracer._ROOM_FOR_THE_END + 3000)
     made = started(path)
     work(made, 0)
     await_text(path, '"name":"compute","cat"')
@@ -107,14 +107,14 @@ def test_the_file_is_whole_during_the_run_and_ends_at_its_limit(path, monkeypatc
 
 
 def test_a_full_disk_leaves_what_was_written(path, monkeypatch, caplog):
-    class Full(file.FileIO):
+    class Full(tracer.FileIO):
         def write(self, data):
             room = 2000 - self.tell()
             if room <= 0:
                 raise OSError(errno.ENOSPC, "No space left on device")
             return super().write(data[:room])
 
-    monkeypatch.setattr(file, "FileIO", Full)
+    monkeypatch.setattr(tracer, "FileIO", Full)
     made = started(path)
     work(made, 0)
     await_text(path, '"name":"compute","cat"')
@@ -142,4 +142,4 @@ def test_a_run_with_no_batch_spares_an_older_file(path):
 def test_a_bad_path_is_refused(tmp_path, name, cause):
     (tmp_path / "m").touch()
     with pytest.raises(InputError, match=cause):
-        file.check_path(f"{tmp_path}/{name}", str(tmp_path / "m"))
+        tracer.check_path(f"{tmp_path}/{name}", str(tmp_path / "m"))

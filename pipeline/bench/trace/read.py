@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from pipeline.comm.schema import printable
 from pipeline.errors import InputError
 from pipeline.params import MAX_RANKS
-from pipeline.trace.file import FORMAT, MAX_FILE_BYTES, OPENING, VERSION
 from pipeline.trace.recorder import Kind, Tally
+from pipeline.trace.tracer import FORMAT, MAX_FILE_BYTES, OPENING, VERSION
 
 _KINDS = {kind.value: kind for kind in Kind}
 _DRAFTS = Tally._fields[1:]

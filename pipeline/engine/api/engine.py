@@ -40,7 +40,7 @@ from pipeline.options import path as as_path
 from pipeline.params import ContextParams, SamplingParams
 from pipeline.params.ring import SOLO
 from pipeline.placement import place_layers
-from pipeline.trace.file import check_path
+from pipeline.trace.tracer import check_path
 
 from . import perplexity
 from .generation import Generation
