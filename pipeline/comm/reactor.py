@@ -42,10 +42,10 @@ class Connection:
         self._next_diagnosis = 0.0
 
     def send(self, tag: str, meta: AnyMeta = None) -> None:
-        self.send_frames(pack(tag, {}, None, meta))
+        self.send_multipart(pack(tag, {}, None, meta))
 
-    def send_frames(self, frames: Sequence[Frame]) -> None:
-        """A connection that has been closed or refused drops the message."""
+    def send_multipart(self, frames: Sequence[Frame]) -> None:
+        """As send_tensors needs. A connection that is closed or refused drops the message."""
         with self._lock:
             if self._closed:
                 return
@@ -53,8 +53,6 @@ class Connection:
                 self._dealer.send(frames)
             except zmq.Again:
                 self._dealer.keep(frames)
-
-    send_multipart = send_frames  # which makes it a link for send_tensors
 
     def _redial(self, refused: "zmq.Socket[bytes]") -> None:
         with self._lock:

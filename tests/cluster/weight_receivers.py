@@ -16,7 +16,8 @@ class ListeningReceiver:
     def __init__(self, cache_dir, model=None, **options):
         peers = free_peers(2)
         params = ContextParams(model="", rank=1, peers=peers, cache_dir=cache_dir, **options)
-        self.address, self._endpoint, self._open = peers[1], Endpoint(params), True
+        self.address, self._open = peers[1], True
+        self._endpoint = Endpoint(params, busy=lambda run: "")
         own = model and open_checkpoint(str(model))
         self.receiver = WeightReceiver(self._endpoint, own, make_room=lambda: None)
         self.folder = cache_dir / "v1" / "weights"

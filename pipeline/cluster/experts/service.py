@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -64,7 +63,7 @@ class ShardMemory:
     """
 
     def __init__(self, params: ContextParams) -> None:
-        self._params, self._idle = params, rss()
+        self.params, self._idle = params, rss()
         self._promised: dict[object, int] = {}
         self._lock = threading.Lock()
 
@@ -74,12 +73,12 @@ class ShardMemory:
         Returns how many of the first layers go on the GPU, and the bytes within which to stream
         the experts of the others, or None if those fit in memory.
         """
-        params, gpu = self._params, working_gpu(self._params)
+        params, gpu = self.params, working_gpu(self.params)
         if not gpu or params.keeps_experts_on_cpu:
             return 0, self._take_on_host(owner, sizes)
         room = _GPU_SHARE * gpu.memory(with_held=False) - _GPU_SCRATCH_BYTES
         room = min(room, params.max_memory or room)
-        totals = accumulate(count * each for count, each in sizes)
+        totals = itertools.accumulate(count * each for count, each in sizes)
         on_gpu = sum(self._bounded(total, sizes) <= room for total in totals)
         if params.gpu_layers is not None:
             on_gpu = min(params.gpu_layers, len(sizes))
@@ -90,12 +89,12 @@ class ShardMemory:
 
     def _bounded(self, need: int, sizes: Sequence[tuple[int, int]]) -> int:
         """`need`, or less if --expert-cache or --expert-slots bounds it."""
-        params, largest = self._params, max(each for _, each in sizes)
+        params, largest = self.params, max(each for _, each in sizes)
         bound = params.expert_cache or (params.expert_slots or 0) * largest
         return min(need, bound) if bound else need
 
     def _take_on_host(self, owner: object, sizes: Sequence[tuple[int, int]]) -> int | None:
-        params, largest = self._params, max(each for _, each in sizes)
+        params, largest = self.params, max(each for _, each in sizes)
         need = self._bounded(sum(count * each for count, each in sizes), sizes)
         with self._lock:
             used, room = rss(), min(free_memory().values())
@@ -129,14 +128,9 @@ class ExpertShard:
     """The loaded experts of one Order, on this process's own --device, threads and limits."""
 
     def __init__(
-        self,
-        params: ContextParams,
-        checkpoint: Checkpoint,
-        order: Order,
-        memory: ShardMemory,
-        check: Callable[[], None],
+        self, memory: ShardMemory, checkpoint: Checkpoint, order: Order, check: Callable[[], None]
     ) -> None:
-        began, config = time.monotonic(), checkpoint.config
+        began, config, params = time.monotonic(), checkpoint.config, memory.params
         if params.quant and params.quant != order.quant:
             raise InputError(
                 f"--quant differs: {params.quant} here, {order.quant or 'none'} on the head"
@@ -220,8 +214,7 @@ class ExpertService:
     def __init__(
         self, endpoint: Endpoint, receiver: WeightReceiver, on_leave: Callable[[str | None], None]
     ) -> None:
-        self._reactor, self._params = endpoint.reactor, endpoint.params
-        self._receiver, self._on_leave = receiver, on_leave
+        self._reactor, self._receiver, self._on_leave = endpoint.reactor, receiver, on_leave
         self._clients: dict[int, _Client] = {}  # the reactor thread alone changes it
         self._numbers = itertools.count(secrets.randbits(62))  # none recurs after a restart
         self._computing = threading.Lock()  # each job may use every thread
@@ -330,7 +323,10 @@ class ExpertService:
     def _serve(self, number: int, client: _Client) -> None:
         """A client's thread: it loads the experts, and then runs the jobs that are not quick."""
         try:
-            client.shard = self._reclaim(client.order) or self._load(client)
+            if not (shard := self._reclaim(client.order)):
+                checkpoint = self._receiver.checkpoint(client.order.model_hash)
+                shard = ExpertShard(self._memory, checkpoint, client.order, client.check)
+            client.shard = shard
         except Exception as error:
             client.failure = _reason(error)
         while not client.gone:
@@ -346,10 +342,6 @@ class ExpertService:
         shard, client.shard = client.shard, None
         if shard:
             self._linger(shard, 0 if client.failure or self._closed else _LINGER_S)
-
-    def _load(self, client: _Client) -> ExpertShard:
-        checkpoint = self._receiver.checkpoint(client.order.model_hash)
-        return ExpertShard(self._params, checkpoint, client.order, self._memory, client.check)
 
     def _linger(self, shard: ExpertShard, seconds: float) -> None:
         with self._wanted:

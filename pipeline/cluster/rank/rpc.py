@@ -66,7 +66,7 @@ class RpcHandlers:
         self._stage_link, self._rank, self._hidden = stage_link, info.rank, info.hidden
         self._link_in = f"{info.previous_rank} -> {info.rank}"
         self._link_out = f"{info.rank} -> {info.next_rank}"
-        self._before = earlier._totals() if earlier else {}
+        self._before: dict[str, Any] = earlier._traffic() if earlier else {}
 
     def lacking(self, sends: str, receives: str) -> str:
         """Why this rank cannot code these datatypes, or nothing if it can."""
@@ -108,23 +108,20 @@ class RpcHandlers:
         for name in CODECS.keys() & {*entries, *(LADDER if AUTO in entries else ())}:
             CODECS[name].decode(memoryview(CODECS[name].encode(row, comm)), 1, self._hidden)
 
-    def _totals(self) -> dict[str, float]:
-        encoder = self._stage_link.encoder
+    def _traffic(self) -> dict[str, Any]:
+        """The fields of a RankReport that are about the rank's links."""
+        encoder, before = self._stage_link.encoder, self._before
         totals = {
             "activation_bytes_sent": encoder.bytes,
             "activation_values_sent": encoder.values,
             "encode_s": encoder.seconds,
             "decode_s": self._stage_link.decoder.seconds,
         }
-        return {name: total + self._before.get(name, 0) for name, total in totals.items()}
-
-    def _traffic(self) -> dict[str, Any]:
-        codec = self._stage_link.encoder.codec
-        return self._totals() | {
-            "datatype": codec.datatype,
-            "prefill_datatype": codec.prefill,
-            "decode_datatype": codec.decode,
-            "datatype_reason": codec.reason,
+        return {name: total + before.get(name, 0) for name, total in totals.items()} | {
+            "datatype": encoder.codec.datatype,
+            "prefill_datatype": encoder.codec.prefill,
+            "decode_datatype": encoder.codec.decode,
+            "datatype_reason": encoder.codec.reason,
         }
 
     def time_compute(self, shard: ModelShard, finish: Callable[[Floats], object]) -> Compute:

@@ -30,7 +30,6 @@ def answer(recorder: Recorder) -> TraceSlices:
 class _Worker:
     """The exchanges with one worker. At most one question is open, so an answer needs no number."""
 
-    rank: int
     connection: Connection
     asked: int | None = None
     trip_s: float = 0  # the latest
@@ -59,7 +58,7 @@ class TraceCollector:
 
     def begin(self, rank: int) -> None:
         """This worker has accepted the epoch."""
-        self._workers[rank] = worker = _Worker(rank, self._connections[rank])
+        self._workers[rank] = worker = _Worker(self._connections[rank])
         self._begin_round(worker, _FIRST_TRIPS)
 
     def give_up(self, rank: int) -> None:

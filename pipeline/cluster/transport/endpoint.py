@@ -31,9 +31,7 @@ _RING_TAGS = frozenset(Tag)
 class Endpoint:
     """A rank's listening port. `busy` says why the head of a run cannot have this rank now."""
 
-    def __init__(
-        self, params: ContextParams, busy: Callable[[int | None], str] = lambda run: ""
-    ) -> None:
+    def __init__(self, params: ContextParams, busy: Callable[[int | None], str]) -> None:
         discover()  # before any peer can call, so that none has a say in what is loaded
         self.params = params
         self.key = key_of(params)

@@ -65,8 +65,7 @@ class Record(NamedTuple):
     used: dict[str, float]
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(NamedTuple):
     """What the cache holds at one moment."""
 
     files: list[Stored]  # the least recently used first
@@ -108,7 +107,8 @@ class CacheFolder:
 
     def survey(self, known: Mapping[str, dict[str, int]] | None = None) -> Survey:
         """Needs the lock. `known` has the leases, by holder, that need not be read."""
-        leases, models = self._live_leases() | dict(known or {}), self._records()
+        leases, records = self._live_leases() | dict(known or {}), self.models.glob("*.json")
+        models = {path.stem: _record(path) for path in records if DIGEST.fullmatch(path.stem)}
         leased = {digest: size for lease in leases.values() for digest, size in lease.items()}
         used: dict[str, float] = {}
         for record in models.values():
@@ -141,10 +141,6 @@ class CacheFolder:
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
-
-    def _records(self) -> dict[str, Record]:
-        paths = (path for path in self.models.glob("*.json") if DIGEST.fullmatch(path.stem))
-        return {path.stem: _record(path) for path in paths}
 
     def _live_leases(self) -> dict[str, dict[str, int]]:
         leases = {}

@@ -21,10 +21,9 @@ from pipeline.cluster.protocol import (
     TraceRequest,
 )
 from pipeline.cluster.rank import trace_sync
-from pipeline.cluster.rank.model_runner import JobQueue, ModelRunner
-from pipeline.cluster.rank.pipeline_stage import PipelineStage
+from pipeline.cluster.rank.model_runner import JobQueue, ModelRunner, PipelineStage
 from pipeline.cluster.rank.rpc import RpcHandlers
-from pipeline.cluster.transport.endpoint import Endpoint, Heartbeat, ping_interval
+from pipeline.cluster.transport.endpoint import Endpoint, Heartbeat
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.cluster.weights.receiver import WeightReceiver
 from pipeline.comm.codecs.datatypes import EXACT
@@ -62,7 +61,6 @@ class WorkerEpoch:
         """`earlier` is this head's last epoch here, if there was one."""
         self._head, self.attach, self.params = head, attach, params
         self.info = info = attach.info
-        self.interval = ping_interval(params.peer_timeout)
         self.idle = False  # the epoch is over, but this is still that head's worker
         self.ended = False
         self.dropped = False  # it ended without a word from the head

@@ -23,7 +23,7 @@ from pipeline.cluster.protocol import (
 )
 from pipeline.cluster.rank.admin import AdminService, MetricsReader, Status
 from pipeline.cluster.rank.model_runner import ModelRunner, start_compute_thread
-from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.transport.endpoint import Endpoint, ping_interval
 from pipeline.cluster.transport.link_codecs import lacks, link_codec, link_entries
 from pipeline.cluster.weights.receiver import WeightReceiver
 from pipeline.comm.dump import check_folder
@@ -154,7 +154,7 @@ class Worker:
         if problem and self._is_restarted and (not self._epoch or self._epoch.idle):
             self._outcome.append(f"ending, since {problem}")  # which the head has heard
         elif self._epoch and now >= self._next_tick:
-            self._next_tick = now + self._epoch.interval
+            self._next_tick = now + ping_interval(self._epoch.params.peer_timeout)
             self._epoch.tick()
             self._drop_epoch_if_ended()
         elif not self._epoch and self._params.once and now >= self._deadline:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .rotated import FIRST_TABLE, LAST_TABLE, STATE_BITS, STATES, tables
+from .rotated import FIRST_TABLE, LAST_TABLE, STATE_BITS, STATES, Floats, tables
 
-Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
 
 LANES, FINE = 16, 16
@@ -155,9 +154,8 @@ def _split_row(x: Floats, row_bits: int) -> _Split:
         above = np.count_nonzero(past)
         if above > _most_outliers(len(x)) or above == len(x):
             break
-        lower = _DEVIATIONS * math.sqrt(
-            _energy(np.where(past, np.float32(0), x)) / (len(x) - above)
-        )
+        rest = np.where(past, np.float32(0), x)
+        lower = _DEVIATIONS * math.sqrt(_energy(rest) / (len(x) - above))
         limits.append(float(np.float32(min(max(lower, 2.0**-126), _LARGEST))))
         if limits[-1] >= 0.95 * limits[-2]:
             break
