@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from pipeline.cluster.rank.model_runner import JobQueue
+from pipeline.cluster.rank.compute_thread import JobQueue
 from pipeline.errors import PipelineError, RingError
 
 from .output.tasks import AnyTask

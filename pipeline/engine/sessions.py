@@ -37,7 +37,8 @@ from pipeline.system.files import replacing
 
 from .kv_cache.budget import forked, too_large
 from .kv_cache.manager import CacheManager
-from .kv_cache.prefix_cache import Prefix, StateLostError, StateTransfer
+from .kv_cache.radix_tree import Prefix
+from .kv_cache.transfers import StateLostError, StateTransfer
 from .lifecycle.builder import RingBuilder
 from .request import Pin
 

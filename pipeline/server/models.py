@@ -15,7 +15,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 from pipeline.cluster.head.coordinator import PresetInfo
-from pipeline.cluster.rank.admin import METRICS_EVERY_S
+from pipeline.cluster.rank.metrics import METRICS_EVERY_S
 from pipeline.engine.api.engine import Engine
 from pipeline.engine.lifecycle.recovery import RingStatus
 from pipeline.errors import PipelineError, RingError

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pipeline import CommParams, ContextParams
 from pipeline.bench.link import LinkShape
 from pipeline.bench.ring_runs import open_ring
-from pipeline.cluster.transport.link_codecs import LADDER, Choice, Compute, choose
+from pipeline.comm.codecs.auto import LADDER, Choice, Compute, choose
 from pipeline.comm.codecs.rotated import row_bytes
 from pipeline.comm.probe import LinkSpeed, measure
 from tests.processes import GREEDY

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import SamplingParams
+from pipeline.engine.output.detokenizer import Detokenizer
 from pipeline.engine.output.sampling import Sampler, logprob
-from pipeline.engine.output.tasks import Detokenizer
 
 ODDS = np.array([0.1, 0.5, 0.02, 0.3, 0.08])
 LOGITS = np.log(ODDS).astype(np.float32) + 3

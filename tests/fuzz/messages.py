@@ -8,7 +8,7 @@ from pipeline.batch import Batch, Commit, Fork, Span
 from pipeline.cluster import protocol
 from pipeline.cluster.experts.link import Job
 from pipeline.cluster.protocol import LinkCodec
-from pipeline.cluster.transport.stage_link import BatchDecoder, BatchEncoder
+from pipeline.cluster.transport.batch_messages import BatchDecoder, BatchEncoder
 from pipeline.cluster.weights.receiver import verify_own
 from pipeline.cluster.weights.sender import make_offer
 from pipeline.cluster.worker import worker

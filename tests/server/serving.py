@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.processes import PATIENCE, Launcher, eventually
 
 # For `setup`, so that a test which waits for a rank's figures waits less.
-WATCHFUL = "from pipeline.cluster.rank import admin; admin.METRICS_EVERY_S = 0.08"
+WATCHFUL = "from pipeline.cluster.rank import metrics; metrics.METRICS_EVERY_S = 0.08"
 
 
 class Served:

@@ -8,7 +8,8 @@ import pytest
 from msgspec.structs import asdict
 
 from pipeline.cluster.protocol import ControlTag, RankMetrics
-from pipeline.cluster.rank.admin import RecentMetrics, ask
+from pipeline.cluster.rank.admin import ask
+from pipeline.cluster.rank.metrics import RecentMetrics
 from pipeline.comm.schema import read
 from pipeline.errors import WireError
 from tests.processes import PATIENCE, eventually, free_peers

@@ -28,7 +28,7 @@ from pipeline.cluster.protocol import (
     Tag,
     piece_bytes,
 )
-from pipeline.cluster.transport.endpoint import ping_interval
+from pipeline.cluster.transport.heartbeat import ping_interval
 from pipeline.cluster.weights.sender import supply
 from pipeline.comm.calls import Call, CallRefused
 from pipeline.comm.codecs.payloads import MAX_VALUES

@@ -23,7 +23,8 @@ from pipeline.cluster.protocol import (
     rank_name,
 )
 from pipeline.cluster.rank.rpc import RpcHandlers
-from pipeline.cluster.transport.endpoint import Endpoint, ping_interval
+from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.transport.heartbeat import ping_interval
 from pipeline.cluster.transport.link_codecs import CodecChooser
 from pipeline.cluster.weights.sender import WeightsRefused, supply
 from pipeline.comm.calls import Call

@@ -16,8 +16,9 @@ from pipeline.cluster.protocol import (
     Tag,
     rank_name,
 )
-from pipeline.cluster.rank.admin import RecentMetrics
-from pipeline.cluster.transport.endpoint import Endpoint, Heartbeat
+from pipeline.cluster.rank.metrics import RecentMetrics
+from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.transport.heartbeat import Heartbeat
 from pipeline.comm.reactor import Changed, Event, Received
 from pipeline.errors import RingError, WireError
 from pipeline.params.ring import MAX_RANKS

@@ -1,30 +1,20 @@
-"""How a rank runs its layers: loading them, its compute thread, and its stage of the pipeline."""
+"""The model runner, which loads a rank's layers and runs them."""
 
 import logging
-import queue
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
-from time import perf_counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 
-from pipeline.batch import Batch
 from pipeline.cluster.experts.peers import ExpertPeers
 from pipeline.cluster.protocol import PeerReport
-from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.expert_cache import LocalStores
 from pipeline.model.shard import Backends, ModelShard, Work
-from pipeline.params import MAX_DEPTH, ContextParams
+from pipeline.params import ContextParams
 from pipeline.placement import Assignment
 from pipeline.system.memory import rss
-from pipeline.trace.recorder import Kind, Recorder
 
 log = logging.getLogger(__name__)
-
-_REMEMBERED = 64 * MAX_DEPTH  # cancelled batches; far more than can be in flight
 
 
 class ModelRunner:
@@ -157,87 +147,3 @@ class ModelRunner:
     def _check_the_load(self) -> None:
         if self._check:
             self._check()
-
-
-class JobQueue(queue.SimpleQueue[Callable[[], None]]):
-    """A compute thread's jobs. The thread counts as busy whenever it does not wait in `get`."""
-
-    # The seconds of all finished waits, and when the present one began. Replaced as a whole.
-    _waits: tuple[float, float | None] = (0.0, None)
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Callable[[], None]:
-        before, began = self._waits[0], time.perf_counter()
-        self._waits = before, began
-        try:
-            return super().get(block, timeout)
-        finally:
-            self._waits = before + time.perf_counter() - began, None
-
-    def clocks(self) -> tuple[float, float]:
-        """The time now, and how much of it was spent waiting. For any thread."""
-        (before, began), now = self._waits, time.perf_counter()
-        return now, before + (0 if began is None else now - began)
-
-
-def start_compute_thread(runner: ModelRunner) -> JobQueue:
-    """Start a worker's compute thread, which does the jobs of the returned queue in order."""
-
-    def run() -> None:
-        while True:
-            try:
-                jobs.get()()
-            except Exception as error:  # such as a lost device's, when its memory is freed
-                log.warning("this rank lets its layers go, after %r", error)
-                with suppress(Exception):
-                    runner.unload()
-
-    jobs = JobQueue()
-    threading.Thread(target=run, name="compute", daemon=True).start()
-    return jobs
-
-
-class PipelineStage:
-    """One rank's stage of the pipeline during one epoch. A ring of one has no `link`.
-
-    `run` belongs to the compute thread. One other thread may `cancel` meanwhile.
-    """
-
-    def __init__(
-        self, runner: ModelRunner, link: StageLink | None, recorder: Recorder, is_head: bool
-    ) -> None:
-        self.link, self.recorder = link, recorder
-        self._runner, self._is_head = runner, is_head
-        self._cancelled: tuple[int, ...] = ()
-
-    def run(self, waiting: Sequence[Work], began: float) -> list[tuple[Batch, Floats, float]]:
-        """Run the layers on these batches, and send each to the next rank as soon as it is done.
-
-        Returns each batch with its output and its seconds, which for the first count from `began`.
-        """
-        done = []
-        for batch, x in self._runner.forward_all([self._unless_cancelled(*one) for one in waiting]):
-            self.recorder.lap(Kind.COMPUTE, batch)
-            took_s = perf_counter() - began
-            if not self._is_head:  # the head knows its own time, and learns the workers' this way
-                batch = batch._replace(slowest_us=max(batch.slowest_us, round(took_s * 1e6)))
-            if self.link:
-                self.link.send(batch, x)
-            done.append((batch, x, took_s))
-            began = perf_counter()
-        return done
-
-    def cancel(self, batch_ids: Iterable[int]) -> None:
-        """Skip these batches, which a rejected draft has made useless, unless they have begun.
-
-        Each continues the one before, so a rank that skips one must skip all those behind it. They
-        therefore become known in one assignment.
-        """
-        self._cancelled = (*self._cancelled, *batch_ids)[-_REMEMBERED:]
-
-    def _unless_cancelled(self, batch: Batch, x: Floats) -> Work:
-        """A cancelled batch loses its spans for good. Its forks, releases and commits go on."""
-        if not batch.drafted or batch.id not in self._cancelled:
-            return batch, x
-        self.recorder.lap(Kind.SKIP, batch)
-        self._runner.skipped_tokens += batch.tokens
-        return batch._replace(spans=(), drafted=0), x[:0]

@@ -17,8 +17,9 @@ from pipeline.cluster.protocol import (
     StageTimes,
     Tag,
 )
-from pipeline.cluster.transport.link_codecs import LADDER, Compute, lacks
+from pipeline.cluster.transport.link_codecs import lacks
 from pipeline.cluster.transport.stage_link import StageLink
+from pipeline.comm.codecs.auto import LADDER, Compute
 from pipeline.comm.codecs.datatypes import AUTO
 from pipeline.comm.codecs.payloads import CODECS
 from pipeline.comm.schema import Body

@@ -1,15 +1,21 @@
 """From --comm-datatype to a LinkCodec for each link of a ring, with `auto`'s choices made."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.protocol import Check, LinkCodec, StageTimes, Tag
+from pipeline.comm.codecs.auto import (
+    LADDER,
+    Choice,
+    Compute,
+    choose,
+)
 from pipeline.comm.codecs.datatypes import AUTO, EXACT, per_link, resolve
 from pipeline.comm.codecs.payloads import CODECS
 from pipeline.comm.probe import LinkSpeed
@@ -22,24 +28,6 @@ log = logging.getLogger(__name__)
 
 Links = tuple[LinkCodec, ...]  # link i leaves rank i
 Ask = Callable[[int, Tag, Body], Any]  # calls a rank, and waits for its answer
-# From exact down to the floor. q8_0 is no step on the way: rot6 is both smaller and closer.
-LADDER = ("f32", "f16", "rot6", "rot4")
-DECODE_SHARE = 0.1
-
-
-class Compute(NamedTuple):
-    """One rank's seconds for a token."""
-
-    prefill_s: float
-    decode_s: float
-
-
-class Choice(NamedTuple):
-    """The datatypes that `auto` picks for one link, and why."""
-
-    prefill: str
-    decode: str
-    reason: str
 
 
 def link_codec(entry: str, comm: CommParams, own: bool = False) -> LinkCodec:
@@ -157,44 +145,3 @@ class CodecChooser:
         row = np.random.default_rng(0).standard_normal((1, self._hidden), np.float32)
         sizes = {name: len(CODECS[name].encode(row, CommParams())) for name in LADDER}
         return choose(ranks, links, sizes)
-
-
-def choose(
-    ranks: Sequence[Compute], links: Sequence[LinkSpeed], row_bytes: Mapping[str, int]
-) -> list[Choice]:
-    """A choice for each link, where link i leaves rank i. `row_bytes` covers the ladder.
-
-    `auto` takes the most exact type whose transfer hides behind compute. In prefill a link carries
-    one chunk while the ranks compute others, so it hides if it is no slower than the slowest rank.
-    One decoding stream waits for every transfer, so there the links together may add only a small
-    share to a step.
-    """
-    slowest = max(rank.prefill_s for rank in ranks)
-    step = sum(rank.decode_s for rank in ranks) + sum(link.delay_s for link in links)
-    allowance = DECODE_SHARE * step / len(links)
-    choices = []
-    for link in links:
-        costs = {name: row_bytes[name] / link.bytes_per_s for name in LADDER}
-        prefill, decode = _best(costs, slowest), _best(costs, allowance)
-        reason = (
-            f"{link.bytes_per_s * 8e-6:,.{2 if link.bytes_per_s < 1e7 else 0}f} Mbit/s, "
-            f"{_ms(link.delay_s)} delay; "
-            f"prefill sends a token in {_compare(costs[prefill], slowest)} of compute; "
-            f"decode in {_compare(costs[decode], allowance)} allowed of a {_ms(step)} step"
-        )
-        choices.append(Choice(prefill, decode, reason))
-    return choices
-
-
-def _best(costs: Mapping[str, float], budget: float) -> str:
-    """Where none fits, the smallest: the floor, but for rows so narrow that it saves nothing."""
-    fitting = (name for name in LADDER if costs[name] <= budget)
-    return next(fitting, min(LADDER, key=costs.__getitem__))
-
-
-def _compare(cost: float, budget: float) -> str:
-    return f"{_ms(cost)}, {'within' if cost <= budget else 'at the floor but over'} {_ms(budget)}"
-
-
-def _ms(seconds: float) -> str:
-    return f"{float(f'{seconds * 1e3:.3g}'):g} ms"

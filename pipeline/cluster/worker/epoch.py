@@ -21,9 +21,12 @@ from pipeline.cluster.protocol import (
     TraceRequest,
 )
 from pipeline.cluster.rank import trace_sync
-from pipeline.cluster.rank.model_runner import JobQueue, ModelRunner, PipelineStage
+from pipeline.cluster.rank.compute_thread import JobQueue
+from pipeline.cluster.rank.model_runner import ModelRunner
+from pipeline.cluster.rank.pipeline_stage import PipelineStage
 from pipeline.cluster.rank.rpc import RpcHandlers
-from pipeline.cluster.transport.endpoint import Endpoint, Heartbeat
+from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.transport.heartbeat import Heartbeat
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.cluster.weights.receiver import WeightReceiver
 from pipeline.comm.codecs.datatypes import EXACT

@@ -21,9 +21,12 @@ from pipeline.cluster.protocol import (
     Tag,
     rank_name,
 )
-from pipeline.cluster.rank.admin import AdminService, MetricsReader, Status
-from pipeline.cluster.rank.model_runner import ModelRunner, start_compute_thread
-from pipeline.cluster.transport.endpoint import Endpoint, ping_interval
+from pipeline.cluster.rank.admin import AdminService, Status
+from pipeline.cluster.rank.compute_thread import start_compute_thread
+from pipeline.cluster.rank.metrics import MetricsReader
+from pipeline.cluster.rank.model_runner import ModelRunner
+from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.transport.heartbeat import ping_interval
 from pipeline.cluster.transport.link_codecs import lacks, link_codec, link_entries
 from pipeline.cluster.weights.receiver import WeightReceiver
 from pipeline.comm.dump import check_folder

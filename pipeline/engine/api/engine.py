@@ -23,7 +23,7 @@ from pipeline.cluster.protocol import RankReport
 from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.comm.dump import check_folder
 from pipeline.engine.core import EngineCore
-from pipeline.engine.kv_cache.prefix_cache import StateLostError
+from pipeline.engine.kv_cache.transfers import StateLostError
 from pipeline.engine.lifecycle.monitor import Monitor
 from pipeline.engine.lifecycle.recovery import RingStatus
 from pipeline.engine.output.sampling import LogitOptions

@@ -26,16 +26,9 @@ from .budget import (
     forked,
     too_large,
 )
-from .prefix_cache import (
-    CacheSalt,
-    Match,
-    Place,
-    Prefix,
-    PrefixCache,
-    SequenceTable,
-    StateTransfers,
-    common_length,
-)
+from .prefix_cache import PrefixCache, SequenceTable
+from .radix_tree import CacheSalt, Match, Place, Prefix, common_length
+from .transfers import StateTransfers
 
 MIN_GAIN = 16  # tokens; fewer are not worth a prefix, or a wait for one
 TAIL = 16  # tokens at a prompt's end that a chat template may write anew in the next turn

@@ -15,7 +15,8 @@ from pipeline.cluster.head.epoch import HeadEpoch
 from pipeline.cluster.head.membership import Member
 from pipeline.cluster.plan import Planner, Unreachable
 from pipeline.cluster.protocol import RankReport, Tag, rank_name
-from pipeline.cluster.rank.model_runner import ModelRunner, PipelineStage
+from pipeline.cluster.rank.model_runner import ModelRunner
+from pipeline.cluster.rank.pipeline_stage import PipelineStage
 from pipeline.cluster.rank.rpc import RpcHandlers, make_report
 from pipeline.cluster.transport.link_codecs import CodecChooser, Links
 from pipeline.comm.schema import Body

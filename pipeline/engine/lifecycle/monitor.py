@@ -6,15 +6,8 @@ from functools import partial
 from typing import Any
 
 from pipeline.cluster.head.coordinator import PresetInfo
-from pipeline.cluster.rank.admin import (
-    THE_HEAD,
-    AdminService,
-    MetricsReader,
-    RecentMetrics,
-    Status,
-    engine_info,
-    workers_of,
-)
+from pipeline.cluster.rank.admin import AdminService, Status, engine_info, workers_of
+from pipeline.cluster.rank.metrics import THE_HEAD, MetricsReader, RecentMetrics
 
 from .builder import RingBuilder
 from .recovery import MemberStatus, Recovery, RingStatus

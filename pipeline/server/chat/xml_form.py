@@ -12,7 +12,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.engine.output.grammar import GrammarError, json_rule, target
+from pipeline.engine.output.closed_schema import target
+from pipeline.engine.output.grammar import GrammarError, json_rule
 from pipeline.server.protocol.chat import Call, Schema, Tool, Tools
 
 from .forms import ANY_TEXT, NAME_LETTERS, OPEN_KEYWORDS, Form, Rules, either, literal, read_closer

@@ -7,8 +7,8 @@ import pytest
 from pipeline import CommParams, WireError, recv_tensors, register_codec, send_tensors
 from pipeline.batch import Batch, Commit, Fork, Span
 from pipeline.cluster.protocol import LinkCodec
-from pipeline.cluster.transport import stage_link
-from pipeline.cluster.transport.stage_link import BatchDecoder, BatchEncoder
+from pipeline.cluster.transport import batch_messages
+from pipeline.cluster.transport.batch_messages import BatchDecoder, BatchEncoder
 from pipeline.comm.wire import pack, unpack
 from tests.cluster.messages import Loop
 from tests.codec_registry import own_registry
@@ -118,7 +118,7 @@ def test_a_batch_is_an_ordinary_message_of_send_tensors_and_recv_tensors(monkeyp
         return lambda *given, **named: called.append(function) or function(*given, **named)
 
     for function in send_tensors, recv_tensors:
-        monkeypatch.setattr(stage_link, function.__name__, spy(function))
+        monkeypatch.setattr(batch_messages, function.__name__, spy(function))
     link = Link("f16", "f32")
     link.send((4, 9, 1, 1), (7, 0, 3, 0), decoding=(4,))
     message = unpack(link.loop[0])

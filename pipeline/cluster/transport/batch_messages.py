@@ -1,0 +1,191 @@
+"""A batch and its activations as one message of `send_tensors`, and back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from msgspec.structs import astuple
+
+from pipeline.batch import Batch, Span
+from pipeline.cluster.protocol import (
+    BatchHeader,
+    LinkCodec,
+    Tag,
+)
+from pipeline.comm import schema
+from pipeline.comm.codecs.datatypes import Datatype
+from pipeline.comm.codecs.payloads import CODECS, NOWHERE, Place, received_type
+from pipeline.comm.wire import (
+    Part,
+    Receiver,
+    Sender,
+    TensorHeader,
+    recv_tensors,
+    send_tensors,
+)
+from pipeline.errors import WireError
+from pipeline.kernels.interface import Floats
+from pipeline.params import MAX_CONTEXT, CommParams
+
+Observer = Callable[[int, Iterable[str]], None]  # is told a batch's payload bytes and datatypes
+
+
+class _Cut:
+    """Where a link cuts the model in one lap, and what a stateful plugin keeps there.
+
+    Both ends follow the same rules, so their states stay in step.
+    """
+
+    def __init__(self, layer: int, last: bool) -> None:
+        self.layer = layer  # the first layer after the cut
+        self.last = last  # after the model's last layer, where only the wanted rows go on
+        self._owner = ""  # the datatype that the states belong to
+        self._states: dict[int, tuple[int, dict[Any, Any]]] = {}  # by sequence: its length, state
+
+    def rows(self, span: Span) -> int:
+        return span.wanted if self.last else span.tokens
+
+    def track(self, batch: Batch, owner: str | None) -> None:
+        """Drop state at a switch of codec, a release or a rewind. A fork starts with none.
+
+        A batch with no rows has no `owner`.
+        """
+        if owner and owner != self._owner:
+            self._owner, self._states = owner, {}
+        if self._states:
+            for sequence in (*batch.released, *(fork.target for fork in batch.forks)):
+                self._states.pop(sequence, None)
+            for span in batch.spans:
+                if span.start < self._states.get(span.sequence, (0,))[0]:
+                    del self._states[span.sequence]
+
+    def place(self, span: Span, datatype: Datatype) -> Place:
+        end, state = span.start + span.tokens, None
+        if datatype.stateful:
+            state = self._states.get(span.sequence, (0, {}))[1]
+            self._states[span.sequence] = end, state
+        return Place(self.layer, end - self.rows(span), state)
+
+
+class _LinkEnd:
+    """What an encoder and a decoder share. `cuts` has the layer after the link in each lap."""
+
+    def __init__(self, epoch: int, cuts: Sequence[int], to_head: bool) -> None:
+        self.seconds = 0.0  # spent on headers, codecs and lz4
+        self.cuts = [_Cut(layer, to_head and layer == cuts[-1]) for layer in cuts]
+        self._epoch = epoch
+
+
+class BatchEncoder(_LinkEnd):
+    """The sending end of a link, which sends a batch and its activations as one message.
+
+    The rows go in parts, each a tensor with its own datatype. Built-in codecs take all the rows
+    that share a datatype at once, and a plugin takes one span at a time.
+    """
+
+    def __init__(self, epoch: int, cuts: Sequence[int], to_head: bool, codec: LinkCodec) -> None:
+        super().__init__(epoch, cuts, to_head)
+        self.bytes = self.values = 0
+        self.use(codec)
+
+    def use(self, codec: LinkCodec) -> None:
+        self._prefill, self._decode = received_type(codec.prefill), received_type(codec.decode)
+        self._comm = CommParams(sparse_percentage=codec.sparse_percentage, compress=codec.compress)
+        self.codec = codec
+
+    def send(self, link: Sender, batch: Batch, x: Floats, observe: Observer | None = None) -> None:
+        """`observe` is called once the rows are encoded, just before they are sent."""
+
+        def encoded(size: int) -> None:
+            self.seconds += perf_counter() - began
+            self.bytes += size
+            self.values += x.size
+            if observe:
+                observe(size, [part.datatype.text for part in parts.values()])
+
+        began, parts = perf_counter(), self._parts(batch, x)
+        header = BatchHeader(self._epoch, *batch)
+        send_tensors(link, Tag.BATCH, parts, self._comm, meta=header, before_send=encoded)
+
+    def _parts(self, batch: Batch, x: Floats) -> dict[str, Part]:
+        prefill, decode, cut = self._prefill, self._decode, self.cuts[batch.lap]
+        cut.track(batch, prefill.text if len(x) else None)
+        if prefill is decode and not prefill.plugin:
+            return {"0": Part(x, prefill)} if len(x) else {}
+        spans = [span for span in batch.spans if cut.rows(span)]
+        if prefill.plugin:
+            runs = [(cut.rows(span), prefill, cut.place(span, prefill)) for span in spans]
+        else:
+            decoding = batch.decoding
+            groups = groupby(spans, lambda span: decode if span.sequence in decoding else prefill)
+            runs = [(sum(map(cut.rows, group)), datatype, NOWHERE) for datatype, group in groups]
+        parts, first = {}, 0
+        for index, (rows, datatype, place) in enumerate(runs):
+            parts[str(index)] = Part(x[first : first + rows], datatype, place)
+            first += rows
+        return parts
+
+
+class BatchDecoder(_LinkEnd):
+    """The receiving end of a link. It checks a batch's order and shape before decoding any row."""
+
+    def __init__(self, epoch: int, cuts: Sequence[int], to_head: bool, hidden: int) -> None:
+        super().__init__(epoch, cuts, to_head)
+        self.last_types: Iterable[str] = ()  # of the last batch's parts
+        self._hidden = hidden
+        self._due = [0] * len(cuts)  # laps interleave, but each keeps its order
+        self._batch = Batch(0, ())  # the latest to pass `_check`
+
+    def receive(self, link: Receiver) -> tuple[Batch, Floats]:
+        """Raises WireError for a batch that is damaged or out of order."""
+        began = perf_counter()
+        message = recv_tensors(link, before_decode=self._check)
+        parts = message.tensors.values()
+        if len(parts) == 1:
+            (x,) = parts
+        else:
+            x = np.concatenate([np.empty((0, self._hidden), np.float32), *parts])
+        self.last_types = message.datatypes.values()
+        self.seconds += perf_counter() - began
+        return self._batch, x
+
+    def _check(self, meta: dict[str, Any], parts: list[TensorHeader]) -> list[Place]:
+        header = schema.read(meta, BatchHeader)
+        self._batch = batch = Batch._make(astuple(header)[1:])
+        self._check_order(header.epoch, batch)
+        cut, rows, hidden = self.cuts[batch.lap], 0, self._hidden
+        for span in batch.spans:
+            if span.start + span.tokens > MAX_CONTEXT or span.wanted > span.tokens:
+                raise WireError("one of its spans is out of range")
+            rows += cut.rows(span)
+        sent, plugin = 0, None
+        for part in parts:
+            if len(part.shape) != 2 or part.shape[1] != hidden or not part.shape[0]:
+                raise WireError(f"its activations do not have the shape {(rows, hidden)}")
+            sent += part.shape[0]
+            if part.datatype not in CODECS:
+                plugin = plugin or received_type(part.datatype)
+        if sent != rows:
+            raise WireError(f"its {sent} rows do not have the shape {(rows, hidden)}")
+        cut.track(batch, parts[0].datatype if parts else None)
+        return self._places(batch, parts, plugin) if plugin else []
+
+    def _check_order(self, epoch: int, batch: Batch) -> None:
+        due, lap = self._due, batch.lap
+        if lap >= len(due):
+            raise WireError(f"it is in lap {lap}, and the last is {len(due) - 1}")
+        if (epoch, batch.id) != (self._epoch, due[lap]):
+            raise WireError(f"it is number {batch.id} or of another run, and {due[lap]} is due")
+        if lap and batch.id >= due[lap - 1]:
+            raise WireError(f"it is in lap {lap}, and has not been through the one before")
+        due[lap] += 1
+
+    def _places(self, batch: Batch, parts: list[TensorHeader], plugin: Datatype) -> list[Place]:
+        cut = self.cuts[batch.lap]
+        spans = [span for span in batch.spans if cut.rows(span)]
+        expected = [(plugin.text, cut.rows(span)) for span in spans]
+        if [(part.datatype, part.shape[0]) for part in parts] != expected:
+            raise WireError(f"its parts are not one for each span, as {plugin.name} needs")
+        return [cut.place(span, plugin) for span in spans]
