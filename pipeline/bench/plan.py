@@ -11,7 +11,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from pipeline.address import Address
-from pipeline.cluster.launch.local import LocalWorkers
+from pipeline.cluster.launch.local import WorkerProcess
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.layout import ANSWER, DEPTH, PROMPT
 from pipeline.engine.api.engine import Engine
@@ -81,13 +81,6 @@ def _name(layers: list[int], planned: bool = False) -> str:
     return ("plan " if planned else "") + "/".join(map(str, layers))
 
 
-class _Workers(LocalWorkers):
-    """Local workers that belong to no ring, so that each new head may take some of them."""
-
-    def __init__(self, ranks: Sequence[ContextParams]) -> None:
-        self._ranks, self._children = list(ranks), []
-
-
 @contextlib.contextmanager
 def _local_machines(
     params: ContextParams, machines: Sequence[MachineSettings]
@@ -104,11 +97,12 @@ def _local_machines(
         common = params.as_options() | {"threads": params.threads or 1}
         own = [common | machine.options for machine in machines]
         worker = {"role": "worker", "optimize": None}
-        ranks = [
-            ContextParams.of(**(options | worker | {"listen": str(port)}))
-            for options, port in zip(own, ports, strict=True)
-        ]
-        stack.enter_context(_Workers(ranks))
+        # They belong to no ring, so that each new head may take some of them.
+        for options, port in zip(own[1:], ports[1:], strict=True):
+            process = WorkerProcess(ContextParams.of(**(options | worker | {"listen": str(port)})))
+            stack.callback(process.reap)
+            stack.callback(process.kill)
+            process.start()
         yield own[0] | {"peers": peers, "bind": str(ports[0]), "on_failure": "fail"}
 
 

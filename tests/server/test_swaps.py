@@ -148,7 +148,9 @@ async def test_a_worker_that_is_lost_in_a_swap_is_done_without(
     def strike(*args):
         ring = real(*args)
         if blow == "local":
-            monkeypatch.setattr(local._Child, "_instruct", lambda self, process: process.kill())
+            monkeypatch.setattr(
+                local.WorkerProcess, "_instruct", lambda self, process: process.kill()
+            )
         else:
             worker.kill()
         return ring

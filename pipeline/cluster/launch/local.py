@@ -52,12 +52,12 @@ class LocalWorkers:
             replace(head, rank=rank, bind=binds[rank], **_ONLY_THE_HEADS)
             for rank in range(1, len(binds))
         ]
-        self._children: list[_Child] = []
+        self._children: list[WorkerProcess] = []
 
     def __enter__(self) -> Self:
         try:
             for params in self._workers:
-                self._children.append(_Child(params))
+                self._children.append(WorkerProcess(params))
                 self._children[-1].start()
         except BaseException:
             self.__exit__()
@@ -80,7 +80,7 @@ class LocalWorkers:
             child.reap()
 
 
-class _Child:
+class WorkerProcess:
     """One worker's process. If it keeps ending, each new one starts after twice the pause."""
 
     def __init__(self, params: ContextParams) -> None:
