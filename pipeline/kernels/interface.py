@@ -198,7 +198,7 @@ class ExpertBiases(NamedTuple):
 
 
 class Mixture(Protocol):
-    """`run_experts` in steps, for experts that are not all in memory at once."""
+    """One call of `run_experts` in steps, for experts that are not all in memory at once."""
 
     def add(self, experts: ExpertSet) -> None:
         """Run those of these that are chosen. Their memory may then be filled anew."""

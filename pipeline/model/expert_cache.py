@@ -77,7 +77,7 @@ class Prefetch:
 
 
 class ExpertTable:
-    """For each expert of one layer: how much it is used, its slot, and where it lies on disk."""
+    """A table of one layer's experts: each one's use, its slot, and its place on disk."""
 
     def __init__(self, ops: Ops, reader: DiskReader, stored: StoredExperts) -> None:
         self.stored = stored

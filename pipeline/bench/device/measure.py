@@ -88,7 +88,7 @@ class ModelSpeed(Item):
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceReport(Report):
-    """It lists every item from the start, and each is filled in when its turn comes."""
+    """The report, which lists every item from the start. Each is filled in at its turn."""
 
     format_version: int = FORMAT_VERSION
     release: str

@@ -78,7 +78,7 @@ QWEN3_30B_A3B = ModelShape(
 
 
 class RandomCheckpoint(Checkpoint):
-    """Its tensors have the types of llama.cpp's Q4_0 files: Q6_K output, and F32 routers."""
+    """A model of random weights, typed as in llama.cpp's Q4_0 files: Q6_K output, F32 routers."""
 
     def __init__(self, shape: ModelShape, layers: int) -> None:
         blocks = (BlockConfig(shape.attention, shape.feed_forward),) * layers
