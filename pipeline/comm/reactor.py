@@ -54,11 +54,6 @@ class Connection:
             except zmq.Again:
                 self._dealer.keep(frames)
 
-    def _redial(self, refused: "zmq.Socket[bytes]") -> None:
-        with self._lock:
-            if not refused.closed:
-                self._dealer.redial()
-
 
 PeerId = bytes  # names a connection to this rank's port
 
@@ -241,13 +236,22 @@ class Reactor:
         if event == zmq.EVENT_DISCONNECTED:
             return None if connection._diagnosing else Changed(connection, "disconnected")
         if event != zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:  # after these, ZeroMQ dials no more
-            self.call_later(_RETRY_S, partial(connection._redial, dealer.socket))
+            self.call_later(_RETRY_S, partial(self._redial, connection, dealer.socket))
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             return Changed(connection, "refused", Refusal.ADDRESS)
         if not connection._diagnosing and time.monotonic() >= connection._next_diagnosis:
             connection._diagnosing, connection._next_diagnosis = True, time.monotonic() + _RETRY_S
             threading.Thread(target=self._diagnose, args=(connection,), daemon=True).start()
         return None
+
+    def _redial(self, connection: Connection, refused: "zmq.Socket[bytes]") -> None:
+        if refused.closed:
+            return
+        if connection._diagnosing:  # a redial would drop the messages that adapting sends again
+            self.call_later(_RETRY_S, partial(self._redial, connection, refused))
+        else:
+            with connection._lock:
+                connection._dealer.redial()
 
     def _diagnose(self, connection: Connection) -> None:
         self.call_soon(partial(self._conclude, connection, connection._dealer.diagnose()))

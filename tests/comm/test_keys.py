@@ -232,6 +232,20 @@ def test_only_a_port_that_no_other_machine_reaches_is_in_clear(caplog, key, forw
     assert (len(heard), caplog.text) == (4, "")
 
 
+def test_messages_outlast_a_diagnosis_that_takes_longer_than_a_redial(monkeypatch):
+    def slowly(self, diagnose=Dealer.diagnose):
+        time.sleep(0.2)
+        return diagnose(self)
+
+    monkeypatch.setattr(Dealer, "diagnose", slowly)
+    monkeypatch.setattr("pipeline.comm.reactor._RETRY_S", 0.02)
+    with echo_port(forwarded=True) as (address, heard), contextlib.closing(Reactor()) as reactor:
+        for _ in range(8):  # a handshake fails in one of two ways, and only one leads to a redial
+            reactor.dial(address, one_way=True).send("echo")
+        events = []
+        eventually(lambda: events.extend(reactor.poll(0)) or len(heard) == 8, lambda: heard)
+
+
 def test_a_caller_off_loopback_never_talks_in_clear(monkeypatch):
     monkeypatch.setattr("pipeline.comm.handshake.is_loopback", lambda host: False)
     with (
