@@ -194,11 +194,14 @@ def take_frames(socket: "zmq.Socket[bytes]") -> list[bytes]:
     frames, fragments, more = [], [], True
     while more:
         fragment = socket.recv(0, False)
-        fragments.append(fragment.buffer)
         more = fragment.more
-        if len(fragment) < FRAGMENT_BYTES or not more:
-            frames.append(b"".join(fragments))
+        if more and len(fragment) >= FRAGMENT_BYTES:
+            fragments.append(fragment.buffer)
+        elif fragments:
+            frames.append(b"".join([*fragments, fragment.buffer]))
             fragments.clear()
+        else:
+            frames.append(fragment.bytes)
     return frames
 
 
@@ -211,7 +214,7 @@ def pack(
     """A message's frames."""
     if not isinstance(tag, str) or not 0 < len(tag_frame := tag.encode()) <= MAX_TAG_BYTES:
         raise InputError(f"a tag is text of 1 to {MAX_TAG_BYTES} bytes, not {tag!r:.80}")
-    if not isinstance(tensors, Mapping):
+    if not isinstance(tensors, (dict, Mapping)):  # a dict is told without running any Python
         raise InputError("tensors must be a mapping from names to arrays")
     params = _PLAIN if comm_params is None else _checked(comm_params)
     frames, entries, parts = [tag_frame, b""], [], []

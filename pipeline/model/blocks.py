@@ -33,6 +33,8 @@ from .state.layer import KVState, LayerState, RecurrentState
 Doubles = NDArray[np.float64]
 _GATES = "ssm_beta", "ssm_alpha"  # small, and an error in them lasts: they keep 8 bits
 
+_ROPE_TABLE = 16  # positions
+
 
 class Rope:
     """Computes the rotary embedding's angles for given positions.
@@ -50,6 +52,19 @@ class Rope:
         self._frequencies = plain * (kept + (1 - kept) / config.factor)
         if divisors is not None:
             self._frequencies = self._frequencies / divisors
+        self._table_first, self._table = -1, np.empty((0, dims), np.float32)
+
+    def rotation_at(self, position: int) -> Floats:
+        """One position's row with no excess, from a table of its neighbours.
+
+        Between two layers numpy's code has left the processor's caches, so that working out the
+        angles in each decode step would cost a small model several percent.
+        """
+        first = position - position % _ROPE_TABLE
+        if first != self._table_first:
+            positions = np.arange(first, first + _ROPE_TABLE, dtype=np.float64)
+            self._table_first, self._table = first, self.rotation(positions)
+        return self._table[position - first : position - first + 1]
 
     def rotation(self, positions: Doubles, excess: ArrayLike = 0) -> Floats:
         """`[tokens, dims]`: cosines, then sines. `excess` is the batch's `excess_by_row`.

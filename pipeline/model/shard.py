@@ -276,5 +276,5 @@ class ModelShard:
 
 
 def require_finite(values: Floats, source: str) -> None:
-    if not np.isfinite(values).all():
+    if np.count_nonzero(np.isfinite(values)) != values.size:  # quicker than `all` when cold
         raise RingError(f"{source} produced a NaN or an infinity. The weights may be damaged.")

@@ -52,7 +52,7 @@ class Stage:
     def _compute(self, batch: Batch, x: Floats, states: list[list[LayerState]]) -> Floats:
         """`states` is by span, then by layer."""
         commits = dict(batch.commits)
-        spans, positions = [], list[int]()
+        spans, positions, pairs, wanted = [], list[int](), 0, 0
         logs: dict[int, list[tuple[RecurrentState, range]]] = {}  # by layer
         for span, layers in zip(batch.spans, states, strict=True):
             end = span.start + span.tokens
@@ -62,8 +62,10 @@ class Stage:
             for index in () if final else self._recurrent:
                 logs.setdefault(index, []).append((cast(RecurrentState, layers[index]), rows))
             positions += range(span.start, end)
+            pairs += span.tokens * end  # every token is taken to attend to all before it
+            wanted += span.wanted
 
-        operations = _layer_operations(self._weights, self._hidden, batch)
+        operations = product_operations(self._weights, len(positions)) + 4 * self._hidden * pairs
 
         def run_layers(step: Step) -> Array:
             x, rotations = step.x, dict(zip(self._ropes, step.rotations, strict=True))
@@ -77,11 +79,10 @@ class Stage:
             watchdog.begin(operations * len(self.layers))  # a device may only have queued them
             return x
 
-        at, excess = np.asarray(positions, np.float64), batch.excess_by_row()
-        drops_rows = self._final_block < len(self._blocks) and batch.wanted < len(positions)
+        drops_rows = self._final_block < len(self._blocks) and wanted < len(positions)
         step = HostStep(
             x,
-            [rope.rotation(at, excess) for rope in self._ropes.values()],
+            self._rotations(batch, positions),
             list(map(list, zip(*spans, strict=True))),
             batch.wanted_rows() if drops_rows else None,
         )
@@ -89,6 +90,12 @@ class Stage:
         x = self._ops.run_step(run_layers, step, None if logs else self._graphs)
         watchdog.begin(0)
         return x
+
+    def _rotations(self, batch: Batch, positions: list[int]) -> list[Floats]:
+        if len(positions) == 1 and not batch.rope_excess:
+            return [rope.rotation_at(positions[0]) for rope in self._ropes.values()]
+        at, excess = np.asarray(positions, np.float64), batch.excess_by_row()
+        return [rope.rotation(at, excess) for rope in self._ropes.values()]
 
 
 def share_read(block: BlockConfig, name: str) -> float:
@@ -105,9 +112,3 @@ def weights_used(block: BlockConfig, hidden: int) -> float:
 
 def product_operations(weights: float, tokens: int) -> float:
     return 2 * weights * (tokens + _READ_IN_TOKENS)
-
-
-def _layer_operations(weights: float, hidden: int, batch: Batch) -> float:
-    """Every token is taken to attend to all before it."""
-    pairs = sum(span.tokens * (span.start + span.tokens) for span in batch.spans)
-    return product_operations(weights, batch.tokens) + 4 * hidden * pairs

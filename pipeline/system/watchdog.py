@@ -7,8 +7,8 @@ size. Outside a step, `begin` and `advance` do nothing.
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Self
 
 from .processes import bytes_read
 
@@ -36,15 +36,17 @@ class Watchdog:
         self._closed = threading.Event()
         threading.Thread(target=self._run, name="watchdog", daemon=True).start()
 
-    @contextmanager
-    def step(self, peer_timeout: float) -> Iterator[None]:
+    def step(self, peer_timeout: float) -> Self:
+        """Watch this thread until the end of the `with` that this begins."""
         self._marks += 1
         self._base_s, self._work_s = max(STUCK_TIMEOUTS * peer_timeout, _LEAST_S), 0.0
+        return self
+
+    def __enter__(self) -> None:
         _this_thread.watchdog = self
-        try:
-            yield
-        finally:
-            _this_thread.watchdog = self._base_s = None
+
+    def __exit__(self, *_: object) -> None:
+        _this_thread.watchdog = self._base_s = None
 
     def close(self) -> None:
         self._closed.set()

@@ -13,6 +13,8 @@ from pipeline.kernels.interface import AttentionSpec, ExpertBiases, Mlp, Norm, R
 from pipeline.kernels.native import NativeOps
 from pipeline.kernels.random_weights import random_matrix
 
+pytestmark = pytest.mark.slow
+
 Q8_0 = Types(("Q8_0",))
 # PoCL takes a minute to compile a stack of three types, so that one is left to the CUDA emulator.
 NEEDS = [need for need in every_need() if not (isinstance(need, Types) and len(need.names) > 2)]
@@ -28,11 +30,7 @@ def fresh(pocl):
     return opencl.open_device(int(pocl.info.name.partition(":")[2]))
 
 
-@pytest.mark.parametrize(
-    "need",
-    [need if need == Q8_0 else pytest.param(need, marks=pytest.mark.slow) for need in NEEDS],
-    ids=str,
-)
+@pytest.mark.parametrize("need", NEEDS, ids=str)
 def test_the_results_equal_the_cpus(pocl, need):
     ops = GpuOps(pocl, checked=False)
     for case in cases_for(need):
@@ -82,7 +80,6 @@ def test_a_check_is_made_once_for_a_device_driver_and_release(pocl, monkeypatch,
     assert checks(pocl.info)
 
 
-@pytest.mark.slow
 def test_a_second_start_loads_the_binary_that_the_first_saved(pocl, monkeypatch, tmp_path):
     import pyopencl
 

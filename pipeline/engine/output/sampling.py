@@ -53,9 +53,9 @@ def _checked(name: str, convert: Converter, value: Any) -> Any:
 
 
 def logprob(logits: Floats, token: int) -> float:
-    shifted = logits - logits.max()
+    shifted = logits - logits[logits.argmax()]  # which is quicker than `max`
     chosen = float(shifted[token])
-    return chosen - math.log(np.exp(shifted, out=shifted).sum())
+    return chosen - math.log(np.add.reduce(np.exp(shifted, out=shifted)))
 
 
 def likeliest(logits: Floats, count: int, token: int, its_logprob: float) -> Alternatives:
