@@ -41,7 +41,7 @@ class Subprocess(contextlib.AbstractContextManager["Subprocess"]):
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._running: tuple[BaseProcess, Connection[Any, Any]] | None = None
+        self._running: tuple[BaseProcess, Any] | None = None  # a pipe's class differs by system
 
     def __exit__(self, *_: object) -> None:
         self._kill()
@@ -67,7 +67,7 @@ class Subprocess(contextlib.AbstractContextManager["Subprocess"]):
             raise answer
         return answer
 
-    def _start(self) -> "tuple[BaseProcess, Connection[Any, Any]]":
+    def _start(self) -> tuple[BaseProcess, Any]:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         process = context.Process(target=_serve, args=(theirs,), daemon=True)
