@@ -187,6 +187,7 @@ def test_tf32_is_turned_off():
 
 def test_any_thread_gets_the_thread_count_and_may_write_any_page():
     before = torch.get_num_threads()
+    torch.set_num_threads(before)  # a new thread starts with the count that any thread set last
     ops = TorchOps(threads=before + 1)
     spec = AttentionSpec(1, 1, 2, 1.0, 0, "f32")
 
