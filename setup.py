@@ -2,9 +2,11 @@
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 # PIPELINE_STRICT_BUILD=1 makes a warning or a missing compiler fail the build. Otherwise the
 # package installs without the extensions, and runs on the torch ops and numpy's codecs.
@@ -31,7 +33,22 @@ def extension(package: str, name: str) -> Extension:
     )
 
 
+class ParallelBuild(build_ext):
+    """Compiles an extension's files side by side, since each instruction set takes a while."""
+
+    def build_extensions(self) -> None:
+        compile_in_turn = self.compiler.compile
+
+        def compile_all(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda one: compile_in_turn([one], **options)[0], sources))
+
+        self.compiler.compile = compile_all
+        super().build_extensions()
+
+
 setup(
+    cmdclass={"build_ext": ParallelBuild},
     packages=[*find_packages(include=["pipeline", "pipeline.*"]), "pipeline_cli"],
     package_dir={"pipeline_cli": "cli"},
     ext_modules=[extension("kernels", "_native"), extension("comm", "_rotated")],

@@ -65,6 +65,7 @@ WORK = {
     "grids": products("IQ1_M", (256, 1), (256, 3)),
     "experts": [cases._routes, partial(cases._experts, "Q8_0", 2)],
     "attention": attention(AttentionKind("f16", 8, 0, 3), [(70, 1), (0, 1)], [(510, 3)]),
+    "several bundles": attention(AttentionKind("f16", 8, 0, 9), [(3, 1)], [(512, 1)]),
     "latent attention": attention(AttentionKind("q8_0", 40, 32, 2), [(64, 1)]),
     "scans": [partial(cases._scan, ScanKind(rule, 8)) for rule in ("delta", "mamba")],
 }

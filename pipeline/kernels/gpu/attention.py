@@ -1,5 +1,6 @@
 """Attention on a GPU, over a pool of pages."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from .base import (
     require_sizes,
 )
 from .device import Device, Variant, variant
-from .products import GpuProducts, Matrix, Output
+from .products import BLOCK, GpuProducts, Matrix, Output
 
 _POOL_STEP = 16  # pages
 _MOST_QUERIES = 8
@@ -46,11 +47,14 @@ class AttentionKind(NamedTuple):
 
 
 @cache
-def _kernel(name: str, cache_type: str, latent: bool, queries: int = 0, dim: int = 0) -> Variant:
+def _kernel(
+    name: str, cache_type: str, latent: bool, queries: int = 0, dim: int = 0, several: bool = False
+) -> Variant:
+    """With `several`, the group that writes a token takes more than one bundle."""
     label = (
         cache_type + (", latent" if latent else "") + (f", {queries} queries" if queries else "")
     )
-    shape = {"QUERIES": queries, "DIM": dim} if queries else {}
+    shape = {"QUERIES": queries, "DIM": dim, "SEVERAL": int(several)} if queries else {}
     file = "cache.h" if name == "write_cache" else "attention.h"
     layout = f"CACHE_{cache_type.upper()}"
     return variant(file, name, label, CACHE=layout, LATENT=int(latent), **shape)
@@ -108,12 +112,6 @@ class GpuAttention(GpuProducts):
         queries = _MOST_QUERIES
         while 4 * queries * (dim + SEGMENT) > _GROUP_BYTES:
             queries //= 2
-        writes = tokens == runs and group <= queries
-        if writes:
-            queries = power_of_two_for(group)
-        else:
-            self._launch(_kernel("write_cache", *kind), (-(-tokens // 16), spec.kv_heads), *layer)
-
         if spec.window:
             segments = min(segments, (spec.window + tokens) // SEGMENT + 2)
         part_floats = tokens * heads * segments * (value_dim + _PART_EXTRA)
@@ -123,13 +121,25 @@ class GpuAttention(GpuProducts):
         else:
             segments = 1
         out = self._results.array(tokens, heads * value_dim)
-        if value_dim % 32 == 0:
+        together = BLOCK // math.gcd(value_dim, BLOCK)  # heads whose results are whole blocks
+        if together == 1 or parts is not None:
             out.quantised = self._room_to_quantise(*out.shape)
+
+        # Taking several bundles in turn costs about what a launch does. A latent head has too many.
+        saves_launch = not spec.latent and (parts is not None or together > 1)
+        writes = tokens == runs and (group <= queries or saves_launch)
+        if writes:
+            queries = min(power_of_two_for(group), queries)
+        else:
+            self._launch(_kernel("write_cache", *kind), (-(-tokens // 16), spec.kv_heads), *layer)
         results = out.buffer, buffer_of(out.quantised), buffer_of(parts), segments
         groups = (tokens * group // queries + runs) * segments, spec.kv_heads
-        self._launch(_kernel("attend", *kind, queries, dim), groups, *layer, *results, int(writes))
+        kernel = _kernel("attend", *kind, queries, dim, writes and group > queries)
+        self._launch(kernel, groups, *layer, *results, int(writes))
         if parts is not None:
-            self._launch(_kernel("merge_segments", *kind), (tokens, heads), *layer, *results)
+            together = together if out.quantised else 1
+            kernel = _kernel("merge_segments", *kind)
+            self._launch(kernel, (tokens, heads // together), *layer, *results, together)
         return out
 
     def attend_latent(

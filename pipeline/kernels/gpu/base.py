@@ -25,6 +25,7 @@ from pipeline.kernels.interface import (
     ScanRun,
     Step,
 )
+from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.system import watchdog
 
 from .device import PATIENCE_S, Argument, Buffer, Device, Kernel, Launch, Variant, variant
@@ -215,6 +216,14 @@ class _Recorded:
         self.inputs, self.launches = inputs, launches
         self.graph: Callable[[], None] | None = None
         self.result: tuple[Buffer, tuple[int, ...]] = result.buffer, result.shape
+        # A last `add_normed` has no later norm to share a launch with, so it is left to the host.
+        self.addend: tuple[Buffer, Norm] | None = None
+
+    def download(self, device: Device, host: NativeOps) -> Floats:
+        (buffer, shape), more = self.result, self.addend[:1] if self.addend else ()
+        data = device.read(buffer, 0, 4 * math.prod(shape), *more)
+        x, *added = data.view(np.float32).reshape(1 + len(more), *shape)
+        return host.add_normed(x, added[0], self.addend[1]) if self.addend else x
 
 
 class GpuBase(Ops):
@@ -231,6 +240,7 @@ class GpuBase(Ops):
         self.device, self.isa = device, device.info.name
         self.launched: dict[Variant, Kernel] = {}  # every kernel so far, in order of first use
         self._check = check
+        self._host = NativeOps(1, usable_isas()[0])
         # A recorded step writes its scratch arrays again at each replay, so whatever outlives a
         # step must come from elsewhere.
         self._lasting = self._results = Allocator(device)
@@ -290,8 +300,7 @@ class GpuBase(Ops):
                 self._write(target, part)
             recorded.graph = recorded.graph or self.device.graph(recorded.launches)
             recorded.graph()
-            buffer, result_shape = recorded.result
-            return self.download(Array(result_shape, buffer, []))
+            return recorded.download(self.device, self._host)
 
         inputs = [self._upload(numbers), *map(self._upload, values)]
         keep = None
@@ -300,13 +309,19 @@ class GpuBase(Ops):
         self._results, self._recording = self._scratch, None if graphs is None else []
         try:
             result = compute(Step(inputs[1], inputs[2:], _plans(step.runs, shape, inputs[0]), keep))
-            self._flush()
             launches = self._recording
+            last = self._pending if self._pending and self._pending.x is result else None
+            if last:
+                self._recording = None
+            self._flush()
         finally:
             self._results, self._recording, self._pending = self._lasting, None, None
             inputs[1].quantised = None
         if graphs is not None and launches:
             graphs[key] = _Recorded(inputs, launches, result)
+            if last:
+                norm = last.norm._replace(weight=self.download(last.norm.weight))
+                graphs[key].addend = last.y.buffer, norm
             self._recorded.add(graphs[key])
             if len(graphs) > _MOST_GRAPHS:
                 del graphs[next(iter(graphs))]

@@ -3,6 +3,7 @@
 A need names a group of kernels that a model uses: a Types, Routed, AttentionKind or ScanKind.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -168,6 +169,8 @@ def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> R
     """Spans of an odd length in all have every option, and a window if they are several tokens."""
     random, (cache_type, dim, latent, group) = _Random(ops), kind
     tokens, kv_heads = sum(count for _, count in spans), 1 if latent or group > 2 else 2
+    if group > 8 and dim % 32:  # enough heads for their results to be whole blocks
+        group += -group % (32 // math.gcd(dim, 32))
     heads = group * kv_heads
     spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5, 0, cache_type, latent=latent)
     if tokens % 2:
@@ -195,7 +198,13 @@ def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> R
         qkv = random.array(tokens, (heads * (1 + spec.gated) + spec.cached_heads) * dim)
         out = ops.attend(qkv, spec, rotation, plan)
     dumps = (pool.dump(pool.copy(run.pages[-1]), PAGE_TOKENS) for run in runs)
-    return [ops.download(out), *(np.frombuffer(dump, np.uint8) for dump in dumps)]
+    width = out.shape[1]  # a product reads what attention has quantised
+    product = ops.linear(out, (random.matrix("F16" if width % 32 else "Q8_0", 3, width),))
+    return [
+        ops.download(out),
+        ops.download(product),
+        *(np.frombuffer(dump, np.uint8) for dump in dumps),
+    ]
 
 
 def _scan(kind: ScanKind, ops: Ops) -> Results:

@@ -275,16 +275,19 @@ class CudaDevice:
                 self._staging[at : at + len(piece)] = piece
                 self._queue("cuMemcpyHtoDAsync", to + first, self._pinned + at, len(piece))
 
-    def read(self, buffer: _Resource, offset: int, size: int) -> Bytes:
-        source, data = buffer.at(offset, size), np.empty(size, np.uint8)
-        for first in range(0, size, _STAGING_BYTES):
-            piece = data[first : first + _STAGING_BYTES]
+    def read(self, buffer: _Resource, offset: int, size: int, *more: _Resource) -> Bytes:
+        sources = [one.at(offset, size) for one in (buffer, *more)]
+        data, step = np.empty((len(sources), size), np.uint8), _STAGING_BYTES // len(sources)
+        for first in range(0, size, step):
+            pieces = data[:, first : first + step]
             with self._lock, self._checked():
-                at = self._stage(len(piece))
-                self._queue("cuMemcpyDtoHAsync", self._pinned + at, source + first, len(piece))
+                at, each = self._stage(pieces.size), pieces.shape[1]
+                for number, source in enumerate(sources):
+                    to = self._pinned + at + number * each
+                    self._queue("cuMemcpyDtoHAsync", to, source + first, each)
                 self._finish()
-                piece[:] = self._staging[at : at + len(piece)]
-        return data
+                pieces[:] = self._staging[at : at + pieces.size].reshape(pieces.shape)
+        return data.ravel()
 
     def copy(
         self, to: _Resource, to_offset: int, source: _Resource, offset: int, size: int

@@ -69,8 +69,8 @@ class Device(Protocol):
     def write(self, buffer: Buffer, offset: int, data: Bytes) -> None:
         """`data` is one contiguous row, and may change as soon as this returns."""
 
-    def read(self, buffer: Buffer, offset: int, size: int) -> Bytes:
-        """A new array."""
+    def read(self, buffer: Buffer, offset: int, size: int, *more: Buffer) -> Bytes:
+        """A new array, with that range of each buffer in turn, for one wait."""
 
     def copy(self, to: Buffer, to_offset: int, source: Buffer, offset: int, size: int) -> None:
         """The two ranges do not overlap."""

@@ -139,12 +139,13 @@ class OpenClDevice:
         place = {"dst_offset": offset, "is_blocking": False}
         self._enqueue(self._cl.enqueue_copy, buffer.memory, data.copy(), held=len(data), **place)
 
-    def read(self, buffer: _Buffer, offset: int, size: int) -> Bytes:
-        out = np.empty(size, np.uint8)
+    def read(self, buffer: _Buffer, offset: int, size: int, *more: _Buffer) -> Bytes:
+        out = np.empty((1 + len(more), size), np.uint8)
         place = {"src_offset": offset, "is_blocking": False}
-        self._enqueue(self._cl.enqueue_copy, out, buffer.memory, **place)
+        for row, source in zip(out, (buffer, *more), strict=True):
+            self._enqueue(self._cl.enqueue_copy, row, source.memory, **place)
         self.wait()
-        return out
+        return out.ravel()
 
     def copy(self, to: _Buffer, to_offset: int, source: _Buffer, offset: int, size: int) -> None:
         places = {"byte_count": size, "src_offset": offset, "dst_offset": to_offset}

@@ -19,7 +19,7 @@ from pipeline.kernels.interface import (
     Norm,
     StoredMatrix,
 )
-from pipeline.kernels.native import grid_of, usable_isas
+from pipeline.kernels.native import grid_of
 
 from .base import Array, GpuBase, buffer_of, require_sizes
 from .device import Argument, Buffer, Variant, variant
@@ -144,11 +144,6 @@ def _take_rows(kind: str) -> Variant:
     return variant("weights.h", "take_rows", kind, **_form_macros((kind,)))
 
 
-@cache
-def _packer() -> object:
-    return _native.context(usable_isas()[0], 1)
-
-
 class GpuProducts(GpuBase):
     """The GPU's ops on weights: loading them, and multiplying by them."""
 
@@ -181,7 +176,8 @@ class GpuProducts(GpuBase):
         if cuts_a_panel or not 0 <= first <= stop <= matrix.rows:
             raise ValueError("the rows do not fit the matrix")
         kind, columns = matrix.type, matrix.columns
-        panels = _native.gpu_panels(_packer(), kind, len(rows), columns, np.ascontiguousarray(rows))
+        stored = np.ascontiguousarray(rows)
+        panels = _native.gpu_panels(self._host.context, kind, len(rows), columns, stored)
         offset = matrix.at * MATRIX_ALIGNMENT + first // PANEL * _panel_bytes(kind, columns)
         self.device.write(matrix.memory, offset, np.frombuffer(panels, np.uint8))
 

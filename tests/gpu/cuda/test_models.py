@@ -1,13 +1,21 @@
 """Tiny models on an emulated GPU: the CPU's bits, and what a decode step costs."""
 
+import re
+
 import numpy as np
 import pytest
 
 from pipeline import Ring, RingError
 from pipeline.batch import Batch, Span
+from pipeline.kernels.gpu.ops import GpuOps
 from pipeline.kernels.gpu.products import GpuProducts
+from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.experts import ResidentExperts
+from pipeline.model.loader import Loader
+from pipeline.model.stage import Stage
 from tests import tiny_models
-from tests.in_process import Model
+from tests.gpu.cuda.variants import IdleDevice
+from tests.in_process import Model, saved
 from tests.processes import GREEDY, free_peers
 
 pytestmark = pytest.mark.slow
@@ -54,6 +62,48 @@ def test_a_decode_step_is_one_graph_of_few_launches(standin, path, monkeypatch, 
     reads = np.sum([standin.reads(memory.buffer) for memory in weights], axis=0)
     layer_weights = 64 * (128 + 64 + 64 + 128 + 3 * 96)
     assert reads.tolist() == [LAYERS * layer_weights * 18 // 32, 0, 0]
+
+
+DENSE = [
+    variant
+    for variant in tiny_models.VARIANTS
+    if not variant.startswith(("granite4", "qwen3.5", "qwen3-next", "deepseek", "gpt-oss"))
+    and not re.search("moe|mixtral", variant)
+]
+UNUSUAL_HEADS = [(16, 1, 32), (32, 1, 32), (4, 2, 40), (20, 1, 40)]  # heads, KV heads, head size
+
+
+def saved_with_heads(folder, variant, heads, kv_heads, size):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": size}
+    model = tiny_models.build(variant, hidden_size=160, **sizes)
+    return tiny_models.save_safetensors(model, folder)
+
+
+@pytest.mark.parametrize("case", [*DENSE, *UNUSUAL_HEADS], ids=str)
+def test_no_dense_layer_takes_more_than_eight_launches(case, tmp_path):
+    """Counted on a device that runs nothing, since launches depend on shapes alone."""
+    path = saved(case) if case in DENSE else saved_with_heads(tmp_path, "gemma3", *case)
+    checkpoint, device, graphs = open_checkpoint(str(path)), IdleDevice(), []
+    device.graph = lambda launches: graphs.append(launches) or (lambda: None)
+    config = checkpoint.config
+    load = Loader(checkpoint, GpuOps(device, checked=False), "q4_0")
+    for layer in range(config.layers):
+        stage = Stage(load, range(layer, layer + 1), "f16", ResidentExperts)
+        for lengths in (5,), (1100,), (3, 600, 70), (3,) * 40:
+            prompts = [Span(i, 0, length, 1) for i, length in enumerate(lengths)]
+            step = [Span(i, length, 1, 1) for i, length in enumerate(lengths)]
+            for batch in (Batch(0, tuple(spans)) for spans in (prompts, step, step)):
+                stage.forward(batch, np.zeros((batch.tokens, config.hidden), np.float32))
+            assert 7 <= len(graphs.pop()) <= 8
+
+
+def test_a_last_norm_that_is_left_to_the_host_changes_no_bit(standin):
+    standin.plug(90)
+    gpu, cpu = (Model(saved("gemma3"), (), "q4_0", "f16", device=one) for one in ("cuda", "cpu"))
+    for position in range(3):
+        standin.start_counting()
+        assert np.array_equal(forward(gpu, (0, position, 1)), forward(cpu, (0, position, 1)))
+    assert [standin.count(name) for name in ("cuGraphLaunch", "waits")] == [1, 1]
 
 
 def test_a_ring_of_two_gpus_gives_the_cpus_tokens_and_logprobs(standin, path, monkeypatch):

@@ -1,10 +1,5 @@
-"""What the real NVRTC makes of the kernels.
+"""What the real NVRTC makes of the kernels."""
 
-Each kernel is compiled for one of the architectures, in turn, and the most used for all of them.
-With PIPELINE_TEST_EVERY_ARCHITECTURE=1 each is compiled for all, which takes six times as long.
-"""
-
-import os
 import re
 from functools import cache
 from types import SimpleNamespace
@@ -13,7 +8,6 @@ import pytest
 
 from pipeline.errors import InputError, KernelError
 from pipeline.kernels.gpu import nvrtc
-from pipeline.kernels.gpu.attention import AttentionKind
 from pipeline.kernels.gpu.cases import every_need
 from pipeline.kernels.gpu.device import variant
 from pipeline.kernels.gpu.products import Types
@@ -22,7 +16,6 @@ from tests.gpu.tools import require
 
 ARCHITECTURES = 60, 61, 75, 86, 90, 120
 HOT = "matvec", "matmul", "attend"
-COMMON = Types(("Q4_0",)), AttentionKind("f16", 128, 0, 1)
 
 # Without .rn, a float operation may be fused with another later on.
 INEXACT = re.compile(r"\S+\.(?:approx|ftz|full)\b\S*|\b(?:add|sub|mul|mad)\.f32")
@@ -59,16 +52,12 @@ def all_variants():
 def test_the_kernels_compile_exactly_and_without_spills(versions, architecture):
     known = any(architecture in version.architectures for version in versions)
     require(known, f"no installed NVRTC knows sm_{architecture}")
-    kinds = all_variants()
-    if os.environ.get("PIPELINE_TEST_EVERY_ARCHITECTURE") != "1":
-        by_name = sorted(kinds, key=lambda kind: (kind.name, dict(kind.macros).get("TOKENS")))
-        kinds = {*by_name[ARCHITECTURES.index(architecture) :: 6], *variants_for(*COMMON)}
-    faults = [(kind, faults_of(versions, kind, architecture)) for kind in kinds]
+    faults = [(kind, faults_of(versions, kind, architecture)) for kind in all_variants()]
     assert [(kind.label, found) for kind, found in faults if found] == []
 
 
 def matmul():
-    return next(kind for kind in variants_for(COMMON[0]) if kind.name == "matmul")
+    return next(kind for kind in variants_for(Types(("Q4_0",))) if kind.name == "matmul")
 
 
 @pytest.mark.parametrize(

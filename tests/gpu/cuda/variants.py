@@ -12,8 +12,8 @@ class IdleDevice:
 
     info = DeviceInfo("idle:0", "", "", "", 0)
 
-    def read(self, buffer, offset, size):
-        return np.zeros(size, np.uint8)
+    def read(self, buffer, offset, size, *more):
+        return np.zeros(size * (1 + len(more)), np.uint8)
 
     def __getattr__(self, name):
         return lambda *arguments: None

@@ -29,10 +29,18 @@ INLINE float merged(float total, float total_top, float part, float part_top) {
     return total * power_of_two(total_top - top) + part * power_of_two(part_top - top);
 }
 
+/* Quantises `count` values of `out`, from `first` on, if they are wanted so. */
+INLINE void quantise_results(bool active, Team team, u64 first, int count, GLOBAL float *out,
+                             GLOBAL Four *quantised) {
+    ROLLED_FOR (int block = team.own; active && quantised && block * BLOCK < count;
+                block += team.size)
+        quantise_result(quantised, out, first / BLOCK + block);
+}
+
 /* Divides a query's sums in `out` by its weights, of which each of 16 threads brings one sum. All
  * of the group call it. */
 INLINE void finish_query(Layer l, bool active, Team team, int row, int head, float weights,
-                         GLOBAL float *out, GLOBAL Four *quantised, LOCAL float *scratch) {
+                         GLOBAL float *out, LOCAL float *scratch) {
     float inverse = 1.0f / sum16(weights, scratch);
     u64 first = ((u64)row * l.heads + head) * l.value_dim;
     sync_group();
@@ -42,9 +50,6 @@ INLINE void finish_query(Layer l, bool active, Team team, int row, int head, flo
         out[first + i] = value;
     }
     sync_group();
-    ROLLED_FOR (int block = team.own; active && quantised && block * BLOCK < l.value_dim;
-                block += team.size)
-        quantise_result(quantised, out, first / BLOCK + block);
 }
 
 #ifdef KERNEL_attend
@@ -52,7 +57,7 @@ enum { ITEM_QUERIES = QUERIES < 4 ? 1 : QUERIES / 4 }; /* that share each load o
 enum {                                                 /* a thread's loads that wait together */
        KEY_BATCH = QUERIES < 8 && CACHE == CACHE_F16 ? 32 : 16,
        VALUE_BATCH = CACHE != CACHE_F16 || LATENT ? 16
-                     : QUERIES < 8                ? 64
+       : QUERIES < 8                              ? 64
                                                   : 32,
 };
 
@@ -216,9 +221,9 @@ INLINE void sum_values(Layer l, Bundle b, int base, Softmax s, int q, int i, flo
 }
 
 /* GROUP_X is a bundle, and a segment if there are `parts`. GROUP_Y is a KV head. With `writes`,
- * each run has one token and one bundle for each KV head, which puts that token in the cache
- * itself. */
-KERNEL_FOR(2)
+ * each run has one token, which its first bundle's group puts in the cache. No other group may
+ * read that, so this one takes the last segment for all the token's bundles. */
+KERNEL_FOR(SEVERAL ? 1 : 2)
 attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL float *parts,
        int segments, int writes) {
     SHARED float queries[DIM * QUERIES];
@@ -235,64 +240,69 @@ attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL fl
     Bundle b = find_bundle(l, plan, runs, bundle, GROUP_Y);
     int first = b.from / SEGMENT, last = (b.end - 1) / SEGMENT;
     int only = first_seen(l, b.run.start) / SEGMENT + part;
-    if (b.count <= 0 || (parts && (only < first || only > last))) return;
+    bool is_writer = writes && (!parts || only == last);
+    if (b.count <= 0 || (parts && (only < first || only > last)) || (is_writer && b.first)) return;
     Team all = {THREAD, THREADS};
     /* Not under `if (writes)`: PoCL miscompiles a barrier that is in a branch. */
-    bool is_writer = writes && (!parts || only == last);
     write_position(l, is_writer, all, b.run, b.run.row, b.kv_head, scratch);
     if (parts) first = last = only;
 
-    Team team = {THREAD % (THREADS / QUERIES), THREADS / QUERIES};
-    int own = THREAD / team.size, row = b.run.row + token_of(b, own), head = head_of(b, own);
-    bool active = own < b.count;
-    Head query = begin_head(l, active, row, head, scratch);
-    for (int i = team.own; i < dim; i += team.size)
-        queries[i * QUERIES + own] = active ? placed_value(l, query, i) : 0.0f;
-    if (team.own == 0)
-        positions[own] = b.run.start + row - b.run.row, places[own] = row * heads + head;
-    float total = first_weight(l), total_top = first_top(l, head);
+    do {
+        Team team = {THREAD % (THREADS / QUERIES), THREADS / QUERIES};
+        int own = THREAD / team.size, row = b.run.row + token_of(b, own), head = head_of(b, own);
+        bool active = own < b.count;
+        Head query = begin_head(l, active, row, head, scratch);
+        for (int i = team.own; i < dim; i += team.size)
+            queries[i * QUERIES + own] = active ? placed_value(l, query, i) : 0.0f;
+        if (team.own == 0)
+            positions[own] = b.run.start + row - b.run.row, places[own] = row * heads + head;
+        float total = first_weight(l), total_top = first_top(l, head);
 
-    ROLLED_FOR (int segment = first; segment <= last; segment++) {
-        sync_group();
-        if (active && team.own == 0) total_tops[own] = total_top;
-        find_scores(l, b, segment * SEGMENT, s);
-        UNROLLED_FOR (int page = 0; page < VALUES_AHEAD; page++)
-            prefetch_values(l, b,
-                            most(segment * SEGMENT_PAGES, b.from / PAGE_TOKENS) * PAGE_TOKENS +
-                                page * PAGE_TOKENS,
-                            all);
-        weigh_scores(s);
-        if (active) {
-            float sum = sum_weights(s, own), top = s.tops[(own + 1) * SEGMENT_PAGES - 1];
-            if (parts && team.own < 16) {
-                GLOBAL float *to =
-                    parts + ((u64)places[own] * segments + part) * (value_dim + PART_EXTRA);
-                to[value_dim + THREAD % 16] = sum;
-                if (THREAD % 16 == 0) to[value_dim + 16] = top;
+        ROLLED_FOR (int segment = first; segment <= last; segment++) {
+            sync_group();
+            if (active && team.own == 0) total_tops[own] = total_top;
+            find_scores(l, b, segment * SEGMENT, s);
+            UNROLLED_FOR (int page = 0; page < VALUES_AHEAD; page++)
+                prefetch_values(l, b,
+                                most(segment * SEGMENT_PAGES, b.from / PAGE_TOKENS) * PAGE_TOKENS +
+                                    page * PAGE_TOKENS,
+                                all);
+            weigh_scores(s);
+            if (active) {
+                float sum = sum_weights(s, own), top = s.tops[(own + 1) * SEGMENT_PAGES - 1];
+                if (parts && team.own < 16) {
+                    GLOBAL float *to =
+                        parts + ((u64)places[own] * segments + part) * (value_dim + PART_EXTRA);
+                    to[value_dim + THREAD % 16] = sum;
+                    if (THREAD % 16 == 0) to[value_dim + 16] = top;
+                }
+                total = merged(total, total_top, sum, top), total_top = larger(total_top, top);
             }
-            total = merged(total, total_top, sum, top), total_top = larger(total_top, top);
-        }
-        int pairs = ceil_div(value_dim, 2);
-        ROLLED_FOR (int item = THREAD; item < pairs * ceil_div(b.count, ITEM_QUERIES);
-                    item += THREADS) {
-            int first_query = item / pairs * ITEM_QUERIES, first_dim = item % pairs * 2;
-            float sums[ITEM_QUERIES][2] = {{0}};
-            sum_values(l, b, segment * SEGMENT, s, first_query, first_dim, sums);
-            UNROLLED_FOR (int k = 0; k < 2 * ITEM_QUERIES; k++) {
-                int q = first_query + k / 2, i = first_dim + k % 2;
-                if (q >= b.count || i >= value_dim) continue;
-                u64 index = places[q];
-                GLOBAL float *at = out + index * value_dim + i;
-                if (parts)
-                    parts[(index * segments + part) * (value_dim + PART_EXTRA) + i] =
-                        sums[k / 2][k % 2];
-                else
-                    *at = merged(segment == first ? 0.0f : *at, total_tops[q], sums[k / 2][k % 2],
-                                 s.tops[(q + 1) * SEGMENT_PAGES - 1]);
+            int pairs = ceil_div(value_dim, 2);
+            ROLLED_FOR (int item = THREAD; item < pairs * ceil_div(b.count, ITEM_QUERIES);
+                        item += THREADS) {
+                int first_query = item / pairs * ITEM_QUERIES, first_dim = item % pairs * 2;
+                float sums[ITEM_QUERIES][2] = {{0}};
+                sum_values(l, b, segment * SEGMENT, s, first_query, first_dim, sums);
+                UNROLLED_FOR (int k = 0; k < 2 * ITEM_QUERIES; k++) {
+                    int q = first_query + k / 2, i = first_dim + k % 2;
+                    if (q >= b.count || i >= value_dim) continue;
+                    u64 index = places[q];
+                    GLOBAL float *at = out + index * value_dim + i;
+                    if (parts)
+                        parts[(index * segments + part) * (value_dim + PART_EXTRA) + i] =
+                            sums[k / 2][k % 2];
+                    else
+                        *at = merged(segment == first ? 0.0f : *at, total_tops[q],
+                                     sums[k / 2][k % 2], s.tops[(q + 1) * SEGMENT_PAGES - 1]);
+                }
             }
         }
-    }
-    finish_query(l, active && !parts, team, row, head, total, out, quantised, scratch);
+        finish_query(l, active && !parts, team, row, head, total, out, scratch);
+        quantise_results(active && !parts, team, ((u64)row * heads + head) * value_dim, value_dim,
+                         out, quantised);
+        b.first += QUERIES, b.count = least(QUERIES, b.group - b.first);
+    } while (SEVERAL && is_writer && b.count > 0);
     end_group();
 }
 #endif
@@ -307,23 +317,29 @@ INLINE float merge_all(GLOBAL const float *parts, int count, int value_dim, int 
     return total;
 }
 
-/* Group (x, y) takes head y of row x. */
+/* Group (x, y) takes row x, and `together` heads, whose results are whole blocks. */
 KERNEL merge_segments(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised,
-                      GLOBAL const float *parts, int segments) {
+                      GLOBAL const float *parts, int segments, int together) {
     SHARED float scratch[THREADS];
     Layer l = FIND_LAYER;
     Run run = run_at(plan, run_of_row(plan, runs, GROUP_X));
     int position = run.start + GROUP_X - run.row, first = first_seen(l, position) / SEGMENT;
     int count = position / SEGMENT - first + 1;
-    u64 index = (u64)GROUP_X * heads + GROUP_Y;
-    parts +=
-        (index * segments + first - first_seen(l, run.start) / SEGMENT) * (value_dim + PART_EXTRA);
-    float top = first_top(l, GROUP_Y), weights = 0;
-    /* The first warp takes the weights, while the others take the sums. */
-    if (THREAD < 16)
-        weights = merge_all(parts, count, value_dim, value_dim + THREAD, first_weight(l), top);
-    for (int i = THREAD - 32; i >= 0 && i < value_dim; i += THREADS - 32)
-        out[index * value_dim + i] = merge_all(parts, count, value_dim, i, 0.0f, top);
-    finish_query(l, THREAD < 16, team_of_16(), GROUP_X, GROUP_Y, weights, out, quantised, scratch);
+    ROLLED_FOR (int head = GROUP_Y * together; head < (GROUP_Y + 1) * together; head++) {
+        u64 index = (u64)GROUP_X * heads + head;
+        GLOBAL const float *own =
+            parts + (index * segments + first - first_seen(l, run.start) / SEGMENT) *
+                        (value_dim + PART_EXTRA);
+        float top = first_top(l, head), weights = 0;
+        /* The first warp takes the weights, while the others take the sums. */
+        if (THREAD < 16)
+            weights = merge_all(own, count, value_dim, value_dim + THREAD, first_weight(l), top);
+        for (int i = THREAD - 32; i >= 0 && i < value_dim; i += THREADS - 32)
+            out[index * value_dim + i] = merge_all(own, count, value_dim, i, 0.0f, top);
+        finish_query(l, THREAD < 16, team_of_16(), GROUP_X, head, weights, out, scratch);
+    }
+    Team all = {THREAD, THREADS};
+    quantise_results(true, all, ((u64)GROUP_X * heads + GROUP_Y * together) * value_dim,
+                     together * value_dim, out, quantised);
 }
 #endif
