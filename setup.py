@@ -27,7 +27,7 @@ def extension(package: str, name: str) -> Extension:
         define_macros=[("Py_LIMITED_API", "0x030B0000")],
         extra_compile_args=FLAGS,
         extra_link_args=["-static"] if WINDOWS else ["-pthread"],
-        libraries=["m"],
+        libraries=["m", "ws2_32"] if WINDOWS else ["m"],
         py_limited_api=True,
         optional=not STRICT,
     )

@@ -271,7 +271,16 @@ def plan(params: own.PlanParams, options: Options, progress: Progress) -> Report
     pipeline-bench serve -m model.gguf --local 2 --parts soak --seconds 600
 """,
     ring=[
-        *(*_MODEL, *_DEVICE, "local", "layer_split", "parallel", "cache_dir", "comm_datatype"),
+        *(
+            *_MODEL,
+            *_DEVICE,
+            "local",
+            "layer_split",
+            "tensor_parallel",
+            "parallel",
+            "cache_dir",
+            "comm_datatype",
+        ),
         *(*DraftOptions.options(), *ReuseOptions.options()),
     ],
     quiet=True,

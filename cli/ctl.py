@@ -53,7 +53,14 @@ _CACHE_EXAMPLES = """examples:
 """
 _PLANNED_BY = (
     *("model", "context", "quant", "cache_type", "optimize", "parallel", "chunk_size"),
-    *("layer_split", "n_layer_window", "prefetch", "expert_cache", "expert_slots"),
+    *(
+        "layer_split",
+        "tensor_parallel",
+        "n_layer_window",
+        "prefetch",
+        "expert_cache",
+        "expert_slots",
+    ),
     *("comm_datatype", "comm_sparse_percentage", "comm_plugin", "gpu_layers", "cpu_moe"),
 )
 _OF_LIVE_MACHINES = (

@@ -6,6 +6,7 @@ docs/speed.md gives that file's format.
 import json
 import tomllib
 from argparse import Namespace
+from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import permutations
 from typing import Any
@@ -17,6 +18,8 @@ from rich.text import Text
 from pipeline import ContextParams
 from pipeline.bench.link import LinkShape
 from pipeline.cluster.plan.advice import Advice, advise, advise_on
+from pipeline.cluster.plan.choose import Choice
+from pipeline.cluster.plan.groups import slowest_exchange
 from pipeline.cluster.plan.layout import DEPTH, PROMPT, Part
 from pipeline.cluster.plan.machines import Gpu, Links, Machine, Speeds
 from pipeline.comm.probe import LinkSpeed
@@ -175,10 +178,33 @@ def as_text(machines: Sequence[Machine], links: Links) -> str:
 
 
 def _links(advice: Advice) -> dict[str, LinkSpeed]:
-    """The link out of each rank."""
-    names = advice.choice.plan.members
+    """The link out of each rank that has one."""
+    plan = advice.choice.plan
+    names = [plan.members[rank] for rank in plan.leaders]
     pairs = zip(names, [*names[1:], names[0]], strict=True)
     return {a: advice.links.between(a, b) for a, b in pairs if a != b}
+
+
+def _exchanges(advice: Advice) -> dict[int, LinkSpeed]:
+    """By rank, its group's slowest."""
+    machines, groups = advice.choice.layout.machines, advice.choice.plan.groups()
+    return {
+        rank: slowest_exchange(machines[group.start : group.stop], advice.links)
+        for group in groups
+        for rank in group
+        if len(group) > 1
+    }
+
+
+def _share(part: Part) -> float:
+    share = part.assignment.share
+    return share.weights[share.member] / sum(share.weights) if share else 1.0
+
+
+def _choices(advice: Advice) -> list[tuple[int, Choice]]:
+    """The plan and its alternative, each with the size of its groups."""
+    both = filter(None, (advice.choice, advice.choice.other))
+    return [(len(choice.plan.groups()[0]), choice) for choice in both]
 
 
 def _needs(part: Part) -> int:
@@ -205,12 +231,14 @@ def _rates(speeds: Speeds) -> tuple[str, str]:
 
 def _as_json(advice: Advice) -> dict[str, Any]:
     choice, links = advice.choice, _links(advice)
-    layout = choice.layout
+    layout, exchanges = choice.layout, _exchanges(advice)
     ranks = [
         {
             "rank": rank,
             "name": (name := part.machine.name),
             "layers": [[window.start, window.stop] for window in part.assignment.windows],
+            "group": bisect_right(choice.plan.leaders, rank) - 1,
+            "share": _share(part),
             "memory_bytes": _needs(part),
             "weight_bytes": part.weights,
             "cache_bytes": part.cache,
@@ -222,7 +250,8 @@ def _as_json(advice: Advice) -> dict[str, Any]:
             "memory_bytes_per_s": part.machine.speeds.memory,
             "ops_per_s": part.machine.speeds.compute,
             "disk_bytes_per_s": part.machine.disk,
-            "link": links[name]._asdict() if links else None,
+            "link": links[name]._asdict() if name in links else None,
+            "exchange": exchanges[rank]._asdict() if rank in exchanges else None,
             "gpu": _gpu_as_json(part),
         }
         for rank, part in enumerate(layout.parts)
@@ -235,6 +264,15 @@ def _as_json(advice: Advice) -> dict[str, Any]:
         "laps": layout.laps,
         "prefill_tokens_per_s": layout.prefill_rate,
         "decode_tokens_per_s": layout.decode_rate,
+        "choices": [
+            {
+                "tensor_parallel": size,
+                "ranks": len(one.layout.parts),
+                "prefill_tokens_per_s": one.layout.prefill_rate,
+                "decode_tokens_per_s": one.layout.decode_rate,
+            }
+            for size, one in _choices(advice)
+        ],
         "ranks": ranks,
         "left_out": [m.name for m in advice.machines if m.name not in choice.plan.members],
         "notes": list(choice.notes),
@@ -245,12 +283,17 @@ def _windows(part: Part) -> str:
     windows = part.assignment.windows
     shown = [f"{w.start}-{w.stop - 1}" if len(w) > 1 else str(w.start) for w in windows]
     more = ["..."] if len(shown) > _WINDOWS_SHOWN else []
-    return f"{len(part.assignment.layers)}: {', '.join(shown[:_WINDOWS_SHOWN] + more)}"
+    share = f"{_share(part):.0%} of " if part.assignment.share else ""
+    return f"{share}{len(part.assignment.layers)}: {', '.join(shown[:_WINDOWS_SHOWN] + more)}"
+
+
+def _shown_link(link: LinkSpeed) -> str:
+    return f"{link.bytes_per_s * 8e-6:,.1f} Mbit/s, {link.delay_s * 1e3:.2f} ms"
 
 
 def _as_tables(advice: Advice) -> Group:
     choice, links = advice.choice, _links(advice)
-    layout = choice.layout
+    layout, exchanges = choice.layout, _exchanges(advice)
     plan = _table("Layers", "Weights", "Cache", "In all", "Free", "Read a step", "Step")
     machines = _table("Memory", "Compute", "Disk", "Link out")
     for rank, part in enumerate(layout.parts):
@@ -263,8 +306,10 @@ def _as_tables(advice: Advice) -> Group:
             *first,
             *_rates(machine.speeds),
             f"{machine.disk / 1e6:,.0f} MB/s",
-            f"{link.bytes_per_s * 8e-6:,.1f} Mbit/s, {link.delay_s * 1e3:.2f} ms" if link else "-",
+            _shown_link(link) if link else "-",
         )
+        if (exchange := exchanges.get(rank)) and part.assignment.follows:
+            machines.add_row("", "its exchange", "", "", "", _shown_link(exchange))
         if gpu := machine.gpu:
             machines.add_row("", "its GPU", *_rates(gpu.speeds))
             sizes = map(shown_size, (part.on_gpu, gpu.memory))
@@ -276,6 +321,11 @@ def _as_tables(advice: Advice) -> Group:
         f"tokens/s{streams} at a depth of {DEPTH}; prefill {layout.prefill_rate:,.1f} tokens/s "
         f"for {PROMPT} tokens.\nThe cache is counted for {choice.context:,} tokens.{laps}"
     )
+    for members, other in _choices(advice)[1:]:
+        summary += (
+            f"\nWith --tensor-parallel {members} on {len(other.layout.parts)} ranks: decode "
+            f"{other.layout.decode_rate:,.2f} tokens/s; prefill {other.layout.prefill_rate:,.1f}."
+        )
     notes = [Text(f"Note: {note}") for note in choice.notes]
     return Group(machines, Text(), plan, Text(summary), *notes)
 

@@ -51,7 +51,7 @@ HEAD_ONLY = (
 # A worker takes the head's datatype. Given its own, the last would compress what feeds the logits.
 SET_BY_THE_HEAD = (
     *(*HEAD_ONLY, *DraftOptions.options(), *CommParams.options()),
-    *("local", "discover", "discover_wait", "layer_split", "expert_residency"),
+    *("local", "discover", "discover_wait", "layer_split", "tensor_parallel", "expert_residency"),
     *("rpc_engine", "combined_ot_pattern", "combined_split_mode", "combined_tensor_split"),
 )
 _CONFLICTS = {

@@ -27,3 +27,11 @@ class DeviceError(RingError):
 
 class KernelError(DeviceError):
     """A GPU kernel that does not compile, or whose results differ from the CPU's."""
+
+
+class GroupError(RingError):
+    """A member of this rank's tensor-parallel group is lost, or cannot be reached."""
+
+    def __init__(self, message: str, member: int = 0) -> None:
+        super().__init__(message)
+        self.member = member  # its place in the group

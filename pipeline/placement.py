@@ -11,6 +11,16 @@ from .errors import InputError
 CHUNK_TOKENS = 512  # the most prompt tokens in a batch, unless every backend asks for more
 
 
+MAX_GROUP = 64  # ranks that share their layers
+
+
+class Share(NamedTuple):
+    """A rank's place in a tensor-parallel group of consecutive ranks, whose first one leads."""
+
+    member: int
+    weights: tuple[int, ...]  # how much of each matrix every member has, in proportion
+
+
 class Assignment(NamedTuple):
     """One rank's part of a plan. Budgets are in bytes, and weights beyond one stay on disk."""
 
@@ -19,6 +29,17 @@ class Assignment(NamedTuple):
     expert_budget: int | None = None
     gpu_layers: int | None = None  # how many of its first layers are on its GPU, if it has one
     gpu_experts: int | None = None  # how many of those layers have their routed experts there too
+    share: Share | None = None  # if a group has these layers together
+
+    @property
+    def follows(self) -> bool:
+        """Whether the rank takes its batches from its group's leader, and not from the ring."""
+        return self.share is not None and self.share.member > 0
+
+    @property
+    def shares_output(self) -> bool:
+        """The head's group also shares the output matrix."""
+        return self.share is not None and self.windows[0].start == 0
 
     @property
     def layers(self) -> list[int]:
@@ -39,6 +60,15 @@ class Plan(NamedTuple):
     context: int = 0
     gpu_context: int = 0  # if not 0, a longer sequence needs a plan with fewer layers on GPUs
     chunk_tokens: int = CHUNK_TOKENS  # the smallest of the ranks' chunk sizes, once all have loaded
+
+    @property
+    def leaders(self) -> tuple[int, ...]:
+        """The ranks that batches go round: the first of each group, and those in none."""
+        return tuple(rank for rank, one in enumerate(self.assignments) if not one.follows)
+
+    def groups(self) -> list[range]:
+        """The ranks of each stage of the ring."""
+        return [range(*pair) for pair in pairwise([*self.leaders, len(self.members)])]
 
 
 def parse_split(split: str | Iterable[float]) -> tuple[float, ...]:

@@ -155,7 +155,10 @@ class SpeedParams(Params):
         "measures")
 
     against_single: bool = option(
-        False, switch, "", "alternate a --local ring with one rank of the same thread count",
+        False, switch, "", "alternate a --local ring with one rank that has a stage's threads",
+        "comparisons")
+    against_pipeline: bool = option(
+        False, switch, "", "alternate --tensor-parallel with the same ranks in a plain ring",
         "comparisons")
     against_wait: bool = option(
         False, switch, "", "in copy and chat, also draft and then wait, at the best length",
@@ -182,7 +185,7 @@ class SpeedParams(Params):
                 raise InputError(f"{flag(name)} needs --against FOLDER")
         if self.against_wait and not self.drafted:
             raise InputError("--against-wait needs --measure copy or chat")
-        for name in ("against", "against_single"):
+        for name in ("against", "against_single", "against_pipeline"):
             if getattr(self, name) and not self.workloads():
                 raise InputError(f"{flag(name)} has no effect on --measure copy or chat")
         if (self.against_split, self.against_flash_attn) == ("tensor", "off"):

@@ -17,7 +17,6 @@ from .workloads import Workload
 
 _PASSES = 3
 # How the blocks load their tensors under --quant, by the ends of the names.
-_SENSITIVE = "attn_k_b.weight", "attn_v_b.weight", "ssm_beta.weight", "ssm_alpha.weight"
 _NEVER_QUANTISED = ".bias", "norm.weight", "conv1d.weight", "inp.weight", "inp_shexp.weight"
 
 
@@ -42,8 +41,7 @@ def _loaded_size(checkpoint: Checkpoint, name: str, quant: str | None) -> int:
     tensor = checkpoint.tensor(name)
     if len(tensor.shape) == 1 or name.endswith(_NEVER_QUANTISED):
         return _size(math.prod(tensor.shape), tensor.type)
-    sensitive = name in (EMBEDDING, OUTPUT) or name.endswith(_SENSITIVE)
-    return _size(math.prod(tensor.shape), loaded_type(tensor, quant, sensitive))
+    return _size(math.prod(tensor.shape), loaded_type(name, tensor, quant))
 
 
 def _state_size(mixer: PartConfig, lengths: range, cache_type: str) -> int:

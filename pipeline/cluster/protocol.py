@@ -5,23 +5,24 @@ as `send(Tag.LOAD, Load(...))`, and read as `message.read(Load)`, which checks e
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import pairwise
-from typing import Annotated, Any, NamedTuple, TypedDict
+from typing import Annotated, Any, NamedTuple, TypeAlias, TypedDict
 
 from msgspec import NODEFAULT, Meta, Raw, defstruct
 
 from pipeline.address import parse_address
 from pipeline.batch import Batch
-from pipeline.comm.codecs.datatypes import AUTO, BUILT_IN
+from pipeline.comm.codecs.datatypes import AUTO, BUILT_IN, EXACT
 from pipeline.comm.schema import Amount, Body, Count, Name, Positive, Text
 from pipeline.errors import WireError
 from pipeline.kernels.interface import WEIGHT_TYPES
 from pipeline.params import MAX_DEPTH, CommParams, ContextParams
 from pipeline.params.ring import MAX_RANKS
-from pipeline.placement import Assignment
+from pipeline.placement import MAX_GROUP, Assignment
 from pipeline.trace.recorder import Kind
 
 from .failures import Fault
@@ -34,6 +35,7 @@ SHARED_OPTIONS = ("quant", "cache_type", "context", "layer_split")
 INHERITED_OPTIONS = ("comm_compress", "peer_timeout", "on_failure")
 
 Addresses = Annotated[tuple[Name, ...], Meta(max_length=MAX_RANKS)]
+Port = Annotated[int, Meta(ge=0, lt=1 << 16)]
 DIGEST = re.compile(r"\A[0-9a-f]{64}\Z")
 Digest = Annotated[str, Meta(pattern=DIGEST.pattern)]
 
@@ -116,18 +118,38 @@ class RankInfo(Body):
     model: Text  # the head's name for it; a worker may not have the model yet
     layers: Annotated[int, Meta(gt=0, le=1 << 16)]
     hidden: Annotated[int, Meta(gt=0, le=1 << 20)]
+    followers: Annotated[tuple[Count, ...], Meta(max_length=MAX_RANKS)] = ()  # in their groups
 
     @property
     def ranks(self) -> int:
         return len(self.ring)
 
     @property
+    def leaders(self) -> list[int]:
+        """The ranks that batches go round."""
+        return [rank for rank in range(self.ranks) if not rank or rank not in self.followers]
+
+    @property
+    def stage(self) -> int:
+        """The number of this rank's group, where a lone rank counts as one."""
+        return bisect_right(self.leaders, self.rank) - 1
+
+    @property
+    def group(self) -> range:
+        return range(*[*self.leaders, self.ranks][self.stage : self.stage + 2])
+
+    @property
+    def has_links(self) -> bool:
+        """Whether this rank takes batches from one stage, and sends them to the next."""
+        return self.rank not in self.followers and len(self.leaders) > 1
+
+    @property
     def next_rank(self) -> int:
-        return (self.rank + 1) % self.ranks
+        return self.group.stop % self.ranks
 
     @property
     def previous_rank(self) -> int:
-        return (self.rank - 1) % self.ranks
+        return self.leaders[self.stage - 1]
 
     def name(self, rank: int) -> str:
         return rank_name(rank, self.ring[rank])
@@ -144,6 +166,7 @@ class LinkCodec(Body):
     stateful: bool = False  # it is a plugin that keeps state for each sequence
     own: bool = False  # a worker's own --comm-datatype named it, rather than the head's
     reason: Text = ""  # why `auto` chose as it did
+    exchange: Name = EXACT  # what the rank's group gathers as, if it leads one
 
     @property
     def is_auto(self) -> bool:
@@ -171,7 +194,7 @@ class Attach(Body):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        info, (windows, *amounts) = self.info, self.info.assignment
+        info, (windows, *amounts, share) = self.info, self.info.assignment
         if not 0 < info.rank < info.ranks:
             raise WireError("the ring has no such rank")
         info.ring = tuple(str(parse_address(address)) for address in info.ring)
@@ -180,6 +203,10 @@ class Attach(Body):
             raise WireError(f"the windows do not rise through the model's {info.layers} layers")
         if any(amount is not None and amount < 0 for amount in amounts):
             raise WireError("a budget or a count of the assignment is below zero")
+        group, (member, weights) = info.group, share or (0, (1,))
+        fits = (member, len(weights)) == (info.rank - group.start, len(group)) and min(weights) > 0
+        if not fits or len(group) > MAX_GROUP or (share and (len(group) < 2 or len(windows) > 1)):
+            raise WireError("the assignment's share does not fit the rank's group")
 
 
 class Accepted(Body):
@@ -187,12 +214,15 @@ class Accepted(Body):
 
     codec: LinkCodec  # the head's, unless the worker's own flags differ
     strict: bool  # the worker insists on its own copy of the model
+    exchange_port: Port = 0  # for a follower; 0 for the one that goes with its address
 
 
 class Link(Body):
-    """Tells a worker to dial the next rank."""
+    """Tells a worker to dial the next stage, and the later members of its group."""
 
     receives: Name  # the datatype of the rank before, which the worker must be able to decode
+    ports: Annotated[tuple[Port, ...], Meta(max_length=MAX_GROUP)] = ()  # as each has accepted
+    secret: bytes = b""  # the group's own, for this epoch
 
 
 class Open(Body):
@@ -233,6 +263,7 @@ class Failed(Body):
     reason: Text
     fault: Fault
     bad_input: bool
+    beyond: Count | None = None  # for a link, the rank at its other end if that is not the next
 
 
 class Detach(Body):
@@ -293,6 +324,10 @@ class RankReport:
 
     rank: Count
     layers: list[list[Count]]  # half-open ranges
+    group: Count = 0  # its stage of the ring, which the members of a group share
+    exchanges: Count = 0  # gathers with its group
+    exchange_bytes_sent: Count = 0
+    exchange_wait_s: Amount = 0.0  # for the other members, within those gathers
     backend: Name
     isa: Name
     activation_bytes_sent: Count = 0  # payloads as sent, without headers
@@ -364,6 +399,41 @@ RPCS: dict[str, tuple[type[Body], type[Any]]] = {
     Tag.DUMP: (Dump, Outcome),
     Tag.RESTORE: (Restore, Outcome),
 }
+
+
+# A leader's commands to the rest of its group. They go over the group's own connections.
+
+
+class RunLayers(Body, tag=1):
+    """The batch is about to go through the group's layers."""
+
+    batch: Batch
+    rows: bytes  # float32
+    datatype: Name  # of what is gathered
+    sparse_percentage: Annotated[float, Meta(ge=1, le=100)]
+
+
+class RunOutput(Body, tag=2):
+    """The leader is about to gather the logits of these rows."""
+
+    rows: bytes
+
+
+class DumpState(Body, tag=3):
+    """Answered by the values of the member's own dump."""
+
+    sequence: Count
+    layer: Count
+
+
+class LoadState(Body, tag=4):
+    sequence: Count
+    layer: Count
+    extent: tuple[Count, Count, Count]
+    data: bytes
+
+
+Command: TypeAlias = RunLayers | RunOutput | DumpState | LoadState
 
 
 # Control messages.
@@ -595,6 +665,8 @@ class PlanTag(StrEnum):
     TIME_MACHINE = "time_machine"  # TimingRequest, answered by Timings
     EXPECT = "expect"  # LinkRequest
     TIME_LINK = "time_link"  # LinkRequest, answered by LinkTimes
+    EXPECT_EXCHANGE = "expect_exchange"  # ExchangeRequest, answered by ExchangePort
+    TIME_EXCHANGE = "time_exchange"  # ExchangeRequest, answered by LinkTimes
 
 
 class Description(Body, kw_only=True):
@@ -621,6 +693,7 @@ class Description(Body, kw_only=True):
     storage: Count  # for weights from a head
     expert_peers: list[str]  # those that alone hold the experts of `expert_patterns`
     expert_patterns: list[str]
+    can_group: bool = False  # none of its own flags counts on a ring of lone ranks
 
     @property
     def cap(self) -> float:
@@ -659,6 +732,18 @@ class Timings(Body, kw_only=True):
 class LinkRequest(Body):
     address: Name  # of the rank at the link's other end
     fresh: bool = False
+
+
+class ExchangeRequest(Body):
+    """Has two ranks form a group for a moment, and time its exchange."""
+
+    address: Name  # of the other rank
+    secret: bytes
+    port: Port = 0  # for the one that dials: the other's answer
+
+
+class ExchangePort(Body):
+    port: Port  # as in Accepted
 
 
 class LinkTimes(Body):

@@ -56,7 +56,7 @@ def read(values: object, kind: type[Kind]) -> Kind:
         raise _malformed(kind, error) from None
 
 
-def decode(data: bytes | msgspec.Raw, kind: type[Kind]) -> Kind:
+def decode(data: bytes | bytearray | msgspec.Raw, kind: type[Kind]) -> Kind:
     """As `read`, from msgpack. A list's length is checked before the list is made."""
     try:
         decoded: Kind = _decoder(kind).decode(data)
@@ -68,7 +68,7 @@ def decode(data: bytes | msgspec.Raw, kind: type[Kind]) -> Kind:
 def _malformed(kind: type, error: Exception) -> WireError:
     text = str(error)  # which may quote a peer's value, and ends with the field's path
     short = text if len(text) <= 500 else f"{text[:400]} ... {text[-95:]}"
-    return WireError(f"bad {kind.__name__}: {printable(short)}")
+    return WireError(f"bad {getattr(kind, '__name__', 'message')}: {printable(short)}")
 
 
 def _to_range(kind: type, pair: object) -> range:

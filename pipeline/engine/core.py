@@ -20,7 +20,7 @@ from pipeline.cluster.protocol import MAX_BYTES_IN_FLIGHT, RankReport
 from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.comm.codecs.datatypes import per_link
-from pipeline.errors import DeviceError, PipelineError, RingError
+from pipeline.errors import DeviceError, GroupError, PipelineError, RingError
 from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ModelConfig
@@ -80,7 +80,7 @@ class EngineCore(RingListener):
         for_requests = params.request_memory if is_server and params.max_memory else 0
         planner.reserve(draft_memory(params), for_requests)
         self._scheduler = scheduler = Scheduler(
-            params.ranks,
+            params.stages,
             params.parallel,
             MAX_BYTES_IN_FLIGHT // (4 * checkpoint.config.hidden),
             params.chunk_size,
@@ -139,7 +139,7 @@ class EngineCore(RingListener):
         Meant for between requests: kept state is dropped when the codecs change. If a rank lacks
         a codec, this raises RingError and the ring goes on unchanged.
         """
-        per_link(comm.datatype, self._params.ranks)
+        per_link(comm.datatype, self._params.stages)
 
         def switch() -> None:
             self._builder.set_comm(comm)
@@ -246,6 +246,8 @@ class EngineCore(RingListener):
                     break
         except RingFailure as failure:
             return failure
+        except GroupError as error:
+            return self._builder.own_failure(error)
         except PipelineError as error:
             self._builder.drop_weights()  # it may have stopped half way through anything
             return self._builder.own_failure(error)
@@ -309,8 +311,8 @@ class EngineCore(RingListener):
         positions = [position for end, wanted in ends for position in range(end - wanted, end)]
         for first in range(0, len(owners), _LOGIT_ROWS):
             try:
-                logits = ring.ends.logits(x[first : first + _LOGIT_ROWS])
-            except DeviceError:  # these rows have left the ring, but the replay must want them
+                logits = ring.logits(x[first : first + _LOGIT_ROWS])
+            except (DeviceError, GroupError):  # the rows have left, but the replay must want them
                 for request, at in zip(owners[first:], positions[first:], strict=True):
                     if request:
                         request.sent = min(request.sent, at)
@@ -350,7 +352,7 @@ class EngineCore(RingListener):
         self._marks_decoding = any(link.is_auto for link in links)
         has_plugin = any(link.is_plugin for link in links)
         shows_drafts = has_plugin or bool(self._params.dump_folder)
-        ranks = len(ring.plan.members)
+        ranks = len(ring.plan.leaders)
         self.speculator.fit(Setting(ranks, ring.laps, shows_drafts, ring.stage.recorder))
         self.cache_setup.on_ring_ready()
 

@@ -28,11 +28,12 @@ _LEAST_TURN = 16  # tokens that a prompt counts as when it overtakes, since any 
 class RingShape(NamedTuple):
     """What the scheduler needs to know of a ring."""
 
-    ranks: int
+    ranks: int  # a group counts as one
     laps: int = 1
     chunk_tokens: int = CHUNK_TOKENS  # the most that suits every rank's backend
     streams_weights: bool = False
     streams_experts: bool = False
+    has_groups: bool = False
 
     @property
     def batches(self) -> int:
@@ -104,7 +105,9 @@ class Scheduler:
         weights = any(one.weight_budget is not None for one in assignments)
         experts = any(one.expert_budget is not None for one in assignments)
         laps = len(assignments[0].windows)
-        self._use_shape(RingShape(len(plan.members), laps, plan.chunk_tokens, weights, experts))
+        stages = len(plan.leaders)
+        has_groups = stages < len(plan.members)
+        self._use_shape(RingShape(stages, laps, plan.chunk_tokens, weights, experts, has_groups))
 
     def reset(self) -> None:
         """The ranks have lost their state, and every batch in flight."""
@@ -312,7 +315,8 @@ class ChunkSizer:
         # more for each. The best size goes with the root of that cost.
         scale = sparsity * (ring.chunk_tokens / CHUNK_TOKENS) ** 2
         self._cost = _CHUNK_COST * scale
-        largest = min(int(_DENSE_CHUNK * scale), max_tokens_in_flight // ring.ranks)
+        halves = 1 + ring.has_groups  # a group gathers one while it computes the other
+        largest = min(int(_DENSE_CHUNK * scale) * halves, max_tokens_in_flight // ring.ranks)
         self._largest = min(max(largest, _DENSE_CHUNK), ring.chunk_tokens)
         self._least = _whole_tiles(self._largest / 4)  # a smaller one is mostly fixed cost
         # Seconds for a token on the busiest rank. They grow along a prompt, as attention does.

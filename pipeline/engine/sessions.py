@@ -25,7 +25,7 @@ import numpy as np
 from pipeline.cluster.failures import RingFailure
 from pipeline.cluster.protocol import Dump, Outcome, Restore, Tag
 from pipeline.cluster.rank.admin import alias_of
-from pipeline.cluster.rank.rpc import PIECE_BYTES, answer_piece
+from pipeline.cluster.rank.rpc import PIECE_BYTES
 from pipeline.errors import InputError, PipelineError, RingError, StateError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import BlockConfig
@@ -387,11 +387,8 @@ class SessionManager:
             ring = self._builder.active_ring
             assert ring
             parts = enumerate(ring.plan.assignments)
-            if rank := next(rank for rank, part in parts if question.layer in part.layers):
-                return self._builder.put(rank, tag, question)
-            answer: Future[Outcome] = Future()
-            answer.set_result(answer_piece(question, ring.runner.shard))
-            return answer
+            rank = next(rank for rank, part in parts if question.layer in part.layers)
+            return self._builder.put(rank, tag, question)  # a leader answers for its group
 
         try:
             answer: Outcome = self._request_queue.result(self._with_a_ring(put))

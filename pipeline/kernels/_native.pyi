@@ -4,6 +4,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .group import Columns
 from .interface import (
     Activation,
     AttentionSpec,
@@ -13,6 +14,7 @@ from .interface import (
     Norm,
     Routing,
     Run,
+    Runs,
     ScanRun,
     ScanSpec,
 )
@@ -36,6 +38,7 @@ def take_row(context: object, matrix: object, row: int, out: Floats, /) -> None:
 def linear(
     context: object,
     x: Floats,
+    is_packed: bool,
     matrices: list[object],
     norm: Norm | None,
     bias: Floats | None,
@@ -56,8 +59,10 @@ def gated_mlp(
     out: Floats,
     accumulate: bool,
     scale: float,
+    stops_half_way: bool,
     /,
 ) -> None: ...
+def pack(context: object, x: Floats, columns: int, out: Floats, /) -> None: ...
 def expert_set(
     experts: tuple[_Mlp | None, ...], biases: ExpertBiases, activation: Activation, /
 ) -> object: ...
@@ -65,7 +70,15 @@ def route(
     context: object, logits: Floats, routing: Routing, ids: _Ids, weights: Floats, /
 ) -> None: ...
 def run_experts(
-    context: object, x: Floats, experts: object, choices: _Choices, add_to: Floats, /
+    context: object,
+    x: Floats,
+    is_packed: bool,
+    tokens: int,
+    experts: object,
+    choices: _Choices,
+    out: Floats,
+    halves: int,
+    /,
 ) -> None: ...
 def begin_mixture(context: object, x: Floats, like: object, choices: _Choices, /) -> None: ...
 def add_to_mixture(context: object, experts: object, /) -> None: ...
@@ -90,7 +103,7 @@ def linear_by_head(
     matrix: object,
     heads: int,
     carried: int,
-    out_heads: int,
+    last: Floats | None,
     out: Floats,
     /,
 ) -> None: ...
@@ -108,4 +121,21 @@ def attend(
 def scan_state_size(spec: ScanSpec, /) -> int: ...
 def scan(
     context: object, rows: Floats, spec: ScanSpec, runs: list[ScanRun], out: Floats, /
+) -> None: ...
+def begin_graph(context: object, plans: list[Runs], /) -> object: ...
+def end_graph(context: object, /) -> None: ...
+def replay_graph(context: object, graph: object, plans: list[Runs], /) -> None: ...
+def group(
+    links: list[tuple[int, int, int, bytes, bytes] | None],
+    own: int,
+    report: Callable[[int, int, float], None],
+    /,
+) -> object: ...
+def send_message(group: object, member: int, message: bytes, /) -> None: ...
+def flush_messages(group: object, /) -> None: ...
+def receive_message(group: object, member: int, limit: int, /) -> bytearray: ...
+def has_message(group: object, member: int, seconds: float, /) -> bool: ...
+def group_totals(group: object, /) -> tuple[int, int, float]: ...
+def gather(
+    context: object, group: object, arrays: tuple[Columns, ...], to: int, finishes: bool, /
 ) -> None: ...

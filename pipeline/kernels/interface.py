@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .group import Columns, Group
+
 Floats: TypeAlias = NDArray[np.float32]
 Bytes: TypeAlias = NDArray[np.uint8]
 Ids: TypeAlias = NDArray[np.int32]
@@ -112,14 +114,14 @@ class AttentionSpec(NamedTuple):
 
     @property
     def position_bytes(self) -> int:
-        return self._record.itemsize
+        return self.record.itemsize
 
     def first_page(self, position: int) -> int:
         """The first page that a query at `position` sees."""
         return max(position + 1 - self.window, 0) // PAGE_TOKENS if self.window else 0
 
     @property
-    def _record(self) -> np.dtype[np.void]:
+    def record(self) -> np.dtype[np.void]:
         """One position of a dumped page. q8_0 has a scale for each 32 values of a head."""
         blocks = -(-self.head_dim // 32) if self.cache_type == "q8_0" else 0
         values = ("values", _VALUE_TYPES[self.cache_type], (self.cached_heads, self.head_dim))
@@ -128,7 +130,7 @@ class AttentionSpec(NamedTuple):
     def new_records(self, tokens: int) -> NDArray[np.void]:
         if not 0 < tokens <= PAGE_TOKENS:
             raise ValueError(f"a page holds 1 to {PAGE_TOKENS} positions, not {tokens}")
-        return np.zeros(tokens, self._record)
+        return np.zeros(tokens, self.record)
 
     def read_records(self, data: bytes) -> NDArray[np.void]:
         tokens, rest = divmod(len(data), self.position_bytes)
@@ -137,7 +139,7 @@ class AttentionSpec(NamedTuple):
                 f"a page is 1 to {PAGE_TOKENS} positions of {self.position_bytes} bytes, "
                 f"but this one has {len(data)} bytes"
             )
-        return np.frombuffer(data, self._record)
+        return np.frombuffer(data, self.record)
 
 
 class Run(NamedTuple):
@@ -234,7 +236,7 @@ class ScanSpec(NamedTuple):
     step_bias: Array  # [heads]
     rate: Array  # [heads], negative
     skip: Array | None  # [heads], for mamba alone
-    norm: Norm  # of value_dim for delta, and of heads * value_dim for mamba
+    norm: Norm | None  # of value_dim for delta. Of heads * value_dim for mamba, or None
 
     @property
     def channels(self) -> int:
@@ -320,6 +322,24 @@ class Step(NamedTuple):
     keep: Rows | None
 
 
+class Part(NamedTuple):
+    """This member's columns of an array that its group is to gather."""
+
+    own: Array
+    edges: tuple[int, ...]  # member i has the columns from edges[i] to edges[i + 1]
+    repeats: int = 1  # a row is so many runs of all the members' columns
+    is_rounded: bool = False  # only a product reads it, which first rounds it to 8 bits
+    add_to: Array | None = None  # the result is then this plus the whole, and may reuse it
+
+
+class Gathering(NamedTuple):
+    """A gather that has begun."""
+
+    exact: list[Columns]
+    coded: list[Columns]  # under the group's lossy datatype
+    results: list[NDArray[Any]]
+
+
 class Ops(Protocol):
     """A backend. Activations are `[tokens, width]`. One thread at a time may use an instance.
 
@@ -385,6 +405,9 @@ class Ops(Protocol):
         self, x: Array, mlp: Mlp, norm: Norm | None, add_to: Array | None, scale: float = 1.0
     ) -> Array:
         """`add_to + scale * mlp(norm(x))`. May reuse `add_to`, which may be `x`."""
+
+    def gated(self, x: Array, mlp: Mlp, norm: Norm | None) -> Array:
+        """The first half of `gated_mlp`, which `down` would take. That may have any shape here."""
 
     def normed(self, x: Array, norm: Norm) -> Array:
         """`norm(x)`, in a new array."""
@@ -455,6 +478,12 @@ class Ops(Protocol):
     def mixture(self, x: Array, routes: Routes, only: range | None = None) -> Mixture:
         """Until it is finished or dropped, no other experts may run on these ops."""
 
+    def gated_experts(self, x: Array, experts: ExpertSet, routes: Routes) -> Array:
+        """As `gated`, with a row for each token's each expert. All must be held."""
+
+    def sum_experts(self, hidden: Array, experts: ExpertSet, routes: Routes) -> Array:
+        """The second half: what `run_experts` would add, for the rows that `down` has."""
+
     # Recurrent layers.
 
     def scan_pool(self, spec: ScanSpec) -> ScanPool: ...
@@ -465,6 +494,33 @@ class Ops(Protocol):
         rows is `[tokens, row_width]`, with the runs' rows in order. The result is
         `[tokens, heads * value_dim]`.
         """
+
+    # A tensor-parallel group. Other ops may run between the two halves of a gather.
+
+    def begin_gather(self, group: Group, parts: Sequence[Part]) -> Gathering:
+        """Send one or two parts, which may be overwritten. Every member must do the same.
+
+        Two that add to one array do so in order.
+        """
+        gathering = Gathering([], [], [])
+        for part in parts:
+            own, width = self.download(part.own), part.repeats * part.edges[-1]
+            adds = part.add_to is not None
+            if adds and gathering.results and part.add_to is parts[0].add_to:
+                whole = gathering.results[0]
+            else:
+                whole = self.download(part.add_to) if adds else np.empty((len(own), width), "f4")
+            is_coded = group.codec and not part.is_rounded
+            columns = Columns(own, whole, len(own) * part.repeats, part.edges, adds)
+            (gathering.coded if is_coded else gathering.exact).append(columns)
+            gathering.results.append(whole)
+        group.begin(gathering.exact, gathering.coded)
+        return gathering
+
+    def finish_gather(self, group: Group, gathering: Gathering) -> list[Array]:
+        """The whole of each part. One that is rounded may only go to `linear` or `sum_experts`."""
+        group.finish(gathering.exact, gathering.coded)
+        return [self.upload(whole) for whole in gathering.results]
 
     # One batch's pass through a stage's layers.
 

@@ -4,8 +4,9 @@ import mmap
 import os
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from pipeline.errors import InputError
 from pipeline.system.memory import give_back, pages
 
 from . import _native
+from .group import Columns, Group
 from .interface import (
     MATRIX_ALIGNMENT,
     MAX_EXPERTS,
@@ -23,15 +25,20 @@ from .interface import (
     Bytes,
     ExpertBiases,
     Floats,
+    Gathering,
+    Graphs,
+    HostStep,
     Matrix,
     Mlp,
     Norm,
     Ops,
+    Part,
     Routes,
     Routing,
     Run,
     ScanRun,
     ScanSpec,
+    Step,
     StoredMatrix,
     check_runs,
     pack_state,
@@ -41,6 +48,9 @@ from .interface import (
 ISA_VARIABLE = "PIPELINE_ISA"
 _SLAB_BYTES = 256 << 20
 _STRIP = 32  # as in recurrent.h
+_BLOCK, _PACKED_WORDS = 32, 9  # values in a PackedBlock of kernels.h, and its size
+_BOTH_HALVES, _FIRST_HALF, _SECOND_HALF = range(3)  # of experts
+_MOST_TOKENS = 32  # in a recorded step. In a larger one, Python costs little beside the work
 
 
 def usable_isas() -> list[str]:
@@ -176,11 +186,11 @@ class _Mixture:
         self._context, self._x, self._choices = context, x, _choices(routes, only)
         self._begun = False
 
-    def add(self, experts: object) -> None:
+    def add(self, experts: "_Experts") -> None:
         if not self._begun:
-            _native.begin_mixture(self._context, self._x, experts, self._choices)
+            _native.begin_mixture(self._context, self._x, experts.handle, self._choices)
             self._begun = True
-        _native.add_to_mixture(self._context, experts)
+        _native.add_to_mixture(self._context, experts.handle)
 
     def finish(self, add_to: Floats) -> Floats:
         _, ids, _, first, stop = self._choices
@@ -233,6 +243,28 @@ class _ScanPool(NamedTuple):
         return state
 
 
+class _Experts(NamedTuple):
+    handle: object
+    inner: int  # the rows of a gate, and of a down matrix
+    outer: int
+
+
+class _Graph(NamedTuple):
+    """A step's calls, with the arrays that they read first and write last."""
+
+    handle: object
+    inputs: list[Floats]
+    result: Floats
+
+
+@lru_cache(256)
+def _packed_edges(edges: tuple[int, ...]) -> tuple[int, ...] | None:
+    """None unless every member has whole blocks."""
+    if any(edge % _BLOCK for edge in edges):
+        return None
+    return tuple(edge // _BLOCK * _PACKED_WORDS for edge in edges)
+
+
 class NativeOps(Ops):
     """The CPU backend. Its `context` is the C's kernels and thread pool."""
 
@@ -249,14 +281,20 @@ class NativeOps(Ops):
             )
         self.context = _native.context(self.isa, threads)
         self._arena = _Arena()
+        # While a step is recorded: its arrays that are free again, by shape. An op that a replay
+        # would miss sets it to None.
+        self._spare: defaultdict[tuple[int, ...], list[Floats]] | None = None
 
     def upload(self, values: Floats) -> Floats:
+        self._spare = None
         return np.array(values, np.float32, order="C")
 
     def download(self, values: Floats) -> Floats:
+        self._spare = None
         return values
 
     def select(self, x: Floats, rows: Sequence[int]) -> Floats:
+        self._spare = None
         return x.take(np.asarray(rows, np.intp), axis=0)
 
     def matrix(self, stored: StoredMatrix) -> _Matrix:
@@ -301,20 +339,26 @@ class NativeOps(Ops):
         for matrix in matrices:
             handles.append(matrix.handle)
             width += matrix.rows
-        out = np.empty((len(x), width), np.float32) if add_to is None else add_to
-        _native.linear(self.context, x, handles, norm, bias, out, add_to is not None, scale)
+        out = self._new(len(x), width) if add_to is None else add_to
+        packed, adds = x.dtype.kind == "i", add_to is not None
+        _native.linear(self.context, x, packed, handles, norm, bias, out, adds, scale)
         return out
 
     def gated_mlp(
         self, x: Floats, mlp: Mlp, norm: Norm | None, add_to: Floats | None, scale: float = 1.0
     ) -> Floats:
-        out = np.empty_like(x) if add_to is None else add_to
-        adds = add_to is not None
-        _native.gated_mlp(self.context, x, norm, _handles_of(mlp), mlp.activation, out, adds, scale)
+        out = self._new(*x.shape) if add_to is None else add_to
+        handles, adds = _handles_of(mlp), add_to is not None
+        _native.gated_mlp(self.context, x, norm, handles, mlp.activation, out, adds, scale, False)
+        return out
+
+    def gated(self, x: Floats, mlp: Mlp, norm: Norm | None) -> Floats:
+        out, handles = self._new(len(x), mlp.gate.rows), _handles_of(mlp)
+        _native.gated_mlp(self.context, x, norm, handles, mlp.activation, out, False, 1.0, True)
         return out
 
     def normed(self, x: Floats, norm: Norm) -> Floats:
-        out = np.empty_like(x)
+        out = self._new(*x.shape)
         _native.normed(self.context, x, x.shape[1], norm, out, False)
         return out
 
@@ -328,7 +372,7 @@ class NativeOps(Ops):
     def attend(
         self, qkv: Floats, spec: AttentionSpec, rotation: Floats | None, plan: list[Run]
     ) -> Floats:
-        out = np.empty((len(qkv), spec.heads * spec.value_dim), np.float32)
+        out = self._new(len(qkv), spec.heads * spec.value_dim)
         rotary = 0 if rotation is None else rotation.shape[1]
         _native.attend(self.context, qkv, spec, rotation, rotary, plan, out)
         return out
@@ -343,12 +387,11 @@ class NativeOps(Ops):
         plan: list[Run],
     ) -> Floats:
         (k_b, v_b), heads, turning = absorbed, spec.heads, spec.head_dim - spec.latent
-        qkv = np.empty((len(q), heads + 1, spec.head_dim), np.float32)
-        _native.linear_by_head(self.context, q, k_b.handle, heads, turning, heads + 1, qkv)
-        qkv[:, heads] = kv
+        qkv = self._new(len(q), (heads + 1) * spec.head_dim)
+        _native.linear_by_head(self.context, q, k_b.handle, heads, turning, kv, qkv)
         mixed = self.attend(qkv, spec, rotation, plan)
-        out = np.empty((len(q), v_b.rows), np.float32)
-        _native.linear_by_head(self.context, mixed, v_b.handle, heads, 0, heads, out)
+        out = self._new(len(q), v_b.rows)
+        _native.linear_by_head(self.context, mixed, v_b.handle, heads, 0, None, out)
         return out
 
     def route(self, logits: Floats, routing: Routing) -> Routes:
@@ -357,17 +400,39 @@ class NativeOps(Ops):
         _native.route(self.context, logits, routing, ids, weights)
         return Routes(ids, weights)
 
-    def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> object:
+    def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> _Experts:
         handles = tuple([expert and _handles_of(expert) for expert in experts])
-        return _native.expert_set(handles, biases, next(filter(None, experts)).activation)
+        gate, _, down, activation = next(filter(None, experts))
+        return _Experts(_native.expert_set(handles, biases, activation), gate.rows, down.rows)
 
     def run_experts(
-        self, x: Floats, experts: object, routes: Routes, add_to: Floats, only: range | None = None
+        self,
+        x: Floats,
+        experts: _Experts,
+        routes: Routes,
+        add_to: Floats,
+        only: range | None = None,
     ) -> Floats:
-        _native.run_experts(self.context, x, experts, _choices(routes, only), add_to)
-        return add_to
+        return self._run_halves(_BOTH_HALVES, x, len(x), experts, _choices(routes, only), add_to)
+
+    def gated_experts(self, x: Floats, experts: _Experts, routes: Routes) -> Floats:
+        out = self._new(routes.ids.size, experts.inner)
+        return self._run_halves(_FIRST_HALF, x, len(x), experts, _choices(routes, None), out)
+
+    def sum_experts(self, hidden: Floats, experts: _Experts, routes: Routes) -> Floats:
+        out = self._new(len(routes.ids), experts.outer)
+        choices = _choices(routes, None)
+        return self._run_halves(_SECOND_HALF, hidden, len(out), experts, choices, out)
+
+    def _run_halves(
+        self, halves: int, x: Floats, tokens: int, experts: _Experts, choices: Any, out: Floats
+    ) -> Floats:
+        packed = x.dtype.kind == "i"
+        _native.run_experts(self.context, x, packed, tokens, experts.handle, choices, out, halves)
+        return out
 
     def mixture(self, x: Floats, routes: Routes, only: range | None = None) -> _Mixture:
+        self._spare = None
         return _Mixture(self.context, x, routes, only)
 
     def scan_pool(self, spec: ScanSpec) -> _ScanPool:
@@ -375,6 +440,63 @@ class NativeOps(Ops):
 
     def scan(self, rows: Floats, spec: ScanSpec, plan: list[ScanRun]) -> Floats:
         check_runs(plan, len(rows))
-        out = np.empty((len(rows), spec.heads * spec.value_dim), np.float32)
+        out = self._new(len(rows), spec.heads * spec.value_dim)
         _native.scan(self.context, rows, spec, plan, out)
         return out
+
+    def begin_gather(self, group: Group, parts: Sequence[Part]) -> Gathering:
+        """Rows that will be rounded anyway travel as their 8-bit blocks, in an array of int32."""
+        gathering = Gathering([], [], [])
+        for own, edges, repeats, is_rounded, add_to in parts:
+            tokens, kind = len(own), "f4"
+            if is_rounded and group.packs and (packed := _packed_edges(edges)):
+                if edges[group.own] < edges[group.own + 1]:
+                    blocks = self._new(tokens, own.shape[1] // _BLOCK * _PACKED_WORDS)
+                    _native.pack(self.context, own, own.shape[1], blocks)
+                    own = blocks
+                edges, kind = packed, "i4"
+            whole = self._new(tokens, repeats * edges[-1], kind=kind) if add_to is None else add_to
+            columns = Columns(own, whole, tokens * repeats, edges, add_to is not None)
+            (gathering.coded if group.codec and not is_rounded else gathering.exact).append(columns)
+            gathering.results.append(whole)
+        if gathering.coded:
+            self._spare = None
+        group.begin(gathering.exact, gathering.coded, context=self.context)
+        return gathering
+
+    def finish_gather(self, group: Group, gathering: Gathering) -> list[Floats]:
+        group.finish(gathering.exact, gathering.coded, context=self.context)
+        return gathering.results
+
+    def run_step(
+        self, compute: Callable[[Step], Floats], step: HostStep, graphs: Graphs | None
+    ) -> Floats:
+        """A step of few tokens is recorded once. The C then replays it with no Python."""
+        tokens = len(step.x)
+        if graphs is None or step.keep is not None or tokens > _MOST_TOKENS:
+            return super().run_step(compute, step, None)
+        if graph := graphs.get(tokens):
+            for target, values in zip(graph.inputs, (step.x, *step.rotations), strict=True):
+                target[:] = values
+            _native.replay_graph(self.context, graph.handle, step.runs)
+            return np.array(graph.result)
+        inputs = [self.upload(values) for values in (step.x, *step.rotations)]
+        handle, self._spare = _native.begin_graph(self.context, step.runs), defaultdict(list)
+        try:
+            result = compute(Step(inputs[0], inputs[1:], step.runs, None))
+            if self._spare is not None:
+                graphs[tokens] = _Graph(handle, inputs, result)
+        finally:
+            _native.end_graph(self.context)
+            self._spare = None
+        return result.copy()
+
+    def _new(self, *shape: int, kind: str = "f4") -> Floats:
+        """In a recorded step, an array's memory is used again once the step has dropped it."""
+        if self._spare is None:
+            return np.empty(shape, kind)
+        spare = self._spare[shape]
+        memory = spare.pop() if spare else np.empty(shape, np.float32)
+        view = memory.view(kind)
+        weakref.finalize(view, spare.append, memory).atexit = False
+        return view

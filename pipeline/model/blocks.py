@@ -1,7 +1,8 @@
 """The parts of a layer: a mixer, then a feed-forward part. Each adds to the residual stream."""
 
 import math
-from typing import NamedTuple, TypeAlias
+from collections.abc import Generator
+from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,10 +16,10 @@ from pipeline.kernels.interface import (
     Matrix,
     Mlp,
     Norm,
+    Part,
     Plan,
     Routes,
     Routing,
-    Rows,
     ScanSpec,
 )
 
@@ -26,12 +27,14 @@ from .config import ROPE_FREQS, PartConfig
 from .config.attention import LONG_FACTORS, SHORT_FACTORS, AttentionConfig, LatentConfig, RopeConfig
 from .config.feed_forward import ExpertsConfig, MlpConfig
 from .config.recurrent import DeltaNetConfig, RecurrentConfig
-from .experts import ExpertStore, ResidentExperts, StoreMaker
+from .experts import ExpertStore, ResidentExperts, SlicedExperts, StoreMaker
 from .loader import Loader
+from .slices import row_edges
 from .state.layer import KVState, LayerState, RecurrentState
 
+Config = TypeVar("Config", bound=PartConfig)
 Doubles = NDArray[np.float64]
-_GATES = "ssm_beta", "ssm_alpha"  # small, and an error in them lasts: they keep 8 bits
+Steps: TypeAlias = Generator[list[Part], list[Array], Array]  # yields what a group is to gather
 
 _ROPE_TABLE = 16  # positions
 
@@ -117,6 +120,51 @@ def _share_unscaled(config: RopeConfig, frequencies: Doubles) -> Doubles:
     return np.full_like(frequencies, config.scaling != "linear")
 
 
+def _own(load: Loader, config: Config) -> Config:
+    """The config with the heads that this rank has."""
+    own = load.slice(config)
+    return cast(Config, own.config) if own else config
+
+
+class Output:
+    """The product that ends a mixer or an MLP, whose result joins the residual stream."""
+
+    def __init__(
+        self,
+        load: Loader,
+        config: PartConfig,
+        name: str,
+        columns: int,
+        scale: float = 1.0,
+        post_norm: Norm | None = None,
+        norm: Norm | None = None,
+    ) -> None:
+        hidden = load.config.hidden
+        self.matrix = load.matrix(f"{name}.weight", hidden, columns)
+        self._ops, self._bias = load.ops, load.bias({f"{name}.bias": hidden})
+        self._scale, self._post_norm, self._norm = 1.0 if post_norm else scale, post_norm, norm
+        load.ops.prepare((self.matrix,))
+        if load.share and (own := load.slice(config)):
+            is_rounded = load.is_quantised(f"{name}.weight") and not norm
+            self._input = Part(None, own.inner, own.repeats, is_rounded)
+            self._edges = row_edges(hidden, load.share)
+
+    def add(self, values: Array, x: Array) -> Array:
+        ops, matrices = self._ops, (self.matrix,)
+        if self._post_norm:
+            return ops.add_normed(
+                x, ops.linear(values, matrices, None, self._bias), self._post_norm
+            )
+        return ops.linear(values, matrices, None, self._bias, x, scale=self._scale)
+
+    def add_in_group(self, values: Array, x: Array) -> Steps:
+        """`values` are this member's columns of the input."""
+        [values] = yield [self._input._replace(own=values)]
+        y = self._ops.linear(values, (self.matrix,), self._norm, self._bias, scale=self._scale)
+        [y] = yield [Part(y, self._edges, add_to=None if self._post_norm else x)]
+        return self._ops.add_normed(x, y, self._post_norm) if self._post_norm else y
+
+
 class Attention:
     """A layer's causal attention over a paged cache, with its norms and projections."""
 
@@ -131,13 +179,11 @@ class Attention:
         self._norm = load.norm(f"{at}norm.weight", hidden)
         self._qkv = tuple(load.matrix(f"{at}{name}.weight", rows[name], hidden) for name in rows)
         self._qkv_bias = load.bias({f"{at}{name}.bias": rows[name] for name in rows})
-        self._output = (load.matrix(f"{at}output.weight", hidden, width),)
-        self._output_bias = load.bias({f"{at}output.bias": hidden})
-        self._post_norm = load.optional_norm(f"blk.{layer}.post_attention_norm.weight", hidden)
-        self._residual_scale = config.residual_scale
+        post_norm = load.optional_norm(f"blk.{layer}.post_attention_norm.weight", hidden)
+        self.output = Output(load, config, f"{at}output", width, config.residual_scale, post_norm)
         self.spec = AttentionSpec(
-            heads=config.heads,
-            kv_heads=config.kv_heads,
+            heads=_own(load, config).heads,
+            kv_heads=_own(load, config).kv_heads,
             head_dim=dim,
             scale=config.scale,
             window=config.window,
@@ -148,21 +194,12 @@ class Attention:
             gated=config.gated,
         )
         self.pool = load.ops.page_pool(self.spec)
-        load.ops.prepare(self._qkv, self._output)
+        load.ops.prepare(self._qkv)
 
-    def forward(self, x: Array, rotation: Array | None, plan: Plan, keep: Rows | None) -> Array:
-        """Every row enters the cache. With `keep`, only those rows go on."""
-        ops = self._ops
-        qkv = ops.linear(x, self._qkv, self._norm, self._qkv_bias)
-        mixed = ops.attend(qkv, self.spec, rotation, plan)
-        if keep is not None:
-            mixed, x = ops.select(mixed, keep), ops.select(x, keep)
-        if self._post_norm:
-            result = ops.linear(mixed, self._output, None, self._output_bias)
-            return ops.add_normed(x, result, self._post_norm)
-        return ops.linear(
-            mixed, self._output, None, self._output_bias, x, scale=self._residual_scale
-        )
+    def mix(self, x: Array, rotation: Array | None, plan: Plan) -> Array:
+        """The heads' results, which `output` takes. Every row enters the cache."""
+        qkv = self._ops.linear(x, self._qkv, self._norm, self._qkv_bias)
+        return self._ops.attend(qkv, self.spec, rotation, plan)
 
 
 class LatentAttention:
@@ -196,12 +233,12 @@ class LatentAttention:
             self._q_steps = [(self._norm, *product("q", q_rows, hidden))]
         self._kv, self._kv_bias = product("kv_a_mqa", rank + config.rope_dim, hidden)
         self._absorbed = (
-            load.matrix(f"{at}k_b.weight", heads * rank, config.plain_dim, sensitive=True),
-            load.matrix(f"{at}v_b.weight", heads * config.value_dim, rank, sensitive=True),
+            load.matrix(f"{at}k_b.weight", heads * rank, config.plain_dim),
+            load.matrix(f"{at}v_b.weight", heads * config.value_dim, rank),
         )
-        self._output, self._output_bias = product("output", hidden, heads * config.value_dim)
+        self.output = Output(load, config, f"{at}output", heads * config.value_dim)
         self.spec = AttentionSpec(
-            heads=heads,
+            heads=_own(load, config).heads,
             kv_heads=1,
             head_dim=rank + config.rope_dim,
             scale=config.scale,
@@ -211,23 +248,14 @@ class LatentAttention:
             latent=rank,
         )
         self.pool = load.ops.page_pool(self.spec)
-        load.ops.prepare(
-            *(matrix for _, matrix, _ in self._q_steps),
-            self._kv,
-            *zip(self._absorbed),
-            self._output,
-        )
+        load.ops.prepare(*(one for _, one, _ in self._q_steps), self._kv, *zip(self._absorbed))
 
-    def forward(self, x: Array, rotation: Array | None, plan: Plan, keep: Rows | None) -> Array:
-        """Every row enters the cache. With `keep`, only those rows go on."""
+    def mix(self, x: Array, rotation: Array | None, plan: Plan) -> Array:
         ops, q = self._ops, x
         for norm, matrix, bias in self._q_steps:
             q = ops.linear(q, matrix, norm, bias)
         kv = ops.linear(x, self._kv, self._norm, self._kv_bias)
-        mixed = ops.attend_latent(q, kv, self._absorbed, self.spec, rotation, plan)
-        if keep is not None:
-            mixed, x = ops.select(mixed, keep), ops.select(x, keep)
-        return ops.linear(mixed, self._output, None, self._output_bias, x)
+        return ops.attend_latent(q, kv, self._absorbed, self.spec, rotation, plan)
 
 
 class Recurrent:
@@ -245,44 +273,41 @@ class Recurrent:
         self._ops = ops
         self._norm = load.norm(f"{at}attn_norm.weight", hidden)
         self._inputs = tuple(
-            load.matrix(f"{at}{name}.weight", shapes[f"{name}.weight"][0], hidden, name in _GATES)
-            for name in (["attn_qkv", "attn_gate", *_GATES] if delta else ["ssm_in"])
+            load.matrix(f"{at}{name}.weight", shapes[f"{name}.weight"][0], hidden)
+            for name in (
+                ["attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"] if delta else ["ssm_in"]
+            )
         )
-        self._output = (load.matrix(f"{at}ssm_out.weight", hidden, config.values),)
-        self._input_bias, self._output_bias = optional("ssm_in.bias"), optional("ssm_out.bias")
-        self._scale = config.residual_scale
+        self._input_bias = optional("ssm_in.bias")
+        norm = Norm(ops.upload(load.floats(f"{at}ssm_norm.weight").ravel()), load.config.norm_eps)
+        later = norm if (own := load.slice(config)) and own.norms_later else None
+        scale = config.residual_scale
+        self.output = Output(load, config, f"{at}ssm_out", config.values, scale, norm=later)
         self.spec = ScanSpec(
             rule="delta" if delta else "mamba",
-            heads=config.heads,
-            key_heads=config.key_heads,
+            heads=_own(load, config).heads,
+            key_heads=_own(load, config).key_heads,
             key_dim=config.key_dim,
             value_dim=config.value_dim,
             taps=config.taps,
             tiled=isinstance(config, DeltaNetConfig) and config.tiled,
-            conv=ops.upload(load.checkpoint.floats(f"{at}ssm_conv1d.weight").T),
+            conv=ops.upload(load.floats(f"{at}ssm_conv1d.weight").T),
             conv_bias=optional("ssm_conv1d.bias"),
             step_bias=load.array(f"{at}ssm_dt.bias"),
             rate=load.array(f"{at}ssm_a"),
             skip=optional("ssm_d"),
-            norm=Norm(
-                ops.upload(load.checkpoint.floats(f"{at}ssm_norm.weight").ravel()),
-                load.config.norm_eps,
-            ),
+            norm=None if later else norm,
         )
         self.pool = ops.scan_pool(self.spec)
-        ops.prepare(self._inputs, self._output)
+        ops.prepare(self._inputs)
 
     def project(self, x: Array) -> Array:
         """The rows that the scan takes. Leaves `x` as it is."""
         return self._ops.linear(x, self._inputs, self._norm, self._input_bias)
 
-    def forward(self, x: Array, rotation: Array | None, plan: Plan, keep: Rows | None) -> Array:
-        """Every row advances its sequence's state. With `keep`, only those rows go on."""
-        ops = self._ops
-        mixed = ops.scan(self.project(x), self.spec, plan)
-        if keep is not None:
-            mixed, x = ops.select(mixed, keep), ops.select(x, keep)
-        return ops.linear(mixed, self._output, None, self._output_bias, x, scale=self._scale)
+    def mix(self, x: Array, rotation: Array | None, plan: Plan) -> Array:
+        """Every row advances its sequence's state."""
+        return self._ops.scan(self.project(x), self.spec, plan)
 
 
 def _load_mlp(load: Loader, layer: int, width: int, activation: Activation, suffix: str) -> Mlp:
@@ -308,13 +333,18 @@ class GatedMlp:
         self._norm = load.norm(f"{at}ffn_norm.weight", hidden)
         self._mlp = _load_mlp(load, layer, config.width, Activation(config.activation), "")
         self._scale = config.residual_scale
-        self._post_norm = load.optional_norm(f"{at}post_ffw_norm.weight", hidden)
+        self._post_norm = post_norm = load.optional_norm(f"{at}post_ffw_norm.weight", hidden)
+        if load.share:
+            self._down = Output(load, config, f"{at}ffn_down", config.width, self._scale, post_norm)
 
     def forward(self, x: Array) -> Array:
         ops = self._ops
         if self._post_norm:
             return ops.add_normed(x, ops.gated_mlp(x, self._mlp, self._norm, None), self._post_norm)
         return ops.gated_mlp(x, self._mlp, self._norm, x, self._scale)
+
+    def forward_in_group(self, x: Array) -> Steps:
+        return self._down.add_in_group(self._ops.gated(x, self._mlp, self._norm), x)
 
 
 class SharedExpert:
@@ -337,8 +367,20 @@ class SharedExpert:
         ops = self._ops
         if self._gate is None:
             return ops.gated_mlp(h, self._mlp, None, add_to, self._scale)
-        routes = ops.route(ops.linear(h, self._gate), self._routing)
-        return ops.run_experts(h, self._alone, routes, add_to)
+        return ops.run_experts(h, self._alone, self._route(h), add_to)
+
+    def gated(self, h: Array) -> Array:
+        return self._ops.gated(h, self._mlp, None)
+
+    def project(self, h: Array, hidden: Array) -> Array:
+        """What `run` would add, from all the hidden values."""
+        if self._gate is None:
+            return self._ops.linear(hidden, (self._mlp.down,), scale=self._scale)
+        return self._ops.sum_experts(hidden, self._alone, self._route(h))
+
+    def _route(self, h: Array) -> Routes:
+        assert self._gate
+        return self._ops.route(self._ops.linear(h, self._gate), self._routing)
 
 
 class Router:
@@ -381,11 +423,33 @@ class Experts:
         self.stays_on_device = isinstance(self._store, ResidentExperts)
         self._store.foresee(self._router.guess)
         self._shared = SharedExpert(load, layer, config) if config.shared_width else None
+        if load.share and (own := load.slice(config)):
+            self._edges = row_edges(load.config.hidden, load.share)
+            self._hidden = [
+                Part(
+                    None, edges, is_rounded=load.is_quantised(f"blk.{layer}.ffn_down_{kind}.weight")
+                )
+                for kind, edges in (("exps", own.inner), ("shexp", own.shared))
+                if edges
+            ]
 
     def forward(self, x: Array) -> Array:
         h = self._ops.normed(x, self._router.norm)
         x = self._store.run(h, self._router.route(h), x)
         return self._shared.run(h, x) if self._shared else x
+
+    def forward_in_group(self, x: Array) -> Steps:
+        """The shared expert's values travel with the routed ones'."""
+        store, shared = cast(SlicedExperts, self._store), self._shared
+        h = self._ops.normed(x, self._router.norm)
+        routes = self._router.route(h)
+        own = [store.gated(h, routes), *([shared.gated(h)] if shared else [])]
+        hidden = yield [part._replace(own=one) for part, one in zip(self._hidden, own, strict=True)]
+        own = [
+            store.project(hidden[0], routes),
+            *([shared.project(h, hidden[1])] if shared else []),
+        ]
+        return (yield [Part(one, self._edges, add_to=x) for one in own])[-1]
 
 
 Mixer: TypeAlias = Attention | LatentAttention | Recurrent
@@ -396,6 +460,11 @@ class Block(NamedTuple):
 
     mixer: Mixer
     feed_forward: GatedMlp | Experts
+
+    def finish_in_group(self, mixed: Array, x: Array) -> Steps:
+        """All that follows the mixer's heads. No row of it depends on another."""
+        x = yield from self.mixer.output.add_in_group(mixed, x)
+        return (yield from self.feed_forward.forward_in_group(x))
 
 
 def load_block(load: Loader, layer: int, cache_type: str, stores: StoreMaker) -> Block:

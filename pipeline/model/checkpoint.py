@@ -7,6 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Floats, StoredMatrix
 
@@ -113,6 +116,13 @@ class Checkpoint:
         if (math.prod(tensor.shape[:-1]), tensor.shape[-1]) != (rows, columns):
             raise tensor.misshapen([rows, columns])
         return StoredMatrix(name, tensor.type, rows, columns, tensor.read_rows)
+
+    def rows(self, name: str, chosen: NDArray[np.intp]) -> Tensor:
+        """Some rows of a matrix. Of a layer's experts, those of each one."""
+        tensor = self.tensor(name)
+        if "_exps." not in name:
+            tensor = tensor.reshaped((tensor.height, tensor.shape[-1]))
+        return tensor.rows(chosen, tensor.shape[-2])
 
     def floats(self, name: str) -> Floats:
         """A small tensor, whole."""

@@ -1,35 +1,68 @@
-"""The two ends of a model, which only the head holds: tokens in, and logits out."""
+"""The two ends of a model: tokens in, and logits out.
+
+The head holds them, but the other members of its group each have some rows of the output matrix.
+"""
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from pipeline.kernels.group import Columns, Group
 from pipeline.kernels.interface import Floats
 from pipeline.system import watchdog
 
-from .config import EMBEDDING, OUTPUT, OUTPUT_NORM, ModelConfig
+from .config import EMBEDDING, OUTPUT_NORM, ModelConfig
 from .loader import Loader
+from .slices import output_name, row_edges
 from .stage import product_operations, weights_used
 
 
-class EmbeddingAndLmHead:
-    """The token embedding, and the final norm and matrix that give the logits."""
+class LmHead:
+    """The final norm, and the matrix that gives the logits or this member's rows of it."""
 
     def __init__(self, load: Loader) -> None:
-        shape = load.config.vocabulary, load.config.hidden
         self._ops, self._config = load.ops, load.config
         self._norm = load.norm(OUTPUT_NORM, load.config.hidden)
-        self._output = self._embedding = load.matrix(EMBEDDING, *shape, sensitive=True)
-        if load.checkpoint.has(OUTPUT):
-            self._output = load.matrix(OUTPUT, *shape, sensitive=True)
-        load.ops.prepare((self._embedding,), (self._output,))
+        shape = load.config.vocabulary, load.config.hidden
+        self._output = load.matrix(output_name(load.checkpoint), *shape)
+        self._edges = row_edges(shape[0], load.share) if load.share else ()
+        load.ops.prepare((self._output,))
 
-    def embed(self, tokens: Sequence[int]) -> Floats:
-        return _scaled(self._ops.take_rows(self._embedding, tokens), self._config.embedding_scale)
-
-    def logits(self, x: Floats) -> Floats:
+    def logits(self, x: Floats, group: Group | None = None) -> Floats:
+        """In a group, all members call this with the same rows, and only the leader gets any."""
         ops, config = self._ops, self._config
         watchdog.begin(product_operations(config.vocabulary * config.hidden, len(x)))
         logits = ops.download(ops.linear(ops.upload(x), (self._output,), self._norm))
+        if group:
+            whole = np.empty((0 if group.own else len(x), config.vocabulary), np.float32)
+            parts = [Columns(logits, whole, len(x), self._edges)]
+            group.begin(parts, to=0)
+            group.finish(parts, to=0)
+            logits = whole
         return _scaled(logits, config.logit_scale)
+
+
+class EmbeddingAndLmHead(LmHead):
+    """The token embedding as well. Where the two are tied, no row is held twice."""
+
+    def __init__(self, load: Loader) -> None:
+        super().__init__(load)
+        rows, hidden = load.config.vocabulary, load.config.hidden
+        self._first, self._rest = load.matrix(EMBEDDING, rows, hidden), None
+        self._cut = len(load.rows.get(EMBEDDING, range(rows)))
+        if self._cut < rows:
+            self._rest = load.other_rows(EMBEDDING, np.arange(self._cut, rows))
+        load.ops.prepare((self._first,))
+
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        take = self._ops.take_rows
+        if self._rest is None or max(tokens, default=0) < self._cut:
+            x = take(self._first, tokens)
+        else:
+            x = take(self._rest, [max(token - self._cut, 0) for token in tokens])
+            if early := [row for row, token in enumerate(tokens) if token < self._cut]:
+                x[early] = take(self._first, [tokens[row] for row in early])
+        return _scaled(x, self._config.embedding_scale)
 
 
 def _scaled(values: Floats, scale: float) -> Floats:

@@ -7,7 +7,7 @@ short by the last expert.
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, cycle
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -38,6 +38,16 @@ class ExpertStore(Protocol):
 
     def foresee(self, choose: Callable[[Array], Routes]) -> None:
         """Takes the layer's router, with which an earlier residual stream gives a guess."""
+
+
+class SlicedExperts(Protocol):
+    """A store that can hold a member's rows of every expert. A group gathers between its halves."""
+
+    def gated(self, h: Array, routes: Routes) -> Array:
+        """As Ops.gated_experts."""
+
+    def project(self, hidden: Array, routes: Routes) -> Array:
+        """As Ops.sum_experts."""
 
 
 StoreMaker: TypeAlias = Callable[[Loader, int, ExpertsConfig], ExpertStore]
@@ -101,6 +111,12 @@ class ResidentExperts:
     def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
         return self._ops.run_experts(h, self._experts, routes, add_to, only)
 
+    def gated(self, h: Array, routes: Routes) -> Array:
+        return self._ops.gated_experts(h, self._experts, routes)
+
+    def project(self, hidden: Array, routes: Routes) -> Array:
+        return self._ops.sum_experts(hidden, self._experts, routes)
+
     def foresee(self, choose: Callable[[Array], Routes]) -> None:
         """Resident experts have nothing to read ahead."""
 
@@ -115,6 +131,16 @@ class OffloadedExperts:
         gpu, cpu = self._gpu, self._cpu
         h, add_to = cpu.upload(gpu.download(h)), cpu.upload(gpu.download(add_to))
         return gpu.upload(cpu.download(self._store.run(h, self._fetch(routes), add_to, only)))
+
+    def gated(self, h: Array, routes: Routes) -> Array:
+        return self._hand_over(cast(SlicedExperts, self._store).gated, h, routes)
+
+    def project(self, hidden: Array, routes: Routes) -> Array:
+        return self._hand_over(cast(SlicedExperts, self._store).project, hidden, routes)
+
+    def _hand_over(self, half: Callable[[Array, Routes], Array], x: Array, routes: Routes) -> Array:
+        gpu, cpu = self._gpu, self._cpu
+        return gpu.upload(cpu.download(half(cpu.upload(gpu.download(x)), self._fetch(routes))))
 
     def foresee(self, choose: Callable[[Array], Routes]) -> None:
         self._store.foresee(lambda x: self._fetch(choose(self._gpu.upload(self._cpu.download(x)))))

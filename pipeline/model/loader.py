@@ -8,17 +8,36 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGMLQuantizationType, quants
 
-from pipeline.kernels.interface import FLOAT_TYPES, Array, Bytes, Matrix, Norm, Ops, StoredMatrix
+from pipeline.kernels.interface import (
+    FLOAT_TYPES,
+    Array,
+    Bytes,
+    Floats,
+    Matrix,
+    Norm,
+    Ops,
+    StoredMatrix,
+)
+from pipeline.placement import Assignment
 from pipeline.system import watchdog
 
 from .checkpoint import Checkpoint
+from .config import EMBEDDING, OUTPUT, PartConfig
 from .files.tensor import Tensor, row_bytes
+from .slices import Index, Slice, slice_of, slices_of
 
 log = logging.getLogger(__name__)
 
+# These keep 8 bits under any --quant, as the embedding and the output matrix do. The last two are
+# small, and an error in them lasts.
+_SENSITIVE = "attn_k_b.weight", "attn_v_b.weight", "ssm_beta.weight", "ssm_alpha.weight"
+
 
 class Loader:
-    """Loads a checkpoint's tensors into `ops`. `check` runs before each matrix, and may raise."""
+    """Loads a checkpoint's tensors into `ops`. `check` runs before each matrix, and may raise.
+
+    Callers name whole tensors. If `assignment` has a share, they get only that member's rows.
+    """
 
     def __init__(
         self,
@@ -26,12 +45,16 @@ class Loader:
         ops: Ops,
         quant: str | None = None,
         check: Callable[[], None] = lambda: None,
+        assignment: Assignment | None = None,
     ) -> None:
         self.checkpoint = checkpoint
         self.config = checkpoint.config
         self.ops = ops
         self.bytes = 0  # the stored size of the matrices in memory
         self.held: dict[str, Matrix] = {}  # by name, without the routed experts
+        self._counted: set[str] = set()
+        self.share = assignment.share if assignment else None
+        self.rows, self._entries = slices_of(checkpoint, assignment) if assignment else ({}, {})
         self._quant = quant
         self._divert: Callable[[StoredMatrix], Matrix | None] = lambda stored: None
         self.check = check
@@ -39,18 +62,21 @@ class Loader:
         if checkpoint.is_fp8:
             log.info("FP8 weights are held as %s", (quant or "q8_0").upper())
 
-    def stored(self, name: str, rows: int, columns: int, sensitive: bool = False) -> StoredMatrix:
-        """A matrix in the type that it will have in memory. Nothing is read or counted yet.
+    def slice(self, part: PartConfig) -> Slice | None:
+        return slice_of(part, self.config.hidden, self.share) if self.share else None
 
-        A sensitive matrix keeps 8 bits under any --quant.
-        """
+    def stored(self, name: str, rows: int, columns: int) -> StoredMatrix:
+        """A matrix in the type that it will have in memory. Nothing is read or counted yet."""
         self.check()
         watchdog.advance()  # a step loads the experts of a peer that it has lost
-        stored = self.checkpoint.matrix(name, rows, columns)
-        kind = loaded_type(self.checkpoint.tensor(name), self._quant, sensitive)
-        if kind != stored.type:
-            stored = _converted(stored, kind)
-        elif self._quant and not self._warned:
+        if name in self.rows:
+            tensor = self.checkpoint.rows(name, self.rows[name])
+        else:
+            self.checkpoint.matrix(name, rows, columns)  # which checks its shape
+            tensor = self.checkpoint.tensor(name)
+        stored = as_loaded(name, tensor, self._quant)
+        is_kept = stored.type == tensor.type and not (self.share and self.checkpoint.is_fp8)
+        if is_kept and self._quant and not self._warned:
             self._warned = True
             log.warning(
                 "--quant takes float weights with a multiple of 32 columns, so %s (%s, %d columns) "
@@ -59,20 +85,31 @@ class Loader:
             )
         return stored
 
-    def matrix(
-        self, name: str, rows: int, columns: int, sensitive: bool = False, exact: bool = False
-    ) -> Matrix:
-        """An exact matrix is never quantised here."""
+    def matrix(self, name: str, rows: int, columns: int, exact: bool = False) -> Matrix:
+        """An exact matrix is never quantised here, nor cut."""
         if exact:
             stored = self.checkpoint.matrix(name, rows, columns)
         else:
-            stored = self.stored(name, rows, columns, sensitive)
+            stored = self.stored(name, rows, columns)
         if (view := self._divert(stored)) is not None:
             return view
-        self.bytes += rows * row_bytes(stored.type, columns)
+        if name not in self._counted:
+            self._counted.add(name)
+            self.bytes += stored.rows * row_bytes(stored.type, columns)
         if name not in self.held:
             self.held[name] = self.ops.matrix(stored)
         return self.held[name]
+
+    def other_rows(self, name: str, rows: Index) -> Matrix:
+        """Rows of a matrix beside the member's own."""
+        stored = as_loaded(name, self.checkpoint.rows(name, rows), self._quant)
+        self.bytes += stored.rows * row_bytes(stored.type, stored.columns)
+        return self.ops.matrix(stored)
+
+    def is_quantised(self, name: str) -> bool:
+        """Whether a product with a member's rows of this matrix rounds its input."""
+        tensor = self.checkpoint.rows(name, self.rows[name])
+        return loaded_type(name, tensor, self._quant) not in FLOAT_TYPES
 
     @contextmanager
     def diverted(self, to: Callable[[StoredMatrix], Matrix | None]) -> Iterator[None]:
@@ -83,9 +120,12 @@ class Loader:
         finally:
             self._divert = before
 
+    def floats(self, name: str) -> Floats:
+        """A small tensor of any rank."""
+        return self._own(name, self.checkpoint.floats(name))
+
     def array(self, name: str) -> Array:
-        """A small tensor of any rank, as floats."""
-        return self.ops.upload(self.checkpoint.floats(name))
+        return self.ops.upload(self.floats(name))
 
     def norm(self, name: str, size: int) -> Norm:
         return Norm(self.ops.upload(self.checkpoint.vector(name, size)), self.config.norm_eps)
@@ -99,11 +139,17 @@ class Loader:
         if not any(map(has, sizes)):
             return None
         parts = [vector(n, size) if has(n) else np.zeros(size, "f4") for n, size in sizes.items()]
-        return self.ops.upload(np.concatenate(parts))
+        return self.ops.upload(np.concatenate(list(map(self._own, sizes, parts))))
+
+    def _own(self, name: str, values: Floats) -> Floats:
+        if name not in self._entries:
+            return values
+        return values.take(self._entries[name], -1 if name.endswith(".bias") else 0)
 
 
-def loaded_type(tensor: Tensor, quant: str | None, sensitive: bool = False) -> str:
+def loaded_type(name: str, tensor: Tensor, quant: str | None) -> str:
     """The type that a matrix has in memory."""
+    sensitive = name in (EMBEDDING, OUTPUT) or name.endswith(_SENSITIVE)
     if tensor.type not in FLOAT_TYPES or not (quant or tensor.widened):
         return tensor.type
     if tensor.shape[-1] % 32:
@@ -111,9 +157,13 @@ def loaded_type(tensor: Tensor, quant: str | None, sensitive: bool = False) -> s
     return quant.upper() if quant and not sensitive else "Q8_0"
 
 
-def _converted(stored: StoredMatrix, kind: str) -> StoredMatrix:
+def as_loaded(name: str, tensor: Tensor, quant: str | None) -> StoredMatrix:
+    """The tensor as one matrix of the type that it has in memory."""
+    stored = StoredMatrix(name, tensor.type, tensor.height, tensor.shape[-1], tensor.read_rows)
+    kind = loaded_type(name, tensor, quant)
+
     def read(start: int, stop: int) -> Bytes:
         values = quants.dequantize(stored.read(start, stop), GGMLQuantizationType[stored.type])
         return quants.quantize(values, GGMLQuantizationType[kind])
 
-    return replace(stored, type=kind, read=read)
+    return stored if kind == stored.type else replace(stored, type=kind, read=read)

@@ -15,13 +15,14 @@ from pipeline.batch import Batch
 from pipeline.errors import DeviceError, RingError, StateError
 from pipeline.kernels.choose import cpu_ops, gpu_ops
 from pipeline.kernels.gpus import gpu_of
+from pipeline.kernels.group import Group
 from pipeline.kernels.interface import Floats, Ops
 from pipeline.params import ContextParams
 from pipeline.placement import Assignment
 
 from .checkpoint import Checkpoint
 from .config.feed_forward import ExpertsConfig
-from .embedding_and_lm_head import EmbeddingAndLmHead
+from .embedding_and_lm_head import EmbeddingAndLmHead, LmHead
 from .experts import ExpertStore, OffloadedExperts, ResidentExperts, StoreMaker
 from .loader import Loader
 from .stage import Stage
@@ -120,7 +121,7 @@ class ModelShard:
         self.windows = assignment.windows
         self._quant = quant
         self._loaders = {
-            ops: Loader(checkpoint, ops, quant, check)
+            ops: Loader(checkpoint, ops, quant, check, assignment)
             for ops in dict.fromkeys([*ops_of.values(), *self._experts_of.values()])
         }
         self._last_loader = self._loaders[ops_of[assignment.layers[-1]]]
@@ -155,6 +156,16 @@ class ModelShard:
     def load_ends(self) -> EmbeddingAndLmHead:
         """The embedding and output matrix, which go where the last of these layers went."""
         return EmbeddingAndLmHead(self._last_loader)
+
+    def load_lm_head(self) -> LmHead:
+        """For a rank that follows the head."""
+        return LmHead(self._last_loader)
+
+    def join(self, group: Group | None) -> None:
+        """Gather with these members from now on."""
+        for stages in self._laps:
+            for stage in stages:
+                stage.join(group)
 
     @property
     def weight_bytes(self) -> int:
@@ -225,10 +236,11 @@ class ModelShard:
     def _take_over(self, old: "ModelShard", ops_of: dict[int, Ops]) -> None:
         config = self._last_loader.config
         for ops, load in self._loaders.items():
-            if old._quant == self._quant and ops in old._loaders:
+            earlier = old._loaders.get(ops)
+            if earlier and (old._quant, earlier.share) == (self._quant, load.share):
                 names = set(config.end_tensors() if load is self._last_loader else ())
                 names.update(*(config.layer_tensors(i) for i in ops_of if ops_of[i] is ops))
-                held = old._loaders[ops].held
+                held = earlier.held
                 load.held = {name: held[name] for name in names & held.keys()}
         old.close()
 

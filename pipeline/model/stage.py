@@ -4,15 +4,18 @@ Rough counts of the layers' arithmetic tell the watchdog how long a step may tak
 """
 
 import math
+from collections import deque
+from itertools import pairwise
 from typing import cast
 
 import numpy as np
 
 from pipeline.batch import Batch
+from pipeline.kernels.group import Group
 from pipeline.kernels.interface import Array, Floats, Graphs, HostStep, Step
 from pipeline.system import watchdog
 
-from .blocks import Recurrent, load_block, new_state
+from .blocks import Block, Experts, Recurrent, load_block, new_state
 from .config import BlockConfig
 from .config.feed_forward import ExpertsConfig
 from .experts import StoreMaker
@@ -21,6 +24,7 @@ from .state.layer import LayerState, RecurrentState
 from .state.sequences import Sequences
 
 _READ_IN_TOKENS = 16  # reading a weight from memory takes about as long as using it this often
+_DENSE_TILE, _EXPERT_TILE = 128, 512  # rows. A smaller tile would use each weight less often
 
 
 class Stage:
@@ -39,7 +43,14 @@ class Stage:
         self._recurrent = [i for i, one in enumerate(blocks) if isinstance(one.mixer, Recurrent)]
         replayable = all(one.feed_forward.stays_on_device for one in blocks)
         self._graphs: Graphs | None = {} if replayable else None
+        self._group: Group | None = None
         self.sequences = Sequences(layers, lambda: [new_state(load, one.mixer) for one in blocks])
+
+    def join(self, group: Group | None) -> None:
+        """Gather with these members from now on."""
+        self._group = group
+        if self._graphs:
+            self._graphs.clear()
 
     def forward(self, batch: Batch, x: Floats) -> Floats:
         """`[tokens, hidden]` in and out, but only the wanted rows leave the model's last layer."""
@@ -69,13 +80,19 @@ class Stage:
 
         def run_layers(step: Step) -> Array:
             x, rotations = step.x, dict(zip(self._ropes, step.rotations, strict=True))
-            for index, (mixer, feed_forward) in enumerate(self._blocks):
+            for index, block in enumerate(self._blocks):
                 watchdog.begin(operations)
+                mixer, feed_forward = block
                 for state, rows in logs.get(index, ()):
                     state.log(x, rows)
                 rotation = rotations[mixer.rope.key] if mixer.rope else None
-                keep = step.keep if index == self._final_block else None
-                x = feed_forward.forward(mixer.forward(x, rotation, step.plans[index], keep))
+                mixed = mixer.mix(x, rotation, step.plans[index])
+                if index == self._final_block and step.keep is not None:
+                    mixed, x = self._ops.select(mixed, step.keep), self._ops.select(x, step.keep)
+                if self._group:
+                    x = self._finish_in_group(self._group, block, mixed, x)
+                else:
+                    x = feed_forward.forward(mixer.output.add(mixed, x))
             watchdog.begin(operations * len(self.layers))  # a device may only have queued them
             return x
 
@@ -86,10 +103,32 @@ class Stage:
             list(map(list, zip(*spans, strict=True))),
             batch.wanted_rows() if drops_rows else None,
         )
+        is_unusual = logs or (self._group and self._group.codec)
         watchdog.begin(operations * len(self.layers))  # a graph replays without `run_layers`
-        x = self._ops.run_step(run_layers, step, None if logs else self._graphs)
+        x = self._ops.run_step(run_layers, step, None if is_unusual else self._graphs)
         watchdog.begin(0)
         return x
+
+    def _finish_in_group(self, group: Group, block: Block, mixed: Array, x: Array) -> Array:
+        """Many rows go in tiles, so that one's gather is on the wire while another computes."""
+        ops, rows = self._ops, len(x)
+        most = _EXPERT_TILE if isinstance(block.feed_forward, Experts) else _DENSE_TILE
+        count = max(-(-rows // most), 1 + (rows >= most // 2))
+        if count == 1:
+            tiles = [block.finish_in_group(mixed, x)]
+        else:
+            cuts = [range(*pair) for pair in pairwise(rows * i // count for i in range(count + 1))]
+            tiles = [block.finish_in_group(ops.select(mixed, r), ops.select(x, r)) for r in cuts]
+        waiting = deque((tile, ops.begin_gather(group, next(tile))) for tile in tiles)
+        done = []
+        while waiting:
+            tile, gathering = waiting.popleft()
+            try:
+                parts = tile.send(ops.finish_gather(group, gathering))
+                waiting.append((tile, ops.begin_gather(group, parts)))
+            except StopIteration as end:
+                done.append(end.value)
+        return done[0] if count == 1 else ops.upload(np.concatenate([*map(ops.download, done)]))
 
     def _rotations(self, batch: Batch, positions: list[int]) -> list[Floats]:
         if len(positions) == 1 and not batch.rope_excess:

@@ -5,12 +5,13 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from pipeline.comm.codecs.datatypes import load_plugins, normal_form, per_link
+from pipeline.comm.codecs.datatypes import EXACT, for_links, load_plugins, normal_form, per_link
 from pipeline.errors import InputError
 from pipeline.options import (
     Kind,
     OptionError,
     Params,
+    flag,
     integer,
     number,
     one_of,
@@ -73,7 +74,7 @@ class CommParams(Params):
     datatype: str = option(
         "f32", normal_form, "TYPE",
         "what the ranks send: a datatype that --help lists, or one for each link, as in "
-        "rot4/f16/f32", "wire")
+        "rot4/f16/f32; exchange=TYPE in that list is for within a group", "wire")
     sparse_percentage: float = option(
         50, number(1, 100), "P",
         "the share of each token's values that the sparse types KEEP, 1 to 100", "wire")
@@ -194,9 +195,12 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
         if not self.model and not self.is_worker:
             raise InputError("--model is required")
         try:
-            per_link(self.comm.datatype, self.ranks)
+            per_link(self.comm.datatype, self.stages)
         except InputError as error:
             raise OptionError(str(error), "comm_datatype") from None
+        if self.group_size > 1 and (name := self.bars_groups):
+            message = f"--tensor-parallel conflicts with {flag(name)}: a member keeps its slices"
+            raise OptionError(f"{message} of every layer in memory", "tensor_parallel", name)
         kind = self.device.partition(":")[0]
         if (self.backend == "native" and kind not in ("auto", "cpu")) or (
             self.backend == "torch" and kind == "opencl"
@@ -205,6 +209,20 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
             raise OptionError(message, "backend", "device")
         if self.gpu_layers and self.device == "cpu":
             raise OptionError("--gpu-layers conflicts with --device cpu", "gpu_layers", "device")
+
+    @property
+    def bars_groups(self) -> str:
+        """An option with which this rank cannot be in a tensor-parallel group, if it has one."""
+        names = "expert_slots", "expert_cache", "n_layer_window"
+        given = (name for name in names if getattr(self, name))
+        return next(given, "rpc_engine" if self.expert_peers else "")
+
+    @property
+    def may_be_grouped(self) -> bool:
+        """Whether a plan may put this rank in a group unasked, where it may have no link."""
+        studies_links = self.dump_folder or for_links(self.comm.datatype) != EXACT
+        is_barred = self.bars_groups or self.uses_torch or self.tensor_parallel == 1
+        return not (is_barred or studies_links)
 
     @property
     def uses_torch(self) -> bool:

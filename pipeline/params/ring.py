@@ -18,10 +18,11 @@ from pipeline.options import (
     path,
     switch,
 )
-from pipeline.placement import parse_split
+from pipeline.placement import MAX_GROUP, parse_split
 
 MAX_RANKS = 256
 MAX_ENGINES = 64
+EXCHANGE_PORT_OFFSET = 1000
 SOLO, COMBINED = "solo", "combined"
 COMBINED_STATIC = "combined_static"  # the error of asking a ring split by layers for solo
 _mode = one_of(SOLO, COMBINED)
@@ -77,6 +78,15 @@ def _listen(value: Any) -> str:
     return str(parse_address(f"127.0.0.1:{text}" if text.isdigit() else text))
 
 
+def _group_size(value: Any) -> int | str:
+    is_auto = isinstance(value, str) and value.strip().lower() == "auto"
+    return "auto" if is_auto else int(integer(1, MAX_GROUP)(value))
+
+
+def _exchange_port(value: Any) -> str:
+    return ":".join(str(integer(1, 65535)(port)) for port in str(value).split(":", 1))
+
+
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class RingOptions(Params):
@@ -94,6 +104,14 @@ class RingOptions(Params):
     layer_split: tuple[float, ...] | None = option(
         None, parse_split, "A/B", "each rank's share of the layers, as in 10/22", "ring",
         kind=Kind.LIST)
+    tensor_parallel: int | str = option(
+        "auto", _group_size, "N|auto",
+        "have each N ranks in turn share their layers, so that one reply is faster; auto does so "
+        "where the plan predicts a gain", "ring", "-tp")
+    exchange_port: str | None = option(
+        None, _exchange_port, "PORT[:LISTEN]",
+        "the port at which a worker's group reaches it, and the one to listen on if that is "
+        f"another (default: its own port + {EXCHANGE_PORT_OFFSET})", "ring")
     bind: str | None = option(
         None, _bind, "HOST[:PORT]", "listen here instead of at this rank's entry in --peers",
         "ring")
@@ -145,6 +163,11 @@ class RingOptions(Params):
                 f"--layer-split has {len(self.layer_split)} shares, but the ring has "
                 f"{self.ranks} rank{'s' * (self.ranks > 1)}", "layer_split"
             )
+        if self.group_size > self.ranks and not (self.discover or self.is_worker):
+            raise OptionError(
+                f"--tensor-parallel {self.group_size} needs as many ranks, but the ring has "
+                f"{self.ranks}", "tensor_parallel"
+            )
 
     def _check_role(self) -> None:
         conflicts = {
@@ -181,6 +204,22 @@ class RingOptions(Params):
     @property
     def ranks(self) -> int:
         return self.local or 1 + len(self.named_workers)
+
+    @property
+    def group_size(self) -> int:
+        """1 unless the flags ask for groups."""
+        return self.tensor_parallel if isinstance(self.tensor_parallel, int) else 1
+
+    @property
+    def stages(self) -> int:
+        """The groups and lone ranks that a batch goes round, as far as the flags say."""
+        return -(-self.ranks // self.group_size)
+
+    @property
+    def exchange_ports(self) -> tuple[int, int] | None:
+        """The one that is dialled, and the one that is listened on."""
+        ports = list(map(int, self.exchange_port.split(":"))) if self.exchange_port else []
+        return (ports[0], ports[-1]) if ports else None
 
 
 @dataclass(frozen=True, kw_only=True)

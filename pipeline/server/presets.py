@@ -48,7 +48,7 @@ _OPTIONS = {_FIRST: Option(switch, kind=Kind.SWITCH)} | {
 }
 # Who the head is and whom it trusts stay the same from one model to the next.
 _OF_THE_PROCESS = {
-    *(RingOptions.options().keys() - {"local", "layer_split"}),
+    *(RingOptions.options().keys() - {"local", "layer_split", "tensor_parallel"}),
     *ServeParams.options(),
     *PresetParams.options(),
     *("comm_plugin", "trace", "dump_folder"),

@@ -83,3 +83,9 @@ def advance(wait_s: float = 0.0) -> None:
     if watchdog := getattr(_this_thread, "watchdog", None):
         watchdog._marks += 1
         watchdog._work_s = max(watchdog._work_s, wait_s)
+
+
+def allowance() -> float:
+    """The seconds that this thread's present piece of work may take. Outside a step, a minute."""
+    watchdog = getattr(_this_thread, "watchdog", None)
+    return float(watchdog._base_s + watchdog._work_s) if watchdog else 60.0

@@ -39,6 +39,11 @@ _ARROW: dict[str, str] = {
 }
 
 
+def leaders_of(layers: Sequence[object]) -> list[int]:
+    """The ranks that batches go round. One with the layers of the rank before follows that."""
+    return [rank for rank, own in enumerate(layers) if not rank or own != layers[rank - 1]]
+
+
 def check_path(path: str, model: str) -> None:
     """Raise InputError unless a trace can be written there. Changes nothing."""
     target = Path(os.path.realpath(path))
@@ -376,7 +381,9 @@ class Tracer:
         if side := _ARROW.get(one.kind):
             # An arrow's end belongs to the slice that it lies within, hence the half.
             ranks, sends = len(self._ranks), one.kind == Kind.SEND
-            arrow = one.batch * ranks + (rank.number if sends else (rank.number - 1) % ranks)
+            leaders = leaders_of([each.windows for each in self._ranks])
+            sender = rank.number if sends else leaders[leaders.index(rank.number) - 1]
+            arrow = one.batch * ranks + sender
             when = f'"ts":{start}.5,"id":{arrow}'
             events.append(f'{{{side},"name":"batch","cat":"ring",{where},{when}}}')
         return events

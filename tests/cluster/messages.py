@@ -4,6 +4,7 @@ import msgpack
 from msgspec import inspect
 
 from pipeline import CommParams, ContextParams
+from pipeline.batch import Batch, Span
 from pipeline.cluster import protocol
 from pipeline.comm import schema
 from pipeline.comm.wire import Inbox
@@ -53,6 +54,7 @@ _BY_HAND = {
     protocol.Sample: protocol.Sample("Q8_0", 256, 512, 1 << 22),
     protocol.ExpertsAttach: protocol.ExpertsAttach("a", None, [(0, range(2))], CommParams(), 1.0),
     Assignment: Assignment((range(2),)),
+    Batch: Batch(0, (Span(0, 0, 2, 1),)),
     range: range(2),
 }
 _SIMPLE = {

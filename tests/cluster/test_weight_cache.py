@@ -18,7 +18,7 @@ import pytest
 from cli.ctl import make_parser
 from pipeline import ContextParams
 from pipeline.cluster.plan.local_profile import storage_for
-from pipeline.cluster.weights import receiver, sender
+from pipeline.cluster.weights import listing, receiver
 from pipeline.cluster.weights.cache import CacheFolder, prune_cache
 from pipeline.cluster.weights.sender import WeightsRefused
 from pipeline.errors import InputError
@@ -143,8 +143,8 @@ def test_a_damaged_part_costs_its_entry_only(new_receiver, head, caplog):
 
 
 def test_bytes_that_never_match_their_digest_are_never_used(new_receiver, head, monkeypatch):
-    real, worker = sender.read_range, new_receiver()
-    monkeypatch.setattr(sender, "read_range", lambda *where: real(*where) ^ 1)
+    real, worker = listing.read_range, new_receiver()
+    monkeypatch.setattr(listing, "read_range", lambda *where: real(*where) ^ 1)
     with pytest.raises(WeightsRefused, match="damaged, 3 times running"):
         worker.take(head, [UP])
     assert worker.files() == []

@@ -6,6 +6,7 @@ fault lands at the message that was meant, however slow the machine.
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import psutil
 
@@ -25,20 +26,24 @@ class Network:
 
     def __init__(self, public, private, pids, watch):
         self._public, self._private, self._pids, self._watch = public, private, pids, watch
+        self._count = len(public) // 2  # ranks. The other addresses are their exchange ports
         self._servers, self._writers = {}, set()
         self._cuts, self._healed = set(), asyncio.Event()
 
     async def open(self, rank):
-        async def relay(reader, writer):
+        async def relay(place, reader, writer):
             with suppress(asyncio.CancelledError):
-                await self._relay(rank, reader, writer)
+                await self._relay(place, reader, writer)
 
-        self._servers[rank] = await asyncio.start_server(relay, *parse_address(self._public[rank]))
+        for place in rank, self._count + rank:
+            address = parse_address(self._public[place])
+            self._servers[place] = await asyncio.start_server(partial(relay, place), *address)
 
     def shut(self, rank):
-        """As a dead process's port, it refuses connections."""
-        if server := self._servers.pop(rank, None):
-            server.close()
+        """As a dead process's ports, its relays refuse connections."""
+        for place in rank, self._count + rank:
+            if server := self._servers.pop(place, None):
+                server.close()
 
     def cut(self, one, other):
         """Nothing passes either way, not even the end of a connection, until `heal`."""
@@ -56,12 +61,13 @@ class Network:
         for writer in self._writers:
             writer.transport.abort()
 
-    async def _relay(self, rank, reader, writer):
+    async def _relay(self, place, reader, writer):
+        rank = place % self._count
         caller, port = [], writer.get_extra_info("peername")[1]
 
         async def passable():
             while self._cuts:
-                caller[:] = caller or [self._owner(port, rank)]
+                caller[:] = caller or [self._owner(port, place)]
                 if frozenset((rank, *caller)) not in self._cuts:
                     return
                 await self._healed.wait()
@@ -79,12 +85,16 @@ class Network:
         await passable()
         try:
             answers, port_writer = await asyncio.open_connection(
-                *parse_address(self._private[rank])
+                *parse_address(self._private[place])
             )
         except OSError:
             return writer.close()
         self._writers.add(port_writer)
-        inward = self._messages(rank, reader, port_writer) if self._watch else _chunks(reader)
+        inward = (
+            self._messages(rank, reader, port_writer)
+            if self._watch and place == rank
+            else _chunks(reader)
+        )
         await asyncio.gather(pump(inward, port_writer), pump(_chunks(answers), writer))
         return None
 
@@ -108,9 +118,9 @@ class Network:
                 del raw[:first]
             yield raw
 
-    def _owner(self, port, rank):
+    def _owner(self, port, place):
         """The rank that dialled from this port."""
-        target = parse_address(self._public[rank]).port
+        target = parse_address(self._public[place]).port
         for caller, pid in self._pids.items():
             with suppress(psutil.Error):
                 for one in psutil.Process(pid).net_connections("tcp4"):

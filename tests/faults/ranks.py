@@ -40,11 +40,14 @@ class Ranks:
         self.is_local = scenario.complication == "local"
         self._discovers = scenario.complication == "new address"
         self.has_relays = not (self.is_local or self._discovers)
-        self.tap = folder / "tap" if scenario.key or not self.has_relays else None
+        self.tap = (
+            folder / "tap" if scenario.key or scenario.group > 1 or not self.has_relays else None
+        )
         # An address of its own, so that no other socket takes a port while its rank is dead.
         host = f"127.{1 + os.getpid() % 250}.{scenario.seed % 256}.{1 + scenario.seed // 256 % 250}"
-        self._server, *addresses = free_peers(2 * count + 1, host)
-        self.public, self.private = addresses[:count], addresses[count:]
+        self._server, *addresses = free_peers(4 * count + 1, host)
+        # By rank, and then each rank's exchange port.
+        self.public, self.private = addresses[: 2 * count], addresses[2 * count :]
         self.pids, self._started, self._starts = {}, [], [0] * count
         if scenario.key == "cluster":
             create_key_file(str(folder / "key"))
@@ -124,7 +127,9 @@ class Ranks:
         if self._discovers:
             wait = 1.5 * self._options["peer_timeout"]
             return flags | ({"join": True} if rank else {"discover": True, "discover_wait": wait})
-        return flags | {"rank": rank, "peers": ",".join(self.public), "bind": self.private[rank]}
+        ports = (both[self.count + rank].rpartition(":")[2] for both in (self.public, self.private))
+        flags |= {"peers": ",".join(self.public[: self.count]), "exchange_port": ":".join(ports)}
+        return flags | {"rank": rank, "bind": self.private[rank]}
 
     def _settings(self, rank):
         tapped = (str(self.tap), rank) if self.tap else None
@@ -137,7 +142,7 @@ class Ranks:
 
     def _head_options(self):
         scenario = self._scenario
-        options = self._common(0) | {"chunk_size": CHUNK}
+        options = self._common(0) | {"chunk_size": CHUNK, "tensor_parallel": scenario.group}
         options |= {} if scenario.planned else {"layer_split": "/".join("1" * self.count)}
         options |= {"n_layer_window": 1} if scenario.laps else {}
         options["prefix_cache"] = "on" if scenario.prefix_cache else "off"

@@ -61,6 +61,7 @@ class Scenario:
     draft: str = "none"  # or "auto", "lookup" or "model"
     prefix_cache: bool = False
     server: bool = False
+    group: int = 1  # --tensor-parallel
 
     @property
     def replaces_weights(self):
@@ -71,6 +72,7 @@ class Scenario:
         names = [self.complication, self.key and f"{self.key} key"]
         names += [self.draft != "none" and f"draft {self.draft}"]
         names += [self.prefix_cache and "prefix cache", self.server and "server"]
+        names += [self.group > 1 and f"groups of {self.group}"]
         return [name for name in names if name]
 
     def __str__(self):
@@ -120,6 +122,9 @@ def scenario(seed):
             one = replace(one, workers=2, own_model=True, key=key)
         case "new address":
             one = replace(one, workers=2, planned=True, key="cluster")
+    if complication != "local" and not (one.expert_slots or one.laps):
+        sizes = [1, 1, 2, one.workers + 1]
+        one = replace(one, group=random.Random(f"group {seed}").choice(sizes))
     return replace(one, faults=_faults(draw, one, kind, twice))
 
 
@@ -137,6 +142,12 @@ def _faults(draw, one, kind, twice):
     # A link between workers that never worked is a mistake in the setup, and ends the start.
     reaches = ("all", "all", "head") + ("next",) * isinstance(at, int)
     fault = Fault(kind, phase, first, at, draw.choice((0, 0.5, 1)), draw.choice(reaches))
+    if (
+        fault.reach == "next"
+        and one.group > 1
+        and (first == one.workers or (first + 1) % one.group == 0)
+    ):
+        fault = replace(fault, reach="all")  # the last of a group has no link of its own
     if not twice:
         return (fault,)
     kind, reach = draw.choice(KINDS), draw.choice(("all", "head"))

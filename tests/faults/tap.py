@@ -15,6 +15,7 @@ import zmq
 
 from pipeline.cluster.protocol import Tag
 from pipeline.comm import reactor
+from pipeline.model.shard import ModelShard
 
 
 def summary(frames):
@@ -32,15 +33,25 @@ def install(path, rank):
     link, lock, take_frames = socket.socket(socket.AF_UNIX), threading.Lock(), reactor.take_frames
     link.connect(path)
 
+    def report(seen):
+        with lock:
+            link.sendall(json.dumps([rank, seen]).encode() + b"\n")
+            link.recv(1)
+
     def tapped(source):
         frames = take_frames(source)
         if source.type == zmq.ROUTER and frames[1].decode() not in (Tag.PING, Tag.PONG):
-            with lock:
-                link.sendall(json.dumps([rank, summary(frames[1:])]).encode() + b"\n")
-                link.recv(1)
+            report(summary(frames[1:]))
         return frames
 
-    reactor.take_frames = tapped
+    def follow(shard, batch, x):
+        """A batch that comes from a group's leader passes no port."""
+        if (share := shard._last_loader.share) and share.member:
+            end = max((span.start + span.tokens for span in batch.spans), default=0)
+            report([Tag.BATCH, end, batch.drafted > 0])
+        return forward(shard, batch, x)
+
+    forward, ModelShard.forward, reactor.take_frames = ModelShard.forward, follow, tapped
 
 
 async def listen(path, watch):

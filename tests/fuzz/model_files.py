@@ -137,10 +137,10 @@ def safetensors_files(models, folder):
 def listed(checkpoint):
     """A whole model's listing, and the bytes of each entry."""
     names = checkpoint.end_tensors() + checkpoint.layer_tensors(range(checkpoint.config.layers))
-    listing, places = make_listing(checkpoint, names)
+    listing, contents = make_listing(checkpoint, names)
     return listing, {
-        digest: b"".join(local_blob(path).read(at.offset, at.size) for path, at in pieces)
-        for digest, pieces in places.items()
+        digest: b"".join(part.tobytes() for part in one.read(0, one.size))
+        for digest, one in contents.items()
     }
 
 

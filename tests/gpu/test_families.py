@@ -9,6 +9,7 @@ from pipeline import Ring
 from pipeline.batch import Batch, Commit, Span
 from pipeline.kernels.gpu.opencl import OpenClDevice
 from tests import tiny_models
+from tests.groups import assert_a_group_equals_one_rank
 from tests.in_process import TOKENS, Model, saved
 from tests.layer_dumps import dump, load
 
@@ -104,3 +105,9 @@ def test_a_saved_session_moves_both_ways(on_pocl, tmp_path, variant):
                 done = conversation.generate(TOKENS[:90], **asked)
             assert done.cached_tokens == 70
             assert (done.tokens, done.logprobs) == (wanted.tokens, wanted.logprobs)
+
+
+@pytest.mark.parametrize("variant", tiny_models.ONE_OF_EACH_KIND)
+def test_a_group_of_a_gpu_and_a_cpu_equals_one_cpu(on_pocl, variant):
+    gpu = {"device": on_pocl, "cpu_moe": variant == "gpt-oss"}
+    assert_a_group_equals_one_rank(saved(variant), (1, 1), "q8_0", "f16", [{}, gpu])

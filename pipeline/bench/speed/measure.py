@@ -10,6 +10,7 @@ from statistics import median
 
 from rich.console import RenderableType
 
+from pipeline.bench.link import LinkShape, Shapers
 from pipeline.bench.output import Progress, Report, csv_text, table
 from pipeline.bench.params import SpeedParams
 from pipeline.bench.process import Subprocess
@@ -24,12 +25,12 @@ from pipeline.kernels.choose import threads_per_rank
 from pipeline.kernels.gpus import working_gpu
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.options import pick
-from pipeline.params import NONE, ContextParams
+from pipeline.params import NONE, CommParams, ContextParams
 
 from .drafts import DraftFigure, DraftSwitch, draft_row, draft_tables, measure_drafts
 from .llama_cpp import LlamaCpp, Tuner, candidates, find_programs
 
-SINGLE, LLAMA_CPP = "single rank", "llama.cpp"  # the sides, beside ours
+SINGLE, PIPELINE, LLAMA_CPP = "single rank", "plain ring", "llama.cpp"  # the sides, beside ours
 _HEADERS = "Measure", "Side", "Median", "Of bandwidth", "Our speedup", "Paired (95%)", "Settings"
 _CSV_COLUMNS = (
     "model ranks threads link measure side process median unit runs prompt_tokens decode_tokens "
@@ -224,7 +225,8 @@ def measure_speed(
     params = params.without_auto_gpu() if speed.against else params
     checkpoint = open_checkpoint(params.model)
     params = _with_room(params, checkpoint, workloads)
-    llama, threads = _llama_cpp(params, speed, checkpoint), threads_per_rank(params)
+    llama = _llama_cpp(params, speed, checkpoint)
+    threads = threads_per_rank(params) * params.group_size  # that work on one stream at once
     decodes = any(set(workload.measures) & set(DECODES) for workload in workloads)
 
     with contextlib.ExitStack() as stack:
@@ -232,10 +234,18 @@ def measure_speed(
         engine = stack.enter_context(open_ring(params, speed.link))
         runners: dict[str, Runner] = {OURS: RingRuns(engine).run}
         if speed.against_single:
-            single = replace(params, local=None, layer_split=None, threads=threads)
-            single = replace(single, trace=None, dump_folder=None)  # those are the ring's
+            single = replace(
+                params, local=None, layer_split=None, tensor_parallel=1, threads=threads
+            )
+            single = replace(
+                single, comm=CommParams(), trace=None, dump_folder=None
+            )  # those are the ring's
             process = stack.enter_context(Subprocess("The single rank"))
-            runners[SINGLE] = partial(process.call, _run_alone, replace(single, draft=draft))
+            runners[SINGLE] = partial(process.call, _run_alone, replace(single, draft=draft), None)
+        if speed.against_pipeline:
+            plain = replace(params, tensor_parallel=1, trace=None, dump_folder=None, draft=draft)
+            process = stack.enter_context(Subprocess("The plain ring"))
+            runners[PIPELINE] = partial(process.call, _run_alone, plain, speed.link)
         meter = None
         if decodes and not _why_no_share(params):
             process = stack.enter_context(Subprocess("The bandwidth meter"))
@@ -267,7 +277,7 @@ def measure_speed(
     readings = [reading for series in results for reading in series.bandwidths]
     return SpeedReport(
         model=params.model,
-        threads=threads,
+        threads=threads_per_rank(params),
         cache_type=params.cache_type,
         link=str(speed.link) if speed.link else None,
         runs=speed.runs,
@@ -280,14 +290,16 @@ def measure_speed(
     )
 
 
-def _run_alone(params: ContextParams, workload: Workload) -> Sample:
+def _run_alone(params: ContextParams, link: LinkShape | None, workload: Workload) -> Sample:
     """In a process of its own, so that the head's peak memory stays the ring's."""
-    return _lasting_ring(params).run(workload)
+    return _lasting_ring(params, link).run(workload)
 
 
 @cache
-def _lasting_ring(params: ContextParams) -> RingRuns:
-    return RingRuns(Engine(replace(params, on_failure="fail")))
+def _lasting_ring(params: ContextParams, link: LinkShape | None) -> RingRuns:
+    """Its workers and proxies end with this process."""
+    front = Shapers(link).front if link else None
+    return RingRuns(Engine(replace(params, on_failure="fail"), front=front))
 
 
 def _check_together(params: ContextParams, speed: SpeedParams) -> None:
@@ -298,6 +310,8 @@ def _check_together(params: ContextParams, speed: SpeedParams) -> None:
     ):
         if given and (params.local or 1) < 2:
             raise InputError(f"{flag} needs --local with 2 ranks or more.")
+    if speed.against_pipeline and not (params.local and params.group_size > 1):
+        raise InputError("--against-pipeline needs --local and --tensor-parallel 2 or more.")
     if speed.drafted and params.draft == NONE:
         raise InputError("--measure copy and chat compare drafts with --draft none: give another.")
     if speed.against_wait and params.draft_depth == 1:
@@ -357,11 +371,11 @@ def _notes(
 ) -> list[str]:
     no_share = _why_no_share(params) if decodes else None
     notes = [f"Decode is not shown as a share of bandwidth: {no_share}."] if no_share else []
-    if decodes and not no_share and params.ranks > 1:
-        notes.append("The bandwidth is that of one rank's threads: a stream is on one at a time.")
+    if decodes and not no_share and params.stages > 1:
+        notes.append("The bandwidth is that of one stage's threads: a stream is on one at a time.")
     if params.draft != NONE and speed.workloads():
         notes.append("Replies to random tokens often loop, which flatters --draft.")
-    if (speed.against or speed.against_single) and speed.runs < 6:
+    if (speed.against or speed.against_single or speed.against_pipeline) and speed.runs < 6:
         notes.append("A 95% interval needs --runs 6 or more.")
     return notes + [
         f"In {figure.work}, {figure.side} gave other tokens for {differing} of the prompts. That "

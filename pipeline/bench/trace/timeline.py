@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pipeline.errors import InputError
 from pipeline.trace.recorder import Kind
+from pipeline.trace.tracer import leaders_of
 
 from .read import Event, Trace
 
@@ -100,7 +101,7 @@ def make_timeline(trace: Trace, start: float = 0, end: float | None = None) -> T
             lives[one.batch] = life._replace(start=first, end=final)
     lanes, ranks = [], len(trace.ranks)
     for rank in range(ranks):
-        to = (rank + 1) % ranks
+        to = _next_rank(trace, rank)
         own, flights = _work_and_flights(by_rank[rank], by_rank[to])
         lanes.append(Lane(f"rank {rank}", rank, False, within(own)))
         if to != rank:
@@ -108,6 +109,12 @@ def make_timeline(trace: Trace, start: float = 0, end: float | None = None) -> T
     batches = within(lives.values())
     by_phase = {phase: [one for one in batches if one.phase == phase] for phase in PHASES}
     return Timeline(trace, start, stop, lanes, by_phase)
+
+
+def _next_rank(trace: Trace, rank: int) -> int:
+    """The rank itself if it has no link."""
+    leaders = leaders_of([one.layers for one in trace.ranks])
+    return leaders[(leaders.index(rank) + 1) % len(leaders)] if rank in leaders else rank
 
 
 def _work_and_flights(sender: list[Event], receiver: list[Event]) -> tuple[list[Event], ...]:
@@ -222,7 +229,7 @@ def _phase(timeline: Timeline, phase: str) -> Phase | None:
         busy = Cover(events).seconds
         share = _rounded(busy / active.seconds)
         if lane.is_link:
-            to = (lane.rank + 1) % len(timeline.trace.ranks)
+            to = _next_rank(timeline.trace, lane.rank)
             datatypes = list(dict.fromkeys(one.datatype for one in events if one.datatype))
             size = sum(one.size for one in events)
             links.append(LinkTime(lane.rank, to, datatypes, size, _rounded(busy), share))

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.batch import Batch
 from pipeline.cluster.protocol import PeerReport
-from pipeline.comm.codecs.datatypes import AUTO, EXACT
+from pipeline.comm.codecs.datatypes import AUTO, EXACT, for_links
 from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
@@ -168,9 +168,10 @@ class ExpertPeers:
 def _comm_for_peers(params: ContextParams) -> CommParams:
     """In a ring, --comm-datatype is for the links between ranks, and the peers' stay exact."""
     in_ring = params.is_worker or params.ranks > 1 or params.discover
-    if in_ring or params.comm.datatype == AUTO:
-        return replace(params.comm, datatype=EXACT)
-    return params.comm
+    datatype = for_links(params.comm.datatype)
+    if in_ring or datatype == AUTO:
+        datatype = EXACT
+    return replace(params.comm, datatype=datatype)
 
 
 def _experts_by_peer(

@@ -26,6 +26,7 @@ from pipeline.cluster.rank.rpc import RpcHandlers
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.heartbeat import ping_interval
 from pipeline.cluster.transport.link_codecs import CodecChooser
+from pipeline.cluster.weights.listing import Cut
 from pipeline.cluster.weights.sender import WeightsRefused, supply
 from pipeline.comm.calls import Call
 from pipeline.comm.reactor import Event, PeerId
@@ -33,6 +34,7 @@ from pipeline.comm.wire import Message
 from pipeline.errors import RingError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.manifest import describe
+from pipeline.model.slices import tensors_for
 from pipeline.options import pick
 from pipeline.params import ContextParams
 from pipeline.placement import Assignment, Plan
@@ -145,7 +147,8 @@ class Coordinator:
         params, config, workers = self.endpoint.params, checkpoint.config, plan.members[1:]
         about = params.model, config.layers, config.hidden
         info = RankInfo(self.run + number, 0, plan.members, plan.assignments[0], *about)
-        links, manifest = codecs.resolve(plan.members), describe(checkpoint, [])
+        info.followers = tuple(rank for rank, one in enumerate(plan.assignments) if one.follows)
+        links, manifest = codecs.resolve(plan), describe(checkpoint, [])
         options = params.as_options() | {"layer_split": params.split}
         attaches = []
         for rank, address in enumerate(workers, start=1):
@@ -196,10 +199,11 @@ class Coordinator:
         """Send a worker the layers it lacks. Returns the model's hash, or raises RingFailure."""
         endpoint = self.endpoint
         try:
-            names = checkpoint.layer_tensors(assignment.layers)
+            names, rows = tensors_for(checkpoint, assignment)
             dial, timeout = endpoint.address_book.dial(address), endpoint.params.peer_timeout
             with Call(dial, endpoint.key, timeout, check, name=name) as call:
-                return supply(call, checkpoint, names, piece_bytes(endpoint.params), strict)
+                piece, cut = piece_bytes(endpoint.params), Cut(rows, endpoint.params.quant)
+                return supply(call, checkpoint, names, piece, strict, cut)
         except RingFailure:
             raise
         except WeightsRefused as error:

@@ -1,6 +1,7 @@
 """The head's side of one epoch: a ring of given members with given layers, until it fails."""
 
 import logging
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,7 @@ from pipeline.cluster.protocol import (
 from pipeline.cluster.rank.rpc import RpcHandlers
 from pipeline.cluster.rank.trace_sync import TraceCollector
 from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.transport.group_link import SECRET_BYTES
 from pipeline.cluster.transport.link_codecs import Links
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.comm.codecs.datatypes import EXACT
@@ -86,6 +88,7 @@ class HeadEpoch:
     ) -> None:
         self._endpoint, self._spec, self._listener = endpoint, spec, listener
         self.info = info = spec.info
+        self._infos = [info, *(attach.info for attach in spec.attaches)]  # by rank
         self.ranks = {member: rank for rank, member in enumerate(members, start=1)}
         self._connections = {
             rank: one.heartbeat.connection for one, rank in self.ranks.items() if one.heartbeat
@@ -99,6 +102,8 @@ class HeadEpoch:
         self._traces = TraceCollector(tracer, self._connections, timeout) if tracer else None
         self._awaited = {step: set(self._connections) for step in _STEPS}  # ranks, by answer
         self._calls: defaultdict[int, list[tuple[Tag, Future[Any]]]] = defaultdict(list)  # by rank
+        self._ports: dict[int, int] = {}  # by rank, where its group reaches it
+        self.own_link = Link(EXACT)  # once all have accepted, how the head joins its group
         self.chunk_tokens = MAX_CHUNK  # the least that a worker's backend has stated
         self.failure: RingFailure | None = None
         self.linked: Future[None] = Future()
@@ -138,12 +143,14 @@ class HeadEpoch:
         if not self.failure and not self._ending:
             self.failure = failure
             self._listener.on_failure(failure)
+            self._leave_group()
 
     def end(self) -> None:
         """Begin to end the epoch. It is `over` once the rest of the trace has come."""
         if not self._ending:
             self._ending = True
             self._fail_calls()
+            self._leave_group()
             if self._traces:
                 self._traces.finish()
 
@@ -167,7 +174,7 @@ class HeadEpoch:
         except RingFailure as failure:
             self.fail(failure)
         except RingError as error:
-            self.fail(RingFailure(str(error), Fault.WORK, self.info.ring[-1]))
+            self.fail(RingFailure(str(error), Fault.WORK, self.info.ring[self.info.previous_rank]))
         return True
 
     def advance(self) -> None:
@@ -199,8 +206,9 @@ class HeadEpoch:
         elif not accepted:
             return  # it is left over from the last epoch
         elif tag == Tag.FAILED:
-            failed, next_rank = message.read(Failed), (rank + 1) % self.info.ranks
-            beyond = [self.info.ring[next_rank]] if failed.fault == Fault.LINK else []
+            failed = message.read(Failed)
+            to = self._infos[rank].next_rank if failed.beyond is None else failed.beyond
+            beyond = self.info.ring[to : to + 1] if failed.fault == Fault.LINK else ()
             reason, fault, bad_input = failed.reason, failed.fault, failed.bad_input
             self.fail(RingFailure(reason, fault, *beyond, member.address, bad_input=bad_input))
         elif tag in RPCS and (calls := self._calls[rank]):
@@ -217,6 +225,7 @@ class HeadEpoch:
 
     def _accept(self, rank: int, accepted: Accepted) -> None:
         self.links = (*self.links[:rank], accepted.codec, *self.links[rank + 1 :])
+        self._ports[rank] = accepted.exchange_port
         if accepted.strict:
             self.strict.add(rank)
         self._awaited[Tag.ACCEPTED].discard(rank)
@@ -226,20 +235,36 @@ class HeadEpoch:
             self._traces.begin(rank)
         if self._awaited[Tag.ACCEPTED]:
             return
-        if problem := self.rpc.lacking(EXACT, self.links[-1].datatype):
-            self.fail(RingFailure(problem, Fault.WORK, self.info.ring[-1]))
+        last = self.info.previous_rank
+        if problem := self.rpc.lacking(EXACT, self.links[last].datatype):
+            self.fail(RingFailure(problem, Fault.WORK, self.info.ring[last]))
             return
-        self.stage_link.open()
-        for each, connection in self._connections.items():
-            connection.send(Tag.LINK, Link(self.links[each - 1].datatype))
+        if self.info.has_links:
+            self.stage_link.open()
+        secret_of = defaultdict[int, bytes](lambda: secrets.token_bytes(SECRET_BYTES))
+        for info in self._infos:
+            link = Link(self.links[info.previous_rank].datatype if info.has_links else EXACT)
+            if info.assignment.share:
+                link.ports = tuple(self._ports.get(member, 0) for member in info.group)
+                link.secret = secret_of[info.stage]
+            if info.rank:
+                self._connections[info.rank].send(Tag.LINK, link)
+            else:
+                self.own_link = link
+
+    def _leave_group(self) -> None:
+        """The compute thread may be waiting for a member."""
+        if self.rpc.group:
+            self.rpc.group.close()
 
     def _advance_start(self) -> None:
         """Settle `linked` and `ready`, or fail if a link has taken too long to open."""
         now, info, params = time.monotonic(), self.info, self._endpoint.params
         links = [(0, rank) for rank in sorted(self._awaited[Tag.ACCEPTED])]
         if not links:
-            ends = sorted(self._awaited[Tag.LINKED]) + ([] if self.stage_link.upstream else [0])
-            links = [((rank - 1) % info.ranks, rank) for rank in ends]
+            is_open = self.stage_link.upstream or not info.has_links
+            ends = sorted(self._awaited[Tag.LINKED]) + ([] if is_open else [0])
+            links = [(self._infos[rank].previous_rank, rank) for rank in ends]
         missing = ", ".join(f"{info.name(to)} on link {at} -> {to}" for at, to in links)
         if not links:
             if not self.linked.done():

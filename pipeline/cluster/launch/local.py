@@ -40,16 +40,27 @@ class LocalWorkers:
         self, params: ContextParams, front: Callable[[Address], Address] | None = None
     ) -> None:
         with contextlib.ExitStack() as stack:  # held together, so that no port is chosen twice
-            held = [socket.create_server(("127.0.0.1", 0)) for _ in range(params.ranks + 1)]
+            held = [socket.create_server(("127.0.0.1", 0)) for _ in range(2 * params.ranks + 1)]
             ports = [Address(*stack.enter_context(one).getsockname()) for one in held]
             taken = parse_address(params.listen).port if params.listen else None  # but not bound
-            ports = [one for one in ports if one.port != taken][: params.ranks]
+            free = [one for one in ports if one.port != taken]
+            ports, spare = free[: params.ranks], free[params.ranks + 1 : 2 * params.ranks]
+            may_group = params.group_size > 1 or (params.optimize and params.tensor_parallel != 1)
+            second = [
+                None,
+                *(
+                    f"{front(one).port}:{one.port}" if front and may_group else None
+                    for one in spare
+                ),
+            ]
             peers = tuple(str(front(port) if front else port) for port in ports)
         threads, binds = threads_per_rank(params), [str(port) for port in ports]
         head = replace(params, local=None, peers=peers, rank=0, bind=binds[0], threads=threads)
         self.head_params = head
         self._workers = [
-            replace(head, rank=rank, bind=binds[rank], **_ONLY_THE_HEADS)
+            replace(
+                head, rank=rank, bind=binds[rank], exchange_port=second[rank], **_ONLY_THE_HEADS
+            )
             for rank in range(1, len(binds))
         ]
         self._children: list[WorkerProcess] = []

@@ -2,18 +2,19 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.shard import Backends
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.params import ContextParams
 from pipeline.placement import place_layers
 
-from .choose import Choice, choose
-from .costs import model_costs
+from .choose import Choice, DoesNotFit, choose
+from .costs import ModelCosts, model_costs
 from .machines import Goal, Links, Machine
 from .planner import Planner, goal_of, value_bytes
 
@@ -47,14 +48,17 @@ def advise(params: ContextParams, fresh: bool = False, draft: int = 0) -> Advice
     planner.reserve(draft)
     choice = planner.choice(members)
     del head_state
-    return Advice(choice, goal_of(params), planner.machines, planner.links)
+    return _compared(
+        planner.model, Advice(choice, goal_of(params), planner.machines, planner.links)
+    )
 
 
 def advise_on(params: ContextParams, machines: Sequence[Machine], links: Links) -> Advice:
     """Plans for described machines. The flags that a rank has for itself apply to all of them."""
     model = model_costs(open_checkpoint(params.model), params.quant, params.cache_type)
-    layers = place_layers(len(model.layers), len(machines), params.split) if params.split else None
-    goal = goal_of(params, layers)
+    is_split = params.split and params.group_size == 1
+    layers = place_layers(len(model.layers), len(machines), params.split) if is_split else None
+    goal = replace(goal_of(params, layers), shares=None if is_split else params.split)
     goal = replace(goal, value_bytes=value_bytes(params, model.hidden))
     cpu_moe = params.keeps_experts_on_cpu
     machines = [
@@ -67,4 +71,14 @@ def advise_on(params: ContextParams, machines: Sequence[Machine], links: Links) 
         )
         for machine in machines
     ]
-    return Advice(choose(model, machines, links, goal), goal, machines, links)
+    return _compared(model, Advice(choose(model, machines, links, goal), goal, machines, links))
+
+
+def _compared(model: ModelCosts, advice: Advice) -> Advice:
+    """Where the flags ask for groups, the plain ring is shown beside them too."""
+    choice, goal, machines, links = advice
+    if choice.layout.has_groups and not choice.other:
+        with suppress(DoesNotFit, InputError):
+            plain = choose(model, machines, links, replace(goal, group=1), hint=False)
+            return advice._replace(choice=choice._replace(other=plain))
+    return advice

@@ -2,23 +2,28 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from pipeline.errors import InputError, RingError
 from pipeline.kernels.interface import PAGE_TOKENS
 from pipeline.options import shown_size
-from pipeline.placement import Plan
+from pipeline.placement import MAX_GROUP, Plan
 
 from .costs import ModelCosts
+from .groups import grouped, lay_out_groups, slowest_exchange
 from .layout import Layout, Part, Predictor
-from .machines import Goal, Links, Machine
+from .machines import NO_LINK, Goal, Links, Machine
 from .search import Search
 
 _RESERVES = (4096, 2048, 1024, 512)  # tokens of cache that are set aside when there is no -c
 _CACHE_SHARE = 1 / 8  # of all the memory, which such a reserve may take
 _FOR_CONTEXT = 1.05  # how much slower a plan may be that has room for the whole context
 _CLEAR_GAIN = 1.1  # that earns another ring a hint, or is worth streaming for
+_UNSURE_S = 1e-3  # of each rank's predicted step, however small the model
+_WIRED_S = 1e-3  # an exchange that takes longer is over Wi-Fi, whose stalls no timing shows
+_MOST_TRIED = 8  # of the fastest machines as one group, where the others may be left out
 
 
 class DoesNotFit(RingError):
@@ -40,6 +45,7 @@ class Choice(NamedTuple):
     context_that_fits: int
     notes: tuple[str, ...]
     longest: int  # tokens that would fit once layers had left the GPUs
+    other: "Choice | None" = None  # the best with groups if this has none, and the other way round
 
     @property
     def plan(self) -> Plan:
@@ -56,16 +62,85 @@ def choose(
     model: ModelCosts, machines: Sequence[Machine], links: Links, goal: Goal, hint: bool = True
 ) -> Choice:
     """The best layout, with the first machine as head. With `hint`, notes suggest better rings."""
+    lone = replace(goal, group=1)
+    if goal.group > 1 and len(machines) > 1:
+        try:
+            return _choose(model, machines, links, replace(goal, choose_members=False), False)
+        except DoesNotFit:
+            if machines[0].loaded is None:  # at the start. After a loss, going on matters more
+                raise
+        choice = _choose(model, machines, links, lone, False)
+        note = "the ranks that are left cannot hold the model as groups, so each has its own layers"
+        return choice._replace(notes=(note, *choice.notes))
+    choice = _choose(model, machines, links, lone, hint)
+    if not goal.may_group or not (best := best_groups(model, machines, links, goal)):
+        return choice
+    gain = choice.layout.seconds / best.layout.seconds
+    saved_s = 1 / choice.layout.decode_rate - 1 / best.layout.decode_rate
+    is_clear = gain >= _CLEAR_GAIN and saved_s > _UNSURE_S * len(choice.layout.parts)
+    if not (is_clear and best.longest >= choice.longest / _CLEAR_GAIN and _is_wired(best, links)):
+        return choice._replace(other=best)
+    size = len(best.plan.groups()[0])
+    note = (
+        f"groups of {size} should be {gain:.1f}x as fast as a plain ring; "
+        "--tensor-parallel 1 keeps that"
+    )
+    left = _on_members(best.layout, machines)
+    return best._replace(notes=(note, *left, *best.notes), other=choice)
+
+
+def best_groups(
+    model: ModelCosts, machines: Sequence[Machine], links: Links, goal: Goal
+) -> Choice | None:
+    """The fastest layout with groups, if there can be one. A GPU is too quick for any exchange."""
+    able = [one for one in machines if one.can_group and not (one.gpu and one.gpu.layers != 0)]
+    if not model.sliced or machines[0] not in able[:1]:
+        return None
+    rings = []
+    if goal.choose_members:
+        fastest = [able[0], *sorted(able[1:], key=lambda one: -one.speeds.memory)]
+        rings = [(fastest[:size], size) for size in range(2, min(len(able), _MOST_TRIED) + 1)]
+    if goal.choose_members or len(able) == len(machines):
+        sizes = {min(-(-len(able) // count), MAX_GROUP) for count in range(1, len(able))}
+        rings += [(able, size) for size in sorted(sizes)]
+    choices = []
+    for ring, size in rings:
+        if all(_can_exchange(group, links) for group in grouped(ring, size)):
+            with suppress(DoesNotFit, InputError):
+                aim = replace(goal, group=size, choose_members=False, counts=None)
+                choices.append(_choose(model, ring, links, aim, False))
+    return min(choices, key=lambda choice: choice.layout.seconds, default=None)
+
+
+def _can_exchange(group: Sequence[Machine], links: Links) -> bool:
+    return len(group) < 2 or slowest_exchange(group, links).delay_s < NO_LINK.delay_s
+
+
+def _is_wired(choice: Choice, links: Links) -> bool:
+    machines = choice.layout.machines
+    groups = [machines[one.start : one.stop] for one in choice.plan.groups() if len(one) > 1]
+    return all(slowest_exchange(group, links).delay_s < _WIRED_S for group in groups)
+
+
+def _choose(
+    model: ModelCosts, machines: Sequence[Machine], links: Links, goal: Goal, hint: bool
+) -> Choice:
+    """The best layout for groups of `goal.group`."""
     ring, limit = tuple(machines), goal.context or model.context
-    if len(ring) > len(model.layers) and not goal.choose_members:
-        raise InputError(f"the model has {len(model.layers)} layers, too few for {len(ring)} ranks")
+    stages = -(-len(ring) // goal.group)
+    if stages > len(model.layers) and not goal.choose_members:
+        raise InputError(f"the model has {len(model.layers)} layers, too few for {stages} ranks")
 
     def search(context: int, from_disk: bool, free: bool = goal.choose_members) -> Layout:
+        if goal.group > 1:
+            return lay_out_groups(model, ring, links, replace(goal, context=context))
         predictor = Predictor(model, links, replace(goal, context=context, from_disk=from_disk))
         return Search(predictor).among(ring) if free else Search(predictor).in_order(ring)
 
     def at(context: int) -> Layout:
         """Layers stream only if they must, or if that spares the ring a much slower machine."""
+        if goal.group > 1:
+            return search(context, False)
         streamed = None if _might_hold(model, ring, context) else search(context, True)
         if streamed and not streamed.missing:
             return streamed
@@ -112,7 +187,7 @@ def _context_on_cpus(model: ModelCosts, layout: Layout, links: Links, goal: Goal
         return 0
     goal = replace(goal, least_context=0, choose_members=False)
     try:
-        return choose(model, ring, links, goal, hint=False).context_that_fits
+        return _choose(model, ring, links, goal, hint=False).context_that_fits
     except DoesNotFit:
         return 0
 
@@ -140,11 +215,11 @@ def _is_bound_by_memory(model: ModelCosts, layout: Layout) -> bool:
 
 def _context_that_fits(model: ModelCosts, layout: Layout, context: int, limit: int) -> int:
     for part in layout.parts:
-        layers = part.assignment.layers
-        room = _cache(model, layers, context) + part.spare
-        if _cache(model, layers, limit) > room:
+        layers, own = part.assignment.layers, model.of(part.assignment.share)
+        room = _cache(own, layers, context) + part.spare
+        if _cache(own, layers, limit) > room:
             steps = range(0, limit, PAGE_TOKENS)
-            over = bisect_left(steps, True, key=lambda n: _cache(model, layers, n) > room)
+            over = bisect_left(steps, True, key=lambda n: _cache(own, layers, n) > room)
             limit = steps[over - 1]
     return max(limit, context)
 
@@ -169,8 +244,14 @@ def _does_not_fit(model: ModelCosts, layout: Layout, context: int, goal: Goal) -
         advice = "Lower -c, try --cache-type q8_0, raise --max-memory or add a machine"
     elif rank and not goal.choose_members:
         advice = "Raise its --max-memory, free some memory there or leave it out"
+    how = "even streamed from disk"
+    if goal.group > 1:
+        how, advice = (
+            "since a group's members keep it in memory",
+            f"{advice}, or drop --tensor-parallel",
+        )
     return DoesNotFit(
-        f"the model does not fit, even streamed from disk: {shown_size(layout.missing)} of memory "
+        f"the model does not fit, {how}: {shown_size(layout.missing)} of memory "
         f"is missing in all. Beyond its idle process, {label(rank, part.machine)} has "
         f"{shown_size(part.machine.all_memory)}, and needs {shown_size(part.weights)} for weights"
         f"{ends}, {shown_size(part.cache)} for the cache of {context:,} tokens and "

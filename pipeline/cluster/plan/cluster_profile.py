@@ -1,5 +1,7 @@
 """The head's profile of the cluster: it asks each rank to describe and time itself."""
 
+import logging
+import secrets
 import threading
 import time
 from collections import defaultdict
@@ -10,6 +12,8 @@ from typing import TypeVar
 
 from pipeline.cluster.protocol import (
     Description,
+    ExchangePort,
+    ExchangeRequest,
     LinkRequest,
     LinkTimes,
     PlanTag,
@@ -19,14 +23,16 @@ from pipeline.cluster.protocol import (
     TimingRequest,
     Timings,
 )
+from pipeline.cluster.transport.group_link import SECRET_BYTES
 from pipeline.comm.probe import LinkSpeed
 from pipeline.comm.schema import Body
-from pipeline.errors import RingError, WireError
+from pipeline.errors import GroupError, RingError, WireError
 from pipeline.params import ContextParams
 
 from .local_profile import Check, LocalProfiler
 from .machines import NO_LINK
 
+log = logging.getLogger(__name__)
 Answer = TypeVar("Answer")
 
 _PING_EVERY_MS = 250
@@ -61,6 +67,7 @@ class ClusterProfile:
         self.descriptions: dict[str, Description] = {}
         self.timings: dict[str, Timings] = {}
         self.links: dict[tuple[str, str], LinkSpeed] = {}
+        self.exchanges: dict[tuple[str, str], LinkSpeed] = {}
         self._tried: set[tuple[str, str]] = set()
 
     def forget(self, member: str) -> None:
@@ -68,6 +75,7 @@ class ClusterProfile:
         self.timings.pop(member, None)
         self._tried = {edge for edge in self._tried if member not in edge}
         self.links = {edge: link for edge, link in self.links.items() if member not in edge}
+        self.exchanges = {edge: one for edge, one in self.exchanges.items() if member not in edge}
 
     def describe(self, members: Sequence[str], check: Check) -> None:
         """Asks each member to describe itself. Call it first: `members[0]` is this process."""
@@ -128,6 +136,32 @@ class ClusterProfile:
                     self.links[sender, receiver] = NO_LINK
             self._tried.add((sender, receiver))
         return bool(edges)
+
+    def time_exchanges(self, pairs: Iterable[tuple[str, str]], check: Check) -> bool:
+        """As `time_links`, over a group's connections. The first of a pair dials."""
+        pairs = [pair for pair in dict.fromkeys(pairs) if pair not in self.exchanges]
+        for caller, callee in pairs:
+            try:
+                self.exchanges[caller, callee] = self._time_exchange(caller, callee, check)
+            except _Refused as refusal:
+                log.info(
+                    "%s cannot be in a group with %s: %s", callee, caller or "the head", refusal
+                )
+                self.exchanges[caller, callee] = NO_LINK
+        return bool(pairs)
+
+    def _time_exchange(self, caller: str, callee: str, check: Check) -> LinkSpeed:
+        secret = secrets.token_bytes(SECRET_BYTES)
+        expected = ExchangeRequest("" if caller == self._head else caller, secret)
+        port = self._ask(callee, PlanTag.EXPECT_EXCHANGE, expected, ExchangePort, check).port
+        asked = ExchangeRequest(callee, secret, port)
+        if caller != self._head:
+            times = self._ask(caller, PlanTag.TIME_EXCHANGE, asked, LinkTimes, check)
+            return LinkSpeed(times.bytes_per_s, times.delay_s)
+        try:
+            return self._local_profiler.time_exchange(asked, check)
+        except GroupError as error:
+            raise _Refused(str(error), callee) from None
 
     def _time_link(self, sender: str, receiver: str, check: Check) -> LinkSpeed:
         if sender == self._head:

@@ -382,6 +382,10 @@ class Layout(NamedTuple):
         return sum(max(-part.spare, 0) for part in self.parts)
 
     @property
+    def has_groups(self) -> bool:
+        return any(part.assignment.share for part in self.parts)
+
+    @property
     def streams_layers(self) -> bool:
         return any(part.assignment.weight_budget for part in self.parts)
 
@@ -456,22 +460,35 @@ class Predictor(CostModel):
             rows = self.table(machine, pace)[layers]
             sums = Sums(*rows.sum(axis=0))
             loads.append(self.load(machine, sums, rank == 0, pace, rows))
-            parts.append(_part(machine, windows, sums, loads[-1]))
+            parts.append(part_of(machine, windows, sums, loads[-1]))
             moves += PER_UNSTORED_BYTE * float(loads[-1].memory.unstored)
             if (moving := self.moving(machine)) is not None:
                 moves += moving[layers].sum()
 
-        link_costs, steps = self.link_costs(ring, pace), [float(load.step) for load in loads]
-        prefills = [float(load.prefill) for load in loads]
+        steps, prefills = [float(one.step) for one in loads], [float(one.prefill) for one in loads]
         drives = _by_group([m.drive for m in ring], [float(load.disk) for load in loads])
-        busiest = max(_slowest(ring, steps), drives, link_costs.busiest)
+        return self.combine(ring, parts, steps, prefills, pace, drives, moves)
+
+    def combine(
+        self,
+        ring: Sequence[Machine],
+        parts: Sequence[Part],
+        steps: Sequence[float],
+        prefills: Sequence[float],
+        pace: Pace,
+        drives: float = 0.0,
+        moves: float = 0.0,
+    ) -> Layout:
+        """From each stage's seconds, and those of the busiest drive. A group goes by its leader."""
+        link_costs = self.link_costs(ring, pace)
+        busiest = max(slowest_of(ring, steps), drives, link_costs.busiest)
         round_trip = sum(steps) + link_costs.step
         step = max(round_trip, pace.batches * busiest)
         streaming = [part.machine for part in parts if part.assignment.weight_budget]
         shared = [machine.drive for machine in streaming if machine.drive and machine.prefetch]
         if len(set(shared)) < len(shared):
             step += _HANDOVER * step * (min(round_trip, drives) / max(round_trip, drives)) ** 2
-        slowest = max(_slowest(ring, prefills), link_costs.prefill, drives * pace.chunks)
+        slowest = max(slowest_of(ring, prefills), link_costs.prefill, drives * pace.chunks)
         prefill = sum(prefills) / pace.chunks + link_costs.fill + (1 - 1 / pace.chunks) * slowest
         seconds = ANSWER * step + (0 if self.goal.throughput else prefill)
         missing = sum(max(-part.spare, 0) for part in parts)
@@ -480,7 +497,7 @@ class Predictor(CostModel):
         return Layout(tuple(parts), decode_rate, PROMPT / prefill, seconds, cost)
 
 
-def _part(machine: Machine, windows: tuple[range, ...], sums: Sums, load: Load) -> Part:
+def part_of(machine: Machine, windows: tuple[range, ...], sums: Sums, load: Load) -> Part:
     memory = load.memory
     expert_budget = int(memory.expert_budget) or None
     if machine.expert_cache or machine.expert_slots:
@@ -510,7 +527,7 @@ def _by_group(groups: Sequence[str], seconds: Sequence[float]) -> float:
     return max(totals.values())
 
 
-def _slowest(ring: Sequence[Machine], seconds: Sequence[float]) -> float:
+def slowest_of(ring: Sequence[Machine], seconds: Sequence[float]) -> float:
     """The pace of ranks that all work at once, when some may share cores."""
     on_cores = [time * min(m.crowding, 1) for m, time in zip(ring, seconds, strict=True)]
     return max(*seconds, _by_group([m.host for m in ring], on_cores))

@@ -24,6 +24,8 @@ from pipeline.cluster.experts.pattern import patterns_of
 from pipeline.cluster.failures import reason_of
 from pipeline.cluster.protocol import (
     Description,
+    ExchangePort,
+    ExchangeRequest,
     LinkRequest,
     LinkTimes,
     PlanTag,
@@ -33,6 +35,7 @@ from pipeline.cluster.protocol import (
     TimingRequest,
     Timings,
 )
+from pipeline.cluster.transport import group_link
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.weights.cache import limit_for
 from pipeline.comm.calls import Call
@@ -67,6 +70,7 @@ _SUSTAINED = 0.85  # of a drive's rate in a short burst, over a small file
 _LARGEST_PROBE = 1 << 20
 _LEAST_SAMPLE = 1 << 22
 _LINK_TIMEOUT_S = 5.0
+_EXCHANGE_S = 1.0  # for a rank that has said that it listens
 _MAX_WAITING = 16
 
 _PIECE, _THREADS = 1 << 19, 8  # about as experts are read
@@ -151,6 +155,7 @@ class LocalProfiler:
             storage=0 if params.model else storage_for(params),
             expert_peers=list(patterns),
             expert_patterns=list(patterns.values()),
+            can_group=self._native and params.may_be_grouped,
         )
 
     def time_machine(
@@ -233,6 +238,16 @@ class LocalProfiler:
         record.save(link)
         return link
 
+    def time_exchange(self, asked: ExchangeRequest, check: Check) -> LinkSpeed:
+        """With a rank that expects it. This is never cached, so it shows that the port is open."""
+        host, port = parse_address(asked.address[:300])
+        other = group_link.member_at(
+            asked.address, Address(str(resolve(host)[0]), port), asked.port
+        )
+        pair = group_link.connect(0, [other, other], asked.secret, None, False, _EXCHANGE_S, check)
+        with contextlib.closing(pair):
+            return group_link.time_exchange(pair)
+
 
 class Profiler:
     """Answers a planner's questions, each on a thread. Timings take turns, so none is disturbed."""
@@ -242,6 +257,7 @@ class Profiler:
         self._places = threading.BoundedSemaphore(_MAX_WAITING)
         self._turn = threading.Lock()
         self._closed = False
+        self._listener: group_link.Listener | None = None
         for tag in PlanTag:
             endpoint.route(tag, self._take)
 
@@ -265,6 +281,11 @@ class Profiler:
             return self._local_profiler.describe
         if message.tag == PlanTag.TIME_MACHINE:
             return partial(self._time_machine, message.read(TimingRequest))
+        if message.tag == PlanTag.EXPECT_EXCHANGE:
+            return partial(self._expect_exchange, message.read(ExchangeRequest))
+        if message.tag == PlanTag.TIME_EXCHANGE:
+            pair = message.read(ExchangeRequest)
+            return lambda: LinkTimes(*self._local_profiler.time_exchange(pair, self._check))
         asked = message.read(LinkRequest)
         address = str(parse_address(asked.address[:300]))
         if message.tag == PlanTag.EXPECT:
@@ -280,6 +301,31 @@ class Profiler:
     def _expect(self, address: str) -> Body:
         self._endpoint.address_book.admit("profile", [address])
         return Body()
+
+    def _expect_exchange(self, asked: ExchangeRequest) -> Body:
+        """Listen for a while. The caller is the head if it has no address."""
+        endpoint, deadline = self._endpoint, time.monotonic() + 2 * _EXCHANGE_S
+        if asked.address:
+            self._expect(str(parse_address(asked.address[:300])))
+        if self._listener:
+            self._listener.close()
+        listener = group_link.Listener(endpoint.address_book, endpoint.params.exchange_ports)
+        self._listener = listener
+
+        def check() -> None:
+            if self._closed or time.monotonic() > deadline:
+                raise RingError("no rank has come to time the exchange")
+
+        def answer() -> None:
+            members = [group_link.Member("the caller", endpoint.address_book.listen)] * 2
+            with suppress(RingError, OSError, ValueError):  # the caller reports it
+                with contextlib.closing(listener):
+                    pair = group_link.connect(1, members, asked.secret, listener, False, 0, check)
+                with contextlib.closing(pair):
+                    group_link.answer_timing(pair)
+
+        threading.Thread(target=answer, name="profile", daemon=True).start()
+        return ExchangePort(listener.port)
 
     def _answer(self, caller: PeerId, tag: str, job: Callable[[], Body]) -> None:
         try:

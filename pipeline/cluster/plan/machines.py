@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pipeline.comm.probe import LinkSpeed
 
 LOOPBACK = LinkSpeed(1e9, 1e-4)
+_EXCHANGE_S = 3e-5  # what an exchange takes beyond the delay of its link
 NO_LINK = LinkSpeed(1.0, 1e6)  # so slow that any other ring is better
 
 
@@ -47,6 +48,7 @@ class Machine:
     repacks: bool = False  # its streamed layers, at each read
     gpu: Gpu | None = None
     experts_away: frozenset[int] = frozenset()  # layers whose routed experts a peer holds
+    can_group: bool = True  # with no flag that asks for that
     has_model: bool = True  # if not, its layers come from the head
     storage: float = math.inf  # the most bytes of them that it can keep
     loaded: frozenset[int] | None = None  # in memory now; None before the first plan
@@ -68,6 +70,14 @@ class Links:
     head: str
     known: Mapping[tuple[str, str], LinkSpeed] = field(default_factory=dict)
     usual: LinkSpeed = LOOPBACK
+    # The same as a group's own connections have them. The delay is that of a whole exchange.
+    exchanges: Mapping[tuple[str, str], LinkSpeed] = field(default_factory=dict)
+
+    def exchange(self, one: str, other: str) -> LinkSpeed:
+        if self.exchanges:
+            return Links(self.head, self.exchanges, NO_LINK).between(one, other)
+        link = self.between(one, other)
+        return link._replace(delay_s=link.delay_s + _EXCHANGE_S)
 
     def between(self, sender: str, receiver: str) -> LinkSpeed:
         if link := self.known.get((sender, receiver)) or self.known.get((receiver, sender)):
@@ -92,6 +102,9 @@ class Goal:
     window: int | None = None  # the most layers that a rank runs in a lap
     chunk: int | None = None  # prompt tokens in a batch
     from_disk: bool = False  # dense weights may stream, which changes how all ranks are fed
+    group: int = 1  # so many ranks in turn share their layers
+    may_group: bool = False  # with a `group` of 1: groups are taken where they are clearly faster
+    shares: tuple[float, ...] | None = None  # each member's, where they are fixed
     value_bytes: tuple[float, ...] = (4.0,)  # on the wire: for all links but the last, or for each
 
     def bytes_on_link(self, link: int, ranks: int) -> float:

@@ -9,14 +9,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import numpy as np
 from msgspec import structs
 
 from pipeline.cluster.experts.pattern import place_experts
 from pipeline.cluster.protocol import Description, Timings
-from pipeline.comm.codecs.datatypes import AUTO
+from pipeline.comm.codecs.datatypes import AUTO, for_links
 from pipeline.comm.codecs.payloads import CODECS
 from pipeline.kernels.choose import draft_fits_gpu
 from pipeline.model.checkpoint import Checkpoint
@@ -35,6 +35,7 @@ from .speeds import sample_for
 
 _USABLE = 0.95  # of the memory that a system calls free
 _UNTIMED = Timings(speeds=Speeds(), processor=Speeds(), disk=Machine.disk, drive="")
+_MOST_PAIRED = 8  # members of a group between which every exchange is timed
 _LINK_ROUNDS = 4  # of choosing a ring, and then timing those of its links that were guessed
 
 
@@ -94,7 +95,7 @@ class Planner:
 
     def size_of(self, assignment: Assignment) -> int:
         """The bytes of memory that its weights take."""
-        layers = [self.model.layers[layer] for layer in assignment.layers]
+        layers = [self.model.of(assignment.share).layers[layer] for layer in assignment.layers]
         dense, experts = sum(one.dense for one in layers), sum(one.experts for one in layers)
         weight_budget, expert_budget = assignment.weight_budget, assignment.expert_budget
         return min(dense, weight_budget or dense) + min(experts, expert_budget or experts)
@@ -110,6 +111,9 @@ class Planner:
         profile, asked = self._cluster_profile, self._asked(members)
         profile.describe(asked, check)
         may_drop_a_gpu = any(profile.descriptions[member].gpu_is_optional for member in asked)
+        is_given = params.split or (params.local and not params.optimize)
+        if params.group_size > 1 and is_given and not (self._advises or may_drop_a_gpu):
+            return self._choose(members, layers)
         if layers and not (self._advises or may_drop_a_gpu):
             # Speeds decide nothing here, unless laps are to be chosen or the layers may move.
             movable = not params.split and len(members) > 1
@@ -125,15 +129,21 @@ class Planner:
     def _fixed_layers(self, members: Sequence[str]) -> list[range] | None:
         params, config = self._params, self._checkpoint.config
         self._named = self._named or tuple(members[1:])
+        if params.group_size > 1 and len(members) > 1:
+            return None
         if params.split:
-            shares = dict(zip([members[0], *self._named], params.split, strict=False))
-            split = [shares.get(member, statistics.fmean(params.split)) for member in members]
-            return place_layers(config.layers, len(members), split)
+            return place_layers(config.layers, len(members), self._shares(members))
         if len(members) == 1 or (params.local and not params.optimize):
             return place_layers(config.layers, len(members), None, output_in_layers(config))
         if not (params.discover or params.optimize):
             place_layers(config.layers, len(members))  # which refuses too many, before any timing
         return None
+
+    def _shares(self, members: Sequence[str]) -> tuple[float, ...] | None:
+        if not (split := self._params.split):
+            return None
+        shares = dict(zip([members[0], *self._named], split, strict=False))
+        return tuple(shares.get(member, statistics.fmean(split)) for member in members)
 
     def _asked(self, members: Sequence[str]) -> Sequence[str]:
         """The members to profile. For advice, --local's workers do not exist, and copy the head."""
@@ -147,7 +157,16 @@ class Planner:
         is_new = any(member not in profile.timings for member in asked)
         profile.time_machines(asked, sample_for(self.model), self.model.sparsity > 1, check)
         profile.time_links([(head, worker) for worker in workers], check, may_avoid=False)
-        free = goal_of(self._params, layers).choose_members
+        goal = goal_of(self._params, layers)
+        free = goal.choose_members
+        if goal.group > 1 or (goal.may_group and profile.descriptions[head].can_group):
+            able = [one for one in workers if goal.group > 1 or profile.descriptions[one].can_group]
+            profile.time_exchanges([(head, worker) for worker in able], check)
+
+        def time_groups(plan: Plan) -> bool:
+            groups = [plan.members[group.start : group.stop] for group in plan.groups()]
+            pairs = [pair for one in groups for pair in combinations(one[:_MOST_PAIRED], 2)]
+            return is_new and bool(workers) and profile.time_exchanges(pairs, check)
 
         def time_ring(ring: Sequence[str]) -> bool:
             """Whether a new link was timed. After a loss none is, to recover quickly."""
@@ -158,10 +177,11 @@ class Planner:
             return profile.time_links(back, check, may_avoid=free) or news
 
         if not free:
-            time_ring(members)
+            time_ring(members[:: goal.group])
         choice = self._choose_or_move(members, layers)
         for _ in range(_LINK_ROUNDS):
-            if not time_ring(choice.plan.members):
+            plan = choice.plan
+            if not time_groups(plan) | time_ring([plan.members[rank] for rank in plan.leaders]):
                 break
             choice = self._choose_or_move(members, layers)
         return choice
@@ -198,8 +218,9 @@ class Planner:
             )
             for machine in machines_of(described, timed, self._checkpoint.config, needs)
         ]
-        self.links = Links(head, dict(profile.links))
+        self.links = Links(head, dict(profile.links), exchanges=dict(profile.exchanges))
         goal = replace(goal_of(params, layers), least_context=self.least_context)
+        goal = replace(goal, shares=self._shares(members) if goal.group > 1 else None)
         if timed and len(members) > 1:
             goal = replace(goal, value_bytes=value_bytes(params, model.hidden))
         try:
@@ -222,13 +243,15 @@ def goal_of(params: ContextParams, layers: Sequence[range] | None = None) -> Goa
         counts=tuple(map(len, layers)) if layers else None,
         window=params.n_layer_window,
         chunk=params.chunk_size,
+        group=params.group_size,
+        may_group=params.tensor_parallel == "auto" and not layers and params.may_be_grouped,
     )
 
 
 def value_bytes(params: ContextParams, hidden: int) -> tuple[float, ...]:
     """A value's bytes for each entry of --comm-datatype. `auto` counts as f16, a plugin as f32."""
     row, sizes = np.linspace(-1, 1, hidden, dtype=np.float32)[None], []
-    for entry in params.comm.datatype.split("/"):
+    for entry in for_links(params.comm.datatype).split("/"):
         codec = CODECS.get("f16" if entry == AUTO else entry, CODECS["f32"])
         sizes.append(len(codec.encode(row, params.comm)) / hidden)
     return tuple(sizes)
@@ -284,6 +307,7 @@ def machines_of(
                 repacks=rank.repacks,
                 gpu=gpu,
                 experts_away=_experts_away(rank, config),
+                can_group=rank.can_group,
                 has_model=rank.has_model,
                 storage=math.inf if rank.has_model else rank.storage,
             )

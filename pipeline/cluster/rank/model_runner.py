@@ -4,15 +4,23 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 
+from pipeline.batch import Batch
 from pipeline.cluster.experts.peers import ExpertPeers
-from pipeline.cluster.protocol import PeerReport
+from pipeline.cluster.protocol import LinkCodec, PeerReport
+from pipeline.errors import InputError
+from pipeline.kernels.group import Group
+from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.embedding_and_lm_head import LmHead
 from pipeline.model.expert_cache import LocalStores
 from pipeline.model.shard import Backends, ModelShard, Work
+from pipeline.options import flag
 from pipeline.params import ContextParams
 from pipeline.placement import Assignment
 from pipeline.system.memory import rss
+
+from .tensor_parallel import Leader
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +37,8 @@ class ModelRunner:
         self.checkpoint: Checkpoint | None = None
         self.assignment: Assignment | None = None  # None while nothing is loaded
         self.peers: ExpertPeers | None = None  # only with --rpc-engine
+        self.leader: Leader | None = None  # while this rank leads a group
+        self.lm_head: LmHead | None = None  # a follower's rows of the output matrix
         self.skipped_tokens = 0
         self._shard: ModelShard | None = None
         self._stores: LocalStores | None = None
@@ -65,6 +75,8 @@ class ModelRunner:
 
         `check` may raise to end the load, and is not called afterwards.
         """
+        if assignment.share and (name := params.bars_groups):
+            raise InputError(f"this rank's {flag(name)} conflicts with --tensor-parallel")
         source = (model_hash, params.quant, params.cache_type)
         if (source, assignment) == (self._source, self.assignment):
             self.forget_all()
@@ -85,15 +97,39 @@ class ModelRunner:
         shard, peers = self.shard, self.peers
         if peers and peers.links:  # a peer is told of one batch at a time
             return (peers.forward(batch, x, shard) for batch, x in waiting)
+        if self.leader:
+            return ((batch, self.forward(batch, x)) for batch, x in waiting)
         return shard.forward_all(waiting)
 
+    def forward(self, batch: Batch, x: Floats) -> Floats:
+        if self.leader:
+            self.leader.announce(batch, x)
+        return self.shard.forward(batch, x)
+
+    def packs(self, assignment: Assignment) -> bool:
+        """Whether all its layers would run on the ops that take rows in 8-bit blocks."""
+        return all(
+            ops.backend == "native" for ops in self._backends.assign(assignment).layers.values()
+        )
+
+    def join(self, group: Group, codec: LinkCodec) -> None:
+        """Run the loaded layers with this group, until `forget_all`."""
+        assert self.checkpoint
+        assert self.assignment
+        self.shard.join(group)
+        if (share := self.assignment.share) and not share.member:
+            self.leader = Leader(group, self.checkpoint.config, share, codec)
+
     def forget_all(self) -> None:
-        """Free every sequence's state, and keep the weights."""
+        """Free every sequence's state and leave any group, but keep the weights."""
+        self.leader = None
         if self._shard:
+            self._shard.join(None)
             self._shard.forget_all()
 
     def unload(self) -> None:
         self.checkpoint = self.assignment = self.peers = self._shard = self._stores = None
+        self.leader = self.lm_head = None
         self._loaded.close()
 
     def retreat(self, error: Exception) -> bool:
@@ -108,6 +144,7 @@ class ModelRunner:
         """The matrices that the old and the new layers both need stay in memory."""
         old_shard, old_peers, old_stores = self._shard, self.peers, self._stores
         self.assignment = self.peers = self._shard = self._stores = None
+        self.leader = self.lm_head = None
         self._loaded = ExitStack()
         parts = [block.feed_forward for block in checkpoint.config.blocks]
         has_experts = any(isinstance(part, ExpertsConfig) for part in parts)
@@ -138,6 +175,8 @@ class ModelRunner:
                 reuse=old_shard,
             )
             stack.callback(shard.close)
+            if assignment.follows and assignment.shares_output:
+                self.lm_head = shard.load_lm_head()
             stores.prepare()
             if peers:
                 peers.await_start(self._check_the_load)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,9 @@ from pipeline.comm.codecs.datatypes import AUTO
 from pipeline.comm.codecs.payloads import CODECS
 from pipeline.comm.schema import Body
 from pipeline.errors import StateError
+from pipeline.kernels.group import Group, Totals
 from pipeline.kernels.interface import Floats
-from pipeline.model.shard import ModelShard
+from pipeline.model.state.sequences import own_state
 from pipeline.params import CommParams
 from pipeline.system import watchdog
 from pipeline.system.memory import peak_rss
@@ -33,7 +35,7 @@ from pipeline.system.memory import peak_rss
 from .model_runner import ModelRunner
 
 _PREFILL_TOKENS = 32
-_SCRATCH = -1  # a sequence that no request has
+_SCRATCH = 1 << 62  # a sequence that no request has
 _TIMING_S = 0.3  # no further reading of a figure starts after this
 PIECE_BYTES = 2 << 20  # of a layer's dump, so that a piece fits a control message
 
@@ -67,6 +69,7 @@ class RpcHandlers:
         self._stage_link, self._rank, self._hidden = stage_link, info.rank, info.hidden
         self._link_in = f"{info.previous_rank} -> {info.rank}"
         self._link_out = f"{info.rank} -> {info.next_rank}"
+        self.group: Group | None = None  # once the rank has joined one
         self._before: dict[str, Any] = earlier._traffic() if earlier else {}
 
     def lacking(self, sends: str, receives: str) -> str:
@@ -95,12 +98,14 @@ class RpcHandlers:
                 return Outcome(self.lacking(sends, receives))
             case LinkCodec():
                 link.encoder.use(question)
+                if runner.leader:
+                    runner.leader.use(question)
                 return Body()
             case Dump() | Restore():
-                return answer_piece(question, runner.shard)
+                return answer_piece(question, runner)
             case _ if tag == Tag.TIME:
                 speed = link.probe(waiting)
-                return StageTimes(*self.time_compute(runner.shard, finish), *speed)
+                return StageTimes(*self.time_compute(runner, finish), *speed)
         return make_report(self._rank, runner, **self._traffic())
 
     def _warm_up(self, *entries: str) -> None:
@@ -117,16 +122,22 @@ class RpcHandlers:
             "activation_values_sent": encoder.values,
             "encode_s": encoder.seconds,
             "decode_s": self._stage_link.decoder.seconds,
+            **(self.group.totals if self.group else Totals())._asdict(),
         }
-        return {name: total + before.get(name, 0) for name, total in totals.items()} | {
+        traffic = {name: total + before.get(name, 0) for name, total in totals.items()}
+        traffic["group"] = self._stage_link.info.stage
+        if not self._stage_link.info.has_links:
+            return traffic
+        return traffic | {
             "datatype": encoder.codec.datatype,
             "prefill_datatype": encoder.codec.prefill,
             "decode_datatype": encoder.codec.decode,
             "datatype_reason": encoder.codec.reason,
         }
 
-    def time_compute(self, shard: ModelShard, finish: Callable[[Floats], object]) -> Compute:
+    def time_compute(self, runner: ModelRunner, finish: Callable[[Floats], object]) -> Compute:
         """Time the rank's layers on made-up rows, in a sequence that is freed afterwards."""
+        laps = runner.shard.laps
         x = np.random.default_rng(0).standard_normal((_PREFILL_TOKENS, self._hidden), np.float32)
 
         def least(start: int, tokens: int, readings: int) -> float:
@@ -136,8 +147,8 @@ class RpcHandlers:
                 span = Span(_SCRATCH, start + len(seconds) if start else 0, tokens, 1)
                 batch = Batch(0, (span,), commits=(Commit(_SCRATCH, span.start + tokens),))
                 rows, began = x[:tokens].copy(), time.perf_counter()
-                for lap in range(shard.laps):
-                    rows = shard.forward(batch._replace(lap=lap), rows)
+                for lap in range(laps):
+                    rows = runner.forward(batch._replace(lap=lap), rows)
                 if tokens == 1:
                     finish(rows)
                 seconds.append(time.perf_counter() - began)
@@ -145,20 +156,21 @@ class RpcHandlers:
 
         least(0, 1, 1)  # the first call pays for cold code, and on a GPU for much more
         times = Compute(least(0, _PREFILL_TOKENS, 2), least(_PREFILL_TOKENS, 1, 5))
-        for lap in range(shard.laps):
-            shard.forward(Batch(0, (), (_SCRATCH,), lap=lap), x[:0])
+        for lap in range(laps):
+            runner.forward(Batch(0, (), (_SCRATCH,), lap=lap), x[:0])
         return times
 
 
-def answer_piece(asked: Dump | Restore, shard: ModelShard) -> Outcome:
+def answer_piece(asked: Dump | Restore, runner: ModelRunner) -> Outcome:
     """State that does not fit is a `problem` in the answer, and no failure of the ring."""
     sequence, layer = asked.sequence, asked.layer
     try:
-        sequences = shard.sequences_of(layer)
+        sequences, leader = runner.shard.sequences_of(layer), runner.leader
+        view = partial(leader.gathered, sequence, layer) if leader else own_state
         if isinstance(asked, Dump):
-            size, data = sequences.dump_piece(sequence, layer, asked.offset, PIECE_BYTES)
+            size, data = sequences.dump_piece(sequence, layer, asked.offset, PIECE_BYTES, view)
             return Outcome(size=size, data=data)
-        sequences.load_piece(sequence, layer, asked.size, asked.data)
+        sequences.load_piece(sequence, layer, asked.size, asked.data, view)
     except StateError as error:
         return Outcome(str(error))
     return Outcome()

@@ -16,7 +16,7 @@ from pipeline.comm.codecs.auto import (
     Compute,
     choose,
 )
-from pipeline.comm.codecs.datatypes import AUTO, EXACT, per_link, resolve
+from pipeline.comm.codecs.datatypes import AUTO, EXACT, for_exchange, for_links, per_link, resolve
 from pipeline.comm.codecs.payloads import CODECS
 from pipeline.comm.probe import LinkSpeed
 from pipeline.comm.schema import Body
@@ -34,9 +34,10 @@ def link_codec(entry: str, comm: CommParams, own: bool = False) -> LinkCodec:
     """The codec for one entry of --comm-datatype. `auto` sends exact values until it has chosen."""
     datatype = resolve(entry)  # which spells out every option, so that this side's defaults hold
     first = EXACT if datatype.name == AUTO else datatype.text
-    return LinkCodec(
+    codec = LinkCodec(
         datatype.text, first, first, comm.sparse_percentage, comm.compress, datatype.stateful, own
     )
+    return replace(codec, exchange=resolve(for_exchange(comm.datatype)).text)
 
 
 def lacks(datatype: str, rank: int, link: str) -> str:
@@ -53,7 +54,7 @@ def link_entries(datatype: str, named: Sequence[str], ring: Sequence[str]) -> li
 
     In another ring each rank keeps its entry, but the last takes that of the link back to the head.
     """
-    if "/" not in datatype:
+    if "/" not in for_links(datatype):
         return per_link(datatype, len(ring))
     listed = per_link(datatype, len(named))
     own = dict(zip(named, listed, strict=True))
@@ -69,16 +70,18 @@ class CodecChooser:
     def __init__(self, params: ContextParams, hidden: int, ask: Ask) -> None:
         self.comm = params.comm  # the head's options, as they were last set
         self.switched = False  # they were set after the start, and so override the workers' own
-        self._named_workers, self._hidden, self._ask = params.named_workers, hidden, ask
+        self._hidden, self._ask = hidden, ask
+        self._named_leaders = ("", *params.named_workers)[:: params.group_size][1:]
         self._times: dict[tuple[str, str], tuple[StageTimes, int]] = {}  # and the layers timed
         self._announced: set[int] = set()  # the automatic links of this epoch that were logged
         self._warned: set[str] = set()  # of these stateful codecs
 
-    def resolve(self, ring: Sequence[str], comm: CommParams | None = None) -> Links:
-        """The codecs that the head proposes for a ring of these addresses."""
-        comm = comm or self.comm
-        entries = link_entries(comm.datatype, (ring[0], *self._named_workers), ring)
-        return tuple(link_codec(entry, comm) for entry in entries)
+    def resolve(self, plan: Plan, comm: CommParams | None = None) -> Links:
+        """The codecs that the head proposes. A rank that follows a leader has no link for one."""
+        comm, ring = comm or self.comm, [plan.members[rank] for rank in plan.leaders]
+        listed = link_entries(comm.datatype, (ring[0], *self._named_leaders), ring)
+        entries = dict(zip(ring, listed, strict=True))
+        return tuple(link_codec(entries.get(member, EXACT), comm) for member in plan.members)
 
     def start(self, plan: Plan, accepted: Links) -> Links:
         """The codecs of a ring that has just loaded, whose ranks use those that they accepted."""
@@ -87,7 +90,7 @@ class CodecChooser:
 
     def switch(self, plan: Plan, present: Links, comm: CommParams) -> Links:
         """The codecs for new options. Nothing changes unless every rank can do its part."""
-        links = self._apply(plan, present, self.resolve(plan.members, comm)) if present else ()
+        links = self._apply(plan, present, self.resolve(plan, comm)) if present else ()
         self.comm, self.switched = comm, True
         for rank, link in enumerate(present):
             if link.own:
@@ -96,13 +99,22 @@ class CodecChooser:
         return links
 
     def _apply(self, plan: Plan, present: Links, wanted: Links) -> Links:
-        for rank, link in enumerate(wanted):
-            check = Check(sends=link.datatype, receives=wanted[rank - 1].datatype)
+        leaders, exchange = plan.leaders, wanted[0].exchange
+        checks = [
+            (rank, Check(sends=wanted[rank].datatype, receives=wanted[leaders[stage - 1]].datatype))
+            for stage, rank in enumerate(leaders)
+        ]
+        if exchange != EXACT:
+            members = [rank for rank, one in enumerate(plan.assignments) if one.share]
+            checks += [(rank, Check(exchange, exchange)) for rank in members]
+            if not members:
+                log.warning("exchange=%s changes nothing, since this ring has no group", exchange)
+        for rank, check in checks:
             if problem := self._ask(rank, Tag.CHECK, check).problem:
                 raise RingFailure(problem, Fault.WORK, plan.members[rank])
         self._warn_of_state(wanted)
         if any(link.is_auto for link in wanted):
-            wanted = self._with_choices(wanted, self._choose(plan))
+            wanted = self._with_choices(wanted, leaders, self._choose(plan))
         for rank, (old, new) in enumerate(zip(present, wanted, strict=True)):
             if new != old:
                 self._ask(rank, Tag.SWITCH, new)
@@ -118,14 +130,17 @@ class CodecChooser:
             )
         self._warned |= names
 
-    def _with_choices(self, links: Links, choices: Sequence[Choice]) -> Links:
+    def _with_choices(
+        self, links: Links, leaders: Sequence[int], choices: Sequence[Choice]
+    ) -> Links:
         chosen = list(links)
-        for rank, (link, choice) in enumerate(zip(links, choices, strict=True)):
+        for (rank, to), choice in zip(pairwise([*leaders, 0]), choices, strict=True):
+            link = links[rank]
             if link.is_auto:
                 chosen[rank] = replace(link, **choice._asdict())
             if link.is_auto and rank not in self._announced:
                 self._announced.add(rank)
-                name = f"{rank} -> {(rank + 1) % len(links)}"
+                name = f"{rank} -> {to}"
                 log.info("auto: link %s sends %s for prefill and %s for decode (%s)", name, *choice)
         return tuple(chosen)
 
@@ -134,8 +149,11 @@ class CodecChooser:
         # Every link is timed, since a step has all their delays in it, and one rank at a time,
         # since ranks may share a machine's memory or a network's air.
         ranks, links = [], []
-        for rank, pair in enumerate(pairwise([*plan.members, plan.members[0]])):
-            layers = len(plan.assignments[rank].layers)
+        for rank, to in pairwise([*plan.leaders, 0]):
+            pair, layers = (
+                (plan.members[rank], plan.members[to]),
+                len(plan.assignments[rank].layers),
+            )
             if pair not in self._times:
                 self._times[pair] = self._ask(rank, Tag.TIME, Body()), layers
             times, timed_layers = self._times[pair]

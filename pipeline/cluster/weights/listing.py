@@ -5,10 +5,14 @@ Tensors that are cut from one fused tensor share its entry. The receiver applies
 rules to those bytes, so it arrives at the same bits as a rank with the file.
 """
 
+import hashlib
 import math
-from collections.abc import Callable, Collection
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -18,20 +22,41 @@ from pipeline.cluster.protocol import StoredPiece, TensorList
 from pipeline.comm import schema
 from pipeline.comm.wire import MAX_HEADER_BYTES
 from pipeline.errors import InputError, WireError
+from pipeline.kernels.interface import Bytes
 from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig
+from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig, Shape
 from pipeline.model.config.plain import from_plain, to_plain
 from pipeline.model.families import all_readers
-from pipeline.model.files.blob import TensorInfo
+from pipeline.model.files.blob import TensorInfo, read_range
 from pipeline.model.files.quantised import Fp8
 from pipeline.model.files.reader import Gguf, Reader
 from pipeline.model.files.safetensors_model import VALUE_BYTES
 from pipeline.model.files.source import Folder
+from pipeline.model.files.tensor import Tensor, in_file, row_bytes
 from pipeline.model.files.weights import Recipe, Weights, all_ways
-from pipeline.model.manifest import hash_tensors
-from pipeline.system.cache import key_for
+from pipeline.model.loader import as_loaded
+from pipeline.model.manifest import hash_tensors, model_hash
+from pipeline.model.slices import Index
+from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
-Places = list[tuple[Path, TensorInfo]]
+_READ_BYTES = 1 << 20  # at a time, so that a piece is in memory only once
+
+
+class Contents(NamedTuple):
+    """An entry's bytes, on the side that has the model."""
+
+    size: int
+    read: Callable[[int, int], Iterator[Bytes]]  # so many bytes from an offset on, in parts
+
+
+class Cut(NamedTuple):
+    """The rows that a member of a group has of some matrices. Each slice is an entry of its own."""
+
+    rows: Mapping[str, Index] = MappingProxyType({})
+    quant: str | None = None  # a slice of FP8 weights is sent as what it will be in memory
+
+
+WHOLE = Cut()
 
 
 class Entry(NamedTuple):
@@ -45,29 +70,87 @@ class Entry(NamedTuple):
         return sum(piece.size for piece in self.pieces.values())
 
 
-def make_listing(checkpoint: Checkpoint, names: list[str]) -> tuple[bytes, dict[str, Places]]:
-    """The listing of these tensors, and where the bytes of each entry lie here."""
+def make_listing(
+    checkpoint: Checkpoint,
+    names: list[str],
+    cut: Cut = WHOLE,
+    check: Callable[[], None] = lambda: None,
+) -> tuple[bytes, dict[str, Contents]]:
+    """The listing of these tensors, and each entry's contents by its digest."""
     checkpoint.fetch(names)  # only then are the recipes more than guesses
+    slices = [_slice(checkpoint, name, cut) for name in names if name in cut.rows]
+    names = [name for name in names if name not in cut.rows]
     digests, weights = hash_tensors(checkpoint, names), checkpoint.weights
-    entries, places = {}, {}
+    entries: dict[tuple[str, ...], tuple[str, list[StoredPiece]]] = {}
+    contents = {}
     for name in names:
         stored, digest = tuple(checkpoint.piece_names(name)), digests[name]["sha256"]
-        places[digest] = checkpoint.pieces(name)
-        pieces = zip(stored, places[digest], strict=True)
+        places = checkpoint.pieces(name)
+        contents[digest] = Contents(sum(at.size for _, at in places), partial(_in_files, places))
+        pieces = zip(stored, places, strict=True)
         entries[stored] = digest, [(key, at.type, at.shape, at.size) for key, (_, at) in pieces]
+    for (piece, own), digest in zip(slices, _digests(checkpoint, slices, check), strict=True):
+        entries[piece[:1]], contents[digest] = (digest, [piece]), own
     recipes, scales = weights.recipes, weights.fp8.scales
     listing = TensorList(
         name=checkpoint.name,
         reader=_reader_name(weights.reader),
         config=Raw(schema.encode(to_plain(checkpoint.config))),
-        tensors=tuple(recipes),
+        tensors=tuple(name for name in recipes if name != OUTPUT or checkpoint.has(name)),
         recipes={name: (key_for(*recipes[name].way), recipes[name].sources) for name in names},
         entries=list(entries.values()),
         fp8=weights.fp8.active,
         fp8_block=weights.fp8.block,
         fp8_scales={key: scales[key] for stored in entries for key in stored if key in scales},
     )
-    return schema.encode(listing), places
+    return schema.encode(listing), contents
+
+
+def _in_files(places: list[tuple[Path, TensorInfo]], offset: int, count: int) -> Iterator[Bytes]:
+    for path, piece in places:
+        stop = min(offset + count, piece.size)
+        for start in range(max(offset, 0), stop, _READ_BYTES):
+            yield read_range(path, piece.offset + start, min(stop - start, _READ_BYTES))
+        offset -= piece.size
+
+
+def _slice_name(name: str, rows: Index) -> str:
+    return f"{name} rows {key_for(rows.astype('<i8').tobytes())}"
+
+
+def _slice(checkpoint: Checkpoint, name: str, cut: Cut) -> tuple[StoredPiece, Contents]:
+    tensor = checkpoint.rows(name, cut.rows[name])
+    matrix = as_loaded(name, tensor, cut.quant if tensor.widened else None)
+    size = row_bytes(matrix.type, matrix.columns)
+
+    def read(offset: int, count: int) -> Iterator[Bytes]:
+        stop, step = -(-(offset + count) // size), max(_READ_BYTES // size, 1)
+        for first in range(offset // size, stop, step):
+            data, start = matrix.read(first, min(first + step, stop)).ravel(), first * size
+            yield data[max(offset - start, 0) : offset + count - start]
+
+    piece = _slice_name(name, cut.rows[name]), matrix.type, tensor.shape, matrix.rows * size
+    return piece, Contents(piece[-1], read)
+
+
+def _digests(
+    checkpoint: Checkpoint, slices: list[tuple[StoredPiece, Contents]], check: Callable[[], None]
+) -> list[str]:
+    """They are kept, so that a worker that has its slices costs the head no reading."""
+    if not slices:
+        return []
+    path = cache_folder("slices") / key_for(model_hash(checkpoint), [one for one, _ in slices])
+    if known := load_record(path):
+        return known.decode().split()
+    digests = []
+    for _, contents in slices:
+        check()
+        digest = hashlib.sha256()
+        for data in contents.read(0, contents.size):
+            digest.update(data.data)
+        digests.append(digest.hexdigest())
+    save_record(path, " ".join(digests).encode())
+    return digests
 
 
 @dataclass(frozen=True)
@@ -134,6 +217,19 @@ class Received(Checkpoint):
             fp8=listing.fp8,
         )
         super().__init__(listing.name, weights, lambda: weights)
+
+    def rows(self, name: str, chosen: Index) -> Tensor:
+        if (stored := _slice_name(name, chosen)) not in self._entries:
+            return super().rows(name, chosen)
+        tensor, whole = in_file(name, *self._find(name, stored)), self._shapes[name]
+        tensor.require_weights()
+        experts = whole[:1] if "_exps." in name else ()
+        return tensor.fitted((*experts, len(chosen), whole[-1]))
+
+    @cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        layers = map(self.config.layer_tensors, range(self.config.layers))
+        return dict(ChainMap(self.config.end_tensors(), *layers))
 
     def files(self, name: str) -> list[Path]:
         return sorted({path for path, _ in self.pieces(name)})

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from pathlib import Path
 
 from pipeline.cluster.protocol import (
     PIECES_IN_FLIGHT,
@@ -21,10 +20,9 @@ from pipeline.comm.calls import Call
 from pipeline.comm.wire import Message, pack
 from pipeline.errors import RingError, WireError
 from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.files.blob import read_range
 from pipeline.model.manifest import describe, model_hash, remember, verify_download
 
-from .listing import Places, make_listing
+from .listing import WHOLE, Contents, Cut, make_listing
 from .progress import Bar
 
 log = logging.getLogger(__name__)
@@ -47,7 +45,12 @@ class WeightsRefused(RingError):
 
 
 def supply(
-    call: Call, checkpoint: Checkpoint, names: Iterable[str], piece: int, strict: bool = False
+    call: Call,
+    checkpoint: Checkpoint,
+    names: Iterable[str],
+    piece: int,
+    strict: bool = False,
+    cut: Cut = WHOLE,
 ) -> str:
     """See to it that the far rank has these tensors, and return the hash that it knows them by.
 
@@ -65,7 +68,7 @@ def supply(
             if lacking.reason:
                 log.warning("%s does not use its own model: %s", call.name, lacking.reason)
             piece = min(piece, max(lacking.piece, SMALL_PIECE_BYTES))
-            _push(call, checkpoint, names, piece)
+            _push(call, checkpoint, names, piece, cut)
         elif unverified := answer.read(OwnCopy).unverified:
             remember(checkpoint, {name: unverified[name] for name in names if name in unverified})
             log.warning(
@@ -86,22 +89,22 @@ def make_offer(checkpoint: Checkpoint, names: list[str], strict: bool) -> Offer:
     return Offer(model_hash(checkpoint), describe(checkpoint, names), (*names, *absent), strict)
 
 
-def _push(call: Call, checkpoint: Checkpoint, names: list[str], piece: int) -> None:
+def _push(call: Call, checkpoint: Checkpoint, names: list[str], piece: int, cut: Cut) -> None:
     for name in names:  # a hub's shards are downloaded here
         call.check()
         checkpoint.fetch([name])
     verify_download(checkpoint, names)
-    listing, places = make_listing(checkpoint, names)
+    listing, contents = make_listing(checkpoint, names, cut, call.check)
     header = ListingHeader(model_hash(checkpoint))
     call.send_frames([*pack(WeightsTag.LISTING, {}, meta=header), listing])
     for round_number in range(_ROUNDS + 1):
-        wanted = _wanted(_answer(call, WeightsTag.WANTED).read(Wanted), places)
+        wanted = _wanted(_answer(call, WeightsTag.WANTED).read(Wanted), contents)
         if not wanted:
             if not round_number:
                 log.info("%s has its weights in its cache", call.name)
             return
         if round_number < _ROUNDS:
-            _send(call, wanted, places, piece)
+            _send(call, wanted, contents, piece)
             call.send(WeightsTag.SENT)
     raise WeightsRefused(
         f"{len(wanted)} tensors reached {call.name} damaged, {_ROUNDS} times running. The model "
@@ -109,18 +112,18 @@ def _push(call: Call, checkpoint: Checkpoint, names: list[str], piece: int) -> N
     )
 
 
-def _wanted(wanted: Wanted, places: dict[str, Places]) -> list[Segment]:
+def _wanted(wanted: Wanted, contents: dict[str, Contents]) -> list[Segment]:
     """Only entries of the listing can be asked for, and each only once."""
     segments = []
     for digest, offset in wanted.entries.items():
-        size = sum(piece.size for _, piece in places.get(digest, ()))
+        size = contents[digest].size if digest in contents else 0
         if offset >= size:
             raise WireError("it asks for bytes that were not offered")
         segments.append((digest, offset, size - offset))
     return segments
 
 
-def _send(call: Call, wanted: list[Segment], places: dict[str, Places], piece: int) -> None:
+def _send(call: Call, wanted: list[Segment], contents: dict[str, Contents], piece: int) -> None:
     in_flight: list[int] = []
     with closing(Bar(f"sending weights to {call.name}", sum(n for *_, n in wanted))) as bar:
 
@@ -132,7 +135,7 @@ def _send(call: Call, wanted: list[Segment], places: dict[str, Places], piece: i
         for segments in _pieces(wanted, piece):
             await_room(PIECES_IN_FLIGHT - 1)
             frames = pack(WeightsTag.PIECE, {}, meta=PieceHeader(segments))
-            call.send_frames([*frames, _read(segments, places)])
+            call.send_frames([*frames, _read(segments, contents)])
             in_flight.append(sum(count for *_, count in segments))
         await_room(0)
 
@@ -153,25 +156,14 @@ def _pieces(wanted: list[Segment], piece: int) -> Iterator[list[Segment]]:
         yield segments
 
 
-def _read(segments: list[Segment], places: dict[str, Places]) -> memoryview:
+def _read(segments: list[Segment], contents: dict[str, Contents]) -> memoryview:
     """Little by little, so that the piece is in memory only once."""
     payload, at = memoryview(bytearray(sum(count for *_, count in segments))), 0
     for digest, offset, count in segments:
-        for path, start, size in _in_files(places[digest], offset, count):
-            for done in range(0, size, SMALL_PIECE_BYTES):
-                data = read_range(path, start + done, min(size - done, SMALL_PIECE_BYTES))
-                payload[at : at + len(data)] = data.data
-                at += len(data)
+        for data in contents[digest].read(offset, count):
+            payload[at : at + len(data)] = data.data
+            at += len(data)
     return payload
-
-
-def _in_files(places: Places, offset: int, count: int) -> Iterator[tuple[Path, int, int]]:
-    """Where a range of an entry lies in the model's files."""
-    for path, piece in places:
-        start, stop = max(offset, 0), min(offset + count, piece.size)
-        if start < stop:
-            yield path, piece.offset + start, stop - start
-        offset -= piece.size
 
 
 def _answer(call: Call, *expected: WeightsTag) -> Message:

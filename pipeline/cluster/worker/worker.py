@@ -5,6 +5,8 @@ import time
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
+from msgspec import structs
+
 from pipeline.cluster.experts.pattern import place_experts
 from pipeline.cluster.experts.service import ExpertService
 from pipeline.cluster.plan import Profiler
@@ -29,6 +31,7 @@ from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.heartbeat import ping_interval
 from pipeline.cluster.transport.link_codecs import lacks, link_codec, link_entries
 from pipeline.cluster.weights.receiver import WeightReceiver
+from pipeline.comm.codecs.datatypes import for_links
 from pipeline.comm.dump import check_folder
 from pipeline.comm.reactor import Event, PeerId, Received
 from pipeline.comm.wire import Message
@@ -239,7 +242,8 @@ class Worker:
         self._epoch = self._last = WorkerEpoch(*parts, params, caller, attach, codec, earlier)
         self._next_tick = 0
         self._jobs.put(self._experts.unload_idle)
-        self._endpoint.reactor.reply(caller, Tag.ACCEPTED, Accepted(codec, strict))
+        port = self._epoch.listener.port if self._epoch.listener else 0
+        self._endpoint.reactor.reply(caller, Tag.ACCEPTED, Accepted(codec, strict, port))
 
 
 def check_place(params: ContextParams, process: str, attach: Attach) -> None:
@@ -268,10 +272,12 @@ def negotiate_codec(params: ContextParams, given: Collection[str], attach: Attac
         log.warning("the head has overridden this rank's %s", ", ".join(map(flag, own)))
         own = {}
     entry = own.pop("comm_datatype", None)  # if it is one type, it is meant even for the last rank
+    entry = entry and for_links(entry)  # the head names the datatype of an exchange
     if entry and "/" in entry:
         ring = [*info.ring]
         ring[info.rank] = params.peers[params.rank]
-        entry = link_entries(entry, params.peers, ring)[info.rank]
+        stages, named = [ring[rank] for rank in info.leaders], params.peers[:: params.group_size]
+        entry = link_entries(entry, named, stages)[info.stage]
     problem = lacks(entry or codec.datatype, info.rank, f"{info.rank} -> {info.next_rank}")
     if attach.receives is not None:  # otherwise the head says so once every rank has accepted
         link = f"{info.previous_rank} -> {info.rank}"
@@ -279,7 +285,8 @@ def negotiate_codec(params: ContextParams, given: Collection[str], attach: Attac
     if problem:
         raise RingError(problem)
     inherited = {"comm_sparse_percentage": codec.sparse_percentage, "comm_compress": codec.compress}
-    return link_codec(entry or codec.datatype, CommParams.of(**inherited | own), own=bool(entry))
+    ours = link_codec(entry or codec.datatype, CommParams.of(**inherited | own), own=bool(entry))
+    return structs.replace(ours, exchange=codec.exchange)
 
 
 def negotiate_params(

@@ -41,6 +41,7 @@ BUILT_IN = (
     *("q8_0", "q4_0", "q2_k", "rot2", "rot3", "rot4", "rot6"),
 )
 EXACT = "f32"
+_EXCHANGE = "exchange="
 _SPARSE = ("f32_sparsity", "sparse")
 _MAX_CHARACTERS = 1024  # in one link's entry
 _NAME = re.compile(r"[a-z][a-z0-9_-]{0,31}")
@@ -333,12 +334,37 @@ def normal_form(datatype: Any) -> str:
             f"{datatype!r:.80} has a comma; links are separated by slash, as in rot4/f16/f32, "
             "and options by colon"
         )
-    return "/".join(_spell(*_parse(entry)) for entry in datatype.split("/"))
+    links, exchange = _without_exchange(datatype)
+    if len(exchange) > 1:
+        raise InputError(f"{_EXCHANGE}TYPE is given twice")
+    for one in map(resolve, exchange):
+        if one.name == AUTO or one.stateful:
+            raise InputError(f"a group's exchange needs a fixed type with no state, not {one.name}")
+    named = [_EXCHANGE + _spell(*_parse(entry)) for entry in exchange]
+    return "/".join([_spell(*_parse(entry)) for entry in links] + named)
+
+
+def _without_exchange(datatype: str) -> tuple[list[str], list[str]]:
+    entries = [
+        (entry, entry.strip().lower().startswith(_EXCHANGE)) for entry in datatype.split("/")
+    ]
+    named = [entry.strip()[len(_EXCHANGE) :] for entry, is_named in entries if is_named]
+    return [entry for entry, is_named in entries if not is_named], named
+
+
+def for_links(datatype: str) -> str:
+    """What the text says of the links between a ring's stages."""
+    return "/".join(_without_exchange(datatype)[0]) or EXACT
+
+
+def for_exchange(datatype: str) -> str:
+    """What it says of the exchange within a group, which is exact unless it is named."""
+    return next(iter(_without_exchange(datatype)[1]), EXACT)
 
 
 def per_link(datatype: str, ranks: int) -> list[str]:
     """What each rank sends. The link to the head feeds the logits, so it is exact unless listed."""
-    entries = datatype.split("/")
+    entries = for_links(datatype).split("/")
     if len(entries) == 1:
         entries *= ranks - 1
     if len(entries) not in (ranks - 1, ranks):
@@ -351,7 +377,8 @@ def per_link(datatype: str, ranks: int) -> list[str]:
 
 def is_sparse(datatype: str) -> bool:
     """Whether --comm-sparse-percentage changes what any of its links carries."""
-    return any(entry.strip().lower() in _SPARSE for entry in datatype.split("/"))
+    links, exchange = _without_exchange(datatype)
+    return any(entry.strip().lower() in _SPARSE for entry in (*links, *exchange))
 
 
 def _parse(entry: str) -> tuple[str, dict[str, Any]]:

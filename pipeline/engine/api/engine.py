@@ -139,14 +139,14 @@ class Engine:
             raise InputError(f"a Ring is rank 0; start {worker} with pipeline-run")
         if params.trace:
             check_path(params.trace, params.model)
-        if params.dump_folder and params.ranks == 1 and not params.discover:
-            log.warning("--dump-folder stays empty, since a ring of one rank sends nothing")
+        if params.dump_folder and params.stages == 1 and not params.discover:
+            log.warning("--dump-folder stays empty, since a ring of one rank or group has no links")
         if params.dump_folder:
             check_folder(params.dump_folder)
         self.checkpoint = checkpoint or open_checkpoint(params.model)
         self.config = config = self.checkpoint.config
         if not params.optimize:  # which may leave ranks out
-            place_layers(config.layers, params.ranks)  # only to refuse too many now
+            place_layers(config.layers, params.stages)  # only to refuse too many now
         place_experts(params, config)  # and a bad pattern
         self.context = params.context or config.context
         if self.context > config.context:

@@ -20,6 +20,7 @@ from pipeline.errors import InputError
 from pipeline.kernels.interface import PAGE_TOKENS
 from pipeline.model.config import ModelConfig
 from pipeline.model.config.recurrent import RecurrentConfig
+from pipeline.model.slices import own_config
 from pipeline.model.state.layer import MAX_SNAPSHOTS, SNAPSHOT_EVERY, pages_for
 from pipeline.options import shown_size
 from pipeline.params import ContextParams
@@ -184,7 +185,8 @@ def budget_for(params: ContextParams, config: ModelConfig, plan: Plan) -> Budget
     """How much state each rank may hold: from the plan, unless --state-memory is less."""
     windows = sorted({0, *(getattr(block.mixer, "window", 0) for block in config.blocks)})
     unit_bytes = [
-        _unit_bytes(config, params.cache_type, one.layers, windows) for one in plan.assignments
+        _unit_bytes(own_config(config, one.share), params.cache_type, one.layers, windows)
+        for one in plan.assignments
     ]
     budget = Budget(windows, unit_bytes, params.chunk_size or plan.chunk_tokens)
     rooms = plan.rooms or [(0, _NO_LIMIT)] * len(unit_bytes)

@@ -55,6 +55,7 @@ class Provenance(NamedTuple):
     # For each lossy cut: the number of layers before it, and its types for prefill and decode.
     losses: tuple[tuple[int, str, str], ...] = ()
     experts: str | None = None  # the lossy type in which the head's expert peers get activations
+    groups: tuple[str, ...] = ()  # each one's lossy exchange, with its layers and shares
 
     @property
     def replies_differ(self) -> bool:
@@ -68,7 +69,7 @@ class Provenance(NamedTuple):
             parts.append(f"{types} before layer {layer}")
         if self.experts:
             parts.append(f"{self.experts} to expert peers")
-        return ", ".join(parts) or "exact links"
+        return ", ".join([*parts, *self.groups]) or "exact links"
 
 
 @dataclass(eq=False)

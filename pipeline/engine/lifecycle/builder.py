@@ -14,13 +14,16 @@ from pipeline.cluster.head.coordinator import Coordinator
 from pipeline.cluster.head.epoch import HeadEpoch
 from pipeline.cluster.head.membership import Member
 from pipeline.cluster.plan import Planner, Unreachable
-from pipeline.cluster.protocol import RankReport, Tag, rank_name
+from pipeline.cluster.protocol import Dump, RankReport, Restore, Tag, rank_name
 from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.cluster.rank.pipeline_stage import PipelineStage
-from pipeline.cluster.rank.rpc import RpcHandlers, make_report
+from pipeline.cluster.rank.rpc import RpcHandlers, answer_piece, make_report
+from pipeline.cluster.transport import group_link
 from pipeline.cluster.transport.link_codecs import CodecChooser, Links
 from pipeline.comm.schema import Body
 from pipeline.engine.request_queue import RequestQueue
+from pipeline.errors import DeviceError, GroupError
+from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
 from pipeline.model.manifest import verify_download
@@ -45,6 +48,7 @@ class ActiveRing:
     runner: ModelRunner
     stage: PipelineStage
     ends: EmbeddingAndLmHead
+    logits: Callable[[Floats], Floats]  # with the head's group, if it has one
     laps: int
     # Batches that are back for another lap. They share one read of layers that come from disk.
     lapping: list[Work] = field(default_factory=list)
@@ -116,13 +120,15 @@ class RingBuilder:
         ends = self._load(plan.assignments[0])
         if epoch := self._epoch:
             self.wait(epoch.ready)
+            if epoch.rpc.group:
+                self.runner.join(epoch.rpc.group, epoch.links[0])
             epoch.links = self.codecs.start(plan, epoch.links)
         shard = self.runner.shard
         chunk_tokens = min(shard.chunk_tokens, epoch.chunk_tokens if epoch else MAX_CHUNK)
         self.plan = plan = plan._replace(chunk_tokens=chunk_tokens)
-        link = epoch.stage_link if epoch else None
+        link = epoch.stage_link if epoch and epoch.info.has_links else None
         stage = PipelineStage(self.runner, link, recorder, is_head=True)
-        self.active_ring = ActiveRing(plan, self.runner, stage, ends, shard.laps)
+        self.active_ring = ActiveRing(plan, self.runner, stage, ends, self._logits, shard.laps)
         return plan
 
     @property
@@ -188,7 +194,14 @@ class RingBuilder:
         return [self.put(rank, Tag.REPORT, Body()) for rank in range(ranks)]
 
     def own_failure(self, error: Exception) -> RingFailure:
-        """The failure for an error in the head's own work."""
+        """The failure for an error in the head's own work, or in its wait for its group."""
+        if isinstance(error, GroupError) and (epoch := self._epoch) and self.coordinator:
+            # The epoch may know the cause already, and otherwise tells of this one.
+            suspects = epoch.info.ring[error.member], self.own_address
+            failure = RingFailure(str(error), Fault.LINK, *suspects)
+            told = self.coordinator.call(partial(epoch.fail, failure))
+            self.wait(told, self.request_queue.raise_if_ended)
+            return epoch.failure or failure
         fault = Fault.DEVICE if self.runner.retreat(error) else Fault.WORK
         return own_failure(rank_name(0, self.own_address), error, fault)
 
@@ -217,9 +230,27 @@ class RingBuilder:
         self._epoch = epoch = self.wait(head.call(begin))
         self._rpc = epoch.rpc
         self.wait(epoch.linked)
+        if plan.assignments[0].share:
+            self._join_group(head, epoch)
         for rank, assignment in enumerate(plan.assignments[1:], start=1):
             send = partial(head.send_weights, self.checkpoint, epoch, rank, assignment)
             threading.Thread(target=send, name="supply", daemon=True).start()
+
+    def _join_group(self, head: Coordinator, epoch: HeadEpoch) -> None:
+        info = epoch.info
+        try:
+            packs = self.runner.packs(info.assignment)
+            group = group_link.join(head.endpoint, info, epoch.own_link, None, packs, self.check)
+        except GroupError as error:
+            raise RingFailure(str(error), Fault.WORK, info.ring[error.member]) from None
+        except DeviceError as error:
+            raise self.own_failure(error) from error
+        epoch.rpc.group = group
+
+    def _logits(self, x: Floats) -> Floats:
+        assert self._ends
+        leader = self.runner.leader
+        return leader.logits(self._ends, x) if leader else self._ends.logits(x)
 
     def _load(self, assignment: Assignment) -> EmbeddingAndLmHead:
         """Load the head's own layers, unless it has them, with the embedding and the LM head."""
@@ -260,12 +291,18 @@ class RingBuilder:
         assert self._ends
         answer: Future[Any] = Future()
         epoch = self._epoch
-        if not epoch or not self.coordinator:  # a ring of one is only ever asked for its report
-            answer.set_result(make_report(0, self.runner))
+        if not epoch or not self.coordinator:  # a ring of one has no links to be asked about
+            if isinstance(question, Dump | Restore):
+                answer.set_result(answer_piece(question, self.runner))
+            else:
+                answer.set_result(make_report(0, self.runner))
         elif rank:
             self.coordinator.call(partial(epoch.ask, rank, tag, question, answer))
         else:
-            with self._watchdog.step(self.params.peer_timeout):
-                own = epoch.rpc.answer(tag, question, self.runner, self.check, self._ends.logits)
-            answer.set_result(own)
+            try:
+                with self._watchdog.step(self.params.peer_timeout):
+                    own = epoch.rpc.answer(tag, question, self.runner, self.check, self._logits)
+                answer.set_result(own)
+            except GroupError as error:
+                answer.set_exception(self.own_failure(error))
         return answer

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from pipeline.comm.codecs.datatypes import AUTO, EXACT, is_sparse
+from pipeline.comm.codecs.datatypes import AUTO, EXACT, for_exchange, for_links, is_sparse
 from pipeline.engine.kv_cache.budget import Budget, budget_for, longest_sequence, too_long
 from pipeline.engine.kv_cache.manager import CacheConfig, CacheManager, Provenance
 from pipeline.engine.request import Request
@@ -66,5 +66,12 @@ def _provenance(builder: RingBuilder, plan: Plan) -> Provenance:
         for window in one.windows
         if window.stop < end and {link.prefill, link.decode} != {EXACT}
     )
-    is_coded = peers and len(assignments) == 1 and comm.datatype not in (AUTO, EXACT)
-    return Provenance(tuple(losses), full(comm.datatype) if is_coded else None)
+    datatype, exchange = for_links(comm.datatype), for_exchange(comm.datatype)
+    is_coded = peers and len(assignments) == 1 and datatype not in (AUTO, EXACT)
+    groups = tuple(
+        f"{full(exchange)} within layers {one.layers[0]} to {one.layers[-1]} at shares of "
+        + "/".join(map(str, one.share.weights))
+        for one in assignments
+        if one.share and not one.follows and exchange != EXACT
+    )
+    return Provenance(tuple(losses), full(datatype) if is_coded else None, groups)

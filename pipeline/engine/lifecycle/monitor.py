@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from pipeline.cluster.head.coordinator import PresetInfo
@@ -21,6 +22,7 @@ class RankView:
     """One member as /v1/cluster shows it. A figure that is not known is None."""
 
     rank: int | None
+    group: int | None  # its stage of the ring, which the members of a group share
     address: str
     state: str
     reason: str
@@ -100,6 +102,7 @@ class Monitor:
             views.append(
                 RankView(
                     rank=member.rank,
+                    group=member.group,
                     address=member.address,
                     state=member.state,
                     reason=member.reason,
@@ -181,7 +184,8 @@ class Monitor:
 
 def _neighbours(status: RingStatus) -> list[tuple[MemberStatus, MemberStatus]]:
     """The two ends of each link. A ring that does not serve has none, nor has a ring of one."""
-    ring = [member for member in status.members if member.state == "in_ring"]
+    members = [member for member in status.members if member.state == "in_ring"]
+    ring = [next(group) for _, group in groupby(members, lambda member: member.group)]
     if status.state != "serving" or len(ring) < 2:
         return []
     return list(zip(ring, [*ring[1:], ring[0]], strict=True))

@@ -81,7 +81,7 @@ class Preparation:
         for address, assignment in planned.items():
             if address in joining:
                 jobs.append(partial(self._join, preload, address, assignment, address in can_load))
-            elif not set(assignment.layers) <= set(held[address].layers):
+            elif not _holds(held[address], assignment):
                 jobs.append(partial(self._top_up, address, assignment))
         for future in wait([*map(_in_thread, jobs)], return_when=FIRST_EXCEPTION).done:
             future.result()  # after a failure, the others stop at their next check
@@ -94,10 +94,11 @@ class Preparation:
         own = {address: link.datatype for address, link in ranks if link.own}
         attaches = {}
         for address in joining:
-            before = plan.members.index(address) - 1
+            attach = spec.attaches[plan.members.index(address) - 1]
+            before = attach.info.previous_rank
             receives = own.get(plan.members[before], spec.links[before].datatype)
             member = self._builder.members[address]
-            attaches[member] = replace(spec.attaches[before], receives=receives)
+            attaches[member] = replace(attach, receives=receives)
 
         def begin() -> Preload:
             self._check()
@@ -110,8 +111,8 @@ class Preparation:
 
     def _try_links(self, plan: Plan) -> None:
         """Try each new link that leaves a worker. The head is known to reach them all."""
-        known = set(pairwise((*self._present.members[1:], "")))  # "" is the head
-        for sender, receiver in pairwise((*plan.members[1:], "")):
+        known = _links_of(self._present)
+        for sender, receiver in _links_of(plan):
             if (sender, receiver) not in known:
                 if receiver:
                     self._ask(receiver, PlanTag.EXPECT, LinkRequest(sender))
@@ -175,6 +176,16 @@ class Preparation:
         self._builder.check_members(self.incarnations)
         if self._preload and self._preload.failure:
             raise self._preload.failure
+
+
+def _links_of(plan: Plan) -> list[tuple[str, str]]:
+    """Those that leave a worker, where "" is the head. The planner has tried those in a group."""
+    return list(pairwise([*(plan.members[rank] for rank in plan.leaders[1:]), ""]))
+
+
+def _holds(present: Assignment, wanted: Assignment) -> bool:
+    same = (present.share, present.shares_output) == (wanted.share, wanted.shares_output)
+    return same and set(wanted.layers) <= set(present.layers)
 
 
 def _in_thread(job: Callable[[], Result]) -> Future[Result]:

@@ -7,6 +7,7 @@ ring is formed of whoever is left. The scheduler then replays every open request
 import logging
 import math
 import time
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -43,6 +44,7 @@ class MemberStatus:
     layers: list[list[int]]  # half-open ranges; out of the ring, the last that it held
     datatype: str  # of its link to the next rank
     reason: str  # why it is lost or spare, if that is known
+    group: int | None = None  # its stage of the present ring, which a group's members share
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,9 @@ class Recovery:
                 rank, (place, why) = None, self._outside_the_ring(member)
             datatype = links[rank].datatype if rank is not None and len(links) == len(ring) else ""
             held = layers.get(address, [])
-            described.append(MemberStatus(address, place, rank, held, datatype, why))
+            leaders = plan.leaders if plan else (0,)
+            group = None if rank is None else bisect_right(leaders, rank) - 1
+            described.append(MemberStatus(address, place, rank, held, datatype, why, group))
         if self._request_queue.ended.done():
             error = self._request_queue.ended.result()
             state, reason = ("broken", str(error)) if error else ("closed", "")

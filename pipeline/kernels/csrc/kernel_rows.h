@@ -75,6 +75,20 @@ KERNEL void quantise(FormId form, const float *x, int blocks, QuantBlock *out, s
     else quantise_blocks(zero, BLOCK / 2, x, blocks, out, stride);
 }
 
+KERNEL void unpack(FormId form, const PackedBlock *x, int blocks, QuantBlock *out) {
+    Form f = FORMS[form];
+    for (const PackedBlock *end = x + blocks; x < end; x++, out++) {
+        vf halves[2] = {0};
+        UNROLLED_FOR (int i = 0; i < BLOCK; i += LANES)
+            halves[i / 16] += vf_from(vi_load_i8(x->codes + i));
+        memcpy(out, x, sizeof *x);
+        out->sums[0] = vf_sum(f.group < BLOCK ? halves[0] : halves[0] + halves[1]);
+        out->sums[1] = f.group < BLOCK ? vf_sum(halves[1]) : 0;
+        for (int g = 0; f.zero && g < 2; g++)
+            out->starts[g] = ROUNDER_BITS - dot_zero(f) * (int)out->sums[g];
+    }
+}
+
 INLINE vf vf_exp(vf x) { return vf_exp2(vf_min(vf_all(100), x * 1.44269504f)); }
 
 KERNEL void activate(Activation activation, float *gate, const float *up, int count) {

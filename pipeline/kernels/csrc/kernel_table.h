@@ -7,6 +7,6 @@
 #include "kernel_recurrent.h"
 #include "kernel_rows.h"
 
-#define KERNEL_TABLE(name)                                            \
-    {name,     rms_norm,   quantise, activate,          exponentiate, \
-     multiply, dequantise, pack,     ATTENTION_KERNELS, RECURRENT_KERNELS}
+#define KERNEL_TABLE(name)                                                                        \
+    {name,       rms_norm, quantise,          unpack,           activate, exponentiate, multiply, \
+     dequantise, pack,     ATTENTION_KERNELS, RECURRENT_KERNELS}

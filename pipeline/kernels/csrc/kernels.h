@@ -28,6 +28,12 @@ typedef struct {
     };
 } QuantBlock;
 
+/* What a QuantBlock is on every instruction set and for every form. */
+typedef struct {
+    int8_t codes[BLOCK];
+    float scale;
+} PackedBlock;
+
 /* The input of a product, as matrices of one form read it. */
 typedef struct {
     FormId form;
@@ -56,6 +62,7 @@ typedef struct {
     void (*rms_norm)(const float *x, const float *weight, float eps, int count, float *out);
     /* Block i of x goes to out[i * stride]. */
     void (*quantise)(FormId form, const float *x, int blocks, QuantBlock *out, size_t stride);
+    void (*unpack)(FormId form, const PackedBlock *x, int blocks, QuantBlock *out);
     /* gate = activation(gate, up), for a multiple of 16 values */
     void (*activate)(Activation activation, float *gate, const float *up, int count);
     /* x = e^((x - shift) * factor), at most 2^100, for a multiple of 16 values */

@@ -141,44 +141,88 @@ FUNCTION(take_row) {
     return finish(&borrowed, out && op_take_row(c, m, row, out));
 }
 
+struct linear {
+    Call call;
+    Source x;
+    int tokens, count;
+    Norm norm;
+    const Matrix *matrices[MAX_STACKED];
+    const float *bias;
+    Output out;
+};
+RUNS(linear, op_linear(c, a->x, a->tokens, a->norm, a->matrices, a->count, a->bias, a->out))
+
 FUNCTION(linear) {
     Context *c;
-    PyObject *x_object, *stack, *norm_object, *bias_object, *out_object;
-    int accumulate;
-    float scale;
-    if (!PyArg_ParseTuple(args, "O&OO!OOOpf", as_context, &c, &x_object, &PyList_Type, &stack,
-                          &norm_object, &bias_object, &out_object, &accumulate, &scale))
+    PyObject *x, *stack, *norm, *bias, *out;
+    int is_packed, accumulate;
+    struct linear a = {.call = CALL_OF(linear)};
+    if (!PyArg_ParseTuple(args, "O&OpO!OOOpf", as_context, &c, &x, &is_packed, &PyList_Type, &stack,
+                          &norm, &bias, &out, &accumulate, &a.out.scale))
         return NULL;
-    const Matrix *matrices[MAX_STACKED];
     Py_ssize_t count = PyList_Size(stack), width = 0;
-    if (!require(count > 0 && count <= MAX_STACKED, "too few or too many matrices")) return NULL;
-    for (int i = 0; i < count; width += matrices[i++]->rows)
-        if (!as_matrix(PyList_GetItem(stack, i), &matrices[i]) ||
-            !require(matrices[i]->columns == matrices[0]->columns,
+    if (!require(count > 0 && count <= MAX_STACKED, "too few or too many matrices") ||
+        !require(!is_packed || norm == Py_None, "packed rows take no norm"))
+        return NULL;
+    for (; a.count < count; width += a.matrices[a.count++]->rows)
+        if (!as_matrix(PyList_GetItem(stack, a.count), &a.matrices[a.count]) ||
+            !require(a.matrices[a.count]->columns == a.matrices[0]->columns,
                      "the matrices differ in columns"))
             return NULL;
     Borrowed borrowed = {.count = 0};
-    int tokens = token_count(x_object), columns = matrices[0]->columns;
-    const float *x = borrow(&borrowed, x_object, (Py_ssize_t)tokens * columns, 0);
-    Norm norm = borrow_norm(&borrowed, norm_object, columns);
-    const float *bias = bias_object == Py_None ? NULL : borrow(&borrowed, bias_object, width, 0);
-    Output out = {borrow(&borrowed, out_object, tokens * width, PyBUF_WRITABLE), accumulate, scale};
-    return finish(&borrowed, RUN(op_linear(c, x, tokens, norm, matrices, (int)count, bias, out)));
+    a.tokens = token_count(x);
+    a.x = borrow_source(&borrowed, x, is_packed, a.tokens, a.matrices, a.count);
+    a.norm = borrow_norm(&borrowed, norm, a.matrices[0]->columns);
+    a.bias = bias == Py_None ? NULL : borrow(&borrowed, bias, width, 0);
+    a.out.values = borrow(&borrowed, out, a.tokens * width, PyBUF_WRITABLE);
+    a.out.accumulate = accumulate;
+    return submit(c, &a.call, args, &borrowed);
 }
+
+struct normed {
+    Call call;
+    const float *x;
+    int tokens, width, accumulate;
+    Norm norm;
+    float *out;
+};
+RUNS(normed, op_norm(c, a->x, a->tokens, a->width, a->norm, a->accumulate, a->out))
 
 FUNCTION(normed) {
     Context *c;
-    PyObject *x_object, *norm_object, *out_object;
-    int width, accumulate;
-    if (!PyArg_ParseTuple(args, "O&OiO!Op", as_context, &c, &x_object, &width, &PyTuple_Type,
-                          &norm_object, &out_object, &accumulate))
+    PyObject *x, *norm, *out;
+    struct normed a = {.call = CALL_OF(normed)};
+    if (!PyArg_ParseTuple(args, "O&OiO!Op", as_context, &c, &x, &a.width, &PyTuple_Type, &norm,
+                          &out, &a.accumulate))
         return NULL;
     Borrowed borrowed = {.count = 0};
-    int tokens = token_count(x_object);
-    const float *x = borrow(&borrowed, x_object, (Py_ssize_t)tokens * width, 0);
-    Norm norm = borrow_norm(&borrowed, norm_object, width);
-    float *out = borrow(&borrowed, out_object, (Py_ssize_t)tokens * width, PyBUF_WRITABLE);
-    return finish(&borrowed, RUN(op_norm(c, x, tokens, width, norm, accumulate, out)));
+    a.tokens = token_count(x);
+    a.x = borrow(&borrowed, x, (Py_ssize_t)a.tokens * a.width, 0);
+    a.norm = borrow_norm(&borrowed, norm, a.width);
+    a.out = borrow(&borrowed, out, (Py_ssize_t)a.tokens * a.width, PyBUF_WRITABLE);
+    return submit(c, &a.call, args, &borrowed);
+}
+
+struct pack {
+    Call call;
+    const float *x;
+    int tokens, columns;
+    PackedBlock *out;
+};
+RUNS(pack, op_pack(c, a->x, a->tokens, a->columns, a->out))
+
+FUNCTION(pack) {
+    Context *c;
+    PyObject *x, *out;
+    struct pack a = {.call = CALL_OF(pack)};
+    if (!PyArg_ParseTuple(args, "O&OiO", as_context, &c, &x, &a.columns, &out) ||
+        !require(a.columns % BLOCK == 0, "only whole blocks can be packed"))
+        return NULL;
+    Borrowed borrowed = {.count = 0};
+    a.tokens = token_count(x);
+    a.x = borrow(&borrowed, x, (Py_ssize_t)a.tokens * a.columns, 0);
+    a.out = (void *)borrow(&borrowed, out, a.tokens * packed_words(a.columns), PyBUF_WRITABLE);
+    return submit(c, &a.call, args, &borrowed);
 }
 
 FUNCTION(read_memory) {
@@ -189,16 +233,16 @@ FUNCTION(read_memory) {
     return finish(&borrowed, RUN((op_read_memory(c, data->buf, (size_t)data->len), true)));
 }
 
-static PyMethodDef functions[] = {ROW(isas),      ROW(context),     ROW(matrix),
-                                  ROW(load_rows), ROW(take_row),    ROW(linear),
-                                  ROW(normed),    ROW(read_memory), ROW(size_of_matrix),
-                                  ROW(gpu_form),  ROW(gpu_panels),  {NULL, NULL, 0, NULL}};
+static PyMethodDef functions[] = {
+    ROW(isas),       ROW(context), ROW(matrix),          ROW(load_rows),      ROW(take_row),
+    ROW(linear),     ROW(normed),  ROW(read_memory),     ROW(size_of_matrix), ROW(gpu_form),
+    ROW(gpu_panels), ROW(pack),    {NULL, NULL, 0, NULL}};
 
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native",
                                      .m_methods = functions};
-    PyMethodDef *parts[] = {attention_functions, mlp_functions, reader_functions,
-                            recurrent_functions};
+    PyMethodDef *parts[] = {attention_functions, graph_functions,  group_functions,
+                            mlp_functions,       reader_functions, recurrent_functions};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)
         if (PyModule_AddFunctions(module, parts[i])) Py_CLEAR(module);

@@ -31,6 +31,10 @@ static inline float *borrow(Borrowed *borrowed, PyObject *object, Py_ssize_t cou
     return require(fits, "an array has the wrong size or type") ? view->buf : NULL;
 }
 
+static inline Py_ssize_t packed_words(int columns) {
+    return columns / BLOCK * (Py_ssize_t)(sizeof(PackedBlock) / 4);
+}
+
 static inline Norm borrow_norm(Borrowed *borrowed, PyObject *norm, int size) {
     PyObject *weight;
     float eps;
@@ -53,6 +57,40 @@ static inline PyObject *finish(Borrowed *borrowed, bool done) {
         result;                                      \
     }))
 
+/* One call of an op with its checked arguments, which follow this in a struct of the op's own. */
+typedef struct Call Call;
+struct Call {
+    bool (*run)(Context *context, Call *call);
+    size_t bytes;
+    /* For an op on sequences' state, which differs in each step: its list of runs, a function that
+     * takes that in with the GIL, and one that lets it go, however far the first came. */
+    PyObject *runs;
+    int layer;
+    bool (*bind)(Call *call);
+    void (*unbind)(Call *call);
+};
+
+/* Says how `a`, a `struct name`, is run on the context `c`. */
+#define RUNS(name, expression)                                               \
+    static bool run_##name(__attribute__((unused)) Context *c, Call *call) { \
+        struct name *a = (struct name *)call;                                \
+        return expression;                                                   \
+    }
+#define CALL_OF(name) {.run = run_##name, .bytes = sizeof(struct name)}
+
+/* Runs the call unless an argument has failed, and keeps it if the context records a graph. */
+PyObject *submit(Context *context, Call *call, PyObject *args, Borrowed *borrowed);
+
+/* The input of these matrices: float32, or int32 that holds packed blocks. */
+static inline Source borrow_source(Borrowed *borrowed, PyObject *object, int is_packed,
+                                   Py_ssize_t rows, const Matrix *const matrices[], int count) {
+    int columns = matrices[0]->columns;
+    if (!is_packed) return (Source){borrow(borrowed, object, rows * columns, 0), NULL};
+    for (int i = 0; i < count; i++)
+        require(!is_float(matrices[i]->type->form), "a matrix of floats takes no packed rows");
+    return (Source){NULL, (void *)borrow(borrowed, object, rows * packed_words(columns), 0)};
+}
+
 #define FUNCTION(name) static PyObject *name(PyObject *Py_UNUSED(module), PyObject *args)
 
 static inline int as_context(PyObject *object, Context **out) {
@@ -69,5 +107,5 @@ static inline int token_count(PyObject *x) {
 }
 
 #define ROW(name) {#name, name, METH_VARARGS, NULL}
-extern PyMethodDef attention_functions[], mlp_functions[], reader_functions[],
-    recurrent_functions[];
+extern PyMethodDef attention_functions[], graph_functions[], group_functions[], mlp_functions[],
+    reader_functions[], recurrent_functions[];

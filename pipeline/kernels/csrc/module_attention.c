@@ -62,58 +62,86 @@ static bool parse_run(PyObject *object, const AttentionSpec *spec, Run *run) {
     return true;
 }
 
+struct attend {
+    Call call;
+    AttentionSpec spec;
+    float *qkv, *out;
+    const float *rotation;
+    Run *runs;
+    int count, tokens;
+};
+RUNS(attend, op_attend(c, &a->spec, a->qkv, a->rotation, a->runs, a->count, a->out))
+
+static bool bind_runs(Call *call) {
+    struct attend *a = (struct attend *)call;
+    Py_ssize_t count = PyList_Size(call->runs), tokens = 0;
+    if (!require(count >= 0 && count <= a->tokens, "an array has the wrong size or type"))
+        return false;
+    if (!(a->runs = PyMem_Calloc((size_t)count, sizeof *a->runs))) return PyErr_NoMemory();
+    a->count = (int)count;
+    for (int i = 0; i < count; tokens += a->runs[i++].tokens)
+        if (!parse_run(PyList_GetItem(call->runs, i), &a->spec, &a->runs[i])) return false;
+    return require(tokens == a->tokens, "an array has the wrong size or type");
+}
+
+static void unbind_runs(Call *call) {
+    struct attend *a = (struct attend *)call;
+    while (a->count) PyMem_Free(a->runs[--a->count].pages);
+    PyMem_Free(a->runs);
+    a->runs = NULL;
+}
+
 FUNCTION(attend) {
     Context *c;
-    PyObject *qkv_object, *spec_object, *rotation_object, *list, *out_object;
+    PyObject *qkv, *spec, *rotation, *out;
     int rotary;
-    if (!PyArg_ParseTuple(args, "O&OOOiO!O", as_context, &c, &qkv_object, &spec_object,
-                          &rotation_object, &rotary, &PyList_Type, &list, &out_object))
+    struct attend a = {.call = CALL_OF(attend)};
+    if (!PyArg_ParseTuple(args, "O&OOOiO!O", as_context, &c, &qkv, &spec, &rotation, &rotary,
+                          &PyList_Type, &a.call.runs, &out))
         return NULL;
     Borrowed borrowed = {.count = 0};
-    AttentionSpec spec;
-    if (!parse_spec(&borrowed, spec_object, &spec)) return finish(&borrowed, false);
-    const HeadLayout *layout = &spec.layout;
+    if (!parse_spec(&borrowed, spec, &a.spec)) return finish(&borrowed, false);
+    const HeadLayout *layout = &a.spec.layout;
     int room = layout->dim - (layout->latent ? layout->value_dim : 0);
     if (!require(rotary >= 0 && rotary <= room && rotary % 2 == 0,
                  "the rotation does not fit a head"))
         return finish(&borrowed, false);
-    spec.rotary = rotary;
-    int count = (int)PyList_Size(list);
-    Run *runs = PyMem_Calloc((size_t)count, sizeof *runs);
-    if (!runs) return finish(&borrowed, false);
-    Py_ssize_t tokens = 0;
-    for (int i = 0; i < count && parse_run(PyList_GetItem(list, i), &spec, &runs[i]); i++)
-        tokens += runs[i].tokens;
-    require(tokens <= MAX_SIZE, "too many tokens");
-    float *qkv =
-        borrow(&borrowed, qkv_object, tokens * qkv_heads(&spec) * layout->dim, PyBUF_WRITABLE);
-    const float *rotation = rotary ? borrow(&borrowed, rotation_object, tokens * rotary, 0) : NULL;
-    float *out =
-        borrow(&borrowed, out_object, tokens * spec.heads * layout->value_dim, PyBUF_WRITABLE);
-    bool done = RUN(op_attend(c, &spec, qkv, rotation, runs, count, out));
-    for (int i = 0; i < count; i++) PyMem_Free(runs[i].pages);
-    PyMem_Free(runs);
-    return finish(&borrowed, done);
+    a.spec.rotary = rotary;
+    Py_ssize_t tokens = a.tokens = token_count(qkv);
+    a.call.bind = bind_runs, a.call.unbind = unbind_runs;
+    if (!PyErr_Occurred()) bind_runs(&a.call);
+    a.qkv = borrow(&borrowed, qkv, tokens * qkv_heads(&a.spec) * layout->dim, PyBUF_WRITABLE);
+    a.rotation = rotary ? borrow(&borrowed, rotation, tokens * rotary, 0) : NULL;
+    a.out = borrow(&borrowed, out, tokens * a.spec.heads * layout->value_dim, PyBUF_WRITABLE);
+    return submit(c, &a.call, args, &borrowed);
 }
+
+struct linear_by_head {
+    Call call;
+    const Matrix *matrix;
+    const float *x, *last;
+    float *out;
+    int tokens, heads, carried;
+};
+RUNS(linear_by_head,
+     op_linear_by_head(c, a->x, a->tokens, a->matrix, a->heads, a->carried, a->last, a->out))
 
 FUNCTION(linear_by_head) {
     Context *c;
-    const Matrix *matrix;
-    PyObject *x_object, *out_object;
-    int heads, carried, out_heads;
-    if (!PyArg_ParseTuple(args, "O&OO&iiiO", as_context, &c, &x_object, as_matrix, &matrix, &heads,
-                          &carried, &out_heads, &out_object) ||
-        !require(heads > 0 && heads <= out_heads && matrix->rows % heads == 0 && carried >= 0 &&
-                     most(out_heads, carried) <= 8192,
+    PyObject *x, *last, *out;
+    struct linear_by_head a = {.call = CALL_OF(linear_by_head)};
+    if (!PyArg_ParseTuple(args, "O&OO&iiOO", as_context, &c, &x, as_matrix, &a.matrix, &a.heads,
+                          &a.carried, &last, &out) ||
+        !require(a.heads > 0 && a.matrix->rows % a.heads == 0 && a.carried >= 0 &&
+                     most(a.heads, a.carried) <= 8192,
                  "the heads do not fit the matrix"))
         return NULL;
     Borrowed borrowed = {.count = 0};
-    Py_ssize_t tokens = token_count(x_object);
-    const float *x = borrow(&borrowed, x_object, tokens * heads * (matrix->columns + carried), 0);
-    float *out = borrow(&borrowed, out_object,
-                        tokens * out_heads * (matrix->rows / heads + carried), PyBUF_WRITABLE);
-    return finish(&borrowed, RUN(op_linear_by_head(c, x, (int)tokens, matrix, heads, carried,
-                                                   out_heads, out)));
+    Py_ssize_t tokens = a.tokens = token_count(x), each = a.matrix->rows / a.heads + a.carried;
+    a.x = borrow(&borrowed, x, tokens * a.heads * (a.matrix->columns + a.carried), 0);
+    a.last = last == Py_None ? NULL : borrow(&borrowed, last, tokens * each, 0);
+    a.out = borrow(&borrowed, out, tokens * (a.heads + (last != Py_None)) * each, PyBUF_WRITABLE);
+    return submit(c, &a.call, args, &borrowed);
 }
 
 PyMethodDef attention_functions[] = {

@@ -12,33 +12,53 @@ static int as_activation(PyObject *object, Activation *out) {
     return require(false, "unknown activation");
 }
 
+/* A member of a group has only some rows of each matrix, and runs the two halves apart. */
 static int as_mlp(PyObject *object, Mlp *out) {
     const Matrix **m = out->matrices;
     *out = (Mlp){0};
     return PyArg_ParseTuple(object, "O&O&O&", as_matrix, &m[GATE], as_matrix, &m[UP], as_matrix,
                             &m[DOWN]) &&
-           require(m[GATE]->rows == m[UP]->rows && m[GATE]->columns == m[UP]->columns &&
-                       m[DOWN]->rows == m[GATE]->columns && m[DOWN]->columns == m[GATE]->rows,
+           require(m[GATE]->rows == m[UP]->rows && m[GATE]->columns == m[UP]->columns,
                    "the matrices do not fit each other");
 }
 
-FUNCTION(gated_mlp) {
-    Context *c;
-    PyObject *x_object, *norm_object, *out_object;
+static bool is_whole(const Mlp *mlp) {
+    const Matrix *gate = mlp->matrices[GATE], *down = mlp->matrices[DOWN];
+    return require(down->rows == gate->columns && down->columns == gate->rows,
+                   "the matrices do not fit each other");
+}
+
+struct gated_mlp {
+    Call call;
+    const float *x;
+    int tokens, stops_half_way;
+    Norm norm;
     Mlp mlp;
     Activation activation;
+    Output out;
+};
+RUNS(gated_mlp, a->stops_half_way
+                    ? op_gated(c, a->x, a->tokens, a->norm, &a->mlp, a->activation, a->out.values)
+                    : op_gated_mlp(c, a->x, a->tokens, a->norm, &a->mlp, a->activation, a->out))
+
+FUNCTION(gated_mlp) {
+    Context *c;
+    PyObject *x, *norm, *out;
     int accumulate;
-    float scale;
-    if (!PyArg_ParseTuple(args, "O&OOO&O&Opf", as_context, &c, &x_object, &norm_object, as_mlp,
-                          &mlp, as_activation, &activation, &out_object, &accumulate, &scale))
+    struct gated_mlp a = {.call = CALL_OF(gated_mlp)};
+    if (!PyArg_ParseTuple(args, "O&OOO&O&Opfp", as_context, &c, &x, &norm, as_mlp, &a.mlp,
+                          as_activation, &a.activation, &out, &accumulate, &a.out.scale,
+                          &a.stops_half_way) ||
+        !(a.stops_half_way || is_whole(&a.mlp)))
         return NULL;
     Borrowed borrowed = {.count = 0};
-    int tokens = token_count(x_object), width = mlp.matrices[DOWN]->rows;
-    Py_ssize_t values = (Py_ssize_t)tokens * width;
-    const float *x = borrow(&borrowed, x_object, values, 0);
-    Norm norm = borrow_norm(&borrowed, norm_object, width);
-    Output out = {borrow(&borrowed, out_object, values, PyBUF_WRITABLE), accumulate, scale};
-    return finish(&borrowed, RUN(op_gated_mlp(c, x, tokens, norm, &mlp, activation, out)));
+    Py_ssize_t tokens = a.tokens = token_count(x), columns = a.mlp.matrices[GATE]->columns;
+    Py_ssize_t width = a.mlp.matrices[a.stops_half_way ? GATE : DOWN]->rows;
+    a.x = borrow(&borrowed, x, tokens * columns, 0);
+    a.norm = borrow_norm(&borrowed, norm, (int)columns);
+    a.out.values = borrow(&borrowed, out, tokens * width, PyBUF_WRITABLE);
+    a.out.accumulate = accumulate;
+    return submit(c, &a.call, args, &borrowed);
 }
 
 /* Experts whose sizes were checked once, when they were put together. */
@@ -77,7 +97,8 @@ static bool fill_expert_set(ExpertSet *set, PyObject *const biases[3]) {
         for (int e = 0; e < set->count; e++) {
             const Matrix *matrix = set->experts[e].matrices[i];
             if (!matrix) continue;
-            require(matrix->type == first->type && matrix->rows == first->rows,
+            require(matrix->type == first->type && matrix->rows == first->rows &&
+                        matrix->columns == first->columns,
                     "the experts differ in type or shape");
             set->experts[e].biases[i] = bias ? bias + e * rows : NULL;
         }
@@ -101,6 +122,16 @@ FUNCTION(expert_set) {
     return capsule;
 }
 
+struct route {
+    Call call;
+    Routing routing;
+    const float *logits;
+    int tokens;
+    int32_t *ids;
+    float *weights;
+};
+RUNS(route, (op_route(c, &a->routing, a->logits, a->tokens, a->ids, a->weights), true))
+
 FUNCTION(route) {
     Context *c;
     PyObject *logits_object, *bias_object, *ids_object, *weights_object;
@@ -122,7 +153,8 @@ FUNCTION(route) {
     r.choice_bias = bias_object == Py_None ? NULL : borrow(&borrowed, bias_object, r.count, 0);
     void *ids = borrow(&borrowed, ids_object, tokens * r.used, PyBUF_WRITABLE);
     float *weights = borrow(&borrowed, weights_object, tokens * r.used, PyBUF_WRITABLE);
-    return finish(&borrowed, RUN((op_route(c, &r, logits, (int)tokens, ids, weights), true)));
+    struct route a = {CALL_OF(route), r, logits, (int)tokens, ids, weights};
+    return submit(c, &a.call, args, &borrowed);
 }
 
 /* `object` is (used, ids, weights, the span's first, its stop). */
@@ -142,26 +174,57 @@ static Choices borrow_choices(Borrowed *borrowed, PyObject *object, Py_ssize_t t
     return c;
 }
 
+enum { BOTH_HALVES, FIRST_HALF, SECOND_HALF };
+
+struct run_experts {
+    Call call;
+    Source x;
+    int tokens, halves;
+    const ExpertSet *set;
+    Choices choices;
+    float *out;
+};
+
+static bool run_halves(Context *c, const struct run_experts *a) {
+    const ExpertSet *set = a->set;
+    for (size_t i = 0; i < (size_t)a->tokens * a->choices.used; i++) {
+        int id = a->choices.ids[i];
+        bool left_out = id < a->choices.span.first || id >= a->choices.span.stop;
+        if (!left_out && (id >= set->count || !set->experts[id].matrices[GATE])) {
+            PyGILState_STATE state = PyGILState_Ensure();
+            require(false, "a chosen expert is not held");
+            PyGILState_Release(state);
+            return false;
+        }
+    }
+    if (a->halves == SECOND_HALF)
+        return op_sum_experts(c, a->x, a->tokens, set->experts, set->count, a->choices, a->out);
+    return (a->halves == FIRST_HALF ? op_gated_experts : op_experts)(
+        c, a->x.floats, a->tokens, set->experts, set->count, set->activation, a->choices, a->out);
+}
+RUNS(run_experts, run_halves(c, a))
+
 FUNCTION(run_experts) {
     Context *c;
-    PyObject *x_object, *choices_object, *out_object;
-    const ExpertSet *set;
-    if (!PyArg_ParseTuple(args, "O&OO&O!O", as_context, &c, &x_object, as_expert_set, &set,
-                          &PyTuple_Type, &choices_object, &out_object))
+    PyObject *x, *choices, *out;
+    int is_packed;
+    struct run_experts a = {.call = CALL_OF(run_experts)};
+    if (!PyArg_ParseTuple(args, "O&OpiO&O!Oi", as_context, &c, &x, &is_packed, &a.tokens,
+                          as_expert_set, &a.set, &PyTuple_Type, &choices, &out, &a.halves) ||
+        !require(a.tokens >= 0 && a.tokens <= MAX_SIZE && (!is_packed || a.halves == SECOND_HALF),
+                 "these rows do not fit the experts") ||
+        !(a.halves == FIRST_HALF || a.halves == SECOND_HALF || is_whole(a.set->like)))
         return NULL;
     Borrowed borrowed = {.count = 0};
-    Py_ssize_t tokens = token_count(x_object), width = set->like->matrices[DOWN]->rows;
-    const float *x = borrow(&borrowed, x_object, tokens * width, 0);
-    Choices choices = borrow_choices(&borrowed, choices_object, tokens, set->count);
-    float *out = borrow(&borrowed, out_object, tokens * width, PyBUF_WRITABLE);
-    for (Py_ssize_t i = 0; out && i < tokens * choices.used; i++) {
-        int id = choices.ids[i];
-        bool left_out = id < choices.span.first || id >= choices.span.stop;
-        if (!require(left_out || set->experts[id].matrices[GATE], "a chosen expert is not held"))
-            break;
-    }
-    return finish(&borrowed, RUN(op_experts(c, x, (int)tokens, set->experts, set->count,
-                                            set->activation, choices, out)));
+    const Matrix *const *like = a.set->like->matrices;
+    a.choices = borrow_choices(&borrowed, choices, a.tokens, a.set->count);
+    Py_ssize_t tokens = a.tokens, uses = tokens * a.choices.used;
+    a.x = a.halves == SECOND_HALF ? borrow_source(&borrowed, x, is_packed, uses, like + DOWN, 1)
+                                  : borrow_source(&borrowed, x, false, tokens, like, 1);
+    Py_ssize_t values =
+        a.halves == FIRST_HALF ? uses * like[GATE]->rows : tokens * like[DOWN]->rows;
+    a.out = borrow(&borrowed, out, values, PyBUF_WRITABLE);
+    return submit(c, &a.call, args, &borrowed);
 }
 
 FUNCTION(begin_mixture) {
@@ -169,7 +232,8 @@ FUNCTION(begin_mixture) {
     PyObject *x_object, *choices_object;
     const ExpertSet *set;
     if (!PyArg_ParseTuple(args, "O&OO&O!", as_context, &c, &x_object, as_expert_set, &set,
-                          &PyTuple_Type, &choices_object))
+                          &PyTuple_Type, &choices_object) ||
+        !is_whole(set->like))
         return NULL;
     Borrowed borrowed = {.count = 0};
     Py_ssize_t tokens = token_count(x_object), width = set->like->matrices[DOWN]->rows;

@@ -12,7 +12,7 @@ static bool parse_spec(Borrowed *borrowed, PyObject *object, ScanSpec *s) {
                           &skip, &norm))
         return false;
     s->delta = !strcmp(rule, "delta");
-    if (!require((s->delta || !strcmp(rule, "mamba")) && norm != Py_None &&
+    if (!require((s->delta ? norm != Py_None : !strcmp(rule, "mamba")) &&
                      least(least(s->heads, s->key_heads), least(s->key_dim, s->value_dim)) > 0 &&
                      most(s->heads, most(s->key_dim, s->value_dim)) <= MAX_SCAN_SIZE &&
                      s->heads % s->key_heads == 0 && s->taps > 0 && s->taps <= MAX_TAPS,
@@ -50,33 +50,53 @@ static bool parse_run(PyObject *object, const ScanSpec *spec, Py_buffer *view, S
                    "a state has the wrong size or type");
 }
 
+struct scan {
+    Call call;
+    ScanSpec spec;
+    const float *rows;
+    float *out;
+    Py_buffer *states;
+    ScanRun *runs;
+    int count, tokens;
+};
+RUNS(scan, op_scan(c, &a->spec, a->rows, a->runs, a->count, a->out))
+
+static bool bind_runs(Call *call) {
+    struct scan *a = (struct scan *)call;
+    Py_ssize_t count = PyList_Size(call->runs), tokens = 0;
+    if (!require(count >= 0 && count <= MAX_RUNS, "too many runs")) return false;
+    a->states = PyMem_Calloc((size_t)count, sizeof *a->states + sizeof *a->runs);
+    if (!a->states) return PyErr_NoMemory();
+    a->count = (int)count;
+    a->runs = (ScanRun *)(a->states + count);
+    for (int i = 0; i < count; tokens += a->runs[i++].tokens)
+        if (!parse_run(PyList_GetItem(call->runs, i), &a->spec, &a->states[i], &a->runs[i]))
+            return false;
+    return require(tokens == a->tokens, "an array has the wrong size or type");
+}
+
+static void unbind_runs(Call *call) {
+    struct scan *a = (struct scan *)call;
+    while (a->count) PyBuffer_Release(&a->states[--a->count]);
+    PyMem_Free(a->states);
+    a->states = NULL;
+}
+
 FUNCTION(scan) {
     Context *c;
-    PyObject *rows_object, *spec_object, *list, *out_object;
-    if (!PyArg_ParseTuple(args, "O&OOO!O", as_context, &c, &rows_object, &spec_object, &PyList_Type,
-                          &list, &out_object) ||
-        !require(PyList_Size(list) <= MAX_RUNS, "too many runs"))
+    PyObject *rows, *spec, *out;
+    struct scan a = {.call = CALL_OF(scan)};
+    if (!PyArg_ParseTuple(args, "O&OOO!O", as_context, &c, &rows, &spec, &PyList_Type, &a.call.runs,
+                          &out))
         return NULL;
     Borrowed borrowed = {.count = 0};
-    ScanSpec spec;
-    if (!parse_spec(&borrowed, spec_object, &spec)) return finish(&borrowed, false);
-    int count = (int)PyList_Size(list);
-    Py_buffer *states = PyMem_Calloc((size_t)count, sizeof *states + sizeof(ScanRun));
-    if (!states) return finish(&borrowed, false);
-    ScanRun *runs = (ScanRun *)(states + count);
-    Py_ssize_t tokens = 0;
-    for (int i = 0; i < count && parse_run(PyList_GetItem(list, i), &spec, &states[i], &runs[i]);
-         i++)
-        tokens += runs[i].tokens;
-    if (!require(tokens <= MAX_SIZE, "too many tokens")) tokens = 0;
-    const float *rows =
-        borrow(&borrowed, rows_object, tokens * (Py_ssize_t)scan_row_width(&spec), 0);
-    float *out =
-        borrow(&borrowed, out_object, tokens * spec.heads * spec.value_dim, PyBUF_WRITABLE);
-    bool done = RUN(op_scan(c, &spec, rows, runs, count, out));
-    for (int i = 0; i < count; i++) PyBuffer_Release(&states[i]);
-    PyMem_Free(states);
-    return finish(&borrowed, done);
+    if (!parse_spec(&borrowed, spec, &a.spec)) return finish(&borrowed, false);
+    Py_ssize_t tokens = a.tokens = token_count(rows);
+    a.call.bind = bind_runs, a.call.unbind = unbind_runs;
+    if (!PyErr_Occurred()) bind_runs(&a.call);
+    a.rows = borrow(&borrowed, rows, tokens * (Py_ssize_t)scan_row_width(&a.spec), 0);
+    a.out = borrow(&borrowed, out, tokens * a.spec.heads * a.spec.value_dim, PyBUF_WRITABLE);
+    return submit(c, &a.call, args, &borrowed);
 }
 
 PyMethodDef recurrent_functions[] = {ROW(scan_state_size), ROW(scan), {NULL, NULL, 0, NULL}};

@@ -36,6 +36,7 @@ bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const fl
                const Run *runs, int count, float *out);
 
 /* Multiplies each head by its own share of the matrix's rows, and copies its last `carried` values.
- * x is [tokens][heads][columns + carried], and out [tokens][out_heads][rows / heads + carried]. */
+ * x is [tokens][heads][columns + carried], and out [tokens][heads][rows / heads + carried].
+ * With `last`, each token has one more head in `out`, which is copied from there. */
 bool op_linear_by_head(Context *context, const float *x, int tokens, const Matrix *matrix,
-                       int heads, int carried, int out_heads, float *out);
+                       int heads, int carried, const float *last, float *out);

@@ -19,7 +19,8 @@ enum { ROUND_TOKENS = 512 }; /* bounds the memory of a single wave, which has a 
 enum { ABSORBED = MAX_USED + 1, RECYCLED };
 
 struct Mixture {
-    int tokens, used, width, row_floats, inner;
+    int tokens, used;
+    int columns, inner, width, row_floats; /* of the input, of gate and up, and of down */
     const WeightType *types[3];
     Span span;
     Inputs inputs; /* by token */
@@ -43,8 +44,8 @@ typedef struct {
     Mixture *mixture;
     Activation activation;
     int inner_blocks, outer_blocks;
-    const float *x;
-    float *add_to;
+    Source x; /* by token; for a second half alone, by use */
+    float *add_to, *first_halves;
     Inputs hidden; /* by slot */
     uint8_t *private;
     size_t private_bytes;
@@ -101,16 +102,28 @@ static int sort_slots(Job *job, const Mlp *experts, int count, int *next) {
 static void prepare_token(void *argument, int token, int thread) {
     const Job *job = argument;
     const Mixture *m = job->mixture;
-    put_row(job->kernels, &m->inputs, token, job->x + (size_t)token * m->width, m->width, (Norm){0},
+    put_row(job->kernels, &m->inputs, token, job->x, (size_t)token, m->columns, (Norm){0},
             own(job, thread));
+}
+
+static void prepare_slot(void *argument, int slot, int thread) {
+    const Job *job = argument;
+    put_row(job->kernels, &job->hidden, slot, job->x, (size_t)job->uses[slot],
+            job->groups[0].expert->matrices[DOWN]->columns, (Norm){0}, own(job, thread));
 }
 
 static void gated_block(void *argument, int index, int thread) {
     const Job *job = argument;
     Group group = job->groups[index / job->inner_blocks];
     Tokens x = {&job->mixture->inputs, 0, group.slots, job->tokens + group.first};
-    gate_rows(job->kernels, group.expert, job->activation, index % job->inner_blocks, x,
-              own(job, thread), &job->hidden, group.first);
+    int block = index % job->inner_blocks, inner = job->mixture->inner;
+    Sums sums;
+    gate_rows(job->kernels, group.expert, job->activation, block, x, own(job, thread), &sums);
+    if (!job->first_halves)
+        put_column(job->kernels, &job->hidden, block, group.first, group.slots, sums.values);
+    for (int t = 0; job->first_halves && t < group.slots; t++)
+        memcpy(job->first_halves + (size_t)job->uses[group.first + t] * inner + block * BLOCK,
+               sums.values + t * BLOCK, sizeof(float) * least(inner - block * BLOCK, BLOCK));
 }
 
 static void down_block(void *argument, int index, int thread) {
@@ -162,7 +175,7 @@ static void sum_token(void *argument, int token, __attribute__((unused)) int thr
 
 bool mixture_begin(Context *context, const float *x, int tokens, const Mlp *like, Choices choices) {
     const Matrix *const *matrices = like->matrices;
-    Job job = {.kernels = context->kernels, .x = x};
+    Job job = {.kernels = context->kernels, .x.floats = x};
     Inputs inputs;
     size_t uses = (size_t)tokens * choices.used, sizes[8];
     int width = matrices[DOWN]->rows;
@@ -181,6 +194,7 @@ bool mixture_begin(Context *context, const float *x, int tokens, const Mlp *like
     Mixture *m = job.mixture = context->mixture = parts[0];
     *m = (Mixture){.tokens = tokens,
                    .used = choices.used,
+                   .columns = matrices[GATE]->columns,
                    .width = width,
                    .row_floats = round_up(width, BLOCK),
                    .inner = matrices[GATE]->rows,
@@ -194,7 +208,7 @@ bool mixture_begin(Context *context, const float *x, int tokens, const Mlp *like
                    .summed = memset(parts[6], 0, uses),
                    .rows = parts[7]};
     for (size_t use = 0; use < uses; use++) m->missing += within(m->span, m->ids[use]);
-    pool_run(context->pool, tokens, prepare_token, &job);
+    if (x) pool_run(context->pool, tokens, prepare_token, &job);
     return true;
 }
 
@@ -205,7 +219,9 @@ bool mixture_takes(const Context *context, const Mlp *like) {
     return m && like->matrices[DOWN]->rows == m->width && like->matrices[GATE]->rows == m->inner;
 }
 
-bool mixture_add(Context *context, const Mlp *experts, int count, Activation activation) {
+/* Runs only the first halves if `job` has a place for them, and the second if it has their input.
+ */
+static bool run_wave(Context *context, const Mlp *experts, int count, Job job) {
     Mixture *m = context->mixture;
     const Mlp *like = NULL;
     int uses_of[MAX_EXPERTS], slots = 0;
@@ -217,11 +233,10 @@ bool mixture_add(Context *context, const Mlp *experts, int count, Activation act
             slots++;
         }
     if (!like) return true;
-    Job job = {.kernels = context->kernels,
-               .mixture = m,
-               .activation = activation,
-               .inner_blocks = ceil_div(m->inner, BLOCK),
-               .outer_blocks = ceil_div(m->width, BLOCK)};
+    job.kernels = context->kernels;
+    job.mixture = m;
+    job.inner_blocks = ceil_div(m->inner, BLOCK);
+    job.outer_blocks = ceil_div(m->width, BLOCK);
     size_t sizes[5];
     void *parts[5];
     plan_inputs(&job.hidden, like->matrices, 2, 0, &job.private_bytes); /* only for the scratch */
@@ -237,9 +252,14 @@ bool mixture_add(Context *context, const Mlp *experts, int count, Activation act
     job.uses = parts[4];
     if (m->fresh && m->tokens > 1) pool_run(context->pool, m->tokens, sum_token, &job);
     int groups = sort_slots(&job, experts, count, uses_of);
-    pool_run(context->pool, groups * job.inner_blocks, gated_block, &job);
-    pool_run(context->pool, groups * job.outer_blocks, down_block, &job);
+    if (job.x.floats || job.x.packed) pool_run(context->pool, slots, prepare_slot, &job);
+    else pool_run(context->pool, groups * job.inner_blocks, gated_block, &job);
+    if (!job.first_halves) pool_run(context->pool, groups * job.outer_blocks, down_block, &job);
     return true;
+}
+
+bool mixture_add(Context *context, const Mlp *experts, int count, Activation activation) {
+    return run_wave(context, experts, count, (Job){.activation = activation});
 }
 
 bool mixture_is_whole(const Context *context, size_t values) {
@@ -266,5 +286,25 @@ bool op_experts(Context *context, const float *x, int tokens, const Mlp *experts
         choices.ids += now * choices.used;
         choices.weights += now * choices.used;
     }
+    return true;
+}
+
+bool op_gated_experts(Context *context, const float *x, int tokens, const Mlp *experts, int count,
+                      Activation activation, Choices choices, float *out) {
+    bool done =
+        mixture_begin(context, x, tokens, first_held(experts, count), choices) &&
+        run_wave(context, experts, count, (Job){.activation = activation, .first_halves = out});
+    context->mixture = NULL;
+    return done;
+}
+
+bool op_sum_experts(Context *context, Source hidden, int tokens, const Mlp *experts, int count,
+                    Choices choices, float *out) {
+    const Mlp *like = first_held(experts, count);
+    if (!mixture_begin(context, NULL, tokens, like, choices) ||
+        !run_wave(context, experts, count, (Job){.x = hidden}))
+        return false;
+    for (size_t i = 0; i < (size_t)tokens * like->matrices[DOWN]->rows; i++) out[i] = -0.0f;
+    mixture_finish(context, out);
     return true;
 }

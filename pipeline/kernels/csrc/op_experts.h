@@ -40,6 +40,12 @@ static inline const Mlp *first_held(const Mlp *experts, int count) {
 bool op_experts(Context *context, const float *x, int tokens, const Mlp *experts, int count,
                 Activation activation, Choices choices, float *add_to);
 
+/* Its two halves. `out` of the first, and `hidden`, have a row for each use. */
+bool op_gated_experts(Context *context, const float *x, int tokens, const Mlp *experts, int count,
+                      Activation activation, Choices choices, float *out);
+bool op_sum_experts(Context *context, Source hidden, int tokens, const Mlp *experts, int count,
+                    Choices choices, float *out);
+
 /* The same in steps: begin, add experts that it takes until it is whole, and finish. A context has
  * one mixture at a time. Any op but op_experts may run between the steps. */
 bool mixture_begin(Context *context, const float *x, int tokens, const Mlp *like, Choices choices);

@@ -26,7 +26,8 @@ static void head_pass(const Job *job, int head, int done, int tokens, int thread
     Inputs inputs = job->plan;
     place_inputs(&inputs, job->inputs + thread * job->input_bytes);
     for (int t = 0; t < tokens; t++, x += x_row) {
-        put_row(job->kernels, &inputs, t, x, matrix->columns, (Norm){0}, scratch);
+        put_row(job->kernels, &inputs, t, (Source){x, NULL}, 0, matrix->columns, (Norm){0},
+                scratch);
         memcpy(out + t * out_row + rows, x + matrix->columns, sizeof(float) * job->carried);
     }
     /* A block of rows that two heads share is multiplied for each of them. */
@@ -48,7 +49,10 @@ static void head_task(void *argument, int head, int thread) {
 }
 
 bool op_linear_by_head(Context *context, const float *x, int tokens, const Matrix *matrix,
-                       int heads, int carried, int out_heads, float *out) {
+                       int heads, int carried, const float *last, float *out) {
+    size_t each = (size_t)(matrix->rows / heads + carried);
+    for (size_t t = 0; last && t < (size_t)tokens; t++)
+        memcpy(out + (t * (heads + 1) + heads) * each, last + t * each, sizeof(float) * each);
     Job job = {.kernels = context->kernels,
                .matrix = matrix,
                .x = x,
@@ -56,7 +60,7 @@ bool op_linear_by_head(Context *context, const float *x, int tokens, const Matri
                .tokens = tokens,
                .heads = heads,
                .carried = carried,
-               .out_heads = out_heads};
+               .out_heads = heads + (last != NULL)};
     job.input_bytes =
         plan_inputs(&job.plan, &matrix, 1, least(tokens, PASS_TOKENS), &job.private_bytes);
     size_t sizes[] = {job.input_bytes * context->threads, job.private_bytes * context->threads};

@@ -163,6 +163,7 @@ bool op_scan(Context *context, const ScanSpec *spec, const float *rows, const Sc
     for (int i = 0, row = 0; i < count; row += runs[i++].tokens) job.first_rows[i] = row;
     pool_run(context->pool, count * spec->key_heads * 2, shared_task, &job);
     pool_run(context->pool, count * spec->heads, head_task, &job);
-    if (!spec->delta) pool_run(context->pool, (int)job.tokens, norm_task, &job);
+    if (!spec->delta && spec->norm.weight)
+        pool_run(context->pool, (int)job.tokens, norm_task, &job);
     return true;
 }

@@ -12,6 +12,7 @@ typedef struct {
 } Scratch;
 
 typedef struct Mixture Mixture;
+typedef struct Graph Graph;
 
 typedef struct {
     const Kernels *kernels;
@@ -19,6 +20,7 @@ typedef struct {
     int threads;
     Scratch scratch, lasting; /* for one op, and for the mixture */
     Mixture *mixture;         /* NULL unless one has begun */
+    Graph *recording;         /* the module's; NULL unless it is keeping the calls */
 } Context;
 
 Context *context_new(const Kernels *kernels, int threads);
@@ -45,9 +47,18 @@ typedef struct {
     float scale;
 } Output;
 
+/* The rows that a product takes: floats, or the blocks that it would round them to. */
+typedef struct {
+    const float *floats;
+    const PackedBlock *packed; /* if not NULL, there is no norm and no matrix of floats */
+} Source;
+
+/* `columns` is a multiple of 32. */
+bool op_pack(Context *context, const float *x, int tokens, int columns, PackedBlock *out);
+
 /* The result is norm(x) @ stacked matrices.T + bias. */
-bool op_linear(Context *context, const float *x, int tokens, Norm norm,
-               const Matrix *const matrices[], int count, const float *bias, Output out);
+bool op_linear(Context *context, Source x, int tokens, Norm norm, const Matrix *const matrices[],
+               int count, const float *bias, Output out);
 
 enum { GATE, UP, DOWN };
 
@@ -59,6 +70,10 @@ typedef struct {
 /* The result is down(activation(gate(h), up(h))), with h = norm(x). */
 bool op_gated_mlp(Context *context, const float *x, int tokens, Norm norm, const Mlp *mlp,
                   Activation activation, Output out);
+
+/* Its first half alone: out = activation(gate(h), up(h)). */
+bool op_gated(Context *context, const float *x, int tokens, Norm norm, const Mlp *mlp,
+              Activation activation, float *out);
 
 /* out = (out, if accumulating) + norm(x) */
 bool op_norm(Context *context, const float *x, int tokens, int width, Norm norm, bool accumulate,

@@ -50,8 +50,16 @@ static void put_blocks(const Kernels *kernels, const Inputs *inputs, size_t firs
     }
 }
 
-void put_row(const Kernels *kernels, const Inputs *inputs, int token, const float *x, int columns,
-             Norm norm, uint8_t *scratch) {
+void put_row(const Kernels *kernels, const Inputs *inputs, int token, Source source, size_t number,
+             int columns, Norm norm, uint8_t *scratch) {
+    int blocks = inputs->kinds[0].blocks;
+    if (source.packed) {
+        for (const Activations *to = inputs->kinds; to < inputs->kinds + inputs->count; to++)
+            kernels->unpack(to->form, source.packed + number * blocks, blocks,
+                            to->quantised + (size_t)token * blocks);
+        return;
+    }
+    const float *x = source.floats + number * columns;
     if (norm.weight || columns % BLOCK) {
         float *row = (float *)scratch;
         if (norm.weight) kernels->rms_norm(x, norm.weight, norm.eps, columns, row);
@@ -59,7 +67,6 @@ void put_row(const Kernels *kernels, const Inputs *inputs, int token, const floa
         for (int i = columns; i % BLOCK; i++) row[i] = 0;
         x = row;
     }
-    int blocks = inputs->kinds[0].blocks;
     put_blocks(kernels, inputs, (size_t)token * blocks, 1, blocks, x);
 }
 
@@ -86,10 +93,9 @@ void multiply_rows(const Kernels *kernels, const Matrix *matrix, const float *bi
 }
 
 void gate_rows(const Kernels *kernels, const Mlp *mlp, Activation activation, int block, Tokens x,
-               uint8_t *scratch, const Inputs *hidden, int first) {
-    Sums gate, up;
-    multiply_rows(kernels, mlp->matrices[GATE], mlp->biases[GATE], block, x, scratch, &gate);
+               uint8_t *scratch, Sums *sums) {
+    Sums up;
+    multiply_rows(kernels, mlp->matrices[GATE], mlp->biases[GATE], block, x, scratch, sums);
     multiply_rows(kernels, mlp->matrices[UP], mlp->biases[UP], block, x, scratch, &up);
-    kernels->activate(activation, gate.values, up.values, x.tokens * BLOCK);
-    put_column(kernels, hidden, block, first, x.tokens, gate.values);
+    kernels->activate(activation, sums->values, up.values, x.tokens * BLOCK);
 }

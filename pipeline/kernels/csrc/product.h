@@ -15,9 +15,9 @@ size_t plan_inputs(Inputs *inputs, const Matrix *const matrices[], int count, in
                    size_t *private_bytes);
 void place_inputs(Inputs *inputs, uint8_t *memory);
 
-/* Row `token` of the inputs becomes norm(x). */
-void put_row(const Kernels *kernels, const Inputs *inputs, int token, const float *x, int columns,
-             Norm norm, uint8_t *scratch);
+/* Row `token` of the inputs becomes the norm of row `row` of x. */
+void put_row(const Kernels *kernels, const Inputs *inputs, int token, Source x, size_t row,
+             int columns, Norm norm, uint8_t *scratch);
 
 /* Block `block` of `tokens` rows, from row `first` on, becomes values[token][BLOCK]. */
 void put_column(const Kernels *kernels, const Inputs *inputs, int block, int first, int tokens,
@@ -39,6 +39,6 @@ typedef struct {
 void multiply_rows(const Kernels *kernels, const Matrix *matrix, const float *bias, int block,
                    Tokens x, uint8_t *scratch, Sums *sums);
 
-/* The first half of a gated MLP: block `block` of `hidden`, from row `first` on, for each token. */
+/* The same for the first half of a gated MLP. */
 void gate_rows(const Kernels *kernels, const Mlp *mlp, Activation activation, int block, Tokens x,
-               uint8_t *scratch, const Inputs *hidden, int first);
+               uint8_t *scratch, Sums *sums);

@@ -1,4 +1,4 @@
-/* All that the kernels need of the operating system: threads, clocks, aligned memory and reads. */
+/* All that the kernels need of the operating system: threads, clocks, memory, reads and sockets. */
 #pragma once
 
 #include <stdbool.h>
@@ -51,3 +51,10 @@ void aligned_free(void *memory);
 typedef intptr_t File; /* a descriptor, or on Windows a handle */
 /* The bytes that came, or -1. Any threads may read one file at once. */
 int64_t file_read(File file, void *into, size_t bytes, int64_t offset);
+
+typedef uintptr_t Socket; /* connected, and not blocking */
+/* The bytes that went or came: 0 if that would have to wait, and -1 once the connection is over. */
+int64_t socket_send(Socket socket, const void *from, size_t bytes);
+int64_t socket_receive(Socket socket, void *into, size_t bytes);
+/* Sleeps until `reader`, unless it is NULL, has bytes, or one of up to 64 writers has room. */
+void socket_await(const Socket *reader, const Socket writers[], int count, double seconds);

@@ -2,9 +2,11 @@
 
 #ifndef _WIN32
 #include <errno.h>
+#include <poll.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -55,5 +57,25 @@ int64_t file_read(File file, void *into, size_t bytes, int64_t offset) {
     do got = pread((int)file, into, bytes, (off_t)offset);
     while (got < 0 && errno == EINTR);
     return got;
+}
+
+static int64_t moved(ssize_t bytes) {
+    if (bytes > 0) return bytes;
+    return bytes < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : -1;
+}
+
+/* Python ignores SIGPIPE. */
+int64_t socket_send(Socket socket, const void *from, size_t bytes) {
+    return moved(send((int)socket, from, bytes, 0));
+}
+int64_t socket_receive(Socket socket, void *into, size_t bytes) {
+    return moved(recv((int)socket, into, bytes, 0));
+}
+
+void socket_await(const Socket *reader, const Socket writers[], int count, double seconds) {
+    struct pollfd all[65];
+    for (int i = 0; i < count; i++) all[i] = (struct pollfd){(int)writers[i], POLLOUT, 0};
+    if (reader) all[count++] = (struct pollfd){(int)*reader, POLLIN, 0};
+    poll(all, (nfds_t)count, (int)(seconds * 1000) + 1);
 }
 #endif

@@ -4,7 +4,7 @@
 #define WIN32_LEAN_AND_MEAN
 #include <malloc.h>
 #include <process.h>
-#include <windows.h>
+#include <winsock2.h> /* which brings in windows.h */
 
 _Static_assert(sizeof(Lock) == sizeof(SRWLOCK) && sizeof(Signal) == sizeof(CONDITION_VARIABLE),
                "system.h keeps windows.h out of the other files");
@@ -63,5 +63,26 @@ int64_t file_read(File file, void *into, size_t bytes, int64_t offset) {
     DWORD got = 0;
     if (ReadFile((HANDLE)file, into, (DWORD)bytes, &got, &at)) return got;
     return GetLastError() == ERROR_HANDLE_EOF ? 0 : -1;
+}
+
+static int64_t moved(int bytes) {
+    if (bytes > 0) return bytes;
+    return bytes < 0 && WSAGetLastError() == WSAEWOULDBLOCK ? 0 : -1;
+}
+
+static int capped(size_t bytes) { return bytes < 1 << 24 ? (int)bytes : 1 << 24; }
+
+int64_t socket_send(Socket socket, const void *from, size_t bytes) {
+    return moved(send(socket, from, capped(bytes), 0));
+}
+int64_t socket_receive(Socket socket, void *into, size_t bytes) {
+    return moved(recv(socket, into, capped(bytes), 0));
+}
+
+void socket_await(const Socket *reader, const Socket writers[], int count, double seconds) {
+    WSAPOLLFD all[65];
+    for (int i = 0; i < count; i++) all[i] = (WSAPOLLFD){writers[i], POLLOUT, 0};
+    if (reader) all[count++] = (WSAPOLLFD){*reader, POLLIN, 0};
+    WSAPoll(all, (ULONG)count, (int)(seconds * 1000) + 1);
 }
 #endif

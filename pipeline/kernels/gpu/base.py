@@ -300,7 +300,8 @@ class GpuBase(Ops):
                 self._write(target, part)
             recorded.graph = recorded.graph or self.device.graph(recorded.launches)
             recorded.graph()
-            return recorded.download(self.device, self._host)
+            replayed: Floats = recorded.download(self.device, self._host)
+            return replayed
 
         inputs = [self._upload(numbers), *map(self._upload, values)]
         keep = None

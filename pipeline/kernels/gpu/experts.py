@@ -101,7 +101,7 @@ class GpuExperts(GpuProducts):
                     raise ValueError("a layer's experts must be alike, and lie in one memory")
             places[number] = [matrix.at for matrix in mlp[:3]]
         gate, up, down = (matrix._replace(at=column) for column, matrix in enumerate(first[:3]))
-        if (gate.rows, gate.columns) != (up.rows, up.columns) or down.rows != gate.columns:
+        if (gate.rows, gate.columns) != (up.rows, up.columns):
             raise ValueError("the matrices do not make an MLP")
         for bias, matrix in zip(biases, (gate, up, down), strict=True):
             require_sizes((bias, len(experts) * matrix.rows))
@@ -110,6 +110,15 @@ class GpuExperts(GpuProducts):
 
     def mixture(self, x: Array, routes: Routes, only: range | None = None) -> "_Mixture":
         return _Mixture(self, x, routes, range(MAX_EXPERTS) if only is None else only)
+
+    def gated_experts(self, x: Array, experts: ExpertSet, routes: Routes) -> Array:
+        return self.mixture(x, routes).gated(experts)
+
+    def sum_experts(self, hidden: Array, experts: ExpertSet, routes: Routes) -> Array:
+        nothing = self.upload(np.full((len(routes.weights), experts.like.down.rows), -0.0, "f4"))
+        mixture = self.mixture(nothing, routes)  # whose input then only gives the result's shape
+        mixture.project(experts, hidden)
+        return mixture.finish(nothing)
 
 
 class _Mixture:
@@ -124,15 +133,27 @@ class _Mixture:
         self._ran: set[int] = set()
 
     def add(self, experts: ExpertSet) -> None:
-        ops, (gate, up, down, activation), count = self._ops, experts.like, self._ids.size
-        if self._uses is None or len(self._uses.places) != len(experts.places):
-            self._uses = self._sorted(experts.places)
-        uses, hidden = self._uses._replace(places=experts.places), ops._hidden(count, experts.like)
+        self.project(experts, self.gated(experts))
+
+    def gated(self, experts: ExpertSet) -> Array:
+        ops, (gate, up, _, activation), count = self._ops, experts.like, self._ids.size
+        uses, hidden = self._uses_of(experts), ops._hidden(count, experts.like)
         to = Output(hidden, activation=activation, biases=experts.biases[:2])
         ops._multiply((gate, up), ops._input(self._x, (gate, up)), count, to, uses)
+        return hidden
+
+    def project(self, experts: ExpertSet, hidden: Array) -> None:
+        ops, down, count = self._ops, experts.like.down, self._ids.size
+        require_sizes((hidden, count * down.columns), (self._terms, count * down.rows))
+        uses = self._uses_of(experts)._replace(per_input=1)
         to = Output(self._terms, biases=(experts.biases.down, None))
-        ops._multiply((down,), ops._input(hidden, (down,)), count, to, uses._replace(per_input=1))
+        ops._multiply((down,), ops._input(hidden, (down,)), count, to, uses)
         self._ran |= experts.held
+
+    def _uses_of(self, experts: ExpertSet) -> Uses:
+        if self._uses is None or len(self._uses.places) != len(experts.places):
+            self._uses = self._sorted(experts.places)
+        return self._uses._replace(places=experts.places)
 
     def finish(self, add_to: Array) -> Array:
         ops, only, (tokens, width) = self._ops, self._only, self._x.shape

@@ -221,12 +221,15 @@ class GpuProducts(GpuBase):
     def gated_mlp(
         self, x: Array, mlp: Mlp, norm: Norm | None, add_to: Array | None, scale: float = 1.0
     ) -> Array:
+        return self.linear(self.gated(x, mlp, norm), (mlp.down,), None, None, add_to, scale)
+
+    def gated(self, x: Array, mlp: Mlp, norm: Norm | None) -> Array:
+        hidden, pair = self._hidden(len(x), mlp), (mlp.gate, mlp.up)
         if mlp.gate.rows != mlp.up.rows:
             raise ValueError("the matrices do not make an MLP")
-        hidden, pair = self._hidden(len(x), mlp), (mlp.gate, mlp.up)
         given = self._input(x, pair, norm)
         self._multiply(pair, given, len(x), Output(hidden, activation=mlp.activation))
-        return self.linear(hidden, (mlp.down,), None, None, add_to, scale)
+        return hidden
 
     def _hidden(self, rows: int, mlp: Mlp) -> Array:
         """Room for a gated product, which also quantises its results if the down matrix wants."""

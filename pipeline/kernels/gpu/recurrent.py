@@ -65,7 +65,10 @@ class GpuRecurrent(GpuBase):
         values, channels = heads * spec.value_dim, spec.channels
         require_sizes(
             *((rows, tokens * spec.row_width), (spec.conv, spec.taps * channels)),
-            *((spec.conv_bias, channels), (spec.norm.weight, spec.value_dim if delta else values)),
+            *(
+                (spec.conv_bias, channels),
+                (spec.norm and spec.norm.weight, spec.value_dim if delta else values),
+            ),
             *((each, heads) for each in (spec.step_bias, spec.rate, spec.skip)),
         )
         mixed, gates, out = (self._results.array(tokens, n) for n in (channels, 2 * heads, values))
@@ -84,5 +87,6 @@ class GpuRecurrent(GpuBase):
             launch(_SET_LENGTHS, tokens, 16 * 2 * spec.key_heads)
         launch(_advance(spec.key_dim), runs, values, int(spec.tiled), buffer_of(spec.skip))
         norms = heads if delta else spec.key_heads
-        launch(_FINISH, tokens, 16 * norms, *norm_arguments(spec.norm))
+        if spec.norm:
+            launch(_FINISH, tokens, 16 * norms, *norm_arguments(spec.norm))
         return out

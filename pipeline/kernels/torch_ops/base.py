@@ -128,10 +128,12 @@ class TorchBase(Ops):
     def gated_mlp(
         self, x: Tensor, mlp: Mlp, norm: Norm | None, add_to: Tensor | None, scale: float = 1.0
     ) -> Tensor:
+        return self.linear(self.gated(x, mlp, norm), (mlp.down,), None, None, add_to, scale)
+
+    def gated(self, x: Tensor, mlp: Mlp, norm: Norm | None) -> Tensor:
         with self.on_this_thread():
             h = rms_norm(x, norm)
-            inner = activate(mlp.activation, mlp.gate.multiply(h), mlp.up.multiply(h))
-            return _added(mlp.down.multiply(inner), scale, add_to)
+            return activate(mlp.activation, mlp.gate.multiply(h), mlp.up.multiply(h))
 
     def normed(self, x: Tensor, norm: Norm) -> Tensor:
         with self.on_this_thread():

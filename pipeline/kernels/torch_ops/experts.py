@@ -44,6 +44,23 @@ class TorchExperts(TorchBase):
     def mixture(self, x: Tensor, routes: Routes, only: range | None = None) -> "_Mixture":
         return _Mixture(self, x, routes, range(MAX_EXPERTS) if only is None else only)
 
+    def gated_experts(self, x: Tensor, experts: _ExpertSet, routes: Routes) -> Tensor:
+        with self.on_this_thread():
+            hidden = x.new_empty((routes.ids.size, next(filter(None, experts.experts)).gate.rows))
+            for expert in np.unique(routes.ids).tolist():
+                uses = _uses_of(expert, routes, x.device)
+                rows = x.index_select(0, uses // routes.ids.shape[1])
+                hidden.index_copy_(0, uses, _gated(experts, expert, rows))
+            return hidden
+
+    def sum_experts(self, hidden: Tensor, experts: _ExpertSet, routes: Routes) -> Tensor:
+        with self.on_this_thread():
+            width = next(filter(None, experts.experts)).down.rows
+            nothing = hidden.new_full((len(routes.ids), width), -0.0)
+        mixture = self.mixture(nothing, routes)  # whose input then only gives the result's shape
+        mixture.add(experts, hidden)
+        return mixture.finish(nothing)
+
 
 class _Mixture:
     """A sum over experts in progress, with a term for each token's use of each expert. The term
@@ -58,14 +75,19 @@ class _Mixture:
         with ops.on_this_thread():
             self._terms = x.new_full((ids.size, x.shape[1]), -0.0)
 
-    def add(self, experts: _ExpertSet) -> None:
+    def add(self, experts: _ExpertSet, hidden: Tensor | None = None) -> None:
+        """`hidden` is the result of the first halves, if they have run."""
         x, (ids, weights) = self._x, self._routes
         with self._ops.on_this_thread():
             for expert in sorted(self._due):
                 if expert >= len(experts.experts) or not (mlp := experts.experts[expert]):
                     continue
-                uses = row_index(np.flatnonzero(ids == expert).tolist(), ids.size, x.device)
-                y = _run_one(mlp, experts.biases, expert, x.index_select(0, uses // ids.shape[1]))
+                uses = _uses_of(expert, self._routes, x.device)
+                if hidden is None:
+                    inner = _gated(experts, expert, x.index_select(0, uses // ids.shape[1]))
+                else:
+                    inner = hidden.index_select(0, uses)
+                y = _project(mlp.down, experts.biases.down, expert, inner)
                 self._terms.index_copy_(0, uses, y * weights.view(-1, 1).index_select(0, uses))
                 self._due.remove(expert)
 
@@ -100,9 +122,16 @@ def _in_best_groups(merits: Tensor, routing: Routing) -> Tensor:
     return groups.masked_fill(dropped.unsqueeze(2), -torch.inf).flatten(1)
 
 
-def _run_one(mlp: Mlp, biases: ExpertBiases, expert: int, x: Tensor) -> Tensor:
-    def project(matrix: TorchMatrix, bias: Tensor | None, h: Tensor) -> Tensor:
-        return matrix.multiply(h) if bias is None else matrix.multiply(h) + bias[expert]
+def _uses_of(expert: int, routes: Routes, device: torch.device) -> Tensor:
+    return row_index(np.flatnonzero(routes.ids == expert).tolist(), routes.ids.size, device)
 
-    gate, up = project(mlp.gate, biases.gate, x), project(mlp.up, biases.up, x)
-    return project(mlp.down, biases.down, activate(mlp.activation, gate, up))
+
+def _project(matrix: TorchMatrix, bias: Tensor | None, expert: int, h: Tensor) -> Tensor:
+    return matrix.multiply(h) if bias is None else matrix.multiply(h) + bias[expert]
+
+
+def _gated(experts: _ExpertSet, expert: int, x: Tensor) -> Tensor:
+    if not (mlp := experts.experts[expert]):
+        raise ValueError("a chosen expert is not held")
+    gate = _project(mlp.gate, experts.biases.gate, expert, x)
+    return activate(mlp.activation, gate, _project(mlp.up, experts.biases.up, expert, x))

@@ -89,7 +89,9 @@ def _mamba(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
     u = _by_head(step, spec) * _by_head(v, spec)
     y = _read_and_write(state.memory, _shared(q, spec), _shared(k, spec), u, kept, fades)
     assert spec.skip is not None
-    gated = (y + spec.skip[:, None] * v.reshape(y.shape)).flatten(1) * silu(gate)
+    gated: Tensor = (y + spec.skip[:, None] * v.reshape(y.shape)).flatten(1) * silu(gate)
+    if not spec.norm:
+        return gated
     norm = Norm(spec.norm.weight.view(spec.key_heads, -1), spec.norm.eps)
     return rms_norm(gated.view(len(rows), spec.key_heads, -1), norm).flatten(1)
 

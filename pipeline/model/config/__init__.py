@@ -20,6 +20,8 @@ class PartConfig(Protocol):
     def tensors(self, hidden: int) -> dict[str, Shape]:
         """The tensors that it needs, by their names within a layer."""
 
+    def __hash__(self) -> int: ...
+
 
 @dataclass(frozen=True)
 class BlockConfig:

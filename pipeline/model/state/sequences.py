@@ -8,12 +8,17 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
+from typing import TypeAlias
 
 from pipeline.batch import Batch
 from pipeline.errors import StateError
 from pipeline.params import MAX_CONTEXT
 
+from .gathered import GatheredState
 from .layer import Extent, LayerState, Layout
+
+Dumped: TypeAlias = LayerState | GatheredState
+View: TypeAlias = Callable[[LayerState], Dumped]  # gives all of a layer's state, for a rank's own
 
 VERSION = 1
 _MAGIC = b"PRSTATE\0"
@@ -24,7 +29,12 @@ _CHECKSUM = struct.Struct("<I")
 HEAD_BYTES = _HEADER.size
 
 
-def _dump_layer(layer: int, state: LayerState) -> bytearray:
+def own_state(state: LayerState) -> LayerState:
+    """The View of a rank that is in no group."""
+    return state
+
+
+def _dump_layer(layer: int, state: Dumped) -> bytearray:
     kind, number_type, shape = _padded(state.layout)
     extent, parts = state.dump()
     header = _HEADER.pack(
@@ -36,9 +46,7 @@ def _dump_layer(layer: int, state: LayerState) -> bytearray:
     return bytearray().join([header, *parts, _CHECKSUM.pack(checksum)])
 
 
-def _check_layer(
-    layer: int, state: LayerState, dump: bytes | bytearray
-) -> tuple[Extent, memoryview]:
+def _check_layer(layer: int, state: Dumped, dump: bytes | bytearray) -> tuple[Extent, memoryview]:
     """The arguments for `state.load`, if the dump fits it. Nothing is allocated."""
     _check_form(layer, dump, len(dump))
     covered = memoryview(dump)[: -_CHECKSUM.size]
@@ -47,7 +55,7 @@ def _check_layer(
     return _check_head(layer, state, dump, len(dump)), covered[HEAD_BYTES:]
 
 
-def _check_head(layer: int, state: LayerState, start: bytes | bytearray, size: int) -> Extent:
+def _check_head(layer: int, state: Dumped, start: bytes | bytearray, size: int) -> Extent:
     """All that the start of a dump of `size` bytes shows, before the rest is taken in."""
     saved, extent = read_head(layer, start, size)
     labels = ("kind", "cache type", "shape")
@@ -148,11 +156,13 @@ class Sequences:
             for state in self._of(sequence):
                 state.commit(position)
 
-    def dump_piece(self, sequence: int, layer: int, offset: int, most: int) -> tuple[int, bytes]:
+    def dump_piece(
+        self, sequence: int, layer: int, offset: int, most: int, view: View = own_state
+    ) -> tuple[int, bytes]:
         """The size of a layer's dump, and a piece of it. The first piece must be asked first."""
         if not offset and sequence in self._states:
             state = self._states[sequence][self._layers.index(layer)]
-            self._in_transfer[sequence] = layer, _dump_layer(layer, state)
+            self._in_transfer[sequence] = layer, _dump_layer(layer, view(state))
         current, dump = self._in_transfer.get(sequence, (None, bytearray()))
         if current != layer or not 0 <= offset < len(dump):
             raise StateError(f"there is no byte {offset} of sequence {sequence} to dump")
@@ -160,10 +170,11 @@ class Sequences:
             del self._in_transfer[sequence]
         return len(dump), bytes(memoryview(dump)[offset : offset + most])
 
-    def load_piece(self, sequence: int, layer: int, size: int, piece: bytes) -> None:
+    def load_piece(
+        self, sequence: int, layer: int, size: int, piece: bytes, view: View = own_state
+    ) -> None:
         """Fill a new sequence, layer by layer. If a piece is refused, it must be released."""
-        states = self._states[sequence] = self._of(sequence)
-        state = states[self._layers.index(layer)]
+        state = view(self.state_of(sequence, layer))
         current, dump = self._in_transfer.pop(sequence, (layer, bytearray()))
         if current != layer or state.length or len(dump) + len(piece) > size:
             raise StateError(f"a piece of layer {layer} came out of turn")
@@ -173,6 +184,11 @@ class Sequences:
             self._in_transfer[sequence] = layer, dump
         else:
             state.load(*_check_layer(layer, state, dump))
+
+    def state_of(self, sequence: int, layer: int) -> LayerState:
+        """A sequence that was never seen begins with this."""
+        states = self._states[sequence] = self._of(sequence)
+        return states[self._layers.index(layer)]
 
     def _of(self, sequence: int) -> list[LayerState]:
         """A sequence's states. One that was never seen is empty."""

@@ -32,9 +32,15 @@ function meter(className, text, spans) {
   return element("div", className, text, element("div", "track", ...bars));
 }
 
-function noteOf(rank, state, link) {
+// The ranks that share this one's layers, itself included. The first leads.
+export function groupOf(rank, cluster) {
+  return cluster.ranks.filter((other) => other.group !== null && other.group === rank.group);
+}
+
+function noteOf(rank, state, link, group) {
   if (state === "silent") return `No answer for ${Math.round(rank.silent_s)} s`;
   if (state === "awaited") return rank.reason || "It has not answered yet";
+  if (!link && group.length > 1) return `In a group of ranks ${group[0].rank}–${group.at(-1).rank}`;
   if (!link) return rank.reason;
   const figures = [
     datatypeOf(link),
@@ -55,6 +61,7 @@ function row(rank, cluster, mostMemory) {
     rank,
     state,
     cluster.links.find((link) => link.source === rank.rank),
+    groupOf(rank, cluster),
   );
   const memory = rank.rss_bytes === null ? "memory ?" : size(rank.rss_bytes);
   const busy = rank.busy_share === null ? "busy ?" : `${percent(rank.busy_share)} busy`;

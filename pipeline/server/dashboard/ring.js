@@ -2,7 +2,7 @@
 // label that has no room is left to the list.
 
 import { count, delay, percent, rate, shape, size, update } from "./dom.js";
-import { datatypeOf, layersOf, look } from "./ranks.js";
+import { datatypeOf, groupOf, layersOf, look } from "./ranks.js";
 
 const LINE = 15; // of text
 const MARGIN = 14;
@@ -83,6 +83,11 @@ function wire(link, radius, from, to) {
   );
 }
 
+function bond(radius, from, to) {
+  const d = `M${at(radius, from)} A${radius} ${radius} 0 0 1 ${at(radius, to)}`;
+  return shape("g", { class: "wire bond" }, shape("path", { class: "arc", d }));
+}
+
 function linkLabel(link, radius, angle) {
   const datatype = short(datatypeOf(link).replace(/:[^ ]*/g, ""), 12);
   const figures = [
@@ -145,9 +150,13 @@ function circle(cluster, ring, across, down) {
   const gap = 2 * Math.asin((nodeRadius * 1.07 + 4) / (2 * radius));
   const parts = ring.flatMap((rank, index) => {
     const angle = index * step;
-    const link = cluster.links.find((one) => one.source === rank.rank);
+    // A group's link is drawn from its last member, and its members are joined with no arrow.
+    const group = groupOf(rank, cluster);
+    const isLast = rank === group.at(-1);
+    const link = isLast && cluster.links.find((one) => one.source === group[0].rank);
+    const ends = [radius, angle + gap, angle + step - gap];
     return [
-      wire(link, radius, angle + gap, angle + step - gap),
+      isLast && group.length < ring.length ? wire(link, ...ends) : bond(...ends),
       node(rank, at(radius, angle), nodeRadius),
       link && hasLabels ? linkLabel(link, radius + clearance, angle + step / 2) : shape("g", {}),
     ];

@@ -4,6 +4,7 @@ import pytest
 
 from pipeline.cluster.plan.costs import model_costs
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
+from pipeline.placement import Share
 from tests.in_process import TOKENS, Model, saved
 
 
@@ -37,4 +38,6 @@ def test_no_shard_is_fetched(monkeypatch):
     checkpoint = open_checkpoint(str(saved("llama3", "sharded")))
     expected = model_costs(checkpoint, None, "f16")
     monkeypatch.delattr(Checkpoint, "_find")
-    assert model_costs(open_checkpoint(str(saved("llama3", "sharded"))), None, "f16") == expected
+    got = model_costs(open_checkpoint(str(saved("llama3", "sharded"))), None, "f16")
+    assert got._replace(sliced=expected.sliced) == expected
+    assert got.of(Share(1, (1, 2))) == expected.of(Share(1, (1, 2)))

@@ -51,7 +51,8 @@ static void products(Context *context, const char *type, int size, int tokens) {
     give(out, size);
     for (int done = 0, count = 1; done < tokens; done += count, count += count / 2 + 1) {
         count = least(count, tokens - done);
-        require(op_linear(context, x + done * size, count, norm, stack, 1, NULL, result));
+        require(op_linear(context, (Source){x + done * size, NULL}, count, norm, stack, 1, NULL,
+                          result));
         give(out, count * size);
     }
     Mlp mlp = {.matrices = {&m, &m, &m}}, experts[] = {mlp, mlp, mlp, mlp, mlp, mlp};
