@@ -178,7 +178,7 @@ def _devices(flags: Namespace) -> None:
 
     from pipeline.kernels.gpu.device import DeviceInfo
     from pipeline.kernels.gpus import HOSTS, auto_choices, host_module
-    from pipeline.system.processes import usable_cores
+    from pipeline.system.topology import usable_cores
 
     memory = psutil.virtual_memory().total
     devices = [DeviceInfo("cpu", f"{usable_cores()} cores", "", "", memory, True, True)]

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write a Q4_K_M GGUF of random weights with a real model's layer shapes, for measuring speed.
+"""Write a GGUF of random weights with a real model's layer shapes, for measuring speed.
 
 The blocks are made directly: random codes under scales that centre each matrix on zero and give it
 a deviation of 1 / sqrt(columns), so activations keep their size from layer to layer.
@@ -18,6 +18,9 @@ import gguf
 import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
+
+from pipeline.kernels.interface import WEIGHT_TYPES
+from pipeline.kernels.random_weights import random_matrix
 
 F32, Q4_K, Q6_K = GGMLQuantizationType.F32, GGMLQuantizationType.Q4_K, GGMLQuantizationType.Q6_K
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
@@ -135,12 +138,12 @@ class HybridShape(Shape):
 SHAPES = {"llama-3-8b": Shape, "qwen3.5-35b-a3b": HybridShape}
 
 
-def write_model(path: Path, shape: Shape, seed: int = 0) -> None:
-    """One tensor is in memory at a time."""
+def write_model(path: Path, shape: Shape, seed: int = 0, layers_type: str | None = None) -> None:
+    """One tensor is in memory at a time. With no `layers_type`, the mix is Q4_K_M."""
     writer = gguf.GGUFWriter(path, shape.architecture)
     _add_config(writer, shape)
     _add_tokenizer(writer, shape.vocabulary)
-    tensors = list(_tensors(shape))
+    tensors = list(_tensors(shape, layers_type))
     for name, kind, dimensions in tensors:
         block, block_bytes = GGML_QUANT_SIZES[kind]
         size = math.prod(dimensions) // block * block_bytes
@@ -158,12 +161,13 @@ def write_model(path: Path, shape: Shape, seed: int = 0) -> None:
     writer.close()
 
 
-def _tensors(shape: Shape) -> Tensors:
+def _tensors(shape: Shape, layers_type: str | None) -> Tensors:
     yield "token_embd.weight", Q4_K, (shape.vocabulary, shape.hidden)
     for layer in range(shape.layers):
         sensitive = Q6_K if _gets_more_bits(layer, shape.layers) else Q4_K
         for name, kind, dimensions in shape.layer(layer, sensitive):
-            yield f"blk.{layer}.{name}", kind, dimensions
+            retyped = GGMLQuantizationType[layers_type] if layers_type and kind != F32 else kind
+            yield f"blk.{layer}.{name}", retyped, dimensions
     yield "output_norm.weight", F32, (shape.hidden,)
     yield "output.weight", Q6_K, (shape.vocabulary, shape.hidden)
 
@@ -190,6 +194,9 @@ def _random_floats(
 def _random_blocks(
     random: np.random.Generator, kind: GGMLQuantizationType, rows: int, columns: int
 ) -> NDArray[np.uint8]:
+    if kind not in (Q4_K, Q6_K):
+        seed = int(random.integers(1 << 32))
+        return random_matrix(kind.name, rows, columns, seed, columns**-0.5).read(0, rows)
     block, block_bytes = GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (rows * columns // block, block_bytes), np.uint8)
     if kind == Q4_K:
@@ -244,7 +251,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, vocabulary: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        description="Write a Q4_K_M GGUF of random weights with a real model's layer shapes.",
+        description="Write a GGUF of random weights with a real model's layer shapes.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     parser.add_argument("path", type=Path, help="the file to write")
@@ -253,6 +260,7 @@ def main() -> None:
     parser.add_argument(
         "--vocabulary", type=int, default=Shape.vocabulary, help="they have 128256 and 248320"
     )
+    parser.add_argument("--type", choices=WEIGHT_TYPES, help="of all layers, in place of Q4_K_M")
     parser.add_argument("--seed", type=int, default=0, help="of the weights")
     parser.add_argument("--experts", type=int, help="in each layer, if not the model's own number")
     parser.add_argument("--expert-width", type=int, help="a multiple of 256, if not the model's")
@@ -271,7 +279,7 @@ def main() -> None:
             )
         shape = replace(shape, experts=experts, feed_forward=width)
     try:
-        write_model(args.path, shape, args.seed)
+        write_model(args.path, shape, args.seed, args.type)
     except OSError as error:
         parser.error(f"cannot write {args.path}: {error.strerror}")
 

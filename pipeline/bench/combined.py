@@ -19,7 +19,7 @@ from pipeline.engine.output.tasks import Completion
 from pipeline.errors import InputError, PipelineError
 from pipeline.params import ContextParams
 from pipeline.params.ring import COMBINED, SOLO
-from pipeline.system.processes import usable_cores
+from pipeline.system.topology import usable_cores
 
 from .output import Progress, Report, table
 from .params import CombinedParams

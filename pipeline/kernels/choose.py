@@ -4,7 +4,7 @@ import logging
 
 from pipeline.errors import InputError
 from pipeline.params import ContextParams
-from pipeline.system.processes import usable_cores
+from pipeline.system.topology import usable_cores
 
 from .gpus import NOT_BUILT, Gpu, has_native_ops, require_torch, working_gpu
 from .interface import Ops

@@ -101,9 +101,21 @@ def grid_of(weight_type: str) -> bytes:
     return np.asarray(kind.grid, np.int8).tobytes()
 
 
+@cache
+def grid_codes(weight_type: str) -> bytes:
+    """Those points as csrc/forms.h has them: a word each, with each size as its rank among all."""
+    if not (grid := grid_of(weight_type)):
+        return b""
+    ranks = np.unique(np.frombuffer(grid, np.int8), return_inverse=True)[1].astype(np.uint8)
+    if weight_type.startswith("IQ3"):
+        return ranks.tobytes()
+    halves = ranks.reshape(-1, 2, 4)
+    return (halves[:, 0] | halves[:, 1] << 4).tobytes()
+
+
 def _matrix(stored: StoredMatrix, take: Callable[[int], memoryview]) -> _Matrix:
     kind, rows, columns = stored.type, stored.rows, stored.columns
-    return _Matrix(_native.matrix(kind, rows, columns, grid_of(kind), take), rows, columns)
+    return _Matrix(_native.matrix(kind, rows, columns, grid_codes(kind), take), rows, columns)
 
 
 def _handles_of(mlp: Mlp) -> tuple[object, object, object]:

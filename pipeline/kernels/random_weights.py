@@ -30,35 +30,37 @@ _SCALES: dict[str, tuple[tuple[int, ...], float]] = {
 }
 
 
-def random_matrix(type: str, rows: int, columns: int, seed: int = 0) -> StoredMatrix:
-    """A matrix of random valid blocks, whose values are of order 0.1."""
+def random_matrix(
+    type: str, rows: int, columns: int, seed: int = 0, size: float = 0.1
+) -> StoredMatrix:
+    """A matrix of random valid blocks, whose values are of the order of `size`."""
     rng = np.random.default_rng(seed)
     kind = gguf.GGMLQuantizationType[type]
     block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     if columns % block_values:
         raise ValueError(f"{type} needs a multiple of {block_values} columns, not {columns}")
     if type in FLOAT_TYPES:
-        floats = 0.1 * rng.standard_normal((rows, columns), dtype=np.float32)
+        floats = size * rng.standard_normal((rows, columns), dtype=np.float32)
         data = gguf.quantize(floats, kind).view(np.uint8)
     else:
         blocks = rng.integers(0, 256, (rows * columns // block_values, block_bytes), dtype=np.uint8)
-        _tame_scales(type, blocks, rng)
+        _tame_scales(type, blocks, rng, size)
         data = blocks.reshape(rows, -1)
     data.flags.writeable = False  # as a mapped file is
     return StoredMatrix(f"random.{type}", type, rows, columns, lambda a, b: data[a:b])
 
 
-def _tame_scales(type: str, blocks: Bytes, rng: np.random.Generator) -> None:
+def _tame_scales(type: str, blocks: Bytes, rng: np.random.Generator, size: float) -> None:
     """Make each block's float scales finite and modest, of either sign. All else stays random."""
     count = len(blocks)
     if type == "MXFP4":
-        blocks[:, 0] = rng.integers(120, 124, count)  # a power of two, biased by 128
+        blocks[:, 0] = rng.integers(0, 4, count) + round(123 + np.log2(size))  # an exponent, + 128
         return
     offsets, rms = _SCALES[type]
 
     def halves() -> NDArray[np.float16]:
-        size = rng.uniform(0.05, 0.15, (count, 1)) / rms
-        return np.asarray(size * rng.choice([-1, 1], (count, 1)), np.float16)
+        scales = rng.uniform(0.5, 1.5, (count, 1)) * size / rms
+        return np.asarray(scales * rng.choice([-1, 1], (count, 1)), np.float16)
 
     for offset in offsets:
         blocks[:, offset : offset + 2] = halves().view(np.uint8)

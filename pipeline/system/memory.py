@@ -8,12 +8,13 @@ import os
 import socket
 import sys
 import uuid
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import psutil
+
+from .topology import cgroups, interleave
 
 _HUGE_PAGE = 2 << 20
 # For each cgroup version: the files with the limits, the file with the usage, and the keys in
@@ -30,12 +31,16 @@ _NO_LIMIT = 1 << 60  # version 1 writes a huge number
 
 
 def pages(size: int, huge: bool = False) -> mmap.mmap:
-    """Zeroed memory, on huge pages if asked and possible. Untouched pages take no RAM."""
+    """Zeroed memory. Untouched pages take no RAM.
+
+    `huge` is for what every thread reads: it goes on huge pages, spread over the NUMA nodes.
+    """
     # ACCESS_COPY makes a mapping private. On Windows it already is, and would be charged twice.
     access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
     slab = mmap.mmap(-1, size, access=access)
     if huge:
         _advise(slab, "MADV_HUGEPAGE")
+        interleave(slab)
     return slab
 
 
@@ -94,7 +99,7 @@ def free_memory(root: Path = Path("/")) -> dict[str, int]:
     Processes that give the same name draw on the same memory.
     """
     pools = {host_id(): int(psutil.virtual_memory().available)}
-    for version, folder in _cgroups(root):
+    for version, folder in cgroups(root, "memory"):
         limits, usage, droppable = _CGROUP_FILES[version]
         with suppress(OSError, ValueError):
             limit = min(_limit(folder / name) for name in limits)
@@ -111,22 +116,3 @@ def _limit(file: Path) -> int:
         return int(file.read_text())
     except (OSError, ValueError):  # no such file, or "max"
         return _NO_LIMIT
-
-
-def _cgroups(root: Path) -> Iterator[tuple[int, Path]]:
-    """The version and folder of this process's groups and of their ancestors.
-
-    A container sees its own group as the root.
-    """
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, name = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        top = root / "sys/fs/cgroup" / ("memory" if controllers else "")
-        group = PurePosixPath(name.lstrip("/"))
-        for folder in group, *group.parents:
-            yield (1 if controllers else 2), top / folder

@@ -1,15 +1,13 @@
-"""This process's cores, disk reads, limits and socket options, and its child processes."""
+"""This process's disk reads, limits and socket options, and its child processes."""
 
 import contextlib
 import logging
-import math
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -21,26 +19,6 @@ if sys.platform == "win32":
 else:
     SHIELDED = {"start_new_session": True}
 _PLENTY = 10_240  # the most that macOS grants, whatever its hard limit says
-
-
-def allowed_processors() -> list[int]:
-    """The logical processors that this process may run on."""
-    if sys.platform == "linux":
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
-
-
-def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    import psutil  # here, since --help imports this module
-
-    allowed = len(allowed_processors())
-    cores = min(psutil.cpu_count(logical=False) or allowed, allowed)
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no such file, or a quota of "max"
-        return cores
 
 
 def bytes_read() -> int:

@@ -22,7 +22,7 @@ from pipeline.kernels.interface import (
     Run,
     ScanRun,
 )
-from pipeline.kernels.native import NativeOps, grid_of, usable_isas
+from pipeline.kernels.native import NativeOps, grid_codes, usable_isas
 from tests.kernels.random_scans import random_rows, random_scan
 from tests.kernels.random_weights import random_matrix
 from tests.processes import ROOT
@@ -49,8 +49,9 @@ def build(folder, compiler, flags_for):
     sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith("module")]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_one, [*sorted(sources), HERE / "runner.c"]))
+    libraries = ["-lm", "-lws2_32"] if "mingw" in compiler else ["-lm"]
     subprocess.run(
-        [compiler, "-static", "-pthread", *objects, "-lm", "-o", folder / "runner"], check=True
+        [compiler, "-static", "-pthread", *objects, *libraries, "-o", folder / "runner"], check=True
     )
     return folder / "runner"
 
@@ -68,7 +69,7 @@ def cases():
         m, norm = ops.matrix(stored), Norm(weight, 1e-5)
         data = [
             f"products {kind} {size} 30\n".encode(),
-            grid_of(kind),
+            grid_codes(kind),
             stored.read(0, size),
             weight,
             x,
@@ -143,7 +144,7 @@ def test_avx512_through_simde(tmp_path, cases):
         HERE / "avx512_on_avx2.h",
     ]
     special = {"isa_avx512.c": emulated, "isa_avx2.c": ["-O0"], "isa_portable.c": ["-O0"]}
-    runner = build(tmp_path, "gcc", lambda name: ["-DEMULATE_AVX512", *special.get(name, ["-O2"])])
+    runner = build(tmp_path, "gcc", lambda name: ["-DEMULATE_X86", *special.get(name, ["-O2"])])
     assert differing([runner, "avx512vnni"], cases) == []
 
 

@@ -176,7 +176,7 @@ def _is_absent_file(model: str) -> bool:
 
 
 def _share_of_cores(ranks: int) -> int:
-    from pipeline.system.processes import allowed_processors, usable_cores
+    from pipeline.system.topology import allowed_processors, usable_cores
 
     # A launcher that binds each rank to cores of its own has shared them out already.
     everything = os.cpu_count() or 1

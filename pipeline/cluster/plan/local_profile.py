@@ -54,7 +54,7 @@ from pipeline.params import ContextParams
 from pipeline.system.cache import cache_folder, key_for, write_atomically
 from pipeline.system.files import scratch
 from pipeline.system.memory import free_memory, host_id, landing, rss
-from pipeline.system.processes import allowed_processors, usable_cores
+from pipeline.system.topology import allowed_processors, usable_cores
 
 from .machines import Machine, Speeds
 from .speeds import time_apart, time_ops

@@ -13,6 +13,16 @@
  * 8, 4 or 2 bits of the steps' codes fill the first planes, from bit 0 up; any higher bits fill the
  * other planes in the same way.
  *
+ * The codes of IQ1 to IQ3 would grow in that form, so a grid form keeps what is stored: indices
+ * into a grid of points, each the sizes of 4 or 8 weights, and signs. A word of the grid is a point
+ * as 3-bit codes, laid out as in a 4-bit plane, and a weight's sign is the fourth bit of its code.
+ *
+ *     block:   planes of the indices' low bytes; a plane of signs, unless they are deltas; for each
+ *              row, the indices' high bits; for each row, a byte of scales, 4 bits each
+ *
+ * Bit i of a nibble in the plane of signs is for that nibble of the i-th eight columns. Where only
+ * seven signs are stored, the top nibble takes the place of the high bits, or else of the scale.
+ *
  * A float block is [column][16 rows], padded with zeros.
  *
  * One core reads four streams of memory much faster than one. So a matrix's blocks are dealt in
@@ -43,33 +53,61 @@ typedef enum {
 } Scaling;
 
 typedef struct {
-    int bits;  /* of a stored code */
+    int columns;   /* of a point; 0 if the form has no grid */
+    int high_bits; /* of an index, past its first 8 */
+    enum {
+        DELTA_BY_BLOCK, /* IQ1 moves -1, 0 and 1 up or down. After the high bits: scale, sign */
+        DELTA_BY_POINT, /* the sign follows each index's high bits */
+        SEVEN_SIGNS,    /* the eighth makes their parity even */
+        EIGHT_SIGNS,
+    } signs;
+    int halved; /* 1 if the values are half the grid's, and the scales double */
+} Grid;
+
+typedef struct {
+    int bits;  /* of a code */
     int range; /* bits of a value */
     int group; /* columns that share a scale: 16 or 32 */
     Scaling scaling;
     int zero;             /* the value that stands for a weight of 0 */
     const uint8_t *table; /* code -> value, or NULL where they are the same */
+    Grid grid;
 } Form;
 
 static const uint8_t IQ4_VALUES[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                        129, 141, 153, 166, 181, 197, 217, 241};
 static const uint8_t FP4_VALUES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
-#define EACH_FORM(X)                           \
-    X(Q4_0, 4, 4, 32, HALF, 8, NULL)           \
-    X(Q4_1, 4, 4, 32, HALF_OFFSET, 0, NULL)    \
-    X(Q5_0, 5, 5, 32, HALF, 16, NULL)          \
-    X(Q5_1, 5, 5, 32, HALF_OFFSET, 0, NULL)    \
-    X(Q8_0, 8, 8, 32, HALF, 128, NULL)         \
-    X(Q2_K, 2, 2, 16, SUB_MIN4, 0, NULL)       \
-    X(Q3_K, 3, 3, 16, SUB, 4, NULL)            \
-    X(Q4_K, 4, 4, 32, SUB_MIN, 0, NULL)        \
-    X(Q5_K, 5, 5, 32, SUB_MIN, 0, NULL)        \
-    X(Q6_K, 6, 6, 16, SUB, 32, NULL)           \
-    X(IQ4_NL, 4, 8, 32, HALF, 128, IQ4_VALUES) \
-    X(IQ4_XS, 4, 8, 32, SUB, 128, IQ4_VALUES)  \
-    X(MXFP4, 4, 5, 32, POWER, 12, FP4_VALUES)  \
-    X(GRID, 8, 8, 16, SUB, 128, NULL)
+static const uint8_t IQ1_VALUES[16] = {2, 10, 18, [8] = 0, 8, 16};
+static const uint8_t IQ2_VALUES[16] = {51, 68, 86, [8] = 35, 18, 0};
+static const uint8_t IQ3_XXS_VALUES[16] = {33, 37, 41, 45, 49, 53, 57, 62,
+                                           29, 25, 21, 17, 13, 9,  5,  0};
+static const uint8_t IQ3_S_VALUES[16] = {16, 18, 20, 22, 24, 26, 28, 30, 14, 12, 10, 8, 6, 4, 2, 0};
+
+#define EACH_GRID_FORM(X)                                                 \
+    X(IQ1_S, 4, 5, 32, SUB, 9, IQ1_VALUES, {8, 3, DELTA_BY_BLOCK, 0})     \
+    X(IQ1_M, 4, 5, 16, SUB, 9, IQ1_VALUES, {8, 3, DELTA_BY_POINT, 0})     \
+    X(IQ2_XXS, 4, 7, 32, SUB, 43, IQ2_VALUES, {8, 0, SEVEN_SIGNS, 0})     \
+    X(IQ2_XS, 4, 7, 16, SUB, 43, IQ2_VALUES, {8, 1, SEVEN_SIGNS, 0})      \
+    X(IQ2_S, 4, 7, 16, SUB, 43, IQ2_VALUES, {8, 2, EIGHT_SIGNS, 0})       \
+    X(IQ3_XXS, 4, 6, 32, SUB, 31, IQ3_XXS_VALUES, {4, 0, SEVEN_SIGNS, 1}) \
+    X(IQ3_S, 4, 5, 32, SUB, 15, IQ3_S_VALUES, {4, 1, EIGHT_SIGNS, 0})
+
+#define EACH_FORM(X)                                \
+    X(Q4_0, 4, 4, 32, HALF, 8, NULL, {0})           \
+    X(Q4_1, 4, 4, 32, HALF_OFFSET, 0, NULL, {0})    \
+    X(Q5_0, 5, 5, 32, HALF, 16, NULL, {0})          \
+    X(Q5_1, 5, 5, 32, HALF_OFFSET, 0, NULL, {0})    \
+    X(Q8_0, 8, 8, 32, HALF, 128, NULL, {0})         \
+    X(Q2_K, 2, 2, 16, SUB_MIN4, 0, NULL, {0})       \
+    X(Q3_K, 3, 3, 16, SUB, 4, NULL, {0})            \
+    X(Q4_K, 4, 4, 32, SUB_MIN, 0, NULL, {0})        \
+    X(Q5_K, 5, 5, 32, SUB_MIN, 0, NULL, {0})        \
+    X(Q6_K, 6, 6, 16, SUB, 32, NULL, {0})           \
+    X(IQ4_NL, 4, 8, 32, HALF, 128, IQ4_VALUES, {0}) \
+    X(IQ4_XS, 4, 8, 32, SUB, 128, IQ4_VALUES, {0})  \
+    X(MXFP4, 4, 5, 32, POWER, 12, FP4_VALUES, {0})  \
+    EACH_GRID_FORM(X)
 
 #define X(name, ...) FORM_##name,
 typedef enum { EACH_FORM(X) FORM_F32, FORM_F16, FORM_BF16 } FormId;
@@ -93,6 +131,17 @@ ALWAYS_INLINE bool same_input(FormId a, FormId b) {
     return FORMS[a].zero == FORMS[b].zero && FORMS[a].group == FORMS[b].group;
 }
 
+ALWAYS_INLINE bool has_grid(FormId id) { return !is_float(id) && FORMS[id].grid.columns; }
+ALWAYS_INLINE int grid_points(FormId id) {
+    return has_grid(id) ? 256 << FORMS[id].grid.high_bits : 0;
+}
+ALWAYS_INLINE int index_planes(Grid g) { return 8 / g.columns; }
+ALWAYS_INLINE bool has_sign_plane(Grid g) { return g.signs >= SEVEN_SIGNS; }
+
+/* For each row of a grid form's block. */
+ALWAYS_INLINE int high_bytes(Grid g) { return !has_sign_plane(g) ? 2 : g.signs == EIGHT_SIGNS; }
+ALWAYS_INLINE int scale_bytes(Form f) { return f.group < BLOCK || f.grid.signs == EIGHT_SIGNS; }
+
 ALWAYS_INLINE int low_bits(Form f) { return f.bits >= 8 ? 8 : f.bits >= 4 ? 4 : 2; }
 
 ALWAYS_INLINE int chunk_blocks(Form f) {
@@ -110,12 +159,17 @@ ALWAYS_INLINE int tail_bytes(Form f) {
     return PANEL * (row[f.scaling] + (f.scaling == PLAIN && !f.zero ? 4 : 0));
 }
 
-ALWAYS_INLINE int block_bytes(Form f) { return f.bits * PLANE + BLOCK / f.group * tail_bytes(f); }
+ALWAYS_INLINE int block_bytes(Form f) {
+    Grid g = f.grid;
+    if (!g.columns) return f.bits * PLANE + BLOCK / f.group * tail_bytes(f);
+    return (index_planes(g) + has_sign_plane(g)) * PLANE + (high_bytes(g) + scale_bytes(f)) * PANEL;
+}
 
 typedef struct {
     uint8_t *stripes, *headers; /* of the whole matrix */
     size_t stripe_bytes;
-    size_t first; /* the number of this panel's first block in the matrix */
+    size_t first;           /* the number of this panel's first block in the matrix */
+    const uint32_t *points; /* of a grid form */
 } Panel;
 
 ALWAYS_INLINE uint8_t *block_at(Form f, Panel p, int block) {

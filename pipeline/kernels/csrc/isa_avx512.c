@@ -2,12 +2,14 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#ifndef EMULATE_AVX512
+#ifndef EMULATE_X86
 #define TARGET __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512vnni")))
 #endif
 enum { LANES = 16, ACCUMULATORS = 24, STREAM_TILE = 8, TILE_PANELS = 2, SLAB_TILE = 6 };
 enum { FUSED = 1, DOT_WIDE = 1, DOT_SIGNED = 0 };
 #include "vector.h"
+
+#include "gather_x86.h"
 
 INLINE vf vf_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vf vf_max(vf a, vf b) { return _mm512_max_ps(a, b); }
@@ -46,9 +48,14 @@ INLINE vi vi_lookup(const void *table, vi v) {
     return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)v);
 }
 
+INLINE vi vi_gather(const uint32_t *table, const uint8_t *p, int size) {
+    __m512i lower = _mm512_castsi256_si512(gather_eight(table, p, size));
+    return (vi)_mm512_inserti64x4(lower, gather_eight(table, p + 32, size), 1);
+}
+
 INLINE vi vdot(vi sums, vi w, const int8_t *codes, int step) {
     __m512i four = _mm512_set1_epi32(four_codes(codes, step));
-#ifdef EMULATE_AVX512
+#ifdef EMULATE_X86
     return (vi)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, four);
 #else /* with the intrinsic, gcc copies the sums from register to register */
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(four));

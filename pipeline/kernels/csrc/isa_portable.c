@@ -65,6 +65,12 @@ KERNEL vi vi_lookup(const void *table, vi v) {
     return (vi)bytes;
 }
 
+INLINE vi vi_gather(const uint32_t *table, const uint8_t *p, int size) {
+    vu words = {0};
+    UNROLLED_FOR (int i = 0; i < LANES; i++) words[i] = table[index_at(p, size, i)];
+    return (vi)words;
+}
+
 INLINE vi vdot(vi sums, vi w, const int8_t *codes, int step) {
     vu16 four = (vu16)((vi){0} + four_codes(codes, step));
     vi16 even = (vi16)(four << 8) >> 8, odd = (vi16)four >> 8;

@@ -3,13 +3,13 @@
 
 #include "kernel_rows.h"
 
-enum { MAX_TILE = 8 };
+enum { MAX_TILE = 8, EXPANDED_BLOCK_BYTES = STEPS * PLANE + 384 /* at most */ };
 
 /* The steps that vdot may sum before it could overflow. A 16-bit sum gains at most 128 times the
  * largest value in a step (see QuantBlock), so it holds 8 steps of 5 bits, or one of 8 bits. */
 INLINE int safe_steps(Form f) { return least(f.group / 4, 256 >> f.range); }
 
-INLINE Form expanded(Form f) { return (Form){8, f.range, f.group, PLAIN, f.zero, NULL}; }
+INLINE Form expanded(Form f) { return (Form){8, f.range, f.group, PLAIN, f.zero, NULL, {0}}; }
 
 /* `width` bits of a step's codes, moved to bit `to`. */
 INLINE vi code_bits(const uint8_t *planes, int width, int step, int to) {
@@ -78,12 +78,47 @@ typedef struct {
     const QuantBlock *x[MAX_TILE];
     bool expands;
     uint8_t *expansions[2]; /* where the blocks are then also kept, in expanded form */
+    bool zipped;            /* whether the blocks are ones that a tile kept */
 } Tile;
 
 typedef vf TileSums[MAX_TILE][2 * PARTS];
 
+INLINE vi first_total(Form f, const Tile *tile, int token, int group) {
+    return (vi){0} + (f.zero ? tile->x[token]->starts[group] : ROUNDER_BITS);
+}
+
+#ifdef DOT_SQUARES
+/* As group_dots, for an even number of tokens. A zip makes two steps of four rows into eight
+ * columns of two rows. Every tile of a slab comes this way, so the first keeps them zipped. */
+INLINE void group_squares(Form f, const Tile *tile, int group, vi totals[][2 * PARTS]) {
+    UNROLLED_FOR (int h = 0; h < tile->panels * PARTS; h++) {
+        vi sums[MAX_TILE / 2][2];
+        UNROLLED_FOR (int t = 0; t < tile->tokens; t += 2)
+            UNROLLED_FOR (int r = 0; r < 2; r++)
+                sums[t / 2][r] = vi_zip(totals[t][h], totals[t + 1][h], 2, r);
+        UNROLLED_FOR (int i = 0; i < f.group / 4; i += 2) {
+            int step = group * f.group / 4 + i;
+            vi even = step_values(f, tile->blocks[h / PARTS], step, h % PARTS);
+            vi odd = step_values(f, tile->blocks[h / PARTS], step + 1, h % PARTS);
+            UNROLLED_FOR (int r = 0; r < 2; r++) {
+                vi w = !tile->zipped ? vi_zip(even, odd, 1, r) : r ? odd : even;
+                if (tile->expands) keep_values(tile->expansions[h / PARTS], step + r, h % PARTS, w);
+                UNROLLED_FOR (int t = 0; t < tile->tokens; t += 2)
+                    sums[t / 2][r] = vdot_square(sums[t / 2][r], w, tile->x[t]->codes + 4 * step,
+                                                 tile->x[t + 1]->codes + 4 * step);
+            }
+        }
+        UNROLLED_FOR (int t = 0; t < tile->tokens; t++)
+            totals[t][h] = vi_zip(sums[t / 2][0], sums[t / 2][1], 2, t % 2);
+    }
+}
+#endif
+
 /* totals[t] += the exact products of one group's values with token t's codes */
 INLINE void group_dots(Form f, const Tile *tile, int group, vi totals[][2 * PARTS]) {
+#ifdef DOT_SQUARES
+    if (tile->tokens % 2 == 0) return group_squares(f, tile, group, totals);
+#endif
     int first = group * f.group / 4, end = first + f.group / 4, parts = tile->panels * PARTS;
     vi halves[MAX_TILE][2 * PARTS] = {0};
     vi(*sums)[2 * PARTS] = DOT_WIDE ? totals : halves;
@@ -92,11 +127,14 @@ INLINE void group_dots(Form f, const Tile *tile, int group, vi totals[][2 * PART
         UNROLLED_FOR (int h = 0; h < parts; h++) {
             w[h] = step_values(f, tile->blocks[h / PARTS], step, h % PARTS);
             if (tile->expands) keep_values(tile->expansions[h / PARTS], step, h % PARTS, w[h]);
+            w[h] = vi_pin(w[h]);
         }
         UNROLLED_FOR (int t = 0; t < tile->tokens; t++)
             UNROLLED_FOR (int h = 0; h < parts; h++) {
                 sums[t][h] = vdot(sums[t][h], w[h], tile->x[t]->codes, step);
                 if (DOT_WIDE || (step + 1) % safe_steps(f)) continue;
+                if (step + 1 == first + safe_steps(f))
+                    totals[t][h] = first_total(f, tile, t, group);
                 totals[t][h] = vdot_add(totals[t][h], sums[t][h]);
                 sums[t][h] = (vi){0};
             }
@@ -110,7 +148,7 @@ INLINE void multiply_block(Form f, const Tile *tile, TileSums sums) {
         vi totals[MAX_TILE][2 * PARTS];
         UNROLLED_FOR (int t = 0; t < tile->tokens; t++)
             UNROLLED_FOR (int h = 0; h < parts; h++)
-                totals[t][h] = (vi){0} + (f.zero ? tile->x[t]->starts[g] : ROUNDER_BITS);
+                if (DOT_WIDE) totals[t][h] = first_total(f, tile, t, g);
         group_dots(f, tile, g, totals);
         UNROLLED_FOR (int h = 0; h < parts; h++) {
             Factors by =
@@ -125,17 +163,15 @@ INLINE void multiply_block(Form f, const Tile *tile, TileSums sums) {
     }
 }
 
-INLINE void dequantise_row(Form f, Panel panel, int blocks, int row, float *out) {
+INLINE void dequantise_block(Form f, const uint8_t *header, const uint8_t *block, int row,
+                             float *out) {
     int part = row / LANES, lane = row % LANES;
-    for (int b = 0; b < blocks; b++) {
-        const uint8_t *header = header_at(f, panel, b), *block = block_at(f, panel, b);
-        UNROLLED_FOR (int step = 0; step < STEPS; step++) {
-            Factors by = group_factors(f, header, block, 4 * step / f.group, part);
-            uint32_t four = (uint32_t)step_values(f, block, step, part)[lane];
-            if (DOT_SIGNED && f.range == 8) four ^= 0x80808080;
-            ROLLED_FOR (int i = 0; i < 4; i++, four >>= 8)
-                *out++ = (float)((double)by.scale[lane] * ((int)(four & 255) - f.zero) +
-                                 by.offset[lane]);
-        }
+    ROLLED_FOR (int step = 0; step < STEPS; step++) {
+        Factors by = group_factors(f, header, block, 4 * step / f.group, part);
+        uint32_t four = (uint32_t)step_values(f, block, step, part)[lane];
+        if (DOT_SIGNED && f.range == 8) four ^= 0x80808080;
+        ROLLED_FOR (int i = 0; i < 4; i++, four >>= 8)
+            *out++ =
+                (float)((double)by.scale[lane] * ((int)(four & 255) - f.zero) + by.offset[lane]);
     }
 }

@@ -96,6 +96,44 @@ INLINE void put_chunk(Form f, void parse(Rows, Chunk *), Rows b, Panel panel, in
     }
 }
 
+/* The fields that a grid form names, for one block of LANES rows. */
+typedef struct {
+    vu planes[3], high, scales;
+} GridBlock;
+
+INLINE void put_grid_chunk(Form f, GridBlock parse(const vu *, int), Rows b, Panel panel,
+                           int first) {
+    const Grid g = f.grid;
+    const int planes = index_planes(g) + has_sign_plane(g);
+    const bool leading_d = g.signs != DELTA_BY_POINT;
+    /* IQ1_M stores its d among its scales, and IQ3_S two scales in a byte. */
+    const int words = (8 * block_bytes(f) / PANEL - 4 * (g.columns == 4 && g.high_bits)) / 4;
+    uint32_t header[PANEL], high[8][PANEL], scales[8][PANEL];
+    ROLLED_FOR (int row = 0; row < PANEL; row += LANES) {
+        vu in[28], d = word_at(rows_from(b, row), 0);
+        load_words(in, rows_from(b, row), 2 * leading_d, words / 4 * 4);
+        if (words % 4)
+            load_words(in + words - 4, rows_from(b, row), 2 * leading_d + 4 * (words - 4), 4);
+        if (!leading_d)
+            d = (in[12] >> 12 & 15) | (in[12] >> 24 & 0xF0) | (in[13] >> 4 & 0xF00) |
+                (in[13] >> 16 & 0xF000);
+        memcpy(header + row, &d, sizeof d);
+        ROLLED_FOR (int i = 0; i < 8; i++) {
+            GridBlock q = parse(in, i);
+            UNROLLED_FOR (int p = 0; p < planes; p++)
+                vi_store(block_at(f, panel, first + i) + p * PLANE + 4 * row, (vi)q.planes[p]);
+            vi_store(high[i] + row, (vi)q.high);
+            vi_store(scales[i] + row, (vi)q.scales);
+        }
+    }
+    put_narrow(header_at(f, panel, first), header, 0, 2);
+    ROLLED_FOR (int i = 0; i < 8; i++) {
+        uint8_t *tail = block_at(f, panel, first + i) + planes * PLANE;
+        if (high_bytes(g)) put_narrow(tail, high[i], 0, high_bytes(g));
+        if (scale_bytes(f)) put_narrow(tail + high_bytes(g) * PANEL, scales[i], 0, 1);
+    }
+}
+
 /* Block `block` of a panel of floats of `size` bytes, from 16 stored rows. */
 INLINE void put_floats(int size, Rows b, Panel panel, int block) {
     UNROLLED_FOR (int offset = 0; offset < BLOCK * size; offset += 16) {

@@ -1,5 +1,4 @@
-/* Each stored block layout but those of the grid types, described once. The comment over a parser
- * lists the block's bytes. */
+/* Each stored block layout, described once. The comment over a parser lists the block's bytes. */
 #pragma once
 
 #include "kernel_interleave.h"
@@ -115,12 +114,83 @@ LAYOUT(iq4_xs) {
     deal(out->codes, b, 8, 256, 4, 16, 0);
 }
 
+/* The grid types. Each parser takes block i of a chunk, whose bytes but for a leading d are `in`.
+ */
+
+#define GRID_LAYOUT(name) INLINE GridBlock parse_##name(const vu *in, int i)
+
+/* Field i of those of `width` bits that start at byte `at`. */
+INLINE vu field(const vu *in, int at, int i, int width) {
+    int bit = 8 * at + i * width;
+    return in[bit / 32] >> bit % 32 & ((1u << width) - 1);
+}
+
+INLINE vu swap_bits(vu v, uint32_t lower, int apart) {
+    vu differing = (v ^ v >> apart) & lower;
+    return v ^ differing ^ differing << apart;
+}
+
+/* From a byte for each eight columns: bit 8i + 4h + j moves to 8j + 4h + i. */
+INLINE vu sign_plane(vu bytes) { return swap_bits(swap_bits(bytes, 0x00AA00AA, 7), 0xCCCC, 14); }
+
+/* The same from 4 x 7 signs, with the word's top nibble kept. */
+INLINE vu seven_sign_plane(vu word) {
+    vu bytes = {0};
+    UNROLLED_FOR (int i = 0; i < 4; i++) bytes |= word << i & 127u << 8 * i;
+    return sign_plane(bytes) | (word & 0xF0000000);
+}
+
+/* d 2, indices 32, then per 32 columns: 4 x 3 high index bits, a 3-bit scale, the delta's sign */
+GRID_LAYOUT(IQ1_S) { return (GridBlock){{in[i]}, .high = field(in, 32, i, 16)}; }
+
+/* indices 32, 32 x (3 high index bits, the delta's sign) 16, 4 x (4 x 3 scale bits, 4 of d) 8 */
+GRID_LAYOUT(IQ1_M) {
+    vu scales = field(in, 48, i / 2, 16) >> i % 2 * 6;
+    return (GridBlock){
+        {in[i]}, .high = field(in, 32, i, 16), .scales = (scales & 7) | (scales << 1 & 0x70)};
+}
+
+/* d 2, then per 32 columns: 4 indices, and a word of 4 x 7 signs and a scale */
+GRID_LAYOUT(IQ2_XXS) {
+    return (GridBlock){{in[2 * i], seven_sign_plane(in[2 * i + 1])}, .high = {0}};
+}
+
+/* d 2, 32 x (9-bit index, 7 signs) 64, scales 8 */
+GRID_LAYOUT(IQ2_XS) {
+    vu low = {0}, rest = {0};
+    UNROLLED_FOR (int j = 0; j < 4; j++) {
+        vu word = in[2 * i + j / 2] >> j % 2 * 16;
+        low |= (word & 255) << 8 * j;
+        rest |= (word >> 8 & 255) << 8 * j;
+    }
+    vu signs = sign_plane((rest >> 1 & 127 * EACH_BYTE) | (rest << 7 & 128 * EACH_BYTE));
+    return (GridBlock){{low, signs}, .scales = field(in, 64, i, 8)};
+}
+
+/* d 2, indices 32, signs 32, high index bits 8, scales 8 */
+GRID_LAYOUT(IQ2_S) {
+    return (GridBlock){{in[i], sign_plane(in[8 + i])}, field(in, 64, i, 8), field(in, 72, i, 8)};
+}
+
+/* d 2, indices 64, then per 32 columns a word of 4 x 7 signs and a scale */
+GRID_LAYOUT(IQ3_XXS) {
+    return (GridBlock){{in[2 * i], in[2 * i + 1], seven_sign_plane(in[16 + i])}, .high = {0}};
+}
+
+/* d 2, indices 64, high index bits 8, signs 32, scales 4 */
+GRID_LAYOUT(IQ3_S) {
+    return (GridBlock){{in[2 * i], in[2 * i + 1], sign_plane(in[18 + i])},
+                       field(in, 64, i, 8),
+                       field(in, 104, i, 4)};
+}
+
 #define EACH_LAYOUT(X)                                                                  \
     X(Q4_0, q4_0)                                                                       \
     X(Q4_1, q4_1)                                                                       \
     X(Q5_0, q5_0)                                                                       \
-    X(Q5_1, q5_1) X(Q8_0, q8_0) X(Q2_K, q2_k) X(Q3_K, q3_k) X(Q4_K, q4_k) X(Q5_K, q5_k) \
-        X(Q6_K, q6_k) X(IQ4_NL, q4_0) X(IQ4_XS, iq4_xs) X(MXFP4, mxfp4)
+    X(Q5_1, q5_1)                                                                       \
+    X(Q8_0, q8_0) X(Q2_K, q2_k) X(Q3_K, q3_k) X(Q4_K, q4_k) X(Q5_K, q5_k) X(Q6_K, q6_k) \
+        X(IQ4_NL, q4_0) X(IQ4_XS, iq4_xs) X(MXFP4, mxfp4)
 
 KERNEL void pack(FormId form, const uint8_t *stored, size_t stride, Panel panel, int first) {
     Rows b = {stored, stride};
@@ -128,6 +198,10 @@ KERNEL void pack(FormId form, const uint8_t *stored, size_t stride, Panel panel,
 #define X(form, layout) \
     case FORM_##form: put_chunk(FORMS[FORM_##form], parse_##layout, b, panel, first); break;
         EACH_LAYOUT(X)
+#undef X
+#define X(form, ...) \
+    case FORM_##form: put_grid_chunk(FORMS[FORM_##form], parse_##form, b, panel, first); break;
+        EACH_GRID_FORM(X)
 #undef X
     case FORM_F32: put_floats(4, b, panel, first); break;
     default: put_floats(2, b, panel, first);

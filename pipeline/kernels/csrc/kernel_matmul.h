@@ -3,18 +3,16 @@
  * A tile is one or both panels by a few tokens. Few tokens are bound by memory, and a tile decodes
  * weights as it meets them. Many are bound by arithmetic, so the first tile also keeps what it
  * decodes, a slab of columns at a time, in the first-level cache. To the tiles that follow, that is
- * just another form.
+ * just another form. A grid form is always expanded first, by a loop of its own.
  */
 #pragma once
 
-#include "kernel_block.h"
-#include "prefetch.h"
+#include "kernel_grids.h"
 
 enum {
     SLAB_BLOCKS = 16,
     SMALL_TILE = 4,
     FLOAT_TILE = ACCUMULATORS / PARTS > 12 ? 12 : ACCUMULATORS / PARTS,
-    EXPANDED_BLOCK_BYTES = STEPS * PLANE + 384, /* at most */
 };
 
 /* A token's row. A tile that runs past the last token repeats it. */
@@ -53,19 +51,25 @@ INLINE int onwards(int block, int blocks) {
 
 /* All the tokens in one tile, straight from memory. One panel at a time keeps each stripe one
  * stream. */
-INLINE void stream_tiles(Form f, const Panel panels[], const Activations *x, int tokens,
+INLINE void stream_tiles(FormId id, Form f, const Panel panels[], const Activations *x, int tokens,
                          float *restrict out) {
+    _Alignas(64) uint8_t chunk[GRID_CHUNK][EXPANDED_BLOCK_BYTES];
     const int ahead = weights_ahead(tokens);
     ROLLED_FOR (int p = 0; p < 2; p++, out += PANEL) {
         Panel panel = panels[p];
         TileSums sums;
         Tile tile = begin_tile(1, tokens, x, 0, 0, out, sums);
         for (int b = 0, blocks = x->blocks; b < blocks; b++) {
-            tile.headers[0] = header_at(f, panel, b);
-            tile.blocks[0] = block_at(f, panel, b);
-            prefetch_weights(tile.headers[0], ahead / 3, 1);
-            prefetch_weights(tile.blocks[0], ahead, block_bytes(f));
-            multiply_block(f, &tile, sums);
+            if (f.grid.columns) {
+                if (b % GRID_CHUNK == 0) expand_grid(id, panels + p, b, *chunk, sizeof *chunk);
+                tile.blocks[0] = chunk[b % GRID_CHUNK];
+            } else {
+                tile.headers[0] = header_at(f, panel, b);
+                tile.blocks[0] = block_at(f, panel, b);
+                prefetch_weights(tile.headers[0], ahead / 3, 1);
+                prefetch_weights(tile.blocks[0], ahead, block_bytes(f));
+            }
+            multiply_block(f.grid.columns ? expanded(f) : f, &tile, sums);
             UNROLLED_FOR (int t = 0; t < tokens; t++) tile.x[t]++;
         }
         end_tile(&tile, 0, sums, out);
@@ -93,6 +97,7 @@ INLINE void slab_tile(Form f, bool fills, uint8_t *slab, const Activations *x, i
     TileSums sums;
     Tile tile = begin_tile(TILE_PANELS, tokens, x, token, from, out, sums);
     tile.expands = fills;
+    tile.zipped = !fills && !f.grid.columns;
     for (int b = from; b < from + count; b++) {
         fetch_step(f, next);
         UNROLLED_FOR (int p = 0; p < TILE_PANELS; p++, slab += block_bytes(expanded(f))) {
@@ -107,15 +112,20 @@ INLINE void slab_tile(Form f, bool fills, uint8_t *slab, const Activations *x, i
 }
 
 /* TILE_PANELS panels times many tokens. */
-INLINE void multiply_slabs(Form f, const Panel panels[], const Activations *x,
+INLINE void multiply_slabs(FormId id, Form f, const Panel panels[], const Activations *x,
                            float *restrict out) {
     _Alignas(64) uint8_t slab[SLAB_BLOCKS * TILE_PANELS * EXPANDED_BLOCK_BYTES];
     int tiles = ceil_div(x->tokens, SLAB_TILE);
     for (int from = 0; from < x->blocks; from += SLAB_BLOCKS) {
         int count = least(SLAB_BLOCKS, x->blocks - from);
         Fetcher next = {panels, onwards(from + count, x->blocks), 0, 0, tiles * count};
-        slab_tile(f, true, slab, x, 0, SLAB_TILE, from, count, &next, out);
-        for (int tile = 1, token = SLAB_TILE; tile < tiles; tile++) {
+        const int size = block_bytes(expanded(f)), filled = !f.grid.columns;
+        if (filled) slab_tile(f, true, slab, x, 0, SLAB_TILE, from, count, &next, out);
+        for (int b = 0; !filled && b < count; b += GRID_CHUNK)
+            for (int p = 0; p < TILE_PANELS; p++)
+                expand_grid(id, panels + p, from + b, slab + (b * TILE_PANELS + p) * size,
+                            TILE_PANELS * size);
+        for (int tile = filled, token = filled * SLAB_TILE; tile < tiles; tile++) {
             /* The last tiles are small ones, where those reach the last token. */
             if (SLAB_TILE > 4 && (tiles - tile) * SMALL_TILE >= x->tokens - token) {
                 slab_tile(f, false, slab, x, token, SMALL_TILE, from, count, &next, out);
@@ -128,15 +138,20 @@ INLINE void multiply_slabs(Form f, const Panel panels[], const Activations *x,
     }
 }
 
-INLINE void multiply_quantised(Form f, const Panel panels[], const Activations *x,
+INLINE void multiply_quantised(FormId id, Form f, const Panel panels[], const Activations *x,
                                float *restrict out) {
-    if (x->tokens == 1) return stream_tiles(f, panels, x, 1, out);
-    if (x->tokens == 2 && STREAM_TILE > 2) return stream_tiles(f, panels, x, 2, out);
-    if (x->tokens <= 4 && STREAM_TILE > 4) return stream_tiles(f, panels, x, 4, out);
-    if (x->tokens <= 6 && STREAM_TILE > 6) return stream_tiles(f, panels, x, 6, out);
-    if (x->tokens <= STREAM_TILE) return stream_tiles(f, panels, x, STREAM_TILE, out);
+    if (x->tokens == 1 && f.grid.columns) {
+        const QuantBlock *row = x->quantised + (size_t)tile_token(x, 0) * x->blocks;
+        ROLLED_FOR (int p = 0; p < 2; p++) multiply_grid(f, panels + p, row, x->blocks, out + p * PANEL);
+        return;
+    }
+    if (x->tokens == 1) return stream_tiles(id, f, panels, x, 1, out);
+    if (x->tokens == 2 && STREAM_TILE > 2) return stream_tiles(id, f, panels, x, 2, out);
+    if (x->tokens <= 4 && STREAM_TILE > 4) return stream_tiles(id, f, panels, x, 4, out);
+    if (x->tokens <= 6 && STREAM_TILE > 6) return stream_tiles(id, f, panels, x, 6, out);
+    if (x->tokens <= STREAM_TILE) return stream_tiles(id, f, panels, x, STREAM_TILE, out);
     ROLLED_FOR (int p = 0; p < 2; p += TILE_PANELS)
-        multiply_slabs(f, panels + p, x, out + p * PANEL);
+        multiply_slabs(id, f, panels + p, x, out + p * PANEL);
 }
 
 INLINE vf load_floats(FormId form, const uint8_t *weights, int index) {
@@ -148,7 +163,7 @@ INLINE vf load_floats(FormId form, const uint8_t *weights, int index) {
 /* Each block is summed apart and then added, so that successive blocks overlap in the processor. */
 INLINE void float_tile(FormId form, Panel panel, const Activations *x, int token, int tile,
                        int from, int end, float *restrict out) {
-    const int run = BLOCK / STRIPES, size = float_bytes(form);
+    const int run = BLOCK / STRIPES, size = float_bytes(form), ahead = weights_ahead(1);
     const float *rows[FLOAT_TILE];
     UNROLLED_FOR (int t = 0; t < tile; t++)
         rows[t] = x->values + (size_t)tile_token(x, token + t) * x->blocks * BLOCK;
@@ -156,17 +171,17 @@ INLINE void float_tile(FormId form, Panel panel, const Activations *x, int token
         vf sums[FLOAT_TILE][PARTS];
         UNROLLED_FOR (int t = 0; t < tile; t++)
             UNROLLED_FOR (int h = 0; h < PARTS; h++) sums[t][h] = (vf){0};
-        ROLLED_FOR (int column = 0; column < BLOCK; column += run) {
+        UNROLLED_FOR (int column = 0; column < BLOCK; column += run) {
             const uint8_t *weights = floats_at(size, panel, b, column);
-            prefetch_weights(weights, weights_ahead(1), run * PANEL * size);
+            prefetch_weights(weights, ahead, run * PANEL * size);
             UNROLLED_FOR (int i = 0; i < run; i++) {
                 vf w[PARTS];
                 UNROLLED_FOR (int h = 0; h < PARTS; h++)
                     w[h] = load_floats(form, weights, i * PANEL + h * LANES);
                 UNROLLED_FOR (int t = 0; t < tile; t++)
                     UNROLLED_FOR (int h = 0; h < PARTS; h++)
-                        sums[t][h] =
-                            vf_fma(w[h], vf_all((rows[t] + b * BLOCK + column)[i]), sums[t][h]);
+                        sums[t][h] = (vf)vi_pin((vi)vf_fma(
+                            w[h], vf_all((rows[t] + b * BLOCK + column)[i]), sums[t][h]));
             }
         }
         UNROLLED_FOR (int t = 0; t < tile; t++)
@@ -178,9 +193,10 @@ INLINE void float_tile(FormId form, Panel panel, const Activations *x, int token
 }
 
 INLINE void multiply_floats(FormId form, Panel panel, const Activations *x, float *restrict out) {
-    for (int from = 0; from < x->blocks; from += SLAB_BLOCKS)
+    const int slab = 2 * SLAB_BLOCKS / float_bytes(form); /* 16 KiB */
+    for (int from = 0; from < x->blocks; from += slab)
         for (int token = 0; token < x->tokens; token += FLOAT_TILE) {
-            int left = x->tokens - token, end = least(from + SLAB_BLOCKS, x->blocks);
+            int left = x->tokens - token, end = least(from + slab, x->blocks);
             if (left == 1 && FLOAT_TILE > 1) float_tile(form, panel, x, token, 1, from, end, out);
             else if (left == 2 && FLOAT_TILE > 2)
                 float_tile(form, panel, x, token, 2, from, end, out);
@@ -193,7 +209,7 @@ INLINE void multiply_floats(FormId form, Panel panel, const Activations *x, floa
 /* A function for each form, so that each has the registers to itself. */
 #define X(name, ...)                                                                      \
     KERNEL void multiply_##name(const Panel panels[], const Activations *x, float *out) { \
-        multiply_quantised((Form){__VA_ARGS__}, panels, x, out);                          \
+        multiply_quantised(FORM_##name, (Form){__VA_ARGS__}, panels, x, out);             \
     }
 EACH_FORM(X)
 #undef X
@@ -213,10 +229,22 @@ KERNEL void multiply(FormId form, const Panel panels[2], const Activations *x, f
     }
 }
 
+INLINE void dequantise_row(FormId id, Form f, Panel panel, int blocks, int row, float *out) {
+    _Alignas(64) uint8_t chunk[GRID_CHUNK][EXPANDED_BLOCK_BYTES];
+    for (int b = 0; b < blocks; b++, out += BLOCK) {
+        if (f.grid.columns && b % GRID_CHUNK == 0)
+            expand_grid(id, &panel, b, *chunk, sizeof *chunk);
+        if (f.grid.columns) dequantise_block(expanded(f), NULL, chunk[b % GRID_CHUNK], row, out);
+        else dequantise_block(f, header_at(f, panel, b), block_at(f, panel, b), row, out);
+    }
+}
+
 KERNEL void dequantise(FormId form, const Panel *panel, int blocks, int row, float *out) {
     switch (form) {
-#define X(name, ...) \
-    case FORM_##name: dequantise_row((Form){__VA_ARGS__}, *panel, blocks, row, out); break;
+#define X(name, ...)                                                                \
+    case FORM_##name:                                                               \
+        dequantise_row(FORM_##name, (Form){__VA_ARGS__}, *panel, blocks, row, out); \
+        break;
         EACH_FORM(X)
 #undef X
     default:

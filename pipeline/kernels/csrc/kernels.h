@@ -71,11 +71,18 @@ typedef struct {
     void (*multiply)(FormId form, const Panel panels[2], const Activations *x, float *out);
     /* One row of a panel as floats, padded to whole blocks. */
     void (*dequantise)(FormId form, const Panel *panel, int blocks, int row, float *out);
-    /* A panel's chunk from its block `first` on, out of 16 stored rows. Not for the grid types. */
+    /* A panel's chunk from its block `first` on, out of 16 stored rows. */
     void (*pack)(FormId form, const uint8_t *stored, size_t stride, Panel panel, int first);
     AttentionKernels attention;
     RecurrentKernels recurrent;
 } Kernels;
+
+/* Older compilers come with assemblers that lack these instructions. */
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 13)
+#define HAS_AVX_VNNI 1
+#elif defined(__aarch64__) && (__GNUC__ >= 11 || __clang_major__ >= 16)
+#define HAS_I8MM 1
+#endif
 
 /* The i-th best kernels that this processor runs, or NULL past the last. */
 const Kernels *usable_kernels(int i);

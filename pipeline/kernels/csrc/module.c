@@ -53,12 +53,13 @@ FUNCTION(matrix) {
     Matrix m = {0};
     if (!PyArg_ParseTuple(args, "siiSO", &name, &m.rows, &m.columns, &grid, &allocate) ||
         !has_type(&m, name) ||
-        !require(PyBytes_Size(grid) == m.type->grid_bytes, "the grid has the wrong size"))
+        !require(PyBytes_Size(grid) == 4 * grid_points(m.type->form),
+                 "the grid has the wrong size"))
         return NULL;
     OwnedMatrix *owned = PyMem_Calloc(1, sizeof *owned);
     if (!owned) return PyErr_NoMemory();
     owned->grid = Py_NewRef(grid);
-    if (m.type->grid_bytes) m.grid = (const int8_t *)PyBytes_AsString(grid);
+    m.points = (const uint32_t *)PyBytes_AsString(grid);
     PyObject *capsule = PyCapsule_New(owned, "matrix", drop_matrix);
     Py_ssize_t bytes = (Py_ssize_t)matrix_bytes(&m);
     PyObject *storage = capsule ? PyObject_CallFunction(allocate, "n", bytes) : NULL;
@@ -102,6 +103,7 @@ FUNCTION(gpu_form) {
     if (!PyArg_ParseTuple(args, "s", &name) || !has_type(&m, name)) return NULL;
     FormId id = m.type->form;
     Form f = is_float(id) ? (Form){.bits = 8 * float_bytes(id), .group = BLOCK} : FORMS[id];
+    if (has_grid(id)) f.zero = 128; /* gpu/src/grids.h makes values of its own */
     GpuLayout l = gpu_layout(m.type);
     static const uint8_t none[16];
     return Py_BuildValue("iiiiiiify#", f.scaling, f.bits, f.group, f.zero, l.block_bytes,

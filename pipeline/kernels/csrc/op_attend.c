@@ -3,8 +3,9 @@
  * A bundle is some consecutive queries of one run that share a KV head, and so share each page
  * that is read. Positions fall into fixed segments, each with a softmax of its own, and those are
  * merged in order. A task is a bundle. With too few bundles for the threads it is one segment of
- * a bundle instead, and the arithmetic is the same.
+ * a bundle instead, and with still too few the bundles are smaller. The arithmetic is the same.
  */
+#include <stdatomic.h>
 #include <string.h>
 
 #include "op_attend.h"
@@ -17,6 +18,7 @@ typedef struct {
     int row; /* of the run's first token in the batch */
     int kv_head;
     int first, count; /* among the run's queries for this KV head, numbered token by token */
+    atomic_int ended; /* segments, where those are tasks */
 } Bundle;
 
 typedef struct {
@@ -130,16 +132,6 @@ static void attend_segment(const Job *job, const Bundle *bundle, const Query que
     }
 }
 
-static void segment_task(void *argument, int index, int thread) {
-    const Job *job = argument;
-    const Bundle *bundle = &job->bundles[index / job->segments];
-    Query queries[BUNDLE];
-    float *outputs[BUNDLE];
-    list_queries(job, bundle, queries, outputs);
-    int segment = queries[0].first / SEGMENT + index % job->segments;
-    attend_segment(job, bundle, queries, segment, thread, job->parts + index * job->room);
-}
-
 static void bundle_task(void *argument, int index, int thread) {
     const Job *job = argument;
     const Kernels *kernels = job->context->kernels;
@@ -171,6 +163,25 @@ static void bundle_task(void *argument, int index, int thread) {
                                           outputs[i]);
 }
 
+/* The thread that ends a bundle's last segment merges them all, which saves a barrier. */
+static void segment_task(void *argument, int index, int thread) {
+    const Job *job = argument;
+    Bundle *bundle = &job->bundles[index / job->segments];
+    Query queries[BUNDLE];
+    float *outputs[BUNDLE];
+    list_queries(job, bundle, queries, outputs);
+    int segment = queries[0].first / SEGMENT + index % job->segments;
+    attend_segment(job, bundle, queries, segment, thread, job->parts + index * job->room);
+    if (++bundle->ended == job->segments) bundle_task(argument, index / job->segments, thread);
+}
+
+static int count_bundles(const AttentionSpec *spec, const Run *runs, int count, int size) {
+    int bundles = 0;
+    for (const Run *run = runs; run < runs + count; run++)
+        bundles += spec->kv_heads * ceil_div(run->tokens * (spec->heads / spec->kv_heads), size);
+    return bundles;
+}
+
 bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const float *rotation,
                const Run *runs, int count, float *out) {
     Job job = {.context = context,
@@ -179,14 +190,17 @@ bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const fl
                .out = out,
                .rotation = rotation,
                .runs = runs};
-    int group = spec->heads / spec->kv_heads, tokens = 0, bundles = 0, largest = 0;
+    int group = spec->heads / spec->kv_heads, tokens = 0, largest = 0;
     for (const Run *run = runs; run < runs + count; run++) {
         int last = (run->start + run->tokens - 1) / SEGMENT;
         job.segments = most(job.segments, last - first_seen(spec, run->start) / SEGMENT + 1);
         tokens += run->tokens;
-        bundles += spec->kv_heads * ceil_div(run->tokens * group, BUNDLE);
         largest = most(largest, least(run->tokens * group, BUNDLE));
     }
+    while (largest > 1 &&
+           count_bundles(spec, runs, count, largest) * job.segments < context->threads)
+        largest = ceil_div(largest, 2);
+    int bundles = count_bundles(spec, runs, count, most(largest, 1));
     bool by_segment = context->threads > 1 && bundles < 4 * context->threads && job.segments > 1;
     job.room = (size_t)largest * (spec->layout.padded + SOFTMAX_EXTRA);
     size_t sizes[] = {sizeof(Bundle) * bundles, sizeof(float) * job.room * 2 * context->threads,
@@ -202,11 +216,11 @@ bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const fl
     Bundle *next = job.bundles;
     for (int r = 0, row = 0; r < count; row += runs[r++].tokens)
         for (int h = 0, queries = runs[r].tokens * group; h < spec->kv_heads; h++)
-            for (int first = 0; first < queries; first += BUNDLE)
-                *next++ = (Bundle){&runs[r], row, h, first, least(BUNDLE, queries - first)};
+            for (int first = 0; first < queries; first += largest)
+                *next++ = (Bundle){&runs[r], row, h, first, least(largest, queries - first), 0};
 
     pool_run(context->pool, tokens, place_token, &job);
     if (by_segment) pool_run(context->pool, bundles * job.segments, segment_task, &job);
-    pool_run(context->pool, bundles, bundle_task, &job);
+    else pool_run(context->pool, bundles, bundle_task, &job);
     return true;
 }

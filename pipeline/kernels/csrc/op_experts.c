@@ -112,13 +112,13 @@ static void prepare_slot(void *argument, int slot, int thread) {
             job->groups[0].expert->matrices[DOWN]->columns, (Norm){0}, own(job, thread));
 }
 
-static void gated_block(void *argument, int index, int thread) {
+static void gated_block(void *argument, int index, __attribute__((unused)) int thread) {
     const Job *job = argument;
     Group group = job->groups[index / job->inner_blocks];
     Tokens x = {&job->mixture->inputs, 0, group.slots, job->tokens + group.first};
     int block = index % job->inner_blocks, inner = job->mixture->inner;
     Sums sums;
-    gate_rows(job->kernels, group.expert, job->activation, block, x, own(job, thread), &sums);
+    gate_rows(job->kernels, group.expert, job->activation, block, x, &sums);
     if (!job->first_halves)
         put_column(job->kernels, &job->hidden, block, group.first, group.slots, sums.values);
     for (int t = 0; job->first_halves && t < group.slots; t++)
@@ -126,13 +126,13 @@ static void gated_block(void *argument, int index, int thread) {
                sums.values + t * BLOCK, sizeof(float) * least(inner - block * BLOCK, BLOCK));
 }
 
-static void down_block(void *argument, int index, int thread) {
+static void down_block(void *argument, int index, __attribute__((unused)) int thread) {
     const Job *job = argument;
     Group group = job->groups[index / job->outer_blocks];
     int block = index % job->outer_blocks;
     Sums sums;
     multiply_rows(job->kernels, group.expert->matrices[DOWN], group.expert->biases[DOWN], block,
-                  (Tokens){&job->hidden, group.first, group.slots, NULL}, own(job, thread), &sums);
+                  (Tokens){&job->hidden, group.first, group.slots, NULL}, &sums);
     for (int t = 0; t < group.slots; t++) {
         int use = job->uses[group.first + t];
         float *restrict out = row_of(job->mixture, use) + block * BLOCK;
@@ -239,7 +239,6 @@ static bool run_wave(Context *context, const Mlp *experts, int count, Job job) {
     job.outer_blocks = ceil_div(m->width, BLOCK);
     size_t sizes[5];
     void *parts[5];
-    plan_inputs(&job.hidden, like->matrices, 2, 0, &job.private_bytes); /* only for the scratch */
     sizes[0] = plan_inputs(&job.hidden, like->matrices + DOWN, 1, slots, &job.private_bytes);
     sizes[1] = job.private_bytes * context->threads;
     sizes[2] = sizeof(Group) * slots;

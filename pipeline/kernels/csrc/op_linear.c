@@ -41,7 +41,7 @@ ALWAYS_INLINE void write_outputs(const Job *job, const float *restrict sums, int
     }
 }
 
-static void linear_block(void *argument, int block, int thread) {
+static void linear_block(void *argument, int block, __attribute__((unused)) int thread) {
     const Job *job = argument;
     const Matrix *const *matrix = job->matrices;
     int first = 0;
@@ -51,16 +51,16 @@ static void linear_block(void *argument, int block, int thread) {
     }
     Sums sums;
     multiply_rows(job->kernels, *matrix, job->bias ? job->bias + first : NULL, block, job->input,
-                  own(job, thread), &sums);
+                  &sums);
     int rows = (*matrix)->rows - block * BLOCK;
     if (rows >= BLOCK) write_outputs(job, sums.values, first + block * BLOCK, BLOCK); /* unrolled */
     else write_outputs(job, sums.values, first + block * BLOCK, rows);
 }
 
-static void gated_block(void *argument, int block, int thread) {
+static void gated_block(void *argument, int block, __attribute__((unused)) int thread) {
     const Job *job = argument;
     Sums sums;
-    gate_rows(job->kernels, job->mlp, job->activation, block, job->input, own(job, thread), &sums);
+    gate_rows(job->kernels, job->mlp, job->activation, block, job->input, &sums);
     if (job->hidden)
         put_column(job->kernels, job->hidden, block, 0, job->input.tokens, sums.values);
     else write_outputs(job, sums.values, block * BLOCK, least(job->width - block * BLOCK, BLOCK));
@@ -162,12 +162,12 @@ bool op_norm(Context *context, const float *x, int tokens, int width, Norm norm,
 
 bool op_take_row(Context *context, const Matrix *matrix, int row, float *out) {
     int blocks = ceil_div(matrix->columns, BLOCK);
-    size_t sizes[] = {sizeof(float) * BLOCK * blocks, matrix_scratch(matrix)};
-    void *parts[2];
-    if (!context_scratch(context, 2, sizes, parts)) return false;
-    float *values = parts[0];
+    void *scratch;
+    if (!context_scratch(context, 1, (size_t[]){sizeof(float) * BLOCK * blocks}, &scratch))
+        return false;
+    float *values = scratch;
     Panel panels[2];
-    matrix_panels(matrix, row / BLOCK, parts[1], panels);
+    matrix_panels(matrix, row / BLOCK, panels);
     context->kernels->dequantise(matrix->type->form, &panels[row / PANEL % 2], blocks, row % PANEL,
                                  values);
     for (int i = 0; i < matrix->columns; i++) out[i] = values[i] * matrix->type->unit;

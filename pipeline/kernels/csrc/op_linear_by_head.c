@@ -34,7 +34,7 @@ static void head_pass(const Job *job, int head, int done, int tokens, int thread
     for (int block = first / BLOCK; block * BLOCK < first + rows; block++) {
         Sums sums;
         Tokens pass = {.inputs = &inputs, .tokens = tokens};
-        multiply_rows(job->kernels, matrix, NULL, block, pass, scratch, &sums);
+        multiply_rows(job->kernels, matrix, NULL, block, pass, &sums);
         int base = block * BLOCK - first, end = least(base + BLOCK, rows);
         for (int t = 0; t < tokens; t++)
             for (int r = most(base, 0); r < end; r++)

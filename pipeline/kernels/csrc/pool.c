@@ -10,11 +10,14 @@
 /* Long enough to bridge the Python between two ops or two tokens; then a thread sleeps. */
 #define SPIN_SECONDS 500e-6
 
-/* Each thread starts on a contiguous share of the tasks, so that it streams through memory, and
- * then helps with the others' shares. */
+/* Tasks are numbered on from job to job. So starting a job writes one cache line and resets
+ * nothing, however many threads there are, and a thread that wakes late finds its job's tasks all
+ * taken.
+ *
+ * Each thread starts on a contiguous share of the tasks, so that it streams through memory, and
+ * then helps with the others' shares. So a slow core does fewer. */
 typedef struct {
-    atomic_int next;
-    int end;
+    _Atomic int64_t next; /* or less, if none of this job's is taken yet */
     Thread thread;
     Pool *pool;
     char own_cache_line[128];
@@ -22,12 +25,14 @@ typedef struct {
 
 struct Pool {
     int threads;
-    Task *task;
-    void *job;
-    atomic_uint generation; /* grows with each job */
-    atomic_bool open;       /* whether task, job and the shares may be read */
-    atomic_bool stopping;
-    atomic_int inside, asleep;
+    /* The job. It is written in this order and read in the other, so a mix of two has no tasks. */
+    _Atomic int64_t first;
+    _Atomic(Task *) task;
+    _Atomic(void *) job;
+    _Atomic int64_t end; /* -1 to stop */
+    atomic_int asleep;
+    char apart[128];
+    _Atomic int64_t done;
     Lock lock;
     Signal wake;
     char own_cache_line[128];
@@ -43,31 +48,39 @@ static void relax(unsigned spins) {
 #endif
 }
 
-static void work(Pool *pool, int thread) {
-    for (int i = 0; i < pool->threads; i++) {
-        Share *share = &pool->shares[(thread + i) % pool->threads];
-        while (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end) {
-            int index = atomic_fetch_add_explicit(&share->next, 1, memory_order_relaxed);
-            if (index < share->end) pool->task(pool->job, index, thread);
-        }
+static void work(Pool *pool, int thread, int64_t end) {
+    void *job = pool->job;
+    Task *task = pool->task;
+    int64_t first = pool->first, count = end - first;
+    for (int i = 0; count > 0 && i < pool->threads && pool->end == end; i++) {
+        int owner = (thread + i) % pool->threads;
+        int64_t start = first + count * owner / pool->threads, ran = 0;
+        int64_t stop = first + count * (owner + 1) / pool->threads;
+        _Atomic int64_t *next = &pool->shares[owner].next;
+        for (int64_t seen = *next, at; (at = seen > start ? seen : start) < stop;)
+            if (atomic_compare_exchange_weak(next, &seen, at + 1)) {
+                task(job, (int)(at - first), thread);
+                seen = at + 1, ran++;
+            }
+        if (ran) pool->done += ran;
     }
 }
 
-static void await_job(Pool *pool, unsigned seen) {
+static void await_job(Pool *pool, int64_t seen) {
     double deadline = wall_seconds() + SPIN_SECONDS;
     for (unsigned spins = 1; spins % 64 || wall_seconds() < deadline; spins++) {
-        if (pool->generation != seen) return;
+        if (pool->end != seen) return;
         relax(spins);
     }
     lock_take(&pool->lock);
     pool->asleep++;
-    while (pool->generation == seen) signal_await(&pool->wake, &pool->lock);
+    while (pool->end == seen) signal_await(&pool->wake, &pool->lock);
     pool->asleep--;
     lock_give(&pool->lock);
 }
 
-static void announce(Pool *pool) {
-    pool->generation++;
+static void announce(Pool *pool, int64_t end) {
+    pool->end = end;
     if (!pool->asleep) return;
     lock_take(&pool->lock);
     signal_all(&pool->wake);
@@ -77,13 +90,10 @@ static void announce(Pool *pool) {
 static void serve(void *argument) {
     Share *share = argument;
     Pool *pool = share->pool;
-    for (unsigned seen = 0;;) {
+    for (int64_t seen = 0; seen >= 0;) {
         await_job(pool, seen);
-        seen = pool->generation;
-        if (pool->stopping) return;
-        pool->inside++;
-        if (pool->open) work(pool, (int)(share - pool->shares));
-        pool->inside--;
+        seen = pool->end;
+        work(pool, (int)(share - pool->shares), seen);
     }
 }
 
@@ -104,8 +114,7 @@ Pool *pool_new(int threads) {
 }
 
 void pool_free(Pool *pool) {
-    pool->stopping = true;
-    announce(pool);
+    announce(pool, -1);
     for (int i = 1; i < pool->threads; i++) thread_join(&pool->shares[i].thread);
     signal_free(&pool->wake);
     lock_free(&pool->lock);
@@ -113,21 +122,15 @@ void pool_free(Pool *pool) {
 }
 
 void pool_run(Pool *pool, int count, Task *task, void *job) {
-    if (pool->threads == 1 || count == 1) {
+    if (pool->threads == 1 || count <= 1) {
         for (int i = 0; i < count; i++) task(job, i, 0);
         return;
     }
-    pool->task = task;
-    pool->job = job;
-    for (int i = 0; i < pool->threads; i++) {
-        int start = (int)((int64_t)count * i / pool->threads);
-        atomic_store_explicit(&pool->shares[i].next, start, memory_order_relaxed);
-        pool->shares[i].end = (int)((int64_t)count * (i + 1) / pool->threads);
-    }
-    pool->open = true;
-    announce(pool);
-    work(pool, 0);
-    /* Every task is taken. Wait only for threads that are in one, not for any still waking. */
-    pool->open = false;
-    for (unsigned spins = 1; pool->inside; spins++) relax(spins);
+    int64_t first = pool->end, end = first + count;
+    atomic_store_explicit(&pool->first, first, memory_order_release);
+    atomic_store_explicit(&pool->task, task, memory_order_release);
+    atomic_store_explicit(&pool->job, job, memory_order_release);
+    announce(pool, end);
+    work(pool, 0, end);
+    for (unsigned spins = 1; pool->done < end; spins++) relax(spins);
 }

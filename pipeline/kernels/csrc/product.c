@@ -21,10 +21,9 @@ size_t plan_inputs(Inputs *inputs, const Matrix *const matrices[], int count, in
     int blocks = ceil_div(matrices[0]->columns, BLOCK);
     size_t bytes = 0;
     inputs->count = 0;
+    size_t row = blocks * BLOCK * sizeof(float);
+    if (row > *private_bytes) *private_bytes = row;
     for (int i = 0; i < count; i++) {
-        size_t needed =
-            matrices[i]->grid ? matrix_scratch(matrices[i]) : blocks * BLOCK * sizeof(float);
-        if (needed > *private_bytes) *private_bytes = needed;
         if (input_for(inputs, matrices[i])) continue;
         Activations *kind = &inputs->kinds[inputs->count++];
         *kind = (Activations){.form = matrices[i]->type->form, .tokens = tokens, .blocks = blocks};
@@ -77,7 +76,7 @@ void put_column(const Kernels *kernels, const Inputs *inputs, int block, int fir
 }
 
 void multiply_rows(const Kernels *kernels, const Matrix *matrix, const float *bias, int block,
-                   Tokens x, uint8_t *scratch, Sums *sums) {
+                   Tokens x, Sums *sums) {
     Activations input = *input_for(x.inputs, matrix);
     input.values = (float *)((uint8_t *)input.values + x.first * row_bytes(&input));
     input.tokens = x.tokens;
@@ -85,7 +84,7 @@ void multiply_rows(const Kernels *kernels, const Matrix *matrix, const float *bi
     float *out = sums->values, unit = matrix->type->unit;
     memset(out, 0, sizeof(float) * BLOCK * (x.tokens == 1 ? 1 : x.tokens + SPARE_TOKENS));
     Panel panels[2];
-    matrix_panels(matrix, block, scratch, panels);
+    matrix_panels(matrix, block, panels);
     kernels->multiply(matrix->type->form, panels, &input, out);
     for (int i = 0; unit != 1 && i < x.tokens * BLOCK; i++) out[i] *= unit;
     for (int t = 0, rows = least(matrix->rows - block * BLOCK, BLOCK); bias && t < x.tokens; t++)
@@ -93,9 +92,9 @@ void multiply_rows(const Kernels *kernels, const Matrix *matrix, const float *bi
 }
 
 void gate_rows(const Kernels *kernels, const Mlp *mlp, Activation activation, int block, Tokens x,
-               uint8_t *scratch, Sums *sums) {
+               Sums *sums) {
     Sums up;
-    multiply_rows(kernels, mlp->matrices[GATE], mlp->biases[GATE], block, x, scratch, sums);
-    multiply_rows(kernels, mlp->matrices[UP], mlp->biases[UP], block, x, scratch, &up);
+    multiply_rows(kernels, mlp->matrices[GATE], mlp->biases[GATE], block, x, sums);
+    multiply_rows(kernels, mlp->matrices[UP], mlp->biases[UP], block, x, &up);
     kernels->activate(activation, sums->values, up.values, x.tokens * BLOCK);
 }

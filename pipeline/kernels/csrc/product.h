@@ -10,7 +10,7 @@ typedef struct {
 } Inputs;
 
 /* Lists what these matrices read, and returns the bytes that `tokens` rows of it need. Raises
- * *private_bytes to what one thread needs as scratch for put_row and multiply_rows. */
+ * *private_bytes to what one thread needs as scratch for put_row. */
 size_t plan_inputs(Inputs *inputs, const Matrix *const matrices[], int count, int tokens,
                    size_t *private_bytes);
 void place_inputs(Inputs *inputs, uint8_t *memory);
@@ -37,8 +37,8 @@ typedef struct {
 /* sums[token][32] = rows [32 * block, 32 * block + 32) times each token, plus their part of the
  * matrix's `bias` unless that is NULL. 0 past the last row. */
 void multiply_rows(const Kernels *kernels, const Matrix *matrix, const float *bias, int block,
-                   Tokens x, uint8_t *scratch, Sums *sums);
+                   Tokens x, Sums *sums);
 
 /* The same for the first half of a gated MLP. */
 void gate_rows(const Kernels *kernels, const Mlp *mlp, Activation activation, int block, Tokens x,
-               uint8_t *scratch, Sums *sums);
+               Sums *sums);

@@ -15,7 +15,7 @@ static size_t count_blocks(const Matrix *m, int panels) {
 }
 
 /* An odd number of cache lines, so that the stripes fall in different cache sets. */
-static size_t stripe_bytes(const Matrix *m, int panels) {
+ALWAYS_INLINE size_t stripe_bytes(const Matrix *m, int panels) {
     FormId id = m->type->form;
     size_t blocks = count_blocks(m, panels);
     size_t bytes = is_float(id) ? blocks * BLOCK * PANEL * float_bytes(id) / STRIPES
@@ -33,16 +33,12 @@ static size_t packed_bytes(const Matrix *m, int panels) {
 
 static Panel first_panel(const Matrix *m, uint8_t *data, int panels) {
     size_t stripe = stripe_bytes(m, panels);
-    return (Panel){data, data + STRIPES * stripe, stripe, 0};
+    return (Panel){data, data + STRIPES * stripe, stripe, 0, m->points};
 }
 
 static int count_panels(const Matrix *m) { return 2 * ceil_div(m->rows, 2 * PANEL); }
 
-size_t matrix_bytes(const Matrix *m) {
-    int panels = count_panels(m);
-    return m->type->grid_bytes ? (size_t)panels * PANEL * stored_row_bytes(m)
-                               : packed_bytes(m, panels);
-}
+size_t matrix_bytes(const Matrix *m) { return packed_bytes(m, count_panels(m)); }
 
 /* One panel, of which only `rows` are stored. What it lacks is packed as zeros.
  *
@@ -67,31 +63,10 @@ static void pack_panel(const Kernels *kernels, const Matrix *m, const uint8_t *s
     }
 }
 
-static void pack_grid_row(const Matrix *m, const uint8_t *stored, int row, Panel panel) {
-    const Form f = FORMS[FORM_GRID];
-    for (int first = 0; first < m->columns / BLOCK; first += 8, stored += m->type->bytes) {
-        Fields fields;
-        m->type->parse(stored, m->grid, &fields);
-        memcpy(header_at(f, panel, first) + 2 * row, fields.header, 2);
-        for (int b = 0; b < 8; b++) {
-            uint8_t *block = block_at(f, panel, first + b);
-            for (int step = 0; step < STEPS; step++)
-                memcpy(block + step * PLANE + 4 * row, fields.codes + b * BLOCK + 4 * step, 4);
-            for (int g = 0; g < 2; g++)
-                block[STEPS * PLANE + g * tail_bytes(f) + row] = fields.sub[2 * b + g];
-        }
-    }
-}
-
 void matrix_load(const Kernels *kernels, const Matrix *m, int first, int count,
                  const uint8_t *stored) {
     int padding = count && first + count == m->rows ? count_panels(m) * PANEL - m->rows : 0;
     size_t row_bytes = stored_row_bytes(m);
-    if (m->grid) {
-        memcpy(m->data + first * row_bytes, stored, count * row_bytes);
-        memset(m->data + m->rows * row_bytes, 0, padding * row_bytes);
-        return;
-    }
     Panel panel = first_panel(m, m->data, count_panels(m));
     for (int done = 0; done < count + padding; done += PANEL) {
         int rows = most(least(count - done, PANEL), 0);
@@ -100,28 +75,16 @@ void matrix_load(const Kernels *kernels, const Matrix *m, int first, int count,
     }
 }
 
-size_t matrix_scratch(const Matrix *m) { return m->grid ? (packed_bytes(m, 2) + 63) / 64 * 64 : 0; }
-
-void matrix_panels(const Matrix *m, int pair, uint8_t *scratch, Panel out[2]) {
-    if (m->grid) {
-        out[0] = first_panel(m, scratch, 2);
-        for (int row = 0; row < 2 * PANEL; row++) {
-            Panel panel = out[0];
-            panel.first = count_blocks(m, row / PANEL);
-            pack_grid_row(m, m->data + (pair * 2 * PANEL + row) * stored_row_bytes(m), row % PANEL,
-                          panel);
-        }
-    } else {
-        out[0] = first_panel(m, m->data, count_panels(m));
-        out[0].first = count_blocks(m, 2 * pair);
-    }
+void matrix_panels(const Matrix *m, int pair, Panel out[2]) {
+    out[0] = first_panel(m, m->data, count_panels(m));
+    out[0].first = count_blocks(m, 2 * pair);
     out[1] = out[0];
     out[1].first += count_blocks(m, 1);
 }
 
 GpuLayout gpu_layout(const WeightType *type) {
     if (is_float(type->form)) return (GpuLayout){BLOCK * PANEL * type->bytes, 0, 1};
-    if (type->grid_bytes) return (GpuLayout){0, PANEL * type->bytes, 8};
+    if (has_grid(type->form)) return (GpuLayout){0, PANEL * type->bytes, 8};
     Form f = FORMS[type->form];
     return (GpuLayout){block_bytes(f), header_bytes(f), chunk_blocks(f)};
 }
@@ -153,7 +116,7 @@ bool gpu_matrix_load(const Kernels *kernels, const Matrix *m, const uint8_t *sto
         int rows = least(PANEL, m->rows - first);
         memset(out, 0, panel_bytes);
         if (is_float(m->type->form)) interleave(from, rows, row_bytes, 4, out);
-        else if (m->type->grid_bytes)
+        else if (has_grid(m->type->form))
             interleave(from, rows, row_bytes, (size_t)m->type->bytes, out);
         else {
             Form f = FORMS[m->type->form];

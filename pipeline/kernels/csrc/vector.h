@@ -21,8 +21,13 @@
  *     vi_load_fours(p, stride)    each four lanes from a place of their own, `stride` bytes apart
  *     vi_zip(a, b, run, half)     in each four lanes, that half of a and of b, `run` lanes in turn
  *     vi_lookup(table, v)         each byte, 0 to 15, replaced from a table
+ *     vi_gather(table, p, size)   words of a table, at the `size`-byte indices p[0], p[4] and on
  *     vdot(sums, w, codes, step)  in each lane, sums + (4 bytes of w) . codes[4 * step ...]
  *     vdot_add(totals, sums)      32-bit totals plus vdot's sums
+ *
+ * One that defines DOT_SQUARES has four lanes, and also multiplies two rows by two tokens:
+ *
+ *     vdot_square(sums, w, first, second)  lane 2t + r gains (half r of w) . (8 codes of token t)
  */
 #pragma once
 
@@ -54,6 +59,15 @@ INLINE vf vf_from(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vi vi_shift(vi v, int left) { return (vi)(left < 0 ? (vu)v >> -left : (vu)v << left); }
 INLINE vi vi_mask_bytes(vi v, unsigned mask) { return (vi)((vu)v & mask * 0x01010101u); }
 
+/* Makes the value here and now, in a register. With only 16 of those, the compiler would otherwise
+ * reorder a tile and spill its sums, or load its weights again for each token. */
+INLINE vi vi_pin(vi v) {
+#ifdef FEW_REGISTERS
+    __asm__ volatile("" : "+x"(v));
+#endif
+    return v;
+}
+
 /* Lanes 2i and 2i + 1 change places. */
 INLINE vf vf_swap_pairs(vf v) {
     typedef uint64_t pairs __attribute__((vector_size(4 * LANES)));
@@ -61,6 +75,13 @@ INLINE vf vf_swap_pairs(vf v) {
 }
 
 INLINE vf vf_abs(vf v) { return (vf)((vi)v & 0x7FFFFFFF); }
+
+INLINE size_t index_at(const uint8_t *p, int size, int lane) {
+    uint16_t index;
+    if (size == 1) return p[4 * lane];
+    memcpy(&index, p + 4 * lane, 2);
+    return index;
+}
 
 INLINE int32_t four_codes(const int8_t *codes, int step) {
     int32_t word;

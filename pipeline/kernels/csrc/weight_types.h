@@ -3,21 +3,11 @@
 
 #include "kernels.h"
 
-/* One row's chunk of a grid type, taken apart into the fields that its form names. */
-typedef struct {
-    uint8_t codes[8 * BLOCK];
-    uint8_t header[2];
-    uint8_t sub[16]; /* per group */
-} Fields;
-
 typedef struct {
     const char *name;
     FormId form;
-    int columns, bytes;                                                   /* of one stored block */
-    void (*parse)(const uint8_t *block, const int8_t *grid, Fields *out); /* if it has a grid */
-    float unit;     /* a power of two that multiplies every weight */
-    int grid_bytes; /* Codes that index a grid would grow if repacked, so they stay as stored, and
-                       each panel is repacked when it is used. 0 for the other types. */
+    int columns, bytes; /* of one stored block */
+    float unit;         /* a power of two that multiplies every weight */
 } WeightType;
 
 const WeightType *weight_type(const char *name); /* NULL if unknown */
@@ -26,7 +16,7 @@ typedef struct {
     const WeightType *type;
     int rows, columns;
     uint8_t *data;
-    const int8_t *grid;
+    const uint32_t *points; /* of its grid, as forms.h has them; NULL for most types */
 } Matrix;
 
 size_t stored_row_bytes(const Matrix *matrix);
@@ -48,6 +38,5 @@ size_t gpu_matrix_bytes(const Matrix *matrix);
 /* All of a matrix's stored rows become such panels in its data. False if memory is short. */
 bool gpu_matrix_load(const Kernels *kernels, const Matrix *matrix, const uint8_t *stored);
 
-/* The bytes of scratch that matrix_panels needs, and the panels of rows 32 * pair onwards. */
-size_t matrix_scratch(const Matrix *matrix);
-void matrix_panels(const Matrix *matrix, int pair, uint8_t *scratch, Panel out[2]);
+/* The panels of rows 32 * pair onwards. */
+void matrix_panels(const Matrix *matrix, int pair, Panel out[2]);

@@ -41,7 +41,7 @@ static void products(Context *context, const char *type, int size, int tokens) {
     Matrix m = {.type = weight_type(type), .rows = size, .columns = size};
     const Matrix *stack[] = {&m};
     require(m.type);
-    if (m.type->grid_bytes) m.grid = take(m.type->grid_bytes);
+    if (has_grid(m.type->form)) m.points = take(4 * grid_points(m.type->form));
     m.data = zeros(matrix_bytes(&m));
     matrix_load(context->kernels, &m, 0, size, take(size * stored_row_bytes(&m)));
     Norm norm = {floats(size), 1e-5f};

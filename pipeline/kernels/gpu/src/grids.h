@@ -1,4 +1,4 @@
-/* Decoding the grid types, whose layouts csrc/weight_types.c lists. Part of weights.h. */
+/* Decoding the grid types, whose layouts csrc/kernel_layouts.h lists. Part of weights.h. */
 
 /* Stored chunks are aligned to two bytes only. */
 INLINE u32 read16(GLOBAL const u8 *at) { return *(GLOBAL const u16 *)at; }
