@@ -521,6 +521,7 @@ class ExpertTag(StrEnum):
 
     ATTACH = "experts_attach"  # ExpertsAttach, answered by ExpertsLease
     HOLD = "experts_hold"  # ExpertsLease, answered by ExpertsState
+    EXCHANGE = "experts_exchange"  # ExpertsExchange, answered by ExpertsPort
     RUN = "experts_run"  # ExpertsJob with the tensor `h`, answered by ExpertsDone with `sums`
     DETACH = "experts_detach"  # ExpertsLease
 
@@ -545,8 +546,17 @@ class ExpertsLease(Body):
 
 class ExpertsState(Body):
     ready: bool
-    backend: Text = ""  # these two once it is ready
+    backend: Text = ""  # the rest once it is ready
     isa: Text = ""
+    exchanges: bool = False  # its experts are in the memory of the native ops
+
+
+class ExpertsExchange(ExpertsLease):
+    secret: Annotated[bytes, Meta(min_length=32, max_length=32)]
+
+
+class ExpertsPort(Body):
+    port: Annotated[int, Meta(ge=0, lt=1 << 16)]  # 0 for the one that goes with its address
 
 
 class ExpertsJob(ExpertsLease):

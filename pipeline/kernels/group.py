@@ -95,11 +95,11 @@ class Group:
             peer.socket.setblocking(False)
             peer.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             links[member] = peer.socket.fileno(), *peer.cipher, *peer.keys
-        self._handle = _native.group(links, own, self._watch)
+        self.handle = _native.group(links, own, self._watch)
 
     @property
     def totals(self) -> Totals:
-        return Totals(*_native.group_totals(self._handle))
+        return Totals(*_native.group_totals(self.handle))
 
     @property
     def is_closed(self) -> bool:
@@ -112,17 +112,17 @@ class Group:
     def socket_to(self, member: int) -> socket.socket:
         return self._watch.peers[member].socket
 
-    def send(self, members: Sequence[int], message: bytes) -> None:
+    def send(self, members: Sequence[int], message: bytes | memoryview) -> None:
         for member in members:
-            _native.send_message(self._handle, member, message)
-        _native.flush_messages(self._handle)
+            _native.send_message(self.handle, member, message)
+        _native.flush_messages(self.handle)
 
     def receive(self, member: int, limit: int = MAX_MESSAGE_BYTES) -> bytearray:
-        return _native.receive_message(self._handle, member, limit)
+        return _native.receive_message(self.handle, member, limit)
 
     def has_message(self, member: int, seconds: float) -> bool:
         """Whether one begins to come within that time, or else `receive` would raise."""
-        return _native.has_message(self._handle, member, seconds)
+        return _native.has_message(self.handle, member, seconds)
 
     def begin(
         self,
@@ -138,10 +138,10 @@ class Group:
                 own = array.own.reshape(array.rows, -1)
                 payload = self.codec.encode(own)
                 for member in self.others:
-                    _native.send_message(self._handle, member, payload)
+                    _native.send_message(self.handle, member, payload)
                 # What the others will make of it, so that all members go on with the same values.
                 own[:] = self.codec.decode(payload, *own.shape)
-        _native.gather(context, self._handle, tuple(exact), to, False)
+        _native.gather(context, self.handle, tuple(exact), to, False)
 
     def finish(
         self,
@@ -158,7 +158,7 @@ class Group:
                         values = self.codec.decode(bytes(self.receive(member)), rows, stop - start)
                     place = whole.reshape(rows, -1)[:, start:stop]
                     place[:] = place + values if accumulate else values
-        _native.gather(context, self._handle, tuple(exact), to, True)
+        _native.gather(context, self.handle, tuple(exact), to, True)
 
     def close(self) -> None:
         """End any wait, here and at the other members."""

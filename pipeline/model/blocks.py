@@ -27,7 +27,7 @@ from .config import ROPE_FREQS, PartConfig
 from .config.attention import LONG_FACTORS, SHORT_FACTORS, AttentionConfig, LatentConfig, RopeConfig
 from .config.feed_forward import ExpertsConfig, MlpConfig
 from .config.recurrent import DeltaNetConfig, RecurrentConfig
-from .experts import ExpertStore, ResidentExperts, SlicedExperts, StoreMaker
+from .experts import ExpertStore, ResidentExperts, SharedStore, SlicedExperts, StoreMaker
 from .loader import Loader
 from .slices import row_edges
 from .state.layer import KVState, LayerState, RecurrentState
@@ -325,7 +325,7 @@ def _load_mlp(load: Loader, layer: int, width: int, activation: Activation, suff
 class GatedMlp:
     """A layer's dense feed-forward part: gate, up and down."""
 
-    stays_on_device = True
+    stays_on_device, replays = True, None
 
     def __init__(self, load: Loader, layer: int, config: MlpConfig) -> None:
         hidden, at = load.config.hidden, f"blk.{layer}."
@@ -420,7 +420,8 @@ class Experts:
         self._ops = load.ops
         self._router = Router(load, layer, config)
         self._store = store
-        self.stays_on_device = isinstance(self._store, ResidentExperts)
+        self.stays_on_device = isinstance(store, ResidentExperts | SharedStore)
+        self.replays = store.replays if isinstance(store, SharedStore) else None
         self._store.foresee(self._router.guess)
         self._shared = SharedExpert(load, layer, config) if config.shared_width else None
         if load.share and (own := load.slice(config)):

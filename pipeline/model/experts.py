@@ -7,10 +7,11 @@ short by the last expert.
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, cycle
-from typing import Protocol, TypeAlias, cast
+from typing import Any, Protocol, TypeAlias, cast, runtime_checkable
 
 import numpy as np
 
+from pipeline.kernels.expert_exchange import Held
 from pipeline.kernels.interface import (
     MAX_EXPERTS,
     Activation,
@@ -38,6 +39,14 @@ class ExpertStore(Protocol):
 
     def foresee(self, choose: Callable[[Array], Routes]) -> None:
         """Takes the layer's router, with which an earlier residual stream gives a guess."""
+
+
+@runtime_checkable
+class SharedStore(Protocol):
+    """A store whose peers come and go, so that only some steps can be a graph's."""
+
+    def replays(self) -> bool:
+        """Whether the step at hand can. The answer is the same for all of a rank's layers."""
 
 
 class SlicedExperts(Protocol):
@@ -107,6 +116,10 @@ class ResidentExperts:
         load.bytes += len(held) * stored.bytes_each
         self._ops = ops
         self._experts = ops.expert_set(experts, stored.biases)
+        self.in_c: Held | None = None  # for sharing them with peers
+        if ops.backend == "native":
+            context = cast(Any, ops).context
+            self.in_c = Held(context, self._experts.handle, config.used, load.config.hidden)
 
     def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
         return self._ops.run_experts(h, self._experts, routes, add_to, only)

@@ -43,6 +43,7 @@ class Stage:
         self._recurrent = [i for i, one in enumerate(blocks) if isinstance(one.mixer, Recurrent)]
         replayable = all(one.feed_forward.stays_on_device for one in blocks)
         self._graphs: Graphs | None = {} if replayable else None
+        self._replays = next(filter(None, (one.feed_forward.replays for one in blocks)), None)
         self._group: Group | None = None
         self.sequences = Sequences(layers, lambda: [new_state(load, one.mixer) for one in blocks])
 
@@ -104,6 +105,7 @@ class Stage:
             batch.wanted_rows() if drops_rows else None,
         )
         is_unusual = logs or (self._group and self._group.codec)
+        is_unusual = is_unusual or (self._replays and not self._replays())
         watchdog.begin(operations * len(self.layers))  # a graph replays without `run_layers`
         x = self._ops.run_step(run_layers, step, None if is_unusual else self._graphs)
         watchdog.begin(0)

@@ -1,4 +1,4 @@
-"""The cores and NUMA nodes that this process may use, and keeping it and its memory on them."""
+"""The cores and NUMA nodes that this process may use, and spreading memory over the nodes."""
 
 import ctypes
 import logging
@@ -44,13 +44,12 @@ def usable_cores(root: Path = _ROOT) -> int:
     return cores
 
 
-def numa_nodes(root: Path = _ROOT) -> dict[int, list[int]]:
-    """The processors that this process may run on, by node. Empty where the system does not say."""
-    nodes: dict[int, list[int]] = {}
-    for n in allowed_processors():
-        for link in (root / f"sys/devices/system/cpu/cpu{n}").glob("node[0-9]*"):
-            nodes.setdefault(int(link.name[4:]), []).append(n)
-    return dict(sorted(nodes.items()))
+@cache
+def numa_nodes(root: Path = _ROOT) -> list[int]:
+    """The nodes that this process may run on. Empty where the system does not say."""
+    cpus = root / "sys/devices/system/cpu"
+    links = (link for n in allowed_processors() for link in cpus.glob(f"cpu{n}/node[0-9]*"))
+    return sorted({int(link.name[4:]) for link in links})
 
 
 def interleave(memory: mmap.mmap) -> None:

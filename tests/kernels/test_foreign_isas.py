@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from pipeline.kernels import _native
 from pipeline.kernels.interface import (
     FLOAT_TYPES,
     WEIGHT_TYPES,
@@ -38,7 +40,14 @@ def need(available, what):
         (pytest.fail if os.environ.get("PIPELINE_REQUIRE_EMULATORS") else pytest.skip)(what)
 
 
-def build(folder, compiler, flags_for):
+def build(folder, compiler, isas, flags_for):
+    """Only these instruction sets are compiled, since each takes a while."""
+
+    def is_wanted(source):
+        return not source.name.startswith("isa_") or any(
+            f'TABLE("{isa}")' in source.read_text() for isa in isas
+        )
+
     def compile_one(source):
         target = folder / f"{source.stem}.o"
         subprocess.run(
@@ -47,8 +56,12 @@ def build(folder, compiler, flags_for):
         return target
 
     sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith("module")]
+    absent = [re.search(r"Kernels (\w+) =", s.read_text())[1] for s in sources if not is_wanted(s)]
+    stubs = "".join(f'const Kernels {name} = {{.name = ""}};\n' for name in absent)
+    (folder / "absent.c").write_text(f'#include "kernels.h"\n{stubs}')
+    sources = [*filter(is_wanted, sorted(sources)), folder / "absent.c", HERE / "runner.c"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_one, [*sorted(sources), HERE / "runner.c"]))
+        objects = list(pool.map(compile_one, sources))
     libraries = ["-lm", "-lws2_32"] if "mingw" in compiler else ["-lm"]
     subprocess.run(
         [compiler, "-static", "-pthread", *objects, *libraries, "-o", folder / "runner"], check=True
@@ -124,13 +137,16 @@ def differing(command, cases):
 def test_arm_under_qemu(tmp_path, cases):
     compiler, qemu = "aarch64-linux-gnu-gcc", "qemu-aarch64"
     need(shutil.which(compiler) and shutil.which(qemu), f"needs {compiler} and {qemu}")
-    runner = build(tmp_path, compiler, lambda _: ["-O3", "-Wall", "-Wextra", "-Werror"])
+    flags = ["-O2", "-Wall", "-Wextra", "-Werror"]
+    runner = build(tmp_path, compiler, ["i8mm", "neon", "portable"], lambda _: flags)
+    assert differing([qemu, "-cpu", "max", runner, "i8mm"], cases) == []
     assert differing([qemu, "-cpu", "cortex-a76", runner, "neon"], cases) == []  # Raspberry Pi 5
     assert differing([qemu, "-cpu", "cortex-a72", runner, "portable"], cases) == []  # and 4
-    assert subprocess.run([qemu, "-cpu", "cortex-a72", runner, "neon"], check=False).returncode == 3
+    for cpu, lacked in ("cortex-a72", "neon"), ("cortex-a76", "i8mm"):
+        assert subprocess.run([qemu, "-cpu", cpu, runner, lacked], check=False).returncode == 3
 
 
-def test_avx512_through_simde(tmp_path, cases):
+def test_avx512_and_avx_vnni_through_simde(tmp_path, cases):
     if platform.machine() != "x86_64" or "avx512vnni" in usable_isas():
         pytest.skip("only x86 processors without AVX-512 VNNI need to emulate it")
     need(Path("/usr/include/simde/x86/avx512.h").exists(), "needs the SIMDe headers")
@@ -143,9 +159,22 @@ def test_avx512_through_simde(tmp_path, cases):
         "-include",
         HERE / "avx512_on_avx2.h",
     ]
-    special = {"isa_avx512.c": emulated, "isa_avx2.c": ["-O0"], "isa_portable.c": ["-O0"]}
-    runner = build(tmp_path, "gcc", lambda name: ["-DEMULATE_X86", *special.get(name, ["-O2"])])
-    assert differing([runner, "avx512vnni"], cases) == []
+    special = {"isa_avx512.c": emulated, "isa_avxvnni.c": [*emulated[:-1], HERE / "vnni_on_avx2.h"]}
+    isas = ["avx512vnni", "avxvnni"]
+    runner = build(
+        tmp_path, "gcc", isas, lambda name: ["-DEMULATE_X86", *special.get(name, ["-O1"])]
+    )
+    for isa in isas:
+        assert differing([runner, isa], cases) == []
+
+
+def test_avx_vnni_is_built_without_the_encoding_of_avx512():
+    """No emulator here runs that instruction, and processors without AVX-512 trap on the other."""
+    if platform.machine() != "x86_64" or not shutil.which("objdump"):
+        pytest.skip("needs objdump, on x86")
+    listing = subprocess.check_output(["objdump", "-d", _native.__file__], text=True)
+    dots = re.findall(r":\t(\w\w) .*vpdpbusd .*%ymm", listing)
+    assert set(dots) == {"c4"}
 
 
 def test_windows_through_mingw_and_wine(tmp_path, cases, monkeypatch):
@@ -154,12 +183,11 @@ def test_windows_through_mingw_and_wine(tmp_path, cases, monkeypatch):
     compiler = "x86_64-w64-mingw32-gcc"
     need(shutil.which(compiler) and shutil.which("wine"), f"needs {compiler} and wine")
     flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-Wa,-muse-unaligned-vector-move"]
-    runner = build(tmp_path, compiler, lambda _: flags).with_suffix(".exe")
+    runner = build(tmp_path, compiler, usable_isas()[:1], lambda _: flags).with_suffix(".exe")
     monkeypatch.setenv("WINEPREFIX", str(tmp_path / "wine"))
     monkeypatch.setenv("WINEDEBUG", "-all")
     monkeypatch.setenv("WINEDLLOVERRIDES", "mscoree,mshtml,winedbg.exe=d")  # which would wait
     try:
-        for isa in usable_isas()[:-1]:
-            assert differing(["wine", runner, isa], cases) == []
+        assert differing(["wine", runner, usable_isas()[0]], cases) == []
     finally:
         subprocess.run(["wineserver", "--kill"], check=False)  # the one of that prefix

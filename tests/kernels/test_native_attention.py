@@ -90,7 +90,7 @@ def test_attention_matches_torch_and_ignores_the_cut(isa, cache, heads, kv_heads
     whole = Sequence(NativeOps(1, isa), *shape).attend(0, 600)
     expected = Sequence(TorchOps(), *shape).attend(0, 600)
     assert distance(whole, expected) < TOLERANCES[cache]
-    threaded = Sequence(NativeOps(3, isa), *shape)
+    threaded = Sequence(NativeOps(7, isa), *shape)  # more than there are KV heads
     cuts = [0, 1, 3, 63, 64, 65, 200, 511, 513, 514, 516, 599, 600]
     pieces = [threaded.attend(a, b) for a, b in pairwise(cuts)]
     assert np.array_equal(np.concatenate(pieces), whole)

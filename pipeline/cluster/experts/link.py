@@ -1,11 +1,13 @@
 """A rank's link to one expert peer, and the jobs that it carries.
 
 A thread of its own brings the peer its experts, watches it, and does so again when it returns.
-The compute thread sends jobs on a second connection, and so never waits for any of that.
+The compute thread sends jobs on a second connection, and so never waits for any of that. Jobs
+of a few tokens go on a third, the exchange, which is a tensor-parallel group's kind of connection.
 """
 
 import contextlib
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -16,18 +18,22 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.address import parse_address
 from pipeline.cluster.protocol import (
     MAX_SUBTREES,
     ExpertsAttach,
     ExpertsDone,
+    ExpertsExchange,
     ExpertsJob,
     ExpertsLease,
+    ExpertsPort,
     ExpertsState,
     ExpertTag,
     Refused,
     Tag,
     piece_bytes,
 )
+from pipeline.cluster.transport import group_link
 from pipeline.cluster.transport.heartbeat import ping_interval
 from pipeline.cluster.weights.sender import supply
 from pipeline.comm.calls import Call, CallRefused
@@ -35,7 +41,9 @@ from pipeline.comm.codecs.payloads import MAX_VALUES
 from pipeline.comm.keys import key_of
 from pipeline.comm.schema import Body
 from pipeline.comm.wire import Message, send_tensors, unpack
-from pipeline.errors import PipelineError, RingError, WireError
+from pipeline.errors import GroupError, PipelineError, RingError, WireError
+from pipeline.kernels.expert_exchange import Exchange
+from pipeline.kernels.group import Group
 from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ModelConfig
@@ -51,6 +59,7 @@ log = logging.getLogger(__name__)
 _MAX_ROWS = 4096
 _START_WAIT_S = 5  # for a peer that is started at the same moment as this rank
 _RETRY_S = 0.25
+_DIAL_S = 1.0  # the exchange port is open before it is dialled
 _LONGEST_RETRY_S = 30  # after refusals, each of which may have cost the peer a load
 
 
@@ -113,6 +122,7 @@ class Lease(NamedTuple):
     number: int
     backend: str
     isa: str
+    group: Group | None = None  # the exchange
 
 
 class Sums(NamedTuple):
@@ -141,12 +151,16 @@ class Link:
         held: dict[int, range],
         comm: CommParams,
         fallback: Callable[[], str],
+        exchanges: bool,
     ) -> None:
         self.address, self.held, self.name = address, held, f"the expert peer {address}"
         self.lease: Lease | None = None  # while the peer is ready for jobs
         self.reachable = False
         self.settled = threading.Event()  # the first attempt has succeeded or failed
-        self.round_trips = self.bytes_sent = 0
+        self.exchange = Exchange() if exchanges else None
+        self._exchanging: Lease | None = None  # in the batch at hand
+        self._lacks_exchange = False
+        self._round_trips = self._bytes_sent = 0
         self._params, self._checkpoint, self._comm = params, checkpoint, comm
         self._fallback = fallback
         self._call = partial(Call, address, key_of(params), name=self.name)
@@ -172,6 +186,25 @@ class Link:
         if self._thread.is_alive():
             self._thread.join(1)  # for its goodbye. It may be hashing, and then ends by itself
 
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """The jobs answered, and the bytes of rows sent."""
+        jobs, size, _ = self.exchange.traffic if self.exchange else (0, 0, False)
+        return self._round_trips + jobs, self._bytes_sent + size
+
+    def ready_exchange(self, is_wanted: bool) -> bool:
+        """Before a batch that the C may run. False if the peer is there but would be left out."""
+        assert self.exchange
+        lease = self.lease
+        self._exchanging = lease if is_wanted and lease and lease.group else None
+        self.exchange.use(self._exchanging and self._exchanging.group)
+        return lease is self._exchanging
+
+    def check_exchange(self) -> None:
+        """After such a batch, in which the rank has run a failed peer's experts itself."""
+        if self._exchanging and self.exchange and self.exchange.traffic.has_failed:
+            self._lose(self._exchanging, RingError(f"{self.name} is lost: its connection closed"))
+
     def send(self, job: Job) -> bool:
         """False if the peer is lost. Otherwise `receive` comes next."""
         if (lease := self.lease) is None:
@@ -183,7 +216,7 @@ class Link:
                 check = partial(self._require, lease)
                 self._jobs = lease, self._call(self._params.peer_timeout, check, keep_alive=True)
             call, meta, h = self._jobs[1], job.as_message(lease.number), {"h": job.h}
-            self.bytes_sent += send_tensors(call, ExpertTag.RUN, h, self._comm, meta=meta)
+            self._bytes_sent += send_tensors(call, ExpertTag.RUN, h, self._comm, meta=meta)
         except PipelineError as error:
             self._lose(lease, error)
             return False
@@ -207,7 +240,7 @@ class Link:
             self._lose(lease, error)
             return None
         self._pending = None
-        self.round_trips += 1
+        self._round_trips += 1
         return Sums(sums, seconds, waited)
 
     def _hang_up(self) -> None:
@@ -248,17 +281,35 @@ class Link:
         model_hash = supply(call, self._checkpoint, names, piece_bytes(params))
         attach = ExpertsAttach(model_hash, params.quant, experts, self._comm, params.peer_timeout)
         mine = self._ask(call, ExpertTag.ATTACH, attach).read(ExpertsLease)
+        group = None
         try:
             while not (state := self._ask(call, ExpertTag.HOLD, mine).read(ExpertsState)).ready:
                 self._closing.wait(0.02)
                 self._check()
-            lease = Lease(mine.lease, state.backend, state.isa)
+            if self.exchange and state.exchanges:
+                group = self._open_exchange(call, mine)
+            lease = Lease(mine.lease, state.backend, state.isa, group)
             self._gain(lease)
             while not self._closing.wait(self._interval) and self.lease is lease:
                 self._ask(call, ExpertTag.HOLD, mine)
         finally:
+            if group:
+                group.close()
             with contextlib.suppress(RingError):
                 call.send(ExpertTag.DETACH, mine)
+
+    def _open_exchange(self, call: Call, mine: ExpertsLease) -> Group | None:
+        secret = secrets.token_bytes(group_link.SECRET_BYTES)
+        try:
+            answer = self._ask(call, ExpertTag.EXCHANGE, ExpertsExchange(mine.lease, secret))
+            port = answer.read(ExpertsPort).port
+            peer = group_link.member_at(self.name, parse_address(self.address), port)
+            return group_link.connect(0, [peer, peer], secret, None, False, _DIAL_S, self._check)
+        except (GroupError, _Refusal) as error:
+            if not self._lacks_exchange:
+                self._lacks_exchange, cause = True, str(error).partition(". ")[0]
+                log.warning("%s. Decoding with it is slower until that port is open.", cause)
+            return None
 
     def _ask(self, call: Call, tag: ExpertTag, meta: Body) -> Message:
         return self._expect(call.ask(tag, meta), tag)

@@ -9,6 +9,8 @@ import numpy as np
 from pipeline.batch import Batch
 from pipeline.cluster.protocol import PeerReport
 from pipeline.comm.codecs.datatypes import AUTO, EXACT, for_links
+from pipeline.kernels.expert_exchange import MAX_PEERS, MAX_TOKENS
+from pipeline.kernels.gpus import has_native_ops
 from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config.feed_forward import ExpertsConfig
@@ -57,13 +59,22 @@ class ExpertPeers:
         self._kernels: set[tuple[str, str]] = set()  # the rank's own, in the shared layers
         self._noted: set[str] = earlier._noted if earlier else set()  # peers said to be inexact
         held = _experts_by_peer(params, checkpoint, set(layers))
+        is_streamed = params.expert_slots or params.expert_cache
+        self._exchanges = (
+            self._sharing.keeps_copy
+            and not is_streamed
+            and self._comm.datatype == EXACT
+            and len(held) <= MAX_PEERS
+            and has_native_ops()
+            and not params.uses_torch
+        )
         self.links = [
-            Link(peer, params, checkpoint, ids, self._comm, self._fallback)
+            Link(peer, params, checkpoint, ids, self._comm, self._fallback, self._exchanges)
             for peer, ids in held.items()
         ]
         shared = sorted({layer for ids in held.values() for layer in ids})
         self._standby: LocalStores | None = None
-        if shared and not (self._sharing.keeps_copy or params.expert_slots or params.expert_cache):
+        if shared and not (self._sharing.keeps_copy or is_streamed):
             slots = 2 * max(experts_of(config, layer).used for layer in shared)
             self._standby = LocalStores(replace(params, expert_slots=slots), None)
         # Now, so that no two threads download one shard.
@@ -97,10 +108,15 @@ class ExpertPeers:
             sharing.solo = solo.repeat([span.tokens for span in batch.spans])
             sharing.solo_wanted = solo.repeat([span.wanted for span in batch.spans])
         sharing.used, missed = False, self._alone()
+        sharing.in_c = self._exchanges and sharing.may_be_in_c and self._ready_exchanges(batch)
         try:
             x = shard.forward(batch, x)
         finally:
             sharing.solo = sharing.solo_wanted = None
+        if sharing.in_c:
+            for link in self.links:
+                link.check_exchange()
+            sharing.used |= not batch.solo and not self._alone()  # even where no job would pay
         self._note_rounding()
         if self._standby and not batch.solo and all(link.lease for link in self.links):
             self._standby.release()
@@ -116,8 +132,8 @@ class ExpertPeers:
                 "layers": sorted(link.held),
                 "reachable": link.reachable,
                 "connected": link.lease is not None,
-                "round_trips": link.round_trips,
-                "activation_bytes_sent": link.bytes_sent,
+                "round_trips": link.traffic[0],
+                "activation_bytes_sent": link.traffic[1],
             }
             for link in self.links
         ]
@@ -127,6 +143,14 @@ class ExpertPeers:
             link.close()
         if self._standby:
             self._standby.close()
+
+    def _ready_exchanges(self, batch: Batch) -> bool:
+        """Whether the C can run this batch: all solo, or with an exchange to every live peer."""
+        is_solo = bool(batch.solo) and all(span.sequence in batch.solo for span in batch.spans)
+        if batch.tokens > MAX_TOKENS or (batch.solo and not is_solo):
+            return False
+        ready = [link.ready_exchange(not is_solo and self._is_exact(link)) for link in self.links]
+        return is_solo or all(ready)
 
     def _alone(self) -> bool:
         """Whether no peer is connected."""

@@ -7,31 +7,37 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.address import Address
 from pipeline.cluster.protocol import (
     ExpertsAttach,
     ExpertsDone,
+    ExpertsExchange,
     ExpertsJob,
     ExpertsLease,
+    ExpertsPort,
     ExpertsState,
     ExpertTag,
     Refused,
     Tag,
 )
+from pipeline.cluster.transport import group_link
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.weights.receiver import WeightReceiver
 from pipeline.comm.reactor import PeerId
 from pipeline.comm.wire import Message, pack
-from pipeline.errors import DeviceError, InputError, PipelineError, RingError, WireError
+from pipeline.errors import DeviceError, GroupError, InputError, PipelineError, RingError, WireError
+from pipeline.kernels.expert_exchange import Answerer, Held
 from pipeline.kernels.gpus import working_gpu
 from pipeline.kernels.interface import Floats, Ops
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.expert_cache import LocalStores
-from pipeline.model.experts import ExpertStore, StoredExperts, partial_sum
+from pipeline.model.experts import ExpertStore, ResidentExperts, StoredExperts, partial_sum
 from pipeline.model.loader import Loader
 from pipeline.model.shard import Backends
 from pipeline.model.stage import product_operations, weights_used
@@ -52,6 +58,7 @@ _STREAMED_SHARE = 7 / 8  # of the free memory; the rest is for any rank that com
 _MAX_CLIENTS = 256
 _MAX_WAITING = 4  # jobs of one rank, which has no reason to send a second before its answer
 _QUICK_S = 0.002  # such a job runs on the reactor thread, since a change of thread costs 0.1 ms
+_CALL_S = 3.0  # for a rank to dial the exchange port
 _RETURN_S = 1.0  # a rank whose layers change leaves, and attaches again at once
 _LINGER_S = 60  # experts stay loaded for this long after their rank, in case it comes back
 
@@ -173,6 +180,12 @@ class ExpertShard:
             store = self._local(loads[ops], layer, experts_of(config, layer), held[layer])
             self._stores[layer] = ops, store
 
+    def in_c(self) -> dict[int, Held]:
+        """By layer, if all the experts are in the memory of the native ops. Otherwise empty."""
+        stores = {layer: store for layer, (_, store) in self._stores.items()}
+        held = {at: s.in_c for at, s in stores.items() if isinstance(s, ResidentExperts) and s.in_c}
+        return held if len(held) == len(stores) else {}
+
     def run(self, job: Job) -> Floats:
         ops, store = self._stores[job.layer]
         try:
@@ -198,7 +211,7 @@ class _Client:
         self.jobs: queue.SimpleQueue[tuple[PeerId, Job] | None] = queue.SimpleQueue()
         self.shard: ExpertShard | None = None
         self.failure = ""
-        self.gone = False
+        self.gone = self.has_exchange = False
 
     def check(self) -> None:
         if self.gone:
@@ -215,6 +228,7 @@ class ExpertService:
         self, endpoint: Endpoint, receiver: WeightReceiver, on_leave: Callable[[str | None], None]
     ) -> None:
         self._reactor, self._receiver, self._on_leave = endpoint.reactor, receiver, on_leave
+        self._endpoint = endpoint
         self._clients: dict[int, _Client] = {}  # the reactor thread alone changes it
         self._numbers = itertools.count(secrets.randbits(62))  # none recurs after a restart
         self._computing = threading.Lock()  # each job may use every thread
@@ -226,6 +240,7 @@ class ExpertService:
         self._closed = False
         endpoint.route(ExpertTag.ATTACH, self._attach)
         endpoint.route(ExpertTag.HOLD, self._hold)
+        endpoint.route(ExpertTag.EXCHANGE, self._open_exchange)
         endpoint.route(ExpertTag.RUN, self._run)
         endpoint.route(ExpertTag.DETACH, self._detach)
 
@@ -265,8 +280,46 @@ class ExpertService:
         if problem := self._watchdog.problem:  # every client's jobs wait for that one
             client.failure = problem
             raise RingError(problem)
-        state = ExpertsState(True, shard.backend, shard.isa) if shard else ExpertsState(False)
+        state = ExpertsState(False)
+        if shard:
+            state = ExpertsState(True, shard.backend, shard.isa, bool(shard.in_c()))
         self._reactor.reply(caller, ExpertTag.HOLD, state)
+
+    def _open_exchange(self, caller: PeerId, message: Message) -> None:
+        asked, endpoint = message.read(ExpertsExchange), self._endpoint
+        client = self._client(asked)
+        if client.has_exchange or not (layers := client.shard and client.shard.in_c()):
+            raise RingError("it has no exchange to offer")
+        listener = group_link.Listener(endpoint.address_book, endpoint.params.exchange_ports)
+        client.has_exchange = True
+        serve = partial(self._serve_exchange, client, Answerer(layers), listener, asked.secret)
+        threading.Thread(target=serve, name="expert exchange", daemon=True).start()
+        self._reactor.reply(caller, ExpertTag.EXCHANGE, ExpertsPort(listener.port))
+
+    def _serve_exchange(
+        self, client: _Client, experts: Answerer, listener: group_link.Listener, secret: bytes
+    ) -> None:
+        """A thread that answers a rank's small jobs, until the rank leaves or hangs up."""
+        deadline, rank = time.monotonic() + _CALL_S, group_link.Member("its rank", Address("", 0))
+
+        def check() -> None:
+            if client.gone or time.monotonic() > deadline:
+                raise GroupError("the rank has not called", 0)
+
+        try:
+            with closing(listener):
+                group = group_link.connect(1, [rank, rank], secret, listener, False, 0, check)
+            with closing(group):
+                while not client.gone:
+                    if group.has_message(0, 0.25):
+                        job = group.receive(0, experts.largest_job)
+                        with self._computing, self._watchdog.step(client.timeout):
+                            answer = experts.answer(job)
+                        group.send([0], answer)
+        except GroupError as error:
+            log.debug("%s", error)
+        except Exception as error:
+            client.failure = _reason(error)
 
     def _run(self, caller: PeerId, message: Message) -> None:
         sent = message.read(ExpertsJob)

@@ -2,7 +2,7 @@
 
 Each peer holds a fixed range of ids. Where the rank has its own copy, it cuts that range for each
 batch, and keeps the part below the cut. Exact sums are the same for any cut, so the cut can follow
-the measured speeds.
+the measured speeds. For a few tokens between native ops, the C does all this by itself.
 """
 
 import time
@@ -16,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.kernels.expert_exchange import MAX_TOKENS, run_shared
 from pipeline.kernels.interface import Array, Floats, Routes
-from pipeline.model.experts import ExpertStore, join, partial_sum, subtrees
+from pipeline.model.experts import ExpertStore, ResidentExperts, join, partial_sum, subtrees
 from pipeline.model.loader import Loader
 
 from .link import Job, Link, Sums, experts_of, most_rows
@@ -113,6 +114,8 @@ class Sharing:
     adapts: Callable[[Link], bool]  # whether timings may move the cut
     solo: NDArray[np.bool_] | None = None  # which rows of the batch are solo; None if none is
     solo_wanted: NDArray[np.bool_] | None = None  # the same in the model's last layer
+    in_c: bool = False  # this batch's jobs go over the links' exchanges
+    may_be_in_c: bool = True  # every shared layer has its own copy in the memory of the native ops
     used: bool = False  # a peer has computed for this batch
     paces: dict[tuple[Link, int], Pace] = field(default_factory=lambda: defaultdict(Pace))
 
@@ -140,6 +143,11 @@ class SharedExperts:
         self._ops, self._layer, self._is_last = load.ops, layer, layer == load.config.layers - 1
         self._count = experts_of(load.config, layer).count
         self._own, self._links, self._sharing = own, links, sharing
+        self._in_c = own.in_c if isinstance(own, ResidentExperts) else None
+        sharing.may_be_in_c &= self._in_c is not None
+
+    def replays(self) -> bool:
+        return self._sharing.in_c
 
     def foresee(self, choose: Callable[[Array], Routes]) -> None:
         if self._sharing.keeps_copy:  # or it would read from disk what the peer is about to run
@@ -147,6 +155,11 @@ class SharedExperts:
 
     def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
         rows, sharing = len(h), self._sharing
+        if sharing.in_c and self._in_c and only is None and 0 < rows <= MAX_TOKENS:
+            peers = [
+                (link.exchange, link.held[self._layer]) for link in self._links if link.exchange
+            ]
+            return run_shared(self._in_c, self._layer, peers, h, routes, add_to)
         solo = sharing.solo_wanted if self._is_last else sharing.solo
         alone = solo is not None and solo.all()
         if alone or only is not None or not rows or not any(link.lease for link in self._links):

@@ -39,7 +39,7 @@ _CHUNK = 48  # tokens, as in a ring's prefill
 _WINDOW_S = 0.1  # a container's share of the processor is enforced over this long
 _READINGS = 3
 _MOST_CALLS = 256  # in one step on a GPU
-_COLD = 4.0  # between real layers, the weights push Python out of the processor's caches
+_COLD = 4.0  # between real layers, the weights push all else out of the processor's caches
 _PATIENCE_S = 60.0
 
 
@@ -85,8 +85,8 @@ def time_ops(ops: Ops, sample: Sample, on_gpu: bool = False) -> Timed:
 
     small, qkv, output = mlp(256, 256), (matrix(192, 256),), (matrix(32, 256),)
     spec = AttentionSpec(4, 1, 32, 1.0, 0, "f16")
-    pages = [ops.page_pool(spec).new()]
-    [plan] = ops.plan([[Run(pages, 0, 1)]])
+    runs = [Run([ops.page_pool(spec).new()], 0, 1)]
+    [plan], step = ops.plan([runs]), HostStep(x[:1], [], [runs], None)
 
     def small_layer() -> object:
         ops.attend(ops.linear(narrow, qkv), spec, None, plan)
@@ -98,10 +98,10 @@ def time_ops(ops: Ops, sample: Sample, on_gpu: bool = False) -> Timed:
         (small_layer, _WINDOW_S / 10),
     ]
     if on_gpu:
-        step = HostStep(x[:1], [], [[Run(pages, 0, 1)]], None)
         readings = [[(_replayed(ops, *job, step), 1.0) for job in jobs]]
     else:
-        readings = [[_window(*job) for job in jobs] for _ in range(_READINGS)]
+        replayed = _replayed(ops, *jobs[2], step), 1.0
+        readings = [[_window(*jobs[0]), _window(*jobs[1]), replayed] for _ in range(_READINGS)]
     (decode, busy), (prefill, also_busy), (layer, _) = map(min, zip(*readings, strict=True))
     arithmetic = max(prefill - decode / 2, prefill / 2)  # it hides about half of the reading
     layer *= 1 if on_gpu else _COLD
@@ -122,7 +122,7 @@ def _window(job: Callable[[], object], seconds: float) -> tuple[float, float]:
 
 
 def _replayed(ops: Ops, job: Callable[[], object], seconds: float, step: HostStep) -> float:
-    """The seconds of one call, in a step of many that a GPU replays as it does a decode step."""
+    """The seconds of one call, in a step of many that the ops replay as they do a decode step."""
     calls = 1
 
     def compute(ready: Step) -> object:

@@ -19,7 +19,7 @@ void group_free(Group *group) {
 }
 
 static bool fail(Group *group, int member, Trouble trouble) {
-    group->report(group->owner, member, trouble, 0);
+    group->report(group, member, trouble, 0);
     return false;
 }
 
@@ -78,7 +78,7 @@ static bool wait_round(Group *group, int member, bool reading, Wait *wait) {
     socket_await(reading ? &group->links[member].socket : NULL, unsent, count, SLEEP_SECONDS);
     if (now - wait->last < SLEEP_SECONDS) return true;
     wait->last = now;
-    return group->report(group->owner, member, WAITING, now - wait->began);
+    return group->report(group, member, WAITING, now - wait->began);
 }
 
 static void end_wait(Group *group, Wait wait) {

@@ -35,11 +35,12 @@ typedef struct {
 
 typedef enum { WAITING, CLOSED, DAMAGED, OUT_OF_MEMORY } Trouble;
 
-typedef struct {
+typedef struct Group {
     int members, own;
     /* Is told of a failure, and now and then of a long wait, which it ends by returning false. */
-    bool (*report)(void *owner, int member, Trouble trouble, double waited_s);
+    bool (*report)(struct Group *group, int member, Trouble trouble, double waited_s);
     void *owner;
+    bool is_silent; /* its user goes on after a failure, so that raises nothing */
     int open_gathers;
     uint64_t gathers, bytes_sent;
     double waited_s;

@@ -9,7 +9,7 @@ enum { DOT_WIDE = 1 };
 INLINE vi vdot(vi sums, vi w, const int8_t *codes, int step) {
     __m256i four = _mm256_set1_epi32(four_codes(codes, step));
 #ifdef EMULATE_X86
-    return (vi)simde_mm256_dpbusd_epi32((__m256i)sums, (__m256i)w, four);
+    return (vi)dot_of_bytes((__m256i)sums, (__m256i)w, four);
 #else /* without the prefix, this would be AVX-512's encoding */
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(w), "x"(four));
     return sums;

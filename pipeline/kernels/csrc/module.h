@@ -108,4 +108,4 @@ static inline int token_count(PyObject *x) {
 
 #define ROW(name) {#name, name, METH_VARARGS, NULL}
 extern PyMethodDef attention_functions[], graph_functions[], group_functions[], mlp_functions[],
-    reader_functions[], recurrent_functions[];
+    peer_functions[], reader_functions[], recurrent_functions[];

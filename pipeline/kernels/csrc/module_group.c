@@ -7,9 +7,10 @@
 
 enum { MAX_GATHERED = 2 };
 
-static bool report(void *callback, int member, Trouble trouble, double waited_s) {
+static bool report(Group *g, int member, Trouble trouble, double waited_s) {
     PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *result = PyObject_CallFunction(callback, "iid", member, (int)trouble, waited_s);
+    PyObject *result = PyObject_CallFunction(g->owner, "iid", member, (int)trouble, waited_s);
+    if (g->is_silent) PyErr_Clear();
     Py_XDECREF(result);
     PyGILState_Release(state);
     return result;

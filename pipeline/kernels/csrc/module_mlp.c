@@ -1,6 +1,5 @@
 /* The module's gated MLPs, alone and as experts. */
-#include "module.h"
-#include "op_experts.h"
+#include "module_mlp.h"
 
 static int as_activation(PyObject *object, Activation *out) {
     static const char *const names[] = {
@@ -19,12 +18,6 @@ static int as_mlp(PyObject *object, Mlp *out) {
     return PyArg_ParseTuple(object, "O&O&O&", as_matrix, &m[GATE], as_matrix, &m[UP], as_matrix,
                             &m[DOWN]) &&
            require(m[GATE]->rows == m[UP]->rows && m[GATE]->columns == m[UP]->columns,
-                   "the matrices do not fit each other");
-}
-
-static bool is_whole(const Mlp *mlp) {
-    const Matrix *gate = mlp->matrices[GATE], *down = mlp->matrices[DOWN];
-    return require(down->rows == gate->columns && down->columns == gate->rows,
                    "the matrices do not fit each other");
 }
 
@@ -61,25 +54,11 @@ FUNCTION(gated_mlp) {
     return submit(c, &a.call, args, &borrowed);
 }
 
-/* Experts whose sizes were checked once, when they were put together. */
-typedef struct {
-    PyObject *owner; /* of the matrices */
-    Borrowed biases;
-    Activation activation;
-    int count;
-    const Mlp *like; /* the first that is held */
-    Mlp experts[];
-} ExpertSet;
-
 static void drop_expert_set(PyObject *capsule) {
     ExpertSet *set = PyCapsule_GetPointer(capsule, "experts");
     while (set->biases.count) PyBuffer_Release(&set->biases.views[--set->biases.count]);
     Py_DECREF(set->owner);
     PyMem_Free(set);
-}
-
-static int as_expert_set(PyObject *object, const ExpertSet **out) {
-    return (*out = PyCapsule_GetPointer(object, "experts")) != NULL;
 }
 
 static bool fill_expert_set(ExpertSet *set, PyObject *const biases[3]) {
@@ -157,23 +136,6 @@ FUNCTION(route) {
     return submit(c, &a.call, args, &borrowed);
 }
 
-/* `object` is (used, ids, weights, the span's first, its stop). */
-static Choices borrow_choices(Borrowed *borrowed, PyObject *object, Py_ssize_t tokens, int count) {
-    Choices c = {0};
-    PyObject *ids, *weights;
-    if (PyErr_Occurred() ||
-        !PyArg_ParseTuple(object, "iOOii", &c.used, &ids, &weights, &c.span.first, &c.span.stop) ||
-        !require(c.used > 0 && c.used <= MAX_USED, "too few or too many experts are used"))
-        return c;
-    c.ids = (void *)borrow(borrowed, ids, tokens * c.used, 0);
-    c.weights = borrow(borrowed, weights, tokens * c.used, 0);
-    for (Py_ssize_t i = 0; c.ids && i < tokens * c.used; i++)
-        if (!require(c.ids[i] > (i % c.used ? c.ids[i - 1] : -1) && c.ids[i] < count,
-                     "a token's experts are out of range or out of order"))
-            break;
-    return c;
-}
-
 enum { BOTH_HALVES, FIRST_HALF, SECOND_HALF };
 
 struct run_experts {
@@ -249,7 +211,7 @@ FUNCTION(add_to_mixture) {
         !require(mixture_takes(c, set->like), "no mixture of such experts has begun"))
         return NULL;
     Borrowed none = {.count = 0};
-    return finish(&none, RUN(mixture_add(c, set->experts, set->count, set->activation)));
+    return finish(&none, RUN(mixture_add(c, set->experts, set->count, set->activation, NULL, 0)));
 }
 
 FUNCTION(finish_mixture) {

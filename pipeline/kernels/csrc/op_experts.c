@@ -51,6 +51,8 @@ typedef struct {
     size_t private_bytes;
     Group *groups;
     int32_t *tokens, *uses; /* by slot */
+    const uint8_t *runners;
+    int runner;
 } Job;
 
 static uint8_t *own(const Job *job, int thread) {
@@ -63,8 +65,10 @@ static float *row_of(const Mixture *m, int use) {
 
 static bool within(Span span, int id) { return span.first <= id && id < span.stop; }
 
-static bool is_due(const Mixture *m, int use, const Mlp *experts, int count) {
+static bool is_due(const Job *job, int use, const Mlp *experts, int count) {
+    const Mixture *m = job->mixture;
     int id = m->ids[use];
+    if (job->runners && job->runners[use] != job->runner) return false;
     return !m->summed[use] && within(m->span, id) && id < count && experts[id].matrices[GATE];
 }
 
@@ -87,7 +91,7 @@ static int sort_slots(Job *job, const Mlp *experts, int count, int *next) {
             m->summed[use] = RECYCLED;
             m->spare[m->spares++] = m->homes[use];
         }
-        if (!is_due(m, use, experts, count)) continue;
+        if (!is_due(job, use, experts, count)) continue;
         int slot = next[m->ids[use]]++;
         job->tokens[slot] = use / m->used;
         job->uses[slot] = use;
@@ -147,14 +151,19 @@ static void add_row(float *restrict to, const float *restrict from, int width) {
     for (int i = 0; i < width; i++) to[i] += from[i];
 }
 
+/* How many of `count` ids, at least two, lie in the lower branch of the binary tree over ids. */
+static int lower_branch(const int32_t *ids, int count) {
+    int bit = 31 - __builtin_clz((unsigned)(ids[0] ^ ids[count - 1])), low = 1;
+    while (!(ids[low] >> bit & 1)) low++;
+    return low;
+}
+
 /* Sums what it can of `count` terms, as the binary tree over ids groups them. True if the row of
  * the first now holds them all. */
 static bool sum_subtree(Mixture *m, int first, int count) {
     if (m->summed[first] == count) return true;
     if (count == 1) return false;
-    const int32_t *ids = m->ids + first;
-    int bit = 31 - __builtin_clz((unsigned)(ids[0] ^ ids[count - 1])), low = 1;
-    while (!(ids[low] >> bit & 1)) low++;
+    int low = lower_branch(m->ids + first, count);
     bool lower = sum_subtree(m, first, low), upper = sum_subtree(m, first + low, count - low);
     if (!lower || !upper) return false;
     add_row(row_of(m, first), row_of(m, first + low), m->width);
@@ -222,19 +231,19 @@ bool mixture_takes(const Context *context, const Mlp *like) {
 /* Runs only the first halves if `job` has a place for them, and the second if it has their input.
  */
 static bool run_wave(Context *context, const Mlp *experts, int count, Job job) {
-    Mixture *m = context->mixture;
+    Mixture *m = job.mixture = context->mixture;
+    if (!m->missing) return true;
     const Mlp *like = NULL;
     int uses_of[MAX_EXPERTS], slots = 0;
     memset(uses_of, 0, sizeof(int) * count);
     for (int use = 0; use < m->tokens * m->used; use++)
-        if (is_due(m, use, experts, count)) {
+        if (is_due(&job, use, experts, count)) {
             like = &experts[m->ids[use]];
             uses_of[m->ids[use]]++;
             slots++;
         }
     if (!like) return true;
     job.kernels = context->kernels;
-    job.mixture = m;
     job.inner_blocks = ceil_div(m->inner, BLOCK);
     job.outer_blocks = ceil_div(m->width, BLOCK);
     size_t sizes[5];
@@ -257,8 +266,10 @@ static bool run_wave(Context *context, const Mlp *experts, int count, Job job) {
     return true;
 }
 
-bool mixture_add(Context *context, const Mlp *experts, int count, Activation activation) {
-    return run_wave(context, experts, count, (Job){.activation = activation});
+bool mixture_add(Context *context, const Mlp *experts, int count, Activation activation,
+                 const uint8_t *runners, int runner) {
+    Job job = {.activation = activation, .runners = runners, .runner = runner};
+    return run_wave(context, experts, count, job);
 }
 
 bool mixture_is_whole(const Context *context, size_t values) {
@@ -272,6 +283,52 @@ void mixture_finish(Context *context, float *add_to) {
     context->mixture = NULL;
 }
 
+/* A walk over one runner's parts, which counts them, and moves them if it has a place. */
+typedef struct {
+    const uint8_t *runners;
+    int runner;
+    float *to;
+    const float *from;
+    size_t parts;
+} Walk;
+
+static void walk_subtree(Mixture *m, Walk *walk, int first, int count) {
+    int own = 0;
+    for (int use = first; use < first + count; use++) own += walk->runners[use] == walk->runner;
+    if (!own) return;
+    if (own < count) {
+        int low = lower_branch(m->ids + first, count);
+        walk_subtree(m, walk, first, low);
+        return walk_subtree(m, walk, first + low, count - low);
+    }
+    size_t at = walk->parts++ * m->width, bytes = sizeof(float) * m->width;
+    if (walk->to && sum_subtree(m, first, count)) memcpy(walk->to + at, row_of(m, first), bytes);
+    if (!walk->from) return;
+    memset(m->summed + first, RECYCLED, (size_t)count);
+    m->summed[first] = (uint8_t)count, m->homes[first] = m->fresh++, m->missing -= count;
+    memcpy(row_of(m, first), walk->from + at, bytes);
+}
+
+static size_t walk_parts(Mixture *m, Walk walk) {
+    for (int token = 0; token < m->tokens; token++)
+        walk_subtree(m, &walk, token * m->used, m->used);
+    return walk.parts;
+}
+
+size_t mixture_parts(Context *context, const uint8_t *runners, int runner) {
+    return walk_parts(context->mixture, (Walk){runners, runner, NULL, NULL, 0});
+}
+
+size_t mixture_take(Context *context, const uint8_t *runners, int runner, float *rows) {
+    size_t parts = walk_parts(context->mixture, (Walk){runners, runner, rows, NULL, 0});
+    context->mixture = NULL;
+    return parts;
+}
+
+void mixture_put(Context *context, const uint8_t *runners, int runner, const float *rows) {
+    walk_parts(context->mixture, (Walk){runners, runner, NULL, rows, 0});
+}
+
 bool op_experts(Context *context, const float *x, int tokens, const Mlp *experts, int count,
                 Activation activation, Choices choices, float *add_to) {
     const Mlp *like = first_held(experts, count);
@@ -279,7 +336,7 @@ bool op_experts(Context *context, const float *x, int tokens, const Mlp *experts
     for (int done = 0; done < tokens; done += ROUND_TOKENS) {
         int now = least(ROUND_TOKENS, tokens - done);
         if (!mixture_begin(context, x + done * width, now, like, choices) ||
-            !mixture_add(context, experts, count, activation))
+            !mixture_add(context, experts, count, activation, NULL, 0))
             return false;
         mixture_finish(context, add_to + done * width);
         choices.ids += now * choices.used;

@@ -50,6 +50,16 @@ bool op_sum_experts(Context *context, Source hidden, int tokens, const Mlp *expe
  * one mixture at a time. Any op but op_experts may run between the steps. */
 bool mixture_begin(Context *context, const float *x, int tokens, const Mlp *like, Choices choices);
 bool mixture_takes(const Context *context, const Mlp *like);
-bool mixture_add(Context *context, const Mlp *experts, int count, Activation activation);
+/* `runners`, unless NULL, has a number for each use, and only those of `runner` are run. */
+bool mixture_add(Context *context, const Mlp *experts, int count, Activation activation,
+                 const uint8_t *runners, int runner);
 bool mixture_is_whole(const Context *context, size_t values);
 void mixture_finish(Context *context, float *add_to);
+
+/* A runner's parts are the sums of the largest subtrees that are all its own, token by token. It
+ * takes them out of its mixture, which ends that, and they are put into another of the same
+ * choices.
+ */
+size_t mixture_parts(Context *context, const uint8_t *runners, int runner);
+size_t mixture_take(Context *context, const uint8_t *runners, int runner, float *rows);
+void mixture_put(Context *context, const uint8_t *runners, int runner, const float *rows);

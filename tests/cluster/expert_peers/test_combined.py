@@ -14,7 +14,7 @@ from tests.cluster.expert_peers.peers import (
     warnings,
 )
 from tests.in_process import saved
-from tests.processes import free_peers
+from tests.processes import free_peers, reserve_port
 
 FAMILIES = (
     *("granite-moe-shared", "granite4", "mixtral", "qwen2-moe", "qwen3-moe", "qwen3-next"),
@@ -47,11 +47,37 @@ def test_both_sides_compute_with_one_round_trip_a_layer(moe, peers, monkeypatch)
     own, partial_sum = [], shared.partial_sum
     monkeypatch.setattr(shared, "partial_sum", lambda *a: own.append(a[-1]) or partial_sum(*a))
     (report,) = combined(moe, peers[0], chunk_size=len(PROMPT), draft="none")
-    assert report["round_trips"] == 3 * GREEDY["max_tokens"]
+    assert 3 < report["round_trips"] <= 3 * GREEDY["max_tokens"]  # only where they may pay
     assert own
     own.clear()
-    combined(moe, peers[0], expert_residency="peer")
+    (report,) = combined(
+        moe, peers[0], chunk_size=len(PROMPT), draft="none", expert_residency="peer"
+    )
+    assert report["round_trips"] == 3 * GREEDY["max_tokens"]
     assert not own
+
+
+def test_decode_steps_go_over_the_exchange_with_no_python_in_their_layers(moe, peers, monkeypatch):
+    rows, run = [], shared.SharedExperts.run
+    monkeypatch.setattr(shared.SharedExperts, "run", lambda *a: rows.append(len(a[1])) or run(*a))
+    combined(moe, peers[0], chunk_size=len(PROMPT), draft="none")
+    assert rows == [
+        len(PROMPT),
+        len(PROMPT),
+        1,
+        1,
+        1,
+        1,
+    ]  # the prompt, and the step that is recorded
+
+
+def test_a_peer_whose_exchange_port_is_shut_still_serves(moe, launch, tmp_path, caplog):
+    (address,), (shut, real) = free_peers(1), (reserve_port(), reserve_port())
+    start_peer(launch, address, tmp_path, "--exchange-port", f"{shut}:{real}").await_log("waiting")
+    (report,) = combined(moe, address, chunk_size=len(PROMPT), draft="none")
+    assert report["round_trips"] == 3 * GREEDY["max_tokens"]
+    (warning,) = warnings(caplog)
+    assert f"its exchange port, 127.0.0.1:{shut}" in warning
 
 
 def test_patterns_that_name_some_layers(moe, peers):
@@ -82,7 +108,8 @@ def test_each_request_chooses_its_mode(moe, peers, options):
 
 def test_a_batch_too_large_for_one_job(moe, peers, monkeypatch):
     monkeypatch.setattr(shared, "most_rows", lambda hidden: 32)
-    (report,) = combined(moe, peers[0], chunk_size=len(PROMPT), draft="none")
+    options = {"chunk_size": len(PROMPT), "draft": "none", "expert_residency": "peer"}
+    (report,) = combined(moe, peers[0], **options)
     assert report["round_trips"] == 3 * GREEDY["max_tokens"] + 2 * 2
 
 

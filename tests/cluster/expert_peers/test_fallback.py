@@ -42,7 +42,7 @@ def test_away_at_the_start_then_killed_then_back(
         peer = start_peer(launch, address, tmp_path)
         await_connected(ring)
         runs(ring, moe, "combined")
-        before_job(monkeypatch, 7, peer.kill)
+        before_job(monkeypatch, 1, peer.kill)
         runs(ring, moe, "solo")
         start_peer(launch, address, tmp_path)
         await_connected(ring)
@@ -52,6 +52,22 @@ def test_away_at_the_start_then_killed_then_back(
     assert "Falling back to solo" in away
     assert f"{address} is lost" in lost
     assert ("from disk" in lost) == (residency == "peer")
+
+
+@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.slow_unless(fault=["SIGKILL"])
+def test_a_peer_lost_within_a_decode_step(moe, launch, tmp_path, caplog, fault):
+    (address,) = free_peers(1)
+    fails = (
+        "import os, signal; from pipeline.kernels.expert_exchange import Answerer\n"
+        f"Answerer.answer = lambda *_: os.kill(os.getpid(), signal.{fault})"
+    )
+    flags = ("--role", "worker", "--listen", address, "--cache-dir", tmp_path)
+    launch(*flags, setup=fails).await_log("waiting")
+    with Ring(moe, threads=1, rpc_engine=address, peer_timeout=2, draft="none") as ring:
+        await_connected(ring)
+        runs(ring, moe, "solo")
+    assert f"{address} " in warnings(caplog)[0]
 
 
 def test_a_frozen_peer_among_two(moe, peers, launch, tmp_path, caplog, monkeypatch):
