@@ -78,7 +78,7 @@ INLINE void grid_values(Form f, const uint32_t *points, const uint8_t *indices, 
 INLINE void grid_chunk(Form f, const Panel *panel, int first, uint8_t *restrict out, size_t stride,
                        const QuantBlock *x, vf sums[PARTS]) {
     const Grid g = f.grid;
-    const int ahead = weights_ahead(1), octets = f.group / 8;
+    const int ahead = weights_ahead(1, f.bits), octets = f.group / 8;
     const uint8_t *header = header_at(f, *panel, first), *blocks[GRID_CHUNK];
     const uint32_t *points = panel->points;
     /* Indices are widened well before they are read back, or each read would wait for its store. */

@@ -54,7 +54,7 @@ INLINE int onwards(int block, int blocks) {
 INLINE void stream_tiles(FormId id, Form f, const Panel panels[], const Activations *x, int tokens,
                          float *restrict out) {
     _Alignas(64) uint8_t chunk[GRID_CHUNK][EXPANDED_BLOCK_BYTES];
-    const int ahead = weights_ahead(tokens);
+    const int ahead = weights_ahead(tokens, f.bits);
     ROLLED_FOR (int p = 0; p < 2; p++, out += PANEL) {
         Panel panel = panels[p];
         TileSums sums;
@@ -163,7 +163,7 @@ INLINE vf load_floats(FormId form, const uint8_t *weights, int index) {
 /* Each block is summed apart and then added, so that successive blocks overlap in the processor. */
 INLINE void float_tile(FormId form, Panel panel, const Activations *x, int token, int tile,
                        int from, int end, float *restrict out) {
-    const int run = BLOCK / STRIPES, size = float_bytes(form), ahead = weights_ahead(1);
+    const int run = BLOCK / STRIPES, size = float_bytes(form), ahead = weights_ahead(1, 8 * size);
     const float *rows[FLOAT_TILE];
     UNROLLED_FOR (int t = 0; t < tile; t++)
         rows[t] = x->values + (size_t)tile_token(x, token + t) * x->blocks * BLOCK;

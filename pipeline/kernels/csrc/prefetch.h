@@ -10,11 +10,13 @@ ALWAYS_INLINE void prefetch(const uint8_t *from, size_t offset, int bytes) {
 }
 
 #if defined(__x86_64__)
+ALWAYS_INLINE bool is_amd(void) { return __builtin_cpu_is("amd"); }
 ALWAYS_INLINE bool is_zen2_or_older(void) { return __builtin_cpu_is("amdfam17h"); }
 ALWAYS_INLINE bool is_zen4_or_newer(void) {
     return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
 }
 #else
+ALWAYS_INLINE bool is_amd(void) { return false; }
 ALWAYS_INLINE bool is_zen2_or_older(void) { return false; }
 ALWAYS_INLINE bool is_zen4_or_newer(void) { return false; }
 #endif
@@ -28,8 +30,8 @@ ALWAYS_INLINE void prefetch_weights(const uint8_t *from, size_t offset, int byte
 
 /* In bytes of each stripe. The more work a block is, the less of it overlaps a wait, so the further
  * ahead we ask. A second-level cache has room for any distance, and gains nothing past 3072. Zen 2
- * decodes Q8_0 up to a fifth slower past 512. */
-ALWAYS_INLINE int weights_ahead(int tokens) {
+ * and 3 decode 8-bit codes up to a fifth slower past 512. */
+ALWAYS_INLINE int weights_ahead(int tokens, int bits) {
     if (is_zen4_or_newer()) return 3072;
-    return 384 * (is_zen2_or_older() ? tokens : tokens + 1);
+    return 384 * (is_zen2_or_older() || (is_amd() && bits == 8) ? tokens : tokens + 1);
 }
