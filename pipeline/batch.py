@@ -7,6 +7,8 @@ from msgspec import Meta
 # The bounds on these fields are checked when a batch arrives from another rank.
 _Count = Annotated[int, Meta(ge=0)]
 
+LOGIT_ROWS = 32  # at a time, since a row is as long as the vocabulary
+
 
 class Span(NamedTuple):
     """Consecutive tokens of one sequence.
@@ -61,6 +63,7 @@ class Batch(NamedTuple):
     drafted: _Count = 0  # how many of its tokens are drafts
     slowest_us: _Count = 0  # the longest that a worker has taken over it
     rope_excess: tuple[Excess, ...] = ()  # for the few ropes that depend on a sequence's length
+    logits: _Count = 0  # that the last rank is asked to put, or has put, after each wanted row
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -30,6 +30,8 @@ class Assignment(NamedTuple):
     gpu_layers: int | None = None  # how many of its first layers are on its GPU, if it has one
     gpu_experts: int | None = None  # how many of those layers have their routed experts there too
     share: Share | None = None  # if a group has these layers together
+    # The last rank has the output matrix's rows from this one on, and the head has them as well.
+    output_cut: int | None = None
 
     @property
     def follows(self) -> bool:
@@ -38,8 +40,8 @@ class Assignment(NamedTuple):
 
     @property
     def shares_output(self) -> bool:
-        """The head's group also shares the output matrix."""
-        return self.share is not None and self.windows[0].start == 0
+        """The head shares the output matrix with its group, or else with the last rank."""
+        return bool(self.output_cut) or (self.share is not None and self.windows[0].start == 0)
 
     @property
     def layers(self) -> list[int]:
@@ -83,19 +85,24 @@ def parse_split(split: str | Iterable[float]) -> tuple[float, ...]:
 
 
 def place_layers(
-    layers: int, ranks: int, shares: Sequence[float] | None = None, head_load: float = 0
+    layers: int,
+    ranks: int,
+    shares: Sequence[float] | None = None,
+    head_load: float = 0,
+    last_load: float = 0,
 ) -> list[range]:
     """Each rank's layers, at least one each, as near to its share as whole layers allow.
 
-    Without shares, the load is even, and the head's other work counts as `head_load` layers.
+    Without shares, the load is even, and the loads count the two ends' other work in layers.
     """
     if ranks > layers:
         raise InputError(f"the model has {layers} layers, too few for {ranks} ranks")
     if shares:
         ideal = [layers * share / math.fsum(shares) for share in shares]
     else:
-        ideal = [(layers + head_load) / ranks] * ranks
+        ideal = [(layers + head_load + last_load) / ranks] * ranks
         ideal[0] -= head_load
+        ideal[-1] -= last_load
     counts = [1] * ranks
     for _ in range(layers - ranks):
         counts[max(range(ranks), key=lambda rank: ideal[rank] - counts[rank])] += 1

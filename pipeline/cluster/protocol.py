@@ -194,7 +194,7 @@ class Attach(Body):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        info, (windows, *amounts, share) = self.info, self.info.assignment
+        info, (windows, *amounts, share, cut) = self.info, self.info.assignment
         if not 0 < info.rank < info.ranks:
             raise WireError("the ring has no such rank")
         info.ring = tuple(str(parse_address(address)) for address in info.ring)
@@ -203,6 +203,8 @@ class Attach(Body):
             raise WireError(f"the windows do not rise through the model's {info.layers} layers")
         if any(amount is not None and amount < 0 for amount in amounts):
             raise WireError("a budget or a count of the assignment is below zero")
+        if cut is not None and (cut <= 0 or share or windows[-1].stop != info.layers):
+            raise WireError("only a lone last rank has a part of the output matrix")
         group, (member, weights) = info.group, share or (0, (1,))
         fits = (member, len(weights)) == (info.rank - group.start, len(group)) and min(weights) > 0
         if not fits or len(group) > MAX_GROUP or (share and (len(group) < 2 or len(windows) > 1)):

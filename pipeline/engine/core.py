@@ -11,7 +11,7 @@ from functools import partial
 from time import perf_counter
 from typing import TypeVar
 
-from pipeline.batch import Batch
+from pipeline.batch import LOGIT_ROWS, Batch
 from pipeline.cluster.failures import Fault, RingFailure
 from pipeline.cluster.head.coordinator import Coordinator, PresetInfo
 from pipeline.cluster.head.epoch import RingListener
@@ -47,7 +47,6 @@ Result = TypeVar("Result")
 
 _LULL_S = 0.5  # before an idle ring takes a worker in, since its caller may be about to close it
 _REPORT_ATTEMPTS = 3
-_LOGIT_ROWS = 32  # at a time, since a row is as long as the vocabulary
 
 
 def _sparsity(config: ModelConfig) -> float:
@@ -94,6 +93,7 @@ class EngineCore(RingListener):
         self._ready: Future[None] = Future()
         self._serving = False
         self._marks_decoding = False  # a link codes decode rows in another way than a prompt's
+        self._vocabulary, self._shared_logits = checkpoint.config.vocabulary, 0
         self._last_busy = 0.0
         self._load_drafter = drafter
         head = Coordinator(params, exits, preset_info, listener=self) if params.has_port else None
@@ -274,6 +274,8 @@ class EngineCore(RingListener):
         self.speculator.sending(work.batch, is_leading=work is leading)
         began = perf_counter()
         batch = self._with_decoding_marked(work.batch) if self._marks_decoding else work.batch
+        if self._shared_logits and len(self._scheduler.running) > 1:  # or no rank would be spared
+            batch = batch._replace(logits=self._shared_logits)
         self._run_layers(ring, [(batch, ring.ends.embed(work.tokens))], began)
         return True
 
@@ -289,6 +291,8 @@ class EngineCore(RingListener):
         if ring and ring.stage.link is link:  # otherwise the batch is of an earlier epoch
             with self._watchdog.step(self._params.peer_timeout):
                 batch, x = link.receive()
+                if batch.logits not in (0, self._shared_logits):
+                    raise RingError("the last rank sent logits that were not asked of it")
                 self._end_lap(ring, batch, x, arrived)
 
     def _end_lap(self, ring: ActiveRing, batch: Batch, x: Floats, arrived: float) -> None:
@@ -309,9 +313,9 @@ class EngineCore(RingListener):
         """Turn each row of `x` into logits, and give them to the request that owns the row."""
         ends = [(span.start + span.tokens, span.wanted) for span in batch.spans]
         positions = [position for end, wanted in ends for position in range(end - wanted, end)]
-        for first in range(0, len(owners), _LOGIT_ROWS):
+        for first in range(0, len(owners), LOGIT_ROWS):
             try:
-                logits = ring.logits(x[first : first + _LOGIT_ROWS])
+                logits = ring.logits(x[first : first + LOGIT_ROWS])
             except (DeviceError, GroupError):  # the rows have left, but the replay must want them
                 for request, at in zip(owners[first:], positions[first:], strict=True):
                     if request:
@@ -350,6 +354,8 @@ class EngineCore(RingListener):
         ring, links = self._builder.active_ring, self._builder.links
         assert ring
         self._marks_decoding = any(link.is_auto for link in links)
+        cut = ring.plan.assignments[0].output_cut
+        self._shared_logits = self._vocabulary - cut if cut else 0
         has_plugin = any(link.is_plugin for link in links)
         shows_drafts = has_plugin or bool(self._params.dump_folder)
         ranks = len(ring.plan.leaders)

@@ -1,6 +1,7 @@
 """The two ends of a model: tokens in, and logits out.
 
 The head holds them, but the other members of its group each have some rows of the output matrix.
+So may the last rank of a plain ring.
 """
 
 from collections.abc import Sequence
@@ -24,15 +25,23 @@ class LmHead:
         self._ops, self._config = load.ops, load.config
         self._norm = load.norm(OUTPUT_NORM, load.config.hidden)
         shape = load.config.vocabulary, load.config.hidden
-        self._output = load.matrix(output_name(load.checkpoint), *shape)
+        self._output = [load.matrix(output_name(load.checkpoint), *shape)]
         self._edges = row_edges(shape[0], load.share) if load.share else ()
-        load.ops.prepare((self._output,))
+        load.ops.prepare(self._output)
 
     def logits(self, x: Floats, group: Group | None = None) -> Floats:
-        """In a group, all members call this with the same rows, and only the leader gets any."""
-        ops, config = self._ops, self._config
+        """In a group, all members call this with the same rows, and only the leader gets any.
+
+        A row may end in the logits that the last rank has computed for it.
+        """
+        ops, config, output = self._ops, self._config, tuple(self._output)
+        if x.shape[1] > config.hidden:
+            own = ops.download(
+                ops.linear(ops.upload(x[:, : config.hidden]), output[:1], self._norm)
+            )
+            return np.hstack([_scaled(own, config.logit_scale), x[:, config.hidden :]])
         watchdog.begin(product_operations(config.vocabulary * config.hidden, len(x)))
-        logits = ops.download(ops.linear(ops.upload(x), (self._output,), self._norm))
+        logits = ops.download(ops.linear(ops.upload(x), output, self._norm))
         if group:
             whole = np.empty((0 if group.own else len(x), config.vocabulary), np.float32)
             parts = [Columns(logits, whole, len(x), self._edges)]
@@ -52,6 +61,9 @@ class EmbeddingAndLmHead(LmHead):
         self._cut = len(load.rows.get(EMBEDDING, range(rows)))
         if self._cut < rows:
             self._rest = load.other_rows(EMBEDDING, np.arange(self._cut, rows))
+        if cut := load.output_cut:
+            name = output_name(load.checkpoint)
+            self._output.append(self._rest or load.other_rows(name, np.arange(cut, rows)))
         load.ops.prepare((self._first,))
 
     def embed(self, tokens: Sequence[int]) -> Floats:

@@ -54,6 +54,7 @@ class Loader:
         self.held: dict[str, Matrix] = {}  # by name, without the routed experts
         self._counted: set[str] = set()
         self.share = assignment.share if assignment else None
+        self.output_cut = assignment.output_cut if assignment else None
         self.rows, self._entries = slices_of(checkpoint, assignment) if assignment else ({}, {})
         self._quant = quant
         self._divert: Callable[[StoredMatrix], Matrix | None] = lambda stored: None

@@ -158,7 +158,7 @@ class ModelShard:
         return EmbeddingAndLmHead(self._last_loader)
 
     def load_lm_head(self) -> LmHead:
-        """For a rank that follows the head."""
+        """For a rank that shares the output matrix with the head."""
         return LmHead(self._last_loader)
 
     def join(self, group: Group | None) -> None:
@@ -240,6 +240,8 @@ class ModelShard:
             if earlier and (old._quant, earlier.share) == (self._quant, load.share):
                 names = set(config.end_tensors() if load is self._last_loader else ())
                 names.update(*(config.layer_tensors(i) for i in ops_of if ops_of[i] is ops))
+                if earlier.output_cut or load.output_cut:
+                    names -= set(config.end_tensors())
                 held = earlier.held
                 load.held = {name: held[name] for name in names & held.keys()}
         old.close()

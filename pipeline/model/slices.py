@@ -217,6 +217,9 @@ def slices_of(
     config, share = checkpoint.config, assignment.share
     matrices: dict[str, Index] = {}
     vectors: dict[str, Index] = {}
+    if cut := assignment.output_cut:
+        rows = (cut, config.vocabulary) if assignment.windows[0].start else (0, cut)
+        matrices[output_name(checkpoint)] = np.arange(*rows)
     if not share:
         return matrices, vectors
     for layer in assignment.layers:

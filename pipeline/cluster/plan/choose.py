@@ -46,12 +46,18 @@ class Choice(NamedTuple):
     notes: tuple[str, ...]
     longest: int  # tokens that would fit once layers had left the GPUs
     other: "Choice | None" = None  # the best with groups if this has none, and the other way round
+    output_cut: int | None = None  # as in an Assignment
 
     @property
     def plan(self) -> Plan:
         parts = self.layout.parts
         names = tuple(part.machine.name for part in parts)
-        assignments = tuple(part.assignment for part in parts)
+        assignments = tuple(
+            part.assignment._replace(
+                output_cut=None if 0 < rank < len(parts) - 1 else self.output_cut
+            )
+            for rank, part in enumerate(parts)
+        )
         rates = self.layout.prefill_rate, self.layout.decode_rate
         rooms = tuple((part.cache, part.spare) for part in parts)
         on_gpus = self.context_that_fits if self.context_that_fits < self.longest else 0

@@ -16,7 +16,7 @@ from msgspec import structs
 
 from pipeline.cluster.experts.pattern import place_experts
 from pipeline.cluster.protocol import Description, Timings
-from pipeline.comm.codecs.datatypes import AUTO, for_links
+from pipeline.comm.codecs.datatypes import AUTO, EXACT, for_links
 from pipeline.comm.codecs.payloads import CODECS
 from pipeline.kernels.choose import draft_fits_gpu
 from pipeline.model.checkpoint import Checkpoint
@@ -31,6 +31,7 @@ from .cluster_profile import ClusterProfile
 from .costs import ModelCosts, model_costs
 from .layout import GPU_SCRATCH
 from .machines import Goal, Gpu, Links, Machine, Speeds
+from .shared_output import with_shared_output
 from .speeds import sample_for
 
 _USABLE = 0.95  # of the memory that a system calls free
@@ -224,13 +225,18 @@ class Planner:
         if timed and len(members) > 1:
             goal = replace(goal, value_bytes=value_bytes(params, model.hidden))
         try:
-            return choose(model, self.machines, self.links, goal, hint=not self._stored)
+            choice = choose(model, self.machines, self.links, goal, hint=not self._stored)
         except DoesNotFit as error:
             if not self.reserved:
                 raise
             size = shown_size(self.reserved)
             aside = f"The head has also set {size} aside for --draft or for a server's requests."
             raise DoesNotFit(f"{error} {aside}", error.missing) from None
+        is_exact = for_links(params.comm.datatype) == EXACT and not params.dump_folder
+        if params.split or params.parallel == 1 or not (is_exact and (layers or goal.throughput)):
+            return choice
+        in_layers = output_in_layers(self._checkpoint.config)
+        return with_shared_output(choice, model, self.links, goal, in_layers)
 
 
 def goal_of(params: ContextParams, layers: Sequence[range] | None = None) -> Goal:

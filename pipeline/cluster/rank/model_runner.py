@@ -38,7 +38,7 @@ class ModelRunner:
         self.assignment: Assignment | None = None  # None while nothing is loaded
         self.peers: ExpertPeers | None = None  # only with --rpc-engine
         self.leader: Leader | None = None  # while this rank leads a group
-        self.lm_head: LmHead | None = None  # a follower's rows of the output matrix
+        self.lm_head: LmHead | None = None  # a worker's rows of the output matrix
         self.skipped_tokens = 0
         self._shard: ModelShard | None = None
         self._stores: LocalStores | None = None
@@ -175,7 +175,7 @@ class ModelRunner:
                 reuse=old_shard,
             )
             stack.callback(shard.close)
-            if assignment.follows and assignment.shares_output:
+            if assignment.shares_output and (assignment.follows or assignment.windows[0].start):
                 self.lm_head = shard.load_lm_head()
             stores.prepare()
             if peers:

@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Sequence
 from time import perf_counter
 
-from pipeline.batch import Batch
+import numpy as np
+
+from pipeline.batch import LOGIT_ROWS, Batch
 from pipeline.cluster.transport.stage_link import StageLink
+from pipeline.comm.codecs.datatypes import EXACT
 from pipeline.kernels.interface import Floats
 from pipeline.model.shard import Work
 from pipeline.params import MAX_DEPTH
@@ -36,6 +39,8 @@ class PipelineStage:
         done = []
         for batch, x in self._runner.forward_all([self._unless_cancelled(*one) for one in waiting]):
             self.recorder.lap(Kind.COMPUTE, batch)
+            if batch.logits and self.link and self.link.info.next_rank == 0:
+                batch, x = self._with_logits(self.link, batch, x)
             took_s = perf_counter() - began
             if not self._is_head:  # the head knows its own time, and learns the workers' this way
                 batch = batch._replace(slowest_us=max(batch.slowest_us, round(took_s * 1e6)))
@@ -44,6 +49,16 @@ class PipelineStage:
             done.append((batch, x, took_s))
             began = perf_counter()
         return done
+
+    def _with_logits(self, link: StageLink, batch: Batch, x: Floats) -> Work:
+        """Unless the link would change them, or the rows from which the head computes the rest."""
+        lm_head, codec = self._runner.lm_head, link.encoder.codec
+        is_exact = codec.prefill == codec.decode == EXACT and not link.dumps
+        if not (lm_head and is_exact and 0 < len(x) <= LOGIT_ROWS):
+            return batch._replace(logits=0), x
+        x = np.hstack([x, lm_head.logits(x)])
+        self.recorder.lap(Kind.OUTPUT, batch)
+        return batch, x
 
     def cancel(self, batch_ids: Iterable[int]) -> None:
         """Skip these batches, which a rejected draft has made useless, unless they have begun.

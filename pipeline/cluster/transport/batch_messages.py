@@ -146,7 +146,7 @@ class BatchDecoder(_LinkEnd):
         if len(parts) == 1:
             (x,) = parts
         else:
-            x = np.concatenate([np.empty((0, self._hidden), np.float32), *parts])
+            x = np.concatenate([*parts] or [np.empty((0, self._hidden), np.float32)])
         self.last_types = message.datatypes.values()
         self.seconds += perf_counter() - began
         return self._batch, x
@@ -156,6 +156,7 @@ class BatchDecoder(_LinkEnd):
         self._batch = batch = Batch._make(astuple(header)[1:])
         self._check_order(header.epoch, batch)
         cut, rows, hidden = self.cuts[batch.lap], 0, self._hidden
+        hidden += batch.logits * cut.last
         for span in batch.spans:
             if span.start + span.tokens > MAX_CONTEXT or span.wanted > span.tokens:
                 raise WireError("one of its spans is out of range")

@@ -185,7 +185,11 @@ def _links_of(plan: Plan) -> list[tuple[str, str]]:
 
 def _holds(present: Assignment, wanted: Assignment) -> bool:
     same = (present.share, present.shares_output) == (wanted.share, wanted.shares_output)
-    return same and set(wanted.layers) <= set(present.layers)
+    return (
+        same
+        and present.output_cut == wanted.output_cut
+        and set(wanted.layers) <= set(present.layers)
+    )
 
 
 def _in_thread(job: Callable[[], Result]) -> Future[Result]:

@@ -36,7 +36,7 @@ def with_gpu(size, memory=64 * GIB, name="a", **flags):
 
 def shard(model, one):
     """Its layers on the GPU, those with their experts, and whether each kind of weight streams."""
-    _, weights, experts, layers, with_experts, _ = planned(model, one).plan.assignments[0]
+    _, weights, experts, layers, with_experts, *_ = planned(model, one).plan.assignments[0]
     return layers, with_experts, bool(weights), bool(experts)
 
 
