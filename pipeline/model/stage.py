@@ -104,8 +104,8 @@ class Stage:
             list(map(list, zip(*spans, strict=True))),
             batch.wanted_rows() if drops_rows else None,
         )
-        is_unusual = logs or (self._group and self._group.codec)
-        is_unusual = is_unusual or (self._replays and not self._replays())
+        is_coded = self._group and self._group.codec
+        is_unusual = logs or is_coded or (self._replays and not self._replays())
         watchdog.begin(operations * len(self.layers))  # a graph replays without `run_layers`
         x = self._ops.run_step(run_layers, step, None if is_unusual else self._graphs)
         watchdog.begin(0)
