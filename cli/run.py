@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline import ContextParams, InputError, SamplingParams
+from pipeline.address import Address
 from pipeline.cluster.launch import find_launch, launched_options
-from pipeline.options import integer
+from pipeline.options import conflict, integer
 from pipeline.params import MAX_RANKS
 from pipeline.params.serve import PresetParams, ServeParams
 
@@ -72,7 +73,17 @@ def _run() -> None:
     run_command(flags)
 
 
+def _as_serve(flags: argparse.Namespace) -> None:
+    """--host and --port are other servers' way to say --serve."""
+    if named := [name for name in ("host", "port") if hasattr(flags, name)]:
+        if hasattr(flags, "serve"):
+            raise conflict(named[0], "serve")
+        host, port = vars(flags).pop("host", "127.0.0.1"), vars(flags).pop("port", 8080)
+        flags.serve = str(Address(host.strip("[]"), port))
+
+
 def _start(flags: argparse.Namespace) -> None:
+    _as_serve(flags)
     options = given(flags, ContextParams)
     if launch := find_launch(options):
         options = launched_options(launch, options)
@@ -108,7 +119,9 @@ def _serve(flags: argparse.Namespace, options: dict[str, Any]) -> None:
 
         models = Models(options, presets, given(flags, SamplingParams))
         # Not asyncio.run, which at its end would wait for a thread that is deep in a download.
-        asyncio.new_event_loop().run_until_complete(serve(port, models, settings))
+        asyncio.new_event_loop().run_until_complete(
+            serve(port, models, settings, getattr(flags, "system", None))
+        )
 
 
 def refuse_prima_flags(words: Sequence[str]) -> None:

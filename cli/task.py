@@ -57,7 +57,7 @@ SET_BY_THE_HEAD = (
 _CONFLICTS = {
     "prompt": ("file", "chat"),
     "chat": ("file", "raw", "json", "perplexity"),
-    "serve": tuple(TaskParams.options()),
+    "serve": tuple(name for name in TaskParams.options() if name != "system"),
     "raw": ("system",),
     "perplexity": ("system", "session", *SamplingParams.options()),
 }

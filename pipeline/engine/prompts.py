@@ -118,6 +118,6 @@ class Prompts:
 
     def _too_long(self, size: str) -> InputError:
         return PromptTooLongError(
-            f"the prompt has {size}, which leaves no room in the context of {self._context} "
-            "tokens. Shorten it, or raise -c."
+            f"the prompt is too long: it has {size}, which leaves no room in the context of "
+            f"{self._context} tokens. Shorten it, or raise -c."
         )

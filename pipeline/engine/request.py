@@ -50,6 +50,7 @@ class Request:
     pin: Pin | None = None  # of the conversation whose turn this is
     solo: bool = False  # it must not use an expert peer
     group: str = ""  # names the client's request, if this is one of its choices
+    user: str = ""  # of a server. No state is reused between two of them
     prompt_length: int = field(init=False)
 
     sequence: int = -1  # its id on the ranks

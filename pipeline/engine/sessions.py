@@ -260,7 +260,7 @@ class SessionManager:
                 self._fetch(transfer, layer, file)
         return len(header.tokens)
 
-    def restore(self, path: Path, solo: bool) -> tuple[Pin, list[int]]:
+    def restore(self, path: Path, solo: bool, user: str = "") -> tuple[Pin, list[int]]:
         """Load a file's state as the end of a new conversation. Returns its pin and its tokens."""
         pin, manager = Pin(), self._cache_manager
 
@@ -273,7 +273,7 @@ class SessionManager:
 
         def finish(transfer: StateTransfer) -> None:
             sequence = manager.transfers.fork(transfer, length)
-            salt = manager.salt(solo, header.rope_excess)
+            salt = manager.salt(solo, header.rope_excess, user)
             prefix = Prefix(sequence, salt, contents.committed, length, transfer.reservation, pin)
             manager.cache.insert(header.tokens, prefix)
             self._note_origins(path, header.origins)

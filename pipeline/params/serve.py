@@ -28,6 +28,10 @@ def _key(value: Any) -> str:
     return value
 
 
+def _keys(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(_key, value if isinstance(value, list | tuple) else [value])))
+
+
 def _each(value: Any) -> list[str]:
     words = [value] if isinstance(value, str) else value
     return [part.strip() for word in words for part in word.split(",")]
@@ -52,9 +56,14 @@ class ServeParams(Params):
 
     serve: Address | None = option(  # noqa: RUF009
         None, _address, "[HOST:]PORT",
-        "serve the OpenAI API and a dashboard, on 127.0.0.1 unless HOST is given", "server")
-    api_key: str | None = option(
-        None, _key, "KEY", f"the key that clients must send (default: ${KEY_VARIABLE})", "server")
+        "serve the APIs and a dashboard, on 127.0.0.1 unless HOST is given", "server")
+    host: str | None = option(
+        None, str, "HOST", "serve on this host, as --serve does (default: 127.0.0.1)", "server")
+    port: int | None = option(
+        None, integer(0, 65535), "PORT", "serve on this port (default: 8080)", "server")
+    api_key: tuple[str, ...] = option(
+        (), _keys, "KEY", f"a user's key; may be repeated (default: ${KEY_VARIABLE})",
+        "server", repeats=True)
     no_api_key: bool = option(
         False, switch, "", "serve anyone who can reach the port, even off loopback", "server")
     allow_origin: tuple[str, ...] = option(
@@ -81,11 +90,11 @@ class ServeParams(Params):
 
     @classmethod
     def with_environment(cls, **options: Any) -> Self:
-        """The key is the environment's unless an option settles it."""
+        """The keys are the environment's, between spaces, unless an option settles it."""
         key = os.environ.get(KEY_VARIABLE, "").strip()
         if key and "api_key" not in options and not options.get("no_api_key"):
             try:
-                options["api_key"] = _key(key)
+                options["api_key"] = _keys(key.split())
             except InputError as error:
                 raise InputError(f"${KEY_VARIABLE}: {error}") from None
         return cls.of(**options)

@@ -38,6 +38,7 @@ class Open(Protocol):
     """A request that is under way, and can be ended by its id."""
 
     id: str
+    user: str
 
     def cancel(self) -> None: ...
 
@@ -45,12 +46,12 @@ class Open(Protocol):
 
 
 class Queue:
-    """The open requests, by id. Each choice takes one place. It belongs to the event loop."""
+    """The open requests, by user and id. A choice takes a place. It belongs to the event loop."""
 
     def __init__(self, limit: int) -> None:
         self.open = 0
         self._limit = limit
-        self._replies: dict[str, Open] = {}
+        self._replies: dict[tuple[str, str], Open] = {}
         self._closed = False
 
     def require_room(self, choices: int) -> None:
@@ -66,22 +67,22 @@ class Queue:
     @contextlib.contextmanager
     def place(self, reply: Open, choices: int) -> Iterator[None]:
         self.require_room(choices)
-        if reply.id in self._replies:
+        if (key := (reply.user, reply.id)) in self._replies:
             message = f"a request with the id {reply.id} is still open"
             raise ApiError(400, message, "invalid_value", "request_id")
-        self._replies[reply.id] = reply
+        self._replies[key] = reply
         self.open += choices
         try:
             yield
         finally:
             self.open -= choices
-            del self._replies[reply.id]
+            del self._replies[key]
 
-    def cancel(self, id: str) -> None:
-        if id not in self._replies:
+    def cancel(self, user: str, id: str) -> None:
+        if (user, id) not in self._replies:
             message = f"no open request has the id {id!r:.140}"
             raise ApiError(404, message, "request_not_found", "id")
-        self._replies[id].cancel()
+        self._replies[user, id].cancel()
 
     def close(self) -> None:
         """Fail the open replies, and refuse new ones."""
@@ -177,13 +178,13 @@ async def read_body(request: Request, parse: Callable[[dict[str, Any]], Result])
     claim: Claim = request.scope[CLAIM]
     data = await _read(request, request.app.state.settings.max_body, claim)
     claim.body_bytes = len(data)
-    claim.need("body", _memory_for(data))
+    claim.need("body", memory_for(data))
     if len(data) <= _QUICK_BYTES:
         return parse(_decode(data))
     return await claim.compute(lambda: parse(_decode(data)))
 
 
-def _memory_for(data: bytearray) -> int:
+def memory_for(data: bytes | bytearray) -> int:
     """An upper bound on the body's size as Python objects. Punctuation in strings counts too."""
     width = 1  # of each character of a string, which is that of its widest
     if not data.isascii() or b"\\u" in data:

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -22,24 +23,35 @@ from pipeline.params.serve import ServeParams
 
 from . import dashboard, routes
 from .admission import Queue, RequestMemory
+from .apis import anthropic, llama_cpp, ollama, openai_responses
+from .apis.response_store import ResponseStore
 from .connections import NEXT_REQUEST_S, Acceptor, Tracked, limits_for
-from .guard import Guard
+from .guard import Guard, refusal
 from .models import Models
 from .monitoring import Metrics
 from .responses import ApiError
 
 log = logging.getLogger(__name__)
 _LAST_WRITES_S = 2
+_STORED_BYTES = 64 << 20  # of responses
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def make_app(models: Models, settings: ServeParams) -> FastAPI:
-    """The caller starts and closes `models`."""
+def make_app(models: Models, settings: ServeParams, system: str | None = None) -> FastAPI:
+    """The caller starts and closes `models`. `system` is for chats that have no such message."""
     # The pages that FastAPI would add load their scripts from another site.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
     app.state.models, app.state.metrics, app.state.settings = models, Metrics(models), settings
     app.state.queue, app.state.created = Queue(settings.max_queue), int(time.time())
-    app.include_router(routes.router)
+    share = min(_STORED_BYTES, models.preset.params.request_memory // 8) // max(
+        len(settings.api_key), 1
+    )
+    app.state.system, app.state.stores = system, defaultdict(lambda: ResponseStore(share))
+    for prefix in "/v1", "":
+        for api in routes, openai_responses, anthropic:
+            app.include_router(api.router, prefix=prefix)
+    for router in routes.own, ollama.router, llama_cpp.router:
+        app.include_router(router)
     app.include_router(dashboard.router())
     app.state.memory = RequestMemory(lambda: models.preset.params.request_memory)
     app.add_middleware(Guard, state=app.state)
@@ -57,7 +69,7 @@ def make_app(models: Models, settings: ServeParams) -> FastAPI:
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{request.method} {request.scope['path'][:80]}: {error.detail.lower()}"
-    response = ApiError(error.status_code, message).response()
+    response = refusal(request.scope, ApiError(error.status_code, message))
     response.headers.update(error.headers or {})
     return response
 
@@ -70,10 +82,12 @@ class _Server(uvicorn.Server):
         yield  # `serve` has them, since it must end the open replies before uvicorn waits for them
 
 
-async def serve(port: socket.socket, models: Models, settings: ServeParams) -> None:
+async def serve(
+    port: socket.socket, models: Models, settings: ServeParams, system: str | None = None
+) -> None:
     """Serve on the main thread until a signal comes, or raise the models' failure."""
     connections, replies = limits_for(settings.max_queue)
-    app = make_app(models, replace(settings, max_queue=replies))
+    app = make_app(models, replace(settings, max_queue=replies), system)
     # Its warnings are of clients' malformed requests, which must not fill the log.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     config = uvicorn.Config(

@@ -4,6 +4,7 @@ The long arrays of logprobs are iterators. As dictionaries, one token's alternat
 """
 
 import codecs
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,8 +14,8 @@ from pipeline.engine.api.engine import Engine
 from pipeline.engine.output.tasks import Completion, Step
 from pipeline.model.tokenizer import Tokenizer
 
-from .chat import prepare, prepare_text
-from .protocol import ChatRequest, TextRequest
+from .chat import prepare, prepare_fill_in, prepare_text
+from .protocol import MAX_STOP_LENGTH, ChatRequest, TextRequest
 
 _LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 Entry = dict[str, Any]
@@ -28,7 +29,7 @@ def _chat_logprobs(tokenizer: Tokenizer, steps: Iterable[Step]) -> Entry:
 
     content = (
         entry(token, step.logprob) | {"top_logprobs": [entry(*one) for one in step.alternatives]}
-        for token, step in _shown(steps, tokenizer)
+        for token, step in _shown(steps, tokenizer.end_tokens)
     )
     return {"content": content, "refusal": None}
 
@@ -37,25 +38,33 @@ class _TextLogprobs:
     """Writes steps as the `logprobs` of a plain completion's choice.
 
     Each call goes on where the last one ended. Offsets count characters, from `offset`.
+    `first` is the first token of an echoed prompt, which has no logprob. None is then hidden.
     """
 
-    def __init__(self, tokenizer: Tokenizer, offset: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, offset: int, first: int | None) -> None:
         self._tokenizer, self._offset = tokenizer, offset
+        self._opening = [] if first is None else [Step("", first, math.nan)]
+        self._hidden = tokenizer.end_tokens if first is None else frozenset()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def __call__(self, steps: Iterable[Step]) -> dict[str, Any]:
-        shown, offsets = list(_shown(steps, self._tokenizer)), []
+        shown, offsets = list(_shown([*self._opening, *steps], self._hidden)), []
+        self._opening = []
         for token, _ in shown:
             offsets.append(self._offset)
             self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
         return {
             "tokens": (self._name(token) for token, _ in shown),
-            "token_logprobs": (max(step.logprob, _LEAST) for _, step in shown),
+            "token_logprobs": (
+                None if math.isnan(s.logprob) else max(s.logprob, _LEAST) for _, s in shown
+            ),
             "top_logprobs": (self._top(token, step) for token, step in shown),
             "text_offset": offsets,
         }
 
-    def _top(self, token: int, step: Step) -> dict[str, float]:
+    def _top(self, token: int, step: Step) -> dict[str, float] | None:
+        if math.isnan(step.logprob):
+            return None
         pairs = (*step.alternatives, (token, step.logprob))  # the chosen one is always listed
         return {self._name(one): max(logprob, _LEAST) for one, logprob in pairs}
 
@@ -67,9 +76,9 @@ class _TextLogprobs:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _shown(steps: Iterable[Step], tokenizer: Tokenizer) -> Iterator[tuple[int, Step]]:
+def _shown(steps: Iterable[Step], hidden: frozenset[int]) -> Iterator[tuple[int, Step]]:
     for step in steps:
-        if step.token is not None and step.token not in tokenizer.end_tokens:
+        if step.token is not None and step.token not in hidden:
             yield step.token, step
 
 
@@ -83,10 +92,12 @@ class Choice:
     id_prefix: str
     kind: str  # the reply's `object`
     chunk_kind: str
+    _is_scored = False  # its first entry has logprobs, even for a prompt of one token
 
     def __init__(self, index: int) -> None:
         self.index = index
         self.prompt: Any = None  # for Engine.add_request
+        self.tokenizer: Tokenizer  # once it has a prompt
         self._logprobs: Callable[[Iterable[Step]], Entry] | None = None
         self._unsent: list[Step] = []  # a token's logprobs go out with the text that it completes
 
@@ -106,12 +117,25 @@ class Choice:
     def whole(self, done: Completion, steps: list[Step]) -> Entry:
         raise NotImplementedError
 
+    def stop_string(self, done: Completion, stops: list[str] | None) -> str | None:
+        """The one that its last token completed, if any."""
+        if not (stops and done.tokens):
+            return None
+        pieces = list(map(self.tokenizer.spelling, done.tokens[-4 * MAX_STOP_LENGTH :]))
+        text = b"".join(pieces)
+        before = len(text) - len(pieces[-1])
+        places = {
+            one: text.find(one.encode(), max(before + 1 - len(one.encode()), 0)) for one in stops
+        }
+        return min((one for one in stops if places[one] >= 0), key=places.__getitem__, default=None)
+
     def _parts(self, text: str) -> list[Entry]:
         raise NotImplementedError
 
     def _entry(self, part: Entry, reason: str | None = None) -> Entry:
         steps, self._unsent = self._unsent, []
-        logprobs = self._logprobs(steps) if self._logprobs and steps else None
+        logprobs = self._logprobs(steps) if self._logprobs and (steps or self._is_scored) else None
+        self._is_scored = False
         return {"index": self.index, **part, "logprobs": logprobs, "finish_reason": reason}
 
 
@@ -128,6 +152,7 @@ class ChatChoice(Choice):
         choices = [cls(index) for index in range(request.n)]
         for choice in choices:
             choice.prompt, choice._parser = chat.prompt, chat.parser()
+            choice.tokenizer = engine.tokenizer
             if request.alternatives is not None:
                 choice._logprobs = partial(_chat_logprobs, engine.tokenizer)
         return [*choices]
@@ -168,7 +193,9 @@ class TextChoice(Choice):
         tokenizer = engine.tokenizer
         choices: list[Choice] = []
         for given in request.prompts:
-            if choices:  # all share the first one's grammar
+            if request.fills_in:
+                prompt = prepare_fill_in(engine, request, given)
+            elif choices:  # all share the first one's grammar
                 prompt = replace(prepare_text(engine, given), grammar=choices[0].prompt.grammar)
             else:
                 prompt = prepare_text(engine, given, request.content_schema)
@@ -178,7 +205,9 @@ class TextChoice(Choice):
                 choice = cls(len(choices))
                 choice.prompt, choice._echo = prompt, given if request.echo else ""
                 if request.alternatives is not None:
-                    choice._logprobs = _TextLogprobs(tokenizer, len(given))
+                    start = (0, prompt.tokens[0]) if request.echo else (len(given), None)
+                    choice._logprobs = _TextLogprobs(tokenizer, *start)
+                    choice._is_scored = request.echo
                 choices.append(choice)
         return choices
 

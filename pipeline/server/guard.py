@@ -3,36 +3,52 @@
 import hashlib
 import hmac
 import ipaddress
+import logging
 import re
 import socket
 import time
 from contextlib import closing
+from urllib.parse import quote
 
 from starlette.datastructures import Headers, State
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .admission import CLAIM, Claim
 from .responses import ApiError, as_api_error
 
 OUTCOME = "pipeline.outcome"  # in the scope: a status truer than the one that was sent
+REMARK = "pipeline.remark"  # in the scope: what the log says of the request after its status
+USER = "pipeline.user"  # in the scope: whose key it has, or "" if there is none
+
+log = logging.getLogger(__name__)
+_FROM_CONTAINERS = "host.docker.internal", "gateway.docker.internal", "host.containers.internal"
+_POLLED = "/", "/health", "/metrics", "/v1/cluster", "/favicon.ico"
 
 _HOST = re.compile(r"(?:\[([^\]]+)\]|([^:]+?)\.?)(?::[0-9]*)?")
 _SAFETY = [(b"x-content-type-options", b"nosniff"), (b"x-frame-options", b"DENY")]
 
 
 class Guard:
-    """Middleware that checks each request's host, origin, API key and content type.
+    """Middleware that checks each request's host, origin and API key.
 
-    One that passes gets a claim on memory. Each call of the API is counted in the metrics.
+    One that passes gets a claim on memory. Each call of the API is counted and logged.
     """
 
     def __init__(self, app: ASGIApp, state: State) -> None:
         self._app, self._state, settings = app, state, state.settings
-        self._key = _digest(settings.api_key) if settings.api_key else None
+        self._keys = list(map(_digest, settings.api_key))
         self._origins = settings.allow_origin
         machine = socket.gethostname().lower()
         short = machine.partition(".")[0]
-        self._names = {"localhost", machine, short, f"{short}.local", *settings.allow_host}
+        self._names = {
+            "localhost",
+            machine,
+            short,
+            f"{short}.local",
+            *settings.allow_host,
+            *_FROM_CONTAINERS,
+        }
         if settings.serve:
             self._names.add(settings.serve.host.removesuffix("."))
 
@@ -53,23 +69,35 @@ class Guard:
         except Exception as error:
             if status:
                 raise
-            await as_api_error(error).response()(scope, receive, pass_on)
+            await refusal(scope, as_api_error(error))(scope, receive, pass_on)
         finally:
-            if scope["path"].startswith("/v1/"):
-                status = scope.get(OUTCOME, status)
-                self._state.metrics.answered(scope["path"], status, time.monotonic() - began)
+            path, status, seconds = (
+                scope["path"],
+                scope.get(OUTCOME, status),
+                time.monotonic() - began,
+            )
+            is_polled = path in _POLLED or path.startswith("/dashboard/")
+            if path.startswith("/v1/") or not is_polled:
+                self._state.metrics.answered(path, status, seconds)
+            if not is_polled or status in (401, 403):
+                route, remark = (
+                    quote(f"{scope['method'][:10]} {path[:80]}", "/ :"),
+                    scope.get(REMARK),
+                )
+                log.info(
+                    "%s %d in %.2f s%s", route, status, seconds, f": {remark}" if remark else ""
+                )
 
     def _check(self, scope: Scope) -> None:
         headers, path = Headers(scope=scope), scope["path"]
         reads = scope["method"] in ("GET", "HEAD")
-        if not self._key:  # a page that has rebound its name to this address still lacks the key
+        if not self._keys:  # a page that has rebound its name to this address still lacks the key
             self._check_host(headers.get("host", "localhost").lower())
         self._check_site(headers, reads)
         is_open = reads and (path in ("/", "/health") or path.startswith("/dashboard/"))
-        if self._key and not is_open:
-            _check_key(headers, self._key)
-        if scope["method"] == "POST":
-            _check_type(headers)
+        scope[USER] = _user_of(headers, self._keys) if self._keys and not is_open else ""
+        if headers.get("content-encoding", "identity").lower() != "identity":
+            raise ApiError(415, "a compressed body is not supported", "unsupported_media_type")
 
     def _check_host(self, host: str) -> None:
         match = _HOST.fullmatch(host)
@@ -80,7 +108,7 @@ class Guard:
 
     def _check_site(self, headers: Headers, reads: bool) -> None:
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
-        if origin:
+        if origin:  # which a browser sends with every POST, a form's included
             allowed = origin in (f"http://{host}", f"https://{host}", *self._origins)
         else:  # a browser names no origin for an image or a script, nor for a link that is followed
             foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
@@ -90,23 +118,21 @@ class Guard:
             raise ApiError(403, f"{message}; --allow-origin would let it", "origin_not_allowed")
 
 
-def _check_key(headers: Headers, expected: bytes) -> None:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer":
+def refusal(scope: Scope, error: ApiError) -> Response:
+    scope[REMARK] = error.cause
+    return error.response(scope["path"])
+
+
+def _user_of(headers: Headers, keys: list[bytes]) -> str:
+    """Anthropic's clients may send a key in each of two headers, one of them a stand-in."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    given = [bearer] * (scheme.lower() == "bearer") + headers.getlist("x-api-key")[:1]
+    if not given:
         raise ApiError(401, "send the API key as `Authorization: Bearer KEY`", "invalid_api_key")
-    if not hmac.compare_digest(_digest(key.strip()), expected):
-        raise ApiError(401, "the API key is wrong", "invalid_api_key")
-
-
-def _check_type(headers: Headers) -> None:
-    """A browser asks before it sends JSON to another site, which it does not do for a form."""
-    kind = headers.get("content-type", "").partition(";")[0].strip().lower()
-    is_empty = headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers
-    if kind != "application/json" and (kind or not is_empty):
-        message = "send the body with `Content-Type: application/json`"
-        raise ApiError(415, message, "unsupported_media_type")
-    if headers.get("content-encoding", "identity").lower() != "identity":
-        raise ApiError(415, "a compressed body is not supported", "unsupported_media_type")
+    for digest in (_digest(one.strip()) for one in given):
+        if any(hmac.compare_digest(digest, key) for key in keys):
+            return digest.hex()[:16]
+    raise ApiError(401, "the API key is wrong", "invalid_api_key")
 
 
 def _digest(key: str) -> bytes:

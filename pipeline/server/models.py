@@ -21,6 +21,9 @@ from pipeline.engine.lifecycle.recovery import RingStatus
 from pipeline.errors import PipelineError, RingError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.shard import Backends
+from pipeline.model.tokenizer.fill_in import marks_of
+from pipeline.model.tokenizer.harmony import has_channels
+from pipeline.model.tokenizer.thinking import Thinking
 from pipeline.params import ContextParams
 from pipeline.params.serve import PresetParams
 
@@ -114,6 +117,28 @@ class Lease(NamedTuple):
     sampling: dict[str, Any]
 
 
+class Card(NamedTuple):
+    """What clients are told of a model."""
+
+    family: str
+    context: int
+    template: str
+    thinks: bool
+    fills_in: bool
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Card":
+        tokenizer = engine.tokenizer
+        thinks = Thinking.after(tokenizer, "").expected or has_channels(tokenizer)
+        return cls(
+            engine.config.architecture,
+            engine.context,
+            tokenizer.template_source,
+            thinks,
+            marks_of(tokenizer) is not None,
+        )
+
+
 class Models:
     """The server's ring, which loads the model that waiting requests ask for.
 
@@ -135,7 +160,7 @@ class Models:
             if not first.where:
                 raise
             raise type(error)(f"{first.where}: [{first.alias}]: {error}") from None
-        self._engine_preset = first
+        self._engine_preset, self._cards = first, dict[ContextParams, Card]()
         self.swaps: Counter[str] = Counter()  # by their outcome
         self.swap_queue = SwapQueue()
         self._outage: tuple[str, str] | None = ("loading", f"loading {first.alias}")
@@ -152,6 +177,21 @@ class Models:
         state, reason = self._outage or (status.state, status.reason)
         recoveries = self._earlier_recoveries + status.recoveries
         return replace(status, state=state, reason=reason, recoveries=recoveries)
+
+    def known_card(self, alias: str) -> Card | None:
+        """None for a model that has not been opened."""
+        if (params := self._engine_preset.params) not in self._cards:
+            self._cards[params] = Card.of(self.engine)
+        return self._cards.get(self.catalogue.presets[alias].params)
+
+    async def card(self, preset: Preset) -> Card:
+        """This opens the model's description if need be, and loads no weights."""
+        if not self.known_card(preset.alias):
+            try:
+                self._cards[preset.params] = await in_thread(lambda: Card.of(Engine(preset.params)))
+            except PipelineError as error:
+                raise _cannot_load(preset, error) from None
+        return self._cards[preset.params]
 
     def start(self) -> None:
         if not self._tasks and not self._ended.is_set():

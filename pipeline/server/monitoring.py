@@ -31,7 +31,10 @@ _OF_A_LINK = {
     "link_sent_bytes_per_second": ("sent_bytes_per_s", "What it carried in the last 2 s"),
     "link_delay_seconds": ("delay_s", "Half of a round trip on a rank's link"),
 }
-_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/v1/cancel", "/v1/sessions")
+_ROUTES = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/models", "/v1/cancel", "/v1/sessions"),
+    *("/v1/responses", "/v1/messages", "/api/chat", "/api/generate", "/infill"),
+)
 _LONG_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _SHORT_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5)
 _TOKENS = {
@@ -103,7 +106,8 @@ class Metrics(Collector):
                 tokens.labels(alias)
 
     def answered(self, route: str, status: int, seconds: float) -> None:
-        route = next((one for one in _ROUTES if f"{route}/".startswith(f"{one}/")), "other")
+        paths = f"{route}/", f"/v1{route}/"
+        route = next((r for r in _ROUTES if any(p.startswith(f"{r}/") for p in paths)), "other")
         self._requests.labels(route, status).inc()
         self._request_s.labels(route).observe(seconds)
 

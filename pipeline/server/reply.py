@@ -8,11 +8,11 @@ import asyncio
 import contextlib
 import time
 import uuid
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
-from starlette.datastructures import State
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -22,12 +22,13 @@ from pipeline.engine.output.tasks import Completion, Step
 from pipeline.params.ring import SOLO
 
 from .admission import CLAIM, Claim
-from .choices import Choice, Entry
+from .choices import ChatChoice, Choice, TextChoice
 from .connections import drop_connection
-from .guard import OUTCOME
+from .guard import OUTCOME, REMARK, USER, refusal
 from .models import Lease
-from .protocol import ChatRequest, CompletionRequest, TextRequest
-from .responses import DONE, ApiError, EventStream, as_api_error, event, long_json_response
+from .protocol import ChatRequest, TextRequest
+from .responses import ApiError, EventStream, as_api_error, long_json_response
+from .translation import Translation
 
 Result = TypeVar("Result")
 
@@ -54,12 +55,18 @@ _NEVER_BEGUN = Completion(
 
 
 class Reply(Response):
-    """The response to a completion request, streamed or whole. `state` is the app's."""
+    """The response to a completion request, streamed or whole, as `api` writes it."""
 
-    def __init__(self, request: CompletionRequest, choice_type: type[Choice], state: State) -> None:
+    def __init__(self, http: Request, api: Translation) -> None:
         super().__init__()
+        request, state = api.request, http.app.state
         state.models.catalogue.resolve(request.model)  # which refuses an unknown one
-        self.id = request.request_id or choice_type.id_prefix + uuid.uuid4().hex
+        choice_type: type[Choice] = TextChoice
+        if isinstance(request, ChatRequest):
+            choice_type = ChatChoice
+            request.default_system(state.system)
+        self.id = request.request_id or (api.id_prefix or choice_type.id_prefix) + uuid.uuid4().hex
+        self.user, self._scope, self._api = http.scope[USER], http.scope, api
         self._request, self._choice_type, self._state = request, choice_type, state
         self._claim: Claim
         self._header: dict[str, Any] = {  # of the reply, or of each of its chunks
@@ -68,6 +75,7 @@ class Reply(Response):
             "created": int(time.time()),
             "model": request.model or state.models.preset.alias,
         }
+        api.header = self._header
         self._choices: list[Choice] = []
         self._generations: list[Generation] = []
         self._results: list[asyncio.Task[Completion]] = []
@@ -89,7 +97,7 @@ class Reply(Response):
         _expire(self._lifetime)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream, self._claim = EventStream(send, self.id), scope[CLAIM]
+        stream, self._claim = EventStream(send, self.id, self._api.media_type), scope[CLAIM]
         self._claim.abort = partial(self._evict, scope)
         try:
             async with asyncio.timeout(None) as self._lifetime:
@@ -99,7 +107,8 @@ class Reply(Response):
             error = self._failure or as_api_error(cause)
             scope.setdefault(OUTCOME, error.status)
             self._claim.need("reply", 0)
-            ending = event(error.body()) if stream.begun else error.response()
+            ending = refusal(scope, error)
+            ending = self._api.failure(error) if stream.begun else ending
         finally:
             self._lifetime = None
             self.cancel()
@@ -137,22 +146,21 @@ class Reply(Response):
 
         def respond() -> Response:
             entries = list(map(self._choice_type.whole, self._choices, results, steps))
-            return long_json_response(self._header | {"choices": entries} | self._totals(results))
+            self._api.begin(self._choices[0])
+            return long_json_response(self._api.whole(entries, results, self._totals(results)))
 
         return await self._claim.compute(respond)
 
     async def _streamed(self, stream: EventStream) -> bytes:
-        self._spawn(stream.keep_alive(self._state.settings.keep_alive))
+        self._spawn(stream.keep_alive(self._state.settings.keep_alive, self._api.keep_alive))
         async with contextlib.AsyncExitStack() as held:
             await self._begin(held)
             writers = [self._spawn(self._write(stream, choice)) for choice in self._choices]
             with contextlib.suppress(Exception):  # its writer raises it, after the text before it
                 await self._computed()
         await asyncio.gather(*writers)
-        if not self._request.include_usage:
-            return DONE
         results = [result.result() for result in self._results]
-        return event(self._header | {"choices": []} | self._totals(results)) + DONE
+        return self._api.end(results, self._totals(results))
 
     async def _begin(self, held: contextlib.AsyncExitStack) -> None:
         """Wait for the model, and start every choice; or none, if it is cancelled first."""
@@ -185,7 +193,7 @@ class Reply(Response):
         claim.need("prompts", most * _PROMPT_TOKEN_BYTES)
         make = partial(self._choice_type.all_of, request, engine)
         has_tools = isinstance(request, ChatRequest) and bool(request.tools)
-        choices = await claim.compute(make, has_tools or request.response_format is not None)
+        choices = await claim.compute(make, has_tools or request.has_schema)
         prompts = [choice.prompt for choice in choices]
         tokens = sum(len(prompt.tokens) for prompt in prompts)
         claim.need("prompts", tokens // request.n * _PROMPT_TOKEN_BYTES)
@@ -204,7 +212,9 @@ class Reply(Response):
             if self._waiting and self._waiting.when() is not None:  # it has been cancelled
                 return
             options = request.options_for(choice.index % request.n, defaults)
-            generation = lease.engine.add_request(choice.prompt, False, options, group=self.id)
+            generation = lease.engine.add_request(
+                choice.prompt, False, options, group=self.user + self.id, user=self.user
+            )
             self._generations.append(generation)
 
     async def _keep_claiming(self) -> None:
@@ -234,23 +244,20 @@ class Reply(Response):
 
     async def _write(self, stream: EventStream, choice: Choice) -> None:
         result = self._results[choice.index]
-        await stream.write(b"")  # the headers, which name the request
+        await stream.write(self._api.begin(choice))  # and the headers, which name the request
         if self._generations:
             async with contextlib.aclosing(self._generations[choice.index].steps()) as batches:
                 async for steps in batches:
                     for first in range(0, len(steps), _STEPS_A_WRITE):
                         some = steps[first : first + _STEPS_A_WRITE]
-                        if data := self._chunks(one for step in some for one in choice.push(step)):
+                        if data := self._api.chunks(
+                            one for step in some for one in choice.push(step)
+                        ):
                             await stream.write(data)
                     await asyncio.wait([result], timeout=_until_beat(self._state.queue.open))
         done = await result
         closing = choice.closing(done.finish_reason)
-        await stream.write(self._chunks(closing, expert_mode=done.expert_mode))
-
-    def _chunks(self, entries: Iterable[Entry], **more: object) -> bytes:
-        if self._request.include_usage:
-            more["usage"] = None
-        return b"".join(event({**self._header, "choices": [entry], **more}) for entry in entries)
+        await stream.write(self._api.chunks(closing, expert_mode=done.expert_mode))
 
     def _totals(self, results: list[Completion]) -> dict[str, Any]:
         modes = {done.expert_mode for done in results}
@@ -264,11 +271,26 @@ class Reply(Response):
             "total_tokens": read + written,
             "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in firsts)},
         }
+        cached, speed = sum(done.cached_tokens for done in firsts), results[0].decode_tokens_per_s
+        self._scope[REMARK] = (
+            f"{read} tokens in, {cached} cached, {written} out, the first after "
+            f"{results[0].first_token_s:.2f} s, then {speed:.1f} a second"
+        )
         return {"usage": usage, "expert_mode": mode}
 
     def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         self._tasks.append(asyncio.create_task(work))
         return self._tasks[-1]
+
+
+async def with_tokenizer(
+    http: Request, model: str | None, work: Callable[[Engine], Result]
+) -> Result:
+    """Do work on a body that has been read, off the event loop, once that model is loaded."""
+    claim: Claim = http.scope[CLAIM]
+    claim.need("tokens", claim.body_bytes * _PROMPT_TOKEN_BYTES)
+    async with http.app.state.models.use(model) as lease:
+        return await claim.compute(partial(work, lease.engine))
 
 
 def _until_beat(streams: int) -> float:

@@ -1,4 +1,4 @@
-"""What the server sends: JSON, server-sent events, and errors as OpenAI's clients expect them.
+"""What the server sends: JSON, server-sent events, and errors as each API's clients expect them.
 
 It is all ASCII, so no text can break a line or an event in two. An iterator is written as an array.
 """
@@ -23,11 +23,11 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=
 _PIECE_BYTES = 1 << 16
 DONE = b"data: [DONE]\n\n"
 _EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large"}
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -81,9 +81,14 @@ def _next_piece(parts: Iterator[str]) -> str:
     return "".join(taken)
 
 
-def event(value: object) -> bytes:
+def event(value: object, name: str = "") -> bytes:
     """One server-sent event."""
-    return f"data: {_encode(value)}\n\n".encode()
+    head = f"event: {name}\n" if name else ""
+    return f"{head}data: {_encode(value)}\n\n".encode()
+
+
+def json_line(value: object) -> bytes:
+    return f"{_encode(value)}\n".encode()
 
 
 class EventStream:
@@ -92,10 +97,11 @@ class EventStream:
     The status goes out with the first write, so that an error before it can have its own.
     """
 
-    def __init__(self, send: Send, request_id: str) -> None:
+    def __init__(self, send: Send, request_id: str, media_type: str) -> None:
         self.begun = False
         self._send = send
         self._headers = [*_EVENT_HEADERS, (b"x-request-id", request_id.encode())]
+        self._headers.append((b"content-type", media_type.encode()))
         self._written = time.monotonic()
         self._lock = asyncio.Lock()
 
@@ -109,13 +115,13 @@ class EventStream:
             await self._put({"type": "http.response.body", "body": data, "more_body": not last})
         self._written = time.monotonic()
 
-    async def keep_alive(self, every_s: float) -> None:
-        """Break each silence with a comment, which clients skip, until cancelled."""
+    async def keep_alive(self, every_s: float, nothing: bytes) -> None:
+        """Break each silence with something that clients skip, until cancelled."""
         while True:
             if (left := self._written + every_s - time.monotonic()) > 0:
                 await asyncio.sleep(left)
             else:
-                await self.write(b": keep-alive\n\n")
+                await self.write(nothing)
 
     async def _put(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # the client has gone, which `receive` reports
@@ -131,14 +137,28 @@ class ApiError(PipelineError):
         super().__init__(message)
         self.status, self.message, self.code, self.param = status, message, code, param
 
-    def body(self) -> dict[str, Any]:
+    def body(self, path: str = "") -> dict[str, Any]:
+        """In the shape that the clients of this route expect."""
+        if path.startswith("/api/"):
+            return {"error": self.message}
+        if path.removeprefix("/v1").startswith("/messages"):
+            usual = "api_error" if self.status >= 500 else "invalid_request_error"
+            kind = (_ERROR_TYPES | _ANTHROPIC_TYPES).get(self.status, usual)
+            return {"type": "error", "error": {"type": kind, "message": self.message}}
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _ERROR_TYPES.get(self.status, usual)
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 
-    def response(self) -> Response:
-        return json_response(self.body(), self.status, _ERROR_HEADERS.get(self.status))
+    @property
+    def cause(self) -> str:
+        """For the log. A message about a bad value may quote it, and so a prompt."""
+        if self.param or self.code in ("invalid_value", "invalid_json"):
+            return f"{self.code} of {ascii(self.param)[:100]}" if self.param else f"{self.code}"
+        return ascii(self.message)[1:-1][:300]
+
+    def response(self, path: str = "") -> Response:
+        return json_response(self.body(path), self.status, _ERROR_HEADERS.get(self.status))
 
 
 def invalid(name: str, problem: str) -> ApiError:

@@ -1,6 +1,7 @@
 """The routes of the API: OpenAI's, /health, /metrics, /v1/cluster, /v1/cancel and /v1/sessions.
 
-Sessions are files in --session-dir, which clients know only by name.
+Sessions are files in --session-dir, which clients know only by name. With several keys, each
+has a folder there.
 """
 
 import re
@@ -20,52 +21,54 @@ from pipeline.errors import InputError
 
 from .admission import read_body
 from .chat import prepare, prepare_text
-from .choices import ChatChoice, TextChoice
+from .guard import USER
 from .models import in_thread
 from .monitoring import cluster_status
 from .protocol import CancelRequest, ChatRequest, RestoreRequest, TextRequest
 from .reply import Reply
 from .responses import ApiError, invalid, json_response
+from .translation import OlderFunctions, Translation
 
-router = APIRouter()
+router, own = APIRouter(), APIRouter()  # the first is served both with /v1 and without
 _FRESH = {"Cache-Control": "no-store"}
 _SESSION_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _SUFFIX = ".session"
 
 
-@router.post("/v1/chat/completions")
+@router.post("/chat/completions")
 async def chat_completions(request: Request) -> Response:
     request.app.state.queue.require_room(1)  # before the body takes any memory
-    return Reply(await read_body(request, ChatRequest.parse), ChatChoice, request.app.state)
+    body = await read_body(request, ChatRequest.parse)
+    return Reply(request, OlderFunctions(body) if body.functions else Translation(body))
 
 
-@router.post("/v1/completions")
+@router.post("/completions")
 async def completions(request: Request) -> Response:
     request.app.state.queue.require_room(1)
-    return Reply(await read_body(request, TextRequest.parse), TextChoice, request.app.state)
+    return Reply(request, Translation(await read_body(request, TextRequest.parse)))
 
 
-@router.post("/v1/cancel")
+@router.post("/cancel")
 async def cancel(request: Request) -> Response:
     id = (await read_body(request, CancelRequest.parse)).target()
-    request.app.state.queue.cancel(id)
+    request.app.state.queue.cancel(request.scope[USER], id)
     return json_response({"id": id, "cancelled": True})
 
 
-@router.get("/v1/models")
+@router.get("/models")
 async def models(request: Request) -> Response:
     data = [_model(request, alias) for alias in request.app.state.models.catalogue.presets]
     return json_response({"object": "list", "data": data})
 
 
-@router.get("/v1/models/{alias:path}")
+@router.get("/models/{alias:path}")
 async def model(request: Request, alias: str) -> Response:
     if alias not in request.app.state.models.catalogue.presets:
         raise ApiError(404, f"there is no model {alias!r:.200}", "model_not_found", "model")
     return json_response(_model(request, alias))
 
 
-@router.api_route("/health", methods=["GET", "HEAD"])
+@own.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
     status = request.app.state.models.status()
     if status.state == "serving":
@@ -75,36 +78,40 @@ async def health(request: Request) -> Response:
     return json_response({"status": status.state, "reason": reason} | body, 503)
 
 
-@router.get("/v1/cluster")
+@own.get("/v1/cluster")
 async def cluster(request: Request) -> Response:
     return JSONResponse(cluster_status(request.app.state.models), headers=_FRESH)
 
 
-@router.get("/metrics")
+@own.get("/metrics")
 async def prometheus(request: Request) -> Response:
     text = generate_latest(request.app.state.metrics.registry)
     return Response(text, media_type="text/plain; version=0.0.4", headers=_FRESH)
 
 
-@router.post("/v1/embeddings")
-@router.post("/v1/responses")
-@router.post("/v1/moderations")
-@router.post("/v1/audio/{rest:path}")
-@router.post("/v1/images/{rest:path}")
+@router.post("/embeddings")
+@router.post("/moderations")
+@router.post("/audio/{rest:path}")
+@router.post("/images/{rest:path}")
 async def not_supported(request: Request) -> Response:
-    message = "is not supported; this server has /v1/chat/completions and /v1/completions"
+    message = "is not supported; this server only generates text"
     raise ApiError(400, f"{request.scope['path'][:80]} {message}", "unsupported_route")
 
 
 def _model(request: Request, alias: str) -> dict[str, Any]:
-    created = request.app.state.created
-    return {"id": alias, "object": "model", "created": created, "owned_by": "pipeline-run"}
+    """The context of a model that has not been opened is unknown, unless its preset gives one."""
+    models, created = request.app.state.models, request.app.state.created
+    card = models.known_card(alias)
+    context = card.context if card else models.catalogue.presets[alias].params.context or None
+    named = {"id": alias, "object": "model", "created": created, "owned_by": "pipeline-run"}
+    return named | {"context_length": context, "max_model_len": context}
 
 
 class _SessionJob:
     """A save or a restore, as the queue sees it. Only computing a prompt can be cancelled."""
 
-    def __init__(self, id: str | None = None) -> None:
+    def __init__(self, request: Request, id: str | None = None) -> None:
+        self.user: str = request.scope[USER]
         self.id = id or f"session-{uuid.uuid4().hex}"
         self.conversation: Conversation | None = None
         self.error: ApiError | None = None
@@ -118,7 +125,7 @@ class _SessionJob:
             self.conversation.close()
 
 
-@router.get("/v1/sessions")
+@router.get("/sessions")
 async def sessions(request: Request) -> Response:
     folder = _folder(request)
 
@@ -133,16 +140,17 @@ async def sessions(request: Request) -> Response:
     return json_response({"object": "list", "data": await in_thread(listing)})
 
 
-@router.post("/v1/sessions/{name}/save")
+@router.post("/sessions/{name}/save")
 async def save(request: Request, name: str) -> Response:
     """The body is that of a completion, so that a client can send the same again."""
     path = _path(request, name)
     request.app.state.queue.require_room(1)
     body = await read_body(request, _parse_completion)
-    job = _SessionJob(body.request_id)
+    job = _SessionJob(request, body.request_id)
 
     def work(engine: Engine) -> dict[str, Any]:
         if isinstance(body, ChatRequest):
+            body.default_system(request.app.state.system)
             body.messages = before_next_turn(body.messages)
             prompt = prepare(engine, body).prompt
         else:
@@ -150,7 +158,7 @@ async def save(request: Request, name: str) -> Response:
         with suppress(OSError):  # which the check then reports
             path.parent.mkdir(parents=True, exist_ok=True)
         check_target(path)
-        with engine.conversation() as job.conversation:
+        with Conversation(engine, job.user) as job.conversation:
             mode = body.expert_mode
             turn = job.conversation.stream(list(prompt.tokens), max_tokens=1, expert_mode=mode)
             if job.error:
@@ -165,7 +173,7 @@ async def save(request: Request, name: str) -> Response:
     return await _with_a_ring(request, job, body.model, work)
 
 
-@router.post("/v1/sessions/{name}/restore")
+@router.post("/sessions/{name}/restore")
 async def restore(request: Request, name: str) -> Response:
     path = _existing(request, name)
     has_body = request.headers.get("content-length", "0") != "0"
@@ -176,16 +184,16 @@ async def restore(request: Request, name: str) -> Response:
         try:
             if not engine.params.keeps_prefixes:
                 raise InputError("a session is restored into the prefix cache, which is off")
-            cached = restore_for_all(engine, path)
+            cached = restore_for_all(engine, path, request.scope[USER])
         except InputError as error:
             message = f"{str(error).removesuffix('.')}. Its prompts will be computed afresh."
             raise ApiError(400, message, "session_refused") from None
         return _entry(path) | {"cached_tokens": cached}
 
-    return await _with_a_ring(request, _SessionJob(), model, work)
+    return await _with_a_ring(request, _SessionJob(request), model, work)
 
 
-@router.delete("/v1/sessions/{name}")
+@router.delete("/sessions/{name}")
 async def delete(request: Request, name: str) -> Response:
     try:
         await in_thread(_existing(request, name).unlink)
@@ -215,7 +223,8 @@ async def _with_a_ring(
 def _folder(request: Request) -> Path:
     if not (folder := request.app.state.settings.session_dir):
         raise ApiError(400, "this server keeps no sessions; --session-dir would", "no_session_dir")
-    return Path(folder)
+    own = Path(folder, f"key-{request.scope[USER]}")
+    return own if len(request.app.state.settings.api_key) > 1 or own.is_dir() else Path(folder)
 
 
 def _path(request: Request, name: str) -> Path:

@@ -72,7 +72,7 @@ def test_cancels_and_disconnects_end_requests_that_run_or_wait(tiny, tmp_path):
             with pytest.raises(openai.RateLimitError, match="queue is full"):
                 endless_stream(server)
             if stream:
-                assert b": keep-alive\n" in iter(leaves.getresponse().readline, b"")
+                assert b"\n" in iter(leaves.getresponse().readline, b"")
             leaves.close()
             await_requests(server, 1, 1)
             again = server.http.post(ROUTE, json=SHORT | {"request_id": "mine"})
@@ -121,7 +121,7 @@ def test_requests_wait_for_the_load_and_fail_with_the_ring(tiny, alone, tmp_path
         await_requests(server, 0, 3)
         leaves.close()
         response = cancelled.getresponse()
-        assert response.readline() == b": keep-alive\n"
+        assert response.readline() == b"\n"
         assert cancel(server, response.headers["x-request-id"]) == 200
         assert events(response)[-1]["choices"][0]["finish_reason"] == "cancelled"
         await_requests(server, 0, 1)

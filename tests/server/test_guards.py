@@ -68,8 +68,11 @@ async def test_another_site_cannot_call_through_a_browser(serving):
 
     for kind in ("text/plain", "application/x-www-form-urlencoded", "text/plain;application/json"):
         response = await http.post(ROUTE, content=json.dumps(BODY), headers={"content-type": kind})
-        assert refusal(response) == (415, "unsupported_media_type")
-    assert (await http.post(ROUTE, content=json.dumps(BODY))).status_code == 415
+        assert response.is_success  # as from curl -d
+        form = {"content-type": kind, "origin": "http://evil.example"}
+        assert (await http.post(ROUTE, content=json.dumps(BODY), headers=form)).status_code == 403
+    from_docker = {"host": "host.docker.internal:8080"}
+    assert (await http.post(ROUTE, content=json.dumps(BODY), headers=from_docker)).is_success
 
     foreign = {"sec-fetch-site": "cross-site"}
     assert (await http.get("/v1/models", headers=foreign)).status_code == 403
@@ -171,7 +174,7 @@ def test_settings(monkeypatch):
         with pytest.raises(InputError, match=next(iter(bad)).replace("_", "-")):
             ServeParams(**bad)
     monkeypatch.setenv("PIPELINE_API_KEY", "hidden")
-    assert ServeParams.with_environment().api_key == "hidden"
+    assert ServeParams.with_environment().api_key == ("hidden",)
     assert "hidden" not in repr(ServeParams.with_environment())
-    assert ServeParams.with_environment(api_key="own").api_key == "own"
-    assert ServeParams.with_environment(no_api_key=True).api_key is None
+    assert ServeParams.with_environment(api_key="own").api_key == ("own",)
+    assert ServeParams.with_environment(no_api_key=True).api_key == ()

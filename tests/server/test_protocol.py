@@ -39,15 +39,14 @@ def text(**fields):
          "invalid_value", "messages[0].content[0].text"),
         (chat(response_format={"type": "json_schema", "json_schema": {}}),
          "invalid_value", "response_format.json_schema.schema"),
-        (chat(stream_options={"x": 1}), "unknown_parameter", "stream_options.x"),
-        (chat(stream_options={"include_obfuscation": True}),
-         "unsupported_parameter", "stream_options.include_obfuscation"),
+        (chat(mirostat=2), "unsupported_parameter", "mirostat"),
+        (chat(guided_regex="a"), "unsupported_parameter", "guided_regex"),
         (chat(continue_final_message=True), "invalid_value", "continue_final_message"),
         (text(prompt=[True]), "invalid_value", "prompt"),
         (text(logprobs=True), "invalid_value", "logprobs"),
         (text(best_of=2), "unsupported_parameter", "best_of"),
         ((CancelRequest, {"id": 1}), "invalid_value", "id"),
-        ((RestoreRequest, {"modle": "a"}), "unknown_parameter", "modle"),
+        ((RestoreRequest, {"model": 1}), "invalid_value", "model"),
     ],
 )  # fmt: skip
 def test_a_refusal_begins_with_the_fields_name(case, code, param):
@@ -65,6 +64,22 @@ def test_null_is_absent_and_a_whole_float_is_an_integer():
     assert (request.stream, request.alternatives) == (False, None)
     options = request.options_for(2, {"top_k": 40})
     assert (options["top_k"], options["max_tokens"], options["seed"]) == (0, 0, 9)
+
+
+def test_an_unknown_field_is_logged_once_and_changes_nothing(caplog):
+    model, body = chat(temprature=0, stop="", typical_p=1, n_predict=3, stream_options={"odd": 1})
+    for _ in range(2):
+        options = model.parse(body).options_for(0, {})
+    assert (options["temp"], options["max_tokens"], "stop" in options) == (1, 3, False)
+    assert len(caplog.messages) == 2
+    assert caplog.messages[1].endswith("is ignored; try temperature")
+
+
+@pytest.mark.parametrize(
+    "fields", [{"enable_thinking": False}, {"thinking": {"type": "disabled"}}, {"reasoning": False}]
+)
+def test_each_way_to_turn_thinking_off(fields):
+    assert ChatRequest.parse(chat(**fields)[1]).template_variables() == {"enable_thinking": False}
 
 
 CALL = {"id": "a", "function": {"name": "f"}}
@@ -96,4 +111,4 @@ def test_validation_stays_within_the_memory_that_was_claimed(case):
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert errors < 10
-    assert peak < admission._memory_for(data)
+    assert peak < admission.memory_for(data)

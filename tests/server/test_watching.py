@@ -1,5 +1,6 @@
 """/v1/cluster and /metrics, of a ring of real processes."""
 
+import itertools
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,7 +61,7 @@ def test_a_ring_is_shown_while_idle_in_a_long_batch_and_after_a_loss(launch, tmp
             ask = {"prompt": "Hello there", "max_tokens": 5, "ignore_eos": True, "stream": True}
             with server.http.stream("POST", "/v1/completions", json=ask) as response:
                 lines = response.iter_lines()
-                assert ": keep-alive" in lines
+                assert ("", "") in itertools.pairwise(lines)  # a keep-alive
                 release()
                 assert "data: [DONE]" in list(lines)
 

@@ -27,7 +27,7 @@ from pipeline.engine.kv_cache.transfers import StateLostError
 from pipeline.engine.lifecycle.monitor import Monitor
 from pipeline.engine.lifecycle.recovery import RingStatus
 from pipeline.engine.output.sampling import LogitOptions
-from pipeline.engine.output.tasks import Completion, Generating
+from pipeline.engine.output.tasks import Completion, Generating, Scoring
 from pipeline.engine.prompts import Prompt, Prompts
 from pipeline.engine.request import Pin, Request
 from pipeline.engine.sessions import TRIES, Messages, OutdatedError, check_target
@@ -51,8 +51,8 @@ log = logging.getLogger(__name__)
 class Conversation:
     """A series of turns. It pins their state, so that each computes only what its prompt adds."""
 
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(self, engine: "Engine", user: str = "") -> None:
+        self._engine, self._user = engine, user
         self._pin = Pin()
         self._last: Generation | None = None
         self._core: EngineCore | None = None  # while the ranks may hold something of it
@@ -65,7 +65,7 @@ class Conversation:
         """
         if self._last:
             self._last.cancel()
-        self._last = last = self._engine.add_request(prompt, raw, sampling, self)
+        self._last = last = self._engine.add_request(prompt, raw, sampling, self, user=self._user)
         self._core, self._tokens = last._core, last._task.request.tokens
         return last
 
@@ -83,7 +83,7 @@ class Conversation:
         """
         file, core = Path(as_path(path)), self._engine.start()
         try:
-            pin, tokens = core.sessions.restore(file, core.expert_mode == SOLO)
+            pin, tokens = core.sessions.restore(file, core.expert_mode == SOLO, self._user)
         except OutdatedError as error:
             log.warning("%s, so the state of its tokens is computed again", error)
             return len(self.generate(error.tokens, max_tokens=1).prompt_tokens)
@@ -204,6 +204,17 @@ class Engine:
         perplexity.count_windows(len(tokens), window)  # refused before any rank is started
         return perplexity.measure(self.start(), tokens, window, self.tokenizer.bos, progress)
 
+    def score(self, prompt: Prompt) -> list[float]:
+        tokens = self.tokenize(prompt, raw=isinstance(prompt, str))
+        if len(tokens) < 2:
+            return []
+        core, task = self.start(), Scoring(tokens, 0)
+        core.submit(task)
+        try:
+            return task.outcome.result()
+        finally:
+            core.cancel(task)
+
     def ranks(self) -> list[RankReport]:
         return self.start().reports()
 
@@ -226,6 +237,7 @@ class Engine:
         sampling: dict[str, Any],
         owner: Conversation | None = None,
         group: str = "",
+        user: str = "",
     ) -> Generation:
         """Start a request, as a turn of `owner` if there is one.
 
@@ -241,7 +253,8 @@ class Engine:
         tokens = list(prepared.tokens)
         core, applied = self.start(), partial(applied_mode, self.params)
         pin, solo = owner._pin if owner else None, (mode or core.expert_mode) == SOLO
-        request = Request(tokens, len(tokens) - 1, pin, solo, group=group)
+        first_wanted = 0 if logit_options.scores_prompt else len(tokens) - 1
+        request = Request(tokens, first_wanted, pin, solo, group, user)
         context = core.cache_setup.context_for(request)
         task = partial(
             Generating, request, prepared, params, logit_options, self.tokenizer, context, applied
@@ -311,9 +324,9 @@ def can_rewind(conversation: Conversation, position: int) -> bool:
     return conversation._engine.start().sessions.can_rewind(conversation._pin, position)
 
 
-def restore_for_all(engine: Engine, path: Path) -> int:
+def restore_for_all(engine: Engine, path: Path, user: str = "") -> int:
     """Put a session in the prefix cache, unpinned. Returns how many tokens a prompt can reuse."""
-    with engine.conversation() as conversation:
+    with Conversation(engine, user) as conversation:
         conversation.restore(path)
         return engine.start().sessions.unpin(conversation._pin)
 

@@ -93,6 +93,10 @@ class Ring:
         """Over windows of `context` tokens if that option was given, and otherwise of 512."""
         return self._engine.perplexity(text, progress)
 
+    def score(self, prompt: Prompt) -> list[float]:
+        """The logprob of each token but the first. Text is taken raw, with no chat template."""
+        return self._engine.score(prompt)
+
     def ranks(self) -> list[RankReport]:
         """Each rank's layers, backend, traffic and memory so far."""
         return self._engine.ranks()

@@ -234,6 +234,7 @@ def too_large(tokens: int, budget: Budget, reservation: Reservation) -> InputErr
     needs = budget.alone(reservation)
     rank = max(range(len(needs)), key=lambda rank: needs[rank] - budget.lone_limits[rank])
     return PromptTooLongError(
+        "the prompt is too long: "
         f"a sequence of {tokens} tokens needs {shown_size(needs[rank])} for its state on rank "
         f"{rank}, which may hold {shown_size(budget.lone_limits[rank])}. Shorten it, raise "
         "--state-memory or --max-memory, or plan for it with -c."

@@ -225,9 +225,9 @@ class CacheManager:
         self.transfers.fail()
         self.set_budget(None)
 
-    def salt(self, solo: bool, rope_excess: int) -> CacheSalt:
+    def salt(self, solo: bool, rope_excess: int, user: str) -> CacheSalt:
         solo_differs = self.config.prefix_cache and self.provenance.experts is not None
-        return CacheSalt(solo and solo_differs, rope_excess)
+        return CacheSalt(solo and solo_differs, rope_excess, user)
 
     def add(self, request: Request) -> None:
         self._enqueue(RequestCacheState(request, self.config, next(self._arrivals)))
@@ -292,7 +292,7 @@ class CacheManager:
         return batch
 
     def _salt_of(self, request: Request) -> CacheSalt:
-        return self.salt(request.solo, request.rope_excess)
+        return self.salt(request.solo, request.rope_excess, request.user)
 
     def _reusable(self, request: Request, position: int) -> int:
         """How much of the state up to `position` is the same as those tokens give in a prompt."""

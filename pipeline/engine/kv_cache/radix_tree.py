@@ -15,6 +15,7 @@ class CacheSalt(NamedTuple):
 
     solo: bool = False  # it did without expert peers whose links are lossy
     rope_excess: int = 0
+    user: str = ""
 
 
 class Place(IntEnum):

@@ -26,6 +26,9 @@ class LogitOptions:
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int = 0
+    min_tokens: int = 0  # before which no end token is picked
+    thinking_budget: int = 0  # tokens after which the reasoning is closed; 0 for no limit
+    scores_prompt: bool = False  # the steps begin with one for each token of it but the first
     lists_top: bool = True  # in the Completion too, at ten times their size in the Steps
 
     @classmethod
@@ -34,7 +37,11 @@ class LogitOptions:
         bias, top = options.pop("logit_bias", None), options.pop("top_logprobs", None)
         if not isinstance(bias, Mapping | None):
             raise InputError("logit_bias must map token ids to numbers")
-        as_token, as_bias = integer(0, vocabulary - 1), number(-100, 100)
+        as_token, as_bias, as_count = (
+            integer(0, vocabulary - 1),
+            number(-100, 100),
+            integer(0, 1 << 31),
+        )
         count = 0 if top is None else _checked("top_logprobs", integer(0, MAX_TOP_LOGPROBS), top)
         return cls(
             logit_bias={
@@ -42,6 +49,11 @@ class LogitOptions:
                 for token, value in (bias or {}).items()
             },
             top_logprobs=count,
+            min_tokens=_checked("min_tokens", as_count, options.pop("min_tokens", None) or 0),
+            thinking_budget=_checked(
+                "thinking_budget", as_count, options.pop("thinking_budget", None) or 0
+            ),
+            scores_prompt=bool(options.pop("scores_prompt", False)),
         )
 
 

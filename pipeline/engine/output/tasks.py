@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _ALTERNATIVE = struct.Struct("<Id")  # a token and its logprob
+_CLOSER_PIECES = 64  # the most tokens that spell the end of the reasoning
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Completion:
     decode_s: float  # from its first token to its last
     expert_mode: str = "solo"  # as it was really applied
     top_logprobs: list[Alternatives] = field(default_factory=list)  # for each token, if asked for
+    reasoning_tokens: int = 0  # the first of `tokens`, up to the end of the model's thinking
     drafted_tokens: int = 0  # draft tokens that were sent round the ring
     accepted_tokens: int = 0  # those that proved right
     cancelled_tokens: int = 0  # those in runs that were still out when they became useless
@@ -122,7 +124,11 @@ class Generating(Task[Completion]):
         self._tokenizer, self._shown = tokenizer, prompt.shown
         reply_from = request.prompt_length if prompt.penalises_reply else None
         self._sampler = Sampler(params, tokenizer.end_tokens, logit_options.logit_bias, reply_from)
-        request.sampling = replace(params, seed=self._sampler.seed)
+        self._options, self._thinking = logit_options, prompt.thinking
+        self._scored = 1 if logit_options.scores_prompt else request.prompt_length
+        self._reasoned, self._forced = 0, list[int]()
+        if not logit_options.scores_prompt:
+            request.sampling = replace(params, seed=self._sampler.seed)
         request.end_tokens = tokenizer.end_tokens
         self._cursor = prompt.grammar.cursor() if prompt.grammar else None
         self._top_count, self._lists_top = logit_options.top_logprobs, logit_options.lists_top
@@ -134,12 +140,14 @@ class Generating(Task[Completion]):
         self._tops: list[Alternatives] = []
         self._cached = 0
         self._began = self._first = self._last = time.perf_counter()
-        if params.max_tokens == 0:
+        if params.max_tokens == 0 and self._scored == request.prompt_length:
             self._finish("length")
 
     def take(self, logits: Floats) -> None:
         try:
-            step, reason = self._pick(logits)
+            step, reason = (
+                self._score if self._scored < self.request.prompt_length else self._pick
+            )(logits)
         except PipelineError as error:  # this request's alone, so the engine must not see it
             self._cursor = None
             self.outcome.set_exception(error.with_traceback(None))
@@ -157,11 +165,37 @@ class Generating(Task[Completion]):
             self._output(Step(held, None))
         self._finish("cancelled")
 
+    def _score(self, logits: Floats) -> tuple[Step, str | None]:
+        request, token = self.request, self.request.tokens[self._scored]
+        chosen, self._scored = logprob(logits, token), self._scored + 1
+        pairs = likeliest(logits, self._top_count, token, chosen) if self._top_count else ()
+        step = Step("", token, chosen, b"".join(_ALTERNATIVE.pack(*pair) for pair in pairs))
+        return step, "length" if self._scored == request.max_length else None
+
+    def _follow_thinking(self, thinking: Thinking) -> None:
+        """Count the tokens of the reasoning, and close it once they reach their budget."""
+        tail = "".join(self._pieces[-_CLOSER_PIECES:])
+        if not (self._reasoned or thinking.opened):
+            start = "".join(self._pieces).lstrip()
+            if not start.startswith(thinking.opener):
+                self._thinking = thinking if thinking.opener.startswith(start) else None
+                return
+        self._reasoned = len(self._logprobs)
+        if thinking.closer in tail:
+            self._thinking = None
+        elif 0 < self._options.thinking_budget <= self._reasoned:
+            self._forced, self._thinking = self._tokenizer.encode_chat(thinking.closer), None
+            self._reasoned += len(self._forced)
+
     def _pick(self, logits: Floats) -> tuple[Step, str | None]:
         """The next token, and the reason to finish if it is the last."""
         tokens, cursor, tokenizer = self.request.tokens, self._cursor, self._tokenizer
-        pick = partial(self._sampler.pick, logits, tokens)
-        token = cursor.pick(pick) if cursor else pick(None)
+        offered = logits
+        if len(self._logprobs) < self._options.min_tokens:
+            offered = logits.copy()
+            offered[[end for end in tokenizer.end_tokens if end < len(logits)]] = -1e30
+        pick = partial(self._sampler.pick, offered, tokens)
+        token = self._forced.pop(0) if self._forced else cursor.pick(pick) if cursor else pick(None)
         self.request.append(token)
         self._logprobs.append(chosen := logprob(logits, token))
         top = b""
@@ -191,6 +225,8 @@ class Generating(Task[Completion]):
 
     def _output(self, step: Step) -> None:
         self._pieces.append(step.text)
+        if self._thinking and self._logprobs:
+            self._follow_thinking(self._thinking)
         self._emit(step)
 
     def _finish(self, reason: str) -> None:
@@ -208,6 +244,7 @@ class Generating(Task[Completion]):
             decode_s=self._last - self._first,
             expert_mode=self._applied_mode(self.request.peer_use),
             top_logprobs=self._tops,
+            reasoning_tokens=min(self._reasoned, len(self._logprobs)),
             drafted_tokens=drafts.drafted,
             accepted_tokens=drafts.accepted,
             cancelled_tokens=drafts.cancelled,

@@ -152,7 +152,12 @@ class ChatFormat:
     def _render(self, chat: list[Message], new_turn: bool, variables: Variables) -> str:
         if any(message["role"] == "system" for message in chat):
             chat = self._with_systems_placed(chat)
-        text = self._tokenizer.render_chat(chat, new_turn, variables)
+        try:
+            text = self._tokenizer.render_chat(chat, new_turn, variables)
+        except InputError:
+            if (alternating := _alternating(chat)) == chat:
+                raise
+            text = self._tokenizer.render_chat(alternating, new_turn, variables)
         return harmony.with_developers(text) if self._channels else text
 
     def _with_systems_placed(self, chat: list[Message]) -> list[Message]:
@@ -205,6 +210,22 @@ class ChatFormat:
     @cached_property
     def _quoting(self) -> "_Quoting":
         return _Quoting(self._tokenizer)
+
+
+def _alternating(chat: list[Message]) -> list[Message]:
+    """For a template that insists on a user's turn and then an assistant's, as agents do not."""
+    result: list[Message] = []
+    for message in chat:
+        role, before = message["role"], result[-1]["role"] if result else "system"
+        if role == before and role in ("user", "assistant") and "tool_calls" not in result[-1]:
+            texts = result.pop()["content"], message["content"]
+            message = message | {"content": "\n\n".join(filter(None, texts))}
+        elif role == "user" and before.startswith("tool"):
+            result.append({"role": "assistant", "content": "..."})
+        elif role == "assistant" and before == "system":
+            result.append({"role": "user", "content": "..."})
+        result.append(message)
+    return result
 
 
 class _Quoting:

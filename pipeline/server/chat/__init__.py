@@ -10,17 +10,18 @@ from typing import NamedTuple
 from pipeline.engine.api.engine import Engine
 from pipeline.engine.output.grammar import SPACE, Grammar, GrammarError, check_schema, json_rule
 from pipeline.engine.output.tasks import Prepared
-from pipeline.model.tokenizer.chat_prompt import Adapt
+from pipeline.model.tokenizer.chat_prompt import ChatPrompt
+from pipeline.model.tokenizer.fill_in import fill_in_prompt, marks_of
 from pipeline.model.tokenizer.harmony import has_channels
-from pipeline.server.protocol import ChatRequest
+from pipeline.server.protocol import ChatRequest, TextRequest
 from pipeline.server.protocol.chat import Schema
 from pipeline.server.responses import ApiError
 
 from .dialect import Dialect, find_dialect
-from .forms import ANY_TEXT, Form, Rules, analysis_rule, either, header_rule, literal
+from .forms import ANY_TEXT, Rules, analysis_rule, either, header_rule, literal
 from .reply import Expectation, ReplyParser
 
-_dialects: weakref.WeakKeyDictionary[Engine, Dialect | str] = weakref.WeakKeyDictionary()
+_dialects: weakref.WeakKeyDictionary[Engine, Dialect] = weakref.WeakKeyDictionary()
 
 
 class Chat(NamedTuple):
@@ -30,24 +31,32 @@ class Chat(NamedTuple):
     parser: Callable[[], ReplyParser]
 
 
+def render(engine: Engine, request: ChatRequest) -> tuple[ChatPrompt, Dialect | None]:
+    """The text of a chat's prompt, and how its tools are called if it has any."""
+    chat, tools, variables = (
+        request.messages,
+        request.tool_policy().tools,
+        request.template_variables(),
+    )
+    if not engine.tokenizer.has_chat_template:
+        raise _refusal("the model has no chat template; use /v1/completions", "messages")
+    if not (tools or any("tool_calls" in message for message in chat)):
+        return engine.prompts.chats.prompt(chat, variables, list, request.continues), None
+    if not (dialect := _dialects.get(engine)):
+        dialect = _dialects[engine] = find_dialect(engine.tokenizer)
+    if tools and dialect.lists_tools:
+        variables["tools"] = [tool.for_template() for tool in tools.values()]
+    elif tools:
+        chat = dialect.with_tools(chat, tools)
+    text = engine.prompts.chats.prompt(chat, variables, dialect.adapt, request.continues)
+    return text, dialect if tools else None
+
+
 def prepare(engine: Engine, request: ChatRequest) -> Chat:
     """Render and tokenise a chat, and compile its grammar. It may take a second."""
-    tokenizer, chat, policy = engine.tokenizer, request.messages, request.tool_policy()
-    schema, variables = request.content_schema, request.template_variables()
-    if not tokenizer.has_chat_template:
-        raise _refusal("the model has no chat template; use /v1/completions", "messages")
-    form: Form | None = None
-    adapt: Adapt = list
-    if policy.tools or any("tool_calls" in message for message in chat):
-        if engine not in _dialects:
-            _dialects[engine] = find_dialect(tokenizer)
-        if isinstance(dialect := _dialects[engine], str):
-            raise _refusal(dialect, "tools" if policy.tools else "messages")
-        adapt, form = dialect.adapt, dialect.form if policy.tools else None
-    if policy.tools:
-        variables["tools"] = [tool.for_template() for tool in policy.tools.values()]
-    prompts = engine.prompts
-    text = prompts.chats.prompt(chat, variables, adapt, request.continues)
+    tokenizer, prompts, policy = engine.tokenizer, engine.prompts, request.tool_policy()
+    (text, dialect), schema = render(engine, request), request.content_schema
+    form, is_generic = dialect.form if dialect else None, bool(dialect and dialect.is_generic)
     prompt = prompts.from_chat(text, (*form.openers, *form.inner_marks) if form else ())
 
     grammar = None
@@ -55,7 +64,7 @@ def prepare(engine: Engine, request: ChatRequest) -> Chat:
         with _blaming("response_format"):
             grammar = prompts.begun_value(schema, text.begun, prompt.shown)
     strict = any(tool.strict for tool in policy.callable.values())
-    is_bound = policy.must_call or strict or not policy.several
+    is_bound = policy.must_call or strict or not policy.several or is_generic
     expected = Expectation(
         thinking=text.thinking,
         has_channels=has_channels(tokenizer),
@@ -67,7 +76,7 @@ def prepare(engine: Engine, request: ChatRequest) -> Chat:
         is_begun=bool(text.begun),
     )
     if expected.is_enforced and not grammar:
-        grammar = _grammar(engine, expected, schema, prompt.shown)
+        grammar = _grammar(engine, expected, schema, prompt.shown, is_generic)
     prompt = replace(prompt, grammar=grammar, penalises_reply=True)
     return Chat(prompt, partial(ReplyParser, expected))
 
@@ -77,6 +86,22 @@ def prepare_text(engine: Engine, prompt: str | list[int], schema: Schema | None 
     with _blaming("response_format"):
         prepared = engine.prompts.prepare(prompt, True, schema)
     return replace(prepared, penalises_reply=True)
+
+
+def prepare_fill_in(engine: Engine, request: TextRequest, prefix: object) -> Prepared:
+    """The text between `prefix` and the request's suffix. Its stops gain the model's own marks."""
+    if not (marks := marks_of(engine.tokenizer)):
+        raise ApiError(
+            400,
+            "suffix needs a model with fill-in tokens, and this one has none",
+            "unsupported_parameter",
+            "suffix",
+        )
+    if not isinstance(prefix, str):
+        raise _refusal("prompt must be text, to go with a suffix", "prompt")
+    request.stop = list(dict.fromkeys([*(request.stop or ()), *marks.ends]))
+    text = fill_in_prompt(engine.tokenizer, marks, prefix, request.suffix, request.other_files)
+    return prepare_text(engine, text, request.content_schema)
 
 
 def _refusal(message: str, param: str) -> ApiError:
@@ -92,7 +117,11 @@ def _blaming(param: str) -> Iterator[None]:
 
 
 def _grammar(
-    engine: Engine, expected: Expectation, schema: Schema | None, shown: frozenset[int]
+    engine: Engine,
+    expected: Expectation,
+    schema: Schema | None,
+    shown: frozenset[int],
+    is_generic: bool,
 ) -> Grammar:
     policy = expected.policy
 
@@ -100,7 +129,7 @@ def _grammar(
         with _blaming("tools" if calls else "response_format"):
             for tool in policy.callable.values() if calls else ():
                 check_schema(tool.parameters)
-            rules = Rules(engine.tokenizer, policy.must_call or schema is not None)
+            rules = Rules(engine.tokenizer, policy.must_call or schema is not None or is_generic)
             write = _channels if expected.has_channels else _reply
             lark = rules.lark(write(rules, expected, calls, content))
             return engine.prompts.grammars.compile(lark, shown)

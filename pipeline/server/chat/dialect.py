@@ -1,17 +1,19 @@
 """How one model's template wants tools, found by rendering a chat that uses some."""
 
 import hashlib
+import itertools
 import json
 import re
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from pipeline.errors import InputError
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.tokenizer.harmony import has_channels
-from pipeline.server.protocol.chat import Call, Message, Tool
+from pipeline.server.protocol.chat import Call, Message, Tool, Tools
 
-from . import forms
+from . import forms, other_forms
 from .forms import Form
 from .xml_form import QWEN_XML
 
@@ -24,6 +26,7 @@ _FORMS = (
     forms.MISTRAL,
     forms.GRANITE,
     forms.HARMONY,
+    *other_forms.FORMS,
 )
 _PROBE = Tool(
     name="probe_NAME",
@@ -41,14 +44,47 @@ class Dialect:
     writes_calls: bool = True  # or they have to be in an assistant's content
     takes_objects: bool = True  # as arguments, rather than JSON text
     takes_several: bool = True  # calls in one message
-    result_role: str = "tool"
+    result_role: str = "tool"  # or "user", for a template that knows nothing of results
+    lists_tools: bool = True  # or a system message has to
+
+    @property
+    def is_generic(self) -> bool:
+        """The model may never have seen such a call, so a grammar has to hold it."""
+        return self.result_role == "user"
+
+    def with_tools(self, messages: list[Message], tools: Tools) -> list[Message]:
+        """The chat, with the tools and the way to call them in its first system message."""
+        listed = "\n".join(
+            json.dumps(t.for_template()["function"], ensure_ascii=False) for t in tools.values()
+        )
+        example = self.form.write([Call("NAME", {"PARAMETER": "VALUE"})])
+        text = (
+            f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\n"
+            "You will then be given its result. If you need no tool, just answer."
+        )
+        if messages[0]["role"] != "system":
+            return [{"role": "system", "content": text}, *messages]
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         if not self.takes_several:
             messages = _one_call_each(messages)
-        return [self._adapted(message) for message in messages]
+        if self.form.numbered_ids:
+            messages = _with_numbered_ids(messages)
+        adapted: list[Message] = []
+        for before, message in pairwise([{"role": ""}, *messages]):
+            one = self._adapted(message)
+            if self.is_generic and before["role"] == "tool" and one["role"] == "user":
+                one = one | {"content": f"{adapted.pop()['content']}\n{one['content']}"}
+            adapted.append(one)
+        return adapted
 
     def _adapted(self, message: Message) -> Message:
+        if message["role"] == "tool" and self.is_generic:
+            return {
+                "role": "user",
+                "content": f"<tool_response>\n{message['content']}\n</tool_response>",
+            }
         if message["role"] == "tool":
             call_id = self._id(message["tool_call_id"])
             return message | {"role": self.result_role, "tool_call_id": call_id}
@@ -74,6 +110,20 @@ class Dialect:
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 
 
+def _with_numbered_ids(messages: list[Message]) -> list[Message]:
+    ids: dict[str, str] = {}
+    result, numbers = [], itertools.count()
+    for message in messages:
+        own: Message = {}
+        for call in message.get("tool_calls", ()):
+            ids[call["id"]] = f"functions.{call['function']['name']}:{next(numbers)}"
+            own.setdefault("tool_calls", []).append(call | {"id": ids[call["id"]]})
+        if message["role"] == "tool":
+            own["tool_call_id"] = ids.get(message["tool_call_id"], message["tool_call_id"])
+        result.append(message | own)
+    return result
+
+
 def _one_call_each(messages: list[Message]) -> list[Message]:
     """Each call as a turn of its own, followed by its result."""
     result: list[Message] = []
@@ -93,30 +143,29 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
     return [*result, *later.values()]
 
 
-def find_dialect(tokenizer: Tokenizer) -> Dialect | str:
-    """Or else the reason why the model cannot be given tools."""
+def find_dialect(tokenizer: Tokenizer) -> Dialect:
+    """The template's own way if that is known, and else one that needs only plain messages."""
     prompt = _rendered(tokenizer, [{"role": "user", "content": _QUESTION}])
-    if _PROBE.name not in prompt:
-        return "the model's chat template has no place for tools"
-    dialect = _from_calls(tokenizer) or _from_instructions(tokenizer, prompt)
-    if dialect:
+    lists_tools = _PROBE.name in prompt
+    dialect = _from_calls(tokenizer) or (lists_tools and _from_instructions(tokenizer, prompt))
+    if dialect and (lists_tools or dialect.form.can_write):
         for role in ("tool", "tool_response"):
             if _RESULT in _turns(tokenizer, dialect := replace(dialect, result_role=role), 1):
                 several = _turns(tokenizer, dialect, 2).count("VALUE") == 2
-                return replace(dialect, takes_several=several)
-    return (
-        "the model's chat template writes tool calls in a form that is not supported; "
-        "those of Hermes, Qwen, Llama 3, Mistral, Granite and gpt-oss are"
-    )
+                return replace(dialect, takes_several=several, lists_tools=lists_tools)
+    return Dialect(forms.HERMES, writes_calls=False, result_role="user", lists_tools=False)
 
 
 def _from_calls(tokenizer: Tokenizer) -> Dialect | None:
-    for takes_objects in (True, False):
-        text = _turns(tokenizer, Dialect(forms.HERMES, takes_objects=takes_objects), 1)
-        text = "".join(text.split()).replace(_PROBE.name, "NAME")
+    for takes_objects, ids in itertools.product((True, False), (forms.HERMES, other_forms.KIMI)):
+        written = _turns(tokenizer, Dialect(ids, takes_objects=takes_objects), 1)
+        text = "".join(written.split()).replace(_PROBE.name, "NAME")
         for form in _FORMS:
             if re.search(form.sign, text) and (form is forms.HARMONY) == has_channels(tokenizer):
-                return Dialect(form, takes_objects=takes_objects)
+                is_unspaced = f"{_PROBE.name}<arg_key>" in written
+                return Dialect(
+                    other_forms.GLM_UNSPACED if is_unspaced else form, takes_objects=takes_objects
+                )
     return None
 
 

@@ -60,7 +60,7 @@ class Rules:
 
     def arguments(self, tool: Tool) -> str:
         """No argument that the tool does not name, unless its schema invites some."""
-        schema = tool.parameters if self.enforces(tool) else {}
+        schema = tool.enforced if self.enforces(tool) else {}
         is_open = OPEN_KEYWORDS & schema.keys() or schema.get("required")
         if schema.get("properties") == {} and not is_open:  # `json_rule` closes one that names any
             schema = {"additionalProperties": False} | schema
@@ -80,6 +80,7 @@ class Form:
     lead: str = ""  # what its template always writes after an opener
     bare: bool = False  # a reply that begins with an object is a call, with no opener
     short_ids: bool = False  # the template insists on nine letters or digits
+    numbered_ids: bool = False  # a call is written as its id, which is functions.NAME:NUMBER
 
     def read(self, reader: Reader, tools: Tools) -> Wait[list[Call]]:
         """What follows one opener. Raises MalformedError."""
@@ -107,6 +108,10 @@ class Form:
     def _lead(self) -> str:
         return literal(self.lead) if self.lead else ""
 
+    @property
+    def can_write(self) -> bool:
+        return type(self).write is not Form.write
+
     def write(self, calls: list[Call]) -> str:
         """The calls as content, for a template that knows nothing of `tool_calls`."""
         raise NotImplementedError
@@ -122,10 +127,10 @@ def read_closer(reader: Reader, closer: str) -> Wait[None]:
 def _read_objects(reader: Reader) -> Wait[list[Call]]:
     yield from reader.space()
     value = yield from reader.json()
-    return [_as_call(item) for item in (value if value and isinstance(value, list) else [value])]
+    return [as_call(item) for item in (value if value and isinstance(value, list) else [value])]
 
 
-def _as_call(value: Any) -> Call:
+def as_call(value: Any) -> Call:
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         raise MalformedError
     # Any other key would be lost, and is most likely an argument that is out of place.
@@ -195,7 +200,7 @@ class Named(Form):
             yield from reader.run(NAME_LETTERS)
         yield from reader.takes("[ARGS]")
         yield from reader.space()
-        return [_as_call({"name": name, "arguments": (yield from reader.json())})]
+        return [as_call({"name": name, "arguments": (yield from reader.json())})]
 
     def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
         between = rules.mark("[ARGS]")

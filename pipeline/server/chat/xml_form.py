@@ -10,7 +10,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.engine.output.closed_schema import target
 from pipeline.engine.output.grammar import GrammarError, json_rule
@@ -34,17 +34,34 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}  # in any ca
 _MOST_PARTS = 256  # of a schema that are looked at, since references may go in a circle
 _LONGEST_PYTHON = 1 << 16  # its syntax tree takes hundreds of times the memory
 _END = "</parameter>"
-_LINE_END = literal(f"\n{_END}")
 # Where a value ends if its own tag is missing.
 _NEXT = re.compile(r"<parameter=([^<>\n]*)>")
 _CALL_END = re.compile(r"</function>\s*(</tool_call>\s*(<tool_call>\s*<function=|\Z)|\Z)")
-_NO_TEXT = either([literal(tag) for tag in (_END, "<parameter=", "<function=")])
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _OF_A_CALL = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 _LISTS = ("anyOf", "oneOf", "allOf", "type")
 
 
-def _typed(text: str, root: Schema, key: str) -> Any:
+class Tags(NamedTuple):
+    """How a form writes each argument."""
+
+    before_key: str
+    after_key: str
+    end: str  # of its value; empty where strings are JSON's
+    gap: str  # after each argument
+    between: str = ""  # two of them
+    padding: str = ""  # between a value and its end
+    quote: str = ""  # before a string, which alone then has the end
+    says_type: bool = False  # `true">` or `false">` follows the key: whether it is a string
+    banned: tuple[str, ...] = ()  # in a string, as well as the end
+
+
+_QWEN_TAGS = Tags(
+    "<parameter=", ">\n", _END, "\n", padding="\n", banned=("<parameter=", "<function=")
+)
+
+
+def typed(text: str, root: Schema, key: str) -> Any:
     """The text itself, unless the schema is better served by what the text denotes."""
     schemas = _declared(root).get(key) or [root.get("additionalProperties")]
     schema = {"anyOf": schemas}
@@ -52,7 +69,7 @@ def _typed(text: str, root: Schema, key: str) -> Any:
         return text
     allowed = _kinds(schema, root)
     try:
-        value = _denoted(text.strip())
+        value = denoted(text.strip())
     except MalformedError:
         return text
     if "string" not in allowed:
@@ -115,14 +132,14 @@ def _listed(schema: Schema, key: str) -> list[Any]:
     return parts if isinstance(parts := schema.get(key), list) else []
 
 
-def _denoted(text: str) -> Any:
+def denoted(text: str, quotes: str = "") -> Any:
     """As JSON, or else as Python, in which some templates show the model its earlier calls."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:
         return parse_json(text)
     except MalformedError:
-        if not text.startswith(("[", "{", "(")) or len(text) > _LONGEST_PYTHON:
+        if not text.startswith(("[", "{", "(", *quotes)) or len(text) > _LONGEST_PYTHON:
             raise
     try:
         with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
@@ -159,7 +176,7 @@ class Xml(Form):
                 raise MalformedError
             others = declared.keys() - arguments.keys() - {key} if declared else None
             text = yield from _read_value(reader, others)
-            arguments[key] = _typed(text.removeprefix("\n").removesuffix("\n"), root, key)
+            arguments[key] = typed(text.removeprefix("\n").removesuffix("\n"), root, key)
             yield from reader.space()
         yield from reader.expect("</function>")
         yield from read_closer(reader, "</tool_call>")
@@ -167,7 +184,9 @@ class Xml(Form):
 
     def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
         heads = {name: literal(f"<function={name}>\n") for name in tools}
-        named = either([f"{heads[name]} {_parameters_rule(rules, tools[name])}" for name in tools])
+        named = either(
+            [f"{heads[name]} {parameters_rule(rules, tools[name], _QWEN_TAGS)}" for name in tools]
+        )
         one = rules.add(f'{named} "</function>\\n" {rules.mark("</tool_call>")}')
         return f'{one} ("\\n" {rules.mark(self.openers[0])} "\\n" {one})*' if several else one
 
@@ -230,47 +249,76 @@ def _is_a_choice(key: str, parts: list[Any], root: Schema) -> bool:
     return key == "anyOf" or len(parts) == 1
 
 
-def _parameters_rule(rules: Rules, tool: Tool) -> str:
-    root = tool.parameters
+def parameters_rule(rules: Rules, tool: Tool, tags: Tags) -> str:
+    root, gap, between = tool.enforced, optional(tags.gap), optional(tags.between)
     if tool.strict:
         _refuse_others(root, _OF_A_CALL)
     named = dict.fromkeys(root.get("required", ()), True)
     is_open = OPEN_KEYWORDS & root.keys() or not (named or "properties" in root)
     if is_open or not rules.enforces(tool):
-        value = rules.add(f"{ANY_TEXT} {literal(_END)}", lazy=True)
-        return f'("<parameter=" /[^<>\\n]{{1,128}}/ ">\\n" {value} "\\n")*'
-    parts = []
-    properties = root.get("properties", {})
-    for key in properties | named:
-        values = [_value(rules, one, tool) for one in _branches(properties.get(key, {}), root)]
+        values = [_value(rules, kind, tool, tags) for kind in _branches({}, root)]
+        if not (tags.quote or tags.says_type) and tags.end:
+            values = [rules.add(f"{ANY_TEXT} {literal(tags.end)}", lazy=True)]
+        key = "/[^<>\\n]{1,128}/" if tags is _QWEN_TAGS else "/[A-Za-z0-9_.-]{1,128}/"
+        one = rules.add(
+            f"{optional(tags.before_key)} {key} {literal(tags.after_key)} {either(values)} {gap}"
+        )
+        return f"({one} ({between} {one})*)?"
+    properties, rest, may_end = root.get("properties", {}), "", True
+    for key in reversed(properties | named):  # `rest` is one or more of those that follow
+        values = [
+            _value(rules, one, tool, tags) for one in _branches(properties.get(key, {}), root)
+        ]
         if not (values := [value for value in values if value]) or {">", "\n"} & set(key):
             raise GrammarError(f"the parameter {key!r:.80} of {tool.name} cannot be written")
-        head = literal(f"<parameter={key}>\n")
-        parts.append(f'({head} {either(values)} "\\n"){"" if key in named else "?"}')
-    return " ".join(parts)
+        one = f"{literal(tags.before_key + key + tags.after_key)} {either(values)} {gap}"
+        if rest:
+            one += f" ({between} {rest}){'?' * may_end}" + ("" if key in named else f" | {rest}")
+        rest, may_end = rules.add(one), may_end and key not in named
+    return f"{rest}?" if rest and may_end else rest
 
 
-def _value(rules: Rules, schema: Schema, tool: Tool) -> str:
+def optional(text: str) -> str:
+    return literal(text) if text else ""
+
+
+def _value(rules: Rules, schema: Schema, tool: Tool, tags: Tags) -> str:
     """With the tag that ends it. Empty if no value fits."""
-    kind = schema.get("type")
-    if listed := _choices(schema):
+    kind, end, listed = schema.get("type"), tags.padding + tags.end, _choices(schema)
+    as_text, as_json = ('true">', 'false">') if tags.says_type else (tags.quote, "")
+    json_end = "" if tags.quote else end
+    if listed:
         fitting = [one for one in listed if kind is None or kind in _KINDS[type(one)]]
-        texts = [one if isinstance(one, str) else json.dumps(one) for one in fitting]
-        ended = either([literal(f"{text}\n{_END}") for text in texts])
-        return rules.add(ended, lazy=True) if texts else ""
-    if kind not in ("string", None):
+        texts = [
+            as_text + one + end
+            if isinstance(one, str) and end
+            else as_json + json.dumps(one) + json_end
+            for one in fitting
+        ]
+        return rules.add(either(list(map(literal, texts))), lazy=bool(json_end)) if texts else ""
+    choices = []
+    if kind not in ("string", None) or not end or (kind is None and as_text):
+        value = schema
         if "$ref" in json.dumps(schema):
-            schema = _moved(schema, "#/$defs/root")
-            schema["$defs"] = {"root": _moved(tool.parameters, "#/$defs/root")}
-        return f"{rules.add(json_rule(schema, lenient=not tool.strict))} {_LINE_END}"
-    if tool.strict:
-        _refuse_others(schema, {"type", "minLength", "maxLength"})
-    least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-    if type(least) is not int or not (most == "" or type(most) is int):
-        raise GrammarError("minLength and maxLength must be whole numbers")
-    text = f"/(?s:.{{{least},{most}}})/ & ~({ANY_TEXT} {_NO_TEXT} {ANY_TEXT})"
-    unbroken = f'({text} & ~({ANY_TEXT} "\\n")) {literal(_END)}'  # a last line break is no text
-    return rules.add(f"({text}) {_LINE_END} | {unbroken}", lazy=True)
+            value = _moved(schema, "#/$defs/root")
+            value["$defs"] = {"root": _moved(tool.enforced, "#/$defs/root")}
+        rule = rules.add(json_rule(value, lenient=not tool.strict))
+        choices.append(f"{optional(as_json)} {rule} {optional(json_end)}")
+        if kind == "boolean" and not end:
+            choices.append('"True" | "False"')
+    if kind in ("string", None) and end:
+        if tool.strict:
+            _refuse_others(schema, {"type", "minLength", "maxLength"})
+        least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+        if type(least) is not int or not (most == "" or type(most) is int):
+            raise GrammarError("minLength and maxLength must be whole numbers")
+        banned = either([literal(tag) for tag in (tags.end, *tags.banned)])
+        text = f"/(?s:.{{{least},{most}}})/ & ~({ANY_TEXT} {banned} {ANY_TEXT})"
+        ended = f"({text}) {literal(end)}"
+        if tags.padding:  # a last line break is no text
+            ended += f' | ({text} & ~({ANY_TEXT} "\\n")) {literal(tags.end)}'
+        choices.append(f"{optional(as_text)} {rules.add(ended, lazy=True)}")
+    return either(choices)
 
 
 def _refuse_others(schema: Schema, known: set[str]) -> None:

@@ -1,13 +1,12 @@
 """The bodies of requests as pydantic models, checked as far as they can be without the model.
 
-The rest of the server knows only ChatRequest and TextRequest. To serve another protocol,
-translate its body to OpenAI's and give that to `ChatRequest.parse`.
+The rest of the server knows only ChatRequest and TextRequest, into which apis/ translates others.
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from pipeline.server.responses import ApiError, invalid
 
@@ -21,7 +20,7 @@ from .chat import (
     ToolEntry,
     ToolPolicy,
 )
-from .validation import Body, FieldError, Whole, integer, number, unsupported
+from .validation import Body, FieldError, JsonObject, Whole, integer, number, unsupported
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
@@ -38,6 +37,23 @@ _SAME_NAMED_OPTIONS = (
 )
 _SERVER_VARIABLES = ("messages", "tools", "add_generation_prompt")  # of a chat template
 
+# Options of llama.cpp, vLLM and Ollama that change a reply, with the values that ask for nothing.
+_OF_OTHER_SERVERS: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("typical_p", "tfs_z", "length_penalty", "skip_special_tokens"), (1,)),
+    **dict.fromkeys(
+        ("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "top_a"), (0,)
+    ),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "n_probs"), (0,)),
+    **dict.fromkeys(("grammar", "guided_grammar", "guided_regex", "chat_template"), ("",)),
+    **dict.fromkeys(("guided_choice", "lora", "stop_token_ids", "bad_words", "documents"), ([],)),
+    **dict.fromkeys(
+        ("allowed_token_ids", "structured_outputs", "prompt_logprobs", "moderation"), ()
+    ),
+    "truncate_prompt_tokens": (),
+    "top_n_sigma": (0, -1),
+    "reasoning_format": ("auto", "deepseek"),
+}
+
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -47,8 +63,16 @@ _Prompt = str | Annotated[list[int], Field(min_length=1, fail_fast=True)]
 
 class _StreamOptions(Body):
     include_usage: bool = False
-    include_obfuscation: Annotated[Any, unsupported(False)] = None
-    continuous_usage_stats: Annotated[Any, unsupported(False)] = None
+
+
+class _Thinking(JsonObject):
+    """As Anthropic's `thinking` and OpenRouter's or the Responses API's `reasoning` have it."""
+
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    enabled: bool | None = None
+    effort: str = ""
+    budget_tokens: Whole | None = integer(0, _MOST)
+    max_tokens: Whole | None = integer(0, _MOST)
 
 
 class CompletionRequest(Body):
@@ -64,10 +88,13 @@ class CompletionRequest(Body):
     stream: bool = False
     stream_options: _StreamOptions | None = None
     response_format: ResponseFormat | None = None
-    store: Annotated[Any, unsupported(False)] = None
+    json_schema: Schema | None = None  # llama.cpp's, and then vLLM's
+    guided_json: Schema | None = None
 
     max_completion_tokens: Whole | None = integer(-1, _MOST)
     max_tokens: Whole | None = integer(-1, _MOST)
+    n_predict: Whole | None = integer(-1, _MOST)
+    min_tokens: Whole = integer(0, _MOST, default=0)
     temperature: float | None = number(0, 2)
     top_k: Whole | None = integer(-1, _MOST)  # other servers say -1 for all
     top_p: float | None = number(0, 1)
@@ -78,7 +105,7 @@ class CompletionRequest(Body):
     repetition_penalty: float | None = number(1e-3, 1e3)
     repeat_last_n: Whole | None = integer(-1, _MOST)
     seed: Whole | None = integer(-_SEEDS // 2, _SEEDS - 1)
-    stop: _Stop | _Stops | None = Field(
+    stop: _Stops | None = Field(
         None,
         description=f"a string of 1 to {MAX_STOP_LENGTH} characters, or at most {MAX_STOPS} such",
     )
@@ -90,6 +117,7 @@ class CompletionRequest(Body):
 
     # These label a request for billing or routing, and change no reply.
     user: Any = None
+    store: Any = None
     metadata: Any = None
     safety_identifier: Any = None
     service_tier: Any = None
@@ -100,6 +128,20 @@ class CompletionRequest(Body):
     @classmethod
     def _empty_is_absent(cls, model: str) -> str | None:
         return model or None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_servers_options(cls, values: Any) -> Any:
+        for name in _OF_OTHER_SERVERS.keys() & values.keys() if isinstance(values, dict) else ():
+            if values[name] is not None and values[name] not in _OF_OTHER_SERVERS[name]:
+                raise FieldError("is not supported", "unsupported_parameter", name)
+        return values
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        stops = [stop] if isinstance(stop, str) else stop
+        return [one for one in stops if one != ""] or None if isinstance(stops, list) else stops
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -123,14 +165,23 @@ class CompletionRequest(Body):
         raise NotImplementedError
 
     @property
+    def has_schema(self) -> bool:
+        is_text = not self.response_format or self.response_format.type == "text"
+        return not is_text or self.json_schema is not None or self.guided_json is not None
+
+    @property
     def content_schema(self) -> Schema | None:
-        return self.response_format.content_schema if self.response_format else None
+        wanted = self.response_format
+        if not wanted and (schema := self.json_schema or self.guided_json) is not None:
+            wanted = ResponseFormat.model_validate({"type": "json_object", "schema": schema})
+        return wanted.content_schema if wanted else None
 
     def options_for(self, sample: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """The engine's options for the `sample`th of a prompt's n choices, with its own seed."""
-        length = self.max_completion_tokens
+        lengths = self.max_completion_tokens, self.max_tokens, self.n_predict
         given = {name: getattr(self, name) for name in _SAME_NAMED_OPTIONS} | {
-            "max_tokens": self.max_tokens if length is None else length,
+            "max_tokens": next((one for one in lengths if one is not None), None),
+            "min_tokens": self.min_tokens,
             "temp": self.temperature,
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "repeat_penalty": self.repeat_penalty or self.repetition_penalty,
@@ -162,17 +213,29 @@ class ChatRequest(CompletionRequest):
     prediction: Annotated[Any, unsupported()] = None
     web_search_options: Annotated[Any, unsupported()] = None
     modalities: Annotated[Any, unsupported(["text"])] = None
-    verbosity: Annotated[Any, unsupported("medium")] = None
+    verbosity: str = ""
+    enable_thinking: bool | None = None
+    thinking: _Thinking | None = None
+    reasoning: _Thinking | None = None
     functions: Any = None
     function_call: Any = None
 
-    @field_validator("functions", "function_call")
+    @model_validator(mode="before")
     @classmethod
-    def _refuse_older_form(cls, value: Any, field: ValidationInfo) -> None:
-        if value:
-            newer = "tools" if field.field_name == "functions" else "tool_choice"
-            problem = f"is the older form of {newer}, and is not supported"
-            raise FieldError(problem, "unsupported_parameter")
+    def _as_tools(cls, values: Any) -> Any:
+        """`functions` and `function_call` are the older forms of `tools` and `tool_choice`."""
+        if not (isinstance(values, dict) and (functions := values.get("functions"))):
+            return values
+        if values.get("tools") or not isinstance(functions, list):
+            raise FieldError("must be an array, and cannot go with tools", key="functions")
+        choice, tools = values.get("function_call"), [{"function": one} for one in functions]
+        choice = {"function": choice} if isinstance(choice, dict) else choice or "auto"
+        return values | {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
+
+    @field_validator("thinking", "reasoning", mode="before")
+    @classmethod
+    def _from_switch(cls, value: Any) -> Any:
+        return {"enabled": value} if isinstance(value, bool) else value
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -217,8 +280,24 @@ class ChatRequest(CompletionRequest):
         return ToolPolicy(tools, {name: tools[name]}, must_call=True, several=False)
 
     def template_variables(self) -> dict[str, Any]:
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return effort | self.chat_template_kwargs
+        asked = self.thinking or self.reasoning or _Thinking()
+        switches = self.enable_thinking, asked.enabled, asked.type and asked.type != "disabled"
+        given = {
+            "enable_thinking": next((one for one in switches if one is not None), None),
+            "reasoning_effort": self.reasoning_effort or asked.effort or None,
+            "verbosity": self.verbosity or None,
+        }
+        return {k: v for k, v in given.items() if v is not None} | self.chat_template_kwargs
+
+    def options_for(self, sample: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        asked = self.thinking or self.reasoning
+        budget = asked and (asked.budget_tokens or asked.max_tokens)
+        return super().options_for(sample, defaults) | {"thinking_budget": budget}
+
+    def default_system(self, text: str | None) -> None:
+        """Begin with this system message, unless the chat has its own."""
+        if text is not None and self.messages[0]["role"] != "system":
+            self.messages.insert(0, {"role": "system", "content": text})
 
 
 class TextRequest(CompletionRequest):
@@ -229,8 +308,9 @@ class TextRequest(CompletionRequest):
     )
     logprobs: Whole | None = integer(0, MAX_TOP_LOGPROBS)
     echo: bool = False
-    suffix: Annotated[Any, unsupported("")] = None
+    suffix: str = ""
     best_of: Any = None
+    _files: list[tuple[str, str]] | None = PrivateAttr(None)
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -239,9 +319,10 @@ class TextRequest(CompletionRequest):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.echo and self.logprobs is not None:
-            problem = "together with logprobs is not supported"
-            raise FieldError(problem, "unsupported_parameter", "echo")
+        if self.echo and self.suffix:
+            raise FieldError(
+                "together with suffix is not supported", "unsupported_parameter", "echo"
+            )
         if self.best_of not in (None, 1, self.n):
             raise FieldError("is not supported, except as n", "unsupported_parameter", "best_of")
         if self.choices > MAX_CHOICES:
@@ -265,7 +346,20 @@ class TextRequest(CompletionRequest):
         return self.logprobs
 
     def options_for(self, sample: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        return super().options_for(sample, {"max_tokens": 16, **defaults})
+        options = super().options_for(sample, {"max_tokens": 16, **defaults})
+        return options | {"scores_prompt": self.echo and self.logprobs is not None}
+
+    def fill_in_among(self, files: list[tuple[str, str]]) -> None:
+        """Fill in even before an empty suffix, with these names and texts of other files."""
+        self._files = files
+
+    @property
+    def fills_in(self) -> bool:
+        return bool(self.suffix) or self._files is not None
+
+    @property
+    def other_files(self) -> list[tuple[str, str]]:
+        return self._files or []
 
 
 class CancelRequest(Body):

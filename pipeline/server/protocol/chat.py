@@ -21,10 +21,12 @@ from pydantic import (
     model_validator,
 )
 
+from pipeline.engine.output.grammar import GrammarError, check_schema
+from pipeline.engine.output.relaxed_schema import relaxed
 from pipeline.model.tokenizer.chat_prompt import THOUGHT_KEYS
-from pipeline.server.responses import invalid
+from pipeline.server.responses import ApiError, invalid
 
-from .validation import FieldError, JsonObject, shown, unsupported
+from .validation import FieldError, JsonObject, log_once, shown, unsupported
 
 Message = dict[str, Any]  # as a template takes it
 MAX_TOOLS = 128
@@ -95,7 +97,6 @@ _Calls = list[Annotated[dict[str, Any], PlainValidator(_read_call)]]
 class _Message(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     audio: Annotated[Any, unsupported(code="invalid_value")] = None
-    function_call: Annotated[Any, unsupported(code="invalid_value")] = None
     content: _Content
     name: str = ""
 
@@ -137,6 +138,18 @@ def _read_message(entry: Any) -> Message:
     return _Message.model_validate(entry).for_template()
 
 
+def _without_older_functions(messages: Any) -> Any:
+    """A `function_call` becomes a tool call, and a message of the role `function` its result."""
+    id = ""
+    for index, message in enumerate(messages if isinstance(messages, list) else ()):
+        match message:
+            case {"role": "assistant", "function_call": dict(function)}:
+                message["tool_calls"] = [{"id": (id := f"call_{index}"), "function": function}]
+            case {"role": "function"}:
+                message |= {"role": "tool", "tool_call_id": id}
+    return messages
+
+
 def _name_results(messages: list[Message]) -> list[Message]:
     """Give each tool's result the name of the function that was called."""
     names: dict[str, str] = {}  # by the call's id
@@ -162,6 +175,7 @@ def _join_system_messages(messages: list[Message]) -> list[Message]:
 Messages = Annotated[
     list[Annotated[Message, PlainValidator(_read_message)]],
     Field(min_length=1, fail_fast=True),
+    BeforeValidator(_without_older_functions),
     AfterValidator(_name_results),
     AfterValidator(_join_system_messages),
 ]
@@ -172,6 +186,14 @@ class Call(NamedTuple):
 
     name: str
     arguments: dict[str, Any]
+
+
+def _enforced(schema: Schema, strict: bool) -> Schema:
+    """What a grammar is to hold of a schema."""
+    if strict:
+        return schema
+    check_schema(schema)
+    return relaxed(schema, lambda what: log_once(f"{what} in schemas is not enforced"))
 
 
 class _ObjectSchema(BaseModel, strict=True):
@@ -203,6 +225,10 @@ class Tool(JsonObject):
             raise FieldError("must be a schema of type object")
         _ObjectSchema.model_validate(schema)
         return schema or {"type": "object", "properties": {}}
+
+    @property
+    def enforced(self) -> Schema:
+        return _enforced(self.parameters, self.strict)
 
     def for_template(self) -> dict[str, Any]:
         """No key is left out, since templates use them without checking that they are there."""
@@ -253,6 +279,7 @@ class ToolPolicy(NamedTuple):
 
 class _JsonSchema(JsonObject):
     value: Schema | None = Field(None, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(JsonObject):
@@ -264,7 +291,9 @@ class ResponseFormat(JsonObject):
 
     @model_validator(mode="after")
     def _require_schema(self) -> Self:
-        if self.type == "json_schema" and self.content_schema is None:
+        if self.type == "json_schema" and not (
+            self.json_schema and self.json_schema.value is not None
+        ):
             key = "json_schema.schema" if self.json_schema else "json_schema"
             raise FieldError("is required", key=key)
         return self
@@ -272,6 +301,16 @@ class ResponseFormat(JsonObject):
     @property
     def content_schema(self) -> Schema | None:
         """The schema that the reply's content has to fit, if there is one."""
-        if self.type == "json_schema":
-            return self.json_schema.value if self.json_schema else None
-        return self.object_schema if self.type == "json_object" else None
+        if self.type == "text":
+            return None
+        given = self.json_schema if self.type == "json_schema" else None
+        try:
+            return (
+                _enforced(given.value or {}, given.strict)
+                if given
+                else _enforced(self.object_schema, False)
+            )
+        except GrammarError as error:
+            raise ApiError(
+                400, f"response_format: {error}", "invalid_value", "response_format"
+            ) from None

@@ -5,7 +5,9 @@ Every list is validated with `fail_fast`, since each error that pydantic collect
 
 import difflib
 import json
+import logging
 from collections.abc import Callable
+from itertools import islice
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -19,6 +21,9 @@ from pydantic import (
 
 from pipeline.server.responses import ApiError, invalid
 
+log = logging.getLogger(__name__)
+_MOST_LOGGED = 200
+_logged: set[str] = set()
 _TYPE_NAMES = {  # by the type of pydantic's error
     "bool_type": "true or false",
     "string_type": "a string",
@@ -26,6 +31,13 @@ _TYPE_NAMES = {  # by the type of pydantic's error
     "dict_type": "an object",
     "model_type": "an object",
 }
+
+
+def log_once(message: str, hint: str = "") -> None:
+    """Of a part of requests that is passed over. Clients cannot fill the log or the memory so."""
+    if message not in _logged and len(_logged) < _MOST_LOGGED:
+        _logged.add(message)
+        log.warning("%s%s", message, hint)
 
 
 class FieldError(ValueError):
@@ -51,7 +63,7 @@ class JsonObject(BaseModel, strict=True):
 
 
 class Body(JsonObject):
-    """An object in a request that refuses unknown keys by name."""
+    """An object in a request whose unknown keys are logged."""
 
     @classmethod
     def parse(cls, body: dict[str, Any]) -> Self:
@@ -63,13 +75,15 @@ class Body(JsonObject):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _refuse_unknown_keys(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+    def _log_unknown_keys(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
         model, known = validate(values), cls.model_fields
-        for key, value in values.items():
-            if key not in known and value is not None:
+        unknown = (key for key, value in values.items() if key not in known and value is not None)
+        for key in islice(unknown, _MOST_LOGGED):
+            if (
+                said := f"the field {shown(key)} of requests is unknown, and is ignored"
+            ) not in _logged:
                 close = difflib.get_close_matches(key[:80], known, 1, 0.8)
-                hint = f"; try {close[0]}" if close else ""
-                raise FieldError(f"is not supported{hint}", "unknown_parameter", key[:80])
+                log_once(said, f"; try {close[0]}" if close else "")
         return model
 
     @classmethod

@@ -120,10 +120,11 @@ class Model:
     def text(self, chat):
         return b"".join(map(self.tokenizer.spelling, chat.prompt.tokens)).decode()
 
-    def run(self, prompt, logits, **options):
+    def run(self, prompt, logits, logit_options=None, **options):
         """`logits` is given the reply's tokens so far."""
         request, params = Request(list(prompt.tokens), 0), SamplingParams(**options)
-        parts = prompt, params, LogitOptions(), self.tokenizer, CONTEXT, str, lambda step: None
+        logit_options = logit_options or LogitOptions()
+        parts = prompt, params, logit_options, self.tokenizer, CONTEXT, str, lambda step: None
         task = Generating(request, *parts)
         while not task.outcome.done():
             task.take(logits(request.tokens[len(prompt.tokens) :]))

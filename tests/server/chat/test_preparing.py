@@ -57,7 +57,7 @@ def test_roles_parts_and_variables():
 
 def schema(**keys):
     return {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": keys}}
+        "response_format": {"type": "json_schema", "json_schema": {"strict": True, "schema": keys}}
     }
 
 
@@ -78,9 +78,6 @@ BROKEN = call("a", '"')
 @pytest.mark.parametrize(
     ("family", "body", "param", "cause"),
     [
-        ("plain", {"tools": tools()}, "tools", "no place for tools"),
-        ("plain", {"messages": ROUND}, "messages", "no place for tools"),
-        ("foreign", {"tools": tools()}, "tools", "form that is not supported"),
         ("plain", {"messages": []}, "messages", "empty"),
         ("plain", {"messages": [{"role": ["user"]}]}, "messages[0].role", "must be 'system'"),
         ("plain", {"messages": [{"role": "user"}]}, "messages[0].content", "is required"),

@@ -1,0 +1,1 @@
+"""The protocols beside OpenAI's chat and completions. Each is a translation onto those."""
