@@ -74,6 +74,11 @@ class Prompts:
         thinking = None if chat.answering else chat.thinking
         return Prepared(tokens, not chat.begun, shown=shown, thinking=thinking)
 
+    def from_quoted(self, text: str) -> list[int]:
+        """As raw text, in which AS_TEXT keeps some names from being control tokens."""
+        tokens = self._encoded(self._tokenizer.encode_chat, self._short(text))
+        return [*self._tokenizer.prefix, *tokens]
+
     def begun_value(self, schema: Any, begun: str, shown: frozenset[int]) -> Grammar | None:
         """The grammar of the rest of a value. None if `begun` is only text that leads up to one."""
         if not (begun := begun.lstrip()):

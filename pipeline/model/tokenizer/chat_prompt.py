@@ -213,7 +213,10 @@ class ChatFormat:
 
 
 def _alternating(chat: list[Message]) -> list[Message]:
-    """For a template that insists on a user's turn and then an assistant's, as agents do not."""
+    """For a template that insists on a user's turn and then an assistant's, as agents do not.
+
+    Some also insist that each of the assistant's has reasoning.
+    """
     result: list[Message] = []
     for message in chat:
         role, before = message["role"], result[-1]["role"] if result else "system"
@@ -224,7 +227,7 @@ def _alternating(chat: list[Message]) -> list[Message]:
             result.append({"role": "assistant", "content": "..."})
         elif role == "assistant" and before == "system":
             result.append({"role": "user", "content": "..."})
-        result.append(message)
+        result.append({"reasoning_content": ""} | message if role == "assistant" else message)
     return result
 
 

@@ -48,7 +48,7 @@ def marks_of(tokenizer: Tokenizer) -> Marks | None:
 
 
 def as_text(tokenizer: Tokenizer, text: str) -> str:
-    """Text in which encoding finds no control token."""
+    """Text in which `encode_chat` finds no control token."""
     added = tokenizer.vocabulary.added.ids
     names = {
         name for name, token in added.items() if len(name) > 1 and not tokenizer.token_bytes(token)

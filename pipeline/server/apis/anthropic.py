@@ -20,7 +20,7 @@ from .bodies import call, leave_out, objects, parse, part_text, refuse, take, te
 
 router = APIRouter()
 # Claude Code begins with this. It differs in each request, so nothing after it could be reused.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 

@@ -41,8 +41,9 @@ async def tokenize(request: Request) -> Response:
 
     def work(engine: Engine) -> Json:
         tokenizer, text = engine.tokenizer, body.content or body.prompt
-        text = text if body.parse_special else as_text(tokenizer, text)
-        tokens = tokenizer.encode(text, body.add_special or body.add_special_tokens)
+        tokens = tokenizer.encode_chat(text if body.parse_special else as_text(tokenizer, text))
+        if body.add_special or body.add_special_tokens:
+            tokens = [*tokenizer.prefix, *tokens, *tokenizer.suffix]
         pieces = ({"id": one, "piece": _piece(tokenizer.spelling(one))} for one in tokens)
         return {"tokens": pieces if body.with_pieces else iter(tokens), "count": len(tokens)}
 

@@ -57,6 +57,8 @@ def prepare(engine: Engine, request: ChatRequest) -> Chat:
     tokenizer, prompts, policy = engine.tokenizer, engine.prompts, request.tool_policy()
     (text, dialect), schema = render(engine, request), request.content_schema
     form, is_generic = dialect.form if dialect else None, bool(dialect and dialect.is_generic)
+    if is_generic:  # a model that is new to calls tends to repeat one without end
+        policy = policy._replace(several=False)
     prompt = prompts.from_chat(text, (*form.openers, *form.inner_marks) if form else ())
 
     grammar = None
@@ -64,7 +66,7 @@ def prepare(engine: Engine, request: ChatRequest) -> Chat:
         with _blaming("response_format"):
             grammar = prompts.begun_value(schema, text.begun, prompt.shown)
     strict = any(tool.strict for tool in policy.callable.values())
-    is_bound = policy.must_call or strict or not policy.several or is_generic
+    is_bound = policy.must_call or strict or not policy.several
     expected = Expectation(
         thinking=text.thinking,
         has_channels=has_channels(tokenizer),
@@ -101,7 +103,7 @@ def prepare_fill_in(engine: Engine, request: TextRequest, prefix: object) -> Pre
         raise _refusal("prompt must be text, to go with a suffix", "prompt")
     request.stop = list(dict.fromkeys([*(request.stop or ()), *marks.ends]))
     text = fill_in_prompt(engine.tokenizer, marks, prefix, request.suffix, request.other_files)
-    return prepare_text(engine, text, request.content_schema)
+    return prepare_text(engine, engine.prompts.from_quoted(text), request.content_schema)
 
 
 def _refusal(message: str, param: str) -> ApiError:

@@ -110,7 +110,7 @@ class Keyed(Sections):
     tags: Tags
 
     def read_arguments(self, reader: Reader, tool: Tool) -> Wait[dict[str, Any]]:
-        arguments, tags = {}, self.tags
+        arguments, tags = dict[str, Any](), self.tags
         while (yield from _read_mark(reader, tags.before_key)):
             key, found = yield from reader.until(_WORDS.findall(tags.after_key)[0])
             reader.at -= len(found or "")
