@@ -523,7 +523,7 @@ class ExpertTag(StrEnum):
 
     ATTACH = "experts_attach"  # ExpertsAttach, answered by ExpertsLease
     HOLD = "experts_hold"  # ExpertsLease, answered by ExpertsState
-    EXCHANGE = "experts_exchange"  # ExpertsExchange, answered by ExpertsPort
+    EXCHANGE = "experts_exchange"  # ExpertsExchange, answered by ExchangePort
     RUN = "experts_run"  # ExpertsJob with the tensor `h`, answered by ExpertsDone with `sums`
     DETACH = "experts_detach"  # ExpertsLease
 
@@ -554,11 +554,7 @@ class ExpertsState(Body):
 
 
 class ExpertsExchange(ExpertsLease):
-    secret: Annotated[bytes, Meta(min_length=32, max_length=32)]
-
-
-class ExpertsPort(Body):
-    port: Annotated[int, Meta(ge=0, lt=1 << 16)]  # 0 for the one that goes with its address
+    secret: bytes
 
 
 class ExpertsJob(ExpertsLease):

@@ -68,7 +68,7 @@ def sample_cluster(count):
     ranks = [
         {"rank": rank, "address": f"192.0.2.{rank + 1}:7000", "state": "in_ring", "reason": ""}
         | {"layers": [[7 * rank, 7 * rank + 7]], "rss_bytes": (rank + 3) << 29, "silent_s": 0.1}
-        | {"busy_share": (rank * 0.37 + 0.6) % 1}
+        | {"busy_share": (rank * 0.37 + 0.6) % 1, "group": rank}
         for rank in range(count)
     ]
     links = [

@@ -73,8 +73,16 @@ def test_a_user_gives_the_key_chats_loses_a_worker_and_stops_the_reply(browser, 
     browser.wait("#state", "unreachable")
 
 
+def test_a_groups_members_are_joined_and_share_one_link(browser, stub):
+    stub.cluster["ranks"][1]["group"] = 0
+    del stub.cluster["links"][1]
+    browser.driver.get(stub.url)
+    browser.wait(".wire.bond", count=1)
+    browser.wait(".in_ring .note", "In a group of ranks 0")
+
+
 def test_markup_stays_text_wherever_it_comes_from(browser, stub):
-    lost = {"rank": None, "state": "lost", "address": MARKUP, "reason": MARKUP}
+    lost = {"rank": None, "group": None, "state": "lost", "address": MARKUP, "reason": MARKUP}
     stub.cluster["ranks"].append(stub.cluster["ranks"][2] | lost)
     stub.cluster["ranks"][1]["address"] = stub.cluster["links"][1]["decode_datatype"] = MARKUP
     stub.cluster |= {"reason": MARKUP, "model_alias": MARKUP, "preset_aliases": [MARKUP, "b"]}
@@ -115,7 +123,9 @@ def test_rings_of_every_size_can_be_read(browser, stub, screen):
     browser.wait(".node", count=3)
     clusters = [sample_cluster(count) for count in [*range(1, 17)] * 2]
     for cluster in clusters[16:]:
-        cluster["ranks"].append(cluster["ranks"][0] | {"rank": None, "state": "lost"})
+        cluster["ranks"].append(
+            cluster["ranks"][0] | {"rank": None, "group": None, "state": "lost"}
+        )
     assert browser.driver.execute_async_script(FLAWS, clusters) == []
     red = browser.run("return getComputedStyle(document.body).backgroundColor")[4:].split(",")[0]
     assert (int(red) < 128) == (screen[2] == "dark")

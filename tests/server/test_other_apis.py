@@ -171,7 +171,7 @@ def test_a_request_in_the_shape_of_codex(server):
     }
     names = re.findall(
         "^event: response.(.*)",
-        server.http.post("/v1/responses", json=body | ENDLESS).text,
+        server.http.post("/v1/responses", json=body | ENDLESS | GREEDY).text,
         re.MULTILINE,
     )
     assert (names[:2], names[-2:]) == (

@@ -21,12 +21,12 @@ from numpy.typing import NDArray
 from pipeline.address import parse_address
 from pipeline.cluster.protocol import (
     MAX_SUBTREES,
+    ExchangePort,
     ExpertsAttach,
     ExpertsDone,
     ExpertsExchange,
     ExpertsJob,
     ExpertsLease,
-    ExpertsPort,
     ExpertsState,
     ExpertTag,
     Refused,
@@ -302,7 +302,7 @@ class Link:
         secret = secrets.token_bytes(group_link.SECRET_BYTES)
         try:
             answer = self._ask(call, ExpertTag.EXCHANGE, ExpertsExchange(mine.lease, secret))
-            port = answer.read(ExpertsPort).port
+            port = answer.read(ExchangePort).port
             peer = group_link.member_at(self.name, parse_address(self.address), port)
             return group_link.connect(0, [peer, peer], secret, None, False, _DIAL_S, self._check)
         except (GroupError, _Refusal) as error:

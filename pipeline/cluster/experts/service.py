@@ -15,12 +15,12 @@ import numpy as np
 
 from pipeline.address import Address
 from pipeline.cluster.protocol import (
+    ExchangePort,
     ExpertsAttach,
     ExpertsDone,
     ExpertsExchange,
     ExpertsJob,
     ExpertsLease,
-    ExpertsPort,
     ExpertsState,
     ExpertTag,
     Refused,
@@ -288,13 +288,15 @@ class ExpertService:
     def _open_exchange(self, caller: PeerId, message: Message) -> None:
         asked, endpoint = message.read(ExpertsExchange), self._endpoint
         client = self._client(asked)
+        if len(asked.secret) != group_link.SECRET_BYTES:
+            raise WireError("the secret has the wrong size")
         if client.has_exchange or not (layers := client.shard and client.shard.in_c()):
             raise RingError("it has no exchange to offer")
         listener = group_link.Listener(endpoint.address_book, endpoint.params.exchange_ports)
         client.has_exchange = True
         serve = partial(self._serve_exchange, client, Answerer(layers), listener, asked.secret)
         threading.Thread(target=serve, name="expert exchange", daemon=True).start()
-        self._reactor.reply(caller, ExpertTag.EXCHANGE, ExpertsPort(listener.port))
+        self._reactor.reply(caller, ExpertTag.EXCHANGE, ExchangePort(listener.port))
 
     def _serve_exchange(
         self, client: _Client, experts: Answerer, listener: group_link.Listener, secret: bytes

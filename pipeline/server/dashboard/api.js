@@ -32,20 +32,22 @@ export async function call(path, signal, body) {
   throw new Refusal(response.status, said?.error?.message ?? `HTTP status ${response.status}`);
 }
 
-// Each chunk of a streamed reply. One that ends without its last event has been cut off.
+// The chunks of a streamed reply, as many at a time as have come. One that ends without its last
+// event has been cut off.
 export async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let held = "";
   for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
     const lines = (held + piece.value).split("\n");
     held = lines.pop();
-    for (const line of lines.filter((one) => one.startsWith("data:"))) {
-      const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Refusal(response.status, chunk.error.message);
-      yield chunk;
-    }
+    const events = lines
+      .filter((line) => line.startsWith("data:"))
+      .map((line) => line.slice("data:".length).trim());
+    const parsed = events.filter((data) => data !== "[DONE]").map((data) => JSON.parse(data));
+    yield parsed.filter((chunk) => !chunk.error);
+    const failure = parsed.find((chunk) => chunk.error);
+    if (failure) throw new Refusal(response.status, failure.error.message);
+    if (events.includes("[DONE]")) return;
   }
   throw new Refusal(response.status, "The reply was cut off.");
 }

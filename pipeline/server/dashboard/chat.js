@@ -98,8 +98,12 @@ async function send(content) {
   log.scrollTop = log.scrollHeight;
   let failure = null;
   try {
-    for await (const chunk of chunks(await call("v1/chat/completions", signal, body))) {
-      following(() => reply.take(chunk));
+    for await (const some of chunks(await call("v1/chat/completions", signal, body))) {
+      // Following lays the whole reply out, which must leave the page time for clicks.
+      const began = performance.now();
+      following(() => some.forEach((chunk) => reply.take(chunk)));
+      const took = performance.now() - began;
+      if (took > 4) await new Promise((resume) => setTimeout(resume, took));
     }
   } catch (error) {
     failure = signal.aborted ? null : error;
