@@ -140,7 +140,7 @@ class Python(Keyed):
     """[name(key='value', other=[1, 2]), ...]"""
 
     def read_arguments(self, reader: Reader, tool: Tool) -> Wait[dict[str, Any]]:
-        arguments = {}
+        arguments: dict[str, Any] = {}
         while True:
             yield from reader.space()
             if not (key := (yield from reader.run(_KEY))):
