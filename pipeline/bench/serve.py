@@ -432,7 +432,8 @@ def _run_soak(server: Server, solos: list[Solo], params: ServeParams, progress: 
     for thread in threads:
         thread.join()
     for line in server.log[logged:]:  # a recovery, say, which no client would have noticed
-        clients.note("error", fault=f"the server logged: {line}")
+        if not re.search(r": (GET|POST) \S+ [24]\d\d in ", line):  # the clients judge those
+            clients.note("error", fault=f"the server logged: {line}")
     if not clients.counts["equal"]:
         clients.faults.append("no greedy reply finished")
     memory = [
