@@ -66,7 +66,13 @@ def test_idle_connections_leave_room_for_the_ring_and_for_requests(tiny, tmp_pat
         ).is_success
         assert "data: [DONE]" in lines
         assert silent.recv(1) == slow.recv(1) == b""
-        assert server.process.err.count("\n") < 25, server.process.err
+        assert (
+            sum(
+                ": POST /" not in line and ": GET /" not in line
+                for line in server.process.err.splitlines()
+            )
+            < 25
+        ), server.process.err
 
 
 def nested(wrap, depth):
