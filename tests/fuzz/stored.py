@@ -5,6 +5,7 @@ import shutil
 import struct
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -66,7 +67,9 @@ def layer_states(models, folder):
         for layer, dump in enumerate(dumps := _damage_dumps(rng, dumps)):
             cut = rng.choice((len(dump), rng.randrange(len(dump))))
             for piece in filter(None, (dump[:cut], dump[cut:])):
-                if problem := answer_piece(Restore(0, layer, len(dump), piece), shard).problem:
+                if problem := answer_piece(
+                    Restore(0, layer, len(dump), piece), SimpleNamespace(shard=shard, leader=None)
+                ).problem:
                     raise StateError(problem)
         _, committed, length = _EXTENT.unpack_from(dumps[0], HEAD_BYTES - _EXTENT.size)
         for start in length, committed:
