@@ -13,13 +13,14 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from pipeline import ContextParams, InputError, RingError
+from pipeline.address import parse_address
 from pipeline.errors import DeviceError
 from pipeline.options import flag, number, options_of, pick, shown_size
 from pipeline.params.memory import MemoryOptions
 from pipeline.params.ring import COMBINED, SOLO
 
 from .bench_output import print_rich
-from .flags import Commands, Parser, add_options, given, new_command
+from .flags import Command, Commands, Parser, add_options, given, new_command
 from .program import command_parser, run_command, run_program
 
 if TYPE_CHECKING:
@@ -28,6 +29,12 @@ if TYPE_CHECKING:
 log = logging.getLogger("pipeline")
 
 _EXAMPLES = """examples:
+  download a model, see what is here, and see what runs:
+    pipeline-ctl pull HuggingFaceTB/SmolLM2-135M-Instruct
+    pipeline-ctl list
+    pipeline-ctl status
+  find out why a worker is not used:
+    pipeline-ctl doctor --cluster-key ring.key
   make a key for a cluster:
     pipeline-ctl keygen ring.key
   see how a model would be split:
@@ -52,7 +59,7 @@ _CACHE_EXAMPLES = """examples:
   pipeline-ctl cache prune smol135-q8_0          only that model
 """
 _PLANNED_BY = (
-    *("model", "context", "quant", "cache_type", "optimize", "parallel", "chunk_size"),
+    *("model", "context", "quant", "cache_type", "optimize", "use_all", "parallel", "chunk_size"),
     *(
         "layer_split",
         "tensor_parallel",
@@ -64,11 +71,12 @@ _PLANNED_BY = (
     *("comm_datatype", "comm_sparse_percentage", "comm_plugin", "gpu_layers", "cpu_moe"),
 )
 _OF_LIVE_MACHINES = (
-    *("local", "peers", "discover", "cluster_key", "peer_timeout", "cache_dir"),
+    *("local", "peers", "discover", "discover_wait", "cluster_key", "peer_timeout", "cache_dir"),
     *("threads", "backend", "device", "max_memory", "disk_rate", "layer_images"),
     *("rpc_engine", "combined_split_mode", "combined_tensor_split", "combined_ot_pattern"),
     *("expert_residency", "draft"),
 )
+_OF_WORKERS = "peers", "discover", "discover_wait", "cluster_key", "peer_timeout"
 
 
 def make_parser() -> Parser:
@@ -76,6 +84,8 @@ def make_parser() -> Parser:
 
 
 def _add_commands(commands: Commands) -> None:
+    _add_model_commands(commands)
+
     about = "show a running rank's role, mode, peers and model"
     _add_rank_flags(new_command(commands, "info", _info, about))
 
@@ -116,6 +126,74 @@ def _add_commands(commands: Commands) -> None:
     add("--cache-dir", metavar="DIR", help="as the workers were given it")
     add("--cache-limit", metavar="SIZE", help="stop pruning at this size")
     add("--json", action="store_true", help="print one JSON object instead of a table")
+
+
+def _add_model_commands(commands: Commands) -> None:
+    def add(name: str, run: Command, about: str, more: str, *others: str) -> Parser:
+        command = new_command(commands, name, run, about, more=more)
+        unused = ContextParams.options().keys() - {*_OF_WORKERS, *others}
+        add_options(command, ContextParams, without=unused)
+        if name not in ("pull", "rm"):
+            command.add_argument("--json", action="store_true", help="print one JSON object")
+        return command
+
+    about = "download a model, or its latest version"
+    more = "With --discover or --peers, each worker is sent the layers that a plan would give it."
+    planned = {*_PLANNED_BY, "cache_dir", "threads", "max_memory", "device"} - {"model"}
+    pull = add("pull", _pull, about, more, *planned)
+    pull.add_argument("hub_id", metavar="MODEL", help="ORG/NAME[/FOLDER][@REVISION][:QUANT]")
+
+    more = "--discover or --peers adds what the workers have."
+    add("list", _list, "list the models on this machine, with their sizes", more, "cache_dir")
+
+    about = "remove models, with their quantised copies and cached layers"
+    more = "--discover or --peers removes them from the workers too."
+    remove = add("rm", _remove, about, more, "cache_dir")
+    remove.add_argument("models", nargs="+", metavar="MODEL", help="as `list` names it")
+
+    about = "show what runs on this machine, and which machine has which layers"
+    add("status", _status, about, "--discover or --peers asks other machines as well.")
+
+    about = "say why machines do not find or reach each other"
+    more = "It checks versions, keys, ports, multicast and links. Exit status 1 is a problem."
+    doctor = add("doctor", _doctor, about, more)
+    doctor.add_argument("workers", nargs="*", metavar="HOST:PORT", help="workers to call as well")
+
+
+def _params(flags: Namespace, model: str = "any") -> ContextParams:
+    return ContextParams.of(**given(flags, ContextParams) | {"model": model})
+
+
+def _pull(flags: Namespace) -> None:
+    from .models import pull_model
+
+    pull_model(_params(flags, flags.hub_id))
+
+
+def _list(flags: Namespace) -> int:
+    from .models import print_list
+
+    return print_list(_params(flags), flags.json)
+
+
+def _remove(flags: Namespace) -> int:
+    from .models import remove_models
+
+    return remove_models(_params(flags), flags.models)
+
+
+def _status(flags: Namespace) -> int:
+    from .status import print_status
+
+    return print_status(_params(flags), flags.json)
+
+
+def _doctor(flags: Namespace) -> int:
+    addresses = [str(parse_address(one)) for one in flags.workers]
+
+    from .doctor import print_findings
+
+    return print_findings(_params(flags), addresses, flags.json)
 
 
 def _add_rank_flags(parser: Parser) -> None:
@@ -180,6 +258,8 @@ def _devices(flags: Namespace) -> None:
     from pipeline.kernels.gpus import HOSTS, auto_choices, host_module
     from pipeline.system.topology import usable_cores
 
+    from .tables import aligned
+
     memory = psutil.virtual_memory().total
     devices = [DeviceInfo("cpu", f"{usable_cores()} cores", "", "", memory, True, True)]
     problems = {}
@@ -196,10 +276,8 @@ def _devices(flags: Namespace) -> None:
     rows = [("Device", "Kind", "Memory", "Model", "Driver")]
     for one in devices:
         kind = "CPU" if one.is_cpu else "integrated GPU" if one.shares_memory else "GPU"
-        rows.append((one.name, kind, shown_size(one.memory), _shown(one.model), _shown(one.driver)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        rows.append((one.name, kind, shown_size(one.memory), one.model or "-", one.driver or "-"))
+    print("\n".join(aligned(rows)))
     print(f"\n--device auto takes {', then '.join(auto)}")
     for host, problem in problems.items():
         print(f"No {host} device: {_shown(problem)}")

@@ -12,6 +12,7 @@ from pipeline.errors import InputError
 from pipeline.options import Kind, Option, Params, flag
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
+Command: TypeAlias = Callable[[argparse.Namespace], int | None]
 _DATATYPES = {
     "f32": "exact",
     "f16, bf16": "16-bit floats",
@@ -60,7 +61,7 @@ class Parser(argparse.ArgumentParser):
 def new_command(
     commands: Commands,
     name: str,
-    run: Callable[[argparse.Namespace], int | None],
+    run: Command,
     about: str,
     examples: str | None = None,
     usage: str | None = None,

@@ -4,65 +4,23 @@ import argparse
 import contextlib
 import json
 import logging
-import sys
-import threading
-from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from pipeline import Completion, ContextParams, Conversation, Generation, SamplingParams
-from pipeline.engine.api.engine import Engine, before_next_turn, can_rewind, save_with
-from pipeline.engine.sessions import Messages, check_target, read_header
-from pipeline.errors import InputError, PipelineError, RingError
-from pipeline.options import path, pick
-from pipeline.system.processes import interrupt_self
+from pipeline import Completion, ContextParams, Generation, SamplingParams
+from pipeline.engine.api.engine import Engine
+from pipeline.engine.lifecycle.monitor import summary
+from pipeline.options import pick
+from pipeline.progress import Progress
 
+from .chat import Chat
 from .flags import given
-from .program import Stopped
+from .running import publish
+from .session_file import SessionFile
 from .task import TaskParams
 from .text_files import read_text, show
 
 log = logging.getLogger("pipeline")
-
-
-class SessionFile:
-    """The file of --session, which a run's state comes from, if it can, and goes back to.
-
-    Making one refuses a file that the run could not safely replace.
-    """
-
-    def __init__(self, name: str, is_chat: bool) -> None:
-        self._path = Path(path(name))
-        self._exists = check_target(self._path)
-        self.messages = read_header(self._path).messages if self._exists else []
-        if self.messages and not is_chat:
-            raise InputError(f"the session {name} holds a chat, which only --chat can go on with")
-
-    def restore(self, conversation: Conversation) -> None:
-        if self._exists:
-            try:
-                tokens = conversation.restore(self._path)
-            except InputError as error:
-                log.warning("%s. The prompt is computed afresh.", str(error).removesuffix("."))
-            else:
-                log.info("restored %d tokens from %s", tokens, self._path)
-
-    def save(self, conversation: Conversation, prompt: list[int]) -> None:
-        """With the reply, unless the model could not then go back to the prompt."""
-        if not can_rewind(conversation, len(prompt) - 1):
-            conversation.generate(prompt, max_tokens=1)
-        log.info("saved %d tokens in %s", conversation.save(self._path), self._path)
-
-    def save_chat(self, conversation: Conversation, messages: Messages) -> None:
-        try:
-            try:
-                conversation.generate(before_next_turn(messages), max_tokens=1)
-            except InputError as error:
-                log.debug("no further turn fits, so the state is saved as it is: %s", error)
-            save_with(conversation, self._path, messages)
-        except PipelineError as error:
-            _warn_or_raise(error, "the chat is kept, and the next turn tries again")
 
 
 def run_head(flags: argparse.Namespace, params: ContextParams, sampling: SamplingParams) -> None:
@@ -71,10 +29,12 @@ def run_head(flags: argparse.Namespace, params: ContextParams, sampling: Samplin
     system = [] if task.system is None else [{"role": "system", "content": task.system}]
     session = None if task.session is None else SessionFile(task.session, task.chat)
     chosen = pick(sampling.as_options(), given(flags, SamplingParams))  # the rest is the model's
-    with contextlib.closing(Engine(params)) as engine:
-        if task.chat:
-            _chat(engine, system, chosen, session)
-        elif task.perplexity:
+    if task.chat:
+        Chat(params, task.system, chosen, session).run()
+        return
+    with contextlib.closing(Engine(params, shows_start=not task.json)) as engine:
+        publish(lambda: summary(engine.status(), engine.checkpoint.name))
+        if task.perplexity:
             _perplexity(engine, text, task.json)
         else:
             prompt = [*system, {"role": "user", "content": text}] if system else text
@@ -115,7 +75,7 @@ def _answer(
     if as_json:
         names = ("text", "prompt_tokens", "tokens", "logprobs", "finish_reason", "expert_mode")
         drafts = ("drafted_tokens", "accepted_tokens", "cancelled_tokens")
-        fields = {name: getattr(done, name) for name in (*names, "cached_tokens", *drafts)}
+        fields = {name: getattr(done, name) for name in (*names, "cached_tokens", "seed", *drafts)}
         _print_json(engine, fields | {"timings": timings})
     else:
         log.info("load %.1f s, prefill %.1f tokens/s, decode %.1f tokens/s", *timings.values())
@@ -123,14 +83,12 @@ def _answer(
 
 
 def _perplexity(engine: Engine, text: str, as_json: bool) -> None:
-    def progress(done: int, windows: int) -> None:
-        if sys.stderr.isatty():
-            end = "\r" if done < windows else "\n"
-            print(f"window {done} of {windows}", end=end, file=sys.stderr)
-        elif done % max(windows // 10, 1) == 0:
-            log.info("window %d of %d", done, windows)
+    def advance(done: int, windows: int) -> None:
+        progress.total = windows
+        progress.advance(done - progress.done)
 
-    result = engine.perplexity(text, progress)
+    with Progress("scoring", unit="windows", is_outer=True) as progress:
+        result = engine.perplexity(text, advance)
     if as_json:
         _print_json(engine, asdict(result))
     else:
@@ -143,90 +101,3 @@ def _perplexity(engine: Engine, text: str, as_json: bool) -> None:
 def _print_json(engine: Engine, result: dict[str, Any]) -> None:
     ranks = [asdict(rank) for rank in engine.ranks()]
     print(json.dumps(result | {"recoveries": engine.status().recoveries, "ranks": ranks}))
-
-
-def _chat(
-    engine: Engine, system: Messages, sampling: dict[str, Any], session: SessionFile | None
-) -> None:
-    """A conversation in the terminal, one line a turn."""
-    engine.tokenize([*system, {"role": "user", "content": ""}])  # fails now without a template
-    with engine, engine.conversation() as conversation:
-        messages = system
-        if session:
-            session.restore(conversation)
-            if saved := session.messages:
-                log.info("going on with a chat of %d messages", len(saved))
-            # A --system takes the place of the one that was saved.
-            messages = system + [one for one in saved if not (system and one["role"] == "system")]
-        for line in _lines(engine):
-            if line == "/clear":
-                messages = system
-                continue
-            try:
-                asked = [*messages, {"role": "user", "content": line}]
-                messages = _turn(conversation, asked, sampling)
-            except InputError as error:
-                _warn_or_raise(error, "/clear starts a new chat")
-            except RingError as error:
-                if not sys.stdin.isatty() or engine.start().ended.done():
-                    raise
-                _warn_or_raise(error, "the chat is kept, so you can ask again")
-            else:
-                if session:
-                    session.save_chat(conversation, messages)
-
-
-def _warn_or_raise(error: PipelineError, advice: str) -> None:
-    """A chat goes on after an error only if someone is at the terminal."""
-    if not sys.stdin.isatty():
-        raise error
-    log.warning("%s (%s)", error, advice)
-
-
-def _turn(conversation: Conversation, messages: Messages, sampling: dict[str, Any]) -> Messages:
-    reply = conversation.stream(messages, **sampling)
-    for piece in reply:
-        show(piece)
-    show("\n")
-    done = reply.result()
-    log.debug("%d of %d prompt tokens were cached", done.cached_tokens, len(done.prompt_tokens))
-    if done.finish_reason == "length" and sampling.get("max_tokens") != len(done.tokens):
-        log.warning("a full context or memory cut the reply short (/clear starts a new chat)")
-    return [*messages, {"role": "assistant", "content": done.text}]
-
-
-def _lines(engine: Engine) -> Iterator[str]:
-    """What the user types. A rank that is lost meanwhile interrupts the wait for it."""
-    waiting, failures = threading.Event(), []
-
-    def interrupt_on_failure() -> None:
-        try:
-            engine.wait()
-        except PipelineError as error:
-            failures.append(error)
-            waiting.wait()
-            interrupt_self()  # so that readline restores the terminal
-
-    threading.Thread(target=interrupt_on_failure, daemon=True).start()
-    terminal = sys.stdin.isatty()
-    if terminal:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (importing it gives input() editing and history)
-        log.info("/clear starts again; /exit or Ctrl-D ends")
-    while True:
-        try:
-            waiting.set()
-            line = input("> " if terminal and sys.stdout.isatty() else "").strip()
-            waiting.clear()
-        except EOFError:
-            return
-        except UnicodeDecodeError:
-            raise InputError("standard input is not UTF-8") from None
-        except Stopped:
-            if failures:
-                raise failures[0] from None
-            raise
-        if line == "/exit":
-            return
-        if line:
-            yield line

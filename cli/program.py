@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import NoReturn
 
-from pipeline import ContextParams
+from pipeline import ContextParams, progress
 from pipeline.errors import InputError, PipelineError
 
 from .flags import Commands, Parser, add_version
@@ -26,6 +26,14 @@ class Stopped(BaseException):
         self.number = number
 
 
+class _BelowProgress(logging.StreamHandler):  # type: ignore[type-arg]
+    """Writes the log on standard error, where a line of progress may stand."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        progress.erase()
+        super().emit(record)
+
+
 def _stop(number: int, _frame: object) -> NoReturn:
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, lambda *_: os._exit(128 + number))  # a second one does not wait
@@ -38,7 +46,7 @@ def run_program(name: str, body: Callable[[], int | None]) -> NoReturn:
         signal.signal(number, _stop)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
-    logging.basicConfig(format=f"{name}: %(message)s")
+    logging.basicConfig(format=f"{name}: %(message)s", handlers=[_BelowProgress()])
     logging.getLogger("pipeline").setLevel(logging.DEBUG if _verbose() else logging.INFO)
     try:
         status = body() or 0
@@ -57,6 +65,7 @@ def run_program(name: str, body: Callable[[], int | None]) -> NoReturn:
 
 def _report(name: str, error: Exception) -> int:
     """Print an error, and return its exit status."""
+    progress.lend_line(True)
     if _verbose():
         traceback.print_exception(error)
     known = isinstance(error, PipelineError | OSError)

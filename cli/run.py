@@ -10,15 +10,18 @@ from typing import Any
 from pipeline import ContextParams, InputError, SamplingParams
 from pipeline.address import Address
 from pipeline.cluster.launch import find_launch, launched_options
-from pipeline.options import conflict, integer
+from pipeline.options import conflict, flag, integer
 from pipeline.params import MAX_RANKS
-from pipeline.params.serve import PresetParams, ServeParams
 
 from .flags import Parser, add_options, add_version, given
 from .program import Stopped, run_command, run_program
-from .task import FLAG_GROUPS, check_task
+from .task import FLAG_GROUPS, TASKS, check_task
 
 _EXAMPLES = """examples:
+  a chat:
+    pipeline-run HuggingFaceTB/SmolLM2-135M-Instruct
+  a server of every model that has been pulled:
+    pipeline-run --serve 8080
   two ranks on this machine:
     pipeline-run -m HuggingFaceTB/SmolLM2-135M-Instruct --local 2 -p "Why is the sky blue?"
   an OpenAI endpoint at http://127.0.0.1:8080/v1:
@@ -41,12 +44,16 @@ _PRIMA_RENAMED = {"-cnv": "--chat", "--conversation": "--chat", "--predict": "-n
 def make_parser() -> Parser:
     parser = Parser(
         prog="pipeline-run",
-        usage="%(prog)s -m MODEL [--local N | --rank N --peers H:P,H:P] "
+        usage="%(prog)s [-m] MODEL [--local N | --rank N --peers H:P,H:P] "
         "[-p TEXT | --chat | --serve PORT] ...",
         description="Run one language model across several machines.",
         epilog=_EXAMPLES,
     )
     parser.set_defaults(command=_start)
+    parser.add_argument(
+        "named", nargs="?", metavar="MODEL", help="as -m, and chat unless told what to do"
+    )
+    parser.add_argument("asked", nargs="?", metavar="TEXT", help="as -p")
     add_version(parser)
     parser.add_argument("--config", metavar="FILE", help="take more flags from this TOML file")
     parser.add_argument("--verbose", action="store_true", help="log more, and show tracebacks")
@@ -56,8 +63,8 @@ def make_parser() -> Parser:
 
 
 def _checked(flags: argparse.Namespace, options: dict[str, Any]) -> ContextParams:
-    """Presets name their own models, so a head that has them is checked with a stand-in for -m."""
-    if hasattr(flags, "models_preset"):
+    """A server may go without -m, and is then checked with a stand-in."""
+    if hasattr(flags, "models_preset") or (hasattr(flags, "serve") and "standby" not in options):
         params = ContextParams.of(**{"model": "preset"} | options)
         if not params.is_worker:
             return params
@@ -66,10 +73,15 @@ def _checked(flags: argparse.Namespace, options: dict[str, Any]) -> ContextParam
 
 def _run() -> None:
     try:
-        flags = make_parser().parse_args()
+        flags = make_parser().parse_intermixed_args()
     except InputError:
         refuse_prima_flags(sys.argv[1:])
         raise
+    for word, name in ("named", "model"), ("asked", "prompt"):
+        if (value := getattr(flags, word)) is not None:
+            if hasattr(flags, name):
+                raise InputError(f"{flag(name)} is given, so {value!r:.80} is one word too many")
+            setattr(flags, name, value)
     run_command(flags)
 
 
@@ -89,39 +101,28 @@ def _start(flags: argparse.Namespace) -> None:
         options = launched_options(launch, options)
     params = _checked(flags, options)
     sampling = SamplingParams.of(**given(flags, SamplingParams))
+    if flags.named and not (params.is_worker or any(task in flags for task in TASKS)):
+        flags.chat = True
+    if params.standby and not hasattr(flags, "serve"):
+        flags.serve = "8080"
     if not (launch and launch.rank):  # a launcher gives its workers the head's flags too
         check_task(vars(flags), params)
-    if params.is_worker:
+    if params.is_worker and not params.standby:
         with contextlib.suppress(Stopped):  # which is how a worker is meant to end
             from pipeline.cluster.worker.worker import Worker
 
-            Worker(params, options).run()
+            from .running import publish
+
+            publish((worker := Worker(params, options)).summary)
+            worker.run()
     elif hasattr(flags, "serve"):
-        _serve(flags, options)
+        from .serve import serve
+
+        serve(flags, params, options)
     else:
         from .head import run_head
 
         run_head(flags, params, sampling)
-
-
-def _serve(flags: argparse.Namespace, options: dict[str, Any]) -> None:
-    """Serve until a signal comes. `options` are those that the user gave the ring."""
-    import asyncio
-
-    from pipeline.server.connections import open_port
-
-    settings = ServeParams.with_environment(**given(flags, ServeParams))
-    presets = PresetParams.of(**given(flags, PresetParams))
-    with contextlib.suppress(Stopped), open_port(settings) as port:
-        # Imported late, so that a bad address need not wait for FastAPI.
-        from pipeline.server.app import serve
-        from pipeline.server.models import Models
-
-        models = Models(options, presets, given(flags, SamplingParams))
-        # Not asyncio.run, which at its end would wait for a thread that is deep in a download.
-        asyncio.new_event_loop().run_until_complete(
-            serve(port, models, settings, getattr(flags, "system", None))
-        )
 
 
 def refuse_prima_flags(words: Sequence[str]) -> None:

@@ -46,7 +46,7 @@ SERVING = (*ServeParams.options(), *PresetParams.options())
 HEAD_ONLY = (
     *(*TaskParams.options(), *SamplingParams.options(), *SERVING),
     *("chunk_size", "parallel", "trace", "expert_mode", "optimize", "n_layer_window"),
-    *("prefix_cache", "state_memory"),
+    *("prefix_cache", "state_memory", "use_all"),
 )
 # A worker takes the head's datatype. Given its own, the last would compress what feeds the logits.
 SET_BY_THE_HEAD = (
@@ -67,9 +67,11 @@ def check_task(given: Mapping[str, Any], params: ContextParams) -> None:
     """Refuse flags that contradict each other or this process's role, and warn of useless ones."""
     if params.is_worker:
         place = f"rank {params.rank}" if params.rank else "a worker"
-        for name in pick(given, TASKS):
+        for name in pick(given, {*TASKS} - {"serve"} if params.standby else TASKS):
             raise OptionError(f"{flag(name)} is for the head; this is {place}", name)
-        if unused := pick(given, HEAD_ONLY):
+        for name in pick(given, PresetParams.options()) if params.standby else ():
+            raise conflict("standby", name)
+        if not params.standby and (unused := pick(given, HEAD_ONLY)):
             log.warning("ignoring %s, which only the head uses", ", ".join(map(flag, unused)))
         return
     for name in pick(given, _CONFLICTS):

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO, cast
 
+from pipeline import progress
 from pipeline.errors import InputError
 
 MAX_FILE_BYTES = 64 << 20
@@ -92,4 +93,5 @@ def show(text: str) -> None:
     """Write a model's text. On a terminal, control characters are shown rather than obeyed."""
     if sys.stdout.isatty():
         text = re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+        progress.lend_line(not text.endswith("\n"))
     print(text, end="", flush=True)

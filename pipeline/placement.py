@@ -62,6 +62,7 @@ class Plan(NamedTuple):
     context: int = 0
     gpu_context: int = 0  # if not 0, a longer sequence needs a plan with fewer layers on GPUs
     chunk_tokens: int = CHUNK_TOKENS  # the smallest of the ranks' chunk sizes, once all have loaded
+    left_out: tuple[tuple[str, str], ...] = ()  # each other worker's address, and the reason
 
     @property
     def leaders(self) -> tuple[int, ...]:
@@ -107,3 +108,8 @@ def place_layers(
     for _ in range(layers - ranks):
         counts[max(range(ranks), key=lambda rank: ideal[rank] - counts[rank])] += 1
     return [range(start, end) for start, end in pairwise(accumulate(counts, initial=0))]
+
+
+def shown_layers(windows: Iterable[Sequence[int]]) -> str:
+    """Half-open ranges, for a message."""
+    return " and ".join(f"{first} to {end - 1}" for first, end in windows)

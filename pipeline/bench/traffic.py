@@ -9,7 +9,7 @@ from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM, PartConfig
 from pipeline.model.config.attention import AttentionConfig, LatentConfig
 from pipeline.model.config.recurrent import RecurrentConfig
-from pipeline.model.loader import loaded_type
+from pipeline.model.files.copies import loaded_type
 from pipeline.model.stage import share_read
 from pipeline.params import ContextParams
 
@@ -17,7 +17,6 @@ from .workloads import Workload
 
 _PASSES = 3
 # How the blocks load their tensors under --quant, by the ends of the names.
-_NEVER_QUANTISED = ".bias", "norm.weight", "conv1d.weight", "inp.weight", "inp_shexp.weight"
 
 
 def bytes_per_token(checkpoint: Checkpoint, params: ContextParams, workload: Workload) -> int:
@@ -39,8 +38,6 @@ def bytes_per_token(checkpoint: Checkpoint, params: ContextParams, workload: Wor
 
 def _loaded_size(checkpoint: Checkpoint, name: str, quant: str | None) -> int:
     tensor = checkpoint.tensor(name)
-    if len(tensor.shape) == 1 or name.endswith(_NEVER_QUANTISED):
-        return _size(math.prod(tensor.shape), tensor.type)
     return _size(math.prod(tensor.shape), loaded_type(name, tensor, quant))
 
 

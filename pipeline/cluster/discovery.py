@@ -10,10 +10,10 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from ipaddress import IPv4Interface, ip_address
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import psutil
@@ -207,6 +207,45 @@ class Announcer:
             )
 
 
+class Heard(NamedTuple):
+    """The workers that were announced in a while. None of them has been called."""
+
+    own: list[list[str]]  # the addresses of each one that holds the key
+    others: list[str]  # an address of each other one, which anyone may have made up
+
+    def has_port(self, port: int) -> bool:
+        addresses = [*self.others, *(one for places in self.own for one in places)]
+        return any(one.endswith(f":{port}") for one in addresses)
+
+
+def listen(key: ClusterKey | None, seconds: float) -> Heard:
+    infos: dict[str, ServiceInfo] = {}
+
+    def hear(zeroconf: Zeroconf, name: str, **_: object) -> None:
+        if _WORKER_NAME.fullmatch(name) and (info := ServiceInfo(SERVICE, name)).request(
+            zeroconf, 500
+        ):
+            infos[name] = info
+
+    with closing(open_zeroconf(own_interfaces())) as zeroconf:
+        browser = ServiceBrowser(zeroconf, SERVICE, [hear], question_type=DNSQuestionType.QM)
+        time.sleep(seconds)
+        browser.cancel()
+    heard = Heard([], [])
+    for name, info in infos.items():
+        if key and (notice := Notice.read(key, name, info.port or 0, info.properties)):
+            heard.own.append(list(map(str, _candidates(notice, own_interfaces()))))
+        else:
+            heard.others.extend(f"{host}:{info.port}" for host in info.parsed_addresses()[:1])
+    return heard
+
+
+def _candidates(notice: Notice, own: Iterable[IPv4Interface]) -> list[Address]:
+    """An address that another machine shares with this one, as docker0's, would lead here."""
+    ips, shared = [one.ip for one in notice.interfaces], {one.ip for one in own}
+    return [Address(str(ip), notice.port) for ip in [i for i in ips if i not in shared] or ips]
+
+
 class _Closed(Exception):
     """Raised on a finder's threads to end them."""
 
@@ -321,26 +360,20 @@ class Finder:
                 self._check()
                 worker.wake.clear()
                 if not (worker.chosen and (seconds := self._race([worker.chosen]))):
-                    seconds = self._race(self._candidates(worker.notice))
+                    seconds = self._race(_candidates(worker.notice, self._interfaces))
                 with self._lock:
                     worker.seconds = seconds
                     if not seconds and not worker.announced:
                         self._workers.remove(worker)
                         return
                 if not seconds and not worker.chosen and pause > _CALL_EVERY_S:  # a second time
-                    places = " or ".join(map(str, self._candidates(worker.notice)))
+                    places = " or ".join(map(str, _candidates(worker.notice, self._interfaces)))
                     self._say_once(
                         f"a worker is announced at {places}, but takes no call there. Behind a "
                         "firewall, give it an open port by --listen 0.0.0.0:PORT."
                     )
                 worker.wake.wait(pause)
                 pause = _CALL_EVERY_S if seconds else min(pause * 1.5, _MAX_PAUSE_S)
-
-    def _candidates(self, notice: Notice) -> list[Address]:
-        """An address that another machine shares with this one, as docker0's, would lead here."""
-        ips = [interface.ip for interface in notice.interfaces]
-        own = {interface.ip for interface in self._interfaces}
-        return [Address(str(ip), notice.port) for ip in [i for i in ips if i not in own] or ips]
 
     def _race(self, addresses: list[Address]) -> dict[Address, float]:
         try:

@@ -33,6 +33,11 @@ SHARED_OPTIONS = ("quant", "cache_type", "context", "layer_split")
 # Options that a worker takes from the head unless it was given its own. Its link to the next rank
 # goes by a LinkCodec, so the compression here is for its expert peers.
 INHERITED_OPTIONS = ("comm_compress", "peer_timeout", "on_failure")
+# Options that a standby goes on with when it becomes the head.
+SUCCESSION_OPTIONS = (
+    *("quant", "cache_type", "context", "optimize", "use_all", "tensor_parallel", "discover"),
+    *("peer_timeout", "parallel", "chunk_size", "prefix_cache", *CommParams.options()),
+)
 
 Addresses = Annotated[tuple[Name, ...], Meta(max_length=MAX_RANKS)]
 Port = Annotated[int, Meta(ge=0, lt=1 << 16)]
@@ -40,8 +45,9 @@ DIGEST = re.compile(r"\A[0-9a-f]{64}\Z")
 Digest = Annotated[str, Meta(pattern=DIGEST.pattern)]
 
 
-def rank_name(rank: int, address: str) -> str:
-    return f"rank {rank} ({address})" if address else f"rank {rank}"
+def rank_name(name: str, address: str) -> str:
+    """A machine in a message. Its number in the ring would change with each recovery."""
+    return f"{name} ({address})" if address else name
 
 
 # The ring.
@@ -64,6 +70,7 @@ class Tag(StrEnum):
     LINK = "link"  # Link
     LINKED = "linked"
     LOAD = "load"  # Load
+    LOADING = "loading"  # Loading
     READY = "ready"  # Ready
     REPORT = "report"  # this and the next five are in RPCS
     CHECK = "check"
@@ -76,6 +83,10 @@ class Tag(StrEnum):
     FAILED = "failed"  # Failed
     REST = "rest"
     DETACH = "detach"  # Detach
+    ROSTER = "roster"  # Roster
+    # A standby to the other workers, and the answer.
+    DEPOSE = "depose"  # Depose
+    DEPOSED = "deposed"  # Deposed
     # A rank to the next.
     OPEN = "open"  # Open
     BATCH = "\x47"  # BatchHeader
@@ -87,6 +98,14 @@ class Hello(Body):
     run: int | None = None  # a random number that names a head; other callers have none
 
 
+class StandbyOffer(Body):
+    """What a worker with --standby could serve."""
+
+    model_hash: Digest
+    port: Port  # of its HTTP server, or 0 if no other machine can reach that
+    page_pass: Annotated[str, Meta(pattern=r"\A[0-9a-f]{0,64}\Z")]  # lets the head's page call it
+
+
 class Identity(Body):
     """Which process answers at an address."""
 
@@ -96,6 +115,10 @@ class Identity(Body):
     host: Text
     system: Text  # differs for each running system
     busy: Text  # why the caller's run cannot have this rank now, or empty
+    name: Text = ""  # its --name, or its host's
+    announces: bool = False  # by multicast, as --join does
+    standby: StandbyOffer | None = None
+    successor: Text = ""  # who has replaced the caller as the head, if anyone has
 
 
 class Refused(Body):
@@ -119,6 +142,7 @@ class RankInfo(Body):
     layers: Annotated[int, Meta(gt=0, le=1 << 16)]
     hidden: Annotated[int, Meta(gt=0, le=1 << 20)]
     followers: Annotated[tuple[Count, ...], Meta(max_length=MAX_RANKS)] = ()  # in their groups
+    names: Addresses = ()  # of every rank's machine
 
     @property
     def ranks(self) -> int:
@@ -152,7 +176,13 @@ class RankInfo(Body):
         return self.leaders[self.stage - 1]
 
     def name(self, rank: int) -> str:
-        return rank_name(rank, self.ring[rank])
+        return rank_name(self._machine(rank), self.ring[rank])
+
+    def link(self, sender: int, receiver: int) -> str:
+        return f"link {self._machine(sender)} -> {self._machine(receiver)}"
+
+    def _machine(self, rank: int) -> str:
+        return self.names[rank] if rank < len(self.names) else f"rank {rank}"
 
 
 class LinkCodec(Body):
@@ -191,6 +221,7 @@ class Attach(Body):
     manifest: dict[str, Any]  # of the model's config alone
     any_model: bool  # the head has presets, so a worker's own -m does not bind it
     receives: Name | None = None  # as in Link, for an epoch that will never be linked
+    replaces: int | None = None  # the run of the head that this one has taken over from
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -240,10 +271,16 @@ class Load(Body):
     try_out: bool = False  # also run a few tokens through the layers
 
 
+class Loading(Body):
+    layers: Count  # that a worker has loaded so far
+
+
 class Ready(Body):
     """A worker has loaded its layers."""
 
     chunk_tokens: Annotated[int, Meta(gt=0)]  # the most prompt tokens that it wants in a batch
+    device: Text = ""
+    weight_bytes: Count = 0
 
 
 # The epoch, and then the fields of a Batch, which have their bounds there. A decode step has most
@@ -273,6 +310,7 @@ class Detach(Body):
 
     run: int
     error: Text  # empty if the run ended well
+    unload: bool = False  # the worker is to free its layers
 
 
 MAX_SLICES = 2048
@@ -447,6 +485,8 @@ class ControlTag(StrEnum):
     ENGINE_INFO = "\x41"  # InfoRequest, answered by EngineInfo
     SET_EXPERT_MODE = "\x44"  # ModeRequest, answered by ModeSet
     METRICS = "vitals"  # MetricsRequest, answered by RankMetrics
+    STATUS = "status"  # answered by ProcessStatus
+    CACHE = "cache"  # CacheRequest, answered by CachedModels
 
 
 class InfoRequest(Body):
@@ -487,6 +527,44 @@ class ModeSet(Body, omit_defaults=True):
     mode: Name  # the one that really applies
     error: Name = ""
     reason: Text = ""
+
+
+class MachineStatus(Body):
+    """One machine of a ring."""
+
+    name: Text
+    address: Text
+    state: Text
+    reason: Text = ""
+    layers: Sequence[tuple[Count, Count]] = ()  # half-open ranges
+    device: Text = ""
+    weight_bytes: Count = 0
+
+
+class ProcessStatus(Body):
+    """What a process is doing, as `pipeline-ctl status` shows it."""
+
+    role: Text  # head, worker or standby
+    state: Text
+    reason: Text = ""
+    model: Text = ""
+    machines: Annotated[
+        Sequence[MachineStatus], Meta(max_length=2 * MAX_RANKS)
+    ] = ()  # its own first
+    head: Text = ""  # the address of a worker's head
+    url: Text = ""
+
+
+class CacheRequest(Body):
+    remove: Annotated[tuple[Name, ...], Meta(max_length=256)] = ()  # names of models
+
+
+class CachedModels(Body):
+    """The weights that heads have sent to a worker, once those to remove have gone."""
+
+    models: list[tuple[Name, Count, Amount]]  # a name, its bytes, and when it was last used
+    freed_bytes: Count = 0
+    spared_bytes: Count = 0  # since they are in use
 
 
 class MetricsRequest(Body):
@@ -757,6 +835,63 @@ class ExchangePort(Body):
 class LinkTimes(Body):
     bytes_per_s: Positive
     delay_s: Positive
+
+
+# Losing the head.
+
+_LinkList = Annotated[list[tuple[Name, Name, Positive, Amount]], Meta(max_length=MAX_RANKS**2)]
+
+
+class Profile(Body):
+    """What a head's planner has measured and placed, by the machines' addresses."""
+
+    timings: dict[Name, Timings]
+    links: _LinkList  # the two ends, bytes a second, and the delay
+    exchanges: _LinkList
+    loaded: dict[Name, list[Count]]  # layers
+
+
+class Succession(Body):
+    """All that a standby needs to go on as the head."""
+
+    run: int
+    head: Name  # this and the next are addresses
+    own: Name
+    turn: Count  # how many standbys come before it
+    names: Annotated[dict[Name, Name], Meta(max_length=MAX_RANKS)]  # of each machine, by address
+    absent: Addresses  # named workers that are lost or busy
+    shares: dict[Name, Positive]  # of --layer-split, by address
+    alias: Name  # under which the model is served
+    options: dict[str, Any]  # the SUCCESSION_OPTIONS, which params check
+    sampling: dict[str, Any]  # the server's defaults
+    system: str | None
+    profile: Profile
+
+    def __post_init__(self) -> None:
+        if not {self.head, self.own} <= self.names.keys():
+            raise WireError("the succession does not name the head and the standby")
+
+
+class Roster(Body):
+    """A head's word to each of its workers, in the ring or not, whenever this changes."""
+
+    run: int
+    head: Text
+    timeout: Annotated[float, Meta(ge=0.1, le=1e6)]  # its --peer-timeout
+    left_out: Text  # why this worker is not in the ring; empty if it is
+    standbys: Addresses = ()
+    succession: Succession | None = None  # for a standby
+
+
+class Depose(Body):
+    """Asks a worker to agree that the head of this run is lost."""
+
+    run: int
+    successor: Name
+
+
+class Deposed(Body):
+    successor: Name  # to whom the worker has agreed; empty if it still follows a head
 
 
 # The rendezvous under a launcher.

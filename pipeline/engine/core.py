@@ -73,6 +73,7 @@ class EngineCore(RingListener):
         turn_ends: Collection[int],
         drafter: Callable[[], Drafter] | None = None,
         is_server: bool = False,
+        shows_start: bool = False,
     ) -> None:
         self._params = params
         # With no cap, a server's requests live in the memory that a plan leaves free anyway.
@@ -100,7 +101,8 @@ class EngineCore(RingListener):
         self._coordinator = head
         self._watchdog = watchdog = Watchdog(self._on_hang)
         builder = RingBuilder(params, checkpoint, planner, runner, head, requests, watchdog)
-        self._builder = builder
+        self._builder, builder.predicts = builder, shows_start
+        self.unloads = False  # whether the workers are to free their layers when this closes
         self._recovery = Recovery(builder)
         self.speculator = Speculator(scheduler, _sparsity(checkpoint.config))
         self.sessions = SessionManager(builder, cache_manager, self._with_a_ring)
@@ -397,5 +399,5 @@ class EngineCore(RingListener):
         error = str(self.ended.result() or "")
         self._watchdog.close()
         if self._coordinator:
-            self._coordinator.close(error)
+            self._coordinator.close(error, self.unloads)
         self._builder.end_trace(error)

@@ -55,7 +55,7 @@ class Prompts:
             chat = self.chats.prompt(items, {} if json_schema is None else _NO_THINKING)
             prepared, begun = self.from_chat(chat), chat.begun
         else:
-            prepared = Prepared(self._from_ids(items), False)
+            prepared = Prepared(self._fitted(self.checked_ids(items)), False)
         if json_schema is None:
             return prepared
         grammar = self.begun_value(json_schema, begun, frozenset())
@@ -103,11 +103,11 @@ class Prompts:
         except TooManyTokensError:
             raise self._too_long(f"more than {self._context} tokens") from None
 
-    def _from_ids(self, items: list[Any]) -> list[int]:
+    def checked_ids(self, items: Sequence[Any]) -> list[int]:
         for item in items:
             if not isinstance(item, Integral) or not 0 <= int(item) < self._vocabulary:
                 raise InputError(f"{item!r:.40} is not a token id from 0 to {self._vocabulary - 1}")
-        return self._fitted([int(item) for item in items])
+        return [int(item) for item in items]
 
     def _short(self, text: str) -> str:
         if len(text) > _MOST_CHARACTERS_A_TOKEN * self._context:

@@ -1,6 +1,5 @@
 """A model's config and tensors, the same whichever format and place they come from."""
 
-import math
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -12,10 +11,13 @@ from numpy.typing import NDArray
 
 from pipeline.errors import InputError
 from pipeline.kernels.interface import Floats, StoredMatrix
+from pipeline.progress import Progress
+from pipeline.system import watchdog
 
 from .config import EMBEDDING, OUTPUT
 from .files.blob import FileVersion, TensorInfo, local_blob
-from .files.digests import span_digests, wait_until_changes_show
+from .files.copies import Copies, converted, loaded_type, stored_size
+from .files.digests import file_state, span_digests, wait_until_changes_show
 from .files.locate import locate
 from .files.quantised import from_fp8
 from .files.source import HubUnreachable, missing_file
@@ -24,10 +26,21 @@ from .files.unfinished import refuse_gaps
 from .files.weights import Recipe, Weights, some_of
 
 
-def open_checkpoint(model: str) -> "Checkpoint":
-    """Open a GGUF file, a model folder, a hub id or `hub-id:QUANT`. No weights are downloaded."""
+def open_checkpoint(model: str, cache_dir: str | None = None) -> "Checkpoint":
+    """Open a GGUF file, a model folder or a hub id. No weights are downloaded.
+
+    What --quant makes of its matrices is kept under `cache_dir`, or else in the user's cache.
+    """
     name, weights = locate(model)
-    return Checkpoint(name, weights, lambda: locate(model)[1])
+    copies = Copies(name, weights.source.label, cache_dir)
+    return Checkpoint(name, weights, lambda: locate(model)[1], copies)
+
+
+def as_matrix(name: str, tensor: Tensor, shape: tuple[int, int] | None = None) -> StoredMatrix:
+    """A stack of matrices counts as one, with their rows end to end."""
+    if shape and (tensor.height, tensor.shape[-1]) != shape:
+        raise tensor.misshapen(list(shape))
+    return StoredMatrix(name, tensor.type, tensor.height, tensor.shape[-1], tensor.read_rows)
 
 
 class Checkpoint:
@@ -37,7 +50,13 @@ class Checkpoint:
     A shard is read only as it was when it was first seen. Any other bytes raise FileChanged.
     """
 
-    def __init__(self, name: str, weights: Weights, reopen: Callable[[], Weights]) -> None:
+    def __init__(
+        self,
+        name: str,
+        weights: Weights,
+        reopen: Callable[[], Weights],
+        copies: Copies | None = None,
+    ) -> None:
         self.name = name
         self.format = weights.format
         self.config = weights.config
@@ -47,7 +66,7 @@ class Checkpoint:
         self.known_hash: str | None = None  # `model_hash`, once that has been worked out
         # By tensor, where the shard is not here: the manifest entry of the first rank to have it.
         self.first_seen: dict[str, dict[str, str]] = {}
-        self._reopen = reopen
+        self._reopen, self._copies = reopen, copies
         self._shards: dict[str, tuple[Path, Mapping[str, TensorInfo]]] = {}
         self._headers: dict[str, Mapping[str, TensorInfo]] = {}
         self._versions: dict[Path, FileVersion] = {}
@@ -73,6 +92,9 @@ class Checkpoint:
         """The embedding, the final norm and, unless it is tied, the output matrix."""
         return [name for name in self.config.end_tensors() if self.has(name)]
 
+    def all_tensors(self) -> list[str]:
+        return self.end_tensors() + self.layer_tensors(range(self.config.layers))
+
     def fetch(self, names: Iterable[str]) -> None:
         """Make sure that the shards holding these tensors are on disk and have no gaps.
 
@@ -92,7 +114,7 @@ class Checkpoint:
         try:
             self.check_unchanged(list(self._versions))
         except InputError:
-            return Checkpoint(self.name, self._reopen(), self._reopen)
+            return Checkpoint(self.name, self._reopen(), self._reopen, self._copies)
         return self
 
     def side_file(self, filename: str) -> Path | None:
@@ -111,18 +133,44 @@ class Checkpoint:
         return tensor.fitted(recipe.shape) if recipe.shape else tensor
 
     def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
-        """A stack of matrices counts as one, with their rows end to end."""
-        tensor = self.tensor(name)
-        if (math.prod(tensor.shape[:-1]), tensor.shape[-1]) != (rows, columns):
-            raise tensor.misshapen([rows, columns])
-        return StoredMatrix(name, tensor.type, rows, columns, tensor.read_rows)
+        return as_matrix(name, self.tensor(name), (rows, columns))
 
-    def rows(self, name: str, chosen: NDArray[np.intp]) -> Tensor:
-        """Some rows of a matrix. Of a layer's experts, those of each one."""
-        tensor = self.tensor(name)
+    def loaded(self, name: str, quant: str | None, rows: NDArray[np.intp] | None = None) -> Tensor:
+        """A matrix in the type that it has in memory, or only some rows of it or of each expert."""
+        tensor = self._in_memory(name, quant)
+        if quant and tensor.is_converted and self._copies:
+            self.keep_copies([name], quant)
+            tensor = self._copies.find(self._copy_path(name, tensor.type), tensor) or tensor
+        if rows is None:
+            return tensor
         if "_exps." not in name:
             tensor = tensor.reshaped((tensor.height, tensor.shape[-1]))
-        return tensor.rows(chosen, tensor.shape[-2])
+        return tensor.rows(rows, tensor.shape[-2])
+
+    def keep_copies(
+        self, names: Iterable[str], quant: str | None, check: Callable[[], None] = lambda: None
+    ) -> None:
+        """Quantise these tensors onto the disk, unless that has been done. `check` may raise."""
+        if not (quant and (copies := self._copies)):
+            return
+        lacking: dict[Path, Tensor] = {}
+        for name in names:
+            check()
+            if (tensor := self._in_memory(name, quant)).is_converted:
+                path = self._copy_path(name, tensor.type)
+                if not copies.find(path, tensor):
+                    lacking[path] = tensor
+
+        def advance(count: int) -> None:
+            check()
+            watchdog.advance()
+            progress.advance(count)
+
+        with Progress(
+            f"quantising to {quant}", sum(map(stored_size, lacking.values()))
+        ) as progress:
+            while lacking:  # a tensor that has been read may hold a transposed matrix
+                copies.write(*lacking.popitem(), advance)
 
     def floats(self, name: str) -> Floats:
         """A small tensor, whole."""
@@ -175,6 +223,15 @@ class Checkpoint:
     def published_sha256(self, shard: str) -> str | None:
         """The hub's digest of a shard, downloaded or not. None for a local model."""
         return self.weights.source.sha256(shard)
+
+    def _in_memory(self, name: str, quant: str | None) -> Tensor:
+        tensor = self.tensor(name)
+        return converted(tensor, loaded_type(name, tensor, quant))
+
+    def _copy_path(self, name: str, kind: str) -> Path:
+        assert self._copies
+        states = [file_state(self._versions[path].status) for path in self.files(name)]
+        return self._copies.path(name, kind, (states, self.config, self.weights.fp8.block))
 
     def _is_tied(self) -> bool:
         """Whether a stored output matrix only repeats the embedding. False until both are here."""

@@ -3,15 +3,12 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
-from gguf import GGMLQuantizationType, quants
 
 from pipeline.kernels.interface import (
     FLOAT_TYPES,
     Array,
-    Bytes,
     Floats,
     Matrix,
     Norm,
@@ -21,16 +18,12 @@ from pipeline.kernels.interface import (
 from pipeline.placement import Assignment
 from pipeline.system import watchdog
 
-from .checkpoint import Checkpoint
-from .config import EMBEDDING, OUTPUT, PartConfig
-from .files.tensor import Tensor, row_bytes
+from .checkpoint import Checkpoint, as_matrix
+from .config import PartConfig
+from .files.tensor import row_bytes
 from .slices import Index, Slice, slice_of, slices_of
 
 log = logging.getLogger(__name__)
-
-# These keep 8 bits under any --quant, as the embedding and the output matrix do. The last two are
-# small, and an error in them lasts.
-_SENSITIVE = "attn_k_b.weight", "attn_v_b.weight", "ssm_beta.weight", "ssm_alpha.weight"
 
 
 class Loader:
@@ -51,6 +44,7 @@ class Loader:
         self.config = checkpoint.config
         self.ops = ops
         self.bytes = 0  # the stored size of the matrices in memory
+        self.layers = 0  # how many it has loaded
         self.held: dict[str, Matrix] = {}  # by name, without the routed experts
         self._counted: set[str] = set()
         self.share = assignment.share if assignment else None
@@ -70,14 +64,9 @@ class Loader:
         """A matrix in the type that it will have in memory. Nothing is read or counted yet."""
         self.check()
         watchdog.advance()  # a step loads the experts of a peer that it has lost
-        if name in self.rows:
-            tensor = self.checkpoint.rows(name, self.rows[name])
-        else:
-            self.checkpoint.matrix(name, rows, columns)  # which checks its shape
-            tensor = self.checkpoint.tensor(name)
-        stored = as_loaded(name, tensor, self._quant)
-        is_kept = stored.type == tensor.type and not (self.share and self.checkpoint.is_fp8)
-        if is_kept and self._quant and not self._warned:
+        tensor = self.checkpoint.loaded(name, self._quant, self.rows.get(name))
+        stored = as_matrix(name, tensor, None if name in self.rows else (rows, columns))
+        if self._quant and not (tensor.is_converted or self._warned):
             self._warned = True
             log.warning(
                 "--quant takes float weights with a multiple of 32 columns, so %s (%s, %d columns) "
@@ -103,14 +92,13 @@ class Loader:
 
     def other_rows(self, name: str, rows: Index) -> Matrix:
         """Rows of a matrix beside the member's own."""
-        stored = as_loaded(name, self.checkpoint.rows(name, rows), self._quant)
+        stored = as_matrix(name, self.checkpoint.loaded(name, self._quant, rows))
         self.bytes += stored.rows * row_bytes(stored.type, stored.columns)
         return self.ops.matrix(stored)
 
     def is_quantised(self, name: str) -> bool:
         """Whether a product with a member's rows of this matrix rounds its input."""
-        tensor = self.checkpoint.rows(name, self.rows[name])
-        return loaded_type(name, tensor, self._quant) not in FLOAT_TYPES
+        return self.checkpoint.loaded(name, self._quant, self.rows[name]).type not in FLOAT_TYPES
 
     @contextmanager
     def diverted(self, to: Callable[[StoredMatrix], Matrix | None]) -> Iterator[None]:
@@ -146,25 +134,3 @@ class Loader:
         if name not in self._entries:
             return values
         return values.take(self._entries[name], -1 if name.endswith(".bias") else 0)
-
-
-def loaded_type(name: str, tensor: Tensor, quant: str | None) -> str:
-    """The type that a matrix has in memory."""
-    sensitive = name in (EMBEDDING, OUTPUT) or name.endswith(_SENSITIVE)
-    if tensor.type not in FLOAT_TYPES or not (quant or tensor.widened):
-        return tensor.type
-    if tensor.shape[-1] % 32:
-        return "BF16" if tensor.widened else tensor.type
-    return quant.upper() if quant and not sensitive else "Q8_0"
-
-
-def as_loaded(name: str, tensor: Tensor, quant: str | None) -> StoredMatrix:
-    """The tensor as one matrix of the type that it has in memory."""
-    stored = StoredMatrix(name, tensor.type, tensor.height, tensor.shape[-1], tensor.read_rows)
-    kind = loaded_type(name, tensor, quant)
-
-    def read(start: int, stop: int) -> Bytes:
-        values = quants.dequantize(stored.read(start, stop), GGMLQuantizationType[stored.type])
-        return quants.quantize(values, GGMLQuantizationType[kind])
-
-    return stored if kind == stored.type else replace(stored, type=kind, read=read)

@@ -19,6 +19,7 @@ from pipeline.kernels.group import Group
 from pipeline.kernels.interface import Floats, Ops
 from pipeline.params import ContextParams
 from pipeline.placement import Assignment
+from pipeline.progress import LAYERS, Progress
 
 from .checkpoint import Checkpoint
 from .config.feed_forward import ExpertsConfig
@@ -127,6 +128,9 @@ class ModelShard:
         self._last_loader = self._loaders[ops_of[assignment.layers[-1]]]
         self.backend = "+".join(ops.backend for ops in self._loaders)
         self.isa = "+".join(ops.isa for ops in self._loaders)
+        self.device = " and ".join(
+            f"CPU ({ops.isa})" if ops.backend == "native" else ops.isa for ops in self._loaders
+        )
         self.chunk_tokens = min(ops.chunk_tokens for ops in self._loaders)
         self._laps: list[list[Stage]] = []
         self._streamer: Streamer | None = None
@@ -136,7 +140,12 @@ class ModelShard:
         try:
             if reuse:
                 self._take_over(reuse, ops_of)
-            self._load(assignment, ops_of, backends.params, cache_type)
+            checkpoint.keep_copies(checkpoint.layer_tensors(assignment.layers), quant, check)
+            loaders = self._loaders.values()
+            with Progress(
+                "loading", len(ops_of), LAYERS, lambda: sum(load.layers for load in loaders)
+            ):
+                self._load(assignment, ops_of, backends.params, cache_type)
         except BaseException:
             self.close()
             raise

@@ -38,7 +38,10 @@ class Stage:
         self._ops, self._hidden = load.ops, load.config.hidden
         self._weights = max(weights_used(load.config.blocks[i], self._hidden) for i in layers)
         self._final_block = load.config.layers - 1 - layers.start  # it may lie past ours
-        blocks = self._blocks = [load_block(load, i, cache_type, stores) for i in layers]
+        self._blocks = blocks = list[Block]()
+        for layer in layers:
+            blocks.append(load_block(load, layer, cache_type, stores))
+            load.layers += 1
         self._ropes = {mixer.rope.key: mixer.rope for mixer, _ in blocks if mixer.rope}
         self._recurrent = [i for i, one in enumerate(blocks) if isinstance(one.mixer, Recurrent)]
         replayable = all(one.feed_forward.stays_on_device for one in blocks)

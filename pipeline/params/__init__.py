@@ -194,6 +194,8 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
         super().__post_init__()
         if not self.model and not self.is_worker:
             raise InputError("--model is required")
+        if self.standby and not self.model:
+            raise OptionError("--standby needs -m, with the head's model", "standby")
         try:
             per_link(self.comm.datatype, self.stages)
         except InputError as error:

@@ -42,10 +42,12 @@ class MemoryOptions(Params):
         None, size, "SIZE", "the most of its streamed layers that this rank reads in a second",
         "memory")
     cache_dir: str | None = option(
-        None, path, "DIR", "where weights from a head are kept (default: the user's cache)",
+        None, path, "DIR", "where weights from a head, and those that --quant makes, are kept "
+        "(default: the user's cache)",
         "memory")
     cache_limit: int | None = option(
-        None, size, "SIZE", "the most that those weights may take (default: half of the free disk)",
+        None, size, "SIZE", "the most that weights from a head may take "
+        "(default: half of the free disk)",
         "memory")
 
     @property

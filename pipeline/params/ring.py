@@ -1,6 +1,7 @@
 """The options that say who is in the ring, what a lost rank does to it, and who runs experts."""
 
 import re
+import socket
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ from pipeline.placement import MAX_GROUP, parse_split
 
 MAX_RANKS = 256
 MAX_ENGINES = 64
+MAX_NAME = 64
 EXCHANGE_PORT_OFFSET = 1000
 SOLO, COMBINED = "solo", "combined"
 COMBINED_STATIC = "combined_static"  # the error of asking a ring split by layers for solo
@@ -78,6 +80,12 @@ def _listen(value: Any) -> str:
     return str(parse_address(f"127.0.0.1:{text}" if text.isdigit() else text))
 
 
+def _name(value: Any) -> str:
+    if not (isinstance(value, str) and 0 < len(value.strip()) <= MAX_NAME and value.isprintable()):
+        raise InputError(f"{value!r:.80} is not 1 to {MAX_NAME} printable characters")
+    return value.strip()
+
+
 def _group_size(value: Any) -> int | str:
     is_auto = isinstance(value, str) and value.strip().lower() == "auto"
     return "auto" if is_auto else int(integer(1, MAX_GROUP)(value))
@@ -95,6 +103,8 @@ class RingOptions(Params):
     role: str | None = option(
         None, one_of("standalone", "head", "worker"), "standalone|head|worker",
         "what this process is (default: as the other flags imply)", "ring")
+    name: str | None = option(
+        None, _name, "NAME", "what this machine is called (default: its host name)", "ring")
     local: int | None = option(
         None, integer(1, MAX_RANKS), "N", "start N ranks on this machine", "ring")
     peers: tuple[str, ...] = option(
@@ -126,6 +136,11 @@ class RingOptions(Params):
     discover_wait: float = option(
         3, number(0, 1e6), "S", "seconds for which --discover gathers before the ring starts",
         "ring")
+    use_all: bool = option(
+        False, switch, "", "give layers to every worker, even if the ring is faster without some",
+        "ring")
+    standby: bool = option(
+        False, switch, "", "a worker with -m takes over when its head is lost, and serves", "ring")
     cluster_key: str | None = option(
         None, path, "FILE", "admit only holders of this key, and talk only to them", "ring")
     allow_from: tuple[str, ...] = option(
@@ -187,6 +202,15 @@ class RingOptions(Params):
             raise InputError("--role worker with --peers needs its --rank, from 1 on")
         if self.role == "worker" and not (self.peers or self.listen or self.join):
             raise InputError("--role worker needs --listen PORT, --join, or --rank and --peers")
+        if self.standby and not self.is_worker:
+            message = "--standby is for a worker: add --join, or --rank and --peers"
+            raise OptionError(message, "standby")
+        if self.standby and self.once:
+            raise OptionError("--standby conflicts with --once", "standby", "once")
+
+    @property
+    def machine_name(self) -> str:
+        return self.name or socket.gethostname().partition(".")[0][:MAX_NAME] or "unnamed"
 
     @property
     def has_port(self) -> bool:

@@ -103,11 +103,19 @@ class ServeParams(Params):
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class PresetParams(Params):
-    """Where the presets are, and what a request for an unknown model gets."""
+    """Which models a server offers, and what a request for an unknown one gets."""
 
     models_preset: str | None = option(
         None, path, "FILE|DIR", "INI files that name the models which a request may ask for",
         "presets")
     model_fallback: bool = option(
         False, switch, "", "answer a request for an unknown model with the current one", "presets")
+    serve_pulled: bool = option(
+        False, switch, "", "offer the pulled models beside -m's and the presets'",
+        "presets")
+    allow_pull: bool = option(
+        False, switch, "", "let clients have any hub id downloaded, by asking for it", "presets")
+    unload_after: float | None = option(
+        None, number(0.1, 1e9), "S", "free the model on every rank after S seconds with no request",
+        "presets")
 # fmt: on

@@ -26,7 +26,7 @@ from .admission import Queue, RequestMemory
 from .apis import anthropic, llama_cpp, ollama, openai_responses
 from .apis.response_store import ResponseStore
 from .connections import NEXT_REQUEST_S, Acceptor, Tracked, limits_for
-from .guard import Guard, refusal
+from .guard import Guard, PagePass, refusal
 from .models import Models
 from .monitoring import Metrics
 from .responses import ApiError
@@ -37,23 +37,21 @@ _STORED_BYTES = 64 << 20  # of responses
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def make_app(models: Models, settings: ServeParams, system: str | None = None) -> FastAPI:
-    """The caller starts and closes `models`. `system` is for chats that have no such message."""
+def make_app(models: Models, settings: ServeParams, page_pass: str = "") -> FastAPI:
+    """The caller starts and closes `models`. A standby admits pages that show its `page_pass`."""
     # The pages that FastAPI would add load their scripts from another site.
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
     app.state.models, app.state.metrics, app.state.settings = models, Metrics(models), settings
     app.state.queue, app.state.created = Queue(settings.max_queue), int(time.time())
-    share = min(_STORED_BYTES, models.preset.params.request_memory // 8) // max(
-        len(settings.api_key), 1
-    )
-    app.state.system, app.state.stores = system, defaultdict(lambda: ResponseStore(share))
+    share = min(_STORED_BYTES, models.params.request_memory // 8) // max(len(settings.api_key), 1)
+    app.state.stores = defaultdict(lambda: ResponseStore(share))
     for prefix in "/v1", "":
         for api in routes, openai_responses, anthropic:
             app.include_router(api.router, prefix=prefix)
     for router in routes.own, ollama.router, llama_cpp.router:
         app.include_router(router)
     app.include_router(dashboard.router())
-    app.state.memory = RequestMemory(lambda: models.preset.params.request_memory)
+    app.state.memory = RequestMemory(lambda: models.params.request_memory)
     app.add_middleware(Guard, state=app.state)
     if settings.allow_origin:  # outside the guard, since a browser's preflight has no key
         app.add_middleware(
@@ -63,6 +61,8 @@ def make_app(models: Models, settings: ServeParams, system: str | None = None) -
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )
+    if page_pass:
+        app.add_middleware(PagePass, secret=page_pass)
     return app
 
 
@@ -83,11 +83,11 @@ class _Server(uvicorn.Server):
 
 
 async def serve(
-    port: socket.socket, models: Models, settings: ServeParams, system: str | None = None
+    port: socket.socket, models: Models, settings: ServeParams, page_pass: str = ""
 ) -> None:
     """Serve on the main thread until a signal comes, or raise the models' failure."""
     connections, replies = limits_for(settings.max_queue)
-    app = make_app(models, replace(settings, max_queue=replies), system)
+    app = make_app(models, replace(settings, max_queue=replies), page_pass)
     # Its warnings are of clients' malformed requests, which must not fill the log.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
     config = uvicorn.Config(
@@ -136,9 +136,13 @@ async def serve(
 
 
 async def _announce(models: Models, url: str) -> None:
+    if models.status().state == "idle":
+        count = len(await models.offered())
+        log.info("ready at %s/v1, with %d pulled models to load on demand", url, count)
+        return
     while models.status().state != "serving":
         await asyncio.sleep(0.05)
-    log.info("%s is ready at %s/v1", models.preset.alias, url)
+    log.info("%s is ready at %s/v1", models.alias, url)
 
 
 def _on_a_signal() -> asyncio.Task[object]:

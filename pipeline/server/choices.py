@@ -100,6 +100,7 @@ class Choice:
         self.tokenizer: Tokenizer  # once it has a prompt
         self._logprobs: Callable[[Iterable[Step]], Entry] | None = None
         self._unsent: list[Step] = []  # a token's logprobs go out with the text that it completes
+        self.token_ids: list[int] | None = None  # those yet to go out, if they are wanted
 
     @classmethod
     def all_of(cls, request: Any, engine: Engine) -> list["Choice"]:
@@ -109,6 +110,8 @@ class Choice:
     def push(self, step: Step) -> list[Entry]:
         if self._logprobs:
             self._unsent.append(step)
+        if self.token_ids is not None and step.token is not None:
+            self.token_ids.append(step.token)
         return [self._entry(part) for part in self._parts(step.text)] if step.text else []
 
     def closing(self, reason: str) -> list[Entry]:
@@ -136,6 +139,8 @@ class Choice:
         steps, self._unsent = self._unsent, []
         logprobs = self._logprobs(steps) if self._logprobs and (steps or self._is_scored) else None
         self._is_scored = False
+        if self.token_ids is not None:
+            part, self.token_ids = part | {"token_ids": self.token_ids}, []
         return {"index": self.index, **part, "logprobs": logprobs, "finish_reason": reason}
 
 

@@ -11,6 +11,7 @@ from contextlib import closing
 from urllib.parse import quote
 
 from starlette.datastructures import Headers, State
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -20,6 +21,7 @@ from .responses import ApiError, as_api_error
 OUTCOME = "pipeline.outcome"  # in the scope: a status truer than the one that was sent
 REMARK = "pipeline.remark"  # in the scope: what the log says of the request after its status
 USER = "pipeline.user"  # in the scope: whose key it has, or "" if there is none
+_HAS_PASS, _PASS_HEADER = "pipeline.has_pass", "x-pipeline-pass"
 
 log = logging.getLogger(__name__)
 _FROM_CONTAINERS = "host.docker.internal", "gateway.docker.internal", "host.containers.internal"
@@ -91,9 +93,10 @@ class Guard:
     def _check(self, scope: Scope) -> None:
         headers, path = Headers(scope=scope), scope["path"]
         reads = scope["method"] in ("GET", "HEAD")
-        if not self._keys:  # a page that has rebound its name to this address still lacks the key
-            self._check_host(headers.get("host", "localhost").lower())
-        self._check_site(headers, reads)
+        if not scope.get(_HAS_PASS):
+            if not self._keys:  # a page that has rebound its name to this address lacks the key
+                self._check_host(headers.get("host", "localhost").lower())
+            self._check_site(headers, reads)
         is_open = reads and (path in ("/", "/health") or path.startswith("/dashboard/"))
         scope[USER] = _user_of(headers, self._keys) if self._keys and not is_open else ""
         if headers.get("content-encoding", "identity").lower() != "identity":
@@ -116,6 +119,32 @@ class Guard:
         if not allowed:
             message = f"a page from {origin[:80] or 'another site'} may not call this server"
             raise ApiError(403, f"{message}; --allow-origin would let it", "origin_not_allowed")
+
+
+class PagePass:
+    """Middleware by which a standby admits the head's page, whatever origin that was opened at.
+
+    The page learns the secret from the head's /v1/cluster. It is no substitute for an API key.
+    """
+
+    def __init__(self, app: ASGIApp, secret: str) -> None:
+        self._app, self._secret = app, _digest(secret)
+
+        async def admit(scope: Scope, receive: Receive, send: Send) -> None:
+            scope[_HAS_PASS] = True
+            await app(scope, receive, send)
+
+        anyone = ["*"]
+        self._with_pass = CORSMiddleware(admit, anyone, ["GET", "POST"], anyone)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        is_preflight = scope["method"] == "OPTIONS" and "access-control-request-method" in headers
+        if is_preflight and "origin" in headers:
+            has_pass = _PASS_HEADER in headers.get("access-control-request-headers", "").lower()
+        else:
+            has_pass = hmac.compare_digest(_digest(headers.get(_PASS_HEADER, "")), self._secret)
+        await (self._with_pass if has_pass else self._app)(scope, receive, send)
 
 
 def refusal(scope: Scope, error: ApiError) -> Response:

@@ -6,106 +6,43 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.rank.metrics import METRICS_EVERY_S
+from pipeline.cluster.worker.standby import Takeover, own_options
 from pipeline.engine.api.engine import Engine
 from pipeline.engine.lifecycle.recovery import RingStatus
 from pipeline.errors import PipelineError, RingError
 from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.files.hub_id import HubId
 from pipeline.model.shard import Backends
 from pipeline.model.tokenizer.fill_in import marks_of
 from pipeline.model.tokenizer.harmony import has_channels
 from pipeline.model.tokenizer.thinking import Thinking
-from pipeline.params import ContextParams
+from pipeline.options import pick
+from pipeline.params import ContextParams, SamplingParams
 from pipeline.params.serve import PresetParams
 
-from .presets import Catalogue, Preset
+from .catalogue import Catalogue
+from .presets import Preset
 from .responses import ApiError
+from .swap_queue import SwapQueue
 
 log = logging.getLogger(__name__)
 # A model that failed after the old one had gone is not tried again for this long, since
 # clients retry by themselves and each try stops the ring.
 RETRY_AFTER_S = 10.0
+_SCAN_EVERY_S = 2.0
+_IDLE = "idle", "no model is loaded"
+_STANDBY = "standby", "this is a standby, which serves once its head is lost"
+_GONE = "closed", "broken"
 Result = TypeVar("Result")
-
-
-class SwapQueue:
-    """Admits requests for the loaded model, and makes those for another wait for a swap.
-
-    It belongs to the event loop. Requests enter and leave, and one task makes the swaps.
-    Nobody starves: a request passes nobody who waits, except that a swap admits all who were
-    waiting for its model. So each waits for at most one turn of every other model.
-    """
-
-    def __init__(self) -> None:
-        self.held: Hashable | None = None  # None while there is no model to use
-        self.inside = 0
-        self._waiting: dict[asyncio.Future[None], Hashable | None] = {}  # what each wants
-        self._changed = asyncio.Event()
-
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
-
-    async def enter(self, wants: Hashable | None) -> None:
-        """Wait for a model, or with None for any. Unless this raises, `leave` must follow."""
-        waiter: asyncio.Future[None] = asyncio.Future()
-        self._waiting[waiter] = wants
-        self._advance()
-        try:
-            await asyncio.shield(waiter)
-        except asyncio.CancelledError:
-            if not waiter.done():
-                del self._waiting[waiter]
-                self._advance()
-            elif not waiter.exception():
-                self.leave()
-            raise
-
-    def leave(self) -> None:
-        self.inside -= 1
-        self._changed.set()
-
-    async def next_swap(self) -> Hashable | None:
-        """What the longest waiter wants, once nobody is inside. `hold` must follow."""
-        while self.inside or not self._waiting:
-            self._changed.clear()
-            await self._changed.wait()
-        self.held = None
-        return next(iter(self._waiting.values()))
-
-    def hold(self, model: Hashable | None) -> None:
-        self.held = model
-        self._admit(filter(self._may_enter, self._waiting))
-
-    def refuse(self, model: Hashable | None, error: Exception) -> None:
-        """Fail those who wait for this model, or with None all who wait."""
-        for waiter, wants in list(self._waiting.items()):
-            if model in (None, wants):
-                del self._waiting[waiter]
-                waiter.set_exception(error)
-        self._advance()
-
-    def _advance(self) -> None:
-        self._admit(takewhile(self._may_enter, self._waiting))
-        self._changed.set()
-
-    def _may_enter(self, waiter: asyncio.Future[None]) -> bool:
-        return self.held is not None and self._waiting[waiter] in (None, self.held)
-
-    def _admit(self, waiters: Iterable[asyncio.Future[None]]) -> None:
-        for waiter in list(waiters):
-            del self._waiting[waiter]
-            self.inside += 1
-            waiter.set_result(None)
 
 
 class Lease(NamedTuple):
@@ -143,7 +80,8 @@ class Models:
     """The server's ring, which loads the model that waiting requests ask for.
 
     Making one checks the options and the first model. Everything else belongs to the event loop.
-    `options` and `sampling` are those that the command line gave.
+    `options`, `sampling` and `system` are those that the command line gave. A standby serves
+    nothing until `takeover` has its result.
     """
 
     def __init__(
@@ -151,38 +89,66 @@ class Models:
         options: Mapping[str, Any],
         presets: PresetParams | None = None,
         sampling: Mapping[str, Any] | None = None,
+        system: str | None = None,
+        takeover: "Future[Takeover] | None" = None,
     ) -> None:
-        self.catalogue = Catalogue(options, presets or PresetParams(), sampling or {})
-        self.preset = first = self.catalogue.first  # which is loaded, or is being loaded
-        try:
-            self.engine = Engine(first.params, preset_info=self.catalogue.preset_info(first))
-        except PipelineError as error:
-            if not first.where:
-                raise
-            raise type(error)(f"{first.where}: [{first.alias}]: {error}") from None
-        self._engine_preset, self._cards = first, dict[ContextParams, Card]()
+        self._options, self._settings = options, presets or PresetParams()
+        self.system, self._takeover = system, takeover
+        own = own_options(options) if takeover else options
+        self.catalogue = Catalogue(own, self._settings, sampling or {})
+        self.preset = first = self.catalogue.first  # which is loaded, is being loaded, or was last
+        self.engine: Engine | None = None  # until a model is asked for
+        self._outage: tuple[str, str] | None = _STANDBY if takeover else _IDLE
+        if first and not takeover:
+            try:
+                self.engine = Engine(first.params, preset_info=self._info(first), shows_start=True)
+            except PipelineError as error:
+                if not first.where:
+                    raise
+                raise type(error)(f"{first.where}: [{first.alias}]: {error}") from None
+            self._outage = ("loading", f"loading {first.alias}")
+        self._inherited: Takeover | None = None  # until the ring that it stands for has served
+        self._cards: dict[ContextParams, Card] = {}
+        self._engine_preset = first
         self.swaps: Counter[str] = Counter()  # by their outcome
         self.swap_queue = SwapQueue()
-        self._outage: tuple[str, str] | None = ("loading", f"loading {first.alias}")
+        self._wanted: dict[Hashable, Preset] = {}
         self._earlier_recoveries = 0
-        self._checks: dict[ContextParams, asyncio.Future[None]] = {}
+        self._used_at = self._scanned_at = time.monotonic()
+        self._jobs: dict[Hashable, asyncio.Future[None]] = {}  # that several requests may await
         self._failures: dict[ContextParams, tuple[float, str]] = {}  # until when, and why
         self._tasks: list[asyncio.Task[None]] = []
         self._error: PipelineError | None = None
         self._ended = asyncio.Event()
 
+    @property
+    def params(self) -> ContextParams:
+        return self.preset.params if self.preset else self.catalogue.base
+
+    @property
+    def alias(self) -> str:
+        """Of the model that is loaded, or is being loaded. Otherwise it is empty."""
+        return self.preset.alias if self.preset and self._outage != _IDLE else ""
+
+    @property
+    def unloads_in_s(self) -> float | None:
+        if self._outage or not (after_s := self._settings.unload_after):
+            return None
+        return after_s if self.swap_queue.inside else self._used_at + after_s - time.monotonic()
+
     def status(self) -> RingStatus:
         """The ring's status, with no wait. The count of recoveries goes on across swaps."""
-        status = self.engine.status()
+        status = self.engine.status() if self.engine else RingStatus("", "", 0, ())
         state, reason = self._outage or (status.state, status.reason)
         recoveries = self._earlier_recoveries + status.recoveries
         return replace(status, state=state, reason=reason, recoveries=recoveries)
 
     def known_card(self, alias: str) -> Card | None:
         """None for a model that has not been opened."""
-        if (params := self._engine_preset.params) not in self._cards:
-            self._cards[params] = Card.of(self.engine)
-        return self._cards.get(self.catalogue.presets[alias].params)
+        if self.engine and self._engine_preset and self._engine_preset.params not in self._cards:
+            self._cards[self._engine_preset.params] = Card.of(self.engine)
+        preset = self.catalogue.presets.get(alias)
+        return self._cards.get(preset.params) if preset else None
 
     async def card(self, preset: Preset) -> Card:
         """This opens the model's description if need be, and loads no weights."""
@@ -192,6 +158,37 @@ class Models:
             except PipelineError as error:
                 raise _cannot_load(preset, error) from None
         return self._cards[preset.params]
+
+    async def offered(self) -> list[str]:
+        """Every alias, with those that have come just now."""
+        self.catalogue.reread()
+        if self.catalogue.offers_pulled:
+            self._scanned_at = time.monotonic()
+            await self._shared("scan", self.catalogue.rescan)
+        return list(self.catalogue.presets)
+
+    async def offered_lately(self) -> list[str]:
+        """As `offered`, for a caller that asks again and again."""
+        is_fresh = time.monotonic() < self._scanned_at + _SCAN_EVERY_S
+        return list(self.catalogue.presets) if is_fresh else await self.offered()
+
+    async def find(self, name: str | None, may_pull: bool = False) -> tuple[Preset, bool]:
+        """The model that answers to a name, and whether it is only a fallback."""
+        preset, fallback = await self._resolve(name, may_pull)
+        return preset or await self._unnamed(), fallback
+
+    async def pull(self, name: str) -> None:
+        if not self._settings.allow_pull:
+            message = "this server downloads nothing for a client; --allow-pull would let it"
+            raise ApiError(403, message, "pull_not_allowed", "model")
+        from pipeline.model.pull import pull  # which imports the hub's client
+
+        log.info("pulling %.200r for a client", name)
+        try:
+            await self._shared(("pull", name), pull, name)
+        except PipelineError as error:
+            raise ApiError(404, str(error), "model_not_found", "model") from None
+        await in_thread(self.catalogue.rescan)
 
     def start(self) -> None:
         if not self._tasks and not self._ended.is_set():
@@ -207,33 +204,85 @@ class Models:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await in_thread(self.engine.close)
+        if self.engine:
+            await in_thread(self.engine.close)
 
     @asynccontextmanager
     async def use(self, name: str | None) -> AsyncIterator[Lease]:
         """Wait for this model's turn. A second lease inside the first may wait for ever."""
-        preset, fallback = self.catalogue.resolve(name)
         self.start()
-        if preset and preset.params != self.preset.params:
+        if self._outage == _STANDBY:
+            raise ApiError(503, _STANDBY[1], "standby")
+        preset, fallback = await self._resolve(name, self._settings.allow_pull)
+        if not (preset or self.preset):
+            preset = await self._unnamed()
+        if preset and preset.params != (self.preset and self.preset.params):
             await self._check(preset)
         if self._ended.is_set():
             raise self._unavailable()
+        if preset:
+            self._wanted[preset.params] = preset
         await self.swap_queue.enter(preset and preset.params)
         try:
-            preset = preset or self.preset
+            preset = preset or self._present()
+            assert self.engine
             yield Lease(self.engine, preset.alias, fallback, dict(preset.sampling))
         finally:
+            self._used_at = time.monotonic()
             self.swap_queue.leave()
+
+    async def _resolve(self, name: str | None, may_pull: bool) -> tuple[Preset | None, bool]:
+        """A model that has been removed since the last look must not be downloaded again."""
+        catalogue = self.catalogue
+        catalogue.reread()
+        preset = catalogue.look_up(name) if name else None
+        if name and not (preset and (preset.alias == self.alias or catalogue.is_configured(name))):
+            await self.offered()
+            if may_pull and not catalogue.look_up(name) and HubId.parse(name):
+                await self.pull(name)
+        return catalogue.resolve(name)
+
+    async def _unnamed(self) -> Preset:
+        """The model for a request that names none."""
+        if self.preset:
+            return self._present()
+        if len(aliases := await self.offered()) == 1:
+            return self.catalogue.presets[aliases[0]]
+        advice = "name one that /v1/models lists" if aliases else "pipeline-ctl pull would add one"
+        raise ApiError(404, f"no model is loaded; {advice}", "model_not_found", "model")
+
+    def _present(self) -> Preset:
+        """The loaded model, with the sampling that its preset has now."""
+        assert self.preset
+        latest = self.catalogue.presets.get(self.preset.alias)
+        return latest if latest and latest.params == self.preset.params else self.preset
+
+    def _shared(
+        self, key: Hashable, job: Callable[..., None], *arguments: object
+    ) -> Awaitable[None]:
+        """A job on a thread, which all who ask for it meanwhile share, and none can cancel."""
+
+        def forget(done: asyncio.Future[None]) -> None:
+            del self._jobs[key]
+            done.exception()  # or asyncio would log one that nobody awaits any more
+
+        if key not in self._jobs:
+            self._jobs[key] = in_thread(job, *arguments)
+            self._jobs[key].add_done_callback(forget)
+        return asyncio.shield(self._jobs[key])
 
     async def _check(self, preset: Preset) -> None:
         """Check and download a model, while the present one still serves."""
         params = preset.params
         self._refuse_if_just_failed(preset)
-        if params not in self._checks:
-            self._checks[params] = check = in_thread(_check_ring, params, self.engine)
-            check.add_done_callback(partial(self._checked, preset))
+        is_new, check = (
+            params not in self._jobs,
+            self._shared(params, _check_ring, params, self.engine),
+        )
+        if is_new:
+            self._jobs[params].add_done_callback(partial(self._checked, preset))
         try:
-            await asyncio.shield(self._checks[params])
+            await check
         except Exception as error:
             raise _cannot_load(preset, error, self._serving) from None
         self._refuse_if_just_failed(preset)
@@ -246,41 +295,80 @@ class Models:
 
     @property
     def _serving(self) -> str:
-        return "" if self._outage else self.preset.alias
+        return "" if self._outage else self.alias
 
     def _checked(self, preset: Preset, check: asyncio.Future[Any]) -> None:
-        del self._checks[preset.params]
         if not check.cancelled() and (error := check.exception()):
             self.swaps["refused"] += 1
             log.warning("%s", _cannot_load(preset, error, self._serving))
 
     async def _watch(self) -> None:
         while True:
-            if monitor := self.engine.monitor:
+            if self.engine and (monitor := self.engine.monitor):
                 monitor.tick()
             await asyncio.sleep(METRICS_EVERY_S)
 
     async def _run(self) -> None:
         try:
-            await self._start_ring()
+            if self._takeover:
+                await self._take_over(await asyncio.wrap_future(self._takeover))
+            elif self.engine:
+                await self._start_ring(self.engine)
             while True:
-                await self._swap(await self._next_wanted())
+                if preset := await self._next_wanted():
+                    await self._swap(preset)
+                elif (left_s := self.unloads_in_s) is not None and left_s <= 0:
+                    await self._unload()
         except Exception as error:
             log.debug("the model failed to load", exc_info=True)
             self._end(error if isinstance(error, PipelineError) else RingError(repr(error)))
 
-    async def _next_wanted(self) -> Preset:
-        """The model to swap to. While none is loaded, the last one is retried now and then."""
-        self.swap_queue.hold(None if self._outage else self.preset.params)
-        wanted = None
-        with suppress(TimeoutError):
-            async with asyncio.timeout(RETRY_AFTER_S if self._outage else None):
+    async def _take_over(self, takeover: Takeover) -> None:
+        """Serve the lost head's model under its name, and with its defaults but for our own."""
+        assert self.preset
+        known, own = takeover.succession, self.preset
+        sampling = pick(known.sampling, SamplingParams.options()) | dict(own.sampling)
+        preset = Preset(known.alias or own.alias, takeover.head_params(self._options), sampling)
+        self.system = known.system if self.system is None else self.system
+        self.catalogue.adopt(preset)
+        self.preset, self._inherited = preset, takeover
+        self._earlier_recoveries += 1
+        await self._swap(preset)
+
+    async def _next_wanted(self) -> Preset | None:
+        """The model to swap to, if any is due. One that has failed is retried now and then."""
+        self.swap_queue.hold(None if self._outage else self.params)
+        is_broken = self._outage not in (None, _IDLE)
+        try:
+            async with asyncio.timeout(RETRY_AFTER_S if is_broken else self.unloads_in_s):
                 wanted = await self.swap_queue.next_swap()
-        presets = self.preset, *self.catalogue.presets.values()
-        return next((one for one in presets if one.params == wanted), self.preset)
+        except TimeoutError:
+            return self.preset if is_broken else None
+        if not (
+            preset := self._wanted.get(wanted, self.preset)
+        ):  # the one that it meant has failed
+            self.swap_queue.refuse(None, ApiError(503, _IDLE[1], "model_load_failed", "model"))
+        return preset
+
+    async def _unload(self) -> None:
+        log.info(
+            "unloading %s, which no request has needed for %g s",
+            self.alias,
+            self._settings.unload_after,
+        )
+        self.swap_queue.hold(None)
+        self._outage = _IDLE
+        await self._close_ring(unload=True)
+
+    async def _close_ring(self, unload: bool = False) -> None:
+        if engine := self.engine:
+            self.known_card("")  # which keeps its card
+            await in_thread(engine.close, unload)
+            self._earlier_recoveries += engine.status().recoveries
+            self.engine = None
 
     async def _swap(self, preset: Preset) -> None:
-        old, began = self.preset, time.monotonic()
+        old, began = None if self._outage == _IDLE else self.preset, time.monotonic()
         log.info("loading %s", preset.alias)
         try:
             await self._load(preset)
@@ -292,35 +380,41 @@ class Models:
             self.swaps["done"] += 1
             log.info("%s serves, after %.1f s", preset.alias, time.monotonic() - began)
 
-    async def _go_back(self, old: Preset, failed: Preset, cause: Exception) -> None:
+    async def _go_back(self, old: Preset | None, failed: Preset, cause: Exception) -> None:
         refusal = _cannot_load(failed, cause)
         log.warning("%s", refusal)
-        try:
-            if old is not failed:
+        if not old:
+            await self._close_ring()
+            self.preset, self._outage = None, _IDLE
+        elif old is not failed:
+            try:
                 await self._load(old)
                 refusal = _cannot_load(failed, cause, old.alias)
-        except Exception as error:
-            log.warning("%s", lost := _cannot_load(old, error))
-            refusal = ApiError(503, f"{refusal}; {lost}", "model_load_failed", "model")
+            except Exception as error:
+                log.warning("%s", lost := _cannot_load(old, error))
+                refusal = ApiError(503, f"{refusal}; {lost}", "model_load_failed", "model")
         self._failures[failed.params] = time.monotonic() + RETRY_AFTER_S, str(refusal)
-        if self._outage:
+        if old and self._outage:
             self._outage = ("broken", str(refusal))
-        self.swap_queue.refuse(None if self._outage else failed.params, refusal)
+        self.swap_queue.refuse(None if old and self._outage else failed.params, refusal)
 
     async def _load(self, preset: Preset) -> None:
         """Load a preset. The present ring closes as late as possible, or stays if it is wanted."""
         self.preset, self._outage = preset, ("loading", f"loading {preset.alias}")
-        preset_info = self.catalogue.preset_info(preset)
-        if preset is not self._engine_preset or self.engine.status().state in ("closed", "broken"):
-            engine = await in_thread(successor, preset.params, preset_info, self.engine)
-            await in_thread(self.engine.close)
-            self._earlier_recoveries += self.engine.status().recoveries
+        engine, info = self.engine, self._info(preset)
+        if not engine or preset is not self._engine_preset or engine.status().state in _GONE:
+            engine = await in_thread(successor, preset.params, info, self.engine, self._inherited)
+            await self._close_ring()
             self.engine, self._engine_preset = engine, preset
-        await self._start_ring()
+        await self._start_ring(engine)
 
-    async def _start_ring(self) -> None:
-        core = await in_thread(self.engine.start)
-        self._outage = None
+    def _info(self, preset: Preset) -> PresetInfo:
+        return self.catalogue.preset_info(preset)._replace(system=self.system)
+
+    async def _start_ring(self, engine: Engine) -> None:
+        core = await in_thread(engine.start)
+        self._outage = self._inherited = None
+        self._used_at = time.monotonic()
         asyncio.wrap_future(core.ended).add_done_callback(self._ring_ended)
 
     def _ring_ended(self, ended: asyncio.Future[PipelineError | None]) -> None:
@@ -361,24 +455,35 @@ def in_thread(job: Callable[..., Result], *arguments: object) -> asyncio.Future[
     return asyncio.wrap_future(future)
 
 
-def _check_ring(params: ContextParams, present: Engine) -> None:
+def _check_ring(params: ContextParams, present: Engine | None) -> None:
     """Raise what can be known to stop this model, and download it. The present ring serves on."""
-    if (monitor := present.monitor) and (leaving := monitor.leaving()):
+    if present and (monitor := present.monitor) and (leaving := monitor.leaving()):
         raise RingError(f"{', '.join(leaving)} would exit with the present ring, as --once says")
     Engine(params).close()  # its config, tokenizer and split
-    if (params.backend, params.device) != (present.params.backend, present.params.device):
+    if present and (params.backend, params.device) != (
+        present.params.backend,
+        present.params.device,
+    ):
         Backends(params)
     checkpoint = open_checkpoint(params.model)
-    layers = range(checkpoint.config.layers)
-    for name in checkpoint.end_tensors() + checkpoint.layer_tensors(layers):
+    for name in checkpoint.all_tensors():
         checkpoint.tensor(name)  # which fetches its shard, and reads no weights
 
 
-def successor(params: ContextParams, preset_info: PresetInfo, present: Engine) -> Engine:
-    """An engine that is not started yet, and will wait for no worker that the present one lacks."""
-    preset_info = preset_info._replace(follows=True, keeps_workers=not params.local)
+def successor(
+    params: ContextParams, info: PresetInfo, present: Engine | None, takeover: Takeover | None
+) -> Engine:
+    """An engine that is not started yet, and will wait for no worker that the last ring lacked."""
+    members = present.status().members if present else ()
+    if present or takeover:
+        info = info._replace(follows=True, keeps_workers=not params.local)
     if not params.local:  # whose workers are started afresh
-        members = present.status().members
-        missing = (one.address for one in members if one.reason or one.state == "awaited")
-        preset_info = preset_info._replace(missing=frozenset(missing))
-    return Engine(params, preset_info=preset_info)
+        missing = frozenset(one.address for one in members if not one.is_sound)
+        info = info._replace(missing=missing, names={one.address: one.name for one in members})
+    if not takeover:
+        return Engine(params, preset_info=info, shows_start=True)
+    known = takeover.succession
+    missing = info.missing | {known.head, *known.absent}
+    info = info._replace(missing=missing, names=known.names, succession=known)
+    runner = None if present else takeover.runner
+    return Engine(params, checkpoint=takeover.checkpoint, preset_info=info, runner=runner)

@@ -12,12 +12,13 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from pipeline import progress
 from pipeline.cluster.rank.admin import Status, engine_info
 from pipeline.engine.output.tasks import Completion
 
 from .models import Models
 
-_STATES = ("loading", "serving", "recovering", "broken", "closed")
+_STATES = ("loading", "serving", "recovering", "broken", "closed", "idle", "standby")
 _PLACES = ("in_ring", "spare", "lost", "awaited")
 _OUTCOMES = ("done", "refused", "failed")
 # By a metric's name: its field in /v1/cluster, and its help.
@@ -49,22 +50,29 @@ _TOKENS = {
 
 def cluster_status(models: Models) -> dict[str, Any]:
     """The body of /v1/cluster. Call it on the event loop; it never waits."""
-    engine, status = models.engine, models.status()
-    if monitor := engine.monitor:
+    engine, status, params = models.engine, models.status(), models.params
+    if engine and (monitor := engine.monitor):
         info, (running, waiting) = monitor.info(), monitor.requests()
-        ranks, links = monitor.ranks(status), monitor.links(status)
-    else:  # no rank has been started yet
-        alias, aliases, *_ = models.catalogue.preset_info(models.preset)
-        silent = [None] * len(engine.params.named_workers)
-        info = engine_info(engine.params, Status(alias=alias, aliases=aliases), silent)
-        running, waiting, ranks, links = 0, 0, [], []
+        ranks, links, standbys = monitor.ranks(status), monitor.links(status), monitor.standbys()
+    else:  # no rank has been started
+        info = engine_info(params, Status(), [None] * len(params.named_workers))
+        info["model_path"] = params.model if models.alias else ""
+        running, waiting, ranks, links, standbys = 0, 0, [], [], []
     return info | {
+        "model_alias": models.alias,
+        "preset_aliases": models.catalogue.aliases,
         "state": status.state,
         "reason": status.reason,
         "recoveries": status.recoveries,
-        "layers": engine.config.layers,
-        "context": engine.context,
+        "layers": engine.config.layers if engine else 0,
+        "context": engine.context if engine else 0,
         "requests": {"running": running, "waiting": waiting + models.swap_queue.waiting},
+        "progress": [
+            {"label": one.label, "done": one.done, "total": one.total, "unit": one.unit}
+            for one in progress.under_way()
+        ],
+        "adds_system": models.system is not None,
+        "standbys": standbys,
         "ranks": list(map(asdict, ranks)),
         "links": list(map(asdict, links)),
     }
@@ -129,7 +137,7 @@ class Metrics(Collector):
         places = collections.Counter(rank["state"] for rank in now["ranks"])
         states = {state: state == now["state"] for state in _STATES}
         yield _gauge("state", "1 for the ring's present state", "state", states)
-        held = models.preset.alias if now["state"] in ("serving", "recovering") else None
+        held = models.alias if now["state"] in ("serving", "recovering") else None
         loaded = {alias: alias == held for alias in models.catalogue.presets}
         yield _gauge("model_loaded", "1 for the model that the ring holds", "model", loaded)
         for name, about in ("running", "Replies under way"), ("waiting", "Replies in the queue"):

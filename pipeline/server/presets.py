@@ -1,6 +1,5 @@
-"""The models that a server offers. In the INI files of --models-preset, each is one section."""
+"""The INI files of --models-preset, in which each model is one section."""
 
-import difflib
 import json
 import logging
 import os
@@ -11,10 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipeline.cluster.head.coordinator import PresetInfo
-from pipeline.cluster.rank.admin import alias_of
 from pipeline.errors import InputError
-from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.files.digests import file_state
 from pipeline.options import (
     Kind,
     Option,
@@ -29,8 +26,6 @@ from pipeline.options import (
 from pipeline.params import ContextParams, SamplingParams
 from pipeline.params.ring import RingOptions
 from pipeline.params.serve import PresetParams, ServeParams
-
-from .responses import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -68,63 +63,6 @@ class Preset(NamedTuple):
     is_first: bool = False
 
 
-class Catalogue:
-    """The presets by alias, and the one that is loaded first.
-
-    `options` and `sampling` are those of the command line. Bad ones raise InputError.
-    """
-
-    def __init__(
-        self, options: Mapping[str, Any], params: PresetParams, sampling: Mapping[str, Any]
-    ) -> None:
-        SamplingParams.of(**sampling)
-        ContextParams.of(**({"model": "any"} | dict(options)))  # so that no preset is blamed
-        self.has_presets = bool(params.models_preset)
-        self._falls_back = params.model_fallback or not self.has_presets
-        self.presets: dict[str, Preset] = {}
-        if params.models_preset:
-            for name in filter(options.get, ("trace", "dump_folder")):
-                raise InputError(f"{flag(name)} records one model, so it conflicts with presets")
-            found = read_presets(params.models_preset, {**options, **sampling})
-            self.presets = {preset.alias: preset for preset in found}
-        self.first = self._first(options, sampling)
-
-    def preset_info(self, preset: Preset) -> PresetInfo:
-        return PresetInfo(preset.alias, tuple(self.presets) if self.has_presets else ())
-
-    def resolve(self, name: str | None) -> tuple[Preset | None, bool]:
-        """The preset, or None for whichever is loaded, and whether that is a fallback."""
-        if not name:
-            return None, False
-        if preset := self.presets.get(name):
-            return preset, False
-        if not self.first.where and name == self.first.params.model:
-            return self.first, False
-        if self._falls_back:
-            return None, True
-        close = difflib.get_close_matches(name[:200], self.presets, 1)
-        advice = f"try {close[0]!r}" if close else "/v1/models lists them"
-        message = f"there is no model {name[:200]!r}; {advice}"
-        raise ApiError(404, message, "model_not_found", "model")
-
-    def _first(self, options: Mapping[str, Any], sampling: Mapping[str, Any]) -> Preset:
-        """-m is an alias, or a model that joins the presets."""
-        presets, model = list(self.presets.values()), options.get("model")
-        if presets and not model:
-            return next((preset for preset in presets if preset.is_first), presets[0])
-        if model in self.presets:
-            return self.presets[model]
-        params = ContextParams.of(**options)
-        alias = alias_of(open_checkpoint(params.model).name)
-        if namesake := self.presets.get(alias):
-            if os.path.realpath(namesake.params.model) != os.path.realpath(params.model):
-                raise InputError(f"{namesake.where}: [{alias}] is also the name of -m's model")
-            return namesake
-        own = Preset(alias, params, sampling)
-        self.presets = {alias: own} | self.presets
-        return own
-
-
 class _Section(NamedTuple):
     name: str
     where: str
@@ -157,6 +95,14 @@ def read_presets(path: str, flags: Mapping[str, Any]) -> list[Preset]:
             "holds one model at a time"
         )
     return list(presets.values())
+
+
+def file_states(path: str) -> list[tuple[Path, str]]:
+    """What changes when a preset file does, comes or goes."""
+    try:
+        return [(one, file_state(one.stat())) for one in _files(Path(os.path.expanduser(path)))]
+    except (OSError, InputError):
+        return []
 
 
 def _preset(section: _Section, entries: dict[str, Setting], flags: Mapping[str, Any]) -> Preset:

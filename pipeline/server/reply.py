@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import time
 import uuid
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,11 +18,15 @@ from starlette.types import Receive, Scope, Send
 
 from pipeline.engine.api.engine import Engine
 from pipeline.engine.api.generation import Generation
+from pipeline.engine.output.sampling import draw_seed
 from pipeline.engine.output.tasks import Completion, Step
+from pipeline.options import pick
+from pipeline.params import SamplingParams
 from pipeline.params.ring import SOLO
+from pipeline.system.cache import key_for
 
 from .admission import CLAIM, Claim
-from .choices import ChatChoice, Choice, TextChoice
+from .choices import ChatChoice, Choice, Entry, TextChoice
 from .connections import drop_connection
 from .guard import OUTCOME, REMARK, USER, refusal
 from .models import Lease
@@ -60,11 +64,9 @@ class Reply(Response):
     def __init__(self, http: Request, api: Translation) -> None:
         super().__init__()
         request, state = api.request, http.app.state
-        state.models.catalogue.resolve(request.model)  # which refuses an unknown one
         choice_type: type[Choice] = TextChoice
         if isinstance(request, ChatRequest):
             choice_type = ChatChoice
-            request.default_system(state.system)
         self.id = request.request_id or (api.id_prefix or choice_type.id_prefix) + uuid.uuid4().hex
         self.user, self._scope, self._api = http.scope[USER], http.scope, api
         self._request, self._choice_type, self._state = request, choice_type, state
@@ -73,10 +75,11 @@ class Reply(Response):
             "id": self.id,
             "object": choice_type.chunk_kind if request.stream else choice_type.kind,
             "created": int(time.time()),
-            "model": request.model or state.models.preset.alias,
+            "model": request.model or state.models.alias,
         }
         api.header = self._header
         self._choices: list[Choice] = []
+        self._received = request.resume.chunks if request.resume else 0  # which the client has
         self._generations: list[Generation] = []
         self._results: list[asyncio.Task[Completion]] = []
         self._tasks: list[asyncio.Task[Any]] = []
@@ -145,6 +148,8 @@ class Reply(Response):
                     kept += batch
 
         def respond() -> Response:
+            for choice, done in zip(self._choices, results, strict=True):
+                choice.token_ids = done.tokens if self._request.return_token_ids else None
             entries = list(map(self._choice_type.whole, self._choices, results, steps))
             self._api.begin(self._choices[0])
             return long_json_response(self._api.whole(entries, results, self._totals(results)))
@@ -173,6 +178,8 @@ class Reply(Response):
                 self._header["model"] = lease.alias
                 if lease.fallback:
                     self._header["model_fallback"] = True
+                if isinstance(request, ChatRequest):
+                    request.default_system(self._state.models.system)
                 self._choices = await self._prepare(lease.engine)
                 await self._start(lease)
         except TimeoutError:
@@ -206,16 +213,49 @@ class Reply(Response):
 
     async def _start(self, lease: Lease) -> None:
         request, defaults = self._request, lease.engine.sampling_defaults | lease.sampling
+        samples = request.n  # with a seed that is given, each prompt's choices have the same ones
+        if request.options_for(0, defaults).get("seed", -1) == -1:
+            request.seed, samples = draw_seed(), request.choices
+        self._header["seed"] = (first := request.options_for(0, defaults))["seed"]
+        if request.return_token_ids or request.resume:
+            self._sign(lease.engine, first)
         for choice in self._choices:
+            choice.token_ids = [] if request.return_token_ids else None
             if choice.index:
                 await asyncio.sleep(0)  # checking a long logit_bias 128 times takes a while
             if self._waiting and self._waiting.when() is not None:  # it has been cancelled
                 return
-            options = request.options_for(choice.index % request.n, defaults)
-            generation = lease.engine.add_request(
-                choice.prompt, False, options, group=self.user + self.id, user=self.user
+            options = request.options_for(choice.index % samples, defaults)
+            whose = {"group": self.user + self.id, "user": self.user}
+            add = partial(lease.engine.add_request, choice.prompt, False, options, None, **whose)
+            if (
+                request.resume
+            ):  # its tokens pass the grammar and the detokenizer, which takes a while
+                options["resume"] = request.resume.token_ids
+                self._generations.append(await _unless_left(self._claim.compute(add, True)))
+            else:
+                self._generations.append(add())
+
+    def _sign(self, engine: Engine, options: dict[str, Any]) -> None:
+        """Give the reply a digest of what decides its text, and hold a resumed one to that."""
+        params, resume = engine.params, self._request.resume
+        model = engine.config, params.quant, params.cache_type
+        sampling = SamplingParams.of(**pick(options, SamplingParams.options()))
+        digest = key_for(model, sampling, list(self._choices[0].prompt.tokens))[:16]
+        self._header["fingerprint"] = digest
+        if resume and resume.fingerprint not in ("", digest):
+            message = (
+                "the reply began with another model, prompt or sampling than it would have here"
             )
-            self._generations.append(generation)
+            raise ApiError(409, message, "cannot_resume", "resume")
+
+    def _unseen(self, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """A reply's entries depend only on its tokens, so a resumed one makes the same ones."""
+        for entry in entries:
+            if self._received:
+                self._received -= 1
+            else:
+                yield entry
 
     async def _keep_claiming(self) -> None:
         while True:
@@ -250,13 +290,12 @@ class Reply(Response):
                 async for steps in batches:
                     for first in range(0, len(steps), _STEPS_A_WRITE):
                         some = steps[first : first + _STEPS_A_WRITE]
-                        if data := self._api.chunks(
-                            one for step in some for one in choice.push(step)
-                        ):
+                        entries = (one for step in some for one in choice.push(step))
+                        if data := self._api.chunks(self._unseen(entries)):
                             await stream.write(data)
                     await asyncio.wait([result], timeout=_until_beat(self._state.queue.open))
         done = await result
-        closing = choice.closing(done.finish_reason)
+        closing = self._unseen(choice.closing(done.finish_reason))
         await stream.write(self._api.chunks(closing, expert_mode=done.expert_mode))
 
     def _totals(self, results: list[Completion]) -> dict[str, Any]:
@@ -276,7 +315,8 @@ class Reply(Response):
             f"{read} tokens in, {cached} cached, {written} out, the first after "
             f"{results[0].first_token_s:.2f} s, then {speed:.1f} a second"
         )
-        return {"usage": usage, "expert_mode": mode}
+        timings = {"first_token_s": results[0].first_token_s, "decode_tokens_per_s": speed}
+        return {"usage": usage, "expert_mode": mode, "timings": timings}
 
     def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         self._tasks.append(asyncio.create_task(work))
@@ -291,6 +331,16 @@ async def with_tokenizer(
     claim.need("tokens", claim.body_bytes * _PROMPT_TOKEN_BYTES)
     async with http.app.state.models.use(model) as lease:
         return await claim.compute(partial(work, lease.engine))
+
+
+async def _unless_left(making: Awaitable[Generation]) -> Generation:
+    """If the wait is cancelled, so is the request, once the thread has made it."""
+    made = asyncio.ensure_future(making)
+    try:
+        return await asyncio.shield(made)
+    except asyncio.CancelledError:
+        made.add_done_callback(lambda _: None if made.exception() else made.result().cancel())
+        raise
 
 
 def _until_beat(streams: int) -> float:

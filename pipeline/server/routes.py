@@ -57,13 +57,13 @@ async def cancel(request: Request) -> Response:
 
 @router.get("/models")
 async def models(request: Request) -> Response:
-    data = [_model(request, alias) for alias in request.app.state.models.catalogue.presets]
+    data = [_model(request, alias) for alias in await request.app.state.models.offered()]
     return json_response({"object": "list", "data": data})
 
 
 @router.get("/models/{alias:path}")
 async def model(request: Request, alias: str) -> Response:
-    if alias not in request.app.state.models.catalogue.presets:
+    if alias not in await request.app.state.models.offered():
         raise ApiError(404, f"there is no model {alias!r:.200}", "model_not_found", "model")
     return json_response(_model(request, alias))
 
@@ -71,7 +71,7 @@ async def model(request: Request, alias: str) -> Response:
 @own.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
     status = request.app.state.models.status()
-    if status.state == "serving":
+    if status.state in ("serving", "idle"):
         return json_response({"status": "ok"})
     reason = status.reason or f"the ring is {status.state}"
     body = ApiError(503, reason, status.state).body()
@@ -80,6 +80,7 @@ async def health(request: Request) -> Response:
 
 @own.get("/v1/cluster")
 async def cluster(request: Request) -> Response:
+    await request.app.state.models.offered_lately()
     return JSONResponse(cluster_status(request.app.state.models), headers=_FRESH)
 
 
@@ -150,7 +151,7 @@ async def save(request: Request, name: str) -> Response:
 
     def work(engine: Engine) -> dict[str, Any]:
         if isinstance(body, ChatRequest):
-            body.default_system(request.app.state.system)
+            body.default_system(request.app.state.models.system)
             body.messages = before_next_turn(body.messages)
             prompt = prepare(engine, body).prompt
         else:

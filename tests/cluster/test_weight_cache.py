@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ from cli.ctl import make_parser
 from pipeline import ContextParams
 from pipeline.cluster.plan.local_profile import storage_for
 from pipeline.cluster.weights import listing, receiver
-from pipeline.cluster.weights.cache import CacheFolder, prune_cache
+from pipeline.cluster.weights.cache import CacheFolder, list_cache, prune_cache
 from pipeline.cluster.weights.sender import WeightsRefused
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
@@ -181,7 +182,8 @@ def test_entries_in_use_stay_and_a_refusal_evicts_nothing(new_receiver, head, la
     take(other, head, 2, 3)
     assert (used.floats(UP) == head.floats(UP)).all()
     del used
-    eventually(lambda: not any(b'"' in p.read_bytes() for p in one.folder.glob("leases/*n")), str)
+    cache = partial(list_cache, str(one.folder.parents[1]))  # which reads leases under their lock
+    eventually(lambda: not any(model.in_use_bytes for model in cache().models), cache)
     assert take(other, head, 2, 5)[1] == 2 * layer
 
 

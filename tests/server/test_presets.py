@@ -6,7 +6,8 @@ import pytest
 
 from pipeline import InputError
 from pipeline.params.serve import PresetParams
-from pipeline.server.presets import MAX_FILE_BYTES, Catalogue, read_presets
+from pipeline.server.catalogue import Catalogue
+from pipeline.server.presets import MAX_FILE_BYTES, read_presets
 from pipeline.server.responses import ApiError
 
 FILE = """\

@@ -5,7 +5,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.server.models import SwapQueue
+from pipeline.server.swap_queue import SwapQueue
 
 
 async def settle():

@@ -35,6 +35,7 @@ from pipeline.cluster.protocol import (
 )
 from pipeline.cluster.transport import group_link
 from pipeline.cluster.transport.heartbeat import ping_interval
+from pipeline.cluster.weights.listing import Cut
 from pipeline.cluster.weights.sender import supply
 from pipeline.comm.calls import Call, CallRefused
 from pipeline.comm.codecs.payloads import MAX_VALUES
@@ -278,7 +279,8 @@ class Link:
         config = self._checkpoint.config
         names = [name for layer in self.held for name in expert_tensors(config, layer)]
         params, experts = self._params, list(self.held.items())
-        model_hash = supply(call, self._checkpoint, names, piece_bytes(params))
+        cut = Cut(quant=params.quant)
+        model_hash = supply(call, self._checkpoint, names, piece_bytes(params), cut=cut)
         attach = ExpertsAttach(model_hash, params.quant, experts, self._comm, params.peer_timeout)
         mine = self._ask(call, ExpertTag.ATTACH, attach).read(ExpertsLease)
         group = None

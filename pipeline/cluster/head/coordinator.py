@@ -43,6 +43,7 @@ from pipeline.trace.tracer import Tracer
 from .epoch import EpochSpec, HeadEpoch, Preload, RingListener
 from .membership import Member, Membership
 from .membership import PresetInfo as PresetInfo
+from .roster import Published, Rosters
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +76,11 @@ class Coordinator:
             stack.callback(endpoint.reactor.close)
             endpoint.route(Tag.PIPELINE_ATTACH, self._refuse_a_rival)
             self.membership = Membership(
-                endpoint, self.run, params.named_workers, self._lost, preset_info
+                endpoint, self.run, params.named_workers, self._lost, self._replaced, preset_info
             )
+            self.rosters = Rosters(endpoint, self.run, self.membership, preset_info)
+            if succession := preset_info.succession:
+                endpoint.replaced[succession.run] = rank_name(endpoint.name, succession.own)
             self._finder = None
             if params.discover:
                 from pipeline.cluster.discovery import Finder
@@ -84,7 +88,7 @@ class Coordinator:
                 self._finder = Finder(params)
                 stack.callback(self._finder.close)
             self._parts = stack.pop_all()
-        self._discovering = False
+        self._discovering = self._unloads = False
         self._goodbye: str | None = None  # once closing: the error for the workers, or ""
         self._thread = threading.Thread(target=self._run, name="control", daemon=True)
 
@@ -108,6 +112,15 @@ class Coordinator:
         """Enrol the workers that have been discovered, now and from now on. For `call`."""
         self._discovering = True
         self._tick()
+
+    def publish(self, published: Published) -> None:
+        """Have the workers told where they stand. For `call`."""
+        self.rosters.published = published
+        self.rosters.tick()
+
+    def names(self) -> dict[str, str]:
+        """Each worker's, by its address. For any thread."""
+        return {address: member.name for address, member in self.membership.members.items()}
 
     def begin_epoch(
         self,
@@ -148,6 +161,8 @@ class Coordinator:
         about = params.model, config.layers, config.hidden
         info = RankInfo(self.run + number, 0, plan.members, plan.assignments[0], *about)
         info.followers = tuple(rank for rank, one in enumerate(plan.assignments) if one.follows)
+        names, succession = self.names(), self.preset_info.succession
+        info.names = (self.endpoint.name, *(names.get(one, "worker") for one in workers))
         links, manifest = codecs.resolve(plan), describe(checkpoint, [])
         options = params.as_options() | {"layer_split": params.split}
         attaches = []
@@ -157,13 +172,14 @@ class Coordinator:
                 run=self.run,
                 process=self.endpoint.process,
                 info=replace(info, rank=rank, ring=ring, assignment=plan.assignments[rank]),
-                peers=params.peers,
+                peers=() if succession else params.peers,
                 place=params.peers.index(address) if address in params.peers else 0,
                 options=pick(options, SHARED_OPTIONS + INHERITED_OPTIONS),
                 codec=links[rank],
                 switched=codecs.switched,
                 manifest=manifest,
                 any_model=bool(self.preset_info.aliases),
+                replaces=succession.run if succession else None,
             )
             attaches.append(attach)
         all_named = set(workers) <= set(params.named_workers)
@@ -213,13 +229,14 @@ class Coordinator:
         except RingError as error:
             raise RingFailure(str(error), Fault.RANK, address) from None
         except Exception as error:
-            raise own_failure(rank_name(0, endpoint.address_book.own_address()), error) from error
+            head = rank_name(endpoint.name, endpoint.address_book.own_address())
+            raise own_failure(head, error) from error
 
-    def close(self, error: str = "") -> None:
-        """Let the workers go, telling them why if the run failed."""
+    def close(self, error: str = "", unload: bool = False) -> None:
+        """Let the workers go, saying why if the run failed. `unload` frees their layers too."""
 
         def begin_closing() -> None:
-            self._goodbye = self._goodbye or error
+            self._goodbye, self._unloads = self._goodbye or error, self._unloads or unload
 
         self.call(begin_closing)
         if self._thread is not threading.current_thread():  # a finaliser may run on any thread
@@ -247,17 +264,18 @@ class Coordinator:
             self._goodbye = str(error)
             self._listener.on_crash(error)
         finally:
-            self.membership.dismiss(self._goodbye or "")
+            self.membership.dismiss(self._goodbye or "", self._unloads)
             self._parts.close()
 
     def _tick(self) -> None:
         for address, status in self._exits().items():
             member = self.membership.members[address]
             how = f"signal {-status}" if status < 0 else f"status {status}"
-            self.membership.lose(member, f"{member.name} is lost: its process ended with {how}")
+            self.membership.lose(member, f"{member.label} is lost: its process ended with {how}")
         if self._finder and self._discovering:
             self.membership.hear_of(self._finder.addresses())
         self.membership.tick()
+        self.rosters.tick()
         if self.epoch:
             self.epoch.tick()
         self._listener.on_tick()
@@ -280,6 +298,14 @@ class Coordinator:
             epoch.fail(RingFailure(member.problem, Fault.RANK, member.address))
         if not is_reported and self._goodbye is None and self.endpoint.params.on_failure != "fail":
             log.warning("%s", member.problem)
+
+    def _replaced(self, successor: str) -> None:
+        self._listener.on_crash(
+            RingError(
+                f"this head was taken for lost, and {successor} has replaced it. To rejoin that "
+                "ring, start this machine as a worker."
+            )
+        )
 
     def _refuse_a_rival(self, caller: PeerId, message: Message) -> None:
         raise RingError(f"rank 0 is taken twice: {self.endpoint.process} is a head too")

@@ -16,6 +16,7 @@ from pipeline.cluster.protocol import (
     Failed,
     Link,
     Load,
+    Loading,
     RankInfo,
     Ready,
     Refused,
@@ -34,7 +35,6 @@ from pipeline.comm.reactor import Event, Received, Unparsed
 from pipeline.comm.schema import Body
 from pipeline.comm.wire import Message
 from pipeline.errors import RingError, WireError
-from pipeline.params import MAX_CHUNK
 from pipeline.trace.recorder import Recorder
 from pipeline.trace.tracer import Tracer
 
@@ -67,7 +67,7 @@ class RingListener(Protocol):
         """A ping interval has passed."""
 
     def on_crash(self, error: Exception) -> None:
-        """The reactor thread itself has failed, and is ending."""
+        """The run must end: the reactor thread has failed, or the head has been replaced."""
 
 
 class HeadEpoch:
@@ -104,7 +104,8 @@ class HeadEpoch:
         self._calls: defaultdict[int, list[tuple[Tag, Future[Any]]]] = defaultdict(list)  # by rank
         self._ports: dict[int, int] = {}  # by rank, where its group reaches it
         self.own_link = Link(EXACT)  # once all have accepted, how the head joins its group
-        self.chunk_tokens = MAX_CHUNK  # the least that a worker's backend has stated
+        self.loaded = dict.fromkeys(self._connections, 0)  # layers so far, by rank
+        self.stated: dict[int, Ready] = {}  # by rank
         self.failure: RingFailure | None = None
         self.linked: Future[None] = Future()
         self.ready: Future[None] = Future()
@@ -112,8 +113,7 @@ class HeadEpoch:
         self._ending = False
         self._began = time.monotonic()
         self._next_notice = self._began + 1.5
-        for member, rank in self.ranks.items():
-            member.rename(rank)
+        for rank in self.ranks.values():
             self._connections[rank].send(Tag.PIPELINE_ATTACH, spec.attaches[rank - 1])
 
     def load(self, rank: int, model_hash: str) -> None:
@@ -161,7 +161,7 @@ class HeadEpoch:
             try:
                 self._hear(member, rank, event.message)
             except WireError as error:
-                reason = f"{member.name} sent a malformed message: {error}"
+                reason = f"{member.label} sent a malformed message: {error}"
                 self.fail(RingFailure(reason, Fault.WORK, member.address))
 
     def handle(self, event: Event) -> bool:
@@ -199,7 +199,7 @@ class HeadEpoch:
     def _hear(self, member: Member, rank: int, message: Message) -> None:
         tag, accepted = message.tag, rank not in self._awaited[Tag.ACCEPTED]
         if tag == Tag.REFUSED:
-            reason = f"{member.name} refuses: {message.read(Refused).reason}"
+            reason = f"{member.label} refuses: {message.read(Refused).reason}"
             self.fail(RingFailure(reason, Fault.WORK, member.address, refusal=True))
         elif tag == Tag.ACCEPTED and not accepted:
             self._accept(rank, message.read(Accepted))
@@ -218,9 +218,12 @@ class HeadEpoch:
             calls.pop(0)[1].set_result(answer)
         elif tag == Tag.TRACE and self._traces:
             self._traces.hear(rank, message.read(TraceSlices))
+        elif tag == Tag.LOADING:
+            self.loaded[rank] = message.read(Loading).layers
         elif tag in _STEPS:
             if tag == Tag.READY:
-                self.chunk_tokens = min(self.chunk_tokens, message.read(Ready).chunk_tokens)
+                self.stated[rank] = message.read(Ready)
+                self.loaded[rank] = len(self._infos[rank].assignment.layers)
             self._awaited[Tag(tag)].discard(rank)
 
     def _accept(self, rank: int, accepted: Accepted) -> None:
@@ -265,7 +268,7 @@ class HeadEpoch:
             is_open = self.stage_link.upstream or not info.has_links
             ends = sorted(self._awaited[Tag.LINKED]) + ([] if is_open else [0])
             links = [(self._infos[rank].previous_rank, rank) for rank in ends]
-        missing = ", ".join(f"{info.name(to)} on link {at} -> {to}" for at, to in links)
+        missing = ", ".join(f"{info.name(to)} on {info.link(at, to)}" for at, to in links)
         if not links:
             if not self.linked.done():
                 self.linked.set_result(None)
@@ -333,7 +336,7 @@ class Preload:
             try:
                 problem = self._hear(member, event.message)
             except WireError as error:
-                problem = f"{member.name} sent a malformed message: {error}"
+                problem = f"{member.label} sent a malformed message: {error}"
             if problem and not self.failure:
                 self.failure = RingFailure(problem, Fault.WORK, member.address)
 
@@ -341,7 +344,7 @@ class Preload:
         """Returns what has gone wrong, if anything has."""
         accepted, ready = self.accepted[member.address], self.ready[member.address]
         if message.tag == Tag.REFUSED:
-            return f"{member.name} refuses: {message.read(Refused).reason}"
+            return f"{member.label} refuses: {message.read(Refused).reason}"
         if not accepted.done():  # all else is left over from an earlier epoch
             if message.tag == Tag.ACCEPTED:
                 accepted.set_result(message.read(Accepted).strict)

@@ -3,8 +3,10 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from pipeline.cluster.protocol import (
     ControlTag,
@@ -13,6 +15,8 @@ from pipeline.cluster.protocol import (
     Identity,
     MetricsRequest,
     RankMetrics,
+    StandbyOffer,
+    Succession,
     Tag,
     rank_name,
 )
@@ -21,7 +25,7 @@ from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.cluster.transport.heartbeat import Heartbeat
 from pipeline.comm.reactor import Changed, Event, Received
 from pipeline.errors import RingError, WireError
-from pipeline.params.ring import MAX_RANKS
+from pipeline.params.ring import MAX_NAME, MAX_RANKS
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +42,11 @@ class PresetInfo(NamedTuple):
     missing: frozenset[str] = frozenset()  # named workers to start without, as the last ring did
     follows: bool = False  # a ring has served before this one, so a silent worker is a loss
     keeps_workers: bool = False  # they are that ring's, and need no time to start
+    names: Mapping[str, str] = MappingProxyType({})  # that the workers had in it, by address
+    # What requests get unless they say otherwise, for a standby to go on with.
+    sampling: Mapping[str, Any] = MappingProxyType({})
+    system: str | None = None
+    succession: Succession | None = None  # if this head was a standby
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,8 +54,7 @@ class Member:
     """One worker's address, and what the head knows of the process that answers there."""
 
     address: str
-    name: str
-    link: str  # how errors name the head's connection to it
+    name: str  # its machine's, once it has answered
     named: bool  # by a flag, rather than discovered
     heartbeat: Heartbeat | None = None
     redial_at: float = 0
@@ -66,6 +74,12 @@ class Member:
     once: bool = False  # it exits with its head; known from its metrics
     recent_metrics: RecentMetrics = dataclasses.field(default_factory=RecentMetrics)
     asked_at: float | None = None  # for metrics that have not come yet
+    standby: StandbyOffer | None = None
+    told: object = None  # what its last roster was made from
+
+    @property
+    def label(self) -> str:
+        return rank_name(self.name, self.address)
 
     @property
     def usable(self) -> bool:
@@ -76,17 +90,13 @@ class Member:
         """A discovered address is a worker only once it has answered as one that is not here."""
         return not self.moved and bool(self.named or self.present or self.problem)
 
-    def rename(self, rank: int) -> None:
-        self.name, self.link = rank_name(rank, self.address), f"link 0 -> {rank}"
-        if self.heartbeat:
-            self.heartbeat.name, self.heartbeat.link = self.name, self.link
-
 
 class Membership:
     """Dials, pings and keeps track of every worker that is named or has been discovered.
 
     It belongs to the reactor thread. Other threads may read `members`, which is replaced and never
-    changed. `lost` is called with each member that was present and no longer is.
+    changed. `lost` is called with each member that was present and no longer is, and `replaced`
+    with the name of a standby that has taken this head's place.
     """
 
     def __init__(
@@ -95,18 +105,25 @@ class Membership:
         run: int,
         named: Sequence[str],
         lost: Callable[[Member], None],
+        replaced: Callable[[str], None],
         preset_info: PresetInfo,
     ) -> None:
         self._endpoint, self._lost, self._preset_info = endpoint, lost, preset_info
-        self._named = frozenset(named)
+        self._named, self._replaced = tuple(named), replaced
         self._timeout = endpoint.params.peer_timeout
         self._run, self._hello = run, Hello(run)
-        self.members = {address: Member(address, "", "", True) for address in named}
-        for rank, member in enumerate(self.members.values(), start=1):
-            member.rename(rank)
+        self.members = {
+            address: Member(address, preset_info.names.get(address, f"rank {rank}"), True)
+            for rank, address in enumerate(named, start=1)
+        }
+        succession = preset_info.succession
+        for member in self.members.values():
             if member.address in preset_info.missing:
                 member.named, member.incarnation, member.announced_at = False, 1, float("inf")
-                member.problem = f"{member.name} was out of the ring before this model was loaded"
+                member.problem = f"{member.label} was out of the ring before this model was loaded"
+            if succession and member.address == succession.head:
+                member.problem = f"{member.label} was the head, and is lost"
+                member.machine = frozenset([member.name])
         self._by_connection: dict[object, Member] = {}
 
     def owner(self, event: Event) -> Member | None:
@@ -125,7 +142,7 @@ class Membership:
                 elif event.message.tag == ControlTag.METRICS:
                     self._take_metrics(member, event.message.read(RankMetrics))
         except WireError as error:
-            self.lose(member, f"{member.name} sent a malformed message: {error}")
+            self.lose(member, f"{member.label} sent a malformed message: {error}")
         except RingError as error:
             self.lose(member, str(error))
 
@@ -148,7 +165,9 @@ class Membership:
         now, members = time.monotonic(), dict(self.members)
         for address in addresses:
             if address not in members and len(members) < MAX_RANKS - 1:
-                members[address] = Member(address, f"worker {address}", "the head's link", False)
+                members[address] = Member(
+                    address, self._preset_info.names.get(address, "worker"), False
+                )
             if address in members:
                 members[address].announced_at = now
         for member in self.members.values():
@@ -180,6 +199,7 @@ class Membership:
             member.problem = reason
         self._hang_up(member)
         member.unanswered, member.asked_at, member.recent_metrics = 0, None, RecentMetrics()
+        member.told = None
         member.redial_at = time.monotonic() + (0 if was_present else 1)
         if was_present:
             member.incarnation += 1
@@ -204,14 +224,21 @@ class Membership:
         if not member.present:
             member.problem, member.incarnation = reason, member.incarnation + 1
 
-    def dismiss(self, error: str) -> None:
+    def link_to(self, member: Member) -> str:
+        return f"link {self._endpoint.name} -> {member.name}"
+
+    def dismiss(self, error: str, unload: bool) -> None:
         """Tell every worker that the run is over."""
         for member in self.members.values():
             if member.heartbeat:
-                member.heartbeat.connection.send(Tag.DETACH, Detach(self._run, error))
+                member.heartbeat.connection.send(Tag.DETACH, Detach(self._run, error, unload))
                 self._hang_up(member, linger=member.present)
 
     def _greet(self, member: Member, identity: Identity) -> None:
+        if identity.successor:
+            member.busy = f"it follows {identity.successor}"
+            self._replaced(identity.successor)
+            return
         instance, member.busy = identity.instance, identity.busy
         member.unanswered = max(member.unanswered - 1, 0)
         if member.present:
@@ -219,17 +246,30 @@ class Membership:
         others = self.members.values()
         if not member.named and any(one.present and one.instance == instance for one in others):
             return  # another address of a machine that is already here
+        self._rename(member, identity.name.strip()[:MAX_NAME] or member.name)
         if member.instance is not None:
-            log.info("%s is back", member.name)
+            log.info("%s is back", member.label)
         if instance != member.instance:
             member.strikes, member.quarantined_until = 0, 0
         if member.instance is None:
             member.came_at = time.monotonic()
-        member.machine = frozenset((identity.host, identity.system))
+        member.machine = frozenset((identity.host, identity.system, identity.name))
+        member.standby = identity.standby
         member.instance, member.present, member.moved = instance, True, False
         self._note_moves()
         if self._preset_info.aliases:
             self.poll_metrics()  # so that `once` is known before the ring serves, and any swap
+
+    def _rename(self, member: Member, wanted: str) -> None:
+        """Ranks that share a host name get numbers after it. A member keeps the one that it has."""
+        others = (one for one in self.members.values() if one is not member)
+        taken = {self._endpoint.name} | {one.name for one in others if one.present or one.named}
+        first = self._named.index(member.address) + 1 if member.address in self._named else 1
+        if member.name in taken or wanted not in (member.name, member.name.rpartition("-")[0]):
+            numbered = (f"{wanted}-{number}" for number in count(first))
+            member.name = next(n for n in numbered if n not in taken) if wanted in taken else wanted
+        if member.heartbeat:
+            member.heartbeat.name, member.heartbeat.link = member.label, self.link_to(member)
 
     def _note_moves(self) -> None:
         """Match lost members with those that have since come from the same process or machine."""
@@ -239,7 +279,7 @@ class Membership:
             for new in arrivals:
                 is_later = new.came_at is not None and new.came_at > lost.heard_at
                 if new.instance == lost.instance or (is_later and new.machine & lost.machine):
-                    log.info("%s is back, at %s", lost.name, new.address)
+                    log.info("%s is back, at %s", lost.label, new.address)
                     lost.moved, new.came_at = True, None
                     break
 
@@ -257,7 +297,12 @@ class Membership:
     def _dial(self, member: Member) -> None:
         self._hang_up(member)
         member.heartbeat = Heartbeat(
-            self._endpoint, member.address, member.name, member.link, self._timeout, self._hello
+            self._endpoint,
+            member.address,
+            member.label,
+            self.link_to(member),
+            self._timeout,
+            self._hello,
         )
         member.redial_at = time.monotonic() + max(self._timeout / 2, _REDIAL_S)
         self._by_connection[member.heartbeat.connection] = member

@@ -18,8 +18,6 @@ from .costs import ModelCosts, model_costs
 from .machines import Goal, Links, Machine
 from .planner import Planner, goal_of, value_bytes
 
-_GATHER_S = 3.0
-
 
 class Advice(NamedTuple):
     """A plan, with what it was made from."""
@@ -42,7 +40,7 @@ def advise(params: ContextParams, fresh: bool = False, draft: int = 0) -> Advice
         from pipeline.cluster.discovery import Finder
 
         with closing(Finder(params)) as finder:
-            time.sleep(_GATHER_S)
+            time.sleep(params.discover_wait)
             members += [found for found in sorted(finder.addresses()) if found not in members]
     planner = Planner(params, checkpoint, advises=True, fresh=fresh)
     planner.reserve(draft)

@@ -1,5 +1,6 @@
 """The planning function. It is pure: no clock, no file and no socket."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ _RESERVES = (4096, 2048, 1024, 512)  # tokens of cache that are set aside when t
 _CACHE_SHARE = 1 / 8  # of all the memory, which such a reserve may take
 _FOR_CONTEXT = 1.05  # how much slower a plan may be that has room for the whole context
 _CLEAR_GAIN = 1.1  # that earns another ring a hint, or is worth streaming for
+_HALVINGS = 7  # in the search for the longest context that all machines hold
 _UNSURE_S = 1e-3  # of each rank's predicted step, however small the model
 _WIRED_S = 1e-3  # an exchange that takes longer is over Wi-Fi, whose stalls no timing shows
 _MOST_TRIED = 8  # of the fastest machines as one group, where the others may be left out
@@ -47,6 +49,7 @@ class Choice(NamedTuple):
     longest: int  # tokens that would fit once layers had left the GPUs
     other: "Choice | None" = None  # the best with groups if this has none, and the other way round
     output_cut: int | None = None  # as in an Assignment
+    left_out: tuple[tuple[str, str], ...] = ()  # as in a Plan
 
     @property
     def plan(self) -> Plan:
@@ -61,7 +64,8 @@ class Choice(NamedTuple):
         rates = self.layout.prefill_rate, self.layout.decode_rate
         rooms = tuple((part.cache, part.spare) for part in parts)
         on_gpus = self.context_that_fits if self.context_that_fits < self.longest else 0
-        return Plan(names, assignments, self.notes, *rates, rooms, self.longest, on_gpus)
+        plan = Plan(names, assignments, self.notes, *rates, rooms, self.longest, on_gpus)
+        return plan._replace(left_out=self.left_out)
 
 
 def choose(
@@ -84,15 +88,19 @@ def choose(
     gain = choice.layout.seconds / best.layout.seconds
     saved_s = 1 / choice.layout.decode_rate - 1 / best.layout.decode_rate
     is_clear = gain >= _CLEAR_GAIN and saved_s > _UNSURE_S * len(choice.layout.parts)
-    if not (is_clear and best.longest >= choice.longest / _CLEAR_GAIN and _is_wired(best, links)):
+    is_cut = best.longest < (goal.context or model.context)
+    is_roomy = best.longest >= choice.longest / _CLEAR_GAIN
+    is_roomy &= not (is_cut and len(best.layout.parts) < len(choice.layout.parts))
+    if not (is_clear and is_roomy and _is_wired(best, links)):
         return choice._replace(other=best)
     size = len(best.plan.groups()[0])
     note = (
         f"groups of {size} should be {gain:.1f}x as fast as a plain ring; "
         "--tensor-parallel 1 keeps that"
     )
-    left = _on_members(best.layout, machines)
-    return best._replace(notes=(note, *left, *best.notes), other=choice)
+    left_out = _left_out(model, best.layout, machines, links)
+    notes = note, *_on_members(best.layout, machines, left_out), *best.notes
+    return best._replace(notes=notes, other=choice, left_out=left_out)
 
 
 def best_groups(
@@ -158,6 +166,34 @@ def _choose(
             return min(resident, streamed, key=lambda layout: layout.missing)
         return streamed if streamed.cost * _CLEAR_GAIN < resident.cost else resident
 
+    def with_cpus(layout: Layout, fits: int) -> int:
+        may_grow = goal.least_context <= fits < limit
+        return max(fits, _context_on_cpus(model, layout, links, goal)) if may_grow else fits
+
+    def roomiest(layout: Layout, context: int, fits: int) -> tuple[Layout, int]:
+        """The context comes before speed: every machine that can help to hold it takes part."""
+        if not (whole := search(limit, False)).is_short_of_memory:
+            return whole, limit
+        able = [m for m in ring if m not in layout.machines and not _unfit(model, m, layout, links)]
+        everyone = (*layout.machines, *able)[: len(model.layers)]
+        if len(everyone) == len(layout.parts):
+            return layout, context
+        low, high, tokens = context, limit, context
+        for _ in range(_HALVINGS):
+            from_disk = layout.streams_layers
+            predictor = Predictor(model, links, replace(goal, context=tokens, from_disk=from_disk))
+            tried = Search(predictor).in_order(everyone)
+            if tried.missing or (tried.is_short_of_memory and not layout.is_short_of_memory):
+                high = tokens
+            elif (room := _context_that_fits(model, tried, tokens, limit)) >= fits:
+                layout, context, low, fits = tried, tokens, room, room
+            else:
+                low = fits
+            if layout.is_short_of_memory or high <= low * _FOR_CONTEXT:
+                break
+            tokens = math.isqrt(low * high)
+        return layout, context
+
     context = goal.context or max(_reserve(model, ring), goal.least_context)
     layout = at(context)
     if layout.missing and not goal.context and context > _RESERVES[-1]:
@@ -169,13 +205,15 @@ def _choose(
         roomy = search(limit, False)
         if not roomy.is_short_of_memory and roomy.seconds < layout.seconds * _FOR_CONTEXT:
             layout, context, fits = roomy, limit, limit
+    longest = with_cpus(layout, fits)
+    if longest < limit and len(layout.parts) < len(ring):
+        layout, context = roomiest(layout, context, fits)
+        longest = with_cpus(layout, fits := _context_that_fits(model, layout, context, limit))
 
-    notes = [*_on_members(layout, ring), *_on_windows(layout, goal)]
+    left_out = _left_out(model, layout, ring, links)
+    notes = [*_on_members(layout, ring, left_out), *_on_windows(layout, goal)]
     for rank, part in enumerate(layout.parts):
         notes += _on_gpu(model, rank, part) + _on_streaming(rank, part)
-    longest = fits
-    if goal.least_context <= fits < limit:
-        longest = max(fits, _context_on_cpus(model, layout, links, goal))
     if longest < limit:
         notes.append(
             f"the memory holds the cache of {longest:,} of the model's {limit:,} tokens, which "
@@ -183,7 +221,7 @@ def _choose(
         )
     if hint and len(ring) > 1 and not (goal.choose_members or goal.counts):
         notes += _hint(layout, search(context, layout.streams_layers, free=True), goal)
-    return Choice(layout, context, fits, tuple(notes), longest)
+    return Choice(layout, context, fits, tuple(notes), longest, left_out=left_out)
 
 
 def _context_on_cpus(model: ModelCosts, layout: Layout, links: Links, goal: Goal) -> int:
@@ -231,7 +269,7 @@ def _context_that_fits(model: ModelCosts, layout: Layout, context: int, limit: i
 
 
 def label(rank: int, machine: Machine) -> str:
-    return f"rank {rank} ({machine.name})" if machine.name else f"rank {rank}"
+    return machine.label or (f"rank {rank} ({machine.name})" if machine.name else f"rank {rank}")
 
 
 def _does_not_fit(model: ModelCosts, layout: Layout, context: int, goal: Goal) -> DoesNotFit:
@@ -294,14 +332,38 @@ def _on_streaming(rank: int, part: Part) -> list[str]:
     ]
 
 
-def _on_members(layout: Layout, machines: Sequence[Machine]) -> list[str]:
+def _unfit(model: ModelCosts, machine: Machine, layout: Layout, links: Links) -> str:
+    """Why a machine can have no part in this ring, however fast it is."""
+    layer = min(layer.dense for layer in model.layers)
+    if machine.all_memory < layer + layout.parts[-1].scratch:
+        return f"its {shown_size(machine.all_memory)} of free memory has no room for a layer"
+    if machine.storage < layer:
+        return "its cache of weights has no room for a layer"
+    ends = layout.machines[-1].name, layout.machines[0].name
+    if any(links.between(one, machine.name) == NO_LINK for one in ends):
+        return "its link to the ring does not work; pipeline-ctl doctor says why"
+    return ""
+
+
+def _left_out(
+    model: ModelCosts, layout: Layout, machines: Sequence[Machine], links: Links
+) -> tuple[tuple[str, str], ...]:
+    chosen = {machine.name for machine in layout.machines}
+    faster = "the ring is faster without it; --use-all on the head takes it in"
+    left = (machine for machine in machines if machine.name not in chosen)
+    return tuple((one.name, _unfit(model, one, layout, links) or faster) for one in left)
+
+
+def _on_members(
+    layout: Layout, machines: Sequence[Machine], left_out: Sequence[tuple[str, str]]
+) -> list[str]:
+    labels = {machine.name: machine.label or machine.name for machine in machines}
+    notes = [f"{labels[name]} is left out: {why}" for name, why in left_out]
     chosen = [machine.name for machine in layout.machines]
-    given = [machine.name for machine in machines]
-    notes = []
-    if left := [name for name in given if name not in chosen]:
-        notes.append(f"left out, since the ring is faster without: {', '.join(left)}")
-    if chosen != [name for name in given if name in chosen]:
-        notes.append(f"the ring is faster in the order {', '.join(chosen)}")
+    if chosen != [name for name in labels if name in chosen]:
+        notes.append(
+            f"the ring is faster in the order {', '.join(map(labels.__getitem__, chosen))}"
+        )
     return notes
 
 

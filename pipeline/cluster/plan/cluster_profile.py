@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from copy import copy
 from functools import partial
 from typing import TypeVar
 
@@ -17,6 +18,7 @@ from pipeline.cluster.protocol import (
     LinkRequest,
     LinkTimes,
     PlanTag,
+    Profile,
     Refused,
     Sample,
     Tag,
@@ -60,15 +62,34 @@ class ClusterProfile:
     Each method asks only for what is not known yet. With `fresh`, no rank uses its cache.
     """
 
-    def __init__(self, params: ContextParams, fresh: bool = False) -> None:
+    def __init__(
+        self, params: ContextParams, fresh: bool = False, idle_rss: int | None = None
+    ) -> None:
         self._params, self._fresh = params, fresh
         self._head = ""
-        self._local_profiler = LocalProfiler(params)
+        self._local_profiler = LocalProfiler(params, idle_rss)
         self.descriptions: dict[str, Description] = {}
         self.timings: dict[str, Timings] = {}
         self.links: dict[tuple[str, str], LinkSpeed] = {}
         self.exchanges: dict[tuple[str, str], LinkSpeed] = {}
         self._tried: set[tuple[str, str]] = set()
+
+    def copy(self) -> "ClusterProfile":
+        other = copy(self)
+        other.timings, other._tried = dict(self.timings), set(self._tried)
+        other.links, other.exchanges = dict(self.links), dict(self.exchanges)
+        return other
+
+    def inherit(self, profile: Profile, own: str) -> None:
+        """A link from here that the last head did not time is taken to be like its slowest."""
+        self._head, self.timings = own, dict(profile.timings)
+        for known, theirs in (self.links, profile.links), (self.exchanges, profile.exchanges):
+            known.update({(one, other): LinkSpeed(*speed) for one, other, *speed in theirs})
+            if working := [speed for speed in known.values() if speed != NO_LINK]:
+                slowest = min(working)
+                for other in profile.timings.keys() - {own}:
+                    known.setdefault((own, other), known.get((other, own), slowest))
+        self._tried = set(self.links)
 
     def forget(self, member: str) -> None:
         self.descriptions.pop(member, None)
@@ -130,7 +151,7 @@ class ClusterProfile:
         edges = [edge for edge in dict.fromkeys(edges) if edge not in self._tried]
         for sender, receiver in edges:
             try:
-                self.links[sender, receiver] = self._time_link(sender, receiver, check)
+                self.links[sender, receiver] = self.time_link(sender, receiver, check)
             except _Refused:
                 if may_avoid:
                     self.links[sender, receiver] = NO_LINK
@@ -142,7 +163,7 @@ class ClusterProfile:
         pairs = [pair for pair in dict.fromkeys(pairs) if pair not in self.exchanges]
         for caller, callee in pairs:
             try:
-                self.exchanges[caller, callee] = self._time_exchange(caller, callee, check)
+                self.exchanges[caller, callee] = self.time_exchange(caller, callee, check)
             except _Refused as refusal:
                 log.info(
                     "%s cannot be in a group with %s: %s", callee, caller or "the head", refusal
@@ -150,7 +171,7 @@ class ClusterProfile:
                 self.exchanges[caller, callee] = NO_LINK
         return bool(pairs)
 
-    def _time_exchange(self, caller: str, callee: str, check: Check) -> LinkSpeed:
+    def time_exchange(self, caller: str, callee: str, check: Check = lambda: None) -> LinkSpeed:
         secret = secrets.token_bytes(SECRET_BYTES)
         expected = ExchangeRequest("" if caller == self._head else caller, secret)
         port = self._ask(callee, PlanTag.EXPECT_EXCHANGE, expected, ExchangePort, check).port
@@ -163,7 +184,7 @@ class ClusterProfile:
         except GroupError as error:
             raise _Refused(str(error), callee) from None
 
-    def _time_link(self, sender: str, receiver: str, check: Check) -> LinkSpeed:
+    def time_link(self, sender: str, receiver: str, check: Check = lambda: None) -> LinkSpeed:
         if sender == self._head:
             work = partial(self._local_profiler.time_link, receiver, self._fresh)
             return self._guarded(receiver, work, check)

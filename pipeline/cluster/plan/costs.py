@@ -15,8 +15,8 @@ from pipeline.model.config import EMBEDDING, OUTPUT, BlockConfig, ModelConfig, P
 from pipeline.model.config.attention import AttentionConfig, LatentConfig
 from pipeline.model.config.feed_forward import ExpertsConfig, MlpConfig
 from pipeline.model.config.recurrent import RecurrentConfig
+from pipeline.model.files.copies import loaded_type
 from pipeline.model.files.tensor import Tensor, row_bytes
-from pipeline.model.loader import loaded_type
 from pipeline.model.slices import Index, output_name, own_config, share_held, slices_of
 from pipeline.model.state.layer import MAX_SNAPSHOTS, SNAPSHOT_EVERY
 from pipeline.placement import Assignment, Share

@@ -115,12 +115,13 @@ class Record:
 class LocalProfiler:
     """Describes and times this rank.
 
-    Make it before any weights are loaded: what the process takes later counts as free.
+    Make it before any weights are loaded, or give `idle_rss`: what the process takes beyond that
+    counts as free.
     """
 
-    def __init__(self, params: ContextParams) -> None:
+    def __init__(self, params: ContextParams, idle_rss: int | None = None) -> None:
         has_gpu = gpu_of(params) is not None  # its driver is part of the idle process
-        self._params, self._idle = params, rss()
+        self._params, self._idle = params, idle_rss or rss()
         self._threads = threads_per_rank(params)
         self._native = has_native_ops() and (has_gpu or params.backend != "torch")
         self._repacks = params.layer_images == "off" or not self._native

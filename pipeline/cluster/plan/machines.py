@@ -53,6 +53,7 @@ class Machine:
     storage: float = math.inf  # the most bytes of them that it can keep
     loaded: frozenset[int] | None = None  # in memory now; None before the first plan
     stored: frozenset[int] = frozenset()  # on its disk, from earlier plans
+    label: str = ""  # what messages call it, if not its rank and its name
 
     @property
     def all_memory(self) -> int:

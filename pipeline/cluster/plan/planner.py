@@ -7,6 +7,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations, pairwise
@@ -15,7 +16,7 @@ import numpy as np
 from msgspec import structs
 
 from pipeline.cluster.experts.pattern import place_experts
-from pipeline.cluster.protocol import Description, Timings
+from pipeline.cluster.protocol import Description, Profile, Timings
 from pipeline.comm.codecs.datatypes import AUTO, EXACT, for_links
 from pipeline.comm.codecs.payloads import CODECS
 from pipeline.kernels.choose import draft_fits_gpu
@@ -25,6 +26,7 @@ from pipeline.model.embedding_and_lm_head import output_in_layers
 from pipeline.options import shown_size
 from pipeline.params import ContextParams
 from pipeline.placement import Assignment, Plan, place_layers
+from pipeline.progress import Progress
 
 from .choose import Choice, DoesNotFit, choose
 from .cluster_profile import ClusterProfile
@@ -45,6 +47,7 @@ class Planner:
 
     It is for one thread at a time. `named` are the workers that a fixed split's shares belong to.
     One that `advises` starts no ring, and times everything. With `fresh`, no cache is used.
+    `idle_rss` is this process's memory without weights, if it has some loaded already.
     """
 
     def __init__(
@@ -55,9 +58,13 @@ class Planner:
         *,
         advises: bool = False,
         fresh: bool = False,
+        idle_rss: int | None = None,
     ) -> None:
         self._params, self._checkpoint, self._named = params, checkpoint, tuple(named)
         self._advises, self._fresh = advises, fresh
+        self._idle_rss = idle_rss
+        self.labels: Mapping[str, str] = {}  # what notes call the members, by address
+        self.left_out: Mapping[str, str] = {}  # by the last plan, with the reasons
         self._loaded: dict[str, frozenset[int]] = {}  # by the last plan
         self._stored: dict[str, frozenset[int]] = {}  # by any plan
         self.reserved = 0  # bytes of the head's memory, for a draft model and a server's requests
@@ -72,7 +79,7 @@ class Planner:
 
     @cached_property
     def _cluster_profile(self) -> ClusterProfile:
-        return ClusterProfile(self._params, self._fresh)
+        return ClusterProfile(self._params, self._fresh, self._idle_rss)
 
     def reserve(self, draft: int, other: int = 0) -> None:
         """Sets aside bytes on the head. A draft model on its GPU also keeps room on the CPU."""
@@ -85,7 +92,33 @@ class Planner:
         plan = self.choice(members, check).plan
         if any(member not in self._cluster_profile.timings for member in plan.members):
             plan = plan._replace(prefill_rate=None, decode_rate=None)
+        self.left_out = dict(plan.left_out)
         return plan
+
+    def predict(self, plan: Plan, check: Callable[[], None]) -> tuple[float, float]:
+        """The plan's prefill and decode rates. What it times for them changes no later plan."""
+        if plan.prefill_rate and plan.decode_rate:
+            return plan.prefill_rate, plan.decode_rate
+        other = copy(self)
+        other._cluster_profile = self._cluster_profile.copy()
+        layout = other._measured(plan.members, self._fixed_layers(plan.members), check).layout
+        return layout.prefill_rate, layout.decode_rate
+
+    def profile(self) -> Profile:
+        """For a standby, which then plans with nothing to measure."""
+        known = self._cluster_profile
+        links, exchanges = (
+            [(*ends, *speed) for ends, speed in one.items()]
+            for one in (known.links, known.exchanges)
+        )
+        loaded = {member: sorted(layers) for member, layers in self._loaded.items()}
+        return Profile(dict(known.timings), links, exchanges, loaded)
+
+    def inherit(self, profile: Profile, own: str) -> None:
+        """Go on from another head's profile, in which this process was the worker `own`."""
+        self._cluster_profile.inherit(profile, own)
+        self._loaded = {member: frozenset(layers) for member, layers in profile.loaded.items()}
+        self._stored = dict(self._loaded)
 
     def adopt(self, plan: Plan) -> None:
         """Take the ranks to hold this plan's layers, so that later plans move few of them."""
@@ -136,7 +169,7 @@ class Planner:
             return place_layers(config.layers, len(members), self._shares(members))
         if len(members) == 1 or (params.local and not params.optimize):
             return place_layers(config.layers, len(members), None, output_in_layers(config))
-        if not (params.discover or params.optimize):
+        if params.use_all or not (params.discover or params.optimize):
             place_layers(config.layers, len(members))  # which refuses too many, before any timing
         return None
 
@@ -151,6 +184,12 @@ class Planner:
         return members[:1] if self._advises and self._params.local else members
 
     def _measured(
+        self, members: Sequence[str], layers: list[range] | None, check: Callable[[], None]
+    ) -> Choice:
+        with Progress("measuring the machines" if len(members) > 1 else "measuring this machine"):
+            return self._measure_and_choose(members, layers, check)
+
+    def _measure_and_choose(
         self, members: Sequence[str], layers: list[range] | None, check: Callable[[], None]
     ) -> Choice:
         profile = self._cluster_profile
@@ -216,6 +255,7 @@ class Planner:
                 machine,
                 loaded=self._loaded.get(machine.name, frozenset()) if self._stored else None,
                 stored=self._stored.get(machine.name, frozenset()),
+                label=self.labels.get(machine.name, ""),
             )
             for machine in machines_of(described, timed, self._checkpoint.config, needs)
         ]
@@ -224,8 +264,9 @@ class Planner:
         goal = replace(goal, shares=self._shares(members) if goal.group > 1 else None)
         if timed and len(members) > 1:
             goal = replace(goal, value_bytes=value_bytes(params, model.hidden))
+        hints = not (self._stored or params.use_all)
         try:
-            choice = choose(model, self.machines, self.links, goal, hint=not self._stored)
+            choice = choose(model, self.machines, self.links, goal, hint=hints)
         except DoesNotFit as error:
             if not self.reserved:
                 raise
@@ -243,7 +284,7 @@ def goal_of(params: ContextParams, layers: Sequence[range] | None = None) -> Goa
     """The goal that the flags set. `layers` are each rank's, where they are fixed."""
     return Goal(
         throughput=params.optimize == "throughput",
-        choose_members=bool(params.discover or params.optimize) and not layers,
+        choose_members=bool(params.discover or params.optimize) and not (layers or params.use_all),
         context=params.context,
         streams=params.parallel,
         counts=tuple(map(len, layers)) if layers else None,

@@ -1,8 +1,8 @@
-"""The control messages: what a rank is, and how requests use expert peers."""
+"""The control messages: what a rank is, what it has cached, and how requests use expert peers."""
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
@@ -12,7 +12,10 @@ from typing import Any, NamedTuple
 
 from msgspec import to_builtins
 
+from pipeline.cluster.failures import reason_of
 from pipeline.cluster.protocol import (
+    CachedModels,
+    CacheRequest,
     ControlTag,
     EngineInfo,
     InfoRequest,
@@ -23,6 +26,7 @@ from pipeline.cluster.protocol import (
     Tag,
 )
 from pipeline.cluster.transport.endpoint import Endpoint
+from pipeline.cluster.weights.cache import list_cache, prune_cache
 from pipeline.comm import schema
 from pipeline.comm.calls import Call
 from pipeline.comm.keys import ClusterKey
@@ -55,7 +59,52 @@ class Status(NamedTuple):
     aliases: tuple[str, ...] = ()  # of the presets
 
 
-class AdminService:
+class _Service:
+    """Works out its answers on threads of its own."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._reactor, self._params = endpoint.reactor, endpoint.params
+        self._places = threading.Semaphore(_MAX_ASKERS)
+
+    def _answer(self, caller: PeerId, tag: str, make: Callable[[], AnyMeta]) -> None:
+        reactor = self._reactor
+
+        def work() -> None:
+            try:
+                reactor.call_soon(partial(reactor.reply, caller, tag, make()))
+            except Exception as error:
+                log.debug("a control message failed", exc_info=True)
+                refusal = Refused(reason_of(error))
+                reactor.call_soon(partial(reactor.reply, caller, Tag.REFUSED, refusal))
+            finally:
+                self._places.release()
+
+        if not self._places.acquire(blocking=False):
+            raise RingError(f"it is answering {_MAX_ASKERS} control messages already")
+        threading.Thread(target=work, name="control", daemon=True).start()
+
+
+class CacheService(_Service):
+    """Lists and removes a worker's cached weights. `free` unloads those that no head is using."""
+
+    def __init__(self, endpoint: Endpoint, free: Callable[[Collection[str]], None]) -> None:
+        super().__init__(endpoint)
+        self._free = free
+        endpoint.route(ControlTag.CACHE, self._take)
+
+    def _take(self, caller: PeerId, message: Message) -> None:
+        self._answer(caller, message.tag, partial(self._models, message.read(CacheRequest).remove))
+
+    def _models(self, remove: Collection[str]) -> CachedModels:
+        contents = list_cache(self._params.cache_dir)
+        if held := {one.name for one in contents.models} & {*remove}:
+            self._free(held)
+            contents = prune_cache(self._params.cache_dir, None, held)
+        models = [(one.name, one.bytes, one.last_used) for one in contents.models]
+        return CachedModels(models, contents.freed_bytes, contents.spared_bytes)
+
+
+class AdminService(_Service):
     """Answers control messages, on threads of its own: it may hash the model or ask workers."""
 
     def __init__(
@@ -65,9 +114,9 @@ class AdminService:
         status: Callable[[], Status],
         set_mode: Callable[[str], None] | None = None,
     ) -> None:
-        self._reactor, self._key, self._params = endpoint.reactor, endpoint.key, params
+        super().__init__(endpoint)
+        self._key, self._params = endpoint.key, params
         self._status, self._set_mode = status, set_mode
-        self._places = threading.Semaphore(_MAX_ASKERS)
         self._hashing: threading.Thread | None = None
         self._starting = threading.Lock()
         endpoint.route(ControlTag.ENGINE_INFO, self._engine_info)
@@ -92,22 +141,6 @@ class AdminService:
             return ModeSet(not error, self._info(quick=True)["mode"], error, reason)
 
         self._answer(caller, message.tag, outcome)
-
-    def _answer(self, caller: PeerId, tag: str, make: Callable[[], AnyMeta]) -> None:
-        reactor = self._reactor
-
-        def work() -> None:
-            try:
-                reactor.call_soon(partial(reactor.reply, caller, tag, make()))
-            except Exception as error:
-                log.debug("a control message failed", exc_info=True)
-                reactor.call_soon(partial(reactor.reply, caller, Tag.REFUSED, Refused(repr(error))))
-            finally:
-                self._places.release()
-
-        if not self._places.acquire(blocking=False):
-            raise RingError(f"it is answering {_MAX_ASKERS} control messages already")
-        threading.Thread(target=work, name="control", daemon=True).start()
 
     def _info(self, quick: bool) -> dict[str, Any]:
         """A quick answer does not wait for the model's hash."""
@@ -179,7 +212,7 @@ def engine_info(
     served = ["layers", "experts"] if params.is_worker else ["set_expert_mode"]
     info = EngineInfo(
         engine="pipeline-run",
-        version=_version(),
+        version=release(),
         preset_aliases=list(status.aliases),
         role=role,
         mode=COMBINED if combined else SOLO,
@@ -222,7 +255,7 @@ def alias_of(name: str) -> str:
 
 
 @cache
-def _version() -> str:
+def release() -> str:
     try:
         return metadata.version("pipeline-run")
     except metadata.PackageNotFoundError:  # run from a checkout

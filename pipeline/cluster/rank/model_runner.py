@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from pipeline.batch import Batch
 from pipeline.cluster.experts.peers import ExpertPeers
-from pipeline.cluster.protocol import LinkCodec, PeerReport
+from pipeline.cluster.protocol import LinkCodec, PeerReport, Ready
 from pipeline.errors import InputError
 from pipeline.kernels.group import Group
 from pipeline.kernels.interface import Floats
@@ -43,7 +43,7 @@ class ModelRunner:
         self._shard: ModelShard | None = None
         self._stores: LocalStores | None = None
         self._loaded = ExitStack()  # closing it frees the weights
-        self._source: tuple[object, ...] = ()  # what decides the weights' values
+        self._source: tuple[str, str | None, str] = "", None, ""  # what decides the weights' values
         self._check: Callable[[], None] | None = None
 
     @property
@@ -55,6 +55,15 @@ class ModelRunner:
     @property
     def cache_bytes(self) -> int:
         return self._shard.cache_bytes if self._shard else 0
+
+    @property
+    def model_hash(self) -> str:
+        """As `load` was last given it."""
+        return self._source[0]
+
+    def ready(self) -> Ready:
+        """What the loaded layers run on, and take."""
+        return Ready(self.shard.chunk_tokens, self.shard.device, self.shard.weight_bytes)
 
     def expert_stats(self) -> dict[str, float]:
         return self._stores.stats() if self._stores else {}

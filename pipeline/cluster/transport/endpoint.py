@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from pipeline.cluster.protocol import Hello, Identity, Refused, Tag, UnknownTag
+from pipeline.cluster.protocol import Hello, Identity, Refused, StandbyOffer, Tag, UnknownTag
 from pipeline.comm.calls import Call
 from pipeline.comm.codecs.datatypes import discover
 from pipeline.comm.keys import key_of
@@ -34,6 +34,9 @@ class Endpoint:
         self.params = params
         self.key = key_of(params)
         self.address_book = AddressBook(params, keyed=self.key is not None)
+        self.name = params.machine_name
+        self.standby: StandbyOffer | None = None
+        self.replaced: dict[int, str] = {}  # by a head's run, who has taken its place
         self._busy = busy
         self._instance = secrets.randbits(63)  # process ids repeat, across containers too
         self.process = f"process {os.getpid()} on {socket.gethostname()}"
@@ -111,8 +114,12 @@ class Endpoint:
             self.reactor.reply(caller, Tag.NOT_IMPLEMENTED, UnknownTag(tag))
 
     def _identify(self, caller: PeerId, message: Message) -> None:
-        host, busy = socket.gethostname(), self._busy(message.read(Hello).run)
-        identity = Identity(self.params.rank, self.process, self._instance, host, host_id(), busy)
+        params, run = self.params, message.read(Hello).run
+        process = params.rank, self.process, self._instance, socket.gethostname(), host_id()
+        successor = "" if run is None else self.replaced.get(run, "")
+        identity = Identity(
+            *process, self._busy(run), self.name, params.join, self.standby, successor
+        )
         self.reactor.reply(caller, Tag.IDENTITY, identity)
 
     def _refuse(self, caller: PeerId, reason: str) -> None:

@@ -135,7 +135,7 @@ class StageLink:
             case Changed(self._connection, "disconnected"):
                 # ZeroMQ would reconnect, but what was in flight is gone.
                 at, to = info.rank, info.next_rank
-                reason = f"{info.name(to)} is lost: its connection closed (link {at} -> {to})"
+                reason = f"{info.name(to)} is lost: its connection closed ({info.link(at, to)})"
                 raise RingFailure(reason, Fault.LINK, info.ring[to], info.ring[at])
             case Received(self.upstream) | Garbled(self.upstream):
                 raise RingError(f"{self._sender} sent a bad batch: it has another tag")

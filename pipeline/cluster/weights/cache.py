@@ -32,6 +32,7 @@ from pipeline.errors import InputError, PipelineError, RingError, WireError
 from pipeline.model.files.digests import file_state, hash_spans, wait_until_changes_show
 from pipeline.model.manifest import combined
 from pipeline.options import shown_size
+from pipeline.progress import Progress
 from pipeline.system.cache import cache_folder
 from pipeline.system.files import replacing
 
@@ -252,8 +253,12 @@ class Store:
     def lacking(self, entries: Collection[Entry]) -> dict[str, int]:
         """The reserved entries that are not there and sound, each with the bytes that are."""
         distinct = list({entry.digest: entry for entry in entries}.values())
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "verify") as pool:
-            sound = list(pool.map(self._is_sound, distinct))
+        sound: list[bool] = []
+        with (
+            Progress("checking cached weights", len(distinct), "tensors", sound.__len__),
+            ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "verify") as pool,
+        ):
+            sound.extend(pool.map(self._is_sound, distinct))
         lacking = {}
         with self.folder.explained():
             for entry in (e for e, there in zip(distinct, sound, strict=True) if not there):

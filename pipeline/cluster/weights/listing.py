@@ -23,7 +23,7 @@ from pipeline.comm import schema
 from pipeline.comm.wire import MAX_HEADER_BYTES
 from pipeline.errors import InputError, WireError
 from pipeline.kernels.interface import Bytes
-from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.checkpoint import Checkpoint, as_matrix
 from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig, Shape
 from pipeline.model.config.plain import from_plain, to_plain
 from pipeline.model.families import all_readers
@@ -34,9 +34,9 @@ from pipeline.model.files.safetensors_model import VALUE_BYTES
 from pipeline.model.files.source import Folder
 from pipeline.model.files.tensor import Tensor, in_file, row_bytes
 from pipeline.model.files.weights import Recipe, Weights, all_ways
-from pipeline.model.loader import as_loaded
 from pipeline.model.manifest import hash_tensors, model_hash
 from pipeline.model.slices import Index
+from pipeline.progress import Progress
 from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
 _READ_BYTES = 1 << 20  # at a time, so that a piece is in memory only once
@@ -50,10 +50,10 @@ class Contents(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """The rows that a member of a group has of some matrices. Each slice is an entry of its own."""
+    """What a rank needs in place of some stored matrices. Each is sent as an entry of its own."""
 
-    rows: Mapping[str, Index] = MappingProxyType({})
-    quant: str | None = None  # a slice of FP8 weights is sent as what it will be in memory
+    rows: Mapping[str, Index] = MappingProxyType({})  # that a member of a group has
+    quant: str | None = None
 
 
 WHOLE = Cut()
@@ -78,8 +78,16 @@ def make_listing(
 ) -> tuple[bytes, dict[str, Contents]]:
     """The listing of these tensors, and each entry's contents by its digest."""
     checkpoint.fetch(names)  # only then are the recipes more than guesses
-    slices = [_slice(checkpoint, name, cut) for name in names if name in cut.rows]
-    names = [name for name in names if name not in cut.rows]
+    checkpoint.keep_copies(names, cut.quant, check)
+    made = {
+        name: tensor
+        for name in names
+        if name in cut.rows or cut.quant
+        if (tensor := checkpoint.loaded(name, cut.quant, cut.rows.get(name))).is_converted
+        or name in cut.rows
+    }
+    slices = [_slice(name, tensor, cut) for name, tensor in made.items()]
+    names = [name for name in names if name not in made]
     digests, weights = hash_tensors(checkpoint, names), checkpoint.weights
     entries: dict[tuple[str, ...], tuple[str, list[StoredPiece]]] = {}
     contents = {}
@@ -114,13 +122,13 @@ def _in_files(places: list[tuple[Path, TensorInfo]], offset: int, count: int) ->
         offset -= piece.size
 
 
-def _slice_name(name: str, rows: Index) -> str:
-    return f"{name} rows {key_for(rows.astype('<i8').tobytes())}"
+def _made_name(name: str, rows: Index | None, is_converted: bool, quant: str | None) -> str:
+    part = "" if rows is None else f" rows {key_for(rows.astype('<i8').tobytes())}"
+    return f"{name}{part} as {(quant or 'loaded') if is_converted else 'stored'}"
 
 
-def _slice(checkpoint: Checkpoint, name: str, cut: Cut) -> tuple[StoredPiece, Contents]:
-    tensor = checkpoint.rows(name, cut.rows[name])
-    matrix = as_loaded(name, tensor, cut.quant if tensor.widened else None)
+def _slice(name: str, tensor: Tensor, cut: Cut) -> tuple[StoredPiece, Contents]:
+    matrix = as_matrix(name, tensor)
     size = row_bytes(matrix.type, matrix.columns)
 
     def read(offset: int, count: int) -> Iterator[Bytes]:
@@ -129,7 +137,8 @@ def _slice(checkpoint: Checkpoint, name: str, cut: Cut) -> tuple[StoredPiece, Co
             data, start = matrix.read(first, min(first + step, stop)).ravel(), first * size
             yield data[max(offset - start, 0) : offset + count - start]
 
-    piece = _slice_name(name, cut.rows[name]), matrix.type, tensor.shape, matrix.rows * size
+    stored = _made_name(name, cut.rows.get(name), tensor.is_converted, cut.quant)
+    piece = stored, matrix.type, tensor.shape, matrix.rows * size
     return piece, Contents(piece[-1], read)
 
 
@@ -143,12 +152,14 @@ def _digests(
     if known := load_record(path):
         return known.decode().split()
     digests = []
-    for _, contents in slices:
-        check()
-        digest = hashlib.sha256()
-        for data in contents.read(0, contents.size):
-            digest.update(data.data)
-        digests.append(digest.hexdigest())
+    with Progress("hashing a worker's part", sum(one.size for _, one in slices)) as progress:
+        for _, contents in slices:
+            check()
+            digest = hashlib.sha256()
+            for data in contents.read(0, contents.size):
+                digest.update(data.data)
+                progress.advance(len(data))
+            digests.append(digest.hexdigest())
     save_record(path, " ".join(digests).encode())
     return digests
 
@@ -218,13 +229,15 @@ class Received(Checkpoint):
         )
         super().__init__(listing.name, weights, lambda: weights)
 
-    def rows(self, name: str, chosen: Index) -> Tensor:
-        if (stored := _slice_name(name, chosen)) not in self._entries:
-            return super().rows(name, chosen)
-        tensor, whole = in_file(name, *self._find(name, stored)), self._shapes[name]
-        tensor.require_weights()
-        experts = whole[:1] if "_exps." in name else ()
-        return tensor.fitted((*experts, len(chosen), whole[-1]))
+    def loaded(self, name: str, quant: str | None, rows: Index | None = None) -> Tensor:
+        for is_converted in True, False:
+            if (stored := _made_name(name, rows, is_converted, quant)) in self._entries:
+                tensor, shape = in_file(name, *self._find(name, stored)), self._shapes[name]
+                tensor.require_weights()
+                if rows is not None:
+                    shape = (*(shape[:1] if "_exps." in name else ()), len(rows), shape[-1])
+                return replace(tensor.fitted(shape), is_converted=is_converted)
+        return super().loaded(name, quant, rows)
 
     @cached_property
     def _shapes(self) -> dict[str, Shape]:
@@ -232,7 +245,10 @@ class Received(Checkpoint):
         return dict(ChainMap(self.config.end_tensors(), *layers))
 
     def files(self, name: str) -> list[Path]:
-        return sorted({path for path, _ in self.pieces(name)})
+        stored = [one for one in self.piece_names(name) if one in self._entries]
+        made = [one for one in self._entries if one.startswith(f"{name} ")]
+        used = [one for one in made if self._entries[one].digest in self._paths]
+        return sorted({self._find(name, one)[0] for one in used or stored})
 
     def stored_type(self, name: str) -> str | None:
         stored = self.piece_names(name)[0]

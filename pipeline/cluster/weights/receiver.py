@@ -33,10 +33,10 @@ from pipeline.errors import InputError, RingError, WireError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.files.weights import some_of
 from pipeline.model.manifest import ModelMismatch, hash_tensors, verify
+from pipeline.progress import Progress
 
 from .cache import Lease, NoRoom, Store
 from .listing import Entry, Listing, Received
-from .progress import Bar
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class _Transfer:
     listing: Listing | None = None
     lease: Lease | None = None
     wanted: dict[str, Entry] = field(default_factory=dict)
-    bar: Bar | None = None
+    bar: Progress | None = None
 
 
 class WeightReceiver:
@@ -111,6 +111,13 @@ class WeightReceiver:
         checkpoint = Received(listing, store.folder.entries, partial(store.claim, lease))
         checkpoint.known_hash = model_hash
         return checkpoint
+
+    def release_unused(self) -> None:
+        """Let go of what no head has come back for, so that it can be pruned."""
+        with self._mutex:
+            self._unclaimed.clear()
+        gc.collect()
+        self._store.release_dead()
 
     def close(self) -> None:
         self._closed.set()
@@ -277,7 +284,7 @@ class WeightReceiver:
         transfer.wanted = {one.digest: one for one in listing.entries if one.digest in lacking}
         if lacking:
             total = sum(entry.size - lacking[digest] for digest, entry in transfer.wanted.items())
-            transfer.bar = Bar(f"receiving {listing.name}", total)
+            transfer.bar = Progress(f"receiving {listing.name}", total, is_reported=True)
         else:
             self._register(transfer.model_hash, listing)
             with self._mutex:

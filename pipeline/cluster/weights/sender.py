@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 
 from pipeline.cluster.protocol import (
     PIECES_IN_FLIGHT,
@@ -21,9 +20,9 @@ from pipeline.comm.wire import Message, pack
 from pipeline.errors import RingError, WireError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.manifest import describe, model_hash, remember, verify_download
+from pipeline.progress import Progress
 
 from .listing import WHOLE, Contents, Cut, make_listing
-from .progress import Bar
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +124,8 @@ def _wanted(wanted: Wanted, contents: dict[str, Contents]) -> list[Segment]:
 
 def _send(call: Call, wanted: list[Segment], contents: dict[str, Contents], piece: int) -> None:
     in_flight: list[int] = []
-    with closing(Bar(f"sending weights to {call.name}", sum(n for *_, n in wanted))) as bar:
+    total = sum(count for *_, count in wanted)
+    with Progress(f"sending weights to {call.name}", total, is_reported=True) as bar:
 
         def await_room(pieces: int) -> None:
             while len(in_flight) > pieces:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from pipeline import progress
 from pipeline.cluster.failures import Fault, RingFailure, reason_of
 from pipeline.cluster.protocol import (
     RPCS,
@@ -17,7 +18,7 @@ from pipeline.cluster.protocol import (
     Link,
     LinkCodec,
     Load,
-    Ready,
+    Loading,
     Skip,
     Tag,
     TraceRequest,
@@ -40,6 +41,7 @@ from pipeline.comm.wire import Message
 from pipeline.errors import DeviceError, GroupError, InputError, PipelineError, RingError
 from pipeline.kernels.group import Group
 from pipeline.params import ContextParams
+from pipeline.progress import LAYERS
 from pipeline.system.watchdog import Watchdog
 from pipeline.trace.recorder import Recorder
 
@@ -123,12 +125,14 @@ class WorkerEpoch:
         head, timeout = self.info.name(0), self.params.peer_timeout
         now = time.monotonic()
         if not self._endpoint.reactor.reply(self._head, Tag.PONG):
-            self._leave(f"the head, {head}, is lost: its connection closed")
+            self.leave(f"the head, {head}, is lost: its connection closed")
         elif now - self._heard > timeout:
-            self._leave(f"the head, {head}, is lost: silent for {timeout:g} s")
+            self.leave(f"the head, {head}, is lost: silent for {timeout:g} s")
         elif problem := self._watchdog.problem:
             self._fail(f"{self._name} is lost: {problem}", Fault.RANK)
         else:
+            for loading in (one for one in progress.under_way(0) if one.unit == LAYERS):
+                self._tell(Tag.LOADING, Loading(loading.done))
             for rank in self._heartbeats:
                 self._check_link(rank, Heartbeat.tick)
 
@@ -156,7 +160,7 @@ class WorkerEpoch:
         self.go_idle()
         self.ended, self.error = True, error
 
-    def _leave(self, reason: str) -> None:
+    def leave(self, reason: str) -> None:
         # A head that was only paused must learn that it has been dropped.
         self._fail(f"{self._name}: left the ring, because {reason}", Fault.LEFT)
         self.dropped = True
@@ -198,7 +202,7 @@ class WorkerEpoch:
         elif not self._is_linked:
             self._is_linked = True
             for to in [*range(info.rank + 1, info.group.stop), *[info.next_rank] * info.has_links]:
-                ends = info.name(to), f"link {info.rank} -> {to}"
+                ends = info.name(to), info.link(info.rank, to)
                 self._heartbeats[to] = Heartbeat(self._endpoint, info.ring[to], *ends, timeout)
             if info.assignment.share:
                 self._submit(partial(self._join_group, link))
@@ -280,7 +284,7 @@ class WorkerEpoch:
                 threading.Thread(target=follow, name="follower", daemon=True).start()
         elif try_out and not assignment.share:  # a member cannot compute alone
             self._try_out()
-        self._tell_soon(Tag.READY, Ready(self._runner.shard.chunk_tokens))
+        self._tell_soon(Tag.READY, self._runner.ready())
 
     def _try_out(self) -> None:
         """Run a few tokens, so that a rank that cannot compute fails before a ring counts on it."""

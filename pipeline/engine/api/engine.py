@@ -40,6 +40,7 @@ from pipeline.options import path as as_path
 from pipeline.params import ContextParams, SamplingParams
 from pipeline.params.ring import SOLO
 from pipeline.placement import place_layers
+from pipeline.progress import Progress
 from pipeline.trace.tracer import check_path
 
 from . import perplexity
@@ -83,7 +84,8 @@ class Conversation:
         """
         file, core = Path(as_path(path)), self._engine.start()
         try:
-            pin, tokens = core.sessions.restore(file, core.expert_mode == SOLO, self._user)
+            with Progress(f"restoring {file.name}"):
+                pin, tokens = core.sessions.restore(file, core.expert_mode == SOLO, self._user)
         except OutdatedError as error:
             log.warning("%s, so the state of its tokens is computed again", error)
             return len(self.generate(error.tokens, max_tokens=1).prompt_tokens)
@@ -124,16 +126,21 @@ class Engine:
         checkpoint: Checkpoint | None = None,
         preset_info: PresetInfo | None = None,
         front: Callable[[Address], Address] | None = None,
+        runner: ModelRunner | None = None,
+        shows_start: bool = False,
     ) -> None:
         """`checkpoint` is a model that is open already, such as one that has no files.
 
         `preset_info` makes this a server's engine, which keeps prefixes unless it is told not to.
         `front` puts a proxy before each --local rank's port, as LocalWorkers describes.
+        `runner` has the layers that a standby held as a worker. With `shows_start`, the log gets
+        the first ring's layout and its predicted speed, for which the machines are timed.
         """
         self._preset_info, self._is_server = preset_info or PresetInfo(), preset_info is not None
         if self._is_server:
             params = replace(params, prefix_cache=params.prefix_cache or "on")
         self.params, self._front = params, front
+        self._runner, self._shows_start = runner, shows_start
         if params.is_worker:
             worker = f"rank {params.rank}" if params.rank else "a worker"
             raise InputError(f"a Ring is rank 0; start {worker} with pipeline-run")
@@ -143,7 +150,7 @@ class Engine:
             log.warning("--dump-folder stays empty, since a ring of one rank or group has no links")
         if params.dump_folder:
             check_folder(params.dump_folder)
-        self.checkpoint = checkpoint or open_checkpoint(params.model)
+        self.checkpoint = checkpoint or open_checkpoint(params.model, params.cache_dir)
         self.config = config = self.checkpoint.config
         if not params.optimize:  # which may leave ranks out
             place_layers(config.layers, params.stages)  # only to refuse too many now
@@ -174,12 +181,18 @@ class Engine:
         """Have the ranks meet and load, unless they have. A failure closes the engine."""
         with self._starting:
             try:
-                return self._core if self._core and self.load_s else self._start_core()
+                if self._core and self.load_s:
+                    return self._core
+                with Progress("starting", is_outer=True):
+                    return self._start_core()
             except BaseException:
                 self.close()
                 raise
 
-    def close(self) -> None:
+    def close(self, unload: bool = False) -> None:
+        """With `unload`, the workers free their layers, which they otherwise keep."""
+        if unload and self._core:
+            self._core.unloads = True
         self._close()
 
     def wait(self) -> None:
@@ -248,6 +261,7 @@ class Engine:
         logit_options = LogitOptions.taken_from(sampling, self.config.vocabulary)
         logit_options = replace(logit_options, lists_top=not self._is_server)
         schema = sampling.pop("json_schema", None)
+        resumed = self.prompts.checked_ids(sampling.pop("resume", None) or ())
         params = SamplingParams.of(**self.sampling_defaults | sampling)
         prepared = self.prompts.prepare(prompt, raw, schema)
         tokens = list(prepared.tokens)
@@ -256,9 +270,8 @@ class Engine:
         first_wanted = 0 if logit_options.scores_prompt else len(tokens) - 1
         request = Request(tokens, first_wanted, pin, solo, group, user)
         context = core.cache_setup.context_for(request)
-        task = partial(
-            Generating, request, prepared, params, logit_options, self.tokenizer, context, applied
-        )
+        rules = prepared, params, logit_options, self.tokenizer, context
+        task = partial(Generating, request, *rules, applied, resumed=resumed)
         return Generation(core, task, owner or self)
 
     def _start_core(self) -> EngineCore:
@@ -270,8 +283,11 @@ class Engine:
             checkpoint.fetch(checkpoint.layer_tensors(range(checkpoint.config.layers)))
             workers = LocalWorkers(params, self._front)
             params = workers.head_params
-        runner = ModelRunner(params)
-        planner = Planner(self.params, checkpoint, params.named_workers)
+        idle_rss = self._runner.idle_rss if self._runner else None
+        runner = self._runner or ModelRunner(params)
+        planner = Planner(self.params, checkpoint, params.named_workers, idle_rss=idle_rss)
+        if succession := self._preset_info.succession:
+            planner.inherit(succession.profile, succession.own)
         self._refuse_if_closed()
         exits = self._parts.enter_context(workers).exits if workers else dict
         self._core = core = EngineCore(
@@ -284,6 +300,7 @@ class Engine:
             self.tokenizer.end_tokens,
             self._drafter,
             self._is_server,
+            self._shows_start,
         )
         self._parts.callback(core.close)
         self._refuse_if_closed()
@@ -309,7 +326,8 @@ def save_with(conversation: Conversation, path: Path, messages: Messages) -> int
                 "the conversation has nothing to save: it has had no turn, or is closed"
             )
         try:
-            return core.sessions.save(conversation._pin, path, messages)
+            with Progress(f"saving {path.name}"):
+                return core.sessions.save(conversation._pin, path, messages)
         except StateLostError:
             if left and conversation._core:
                 conversation.generate(tokens, max_tokens=1)

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,8 +14,9 @@ from pipeline.cluster.failures import Fault, RingFailure, own_failure
 from pipeline.cluster.head.coordinator import Coordinator
 from pipeline.cluster.head.epoch import HeadEpoch
 from pipeline.cluster.head.membership import Member
-from pipeline.cluster.plan import Planner, Unreachable
-from pipeline.cluster.protocol import Dump, RankReport, Restore, Tag, rank_name
+from pipeline.cluster.head.roster import Published
+from pipeline.cluster.plan import DoesNotFit, Planner, Unreachable
+from pipeline.cluster.protocol import Dump, RankReport, Ready, Restore, Tag, rank_name
 from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.cluster.rank.pipeline_stage import PipelineStage
 from pipeline.cluster.rank.rpc import RpcHandlers, answer_piece, make_report
@@ -30,6 +32,7 @@ from pipeline.model.manifest import verify_download
 from pipeline.model.shard import Work
 from pipeline.params import MAX_CHUNK, CommParams, ContextParams
 from pipeline.placement import Assignment, Plan
+from pipeline.progress import LAYERS, Progress
 from pipeline.system.watchdog import Watchdog
 from pipeline.trace.recorder import Recorder
 from pipeline.trace.tracer import Tracer
@@ -79,6 +82,10 @@ class RingBuilder:
         self.active_ring: ActiveRing | None = None
         self.plan: Plan | None = None  # the latest, even while it is being loaded
         self.own_address = coordinator.endpoint.address_book.own_address() if coordinator else ""
+        self.name = params.machine_name
+        self.holdings: dict[str, Ready] = {}  # of the latest ring's members, by address
+        self.predicts = False  # whether `form` is to set `predicted`
+        self.predicted: tuple[float, float] | None = None  # prefill and decode, in tokens a second
         self._epoch: HeadEpoch | None = None
         self._epochs = 0
         self._rpc: RpcHandlers | None = None  # the last epoch's, whose traffic counts go on
@@ -95,6 +102,8 @@ class RingBuilder:
         own = self.own_address
         if self.coordinator and workers:
             own = self.coordinator.address_for(workers[0])
+        labels = {address: member.label for address, member in self.members.items()}
+        self.planner.labels = labels | {own: rank_name(self.name, own)}
         try:
             return self.planner.plan([own, *workers], check)
         except Unreachable as error:
@@ -112,6 +121,11 @@ class RingBuilder:
         for note in plan.notes:
             if not self.plan or note not in self.plan.notes:
                 log.info("%s", note)
+        if self.predicts:
+            with suppress(Unreachable, DoesNotFit):  # the ring's own start reports a fault
+                self.predicted = self.planner.predict(
+                    plan, partial(self.check_members, incarnations)
+                )
         self.plan, self.own_address = plan, plan.members[0]
         self.planner.adopt(plan)
         recorder = self._begin_trace(plan)
@@ -119,12 +133,17 @@ class RingBuilder:
             self._attach(self.coordinator, plan, incarnations)
         ends = self._load(plan.assignments[0])
         if epoch := self._epoch:
-            self.wait(epoch.ready)
+            layers = sum(len(one.layers) for one in plan.assignments[1:])
+            label = f"loading on {', '.join(epoch.info.names[1:])}"
+            with Progress(label, layers, LAYERS, lambda: sum(epoch.loaded.values()), is_outer=True):
+                self.wait(epoch.ready)
             if epoch.rpc.group:
                 self.runner.join(epoch.rpc.group, epoch.links[0])
             epoch.links = self.codecs.start(plan, epoch.links)
         shard = self.runner.shard
-        chunk_tokens = min(shard.chunk_tokens, epoch.chunk_tokens if epoch else MAX_CHUNK)
+        stated = {0: self.runner.ready()} | (epoch.stated if epoch else {})
+        self.holdings = {plan.members[rank]: ready for rank, ready in stated.items()}
+        chunk_tokens = min(MAX_CHUNK, *(ready.chunk_tokens for ready in stated.values()))
         self.plan = plan = plan._replace(chunk_tokens=chunk_tokens)
         link = epoch.stage_link if epoch and epoch.info.has_links else None
         stage = PipelineStage(self.runner, link, recorder, is_head=True)
@@ -146,6 +165,12 @@ class RingBuilder:
         """What each rank sends. Empty unless a ring of several ranks serves."""
         epoch = self._epoch
         return epoch.links if epoch and self.active_ring else ()
+
+    def publish(self) -> None:
+        """Tell each worker where it stands, after a plan has been made."""
+        if head := self.coordinator:
+            published = Published(self.checkpoint, self.planner.left_out, self.planner.profile())
+            head.call(partial(head.publish, published))
 
     def tear_down(self, error: str) -> None:
         """End the epoch, if there is one. Every rank keeps its weights, and no sequence."""
@@ -203,7 +228,7 @@ class RingBuilder:
             self.wait(told, self.request_queue.raise_if_ended)
             return epoch.failure or failure
         fault = Fault.DEVICE if self.runner.retreat(error) else Fault.WORK
-        return own_failure(rank_name(0, self.own_address), error, fault)
+        return own_failure(rank_name(self.name, self.own_address), error, fault)
 
     def check_members(self, incarnations: Mapping[str, int]) -> None:
         """As `check`, and also if one of these workers has been lost. Any thread may call this."""
@@ -263,7 +288,7 @@ class RingBuilder:
             names = checkpoint.end_tensors() + checkpoint.layer_tensors(assignment.layers)
             checkpoint.fetch(names)
             verify_download(checkpoint, names)
-            runner.load(self.params, checkpoint, "", assignment, self.check)
+            runner.load(self.params, checkpoint, runner.model_hash, assignment, self.check)
             self._ends = runner.shard.load_ends()
         except Exception as error:
             self.check()  # if this raises, that is what ended the load

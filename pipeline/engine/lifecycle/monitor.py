@@ -6,9 +6,13 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from pipeline.address import parse_address
 from pipeline.cluster.head.coordinator import PresetInfo
+from pipeline.cluster.protocol import ControlTag, MachineStatus, ProcessStatus
 from pipeline.cluster.rank.admin import AdminService, Status, engine_info, workers_of
 from pipeline.cluster.rank.metrics import THE_HEAD, MetricsReader, RecentMetrics
+from pipeline.comm.reactor import PeerId
+from pipeline.comm.wire import Message
 
 from .builder import RingBuilder
 from .recovery import MemberStatus, Recovery, RingStatus
@@ -23,10 +27,13 @@ class RankView:
 
     rank: int | None
     group: int | None  # its stage of the ring, which the members of a group share
+    name: str
     address: str
     state: str
     reason: str
     layers: list[list[int]]
+    device: str
+    weight_bytes: int
     rss_bytes: int | None
     cache_bytes: int | None  # the part of `rss_bytes` that holds sequences
     busy_share: float | None
@@ -64,6 +71,12 @@ class Monitor:
         if head := builder.coordinator:
             set_mode = self._request_queue.set_expert_mode
             AdminService(head.endpoint, self._params, self._admin_status, set_mode)
+            reply = head.endpoint.reactor.reply
+
+            def send_status(caller: PeerId, message: Message) -> None:
+                reply(caller, message.tag, summary(recovery.status(), builder.checkpoint.name))
+
+            head.endpoint.route(ControlTag.STATUS, send_status)
 
     def tick(self) -> None:
         """Have every rank's metrics read again. Until the first call, ranks are asked nothing."""
@@ -89,9 +102,24 @@ class Monitor:
         theirs = [metrics.expert_peers if metrics else None for metrics in latest]
         return engine_info(self._params, status, theirs)
 
+    def standbys(self) -> list[dict[str, str]]:
+        """The name, the URL and the pass of each worker that would take over, in their order."""
+        head, found = self._builder.coordinator, []
+        for member in head.rosters.standbys if head else ():
+            if member.standby and member.standby.port:
+                place = parse_address(member.address)._replace(port=member.standby.port)
+                found.append(
+                    {
+                        "name": member.name,
+                        "url": f"http://{place}",
+                        "pass": member.standby.page_pass,
+                    }
+                )
+        return found
+
     def leaving(self) -> list[str]:
         """The workers that will exit when this head lets them go."""
-        return [one.name for one in self._builder.members.values() if one.present and one.once]
+        return [one.label for one in self._builder.members.values() if one.present and one.once]
 
     def ranks(self, status: RingStatus) -> list[RankView]:
         views = []
@@ -103,6 +131,9 @@ class Monitor:
                 RankView(
                     rank=member.rank,
                     group=member.group,
+                    name=member.name,
+                    device=member.device,
+                    weight_bytes=member.weight_bytes,
                     address=member.address,
                     state=member.state,
                     reason=member.reason,
@@ -180,6 +211,19 @@ class Monitor:
             alias=self._preset_info.alias,
             aliases=self._preset_info.aliases,
         )
+
+
+def summary(status: RingStatus, model: str) -> ProcessStatus:
+    machines = [
+        MachineStatus(
+            *(one.name, one.address, one.state, one.reason),
+            layers=[(first, end) for first, end in one.layers if one.state == "in_ring"],
+            device=one.device,
+            weight_bytes=one.weight_bytes,
+        )
+        for one in status.members
+    ]
+    return ProcessStatus("head", status.state, status.reason, model, machines)
 
 
 def _neighbours(status: RingStatus) -> list[tuple[MemberStatus, MemberStatus]]:

@@ -154,12 +154,12 @@ class Preparation:
                 raise  # otherwise there will be room once it has unloaded its present layers
 
     def _send(self, address: str, assignment: Assignment, strict: bool) -> str:
-        head, name = self._coordinator, self._builder.members[address].name
+        head, name = self._coordinator, self._builder.members[address].label
         return head.send_layers(self._checkpoint, address, name, assignment, strict, self._check)
 
     def _ask(self, address: str, tag: PlanTag, question: Body) -> Message:
         endpoint = self._coordinator.endpoint
-        name = self._builder.members[address].name
+        name = self._builder.members[address].label
         dial, timeout = endpoint.address_book.dial(address), endpoint.params.peer_timeout
         with Call(dial, endpoint.key, timeout, self._check, keep_alive=True, name=name) as call:
             answer = call.ask(tag, question)

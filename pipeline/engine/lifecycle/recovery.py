@@ -19,7 +19,8 @@ from pipeline.cluster.head.membership import Member
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.engine.request import Request
 from pipeline.errors import PipelineError, RingError
-from pipeline.placement import Plan
+from pipeline.options import shown_size
+from pipeline.placement import Plan, shown_layers
 
 from .builder import RingBuilder
 from .preparation import Preparation
@@ -45,6 +46,10 @@ class MemberStatus:
     datatype: str  # of its link to the next rank
     reason: str  # why it is lost or spare, if that is known
     group: int | None = None  # its stage of the present ring, which a group's members share
+    name: str = ""
+    device: str = ""  # this and the next are known in the ring
+    weight_bytes: int = 0
+    is_sound: bool = True  # it could take layers now
 
 
 @dataclass(frozen=True)
@@ -161,6 +166,7 @@ class Recovery:
             if preparation.outcome.result():
                 return not busy or (may_disturb and self._requests_have_advanced())
             self._incarnations = dict(preparation.incarnations)
+            self._builder.publish()
         except RingFailure as failure:
             self._turn_away(preparation.incarnations, failure)
         self._end_preparation()
@@ -183,7 +189,10 @@ class Recovery:
             held = layers.get(address, [])
             leaders = plan.leaders if plan else (0,)
             group = None if rank is None else bisect_right(leaders, rank) - 1
-            described.append(MemberStatus(address, place, rank, held, datatype, why, group))
+            ready = builder.holdings.get(address) if rank is not None else None
+            holds = (ready.device, ready.weight_bytes) if ready else ("", 0)
+            known = (member.name, *holds, member.usable) if member else (builder.name, *holds, True)
+            described.append(MemberStatus(address, place, rank, held, datatype, why, group, *known))
         if self._request_queue.ended.done():
             error = self._request_queue.ended.result()
             state, reason = ("broken", str(error)) if error else ("closed", "")
@@ -198,7 +207,7 @@ class Recovery:
             return "spare", why
         if self._preparation and self._incarnations.get(member.address) != member.incarnation:
             return "spare", "it is being made ready to join"
-        return "spare", ""
+        return "spare", self._planner.left_out.get(member.address, "")
 
     def _switch(self) -> None:
         """Change to the prepared ring. The present one stays if a worker has gone meanwhile."""
@@ -282,15 +291,16 @@ class Recovery:
         quarantine = partial(self._coordinator.membership.quarantine, suspects, str(failure))
         member, seconds = self._builder.wait(self._coordinator.call(quarantine), self._pause)
         why = f": {failure}" if failure.fault == Fault.WORK or self._builder.is_whole else ""
-        log.warning("going on without %s for at least %g s%s", member.name, seconds, why)
+        log.warning("going on without %s for at least %g s%s", member.label, seconds, why)
 
     def _mark_serving(self, plan: Plan) -> None:
-        layers = _layers_of(plan)
-        shown = ", ".join(
-            f"{address if rank else 'the head'} "
-            + " and ".join(f"{first} to {end - 1}" for first, end in windows)
-            for rank, (address, windows) in enumerate(layers.items())
-        )
+        builder, layers = self._builder, _layers_of(plan)
+        names = [builder.name, *(builder.members[address].name for address in plan.members[1:])]
+        shown = ", ".join(map("{} {}".format, names, map(shown_layers, layers.values())))
+        builder.publish()
+        if builder.predicts:
+            builder.predicts = False
+            self._show_start(plan, names)
         if self._degraded_at is not None:
             self._recoveries += 1
             took_s = time.monotonic() - self._degraded_at
@@ -299,6 +309,24 @@ class Recovery:
             log.info("the ring has changed; layers: %s", shown)
         self._layers = self._layers | layers
         self._state, self._has_served, self._degraded_at = ("serving", ""), True, None
+
+    def _show_start(self, plan: Plan, names: list[str]) -> None:
+        builder, width = self._builder, max(map(len, names))
+        for name, (address, windows), one in zip(
+            names, _layers_of(plan).items(), plan.assignments, strict=True
+        ):
+            ready, part = builder.holdings[address], "a part of " if one.share else ""
+            runs = f"{part}layers {shown_layers(windows)} on {ready.device}"
+            log.info("%s runs %s, with %s", name.ljust(width), runs, shown_size(ready.weight_bytes))
+        if builder.predicted:
+            streams = f" over {self._params.parallel} streams" * (
+                self._params.optimize == "throughput"
+            )
+            log.info(
+                "predicted: prefill %.1f tokens/s, decode %.1f tokens/s%s",
+                *builder.predicted,
+                streams,
+            )
 
     def _plan_again(self, failure: RingFailure, serving: bool) -> None:
         """End a ring in which a rank has less of its GPU now. That rank has logged the cause."""
@@ -337,7 +365,7 @@ class Recovery:
         if self._coordinator and self._coordinator.preset_info.keeps_workers:
             flag, patience = "--peer-timeout", params.peer_timeout
         discover_until = self._began
-        if params.discover:
+        if params.discover and params.discover_wait:
             discover_until += params.discover_wait
             log.info("looking for workers for %g s", params.discover_wait)
         while True:
@@ -350,7 +378,7 @@ class Recovery:
             absent = [one for one in absent if not one.problem]
             if not absent and now >= discover_until:
                 break
-            missing = ", ".join(f"{one.name} on {one.link}" for one in absent)
+            missing = ", ".join(f"{one.label} on {self._link_to(one)}" for one in absent)
             if absent and now > self._began + patience:
                 if not follows:
                     raise RingError(unanswered(missing, patience))
@@ -368,18 +396,24 @@ class Recovery:
 
     def _greet_discovered(self, coordinator: Coordinator, deadline: float) -> None:
         self._builder.wait(coordinator.call(coordinator.start_discovery))
-        found = [one for one in self._builder.members.values() if not one.named]
+        found = [one for one in self._builder.members.values() if not (one.named or one.problem)]
         while time.monotonic() < deadline and not all(one.present for one in found):
             self._pause()
-        names = [f"{one.address} ({one.busy})" if one.busy else one.address for one in found]
-        log.info("found %s", ", ".join(names) or "no worker; later ones will be taken in")
+        names = [f"{one.label}: {one.busy}" if one.busy else one.label for one in found]
+        if names or self._params.discover_wait:
+            nobody = "no worker. Later ones will be taken in, and pipeline-ctl doctor may say why"
+            log.info("found %s", ", ".join(names) or nobody)
 
     def _give_up_on(self, absent: list[Member], why: str) -> None:
         assert self._coordinator
         for member in absent:
-            problem = f"{member.name} is lost: {why} ({member.link})"
+            problem = f"{member.label} is lost: {why} ({self._link_to(member)})"
             give_up = partial(self._coordinator.membership.give_up, member, problem)
             self._builder.wait(self._coordinator.call(give_up))
+
+    def _link_to(self, member: Member) -> str:
+        assert self._coordinator
+        return self._coordinator.membership.link_to(member)
 
     def _ping_all(self) -> None:
         """Wait until each present worker has answered a new ping, or has been lost."""

@@ -83,6 +83,11 @@ def likeliest(logits: Floats, count: int, token: int, its_logprob: float) -> Alt
     )
 
 
+def draw_seed() -> int:
+    """Small enough to come back whole from a client whose numbers are all floats."""
+    return secrets.randbits(52)
+
+
 def _gumbel_noise(seed: int, position: int, tokens: NDArray[np.intp]) -> NDArray[np.float64]:
     """Noise to add to the scores, so that the best sum is a draw from their softmax.
 
@@ -113,7 +118,7 @@ class Sampler:
         self._bias = None
         if bias:
             self._bias = np.array(list(bias)), np.array(list(bias.values()), np.float32)
-        self.seed = secrets.randbits(64) if params.seed < 0 else params.seed
+        self.seed = draw_seed() if params.seed < 0 else params.seed
         self._banned = list(end_tokens) if params.ignore_eos else []
         subtracts = bool(params.presence_penalty or params.frequency_penalty)
         self._counted = reply_from if subtracts else None  # how far `_in_reply` has got

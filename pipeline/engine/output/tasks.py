@@ -1,6 +1,7 @@
 """Tasks: what a request does with its logits. They run on the head's compute thread."""
 
 import logging
+import math
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -10,11 +11,12 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pipeline.engine.request import Request
-from pipeline.errors import PipelineError
+from pipeline.errors import InputError, PipelineError
 from pipeline.kernels.interface import Floats
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.model.tokenizer.thinking import Thinking
 from pipeline.params import SamplingParams
+from pipeline.progress import Progress
 
 from .detokenizer import Detokenizer
 from .grammar import Grammar
@@ -79,6 +81,10 @@ class Completion:
     drafted_tokens: int = 0  # draft tokens that were sent round the ring
     accepted_tokens: int = 0  # those that proved right
     cancelled_tokens: int = 0  # those in runs that were still out when they became useless
+    seed: int = 0  # as it was given, or drawn
+    resumed_tokens: int = (
+        0  # the first of `tokens`, which the request brought. Their logprob is NaN
+    )
 
     @property
     def prefill_tokens_per_s(self) -> float:
@@ -87,7 +93,9 @@ class Completion:
 
     @property
     def decode_tokens_per_s(self) -> float:
-        return (len(self.tokens) - 1) / self.decode_s if self.decode_s else 0.0
+        return (
+            (len(self.tokens) - self.resumed_tokens - 1) / self.decode_s if self.decode_s else 0.0
+        )
 
 
 class Step(NamedTuple):
@@ -116,7 +124,9 @@ class Generating(Task[Completion]):
         context: int,
         applied_mode: Callable[[int], str],
         emit: Callable[[Step], None],
+        resumed: Sequence[int] = (),
     ) -> None:
+        """`resumed` are the reply's first tokens, as another head gave them. Each gets a step."""
         super().__init__(request)
         request.max_length = context
         if params.max_tokens >= 0:
@@ -138,10 +148,22 @@ class Generating(Task[Completion]):
         self._pieces: list[str] = []
         self._logprobs: list[float] = []
         self._tops: list[Alternatives] = []
-        self._cached = 0
+        self._cached, self._resumed = 0, len(resumed)
         self._began = self._first = self._last = time.perf_counter()
         if params.max_tokens == 0 and self._scored == request.prompt_length:
             self._finish("length")
+        for token in resumed:
+            if self.outcome.done():
+                raise InputError("the reply to resume has tokens after its end")
+            if self._forced:
+                self._forced.pop(0)
+            self._proceed(*self._accept(token, math.nan, b""))
+            request.first_wanted += 1
+        self._progress = Progress(
+            "reading the prompt", len(request.tokens), "tokens", lambda: request.returned
+        )
+        close = self._progress.close
+        self.outcome.add_done_callback(lambda _: close())
 
     def take(self, logits: Floats) -> None:
         try:
@@ -156,14 +178,17 @@ class Generating(Task[Completion]):
             cause = f"{type(error).__name__}: {error}"
             self.outcome.set_exception(PipelineError(f"picking a token failed ({cause})"))
         else:
-            self._output(step)
-            if reason:
-                self._finish(reason)
+            self._proceed(step, reason)
 
     def cancel(self) -> None:
         if held := self._detokenizer.finish():
             self._output(Step(held, None))
         self._finish("cancelled")
+
+    def _proceed(self, step: Step, reason: str | None) -> None:
+        self._output(step)
+        if reason:
+            self._finish(reason)
 
     def _score(self, logits: Floats) -> tuple[Step, str | None]:
         request, token = self.request, self.request.tokens[self._scored]
@@ -196,17 +221,22 @@ class Generating(Task[Completion]):
             offered[[end for end in tokenizer.end_tokens if end < len(logits)]] = -1e30
         pick = partial(self._sampler.pick, offered, tokens)
         token = self._forced.pop(0) if self._forced else cursor.pick(pick) if cursor else pick(None)
-        self.request.append(token)
-        self._logprobs.append(chosen := logprob(logits, token))
-        top = b""
+        chosen, top = logprob(logits, token), b""
         if self._top_count:
             pairs = likeliest(logits, self._top_count, token, chosen)
             top = b"".join(_ALTERNATIVE.pack(*pair) for pair in pairs)
             if self._lists_top:
                 self._tops.append(pairs)
         self._last = time.perf_counter()
-        if len(self._logprobs) == 1:
+        if len(self._logprobs) == self._resumed:
             self._first, self._cached = self._last, self.request.reused  # a replay changes that
+            self._progress.close()
+        return self._accept(token, chosen, top)
+
+    def _accept(self, token: int, chosen: float, top: bytes) -> tuple[Step, str | None]:
+        tokens, cursor, tokenizer = self.request.tokens, self._cursor, self._tokenizer
+        self.request.append(token)
+        self._logprobs.append(chosen)
         text, stops = "", token in tokenizer.end_tokens
         if not stops:
             spell = tokenizer.spelling if token in self._shown else tokenizer.token_bytes
@@ -233,13 +263,14 @@ class Generating(Task[Completion]):
         tokens, drafts = self.request.tokens, self.request.drafts
         self.request.drop_drafts()
         self._cursor = None  # whose lexer may have grown to megabytes
+        cached = self._cached if len(self._logprobs) > self._resumed else self.request.reused
         completion = Completion(
             text="".join(self._pieces),
             prompt_tokens=tokens[: self.request.prompt_length],
             tokens=tokens[self.request.prompt_length :],
             logprobs=self._logprobs,
             finish_reason=reason,
-            cached_tokens=self._cached if self._logprobs else self.request.reused,
+            cached_tokens=min(cached, self.request.prompt_length),
             first_token_s=self._first - self._began,
             decode_s=self._last - self._first,
             expert_mode=self._applied_mode(self.request.peer_use),
@@ -248,6 +279,8 @@ class Generating(Task[Completion]):
             drafted_tokens=drafts.drafted,
             accepted_tokens=drafts.accepted,
             cancelled_tokens=drafts.cancelled,
+            seed=self._sampler.seed,
+            resumed_tokens=self._resumed,
         )
         self.outcome.set_result(completion)
 

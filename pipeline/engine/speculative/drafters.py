@@ -332,7 +332,7 @@ def open_drafter(
     if not params.draft_model:
         return LookupDrafter
     try:
-        small = open_checkpoint(params.draft_model)
+        small = open_checkpoint(params.draft_model, params.cache_dir)
         own = load_tokenizer(small)
     except InputError as error:
         raise InputError(f"--draft is not auto, lookup, none or a usable model: {error}") from None

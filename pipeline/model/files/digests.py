@@ -6,15 +6,15 @@ ranks that hash different tensors of one file at the same time never overwrite e
 
 import hashlib
 import json
-import logging
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
 from pipeline.errors import InputError
+from pipeline.progress import Progress
 from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
 from .blob import cut_off, explain_os_errors
@@ -22,8 +22,6 @@ from .blob import cut_off, explain_os_errors
 Span: TypeAlias = tuple[int, int]  # offset and size, in bytes
 
 _PIECE = 1 << 20
-
-logger = logging.getLogger(__name__)
 
 
 def file_digest(path: Path) -> str:
@@ -38,9 +36,8 @@ def span_digests(path: Path, spans: Iterable[Span]) -> dict[Span, str]:
     known = _load(folder, state)
     if missing := [span for span in spans if span not in known]:
         wait_until_changes_show(status)
-        if (size := sum(size for _, size in missing)) >= 1e9:
-            logger.info("Hashing %.1f GB of %s; later starts skip this", size / 1e9, path.name)
-        fresh = hash_spans(path, missing)
+        with Progress(f"hashing {path.name}, once", sum(size for _, size in missing)) as progress:
+            fresh = hash_spans(path, missing, progress.advance)
         if file_state(_stat(path)) != state:
             raise InputError(f"{path} changed while it was read. Start again once it is complete.")
         _save(folder, state, fresh)
@@ -66,7 +63,9 @@ def wait_until_changes_show(status: os.stat_result) -> None:
         time.sleep(tick - age)
 
 
-def hash_spans(path: Path, spans: list[Span]) -> dict[Span, str]:
+def hash_spans(
+    path: Path, spans: list[Span], advance: Callable[[int], None] = lambda count: None
+) -> dict[Span, str]:
     piece = memoryview(bytearray(_PIECE))
     digests = {}
     with explain_os_errors(path), path.open("rb", buffering=0) as file:
@@ -79,6 +78,7 @@ def hash_spans(path: Path, spans: list[Span]) -> dict[Span, str]:
                     raise cut_off(path, path.stat().st_size, offset + size)
                 digest.update(piece[:count])
                 left -= count
+                advance(count)
             digests[offset, size] = digest.hexdigest()
     return digests
 

@@ -21,6 +21,7 @@ from pipeline.errors import InputError
 from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
 from .blob import Blob, local_blob
+from .hub_id import HubId
 from .source import HubUnreachable, stays_inside
 
 log = logging.getLogger(__name__)
@@ -39,32 +40,38 @@ class _HubFile(NamedTuple):
 
 
 class HubRepo:
-    """The Source of a model that is named by its hub id. It downloads a file on first use."""
+    """The Source of a model that is named by its hub id. It downloads a file on first use.
 
-    def __init__(self, repo: str, commit: str) -> None:
-        self.label = repo
+    With a folder in the id, file names start there.
+    """
+
+    def __init__(self, id: HubId, commit: str) -> None:
+        self._id, self._repo, self._folder = id, id.repo, id.folder and f"{id.folder}/"
+        self.label = str(id._replace(quant=""))
         self.commit = commit
-        self._record = cache_folder("listings") / key_for(repo, commit)
+        self._record = cache_folder("listings") / key_for(id.repo, commit)
         self._listing = self._remembered_listing()
         self._probed_at: float | None = None
         self._outage: str | None = None
         self._etags: dict[str, str] = {}
 
     @classmethod
-    def cached(cls, repo: str) -> "HubRepo | None":
+    def cached(cls, id: HubId) -> "HubRepo | None":
         """The repository as any program's earlier downloads left it. This makes no request."""
         try:
-            commit = hf.resolve_revision(repo, local_files_only=True).resolved
+            commit = hf.resolve_revision(
+                id.repo, revision=id.revision or None, local_files_only=True
+            ).resolved
         except Exception:  # nothing is cached, or the name is bad, which a request will explain
             return None
-        return cls(repo, commit) if commit and _COMMIT.fullmatch(commit) else None
+        return cls(id, commit) if commit and _COMMIT.fullmatch(commit) else None
 
     @classmethod
-    def latest(cls, repo: str) -> "HubRepo":
-        commit = _latest_commit(repo)
+    def latest(cls, id: HubId) -> "HubRepo":
+        commit = _latest_commit(id)
         if not _COMMIT.fullmatch(commit):
-            raise InputError(f"The hub names no commit for {repo}. Check HF_ENDPOINT.")
-        source = cls(repo, commit)
+            raise InputError(f"The hub names no commit for {id.repo}. Check HF_ENDPOINT.")
+        source = cls(id, commit)
         source._probed_at = time.monotonic()
         source.listing()
         return source
@@ -73,8 +80,8 @@ class HubRepo:
         """Have the library record the latest commit in its cache, where `cached` finds it."""
         api: Any = hf.HfApi()
         api.repo_info = partial(api.repo_info, timeout=_TIMEOUT_S)  # resolve_revision takes none
-        with _explained(self.label, self.label):
-            api.resolve_revision(self.label)
+        with _explained(self._repo, self.label):
+            api.resolve_revision(self._repo, revision=self._id.revision or None)
 
     @property
     def is_listed(self) -> bool:
@@ -85,23 +92,25 @@ class HubRepo:
         """Every file of the commit. Once the hub has told all, it is not asked again."""
         if self._listing is None:
             with self._request(f"the file list of {self.label}"):
-                tree = hf.HfApi().list_repo_tree(self.label, revision=self.commit, recursive=True)
+                tree = hf.HfApi().list_repo_tree(self._repo, revision=self.commit, recursive=True)
                 self._listing = _by_name(tree)
             if not _hides_digests(self._listing):
                 save_record(self._record, json.dumps(self._listing).encode())
         return self._listing
 
     def files(self) -> Collection[str]:
-        if self._listing:
-            return sorted(self._listing)
+        names = self._listing or self._downloaded()
+        return sorted(n.removeprefix(self._folder) for n in names if n.startswith(self._folder))
+
+    def _downloaded(self) -> list[str]:
         try:  # with every file ignored, a partial download counts as complete
             folder = hf.snapshot_download(
-                self.label, revision=self.commit, local_files_only=True, ignore_patterns="*"
+                self._repo, revision=self.commit, local_files_only=True, ignore_patterns="*"
             )
         except errors.LocalEntryNotFoundError:
             return []
         paths = (path for path in Path(folder).rglob("*") if path.is_file())
-        return sorted(path.relative_to(folder).as_posix() for path in paths)
+        return [path.relative_to(folder).as_posix() for path in paths]
 
     def on_disk(self, filename: str) -> Path | None:
         found = self._look_up(filename)
@@ -113,20 +122,22 @@ class HubRepo:
             return path
         if self._listing is None and self._evidently_absent(filename):
             return None
-        if not (file := self.listing().get(filename)):
+        if not (file := self.listing().get(self._folder + filename)):
             return None
         with self._request(f"{filename} of {self.label}"):
             if file.size >= 1e7:
                 log.info("Downloading %s of %s (%.0f MB)", filename, self.label, file.size / 1e6)
-            return Path(hf.hf_hub_download(self.label, filename, revision=self.commit))
+            return Path(
+                hf.hf_hub_download(self._repo, self._folder + filename, revision=self.commit)
+            )
 
     def peek(self, filename: str) -> Blob | None:
         """Of a file on the hub, as many of the first bytes as were ever read stay in the cache."""
         if path := self.on_disk(filename):
             return local_blob(path)
-        if not (file := self.listing().get(filename)):
+        if not (file := self.listing().get(self._folder + filename)):
             return None
-        record = cache_folder("headers") / key_for(self.label, self.commit, filename)
+        record = cache_folder("headers") / key_for(self._repo, self.commit, self._folder + filename)
         data, writable = load_record(record) or b"", True
 
         def read(offset: int, count: int) -> bytes:
@@ -140,7 +151,7 @@ class HubRepo:
         return Blob(f"{self.label}/{filename}", file.size, read)
 
     def sha256(self, filename: str) -> str | None:
-        path, digest = self.on_disk(filename), None
+        path, digest, filename = self.on_disk(filename), None, self._folder + filename
         if path and (self._listing is None or _hides_digests(self._listing)):
             if filename not in self._etags:
                 self._etags = self._cached_etags()
@@ -153,7 +164,7 @@ class HubRepo:
     def _read_remote(self, filename: str, start: int, stop: int) -> bytes:
         """HfFileSystem would take a mirror's whole file for the range, and retry at length."""
         with self._request(f"the header of {filename} in {self.label}"):
-            url = hf.hf_hub_url(self.label, filename, revision=self.commit)
+            url = hf.hf_hub_url(self._repo, self._folder + filename, revision=self.commit)
             wanted = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
             headers = build_hf_headers() | wanted
             with hf.get_session().stream(
@@ -174,20 +185,20 @@ class HubRepo:
         """Fails at once without a network, where the library would retry each request at length."""
         if self._probed_at is None or time.monotonic() - self._probed_at > _PROBE_LASTS_S:
             try:
-                _latest_commit(self.label)
+                _latest_commit(self._id)
                 self._outage = None
             except HubUnreachable as error:
                 self._outage = str(error)
             self._probed_at = time.monotonic()
         if self._outage:
             raise HubUnreachable(self._outage)
-        return _explained(self.label, wanted)
+        return _explained(self._repo, wanted)
 
     def _look_up(self, filename: str) -> object:
         """A cached file's path, the library's mark for an absent one, or None if it is unknown."""
         if not stays_inside(filename):
             return hf._CACHED_NO_EXIST
-        return hf.try_to_load_from_cache(self.label, filename, revision=self.commit)
+        return hf.try_to_load_from_cache(self._repo, self._folder + filename, revision=self.commit)
 
     def _cached_etags(self) -> dict[str, str]:
         """The hub's ETag of each downloaded file, by name. A large file's is its SHA-256."""
@@ -199,7 +210,7 @@ class HubRepo:
             file.file_path.relative_to(revision.snapshot_path).as_posix(): file.blob_path.name
             for cached in repos
             for revision in cached.revisions
-            if (cached.repo_id, revision.commit_hash) == (self.label, self.commit)
+            if (cached.repo_id, revision.commit_hash) == (self._repo, self.commit)
             for file in revision.files
         }
 
@@ -209,7 +220,7 @@ class HubRepo:
         listing = {name: _HubFile(*entry) for name, entry in record.items()}
         if not listing or _hides_digests(listing):
             try:
-                listing = _by_name(hf.get_cached_repo_tree(self.label, revision=self.commit))
+                listing = _by_name(hf.get_cached_repo_tree(self._repo, revision=self.commit))
             except errors.CachedRepoTreeNotFoundError:
                 return None
         return None if _hides_digests(listing) else listing
@@ -224,9 +235,10 @@ class HubRepo:
         return bool(optional and vocabulary and self.on_disk("tokenizer_config.json"))
 
 
-def _latest_commit(repo: str) -> str:
-    with _explained(repo, repo):
-        return str(hf.HfApi().model_info(repo, timeout=_TIMEOUT_S).sha)
+def _latest_commit(id: HubId) -> str:
+    with _explained(id.repo, str(id._replace(folder="", quant=""))):
+        info = hf.HfApi().model_info(id.repo, revision=id.revision or None, timeout=_TIMEOUT_S)
+    return str(info.sha)
 
 
 def _hides_digests(listing: dict[str, _HubFile]) -> bool:
@@ -251,6 +263,8 @@ def _explained(repo: str, wanted: str) -> Iterator[None]:
             f"{repo} is a gated repository. Accept its terms on its hub page, "
             "then run `hf auth login` or set HF_TOKEN."
         ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"There is no {wanted}: it names no branch, tag or commit.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise InputError(
             f"{repo} is neither a path here nor a repository on the hub. "

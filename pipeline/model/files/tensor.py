@@ -34,6 +34,7 @@ class Tensor:
     shape: Shape
     read: Callable[[int, int], Bytes]  # rows [start, stop), at least one, as [rows, bytes a row]
     widened: bool = False  # floats that were stored in 8 bits or fewer, and need no more in memory
+    is_converted: bool = False  # from the type that the model has it in
 
     @property
     def height(self) -> int:

@@ -4,7 +4,6 @@ One sign is a gap in a file of full size: a run of zeros in its weights. Models 
 too, but those keep to the shape of a tensor, and a gap does not.
 """
 
-import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,12 +14,11 @@ import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.model.config import EMBEDDING, OUTPUT
+from pipeline.progress import Progress
 from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
 from .blob import Blob, FileVersion, TensorInfo, read_range
 from .digests import file_state
-
-log = logging.getLogger(__name__)
 
 PARTIAL = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".!qB")
 _AGAIN = "Let it finish, or download it again."
@@ -90,9 +88,8 @@ def refuse_gaps(
     record, state = cache_folder("checked") / key_for(path.resolve()), file_state(version.status)
     if os.environ.get(_ALLOW_VARIABLE) == "1" or load_record(record) == state.encode():
         return
-    if size >= 1e9:
-        log.info("Checking %.1f GB of %s; later starts skip this", size / 1e9, path.name)
-    runs = np.array(list(_zero_runs(version)), np.int64).reshape(-1, 2)
+    with Progress(f"checking {path.name}, once", size) as progress:
+        runs = np.array(list(_zero_runs(version, progress)), np.int64).reshape(-1, 2)
     for stored, info in sorted(tensors.items(), key=lambda pair: pair[1].offset):
         inside = runs[(runs[:, 1] > info.offset) & (runs[:, 0] < info.offset + info.size)]
         parts = (inside - info.offset).clip(0, info.size)
@@ -129,7 +126,7 @@ def _are_whole(runs: list[Run], unit: int) -> bool:
     return all(-start % unit <= _SLACK and stop % unit <= _SLACK for start, stop in runs)
 
 
-def _zero_runs(version: FileVersion) -> Iterator[Run]:
+def _zero_runs(version: FileVersion, progress: Progress) -> Iterator[Run]:
     path, size = version.path, version.status.st_size
     empty = np.zeros(size // _STRIDE + 2, np.bool_)  # by stride, between two that are not
 
@@ -141,6 +138,7 @@ def _zero_runs(version: FileVersion) -> Iterator[Run]:
         words = read_range(path, at, count * _STRIDE, version).view(np.uint64).reshape(count, -1)
         likely = np.flatnonzero(words[:, 0] == 0)
         empty[1 + at // _STRIDE + likely] = ~words[likely].any(axis=1)
+        progress.advance(words.nbytes)
     for start, stop in (np.flatnonzero(np.diff(empty)).reshape(-1, 2) * _STRIDE).tolist():
         before, after = read(max(start - _STRIDE, 0), start), read(stop, stop + _STRIDE)
         start -= len(before) - len(before.rstrip(b"\0"))

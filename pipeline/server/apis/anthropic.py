@@ -35,7 +35,7 @@ async def messages(request: Request) -> Response:
 async def count_tokens(request: Request) -> Response:
     """A chat that is too long for the context is counted too."""
     chat = await read_body(request, _parse)
-    chat.default_system(request.app.state.system)
+    chat.default_system(request.app.state.models.system)
     count = await with_tokenizer(
         request, chat.model, lambda e: len(e.tokenizer.encode_chat(render(e, chat)[0].text))
     )

@@ -73,14 +73,15 @@ async def detokenize(request: Request) -> Response:
 @router.get("/props")
 async def props(request: Request) -> Response:
     models = request.app.state.models
-    engine, alias = models.engine, models.preset.alias
+    preset, _ = await models.find(request.query_params.get("model"))
+    card, alias = await models.card(preset), preset.alias
     return json_response(
         {
-            "default_generation_settings": {"n_ctx": engine.context},
-            "total_slots": engine.params.parallel,
+            "default_generation_settings": {"n_ctx": card.context},
+            "total_slots": preset.params.parallel,
             "model_alias": alias,
             "model_path": alias,
-            "chat_template": engine.tokenizer.template_source,
+            "chat_template": card.template,
             "modalities": {"vision": False, "audio": False},
         }
     )

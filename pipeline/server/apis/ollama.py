@@ -1,4 +1,4 @@
-"""Ollama's API, but for managing models."""
+"""Ollama's API, but for making and deleting models."""
 
 import hashlib
 import json
@@ -40,27 +40,35 @@ async def version() -> Response:
 
 @router.get("/tags")
 async def tags(request: Request) -> Response:
-    aliases = request.app.state.models.catalogue.presets
+    aliases = await request.app.state.models.offered()
     return json_response({"models": [_listed(request, alias) for alias in aliases]})
 
 
 @router.get("/ps")
 async def running(request: Request) -> Response:
     models = request.app.state.models
+    left_s = models.unloads_in_s
     more = {
-        "expires_at": "9999-01-01T00:00:00Z",
+        "expires_at": "9999-01-01T00:00:00Z" if left_s is None else _time(time.time() + left_s),
         "size_vram": 0,
-        "context_length": models.engine.context,
+        "context_length": models.engine.context if models.engine else 0,
     }
     is_held = models.status().state in ("serving", "recovering")
-    return json_response({"models": [_listed(request, models.preset.alias) | more] * is_held})
+    return json_response({"models": [_listed(request, models.alias) | more] * is_held})
+
+
+@router.post("/pull")
+async def pull(request: Request) -> Response:
+    body = await read_body(request, dict)
+    await request.app.state.models.pull(take(body, "model", str, "") or take(body, "name", str))
+    return Response(json_line({"status": "success"}), media_type="application/json")
 
 
 @router.post("/show")
 async def show(request: Request) -> Response:
     body, models = await read_body(request, dict), request.app.state.models
     name = take(body, "model", str, "") or take(body, "name", str, "")
-    preset = models.catalogue.resolve(_alias(request, name))[0] or models.preset
+    preset, _ = await models.find(_alias(request, name))
     card, listed = await models.card(preset), _listed(request, preset.alias)
     able = {
         "completion": True,
@@ -81,7 +89,7 @@ async def show(request: Request) -> Response:
 
 
 def _listed(request: Request, alias: str) -> Json:
-    """The weights are not on one machine, so they have no size or digest to give."""
+    """Only a pulled model has a size. Its digest is that of its name, which costs no reading."""
     card = request.app.state.models.known_card(alias)
     family = card.family if card else ""
     details = {"format": "", "family": family, "families": [family] if card else []}
@@ -89,7 +97,7 @@ def _listed(request: Request, alias: str) -> Json:
         "name": alias,
         "model": alias,
         "modified_at": _time(request.app.state.created),
-        "size": 0,
+        "size": request.app.state.models.catalogue.size_of(alias),
         "digest": hashlib.sha256(alias.encode()).hexdigest(),
         "details": details | {"parent_model": "", "parameter_size": "", "quantization_level": ""},
     }

@@ -1,4 +1,5 @@
-// Calls to the server that this page came from. The API key is kept for this tab alone.
+// Calls to a server: the one that this page came from, or a standby. The API key is kept for this
+// tab alone.
 
 const KEY = "pipeline-run key";
 let key = "";
@@ -16,20 +17,21 @@ export function setKey(value) {
 }
 
 export class Refusal extends Error {
-  constructor(status, message) {
-    super(message);
-    this.status = status;
+  constructor(status, error) {
+    super(error?.message ?? `HTTP status ${status}`);
+    Object.assign(this, { status, code: error?.code });
   }
 }
 
-export async function call(path, signal, body) {
+// `server` has a `url` and a `pass` if it is a standby.
+export async function call(server, path, signal, body) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  if (server.pass) headers["X-Pipeline-Pass"] = server.pass;
   if (body) headers["Content-Type"] = "application/json";
-  const method = body ? "POST" : "GET";
-  const response = await fetch(path, { method, headers, signal, body: JSON.stringify(body) });
+  const [url, method] = [server.url ? `${server.url}/${path}` : path, body ? "POST" : "GET"];
+  const response = await fetch(url, { method, headers, signal, body: JSON.stringify(body) });
   if (response.ok) return response;
-  const said = await response.json().catch(() => null);
-  throw new Refusal(response.status, said?.error?.message ?? `HTTP status ${response.status}`);
+  throw new Refusal(response.status, (await response.json().catch(() => null))?.error);
 }
 
 // The chunks of a streamed reply, as many at a time as have come. One that ends without its last
@@ -46,8 +48,8 @@ export async function* chunks(response) {
     const parsed = events.filter((data) => data !== "[DONE]").map((data) => JSON.parse(data));
     yield parsed.filter((chunk) => !chunk.error);
     const failure = parsed.find((chunk) => chunk.error);
-    if (failure) throw new Refusal(response.status, failure.error.message);
+    if (failure) throw new Refusal(response.status, failure.error);
     if (events.includes("[DONE]")) return;
   }
-  throw new Refusal(response.status, "The reply was cut off.");
+  throw new Error("The reply was cut off.");
 }

@@ -1,17 +1,30 @@
-// The chat box. The conversation lives in this page, and is sent whole with each turn.
+// The chat box. The screen and each request are both made from `chat`, so they cannot differ.
 
-import { call, chunks } from "./api.js";
-import { byId, count, element, update } from "./dom.js";
+import { connectDialogs } from "./dialogs.js";
+import { byId, copy, element, update } from "./dom.js";
+import { ask } from "./reply.js";
+import { allChats, hasUnsaved, load, newChat, save, whenAnotherTabChanges } from "./store.js";
+import { editorView, questionView, replyView, showReply } from "./turns.js";
 
+const SAVE_EVERY_MS = 1000; // while a reply is written
 const [log, prompt, picker] = ["messages", "prompt", "model"].map(byId);
-let history = [];
-let turn = null; // the AbortController of the reply under way
-let hasChosen = false; // until then the picker follows the loaded model, and causes no swap
 
-export function offerModels(aliases, loaded) {
+let chat;
+let replying = null; // the AbortController of the reply under way
+let hasChosen = false; // until then the picker follows the loaded model, and causes no swap
+let addsSystem = false; // the server does, to a chat with none
+
+export function offerModels(cluster) {
+  const [aliases, loaded] = [cluster.preset_aliases, cluster.model_alias];
+  const chosen = hasChosen && aliases.includes(picker.value) ? picker.value : null;
+  hasChosen = chosen !== null;
   picker.hidden = aliases.length < 2;
   update(picker, element("select", "", ...aliases.map((alias) => new Option(alias, alias))));
-  if (!hasChosen && picker.value !== loaded) picker.value = loaded;
+  const wanted = chosen ?? (aliases.includes(loaded) ? loaded : aliases[0]);
+  if (picker.value !== wanted) picker.value = wanted;
+  picker.dataset.loaded = loaded;
+  addsSystem = cluster.adds_system;
+  showSystem();
 }
 
 // Keep the end in view, unless the reader has scrolled away from it.
@@ -25,109 +38,130 @@ function following(change, height = log.clientHeight) {
 let logHeight = 0;
 new ResizeObserver(() => following(() => (logHeight = log.clientHeight), logHeight)).observe(log);
 
-class Reply {
-  text = new Text();
-  thought = new Text();
-  thinking = element(
-    "details",
-    "thinking",
-    element("summary", "", "Thinking"),
-    element("div", "", this.thought),
-  );
-  view = element("div", "message assistant", this.thinking, element("div", "content", this.text));
-  began = performance.now();
-  facts = {};
+const systemView = element("div", "message system");
 
-  constructor() {
-    this.thinking.hidden = true;
-    this.view.setAttribute("aria-busy", "true");
-  }
-
-  take(chunk) {
-    const { content, reasoning_content: thought } = chunk.choices[0]?.delta ?? {};
-    if (thought && !this.thought.length)
-      Object.assign(this.thinking, { hidden: false, open: true });
-    if (content && !this.text.length) this.thinking.open = false;
-    this.thought.appendData(thought ?? "");
-    this.text.appendData(content ?? "");
-    if (content || thought) {
-      this.facts.last = performance.now();
-      this.facts.first ??= this.facts.last;
-    }
-    this.facts.model = chunk.model;
-    this.facts.usage ??= chunk.usage;
-    this.facts.ending ??= chunk.choices[0]?.finish_reason;
-  }
-
-  end(error, wasStopped) {
-    const { model, usage, first, last, ending } = this.facts;
-    const [tokens, cached] = [
-      usage?.completion_tokens,
-      usage?.prompt_tokens_details?.cached_tokens,
-    ];
-    const about = [
-      model,
-      tokens && count(tokens, "token"),
-      tokens > 1 &&
-        last > first &&
-        `${((1000 * (tokens - 1)) / (last - first)).toFixed(1)} tokens/s`,
-      first && `first in ${((first - this.began) / 1000).toFixed(2)} s`,
-      cached && `${cached} cached`,
-      ending === "length" && "cut at the limit",
-      wasStopped && "stopped",
-    ];
-    this.view.setAttribute("aria-busy", "false");
-    if (error) {
-      const said = error.status ? error.message : "The connection to the server failed.";
-      this.view.append(element("div", "error", said));
-    }
-    this.view.append(element("div", "about", about.filter(Boolean).join(" · ")));
-  }
+function showSystem() {
+  const text = chat.settings.system ?? (addsSystem ? "The server adds a system prompt of its own." : "");
+  systemView.hidden = !text;
+  if (systemView.textContent !== text) systemView.textContent = text;
 }
 
-async function send(content) {
-  const [reply, question, conversation] = [new Reply(), { role: "user", content }, history];
-  const body = {
-    messages: [...history, question],
-    stream: true,
-    stream_options: { include_usage: true },
-    ...(hasChosen && !picker.hidden && { model: picker.value }),
-  };
-  const { signal } = setTurn(new AbortController());
-  log.append(element("div", "message user", content), reply.view);
+function viewOf(turn, index) {
+  const view = turn.role === "user" ? questionView(turn) : replyView();
+  if (turn.role !== "user") showReply(view, turn, "still", index === chat.turns.length - 1);
+  view.dataset.index = index;
+  return view;
+}
+
+function show() {
+  showSystem();
+  log.replaceChildren(systemView, ...chat.turns.map(viewOf));
   log.scrollTop = log.scrollHeight;
-  let failure = null;
-  try {
-    for await (const some of chunks(await call("v1/chat/completions", signal, body))) {
-      // Following lays the whole reply out, which must leave the page time for clicks.
-      const began = performance.now();
-      following(() => some.forEach((chunk) => reply.take(chunk)));
-      const took = performance.now() - began;
-      if (took > 4) await new Promise((resume) => setTimeout(resume, took));
-    }
-  } catch (error) {
-    failure = signal.aborted ? null : error;
-  }
-  following(() => reply.end(failure, signal.aborted));
-  if (reply.text.length)
-    conversation.push(question, { role: "assistant", content: reply.text.data });
-  else if (failure && !prompt.value) prompt.value = content; // to be tried again
-  setTurn(null);
 }
 
-function setTurn(controller) {
-  turn = controller;
-  byId("send").hidden = turn !== null;
-  byId("stop").hidden = turn === null;
-  return turn;
+function keep(kept = chat) {
+  kept.changed = Date.now();
+  if (kept.turns.length || Object.keys(kept.settings).length) save(kept);
+  byId("unsaved").hidden = !hasUnsaved();
 }
+
+function open(opened) {
+  if (replying) keep();
+  setReplying(null);
+  chat = opened ?? newChat({ ...chat?.settings });
+  history.replaceState(null, "", `#${chat.id}`);
+  show();
+}
+
+// Send and Stop each have a place of their own, so the second click of a double one does nothing.
+function setReplying(controller) {
+  replying?.abort();
+  replying = controller;
+  byId("send").disabled = controller !== null;
+  byId("stop").disabled = controller === null;
+  log.classList.toggle("busy", controller !== null);
+}
+
+function request(turns) {
+  const { system, ...sampling } = chat.settings;
+  const said = turns.filter((turn) => turn.content).map(({ role, content }) => ({ role, content }));
+  const messages = system ? [{ role: "system", content: system }, ...said] : said;
+  const names = !picker.hidden && (hasChosen || !picker.dataset.loaded);
+  return { messages, ...sampling, ...(names && { model: picker.value }) };
+}
+
+// Have the last turn written, which is a reply that is new or has broken off.
+async function write() {
+  const [own, turn, controller] = [chat, chat.turns.at(-1), new AbortController()];
+  delete turn.error;
+  setReplying(controller);
+  keep();
+  show();
+  let savedAt = performance.now();
+  const view = log.lastChild;
+  showReply(view, turn, "writing");
+  await ask(turn, request(chat.turns.slice(0, -1)), controller.signal, async (isWaiting) => {
+    // Laying the whole reply out must leave the page time for clicks.
+    const began = performance.now();
+    following(() => showReply(view, turn, isWaiting ? "waiting" : "writing"));
+    if (began > savedAt + SAVE_EVERY_MS && replying === controller) {
+      savedAt = began;
+      keep(own);
+    }
+    const took = performance.now() - began;
+    if (took > 4) await new Promise((resume) => setTimeout(resume, took));
+  });
+  following(() => showReply(view, turn, "still", true));
+  if (replying === controller) {
+    setReplying(null);
+    keep(own);
+  }
+}
+
+// Answer afresh after the first `count` turns and these. Turns that go stay among the deleted chats.
+function answerAfter(count, ...more) {
+  if (chat.turns.slice(count).some((turn) => turn.role !== "user" && turn.content))
+    save({ ...newChat(chat.settings, structuredClone(chat.turns)), deleted: true });
+  const kept = [...chat.turns.slice(0, count), ...more];
+  for (const turn of kept) delete turn.resume;
+  chat.turns = [...kept, { role: "assistant", content: "", thought: "" }];
+  write();
+}
+
+const ACTIONS = {
+  continue: write,
+  cancel: (index, view) => view.replaceWith(viewOf(chat.turns[index], index)),
+  regenerate: (index) => answerAfter(index),
+  edit(index, view) {
+    const editor = editorView(chat.turns[index]);
+    editor.dataset.index = index;
+    view.replaceWith(editor);
+    editor.firstChild.focus();
+  },
+  save(index, view) {
+    const [{ role }, content] = [chat.turns[index], view.firstChild.value.trim()];
+    if (!content) return;
+    if (role === "user") return answerAfter(index, { role, content });
+    chat.turns[index] = { role, content, thought: "", model: "edited", ending: "stop" };
+    keep();
+    ACTIONS.cancel(index, view);
+  },
+};
+
+log.addEventListener("click", ({ target, detail }) => {
+  const [pressed, view] = [target.closest("button"), target.closest(".message")];
+  const index = Number(view?.dataset.index);
+  if (pressed?.value === "copy") copy(chat.turns[index].content, pressed);
+  else if (pressed?.value === "copy-code") copy(pressed.parentNode.nextSibling.textContent, pressed);
+  else if (pressed && !replying && detail < 2) ACTIONS[pressed.value](index, view);
+});
 
 byId("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   const content = prompt.value.trim();
-  if (content && !turn) {
+  if (content && !replying) {
     prompt.value = "";
-    send(content);
+    answerAfter(chat.turns.length, { role: "user", content });
   }
 });
 
@@ -139,10 +173,27 @@ prompt.addEventListener("keydown", (event) => {
 });
 
 picker.addEventListener("change", () => (hasChosen = true));
-byId("stop").addEventListener("click", () => turn?.abort());
+byId("stop").addEventListener("click", () => replying?.abort());
 byId("clear").addEventListener("click", () => {
-  turn?.abort();
-  history = [];
-  log.replaceChildren();
+  open(null);
   prompt.focus();
 });
+addEventListener("pagehide", () => replying && keep());
+
+whenAnotherTabChanges((id) => {
+  if (id === chat.id && !replying) open(load(id)?.deleted ? null : load(id));
+});
+
+connectDialogs({
+  current: () => chat,
+  open: (id) => (id && id === chat.id ? null : open(id && load(id))),
+  setSettings(settings) {
+    chat.settings = settings;
+    keep();
+    showSystem();
+  },
+});
+
+const kept = allChats().filter((one) => !one.deleted);
+const named = location.hash ? kept.find((one) => one.id === location.hash.slice(1)) : kept[0];
+open(named ?? newChat({ ...kept[0]?.settings }));

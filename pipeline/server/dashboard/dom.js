@@ -9,6 +9,22 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+// `action` tells a listener further up what the button is for.
+export const button = (action, ...children) =>
+  Object.assign(element("button", "", ...children), { type: "button", value: action });
+
+// A page that is served in plain HTTP has no `navigator.clipboard`, but may still copy on a click.
+export function copy(text, pressed) {
+  const put = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", put);
+  pressed.textContent = document.execCommand("copy") ? "Copied" : "Select it to copy";
+  document.removeEventListener("copy", put);
+  setTimeout(() => (pressed.textContent = "Copy"), 1500);
+}
+
 export function shape(tag, attributes, ...children) {
   const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);

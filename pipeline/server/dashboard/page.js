@@ -1,56 +1,64 @@
-// Asks for /v1/cluster twice a second while the page can be seen, and hands it to the parts.
+// The header, which says how the ring is doing, and the parts that show what the head has said.
 
-import { call, hasKey, setKey } from "./api.js";
+import { setKey } from "./api.js";
 import { offerModels } from "./chat.js";
-import { byId, setText } from "./dom.js";
-import { listRanks } from "./ranks.js";
+import { byId, setText, size } from "./dom.js";
+import { follow, hasStandby, head, news, useNewKey, wasKeyRefused } from "./head.js";
+import { listRanks, look } from "./ranks.js";
 import { drawRing } from "./ring.js";
 
-const EVERY_MS = 500;
-const PATIENCE_MS = 5000;
+const namesOf = (ranks) => ranks.map((rank) => rank.name).join(", ");
 
-let cluster = null;
-let isRefused = false; // then nothing is asked until another key is given
+function progressOf({ label, done, total, unit }) {
+  if (!total) return `${label}…`;
+  if (unit === "bytes") return `${label}: ${size(done)} of ${size(total)}`;
+  return `${label}: ${done} of ${total} ${unit}`;
+}
 
-function showState(state, reason) {
-  document.body.dataset.state = state;
-  setText(byId("state"), state);
-  setText(byId("reason"), reason);
-  byId("reason").hidden = !reason;
-  byId("key-form").hidden = state !== "locked";
+// The state, what the header says, and a notice that explains it.
+function condition() {
+  const { cluster, contact } = head;
+  if (contact === "locked") return ["locked", "locked", ""];
+  if (contact === "lost") {
+    const next = hasStandby() ? "Waiting for a standby to take over." : "Check that its machine is on and connected.";
+    return ["unreachable", "unreachable", `The server does not answer. ${next}`];
+  }
+  const [silent, lost] = ["silent", "lost"].map((state) => cluster.ranks.filter((rank) => look(rank).state === state));
+  const under = cluster.progress.map(progressOf).join("; ");
+  if (cluster.state === "serving" && silent.length)
+    return ["stalled", "stalled", `${namesOf(silent)} does not answer, so replies wait. If it stays silent, the others go on without it.`];
+  if (cluster.state === "serving" && lost.length) return ["reduced", `serving without ${namesOf(lost)}`, under];
+  if (cluster.state === "idle" && !cluster.preset_aliases.length && !cluster.model_path)
+    return ["idle", "idle", "No model is loaded. If the server has none, whoever runs it can add one with pipeline-ctl pull."];
+  return [cluster.state, cluster.state, cluster.state === "idle" ? "" : [cluster.reason, under].filter(Boolean).join(". ")];
 }
 
 function show() {
-  const lost = cluster.ranks.filter((rank) => rank.state === "lost").length;
+  const [[state, words, reason], { cluster, server }] = [condition(), head];
+  const moved = server.url && state !== "unreachable" ? `${server.name} has taken over, and has this page at ${server.url}.` : "";
+  const notice = [reason, moved].filter(Boolean).join(" ");
+  const asksForKey = state === "locked" && byId("key-form").hidden;
+  document.body.dataset.state = state;
+  setText(byId("state"), words);
+  setText(byId("reason"), notice);
+  byId("reason").hidden = !notice;
+  byId("key-form").hidden = state !== "locked";
+  if (wasKeyRefused() && !byId("key-problem").textContent) setText(byId("key-problem"), "That key was refused.");
+  if (asksForKey) byId("key").focus();
+  if (head.contact !== "good") return;
   const inRing = cluster.ranks.filter((rank) => rank.state === "in_ring").length;
-  showState(cluster.state, cluster.reason);
-  if (lost && cluster.state === "serving") document.body.dataset.state = "reduced";
   setText(byId("alias"), cluster.model_alias);
-  setText(
-    byId("rank-count"),
-    inRing < cluster.ranks.length ? `${inRing}/${cluster.ranks.length}` : inRing,
-  );
+  setText(byId("rank-count"), inRing < cluster.ranks.length ? `${inRing}/${cluster.ranks.length}` : inRing);
   setText(byId("running"), cluster.requests.running);
   setText(byId("waiting"), cluster.requests.waiting);
   setText(byId("recoveries"), cluster.recoveries);
-  offerModels(cluster.preset_aliases, cluster.model_alias);
+  offerModels(cluster);
   listRanks(byId("ranks"), cluster);
-  drawRing(byId("ring"), cluster);
+  draw();
 }
 
-async function refresh() {
-  try {
-    cluster = await (await call("v1/cluster", AbortSignal.timeout(PATIENCE_MS))).json();
-  } catch (error) {
-    if (error.status !== 401) {
-      return showState("unreachable", error.status ? error.message : "The server does not answer.");
-    }
-    isRefused = true;
-    showState("locked", "");
-    setText(byId("key-problem"), hasKey() ? "That key was refused." : "");
-    return byId("key").focus();
-  }
-  show();
+function draw() {
+  if (head.cluster && byId("cluster").offsetParent) drawRing(byId("ring"), head.cluster);
 }
 
 byId("key-form").addEventListener("submit", (event) => {
@@ -61,16 +69,16 @@ byId("key-form").addEventListener("submit", (event) => {
   if (fits) {
     setKey(key);
     byId("key").value = "";
-    isRefused = false;
+    useNewKey();
   }
 });
 
-new ResizeObserver(() => cluster && drawRing(byId("ring"), cluster)).observe(byId("cluster"));
+byId("tabs").addEventListener("click", ({ target }) => {
+  if (!target.value) return;
+  document.body.dataset.tab = target.value;
+  for (const tab of byId("tabs").children) tab.setAttribute("aria-pressed", tab === target);
+});
 
-(async function poll() {
-  try {
-    if (!document.hidden && !isRefused) await refresh();
-  } finally {
-    setTimeout(poll, EVERY_MS);
-  }
-})();
+new ResizeObserver(draw).observe(byId("cluster"));
+news.addEventListener("change", show);
+follow();

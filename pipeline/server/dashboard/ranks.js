@@ -3,11 +3,13 @@
 import { delay, element, percent, rate, size, update } from "./dom.js";
 
 const HUES = [222, 172, 272, 200, 135, 312]; // neither red nor amber, which mean trouble
-const SILENT_S = 3;
+const SILENT_S = 2;
+const hues = new Map(); // by a machine's name, so that it keeps its colour through a recovery
 
 export function look(rank) {
   const isSilent = rank.state === "in_ring" && rank.silent_s > SILENT_S;
-  return { state: isSilent ? "silent" : rank.state, hue: HUES[(rank.rank ?? 0) % HUES.length] };
+  if (!hues.has(rank.name)) hues.set(rank.name, HUES[hues.size % HUES.length]);
+  return { state: isSilent ? "silent" : rank.state, hue: hues.get(rank.name) };
 }
 
 export function layersOf(rank) {
@@ -37,10 +39,12 @@ export function groupOf(rank, cluster) {
   return cluster.ranks.filter((other) => other.group !== null && other.group === rank.group);
 }
 
-function noteOf(rank, state, link, group) {
+function noteOf(rank, state, cluster) {
+  const link = cluster.links.find((one) => one.source === rank.rank);
+  const group = groupOf(rank, cluster);
   if (state === "silent") return `No answer for ${Math.round(rank.silent_s)} s`;
   if (state === "awaited") return rank.reason || "It has not answered yet";
-  if (!link && group.length > 1) return `In a group of ranks ${group[0].rank}–${group.at(-1).rank}`;
+  if (!link && group.length > 1) return `In a group with ${group[0].name}`;
   if (!link) return rank.reason;
   const figures = [
     datatypeOf(link),
@@ -48,27 +52,25 @@ function noteOf(rank, state, link, group) {
     `delay ${delay(link.delay_s)}`,
     link.sent_bytes_per_s === 0 ? "idle" : `sending ${rate(link.sent_bytes_per_s)}`,
   ];
-  return `→ ${link.target ? `rank ${link.target}` : "head"}: ${figures.map(unbroken).join(" · ")}`;
+  const target = cluster.ranks.find((other) => other.rank === link.target);
+  return `→ ${target.name}: ${figures.map(unbroken).join(" · ")}`;
 }
 
 function row(rank, cluster, mostMemory) {
   const { state, hue } = look(rank);
-  const name = rank.rank === null ? rank.state : rank.rank ? `rank ${rank.rank}` : "head";
+  const isStandby = cluster.standbys.some((standby) => standby.name === rank.name);
+  const roles = [rank.rank === 0 && "head", isStandby && "standby", rank.rank === null && rank.state];
+  const where = [...roles, rank.address, rank.device].filter(Boolean).join(" · ");
   const layers = layersOf(rank).join(", ");
   const held = rank.state === "in_ring" ? "layers" : "had";
   const windows = rank.layers.map((window) => window.map((edge) => edge / cluster.layers));
-  const note = noteOf(
-    rank,
-    state,
-    cluster.links.find((link) => link.source === rank.rank),
-    groupOf(rank, cluster),
-  );
+  const note = noteOf(rank, state, cluster);
   const memory = rank.rss_bytes === null ? "memory ?" : size(rank.rss_bytes);
   const busy = rank.busy_share === null ? "busy ?" : `${percent(rank.busy_share)} busy`;
   const made = element(
     "li",
     `rank ${state}`,
-    element("div", "who", element("span", "name", name), element("bdi", "address", rank.address)),
+    element("div", "who", element("bdi", "name", rank.name), element("bdi", "address", where)),
     meter("layers", layers ? `${held} ${layers}` : "no layers", windows),
     ...(["lost", "awaited"].includes(state)
       ? []

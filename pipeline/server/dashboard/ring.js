@@ -16,6 +16,13 @@ const at = (radius, angle) => [radius * Math.sin(angle), -radius * Math.cos(angl
 const isBelow = (angle) => Math.abs(angle - Math.PI) < 0.01;
 const short = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
 
+// Names of machines mostly differ at their ends.
+function brief(name, room) {
+  const most = Math.max(Math.floor(room), 1);
+  if (name.length <= most) return name;
+  return most < 5 ? name.slice(-most) : `${name.slice(0, most - 3)}…${name.slice(-2)}`;
+}
+
 function lines(y, texts) {
   const top = y - (LINE * (texts.length - 1)) / 2;
   return texts.map(([text, style], i) => shape("text", { y: top + LINE * i, class: style }, text));
@@ -32,17 +39,17 @@ function label(radius, angle, texts) {
 function node(rank, [x, y], radius) {
   const { state, hue } = look(rank);
   const round = 2 * Math.PI * radius;
-  const name = rank.rank ? `rank ${rank.rank}` : "head";
   const busy =
     rank.busy_share === null
       ? ""
       : percent(rank.busy_share) + (radius < LARGEST_NODE ? "" : " busy");
-  let texts = [[String(rank.rank ?? (state === "lost" ? "×" : "…")), "major"]];
+  const sign = state === "lost" ? "×" : rank.rank === null ? "…" : brief(rank.name, radius / 5);
+  let texts = [[sign, "major"]];
   if (radius >= LABELLED_NODE) {
     const windows = layersOf(rank);
     const layers = windows.length > 1 ? count(windows.length, "lap") : String(windows[0] ?? "");
     texts = [
-      [name, "major"],
+      [brief(rank.name, radius / 4.6), "major"],
       [layers, ""],
       [state === "silent" ? state : busy, "minor"],
     ];
@@ -50,7 +57,7 @@ function node(rank, [x, y], radius) {
   const made = shape(
     "g",
     { class: `node ${state}`, transform: `translate(${x} ${y})` },
-    shape("title", {}, `${rank.address || name}: memory ${size(rank.rss_bytes)}`),
+    shape("title", {}, `${rank.name}: memory ${size(rank.rss_bytes)}`),
     shape("circle", { class: "disc", r: radius }),
     shape("circle", { class: "dial", r: radius }),
     shape("circle", {
@@ -104,8 +111,8 @@ function outsiders(members, width, y) {
     const x = step * (index - (members.length - 1) / 2);
     if (step < 150) return [node(member, [x, y], Math.min(14, step / 2.4))];
     const texts = [
-      [member.state, "major"],
-      [short(member.address, 18), "minor"],
+      [brief(member.name, 14), "major"],
+      [member.state, "minor"],
     ];
     const words = shape(
       "g",
@@ -136,6 +143,7 @@ function fit(ranks, across, down, hasLabels) {
 }
 
 function title(cluster, y, room) {
+  if (!cluster.layers) return lines(0, [["No model is loaded", "minor"]]);
   const alias = short(cluster.model_alias, Math.floor(room / 7.5));
   const layers = count(cluster.layers, "layer");
   return room < 100

@@ -65,6 +65,14 @@ class _StreamOptions(Body):
     include_usage: bool = False
 
 
+class Resume(JsonObject):
+    """What a client has of a stream that broke off."""
+
+    token_ids: list[Whole] = Field(fail_fast=True)
+    chunks: Whole = Field(ge=0, le=_MOST)  # of those with a choice
+    fingerprint: str = ""
+
+
 class _Thinking(JsonObject):
     """As Anthropic's `thinking` and OpenRouter's or the Responses API's `reasoning` have it."""
 
@@ -114,6 +122,8 @@ class CompletionRequest(Body):
         default_factory=dict, description="an object of token ids and numbers from -100 to 100"
     )
     expert_mode: str | None = None
+    return_token_ids: bool = False
+    resume: Resume | None = None
 
     # These label a request for billing or routing, and change no reply.
     user: Any = None
@@ -150,6 +160,14 @@ class CompletionRequest(Body):
         if isinstance(biases, dict) and len(biases) > MAX_BIASES:
             raise FieldError(f"may name at most {MAX_BIASES} tokens")
         return biases
+
+    @model_validator(mode="after")
+    def _check_resume(self) -> Self:
+        if self.resume and self.seed in (None, -1):
+            raise invalid("resume", "needs the seed of the reply that it goes on with")
+        if self.resume and (not self.stream or self.choices > 1 or getattr(self, "echo", False)):
+            raise invalid("resume", "is for a stream of one choice, with no echo")
+        return self
 
     @property
     def choices(self) -> int:
