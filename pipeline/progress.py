@@ -97,6 +97,7 @@ class _Display:
         self._lock = threading.RLock()
         self._open: dict[Progress, None] = {}
         self._is_running = self._is_drawn = self._is_lent = False
+        self._shown_until = 0.0  # when the last slow work ended
 
     def add(self, progress: Progress) -> None:
         with self._lock:
@@ -109,15 +110,19 @@ class _Display:
         with self._lock:
             was_open = progress in self._open
             self._open.pop(progress, None)
+            if was_open and progress.seconds >= SHOWN_AFTER_S:
+                self._shown_until = time.monotonic()
             if not self._open:
                 self.erase()
         return was_open
 
-    def under_way(self, after_s: float = SHOWN_AFTER_S) -> list[Progress]:
-        """What has lasted long enough to be shown."""
+    def under_way(self, after_s: float | None = None) -> list[Progress]:
+        """What has lasted so long, or by default long enough to be shown."""
+        after_s = SHOWN_AFTER_S if after_s is None else after_s
         with self._lock:
             slow = [one for one in self._open if one.seconds >= after_s]
-        return ([one for one in slow if not one.is_outer] or slow[-1:])[:_MOST_SHOWN]
+        outer = slow[-1:] if time.monotonic() > self._shown_until + after_s else []
+        return ([one for one in slow if not one.is_outer] or outer)[:_MOST_SHOWN]
 
     def erase(self) -> None:
         """Clear the terminal's line, before something else is written there."""

@@ -12,7 +12,9 @@ BEGIN, END = "<!-- written by scripts/flag_reference.py -->", "<!-- end -->"
 
 def _entry(action: argparse.Action) -> str:
     spellings = [f"`{name}`" for name in action.option_strings]
-    if action.metavar:
+    if not spellings:
+        spellings = [f"`{action.metavar}`"]
+    elif action.metavar:
         value = f"[{action.metavar}]" if action.nargs == "?" else action.metavar
         spellings[-1] = f"`{action.option_strings[-1]} {value}`"
     line = f"- {', '.join(spellings)}: {action.help}"

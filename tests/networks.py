@@ -81,6 +81,11 @@ class Networks:
         except (OSError, subprocess.CalledProcessError) as error:
             pytest.skip(f"cannot shape a link here: {getattr(error, 'stderr', error)}")
 
+    def drop_multicast(self, host):
+        """As some Wi-Fi does. The host's first device gets none."""
+        port = f"port{self._made.index(host[-1])}-0"
+        _run("bridge", "-n", self._switch, "link", "set", "dev", port, "mcast_flood", "off")
+
     def processes(self, host):
         listed = subprocess.check_output(["ip", "netns", "pids", host[-1]])
         return set(map(int, listed.split()))

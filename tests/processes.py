@@ -90,7 +90,7 @@ class Launcher:
         return self._started[-1]
 
     def rank(self, model, rank, peers, *flags, **settings):
-        place = ("--rank", rank, "--peers", ",".join(peers))
+        place = ("--rank", rank, "--peers", ",".join(peers), "--name", f"rank {rank}")
         return self("-m", model, "-t", 1, *place, *flags, **settings)
 
     def end_all(self):

@@ -53,7 +53,7 @@ BENCH, CTL = (f"from cli.{name} import main; main()" for name in ("bench", "ctl"
 )
 def test_bad_input_exits_with_2_and_one_line(launch, tiny, flags, message):
     run = launch("-m", tiny, "-p", "hello", *flags).ends(2, message)
-    assert (run.out, run.err.count("\n")) == ("", 1)
+    assert (run.out, run.err.count("\n") - run.err.count(": starting, ")) == ("", 1)
 
 
 def test_bad_models_exit_with_2(launch, tiny, tmp_path):

@@ -1,6 +1,7 @@
 """Types by link, switching them, and codecs of one's own, on rings of real processes."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -173,5 +174,5 @@ def test_a_script_needs_no_guard_and_a_codec_that_fails_in_a_worker_is_named(tin
         [sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE
     )
     last = done.stderr.splitlines()[-1]
-    assert "RingError: rank 1" in last
+    assert re.search(r"RingError: \S+-1 \(", last)
     assert "the codec 'mine' returned a NaN or an infinity from decode" in last

@@ -115,13 +115,7 @@ def test_join_on_the_spare_machines_and_one_command_on_the_head(
     for host in hosts[1:]:
         flags = ("--join", "-t", 1, "--cache-dir", tmp_path / host[-1])
         launch(*flags, prefix=host, env={"PIPELINE_CLUSTER_KEY": key}).await_log("announcing")
-    # The planner rightly leaves out whom so small a model does not need, so it is told otherwise.
-    setup = (
-        "from pipeline.cluster.plan import Planner\n"
-        "from pipeline.placement import place_layers\n"
-        "Planner._fixed_layers = lambda self, members: place_layers(7, len(members))"
-    )
-    flags = ("--discover", "--cluster-key", key, "-t", 1, "--json")
-    result = launch("-m", tiny, *GREEDY, "-n", 8, *flags, prefix=hosts[0], setup=setup).json()
+    flags = ("--discover", "--use-all", "--cluster-key", key, "-t", 1, "--json")
+    result = launch("-m", tiny, *GREEDY, "-n", 8, *flags, prefix=hosts[0]).json()
     expected = alone.generate(GREEDY[1], temp=0, ignore_eos=True, max_tokens=8)
     assert (result["logprobs"], len(result["ranks"])) == (expected.logprobs, 3)

@@ -64,9 +64,18 @@ def test_a_nan_names_its_rank(launch, tmp_path, layer, quant):
     with torch.no_grad():
         model.model.layers[layer].input_layernorm.weight[3] = torch.nan
     head = launch(
-        "-m", tiny_models.save_safetensors(model, tmp_path), "--local", 3, *GREEDY, *quant
+        "-m",
+        tiny_models.save_safetensors(model, tmp_path),
+        "--local",
+        3,
+        "--name",
+        "m",
+        *GREEDY,
+        *quant,
     )
-    head.ends(1, f"error: rank {layer} (", f"layers {layer} to {layer} produced a NaN")
+    head.ends(
+        1, f"error: {('m', 'm-1', 'm-2')[layer]} (", f"layers {layer} to {layer} produced a NaN"
+    )
     assert not head.out.strip()
 
 
@@ -143,4 +152,4 @@ def test_an_idle_ring_sleeps_and_still_notices_a_loss(launch, tiny):
     used = [sum(rank.cpu_times()[:2]) - was for rank, was in zip(ranks, before, strict=True)]
     assert max(used) < 0.1  # a spinning thread would use all 1.5 s
     ranks[1].kill()
-    head.ends(1, "rank 1")
+    head.ends(1, "-1 (127.0.0.1")

@@ -40,7 +40,7 @@ def dial():
 def test_ranks_start_in_any_order_and_workers_wait_for_the_next_head(launch, tiny, expected):
     peers = free_peers(3)
     head = launch.rank(tiny, 0, peers, *ASK, "--layer-split", "2/3/2")
-    head.await_log(f"waiting for rank 1 ({peers[1]}) on link 0 -> 1, rank 2 ({peers[2]})")
+    head.await_log(f"waiting for rank 1 ({peers[1]}) on link rank 0 -> rank 1, rank 2 ({peers[2]})")
     last = launch.rank(tiny, 2, peers).await_log(WAITING)
     middle = launch.rank(tiny, 1, peers)
     assert head.json()["logprobs"] == expected
@@ -77,7 +77,7 @@ def test_an_unreachable_peer_ends_the_start(launch, tiny):
     peers = free_peers(3)
     worker = launch.rank(tiny, 1, peers, "--once").await_log(WAITING)
     head = launch.rank(tiny, 0, peers, *ASK, "--connect-timeout", 1)
-    head.ends(1, f"--connect-timeout of 1 s from rank 2 ({peers[2]}) on link 0 -> 2")
+    head.ends(1, f"--connect-timeout of 1 s from rank 2 ({peers[2]}) on link rank 0 -> rank 2")
     worker.ends(1, "rank 2")
     launch.rank(tiny, 1, peers, "--once", "--connect-timeout", 0.2).ends(1, "did not call")
 
@@ -86,7 +86,7 @@ def test_a_link_that_only_a_worker_needs_is_named(launch, tiny):
     advertised, hidden = free_peers(3)[:2], free_peers(1)[0]
     launch.rank(tiny, 1, advertised).await_log(WAITING)
     head = launch.rank(tiny, 0, advertised, *ASK, "--bind", hidden, "--connect-timeout", 1)
-    head.ends(1, f"rank 0 ({advertised[0]}) on link 1 -> 0")
+    head.ends(1, f"rank 0 ({advertised[0]}) on link rank 1 -> rank 0")
 
 
 def test_another_protocol_version_is_refused(launch, tiny):

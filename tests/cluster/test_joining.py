@@ -175,3 +175,24 @@ def test_a_local_worker_that_dies_is_started_again(tiny, alone, caplog, monkeypa
         assert ring.generate(PROMPT, **SAMPLED).logprobs == expected.logprobs
     assert caplog.text.count("starting rank 1 again") == 2
     assert set(psutil.Process().children()) <= others
+
+
+def test_a_worker_that_is_left_out_is_told_why_and_use_all_takes_it_in(launch, tiny):
+    peers = free_peers(2)
+    worker = launch.rank(tiny, 1, peers, "--name", "attic")
+    flags = "--optimize", "latency", "--tensor-parallel", 1, "--name", "desk", "-p", "hi", "-n", 3
+    why = "the ring is faster without it; --use-all"
+    launch.rank(tiny, 0, peers, *flags).ends(0, f"attic ({peers[1]}) is left out: {why}")
+    worker.await_log(f"left out by the head, desk ({peers[0]}): {why}")
+    head = launch.rank(tiny, 0, peers, *flags, "--use-all")
+    head.ends(0, "desk  runs layers 0 to", "attic runs layers", "6 on CPU (", "predicted: prefill")
+
+
+def test_machines_keep_their_names_through_a_recovery(launch, tiny):
+    peers = free_peers(3)
+    workers = [launch.rank(tiny, rank, peers, "--name", "box") for rank in (1, 2)]
+    with Ring(tiny, peers=peers, layer_split="1/1/1", threads=1, name="box") as ring:
+        workers[0].kill()
+        eventually(lambda: ring.recoveries, str)
+        members = [(one.name, one.state, one.rank) for one in ring._engine.status().members]
+    assert members == [("box", "in_ring", 0), ("box-2", "in_ring", 1), ("box-1", "lost", None)]

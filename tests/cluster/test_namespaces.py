@@ -48,7 +48,7 @@ def test_a_cut_between_two_workers_is_named(on, hosts):
     on(1, 1), on(2, 2)
     head = on(0, 0, *GREEDY, "--peer-timeout", 2, "--on-failure", "fail").await_output()
     ip("-n", hosts[1], "route", "add", "blackhole", "10.77.0.3")
-    head.ends(1, f"rank 2 ({PEERS[2]}) is lost", "link 1 -> 2")
+    head.ends(1, f"rank 2 ({PEERS[2]}) is lost", "link rank 1 -> rank 2")
 
 
 @pytest.mark.slow

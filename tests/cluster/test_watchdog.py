@@ -85,7 +85,7 @@ def test_a_ring_of_one_that_hangs_as_it_samples_fails_its_requests(tiny, hasty, 
     freed = threading.Event()
     with Ring(tiny, threads=1) as ring:
         monkeypatch.setattr(Generating, "take", lambda *_: freed.wait())
-        with pytest.raises(RingError, match="rank 0: its computing thread has made no progress"):
+        with pytest.raises(RingError, match=": its computing thread has made no progress"):
             ring.generate(PROMPT)
         assert ring._engine.status().state == "broken"
         freed.set()

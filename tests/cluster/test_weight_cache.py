@@ -314,4 +314,4 @@ def test_real_workers_with_no_model_follow_a_changed_split(launch, tiny, alone, 
     for split, transfers in ("2/3/2", 2), ("2/1/4", 0):
         head = launch.rank(tiny, 0, peers, *GREEDY, "-n", 8, "--json", "--layer-split", split)
         assert head.json()["logprobs"] == expected
-        assert head.err.count("] 0 B of") == transfers
+        assert head.err.count("sending weights to") == transfers

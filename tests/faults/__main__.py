@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tests.faults.harness import Harness
-from tests.faults.scenario import SEEDS, Scenario, scenario
+from tests.faults.scenario import PROMPT_TOKENS, SEEDS, Fault, Scenario, scenario
 from tests.faults.verdict import Outcome
 
 
@@ -51,7 +51,10 @@ def run_all(harness, flags):
 
 
 def time_resumption(harness, flags):
-    """One of two workers is lost in decode. The other has the model, or all of it in its cache."""
+    """One of two workers is lost in decode. The other has the model, or all of it in its cache.
+
+    Then the head is lost instead.
+    """
     cache, times = harness.folder / "weights", {True: [], False: []}
     filling = Scenario(0, "load", (), workers=1, planned=True)
     problems = harness.run(filling, 10, cache=cache, layer_split=[1, 1000])[0].problems
@@ -64,10 +67,19 @@ def time_resumption(harness, flags):
             problems += outcome.problems
             times[own_model] += [outcome.resumed_s] if outcome.resumed_s else []
             print(f"{one}; {outcome.problems or f'resumed in {outcome.resumed_s:.2f} s'}")
-    for own_model, seconds in times.items():
+    named = {"own copy": times[True], "cache": times[False], "kill": [], "stop": []}
+    for seed in range(34, 34 + 40 * 6, 40):
+        for kind in "kill", "stop":  # the head, whose standby is each worker in turn
+            fault = Fault(kind, "decode", 0, PROMPT_TOKENS + 10, 0, "all")
+            one = Scenario(seed, "decode", (fault,), 2, "lost head", planned=True, server=True)
+            outcome, _ = harness.run(one, flags.peer_timeout, flags.deadline, cache=cache)
+            problems += outcome.problems
+            named[kind] += [outcome.resumed_s] if outcome.resumed_s else []
+            print(f"{one}; {outcome.problems or f'resumed in {outcome.resumed_s:.2f} s'}")
+    for name, seconds in named.items():
         if seconds:
             print(
-                f"{'own copy' if own_model else 'cache'}: from detection to text, median "
+                f"{name}: from detection to text, median "
                 f"{statistics.median(seconds):.2f} s, longest {max(seconds):.2f} s"
             )
     return not problems

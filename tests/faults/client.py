@@ -39,26 +39,43 @@ class RingUser:
 
 
 class ServerUser:
-    """`idle` connections are opened first, and say nothing."""
+    """`idle` connections are opened first, and say nothing.
 
-    def __init__(self, address, alias, idle):
-        self._address, self._alias = parse_address(address), alias
+    With `patience`, a server that is silent for so long or has gone is replaced by any that
+    answers, of itself and the `others`, and a reply is resumed there.
+    """
+
+    def __init__(self, address, alias, idle, others=(), patience=None):
+        self._servers, self._patience = list(map(parse_address, [address, *others])), patience
+        self._address, self._alias = self._servers[0], alias
         while not self._is_open():
             time.sleep(_LOOK_EVERY_S)
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._idle = [socket.create_connection(self._address) for _ in range(idle)]
-        while self._call("GET", "/health").status != 200:
+        while (now := self.status())["state"] != "serving" or len(now["standbys"]) < len(others):
             time.sleep(_LOOK_EVERY_S)
 
     def ask(self, request, hear=lambda piece: None):
         body = {"temperature" if name == "temp" else name: value for name, value in request.items()}
-        body |= {"model": self._alias, "logprobs": 0, "stream": True}
+        body |= {"model": self._alias, "logprobs": 0, "stream": True, "return_token_ids": True}
         body["stream_options"] = {"include_usage": True}
-        reply = self._call("POST", "/v1/completions", json.dumps(body))
+        answer = {"text": "", "logprobs": [], "tokens": []}
+        return self._anywhere(partial(self._stream, body, answer, hear))
+
+    def status(self):
+        def cluster(address):
+            found = json.load(self._call(address, "GET", "/v1/cluster"))
+            if found["state"] == "standby":
+                raise PipelineError("it still stands by")
+            return found | {"members": found["ranks"], "moved": address != self._servers[0]}
+
+        return self._anywhere(cluster)
+
+    def _stream(self, body, answer, hear, address):
+        reply = self._call(address, "POST", "/v1/completions", json.dumps(body))
         if reply.status != 200:
             raise PipelineError(f"{reply.status}: {reply.read().decode()}")
-        answer = {"text": "", "logprobs": []}
         for line in reply:
             if line.startswith(b"data: [DONE]"):
                 return answer
@@ -67,16 +84,37 @@ class ServerUser:
                 raise PipelineError(chunk["error"]["message"])
             for choice in chunk["choices"]:
                 answer["logprobs"] += (choice["logprobs"] or {}).get("token_logprobs", [])
+                answer["tokens"] += choice["token_ids"]
                 answer["text"] += choice["text"]
+                had = {"token_ids": answer["tokens"], "fingerprint": chunk["fingerprint"]}
+                had["chunks"] = body.get("resume", {}).get("chunks", 0) + 1
+                body |= {"seed": chunk["seed"], "resume": had}
                 if choice["text"]:
                     hear(choice["text"])
             if chunk.get("usage"):
                 answer["cached_tokens"] = chunk["usage"]["prompt_tokens_details"]["cached_tokens"]
         raise PipelineError("the stream broke off")
 
-    def status(self):
-        cluster = json.load(self._call("GET", "/v1/cluster"))
-        return cluster | {"members": cluster["ranks"]}
+    def _anywhere(self, work):
+        while True:
+            try:
+                return work(address := self._address)
+            except (PipelineError, OSError, HTTPException) as error:
+                if not self._patience or "cannot_resume" in str(error):
+                    raise
+            # A frozen head is not asked again while a standby may yet take over.
+            deadline = time.monotonic() + 3 * self._patience * (address != self._servers[-1])
+            self._address = self._servers[-1]
+            while time.monotonic() < deadline and not self._serves(self._address):
+                time.sleep(_LOOK_EVERY_S / 4)
+            if not self._serves(self._address):
+                self._address = self._servers[0]
+                time.sleep(_LOOK_EVERY_S)
+
+    def _serves(self, address):
+        with suppress(OSError, HTTPException):
+            return json.load(self._call(address, "GET", "/health"))["status"] != "standby"
+        return False
 
     def close(self):
         for one in self._idle:
@@ -87,8 +125,8 @@ class ServerUser:
             return True
         return False
 
-    def _call(self, method, path, body=None):
-        link = HTTPConnection(*self._address)
+    def _call(self, address, method, path, body=None):
+        link = HTTPConnection(*address, timeout=self._patience)
         link.request(method, path, body, {"Content-Type": "application/json"})
         return link.getresponse()
 
@@ -100,7 +138,7 @@ def _is_settled(status, ranks, refusal):
     ):
         return True
     inside = sum(one["state"] == "in_ring" for one in status["members"])
-    return status["state"] == "serving" and inside == ranks
+    return status["state"] == "serving" and inside == ranks - status.get("moved", 0)
 
 
 def _run(server, ring, opening, requests, ranks, refusal):

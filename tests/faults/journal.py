@@ -38,5 +38,6 @@ class Journal:
         return [event["at"] for event in self.events("log") if text in event["text"]]
 
     def detections(self, since):
-        """When the head said that it had lost a rank."""
-        return [at for at in self.logged("; recovering") if since and at > since]
+        """When the head said that it had lost a rank, or a standby that it had lost the head."""
+        times = self.logged("; recovering") + self.logged("; preparing to take over")
+        return sorted(at for at in times if since and at > since)

@@ -33,6 +33,7 @@ class Ranks:
     def __init__(self, scenario, fork_server, models, folder, cache, options):
         self._scenario, self._fork_server, self._folder = scenario, fork_server, folder
         self._cache, self._options = cache, options
+        self.journal = folder / "journal.jsonl"
         self.model, self._other = models
         if scenario.replaces_weights:
             self.model = shutil.copyfile(self.model, folder / "replaced.gguf")
@@ -45,7 +46,7 @@ class Ranks:
         )
         # An address of its own, so that no other socket takes a port while its rank is dead.
         host = f"127.{1 + os.getpid() % 250}.{scenario.seed % 256}.{1 + scenario.seed // 256 % 250}"
-        self._server, *addresses = free_peers(4 * count + 1, host)
+        self._server, self._standby, *addresses = free_peers(4 * count + 2, host)
         # By rank, and then each rank's exchange port.
         self.public, self.private = addresses[: 2 * count], addresses[2 * count :]
         self.pids, self._started, self._starts = {}, [], [0] * count
@@ -61,14 +62,18 @@ class Ranks:
         flags |= {"model": self.model} if scenario.own_model else {}
         if scenario.complication == "small cache" and self._starts[rank] > 1:
             flags |= {"cache_dir": self._folder / "small", "cache_limit": "1KiB"}
+        stands_by = rank == scenario.standby
+        if stands_by:
+            flags |= {"model": self.model, "standby": True, "serve": self._standby}
         log.touch()
-        self.pids[rank] = self._start("cli.run", _words(flags), log, log, **self._settings(rank))
+        files, settings = (self.journal if stands_by else log, log), self._settings(rank)
+        self.pids[rank] = self._start("cli.run", _words(flags), *files, **settings)
         return log
 
-    def start_head(self, journal):
+    def start_head(self, again=False):
         """With its user, who is in the same process unless it is a server."""
         scenario, options, settings = self._scenario, self._head_options(), self._settings(0)
-        files = journal, self._folder / "head.log"
+        files = self.journal, self._folder / "head.log"
         orders = {
             "server": None,
             "ring": {"model": self.model, "options": options},
@@ -82,9 +87,14 @@ class Ranks:
             crowded = scenario.complication == "idle connections"
             settings |= {"open_files": _OPEN_FILES} if crowded else {}
             self.pids[0] = self._start("cli.run", _words(options), *files, **settings)
+            if again:
+                return
             idle = _IDLE_CONNECTIONS * crowded
             orders["server"] = {"address": self._server, "alias": "wanted", "idle": idle}
-            files, settings = (journal, self._folder / "client.log"), {}
+            if scenario.complication == "lost head":
+                others = [self._standby] * bool(scenario.standby)
+                orders["server"] |= {"others": others, "patience": options["peer_timeout"]}
+            files, settings = (self.journal, self._folder / "client.log"), {}
         words = [json.dumps(orders, default=str)]
         self.pids.setdefault(0, self._start("tests.faults.client", words, *files, **settings))
 
@@ -135,7 +145,7 @@ class Ranks:
         tapped = (str(self.tap), rank) if self.tap else None
         return {
             "tapped": tapped,
-            "is_head": not rank,
+            "is_head": rank in (0, self._scenario.standby),
             "spreads": self._discovers,
             "encrypts": self._scenario.key == "published",
         }
@@ -152,8 +162,8 @@ class Ranks:
         return options | self._options
 
     def _served(self):
-        if self._scenario.complication != "swap":
-            return {"model": self.model}
+        if self._scenario.complication != "swap":  # a client tells a frozen head by its silence
+            return {"model": self.model, "keep_alive": self._options["peer_timeout"] / 4}
         presets = self._folder / "presets.ini"
         presets.write_text(f"[first]\nmodel = {self._other}\n[wanted]\nmodel = {self.model}\n")
         return {"models_preset": presets}

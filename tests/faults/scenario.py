@@ -17,8 +17,9 @@ COMPLICATIONS = (
     *[None] * 24,
     *["weights moved", "weights copied"] * 2,  # other ones, over the model's file
     *["idle connections"] * 2,  # more than the server may have open files
-    *["small cache"] * 3,  # of the worker that returns
-    *["swap"] * 3,  # of presets, during which the fault lands
+    *["small cache"] * 2,  # of the worker that returns
+    *["swap"] * 2,  # of presets, during which the fault lands
+    *["lost head"] * 2,  # which a standby replaces, or which is restarted
     *["local"] * 2,  # the head has started the workers, and must do so again
     *["new address"] * 2,  # of a discovered worker that returns
 )
@@ -66,6 +67,12 @@ class Scenario:
     @property
     def replaces_weights(self):
         return self.complication in ("weights moved", "weights copied")
+
+    @property
+    def standby(self):
+        """The rank that stands by, if any."""
+        is_replaced = self.complication == "lost head" and self.faults[0].kind != "restart"
+        return 1 + self.seed // 40 % self.workers if is_replaced else None
 
     @property
     def features(self):
@@ -117,6 +124,9 @@ def scenario(seed):
             one = replace(one, own_model=False, planned=False, prefix_cache=True)
         case "swap":
             one = replace(one, phase="swap", server=True, prefix_cache=False)
+        case "lost head":
+            kind = ("stop", "kill", "stop", "restart")[seed % 2 + seed // 40 % 2 * 2]
+            one = replace(one, server=True)
         case "local":
             kind, key = "kill", draw.choice((None, "cluster"))
             one = replace(one, workers=2, own_model=True, key=key)
@@ -125,7 +135,12 @@ def scenario(seed):
     if complication != "local" and not (one.expert_slots or one.laps):
         sizes = [1, 1, 2, one.workers + 1]
         one = replace(one, group=random.Random(f"group {seed}").choice(sizes))
-    return replace(one, faults=_faults(draw, one, kind, twice))
+    if complication == "lost head" and one.group > one.workers:  # no batch would reach its port
+        one = replace(one, group=1)
+    faults = _faults(draw, one, kind, twice)
+    return replace(
+        one, faults=(replace(faults[0], rank=0),) if complication == "lost head" else faults
+    )
 
 
 def _faults(draw, one, kind, twice):

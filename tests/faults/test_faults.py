@@ -14,7 +14,7 @@ from tests.faults.scenario import COMPLICATIONS, KINDS, PHASES, SEEDS, scenario
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs all of 127.0.0.0/8")
 
-QUICK = (0, 3, 5, 10, 11, 18, 20, 31)
+QUICK = (0, 3, 5, 10, 11, 18, 20, 31, 34, 35, 75)
 KILL_IN_DECODE = scenario(8)
 
 
@@ -38,7 +38,7 @@ def trials(harness, request):
 def test_a_fault_changes_no_token(trials, seed):
     outcome, logs = trials[seed].result()
     assert outcome.problems == [], f"{scenario(seed)}; the logs are in {logs}"
-    assert outcome.recoveries
+    assert outcome.recoveries or scenario(seed).complication == "lost head"
 
 
 def test_the_seeds_cover_every_kind_phase_count_and_feature():

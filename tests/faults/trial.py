@@ -21,7 +21,7 @@ _LOOK_EVERY_S = 0.03
 class Trial:
     def __init__(self, scenario, ranks, folder):
         self._scenario, self._ranks, self._folder = scenario, ranks, folder
-        self._journal = Journal(folder / "journal.jsonl")
+        self._journal = Journal(ranks.journal)
         self._events = self._journal.events
         self._pending, self._dead, self._stopped = list(scenario.faults), set(), set()
         self._furthest = -1  # position, in any batch so far
@@ -59,7 +59,7 @@ class Trial:
         if not self._ranks.is_local:
             await asyncio.gather(*map(self._start_worker, range(1, self._ranks.count)))
         await self._open(0)
-        self._ranks.start_head(self._journal.path)
+        self._ranks.start_head()
         while not self._events("answered", "failed"):
             await asyncio.sleep(_LOOK_EVERY_S)
             if self._scenario.heals_early and self._journal.detections(self._latest_at):
@@ -69,6 +69,12 @@ class Trial:
         self._heal()
         await asyncio.gather(*self._tasks, *map(self._start_worker, list(self._dead)))
         await self._until(lambda: self._events("closed", "failed"))
+        if self._journal.logged("taking over from"):  # then the old head must not go on beside it
+            await self._until(lambda: has_ended(self._ranks.pids[0]))
+
+    async def _restart_head(self):
+        await self._open(0)
+        self._ranks.start_head(again=True)
 
     async def _start_worker(self, rank):
         log = self._ranks.start_worker(rank)
@@ -151,8 +157,9 @@ class Trial:
             self._block_until(lambda: has_ended(pid))
             self._network.shut(rank)
             if fault.kind == "restart":
-                self._tasks.append(asyncio.ensure_future(self._start_worker(rank)))
-            elif not self._ranks.is_local:
+                start = self._start_worker(rank) if rank else self._restart_head()
+                self._tasks.append(asyncio.ensure_future(start))
+            elif rank and not self._ranks.is_local:
                 self._dead.add(rank)
 
     def _heal(self):

@@ -30,11 +30,13 @@ def judge(outcome, scenario, journal, expected, landed_at):
         if len(text) > _LONGEST_LOG:
             problem(f"{log.name} has {len(text)} characters")
 
+    # A head that is restarted, or that thaws in time, may have nothing to recover from.
+    is_spared = scenario.phase == "swap" or scenario.complication == "lost head"
     for answered in (answers := journal.events("answered")):
         outcome.recoveries = answered["status"]["recoveries"]
         if not all(map(_agrees, answered["results"], expected)):
             problem("the tokens or their log-probabilities differ")
-        if landed_at and not outcome.recoveries and scenario.phase != "swap":
+        if landed_at and not outcome.recoveries and not is_spared:
             problem("the head counts no recovery")
     for number, whole in enumerate(one["text"] for one in expected):
         text = "".join(piece["text"] for piece in pieces if piece["request"] == number)
@@ -44,6 +46,7 @@ def judge(outcome, scenario, journal, expected, landed_at):
         _judge_the_end(outcome, scenario, settled, expected[0])
 
     detected, ready = journal.detections(landed_at), journal.logged("recovered in")
+    ready = journal.logged("taking over from") or ready
     if detected and ready:
         after = [piece["at"] - detected[0] for piece in pieces if piece["at"] > ready[0]]
         outcome.resumed_s = min(after, default=None)
@@ -66,5 +69,4 @@ def _judge_the_end(outcome, scenario, settled, expected):
 
 
 def _agrees(result, expected):
-    """A server gives no token ids."""
     return all(result[name] == expected[name] for name in result.keys() & expected.keys())

@@ -17,13 +17,21 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos: dict[str, Path] = {}
+        self.revisions: dict[tuple[str, str], Path] = {}  # by repository and branch, but for main
         self.gated: set[str] = set()  # their files are listed, but with no digests, and not served
         self.honours_ranges = True
         self.requests: list[str] = []
         self.downloads: list[str] = []  # the files that were fetched whole
 
-    def files(self, repo: str) -> dict[str, bytes]:
-        folder = self.repos[repo]
+    def files(self, repo: str, revision: str = "main") -> dict[str, bytes] | None:
+        """The files of a branch or a commit, or None if there is none such."""
+        branches = {name: at for (of, name), at in self.revisions.items() if of == repo}
+        for name, folder in (branches | {"main": self.repos[repo]}).items():
+            if revision in (name, _commit(files := self._read(folder))):
+                return files
+        return None
+
+    def _read(self, folder: Path) -> dict[str, bytes]:
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
@@ -61,6 +69,10 @@ def serving(monkeypatch: pytest.MonkeyPatch, caches: Path) -> Iterator[MockHub]:
             hub.shutdown()
 
 
+def _commit(files: dict[str, bytes]) -> str:
+    return hashlib.sha1(b"".join(files.values())).hexdigest()
+
+
 def _is_large(name: str) -> bool:
     return name.endswith((".safetensors", ".gguf"))
 
@@ -82,14 +94,15 @@ class _Handler(BaseHTTPRequestHandler):
     server: MockHub
 
     def do_GET(self) -> None:
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests.append(path)
-        words = path.removeprefix("/api/models").strip("/").split("/")
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests.append(unquote(path))
+        words = list(map(unquote, path.removeprefix("/api/models").strip("/").split("/")))
         repo, rest = "/".join(words[:2]), words[2:]
         if repo not in hub.repos:
             return self._reply(401, b"", {"X-Error-Code": "RepoNotFound"})
-        files = hub.files(repo)
-        commit = hashlib.sha1(b"".join(files.values())).hexdigest()
+        if (files := hub.files(repo, *rest[1:2])) is None:
+            return self._reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        commit = _commit(files)
         if rest[:1] == ["tree"]:
             tree = [_tree_entry(name, data, repo in hub.gated) for name, data in files.items()]
             return self._reply(200, json.dumps(tree).encode(), {})

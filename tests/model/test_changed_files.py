@@ -67,12 +67,12 @@ def test_a_new_link_or_mode_is_no_change(path):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("quant", [None, "q8_0"], ids=["the native reader", "converted"])
+@pytest.mark.parametrize("quant", [None, "q8_0"], ids=["as stored", "a quantised copy"])
 def test_streamed_experts_stay_the_old_ones_or_the_ring_stops(path, other, change, quant):
     with Ring(path, threads=1, expert_slots=2, quant=quant, prefix_cache=False) as ring:
         before = ring.generate(TOKENS[:9], **GREEDY)
         CHANGES[change](other, path)
-        if change == "mv":  # the old file is still open
+        if change == "mv" or quant:  # the old file is still open, or its copy is what is read
             assert ring.generate(TOKENS[:9], **GREEDY).logprobs == before.logprobs
         else:
             with pytest.raises(PipelineError, match=f"{path} has changed"):

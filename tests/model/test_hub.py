@@ -5,12 +5,14 @@ import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.files.choose import choose_entry
 from pipeline.model.manifest import ModelMismatch, describe, verify
 from tests import tiny_models
 from tests.model import mock_hub
@@ -59,6 +61,49 @@ def start(model, layers=LAST):
         assert bool(checkpoint.side_file(side)) == (checkpoint.format == "safetensors")
     assert checkpoint.side_file("chat_template.jinja") is None
     return checkpoint
+
+
+def test_a_repository_with_no_quantisation_named_gets_the_usual_one(hub, caplog):
+    caplog.set_level("INFO")
+    start("org/gguf")
+    assert {name.split("/")[0] for name in hub.weight_downloads()} == {"Q8_0"}
+    assert caplog.text.count("using org/gguf:Q8_0. It also has BF16, F16") == 1
+
+
+@pytest.mark.parametrize(
+    ("labels", "usual"),
+    [
+        ("Q2_K Q4_0 Q4_K_S Q4_K_M Q8_0", "Q4_K_M"),
+        ("UD-IQ1_S UD-Q4_K_XL UD-Q8_K_XL", "UD-Q4_K_XL"),
+        ("IQ2_XS Q3_K_M Q6_K F16", "Q6_K"),
+        ("IQ1_S IQ2_M Q3_K_M", "Q3_K_M"),
+    ],
+)
+def test_the_usual_quantisation_has_four_bits_or_else_more(labels, usual):
+    source = SimpleNamespace(label="", files=lambda: [f"m-{one}.gguf" for one in labels.split()])
+    assert choose_entry(source, "")[0] == f"m-{usual}.gguf"
+
+
+def test_a_revision_and_a_folder_are_kept_apart_and_start_again_offline(
+    hub, published, tmp_path, unplug
+):
+    for revision, variant in ("main", "qwen2"), ("refs/pr/1", "llama"):
+        folder = tmp_path / variant
+        tiny_models.save_safetensors(tiny_models.build(variant), folder / "deep/inside", 100_000)
+        tiny_models.save_gguf(tiny_models.build(variant), folder / "gguf/tiny-Q8_0.gguf", "Q8_0")
+        hub.revisions["org/nested", revision] = folder
+    hub.repos["org/nested"] = tmp_path / "qwen2"
+    with pytest.raises(InputError, match="Add one after a slash: inside"):
+        start("org/nested/deep")
+    families = {
+        "org/nested/deep/inside": "qwen2",
+        "hf.co/org/nested/deep/inside@refs/pr/1": "llama",
+        "org/nested/gguf@refs/pr/1:q8_0": "llama",
+    }
+    for _ in range(2):
+        assert {model: start(model).config.architecture for model in families} == families
+        unplug()
+    assert start(f"org/nested/deep/inside@{start('org/nested/deep/inside').weights.source.commit}")
 
 
 def test_only_the_shards_with_a_ranks_layers_are_downloaded(hub, published):
@@ -168,7 +213,8 @@ def test_a_quant_that_was_published_later_is_found(hub, published, tmp_path):
         ("org/absent", "neither a path here nor a repository"),
         ("org/gguf:Q4_K_M", "has no Q4_K_M.*: BF16, F16, Q8_0.$"),
         ("org/gguf:Q8", "has no Q8"),
-        ("org/gguf", "several GGUF models.*: BF16, F16, Q8_0.$"),
+        ("org/single@absent", "no org/single@absent: it names no branch"),
+        ("org/single/absent", "org/single/absent holds no safetensors"),
         ("org/single:Q8_0", "no GGUF files"),
         ("org/sharded", "gated.*hf auth login"),
         ("org/wide", "gated.*hf auth login"),

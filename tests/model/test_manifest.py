@@ -28,7 +28,7 @@ def hashed(monkeypatch):
     """Every span that gets hashed."""
     spans, real = [], digests.hash_spans
     monkeypatch.setattr(
-        digests, "hash_spans", lambda path, new: spans.extend(new) or real(path, new)
+        digests, "hash_spans", lambda path, new, *more: spans.extend(new) or real(path, new, *more)
     )
     return spans
 

@@ -161,7 +161,7 @@ def test_a_file_that_passed_is_read_again_only_once_it_has_changed(tmp_path, mon
     scans, zero_runs = [], unfinished._zero_runs
     monkeypatch.setattr(unfinished, "_REMEMBERED", 0)
     monkeypatch.setattr(
-        unfinished, "_zero_runs", lambda version: scans.append(1) or zero_runs(version)
+        unfinished, "_zero_runs", lambda *given: scans.append(1) or zero_runs(*given)
     )
     model = zeroed(tmp_path, saved("llama", "gguf"))
     fetch_all(model)

@@ -18,6 +18,7 @@ from tests.processes import eventually
 
 _FLAGS = """headless disable-gpu disable-quic no-first-run disable-background-networking
 disable-component-update disable-sync disable-dev-shm-usage no-proxy-server"""
+HANG = "hang"
 
 
 class Browser:
@@ -34,6 +35,7 @@ class Browser:
             options.add_argument(f"--{flag}")
         options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
         self.driver = webdriver.Chrome(options, webdriver.ChromeService(driver))
+        self._mouse = webdriver.ActionChains
         self.run = self.driver.execute_script
 
     def screen(self, width, height, scheme="light", scale=1):
@@ -59,6 +61,24 @@ class Browser:
     def say(self, text):
         self.find("#prompt").send_keys(text + "\n")
 
+    def click(self, selector, twice=False):
+        """The last one that fits, as a mouse does."""
+        target = self.driver.find_elements("css selector", selector)[-1]
+        target.location_once_scrolled_into_view  # noqa: B018
+        mouse = self._mouse(self.driver, duration=0).move_to_element(target)
+        (mouse.double_click() if twice else mouse.click()).perform()
+
+    def fill(self, selector, text):
+        self.find(selector).clear()
+        self.find(selector).send_keys(text)
+
+    def shown_turns(self):
+        return self.texts(".message.system:not([hidden]), .user .text, .content:not(:empty)")
+
+    def is_on_screen(self, selector):
+        box = self.run(f"return document.querySelector({selector!r}).getBoundingClientRect()")
+        return box["height"] > 0 <= box["top"] and box["bottom"] <= self.run("return innerHeight")
+
     def complaints(self):
         """Errors of scripts and breaches of the policy, but not the statuses of requests."""
         return [one for one in self.driver.get_log("browser") if one["source"] != "network"]
@@ -68,7 +88,8 @@ def sample_cluster(count):
     ranks = [
         {"rank": rank, "address": f"192.0.2.{rank + 1}:7000", "state": "in_ring", "reason": ""}
         | {"layers": [[7 * rank, 7 * rank + 7]], "rss_bytes": (rank + 3) << 29, "silent_s": 0.1}
-        | {"busy_share": (rank * 0.37 + 0.6) % 1, "group": rank}
+        | {"busy_share": (rank * 0.37 + 0.6) % 1, "group": rank, "name": f"machine-{rank}"}
+        | {"device": "CPU (avx2)"}
         for rank in range(count)
     ]
     links = [
@@ -85,13 +106,19 @@ def sample_cluster(count):
         "model_alias": "small",
         "preset_aliases": ["small", "large"],
         "requests": {"running": 1, "waiting": 0},
+        "progress": [],
+        "standbys": [],
+        "adds_system": False,
         "ranks": ranks,
         "links": links,
     }
 
 
 class StubServer:
-    """`reply` is the events of the next chat, or an error's status and message."""
+    """`reply` is the events of the next chat, or an error's status, code and message.
+
+    The stream of a reply that ends in HANG stays open.
+    """
 
     def __init__(self):
         self.cluster, self.reply, self.asked = sample_cluster(3), [], []
@@ -106,10 +133,11 @@ class StubServer:
     async def _chat(self, request: Request):
         self.asked.append(await request.json())
         if isinstance(self.reply, tuple):
-            return JSONResponse({"error": {"message": self.reply[1]}}, self.reply[0])
-        events = [
-            one if one == "[DONE]" else json.dumps(one, ensure_ascii=False) for one in self.reply
-        ]
+            return JSONResponse(
+                {"error": {"code": self.reply[1], "message": self.reply[2]}}, self.reply[0]
+            )
+        hangs, said = HANG in self.reply, [one for one in self.reply if one != HANG]
+        events = [one if one == "[DONE]" else json.dumps(one, ensure_ascii=False) for one in said]
         data = (": keep-alive\n\n" + "".join(f"data: {one}\n\n" for one in events)).encode()
         cut = max(data.find("🙂".encode()) + 2, 9)
 
@@ -117,6 +145,8 @@ class StubServer:
             yield data[:cut]
             await asyncio.sleep(0.02)
             yield data[cut:]
+            while hangs and not self._server.should_exit:
+                await asyncio.sleep(0.02)
 
         return StreamingResponse(pieces(), media_type="text/event-stream")
 

@@ -385,8 +385,8 @@ def _hint(layout: Layout, other: Layout, goal: Goal) -> list[str]:
     gain = layout.seconds / other.seconds
     if other.missing or gain < _CLEAR_GAIN:
         return []
-    names = [machine.name for machine in other.machines]
-    left = [machine.name for machine in layout.machines if machine.name not in names]
+    names = [one.label or one.name for one in other.machines]
+    left = [name for one in layout.machines if (name := one.label or one.name) not in names]
     how = f"without {', '.join(left)}" if left else f"in the order {', '.join(names)}"
     objective = "throughput" if goal.throughput else "latency"
     return [f"the ring should be {gain:.1f}x as fast {how}; --optimize {objective} allows that"]

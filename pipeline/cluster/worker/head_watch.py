@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from pipeline.cluster.protocol import Depose, Deposed, Detach, Roster, Tag
 from pipeline.cluster.transport.endpoint import Endpoint
-from pipeline.comm.reactor import PeerId, Received
+from pipeline.comm.reactor import PeerId
 from pipeline.comm.wire import Message
 from pipeline.errors import WireError
 
@@ -42,31 +42,38 @@ class HeadWatch:
         )
         self.roster: Roster | None = None
         self.has_failed = False  # the head has said that its run failed
-        self.caller: PeerId | None = None
+        self._caller: PeerId | None = None
         self._heard = 0.0
         endpoint.route(Tag.ROSTER, self._take_roster)
         endpoint.route(Tag.DEPOSE, self._consider)
 
-    def hear(self, event: Received) -> None:
-        """Take a message from `caller`."""
-        self._heard = time.monotonic()
-        if event.message.tag == Tag.DETACH and self.roster:
-            with suppress(WireError):
-                detach = event.message.read(Detach)
-                if detach.unload:
-                    self._endpoint.reactor.call_soon(self._unload)  # once the epoch has ended
-                if detach.error and self.roster.succession:
-                    self.has_failed = True
-                else:
-                    self._forget()
+    def hear(self, caller: PeerId, message: Message) -> None:
+        """Take any message. A head that has dialled again is known by its run."""
+        if not (roster := self.roster):
+            return
+        if message.tag in (Tag.HELLO, Tag.DETACH) and message.meta.get("run") == roster.run:
+            self._caller = caller
+        if caller == self._caller:
+            self._heard = time.monotonic()
+            if message.tag == Tag.DETACH:
+                with suppress(WireError):
+                    self._detached(message.read(Detach), roster)
+
+    def _detached(self, detach: Detach, roster: Roster) -> None:
+        if detach.unload:
+            self._endpoint.reactor.call_soon(self._unload)  # once the epoch has ended
+        if detach.error and roster.succession:
+            self.has_failed = True
+        else:
+            self._forget()
 
     def is_lost(self, patience: float = 1.0) -> bool:
         """Whether the head has gone, or been silent for this share of its --peer-timeout."""
-        if not (self.roster and self.caller):
+        if not (self.roster and self._caller):
             return False
         is_silent = time.monotonic() - self._heard > patience * self.roster.timeout
         return (
-            self.has_failed or is_silent or not self._endpoint.reactor.reply(self.caller, Tag.PONG)
+            self.has_failed or is_silent or not self._endpoint.reactor.reply(self._caller, Tag.PONG)
         )
 
     def depose(self, run: int, successor: str) -> None:
@@ -78,7 +85,7 @@ class HeadWatch:
         self._forget()
 
     def _forget(self) -> None:
-        self.roster, self.caller, self.has_failed = None, None, False
+        self.roster, self._caller, self.has_failed = None, None, False
 
     def _take_roster(self, caller: PeerId, message: Message) -> None:
         roster, earlier = message.read(Roster), self.roster
@@ -88,7 +95,7 @@ class HeadWatch:
         is_known = earlier and (earlier.run, earlier.left_out) == (roster.run, roster.left_out)
         if roster.left_out and not is_known:
             log.warning("left out by the head, %s: %s", roster.head, roster.left_out)
-        self.roster, self.caller, self.has_failed = roster, caller, False
+        self.roster, self._caller, self.has_failed = roster, caller, False
         self._heard = time.monotonic()
 
     def _consider(self, caller: PeerId, message: Message) -> None:

@@ -237,8 +237,8 @@ class Worker:
         return min(self._deadline - time.monotonic(), 1e6) if self._params.once else None
 
     def _handle(self, event: Event) -> None:
-        if event.source == self._watch.caller and isinstance(event, Received):
-            self._watch.hear(event)
+        if isinstance(event, Received) and isinstance(event.source, PeerId):
+            self._watch.hear(event.source, event.message)
         if self._epoch and self._epoch.handle(event):
             self._drop_epoch_if_ended()
             return

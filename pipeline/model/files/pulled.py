@@ -102,10 +102,10 @@ def remove_pulled(model: Pulled) -> int:
 
 
 def _revisions() -> list[tuple[hf.CachedRepoInfo, hf.CachedRevisionInfo]]:
-    if not os.path.isdir(hf.constants.HF_HUB_CACHE):
+    if not os.path.isdir(folder := hf.constants.HF_HUB_CACHE):
         return []
     try:
-        repos = hf.scan_cache_dir().repos
+        repos = hf.scan_cache_dir(folder).repos
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     return [(repo, one) for repo in repos if repo.repo_type == "model" for one in repo.revisions]

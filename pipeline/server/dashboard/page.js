@@ -24,13 +24,13 @@ function condition() {
     return ["unreachable", "unreachable", `The server does not answer. ${next}`];
   }
   const [silent, lost] = ["silent", "lost"].map((state) => cluster.ranks.filter((rank) => look(rank).state === state));
-  const under = cluster.progress.map(progressOf).join("; ");
+  const under = [cluster.reason, ...cluster.progress.map(progressOf)].filter(Boolean).join("; ");
   if (cluster.state === "serving" && silent.length)
     return ["stalled", "stalled", `${namesOf(silent)} does not answer, so replies wait. If it stays silent, the others go on without it.`];
   if (cluster.state === "serving" && lost.length) return ["reduced", `serving without ${namesOf(lost)}`, under];
   if (cluster.state === "idle" && !cluster.preset_aliases.length && !cluster.model_path)
     return ["idle", "idle", "No model is loaded. If the server has none, whoever runs it can add one with pipeline-ctl pull."];
-  return [cluster.state, cluster.state, cluster.state === "idle" ? "" : [cluster.reason, under].filter(Boolean).join(". ")];
+  return [cluster.state, cluster.state, cluster.state === "idle" ? "" : under];
 }
 
 function show() {

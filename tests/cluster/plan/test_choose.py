@@ -109,7 +109,8 @@ def test_a_slow_machine_is_left_out_only_if_that_is_allowed():
     assert re.fullmatch(r"the ring should be \d\.\dx as fast without far; .*", *named.notes)
     chosen = planned(machines, links=links, choose_members=True)
     assert chosen.plan.members == ("a", "b")
-    assert chosen.notes == ("left out, since the ring is faster without: far",)
+    why = "the ring is faster without it; --use-all on the head takes it in"
+    assert (chosen.notes, chosen.plan.left_out) == ((f"far is left out: {why}",), (("far", why),))
     assert planned(machines[::2]).notes == ()
 
 
@@ -237,3 +238,18 @@ def test_after_a_loss_few_weights_move():
     # What its disk has kept from an earlier plan need not travel again.
     worker = replace(worker, stored=frozenset(range(24)))
     assert planned([head, worker], links=links).layout.counts == [12, 12]
+
+
+@pytest.mark.parametrize("memory", [2.5, 4, 8, 40])
+@pytest.mark.parametrize("may_group", [False, True])
+def test_no_worker_is_left_out_while_the_context_is_cut(memory, may_group):
+    model = model_of([layer()] * 16, context=1 << 17)  # whose cache takes 8 GiB
+    machines = [machine("a", memory * GIB), *(machine(n, 2 * GIB, speed=0.3) for n in "bc")]
+    machines.append(machine("full", 50 * MIB))
+    links, goal = links_of(machines), Goal(choose_members=True, may_group=may_group)
+    chosen, alone = (choose(model, ring, links, goal) for ring in (machines, machines[:1]))
+    left = dict(chosen.left_out)
+    assert "has no room for a layer" in left.pop("full")
+    assert chosen.longest == model.context or not left
+    assert chosen.longest > alone.longest or (alone.longest, len(left)) == (model.context, 2)
+    assert not chosen.layout.is_short_of_memory

@@ -1,0 +1,122 @@
+"""pipeline-ctl pull, list, rm and status, with a hub on loopback."""
+
+import json
+import shutil
+
+import pytest
+
+from cli.ctl import make_parser
+from cli.program import run_command
+from pipeline import InputError, Ring
+from pipeline.model.checkpoint import open_checkpoint
+from tests import tiny_models
+from tests.model import mock_hub
+from tests.processes import eventually, free_peers
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    model = tiny_models.build("qwen2")
+    for kind in "Q8_0", "Q4_0":
+        tiny_models.save_gguf(model, tmp_path / f"gguf/tiny-{kind}.gguf", kind)
+    tiny_models.save_safetensors(model, tmp_path / "sharded", shard_size=100_000)
+    with mock_hub.serving(monkeypatch, tmp_path / "caches") as hub:
+        hub.repos = {f"org/{name}": tmp_path / name for name in ("gguf", "sharded")}
+        hub.repos["org/tiny"] = shutil.copytree(tiny, tmp_path / "tiny")
+        yield hub
+
+
+@pytest.fixture
+def ctl(capsys):
+    def run(*words, status=0):
+        assert (run_command(make_parser().parse_args(list(map(str, words)))) or 0) == status
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in words else out
+
+    return run
+
+
+def listed(ctl, *flags):
+    return [(one["name"], one["kind"]) for one in ctl("list", "--json", *flags)["models"]]
+
+
+def test_a_pulled_model_is_listed_runs_by_its_short_name_with_no_hub_and_is_removed(
+    hub, ctl, tmp_path
+):
+    open_checkpoint("org/sharded").fetch(["blk.0.attn_q.weight"])
+    assert ctl("list").startswith("No models.")  # since that is only a part of it
+    for words in ["org/sharded", "--quant", "q8_0"], ["hf.co/org/gguf"], ["org/gguf:q8_0"]:
+        assert " is here, with " in ctl("pull", *words)
+    ggufs = [("org/gguf:Q4_0", "gguf"), ("org/gguf:Q8_0", "gguf")]
+    assert listed(ctl) == [
+        *ggufs,
+        ("org/sharded", "safetensors"),
+        ("org/sharded", "quantised copy"),
+    ]
+    size = (tmp_path / "gguf/tiny-Q4_0.gguf").stat().st_size
+    assert ctl("list", "--json")["models"][0]["bytes"] == size
+
+    hub.requests.clear()
+    with Ring("Sharded", threads=1) as ring:
+        assert ring.generate("hi", max_tokens=2, ignore_eos=True).tokens
+    assert open_checkpoint("gguf").name == "org/gguf:Q4_0"
+    with pytest.raises(InputError, match="Try org/sharded"):
+        open_checkpoint("shardd")
+    with pytest.raises(InputError, match="no model 'absent'"):
+        ctl("rm", "org/sharded", "absent")
+    assert len(listed(ctl)) == 4
+    assert "Removed org/gguf:Q8_0" in ctl("rm", "sharded", "gguf:q8_0")
+    assert (listed(ctl), hub.requests) == (ggufs[:1], [])
+    blobs = (tmp_path / "caches").glob("hub/*/blobs/*")
+    assert [blob.stat().st_size for blob in blobs] == [size]
+    ctl("pull", "org/sharded")
+    assert len(listed(ctl)) == 2
+
+
+def test_a_pull_updates_and_one_that_fails_leaves_the_old_version(hub, ctl, tmp_path):
+    ctl("pull", "org/tiny")
+    old = open_checkpoint("tiny").config
+    tiny_models.save_safetensors(tiny_models.build("qwen2"), tmp_path / "tiny")
+    sound = (config := tmp_path / "tiny/config.json").read_text()
+    config.write_text(sound.replace('"qwen2"', '"gpt2"'))
+    hub.downloads.clear()
+    with pytest.raises(InputError, match="unsupported architecture"):
+        ctl("pull", "tiny")
+    assert (open_checkpoint("tiny").config, hub.weight_downloads()) == (old, [])
+    config.write_text(sound)
+    ctl("pull", "tiny")
+    assert open_checkpoint("tiny").config != old
+    new, earlier = (name for name, _ in listed(ctl))
+    ctl("rm", earlier)  # which shares its tokenizer's files
+    hub.requests.clear()
+    assert (Ring(new).tokenize("hi") != [], hub.requests) == (True, [])
+    with pytest.raises(InputError, match="needs no pulling"):
+        ctl("pull", tmp_path / "tiny")
+
+
+def test_the_workers_are_sent_listed_shown_and_cleared(hub, ctl, launch, tmp_path):
+    peers = ",".join(addresses := free_peers(2))
+    flags = "--peers", peers, "-t", 1
+    worker = launch(*flags, "--rank", 1, "--name", "attic", "--cache-dir", tmp_path / "attic")
+    worker.await_log("waiting for the head")
+    label = f"attic ({addresses[1]})"
+    assert f"{label} has layers 3 to 6" in ctl("pull", "org/tiny", *flags, "--layer-split", "3/4")
+    last = ctl("list", "--json", "--peers", peers)["models"][-1]
+    assert (last["name"], last["machine"], last["bytes"] > 0) == ("org/tiny", label, True)
+
+    head = launch("tiny", *flags, "--layer-split", "3/4", "--name", "desk", "--serve", 0)
+    assert "has its weights in its cache" in head.await_log("is ready at").err
+    eventually(lambda: "serving, org/tiny (" in ctl("status"), lambda: ctl("status"))
+    first = ctl("status", "--json", "--peers", peers)["processes"][0]
+    machines = [(one["name"], one["layers"], one["weight_bytes"] > 0) for one in first["machines"]]
+    assert machines == [("desk", [[0, 3]], True), ("attic", [[3, 7]], True)]
+    with pytest.raises(InputError, match=f"process {head.pid} is using org/tiny"):
+        ctl("rm", "tiny")
+
+    head.terminate()
+    head.wait()
+    assert f"Removed it from {label}" in ctl("rm", "tiny", "--peers", peers)
+    assert listed(ctl, "--peers", peers) == []
+    worker.kill()
+    worker.wait()
+    assert ctl("status", "--peers", peers, status=1) == "Nothing is running.\n"
