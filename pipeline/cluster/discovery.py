@@ -148,9 +148,11 @@ class Announcer:
         self._thread = threading.Thread(target=self._run, name="announcer", daemon=True)
         self._thread.start()
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
+        """A process that lives on need not wait until the announcement is withdrawn."""
         self._closing.set()
-        self._thread.join()
+        if wait:
+            self._thread.join()
 
     def _listening(self) -> tuple[IPv4Interface, ...]:
         if self._ip.is_unspecified:

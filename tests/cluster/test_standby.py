@@ -1,11 +1,14 @@
 """Losing the head, with real processes on loopback. scripts/faults has the seeded cases."""
 
 import signal
+import subprocess
 import sys
 
 import pytest
 
+from pipeline.comm.keys import create_key_file
 from tests import tiny_models
+from tests.networks import networks
 from tests.processes import eventually, free_peers
 from tests.server.serving import Served
 
@@ -146,3 +149,31 @@ def test_a_standby_with_other_weights_is_only_a_worker(launch, tiny, tmp_path):
 )
 def test_a_standby_needs_a_model_and_a_head(launch, flags, message):
     launch("--standby", *flags).ends(2, message)
+
+
+@pytest.mark.slow
+def test_on_hosts_that_found_each_other_a_cut_cable_deposes_nobody(launch, tiny, tmp_path):
+    create_key_file(key := str(tmp_path / "key"))
+    with networks() as net:
+        hosts = [net.host(f"10.77.0.{number}") for number in (1, 2, 3)]
+
+        def start(at, name, *flags):
+            return launch(*flags, "--name", name, "--cluster-key", key, "-t", 1, prefix=hosts[at])
+
+        def cable(state):
+            subprocess.run([*hosts[1], "ip", "link", "set", "eth0", state], check=True)
+
+        serves = "-m", tiny, "--serve", "0.0.0.0:8080", "--no-api-key"
+        attic = start(1, "attic", "--join", "--standby", *serves).await_log("announcing")
+        start(2, "cellar", "--join", "--cache-dir", tmp_path).await_log("announcing")
+        desk = start(0, "desk", "--discover", "--use-all", "--peer-timeout", 2, *serves)
+        attic.await_log("standing by")
+        fetch = "import urllib.request as u; print(u.urlopen('http://127.0.0.1:8080/v1/cluster').read())"
+        assert b"http://10.77.0.2:8080" in subprocess.check_output(
+            [*hosts[0], sys.executable, "-c", fetch]
+        )
+        cable("down")
+        attic.await_log("not taking over, since it reaches neither the head nor any worker")
+        cable("up")
+        desk.await_log("the ring has changed").kill()
+        attic.await_log("taking over from the head, desk").await_log("serves, after")

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from ipaddress import ip_address
 from typing import Any, NamedTuple
 
 from pipeline.address import Address
@@ -29,7 +30,6 @@ from pipeline.cluster.protocol import (
 from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.comm.calls import Call
-from pipeline.comm.network import is_loopback
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.manifest import model_hash, verify_download
@@ -90,6 +90,10 @@ def prepare_model(checkpoint: Checkpoint, quant: str | None) -> None:
     model_hash(checkpoint)
 
 
+def _patience(roster: Roster) -> float:
+    return min(roster.timeout / 4, _ANSWER_S)
+
+
 class Standby:
     """Decides when this worker becomes the head. `tick` is for the reactor thread.
 
@@ -104,7 +108,7 @@ class Standby:
         server: Address,
         page_pass: str,
     ) -> None:
-        is_reachable = endpoint.address_book.is_private or not is_loopback(server.host)
+        is_reachable = endpoint.address_book.is_private or not ip_address(server.host).is_loopback
         if not is_reachable:
             log.warning("as the head it would serve this machine alone; see --serve HOST:PORT")
         endpoint.standby = StandbyOffer(
@@ -124,10 +128,11 @@ class Standby:
             self._known = roster.run
             log.info("standing by for the head, %s", roster.head)
             threading.Thread(target=self._quantise, args=[succession], daemon=True).start()
-        if not self._watch.is_lost():
+        if not self._watch.is_lost(
+            1 - _patience(roster) / roster.timeout
+        ):  # the call takes the rest
             self._due, self._has_waited = None, False
         elif self._due is None:
-            log.warning("the head, %s, is lost; preparing to take over", roster.head)
             self._due = now + _TURN_S * succession.turn
         if self._due is not None and now >= self._due and not self._is_trying:
             self._is_trying = True
@@ -162,10 +167,12 @@ class Standby:
         succession = roster.succession
         assert succession
         has_ended = self._watch.has_failed or self._refuses(succession.head)
-        if not has_ended and self._ask_head(succession.head, roster.timeout):
+        if not has_ended and self._ask_head(succession.head, _patience(roster)):
             return "a head answers at its address"
         if self._watch.roster is not roster:
             return "a head has called"
+        if not self._has_waited:
+            log.warning("the head, %s, is lost; preparing to take over", roster.head)
         name = self._name(succession)
         others = [one for one in succession.names if one not in (succession.head, succession.own)]
         with ThreadPoolExecutor(32, "standby") as pool:
@@ -193,7 +200,7 @@ class Standby:
         return False
 
     def _ask_head(self, address: str, timeout: float) -> Identity | None:
-        with suppress(PipelineError), self._call(address, min(timeout / 2, _ANSWER_S)) as call:
+        with suppress(PipelineError), self._call(address, timeout) as call:
             return call.ask(Tag.HELLO).read(Identity)
         return None
 

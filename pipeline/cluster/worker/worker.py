@@ -121,7 +121,8 @@ class Worker:
         if params.join:
             from pipeline.cluster.discovery import Announcer  # zeroconf takes a while to import
 
-            stack.callback(Announcer(params, endpoint.address_book.listen).close)
+            announcer = Announcer(params, endpoint.address_book.listen)
+            stack.callback(lambda: announcer.close(wait=not (self._standby and self._standby.won)))
 
     def _send_metrics(self, caller: PeerId, message: Message) -> None:
         link, round_trip_s = self._epoch.outlet() if self._epoch else (None, 0.0)
