@@ -8,6 +8,7 @@ import shutil
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Self
 
@@ -95,7 +96,8 @@ class _Display:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._open: dict[Progress, None] = {}
+        # Work that its owner has dropped is not under way, whether or not it was closed.
+        self._open: weakref.WeakKeyDictionary[Progress, None] = weakref.WeakKeyDictionary()
         self._is_running = self._is_drawn = self._is_lent = False
         self._shown_until = 0.0  # when the last slow work ended
 

@@ -18,6 +18,12 @@ class Tty(io.StringIO):
         return True
 
 
+@pytest.fixture(autouse=True)
+def only_this_tests_work(monkeypatch):
+    """The display is the whole process's, where other tests' rings may live on."""
+    monkeypatch.setattr(progress._display, "_open", type(progress._display._open)())
+
+
 @pytest.fixture
 def hurried(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "pipeline")
@@ -31,6 +37,13 @@ def test_quick_work_shows_nothing(caplog):
     with Progress("quick", 3):
         assert progress.under_way() == []
     assert caplog.text == ""
+
+
+def test_work_that_is_dropped_unfinished_is_no_longer_shown():
+    work = Progress("dropped", 3)
+    assert progress.under_way(0) == [work]
+    del work
+    assert progress.under_way(0) == []
 
 
 def test_slow_work_is_logged_and_hides_what_contains_it(hurried, caplog):

@@ -197,6 +197,8 @@ class WeightReceiver:
         while job := self._jobs.get():
             job()
             del job  # it may hold a piece, or the last reference to a lease
+        for transfer in list(self._transfers.values()):
+            _clear(transfer)
         self._store.close()  # again, since a job may have been under way
 
     def _work(
