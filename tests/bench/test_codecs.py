@@ -160,7 +160,7 @@ def test_cuts_across_hosts_with_lz4_and_a_text_from_a_pipe(launch, tiny, tmp_pat
     )
     process.communicate(text.encode())
     rows = json.loads(process.ends(1, "lonely failed; the other rows are complete").out)
-    assert "-1 (127.0.0.1" in rows[2]["error"]
+    assert "rank 1 lacks the codec 'lonely" in rows[2]["error"]
     rows = [row for row in rows if not row["error"]]
     with Ring(tiny, threads=1, context=WINDOW, cache_type="f32") as ring:
         expected = ring.perplexity(text)

@@ -119,7 +119,7 @@ def test_markup_stays_text_wherever_it_comes_from(browser, stub):
     browser.say(MARKUP)
     for selector in ".error", ".thinking", ".user", "#reason", "#alias", "option", ".lost .note":
         browser.wait(selector, MARKUP)
-    assert browser.texts(".content") == [MARKUP + "🙂"]
+    assert browser.texts(".content") == [MARKUP.replace("&amp;", "&") + "🙂"]  # as in Markdown
     assert (browser.texts("main img, b"), browser.driver.title) == ([], "pipeline-run")
     assert "rate\xa0unknown" in browser.texts(".in_ring .note")[0]
 

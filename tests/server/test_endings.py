@@ -135,9 +135,9 @@ def test_requests_wait_for_the_load_and_fail_with_the_ring(tiny, alone, tmp_path
         stream = endless_stream(server)
         next(stream)
         worker.kill()
-        with pytest.raises(openai.APIError, match=r"-1 .* lost"):
+        with pytest.raises(openai.APIError, match=r"rank 1 .* lost"):
             list(stream)
-        server.process.ends(1, "-1 (127.0.0.1")
+        server.process.ends(1, "rank 1 (127.0.0.1")
 
 
 def test_a_stream_outlives_a_worker_that_is_killed(tiny, alone, tmp_path):
