@@ -43,6 +43,15 @@ def test_an_early_qwen3_next_gguf_with_one_input_matrix(tmp_path):
     assert_runs_as(path, "qwen3-next")
 
 
+def test_a_float_copy_for_mlx_is_refused_since_its_norms_mean_something_else(tmp_path):
+    file = shutil.copytree(saved("qwen3.5"), tmp_path / "model") / "model.safetensors"
+    tensors = load_file(file)
+    swapped = {name: t.swapaxes(1, 2).copy() for name, t in tensors.items() if "conv1d" in name}
+    save_file(tensors | swapped, file)
+    with pytest.raises(InputError, match="converted for MLX"):
+        Model(file.parent)
+
+
 def test_qwen3_5_moe_as_published_with_fused_experts_and_a_draft_layer(tmp_path):
     def change(settings):
         del settings["layer_types"]

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from pipeline.errors import InputError
 from pipeline.model.config import OUTPUT_NORM, BlockConfig, ModelConfig, PartConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.config.recurrent import DeltaNetConfig
@@ -16,6 +17,7 @@ from pipeline.model.files.settings import (
     scan_sizes,
     scan_sizes_from_gguf,
 )
+from pipeline.model.files.tensor import Tensor
 from pipeline.model.files.transformers_config import JsonKeys
 
 from .qwen_moe import feed_forwards
@@ -61,13 +63,23 @@ def from_gguf(keys: GgufKeys, tiled: bool) -> ModelConfig:
     return keys.model(BlockConfig(mixers[bool(f)], feed_forward) for f in linear)
 
 
+def _refuse_mlx(convolution: Tensor) -> Tensor:
+    """mlx-lm adds 1 to these families' norms. In a float file, only the swapped axes show it."""
+    if convolution.shape[1:2] != (1,) and convolution.shape[2:] == (1,):
+        raise InputError(
+            "This model was converted for MLX, which changes its norms and is not supported. "
+            "Use its original weights, or a GGUF of it."
+        )
+    return convolution
+
+
 GGUF_RULES: Rules = {"ffn_norm": stored("post_attention_norm")}
 JSON_RULES: Rules = {
     "attn_norm": plus_one("input_layernorm"),
     "attn_q_norm": plus_one("self_attn.q_norm"),
     "attn_k_norm": plus_one("self_attn.k_norm"),
     "ffn_norm": plus_one("post_attention_layernorm"),
-    "ssm_conv1d": stored("linear_attn.conv1d"),
+    "ssm_conv1d": stored("linear_attn.conv1d").then(_refuse_mlx),
     "ssm_dt.bias": stored("linear_attn.dt_bias"),
     "ssm_a": stored("linear_attn.A_log").mapped(lambda log: -np.exp(log)),
     "ssm_norm": stored("linear_attn.norm"),
