@@ -1,9 +1,12 @@
 """What single families need of a tokenizer: their ends of turn, and their odd tokens."""
 
+import base64
+
 import pytest
 from gguf import TokenType
 from tokenizers import Tokenizer, decoders, models
 
+from pipeline.errors import InputError
 from pipeline.model.tokenizer.chat_prompt import ChatFormat
 from tests.model.test_tokenizer_folder import as_files, load, output
 from tests.model.test_tokenizer_gguf import ALPHABET, keys
@@ -117,3 +120,40 @@ def test_a_multimodal_folder_has_its_template_and_its_eos_elsewhere(tmp_path):
     tokenizer = load(tmp_path, files)
     assert tokenizer.end_tokens == {256, 257}
     assert tokenizer.render_chat([{"role": "user", "content": "a"}]) == "[a]"
+
+
+KIMI_WORDS = [b"bc", b"ab", b"cd", b"abc", b"12", b"123", b"34", b"b'", b"'s"]
+KIMI_WORDS += [b"\xe4\xb8", "中".encode(), "中a".encode()]
+KIMI_LINES = [
+    b"%s %d" % (base64.b64encode(token), rank)
+    for rank, token in enumerate([*(bytes([byte]) for byte in range(256)), *KIMI_WORDS])
+]
+
+
+def kimi(folder, lines=KIMI_LINES, **options):
+    names = {len(KIMI_LINES): "[BOS]", len(KIMI_LINES) + 5: "<|im_end|>"}
+    added = {token: {"content": name, "special": True} for token, name in names.items()}
+    settings = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added}
+    settings |= {"bos_token": "[BOS]", "eos_token": "<|im_end|>"} | options
+    return load(folder, {"tiktoken.model": b"\r\n".join(lines), "tokenizer_config.json": settings})
+
+
+def test_kimis_ranks_merge_in_order_and_han_is_a_word_of_its_own(tmp_path):
+    tokenizer = kimi(tmp_path)
+    *tokens, end = tokenizer.encode("abcd1234中ab's<|im_end|>")
+    pieces = [tokenizer.token_bytes(token).decode() for token in tokens]
+    assert pieces == ["abc", "d", "123", "4", "中", "ab", "'s"]
+    assert tokenizer.end_tokens == {end} == {len(KIMI_LINES) + 5}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"lines": KIMI_LINES[:-1]}, "cut off"),
+        ({"lines": [b"<html>"]}, "not valid"),
+        ({"tokenizer_class": "OtherTokenizer"}, "only for Kimi"),
+    ],
+)
+def test_a_tiktoken_file_that_would_give_wrong_tokens_is_refused(changes, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        kimi(tmp_path, **changes)

@@ -22,7 +22,7 @@ from pipeline.system.cache import cache_folder, key_for, load_record, save_recor
 
 from .blob import Blob, local_blob
 from .hub_id import HubId
-from .source import HubUnreachable, stays_inside
+from .source import VOCABULARY_FILES, HubUnreachable, stays_inside
 
 log = logging.getLogger(__name__)
 
@@ -231,7 +231,7 @@ class HubRepo:
             return True
         # Whoever loaded the tokenizer took all of its optional files that there were.
         optional = filename != "config.json" and not filename.endswith(_WEIGHT_FILES)
-        vocabulary = self.on_disk("tokenizer.json") or self.on_disk("tokenizer.model")
+        vocabulary = any(map(self.on_disk, VOCABULARY_FILES))
         return bool(optional and vocabulary and self.on_disk("tokenizer_config.json"))
 
 

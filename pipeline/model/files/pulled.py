@@ -20,6 +20,7 @@ from .gguf_model import PART, first_part
 from .hub import HubRepo
 from .hub_id import HubId
 from .safetensors_model import find_entry, text_model
+from .source import VOCABULARY_FILES
 
 
 class Pulled(NamedTuple):
@@ -132,7 +133,7 @@ def _safetensors(
         inside = [name.removeprefix(prefix) for name in files if name.startswith(prefix)]
         inside = [name for name in inside if "/" not in name and not name.endswith(".gguf")]
         entry = find_entry(inside)
-        if entry in inside and {"tokenizer.json", "tokenizer.model"} & {*inside}:
+        if entry in inside and {*VOCABULARY_FILES} & {*inside}:
             with suppress(InputError, TypeError, AttributeError):
                 text_model(read_json(files[config].file_path), at.repo)
                 index = read_json(files[prefix + entry].file_path) if entry.endswith("json") else {}

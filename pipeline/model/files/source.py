@@ -8,6 +8,8 @@ from pipeline.errors import InputError
 
 from .blob import Blob, explain_os_errors, local_blob
 
+VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "tiktoken.model"  # a folder needs one
+
 
 class HubUnreachable(InputError):
     """No network, offline mode, or a hub that is down."""

@@ -1,5 +1,6 @@
-"""Builds a tokenizer from a model folder's tokenizer.json, or else its tokenizer.model."""
+"""Builds a tokenizer from a model folder's tokenizer.json, tokenizer.model or tiktoken.model."""
 
+import base64
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,12 +17,14 @@ from pipeline.model.files.blob import read_json
 
 from .chat_template import ChatTemplate
 from .interface import Tokenizer, Vocabulary
+from .split_rules import SPLIT_RULES
 from .vocabulary import (
     END_OF_FILE,
     END_OF_TURN,
     Piece,
     SentencePieceVocabulary,
     TokenizersVocabulary,
+    byte_level_name,
 )
 
 FindFile = Callable[[str], Path | None]
@@ -44,6 +47,7 @@ class _FolderSettings:
                 "the additional special tokens in tokenizer_config.json are not a list"
             )
         extra_names = map(_content, extra.values() if isinstance(extra, dict) else extra or ())
+        self.class_name = options.get("tokenizer_class")
         self.special = frozenset((*self.roles.values(), *extra_names))
         self.added = _added_tokens(find, options, self.special)
         self.end_ids = _end_ids(find, "generation_config.json") | _end_ids(find, "config.json")
@@ -135,8 +139,10 @@ def tokenizer_from_folder(find: FindFile, embeddings: int) -> Tokenizer:
         file = _load_json(_read_file(path), settings)
     elif path := find("tokenizer.model"):
         file = _load_sentencepiece(_read_file(path), settings)
+    elif path := find("tiktoken.model"):
+        file = _load_tiktoken(_read_file(path), settings)
     else:
-        raise InputError("it has neither tokenizer.json nor tokenizer.model")
+        raise InputError("it has neither tokenizer.json, tokenizer.model nor tiktoken.model")
     roles = file.roles | settings.roles
 
     def role_id(role: str) -> tuple[int, ...]:
@@ -222,6 +228,30 @@ def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
         f"the decoder in tokenizer.json ({', '.join(sorted(steps))}) is not supported; "
         "byte-level and SentencePiece decoders are"
     )
+
+
+def _load_tiktoken(data: bytes, settings: _FolderSettings) -> _VocabularyFile:
+    """Lines of a token in base64 and its id, which is also the rank of the merges that make it."""
+    if settings.class_name != "TikTokenTokenizer":  # the splitting rule is in the class's code
+        raise InputError(
+            f"tiktoken.model is read only for Kimi, not for {settings.class_name!r:.80}"
+        )
+    try:
+        lines = map(bytes.split, filter(bytes.strip, data.splitlines()))
+        ids = {byte_level_name(base64.b64decode(a, validate=True)): int(b) for a, b in lines}
+    except ValueError as error:
+        raise InputError(f"tiktoken.model is not valid: {error}") from error
+    if list(ids.values()) != list(range(min(settings.added, default=len(ids)))):
+        raise InputError(
+            "tiktoken.model is cut off, or its ids do not lead up to the added tokens'"
+        )
+    cuts = ((name[:at], name[at:]) for name in ids for at in range(1, len(name)))
+    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+    ids |= {entry.content: token for token, entry in settings.added.items()}  # these have gaps
+    backend = SPLIT_RULES["kimi-k2"].tokenizer(ids, merges)
+    _add_configured_tokens(backend, settings)
+    vocabulary = TokenizersVocabulary(backend, byte_level=True, outputs={})
+    return _VocabularyFile(vocabulary, backend.token_to_id, {}, (), ())
 
 
 def _load_sentencepiece(data: bytes, settings: _FolderSettings) -> _VocabularyFile:

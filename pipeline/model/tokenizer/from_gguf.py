@@ -4,9 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken
 
 from pipeline.errors import InputError
 
@@ -86,13 +85,7 @@ def _byte_level(
     for left, right in merges:  # the library panics on some of these
         if left not in ids or right not in ids or left + right not in ids:
             raise InputError(f"tokenizer.ggml.merges does not fit its tokens: {left!r} + {right!r}")
-    backend = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
-    if rule.nfc:
-        backend.normalizer = normalizers.NFC()
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
-        + [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
+    backend = rule.tokenizer(ids, merges)
     backend.add_tokens(list(_added_tokens(names, types).values()))
     # The backend holds one id for a name, and has no notion of an unused token.
     outputs = {

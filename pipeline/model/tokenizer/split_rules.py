@@ -3,6 +3,8 @@
 import logging
 from dataclasses import dataclass
 
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
 from pipeline.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -16,6 +18,16 @@ class SplitRule:
     nfc: bool = False  # compose accents first, as the model's tokenizer.json does
     whole_words: bool = False  # a word that is in the vocabulary skips the merges
     adds_bos: bool = False  # for files that do not say
+
+    def tokenizer(self, ids: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
+        backend = Tokenizer(models.BPE(ids, merges, ignore_merges=self.whole_words))
+        if self.nfc:
+            backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
+            + [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+        )
+        return backend
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -35,6 +47,8 @@ _QWEN35 = (
 )
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _GPT4O = rf"(?:{_CASED_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+_KIMI_WORD = _CASED_WORD.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
+_KIMI = rf"\p{{Han}}+|(?:{_KIMI_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
 _FALCON = (r"[\p{P}$+<=>^~|`]+", _GPT2, r"[0-9]{3}")
 
 _DEEPSEEK_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff]+"
@@ -78,6 +92,8 @@ SPLIT_RULES = {
         "command-r": SplitRule((r"\p{N}", _GPT2), nfc=True),
         "llama-bpe llama3 llama-v3 falcon3": SplitRule((_LLAMA3,), whole_words=True, adds_bos=True),
         "dbrx smaug-bpe": SplitRule((_LLAMA3,)),
+        "glm4 glm5": SplitRule((_LLAMA3,), whole_words=True),
+        "kimi-k2": SplitRule((_KIMI,), whole_words=True),
         "qwen2 deepseek-r1-qwen": SplitRule((_QWEN2,), nfc=True),
         "qwen35": SplitRule((_QWEN35,)),  # its public test cases keep accents apart
         "tekken pixtral": SplitRule((_TEKKEN,), whole_words=True, adds_bos=True),

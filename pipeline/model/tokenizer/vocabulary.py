@@ -56,6 +56,7 @@ _HIDDEN = sorted(set(range(0x100)) - set(_VISIBLE))
 _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(_HIDDEN)
 }
+_LETTER_OF_BYTE = {byte: letter for letter, byte in _BYTE_OF_LETTER.items()}
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Inside a token's name, it makes the name ordinary text. No valid Unicode holds a lone surrogate.
@@ -70,6 +71,10 @@ def byte_level_bytes(name: str) -> bytes:
         return bytes([_BYTE_OF_LETTER[letter] for letter in name])
     except KeyError:  # outside the alphabet, so the name is plain text
         return name.encode()
+
+
+def byte_level_name(data: bytes) -> str:
+    return data.decode("latin-1").translate(_LETTER_OF_BYTE)
 
 
 def _sentencepiece_bytes(name: str) -> bytes:
