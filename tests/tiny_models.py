@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load, save_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pipeline.model.files.blob import local_blob
@@ -99,6 +100,11 @@ def save_safetensors(model: Any, folder: Path, shard_size: int | str | None = No
     if model.config.model_type == "granitemoehybrid":  # the converter knows only the hub's names
         text = (folder / "config.json").read_text().replace('"linear_attention"', '"mamba"')
         (folder / "config.json").write_text(text.replace('"full_attention"', '"attention"'))
+    if model.config.model_type == "qwen3_vl_moe":  # and only the hub's transposed experts
+        for shard in folder.glob("*.safetensors"):
+            tensors = load(shard.read_bytes())
+            fused = {name: t.mT.contiguous() for name, t in tensors.items() if ".experts." in name}
+            save_file(tensors | fused, shard, {"format": "pt"})
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({token: id for id, token in enumerate(TOKENS)}, MERGES)
     )

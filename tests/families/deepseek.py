@@ -32,5 +32,16 @@ VARIANTS = {
         "attention_bias": True,
         "rope_interleave": False,
     },
+    "deepseek-v2-lite": {
+        **_SHAPE,
+        "model_type": "deepseek_v2",
+        "q_lora_rank": None,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 1.5,
+        **rope(
+            "yarn", factor=4.0, original_max_position_embeddings=128, mscale=0.7, mscale_all_dim=0.7
+        ),
+    },
 }
 LOST_IN_GGUF = {"deepseek-v3-direct-q": {"rope_interleave": True}}

@@ -19,7 +19,7 @@ _EXPERTS = {
 _QWEN3_5 = _DELTA_NET | rope(
     "default", partial_rotary_factor=0.25, mrope_section=[2, 1, 1], mrope_interleaved=True
 )
-_VISION = {
+VISION = {
     "depth": 1,
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -41,7 +41,7 @@ VARIANTS = {
         "model_type": "qwen3_5_moe_text",
         **_QWEN3_5 | _EXPERTS,
         "intermediate_size": ...,
-        "multimodal": {"model_type": "qwen3_5_moe", "vision_config": _VISION},
+        "multimodal": {"model_type": "qwen3_5_moe", "vision_config": VISION},
     },
 }
 

@@ -151,5 +151,6 @@ def test_every_reader_has_a_tiny_model():
         values["model_type"].removesuffix("_text") for values in tiny_models.VARIANTS.values()
     }
     read = {reader.name for reader in all_readers() if not isinstance(reader, Gguf)}
-    remote_code = {"phi3_v", "phi4mm"}  # transformers cannot build them; test_layouts has them
+    # transformers cannot build these; test_layouts and test_moe_families have them.
+    remote_code = {"phi3_v", "phi4mm", "kimi_k2"}
     assert tested == {name.removesuffix("_text") for name in read} - remote_code

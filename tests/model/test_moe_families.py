@@ -25,7 +25,9 @@ def edited(variant, folder, **changes):
     return path.parent
 
 
-@pytest.mark.parametrize("variant", ["mixtral", "qwen2-moe", "qwen3-moe", "granite-moe-shared"])
+@pytest.mark.parametrize(
+    "variant", ["mixtral", "qwen2-moe", "qwen3-moe", "qwen3-vl-moe", "granite-moe-shared"]
+)
 def test_experts_fused_as_transformers_holds_them(variant, tmp_path):
     folder, weights = edited(variant, tmp_path), tiny_models.weights(built(variant))
     assert any(name.endswith("experts.gate_up_proj") for name in weights)
@@ -39,6 +41,9 @@ def test_experts_fused_as_transformers_holds_them(variant, tmp_path):
         ("mixtral", {"rope_parameters": None, "head_dim": None, "rms_norm_eps": None}),
         ("qwen2-moe", {"layer_types": None, "qkv_bias": None}),
         ("qwen3-moe", {"num_local_experts": None, "num_experts": 6, "mlp_only_layers": None}),
+        ("deepseek-v3", {"model_type": "kimi_k2"}),
+        ("glm4-moe", {"rope_parameters": None, "rope_theta": 10000, "partial_rotary_factor": 0.5}),
+        ("glm4-moe-lite", {"mlp_layer_types": None, "partial_rotary_factor": 1.0}),
     ],
 )
 def test_configs_with_the_hubs_older_keys(variant, changes, tmp_path):
@@ -58,6 +63,15 @@ def test_dense_layers_among_the_experts(variant, tmp_path):
     )
     assert [hasattr(layer.mlp, "experts") for layer in model.model.layers] == [0, 1, 0, 0]
     assert_logits(tiny_models.save_safetensors(model, tmp_path), reference_logits(model))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"topk_method": "group_limited_greedy"}, "groups"), ({"norm_topk_prob": True}, "normalised")],
+)
+def test_deepseek_v2s_other_routings_are_refused(changes, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        Model(edited("deepseek-v2-lite", tmp_path, **changes))
 
 
 def test_a_mixtral_gguf_with_a_tensor_for_each_expert(tmp_path):

@@ -1,11 +1,11 @@
-"""DeepSeek-V3: latent attention, some dense layers, and then experts that are routed by groups."""
+"""DeepSeek-V2 and V3, and Kimi K2: latent attention, some dense layers, and then experts."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from pipeline.model.config import BlockConfig, ModelConfig
-from pipeline.model.config.attention import LatentConfig
+from pipeline.model.config.attention import AttentionConfig, LatentConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
@@ -20,14 +20,23 @@ from pipeline.model.files.settings import (
 from pipeline.model.files.transformers_config import JsonKeys
 
 
-def _from_json(keys: JsonKeys) -> ModelConfig:
-    keys.expect("scoring_func", ("sigmoid",), "another scoring of experts than DeepSeek-V3's")
-    keys.expect("topk_method", ("noaux_tc",), "another choice of experts than DeepSeek-V3's")
-    keys.expect("moe_layer_freq", (1,), "dense layers between those with experts")
+def _v3(keys: JsonKeys) -> ModelConfig:
+    return model(keys, latent_attention(keys), sigmoid_experts(keys))
+
+
+def _v2(keys: JsonKeys) -> ModelConfig:
+    keys.expect("scoring_func", ("softmax",), "another scoring of experts than DeepSeek-V2's")
+    keys.expect("topk_method", ("greedy",), "DeepSeek-V2's choice of groups")
+    # DeepSeek's own code and transformers disagree on what it does.
+    keys.expect("norm_topk_prob", (False,), "normalised routing weights")
+    return model(keys, replace(latent_attention(keys), paired_in_file=True), _experts(keys))
+
+
+def latent_attention(keys: JsonKeys) -> LatentConfig:
     rope, own = rope_from_json(keys, keys.context), rope_parameters(keys)
     weight = own.number("mscale_all_dim") if own.get("mscale_all_dim") else 0
     plain, turning = keys.integer("qk_nope_head_dim"), keys.integer("qk_rope_head_dim")
-    mixer = LatentConfig(
+    return LatentConfig(
         heads=keys.integer("num_attention_heads"),
         q_rank=keys.integer("q_lora_rank", 0, low=0),
         kv_rank=keys.integer("kv_lora_rank"),
@@ -39,20 +48,31 @@ def _from_json(keys: JsonKeys) -> ModelConfig:
         biases=bool(keys.get("attention_bias")),
         paired_in_file=bool(keys.get("rope_interleave")),
     )
+
+
+def _experts(keys: JsonKeys) -> ExpertsConfig:
+    keys.expect("moe_layer_freq", (1,), "dense layers between those with experts")
     width = keys.integer("moe_intermediate_size")
-    experts = ExpertsConfig(
+    return ExpertsConfig(
         keys.integer("n_routed_experts"),
         keys.integer("num_experts_per_tok"),
         width,
-        scoring="sigmoid",
         normalise=bool(keys.get("norm_topk_prob")),
         scale=keys.number("routed_scaling_factor"),
+        shared_width=width * keys.integer("n_shared_experts", 0, low=0),
+    )
+
+
+def sigmoid_experts(keys: JsonKeys) -> ExpertsConfig:
+    keys.expect("scoring_func", ("sigmoid",), "another scoring of experts than DeepSeek-V3's")
+    keys.expect("topk_method", ("noaux_tc",), "another choice of experts than DeepSeek-V3's")
+    return replace(
+        _experts(keys),
+        scoring="sigmoid",
         groups=keys.integer("n_group", 1),
         groups_used=keys.integer("topk_group", 1),
         choice_bias=True,
-        shared_width=width * keys.integer("n_shared_experts", 0, low=0),
     )
-    return _model(keys, mixer, keys.integer("first_k_dense_replace", 0, low=0), experts)
 
 
 def _from_gguf(keys: GgufKeys) -> ModelConfig:
@@ -75,11 +95,10 @@ def _from_gguf(keys: GgufKeys) -> ModelConfig:
         rope=rope,
         biases="attn_kv_a_mqa.bias" in keys.tensors,
     )
-    experts = _experts_in_gguf(keys) if keys.get("expert_count") else None
-    return _model(keys, mixer, keys.integer("leading_dense_block_count", 0, low=0), experts)
+    return model(keys, mixer, experts_in_gguf(keys) if keys.get("expert_count") else None)
 
 
-def _experts_in_gguf(keys: GgufKeys) -> ExpertsConfig:
+def experts_in_gguf(keys: GgufKeys) -> ExpertsConfig:
     count, width = keys.integer("expert_count"), keys.integer("expert_feed_forward_length")
     # A config that transformers saved names no scoring, so its GGUF does not either. A rank whose
     # parts hold no router assumes V3's, which the count of tensors then confirms.
@@ -103,9 +122,11 @@ def _experts_in_gguf(keys: GgufKeys) -> ExpertsConfig:
     )
 
 
-def _model(
-    keys: JsonKeys | GgufKeys, mixer: LatentConfig, dense: int, experts: ExpertsConfig | None
+def model(
+    keys: JsonKeys | GgufKeys, mixer: AttentionConfig | LatentConfig, experts: ExpertsConfig | None
 ) -> ModelConfig:
+    key = "first_k_dense_replace" if isinstance(keys, JsonKeys) else "leading_dense_block_count"
+    dense = keys.integer(key, 0, low=0)
     parts = (experts if experts and i >= dense else keys.mlp() for i in range(keys.layers))
     return keys.model(BlockConfig(mixer, part) for part in parts)
 
@@ -126,14 +147,17 @@ def _latent_rules(mixer: LatentConfig, q: Rule, kv_a: Rule, kv_b: Rule) -> dict[
     }
 
 
-def _json_rules(mixer: LatentConfig, feed_forward: object) -> Rules:
+ROUTER_RULES = {"exp_probs_b.bias": stored("mlp.gate.e_score_correction_bias")}
+
+
+def json_rules(mixer: LatentConfig, feed_forward: object) -> Rules:
     q = stored("self_attn.q_b_proj", "self_attn.q_proj")
     kv = stored("self_attn.kv_a_proj_with_mqa"), stored("self_attn.kv_b_proj")
     return _latent_rules(mixer, q, *kv) | {
         "attn_q_a": stored("self_attn.q_a_proj"),
         "attn_q_a_norm": stored("self_attn.q_a_layernorm"),
         "attn_kv_a_norm": stored("self_attn.kv_a_layernorm"),
-        "exp_probs_b.bias": stored("mlp.gate.e_score_correction_bias"),
+        **ROUTER_RULES,
     }
 
 
@@ -143,7 +167,13 @@ def _gguf_rules(mixer: LatentConfig, feed_forward: object) -> Rules:
     return rules | {name: stored(name) | rules[name] for name in ("attn_k_b", "attn_v_b")}
 
 
-_DEFAULTS = {
+_V2 = {
+    "max_position_embeddings": 2048,
+    "q_lora_rank": 1536,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1.0,
+}
+_V3 = {
     "max_position_embeddings": 4096,
     "rope_interleave": True,
     "num_nextn_predict_layers": 1,
@@ -157,7 +187,9 @@ _DEFAULTS = {
 }
 
 READERS = (
-    Safetensors("deepseek_v3", _from_json, _json_rules, defaults=_DEFAULTS),
+    Safetensors("deepseek_v2", _v2, json_rules, defaults=_V2),
+    Safetensors("deepseek_v3", _v3, json_rules, defaults=_V3),
+    Safetensors("kimi_k2", _v3, json_rules, defaults=_V3),
     # Some converters write attn_kv_b beside its two halves.
     Gguf("deepseek2", _from_gguf, _gguf_rules, skipped=r"blk\.[0-9]+\.attn_kv_b\.weight"),
 )

@@ -18,7 +18,7 @@ def _from_json(keys: JsonKeys, **options: Any) -> ModelConfig:
     return keys.model(BlockConfig(replace(attention, window=w), mlp) for w in windows)
 
 
-def _from_gguf(keys: GgufKeys, **options: Any) -> ModelConfig:
+def from_gguf(keys: GgufKeys, **options: Any) -> ModelConfig:
     attention, mlp = keys.attention(**options), keys.mlp()
     return keys.model(BlockConfig(replace(attention, window=w), mlp) for w in keys.windows())
 
@@ -29,6 +29,6 @@ _QWEN3 = _QWEN2 | {"head_dim": 128}
 READERS = (
     Safetensors("qwen2", partial(_from_json, qkv_bias=True, output_bias=False), defaults=_QWEN2),
     Safetensors("qwen3", partial(_from_json, head_norms=True), defaults=_QWEN3),
-    Gguf("qwen2", _from_gguf),
-    Gguf("qwen3", partial(_from_gguf, head_norms=True)),
+    Gguf("qwen2", from_gguf),
+    Gguf("qwen3", partial(from_gguf, head_norms=True)),
 )

@@ -45,7 +45,7 @@ def _qwen3(keys: JsonKeys) -> ModelConfig:
     return keys.model(BlockConfig(attention, part) for part in feed_forwards(keys, shared=False))
 
 
-def _from_gguf(keys: GgufKeys, qwen3: bool) -> ModelConfig:
+def from_gguf(keys: GgufKeys, qwen3: bool) -> ModelConfig:
     """Files seldom say whether routing weights are normalised. Every released Qwen3's are."""
     experts = mixtral.experts_from_gguf(keys)
     dense = experts.width  # early files state no other, and this is then the shared expert's
@@ -66,6 +66,6 @@ _QWEN2 = _QWEN3 | {"max_window_layers": 28, "qkv_bias": True}
 READERS = (
     Safetensors("qwen2_moe", _qwen2, defaults=_QWEN2),
     Safetensors("qwen3_moe", _qwen3, defaults=_QWEN3),
-    Gguf("qwen2moe", partial(_from_gguf, qwen3=False)),
-    Gguf("qwen3moe", partial(_from_gguf, qwen3=True)),
+    Gguf("qwen2moe", partial(from_gguf, qwen3=False)),
+    Gguf("qwen3moe", partial(from_gguf, qwen3=True)),
 )

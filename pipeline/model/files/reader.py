@@ -109,12 +109,13 @@ def expert_rules(
     count: int,
     width: int,
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    fused: tuple[Rule, Rule] | None = None,
 ) -> Rules:
     """Experts as transformers saves them: one by one under `names`, or fused in two tensors."""
     gate, up, down = (each_expert(f"{module}.{{}}.{name}.weight", count) for name in names)
-    fused = stored(f"{module}.gate_up_proj")
+    gate_up, fused_down = fused or (stored(f"{module}.gate_up_proj"), stored(f"{module}.down_proj"))
     return {
-        "ffn_gate_exps.weight": gate | fused.part(0, width, width),
-        "ffn_up_exps.weight": up | fused.part(1, width, width),
-        "ffn_down_exps.weight": down | stored(f"{module}.down_proj"),
+        "ffn_gate_exps.weight": gate | gate_up.part(0, width, width),
+        "ffn_up_exps.weight": up | gate_up.part(1, width, width),
+        "ffn_down_exps.weight": down | fused_down,
     }

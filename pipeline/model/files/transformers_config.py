@@ -47,12 +47,12 @@ class JsonKeys(Settings):
     def mlp(self, **changes: Any) -> MlpConfig:
         return MlpConfig(self.integer("intermediate_size"), **changes)
 
-    def layer_types(self, *allowed: str) -> list[str] | None:
-        kinds = self.get("layer_types")
+    def layer_types(self, *allowed: str, key: str = "layer_types") -> list[str] | None:
+        kinds = self.get(key)
         if kinds is None:
             return None
         if not isinstance(kinds, list) or len(kinds) != self.layers:
-            raise self.invalid("layer_types", f"a list of {self.layers} names")
+            raise self.invalid(key, f"a list of {self.layers} names")
         for kind in kinds:
             if kind not in allowed:
                 raise self.unsupported(f"the layer type {kind!r:.40}")
