@@ -137,6 +137,14 @@ def _add_model_commands(commands: Commands) -> None:
             command.add_argument("--json", action="store_true", help="print one JSON object")
         return command
 
+    about = "say whether a model can run, and how much memory it needs"
+    more = "Only headers and the tokenizer are downloaded. A model that cannot run is an error."
+    check = new_command(commands, "check", _check, about, more=more)
+    check.add_argument("checked", metavar="MODEL", help="a hub id, a GGUF file or a folder")
+    check.add_argument("--json", action="store_true", help="print one JSON object")
+    unused = ContextParams.options().keys() - {"context", "quant", "cache_type"}
+    add_options(check, ContextParams, without=unused)
+
     about = "download a model, or its latest version"
     more = "With --discover or --peers, each worker is sent the layers that a plan would give it."
     planned = {*_PLANNED_BY, "cache_dir", "threads", "max_memory", "device"} - {"model"}
@@ -162,6 +170,12 @@ def _add_model_commands(commands: Commands) -> None:
 
 def _params(flags: Namespace, model: str = "any") -> ContextParams:
     return ContextParams.of(**given(flags, ContextParams) | {"model": model})
+
+
+def _check(flags: Namespace) -> None:
+    from .check import print_needs
+
+    print_needs(_params(flags, flags.checked), flags.json)
 
 
 def _pull(flags: Namespace) -> None:

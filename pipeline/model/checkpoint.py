@@ -270,13 +270,13 @@ class Checkpoint:
         return self.weights.recipes[name]
 
     def _stored(self, name: str, stored: str) -> Tensor:
-        def piece(stored: str) -> Tensor:
-            path, info = self._find(name, stored)
-            return in_file(stored, path, info, self._versions.get(path))
-
         fp8 = self.weights.fp8
         scale = fp8.scales.get(stored)
-        return from_fp8(piece(stored), piece(scale) if scale else None, fp8)
+        return from_fp8(self._piece(name, stored), self._piece(name, scale) if scale else None, fp8)
+
+    def _piece(self, name: str, stored: str) -> Tensor:
+        path, info = self._find(name, stored)
+        return in_file(stored, path, info, self._versions.get(path))
 
     def _find(self, name: str, stored: str) -> tuple[Path, TensorInfo]:
         # The part may have been copied here since the model was opened.

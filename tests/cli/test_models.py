@@ -1,4 +1,4 @@
-"""pipeline-ctl pull, list, rm and status, with a hub on loopback."""
+"""pipeline-ctl check, pull, list, rm and status, with a hub on loopback."""
 
 import json
 import shutil
@@ -9,7 +9,9 @@ from cli.ctl import make_parser
 from cli.program import run_command
 from pipeline import InputError, Ring
 from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.config import OUTPUT_NORM
 from tests import tiny_models
+from tests.in_process import saved
 from tests.model import mock_hub
 from tests.processes import eventually, free_peers
 
@@ -38,6 +40,35 @@ def ctl(capsys):
 
 def listed(ctl, *flags):
     return [(one["name"], one["kind"]) for one in ctl("list", "--json", *flags)["models"]]
+
+
+@pytest.mark.parametrize("model", ["org/sharded", "org/gguf:Q8_0"])
+def test_a_check_downloads_no_weights_and_counts_the_bytes_of_the_real_ones(hub, ctl, model):
+    facts = ctl("check", model, "--json", "-c", 128, "--quant", "q8_0")
+    assert "can run: qwen2, 3 layers" in ctl("check", model)
+    assert hub.weight_downloads() == []
+    assert facts["caches"] == [{"context": 128, "bytes": 128 * 3 * 2 * 32 * 2}]
+    real = open_checkpoint(model)
+    loaded = [real.loaded(name, "q8_0") for name in real.all_tensors() if name != OUTPUT_NORM]
+    assert facts["weight_bytes"] == sum(one.read_rows(0, one.height).size for one in loaded)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [({"model_type": "bert"}, "architecture 'bert'"), ({"intermediate_size": 128}, "the shape")],
+)
+def test_a_check_names_what_keeps_a_model_from_running(hub, ctl, changes, cause):
+    path = hub.repos["org/sharded"] / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(InputError, match=cause):
+        ctl("check", "org/sharded")
+    assert hub.weight_downloads() == []
+
+
+@pytest.mark.parametrize("form", ["sharded", "split"])
+@pytest.mark.parametrize("variant", tiny_models.ONE_OF_EACH_KIND)
+def test_each_kind_of_model_passes_its_check(ctl, variant, form):
+    assert " can run: " in ctl("check", saved(variant, form))
 
 
 def test_a_pulled_model_is_listed_runs_by_its_short_name_with_no_hub_and_is_removed(

@@ -1,0 +1,35 @@
+"""pipeline-ctl check: whether a model can run, and in how much memory."""
+
+import json
+
+from pipeline import ContextParams, InputError
+from pipeline.cluster.plan.costs import model_costs
+from pipeline.model.check import check
+from pipeline.options import shown_size
+
+_USUAL_CONTEXT = 4096
+
+
+def print_needs(params: ContextParams, as_json: bool) -> None:
+    checkpoint = check(params.model)
+    costs = model_costs(checkpoint, params.quant, params.cache_type)
+    longest, family = costs.context, checkpoint.config.architecture
+    if params.context and params.context > longest:
+        raise InputError(f"--context {params.context} is beyond the model's limit of {longest}")
+    contexts = {params.context} if params.context else {min(_USUAL_CONTEXT, longest), longest}
+    caches = {size: sum(layer.cache(size) for layer in costs.layers) for size in sorted(contexts)}
+    if as_json:
+        facts = {
+            "model": checkpoint.name,
+            "architecture": family,
+            "layers": len(costs.layers),
+            "weight_type": costs.weight_type,
+            "weight_bytes": costs.size,
+            "caches": [{"context": tokens, "bytes": size} for tokens, size in caches.items()],
+        }
+        print(json.dumps(facts))
+        return
+    print(f"{checkpoint.name} can run: {family}, {len(costs.layers)} layers.")
+    print(f"Its weights take {shown_size(costs.size)} of memory, mostly as {costs.weight_type}.")
+    for tokens, size in caches.items():
+        print(f"With the cache for {tokens:,} tokens, that is {shown_size(costs.size + size)}.")

@@ -1,0 +1,59 @@
+"""Whether a model can run, from its headers and its small files. No weights are downloaded."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.errors import InputError
+from pipeline.progress import Progress
+
+from .checkpoint import Checkpoint
+from .files.blob import TensorInfo
+from .files.locate import locate
+from .files.source import missing_file
+from .files.tensor import Tensor
+from .files.weights import Weights, some_of
+from .sampling_defaults import sampling_defaults
+from .tokenizer import load_tokenizer
+
+
+class _HeadersOnly(Checkpoint):
+    """A checkpoint whose tensors have their stored types and shapes, and hold zeros."""
+
+    def __init__(self, name: str, weights: Weights) -> None:
+        super().__init__(name, weights, lambda: weights)
+        if absent := weights.unseen_shards:
+            raise InputError(f"{name} cannot be checked without all its parts: {some_of(absent)}.")
+        shards = sorted(filter(None, set(weights.homes.values())))
+        with Progress("reading headers", len(shards), "files") as progress:
+            for shard in shards:
+                self._headers[shard] = self._header(shard)
+                progress.advance()
+
+    def _header(self, shard: str) -> Mapping[str, TensorInfo]:
+        if blob := self.weights.source.peek(shard):
+            return self.weights.parse(blob)
+        raise missing_file(self.weights.source, shard, "some of the weights")
+
+    def _find(self, name: str, stored: str) -> tuple[Path, TensorInfo]:
+        shard = self.weights.homes[stored] or ""
+        if stored not in self._headers[shard]:
+            raise InputError(f"{shard} should hold {stored}, but does not.")
+        return self.weights.source.on_disk(shard) or Path(shard), self._headers[shard][stored]
+
+    def _piece(self, name: str, stored: str) -> Tensor:
+        tensor = super()._piece(name, stored)
+        size = self._find(name, stored)[1].size // max(tensor.height, 1)
+        return replace(tensor, read=lambda start, stop: np.zeros((stop - start, size), np.uint8))
+
+
+def check(model: str) -> Checkpoint:
+    """Raises InputError unless the model can run. The result serves only for types and shapes."""
+    checkpoint = _HeadersOnly(*locate(model))
+    load_tokenizer(checkpoint)
+    sampling_defaults(checkpoint)
+    for name in checkpoint.all_tensors():
+        checkpoint.tensor(name)
+    return checkpoint
