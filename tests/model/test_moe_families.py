@@ -74,6 +74,22 @@ def test_deepseek_v2s_other_routings_are_refused(changes, cause, tmp_path):
         Model(edited("deepseek-v2-lite", tmp_path, **changes))
 
 
+def test_an_early_gguf_of_the_full_deepseek_v2_is_known_by_its_shape(tmp_path):
+    def enlarge(metadata, tensors):
+        del metadata["expert_group_count"]
+        metadata.update(expert_count=160, embedding_length=5120)
+
+    model = built("deepseek-v2-lite")
+    with pytest.raises(InputError, match="choice of groups"):
+        Model(gguf_pins.save("deepseek-v2-lite", model, tmp_path / "m.gguf", change=enlarge))
+
+
+def test_qwen3_vls_experts_are_refused_if_their_shape_does_not_show_their_order(tmp_path):
+    model = tiny_models.build("qwen3-vl-moe", moe_intermediate_size=32)
+    with pytest.raises(InputError, match="is square"):
+        Model(tiny_models.save_safetensors(model, tmp_path))
+
+
 def test_a_mixtral_gguf_with_a_tensor_for_each_expert(tmp_path):
     def unstack(metadata, tensors):
         for name in [name for name in tensors if "_exps" in name]:

@@ -19,6 +19,8 @@ from pipeline.model.files.settings import (
 )
 from pipeline.model.files.transformers_config import JsonKeys
 
+_V2_GROUPS = "DeepSeek-V2's choice of groups"
+
 
 def _v3(keys: JsonKeys) -> ModelConfig:
     return model(keys, latent_attention(keys), sigmoid_experts(keys))
@@ -26,7 +28,7 @@ def _v3(keys: JsonKeys) -> ModelConfig:
 
 def _v2(keys: JsonKeys) -> ModelConfig:
     keys.expect("scoring_func", ("softmax",), "another scoring of experts than DeepSeek-V2's")
-    keys.expect("topk_method", ("greedy",), "DeepSeek-V2's choice of groups")
+    keys.expect("topk_method", ("greedy",), _V2_GROUPS)
     # DeepSeek's own code and transformers disagree on what it does.
     keys.expect("norm_topk_prob", (False,), "normalised routing weights")
     return model(keys, replace(latent_attention(keys), paired_in_file=True), _experts(keys))
@@ -104,9 +106,11 @@ def experts_in_gguf(keys: GgufKeys) -> ExpertsConfig:
     # parts hold no router assumes V3's, which the count of tensors then confirms.
     likely = "exp_probs_b.bias" in keys.tensors or "ffn_gate_inp.weight" not in keys.tensors
     sigmoid = keys.integer("expert_gating_func", 1 + likely, 1, 2) == 2
+    # Early files of V2, V3 and R1 leave out their groups.
     if not sigmoid:
-        keys.expect("expert_group_count", (0, 1), "DeepSeek-V2's choice of groups")
-    # Early files of V3 and R1 leave out their groups.
+        keys.expect("expert_group_count", (0, 1), _V2_GROUPS)
+        if (count, keys.hidden) == (160, 5120):
+            raise keys.unsupported(_V2_GROUPS)
     groups, groups_used = (8, 4) if sigmoid and (count, keys.hidden) == (256, 7168) else (1, 1)
     return ExpertsConfig(
         count,

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
+from pipeline.errors import InputError
 from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.files.reader import Gguf, Safetensors, expert_rules
-from pipeline.model.files.rules import Rule, Rules, stored
+from pipeline.model.files.rules import Rules, stored
+from pipeline.model.files.tensor import Tensor
 from pipeline.model.files.transformers_config import JsonKeys
 
 from . import qwen, qwen_moe
@@ -24,16 +26,18 @@ def _sparse(keys: JsonKeys) -> ModelConfig:
     return keys.model(BlockConfig(attention, part) for part in parts)
 
 
-def _rules(mixer: object, experts: object) -> Rules:
+def _upright(axis: int, size: int, tensor: Tensor) -> Tensor:
     """The published files have their fused experts transposed, which only the shape shows."""
+    if tensor.shape[1:] == (size, size):
+        raise InputError(f"{tensor.label} is square, so it cannot be told which way it is stored.")
+    return tensor if tensor.shape[axis : axis + 1] == (size,) else tensor.transposed()
+
+
+def _rules(mixer: object, experts: object) -> Rules:
     if not isinstance(experts, ExpertsConfig):
         return {}
-
-    def upright(name: str, axis: int, size: int) -> Rule:
-        return stored(name).then(lambda t: t if t.shape[axis:][:1] == (size,) else t.transposed())
-
-    gate_up = upright("mlp.experts.gate_up_proj", 1, 2 * experts.width)
-    down = upright("mlp.experts.down_proj", 2, experts.width)
+    gate_up = stored("mlp.experts.gate_up_proj").then(partial(_upright, 1, 2 * experts.width))
+    down = stored("mlp.experts.down_proj").then(partial(_upright, 2, experts.width))
     return expert_rules("mlp.experts", experts.count, experts.width, fused=(gate_up, down))
 
 
