@@ -174,6 +174,7 @@ def test_on_hosts_that_found_each_other_a_cut_cable_deposes_nobody(launch, tiny,
         )
         cable("down")
         attic.await_log("not taking over, since it reaches neither the head nor any worker")
+        desk.await_log("recovered in")  # the standby may notice before the head does
         cable("up")
         desk.await_log("the ring has changed").kill()
         attic.await_log("taking over from the head, desk").await_log("serves, after")
