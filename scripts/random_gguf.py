@@ -19,7 +19,7 @@ import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from pipeline.kernels.interface import WEIGHT_TYPES
+from pipeline.kernels.block_types import WEIGHT_TYPES
 from pipeline.kernels.random_weights import random_matrix
 
 F32, Q4_K, Q6_K = GGMLQuantizationType.F32, GGMLQuantizationType.Q4_K, GGMLQuantizationType.Q6_K

@@ -19,7 +19,7 @@ from pipeline.batch import Batch
 from pipeline.comm.codecs.datatypes import AUTO, BUILT_IN, EXACT
 from pipeline.comm.schema import Amount, Body, Count, Name, Positive, Text
 from pipeline.errors import WireError
-from pipeline.kernels.interface import WEIGHT_TYPES
+from pipeline.kernels.block_types import WEIGHT_TYPES
 from pipeline.params import MAX_DEPTH, CommParams, ContextParams
 from pipeline.params.ring import MAX_RANKS
 from pipeline.placement import MAX_GROUP, Assignment

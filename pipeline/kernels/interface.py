@@ -27,14 +27,6 @@ Rows: TypeAlias = Any  # row numbers: a Sequence[int], or a Step's `keep`
 MATRIX_ALIGNMENT = 256  # of a matrix within a Memory
 _PIECE_VALUES = 1 << 18  # weights read at a time
 
-FLOAT_TYPES = ("F32", "F16", "BF16")
-WEIGHT_TYPES = (
-    *FLOAT_TYPES,
-    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
-    *("IQ4_NL", "IQ4_XS", "MXFP4"),
-    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
-)
-
 PAGE_TOKENS = 64
 _VALUE_TYPES = {"f32": "<f4", "f16": "<f2", "q8_0": "i1"}
 

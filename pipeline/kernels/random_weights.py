@@ -4,7 +4,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from .interface import FLOAT_TYPES, Bytes, StoredMatrix
+from .block_types import FLOAT_TYPES
+from .interface import Bytes, StoredMatrix
 
 # Per type: where a block keeps its float16 scales, and the RMS of its values when those are 1.
 _SCALES: dict[str, tuple[tuple[int, ...], float]] = {

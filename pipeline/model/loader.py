@@ -6,15 +6,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from pipeline.kernels.interface import (
-    FLOAT_TYPES,
-    Array,
-    Floats,
-    Matrix,
-    Norm,
-    Ops,
-    StoredMatrix,
-)
+from pipeline.kernels.block_types import FLOAT_TYPES
+from pipeline.kernels.interface import Array, Floats, Matrix, Norm, Ops, StoredMatrix
 from pipeline.placement import Assignment
 from pipeline.system import watchdog
 

@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 
 from pipeline.kernels import _native
+from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import (
-    FLOAT_TYPES,
-    WEIGHT_TYPES,
     Activation,
     AttentionSpec,
     ExpertBiases,

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, Mlp, Norm, StoredMatrix
+from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
+from pipeline.kernels.interface import Mlp, Norm, StoredMatrix
 from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.kernels.torch_ops import TorchOps
 from tests.kernels.random_weights import random_matrix

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, ExpertBiases, Mlp, Routing
+from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
+from pipeline.kernels.interface import ExpertBiases, Mlp, Routing
 from pipeline.kernels.native import NativeOps
 from pipeline.kernels.torch_ops import TorchOps
 from tests.kernels.random_weights import random_matrix

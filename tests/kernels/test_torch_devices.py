@@ -7,15 +7,8 @@ import pytest
 import torch
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import (
-    WEIGHT_TYPES,
-    AttentionSpec,
-    ExpertBiases,
-    Mlp,
-    Norm,
-    Routing,
-    Run,
-)
+from pipeline.kernels.block_types import WEIGHT_TYPES
+from pipeline.kernels.interface import AttentionSpec, ExpertBiases, Mlp, Norm, Routing, Run
 from pipeline.kernels.torch_ops import TorchOps
 from pipeline.kernels.torch_ops import base as ops_module
 from pipeline.kernels.torch_ops.devices import find_device

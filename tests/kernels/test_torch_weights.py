@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import WEIGHT_TYPES, Mlp, Norm, StoredMatrix
+from pipeline.kernels.block_types import WEIGHT_TYPES
+from pipeline.kernels.interface import Mlp, Norm, StoredMatrix
 from pipeline.kernels.torch_ops import TorchOps, matrices
 from tests.kernels.random_weights import random_matrix
 from tests.kernels.torch_probes import LargestTensor, held_bytes, normal, rms_norm

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from pipeline.kernels.block_types import WEIGHT_TYPES
 from pipeline.kernels.gpu.attention import AttentionKind
 from pipeline.kernels.gpu.device import Device, Launch
 from pipeline.kernels.gpu.experts import Routed
@@ -15,7 +16,6 @@ from pipeline.kernels.gpu.products import Types
 from pipeline.kernels.gpu.recurrent import ScanKind
 from pipeline.kernels.interface import (
     PAGE_TOKENS,
-    WEIGHT_TYPES,
     Array,
     AttentionSpec,
     Norm,

@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.kernels.interface import FLOAT_TYPES, PAGE_TOKENS, WEIGHT_TYPES, AttentionSpec
+from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
+from pipeline.kernels.interface import PAGE_TOKENS, AttentionSpec
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import EMBEDDING, OUTPUT, BlockConfig, ModelConfig, PartConfig, Shape
 from pipeline.model.config.attention import AttentionConfig, LatentConfig

@@ -19,8 +19,9 @@ from pipeline.cluster.plan.costs import model_costs
 from pipeline.engine.output.sampling import Sampler, logprob
 from pipeline.engine.request import DraftToken
 from pipeline.errors import DeviceError, InputError, PipelineError
+from pipeline.kernels.block_types import FLOAT_TYPES
 from pipeline.kernels.choose import draft_fits_gpu, threads_per_rank
-from pipeline.kernels.interface import FLOAT_TYPES, Floats
+from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
 from pipeline.model.manifest import verify_download
 from pipeline.model.shard import Backends, ModelShard, require_finite

@@ -12,10 +12,9 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
+from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import (
-    FLOAT_TYPES,
     PAGE_TOKENS,
-    WEIGHT_TYPES,
     Activation,
     Array,
     AttentionSpec,

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.kernels import _native
+from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import (
-    FLOAT_TYPES,
     MATRIX_ALIGNMENT,
-    WEIGHT_TYPES,
     Activation,
     Bytes,
     Floats,

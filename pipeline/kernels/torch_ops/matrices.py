@@ -16,7 +16,8 @@ from gguf import quants
 from torch import Tensor
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import MATRIX_ALIGNMENT, WEIGHT_TYPES, Bytes, Floats, StoredMatrix
+from pipeline.kernels.block_types import WEIGHT_TYPES
+from pipeline.kernels.interface import MATRIX_ALIGNMENT, Bytes, Floats, StoredMatrix
 
 from .devices import to_device
 

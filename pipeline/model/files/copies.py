@@ -19,7 +19,8 @@ from typing import NamedTuple
 from gguf import GGMLQuantizationType, quants
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import FLOAT_TYPES, Bytes
+from pipeline.kernels.block_types import FLOAT_TYPES
+from pipeline.kernels.interface import Bytes
 from pipeline.model.config import EMBEDDING, OUTPUT
 from pipeline.options import shown_size
 from pipeline.system.cache import cache_folder, key_for, write_atomically

@@ -13,7 +13,8 @@ from gguf.quants import dequantize
 from numpy.typing import ArrayLike
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import FLOAT_TYPES, WEIGHT_TYPES, Bytes, Floats
+from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
+from pipeline.kernels.interface import Bytes, Floats
 from pipeline.model.config import Shape
 
 from .blob import READING, Extent, FileVersion, Placed, TensorInfo, extent_of, read_range
