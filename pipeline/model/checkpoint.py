@@ -194,15 +194,7 @@ class Checkpoint:
 
     def stored_type(self, name: str) -> str | None:
         """The first piece's type, with no download. None if its header is out of reach."""
-        stored = self._recipe(name).sources[0]
-        shard = self.weights.homes.get(stored)
-        if shard and shard not in self._headers:
-            self._headers[shard] = {}
-            with suppress(HubUnreachable):
-                blob = self.weights.source.peek(shard)
-                if blob and not blob.is_lfs_pointer():
-                    self._headers[shard] = self.weights.parse(blob)
-        info = self._headers[shard].get(stored) if shard else None
+        info = self._peek(self._recipe(name).sources[0])
         return info.type if info else None
 
     def shards(self, name: str) -> list[str]:
@@ -223,6 +215,16 @@ class Checkpoint:
     def published_sha256(self, shard: str) -> str | None:
         """The hub's digest of a shard, downloaded or not. None for a local model."""
         return self.weights.source.sha256(shard)
+
+    def _peek(self, stored: str) -> TensorInfo | None:
+        shard = self.weights.homes.get(stored)
+        if shard and shard not in self._headers:
+            self._headers[shard] = {}
+            with suppress(HubUnreachable):
+                blob = self.weights.source.peek(shard)
+                if blob and not blob.is_lfs_pointer():
+                    self._headers[shard] = self.weights.parse(blob)
+        return self._headers[shard].get(stored) if shard else None
 
     def _in_memory(self, name: str, quant: str | None) -> Tensor:
         tensor = self.tensor(name)
