@@ -706,6 +706,15 @@ class ListingHeader(Body):
     model_hash: Digest
 
 
+class StoredScheme(Body):
+    """As Scheme in model/files/scheme.py."""
+
+    method: Annotated[str, Meta(max_length=32)]
+    widths: Annotated[tuple[_Size, ...], Meta(max_length=2)]
+    block: tuple[_Size, _Size] | None
+    sides: Annotated[dict[Name, _Names], Meta(max_length=1 << 20)]
+
+
 class TensorList(Body):
     """All that a rank with no model file needs to read tensors out of its cache."""
 
@@ -718,6 +727,7 @@ class TensorList(Body):
     fp8: bool
     fp8_block: tuple[_Size, _Size] | None
     fp8_scales: Annotated[dict[Name, Name], Meta(max_length=1 << 20)]
+    scheme: StoredScheme | None = None
 
 
 class Wanted(Body):

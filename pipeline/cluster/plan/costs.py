@@ -156,7 +156,11 @@ def _types(checkpoint: Checkpoint, quant: str | None) -> Callable[[str, Shape], 
 
     def type_of(name: str, shape: Shape) -> str:
         role = name.split(".", 2)[2] if name.startswith("blk.") else name
-        if checkpoint.format == "gguf" or not stored.get(role):
+        if (
+            checkpoint.format == "gguf"
+            or checkpoint.weights.scheme.is_packed
+            or not stored.get(role)
+        ):
             stored[role] = checkpoint.stored_type(name) or stored.get(role)
         kind = stored[role] or ""
         known = kind if kind in WEIGHT_TYPES else "MXFP4" if kind == "U8" else "BF16"

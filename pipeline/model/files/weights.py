@@ -12,6 +12,7 @@ from .blob import Blob, TensorInfo
 from .quantised import Fp8
 from .reader import Reader
 from .rules import Rules, Way, stored
+from .scheme import Scheme
 from .source import Source
 from .tensor import Tensor
 
@@ -45,6 +46,7 @@ class Weights:
     gguf_metadata: Mapping[str, Any] | None = None
     unseen_shards: tuple[str, ...] = ()  # parts of a split GGUF whose headers are out of reach
     fp8: Fp8 = field(default_factory=Fp8)
+    scheme: Scheme = field(default_factory=Scheme)
     output_may_be_a_copy: bool = False  # the config ties it to the embedding, yet both are stored
 
 
