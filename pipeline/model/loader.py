@@ -43,7 +43,7 @@ class Loader:
         self.share = assignment.share if assignment else None
         self.output_cut = assignment.output_cut if assignment else None
         self.rows, self._entries = slices_of(checkpoint, assignment) if assignment else ({}, {})
-        self._quant = quant
+        self.quant = quant
         self._divert: Callable[[StoredMatrix], Matrix | None] = lambda stored: None
         self.check = check
         self._warned = False
@@ -57,9 +57,9 @@ class Loader:
         """A matrix in the type that it will have in memory. Nothing is read or counted yet."""
         self.check()
         watchdog.advance()  # a step loads the experts of a peer that it has lost
-        tensor = self.checkpoint.loaded(name, self._quant, self.rows.get(name))
+        tensor = self.checkpoint.loaded(name, self.quant, self.rows.get(name))
         stored = as_matrix(name, tensor, None if name in self.rows else (rows, columns))
-        if self._quant and not (tensor.is_converted or self._warned):
+        if self.quant and not (tensor.is_converted or self._warned):
             self._warned = True
             log.warning(
                 "--quant takes float weights with a multiple of 32 columns, so %s (%s, %d columns) "
@@ -85,13 +85,13 @@ class Loader:
 
     def other_rows(self, name: str, rows: Index) -> Matrix:
         """Rows of a matrix beside the member's own."""
-        stored = as_matrix(name, self.checkpoint.loaded(name, self._quant, rows))
+        stored = as_matrix(name, self.checkpoint.loaded(name, self.quant, rows))
         self.bytes += stored.rows * row_bytes(stored.type, stored.columns)
         return self.ops.matrix(stored)
 
     def is_quantised(self, name: str) -> bool:
         """Whether a product with a member's rows of this matrix rounds its input."""
-        return self.checkpoint.loaded(name, self._quant, self.rows[name]).type not in FLOAT_TYPES
+        return self.checkpoint.loaded(name, self.quant, self.rows[name]).type not in FLOAT_TYPES
 
     @contextmanager
     def diverted(self, to: Callable[[StoredMatrix], Matrix | None]) -> Iterator[None]:
