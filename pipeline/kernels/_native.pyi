@@ -48,7 +48,37 @@ def linear(
     /,
 ) -> None: ...
 def normed(
-    context: object, x: Floats, width: int, norm: Norm, out: Floats, accumulate: bool, /
+    context: object,
+    x: Floats,
+    stride: int,
+    start: int,
+    width: int,
+    norm: Norm,
+    out: Floats,
+    accumulate: bool,
+    /,
+) -> None: ...
+def copy_columns(
+    context: object,
+    x: Floats,
+    stride: int,
+    start: int,
+    width: int,
+    out: Floats,
+    out_stride: int,
+    out_start: int,
+    /,
+) -> None: ...
+def combine(
+    context: object,
+    a: Floats,
+    b: Floats | None,
+    count: int,
+    rule: int,
+    activation: Activation,
+    scale: float,
+    out: Floats,
+    /,
 ) -> None: ...
 def gated_mlp(
     context: object,

@@ -62,7 +62,8 @@ class Activation(NamedTuple):
     """How a gated MLP joins its gate `g` and its up projection `u`.
 
     `silu` and `gelu_tanh` are that function of g, times u. `clamped` first keeps g under `limit`
-    and u within it, and is then `g * sigmoid(1.702 * g) * (u + 1)`.
+    and u within it, and is then `g * sigmoid(1.702 * g) * (u + 1)`. `clamped_silu` keeps them so
+    too, and is then `silu`. `relu2` is `max(u, 0) ** 2`, for an MLP that has no gate.
     """
 
     kind: str = "silu"
@@ -72,10 +73,44 @@ class Activation(NamedTuple):
 class Mlp(NamedTuple):
     """A gated MLP: `down(activation(gate(x), up(x)))`."""
 
-    gate: Matrix
+    gate: Matrix | None  # None for `relu2`, and for no other
     up: Matrix
     down: Matrix
     activation: Activation = Activation()
+
+    @property
+    def first_matrices(self) -> tuple[Matrix, ...]:
+        """Those that read its input."""
+        if (self.gate is None) != (self.activation.kind == "relu2"):
+            raise ValueError("an MLP has a gate unless its activation is relu2")
+        return (self.up,) if self.gate is None else (self.gate, self.up)
+
+
+# What `Ops.combine` makes of a and b, with its `scale`:
+#     sum         (a + b) * scale, or a * scale without b
+#     product     a * b * scale
+#     soft_cap    scale * tanh(a / scale), without b
+#     Activation  activation(a, b) * scale, with the bits of a gated MLP. For relu2, a is u
+Rule: TypeAlias = Literal["sum", "product", "soft_cap"] | Activation
+RULES = "sum", "product", "soft_cap"
+ACTIVATIONS = "silu", "gelu_tanh", "clamped", "clamped_silu", "relu2"
+
+
+def check_rule(a: Array, b: Array | None, rule: Rule, scale: float) -> None:
+    name = rule.kind if isinstance(rule, Activation) else rule
+    if name not in (ACTIVATIONS if isinstance(rule, Activation) else RULES):
+        raise ValueError(f"unknown rule {name!r}")
+    if name != "sum" and (b is None) != (name in ("soft_cap", "relu2")):
+        raise ValueError(f"{name} takes {'two arrays' if b is None else 'one array'}")
+    if b is not None and tuple(a.shape) != tuple(b.shape):
+        raise ValueError("an array has the wrong size")
+    if name == "soft_cap" and not scale > 0:
+        raise ValueError("a soft cap must be positive")
+
+
+def check_columns(x: Array, start: int, stop: int) -> None:
+    if not 0 <= start <= stop <= x.shape[1]:
+        raise ValueError("the columns are out of range")
 
 
 class AttentionSpec(NamedTuple):
@@ -94,6 +129,12 @@ class AttentionSpec(NamedTuple):
     # If not 0, a value is this much of the start of its key, and only keys are given and cached.
     # The norms cover that part, and the rotation what follows it.
     latent: int = 0
+    v_norm: Norm | None = None  # per head, before a value is cached
+    soft_cap: float = 0.0  # if not 0, a score s becomes soft_cap * tanh(s / soft_cap)
+    # Only queries are given, and nothing is written: the plan is that of an earlier layer of the
+    # same step, whose keys and values have this shape and window.
+    reads_only: bool = False
+    query_scales: bool = False  # the rotation has one more column, which multiplies each query
 
     @property
     def value_dim(self) -> int:
@@ -174,6 +215,7 @@ class Routing(NamedTuple):
     groups: int = 1  # of consecutive experts. A group's merit is the sum of its two best
     groups_used: int = 1
     choice_bias: Array | None = None
+    expert_scales: Array | None = None  # [experts]: last of all, multiplies each chosen weight
 
 
 class Routes(NamedTuple):
@@ -214,9 +256,13 @@ class ScanSpec(NamedTuple):
         q, k    at unit length; q / sqrt(key_dim)   as they are
         u       sigmoid(beta) * (v - k @ M)         step * v
         result  norm(y) * silu(gate), by head       norm((y + skip * v) * silu(gate)), by key head
+
+    The rule `conv` has no memory and no silu. A row is b, c, x, and the result is
+    `c * convolution(b * x)`. It has one head and one key head, a `key_dim` of 0, its channels as
+    `value_dim`, and None for all after `conv_bias`.
     """
 
-    rule: Literal["delta", "mamba"]
+    rule: Literal["delta", "mamba", "conv"]
     heads: int
     key_heads: int  # each has one query and one key, for `heads / key_heads` heads
     key_dim: int
@@ -225,8 +271,8 @@ class ScanSpec(NamedTuple):
     tiled: bool  # head h uses key head `h % key_heads`; if not, neighbours share one
     conv: Array  # [taps, channels], with the last tap on the token itself
     conv_bias: Array | None  # [channels]
-    step_bias: Array  # [heads]
-    rate: Array  # [heads], negative
+    step_bias: Array | None  # [heads]
+    rate: Array | None  # [heads], negative
     skip: Array | None  # [heads], for mamba alone
     norm: Norm | None  # of value_dim for delta. Of heads * value_dim for mamba, or None
 
@@ -236,6 +282,8 @@ class ScanSpec(NamedTuple):
 
     @property
     def row_width(self) -> int:
+        if self.rule == "conv":
+            return 3 * self.channels
         return self.channels + self.heads * (self.value_dim + (2 if self.rule == "delta" else 1))
 
     @property
@@ -303,6 +351,7 @@ class HostStep(NamedTuple):
     rotations: list[Floats]
     runs: list[Runs]  # by layer. Every layer's runs have the same starts and lengths
     keep: list[int] | None  # the rows that leave the model's last layer, if not all
+    inputs: Sequence[Floats] = ()  # further `[tokens, width]` arrays, of the same widths each step
 
 
 class Step(NamedTuple):
@@ -312,6 +361,7 @@ class Step(NamedTuple):
     rotations: list[Array]
     plans: list[Plan]  # by layer
     keep: Rows | None
+    inputs: Sequence[Array] = ()
 
 
 class Part(NamedTuple):
@@ -406,6 +456,18 @@ class Ops(Protocol):
 
     def add_normed(self, x: Array, y: Array, norm: Norm) -> Array:
         """`x + norm(y)`. May reuse `x`."""
+
+    def norm_columns(self, x: Array, start: int, norm: Norm) -> Array:
+        """x, with as many columns as the norm has weights normed from `start` on. May reuse `x`."""
+
+    def columns(self, x: Array, start: int, stop: int) -> Array:
+        """`x[:, start:stop]`, in a new array."""
+
+    def join(self, *parts: Array) -> Array:
+        """Side by side, in a new array."""
+
+    def combine(self, a: Array, b: Array | None, rule: Rule, scale: float = 1.0) -> Array:
+        """Value by value, in a new array."""
 
     # Attention over a paged cache.
 
@@ -530,5 +592,6 @@ class Ops(Protocol):
         same shapes, and that none of them touches the host. The backend may then replay them.
         """
         rotations = [self.upload(rotation) for rotation in step.rotations]
-        ready = Step(self.upload(step.x), rotations, self.plan(step.runs), step.keep)
+        inputs = [self.upload(values) for values in step.inputs]
+        ready = Step(self.upload(step.x), rotations, self.plan(step.runs), step.keep, inputs)
         return self.download(compute(ready))

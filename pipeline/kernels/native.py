@@ -21,6 +21,8 @@ from .interface import (
     MATRIX_ALIGNMENT,
     MAX_EXPERTS,
     PAGE_TOKENS,
+    RULES,
+    Activation,
     AttentionSpec,
     Bytes,
     ExpertBiases,
@@ -35,11 +37,14 @@ from .interface import (
     Part,
     Routes,
     Routing,
+    Rule,
     Run,
     ScanRun,
     ScanSpec,
     Step,
     StoredMatrix,
+    check_columns,
+    check_rule,
     check_runs,
     pack_state,
     unpack_state,
@@ -119,7 +124,12 @@ def _matrix(stored: StoredMatrix, take: Callable[[int], memoryview]) -> _Matrix:
 
 
 def _handles_of(mlp: Mlp) -> tuple[object, object, object]:
-    return mlp.gate.handle, mlp.up.handle, mlp.down.handle
+    return mlp.first_matrices[0].handle, mlp.up.handle, mlp.down.handle
+
+
+def numbered(rule: Rule) -> tuple[int, Activation]:
+    """As csrc/op_rows.h has it."""
+    return (len(RULES), rule) if isinstance(rule, Activation) else (RULES.index(rule), Activation())
 
 
 def dump_page(spec: AttentionSpec, heads: Bytes, tokens: int) -> bytes:
@@ -222,7 +232,8 @@ def _aligned(count: int) -> Floats:
 def _parts(spec: ScanSpec, state: Floats) -> tuple[Floats, Floats]:
     """Views of the memories, as `[heads, key_dim, strips, _STRIP]`, and of the history."""
     memory, history = np.split(state, [len(state) - (spec.taps - 1) * spec.channels])
-    return memory.reshape(spec.heads, -1, spec.key_dim, _STRIP).swapaxes(1, 2), history
+    strips = -(-spec.value_dim // _STRIP)
+    return memory.reshape(spec.heads, strips, spec.key_dim, _STRIP).swapaxes(1, 2), history
 
 
 class _ScanPool(NamedTuple):
@@ -243,7 +254,7 @@ class _ScanPool(NamedTuple):
     def dump(self, state: Floats) -> bytes:
         spec = self.spec
         memory, history = _parts(spec, state)
-        padded = memory.reshape(spec.heads, spec.key_dim, -1)
+        padded = memory.reshape(spec.heads, spec.key_dim, memory.shape[2] * _STRIP)
         return pack_state(padded[..., : spec.value_dim], history)
 
     def load(self, data: bytes) -> Floats:
@@ -257,7 +268,7 @@ class _ScanPool(NamedTuple):
 
 class _Experts(NamedTuple):
     handle: object
-    inner: int  # the rows of a gate, and of a down matrix
+    inner: int  # the rows of an up matrix, and of a down matrix
     outer: int
 
 
@@ -365,18 +376,42 @@ class NativeOps(Ops):
         return out
 
     def gated(self, x: Floats, mlp: Mlp, norm: Norm | None) -> Floats:
-        out, handles = self._new(len(x), mlp.gate.rows), _handles_of(mlp)
+        out, handles = self._new(len(x), mlp.up.rows), _handles_of(mlp)
         _native.gated_mlp(self.context, x, norm, handles, mlp.activation, out, False, 1.0, True)
         return out
 
     def normed(self, x: Floats, norm: Norm) -> Floats:
         out = self._new(*x.shape)
-        _native.normed(self.context, x, x.shape[1], norm, out, False)
+        _native.normed(self.context, x, x.shape[1], 0, x.shape[1], norm, out, False)
         return out
 
     def add_normed(self, x: Floats, y: Floats, norm: Norm) -> Floats:
-        _native.normed(self.context, y, x.shape[1], norm, x, True)
+        _native.normed(self.context, y, x.shape[1], 0, x.shape[1], norm, x, True)
         return x
+
+    def norm_columns(self, x: Floats, start: int, norm: Norm) -> Floats:
+        _native.normed(self.context, x, x.shape[1], start, len(norm.weight), norm, x, False)
+        return x
+
+    def columns(self, x: Floats, start: int, stop: int) -> Floats:
+        check_columns(x, start, stop)
+        out, width = self._new(len(x), stop - start), stop - start
+        _native.copy_columns(self.context, x, x.shape[1], start, width, out, width, 0)
+        return out
+
+    def join(self, *parts: Floats) -> Floats:
+        out, at = self._new(len(parts[0]), sum(part.shape[1] for part in parts)), 0
+        for part in parts:
+            width = part.shape[1]
+            _native.copy_columns(self.context, part, width, 0, width, out, out.shape[1], at)
+            at += width
+        return out
+
+    def combine(self, a: Floats, b: Floats | None, rule: Rule, scale: float = 1.0) -> Floats:
+        check_rule(a, b, rule, scale)
+        out = self._new(*a.shape)
+        _native.combine(self.context, a, b, a.size, *numbered(rule), scale, out)
+        return out
 
     def page_pool(self, spec: AttentionSpec) -> _PagePool:
         return _PagePool(spec)
@@ -385,7 +420,7 @@ class NativeOps(Ops):
         self, qkv: Floats, spec: AttentionSpec, rotation: Floats | None, plan: list[Run]
     ) -> Floats:
         out = self._new(len(qkv), spec.heads * spec.value_dim)
-        rotary = 0 if rotation is None else rotation.shape[1]
+        rotary = 0 if rotation is None else rotation.shape[1] - spec.query_scales
         _native.attend(self.context, qkv, spec, rotation, rotary, plan, out)
         return out
 
@@ -414,8 +449,8 @@ class NativeOps(Ops):
 
     def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> _Experts:
         handles = tuple([expert and _handles_of(expert) for expert in experts])
-        gate, _, down, activation = next(filter(None, experts))
-        return _Experts(_native.expert_set(handles, biases, activation), gate.rows, down.rows)
+        _, up, down, activation = next(filter(None, experts))
+        return _Experts(_native.expert_set(handles, biases, activation), up.rows, down.rows)
 
     def run_experts(
         self,
@@ -487,15 +522,16 @@ class NativeOps(Ops):
         tokens = len(step.x)
         if graphs is None or step.keep is not None or tokens > _MOST_TOKENS:
             return super().run_step(compute, step, None)
+        given, turns = (step.x, *step.rotations, *step.inputs), 1 + len(step.rotations)
         if graph := graphs.get(tokens):
-            for target, values in zip(graph.inputs, (step.x, *step.rotations), strict=True):
+            for target, values in zip(graph.inputs, given, strict=True):
                 target[:] = values
             _native.replay_graph(self.context, graph.handle, step.runs)
             return np.array(graph.result)
-        inputs = [self.upload(values) for values in (step.x, *step.rotations)]
+        inputs = [self.upload(values) for values in given]
         handle, self._spare = _native.begin_graph(self.context, step.runs), defaultdict(list)
         try:
-            result = compute(Step(inputs[0], inputs[1:], step.runs, None))
+            result = compute(Step(inputs[0], inputs[1:turns], step.runs, None, inputs[turns:]))
             if self._spare is not None:
                 graphs[tokens] = _Graph(handle, inputs, result)
         finally:

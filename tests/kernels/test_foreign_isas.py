@@ -14,6 +14,7 @@ import pytest
 from pipeline.kernels import _native
 from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import (
+    ACTIVATIONS,
     Activation,
     AttentionSpec,
     ExpertBiases,
@@ -22,6 +23,7 @@ from pipeline.kernels.interface import (
     Routing,
     Run,
     ScanRun,
+    ScanSpec,
 )
 from pipeline.kernels.native import NativeOps, grid_codes, usable_isas
 from tests.kernels.random_scans import random_rows, random_scan
@@ -87,8 +89,8 @@ def cases():
             x,
         ]
         results = [ops.take_rows(m, [size - 1]), ops.linear(x, (m,), norm)]
-        for activation in "silu", "gelu_tanh", "clamped":
-            mlp = Mlp(m, m, m, Activation(activation, 1))
+        for activation in ACTIVATIONS:
+            mlp = Mlp(None if activation == "relu2" else m, m, m, Activation(activation, 1))
             results.append(ops.gated_mlp(x[:3], mlp, norm, None))
         routes = ops.route(x.ravel()[: 30 * 6].reshape(30, 6), Routing(6, 3))
         experts = ops.expert_set([Mlp(m, m, m)] * 6, ExpertBiases())
@@ -101,7 +103,7 @@ def cases():
         run = Run([ops.page_pool(spec).new() for _ in range(9)], 0, 530)
         data = [f"attention {cache} {dim} 530\n".encode(), qkv, rotation]
         results = [ops.attend(qkv.copy(), spec, rotation, [run])]
-        gated = spec._replace(heads=1, window=0, sinks=rotation[0, :1], gated=True)
+        gated = spec._replace(heads=1, window=0, sinks=rotation[0, :1], gated=True, soft_cap=2)
         for other in gated, spec._replace(heads=3, window=0, latent=dim - 8):
             data.append(random.standard_normal((70, 4 * dim), np.float32))
             run = Run([ops.page_pool(other).new() for _ in range(2)], 0, 70)
@@ -117,6 +119,10 @@ def cases():
             rows,
         ]
         made[rule] = data, [ops.scan(rows, scan, [ScanRun(ops.scan_pool(scan).new(), 70)])]
+    conv, rows = np.split(random.standard_normal((30, 75), np.float32), [3])
+    scan = ScanSpec("conv", 1, 1, 0, 75, 3, False, conv, *[None] * 5)
+    result = ops.scan(rows.reshape(9, -1), scan, [ScanRun(ops.scan_pool(scan).new(), 9)])
+    made["conv"] = [b"convolution conv 75 9\n", conv, rows], [result]
     return made
 
 

@@ -26,6 +26,8 @@ VARIANTS = {
     "sinks": {"heads": 4, "dim": 16, "sinks": True},
     "sinks and a window": {"sinks": True, "window": 9},
     "latent": {"heads": 5, "kv_heads": 1, "dim": 50, "latent": 42},
+    "a soft cap and a value norm": {"heads": 4, "dim": 24, "soft_cap": 1.5, "v_norm": True},
+    "scaled queries": {"heads": 3, "kv_heads": 1, "dim": 24, "latent": 16, "query_scales": True},
 }
 
 
@@ -55,6 +57,8 @@ class Sequence:
         sinks=False,
         gated=False,
         latent=0,
+        v_norm=False,
+        **options,
     ):
         norms = [Norm(ops.upload(1 + 0.2 * normal(latent or dim, seed=s)), 1e-6) for s in (1, 2)]
         sinks = ops.upload(3 * normal(heads, seed=3)) if sinks else None
@@ -63,9 +67,11 @@ class Sequence:
         self.spec = AttentionSpec(
             heads, kv_heads, dim, 2 * dim**-0.5, window, cache, *norms, sinks, gated, latent
         )
+        self.spec = self.spec._replace(v_norm=norms[0] if v_norm else None, **options)
         self.qkv = normal(length, (heads * (1 + gated) + self.spec.cached_heads) * dim, seed=seed)
         angles = np.outer(np.arange(length), 0.9 ** np.arange(rotary // 2))
-        self.rotation = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+        scales = 1 + 0.3 * normal(length, int(self.spec.query_scales), seed=4)
+        self.rotation = np.hstack([np.cos(angles), np.sin(angles), scales]).astype(np.float32)
         self.pages = [ops.page_pool(self.spec).new() for _ in range(-(-length // PAGE_TOKENS))]
 
     def attend(self, start, stop):
@@ -116,6 +122,17 @@ def test_attention_keeps_huge_values_finite_and_nan_visible(isa, cache):
     assert np.isfinite(sequence.attend(0, 3)).all()
     sequence.qkv[3, 6 * 40] = np.nan  # a key
     assert np.isnan(sequence.attend(3, 4)).any()
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_a_layer_that_only_reads_sees_what_another_wrote(isa, is_native):
+    ops = NativeOps(2, isa) if is_native else TorchOps()
+    writer = Sequence(ops, 150, window=70)
+    expected, pool = writer.attend(0, 150), ops.page_pool(writer.spec)
+    written = [pool.dump(page, 22) for page in writer.pages]
+    writer.spec, writer.qkv = writer.spec._replace(reads_only=True), writer.qkv[:, : 6 * 40]
+    assert np.array_equal(writer.attend(0, 150), expected)
+    assert [pool.dump(page, 22) for page in writer.pages] == written
 
 
 @cached

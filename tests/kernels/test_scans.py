@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipeline.kernels.interface import ScanRun, unpack_state
+from pipeline.kernels.interface import ScanRun, ScanSpec, unpack_state
 from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.kernels.torch_ops import TorchOps
 from tests.kernels.random_scans import random_rows, random_scan
@@ -166,3 +166,20 @@ def test_wrong_sizes_are_refused():
         with pytest.raises(ValueError, match=message):
             ops.scan(given, spec._replace(**changes), [ScanRun(*run) for run in runs])
     assert not state.any()
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_the_gated_convolution_follows_its_formula_across_a_dump(is_native):
+    ops, random = NativeOps(2) if is_native else TorchOps(), np.random.default_rng(0)
+    conv, rows = (random.standard_normal(shape, np.float32) for shape in ((3, 531), (9, 3 * 531)))
+    spec = ScanSpec("conv", 1, 1, 0, 531, 3, False, ops.upload(conv), *[None] * 5)
+    b, c, x = np.split(rows, 3, axis=1)
+    inputs = np.pad(b * x, [(2, 0), (0, 0)])
+    expected = c * sum(conv[j] * inputs[j : j + 9] for j in range(3))
+    pool = ops.scan_pool(spec)
+    state = pool.new()
+    for start, stop in (0, 1), (1, 6), (6, 9):
+        got = ops.scan(ops.upload(rows[start:stop]), spec, [ScanRun(state, stop - start)])
+        np.testing.assert_allclose(ops.download(got), expected[start:stop], atol=1e-5)
+        state = pool.load(pool.dump(state))
+    assert pool.dump(state) == inputs[-2:].tobytes()

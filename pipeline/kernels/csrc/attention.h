@@ -39,6 +39,7 @@ typedef struct {
     int base;                     /* its first position */
     const uint8_t *keys, *values; /* what their offsets count from: one head, unless it is latent */
     const uint8_t *next;          /* the head that will be read after it */
+    float soft_cap;               /* scaled for base 2, or 0 for none */
 } PageView;
 
 typedef struct {

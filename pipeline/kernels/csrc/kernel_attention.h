@@ -180,6 +180,8 @@ INLINE void attend_tile(CacheType type, int tile, const HeadLayout *l, const Pag
                   .width = PAGE_TOKENS};
     for (int slot = from / span * span; slot < end; slot += span)
         weigh_rows(keys, 0, l->dim, slot, vectors, tile, query, score);
+    for (int q = 0; page->soft_cap && q < tile; q++)
+        soft_cap(scores[q] + from / 16 * 16, page->soft_cap, round_up(end, 16) - from / 16 * 16);
     for (int q = 0; q < tile; q++)
         weigh_scores(scores[q], queries[q].first - base, queries[q].last - base, l->padded,
                      softmaxes + q * (l->padded + SOFTMAX_EXTRA));
@@ -257,4 +259,4 @@ KERNEL void finish_softmax(const HeadLayout *l, const float *softmax, const floa
 }
 
 #define ATTENTION_KERNELS \
-    {rotate, cache_write, latent_values, attend_page, merge_softmax, finish_softmax}
+    { rotate, cache_write, latent_values, attend_page, merge_softmax, finish_softmax }

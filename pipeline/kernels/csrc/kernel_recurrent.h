@@ -68,6 +68,25 @@ KERNEL void convolve(const Convolution *c, const float *x, size_t stride, int to
     else convolve_taps(*c, c->taps, x, stride, tokens, out);
 }
 
+INLINE void store_up_to(float *p, vf v, int count) {
+    if (count >= LANES) vf_store(p, v);
+    else memcpy(p, &v, sizeof *p * (size_t)count);
+}
+
+KERNEL void gated_convolve(const Convolution *c, const float *row, float *out) {
+    for (int at = 0; at < c->count; at += LANES) {
+        int count = c->count - at;
+        vf x = load_up_to(row + at, count) * load_up_to(row + 2 * c->stride + at, count);
+        vf sum = c->bias ? load_up_to(c->bias + at, count) : (vf){0};
+        for (int j = 0; j < c->taps; j++) {
+            vf input = j + 1 < c->taps ? load_up_to(c->history + j * c->stride + at, count) : x;
+            sum = vf_fma(load_up_to(c->weight + j * c->stride + at, count), input, sum);
+            if (j) store_up_to(c->history + (j - 1) * c->stride + at, input, count);
+        }
+        store_up_to(out + at, sum * load_up_to(row + c->stride + at, count), count);
+    }
+}
+
 KERNEL void set_length(float *x, int count, float length) {
     vf squares[PARTS] = {0};
     for (int i = 0; i < count; i += 16)
@@ -159,4 +178,5 @@ KERNEL void gate_output(const float *y, const float *gate, int count, float *out
     memcpy(out + i, &rest, sizeof *out * (size_t)(count - i));
 }
 
-#define RECURRENT_KERNELS {convolve, set_length, find_gates, advance, gate_output}
+#define RECURRENT_KERNELS \
+    { convolve, gated_convolve, set_length, find_gates, advance, gate_output }

@@ -91,16 +91,30 @@ KERNEL void unpack(FormId form, const PackedBlock *x, int blocks, QuantBlock *ou
 
 INLINE vf vf_exp(vf x) { return vf_exp2(vf_min(vf_all(100), x * 1.44269504f)); }
 
+KERNEL void soft_cap(float *x, float cap, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        vf v = vf_load(x + i), e = vf_exp(vf_abs(v) / cap * -2);
+        vf_store(x + i, (vf)((vu)((1 - e) / (1 + e) * cap) | ((vu)v & 0x80000000u)));
+    }
+}
+
 KERNEL void activate(Activation activation, float *gate, const float *up, int count) {
+    if (activation.kind == RELU2) {
+        for (int i = 0; i < count; i += LANES) {
+            vf positive = vf_max(vf_all(0), vf_load(gate + i));
+            vf_store(gate + i, positive * positive);
+        }
+        return;
+    }
     vf limit = vf_all(activation.limit);
     for (int i = 0; i < count; i += LANES) {
         vf g = vf_load(gate + i), u = vf_load(up + i), odds = g; /* g is weighed by a sigmoid */
         if (activation.kind == GELU_TANH) odds = g * (g * g * 0.07135481f + 1.59576912f);
-        if (activation.kind == CLAMPED) {
-            g = vf_min(limit, g);
-            u = vf_min(limit, vf_max(-limit, u)) + 1;
-            odds = g * 1.702f;
+        if (activation.kind == CLAMPED || activation.kind == CLAMPED_SILU) {
+            odds = g = vf_min(limit, g);
+            u = vf_min(limit, vf_max(-limit, u));
         }
+        if (activation.kind == CLAMPED) u += 1, odds = g * 1.702f;
         vf_store(gate + i, g / (1 + vf_exp(-odds)) * u);
     }
 }

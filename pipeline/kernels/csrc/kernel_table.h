@@ -8,5 +8,7 @@
 #include "kernel_rows.h"
 
 #define KERNEL_TABLE(name)                                                                        \
-    {name,       rms_norm, quantise,          unpack,           activate, exponentiate, multiply, \
-     dequantise, pack,     ATTENTION_KERNELS, RECURRENT_KERNELS}
+    {                                                                                             \
+        name, rms_norm, quantise, unpack, activate, soft_cap, exponentiate, multiply, dequantise, \
+            pack, ATTENTION_KERNELS, RECURRENT_KERNELS                                            \
+    }

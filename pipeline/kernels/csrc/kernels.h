@@ -52,7 +52,7 @@ enum {
 
 /* As Activation in interface.py. */
 typedef struct {
-    enum { SILU, GELU_TANH, CLAMPED } kind;
+    enum { SILU, GELU_TANH, CLAMPED, CLAMPED_SILU, RELU2 } kind;
     float limit;
 } Activation;
 
@@ -63,8 +63,10 @@ typedef struct {
     /* Block i of x goes to out[i * stride]. */
     void (*quantise)(FormId form, const float *x, int blocks, QuantBlock *out, size_t stride);
     void (*unpack)(FormId form, const PackedBlock *x, int blocks, QuantBlock *out);
-    /* gate = activation(gate, up), for a multiple of 16 values */
+    /* gate = activation(gate, up), for a multiple of 16 values. RELU2 reads `gate` alone. */
     void (*activate)(Activation activation, float *gate, const float *up, int count);
+    /* x = cap * tanh(x / cap), for a multiple of 16 values */
+    void (*soft_cap)(float *x, float cap, int count);
     /* x = e^((x - shift) * factor), at most 2^100, for a multiple of 16 values */
     void (*exponentiate)(float *x, float shift, float factor, int count);
     /* out[token * BLOCK + row] += the row times the token, for the 32 rows of two panels */

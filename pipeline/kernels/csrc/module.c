@@ -181,30 +181,6 @@ FUNCTION(linear) {
     return submit(c, &a.call, args, &borrowed);
 }
 
-struct normed {
-    Call call;
-    const float *x;
-    int tokens, width, accumulate;
-    Norm norm;
-    float *out;
-};
-RUNS(normed, op_norm(c, a->x, a->tokens, a->width, a->norm, a->accumulate, a->out))
-
-FUNCTION(normed) {
-    Context *c;
-    PyObject *x, *norm, *out;
-    struct normed a = {.call = CALL_OF(normed)};
-    if (!PyArg_ParseTuple(args, "O&OiO!Op", as_context, &c, &x, &a.width, &PyTuple_Type, &norm,
-                          &out, &a.accumulate))
-        return NULL;
-    Borrowed borrowed = {.count = 0};
-    a.tokens = token_count(x);
-    a.x = borrow(&borrowed, x, (Py_ssize_t)a.tokens * a.width, 0);
-    a.norm = borrow_norm(&borrowed, norm, a.width);
-    a.out = borrow(&borrowed, out, (Py_ssize_t)a.tokens * a.width, PyBUF_WRITABLE);
-    return submit(c, &a.call, args, &borrowed);
-}
-
 struct pack {
     Call call;
     const float *x;
@@ -235,17 +211,17 @@ FUNCTION(read_memory) {
     return finish(&borrowed, RUN((op_read_memory(c, data->buf, (size_t)data->len), true)));
 }
 
-static PyMethodDef functions[] = {
-    ROW(isas),       ROW(context), ROW(matrix),          ROW(load_rows),      ROW(take_row),
-    ROW(linear),     ROW(normed),  ROW(read_memory),     ROW(size_of_matrix), ROW(gpu_form),
-    ROW(gpu_panels), ROW(pack),    {NULL, NULL, 0, NULL}};
+static PyMethodDef functions[] = {ROW(isas),        ROW(context),        ROW(matrix),
+                                  ROW(load_rows),   ROW(take_row),       ROW(linear),
+                                  ROW(read_memory), ROW(size_of_matrix), ROW(gpu_form),
+                                  ROW(gpu_panels),  ROW(pack),           {NULL, NULL, 0, NULL}};
 
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native",
                                      .m_methods = functions};
     PyMethodDef *parts[] = {attention_functions, graph_functions, group_functions,
                             mlp_functions,       peer_functions,  reader_functions,
-                            recurrent_functions};
+                            recurrent_functions, row_functions};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)
         if (PyModule_AddFunctions(module, parts[i])) Py_CLEAR(module);

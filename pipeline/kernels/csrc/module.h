@@ -76,7 +76,8 @@ struct Call {
         struct name *a = (struct name *)call;                                \
         return expression;                                                   \
     }
-#define CALL_OF(name) {.run = run_##name, .bytes = sizeof(struct name)}
+#define CALL_OF(name) \
+    { .run = run_##name, .bytes = sizeof(struct name) }
 
 /* Runs the call unless an argument has failed, and keeps it if the context records a graph. */
 PyObject *submit(Context *context, Call *call, PyObject *args, Borrowed *borrowed);
@@ -101,11 +102,25 @@ static inline int as_matrix(PyObject *object, const Matrix **out) {
     return (*out = PyCapsule_GetPointer(object, "matrix")) != NULL;
 }
 
+static inline int as_activation(PyObject *object, Activation *out) {
+    static const char *const names[] = {[SILU] = "silu",
+                                        [GELU_TANH] = "gelu_tanh",
+                                        [CLAMPED] = "clamped",
+                                        [CLAMPED_SILU] = "clamped_silu",
+                                        [RELU2] = "relu2"};
+    const char *name;
+    if (!PyArg_ParseTuple(object, "sf", &name, &out->limit)) return false;
+    for (out->kind = SILU; out->kind <= RELU2; out->kind++)
+        if (!strcmp(names[out->kind], name)) return true;
+    return require(false, "unknown activation");
+}
+
 static inline int token_count(PyObject *x) {
     Py_ssize_t tokens = PyObject_Length(x);
     return require(tokens >= 0 && tokens <= MAX_SIZE, "too many tokens") ? (int)tokens : 0;
 }
 
-#define ROW(name) {#name, name, METH_VARARGS, NULL}
+#define ROW(name) \
+    { #name, name, METH_VARARGS, NULL }
 extern PyMethodDef attention_functions[], graph_functions[], group_functions[], mlp_functions[],
-    peer_functions[], reader_functions[], recurrent_functions[];
+    peer_functions[], reader_functions[], recurrent_functions[], row_functions[];

@@ -6,16 +6,19 @@ static bool parse_spec(Borrowed *borrowed, PyObject *object, AttentionSpec *spec
     static const char *const names[] = {
         [CACHE_F32] = "f32", [CACHE_F16] = "f16", [CACHE_Q8_0] = "q8_0"};
     const char *name;
-    PyObject *q_norm, *k_norm, *sinks;
+    PyObject *q_norm, *k_norm, *v_norm, *sinks;
     int dim, gated, latent, type = 0;
-    if (!PyArg_ParseTuple(object, "iiifisOOOpi", &spec->heads, &spec->kv_heads, &dim, &spec->scale,
-                          &spec->window, &name, &q_norm, &k_norm, &sinks, &gated, &latent))
+    if (!PyArg_ParseTuple(object, "iiifisOOOpiOfpp", &spec->heads, &spec->kv_heads, &dim,
+                          &spec->scale, &spec->window, &name, &q_norm, &k_norm, &sinks, &gated,
+                          &latent, &v_norm, &spec->soft_cap, &spec->reads_only,
+                          &spec->query_scales))
         return false;
     while (type <= CACHE_Q8_0 && strcmp(names[type], name)) type++;
     if (!require(type <= CACHE_Q8_0 && spec->window >= 0 &&
                      least(spec->heads, spec->kv_heads) > 0 && spec->heads % spec->kv_heads == 0 &&
                      latent >= 0 && dim > latent && dim % 2 == 0 &&
-                     most(spec->heads, dim) <= 4096 && !(latent && gated),
+                     most(spec->heads, dim) <= 4096 && spec->soft_cap >= 0 &&
+                     !(latent && (gated || v_norm != Py_None)),
                  "this attention shape is not supported"))
         return false;
     spec->layout = head_layout((CacheType)type, dim, latent);
@@ -23,6 +26,7 @@ static bool parse_spec(Borrowed *borrowed, PyObject *object, AttentionSpec *spec
     spec->sinks = sinks == Py_None ? NULL : borrow(borrowed, sinks, spec->heads, 0);
     spec->q_norm = borrow_norm(borrowed, q_norm, spec->layout.value_dim);
     spec->k_norm = borrow_norm(borrowed, k_norm, spec->layout.value_dim);
+    spec->v_norm = borrow_norm(borrowed, v_norm, spec->layout.value_dim);
     return !PyErr_Occurred();
 }
 
@@ -111,7 +115,8 @@ FUNCTION(attend) {
     a.call.bind = bind_runs, a.call.unbind = unbind_runs;
     if (!PyErr_Occurred()) bind_runs(&a.call);
     a.qkv = borrow(&borrowed, qkv, tokens * qkv_heads(&a.spec) * layout->dim, PyBUF_WRITABLE);
-    a.rotation = rotary ? borrow(&borrowed, rotation, tokens * rotary, 0) : NULL;
+    int turns = rotary + a.spec.query_scales;
+    a.rotation = turns ? borrow(&borrowed, rotation, tokens * turns, 0) : NULL;
     a.out = borrow(&borrowed, out, tokens * a.spec.heads * layout->value_dim, PyBUF_WRITABLE);
     return submit(c, &a.call, args, &borrowed);
 }

@@ -1,16 +1,6 @@
 /* The module's gated MLPs, alone and as experts. */
 #include "module_mlp.h"
 
-static int as_activation(PyObject *object, Activation *out) {
-    static const char *const names[] = {
-        [SILU] = "silu", [GELU_TANH] = "gelu_tanh", [CLAMPED] = "clamped"};
-    const char *name;
-    if (!PyArg_ParseTuple(object, "sf", &name, &out->limit)) return false;
-    for (out->kind = SILU; out->kind <= CLAMPED; out->kind++)
-        if (!strcmp(names[out->kind], name)) return true;
-    return require(false, "unknown activation");
-}
-
 /* A member of a group has only some rows of each matrix, and runs the two halves apart. */
 static int as_mlp(PyObject *object, Mlp *out) {
     const Matrix **m = out->matrices;
@@ -91,6 +81,7 @@ FUNCTION(expert_set) {
     if (!PyArg_ParseTuple(args, "O!(OOO)O&", &PyTuple_Type, &experts, &biases[GATE], &biases[UP],
                           &biases[DOWN], as_activation, &activation))
         return NULL;
+    if (activation.kind == RELU2) biases[GATE] = biases[UP];
     Py_ssize_t count = PyTuple_Size(experts);
     if (!require(count > 0 && count <= MAX_EXPERTS, "too few or too many experts")) return NULL;
     ExpertSet *set = PyMem_Calloc(1, sizeof *set + sizeof(Mlp) * count);
@@ -113,12 +104,12 @@ RUNS(route, (op_route(c, &a->routing, a->logits, a->tokens, a->ids, a->weights),
 
 FUNCTION(route) {
     Context *c;
-    PyObject *logits_object, *bias_object, *ids_object, *weights_object;
+    PyObject *logits_object, *bias_object, *scales, *ids_object, *weights_object;
     Routing r;
     int sigmoid, normalise;
-    if (!PyArg_ParseTuple(args, "O&O(iippfiiO)OO", as_context, &c, &logits_object, &r.count,
+    if (!PyArg_ParseTuple(args, "O&O(iippfiiOO)OO", as_context, &c, &logits_object, &r.count,
                           &r.used, &sigmoid, &normalise, &r.scale, &r.groups, &r.groups_used,
-                          &bias_object, &ids_object, &weights_object) ||
+                          &bias_object, &scales, &ids_object, &weights_object) ||
         !require(r.count <= MAX_EXPERTS && least(r.used, r.groups_used) > 0 &&
                      r.groups_used <= r.groups && most(r.used, r.groups) <= MAX_USED &&
                      r.count % r.groups == 0 && r.used <= r.count / r.groups * r.groups_used,
@@ -130,6 +121,7 @@ FUNCTION(route) {
     Py_ssize_t tokens = token_count(logits_object);
     const float *logits = borrow(&borrowed, logits_object, tokens * r.count, 0);
     r.choice_bias = bias_object == Py_None ? NULL : borrow(&borrowed, bias_object, r.count, 0);
+    r.expert_scales = scales == Py_None ? NULL : borrow(&borrowed, scales, r.count, 0);
     void *ids = borrow(&borrowed, ids_object, tokens * r.used, PyBUF_WRITABLE);
     float *weights = borrow(&borrowed, weights_object, tokens * r.used, PyBUF_WRITABLE);
     struct route a = {CALL_OF(route), r, logits, (int)tokens, ids, weights};

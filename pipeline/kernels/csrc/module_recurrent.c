@@ -2,7 +2,11 @@
 #include "module.h"
 #include "op_scan.h"
 
-enum { MAX_SCAN_SIZE = 4096 /* heads, and their dimensions */, MAX_RUNS = 1 << 17 };
+enum {
+    MAX_SCAN_SIZE = 4096 /* heads, and their dimensions */,
+    MAX_CHANNELS = 1 << 20,
+    MAX_RUNS = 1 << 17
+};
 
 static bool parse_spec(Borrowed *borrowed, PyObject *object, ScanSpec *s) {
     const char *rule;
@@ -12,15 +16,19 @@ static bool parse_spec(Borrowed *borrowed, PyObject *object, ScanSpec *s) {
                           &skip, &norm))
         return false;
     s->delta = !strcmp(rule, "delta");
-    if (!require((s->delta ? norm != Py_None : !strcmp(rule, "mamba")) &&
-                     least(least(s->heads, s->key_heads), least(s->key_dim, s->value_dim)) > 0 &&
-                     most(s->heads, most(s->key_dim, s->value_dim)) <= MAX_SCAN_SIZE &&
-                     s->heads % s->key_heads == 0 && s->taps > 0 && s->taps <= MAX_TAPS,
+    s->conv_only = !strcmp(rule, "conv");
+    bool fits = s->conv_only
+                    ? s->heads == 1 && s->key_dim == 0 && s->value_dim <= MAX_CHANNELS
+                    : (s->delta ? norm != Py_None : !strcmp(rule, "mamba")) && s->key_dim > 0 &&
+                          most(s->heads, most(s->key_dim, s->value_dim)) <= MAX_SCAN_SIZE;
+    if (!require(fits && least(least(s->heads, s->key_heads), s->value_dim) > 0 &&
+                     s->heads % s->key_heads == 0 && s->taps > s->conv_only && s->taps <= MAX_TAPS,
                  "this recurrent shape is not supported"))
         return false;
     Py_ssize_t channels = (Py_ssize_t)scan_channels(s);
     s->conv = borrow(borrowed, conv, s->taps * channels, 0);
     s->conv_bias = conv_bias == Py_None ? NULL : borrow(borrowed, conv_bias, channels, 0);
+    if (s->conv_only) return !PyErr_Occurred();
     s->step_bias = borrow(borrowed, step_bias, s->heads, 0);
     s->rate = borrow(borrowed, rate, s->heads, 0);
     s->skip = s->delta ? NULL : borrow(borrowed, skip, s->heads, 0);

@@ -71,20 +71,24 @@ static void place_token(void *argument, int row, __attribute__((unused)) int thr
     const Run *run = job->runs;
     while (position >= run->tokens) position -= run++->tokens;
     position += run->start;
-    for (int h = 0; h < spec->heads + spec->kv_heads; h++) {
+    const float *rotation = job->rotation;
+    if (rotation) rotation += (size_t)row * (spec->rotary + spec->query_scales);
+    float query_scale = spec->scale * LOG2_E * (spec->query_scales ? rotation[spec->rotary] : 1);
+    for (int h = 0; h < spec->heads + (spec->reads_only ? 0 : spec->kv_heads); h++) {
         bool query = h < spec->heads;
-        float *head = qkv_head(job, row, h), scale = query ? spec->scale * LOG2_E : 1;
+        float *head = qkv_head(job, row, h), scale = query ? query_scale : 1;
         Norm norm = query ? spec->q_norm : spec->k_norm;
         if (norm.weight) kernels->rms_norm(head, norm.weight, norm.eps, layout->value_dim, head);
         for (int i = 0; i < unturned; i++) head[i] *= scale;
-        if (spec->rotary)
-            kernels->attention.rotate(head + unturned, job->rotation + (size_t)row * spec->rotary,
-                                      spec->rotary, scale);
+        if (spec->rotary) kernels->attention.rotate(head + unturned, rotation, spec->rotary, scale);
         for (int i = unturned + spec->rotary; i < layout->dim; i++) head[i] *= scale;
         if (query) continue;
+        float *value = qkv_head(job, row, h + spec->kv_heads);
+        if (spec->v_norm.weight)
+            kernels->rms_norm(value, spec->v_norm.weight, spec->v_norm.eps, layout->dim, value);
         kernels->attention.cache_write(
             layout, cached_head(job, run, position / PAGE_TOKENS, h - spec->heads),
-            position % PAGE_TOKENS, head, qkv_head(job, row, h + spec->kv_heads));
+            position % PAGE_TOKENS, head, value);
     }
 }
 
@@ -122,7 +126,7 @@ static void attend_segment(const Job *job, const Bundle *bundle, const Query que
         const uint8_t *next = p < last ? cached_head(job, run, p + 1, bundle->kv_head)
                                        : cached_head(job, run, run->skipped, bundle->kv_head + 1);
         const uint8_t *head = cached_head(job, run, p, bundle->kv_head);
-        PageView page = {p * PAGE_TOKENS, head, head, next};
+        PageView page = {p * PAGE_TOKENS, head, head, next, job->spec->soft_cap * LOG2_E};
         if (layout->latent) {
             uint8_t *values = job->values + thread * layout->bytes;
             kernels->latent_values(layout, head, values);

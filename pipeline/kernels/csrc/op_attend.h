@@ -5,11 +5,11 @@
 
 typedef struct {
     int heads, kv_heads, window;
-    float scale;
+    float scale, soft_cap;
     HeadLayout layout;
-    Norm q_norm, k_norm;
+    Norm q_norm, k_norm, v_norm;
     const float *sinks; /* [heads], or NULL */
-    bool gated;
+    int gated, reads_only, query_scales;
     int rotary; /* the values of a head that turn; may be 0 */
 } AttentionSpec;
 
@@ -24,14 +24,15 @@ HeadLayout head_layout(CacheType type, int dim, int latent);
 
 /* The heads in a row of qkv, gates included. */
 static inline int qkv_heads(const AttentionSpec *spec) {
-    return spec->heads * (1 + spec->gated) + spec->kv_heads * (2 - spec->layout.latent);
+    int cached = spec->reads_only ? 0 : spec->kv_heads * (2 - spec->layout.latent);
+    return spec->heads * (1 + spec->gated) + cached;
 }
 
 static inline int first_seen(const AttentionSpec *spec, int position) {
     return spec->window ? most(position - spec->window + 1, 0) : 0;
 }
 
-/* As Ops.attend in interface.py. Overwrites q and k. */
+/* As Ops.attend in interface.py. Overwrites qkv. */
 bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const float *rotation,
                const Run *runs, int count, float *out);
 

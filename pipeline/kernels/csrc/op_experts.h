@@ -9,7 +9,7 @@ typedef struct {
     int count, used, groups, groups_used;
     bool sigmoid, normalise;
     float scale;
-    const float *choice_bias; /* or NULL */
+    const float *choice_bias, *expert_scales; /* or NULL */
 } Routing;
 
 /* ids and weights are [tokens][used]. */

@@ -149,17 +149,6 @@ bool op_pack(Context *context, const float *x, int tokens, int columns, PackedBl
     return true;
 }
 
-bool op_norm(Context *context, const float *x, int tokens, int width, Norm norm, bool accumulate,
-             float *out) {
-    void *row;
-    if (!context_scratch(context, 1, (size_t[]){sizeof(float) * width}, &row)) return false;
-    for (int t = 0; t < tokens; t++, x += width, out += width) {
-        context->kernels->rms_norm(x, norm.weight, norm.eps, width, accumulate ? row : out);
-        for (int i = 0; accumulate && i < width; i++) out[i] += ((float *)row)[i];
-    }
-    return true;
-}
-
 bool op_take_row(Context *context, const Matrix *matrix, int row, float *out) {
     int blocks = ceil_div(matrix->columns, BLOCK);
     void *scratch;

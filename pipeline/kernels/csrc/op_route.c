@@ -73,6 +73,8 @@ static void route_token(void *argument, int token, __attribute__((unused)) int t
     for (int i = 0; i < used; i++) total += scores[ids[i]];
     float scale = spoilt ? NAN : routing->normalise ? routing->scale / total : routing->scale;
     for (int i = 0; i < used; i++) weights[i] = scores[ids[i]] * scale;
+    for (int i = 0; routing->expert_scales && i < used; i++)
+        weights[i] *= routing->expert_scales[ids[i]];
 }
 
 void op_route(Context *context, const Routing *routing, const float *logits, int tokens,

@@ -34,6 +34,7 @@ static size_t head_memory(const ScanSpec *s) {
 size_t scan_channels(const ScanSpec *s) { return 2 * all_keys(s) + all_values(s); }
 
 size_t scan_row_width(const ScanSpec *s) {
+    if (s->conv_only) return 3 * scan_channels(s);
     return scan_channels(s) + all_values(s) + (size_t)s->heads * (s->delta ? 2 : 1);
 }
 
@@ -47,17 +48,33 @@ static Offsets offsets(const ScanSpec *s) {
     return (Offsets){values + keys, values, 0, values, 0, dt /* it has no beta */, dt};
 }
 
+static Convolution convolution(const Scan *job, int run, size_t channel, int count) {
+    const ScanSpec *s = job->spec;
+    return (Convolution){s->taps,
+                         count,
+                         scan_channels(s),
+                         s->conv + channel,
+                         s->conv_bias ? s->conv_bias + channel : NULL,
+                         job->runs[run].state + s->heads * head_memory(s) + channel};
+}
+
 static void convolve_channels(const Scan *job, int run, size_t channel, int count, size_t row,
                               int tokens, float *out) {
-    const ScanSpec *s = job->spec;
-    Convolution conv = {s->taps,
-                        count,
-                        scan_channels(s),
-                        s->conv + channel,
-                        s->conv_bias ? s->conv_bias + channel : NULL,
-                        job->runs[run].state + s->heads * head_memory(s) + channel};
+    Convolution conv = convolution(job, run, channel, count);
     const float *x = job->rows + row * job->row_width + job->at.channels + channel;
     job->kernels->recurrent.convolve(&conv, x, job->row_width, tokens, out);
+}
+
+enum { CONV_CHANNELS = 512 }; /* in a task of the rule that has only a convolution */
+
+static void conv_task(void *argument, int index, __attribute__((unused)) int thread) {
+    const Scan *job = argument;
+    int channels = (int)scan_channels(job->spec), tasks = ceil_div(channels, CONV_CHANNELS);
+    int run = index / tasks, first = index % tasks * CONV_CHANNELS;
+    Convolution conv = convolution(job, run, first, least(CONV_CHANNELS, channels - first));
+    for (size_t row = job->first_rows[run], end = row + job->runs[run].tokens; row < end; row++)
+        job->kernels->recurrent.gated_convolve(&conv, job->rows + row * job->row_width + first,
+                                               job->out + row * channels + first);
 }
 
 static float *shared_at(const Scan *job, int key_head, bool keys, size_t row) {
@@ -161,6 +178,10 @@ bool op_scan(Context *context, const ScanSpec *spec, const float *rows, const Sc
     if (!context_scratch(context, 3, sizes, parts)) return false;
     job.first_rows = parts[0], job.shared = parts[1], job.values = parts[2];
     for (int i = 0, row = 0; i < count; row += runs[i++].tokens) job.first_rows[i] = row;
+    if (spec->conv_only) {
+        pool_run(context->pool, count * ceil_div(spec->value_dim, CONV_CHANNELS), conv_task, &job);
+        return true;
+    }
     pool_run(context->pool, count * spec->key_heads * 2, shared_task, &job);
     pool_run(context->pool, count * spec->heads, head_task, &job);
     if (!spec->delta && spec->norm.weight)

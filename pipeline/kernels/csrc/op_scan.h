@@ -4,7 +4,7 @@
 #include "ops.h"
 
 typedef struct {
-    bool delta; /* the rule; Mamba-2's if not */
+    bool delta, conv_only; /* the rule; Mamba-2's if neither */
     int heads, key_heads, key_dim, value_dim, taps, tiled;
     const float *conv, *conv_bias, *step_bias, *rate, *skip;
     Norm norm;

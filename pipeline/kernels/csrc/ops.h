@@ -62,6 +62,7 @@ bool op_linear(Context *context, Source x, int tokens, Norm norm, const Matrix *
 
 enum { GATE, UP, DOWN };
 
+/* Under RELU2 there is no gate, and the up matrix and its bias stand in its place too. */
 typedef struct {
     const Matrix *matrices[3];
     const float *biases[3]; /* each may be NULL */
@@ -74,10 +75,6 @@ bool op_gated_mlp(Context *context, const float *x, int tokens, Norm norm, const
 /* Its first half alone: out = activation(gate(h), up(h)). */
 bool op_gated(Context *context, const float *x, int tokens, Norm norm, const Mlp *mlp,
               Activation activation, float *out);
-
-/* out = (out, if accumulating) + norm(x) */
-bool op_norm(Context *context, const float *x, int tokens, int width, Norm norm, bool accumulate,
-             float *out);
 
 bool op_take_row(Context *context, const Matrix *matrix, int row, float *out);
 

@@ -29,6 +29,8 @@ typedef struct {
      */
     void (*convolve)(const Convolution *conv, const float *x, size_t stride, int tokens,
                      float *out);
+    /* One token of the rule `conv`, whose b, c and x lie `conv->stride` apart. */
+    void (*gated_convolve)(const Convolution *conv, const float *row, float *out);
     /* Scales a multiple of 16 values to the given length. */
     void (*set_length)(float *x, int count, float length);
     /* In place, dt becomes the fade. With the delta rule, beta in `gains` becomes the gain; without

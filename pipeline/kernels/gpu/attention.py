@@ -39,32 +39,41 @@ class AttentionKind(NamedTuple):
     head_dim: int
     latent: int
     group: int  # query heads for a KV head, up to one more than a bundle holds
+    norms_values: bool = False
+    is_capped: bool = False
 
     @classmethod
     def of(cls, spec: AttentionSpec) -> "AttentionKind":
         group = min(spec.heads // spec.kv_heads, _MOST_QUERIES + 1)
-        return cls(spec.cache_type, spec.head_dim, spec.latent, group)
+        options = spec.v_norm is not None, bool(spec.soft_cap)
+        return cls(spec.cache_type, spec.head_dim, spec.latent, group, *options)
 
 
 @cache
-def _kernel(
-    name: str, cache_type: str, latent: bool, queries: int = 0, dim: int = 0, several: bool = False
-) -> Variant:
+def _kernel(name: str, kind: AttentionKind, queries: int = 0, several: bool = False) -> Variant:
     """With `several`, the group that writes a token takes more than one bundle."""
-    label = (
-        cache_type + (", latent" if latent else "") + (f", {queries} queries" if queries else "")
-    )
-    shape = {"QUERIES": queries, "DIM": dim, "SEVERAL": int(several)} if queries else {}
-    file = "cache.h" if name == "write_cache" else "attention.h"
-    layout = f"CACHE_{cache_type.upper()}"
-    return variant(file, name, label, CACHE=layout, LATENT=int(latent), **shape)
+    label = kind.cache_type + (", latent" if kind.latent else "")
+    macros: dict[str, object] = {
+        "CACHE": f"CACHE_{kind.cache_type.upper()}",
+        "LATENT": int(bool(kind.latent)),
+        "NORMS_VALUES": int(kind.norms_values),
+    }
+    if queries:
+        label += f", {queries} queries"
+        macros |= {"QUERIES": queries, "DIM": kind.head_dim, "SEVERAL": int(several)}
+        macros["CAPPED"] = int(kind.is_capped)
+    return variant("cache.h" if name == "write_cache" else "attention.h", name, label, **macros)
+
+
+def _page_shape(spec: AttentionSpec) -> tuple[object, ...]:
+    return spec.cache_type, spec.kv_heads, spec.cached_heads, spec.head_dim
 
 
 class PagePool(Pool):
     """One layer's KV pages on a GPU."""
 
     def __init__(self, device: Device, spec: AttentionSpec, moved: Callable[[], None]) -> None:
-        plain = spec._replace(q_norm=None, k_norm=None, sinks=None)
+        plain = spec._replace(q_norm=None, k_norm=None, v_norm=None, sinks=None)
         self.spec = spec
         self.head_bytes = _native.page_bytes(plain) // 64 * 64 // spec.kv_heads
         super().__init__(device, self.head_bytes * spec.kv_heads, _POOL_STEP, moved)
@@ -93,22 +102,28 @@ class GpuAttention(GpuProducts):
         (tokens, runs, segments, _), pool = plan.shape, plan.pool
         assert isinstance(pool, PagePool)
         heads, dim, value_dim = spec.heads, spec.head_dim, spec.value_dim
-        rotary = 0 if rotation is None else rotation.shape[1]
-        if rotary % 2 or rotary > dim - spec.latent:
+        rotary = 0 if rotation is None else rotation.shape[1] - spec.query_scales
+        if rotary % 2 or rotary > dim - spec.latent or (spec.query_scales and rotation is None):
             raise ValueError("the rotation does not fit a head")
+        if _page_shape(pool.spec) != _page_shape(spec):
+            raise ValueError("a page has the wrong size")
+        given = heads * (1 + spec.gated) + (0 if spec.reads_only else spec.cached_heads)
+        norms = spec.q_norm, spec.k_norm, spec.v_norm
         require_sizes(
-            (qkv, tokens * (heads * (1 + spec.gated) + spec.cached_heads) * dim),
-            *((rotation, tokens * rotary), (spec.sinks, heads)),
-            *((norm.weight, value_dim) for norm in (spec.q_norm, spec.k_norm) if norm),
+            (qkv, tokens * given * dim),
+            *((rotation, tokens * (rotary + spec.query_scales)), (spec.sinks, heads)),
+            *((norm.weight, value_dim) for norm in norms if norm),
         )
-        (q_norm, q_eps), (k_norm, k_eps) = map(norm_arguments, (spec.q_norm, spec.k_norm))
+        weights, epsilons = zip(*map(norm_arguments, norms), strict=True)
         layer = (
-            *(qkv.buffer, buffer_of(rotation), q_norm, k_norm, buffer_of(spec.sinks), pool.buffer),
-            *(plan.numbers.buffer, runs, plan.table_at, tokens, heads, spec.kv_heads, dim),
-            *(value_dim, rotary, spec.window, int(spec.gated), float(spec.scale), q_eps, k_eps),
-            pool.head_bytes,
+            *(qkv.buffer, buffer_of(rotation), *weights, buffer_of(spec.sinks), pool.buffer),
+            *(plan.numbers.buffer, runs, plan.table_at, tokens, heads, spec.kv_heads, given, dim),
+            *(value_dim, rotary, spec.window, int(spec.gated), int(spec.query_scales)),
+            *(float(spec.scale), float(spec.soft_cap), *epsilons, pool.head_bytes),
         )
-        kind, group = (spec.cache_type, bool(spec.latent)), heads // spec.kv_heads
+        kind, group = AttentionKind.of(spec), heads // spec.kv_heads
+        if spec.reads_only:  # it has no pool of its own, whose making would have checked it
+            self._check(kind)
         queries = _MOST_QUERIES
         while 4 * queries * (dim + SEGMENT) > _GROUP_BYTES:
             queries //= 2
@@ -127,18 +142,19 @@ class GpuAttention(GpuProducts):
 
         # Taking several bundles in turn costs about what a launch does. A latent head has too many.
         saves_launch = not spec.latent and (parts is not None or together > 1)
-        writes = tokens == runs and (group <= queries or saves_launch)
-        if writes:
+        is_decode = tokens == runs and (group <= queries or saves_launch)
+        writes = is_decode and not spec.reads_only
+        if is_decode:
             queries = min(power_of_two_for(group), queries)
-        else:
-            self._launch(_kernel("write_cache", *kind), (-(-tokens // 16), spec.kv_heads), *layer)
+        elif not spec.reads_only:
+            self._launch(_kernel("write_cache", kind), (-(-tokens // 16), spec.kv_heads), *layer)
         results = out.buffer, buffer_of(out.quantised), buffer_of(parts), segments
         groups = (tokens * group // queries + runs) * segments, spec.kv_heads
-        kernel = _kernel("attend", *kind, queries, dim, writes and group > queries)
+        kernel = _kernel("attend", kind, queries, writes and group > queries)
         self._launch(kernel, groups, *layer, *results, int(writes))
         if parts is not None:
             together = together if out.quantised else 1
-            kernel = _kernel("merge_segments", *kind)
+            kernel = _kernel("merge_segments", kind)
             self._launch(kernel, (tokens, heads // together), *layer, *results, together)
         return out
 

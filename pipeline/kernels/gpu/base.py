@@ -14,18 +14,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.kernels.interface import (
+    ACTIVATIONS,
     PAGE_TOKENS,
     Floats,
     Graphs,
     HostStep,
     Norm,
     Ops,
+    Rule,
     Run,
     Runs,
     ScanRun,
     Step,
+    check_columns,
+    check_rule,
 )
-from pipeline.kernels.native import NativeOps, usable_isas
+from pipeline.kernels.native import NativeOps, numbered, usable_isas
 from pipeline.system import watchdog
 
 from .device import PATIENCE_S, Argument, Buffer, Device, Kernel, Launch, Variant, variant
@@ -34,6 +38,7 @@ _GROWTH = 8  # a pool grows by this fraction of itself, so at most that much lie
 QUANTISED_WORDS = 12  # of a block of 32 values; see src/numbers.h
 _NORMALISE = variant("rows.h", "normalise")
 _COPY_ROWS = variant("rows.h", "copy_rows")
+_COMBINE = variant("rows.h", "combine")
 SEGMENT = 8 * PAGE_TOKENS  # as in src/attention.h
 _MOST_TOKENS = 64  # in a recorded step. In a larger one, launches cost little beside the work
 _MOST_GRAPHS = 32  # for a stage
@@ -132,6 +137,10 @@ class RowIndex(NamedTuple):
     numbers: Array
     at: int
     length: int
+
+
+class Combined(NamedTuple):
+    """The need for the kernel that combines arrays value by value."""
 
 
 class _AddNormed(NamedTuple):
@@ -282,6 +291,40 @@ class GpuBase(Ops):
         x.quantised, self._pending = None, _AddNormed(x, y, norm)
         return x
 
+    def norm_columns(self, x: Array, start: int, norm: Norm) -> Array:
+        check_columns(x, start, start + norm.weight.size)
+        x.quantised = None
+        self._normalise(x, norm, x, None, (len(x), x.shape[1], norm.weight.size), start)
+        return x
+
+    def columns(self, x: Array, start: int, stop: int) -> Array:
+        check_columns(x, start, stop)
+        out, width = self._results.array(len(x), stop - start), stop - start
+        self._copy_rows(x, (start, x.shape[1], 0), out, (0, width, 0), (len(x), 1, width))
+        return out
+
+    def join(self, *parts: Array) -> Array:
+        rows, at = len(parts[0]), 0
+        require_sizes(*((part, rows * part.shape[1]) for part in parts))
+        out = self._results.array(rows, sum(part.shape[1] for part in parts))
+        for part in parts:
+            width = part.shape[1]
+            self._copy_rows(part, (0, width, 0), out, (at, out.shape[1], 0), (rows, 1, width))
+            at += width
+        return out
+
+    def combine(self, a: Array, b: Array | None, rule: Rule, scale: float = 1.0) -> Array:
+        check_rule(a, b, rule, scale)
+        self._check(Combined())
+        out, width, (kind, activation) = self._results.array(*a.shape), a.shape[1], numbered(rule)
+        self._launch(
+            _COMBINE,
+            (len(a), -(-width // _COMBINE.threads)),
+            *(a.buffer, buffer_of(b), width, kind, 1 + ACTIVATIONS.index(activation.kind)),
+            *(float(activation.limit), float(scale), out.buffer),
+        )
+        return out
+
     def plan(self, runs: Sequence[Runs]) -> list[Plan]:
         shape, numbers = _numbers(runs, ())
         return _plans(runs, shape, self._upload(numbers))
@@ -290,7 +333,7 @@ class GpuBase(Ops):
         self, compute: Callable[[Step], Array], step: HostStep, graphs: Graphs | None
     ) -> Floats:
         shape, numbers = _numbers(step.runs, step.keep or ())
-        values = [np.asarray(part, np.float32) for part in (step.x, *step.rotations)]
+        values = [np.asarray(part, np.float32) for part in (step.x, *step.rotations, *step.inputs)]
         key = shape, None if step.keep is None else len(step.keep)
         if shape.tokens > _MOST_TOKENS:
             graphs = None
@@ -309,7 +352,8 @@ class GpuBase(Ops):
             keep = RowIndex(inputs[0], len(numbers) - len(step.keep), len(step.keep))
         self._results, self._recording = self._scratch, None if graphs is None else []
         try:
-            result = compute(Step(inputs[1], inputs[2:], _plans(step.runs, shape, inputs[0]), keep))
+            plans, turns = _plans(step.runs, shape, inputs[0]), 2 + len(step.rotations)
+            result = compute(Step(inputs[1], inputs[2:turns], plans, keep, inputs[turns:]))
             launches = self._recording
             last = self._pending if self._pending and self._pending.x is result else None
             if last:
@@ -317,7 +361,8 @@ class GpuBase(Ops):
             self._flush()
         finally:
             self._results, self._recording, self._pending = self._lasting, None, None
-            inputs[1].quantised = None
+            for given in inputs:
+                given.quantised = None
         if graphs is not None and launches:
             graphs[key] = _Recorded(inputs, launches, result)
             if last:
@@ -343,6 +388,7 @@ class GpuBase(Ops):
         floats: Array | None,
         quantised: Array | None,
         shape: tuple[int, int, int] | None = None,
+        start: int = 0,
     ) -> None:
         """`shape` is rows, their stride, and their columns, if those are not x's own."""
         rows, stride, columns = shape or (len(x), x.shape[1], x.shape[1])
@@ -356,7 +402,7 @@ class GpuBase(Ops):
             *(x.buffer, stride, columns, added and added.y.buffer),
             *norm_arguments(added and added.norm),
             *norm_arguments(norm),
-            *(buffer_of(floats), buffer_of(quantised)),
+            *(buffer_of(floats), buffer_of(quantised), start),
         )
 
     def _copy_rows(

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import (
+    ACTIVATIONS,
     PAGE_TOKENS,
     Activation,
     Array,
@@ -31,6 +32,7 @@ from pipeline.kernels.interface import (
 from pipeline.kernels.random_weights import random_matrix
 
 from .attention import AttentionKind
+from .base import Combined
 from .experts import Routed
 from .products import Types
 from .recurrent import ScanKind
@@ -53,6 +55,8 @@ def every_need() -> list[object]:
         *(Types(("Q4_K", "Q6_K")), Types(("F16", "IQ2_XS", "Q8_0"))),
         *(Routed("Q8_0"), Routed("F32")),
         *(AttentionKind(cache, *shape) for cache in ("f16", "f32", "q8_0") for shape in shapes),
+        *(AttentionKind("f16", 512, 0, 8, True), AttentionKind("q8_0", 40, 0, 2, True, True)),
+        *(Combined(), ScanKind("conv", 0)),
         *(ScanKind("delta", 128), ScanKind("mamba", 24), ScanKind("delta", 160)),
     ]
 
@@ -74,6 +78,10 @@ def cases_for(need: object) -> Iterator[Case]:
             for spans in [(0, 5)], [(70, 1), (0, 1)], [(518, 1)], [(510, 3)], [(3, 2), (490, 33)]:
                 name = f"attention with (start, tokens) of {spans}"
                 yield Case(name, partial(_attention, need, spans))
+        case Combined():
+            yield Case("combining arrays", _combined)
+        case ScanKind("conv"):
+            yield Case("the gated convolution", _convolution)
         case ScanKind():
             yield Case(f"the {need.rule} scan", partial(_scan, need))
         case _:
@@ -100,6 +108,18 @@ def _norms(ops: Ops) -> Results:
         x, norm = random.array(2, width), random.norm(width)
         results.append(ops.normed(ops.add_normed(x, random.array(2, width), norm), norm))
         results.append(ops.select(ops.add_normed(x, results[-1], norm), [1, 1, 0]))
+        x = ops.norm_columns(random.array(2, width), 3, random.norm(width - 7))
+        results.append(ops.join(ops.columns(x, 1, width - 2), x))
+    return list(map(ops.download, results))
+
+
+def _combined(ops: Ops) -> Results:
+    random = _Random(ops)
+    a, b = ops.combine(random.array(3, 301), None, "sum", 4), random.array(3, 301)
+    results = [ops.combine(a, b, "sum", 0.7), ops.combine(a, b, "product", 0.7)]
+    results += (ops.combine(a, None, "soft_cap", cap) for cap in (0.1, 30))
+    for kind in ACTIVATIONS:
+        results.append(ops.combine(a, None if kind == "relu2" else b, Activation(kind, 1.5), 0.7))
     return list(map(ops.download, results))
 
 
@@ -135,7 +155,7 @@ def _products(kinds: tuple[str, ...], tokens: int, ops: Ops) -> Results:
 
 def _routes(ops: Ops) -> Results:
     random, results = _Random(ops), list[NDArray[Any]]()
-    grouped = Routing(272, 6, True, True, 2.5, 8, 3, random.array(272))
+    grouped = Routing(272, 6, True, True, 2.5, 8, 3, random.array(272), random.array(272))
     for routing in Routing(11, 3), Routing(1, 1, sigmoid=True, normalise=False), grouped:
         ties = np.round(4 * random.numbers.standard_normal((2, routing.experts), np.float32)) / 3
         routes = ops.route(ops.upload(ties.astype(np.float32)), routing)
@@ -166,13 +186,15 @@ def _experts(kind: str, tokens: int, ops: Ops) -> Results:
 
 def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> Results:
     """Spans of an odd length in all have every option, and a window if they are several tokens."""
-    random, (cache_type, dim, latent, group) = _Random(ops), kind
+    random, (cache_type, dim, latent, group, norms_values, is_capped) = _Random(ops), kind
     tokens, kv_heads = sum(count for _, count in spans), 1 if latent or group > 2 else 2
     if group > 8 and dim % 32:  # enough heads for their results to be whole blocks
         group += -group % (32 // math.gcd(dim, 32))
     heads = group * kv_heads
     spec = AttentionSpec(heads, kv_heads, dim, dim**-0.5, 0, cache_type, latent=latent)
+    spec = spec._replace(v_norm=random.norm(dim) if norms_values else None, soft_cap=2 * is_capped)
     if tokens % 2:
+        spec = spec._replace(query_scales=True)
         spec = spec._replace(q_norm=random.norm(spec.value_dim), k_norm=random.norm(spec.value_dim))
         spec = spec._replace(sinks=random.array(heads), gated=not latent, window=70 * (tokens > 1))
     pool, runs = ops.page_pool(spec), []
@@ -187,7 +209,8 @@ def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> R
             pages.append(pool.load(records.tobytes()) if page >= spec.first_page(start) else None)
         runs.append(Run(pages, start, count))
     [plan] = ops.plan([runs])
-    rotation = random.array(tokens, (dim - latent) // 4 * 2 if spec.gated else dim - latent)
+    rotary, more = (dim - latent) // 4 * 2 if spec.gated else dim - latent, []
+    rotation = random.array(tokens, rotary + spec.query_scales)
     if latent:
         k_b = random.matrix("Q8_0", heads * latent, 32)
         v_b = random.matrix("F16" if latent % 32 else "Q8_0", heads * 20, latent)
@@ -196,12 +219,13 @@ def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> R
     else:
         qkv = random.array(tokens, (heads * (1 + spec.gated) + spec.cached_heads) * dim)
         out = ops.attend(qkv, spec, rotation, plan)
+        q = random.array(tokens, heads * (1 + spec.gated) * dim)
+        more.append(ops.attend(q, spec._replace(reads_only=True), rotation, plan))
     dumps = (pool.dump(pool.copy(run.pages[-1]), PAGE_TOKENS) for run in runs)
     width = out.shape[1]  # a product reads what attention has quantised
     product = ops.linear(out, (random.matrix("F16" if width % 32 else "Q8_0", 3, width),))
     return [
-        ops.download(out),
-        ops.download(product),
+        *map(ops.download, (out, product, *more)),
         *(np.frombuffer(dump, np.uint8) for dump in dumps),
     ]
 
@@ -225,5 +249,19 @@ def _scan(kind: ScanKind, ops: Ops) -> Results:
         [plan] = ops.plan([list(map(ScanRun, states, counts))])
         rows = random.array(sum(counts), spec.row_width)
         results.append(ops.download(ops.scan(rows, spec._replace(tiled=tiled), plan)))
+        states = [pool.copy(states[0]), pool.load(pool.dump(states[1])), states[2]]
+    return results + [np.frombuffer(pool.dump(state), "<f4") for state in states]
+
+
+def _convolution(ops: Ops) -> Results:
+    random, results, taps, channels = _Random(ops), list[NDArray[Any]](), 3, 531
+    conv, bias = random.array(taps, channels), random.array(channels)
+    spec = ScanSpec("conv", 1, 1, 0, channels, taps, False, conv, bias, None, None, None, None)
+    pool = ops.scan_pool(spec)
+    states = [pool.new() for _ in range(3)]
+    for own_bias, counts in (bias, (2, 6, 1)), (None, (1, 1, 2)):
+        [plan] = ops.plan([list(map(ScanRun, states, counts))])
+        rows = random.array(sum(counts), spec.row_width)
+        results.append(ops.download(ops.scan(rows, spec._replace(conv_bias=own_bias), plan)))
         states = [pool.copy(states[0]), pool.load(pool.dump(states[1])), states[2]]
     return results + [np.frombuffer(pool.dump(state), "<f4") for state in states]

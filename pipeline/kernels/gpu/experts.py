@@ -48,6 +48,11 @@ class _Chosen(NamedTuple):
     on_host: list[Ids]  # once they have been there
 
 
+def _matrices_of(mlp: Mlp) -> tuple[Matrix, Matrix, Matrix]:
+    """An up matrix also stands in the place of a missing gate."""
+    return mlp.first_matrices[0], mlp.up, mlp.down
+
+
 class GpuExperts(GpuProducts):
     """The GPU's ops for mixtures of experts."""
 
@@ -66,14 +71,19 @@ class GpuExperts(GpuProducts):
             and 0 < used <= min(MAX_USED, count // groups * routing.groups_used)
         ):
             raise ValueError("this routing is not supported")
-        require_sizes((logits, len(logits) * count), (routing.choice_bias, count))
+        require_sizes(
+            (logits, len(logits) * count),
+            (routing.choice_bias, count),
+            (routing.expert_scales, count),
+        )
         if not self._can_route:
             self._check(Routed())
         ids, weights = (self._results.array(len(logits), used) for _ in range(2))
         self._launch(
             _ROUTE,
             (len(logits), 1),
-            *(logits.buffer, buffer_of(routing.choice_bias), count, used, int(routing.sigmoid)),
+            *(logits.buffer, buffer_of(routing.choice_bias), buffer_of(routing.expert_scales)),
+            *(count, used, int(routing.sigmoid)),
             *(int(routing.normalise), float(routing.scale), groups, routing.groups_used),
             *(ids.buffer, weights.buffer),
         )
@@ -94,18 +104,22 @@ class GpuExperts(GpuProducts):
     def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> ExpertSet:
         held = {number: mlp for number, mlp in enumerate(experts) if mlp}
         first, places = next(iter(held.values())), np.full((len(experts), 3), -1, np.int32)
-        self.prepare_experts(first.gate)
+        self.prepare_experts(first.up)
         for number, mlp in held.items():
-            for own, usual in zip(mlp[:3], first[:3], strict=True):
+            for own, usual in zip(_matrices_of(mlp), _matrices_of(first), strict=True):
                 if own._replace(at=usual.at) != usual:
                     raise ValueError("a layer's experts must be alike, and lie in one memory")
-            places[number] = [matrix.at for matrix in mlp[:3]]
-        gate, up, down = (matrix._replace(at=column) for column, matrix in enumerate(first[:3]))
+            places[number] = [matrix.at for matrix in _matrices_of(mlp)]
+        gate, up, down = (
+            matrix._replace(at=column) for column, matrix in enumerate(_matrices_of(first))
+        )
+        if first.gate is None:
+            biases = biases._replace(gate=biases.up)
         if (gate.rows, gate.columns) != (up.rows, up.columns):
             raise ValueError("the matrices do not make an MLP")
         for bias, matrix in zip(biases, (gate, up, down), strict=True):
             require_sizes((bias, len(experts) * matrix.rows))
-        like = Mlp(gate, up, down, first.activation)
+        like = Mlp(first.gate and gate, up, down, first.activation)
         return ExpertSet(like, self._upload(places), biases, frozenset(held))
 
     def mixture(self, x: Array, routes: Routes, only: range | None = None) -> "_Mixture":
@@ -136,10 +150,10 @@ class _Mixture:
         self.project(experts, self.gated(experts))
 
     def gated(self, experts: ExpertSet) -> Array:
-        ops, (gate, up, _, activation), count = self._ops, experts.like, self._ids.size
+        ops, stack, count = self._ops, experts.like.first_matrices, self._ids.size
         uses, hidden = self._uses_of(experts), ops._hidden(count, experts.like)
-        to = Output(hidden, activation=activation, biases=experts.biases[:2])
-        ops._multiply((gate, up), ops._input(self._x, (gate, up)), count, to, uses)
+        to = Output(hidden, activation=experts.like.activation, biases=experts.biases[:2])
+        ops._multiply(stack, ops._input(self._x, stack), count, to, uses)
         return hidden
 
     def project(self, experts: ExpertSet, hidden: Array) -> None:

@@ -12,15 +12,15 @@ from .base import Array, GpuBase, Plan, Pool, Slot, buffer_of, norm_arguments, r
 from .device import Argument, Device, Variant, variant
 
 _POOL_STEP = 2  # states
-_CONVOLVE, _SET_LENGTHS, _FINISH = (
-    variant("scan.h", name) for name in ("convolve", "set_lengths", "finish_scan")
+_CONVOLVE, _SET_LENGTHS, _FINISH, _GATED_CONVOLVE = (
+    variant("scan.h", name) for name in ("convolve", "set_lengths", "finish_scan", "gated_convolve")
 )
 
 
 class ScanKind(NamedTuple):
     """The need for a recurrent layer's kernels."""
 
-    rule: Literal["delta", "mamba"]
+    rule: Literal["delta", "mamba", "conv"]
     key_dim: int
 
 
@@ -71,6 +71,16 @@ class GpuRecurrent(GpuBase):
             ),
             *((each, heads) for each in (spec.step_bias, spec.rate, spec.skip)),
         )
+        if spec.rule == "conv":
+            out = self._results.array(tokens, channels)
+            self._launch(
+                _GATED_CONVOLVE,
+                (runs, -(-channels // _GATED_CONVOLVE.threads)),
+                *(rows.buffer, out.buffer, plan.pool.buffer, spec.state_bytes // 4),
+                *(plan.numbers.buffer, plan.table_at, channels, spec.taps),
+                *(spec.conv.buffer, buffer_of(spec.conv_bias)),
+            )
+            return out
         mixed, gates, out = (self._results.array(tokens, n) for n in (channels, 2 * heads, values))
         layer = (
             *(rows.buffer, mixed.buffer, gates.buffer, out.buffer, plan.pool.buffer),

@@ -158,16 +158,24 @@ def attend(qkv: Tensor, spec: AttentionSpec, rotation: Tensor | None, runs: list
     if (covered := sum(run.tokens for run in runs)) != tokens:
         raise ValueError(f"the runs cover {covered} tokens, but the batch has {tokens}")
     heads = [spec.heads * (1 + spec.gated), spec.kv_heads, spec.cached_heads - spec.kv_heads]
+    if spec.reads_only:
+        heads[1:] = 0, 0
     # From here on, tensors are [heads, tokens, head_dim].
     q, k, v = torch.split(qkv.reshape(tokens, sum(heads), spec.head_dim).transpose(0, 1), heads)
     q, gate = (q[0::2], q[1::2]) if spec.gated else (q, None)
-    q = _placed(q, spec.q_norm, rotation, spec)
-    kv = torch.cat([_placed(k, spec.k_norm, rotation, spec), v])
+    if spec.query_scales:
+        assert rotation is not None
+        q = _placed(q, spec.q_norm, rotation[:, :-1], spec) * rotation[:, -1:]
+        rotation = rotation[:, :-1]
+    else:
+        q = _placed(q, spec.q_norm, rotation, spec)
+    kv = torch.cat([_placed(k, spec.k_norm, rotation, spec), rms_norm(v, spec.v_norm)])
 
     out = qkv.new_empty((tokens, spec.heads, spec.value_dim))
     row = 0
     for run in runs:
-        _write(run.pages, run.start, kv[:, row : row + run.tokens], spec.cache_type)
+        if not spec.reads_only:
+            _write(run.pages, run.start, kv[:, row : row + run.tokens], spec.cache_type)
         for done in range(0, run.tokens, QUERY_TILE):
             rows = slice(row + done, row + min(done + QUERY_TILE, run.tokens))
             out[rows] = _attend_tile(q[:, rows], run.start + done, run.pages, spec).transpose(0, 1)
@@ -183,7 +191,7 @@ def _placed(x: Tensor, norm: Norm | None, rotation: Tensor | None, spec: Attenti
         x = torch.cat([rms_norm(x[..., : spec.latent], norm), x[..., spec.latent :]], dim=-1)
     else:
         x = rms_norm(x, norm)
-    if rotation is None:
+    if rotation is None or not rotation.shape[1]:
         return x
     start, stop = spec.latent, spec.latent + rotation.shape[1]
     cos, sin = rotation.chunk(2, dim=-1)
@@ -210,6 +218,8 @@ def _attend_tile(q: Tensor, first: int, cache: list[KVPage], spec: AttentionSpec
         kv = _read(cache, start, stop)
         k, v = (kv, kv[..., : spec.latent]) if spec.latent else kv.chunk(2)
         scores = (q @ k.transpose(1, 2)).mul_(spec.scale)
+        if spec.soft_cap:
+            scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
         if stop - 1 > first or end - 1 - start >= window:  # some query may not see some key
             queries = torch.arange(first, end, device=q.device)
             age = queries.unsqueeze(1) - torch.arange(start, stop, device=q.device)

@@ -10,7 +10,18 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import Activation, Bytes, Floats, Mlp, Norm, Ops, StoredMatrix
+from pipeline.kernels.interface import (
+    Activation,
+    Bytes,
+    Floats,
+    Mlp,
+    Norm,
+    Ops,
+    Rule,
+    StoredMatrix,
+    check_columns,
+    check_rule,
+)
 
 from .devices import find_device, row_index, to_device, to_host
 from .matrices import Tables, TorchMatrix, bytes_for, parts_of
@@ -23,11 +34,14 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * weight
 
 
-def activate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-    if activation.kind == "clamped":
+def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
+    if gate is None:
+        return up.relu().square()
+    if activation.kind.startswith("clamped"):
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    if activation.kind == "clamped":
         return gate * torch.sigmoid(1.702 * gate) * (up + 1)
-    return (silu(gate) if activation.kind == "silu" else gelu(gate, approximate="tanh")) * up
+    return (gelu(gate, approximate="tanh") if activation.kind == "gelu_tanh" else silu(gate)) * up
 
 
 def _added(y: Tensor, scale: float, add_to: Tensor | None) -> Tensor:
@@ -133,7 +147,8 @@ class TorchBase(Ops):
     def gated(self, x: Tensor, mlp: Mlp, norm: Norm | None) -> Tensor:
         with self.on_this_thread():
             h = rms_norm(x, norm)
-            return activate(mlp.activation, mlp.gate.multiply(h), mlp.up.multiply(h))
+            *gate, up = (matrix.multiply(h) for matrix in mlp.first_matrices)
+            return activate(mlp.activation, gate[0] if gate else None, up)
 
     def normed(self, x: Tensor, norm: Norm) -> Tensor:
         with self.on_this_thread():
@@ -142,3 +157,26 @@ class TorchBase(Ops):
     def add_normed(self, x: Tensor, y: Tensor, norm: Norm) -> Tensor:
         with self.on_this_thread():
             return x + rms_norm(y, norm)
+
+    def norm_columns(self, x: Tensor, start: int, norm: Norm) -> Tensor:
+        stop = start + len(norm.weight)
+        check_columns(x, start, stop)
+        with self.on_this_thread():
+            return torch.cat([x[:, :start], rms_norm(x[:, start:stop], norm), x[:, stop:]], dim=1)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        check_columns(x, start, stop)
+        return self.join(x[:, start:stop])
+
+    def join(self, *parts: Tensor) -> Tensor:
+        with self.on_this_thread():
+            return torch.cat(parts, dim=1)
+
+    def combine(self, a: Tensor, b: Tensor | None, rule: Rule, scale: float = 1.0) -> Tensor:
+        check_rule(a, b, rule, scale)
+        with self.on_this_thread():
+            if isinstance(rule, Activation):
+                return (activate(rule, None, a) if b is None else activate(rule, a, b)) * scale
+            if rule == "soft_cap":
+                return (a / scale).tanh() * scale
+            return (a if b is None else a + b if rule == "sum" else a * b) * scale

@@ -36,7 +36,10 @@ class TorchExperts(TorchBase):
             spoilt = scores.isnan().any(dim=1, keepdim=True)
             # The ids go to the host, which decides what to launch.
             chosen = to_host(ids.float()).astype(np.int32)
-            return Routes(chosen, (weights * routing.scale).masked_fill(spoilt, torch.nan))
+            weights = weights * routing.scale
+            if routing.expert_scales is not None:
+                weights = weights * routing.expert_scales[ids]
+            return Routes(chosen, weights.masked_fill(spoilt, torch.nan))
 
     def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> _ExpertSet:
         return _ExpertSet(experts, biases)
@@ -46,7 +49,7 @@ class TorchExperts(TorchBase):
 
     def gated_experts(self, x: Tensor, experts: _ExpertSet, routes: Routes) -> Tensor:
         with self.on_this_thread():
-            hidden = x.new_empty((routes.ids.size, next(filter(None, experts.experts)).gate.rows))
+            hidden = x.new_empty((routes.ids.size, next(filter(None, experts.experts)).up.rows))
             for expert in np.unique(routes.ids).tolist():
                 uses = _uses_of(expert, routes, x.device)
                 rows = x.index_select(0, uses // routes.ids.shape[1])
@@ -133,5 +136,6 @@ def _project(matrix: TorchMatrix, bias: Tensor | None, expert: int, h: Tensor) -
 def _gated(experts: _ExpertSet, expert: int, x: Tensor) -> Tensor:
     if not (mlp := experts.experts[expert]):
         raise ValueError("a chosen expert is not held")
-    gate = _project(mlp.gate, experts.biases.gate, expert, x)
-    return activate(mlp.activation, gate, _project(mlp.up, experts.biases.up, expert, x))
+    *gates, up = mlp.first_matrices
+    gate = _project(gates[0], experts.biases.gate, expert, x) if gates else None
+    return activate(mlp.activation, gate, _project(up, experts.biases.up, expert, x))

@@ -53,7 +53,7 @@ class TorchRecurrent(TorchBase):
 
     def scan(self, rows: Tensor, spec: ScanSpec, plan: list[ScanRun]) -> Tensor:
         check_runs(plan, len(rows))
-        mix = _delta_net if spec.rule == "delta" else _mamba
+        mix = {"delta": _delta_net, "mamba": _mamba, "conv": _gated_convolution}[spec.rule]
         with self.on_this_thread():
             out = rows.new_empty((len(rows), spec.heads * spec.value_dim))
             row = 0
@@ -67,8 +67,9 @@ class TorchRecurrent(TorchBase):
 
 def _delta_net(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
     keys, values = spec.key_heads * spec.key_dim, spec.heads * spec.value_dim
+    assert spec.step_bias is not None and spec.rate is not None
     x, gate, beta, dt = torch.split(rows, [spec.channels, values, spec.heads, spec.heads], 1)
-    q, k, v = torch.split(_convolve(x, spec, state.history), [keys, keys, values], 1)
+    q, k, v = torch.split(silu(_convolve(x, spec, state.history)), [keys, keys, values], 1)
     q, k = _unit(_shared(q, spec)) * spec.key_dim**-0.5, _unit(_shared(k, spec))
     beta, step = _by_head(beta.sigmoid(), spec), softplus(dt + spec.step_bias)
     kept, fades = _fading(_by_head(step * spec.rate, spec))
@@ -82,13 +83,13 @@ def _delta_net(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
 
 def _mamba(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
     keys, values = spec.key_heads * spec.key_dim, spec.heads * spec.value_dim
+    assert spec.step_bias is not None and spec.rate is not None and spec.skip is not None
     gate, x, dt = torch.split(rows, [values, spec.channels, spec.heads], 1)
-    v, k, q = torch.split(_convolve(x, spec, state.history), [values, keys, keys], 1)
+    v, k, q = torch.split(silu(_convolve(x, spec, state.history)), [values, keys, keys], 1)
     step = softplus(dt + spec.step_bias)
     kept, fades = _fading(_by_head(step * spec.rate, spec))
     u = _by_head(step, spec) * _by_head(v, spec)
     y = _read_and_write(state.memory, _shared(q, spec), _shared(k, spec), u, kept, fades)
-    assert spec.skip is not None
     gated: Tensor = (y + spec.skip[:, None] * v.reshape(y.shape)).flatten(1) * silu(gate)
     if not spec.norm:
         return gated
@@ -96,11 +97,16 @@ def _mamba(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
     return rms_norm(gated.view(len(rows), spec.key_heads, -1), norm).flatten(1)
 
 
+def _gated_convolution(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
+    b, c, x = rows.chunk(3, dim=1)
+    return c * _convolve(b * x, spec, state.history)
+
+
 def _convolve(x: Tensor, spec: ScanSpec, history: Tensor) -> Tensor:
     inputs = torch.cat([history, x])
     history.copy_(inputs[len(x) :])
-    y = (inputs.unfold(0, spec.taps, 1) * spec.conv.T).sum(-1)
-    return silu(y if spec.conv_bias is None else y + spec.conv_bias)
+    y: Tensor = (inputs.unfold(0, spec.taps, 1) * spec.conv.T).sum(-1)
+    return y if spec.conv_bias is None else y + spec.conv_bias
 
 
 def _by_head(x: Tensor, spec: ScanSpec) -> Tensor:

@@ -56,14 +56,14 @@ static void products(Context *context, const char *type, int size, int tokens) {
         give(out, count * size);
     }
     Mlp mlp = {.matrices = {&m, &m, &m}}, experts[] = {mlp, mlp, mlp, mlp, mlp, mlp};
-    for (Activation activation = {SILU, 1}; activation.kind <= CLAMPED; activation.kind++) {
+    for (Activation activation = {SILU, 1}; activation.kind <= RELU2; activation.kind++) {
         require(op_gated_mlp(context, x, 3, norm, &mlp, activation, result));
         give(out, 3 * size);
     }
     if (size >= 256 && strcmp(type, "Q4_K")) return;
     int32_t *ids = zeros(sizeof *ids * tokens * 3);
     float *weights = zeros(sizeof *weights * tokens * 3);
-    op_route(context, &(Routing){6, 3, 1, 1, false, true, 1, NULL}, x, tokens, ids, weights);
+    op_route(context, &(Routing){6, 3, 1, 1, false, true, 1, NULL, NULL}, x, tokens, ids, weights);
     memset(out, 0, sizeof(float) * tokens * size);
     require(op_experts(context, x, tokens, experts, 6, (Activation){SILU, 0},
                        (Choices){3, ids, weights, {0, 6}}, out));
@@ -75,7 +75,7 @@ static void attention(Context *context, const char *cache, int dim, int tokens) 
     CacheType type = !strcmp(cache, "f32")   ? CACHE_F32
                      : !strcmp(cache, "f16") ? CACHE_F16
                                              : CACHE_Q8_0;
-    AttentionSpec spec = {5, 1, 90, 0.25f, head_layout(type, dim, 0), .rotary = dim};
+    AttentionSpec spec = {5, 1, 90, 0.25f, 0, head_layout(type, dim, 0), .rotary = dim};
     uint8_t **pages = zeros(sizeof *pages * ceil_div(tokens, PAGE_TOKENS));
     for (int i = 0; i < ceil_div(tokens, PAGE_TOKENS); i++) pages[i] = zeros(spec.layout.bytes);
     Run runs[] = {{pages, 0, tokens - 1, 0}, {pages, tokens - 1, 1, 0}};
@@ -89,11 +89,11 @@ static void attention(Context *context, const char *cache, int dim, int tokens) 
 
     /* 70 tokens for a gated head with a sink, and 70 for three latent heads. */
     Run run = {pages, 0, 70, 0};
-    spec =
-        (AttentionSpec){1, 1, 0, 0.25f, spec.layout, .sinks = rotation, .gated = true, .rotary = 8};
+    spec = (AttentionSpec){
+        1, 1, 0, 0.25f, 2, spec.layout, .sinks = rotation, .gated = true, .rotary = 8};
     require(op_attend(context, &spec, floats(70 * 4 * dim), rotation, &run, 1, out));
     give(out, 70 * dim);
-    spec = (AttentionSpec){3, 1, 0, 0.25f, head_layout(type, dim, dim - 8), .rotary = 8};
+    spec = (AttentionSpec){3, 1, 0, 0.25f, 0, head_layout(type, dim, dim - 8), .rotary = 8};
     for (int i = 0; i < 2; i++) pages[i] = zeros(spec.layout.bytes);
     require(op_attend(context, &spec, floats(70 * 4 * dim), rotation, &run, 1, out));
     give(out, 70 * 3 * (dim - 8));
@@ -124,6 +124,19 @@ static void scans(Context *context, const char *rule, int value_dim, int tokens)
     give(out, tokens * values);
 }
 
+static void convolution(Context *context, const char *rule, int channels, int tokens) {
+    ScanSpec spec = {.conv_only = !strcmp(rule, "conv"),
+                     .heads = 1,
+                     .key_heads = 1,
+                     .value_dim = channels,
+                     .taps = 3};
+    spec.conv = floats(3 * channels);
+    float *rows = floats(tokens * 3 * channels), *out = zeros(sizeof(float) * tokens * channels);
+    ScanRun run = {zeros(sizeof(float) * scan_state_floats(&spec)), tokens};
+    require(op_scan(context, &spec, rows, &run, 1, out));
+    give(out, tokens * channels);
+}
+
 int main(int argc, char **argv) {
 #ifdef _WIN32
     _setmode(0, _O_BINARY);
@@ -135,9 +148,10 @@ int main(int argc, char **argv) {
     Context *context = context_new(usable_kernels(i), 2);
     char op[16], type[16];
     while (scanf("%15s %15s %d %d", op, type, &size, &tokens) == 4 && getchar() == '\n')
-        (!strcmp(op, "products") ? products
-         : !strcmp(op, "scans")  ? scans
-                                 : attention)(context, type, size, tokens);
+        (!strcmp(op, "products")      ? products
+         : !strcmp(op, "scans")       ? scans
+         : !strcmp(op, "convolution") ? convolution
+                                      : attention)(context, type, size, tokens);
     context_free(context);
     return 0;
 }

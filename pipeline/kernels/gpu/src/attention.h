@@ -5,6 +5,7 @@
  * are a chain: the scores, each page's maximum and the weights can all be found at once.
  *
  * With few queries, each segment has a group of its own, and merge_segments then joins them.
+ * CAPPED is whether scores have a soft cap.
  */
 #include "cache.h"
 
@@ -57,7 +58,7 @@ enum { ITEM_QUERIES = QUERIES < 4 ? 1 : QUERIES / 4 }; /* that share each load o
 enum {                                                 /* a thread's loads that wait together */
        KEY_BATCH = QUERIES < 8 && CACHE == CACHE_F16 ? 32 : 16,
        VALUE_BATCH = CACHE != CACHE_F16 || LATENT ? 16
-       : QUERIES < 8                              ? 64
+                     : QUERIES < 8                ? 64
                                                   : 32,
 };
 
@@ -126,6 +127,8 @@ INLINE void find_scores(Layer l, Bundle b, int base, Softmax s) {
             add_scores(l, head, slot, first, KEY_BATCH, s, scores);
         add_scores(l, head, slot, DIM / KEY_BATCH * KEY_BATCH, DIM % KEY_BATCH, s, scores);
     }
+    UNROLLED_FOR (int k = 0; k < 2 * QUERIES; k++)
+        if (CAPPED) scores[k / 2][k % 2] = soft_capped(scores[k / 2][k % 2], l.soft_cap * LOG2_E);
     UNROLLED_FOR (int q = 0; q < QUERIES; q++) {
         int last = s.positions[q], first = first_seen(l, last);
         UNROLLED_FOR (int n = 0; n < 2; n++)

@@ -1,29 +1,33 @@
 /* The paged cache, whose pages lie end to end in a layer's pool, each as in csrc/attention.h.
- * CACHE is its type, and LATENT whether a value is the start of its key. */
+ * CACHE is its type, and LATENT whether a value is the start of its key. NORMS_VALUES is
+ * whether there is a v_norm. */
 #include "numbers.h"
 #include "plan.h"
 
 enum { PAGE_TOKENS = 64, CACHE_F32 = 4, CACHE_F16 = 2, CACHE_Q8_0 = 1 /* bytes a value */ };
 
-#define ATTENTION_ARGUMENTS                                                                  \
-    GLOBAL const float *qkv, GLOBAL const float *rotation, GLOBAL const float *q_norm,       \
-        GLOBAL const float *k_norm, GLOBAL const float *sinks, GLOBAL u8 *pool,              \
-        GLOBAL const int *plan, int runs, int table_at, int tokens, int heads, int kv_heads, \
-        int dim, int value_dim, int rotary, int window, int gated, float scale, float q_eps, \
-        float k_eps, int head_bytes
+/* `given_heads` are those in a row of qkv, gates included. */
+#define ATTENTION_ARGUMENTS                                                                       \
+    GLOBAL const float *qkv, GLOBAL const float *rotation, GLOBAL const float *q_norm,            \
+        GLOBAL const float *k_norm, GLOBAL const float *v_norm, GLOBAL const float *sinks,        \
+        GLOBAL u8 *pool, GLOBAL const int *plan, int runs, int table_at, int tokens, int heads,   \
+        int kv_heads, int given_heads, int dim, int value_dim, int rotary, int window, int gated, \
+        int query_scales, float scale, float soft_cap, float q_eps, float k_eps, float v_eps,     \
+        int head_bytes
 
-#define FIND_LAYER                                                                         \
-    {                                                                                      \
-        qkv, rotation, q_norm, k_norm, sinks, pool, plan + table_at, heads, kv_heads, dim, \
-            value_dim, rotary, window, gated, scale, q_eps, k_eps, head_bytes              \
+#define FIND_LAYER                                                                             \
+    {                                                                                          \
+        qkv, rotation, q_norm, k_norm, v_norm, sinks, pool, plan + table_at, heads, kv_heads,  \
+            given_heads, dim, value_dim, rotary, window, gated, query_scales, scale, soft_cap, \
+            q_eps, k_eps, v_eps, head_bytes                                                    \
     }
 
 typedef struct {
-    GLOBAL const float *qkv, *rotation, *q_norm, *k_norm, *sinks;
+    GLOBAL const float *qkv, *rotation, *q_norm, *k_norm, *v_norm, *sinks;
     GLOBAL u8 *pool;
     GLOBAL const int *table;
-    int heads, kv_heads, dim, value_dim, rotary, window, gated;
-    float scale, q_eps, k_eps;
+    int heads, kv_heads, given_heads, dim, value_dim, rotary, window, gated, query_scales;
+    float scale, soft_cap, q_eps, k_eps, v_eps;
     int head_bytes;
 } Layer;
 
@@ -41,8 +45,7 @@ INLINE GLOBAL u8 *cached_head(Layer l, Run run, int position, int kv_head) {
 
 /* Heads are numbered queries first, then keys, then values. A query's gate follows it. */
 INLINE GLOBAL const float *qkv_head(Layer l, int row, int head) {
-    int all = l.heads * (1 + l.gated) + l.kv_heads * (2 - LATENT);
-    return l.qkv + ((u64)row * all + head + l.gated * least(head, l.heads)) * l.dim;
+    return l.qkv + ((u64)row * l.given_heads + head + l.gated * least(head, l.heads)) * l.dim;
 }
 
 /* The threads that share a head, 16 or a multiple: each takes every `size`th value from `own` on.
@@ -68,7 +71,8 @@ INLINE Head begin_head(Layer l, bool active, int row, int head, LOCAL float *scr
     bool query = head < l.heads;
     Head h = {qkv_head(l, row, head), query ? l.q_norm : l.k_norm, l.rotation, 1,
               query ? l.scale * LOG2_E : 1.0f};
-    if (l.rotary) h.rotation += (u64)row * l.rotary;
+    if (h.rotation) h.rotation += (u64)row * (l.rotary + l.query_scales);
+    if (l.query_scales && query && active) h.scale *= h.rotation[l.rotary];
     h.inverse_rms = inverse_rms_by_16(h.x, active && h.norm ? l.value_dim : 0,
                                       query ? l.q_eps : l.k_eps, scratch);
     return h;
@@ -103,9 +107,13 @@ INLINE void write_position(Layer l, bool active, Team team, Run run, int row, in
     int position = run.start + row - run.row, slot = position % PAGE_TOKENS;
     int blocks = ceil_div(l.dim, BLOCK), first_value = slot * padded_dim(l);
     GLOBAL u8 *keys = cached_head(l, run, position, kv_head), *values = keys + values_at(l);
-    GLOBAL const float *value = qkv_head(l, row, l.heads + (LATENT ? 0 : l.kv_heads) + kv_head);
+    Head value = {qkv_head(l, row, l.heads + (LATENT ? 0 : l.kv_heads) + kv_head),
+                  NORMS_VALUES ? l.v_norm : 0, 0, 1, 1};
+#if NORMS_VALUES
+    value.inverse_rms = inverse_rms_by_16(value.x, active ? l.dim : 0, l.v_eps, scratch);
+#endif
     ROLLED_FOR (int i = team.own; active && CACHE != CACHE_Q8_0 && i < l.dim; i += team.size) {
-        float plain = value[i];
+        float plain = normed_value(l, value, i);
         store_cached(keys, i * PAGE_TOKENS + slot, placed_value(l, key, i));
         if (!LATENT) store_cached(values, first_value + i, plain);
     }
@@ -118,7 +126,7 @@ INLINE void write_position(Layer l, bool active, Team team, Run run, int row, in
         UNROLLED_FOR (int i = THREAD % 16, round = 0; round < 2; round++, i += 16)
             gathered[i] = !has_block || first + i >= l.dim ? 0.0f
                           : is_key                         ? placed_value(l, key, first + i)
-                                                           : value[first + i];
+                                                           : normed_value(l, value, first + i);
         sync_group();
         if (has_block && THREAD % 16 == 0) {
             float x[BLOCK];

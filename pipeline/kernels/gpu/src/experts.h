@@ -34,9 +34,9 @@ INLINE float sum_of_best_two(LOCAL const float *merits, int size) {
 }
 
 /* A group takes a token. */
-KERNEL route(GLOBAL const float *logits, GLOBAL const float *choice_bias, int count, int used,
-             int sigmoid, int normalise, float scale, int groups, int groups_used, GLOBAL int *ids,
-             GLOBAL float *weights) {
+KERNEL route(GLOBAL const float *logits, GLOBAL const float *choice_bias,
+             GLOBAL const float *expert_scales, int count, int used, int sigmoid, int normalise,
+             float scale, int groups, int groups_used, GLOBAL int *ids, GLOBAL float *weights) {
     SHARED float merits[MAX_EXPERTS];
     SHARED float few[MAX_USED]; /* the groups' merits, and later the chosen scores */
     SHARED int chosen[MAX_USED];
@@ -78,7 +78,8 @@ KERNEL route(GLOBAL const float *logits, GLOBAL const float *choice_bias, int co
         float sum = 1e-20f;
         for (int i = 0; i < used; i++) sum += few[i];
         float factor = total != total ? NOT_A_NUMBER : normalise ? scale / sum : scale;
-        weights[GROUP_X * used + THREAD] = few[THREAD] * factor;
+        float own = expert_scales ? expert_scales[ids[GROUP_X * used + THREAD]] : 1.0f;
+        weights[GROUP_X * used + THREAD] = few[THREAD] * factor * own;
     }
 }
 #endif

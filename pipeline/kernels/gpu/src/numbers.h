@@ -45,16 +45,24 @@ INLINE u32 float_to_half(float x) {
     return (size < 113 << 23 ? tiny : size <= 0x7F800000 ? normal : 0x7E00) | (bits >> 16 & 0x8000);
 }
 
-enum { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED };
+enum { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED, CLAMPED_SILU, RELU2 };
 
+INLINE float soft_capped(float x, float cap) {
+    float e = power_of_e(fabsf(x) / cap * -2.0f);
+    return as_float(as_uint((1.0f - e) / (1.0f + e) * cap) | (as_uint(x) & 0x80000000u));
+}
+
+INLINE float relu2(float x) { return larger(0.0f, x) * larger(0.0f, x); }
+
+/* For all kinds but RELU2. */
 INLINE float activate(int kind, float limit, float gate, float up) {
     float odds = gate;
     if (kind == GELU_TANH) odds = gate * (gate * gate * 0.07135481f + 1.59576912f);
-    if (kind == CLAMPED) {
-        gate = smaller(limit, gate);
-        up = smaller(limit, larger(-limit, up)) + 1.0f;
-        odds = gate * 1.702f;
+    if (kind == CLAMPED || kind == CLAMPED_SILU) {
+        odds = gate = smaller(limit, gate);
+        up = smaller(limit, larger(-limit, up));
     }
+    if (kind == CLAMPED) up += 1.0f, odds = gate * 1.702f;
     return gate / (1.0f + power_of_e(-odds)) * up;
 }
 

@@ -2,7 +2,7 @@
  * sums. GROUP_Y counts tiles of rows, and GROUP_X tiles of tokens. A product is one of these:
  *
  *     a stack:   up to four matrices, whose results lie side by side
- *     gated:     a gate and an up matrix, whose results the activation joins
+ *     gated:     a gate and an up matrix, whose results the activation joins; or an up alone
  *     by head:   each head of the input has its own rows of one matrix
  *     experts:   a stack of one, or gated. Its tokens are uses: one token's choice of one expert
  */
@@ -93,6 +93,8 @@ typedef struct {
 #define FIND_OUTPUT \
     { out, out_stride, activation, accumulate, limit, scale }
 
+INLINE int passes_of(int activation) { return activation && activation != RELU2 ? 2 : 1; }
+
 INLINE bool counts(Rows rows, int row) { return row >= rows.from && row < rows.end; }
 
 INLINE GLOBAL float *result_at(Output out, Rows rows, int token, int row) {
@@ -102,6 +104,7 @@ INLINE GLOBAL float *result_at(Output out, Rows rows, int token, int row) {
 /* `before` is what a sum is added to, or for an up projection, the result for its gate. */
 INLINE float result_of(Output out, Rows rows, int pass, float before, float sum, float bias) {
     if (rows.bias) sum += bias;
+    if (out.activation == RELU2) return relu2(sum);
     if (out.activation) return pass ? activate(out.activation, out.limit, before, sum) : sum;
     return out.accumulate ? before + sum * out.scale : sum * out.scale;
 }

@@ -44,15 +44,16 @@ INLINE float inverse_rms_of_row(GLOBAL const float *x, int count, float eps, LOC
 }
 
 /* A group takes a row. With `added`, x first gains the norm of that. Then x, or its norm if there
- * is a weight, goes to `floats` and to `quantised`, either of which may be null. */
+ * is a weight, goes to `floats` and to `quantised`, either of which may be null. x and `floats`
+ * have the `columns` from `start` on of rows of `stride`, and may be the same. */
 KERNEL_FOR(2)
 normalise(GLOBAL float *x, int stride, int columns, GLOBAL const float *added,
           GLOBAL const float *added_weight, float added_eps, GLOBAL const float *weight, float eps,
-          GLOBAL float *floats, GLOBAL Four *quantised) {
+          GLOBAL float *floats, GLOBAL Four *quantised, int start) {
     SHARED float slab[SLAB + SLAB / BLOCK];
     SHARED float scratch[THREADS];
     u64 row = GROUP_X;
-    x += row * stride;
+    x += row * stride + start;
     ROLLED_FOR (int i = THREAD * BLOCK; weight && i < columns; i += THREADS * BLOCK)
         prefetch_line(weight + i);
     if (added) {
@@ -74,7 +75,7 @@ normalise(GLOBAL float *x, int stride, int columns, GLOBAL const float *added,
         put_own(own, slab);
         UNROLLED_FOR (int n = 0; n < EACH; n++)
             if (floats && n * THREADS < size - THREAD)
-                (floats + row * columns + first + THREAD)[n * THREADS] = own[n];
+                (floats + row * stride + start + first + THREAD)[n * THREADS] = own[n];
         sync_group();
         if (quantised && THREAD * BLOCK < size) {
             float block[BLOCK];
@@ -98,5 +99,22 @@ KERNEL copy_rows(GLOBAL const float *from, int from_first, int from_row, int fro
     from += from_first + (u64)row * from_row + GROUP_Y * from_part;
     to += to_first + (u64)GROUP_X * to_row + GROUP_Y * to_part;
     for (int i = THREAD; i < width; i += THREADS) to[i] = from[i];
+}
+#endif
+
+#ifdef KERNEL_combine
+enum { SUM, PRODUCT, SOFT_CAP, ACTIVATE };
+
+/* As csrc/op_rows.c. A thread takes one value of row GROUP_X. */
+KERNEL combine(GLOBAL const float *a, GLOBAL const float *b, int width, int rule, int activation,
+               float limit, float scale, GLOBAL float *out) {
+    int column = GROUP_Y * THREADS + THREAD;
+    if (column >= width) return;
+    u64 at = (u64)GROUP_X * width + column;
+    float x = a[at];
+    if (rule == SUM && b) x += b[at];
+    if (rule == PRODUCT) x *= b[at];
+    if (rule == ACTIVATE) x = b ? activate(activation, limit, x, b[at]) : relu2(x);
+    out[at] = rule == SOFT_CAP ? soft_capped(x, scale) : x * scale;
 }
 #endif

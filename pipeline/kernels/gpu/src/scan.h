@@ -153,3 +153,26 @@ KERNEL finish_scan(SCAN_ARGUMENTS, GLOBAL const float *weight, float eps) {
     }
 }
 #endif
+
+#ifdef KERNEL_gated_convolve
+/* The rule that has only a convolution. A thread takes one channel through the tokens of run
+ * GROUP_X. */
+KERNEL gated_convolve(GLOBAL const float *rows, GLOBAL float *out, GLOBAL float *pool,
+                      int state_floats, GLOBAL const int *plan, int table_at, int channels,
+                      int taps, GLOBAL const float *weight, GLOBAL const float *bias) {
+    int channel = GROUP_Y * THREADS + THREAD;
+    if (channel >= channels) return;
+    Run run = run_at(plan, GROUP_X);
+    GLOBAL float *history = STATE_OF(GROUP_X) + channel;
+    for (u64 row = run.row; row < (u64)(run.row + run.tokens); row++) {
+        GLOBAL const float *own = rows + row * 3 * channels + channel;
+        float x = own[0] * own[2 * channels], sum = bias ? bias[channel] : 0.0f;
+        for (int j = 0; j < taps; j++) {
+            float input = j + 1 < taps ? history[j * channels] : x;
+            sum = fmaf(weight[j * channels + channel], input, sum);
+            if (j) history[(j - 1) * channels] = input;
+        }
+        out[row * channels + channel] = sum * own[channels];
+    }
+}
+#endif
