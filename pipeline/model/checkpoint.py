@@ -1,10 +1,11 @@
 """A model's config and tensors, the same whichever format and place they come from."""
 
+import copy
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,7 @@ from .files.source import HubUnreachable, missing_file
 from .files.tensor import Tensor, in_file
 from .files.unfinished import refuse_gaps
 from .files.weights import Recipe, Weights, some_of
+from .lora.adapters import Adapters
 
 
 def open_checkpoint(model: str, cache_dir: str | None = None) -> "Checkpoint":
@@ -49,6 +51,9 @@ class Checkpoint:
     Each is made from one or more stored tensors, its pieces, which may lie in several shards.
     A shard is read only as it was when it was first seen. Any other bytes raise FileChanged.
     """
+
+    adapters: Adapters | None = None  # which no method here applies: the Loader does
+    base: "Checkpoint | None" = None  # the same model without them
 
     def __init__(
         self,
@@ -77,6 +82,11 @@ class Checkpoint:
         for shard in set(filter(None, weights.homes.values())):
             if path := weights.source.on_disk(shard):
                 self._version(path)
+
+    def with_adapters(self, adapters: Adapters) -> Self:
+        adapted = copy.copy(self)
+        adapted.adapters, adapted.base, adapted.known_hash = adapters, self, None
+        return adapted
 
     def has(self, name: str) -> bool:
         """Whether the model has the tensor, whether or not its shard is on disk."""
