@@ -95,6 +95,7 @@ void gate_rows(const Kernels *kernels, const Mlp *mlp, Activation activation, in
                Sums *sums) {
     Sums up;
     multiply_rows(kernels, mlp->matrices[GATE], mlp->biases[GATE], block, x, sums);
-    multiply_rows(kernels, mlp->matrices[UP], mlp->biases[UP], block, x, &up);
+    if (activation.kind != RELU2)
+        multiply_rows(kernels, mlp->matrices[UP], mlp->biases[UP], block, x, &up);
     kernels->activate(activation, sums->values, up.values, x.tokens * BLOCK);
 }

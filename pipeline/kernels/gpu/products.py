@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.kernels import _native
 from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import (
+    ACTIVATIONS,
     MATRIX_ALIGNMENT,
     Activation,
     Bytes,
@@ -27,7 +28,6 @@ PANEL = 16
 BLOCK = 32
 _GRID_TYPES = tuple(kind for kind in WEIGHT_TYPES if kind.startswith(("IQ1", "IQ2", "IQ3")))
 MAX_STACKED = 4  # in one launch
-_ACTIVATIONS = {"silu": 1, "gelu_tanh": 2, "clamped": 3}
 
 
 class Tile(NamedTuple):
@@ -223,8 +223,8 @@ class GpuProducts(GpuBase):
         return self.linear(self.gated(x, mlp, norm), (mlp.down,), None, None, add_to, scale)
 
     def gated(self, x: Array, mlp: Mlp, norm: Norm | None) -> Array:
-        hidden, pair = self._hidden(len(x), mlp), (mlp.gate, mlp.up)
-        if mlp.gate.rows != mlp.up.rows:
+        hidden, pair = self._hidden(len(x), mlp), mlp.first_matrices
+        if pair[0].rows != mlp.up.rows:
             raise ValueError("the matrices do not make an MLP")
         given = self._input(x, pair, norm)
         self._multiply(pair, given, len(x), Output(hidden, activation=mlp.activation))
@@ -232,7 +232,7 @@ class GpuProducts(GpuBase):
 
     def _hidden(self, rows: int, mlp: Mlp) -> Array:
         """Room for a gated product, which also quantises its results if the down matrix wants."""
-        hidden = self._results.array(rows, mlp.gate.rows)
+        hidden = self._results.array(rows, mlp.up.rows)
         if mlp.down.type not in FLOAT_TYPES:
             hidden.quantised = self._room_to_quantise(*hidden.shape)
         return hidden
@@ -287,7 +287,7 @@ class GpuProducts(GpuBase):
             *arguments,
             *(self._grids_for(stack), buffer_of(x.quantised), buffer_of(x.floats), x.float_stride),
             *(columns, tokens, *map(buffer_of, to.biases)),
-            *(_ACTIVATIONS[activation] if activation else 0, float(limit)),
+            *(1 + ACTIVATIONS.index(activation) if activation else 0, float(limit)),
             *(to.values.buffer, to.at, to.values.shape[1], buffer_of(to.values.quantised)),
             *(int(to.accumulate), float(to.scale), to.heads, to.head_stride),
             *(map(buffer_of, (uses.places, uses.ids, uses.tiles)) if uses else (None,) * 3),

@@ -354,7 +354,7 @@ KERNEL_FOR(NEEDS_REGISTERS ? 1 : 2) matmul(PRODUCT_ARGUMENTS) {
     SHARED Task task;
     Tile tile = FIND_TILE(TOKENS);
     if (!tile.count) return;
-    int passes = activation ? 2 : 1;
+    int passes = passes_of(activation);
     if (THREAD < TOKENS)
         input_rows[THREAD] = INPUT_ROW(token_at(tile, least(THREAD, tile.count - 1)));
     if (THREAD == 0) task.tile = tile;

@@ -122,7 +122,7 @@ matvec(PRODUCT_ARGUMENTS, int group_rows) {
     if (floats) floats += input * float_stride;
     int wide = group_rows > PANEL;
     float result = 0;
-    ROLLED_FOR (int pass = 0; pass < (activation ? 2 : 1); pass++) {
+    ROLLED_FOR (int pass = 0; pass < passes_of(activation); pass++) {
         FIND_ROWS(PANEL << wide, pass)
         int row = rows.first + THREAD;
         bool has_row = THREAD < group_rows && counts(rows, row);
