@@ -15,13 +15,13 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
-from msgspec import Raw
+from msgspec import Raw, structs
 
-from pipeline.cluster.protocol import StoredPiece, TensorList
+from pipeline.cluster.protocol import StoredPiece, StoredScheme, TensorList
 from pipeline.comm import schema
 from pipeline.comm.wire import MAX_HEADER_BYTES
 from pipeline.errors import InputError, WireError
+from pipeline.kernels.block_types import BLOCKS, Block
 from pipeline.kernels.interface import Bytes
 from pipeline.model.checkpoint import Checkpoint, as_matrix
 from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig, Shape
@@ -31,6 +31,7 @@ from pipeline.model.files.blob import TensorInfo, read_range
 from pipeline.model.files.quantised import Fp8
 from pipeline.model.files.reader import Gguf, Reader
 from pipeline.model.files.safetensors_model import VALUE_BYTES
+from pipeline.model.files.scheme import Scheme
 from pipeline.model.files.source import Folder
 from pipeline.model.files.tensor import Tensor, in_file, row_bytes
 from pipeline.model.files.weights import Recipe, Weights, all_ways
@@ -100,6 +101,8 @@ def make_listing(
     for (piece, own), digest in zip(slices, _digests(checkpoint, slices, check), strict=True):
         entries[piece[:1]], contents[digest] = (digest, [piece]), own
     recipes, scales = weights.recipes, weights.fp8.scales
+    scheme = weights.scheme
+    sides = {key: scheme.sides[key] for stored in entries for key in stored if key in scheme.sides}
     listing = TensorList(
         name=checkpoint.name,
         reader=_reader_name(weights.reader),
@@ -110,6 +113,9 @@ def make_listing(
         fp8=weights.fp8.active,
         fp8_block=weights.fp8.block,
         fp8_scales={key: scales[key] for stored in entries for key in stored if key in scales},
+        scheme=StoredScheme(
+            method=scheme.method, widths=scheme.widths, block=scheme.block, sides=sides
+        ),
     )
     return schema.encode(listing), contents
 
@@ -175,6 +181,7 @@ class Listing:
     recipes: dict[str, Recipe]  # those that are listed
     entries: list[Entry]
     fp8: Fp8
+    scheme: Scheme
 
     @classmethod
     def parse(cls, payload: bytes) -> "Listing":
@@ -191,10 +198,13 @@ class Listing:
             raise _malformed("its entries")
         recipes = _recipes(sent, reader, config)
         fp8 = Fp8(sent.fp8, sent.fp8_block, sent.fp8_scales)
+        scheme = Scheme(**structs.asdict(sent.scheme)) if sent.scheme else Scheme()
         needed = {source for recipe in recipes.values() for source in recipe.sources}
-        if not needed.union(fp8.scales.values()) <= {n for entry in entries for n in entry.pieces}:
+        if not needed.union(fp8.scales.values(), *scheme.sides.values()) <= {
+            n for entry in entries for n in entry.pieces
+        }:
             raise _malformed("a tensor with no entry")
-        return cls(sent.name[:200], reader, config, sent.tensors, recipes, entries, fp8)
+        return cls(sent.name[:200], reader, config, sent.tensors, recipes, entries, fp8, scheme)
 
     def after(self, earlier: "Listing") -> "Listing":
         """With the tensors of an earlier listing of the same model as well."""
@@ -204,6 +214,7 @@ class Listing:
             recipes=earlier.recipes | self.recipes,
             entries=list(entries.values()),
             fp8=replace(self.fp8, scales={**earlier.fp8.scales, **self.fp8.scales}),
+            scheme=replace(self.scheme, sides={**earlier.scheme.sides, **self.scheme.sides}),
         )
 
 
@@ -226,6 +237,7 @@ class Received(Checkpoint):
             homes,
             lambda blob: {},  # an entry has no header
             fp8=listing.fp8,
+            scheme=listing.scheme,
         )
         super().__init__(listing.name, weights, lambda: weights)
 
@@ -250,9 +262,8 @@ class Received(Checkpoint):
         used = [one for one in made if self._entries[one].digest in self._paths]
         return sorted({self._find(name, one)[0] for one in used or stored})
 
-    def stored_type(self, name: str) -> str | None:
-        stored = self.piece_names(name)[0]
-        return self._entries[stored].pieces[stored].type if stored in self._entries else None
+    def _peek(self, stored: str) -> TensorInfo | None:
+        return self._entries[stored].pieces[stored] if stored in self._entries else None
 
     def is_on_disk(self, name: str) -> bool:
         return bool(self.shards(name))
@@ -296,14 +307,11 @@ def _recipes(sent: TensorList, reader: Reader[Any], config: ModelConfig) -> dict
 def _entry(digest: str, listed: list[StoredPiece]) -> Entry:
     pieces, offset = {}, 0
     for name, kind, shape, size in listed:
-        if kind in VALUE_BYTES:
-            block_values, block_bytes = 1, VALUE_BYTES[kind]
-        elif kind in GGMLQuantizationType.__members__:
-            block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
-        else:
+        block = Block(1, VALUE_BYTES[kind]) if kind in VALUE_BYTES else BLOCKS.get(kind)
+        if block is None:
             raise InputError(f"{name!r:.120} is stored as {kind!r:.20}, which is not supported.")
         columns = shape[-1] if shape else 1
-        if math.prod(shape) * block_bytes != size * block_values or columns % block_values:
+        if math.prod(shape[:-1]) * block.row_bytes(columns) != size or columns % block.columns:
             raise _malformed("the size of a tensor")
         if name in pieces:
             raise _malformed("an entry")
