@@ -30,6 +30,7 @@ class Kind(Enum):
     LIST = auto()  # entries with commas between them
     PATH = auto()
     MODEL = auto()  # a path or a hub id
+    SCALED = auto()  # the same, perhaps with a colon and a number after it
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,12 @@ def path(value: Any) -> str:
     if not isinstance(text, str) or not text or "\0" in text:
         raise InputError(f"{value!r} is not a path")
     return text
+
+
+def without_scale(text: str) -> tuple[str, str]:
+    """FILE:SCALE as FILE and :SCALE, which is empty if there is none."""
+    match = re.fullmatch(r"(.+)(:[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)", text)
+    return (match[1], match[2]) if match else (text, "")
 
 
 def size(value: Any) -> int:

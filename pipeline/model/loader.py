@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from pipeline.system import watchdog
 
 from .checkpoint import Checkpoint, as_matrix
 from .config import PartConfig
-from .files.tensor import row_bytes
+from .files.tensor import Tensor, row_bytes
+from .lora.adapters import DELTA, A, B, summed
+from .lora.ops import Adapted, AdaptedOps
 from .slices import Index, Slice, slice_of, slices_of
 
 log = logging.getLogger(__name__)
@@ -35,7 +38,8 @@ class Loader:
     ) -> None:
         self.checkpoint = checkpoint
         self.config = checkpoint.config
-        self.ops = ops
+        self._added = checkpoint.adapters.tensors if checkpoint.adapters else {}
+        self.ops = cast(Ops, AdaptedOps(ops)) if self._added else ops
         self.bytes = 0  # the stored size of the matrices in memory
         self.layers = 0  # how many it has loaded
         self.held: dict[str, Matrix] = {}  # by name, without the routed experts
@@ -57,7 +61,9 @@ class Loader:
         """A matrix in the type that it will have in memory. Nothing is read or counted yet."""
         self.check()
         watchdog.advance()  # a step loads the experts of a peer that it has lost
-        tensor = self.checkpoint.loaded(name, self.quant, self.rows.get(name))
+        tensor = self._with_delta(
+            name, self.checkpoint.loaded(name, self.quant, self.rows.get(name))
+        )
         stored = as_matrix(name, tensor, None if name in self.rows else (rows, columns))
         if self.quant and not (tensor.is_converted or self._warned):
             self._warned = True
@@ -71,17 +77,26 @@ class Loader:
     def matrix(self, name: str, rows: int, columns: int, exact: bool = False) -> Matrix:
         """An exact matrix is never quantised here, nor cut."""
         if exact:
-            stored = self.checkpoint.matrix(name, rows, columns)
+            tensor = self._with_delta(name, self.checkpoint.tensor(name))
+            stored = as_matrix(name, tensor, (rows, columns))
         else:
             stored = self.stored(name, rows, columns)
-        if (view := self._divert(stored)) is not None:
-            return view
-        if name not in self._counted:
-            self._counted.add(name)
-            self.bytes += stored.rows * row_bytes(stored.type, columns)
-        if name not in self.held:
-            self.held[name] = self.ops.matrix(stored)
-        return self.held[name]
+        if (matrix := self._divert(stored)) is None:
+            self._count(name, stored.rows * row_bytes(stored.type, columns))
+            if name not in self.held:
+                self.held[name] = self.ops.matrix(stored)
+            matrix = self.held[name]
+        if name + A not in self._added:
+            return matrix
+        a, b = self._added[name + A], self._added[name + B]
+        a, b = a.fitted((a.height, columns)), self._own_rows(name, b.fitted((rows, a.height)))
+        self._count(name + A, 4 * a.height * (columns + b.height))
+        return Adapted(matrix, name, a, b)
+
+    def factor_bytes(self, layer: int) -> int:
+        """What adapters keep in memory beside a layer's matrices, even if those are streamed."""
+        names = [name for name in self.config.layer_tensors(layer) if name + A in self._added]
+        return self.checkpoint.adapters.size(names) if self.checkpoint.adapters else 0
 
     def other_rows(self, name: str, rows: Index) -> Matrix:
         """Rows of a matrix beside the member's own."""
@@ -90,7 +105,9 @@ class Loader:
         return self.ops.matrix(stored)
 
     def is_quantised(self, name: str) -> bool:
-        """Whether a product with a member's rows of this matrix rounds its input."""
+        """Whether a product with a member's rows of this matrix reads only its rounded input."""
+        if name + A in self._added or name + DELTA in self._added:
+            return False
         return self.checkpoint.loaded(name, self.quant, self.rows[name]).type not in FLOAT_TYPES
 
     @contextmanager
@@ -122,6 +139,19 @@ class Loader:
             return None
         parts = [vector(n, size) if has(n) else np.zeros(size, "f4") for n, size in sizes.items()]
         return self.ops.upload(np.concatenate(list(map(self._own, sizes, parts))))
+
+    def _count(self, name: str, size: int) -> None:
+        if name not in self._counted:
+            self._counted.add(name)
+            self.bytes += size
+
+    def _with_delta(self, name: str, tensor: Tensor) -> Tensor:
+        if not (delta := self._added.get(name + DELTA)):
+            return tensor
+        return summed(tensor, self._own_rows(name, delta.reshaped((delta.height, delta.shape[-1]))))
+
+    def _own_rows(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor.rows(self.rows[name], tensor.height) if name in self.rows else tensor
 
     def _own(self, name: str, values: Floats) -> Floats:
         if name not in self._entries:

@@ -18,6 +18,7 @@ from pipeline.options import (
     option,
     path,
     switch,
+    without_scale,
 )
 
 from .memory import ExpertOptions, MemoryOptions, ReuseOptions
@@ -44,6 +45,13 @@ def _model(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{value!r} is not a path or a hub id")
     return str(os.fspath(value))
+
+
+def _adapters(value: Any) -> tuple[str, ...]:
+    texts = tuple(map(path, (value,) if isinstance(value, str | os.PathLike) else value))
+    for text in texts:
+        number(-1e3, 1e3)(without_scale(text)[1][1:] or 1)
+    return texts
 
 
 def _device(value: Any) -> str:
@@ -123,7 +131,7 @@ class DraftOptions(Params):
     draft: str = option(
         AUTO, _source, "auto|none|lookup|MODEL",
         "guess tokens ahead, from the text so far or with a small model on the head; "
-        "auto uses lookup while it pays", "compute", "-md",
+        "auto uses lookup and the model's own draft layer, while they pay", "compute", "-md",
         kind=Kind.MODEL, keywords=(AUTO, NONE, LOOKUP))
     draft_length: int = option(
         4, integer(1, 16), "N", "the most draft tokens in one run", "compute")
@@ -143,6 +151,10 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
     model: str = option(
         "", _model, "MODEL", "a GGUF file, a model folder, a hub id, or hub-id:QUANT",
         "model", "-m", kind=Kind.MODEL)
+    lora: tuple[str, ...] = option(
+        (), _adapters, "FILE[:SCALE]",
+        "apply a LoRA adapter: a PEFT folder or hub id, or a GGUF; may be repeated", "model",
+        kind=Kind.SCALED, repeats=True)
     context: int = option(
         0, integer(0, MAX_CONTEXT), "N", "the most tokens in a sequence; 0 takes the model's limit",
         "model", "-c", "--ctx-size")
@@ -194,6 +206,8 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
         super().__post_init__()
         if not self.model and not self.is_worker:
             raise InputError("--model is required")
+        if self.lora and not self.model:
+            raise OptionError("--lora needs -m. A worker is sent the head's adapters", "lora")
         if self.standby and not self.model:
             raise OptionError("--standby needs -m, with the head's model", "standby")
         try:
