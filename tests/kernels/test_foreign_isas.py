@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from pipeline.kernels import _native
-from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
+from pipeline.kernels.block_types import FLOAT_TYPES, SAMPLE_TYPES
 from pipeline.kernels.interface import (
     ACTIVATIONS,
     Activation,
@@ -76,7 +76,7 @@ def cases():
     if usable_isas()[0] == "portable":
         pytest.skip("the comparison needs a processor with fused multiply-add")
     ops, random, made = NativeOps(1), np.random.default_rng(0), {}
-    for kind in WEIGHT_TYPES:
+    for kind in SAMPLE_TYPES:
         size = 75 if kind in FLOAT_TYPES else 768 if kind in ("Q4_0", "Q6_K") else 256
         stored = random_matrix(kind, size, size)[0]
         weight, x = np.split(random.standard_normal((31, size), np.float32), [1])

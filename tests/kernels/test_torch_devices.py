@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pipeline.errors import InputError
-from pipeline.kernels.block_types import WEIGHT_TYPES
+from pipeline.kernels.block_types import SAMPLE_TYPES
 from pipeline.kernels.interface import AttentionSpec, ExpertBiases, Mlp, Norm, Routing, Run
 from pipeline.kernels.torch_ops import TorchOps
 from pipeline.kernels.torch_ops import base as ops_module
@@ -59,7 +59,7 @@ def on_mock_gpu(monkeypatch):
         return TorchOps()
 
 
-@pytest.mark.parametrize("type", WEIGHT_TYPES)
+@pytest.mark.parametrize("type", SAMPLE_TYPES)
 def test_weights_and_products_stay_on_the_device(on_mock_gpu, type):
     with MockGpu() as gpu:
         found = use_weights(on_mock_gpu, type)
@@ -117,7 +117,7 @@ def on_real_gpu(request):
 
 def test_a_real_gpu_agrees_with_the_cpu(on_real_gpu):
     with ThreadPoolExecutor(1) as thread:
-        for type in WEIGHT_TYPES:
+        for type in SAMPLE_TYPES:
             found = thread.submit(use_weights, on_real_gpu, type).result()
             check_weights_against_cpu(found, type)
         for cache_type in CACHE_TYPES:

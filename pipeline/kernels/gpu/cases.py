@@ -9,10 +9,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
+from pipeline.kernels.block_types import BLOCKS, FLOAT_TYPES, SAMPLE_TYPES
 from pipeline.kernels.interface import (
     ACTIVATIONS,
     PAGE_TOKENS,
@@ -51,7 +50,7 @@ def every_need() -> list[object]:
     """Each weight type, cache type and rule, with the shapes of head that take different paths."""
     shapes = (128, 0, 1), (64, 0, 3), (40, 0, 9), (96, 64, 5)
     return [
-        *(Types((kind,)) for kind in WEIGHT_TYPES),
+        *(Types((kind,)) for kind in SAMPLE_TYPES),
         *(Types(("Q4_K", "Q6_K")), Types(("F16", "IQ2_XS", "Q8_0"))),
         *(Routed("Q8_0"), Routed("F32")),
         *(AttentionKind(cache, *shape) for cache in ("f16", "f32", "q8_0") for shape in shapes),
@@ -165,7 +164,7 @@ def _routes(ops: Ops) -> Results:
 
 def _experts(kind: str, tokens: int, ops: Ops) -> Results:
     """All at once, and then some of them in two waves."""
-    random, count, width = _Random(ops), 7, max(GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0], 32)
+    random, count, width = _Random(ops), 7, max(BLOCKS[kind].columns, 32)
     stored = [random_matrix(kind, width, width, seed) for seed in range(3 * count)]
     size = ops.matrix_bytes(stored[0])
     memory = ops.memory(size * len(stored))
