@@ -46,7 +46,7 @@ class Excess(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Spans whose activations are packed in order, as `[tokens, hidden]`.
+    """Spans whose activations are packed in order, as `[tokens, width]`.
 
     A rank takes the forks in turn, then the releases, the spans and last the commits.
     """
@@ -64,6 +64,7 @@ class Batch(NamedTuple):
     slowest_us: _Count = 0  # the longest that a worker has taken over it
     rope_excess: tuple[Excess, ...] = ()  # for the few ropes that depend on a sequence's length
     logits: _Count = 0  # that the last rank is asked to put, or has put, after each wanted row
+    ids: tuple[_Count, ...] = ()  # of its tokens, only for a model whose layers go by them
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -91,13 +91,14 @@ def place_layers(
     shares: Sequence[float] | None = None,
     head_load: float = 0,
     last_load: float = 0,
+    illegal: Collection[int] = (),
 ) -> list[range]:
     """Each rank's layers, at least one each, as near to its share as whole layers allow.
 
-    Without shares, the load is even, and the loads count the two ends' other work in layers.
+    Without shares, the load is even, and the loads count the two ends' other work in layers. No
+    rank begins with an `illegal` layer.
     """
-    if ranks > layers:
-        raise InputError(f"the model has {layers} layers, too few for {ranks} ranks")
+    check_ranks(layers, ranks, illegal)
     if shares:
         ideal = [layers * share / math.fsum(shares) for share in shares]
     else:
@@ -107,7 +108,52 @@ def place_layers(
     counts = [1] * ranks
     for _ in range(layers - ranks):
         counts[max(range(ranks), key=lambda rank: ideal[rank] - counts[rank])] += 1
-    return [range(start, end) for start, end in pairwise(accumulate(counts, initial=0))]
+    return legal_windows(counts, illegal)
+
+
+def check_ranks(layers: int, ranks: int, illegal: Collection[int]) -> None:
+    if ranks > layers:
+        raise InputError(f"the model has {layers} layers, too few for {ranks} ranks")
+    if ranks > (most := layers - len(illegal)):
+        raise InputError(
+            f"the model's layers share state, so it has at most {most} parts, too few for "
+            f"{ranks} ranks. With --tensor-parallel, several ranks can share a part."
+        )
+
+
+def legal_windows(counts: Sequence[int], illegal: Collection[int]) -> list[range]:
+    """Ranges of about these lengths end to end, with each cut moved to the nearest legal one."""
+    edges = list(accumulate(counts, initial=0))
+    if illegal:
+        legal, at = [cut for cut in range(edges[-1] + 1) if cut not in illegal], 0
+        for i in range(1, len(counts)):
+            free = range(at + 1, len(legal) - len(counts) + i)  # so that one is left for each
+            _, at = min((abs(legal[index] - edges[i]), index) for index in free)
+            edges[i] = legal[at]
+    return [range(*pair) for pair in pairwise(edges)]
+
+
+def check_split(layers: int, shares: Sequence[float], illegal: Collection[int]) -> None:
+    """Shares that are numbers of layers mean those very cuts, which must then be legal."""
+    if sum(shares) == layers and all(share == int(share) for share in shares):
+        counts = list(map(int, shares))
+        if any(cut in illegal for cut in accumulate(counts)):
+            nearest = place_layers(layers, len(counts), counts, illegal=illegal)
+            error = illegal_cut(layers, illegal, *accumulate(counts))
+            split = "/".join(str(len(part)) for part in nearest)
+            raise InputError(f"{error} The nearest --layer-split is {split}.")
+
+
+def illegal_cut(layers: int, illegal: Collection[int], *cuts: int) -> InputError:
+    """For the first of `cuts` that is illegal."""
+    cut = next(cut for cut in cuts if cut in illegal)
+    below = max(layer for layer in range(cut) if layer not in illegal)
+    above = min(layer for layer in range(cut, layers + 1) if layer not in illegal)
+    near = " or ".join(str(layer) for layer in (below, above) if 0 < layer < layers)
+    return InputError(
+        f"The model cannot be cut before layer {cut}, since layers {below} to {above - 1} share "
+        f"state.{f' It can before layer {near}.' if near else ''}"
+    )
 
 
 def shown_layers(windows: Iterable[Sequence[int]]) -> str:

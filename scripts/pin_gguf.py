@@ -35,8 +35,13 @@ def convert(model: Any) -> tuple[str, dict[str, Any], dict[str, NDArray[np.float
         settings = converter.ModelBase.load_hparams(folder, False)
         name = converter.get_model_architecture(settings, converter.ModelType.TEXT)
         kind, path = converter.get_model_class(name), folder / "model.gguf"
-        job = kind(folder, gguf.LlamaFileType.ALL_F32, path, eager=True)
-        job.set_vocab = lambda: None  # it accepts only the tokenizers of known models
+        saved = json.loads((folder / "config.json").read_text())
+        # transformers' defaults would give a dense Nemotron experts.
+        given = {"hparams": saved} if saved["model_type"] == "nemotron_h" else {}
+        job = kind(folder, gguf.LlamaFileType.ALL_F32, path, eager=True, **given)
+        getattr(job, "impl", job).set_vocab = lambda: (
+            None
+        )  # it accepts only the tokenizers of known models
         job.write()
         file = gguf.GGUFReader(path)
         architecture = file.fields["general.architecture"].contents()

@@ -20,7 +20,7 @@ from tests import tiny_models
 
 FOLDER = Path(__file__).parent / "families" / "pins"
 FUNCTIONS = {"w": lambda w: w, "1 + w": lambda w: 1 + w, "-exp(w)": lambda w: -torch.exp(w)}
-_KEEPS_EIGHT_BITS = re.compile(r"^(token_embd|output)\.|attn_[kv]_b|ssm_(ba|beta|alpha)")
+_KEEPS_EIGHT_BITS = re.compile(r"(token_embd|^output)\.|attn_[kv]_b|ssm_(ba|beta|alpha)")
 
 
 def load(variant):

@@ -76,7 +76,7 @@ class Members:
         batch = batch_of(parts, every_row, commit)
         excess = tuple(Excess(span.sequence, self._excess) for span in batch.spans if self._excess)
         batch = batch._replace(rope_excess=excess)
-        x = self.ends.embed([token for *_, tokens in parts for token in tokens])
+        x = self.ends.embed(batch.ids)
         self.leader.announce(batch, x)
         return self.leader.logits(self.ends, self.shard.forward(batch, x))
 
@@ -110,7 +110,9 @@ def batch_of(parts, every_row=False, commit=False):
     """Each part is (sequence, start, tokens)."""
     spans = [Span(one, at, len(own), len(own) if every_row else 1) for one, at, own in parts]
     commits = tuple(Commit(span.sequence, span.start + span.tokens) for span in spans if commit)
-    return Batch(0, tuple(spans), commits=commits)
+    return Batch(
+        0, tuple(spans), commits=commits, ids=tuple(token for *_, own in parts for token in own)
+    )
 
 
 def assert_a_group_equals_one_rank(path, weights, quant, cache_type, options=None):

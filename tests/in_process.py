@@ -37,8 +37,9 @@ class Model:
     def run(self, *parts, released=()):
         """Each part is (sequence, start, tokens). Returns the logits of all their rows."""
         spans = tuple(Span(seq, start, len(tokens), len(tokens)) for seq, start, tokens in parts)
-        x = self.ends.embed([token for *_, tokens in parts for token in tokens])
-        return self.ends.logits(self.forward(Batch(0, spans, released), x))
+        ids = tuple(token for *_, tokens in parts for token in tokens)
+        batch = Batch(0, spans, released, ids=ids)
+        return self.ends.logits(self.forward(batch, self.ends.embed(ids)))
 
     def forward(self, batch, x):
         excess = tuple(Excess(span.sequence, self.excess) for span in batch.spans if self.excess)

@@ -11,7 +11,6 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import load, save_file
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from pipeline.model.files.blob import local_blob
@@ -55,22 +54,22 @@ _SHAPE = {
 
 FAMILIES = {variant: module for module in families.modules() for variant in module.VARIANTS}
 VARIANTS = {variant: module.VARIANTS[variant] for variant, module in FAMILIES.items()}
-# Between them they have every kind of block: plain, sliding and latent attention, both recurrent
-# mixers, and experts. Some checks run on the other variants only with --all.
-ONE_OF_EACH_KIND = ("llama3", "gemma3", "gpt-oss", "deepseek-v3", "granite4", "qwen3.5-moe")
+# Between them they have the main kinds of block: plain, sliding, shared and latent attention, both
+# scans, and experts. Some checks run on the other variants only with --all.
+ONE_OF_EACH_KIND = ("llama3", "gemma4-e", "gpt-oss", "deepseek-v3", "granite4", "qwen3.5-moe")
 
 
 def build(variant: str, seed: int = 0, **config_overrides: Any) -> Any:
     """A float32 transformers model whose attention is sharp enough to show a wrong position."""
     values = copy.deepcopy(_SHAPE | VARIANTS[variant] | config_overrides)
     values = {key: value for key, value in values.items() if value is not ...}
-    wrapper = values.pop("multimodal", None)
+    wrapper, attention = values.pop("multimodal", None), values.pop("attn_implementation", None)
     config, maker = transformers.AutoConfig.for_model(**values), transformers.AutoModelForCausalLM
     if wrapper:
         tied = {"tie_word_embeddings": values["tie_word_embeddings"]}
         config = transformers.AutoConfig.for_model(**tied | wrapper, text_config=config.to_dict())
         maker = transformers.AutoModelForImageTextToText
-    model = maker.from_config(config, dtype=torch.float32)
+    model = maker.from_config(config, dtype=torch.float32, attn_implementation=attention)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in weights(model).items():
@@ -97,14 +96,9 @@ def weights(model: Any) -> dict[str, torch.Tensor]:
 def save_safetensors(model: Any, folder: Path, shard_size: int | str | None = None) -> Path:
     """Save the model and its tokenizer in `folder`. `shard_size` is in bytes, or like "100KB"."""
     model.save_pretrained(folder, max_shard_size=shard_size or "50GB")
-    if model.config.model_type == "granitemoehybrid":  # the converter knows only the hub's names
-        text = (folder / "config.json").read_text().replace('"linear_attention"', '"mamba"')
-        (folder / "config.json").write_text(text.replace('"full_attention"', '"attention"'))
-    if model.config.model_type == "qwen3_vl_moe":  # and only the hub's transposed experts
-        for shard in folder.glob("*.safetensors"):
-            tensors = load(shard.read_bytes())
-            fused = {name: t.mT.contiguous() for name, t in tensors.items() if ".experts." in name}
-            save_file(tensors | fused, shard, {"format": "pt"})
+    for family in families.modules():
+        if publish := getattr(family, "AS_PUBLISHED", {}).get(model.config.model_type):
+            publish(folder)
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({token: id for id, token in enumerate(TOKENS)}, MERGES)
     )

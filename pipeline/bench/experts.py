@@ -361,7 +361,7 @@ class _ExpertsRunner:
                 before, seconds = stores.stats(), 0.0
                 for at in range(0, len(tokens), step):
                     began, some = time.perf_counter(), tokens[at : at + step]
-                    batch = Batch(0, (Span(0, start + at, len(some), 1),))
+                    batch = Batch(0, (Span(0, start + at, len(some), 1),), ids=tuple(some))
                     logits = self._ends.logits(self.shard.forward(batch, self._ends.embed(some)))
                     seconds += time.perf_counter() - began
                     digest.update(logits.tobytes())

@@ -1,22 +1,17 @@
 """The bytes that decoding one token must read, and how fast this machine can read them."""
 
-import math
 from statistics import fmean
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
-
 from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM, PartConfig
-from pipeline.model.config.attention import AttentionConfig, LatentConfig
-from pipeline.model.config.recurrent import RecurrentConfig
+from pipeline.model.config import EMBEDDING, OUTPUT, OUTPUT_NORM, MixerCost
 from pipeline.model.files.copies import loaded_type
+from pipeline.model.files.tensor import row_bytes
 from pipeline.model.stage import share_read
 from pipeline.params import ContextParams
 
 from .workloads import Workload
 
 _PASSES = 3
-# How the blocks load their tensors under --quant, by the ends of the names.
 
 
 def bytes_per_token(checkpoint: Checkpoint, params: ContextParams, workload: Workload) -> int:
@@ -30,32 +25,22 @@ def bytes_per_token(checkpoint: Checkpoint, params: ContextParams, workload: Wor
     total: float = _loaded_size(checkpoint, OUTPUT_NORM, quant)
     total += _loaded_size(checkpoint, OUTPUT if checkpoint.has(OUTPUT) else EMBEDDING, quant)
     for layer, block in enumerate(config.blocks):
-        for name in filter(checkpoint.has, config.layer_tensors(layer)):
+        for name in filter(
+            checkpoint.has, (f"blk.{layer}.{name}" for name in block.tensors(config.hidden))
+        ):
             total += _loaded_size(checkpoint, name, quant) * share_read(block, name)
-        total += _state_size(block.mixer, lengths, params.cache_type)
+        total += _state_read(block.mixer.cost(params.cache_type), lengths)
     return round(total)
 
 
 def _loaded_size(checkpoint: Checkpoint, name: str, quant: str | None) -> int:
     tensor = checkpoint.tensor(name)
-    return _size(math.prod(tensor.shape), loaded_type(name, tensor, quant))
+    return tensor.height * row_bytes(loaded_type(name, tensor, quant), tensor.shape[-1])
 
 
-def _state_size(mixer: PartConfig, lengths: range, cache_type: str) -> int:
-    match mixer:
-        case AttentionConfig():
-            positions = fmean(min(length, mixer.window or length) for length in lengths)
-            return _size(positions * 2 * mixer.kv_heads * mixer.head_dim, cache_type)
-        case LatentConfig():
-            return _size(fmean(lengths) * (mixer.kv_rank + mixer.rope_dim), cache_type)
-        case RecurrentConfig():
-            return _size(mixer.values * mixer.key_dim + mixer.channels * (mixer.taps - 1), "f32")
-    raise TypeError(f"no mixer is described by a {type(mixer).__name__}")
-
-
-def _size(values: float, kind: str) -> int:
-    block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind.upper()]]
-    return round(values * block_bytes / block)
+def _state_read(cost: MixerCost, lengths: range) -> float:
+    seen = fmean(min(length, cost.window or length) for length in lengths)
+    return seen * cost.position_read + fmean(lengths) * cost.lasting_bytes + cost.state_bytes
 
 
 def read_bandwidth(threads: int) -> float:

@@ -82,7 +82,7 @@ class EngineCore(RingListener):
         self._scheduler = scheduler = Scheduler(
             params.stages,
             params.parallel,
-            MAX_BYTES_IN_FLIGHT // (4 * checkpoint.config.hidden),
+            MAX_BYTES_IN_FLIGHT // (4 * checkpoint.config.width),
             params.chunk_size,
             cache_config(params, checkpoint.config, turn_ends),
             _sparsity(checkpoint.config),
@@ -95,6 +95,7 @@ class EngineCore(RingListener):
         self._serving = False
         self._marks_decoding = False  # a link codes decode rows in another way than a prompt's
         self._vocabulary, self._shared_logits = checkpoint.config.vocabulary, 0
+        self._needs_ids = checkpoint.config.needs_ids
         self._last_busy = 0.0
         self._load_drafter = drafter
         head = Coordinator(params, exits, preset_info, listener=self) if params.has_port else None
@@ -278,6 +279,8 @@ class EngineCore(RingListener):
         batch = self._with_decoding_marked(work.batch) if self._marks_decoding else work.batch
         if self._shared_logits and len(self._scheduler.running) > 1:  # or no rank would be spared
             batch = batch._replace(logits=self._shared_logits)
+        if self._needs_ids:
+            batch = batch._replace(ids=tuple(work.tokens))
         self._run_layers(ring, [(batch, ring.ends.embed(work.tokens))], began)
         return True
 

@@ -131,7 +131,7 @@ def read_contents(path: Path, file: BinaryIO, length: int, layers: int) -> Conte
         commits.add(extent.committed)
         if extent.length != length or len(commits) > 1:
             raise RefusedError(path, f"is damaged: layer {layer} has other positions than the rest")
-        rows = max(rows, length - extent.first if layout.kind == "scan" else 0)
+        rows = max(rows, length - extent.first if layout.kind.startswith("scan") else 0)
         places.append((at, size))
         at += size
     if at != end:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pipeline.kernels.group import Columns, Group
-from pipeline.kernels.interface import Floats
+from pipeline.kernels.interface import Floats, Matrix
 from pipeline.system import watchdog
 
 from .config import EMBEDDING, OUTPUT_NORM, ModelConfig
@@ -34,21 +34,25 @@ class LmHead:
 
         A row may end in the logits that the last rank has computed for it.
         """
-        ops, config, output = self._ops, self._config, tuple(self._output)
-        if x.shape[1] > config.hidden:
-            own = ops.download(
-                ops.linear(ops.upload(x[:, : config.hidden]), output[:1], self._norm)
-            )
-            return np.hstack([_scaled(own, config.logit_scale), x[:, config.hidden :]])
+        config, output = self._config, tuple(self._output)
+        if x.shape[1] > config.width:
+            return np.hstack([self._product(x, output[:1]), x[:, config.width :]])
         watchdog.begin(product_operations(config.vocabulary * config.hidden, len(x)))
-        logits = ops.download(ops.linear(ops.upload(x), output, self._norm))
+        logits = self._product(x, output)
         if group:
             whole = np.empty((0 if group.own else len(x), config.vocabulary), np.float32)
             parts = [Columns(logits, whole, len(x), self._edges)]
             group.begin(parts, to=0)
             group.finish(parts, to=0)
             logits = whole
-        return _scaled(logits, config.logit_scale)
+        return logits
+
+    def _product(self, x: Floats, matrices: tuple[Matrix, ...]) -> Floats:
+        ops, config = self._ops, self._config
+        logits = ops.linear(ops.upload(x[:, : config.hidden]), matrices, self._norm)
+        if config.logit_cap:
+            logits = ops.combine(logits, None, "soft_cap", config.logit_cap)
+        return _scaled(ops.download(logits), config.logit_scale)
 
 
 class EmbeddingAndLmHead(LmHead):
@@ -65,6 +69,7 @@ class EmbeddingAndLmHead(LmHead):
             name = output_name(load.checkpoint)
             self._output.append(self._rest or load.other_rows(name, np.arange(cut, rows)))
         load.ops.prepare((self._first,))
+        self._copies = load.config.width // hidden
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         take = self._ops.take_rows
@@ -74,7 +79,8 @@ class EmbeddingAndLmHead(LmHead):
             x = take(self._rest, [max(token - self._cut, 0) for token in tokens])
             if early := [row for row, token in enumerate(tokens) if token < self._cut]:
                 x[early] = take(self._first, [tokens[row] for row in early])
-        return _scaled(x, self._config.embedding_scale)
+        x = _scaled(x, self._config.embedding_scale)
+        return x if self._copies == 1 else np.tile(x, self._copies)
 
 
 def _scaled(values: Floats, scale: float) -> Floats:

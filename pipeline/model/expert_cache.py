@@ -27,7 +27,7 @@ from pipeline.params import ContextParams
 from pipeline.system import watchdog
 
 from .config.feed_forward import ExpertsConfig
-from .experts import ExpertStore, ResidentExperts, StoredExperts
+from .experts import ExpertStore, ResidentExperts, StoredExperts, mlp_of
 from .files.blob import extent_of
 from .files.disk_reader import DiskReader
 from .loader import Loader
@@ -134,7 +134,8 @@ class Slots:
         self._evict(slot)
         if (earlier := self._jobs[slot]) and not earlier.done:
             earlier.cancel()
-        matrices = self._view(slot, table)[:3]
+        view = self._view(slot, table)
+        matrices = *view.first_matrices, view.down
         self._jobs[slot] = self._reader.fill_from(
             self._ops,
             None if table.places is None else table.places[expert].tolist(),
@@ -173,12 +174,12 @@ class Slots:
     def _view(self, slot: int, table: ExpertTable) -> Mlp:
         view = self._views[slot]
         if not view or view[0] != table.layout:
-            offsets = accumulate(table.sizes[:2], initial=slot * self.size)
-            gate, up, down = (
+            offsets = accumulate(table.sizes[:-1], initial=slot * self.size)
+            matrices = [
                 self._ops.matrix_in(matrix, self._memory, offset)
                 for matrix, offset in zip(table.stored.matrices(0), offsets, strict=True)
-            )
-            view = self._views[slot] = table.layout, Mlp(gate, up, down, table.stored.activation)
+            ]
+            view = self._views[slot] = table.layout, mlp_of(matrices, table.stored.activation)
         return view[1]
 
     def _evict(self, slot: int) -> None:

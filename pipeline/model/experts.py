@@ -25,7 +25,7 @@ from pipeline.kernels.interface import (
     StoredMatrix,
 )
 
-from .config.feed_forward import ExpertsConfig
+from .config.feed_forward import ExpertsConfig, mlp_shapes
 from .files.disk_reader import rows_of
 from .files.tensor import row_bytes
 from .loader import Loader
@@ -62,26 +62,32 @@ class SlicedExperts(Protocol):
 StoreMaker: TypeAlias = Callable[[Loader, int, ExpertsConfig], ExpertStore]
 
 
+def mlp_of(matrices: Sequence[Matrix], activation: Activation) -> Mlp:
+    """From matrices in the order of `mlp_shapes`."""
+    *gate, up, down = matrices
+    return Mlp(gate[0] if gate else None, up, down, activation)
+
+
 class StoredExperts:
     """A layer's experts in their files. Only the biases are loaded, and nothing is counted so."""
 
     def __init__(self, load: Loader, layer: int, config: ExpertsConfig) -> None:
-        hidden, width, at = load.config.hidden, config.width, f"blk.{layer}.ffn_"
-        shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+        self.row_width, at = config.latent or load.config.hidden, f"blk.{layer}.ffn_"
+        shapes = mlp_shapes(config.width, self.row_width, config.activation)
         self.count = config.count
         self.activation = Activation(config.activation, config.clamp)
         self.biases = ExpertBiases(
-            *(load.array(f"{at}{name}_exps.bias") for name in shapes if config.biases)
+            **{name: load.array(f"{at}{name}_exps.bias") for name in shapes if config.biases}
         )
         self.stacks = [
             load.stored(f"{at}{name}_exps.weight", config.count * rows, columns)
             for name, (rows, columns) in shapes.items()
         ]
-        load.ops.prepare(self.stacks[:2], self.stacks[2:])
+        load.ops.prepare(self.stacks[:-1], self.stacks[-1:])
         load.ops.prepare_experts(self.stacks[0])
 
     def matrices(self, expert: int) -> list[StoredMatrix]:
-        """One expert's gate, up and down."""
+        """One expert's gate, if it has one, up and down."""
         heights = (stack.rows // self.count for stack in self.stacks)
         return [rows_of(s, expert * n, n) for s, n in zip(self.stacks, heights, strict=True)]
 
@@ -111,15 +117,14 @@ class ResidentExperts:
 
         for expert in held:
             load.check()
-            gate, up, down = map(loaded, stored.matrices(expert))
-            experts[expert] = Mlp(gate, up, down, stored.activation)
+            experts[expert] = mlp_of(list(map(loaded, stored.matrices(expert))), stored.activation)
         load.bytes += len(held) * stored.bytes_each
         self._ops = ops
         self._experts = ops.expert_set(experts, stored.biases)
         self.in_c: Held | None = None  # for sharing them with peers
         if ops.backend == "native":
             context = cast(Any, ops).context
-            self.in_c = Held(context, self._experts.handle, config.used, load.config.hidden)
+            self.in_c = Held(context, self._experts.handle, config.used, stored.row_width)
 
     def run(self, h: Array, routes: Routes, add_to: Array, only: range | None = None) -> Array:
         return self._ops.run_experts(h, self._experts, routes, add_to, only)

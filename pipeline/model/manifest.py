@@ -20,7 +20,7 @@ import reprlib
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ from typing import Any
 from pipeline.errors import PipelineError, WireError
 
 from .checkpoint import Checkpoint
-from .config import OUTPUT
+from .config import OUTPUT, stated_fields
 from .files.digests import Span, file_digest, span_digests
 from .files.weights import some_of
 
@@ -147,8 +147,8 @@ def _config_fields(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _flat(config: Any, prefix: str) -> dict[str, Any]:
     flat: dict[str, Any] = {}
-    for field in fields(config):
-        key, value = prefix + field.name, getattr(config, field.name)
+    for name, value in stated_fields(config).items():
+        key = prefix + name
         if is_dataclass(value):
             flat |= _flat(value, f"{key}.")
         else:

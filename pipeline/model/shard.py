@@ -3,10 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from functools import cached_property
-from itertools import groupby
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -68,7 +68,7 @@ class Backends:
         assert self.gpu
         return gpu_ops(self.gpu, self.params)
 
-    def assign(self, assignment: Assignment) -> LayerOps:
+    def assign(self, assignment: Assignment, illegal_cuts: Collection[int] = ()) -> LayerOps:
         """Put layers on the GPU as the plan says, or where it is silent, as the flags do."""
         layers, count = assignment.layers, assignment.gpu_layers
         with_experts = assignment.gpu_experts
@@ -77,6 +77,8 @@ class Backends:
         if count is None:
             count = self.params.gpu_layers
             with_experts = 0 if self.params.keeps_experts_on_cpu else None
+        while count and count < len(layers) and layers[count] in illegal_cuts:
+            count -= 1
         first = layers[:count]
 
         def ops_with(on_device: Sequence[int]) -> dict[int, Ops]:
@@ -111,7 +113,7 @@ class ModelShard:
         same backends, the matrices that both need stay in memory, apart from routed experts.
         """
         assignment = Assignment((layers,)) if isinstance(layers, range) else layers
-        ops_of, experts_of = backends.assign(assignment)
+        ops_of, experts_of = backends.assign(assignment, checkpoint.config.illegal_cuts)
         parts = [block.feed_forward for block in checkpoint.config.blocks]
         self._experts_of = {
             layer: ops
@@ -134,6 +136,7 @@ class ModelShard:
         self.chunk_tokens = min(ops.chunk_tokens for ops in self._loaders)
         self._laps: list[list[Stage]] = []
         self._streamer: Streamer | None = None
+        self._holds_by_layer = False  # a streamed stage has several layers, which cannot be cut
         self._peak_cache_bytes = 0
         self._token_s = math.inf  # the least that one token has taken, without waiting for reads
         self._read_s = 0.0  # the longest that a window has waited for them
@@ -209,7 +212,7 @@ class ModelShard:
         Each lap keeps its order. A batch that joins a group delays those before it, and the next
         rank with them. So a group grows only while computing it is quicker than another read.
         """
-        if not self._streamer:
+        if not self._streamer or self._holds_by_layer:
             for batch, x in waiting:
                 yield batch, self.forward(batch, x)
             return
@@ -265,14 +268,20 @@ class ModelShard:
         views = streamer.views if streamer else {}
         for name in views:
             last.held.pop(name, None)
+        tied = last.config.illegal_cuts
+        self._holds_by_layer = bool(streamer) and not tied.isdisjoint(layers)
         with last.diverted(lambda stored: views.get(stored.name)):
             for window in self.windows:
                 # A streamed layer is a stage, so that several batches can pass it in a row.
-                stages = []
-                for _, group in groupby(window, lambda layer: layer if streamer else ops_of[layer]):
-                    run = list(group)
-                    load = self._loaders[ops_of[run[0]]]
-                    stages.append(Stage(load, range(run[0], run[-1] + 1), cache_type, self._store))
+                cuts = [
+                    layer
+                    for layer in window[1:]
+                    if (streamer and layer not in tied) or ops_of[layer] is not ops_of[layer - 1]
+                ]
+                stages = [
+                    Stage(self._loaders[ops_of[start]], range(start, stop), cache_type, self._store)
+                    for start, stop in pairwise([window.start, *cuts, window.stop])
+                ]
                 self._laps.append(stages)
         if streamer:
             streamer.start(last.check)
@@ -286,6 +295,9 @@ class ModelShard:
         streamer = self._streamer if tokens else None
         began, computing = time.perf_counter(), 0.0
         for stage in self._laps[lap]:
+            if streamer and len(stage.layers) > 1:
+                xs = [stage.forward(*one, streamer.hold) for one in zip(batches, xs, strict=True)]
+                continue
             with streamer.hold(stage.layers.start) if streamer else nullcontext():
                 computing -= time.perf_counter()
                 xs = list(map(stage.forward, batches, xs))

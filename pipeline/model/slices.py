@@ -4,15 +4,16 @@ Every matrix is cut by output rows, so no sum crosses a machine, and members onl
 gathers four times: the mixer's heads, its output, the hidden values of the MLP, and its output.
 
 A member whose share of something is nothing runs the first piece, and its result is not used. So
-every member has every layer's state, and makes the same calls.
+every member has every layer's state, and makes the same calls. A part that has no way to be cut
+is whole on every member, and gathers nothing.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, singledispatch
 from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,15 @@ from numpy.typing import NDArray
 from pipeline.placement import Assignment, Share
 
 from .checkpoint import Checkpoint
-from .config import EMBEDDING, OUTPUT, OUTPUT_NORM, BlockConfig, ModelConfig, PartConfig
+from .config import (
+    EMBEDDING,
+    OUTPUT,
+    OUTPUT_NORM,
+    BlockConfig,
+    MixerConfig,
+    ModelConfig,
+    PartConfig,
+)
 from .config.attention import AttentionConfig, LatentConfig
 from .config.feed_forward import ExpertsConfig, MlpConfig
 from .config.recurrent import DeltaNetConfig, MambaConfig, RecurrentConfig
@@ -41,7 +50,7 @@ class Slice(NamedTuple):
     inner: Edges  # of the heads' results, or the hidden values
     shared: Edges = ()  # the same for a shared expert
     repeats: int = 1  # the members' heads take this many turns in a row of results
-    state: tuple[Index, ...] = ()  # cached heads; or a scan's heads, and its channels
+    state: tuple[Index, ...] = ()  # cached heads; or a scan's heads, and its channels; or all
     norms_later: bool = False  # the scan's norm spans members, and so follows the gather
 
 
@@ -87,6 +96,11 @@ def _with_biases(rows: dict[str, Index]) -> tuple[dict[str, Index], dict[str, In
     return weights, {f"{name}.bias": index for name, index in rows.items()}
 
 
+@singledispatch
+def _cut(config: PartConfig, hidden: int, share: Share) -> Slice | None:
+    return None
+
+
 def _query_edges(config: AttentionConfig, weights: Sequence[int]) -> Edges:
     """A member has whole KV heads, or else some queries of one, which several members cache."""
     group = config.heads // config.kv_heads
@@ -99,7 +113,10 @@ def _query_edges(config: AttentionConfig, weights: Sequence[int]) -> Edges:
     return tuple(edges)
 
 
-def _attention(config: AttentionConfig, hidden: int, share: Share) -> Slice:
+@_cut.register
+def _attention(config: AttentionConfig, hidden: int, share: Share) -> Slice | None:
+    if config.whole_norms:
+        return None
     edges, dim = _query_edges(config, share.weights), config.head_dim
     heads = _own(edges, share)
     kv_heads = np.unique(heads // (config.heads // config.kv_heads))
@@ -111,11 +128,12 @@ def _attention(config: AttentionConfig, hidden: int, share: Share) -> Slice:
         matrices,
         vectors | {"attn_sinks.weight": heads},
         _scaled(edges, dim),
-        state=(_end_to_end(*[(kv_heads, config.kv_heads)] * 2),),
+        state=(_end_to_end(*[(kv_heads, config.kv_heads)] * 2),) if config.source is None else (),
     )
 
 
-def _latent(config: LatentConfig, hidden: int, share: Share) -> Slice:
+@_cut.register
+def _latent(config: LatentConfig, hidden: int, share: Share) -> Slice | None:
     """All heads attend to one cached vector, so each member makes and keeps that."""
     edges = edges_of(config.heads, share.weights)
     heads = _own(edges, share)
@@ -128,10 +146,11 @@ def _latent(config: LatentConfig, hidden: int, share: Share) -> Slice:
         "attn_output": _own_rows(hidden, share),
     }
     own = replace(config, heads=len(heads))
-    return Slice(own, *_with_biases(rows), _scaled(edges, config.value_dim), state=(_FIRST,))
+    return Slice(own, *_with_biases(rows), _scaled(edges, config.value_dim))
 
 
-def _recurrent(config: RecurrentConfig, hidden: int, share: Share) -> Slice:
+@_cut.register
+def _recurrent(config: RecurrentConfig, hidden: int, share: Share) -> Slice | None:
     """By key head. A Mamba layer with only one is cut by head, and each member has that key."""
     each, repeats = config.heads // config.key_heads, 1
     by_head = isinstance(config, MambaConfig) and config.key_heads == 1
@@ -167,7 +186,8 @@ def _recurrent(config: RecurrentConfig, hidden: int, share: Share) -> Slice:
     )
 
 
-def _feed_forward(config: MlpConfig | ExpertsConfig, hidden: int, share: Share) -> Slice:
+@_cut.register
+def _feed_forward(config: MlpConfig | ExpertsConfig, hidden: int, share: Share) -> Slice | None:
     """Every member routes for itself, and has its rows of every expert."""
     widths = {"": config.width}
     if isinstance(config, ExpertsConfig):
@@ -177,22 +197,16 @@ def _feed_forward(config: MlpConfig | ExpertsConfig, hidden: int, share: Share) 
     for suffix, width in widths.items():
         rows[f"ffn_gate{suffix}"] = rows[f"ffn_up{suffix}"] = _own_rows(width, share)
         rows[f"ffn_down{suffix}"] = _own_rows(hidden, share)
+    if isinstance(config, ExpertsConfig) and config.latent:
+        rows["ffn_down_exps"] = _own_rows(config.latent, share)
     inner, *shared = (row_edges(width, share) for width in widths.values())
     return Slice(config, *_with_biases(rows), inner, shared[0] if shared else ())
 
 
 @lru_cache(1024)
-def slice_of(config: PartConfig, hidden: int, share: Share) -> Slice:
-    match config:
-        case AttentionConfig():
-            return _attention(config, hidden, share)
-        case LatentConfig():
-            return _latent(config, hidden, share)
-        case RecurrentConfig():
-            return _recurrent(config, hidden, share)
-        case MlpConfig() | ExpertsConfig():
-            return _feed_forward(config, hidden, share)
-    raise TypeError(f"a {type(config).__name__} cannot be shared by a group")
+def slice_of(config: PartConfig, hidden: int, share: Share) -> Slice | None:
+    """None for a part that every member has whole."""
+    return _cut(config, hidden, share)
 
 
 def own_config(config: ModelConfig, share: Share | None) -> ModelConfig:
@@ -201,7 +215,8 @@ def own_config(config: ModelConfig, share: Share | None) -> ModelConfig:
         return config
 
     def own(block: BlockConfig) -> BlockConfig:
-        return replace(block, mixer=slice_of(block.mixer, config.hidden, share).config)
+        mixer = slice_of(block.mixer, config.hidden, share)
+        return replace(block, mixer=cast(MixerConfig, mixer.config)) if mixer else block
 
     return replace(config, blocks=tuple(map(own, config.blocks)))
 
@@ -223,9 +238,8 @@ def slices_of(
     if not share:
         return matrices, vectors
     for layer in assignment.layers:
-        block = config.blocks[layer]
-        for part in block.mixer, block.feed_forward:
-            own = slice_of(part, config.hidden, share)
+        parts = config.blocks[layer].parts
+        for own in filter(None, (slice_of(part, config.hidden, share) for part in parts)):
             matrices |= {f"blk.{layer}.{name}": rows for name, rows in own.matrices.items()}
             vectors |= {f"blk.{layer}.{name}": rows for name, rows in own.vectors.items()}
     if assignment.shares_output:

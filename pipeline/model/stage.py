@@ -5,26 +5,34 @@ Rough counts of the layers' arithmetic tell the watchdog how long a step may tak
 
 import math
 from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
-from typing import cast
+from typing import TypeAlias, cast
 
 import numpy as np
 
 from pipeline.batch import Batch
+from pipeline.errors import StateError
 from pipeline.kernels.group import Group
-from pipeline.kernels.interface import Array, Floats, Graphs, HostStep, Step
+from pipeline.kernels.interface import Array, Floats, Gathering, Graphs, HostStep, Rows, Step
+from pipeline.placement import illegal_cut
 from pipeline.system import watchdog
 
-from .blocks import Block, Experts, Recurrent, load_block, new_state
+from .blocks import Block, load_block
+from .blocks.base import Steps, StepValues
 from .config import BlockConfig
 from .config.feed_forward import ExpertsConfig
 from .experts import StoreMaker
 from .loader import Loader
+from .state.combined import EmptyState
 from .state.layer import LayerState, RecurrentState
 from .state.sequences import Sequences
 
+Hold: TypeAlias = Callable[[int], AbstractContextManager[None]]  # takes a layer
+
+_IN_MEMORY = nullcontext()
 _READ_IN_TOKENS = 16  # reading a weight from memory takes about as long as using it this often
-_DENSE_TILE, _EXPERT_TILE = 128, 512  # rows. A smaller tile would use each weight less often
 
 
 class Stage:
@@ -34,21 +42,38 @@ class Stage:
     """
 
     def __init__(self, load: Loader, layers: range, cache_type: str, stores: StoreMaker) -> None:
+        config = load.config
+        if config.illegal_cuts & {layers.start, layers.stop}:
+            raise illegal_cut(config.layers, config.illegal_cuts, layers.start, layers.stop)
         self.layers = layers
-        self._ops, self._hidden = load.ops, load.config.hidden
-        self._weights = max(weights_used(load.config.blocks[i], self._hidden) for i in layers)
-        self._final_block = load.config.layers - 1 - layers.start  # it may lie past ours
-        self._blocks = blocks = list[Block]()
+        self._ops, self._config, self._hidden = load.ops, config, config.hidden
+        self._weights = max(weights_used(config.blocks[i], self._hidden) for i in layers)
+        self._blocks = blocks = dict[int, Block]()
         for layer in layers:
-            blocks.append(load_block(load, layer, cache_type, stores))
+            blocks[layer] = load_block(load, layer, cache_type, stores)
             load.layers += 1
-        self._ropes = {mixer.rope.key: mixer.rope for mixer, _ in blocks if mixer.rope}
-        self._recurrent = [i for i, one in enumerate(blocks) if isinstance(one.mixer, Recurrent)]
-        replayable = all(one.feed_forward.stays_on_device for one in blocks)
-        self._graphs: Graphs | None = {} if replayable else None
-        self._replays = next(filter(None, (one.feed_forward.replays for one in blocks)), None)
+        parts = [part for block in blocks.values() for part in block if part]
+        self._ropes = {rope.key: rope for one in blocks.values() for rope in one.mixer.ropes}
+        self._inputs = {name: make for part in parts for name, make in part.inputs.items()}
+        self._graphs: Graphs | None = {} if all(part.stays_on_device for part in parts) else None
+        self._replays = next(filter(None, (part.replays for part in parts)), None)
         self._group: Group | None = None
-        self.sequences = Sequences(layers, lambda: [new_state(load, one.mixer) for one in blocks])
+
+        # The states that ops run on come first, and then one for each layer that has none.
+        kept = {layer: block.mixer.new_states() for layer, block in blocks.items()}
+        self._keys = [(layer, n) for layer in layers for n in range(len(kept[layer]))]
+        self._recurrent = [
+            (index, layer)
+            for index, (layer, n) in enumerate(self._keys)
+            if isinstance(kept[layer][n], RecurrentState)
+        ]
+        stateless = [layer for layer in layers if not kept[layer]]
+
+        def new_states() -> list[LayerState]:
+            states = [state for block in blocks.values() for state in block.mixer.new_states()]
+            return states + [EmptyState() for _ in stateless]
+
+        self.sequences = Sequences([layer for layer, _ in self._keys] + stateless, new_states)
 
     def join(self, group: Group | None) -> None:
         """Gather with these members from now on."""
@@ -56,80 +81,110 @@ class Stage:
         if self._graphs:
             self._graphs.clear()
 
-    def forward(self, batch: Batch, x: Floats) -> Floats:
-        """`[tokens, hidden]` in and out, but only the wanted rows leave the model's last layer."""
+    def forward(self, batch: Batch, x: Floats, hold: Hold | None = None) -> Floats:
+        """`[tokens, width]` in and out, but only the wanted rows leave the model's last layer.
+
+        With `hold`, a layer's weights are there only within that context.
+        """
+        if self._config.needs_ids and batch.spans:
+            _check_ids(batch, self._config.vocabulary)
         states = self.sequences.begin(batch)
         if batch.spans:
-            x = self._compute(batch, x, states)
+            x = self._compute(batch, x, states, hold)
         self.sequences.finish(batch)
         return x
 
-    def _compute(self, batch: Batch, x: Floats, states: list[list[LayerState]]) -> Floats:
-        """`states` is by span, then by layer."""
-        commits = dict(batch.commits)
+    def _compute(
+        self, batch: Batch, x: Floats, states: list[list[LayerState]], hold: Hold | None
+    ) -> Floats:
+        """`states` is by span."""
+        ops, commits = self._ops, dict(batch.commits)
         spans, positions, pairs, wanted = [], list[int](), 0, 0
         logs: dict[int, list[tuple[RecurrentState, range]]] = {}  # by layer
-        for span, layers in zip(batch.spans, states, strict=True):
+        for span, own in zip(batch.spans, states, strict=True):
             end = span.start + span.tokens
             final = commits.get(span.sequence) == end
-            spans.append([state.claim(span, final) for state in layers])
+            spans.append([state.claim(span, final) for state in own])
             rows = range(len(positions), len(positions) + span.tokens)
-            for index in () if final else self._recurrent:
-                logs.setdefault(index, []).append((cast(RecurrentState, layers[index]), rows))
+            for index, layer in () if final else self._recurrent:
+                logs.setdefault(layer, []).append((cast(RecurrentState, own[index]), rows))
             positions += range(span.start, end)
             pairs += span.tokens * end  # every token is taken to attend to all before it
             wanted += span.wanted
 
         operations = product_operations(self._weights, len(positions)) + 4 * self._hidden * pairs
+        last = len(self._config.blocks) - 1
 
         def run_layers(step: Step) -> Array:
-            x, rotations = step.x, dict(zip(self._ropes, step.rotations, strict=True))
-            for index, block in enumerate(self._blocks):
-                watchdog.begin(operations)
-                mixer, feed_forward = block
-                for state, rows in logs.get(index, ()):
-                    state.log(x, rows)
-                rotation = rotations[mixer.rope.key] if mixer.rope else None
-                mixed = mixer.mix(x, rotation, step.plans[index])
-                if index == self._final_block and step.keep is not None:
-                    mixed, x = self._ops.select(mixed, step.keep), self._ops.select(x, step.keep)
-                if self._group:
-                    x = self._finish_in_group(self._group, block, mixed, x)
-                else:
-                    x = feed_forward.forward(mixer.output.add(mixed, x))
-            watchdog.begin(operations * len(self.layers))  # a device may only have queued them
+            x, values = (
+                step.x,
+                StepValues(
+                    dict(zip(self._keys, step.plans, strict=True)),
+                    dict(zip(self._ropes, step.rotations, strict=True)),
+                    dict(zip(self._inputs, step.inputs, strict=True)),
+                    {},
+                ),
+            )
+            for layer, block in self._blocks.items():
+                with hold(layer) if hold else _IN_MEMORY:
+                    watchdog.begin(operations)
+                    for state, rows in logs.get(layer, ()):
+                        state.log(x, rows)
+                    mixed = block.mixer.mix(x, values)
+                    if layer == last and step.keep is not None:
+                        mixed, x, values = self._select(step.keep, mixed, x, values)
+                    if self._group:
+                        x = self._finish_in_group(self._group, block, mixed, x, values)
+                    else:
+                        x = block.finish(mixed, x, values)
+                    if hold:
+                        ops.download(x)  # a device may only have queued the layer
+            watchdog.begin(operations * len(self.layers))  # or all of them
             return x
 
-        drops_rows = self._final_block < len(self._blocks) and wanted < len(positions)
+        keep = batch.wanted_rows() if last in self._blocks and wanted < len(positions) else None
+        keeps_embedding = self._config.keeps_embedding
         step = HostStep(
-            x,
+            np.ascontiguousarray(x[:, : -self._hidden]) if keeps_embedding else x,
             self._rotations(batch, positions),
-            list(map(list, zip(*spans, strict=True))),
-            batch.wanted_rows() if drops_rows else None,
+            list(map(list, zip(*spans, strict=True)))[: len(self._keys)],
+            keep,
+            [make(batch, x) for make in self._inputs.values()] if self._inputs else (),
         )
         is_coded = self._group and self._group.codec
-        is_unusual = logs or is_coded or (self._replays and not self._replays())
+        is_unusual = logs or hold or is_coded or (self._replays and not self._replays())
         watchdog.begin(operations * len(self.layers))  # a graph replays without `run_layers`
-        x = self._ops.run_step(run_layers, step, None if is_unusual else self._graphs)
+        y = ops.run_step(run_layers, step, None if is_unusual else self._graphs)
         watchdog.begin(0)
-        return x
+        if keeps_embedding:
+            return np.hstack([y, (x if keep is None else x[keep])[:, -self._hidden :]])
+        return y
 
-    def _finish_in_group(self, group: Group, block: Block, mixed: Array, x: Array) -> Array:
+    def _select(
+        self, rows: Rows, mixed: Array, x: Array, values: StepValues
+    ) -> tuple[Array, Array, StepValues]:
+        """What a block's `finish` takes, for some of the tokens."""
+        select = self._ops.select
+        inputs = {name: select(one, rows) for name, one in values.inputs.items()}
+        return select(mixed, rows), select(x, rows), values._replace(inputs=inputs)
+
+    def _finish_in_group(
+        self, group: Group, block: Block, mixed: Array, x: Array, values: StepValues
+    ) -> Array:
         """Many rows go in tiles, so that one's gather is on the wire while another computes."""
-        ops, rows = self._ops, len(x)
-        most = _EXPERT_TILE if isinstance(block.feed_forward, Experts) else _DENSE_TILE
+        ops, rows, most = self._ops, len(x), block.feed_forward.tile_rows
         count = max(-(-rows // most), 1 + (rows >= most // 2))
         if count == 1:
-            tiles = [block.finish_in_group(mixed, x)]
+            tiles = [block.finish_in_group(mixed, x, values)]
         else:
             cuts = [range(*pair) for pair in pairwise(rows * i // count for i in range(count + 1))]
-            tiles = [block.finish_in_group(ops.select(mixed, r), ops.select(x, r)) for r in cuts]
-        waiting = deque((tile, ops.begin_gather(group, next(tile))) for tile in tiles)
+            tiles = [block.finish_in_group(*self._select(cut, mixed, x, values)) for cut in cuts]
+        waiting: deque[tuple[Steps, Gathering | None]] = deque((tile, None) for tile in tiles)
         done = []
         while waiting:
             tile, gathering = waiting.popleft()
             try:
-                parts = tile.send(ops.finish_gather(group, gathering))
+                parts = tile.send(ops.finish_gather(group, gathering)) if gathering else next(tile)
                 waiting.append((tile, ops.begin_gather(group, parts)))
             except StopIteration as end:
                 done.append(end.value)
@@ -140,6 +195,11 @@ class Stage:
             return [rope.rotation_at(positions[0]) for rope in self._ropes.values()]
         at, excess = np.asarray(positions, np.float64), batch.excess_by_row()
         return [rope.rotation(at, excess) for rope in self._ropes.values()]
+
+
+def _check_ids(batch: Batch, vocabulary: int) -> None:
+    if len(batch.ids) != batch.tokens or max(batch.ids) >= vocabulary:
+        raise StateError("this model needs a batch to hold the id of each of its tokens")
 
 
 def share_read(block: BlockConfig, name: str) -> float:

@@ -8,7 +8,7 @@ import pytest
 from pipeline import Ring, RingError
 from pipeline.cluster.plan import Planner
 from pipeline.engine.output.tasks import Generating
-from pipeline.model.blocks import GatedMlp
+from pipeline.model.blocks.mlp import DenseMlp
 from pipeline.model.shard import ModelShard
 from pipeline.placement import Assignment
 from pipeline.system import watchdog
@@ -26,9 +26,9 @@ def layers_do(statement):
     return (
         "import hashlib, time; from pipeline.errors import DeviceError\n"
         f"from pipeline.system import watchdog; {hurry}\n"
-        "from pipeline.model.blocks import GatedMlp\n"
+        "from pipeline.model.blocks.mlp import DenseMlp\n"
         f"def forward(*_):\n    {statement}\n"
-        "GatedMlp.forward = forward"
+        "DenseMlp.forward = forward"
     )
 
 
@@ -98,13 +98,13 @@ def test_a_ring_of_one_that_hangs_as_it_samples_fails_its_requests(tiny, hasty, 
 )
 @pytest.mark.slow_unless(speed=[1e30])
 def test_a_slow_step_is_not_a_hang(tiny, alone, hasty, monkeypatch, pauses, speed):
-    def forward(*args, real=GatedMlp.forward):
+    def forward(*args, real=DenseMlp.forward):
         time.sleep(next(left, 0))
         return real(*args)
 
     expected, left = alone.generate(PROMPT, **SAMPLED), iter(pauses)
     monkeypatch.setattr(watchdog, "_SLOWEST_OPERATIONS_PER_S", speed)
-    monkeypatch.setattr(GatedMlp, "forward", forward)
+    monkeypatch.setattr(DenseMlp, "forward", forward)
     with Ring(tiny, threads=1) as ring:
         assert ring.generate(PROMPT, **SAMPLED).logprobs == expected.logprobs
 

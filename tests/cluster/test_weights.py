@@ -40,8 +40,8 @@ def opened(variant="llama3", form="gguf"):
 def output(checkpoint, quant=None):
     backends = Backends(ContextParams(model="any", threads=1))
     shard = ModelShard(checkpoint, backends, LAYERS, quant, "f16")
-    x = np.random.default_rng(0).standard_normal((5, checkpoint.config.hidden), np.float32)
-    return shard.forward(Batch(0, (Span(0, 0, 5, 5),)), x).tobytes()
+    x = np.random.default_rng(0).standard_normal((5, checkpoint.config.width), np.float32)
+    return shard.forward(Batch(0, (Span(0, 0, 5, 5),), ids=(3, 1, 4, 1, 5)), x).tobytes()
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,9 @@ A module has `VARIANTS`: a name -> the transformers config keys that differ from
 wrapper, whose `text_config` is the rest. A module may also have:
 
 - `LOST_IN_GGUF`: a variant -> the config keys of the model that its converted file describes;
-- `adjust(name, weight)`, which changes a random weight in place.
+- `adjust(name, weight)`, which changes a random weight in place;
+- `AS_PUBLISHED`: a `model_type` -> a function that gives a saved folder the layout that the hub's
+  files have, where the converter knows only that.
 
 `scripts/pin_gguf.py` writes each variant's file in `pins/`.
 """

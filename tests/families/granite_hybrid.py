@@ -45,3 +45,11 @@ LOST_IN_GGUF = {"granite4-dense": {"position_embedding_type": "nope"}}
 def adjust(name, weight):
     if name.endswith("A_log"):  # from heads that forget at once to ones that keep the whole prompt
         weight.sub_(1).mul_(8).sub_(2.5)
+
+
+def _name_layers(folder):
+    text = (folder / "config.json").read_text().replace('"linear_attention"', '"mamba"')
+    (folder / "config.json").write_text(text.replace('"full_attention"', '"attention"'))
+
+
+AS_PUBLISHED = {"granitemoehybrid": _name_layers}

@@ -1,3 +1,5 @@
+from safetensors.torch import load, save_file
+
 from tests.families import rope
 from tests.families.qwen_hybrid import VISION
 
@@ -20,3 +22,13 @@ VARIANTS = {
         "multimodal": {"model_type": "qwen3_vl_moe", "vision_config": _VISION},
     },
 }
+
+
+def _transpose_experts(folder):
+    for shard in folder.glob("*.safetensors"):
+        tensors = load(shard.read_bytes())
+        fused = {name: t.mT.contiguous() for name, t in tensors.items() if ".experts." in name}
+        save_file(tensors | fused, shard, {"format": "pt"})
+
+
+AS_PUBLISHED = {"qwen3_vl_moe": _transpose_experts}

@@ -25,7 +25,8 @@ def run(checkpoint):
     try:
         ends = shard.load_ends()
         for span in Span(0, 0, 3, 3), Span(0, 3, 1, 1):
-            ends.logits(shard.forward(Batch(0, (span,)), ends.embed([0] * span.tokens)))
+            batch = Batch(0, (span,), ids=(0,) * span.tokens)
+            ends.logits(shard.forward(batch, ends.embed(batch.ids)))
     finally:
         shard.close()
 

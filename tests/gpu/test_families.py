@@ -29,7 +29,7 @@ def step(model, *spans, commit=False):
     """The logits of each span's last token. A span is (sequence, start, tokens)."""
     tokens = [token for _, start, count in spans for token in TOKENS[start : start + count]]
     commits = tuple(Commit(sequence, start + count) for sequence, start, count in spans if commit)
-    batch = Batch(0, tuple(Span(*span, 1) for span in spans), commits=commits)
+    batch = Batch(0, tuple(Span(*span, 1) for span in spans), commits=commits, ids=tuple(tokens))
     return model.ends.logits(model.forward(batch, model.ends.embed(tokens)))
 
 
@@ -82,7 +82,9 @@ def test_a_decode_step_is_one_replay_with_one_wait_and_no_allocation(on_pocl, mo
     x = model.ends.embed([7])
     for start in 5, 6, 7:  # the step is recorded, then made a graph, and then only replayed
         calls.clear()
-        model.forward(Batch(0, (Span(0, start, 1, 1),), commits=(Commit(0, start + 1),)), x)
+        model.forward(
+            Batch(0, (Span(0, start, 1, 1),), commits=(Commit(0, start + 1),), ids=(7,)), x
+        )
     assert calls == {"wait": 1}
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from pipeline.errors import InputError
-from pipeline.model.blocks import Rope
+from pipeline.model.blocks.rope import Rope
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.config.attention import RopeConfig
 from pipeline.model.files.settings import Settings, rope_from_json

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.batch import Batch, Commit, Span
 from pipeline.kernels.interface import PAGE_TOKENS
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.families import all_readers
@@ -23,6 +24,7 @@ from tests.in_process import (
     typical_error,
     with_rounded_inputs,
 )
+from tests.layer_dumps import dump, load
 
 CHUNK = PAGE_TOKENS  # also the chunk of transformers' delta nets
 
@@ -56,8 +58,9 @@ def assert_within_eight_bit_rounding(variant, got, wanted):
 
 
 def every_cut(variant):
-    """A rank for each layer, so that a hybrid has ranks with no attention."""
-    return range(1, open_checkpoint(str(saved(variant))).config.layers)
+    """As many ranks as can be, so that a hybrid has some with no attention."""
+    config = open_checkpoint(str(saved(variant))).config
+    return [cut for cut in range(1, config.layers) if cut not in config.illegal_cuts]
 
 
 @cache
@@ -103,6 +106,17 @@ def test_rewound_equals_never_advanced(variant, backend):
         got = model.run((0, start, TOKENS[start:stop] + TOKENS[::-1][:wrong]))
         check(variant, backend, got[: stop - start], slice(start, stop))
         start = stop
+
+
+@variants
+@pytest.mark.slow_unless(variant=tiny_models.ONE_OF_EACH_KIND)
+def test_saved_state_goes_on_under_another_split(variant):
+    source, target = Model(saved(variant)), Model(saved(variant), every_cut(variant))
+    batch = Batch(0, (Span(0, 0, 110, 0),), commits=(Commit(0, 97),), ids=tuple(TOKENS[:110]))
+    source.forward(batch, source.ends.embed(batch.ids))
+    dumps = dump(source.shards[0], 0)
+    assert {load(shard, 5, dumps) for shard in target.shards} == {110}
+    check(variant, "native", target.run((5, 101, TOKENS[101:])), slice(101, None))
 
 
 @variants

@@ -31,7 +31,8 @@ from tests.processes import GREEDY
 SPARSE = [
     variant
     for variant, config in tiny_models.VARIANTS.items()
-    if config.get("num_experts_per_tok") or variant == "mixtral"
+    if (config.get("num_experts_per_tok") and "dense" not in variant)
+    or variant in ("mixtral", "gemma4-moe")
 ]
 
 
@@ -39,12 +40,15 @@ def outputs(path, budget=None, **options):
     """Of the layers, for a prefill and some decode. Then the stores' statistics."""
     params = ContextParams(model=path, **{"threads": 1, "io_threads": 3, "chunk_kb": 8, **options})
     checkpoint = open_checkpoint(str(path))
-    x = np.random.default_rng(0).standard_normal((26, checkpoint.config.hidden), np.float32)
+    x = np.random.default_rng(0).standard_normal((26, checkpoint.config.width), np.float32)
     with closing(LocalStores(params, budget)) as stores:
         layers = range(checkpoint.config.layers)
         shard = ModelShard(checkpoint, Backends(params), layers, params.quant, "f32", stores=stores)
         spans = Span(0, 0, 20, 20), Span(0, 20, 1, 0), Span(0, 21, 1, 1), Span(0, 22, 4, 4)
-        rows = [shard.forward(Batch(0, (s,)), x[s.start :][: s.tokens]) for s in spans]
+        rows = [
+            shard.forward(Batch(0, (s,), ids=(7,) * s.tokens), x[s.start :][: s.tokens])
+            for s in spans
+        ]
         return np.concatenate(rows), stores.stats()
 
 

@@ -6,7 +6,7 @@ import logging
 import math
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from pathlib import Path
@@ -31,7 +31,7 @@ from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.embedding_and_lm_head import output_in_layers
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.params import CommParams, ContextParams
-from pipeline.placement import place_layers
+from pipeline.placement import illegal_cut, place_layers
 
 from .report import CodecsReport, Row, codec_label, cuts_text
 from .windows import Text, Windows
@@ -321,8 +321,10 @@ def candidates(ring: ContextParams, options: CodecsParams) -> list[Candidate]:
     return found
 
 
-def placements(entries: Sequence[str], layers: int, ranks: int) -> list[tuple[int, ...]]:
-    """The cuts of each placement. A range yields only those that leave every rank a layer."""
+def placements(
+    entries: Sequence[str], layers: int, ranks: int, illegal: Collection[int] = ()
+) -> list[tuple[int, ...]]:
+    """The cuts of each placement. A range yields only legal ones that leave every rank a layer."""
     found: dict[tuple[int, ...], None] = {}
     for entry in entries:
         choices = [_choices(part, layers) for part in entry.split("/")]
@@ -337,7 +339,9 @@ def placements(entries: Sequence[str], layers: int, ranks: int) -> list[tuple[in
         rising = [cuts for cuts in product(*choices) if all(a < b for a, b in pairwise(cuts))]
         if not rising:
             raise InputError(f"--cuts: in {entry}, the numbers must rise")
-        found |= dict.fromkeys(rising)
+        if not (legal := [cuts for cuts in rising if not set(cuts) & set(illegal)]):
+            raise InputError(f"--cuts: {illegal_cut(layers, illegal, *rising[0])}")
+        found |= dict.fromkeys(legal)
     return list(found)
 
 
@@ -379,11 +383,11 @@ class _CodecSweep:
         self._candidates = candidates(params, options)
         checkpoint = open_checkpoint(params.model)
         self._config = config = checkpoint.config
-        output = output_in_layers(config)
-        usual = place_layers(config.layers, params.ranks, params.layer_split, output)
+        output, illegal = output_in_layers(config), config.illegal_cuts
+        usual = place_layers(config.layers, params.ranks, params.layer_split, output, 0, illegal)
         self._placements = [tuple(layers.start for layers in usual[1:])]
         if options.cuts:
-            self._placements = placements(options.cuts, config.layers, params.ranks)
+            self._placements = placements(options.cuts, config.layers, params.ranks, illegal)
         size = window_size(params.context, config.context)
         self._windows = Windows(text, load_tokenizer(checkpoint), size, options.windows)
         self._reference = Reference(size - as_scored([0] * size, None)[1] - 1, config.vocabulary)
@@ -395,7 +399,7 @@ class _CodecSweep:
     def run(self) -> None:
         with self._reference:
             for cuts in self._placements:
-                tallies = [Tally(codec, cuts, self._config.hidden) for codec in self._candidates]
+                tallies = [Tally(codec, cuts, self._config.width) for codec in self._candidates]
                 self._tallies += tallies
                 try:
                     for index, window in enumerate(self._windows):

@@ -97,9 +97,10 @@ class Job(NamedTuple):
         """Raises WireError unless a peer that holds these experts can run the job."""
         if (layer := sent.layer) not in held:
             raise WireError(f"this peer holds no experts of layer {layer}")
-        if h is None or h.shape[1:] != (config.hidden,) or not 0 < len(h) <= most_rows(h.shape[1]):
-            raise WireError(f"a job has 1 to {most_rows(config.hidden)} rows of {config.hidden}")
         experts, own = experts_of(config, layer), held[layer]
+        width = experts.latent or config.hidden
+        if h is None or h.shape[1:] != (width,) or not 0 < len(h) <= most_rows(width):
+            raise WireError(f"a job has 1 to {most_rows(width)} rows of {width}")
         shape = len(h), experts.used
         if not len(sent.ids) == len(sent.weights) == 4 * shape[0] * shape[1]:
             raise WireError(f"a job needs {experts.used} ids and weights for each row")

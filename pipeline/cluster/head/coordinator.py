@@ -158,7 +158,7 @@ class Coordinator:
     ) -> EpochSpec:
         """Describe the ring of `plan`. `number` counts this head's epochs from 1."""
         params, config, workers = self.endpoint.params, checkpoint.config, plan.members[1:]
-        about = params.model, config.layers, config.hidden
+        about = params.model, config.layers, config.width
         info = RankInfo(self.run + number, 0, plan.members, plan.assignments[0], *about)
         info.followers = tuple(rank for rank, one in enumerate(plan.assignments) if one.follows)
         names, succession = self.names(), self.preset_info.succession

@@ -11,7 +11,6 @@ from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.shard import Backends
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.params import ContextParams
-from pipeline.placement import place_layers
 
 from .choose import Choice, DoesNotFit, choose
 from .costs import ModelCosts, model_costs
@@ -55,7 +54,7 @@ def advise_on(params: ContextParams, machines: Sequence[Machine], links: Links) 
     """Plans for described machines. The flags that a rank has for itself apply to all of them."""
     model = model_costs(open_checkpoint(params.model), params.quant, params.cache_type)
     is_split = params.split and params.group_size == 1
-    layers = place_layers(len(model.layers), len(machines), params.split) if is_split else None
+    layers = model.place(len(machines), params.split) if is_split else None
     goal = replace(goal_of(params, layers), shares=None if is_split else params.split)
     goal = replace(goal, value_bytes=value_bytes(params, model.hidden))
     cpu_moe = params.keeps_experts_on_cpu

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pipeline.errors import InputError, RingError
 from pipeline.kernels.interface import PAGE_TOKENS
 from pipeline.options import shown_size
-from pipeline.placement import MAX_GROUP, Plan
+from pipeline.placement import MAX_GROUP, Plan, check_ranks
 
 from .costs import ModelCosts
 from .groups import grouped, lay_out_groups, slowest_exchange
@@ -141,9 +141,8 @@ def _choose(
 ) -> Choice:
     """The best layout for groups of `goal.group`."""
     ring, limit = tuple(machines), goal.context or model.context
-    stages = -(-len(ring) // goal.group)
-    if stages > len(model.layers) and not goal.choose_members:
-        raise InputError(f"the model has {len(model.layers)} layers, too few for {stages} ranks")
+    if not goal.choose_members:
+        check_ranks(len(model.layers), -(-len(ring) // goal.group), model.illegal_cuts)
 
     def search(context: int, from_disk: bool, free: bool = goal.choose_members) -> Layout:
         if goal.group > 1:
@@ -175,7 +174,7 @@ def _choose(
         if not (whole := search(limit, False)).is_short_of_memory:
             return whole, limit
         able = [m for m in ring if m not in layout.machines and not _unfit(model, m, layout, links)]
-        everyone = (*layout.machines, *able)[: len(model.layers)]
+        everyone = (*layout.machines, *able)[: model.most_stages]
         if len(everyone) == len(layout.parts):
             return layout, context
         low, high, tokens = context, limit, context
@@ -211,7 +210,7 @@ def _choose(
         longest = with_cpus(layout, fits := _context_that_fits(model, layout, context, limit))
 
     left_out = _left_out(model, layout, ring, links)
-    notes = [*_on_members(layout, ring, left_out), *_on_windows(layout, goal)]
+    notes = [*_on_members(layout, ring, left_out), *_on_windows(model, layout, goal)]
     for rank, part in enumerate(layout.parts):
         notes += _on_gpu(model, rank, part) + _on_streaming(rank, part)
     if longest < limit:
@@ -310,6 +309,11 @@ def _on_gpu(model: ModelCosts, rank: int, part: Part) -> list[str]:
     if not gpu:
         return []
     layers, count = assignment.layers, assignment.gpu_layers or 0
+    if gpu.layers is not None and count < min(gpu.layers, len(layers)):
+        return [
+            f"{label(rank, part.machine)} has {count} layers on its GPU, not the {gpu.layers} of "
+            "--gpu-layers, since those after them share state"
+        ]
     kept = []
     if count < len(layers) and gpu.layers is None:
         kept.append(f"{len(layers) - count} of its {len(layers)} layers")
@@ -367,7 +371,7 @@ def _on_members(
     return notes
 
 
-def _on_windows(layout: Layout, goal: Goal) -> list[str]:
+def _on_windows(model: ModelCosts, layout: Layout, goal: Goal) -> list[str]:
     if not goal.window:
         return []
     if len(layout.parts) == 1:
@@ -375,9 +379,10 @@ def _on_windows(layout: Layout, goal: Goal) -> list[str]:
     largest = max(len(window) for part in layout.parts for window in part.assignment.windows)
     if largest <= goal.window:
         return []
+    why = "every rank needs a layer in every lap"
     return [
-        f"every rank needs a layer in every lap, so windows hold up to {largest} layers, not the "
-        f"{goal.window} of --n-layer-window"
+        f"{'some layers share state' if model.illegal_cuts else why}, so windows hold up to "
+        f"{largest} layers, not the {goal.window} of --n-layer-window"
     ]
 
 

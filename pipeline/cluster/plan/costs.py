@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
@@ -10,17 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
-from pipeline.kernels.interface import PAGE_TOKENS, AttentionSpec
+from pipeline.kernels.interface import PAGE_TOKENS
 from pipeline.model.checkpoint import Checkpoint
-from pipeline.model.config import EMBEDDING, OUTPUT, BlockConfig, ModelConfig, PartConfig, Shape
-from pipeline.model.config.attention import AttentionConfig, LatentConfig
-from pipeline.model.config.feed_forward import ExpertsConfig, MlpConfig
-from pipeline.model.config.recurrent import RecurrentConfig
+from pipeline.model.config import (
+    EMBEDDING,
+    OUTPUT,
+    BlockConfig,
+    MixerConfig,
+    ModelConfig,
+    PartConfig,
+    Shape,
+)
+from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.files.copies import loaded_type
 from pipeline.model.files.tensor import Tensor, row_bytes
 from pipeline.model.slices import Index, output_name, own_config, share_held, slices_of
-from pipeline.model.state.layer import MAX_SNAPSHOTS, SNAPSHOT_EVERY
-from pipeline.placement import Assignment, Share
+from pipeline.model.state.layer import MAX_SNAPSHOTS, SNAPSHOT_EVERY, pages_for
+from pipeline.placement import Assignment, Share, place_layers
 
 Numbers: TypeAlias = NDArray[np.float64]
 
@@ -42,10 +48,13 @@ class LayerCost(NamedTuple):
     expert_count: int = 1
     experts_used: int = 1
     gathered: int = 0  # bytes that a group exchanges for a token
+    position_read: int = 0  # bytes, for each position that it sees
+    lasting_bytes: int = 0  # of cache, for every position, whatever the window
 
     def cache(self, context: int) -> int:
         kept = min(context, self.window + _WINDOW_SLACK) if self.window else context
-        return self.state + self.position_bytes * PAGE_TOKENS * -(-kept // PAGE_TOKENS)
+        pages = self.position_bytes * pages_for(kept) + self.lasting_bytes * pages_for(context)
+        return self.state + PAGE_TOKENS * pages
 
     def experts_read(self, tokens: float) -> float:
         """Bytes of the experts that a batch needs, if its tokens choose at random.
@@ -68,6 +77,16 @@ class ModelCosts(NamedTuple):
     width: int = 0  # of an MLP, or of an expert
     weight_type: str = "Q4_0"  # the one that most of its weights have
     sliced: "Callable[[Share], ModelCosts] | None" = None  # the same for one member of a group
+    illegal_cuts: frozenset[int] = frozenset()  # as in the config
+    vectors: int = 1  # of `hidden` values, that a token is on a link
+
+    @property
+    def most_stages(self) -> int:
+        return len(self.layers) - len(self.illegal_cuts)
+
+    def place(self, ranks: int, shares: Sequence[float] | None, ends: float = 0) -> list[range]:
+        """As `place_layers`, with that load on each of the ring's ends."""
+        return place_layers(len(self.layers), ranks, shares, ends, ends, self.illegal_cuts)
 
     def of(self, share: Share | None) -> "ModelCosts":
         return self.sliced(share) if share and self.sliced else self
@@ -94,6 +113,7 @@ class Sums(NamedTuple):
     experts_for_chunk: Numbers
     expert_ops: Numbers  # the part of `ops` that is the routed experts'
     pool_step: Numbers  # the least by which a GPU's cache grows
+    tied: Numbers  # layers that cannot be cut from the one before
 
     def without(self, other: "Sums") -> "Sums":
         return Sums(*(a - b for a, b in zip(self, other, strict=True)))
@@ -121,7 +141,7 @@ def _costs(
         return int(height * row_bytes(kind, shape[-1]) * _WIDENED.get(kind, 1))
 
     sizes = [
-        {name: size(name, shape) for name, shape in config.layer_tensors(layer).items()}
+        {name: size(name, shape) for name, shape in _in_memory(config, layer).items()}
         for layer in range(config.layers)
     ]
     weight_type = by_type.most_common(1)[0][0]
@@ -134,6 +154,7 @@ def _costs(
         for i, sized in enumerate(sizes)
     ]
     shape = config.vocabulary, config.hidden
+    widths = (getattr(block.feed_forward, "width", 0) for block in reversed(config.blocks))
     output = size(output_name(checkpoint), shape)
     embedding = 0 if share and share.member else size(EMBEDDING, shape, whole=True)
     return ModelCosts(
@@ -144,10 +165,17 @@ def _costs(
         vocabulary=config.vocabulary,
         context=config.context,
         widest=max(_width(block.feed_forward, config.hidden) for block in config.blocks),
-        width=getattr(config.blocks[-1].feed_forward, "width", config.hidden),
+        width=next((w for w in widths if w), config.hidden),
         weight_type=weight_type,
         sliced=None if share else lru_cache(256)(partial(_costs, checkpoint, type_of, cache_type)),
+        illegal_cuts=config.illegal_cuts,
+        vectors=config.width // config.hidden,
     )
+
+
+def _in_memory(config: ModelConfig, layer: int) -> dict[str, Shape]:
+    tables = config.blocks[layer].tables()
+    return {name: one for name, one in config.layer_tensors(layer).items() if name not in tables}
 
 
 def _types(checkpoint: Checkpoint, quant: str | None) -> Callable[[str, Shape], str]:
@@ -175,12 +203,12 @@ def _layer(
     layer: int,
     sizes: dict[str, int],
     rows: dict[str, Index],
-    mixer: PartConfig,
+    mixer: MixerConfig,
     cache_type: str,
     float_ops: float,
 ) -> LayerCost:
     """`rows` and `mixer` are the rank's own."""
-    block, shapes = config.blocks[layer], config.layer_tensors(layer)
+    block, shapes = config.blocks[layer], _in_memory(config, layer)
     routed = {name for name in sizes if name.endswith("_exps.weight")}
     part = block.feed_forward
     count, used = (part.count, part.used) if isinstance(part, ExpertsConfig) else (1, 1)
@@ -191,47 +219,30 @@ def _layer(
         for name, shape in shapes.items()
     )
     experts = sum(sizes[name] for name in routed)
-    cost = LayerCost(sum(sizes.values()) - experts, 2 * weights)
-    cost = cost._replace(experts=experts, expert_count=count, experts_used=used)
-
-    if isinstance(mixer, RecurrentConfig):
-        memory = mixer.heads * mixer.key_dim * mixer.value_dim
-        state = scan_state_bytes(mixer) * (1 + MAX_SNAPSHOTS) + 4 * config.hidden * SNAPSHOT_EVERY
-        return cost._replace(state=state, ops=cost.ops + 6 * memory * float_ops)
-    spec = attention_spec(mixer, cache_type)
-    return cost._replace(
-        position_bytes=spec.position_bytes,
-        position_ops=2 * spec.heads * (spec.head_dim + spec.value_dim) * float_ops,
-        window=spec.window,
+    own = mixer.cost(cache_type)
+    replay = own.state_bytes * MAX_SNAPSHOTS + 4 * config.hidden * SNAPSHOT_EVERY
+    return LayerCost(
+        dense=sum(sizes.values()) - experts,
+        ops=2 * weights + own.ops * float_ops,
+        position_bytes=own.position_bytes,
+        position_ops=own.position_ops * float_ops,
+        window=own.window,
+        state=own.state_bytes + replay if own.state_bytes else 0,
+        experts=experts,
+        expert_count=count,
+        experts_used=used,
+        position_read=own.position_read,
+        lasting_bytes=own.lasting_bytes,
     )
 
 
 def _gathered(block: BlockConfig, hidden: int, weight_type: str) -> int:
     """Two of a layer's four gathers are a quantised product's input, which has 9 bits a value."""
-    shapes, part = block.tensors(hidden), block.feed_forward
-    inner, outer = (shapes.get("attn_output.weight") or shapes["ssm_out.weight"])[1], 2 * hidden
-    if isinstance(part, ExpertsConfig):
-        inner += part.used * part.width + part.shared_width
-        outer += hidden * bool(part.shared_width)
-    else:
-        inner += _width(part, hidden)
-    return int(inner * (4 if weight_type in FLOAT_TYPES else 9 / 8)) + 4 * outer
-
-
-def scan_state_bytes(mixer: RecurrentConfig) -> int:
-    return 4 * (mixer.heads * mixer.key_dim * mixer.value_dim + (mixer.taps - 1) * mixer.channels)
-
-
-def attention_spec(mixer: PartConfig, cache_type: str) -> AttentionSpec:
-    match mixer:
-        case AttentionConfig(heads=heads, kv_heads=kv_heads, head_dim=dim, window=window):
-            return AttentionSpec(heads, kv_heads, dim, 1, window, cache_type)
-        case LatentConfig(heads=heads, kv_rank=rank, rope_dim=rope_dim):
-            return AttentionSpec(heads, 1, rank + rope_dim, 1, 0, cache_type, latent=rank)
-    raise TypeError(f"no mixer is described by a {type(mixer).__name__}")
+    inner = [size for part in block.parts if (size := part.inner(hidden))]
+    outputs = len(inner) + bool(getattr(block.feed_forward, "shared_width", 0))
+    return int(sum(inner) * (4 if weight_type in FLOAT_TYPES else 9 / 8)) + 4 * hidden * outputs
 
 
 def _width(part: PartConfig, hidden: int) -> int:
-    if isinstance(part, ExpertsConfig):
-        return part.used * (part.width + hidden) + part.shared_width
-    return part.width if isinstance(part, MlpConfig) else hidden
+    results = part.used * hidden if isinstance(part, ExpertsConfig) else 0
+    return part.inner(hidden) + results or hidden

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from pipeline.comm.probe import LinkSpeed
-from pipeline.placement import Share, place_layers
+from pipeline.placement import Share
 
 from .costs import ModelCosts, Sums
 from .layout import PROMPT, CostModel, Layout, Part, Predictor, part_of, slowest_of
@@ -59,7 +59,7 @@ def _layout(
         totals[0] = max(totals[0] - extra, 1e-9)
     parts: list[Part] = []
     steps, prefills = [], []
-    windows = place_layers(len(model.layers), len(groups), totals)
+    windows = model.place(len(groups), totals)
     for group, own, layers in zip(groups, by_group, windows, strict=True):
         is_first, scale = not parts, _STEPS * len(own) / sum(own)
         weights = tuple(max(round(share * scale), 1) for share in own)

@@ -5,8 +5,8 @@ The CostModel prices many sets of layers at once: each figure is an array, with 
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from pipeline.kernels.gpu.base import GpuBase
 from pipeline.model.streaming.layout import BUFFER_BYTES, least_budget
-from pipeline.placement import Assignment
+from pipeline.placement import Assignment, legal_windows
 
 from .costs import ModelCosts, Numbers, Sums
 from .machines import Goal, Gpu, Links, Machine, Speeds
@@ -108,7 +108,7 @@ class CostModel:
         self._chunk = goal.chunk or (512 if goal.from_disk else min(int(128 * model.sparsity), 512))
         self._layer = max(layer.dense for layer in model.layers)
         self._expert = max(-(-layer.experts // layer.expert_count) for layer in model.layers)
-        row = 4 * (model.widest + 3 * model.hidden)
+        row = 4 * (model.widest + 3 * model.vectors * model.hidden)
         self._scratch = _SCRATCH + self._chunk * row
         self._gpu_scratch = GPU_SCRATCH + _GPU_COPIES * (goal.chunk or GpuBase.chunk_tokens) * row
         self._logits = 16 * model.vocabulary * min(self._streams, 32)
@@ -135,12 +135,13 @@ class CostModel:
                 layer.dense + int(layer.experts * standby),
                 0 if standby else layer.experts,
                 layer.ops + seen * layer.position_ops,
-                seen * layer.position_bytes,
+                seen * layer.position_read,
                 layer.cache(context) + others * layer.cache(short),
                 layer.experts_read(pace.batch),
                 layer.experts_read(pace.chunk),
                 layer.ops * routed / (routed + layer.dense),
-                _POOL_STEP * layer.position_bytes,
+                _POOL_STEP * (layer.position_bytes + layer.lasting_bytes),
+                number in self.model.illegal_cuts,
             ))  # fmt: skip
         return np.array(rows, np.float64)
 
@@ -304,6 +305,8 @@ def _offload(
         count = count * (least <= for_experts)  # or layers must stream, which the CPU does best
     else:
         count = np.minimum(gpu.layers, sums.layers)
+    while rows is not None and 0 < count < len(rows) and Sums(*rows[int(count)]).tied:
+        count = count - 1
     layers, is_whole = first(count), 1.0 * (count == sums.layers)
     room = room - size(layers) - is_whole * needs.ends
 
@@ -403,10 +406,12 @@ class LinkCosts(NamedTuple):
     prefill: float  # the slowest link, for all of the prompt
 
 
-def windows_for(counts: Sequence[int], laps: int) -> list[tuple[range, ...]]:
+def windows_for(
+    counts: Sequence[int], laps: int, illegal: Collection[int] = ()
+) -> list[tuple[range, ...]]:
     """Each rank's windows, as even as they can be. No count may be under `laps`."""
     sizes = [c * (lap + 1) // laps - c * lap // laps for lap in range(laps) for c in counts]
-    windows = [range(a, b) for a, b in pairwise(accumulate(sizes, initial=0))]
+    windows = legal_windows(sizes, illegal)
     return [tuple(windows[rank :: len(counts)]) for rank in range(len(counts))]
 
 
@@ -443,7 +448,8 @@ class Predictor(CostModel):
         delay, for_step, for_prompt = 0.0, [], []
         for i, (sender, receiver) in enumerate(pairwise([*ring, ring[0]])):
             link = self.links.between(sender.name, receiver.name)
-            row_s = self.model.hidden * self.goal.bytes_on_link(i, len(ring)) / link.bytes_per_s
+            size = self.model.vectors * self.model.hidden * self.goal.bytes_on_link(i, len(ring))
+            row_s = size / link.bytes_per_s
             delay += pace.laps * link.delay_s
             for_step.append(pace.laps * pace.batch * row_s)
             # From the last layer, only the prompt's last row goes back to the head.
@@ -454,7 +460,7 @@ class Predictor(CostModel):
     def layout(self, ring: Sequence[Machine], counts: Sequence[int], laps: int = 1) -> Layout:
         pace = self.pace(len(ring), laps)
         parts, loads, moves = [], [], 0.0
-        for rank, windows in enumerate(windows_for(counts, laps)):
+        for rank, windows in enumerate(windows_for(counts, laps, self.model.illegal_cuts)):
             machine = ring[rank]
             layers = [layer for window in windows for layer in window]
             rows = self.table(machine, pace)[layers]

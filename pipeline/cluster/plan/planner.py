@@ -25,7 +25,7 @@ from pipeline.model.config import ModelConfig
 from pipeline.model.embedding_and_lm_head import output_in_layers
 from pipeline.options import shown_size
 from pipeline.params import ContextParams
-from pipeline.placement import Assignment, Plan, place_layers
+from pipeline.placement import Assignment, Plan, check_ranks, check_split, place_layers
 from pipeline.progress import Progress
 
 from .choose import Choice, DoesNotFit, choose
@@ -165,12 +165,14 @@ class Planner:
         self._named = self._named or tuple(members[1:])
         if params.group_size > 1 and len(members) > 1:
             return None
+        layers, ranks, illegal = config.layers, len(members), config.illegal_cuts
         if params.split:
-            return place_layers(config.layers, len(members), self._shares(members))
+            check_split(layers, params.split, illegal)
+            return place_layers(layers, ranks, self._shares(members), illegal=illegal)
         if len(members) == 1 or (params.local and not params.optimize):
-            return place_layers(config.layers, len(members), None, output_in_layers(config))
+            return place_layers(layers, ranks, None, output_in_layers(config), illegal=illegal)
         if params.use_all or not (params.discover or params.optimize):
-            place_layers(config.layers, len(members))  # which refuses too many, before any timing
+            check_ranks(layers, ranks, illegal)  # before any timing
         return None
 
     def _shares(self, members: Sequence[str]) -> tuple[float, ...] | None:

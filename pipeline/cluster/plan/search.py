@@ -87,6 +87,8 @@ class Partitioner:
         """With `hop_costs`, a worker may get no layers, and otherwise adds its hop's cost."""
         loads = [self._load(machine, rank == 0, pace) for rank, machine in enumerate(ring)]
         barred = (self._count < pace.laps) | (self._count > (most or len(self._count)))
+        if pace.laps == 1 and not self._predictor.goal.window:  # or the layout moves the cuts
+            barred[list(self._predictor.model.illegal_cuts)] = True
         throughput = self._predictor.goal.throughput
         totals = []
         for rank, (machine, (load, index)) in enumerate(zip(ring, loads, strict=True)):
@@ -203,7 +205,7 @@ class Search:
 
     def __init__(self, predictor: Predictor) -> None:
         self._predictor, self._goal = predictor, predictor.goal
-        self._layers = len(predictor.model.layers)
+        self._layers, self._stages = len(predictor.model.layers), predictor.model.most_stages
         self._partitioner = Partitioner(predictor)
         self._tried: dict[tuple[str, ...], Layout] = {}
 
@@ -215,7 +217,7 @@ class Search:
         """The best layout with the first machine as head. Others may be left out or reordered."""
         head, workers = machines[0], machines[1:]
         if len(machines) <= _ALL_RINGS:
-            sizes = range(min(len(machines), self._layers))
+            sizes = range(min(len(machines), self._stages))
             self._best((head, *others) for size in sizes for others in permutations(workers, size))
         else:
             self._climb(machines)
@@ -243,7 +245,7 @@ class Search:
         return min(-(-layers // window), self._most_laps(ranks)) if window else 1
 
     def _most_laps(self, ranks: int) -> int:
-        return 1 if ranks == 1 else min(self._goal.counts or [self._layers // ranks])
+        return 1 if ranks == 1 else min([self._stages // ranks, *(self._goal.counts or ())])
 
     def _most(self, ranks: int, laps: int) -> int:
         """The layers that a rank may have."""
@@ -286,26 +288,26 @@ class Search:
                 counts = best.counts
                 counts[giver] -= 1
                 counts[taker] += 1
-                if counts[giver] >= laps and counts[taker] <= self._most(len(ring), laps):
+                if min(counts) >= laps and counts[taker] <= self._most(len(ring), laps):
                     best = _cheapest([best, self._predictor.layout(ring, counts, laps)])
             if best is before:
                 return best
 
     def _best(self, rings: Iterable[Ring]) -> Layout:
-        return _cheapest(self._plain(ring) for ring in rings if len(ring) <= self._layers)
+        return _cheapest(self._plain(ring) for ring in rings if len(ring) <= self._stages)
 
     def _climb(self, machines: Ring) -> None:
         """Start from the members that the Partitioner picks, and change one at a time."""
         head = machines[0]
         workers = sorted(machines[1:], key=lambda machine: -machine.best_rate)
-        best, ranks, seen = self._plain((head,)), min(len(machines), self._layers), set[int]()
+        best, ranks, seen = self._plain((head,)), min(len(machines), self._stages), set[int]()
         while ranks not in seen and len(seen) < 3:
             seen.add(ranks)
             rings = list(map(self._by_links, self._partitioner.members([head, *workers], ranks)))
             best = _cheapest([best, self._best(rings)])
             ranks = max(len(rings[0]), 2)
         if best.streams_layers or best.missing or len(machines) <= 2 * _ALL_RINGS:
-            best = _cheapest([best, self._plain(self._by_links([head, *workers][: self._layers]))])
+            best = _cheapest([best, self._plain(self._by_links([head, *workers][: self._stages]))])
         budget, before = self._partitioner.work + _WORK, None
         while best is not before:
             before = best
@@ -322,7 +324,7 @@ class Search:
         yield (ring[0], *ring[:0:-1])
         weakest = sorted(range(1, len(ring)), key=counts.__getitem__)
         without = [ring[:rank] + ring[rank + 1 :] for rank in weakest]
-        added = outside if len(ring) < self._layers else []
+        added = outside if len(ring) < self._stages else []
         for i in range(max(len(without), len(added))):
             yield from map(self._by_links, without[i : i + 1])
             yield from (self._by_links([*ring, machine]) for machine in added[i : i + 1])

@@ -7,8 +7,6 @@ it would need fewer layers for the first than for the second.
 from contextlib import suppress
 from dataclasses import replace
 
-from pipeline.placement import place_layers
-
 from .choose import Choice, DoesNotFit, choose
 from .costs import ModelCosts
 from .machines import Goal, Links
@@ -37,7 +35,7 @@ def with_shared_output(
     halved = model._replace(layers=(*model.layers[:-1], last), output=half)
     aim = replace(goal, choose_members=False, may_group=False)
     if goal.counts:
-        layers = place_layers(len(model.layers), len(parts), None, *[output_in_layers / 2] * 2)
+        layers = model.place(len(parts), None, output_in_layers / 2)
         aim = replace(aim, counts=tuple(map(len, layers)))
     with suppress(DoesNotFit):
         shared = choose(halved, machines, links, aim, hint=False)

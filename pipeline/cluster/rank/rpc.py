@@ -145,7 +145,8 @@ class RpcHandlers:
             seconds: list[float] = []
             while len(seconds) < readings and sum(seconds) < _TIMING_S:
                 span = Span(_SCRATCH, start + len(seconds) if start else 0, tokens, 1)
-                batch = Batch(0, (span,), commits=(Commit(_SCRATCH, span.start + tokens),))
+                commits = (Commit(_SCRATCH, span.start + tokens),)
+                batch = Batch(0, (span,), commits=commits, ids=(0,) * tokens)
                 rows, began = x[:tokens].copy(), time.perf_counter()
                 for lap in range(laps):
                     rows = runner.forward(batch._replace(lap=lap), rows)

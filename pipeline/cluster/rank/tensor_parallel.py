@@ -28,8 +28,9 @@ from pipeline.model.config import ModelConfig
 from pipeline.model.embedding_and_lm_head import LmHead
 from pipeline.model.shard import ModelShard
 from pipeline.model.slices import slice_of
-from pipeline.model.state.gathered import GatheredState
-from pipeline.model.state.layer import Extent, LayerState
+from pipeline.model.state.gathered import GatheredState, ReplicatedState
+from pipeline.model.state.layer import Extent
+from pipeline.model.state.sequences import Dumped, Own
 from pipeline.params import CommParams
 from pipeline.placement import Share
 from pipeline.trace.recorder import Kind, Recorder
@@ -70,7 +71,7 @@ class Leader:
         self._tell(RunOutput(x.tobytes()))
         return own.logits(x, self.group)
 
-    def gathered(self, sequence: int, layer: int, own: LayerState) -> GatheredState:
+    def gathered(self, sequence: int, layer: int, own: Own) -> Dumped:
         """All of the group's state of one layer."""
         group, mixer = self.group, self._config.blocks[layer].mixer
 
@@ -82,7 +83,9 @@ class Leader:
             group.send([member], schema.encode(LoadState(sequence, layer, extent, data)))
 
         shares = [self._share._replace(member=member) for member in range(group.size)]
-        places = [slice_of(mixer, self._config.hidden, share).state for share in shares]
+        slices = [slice_of(mixer, self._config.hidden, share) for share in shares]
+        if not (places := [one.state for one in slices if one and one.state]):
+            return ReplicatedState(own, group.others, deliver)
         return GatheredState(own, places, fetch, deliver)
 
     def _tell(self, command: Command) -> None:
@@ -139,5 +142,5 @@ class Follower:
             raise WireError("the leader's rows are not of the model's width")
         return np.frombuffer(data, np.float32).reshape(-1, self._hidden)
 
-    def _state(self, sequence: int, layer: int) -> LayerState:
+    def _state(self, sequence: int, layer: int) -> Own:
         return self._shard.sequences_of(layer).state_of(sequence, layer)

@@ -13,13 +13,11 @@ from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple
 
-from pipeline.cluster.plan.costs import attention_spec, scan_state_bytes
 from pipeline.engine.prompts import PromptTooLongError
 from pipeline.engine.request import MAX_DRAFT_TOKENS
 from pipeline.errors import InputError
 from pipeline.kernels.interface import PAGE_TOKENS
 from pipeline.model.config import ModelConfig
-from pipeline.model.config.recurrent import RecurrentConfig
 from pipeline.model.slices import own_config
 from pipeline.model.state.layer import MAX_SNAPSHOTS, SNAPSHOT_EVERY, pages_for
 from pipeline.options import shown_size
@@ -171,19 +169,17 @@ def _unit_bytes(
     config: ModelConfig, cache_type: str, layers: Sequence[int], windows: Sequence[int]
 ) -> UnitBytes:
     pages, state, row = dict.fromkeys(windows, 0), 0, 0
-    for mixer in (config.blocks[layer].mixer for layer in layers):
-        if isinstance(mixer, RecurrentConfig):
-            state += scan_state_bytes(mixer)
-            row += 4 * config.hidden
-        else:
-            spec = attention_spec(mixer, cache_type)
-            pages[spec.window] += PAGE_TOKENS * spec.position_bytes
+    for cost in (config.blocks[layer].mixer.cost(cache_type) for layer in layers):
+        pages[cost.window] += PAGE_TOKENS * cost.position_bytes
+        pages[0] += PAGE_TOKENS * cost.lasting_bytes
+        state += cost.state_bytes
+        row += 4 * config.hidden if cost.state_bytes else 0
     return UnitBytes(tuple(pages.values()), state, row)
 
 
 def budget_for(params: ContextParams, config: ModelConfig, plan: Plan) -> Budget:
     """How much state each rank may hold: from the plan, unless --state-memory is less."""
-    windows = sorted({0, *(getattr(block.mixer, "window", 0) for block in config.blocks)})
+    windows = sorted({0, *(block.mixer.cost(params.cache_type).window for block in config.blocks)})
     unit_bytes = [
         _unit_bytes(own_config(config, one.share), params.cache_type, one.layers, windows)
         for one in plan.assignments

@@ -5,15 +5,20 @@ from dataclasses import KW_ONLY, dataclass
 from pipeline.errors import InputError
 from pipeline.kernels.interface import MAX_EXPERTS, MAX_USED
 
-from . import Shape
+from . import PartConfig, Shape, optional
 
 
-def _mlp(width: int, hidden: int, suffix: str = "", stack: Shape = ()) -> dict[str, Shape]:
-    return {
-        f"ffn_gate{suffix}.weight": (*stack, width, hidden),
-        f"ffn_up{suffix}.weight": (*stack, width, hidden),
-        f"ffn_down{suffix}.weight": (*stack, hidden, width),
-    }
+def mlp_shapes(width: int, hidden: int, activation: str) -> dict[str, tuple[int, int]]:
+    """Its matrices in the order of their use. Squared ReLU has no gate."""
+    gate = {} if activation == "relu2" else {"gate": (width, hidden)}
+    return gate | {"up": (width, hidden), "down": (hidden, width)}
+
+
+def _mlp(
+    width: int, hidden: int, activation: str, suffix: str = "", stack: Shape = ()
+) -> dict[str, Shape]:
+    shapes = mlp_shapes(width, hidden, activation).items()
+    return {f"ffn_{name}{suffix}.weight": (*stack, *shape) for name, shape in shapes}
 
 
 def _require(what: str, name: str, *known: str) -> None:
@@ -22,8 +27,8 @@ def _require(what: str, name: str, *known: str) -> None:
 
 
 @dataclass(frozen=True)
-class MlpConfig:
-    """The shape of a dense gated MLP."""
+class MlpConfig(PartConfig):
+    """The shape of a dense MLP."""
 
     width: int
     _: KW_ONLY
@@ -32,15 +37,18 @@ class MlpConfig:
     residual_scale: float = 1.0  # unused with a post-norm
 
     def __post_init__(self) -> None:
-        _require("activation", self.activation, "silu", "gelu_tanh")
+        _require("activation", self.activation, "silu", "gelu_tanh", "relu2")
 
     def tensors(self, hidden: int) -> dict[str, Shape]:
         norms = ["ffn_norm.weight", *(["post_ffw_norm.weight"] if self.post_norm else [])]
-        return dict.fromkeys(norms, (hidden,)) | _mlp(self.width, hidden)
+        return dict.fromkeys(norms, (hidden,)) | _mlp(self.width, hidden, self.activation)
+
+    def inner(self, hidden: int) -> int:
+        return self.width
 
 
 @dataclass(frozen=True)
-class ExpertsConfig:
+class ExpertsConfig(PartConfig):
     """Routed experts, and perhaps a shared one that every token uses."""
 
     count: int
@@ -60,9 +68,13 @@ class ExpertsConfig:
     shared_width: int = 0
     shared_gate: bool = False  # the shared expert is weighed by the sigmoid of a logit of its own
     residual_scale: float = 1.0
+    latent: int = optional(0)  # if not 0, the routed experts work on a projection of this width
+    # As in Gemma 4: the router, the routed experts and the shared one each have a norm before
+    # them, the last two and their sum have one after, and each expert has a scale.
+    own_norms: bool = optional(False)
 
     def __post_init__(self) -> None:
-        _require("activation", self.activation, "silu", "clamped")
+        _require("activation", self.activation, "silu", "clamped", "gelu_tanh", "relu2")
         _require("scoring of experts", self.scoring, "softmax", "sigmoid")
         if self.count > MAX_EXPERTS or max(self.used, self.groups) > MAX_USED:
             raise InputError(
@@ -80,7 +92,7 @@ class ExpertsConfig:
             )
 
     def tensors(self, hidden: int) -> dict[str, Shape]:
-        experts = _mlp(self.width, hidden, "_exps", (self.count,))
+        experts = _mlp(self.width, self.latent or hidden, self.activation, "_exps", (self.count,))
         shapes = {
             "ffn_norm.weight": (hidden,),
             "ffn_gate_inp.weight": (self.count, hidden),
@@ -94,7 +106,21 @@ class ExpertsConfig:
                 name.replace(".weight", ".bias"): shape[:2] for name, shape in experts.items()
             }
         if self.shared_width:
-            shapes |= _mlp(self.shared_width, hidden, "_shexp")
+            shapes |= _mlp(self.shared_width, hidden, self.activation, "_shexp")
         if self.shared_gate:
             shapes["ffn_gate_inp_shexp.weight"] = (1, hidden)
+        if self.latent:
+            shapes["ffn_latent_down.weight"] = self.latent, hidden
+            shapes["ffn_latent_up.weight"] = hidden, self.latent
+        if self.own_norms:
+            norms = "pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2", "post_ffw_norm"
+            shapes |= {f"{name}.weight": (hidden,) for name in norms}
+            shapes |= {"ffn_gate_inp.scale": (hidden,), "ffn_expert_scales": (self.count,)}
         return shapes
+
+    def inner(self, hidden: int) -> int:
+        return self.used * self.width + self.shared_width
+
+    @property
+    def is_possible(self) -> bool:
+        return not self.own_norms or (self.shared_width > 0 and not self.latent)

@@ -1,32 +1,33 @@
 """A config as plain data, for a rank that has no model file to read it from."""
 
+import importlib
 import math
+import pkgutil
 import re
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Iterator
+from dataclasses import is_dataclass, replace
+from functools import cache
 from typing import Annotated, Any
 
 import msgspec
 
 from pipeline.errors import WireError
+from pipeline.model import config as package
 from pipeline.model.files.settings import MAX_LAYERS
 
-from . import BlockConfig, ModelConfig, PartConfig
-from .attention import AttentionConfig, LatentConfig
-from .feed_forward import ExpertsConfig, MlpConfig
-from .recurrent import MAX_SCAN_SIZE, MAX_TAPS, DeltaNetConfig, MambaConfig, RecurrentConfig
+from . import Absent, BlockConfig, MixerConfig, ModelConfig, PartConfig, stated_fields
 
-_MIXERS = AttentionConfig, LatentConfig, DeltaNetConfig, MambaConfig
-_FEED_FORWARDS = MlpConfig, ExpertsConfig
 _WORD = re.compile(r"[\w.-]{0,80}", re.ASCII)
 _MAX_SIDE = 1 << 22  # of a layer's tensor. Readers make a list of rows that long
 _PER_LAYER = msgspec.Meta(min_length=1, max_length=MAX_LAYERS)
+_Parts = Annotated[list[dict[str, Any]], msgspec.Meta(min_length=2, max_length=3)]
 
 
 class _Plain(msgspec.Struct):
     """What `to_plain` gives."""
 
     model: dict[str, Any]
-    blocks: Annotated[list[tuple[dict[str, Any], dict[str, Any]]], _PER_LAYER]
+    blocks: Annotated[list[_Parts], _PER_LAYER]
     layers: Annotated[list[int], _PER_LAYER]
 
 
@@ -35,7 +36,7 @@ def to_plain(config: ModelConfig) -> dict[str, Any]:
     kinds = {block: number for number, block in enumerate(dict.fromkeys(config.blocks))}
     return {
         "model": _plain(replace(config, blocks=())),
-        "blocks": [[_plain(block.mixer), _plain(block.feed_forward)] for block in kinds],
+        "blocks": [list(map(_plain, block.parts)) for block in kinds],
         "layers": [kinds[block] for block in config.blocks],
     }
 
@@ -46,40 +47,51 @@ def from_plain(data: object) -> ModelConfig:
         plain = msgspec.convert(data, _Plain)
         if not 0 <= min(plain.layers) <= max(plain.layers) < len(plain.blocks):
             raise _malformed("its list of layers")
-        bare: ModelConfig = _record(plain.model | {"blocks": []}, (ModelConfig,))
-        kinds = [_block(*parts, bare.hidden) for parts in plain.blocks]
+        bare: ModelConfig = _record(plain.model | {"blocks": []}, [ModelConfig])
+        kinds = [_block(parts, bare.hidden) for parts in plain.blocks]
     except (msgspec.ValidationError, RecursionError) as error:
         raise _malformed(f"a field ({error!s:.200})") from None
-    return replace(bare, blocks=tuple(kinds[kind] for kind in plain.layers))
+    blocks = tuple(kinds[kind] for kind in plain.layers)
+    if any((block.mixer.source or 0) >= max(layer, 1) for layer, block in enumerate(blocks)):
+        raise _malformed("the layer that another shares with")
+    return replace(bare, blocks=blocks)
 
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
-        values = {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+        values = {name: _plain(one) for name, one in stated_fields(value).items()}
         return {"kind": type(value).__name__} | values
     return list(value) if isinstance(value, tuple) else value
 
 
-def _block(mixer: dict[str, Any], feed_forward: dict[str, Any], hidden: int) -> BlockConfig:
-    block = BlockConfig(_record(mixer, _MIXERS), _record(feed_forward, _FEED_FORWARDS))
-    if not _is_possible(block.mixer) or not all(
+def _block(parts: list[dict[str, Any]], hidden: int) -> BlockConfig:
+    mixers, others = _kinds()
+    mixer = _record(parts[0], mixers)
+    feed_forward, ending, *_ = *(_record(part, others) for part in parts[1:]), None
+    block = BlockConfig(mixer, feed_forward, ending=ending)
+    if not all(part.is_possible for part in block.parts) or not all(
         0 < side <= _MAX_SIDE for shape in block.tensors(hidden).values() for side in shape
     ):
         raise _malformed("a layer's sizes")
     return block
 
 
-def _is_possible(mixer: PartConfig) -> bool:
-    match mixer:
-        case AttentionConfig(heads=heads, kv_heads=shared, head_dim=dim):
-            return shared > 0 and not heads % shared and not dim % 2
-        case RecurrentConfig(heads=heads, key_heads=shared):
-            fits = max(heads, mixer.key_dim, mixer.value_dim) <= MAX_SCAN_SIZE
-            return shared > 0 and not heads % shared and fits and mixer.taps <= MAX_TAPS
-    return True
+@cache
+def _kinds() -> tuple[list[type], list[type]]:
+    """The classes of mixers, and of the other parts. Each is found by being in this package."""
+
+    def leaves(base: type) -> Iterator[type]:
+        kinds: list[type] = base.__subclasses__()
+        for kind in kinds:
+            yield from leaves(kind) if kind.__subclasses__() else [kind]
+
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    mixers = list(leaves(MixerConfig))
+    return mixers, [Absent, *(kind for kind in leaves(PartConfig) if kind not in mixers)]
 
 
-def _record(data: dict[str, Any], kinds: tuple[type, ...]) -> Any:
+def _record(data: dict[str, Any], kinds: list[Any]) -> Any:
     kind = next((kind for kind in kinds if kind.__name__ == data.get("kind")), None)
     if kind is None:
         raise _malformed("the kind of a part")

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from . import MixerConfig, MixerCost, Shape
+
 MAX_TAPS = 16  # these two are the native scan's limits
 MAX_SCAN_SIZE = 4096  # heads, and their dimensions
 
 
 @dataclass(frozen=True)
-class RecurrentConfig:
+class RecurrentConfig(MixerConfig):
     """The sizes that all recurrent mixers have. `ScanSpec` says what the fields mean."""
 
     heads: int
@@ -29,7 +31,7 @@ class RecurrentConfig:
     def channels(self) -> int:
         return 2 * self.keys + self.values
 
-    def tensors(self, hidden: int) -> dict[str, tuple[int, ...]]:
+    def tensors(self, hidden: int) -> dict[str, Shape]:
         return {
             "attn_norm.weight": (hidden,),
             "ssm_conv1d.weight": (self.channels, self.taps),
@@ -37,6 +39,19 @@ class RecurrentConfig:
             "ssm_a": (self.heads,),  # the rate itself, not its logarithm
             "ssm_out.weight": (hidden, self.values),
         }
+
+    def inner(self, hidden: int) -> int:
+        return self.values
+
+    @property
+    def is_possible(self) -> bool:
+        fits = max(self.heads, self.key_dim, self.value_dim) <= MAX_SCAN_SIZE
+        divides = self.key_heads > 0 and not self.heads % self.key_heads
+        return fits and divides and self.taps <= MAX_TAPS
+
+    def cost(self, cache_type: str) -> MixerCost:
+        memory = self.values * self.key_dim
+        return MixerCost(state_bytes=4 * (memory + (self.taps - 1) * self.channels), ops=6 * memory)
 
 
 @dataclass(frozen=True)
@@ -46,7 +61,7 @@ class DeltaNetConfig(RecurrentConfig):
     # The heads' order is the file's, because a quantised ssm_out cannot have its columns moved.
     tiled: bool = False
 
-    def tensors(self, hidden: int) -> dict[str, tuple[int, ...]]:
+    def tensors(self, hidden: int) -> dict[str, Shape]:
         return super().tensors(hidden) | {
             "attn_qkv.weight": (self.channels, hidden),
             "attn_gate.weight": (self.values, hidden),
@@ -63,7 +78,7 @@ class MambaConfig(RecurrentConfig):
     conv_bias: bool = True
     bias: bool = False  # on both products
 
-    def tensors(self, hidden: int) -> dict[str, tuple[int, ...]]:
+    def tensors(self, hidden: int) -> dict[str, Shape]:
         rows = self.values + self.channels + self.heads
         shapes = super().tensors(hidden) | {
             "ssm_in.weight": (rows, hidden),
@@ -75,3 +90,33 @@ class MambaConfig(RecurrentConfig):
         if self.bias:
             shapes |= {"ssm_in.bias": (rows,), "ssm_out.bias": (hidden,)}
         return shapes
+
+
+@dataclass(frozen=True)
+class ShortConvConfig(MixerConfig):
+    """A short causal convolution between two gates, which remembers only its last inputs."""
+
+    channels: int
+    taps: int
+    bias: bool = False  # on the convolution and both products
+
+    def tensors(self, hidden: int) -> dict[str, Shape]:
+        shapes: dict[str, Shape] = {
+            "shortconv.in_proj.weight": (3 * self.channels, hidden),
+            "shortconv.conv.weight": (self.channels, self.taps),
+            "shortconv.out_proj.weight": (hidden, self.channels),
+        }
+        if self.bias:
+            shapes |= {name.replace("weight", "bias"): one[:1] for name, one in shapes.items()}
+        return {"attn_norm.weight": (hidden,)} | shapes
+
+    def inner(self, hidden: int) -> int:
+        return self.channels
+
+    @property
+    def is_possible(self) -> bool:
+        return 1 < self.taps <= MAX_TAPS
+
+    def cost(self, cache_type: str) -> MixerCost:
+        history = (self.taps - 1) * self.channels
+        return MixerCost(state_bytes=4 * history, ops=2 * (history + self.channels))

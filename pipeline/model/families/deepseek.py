@@ -14,11 +14,13 @@ from pipeline.model.files.settings import (
     rope_from_gguf,
     rope_from_json,
     rope_parameters,
+    with_query_growth,
     yarn_attention_factor,
     yarn_factor_in_gguf,
 )
 from pipeline.model.files.transformers_config import JsonKeys
 
+_MLPS = "dense", "sparse"
 _V2_GROUPS = "DeepSeek-V2's choice of groups"
 
 
@@ -31,7 +33,7 @@ def _v2(keys: JsonKeys) -> ModelConfig:
     keys.expect("topk_method", ("greedy",), _V2_GROUPS)
     # DeepSeek's own code and transformers disagree on what it does.
     keys.expect("norm_topk_prob", (False,), "normalised routing weights")
-    return model(keys, replace(latent_attention(keys), paired_in_file=True), _experts(keys))
+    return model(keys, replace(latent_attention(keys), paired_in_file=True), softmax_experts(keys))
 
 
 def latent_attention(keys: JsonKeys) -> LatentConfig:
@@ -52,7 +54,7 @@ def latent_attention(keys: JsonKeys) -> LatentConfig:
     )
 
 
-def _experts(keys: JsonKeys) -> ExpertsConfig:
+def softmax_experts(keys: JsonKeys) -> ExpertsConfig:
     keys.expect("moe_layer_freq", (1,), "dense layers between those with experts")
     width = keys.integer("moe_intermediate_size")
     return ExpertsConfig(
@@ -69,7 +71,7 @@ def sigmoid_experts(keys: JsonKeys) -> ExpertsConfig:
     keys.expect("scoring_func", ("sigmoid",), "another scoring of experts than DeepSeek-V3's")
     keys.expect("topk_method", ("noaux_tc",), "another choice of experts than DeepSeek-V3's")
     return replace(
-        _experts(keys),
+        softmax_experts(keys),
         scoring="sigmoid",
         groups=keys.integer("n_group", 1),
         groups_used=keys.integer("topk_group", 1),
@@ -77,11 +79,10 @@ def sigmoid_experts(keys: JsonKeys) -> ExpertsConfig:
     )
 
 
-def _from_gguf(keys: GgufKeys) -> ModelConfig:
-    keys.expect("attention.temperature_scale", (0,), "an attention temperature")
+def from_gguf(keys: GgufKeys) -> ModelConfig:
     key, turning = "rope.scaling.yarn_log_multiplier", keys.integer("rope.dimension_count")
     weight = 10 * keys.decimal(key) if keys.get(key) else 0  # mscale_all_dim
-    rope = rope_from_gguf(keys, keys.context, turning)
+    rope = with_query_growth(keys, rope_from_gguf(keys, keys.context, turning))
     if weight:  # mscale is not stored, and equals it
         rope = replace(rope, attention_factor=yarn_factor_in_gguf(keys, 1.0))
     mla = "_mla" if keys.get("attention.key_length_mla") else ""  # early files lack these keys
@@ -131,7 +132,10 @@ def model(
 ) -> ModelConfig:
     key = "first_k_dense_replace" if isinstance(keys, JsonKeys) else "leading_dense_block_count"
     dense = keys.integer(key, 0, low=0)
-    parts = (experts if experts and i >= dense else keys.mlp() for i in range(keys.layers))
+    is_sparse = [layer >= dense for layer in range(keys.layers)]
+    if isinstance(keys, JsonKeys) and (kinds := keys.layer_types(*_MLPS, key="mlp_layer_types")):
+        is_sparse = [kind == "sparse" for kind in kinds]
+    parts = (experts if experts and flag else keys.mlp() for flag in is_sparse)
     return keys.model(BlockConfig(mixer, part) for part in parts)
 
 
@@ -177,7 +181,7 @@ _V2 = {
     "n_shared_experts": 2,
     "routed_scaling_factor": 1.0,
 }
-_V3 = {
+V3_DEFAULTS = {
     "max_position_embeddings": 4096,
     "rope_interleave": True,
     "num_nextn_predict_layers": 1,
@@ -189,11 +193,12 @@ _V3 = {
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
 }
+# Some converters write attn_kv_b beside its two halves.
+GGUF = Gguf("deepseek2", from_gguf, _gguf_rules, skipped=r"blk\.[0-9]+\.attn_kv_b\.weight")
 
 READERS = (
     Safetensors("deepseek_v2", _v2, json_rules, defaults=_V2),
-    Safetensors("deepseek_v3", _v3, json_rules, defaults=_V3),
-    Safetensors("kimi_k2", _v3, json_rules, defaults=_V3),
-    # Some converters write attn_kv_b beside its two halves.
-    Gguf("deepseek2", _from_gguf, _gguf_rules, skipped=r"blk\.[0-9]+\.attn_kv_b\.weight"),
+    Safetensors("deepseek_v3", _v3, json_rules, defaults=V3_DEFAULTS),
+    Safetensors("kimi_k2", _v3, json_rules, defaults=V3_DEFAULTS),
+    GGUF,
 )

@@ -14,11 +14,8 @@ _PERIOD = 6  # every sixth layer sees the whole sequence
 
 
 def _from_json(keys: JsonKeys) -> ModelConfig:
-    keys.expect("hidden_activation", ("gelu_pytorch_tanh",), "an activation other than GELU")
     keys.expect("use_bidirectional_attention", (False,), "bidirectional attention")
-    keys.get("hidden_act")  # some configs have it, and it has no effect
-    for key in ("attn_logit_softcapping", "final_logit_softcapping"):
-        keys.expect(key, (0,), "soft-capping")
+    keys.expect("attn_logit_softcapping", (0,), "soft-capping")
     scale = keys.number("query_pre_attn_scalar") ** -0.5
     local = _rope(keys, "sliding_attention", keys.number("rope_local_base_freq"), None)
     whole = _rope(keys, "full_attention", keys.number("rope_theta"), keys.get("rope_scaling"))
@@ -27,8 +24,19 @@ def _from_json(keys: JsonKeys) -> ModelConfig:
     period = keys.integer("sliding_window_pattern", _PERIOD)
     windows = keys.windows((layer + 1) % period > 0 for layer in range(keys.layers))
     mixers = (replace(attention, window=w, rope=local) if w else attention for w in windows)
-    blocks = [BlockConfig(mixer, mlp) for mixer in mixers]
-    return keys.model(blocks, embedding_scale=keys.hidden**0.5, context=keys.context)
+    return model(keys, [BlockConfig(mixer, mlp) for mixer in mixers])
+
+
+def model(keys: JsonKeys | GgufKeys, blocks: list[BlockConfig]) -> ModelConfig:
+    """The ends that every Gemma has."""
+    keys.expect("hidden_activation", ("gelu_pytorch_tanh",), "an activation other than GELU")
+    keys.get("hidden_act")  # some configs have it, and it has no effect
+    cap, scale = soft_cap(keys, "final_logit_softcapping"), keys.hidden**0.5
+    return keys.model(blocks, embedding_scale=scale, context=keys.context, logit_cap=cap)
+
+
+def soft_cap(keys: JsonKeys | GgufKeys, key: str) -> float:
+    return keys.decimal(key) if keys.get(key) else 0.0
 
 
 def _rope(keys: JsonKeys, kind: str, theta: float, scaling: object) -> RopeConfig:
@@ -48,15 +56,13 @@ def _from_gguf(keys: GgufKeys) -> ModelConfig:
     if keys.layers == 62:  # the file has no key for the scale, which only the 27B sets otherwise
         attention = replace(attention, scale=(keys.hidden // attention.heads) ** -0.5)
     local = RopeConfig(keys.decimal("rope.freq_base_swa", 10000.0))
-    keys.expect("hidden_activation", ("gelu_pytorch_tanh",), "an activation other than GELU")
     mlp = keys.mlp(activation="gelu_tanh", post_norm=True)
     windows = keys.windows(_PERIOD)
     mixers = (replace(attention, window=w, rope=local) if w else attention for w in windows)
-    blocks = [BlockConfig(mixer, mlp) for mixer in mixers]
-    return keys.model(blocks, embedding_scale=keys.hidden**0.5, context=keys.context)
+    return model(keys, [BlockConfig(mixer, mlp) for mixer in mixers])
 
 
-def _layer(mixer: object, mlp: object) -> Rules:
+def json_rules(mixer: object, mlp: object) -> Rules:
     return {
         "attn_norm": plus_one("input_layernorm"),
         "attn_q_norm": plus_one("self_attn.q_norm"),
@@ -83,10 +89,10 @@ _DEFAULTS = {
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
 }
-_ENDS = {OUTPUT_NORM: plus_one("model.norm.weight")}
+ENDS = {OUTPUT_NORM: plus_one("model.norm.weight")}
 
 READERS = (
-    Safetensors("gemma3", _from_json, _layer, _ENDS, defaults=_DEFAULTS),
-    Safetensors("gemma3_text", _from_json, _layer, _ENDS, defaults=_DEFAULTS),
+    Safetensors("gemma3", _from_json, json_rules, ENDS, defaults=_DEFAULTS),
+    Safetensors("gemma3_text", _from_json, json_rules, ENDS, defaults=_DEFAULTS),
     Gguf("gemma3", _from_gguf),
 )

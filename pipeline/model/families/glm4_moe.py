@@ -1,6 +1,6 @@
 """GLM-4.5 to 4.7, which route as DeepSeek-V3 does. 4.7-Flash has its attention too."""
 
-from pipeline.model.config import BlockConfig, ModelConfig
+from pipeline.model.config import ModelConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
 from pipeline.model.files.rules import stored
@@ -22,11 +22,7 @@ def _from_json(keys: JsonKeys) -> ModelConfig:
 
 def _flash(keys: JsonKeys) -> ModelConfig:
     """Its GGUF files say "deepseek2"."""
-    mixer, experts = deepseek.latent_attention(keys), deepseek.sigmoid_experts(keys)
-    kinds = keys.layer_types("dense", "sparse", key="mlp_layer_types")
-    if not kinds:
-        return deepseek.model(keys, mixer, experts)
-    return keys.model(BlockConfig(mixer, keys.mlp() if k == "dense" else experts) for k in kinds)
+    return deepseek.model(keys, deepseek.latent_attention(keys), deepseek.sigmoid_experts(keys))
 
 
 def _from_gguf(keys: GgufKeys) -> ModelConfig:

@@ -19,11 +19,11 @@ from . import granite, granite_moe, mixtral
 from .llama import paired_in_gguf
 
 _MAMBA = "mamba", "linear_attention"  # on the hub, and since transformers 5
-_NO_LIMIT = [0, math.inf], [0, {"__float__": "Infinity"}]
+NO_LIMIT = [0, math.inf], [0, {"__float__": "Infinity"}]
 
 
 def _from_json(keys: JsonKeys) -> ModelConfig:
-    keys.expect("time_step_limit", _NO_LIMIT, "a limit on Mamba's time step")
+    keys.expect("time_step_limit", NO_LIMIT, "a limit on Mamba's time step")
     shared = keys.integer("shared_intermediate_size")
     part: MlpConfig | ExpertsConfig = MlpConfig(shared)
     if keys.get("num_local_experts"):
@@ -54,16 +54,22 @@ def _from_gguf(keys: GgufKeys) -> ModelConfig:
     return granite.from_gguf(keys, [BlockConfig(mixer(count), part) for count in counts])
 
 
-def _json_rules(mixer: object, part: MlpConfig | ExpertsConfig) -> Rules:
+def mamba_rules(module: str, mixer: object) -> Rules:
     groups = mixer.key_heads if isinstance(mixer, MambaConfig) else 1
     return {
-        "ssm_in": stored("mamba.in_proj"),
-        "ssm_conv1d": stored("mamba.conv1d"),
-        "ssm_dt.bias": stored("mamba.dt_bias"),
-        "ssm_a": stored("mamba.A_log").mapped(lambda log: -np.exp(log)),
-        "ssm_d": stored("mamba.D"),
-        "ssm_norm": stored("mamba.norm").mapped(lambda weight: weight.reshape(groups, -1)),
-        "ssm_out": stored("mamba.out_proj"),
+        "ssm_in": stored(f"{module}.in_proj"),
+        "ssm_conv1d": stored(f"{module}.conv1d"),
+        "ssm_dt.bias": stored(f"{module}.dt_bias"),
+        "ssm_a": stored(f"{module}.A_log").mapped(lambda log: -np.exp(log)),
+        "ssm_d": stored(f"{module}.D"),
+        "ssm_norm": stored(f"{module}.norm").mapped(lambda weight: weight.reshape(groups, -1)),
+        "ssm_out": stored(f"{module}.out_proj"),
+    }
+
+
+def _json_rules(mixer: object, part: MlpConfig | ExpertsConfig) -> Rules:
+    return {
+        **mamba_rules("mamba", mixer),
         "ffn_gate": stored("shared_mlp.input_linear").part(0, part.width, part.width),
         "ffn_up": stored("shared_mlp.input_linear").part(1, part.width, part.width),
         "ffn_down": stored("shared_mlp.output_linear"),
@@ -71,7 +77,7 @@ def _json_rules(mixer: object, part: MlpConfig | ExpertsConfig) -> Rules:
     }
 
 
-def _gguf_rules(mixer: object, part: object) -> Rules:
+def gguf_rules(mixer: object, part: object) -> Rules:
     return paired_in_gguf(mixer, part) if isinstance(mixer, AttentionConfig) else {}
 
 
@@ -84,7 +90,7 @@ _DEFAULTS = {"max_position_embeddings": 2048, "mamba_n_groups": 1, "mamba_d_conv
 
 READERS = (
     Safetensors("granitemoehybrid", _from_json, _json_rules, defaults=_DEFAULTS),
-    Gguf("granitehybrid", _from_gguf, _gguf_rules),
-    Gguf("granite", _from_gguf, _gguf_rules, when=_is_granite_4),
-    Gguf("granitemoe", _from_gguf, _gguf_rules, when=_is_granite_4),
+    Gguf("granitehybrid", _from_gguf, gguf_rules),
+    Gguf("granite", _from_gguf, gguf_rules, when=_is_granite_4),
+    Gguf("granitemoe", _from_gguf, gguf_rules, when=_is_granite_4),
 )

@@ -90,7 +90,8 @@ class GgufKeys(Settings):
         for key in ("embedding_scale", "residual_scale", "logit_scale"):
             self.expect_unless_read(key, (0, 1), "scaled activations")
         for key in ("attn_logit_softcapping", "final_logit_softcapping"):
-            self.expect(key, (0,), "soft-capping")
+            self.expect_unless_read(key, (0,), "soft-capping")
+        self.expect_unless_read("attention.temperature_scale", (0,), "queries scaled by position")
         if any(".hadamard." in key for key in self.values):  # no tensor's name or shape shows it
             raise self.unsupported("weights with a Hadamard rotation folded in")
         usual = ModelConfig(
@@ -98,7 +99,7 @@ class GgufKeys(Settings):
             hidden=self.hidden,
             vocabulary=self.embedding_rows or self._stated_vocabulary(),
             context=supported_context(context, blocks),
-            norm_eps=self.decimal("attention.layer_norm_rms_epsilon"),
+            norm_eps=changes.get("norm_eps") or self.decimal("attention.layer_norm_rms_epsilon"),
             blocks=blocks,
         )
         return replace(usual, **changes)

@@ -26,6 +26,7 @@ class Reader(Generic[Keys]):
     skipped: str = ""  # a regular expression for whole stored names that are left out on purpose
     when: Callable[[Settings], object] | None = None  # goes before another reader of its name
     rope_tensors: tuple[str, ...] = ()  # optional, and needed by every rank
+    ending: Callable[[Any], Rules] = lambda ending: {}  # as `layer`, for a block that has one
 
     layer_prefix: ClassVar[str]
     usual_ends: ClassVar[Rules]

@@ -60,7 +60,8 @@ class Rule:
 
 
 # Keys are the names that a config gives. A key without its `.weight` or `.bias` serves both, and
-# then that ending is added to the sources too.
+# then that ending is added to the sources too. A source that begins with a slash lies outside
+# the layer.
 Rules: TypeAlias = Mapping[str, Rule]
 
 

@@ -69,7 +69,12 @@ class Settings:
             self.expect(key, allowed, what)
 
     def check_heads(self, heads: int, kv_heads: int, head_dim: int) -> None:
-        if heads % kv_heads or head_dim % 2 or not 0 < heads * head_dim <= _MAX_WIDTH:
+        if (
+            not kv_heads
+            or heads % kv_heads
+            or head_dim % 2
+            or not 0 < heads * head_dim <= _MAX_WIDTH
+        ):
             raise InputError(
                 f"{self.label} describes impossible attention: {heads} heads of {head_dim} "
                 f"values over {kv_heads} key-value heads. Download the model again."
@@ -202,6 +207,14 @@ def _scaled_in_gguf(settings: Settings, context: int, theta: float) -> RopeConfi
         truncate=bool(settings.get("rope.scaling.yarn_truncate", True)),
         attention_factor=yarn_factor_in_gguf(settings, yarn_attention_factor(factor)),
     )
+
+
+def with_query_growth(settings: Settings, rope: RopeConfig) -> RopeConfig:
+    """A GGUF's rope, with the scale of queries by position if it has one."""
+    if not settings.get(key := "attention.temperature_scale"):
+        return rope
+    period = settings.integer("attention.temperature_length", rope.original_context)
+    return replace(rope, query_growth=settings.decimal(key), query_period=period)
 
 
 def yarn_factor_in_gguf(settings: Settings, usual: float) -> float:

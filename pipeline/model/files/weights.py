@@ -71,13 +71,16 @@ def plan(
 
 def all_ways(reader: Reader[Any], config: ModelConfig) -> Iterator[tuple[str, Shape, list[Way]]]:
     """Each tensor's name and shape, and the ways in which a file may hold it."""
-    for name, shape in config.end_tensors().items():
+    tables = {name: shape for block in config.blocks for name, shape in block.tables().items()}
+    for name, shape in (config.end_tensors() | tables).items():
         yield name, shape, _ways(name, "", reader.ends, reader.usual_ends)
     rules: dict[BlockConfig, tuple[Rules, Rules]] = {}
     for layer, block in enumerate(config.blocks):
         shapes, prefix = block.tensors(config.hidden), reader.layer_prefix.format(layer)
         if block not in rules:
-            rules[block] = reader.layer(block.mixer, block.feed_forward), reader.usual_rules(shapes)
+            own = reader.layer(block.mixer, block.feed_forward)
+            ending = reader.ending(block.ending) if block.ending else {}
+            rules[block] = {**own, **ending}, reader.usual_rules(shapes)
         for name, shape in shapes.items():
             yield f"blk.{layer}.{name}", shape, _ways(name, prefix, *rules[block])
 
@@ -88,7 +91,11 @@ def _ways(name: str, prefix: str, *tables: Rules) -> list[Way]:
     rule, ending = next(
         ((rules[key], ending) for rules, key, ending in choices if key in rules), (stored(name), "")
     )
-    return [Way(tuple(prefix + s + ending for s in way.sources), way.make) for way in rule.ways]
+
+    def whole(source: str) -> str:
+        return (source[1:] if source.startswith("/") else prefix + source) + ending
+
+    return [Way(tuple(map(whole, way.sources)), way.make) for way in rule.ways]
 
 
 def check_tensor_set(

@@ -1,8 +1,7 @@
 """The state of a layer that a group shares, as the one dump that a single rank would give."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,22 +9,40 @@ from numpy.typing import NDArray
 from pipeline.kernels.interface import AttentionSpec
 from pipeline.model.slices import Index
 
+from .combined import CombinedState
 from .layer import Extent, LayerState, Layout
+
+Deliver: TypeAlias = Callable[[int, Extent, bytes], None]  # gives a member its own dump
+
+
+class ReplicatedState:
+    """Stands in for the leader's state of a layer, where the `others` each keep the same."""
+
+    def __init__(
+        self, own: LayerState | CombinedState, others: Sequence[int], deliver: Deliver
+    ) -> None:
+        self._own, self._others, self._deliver = own, others, deliver
+        self.length, self.layout = own.length, own.layout
+        self.dump, self.dump_bytes = own.dump, own.dump_bytes
+
+    def load(self, extent: Extent, data: memoryview) -> None:
+        self._own.load(extent, data)
+        for member in self._others:
+            self._deliver(member, extent, bytes(data))
 
 
 class GatheredState:
     """Stands in for the leader's own LayerState while a layer is dumped or loaded.
 
-    `places` has each member's `Slice.state`. `fetch` gives the other members' dumps, and `deliver`
-    gives a member its own.
+    `places` has each member's `Slice.state`. `fetch` gives the other members' dumps.
     """
 
     def __init__(
         self,
-        own: LayerState,
+        own: LayerState | CombinedState,
         places: Sequence[tuple[Index, ...]],
         fetch: Callable[[], Sequence[bytes | bytearray]],
-        deliver: Callable[[int, Extent, bytes], None],
+        deliver: Deliver,
     ) -> None:
         self._own, self._places, self._fetch, self._deliver = own, places, fetch, deliver
         self.length = own.length
@@ -66,7 +83,7 @@ def _resized(layout: Layout, counts: Sequence[int]) -> Layout:
     """With so many cached heads, or so many heads and channels."""
     shape = list(layout.shape)
     if layout.kind == "pages":
-        shape[0] = math.ceil(counts[0] / 2)  # keys and values, or one latent key
+        shape[0] = counts[0] // 2  # keys and values
     else:
         shape[1], shape[5] = counts
     return layout._replace(shape=tuple(shape))

@@ -82,6 +82,10 @@ class LayerState(ABC):
         twin.truncate(length)
         return twin
 
+    def own_extent(self, extent: Extent) -> Extent:
+        """What its dump covers, where another state of its layer has this extent."""
+        return extent
+
     @abstractmethod
     def claim(self, span: Span, final: bool) -> Any:
         """Go back to the span's start, and return the run with which the mixer computes it.
@@ -173,8 +177,11 @@ class KVState(LayerState):
         ]
         return Extent(first, self.committed, self.length), parts
 
+    def own_extent(self, extent: Extent) -> Extent:
+        return extent._replace(first=self._spec.first_page(extent.committed) * PAGE_TOKENS)
+
     def dump_bytes(self, extent: Extent) -> int | None:
-        if extent.first != self._spec.first_page(extent.committed) * PAGE_TOKENS:
+        if extent != self.own_extent(extent):
             return None
         return (extent.length - extent.first) * self._spec.position_bytes
 

@@ -6,7 +6,7 @@ A dump is one layer's state as bytes that any backend can load. docs/formats.md 
 import struct
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
@@ -14,11 +14,13 @@ from pipeline.batch import Batch
 from pipeline.errors import StateError
 from pipeline.params import MAX_CONTEXT
 
-from .gathered import GatheredState
+from .combined import CombinedState
+from .gathered import GatheredState, ReplicatedState
 from .layer import Extent, LayerState, Layout
 
-Dumped: TypeAlias = LayerState | GatheredState
-View: TypeAlias = Callable[[LayerState], Dumped]  # gives all of a layer's state, for a rank's own
+Own: TypeAlias = LayerState | CombinedState  # all that a rank keeps for one layer
+Dumped: TypeAlias = Own | GatheredState | ReplicatedState
+View: TypeAlias = Callable[[Own], Dumped]  # gives all of a layer's state, for a rank's own
 
 VERSION = 1
 _MAGIC = b"PRSTATE\0"
@@ -29,7 +31,7 @@ _CHECKSUM = struct.Struct("<I")
 HEAD_BYTES = _HEADER.size
 
 
-def own_state(state: LayerState) -> LayerState:
+def own_state(state: Own) -> Own:
     """The View of a rank that is in no group."""
     return state
 
@@ -103,10 +105,10 @@ def _text(field: bytes) -> str:
 class Sequences:
     """The state of every sequence in a range of layers. A sequence's states move in step.
 
-    `new` gives an empty state for each of `layers`.
+    `new` gives empty states, and `layers` says whose each is. A layer has at least one.
     """
 
-    def __init__(self, layers: range, new: Callable[[], list[LayerState]]) -> None:
+    def __init__(self, layers: Sequence[int], new: Callable[[], list[LayerState]]) -> None:
         self._layers = layers
         self._new = new
         self._states: dict[int, list[LayerState]] = {}
@@ -161,7 +163,7 @@ class Sequences:
     ) -> tuple[int, bytes]:
         """The size of a layer's dump, and a piece of it. The first piece must be asked first."""
         if not offset and sequence in self._states:
-            state = self._states[sequence][self._layers.index(layer)]
+            state = self.state_of(sequence, layer)
             self._in_transfer[sequence] = layer, _dump_layer(layer, view(state))
         current, dump = self._in_transfer.get(sequence, (None, bytearray()))
         if current != layer or not 0 <= offset < len(dump):
@@ -185,10 +187,11 @@ class Sequences:
         else:
             state.load(*_check_layer(layer, state, dump))
 
-    def state_of(self, sequence: int, layer: int) -> LayerState:
+    def state_of(self, sequence: int, layer: int) -> Own:
         """A sequence that was never seen begins with this."""
         states = self._states[sequence] = self._of(sequence)
-        return states[self._layers.index(layer)]
+        own = [state for state, owner in zip(states, self._layers, strict=True) if owner == layer]
+        return own[0] if len(own) == 1 else CombinedState(own)
 
     def _of(self, sequence: int) -> list[LayerState]:
         """A sequence's states. One that was never seen is empty."""

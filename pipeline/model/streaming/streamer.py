@@ -389,7 +389,10 @@ def _small_bytes(load: Loader, layer: int, matrices: list[StoredMatrix]) -> int:
     return sum(
         4 * math.prod(shape)
         for name, shape in load.config.layer_tensors(layer).items()
-        if name not in names and "_exps." not in name and load.checkpoint.has(name)
+        if name not in names
+        and name.startswith("blk.")
+        and "_exps." not in name
+        and load.checkpoint.has(name)
     )
 
 

@@ -8,10 +8,11 @@ from pipeline.cluster.plan.machines import Links, Machine, Speeds
 from pipeline.comm.probe import LinkSpeed
 
 MIB, GIB = 1 << 20, 1 << 30
+_ATTENTION = {"position_bytes": 4096, "position_read": 4096, "position_ops": 65536}
 
 
 def layer(size=100 * MIB, **more):
-    return LayerCost(size, 3.5 * size, **{"position_bytes": 4096, "position_ops": 65536} | more)
+    return LayerCost(size, 3.5 * size, **_ATTENTION | more)
 
 
 def model_of(layers, context=4096, ends=200 * MIB):

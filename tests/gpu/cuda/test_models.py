@@ -64,11 +64,11 @@ def test_a_decode_step_is_one_graph_of_few_launches(standin, path, monkeypatch, 
     assert reads.tolist() == [LAYERS * layer_weights * 18 // 32, 0, 0]
 
 
+_DENSE_FAMILIES = "llama|mistral$|ministral|smollm|qwen[23](-|$)|phi|granite(-|$)|gemma[23]"
 DENSE = [
     variant
     for variant in tiny_models.VARIANTS
-    if not variant.startswith(("granite4", "qwen3.5", "qwen3-next", "deepseek", "gpt-oss"))
-    and not re.search("moe|mixtral", variant)
+    if re.match(_DENSE_FAMILIES, variant) and not re.search("moe|next", variant)
 ]
 UNUSUAL_HEADS = [(16, 1, 32), (32, 1, 32), (4, 2, 40), (20, 1, 40)]  # heads, KV heads, head size
 
