@@ -58,10 +58,14 @@ GGUF_WEIGHT_TYPES = (
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
     *("IQ4_NL", "IQ4_XS", "MXFP4"),
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
+    *("Q1_0", "Q2_0", "TQ1_0", "TQ2_0"),
 )
-WEIGHT_TYPES = GGUF_WEIGHT_TYPES
+WEIGHT_TYPES = (*GGUF_WEIGHT_TYPES, "NVFP4_S", *AFFINE_TYPES)
 # For checks and benchmarks. The affine types share their code, and a few take all its paths.
-SAMPLE_TYPES = GGUF_WEIGHT_TYPES
+SAMPLE_TYPES = (
+    *GGUF_WEIGHT_TYPES,
+    *("NVFP4_S", "INT4_G32_BF16", "INT4_G64_BF16_B", "INT4_G128_F16_Z", "INT8_G64_F32_B"),
+)
 
 # By the number that a GGUF file gives. Older releases of gguf-py lack the last three.
 GGUF_TYPES = {kind.value: kind.name for kind in GGML_QUANT_SIZES}

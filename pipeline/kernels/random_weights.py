@@ -2,9 +2,9 @@
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from .block_types import FLOAT_TYPES
+from .block_types import AFFINE_TYPES, BLOCKS, FLOAT_TYPES
 from .interface import Bytes, StoredMatrix
 
 # Per type: where a block keeps its float16 scales, and the RMS of its values when those are 1.
@@ -28,6 +28,10 @@ _SCALES: dict[str, tuple[tuple[int, ...], float]] = {
     "IQ2_S": ((0,), 55),
     "IQ3_XXS": ((0,), 150),
     "IQ3_S": ((0,), 150),
+    "Q1_0": ((0,), 1),
+    "Q2_0": ((0,), 1.2),
+    "TQ1_0": ((52,), 0.8),
+    "TQ2_0": ((64,), 1.2),
 }
 
 
@@ -36,19 +40,51 @@ def random_matrix(
 ) -> StoredMatrix:
     """A matrix of random valid blocks, whose values are of the order of `size`."""
     rng = np.random.default_rng(seed)
-    kind = gguf.GGMLQuantizationType[type]
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    block_values, block_bytes, _ = BLOCKS[type]
     if columns % block_values:
         raise ValueError(f"{type} needs a multiple of {block_values} columns, not {columns}")
     if type in FLOAT_TYPES:
         floats = size * rng.standard_normal((rows, columns), dtype=np.float32)
-        data = gguf.quantize(floats, kind).view(np.uint8)
+        data = _as_bytes(floats, type)
+    elif type in AFFINE_TYPES or type == "NVFP4_S":
+        data = np.hstack(_pieces(type, rows, columns, rng, size))
     else:
         blocks = rng.integers(0, 256, (rows * columns // block_values, block_bytes), dtype=np.uint8)
         _tame_scales(type, blocks, rng, size)
         data = blocks.reshape(rows, -1)
     data.flags.writeable = False  # as a mapped file is
     return StoredMatrix(f"random.{type}", type, rows, columns, lambda a, b: data[a:b])
+
+
+def _as_bytes(values: ArrayLike, type: str) -> Bytes:
+    floats = np.asarray(values, np.float32)
+    return gguf.quantize(floats, gguf.GGMLQuantizationType[type]).view(np.uint8)
+
+
+def _pieces(
+    type: str, rows: int, columns: int, rng: np.random.Generator, size: float
+) -> list[Bytes]:
+    """The codes, scales and so on of a type that has them side by side."""
+
+    def below(high: int, count: int) -> Bytes:
+        return rng.integers(0, high, (rows, count), dtype=np.uint8)
+
+    def around(middle: float, count: int) -> NDArray[np.float64]:
+        return middle * rng.uniform(0.5, 1.5, (rows, count))
+
+    if type == "NVFP4_S":
+        return [
+            below(256, columns // 2),
+            below(127, columns // 16),
+            _as_bytes(around(size / 300, 1), "F32"),
+        ]
+    bits, group, scale_type, offset = AFFINE_TYPES[type]
+    groups, middle = columns // group, 1 << bits - 1
+    scales = around(size / middle, groups) * rng.choice([-1, 1], (rows, groups))
+    pieces = [below(256, columns * bits // 8), _as_bytes(scales, scale_type)]
+    if offset == "B":
+        pieces.append(_as_bytes(scales * around(-middle, groups), scale_type))
+    return [*pieces, below(2 * middle, groups)] if offset == "Z" else pieces
 
 
 def _tame_scales(type: str, blocks: Bytes, rng: np.random.Generator, size: float) -> None:

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from pipeline.errors import InputError
-from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
+from pipeline.kernels.block_types import FLOAT_TYPES, SAMPLE_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import Mlp, Norm, StoredMatrix
 from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.kernels.torch_ops import TorchOps
 from tests.kernels.random_weights import random_matrix
+from tests.kernels.reference_weights import values_of
 
 pytestmark = pytest.mark.parametrize("isa", usable_isas())
 
@@ -53,7 +54,7 @@ def mlp_of(ops, kind):
 
 
 @pytest.mark.parametrize("kind", WEIGHT_TYPES)
-def test_rows_equal_gguf_py(isa, kind):
+def test_rows_equal_the_reference(isa, kind):
     stored, values = random_matrix(kind, 37, columns_for(kind))
     ops = NativeOps(1, isa)
     rows = ops.take_rows(ops.matrix(stored), range(37))
@@ -86,8 +87,17 @@ def test_largest_codes_do_not_overflow(isa, kind):
     assert distance(ops.linear(x, (matrix,)), expected) < 1e-5
 
 
+@pytest.mark.parametrize(("kind", "bytes"), [("INT4_G32_F16", 128), ("INT8_G32_F16_Z", 256)])
+def test_largest_affine_codes_do_not_overflow(isa, kind, bytes):
+    data = random_matrix(kind, 16, 256)[0].read(0, 16).copy()
+    data[:, :bytes] = 255
+    ops, x = NativeOps(1, isa), np.ones((9, 256), np.float32)
+    matrix = ops.matrix(StoredMatrix("w", kind, 16, 256, lambda a, b: data[a:b]))
+    assert distance(ops.linear(x, (matrix,)), x * (64 / 63.5) @ values_of(kind, data, 256).T) < 1e-5
+
+
 @pytest.mark.parametrize("op_of", [linear_of, mlp_of])
-@pytest.mark.parametrize("kind", WEIGHT_TYPES)
+@pytest.mark.parametrize("kind", SAMPLE_TYPES)
 def test_products_match_torch_and_ignore_the_cut(isa, kind, op_of):
     x = normal(141, columns_for(kind))
     whole = op_of(NativeOps(1, isa), kind)(x)

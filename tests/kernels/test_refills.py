@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
+from pipeline.kernels.block_types import FLOAT_TYPES, SAMPLE_TYPES
 from pipeline.kernels.interface import ExpertBiases, Mlp, Routing
 from pipeline.kernels.native import NativeOps
 from pipeline.kernels.torch_ops import TorchOps
@@ -21,7 +21,7 @@ def test_a_refilled_matrix_equals_a_loaded_one_whatever_was_there(backend):
     ops = BACKENDS[backend]()
     memory = ops.memory(1 << 18)
     junk = random_matrix("F32", 64, 992)[0]
-    for kind in WEIGHT_TYPES:
+    for kind in SAMPLE_TYPES:
         ops.fill(ops.matrix_in(junk, memory, 0), 0, np.full((64, 4 * 992), 255, np.uint8))  # NaNs
         stored = random_matrix(kind, 70, 75 if kind in FLOAT_TYPES else 256)[0]
         view = ops.matrix_in(stored, memory[: 512 + ops.matrix_bytes(stored)], 512)

@@ -2,16 +2,16 @@
 
 import dataclasses
 
-import gguf
 import numpy as np
 import pytest
 import torch
 
 from pipeline.errors import InputError
-from pipeline.kernels.block_types import WEIGHT_TYPES
+from pipeline.kernels.block_types import BLOCKS, SAMPLE_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import Mlp, Norm, StoredMatrix
 from pipeline.kernels.torch_ops import TorchOps, matrices
 from tests.kernels.random_weights import random_matrix
+from tests.kernels.reference_weights import values_of
 from tests.kernels.torch_probes import LargestTensor, held_bytes, normal, rms_norm
 
 
@@ -27,26 +27,25 @@ def small_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize("type", WEIGHT_TYPES)
-def test_rows_equal_gguf_bit_for_bit(ops, type):
+def test_rows_equal_the_reference_bit_for_bit(ops, type):
     stored, values = random_matrix(type, 300, 768)
     rows = [*range(299, -1, -1), 7, 7]
     taken = ops.take_rows(ops.matrix(stored), rows)
     np.testing.assert_array_equal(taken.view(np.uint32), values[rows].view(np.uint32))
 
 
-@pytest.mark.parametrize("type", WEIGHT_TYPES)
-def test_any_bytes_equal_gguf(ops, type):
+@pytest.mark.parametrize("type", SAMPLE_TYPES)
+def test_any_bytes_equal_the_reference(ops, type):
     """Scales that are subnormal, huge, infinite or NaN too."""
-    kind = gguf.GGMLQuantizationType[type]
-    shape = gguf.quant_shape_to_byte_shape((512, 512), kind)
+    shape = 512, BLOCKS[type].row_bytes(512)
     data = np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
     matrix = ops.matrix(StoredMatrix("w", type, 512, 512, lambda a, b: data[a:b]))
     with np.errstate(all="ignore"):
-        wanted = gguf.dequantize(data, kind)
+        wanted = values_of(type, data, 512)
     np.testing.assert_array_equal(ops.take_rows(matrix, range(512)), wanted)
 
 
-@pytest.mark.parametrize("type", WEIGHT_TYPES)
+@pytest.mark.parametrize("type", SAMPLE_TYPES)
 def test_products_are_float32_accurate_across_slabs(ops, small_pieces, type):
     stored, values = random_matrix(type, 23, 512)
     matrix = ops.matrix(stored)
@@ -57,7 +56,7 @@ def test_products_are_float32_accurate_across_slabs(ops, small_pieces, type):
     assert ops.take_rows(matrix, []).shape == (0, 512)
 
 
-@pytest.mark.parametrize("type", WEIGHT_TYPES)
+@pytest.mark.parametrize("type", SAMPLE_TYPES)
 def test_weights_load_in_pieces_and_stay_at_their_stored_size(ops, small_pieces, type):
     stored, _ = random_matrix(type, 100, 512)
     reads = []

@@ -7,11 +7,11 @@
  * unsigned value, and one scale and offset per group of columns:
  *
  *     block:   `bits` planes of [16 rows][4 bytes], then a tail for each group
- *     header:  the rest of the scales, for a chunk of 1 or 8 blocks
+ *     header:  the rest of the scales, for a chunk of 1, 2, 4 or 8 blocks
  *
  * A block has 8 steps of 4 columns, and byte j of a row belongs to column j of a step. The low
- * 8, 4 or 2 bits of the steps' codes fill the first planes, from bit 0 up; any higher bits fill the
- * other planes in the same way.
+ * 8, 4, 2 or 1 bits of the steps' codes fill the first planes, from bit 0 up; any higher bits fill
+ * the other planes in the same way.
  *
  * The codes of IQ1 to IQ3 would grow in that form, so a grid form keeps what is stored: indices
  * into a grid of points, each the sizes of 4 or 8 weights, and signs. A word of the grid is a point
@@ -23,10 +23,14 @@
  * Bit i of a nibble in the plane of signs is for that nibble of the i-th eight columns. Where only
  * seven signs are stored, the top nibble takes the place of the high bits, or else of the scale.
  *
+ * TQ1_0 would grow too. It has five codes in a byte, across blocks, so all of a chunk is in its
+ * header: 13 planes of the bytes as they are stored, and the f16 scale.
+ *
  * A float block is [column][16 rows], padded with zeros.
  *
  * One core reads four streams of memory much faster than one. So a matrix's blocks are dealt in
  * turn to four stripes (a float block gives a quarter to each), and its headers follow those.
+ * Last comes a float for each row, if the form scales whole rows.
  */
 #pragma once
 
@@ -49,8 +53,24 @@ typedef enum {
     SUB,         /* header: f16 d. Tail: i8 s. scale = d * s */
     SUB_MIN,     /* header: f16 d, f16 e. Tail: u8 s, u8 m. scale = d * s, offset = -e * m */
     SUB_MIN4,    /* the same, with s and m in the low and high half of one byte */
+    AFFINE,      /* header: as its Affine says */
+    E4M3,        /* header: for each row, the 8-bit floats of both groups. It scales whole rows */
+    TRITS,       /* header: all of TQ1_0's chunk */
     PLAIN,       /* tail: f32 scale, f32 -ROUNDER * scale, and f32 offset unless there is a zero */
+    PLAIN_LONG,  /* the same, where a scale may have too many bits for that product to be exact */
 } Scaling;
+
+/* Many types differ only in this, which is read once a chunk. So they share a form and its code. */
+typedef struct {
+    int span; /* a chunk has 1 << span blocks */
+    enum { SCALE_F32, SCALE_F16, SCALE_BF16 } scale;
+    enum {
+        MIDDLE, /* nothing follows the scale, and offset = -middle * scale */
+        ZEROS,  /* a u8 follows, in the place of `middle` */
+        BIASES, /* the offset follows, in the scale's type */
+    } offset;
+    float middle;
+} Affine;
 
 typedef struct {
     int columns;   /* of a point; 0 if the form has no grid */
@@ -72,6 +92,7 @@ typedef struct {
     int zero;             /* the value that stands for a weight of 0 */
     const uint8_t *table; /* code -> value, or NULL where they are the same */
     Grid grid;
+    Affine affine; /* the one part that is not a constant of the kernels */
 } Form;
 
 static const uint8_t IQ4_VALUES[16] = {1,   24,  45,  63,  79,  93,  106, 118,
@@ -107,13 +128,19 @@ static const uint8_t IQ3_S_VALUES[16] = {16, 18, 20, 22, 24, 26, 28, 30, 14, 12,
     X(IQ4_NL, 4, 8, 32, HALF, 128, IQ4_VALUES, {0}) \
     X(IQ4_XS, 4, 8, 32, SUB, 128, IQ4_VALUES, {0})  \
     X(MXFP4, 4, 5, 32, POWER, 12, FP4_VALUES, {0})  \
+    X(NVFP4, 4, 5, 16, E4M3, 12, FP4_VALUES, {0})   \
+    X(INT1, 1, 1, 32, AFFINE, 0, NULL, {0})         \
+    X(INT2, 2, 2, 32, AFFINE, 0, NULL, {0})         \
+    X(INT4, 4, 4, 32, AFFINE, 0, NULL, {0})         \
+    X(INT8, 8, 8, 32, AFFINE, 0, NULL, {0})         \
+    X(TQ1_0, 2, 2, 32, TRITS, 1, NULL, {0})         \
     EACH_GRID_FORM(X)
 
 #define X(name, ...) FORM_##name,
 typedef enum { EACH_FORM(X) FORM_F32, FORM_F16, FORM_BF16 } FormId;
 #undef X
 
-#define X(name, ...) {__VA_ARGS__},
+#define X(name, ...) {__VA_ARGS__, {0}},
 static const Form FORMS[] = {EACH_FORM(X)};
 #undef X
 
@@ -142,25 +169,41 @@ ALWAYS_INLINE bool has_sign_plane(Grid g) { return g.signs >= SEVEN_SIGNS; }
 ALWAYS_INLINE int high_bytes(Grid g) { return !has_sign_plane(g) ? 2 : g.signs == EIGHT_SIGNS; }
 ALWAYS_INLINE int scale_bytes(Form f) { return f.group < BLOCK || f.grid.signs == EIGHT_SIGNS; }
 
-ALWAYS_INLINE int low_bits(Form f) { return f.bits >= 8 ? 8 : f.bits >= 4 ? 4 : 2; }
+ALWAYS_INLINE int low_bits(Form f) { return f.bits >= 8 ? 8 : f.bits >= 4 ? 4 : least(f.bits, 2); }
 
-ALWAYS_INLINE int chunk_blocks(Form f) {
-    return f.scaling == SUB || f.scaling == SUB_MIN || f.scaling == SUB_MIN4 ? 8 : 1;
+ALWAYS_INLINE bool is_plain(Form f) { return f.scaling >= PLAIN; }
+ALWAYS_INLINE bool scales_rows(FormId id) { return !is_float(id) && FORMS[id].scaling == E4M3; }
+
+/* For each row of an affine header. */
+ALWAYS_INLINE int scale_size(Affine a) { return a.scale == SCALE_F32 ? 4 : 2; }
+ALWAYS_INLINE int offset_size(Affine a) {
+    return a.offset == BIASES ? scale_size(a) : a.offset == ZEROS;
 }
 
+ALWAYS_INLINE int chunk_span(Form f) {
+    static const int span[PLAIN_LONG + 1] = {[SUB] = 3, [SUB_MIN] = 3, [SUB_MIN4] = 3, [TRITS] = 3};
+    return f.scaling == AFFINE ? f.affine.span : span[f.scaling];
+}
+
+ALWAYS_INLINE int chunk_blocks(Form f) { return 1 << chunk_span(f); }
+
 ALWAYS_INLINE int header_bytes(Form f) {
-    static const int row[] = {[HALF] = 2,    [HALF_OFFSET] = 4, [POWER] = 1, [SUB] = 2,
-                              [SUB_MIN] = 4, [SUB_MIN4] = 4,    [PLAIN] = 0};
+    static const int row[PLAIN_LONG + 1] = {
+        [HALF] = 2,    [HALF_OFFSET] = 4, [POWER] = 1, [SUB] = 2,
+        [SUB_MIN] = 4, [SUB_MIN4] = 4,    [E4M3] = 2,  [TRITS] = 54};
+    if (f.scaling == AFFINE) return PANEL * (scale_size(f.affine) + offset_size(f.affine));
     return PANEL * row[f.scaling];
 }
 
 ALWAYS_INLINE int tail_bytes(Form f) {
-    static const int row[] = {[SUB] = 1, [SUB_MIN] = 2, [SUB_MIN4] = 1, [PLAIN] = 8};
-    return PANEL * (row[f.scaling] + (f.scaling == PLAIN && !f.zero ? 4 : 0));
+    static const int row[] = {
+        [SUB] = 1, [SUB_MIN] = 2, [SUB_MIN4] = 1, [PLAIN] = 8, [PLAIN_LONG] = 8};
+    return PANEL * (row[f.scaling] + (is_plain(f) && !f.zero ? 4 : 0));
 }
 
 ALWAYS_INLINE int block_bytes(Form f) {
     Grid g = f.grid;
+    if (f.scaling == TRITS) return 0;
     if (!g.columns) return f.bits * PLANE + BLOCK / f.group * tail_bytes(f);
     return (index_planes(g) + has_sign_plane(g)) * PLANE + (high_bytes(g) + scale_bytes(f)) * PANEL;
 }
@@ -170,6 +213,8 @@ typedef struct {
     size_t stripe_bytes;
     size_t first;           /* the number of this panel's first block in the matrix */
     const uint32_t *points; /* of a grid form */
+    float *row_scales;      /* from this panel's on; NULL unless the form scales whole rows */
+    Affine affine;
 } Panel;
 
 ALWAYS_INLINE uint8_t *block_at(Form f, Panel p, int block) {
@@ -178,7 +223,7 @@ ALWAYS_INLINE uint8_t *block_at(Form f, Panel p, int block) {
 }
 
 ALWAYS_INLINE uint8_t *header_at(Form f, Panel p, int block) {
-    return p.headers + (p.first + (size_t)block) / chunk_blocks(f) * header_bytes(f);
+    return p.headers + ((p.first + (size_t)block) >> chunk_span(f)) * header_bytes(f);
 }
 
 /* Column `column` of a block, for weights of `size` bytes. */

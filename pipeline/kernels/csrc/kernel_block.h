@@ -9,7 +9,12 @@ enum { MAX_TILE = 8, EXPANDED_BLOCK_BYTES = STEPS * PLANE + 384 /* at most */ };
  * largest value in a step (see QuantBlock), so it holds 8 steps of 5 bits, or one of 8 bits. */
 INLINE int safe_steps(Form f) { return least(f.group / 4, 256 >> f.range); }
 
-INLINE Form expanded(Form f) { return (Form){8, f.range, f.group, PLAIN, f.zero, NULL, {0}}; }
+INLINE bool has_long_scales(Form f) { return f.scaling == AFFINE || f.scaling == PLAIN_LONG; }
+
+INLINE Form expanded(Form f) {
+    return (Form){8,      f.range, f.group, has_long_scales(f) ? PLAIN_LONG : PLAIN,
+                  f.zero, NULL,    {0},     {0}};
+}
 
 /* `width` bits of a step's codes, moved to bit `to`. */
 INLINE vi code_bits(const uint8_t *planes, int width, int step, int to) {
@@ -23,23 +28,51 @@ INLINE vi step_values(Form f, const uint8_t *block, int step, int part) {
     block += part * sizeof(vi);
     int low = low_bits(f);
     vi values = code_bits(block, low, step, 0);
-    if (f.scaling == PLAIN) return values;
+    if (is_plain(f)) return values;
     if (f.bits > low) values |= code_bits(block + low * PLANE, f.bits - low, step, low);
     if (f.table) values = vi_lookup(f.table, values);
     return DOT_SIGNED && f.range == 8 ? (vi)((vu)values ^ 0x80808080) : values;
 }
 
-/* A group's sum of products arrives as ROUNDER + sum. A scale has at most 19 significant bits, so
- * `bias`, which is -ROUNDER * scale, is exact, and one fused multiply-add gives sum * scale. */
+/* A group's sum of products arrives as ROUNDER + sum. Unless it is long, a scale has at most 19
+ * significant bits. So `bias`, which is -ROUNDER * scale, is exact, and one fused multiply-add
+ * gives sum * scale. */
 typedef struct {
     vf scale, bias, offset;
 } Factors;
+
+INLINE vf load_scales(Affine a, const uint8_t *scales, int row) {
+    if (a.scale == SCALE_F16) return vf_load_f16(scales + 2 * row);
+    if (a.scale == SCALE_BF16) return (vf)vi_shift(vi_load_u16(scales + 2 * row), 16);
+    return vf_load(scales + 4 * row);
+}
+
+INLINE Factors affine_factors(Affine a, const uint8_t *header, int part) {
+    const uint8_t *offsets = header + PANEL * scale_size(a);
+    int row = part * LANES;
+    vf scale = load_scales(a, header, row);
+    if (a.offset == BIASES) return (Factors){scale, {0}, load_scales(a, offsets, row)};
+    vf zero = a.offset == ZEROS ? vf_from(vi_load_i8(offsets + row) & 255) : vf_all(a.middle);
+    return (Factors){scale, {0}, scale * -zero};
+}
+
+/* Half of the unsigned E4M3 float in each lane's byte `byte`, since FP4_VALUES are doubled. Taken
+ * as if it had a leading 1, a subnormal is too large, and only then is the other term the less. */
+INLINE vf half_e4m3(vi bytes, int byte) {
+    vf normal = (vf)((vi_shift(bytes, 20 - 8 * byte) & 127 << 20) + (119 << 23));
+    return vf_min(normal, vf_fma(normal, vf_all(2), vf_all(-0x1p-7f)));
+}
 
 INLINE Factors group_factors(Form f, const uint8_t *header, const uint8_t *block, int group,
                              int part) {
     const uint8_t *tail = block + f.bits * PLANE + group * tail_bytes(f);
     int row = part * LANES;
-    if (f.scaling == PLAIN)
+    if (f.scaling == AFFINE) return affine_factors(f.affine, header, part);
+    if (f.scaling == E4M3) {
+        vf scale = half_e4m3(vi_load_u16(header + 2 * row), group);
+        return (Factors){scale, scale * -ROUNDER, {0}};
+    }
+    if (is_plain(f))
         return (Factors){vf_load(tail + 4 * row), vf_load(tail + 64 + 4 * row),
                          f.zero ? (vf){0} : vf_load(tail + 128 + 4 * row)};
     vf scale = f.scaling == POWER ? (vf)((vi_load_i8(header + row) & 255) << 23)
@@ -62,7 +95,7 @@ INLINE void keep_values(uint8_t *expansion, int step, int part, vi values) {
 INLINE void keep_factors(Form f, uint8_t *expansion, int group, int part, Factors by) {
     uint8_t *tail = expansion + STEPS * PLANE + group * tail_bytes(expanded(f)) + part * sizeof(vf);
     vf_store(tail, by.scale);
-    vf_store(tail + 64, by.bias);
+    if (!has_long_scales(f)) vf_store(tail + 64, by.bias);
     if (!f.zero) vf_store(tail + 128, by.offset);
 }
 
@@ -77,14 +110,25 @@ typedef struct {
     const uint8_t *headers[2], *blocks[2];
     const QuantBlock *x[MAX_TILE];
     bool expands;
-    uint8_t *expansions[2]; /* where the blocks are then also kept, in expanded form */
-    bool zipped;            /* whether the blocks are ones that a tile kept */
+    uint8_t *expansions[2];  /* where the blocks are then also kept, in expanded form */
+    bool zipped;             /* whether the blocks are ones that a tile kept */
+    Factors held[2 * PARTS]; /* an affine form's, for the whole chunk */
 } Tile;
+
+/* Once the tile has the headers of its block number `block`. */
+INLINE void hold_factors(Form f, Tile *tile, int block) {
+    if (f.scaling != AFFINE || block & (chunk_blocks(f) - 1)) return;
+    UNROLLED_FOR (int h = 0; h < tile->panels * PARTS; h++)
+        tile->held[h] = affine_factors(f.affine, tile->headers[h / PARTS], h % PARTS);
+}
 
 typedef vf TileSums[MAX_TILE][2 * PARTS];
 
 INLINE vi first_total(Form f, const Tile *tile, int token, int group) {
-    return (vi){0} + (f.zero ? tile->x[token]->starts[group] : ROUNDER_BITS);
+    const QuantBlock *x = tile->x[token];
+    if (f.zero) return (vi){0} + x->starts[group];
+    bool is_less_128 = DOT_SIGNED && f.range == 8; /* each value, as step_values gives it */
+    return (vi){0} + (ROUNDER_BITS + (is_less_128 ? 128 * (int)x->sums[group] : 0));
 }
 
 #ifdef DOT_SQUARES
@@ -151,11 +195,13 @@ INLINE void multiply_block(Form f, const Tile *tile, TileSums sums) {
                 if (DOT_WIDE) totals[t][h] = first_total(f, tile, t, g);
         group_dots(f, tile, g, totals);
         UNROLLED_FOR (int h = 0; h < parts; h++) {
-            Factors by =
-                group_factors(f, tile->headers[h / PARTS], tile->blocks[h / PARTS], g, h % PARTS);
+            Factors by = f.scaling == AFFINE ? tile->held[h]
+                                             : group_factors(f, tile->headers[h / PARTS],
+                                                             tile->blocks[h / PARTS], g, h % PARTS);
             if (tile->expands) keep_factors(f, tile->expansions[h / PARTS], g, h % PARTS, by);
             UNROLLED_FOR (int t = 0; t < tile->tokens; t++) {
-                vf product = scale_total(totals[t][h], by);
+                vf product = has_long_scales(f) ? ((vf)totals[t][h] - ROUNDER) * by.scale
+                                                : scale_total(totals[t][h], by);
                 if (!f.zero) product = vf_fma(vf_all(tile->x[t]->sums[g]), by.offset, product);
                 sums[t][h] = vf_fma(product, vf_all(tile->x[t]->scale), sums[t][h]);
             }

@@ -1,4 +1,4 @@
-/* Decodes the blocks of a grid form (see forms.h), a chunk at a time. */
+/* Decodes the blocks of a grid form, or of TQ1_0 (see forms.h), a chunk at a time. */
 #pragma once
 
 #include "kernel_block.h"
@@ -69,8 +69,9 @@ INLINE void grid_values(Form f, const uint32_t *points, const uint8_t *indices, 
     UNROLLED_FOR (int half = 0; half < 2; half++)
         out[half] = vi_lookup(
             f.table,
-            planes == 1 ? vi_mask_bytes(vi_shift(codes[0] | vi_mask_bytes(minus, 0x88), -4 * half), 15)
-                        : vi_mask_bytes(vi_shift(minus, -4 * half), 8) | codes[half]);
+            planes == 1
+                ? vi_mask_bytes(vi_shift(codes[0] | vi_mask_bytes(minus, 0x88), -4 * half), 15)
+                : vi_mask_bytes(vi_shift(minus, -4 * half), 8) | codes[half]);
 }
 
 /* The chunk of a panel that starts at its block `first` is expanded, into blocks `stride` bytes
@@ -96,7 +97,8 @@ INLINE void grid_chunk(Form f, const Panel *panel, int first, uint8_t *restrict 
             vu signs = grid_signs(g, block, part * LANES);
             UNROLLED_FOR (int group = 0; group < BLOCK / f.group; group++) {
                 vi total = (vi){0} + (sums ? x[b].starts[group] : 0), partial = {0};
-                UNROLLED_FOR (int step = 2 * octets * group; step < 2 * octets * (group + 1); step += 2) {
+                UNROLLED_FOR (int step = 2 * octets * group; step < 2 * octets * (group + 1);
+                              step += 2) {
                     vi w[2];
                     grid_values(f, points, indices + part * sizeof(vi), signs, step / 2, w);
                     UNROLLED_FOR (int i = 0; i < 2; i++)
@@ -106,7 +108,8 @@ INLINE void grid_chunk(Form f, const Panel *panel, int first, uint8_t *restrict 
                         total = vdot_add(total, partial), partial = (vi){0};
                 }
                 Factors by = grid_factors(f, header, block, group, part * LANES);
-                if (sums) sums[part] = vf_fma(scale_total(total, by), vf_all(x[b].scale), sums[part]);
+                if (sums)
+                    sums[part] = vf_fma(scale_total(total, by), vf_all(x[b].scale), sums[part]);
                 else keep_factors(f, out + b * stride, group, part, by);
             }
         }
@@ -122,14 +125,45 @@ INLINE void multiply_grid(Form f, const Panel *panel, const QuantBlock *x, int b
 
 #define X(name, ...)                                                                        \
     KERNEL void expand_##name(const Panel *panel, int first, uint8_t *out, size_t stride) { \
-        grid_chunk((Form){__VA_ARGS__}, panel, first, out, stride, NULL, NULL);                       \
+        grid_chunk((Form){__VA_ARGS__, {0}}, panel, first, out, stride, NULL, NULL);        \
     }
 EACH_GRID_FORM(X)
 #undef X
 
+typedef uint8_t vb __attribute__((vector_size(4 * LANES)));
+typedef int8_t vsb __attribute__((vector_size(4 * LANES)));
+
+/* A byte is a fraction of 256 whose first five digits in base 3 are codes. Of the 13 planes, 8 hold
+ * the first 40 steps, a digit at a time, 4 hold the next 20, and the last has four digits. */
+KERNEL void expand_trits(const Panel *panel, int first, uint8_t *restrict out, size_t stride) {
+    const Form f = FORMS[FORM_TQ1_0];
+    const uint8_t *header = header_at(f, *panel, first);
+    prefetch_weights(header, 3 * header_bytes(f), header_bytes(f));
+    ROLLED_FOR (int part = 0; part < PARTS; part++) {
+        UNROLLED_FOR (int plane = 0; plane < 13; plane++) {
+            int start = plane < 8 ? plane : plane < 12 ? 32 + plane : 60;
+            int apart = plane < 8 ? 8 : plane < 12 ? 4 : 1;
+            /* Less 128, which tripling keeps, so that a signed comparison serves. */
+            vb rest = (vb)vi_load(header + plane * PLANE + part * sizeof(vi)) ^ 128;
+            UNROLLED_FOR (int digit = 0; digit < 5 - plane / 12; digit++) {
+                vb code = -(vb)((vsb)rest > 85 - 128) - (vb)((vsb)rest > 170 - 128);
+                int step = start + digit * apart;
+                keep_values(out + step / STEPS * stride, step % STEPS, part, (vi)code);
+                rest += rest + rest;
+            }
+        }
+        vf scale = vf_load_f16(header + 13 * PLANE + 2 * part * LANES);
+        UNROLLED_FOR (int b = 0; b < GRID_CHUNK; b++)
+            keep_factors(f, out + b * stride, 0, part, (Factors){scale, scale * -ROUNDER, {0}});
+    }
+}
+
+INLINE bool is_expanded_first(Form f) { return f.grid.columns || f.scaling == TRITS; }
+
 /* The chunk of a panel that starts at its block `first`, as expanded blocks `stride` bytes apart.
  */
 INLINE void expand_grid(FormId form, const Panel *panel, int first, uint8_t *out, size_t stride) {
+    if (form == FORM_TQ1_0) expand_trits(panel, first, out, stride);
 #define X(name, ...) \
     if (form == FORM_##name) expand_##name(panel, first, out, stride);
     EACH_GRID_FORM(X)

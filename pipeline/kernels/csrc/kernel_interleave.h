@@ -96,6 +96,29 @@ INLINE void put_chunk(Form f, void parse(Rows, Chunk *), Rows b, Panel panel, in
     }
 }
 
+/* The same for a block whose stored codes lie apart from its scales, which are left out. */
+INLINE void put_codes(Form f, void parse(Rows, Chunk *), Rows b, Panel panel, int block) {
+    ROLLED_FOR (int row = 0; row < PANEL; row += LANES) {
+        Chunk q;
+        parse(rows_from(b, row), &q);
+        put_planes(block_at(f, panel, block) + 4 * row, q.codes, f.bits, 0);
+    }
+}
+
+/* TQ1_0 stores 13 words of codes, and then d. */
+INLINE void put_trits(Rows b, Panel panel, int first) {
+    uint8_t *to = header_at(FORMS[FORM_TQ1_0], panel, first);
+    uint32_t scales[PANEL];
+    ROLLED_FOR (int row = 0; row < PANEL; row += LANES) {
+        vu words[13];
+        load_words(words, rows_from(b, row), 0, 12);
+        words[12] = word_at(rows_from(b, row), 48);
+        UNROLLED_FOR (int i = 0; i < 13; i++) vi_store(to + i * PLANE + 4 * row, (vi)words[i]);
+        vi_store(scales + row, (vi)word_at(rows_from(b, row), 50));
+    }
+    put_narrow(to + 13 * PLANE, scales, 2, 2);
+}
+
 /* The fields that a grid form names, for one block of LANES rows. */
 typedef struct {
     vu planes[3], high, scales;

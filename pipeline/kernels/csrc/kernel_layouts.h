@@ -114,6 +114,35 @@ LAYOUT(iq4_xs) {
     deal(out->codes, b, 8, 256, 4, 16, 0);
 }
 
+/* 16 bytes of codes of `width` bits, in the order of their columns. */
+INLINE void in_order(vu *out, Rows b, int offset, int width) {
+    vu in[4];
+    load_words(in, b, offset, 4);
+    UNROLLED_FOR (int step = 0; step < 32 / width; step++)
+        out[step] = spread(in[step * width / 8] >> 4 * step * width % 32, width);
+}
+
+/* d 2, codes 16 */
+LAYOUT(q1_0) { out->header = word_at(b, 0), in_order(out->codes, b, 2, 1); }
+LAYOUT(q2_0) { out->header = word_at(b, 0), in_order(out->codes, b, 2, 2); }
+
+/* codes 64, d 2 */
+LAYOUT(tq2_0) {
+    deal(out->codes, b, 0, 256, 2, 32, 0);
+    out->header = word_at(b, 62) >> 16;
+}
+
+/* Only codes: these types have their scales further on in the row, where repack.c finds them. */
+LAYOUT(nibbles) { in_order(out->codes, b, 0, 4); }
+LAYOUT(bytes) { load_words(out->codes, b, 0, STEPS); }
+
+/* An affine form whose header is one f16 for 1 << span blocks. */
+INLINE Form with_span(FormId id, int span) {
+    Form f = FORMS[id];
+    f.affine = (Affine){.span = span, .scale = SCALE_F16};
+    return f;
+}
+
 /* The grid types. Each parser takes block i of a chunk, whose bytes but for a leading d are `in`.
  */
 
@@ -184,13 +213,14 @@ GRID_LAYOUT(IQ3_S) {
                        field(in, 104, i, 4)};
 }
 
-#define EACH_LAYOUT(X)                                                                  \
-    X(Q4_0, q4_0)                                                                       \
-    X(Q4_1, q4_1)                                                                       \
-    X(Q5_0, q5_0)                                                                       \
-    X(Q5_1, q5_1)                                                                       \
-    X(Q8_0, q8_0) X(Q2_K, q2_k) X(Q3_K, q3_k) X(Q4_K, q4_k) X(Q5_K, q5_k) X(Q6_K, q6_k) \
-        X(IQ4_NL, q4_0) X(IQ4_XS, iq4_xs) X(MXFP4, mxfp4)
+#define EACH_LAYOUT(X)                                                                    \
+    X(Q4_0, q4_0)                                                                         \
+    X(Q4_1, q4_1)                                                                         \
+    X(Q5_0, q5_0)                                                                         \
+    X(Q5_1, q5_1)                                                                         \
+    X(Q8_0, q8_0)                                                                         \
+    X(Q2_K, q2_k) X(Q3_K, q3_k) X(Q4_K, q4_k) X(Q5_K, q5_k) X(Q6_K, q6_k) X(IQ4_NL, q4_0) \
+        X(IQ4_XS, iq4_xs) X(MXFP4, mxfp4)
 
 KERNEL void pack(FormId form, const uint8_t *stored, size_t stride, Panel panel, int first) {
     Rows b = {stored, stride};
@@ -203,6 +233,15 @@ KERNEL void pack(FormId form, const uint8_t *stored, size_t stride, Panel panel,
     case FORM_##form: put_grid_chunk(FORMS[FORM_##form], parse_##form, b, panel, first); break;
         EACH_GRID_FORM(X)
 #undef X
+    case FORM_INT1: put_chunk(with_span(FORM_INT1, 2), parse_q1_0, b, panel, first); break;
+    case FORM_INT2:
+        if (panel.affine.span == 1) put_chunk(with_span(FORM_INT2, 1), parse_q2_0, b, panel, first);
+        else put_chunk(with_span(FORM_INT2, 3), parse_tq2_0, b, panel, first);
+        break;
+    case FORM_TQ1_0: put_trits(b, panel, first); break;
+    case FORM_NVFP4:
+    case FORM_INT4: put_codes(FORMS[FORM_INT4], parse_nibbles, b, panel, first); break;
+    case FORM_INT8: put_codes(FORMS[FORM_INT8], parse_bytes, b, panel, first); break;
     case FORM_F32: put_floats(4, b, panel, first); break;
     default: put_floats(2, b, panel, first);
     }

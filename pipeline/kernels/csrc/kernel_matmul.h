@@ -3,7 +3,7 @@
  * A tile is one or both panels by a few tokens. Few tokens are bound by memory, and a tile decodes
  * weights as it meets them. Many are bound by arithmetic, so the first tile also keeps what it
  * decodes, a slab of columns at a time, in the first-level cache. To the tiles that follow, that is
- * just another form. A grid form is always expanded first, by a loop of its own.
+ * just another form. A grid form or TQ1_0 is always expanded first, by a loop of its own.
  */
 #pragma once
 
@@ -60,7 +60,7 @@ INLINE void stream_tiles(FormId id, Form f, const Panel panels[], const Activati
         TileSums sums;
         Tile tile = begin_tile(1, tokens, x, 0, 0, out, sums);
         for (int b = 0, blocks = x->blocks; b < blocks; b++) {
-            if (f.grid.columns) {
+            if (is_expanded_first(f)) {
                 if (b % GRID_CHUNK == 0) expand_grid(id, panels + p, b, *chunk, sizeof *chunk);
                 tile.blocks[0] = chunk[b % GRID_CHUNK];
             } else {
@@ -68,8 +68,9 @@ INLINE void stream_tiles(FormId id, Form f, const Panel panels[], const Activati
                 tile.blocks[0] = block_at(f, panel, b);
                 prefetch_weights(tile.headers[0], ahead / 3, 1);
                 prefetch_weights(tile.blocks[0], ahead, block_bytes(f));
+                hold_factors(f, &tile, b);
             }
-            multiply_block(f.grid.columns ? expanded(f) : f, &tile, sums);
+            multiply_block(is_expanded_first(f) ? expanded(f) : f, &tile, sums);
             UNROLLED_FOR (int t = 0; t < tokens; t++) tile.x[t]++;
         }
         end_tile(&tile, 0, sums, out);
@@ -97,7 +98,7 @@ INLINE void slab_tile(Form f, bool fills, uint8_t *slab, const Activations *x, i
     TileSums sums;
     Tile tile = begin_tile(TILE_PANELS, tokens, x, token, from, out, sums);
     tile.expands = fills;
-    tile.zipped = !fills && !f.grid.columns;
+    tile.zipped = !fills && !is_expanded_first(f);
     for (int b = from; b < from + count; b++) {
         fetch_step(f, next);
         UNROLLED_FOR (int p = 0; p < TILE_PANELS; p++, slab += block_bytes(expanded(f))) {
@@ -105,6 +106,7 @@ INLINE void slab_tile(Form f, bool fills, uint8_t *slab, const Activations *x, i
             tile.headers[p] = fills ? header_at(f, next->panels[p], b) : NULL;
             tile.blocks[p] = fills ? block_at(f, next->panels[p], b) : slab;
         }
+        if (fills) hold_factors(f, &tile, b);
         multiply_block(fills ? f : expanded(f), &tile, sums);
         UNROLLED_FOR (int t = 0; t < tokens; t++) tile.x[t]++;
     }
@@ -119,7 +121,7 @@ INLINE void multiply_slabs(FormId id, Form f, const Panel panels[], const Activa
     for (int from = 0; from < x->blocks; from += SLAB_BLOCKS) {
         int count = least(SLAB_BLOCKS, x->blocks - from);
         Fetcher next = {panels, onwards(from + count, x->blocks), 0, 0, tiles * count};
-        const int size = block_bytes(expanded(f)), filled = !f.grid.columns;
+        const int size = block_bytes(expanded(f)), filled = !is_expanded_first(f);
         if (filled) slab_tile(f, true, slab, x, 0, SLAB_TILE, from, count, &next, out);
         for (int b = 0; !filled && b < count; b += GRID_CHUNK)
             for (int p = 0; p < TILE_PANELS; p++)
@@ -142,7 +144,8 @@ INLINE void multiply_quantised(FormId id, Form f, const Panel panels[], const Ac
                                float *restrict out) {
     if (x->tokens == 1 && f.grid.columns) {
         const QuantBlock *row = x->quantised + (size_t)tile_token(x, 0) * x->blocks;
-        ROLLED_FOR (int p = 0; p < 2; p++) multiply_grid(f, panels + p, row, x->blocks, out + p * PANEL);
+        ROLLED_FOR (int p = 0; p < 2; p++)
+            multiply_grid(f, panels + p, row, x->blocks, out + p * PANEL);
         return;
     }
     if (x->tokens == 1) return stream_tiles(id, f, panels, x, 1, out);
@@ -207,9 +210,9 @@ INLINE void multiply_floats(FormId form, Panel panel, const Activations *x, floa
 }
 
 /* A function for each form, so that each has the registers to itself. */
-#define X(name, ...)                                                                      \
-    KERNEL void multiply_##name(const Panel panels[], const Activations *x, float *out) { \
-        multiply_quantised(FORM_##name, (Form){__VA_ARGS__}, panels, x, out);             \
+#define X(name, ...)                                                                          \
+    KERNEL void multiply_##name(const Panel panels[], const Activations *x, float *out) {     \
+        multiply_quantised(FORM_##name, (Form){__VA_ARGS__, panels->affine}, panels, x, out); \
     }
 EACH_FORM(X)
 #undef X
@@ -232,18 +235,20 @@ KERNEL void multiply(FormId form, const Panel panels[2], const Activations *x, f
 INLINE void dequantise_row(FormId id, Form f, Panel panel, int blocks, int row, float *out) {
     _Alignas(64) uint8_t chunk[GRID_CHUNK][EXPANDED_BLOCK_BYTES];
     for (int b = 0; b < blocks; b++, out += BLOCK) {
-        if (f.grid.columns && b % GRID_CHUNK == 0)
+        if (is_expanded_first(f) && b % GRID_CHUNK == 0)
             expand_grid(id, &panel, b, *chunk, sizeof *chunk);
-        if (f.grid.columns) dequantise_block(expanded(f), NULL, chunk[b % GRID_CHUNK], row, out);
+        if (is_expanded_first(f))
+            dequantise_block(expanded(f), NULL, chunk[b % GRID_CHUNK], row, out);
         else dequantise_block(f, header_at(f, panel, b), block_at(f, panel, b), row, out);
+        for (int i = 0; scales_rows(id) && i < BLOCK; i++) out[i] *= panel.row_scales[row];
     }
 }
 
 KERNEL void dequantise(FormId form, const Panel *panel, int blocks, int row, float *out) {
     switch (form) {
-#define X(name, ...)                                                                \
-    case FORM_##name:                                                               \
-        dequantise_row(FORM_##name, (Form){__VA_ARGS__}, *panel, blocks, row, out); \
+#define X(name, ...)                                                                               \
+    case FORM_##name:                                                                              \
+        dequantise_row(FORM_##name, (Form){__VA_ARGS__, panel->affine}, *panel, blocks, row, out); \
         break;
         EACH_FORM(X)
 #undef X

@@ -87,6 +87,8 @@ void multiply_rows(const Kernels *kernels, const Matrix *matrix, const float *bi
     matrix_panels(matrix, block, panels);
     kernels->multiply(matrix->type->form, panels, &input, out);
     for (int i = 0; unit != 1 && i < x.tokens * BLOCK; i++) out[i] *= unit;
+    for (int t = 0; panels->row_scales && t < x.tokens; t++)
+        for (int r = 0; r < BLOCK; r++) out[t * BLOCK + r] *= panels->row_scales[r];
     for (int t = 0, rows = least(matrix->rows - block * BLOCK, BLOCK); bias && t < x.tokens; t++)
         for (int r = 0; r < rows; r++) out[t * BLOCK + r] += bias[block * BLOCK + r];
 }

@@ -1,4 +1,4 @@
-/* The weight types of GGUF files, and how their rows become panels. */
+/* The weight types, and how their rows become panels. */
 #pragma once
 
 #include "kernels.h"
@@ -8,6 +8,7 @@ typedef struct {
     FormId form;
     int columns, bytes; /* of one stored block */
     float unit;         /* a power of two that multiplies every weight */
+    Affine affine;      /* if its form is */
 } WeightType;
 
 const WeightType *weight_type(const char *name); /* NULL if unknown */

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.kernels import _native
-from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
+from pipeline.kernels.block_types import AFFINE_TYPES, BLOCKS, FLOAT_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import (
     ACTIVATIONS,
     MATRIX_ALIGNMENT,
@@ -109,7 +109,7 @@ def _panel_bytes(kind: str, columns: int) -> int:
     _native.size_of_matrix(kind, PANEL, columns)  # which refuses a shape that the type cannot have
     block_bytes, header_bytes, chunk_blocks = _native.gpu_form(kind)[4:7]
     blocks = -(-columns // BLOCK)
-    return blocks * block_bytes + blocks // chunk_blocks * header_bytes
+    return blocks * block_bytes + blocks // chunk_blocks * header_bytes + PANEL * BLOCKS[kind].extra
 
 
 def _form_macros(kinds: tuple[str, ...]) -> dict[str, object]:
@@ -126,7 +126,16 @@ def _form(kind: str) -> str:
         grid_first = list(starts)[_GRID_TYPES.index(kind)]
     decoding = kind if kind in _GRID_TYPES + FLOAT_TYPES else scaling
     words = ", ".join(f"{word}u" for word in np.frombuffer(table, "<u4"))
-    return f"{{{decoding}, {', '.join(map(str, sizes))}, {unit}f, {{{words}}}, {grid_first}}}"
+    fields = decoding, *sizes, f"{unit}f", f"{{{words}}}", grid_first, *_affine(kind)
+    return f"{{{', '.join(map(str, fields))}}}"
+
+
+def _affine(kind: str) -> tuple[str, str, str]:
+    """The scale, offset and middle of an affine form. Other forms do not read them."""
+    if affine := AFFINE_TYPES.get(kind):
+        offset = {"": "MIDDLE", "Z": "ZEROS", "B": "BIASES"}[affine.offset]
+        return affine.scale, offset, f"{1 << affine.bits - 1}.0f"
+    return "F16", "MIDDLE", "0.5f" if kind == "Q1_0" else "1.0f"
 
 
 @cache

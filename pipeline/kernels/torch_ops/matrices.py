@@ -3,7 +3,7 @@
 A GGUF block is named fields, which decode to scaled groups. The codes of Q4_0 to Q8_0 and Q2_K to
 Q6_K are evenly spaced integers: `d` scales the block, `low` holds the codes' low bits and `high`
 the rest. An IQ4 or MXFP4 code names one value of a table. A code of IQ1 to IQ3 names a point of a
-grid, which is 8 or 4 values at once.
+grid, which is 8 or 4 values at once. The other types have the fields of a whole row side by side.
 """
 
 import math
@@ -16,7 +16,7 @@ from gguf import quants
 from torch import Tensor
 
 from pipeline.errors import InputError
-from pipeline.kernels.block_types import WEIGHT_TYPES
+from pipeline.kernels.block_types import AFFINE_TYPES, BLOCKS, WEIGHT_TYPES, Affine
 from pipeline.kernels.interface import MATRIX_ALIGNMENT, Bytes, Floats, StoredMatrix
 
 from .devices import to_device
@@ -58,7 +58,6 @@ class Groups(NamedTuple):
 class BlockType(NamedTuple):
     """How one GGUF type's blocks are laid out and decoded."""
 
-    weights: int  # in a block
     layout: Layout
     decode: Callable[[Fields, LookUp], Groups]
 
@@ -164,6 +163,10 @@ def _table(name: str) -> Floats:
     """`[entries]` or `[entries, values in each]`."""
     if name == "powers":  # MXFP4's scales, halved because its table of values is doubled
         return np.array([2.0 ** (power - 128) for power in range(256)], dtype=np.float32)
+    if name == "e4m3":  # NVFP4's scales, which have no sign, halved likewise
+        exponent, fraction = np.divmod(np.arange(128), 8)
+        sizes = np.ldexp(fraction + 8 * (exponent > 0), np.maximum(exponent, 1) - 11)
+        return np.asarray(sizes, np.float32)
     if name == "signs":  # by a byte; a set bit means minus
         bits = (np.arange(256)[:, None] >> np.arange(8)) & 1
         return (1 - 2 * bits).astype(np.float32)
@@ -255,62 +258,108 @@ def _iq1_m(f: Fields, look_up: LookUp) -> Groups:
     return Groups(_nudged(codes, nibbles >> 3), _odd_scales(d, unpack(words, 3, count=4)))
 
 
+def _q1_0(f: Fields, _: LookUp) -> Groups:
+    return Groups(centred(2 * unpack(f["codes"], 1), 1), f["d"].float())
+
+
+def _q2_0(f: Fields, _: LookUp) -> Groups:
+    return Groups(centred(unpack(f["codes"], 2), 1), f["d"].float())
+
+
+def _tq2_0(f: Fields, _: LookUp) -> Groups:
+    return Groups(centred(unpack(f["codes"], 2, span=32), 1), f["d"].float())
+
+
+def _tq1_0(f: Fields, _: LookUp) -> Groups:
+    """A byte is a fraction of 256, whose first digits in base 3 are codes."""
+    digits = [
+        ((f[run] * 3**place).to(_I16) * 3 >> 8) - 1
+        for run, count in (("first", 5), ("second", 5), ("last", 4))
+        for place in range(count)
+    ]
+    return Groups(torch.cat(digits, dim=-1), f["d"].float())
+
+
+def _nvfp4(f: Fields, look_up: LookUp) -> Tensor:
+    groups = Groups(look_up("MXFP4", unpack(f["codes"], 4)), look_up("e4m3", f["scales"] & 127))
+    return groups.values().mul_(f["whole"])
+
+
+def _affine(kind: Affine, f: Fields) -> Tensor:
+    codes, scales = unpack(f["codes"], kind.bits).float(), f["scales"].float()
+    if kind.offset == "B":
+        return Groups(codes, scales, f["offsets"].float()).values()
+    zeros = f["offsets"].unsqueeze(-1) if kind.offset else 1 << kind.bits - 1
+    return Groups(runs_of(codes, kind.group).sub_(zeros).flatten(-2), scales).values()
+
+
 BLOCK_TYPES = {
-    "Q4_0": BlockType(32, {"d": _HALF, "low": (_U8, 16)}, _q4_0),
-    "Q4_1": BlockType(32, {"d": _HALF, "min": _HALF, "low": (_U8, 16)}, _q4_1),
-    "Q5_0": BlockType(32, {"d": _HALF, "high": (_U8, 4), "low": (_U8, 16)}, _q5_0),
-    "Q5_1": BlockType(32, {"d": _HALF, "min": _HALF, "high": (_U8, 4), "low": (_U8, 16)}, _q5_1),
-    "Q8_0": BlockType(32, {"d": _HALF, "codes": (torch.int8, 32)}, _q8_0),
-    "Q2_K": BlockType(
-        256, {"scales": (_U8, 16), "low": (_U8, 64), "d": _HALF, "d_min": _HALF}, _q2_k
-    ),
-    "Q3_K": BlockType(256, {"high": (_U8, 32), "low": (_U8, 64), **_Q3_SCALES, "d": _HALF}, _q3_k),
-    "Q4_K": BlockType(256, {**_SIX_BIT, "low": (_U8, 128)}, _q4_k),
-    "Q5_K": BlockType(256, {**_SIX_BIT, "high": (_U8, 32), "low": (_U8, 128)}, _q5_k),
+    "Q4_0": BlockType({"d": _HALF, "low": (_U8, 16)}, _q4_0),
+    "Q4_1": BlockType({"d": _HALF, "min": _HALF, "low": (_U8, 16)}, _q4_1),
+    "Q5_0": BlockType({"d": _HALF, "high": (_U8, 4), "low": (_U8, 16)}, _q5_0),
+    "Q5_1": BlockType({"d": _HALF, "min": _HALF, "high": (_U8, 4), "low": (_U8, 16)}, _q5_1),
+    "Q8_0": BlockType({"d": _HALF, "codes": (torch.int8, 32)}, _q8_0),
+    "Q2_K": BlockType({"scales": (_U8, 16), "low": (_U8, 64), "d": _HALF, "d_min": _HALF}, _q2_k),
+    "Q3_K": BlockType({"high": (_U8, 32), "low": (_U8, 64), **_Q3_SCALES, "d": _HALF}, _q3_k),
+    "Q4_K": BlockType({**_SIX_BIT, "low": (_U8, 128)}, _q4_k),
+    "Q5_K": BlockType({**_SIX_BIT, "high": (_U8, 32), "low": (_U8, 128)}, _q5_k),
     "Q6_K": BlockType(
-        256, {"low": (_U8, 128), "high": (_U8, 64), "scales": (torch.int8, 16), "d": _HALF}, _q6_k
+        {"low": (_U8, 128), "high": (_U8, 64), "scales": (torch.int8, 16), "d": _HALF}, _q6_k
     ),
-    "IQ4_NL": BlockType(32, {"d": _HALF, "codes": (_U8, 16)}, _iq4_nl),
+    "IQ4_NL": BlockType({"d": _HALF, "codes": (_U8, 16)}, _iq4_nl),
     "IQ4_XS": BlockType(
-        256,
         {"d": _HALF, "scales_high": (_U8, 2), "scales_low": (_U8, 4), "codes": (_U8, 128)},
         _iq4_xs,
     ),
-    "MXFP4": BlockType(32, {"power": (_U8, 1), "codes": (_U8, 16)}, _mxfp4),
-    "IQ1_S": BlockType(256, {"d": _HALF, "low": (_U8, 32), "words": (_I16, 8)}, _iq1_s),
-    "IQ1_M": BlockType(256, {"low": (_U8, 32), "high": (_U8, 16), "words": (_I16, 4)}, _iq1_m),
-    "IQ2_XXS": BlockType(256, {"d": _HALF, "words": (_I32, 16)}, _iq2_xxs),
-    "IQ2_XS": BlockType(256, {"d": _HALF, "words": (_I16, 32), "scales": (_U8, 8)}, _iq2_xs),
+    "MXFP4": BlockType({"power": (_U8, 1), "codes": (_U8, 16)}, _mxfp4),
+    "IQ1_S": BlockType({"d": _HALF, "low": (_U8, 32), "words": (_I16, 8)}, _iq1_s),
+    "IQ1_M": BlockType({"low": (_U8, 32), "high": (_U8, 16), "words": (_I16, 4)}, _iq1_m),
+    "IQ2_XXS": BlockType({"d": _HALF, "words": (_I32, 16)}, _iq2_xxs),
+    "IQ2_XS": BlockType({"d": _HALF, "words": (_I16, 32), "scales": (_U8, 8)}, _iq2_xs),
     "IQ2_S": BlockType(
-        256,
         {"d": _HALF, "low": (_U8, 32), "signs": (_U8, 32), "high": (_U8, 8), "scales": (_U8, 8)},
         _iq2_s,
     ),
-    "IQ3_XXS": BlockType(256, {"d": _HALF, "points": (_U8, 64), "words": (_I32, 8)}, _iq3_xxs),
+    "IQ3_XXS": BlockType({"d": _HALF, "points": (_U8, 64), "words": (_I32, 8)}, _iq3_xxs),
     "IQ3_S": BlockType(
-        256,
         {"d": _HALF, "low": (_U8, 64), "high": (_U8, 8), "signs": (_U8, 32), "scales": (_U8, 4)},
         _iq3_s,
     ),
+    "Q1_0": BlockType({"d": _HALF, "codes": (_U8, 16)}, _q1_0),
+    "Q2_0": BlockType({"d": _HALF, "codes": (_U8, 16)}, _q2_0),
+    "TQ1_0": BlockType(
+        {"first": (_U8, 32), "second": (_U8, 16), "last": (_U8, 4), "d": _HALF}, _tq1_0
+    ),
+    "TQ2_0": BlockType({"codes": (_U8, 64), "d": _HALF}, _tq2_0),
 }
 
 
 def block_layout(stored: StoredMatrix) -> tuple[int, Layout]:
-    """The blocks in a row, and the fields of each. A row of floats counts as one block."""
-    if stored.type in _FLOAT_DTYPES:
-        return 1, {"floats": (_FLOAT_DTYPES[stored.type], stored.columns)}
-    if stored.type not in BLOCK_TYPES:
+    """The blocks in a row, and the fields of each. A row of any other kind is one block."""
+    kind, columns = stored.type, stored.columns
+    if kind not in WEIGHT_TYPES:
+        raise InputError(f"{stored.name} has the unsupported type {kind}")
+    blocks, rest = divmod(columns, BLOCKS[kind].columns)
+    if rest:
         raise InputError(
-            f"{stored.name} has the unsupported type {stored.type}; "
-            f"the supported ones are {', '.join(WEIGHT_TYPES)}"
+            f"{stored.name} has {columns} columns, "
+            f"but {kind} needs a multiple of {BLOCKS[kind].columns}"
         )
-    weights, layout, _ = BLOCK_TYPES[stored.type]
-    if stored.columns % weights:
-        raise InputError(
-            f"{stored.name} has {stored.columns} columns, "
-            f"but {stored.type} needs a multiple of {weights}"
-        )
-    return stored.columns // weights, layout
+    if kind in BLOCK_TYPES:
+        return blocks, BLOCK_TYPES[kind].layout
+    if kind in _FLOAT_DTYPES:
+        return 1, {"floats": (_FLOAT_DTYPES[kind], columns)}
+    if kind == "NVFP4_S":
+        return 1, {
+            "codes": (_U8, columns // 2),
+            "scales": (_U8, columns // 16),
+            "whole": (torch.float32, 1),
+        }
+    bits, _, scale, offset = AFFINE_TYPES[kind]
+    layout = {"codes": (_U8, columns * bits // 8), "scales": (_FLOAT_DTYPES[scale], blocks)}
+    if offset:
+        layout["offsets"] = _U8 if offset == "Z" else _FLOAT_DTYPES[scale], blocks
+    return 1, layout
 
 
 def bytes_for(parts: Parts) -> int:
@@ -374,4 +423,8 @@ class TorchMatrix:
     def _expand(self, fields: Fields) -> Tensor:
         if self._stored.type in _FLOAT_DTYPES:
             return fields["floats"].float().flatten(1)
+        if self._stored.type == "NVFP4_S":
+            return _nvfp4(fields, self._look_up).flatten(1)
+        if affine := AFFINE_TYPES.get(self._stored.type):
+            return _affine(affine, fields).flatten(1)
         return BLOCK_TYPES[self._stored.type].decode(fields, self._look_up).values().flatten(1)

@@ -127,6 +127,10 @@ INLINE Stage stage_at(LOCAL const u32 *shared, LOCAL const u32 *inputs) {
     return s;
 }
 
+/* Tensor cores take signed bytes. Each is its value less the form's zero, so that all their sums
+ * start alike. With no zero, values of 8 bits are taken less 128, and their sums make up for it. */
+INLINE int staged_zero(Form f) { return !HAS_MMA ? 0 : !f.zero && f.bits == 8 ? 128 : f.zero; }
+
 /* sums += one group of columns of block `block` of the stage. */
 INLINE void multiply_group(Form f, Stage s, int block, int group, int tokens, Sums sums) {
     Fragment rows[WARP_PANELS][2];
@@ -152,7 +156,7 @@ INLINE void multiply_group(Form f, Stage s, int block, int group, int tokens, Su
             int totals[4];
             UNROLLED_FOR (int i = 0; i < 4; i++)
                 totals[i] =
-                    HAS_MMA ? ROUNDER_BITS : first_total(f, sum_of_group(f, facts[i % 2], group));
+                    ROUNDER_BITS + (staged_zero(f) - f.zero) * sum_of_group(f, facts[i % 2], group);
             add_dots(f, rows[p], codes, totals);
             UNROLLED_FOR (int i = 0; i < 4; i++) {
                 Two by = factors[p][i / 2];
@@ -164,9 +168,9 @@ INLINE void multiply_group(Form f, Stage s, int block, int group, int tokens, Su
     }
 }
 
-/* Tensor cores take each byte less the form's zero, so that all their sums start alike. */
 INLINE u32 staged_values(Form f, u32 values) {
-    return HAS_MMA && f.zero ? (values + (128u - f.zero) * EACH_BYTE) ^ 128u * EACH_BYTE : values;
+    return staged_zero(f) ? (values + (128u - staged_zero(f)) * EACH_BYTE) ^ 128u * EACH_BYTE
+                          : values;
 }
 
 INLINE void put_unpacked(Form f, Unpacked w, int block, int row, LOCAL u32 *shared) {
@@ -294,12 +298,13 @@ INLINE void multiply_floats(Form f, Rows rows, Input x, LOCAL u32 *shared, Sums 
     }
 }
 
-/* Returns the form's unit. */
+/* Returns the unit of the row that this thread will write. */
 INLINE float multiply(Form f, Rows rows, GLOBAL const u32 *grids, Input x, LOCAL u32 *shared,
                       Sums sums) {
     if (is_float(f)) multiply_floats(f, rows, x, shared, sums);
     else multiply_quantised(f, rows, grids, x, shared, sums);
-    return f.unit;
+    return unit_of(f, rows.matrix, x.columns / BLOCK,
+                   least(rows.first + THREAD % ROWS, rows.end - 1));
 }
 
 /* The sums pass through the group's memory, so that a warp takes 32 neighbours in the output, and
@@ -312,8 +317,7 @@ INLINE void put_sums(Sums sums, float unit, Tile tile, Rows rows, Output out, in
     ROLLED_FOR (int octet = 0; octet < WARP_OCTETS; octet++) {
         UNROLLED_FOR (int i = 0; i < 4 * WARP_PANELS; i++) {
             int place = THREAD / 32 / ROW_WARPS * 8 + token_in_octet(THREAD % 4 * 2 + i % 2);
-            shared[place * RESULT_STRIDE + row_in_tile(i / 4, i % 4)] =
-                sums[i / 4][0][i % 4] * unit;
+            shared[place * RESULT_STRIDE + row_in_tile(i / 4, i % 4)] = sums[i / 4][0][i % 4];
             /* Registers cannot be indexed, so the next octet moves to the front. */
             UNROLLED_FOR (int o = 1; o < WARP_OCTETS; o++)
                 sums[i / 4][o - 1][i % 4] = sums[i / 4][o][i % 4];
@@ -329,7 +333,7 @@ INLINE void put_sums(Sums sums, float unit, Tile tile, Rows rows, Output out, in
                             ? *result_at(out, rows, tokens[n], row)
                             : 0.0f;
         UNROLLED_FOR (int n = 0; n < EACH; n++) {
-            float sum = (shared + first * RESULT_STRIDE + THREAD % ROWS)[n * RESULT_STRIDE];
+            float sum = (shared + first * RESULT_STRIDE + THREAD % ROWS)[n * RESULT_STRIDE] * unit;
             if (n < count)
                 *result_at(out, rows, tokens[n], row) =
                     result_of(out, rows, pass, before[n], sum, bias);
@@ -345,8 +349,7 @@ typedef struct {
 } Task;
 
 /* Whether two groups on a core would spill. Only CUDA's C++ reads it. */
-#define NEEDS_REGISTERS \
-    (WARP_OCTETS > 1 && (__CUDA_ARCH__ >= 1000 || Form FORM_0.kind == SUB_MIN4))
+#define NEEDS_REGISTERS (WARP_OCTETS > 1 && (__CUDA_ARCH__ >= 1000 || Form FORM_0.kind == SUB_MIN4))
 
 KERNEL_FOR(NEEDS_REGISTERS ? 1 : 2) matmul(PRODUCT_ARGUMENTS) {
     SHARED u32 shared[WORDS];

@@ -102,11 +102,13 @@ INLINE float row_sum(Form f, Rows rows, int wide, int columns, GLOBAL const u32 
             sum = add_terms(f, all_terms + THREAD / PANEL * panel_terms + THREAD % PANEL, scales,
                             least(span, blocks - first), sum);
     }
-    return sum * f.unit;
+    return sum * unit_of(f, rows.matrix, blocks, least(rows.first + THREAD, rows.end - 1));
 }
 
 /* More groups keep more loads in flight, but these forms would spill. Only CUDA's C++ reads it. */
-#define NEEDS_REGISTERS (FORM_COUNT > 1 || Form FORM_0.kind >= IQ1_S || Form FORM_0.bits == 6)
+#define NEEDS_REGISTERS                                                      \
+    (FORM_COUNT > 1 || Form FORM_0.kind >= IQ1_S || Form FORM_0.bits == 6 || \
+     Form FORM_0.kind == TRITS)
 
 /* `group_rows` is 32 for a gated product, and otherwise 16 or 32. */
 KERNEL_FOR(FORM_COUNT > 2 ? 1 : NEEDS_REGISTERS ? 2 : 3)

@@ -1,5 +1,5 @@
 /* Reading weights. They lie in the panels of csrc/forms.h, but without its stripes: a panel's
- * blocks, then its headers, then the next panel. Two kinds differ from the CPU's:
+ * blocks, its headers, any scales of its rows, and then the next panel. Two kinds differ:
  *
  *     floats:      a block is planes of [16 rows][4 bytes] too, with the columns in order
  *     grid types:  there are no blocks, and a header is [16 rows][256 columns as they are stored]
@@ -18,6 +18,9 @@ enum {
     SUB,
     SUB_MIN,
     SUB_MIN4,
+    AFFINE,
+    E4M3,
+    TRITS,
     F32,
     F16,
     BF16,
@@ -30,12 +33,16 @@ enum {
     IQ3_S
 };
 
+enum { MIDDLE, ZEROS, BIASES };
+
 typedef struct {
     int kind, bits, group, zero;
     int block_bytes, header_bytes, chunk_blocks;
-    float unit;     /* multiplies every weight */
-    u32 table[4];   /* code -> value, or zeros where they are the same */
-    int grid_first; /* the word at which its grid starts, among those of all types */
+    float unit;        /* multiplies every weight */
+    u32 table[4];      /* code -> value, or zeros where they are the same */
+    int grid_first;    /* the word at which its grid starts, among those of all types */
+    int scale, offset; /* of an affine form: a kind of float, and MIDDLE, ZEROS or BIASES */
+    float middle;
 } Form;
 
 #define FORM_CASE(n, index, statement)                       \
@@ -57,10 +64,18 @@ typedef struct {
 INLINE Panel panel_of(Form f, GLOBAL const u8 *matrix, int blocks, int row) {
     int headers_at = blocks * f.block_bytes;
     Panel panel;
-    panel.blocks =
-        matrix + (u64)(row / PANEL) * (headers_at + blocks / f.chunk_blocks * f.header_bytes);
+    int bytes =
+        headers_at + blocks / f.chunk_blocks * f.header_bytes + 4 * PANEL * (f.kind == E4M3);
+    panel.blocks = matrix + (u64)(row / PANEL) * bytes;
     panel.headers = panel.blocks + headers_at;
     return panel;
+}
+
+/* What multiplies a row's finished sum. */
+INLINE float unit_of(Form f, GLOBAL const u8 *matrix, int blocks, int row) {
+    if (f.kind != E4M3) return f.unit;
+    GLOBAL const u8 *scales = panel_of(f, matrix, blocks, row).headers + blocks * f.header_bytes;
+    return ((GLOBAL const float *)scales)[row % PANEL];
 }
 
 /* A field of `size` bytes for each of 1 or 4 rows, in one load. */
@@ -77,19 +92,29 @@ INLINE void load_fields(GLOBAL const u8 *at, int size, u32 row, int rows, u32 *w
 }
 
 /* Column `column` of the one or two in a word of floats. */
-INLINE float float_in(Form f, u32 word, int column) {
-    if (f.kind == F32) return as_float(word);
-    if (f.kind == F16) return half_to_float(word >> 16 * column);
+INLINE float float_of_kind(int kind, u32 word, int column) {
+    if (kind == F32) return as_float(word);
+    if (kind == F16) return half_to_float(word >> 16 * column);
     return as_float(column ? word & 0xFFFF0000 : word << 16);
 }
+
+INLINE float float_in(Form f, u32 word, int column) { return float_of_kind(f.kind, word, column); }
 
 /* One quantised block of 1 or 4 rows, as it was loaded. Loading does nothing more with it, so that
  * other work can go on until it has arrived. */
 typedef struct {
-    u32 planes[8][4], header[2][2], tail[2][1];
+    u32 planes[8][4], header[2][4], tail[2][1];
     GLOBAL const u8 *stored; /* of a grid type, which is read as it is decoded */
     int block;
 } Packed;
+
+/* Which of TQ1_0's 13 planes has a step of a chunk's block, and as which digit. */
+INLINE int trit_plane(int block, int step) {
+    return block < 5 ? step : 2 * block + step / 4 < 15 ? 8 + step % 4 : 12;
+}
+INLINE int trit_digit(int block, int step) {
+    return block < 5 ? block : 2 * block + step / 4 < 15 ? 2 * block + step / 4 - 10 : step % 4;
+}
 
 INLINE void load_block(Form f, Panel panel, u32 block, u32 row, int rows, Packed *packed) {
     GLOBAL const u8 *at = panel.blocks + block * f.block_bytes;
@@ -101,8 +126,24 @@ INLINE void load_block(Form f, Panel panel, u32 block, u32 row, int rows, Packed
         prefetch_line(packed->stored);
         return;
     }
+    if (f.kind == TRITS) {
+        packed->block = block % 8;
+        UNROLLED_FOR (int step = 0; step < STEPS; step++)
+            load_fields(header + trit_plane(block % 8, step) * PLANE, 4, row, rows,
+                        packed->planes[step]);
+        load_fields(header + 13 * PLANE, 2, row, rows, packed->header[0]);
+        return;
+    }
     UNROLLED_FOR (int i = 0; i < 8; i++)
         if (i < f.bits) load_fields(at + i * PLANE, 4, row, rows, packed->planes[i]);
+    if (f.kind == AFFINE) {
+        int size = f.scale == F32 ? 4 : 2;
+        load_fields(header, size, row, rows, packed->header[0]);
+        if (f.offset != MIDDLE)
+            load_fields(header + size * PANEL, f.offset == ZEROS ? 1 : size, row, rows,
+                        packed->header[1]);
+        return;
+    }
     load_fields(header, f.kind == POWER ? 1 : 2, row, rows, packed->header[0]);
     if (!f.zero) load_fields(header + 2 * PANEL, 2, row, rows, packed->header[1]);
     UNROLLED_FOR (int i = 0; i < 2; i++)
@@ -130,24 +171,55 @@ INLINE u32 code_bits(const Packed *packed, int r, int first_plane, int width, in
     return plane >> step * width % 8 & ((1u << width) - 1) * EACH_BYTE;
 }
 
+/* One digit in base 3 of each byte, which is a fraction of 256. */
+INLINE u32 trits(u32 bytes, int digit) {
+    u32 power = digit ? 0x511B0903u >> 8 * (digit - 1) & 255 : 1, low = 0x00FF00FF;
+    u32 even = ((bytes & low) * power & low) * 3, odd = ((bytes >> 8 & low) * power & low) * 3;
+    return (even >> 8 & low) | (odd & ~low);
+}
+
+/* As csrc/kernel_block.h. */
+INLINE float half_e4m3(u32 bits) {
+    float normal = as_float(((bits & 127) << 20) + (119 << 23));
+    return smaller(normal, fmaf(normal, 2.0f, -0.0078125f));
+}
+
+/* Row r's float, of the fields that were loaded together. */
+INLINE float float_field(int kind, const u32 *words, int r) {
+    return float_of_kind(kind, words[kind == F32 ? r : r / 2], r % 2);
+}
+
 /* Row r of those that were loaded. */
 INLINE Unpacked unpack(Form f, const Packed *packed, int r, GLOBAL const u32 *grids) {
     if (has_grid(f))
         return unpack_grid(f.kind, packed->stored + r * (f.header_bytes / PANEL), packed->block,
                            grids + f.grid_first);
     Unpacked out;
-    int low = f.bits >= 8 ? 8 : f.bits >= 4 ? 4 : 2;
+    int low = f.bits >= 8 ? 8 : f.bits >= 4 ? 4 : least(f.bits, 2);
     UNROLLED_FOR (int step = 0; step < STEPS; step++) {
         u32 codes = code_bits(packed, r, 0, low, step);
         if (f.bits > low) codes |= code_bits(packed, r, low, f.bits - low, step) << low;
+        if (f.kind == TRITS)
+            codes = trits(packed->planes[step][r], trit_digit(packed->block, step));
         out.values[step] = f.table[0] ? look_up(f, codes) : codes;
+    }
+    if (f.kind == AFFINE) {
+        float scale = out.scales[0] = float_field(f.scale, packed->header[0], r);
+        float zero =
+            f.offset == ZEROS ? small_float(packed->header[1][0] >> 8 * r & 255) : f.middle;
+        out.offsets[0] =
+            f.offset == BIASES ? float_field(f.scale, packed->header[1], r) : scale * -zero;
+        out.scales[1] = out.offsets[1] = 0;
+        return out;
     }
     float scale = f.kind == POWER ? as_float((packed->header[0][0] >> 8 * r & 255) << 23)
                                   : half_to_float(packed->header[0][r / 2] >> r % 2 * 16);
     float offset = f.zero ? 0.0f : half_to_float(packed->header[1][r / 2] >> r % 2 * 16);
     UNROLLED_FOR (int g = 0; g < 2; g++) {
         out.scales[g] = scale, out.offsets[g] = offset;
-        if (f.kind < SUB || g * f.group >= BLOCK) continue;
+        if (f.kind == E4M3)
+            out.scales[g] = half_e4m3(packed->header[0][r / 2] >> (r % 2 * 16 + 8 * g));
+        if (f.kind < SUB || f.kind > SUB_MIN4 || g * f.group >= BLOCK) continue;
         int sub = (i8)(packed->tail[g][0] >> 8 * r);
         out.scales[g] *= small_float(f.kind == SUB_MIN4 ? sub & 15 : sub);
         if (f.kind == SUB_MIN4) out.offsets[g] *= -small_float(sub >> 4 & 15);
@@ -161,7 +233,8 @@ INLINE int first_total(Form f, int sum_of_codes) { return ROUNDER_BITS - f.zero 
 
 /* A group's term in its row's sum, but for the scale of the input: as csrc/kernel_block.h. */
 INLINE float group_term(Form f, int total, float scale, float offset, int sum_of_codes) {
-    float term = fmaf(as_float((u32)total), scale, scale * -ROUNDER);
+    float term = f.kind == AFFINE ? (as_float((u32)total) - ROUNDER) * scale
+                                  : fmaf(as_float((u32)total), scale, scale * -ROUNDER);
     return f.zero ? term : fmaf(small_float(sum_of_codes), offset, term);
 }
 
@@ -183,9 +256,10 @@ INLINE void take_block(Form f, GLOBAL const u8 *matrix, GLOBAL const u32 *grids,
     Packed packed;
     load_block(f, panel, block, row, 1, &packed);
     Unpacked w = unpack(f, &packed, 0, grids);
+    float unit = unit_of(f, matrix, columns / BLOCK, row);
     UNROLLED_FOR (int i = 0; i < BLOCK; i++) {
         float value = small_float((int)(w.values[i / 4] >> i % 4 * 8 & 255) - f.zero);
-        out[i] = fmaf(w.scales[i / f.group], value, w.offsets[i / f.group]) * f.unit;
+        out[i] = fmaf(w.scales[i / f.group], value, w.offsets[i / f.group]) * unit;
     }
 }
 
