@@ -401,8 +401,31 @@ def device(params: own.DeviceParams, options: Options, progress: Progress) -> It
     return measure_device(ContextParams.of(model="random", **options), params, progress)
 
 
+@bench(
+    own.TypesParams,
+    about="time the CPU's decode of some weight types, each against the GGUF type most like it",
+    ring=["threads"],
+)
+def types(params: own.TypesParams, options: Options, progress: Progress) -> Report:
+    from pipeline.bench.weight_types import measure_types
+
+    return measure_types(params, options.get("threads"), progress)
+
+
 def _add_commands(commands: Commands) -> None:
-    for one in speed, codecs, experts, combined, plan, serve, streaming, hosts, trace, device:
+    for one in (
+        speed,
+        codecs,
+        experts,
+        combined,
+        plan,
+        serve,
+        streaming,
+        hosts,
+        trace,
+        device,
+        types,
+    ):
         one.add_to(commands)
 
 

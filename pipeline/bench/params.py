@@ -385,4 +385,14 @@ class DeviceParams(Params):
     time_limit: float = option(
         465, number(10, 1e6), "S", "seconds after which whatever is left is skipped", "measure")
     output: str = option("pipeline-device.json", path, "FILE", "the JSON report", "measure")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TypesParams(Params):
+    """The options of `pipeline-bench types`."""
+
+    weights: int = option(
+        "256MiB", size, "SIZE", "of each type; several times the processor's cache", "measure")
+    runs: int = option(
+        31, _REPEATS, "N", "runs of each type; a confidence interval takes 6", "measure")
 # fmt: on

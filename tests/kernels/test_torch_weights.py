@@ -113,8 +113,8 @@ def test_upload_and_select_copy(ops):
 
 def test_bad_weights_and_rows_are_refused_by_name(ops):
     stored, _ = random_matrix("Q4_K", 4, 256)
-    with pytest.raises(InputError, match=r"random\.Q4_K has the unsupported type TQ1_0"):
-        ops.matrix(dataclasses.replace(stored, type="TQ1_0"))
+    with pytest.raises(InputError, match=r"random\.Q4_K has the unsupported type Q8_K"):
+        ops.matrix(dataclasses.replace(stored, type="Q8_K"))
     with pytest.raises(InputError, match="96 columns, but Q4_K needs a multiple of 256"):
         ops.matrix(dataclasses.replace(stored, columns=96))
     for row in (-1, 4):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from pipeline.kernels.block_types import WEIGHT_TYPES
+from pipeline.kernels.block_types import SAMPLE_TYPES
 from pipeline.kernels.gpu.attention import AttentionKind
 from pipeline.kernels.gpu.device import Device, Launch
 from pipeline.kernels.gpu.experts import Routed
@@ -68,7 +68,7 @@ def kernel_cases(models: Sequence[ModelShape], prompt: int, depth: int) -> Itera
                 yield KernelCase(f"routing {name}", Routed("F32"), partial(_route, part, tokens))
                 experts = partial(_experts, model, part, tokens)
                 yield KernelCase(f"experts {name}", Routed("Q4_0"), experts)
-        for kind in dict.fromkeys(["Q4_0", "Q6_K", *WEIGHT_TYPES]):
+        for kind in dict.fromkeys(["Q4_0", "Q6_K", *SAMPLE_TYPES]):
             product = partial(_product, kind, rows, columns, tokens)
             yield KernelCase(f"product {kind} {rows}x{columns}, {count}", Types((kind,)), product)
         scan = partial(_scan, models[-1].attention.heads, tokens)
