@@ -409,7 +409,7 @@ def device(params: own.DeviceParams, options: Options, progress: Progress) -> It
 def types(params: own.TypesParams, options: Options, progress: Progress) -> Report:
     from pipeline.bench.weight_types import measure_types
 
-    return measure_types(params, options.get("threads"), progress)
+    return measure_types(params, ContextParams.of(model="random", **options).threads, progress)
 
 
 def _add_commands(commands: Commands) -> None:

@@ -1,10 +1,7 @@
 """Whether a model can run, from its headers and its small files. No weights are downloaded."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from pipeline.errors import InputError
 from pipeline.progress import Progress
@@ -13,7 +10,7 @@ from .checkpoint import Checkpoint
 from .files.blob import TensorInfo
 from .files.locate import locate
 from .files.source import missing_file
-from .files.tensor import Tensor
+from .files.tensor import Tensor, blank
 from .files.weights import Weights, some_of
 from .sampling_defaults import sampling_defaults
 from .tokenizer import load_tokenizer
@@ -44,9 +41,8 @@ class _HeadersOnly(Checkpoint):
         return self.weights.source.on_disk(shard) or Path(shard), self._headers[shard][stored]
 
     def _piece(self, name: str, stored: str) -> Tensor:
-        tensor = super()._piece(name, stored)
-        size = self._find(name, stored)[1].size // max(tensor.height, 1)
-        return replace(tensor, read=lambda start, stop: np.zeros((stop - start, size), np.uint8))
+        path, info = self._find(name, stored)
+        return blank(f"{stored} in {path}", info)
 
 
 def check(model: str) -> Checkpoint:

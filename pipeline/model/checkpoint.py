@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,9 +21,9 @@ from .files.blob import FileVersion, TensorInfo, local_blob
 from .files.copies import Copies, converted, loaded_type, stored_size
 from .files.digests import file_state, span_digests, wait_until_changes_show
 from .files.locate import locate
-from .files.quantised import from_fp8
+from .files.packed import assembled, role_of
 from .files.source import HubUnreachable, missing_file
-from .files.tensor import Tensor, in_file
+from .files.tensor import LatestMatrix, Tensor, blank, in_file
 from .files.unfinished import refuse_gaps
 from .files.weights import Recipe, Weights, some_of
 from .lora.adapters import Adapters
@@ -66,7 +67,7 @@ class Checkpoint:
         self.format = weights.format
         self.config = weights.config
         self.gguf_metadata: Mapping[str, Any] | None = weights.gguf_metadata
-        self.is_fp8 = weights.fp8.active
+        self.is_fp8 = weights.scheme.method == "fp8"
         self.weights = weights
         self.known_hash: str | None = None  # `model_hash`, once that has been worked out
         # By tensor, where the shard is not here: the manifest entry of the first rank to have it.
@@ -96,7 +97,7 @@ class Checkpoint:
         """Every tensor that a stage of these layers needs."""
         names = [name for layer in layers for name in self.config.layer_tensors(layer)]
         names += self.weights.reader.rope_tensors if layers else ()
-        return [name for name in names if self.has(name)]
+        return [name for name in dict.fromkeys(names) if self.has(name)]
 
     def end_tensors(self) -> list[str]:
         """The embedding, the final norm and, unless it is tied, the output matrix."""
@@ -137,10 +138,7 @@ class Checkpoint:
     def tensor(self, name: str) -> Tensor:
         """A tensor that is still in its files, in the shape that the config gives it."""
         self.locate(name)  # a recipe is only a guess until its part has been seen
-        recipe = self._recipe(name)
-        tensor = recipe.make(*(self._stored(name, source) for source in recipe.sources))
-        tensor.require_weights()
-        return tensor.fitted(recipe.shape) if recipe.shape else tensor
+        return self._made(self._recipe(name), partial(self._piece, name))
 
     def matrix(self, name: str, rows: int, columns: int) -> StoredMatrix:
         return as_matrix(name, self.tensor(name), (rows, columns))
@@ -195,17 +193,27 @@ class Checkpoint:
 
     def piece_names(self, name: str) -> list[str]:
         """The names that those pieces have in their files, in the same order."""
-        sources, scales = self._recipe(name).sources, self.weights.fp8.scales
-        return [*sources, *(scales[source] for source in sources if source in scales)]
+        return self._with_sides(self._recipe(name).sources)
 
     def locate(self, name: str) -> tuple[Path, TensorInfo]:
         """Where a tensor's first piece lies."""
         return self._find(name, self._recipe(name).sources[0])
 
     def stored_type(self, name: str) -> str | None:
-        """The first piece's type, with no download. None if its header is out of reach."""
-        info = self._peek(self._recipe(name).sources[0])
-        return info.type if info else None
+        """The first piece's type, or the one that packed pieces make, with no download.
+
+        None if a header is out of reach.
+        """
+        recipe, scheme = self._recipe(name), self.weights.scheme
+        first = self._peek(recipe.sources[0])
+        is_packed = scheme.is_packed and recipe.sources[0] in scheme.sides
+        if not first or not is_packed or first.type.startswith("F8"):
+            return first.type if first else None
+        if len(recipe.sources) > 1 and len(scheme.widths) < 2:  # one expert stands for all
+            recipe = Recipe(recipe.sources[:1])
+        names = self._with_sides(recipe.sources)
+        pieces = {stored: blank(stored, info) for stored in names if (info := self._peek(stored))}
+        return self._made(recipe, pieces.__getitem__).type if pieces.keys() >= set(names) else None
 
     def shards(self, name: str) -> list[str]:
         """The names of the files that hold a tensor. Empty if one is an absent part of a GGUF."""
@@ -243,7 +251,7 @@ class Checkpoint:
     def _copy_path(self, name: str, kind: str) -> Path:
         assert self._copies
         states = [file_state(self._versions[path].status) for path in self.files(name)]
-        return self._copies.path(name, kind, (states, self.config, self.weights.fp8.block))
+        return self._copies.path(name, kind, (states, self.config, self.weights.scheme.block))
 
     def _is_tied(self) -> bool:
         """Whether a stored output matrix only repeats the embedding. False until both are here."""
@@ -274,6 +282,8 @@ class Checkpoint:
                 self._without_gaps.add(shard)
 
     def _role_of(self, stored: str) -> str:
+        if role_of(stored) in ("zeros", "groups"):  # which may well be all zeros
+            return ""
         return next((name for name in self.weights.recipes if stored in self.piece_names(name)), "")
 
     def _recipe(self, name: str) -> Recipe:
@@ -281,10 +291,25 @@ class Checkpoint:
             raise InputError(f"{self.name} has no tensor {name}.")
         return self.weights.recipes[name]
 
-    def _stored(self, name: str, stored: str) -> Tensor:
-        fp8 = self.weights.fp8
-        scale = fp8.scales.get(stored)
-        return from_fp8(self._piece(name, stored), self._piece(name, scale) if scale else None, fp8)
+    def _with_sides(self, sources: Sequence[str]) -> list[str]:
+        sides = self.weights.scheme.sides
+        return [*sources, *(side for source in sources for side in sides.get(source, ()))]
+
+    def _made(self, recipe: Recipe, piece: Callable[[str], Tensor]) -> Tensor:
+        """Packed integers do not show their width, but only one gives the config's shape."""
+        scheme, latest, refusals = self.weights.scheme, LatestMatrix(), []
+        parts = [
+            (piece(source), {side: piece(side) for side in scheme.sides.get(source, ())})
+            for source in recipe.sources
+        ]
+        for bits in scheme.widths or (0,):
+            try:
+                tensor = recipe.make(*(assembled(*part, scheme, bits, latest) for part in parts))
+                tensor.require_weights()
+                return tensor.fitted(recipe.shape) if recipe.shape else tensor
+            except InputError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
 
     def _piece(self, name: str, stored: str) -> Tensor:
         path, info = self._find(name, stored)

@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.files.quantised import Fp8, from_fp8
+from pipeline.model.files.quantised import from_fp8
+from pipeline.model.files.scheme import Scheme
 from pipeline.model.files.tensor import Tensor
 from pipeline.model.manifest import describe
 from tests.in_process import Model, saved
@@ -89,7 +90,7 @@ def test_fp8_takes_about_a_byte_a_weight_and_loses_little_more(tmp_path):
 @pytest.mark.parametrize(("kind", "dtype"), [("F8_E4M3", E4M3), ("F8_E5M2", torch.float8_e5m2)])
 def test_every_code(kind, dtype):
     codes = np.arange(256, dtype=np.uint8)[None]
-    tensor = from_fp8(Tensor("t", kind, (1, 256), lambda start, stop: codes), None, Fp8())
+    tensor = from_fp8(Tensor("t", kind, (1, 256), lambda start, stop: codes), None, Scheme())
     np.testing.assert_array_equal(tensor.floats(), torch.from_numpy(codes).view(dtype).float())
 
 
@@ -112,13 +113,18 @@ def test_a_scale_is_part_of_its_weight(tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "message"),
     [
-        ({"quant_method": "gptq"}, "gptq"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "mxfp4"}, "mxfp4"),
-        ({"group_size": 64, "bits": 4}, "mlx"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt, NVFP4"),
-        (compressed(type="int"), "compressed-tensors, int8"),
-        (compressed(num_bits=4), "compressed-tensors, float4"),
+        ({"quant_method": "gptq", "bits": 3}, "gptq, 3 bits"),
+        ({"quant_method": "gptq", "dynamic": {"+:.*mlp.*": {"bits": 2}}}, "gptq, 2 bits"),
+        ({"quant_method": "gptq", "desc_act": True, "group_size": 128}, "act-order"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "gptq, marlin"),
+        ({"quant_method": "awq", "version": "GEMV"}, "awq, gemv"),
+        ({"group_size": 64, "bits": 4, "lm_head": {"bits": 6}}, "mlx, 6 bits"),
+        ({"group_size": 32, "bits": 8, "mode": "mxfp8"}, "mlx, mxfp8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "modelopt, NVFP4_AWQ"),
+        (compressed(type="int", num_bits=3), "compressed-tensors, int3"),
+        (compressed(type="int", actorder="group"), "act-order"),
         (
             compressed() | {"transform_config": {"config_groups": {}}},
             "compressed-tensors.*transform",

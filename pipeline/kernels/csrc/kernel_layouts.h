@@ -213,15 +213,15 @@ GRID_LAYOUT(IQ3_S) {
                        field(in, 104, i, 4)};
 }
 
-#define EACH_LAYOUT(X)                                                                        \
-    X(Q4_0, q4_0)                                                                             \
-    X(Q4_1, q4_1)                                                                             \
-    X(Q5_0, q5_0)                                                                             \
-    X(Q5_1, q5_1)                                                                             \
-    X(Q8_0, q8_0)                                                                             \
-    X(Q2_K, q2_k)                                                                             \
-    X(Q3_K, q3_k) X(Q4_K, q4_k) X(Q5_K, q5_k) X(Q6_K, q6_k) X(IQ4_NL, q4_0) X(IQ4_XS, iq4_xs) \
-        X(MXFP4, mxfp4)
+#define EACH_LAYOUT(X) \
+    X(Q4_0, q4_0)      \
+    X(Q4_1, q4_1)      \
+    X(Q5_0, q5_0)      \
+    X(Q5_1, q5_1)      \
+    X(Q8_0, q8_0)      \
+    X(Q2_K, q2_k)      \
+    X(Q3_K, q3_k)      \
+    X(Q4_K, q4_k) X(Q5_K, q5_k) X(Q6_K, q6_k) X(IQ4_NL, q4_0) X(IQ4_XS, iq4_xs) X(MXFP4, mxfp4)
 
 KERNEL void pack(FormId form, const uint8_t *stored, size_t stride, Panel panel, int first) {
     Rows b = {stored, stride};

@@ -13,14 +13,14 @@ ACCEPTED = "Give a GGUF file, a model folder, or a hub id such as ORG/NAME or OR
 # Layers that draft for another model, by the names under which llama.cpp looks for them.
 DRAFTER = re.compile(r"(^|/)(mtp|eagle3|dflash|dspark)(-[^/]*$|/)", re.IGNORECASE)
 _QUANT = re.compile(
-    r"(?<![A-Z0-9])((UD-)?[IT]?Q[0-9](_[A-Z0-9]+)*|(BF|FP?)(16|32)|MXFP4(_MOE)?)(?![A-Z0-9])"
+    r"(?<![A-Z0-9])((UD-)?[IT]?Q[0-9](_[A-Z0-9]+)*|(BF|FP?)(16|32)|(MX|NV)FP4(_MOE)?)(?![A-Z0-9])"
 )
 # What macOS leaves beside a file or in an archive, vision projectors and importance matrices.
 _NO_MODEL = re.compile(r"(^|/)(\._|imatrix)[^/]*$|mmproj[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
 # Where none is named: about four bits a weight, or else more, and fewer only as a last resort.
 _PREFERRED = (
-    *("Q4_K_M", "Q4_K", "Q4_0", "MXFP4", "IQ4", "Q4", "Q5_K_M", "Q5", "Q6", "Q8"),
-    *("BF16", "F16", "FP16", "F32", "FP32", "Q3", "IQ3", "Q2", "IQ2", "IQ1"),
+    *("Q4_K_M", "Q4_K", "Q4_0", "MXFP4", "NVFP4", "IQ4", "Q4", "Q5_K_M", "Q5", "Q6", "Q8"),
+    *("BF16", "F16", "FP16", "F32", "FP32", "Q3", "IQ3", "Q2", "IQ2", "TQ2", "IQ1", "TQ1", "Q1"),
 )
 
 

@@ -51,7 +51,7 @@ def loaded_type(name: str, tensor: Tensor, quant: str | None) -> str:
         return tensor.type
     if tensor.shape[-1] % 32:
         return "BF16" if tensor.widened else tensor.type
-    sensitive = name in (EMBEDDING, OUTPUT) or name.endswith(_SENSITIVE)
+    sensitive = name == OUTPUT or name.endswith((EMBEDDING, *_SENSITIVE))
     return quant.upper() if quant and not sensitive else "Q8_0"
 
 

@@ -12,15 +12,16 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from pipeline.errors import InputError
+from pipeline.kernels.block_types import BLOCKS, GGUF_TYPES
 from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig
 from pipeline.model.families import find_reader
 
 from .blob import Blob, TensorInfo
 from .gguf_config import GgufKeys
 from .reader import Gguf
+from .scheme import Scheme
 from .settings import Settings
 from .source import HubUnreachable, Source, missing_file
 from .weights import Recipe, Recipes, Weights, check_tensor_set, plan, some_of
@@ -171,16 +172,16 @@ class _Cursor:
             raise self.damaged(f"tensor {name[:80]!r} has {dimensions} dimensions")
         shape = tuple(reversed([self.scalar("<Q") for _ in range(dimensions)]))
         code, offset = self.scalar("<I"), self.scalar("<Q")
-        if code not in GGML_QUANT_SIZES:
+        if code not in GGUF_TYPES:
             raise InputError(
                 f"{self.blob.label} stores {name[:80]!r} in the unknown GGUF type {code}. "
                 "Use another quantisation, such as Q8_0 or Q4_0."
             )
-        kind = GGMLQuantizationType(code)
-        block_values, block_bytes = GGML_QUANT_SIZES[kind]
+        kind = GGUF_TYPES[code]
+        block_values, block_bytes, _ = BLOCKS[kind]
         if shape[-1] % block_values:
-            raise self.damaged(f"the rows of {name[:80]!r} are not whole {kind.name} blocks")
-        return TensorInfo(kind.name, shape, offset, math.prod(shape) // block_values * block_bytes)
+            raise self.damaged(f"the rows of {name[:80]!r} are not whole {kind} blocks")
+        return TensorInfo(kind, shape, offset, math.prod(shape) // block_values * block_bytes)
 
 
 def is_gguf(blob: Blob) -> bool:
@@ -237,6 +238,8 @@ def open_gguf(source: Source, filename: str) -> Weights:
     )
     reader = find_reader(Gguf, architecture, keys)
     config = reader.config(keys)
+    if "prism.hadamard.version" in first.metadata:
+        raise keys.unsupported("weights that expect a Hadamard transform of their input")
 
     unseen = tuple(shard for shard, part in parts.items() if part is None)
     total = Settings(first.metadata, label).integer("split.tensors.count", len(homes), low=0)
@@ -246,6 +249,12 @@ def open_gguf(source: Source, filename: str) -> Weights:
         (recipes if name in homes else optional)[name] = Recipe((name,))
     drafts = range(config.layers, config.layers + keys.draft_layers)
     run = [name for name in homes if name not in in_layers or int(in_layers[name][1]) not in drafts]
+    scheme = _scheme(parts, homes, recipes)
+    run = scheme.weights_among(run)
+    if unseen and scheme.sides:  # a weight whose scale is in one would seem to have none
+        raise InputError(
+            f"{label} is in NVFP4, and so needs all its parts. Fetch {some_of(unseen)}."
+        )
     if unseen:
         # Tensors that are not run cannot be counted, and then only the output matrix is guessed.
         countable = not drafts and not any(re.fullmatch(reader.skipped, name) for name in homes)
@@ -261,7 +270,22 @@ def open_gguf(source: Source, filename: str) -> Weights:
     check_tensor_set(run, recipes, missing, reader, label)
     if len(homes) != total and len(parts) > 1 and not unseen:
         raise _mixed_parts(f"{label} counts {total} tensors, but its parts hold {len(homes)}")
-    return Weights("gguf", source, reader, config, recipes, homes, _tensors, first.metadata, unseen)
+    return Weights(
+        *("gguf", source, reader, config, recipes, homes, _tensors, first.metadata, unseen),
+        scheme=scheme,
+    )
+
+
+def _scheme(
+    parts: Mapping[str, GgufFile | None], names: Collection[str], recipes: Recipes
+) -> Scheme:
+    """An NVFP4 weight may have a `.scale`, unless the family reads that as a tensor of its own."""
+    used, sides = {stored for recipe in recipes.values() for stored in recipe.sources}, {}
+    for part in filter(None, parts.values()):
+        for name in (name for name, tensor in part.tensors.items() if tensor.type == "NVFP4"):
+            scale = name.removesuffix(".weight") + ".scale"
+            sides[name] = (scale,) if scale in names and scale not in used else ()
+    return Scheme("gguf", sides=sides) if sides else Scheme()
 
 
 def _homes(parts: Mapping[str, GgufFile | None]) -> tuple[dict[str, str | None], int]:

@@ -16,14 +16,15 @@ from pipeline.model.config import EMBEDDING, OUTPUT
 from pipeline.model.families import find_reader
 
 from .blob import Blob, TensorInfo, local_blob, read_json
-from .quantised import read_scheme
 from .reader import Safetensors
+from .scheme import read_scheme
 from .source import Source, missing_file, stays_inside
 from .transformers_config import JsonKeys
 from .weights import Weights, check_tensor_set, plan
 
 _MAX_HEADER = 100_000_000  # the format's own limit
-VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1}
+VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I32": 4, "U32": 4, "I8": 1, "U8": 1}
+VALUE_BYTES |= {"F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1}
 _IN_LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.(.+)")
 # How multimodal checkpoints name their text model, and what a text-only one has there.
 _TEXT_PREFIXES = {
@@ -31,12 +32,14 @@ _TEXT_PREFIXES = {
     "model.language_model.": "model.",
     "model.text_model.": "model.",
     "language_model.": "",
+    "backbone.": "model.",
 }
 # A vision tower beside a text model with no prefix, the layers that draft further tokens, and a
 # constant that old files saved.
 _NOT_RUN = re.compile(r"(model\.)?(visual|mtp)\..*|.*rotary_emb\.inv_freq")
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_MODELOPT = "hf_quant_config.json"  # the only place where its early releases give their scheme
 
 
 def is_safetensors(blob: Blob) -> bool:
@@ -85,16 +88,18 @@ def find_entry(files: Collection[str]) -> str | None:
 
 def open_safetensors(source: Source, entry: str) -> Weights:
     label, values = source.label, _read_json(source, "config.json", "the model's shape")
+    if not values.get("quantization_config") and _MODELOPT in source.files():
+        values["quantization_config"] = _read_json(source, _MODELOPT, "its quantisation")
     reader, keys = text_model(values, label)
-    fp8 = read_scheme(keys, reader.schemes)
+    scheme = read_scheme(keys, reader.schemes)
     config = reader.config(keys)
     homes = _weight_map(source, entry)
-    fp8 = fp8.with_scales(homes)
+    scheme = scheme.with_sides(homes)
     multimodal = isinstance(values.get("text_config"), dict)
     drafts = range(config.layers, config.layers + keys.draft_layers)
     names = {
-        name: stored
-        for name, stored in _text_names(fp8.weights_among(homes), multimodal).items()
+        scheme.plain_name(name): stored
+        for name, stored in _text_names(scheme.weights_among(homes), multimodal).items()
         if not _NOT_RUN.fullmatch(name)
         and not ((match := _IN_LAYER.fullmatch(name)) and int(match[1]) in drafts)
     }
@@ -107,10 +112,12 @@ def open_safetensors(source: Source, entry: str) -> Weights:
             del missing[EMBEDDING]
             recipes[EMBEDDING] = recipes.pop(OUTPUT)
         twice = OUTPUT in recipes and not multimodal  # whose two levels may disagree on the flag
-    check_tensor_set(list(names.values()), recipes, missing, reader, label)
+    used = {stored for recipe in recipes.values() for stored in recipe.sources}
+    scheme = scheme.with_spare_biases(set(names.values()) - used)
+    check_tensor_set(scheme.weights_among(names.values()), recipes, missing, reader, label)
     return Weights(
         *("safetensors", source, reader, config, recipes, homes, parse_safetensors),
-        fp8=fp8,
+        scheme=scheme,
         output_may_be_a_copy=twice,
     )
 

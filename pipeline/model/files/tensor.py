@@ -1,23 +1,23 @@
 """A tensor that is still in its file, and views of it that are read piece by piece."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
-from gguf.quants import dequantize
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from pipeline.errors import InputError
-from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
+from pipeline.kernels.block_types import BLOCKS, FLOAT_TYPES, GGUF_WEIGHT_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import Bytes, Floats
 from pipeline.model.config import Shape
 
 from .blob import READING, Extent, FileVersion, Placed, TensorInfo, extent_of, read_range
+from .dequantise import dequantised
 
 _GAP_ROWS = 256  # rows this close together are fetched in one read
 _SLAB_VALUES = 1 << 17  # transposed at a time
@@ -55,8 +55,7 @@ class Tensor:
 
     def read_floats(self, start: int, stop: int) -> Floats:
         self.require_weights()
-        data = np.ascontiguousarray(self.read_rows(start, stop))
-        return np.asarray(dequantize(data, GGMLQuantizationType[self.type]), np.float32)
+        return dequantised(self.type, self.read_rows(start, stop), self.shape[-1])
 
     def floats(self) -> Floats:
         return np.array(self.read_floats(0, self.height)).reshape(self.shape)
@@ -153,12 +152,10 @@ class Tensor:
                 out[:, row : row + step] = data.view(out.dtype).T
             return out.view(np.uint8)
 
-        latest = lru_cache(1)(matrix)
+        latest = LatestMatrix()
 
         def read_one(number: int, start: int, stop: int) -> Bytes:
-            if reading := READING.get():  # a streamed tensor lives on, and must keep no matrix
-                return reading.once((matrix, number), partial(matrix, number))[start:stop]
-            return latest(number)[start:stop]
+            return latest((matrix, number), partial(matrix, number))[start:stop]
 
         read = _across(columns, read_one)
         return replace(plain, shape=(*lead, columns, rows), read=read)
@@ -167,8 +164,40 @@ class Tensor:
         if self.type in FLOAT_TYPES:
             return self
         return replace(
-            self, type="F32", read=lambda a, b: self.read_floats(a, b).view(np.uint8), widened=True
+            self,
+            type="F32",
+            read=lambda a, b: self.read_floats(a, b).view(np.uint8),
+            widened=self.type in GGUF_WEIGHT_TYPES,  # the others are never rounded again
         )
+
+
+class LatestMatrix:
+    """Keeps the last matrix that had to be made whole, since its rows are read a few at a time."""
+
+    def __init__(self) -> None:
+        self._held: tuple[Hashable, Bytes] | None = None
+
+    def __call__(self, key: Hashable, make: Callable[[], Bytes]) -> Bytes:
+        if reading := READING.get():  # a streamed tensor lives on, and must keep no matrix
+            return reading.once(key, make)
+        if not (held := self._held) or held[0] != key:
+            self._held = held = key, make()
+        return held[1]
+
+
+def transposed_array(values: NDArray[Any]) -> NDArray[Any]:
+    """A copy, made a slab at a time, which stays in the cache."""
+    out, step = np.empty(values.shape[::-1], values.dtype), 64
+    for row in range(0, len(values), step):
+        out[:, row : row + step] = values[row : row + step].T
+    return out
+
+
+def blank(label: str, info: TensorInfo) -> Tensor:
+    """A tensor that has a stored one's type and shape, and holds zeros."""
+    shape = info.shape or (1,)
+    size = info.size // max(math.prod(shape[:-1]), 1)
+    return Tensor(label, info.type, shape, lambda a, b: np.zeros((b - a, size), np.uint8))
 
 
 def in_file(name: str, path: Path, info: TensorInfo, version: FileVersion | None = None) -> Tensor:
@@ -201,8 +230,7 @@ def stacked(*matrices: Tensor) -> Tensor:
 
 
 def row_bytes(kind: str, columns: int) -> int:
-    block_values, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
-    return columns // block_values * block_bytes
+    return BLOCKS[kind].row_bytes(columns)
 
 
 def _within(
