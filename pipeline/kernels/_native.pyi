@@ -9,14 +9,17 @@ from .interface import (
     Activation,
     AttentionSpec,
     Bytes,
+    Choice,
     ExpertBiases,
     Floats,
     Norm,
+    Pooling,
     Routing,
     Run,
     Runs,
     ScanRun,
     ScanSpec,
+    StreamMixing,
 )
 
 _Mlp: TypeAlias = tuple[object, object, object]  # the gate, up and down matrices
@@ -54,6 +57,44 @@ def normed(
     start: int,
     width: int,
     norm: Norm,
+    out: Floats,
+    accumulate: bool,
+    /,
+) -> None: ...
+def norm_parts(
+    context: object,
+    x: Floats,
+    parts: int,
+    size: int,
+    norm: Norm,
+    bias: Floats | None,
+    is_wide: bool,
+    out: Floats,
+    /,
+) -> None: ...
+def rotate(
+    context: object,
+    x: Floats,
+    parts: int,
+    size: int,
+    start: int,
+    rotation: Floats,
+    rotary: int,
+    backwards: bool,
+    out: Floats,
+    /,
+) -> None: ...
+def stream_weights(
+    context: object, logits: Floats, width: int, mixing: StreamMixing, out: Floats, /
+) -> None: ...
+def mix_streams(
+    context: object,
+    x: Floats,
+    streams: tuple[int, int],
+    size: int,
+    weights: Floats | None,
+    stride: int,
+    start: int,
     out: Floats,
     accumulate: bool,
     /,
@@ -97,7 +138,13 @@ def expert_set(
     experts: tuple[_Mlp | None, ...], biases: ExpertBiases, activation: Activation, /
 ) -> object: ...
 def route(
-    context: object, logits: Floats, routing: Routing, ids: _Ids, weights: Floats, /
+    context: object,
+    logits: Floats,
+    routing: Routing,
+    counts: Floats | None,
+    ids: _Ids,
+    weights: Floats,
+    /,
 ) -> None: ...
 def run_experts(
     context: object,
@@ -145,6 +192,29 @@ def attend(
     rotation: Floats | None,
     rotary: int,
     runs: list[Run],
+    chosen: Floats | None,
+    most: int,
+    entries: list[Run] | None,
+    rate: int,
+    out: Floats,
+    /,
+) -> None: ...
+def store(
+    context: object,
+    keys: Floats,
+    spec: AttentionSpec,
+    runs: list[Run],
+    pooling: Pooling = ...,
+    out: Floats = ...,
+    /,
+) -> None: ...
+def choose(
+    context: object,
+    q: Floats,
+    weights: Floats | None,
+    spec: AttentionSpec,
+    runs: list[Run],
+    choice: Choice,
     out: Floats,
     /,
 ) -> None: ...

@@ -21,6 +21,7 @@ Plan: TypeAlias = Any  # where a batch's rows lie in one layer's cache; see Ops.
 Page: TypeAlias = Any  # the keys and values of PAGE_TOKENS positions of one layer
 ExpertSet: TypeAlias = Any  # one layer's experts
 ScanState: TypeAlias = Any  # what one layer remembers of one sequence
+Chosen: TypeAlias = Any  # int32 `[tokens, 1 + most]`: a count, then so many positions, ascending
 Graphs: TypeAlias = dict[Any, Any]  # the steps that a backend has recorded for one stage
 Rows: TypeAlias = Any  # row numbers: a Sequence[int], or a Step's `keep`
 
@@ -32,6 +33,7 @@ _VALUE_TYPES = {"f32": "<f4", "f16": "<f2", "q8_0": "i1"}
 
 MAX_EXPERTS = 4096
 MAX_USED = 64  # experts for one token, and groups
+MAX_STREAMS = 8
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,12 @@ class Mlp(NamedTuple):
 #     sum         (a + b) * scale, or a * scale without b
 #     product     a * b * scale
 #     soft_cap    scale * tanh(a / scale), without b
+#     silu        silu(a) * scale, without b
+#     sigmoid     sigmoid(a) * b * scale, or without b
+#     root        sign(a) * sqrt(max(abs(a), 1e-6)) * scale, without b
 #     Activation  activation(a, b) * scale, with the bits of a gated MLP. For relu2, a is u
-Rule: TypeAlias = Literal["sum", "product", "soft_cap"] | Activation
-RULES = "sum", "product", "soft_cap"
+Rule: TypeAlias = Literal["sum", "product", "soft_cap", "silu", "sigmoid", "root"] | Activation
+RULES = "sum", "product", "soft_cap", "silu", "sigmoid", "root"
 ACTIVATIONS = "silu", "gelu_tanh", "clamped", "clamped_silu", "relu2"
 
 
@@ -100,7 +105,8 @@ def check_rule(a: Array, b: Array | None, rule: Rule, scale: float) -> None:
     name = rule.kind if isinstance(rule, Activation) else rule
     if name not in (ACTIVATIONS if isinstance(rule, Activation) else RULES):
         raise ValueError(f"unknown rule {name!r}")
-    if name != "sum" and (b is None) != (name in ("soft_cap", "relu2")):
+    takes_one = rule in ("soft_cap", "silu", "root") or name == "relu2"
+    if rule not in ("sum", "sigmoid") and (b is None) != takes_one:
         raise ValueError(f"{name} takes {'two arrays' if b is None else 'one array'}")
     if b is not None and tuple(a.shape) != tuple(b.shape):
         raise ValueError("an array has the wrong size")
@@ -111,6 +117,35 @@ def check_rule(a: Array, b: Array | None, rule: Rule, scale: float) -> None:
 def check_columns(x: Array, start: int, stop: int) -> None:
     if not 0 <= start <= stop <= x.shape[1]:
         raise ValueError("the columns are out of range")
+
+
+def check_heads(x: Array, size: int, start: int = 0, rotation: Array | None = None) -> None:
+    if size < 1 or x.shape[1] % size:
+        raise ValueError("the heads do not fill a row")
+    turning = 0 if rotation is None else rotation.shape[1]
+    if turning % 2 or not 0 <= start <= size - turning:
+        raise ValueError("the rotation does not fit a head")
+
+
+class StreamMixing(NamedTuple):
+    """How hyper-connections turn a token's logits z into weights, after `z * scale + bias`.
+
+    The first `streams` become `sigmoid + eps`. If there are more, the next `streams` become
+    `2 * sigmoid`, and the rest are a square whose rows become `softmax + eps`. Its columns and rows
+    are then divided in turn by their sums plus eps: the columns first, last, and `rounds` times.
+    """
+
+    streams: int
+    scale: Array  # both are [streams] or [streams * (streams + 2)]
+    bias: Array
+    rounds: int
+    eps: float
+
+
+def check_mixing(logits: Array, mixing: StreamMixing) -> None:
+    n = mixing.streams
+    if not (0 < n <= MAX_STREAMS and logits.shape[1] in (n, n * (n + 2)) and mixing.rounds > 0):
+        raise ValueError("this mixing of streams is not supported")
 
 
 class AttentionSpec(NamedTuple):
@@ -135,6 +170,10 @@ class AttentionSpec(NamedTuple):
     # same step, whose keys and values have this shape and window.
     reads_only: bool = False
     query_scales: bool = False  # the rotation has one more column, which multiplies each query
+    sparse: bool = False  # pages are laid out for reading a few positions of each
+    # If not 1, the pool holds one entry for each so many positions, and only `store` writes it.
+    # Pages and dumps then count entries, but runs still count positions.
+    rate: int = 1
 
     @property
     def value_dim(self) -> int:
@@ -148,6 +187,9 @@ class AttentionSpec(NamedTuple):
     @property
     def position_bytes(self) -> int:
         return self.record.itemsize
+
+    def pages_for(self, positions: int) -> int:
+        return -(-positions // (self.rate * PAGE_TOKENS))
 
     def first_page(self, position: int) -> int:
         """The first page that a query at `position` sees."""
@@ -204,6 +246,61 @@ class PagePool(Protocol):
         """A page that starts with dumped positions. ValueError if the size does not fit."""
 
 
+class Entries(NamedTuple):
+    """A pool like a layer's own, with one entry for each `rate` positions and no window."""
+
+    plan: Plan
+    rate: int
+
+
+class Choice(NamedTuple):
+    """How many entries of an indexer's pool a token takes."""
+
+    entries: int
+    # The result lists the positions that they stand for, and then those after the last whole entry.
+    as_positions: bool = False
+
+    def most(self, rate: int) -> int:
+        return (self.entries + 1) * rate - 1 if self.as_positions else self.entries
+
+
+class Pooling(NamedTuple):
+    """How each `rate` positions become one entry: by their mean, or with a bias, by a softmax.
+
+    With a bias, a row is values and then as many scores, to which the bias of its place among the
+    `rate` is added. Each column has its own softmax. If it `overlaps`, values and scores each have
+    two halves: the second counts for the position's own entry, and the first for the next entry.
+    """
+
+    rate: int
+    bias: Array | None = None  # [rate, scores]
+    overlaps: bool = False
+
+    def width(self, row: int) -> int:
+        return row // (1 if self.bias is None else 4 if self.overlaps else 2)
+
+    def spec(self, row: int) -> AttentionSpec:
+        """Of the pool that keeps the rows until their entries are made."""
+        window = self.rate * (1 + self.overlaps)
+        return AttentionSpec(1, 1, row, 1.0, window, "f32", latent=row, sparse=True)
+
+
+def check_sparse(spec: AttentionSpec, chosen: Chosen | None, entries: Entries | None) -> None:
+    if spec.rate != 1:
+        raise ValueError("a pool of entries has no attention of its own")
+    if (chosen is not None or entries) and not spec.sparse:
+        raise ValueError("only a sparse layer attends to chosen positions or to entries")
+    if chosen is not None and not entries and spec.window:
+        raise ValueError("positions cannot be chosen within a window")
+
+
+def check_keys(spec: AttentionSpec, to_choose: bool = False) -> None:
+    if spec.latent != spec.head_dim or spec.kv_heads != 1:
+        raise ValueError("this pool holds more than one key for a position")
+    if to_choose and (spec.sparse or spec.window):
+        raise ValueError("an indexer's pool is not sparse, and has no window")
+
+
 class Routing(NamedTuple):
     """A router's rule: a token takes the `used` experts of most merit, score plus `choice_bias`."""
 
@@ -216,6 +313,7 @@ class Routing(NamedTuple):
     groups_used: int = 1
     choice_bias: Array | None = None
     expert_scales: Array | None = None  # [experts]: last of all, multiplies each chosen weight
+    root_softplus: bool = False  # a score is the square root of its logit's softplus instead
 
 
 class Routes(NamedTuple):
@@ -243,6 +341,9 @@ class Mixture(Protocol):
         """Once each chosen expert was added. The order in which they were changes no bit."""
 
 
+ScanRule: TypeAlias = Literal["delta", "kda", "mamba", "conv", "silu_conv"]
+
+
 class ScanSpec(NamedTuple):
     """All that lies between a recurrent layer's two products.
 
@@ -257,12 +358,16 @@ class ScanSpec(NamedTuple):
         u       sigmoid(beta) * (v - k @ M)         step * v
         result  norm(y) * silu(gate), by head       norm((y + skip * v) * silu(gate)), by key head
 
+    The rule `kda` is `delta` with a key head for each head, and a dt, a step_bias and so a fade for
+    each row of M.
+
     The rule `conv` has no memory and no silu. A row is b, c, x, and the result is
     `c * convolution(b * x)`. It has one head and one key head, a `key_dim` of 0, its channels as
-    `value_dim`, and None for all after `conv_bias`.
+    `value_dim`, and None for all after `conv_bias`. So has `silu_conv`, which is
+    `silu(convolution(row))`.
     """
 
-    rule: Literal["delta", "mamba", "conv"]
+    rule: ScanRule
     heads: int
     key_heads: int  # each has one query and one key, for `heads / key_heads` heads
     key_dim: int
@@ -275,6 +380,14 @@ class ScanSpec(NamedTuple):
     rate: Array | None  # [heads], negative
     skip: Array | None  # [heads], for mamba alone
     norm: Norm | None  # of value_dim for delta. Of heads * value_dim for mamba, or None
+    sigmoid_gate: bool = False  # in place of silu(gate), for delta and kda
+    # For kda, if not 0: the fade is exp(least_log * sigmoid(-rate * (dt + step_bias))) instead.
+    least_log: float = 0.0
+
+    @property
+    def steps(self) -> int:
+        """The values of dt."""
+        return self.heads * (self.key_dim if self.rule == "kda" else 1)
 
     @property
     def channels(self) -> int:
@@ -282,9 +395,9 @@ class ScanSpec(NamedTuple):
 
     @property
     def row_width(self) -> int:
-        if self.rule == "conv":
-            return 3 * self.channels
-        return self.channels + self.heads * (self.value_dim + (2 if self.rule == "delta" else 1))
+        if not self.key_dim:
+            return self.channels * (3 if self.rule == "conv" else 1)
+        return self.channels + self.heads * (self.value_dim + (self.rule != "mamba")) + self.steps
 
     @property
     def state_shape(self) -> tuple[int, ...]:
@@ -469,16 +582,71 @@ class Ops(Protocol):
     def combine(self, a: Array, b: Array | None, rule: Rule, scale: float = 1.0) -> Array:
         """Value by value, in a new array."""
 
+    def normed_parts(self, x: Array, size: int, norm: Norm, bias: Array | None = None) -> Array:
+        """Each `size` columns normed apart, in a new array. The weight is that wide, or as wide as
+        x. With a bias like it, this is a layer norm: each part first loses its mean."""
+
+    def rotated(
+        self, x: Array, size: int, start: int, rotation: Array, backwards: bool = False
+    ) -> Array:
+        """Each head of `size` columns turned as by `attend`, from `start` on, in a new array."""
+
+    def linear_by_head(self, x: Array, matrix: Matrix, heads: int) -> Array:
+        """Each head of x times its own share of the matrix's rows."""
+
+    # A residual state of several streams, side by side in a row.
+
+    def stream_weights(self, logits: Array, mixing: StreamMixing) -> Array: ...
+
+    def mix_streams(
+        self,
+        x: Array,
+        streams: tuple[int, int],
+        weights: Array | None,
+        start: int = 0,
+        add_to: Array | None = None,
+    ) -> Array:
+        """From m streams to n, for `streams` of (m, n). Stream j of the result is the sum over i of
+        `weights[:, start + i * n + j]`, or of 1, times stream i. May reuse `add_to`, never `x`."""
+
     # Attention over a paged cache.
 
     def page_pool(self, spec: AttentionSpec) -> PagePool: ...
 
-    def attend(self, qkv: Array, spec: AttentionSpec, rotation: Array | None, plan: Plan) -> Array:
+    def attend(
+        self,
+        qkv: Array,
+        spec: AttentionSpec,
+        rotation: Array | None,
+        plan: Plan,
+        chosen: Chosen | None = None,
+        entries: Entries | None = None,
+    ) -> Array:
         """Rotate q and k, write k and v to the pages, and attend. May overwrite `qkv`.
 
         qkv is `[tokens, (heads + cached_heads) * head_dim]`, gates aside, with the runs' rows in
         order. rotation is `[tokens, 2 * pairs]`: cosines, then sines. Value i of a head pairs with
         value i + pairs, and later ones do not turn. The result is `[tokens, heads * value_dim]`.
+
+        A token of a sparse layer sees only its `chosen` positions. With `entries`, it sees its
+        window and then the entries that are whole by its position: those chosen, or else all.
+        """
+
+    def store(self, keys: Array, spec: AttentionSpec, plan: Plan) -> None:
+        """Write them as they are to a pool that holds one key and no value. With a rate, only the
+        last row of each entry is written."""
+
+    def compress(self, rows: Array, pooling: Pooling, plan: Plan) -> Array:
+        """Store the rows in a pool of `pooling.spec`. In the result, the last row of each entry is
+        that entry, and the others are zeros."""
+
+    def choose_positions(
+        self, q: Array, weights: Array | None, spec: AttentionSpec, plan: Plan, choice: Choice
+    ) -> Chosen:
+        """Each token's best among the keys that `store` has written for positions up to its own.
+
+        A key's merit is the sum over heads of `weights[:, head] * relu(q_head . key)`, with weights
+        of 1 if there are none. The earlier key wins a tie, and a NaN wins over all.
         """
 
     def attend_latent(
@@ -487,8 +655,9 @@ class Ops(Protocol):
         kv: Array,
         absorbed: tuple[Matrix, Matrix],
         spec: AttentionSpec,
-        rotation: Array,
+        rotation: Array | None,
         plan: Plan,
+        chosen: Chosen | None = None,
     ) -> Array:
         """`attend` with one latent key a token, `kv`, between two products by head.
 
@@ -503,8 +672,12 @@ class Ops(Protocol):
         """As `prepare`, for routing and for experts of this matrix's type."""
         return
 
-    def route(self, logits: Array, routing: Routing) -> Routes:
-        """A NaN among a token's logits makes its weights NaN."""
+    def route(self, logits: Array, routing: Routing, counts: Array | None = None) -> Routes:
+        """A NaN among a token's logits makes its weights NaN.
+
+        `counts`, like the logits, says how often a table names each expert for each token. They are
+        then the merits, and multiply the scores.
+        """
 
     def download_ids(self, routes: Routes) -> Ids:
         """For stores that read experts from disk or send them work. It makes a GPU wait."""

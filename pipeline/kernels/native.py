@@ -25,6 +25,9 @@ from .interface import (
     Activation,
     AttentionSpec,
     Bytes,
+    Choice,
+    Chosen,
+    Entries,
     ExpertBiases,
     Floats,
     Gathering,
@@ -35,6 +38,7 @@ from .interface import (
     Norm,
     Ops,
     Part,
+    Pooling,
     Routes,
     Routing,
     Rule,
@@ -43,9 +47,14 @@ from .interface import (
     ScanSpec,
     Step,
     StoredMatrix,
+    StreamMixing,
     check_columns,
+    check_heads,
+    check_keys,
+    check_mixing,
     check_rule,
     check_runs,
+    check_sparse,
     pack_state,
     unpack_state,
 )
@@ -157,7 +166,7 @@ def _beside(
         for first in range(0, spec.cached_heads if width else 0, spec.kv_heads):
             size = PAGE_TOKENS * padded * field.itemsize
             part, rest = rest[:, :size].view(field.dtype), rest[:, size:]
-            if first == 0:  # keys
+            if first == 0 and not spec.sparse:  # keys
                 part = part.reshape(-1, padded, PAGE_TOKENS).transpose(2, 0, 1)
             else:
                 part = part.reshape(-1, PAGE_TOKENS, padded).transpose(1, 0, 2)
@@ -413,15 +422,86 @@ class NativeOps(Ops):
         _native.combine(self.context, a, b, a.size, *numbered(rule), scale, out)
         return out
 
+    def normed_parts(self, x: Floats, size: int, norm: Norm, bias: Floats | None = None) -> Floats:
+        check_heads(x, size)
+        out, is_wide = self._new(*x.shape), len(norm.weight) > size
+        _native.norm_parts(self.context, x, x.shape[1] // size, size, norm, bias, is_wide, out)
+        return out
+
+    def rotated(
+        self, x: Floats, size: int, start: int, rotation: Floats, backwards: bool = False
+    ) -> Floats:
+        check_heads(x, size, start, rotation)
+        out, heads, rotary = self._new(*x.shape), x.shape[1] // size, rotation.shape[1]
+        _native.rotate(self.context, x, heads, size, start, rotation, rotary, backwards, out)
+        return out
+
+    def linear_by_head(self, x: Floats, matrix: _Matrix, heads: int) -> Floats:
+        out = self._new(len(x), matrix.rows)
+        _native.linear_by_head(self.context, x, matrix.handle, heads, 0, None, out)
+        return out
+
+    def stream_weights(self, logits: Floats, mixing: StreamMixing) -> Floats:
+        check_mixing(logits, mixing)
+        out = self._new(*logits.shape)
+        _native.stream_weights(self.context, logits, logits.shape[1], mixing, out)
+        return out
+
+    def mix_streams(
+        self,
+        x: Floats,
+        streams: tuple[int, int],
+        weights: Floats | None,
+        start: int = 0,
+        add_to: Floats | None = None,
+    ) -> Floats:
+        size, stride = x.shape[1] // streams[0], 0 if weights is None else weights.shape[1]
+        out = self._new(len(x), streams[1] * size) if add_to is None else add_to
+        adds = add_to is not None
+        _native.mix_streams(self.context, x, streams, size, weights, stride, start, out, adds)
+        return out
+
     def page_pool(self, spec: AttentionSpec) -> _PagePool:
         return _PagePool(spec)
 
     def attend(
-        self, qkv: Floats, spec: AttentionSpec, rotation: Floats | None, plan: list[Run]
+        self,
+        qkv: Floats,
+        spec: AttentionSpec,
+        rotation: Floats | None,
+        plan: list[Run],
+        chosen: Chosen | None = None,
+        entries: Entries | None = None,
     ) -> Floats:
+        check_sparse(spec, chosen, entries)
         out = self._new(len(qkv), spec.heads * spec.value_dim)
         rotary = 0 if rotation is None else rotation.shape[1] - spec.query_scales
-        _native.attend(self.context, qkv, spec, rotation, rotary, plan, out)
+        most, (more, rate) = 1 if chosen is None else chosen.shape[1] - 1, entries or (None, 1)
+        _native.attend(
+            self.context, qkv, spec, rotation, rotary, plan, chosen, most, more, rate, out
+        )
+        return out
+
+    def store(self, keys: Floats, spec: AttentionSpec, plan: list[Run]) -> None:
+        check_keys(spec)
+        _native.store(self.context, keys, spec, plan)
+
+    def compress(self, rows: Floats, pooling: Pooling, plan: list[Run]) -> Floats:
+        out = self._new(len(rows), pooling.width(rows.shape[1]))
+        _native.store(self.context, rows, pooling.spec(rows.shape[1]), plan, pooling, out)
+        return out
+
+    def choose_positions(
+        self,
+        q: Floats,
+        weights: Floats | None,
+        spec: AttentionSpec,
+        plan: list[Run],
+        choice: Choice,
+    ) -> Chosen:
+        check_keys(spec, to_choose=True)
+        out = self._new(len(q), 1 + choice.most(spec.rate), kind="i4")
+        _native.choose(self.context, q, weights, spec, plan, choice, out)
         return out
 
     def attend_latent(
@@ -430,21 +510,19 @@ class NativeOps(Ops):
         kv: Floats,
         absorbed: tuple[Matrix, Matrix],
         spec: AttentionSpec,
-        rotation: Floats,
+        rotation: Floats | None,
         plan: list[Run],
+        chosen: Chosen | None = None,
     ) -> Floats:
         (k_b, v_b), heads, turning = absorbed, spec.heads, spec.head_dim - spec.latent
         qkv = self._new(len(q), (heads + 1) * spec.head_dim)
         _native.linear_by_head(self.context, q, k_b.handle, heads, turning, kv, qkv)
-        mixed = self.attend(qkv, spec, rotation, plan)
-        out = self._new(len(q), v_b.rows)
-        _native.linear_by_head(self.context, mixed, v_b.handle, heads, 0, None, out)
-        return out
+        return self.linear_by_head(self.attend(qkv, spec, rotation, plan, chosen), v_b, heads)
 
-    def route(self, logits: Floats, routing: Routing) -> Routes:
+    def route(self, logits: Floats, routing: Routing, counts: Floats | None = None) -> Routes:
         shape = len(logits), routing.used
         ids, weights = np.empty(shape, np.int32), np.empty(shape, np.float32)
-        _native.route(self.context, logits, routing, ids, weights)
+        _native.route(self.context, logits, routing, counts, ids, weights)
         return Routes(ids, weights)
 
     def expert_set(self, experts: Sequence[Mlp | None], biases: ExpertBiases) -> _Experts:

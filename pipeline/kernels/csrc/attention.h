@@ -17,10 +17,13 @@ ALWAYS_INLINE int cache_bytes(CacheType type) {
  *
  * A latent page holds only keys and key scales, since a value is the start of its key. Its values
  * and value scales are made in scratch memory when it is read, and their offsets count from there.
+ *
+ * A sparse layer's keys and key scales are not transposed, but lie as values do. The positions that
+ * a token reads are gathered into pages of the usual kind, in scratch memory.
  */
 typedef struct {
     CacheType type;
-    bool latent;
+    bool latent, sparse;
     int dim, blocks;                                /* of a key */
     int value_dim, padded;                          /* of a value */
     size_t values, key_scales, value_scales, bytes; /* offsets, and the whole size */
@@ -42,12 +45,24 @@ typedef struct {
     float soft_cap;               /* scaled for base 2, or 0 for none */
 } PageView;
 
+/* A position of a sparse layer. */
+typedef struct {
+    const uint8_t *head;
+    int slot;
+} Place;
+
 typedef struct {
     void (*rotate)(float *head, const float *rotation, int dim, float scale);
     void (*cache_write)(const HeadLayout *layout, uint8_t *head, int slot, const float *key,
                         const float *value);
     /* A latent page's values, in at most layout->bytes. */
     void (*latent_values)(const HeadLayout *layout, const uint8_t *head, uint8_t *values);
+    /* Makes a page that is not sparse. Each of `keys` and `values` has layout->bytes. */
+    void (*gather_page)(const HeadLayout *layout, const Place places[PAGE_TOKENS], uint8_t *keys,
+                        uint8_t *values);
+    /* The merits of a page's keys, as Ops.choose_positions has them. `weights` may be NULL. */
+    void (*score_page)(const HeadLayout *layout, const uint8_t *head, const float *queries,
+                       const float *weights, int heads, float *merits);
     /* Folds the page into each query's softmax. */
     void (*attend_page)(const HeadLayout *layout, const PageView *page, const Query *queries,
                         int count, float *softmaxes);

@@ -32,10 +32,13 @@ INLINE void write_position(CacheType type, const HeadLayout *l, uint8_t *head, i
         _Alignas(64) uint8_t coded[BLOCK * 4];
         int first = b * BLOCK, count = least(BLOCK, l->dim - first);
         float key_scale = encode_cached(type, key + first, count, coded);
-        for (int i = 0; i < count; i++)
-            memcpy(head + ((first + i) * PAGE_TOKENS + slot) * size, coded + i * size, size);
-        if (type == CACHE_Q8_0)
-            ((float *)(head + l->key_scales))[b * PAGE_TOKENS + slot] = key_scale;
+        if (l->sparse)
+            memcpy(head + (slot * round_up(l->dim, 16) + first) * size, coded, count * size);
+        else
+            for (int i = 0; i < count; i++)
+                memcpy(head + ((first + i) * PAGE_TOKENS + slot) * size, coded + i * size, size);
+        int scale_at = l->sparse ? slot * l->blocks + b : b * PAGE_TOKENS + slot;
+        if (type == CACHE_Q8_0) ((float *)(head + l->key_scales))[scale_at] = key_scale;
         if (l->latent) continue;
         float value_scale = encode_cached(type, value + first, count, coded);
         memcpy(head + l->values + (slot * l->padded + first) * size, coded, count * size);
@@ -81,6 +84,39 @@ KERNEL void latent_values(const HeadLayout *l, const uint8_t *head, uint8_t *val
     for (int b = 0; l->type == CACHE_Q8_0 && b < l->blocks; b++)
         for (int slot = 0; slot < PAGE_TOKENS; slot++)
             to[slot * l->blocks + b] = from[b * PAGE_TOKENS + slot];
+}
+
+/* Six riffles undo four. */
+INLINE void gather_keys(size_t size, size_t width, const Place places[], uint8_t *keys) {
+    _Alignas(64) uint8_t odd[16 * PAGE_TOKENS * 4], even[sizeof odd];
+    for (size_t first = 0; first < width; first += 16) {
+        for (size_t i = 0; i < PAGE_TOKENS; i++)
+            memcpy(even + i * 16 * size, places[i].head + (places[i].slot * width + first) * size,
+                   16 * size);
+        for (int round = 0; round < 3; round++) {
+            riffle(size, even, odd);
+            riffle(size, odd, round < 2 ? even : keys + first * PAGE_TOKENS * size);
+        }
+    }
+}
+
+KERNEL void gather_page(const HeadLayout *l, const Place places[PAGE_TOKENS], uint8_t *keys,
+                        uint8_t *values) {
+    size_t size = (size_t)cache_bytes(l->type), width = (size_t)round_up(l->dim, 16);
+    for (int i = 0; i < PAGE_TOKENS; i++) {
+        Place at = places[i];
+        memcpy(values + l->values + i * l->padded * size,
+               at.head + l->values + at.slot * width * size, l->padded * size);
+        for (int b = 0; l->type == CACHE_Q8_0 && b < l->blocks; b++) {
+            ((float *)(keys + l->key_scales))[b * PAGE_TOKENS + i] =
+                ((const float *)(at.head + l->key_scales))[at.slot * l->blocks + b];
+            ((float *)(values + l->value_scales))[i * l->blocks + b] =
+                ((const float *)(at.head + l->value_scales))[at.slot * l->blocks + b];
+        }
+    }
+    if (l->type == CACHE_F32) gather_keys(4, width, places, keys);
+    else if (l->type == CACHE_F16) gather_keys(2, width, places, keys);
+    else gather_keys(1, width, places, keys);
 }
 
 /* A page's keys, whose rows are dimensions, or its values, whose rows are positions. */
@@ -231,6 +267,39 @@ KERNEL void attend_page(const HeadLayout *l, const PageView *page, const Query *
     else attend_tiles(CACHE_Q8_0, l, page, queries, count, softmaxes);
 }
 
+INLINE void score_heads(CacheType type, const HeadLayout *l, const uint8_t *head,
+                        const float *queries, const float *weights, int heads, float *merits) {
+    enum { TILE = QUERY_TILE < 4 ? QUERY_TILE : 4, VECTORS = 4 };
+    Table keys = {.type = type,
+                  .keys = true,
+                  .data = head,
+                  .ahead = head,
+                  .scales = (const float *)(head + l->key_scales),
+                  .width = PAGE_TOKENS};
+    _Alignas(64) float scores[TILE][PAGE_TOKENS];
+    memset(merits, 0, sizeof(float) * PAGE_TOKENS);
+    for (int first = 0; first < heads; first += TILE) {
+        const float *query[TILE];
+        float *score[TILE];
+        UNROLLED_FOR (int q = 0; q < TILE; q++)
+            query[q] = queries + least(first + q, heads - 1) * l->dim, score[q] = scores[q];
+        for (int slot = 0; slot < PAGE_TOKENS; slot += VECTORS * LANES)
+            weigh_rows(keys, 0, l->dim, slot, VECTORS, TILE, query, score);
+        for (int q = 0; q < least(TILE, heads - first); q++)
+            for (int i = 0; i < PAGE_TOKENS; i += LANES)
+                vf_store(merits + i,
+                         vf_fma(vf_max(vf_all(0), vf_load(scores[q] + i)),
+                                vf_all(weights ? weights[first + q] : 1), vf_load(merits + i)));
+    }
+}
+
+KERNEL void score_page(const HeadLayout *l, const uint8_t *head, const float *queries,
+                       const float *weights, int heads, float *merits) {
+    if (l->type == CACHE_F32) score_heads(CACHE_F32, l, head, queries, weights, heads, merits);
+    else if (l->type == CACHE_F16) score_heads(CACHE_F16, l, head, queries, weights, heads, merits);
+    else score_heads(CACHE_Q8_0, l, head, queries, weights, heads, merits);
+}
+
 KERNEL void merge_softmax(int padded, float *total, const float *part) {
     int at = padded + 16;
     float top = total[at] > part[at] ? total[at] : part[at];
@@ -258,5 +327,8 @@ KERNEL void finish_softmax(const HeadLayout *l, const float *softmax, const floa
     }
 }
 
-#define ATTENTION_KERNELS \
-    { rotate, cache_write, latent_values, attend_page, merge_softmax, finish_softmax }
+#define ATTENTION_KERNELS                                                                        \
+    {                                                                                            \
+        rotate, cache_write, latent_values, gather_page, score_page, attend_page, merge_softmax, \
+            finish_softmax                                                                       \
+    }

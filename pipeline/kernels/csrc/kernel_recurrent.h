@@ -73,17 +73,19 @@ INLINE void store_up_to(float *p, vf v, int count) {
     else memcpy(p, &v, sizeof *p * (size_t)count);
 }
 
-KERNEL void gated_convolve(const Convolution *c, const float *row, float *out) {
+KERNEL void convolve_alone(const Convolution *c, bool plain, const float *row, float *out) {
     for (int at = 0; at < c->count; at += LANES) {
         int count = c->count - at;
-        vf x = load_up_to(row + at, count) * load_up_to(row + 2 * c->stride + at, count);
+        vf x = load_up_to(row + at, count);
+        if (!plain) x *= load_up_to(row + 2 * c->stride + at, count);
         vf sum = c->bias ? load_up_to(c->bias + at, count) : (vf){0};
         for (int j = 0; j < c->taps; j++) {
             vf input = j + 1 < c->taps ? load_up_to(c->history + j * c->stride + at, count) : x;
             sum = vf_fma(load_up_to(c->weight + j * c->stride + at, count), input, sum);
             if (j) store_up_to(c->history + (j - 1) * c->stride + at, input, count);
         }
-        store_up_to(out + at, sum * load_up_to(row + c->stride + at, count), count);
+        store_up_to(out + at,
+                    plain ? scan_silu(sum) : sum * load_up_to(row + c->stride + at, count), count);
     }
 }
 
@@ -108,6 +110,21 @@ KERNEL void find_gates(bool delta, float step_bias, float rate, int tokens, floa
     }
 }
 
+KERNEL void find_row_fades(const Steps *s, int t, const float *dt, const float *step_bias,
+                           float rate, float least_log) {
+    for (int i = 0, at = t * s->key_width; i < s->key_dim; i += LANES, at += LANES) {
+        vf x = load_up_to(dt + i, s->key_dim - i) + load_up_to(step_bias + i, s->key_dim - i);
+        vf log = least_log ? least_log / (1 + scan_exp(x * rate)) : scan_softplus(x) * rate;
+        vf fade = unless_negligible(scan_exp(log));
+        vf_store(s->row_fades + at, fade);
+        vf_store(s->faded_keys + at, unless_negligible(fade * vf_load(s->keys + at)));
+    }
+}
+
+KERNEL void softplus(float *x, int count) {
+    for (int i = 0; i < count; i += LANES) vf_store(x + i, scan_softplus(vf_load(x + i)));
+}
+
 /* Asks for one cache line of the strip that follows in memory, which has two for each row. They are
  * taken from its four quarters in turn, as four streams are read faster than one. */
 INLINE void fetch_next_strip(const float *strip, size_t rows, size_t line) {
@@ -118,12 +135,14 @@ INLINE void fetch_next_strip(const float *strip, size_t rows, size_t line) {
 
 /* One token's pass down SCAN_COLUMNS of a strip: it fades, writes and reads them. With a next key,
  * it also finds what that one will recall. */
-INLINE void scan_token(bool delta, bool recall, bool fetch, const Steps *s, int t, float *memory,
-                       float *value, vf recalled[SCAN_VECTORS]) {
+INLINE void scan_token(bool delta, bool by_row, bool recall, bool fetch, const Steps *s, int t,
+                       float *memory, float *value, vf recalled[SCAN_VECTORS]) {
     const int rows = s->key_dim;
     const float *query = s->queries + (size_t)t * s->key_width;
-    const float *key = s->keys + (size_t)t * s->key_width, *next_key = key + s->key_width;
-    vf fade = vf_all(s->fades[t]), u[SCAN_VECTORS], y[SCAN_VECTORS], next[SCAN_VECTORS] = {0};
+    const float *key = s->keys + (size_t)t * s->key_width,
+                *next_key = (by_row ? s->faded_keys : s->keys) + (size_t)(t + 1) * s->key_width;
+    vf fade = vf_all(by_row ? 1 : s->fades[t]), u[SCAN_VECTORS], y[SCAN_VECTORS],
+       next[SCAN_VECTORS] = {0};
     UNROLLED_FOR (int h = 0; h < SCAN_VECTORS; h++) {
         vf v = vf_load(value + h * LANES);
         u[h] = unless_negligible((delta ? v - fade * recalled[h] : v) * s->gains[t]);
@@ -133,6 +152,7 @@ INLINE void scan_token(bool delta, bool recall, bool fetch, const Steps *s, int 
         if (fetch && !delta) fetch_next_strip(memory, rows, 2 * i);
         if (fetch) fetch_next_strip(memory, rows, delta ? rows + i : 2 * i + 1);
         vf k = vf_all(key[i]), q = vf_all(query[i]), next_k = vf_all(recall ? next_key[i] : 0);
+        if (by_row) fade = vf_all(s->row_fades[t * s->key_width + i]);
         UNROLLED_FOR (int h = 0; h < SCAN_VECTORS; h++) {
             float *at = memory + (size_t)i * STRIP + h * LANES;
             vf m = vf_fma(k, u[h], vf_fma(vf_load(at), fade, vf_all(MEMORY_FLOOR)));
@@ -147,36 +167,44 @@ INLINE void scan_token(bool delta, bool recall, bool fetch, const Steps *s, int 
     }
 }
 
-INLINE void scan_columns(bool delta, Steps s, float *memory, float *values) {
+INLINE void scan_columns(bool delta, bool by_row, Steps s, float *memory, float *values) {
     /* The first token's recall has a pass to itself, with the same sums as in scan_token. */
     vf recalled[SCAN_VECTORS] = {0};
     for (int i = 0; delta && i < s.key_dim; i++) {
         fetch_next_strip(memory, s.key_dim, i);
         UNROLLED_FOR (int h = 0; h < SCAN_VECTORS; h++)
-            recalled[h] = vf_fma(vf_all(s.keys[i]), vf_load(memory + (size_t)i * STRIP + h * LANES),
-                                 recalled[h]);
+            recalled[h] = vf_fma(vf_all((by_row ? s.faded_keys : s.keys)[i]),
+                                 vf_load(memory + (size_t)i * STRIP + h * LANES), recalled[h]);
     }
     for (int t = 0; t < s.tokens - 1; t++, values += s.value_width)
-        scan_token(delta, delta, false, &s, t, memory, values, recalled);
-    scan_token(delta, false, true, &s, s.tokens - 1, memory, values, recalled);
+        scan_token(delta, by_row, delta, false, &s, t, memory, values, recalled);
+    scan_token(delta, by_row, false, true, &s, s.tokens - 1, memory, values, recalled);
 }
 
 KERNEL void advance(bool delta, const Steps *s, float *memory) {
     for (int column = 0; column < s->value_width; column += SCAN_COLUMNS) {
         float *part = memory + (size_t)(column / STRIP) * s->key_dim * STRIP + column % STRIP;
-        if (delta) scan_columns(true, *s, part, s->values + column);
-        else scan_columns(false, *s, part, s->values + column);
+        if (s->row_fades) scan_columns(true, true, *s, part, s->values + column);
+        else if (delta) scan_columns(true, false, *s, part, s->values + column);
+        else scan_columns(false, false, *s, part, s->values + column);
     }
 }
 
-KERNEL void gate_output(const float *y, const float *gate, int count, float *out) {
+INLINE vf opening(bool sigmoid, vf gate) {
+    return (sigmoid ? vf_all(1) : gate) / (1 + scan_exp(-gate));
+}
+
+KERNEL void gate_output(bool sigmoid, const float *y, const float *gate, int count, float *out) {
     int i = 0;
     for (; i + LANES <= count; i += LANES)
-        vf_store(out + i, vf_load(y + i) * scan_silu(vf_load(gate + i)));
+        vf_store(out + i, vf_load(y + i) * opening(sigmoid, vf_load(gate + i)));
     if (i == count) return;
-    vf rest = load_up_to(y + i, count - i) * scan_silu(load_up_to(gate + i, count - i));
+    vf rest = load_up_to(y + i, count - i) * opening(sigmoid, load_up_to(gate + i, count - i));
     memcpy(out + i, &rest, sizeof *out * (size_t)(count - i));
 }
 
-#define RECURRENT_KERNELS \
-    { convolve, gated_convolve, set_length, find_gates, advance, gate_output }
+#define RECURRENT_KERNELS                                                                    \
+    {                                                                                        \
+        convolve, convolve_alone, set_length, find_gates, find_row_fades, softplus, advance, \
+            gate_output                                                                      \
+    }

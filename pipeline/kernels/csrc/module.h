@@ -64,8 +64,8 @@ struct Call {
     size_t bytes;
     /* For an op on sequences' state, which differs in each step: its list of runs, a function that
      * takes that in with the GIL, and one that lets it go, however far the first came. */
-    PyObject *runs;
-    int layer;
+    PyObject *runs[2]; /* the second is for an op that reads two pools */
+    int layers[2];
     bool (*bind)(Call *call);
     void (*unbind)(Call *call);
 };

@@ -28,13 +28,16 @@ static bool keep(Graph *graph, PyObject *argument) {
 
 static bool record(Graph *graph, Call *call, PyObject *args) {
     Py_ssize_t layers = PyList_Size(graph->plans);
-    for (call->layer = 0; call->runs && call->layer < layers; call->layer++)
-        if (PyList_GetItem(graph->plans, call->layer) == call->runs) break;
-    if (!require(!call->runs || call->layer < layers, "these runs are no layer's of the step"))
-        return false;
-    for (Py_ssize_t i = 0; i < PyTuple_Size(args); i++)
-        if (PyTuple_GetItem(args, i) != call->runs && !keep(graph, PyTuple_GetItem(args, i)))
+    for (int n = 0; n < 2 && call->runs[n]; n++) {
+        int *layer = &call->layers[n];
+        while (*layer < layers && PyList_GetItem(graph->plans, *layer) != call->runs[n]) ++*layer;
+        if (!require(*layer < layers, "these runs are no layer's of the step")) return false;
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_Size(args); i++) {
+        PyObject *argument = PyTuple_GetItem(args, i);
+        if (argument != call->runs[0] && argument != call->runs[1] && !keep(graph, argument))
             return false;
+    }
     Call **calls = PyMem_Realloc(graph->calls, sizeof *calls * (graph->count + 1));
     if (!calls) return false;
     graph->calls = calls;
@@ -89,8 +92,11 @@ FUNCTION(replay_graph) {
     int bound = 0;
     for (bool sound = true; sound && bound < graph->count; bound++) {
         Call *call = graph->calls[bound];
-        if (call->bind)
-            sound = (call->runs = PyList_GetItem(plans, call->layer)) && call->bind(call);
+        for (int n = 0; sound && n < 2 && call->runs[n]; n++) {
+            PyObject *runs = PyList_GetItem(plans, call->layers[n]);
+            if ((sound = runs)) call->runs[n] = runs;
+        }
+        if (sound && call->bind) sound = call->bind(call);
     }
     bool done = RUN(run_all(c, graph));
     while (bound--)

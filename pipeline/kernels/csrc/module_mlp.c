@@ -104,12 +104,13 @@ RUNS(route, (op_route(c, &a->routing, a->logits, a->tokens, a->ids, a->weights),
 
 FUNCTION(route) {
     Context *c;
-    PyObject *logits_object, *bias_object, *scales, *ids_object, *weights_object;
+    PyObject *logits_object, *bias_object, *scales, *counts, *ids_object, *weights_object;
     Routing r;
-    int sigmoid, normalise;
-    if (!PyArg_ParseTuple(args, "O&O(iippfiiOO)OO", as_context, &c, &logits_object, &r.count,
+    int sigmoid, normalise, root_softplus;
+    if (!PyArg_ParseTuple(args, "O&O(iippfiiOOp)OOO", as_context, &c, &logits_object, &r.count,
                           &r.used, &sigmoid, &normalise, &r.scale, &r.groups, &r.groups_used,
-                          &bias_object, &scales, &ids_object, &weights_object) ||
+                          &bias_object, &scales, &root_softplus, &counts, &ids_object,
+                          &weights_object) ||
         !require(r.count <= MAX_EXPERTS && least(r.used, r.groups_used) > 0 &&
                      r.groups_used <= r.groups && most(r.used, r.groups) <= MAX_USED &&
                      r.count % r.groups == 0 && r.used <= r.count / r.groups * r.groups_used,
@@ -117,11 +118,13 @@ FUNCTION(route) {
         return NULL;
     r.sigmoid = sigmoid;
     r.normalise = normalise;
+    r.root_softplus = root_softplus;
     Borrowed borrowed = {.count = 0};
     Py_ssize_t tokens = token_count(logits_object);
     const float *logits = borrow(&borrowed, logits_object, tokens * r.count, 0);
     r.choice_bias = bias_object == Py_None ? NULL : borrow(&borrowed, bias_object, r.count, 0);
     r.expert_scales = scales == Py_None ? NULL : borrow(&borrowed, scales, r.count, 0);
+    r.counts = counts == Py_None ? NULL : borrow(&borrowed, counts, tokens * r.count, 0);
     void *ids = borrow(&borrowed, ids_object, tokens * r.used, PyBUF_WRITABLE);
     float *weights = borrow(&borrowed, weights_object, tokens * r.used, PyBUF_WRITABLE);
     struct route a = {CALL_OF(route), r, logits, (int)tokens, ids, weights};

@@ -11,6 +11,7 @@ typedef struct {
     const float *sinks; /* [heads], or NULL */
     int gated, reads_only, query_scales;
     int rotary; /* the values of a head that turn; may be 0 */
+    int rate;
 } AttentionSpec;
 
 typedef struct {
@@ -32,9 +33,24 @@ static inline int first_seen(const AttentionSpec *spec, int position) {
     return spec->window ? most(position - spec->window + 1, 0) : 0;
 }
 
+/* The run that holds a row of the batch, and that row's position. */
+static inline const Run *run_of_row(const Run *run, int row, int *position) {
+    while (row >= run->tokens) row -= run++->tokens;
+    *position = run->start + row;
+    return run;
+}
+
+/* What the tokens of a sparse layer see. Either pointer may be NULL. */
+typedef struct {
+    const int32_t *chosen; /* [tokens][1 + most] */
+    int most;
+    const Run *entries; /* one for each of the layer's own */
+    int rate;
+} Sight;
+
 /* As Ops.attend in interface.py. Overwrites qkv. */
 bool op_attend(Context *context, const AttentionSpec *spec, float *qkv, const float *rotation,
-               const Run *runs, int count, float *out);
+               const Run *runs, int count, Sight sight, float *out);
 
 /* Multiplies each head by its own share of the matrix's rows, and copies its last `carried` values.
  * x is [tokens][heads][columns + carried], and out [tokens][heads][rows / heads + carried].

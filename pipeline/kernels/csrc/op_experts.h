@@ -10,6 +10,8 @@ typedef struct {
     bool sigmoid, normalise;
     float scale;
     const float *choice_bias, *expert_scales; /* or NULL */
+    bool root_softplus;
+    const float *counts; /* [tokens][count], or NULL */
 } Routing;
 
 /* ids and weights are [tokens][used]. */

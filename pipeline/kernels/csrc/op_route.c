@@ -47,6 +47,11 @@ static float score(const Job *job, const float *logits, float *scores) {
     for (int i = 1; !sigmoid && i < count; i++) top = logits[i] > top ? logits[i] : top;
     memcpy(scores, logits, sizeof(float) * count);
     for (int i = count; i % 16; i++) scores[i] = 0;
+    if (job->routing->root_softplus) {
+        job->kernels->recurrent.softplus(scores, round_up(count, 16));
+        for (int i = 0; i < count; i++) total += scores[i] = sqrtf(scores[i]);
+        return total;
+    }
     job->kernels->exponentiate(scores, top, sigmoid ? -1 : 1, round_up(count, 16));
     for (int i = 0; i < count; i++) total += scores[i];
     for (int i = 0; i < count; i++) scores[i] = sigmoid ? 1 / (1 + scores[i]) : scores[i] / total;
@@ -62,6 +67,8 @@ static void route_token(void *argument, int token, __attribute__((unused)) int t
     bool spoilt = isnan(score(job, job->logits + (size_t)token * count, scores));
     for (int i = 0; i < count; i++)
         merits[i] = scores[i] + (routing->choice_bias ? routing->choice_bias[i] : 0);
+    for (int i = 0; routing->counts && i < count; i++)
+        scores[i] *= merits[i] = routing->counts[(size_t)token * count + i];
     if (routing->groups_used < routing->groups) keep_best_groups(routing, merits);
     find_largest(merits, count, used, ids);
     for (int i = 1; i < used; i++)

@@ -23,6 +23,7 @@ typedef struct {
     int key_width, value_width;
     float *shared; /* [key_heads][queries, keys][tokens][key_width] */
     float *values; /* [threads][SPAN][value_width] */
+    float *fades;  /* [threads][fades, faded keys][SPAN][key_width], for a fade by row */
 } Scan;
 
 static size_t all_keys(const ScanSpec *s) { return (size_t)s->key_heads * s->key_dim; }
@@ -33,9 +34,11 @@ static size_t head_memory(const ScanSpec *s) {
 
 size_t scan_channels(const ScanSpec *s) { return 2 * all_keys(s) + all_values(s); }
 
+size_t scan_steps(const ScanSpec *s) { return s->by_row ? all_keys(s) : (size_t)s->heads; }
+
 size_t scan_row_width(const ScanSpec *s) {
-    if (s->conv_only) return 3 * scan_channels(s);
-    return scan_channels(s) + all_values(s) + (size_t)s->heads * (s->delta ? 2 : 1);
+    if (s->conv_only) return (s->plain ? 1 : 3) * scan_channels(s);
+    return scan_channels(s) + all_values(s) + (s->delta ? s->heads : 0) + scan_steps(s);
 }
 
 size_t scan_state_floats(const ScanSpec *s) {
@@ -43,7 +46,7 @@ size_t scan_state_floats(const ScanSpec *s) {
 }
 
 static Offsets offsets(const ScanSpec *s) {
-    size_t keys = all_keys(s), values = all_values(s), dt = scan_row_width(s) - s->heads;
+    size_t keys = all_keys(s), values = all_values(s), dt = scan_row_width(s) - scan_steps(s);
     if (s->delta) return (Offsets){0, keys, 2 * keys, 0, scan_channels(s), dt - s->heads, dt};
     return (Offsets){values + keys, values, 0, values, 0, dt /* it has no beta */, dt};
 }
@@ -73,7 +76,8 @@ static void conv_task(void *argument, int index, __attribute__((unused)) int thr
     int run = index / tasks, first = index % tasks * CONV_CHANNELS;
     Convolution conv = convolution(job, run, first, least(CONV_CHANNELS, channels - first));
     for (size_t row = job->first_rows[run], end = row + job->runs[run].tokens; row < end; row++)
-        job->kernels->recurrent.gated_convolve(&conv, job->rows + row * job->row_width + first,
+        job->kernels->recurrent.convolve_alone(&conv, job->spec->plain,
+                                               job->rows + row * job->row_width + first,
                                                job->out + row * channels + first);
 }
 
@@ -109,8 +113,8 @@ static void finish_head(const Scan *job, int head, size_t row, const Steps *step
             __builtin_prefetch(out + (t + AHEAD) * all_values(s) + i, 1);
         }
         if (s->delta) job->kernels->rms_norm(y, s->norm.weight, s->norm.eps, s->value_dim, y);
-        job->kernels->recurrent.gate_output(y, gate + t * job->row_width, s->value_dim,
-                                            out + t * all_values(s));
+        job->kernels->recurrent.gate_output(s->sigmoid_gate, y, gate + t * job->row_width,
+                                            s->value_dim, out + t * all_values(s));
     }
 }
 
@@ -140,6 +144,15 @@ static void head_task(void *argument, int index, int thread) {
         }
         kernels->find_gates(s->delta, s->step_bias[head], s->rate[head], steps.tokens, fades,
                             gains);
+        if (s->by_row) {
+            size_t first = (size_t)head * s->key_dim;
+            steps.row_fades = job->fades + (size_t)thread * 2 * SPAN * job->key_width;
+            steps.faded_keys = steps.row_fades + SPAN * job->key_width;
+            for (int t = 0; t < steps.tokens; t++)
+                kernels->find_row_fades(&steps, t,
+                                        job->rows + (row + t) * job->row_width + job->at.dt + first,
+                                        s->step_bias + first, s->rate[head], s->least_log);
+        }
         convolve_channels(job, run, job->at.values + (size_t)head * s->value_dim, s->value_dim, row,
                           steps.tokens, steps.values);
         kernels->advance(s->delta, &steps, job->runs[run].state + head * head_memory(s));
@@ -171,12 +184,13 @@ bool op_scan(Context *context, const ScanSpec *spec, const float *rows, const Sc
                 .value_width = round_up(spec->value_dim, STRIP)};
     for (int i = 0; i < count; i++) job.tokens += runs[i].tokens;
     if (!job.tokens) return true;
-    size_t sizes[] = {sizeof(size_t) * count,
-                      sizeof(float) * 2 * spec->key_heads * job.tokens * job.key_width,
-                      sizeof(float) * context->threads * SPAN * job.value_width};
-    void *parts[3];
-    if (!context_scratch(context, 3, sizes, parts)) return false;
-    job.first_rows = parts[0], job.shared = parts[1], job.values = parts[2];
+    size_t sizes[] = {
+        sizeof(size_t) * count, sizeof(float) * 2 * spec->key_heads * job.tokens * job.key_width,
+        sizeof(float) * context->threads * SPAN * job.value_width,
+        spec->by_row ? sizeof(float) * context->threads * 2 * SPAN * job.key_width : 0};
+    void *parts[4];
+    if (!context_scratch(context, 4, sizes, parts)) return false;
+    job.first_rows = parts[0], job.shared = parts[1], job.values = parts[2], job.fades = parts[3];
     for (int i = 0, row = 0; i < count; row += runs[i++].tokens) job.first_rows[i] = row;
     if (spec->conv_only) {
         pool_run(context->pool, count * ceil_div(spec->value_dim, CONV_CHANNELS), conv_task, &job);

@@ -5,9 +5,12 @@
 
 typedef struct {
     bool delta, conv_only; /* the rule; Mamba-2's if neither */
+    bool by_row, plain;    /* they make those kda and silu_conv */
     int heads, key_heads, key_dim, value_dim, taps, tiled;
     const float *conv, *conv_bias, *step_bias, *rate, *skip;
     Norm norm;
+    int sigmoid_gate;
+    float least_log;
 } ScanSpec;
 
 /* A state is the memories, [heads][strips][key_dim][STRIP], and then the convolution's history,
@@ -17,7 +20,8 @@ typedef struct {
     int tokens;
 } ScanRun;
 
-/* All three count floats. */
+/* All four count floats. */
+size_t scan_steps(const ScanSpec *spec);
 size_t scan_channels(const ScanSpec *spec);
 size_t scan_row_width(const ScanSpec *spec);
 size_t scan_state_floats(const ScanSpec *spec);

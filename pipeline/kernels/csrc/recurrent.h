@@ -22,6 +22,8 @@ typedef struct {
     float *values;                               /* [tokens][value_width]: v, which becomes y */
     const float *fades, *gains;                  /* [tokens]. A gain is sigmoid(beta), or step */
     float skip;
+    /* With a fade for each row, those and their products with the keys, like `keys`. Else NULL. */
+    float *row_fades, *faded_keys;
 } Steps;
 
 typedef struct {
@@ -29,15 +31,20 @@ typedef struct {
      */
     void (*convolve)(const Convolution *conv, const float *x, size_t stride, int tokens,
                      float *out);
-    /* One token of the rule `conv`, whose b, c and x lie `conv->stride` apart. */
-    void (*gated_convolve)(const Convolution *conv, const float *row, float *out);
+    /* One token of the rule `conv`, whose b, c and x lie `conv->stride` apart, or of silu_conv. */
+    void (*convolve_alone)(const Convolution *conv, bool plain, const float *row, float *out);
     /* Scales a multiple of 16 values to the given length. */
     void (*set_length)(float *x, int count, float length);
     /* In place, dt becomes the fade. With the delta rule, beta in `gains` becomes the gain; without
      * it they are only written. Both have room for a multiple of 16. */
     void (*find_gates)(bool delta, float step_bias, float rate, int tokens, float *dt,
                        float *gains);
+    /* Fills token t of `row_fades` and `faded_keys`. */
+    void (*find_row_fades)(const Steps *steps, int t, const float *dt, const float *step_bias,
+                           float rate, float least_log);
+    /* In place, for a multiple of 16 values. */
+    void (*softplus)(float *x, int count);
     void (*advance)(bool delta, const Steps *steps, float *memory);
-    /* out = y * silu(gate) */
-    void (*gate_output)(const float *y, const float *gate, int count, float *out);
+    /* out = y * silu(gate), or its sigmoid */
+    void (*gate_output)(bool sigmoid, const float *y, const float *gate, int count, float *out);
 } RecurrentKernels;

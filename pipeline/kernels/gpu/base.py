@@ -14,22 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.kernels.interface import (
-    ACTIVATIONS,
     PAGE_TOKENS,
     Floats,
     Graphs,
     HostStep,
     Norm,
     Ops,
-    Rule,
     Run,
     Runs,
     ScanRun,
     Step,
-    check_columns,
-    check_rule,
 )
-from pipeline.kernels.native import NativeOps, numbered, usable_isas
+from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.system import watchdog
 
 from .device import PATIENCE_S, Argument, Buffer, Device, Kernel, Launch, Variant, variant
@@ -38,7 +34,6 @@ _GROWTH = 8  # a pool grows by this fraction of itself, so at most that much lie
 QUANTISED_WORDS = 12  # of a block of 32 values; see src/numbers.h
 _NORMALISE = variant("rows.h", "normalise")
 _COPY_ROWS = variant("rows.h", "copy_rows")
-_COMBINE = variant("rows.h", "combine")
 SEGMENT = 8 * PAGE_TOKENS  # as in src/attention.h
 _MOST_TOKENS = 64  # in a recorded step. In a larger one, launches cost little beside the work
 _MOST_GRAPHS = 32  # for a stage
@@ -139,10 +134,6 @@ class RowIndex(NamedTuple):
     length: int
 
 
-class Combined(NamedTuple):
-    """The need for the kernel that combines arrays value by value."""
-
-
 class _AddNormed(NamedTuple):
     x: Array
     y: Array
@@ -201,7 +192,10 @@ def _numbers(layers: Sequence[Runs], keep: Sequence[int]) -> tuple[Shape, NDArra
             if isinstance(own := runs[index], ScanRun):
                 numbers.append(own.state)
             elif len(table := own.pages[:count]) < count:
-                raise ValueError("a run has too few pages")
+                if not table or len(table) < table[-1].pool.spec.pages_for(own.start + own.tokens):
+                    raise ValueError("a run has too few pages")
+                numbers.extend(table)  # of entries, which need fewer
+                numbers.extend(padding[: count - len(table)])
             else:
                 numbers.extend([page or 0 for page in table] if table[0] is None else table)
         numbers.extend(padding[: end - len(numbers)])
@@ -290,40 +284,6 @@ class GpuBase(Ops):
         self._flush()
         x.quantised, self._pending = None, _AddNormed(x, y, norm)
         return x
-
-    def norm_columns(self, x: Array, start: int, norm: Norm) -> Array:
-        check_columns(x, start, start + norm.weight.size)
-        x.quantised = None
-        self._normalise(x, norm, x, None, (len(x), x.shape[1], norm.weight.size), start)
-        return x
-
-    def columns(self, x: Array, start: int, stop: int) -> Array:
-        check_columns(x, start, stop)
-        out, width = self._results.array(len(x), stop - start), stop - start
-        self._copy_rows(x, (start, x.shape[1], 0), out, (0, width, 0), (len(x), 1, width))
-        return out
-
-    def join(self, *parts: Array) -> Array:
-        rows, at = len(parts[0]), 0
-        require_sizes(*((part, rows * part.shape[1]) for part in parts))
-        out = self._results.array(rows, sum(part.shape[1] for part in parts))
-        for part in parts:
-            width = part.shape[1]
-            self._copy_rows(part, (0, width, 0), out, (at, out.shape[1], 0), (rows, 1, width))
-            at += width
-        return out
-
-    def combine(self, a: Array, b: Array | None, rule: Rule, scale: float = 1.0) -> Array:
-        check_rule(a, b, rule, scale)
-        self._check(Combined())
-        out, width, (kind, activation) = self._results.array(*a.shape), a.shape[1], numbered(rule)
-        self._launch(
-            _COMBINE,
-            (len(a), -(-width // _COMBINE.threads)),
-            *(a.buffer, buffer_of(b), width, kind, 1 + ACTIVATIONS.index(activation.kind)),
-            *(float(activation.limit), float(scale), out.buffer),
-        )
-        return out
 
     def plan(self, runs: Sequence[Runs]) -> list[Plan]:
         shape, numbers = _numbers(runs, ())

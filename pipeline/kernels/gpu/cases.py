@@ -1,6 +1,6 @@
 """Small seeded inputs that take each GPU kernel through all its paths, on any backend.
 
-A need names a group of kernels that a model uses: a Types, Routed, AttentionKind or ScanKind.
+A need names a group of kernels that a model uses, such as a Types or an AttentionKind.
 """
 
 import math
@@ -18,23 +18,29 @@ from pipeline.kernels.interface import (
     Activation,
     Array,
     AttentionSpec,
+    Choice,
+    Entries,
     ExpertBiases,
     Matrix,
     Mlp,
     Norm,
     Ops,
+    PagePool,
+    Pooling,
     Routing,
     Run,
     ScanRun,
     ScanSpec,
+    StreamMixing,
 )
 from pipeline.kernels.random_weights import random_matrix
 
 from .attention import AttentionKind
-from .base import Combined
 from .experts import Routed
+from .index import Keys
 from .products import Types
 from .recurrent import ScanKind
+from .rows import ByPart, Combined, Streams
 
 Results = list[NDArray[Any]]
 
@@ -55,7 +61,12 @@ def every_need() -> list[object]:
         *(Routed("Q8_0"), Routed("F32")),
         *(AttentionKind(cache, *shape) for cache in ("f16", "f32", "q8_0") for shape in shapes),
         *(AttentionKind("f16", 512, 0, 8, True), AttentionKind("q8_0", 40, 0, 2, True, True)),
-        *(Combined(), ScanKind("conv", 0)),
+        *(
+            AttentionKind("f16", 96, 64, 9, sparse=True),
+            AttentionKind("q8_0", 40, 0, 3, sparse=True),
+        ),
+        *(AttentionKind("f32", 48, 48, 4, sparse=True), Keys("f16"), Keys("q8_0")),
+        *(Combined(), ByPart(), Streams(4), ScanKind("conv", 0), ScanKind("kda", 24)),
         *(ScanKind("delta", 128), ScanKind("mamba", 24), ScanKind("delta", 160)),
     ]
 
@@ -73,14 +84,25 @@ def cases_for(need: object) -> Iterator[Case]:
             yield Case("routing", _routes)
             for tokens in 1, 3, 70:
                 yield Case(f"{tokens} tokens by experts of {kind}", partial(_experts, kind, tokens))
+        case Keys(cache_type):
+            yield Case("choosing keys", partial(_choices, cache_type))
+            yield Case("pooling", _pooling)
+        case ByPart():
+            yield Case("the parts of rows", _parts)
+        case Streams(count):
+            yield Case(f"the weights of {count} streams", partial(_stream_weights, count))
+        case AttentionKind(sparse=True):
+            for spans in [(0, 5)], [(1100, 1), (70, 1)], [(3, 2), (590, 31)]:
+                name = f"sparse attention with (start, tokens) of {spans}"
+                yield Case(name, partial(_sparse_attention, need, spans))
         case AttentionKind():
             for spans in [(0, 5)], [(70, 1), (0, 1)], [(518, 1)], [(510, 3)], [(3, 2), (490, 33)]:
                 name = f"attention with (start, tokens) of {spans}"
                 yield Case(name, partial(_attention, need, spans))
         case Combined():
             yield Case("combining arrays", _combined)
-        case ScanKind("conv"):
-            yield Case("the gated convolution", _convolution)
+        case ScanKind(key_dim=0):
+            yield Case("convolutions", _convolution)
         case ScanKind():
             yield Case(f"the {need.rule} scan", partial(_scan, need))
         case _:
@@ -100,6 +122,22 @@ class _Random:
     def matrix(self, kind: str, rows: int, columns: int) -> Matrix:
         return self._ops.matrix(random_matrix(kind, rows, columns, int(self.numbers.integers(99))))
 
+    def cache(
+        self, spec: AttentionSpec, spans: list[tuple[int, int]]
+    ) -> tuple[PagePool, list[Run]]:
+        """A pool with full pages for a run of each (start, tokens)."""
+        pool, runs, records = self._ops.page_pool(spec), [], spec.new_records(PAGE_TOKENS)
+        for start, count in spans:
+            pages = [None] * spec.first_page(start)
+            while len(pages) < spec.pages_for(start + count):
+                scale = 30 if spec.cache_type == "q8_0" else 1
+                values = scale * self.numbers.standard_normal(records["values"].shape)
+                records["values"] = values.clip(-127, 127)
+                records["scales"] = self.numbers.uniform(0.01, 0.05, records["scales"].shape)
+                pages.append(pool.load(records.tobytes()))
+            runs.append(Run(pages, start, count))
+        return pool, runs
+
 
 def _norms(ops: Ops) -> Results:
     random, results = _Random(ops), []
@@ -117,6 +155,8 @@ def _combined(ops: Ops) -> Results:
     a, b = ops.combine(random.array(3, 301), None, "sum", 4), random.array(3, 301)
     results = [ops.combine(a, b, "sum", 0.7), ops.combine(a, b, "product", 0.7)]
     results += (ops.combine(a, None, "soft_cap", cap) for cap in (0.1, 30))
+    results += ops.combine(a, None, "silu", 0.7), ops.combine(a, None, "root", 0.7)
+    results += (ops.combine(a, second, "sigmoid", 2) for second in (None, b))
     for kind in ACTIVATIONS:
         results.append(ops.combine(a, None if kind == "relu2" else b, Activation(kind, 1.5), 0.7))
     return list(map(ops.download, results))
@@ -155,9 +195,11 @@ def _products(kinds: tuple[str, ...], tokens: int, ops: Ops) -> Results:
 def _routes(ops: Ops) -> Results:
     random, results = _Random(ops), list[NDArray[Any]]()
     grouped = Routing(272, 6, True, True, 2.5, 8, 3, random.array(272), random.array(272))
-    for routing in Routing(11, 3), Routing(1, 1, sigmoid=True, normalise=False), grouped:
+    lone, rooted = Routing(1, 1, sigmoid=True, normalise=False), Routing(9, 3, root_softplus=True)
+    counts = ops.upload(np.array([[0, 2, 0, 0, 0, 0, 1, 0, 0], [1, 0, 0] * 3], np.float32))
+    for routing, named in (Routing(11, 3), None), (lone, None), (grouped, None), (rooted, counts):
         ties = np.round(4 * random.numbers.standard_normal((2, routing.experts), np.float32)) / 3
-        routes = ops.route(ops.upload(ties.astype(np.float32)), routing)
+        routes = ops.route(ops.upload(ties.astype(np.float32)), routing, named)
         results += ops.download_ids(routes), ops.download(routes.weights)
     return results
 
@@ -185,7 +227,7 @@ def _experts(kind: str, tokens: int, ops: Ops) -> Results:
 
 def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> Results:
     """Spans of an odd length in all have every option, and a window if they are several tokens."""
-    random, (cache_type, dim, latent, group, norms_values, is_capped) = _Random(ops), kind
+    random, (cache_type, dim, latent, group, norms_values, is_capped, _) = _Random(ops), kind
     tokens, kv_heads = sum(count for _, count in spans), 1 if latent or group > 2 else 2
     if group > 8 and dim % 32:  # enough heads for their results to be whole blocks
         group += -group % (32 // math.gcd(dim, 32))
@@ -196,17 +238,7 @@ def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> R
         spec = spec._replace(query_scales=True)
         spec = spec._replace(q_norm=random.norm(spec.value_dim), k_norm=random.norm(spec.value_dim))
         spec = spec._replace(sinks=random.array(heads), gated=not latent, window=70 * (tokens > 1))
-    pool, runs = ops.page_pool(spec), []
-    for start, count in spans:
-        records = spec.new_records(PAGE_TOKENS)
-        pages = []
-        for page in range(-(-(start + count) // PAGE_TOKENS)):
-            scale = 30 if cache_type == "q8_0" else 1
-            values = scale * random.numbers.standard_normal(records["values"].shape)
-            records["values"] = values.clip(-127, 127)
-            records["scales"] = random.numbers.uniform(0.01, 0.05, records["scales"].shape)
-            pages.append(pool.load(records.tobytes()) if page >= spec.first_page(start) else None)
-        runs.append(Run(pages, start, count))
+    pool, runs = random.cache(spec, spans)
     [plan] = ops.plan([runs])
     rotary, more = (dim - latent) // 4 * 2 if spec.gated else dim - latent, []
     rotation = random.array(tokens, rotary + spec.query_scales)
@@ -229,15 +261,96 @@ def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> R
     ]
 
 
+def _keys(cache_type: str, rate: int) -> AttentionSpec:
+    return AttentionSpec(9, 1, 40, 1.0, 0, cache_type, latent=40, rate=rate)
+
+
+def _choices(cache_type: str, ops: Ops) -> Results:
+    """A query of zeros makes all keys tie."""
+    random, results, spans = _Random(ops), list[NDArray[Any]](), [(0, 5), (1170, 4)]
+    for rate, choice in (1, Choice(3)), (2, Choice(300, True)), (4, Choice(70)):
+        spec = _keys(cache_type, rate)
+        pool, runs = random.cache(spec, spans)
+        [plan] = ops.plan([runs])
+        ops.store(random.array(9, 40), spec, plan)
+        q = random.numbers.standard_normal((9, 9 * 40), np.float32)
+        q[4::3] = 0
+        weights = None if choice.as_positions else random.array(9, 9)
+        chosen = ops.choose_positions(ops.upload(q), weights, spec, plan, choice)
+        results.append(ops.download(chosen).view(np.int32))
+        results += (np.frombuffer(pool.dump(run.pages[-1], PAGE_TOKENS), np.uint8) for run in runs)
+    return results
+
+
+def _pooling(ops: Ops) -> Results:
+    random, results = _Random(ops), list[NDArray[Any]]()
+    biased = Pooling(7, random.array(7, 300)), Pooling(4, random.array(4, 300), True)
+    for pooling in Pooling(3), *biased:
+        [plan] = ops.plan([random.cache(pooling.spec(600), [(0, 9), (125, 8)])[1]])
+        results.append(ops.download(ops.compress(random.array(17, 600), pooling, plan)))
+    return results
+
+
+def _sparse_attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> Results:
+    """To chosen positions, and then to a window with chosen entries and with all."""
+    random, results, dim = _Random(ops), list[NDArray[Any]](), kind.head_dim
+    tokens, kv_heads = sum(count for _, count in spans), 1 if kind.latent else 2
+    spec = AttentionSpec(
+        kind.group * kv_heads, kv_heads, dim, dim**-0.5, 0, kind.cache_type
+    )._replace(
+        latent=kind.latent,
+        v_norm=random.norm(dim) if kind.norms_values else None,
+        soft_cap=2 * kind.is_capped,
+        sparse=True,
+    )
+    keys, windowed = _keys("f32", 2), spec._replace(window=9, sinks=random.array(spec.heads))
+    pool, runs = random.cache(spec, spans)
+    others = (random.cache(one, spans)[1] for one in (keys, spec._replace(rate=2)))
+    plan, of_keys, of_entries = ops.plan([runs, *others])
+    for own, choice, entries in [
+        (spec, Choice(260, True), None),
+        (windowed, Choice(40), Entries(of_entries, 2)),
+        (windowed, None, Entries(of_entries, 2)),
+    ]:
+        q = random.array(tokens, keys.heads * keys.head_dim)
+        chosen = choice and ops.choose_positions(q, None, keys, of_keys, choice)
+        qkv = random.array(tokens, (spec.heads + spec.cached_heads) * dim)
+        rotation = random.array(tokens, dim - kind.latent) if dim > kind.latent else None
+        results.append(ops.download(ops.attend(qkv, own, rotation, plan, chosen, entries)))
+    return results + [np.frombuffer(pool.dump(run.pages[-1], 64), np.uint8) for run in runs]
+
+
+def _parts(ops: Ops) -> Results:
+    random = _Random(ops)
+    x, rotation, weights = random.array(3, 18 * 22), random.array(3, 8), random.array(3, 9)
+    results = [
+        ops.normed_parts(x, 22, random.norm(22), random.array(22)),
+        ops.normed_parts(x, 99, random.norm(396)),
+        *(ops.rotated(x, 22, 3, rotation, backwards) for backwards in (False, True)),
+        ops.mix_streams(x, (3, 2), weights, 2, ops.mix_streams(x, (3, 2), None)),
+    ]
+    return list(map(ops.download, results))
+
+
+def _stream_weights(streams: int, ops: Ops) -> Results:
+    random, results = _Random(ops), list[NDArray[Any]]()
+    for width in streams, streams * (streams + 2):
+        mixing = StreamMixing(streams, random.array(width), random.array(width), 3, 1e-3)
+        results.append(ops.download(ops.stream_weights(random.array(70, width), mixing)))
+    return results
+
+
 def _scan(kind: ScanKind, ops: Ops) -> Results:
     random, results = _Random(ops), list[NDArray[Any]]()
     heads, key_heads, value_dim, taps, mamba = 4, 2, 21, 4, kind.rule == "mamba"
+    by_row = kind.rule == "kda"
+    key_heads = heads if by_row else key_heads
     channels = 2 * key_heads * kind.key_dim + heads * value_dim
     spec = ScanSpec(
         *(kind.rule, heads, key_heads, kind.key_dim, value_dim, taps, False),
         conv=random.array(taps, channels),
         conv_bias=random.array(channels) if mamba else None,
-        step_bias=random.array(heads),
+        step_bias=random.array(heads * kind.key_dim if by_row else heads),
         rate=ops.upload(-np.geomspace(0.003, 60, heads, dtype=np.float32)),
         skip=random.array(heads) if mamba else None,
         norm=random.norm(value_dim * (heads if mamba else 1)),
@@ -247,7 +360,10 @@ def _scan(kind: ScanKind, ops: Ops) -> Results:
     for tiled, counts in (False, (2, 6, 1)), (True, (1, 1, 2)):
         [plan] = ops.plan([list(map(ScanRun, states, counts))])
         rows = random.array(sum(counts), spec.row_width)
-        results.append(ops.download(ops.scan(rows, spec._replace(tiled=tiled), plan)))
+        own = spec._replace(
+            tiled=tiled, sigmoid_gate=tiled and not mamba, least_log=-5 * tiled * by_row
+        )
+        results.append(ops.download(ops.scan(rows, own, plan)))
         states = [pool.copy(states[0]), pool.load(pool.dump(states[1])), states[2]]
     return results + [np.frombuffer(pool.dump(state), "<f4") for state in states]
 
@@ -258,9 +374,12 @@ def _convolution(ops: Ops) -> Results:
     spec = ScanSpec("conv", 1, 1, 0, channels, taps, False, conv, bias, None, None, None, None)
     pool = ops.scan_pool(spec)
     states = [pool.new() for _ in range(3)]
-    for own_bias, counts in (bias, (2, 6, 1)), (None, (1, 1, 2)):
+    for own, counts in (
+        (spec, (2, 6, 1)),
+        (spec._replace(rule="silu_conv", conv_bias=None), (1, 1, 2)),
+    ):
         [plan] = ops.plan([list(map(ScanRun, states, counts))])
-        rows = random.array(sum(counts), spec.row_width)
-        results.append(ops.download(ops.scan(rows, spec._replace(conv_bias=own_bias), plan)))
+        rows = random.array(sum(counts), own.row_width)
+        results.append(ops.download(ops.scan(rows, own, plan)))
         states = [pool.copy(states[0]), pool.load(pool.dump(states[1])), states[2]]
     return results + [np.frombuffer(pool.dump(state), "<f4") for state in states]

@@ -62,7 +62,7 @@ class GpuExperts(GpuProducts):
         self._check(Routed(like.type))
         self._can_route = True
 
-    def route(self, logits: Array, routing: Routing) -> Routes:
+    def route(self, logits: Array, routing: Routing, counts: Array | None = None) -> Routes:
         count, used, groups = routing.experts, routing.used, routing.groups
         if not (
             0 < routing.groups_used <= groups <= MAX_USED
@@ -73,6 +73,7 @@ class GpuExperts(GpuProducts):
             raise ValueError("this routing is not supported")
         require_sizes(
             (logits, len(logits) * count),
+            (counts, logits.size),
             (routing.choice_bias, count),
             (routing.expert_scales, count),
         )
@@ -83,7 +84,7 @@ class GpuExperts(GpuProducts):
             _ROUTE,
             (len(logits), 1),
             *(logits.buffer, buffer_of(routing.choice_bias), buffer_of(routing.expert_scales)),
-            *(count, used, int(routing.sigmoid)),
+            *(buffer_of(counts), count, used, 2 if routing.root_softplus else int(routing.sigmoid)),
             *(int(routing.normalise), float(routing.scale), groups, routing.groups_used),
             *(ids.buffer, weights.buffer),
         )

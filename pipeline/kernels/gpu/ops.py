@@ -13,16 +13,17 @@ from pipeline.errors import KernelError
 from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
-from .attention import GpuAttention
 from .cases import Case, cases_for
 from .device import Device, DeviceInfo
 from .experts import GpuExperts
+from .index import GpuIndex
 from .recurrent import GpuRecurrent
+from .rows import GpuRows
 
 log = logging.getLogger(__name__)
 
 
-class GpuOps(GpuAttention, GpuExperts, GpuRecurrent):
+class GpuOps(GpuIndex, GpuExperts, GpuRecurrent, GpuRows):
     """The GPU backend. If `checked`, each kernel is compared with the CPU before its first use."""
 
     def __init__(self, device: Device, checked: bool = True) -> None:

@@ -2,32 +2,35 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.kernels.interface import ScanSpec, unpack_state
+from pipeline.kernels.interface import ScanRule, ScanSpec, unpack_state
 
 from .base import Array, GpuBase, Plan, Pool, Slot, buffer_of, norm_arguments, require_sizes
 from .device import Argument, Device, Variant, variant
 
 _POOL_STEP = 2  # states
-_CONVOLVE, _SET_LENGTHS, _FINISH, _GATED_CONVOLVE = (
-    variant("scan.h", name) for name in ("convolve", "set_lengths", "finish_scan", "gated_convolve")
+_CONVOLVE, _SET_LENGTHS, _FINISH, _CONVOLVE_ALONE, _ROW_FADES = (
+    variant("scan.h", name)
+    for name in ("convolve", "set_lengths", "finish_scan", "convolve_alone", "find_row_fades")
 )
 
 
 class ScanKind(NamedTuple):
     """The need for a recurrent layer's kernels."""
 
-    rule: Literal["delta", "mamba", "conv"]
+    rule: ScanRule
     key_dim: int
 
 
 @cache
-def _advance(key_dim: int) -> Variant:
+def _advance(key_dim: int, by_row: bool) -> Variant:
     """Small groups, since a model has only a few thousand columns to spread over the device."""
-    return variant("scan.h", "advance", f"keys of {key_dim}", THREADS=64, KEY_DIM=key_dim)
+    return variant(
+        "scan.h", "advance", f"keys of {key_dim}", THREADS=64, KEY_DIM=key_dim, BY_ROW=int(by_row)
+    )
 
 
 class ScanPool(Pool):
@@ -61,7 +64,8 @@ class GpuRecurrent(GpuBase):
 
     def scan(self, rows: Array, spec: ScanSpec, plan: Plan) -> Array:
         tokens, runs = plan.shape.tokens, plan.shape.runs
-        heads, delta = spec.heads, spec.rule == "delta"
+        heads, by_row = spec.heads, spec.rule == "kda"
+        delta = 2 if by_row else int(spec.rule == "delta")
         values, channels = heads * spec.value_dim, spec.channels
         require_sizes(
             *((rows, tokens * spec.row_width), (spec.conv, spec.taps * channels)),
@@ -69,22 +73,28 @@ class GpuRecurrent(GpuBase):
                 (spec.conv_bias, channels),
                 (spec.norm and spec.norm.weight, spec.value_dim if delta else values),
             ),
-            *((each, heads) for each in (spec.step_bias, spec.rate, spec.skip)),
+            *((spec.step_bias, spec.steps), (spec.rate, heads), (spec.skip, heads)),
         )
-        if spec.rule == "conv":
+        if not spec.key_dim:
             out = self._results.array(tokens, channels)
             self._launch(
-                _GATED_CONVOLVE,
-                (runs, -(-channels // _GATED_CONVOLVE.threads)),
+                _CONVOLVE_ALONE,
+                (runs, -(-channels // _CONVOLVE_ALONE.threads)),
                 *(rows.buffer, out.buffer, plan.pool.buffer, spec.state_bytes // 4),
-                *(plan.numbers.buffer, plan.table_at, channels, spec.taps),
+                *(
+                    plan.numbers.buffer,
+                    plan.table_at,
+                    channels,
+                    spec.taps,
+                    int(spec.rule != "conv"),
+                ),
                 *(spec.conv.buffer, buffer_of(spec.conv_bias)),
             )
             return out
         mixed, gates, out = (self._results.array(tokens, n) for n in (channels, 2 * heads, values))
         layer = (
             *(rows.buffer, mixed.buffer, gates.buffer, out.buffer, plan.pool.buffer),
-            *(spec.state_bytes // 4, plan.numbers.buffer, runs, plan.table_at, int(delta)),
+            *(spec.state_bytes // 4, plan.numbers.buffer, runs, plan.table_at, delta),
             *(heads, spec.key_heads, spec.key_dim, spec.value_dim, spec.taps),
         )
 
@@ -95,8 +105,19 @@ class GpuRecurrent(GpuBase):
         launch(_CONVOLVE, tokens, channels, *map(buffer_of, weights))
         if delta:
             launch(_SET_LENGTHS, tokens, 16 * 2 * spec.key_heads)
-        launch(_advance(spec.key_dim), runs, values, int(spec.tiled), buffer_of(spec.skip))
+        fades = self._results.array(tokens, spec.steps) if by_row else None
+        if by_row:
+            launch(
+                _ROW_FADES,
+                tokens,
+                spec.steps,
+                *map(buffer_of, weights[2:]),
+                float(spec.least_log),
+                buffer_of(fades),
+            )
+        more = int(spec.tiled), buffer_of(spec.skip), buffer_of(fades)
+        launch(_advance(spec.key_dim, by_row), runs, values, *more)
         norms = heads if delta else spec.key_heads
         if spec.norm:
-            launch(_FINISH, tokens, 16 * norms, *norm_arguments(spec.norm))
+            launch(_FINISH, tokens, 16 * norms, *norm_arguments(spec.norm), int(spec.sigmoid_gate))
         return out

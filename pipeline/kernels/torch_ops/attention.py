@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import PAGE_TOKENS, AttentionSpec, Norm, Run
+from pipeline.kernels.interface import (
+    PAGE_TOKENS,
+    AttentionSpec,
+    Choice,
+    Chosen,
+    Entries,
+    Norm,
+    Pooling,
+    Run,
+    check_keys,
+    check_sparse,
+)
 
-from .base import TorchBase, rms_norm
+from .base import TorchBase, rms_norm, turned
 from .devices import to_device
 from .matrices import TorchMatrix, runs_of
 
@@ -125,10 +137,17 @@ class TorchAttention(TorchBase):
         return _PagePool(spec, self)
 
     def attend(
-        self, qkv: Tensor, spec: AttentionSpec, rotation: Tensor | None, plan: list[Run]
+        self,
+        qkv: Tensor,
+        spec: AttentionSpec,
+        rotation: Tensor | None,
+        plan: list[Run],
+        chosen: Chosen | None = None,
+        entries: Entries | None = None,
     ) -> Tensor:
+        check_sparse(spec, chosen, entries)
         with self.on_this_thread():
-            return attend(qkv, spec, rotation, plan)
+            return attend(qkv, spec, rotation, plan, chosen, entries)
 
     def attend_latent(
         self,
@@ -136,24 +155,116 @@ class TorchAttention(TorchBase):
         kv: Tensor,
         absorbed: tuple[TorchMatrix, TorchMatrix],
         spec: AttentionSpec,
-        rotation: Tensor,
+        rotation: Tensor | None,
         plan: list[Run],
+        chosen: Chosen | None = None,
     ) -> Tensor:
         with self.on_this_thread():
-            k_b, v_b = absorbed
+            (k_b, v_b), heads = absorbed, (spec.heads, -1)
+            q = torch.unflatten(q, 1, heads)
+            latent = self.linear_by_head(q[..., : k_b.columns].flatten(1), k_b, spec.heads)
+            q = torch.cat([torch.unflatten(latent, 1, heads), q[..., k_b.columns :]], dim=-1)
+            mixed = self.attend(torch.cat([q.flatten(1), kv], dim=1), spec, rotation, plan, chosen)
+            return self.linear_by_head(mixed, v_b, spec.heads)
+
+    def store(self, keys: Tensor, spec: AttentionSpec, plan: list[Run]) -> None:
+        check_keys(spec)
+        with self.on_this_thread():
+            for run, own in zip(plan, torch.split(keys, [run.tokens for run in plan]), strict=True):
+                lasts = own[(-1 - run.start) % spec.rate :: spec.rate]
+                if len(lasts):
+                    _write(run.pages, run.start // spec.rate, lasts.unsqueeze(0), spec.cache_type)
+
+    def compress(self, rows: Tensor, pooling: Pooling, plan: list[Run]) -> Tensor:
+        self.store(rows, pooling.spec(rows.shape[1]), plan)
+        rate, row = pooling.rate, 0
+        with self.on_this_thread():
+            out = rows.new_zeros(len(rows), pooling.width(rows.shape[1]))
+            for pages, start, tokens in plan:
+                first, stop = start // rate, (start + tokens) // rate
+                if first < stop:
+                    since = max(first - pooling.overlaps, 0)
+                    held = _read(pages, since * rate, stop * rate).view(stop - since, rate, -1)
+                    entries = _pooled(held, pooling)[first - since :]
+                    out[row + (-1 - start) % rate : row + tokens : rate] = entries
+                row += tokens
+            return out
+
+    def choose_positions(
+        self,
+        q: Tensor,
+        weights: Tensor | None,
+        spec: AttentionSpec,
+        plan: list[Run],
+        choice: Choice,
+    ) -> Chosen:
+        check_keys(spec, to_choose=True)
+        with self.on_this_thread():
             q = torch.unflatten(q, 1, (spec.heads, -1))
-            q = torch.cat([_by_head(q[..., : k_b.columns], k_b), q[..., k_b.columns :]], dim=-1)
-            mixed = attend(torch.cat([q.flatten(1), kv], dim=1), spec, rotation, plan)
-            return _by_head(torch.unflatten(mixed, 1, (spec.heads, -1)), v_b).flatten(1)
+            weights = q.new_ones(q.shape[:2]) if weights is None else weights
+            return torch.cat(
+                [
+                    _choose_tile(
+                        q[rows], weights[rows], first, plan[index].pages, spec.rate, choice
+                    )
+                    for index, rows, first in _tiles(plan)
+                ]
+            )
 
 
-def _by_head(x: Tensor, matrix: TorchMatrix) -> Tensor:
-    """`[tokens, heads, columns]`, each head by its own share of the matrix's rows."""
-    weights = matrix.take(torch.arange(matrix.rows, device=x.device))
-    return torch.einsum("thc,hrc->thr", x, torch.unflatten(weights, 0, (x.shape[1], -1)))
+def _tiles(runs: list[Run]) -> Iterator[tuple[int, slice, int]]:
+    """Each tile of queries: its run's number, its rows, and its first position."""
+    row = 0
+    for index, (_, start, tokens) in enumerate(runs):
+        for done in range(0, tokens, QUERY_TILE):
+            yield index, slice(row + done, row + min(done + QUERY_TILE, tokens)), start + done
+        row += tokens
 
 
-def attend(qkv: Tensor, spec: AttentionSpec, rotation: Tensor | None, runs: list[Run]) -> Tensor:
+def _pooled(rows: Tensor, pooling: Pooling) -> Tensor:
+    """`[entries, rate, row]` as `[entries, width]`. The first has nothing before it."""
+    if pooling.bias is None:
+        return rows.mean(1)
+    values, scores = rows.chunk(2, dim=2)
+    scores = scores + pooling.bias
+    if pooling.overlaps:
+        values, scores = _overlapped(values, 0), _overlapped(scores, -torch.inf)
+    return (values * scores.softmax(1)).sum(1)
+
+
+def _overlapped(x: Tensor, nothing: float) -> Tensor:
+    for_next, own = x.chunk(2, dim=2)
+    return torch.cat([pad(for_next[:-1], (0, 0, 0, 0, 1, 0), value=nothing), own], dim=1)
+
+
+def _choose_tile(
+    q: Tensor, weights: Tensor, first: int, pages: list[KVPage], rate: int, choice: Choice
+) -> Tensor:
+    ends = torch.arange(first + 1, first + 1 + len(q), device=q.device).unsqueeze(1)
+    whole, longest = ends // rate, (first + len(q)) // rate
+    merits = q.new_zeros(len(q), max(longest, choice.entries))
+    for start in range(0, longest if longest > choice.entries else 0, KEY_TILE):
+        keys = _read(pages, start, min(start + KEY_TILE, longest))[0]
+        merits[:, start : start + len(keys)] = (weights.unsqueeze(1) @ (q @ keys.T).relu())[:, 0]
+    merits.masked_fill_(torch.arange(merits.shape[1], device=q.device) >= whole, -torch.inf)
+    best = merits.sort(dim=1, descending=True, stable=True).indices[:, : choice.entries]
+    listed, counts = best.sort(dim=1).values, whole.clamp(max=choice.entries)
+    places = torch.arange(choice.most(rate), device=q.device)
+    if choice.as_positions:
+        inside = listed[:, (places // rate).clamp(max=choice.entries - 1)] * rate + places % rate
+        listed = torch.where(places < counts * rate, inside, places + (whole - counts) * rate)
+        counts = counts * rate + ends % rate
+    return torch.cat([counts, listed * (places < counts)], dim=1).int()
+
+
+def attend(
+    qkv: Tensor,
+    spec: AttentionSpec,
+    rotation: Tensor | None,
+    runs: list[Run],
+    chosen: Chosen | None = None,
+    entries: Entries | None = None,
+) -> Tensor:
     tokens = qkv.shape[0]
     if (covered := sum(run.tokens for run in runs)) != tokens:
         raise ValueError(f"the runs cover {covered} tokens, but the batch has {tokens}")
@@ -176,10 +287,18 @@ def attend(qkv: Tensor, spec: AttentionSpec, rotation: Tensor | None, runs: list
     for run in runs:
         if not spec.reads_only:
             _write(run.pages, run.start, kv[:, row : row + run.tokens], spec.cache_type)
-        for done in range(0, run.tokens, QUERY_TILE):
-            rows = slice(row + done, row + min(done + QUERY_TILE, run.tokens))
-            out[rows] = _attend_tile(q[:, rows], run.start + done, run.pages, spec).transpose(0, 1)
         row += run.tokens
+    for index, rows, first in _tiles(runs):
+        own = None if chosen is None else chosen[rows]
+        seen = _seen(
+            runs[index].pages, first, rows.stop - rows.start, spec.window, None if entries else own
+        )
+        if entries:
+            more = _seen(
+                entries.plan[index].pages, first, rows.stop - rows.start, 0, own, entries.rate
+            )
+            seen = chain(seen, more)
+        out[rows] = _attend_tile(q[:, rows], seen, spec).transpose(0, 1)
     if gate is not None:
         out *= gate.transpose(0, 1).sigmoid()
     return out.flatten(1)
@@ -193,17 +312,37 @@ def _placed(x: Tensor, norm: Norm | None, rotation: Tensor | None, spec: Attenti
         x = rms_norm(x, norm)
     if rotation is None or not rotation.shape[1]:
         return x
-    start, stop = spec.latent, spec.latent + rotation.shape[1]
-    cos, sin = rotation.chunk(2, dim=-1)
-    a, b = x[..., start:stop].chunk(2, dim=-1)
-    return torch.cat([x[..., :start], a * cos - b * sin, a * sin + b * cos, x[..., stop:]], dim=-1)
+    return turned(x, spec.latent, *rotation.chunk(2, dim=-1))
 
 
-def _attend_tile(q: Tensor, first: int, cache: list[KVPage], spec: AttentionSpec) -> Tensor:
-    """Queries at the positions from `first` on, by a running softmax over tiles of keys."""
+def _seen(
+    pages: list[KVPage], first: int, count: int, window: int, chosen: Tensor | None, rate: int = 1
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """For the queries from position `first` on: each tile of keys and values, and which of them are
+    hidden from each query, if any is."""
+    end = (first + count) // rate
+    window = window or first + count
+    for start in range(max(0, first + 1 - window), end, KEY_TILE):
+        stop, hidden = min(start + KEY_TILE, end), None
+        kv = _read(pages, start, stop)
+        if chosen is not None:
+            counts, listed = chosen[:, :1], chosen[:, 1:].long() - start
+            places = torch.arange(listed.shape[1], device=kv.device)
+            is_here = (places < counts) & (listed >= 0) & (listed < stop - start)
+            hidden = kv.new_ones((count, stop - start + 1), dtype=torch.bool)
+            hidden = hidden.scatter(1, torch.where(is_here, listed, stop - start), False)[:, :-1]
+        elif stop > (first + 1) // rate or end - 1 - start >= window:
+            lasts = torch.arange(first + 1, first + 1 + count, device=kv.device) // rate - 1
+            age = lasts.unsqueeze(1) - torch.arange(start, stop, device=kv.device)
+            hidden = (age < 0) | (age >= window)
+        yield kv, hidden
+
+
+def _attend_tile(
+    q: Tensor, seen: Iterator[tuple[Tensor, Tensor | None]], spec: AttentionSpec
+) -> Tensor:
+    """A running softmax over tiles of keys."""
     count = q.shape[1]
-    end = first + count
-    window = spec.window or end
     # The query heads that share a KV head become rows of one product.
     q = q.reshape(spec.kv_heads, -1, spec.head_dim)
     # Not -inf: a query that sees nothing in a tile must get weights of 0 from it, not NaN.
@@ -213,18 +352,13 @@ def _attend_tile(q: Tensor, first: int, cache: list[KVPage], spec: AttentionSpec
         peak = spec.sinks.unsqueeze(1).expand(-1, count).reshape(peak.shape)
         total = torch.ones_like(peak)
 
-    for start in range(max(0, first + 1 - window), end, KEY_TILE):
-        stop = min(start + KEY_TILE, end)
-        kv = _read(cache, start, stop)
+    for kv, hidden in seen:
         k, v = (kv, kv[..., : spec.latent]) if spec.latent else kv.chunk(2)
         scores = (q @ k.transpose(1, 2)).mul_(spec.scale)
         if spec.soft_cap:
             scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
-        if stop - 1 > first or end - 1 - start >= window:  # some query may not see some key
-            queries = torch.arange(first, end, device=q.device)
-            age = queries.unsqueeze(1) - torch.arange(start, stop, device=q.device)
-            hidden = (age < 0) | (age >= window)
-            scores.view(spec.heads, count, stop - start).masked_fill_(hidden, -torch.inf)
+        if hidden is not None:
+            scores.view(spec.heads, count, -1).masked_fill_(hidden, -torch.inf)
         new_peak = torch.maximum(peak, scores.amax(dim=-1, keepdim=True))
         weights, fade = scores.sub_(new_peak).exp_(), (peak - new_peak).exp()
         total = total * fade + weights.sum(dim=-1, keepdim=True)

@@ -19,7 +19,10 @@ from pipeline.kernels.interface import (
     Ops,
     Rule,
     StoredMatrix,
+    StreamMixing,
     check_columns,
+    check_heads,
+    check_mixing,
     check_rule,
 )
 
@@ -32,6 +35,12 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
         return x
     weight: Tensor = norm.weight
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * weight
+
+
+def turned(x: Tensor, start: int, cos: Tensor, sin: Tensor) -> Tensor:
+    stop = start + 2 * cos.shape[-1]
+    a, b = x[..., start:stop].chunk(2, dim=-1)
+    return torch.cat([x[..., :start], a * cos - b * sin, a * sin + b * cos, x[..., stop:]], dim=-1)
 
 
 def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
@@ -179,4 +188,63 @@ class TorchBase(Ops):
                 return (activate(rule, None, a) if b is None else activate(rule, a, b)) * scale
             if rule == "soft_cap":
                 return (a / scale).tanh() * scale
+            if rule == "silu":
+                a = silu(a)
+            elif rule == "sigmoid":
+                a = a.sigmoid()
+            elif rule == "root":
+                a = a.abs().clamp(min=1e-6).sqrt() * a.sign()
             return (a if b is None else a + b if rule == "sum" else a * b) * scale
+
+    def normed_parts(self, x: Tensor, size: int, norm: Norm, bias: Tensor | None = None) -> Tensor:
+        check_heads(x, size)
+        with self.on_this_thread():
+            x, norm = torch.unflatten(x, 1, (-1, size)), Norm(norm.weight.view(-1, size), norm.eps)
+            if bias is None:
+                return rms_norm(x, norm).flatten(1)
+            return (rms_norm(x - x.mean(2, keepdim=True), norm) + bias.view(-1, size)).flatten(1)
+
+    def rotated(
+        self, x: Tensor, size: int, start: int, rotation: Tensor, backwards: bool = False
+    ) -> Tensor:
+        check_heads(x, size, start, rotation)
+        with self.on_this_thread():
+            cos, sin = rotation.unsqueeze(1).chunk(2, dim=-1)
+            heads = torch.unflatten(x, 1, (-1, size))
+            return turned(heads, start, cos, -sin if backwards else sin).flatten(1)
+
+    def linear_by_head(self, x: Tensor, matrix: TorchMatrix, heads: int) -> Tensor:
+        with self.on_this_thread():
+            weights = torch.unflatten(
+                matrix.take(torch.arange(matrix.rows, device=x.device)), 0, (heads, -1)
+            )
+            return torch.einsum(
+                "thc,hrc->thr", torch.unflatten(x, 1, (heads, -1)), weights
+            ).flatten(1)
+
+    def stream_weights(self, logits: Tensor, mixing: StreamMixing) -> Tensor:
+        check_mixing(logits, mixing)
+        n, eps = mixing.streams, mixing.eps
+        with self.on_this_thread():
+            z: Tensor = logits * mixing.scale + mixing.bias
+            first = z[:, :n].sigmoid() + eps
+            if z.shape[1] == n:
+                return first
+            square = z[:, 2 * n :].reshape(-1, n, n).softmax(2) + eps
+            for turn in range(2 * mixing.rounds - 1):
+                square = square / (square.sum(1 + turn % 2, keepdim=True) + eps)
+            return torch.cat([first, 2 * z[:, n : 2 * n].sigmoid(), square.flatten(1)], dim=1)
+
+    def mix_streams(
+        self,
+        x: Tensor,
+        streams: tuple[int, int],
+        weights: Tensor | None,
+        start: int = 0,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        count = streams[0] * streams[1]
+        with self.on_this_thread():
+            own = x.new_ones(len(x), count) if weights is None else weights[:, start:][:, :count]
+            mixed = torch.unflatten(own, 1, streams).mT @ torch.unflatten(x, 1, (streams[0], -1))
+            return _added(mixed.flatten(1), 1, add_to)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from pipeline.kernels.interface import MAX_EXPERTS, ExpertBiases, Mlp, Routes, Routing
 
@@ -23,10 +24,14 @@ class _ExpertSet(NamedTuple):
 class TorchExperts(TorchBase):
     """The ops for mixtures of experts in torch."""
 
-    def route(self, logits: Tensor, routing: Routing) -> Routes:
+    def route(self, logits: Tensor, routing: Routing, counts: Tensor | None = None) -> Routes:
         with self.on_this_thread():
             scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)
+            if routing.root_softplus:
+                scores = softplus(logits).sqrt()
             merits = scores if routing.choice_bias is None else scores + routing.choice_bias
+            if counts is not None:
+                merits, scores = counts, scores * counts
             if routing.groups_used < routing.groups:
                 merits = _in_best_groups(merits, routing)
             ids = merits.topk(routing.used, dim=1).indices.sort(dim=1).values

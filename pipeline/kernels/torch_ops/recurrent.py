@@ -53,13 +53,14 @@ class TorchRecurrent(TorchBase):
 
     def scan(self, rows: Tensor, spec: ScanSpec, plan: list[ScanRun]) -> Tensor:
         check_runs(plan, len(rows))
-        mix = {"delta": _delta_net, "mamba": _mamba, "conv": _gated_convolution}[spec.rule]
+        mix = _mamba if spec.rule == "mamba" else _delta_net if spec.key_dim else _convolution
+        size = SCAN_TILE // 4 if spec.rule == "kda" else SCAN_TILE  # its fades have another axis
         with self.on_this_thread():
             out = rows.new_empty((len(rows), spec.heads * spec.value_dim))
             row = 0
             for state, tokens in plan:
-                for done in range(0, tokens, SCAN_TILE):
-                    tile = slice(row + done, row + min(done + SCAN_TILE, tokens))
+                for done in range(0, tokens, size):
+                    tile = slice(row + done, row + min(done + size, tokens))
                     out[tile] = mix(rows[tile], spec, state)
                 row += tokens
             return out
@@ -67,23 +68,28 @@ class TorchRecurrent(TorchBase):
 
 def _delta_net(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
     keys, values = spec.key_heads * spec.key_dim, spec.heads * spec.value_dim
-    assert spec.step_bias is not None and spec.rate is not None
-    x, gate, beta, dt = torch.split(rows, [spec.channels, values, spec.heads, spec.heads], 1)
+    assert spec.step_bias is not None
+    assert spec.rate is not None
+    x, gate, beta, dt = torch.split(rows, [spec.channels, values, spec.heads, spec.steps], 1)
     q, k, v = torch.split(silu(_convolve(x, spec, state.history)), [keys, keys, values], 1)
     q, k = _unit(_shared(q, spec)) * spec.key_dim**-0.5, _unit(_shared(k, spec))
-    beta, step = _by_head(beta.sigmoid(), spec), softplus(dt + spec.step_bias)
-    kept, fades = _fading(_by_head(step * spec.rate, spec))
-    u = beta * (_by_head(v, spec) - kept * (k @ state.memory))
+    beta, dt = _by_head(beta.sigmoid(), spec), _by_head(dt + spec.step_bias, spec)
+    rate = spec.rate[:, None, None]
+    logs = spec.least_log * (-rate * dt).sigmoid() if spec.least_log else softplus(dt) * rate
+    kept, fades = _fading(logs)
+    u = beta * (_by_head(v, spec) - (kept * k) @ state.memory)
     if len(rows) > 1:  # a token's key also recalls what the tile's earlier tokens wrote
-        recalled = (beta * fades * (k @ k.mT)).tril(-1)
+        recalled = (beta * _faded_products(k, k, fades)).tril(-1)
         u = torch.linalg.solve_triangular(recalled, u, upper=False, unitriangular=True)
     y = _read_and_write(state.memory, q, k, u, kept, fades)
-    return rms_norm(y, spec.norm).flatten(1) * silu(gate)
+    return rms_norm(y, spec.norm).flatten(1) * (gate.sigmoid() if spec.sigmoid_gate else silu(gate))
 
 
 def _mamba(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
     keys, values = spec.key_heads * spec.key_dim, spec.heads * spec.value_dim
-    assert spec.step_bias is not None and spec.rate is not None and spec.skip is not None
+    assert spec.step_bias is not None
+    assert spec.rate is not None
+    assert spec.skip is not None
     gate, x, dt = torch.split(rows, [values, spec.channels, spec.heads], 1)
     v, k, q = torch.split(silu(_convolve(x, spec, state.history)), [values, keys, keys], 1)
     step = softplus(dt + spec.step_bias)
@@ -97,7 +103,9 @@ def _mamba(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
     return rms_norm(gated.view(len(rows), spec.key_heads, -1), norm).flatten(1)
 
 
-def _gated_convolution(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
+def _convolution(rows: Tensor, spec: ScanSpec, state: _State) -> Tensor:
+    if spec.rule == "silu_conv":
+        return silu(_convolve(rows, spec, state.history))
     b, c, x = rows.chunk(3, dim=1)
     return c * _convolve(b * x, spec, state.history)
 
@@ -125,18 +133,25 @@ def _unit(x: Tensor) -> Tensor:
 
 
 def _fading(logs: Tensor) -> tuple[Tensor, Tensor]:
-    """What is left at token t of the old memory, `[heads, t, 1]`, and of token s, `[heads, t, s]`.
+    """What is left at token t of the old memory, `[heads, t, rows]`, and of token s,
+    `[heads, rows, t, s]`. There is one row if all fade alike.
 
     Each span is summed by itself: a difference of running sums would lose the small terms.
     """
-    between = logs.expand(-1, -1, logs.shape[1]).tril(-1).cumsum(1)
+    between = logs.mT.unsqueeze(3).expand(-1, -1, -1, logs.shape[1]).tril(-1).cumsum(2)
     return logs.cumsum(1).exp(), between.exp().tril()
+
+
+def _faded_products(q: Tensor, k: Tensor, fades: Tensor) -> Tensor:
+    if fades.shape[1] == 1:
+        return fades[:, 0] * (q @ k.mT)
+    return (q.mT.unsqueeze(3) * fades * k.mT.unsqueeze(2)).sum(1)
 
 
 def _read_and_write(
     memory: Tensor, q: Tensor, k: Tensor, u: Tensor, kept: Tensor, fades: Tensor
 ) -> Tensor:
     """Returns y as `[tokens, heads, value_dim]`."""
-    y = kept * (q @ memory) + (fades * (q @ k.mT)) @ u
-    memory.mul_(kept[:, -1:]).add_((k.mT * fades[:, -1:]) @ u)
+    y = (kept * q) @ memory + _faded_products(q, k, fades) @ u
+    memory.mul_(kept[:, -1:].mT).add_((k.mT * fades[:, :, -1]) @ u)
     return y.transpose(0, 1)

@@ -63,7 +63,8 @@ static void products(Context *context, const char *type, int size, int tokens) {
     if (size >= 256 && strcmp(type, "Q4_K")) return;
     int32_t *ids = zeros(sizeof *ids * tokens * 3);
     float *weights = zeros(sizeof *weights * tokens * 3);
-    op_route(context, &(Routing){6, 3, 1, 1, false, true, 1, NULL, NULL}, x, tokens, ids, weights);
+    op_route(context, &(Routing){6, 3, 1, 1, false, true, 1, NULL, NULL, false, NULL}, x, tokens,
+             ids, weights);
     memset(out, 0, sizeof(float) * tokens * size);
     require(op_experts(context, x, tokens, experts, 6, (Activation){SILU, 0},
                        (Choices){3, ids, weights, {0, 6}}, out));
@@ -83,7 +84,8 @@ static void attention(Context *context, const char *cache, int dim, int tokens) 
     float *out = zeros(sizeof(float) * tokens * 5 * dim);
     for (Run *run = runs; run < runs + 2; run++) {
         int at = run->start * dim;
-        require(op_attend(context, &spec, qkv + 7 * at, rotation + at, run, 1, out + 5 * at));
+        require(op_attend(context, &spec, qkv + 7 * at, rotation + at, run, 1, (Sight){0},
+                          out + 5 * at));
     }
     give(out, tokens * 5 * dim);
 
@@ -91,11 +93,11 @@ static void attention(Context *context, const char *cache, int dim, int tokens) 
     Run run = {pages, 0, 70, 0};
     spec = (AttentionSpec){
         1, 1, 0, 0.25f, 2, spec.layout, .sinks = rotation, .gated = true, .rotary = 8};
-    require(op_attend(context, &spec, floats(70 * 4 * dim), rotation, &run, 1, out));
+    require(op_attend(context, &spec, floats(70 * 4 * dim), rotation, &run, 1, (Sight){0}, out));
     give(out, 70 * dim);
     spec = (AttentionSpec){3, 1, 0, 0.25f, 0, head_layout(type, dim, dim - 8), .rotary = 8};
     for (int i = 0; i < 2; i++) pages[i] = zeros(spec.layout.bytes);
-    require(op_attend(context, &spec, floats(70 * 4 * dim), rotation, &run, 1, out));
+    require(op_attend(context, &spec, floats(70 * 4 * dim), rotation, &run, 1, (Sight){0}, out));
     give(out, 70 * 3 * (dim - 8));
 }
 

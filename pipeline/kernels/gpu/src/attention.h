@@ -6,6 +6,9 @@
  *
  * With few queries, each segment has a group of its own, and merge_segments then joins them.
  * CAPPED is whether scores have a soft cap.
+ *
+ * In a SPARSE layer each token has its own list of what it sees, so a bundle stays within a token,
+ * and places in that list stand for positions.
  */
 #include "cache.h"
 
@@ -16,9 +19,42 @@ enum {
 enum { PART_EXTRA = 17 }; /* a segment's softmax is its sums, 16 sums of weights, and its maximum */
 #define NO_SCORE -1e30f
 
-INLINE int first_seen(Layer l, int position) {
+INLINE int window_start(Layer l, int position) {
     return l.window ? most(position - l.window + 1, 0) : 0;
 }
+
+INLINE int first_seen(Layer l, int position) { return SPARSE ? 0 : window_start(l, position); }
+
+#if SPARSE
+/* `chosen` is [tokens][1 + most_chosen], and `entries` a second pool. Either may be null. */
+#define SIGHT_ARGUMENTS \
+    , GLOBAL const int *chosen, int most_chosen, GLOBAL u8 *entries, int entries_at, int rate
+#define FIND_LIST(run, row) \
+    list_of(l, run, row, chosen, most_chosen, entries, plan + entries_at, rate)
+
+/* As in csrc/op_attend.c. `other` is the layer, with the pool that the list's second part is in. */
+typedef struct {
+    int first, own, more, among;
+    GLOBAL const int *chosen;
+    Layer other;
+} List;
+
+INLINE List list_of(Layer l, Run run, int row, GLOBAL const int *chosen, int most_chosen,
+                    GLOBAL u8 *entries, GLOBAL const int *table, int rate) {
+    List list;
+    int end = run.start + row - run.row + 1;
+    list.first = window_start(l, end - 1), list.own = chosen && !entries ? 0 : end - list.first;
+    list.more = list.among = entries ? end / rate : chosen ? end : 0;
+    list.chosen = chosen, list.other = l;
+    if (entries) list.other.pool = entries, list.other.table = table;
+    if (!chosen) return list;
+    list.chosen += (u64)row * (1 + most_chosen) + 1;
+    list.more = most(least(list.chosen[-1], least(most_chosen, list.among)), list.own ? 0 : 1);
+    return list;
+}
+#else
+#define SIGHT_ARGUMENTS
+#endif
 
 /* A sink is a first score, with a weight of 1 and a value of zeros. */
 INLINE float first_top(Layer l, int head) { return l.sinks ? l.sinks[head] * LOG2_E : NO_SCORE; }
@@ -67,11 +103,25 @@ typedef struct {
     int kv_head, group; /* the query heads for each KV head */
     int first, count;   /* among the run's queries for this KV head, numbered token by token */
     int from, end;      /* the positions that any of them sees */
+#if SPARSE
+    List list;
+#endif
 } Bundle;
 
 INLINE int token_of(Bundle b, int q) { return quotient(b.first + least(q, b.count - 1), b.group); }
 INLINE int head_of(Bundle b, int q) { return b.kv_head * b.group + (b.first + q) % b.group; }
 
+#if SPARSE
+/* Without its list, and so without its end. */
+INLINE Bundle find_bundle(Layer l, GLOBAL const int *plan, int runs, int index, int kv_head) {
+    Bundle b;
+    b.kv_head = kv_head, b.group = l.heads / l.kv_heads, b.from = 0;
+    int each = ceil_div(b.group, QUERIES), row = index / each, first = index % each * QUERIES;
+    b.run = run_at(plan, run_of_row(plan, runs, row));
+    b.first = (row - b.run.row) * b.group + first, b.count = least(QUERIES, b.group - first);
+    return b;
+}
+#else
 /* Run i has the bundles from `row * group / QUERIES + i` on. That leaves gaps, in which the count
  * is 0 or less, but it makes their number depend only on the batch's tokens and runs. */
 INLINE Bundle find_bundle(Layer l, GLOBAL const int *plan, int runs, int index, int kv_head) {
@@ -86,6 +136,7 @@ INLINE Bundle find_bundle(Layer l, GLOBAL const int *plan, int runs, int index, 
     b.end = b.run.start + token_of(b, QUERIES) + 1;
     return b;
 }
+#endif
 
 typedef struct {
     LOCAL float *queries;                    /* [dim][QUERIES] */
@@ -96,7 +147,7 @@ typedef struct {
 
 /* The values of the page at `position`, asked for by a team. Only a few threads will load them. */
 INLINE void prefetch_values(Layer l, Bundle b, int position, Team team) {
-    if (LATENT || position >= b.end) return;
+    if (LATENT || SPARSE || position >= b.end) return;
     GLOBAL const u8 *values = cached_head(l, b.run, position, b.kv_head) + values_at(l);
     int bytes = least(b.end - position, PAGE_TOKENS) * padded_dim(l) * CACHE;
     ROLLED_FOR (int at = team.own * 128; at < bytes; at += team.size * 128)
@@ -117,15 +168,60 @@ INLINE void add_scores(Layer l, GLOBAL const u8 *head, int slot, int first, int 
                          scores[k / 2][k % 2]);
 }
 
+#if SPARSE
+typedef struct {
+    GLOBAL const u8 *head;
+    int slot;
+} Place;
+
+INLINE Place place_of(Layer l, Bundle b, int index) {
+    int i = index - b.list.own;
+    int at = i < 0           ? b.list.first + index
+             : b.list.chosen ? most(least(b.list.chosen[i], b.list.among - 1), 0)
+                             : i;
+    Place place;
+    place.head = i < 0 ? cached_head(l, b.run, at, b.kv_head)
+                       : cached_head(b.list.other, b.run, at, b.kv_head);
+    place.slot = at % PAGE_TOKENS;
+    return place;
+}
+
+/* An even dimension i and the next, of a key or a value. */
+INLINE void load_listed(Layer l, Place place, bool is_value, int i, float *pair) {
+    load_neighbours(place.head + (is_value ? values_at(l) : 0) +
+                        CACHE * (place.slot * padded_dim(l) + i),
+                    pair);
+    if (CACHE != CACHE_Q8_0) return;
+    GLOBAL const u8 *scales = place.head + (is_value ? value_scales_at(l) : key_scales_at(l));
+    float scale = ((GLOBAL const float *)scales)[place.slot * ceil_div(l.dim, BLOCK) + i / BLOCK];
+    pair[0] *= scale, pair[1] *= scale;
+}
+#endif
+
 /* Each thread takes two positions. */
 INLINE void find_scores(Layer l, Bundle b, int base, Softmax s) {
     int position = base + 2 * THREAD, slot = 2 * THREAD % PAGE_TOKENS;
     float scores[QUERIES][2] = {{0}};
     if (position + 1 >= b.from && position < b.end) {
+#if SPARSE
+        Place places[2] = {place_of(l, b, position),
+                           place_of(l, b, least(position + 1, b.end - 1))};
+        for (int i = 0; i < DIM; i += 2)
+            UNROLLED_FOR (int n = 0; n < 2; n++) {
+                float pair[2];
+                load_listed(l, places[n], false, i, pair);
+                UNROLLED_FOR (int k = 0; k < 2 * QUERIES; k++)
+                    if (i + k % 2 < DIM)
+                        scores[k / 2][n] =
+                            fmaf(pair[k % 2], s.queries[(i + k % 2) * QUERIES + k / 2],
+                                 scores[k / 2][n]);
+            }
+#else
         GLOBAL const u8 *head = cached_head(l, b.run, position, b.kv_head);
         ROLLED_FOR (int first = 0; first + KEY_BATCH <= DIM; first += KEY_BATCH)
             add_scores(l, head, slot, first, KEY_BATCH, s, scores);
         add_scores(l, head, slot, DIM / KEY_BATCH * KEY_BATCH, DIM % KEY_BATCH, s, scores);
+#endif
     }
     UNROLLED_FOR (int k = 0; k < 2 * QUERIES; k++)
         if (CAPPED) scores[k / 2][k % 2] = soft_capped(scores[k / 2][k % 2], l.soft_cap * LOG2_E);
@@ -207,12 +303,23 @@ INLINE void sum_values(Layer l, Bundle b, int base, Softmax s, int q, int i, flo
     ROLLED_FOR (int page = from / PAGE_TOKENS; page * PAGE_TOKENS < end; page++) {
         int start = page * PAGE_TOKENS, own_from = most(from - start, 0),
             own_end = least(end - start, PAGE_TOKENS);
+#if !SPARSE
         GLOBAL const u8 *head = cached_head(l, b.run, base + start, b.kv_head);
+#endif
         if (q == 0 && page + VALUES_AHEAD < SEGMENT_PAGES)
             prefetch_values(l, b, base + start + VALUES_AHEAD * PAGE_TOKENS, team);
         UNROLLED_FOR (int k = 0; k < 2 * ITEM_QUERIES; k++)
             sums[k / 2][k % 2] *= s.shrinks[(q + k / 2) * SEGMENT_PAGES + page];
         LOCAL const float *weights = s.weights + q * SEGMENT + start;
+#if SPARSE
+        for (int n = own_from; n < own_end; n++) {
+            float pair[2];
+            load_listed(l, place_of(l, b, base + start + n), true, i, pair);
+            UNROLLED_FOR (int k = 0; k < 2 * ITEM_QUERIES; k++)
+                sums[k / 2][k % 2] =
+                    fmaf(pair[k % 2], weights[k / 2 * SEGMENT + n], sums[k / 2][k % 2]);
+        }
+#else
         if (own_end - own_from == PAGE_TOKENS) {
             ROLLED_FOR (int first = 0; first < PAGE_TOKENS; first += VALUE_BATCH)
                 add_values(l, head, i, weights, first, VALUE_BATCH, 0, VALUE_BATCH, sums);
@@ -220,6 +327,7 @@ INLINE void sum_values(Layer l, Bundle b, int base, Softmax s, int q, int i, flo
             ROLLED_FOR (int first = own_from / 16 * 16; first < own_end; first += 16)
                 add_values(l, head, i, weights, first, 16, own_from - first, own_end - first, sums);
         }
+#endif
     }
 }
 
@@ -228,7 +336,7 @@ INLINE void sum_values(Layer l, Bundle b, int base, Softmax s, int q, int i, flo
  * read that, so this one takes the last segment for all the token's bundles. */
 KERNEL_FOR(SEVERAL ? 1 : 2)
 attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL float *parts,
-       int segments, int writes) {
+       int segments, int writes SIGHT_ARGUMENTS) {
     SHARED float queries[DIM * QUERIES];
     SHARED float weights[QUERIES * SEGMENT];
     SHARED float by_page[3][QUERIES * SEGMENT_PAGES];
@@ -241,6 +349,10 @@ attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL fl
     Layer l = FIND_LAYER;
     int bundle = quotient(GROUP_X, segments), part = GROUP_X - bundle * segments;
     Bundle b = find_bundle(l, plan, runs, bundle, GROUP_Y);
+#if SPARSE
+    b.list = FIND_LIST(b.run, b.run.row + token_of(b, 0));
+    b.end = b.list.own + b.list.more;
+#endif
     int first = b.from / SEGMENT, last = (b.end - 1) / SEGMENT;
     int only = first_seen(l, b.run.start) / SEGMENT + part;
     bool is_writer = writes && (!parts || only == last);
@@ -258,7 +370,8 @@ attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL fl
         for (int i = team.own; i < dim; i += team.size)
             queries[i * QUERIES + own] = active ? placed_value(l, query, i) : 0.0f;
         if (team.own == 0)
-            positions[own] = b.run.start + row - b.run.row, places[own] = row * heads + head;
+            positions[own] = SPARSE ? b.end - 1 : b.run.start + row - b.run.row,
+            places[own] = row * heads + head;
         float total = first_weight(l), total_top = first_top(l, head);
 
         ROLLED_FOR (int segment = first; segment <= last; segment++) {
@@ -322,11 +435,15 @@ INLINE float merge_all(GLOBAL const float *parts, int count, int value_dim, int 
 
 /* Group (x, y) takes row x, and `together` heads, whose results are whole blocks. */
 KERNEL merge_segments(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised,
-                      GLOBAL const float *parts, int segments, int together) {
+                      GLOBAL const float *parts, int segments, int together SIGHT_ARGUMENTS) {
     SHARED float scratch[THREADS];
     Layer l = FIND_LAYER;
     Run run = run_at(plan, run_of_row(plan, runs, GROUP_X));
     int position = run.start + GROUP_X - run.row, first = first_seen(l, position) / SEGMENT;
+#if SPARSE
+    List list = FIND_LIST(run, GROUP_X);
+    position = list.own + list.more - 1;
+#endif
     int count = position / SEGMENT - first + 1;
     ROLLED_FOR (int head = GROUP_Y * together; head < (GROUP_Y + 1) * together; head++) {
         u64 index = (u64)GROUP_X * heads + head;

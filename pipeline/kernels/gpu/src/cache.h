@@ -1,6 +1,6 @@
 /* The paged cache, whose pages lie end to end in a layer's pool, each as in csrc/attention.h.
  * CACHE is its type, and LATENT whether a value is the start of its key. NORMS_VALUES is
- * whether there is a v_norm. */
+ * whether there is a v_norm, and SPARSE whether keys lie as values do. */
 #include "numbers.h"
 #include "plan.h"
 
@@ -114,7 +114,8 @@ INLINE void write_position(Layer l, bool active, Team team, Run run, int row, in
 #endif
     ROLLED_FOR (int i = team.own; active && CACHE != CACHE_Q8_0 && i < l.dim; i += team.size) {
         float plain = normed_value(l, value, i);
-        store_cached(keys, i * PAGE_TOKENS + slot, placed_value(l, key, i));
+        store_cached(keys, SPARSE ? first_value + i : i * PAGE_TOKENS + slot,
+                     placed_value(l, key, i));
         if (!LATENT) store_cached(values, first_value + i, plain);
     }
     /* Each 16 threads gather a block, and the first of them quantises it. */
@@ -133,11 +134,14 @@ INLINE void write_position(Layer l, bool active, Team team, Run run, int row, in
             UNROLLED_FOR (int i = 0; i < BLOCK; i++) x[i] = gathered[i];
             Quantised q = quantise(x, false);
             GLOBAL u8 *codes =
-                is_key ? keys + first * PAGE_TOKENS + slot : values + first_value + first;
-            UNROLLED_FOR (int i = 0; i < BLOCK; i++, codes += is_key ? PAGE_TOKENS : 1)
+                is_key ? keys + (SPARSE ? first_value + first : first * PAGE_TOKENS + slot)
+                       : values + first_value + first;
+            UNROLLED_FOR (int i = 0; i < BLOCK; i++, codes += is_key && !SPARSE ? PAGE_TOKENS : 1)
                 if (i < l.dim - first) *codes = (u8)(q.codes[i / 4] >> i % 4 * 8);
             if (is_key)
-                ((GLOBAL float *)(keys + key_scales_at(l)))[block * PAGE_TOKENS + slot] = q.scale;
+                ((GLOBAL float *)(keys + key_scales_at(l)))[SPARSE ? slot * blocks + block
+                                                                   : block * PAGE_TOKENS + slot] =
+                    q.scale;
             else ((GLOBAL float *)(keys + value_scales_at(l)))[slot * blocks + block] = q.scale;
         }
         sync_group();
@@ -187,12 +191,15 @@ INLINE void load_values(Layer l, GLOBAL const u8 *head, u32 i, u32 first, int n,
 }
 
 #ifdef KERNEL_write_cache
-/* Group (x, y) takes 16 rows of KV head y. */
-KERNEL write_cache(ATTENTION_ARGUMENTS) {
+/* Group (x, y) takes 16 rows of KV head y. Only the last of each `rate` positions is written. */
+KERNEL write_cache(ATTENTION_ARGUMENTS, int rate) {
     SHARED float scratch[2 * THREADS];
     Layer l = FIND_LAYER;
     int row = GROUP_X * (THREADS / 16) + THREAD / 16, valid = least(row, tokens - 1);
-    write_position(l, row < tokens, team_of_16(), run_at(plan, run_of_row(plan, runs, valid)),
-                   valid, GROUP_Y, scratch);
+    Run run = run_at(plan, run_of_row(plan, runs, valid));
+    int position = run.start + valid - run.row;
+    run.start = quotient(position, rate), run.row = valid;
+    bool is_last = (run.start + 1) * rate == position + 1;
+    write_position(l, row < tokens && is_last, team_of_16(), run, valid, GROUP_Y, scratch);
 }
 #endif

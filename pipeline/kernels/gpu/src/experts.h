@@ -16,12 +16,14 @@ INLINE int rank_of(LOCAL const float *values, int count, int own) {
 /* Ranks need an order, which a NaN would break. */
 INLINE float ordered(float x) { return x == x ? x : MINUS_INFINITY; }
 
+/* `sigmoid` is 0 for a softmax, 1 for a sigmoid, and 2 for the root of a softplus. */
 INLINE float odds_of(float logit, float top, int sigmoid) {
+    if (sigmoid == 2) return sqrtf(scan_softplus(logit));
     return power_of_e((logit - top) * (sigmoid ? -1.0f : 1.0f));
 }
 
 INLINE float score_of(float odds, float total, int sigmoid) {
-    return sigmoid ? 1.0f / (1.0f + odds) : odds / total;
+    return sigmoid == 2 ? odds : sigmoid ? 1.0f / (1.0f + odds) : odds / total;
 }
 
 INLINE float sum_of_best_two(LOCAL const float *merits, int size) {
@@ -35,12 +37,14 @@ INLINE float sum_of_best_two(LOCAL const float *merits, int size) {
 
 /* A group takes a token. */
 KERNEL route(GLOBAL const float *logits, GLOBAL const float *choice_bias,
-             GLOBAL const float *expert_scales, int count, int used, int sigmoid, int normalise,
-             float scale, int groups, int groups_used, GLOBAL int *ids, GLOBAL float *weights) {
+             GLOBAL const float *expert_scales, GLOBAL const float *counts, int count, int used,
+             int sigmoid, int normalise, float scale, int groups, int groups_used, GLOBAL int *ids,
+             GLOBAL float *weights) {
     SHARED float merits[MAX_EXPERTS];
     SHARED float few[MAX_USED]; /* the groups' merits, and later the chosen scores */
     SHARED int chosen[MAX_USED];
     logits += (u64)GROUP_X * count;
+    if (counts) counts += (u64)GROUP_X * count;
     for (int i = THREAD; i < count; i += THREADS) merits[i] = logits[i];
     sync_group();
     float top = sigmoid ? 0.0f : merits[0], total = 0;
@@ -51,8 +55,9 @@ KERNEL route(GLOBAL const float *logits, GLOBAL const float *choice_bias,
     for (int i = 0; i < count; i++) total += merits[i];
     sync_group();
     for (int i = THREAD; i < count; i += THREADS)
-        merits[i] =
-            ordered(score_of(merits[i], total, sigmoid) + (choice_bias ? choice_bias[i] : 0.0f));
+        merits[i] = ordered(counts ? counts[i]
+                                   : score_of(merits[i], total, sigmoid) +
+                                         (choice_bias ? choice_bias[i] : 0.0f));
     sync_group();
     int size = count / groups;
     bool drops = groups_used < groups;
@@ -71,7 +76,8 @@ KERNEL route(GLOBAL const float *logits, GLOBAL const float *choice_bias,
         int id = chosen[THREAD], place = 0;
         for (int i = 0; i < used; i++) place += chosen[i] < id;
         ids[GROUP_X * used + place] = id;
-        few[place] = score_of(odds_of(logits[id], top, sigmoid), total, sigmoid);
+        few[place] = score_of(odds_of(logits[id], top, sigmoid), total, sigmoid) *
+                     (counts ? counts[id] : 1.0f);
     }
     sync_group();
     if (THREAD < used) {

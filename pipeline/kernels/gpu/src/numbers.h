@@ -37,6 +37,18 @@ INLINE float power_of_two(float x) {
 
 INLINE float power_of_e(float x) { return power_of_two(smaller(100.0f, x * LOG2_E)); }
 
+/* As in csrc/kernel_recurrent.h. */
+#define NEGLIGIBLE 9.094947017729282e-13f /* 2^-40 */
+INLINE float unless_negligible(float x) { return fabsf(x) < NEGLIGIBLE ? 0.0f : x; }
+INLINE float scan_exp(float x) { return power_of_two(smaller(60.0f, x * LOG2_E)); }
+INLINE float scan_silu(float x) { return x / (1.0f + scan_exp(-x)); }
+
+INLINE float scan_softplus(float x) {
+    float e = scan_exp(-fabsf(x)), u = unless_negligible(e / (2.0f + e)), sum = 0;
+    UNROLLED_FOR (int n = 15; n > 0; n -= 2) sum = fmaf(sum, u * u, 2.0f / (float)n);
+    return fmaf(sum, u, larger(0.0f, x));
+}
+
 /* Saturates. It is integer code, since drivers may fold a multiplication into a conversion. */
 INLINE u32 float_to_half(float x) {
     u32 bits = as_uint(smaller(65504.0f, larger(-65504.0f, x))), size = bits & 0x7FFFFFFF;

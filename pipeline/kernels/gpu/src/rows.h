@@ -103,7 +103,7 @@ KERNEL copy_rows(GLOBAL const float *from, int from_first, int from_row, int fro
 #endif
 
 #ifdef KERNEL_combine
-enum { SUM, PRODUCT, SOFT_CAP, ACTIVATE };
+enum { SUM, PRODUCT, SOFT_CAP, SILU_ALONE, SIGMOID, ROOT, ACTIVATE };
 
 /* As csrc/op_rows.c. A thread takes one value of row GROUP_X. */
 KERNEL combine(GLOBAL const float *a, GLOBAL const float *b, int width, int rule, int activation,
@@ -113,8 +113,103 @@ KERNEL combine(GLOBAL const float *a, GLOBAL const float *b, int width, int rule
     u64 at = (u64)GROUP_X * width + column;
     float x = a[at];
     if (rule == SUM && b) x += b[at];
-    if (rule == PRODUCT) x *= b[at];
+    if (rule == SILU_ALONE || rule == SIGMOID)
+        x = (rule == SIGMOID ? 1.0f : x) / (1.0f + power_of_e(-x));
+    if (rule == ROOT && x != 0.0f) x = (x < 0.0f ? -1.0f : 1.0f) * sqrtf(larger(1e-6f, fabsf(x)));
+    if ((rule == PRODUCT || rule == SIGMOID) && b) x *= b[at];
     if (rule == ACTIVATE) x = b ? activate(activation, limit, x, b[at]) : relu2(x);
     out[at] = rule == SOFT_CAP ? soft_capped(x, scale) : x * scale;
+}
+#endif
+
+#ifdef KERNEL_norm_parts
+/* Each 16 threads take a part of row GROUP_X. `step` is the weights from part to part. */
+KERNEL norm_parts(GLOBAL const float *x, int parts, int size, GLOBAL const float *weight, float eps,
+                  GLOBAL const float *bias, int step, GLOBAL float *out) {
+    SHARED float scratch[THREADS];
+    int part = (GROUP_Y * THREADS + THREAD) / 16, count = part < parts ? size : 0;
+    u64 first = ((u64)GROUP_X * parts + least(part, parts - 1)) * size;
+    x += first, out += first;
+    float mean = 0;
+    for (int i = 0; bias && i < count; i++) mean += x[i];
+    mean /= (float)size;
+    for (int i = THREAD % 16; i < count; i += 16) out[i] = x[i] - mean;
+    sync_group();
+    float inverse = inverse_rms_by_16(out, count, eps, scratch);
+    sync_group();
+    for (int i = THREAD % 16; i < count; i += 16) {
+        float normed = out[i] * inverse * weight[part * step + i];
+        out[i] = bias ? normed + bias[part * step + i] : normed;
+    }
+}
+#endif
+
+#ifdef KERNEL_rotate_parts
+/* A thread takes one value of row GROUP_X. */
+KERNEL rotate_parts(GLOBAL const float *x, int width, int size, int start,
+                    GLOBAL const float *rotation, int pairs, int backwards, GLOBAL float *out) {
+    int column = GROUP_Y * THREADS + THREAD, turn = column % size - start;
+    if (column >= width) return;
+    u64 at = (u64)GROUP_X * width + column;
+    float value = x[at];
+    if (turn >= 0 && turn < 2 * pairs) {
+        rotation += (u64)GROUP_X * 2 * pairs + turn % pairs;
+        float cosine = rotation[0], sine = backwards ? -rotation[pairs] : rotation[pairs];
+        value = turn < pairs ? value * cosine - x[at + pairs] * sine
+                             : value * cosine + x[at - pairs] * sine;
+    }
+    out[at] = value;
+}
+#endif
+
+#ifdef KERNEL_stream_weights
+INLINE void divide_by_sums(float *square, int step, float eps) {
+    UNROLLED_FOR (int line = 0; line < STREAMS; line++) {
+        float *own = square + line * (step == 1 ? STREAMS : 1), sum = 0;
+        UNROLLED_FOR (int i = 0; i < STREAMS; i++) sum += own[i * step];
+        UNROLLED_FOR (int i = 0; i < STREAMS; i++) own[i * step] /= sum + eps;
+    }
+}
+
+/* A thread takes a token. */
+KERNEL stream_weights(GLOBAL const float *logits, int tokens, int width, GLOBAL const float *scale,
+                      GLOBAL const float *bias, int rounds, float eps, GLOBAL float *out) {
+    enum { ALL = STREAMS * (STREAMS + 2) };
+    u64 token = GROUP_X * THREADS + THREAD;
+    if (token >= (u64)tokens) return;
+    float z[ALL], *square = z + 2 * STREAMS;
+    UNROLLED_FOR (int i = 0; i < ALL; i++)
+        z[i] = i < width ? logits[token * width + i] * scale[i] + bias[i] : 0.0f;
+    UNROLLED_FOR (int i = 0; i < STREAMS; i++) {
+        z[i] = 1.0f / (1.0f + power_of_e(-z[i])) + eps;
+        z[STREAMS + i] = 2.0f / (1.0f + power_of_e(-z[STREAMS + i]));
+        float *row = square + i * STREAMS, top = row[0];
+        UNROLLED_FOR (int n = 1; n < STREAMS; n++) top = larger(row[n], top);
+        UNROLLED_FOR (int n = 0; n < STREAMS; n++) row[n] = power_of_e(row[n] - top);
+    }
+    ROLLED_FOR (int turn = 0; width > STREAMS && turn < rounds; turn++) {
+        divide_by_sums(square, 1, turn ? eps : 0.0f);
+        UNROLLED_FOR (int i = 0; i < STREAMS * STREAMS; i++) square[i] += turn ? 0.0f : eps;
+        divide_by_sums(square, STREAMS, eps);
+    }
+    UNROLLED_FOR (int i = 0; i < ALL; i++)
+        if (i < width) out[token * width + i] = z[i];
+}
+#endif
+
+#ifdef KERNEL_mix_streams
+/* A thread takes one value of the result's row GROUP_X. */
+KERNEL mix_streams(GLOBAL const float *x, int inputs, int outputs, int size,
+                   GLOBAL const float *weights, int stride, int start, int accumulate,
+                   GLOBAL float *out) {
+    int column = GROUP_Y * THREADS + THREAD;
+    if (column >= outputs * size) return;
+    u64 row = GROUP_X;
+    out += row * outputs * size + column;
+    float sum = accumulate ? *out : 0.0f;
+    for (int i = 0; i < inputs; i++)
+        sum += (weights ? weights[row * stride + start + i * outputs + column / size] : 1.0f) *
+               x[(row * inputs + i) * size + column % size];
+    *out = sum;
 }
 #endif

@@ -3,11 +3,10 @@
 #include "numbers.h"
 #include "plan.h"
 
-#define NEGLIGIBLE 9.094947017729282e-13f   /* 2^-40 */
 #define MEMORY_FLOOR 8.673617379884035e-19f /* 2^-60 */
 
 /* `mixed` is [tokens][channels] and `gates` [tokens][heads][fade, gain]; both pass between kernels.
- */
+ * `delta` is 0 for Mamba's rule, 1 for the delta rule, and 2 for that with a fade for each row. */
 #define SCAN_ARGUMENTS                                                                        \
     GLOBAL const float *rows, GLOBAL float *mixed, GLOBAL float *gates, GLOBAL float *out,    \
         GLOBAL float *pool, int state_floats, GLOBAL const int *plan, int runs, int table_at, \
@@ -24,22 +23,15 @@ typedef struct {
 
 INLINE Shape shape_of(int delta, int heads, int keys, int values, int key_dim) {
     int channels = 2 * keys + values, dt = channels + values + (delta ? heads : 0);
-    Shape for_delta = {channels, dt + heads, 0,          keys, 2 * keys,
-                       0,        channels,   dt - heads, dt,   values * key_dim};
+    Shape for_delta = {channels, dt + (delta == 2 ? keys : heads),
+                       0,        keys,
+                       2 * keys, 0,
+                       channels, dt - heads,
+                       dt,       values * key_dim};
     Shape for_mamba = {channels, dt + heads, values + keys,   values, 0, values, 0,
                        dt,       dt,         values * key_dim};
     if (delta) return for_delta;
     return for_mamba;
-}
-
-INLINE float unless_negligible(float x) { return fabsf(x) < NEGLIGIBLE ? 0.0f : x; }
-INLINE float scan_exp(float x) { return power_of_two(smaller(60.0f, x * LOG2_E)); }
-INLINE float scan_silu(float x) { return x / (1.0f + scan_exp(-x)); }
-
-INLINE float scan_softplus(float x) {
-    float e = scan_exp(-fabsf(x)), u = unless_negligible(e / (2.0f + e)), sum = 0;
-    UNROLLED_FOR (int n = 15; n > 0; n -= 2) sum = fmaf(sum, u * u, 2.0f / (float)n);
-    return fmaf(sum, u, larger(0.0f, x));
 }
 
 /* A channel's input at token `token` of a run, which is negative for those of its history. */
@@ -83,6 +75,21 @@ KERNEL set_lengths(SCAN_ARGUMENTS) {
 }
 #endif
 
+#ifdef KERNEL_find_row_fades
+/* A thread takes one row of one head's memory. `fades` is [tokens][heads][key_dim]. */
+KERNEL find_row_fades(SCAN_ARGUMENTS, GLOBAL const float *step_bias, GLOBAL const float *rates,
+                      float least_log, GLOBAL float *fades) {
+    Shape s = FIND_SHAPE;
+    int own = GROUP_Y * THREADS + THREAD;
+    if (own >= heads * key_dim) return;
+    float x = rows[(u64)GROUP_X * s.width + s.dt + own] + step_bias[own],
+          rate = rates[own / key_dim];
+    float exponent =
+        least_log != 0.0f ? least_log / (1.0f + scan_exp(x * rate)) : scan_softplus(x) * rate;
+    fades[(u64)GROUP_X * heads * key_dim + own] = unless_negligible(scan_exp(exponent));
+}
+#endif
+
 #ifdef KERNEL_advance
 /* A column of up to 128 rows stays in registers from token to token. A longer one stays in memory.
  */
@@ -96,7 +103,7 @@ KERNEL set_lengths(SCAN_ARGUMENTS) {
 
 /* A thread takes one column of one head's memory through the tokens of run GROUP_X. Between them,
  * the threads also move the run's history on. */
-KERNEL advance(SCAN_ARGUMENTS, int tiled, GLOBAL const float *skip) {
+KERNEL advance(SCAN_ARGUMENTS, int tiled, GLOBAL const float *skip, GLOBAL const float *row_fades) {
     Shape s = FIND_SHAPE;
     Run run = run_at(plan, GROUP_X);
     GLOBAL float *state = STATE_OF(GROUP_X);
@@ -119,11 +126,19 @@ KERNEL advance(SCAN_ARGUMENTS, int tiled, GLOBAL const float *skip) {
                            *key = x + s.keys + key_head * KEY_DIM;
         float fade = gates[2 * (row * heads + head)], gain = gates[2 * (row * heads + head) + 1];
         float v = x[s.values + own], recalled = 0;
+#if BY_ROW
+        GLOBAL const float *fades = row_fades + (row * heads + head) * KEY_DIM;
+        fade = 1.0f;
+        EACH_ROW recalled = fmaf(unless_negligible(fades[i] * key[i]), REMEMBERED, recalled);
+#define FADE fades[i]
+#else
         if (delta) EACH_ROW recalled = fmaf(key[i], REMEMBERED, recalled);
+#define FADE fade
+#endif
         float u = unless_negligible((delta ? v - fade * recalled : v) * gain);
         float y = v * (delta ? 0.0f : skip[head]);
         EACH_ROW {
-            float updated = REMEMBERED = fmaf(key[i], u, fmaf(REMEMBERED, fade, MEMORY_FLOOR));
+            float updated = REMEMBERED = fmaf(key[i], u, fmaf(REMEMBERED, FADE, MEMORY_FLOOR));
             y = fmaf(query[i], updated, y);
         }
         y = unless_negligible(y);
@@ -138,7 +153,7 @@ KERNEL advance(SCAN_ARGUMENTS, int tiled, GLOBAL const float *skip) {
 #ifdef KERNEL_finish_scan
 /* Each 16 threads norm a part of row GROUP_X: a head, before its gate, for the delta rule, and
  * otherwise the heads of a key head. */
-KERNEL finish_scan(SCAN_ARGUMENTS, GLOBAL const float *weight, float eps) {
+KERNEL finish_scan(SCAN_ARGUMENTS, GLOBAL const float *weight, float eps, int sigmoid) {
     SHARED float scratch[THREADS];
     Shape s = FIND_SHAPE;
     int part = (GROUP_Y * THREADS + THREAD) / 16, parts = delta ? heads : key_heads;
@@ -148,31 +163,31 @@ KERNEL finish_scan(SCAN_ARGUMENTS, GLOBAL const float *weight, float eps) {
     sync_group();
     for (int i = THREAD % 16; i < size; i += 16) {
         float normed = y[i] * inverse * weight[delta ? i : first + i];
-        y[i] =
-            delta ? normed * scan_silu(rows[(u64)GROUP_X * s.width + s.gate + first + i]) : normed;
+        float gate = delta ? rows[(u64)GROUP_X * s.width + s.gate + first + i] : 0.0f;
+        y[i] = delta ? normed * ((sigmoid ? 1.0f : gate) / (1.0f + scan_exp(-gate))) : normed;
     }
 }
 #endif
 
-#ifdef KERNEL_gated_convolve
-/* The rule that has only a convolution. A thread takes one channel through the tokens of run
+#ifdef KERNEL_convolve_alone
+/* The rules that have only a convolution. A thread takes one channel through the tokens of run
  * GROUP_X. */
-KERNEL gated_convolve(GLOBAL const float *rows, GLOBAL float *out, GLOBAL float *pool,
+KERNEL convolve_alone(GLOBAL const float *rows, GLOBAL float *out, GLOBAL float *pool,
                       int state_floats, GLOBAL const int *plan, int table_at, int channels,
-                      int taps, GLOBAL const float *weight, GLOBAL const float *bias) {
+                      int taps, int plain, GLOBAL const float *weight, GLOBAL const float *bias) {
     int channel = GROUP_Y * THREADS + THREAD;
     if (channel >= channels) return;
     Run run = run_at(plan, GROUP_X);
     GLOBAL float *history = STATE_OF(GROUP_X) + channel;
     for (u64 row = run.row; row < (u64)(run.row + run.tokens); row++) {
-        GLOBAL const float *own = rows + row * 3 * channels + channel;
-        float x = own[0] * own[2 * channels], sum = bias ? bias[channel] : 0.0f;
+        GLOBAL const float *own = rows + row * (plain ? 1 : 3) * channels + channel;
+        float x = plain ? own[0] : own[0] * own[2 * channels], sum = bias ? bias[channel] : 0.0f;
         for (int j = 0; j < taps; j++) {
             float input = j + 1 < taps ? history[j * channels] : x;
             sum = fmaf(weight[j * channels + channel], input, sum);
             if (j) history[(j - 1) * channels] = input;
         }
-        out[row * channels + channel] = sum * own[channels];
+        out[row * channels + channel] = plain ? scan_silu(sum) : sum * own[channels];
     }
 }
 #endif
