@@ -189,7 +189,8 @@ def _products(kinds: tuple[str, ...], tokens: int, ops: Ops) -> Results:
     activation = Activation(("silu", "gelu_tanh", "clamped")[min(tokens // 2, 2)], 1.5)
     x = random.array(tokens, columns)
     gated = ops.gated_mlp(x, Mlp(gate, up, down, activation), None, x)
-    return [ops.download(summed), ops.download(gated)]
+    ungated = ops.gated_mlp(gated, Mlp(None, up, down, Activation("relu2")), None, None)
+    return list(map(ops.download, (summed, gated, ungated)))
 
 
 def _routes(ops: Ops) -> Results:
@@ -218,6 +219,8 @@ def _experts(kind: str, tokens: int, ops: Ops) -> Results:
     x = random.array(tokens, width)
     routes = ops.route(random.array(tokens, count), Routing(count, 4))
     whole = ops.run_experts(x, ops.expert_set(mlps, biases), routes, random.array(tokens, width))
+    ungated = [mlp._replace(gate=None, activation=Activation("relu2")) for mlp in mlps]
+    whole = ops.run_experts(x, ops.expert_set(ungated, biases._replace(gate=None)), routes, whole)
     mixture = ops.mixture(x, routes, range(2, 6))
     for wave in 1, 0:
         held = [mlp if i % 2 == wave else None for i, mlp in enumerate(mlps)]
