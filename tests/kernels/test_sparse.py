@@ -74,16 +74,17 @@ def test_the_best_keys_are_chosen_and_the_earlier_wins_a_tie():
 
 
 def test_attention_to_entries_ignores_the_cut_and_can_be_replayed():
-    pooling, keys = Pooling(4, normal(4, 16), True), keys_of(4)
+    pooling, keys = Pooling(4, None, True), keys_of(4)
     spec = AttentionSpec(3, 1, 8, 0.4, 9, "f16", latent=8, sparse=True)
     specs, x = (spec, pooling.spec(32), spec._replace(window=0, rate=4), keys), normal(LENGTH, 32)
 
     def results(ops, cuts):
         tables, graphs = [pages(ops, one) for one in specs], {}
+        biased = pooling._replace(bias=ops.upload(normal(4, 16)))
 
         def compute(step):
             own, tail, entries, of_keys = step.plans
-            made = ops.compress(step.x, pooling, tail)
+            made = ops.compress(step.x, biased, tail)
             ops.store(made, specs[2], entries)
             ops.store(made, keys, of_keys)
             chosen = ops.choose_positions(

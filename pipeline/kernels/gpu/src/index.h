@@ -6,12 +6,12 @@
         int rate
 
 /* Declares the layer `l`, and the `run` and `position` of a row. */
-#define FIND_ROW(row)                                                      \
+#define FIND_ROW(own)                                                      \
     Layer l = {0};                                                         \
     l.pool = pool, l.table = plan + table_at, l.kv_heads = 1, l.dim = dim, \
     l.head_bytes = head_bytes;                                             \
-    Run run = run_at(plan, run_of_row(plan, runs, row));                   \
-    int position = run.start + (row)-run.row
+    Run run = run_at(plan, run_of_row(plan, runs, own));                   \
+    int position = run.start + (own)-run.row
 
 #ifdef KERNEL_compress
 /* A thread takes one value of row GROUP_X. The first pass finds the top score. */
