@@ -206,7 +206,7 @@ def _attention(
     ]
     qkv = _random(ops, tokens, (spec.heads + spec.cached_heads) * spec.head_dim)
     rotation = _random(ops, tokens, spec.head_dim)
-    calls = [partial(ops.attend, qkv, spec, rotation, *ops.plan([[run]])) for run in runs]
+    calls = [partial(ops.attend, qkv, spec, rotation, ops.plan([[run]])[0]) for run in runs]
     pairs = tokens * start + tokens * (tokens + 1) // 2
     return Calls(calls, size, 4 * spec.heads * spec.head_dim * pairs)
 
@@ -225,5 +225,5 @@ def _scan(heads: int, tokens: int, ops: GpuOps, working_set: int) -> Calls:
     )
     pool, rows, values = ops.scan_pool(spec), _random(ops, tokens, spec.row_width), heads * dim**2
     runs = [ScanRun(pool.new(), tokens) for _ in _copies(working_set, 4 * values)]
-    calls = [partial(ops.scan, rows, spec, *ops.plan([[run]])) for run in runs]
+    calls = [partial(ops.scan, rows, spec, ops.plan([[run]])[0]) for run in runs]
     return Calls(calls, 4 * values, 6 * values * tokens)
