@@ -75,7 +75,8 @@ def assembled(
     if len(codes.shape) < 2 or not all(math.prod(one.shape) for one in (codes, *roles.values())):
         raise codes.misshapen("a matrix")
     if sides.scales.type not in FLOAT_TYPES:
-        return _from_fp4(codes, sides.scales, _only(sides, "scales", "factor", "divisor"))
+        sides = _only(sides, "scales", "factor", "divisor")
+        return _from_fp4(codes, roles["scales"], sides)
     if bits not in AFFINE_BITS:
         raise InputError(f"{codes.label} holds integers of a width that its config does not give.")
     if scheme.method in ("awq", "gptq", "gptq_v2"):
@@ -245,6 +246,8 @@ def _from_fp4(codes: Tensor, scales: Tensor, sides: Sides) -> Tensor:
         _only(sides, "scales")
         return mxfp4_of_rows(codes, scales)
     _require(scales, ("F8_E4M3", "U8"), (*lead, columns // 16))
+    if scales.type == "F8_E4M3" and not (sides.factor or sides.divisor):  # only MLX has none
+        raise InputError(f"{codes.label} has no scale for the whole tensor. Download it again.")
     shape = (*lead, columns)
 
     def read_scales(start: int, stop: int) -> Bytes:

@@ -108,7 +108,8 @@ INLINE float row_sum(Form f, Rows rows, int wide, int columns, GLOBAL const u32 
 /* More groups keep more loads in flight, but these forms would spill. Only CUDA's C++ reads it. */
 #define NEEDS_REGISTERS                                                      \
     (FORM_COUNT > 1 || Form FORM_0.kind >= IQ1_S || Form FORM_0.bits == 6 || \
-     Form FORM_0.kind == TRITS)
+     Form FORM_0.kind == E4M3 || Form FORM_0.kind == TRITS ||                \
+     (Form FORM_0.kind == AFFINE && Form FORM_0.bits == 8))
 
 /* `group_rows` is 32 for a gated product, and otherwise 16 or 32. */
 KERNEL_FOR(FORM_COUNT > 2 ? 1 : NEEDS_REGISTERS ? 2 : 3)
