@@ -270,7 +270,7 @@ class WorkerEpoch:
         began, assignment = time.monotonic(), self.info.assignment
         checkpoint = self._receiver.checkpoint(model_hash)
         config = checkpoint.config
-        if (config.layers, config.hidden) != (self.info.layers, self.info.hidden):
+        if (config.layers, config.width) != (self.info.layers, self.info.hidden):
             raise RingError("the model to load is not of the size that the head attached it for")
         if self._runner.load(self.params, checkpoint, model_hash, assignment, self._check):
             shown = ", ".join(f"{one.start} to {one.stop - 1}" for one in assignment.windows)

@@ -39,7 +39,7 @@ from pipeline.model.tokenizer import load_tokenizer
 from pipeline.options import path as as_path
 from pipeline.params import ContextParams, SamplingParams
 from pipeline.params.ring import SOLO
-from pipeline.placement import place_layers
+from pipeline.placement import check_ranks
 from pipeline.progress import Progress
 from pipeline.trace.tracer import check_path
 
@@ -153,7 +153,7 @@ class Engine:
         self.checkpoint = checkpoint or open_checkpoint(params.model, params.cache_dir)
         self.config = config = self.checkpoint.config
         if not params.optimize:  # which may leave ranks out
-            place_layers(config.layers, params.stages)  # only to refuse too many now
+            check_ranks(config.layers, params.stages, config.illegal_cuts)
         place_experts(params, config)  # and a bad pattern
         self.context = params.context or config.context
         if self.context > config.context:

@@ -78,7 +78,7 @@ class RingBuilder:
         self.params, self.checkpoint, self.planner = params, checkpoint, planner
         self.runner, self.coordinator = runner, coordinator
         self.request_queue, self._watchdog = request_queue, watchdog
-        self.codecs = CodecChooser(params, checkpoint.config.hidden, self._ask)
+        self.codecs = CodecChooser(params, checkpoint.config.width, self._ask)
         self.active_ring: ActiveRing | None = None
         self.plan: Plan | None = None  # the latest, even while it is being loaded
         self.own_address = coordinator.endpoint.address_book.own_address() if coordinator else ""

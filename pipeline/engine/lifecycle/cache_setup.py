@@ -6,7 +6,6 @@ from pipeline.comm.codecs.datatypes import AUTO, EXACT, for_exchange, for_links,
 from pipeline.engine.kv_cache.budget import Budget, budget_for, longest_sequence, too_long
 from pipeline.engine.kv_cache.manager import CacheConfig, CacheManager, Provenance
 from pipeline.engine.request import Request
-from pipeline.model.blocks import forgets_after
 from pipeline.model.config import ModelConfig
 from pipeline.params import ContextParams
 from pipeline.placement import Plan
@@ -20,7 +19,8 @@ def cache_config(
     mixers = [block.mixer for block in config.blocks]
     ropes = [getattr(mixer, "rope", None) for mixer in mixers]
     varying = next((rope for rope in ropes if rope and rope.depends_on_length), None)
-    return CacheConfig(min(map(forgets_after, mixers)), params.keeps_prefixes, turn_ends, varying)
+    forgets_after = min(mixer.cost(params.cache_type).forgets_after for mixer in mixers)
+    return CacheConfig(forgets_after, params.keeps_prefixes, turn_ends, varying)
 
 
 class CacheSetup:

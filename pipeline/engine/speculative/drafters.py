@@ -245,7 +245,7 @@ class ModelDrafter:
 
     def run(self, span: Span, tokens: Sequence[int], settled: int) -> Floats | None:
         """The logits, if the span wants any. No later span starts between 0 and `settled`."""
-        batch = Batch(0, (span,), commits=(Commit(span.sequence, settled),))
+        batch = Batch(0, (span,), commits=(Commit(span.sequence, settled),), ids=tuple(tokens))
         try:
             x = self.shard.forward(batch, self._ends.embed(tokens))
             if not span.wanted:
