@@ -687,12 +687,14 @@ class Offer(Body):
     manifest: dict[str, Any]  # which model/manifest.py checks
     names: _Names  # those of the manifest, and optional ones that a copy must lack too
     strict: bool  # a copy that differs is declined, not replaced
+    adapters: Digest | None = None  # of the model's adapters; all else here is of its base
 
 
 class OwnCopy(Body):
     """A worker's own model has the offered tensors."""
 
     unverified: dict[Name, dict[Name, Name]]  # its manifest entries, where the offer had no digest
+    has_adapters: bool = False  # the offered ones, so that they need not be sent
 
 
 class Lacking(Body):
@@ -704,6 +706,7 @@ class Lacking(Body):
 
 class ListingHeader(Body):
     model_hash: Digest
+    adapters: Digest | None = None  # then the listing has only their tensors, for that base
 
 
 class StoredScheme(Body):

@@ -31,6 +31,7 @@ from .checkpoint import Checkpoint
 from .config import OUTPUT, stated_fields
 from .files.digests import Span, file_digest, span_digests
 from .files.weights import some_of
+from .lora.adapters import adapted_hash
 
 _REMEDY = "Give every rank the same model files."
 _ENTRY_KEYS: tuple[set[str], ...] = ({"file", "file_sha256"}, {"type", "sha256"}, set())
@@ -60,6 +61,9 @@ def model_hash(checkpoint: Checkpoint) -> str:
 
     The first call for a local model reads all of it. One for a hub model downloads nothing.
     """
+    if checkpoint.base and checkpoint.adapters and checkpoint.known_hash is None:
+        base = model_hash(checkpoint.base)
+        checkpoint.known_hash = adapted_hash(base, checkpoint.adapters.digest)
     if checkpoint.known_hash is None:
         with _HASHING:
             layers = checkpoint.layer_tensors(range(checkpoint.config.layers))

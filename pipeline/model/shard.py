@@ -263,7 +263,7 @@ class ModelShard:
     ) -> None:
         """Where only some layers are on a GPU, the budget is for the others alone."""
         last = self._last_loader
-        layers = [layer for layer, ops in ops_of.items() if ops is last.ops]
+        layers = [layer for layer, ops in ops_of.items() if self._loaders[ops] is last]
         streamer = self._streamer = streamer_for(last, layers, assignment, params)
         views = streamer.views if streamer else {}
         for name in views:

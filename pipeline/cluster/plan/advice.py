@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipeline.errors import InputError
-from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.lora.fit import open_model
 from pipeline.model.shard import Backends
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.params import ContextParams
@@ -29,7 +29,7 @@ class Advice(NamedTuple):
 
 def advise(params: ContextParams, fresh: bool = False, draft: int = 0) -> Advice:
     """Plans with this machine as the head. Workers may be idle or in use. `draft` is in bytes."""
-    checkpoint = open_checkpoint(params.model)
+    checkpoint = open_model(params)
     # A head's own process counts against its memory, so this one is made as large.
     head_state = Backends(params), params.max_memory and load_tokenizer(checkpoint)
     members = [params.peers[0] if params.peers else "", *params.named_workers]
@@ -52,7 +52,7 @@ def advise(params: ContextParams, fresh: bool = False, draft: int = 0) -> Advice
 
 def advise_on(params: ContextParams, machines: Sequence[Machine], links: Links) -> Advice:
     """Plans for described machines. The flags that a rank has for itself apply to all of them."""
-    model = model_costs(open_checkpoint(params.model), params.quant, params.cache_type)
+    model = model_costs(open_model(params), params.quant, params.cache_type)
     is_split = params.split and params.group_size == 1
     layers = model.place(len(machines), params.split) if is_split else None
     goal = replace(goal_of(params, layers), shares=None if is_split else params.split)

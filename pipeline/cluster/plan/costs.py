@@ -138,7 +138,8 @@ def _costs(
         kind = type_of(name, shape)
         by_type[kind] += math.prod(shape)
         height = math.prod(shape[:-1]) * (1 if whole else share_held(name, shape, rows.get(name)))
-        return int(height * row_bytes(kind, shape[-1]) * _WIDENED.get(kind, 1))
+        added = checkpoint.adapters.size([name]) if checkpoint.adapters else 0
+        return int(height * row_bytes(kind, shape[-1]) * _WIDENED.get(kind, 1)) + added
 
     sizes = [
         {name: size(name, shape) for name, shape in _in_memory(config, layer).items()}

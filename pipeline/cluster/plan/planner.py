@@ -84,8 +84,8 @@ class Planner:
     def reserve(self, draft: int, other: int = 0) -> None:
         """Sets aside bytes on the head. A draft model on its GPU also keeps room on the CPU."""
         self.reserved = draft + other
-        if draft and draft_fits_gpu(self._params, draft):
-            self._reserved_on_gpu = draft + GPU_SCRATCH
+        is_on_gpu = draft and draft_fits_gpu(self._params, draft)
+        self._reserved_on_gpu = draft + GPU_SCRATCH if is_on_gpu else 0
 
     def plan(self, members: Sequence[str], check: Callable[[], None] = lambda: None) -> Plan:
         """A plan with `members[0]` as head. `check` runs while it waits, and may raise to stop."""

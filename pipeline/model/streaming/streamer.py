@@ -386,7 +386,7 @@ def _matrices_of(load: Loader, layer: int) -> list[StoredMatrix]:
 def _small_bytes(load: Loader, layer: int, matrices: list[StoredMatrix]) -> int:
     """Norms, biases and the like, which stay resident as floats."""
     names = {stored.name for stored in matrices}
-    return sum(
+    return load.factor_bytes(layer) + sum(
         4 * math.prod(shape)
         for name, shape in load.config.layer_tensors(layer).items()
         if name not in names
