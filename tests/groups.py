@@ -49,6 +49,8 @@ def connected(count, packs=(True,) * 9):
 class Members:
     """A whole model on one group. The followers obey on threads that end with the leader."""
 
+    groups = ()
+
     def __init__(self, path, weights, quant=None, cache_type="f32", options=None, packs=True):
         checkpoint = open_checkpoint(str(path))
         config, shards = checkpoint.config, []
@@ -66,11 +68,12 @@ class Members:
         for shard, group in zip(shards, self.groups, strict=True):
             shard.join(group)
             if group.own:
-                follower = Follower(group, shard, shard.load_lm_head(), config.hidden, Recorder())
+                follower = Follower(group, shard, shard.load_lm_head(), config.width, Recorder())
                 self._pool.submit(_follow, follower, group)
 
     def __del__(self):
-        self.groups[0].close()
+        for leader in self.groups[:1]:
+            leader.close()
 
     def step(self, *parts, every_row=False, commit=False):
         batch = batch_of(parts, every_row, commit)

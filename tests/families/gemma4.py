@@ -41,3 +41,7 @@ VARIANTS = {
 def adjust(name, weight):
     if name.endswith("q_norm.weight"):  # scores have no other scale
         weight *= 0.4
+    if name.endswith(
+        "post_feedforward_layernorm_2.weight"
+    ):  # so a close call in routing weighs less
+        weight *= 0.3

@@ -8,3 +8,8 @@ VARIANTS = {
         "num_experts_per_tok": 3,
     }
 }
+
+
+def adjust(name, weight):
+    if name.endswith("down_proj"):  # with no shared expert, one close call would move all tokens
+        weight *= 0.3

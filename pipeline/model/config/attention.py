@@ -220,7 +220,8 @@ class LatentConfig(MixerConfig):
     def spec(self, cache_type: str) -> AttentionSpec:
         dim = self.kv_rank + self.rope_dim
         spec = AttentionSpec(self.heads, 1, dim, self.scale, 0, cache_type, latent=self.kv_rank)
-        return spec._replace(query_scales=bool(self.rope.query_growth))
+        is_sparse = bool(self.indexer) or self.source is not None
+        return spec._replace(query_scales=bool(self.rope.query_growth), sparse=is_sparse)
 
     def cost(self, cache_type: str) -> MixerCost:
         """An indexer reads every position. The planner's contexts are too short to drop any."""

@@ -190,7 +190,7 @@ def test_a_given_window_is_kept(counts, window):
 @pytest.mark.parametrize("prefetch", [True, False])
 def test_what_streams_is_predicted_as_the_streamer_has_it(laps, prefetch):
     cost_model, sizes = CostModel(MODEL, Goal(from_disk=True)), [100 * MIB] * 12
-    sums = Sums(*np.array([12, sum(sizes), *[0] * 8], float))
+    sums = Sums(*np.array([12, sum(sizes), *[0] * (len(Sums._fields) - 2)], float))
     for memory in range(0, 1200, 150):
         found = cost_model.memory(machine("a", memory * MIB, prefetch=prefetch), sums, False, laps)
         assert found.weight_budget >= least_budget(sizes)
