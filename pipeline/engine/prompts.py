@@ -63,14 +63,12 @@ class Prompts:
         return replace(prepared, grammar=grammar, shown=frozenset(), thinking=None)
 
     def from_chat(self, chat: ChatPrompt, marks: Iterable[str] = ()) -> Prepared:
-        """Control tokens named in `marks` show in the reply, as those around reasoning do."""
+        """Control tokens that are in `marks` show in the reply, as those around reasoning do."""
         tokenizer = self._tokenizer
         tokens = self._encoded(tokenizer.encode_chat, chat.text)
         names = (chat.thinking.opener, chat.thinking.closer, *marks)
-        found = map(tokenizer.vocabulary.added.ids.get, names)
-        shown = frozenset(
-            one for one in found if one is not None and not tokenizer.token_bytes(one)
-        )
+        found = (one for name in names for one in tokenizer.vocabulary.added.within(name))
+        shown = frozenset(one for one in found if not tokenizer.token_bytes(one))
         thinking = None if chat.answering else chat.thinking
         return Prepared(tokens, not chat.begun, shown=shown, thinking=thinking)
 

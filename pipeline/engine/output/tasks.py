@@ -215,10 +215,12 @@ class Generating(Task[Completion]):
     def _pick(self, logits: Floats) -> tuple[Step, str | None]:
         """The next token, and the reason to finish if it is the last."""
         tokens, cursor, tokenizer = self.request.tokens, self._cursor, self._tokenizer
-        offered = logits
+        offered, banned = logits, tokenizer.suppressed
         if len(self._logprobs) < self._options.min_tokens:
+            banned |= tokenizer.end_tokens
+        if banned:
             offered = logits.copy()
-            offered[[end for end in tokenizer.end_tokens if end < len(logits)]] = -1e30
+            offered[[token for token in banned if 0 <= token < len(logits)]] = -1e30
         pick = partial(self._sampler.pick, offered, tokens)
         token = self._forced.pop(0) if self._forced else cursor.pick(pick) if cursor else pick(None)
         chosen, top = logprob(logits, token), b""

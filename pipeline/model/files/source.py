@@ -8,7 +8,8 @@ from pipeline.errors import InputError
 
 from .blob import Blob, explain_os_errors, local_blob
 
-VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "tiktoken.model"  # a folder needs one
+# A folder needs one of these.
+VOCABULARY_FILES = "tokenizer.json", "tekken.json", "tokenizer.model", "tiktoken.model"
 
 
 class HubUnreachable(InputError):

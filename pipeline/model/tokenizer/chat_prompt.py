@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -13,6 +13,7 @@ from pipeline.errors import InputError
 
 from . import harmony
 from .chat_template import Message, Messages, Variables, copy_messages
+from .efforts import Efforts
 from .interface import Tokenizer, check_unicode
 from .thinking import THINKING_TAGS, Thinking
 from .vocabulary import AS_TEXT, any_of, is_tag, looks_like_control
@@ -25,6 +26,8 @@ Render = Callable[[list[Message], Variables], str]
 # Rare letters first. Neither JSON nor `repr` escapes them.
 _MARKERS = range(0x3400, 0xA000), range(0x20000, 0x2A6D0)
 _BRACKETS = "<["
+# Most of Gemma 4's templates end the model's turn after a text, and go on with it all the same.
+_EARLY_END = re.compile(r"<turn\|>\n(?=<\|tool_call>|<\|channel>)")
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,14 @@ class ChatFormat:
     ) -> ChatPrompt:
         """`continues` goes on with an assistant's last message. `adapt` may add control tokens."""
         chat = [self._with_thought(message) for message in copy_messages(messages)]
+        wants_none = variables.get("reasoning_effort") == "none"
         variables = self._with_switches(variables)
         if continues and chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls"):
             prompt = self._continued(chat, variables, adapt)
         else:
             prompt = self._new_turn(chat, variables, adapt)
         if variables.get("enable_thinking") is False and not prompt.answering:
-            return self._past_thinking(prompt, variables)
+            return self._past_thinking(prompt, variables, wants_none)
         return prompt
 
     def _new_turn(self, chat: list[Message], variables: Variables, adapt: Adapt) -> ChatPrompt:
@@ -82,7 +86,7 @@ class ChatFormat:
             text, thought = self._render(adapt(chat[:-1]), True, variables), chat[-1]["content"]
             if self._thinking_after(text).opened:
                 return text + str(thought).lstrip("\n")
-            return text + thinking.opener + str(thought)
+            return text + thinking.begin(str(thought))
 
         text = self._quoting.render(render, [*earlier, last], variables, self._check)
         return ChatPrompt(text, replace(thinking, opened=True), begun=last["content"].strip())
@@ -103,7 +107,9 @@ class ChatFormat:
             text, begun = text.rstrip(), begun.rstrip()
         return ChatPrompt(text, replace(thinking, expected=False), True, begun)
 
-    def _past_thinking(self, prompt: ChatPrompt, variables: Variables) -> ChatPrompt:
+    def _past_thinking(
+        self, prompt: ChatPrompt, variables: Variables, wants_none: bool
+    ) -> ChatPrompt:
         """Many models that think have no switch for it, so the prompt closes the block."""
         text, thinking = prompt.text, prompt.thinking
         closed = replace(thinking, opened=False, expected=False)
@@ -113,11 +119,14 @@ class ChatFormat:
                 text += thinking.closer if thinking.opened else thinking.opener + thinking.closer
             ending = "" if has_tools else harmony.ANSWER_HEADER
             return ChatPrompt(text + ending, closed, answering=not has_tools)
+        empty = thinking.opener + thinking.closer
+        is_tight = empty in self._tokenizer.template_source  # as the model saw it in training
         if thinking.opened:
-            return ChatPrompt(f"{text}\n{thinking.closer}\n\n", closed)
-        wants_none = variables.get("reasoning_effort") == "none"
+            ending = thinking.closer if is_tight else f"\n{thinking.closer}\n\n"
+            return ChatPrompt(text + ending, closed)
         if wants_none and thinking.expected and self._has_no_switch:
-            return ChatPrompt(f"{text}{thinking.opener}\n\n{thinking.closer}\n\n", closed)
+            block = empty if is_tight else f"{thinking.opener}\n\n{thinking.closer}\n\n"
+            return ChatPrompt(text + block, closed)
         return prompt
 
     def _thinking_after(self, text: str) -> Thinking:
@@ -147,17 +156,23 @@ class ChatFormat:
             return variables
         if self._channels and (effort or not thinks):
             variables = {**variables, "reasoning_effort": harmony.effort(str(effort or "none"))}
+        elif not self._channels and (effort := self._efforts.chosen(effort, thinks)):
+            variables = {**variables, "reasoning_effort": effort}
         return {"enable_thinking": thinks, "thinking": thinks, **variables}
 
     def _render(self, chat: list[Message], new_turn: bool, variables: Variables) -> str:
         if any(message["role"] == "system" for message in chat):
             chat = self._with_systems_placed(chat)
+        if self._wants_thought_in_content:
+            chat = list(map(_with_thought_in_content, chat))
         try:
             text = self._tokenizer.render_chat(chat, new_turn, variables)
         except InputError:
             if (alternating := _alternating(chat)) == chat:
                 raise
             text = self._tokenizer.render_chat(alternating, new_turn, variables)
+        if "<turn|>" in self._tokenizer.vocabulary.added.ids:
+            return _EARLY_END.sub("", text)
         return harmony.with_developers(text) if self._channels else text
 
     def _with_systems_placed(self, chat: list[Message]) -> list[Message]:
@@ -195,9 +210,20 @@ class ChatFormat:
         on, off = (
             self._probe(["user"], enable_thinking=one, thinking=one) for one in (True, False)
         )
-        return on == off and self._thinking_after("").closer in self._tokenizer.template_source
+        knows = self._tokenizer.template_mentions(self._thinking_after("").closer)
+        return on == off and knows and not self._efforts.off
 
-    def _probe(self, roles: list[str], **variables: bool) -> str:
+    @cached_property
+    def _efforts(self) -> Efforts:
+        return Efforts(partial(self._probe, ["user"]))
+
+    @cached_property
+    def _wants_thought_in_content(self) -> bool:
+        """Some of Mistral's templates take reasoning only as a part of a message's content."""
+        source = self._tokenizer.template_source
+        return "[THINK]" in source and "reasoning_content" not in source
+
+    def _probe(self, roles: list[str], **variables: object) -> str:
         chat = [
             {"role": role, "content": f"{index} {_PLACE if role == 'system' else role}"}
             for index, role in enumerate(roles)
@@ -210,6 +236,12 @@ class ChatFormat:
     @cached_property
     def _quoting(self) -> "_Quoting":
         return _Quoting(self._tokenizer)
+
+
+def _with_thought_in_content(message: Message) -> Message:
+    if message["role"] != "assistant" or not (thought := message.get("reasoning_content")):
+        return message
+    return message | {"content": f"[THINK]{thought}[/THINK]{message['content']}"}
 
 
 def _alternating(chat: list[Message]) -> list[Message]:
@@ -241,14 +273,13 @@ class _Quoting:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        source = tokenizer.template_source
         control: set[str] = set()
         printed: set[str] = set()  # tags that are tokens too, but in a tool's result
         for token, entry in tokenizer.vocabulary.added.entries.items():
             name = entry.content
             if entry.special or token in tokenizer.end_tokens or looks_like_control(name):
                 control.add(name)
-            elif is_tag(name) and name in source:
+            elif is_tag(name) and tokenizer.template_mentions(name):
                 # Clients that write their own prompts for tools need <tool_call> and its kin.
                 (printed if re.search("think|tool", name, re.IGNORECASE) else control).add(name)
         names = {name for name in control | printed if len(name) > 1 and name.strip()}
@@ -261,7 +292,7 @@ class _Quoting:
         self._kept = {  # unmarked, by role
             "tool": set(),
             "assistant": printed | thinking,
-            "": printed | (thinking - names),
+            "": printed | {tag for tag in thinking if not self._names.search(tag)},
         }
         rests = "|".join(_with_markers(name[1:]) for name in names)
         self._needless = re.compile(f"{AS_TEXT}(?!{rests})")

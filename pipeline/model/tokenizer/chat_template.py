@@ -1,8 +1,11 @@
 """Renders a model's chat template in Jinja's sandbox, with the names that transformers offers."""
 
+import copy
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,6 +19,7 @@ from pipeline.errors import InputError
 Message = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]  # as a caller gives them
 Variables = Mapping[str, Any]  # for the template to read: `tools`, `enable_thinking` and the like
+_LIST_METHODS = ("append", "pop")
 
 
 class ChatTemplate:
@@ -28,11 +32,17 @@ class ChatTemplate:
         self._sources = sources  # by name, as the model's files hold them; "default" is for chat
         self._special_tokens = special_tokens  # such as {"bos_token": "<s>"}
         self._compiled: dict[str, jinja2.Template] = {}
+        self._changes_lists: set[str] = set()  # these get copies of the caller's values
 
+    @cached_property
     def source(self) -> str:
         """The default template's text, or none if it is not text."""
         source = self._sources.get("default")
         return _text(source, "replace") if isinstance(source, str | bytes) else ""
+
+    def mentions(self, name: str) -> bool:
+        """Whether it may write this token. Hy3's makes `<think:opensource>` of `<think{}>`."""
+        return name in self.source or re.sub(r":\w+", "{}", name) in self.source
 
     def render(
         self, messages: Messages, add_generation_prompt: bool, variables: Variables | None = None
@@ -45,6 +55,8 @@ class ChatTemplate:
         no_tools: list[Any] | None = [] if name == "tool_use" else None
         defaults = {"tools": no_tools, "documents": None}
         try:
+            if name in self._changes_lists:
+                copies, variables = copy.deepcopy((copies, variables))
             return self._compiled[name].render(
                 {**defaults, **variables, **self._special_tokens},
                 messages=copies,
@@ -61,8 +73,12 @@ class ChatTemplate:
         source = self._sources[name]
         if not isinstance(source, str | bytes):
             raise _broken(f"it is a {type(source).__name__}, not text")
+        if re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)+", text := _text(source, "replace")):
+            raise _broken(f"it is only a name, {text!r:.40}, for a format built into llama.cpp")
+        if changes_lists := any(f".{method}(" in text for method in _LIST_METHODS):
+            self._changes_lists.add(name)
         try:
-            return _environment().from_string(_text(source))
+            return _environment(changes_lists).from_string(_text(source))
         except jinja2.TemplateSyntaxError as error:
             raise _broken(f"line {error.lineno}: {error.message}") from error
         except Exception as error:  # not UTF-8, or more than Python's own compiler takes
@@ -90,11 +106,20 @@ def copy_messages(messages: Messages) -> list[Message]:
     return [dict(message) for message in messages]
 
 
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
+class _SandboxWithQueues(ImmutableSandboxedEnvironment):
+    """Templates written for llama.cpp, as Kimi's are, keep a queue in a list."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_queue = type(obj) is list and attr in _LIST_METHODS
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
+
+def _environment(changes_lists: bool) -> jinja2.Environment:
+    environment = (_SandboxWithQueues if changes_lists else ImmutableSandboxedEnvironment)(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
+    environment.filters["json_or_text"] = _json_or_text
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
     return environment
@@ -130,3 +155,11 @@ def _to_json(
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+
+
+def _json_or_text(text: str) -> Any:
+    """The value that the text denotes, unless an escape in it could begin a token's name."""
+    try:
+        return text if re.search(r"\\u00(5b|3c)", text, re.IGNORECASE) else json.loads(text)
+    except (ValueError, RecursionError):
+        return text

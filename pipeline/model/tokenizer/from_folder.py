@@ -1,4 +1,4 @@
-"""Builds a tokenizer from a model folder's tokenizer.json, tokenizer.model or tiktoken.model."""
+"""Builds a tokenizer from a model folder's vocabulary file and its settings."""
 
 import base64
 import json
@@ -14,17 +14,21 @@ from tokenizers import AddedToken
 
 from pipeline.errors import InputError
 from pipeline.model.files.blob import read_json
+from pipeline.model.files.source import VOCABULARY_FILES
 
+from .built_in_templates import deepseek_template
 from .chat_template import ChatTemplate
 from .interface import Tokenizer, Vocabulary
 from .split_rules import SPLIT_RULES
+from .tekken import read_tekken
 from .vocabulary import (
     END_OF_FILE,
-    END_OF_TURN,
     Piece,
     SentencePieceVocabulary,
     TokenizersVocabulary,
     byte_level_name,
+    ends_of_turn,
+    merges_by_rank,
 )
 
 FindFile = Callable[[str], Path | None]
@@ -50,7 +54,9 @@ class _FolderSettings:
         self.class_name = options.get("tokenizer_class")
         self.special = frozenset((*self.roles.values(), *extra_names))
         self.added = _added_tokens(find, options, self.special)
-        self.end_ids = _end_ids(find, "generation_config.json") | _end_ids(find, "config.json")
+        self.end_ids = _ids(find, "generation_config.json") | _ids(find, "config.json")
+        self.suppressed = _ids(find, "generation_config.json", "suppress_tokens")
+        self.model_type = _read_json(find, "config.json").get("model_type")
         self.chat_templates = _chat_templates(find, options.get("chat_template"))
 
     def flag(self, name: str) -> bool | None:
@@ -99,14 +105,14 @@ def _added_tokens(
     return added
 
 
-def _end_ids(find: FindFile, filename: str) -> frozenset[int]:
+def _ids(find: FindFile, filename: str, key: str = "eos_token_id") -> frozenset[int]:
     settings = _read_json(find, filename)
-    value = settings.get("eos_token_id")
+    value = settings.get(key)
     if value is None and isinstance(text := settings.get("text_config"), dict):  # multimodal
-        value = text.get("eos_token_id")
+        value = text.get(key)
     ids = [] if value is None else value if isinstance(value, list) else [value]
     if not all(type(token) is int for token in ids):
-        raise InputError(f"eos_token_id in {filename} is {value!r}, not an id or a list of ids")
+        raise InputError(f"{key} in {filename} is {value!r}, not an id or a list of ids")
     return frozenset(token for token in ids if token >= 0)
 
 
@@ -131,18 +137,21 @@ class _VocabularyFile:
     roles: dict[str, str]
     prefix: tuple[int, ...]
     suffix: tuple[int, ...]
+    template: str | None = None
 
 
 def tokenizer_from_folder(find: FindFile, embeddings: int) -> Tokenizer:
     settings = _FolderSettings(find)
     if path := find("tokenizer.json"):
         file = _load_json(_read_file(path), settings)
+    elif path := find("tekken.json"):
+        file = _load_tekken(path)
     elif path := find("tokenizer.model"):
         file = _load_sentencepiece(_read_file(path), settings)
     elif path := find("tiktoken.model"):
         file = _load_tiktoken(_read_file(path), settings)
     else:
-        raise InputError("it has neither tokenizer.json, tokenizer.model nor tiktoken.model")
+        raise InputError(f"it has neither {' nor '.join(VOCABULARY_FILES)}")
     roles = file.roles | settings.roles
 
     def role_id(role: str) -> tuple[int, ...]:
@@ -157,12 +166,12 @@ def tokenizer_from_folder(find: FindFile, embeddings: int) -> Tokenizer:
             return tokens
         raise InputError(f"tokenizer_config.json sets add_{role}, but names no known {role}")
 
-    templates = settings.chat_templates
+    ids = file.vocabulary.added.ids
+    built_in = file.template or deepseek_template(settings.model_type, ids)
+    templates = settings.chat_templates or ({"default": built_in} if built_in else {})
     template = ChatTemplate(templates, roles) if templates else None
     # The settings of a fine-tune often name only its base model's EOS.
-    source = template.source() if template else ""
-    end_names = END_OF_FILE.union(name for name in END_OF_TURN if name in source)
-    ids = file.vocabulary.added.ids
+    end_names = END_OF_FILE.union(filter(template.mentions, ends_of_turn(ids)) if template else ())
     ends = [ids[name] for name in end_names if ids.get(name, embeddings) < embeddings]
     return Tokenizer(
         file.vocabulary,
@@ -171,6 +180,7 @@ def tokenizer_from_folder(find: FindFile, embeddings: int) -> Tokenizer:
         suffix=added("eos_token", file.suffix),
         end_tokens=settings.end_ids.union(role_id("eos_token"), ends),
         chat_template=template,
+        suppressed=settings.suppressed,
     )
 
 
@@ -185,6 +195,7 @@ def _load_json(data: bytes, settings: _FolderSettings) -> _VocabularyFile:
     backend.no_truncation()
     backend.no_padding()
     _add_configured_tokens(backend, settings)
+    _mend_tekken_rule(backend)
     vocabulary = TokenizersVocabulary(backend, _is_byte_level(backend), outputs={})
 
     # Whatever the post-processor's form, it shows here as tokens that belong to no sequence.
@@ -215,6 +226,15 @@ def _add_configured_tokens(backend: tokenizers.Tokenizer, settings: _FolderSetti
             backend.add_special_tokens([entry])
 
 
+def _mend_tekken_rule(backend: tokenizers.Tokenizer) -> None:
+    """transformers 4 gave Llama 3's splitting rule to Mistral's vocabularies, in error."""
+    if backend.id_to_token(3) != "[INST]" or not backend.pre_tokenizer:
+        return
+    steps = json.loads(backend.pre_tokenizer.__getstate__()).get("pretokenizers") or [{}]
+    if steps[0].get("pattern") == {"Regex": SPLIT_RULES["llama3"].patterns[0]}:
+        backend.pre_tokenizer = SPLIT_RULES["tekken"].pre_tokenizer()
+
+
 def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
     """Tells the two spellings of bytes apart by the decoder, and refuses any other."""
     part = backend.decoder or backend.pre_tokenizer
@@ -230,6 +250,13 @@ def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
     )
 
 
+def _load_tekken(path: Path) -> _VocabularyFile:
+    backend, template = read_tekken(read_json(path))
+    vocabulary = TokenizersVocabulary(backend, byte_level=True, outputs={})
+    roles, bos = {"bos_token": "<s>", "eos_token": "</s>"}, vocabulary.added.ids["<s>"]
+    return _VocabularyFile(vocabulary, backend.token_to_id, roles, (bos,), (), template)
+
+
 def _load_tiktoken(data: bytes, settings: _FolderSettings) -> _VocabularyFile:
     """Lines of a token in base64 and its id, which is also the rank of the merges that make it."""
     if settings.class_name != "TikTokenTokenizer":  # the splitting rule is in the class's code
@@ -241,12 +268,12 @@ def _load_tiktoken(data: bytes, settings: _FolderSettings) -> _VocabularyFile:
         ids = {byte_level_name(base64.b64decode(a, validate=True)): int(b) for a, b in lines}
     except ValueError as error:
         raise InputError(f"tiktoken.model is not valid: {error}") from error
-    if list(ids.values()) != list(range(min(settings.added, default=len(ids)))):
+    first_added = min(settings.added, default=len(ids))
+    if first_added != len(ids) or list(ids.values()) != list(range(len(ids))):
         raise InputError(
             "tiktoken.model is cut off, or its ids do not lead up to the added tokens'"
         )
-    cuts = ((name[:at], name[at:]) for name in ids for at in range(1, len(name)))
-    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+    merges = merges_by_rank(list(ids))
     ids |= {entry.content: token for token, entry in settings.added.items()}  # these have gaps
     backend = SPLIT_RULES["kimi-k2"].tokenizer(ids, merges)
     _add_configured_tokens(backend, settings)

@@ -1,24 +1,27 @@
 """Builds a tokenizer from the `tokenizer.*` keys of a GGUF file."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
+import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import AddedToken
 
 from pipeline.errors import InputError
 
+from .built_in_templates import deepseek_template, tekken_template
 from .chat_template import ChatTemplate
 from .interface import Tokenizer, Vocabulary
 from .split_rules import SplitRule, split_rule
 from .vocabulary import (
     END_OF_FILE,
-    END_OF_TURN,
     Piece,
     SentencePieceVocabulary,
     TokenizersVocabulary,
     byte_level_bytes,
+    ends_of_turn,
     is_tag,
     looks_like_control,
 )
@@ -31,6 +34,8 @@ _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _PHI3_STRIPS = re.compile(r"</s>|<\|(?!endoftext)\w+\|>")
 _PADDING = re.compile(r"\[PAD\d+\]")
 _TEMPLATE_KEY = "tokenizer.chat_template"
+# What llama.cpp's converter writes in place of a template.
+_TEKKEN_NAMES = {"mistral-v3-tekken": 3, "mistral-v7-tekken": 7}
 _TEMPLATE_TOKENS = {
     "bos_token": "bos",
     "eos_token": "eos",
@@ -41,10 +46,10 @@ _TEMPLATE_TOKENS = {
 
 def tokenizer_from_gguf(metadata: Metadata, embeddings: int) -> Tokenizer:
     kind = _value(metadata, "model", "")
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise InputError(
             f"its kind '{kind}' (tokenizer.ggml.model) is not supported; "
-            "'gpt2' (byte-level BPE) and 'llama' (SentencePiece) are"
+            "'gpt2' (byte-level BPE), 'llama' (SentencePiece) and 'gemma4' are"
             if kind
             else "the file holds none (tokenizer.ggml.model is missing)"
         )
@@ -53,11 +58,17 @@ def tokenizer_from_gguf(metadata: Metadata, embeddings: int) -> Tokenizer:
     types = _token_types(metadata, names, ids)
 
     vocabulary: Vocabulary
+    adds_bos = True
     if kind == "gpt2":
         rule = split_rule(_value(metadata, "pre", ""))
+        rule = replace(rule, nfc=_value(metadata, "normalizer.nfc", rule.nfc))
         vocabulary, adds_bos = _byte_level(metadata, names, types, rule), rule.adds_bos
+    elif kind == "gemma4":
+        vocabulary = _gemma4(metadata, names, types)
+        # The first of these files deny that the model needs its BOS.
+        metadata = {**metadata, "tokenizer.ggml.add_bos_token": True}
     else:
-        vocabulary, adds_bos = _sentencepiece(metadata, names, types, ids.get("unknown")), True
+        vocabulary = _sentencepiece(metadata, names, types, ids.get("unknown"))
 
     # GGUF has room for one EOS id, where a model's generation_config.json may have listed several.
     end_names = _end_names(names)
@@ -67,24 +78,44 @@ def tokenizer_from_gguf(metadata: Metadata, embeddings: int) -> Tokenizer:
         if name in end_names and types[token] == Piece.CONTROL
     }
     texts = {name: names[ids[role]] for name, role in _TEMPLATE_TOKENS.items() if role in ids}
+    suppresses = "tokenizer.ggml.suppress_tokens" in metadata
     return Tokenizer(
         vocabulary,
         embeddings,
         prefix=_added_id(metadata, ids, "bos", adds_bos),
         suffix=_added_id(metadata, ids, "eos", False),
         end_tokens=frozenset(ends),
-        chat_template=_chat_template(metadata, texts),
+        chat_template=_chat_template(metadata, texts, vocabulary.added.ids),
+        suppressed=frozenset(_array(metadata, "suppress_tokens", int) if suppresses else ()),
     )
 
 
-def _byte_level(
-    metadata: Metadata, names: list[str], types: list[int], rule: SplitRule
-) -> Vocabulary:
+def _ids_and_merges(
+    metadata: Metadata, names: list[str]
+) -> tuple[dict[str, int], list[tuple[str, str]]]:
     merges = [merge.partition(" ")[::2] for merge in _array(metadata, "merges", str)]
     ids = {name: token for token, name in enumerate(names)}
     for left, right in merges:  # the library panics on some of these
         if left not in ids or right not in ids or left + right not in ids:
             raise InputError(f"tokenizer.ggml.merges does not fit its tokens: {left!r} + {right!r}")
+    return ids, merges
+
+
+def _gemma4(metadata: Metadata, names: list[str], types: list[int]) -> Vocabulary:
+    """BPE with merges over the whole text, in SentencePiece's spelling."""
+    model = tokenizers.models.BPE(*_ids_and_merges(metadata, names), byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    # The converter types the marks of thoughts and calls as text, for llama.cpp's own parser.
+    backend.add_special_tokens(list(_added_tokens(names, types).values()))
+    unused = {token: b"" for token, kind in enumerate(types) if kind == Piece.UNUSED}
+    return TokenizersVocabulary(backend, byte_level=False, outputs=unused)
+
+
+def _byte_level(
+    metadata: Metadata, names: list[str], types: list[int], rule: SplitRule
+) -> Vocabulary:
+    ids, merges = _ids_and_merges(metadata, names)
     backend = rule.tokenizer(ids, merges)
     backend.add_tokens(list(_added_tokens(names, types).values()))
     # The backend holds one id for a name, and has no notion of an unused token.
@@ -132,8 +163,7 @@ def _sentencepiece(
 
 
 def _end_names(names: list[str]) -> set[str]:
-    """To Gemma, which has its own EOS, `</s>` is the HTML tag."""
-    return (END_OF_TURN | END_OF_FILE) - ({"</s>"} if "<end_of_turn>" in names else set())
+    return ends_of_turn(names) | END_OF_FILE
 
 
 def _added_tokens(names: list[str], types: list[int]) -> dict[int, AddedToken]:
@@ -185,12 +215,18 @@ def _added_id(metadata: Metadata, ids: dict[str, int], role: str, usual: bool) -
     return (ids[role],)
 
 
-def _chat_template(metadata: Metadata, special_tokens: dict[str, str]) -> ChatTemplate | None:
+def _chat_template(
+    metadata: Metadata, special_tokens: dict[str, str], added: Collection[str]
+) -> ChatTemplate | None:
     sources = {
         key.removeprefix(_TEMPLATE_KEY).removeprefix(".") or "default": metadata[key]
         for key in metadata
         if (key == _TEMPLATE_KEY or key.startswith(f"{_TEMPLATE_KEY}.")) and metadata[key]
     }
+    if version := _TEKKEN_NAMES.get(str(sources.get("default"))):
+        sources["default"] = tekken_template(version, added)
+    elif not sources and (own := deepseek_template(metadata.get("general.architecture"), added)):
+        sources["default"] = own
     return ChatTemplate(sources, special_tokens) if sources else None
 
 

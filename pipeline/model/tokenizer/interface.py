@@ -44,6 +44,7 @@ class Tokenizer:
     suffix: tuple[int, ...]
     end_tokens: frozenset[int]  # each of these ends a generation
     chat_template: ChatTemplate | None
+    suppressed: frozenset[int]  # the model's makers say never to pick these
 
     @property
     def bos(self) -> int | None:
@@ -61,7 +62,10 @@ class Tokenizer:
 
     @property
     def template_source(self) -> str:
-        return self.chat_template.source() if self.chat_template else ""
+        return self.chat_template.source if self.chat_template else ""
+
+    def template_mentions(self, name: str) -> bool:
+        return bool(self.chat_template and self.chat_template.mentions(name))
 
     def encode(self, text: str, add_special: bool = True, most: int | None = None) -> list[int]:
         """Token ids of the text. `add_special` adds the model's BOS and EOS if it lacks them.

@@ -23,11 +23,14 @@ class SplitRule:
         backend = Tokenizer(models.BPE(ids, merges, ignore_merges=self.whole_words))
         if self.nfc:
             backend.normalizer = normalizers.NFC()
-        backend.pre_tokenizer = pre_tokenizers.Sequence(
+        backend.pre_tokenizer = self.pre_tokenizer()
+        return backend
+
+    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
+        return pre_tokenizers.Sequence(
             [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
             + [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
         )
-        return backend
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -46,6 +49,8 @@ _QWEN35 = (
     rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 )
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # digits in threes, from the right
+_TEKKEN_NUM3 = rf"{_CASED_WORD}|{_THOUSANDS}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _GPT4O = rf"(?:{_CASED_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}"
 _KIMI_WORD = _CASED_WORD.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
 _KIMI = rf"\p{{Han}}+|(?:{_KIMI_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
@@ -90,18 +95,23 @@ SPLIT_RULES = {
         "mpt olmo": SplitRule((_GPT2,), nfc=True),
         "smollm starcoder refact": SplitRule((r"\p{N}", _GPT2)),
         "command-r": SplitRule((r"\p{N}", _GPT2), nfc=True),
-        "llama-bpe llama3 llama-v3 falcon3": SplitRule((_LLAMA3,), whole_words=True, adds_bos=True),
-        "dbrx smaug-bpe": SplitRule((_LLAMA3,)),
-        "glm4 glm5": SplitRule((_LLAMA3,), whole_words=True),
+        "llama-bpe llama3 llama-v3 falcon3 lfm2": SplitRule(
+            (_LLAMA3,), whole_words=True, adds_bos=True
+        ),
+        "dbrx": SplitRule((_LLAMA3,)),
+        "glm4 glm5 smaug-bpe": SplitRule((_LLAMA3,), whole_words=True),  # the last is SmolLM3's too
         "kimi-k2": SplitRule((_KIMI,), whole_words=True),
         "qwen2 deepseek-r1-qwen": SplitRule((_QWEN2,), nfc=True),
+        "hunyuan": SplitRule((_QWEN2,)),
         "qwen35": SplitRule((_QWEN35,)),  # its public test cases keep accents apart
         "tekken pixtral": SplitRule((_TEKKEN,), whole_words=True, adds_bos=True),
+        "tekken-num3": SplitRule((_TEKKEN_NUM3,), whole_words=True, adds_bos=True),
+        "minimax-m2": SplitRule((_GPT4O,)),
         "gpt-4o llama4": SplitRule((_GPT4O,), whole_words=True),
         "falcon": SplitRule(_FALCON),
         "deepseek-llm": SplitRule(_DEEPSEEK_LLM),
         "deepseek-coder": SplitRule(_DEEPSEEK_CODER),
-        "deepseek-v3": SplitRule(_DEEPSEEK_V3),
+        "deepseek-v3 hunyuan-dense joyai-llm": SplitRule(_DEEPSEEK_V3),  # the last is V4's too
     }.items()
     for name in names.split()
 }

@@ -5,7 +5,12 @@ from typing import Self
 
 from .interface import Tokenizer
 
-THINKING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+THINKING_TAGS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<think:opensource>", "</think:opensource>"),  # Hy3's
+    ("<|channel>thought", "<channel|>"),  # Gemma 4's, whose first is a token and a word
+)
 _ANSWER_TAGS = ("<response>", "</response>")  # Granite 3.3's
 
 
@@ -21,14 +26,21 @@ class Thinking:
 
     @classmethod
     def after(cls, tokenizer: Tokenizer, prompt: str) -> Self:
-        source = tokenizer.template_source
-        known = [tags for tags in THINKING_TAGS if tags[0] in source or tags[1] in source]
-        opener, closer = (known or THINKING_TAGS)[0]
+        source, added = tokenizer.template_source, tokenizer.vocabulary.added.ids
+        known = [tags for tags in THINKING_TAGS if any(map(tokenizer.template_mentions, tags))]
+        possible = [tags for tags in THINKING_TAGS if tags[1] in added]
+        opener, closer = (known or possible or THINKING_TAGS)[0]
         end = prompt.rstrip()
-        thinks = bool(known) or opener in tokenizer.vocabulary.added.ids
+        thinks = bool(known) or THINKING_TAGS[0][0] in added
         answer_tags = _ANSWER_TAGS if "".join(_ANSWER_TAGS) in source else ()
         expected = thinks and not end.endswith(closer)
         return cls(opener, closer, end.endswith(opener), expected, answer_tags)
+
+    def begin(self, thought: str) -> str:
+        """The block as far as this thought. An opener that ends in a word needs a line break."""
+        if self.opener[-1].isalpha():
+            thought = "\n" + thought.removeprefix("\n")
+        return self.opener + thought
 
     def answer_at(self, reply: str) -> int | None:
         """Where the answer begins in a reply so far: at its end if it has not yet.

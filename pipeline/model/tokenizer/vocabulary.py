@@ -6,7 +6,7 @@ A name writes raw bytes as printable text, in byte-level BPE's way or in Sentenc
 import logging
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 
 import tokenizers
@@ -17,7 +17,7 @@ from tokenizers import AddedToken
 from pipeline.errors import InputError
 
 # These end a reply, whether or not a model's files list them as such.
-END_OF_TURN = {
+_END_OF_TURN = {
     "</s>",
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -30,7 +30,14 @@ END_OF_TURN = {
     "<|END_OF_TURN_TOKEN|>",
     "<end_of_turn>",
     "<eos>",
+    "<turn|>",
+    "<|tool_response>",  # with which Gemma 4 waits for a call's result
     "<｜end▁of▁sentence｜>",
+    "<｜hy_eos｜>",
+    "<｜hy_eos:opensource｜>",
+    "[e~[",
+    "[EOS]",
+    "[EOT]",
 }
 # After one of these, a code model goes on with another file.
 END_OF_FILE = {
@@ -46,7 +53,7 @@ END_OF_FILE = {
     "<EOT>",
     "▁<EOT>",
 }
-
+DSML = "｜DSML｜"  # the token in each tag of DeepSeek's calls
 
 _SPACE_MARK = "▁"  # SentencePiece's space
 
@@ -77,6 +84,22 @@ def byte_level_name(data: bytes) -> str:
     return data.decode("latin-1").translate(_LETTER_OF_BYTE)
 
 
+def merges_by_rank(names: Sequence[str]) -> list[tuple[str, str]]:
+    """For tokens in tiktoken's order, where any two that spell a third merge at its rank."""
+    known = set(names)
+    cuts = ((name[:at], name[at:]) for name in names for at in range(1, len(name)))
+    return [(left, right) for left, right in cuts if left in known and right in known]
+
+
+def ends_of_turn(names: Collection[str]) -> set[str]:
+    """The well-known names that end a turn, in a vocabulary that has these."""
+    if "<end_of_turn>" in names or "<turn|>" in names:  # to Gemma, `</s>` is the HTML tag
+        return _END_OF_TURN - {"</s>"}
+    if "<|observation|>" in names:  # GLM ends its turn by beginning the next
+        return _END_OF_TURN | {"<|user|>", "<|observation|>"}
+    return _END_OF_TURN
+
+
 def _sentencepiece_bytes(name: str) -> bytes:
     if byte := _BYTE_PIECE.fullmatch(name):
         return bytes.fromhex(byte[1])
@@ -104,6 +127,10 @@ class AddedTokens:
             tokens += between[index : index + 1]
         return tokens
 
+    def within(self, text: str) -> list[int]:
+        """Those whose names the text holds."""
+        return [self.ids[name] for name in self._pattern.findall(text)]
+
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
         return re.compile(f"({any_of(self.ids)})")
@@ -125,11 +152,15 @@ def is_tag(name: str) -> bool:
 
 def looks_like_control(name: str) -> bool:
     """Files often type such a token as text. DeepSeek's own does so with its roles."""
-    return bool(re.fullmatch(r"<[|｜][\w▁]+[|｜]>|<(start|end)_of_turn>", name))
+    return bool(re.fullmatch(rf"<[|｜][\w▁:]+[|｜]>|<(start|end)_of_turn>|{DSML}", name))
+
+
+def _is_markup(entry: AddedToken) -> bool:
+    return bool(entry.special or is_tag(entry.content) or entry.content == DSML)
 
 
 class TokenizersVocabulary:
-    """A Vocabulary run by the `tokenizers` library: tokenizer.json, and GGUF's byte-level BPE."""
+    """A Vocabulary run by the `tokenizers` library: every kind of BPE that has merges."""
 
     def __init__(
         self, backend: tokenizers.Tokenizer, byte_level: bool, outputs: dict[int, bytes]
@@ -162,7 +193,7 @@ class TokenizersVocabulary:
         tokens = []
         for token in found[0 if is_first else 1 :]:
             entry = self.added.entries.get(token)
-            if entry and (entry.special or is_tag(entry.content)):  # merges have made it
+            if entry and _is_markup(entry):  # merges have made it
                 model = self._backend.model
                 tokens += [one.id for letter in self.name(token) for one in model.tokenize(letter)]
             else:
@@ -216,7 +247,7 @@ class SentencePieceVocabulary:
         self._model = model
         self.added = AddedTokens(added)
         for token, entry in added.items():  # or the model would find them in a run that is text
-            if token < len(model.pieces) and (entry.special or is_tag(entry.content)):
+            if token < len(model.pieces) and _is_markup(entry):
                 piece = model.pieces[token]
                 is_text = piece.type in (Piece.NORMAL, Piece.USER_DEFINED)
                 if is_text and piece.piece == entry.content:

@@ -59,7 +59,7 @@ def prepare(engine: Engine, request: ChatRequest) -> Chat:
     form, is_generic = dialect.form if dialect else None, bool(dialect and dialect.is_generic)
     if is_generic:  # a model that is new to calls tends to repeat one without end
         policy = policy._replace(several=False)
-    prompt = prompts.from_chat(text, (*form.openers, *form.inner_marks) if form else ())
+    prompt = prompts.from_chat(text, form.marks if form else ())
 
     grammar = None
     if schema is not None and text.answering and not policy.must_call:

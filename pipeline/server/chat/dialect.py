@@ -33,6 +33,7 @@ _PROBE = Tool(
     description="A probe.",
     parameters={"type": "object", "properties": {"KEY": {"type": "string", "description": "Any."}}},
 )
+_IN_CALLER = "tool_responses"  # no role: the key of the results in the message that has the calls
 _QUESTION, _RESULT = "probe_QUESTION", "probe_RESULT"
 
 
@@ -67,6 +68,9 @@ class Dialect:
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
 
     def adapt(self, messages: list[Message]) -> list[Message]:
+        messages = _in_order_of_calls(messages)
+        if self.form is other_forms.GEMMA:
+            messages = _text_before_calls(messages)
         if not self.takes_several:
             messages = _one_call_each(messages)
         if self.form.numbered_ids:
@@ -77,7 +81,7 @@ class Dialect:
             if self.is_generic and before["role"] == "tool" and one["role"] == "user":
                 one = one | {"content": f"{adapted.pop()['content']}\n{one['content']}"}
             adapted.append(one)
-        return adapted
+        return _results_in_callers(adapted) if self.result_role == _IN_CALLER else adapted
 
     def _adapted(self, message: Message) -> Message:
         if message["role"] == "tool" and self.is_generic:
@@ -108,6 +112,45 @@ class Dialect:
         if not self.form.short_ids or re.fullmatch(r"[A-Za-z0-9]{9}", given):
             return given
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Many templates write no ids, so that only its place says which call a result answers."""
+    result: list[Message] = []
+    places: dict[str, int] = {}
+    for is_result, run in itertools.groupby(messages, lambda one: one["role"] == "tool"):
+        if is_result:
+            result += sorted(run, key=lambda one: places.get(one["tool_call_id"], len(places)))
+        else:
+            result += (others := list(run))
+            calls = [call for one in others for call in one.get("tool_calls", ())]
+            places = {call["id"]: place for place, call in enumerate(calls)}
+    return result
+
+
+def _text_before_calls(messages: list[Message]) -> list[Message]:
+    """Gemma's templates write a message's text after its calls' results, and end the turn there."""
+    result: list[Message] = []
+    for message in messages:
+        if message.get("tool_calls") and message["content"].strip():
+            result.append({"role": "assistant", "content": message["content"]})
+        result.append(message | {"content": ""} if message.get("tool_calls") else message)
+    return result
+
+
+def _results_in_callers(messages: list[Message]) -> list[Message]:
+    """Gemma 4's first templates take results as a part of the message that has the calls."""
+    result: list[Message] = []
+    for message in messages:
+        last = result[-1] if result else {}
+        if message["role"] == _IN_CALLER and last.get("tool_calls"):
+            response = {"name": message["name"], "response": message["content"]}
+            result[-1] = last | {_IN_CALLER: [*last.get(_IN_CALLER, ()), response]}
+        elif message["role"] == _IN_CALLER:
+            result.append(message | {"role": "tool"})
+        else:
+            result.append(message)
+    return result
 
 
 def _with_numbered_ids(messages: list[Message]) -> list[Message]:
@@ -149,7 +192,10 @@ def find_dialect(tokenizer: Tokenizer) -> Dialect:
     lists_tools = _PROBE.name in prompt
     dialect = _from_calls(tokenizer) or (lists_tools and _from_instructions(tokenizer, prompt))
     if dialect and (lists_tools or dialect.form.can_write):
-        for role in ("tool", "tool_response"):
+        is_early = dialect.form is other_forms.GEMMA and "<|turn>tool" in _turns(
+            tokenizer, dialect, 1
+        )
+        for role in (_IN_CALLER,) if is_early else ("tool", "tool_response"):
             if _RESULT in _turns(tokenizer, dialect := replace(dialect, result_role=role), 1):
                 several = _turns(tokenizer, dialect, 2).count("VALUE") == 2
                 return replace(dialect, takes_several=several, lists_tools=lists_tools)
@@ -161,7 +207,7 @@ def _from_calls(tokenizer: Tokenizer) -> Dialect | None:
         written = _turns(tokenizer, Dialect(ids, takes_objects=takes_objects), 1)
         text = "".join(written.split()).replace(_PROBE.name, "NAME")
         for form in _FORMS:
-            if re.search(form.sign, text) and (form is forms.HARMONY) == has_channels(tokenizer):
+            if form.is_in(text) and (form is forms.HARMONY) == has_channels(tokenizer):
                 is_unspaced = f"{_PROBE.name}<arg_key>" in written
                 return Dialect(
                     other_forms.GLM_UNSPACED if is_unspaced else form, takes_objects=takes_objects
@@ -175,6 +221,8 @@ def _from_instructions(tokenizer: Tokenizer, prompt: str) -> Dialect | None:
         return None
     if "<|tool_call|>" in prompt + tokenizer.template_source and "<|start_of_role|>" in prompt:
         return Dialect(forms.GRANITE, writes_calls=False)
+    if other_forms.PYTHON.openers[0] in tokenizer.vocabulary.added.ids:  # LFM2's first templates
+        return Dialect(other_forms.PYTHON, writes_calls=False)
     if re.search(r'<tool_call>\s*\{\s*"(name|arguments)"', prompt):
         return Dialect(forms.HERMES, writes_calls=False)
     return None

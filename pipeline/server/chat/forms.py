@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pipeline.engine.output.grammar import SPACE, json_rule
+from pipeline.engine.output.grammar import MAX_GRAMMAR_BYTES, SPACE, GrammarError, json_rule
 from pipeline.model.tokenizer import Tokenizer
 from pipeline.server.protocol.chat import Call, Tool, Tools
 
@@ -38,15 +38,32 @@ class Rules:
         self._tokenizer = tokenizer
         self._must_call = must_call
         self._lines: list[str] = []
+        self._size = 0
+        self._shared: dict[str, str] = {}
 
     def add(self, body: str, lazy: bool = False) -> str:
         """The new rule's name. A lazy one is all terminals, and ends as soon as it can."""
         name = f"r{len(self._lines)}"
-        if lazy:
-            self._lines.append(f"{name}[lazy]: {name.upper()}\n{name.upper()}: {body}")
-        else:
-            self._lines.append(f"{name}: {body}")
+        self._write(
+            f"{name}[lazy]: {name.upper()}\n{name.upper()}: {body}" if lazy else f"{name}: {body}"
+        )
         return name
+
+    def shared(self, key: str, body: Callable[[], str]) -> str:
+        """The name of the one rule for this key, which its own body may use."""
+        if key not in self._shared:
+            name = self._shared[key] = f"s{len(self._shared)}"
+            self._write(f"{name}: {body()}")
+        return self._shared[key]
+
+    def _write(self, line: str) -> None:
+        self._size += len(line)
+        if self._size > MAX_GRAMMAR_BYTES:
+            raise GrammarError(
+                f"the schema makes a grammar of {self._size} bytes or more; "
+                f"{MAX_GRAMMAR_BYTES} is the most"
+            )
+        self._lines.append(line)
 
     def mark(self, text: str) -> str:
         """The grammar of a mark: its own token if it has one, as the model saw it in training."""
@@ -74,13 +91,22 @@ class Rules:
 class Form:
     """One way to write tool calls: how to recognise it, parse it, and enforce it with a grammar."""
 
-    sign: str  # matches how its template writes a call of NAME with {"KEY": "VALUE"}, less spaces
+    sign: str = ""  # the pattern for `is_in`
     openers: tuple[str, ...]  # the usual one first
-    inner_marks: tuple[str, ...] = ()  # these, and the openers, may be control tokens
+    inner_marks: tuple[str, ...] = ()
     lead: str = ""  # what its template always writes after an opener
     bare: bool = False  # a reply that begins with an object is a call, with no opener
     short_ids: bool = False  # the template insists on nine letters or digits
     numbered_ids: bool = False  # a call is written as its id, which is functions.NAME:NUMBER
+
+    def is_in(self, text: str) -> bool:
+        """Whether text with no spaces holds a call of NAME with {"KEY": "VALUE"} in this form."""
+        return bool(re.search(self.sign, text))
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """The texts that may hold control tokens."""
+        return (*self.openers, *self.inner_marks)
 
     def read(self, reader: Reader, tools: Tools) -> Wait[list[Call]]:
         """What follows one opener. Raises MalformedError."""

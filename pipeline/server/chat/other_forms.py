@@ -1,4 +1,4 @@
-"""The calls of DeepSeek, Kimi, GLM, MiniMax, Gemma and Seed, and those that look like Python.
+"""The calls of DeepSeek, Kimi, GLM, Hy3, MiniMax, Gemma and Seed, and those like Python.
 
 Their marks may be control tokens. A grammar takes those as the text of their names.
 """
@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.model.tokenizer.vocabulary import DSML
 from pipeline.server.protocol.chat import Call, Tool, Tools
 
 from .forms import NAME_LETTERS, Form, Rules, as_call, either, literal, read_closer
@@ -47,6 +48,15 @@ class Sections(Form):
     between: str = ""  # two calls
     closer: str = ""
 
+    def is_in(self, text: str) -> bool:
+        name = "functions.NAME:0" if self.numbered_ids else "NAME"
+        call = self.openers[0] + self.lead + self._written(Call(name, {"KEY": "VALUE"}))
+        return "".join(call.split()) in text.replace("'", '"')
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        return (*self.openers, self.before, self.middle, self.after, self.closer)
+
     def read(self, reader: Reader, tools: Tools) -> Wait[list[Call]]:
         calls = []
         yield from _expect(reader, self.lead)
@@ -77,30 +87,37 @@ class Sections(Form):
 
     def rest(self, rules: Rules, tools: Tools, several: bool) -> str:
         prefix, number = ("functions.", "/:[0-9]{1,4}/") if self.numbered_ids else ("", "")
-        named = [
-            f"{literal(self.before + prefix + name)} {number} {optional(self.middle)} "
-            f"{self.arguments(rules, tool)}"
+        tails = {
+            name: rules.add(
+                f"{number} {optional(self.middle)} {self.arguments(rules, tool)} "
+                f"{optional(self.after)}"
+            )
             for name, tool in tools.items()
-        ]
-        one = rules.add(f"{either(named)} {optional(self.after)}")
+        }
+
+        def call(before: str) -> str:
+            """One literal up to the name, or the lexer would take its start for the closer's."""
+            heads = {name: literal(before + self.before + prefix + name) for name in tools}
+            return either([f"{heads[name]} {tails[name]}" for name in tools])
+
         between = self.between if self.closer else self.between + self.openers[0] + self.lead
-        more = f"({optional(between)} {one})*" if several else ""
-        return f"{one} {more} {optional(self.closer)}"
+        more = f"{call(between)}*" if several else ""
+        return f"{call('')} {more} {optional(self.closer)}"
 
     @property
     def can_write(self) -> bool:
-        return not (self.numbered_ids or isinstance(self, Keyed))
+        return not self.numbered_ids
 
     def write(self, calls: list[Call]) -> str:
-        each = (
-            self.before
-            + name
-            + self.middle
-            + json.dumps(arguments, ensure_ascii=False)
-            + self.after
-            for name, arguments in calls
-        )
-        return f"{self.openers[0]}{self.lead}{self.between.join(each)}{self.closer}"
+        each = self.between.join(map(self._written, calls))
+        return f"{self.openers[0]}{self.lead}{each}{self.closer}"
+
+    def _written(self, call: Call) -> str:
+        arguments = self.write_arguments(call.arguments)
+        return self.before + call.name + self.middle + arguments + self.after
+
+    def write_arguments(self, arguments: dict[str, Any]) -> str:
+        return json.dumps(arguments, ensure_ascii=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +125,23 @@ class Keyed(Sections):
     """Each argument has tags. Strings are raw text, so only a schema can tell 12 from "12"."""
 
     tags: Tags
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        return (*super().marks, self.tags.before_key, self.tags.after_key, self.tags.end)
+
+    def write_arguments(self, arguments: dict[str, Any]) -> str:
+        tags = self.tags
+        return tags.between.join(
+            tags.before_key + key + tags.after_key + self.write_value(value) + tags.gap
+            for key, value in arguments.items()
+        )
+
+    def write_value(self, value: Any) -> str:
+        tags = self.tags
+        if isinstance(value, str):
+            return tags.before_text + value + tags.end
+        return tags.before_json + json.dumps(value, ensure_ascii=False) + tags.after_json
 
     def read_arguments(self, reader: Reader, tool: Tool) -> Wait[dict[str, Any]]:
         arguments, tags = dict[str, Any](), self.tags
@@ -131,13 +165,18 @@ _STRING = r'"(?:[^"\\]|\\.)*+"'
 _PYTHON_PART = re.compile(rf"{_STRING}|'(?:[^'\\]|\\.)*+'|[^\"']", re.DOTALL)
 _QUOTE = '<|"|>'
 _GEMMA_PART = re.compile(
-    rf"{re.escape(_QUOTE)}(.*?){re.escape(_QUOTE)}|{_STRING}|(?<=[{{,])\s*([^\s\"<:,{{}}\[\]]+)\s*(?=:)",
+    rf"{re.escape(_QUOTE)}(.*?){re.escape(_QUOTE)}|{_STRING}|(?<=[{{,])\s*([^\s\"<:,{{}}\[\]]+)\s*(?=:)"
+    r"|\bNone\b",  # which its template writes for a null
     re.DOTALL,
 )
 
 
 class Python(Keyed):
     """[name(key='value', other=[1, 2]), ...]"""
+
+    def write_value(self, value: Any) -> str:
+        is_word = value is None or isinstance(value, bool)
+        return repr(value) if is_word else json.dumps(value, ensure_ascii=False)
 
     def read_arguments(self, reader: Reader, tool: Tool) -> Wait[dict[str, Any]]:
         arguments: dict[str, Any] = {}
@@ -146,7 +185,10 @@ class Python(Keyed):
             if not (key := (yield from reader.run(_KEY))):
                 return arguments
             yield from _expect(reader, "=")
-            arguments[key] = denoted((yield from _read_expression(reader)).strip(), "'\"")
+            text = (yield from _read_expression(reader)).strip()
+            if text.startswith("'"):  # some of its templates do not escape a line break
+                text = text.replace("\n", "\\n")
+            arguments[key] = denoted(text, "'\"")
             yield from reader.takes(",")
 
 
@@ -170,7 +212,9 @@ class Gemma(Keyed):
 
     def read(self, reader: Reader, tools: Tools) -> Wait[list[Call]]:
         def as_json(part: re.Match[str]) -> str:
-            return part[0] if part.lastindex is None else json.dumps(part[part.lastindex])
+            if part.lastindex is None:
+                return "null" if part[0] == "None" else part[0]
+            return json.dumps(part[part.lastindex])
 
         yield from _expect(reader, self.before)
         name = yield from reader.run(NAME_LETTERS)
@@ -192,31 +236,11 @@ class Lines(Sections):
         return calls
 
 
-def _sign(text: str) -> str:
-    return re.escape("".join(text.split()))
-
-
 def _deepseek(words: str) -> str:
     return f"<{_BAR}tool{_GAP}{words.replace(' ', _GAP)}{_BAR}>"
 
 
-def _with_sign(form: Sections, arguments: str = '{"KEY":"VALUE"}') -> Sections:
-    """The sign and the marks follow from the rest."""
-    texts = [form.before, form.middle, form.after, form.closer]
-    name = "functions.NAME:0" if form.numbered_ids else "NAME"
-    if isinstance(form, Keyed):
-        texts += [form.tags.before_key, form.tags.after_key, form.tags.end]
-    sign = _sign(
-        f"{form.openers[0]}{form.lead}{form.before}{name}{form.middle}{arguments}{form.after}"
-    )
-    marks = re.findall(rf'<\|"\|>|<[^<> ]+>|{_BAR}DSML{_BAR}', " ".join(texts))
-    if f"{_BAR}DSML{_BAR}" in form.before:
-        marks.append(f"{_BAR}DSML{_BAR}")
-    return replace(form, sign=sign.replace('"', "[\"']"), inner_marks=(*form.inner_marks, *marks))
-
-
 _DEEPSEEK = Sections(
-    sign="",
     openers=(_deepseek("calls begin"),),
     before=_deepseek("call begin"),
     middle=_deepseek("sep"),
@@ -230,8 +254,7 @@ _DEEPSEEK_FENCED = replace(
     after=f"\n```{_DEEPSEEK.after}",
     between="\n",
 )
-_KIMI = Sections(
-    sign="",
+KIMI = Sections(
     openers=("<|tool_calls_section_begin|>",),
     before="<|tool_call_begin|>",
     middle="<|tool_call_argument_begin|>",
@@ -240,7 +263,6 @@ _KIMI = Sections(
     numbered_ids=True,
 )
 _MINIMAX_LINES = Lines(
-    sign="",
     openers=("<tool_calls>",),
     lead="\n",
     before='{"name": "',
@@ -252,8 +274,7 @@ _MINIMAX_LINES = Lines(
 
 
 def _invoking(section: str, mark: str, tags: Tags) -> Sections:
-    form = Keyed(
-        sign="",
+    return Keyed(
         openers=(f"<{section}>",),
         lead="\n",
         before=f'<{mark}invoke name="',
@@ -263,27 +284,36 @@ def _invoking(section: str, mark: str, tags: Tags) -> Sections:
         closer=f"\n</{section}>",
         tags=tags,
     )
-    kind = 'true">' if tags.says_type else ""
-    return _with_sign(form, f"{tags.before_key}KEY{tags.after_key}{kind}VALUE{tags.end}")
 
 
-_DSML = f"{_BAR}DSML{_BAR}"
+def _hunyuan(suffix: str) -> Sections:
+    between_tags = f"</arg_key{suffix}>\n<arg_value{suffix}>"
+    return Keyed(
+        openers=(f"<tool_calls{suffix}>",),
+        lead="\n",
+        before=f"<tool_call{suffix}>",
+        middle=f"<tool_sep{suffix}>\n",
+        after=f"</tool_call{suffix}>",
+        between="\n",
+        closer=f"\n</tool_calls{suffix}>",
+        tags=Tags(f"<arg_key{suffix}>", between_tags, f"</arg_value{suffix}>", "\n"),
+    )
+
+
 _DSML_TAGS = Tags(
-    f'<{_DSML}parameter name="', '" string="', f"</{_DSML}parameter>", "\n", says_type=True
+    f'<{DSML}parameter name="', '" string="', f"</{DSML}parameter>", "\n", says_type=True
 )
 _GLM = Keyed(
-    sign="",
     openers=("<tool_call>",),
     middle="\n",
     after="</tool_call>",
     between="\n",
     tags=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", "\n"),
 )
-_GLM_UNSPACED = replace(
+GLM_UNSPACED = replace(
     _GLM, middle="", between="", tags=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>", "")
 )
 _SEED = Keyed(
-    sign="",
     openers=("<seed:tool_call>",),
     lead="\n",
     before="<function=",
@@ -292,8 +322,7 @@ _SEED = Keyed(
     between="\n",
     tags=Tags("<parameter=", ">", "</parameter>", "\n"),
 )
-_PYTHON = Python(
-    sign="",
+PYTHON = Python(
     openers=("<|tool_call_start|>",),
     lead="[",
     middle="(",
@@ -302,25 +331,25 @@ _PYTHON = Python(
     closer="]<|tool_call_end|>",
     tags=Tags("", "=", "", "", ", "),
 )
-_GEMMA = Gemma(
-    sign="",
+GEMMA = Gemma(
     openers=("<|tool_call>",),
     before="call:",
     middle="{",
     after="}<tool_call|>",
-    tags=Tags("", ":", _QUOTE, "", ",", quote=_QUOTE),
+    tags=Tags("", ":", _QUOTE, "", ",", quote=_QUOTE, is_sorted=True),
 )
-_GLM_ARGUMENTS = "<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>"
 
-KIMI = _with_sign(_KIMI)
-GLM_UNSPACED = _with_sign(_GLM_UNSPACED, _GLM_ARGUMENTS)
 FORMS = (
-    *map(_with_sign, (_DEEPSEEK, _DEEPSEEK_FENCED, _MINIMAX_LINES)),
+    _DEEPSEEK,
+    _DEEPSEEK_FENCED,
+    *(_invoking(f"{DSML}{word}_calls", DSML, _DSML_TAGS) for word in ("function", "tool")),
     KIMI,
-    *(_invoking(f"{_DSML}{word}_calls", _DSML, _DSML_TAGS) for word in ("function", "tool")),
+    _MINIMAX_LINES,
     _invoking("minimax:tool_call", "", Tags('<parameter name="', '">', "</parameter>", "\n")),
-    _with_sign(_GLM, _GLM_ARGUMENTS),
-    _with_sign(_SEED, "<parameter=KEY>VALUE</parameter>"),
-    _with_sign(_GEMMA, f"KEY:{_QUOTE}VALUE{_QUOTE}"),
-    _with_sign(_PYTHON, 'KEY="VALUE"'),
+    _GLM,
+    _hunyuan(""),  # Hy3's preview
+    _hunyuan(":opensource"),
+    _SEED,
+    GEMMA,
+    PYTHON,
 )

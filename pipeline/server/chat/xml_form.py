@@ -39,6 +39,10 @@ _NEXT = re.compile(r"<parameter=([^<>\n]*)>")
 _CALL_END = re.compile(r"</function>\s*(</tool_call>\s*(<tool_call>\s*<function=|\Z)|\Z)")
 _NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
 _OF_A_CALL = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_OF_A_STRING = {"type", "minLength", "maxLength"}
+_PYTHON_STRING = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
+_BARE_KEY = "[A-Za-z0-9_.-]{1,128}"
+_MOST_DEPTH = 16  # of arrays and objects in Gemma's syntax; deeper ones are held to JSON's
 _LISTS = ("anyOf", "oneOf", "allOf", "type")
 
 
@@ -54,6 +58,19 @@ class Tags(NamedTuple):
     quote: str = ""  # before a string, which alone then has the end
     says_type: bool = False  # `true">` or `false">` follows the key: whether it is a string
     banned: tuple[str, ...] = ()  # in a string, as well as the end
+    is_sorted: bool = False  # the model learnt to write its keys in alphabetical order
+
+    @property
+    def before_text(self) -> str:
+        return 'true">' if self.says_type else self.quote
+
+    @property
+    def before_json(self) -> str:
+        return 'false">' if self.says_type else ""
+
+    @property
+    def after_json(self) -> str:
+        return "" if self.quote else self.padding + self.end
 
 
 _QWEN_TAGS = Tags(
@@ -188,7 +205,8 @@ class Xml(Form):
             [f"{heads[name]} {parameters_rule(rules, tools[name], _QWEN_TAGS)}" for name in tools]
         )
         one = rules.add(f'{named} "</function>\\n" {rules.mark("</tool_call>")}')
-        return f'{one} ("\\n" {rules.mark(self.openers[0])} "\\n" {one})*' if several else one
+        more = f'("\\n" {rules.mark(self.openers[0])} "\\n" {one})*'
+        return f'{one} {more} "\\n"?' if several else one  # Nemotron ends with a line break
 
 
 QWEN_XML = Xml(
@@ -249,27 +267,40 @@ def _is_a_choice(key: str, parts: list[Any], root: Schema) -> bool:
     return key == "anyOf" or len(parts) == 1
 
 
+class _Held(NamedTuple):
+    """A tool whose arguments a grammar holds, and how deep inside an argument a value is."""
+
+    name: str
+    root: Schema
+    strict: bool
+    tags: Tags
+    depth: int = 0
+
+
 def parameters_rule(rules: Rules, tool: Tool, tags: Tags) -> str:
-    root, gap, between = tool.enforced, optional(tags.gap), optional(tags.between)
     if tool.strict:
-        _refuse_others(root, _OF_A_CALL)
-    named = dict.fromkeys(root.get("required", ()), True)
-    is_open = OPEN_KEYWORDS & root.keys() or not (named or "properties" in root)
-    if is_open or not rules.enforces(tool):
-        values = [_value(rules, kind, tool, tags) for kind in _branches({}, root)]
+        _refuse_others(tool.enforced, _OF_A_CALL)
+    # Its schema is relaxed just once, here.
+    held = _Held(tool.name, tool.enforced, tool.strict, tags)
+    return _members(rules, held.root if rules.enforces(tool) else {}, held)
+
+
+def _members(rules: Rules, schema: Schema, tool: _Held) -> str:
+    tags, gap, between = tool.tags, optional(tool.tags.gap), optional(tool.tags.between)
+    named = dict.fromkeys(schema.get("required", ()), True)
+    if OPEN_KEYWORDS & schema.keys() or not (named or "properties" in schema):
+        values = [_value(rules, {}, tool)]
         if not (tags.quote or tags.says_type) and tags.end:
             values = [rules.add(f"{ANY_TEXT} {literal(tags.end)}", lazy=True)]
-        key = "/[^<>\\n]{1,128}/" if tags is _QWEN_TAGS else "/[A-Za-z0-9_.-]{1,128}/"
+        key = "/[^<>\\n]{1,128}/" if tags is _QWEN_TAGS else f"/{_BARE_KEY}/"
         one = rules.add(
             f"{optional(tags.before_key)} {key} {literal(tags.after_key)} {either(values)} {gap}"
         )
         return f"({one} ({between} {one})*)?"
-    properties, rest, may_end = root.get("properties", {}), "", True
-    for key in reversed(properties | named):  # `rest` is one or more of those that follow
-        values = [
-            _value(rules, one, tool, tags) for one in _branches(properties.get(key, {}), root)
-        ]
-        if not (values := [value for value in values if value]) or {">", "\n"} & set(key):
+    properties, rest, may_end = schema.get("properties", {}), "", True
+    keys = sorted(properties | named, key=str.lower) if tags.is_sorted else [*properties | named]
+    for key in reversed(keys):  # `rest` is one or more of those that follow
+        if not (values := _values(rules, properties.get(key), tool)) or {">", "\n"} & set(key):
             raise GrammarError(f"the parameter {key!r:.80} of {tool.name} cannot be written")
         one = f"{literal(tags.before_key + key + tags.after_key)} {either(values)} {gap}"
         if rest:
@@ -282,11 +313,20 @@ def optional(text: str) -> str:
     return literal(text) if text else ""
 
 
-def _value(rules: Rules, schema: Schema, tool: Tool, tags: Tags) -> str:
+def _values(rules: Rules, schema: Any, tool: _Held) -> list[str]:
+    return [value for one in _branches(schema, tool.root) if (value := _value(rules, one, tool))]
+
+
+def _value(rules: Rules, schema: Schema, tool: _Held) -> str:
     """With the tag that ends it. Empty if no value fits."""
+    tags = tool.tags
+    if tags.quote and tool.depth < _MOST_DEPTH and _is_plain(schema):
+        key, inner = json.dumps([tool.name, schema]), tool._replace(depth=tool.depth + 1)
+        return rules.shared(key, lambda: _nested(rules, schema, inner))
     kind, end, listed = schema.get("type"), tags.padding + tags.end, _choices(schema)
-    as_text, as_json = ('true">', 'false">') if tags.says_type else (tags.quote, "")
-    json_end = "" if tags.quote else end
+    as_text, as_json, json_end = tags.before_text, tags.before_json, tags.after_json
+    if tool.depth and tool.strict and kind in ("string", None) and not listed:
+        end = "" if schema.keys() - _OF_A_STRING - _NOTES else end  # only JSON can hold the rest
     if listed:
         fitting = [one for one in listed if kind is None or kind in _KINDS[type(one)]]
         texts = [
@@ -295,20 +335,21 @@ def _value(rules: Rules, schema: Schema, tool: Tool, tags: Tags) -> str:
             else as_json + json.dumps(one) + json_end
             for one in fitting
         ]
+        texts += [] if end else [repr(one) for one in fitting if isinstance(one, str)]
         return rules.add(either(list(map(literal, texts))), lazy=bool(json_end)) if texts else ""
     choices = []
     if kind not in ("string", None) or not end or (kind is None and as_text):
         value = schema
         if "$ref" in json.dumps(schema):
             value = _moved(schema, "#/$defs/root")
-            value["$defs"] = {"root": _moved(tool.enforced, "#/$defs/root")}
+            value["$defs"] = {"root": _moved(tool.root, "#/$defs/root")}
         rule = rules.add(json_rule(value, lenient=not tool.strict))
         choices.append(f"{optional(as_json)} {rule} {optional(json_end)}")
-        if kind == "boolean" and not end:
-            choices.append('"True" | "False"')
+        if not (as_text or schema.keys() - _NOTES - {"type"}):
+            choices += [f"{one} {optional(json_end)}" for one in _as_python(kind, tags)]
     if kind in ("string", None) and end:
         if tool.strict:
-            _refuse_others(schema, {"type", "minLength", "maxLength"})
+            _refuse_others(schema, _OF_A_STRING)
         least, most = schema.get("minLength", 0), schema.get("maxLength", "")
         if type(least) is not int or not (most == "" or type(most) is int):
             raise GrammarError("minLength and maxLength must be whole numbers")
@@ -319,6 +360,53 @@ def _value(rules: Rules, schema: Schema, tool: Tool, tags: Tags) -> str:
             ended += f' | ({text} & ~({ANY_TEXT} "\\n")) {literal(tags.end)}'
         choices.append(f"{optional(as_text)} {rules.add(ended, lazy=True)}")
     return either(choices)
+
+
+def _as_python(kind: str | None, tags: Tags) -> list[str]:
+    """What a model writes for a value of this type, if its template shows values as Python does."""
+    written = {"boolean": '("True" | "False")', "null": '"None"'}
+    if not tags.end:
+        written["string"] = _PYTHON_STRING
+    return [text for name, text in written.items() if kind in (name, None)]
+
+
+def _is_plain(schema: Schema) -> bool:
+    """Whether it is of an array, an object or any value, and `_nested` can hold all of it."""
+    kind, keys = schema.get("type"), schema.keys() - _NOTES - {"type"}
+    if kind == "array":
+        counts = [schema[key] for key in keys - {"items"}]
+        has_room = all(type(one) is int and 0 < one <= _MOST_PARTS for one in counts)
+        is_known = keys <= {"items", "minItems", "maxItems"}
+        is_known = is_known and isinstance(schema.get("items", {}), dict)
+        return (
+            is_known
+            and has_room
+            and schema.get("minItems", 0) <= schema.get("maxItems", _MOST_PARTS)
+        )
+    if kind == "object" and keys:
+        properties, required = schema.get("properties"), schema.get("required", [])
+        if not (keys <= _OF_A_CALL and isinstance(properties, dict) and isinstance(required, list)):
+            return False
+        has_names = all(isinstance(key, str) and key in properties for key in required)
+        is_closed = not schema.get("additionalProperties")
+        return has_names and is_closed and all(re.fullmatch(_BARE_KEY, key) for key in properties)
+    return kind in ("object", None) and not keys
+
+
+def _nested(rules: Rules, schema: Schema, tool: _Held) -> str:
+    """Gemma quotes strings and leaves keys bare at every depth. Its reader takes JSON too."""
+    kind = schema.get("type")
+    if kind == "object":
+        return f'"{{" {_members(rules, schema, tool)} "}}"'
+    if kind is None:
+        kinds = ["string", "number", "boolean", "null", "array", "object"]
+        return either(_values(rules, {"type": kinds}, tool))
+    if not (items := _values(rules, schema.get("items"), tool)):
+        raise GrammarError(f"no item fits an array among the parameters of {tool.name}")
+    item, least = rules.add(either(items)), schema.get("minItems", 0)
+    most = schema["maxItems"] - 1 if "maxItems" in schema else ""
+    more = "" if most == 0 else f'("," {item}){{{max(least - 1, 0)},{most}}}'
+    return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
 
 def _refuse_others(schema: Schema, known: set[str]) -> None:
