@@ -55,6 +55,8 @@ def test_renders_as_transformers_does(name, prompt):
         ("{{ messages[9].content }}", "UndefinedError"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
         ("{{ messages.pop() }}", "SecurityError"),
+        ("{% set own = [] %}{{ own.append(messages) }}{{ own[0].pop() }}", "SecurityError"),
+        ("chatml-v2", "only a name, 'chatml-v2'"),
         ("{{ messages.__class__.__name__ }}", "SecurityError"),
         (b"\xff", "UnicodeDecodeError"),
         (7, "not text"),
@@ -63,6 +65,16 @@ def test_renders_as_transformers_does(name, prompt):
 def test_a_failing_template_names_the_cause(source, cause):
     with pytest.raises(InputError, match=cause):
         render(source)
+
+
+def test_a_template_may_keep_a_queue_in_a_list_of_its_own():
+    source = (
+        "{% set all = namespace(roles=[]) %}"
+        "{% for m in messages %}{% set _ = all.roles.append(m.role) %}{% endfor %}"
+        "{{ all.roles.pop(0) }} {{ all.roles | tojson }} {{ [] }}"
+    )
+    template = ChatTemplate({"default": source}, SPECIAL)
+    assert {template.render(CHAT[:2], True) for _ in range(2)} == {'system ["user"] []'}
 
 
 def test_named_templates_need_a_default():

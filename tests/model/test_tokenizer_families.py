@@ -2,14 +2,17 @@
 
 import base64
 
+import numpy as np
 import pytest
 from gguf import TokenType
 from tokenizers import Tokenizer, decoders, models
 
 from pipeline.errors import InputError
 from pipeline.model.tokenizer.chat_prompt import ChatFormat
+from pipeline.model.tokenizer.vocabulary import DSML
 from tests.model.test_tokenizer_folder import as_files, load, output
 from tests.model.test_tokenizer_gguf import ALPHABET, keys
+from tests.server.chat.chat_models import Model
 
 HARMONY = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
 HARMONY_ENDS = ["<|return|>", "<|call|>"]
@@ -85,6 +88,54 @@ def test_gemma_reads_a_closing_s_tag_as_text_and_runs_of_space_as_tokens():
     assert b"".join(map(tokenizer.token_bytes, tokens)).decode() == text
 
 
+def test_gemma_4_merges_across_words_and_falls_back_on_bytes():
+    pieces = dict.fromkeys(["<eos>", "<bos>", "<turn|>"], TokenType.CONTROL)
+    pieces |= dict.fromkeys(["<|channel>", "<|tool_response>"], TokenType.USER_DEFINED)
+    pieces |= {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+    pieces |= dict.fromkeys(["▁", "a", "▁a", "a▁a", "</s>"], TokenType.NORMAL)
+    names = list(pieces)
+    metadata = keys(
+        model="gemma4", tokens=names, token_type=list(map(int, pieces.values())),
+        merges=["▁ a", "a ▁a"], bos_token_id=1, eos_token_id=0, add_bos_token=False,
+    )  # fmt: skip
+    tokenizer = load(metadata=metadata)
+    tokens = tokenizer.encode("a a <|channel>é")
+    assert [names[t] for t in tokens] == ["<bos>", "a▁a", "▁", "<|channel>", "<0xC3>", "<0xA9>"]
+    assert output(tokenizer, tokens) == "a a é"
+    assert {names[t] for t in tokenizer.end_tokens} == {"<eos>", "<turn|>", "<|tool_response>"}
+
+
+@pytest.mark.parametrize("source", ["gguf", "folder"])
+@pytest.mark.parametrize(
+    ("names", "written", "ends"),
+    [
+        (["<|user|>", "<|observation|>"], "<|user|><|observation|>", {257, 258}),
+        (["<|user|>"], "<|user|>", set()),
+        (["[e~["], "[e~[", {257}),
+        (["<\uff5chy_eos:opensource\uff5c>"], "{{ '<\uff5chy_eos{}\uff5c>'.format(end) }}", {257}),
+    ],
+)
+def test_a_turn_ends_at_a_token_that_the_files_do_not_name(source, names, written, ends, tmp_path):
+    tokenizer = byte_level(source, tmp_path, ["<stop>", *names], chat_template=CONTENTS + written)
+    assert tokenizer.end_tokens == {256, *ends}
+
+
+@pytest.mark.parametrize("source", ["gguf", "folder"])
+def test_a_suppressed_token_is_never_picked(source, tmp_path):
+    best, second = ALPHABET.index("a"), ALPHABET.index("b")
+    (tmp_path / "generation_config.json").write_text(f'{{"suppress_tokens": [{best}, 99999]}}')
+    listed = {"ggml.suppress_tokens": [best, 99999]}
+    one, row = Model(byte_level(source, tmp_path, ["<stop>"], **listed)), np.zeros(257, np.float32)
+    row[[best, second]] = 2, 1
+    assert one.run(one.prompts.prepare("c", True), lambda _: row, temp=0, max_tokens=2).text == "bb"
+
+
+@pytest.mark.parametrize(("kind", "has_one"), [("deepseek_v32", True), ("deepseek_v3", False)])
+def test_deepseeks_folder_is_given_a_template_by_its_type(kind, has_one, tmp_path):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{kind}"}}')
+    assert byte_level("folder", tmp_path, ["<stop>", DSML]).has_chat_template == has_one
+
+
 @pytest.mark.parametrize(
     ("architecture", "after_user"), [("phi3", ["▁a"]), ("llama", ["▁", "<0x0A>", "a"])]
 )
@@ -150,6 +201,7 @@ def test_kimis_ranks_merge_in_order_and_han_is_a_word_of_its_own(tmp_path):
     ("changes", "cause"),
     [
         ({"lines": KIMI_LINES[:-1]}, "cut off"),
+        ({"added_tokens_decoder": {2**40: {"content": "[BOS]"}}}, "do not lead up"),
         ({"lines": [b"<html>"]}, "not valid"),
         ({"tokenizer_class": "OtherTokenizer"}, "only for Kimi"),
     ],

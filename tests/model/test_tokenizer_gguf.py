@@ -71,6 +71,12 @@ def words(rule, text):
         ("deepseek-r1-qwen", "I|'M| myCat|'s| | |1|2|3|4|!/\n|(x"),
         ("tekken", "I|'M| my|Cat|'s| | |1|2|3|4|!/\n|(x"),
         ("gpt-4o", "I'M| my|Cat's| | |123|4|!/\n|(x"),
+        ("minimax-m2", "I'M| my|Cat's| | |123|4|!/\n|(x"),
+        ("tekken-num3", "I|'M| my|Cat|'s| | |1|234|!/\n|(x"),
+        ("lfm2", "I|'M| myCat|'s| | |123|4|!/\n|(x"),
+        ("hunyuan", "I|'M| myCat|'s| | |1|2|3|4|!/\n|(x"),
+        ("hunyuan-dense", "I|'M| myCat|'s|  |123|4|!/\n|(x"),
+        ("joyai-llm", "I|'M| myCat|'s|  |123|4|!/\n|(x"),
         ("falcon", "I|'|M| myCat|'|s| | |123|4|!/|\n|(|x"),
         ("deepseek-v3", "I|'M| myCat|'s|  |123|4|!/\n|(x"),
         ("deepseek-llm", "I|'|M| myCat|'|s|  |1234|!/|\n|(|x"),
@@ -95,6 +101,8 @@ def test_only_some_rules_take_whole_words_or_compose_accents():
     assert qwen.encode("abc") == [ID["ab"], ID["c"]]
     assert qwen.encode("e\u0301") == qwen.encode("é")
     assert llama.encode("e\u0301") != llama.encode("é")
+    told = load(keys(pre="minimax-m2", **{"normalizer.nfc": True}))
+    assert told.encode("e\u0301") == told.encode("é")
 
 
 @pytest.mark.parametrize(
@@ -194,10 +202,11 @@ def test_public_test_files():
     checked = 0
     for inputs in sorted(Path(os.environ["LLAMA_CPP_VOCABS"]).glob("ggml-vocab-*.gguf.inp")):
         metadata = read_gguf(inputs.with_suffix("")).metadata
-        if metadata["tokenizer.ggml.model"] not in ("gpt2", "llama"):
+        if metadata["tokenizer.ggml.model"] not in ("gpt2", "llama", "gemma4"):
             continue
         tokenizer = load(metadata)
-        texts = inputs.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        mark = "\n__ggml_vocab_test__\n"
+        texts = inputs.read_bytes().decode().removesuffix(mark).split(mark)
         lines = inputs.with_suffix(".out").read_text().splitlines()
         for text, line in zip(texts, lines, strict=True):
             tokens = tokenizer.encode(text, add_special=False)

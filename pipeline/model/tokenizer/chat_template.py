@@ -1,6 +1,5 @@
 """Renders a model's chat template in Jinja's sandbox, with the names that transformers offers."""
 
-import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -13,13 +12,13 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from pipeline.errors import InputError
 
 Message = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]  # as a caller gives them
 Variables = Mapping[str, Any]  # for the template to read: `tools`, `enable_thinking` and the like
-_LIST_METHODS = ("append", "pop")
 
 
 class ChatTemplate:
@@ -32,7 +31,6 @@ class ChatTemplate:
         self._sources = sources  # by name, as the model's files hold them; "default" is for chat
         self._special_tokens = special_tokens  # such as {"bos_token": "<s>"}
         self._compiled: dict[str, jinja2.Template] = {}
-        self._changes_lists: set[str] = set()  # these get copies of the caller's values
 
     @cached_property
     def source(self) -> str:
@@ -55,8 +53,6 @@ class ChatTemplate:
         no_tools: list[Any] | None = [] if name == "tool_use" else None
         defaults = {"tools": no_tools, "documents": None}
         try:
-            if name in self._changes_lists:
-                copies, variables = copy.deepcopy((copies, variables))
             return self._compiled[name].render(
                 {**defaults, **variables, **self._special_tokens},
                 messages=copies,
@@ -75,10 +71,9 @@ class ChatTemplate:
             raise _broken(f"it is a {type(source).__name__}, not text")
         if re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)+", text := _text(source, "replace")):
             raise _broken(f"it is only a name, {text!r:.40}, for a format built into llama.cpp")
-        if changes_lists := any(f".{method}(" in text for method in _LIST_METHODS):
-            self._changes_lists.add(name)
         try:
-            return _environment(changes_lists).from_string(_text(source))
+            environment = _environment()
+            return environment.from_string(_OwnLists().visit(environment.parse(_text(source))))
         except jinja2.TemplateSyntaxError as error:
             raise _broken(f"line {error.lineno}: {error.message}") from error
         except Exception as error:  # not UTF-8, or more than Python's own compiler takes
@@ -106,18 +101,32 @@ def copy_messages(messages: Messages) -> list[Message]:
     return [dict(message) for message in messages]
 
 
-class _SandboxWithQueues(ImmutableSandboxedEnvironment):
-    """Templates written for llama.cpp, as Kimi's are, keep a queue in a list."""
+class _OwnList(list[Any]):
+    """A template's own `[]`. Some written for llama.cpp, as Kimi's are, keep a queue in it."""
+
+
+class _OwnLists(NodeTransformer):
+    """Makes an `_OwnList` of each `[]` in a template."""
+
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        if node.items:
+            return self.generic_visit(node)
+        return nodes.Filter(node, "own_list", [], [], None, None, lineno=node.lineno)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """A template may change none of its caller's values."""
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        is_queue = type(obj) is list and attr in _LIST_METHODS
+        is_queue = type(obj) is _OwnList and attr in ("append", "pop")
         return is_queue or super().is_safe_attribute(obj, attr, value)
 
 
-def _environment(changes_lists: bool) -> jinja2.Environment:
-    environment = (_SandboxWithQueues if changes_lists else ImmutableSandboxedEnvironment)(
+def _environment() -> jinja2.Environment:
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
+    environment.filters["own_list"] = _OwnList
     environment.filters["tojson"] = _to_json
     environment.filters["json_or_text"] = _json_or_text
     environment.globals["raise_exception"] = _refuse

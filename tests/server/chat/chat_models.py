@@ -178,13 +178,13 @@ def model(family):
     return built(*FAMILIES[family])
 
 
-def built(source, controls, added):
+def built(source, controls, added, more=None):
     kinds = dict.fromkeys([*sorted(pre_tokenizers.ByteLevel.alphabet()), "</parameter>", '"}'], 1)
     kinds |= dict.fromkeys(["<eos>", *controls.split()], 3) | dict.fromkeys(added.split(), 4)
     keys = {"model": "gpt2", "pre": "gpt-2", "merges": ['" }'], "tokens": list(kinds)}
     keys |= {"token_type": list(kinds.values()), "eos_token_id": list(kinds).index("<eos>")}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return from_keys(metadata | {"tokenizer.chat_template": source})
+    return from_keys(metadata | {"tokenizer.chat_template": source} | (more or {}))
 
 
 def prepare(one, messages, tools=None, tool_choice=None, response_format=None, **fields):

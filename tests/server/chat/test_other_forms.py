@@ -157,6 +157,16 @@ def test_what_the_template_writes_is_read_back_however_it_is_cut(family):
         assert calls_in(prepared(family), written, step) == [("get-weather", ARGUMENTS)] * 2
 
 
+@pytest.mark.parametrize("family", ["deepseek-v3.2", "minimax-m1", "minimax-m2"])
+def test_a_grammar_allows_a_second_call_that_begins_as_the_closer_does(family):
+    arguments = {"city": "Oslo"}
+    calls = [{"id": id, "function": {"name": "get-weather", "arguments": arguments}} for id in "ab"]
+    messages = [*ASK, {"role": "assistant", "tool_calls": calls}, *ASK]
+    text = model(family).text(prepared(family, messages))
+    written = text.partition("[assistant]")[2].partition("[user]")[0]
+    assert model(family).recite(prepared(family, tool_choice="required").prompt, written) == written
+
+
 @pytest.mark.parametrize("family", [*CALLS, "plain"])
 def test_a_forced_call_fits_its_schema(family):
     chat = prepared(family, tool_choice="required", parallel_tool_calls=False)
