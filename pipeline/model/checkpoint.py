@@ -206,8 +206,7 @@ class Checkpoint:
         """
         recipe, scheme = self._recipe(name), self.weights.scheme
         first = self._peek(recipe.sources[0])
-        is_packed = scheme.is_packed and recipe.sources[0] in scheme.sides
-        if not first or not is_packed or first.type.startswith("F8"):
+        if not first or recipe.sources[0] not in scheme.sides or first.type.startswith("F8"):
             return first.type if first else None
         if len(recipe.sources) > 1 and len(scheme.widths) < 2:  # one expert stands for all
             recipe = Recipe(recipe.sources[:1])
@@ -293,7 +292,7 @@ class Checkpoint:
 
     def _with_sides(self, sources: Sequence[str]) -> list[str]:
         sides = self.weights.scheme.sides
-        return [*sources, *(side for source in sources for side in sides.get(source, ()))]
+        return [*sources, *dict.fromkeys(side for one in sources for side in sides.get(one, ()))]
 
     def _made(self, recipe: Recipe, piece: Callable[[str], Tensor]) -> Tensor:
         """Packed integers do not show their width, but only one gives the config's shape."""

@@ -115,6 +115,12 @@ def mlx_mxfp4(shape):
     return {"weight": words(codes, 4).view(torch.uint32), "scales": powers}, values
 
 
+def mxfp4_among_fp8(shape):
+    pieces, values = mlx_mxfp4(shape)
+    scale = pieces["scales"].view(torch.float8_e8m0fnu)
+    return {"weight": pieces["weight"].view(torch.int8), "scale": scale}, values
+
+
 def by_width(narrow, wide):
     """Widths whose pieces have the same proportions, so that only the config's shapes tell."""
     return lambda shape: wide(shape) if shape[-1] % 64 or shape[-2] < 64 else narrow(shape)
@@ -134,6 +140,7 @@ FORMATS = {
         "INT8_G32_F16_B",
     ),
     "mlx-mxfp4": (mlx_mxfp4, {"group_size": 32, "bits": 4, "mode": "mxfp4"}, "MXFP4"),
+    "fp8-mxfp4": (mxfp4_among_fp8, {"quant_method": "fp8"}, "MXFP4"),
     "gptq": (gptq, {"quant_method": "gptq", "bits": 4}, "INT4_G32_F16_Z"),
     "gptq-v2-channel": (
         partial(gptq, bits=8, group=None, less=0),

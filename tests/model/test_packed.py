@@ -59,6 +59,9 @@ def test_numpy_gives_every_types_values():
 def test_no_value_changes(variant, format, tmp_path):
     path, plain = packed_and_plain(saved(variant), tmp_path, format)
     assert FORMATS[format][2] in assert_same_values(path, plain)
+    head = open_checkpoint(path)
+    for name in head.all_tensors():
+        assert head.stored_type(name) == head.tensor(name).type
 
 
 @pytest.mark.parametrize("group", [128, 256, None])

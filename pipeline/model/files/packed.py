@@ -43,9 +43,9 @@ class Sides(NamedTuple):
 
 _ROLES = {  # by the ending of a stored name; the first that fits
     "_global_scale": "divisor",
-    **dict.fromkeys(("_scale", "_scale_inv", ".scales"), "scales"),  # all multiply
+    **dict.fromkeys(("_scale", "_scale_inv", ".scales", ".scale"), "scales"),  # all multiply
     **dict.fromkeys(("_zero_point", ".qzeros"), "zeros"),
-    **dict.fromkeys(("_scale_2", ".scale"), "factor"),
+    "_scale_2": "factor",
     ".biases": "biases",
     "g_idx": "groups",
     ".bias": "spare_bias",
@@ -67,8 +67,8 @@ def assembled(
         raise InputError(f"{codes.label} has scales that contradict each other.")
     sides = Sides(**roles)
     if codes.type == "NVFP4":
-        return _from_gguf_nvfp4(codes, _only(sides, "factor"))
-    if codes.type in (*FP8_TYPES, *FLOAT_TYPES) or not (scheme.is_packed and pieces):
+        return _from_gguf_nvfp4(codes, Sides(factor=_only(sides, "scales").scales))
+    if codes.type in (*FP8_TYPES, *FLOAT_TYPES) or not pieces:
         return from_fp8(codes, _only(sides, "scales").scales, scheme)
     if not sides.scales:
         raise InputError(f"{codes.label} is quantised, but has no scales. Download it again.")
@@ -237,7 +237,7 @@ def _from_columns(
 
 def _from_fp4(codes: Tensor, scales: Tensor, sides: Sides) -> Tensor:
     """NVFP4 has a scale for each 16 columns, and MXFP4 for each 32."""
-    _require(codes, (*_WORDS, "U8"))
+    _require(codes, (*_WORDS, "U8", "I8"))
     *lead, columns = codes.shape
     columns *= 8 if codes.type in _WORDS else 2
     if columns % 32:

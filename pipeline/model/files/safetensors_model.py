@@ -23,7 +23,7 @@ from .transformers_config import JsonKeys
 from .weights import Weights, check_tensor_set, plan
 
 _MAX_HEADER = 100_000_000  # the format's own limit
-VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I32": 4, "U32": 4, "I8": 1, "U8": 1}
+VALUE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "U32": 4, "I8": 1, "U8": 1}
 VALUE_BYTES |= {"F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1}
 _IN_LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.(.+)")
 # How multimodal checkpoints name their text model, and what a text-only one has there.
@@ -33,6 +33,7 @@ _TEXT_PREFIXES = {
     "model.text_model.": "model.",
     "language_model.": "",
     "backbone.": "model.",
+    "layers.": "model.layers.",
 }
 # A vision tower beside a text model with no prefix, the layers that draft further tokens, and a
 # constant that old files saved.

@@ -1,5 +1,6 @@
 """How a model is quantised, and which stored tensors together make one weight."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,9 +19,11 @@ _SIDES = {
         ".weight_global_scale",
         ".weight_g_idx",
     ),
+    ".weight": (".scale",),
     "": ("_scale_inv", "_scale", "_scale_2", "_zero_point", "_g_idx"),
 }
 _MLX_SIDES = {".weight": (".scales", ".biases")}
+_PART_OF_A_TABLE = re.compile(r"(.*)\.shard_[0-9]+\.weight")
 # These serve engines that also round activations or the cache, or repeat what the config says.
 _NOT_USED = (
     *(".input_scale", ".input_scale_ub", ".activation_scale", "_proj_activation_scale"),
@@ -49,10 +52,12 @@ class Scheme:
         """For a model of safetensors with these stored names."""
         table, sides = _MLX_SIDES if self.method == "mlx" else _SIDES, {}
         for name in names if self.method else ():
-            for ending in filter(name.endswith, table):
-                wanted = (name.removesuffix(ending) + side for side in table[ending])
-                if found := tuple(side for side in wanted if side in names):
-                    sides[name] = found
+            stems = {end: name.removesuffix(end) for end in table if name.endswith(end)}
+            wanted = [stem + side for end, stem in stems.items() for side in table[end]]
+            if part := _PART_OF_A_TABLE.fullmatch(name):  # all of which share one scale
+                wanted.append(f"{part[1]}.weight_scale")
+            if found := tuple(side for side in wanted if side in names):
+                sides[name] = found
         return replace(self, sides=sides)
 
     def with_spare_biases(self, unused: Collection[str]) -> "Scheme":
