@@ -5,13 +5,14 @@ import json
 from pipeline import ContextParams, InputError
 from pipeline.cluster.plan.costs import model_costs
 from pipeline.model.check import check
+from pipeline.model.lora.fit import with_lora
 from pipeline.options import shown_size
 
 _USUAL_CONTEXT = 4096
 
 
 def print_needs(params: ContextParams, as_json: bool) -> None:
-    checkpoint = check(params.model)
+    checkpoint = with_lora(check(params.model), params.lora)
     costs = model_costs(checkpoint, params.quant, params.cache_type)
     longest, family = costs.context, checkpoint.config.architecture
     if params.context and params.context > longest:

@@ -6,13 +6,23 @@ import os
 import re
 import tomllib
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from pipeline import ContextParams
 from pipeline.cluster.launch import find_launch
 from pipeline.errors import InputError
-from pipeline.options import Kind, Option, OptionError, flag, options_of, pick, read_table
+from pipeline.options import (
+    Kind,
+    Option,
+    OptionError,
+    flag,
+    options_of,
+    pick,
+    read_table,
+    without_scale,
+)
 
 from .flags import given
 from .task import FLAG_GROUPS, SERVING, SET_BY_THE_HEAD, TASKS, TaskParams
@@ -127,6 +137,9 @@ def _as_flag(folder: str, option: Option, value: Any) -> Any:
 
 def _resolved(folder: str, option: Option, text: str) -> str:
     """A relative path starts at the file's folder. A model that is not there is a hub id."""
+    if option.kind is Kind.SCALED:
+        text, scale = without_scale(text)
+        return _resolved(folder, replace(option, kind=Kind.MODEL), text) + scale
     if option.kind not in (Kind.PATH, Kind.MODEL) or text in ("", "-", *option.keywords):
         return text
     path = os.path.join(folder, os.path.expanduser(text))

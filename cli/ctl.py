@@ -59,7 +59,8 @@ _CACHE_EXAMPLES = """examples:
   pipeline-ctl cache prune smol135-q8_0          only that model
 """
 _PLANNED_BY = (
-    *("model", "context", "quant", "cache_type", "optimize", "use_all", "parallel", "chunk_size"),
+    *("model", "lora", "context", "quant", "cache_type", "optimize", "use_all", "parallel"),
+    "chunk_size",
     *(
         "layer_split",
         "tensor_parallel",
@@ -142,7 +143,7 @@ def _add_model_commands(commands: Commands) -> None:
     check = new_command(commands, "check", _check, about, more=more)
     check.add_argument("checked", metavar="MODEL", help="a hub id, a GGUF file or a folder")
     check.add_argument("--json", action="store_true", help="print one JSON object")
-    unused = ContextParams.options().keys() - {"context", "quant", "cache_type"}
+    unused = ContextParams.options().keys() - {"lora", "context", "quant", "cache_type"}
     add_options(check, ContextParams, without=unused)
 
     about = "download a model, or its latest version"

@@ -37,11 +37,12 @@ class Row(NamedTuple):
 
 def pull_model(params: ContextParams) -> None:
     from pipeline.model.checkpoint import open_checkpoint
+    from pipeline.model.lora.fit import with_lora
     from pipeline.model.pull import pull
 
     known = None if HubId.parse(params.model) else find_pulled(params.model, pulled_models())
     pull(model := known.name if known else params.model)
-    checkpoint = open_checkpoint(model, params.cache_dir)
+    checkpoint = with_lora(open_checkpoint(model, params.cache_dir), params.lora)
     checkpoint.keep_copies(checkpoint.all_tensors(), params.quant)
     shards = {path for name in checkpoint.all_tensors() for path in checkpoint.files(name)}
     size = sum(path.stat().st_size for path in shards)

@@ -22,6 +22,7 @@ from pipeline.options import (
     pick,
     read_settings,
     switch,
+    without_scale,
 )
 from pipeline.params import ContextParams, SamplingParams
 from pipeline.params.ring import RingOptions
@@ -205,6 +206,9 @@ def _as_flag(folder: Path, option: Option, text: str) -> Any:
     """A value as its flag would give it. A file may lie beside the preset."""
     if not text:
         raise InputError("it has no value. Put one that starts with # in quotes.")
+    if option.kind is Kind.SCALED:
+        text, scale = without_scale(text)
+        return [_as_flag(folder, replace(option, kind=Kind.MODEL, repeats=False), text) + scale]
     if option.repeats:
         return [text]
     if option.kind is Kind.SWITCH:

@@ -77,7 +77,7 @@ class Rosters:
             self._refused.add(member.instance)
             log.warning(
                 "%s cannot stand by, since its model is not %s. Give both the same hub id, or "
-                "both a path to the same weights.",
+                "both a path to the same weights, and the same --lora.",
                 *(member.label, checkpoint.name),
             )
         return is_same

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Raw, structs
 
@@ -35,12 +35,14 @@ from pipeline.model.files.scheme import Scheme
 from pipeline.model.files.source import Folder
 from pipeline.model.files.tensor import Tensor, in_file, row_bytes
 from pipeline.model.files.weights import Recipe, Weights, all_ways
+from pipeline.model.lora.adapters import Adapters
 from pipeline.model.manifest import hash_tensors, model_hash
 from pipeline.model.slices import Index
 from pipeline.progress import Progress
 from pipeline.system.cache import cache_folder, key_for, load_record, save_record
 
 _READ_BYTES = 1 << 20  # at a time, so that a piece is in memory only once
+_Entries: TypeAlias = dict[tuple[str, ...], tuple[str, list[StoredPiece]]]  # by the pieces' names
 
 
 class Contents(NamedTuple):
@@ -89,8 +91,8 @@ def make_listing(
     }
     slices = [_slice(name, tensor, cut) for name, tensor in made.items()]
     names = [name for name in names if name not in made]
-    digests, weights = hash_tensors(checkpoint, names), checkpoint.weights
-    entries: dict[tuple[str, ...], tuple[str, list[StoredPiece]]] = {}
+    digests = hash_tensors(checkpoint, names)
+    entries: _Entries = {}
     contents = {}
     for name in names:
         stored, digest = tuple(checkpoint.piece_names(name)), digests[name]["sha256"]
@@ -100,6 +102,21 @@ def make_listing(
         entries[stored] = digest, [(key, at.type, at.shape, at.size) for key, (_, at) in pieces]
     for (piece, own), digest in zip(slices, _digests(checkpoint, slices, check), strict=True):
         entries[piece[:1]], contents[digest] = (digest, [piece]), own
+    return _encoded(checkpoint, names, entries), contents
+
+
+def list_adapters(
+    checkpoint: Checkpoint, tensors: Mapping[str, Tensor], check: Callable[[], None]
+) -> tuple[bytes, dict[str, Contents]]:
+    """The same for some of its adapters' tensors. A member of a group cuts its own rows."""
+    slices = [_slice(name, tensor, WHOLE) for name, tensor in tensors.items()]
+    listed = list(zip(slices, _digests(checkpoint, slices, check), strict=True))
+    entries: _Entries = {piece[:1]: (digest, [piece]) for (piece, _), digest in listed}
+    return _encoded(checkpoint, [], entries), {digest: own for (_, own), digest in listed}
+
+
+def _encoded(checkpoint: Checkpoint, names: list[str], entries: _Entries) -> bytes:
+    weights = checkpoint.weights
     recipes, scales = weights.recipes, weights.fp8.scales
     scheme = weights.scheme
     sides = {key: scheme.sides[key] for stored in entries for key in stored if key in scheme.sides}
@@ -117,7 +134,7 @@ def make_listing(
             method=scheme.method, widths=scheme.widths, block=scheme.block, sides=sides
         ),
     )
-    return schema.encode(listing), contents
+    return schema.encode(listing)
 
 
 def _in_files(places: list[tuple[Path, TensorInfo]], offset: int, count: int) -> Iterator[Bytes]:
@@ -250,6 +267,18 @@ class Received(Checkpoint):
                     shape = (*(shape[:1] if "_exps." in name else ()), len(rows), shape[-1])
                 return replace(tensor.fitted(shape), is_converted=is_converted)
         return super().loaded(name, quant, rows)
+
+    def as_adapters(self, digest: str) -> Adapters:
+        """What `list_adapters` listed. An entry is claimed only once it is read."""
+
+        def read(stored: str, start: int, stop: int) -> Bytes:
+            return in_file(stored, *self._find(stored, stored)).read(start, stop)
+
+        tensors = {}
+        for stored, entry in self._entries.items():
+            name, piece = stored.partition(" ")[0], entry.pieces[stored]
+            tensors[name] = Tensor(name, piece.type, piece.shape or (1,), partial(read, stored))
+        return Adapters(tensors, digest)
 
     @cached_property
     def _shapes(self) -> dict[str, Shape]:

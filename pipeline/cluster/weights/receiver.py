@@ -32,6 +32,7 @@ from pipeline.comm.wire import Message, read_header
 from pipeline.errors import InputError, RingError, WireError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.files.weights import some_of
+from pipeline.model.lora.adapters import adapted_hash
 from pipeline.model.manifest import ModelMismatch, hash_tensors, verify
 from pipeline.progress import Progress
 
@@ -58,6 +59,7 @@ class _Transfer:
     heard: float
     queued: int = 0
     model_hash: str = ""
+    adapted: tuple[str, str] | None = None  # if it is of adapters, what that hash is made of
     listing: Listing | None = None
     lease: Lease | None = None
     wanted: dict[str, Entry] = field(default_factory=dict)
@@ -78,14 +80,16 @@ class WeightReceiver:
         self.active_at = -math.inf  # when a transfer last went on
         # Called on the reactor thread when the cache is full, to unload what no head is using.
         self.make_room = make_room
-        self._reactor, self._own, self._piece = endpoint.reactor, own, piece_bytes(params)
+        self._reactor, self._piece = endpoint.reactor, piece_bytes(params)
+        self._own, self._own_adapters = own and (own.base or own), own and own.adapters
         self._store = Store(params.cache_dir, params.cache_limit)
         if params.cache_dir or (own is None and params.is_worker):
             self._store.open()
         self._transfers: dict[PeerId, _Transfer] = {}
         self._queued_bytes = 0
-        self._mutex = threading.Lock()  # for the next two
+        self._mutex = threading.Lock()  # for the next three
         self._models: dict[str, Listing | Checkpoint] = {}  # what was sent, or our own copy
+        self._adapted: dict[str, tuple[str, str]] = {}  # the base's hash, and the adapters' digest
         self._unclaimed: list[tuple[str, Lease]] = []  # sent, and not yet asked for
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._closed, self._beating = threading.Event(), False
@@ -97,6 +101,15 @@ class WeightReceiver:
 
     def checkpoint(self, model_hash: str) -> Checkpoint:
         """With every tensor supplied so far. Those that it reads stay cached while it lives."""
+        with self._mutex:
+            adapted = self._adapted.get(model_hash)
+        found = self._open(model_hash)
+        if adapted and isinstance(found, Received):
+            found = self._open(adapted[0]).with_adapters(found.as_adapters(adapted[1]))
+            found.known_hash = model_hash
+        return found
+
+    def _open(self, model_hash: str) -> Checkpoint:
         with self._mutex:
             if model_hash not in self._models:
                 raise RingError("this rank has not been sent that model's weights")
@@ -218,6 +231,11 @@ class WeightReceiver:
     def _consider(self, offer: Offer) -> Answer:
         """Use this rank's own model if it is the one offered, or else ask for the tensors."""
         model_hash, strict, own = offer.model_hash, offer.strict, self._own
+        adapters = self._own_adapters
+        if strict and adapters and adapters.digest != offer.adapters:
+            raise ModelMismatch(
+                "--lora differs from the head's. Leave it out here, and the head sends its own."
+            )
         if own is None or (isinstance(self._models.get(model_hash), Listing) and not strict):
             return WeightsTag.LACKING, Lacking("", self._piece)
         try:
@@ -230,18 +248,24 @@ class WeightReceiver:
             log.warning("this rank's own model is not used: %s", reason)
             return WeightsTag.LACKING, Lacking(reason, self._piece)
         self._register(model_hash, own)
-        return WeightsTag.OWN, OwnCopy(unverified)
+        if not adapters or adapters.digest != offer.adapters:
+            return WeightsTag.OWN, OwnCopy(unverified)
+        self._register(adapted_hash(model_hash, adapters.digest), own.with_adapters(adapters))
+        return WeightsTag.OWN, OwnCopy(unverified, has_adapters=True)
 
     def _reserve(self, transfer: _Transfer, header: ListingHeader, payload: bytes) -> Answer:
         """Make room in the cache for the listed tensors."""
         if len(payload) > _MAX_LISTING_BYTES:
             raise WireError(f"the list of tensors is longer than {_MAX_LISTING_BYTES} bytes")
         transfer.model_hash, transfer.listing = header.model_hash, Listing.parse(payload)
+        transfer.adapted = (header.model_hash, header.adapters) if header.adapters else None
+        if transfer.adapted:
+            transfer.model_hash = adapted_hash(*transfer.adapted)
         transfer.lease, deadline = self._new_lease(), time.monotonic() + _ROOM_PATIENCE_S
         name, entries = transfer.listing.name, transfer.listing.entries
         while True:
             try:
-                self._store.reserve(transfer.lease, header.model_hash, name, entries)
+                self._store.reserve(transfer.lease, transfer.model_hash, name, entries)
                 return self._review(transfer)
             except NoRoom:
                 if time.monotonic() > deadline or self._closed.is_set():
@@ -288,21 +312,26 @@ class WeightReceiver:
             total = sum(entry.size - lacking[digest] for digest, entry in transfer.wanted.items())
             transfer.bar = Progress(f"receiving {listing.name}", total, is_reported=True)
         else:
-            self._register(transfer.model_hash, listing)
+            self._register(transfer.model_hash, listing, transfer.adapted)
             with self._mutex:
                 self._unclaimed = [*self._unclaimed[-_MAX_CALLERS:], (transfer.model_hash, lease)]
             _clear(transfer)
         return WeightsTag.WANTED, Wanted(lacking)
 
-    def _register(self, model_hash: str, listing: Listing | Checkpoint) -> None:
+    def _register(
+        self, model_hash: str, listing: Listing | Checkpoint, adapted: tuple[str, str] | None = None
+    ) -> None:
         with self._mutex:
+            if adapted:
+                self._adapted[model_hash] = adapted
             earlier = self._models.pop(model_hash, None)
             match listing, earlier:
                 case Listing() as new, Listing() as old if new.config == old.config:
                     listing = new.after(old)
             self._models[model_hash] = listing
             if len(self._models) > _MAX_MODELS:
-                del self._models[next(iter(self._models))]
+                del self._models[oldest := next(iter(self._models))]
+                self._adapted.pop(oldest, None)
 
     def _new_lease(self) -> Lease:
         lease = self._store.lease()

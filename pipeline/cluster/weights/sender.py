@@ -22,7 +22,7 @@ from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.manifest import describe, model_hash, remember, verify_download
 from pipeline.progress import Progress
 
-from .listing import WHOLE, Contents, Cut, make_listing
+from .listing import WHOLE, Contents, Cut, list_adapters, make_listing
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +54,12 @@ def supply(
     """See to it that the far rank has these tensors, and return the hash that it knows them by.
 
     If `strict`, a rank with a model of its own is sent nothing, and refuses if that one differs.
+    Adapters go on their own, after the base, so that the rank's copy or cache of that still serves.
     After an error the call may still have answers on their way, and is of no further use.
     """
     names = list(dict.fromkeys(names))
-    offer = make_offer(checkpoint, names, strict)
+    offer, base = make_offer(checkpoint, names, strict), checkpoint.base or checkpoint
+    added = checkpoint.adapters.of(names) if checkpoint.adapters else {}
     call.check()
     call.send(WeightsTag.OFFER, offer)
     try:
@@ -67,7 +69,7 @@ def supply(
             if lacking.reason:
                 log.warning("%s does not use its own model: %s", call.name, lacking.reason)
             piece = min(piece, max(lacking.piece, SMALL_PIECE_BYTES))
-            _push(call, checkpoint, names, piece, cut)
+            _push(call, ListingHeader(offer.model_hash), *_list(call, base, names, cut), piece)
         elif unverified := answer.read(OwnCopy).unverified:
             remember(checkpoint, {name: unverified[name] for name in names if name in unverified})
             log.warning(
@@ -75,9 +77,14 @@ def supply(
                 len(unverified),
                 call.name,
             )
+        if added and not (answer.tag == WeightsTag.OWN and answer.read(OwnCopy).has_adapters):
+            if answer.tag == WeightsTag.OWN:  # which does not say how large a piece may be
+                piece = min(piece, SMALL_PIECE_BYTES)
+            header = ListingHeader(offer.model_hash, offer.adapters)
+            _push(call, header, *list_adapters(checkpoint, added, call.check), piece)
     except WireError as error:
         raise RingError(f"{call.name} sent a malformed message: {error}") from None
-    return offer.model_hash
+    return model_hash(checkpoint) if added else offer.model_hash
 
 
 def make_offer(checkpoint: Checkpoint, names: list[str], strict: bool) -> Offer:
@@ -85,21 +92,29 @@ def make_offer(checkpoint: Checkpoint, names: list[str], strict: bool) -> Offer:
     config, ropes = checkpoint.config, checkpoint.weights.reader.rope_tensors
     possible = [name for layer in range(config.layers) for name in config.layer_tensors(layer)]
     absent = [name for name in (*possible, *ropes) if not checkpoint.has(name)]
-    return Offer(model_hash(checkpoint), describe(checkpoint, names), (*names, *absent), strict)
+    base = checkpoint.base or checkpoint
+    digest = checkpoint.adapters.digest if checkpoint.adapters else None
+    return Offer(model_hash(base), describe(base, names), (*names, *absent), strict, digest)
 
 
-def _push(call: Call, checkpoint: Checkpoint, names: list[str], piece: int, cut: Cut) -> None:
+def _list(
+    call: Call, checkpoint: Checkpoint, names: list[str], cut: Cut
+) -> tuple[bytes, dict[str, Contents]]:
     for name in names:  # a hub's shards are downloaded here
         call.check()
         checkpoint.fetch([name])
     verify_download(checkpoint, names)
-    listing, contents = make_listing(checkpoint, names, cut, call.check)
-    header = ListingHeader(model_hash(checkpoint))
+    return make_listing(checkpoint, names, cut, call.check)
+
+
+def _push(
+    call: Call, header: ListingHeader, listing: bytes, contents: dict[str, Contents], piece: int
+) -> None:
     call.send_frames([*pack(WeightsTag.LISTING, {}, meta=header), listing])
     for round_number in range(_ROUNDS + 1):
         wanted = _wanted(_answer(call, WeightsTag.WANTED).read(Wanted), contents)
         if not wanted:
-            if not round_number:
+            if not (round_number or header.adapters):
                 log.info("%s has its weights in its cache", call.name)
             return
         if round_number < _ROUNDS:

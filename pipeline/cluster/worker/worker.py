@@ -41,7 +41,7 @@ from pipeline.comm.dump import check_folder
 from pipeline.comm.reactor import Event, PeerId, Received
 from pipeline.comm.wire import Message
 from pipeline.errors import PipelineError, RingError, WireError
-from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.lora.fit import open_model
 from pipeline.model.manifest import check_config
 from pipeline.options import flag, pick
 from pipeline.params import CommParams, ContextParams
@@ -77,7 +77,7 @@ class Worker:
         self._params, self._given, self._is_restarted = params, given, is_restarted
         if params.dump_folder:
             check_folder(params.dump_folder)
-        self._own = open_checkpoint(params.model, params.cache_dir) if params.model else None
+        self._own = open_model(params) if params.model else None
         if self._own:
             place_experts(params, self._own.config)  # only to refuse a bad pattern now
         if self._own and server:

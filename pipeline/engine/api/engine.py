@@ -33,7 +33,8 @@ from pipeline.engine.request import Pin, Request
 from pipeline.engine.sessions import TRIES, Messages, OutdatedError, check_target
 from pipeline.engine.speculative.drafters import open_drafter
 from pipeline.errors import InputError, RingError
-from pipeline.model.checkpoint import Checkpoint, open_checkpoint
+from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.lora.fit import open_model
 from pipeline.model.sampling_defaults import sampling_defaults
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.options import path as as_path
@@ -150,7 +151,7 @@ class Engine:
             log.warning("--dump-folder stays empty, since a ring of one rank or group has no links")
         if params.dump_folder:
             check_folder(params.dump_folder)
-        self.checkpoint = checkpoint or open_checkpoint(params.model, params.cache_dir)
+        self.checkpoint = checkpoint or open_model(params)
         self.config = config = self.checkpoint.config
         if not params.optimize:  # which may leave ranks out
             check_ranks(config.layers, params.stages, config.illegal_cuts)
