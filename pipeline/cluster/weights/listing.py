@@ -28,7 +28,6 @@ from pipeline.model.config import EMBEDDING, OUTPUT, ModelConfig, Shape
 from pipeline.model.config.plain import from_plain, to_plain
 from pipeline.model.families import all_readers
 from pipeline.model.files.blob import TensorInfo, read_range
-from pipeline.model.files.quantised import Fp8
 from pipeline.model.files.reader import Gguf, Reader
 from pipeline.model.files.safetensors_model import VALUE_BYTES
 from pipeline.model.files.scheme import Scheme
@@ -117,8 +116,7 @@ def list_adapters(
 
 def _encoded(checkpoint: Checkpoint, names: list[str], entries: _Entries) -> bytes:
     weights = checkpoint.weights
-    recipes, scales = weights.recipes, weights.fp8.scales
-    scheme = weights.scheme
+    recipes, scheme = weights.recipes, weights.scheme
     sides = {key: scheme.sides[key] for stored in entries for key in stored if key in scheme.sides}
     listing = TensorList(
         name=checkpoint.name,
@@ -127,9 +125,6 @@ def _encoded(checkpoint: Checkpoint, names: list[str], entries: _Entries) -> byt
         tensors=tuple(name for name in recipes if name != OUTPUT or checkpoint.has(name)),
         recipes={name: (key_for(*recipes[name].way), recipes[name].sources) for name in names},
         entries=list(entries.values()),
-        fp8=weights.fp8.active,
-        fp8_block=weights.fp8.block,
-        fp8_scales={key: scales[key] for stored in entries for key in stored if key in scales},
         scheme=StoredScheme(
             method=scheme.method, widths=scheme.widths, block=scheme.block, sides=sides
         ),
@@ -197,7 +192,6 @@ class Listing:
     tensors: tuple[str, ...]  # all that the model has
     recipes: dict[str, Recipe]  # those that are listed
     entries: list[Entry]
-    fp8: Fp8
     scheme: Scheme
 
     @classmethod
@@ -214,14 +208,13 @@ class Listing:
         if any(sizes[entry.digest] != entry.size for entry in entries):
             raise _malformed("its entries")
         recipes = _recipes(sent, reader, config)
-        fp8 = Fp8(sent.fp8, sent.fp8_block, sent.fp8_scales)
         scheme = Scheme(**structs.asdict(sent.scheme)) if sent.scheme else Scheme()
         needed = {source for recipe in recipes.values() for source in recipe.sources}
-        if not needed.union(fp8.scales.values(), *scheme.sides.values()) <= {
+        if not needed.union(*scheme.sides.values()) <= {
             n for entry in entries for n in entry.pieces
         }:
             raise _malformed("a tensor with no entry")
-        return cls(sent.name[:200], reader, config, sent.tensors, recipes, entries, fp8, scheme)
+        return cls(sent.name[:200], reader, config, sent.tensors, recipes, entries, scheme)
 
     def after(self, earlier: "Listing") -> "Listing":
         """With the tensors of an earlier listing of the same model as well."""
@@ -230,7 +223,6 @@ class Listing:
             self,
             recipes=earlier.recipes | self.recipes,
             entries=list(entries.values()),
-            fp8=replace(self.fp8, scales={**earlier.fp8.scales, **self.fp8.scales}),
             scheme=replace(self.scheme, sides={**earlier.scheme.sides, **self.scheme.sides}),
         )
 
@@ -253,7 +245,6 @@ class Received(Checkpoint):
             absent | listing.recipes,
             homes,
             lambda blob: {},  # an entry has no header
-            fp8=listing.fp8,
             scheme=listing.scheme,
         )
         super().__init__(listing.name, weights, lambda: weights)
