@@ -4,13 +4,14 @@ import argparse
 import contextlib
 import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from pipeline import Completion, ContextParams, Generation, SamplingParams
 from pipeline.engine.api.engine import Engine
 from pipeline.engine.lifecycle.monitor import summary
 from pipeline.options import pick
+from pipeline.params import NONE
 from pipeline.progress import Progress
 
 from .chat import Chat
@@ -32,6 +33,8 @@ def run_head(flags: argparse.Namespace, params: ContextParams, sampling: Samplin
     if task.chat:
         Chat(params, task.system, chosen, session).run()
         return
+    if task.perplexity:
+        params = replace(params, draft=NONE)  # so that no drafter is loaded
     with contextlib.closing(Engine(params, shows_start=not task.json)) as engine:
         publish(lambda: summary(engine.status(), engine.checkpoint.name))
         if task.perplexity:

@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
@@ -36,6 +37,7 @@ class Row(NamedTuple):
 
 
 def pull_model(params: ContextParams) -> None:
+    from pipeline.engine.speculative.drafters import find_draft_layer
     from pipeline.model.checkpoint import open_checkpoint
     from pipeline.model.lora.fit import with_lora
     from pipeline.model.pull import pull
@@ -44,6 +46,9 @@ def pull_model(params: ContextParams) -> None:
     pull(model := known.name if known else params.model)
     checkpoint = with_lora(open_checkpoint(model, params.cache_dir), params.lora)
     checkpoint.keep_copies(checkpoint.all_tensors(), params.quant)
+    with suppress(InputError):  # a head says so when it goes without
+        if layer := find_draft_layer(params, checkpoint):
+            layer.fetch(layer.weights.recipes)
     shards = {path for name in checkpoint.all_tensors() for path in checkpoint.files(name)}
     size = sum(path.stat().st_size for path in shards)
     print(f"{checkpoint.name} is here, with {shown_size(size)} of weights.")

@@ -17,6 +17,7 @@ from rich.text import Text
 
 from pipeline import ContextParams
 from pipeline.bench.link import LinkShape
+from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.advice import Advice, advise, advise_on
 from pipeline.cluster.plan.choose import Choice
 from pipeline.cluster.plan.groups import slowest_exchange
@@ -341,7 +342,13 @@ def _table(*headings: str) -> Table:
 def print_plan(flags: Namespace, options: dict[str, Any]) -> None:
     if flags.machines is None:
         params = ContextParams.of(**options)
-        advice = advise(params, flags.fresh, draft_memory(params))
+        draft = draft_memory(params)
+        try:
+            advice = advise(params, flags.fresh, draft)
+        except DoesNotFit:
+            if params.draft_model or not draft:
+                raise
+            advice = advise(params)  # a head would do without the model's draft layer too
     else:
         machines, links = read_machines(flags.machines)
         advice = advise_on(ContextParams.of(**options, local=len(machines)), machines, links)

@@ -17,7 +17,7 @@ from pipeline.bench.ratios import compare, in_turn
 from pipeline.bench.workloads import OURS
 from pipeline.engine.api.engine import Engine
 from pipeline.engine.output.tasks import Completion
-from pipeline.engine.speculative.drafters import Drafter, Proposer, open_drafter
+from pipeline.engine.speculative.drafters import Drafter, LayerLoader, Proposer, open_drafter
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.options import pick
@@ -155,12 +155,13 @@ class DraftSwitch:
         self.engine = engine
         self.own = DraftOptions(**pick(vars(engine.params), DraftOptions.options()))
         load = open_drafter(engine.params, checkpoint, engine.tokenizer, engine.context)
-        self._kept = _ReusableDrafter(load) if load else None
+        self._open = load
+        if load and not isinstance(load, LayerLoader):  # which the speculator must know as such
+            self._open = _ReusableDrafter(load).open
 
     def to(self, options: DraftOptions) -> None:
         """With the ring's own --draft, or none."""
-        kept = None if options.draft == NONE else self._kept
-        self.engine.start().set_drafting(options, kept.open if kept else None)
+        self.engine.start().set_drafting(options, None if options.draft == NONE else self._open)
 
 
 class _ReusableDrafter:

@@ -2,13 +2,13 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from pipeline.cluster.failures import Fault, RingFailure, own_failure
 from pipeline.cluster.head.coordinator import Coordinator
@@ -57,6 +57,14 @@ class ActiveRing:
     lapping: list[Work] = field(default_factory=list)
 
 
+class Spare(Protocol):
+    """Something on the head that the planner leaves room for, and that the ring can do without."""
+
+    size: int
+
+    def give_way(self) -> None: ...
+
+
 class RingBuilder:
     """Builds the ring: plans the split, attaches each worker, and waits until all have loaded.
 
@@ -86,6 +94,7 @@ class RingBuilder:
         self.holdings: dict[str, Ready] = {}  # of the latest ring's members, by address
         self.predicts = False  # whether `form` is to set `predicted`
         self.predicted: tuple[float, float] | None = None  # prefill and decode, in tokens a second
+        self.spare: Spare | None = None
         self._epoch: HeadEpoch | None = None
         self._epochs = 0
         self._rpc: RpcHandlers | None = None  # the last epoch's, whose traffic counts go on
@@ -115,7 +124,7 @@ class RingBuilder:
         `incarnations` has each worker's count of losses when it was chosen, by its address, so that
         a later loss is noticed. Raises RingFailure or DoesNotFit.
         """
-        plan = plan or self.propose(incarnations, partial(self.check_members, incarnations))
+        plan = plan or self._propose_with_room(incarnations)
         self.check_members(incarnations)
         self.tear_down("")
         for note in plan.notes:
@@ -147,7 +156,7 @@ class RingBuilder:
         self.plan = plan = plan._replace(chunk_tokens=chunk_tokens)
         link = epoch.stage_link if epoch and epoch.info.has_links else None
         stage = PipelineStage(self.runner, link, recorder, is_head=True)
-        self.active_ring = ActiveRing(plan, self.runner, stage, ends, self._logits, shard.laps)
+        self.active_ring = ActiveRing(plan, self.runner, stage, ends, self.logits, shard.laps)
         return plan
 
     @property
@@ -244,6 +253,31 @@ class RingBuilder:
         self._epochs += 1
         return self._epochs
 
+    def _propose_with_room(self, incarnations: Mapping[str, int]) -> Plan:
+        """What is spare gives way if only then the model fits, or need not be read from disk."""
+        propose = partial(self.propose, incarnations, partial(self.check_members, incarnations))
+        if not (spare := self.spare):
+            return propose()
+        with_it, planner = None, self.planner
+        with suppress(DoesNotFit):
+            if not _reads_disk(with_it := propose()):
+                return with_it
+        planner.reserve(0, other := planner.reserved - spare.size)
+        try:
+            without = propose()
+        finally:
+            planner.reserve(spare.size, other)
+        if with_it and _reads_disk(without):
+            return propose()
+        planner.reserve(0, other)
+        self.spare = None
+        spare.give_way()
+        return without
+
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        assert self._ends
+        return self._ends.embed(tokens)
+
     def _attach(self, head: Coordinator, plan: Plan, incarnations: Mapping[str, int]) -> None:
         """Begin the epoch, wait for its links, and start sending each worker its weights."""
 
@@ -272,7 +306,7 @@ class RingBuilder:
             raise self.own_failure(error) from error
         epoch.rpc.group = group
 
-    def _logits(self, x: Floats) -> Floats:
+    def logits(self, x: Floats) -> Floats:
         assert self._ends
         leader = self.runner.leader
         return leader.logits(self._ends, x) if leader else self._ends.logits(x)
@@ -326,8 +360,13 @@ class RingBuilder:
         else:
             try:
                 with self._watchdog.step(self.params.peer_timeout):
-                    own = epoch.rpc.answer(tag, question, self.runner, self.check, self._logits)
+                    own = epoch.rpc.answer(tag, question, self.runner, self.check, self.logits)
                 answer.set_result(own)
             except GroupError as error:
                 answer.set_exception(self.own_failure(error))
         return answer
+
+
+def _reads_disk(plan: Plan) -> bool:
+    budgets = ((one.weight_budget, one.expert_budget) for one in plan.assignments)
+    return any(pair != (None, None) for pair in budgets)

@@ -1,4 +1,5 @@
-"""The sources of draft tokens: prompt lookup, and a small model that runs whole on the head.
+"""The sources of draft tokens: prompt lookup, a small model that runs whole on the head, and the
+model's own draft layer, which is in layer_drafter.py.
 
 A draft can only change how soon a token comes, never which. Every call comes on the head's compute
 thread, and a batch that returns meanwhile waits for it. So no call should take much longer than one
@@ -7,9 +8,12 @@ token of a small model.
 
 import logging
 import math
+import os
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -23,12 +27,20 @@ from pipeline.kernels.block_types import FLOAT_TYPES
 from pipeline.kernels.choose import draft_fits_gpu, threads_per_rank
 from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint, open_checkpoint
+from pipeline.model.draft_layer import draft_checkpoint
+from pipeline.model.files.blob import local_blob
+from pipeline.model.files.draft_weights import draft_weights, side_weights
+from pipeline.model.files.gguf_model import is_gguf
+from pipeline.model.files.source import Folder
 from pipeline.model.manifest import verify_download
 from pipeline.model.shard import Backends, ModelShard, require_finite
 from pipeline.model.tokenizer import Tokenizer, load_tokenizer
 from pipeline.options import shown_size
-from pipeline.params import ContextParams, SamplingParams
+from pipeline.params import AUTO, ContextParams, SamplingParams
 from pipeline.placement import Assignment
+
+from . import layer_drafter
+from .layer_drafter import LayerDrafter
 
 log = logging.getLogger(__name__)
 
@@ -324,12 +336,69 @@ class ModelProposer:
         return self._model.run(span, wanted[start:], self._settled)
 
 
+class LayerLoader:
+    """Loads the model's own draft layer. Under --draft auto, lookup stands in if that fails."""
+
+    def __init__(
+        self, model: Checkpoint, draft: Checkpoint, params: ContextParams, tokenizer: Tokenizer
+    ) -> None:
+        self.is_optional, quant = params.draft == AUTO, _quant(draft, params)
+        self.size = layer_drafter.memory_needed(draft, params, quant)
+        self._load = partial(LayerDrafter, model, draft, params, quant, tokenizer.end_tokens)
+        self._drafter: LayerDrafter | None = None
+        self._has_room = True
+
+    def __call__(self) -> Drafter:
+        if self._has_room:
+            try:
+                self._drafter = self._load()
+            except InputError as error:
+                if not self.is_optional:
+                    raise
+                _say_unused(error)
+            else:
+                log.info("drafting with the model's own draft layer")
+                return self._drafter
+        return LookupDrafter()
+
+    def give_way(self) -> None:
+        """Free the layer for good, or never load it."""
+        _say_unused(f"the model's other layers need its {shown_size(self.size)} of memory")
+        self._has_room = False
+        if self._drafter:
+            self._drafter.close()
+
+
+def _say_unused(why: object) -> None:
+    log.warning("the model's draft layer is not used, and drafts come from lookup: %s", why)
+
+
+def find_draft_layer(params: ContextParams, model: Checkpoint) -> Checkpoint | None:
+    """The layer that --draft auto finds, or that of a side file which --draft names."""
+    weights = None
+    if params.draft == AUTO:
+        weights = draft_weights(model.weights)
+    elif params.draft_model and os.path.isfile(name := os.path.expanduser(params.draft_model)):
+        path = Path(name).absolute()
+        if is_gguf(local_blob(path)):
+            weights = side_weights(model.config, Folder(path.parent), path.name)
+    return draft_checkpoint(model, weights, params.cache_dir) if weights else None
+
+
 def open_drafter(
     params: ContextParams, checkpoint: Checkpoint, tokenizer: Tokenizer, context: int
 ) -> Callable[[], Drafter] | None:
     """A function that loads the drafter. A model that cannot draft for this one is refused now."""
     if params.draft == "none":
         return None
+    params = replace(params, context=context)
+    try:
+        if layer := find_draft_layer(params, checkpoint):
+            return LayerLoader(checkpoint, layer, params, tokenizer)
+    except InputError as error:
+        if params.draft_model:
+            raise InputError(f"--draft: that draft layer cannot be used: {error}") from None
+        _say_unused(error)
     if not params.draft_model:
         return LookupDrafter
     try:
@@ -342,7 +411,6 @@ def open_drafter(
             f"--draft: {small.name} does not have the vocabulary of {checkpoint.name}: {problem}. "
             "Use a smaller model of the same family, or --draft lookup."
         )
-    params = replace(params, context=context)
     if params.max_memory and (needed := sum(memory_needed(small, params))) >= params.max_memory:
         raise InputError(
             f"--draft: {small.name} and its cache need {shown_size(needed)}, which leaves nothing "
@@ -351,8 +419,11 @@ def open_drafter(
     return partial(ModelDrafter, small, params, tokenizer.embeddings, tokenizer.end_tokens)
 
 
-def draft_memory(params: ContextParams) -> int:
-    """The bytes that the planner must leave free on the head, for a draft model and its cache."""
+def draft_memory(params: ContextParams, model: Checkpoint | None = None) -> int:
+    """The bytes that the planner must leave free on the head, for a drafter and its cache."""
+    with suppress(InputError):  # which `open_drafter` reports
+        if layer := find_draft_layer(params, model or open_checkpoint(params.model)):
+            return layer_drafter.memory_needed(layer, params, _quant(layer, params))
     if not params.draft_model:
         return 0
     return sum(memory_needed(open_checkpoint(params.draft_model), params))
