@@ -40,7 +40,8 @@ from .request import Pin, Request
 from .request_queue import RequestQueue
 from .scheduler import Scheduler
 from .sessions import SessionManager
-from .speculative.drafters import Drafter, draft_memory
+from .speculative.drafters import Drafter, LayerLoader, draft_memory
+from .speculative.layer_drafter import Ends
 from .speculative.speculator import Setting, Speculator
 
 Result = TypeVar("Result")
@@ -78,7 +79,7 @@ class EngineCore(RingListener):
         self._params = params
         # With no cap, a server's requests live in the memory that a plan leaves free anyway.
         for_requests = params.request_memory if is_server and params.max_memory else 0
-        planner.reserve(draft_memory(params), for_requests)
+        planner.reserve(draft_memory(params, checkpoint), for_requests)
         self._scheduler = scheduler = Scheduler(
             params.stages,
             params.parallel,
@@ -105,7 +106,10 @@ class EngineCore(RingListener):
         self._builder, builder.predicts = builder, shows_start
         self.unloads = False  # whether the workers are to free their layers when this closes
         self._recovery = Recovery(builder)
-        self.speculator = Speculator(scheduler, _sparsity(checkpoint.config))
+        if isinstance(drafter, LayerLoader) and drafter.is_optional:
+            builder.spare = drafter
+        ends = Ends(builder.embed, builder.logits)
+        self.speculator = Speculator(scheduler, _sparsity(checkpoint.config), ends)
         self.sessions = SessionManager(builder, cache_manager, self._with_a_ring)
         self.cache_setup = CacheSetup(builder, cache_manager)
         self.monitor = Monitor(builder, self._recovery, preset_info)
@@ -276,7 +280,8 @@ class EngineCore(RingListener):
         ring.stage.recorder.lap(Kind.WAIT, work.batch)
         self.speculator.sending(work.batch, is_leading=work is leading)
         began = perf_counter()
-        batch = self._with_decoding_marked(work.batch) if self._marks_decoding else work.batch
+        batch = self.speculator.ask_for_rows(work.batch)
+        batch = self._with_decoding_marked(batch) if self._marks_decoding else batch
         if self._shared_logits and len(self._scheduler.running) > 1:  # or no rank would be spared
             batch = batch._replace(logits=self._shared_logits)
         if self._needs_ids:
@@ -306,6 +311,7 @@ class EngineCore(RingListener):
             ring.lapping.append((batch._replace(lap=batch.lap + 1), x))
             return
         began, output_s = perf_counter(), None
+        batch, x = self.speculator.take_rows(batch, x)
         owners = self._scheduler.complete(batch)
         if any(owners):
             self._sample(ring, batch, x, owners)
