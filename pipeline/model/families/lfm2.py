@@ -84,7 +84,10 @@ def _rules(mixer: object, part: object) -> Rules:
     if isinstance(part, ExpertsConfig):
         return {**rules, **expert_rules("feed_forward.experts", part.count, part.width, _NAMES)}
     pairs = zip(("gate", "up", "down"), _NAMES, strict=True)
-    return rules | {f"ffn_{ours}": stored(f"feed_forward.{theirs}") for ours, theirs in pairs}
+    return rules | {
+        f"ffn_{ours}": stored(f"feed_forward.{theirs}", f"feed_forward.{ours}_proj")
+        for ours, theirs in pairs
+    }
 
 
 _ENDS = {OUTPUT_NORM: stored("model.embedding_norm.weight")}
