@@ -1,11 +1,12 @@
 """The unit of work that goes round the ring."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
 # The bounds on these fields are checked when a batch arrives from another rank.
 _Count = Annotated[int, Meta(ge=0)]
+_Position = Annotated[int, Meta(ge=0, lt=1 << 31)]
 
 LOGIT_ROWS = 32  # at a time, since a row is as long as the vocabulary
 
@@ -45,6 +46,23 @@ class Excess(NamedTuple):
     tokens: _Count
 
 
+class Images(NamedTuple):
+    """How images change a batch. Their rows are already in its activations, as embeddings are."""
+
+    runs: tuple[tuple[_Count, _Count], ...] = ()  # the first row and the count, of each image's
+    # The layers in which a row also sees the later rows of its run.
+    both_ways: Literal["", "sliding", "all"] = ""
+    # For a rope with three axes: each row's time, height and width, and the pairs for the last two.
+    positions: tuple[tuple[_Position, _Position, _Position], ...] = ()
+    sections: tuple[_Position, _Position] = (0, 0)
+    # By layer, from the first: float32 `[the runs' rows, hidden]`, which is added to its output.
+    # A link sends these as tensors, and only those of the layers that are still to come.
+    deepstack: tuple[bytes, ...] = ()
+
+    def rows(self) -> list[int]:
+        return [row for first, count in self.runs for row in range(first, first + count)]
+
+
 class Batch(NamedTuple):
     """Spans whose activations are packed in order, as `[tokens, width]`.
 
@@ -65,6 +83,7 @@ class Batch(NamedTuple):
     rope_excess: tuple[Excess, ...] = ()  # for the few ropes that depend on a sequence's length
     logits: _Count = 0  # that the last rank is asked to put, or has put, after each wanted row
     ids: tuple[_Count, ...] = ()  # of its tokens, only for a model whose layers go by them
+    images: Images | None = None
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -74,4 +74,4 @@ class PipelineStage:
             return batch, x
         self.recorder.lap(Kind.SKIP, batch)
         self._runner.skipped_tokens += batch.tokens
-        return batch._replace(spans=(), drafted=0, ids=()), x[:0]
+        return batch._replace(spans=(), drafted=0, ids=(), images=None), x[:0]

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from msgspec.structs import astuple
 
-from pipeline.batch import Batch, Span
+from pipeline.batch import Batch, Images, Span
 from pipeline.cluster.protocol import (
     BatchHeader,
     LinkCodec,
     Tag,
 )
 from pipeline.comm import schema
-from pipeline.comm.codecs.datatypes import Datatype
+from pipeline.comm.codecs.datatypes import EXACT, Datatype
 from pipeline.comm.codecs.payloads import CODECS, NOWHERE, Place, received_type
 from pipeline.comm.wire import (
     Part,
@@ -30,6 +30,8 @@ from pipeline.kernels.interface import Floats
 from pipeline.params import MAX_CONTEXT, CommParams
 
 Observer = Callable[[int, Iterable[str]], None]  # is told a batch's payload bytes and datatypes
+
+_DEEPSTACK = "deepstack."  # and a layer: the name of a tensor
 
 
 class _Cut:
@@ -101,13 +103,17 @@ class BatchEncoder(_LinkEnd):
         def encoded(size: int) -> None:
             self.seconds += perf_counter() - began
             self.bytes += size
-            self.values += x.size
+            self.values += sum(part.values.size for part in added.values()) + x.size
             if observe:
                 observe(size, [part.datatype.text for part in parts.values()])
 
         began, parts = perf_counter(), self._parts(batch, x)
+        added: dict[str, Part] = {}
+        if (images := batch.images) and images.deepstack:
+            added = _deepstack_parts(images, self.cuts[batch.lap].layer)
+            batch = batch._replace(images=images._replace(deepstack=()))
         header = BatchHeader(self._epoch, *batch)
-        send_tensors(link, Tag.BATCH, parts, self._comm, meta=header, before_send=encoded)
+        send_tensors(link, Tag.BATCH, parts | added, self._comm, meta=header, before_send=encoded)
 
     def _parts(self, batch: Batch, x: Floats) -> dict[str, Part]:
         prefill, decode, cut = self._prefill, self._decode, self.cuts[batch.lap]
@@ -128,6 +134,16 @@ class BatchEncoder(_LinkEnd):
         return parts
 
 
+def _deepstack_parts(images: Images, first_layer: int) -> dict[str, Part]:
+    """They go exactly under any codec, so that it codes text rows as it does with no image."""
+    rows, exact = sum(count for _, count in images.runs), received_type(EXACT)
+    return {
+        f"{_DEEPSTACK}{layer}": Part(np.frombuffer(data, np.float32).reshape(rows, -1), exact)
+        for layer, data in enumerate(images.deepstack)
+        if layer >= first_layer
+    }
+
+
 class BatchDecoder(_LinkEnd):
     """The receiving end of a link. It checks a batch's order and shape before decoding any row."""
 
@@ -137,11 +153,18 @@ class BatchDecoder(_LinkEnd):
         self._hidden = hidden
         self._due = [0] * len(cuts)  # laps interleave, but each keeps its order
         self._batch = Batch(0, ())  # the latest to pass `_check`
+        self._added: list[str] = []  # the names of its deepstack tensors
 
     def receive(self, link: Receiver) -> tuple[Batch, Floats]:
         """Raises WireError for a batch that is damaged or out of order."""
         began = perf_counter()
         message = recv_tensors(link, before_decode=self._check)
+        if (images := self._batch.images) and self._added:
+            for name in self._added:
+                del message.datatypes[name]
+            added = (message.tensors.pop(name).tobytes() for name in self._added)
+            spent = [b""] * self.cuts[self._batch.lap].layer
+            self._batch = self._batch._replace(images=images._replace(deepstack=(*spent, *added)))
         parts = message.tensors.values()
         if len(parts) == 1:
             (x,) = parts
@@ -157,6 +180,9 @@ class BatchDecoder(_LinkEnd):
         self._check_order(header.epoch, batch)
         cut, rows, hidden = self.cuts[batch.lap], 0, self._hidden
         hidden += batch.logits * cut.last
+        if batch.images:
+            self._added = _deepstack_names(parts, cut.layer)
+            parts = parts[: len(parts) - len(self._added)]
         for span in batch.spans:
             if span.start + span.tokens > MAX_CONTEXT or span.wanted > span.tokens:
                 raise WireError("one of its spans is out of range")
@@ -171,7 +197,9 @@ class BatchDecoder(_LinkEnd):
         if sent != rows:
             raise WireError(f"its {sent} rows do not have the shape {(rows, hidden)}")
         cut.track(batch, parts[0].datatype if parts else None)
-        return self._places(batch, parts, plugin) if plugin else []
+        if not plugin:
+            return []
+        return self._places(batch, parts, plugin) + [NOWHERE] * len(self._added)
 
     def _check_order(self, epoch: int, batch: Batch) -> None:
         due, lap = self._due, batch.lap
@@ -190,3 +218,13 @@ class BatchDecoder(_LinkEnd):
         if [(part.datatype, part.shape[0]) for part in parts] != expected:
             raise WireError(f"its parts are not one for each span, as {plugin.name} needs")
         return [cut.place(span, plugin) for span in spans]
+
+
+def _deepstack_names(parts: list[TensorHeader], first_layer: int) -> list[str]:
+    """They come last, for the layers from the cut on. The stage checks their sizes."""
+    count = sum(part.name.startswith(_DEEPSTACK) for part in parts)
+    names = [f"{_DEEPSTACK}{first_layer + index}" for index in range(count)]
+    last = [(part.name, part.datatype) for part in parts[len(parts) - count :]]
+    if last != [(name, EXACT) for name in names]:
+        raise WireError(f"its deepstack rows are not {EXACT} for the layers from {first_layer} on")
+    return names
