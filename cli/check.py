@@ -1,12 +1,15 @@
 """pipeline-ctl check: whether a model can run, and in how much memory."""
 
 import json
+import logging
 
 from pipeline import ContextParams
 from pipeline.cluster.plan.costs import model_costs
 from pipeline.model.check import check
 from pipeline.model.lora.fit import with_lora
 from pipeline.options import shown_size
+
+log = logging.getLogger(__name__)
 
 _USUAL_CONTEXT = 4096
 
