@@ -161,7 +161,10 @@ ROUTER_RULES = {"exp_probs_b.bias": stored("mlp.gate.e_score_correction_bias")}
 def json_rules(mixer: LatentConfig, feed_forward: object) -> Rules:
     q = stored("self_attn.q_b_proj", "self_attn.q_proj")
     kv = stored("self_attn.kv_a_proj_with_mqa"), stored("self_attn.kv_b_proj")
-    return _latent_rules(mixer, q, *kv) | {
+    rules = _latent_rules(mixer, q, *kv)
+    return rules | {
+        "attn_k_b": rules["attn_k_b"] | stored("self_attn.embed_q"),  # as MLX takes it apart
+        "attn_v_b": rules["attn_v_b"] | stored("self_attn.unembed_out"),
         "attn_q_a": stored("self_attn.q_a_proj"),
         "attn_q_a_norm": stored("self_attn.q_a_layernorm"),
         "attn_kv_a_norm": stored("self_attn.kv_a_layernorm"),

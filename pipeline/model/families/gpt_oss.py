@@ -7,7 +7,7 @@ from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.quantised import from_mxfp4
-from pipeline.model.files.reader import Gguf, Safetensors
+from pipeline.model.files.reader import Gguf, Safetensors, or_as_in_mlx
 from pipeline.model.files.rules import Rules, joined, stored
 from pipeline.model.files.settings import rope_from_gguf
 from pipeline.model.files.transformers_config import JsonKeys
@@ -75,7 +75,7 @@ def _json_rules(mixer: object, experts: ExpertsConfig) -> Rules:
         )
         rules[f"{name}.weight"] = packed | stored(fused).columns(own, both).transposed()
         rules[f"{name}.bias"] = stored(f"{fused}_bias").columns(own, both)
-    return rules
+    return or_as_in_mlx(rules, "mlp.experts")
 
 
 READERS = (

@@ -68,11 +68,12 @@ def mamba_rules(module: str, mixer: object) -> Rules:
 
 
 def _json_rules(mixer: object, part: MlpConfig | ExpertsConfig) -> Rules:
+    fused = stored("shared_mlp.input_linear")  # which MLX takes apart
     return {
         **mamba_rules("mamba", mixer),
-        "ffn_gate": stored("shared_mlp.input_linear").part(0, part.width, part.width),
-        "ffn_up": stored("shared_mlp.input_linear").part(1, part.width, part.width),
-        "ffn_down": stored("shared_mlp.output_linear"),
+        "ffn_gate": fused.part(0, part.width, part.width) | stored("mlp.gate_proj"),
+        "ffn_up": fused.part(1, part.width, part.width) | stored("mlp.up_proj"),
+        "ffn_down": stored("shared_mlp.output_linear", "mlp.down_proj"),
         **(granite_moe.moe_rules(mixer, part) if isinstance(part, ExpertsConfig) else {}),
     }
 

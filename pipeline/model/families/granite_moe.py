@@ -5,7 +5,7 @@ from dataclasses import replace
 from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.files.gguf_config import GgufKeys
-from pipeline.model.files.reader import Gguf, Safetensors
+from pipeline.model.files.reader import Gguf, Safetensors, or_as_in_mlx
 from pipeline.model.files.rules import Rules, stored
 from pipeline.model.files.transformers_config import JsonKeys
 
@@ -31,7 +31,7 @@ def moe_rules(mixer: object, experts: ExpertsConfig) -> Rules:
     """The hub's names, or those that transformers has in memory. Gate and up are always fused."""
     at, width, shared = "block_sparse_moe", experts.width, experts.shared_width
     routed = stored(f"{at}.input_linear.weight", f"{at}.experts.gate_up_proj")
-    return {
+    rules = {
         "ffn_gate_inp": stored(f"{at}.router.layer", f"{at}.router"),
         "ffn_gate_exps.weight": routed.part(0, width, width),
         "ffn_up_exps.weight": routed.part(1, width, width),
@@ -40,6 +40,7 @@ def moe_rules(mixer: object, experts: ExpertsConfig) -> Rules:
         "ffn_up_shexp": stored("shared_mlp.input_linear").part(1, shared, shared),
         "ffn_down_shexp": stored("shared_mlp.output_linear"),
     }
+    return or_as_in_mlx(rules, f"{at}.switch_mlp")
 
 
 _DEFAULTS = {"max_position_embeddings": 2048, "num_local_experts": 8, "num_experts_per_tok": 2}

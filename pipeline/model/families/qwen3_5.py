@@ -35,8 +35,9 @@ def _gguf_rules(mixer: object, feed_forward: object) -> Rules:
 
 READERS = (
     *(
-        qwen_hybrid.safetensors(name, layer=_json_rules)
+        reader
         for name in ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+        for reader in qwen_hybrid.safetensors(name, _json_rules)
     ),
     *(
         Gguf(name, partial(qwen_hybrid.from_gguf, tiled=True), _gguf_rules)

@@ -44,6 +44,6 @@ def _gguf_rules(mixer: object, feed_forward: object) -> Rules:
 
 
 READERS = (
-    qwen_hybrid.safetensors("qwen3_next", layer=_json_rules),
+    *qwen_hybrid.safetensors("qwen3_next", layer=_json_rules),
     Gguf("qwen3next", partial(qwen_hybrid.from_gguf, tiled=False), _gguf_rules),
 )

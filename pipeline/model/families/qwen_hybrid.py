@@ -1,5 +1,7 @@
 """What Qwen3-Next and Qwen3.5 share: gated delta nets, and gated attention in every few layers."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -63,23 +65,32 @@ def from_gguf(keys: GgufKeys, tiled: bool) -> ModelConfig:
     return keys.model(BlockConfig(mixers[bool(f)], feed_forward) for f in linear)
 
 
-def _refuse_mlx(convolution: Tensor) -> Tensor:
-    """mlx-lm adds 1 to these families' norms. In a float file, only the swapped axes show it."""
-    if convolution.shape[1:2] != (1,) and convolution.shape[2:] == (1,):
-        raise InputError(
-            "This model was converted for MLX, which changes its norms and is not supported. "
-            "Use its original weights, or a GGUF of it."
-        )
-    return convolution
+def _convolution(for_mlx: bool, stored: Tensor) -> Tensor:
+    """mlx-lm adds 1 to these families' norms, and swaps these axes at the same time."""
+    if (stored.shape[1:2] != (1,) and stored.shape[2:] == (1,)) == for_mlx:
+        return stored
+    raise InputError(
+        "This model's config says MLX, but its tensors are not as mlx-lm converts them."
+        if for_mlx
+        else "This model was converted for MLX but not quantised, which is not supported. "
+        "Use its original weights, or a quantisation of it."
+    )
 
 
+_NORMS = {
+    "attn_norm": "input_layernorm",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+    "ffn_norm": "post_attention_layernorm",
+}
+_MLX_RULES: Rules = {
+    **{name: stored(norm) for name, norm in _NORMS.items()},
+    "ssm_conv1d": stored("linear_attn.conv1d").then(partial(_convolution, True)),
+}
 GGUF_RULES: Rules = {"ffn_norm": stored("post_attention_norm")}
 JSON_RULES: Rules = {
-    "attn_norm": plus_one("input_layernorm"),
-    "attn_q_norm": plus_one("self_attn.q_norm"),
-    "attn_k_norm": plus_one("self_attn.k_norm"),
-    "ffn_norm": plus_one("post_attention_layernorm"),
-    "ssm_conv1d": stored("linear_attn.conv1d").then(_refuse_mlx),
+    **{name: plus_one(norm) for name, norm in _NORMS.items()},
+    "ssm_conv1d": stored("linear_attn.conv1d").then(partial(_convolution, False)),
     "ssm_dt.bias": stored("linear_attn.dt_bias"),
     "ssm_a": stored("linear_attn.A_log").mapped(lambda log: -np.exp(log)),
     "ssm_norm": stored("linear_attn.norm"),
@@ -92,4 +103,14 @@ _DEFAULTS = {
     "norm_topk_prob": True,
 }
 _ENDS: Rules = {OUTPUT_NORM: plus_one("model.norm.weight")}
-safetensors = partial(Safetensors, config=_from_json, ends=_ENDS, defaults=_DEFAULTS)
+
+
+def safetensors(name: str, layer: Callable[[object, object], Rules]) -> tuple[Safetensors, ...]:
+    """The readers of transformers' files and of MLX's."""
+    own = Safetensors(name, _from_json, layer, _ENDS, defaults=_DEFAULTS)
+    return own, replace(
+        own,
+        layer=lambda mixer, feed_forward: {**layer(mixer, feed_forward), **_MLX_RULES},
+        ends={},
+        when=lambda keys: keys.get("quantization"),
+    )

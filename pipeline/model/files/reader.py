@@ -112,19 +112,22 @@ def expert_rules(
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     fused: tuple[Rule, Rule] | None = None,
 ) -> Rules:
-    """Experts as transformers saves them: one by one under `names`, or fused in two tensors.
-
-    MLX stacks each of the three.
-    """
-    switch = f"{module.rpartition('.')[0]}.switch_mlp"
+    """Experts as transformers saves them: one by one under `names`, or fused in two tensors."""
     gate, up, down = (each_expert(f"{module}.{{}}.{name}.weight", count) for name in names)
     gate_up, fused_down = fused or (stored(f"{module}.gate_up_proj"), stored(f"{module}.down_proj"))
-    return {
-        "ffn_gate_exps.weight": gate
-        | gate_up.part(0, width, width)
-        | stored(f"{switch}.gate_proj.weight"),
-        "ffn_up_exps.weight": up
-        | gate_up.part(1, width, width)
-        | stored(f"{switch}.up_proj.weight"),
-        "ffn_down_exps.weight": down | fused_down | stored(f"{switch}.down_proj.weight"),
+    rules = {
+        "ffn_gate_exps.weight": gate | gate_up.part(0, width, width),
+        "ffn_up_exps.weight": up | gate_up.part(1, width, width),
+        "ffn_down_exps.weight": down | fused_down,
     }
+    return or_as_in_mlx(rules, f"{module.rpartition('.')[0]}.switch_mlp", f"{module}.switch_glu")
+
+
+def or_as_in_mlx(rules: Rules, *modules: str) -> Rules:
+    """MLX keeps the experts as three stacks, in one of these modules."""
+    stacks = {
+        f"ffn_{name}_exps.{kind}": stored(*(f"{at}.{name}_proj.{kind}" for at in modules))
+        for name in ("gate", "up", "down")
+        for kind in ("weight", "bias")
+    }
+    return {name: rule | stacks[name] if name in stacks else rule for name, rule in rules.items()}
