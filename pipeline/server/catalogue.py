@@ -30,7 +30,11 @@ class Catalogue:
     ) -> None:
         SamplingParams.of(**sampling)
         self.base = ContextParams.of(**({"model": "any"} | dict(options)))  # so no preset is blamed
-        self._options, self._sampling, self._path = options, sampling, params.models_preset
+        self._lora = self.base.lora  # for the model of -m, and no other
+        if self._lora and not options.get("model"):
+            raise InputError("--lora goes with -m. A preset takes a line lora = FILE")
+        self._options = {name: value for name, value in options.items() if name != "lora"}
+        self._sampling, self._path = sampling, params.models_preset
         is_given = bool(self._path or options.get("model"))
         self.offers_pulled = params.serve_pulled or params.allow_pull or not is_given
         self._has_several = bool(self._path) or self.offers_pulled
@@ -143,11 +147,14 @@ class Catalogue:
         if presets and not model:
             return next((preset for preset in presets if preset.is_first), presets[0])
         if model in self.presets:
+            if self._lora:
+                raise InputError(f"--lora: -m names the preset [{model}], so put lora = FILE there")
             return self.presets[model]
-        params = ContextParams.of(**self._options)
+        params = ContextParams.of(**self._options, lora=self._lora)
         alias = alias_of(open_checkpoint(params.model).name)
         if namesake := self.presets.get(alias):
-            if os.path.realpath(namesake.params.model) != os.path.realpath(params.model):
+            is_same = os.path.realpath(namesake.params.model) == os.path.realpath(params.model)
+            if not is_same or self._lora:
                 raise InputError(f"{namesake.where}: [{alias}] is also the name of -m's model")
             return namesake
         self._own = {alias: Preset(alias, params, self._sampling)}
