@@ -238,6 +238,30 @@ def shared_experts(
 def answer_job(
     context: object, experts: object, used: int, job: bytearray, room: Floats, /
 ) -> int: ...
+def attend_both_ways(
+    context: object,
+    qkv: Floats,
+    shape: tuple[int, int, int, float],
+    norms: tuple[Norm | None, ...],
+    rotation: Floats | None,
+    rotary: int,
+    lengths: object,
+    out: Floats,
+    /,
+) -> None: ...
+def plain_mlp(
+    context: object,
+    x: Floats,
+    up: tuple[object, Floats | None],
+    down: tuple[object, Floats | None],
+    activation: int,
+    out: Floats,
+    accumulate: bool,
+    /,
+) -> None: ...
+def clamp(
+    context: object, x: Floats, width: int, low: float, high: float, out: Floats, /
+) -> None: ...
 def begin_graph(context: object, plans: list[Runs], /) -> object: ...
 def end_graph(context: object, /) -> None: ...
 def replay_graph(context: object, graph: object, plans: list[Runs], /) -> None: ...

@@ -88,6 +88,19 @@ class Mlp(NamedTuple):
         return (self.up,) if self.gate is None else (self.gate, self.up)
 
 
+PLAIN_ACTIVATIONS = "gelu", "gelu_tanh", "quick_gelu", "silu", "relu"
+
+
+class PlainMlp(NamedTuple):
+    """An MLP with no gate: `down(activation(up(x) + up_bias)) + down_bias`."""
+
+    up: Matrix
+    up_bias: Array | None
+    down: Matrix
+    down_bias: Array | None
+    activation: str  # one of PLAIN_ACTIVATIONS
+
+
 # What `Ops.combine` makes of a and b, with its `scale`:
 #     sum         (a + b) * scale, or a * scale without b
 #     product     a * b * scale
@@ -665,6 +678,20 @@ class Ops(Protocol):
         `[heads * out, latent]`. A head of q is `plain` values, which the first takes into the
         latent space, and then those that turn. The result is `[tokens, heads * out]`.
         """
+
+    # Encoders.
+
+    def attend_both_ways(
+        self, qkv: Array, spec: AttentionSpec, rotation: Array | None, lengths: Sequence[int]
+    ) -> Array:
+        """As `attend` with no cache, for a spec from `encoder_attention`. The rows are sequences of
+        these lengths, end to end, and a token sees all of its own."""
+
+    def plain_mlp(self, x: Array, mlp: PlainMlp, add_to: Array | None = None) -> Array:
+        """`add_to + mlp(x)`. May reuse `add_to`, which may be `x`."""
+
+    def clamped(self, x: Array, low: float, high: float) -> Array:
+        """In a new array."""
 
     # Mixtures of experts.
 

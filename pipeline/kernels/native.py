@@ -16,6 +16,7 @@ from pipeline.errors import InputError
 from pipeline.system.memory import give_back, pages
 
 from . import _native
+from .encoder import activation_number, check_segments
 from .group import Columns, Group
 from .interface import (
     MATRIX_ALIGNMENT,
@@ -38,6 +39,7 @@ from .interface import (
     Norm,
     Ops,
     Part,
+    PlainMlp,
     Pooling,
     Routes,
     Routing,
@@ -518,6 +520,28 @@ class NativeOps(Ops):
         qkv = self._new(len(q), (heads + 1) * spec.head_dim)
         _native.linear_by_head(self.context, q, k_b.handle, heads, turning, kv, qkv)
         return self.linear_by_head(self.attend(qkv, spec, rotation, plan, chosen), v_b, heads)
+
+    def attend_both_ways(
+        self, qkv: Floats, spec: AttentionSpec, rotation: Floats | None, lengths: Sequence[int]
+    ) -> Floats:
+        check_segments(qkv, spec, rotation, lengths)
+        out, counts = self._new(len(qkv), spec.heads * spec.head_dim), np.array(lengths, np.int32)
+        norms = spec.q_norm, spec.k_norm, spec.v_norm
+        rotary = 0 if rotation is None else rotation.shape[1]
+        _native.attend_both_ways(self.context, qkv, spec[:4], norms, rotation, rotary, counts, out)
+        return out
+
+    def plain_mlp(self, x: Floats, mlp: PlainMlp, add_to: Floats | None = None) -> Floats:
+        out = self._new(len(x), mlp.down.rows) if add_to is None else add_to
+        up, down = (mlp.up.handle, mlp.up_bias), (mlp.down.handle, mlp.down_bias)
+        kind = activation_number(mlp.activation)
+        _native.plain_mlp(self.context, x, up, down, kind, out, add_to is not None)
+        return out
+
+    def clamped(self, x: Floats, low: float, high: float) -> Floats:
+        out = self._new(*x.shape)
+        _native.clamp(self.context, x, x.shape[1], low, high, out)
+        return out
 
     def route(self, logits: Floats, routing: Routing, counts: Floats | None = None) -> Routes:
         shape = len(logits), routing.used

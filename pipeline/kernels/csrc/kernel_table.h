@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernel_attention.h"
+#include "kernel_encoder.h"
 #include "kernel_layouts.h"
 #include "kernel_matmul.h"
 #include "kernel_recurrent.h"
@@ -10,5 +11,5 @@
 #define KERNEL_TABLE(name)                                                                        \
     {                                                                                             \
         name, rms_norm, quantise, unpack, activate, soft_cap, exponentiate, multiply, dequantise, \
-            pack, ATTENTION_KERNELS, RECURRENT_KERNELS                                            \
+            pack, ATTENTION_KERNELS, RECURRENT_KERNELS, ENCODER_KERNELS                           \
     }

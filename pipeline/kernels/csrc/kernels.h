@@ -50,11 +50,30 @@ enum {
     SPARE_TOKENS = 11, /* a product's last tile may run on this far, so `out` needs the room */
 };
 
-/* As Activation in interface.py. */
+/* As Activation in interface.py, and then its PLAIN_ACTIVATIONS. From RELU2 on there is no gate. */
 typedef struct {
-    enum { SILU, GELU_TANH, CLAMPED, CLAMPED_SILU, RELU2 } kind;
+    enum {
+        SILU,
+        GELU_TANH,
+        CLAMPED,
+        CLAMPED_SILU,
+        RELU2,
+        PLAIN_GELU,
+        PLAIN_GELU_TANH,
+        PLAIN_QUICK_GELU,
+        PLAIN_SILU,
+        PLAIN_RELU
+    } kind;
     float limit;
 } Activation;
+
+typedef struct {
+    /* May be in place. */
+    void (*layer_norm)(const float *x, const float *weight, const float *bias, float eps, int count,
+                       float *out);
+    /* In place, for a multiple of 16 values. */
+    void (*activate)(Activation activation, float *x, int count);
+} EncoderKernels;
 
 typedef struct {
     const char *name;
@@ -77,6 +96,7 @@ typedef struct {
     void (*pack)(FormId form, const uint8_t *stored, size_t stride, Panel panel, int first);
     AttentionKernels attention;
     RecurrentKernels recurrent;
+    EncoderKernels encoder;
 } Kernels;
 
 /* Older compilers come with assemblers that lack these instructions. */

@@ -219,9 +219,9 @@ static PyMethodDef functions[] = {ROW(isas),        ROW(context),        ROW(mat
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native",
                                      .m_methods = functions};
-    PyMethodDef *parts[] = {attention_functions, graph_functions, group_functions,
-                            mlp_functions,       peer_functions,  reader_functions,
-                            recurrent_functions, row_functions};
+    PyMethodDef *parts[] = {attention_functions, encoder_functions,   graph_functions,
+                            group_functions,     mlp_functions,       peer_functions,
+                            reader_functions,    recurrent_functions, row_functions};
     PyObject *module = PyModule_Create(&definition);
     for (size_t i = 0; module && i < sizeof parts / sizeof *parts; i++)
         if (PyModule_AddFunctions(module, parts[i])) Py_CLEAR(module);

@@ -122,5 +122,5 @@ static inline int token_count(PyObject *x) {
 
 #define ROW(name) \
     { #name, name, METH_VARARGS, NULL }
-extern PyMethodDef attention_functions[], graph_functions[], group_functions[], mlp_functions[],
-    peer_functions[], reader_functions[], recurrent_functions[], row_functions[];
+extern PyMethodDef attention_functions[], encoder_functions[], graph_functions[], group_functions[],
+    mlp_functions[], peer_functions[], reader_functions[], recurrent_functions[], row_functions[];

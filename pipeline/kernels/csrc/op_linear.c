@@ -60,7 +60,13 @@ static void linear_block(void *argument, int block, __attribute__((unused)) int 
 static void gated_block(void *argument, int block, __attribute__((unused)) int thread) {
     const Job *job = argument;
     Sums sums;
-    gate_rows(job->kernels, job->mlp, job->activation, block, job->input, &sums);
+    const Mlp *mlp = job->mlp;
+    if (job->activation.kind < PLAIN_GELU) {
+        gate_rows(job->kernels, mlp, job->activation, block, job->input, &sums);
+    } else {
+        multiply_rows(job->kernels, mlp->matrices[UP], mlp->biases[UP], block, job->input, &sums);
+        job->kernels->encoder.activate(job->activation, sums.values, job->input.tokens * BLOCK);
+    }
     if (job->hidden)
         put_column(job->kernels, job->hidden, block, 0, job->input.tokens, sums.values);
     else write_outputs(job, sums.values, block * BLOCK, least(job->width - block * BLOCK, BLOCK));

@@ -88,15 +88,11 @@ static void norm_parts(void *argument, int token, __attribute__((unused)) int th
         size_t at = ((size_t)token * job->x.parts + part) * size,
                own = job->is_wide ? (size_t)part * size : 0;
         const float *x = job->x.values + at;
-        float *out = job->out + at, mean = 0;
-        if (job->bias) {
-            for (int i = 0; i < size; i++) mean += x[i];
-            mean /= (float)size;
-            for (int i = 0; i < size; i++) out[i] = x[i] - mean;
-        }
-        job->kernels->rms_norm(job->bias ? out : x, job->norm.weight + own, job->norm.eps, size,
-                               out);
-        for (int i = 0; job->bias && i < size; i++) out[i] += job->bias[own + i];
+        const float *weight = job->norm.weight + own;
+        if (job->bias)
+            job->kernels->encoder.layer_norm(x, weight, job->bias + own, job->norm.eps, size,
+                                             job->out + at);
+        else job->kernels->rms_norm(x, weight, job->norm.eps, size, job->out + at);
     }
 }
 

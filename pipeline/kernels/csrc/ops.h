@@ -62,7 +62,7 @@ bool op_linear(Context *context, Source x, int tokens, Norm norm, const Matrix *
 
 enum { GATE, UP, DOWN };
 
-/* Under RELU2 there is no gate, and the up matrix and its bias stand in its place too. */
+/* From RELU2 on there is no gate, and the up matrix and its bias stand in its place too. */
 typedef struct {
     const Matrix *matrices[3];
     const float *biases[3]; /* each may be NULL */

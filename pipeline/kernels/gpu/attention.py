@@ -42,11 +42,12 @@ class AttentionKind(NamedTuple):
     norms_values: bool = False
     is_capped: bool = False
     sparse: bool = False
+    both_ways: bool = False
 
     @classmethod
-    def of(cls, spec: AttentionSpec) -> "AttentionKind":
+    def of(cls, spec: AttentionSpec, both_ways: bool = False) -> "AttentionKind":
         group = min(spec.heads // spec.kv_heads, _MOST_QUERIES + 1)
-        options = spec.v_norm is not None, bool(spec.soft_cap), spec.sparse
+        options = spec.v_norm is not None, bool(spec.soft_cap), spec.sparse, both_ways
         return cls(spec.cache_type, spec.head_dim, spec.latent, group, *options)
 
 
@@ -63,7 +64,7 @@ def _kernel(name: str, kind: AttentionKind, queries: int = 0, several: bool = Fa
     if queries:
         label += f", {queries} queries"
         macros |= {"QUERIES": queries, "DIM": kind.head_dim, "SEVERAL": int(several)}
-        macros["CAPPED"] = int(kind.is_capped)
+        macros |= {"CAPPED": int(kind.is_capped), "BOTH_WAYS": int(kind.both_ways)}
     return variant("cache.h" if name == "write_cache" else "attention.h", name, label, **macros)
 
 
@@ -161,11 +162,12 @@ class GpuAttention(GpuProducts):
         plan: Plan,
         chosen: Array | None = None,
         entries: Entries | None = None,
+        both_ways: bool = False,
     ) -> Array:
         check_sparse(spec, chosen, entries)
         layer, (tokens, runs, segments, _) = self._layer(qkv, spec, rotation, plan), plan.shape
         heads, dim, value_dim = spec.heads, spec.head_dim, spec.value_dim
-        kind, group = AttentionKind.of(spec), heads // spec.kv_heads
+        kind, group = AttentionKind.of(spec, both_ways), heads // spec.kv_heads
         if spec.reads_only or spec.latent == dim:  # the making of a pool has checked all others
             self._check(kind)
         queries = _MOST_QUERIES

@@ -12,9 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.kernels.block_types import BLOCKS, FLOAT_TYPES, SAMPLE_TYPES
+from pipeline.kernels.encoder import encoder_attention
 from pipeline.kernels.interface import (
     ACTIVATIONS,
     PAGE_TOKENS,
+    PLAIN_ACTIVATIONS,
     Activation,
     Array,
     AttentionSpec,
@@ -26,6 +28,7 @@ from pipeline.kernels.interface import (
     Norm,
     Ops,
     PagePool,
+    PlainMlp,
     Pooling,
     Routing,
     Run,
@@ -36,6 +39,7 @@ from pipeline.kernels.interface import (
 from pipeline.kernels.random_weights import random_matrix
 
 from .attention import AttentionKind
+from .encoder import Ungated
 from .experts import Routed
 from .index import Keys
 from .products import Types
@@ -66,6 +70,7 @@ def every_need() -> list[object]:
             AttentionKind("q8_0", 40, 0, 3, sparse=True),
         ),
         *(AttentionKind("f32", 48, 48, 4, sparse=True), Keys("f16"), Keys("q8_0")),
+        *(AttentionKind("f32", 72, 0, 2, True, both_ways=True), Ungated()),
         *(Combined(), ByPart(), Streams(4), ScanKind("conv", 0), ScanKind("kda", 24)),
         *(ScanKind("delta", 128), ScanKind("mamba", 24), ScanKind("delta", 160)),
     ]
@@ -95,6 +100,11 @@ def cases_for(need: object) -> Iterator[Case]:
             for spans in [(0, 5)], [(1100, 1), (70, 1)], [(3, 2), (590, 31)]:
                 name = f"sparse attention with (start, tokens) of {spans}"
                 yield Case(name, partial(_sparse_attention, need, spans))
+        case AttentionKind(both_ways=True):
+            for lengths in [1, 1], [5, 1, 67], [2, 515]:
+                yield Case(f"encoder attention over {lengths}", partial(_both_ways, need, lengths))
+        case Ungated():
+            yield Case("plain MLPs", _plain_mlps)
         case AttentionKind():
             for spans in [(0, 5)], [(70, 1), (0, 1)], [(518, 1)], [(510, 3)], [(3, 2), (490, 33)]:
                 name = f"attention with (start, tokens) of {spans}"
@@ -230,7 +240,7 @@ def _experts(kind: str, tokens: int, ops: Ops) -> Results:
 
 def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> Results:
     """Spans of an odd length in all have every option, and a window if they are several tokens."""
-    random, (cache_type, dim, latent, group, norms_values, is_capped, _) = _Random(ops), kind
+    random, (cache_type, dim, latent, group, norms_values, is_capped) = _Random(ops), kind[:6]
     tokens, kv_heads = sum(count for _, count in spans), 1 if latent or group > 2 else 2
     if group > 8 and dim % 32:  # enough heads for their results to be whole blocks
         group += -group % (32 // math.gcd(dim, 32))
@@ -262,6 +272,30 @@ def _attention(kind: AttentionKind, spans: list[tuple[int, int]], ops: Ops) -> R
         *map(ops.download, (out, product, *more)),
         *(np.frombuffer(dump, np.uint8) for dump in dumps),
     ]
+
+
+def _both_ways(kind: AttentionKind, lengths: list[int], ops: Ops) -> Results:
+    """Three sequences have norms, a rotation and two KV heads."""
+    random, dim, tokens, is_full = _Random(ops), kind.head_dim, sum(lengths), len(lengths) > 2
+    norms = [random.norm(dim) if has else None for has in (is_full, is_full, kind.norms_values)]
+    spec = encoder_attention(kind.group * (1 + is_full), dim, 1 + is_full, None, *norms)
+    qkv = random.array(tokens, (spec.heads + spec.cached_heads) * dim)
+    rotation = random.array(tokens, dim // 4 * 2) if is_full else None
+    return [ops.download(ops.attend_both_ways(qkv, spec, rotation, lengths))]
+
+
+def _plain_mlps(ops: Ops) -> Results:
+    random = _Random(ops)
+    up, down = random.matrix("F32", 75, 40), random.matrix("F32", 21, 75)
+    x, biases = (
+        random.array(3, 40),
+        (ops.upload(np.linspace(-9, 9, 75, dtype=np.float32)), random.array(21)),
+    )
+    results = [ops.clamped(x, -0.5, 0.7)]
+    for kind in PLAIN_ACTIVATIONS:
+        mlp = PlainMlp(up, biases[0], down, biases[1], kind)
+        results.append(ops.plain_mlp(x, mlp, random.array(3, 21)))
+    return list(map(ops.download, results))
 
 
 def _keys(cache_type: str, rate: int) -> AttentionSpec:

@@ -15,15 +15,15 @@ from pipeline.system.cache import cache_folder, key_for, load_record, save_recor
 
 from .cases import Case, cases_for
 from .device import Device, DeviceInfo
+from .encoder import GpuEncoder
 from .experts import GpuExperts
 from .index import GpuIndex
 from .recurrent import GpuRecurrent
-from .rows import GpuRows
 
 log = logging.getLogger(__name__)
 
 
-class GpuOps(GpuIndex, GpuExperts, GpuRecurrent, GpuRows):
+class GpuOps(GpuIndex, GpuExperts, GpuRecurrent, GpuEncoder):
     """The GPU backend. If `checked`, each kernel is compared with the CPU before its first use."""
 
     def __init__(self, device: Device, checked: bool = True) -> None:

@@ -5,7 +5,7 @@
  * are a chain: the scores, each page's maximum and the weights can all be found at once.
  *
  * With few queries, each segment has a group of its own, and merge_segments then joins them.
- * CAPPED is whether scores have a soft cap.
+ * CAPPED is whether scores have a soft cap, and BOTH_WAYS whether a token sees all of its run.
  *
  * In a SPARSE layer each token has its own list of what it sees, so a bundle stays within a token,
  * and places in that list stand for positions.
@@ -133,7 +133,7 @@ INLINE Bundle find_bundle(Layer l, GLOBAL const int *plan, int runs, int index, 
     b.first = (index - b.run.row * b.group / QUERIES - i) * QUERIES;
     b.count = least(QUERIES, b.run.tokens * b.group - b.first);
     b.from = first_seen(l, b.run.start + b.first / b.group);
-    b.end = b.run.start + token_of(b, QUERIES) + 1;
+    b.end = b.run.start + (BOTH_WAYS ? b.run.tokens : token_of(b, QUERIES) + 1);
     return b;
 }
 #endif
@@ -370,7 +370,7 @@ attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL fl
         for (int i = team.own; i < dim; i += team.size)
             queries[i * QUERIES + own] = active ? placed_value(l, query, i) : 0.0f;
         if (team.own == 0)
-            positions[own] = SPARSE ? b.end - 1 : b.run.start + row - b.run.row,
+            positions[own] = SPARSE || BOTH_WAYS ? b.end - 1 : b.run.start + row - b.run.row,
             places[own] = row * heads + head;
         float total = first_weight(l), total_top = first_top(l, head);
 

@@ -122,6 +122,36 @@ KERNEL combine(GLOBAL const float *a, GLOBAL const float *b, int width, int rule
 }
 #endif
 
+#ifdef KERNEL_activate_and_clamp
+enum { PLAIN_GELU, PLAIN_GELU_TANH, PLAIN_QUICK_GELU, PLAIN_SILU, PLAIN_RELU };
+
+/* As in csrc/kernel_encoder.h. */
+INLINE float gelu(float x) {
+    float size = smaller(6.0f, fabsf(x)), tail = fmaf(5.00683e-6f, size, -2.0888988e-5f);
+    tail = fmaf(tail, size, -5.4076299e-4f);
+    tail = fmaf(tail, size, 7.5958151e-3f);
+    tail = fmaf(tail, size, -0.052865747f);
+    tail = fmaf(tail, size, -0.45908809f);
+    tail = fmaf(tail, size, -1.1511182f);
+    return fmaf(-size, power_of_two(fmaf(tail, size, -1.0f)), larger(0.0f, x));
+}
+
+/* A thread takes one value of row GROUP_X. Any other `kind` is no activation. */
+KERNEL activate_and_clamp(GLOBAL const float *x, int width, int kind, float low, float high,
+                          GLOBAL float *out) {
+    int column = GROUP_Y * THREADS + THREAD;
+    if (column >= width) return;
+    u64 at = (u64)GROUP_X * width + column;
+    float v = x[at];
+    if (kind == PLAIN_GELU) v = gelu(v);
+    if (kind == PLAIN_GELU_TANH) v = activate(GELU_TANH, 0.0f, v, 1.0f);
+    if (kind == PLAIN_QUICK_GELU) v = v / (1.0f + power_of_e(-(v * 1.702f)));
+    if (kind == PLAIN_SILU) v = activate(SILU, 0.0f, v, 1.0f);
+    if (kind == PLAIN_RELU) v = larger(0.0f, v);
+    out[at] = smaller(high, larger(low, v));
+}
+#endif
+
 #ifdef KERNEL_norm_parts
 /* Each 16 threads take a part of row GROUP_X. `step` is the weights from part to part. */
 KERNEL norm_parts(GLOBAL const float *x, int parts, int size, GLOBAL const float *weight, float eps,
@@ -131,7 +161,9 @@ KERNEL norm_parts(GLOBAL const float *x, int parts, int size, GLOBAL const float
     u64 first = ((u64)GROUP_X * parts + least(part, parts - 1)) * size;
     x += first, out += first;
     float mean = 0;
-    for (int i = 0; bias && i < count; i++) mean += x[i];
+    for (int i = THREAD % 16; bias && i < count / 16 * 16; i += 16) mean += x[i];
+    mean = sum16(mean, scratch);
+    for (int i = count / 16 * 16; bias && i < count; i++) mean += x[i];
     mean /= (float)size;
     for (int i = THREAD % 16; i < count; i += 16) out[i] = x[i] - mean;
     sync_group();
