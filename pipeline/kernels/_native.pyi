@@ -197,6 +197,7 @@ def attend(
     entries: list[Run] | None,
     rate: int,
     out: Floats,
+    ahead: Floats | None = None,
     /,
 ) -> None: ...
 def store(

@@ -634,6 +634,7 @@ class Ops(Protocol):
         plan: Plan,
         chosen: Chosen | None = None,
         entries: Entries | None = None,
+        ahead: Array | None = None,
     ) -> Array:
         """Rotate q and k, write k and v to the pages, and attend. May overwrite `qkv`.
 
@@ -643,6 +644,9 @@ class Ops(Protocol):
 
         A token of a sparse layer sees only its `chosen` positions. With `entries`, it sees its
         window and then the entries that are whole by its position: those chosen, or else all.
+
+        In any other layer, `ahead` is `[tokens, 1]`: how many later rows of its run each token also
+        sees. No token sees further than the next one does. A window still counts from the token.
         """
 
     def store(self, keys: Array, spec: AttentionSpec, plan: Plan) -> None:

@@ -474,13 +474,14 @@ class NativeOps(Ops):
         plan: list[Run],
         chosen: Chosen | None = None,
         entries: Entries | None = None,
+        ahead: Floats | None = None,
     ) -> Floats:
         check_sparse(spec, chosen, entries)
         out = self._new(len(qkv), spec.heads * spec.value_dim)
         rotary = 0 if rotation is None else rotation.shape[1] - spec.query_scales
         most, (more, rate) = 1 if chosen is None else chosen.shape[1] - 1, entries or (None, 1)
         _native.attend(
-            self.context, qkv, spec, rotation, rotary, plan, chosen, most, more, rate, out
+            self.context, qkv, spec, rotation, rotary, plan, chosen, most, more, rate, out, ahead
         )
         return out
 

@@ -24,6 +24,7 @@ from .blocks.base import Steps, StepValues
 from .config import BlockConfig
 from .config.feed_forward import ExpertsConfig
 from .experts import StoreMaker
+from .image_inputs import check_images, deepstack_name, image_inputs
 from .loader import Loader
 from .state.combined import EmptyState
 from .state.layer import LayerState, RecurrentState
@@ -88,6 +89,8 @@ class Stage:
         """
         if self._config.needs_ids and batch.spans:
             _check_ids(batch, self._config.vocabulary)
+        if batch.images:
+            check_images(batch.images, batch.tokens, self._hidden, self.layers)
         states = self.sequences.begin(batch)
         if batch.spans:
             x = self._compute(batch, x, states, hold)
@@ -114,6 +117,12 @@ class Stage:
 
         operations = product_operations(self._weights, len(positions)) + 4 * self._hidden * pairs
         last = len(self._config.blocks) - 1
+        inputs = (
+            {name: make(batch, x) for name, make in self._inputs.items()} if self._inputs else {}
+        )
+        if batch.images:
+            inputs |= image_inputs(batch.images, len(positions), self._hidden, self.layers)
+        has_images = len(inputs) > len(self._inputs)
 
         def run_layers(step: Step) -> Array:
             x, values = (
@@ -121,7 +130,7 @@ class Stage:
                 StepValues(
                     dict(zip(self._keys, step.plans, strict=True)),
                     dict(zip(self._ropes, step.rotations, strict=True)),
-                    dict(zip(self._inputs, step.inputs, strict=True)),
+                    dict(zip(inputs, step.inputs, strict=True)),
                     {},
                 ),
             )
@@ -137,6 +146,8 @@ class Stage:
                         x = self._finish_in_group(self._group, block, mixed, x, values)
                     else:
                         x = block.finish(mixed, x, values)
+                    if has_images and deepstack_name(layer) in inputs:
+                        x = ops.combine(x, values.inputs[deepstack_name(layer)], "sum")
                     if hold:
                         ops.download(x)  # a device may only have queued the layer
             watchdog.begin(operations * len(self.layers))  # or all of them
@@ -149,10 +160,11 @@ class Stage:
             self._rotations(batch, positions),
             list(map(list, zip(*spans, strict=True)))[: len(self._keys)],
             keep,
-            [make(batch, x) for make in self._inputs.values()] if self._inputs else (),
+            list(inputs.values()),
         )
         is_coded = self._group and self._group.codec
-        is_unusual = logs or hold or is_coded or (self._replays and not self._replays())
+        is_unusual = logs or hold or has_images or is_coded
+        is_unusual = is_unusual or (self._replays and not self._replays())
         watchdog.begin(operations * len(self.layers))  # a graph replays without `run_layers`
         y = ops.run_step(run_layers, step, None if is_unusual else self._graphs)
         watchdog.begin(0)
@@ -191,6 +203,12 @@ class Stage:
         return done[0] if count == 1 else ops.upload(np.concatenate([*map(ops.download, done)]))
 
     def _rotations(self, batch: Batch, positions: list[int]) -> list[Floats]:
+        if (images := batch.images) and images.positions:
+            if len(set(images.positions[0])) == len(positions) == 1:  # text, after an image
+                positions = [images.positions[0][0]]
+            else:
+                axes = np.asarray(images.positions, np.float64)
+                return [one.rotation_on_axes(axes, images.sections) for one in self._ropes.values()]
         if len(positions) == 1 and not batch.rope_excess:
             return [rope.rotation_at(positions[0]) for rope in self._ropes.values()]
         at, excess = np.asarray(positions, np.float64), batch.excess_by_row()

@@ -120,21 +120,22 @@ static bool begin_paged(Paged *a, Borrowed *borrowed, PyObject *spec, PyObject *
 struct attend {
     Paged p;
     float *qkv, *out;
-    const float *rotation;
+    const float *rotation, *ahead;
     const int32_t *chosen;
     int most;
 };
-RUNS(attend, op_attend(c, &a->p.spec, a->qkv, a->rotation, a->p.runs[0], a->p.count,
-                       (Sight){a->chosen, a->most, a->p.runs[1], a->p.entry_rate}, a->out))
+RUNS(attend,
+     op_attend(c, &a->p.spec, a->qkv, a->rotation, a->p.runs[0], a->p.count,
+               (Sight){a->chosen, a->most, a->p.runs[1], a->p.entry_rate, a->ahead}, a->out))
 
 FUNCTION(attend) {
     Context *c;
-    PyObject *qkv, *object, *rotation, *chosen, *entries, *out;
+    PyObject *qkv, *object, *rotation, *chosen, *entries, *out, *ahead = Py_None;
     int rotary;
     struct attend a = {.p.call = CALL_OF(attend)};
-    if (!PyArg_ParseTuple(args, "O&OOOiO!OiOiO", as_context, &c, &qkv, &object, &rotation, &rotary,
-                          &PyList_Type, &a.p.call.runs[0], &chosen, &a.most, &entries,
-                          &a.p.entry_rate, &out) ||
+    if (!PyArg_ParseTuple(args, "O&OOOiO!OiOiO|O", as_context, &c, &qkv, &object, &rotation,
+                          &rotary, &PyList_Type, &a.p.call.runs[0], &chosen, &a.most, &entries,
+                          &a.p.entry_rate, &out, &ahead) ||
         !require(a.p.entry_rate > 0 && a.p.entry_rate <= 4096 && a.most > 0 && a.most <= MAX_SIZE,
                  "this choice is not supported"))
         return NULL;
@@ -153,6 +154,7 @@ FUNCTION(attend) {
     a.rotation = turns ? borrow(&borrowed, rotation, tokens * turns, 0) : NULL;
     a.chosen =
         chosen == Py_None ? NULL : (void *)borrow(&borrowed, chosen, tokens * (1 + a.most), 0);
+    a.ahead = ahead == Py_None ? NULL : borrow(&borrowed, ahead, tokens, 0);
     a.out = borrow(&borrowed, out, tokens * spec->heads * layout->value_dim, PyBUF_WRITABLE);
     return submit(c, &a.p.call, args, &borrowed);
 }

@@ -154,6 +154,11 @@ static void list_queries(const Job *job, const Bundle *bundle, Query queries[], 
         int token = (bundle->first + i) / group, position = bundle->run->start + token;
         int row = bundle->row + token, head = query_head(spec, bundle, i);
         queries[i] = (Query){qkv_head(job, row, head), first_seen(spec, position), position};
+        if (job->sight.ahead) {
+            float ahead = job->sight.ahead[row];
+            int left = bundle->run->tokens - 1 - token;
+            queries[i].last += ahead >= left ? left : ahead > 0 ? (int)ahead : 0;
+        }
         if (spec->layout.sparse)
             queries[i].first = 0, queries[i].last = list_length(job, row, position) - 1;
         outputs[i] = job->out + ((size_t)row * spec->heads + head) * spec->layout.value_dim;

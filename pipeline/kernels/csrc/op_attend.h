@@ -40,12 +40,13 @@ static inline const Run *run_of_row(const Run *run, int row, int *position) {
     return run;
 }
 
-/* What the tokens of a sparse layer see. Either pointer may be NULL. */
+/* What tokens see, if not just their windows. Any pointer may be NULL. */
 typedef struct {
     const int32_t *chosen; /* [tokens][1 + most] */
     int most;
     const Run *entries; /* one for each of the layer's own */
     int rate;
+    const float *ahead; /* [tokens], in a layer that is not sparse: the later rows that each sees */
 } Sight;
 
 /* As Ops.attend in interface.py. Overwrites qkv. */

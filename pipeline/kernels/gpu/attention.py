@@ -52,7 +52,9 @@ class AttentionKind(NamedTuple):
 
 
 @cache
-def _kernel(name: str, kind: AttentionKind, queries: int = 0, several: bool = False) -> Variant:
+def _kernel(
+    name: str, kind: AttentionKind, queries: int = 0, several: bool = False, ahead: bool = False
+) -> Variant:
     """With `several`, the group that writes a token takes more than one bundle."""
     label = kind.cache_type + (", latent" if kind.latent else "")
     macros: dict[str, object] = {
@@ -65,6 +67,8 @@ def _kernel(name: str, kind: AttentionKind, queries: int = 0, several: bool = Fa
         label += f", {queries} queries"
         macros |= {"QUERIES": queries, "DIM": kind.head_dim, "SEVERAL": int(several)}
         macros |= {"CAPPED": int(kind.is_capped), "BOTH_WAYS": int(kind.both_ways)}
+    if ahead:
+        label, macros["SEES_AHEAD"] = f"{label}, ahead", 1
     return variant("cache.h" if name == "write_cache" else "attention.h", name, label, **macros)
 
 
@@ -162,6 +166,7 @@ class GpuAttention(GpuProducts):
         plan: Plan,
         chosen: Array | None = None,
         entries: Entries | None = None,
+        ahead: Array | None = None,
         both_ways: bool = False,
     ) -> Array:
         check_sparse(spec, chosen, entries)
@@ -176,6 +181,9 @@ class GpuAttention(GpuProducts):
         sight: tuple[Argument, ...] = ()
         if spec.sparse:
             sight, segments = _sight(spec, plan, chosen, entries)
+        elif ahead is not None:
+            require_sizes((ahead, tokens))
+            sight, segments = (ahead.buffer,), 1
         elif spec.window:
             segments = min(segments, (spec.window + tokens) // SEGMENT + 2)
         part_floats = tokens * heads * segments * (value_dim + _PART_EXTRA)
@@ -200,7 +208,8 @@ class GpuAttention(GpuProducts):
         results = out.buffer, buffer_of(out.quantised), buffer_of(parts), segments
         bundles = tokens * -(-group // queries) if spec.sparse else tokens * group // queries + runs
         groups = bundles * segments, spec.kv_heads
-        kernel = _kernel("attend", kind, queries, writes and group > queries)
+        sees_ahead = ahead is not None and not spec.sparse
+        kernel = _kernel("attend", kind, queries, writes and group > queries, sees_ahead)
         self._launch(kernel, groups, *layer, *results, int(writes), *sight)
         if parts is not None:
             together = together if out.quantised else 1

@@ -144,10 +144,11 @@ class TorchAttention(TorchBase):
         plan: list[Run],
         chosen: Chosen | None = None,
         entries: Entries | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
         check_sparse(spec, chosen, entries)
         with self.on_this_thread():
-            return attend(qkv, spec, rotation, plan, chosen, entries)
+            return attend(qkv, spec, rotation, plan, chosen, entries, ahead)
 
     def attend_latent(
         self,
@@ -264,6 +265,7 @@ def attend(
     runs: list[Run],
     chosen: Chosen | None = None,
     entries: Entries | None = None,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     tokens = qkv.shape[0]
     if (covered := sum(run.tokens for run in runs)) != tokens:
@@ -293,6 +295,8 @@ def attend(
         seen = _seen(
             runs[index].pages, first, rows.stop - rows.start, spec.window, None if entries else own
         )
+        if ahead is not None:
+            seen = _seen_ahead(runs[index], first, ahead[rows], spec.window)
         if entries:
             more = _seen(
                 entries.plan[index].pages, first, rows.stop - rows.start, 0, own, entries.rate
@@ -336,6 +340,19 @@ def _seen(
             age = lasts.unsqueeze(1) - torch.arange(start, stop, device=kv.device)
             hidden = (age < 0) | (age >= window)
         yield kv, hidden
+
+
+def _seen_ahead(
+    run: Run, first: int, ahead: Tensor, window: int
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """As `_seen`, for queries that also see so many later positions."""
+    end = run.start + run.tokens
+    window = window or end
+    own = torch.arange(first, first + len(ahead), device=ahead.device).unsqueeze(1)
+    for start in range(max(0, first + 1 - window), end, KEY_TILE):
+        stop = min(start + KEY_TILE, end)
+        age = own - torch.arange(start, stop, device=ahead.device)
+        yield _read(run.pages, start, stop), (age < -ahead) | (age >= window)
 
 
 def _attend_tile(

@@ -7,7 +7,7 @@ from pipeline.model.config.attention import AttentionConfig
 from pipeline.model.loader import Loader
 from pipeline.model.state.layer import KVState, LayerState
 
-from .base import Mixer, Output, StepValues, load_mixer, own_config
+from .base import AHEAD, Mixer, Output, StepValues, load_mixer, own_config
 from .rope import load_rope
 
 
@@ -60,7 +60,10 @@ class Attention(Mixer):
         for start, norm in self._whole_norms:
             qkv = self._ops.norm_columns(qkv, start, norm)
         rotation = step.rotations.get(self._rope)
-        return self._ops.attend(qkv, self.spec, rotation, step.plans[self._cache])
+        ahead = step.inputs.get(AHEAD["all"])
+        if ahead is None and self.spec.window:
+            ahead = step.inputs.get(AHEAD["sliding"])
+        return self._ops.attend(qkv, self.spec, rotation, step.plans[self._cache], ahead=ahead)
 
 
 load_mixer.register(AttentionConfig, Attention)

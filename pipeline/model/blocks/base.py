@@ -19,6 +19,9 @@ Config = TypeVar("Config", bound=PartConfig)
 Steps: TypeAlias = Generator[list[Part], list[Array], Array]  # yields what a group is to gather
 Input: TypeAlias = Callable[[Batch, Floats], Floats]  # a row for each of the rows that came in
 
+# Inputs that only a step with images has: `ahead` of `Ops.attend`, for all layers or sliding ones.
+AHEAD = {"all": "ahead", "sliding": "ahead in windows"}
+
 
 class StepValues(NamedTuple):
     """What a stage's layers share during one step, where the backend computes."""

@@ -48,6 +48,17 @@ class Rope:
             self._table_first, self._table = first, self.rotation(positions)
         return self._table[position - first : position - first + 1]
 
+    def rotation_on_axes(self, positions: Doubles, sections: tuple[int, int]) -> Floats:
+        """For `[tokens, 3]` of time, height and width. The pairs take the three in turn, until
+        height and width have had as many as `sections` says. The rest go by time."""
+        by_axis = [self.rotation(positions[:, axis]) for axis in range(3)]
+        pairs = len(self._exponents)
+        for axis, count in enumerate(sections, start=1):
+            own = np.arange(pairs)[axis : 3 * count : 3]
+            own = np.concatenate([own, own + pairs])
+            by_axis[0][:, own] = by_axis[axis][:, own]
+        return by_axis[0]
+
     def rotation(self, positions: Doubles, excess: ArrayLike = 0) -> Floats:
         """`[tokens, dims]`: cosines, then sines. `excess` is the batch's `excess_by_row`.
 

@@ -5,7 +5,8 @@
  * are a chain: the scores, each page's maximum and the weights can all be found at once.
  *
  * With few queries, each segment has a group of its own, and merge_segments then joins them.
- * CAPPED is whether scores have a soft cap, and BOTH_WAYS whether a token sees all of its run.
+ * CAPPED is whether scores have a soft cap, and BOTH_WAYS whether a token sees all of its run. With
+ * SEES_AHEAD, it sees some of the later rows.
  *
  * In a SPARSE layer each token has its own list of what it sees, so a bundle stays within a token,
  * and places in that list stand for positions.
@@ -51,6 +52,13 @@ INLINE List list_of(Layer l, Run run, int row, GLOBAL const int *chosen, int mos
     list.chosen += (u64)row * (1 + most_chosen) + 1;
     list.more = most(least(list.chosen[-1], least(most_chosen, list.among)), list.own ? 0 : 1);
     return list;
+}
+#elif defined(SEES_AHEAD)
+#define SIGHT_ARGUMENTS , GLOBAL const float *ahead
+
+/* The last position that a row sees. */
+INLINE int last_seen(GLOBAL const float *ahead, Run run, int row) {
+    return run.start + least(row - run.row + most((int)ahead[row], 0), run.tokens - 1);
 }
 #else
 #define SIGHT_ARGUMENTS
@@ -142,7 +150,7 @@ typedef struct {
     LOCAL float *queries;                    /* [dim][QUERIES] */
     LOCAL float *weights;                    /* [QUERIES][SEGMENT], which are scores at first */
     LOCAL float *page_tops, *tops, *shrinks; /* [QUERIES][SEGMENT_PAGES] */
-    LOCAL int *positions;                    /* [QUERIES] */
+    LOCAL int *positions;                    /* [QUERIES], and with SEES_AHEAD their last ones */
 } Softmax;
 
 /* The values of the page at `position`, asked for by a team. Only a few threads will load them. */
@@ -227,6 +235,9 @@ INLINE void find_scores(Layer l, Bundle b, int base, Softmax s) {
         if (CAPPED) scores[k / 2][k % 2] = soft_capped(scores[k / 2][k % 2], l.soft_cap * LOG2_E);
     UNROLLED_FOR (int q = 0; q < QUERIES; q++) {
         int last = s.positions[q], first = first_seen(l, last);
+#ifdef SEES_AHEAD
+        last = s.positions[QUERIES + q];
+#endif
         UNROLLED_FOR (int n = 0; n < 2; n++)
             s.weights[q * SEGMENT + 2 * THREAD + n] =
                 first <= position + n && position + n <= last ? scores[q][n] : MINUS_INFINITY;
@@ -341,7 +352,11 @@ attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL fl
     SHARED float weights[QUERIES * SEGMENT];
     SHARED float by_page[3][QUERIES * SEGMENT_PAGES];
     SHARED float total_tops[QUERIES];
+#ifdef SEES_AHEAD
+    SHARED int positions[2 * QUERIES];
+#else
     SHARED int positions[QUERIES];
+#endif
     SHARED int places[QUERIES]; /* of each query among all the batch's */
     SHARED float scratch[2 * THREADS];
     Softmax s = {queries, weights, by_page[0], by_page[1], by_page[2], positions};
@@ -352,6 +367,8 @@ attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL fl
 #if SPARSE
     b.list = FIND_LIST(b.run, b.run.row + token_of(b, 0));
     b.end = b.list.own + b.list.more;
+#elif defined(SEES_AHEAD)
+    if (b.count > 0) b.end = last_seen(ahead, b.run, b.run.row + token_of(b, QUERIES)) + 1;
 #endif
     int first = b.from / SEGMENT, last = (b.end - 1) / SEGMENT;
     int only = first_seen(l, b.run.start) / SEGMENT + part;
@@ -372,6 +389,9 @@ attend(ATTENTION_ARGUMENTS, GLOBAL float *out, GLOBAL Four *quantised, GLOBAL fl
         if (team.own == 0)
             positions[own] = SPARSE || BOTH_WAYS ? b.end - 1 : b.run.start + row - b.run.row,
             places[own] = row * heads + head;
+#ifdef SEES_AHEAD
+        if (team.own == 0) positions[QUERIES + own] = last_seen(ahead, b.run, row);
+#endif
         float total = first_weight(l), total_top = first_top(l, head);
 
         ROLLED_FOR (int segment = first; segment <= last; segment++) {
