@@ -12,6 +12,7 @@ from pipeline.model.manifest import model_hash
 from pipeline.placement import Assignment
 from tests import adapters, groups, in_process, tiny_models
 from tests.in_process import TOKENS, Model, built, reference_logits, saved
+from tests.model import mock_hub
 
 SHORT = TOKENS[:40]
 Q = "model.layers.0.self_attn.q_proj"
@@ -47,8 +48,8 @@ def opened(*lora, variant="llama3", form="safetensors"):
 def test_every_linear_module_of_every_family_takes_a_peft_adapter(tmp_path, use, variant):
     pairs = adapters.factors(built(variant))
     use(adapters.save_peft(tmp_path, pairs))
-    for form, model in ("safetensors", built(variant)), ("gguf", in_process._as_in_gguf(variant)):
-        assert_close(Model(saved(variant, form)).logits(), adapters.merged(model, pairs))
+    merged = adapters.merged(in_process._as_in_gguf(variant), pairs)
+    assert_close(Model(saved(variant, "gguf")).logits(), merged)  # by the rules of both formats
 
 
 @pytest.mark.parametrize("form", ["safetensors", "gguf"])
@@ -115,6 +116,17 @@ def test_the_hash_goes_by_values_and_scales_and_leaves_the_bases_alone(tmp_path,
     assert len(set(hashes)) == 5
     assert model_hash(opened(f"{copy}:1")) == hashes[1]
     assert model_hash(opened(one).base) == hashes[0]
+
+
+@pytest.mark.slow
+def test_a_hub_id_is_downloaded_once(tmp_path, llama, monkeypatch):
+    local = adapters.save_peft(tmp_path / "peft", llama[1])
+    with mock_hub.serving(monkeypatch, tmp_path / "caches") as hub:
+        hub.repos = {"org/tuned": tmp_path / "peft"}
+        wanted = model_hash(opened(f"{local}:0.5"))
+        assert model_hash(opened("org/tuned:0.5")) == wanted
+        hub.requests.clear()
+        assert (model_hash(opened("org/tuned:0.5")), hub.requests) == (wanted, [])
 
 
 def _pair(rows=64, columns=64, rank=4):

@@ -69,7 +69,7 @@ def side_weights(model: ModelConfig, source: Source, filename: str) -> Weights |
 
 def _side_files(model: Weights) -> list[str]:
     """Those whose names begin most like the model's come first, and among those Q8_0."""
-    own = PurePosixPath(next(filter(None, model.homes.values()))).name.lower()
+    own = PurePosixPath(next(filter(None, model.homes.values()), "")).name.lower()
 
     def likeness(filename: str) -> tuple[int, bool]:
         name = PurePosixPath(filename).name.lower().removeprefix("mtp-")
