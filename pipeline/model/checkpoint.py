@@ -89,6 +89,10 @@ class Checkpoint:
         adapted.adapters, adapted.base, adapted.known_hash = adapters, self, None
         return adapted
 
+    def with_weights(self, weights: Weights) -> "Checkpoint":
+        """Other tensors of the same model, such as those of its vision tower."""
+        return Checkpoint(self.name, weights, lambda: weights, self._copies)
+
     def has(self, name: str) -> bool:
         """Whether the model has the tensor, whether or not its shard is on disk."""
         return name in self.weights.recipes and not (name == OUTPUT and self._is_tied())
