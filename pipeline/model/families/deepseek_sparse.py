@@ -36,6 +36,8 @@ def _from_json(keys: JsonKeys, is_glm: bool) -> ModelConfig:
         period = keys.integer("index_topk_freq", 1)
         chooses = _every(period, keys.integer("index_skip_topk_offset", 2, low=0), keys.layers)
     elif isinstance(kinds, str | list) and len(kinds) == keys.layers:
+        if unknown := [kind for kind in kinds if kind not in ("full", "F", "shared", "S")]:
+            raise keys.unsupported(f"the type of indexer {unknown[0]!r:.40}")
         chooses = [kind in ("full", "F") for kind in kinds]
     else:
         raise keys.invalid("index_topk_pattern", "an F or an S for each layer")

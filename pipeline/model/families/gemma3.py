@@ -35,8 +35,8 @@ def model(keys: JsonKeys | GgufKeys, blocks: list[BlockConfig]) -> ModelConfig:
     return keys.model(blocks, embedding_scale=scale, context=keys.context, logit_cap=cap)
 
 
-def soft_cap(keys: JsonKeys | GgufKeys, key: str) -> float:
-    return keys.decimal(key) if keys.get(key) else 0.0
+def soft_cap(keys: JsonKeys | GgufKeys, key: str, usual: float = 0.0) -> float:
+    return keys.decimal(key, usual) if keys.get(key, usual) else 0.0
 
 
 def _rope(keys: JsonKeys, kind: str, theta: float, scaling: object) -> RopeConfig:

@@ -20,10 +20,12 @@ from pipeline.model.files.transformers_config import JsonKeys
 from . import gemma3
 
 _NORMS: dict[str, Any] = {"head_norms": True, "value_norm": True, "post_norm": True}
+_SCALED = "a scaled rope in Gemma 4"
 
 
 def _from_json(keys: JsonKeys) -> ModelConfig:
-    keys.expect("use_bidirectional_attention", ("vision",), "bidirectional attention")
+    keys.expect("use_bidirectional_attention", ("vision", False), "bidirectional attention")
+    keys.expect("rope_scaling", ({},), _SCALED)
     keys.expect("attention_bias", (False,), "biases in attention")
     windows = [*keys.windows((layer + 1) % 6 > 0 for layer in range(keys.layers))[:-1], 0]
     mixers = [_json_attention(keys, layer, window) for layer, window in enumerate(windows)]
@@ -65,13 +67,16 @@ def _by_number(keys: JsonKeys, by_layer: object) -> dict[int, object]:
 
 
 def _rope(own: Settings, pairs: int) -> RopeConfig:
-    own.expect("rope_type", ("default", "proportional"), "a scaled rope in Gemma 4")
-    own.expect("factor", (1,), "a scaled rope in Gemma 4")
-    share = own.number("partial_rotary_factor", 1) if own.get("rope_type") != "default" else 1
+    key = "rope_type" if own.get("rope_type") else "type"
+    own.expect(key, ("default", "proportional"), _SCALED)
+    own.expect("factor", (1,), _SCALED)
+    share = own.number("partial_rotary_factor", 1) if own.get(key) == "proportional" else 1
     return RopeConfig(own.number("rope_theta"), still_pairs=max(pairs - int(share * pairs), 0))
 
 
 def _from_gguf(keys: GgufKeys) -> ModelConfig:
+    for key in "rope.scaling.factor", "rope.scale_linear", "rope.scaling.attn_factor":
+        keys.expect(key, (0, 1), _SCALED)
     shared = keys.integer("attention.shared_kv_layers", 0, low=0)
     # No key says that keys are values. Only such models have their heads counted by layer.
     one_matrix = isinstance(keys.get("attention.head_count_kv"), list) and not shared
@@ -135,9 +140,12 @@ def _json_rules(mixer: object, part: MlpConfig | ExpertsConfig) -> Rules:
     }
     if not isinstance(part, ExpertsConfig):
         return rules
+    experts = dict(expert_rules("experts", part.count, part.width))
+    for name in "gate", "up", "down":  # as MLX stacks them
+        experts[f"ffn_{name}_exps.weight"] |= stored(f"experts.switch_glu.{name}_proj.weight")
     return {
         **rules,
-        **expert_rules("experts", part.count, part.width),
+        **experts,
         **{f"ffn_{name}_shexp": stored(f"mlp.{name}_proj") for name in ("gate", "up", "down")},
         "ffn_gate_inp": stored("router.proj"),
         "ffn_gate_inp.scale": stored("router.scale"),

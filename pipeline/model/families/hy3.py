@@ -48,7 +48,10 @@ def _from_gguf(keys: GgufKeys) -> ModelConfig:
 _RULES = {
     "ffn_gate_inp": stored("mlp.router.gate"),
     "exp_probs_b.bias": stored("mlp.expert_bias", "mlp.router.expert_bias"),
-    **{f"ffn_{n}_shexp": stored(f"mlp.shared_mlp.{n}_proj") for n in ("gate", "up", "down")},
+    **{
+        f"ffn_{name}_shexp": stored(*(f"mlp.shared_{s}.{name}_proj" for s in ("mlp", "experts")))
+        for name in ("gate", "up", "down")
+    },
 }
 _GGUF_RULES = {"exp_probs_b.bias": stored("exp_probs_b", "exp_probs_b.bias")}
 _DEFAULTS = {

@@ -7,6 +7,7 @@ from pipeline.model.config.attention import AttentionConfig, RopeConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors, gguf_qkv
 from pipeline.model.files.rules import Rules, unpaired
+from pipeline.model.files.settings import yarn_attention_factor, yarn_factor_in_gguf
 from pipeline.model.files.transformers_config import JsonKeys
 
 # Mistral 7B v0.1 and its fine-tunes. Later ones and Llama 3 8B have another rope, and no window.
@@ -24,10 +25,21 @@ def _mistral(keys: JsonKeys) -> ModelConfig:
 
 def _from_gguf(keys: GgufKeys) -> ModelConfig:
     """llama.cpp's converter writes no window for these families, but other writers may."""
-    attention, mlp = keys.attention(), keys.mlp()
+    attention, mlp = attention_in_gguf(keys), keys.mlp()
     shape = keys.layers, keys.hidden, mlp.width, attention.kv_heads, attention.rope
     windows = keys.windows(usual=4096 if shape == _MISTRAL_V01 else 0)
     return keys.model(BlockConfig(replace(attention, window=w), mlp) for w in windows)
+
+
+def attention_in_gguf(keys: GgufKeys) -> AttentionConfig:
+    """Mistral's files may undo YaRN's scale: they state `mscale_all_dim`, and `mscale` is 1."""
+    key = "rope.scaling.yarn_log_multiplier"
+    weight = keys.decimal(key) if keys.get(key) else 0
+    attention = keys.attention()
+    if not (weight and (rope := attention.rope) and rope.scaling == "yarn"):
+        return attention
+    usual = yarn_attention_factor(rope.factor) / yarn_attention_factor(rope.factor, weight)
+    return replace(attention, rope=replace(rope, attention_factor=yarn_factor_in_gguf(keys, usual)))
 
 
 def paired_in_gguf(mixer: AttentionConfig, feed_forward: object) -> Rules:

@@ -17,8 +17,9 @@ def _from_json(keys: JsonKeys) -> ModelConfig:
     keys.expect("qk_norm_type", ("per_layer",), "other norms on q and k than MiniMax M2's")
     keys.expect("sliding_window", (0,), "a sliding window")
     dim = keys.integer("head_dim")
-    share = {"partial_rotary_factor": keys.integer("rotary_dim", dim) / dim}
-    rope = rope_from_json(replace(keys, values={**share, **keys.values}), keys.context, dim)
+    share = keys.get("partial_rotary_factor", keys.integer("rotary_dim", dim) / dim)
+    keys = replace(keys, values={**keys.values, "partial_rotary_factor": share})
+    rope = rope_from_json(keys, keys.context, dim)
     return _model(keys, rope, "num_local_experts", "num_experts_per_tok", "intermediate_size")
 
 

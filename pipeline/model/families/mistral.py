@@ -1,5 +1,5 @@
 """Ministral 3 and Devstral 2, which scale their queries by position, and Mistral Small 4, which has
-DeepSeek's attention as well. The GGUF files of Mistral Small 3 also say "mistral3"."""
+DeepSeek's attention as well. Some GGUF files of Mistral Small 3 also say "mistral3"."""
 
 from collections import ChainMap
 from dataclasses import replace
@@ -9,21 +9,17 @@ from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.attention import RopeConfig
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf, Safetensors
-from pipeline.model.files.settings import (
-    rope_from_json,
-    rope_parameters,
-    with_query_growth,
-    yarn_attention_factor,
-    yarn_factor_in_gguf,
-)
+from pipeline.model.files.settings import rope_from_json, rope_parameters, with_query_growth
 from pipeline.model.files.transformers_config import JsonKeys
 
 from . import deepseek
-from .llama import paired_in_gguf
+from .llama import attention_in_gguf, paired_in_gguf
 
 
 def _growing(keys: JsonKeys, rope: RopeConfig) -> RopeConfig:
     own, key = rope_parameters(keys), "llama_4_scaling_beta"
+    if not own.values:  # transformers would take one released model's
+        raise keys.invalid("rope_parameters", "an object")
     if not own.get(key):
         return rope
     period = own.integer("original_max_position_embeddings")
@@ -38,7 +34,7 @@ def _ministral(keys: JsonKeys) -> ModelConfig:
 
 def _small_4(keys: JsonKeys) -> ModelConfig:
     """Its rope may state which part of a head turns, which the latent attention's sizes say too."""
-    own = {**rope_parameters(keys).values, "partial_rotary_factor": None}
+    own = {k: v for k, v in rope_parameters(keys).values.items() if k != "partial_rotary_factor"}
     keys = replace(keys, values={**keys.values, "rope_scaling": None, "rope_parameters": own})
     mixer = deepseek.latent_attention(keys)
     groups, used = keys.integer("n_group", 1), keys.integer("topk_group", 1)
@@ -47,15 +43,9 @@ def _small_4(keys: JsonKeys) -> ModelConfig:
 
 
 def _from_gguf(keys: GgufKeys) -> ModelConfig:
-    key = "rope.scaling.yarn_log_multiplier"  # mscale_all_dim, where mscale is 1
-    weight = keys.decimal(key) if keys.get(key) else 0
-    attention = keys.attention()
-    rope = attention.rope
-    assert rope
-    if weight:
-        usual = yarn_attention_factor(rope.factor) / yarn_attention_factor(rope.factor, weight)
-        rope = replace(rope, attention_factor=yarn_factor_in_gguf(keys, usual))
-    attention, mlp = replace(attention, rope=with_query_growth(keys, rope)), keys.mlp()
+    attention, mlp = attention_in_gguf(keys), keys.mlp()
+    assert attention.rope
+    attention = replace(attention, rope=with_query_growth(keys, attention.rope))
     return keys.model(BlockConfig(replace(attention, window=w), mlp) for w in keys.windows())
 
 

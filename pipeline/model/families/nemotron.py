@@ -18,10 +18,12 @@ from . import granite_hybrid
 
 _LETTERS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*"}
 _LETTERS |= {"moe": "E", "mlp": "-"}
+_NO_LIMIT = *granite_hybrid.NO_LIMIT, [0, 1e308]  # the last is for strict JSON
 
 
 def _from_json(keys: JsonKeys) -> ModelConfig:
-    keys.expect("time_step_limit", granite_hybrid.NO_LIMIT, "a limit on Mamba's time step")
+    for key in "time_step_limit", "mamba_dt_limit":
+        keys.expect(key, _NO_LIMIT, "a limit on Mamba's time step")
     keys.expect("mlp_hidden_act", ("relu2",), "an activation other than squared ReLU")
     keys.expect("mamba_hidden_act", ("silu",), "an activation other than SiLU")
     keys.expect("block_configs", ([],), "experts that differ by layer")
