@@ -103,6 +103,7 @@ def _gguf_rules(mixer: LatentConfig, feed_forward: object) -> Rules:
 
 _V32 = deepseek.V3_DEFAULTS | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64}
 _GLM = _V32 | {
+    "max_position_embeddings": 202752,
     "index_n_heads": 32,
     "q_lora_rank": 2048,
     "n_group": 1,

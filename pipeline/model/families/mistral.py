@@ -56,14 +56,18 @@ def _small_4_from_gguf(keys: GgufKeys) -> ModelConfig:
     return deepseek.from_gguf(replace(keys, values=ChainMap(cast(Any, keys.values), values)))
 
 
-_SHARED = {"rope_interleave": True, "norm_topk_prob": True, "routed_scaling_factor": 1.0}
+_SMALL_4 = {
+    "q_lora_rank": 1024,
+    "rope_interleave": True,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+}
 _MINISTRAL = {"head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
 
 READERS = (
     Safetensors("ministral3", _ministral, defaults=_MINISTRAL),
-    Safetensors(
-        "mistral4", _small_4, deepseek.json_rules, defaults=_SHARED | {"n_shared_experts": 1}
-    ),
+    Safetensors("mistral4", _small_4, deepseek.json_rules, defaults=_SMALL_4),
     Gguf("mistral3", _from_gguf, paired_in_gguf),
     replace(deepseek.GGUF, name="mistral4", config=_small_4_from_gguf),
 )

@@ -43,10 +43,11 @@ def _rules(mixer: object, experts: object) -> Rules:
 
 _SHARED = {"max_position_embeddings": 128000, "rope_theta": 500000.0}
 _DENSE = _SHARED | {"head_dim": 128, "num_key_value_heads": 32}
+_SPARSE = _SHARED | {"num_key_value_heads": 16}
 
 READERS = (
     Safetensors("qwen3_vl_text", _dense, defaults=_DENSE),
-    Safetensors("qwen3_vl_moe_text", _sparse, _rules, defaults=_SHARED),
+    Safetensors("qwen3_vl_moe_text", _sparse, _rules, defaults=_SPARSE),
     Gguf("qwen3vl", partial(qwen.from_gguf, head_norms=True)),
     Gguf("qwen3vlmoe", partial(qwen_moe.from_gguf, qwen3=True)),
 )
