@@ -16,8 +16,21 @@ from pipeline.kernels.random_weights import random_matrix
 pytestmark = pytest.mark.slow
 
 Q8_0 = Types(("Q8_0",))
-# PoCL takes a minute to compile a stack of three types, so that one is left to the CUDA emulator.
-NEEDS = [need for need in every_need() if not (isinstance(need, Types) and len(need.names) > 2)]
+# PoCL compiles slowly. So a stack of three types is left to the CUDA emulator, and so are the types
+# that are decoded much as another is.
+ALIKE = (
+    "Q4_1",
+    "Q5_0",
+    "Q5_K",
+    "IQ4_NL",
+    "IQ2_XXS",
+    "Q2_0",
+    "TQ2_0",
+    "INT4_G32_BF16",
+    "INT4_G64_BF16_B",
+)
+LEFT_OUT = Types(("F16", "IQ2_XS", "Q8_0")), *(Types((kind,)) for kind in ALIKE)
+NEEDS = [need for need in every_need() if need not in LEFT_OUT]
 
 
 def normal(*shape):
