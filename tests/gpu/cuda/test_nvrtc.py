@@ -1,5 +1,6 @@
 """What the real NVRTC makes of the kernels."""
 
+import os
 import re
 from functools import cache
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from tests.gpu.tools import require
 
 ARCHITECTURES = 60, 61, 75, 86, 90, 120
 HOT = "matvec", "matmul", "attend"
+DEMANDING_TYPES = "Q2_K", "Q5_K", "IQ2_XS", "NVFP4_S", "INT8_G64_F32_B"
 
 # Without .rn, a float operation may be fused with another later on.
 INEXACT = re.compile(r"\S+\.(?:approx|ftz|full)\b\S*|\b(?:add|sub|mul|mad)\.f32")
@@ -43,8 +45,16 @@ def faults_of(versions, kind, architecture):
 
 
 @cache
-def all_variants():
-    return variants_for(*every_need())
+def variants_on(architecture):
+    """One architecture gets every kernel. Unless asked, the others get those nearest to a spill."""
+
+    def is_chosen(need):
+        if isinstance(need, Types):
+            return need.names in [(kind,) for kind in DEMANDING_TYPES]
+        return getattr(need, "cache_type", "q8_0") == "q8_0"
+
+    is_whole = architecture == 86 or os.environ.get("PIPELINE_EVERY_KERNEL") == "1"
+    return variants_for(*(need for need in every_need() if is_whole or is_chosen(need)))
 
 
 @pytest.mark.slow
@@ -52,7 +62,7 @@ def all_variants():
 def test_the_kernels_compile_exactly_and_without_spills(versions, architecture):
     known = any(architecture in version.architectures for version in versions)
     require(known, f"no installed NVRTC knows sm_{architecture}")
-    faults = [(kind, faults_of(versions, kind, architecture)) for kind in all_variants()]
+    faults = [(kind, faults_of(versions, kind, architecture)) for kind in variants_on(architecture)]
     assert [(kind.label, found) for kind, found in faults if found] == []
 
 
