@@ -81,6 +81,7 @@ def rotate(
     rotation: Floats,
     rotary: int,
     backwards: bool,
+    paired: bool,
     out: Floats,
     /,
 ) -> None: ...

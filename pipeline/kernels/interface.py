@@ -600,9 +600,18 @@ class Ops(Protocol):
         x. With a bias like it, this is a layer norm: each part first loses its mean."""
 
     def rotated(
-        self, x: Array, size: int, start: int, rotation: Array, backwards: bool = False
+        self,
+        x: Array,
+        size: int,
+        start: int,
+        rotation: Array,
+        backwards: bool = False,
+        paired: bool = False,
     ) -> Array:
-        """Each head of `size` columns turned as by `attend`, from `start` on, in a new array."""
+        """Each head of `size` columns turned as by `attend`, from `start` on, in a new array.
+
+        If `paired`, value 2i turns with value 2i + 1 instead.
+        """
 
     def linear_by_head(self, x: Array, matrix: Matrix, heads: int) -> Array:
         """Each head of x times its own share of the matrix's rows."""

@@ -431,11 +431,19 @@ class NativeOps(Ops):
         return out
 
     def rotated(
-        self, x: Floats, size: int, start: int, rotation: Floats, backwards: bool = False
+        self,
+        x: Floats,
+        size: int,
+        start: int,
+        rotation: Floats,
+        backwards: bool = False,
+        paired: bool = False,
     ) -> Floats:
         check_heads(x, size, start, rotation)
         out, heads, rotary = self._new(*x.shape), x.shape[1] // size, rotation.shape[1]
-        _native.rotate(self.context, x, heads, size, start, rotation, rotary, backwards, out)
+        _native.rotate(
+            self.context, x, heads, size, start, rotation, rotary, backwards, paired, out
+        )
         return out
 
     def linear_by_head(self, x: Floats, matrix: _Matrix, heads: int) -> Floats:

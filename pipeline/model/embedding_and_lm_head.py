@@ -23,7 +23,7 @@ class LmHead:
 
     def __init__(self, load: Loader) -> None:
         self._ops, self._config = load.ops, load.config
-        self._norm = load.norm(OUTPUT_NORM, load.config.hidden)
+        self._norm = load.norm(OUTPUT_NORM, load.config.hidden) if load.config.final_norm else None
         shape = load.config.vocabulary, load.config.hidden
         self._output = [load.matrix(output_name(load.checkpoint), *shape)]
         self._edges = row_edges(shape[0], load.share) if load.share else ()

@@ -19,8 +19,8 @@ from pipeline.kernels.interface import Array, Floats, Gathering, Graphs, HostSte
 from pipeline.placement import illegal_cut
 from pipeline.system import watchdog
 
-from .blocks import Block, load_block
-from .blocks.base import Steps, StepValues
+from .blocks import AnyBlock, load_block
+from .blocks.base import Steps, StepValues, looked_up
 from .config import BlockConfig
 from .config.feed_forward import ExpertsConfig
 from .experts import StoreMaker
@@ -29,6 +29,7 @@ from .loader import Loader
 from .state.combined import EmptyState
 from .state.layer import LayerState, RecurrentState
 from .state.sequences import Sequences
+from .state.tokens import TokenState
 
 Hold: TypeAlias = Callable[[int], AbstractContextManager[None]]  # takes a layer
 
@@ -49,7 +50,7 @@ class Stage:
         self.layers = layers
         self._ops, self._config, self._hidden = load.ops, config, config.hidden
         self._weights = max(weights_used(config.blocks[i], self._hidden) for i in layers)
-        self._blocks = blocks = dict[int, Block]()
+        self._blocks = blocks = dict[int, AnyBlock]()
         for layer in layers:
             blocks[layer] = load_block(load, layer, cache_type, stores)
             load.layers += 1
@@ -60,21 +61,25 @@ class Stage:
         self._replays = next(filter(None, (part.replays for part in parts)), None)
         self._group: Group | None = None
 
-        # The states that ops run on come first, and then one for each layer that has none.
+        # The states that ops run on come first, then the tokens that some layers go by, and last
+        # one for each layer that has none.
         kept = {layer: block.mixer.new_states() for layer, block in blocks.items()}
         self._keys = [(layer, n) for layer in layers for n in range(len(kept[layer]))]
         self._recurrent = [
-            (index, layer)
+            (index, (layer, n))
             for index, (layer, n) in enumerate(self._keys)
             if isinstance(kept[layer][n], RecurrentState)
         ]
+        self._with_history = [layer for layer in layers if blocks[layer].mixer.history]
         stateless = [layer for layer in layers if not kept[layer]]
 
         def new_states() -> list[LayerState]:
             states = [state for block in blocks.values() for state in block.mixer.new_states()]
+            states += [TokenState(blocks[layer].mixer.history) for layer in self._with_history]
             return states + [EmptyState() for _ in stateless]
 
-        self.sequences = Sequences([layer for layer, _ in self._keys] + stateless, new_states)
+        owners = [layer for layer, _ in self._keys] + self._with_history + stateless
+        self.sequences = Sequences(owners, new_states)
 
     def join(self, group: Group | None) -> None:
         """Gather with these members from now on."""
@@ -103,14 +108,14 @@ class Stage:
         """`states` is by span."""
         ops, commits = self._ops, dict(batch.commits)
         spans, positions, pairs, wanted = [], list[int](), 0, 0
-        logs: dict[int, list[tuple[RecurrentState, range]]] = {}  # by layer
+        logs: dict[tuple[int, int], list[tuple[RecurrentState, range]]] = {}
         for span, own in zip(batch.spans, states, strict=True):
             end = span.start + span.tokens
             final = commits.get(span.sequence) == end
             spans.append([state.claim(span, final) for state in own])
             rows = range(len(positions), len(positions) + span.tokens)
-            for index, layer in () if final else self._recurrent:
-                logs.setdefault(layer, []).append((cast(RecurrentState, own[index]), rows))
+            for index, key in () if final else self._recurrent:
+                logs.setdefault(key, []).append((cast(RecurrentState, own[index]), rows))
             positions += range(span.start, end)
             pairs += span.tokens * end  # every token is taken to attend to all before it
             wanted += span.wanted
@@ -123,6 +128,8 @@ class Stage:
         if batch.images:
             inputs |= image_inputs(batch.images, len(positions), self._hidden, self.layers)
         has_images = len(inputs) > len(self._inputs)
+        if self._with_history:
+            inputs |= self._look_up(batch, states)
 
         def run_layers(step: Step) -> Array:
             x, values = (
@@ -132,14 +139,13 @@ class Stage:
                     dict(zip(self._ropes, step.rotations, strict=True)),
                     dict(zip(inputs, step.inputs, strict=True)),
                     {},
+                    logs,
                 ),
             )
             for layer, block in self._blocks.items():
                 with hold(layer) if hold else _IN_MEMORY:
                     watchdog.begin(operations)
-                    for state, rows in logs.get(layer, ()):
-                        state.log(x, rows)
-                    mixed = block.mixer.mix(x, values)
+                    mixed, x = block.mix(x, values)
                     if layer == last and step.keep is not None:
                         mixed, x, values = self._select(step.keep, mixed, x, values)
                     if self._group:
@@ -163,14 +169,25 @@ class Stage:
             list(inputs.values()),
         )
         is_coded = self._group and self._group.codec
-        is_unusual = logs or hold or has_images or is_coded
-        is_unusual = is_unusual or (self._replays and not self._replays())
+        is_unusual = bool(logs or hold or has_images or is_coded)
+        is_unusual = is_unusual or bool(self._replays and not self._replays())
         watchdog.begin(operations * len(self.layers))  # a graph replays without `run_layers`
         y = ops.run_step(run_layers, step, None if is_unusual else self._graphs)
         watchdog.begin(0)
         if keeps_embedding:
             return np.hstack([y, (x if keep is None else x[keep])[:, -self._hidden :]])
         return y
+
+    def _look_up(self, batch: Batch, states: list[list[LayerState]]) -> dict[str, Floats]:
+        inputs = {}
+        ids = np.split(batch.ids, np.cumsum([span.tokens for span in batch.spans])[:-1])
+        for index, layer in enumerate(self._with_history, len(self._keys)):
+            rows = [
+                cast(TokenState, own[index]).extend(new.tolist())
+                for own, new in zip(states, ids, strict=True)
+            ]
+            inputs[looked_up(layer)] = self._blocks[layer].mixer.look_up(np.concatenate(rows))
+        return inputs
 
     def _select(
         self, rows: Rows, mixed: Array, x: Array, values: StepValues
@@ -181,7 +198,7 @@ class Stage:
         return select(mixed, rows), select(x, rows), values._replace(inputs=inputs)
 
     def _finish_in_group(
-        self, group: Group, block: Block, mixed: Array, x: Array, values: StepValues
+        self, group: Group, block: AnyBlock, mixed: Array, x: Array, values: StepValues
     ) -> Array:
         """Many rows go in tiles, so that one's gather is on the wire while another computes."""
         ops, rows, most = self._ops, len(x), block.feed_forward.tile_rows

@@ -128,18 +128,19 @@ struct rotate {
     Call call;
     Parts x;
     const float *rotation;
-    int start, rotary, backwards;
+    int start, rotary, backwards, paired;
     float *out;
 };
-RUNS(rotate, (op_rotate(c, a->x, a->start, a->rotation, a->rotary, a->backwards, a->out), true))
+RUNS(rotate,
+     (op_rotate(c, a->x, a->start, a->rotation, a->rotary, a->backwards, a->paired, a->out), true))
 
 FUNCTION(rotate) {
     Context *c;
     PyObject *x, *rotation, *out;
     int parts, size;
     struct rotate a = {.call = CALL_OF(rotate)};
-    if (!PyArg_ParseTuple(args, "O&OiiiOipO", as_context, &c, &x, &parts, &size, &a.start,
-                          &rotation, &a.rotary, &a.backwards, &out))
+    if (!PyArg_ParseTuple(args, "O&OiiiOippO", as_context, &c, &x, &parts, &size, &a.start,
+                          &rotation, &a.rotary, &a.backwards, &a.paired, &out))
         return NULL;
     Borrowed borrowed = {.count = 0};
     a.x = borrow_parts(&borrowed, x, parts, size);

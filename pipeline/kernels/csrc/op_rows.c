@@ -78,7 +78,7 @@ typedef struct {
     Norm norm;
     const float *bias, *rotation;
     int start, rotary, outputs;
-    bool is_wide, backwards, accumulate;
+    bool is_wide, backwards, paired, accumulate;
     Strided weights;
 } Job;
 
@@ -110,19 +110,26 @@ static void rotate_parts(void *argument, int token, __attribute__((unused)) int 
     const float *rotation = job->rotation + (size_t)token * job->rotary;
     for (float *head = out; head < out + width; head += job->x.size)
         for (int i = 0, half = job->rotary / 2; i < half; i++) {
-            float *pair = head + job->start + i, a = pair[0], b = pair[half];
+            int apart = job->paired ? 1 : half;
+            float *pair = head + job->start + (job->paired ? 2 * i : i), a = pair[0],
+                  b = pair[apart];
             float cosine = rotation[i],
                   sine = job->backwards ? -rotation[half + i] : rotation[half + i];
             pair[0] = a * cosine - b * sine;
-            pair[half] = b * cosine + a * sine;
+            pair[apart] = b * cosine + a * sine;
         }
 }
 
 void op_rotate(Context *context, Parts x, int start, const float *rotation, int rotary,
-               bool backwards, float *out) {
-    Job job = {
-        context->kernels,      x, out, .rotation = rotation, .start = start, .rotary = rotary,
-        .backwards = backwards};
+               bool backwards, bool paired, float *out) {
+    Job job = {context->kernels,
+               x,
+               out,
+               .rotation = rotation,
+               .start = start,
+               .rotary = rotary,
+               .backwards = backwards,
+               .paired = paired};
     pool_run(context->pool, x.tokens, rotate_parts, &job);
 }
 

@@ -37,7 +37,7 @@ void op_norm_parts(Context *context, Parts x, Norm norm, const float *bias, bool
                    float *out);
 
 void op_rotate(Context *context, Parts x, int start, const float *rotation, int rotary,
-               bool backwards, float *out);
+               bool backwards, bool paired, float *out);
 
 enum { MAX_STREAMS = 8 };
 

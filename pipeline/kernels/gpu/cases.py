@@ -363,7 +363,7 @@ def _parts(ops: Ops) -> Results:
     results = [
         ops.normed_parts(x, 22, random.norm(22), random.array(22)),
         ops.normed_parts(x, 99, random.norm(396)),
-        *(ops.rotated(x, 22, 3, rotation, backwards) for backwards in (False, True)),
+        *(ops.rotated(x, 22, 3, rotation, both, both) for both in (False, True)),
         ops.mix_streams(x, (3, 2), weights, 2, ops.mix_streams(x, (3, 2), None)),
     ]
     return list(map(ops.download, results))

@@ -90,13 +90,21 @@ class GpuRows(GpuBase):
         return out
 
     def rotated(
-        self, x: Array, size: int, start: int, rotation: Array, backwards: bool = False
+        self,
+        x: Array,
+        size: int,
+        start: int,
+        rotation: Array,
+        backwards: bool = False,
+        paired: bool = False,
     ) -> Array:
         check_heads(x, size, start, rotation)
         require_sizes((rotation, len(x) * rotation.shape[1]))
         self._check(ByPart())
         out, turns = self._results.array(*x.shape), (rotation.buffer, rotation.shape[1] // 2)
-        self._by_value(_ROTATE, out, x.buffer, x.shape[1], size, start, *turns, int(backwards))
+        self._by_value(
+            _ROTATE, out, x.buffer, x.shape[1], size, start, *turns, int(backwards), int(paired)
+        )
         return out
 
     def stream_weights(self, logits: Array, mixing: StreamMixing) -> Array:

@@ -205,13 +205,23 @@ class TorchBase(Ops):
             return (rms_norm(x - x.mean(2, keepdim=True), norm) + bias.view(-1, size)).flatten(1)
 
     def rotated(
-        self, x: Tensor, size: int, start: int, rotation: Tensor, backwards: bool = False
+        self,
+        x: Tensor,
+        size: int,
+        start: int,
+        rotation: Tensor,
+        backwards: bool = False,
+        paired: bool = False,
     ) -> Tensor:
         check_heads(x, size, start, rotation)
         with self.on_this_thread():
             cos, sin = rotation.unsqueeze(1).chunk(2, dim=-1)
             heads = torch.unflatten(x, 1, (-1, size))
-            return turned(heads, start, cos, -sin if backwards else sin).flatten(1)
+            order, stop = torch.arange(size, device=x.device), start + rotation.shape[1]
+            if paired:
+                order[start:stop] = order[start:stop].view(-1, 2).T.flatten().clone()
+            heads = turned(heads[..., order], start, cos, -sin if backwards else sin)
+            return heads[..., order.argsort()].flatten(1)
 
     def linear_by_head(self, x: Tensor, matrix: TorchMatrix, heads: int) -> Tensor:
         with self.on_this_thread():

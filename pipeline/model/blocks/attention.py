@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.kernels.interface import Array, Norm
+from pipeline.kernels.interface import Array, Chosen, Norm
 from pipeline.model.config.attention import AttentionConfig
 from pipeline.model.loader import Loader
 from pipeline.model.state.layer import KVState, LayerState
@@ -21,7 +21,7 @@ class Attention(Mixer):
         self.ropes = [load_rope(load, config.rope, dim)] if config.rope else []
         self._ops, self._rope = ops, self.ropes[0].key if self.ropes else ""
         self._cache = layer if config.source is None else config.source, 0
-        self._norm = load.norm(f"{at}norm.weight", hidden)
+        self._norm = load.optional_norm(f"{at}norm.weight", hidden)
         matrices = {name: load.matrix(f"{at}{name}.weight", rows[name], hidden) for name in rows}
         self._qkv = tuple(matrices[name] for name in names)
         self._qkv_bias = load.bias({f"{at}{name}.bias": rows[name] for name in rows})
@@ -55,6 +55,9 @@ class Attention(Mixer):
     def new_states(self) -> list[LayerState]:
         return [KVState(self.pool)] if self.pool else []
 
+    def choose(self, x: Array, step: StepValues) -> Chosen | None:
+        return None
+
     def mix(self, x: Array, step: StepValues) -> Array:
         qkv = self._ops.linear(x, self._qkv, self._norm, self._qkv_bias)
         for start, norm in self._whole_norms:
@@ -63,7 +66,8 @@ class Attention(Mixer):
         ahead = step.inputs.get(AHEAD["all"])
         if ahead is None and self.spec.window:
             ahead = step.inputs.get(AHEAD["sliding"])
-        return self._ops.attend(qkv, self.spec, rotation, step.plans[self._cache], ahead=ahead)
+        plan, chosen = step.plans[self._cache], self.choose(x, step)
+        return self._ops.attend(qkv, self.spec, rotation, plan, chosen, ahead=ahead)
 
 
 load_mixer.register(AttentionConfig, Attention)

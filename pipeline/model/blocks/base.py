@@ -6,12 +6,12 @@ from types import MappingProxyType
 from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 from pipeline.batch import Batch
-from pipeline.kernels.interface import Array, Floats, Norm, Part, Plan
+from pipeline.kernels.interface import Array, Floats, Ids, Norm, Part, Plan
 from pipeline.model.config import Absent, MixerConfig, PartConfig
 from pipeline.model.experts import StoreMaker
 from pipeline.model.loader import Loader
 from pipeline.model.slices import row_edges
-from pipeline.model.state.layer import LayerState
+from pipeline.model.state.layer import LayerState, RecurrentState
 
 from .rope import Rope
 
@@ -30,6 +30,13 @@ class StepValues(NamedTuple):
     rotations: dict[str, Array]  # by a Rope's key
     inputs: dict[str, Array]  # by the names in the parts' `inputs`
     shared: dict[int, Array]  # by layer: what it leaves for those whose `source` it is
+    # As `plans`: the states that may have to go back, each with its rows of the batch.
+    logs: Mapping[tuple[int, int], list[tuple[RecurrentState, range]]]
+
+    def log(self, state: tuple[int, int], x: Array) -> None:
+        """Gives a recurrent state the input from which it can replay this step."""
+        for one, rows in self.logs.get(state, ()):
+            one.log(x, rows)
 
 
 class LayerPart:
@@ -45,10 +52,19 @@ class Mixer(LayerPart):
 
     ropes: Sequence[Rope] = ()
     output: "Output | None" = None
+    history: int = 0  # how many tokens before each one `look_up` needs
 
     def new_states(self) -> list[LayerState]:
         """What it keeps of one sequence."""
         return []
+
+    def look_up(self, ids: Ids) -> Floats:
+        """With a history: the input `looked_up(layer)`, from rows of `TokenState.extend`."""
+        raise NotImplementedError
+
+    def enter(self, streams: Array, step: StepValues) -> Array:
+        """Where there are several residual streams: what it does to them before they are read."""
+        return streams
 
     def mix(self, x: Array, step: StepValues) -> Array:
         """The heads' results, which `output` takes. Every row enters its sequence's state."""
@@ -68,6 +84,10 @@ class FeedForward(LayerPart):
         """Unless this says otherwise, every member has all of the part."""
         yield from ()
         return self.forward(x, add_to, step)
+
+
+def looked_up(layer: int) -> str:
+    return f"looked up for {layer}"
 
 
 # A module registers its parts with these two. They take the config first.
@@ -119,7 +139,7 @@ class Output:
             self._input = Part(None, own.inner, own.repeats, is_rounded)
             self._edges = row_edges(hidden, load.share)
 
-    def add(self, values: Array, x: Array) -> Array:
+    def add(self, values: Array, x: Array | None) -> Array:
         ops, matrices = self._ops, (self.matrix,)
         if self._post_norm:
             return ops.add_normed(
@@ -127,7 +147,7 @@ class Output:
             )
         return ops.linear(values, matrices, None, self._bias, x, scale=self._scale)
 
-    def add_in_group(self, values: Array, x: Array) -> Steps:
+    def add_in_group(self, values: Array, x: Array | None) -> Steps:
         """`values` are this member's columns of the input."""
         if not self._edges:  # every member has all of the part
             return self.add(values, x)

@@ -1,11 +1,24 @@
 """A mixture of experts as a layer's feed-forward part."""
 
 from collections.abc import Generator
+from functools import partial
 from typing import cast
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pipeline.kernels.interface import Activation, Array, ExpertBiases, Norm, Part, Routes, Routing
+from pipeline.batch import Batch
+from pipeline.errors import InputError
+from pipeline.kernels.interface import (
+    Activation,
+    Array,
+    ExpertBiases,
+    Floats,
+    Norm,
+    Part,
+    Routes,
+    Routing,
+)
 from pipeline.model.config.feed_forward import ExpertsConfig
 from pipeline.model.experts import (
     ExpertStore,
@@ -17,7 +30,7 @@ from pipeline.model.experts import (
 from pipeline.model.loader import Loader
 from pipeline.model.slices import row_edges
 
-from .base import FeedForward, Steps, StepValues, load_feed_forward
+from .base import FeedForward, Input, Steps, StepValues, load_feed_forward
 from .mlp import load_mlp
 
 
@@ -58,16 +71,23 @@ class SharedExpert:
         return self._ops.route(self._ops.linear(h, self._gate), self._routing)
 
 
+def _counts(table: NDArray[np.int16], experts: int, batch: Batch, x: Floats) -> Floats:
+    """How often the table names each expert for each token."""
+    counts = np.zeros((len(batch.ids), experts), np.float32)
+    np.add.at(counts, (np.arange(len(counts))[:, None], table[list(batch.ids)]), 1)
+    return counts
+
+
 class Router:
     """Chooses each token's experts, and their weights."""
 
     def __init__(self, load: Loader, layer: int, config: ExpertsConfig) -> None:
         hidden, at = load.config.hidden, f"blk.{layer}."
         self._ops = load.ops
-        self.norm = load.norm(f"{at}ffn_norm.weight", hidden)
+        self._norm = load.optional_norm(f"{at}ffn_norm.weight", hidden)
         if config.own_norms:
             weight = load.floats(f"{at}ffn_gate_inp.scale") * np.float32(hidden**-0.5)
-            self.norm = Norm(load.ops.upload(weight), load.config.norm_eps)
+            self._norm = Norm(load.ops.upload(weight), load.config.norm_eps)
         self._matrix = (load.matrix(f"{at}ffn_gate_inp.weight", config.count, hidden, exact=True),)
         load.ops.prepare(self._matrix)
         load.ops.prepare_experts(self._matrix[0])
@@ -82,14 +102,28 @@ class Router:
             groups_used=config.groups_used,
             choice_bias=load.array(f"{at}exp_probs_b.bias") if config.choice_bias else None,
             expert_scales=load.array(f"{at}ffn_expert_scales") if config.own_norms else None,
+            root_softplus=config.scoring == "root_softplus",
         )
+        self.inputs: dict[str, Input] = {}
+        if config.by_token:
+            table = load.floats(f"{at}ffn_token_experts")
+            if not (table.min() >= 0 and table.max() < config.count and (table % 1 == 0).all()):
+                raise InputError(
+                    f"Layer {layer} routes to an expert that it lacks. Download the model again."
+                )
+            self.inputs[f"{at}experts"] = partial(_counts, table.astype(np.int16), config.count)
 
-    def route(self, h: Array) -> Routes:
-        return self._ops.route(self._ops.linear(h, self._matrix, None, self._bias), self._routing)
+    def normed(self, x: Array) -> Array:
+        return self._ops.normed(x, self._norm) if self._norm else x
+
+    def route(self, h: Array, step: StepValues | None = None) -> Routes:
+        logits = self._ops.linear(h, self._matrix, None, self._bias)
+        counts = [step.inputs[name] for name in self.inputs if step]
+        return self._ops.route(logits, self._routing, *counts)
 
     def route_residual(self, x: Array) -> Routes:
         """From the residual stream. As it is some way before this layer, that gives a guess."""
-        return self.route(self._ops.normed(x, self.norm))
+        return self.route(self.normed(x))
 
 
 class Experts(FeedForward):
@@ -100,7 +134,7 @@ class Experts(FeedForward):
     def __init__(self, load: Loader, layer: int, config: ExpertsConfig, store: ExpertStore) -> None:
         self._ops = load.ops
         self._router = Router(load, layer, config)
-        self._store = store
+        self._store, self.inputs = store, self._router.inputs
         self.stays_on_device = isinstance(store, ResidentExperts | SharedStore)
         self.replays = store.replays if isinstance(store, SharedStore) else None
         # A store guesses from what its layer adds to, which must then be the residual stream.
@@ -118,13 +152,13 @@ class Experts(FeedForward):
             ]
 
     def forward(self, x: Array, add_to: Array, step: StepValues) -> Array:
-        h = self._ops.normed(x, self._router.norm)
-        y = self._store.run(h, self._router.route(h), add_to)
+        h = self._router.normed(x)
+        y = self._store.run(h, self._router.route(h, step), add_to)
         return self._shared.run(h, y) if self._shared else y
 
     def forward_in_group(self, x: Array, add_to: Array, step: StepValues) -> Steps:
-        h = self._ops.normed(x, self._router.norm)
-        own = yield from self._own_columns(h, self._router.route(h), h)
+        h = self._router.normed(x)
+        own = yield from self._own_columns(h, self._router.route(h, step), h)
         return (yield [Part(one, self._edges, add_to=add_to) for one in own])[-1]
 
     def _own_columns(
@@ -156,7 +190,7 @@ class LatentExperts(Experts):
 
     def forward(self, x: Array, add_to: Array, step: StepValues) -> Array:
         ops = self._ops
-        h = ops.normed(x, self._router.norm)
+        h = self._router.normed(x)
         routed = self._routed_alone(ops.linear(h, self._down), self._router.route(h))
         if self._shared:
             add_to = self._shared.run(h, add_to)
@@ -164,7 +198,7 @@ class LatentExperts(Experts):
 
     def forward_in_group(self, x: Array, add_to: Array, step: StepValues) -> Steps:
         ops = self._ops
-        h = ops.normed(x, self._router.norm)
+        h = self._router.normed(x)
         latent = ops.linear(h, self._down)
         routed, *shared = yield from self._own_columns(latent, self._router.route(h), h)
         parts = [Part(one, self._edges, add_to=add_to) for one in shared]

@@ -21,8 +21,10 @@ class DenseMlp(FeedForward):
     def __init__(self, config: MlpConfig, load: Loader, layer: int, stores: StoreMaker) -> None:
         hidden, at = load.config.hidden, f"blk.{layer}."
         self._ops = load.ops
-        self._norm = load.norm(f"{at}ffn_norm.weight", hidden)
-        self._mlp = load_mlp(load, layer, config.width, Activation(config.activation), "")
+        self._norm = load.optional_norm(f"{at}ffn_norm.weight", hidden)
+        self._mlp = load_mlp(
+            load, layer, config.width, Activation(config.activation, config.clamp), ""
+        )
         self._scale = config.residual_scale
         self._post_norm = post_norm = load.optional_norm(f"{at}post_ffw_norm.weight", hidden)
         if load.share:

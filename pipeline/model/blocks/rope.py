@@ -20,12 +20,18 @@ class Rope:
     """Computes the rotary embedding's angles for given positions.
 
     `divisors` slow each frequency. Longrope has two rows of them: the short and the long.
+    A token gets the angles of the position that lies `behind` its own.
     """
 
-    def __init__(self, config: RopeConfig, head_dim: int, divisors: Floats | None = None) -> None:
+    def __init__(
+        self, config: RopeConfig, head_dim: int, divisors: Floats | None = None, behind: int = 0
+    ) -> None:
+        self._behind = behind
         self._config, dims = config, config.dims or head_dim
         # Equal for ropes that turn alike.
-        self.key = repr((astuple(config), dims, None if divisors is None else divisors.tolist()))
+        self.key = repr(
+            (astuple(config), dims, behind, None if divisors is None else divisors.tolist())
+        )
         self._exponents = np.arange(0, dims, 2) / dims
         plain = config.theta**-self._exponents
         kept = _share_unscaled(config, plain)
@@ -68,7 +74,7 @@ class Rope:
         config, frequencies = self._config, self._frequencies
         if config.scaling == "longrope":
             frequencies = frequencies[np.minimum(excess, 1)]
-        angles = positions[:, None] * frequencies
+        angles = (positions[:, None] - self._behind) * frequencies
         if config.scaling == "dynamic":
             # Theta is that of the whole prompt, and grows with each token of the reply.
             lengths = np.maximum(positions + 1, np.add(excess, config.original_context))

@@ -43,6 +43,16 @@ class PartConfig:
         """Matrices, by their whole names, that stay on disk and are read a row at a time."""
         return {}
 
+    @property
+    def replaces(self) -> tuple[str, ...]:
+        """For what ends a layer: the other parts' tensors whose work it does."""
+        return ()
+
+    @property
+    def streams(self) -> int:
+        """How many residual streams it takes."""
+        return 1
+
     def inner(self, hidden: int) -> int:
         """How many values a token has between its products."""
         return 0
@@ -68,6 +78,7 @@ class MixerCost(NamedTuple):
     position_ops: int = 0  # float operations, likewise
     state_bytes: int = 0  # of a recurrent state, which also keeps its input rows for a replay
     ops: int = 0  # float operations on that state
+    more_rows: int = 0  # that it keeps beside each of those input rows
 
     @property
     def forgets_after(self) -> float:
@@ -95,7 +106,10 @@ class Absent(MixerConfig):
 
 @dataclass(frozen=True)
 class BlockConfig:
-    """The shape of one layer: its mixer, its feed-forward part, and perhaps a last step."""
+    """The shape of one layer: its mixer, its feed-forward part, and perhaps what ends it.
+
+    With several residual streams, that is how both parts read them and are written back.
+    """
 
     mixer: MixerConfig
     feed_forward: PartConfig
@@ -106,7 +120,11 @@ class BlockConfig:
         return self.mixer, self.feed_forward, *filter(None, [self.ending])
 
     def tensors(self, hidden: int) -> dict[str, Shape]:
-        return {name: shape for part in self.parts for name, shape in part.tensors(hidden).items()}
+        shapes = {
+            name: shape for part in self.parts for name, shape in part.tensors(hidden).items()
+        }
+        replaced = self.ending.replaces if self.ending else ()
+        return {name: shape for name, shape in shapes.items() if name not in replaced}
 
     def tables(self) -> dict[str, Shape]:
         return {name: shape for part in self.parts for name, shape in part.tables().items()}
@@ -127,6 +145,7 @@ class ModelConfig:
     logit_cap: float = optional(0.0)  # if not 0, a logit becomes cap * tanh(logit / cap)
     streams: int = optional(1)  # of the residual state. Each begins as the embedding
     keeps_embedding: bool = optional(False)  # it travels after the streams, for every layer to read
+    final_norm: bool = optional(True)
 
     @property
     def layers(self) -> int:
@@ -157,4 +176,5 @@ class ModelConfig:
     def end_tensors(self) -> dict[str, Shape]:
         """The output matrix is among them, although a tied model has none."""
         matrix = self.vocabulary, self.hidden
-        return {EMBEDDING: matrix, OUTPUT_NORM: (self.hidden,), OUTPUT: matrix}
+        norm: dict[str, Shape] = {OUTPUT_NORM: (self.hidden,)} if self.final_norm else {}
+        return {EMBEDDING: matrix, **norm, OUTPUT: matrix}

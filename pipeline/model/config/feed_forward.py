@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from pipeline.errors import InputError
-from pipeline.kernels.interface import MAX_EXPERTS, MAX_USED
+from pipeline.kernels.interface import ACTIVATIONS, MAX_EXPERTS, MAX_USED
 
 from . import PartConfig, Shape, optional
 
@@ -35,9 +35,10 @@ class MlpConfig(PartConfig):
     activation: str = "silu"
     post_norm: bool = False  # of the output, before it joins the residual stream
     residual_scale: float = 1.0  # unused with a post-norm
+    clamp: float = optional(0.0)
 
     def __post_init__(self) -> None:
-        _require("activation", self.activation, "silu", "gelu_tanh", "relu2")
+        _require("activation", self.activation, "silu", "gelu_tanh", "relu2", "clamped_silu")
 
     def tensors(self, hidden: int) -> dict[str, Shape]:
         norms = ["ffn_norm.weight", *(["post_ffw_norm.weight"] if self.post_norm else [])]
@@ -72,10 +73,11 @@ class ExpertsConfig(PartConfig):
     # As in Gemma 4: the router, the routed experts and the shared one each have a norm before
     # them, the last two and their sum have one after, and each expert has a scale.
     own_norms: bool = optional(False)
+    by_token: int = optional(0)  # if not 0, the rows of a table that names each token's experts
 
     def __post_init__(self) -> None:
-        _require("activation", self.activation, "silu", "clamped", "gelu_tanh", "relu2")
-        _require("scoring of experts", self.scoring, "softmax", "sigmoid")
+        _require("activation", self.activation, *ACTIVATIONS)
+        _require("scoring of experts", self.scoring, "softmax", "sigmoid", "root_softplus")
         if self.count > MAX_EXPERTS or max(self.used, self.groups) > MAX_USED:
             raise InputError(
                 f"The model uses {self.used} of {self.count} experts, in {self.groups} groups. "
@@ -101,6 +103,8 @@ class ExpertsConfig(PartConfig):
             shapes["ffn_gate_inp.bias"] = (self.count,)
         if self.choice_bias:
             shapes["exp_probs_b.bias"] = (self.count,)
+        if self.by_token:
+            shapes["ffn_token_experts"] = self.by_token, self.used
         if self.biases:
             shapes |= {
                 name.replace(".weight", ".bias"): shape[:2] for name, shape in experts.items()
@@ -120,6 +124,10 @@ class ExpertsConfig(PartConfig):
 
     def inner(self, hidden: int) -> int:
         return self.used * self.width + self.shared_width
+
+    @property
+    def needs_ids(self) -> bool:
+        return bool(self.by_token)
 
     @property
     def is_possible(self) -> bool:

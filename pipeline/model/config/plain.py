@@ -54,6 +54,12 @@ def from_plain(data: object) -> ModelConfig:
     blocks = tuple(kinds[kind] for kind in plain.layers)
     if any((block.mixer.source or 0) >= max(layer, 1) for layer, block in enumerate(blocks)):
         raise _malformed("the layer that another shares with")
+    for block in blocks:
+        if getattr(block.feed_forward, "by_token", 0) not in (0, bare.vocabulary):
+            raise _malformed("its table of experts")
+        streams = block.ending.streams if block.ending else 1
+        if streams != bare.streams or block.mixer.streams not in (1, streams):
+            raise _malformed("its residual streams")
     return replace(bare, blocks=blocks)
 
 
@@ -80,15 +86,17 @@ def _block(parts: list[dict[str, Any]], hidden: int) -> BlockConfig:
 def _kinds() -> tuple[list[type], list[type]]:
     """The classes of mixers, and of the other parts. Each is found by being in this package."""
 
-    def leaves(base: type) -> Iterator[type]:
+    def descendants(base: type) -> Iterator[type]:
         kinds: list[type] = base.__subclasses__()
         for kind in kinds:
-            yield from leaves(kind) if kind.__subclasses__() else [kind]
+            if is_dataclass(kind) and not vars(kind).get("is_base"):
+                yield kind
+            yield from descendants(kind)
 
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
-    mixers = list(leaves(MixerConfig))
-    return mixers, [Absent, *(kind for kind in leaves(PartConfig) if kind not in mixers)]
+    mixers = list(descendants(MixerConfig))
+    return mixers, [Absent, *(kind for kind in descendants(PartConfig) if kind not in mixers)]
 
 
 def _record(data: dict[str, Any], kinds: list[Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from . import MixerConfig, MixerCost, Shape
+from . import MixerConfig, MixerCost, Shape, optional
 
 MAX_TAPS = 16  # these two are the native scan's limits
 MAX_SCAN_SIZE = 4096  # heads, and their dimensions
@@ -11,6 +11,8 @@ MAX_SCAN_SIZE = 4096  # heads, and their dimensions
 @dataclass(frozen=True)
 class RecurrentConfig(MixerConfig):
     """The sizes that all recurrent mixers have. `ScanSpec` says what the fields mean."""
+
+    is_base = True  # and so describes no mixer itself
 
     heads: int
     key_heads: int
@@ -60,6 +62,7 @@ class DeltaNetConfig(RecurrentConfig):
 
     # The heads' order is the file's, because a quantised ssm_out cannot have its columns moved.
     tiled: bool = False
+    sigmoid_gate: bool = optional(False)
 
     def tensors(self, hidden: int) -> dict[str, Shape]:
         return super().tensors(hidden) | {
@@ -69,6 +72,34 @@ class DeltaNetConfig(RecurrentConfig):
             "ssm_alpha.weight": (self.heads, hidden),
             "ssm_norm.weight": (self.value_dim,),
         }
+
+
+@dataclass(frozen=True)
+class KdaConfig(RecurrentConfig):
+    """Kimi's delta attention: a delta net whose fade differs by row of the memory.
+
+    That and the gate each come from a projection through `key_dim` values.
+    """
+
+    lower_bound: float = 0.0  # if not 0, the logarithm of a fade never falls below minus this
+
+    def tensors(self, hidden: int) -> dict[str, Shape]:
+        shapes = super().tensors(hidden)
+        shapes["attn_output.weight"] = shapes.pop("ssm_out.weight")
+        return shapes | {
+            **dict.fromkeys(("attn_q.weight", "attn_k.weight"), (self.keys, hidden)),
+            "attn_v.weight": (self.values, hidden),
+            **dict.fromkeys(("ssm_f_a.weight", "ssm_g_a.weight"), (self.key_dim, hidden)),
+            "ssm_f_b.weight": (self.keys, self.key_dim),
+            "ssm_g_b.weight": (self.values, self.key_dim),
+            "ssm_beta.weight": (self.heads, hidden),
+            "ssm_dt.bias": (self.keys,),
+            "ssm_norm.weight": (self.value_dim,),
+        }
+
+    @property
+    def is_possible(self) -> bool:
+        return super().is_possible and self.heads == self.key_heads
 
 
 @dataclass(frozen=True)

@@ -140,6 +140,7 @@ class KVState(LayerState):
         super().__init__()
         self._pool = pool
         self._spec = pool.spec
+        self._span = PAGE_TOKENS * pool.spec.rate  # the positions that a page stands for
         self._pages: list[Page | None] = []  # the block table
         self._first = 0  # pages before this one are None
         self._shared = 0  # pages before this one may be a fork's too, and so are never written
@@ -148,13 +149,15 @@ class KVState(LayerState):
         _, start, tokens, _ = span
         if start != self.length:
             self.truncate(start)
-        if start < self._shared * PAGE_TOKENS:  # which can only be inside the last page
+        if start < self._shared * self._span:  # which can only be inside the last page
             self._shared -= 1
             self._pages[-1] = self._pool.copy(self._pages[-1])
         self.length = start + tokens
         pages = self._pages
-        if tokens > -start % PAGE_TOKENS:  # more than the last page has room for
-            pages += [self._pool.new() for _ in range(pages_for(self.length) - len(pages))]
+        if tokens > -start % self._span:  # more than the last page has room for
+            pages += [
+                self._pool.new() for _ in range(self._spec.pages_for(self.length) - len(pages))
+            ]
         return tuple.__new__(Run, (pages, start, tokens))  # in half the time of Run(...)
 
     def size(self, counted: set[int]) -> int:
@@ -167,13 +170,13 @@ class KVState(LayerState):
     def layout(self) -> Layout:
         spec = self._spec
         shape = (spec.kv_heads, spec.head_dim, spec.latent, spec.window)
-        return Layout("pages", spec.cache_type, shape)
+        return Layout("pages", spec.cache_type, shape if spec.rate == 1 else (*shape, spec.rate))
 
     def dump(self) -> tuple[Extent, list[bytes]]:
-        first = self._first * PAGE_TOKENS
+        first, stop = self._first * PAGE_TOKENS, self.length // self._spec.rate
         parts = [
-            self._pool.dump(self._pages[at // PAGE_TOKENS], min(PAGE_TOKENS, self.length - at))
-            for at in range(first, self.length, PAGE_TOKENS)
+            self._pool.dump(self._pages[at // PAGE_TOKENS], min(PAGE_TOKENS, stop - at))
+            for at in range(first, stop, PAGE_TOKENS)
         ]
         return Extent(first, self.committed, self.length), parts
 
@@ -183,7 +186,7 @@ class KVState(LayerState):
     def dump_bytes(self, extent: Extent) -> int | None:
         if extent != self.own_extent(extent):
             return None
-        return (extent.length - extent.first) * self._spec.position_bytes
+        return (extent.length - extent.first) // self._spec.rate * self._spec.position_bytes
 
     def load(self, extent: Extent, data: memoryview) -> None:
         step = PAGE_TOKENS * self._spec.position_bytes
@@ -191,10 +194,12 @@ class KVState(LayerState):
         self._pages = [None] * self._first
         for at in range(0, len(data), step):
             self._pages.append(self._pool.load(bytes(data[at : at + step])))
+        if len(self._pages) < self._spec.pages_for(extent.length):  # for an entry that is not whole
+            self._pages.append(self._pool.new())
         self.committed, self.length = extent.committed, extent.length
 
     def _cut(self) -> None:
-        count = pages_for(self.length)
+        count = self._spec.pages_for(self.length)
         del self._pages[count:]
         self._first, self._shared = min(self._first, count), min(self._shared, count)
 
@@ -205,7 +210,7 @@ class KVState(LayerState):
             self._first = first
 
     def _twin(self, length: int) -> Self:
-        self._shared = max(self._shared, pages_for(length))
+        self._shared = max(self._shared, self._spec.pages_for(length))
         twin = copy.copy(self)
         twin._pages = list(self._pages)
         return twin

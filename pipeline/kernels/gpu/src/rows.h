@@ -179,16 +179,18 @@ KERNEL norm_parts(GLOBAL const float *x, int parts, int size, GLOBAL const float
 #ifdef KERNEL_rotate_parts
 /* A thread takes one value of row GROUP_X. */
 KERNEL rotate_parts(GLOBAL const float *x, int width, int size, int start,
-                    GLOBAL const float *rotation, int pairs, int backwards, GLOBAL float *out) {
+                    GLOBAL const float *rotation, int pairs, int backwards, int paired,
+                    GLOBAL float *out) {
     int column = GROUP_Y * THREADS + THREAD, turn = column % size - start;
     if (column >= width) return;
     u64 at = (u64)GROUP_X * width + column;
     float value = x[at];
     if (turn >= 0 && turn < 2 * pairs) {
-        rotation += (u64)GROUP_X * 2 * pairs + turn % pairs;
+        int apart = paired ? 1 : pairs;
+        rotation += (u64)GROUP_X * 2 * pairs + (paired ? turn / 2 : turn % pairs);
         float cosine = rotation[0], sine = backwards ? -rotation[pairs] : rotation[pairs];
-        value = turn < pairs ? value * cosine - x[at + pairs] * sine
-                             : value * cosine + x[at - pairs] * sine;
+        value = turn / apart % 2 ? value * cosine + x[at - apart] * sine
+                                 : value * cosine - x[at + apart] * sine;
     }
     out[at] = value;
 }
