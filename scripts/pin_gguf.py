@@ -14,6 +14,7 @@ import logging
 import sys
 import tempfile
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,8 @@ def convert(model: Any) -> tuple[str, dict[str, Any], dict[str, NDArray[np.float
         getattr(job, "impl", job).set_vocab = lambda: (
             None
         )  # it accepts only the tokenizers of known models
+        if saved["model_type"] == "deepseek_v4":
+            job._write_mxfp4_expert_tensor = partial(_stack_float_experts, job)
         job.write()
         file = gguf.GGUFReader(path)
         architecture = file.fields["general.architecture"].contents()
@@ -50,8 +53,22 @@ def convert(model: Any) -> tuple[str, dict[str, Any], dict[str, NDArray[np.float
             for key, field in file.fields.items()
             if key.startswith(f"{architecture}.")
         }
-        tensors = {t.name: np.array(gguf.dequantize(t.data, t.tensor_type)) for t in file.tensors}
+        tensors = {
+            t.name: np.array(
+                t.data if t.data.dtype.kind == "i" else gguf.dequantize(t.data, t.tensor_type)
+            )
+            for t in file.tensors
+        }
     return architecture, metadata, tensors
+
+
+def _stack_float_experts(job: Any, layer: int, matrix: str, role: Any) -> list[str]:
+    """For DeepSeek V4, the converter takes experts only in MXFP4."""
+    count = job.hparams["n_routed_experts"]
+    names = [f"layers.{layer}.ffn.experts.{expert}.{matrix}.weight" for expert in range(count)]
+    stack = np.stack([job.model_tensors[name]().numpy() for name in names])
+    job.gguf_writer.add_tensor(job.format_tensor_name(role, layer), stack)
+    return names
 
 
 def _short(value: Any) -> Any:

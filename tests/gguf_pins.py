@@ -55,9 +55,16 @@ def save(variant, model, path, type="F32", split_max_tensors=0, change=None):
     writer = gguf.GGUFWriter(path, pin["architecture"], split_max_tensors=split_max_tensors)
     add = {bool: "bool", int: "uint32", float: "float32", str: "string", list: "array"}
     for key, value in metadata.items():
+        if isinstance(value, list) and any(isinstance(one, int) and one >= 2**31 for one in value):
+            kinds = gguf.GGUFValueType
+            writer.add_key_value(f"{writer.arch}.{key}", value, kinds.ARRAY, kinds.UINT64)
+            continue
         getattr(writer, f"add_{add[value.__class__]}")(f"{writer.arch}.{key}", value)
     tiny_models.add_tokenizer(writer, len(values["token_embd.weight"]))
     for name, tensor in values.items():
+        if tensor.dtype.kind == "i":
+            writer.add_tensor(name, tensor.astype(np.int32))
+            continue
         kind = _stored_type(name, tensor, type)
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(tensor), kind), raw_dtype=kind)
     return tiny_models.finish(writer, path)
@@ -80,5 +87,7 @@ def round_weights(variant, model, type):
 def _stored_type(name, tensor, type):
     block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
     matrix = tensor.ndim > 1 and name.endswith(".weight") and "gate_inp" not in name
-    fits = matrix and not re.search("conv1d|norm", name) and tensor.shape[-1] % block == 0
+    fits = (
+        matrix and not re.search("conv1d|norm|_fn[.]|_ape", name) and tensor.shape[-1] % block == 0
+    )
     return gguf.GGMLQuantizationType[type if fits else "F32"]

@@ -83,6 +83,8 @@ def build(variant: str, seed: int = 0, **config_overrides: Any) -> Any:
                 weight.copy_(gain * noise / weight.shape[-1] ** 0.5)
             if adjust := getattr(FAMILIES[variant], "adjust", None):
                 adjust(name, weight)
+        if adjust_model := getattr(FAMILIES[variant], "adjust_model", None):
+            adjust_model(model)
     return model.eval()
 
 

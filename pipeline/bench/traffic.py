@@ -22,7 +22,7 @@ def bytes_per_token(checkpoint: Checkpoint, params: ContextParams, workload: Wor
     """
     config, quant = checkpoint.config, params.quant
     lengths = range(workload.decode_start + 1, workload.decode_start + workload.generate + 1)
-    total: float = _loaded_size(checkpoint, OUTPUT_NORM, quant)
+    total: float = _loaded_size(checkpoint, OUTPUT_NORM, quant) if config.final_norm else 0
     total += _loaded_size(checkpoint, OUTPUT if checkpoint.has(OUTPUT) else EMBEDDING, quant)
     for layer, block in enumerate(config.blocks):
         for name in filter(

@@ -32,7 +32,9 @@ from .config import (
 )
 from .config.attention import AttentionConfig, LatentConfig
 from .config.feed_forward import ExpertsConfig, MlpConfig
-from .config.recurrent import DeltaNetConfig, MambaConfig, RecurrentConfig
+from .config.ngrams import NgramDeltaNetConfig
+from .config.pooled import CompressedConfig, IndexedAttentionConfig
+from .config.recurrent import DeltaNetConfig, KdaConfig, MambaConfig, RecurrentConfig
 
 Index: TypeAlias = NDArray[np.intp]
 Edges: TypeAlias = tuple[int, ...]  # member i has the columns from edges[i] to edges[i + 1]
@@ -187,6 +189,48 @@ def _recurrent(config: RecurrentConfig, hidden: int, share: Share) -> Slice | No
 
 
 @_cut.register
+def _kda(config: KdaConfig, hidden: int, share: Share) -> Slice | None:
+    edges = edges_of(config.heads, share.weights)
+    heads = _own(edges, share)
+    keys, values = _spread(heads, config.key_dim), _spread(heads, config.value_dim)
+    channels = _end_to_end((keys, config.keys), (keys, config.keys), (values, config.values))
+    rows = dict.fromkeys(("attn_q", "attn_k", "ssm_f_b"), keys)
+    rows |= dict.fromkeys(("attn_v", "ssm_g_b"), values)
+    rows |= {"ssm_beta": heads, "attn_output": _own_rows(hidden, share)}
+    return Slice(
+        replace(config, heads=len(heads), key_heads=len(heads)),
+        _with_biases(rows)[0],
+        {"ssm_conv1d.weight": channels, "ssm_dt.bias": keys, "ssm_a": heads},
+        _scaled(edges, config.value_dim),
+        state=(heads, channels),
+    )
+
+
+@_cut.register
+def _compressed(config: CompressedConfig, hidden: int, share: Share) -> Slice | None:
+    """By group of heads. Each member makes and keeps all that is cached."""
+    edges = edges_of(config.groups, share.weights)
+    groups = _own(edges, share)
+    heads = _spread(groups, config.heads // config.groups)
+    rows = {
+        "attn_q_b": _spread(heads, config.head_dim),
+        "attn_output_a": _spread(groups, config.group_rank),
+        "attn_output_b": _own_rows(hidden, share),
+    }
+    own = replace(config, heads=len(heads), groups=len(groups))
+    sinks = {"attn_sinks.weight": heads}
+    return Slice(own, _with_biases(rows)[0], sinks, _scaled(edges, config.group_rank))
+
+
+@_cut.register
+def _with_other_states(
+    config: IndexedAttentionConfig | NgramDeltaNetConfig, hidden: int, share: Share
+) -> Slice | None:
+    """A dump cannot be gathered from states of which only one is cut."""
+    return None
+
+
+@_cut.register
 def _feed_forward(config: MlpConfig | ExpertsConfig, hidden: int, share: Share) -> Slice | None:
     """Every member routes for itself, and has its rows of every expert."""
     widths = {"": config.width}
@@ -254,7 +298,7 @@ def tensors_for(
     names = checkpoint.layer_tensors(assignment.layers)
     if assignment.shares_output:
         checkpoint.fetch(checkpoint.end_tensors())  # only then is it known whether they are tied
-        names += OUTPUT_NORM, output_name(checkpoint)
+        names += filter(checkpoint.has, (OUTPUT_NORM, output_name(checkpoint)))
     return names, slices_of(checkpoint, assignment)[0]
 
 

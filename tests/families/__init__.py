@@ -6,6 +6,7 @@ wrapper, whose `text_config` is the rest. A module may also have:
 
 - `LOST_IN_GGUF`: a variant -> the config keys of the model that its converted file describes;
 - `adjust(name, weight)`, which changes a random weight in place;
+- `adjust_model(model)`, which fills what is not a float;
 - `AS_PUBLISHED`: a `model_type` -> a function that gives a saved folder the layout that the hub's
   files have, where the converter knows only that.
 

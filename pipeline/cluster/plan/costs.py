@@ -221,7 +221,9 @@ def _layer(
     )
     experts = sum(sizes[name] for name in routed)
     own = mixer.cost(cache_type)
-    replay = own.state_bytes * MAX_SNAPSHOTS + 4 * config.hidden * SNAPSHOT_EVERY
+    replay = (
+        own.state_bytes * MAX_SNAPSHOTS + 4 * config.hidden * (1 + own.more_rows) * SNAPSHOT_EVERY
+    )
     return LayerCost(
         dense=sum(sizes.values()) - experts,
         ops=2 * weights + own.ops * float_ops,

@@ -72,7 +72,7 @@ def plan(
 def all_ways(reader: Reader[Any], config: ModelConfig) -> Iterator[tuple[str, Shape, list[Way]]]:
     """Each tensor's name and shape, and the ways in which a file may hold it."""
     tables = {name: shape for block in config.blocks for name, shape in block.tables().items()}
-    for name, shape in (config.end_tensors() | tables).items():
+    for name, shape in config.end_tensors().items():
         yield name, shape, _ways(name, "", reader.ends, reader.usual_ends)
     rules: dict[BlockConfig, tuple[Rules, Rules]] = {}
     for layer, block in enumerate(config.blocks):
@@ -83,6 +83,10 @@ def all_ways(reader: Reader[Any], config: ModelConfig) -> Iterator[tuple[str, Sh
             rules[block] = {**own, **ending}, reader.usual_rules(shapes)
         for name, shape in shapes.items():
             yield f"blk.{layer}.{name}", shape, _ways(name, prefix, *rules[block])
+        for name in filter(rules[block][0].__contains__, list(tables)):  # stored within this layer
+            yield name, tables.pop(name), _ways(name, prefix, *rules[block])
+    for name, shape in tables.items():
+        yield name, shape, _ways(name, "", reader.ends)
 
 
 def _ways(name: str, prefix: str, *tables: Rules) -> list[Way]:
