@@ -93,7 +93,7 @@ def _within(model: Weights) -> Weights | None:
     if not around[JOIN]:
         return None
     if config.width != config.hidden or config.needs_ids or config.logit_cap:
-        raise InputError("this family's is not supported")
+        raise InputError(f"that of {config.architecture} is of another design")
 
     # It has the last feed-forward part, and the last attention that needs no other layer.
     mixers = [one.mixer for one in config.blocks if one.mixer.source is None]

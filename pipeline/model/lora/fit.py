@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -26,6 +27,9 @@ from .adapters import DELTA, A, Adapters, B, digest_of, summed
 from .files import MERGE_IT, AdapterFile, Module, read_adapter
 
 _OTHER_BASE = "It was probably made for another model."
+_NOT_PLAIN = re.compile(
+    r"\.(ffn_gate_inp|attn_output_a|hc_)"
+)  # routers, by head, mixers of streams
 Make = Callable[[Tensor], Tensor]
 
 
@@ -74,10 +78,10 @@ def with_lora(checkpoint: Checkpoint, lora: Sequence[str]) -> Checkpoint:
 
 
 def _takes_factors(config: ModelConfig, name: str) -> bool:
-    """Routers, and a shared expert that is routed to, are not for plain products."""
+    """Whether only plain products use the matrix. A shared expert with a gate is routed to."""
     layer = int(name.split(".")[1])
     is_routed = f"blk.{layer}.ffn_gate_inp_shexp.weight" in config.layer_tensors(layer)
-    return ".ffn_gate_inp" not in name and not (is_routed and "_shexp." in name)
+    return not _NOT_PLAIN.search(name) and not (is_routed and "_shexp." in name)
 
 
 def _terms(checkpoint: Checkpoint, file: AdapterFile, scale: float) -> Iterator[tuple[str, _Term]]:
@@ -99,7 +103,7 @@ def _terms(checkpoint: Checkpoint, file: AdapterFile, scale: float) -> Iterator[
                 f"{file.label} adapts {source} as a matrix of {found}, which {checkpoint.name} "
                 f"does not have there. {_OTHER_BASE}"
             ) from None
-        _, layer, role, _ = name.split(".", 3)
+        layer, role = name.split(".")[1:3]
         mixer = config.blocks[int(layer)].mixer
         if isinstance(mixer, DeltaNetConfig) and isinstance(reader, Gguf) != isinstance(own, Gguf):
             if isinstance(reader, Gguf):  # whose order of heads only a model's own file tells
