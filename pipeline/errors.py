@@ -35,3 +35,7 @@ class GroupError(RingError):
     def __init__(self, message: str, member: int = 0) -> None:
         super().__init__(message)
         self.member = member  # its place in the group
+
+
+class EncoderModelError(InputError):
+    """The model is an encoder, where one that writes text was expected."""

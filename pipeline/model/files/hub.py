@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _WEIGHT_FILES = (".safetensors", ".index.json", ".gguf")
+_NOT_THE_TOKENIZERS = ("config.json", "modules.json")
 _FIRST_READ = 1 << 16
 _PROBE_LASTS_S = 30
 _TIMEOUT_S = 20
@@ -230,7 +231,7 @@ class HubRepo:
         if self._look_up(filename) is hf._CACHED_NO_EXIST:
             return True
         # Whoever loaded the tokenizer took all of its optional files that there were.
-        optional = filename != "config.json" and not filename.endswith(_WEIGHT_FILES)
+        optional = filename not in _NOT_THE_TOKENIZERS and not filename.endswith(_WEIGHT_FILES)
         vocabulary = any(map(self.on_disk, VOCABULARY_FILES))
         return bool(optional and vocabulary and self.on_disk("tokenizer_config.json"))
 
