@@ -54,7 +54,7 @@ typedef enum {
     SUB_MIN,     /* header: f16 d, f16 e. Tail: u8 s, u8 m. scale = d * s, offset = -e * m */
     SUB_MIN4,    /* the same, with s and m in the low and high half of one byte */
     AFFINE,      /* header: as its Affine says */
-    E4M3,        /* header: for each row, the 8-bit floats of both groups. It scales whole rows */
+    E4M3,        /* header: 2 u8, which are bits 20 to 27 of each group's f32 scale * 2^-117 */
     TRITS,       /* header: all of TQ1_0's chunk */
     PLAIN,       /* tail: f32 scale, f32 -ROUNDER * scale, and f32 offset unless there is a zero */
     PLAIN_LONG,  /* the same, where a scale may have too many bits for that product to be exact */

@@ -56,20 +56,14 @@ INLINE Factors affine_factors(Affine a, const uint8_t *header, int part) {
     return (Factors){scale, {0}, scale * -zero};
 }
 
-/* Half of the unsigned E4M3 float in each lane's byte `byte`, since FP4_VALUES are doubled. Taken
- * as if it had a leading 1, a subnormal is too large, and only then is the other term the less. */
-INLINE vf half_e4m3(vi bytes, int byte) {
-    vf normal = (vf)((vi_shift(bytes, 20 - 8 * byte) & 127 << 20) + (119 << 23));
-    return vf_min(normal, vf_fma(normal, vf_all(2), vf_all(-0x1p-7f)));
-}
-
 INLINE Factors group_factors(Form f, const uint8_t *header, const uint8_t *block, int group,
                              int part) {
     const uint8_t *tail = block + f.bits * PLANE + group * tail_bytes(f);
     int row = part * LANES;
     if (f.scaling == AFFINE) return affine_factors(f.affine, header, part);
     if (f.scaling == E4M3) {
-        vf scale = half_e4m3(vi_load_u16(header + 2 * row), group);
+        vi bits = vi_shift(vi_load_u16(header + 2 * row), 20 - 8 * group) & 255 << 20;
+        vf scale = (vf)bits * 0x1p116f; /* halved, since FP4_VALUES are doubled */
         return (Factors){scale, scale * -ROUNDER, {0}};
     }
     if (is_plain(f))

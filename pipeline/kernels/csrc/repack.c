@@ -81,6 +81,13 @@ static void put_fields(const uint8_t *stored, int rows, size_t row_bytes, int si
     if (size == 4) deal_fields(stored, rows, row_bytes, 4, count, to, apart);
 }
 
+/* An E4M3 float with no sign, as forms.h keeps it. That bit goes to the exponent, so that none is
+ * subnormal: those from 1 to 7 move up by as many places as they lack. */
+ALWAYS_INLINE uint8_t normalised(uint8_t e4m3) {
+    uint8_t n = e4m3 & 127;
+    return (uint8_t)(n >= 8 ? n + 24 : n >= 4 ? 2 * n + 16 : n >= 2 ? 4 * n + 8 : 8 * n);
+}
+
 /* What follows the codes in a panel's stored rows, from `stored` on. */
 static void pack_scales(const Matrix *m, const uint8_t *stored, int rows, Panel panel) {
     Form f = form_of(m->type);
@@ -88,6 +95,8 @@ static void pack_scales(const Matrix *m, const uint8_t *stored, int rows, Panel 
     int count = m->columns / m->type->columns, size = f.scaling == E4M3 ? 2 : scale_size(f.affine);
     uint8_t *headers = header_at(f, panel, 0);
     put_fields(stored, rows, row_bytes, size, count, headers, apart);
+    if (f.scaling == E4M3)
+        for (size_t i = 0; i < count * apart; i++) headers[i] = normalised(headers[i]);
     stored += rows ? count * size : 0;
     if (panel.row_scales) put_fields(stored, rows, row_bytes, 4, 1, (uint8_t *)panel.row_scales, 0);
     else

@@ -16,6 +16,7 @@ from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.errors import InputError
 from pipeline.kernels.block_types import AFFINE_BITS, AFFINE_GROUPS, BLOCKS, FLOAT_TYPES, Affine
@@ -50,6 +51,7 @@ _ROLES = {  # by the ending of a stored name; the first that fits
     "g_idx": "groups",
     ".bias": "spare_bias",
 }
+_SLAB_WORDS = 1 << 16  # rearranged at a time, so that they stay in the cache
 _WORDS = "I32", "U32"
 _NOT_A_SCALE = 0x7F  # of E4M3: NaN, and above it the negative numbers
 
@@ -121,6 +123,8 @@ def _affine(
         )
 
     def repeated(fields: Bytes) -> Bytes:
+        if stored == group:
+            return fields
         each = np.ascontiguousarray(fields).view(f"u{fields.shape[1] // groups}")
         return each.repeat(stored // group, axis=1).view(np.uint8)
 
@@ -209,11 +213,10 @@ def _from_columns(
         return piece.read(0, piece.height)
 
     def by_row(numbers: Bytes) -> Bytes:
-        """From `[n, rows]` in the order of their words."""
-        turned = transposed_array(numbers)
+        """From `[groups, rows]` in the order of their words."""
         if is_awq:
-            return turned.reshape(-1, 2, each // 2, len(numbers)).swapaxes(1, 2).reshape(rows, -1)
-        return turned
+            numbers = numbers.reshape(groups, -1, 2, each // 2).swapaxes(2, 3).reshape(groups, rows)
+        return transposed_array(numbers)
 
     def make() -> Bytes:
         _check_order(sides.groups, columns, groups)
@@ -221,11 +224,8 @@ def _from_columns(
             raise InputError(
                 f"{sides.spare_bias.label} is not zero, but the config has no such bias."
             )
-        if is_awq:
-            numbers = unpacked(whole(codes), bits)
-            turned = by_row(numbers[0::2] | numbers[1::2] << np.uint8(4) if bits == 4 else numbers)
-        else:
-            turned = transposed_array(whole(codes).view("<u4")).view(np.uint8)
+        words = whole(codes).view("<u4")
+        turned = transposed_array(_as_in_gptq(words, bits) if is_awq else words).view(np.uint8)
         # GPTQ's first format takes 1 from each zero point. GPTQModel does that a word at a time.
         ones = np.uint32(0xFFFFFFFF // ((1 << bits) - 1) * (method == "gptq"))
         points = by_row(unpacked((whole(zeros).view("<u4") + ones).view(np.uint8), bits))
@@ -233,6 +233,25 @@ def _from_columns(
         return np.hstack([turned, repeated(sizes), repeated(points)])
 
     return Tensor(codes.label, kind.name, (rows, columns), lambda a, b: latest(make, make)[a:b])
+
+
+def _as_in_gptq(words: NDArray[np.uint32], bits: int) -> NDArray[np.uint32]:
+    """AWQ's codes. The words of as many columns as a word has rows are a square to transpose."""
+    each = 32 // bits
+    squares = words.reshape(-1, each, words.shape[1])
+    out = np.empty((len(squares), words.shape[1], each), np.uint32)
+    for first in range(0, len(squares), step := max(_SLAB_WORDS // squares[0].size, 1)):
+        lines = list(squares[first : first + step].swapaxes(0, 1).copy())
+        for apart in (4, 2, 1)[bits // 8 :]:  # the corners of ever smaller squares change places
+            shift = np.uint32(apart * bits)
+            lower = np.uint32(0xFFFFFFFF // ((1 << apart * bits) + 1))
+            for i in (i for i in range(each) if not i & apart):
+                differing = (lines[i] >> shift ^ lines[i + apart]) & lower
+                lines[i + apart] ^= differing
+                lines[i] ^= differing << shift
+        for row in range(each):
+            out[first : first + step, :, row] = lines[row // 2 + row % 2 * each // 2]
+    return out.reshape(len(squares), -1)
 
 
 def _from_fp4(codes: Tensor, scales: Tensor, sides: Sides) -> Tensor:

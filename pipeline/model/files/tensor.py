@@ -187,7 +187,7 @@ class LatestMatrix:
 
 def transposed_array(values: NDArray[Any]) -> NDArray[Any]:
     """A copy, made a slab at a time, which stays in the cache."""
-    out, step = np.empty(values.shape[::-1], values.dtype), 64
+    out, step = np.empty(values.shape[::-1], values.dtype), 16
     for row in range(0, len(values), step):
         out[:, row : row + step] = values[row : row + step].T
     return out

@@ -178,12 +178,6 @@ INLINE u32 trits(u32 bytes, int digit) {
     return (even >> 8 & low) | (odd & ~low);
 }
 
-/* As csrc/kernel_block.h. */
-INLINE float half_e4m3(u32 bits) {
-    float normal = as_float(((bits & 127) << 20) + (119 << 23));
-    return smaller(normal, fmaf(normal, 2.0f, -0.0078125f));
-}
-
 /* Row r's float, of the fields that were loaded together. */
 INLINE float float_field(int kind, const u32 *words, int r) {
     return float_of_kind(kind, words[kind == F32 ? r : r / 2], r % 2);
@@ -218,7 +212,9 @@ INLINE Unpacked unpack(Form f, const Packed *packed, int r, GLOBAL const u32 *gr
     UNROLLED_FOR (int g = 0; g < 2; g++) {
         out.scales[g] = scale, out.offsets[g] = offset;
         if (f.kind == E4M3)
-            out.scales[g] = half_e4m3(packed->header[0][r / 2] >> (r % 2 * 16 + 8 * g));
+            out.scales[g] =
+                as_float((packed->header[0][r / 2] >> (r % 2 * 16 + 8 * g) & 255) << 20) *
+                as_float((127u + 116) << 23);
         if (f.kind < SUB || f.kind > SUB_MIN4 || g * f.group >= BLOCK) continue;
         int sub = (i8)(packed->tail[g][0] >> 8 * r);
         out.scales[g] *= small_float(f.kind == SUB_MIN4 ? sub & 15 : sub);
