@@ -19,7 +19,7 @@ import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
-from pipeline.kernels.block_types import WEIGHT_TYPES
+from pipeline.kernels.block_types import GGUF_WEIGHT_TYPES
 from pipeline.kernels.random_weights import random_matrix
 
 F32, Q4_K, Q6_K = GGMLQuantizationType.F32, GGMLQuantizationType.Q4_K, GGMLQuantizationType.Q6_K
@@ -260,7 +260,8 @@ def main() -> None:
     parser.add_argument(
         "--vocabulary", type=int, default=Shape.vocabulary, help="they have 128256 and 248320"
     )
-    parser.add_argument("--type", choices=WEIGHT_TYPES, help="of all layers, in place of Q4_K_M")
+    types = [kind for kind in GGUF_WEIGHT_TYPES if kind in GGMLQuantizationType.__members__]
+    parser.add_argument("--type", choices=types, help="of all layers, in place of Q4_K_M")
     parser.add_argument("--seed", type=int, default=0, help="of the weights")
     parser.add_argument("--experts", type=int, help="in each layer, if not the model's own number")
     parser.add_argument("--expert-width", type=int, help="a multiple of 256, if not the model's")

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import gguf_pins
+from tests import gguf_pins, tiny_models
 from tests.in_process import built
 from tests.kernels.random_weights import random_matrix
 from tests.kernels.reference_weights import E4M3, FP4
@@ -164,10 +164,10 @@ FORMATS = {
 }
 
 
-def write(original, folder, tensors, scheme):
+def write(original, folder, tensors, scheme, key="quantization_config"):
     shutil.copytree(original, folder)
     save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": scheme}
+    config = json.loads((folder / "config.json").read_text()) | {key: scheme}
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
 
@@ -231,3 +231,32 @@ def gguf_and_plain(variant, folder, kind, **options):
     return path, gguf_pins.save(
         variant, built(variant), plain, change=lambda _, t: t.update(floats)
     )
+
+
+def as_in_mlx(model):
+    """A model's tensors as mlx-lm's `sanitize` leaves them, in the families that it changes."""
+    config, out = model.config.get_text_config(), {}
+    is_qwen, is_gpt_oss = config.model_type.startswith("qwen3_"), config.model_type == "gpt_oss"
+    for name, weight in tiny_models.weights(model).items():
+        name = name.replace("model.language_model.", "language_model.model.")
+        module, _, last = name.rpartition(".")
+        stacks = module if is_gpt_oss else module.replace(".experts", ".switch_mlp")
+        kind = "bias" if last.endswith("bias") else "weight"
+        if last in ("gate_up_proj", "down_proj") and is_gpt_oss:
+            weight = weight.mT
+        if last.startswith("gate_up_proj"):
+            halves = (weight[:, 0::2], weight[:, 1::2]) if is_gpt_oss else weight.chunk(2, 1)
+            out[f"{stacks}.gate_proj.{kind}"], out[f"{stacks}.up_proj.{kind}"] = halves
+        elif last.startswith("down_proj"):
+            out[f"{stacks}.down_proj.{kind}"] = weight
+        elif module.endswith("kv_b_proj"):
+            heads = weight.unflatten(0, (config.num_attention_heads, -1))
+            keys, values = heads.split([config.qk_nope_head_dim, config.v_head_dim], 1)
+            out[name.replace("kv_b_proj", "embed_q")] = keys.mT
+            out[name.replace("kv_b_proj", "unembed_out")] = values
+        elif module.endswith("conv1d") and last == "weight":
+            out[name] = weight.mT
+        else:
+            is_shifted = is_qwen and module.endswith("norm") and "linear_attn" not in module
+            out[name] = weight + is_shifted
+    return {name: weight.contiguous().clone() for name, weight in out.items()}

@@ -73,6 +73,22 @@ def test_a_group_wider_than_128_repeats_its_scales(group, tmp_path, monkeypatch)
     assert "INT4_G128_F16_Z" in assert_same_values(*paths)
 
 
+@pytest.mark.parametrize(
+    "variant", ["deepseek-v3", "gpt-oss", "granite4", "qwen3-next", "qwen3.5-moe"]
+)
+def test_mlxs_own_layouts(variant, tmp_path):
+    tensors, scheme = packed_models.as_in_mlx(built(variant)), {"group_size": 64, "bits": 4}
+    path = packed_models.write(saved(variant), tmp_path / "mlx", tensors, scheme, "quantization")
+    assert_same_values(path, saved(variant))
+
+
+def test_a_config_that_says_mlx_does_not_make_norms_so(tmp_path):
+    tensors, scheme = tiny_models.weights(built("qwen3-next")), {"group_size": 64, "bits": 4}
+    path = packed_models.write(saved("qwen3-next"), tmp_path / "a", tensors, scheme, "quantization")
+    with pytest.raises(InputError, match="not as mlx-lm converts them"):
+        Model(path)
+
+
 @pytest.mark.parametrize("kind", ["NVFP4", "Q2_0"])
 @pytest.mark.parametrize("variant", ["llama3", "qwen3-moe"])
 def test_no_value_of_a_gguf_changes(variant, kind, tmp_path):
