@@ -85,6 +85,9 @@ def from_gguf(keys: GgufKeys) -> ModelConfig:
     rope = with_query_growth(keys, rope_from_gguf(keys, keys.context, turning))
     if weight:  # mscale is not stored, and equals it
         rope = replace(rope, attention_factor=yarn_factor_in_gguf(keys, 1.0))
+    is_kimi = (keys.get("expert_count"), keys.hidden, rope.scaling) == (384, 7168, "yarn")
+    if is_kimi and not keys.get("rope.scaling.yarn_beta_fast"):  # K2's files predate the key
+        rope = replace(rope, beta_fast=1.0)
     mla = "_mla" if keys.get("attention.key_length_mla") else ""  # early files lack these keys
     dim = keys.integer(f"attention.key_length{mla}", low=turning + 1)
     mixer = LatentConfig(

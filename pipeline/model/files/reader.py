@@ -41,6 +41,7 @@ class Gguf(Reader[GgufKeys]):
     """A Reader for GGUF files, with llama.cpp's usual tensor names."""
 
     rope_tensors: tuple[str, ...] = (ROPE_FREQS,)
+    needs_rope_tensors: bool = False  # then a file without them is refused
 
     layer_prefix = "blk.{}."
     usual_ends: ClassVar[Rules] = {}
