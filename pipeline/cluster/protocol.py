@@ -727,9 +727,6 @@ class TensorList(Body):
     tensors: _Names  # all that the model has
     recipes: Annotated[dict[Name, tuple[Name, _Names]], Meta(max_length=1 << 16)]  # way, sources
     entries: Annotated[list[_Entry], Meta(max_length=1 << 16)]
-    fp8: bool = False
-    fp8_block: tuple[_Size, _Size] | None = None
-    fp8_scales: Annotated[dict[Name, Name], Meta(max_length=1 << 20)] | None = None
     scheme: StoredScheme | None = None
 
 

@@ -90,7 +90,7 @@ class Safetensors(Reader[JsonKeys]):
     """A Reader for config.json and safetensors, with transformers' usual tensor names."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for keys config.json leaves out
-    schemes: tuple[str, ...] = ()  # the `quant_method`s besides FP8 that its rules can read
+    schemes: tuple[str, ...] = ()  # the `quant_method`s that its rules read by themselves
 
     layer_prefix = "model.layers.{}."
     usual_ends: ClassVar[Rules] = {

@@ -9,7 +9,6 @@ from pipeline.errors import InputError
 from pipeline.model.config import OUTPUT, BlockConfig, ModelConfig, Shape
 
 from .blob import Blob, TensorInfo
-from .quantised import Fp8
 from .reader import Reader
 from .rules import Rules, Way, stored
 from .scheme import Scheme
@@ -45,7 +44,6 @@ class Weights:
     parse: Callable[[Blob], Mapping[str, TensorInfo]]  # a shard's tensors, by stored name
     gguf_metadata: Mapping[str, Any] | None = None
     unseen_shards: tuple[str, ...] = ()  # parts of a split GGUF whose headers are out of reach
-    fp8: Fp8 = field(default_factory=Fp8)
     scheme: Scheme = field(default_factory=Scheme)
     output_may_be_a_copy: bool = False  # the config ties it to the embedding, yet both are stored
 
