@@ -47,7 +47,7 @@ _OF_THE_PROCESS = {
     *(RingOptions.options().keys() - {"local", "layer_split", "tensor_parallel"}),
     *ServeParams.options(),
     *PresetParams.options(),
-    *("comm_plugin", "trace", "dump_folder"),
+    *("comm_plugin", "encoder", "trace", "dump_folder"),
 }
 _SWITCHES = dict.fromkeys(("true", "on", "yes", "1"), True)
 _SWITCHES |= dict.fromkeys(("false", "off", "no", "0"), False)

@@ -4,6 +4,7 @@ import logging
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from pipeline.errors import InputError
 
@@ -19,8 +20,25 @@ from .weights import Weights, some_of
 log = logging.getLogger(__name__)
 
 
+class ModelFiles(NamedTuple):
+    """Where a model lies, before anything is known of its architecture."""
+
+    source: Source
+    entry: str  # a GGUF, or the file that names the safetensors
+    is_gguf: bool
+
+    def open(self) -> Weights:
+        return (open_gguf if self.is_gguf else open_safetensors)(self.source, self.entry)
+
+
 def locate(model: str) -> tuple[str, Weights]:
-    """The model's short name, and its weights. A path that exists wins over a hub id."""
+    """The model's short name, and its weights."""
+    name, files = find_files(model)
+    return name, _finished(files.open()) if isinstance(files.source, Folder) else files.open()
+
+
+def find_files(model: str) -> tuple[str, ModelFiles]:
+    """The model's short name, and its files. A path that exists wins over a hub id."""
     if not model:
         raise InputError(f"No model was given. {ACCEPTED}")
     path = Path(model)
@@ -29,20 +47,20 @@ def locate(model: str) -> tuple[str, Weights]:
     with explain_os_errors(path):
         is_folder, is_file = path.is_dir(), path.is_file()
     if is_folder:
-        return path.resolve().name, _finished(_open_folder(Folder(path.absolute())))
+        return path.resolve().name, _in_folder(Folder(path.absolute()))
     if is_file:
-        return stem(path.name), _finished(_open_file(path.absolute()))
+        return stem(path.name), _in_file(path.absolute())
     unfinished.refuse_absent(path)
     is_path = path.parent != Path() and path.parent.is_dir() and len(path.parts) > 2
     if not is_path and (id := HubId.parse(model) or _by_short_name(model)):
-        return str(id), _open_hub(id)
+        return str(id), _on_hub(id)
     raise InputError(f"There is no model file or folder at {model}. {ACCEPTED}")
 
 
 def _by_short_name(name: str) -> HubId | None:
     if name.endswith((".gguf", ".safetensors")) or name.startswith((".", "/", "~")):
         return None
-    from .pulled import closest, find_pulled, pulled_models  # late, as in `_open_hub`
+    from .pulled import closest, find_pulled, pulled_models  # late, as in `_on_hub`
 
     if found := find_pulled(name, models := pulled_models()):
         return found.id
@@ -57,25 +75,25 @@ def _finished(weights: Weights) -> Weights:
     return weights
 
 
-def _open_file(path: Path) -> Weights:
+def _in_file(path: Path) -> ModelFiles:
     blob = local_blob(path)
     if is_gguf(blob):
         # A link to one part leads to the others. The hub cache's links lead to unnamed blobs.
         if not PART.fullmatch(path.name) and PART.fullmatch(path.resolve().name):
             path = path.resolve()
-        return open_gguf(Folder(path.parent), path.name)
+        return ModelFiles(Folder(path.parent), path.name, True)
     if is_safetensors(blob):
         entry = find_entry([path.name]) or path.name
-        return open_safetensors(Folder(path.parent), entry)
+        return ModelFiles(Folder(path.parent), entry, False)
     unfinished.refuse_stand_in(blob)
     raise InputError(f"{path} is neither GGUF nor safetensors. {ACCEPTED}")
 
 
-def _open_folder(folder: Folder) -> Weights:
+def _in_folder(folder: Folder) -> ModelFiles:
     files = folder.files()
     entry = find_entry(files)
     if entry and "config.json" in files and any(name.endswith(".safetensors") for name in files):
-        return open_safetensors(folder, entry)
+        return ModelFiles(folder, entry, False)
     models = gguf_models(name for name in files if name.lower().endswith(".gguf"))
     finished = (name for name in files if not name.endswith(unfinished.PARTIAL))
     models = models or gguf_models(name for name in finished if _holds_gguf(folder.path / name))
@@ -86,9 +104,9 @@ def _open_folder(folder: Folder) -> Weights:
             f"{folder.label} holds several GGUF models: {some_of(models, 8)}. Give one's path."
         )
     if models:
-        return open_gguf(folder, models[0])
+        return ModelFiles(folder, models[0], True)
     if entry:
-        return open_safetensors(folder, entry)  # names what is missing
+        return ModelFiles(folder, entry, False)  # opening it names what is missing
     unfinished.refuse_unfinished_folder(folder.path)
     raise no_model(folder)
 
@@ -111,7 +129,7 @@ def _may_be_a_model(path: Path) -> bool:
     return True
 
 
-def _open_hub(id: HubId) -> Weights:
+def _on_hub(id: HubId) -> ModelFiles:
     from .hub import HubRepo  # only here, so that a local model never imports huggingface_hub
 
     source = HubRepo.cached(id)
@@ -130,16 +148,18 @@ def _open_hub(id: HubId) -> Weights:
             raise
         choose_entry(source := latest, id.quant)
         latest.pin()  # only now, so that a mistyped quant does not outdate the cache
-    return open_in_hub(source, id)
+    return files_in_hub(source, id)
 
 
 def open_in_hub(source: Source, id: HubId) -> Weights:
+    return files_in_hub(source, id).open()
+
+
+def files_in_hub(source: Source, id: HubId) -> ModelFiles:
     entry, others = choose_entry(source, id.quant)
     if others:
         _say_choice(str(id), quant_label(entry), ", ".join(others))
-    if entry.lower().endswith(".gguf"):
-        return open_gguf(source, entry)
-    return open_safetensors(source, entry)
+    return ModelFiles(source, entry, entry.lower().endswith(".gguf"))
 
 
 @cache  # a model is opened several times
