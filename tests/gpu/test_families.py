@@ -18,6 +18,12 @@ pytestmark = pytest.mark.slow
 variants = pytest.mark.parametrize("variant", tiny_models.VARIANTS)
 
 
+@pytest.fixture(autouse=True)
+def _compile_quickly(monkeypatch):
+    """Each shape is another kernel, which runs on little data. Other files have optimised ones."""
+    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+
+
 def pair(variant, device, quant="q8_0", cache_type="f16"):
     """The same model on the device and on the CPU."""
     gpu, cpu = (Model(saved(variant), (), quant, cache_type, device=on) for on in (device, "cpu"))
