@@ -107,7 +107,10 @@ def open_safetensors(source: Source, entry: str) -> Weights:
     recipes, missing = plan(reader, config, names.get)
     twice = False
     # The files decide, as in transformers: a stored output matrix is used whatever the flag says.
-    if keys.get("tie_word_embeddings") or values.get("tie_word_embeddings"):
+    is_tied = keys.get("tie_word_embeddings") or values.get("tie_word_embeddings")
+    if not is_tied and OUTPUT in missing and source.fetch("modules.json"):
+        del missing[OUTPUT]  # it only makes embeddings
+    if is_tied:
         missing.pop(OUTPUT, None)
         if OUTPUT in recipes and EMBEDDING in missing:  # stored under the other name
             del missing[EMBEDDING]
@@ -137,6 +140,8 @@ def text_model(values: dict[str, Any], label: str) -> tuple[Safetensors, JsonKey
 
 def _text_names(names: list[str], multimodal: bool) -> dict[str, str]:
     """The text model's tensors: as a text-only checkpoint would name them -> as stored."""
+    if "embed_tokens.weight" in names:  # saved without its head, as embedding models are
+        return {n if n.startswith("lm_head.") else f"model.{n}": n for n in names}
     for prefix, plain in _TEXT_PREFIXES.items():
         inside = {plain + n.removeprefix(prefix): n for n in names if n.startswith(prefix)}
         if inside:  # then all else is another modality's
