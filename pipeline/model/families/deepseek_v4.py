@@ -135,21 +135,31 @@ def _model(
 
 
 def _json_rules(mixer: object, experts: ExpertsConfig) -> Rules:
-    """DeepSeek's own names, which transformers also saves, apart from one norm's."""
+    """DeepSeek's own names, which transformers also saves, apart from one norm's.
+
+    A matrix's second name is its module's in transformers, by which an adapter knows it.
+    """
     plain = {
-        "q_a": "wq_a",
-        "q_b": "wq_b",
-        "q_a_norm": "q_norm",
-        "kv": "wkv",
-        "output_a": "wo_a",
-        "output_b": "wo_b",
+        "q_a": ("wq_a", "q_a_proj"),
+        "q_b": ("wq_b", "q_b_proj"),
+        "kv": ("wkv", "kv_proj"),
+        "output_a": ("wo_a", "o_a_proj"),
+        "output_b": ("wo_b", "o_b_proj"),
     }
-    rules = {f"attn_{ours}": stored(f"attn.{theirs}") for ours, theirs in plain.items()}
-    for ours, theirs in ("attn", "attn"), ("indexer", "attn.indexer"):
+    rules = {
+        f"attn_{ours}": stored(f"attn.{a}", f"self_attn.{b}") for ours, (a, b) in plain.items()
+    }
+    rules["attn_q_a_norm"] = stored("attn.q_norm")
+    for ours, theirs, module in ("attn", "attn", ""), ("indexer", "attn.indexer", ".indexer"):
         for part, name in ("kv", "wkv"), ("gate", "wgate"), ("norm", "norm"), ("ape", "ape"):
             rules[f"{ours}_compressor_{part}"] = stored(f"{theirs}.compressor.{name}")
+        for part in "kv", "gate":
+            rules[f"{ours}_compressor_{part}"] |= stored(
+                f"self_attn.compressor{module}.{part}_proj"
+            )
     for ours, theirs in ("gate", "w1"), ("up", "w3"), ("down", "w2"):
-        rules[f"ffn_{ours}_shexp"] = stored(f"ffn.shared_experts.{theirs}")
+        names = f"ffn.shared_experts.{theirs}", f"mlp.shared_experts.{ours}_proj"
+        rules[f"ffn_{ours}_shexp"] = stored(*names)
     return {
         **rules,
         **expert_rules("ffn.experts", experts.count, experts.width, ("w1", "w3", "w2")),
@@ -157,8 +167,10 @@ def _json_rules(mixer: object, experts: ExpertsConfig) -> Rules:
         **{name: stored(name) for name in ("attn_norm", "ffn_norm")},
         "attn_kv_a_norm": stored("attn.kv_norm", "attn.norm"),
         "attn_sinks.weight": stored("attn.attn_sink"),
-        "indexer.attn_q_b": stored("attn.indexer.wq_b"),
-        "indexer.proj": stored("attn.indexer.weights_proj"),
+        "indexer.attn_q_b": stored("attn.indexer.wq_b", "self_attn.compressor.indexer.q_b_proj"),
+        "indexer.proj": stored(
+            "attn.indexer.weights_proj", "self_attn.compressor.indexer.scorer.weights_proj"
+        ),
         "ffn_gate_inp": stored("ffn.gate"),
         "exp_probs_b.bias": stored("ffn.gate.bias"),
         "ffn_token_experts": stored("ffn.gate.tid2eid").then(shared.whole_numbers),

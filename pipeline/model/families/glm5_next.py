@@ -175,7 +175,8 @@ def _json_rules(mixer: MixerConfig, feed_forward: object) -> Rules:
         }
     return rules | {
         **{
-            f"ssm_{name}": stored(f"self_attn.{name}_proj") for name in ("f_a", "f_b", "g_a", "g_b")
+            f"ssm_{name}": stored(f"self_attn.{name}_proj", f"self_attn.forget_gate.{name}_proj")
+            for name in ("f_a", "f_b", "g_a", "g_b")
         },
         "ssm_beta": stored("self_attn.b_proj"),
         "ssm_conv1d": _convolution("self_attn.{}_conv1d"),
