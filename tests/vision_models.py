@@ -18,6 +18,7 @@ import tokenizers
 import torch
 import transformers
 from PIL import Image, ImageDraw
+from safetensors.torch import load, save_file
 from transformers.models.pixtral import image_processing_pil_pixtral
 
 from tests import gguf_pins, tiny_models
@@ -110,7 +111,7 @@ VARIANTS = {
     "gemma4-unified": _gemma4(
         "gemma4",
         "gemma4_unified",
-        _AHEAD,
+        _AHEAD | {"sliding_window": 72},  # transformers' two masks differ on a longer image
         {"patch_size": 4, "mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 280},
     ),
     "mistral3": Variant(
@@ -119,7 +120,8 @@ VARIANTS = {
         {
             "model_type": "mistral3",
             "vision_config": _TOWER
-            | {"model_type": "pixtral", "image_size": 56, "hidden_act": "silu"},
+            | {"model_type": "pixtral", "image_size": 56, "hidden_act": "silu"}
+            | {"num_hidden_layers": 3},
             "image_token_index": _ID("[IMG]"),
         },
         {"patch_size": 4, "size": {"longest_edge": 56}},
@@ -128,10 +130,10 @@ VARIANTS = {
 }
 
 
-def build(variant, seed=0):
+def build(variant, seed=0, **text_changes):
     """A float32 transformers model, with at least four layers in its text model."""
     own = VARIANTS[variant]
-    changes = {"num_hidden_layers": 4, "vocab_size": len(TOKENS), **own.changes}
+    changes = {"num_hidden_layers": 4, "vocab_size": len(TOKENS)} | own.changes | text_changes
     tower = dict(own.wrapper["vision_config"])
     is_clipped = tower.pop("use_clipped_linears", False)  # `tiny_models` cannot fill its scalars
     wrapper = own.wrapper | {"vision_config": tower}
@@ -229,6 +231,11 @@ def processor(variant):
 def save(variant, model, folder):
     """As safetensors, with a tokenizer, a template and a processor's settings."""
     tiny_models.save_safetensors(model, folder)
+    if variant == "gemma3":  # as the published files name it
+        tensors = load((folder / "model.safetensors").read_bytes())
+        tower = "vision_tower.", "vision_tower.vision_model."
+        tensors = {name.replace(*tower): tensor for name, tensor in tensors.items()}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     _tokenizer().save(str(folder / "tokenizer.json"))
     path = folder / "tokenizer_config.json"
     settings = json.loads(path.read_text()) | {"chat_template": chat_template(variant)}
@@ -245,7 +252,8 @@ def save_gguf(variant, model, folder, type="F32", change=None):
     """The two files that llama.cpp's converter makes. Returns the text model's.
 
     `type` is for the tower's matrices, and `change(metadata, tensors)` may edit the mmproj file.
-    That file has no place for a processor's sizes, so they are those of `gguf_processor`.
+    Qwen's gets the processor's bounds, under keys that the converter leaves out. Gemma 4's has no
+    key for its budget, and matches `processor` with `image_tokens=70`.
     """
     folder.mkdir(parents=True, exist_ok=True)
     for name in "model", "mmproj":
@@ -255,7 +263,9 @@ def save_gguf(variant, model, folder, type="F32", change=None):
         writer = gguf.GGUFWriter(path, pin["architecture"])
         if name == "model":
             _add_tokenizer(writer, variant)
-        elif change:
+        elif variant.startswith("qwen"):
+            metadata |= {"vision.image_min_pixels": 256, "vision.image_max_pixels": 3072}
+        if change and name == "mmproj":
             change(metadata, values)
         for key, value in metadata.items():
             add = {bool: "bool", int: "uint32", float: "float32", str: "string", list: "array"}
