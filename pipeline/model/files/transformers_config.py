@@ -20,7 +20,7 @@ class JsonKeys(Settings):
 
     @property
     def draft_layers(self) -> int:
-        """Layers after the model's own that predict further tokens. They are not run."""
+        """Layers after the model's own that predict further tokens. They are no part of it."""
         return self.integer("num_nextn_predict_layers", 0, low=0, high=MAX_LAYERS)
 
     @property
