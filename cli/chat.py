@@ -1,8 +1,11 @@
 """The chat in the terminal: its turns, and its commands."""
 
+import contextlib
 import json
 import logging
+import os
 import re
+import shlex
 import sys
 import threading
 from collections.abc import Callable
@@ -11,6 +14,7 @@ from typing import Any
 
 from pipeline import Completion, ContextParams, Conversation, SamplingParams
 from pipeline.engine.api.engine import Engine
+from pipeline.engine.image_sources import image_bytes
 from pipeline.engine.lifecycle.monitor import summary
 from pipeline.engine.prompts import PromptTooLongError
 from pipeline.engine.sessions import Messages
@@ -32,6 +36,7 @@ _HELP = '''\
 /system [TEXT]     show or set the system message; /system - removes it
 /set [NAME VALUE]  show or set sampling, as in /set temp 0.2; the value - is the default
 /model [MODEL]     list the pulled models, or go on with another one
+/image FILE        send an image with the next message; /image - takes them back
 /stats             the last reply's speed, the context, and the machines
 /clear             start a new chat
 /exit              end, as Ctrl-D does
@@ -50,13 +55,16 @@ class Chat:
         system: str | None,
         sampling: dict[str, Any],
         session: SessionFile | None,
+        images: list[bytes],
     ) -> None:
+        self._images = images  # for the next message
         self._system, self._sampling, self._session = system, sampling, session
         self._turns: Messages = []
         self._last: Completion | None = None
         self._terminal, self._is_waiting = Terminal(), threading.Event()
         self._failure: PipelineError | None = None
         self._engine = _opened(params)
+        self._check_images(images)
         self._conversation: Conversation
         self._commands: dict[str, Callable[[str], None]] = {
             "help": self._help,
@@ -64,6 +72,7 @@ class Chat:
             "system": self._set_system,
             "set": self._set,
             "model": self._model,
+            "image": self._attach,
             "stats": self._stats,
             "clear": self._clear,
         }
@@ -148,7 +157,9 @@ class Chat:
 
     def _answer(self, question: str) -> None:
         """What the screen shows of a reply goes into the chat, however the reply ends."""
-        asked, pieces = {"role": "user", "content": question}, list[str]()
+        asked, pieces = dict[str, Any](role="user", content=question), list[str]()
+        if self._images:  # they go with this one try, so that a bad one does not fail the next
+            asked["images"], self._images = self._images, []
         try:
             with self._terminal.interruptible():
                 self._stream(asked, pieces)
@@ -161,7 +172,7 @@ class Chat:
         if self._session and pieces:
             self._session.save_chat(self._conversation, self._opening + self._turns)
 
-    def _stream(self, asked: dict[str, str], pieces: list[str]) -> None:
+    def _stream(self, asked: dict[str, Any], pieces: list[str]) -> None:
         """If the context fills up meanwhile, old turns make room, and the reply goes on."""
         left, latest = self._sampling.get("max_tokens", -1), [asked]
         self._make_room(latest, left)
@@ -229,7 +240,21 @@ class Chat:
         _say(_HELP)
 
     def _clear(self, _: str) -> None:
-        self._turns, self._last = [], None
+        self._turns, self._last, self._images = [], None, []
+
+    def _attach(self, name: str) -> None:
+        if name == "-":
+            self._images = []
+        elif name:
+            images = [*self._images, image_bytes(_as_typed(name))]
+            self._check_images(images)
+            self._images = images
+        count = len(self._images)
+        _say(f"{count or 'No'} {'images go' if count > 1 else 'image goes'} with the next message.")
+
+    def _check_images(self, images: list[bytes]) -> None:
+        if images:
+            self._engine.tokenize("", images=images)
 
     def _set_system(self, text: str) -> None:
         if text:
@@ -264,7 +289,12 @@ class Chat:
             return
         if old.trace or old.dump_folder:
             raise InputError("--trace and --dump-folder record one model, so it cannot be changed")
-        engine = _opened(replace(old, model=model))
+        vision = "off" if old.vision == "off" else "auto"
+        engine = _opened(replace(old, model=model, mmproj=None, vision=vision))
+        if not engine.sees and (self._images or any("images" in one for one in self._turns)):
+            raise InputError(
+                f"{engine.checkpoint.name} cannot see this chat's images; /clear first"
+            )
         engine.checkpoint.fetch(engine.checkpoint.all_tensors())
         try:
             self._switch(engine)
@@ -296,6 +326,14 @@ def _opened(params: ContextParams) -> Engine:
     engine = Engine(params, shows_start=True)
     engine.tokenize([{"role": "user", "content": ""}])  # fails now without a template
     return engine
+
+
+def _as_typed(name: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    with contextlib.suppress(ValueError):
+        if not os.path.exists(name) and len(words := shlex.split(name)) == 1:
+            return words[0] if os.path.exists(words[0]) else name
+    return name
 
 
 def _say(text: str) -> None:

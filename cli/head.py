@@ -7,11 +7,12 @@ import logging
 from dataclasses import asdict, replace
 from typing import Any
 
-from pipeline import Completion, ContextParams, Generation, SamplingParams
+from pipeline import ContextParams, Generation, SamplingParams
 from pipeline.engine.api.engine import Engine
+from pipeline.engine.image_sources import image_bytes, with_images
 from pipeline.engine.lifecycle.monitor import summary
 from pipeline.options import pick
-from pipeline.params import NONE
+from pipeline.params import AUTO, NONE
 from pipeline.progress import Progress
 
 from .chat import Chat
@@ -30,30 +31,33 @@ def run_head(flags: argparse.Namespace, params: ContextParams, sampling: Samplin
     system = [] if task.system is None else [{"role": "system", "content": task.system}]
     session = None if task.session is None else SessionFile(task.session, task.chat)
     chosen = pick(sampling.as_options(), given(flags, SamplingParams))  # the rest is the model's
+    images = list(map(image_bytes, task.image))
+    if images and params.vision == AUTO:
+        params = replace(params, vision="on")
     if task.chat:
-        Chat(params, task.system, chosen, session).run()
+        Chat(params, task.system, chosen, session, images).run()
         return
     if task.perplexity:
-        params = replace(params, draft=NONE)  # so that no drafter is loaded
+        params = replace(params, draft=NONE, vision="off", mmproj=None)  # so they take no memory
     with contextlib.closing(Engine(params, shows_start=not task.json)) as engine:
         publish(lambda: summary(engine.status(), engine.checkpoint.name))
         if task.perplexity:
             _perplexity(engine, text, task.json)
         else:
             prompt = [*system, {"role": "user", "content": text}] if system else text
-            options = chosen | {"raw": task.raw}
+            # A bad one is refused here, before any rank starts.
+            ready = engine.prompts.prepare(with_images(prompt, images, task.raw), task.raw)
             if session:
-                engine.tokenize(prompt, raw=task.raw)  # to refuse a bad one before ranks start
                 session.restore(conversation := engine.conversation())
-                done = _answer(engine, conversation.stream(prompt, **options), sampling, task.json)
-                session.save(conversation, done.prompt_tokens)
+                _answer(engine, conversation.stream(ready, **chosen), sampling, task.json)
+                session.save(conversation, ready)
             else:
-                _answer(engine, engine.stream(prompt, **options), sampling, task.json)
+                _answer(engine, engine.stream(ready, **chosen), sampling, task.json)
 
 
 def _answer(
     engine: Engine, generation: Generation, sampling: SamplingParams, as_json: bool
-) -> Completion:
+) -> None:
     if not as_json:
         try:
             for piece in generation:
@@ -82,7 +86,6 @@ def _answer(
         _print_json(engine, fields | {"timings": timings})
     else:
         log.info("load %.1f s, prefill %.1f tokens/s, decode %.1f tokens/s", *timings.values())
-    return done
 
 
 def _perplexity(engine: Engine, text: str, as_json: bool) -> None:

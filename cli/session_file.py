@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pipeline import Conversation, InputError
 from pipeline.engine.api.engine import before_next_turn, can_rewind, save_with
+from pipeline.engine.output.tasks import Prepared
 from pipeline.engine.sessions import Messages, check_target, read_header
 from pipeline.options import path
 
@@ -30,9 +31,9 @@ class SessionFile:
             else:
                 log.info("restored %d tokens from %s", tokens, self._path)
 
-    def save(self, conversation: Conversation, prompt: list[int]) -> None:
+    def save(self, conversation: Conversation, prompt: Prepared) -> None:
         """With the reply, unless the model could not then go back to the prompt."""
-        if not can_rewind(conversation, len(prompt) - 1):
+        if not can_rewind(conversation, len(prompt.tokens) - 1):
             conversation.generate(prompt, max_tokens=1)
         log.info("saved %d tokens in %s", conversation.save(self._path), self._path)
 

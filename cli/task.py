@@ -8,13 +8,17 @@ from typing import Any
 
 from pipeline import CommParams, ContextParams, InputError, SamplingParams
 from pipeline.comm.codecs.datatypes import is_sparse
-from pipeline.options import Kind, OptionError, Params, conflict, flag, option, pick, switch
+from pipeline.options import Kind, OptionError, Params, conflict, flag, option, path, pick, switch
 from pipeline.params import DraftOptions
 from pipeline.params.serve import PresetParams, ServeParams
 
 log = logging.getLogger("pipeline")
 
 _GROUP = "what the head does"
+
+
+def _paths(value: Any) -> tuple[str, ...]:
+    return tuple(map(path, value if isinstance(value, list | tuple) else [value]))
 
 
 # fmt: off
@@ -26,6 +30,9 @@ class TaskParams(Params):
     file: str | None = option(
         None, str, "FILE", "take the prompt from a file; - is standard input", _GROUP, "-f",
         kind=Kind.PATH)
+    image: tuple[str, ...] = option(
+        (), _paths, "FILE", "an image that goes with the prompt; may be repeated", _GROUP,
+        kind=Kind.PATH, repeats=True)
     chat: bool = option(False, switch, "", "chat in the terminal", _GROUP)
     perplexity: bool = option(False, switch, "", "measure the perplexity of -f's text", _GROUP)
     system: str | None = option(
@@ -46,7 +53,7 @@ SERVING = (*ServeParams.options(), *PresetParams.options())
 HEAD_ONLY = (
     *(*TaskParams.options(), *SamplingParams.options(), *SERVING),
     *("chunk_size", "parallel", "trace", "expert_mode", "optimize", "n_layer_window"),
-    *("prefix_cache", "state_memory", "use_all"),
+    *("prefix_cache", "state_memory", "use_all", "mmproj", "vision", "image_tokens"),
 )
 # A worker takes the head's datatype. Given its own, the last would compress what feeds the logits.
 SET_BY_THE_HEAD = (
@@ -58,8 +65,8 @@ _CONFLICTS = {
     "prompt": ("file", "chat"),
     "chat": ("file", "raw", "json", "perplexity"),
     "serve": tuple(name for name in TaskParams.options() if name != "system"),
-    "raw": ("system",),
-    "perplexity": ("system", "session", *SamplingParams.options()),
+    "raw": ("system", "image"),
+    "perplexity": ("system", "session", "image", *SamplingParams.options()),
 }
 
 
@@ -80,8 +87,8 @@ def check_task(given: Mapping[str, Any], params: ContextParams) -> None:
     if "serve" not in given:
         for name in pick(given, SERVING):
             raise OptionError(f"{flag(name)} needs --serve", name)
-    for name, path in pick(given, ("file", "session")).items():
-        if params.trace and realpath(params.trace) == realpath(path):
+    for name, file in pick(given, ("file", "session")).items():
+        if params.trace and realpath(params.trace) == realpath(file):
             raise OptionError(f"--trace and {flag(name)} both name {params.trace}", "trace", name)
     if not pick(given, TASKS):
         raise InputError("the head has nothing to do: give it -p TEXT, -f FILE, --chat or --serve")

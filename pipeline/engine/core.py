@@ -31,6 +31,7 @@ from pipeline.placement import Plan
 from pipeline.system.watchdog import Watchdog
 from pipeline.trace.recorder import Kind
 
+from .image_feed import ImageEncoder, ImageFeed
 from .lifecycle.builder import ActiveRing, RingBuilder
 from .lifecycle.cache_setup import CacheSetup, cache_config
 from .lifecycle.monitor import Monitor
@@ -75,11 +76,12 @@ class EngineCore(RingListener):
         drafter: Callable[[], Drafter] | None = None,
         is_server: bool = False,
         shows_start: bool = False,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
         self._params = params
         # With no cap, a server's requests live in the memory that a plan leaves free anyway.
         for_requests = params.request_memory if is_server and params.max_memory else 0
-        planner.reserve(draft_memory(params, checkpoint), for_requests)
+        for_images = image_encoder.size if image_encoder else 0
         self._scheduler = scheduler = Scheduler(
             params.stages,
             params.parallel,
@@ -92,6 +94,7 @@ class EngineCore(RingListener):
         self._cache_manager = cache_manager = scheduler.cache_manager
         self._request_queue = requests = RequestQueue(scheduler, params.expert_mode)
         self.ended = requests.ended
+        self._images = ImageFeed(image_encoder, requests) if image_encoder else None
         self._ready: Future[None] = Future()
         self._serving = False
         self._marks_decoding = False  # a link codes decode rows in another way than a prompt's
@@ -104,14 +107,19 @@ class EngineCore(RingListener):
         self._watchdog = watchdog = Watchdog(self._on_hang)
         builder = RingBuilder(params, checkpoint, planner, runner, head, requests, watchdog)
         self._builder, builder.predicts = builder, shows_start
+        builder.reserve(draft_memory(params, checkpoint), for_requests + for_images)
         self.unloads = False  # whether the workers are to free their layers when this closes
         self._recovery = Recovery(builder)
         if isinstance(drafter, LayerLoader) and drafter.is_optional:
-            builder.spare = drafter
+            builder.spare_drafter = drafter
+        if image_encoder and image_encoder.is_optional:
+            builder.spare_tower = image_encoder
         ends = Ends(builder.embed, builder.logits)
         self.speculator = Speculator(scheduler, _sparsity(checkpoint.config), ends)
         self.sessions = SessionManager(builder, cache_manager, self._with_a_ring)
-        self.cache_setup = CacheSetup(builder, cache_manager)
+        vision = image_encoder.vision if image_encoder else None
+        whole_rows = vision.most_rows if vision and vision.both_ways else 0
+        self.cache_setup = CacheSetup(builder, cache_manager, whole_rows)
         self.monitor = Monitor(builder, self._recovery, preset_info)
         if head:
             head.start()
@@ -129,9 +137,12 @@ class EngineCore(RingListener):
         self._request_queue.result(self._ready)
 
     def submit(self, task: AnyTask) -> None:
-        self._request_queue.submit(
-            task, lambda: self._take_in_newcomers(bool(self._scheduler.running))
-        )
+        def when_scheduled() -> None:
+            if self._images and task.request.images:
+                self._images.open[task.request] = None
+            self._take_in_newcomers(bool(self._scheduler.running))
+
+        self._request_queue.submit(task, when_scheduled)
 
     def cancel(self, task: AnyTask) -> None:
         self._request_queue.cancel(task)
@@ -226,6 +237,8 @@ class EngineCore(RingListener):
         except Exception as error:
             self._end(self._builder.own_failure(error))
         self.speculator.use(self._params, None)
+        if self._images:
+            self._images.close()
         self._builder.drop_weights()  # now, whoever still holds the ring
         self._release()
 
@@ -270,13 +283,16 @@ class EngineCore(RingListener):
             ring.lapping.clear()
             self._run_layers(ring, waiting, perf_counter())
             return True
+        images = self._images if self._images and self._images.open else None
+        if images:
+            images.supply()
         work = leading = self._scheduler.next_work(self.speculator.lead)
         while self._cache_manager.refused:
             self._request_queue.fail(*self._cache_manager.refused.pop())
         if not work:
             is_busy, work = self.speculator.follow()
             if not work:
-                return is_busy
+                return bool(images and images.supply()) or is_busy  # for those just admitted
         ring.stage.recorder.lap(Kind.WAIT, work.batch)
         self.speculator.sending(work.batch, is_leading=work is leading)
         began = perf_counter()
@@ -286,7 +302,8 @@ class EngineCore(RingListener):
             batch = batch._replace(logits=self._shared_logits)
         if self._needs_ids:
             batch = batch._replace(ids=tuple(work.tokens))
-        self._run_layers(ring, [(batch, ring.ends.embed(work.tokens))], began)
+        x = ring.ends.embed(work.tokens)
+        self._run_layers(ring, [(images.fill(batch, x) if images else batch, x)], began)
         return True
 
     def _run_layers(self, ring: ActiveRing, waiting: list[Work], began: float) -> None:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from pipeline.batch import Span
 from pipeline.params import SamplingParams
 
+from .prompt_images import PromptImages
+
 MAX_DRAFT_TOKENS = 64  # positions that a request may have on the ranks beyond its `tokens`
 
 
@@ -51,6 +53,7 @@ class Request:
     solo: bool = False  # it must not use an expert peer
     group: str = ""  # names the client's request, if this is one of its choices
     user: str = ""  # of a server. No state is reused between two of them
+    images: PromptImages | None = None
     prompt_length: int = field(init=False)
 
     sequence: int = -1  # its id on the ranks
@@ -58,6 +61,7 @@ class Request:
     sent: int = 0  # positions that were reused or have been put in a batch, drafts included
     returned: int = 0  # where its last span to come back ended; the scheduler writes it
     peer_use: int = 0  # the flags that its batches came back with
+    ready: float = math.inf  # the first position whose image's rows may not be at hand
 
     rope_excess: int = 0  # with which its state is computed
     rope_limit: float = math.inf  # with more tokens, it needs another excess and is computed again
@@ -70,6 +74,11 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+
+    @property
+    def keys(self) -> list[int]:
+        """Its tokens as the prefix cache compares them, so that no two images are alike."""
+        return self.images.keys(self.tokens) if self.images else self.tokens
 
     @property
     def unsent(self) -> int:
@@ -89,6 +98,8 @@ class Request:
     def start(self, sequence: int, reused: int) -> None:
         """Begin to run, or to run again, in a sequence that holds the first `reused` tokens."""
         self.sequence, self.reused, self.sent = sequence, reused, reused
+        if self.images:
+            self.ready = next((run.start for run in self.images.after(reused)), math.inf)
 
     def send(self, count: int) -> tuple[Span, list[int]]:
         """The span of the next `count` positions, and their tokens. They now count as sent."""

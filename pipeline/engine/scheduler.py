@@ -224,8 +224,8 @@ class Scheduler:
             self._overtaken += sum(max(size, _LEAST_TURN) for size in sizes)
 
     def _prompts(self) -> list[Request]:
-        """The requests whose prompts are not all sent, the oldest first."""
-        return [request for request in self._running if not request.decoding]
+        """The requests with more of a prompt to send, the oldest first. Some wait for an image."""
+        return [one for one in self._running if not one.decoding and one.sent < one.ready]
 
     def _has_room(self, tokens: int) -> bool:
         flying = sum(flight.batch.tokens for flight in self._in_flight)
@@ -292,8 +292,11 @@ class Scheduler:
             queue = [one for one in queue if overtakes and one.unsent <= room]
         chosen = {}
         for request in queue:
-            if room:
-                chosen[request] = min(room, self.cache_manager.next_stop(request) - request.sent)
+            if room > 0:
+                stop = min(request.sent + room, self.cache_manager.next_stop(request))
+                if request.images:
+                    stop = request.images.uncut(int(min(stop, request.ready)), request.sent)
+                chosen[request] = stop - request.sent
                 room -= chosen[request]
         return chosen
 

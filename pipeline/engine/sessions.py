@@ -5,6 +5,7 @@ the split does not matter and the head never holds more than a piece of another 
 Messages name a file without its folder, since a server passes them on to its clients.
 """
 
+import base64
 import copy
 import json
 import logging
@@ -12,7 +13,7 @@ import os
 import stat
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -40,12 +41,13 @@ from .kv_cache.manager import CacheManager
 from .kv_cache.radix_tree import Prefix
 from .kv_cache.transfers import StateLostError, StateTransfer
 from .lifecycle.builder import RingBuilder
+from .prompt_images import DIGEST_BYTES, Digests, with_digests, without_digests
 from .request import Pin
 
 log = logging.getLogger(__name__)
 
 
-VERSION = 1
+VERSION = 2  # has images. A session with none is written as version 1, which is the same
 TRIES = 3  # on rings that change meanwhile
 MAX_DESCRIPTION_BYTES = 64 << 20
 _MAGIC = b"PRSESSN\0"
@@ -53,7 +55,7 @@ _START = struct.Struct("<8sIII")  # magic, version, the description's bytes, tok
 _CHECKSUM = struct.Struct("<I")
 _SIZE = struct.Struct("<Q")
 
-Messages: TypeAlias = list[dict[str, str]]
+Messages: TypeAlias = list[dict[str, Any]]  # a role, a content, and perhaps `images`, as bytes
 
 
 class Identity(NamedTuple):
@@ -73,6 +75,7 @@ class Header(NamedTuple):
     messages: Messages  # of a --chat
     tokens: list[int]
     rope_excess: int = 0  # with which the state was computed
+    images: Sequence[tuple[int, int, bytes]] = ()  # each run of rows: its start, stop and digest
 
 
 class Contents(NamedTuple):
@@ -181,10 +184,13 @@ def _writing(path: Path, header: Header) -> Iterator[BinaryIO]:
 
 def _packed(path: Path, header: Header) -> bytes:
     fields = header.identity._asdict() | {"long_rope": header.rope_excess, "model": header.model}
-    text = json.dumps(fields | {"origins": header.origins, "messages": header.messages}).encode()
+    fields |= {"origins": header.origins, "messages": header.messages}
+    if has_images := bool(header.images) or any(one.get("images") for one in header.messages):
+        fields["images"] = [(start, stop, digest.hex()) for start, stop, digest in header.images]
+    text = json.dumps(fields, default=lambda data: base64.b64encode(data).decode()).encode()
     if len(text) > MAX_DESCRIPTION_BYTES:
-        raise RefusedError(path, "would have more than 64 MiB of messages")
-    start = _START.pack(_MAGIC, VERSION, len(text), len(header.tokens))
+        raise RefusedError(path, "would have more than 64 MiB of messages and images")
+    start = _START.pack(_MAGIC, VERSION if has_images else 1, len(text), len(header.tokens))
     covered = start + text + np.array(header.tokens, "<u4").tobytes()
     return covered + _CHECKSUM.pack(zlib.crc32(covered))
 
@@ -192,8 +198,10 @@ def _packed(path: Path, header: Header) -> bytes:
 def _check_start(path: Path, start: bytes) -> None:
     if not start.startswith(_MAGIC):
         raise InputError(f"{path.name} is not a saved session, and is left as it is")
-    if len(start) == _START.size and (version := _START.unpack(start)[1]) != VERSION:
-        raise RefusedError(path, f"has format version {version}, and this release reads {VERSION}")
+    if len(start) == _START.size and not 1 <= (version := _START.unpack(start)[1]) <= VERSION:
+        raise RefusedError(
+            path, f"has format version {version}, and this release reads 1 to {VERSION}"
+        )
 
 
 def _read_header(path: Path, file: BinaryIO) -> Header:
@@ -224,7 +232,25 @@ def _header(fields: Any, tokens: Any) -> Header:
         raise ValueError
     if not isinstance(excess := fields["long_rope"], int) or not 0 <= excess <= MAX_CONTEXT:
         raise ValueError
-    return Header(fields["model"], identity, origins, messages, tokens.tolist(), int(excess))
+    for message, stored in zip(messages, fields["messages"], strict=True):
+        if "images" in stored:
+            message["images"] = [base64.b64decode(one, validate=True) for one in stored["images"]]
+    images = _digests(fields.get("images", ()), len(tokens))
+    return Header(
+        fields["model"], identity, origins, messages, tokens.tolist(), int(excess), images
+    )
+
+
+def _digests(runs: Any, length: int) -> Digests:
+    digests, end = [], 0
+    for start, stop, text in runs:
+        digest = bytes.fromhex(text)
+        if not (type(start) is type(stop) is int and end <= start < stop <= length):
+            raise ValueError
+        if len(digest) != DIGEST_BYTES:
+            raise ValueError
+        digests.append((start, end := stop, digest))
+    return digests
 
 
 class SessionManager:
@@ -250,8 +276,9 @@ class SessionManager:
             if not (end := manager.cache.end_of(pin)):
                 raise StateLostError
             origins = sorted({str(manager.provenance), *self._foreign})
-            tokens = manager.cache.tokens_of(end)
-            header = Header(self._name, identity, origins, messages, tokens, end.salt.rope_excess)
+            tokens, images = without_digests(manager.cache.tokens_of(end))
+            excess = end.salt.rope_excess
+            header = Header(self._name, identity, origins, messages, tokens, excess, images)
             return manager.transfers.begin_saving(end), header
 
         transfer, header = self._with_a_ring(begin)
@@ -260,8 +287,8 @@ class SessionManager:
                 self._fetch(transfer, layer, file)
         return len(header.tokens)
 
-    def restore(self, path: Path, solo: bool, user: str = "") -> tuple[Pin, list[int]]:
-        """Load a file's state as the end of a new conversation. Returns its pin and its tokens."""
+    def restore(self, path: Path, solo: bool, user: str = "") -> tuple[Pin, Header]:
+        """Load a file's state as the end of a new conversation. Returns its pin and its header."""
         pin, manager = Pin(), self._cache_manager
 
         def begin() -> StateTransfer:
@@ -275,7 +302,7 @@ class SessionManager:
             sequence = manager.transfers.fork(transfer, length)
             salt = manager.salt(solo, header.rope_excess, user)
             prefix = Prefix(sequence, salt, contents.committed, length, transfer.reservation, pin)
-            manager.cache.insert(header.tokens, prefix)
+            manager.cache.insert(with_digests(header.tokens, list(header.images)), prefix)
             self._note_origins(path, header.origins)
 
         with reading(path) as (file, header):
@@ -286,7 +313,7 @@ class SessionManager:
                         for layer, place in enumerate(contents.places):
                             self._send(transfer, layer, path, file, *place)
                         self._with_a_ring(partial(finish, transfer))
-                        return pin, header.tokens
+                        return pin, header
                 except StateLostError:
                     if left:
                         log.info("the ring has changed, so %s is restored again", path.name)
@@ -329,7 +356,8 @@ class SessionManager:
     def _checked(self, path: Path, file: BinaryIO, header: Header) -> Contents:
         theirs, ours, length = header.identity, self._identity(), len(header.tokens)
         is_outdated = theirs.model_hash != ours.model_hash
-        if is_outdated and theirs.model_hash not in _earlier_hashes(self._checkpoint):
+        earlier = () if header.images else _earlier_hashes(self._checkpoint)
+        if is_outdated and theirs.model_hash not in earlier:
             raise RefusedError(
                 path,
                 f"is another model's: {header.model:.100} with the hash {theirs.model_hash:.12}, "

@@ -155,6 +155,16 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
         (), _adapters, "FILE[:SCALE]",
         "apply a LoRA adapter: a PEFT folder or hub id, or a GGUF; may be repeated", "model",
         kind=Kind.SCALED, repeats=True)
+    mmproj: str | None = option(
+        None, path, "FILE", "a GGUF model's vision tower (default: the one beside the model)",
+        "model")
+    vision: str = option(
+        AUTO, one_of(AUTO, "on", "off"), "auto|on|off",
+        "take images; auto does if the model can, and its tower has room on the head", "model",
+        kind=Kind.ON_OFF)
+    image_tokens: int = option(
+        4096, integer(64, 1 << 14), "N",
+        "shrink an image to at most about N tokens, as far as the model allows", "model")
     context: int = option(
         0, integer(0, MAX_CONTEXT), "N", "the most tokens in a sequence; 0 takes the model's limit",
         "model", "-c", "--ctx-size")
@@ -208,6 +218,8 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
             raise InputError("--model is required")
         if self.lora and not self.model:
             raise OptionError("--lora needs -m. A worker is sent the head's adapters", "lora")
+        if self.mmproj and self.vision == "off":
+            raise OptionError("--mmproj conflicts with --vision off", "mmproj", "vision")
         if self.standby and not self.model:
             raise OptionError("--standby needs -m, with the head's model", "standby")
         try:

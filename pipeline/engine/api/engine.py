@@ -23,11 +23,13 @@ from pipeline.cluster.protocol import RankReport
 from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.comm.dump import check_folder
 from pipeline.engine.core import EngineCore
+from pipeline.engine.image_feed import ImageEncoder, find_vision
+from pipeline.engine.image_sources import with_images
 from pipeline.engine.kv_cache.transfers import StateLostError
 from pipeline.engine.lifecycle.monitor import Monitor
 from pipeline.engine.lifecycle.recovery import RingStatus
 from pipeline.engine.output.sampling import LogitOptions
-from pipeline.engine.output.tasks import Completion, Generating, Scoring
+from pipeline.engine.output.tasks import Completion, Generating, Prepared, Scoring
 from pipeline.engine.prompts import Prompt, Prompts
 from pipeline.engine.request import Pin, Request
 from pipeline.engine.sessions import TRIES, Messages, OutdatedError, check_target
@@ -58,7 +60,7 @@ class Conversation:
         self._pin = Pin()
         self._last: Generation | None = None
         self._core: EngineCore | None = None  # while the ranks may hold something of it
-        self._tokens: list[int] = []  # from which its state can be computed again
+        self._text: Prepared | None = None  # from which its state can be computed again
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Generation:
         """As Ring.stream, with the whole conversation so far as the prompt.
@@ -68,7 +70,8 @@ class Conversation:
         if self._last:
             self._last.cancel()
         self._last = last = self._engine.add_request(prompt, raw, sampling, self, user=self._user)
-        self._core, self._tokens = last._core, last._task.request.tokens
+        request = last._task.request
+        self._core, self._text = last._core, Prepared(request.tokens, False, images=request.images)
         return last
 
     def generate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
@@ -86,13 +89,14 @@ class Conversation:
         file, core = Path(as_path(path)), self._engine.start()
         try:
             with Progress(f"restoring {file.name}"):
-                pin, tokens = core.sessions.restore(file, core.expert_mode == SOLO, self._user)
+                pin, header = core.sessions.restore(file, core.expert_mode == SOLO, self._user)
         except OutdatedError as error:
             log.warning("%s, so the state of its tokens is computed again", error)
             return len(self.generate(error.tokens, max_tokens=1).prompt_tokens)
         self.close()
-        self._pin, self._core, self._tokens = pin, core, tokens
-        return len(tokens)
+        self._pin, self._core = pin, core
+        self._text = None if header.images else Prepared(header.tokens, False)  # it has no pixels
+        return len(header.tokens)
 
     def close(self) -> None:
         """Free its cache on every rank. A later turn starts afresh."""
@@ -100,7 +104,7 @@ class Conversation:
             self._last.cancel()
         if self._core:
             self._core.unpin(self._pin)
-        self._last, self._core, self._tokens = None, None, []
+        self._last = self._core = self._text = None
 
     def __enter__(self) -> Self:
         return self
@@ -161,7 +165,9 @@ class Engine:
             log.warning("the model was made for %d tokens, and -c allows more", config.context)
         self.tokenizer = load_tokenizer(self.checkpoint)
         self.sampling_defaults = sampling_defaults(self.checkpoint)
-        self.prompts = Prompts(self.tokenizer, config.vocabulary, self.context)
+        vision = find_vision(self.checkpoint, params)
+        self.prompts = Prompts(self.tokenizer, config.vocabulary, self.context, vision)
+        self._encoder = None if isinstance(vision, str) else ImageEncoder(vision, config, params)
         if self._is_server and params.max_memory:
             self.prompts.grammars.limit_cursors(params.request_memory // params.parallel)
         self._drafter = open_drafter(params, self.checkpoint, self.tokenizer, self.context)
@@ -200,8 +206,12 @@ class Engine:
         if error := self.start().ended.result():
             raise error
 
-    def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
-        return list(self.prompts.prepare(prompt, raw).tokens)
+    @property
+    def sees(self) -> bool:
+        return self._encoder is not None and not self._encoder.refusal
+
+    def tokenize(self, prompt: Prompt, *, raw: bool = False, images: Any = None) -> list[int]:
+        return list(self.prompts.prepare(with_images(prompt, images, raw), raw).tokens)
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Generation:
         return self.add_request(prompt, raw, sampling)
@@ -219,10 +229,11 @@ class Engine:
         return perplexity.measure(self.start(), tokens, window, self.tokenizer.bos, progress)
 
     def score(self, prompt: Prompt) -> list[float]:
-        tokens = self.tokenize(prompt, raw=isinstance(prompt, str))
-        if len(tokens) < 2:
+        prepared = self.prompts.prepare(prompt, isinstance(prompt, str))
+        if len(prepared.tokens) < 2:
             return []
-        core, task = self.start(), Scoring(tokens, 0)
+        core, task = self.start(), Scoring(list(prepared.tokens), 0)
+        task.request.images = prepared.images
         core.submit(task)
         try:
             return task.outcome.result()
@@ -257,6 +268,7 @@ class Engine:
 
         The choices of one client's request share a `group`, so that they hold up no other client.
         """
+        prompt = with_images(prompt, sampling.pop("images", None), raw)
         mode = sampling.pop("expert_mode", None)
         mode = None if mode is None else self.params.checked_mode(mode)
         logit_options = LogitOptions.taken_from(sampling, self.config.vocabulary)
@@ -269,7 +281,7 @@ class Engine:
         core, applied = self.start(), partial(applied_mode, self.params)
         pin, solo = owner._pin if owner else None, (mode or core.expert_mode) == SOLO
         first_wanted = 0 if logit_options.scores_prompt else len(tokens) - 1
-        request = Request(tokens, first_wanted, pin, solo, group, user)
+        request = Request(tokens, first_wanted, pin, solo, group, user, prepared.images)
         context = core.cache_setup.context_for(request)
         rules = prepared, params, logit_options, self.tokenizer, context
         task = partial(Generating, request, *rules, applied, resumed=resumed)
@@ -302,6 +314,7 @@ class Engine:
             self._drafter,
             self._is_server,
             self._shows_start,
+            self._encoder,
         )
         self._parts.callback(core.close)
         self._refuse_if_closed()
@@ -320,7 +333,8 @@ def save_with(conversation: Conversation, path: Path, messages: Messages) -> int
     check_target(path)
     if conversation._last:
         wait([conversation._last._outcome])
-    tokens = conversation._tokens[:-1] or conversation._tokens
+    if text := conversation._text:
+        text = replace(text, tokens=text.tokens[:-1] or text.tokens)
     for left in reversed(range(TRIES)):
         if not (core := conversation._core):
             raise InputError(
@@ -330,8 +344,13 @@ def save_with(conversation: Conversation, path: Path, messages: Messages) -> int
             with Progress(f"saving {path.name}"):
                 return core.sessions.save(conversation._pin, path, messages)
         except StateLostError:
-            if left and conversation._core:
-                conversation.generate(tokens, max_tokens=1)
+            if not text and conversation._core:
+                raise RingError(
+                    f"the state for {path.name} was lost before it could be saved. It was restored "
+                    "with images, so only its next turn can compute it again"
+                ) from None
+            if left and text and conversation._core:
+                conversation.generate(text, max_tokens=1)
     raise RingError(
         f"the state for {path.name} was lost {TRIES} times before it could be saved, since memory "
         "is short or the ring keeps changing"

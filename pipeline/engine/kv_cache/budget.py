@@ -177,14 +177,19 @@ def _unit_bytes(
     return UnitBytes(tuple(pages.values()), state, row)
 
 
-def budget_for(params: ContextParams, config: ModelConfig, plan: Plan) -> Budget:
-    """How much state each rank may hold: from the plan, unless --state-memory is less."""
+def budget_for(
+    params: ContextParams, config: ModelConfig, plan: Plan, whole_rows: int = 0
+) -> Budget:
+    """How much state each rank may hold: from the plan, unless --state-memory is less.
+
+    `whole_rows` is the largest image that no chunk may cut.
+    """
     windows = sorted({0, *(block.mixer.cost(params.cache_type).window for block in config.blocks)})
     unit_bytes = [
         _unit_bytes(own_config(config, one.share), params.cache_type, one.layers, windows)
         for one in plan.assignments
     ]
-    budget = Budget(windows, unit_bytes, params.chunk_size or plan.chunk_tokens)
+    budget = Budget(windows, unit_bytes, max(params.chunk_size or plan.chunk_tokens, whole_rows))
     rooms = plan.rooms or [(0, _NO_LIMIT)] * len(unit_bytes)
     planned = budget.alone(_reservation(budget, plan.context, commits_late=True))
     usual = budget.alone(_reservation(budget, min(plan.context, _USUAL_PROMPT), commits_late=False))

@@ -109,10 +109,17 @@ class RequestCacheState:
             # The first message is the system's, and the last is the one that gets edited.
             tokens = self.request.tokens
             ends = [at + 1 for at in range(length) if tokens[at] in self.config.turn_ends]
-            for stop in (int(forgets_after), length - TAIL, match.common, *ends[:1], *ends[-2:-1]):
+            least = forgets_after
+            stops = [int(forgets_after), length - TAIL, match.common, *ends[:1], *ends[-2:-1]]
+            if images := self.request.images:
+                stops = list(map(images.uncut, stops))
+                least = stops[0]
+                if max(match.position, forgets_after) < images.end < length:
+                    self.stops.add(images.end)  # for the next question about the same image
+            for stop in stops:
                 others = (match.position, *self.stops)
                 is_apart = all(abs(stop - other) >= MIN_GAIN for other in others)
-                if is_apart and max(match.position, forgets_after) <= stop < length:
+                if is_apart and max(match.position, least) <= stop < length:
                     self.stops.add(stop)
 
     def next_stop(self) -> int:
@@ -327,7 +334,7 @@ class CacheManager:
 
     def _wanted_from_cache(self, request: Request) -> list[int]:
         """The tokens whose state may be reused. A position whose logits are needed is computed."""
-        return request.tokens[: self._reusable(request, request.first_wanted)]
+        return request.keys[: self._reusable(request, request.first_wanted)]
 
     def _awaits_prefix(self, state: RequestCacheState) -> bool:
         """Whether to wait for an older request, which is about to compute much of the same."""
@@ -344,7 +351,7 @@ class CacheManager:
         for request, older in self._running.items():
             length, is_alike = request.prompt_length, self._salt_of(request) == salt
             if is_alike and not older.is_stale and older.arrival < state.arrival:
-                shared = min(common_length(request.tokens, tokens), length)
+                shared = min(common_length(request.keys, tokens), length)
                 if shared > forgets_after:
                     shared = min(shared, max(length - TAIL, int(forgets_after)))
                 if shared > max(furthest, request.confirmed):
@@ -427,7 +434,7 @@ class CacheManager:
         pages = forked(state.reservation.pages, length, length)
         reservation = budget.prefix(pages, committed, 1, rows)
         prefix = Prefix(sequence, self._salt_of(request), committed, length, reservation)
-        self.cache.insert(request.tokens[:length], prefix)
+        self.cache.insert(request.keys[:length], prefix)
         if needless := state.record_shared(prefix):
             self.cache.drop(needless)
 
@@ -447,7 +454,7 @@ class CacheManager:
         pages, rows = forked(state.reservation.pages, length, held), budget.rows(held, True)
         reservation = budget.prefix(pages, state.committed, MAX_STATES, rows)
         prefix = Prefix(sequence, salt, state.committed, length, reservation, request.pin, place)
-        self.cache.insert(request.tokens[:length], prefix)
+        self.cache.insert(request.keys[:length], prefix)
 
     def _preempt(self, state: RequestCacheState) -> Request:
         self._release(state, keeps_state=False)

@@ -2,11 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -94,7 +95,9 @@ class RingBuilder:
         self.holdings: dict[str, Ready] = {}  # of the latest ring's members, by address
         self.predicts = False  # whether `form` is to set `predicted`
         self.predicted: tuple[float, float] | None = None  # prefill and decode, in tokens a second
-        self.spare: Spare | None = None
+        self.spare_drafter: Spare | None = None
+        self.spare_tower: Spare | None = None
+        self._reserved = 0, 0
         self._epoch: HeadEpoch | None = None
         self._epochs = 0
         self._rpc: RpcHandlers | None = None  # the last epoch's, whose traffic counts go on
@@ -254,25 +257,50 @@ class RingBuilder:
         return self._epochs
 
     def _propose_with_room(self, incarnations: Mapping[str, int]) -> Plan:
-        """What is spare gives way if only then the model fits, or need not be read from disk."""
+        """What is spare gives way if only then the model fits, or need not be read from disk.
+
+        The draft layer goes before the vision tower, since it changes no reply.
+        """
         propose = partial(self.propose, incarnations, partial(self.check_members, incarnations))
-        if not (spare := self.spare):
+        if not (spares := [one for one in (self.spare_drafter, self.spare_tower) if one]):
             return propose()
-        with_it, planner = None, self.planner
-        with suppress(DoesNotFit):
-            if not _reads_disk(with_it := propose()):
-                return with_it
-        planner.reserve(0, other := planner.reserved - spare.size)
-        try:
-            without = propose()
-        finally:
-            planner.reserve(spare.size, other)
-        if with_it and _reads_disk(without):
-            return propose()
-        planner.reserve(0, other)
-        self.spare = None
-        spare.give_way()
-        return without
+        options = [one for n in range(len(spares) + 1) for one in combinations(spares, n)]
+        best = None  # the least to give up
+        for given_up in options:
+            self._reserve(without=given_up)
+            try:
+                plan = propose()
+            except DoesNotFit:
+                if best is None and given_up is options[-1]:
+                    raise
+                continue
+            finally:
+                self._reserve()
+            if best is None or not _reads_disk(plan):
+                best = given_up
+            if not _reads_disk(plan):
+                break
+        assert best is not None
+        self._reserved = self._reserve(without=best)
+        for spare in best:
+            spare.give_way()
+        self.spare_drafter = None if self.spare_drafter in best else self.spare_drafter
+        self.spare_tower = None if self.spare_tower in best else self.spare_tower
+        return plan if best is given_up else propose()
+
+    def reserve(self, draft: int, other: int) -> None:
+        """As Planner.reserve. The sizes include those of what is spare."""
+        self._reserved = draft, other
+        self._reserve()
+
+    def _reserve(self, without: Collection[Spare] = ()) -> tuple[int, int]:
+        draft, other = self._reserved
+        if self.spare_drafter in without:
+            draft = 0
+        if self.spare_tower and self.spare_tower in without:
+            other -= self.spare_tower.size
+        self.planner.reserve(draft, other)
+        return draft, other
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         assert self._ends

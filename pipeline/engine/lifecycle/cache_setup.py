@@ -26,7 +26,8 @@ def cache_config(
 class CacheSetup:
     """Gives the cache manager each ring's budget and codecs, and says how long a request may be."""
 
-    def __init__(self, builder: RingBuilder, cache_manager: CacheManager) -> None:
+    def __init__(self, builder: RingBuilder, cache_manager: CacheManager, whole_rows: int) -> None:
+        self._whole_rows = whole_rows
         self._builder, self._cache_manager = builder, cache_manager
         self._context = builder.params.context or builder.checkpoint.config.context
         # The budget, the longest plain request and the longest turn. Any thread reads them as one.
@@ -37,7 +38,9 @@ class CacheSetup:
         builder = self._builder
         assert builder.plan
         if not self._cache_manager.has_budget:
-            budget = budget_for(builder.params, builder.checkpoint.config, builder.plan)
+            budget = budget_for(
+                builder.params, builder.checkpoint.config, builder.plan, self._whole_rows
+            )
             self._cache_manager.set_budget(budget)
             plain = longest_sequence(budget, self._context, commits_late=False)
             self._limits = budget, plain, longest_sequence(budget, self._context, commits_late=True)

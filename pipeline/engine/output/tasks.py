@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from pipeline.engine.prompt_images import PromptImages
 from pipeline.engine.request import Request
 from pipeline.errors import InputError, PipelineError
 from pipeline.kernels.interface import Floats
@@ -41,6 +42,7 @@ class Prepared:
     shown: frozenset[int] = frozenset()  # control tokens that add their names to the text
     penalises_reply: bool = False  # presence and frequency count the whole reply, and only that
     thinking: Thinking | None = None  # if the reply may begin with reasoning
+    images: PromptImages | None = None
 
 
 class Task(Generic[Result]):

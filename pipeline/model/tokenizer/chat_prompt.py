@@ -14,6 +14,7 @@ from pipeline.errors import InputError
 from . import harmony
 from .chat_template import Message, Messages, Variables, copy_messages
 from .efforts import Efforts
+from .image_parts import ImageError, ImageMarks, has_images, placed, render_with_parts, with_marks
 from .interface import Tokenizer, check_unicode
 from .thinking import THINKING_TAGS, Thinking
 from .vocabulary import AS_TEXT, any_of, is_tag, looks_like_control
@@ -38,12 +39,18 @@ class ChatPrompt:
     thinking: Thinking
     answering: bool = False  # the reply begins inside the answer, after any reasoning
     begun: str = ""  # what the prompt already holds of the answer, or else of the reasoning
+    images: tuple[tuple[int, Any], ...] = ()  # each after the offset of its placeholder in `text`
 
 
 class ChatFormat:
     """One model's template, with what it takes to make every message count."""
 
-    def __init__(self, tokenizer: Tokenizer, check: Check) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, check: Check, marks: ImageMarks | str = "the model cannot see"
+    ) -> None:
+        """`marks` is for a model that takes images. Any other has the reason why it does not."""
+        self._marks = None if isinstance(marks, str) else marks
+        self._why_blind = marks if isinstance(marks, str) else ""
         self._tokenizer = tokenizer
         self._check = check
         self._channels = harmony.has_channels(tokenizer)
@@ -52,6 +59,9 @@ class ChatFormat:
         self, messages: Messages, variables: Variables, adapt: Adapt = list, continues: bool = True
     ) -> ChatPrompt:
         """`continues` goes on with an assistant's last message. `adapt` may add control tokens."""
+        messages, images = with_marks(messages)
+        if images and not self._marks:
+            raise ImageError(self._why_blind)
         chat = [self._with_thought(message) for message in copy_messages(messages)]
         wants_none = variables.get("reasoning_effort") == "none"
         variables = self._with_switches(variables)
@@ -60,7 +70,10 @@ class ChatFormat:
         else:
             prompt = self._new_turn(chat, variables, adapt)
         if variables.get("enable_thinking") is False and not prompt.answering:
-            return self._past_thinking(prompt, variables, wants_none)
+            prompt = self._past_thinking(prompt, variables, wants_none)
+        if images and self._marks:
+            text, found = placed(prompt.text, images, self._marks.placeholder)
+            return replace(prompt, text=text, images=found)
         return prompt
 
     def _new_turn(self, chat: list[Message], variables: Variables, adapt: Adapt) -> ChatPrompt:
@@ -166,14 +179,43 @@ class ChatFormat:
         if self._wants_thought_in_content:
             chat = list(map(_with_thought_in_content, chat))
         try:
-            text = self._tokenizer.render_chat(chat, new_turn, variables)
+            text = self._through_template(chat, new_turn, variables)
         except InputError:
             if (alternating := _alternating(chat)) == chat:
                 raise
-            text = self._tokenizer.render_chat(alternating, new_turn, variables)
+            text = self._through_template(alternating, new_turn, variables)
         if "<turn|>" in self._tokenizer.vocabulary.added.ids:
             return _EARLY_END.sub("", text)
         return harmony.with_developers(text) if self._channels else text
+
+    def _through_template(self, chat: list[Message], new_turn: bool, variables: Variables) -> str:
+        def render(chat: list[Message]) -> str:
+            return self._tokenizer.render_chat(chat, new_turn, variables)
+
+        def in_parts(message: Message) -> bool:
+            is_usual = message["role"] == "user" and has_images(message)
+            return self._needs_parts or (is_usual and self._takes_image_parts)
+
+        if not (self._marks or self._needs_parts):
+            return render(chat)
+        return render_with_parts(render, chat, in_parts, self._marks)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """SmolVLM's template writes nothing of a content that is a string."""
+        parts = [{"type": "text", "text": _PLACE}]
+        return _PLACE not in self._user_turn(_PLACE) and _PLACE in self._user_turn(parts)
+
+    @cached_property
+    def _takes_image_parts(self) -> bool:
+        text = self._user_turn([{"type": "image"}, {"type": "text", "text": _PLACE}])
+        return bool(self._marks and text.count(self._marks.placeholder) == text.count(_PLACE) == 1)
+
+    def _user_turn(self, content: object) -> str:
+        try:
+            return self._tokenizer.render_chat([{"role": "user", "content": content}])
+        except InputError:
+            return ""
 
     def _with_systems_placed(self, chat: list[Message]) -> list[Message]:
         """A system message that the template would drop or refuse stays in its place, as a user's.
@@ -229,13 +271,13 @@ class ChatFormat:
             for index, role in enumerate(roles)
         ]
         try:
-            return self._tokenizer.render_chat(chat, variables=variables)
+            return self._through_template(chat, True, variables)
         except InputError:
             return ""
 
     @cached_property
     def _quoting(self) -> "_Quoting":
-        return _Quoting(self._tokenizer)
+        return _Quoting(self._tokenizer, [self._marks.placeholder] if self._marks else [])
 
 
 def _with_thought_in_content(message: Message) -> Message:
@@ -272,8 +314,8 @@ class _Quoting:
     which it did.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        control: set[str] = set()
+    def __init__(self, tokenizer: Tokenizer, placeholders: list[str]) -> None:
+        control = set(placeholders)
         printed: set[str] = set()  # tags that are tokens too, but in a tool's result
         for token, entry in tokenizer.vocabulary.added.entries.items():
             name = entry.content

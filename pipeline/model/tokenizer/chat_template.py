@@ -45,7 +45,7 @@ class ChatTemplate:
     def render(
         self, messages: Messages, add_generation_prompt: bool, variables: Variables | None = None
     ) -> str:
-        copies, variables = copy_messages(messages), variables or {}
+        copies, variables = copy_messages(messages, has_parts=True), variables or {}
         uses_tools = variables.get("tools") or any(one.get("tool_calls") for one in copies)
         name = "tool_use" if uses_tools and "tool_use" in self._sources else "default"
         if name not in self._compiled:
@@ -90,13 +90,14 @@ def _broken(cause: str) -> InputError:
     return InputError(f"the model's chat template failed ({cause}); --raw runs without it")
 
 
-def copy_messages(messages: Messages) -> list[Message]:
+def copy_messages(messages: Messages, has_parts: bool = False) -> list[Message]:
     """Plain dictionaries, so that a template reaches no method of the caller's objects."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError("a chat must be a list of one or more messages")
     for index, message in enumerate(messages):
         for key in ("role", "content"):
-            if not isinstance(message, Mapping) or not isinstance(message.get(key), str):
+            kinds = (str, list) if has_parts and key == "content" else str
+            if not isinstance(message, Mapping) or not isinstance(message.get(key), kinds):
                 raise InputError(f"chat message {index} needs a '{key}' that is a string")
     return [dict(message) for message in messages]
 
