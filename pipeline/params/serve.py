@@ -49,6 +49,20 @@ def _hosts(value: Any) -> tuple[str, ...]:
     return tuple(parse_host(text).removesuffix(".") for text in _each(value))
 
 
+def _image_hosts(value: Any) -> tuple[str, ...]:
+    """A host alone stands for the usual ports of HTTP and HTTPS."""
+
+    def one(text: str) -> str:
+        if "/" in text or "*" in text:
+            raise InputError(f"{text!r} is not a host such as images.example or 10.0.0.5:8000")
+        if re.search(r"^[^:]*:[^:]*$|\]:", text):
+            host, port = parse_address(text)
+            return str(Address(host.removesuffix("."), port))
+        return parse_host(text.strip("[]")).removesuffix(".")
+
+    return tuple(map(one, _each(value)))
+
+
 # fmt: off
 @dataclass(frozen=True, kw_only=True, repr=False)  # which would show the key
 class ServeParams(Params):
@@ -72,7 +86,10 @@ class ServeParams(Params):
     allow_host: tuple[str, ...] = option(
         (), _hosts, "NAME", "another name of a server that has no key; may be repeated", "server",
         repeats=True)
-    max_body: int = option("8MiB", size, "SIZE", "the largest body of a request", "server")
+    allow_image_host: tuple[str, ...] = option(
+        (), _image_hosts, "HOST[:PORT]",
+        "a host from which images are fetched for clients; may be repeated", "server", repeats=True)
+    max_body: int = option("32MiB", size, "SIZE", "the largest body of a request", "server")
     max_queue: int = option(
         256, integer(1, 1 << 16), "N", "replies that may be open at once, running or waiting",
         "server")

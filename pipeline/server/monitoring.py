@@ -71,6 +71,7 @@ def cluster_status(models: Models) -> dict[str, Any]:
             {"label": one.label, "done": one.done, "total": one.total, "unit": one.unit}
             for one in progress.under_way()
         ],
+        "vision": engine.sees if engine else None,
         "adds_system": models.system is not None,
         "standbys": standbys,
         "ranks": list(map(asdict, ranks)),

@@ -6,6 +6,7 @@ client's pace, so a slow reader keeps only its claim on memory, which it loses i
 
 import asyncio
 import contextlib
+import hashlib
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
@@ -29,8 +30,10 @@ from .admission import CLAIM, Claim
 from .choices import ChatChoice, Choice, Entry, TextChoice
 from .connections import drop_connection
 from .guard import OUTCOME, REMARK, USER, refusal
+from .image_links import fetch_images
 from .models import Lease
 from .protocol import ChatRequest, TextRequest
+from .protocol.images import image_parts
 from .responses import ApiError, EventStream, as_api_error, long_json_response
 from .translation import Translation
 
@@ -174,6 +177,8 @@ class Reply(Response):
         waiting = asyncio.timeout(None)
         try:
             async with waiting as self._waiting:
+                if isinstance(request, ChatRequest):
+                    await fetch_images(self._scope, request)
                 lease = await held.enter_async_context(self._state.models.use(request.model))
                 self._header["model"] = lease.alias
                 if lease.fallback:
@@ -241,7 +246,13 @@ class Reply(Response):
         params, resume = engine.params, self._request.resume
         model = engine.config, params.quant, params.cache_type
         sampling = SamplingParams.of(**pick(options, SamplingParams.options()))
-        digest = key_for(model, sampling, list(self._choices[0].prompt.tokens))[:16]
+        prompt = self._choices[0].prompt
+        # By their bytes, since an image's own digest covers this machine's copy of the tower.
+        images = (
+            [run.image.data for run in prompt.images.runs if not run.row] if prompt.images else []
+        )
+        hashes = [hashlib.sha256(data).hexdigest() for data in images]
+        digest = key_for(model, sampling, list(prompt.tokens), *hashes)[:16]
         self._header["fingerprint"] = digest
         if resume and resume.fingerprint not in ("", digest):
             message = (
@@ -324,13 +335,21 @@ class Reply(Response):
 
 
 async def with_tokenizer(
-    http: Request, model: str | None, work: Callable[[Engine], Result]
+    http: Request, model: str | None, work: Callable[[Engine], Result], not_text: int = 0
 ) -> Result:
-    """Do work on a body that has been read, off the event loop, once that model is loaded."""
+    """Do work on a body that has been read, off the event loop, once that model is loaded.
+
+    So many of its bytes are `not_text`, and so become no tokens.
+    """
     claim: Claim = http.scope[CLAIM]
-    claim.need("tokens", claim.body_bytes * _PROMPT_TOKEN_BYTES)
+    claim.need("tokens", max(claim.body_bytes - not_text, 0) * _PROMPT_TOKEN_BYTES)
     async with http.app.state.models.use(model) as lease:
         return await claim.compute(partial(work, lease.engine))
+
+
+def image_bytes(request: ChatRequest) -> int:
+    """What its images take in base64."""
+    return sum(len(part["image"]) for part in image_parts(request.messages)) * 4 // 3
 
 
 async def _unless_left(making: Awaitable[Generation]) -> Generation:

@@ -16,6 +16,7 @@ from starlette.types import Message, Send
 
 from pipeline.engine.prompts import PromptTooLongError
 from pipeline.errors import InputError, PipelineError, RingError
+from pipeline.model.tokenizer.image_parts import ImageError
 
 log = logging.getLogger(__name__)
 
@@ -173,6 +174,8 @@ def as_api_error(error: BaseException) -> ApiError:
             return error
         case PromptTooLongError():
             return ApiError(400, str(error), "context_length_exceeded")
+        case ImageError():
+            return ApiError(400, str(error), "invalid_image")
         case InputError():
             return ApiError(400, str(error), "invalid_value", getattr(error, "param", None))
         case RingError():

@@ -10,13 +10,27 @@ from pipeline.engine.output.tasks import Completion
 from pipeline.server.admission import read_body
 from pipeline.server.chat import render
 from pipeline.server.choices import Choice
+from pipeline.server.image_links import fetch_images
 from pipeline.server.protocol import ChatRequest
 from pipeline.server.protocol.validation import shown
-from pipeline.server.reply import Reply, with_tokenizer
+from pipeline.server.reply import Reply, image_bytes, with_tokenizer
 from pipeline.server.responses import ApiError, event, invalid, json_response
 from pipeline.server.translation import Json, Parts
 
-from .bodies import call, leave_out, objects, parse, part_text, refuse, take, text_of, with_schema
+from .bodies import (
+    base64_part,
+    call,
+    image_part,
+    joined,
+    leave_out,
+    objects,
+    parse,
+    part_text,
+    refuse,
+    take,
+    text_of,
+    with_schema,
+)
 
 router = APIRouter()
 # Claude Code begins with this. It differs in each request, so nothing after it could be reused.
@@ -36,8 +50,9 @@ async def count_tokens(request: Request) -> Response:
     """A chat that is too long for the context is counted too."""
     chat = await read_body(request, _parse)
     chat.default_system(request.app.state.models.system)
+    await fetch_images(request.scope, chat)
     count = await with_tokenizer(
-        request, chat.model, lambda e: len(e.tokenizer.encode_chat(render(e, chat)[0].text))
+        request, chat.model, lambda e: e.prompts.count(render(e, chat)[0]), image_bytes(chat)
     )
     return json_response({"input_tokens": count})
 
@@ -90,19 +105,40 @@ def _messages(message: Json, at: str) -> list[Json]:
                 id, tool = (take(block, key, str, at=name) for key in ("id", "name"))
                 calls.append(call(id, tool, take(block, "input", dict, {}, name)))
             case "tool_result", "user":
-                text = text_of(block.get("content") or "", f"{name}.content")
-                text = f"Error: {text}" if block.get("is_error") else text
+                parts = _parts(block.get("content") or "", f"{name}.content")
+                if block.get("is_error"):
+                    first = parts.pop(0) if isinstance(parts[0], str) else ""
+                    parts.insert(0, f"Error: {first}")
                 id = take(block, "tool_use_id", str, at=name)
-                results.append({"role": "tool", "tool_call_id": id, "content": text})
+                results.append({"role": "tool", "tool_call_id": id, "content": joined(parts)})
             case "thinking", "assistant":
                 thoughts.append(take(block, "thinking", str, at=name))
             case "redacted_thinking", "assistant":  # which only Anthropic can read
                 pass
             case _:
-                texts.append(part_text(block, name))
-    own: Json = {"role": role, "content": "\n".join(texts)}
+                texts.append(_part(block, name))
+    own: Json = {"role": role, "content": joined(texts)}
     own |= {"reasoning_content": "\n".join(thoughts), "tool_calls": calls}
     return [*results, own] if texts or not results else results
+
+
+def _parts(content: Any, name: str) -> list[Json | str]:
+    if isinstance(content, str):
+        return [content]
+    return [_part(block, at) for at, block in objects(content, name)]
+
+
+def _part(block: Json, at: str) -> Json | str:
+    if block.get("type") != "image":
+        return part_text(block, at)
+    source, at = take(block, "source", dict, at=at), f"{at}.source"
+    match source.get("type"):
+        case "base64":
+            return base64_part(take(source, "data", str, at=at), f"{at}.data")
+        case "url":
+            return image_part(take(source, "url", str, at=at), f"{at}.url")
+        case kind:
+            raise invalid(f"{at}.type", f"must be base64 or url, not {shown(kind)}")
 
 
 def _event(kind: str, **fields: Any) -> bytes:

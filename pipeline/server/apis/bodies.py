@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from pipeline.server.protocol import ChatRequest, TextRequest
-from pipeline.server.protocol.validation import log_once, shown
+from pipeline.server.protocol.images import read_image
+from pipeline.server.protocol.validation import FieldError, log_once, shown
 from pipeline.server.responses import ApiError, invalid
 from pipeline.server.translation import Json
 
@@ -42,6 +43,26 @@ def text_of(content: Any, name: str, kinds: tuple[str, ...] = ("text",)) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part_text(part, at, kinds) for at, part in objects(content, name))
+
+
+def joined(parts: list[Json | str]) -> str | list[Json]:
+    """A content of texts and of what `image_part` gives."""
+    if len(texts := [part for part in parts if isinstance(part, str)]) == len(parts):
+        return "\n".join(texts)
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+
+
+def image_part(url: str, name: str) -> Json:
+    """It is checked here too, so that an error has the client's own name for the field."""
+    try:
+        read_image(url)
+    except FieldError as error:
+        raise ApiError(400, f"{name} {error}", error.code, name) from None
+    return {"type": "image_url", "image_url": url}
+
+
+def base64_part(data: str, name: str) -> Json:
+    return image_part(data if data.startswith("data:") else f"data:;base64,{data}", name)
 
 
 def part_text(part: Json, at: str, kinds: tuple[str, ...] = ("text",)) -> str:

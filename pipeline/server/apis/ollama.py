@@ -15,7 +15,7 @@ from pipeline.server.reply import Reply, with_tokenizer
 from pipeline.server.responses import ApiError, invalid, json_line, json_response
 from pipeline.server.translation import Json, Parts
 
-from .bodies import call, objects, parse, refuse, take, with_schema
+from .bodies import base64_part, call, joined, objects, parse, refuse, take, with_schema
 
 router = APIRouter(prefix="/api")
 _VERSION = (
@@ -116,7 +116,9 @@ def _alias(request: Request, name: str) -> str:
 async def _reply(request: Request, is_chat: bool) -> Response:
     def parsed(body: Json) -> CompletionRequest | str:
         body["model"] = name = _alias(request, take(body, "model", str, ""))
-        asks = body.get("messages") if is_chat else body.get("prompt") or body.get("suffix")
+        asks = (
+            body.get("messages") if is_chat else any(map(body.get, ("prompt", "suffix", "images")))
+        )
         return _parse(body, is_chat) if asks else name
 
     request.app.state.queue.require_room(1)
@@ -129,7 +131,7 @@ async def _reply(request: Request, is_chat: bool) -> Response:
 
 
 def _parse(body: Json, is_chat: bool) -> CompletionRequest:
-    refuse(body, "images", "template", "context")
+    refuse(body, "template", "context")
     options = take(body, "options", dict, {})
     length = options.pop("num_predict", None)
     body.pop("keep_alive", None)  # the ring keeps its model until another is asked for
@@ -146,15 +148,28 @@ def _parse(body: Json, is_chat: bool) -> CompletionRequest:
     think = body.pop("think", None)
     names = {"max_tokens": "options.num_predict", "enable_thinking": "think"}
     if is_chat:
+        refuse(body, "images")
         body["messages"] = _messages(body["messages"])
     elif body.pop("raw", None) or body.get("suffix"):
+        if body.pop("images", None):
+            raise invalid("images", "need the chat template, so they go with no raw or suffix")
         return parse(TextRequest, body, names)
     else:
         system = take(body, "system", str, "")
         body["messages"] = [{"role": "system", "content": system}] * bool(system)
-        body["messages"].append({"role": "user", "content": take(body, "prompt", str)})
+        body["messages"].append({"role": "user", "content": _content(body, "prompt", "")})
     body["reasoning_effort" if isinstance(think, str) else "enable_thinking"] = think
     return parse(ChatRequest, body, names)
+
+
+def _content(holder: Json, key: str, at: str) -> str | list[Json]:
+    """Its `images`, and then its text."""
+    name, parts = f"{at}.images".removeprefix("."), list[Json | str]()
+    for index, image in enumerate(take(holder, "images", list, [], at)):
+        if not isinstance(image, str):
+            raise invalid(f"{name}[{index}]", "must be an image in base64")
+        parts.append(base64_part(image, f"{name}[{index}]"))
+    return joined([*parts, take(holder, key, str, "", at)])
 
 
 def _messages(messages: Any) -> list[Json]:
@@ -162,7 +177,7 @@ def _messages(messages: Any) -> list[Json]:
     waiting: list[tuple[str, str]] = []
     for at, message in objects(messages, "messages"):
         if message.get("images"):
-            raise invalid(f"{at}.images", "is not supported; only text is")
+            message["content"] = _content(message, "content", at)
         message.setdefault("content", "")
         calls = []
         for name, one in objects(take(message, "tool_calls", list, [], at), f"{at}.tool_calls"):

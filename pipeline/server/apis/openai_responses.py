@@ -17,7 +17,19 @@ from pipeline.server.reply import Reply
 from pipeline.server.responses import ApiError, event, invalid, json_response
 from pipeline.server.translation import Json, Parts
 
-from .bodies import call, leave_out, objects, parse, refuse, take, text_of, with_schema
+from .bodies import (
+    call,
+    image_part,
+    joined,
+    leave_out,
+    objects,
+    parse,
+    part_text,
+    refuse,
+    take,
+    text_of,
+    with_schema,
+)
 from .response_store import ResponseStore, Stored
 
 router = APIRouter()
@@ -114,6 +126,19 @@ def _parse(body: Json, chat: list[Json], store: ResponseStore) -> "Items":
     return Items(parse(ChatRequest, body, names), echoed, chat, store)
 
 
+def _content(content: Any, name: str) -> str | list[Json]:
+    def part(at: str, one: Json) -> Json | str:
+        if one.get("type") != "input_image":
+            return part_text(one, at, _TEXTS)
+        if one.get("file_id"):
+            raise invalid(f"{at}.file_id", "is not supported, since the server keeps no files")
+        return image_part(take(one, "image_url", str, at=at), f"{at}.image_url")
+
+    if isinstance(content, str):
+        return content
+    return joined(list(itertools.starmap(part, objects(content, name))))
+
+
 def _add_item(chat: list[Json], item: Json, at: str) -> None:
     """A turn's reasoning, text and calls are items of their own here, and one message for us."""
 
@@ -127,11 +152,11 @@ def _add_item(chat: list[Json], item: Json, at: str) -> None:
             role = take(item, "role", str, at=at)
             if role not in ("user", "assistant", "system", "developer"):
                 raise invalid(f"{at}.role", f"cannot be {shown(role)}")
-            text = text_of(item.get("content"), f"{at}.content", _TEXTS)
+            content = _content(item.get("content"), f"{at}.content")
             if role == "assistant":
-                turn("content")["content"] = text
+                turn("content")["content"] = content
             else:
-                chat.append({"role": role, "content": text})
+                chat.append({"role": role, "content": content})
         case "reasoning":
             parts = item.get("content") or item.get("summary") or []
             if text := text_of(parts, f"{at}.content", ("reasoning_text", "summary_text", "text")):
@@ -141,10 +166,9 @@ def _add_item(chat: list[Json], item: Json, at: str) -> None:
             arguments = {"input": item["input"]} if "input" in item else item.get("arguments")
             turn().setdefault("tool_calls", []).append(call(id, name, arguments))
         case "function_call_output" | "custom_tool_call_output":
-            text = text_of(item.get("output") or "", f"{at}.output", _TEXTS)
-            chat.append(
-                {"role": "tool", "tool_call_id": take(item, "call_id", str, at=at), "content": text}
-            )
+            content = _content(item.get("output") or "", f"{at}.output")
+            id = take(item, "call_id", str, at=at)
+            chat.append({"role": "tool", "tool_call_id": id, "content": content})
         case str(kind) if kind.endswith(("_call", "_call_output")):
             log_once(f"items of type {shown(kind)} are of no tool here, and are left out")
         case kind:

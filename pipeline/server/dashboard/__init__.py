@@ -13,7 +13,8 @@ _TYPES = {
 }
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style")),
+    "img-src 'self' data:",
     "connect-src 'self' http:",  # a standby, which may join long after the page has loaded
     *(f"{kind} 'none'" for kind in ("base-uri", "form-action", "frame-ancestors")),
     "require-trusted-types-for 'script'",  # so that no string can become markup

@@ -2,6 +2,7 @@
 
 import { connectDialogs } from "./dialogs.js";
 import { byId, copy, element, update } from "./dom.js";
+import { connectPictures, eraseUnused, hasUnsavedPictures, takeAttached, urlOf } from "./pictures.js";
 import { ask } from "./reply.js";
 import { allChats, hasUnsaved, load, newChat, save, whenAnotherTabChanges } from "./store.js";
 import { editorView, questionView, replyView, showReply } from "./turns.js";
@@ -13,6 +14,7 @@ let chat;
 let replying = null; // the AbortController of the reply under way
 let hasChosen = false; // until then the picker follows the loaded model, and causes no swap
 let addsSystem = false; // the server does, to a chat with none
+let isBlind = false; // the loaded model is
 
 export function offerModels(cluster) {
   const [aliases, loaded] = [cluster.preset_aliases, cluster.model_alias];
@@ -24,6 +26,7 @@ export function offerModels(cluster) {
   if (picker.value !== wanted) picker.value = wanted;
   picker.dataset.loaded = loaded;
   addsSystem = cluster.adds_system;
+  isBlind = cluster.vision === false;
   showSystem();
 }
 
@@ -62,7 +65,7 @@ function show() {
 function keep(kept = chat) {
   kept.changed = Date.now();
   if (kept.turns.length || Object.keys(kept.settings).length) save(kept);
-  byId("unsaved").hidden = !hasUnsaved();
+  byId("unsaved").hidden = !hasUnsaved() && !hasUnsavedPictures();
 }
 
 function open(opened) {
@@ -82,9 +85,16 @@ function setReplying(controller) {
   log.classList.toggle("busy", controller !== null);
 }
 
-function request(turns) {
+// A picture that the browser has lost is left out, and its turn shows that.
+async function message({ role, content, pictures = [] }) {
+  const urls = (await Promise.all(pictures.map(urlOf))).filter(Boolean);
+  const parts = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: urls.length ? [...parts, { type: "text", text: content }] : content };
+}
+
+async function request(turns) {
   const { system, ...sampling } = chat.settings;
-  const said = turns.filter((turn) => turn.content).map(({ role, content }) => ({ role, content }));
+  const said = await Promise.all(turns.filter((turn) => turn.content || turn.pictures).map(message));
   const messages = system ? [{ role: "system", content: system }, ...said] : said;
   const names = !picker.hidden && (hasChosen || !picker.dataset.loaded);
   return { messages, ...sampling, ...(names && { model: picker.value }) };
@@ -139,9 +149,9 @@ const ACTIONS = {
     editor.firstChild.focus();
   },
   save(index, view) {
-    const [{ role }, content] = [chat.turns[index], view.firstChild.value.trim()];
-    if (!content) return;
-    if (role === "user") return answerAfter(index, { role, content });
+    const [{ role, pictures }, content] = [chat.turns[index], view.firstChild.value.trim()];
+    if (!content && !pictures) return;
+    if (role === "user") return answerAfter(index, { role, content, pictures });
     chat.turns[index] = { role, content, thought: "", model: "edited", ending: "stop" };
     keep();
     ACTIONS.cancel(index, view);
@@ -156,14 +166,24 @@ log.addEventListener("click", ({ target, detail }) => {
   else if (pressed && !replying && detail < 2) ACTIONS[pressed.value](index, view);
 });
 
-byId("composer").addEventListener("submit", (event) => {
+byId("composer").addEventListener("submit", async (event) => {
   event.preventDefault();
+  if (replying) return;
+  const pictures = await takeAttached();
   const content = prompt.value.trim();
-  if (content && !replying) {
+  if ((content || pictures.length) && !replying) {
     prompt.value = "";
-    answerAfter(chat.turns.length, { role: "user", content });
+    answerAfter(chat.turns.length, { role: "user", content, ...(pictures.length && { pictures }) });
   }
 });
+
+connectPictures(() => {
+  const isLoaded = picker.hidden || picker.value === picker.dataset.loaded;
+  return isBlind && isLoaded ? "This model cannot see pictures." : "";
+});
+
+// A picture takes its room only once it has loaded, which is not the reader scrolling away either.
+log.addEventListener("load", ({ target }) => following(() => {}, log.clientHeight + target.height), true);
 
 prompt.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
@@ -194,6 +214,7 @@ connectDialogs({
   },
 });
 
+eraseUnused(allChats());
 const kept = allChats().filter((one) => !one.deleted);
 const named = location.hash ? kept.find((one) => one.id === location.hash.slice(1)) : kept[0];
 open(named ?? newChat({ ...kept[0]?.settings }));

@@ -12,7 +12,7 @@ for (const close of document.querySelectorAll("dialog .close"))
 // `chats` has the `current` one, and is told to `open` another or that its settings have changed.
 export function connectDialogs(chats) {
   function row(chat) {
-    const title = chat.turns[0]?.content.slice(0, 200) || "(empty)";
+    const title = chat.turns[0]?.content.slice(0, 200) || (chat.turns[0]?.pictures ? "(a picture)" : "(empty)");
     const when = new Date(chat.changed).toLocaleString([], { dateStyle: "short", timeStyle: "short" });
     const name = button(chat.deleted ? "restore" : "open", element("span", "title", title), element("time", "", when));
     const others = chat.deleted ? [button("restore", "Bring back"), button("erase", "Erase")] : [button("delete", "Delete")];

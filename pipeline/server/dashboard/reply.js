@@ -17,6 +17,7 @@ const ADVICE = {
   model_load_failed: "The model could not be loaded. Pick another one, or show this to whoever runs the server.",
   ring_unavailable: "Too few of the machines are running. The list of machines shows which one to switch on.",
   cannot_resume: "This reply cannot go on as it began, since the server or the settings have changed. Regenerate it.",
+  invalid_image: "A picture in this chat cannot be used. Pick a model that can see, or start a new chat.",
   invalid_value: "The server refused the request. Check this chat's settings.",
 };
 
@@ -45,7 +46,7 @@ function take(turn, chunk) {
 }
 
 async function stream(turn, request, signal, changed) {
-  const body = { ...request, stream: true, stream_options: { include_usage: true } };
+  const body = { ...(await request), stream: true, stream_options: { include_usage: true } };
   body.return_token_ids = true;
   if (turn.resume) {
     const { seed, ...resume } = turn.resume;
@@ -65,7 +66,8 @@ async function stream(turn, request, signal, changed) {
   }
 }
 
-// Fill `turn` in. `changed` is told of each change, and whether the reply now waits for a server.
+// Fill `turn` in, once `request` has resolved.
+// `changed` is told of each change, and whether the reply now waits for a server.
 // The turn keeps its `resume` unless it has ended.
 export async function ask(turn, request, signal, changed) {
   head.isNeeded = true;

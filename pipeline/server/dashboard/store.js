@@ -1,7 +1,7 @@
 // The chats in this browser's storage. Each has a key of its own, so tabs do not undo each other.
 //
-// A chat is { version, id, changed, deleted, settings, turns }. A turn is { role, content }, and a
-// reply also has what reply.js gives it.
+// A chat is { version, id, changed, deleted, settings, turns }. A turn is { role, content }. A
+// question may also have `pictures`, as ids for pictures.js, and a reply has what reply.js gives it.
 
 const VERSION = 1;
 const PREFIX = "pipeline-run chat ";

@@ -2,6 +2,7 @@
 
 import { button, count, element, setText, update } from "./dom.js";
 import { markdown } from "./markdown.js";
+import { pictureView } from "./pictures.js";
 
 function about(turn, state) {
   const { usage, timings } = turn;
@@ -32,8 +33,9 @@ function actions(turn, isLast) {
 }
 
 export function questionView(turn) {
-  const text = element("div", "text", turn.content);
-  return element("div", "message user", text, element("div", "actions", button("edit", "Edit")));
+  const pictures = turn.pictures ? [element("div", "pictures", ...turn.pictures.map(pictureView))] : [];
+  const text = turn.content ? [element("div", "text", turn.content)] : [];
+  return element("div", "message user", ...pictures, ...text, element("div", "actions", button("edit", "Edit")));
 }
 
 export function replyView() {

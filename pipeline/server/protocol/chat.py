@@ -26,6 +26,7 @@ from pipeline.engine.output.relaxed_schema import relaxed
 from pipeline.model.tokenizer.chat_prompt import THOUGHT_KEYS
 from pipeline.server.responses import ApiError, invalid
 
+from .images import MAX_IMAGES, Link, image_parts, read_image
 from .validation import FieldError, JsonObject, log_once, shown, unsupported
 
 Message = dict[str, Any]  # as a template takes it
@@ -35,34 +36,48 @@ Schema = dict[str, Any]
 
 
 class _ContentPart(JsonObject):
-    """One entry of a message's content. Its text is under the key that its type names."""
+    """One entry of a message's content. Its value is under the key that its type names."""
 
     type: Any = None
     text: str | None = None
     refusal: str | None = None
+    image_url: Any = None
 
     @model_validator(mode="after")
-    def _require_text(self) -> Self:
-        if self.type not in ("text", "refusal"):
-            raise FieldError(f"is of type {shown(self.type)}, which is not supported; only text is")
+    def _require_value(self) -> Self:
+        if self.type not in ("text", "refusal", "image_url"):
+            problem = "which is not supported; only text and image_url are"
+            raise FieldError(f"is of type {shown(self.type)}, {problem}")
         if getattr(self, self.type) is None:
             raise FieldError("is required", key=self.type)
         return self
 
+    @field_validator("image_url")
+    @classmethod
+    def _read_image(cls, image: Any) -> bytes | Link:
+        if not isinstance(url := image.get("url") if isinstance(image, dict) else image, str):
+            raise FieldError("must be an object with a url")
+        return read_image(url)
 
-_PartText = Annotated[_ContentPart, AfterValidator(lambda part: getattr(part, part.type))]
-_PART_TEXTS: TypeAdapter[list[Any]] = TypeAdapter(Annotated[list[_PartText], Field(fail_fast=True)])
+
+_PartValue = Annotated[_ContentPart, AfterValidator(lambda part: getattr(part, part.type))]
+_PARTS: TypeAdapter[list[Any]] = TypeAdapter(Annotated[list[_PartValue], Field(fail_fast=True)])
 
 
-def _joined_text(content: Any) -> str:
-    if isinstance(content, list):
-        return "\n".join(_PART_TEXTS.validate_python(content))
-    if not isinstance(content, str):
+def _read_content(content: Any) -> str | list[dict[str, Any]]:
+    """Text, unless it has images."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
         raise FieldError("must be a string or an array of parts")
-    return content
+    values = _PARTS.validate_python(content)
+    if all(isinstance(value, str) for value in values):
+        return "\n".join(values)
+    kinds = ("text" if isinstance(value, str) else "image" for value in values)
+    return [{"type": kind, kind: value} for kind, value in zip(kinds, values, strict=True)]
 
 
-_Content = Annotated[str, BeforeValidator(_joined_text)]
+_Content = Annotated[Any, PlainValidator(_read_content)]
 
 
 class _Function(JsonObject):
@@ -99,6 +114,13 @@ class _Message(JsonObject):
     audio: Annotated[Any, unsupported(code="invalid_value")] = None
     content: _Content
     name: str = ""
+
+    @model_validator(mode="after")
+    def _check_images(self) -> Self:
+        if isinstance(self.content, list) and self.role not in ("user", "tool"):
+            problem = "has an image, which only a user's message or a tool's result may"
+            raise FieldError(problem, "invalid_image", "content")
+        return self
 
     def for_template(self) -> Message:
         role = "system" if self.role == "developer" else self.role
@@ -172,10 +194,17 @@ def _join_system_messages(messages: list[Message]) -> list[Message]:
     return messages
 
 
+def _limit_images(messages: list[Message]) -> list[Message]:
+    if sum(1 for _ in image_parts(messages)) > MAX_IMAGES:
+        raise FieldError(f"may have at most {MAX_IMAGES} images", "invalid_image")
+    return messages
+
+
 Messages = Annotated[
     list[Annotated[Message, PlainValidator(_read_message)]],
     Field(min_length=1, fail_fast=True),
     BeforeValidator(_without_older_functions),
+    AfterValidator(_limit_images),
     AfterValidator(_name_results),
     AfterValidator(_join_system_messages),
 ]
