@@ -5,8 +5,8 @@ adds little to FP8's own error. MXFP4 is read as GGUF's blocks.
 """
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -21,15 +21,6 @@ from .tensor import Tensor
 FP8_TYPES = ("F8_E4M3", "F8_E5M2")
 _MXFP4_BLOCK = np.dtype([("scale", "u1"), ("codes", "V16")])
 _LOW_HALVES = np.uint64(0x0F0F0F0F0F0F0F0F)
-
-
-@dataclass(frozen=True)
-class Fp8:
-    """A model's FP8 scheme, which pairs each stored weight with its scales."""
-
-    active: bool = False
-    block: tuple[int, int] | None = None  # the rows and columns that share a scale
-    scales: Mapping[str, str] = field(default_factory=dict)  # weight -> scale, by stored names
 
 
 def from_fp8(weight: Tensor, scale: Tensor | None, scheme: Scheme) -> Tensor:

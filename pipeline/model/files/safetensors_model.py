@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipeline.errors import InputError
+from pipeline.kernels.block_types import BLOCKS
 from pipeline.model.config import EMBEDDING, OUTPUT
 from pipeline.model.families import find_reader
 
@@ -74,6 +75,8 @@ def _tensor(entry: Any, data: int) -> TensorInfo:
         raise ValueError("a size is not a whole number")
     if kind in VALUE_BYTES and math.prod(shape) * VALUE_BYTES[kind] != stop - start:
         raise ValueError("a shape and its offsets disagree")
+    if kind in BLOCKS and BLOCKS[kind].columns > 1:
+        raise ValueError("safetensors has no types of blocks")
     return TensorInfo(kind, shape, data + start, stop - start)
 
 
