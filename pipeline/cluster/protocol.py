@@ -37,6 +37,7 @@ INHERITED_OPTIONS = ("comm_compress", "peer_timeout", "on_failure")
 SUCCESSION_OPTIONS = (
     *("quant", "cache_type", "context", "optimize", "use_all", "tensor_parallel", "discover"),
     *("peer_timeout", "parallel", "chunk_size", "prefix_cache", *CommParams.options()),
+    *("vision", "image_tokens"),
 )
 
 Addresses = Annotated[tuple[Name, ...], Meta(max_length=MAX_RANKS)]

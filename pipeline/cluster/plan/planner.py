@@ -273,7 +273,7 @@ class Planner:
             if not self.reserved:
                 raise
             size = shown_size(self.reserved)
-            aside = f"The head has also set {size} aside for --draft or for a server's requests."
+            aside = f"The head has also set {size} aside for --draft, images or a server's requests."
             raise DoesNotFit(f"{error} {aside}", error.missing) from None
         is_exact = for_links(params.comm.datatype) == EXACT and not params.dump_folder
         if params.split or params.parallel == 1 or not (is_exact and (layers or goal.throughput)):

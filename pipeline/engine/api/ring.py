@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from pipeline.cluster.protocol import RankReport
+from pipeline.engine.image_sources import with_images
 from pipeline.engine.output.tasks import Completion
 from pipeline.engine.prompts import Prompt
 from pipeline.params import CommParams, ContextParams
@@ -66,12 +67,15 @@ class Ring:
         """Block until the ring is closed, or raise its failure when there is one."""
         self._engine.wait()
 
-    def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
+    def tokenize(self, prompt: Prompt, *, raw: bool = False, images: Any = None) -> list[int]:
         """The ids that a request with this prompt would start from. Starts no rank."""
-        return self._engine.tokenize(prompt, raw=raw)
+        return self._engine.tokenize(prompt, raw=raw, images=images)
 
     def stream(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Generation:
-        """Start a request. Text is one user message unless `raw`; messages or ids work too."""
+        """Start a request. Text is one user message unless `raw`; messages or ids work too.
+
+        `images` are paths, bytes or PIL images, which go before the text of the last message.
+        """
         return self._engine.stream(prompt, raw=raw, **sampling)
 
     def generate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
@@ -80,7 +84,9 @@ class Ring:
     async def agenerate(self, prompt: Prompt, *, raw: bool = False, **sampling: Any) -> Completion:
         if not self.load_s:
             await self.__aenter__()
-        if (schema := sampling.pop("json_schema", None)) is not None:  # compiling takes a while
+        schema, images = sampling.pop("json_schema", None), sampling.pop("images", None)
+        if schema is not None or images is not None:  # compiling and reading take a while
+            prompt = with_images(prompt, images, raw)
             prompt = await asyncio.to_thread(self._engine.prompts.prepare, prompt, raw, schema)
         return await self.stream(prompt, raw=raw, **sampling).aresult()
 
