@@ -47,6 +47,11 @@ class LmHead:
             logits = whole
         return logits
 
+    def states(self, x: Floats) -> Floats:
+        """The rows after the final norm, which an embedding model pools."""
+        ops = self._ops
+        return ops.download(ops.normed(ops.upload(x[:, : self._config.hidden]), self._norm))
+
     def _product(self, x: Floats, matrices: tuple[Matrix, ...]) -> Floats:
         ops, config = self._ops, self._config
         logits = ops.linear(ops.upload(x[:, : config.hidden]), matrices, self._norm)
