@@ -6,6 +6,7 @@ import pytest
 from pipeline.errors import DeviceError, KernelError
 from pipeline.kernels.gpu import device, opencl
 from pipeline.kernels.gpu import ops as gpu_ops
+from pipeline.kernels.gpu.attention import AttentionKind
 from pipeline.kernels.gpu.cases import cases_for, every_need
 from pipeline.kernels.gpu.ops import GpuOps
 from pipeline.kernels.gpu.products import Types
@@ -30,6 +31,12 @@ ALIKE = (
     "INT4_G64_BF16_B",
 )
 LEFT_OUT = Types(("F16", "IQ2_XS", "Q8_0")), *(Types((kind,)) for kind in ALIKE)
+# The families' tests take the later kinds of attention through PoCL.
+LEFT_OUT += tuple(
+    need
+    for need in every_need()
+    if isinstance(need, AttentionKind) and (need.sparse or need.norms_values)
+)
 NEEDS = [need for need in every_need() if need not in LEFT_OUT]
 
 

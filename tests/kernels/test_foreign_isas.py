@@ -17,6 +17,7 @@ from pipeline.kernels.interface import (
     ACTIVATIONS,
     Activation,
     AttentionSpec,
+    Choice,
     ExpertBiases,
     Mlp,
     Norm,
@@ -109,8 +110,24 @@ def cases():
             run = Run([ops.page_pool(other).new() for _ in range(2)], 0, 70)
             results.append(ops.attend(data[-1].copy(), other, rotation.reshape(-1, 8)[:70], [run]))
         made[cache] = data, results
-    for rule in "delta", "mamba":
-        scan = random_scan(ops, rule)
+    for cache in "f16", "q8_0":
+        spec = AttentionSpec(5, 1, 40, 0.25, 0, cache, latent=40)
+        qkv, runs = (
+            random.standard_normal((150, 6 * 40), np.float32),
+            [Run([ops.page_pool(spec).new() for _ in range(3)], 0, 150)],
+        )
+        keys, q, weights = (qkv.ravel()[: 150 * width].reshape(150, -1) for width in (40, 200, 5))
+        ops.store(keys, spec, runs)
+        chosen = ops.choose_positions(q, weights, spec, runs, Choice(70))
+        result = ops.attend(qkv.copy(), spec._replace(sparse=True), None, runs, chosen)
+        made[f"sparse {cache}"] = [f"sparse {cache} 40 150\n".encode(), qkv], [result]
+    for rule in "delta", "mamba", "kda":
+        scan = random_scan(ops, "mamba" if rule == "mamba" else "delta")
+        if rule == "kda":
+            scan = scan._replace(
+                rule=rule, key_heads=6, step_bias=random.standard_normal(6 * 24, np.float32)
+            )
+            scan = scan._replace(conv=random.standard_normal((4, scan.channels), np.float32))
         rows = random_rows(scan, 70)
         weights = scan.conv, scan.conv_bias, scan.step_bias, scan.rate, scan.skip, scan.norm.weight
         data = [

@@ -10,7 +10,7 @@ from pipeline.kernels.gpu.cases import cases_for, every_need
 from pipeline.kernels.gpu.experts import Routed
 from pipeline.kernels.gpu.products import Types
 from pipeline.kernels.interface import AttentionSpec, Choice, Entries, HostStep, Pooling, Run
-from pipeline.kernels.native import NativeOps
+from pipeline.kernels.native import NativeOps, usable_isas
 from pipeline.kernels.torch_ops import TorchOps
 
 LENGTH = 600
@@ -43,6 +43,13 @@ def test_the_gpus_cases_agree_with_torch(need):
                 np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=2e-3)
             elif ours.dtype == np.int32:
                 np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("isa", [isa for isa in usable_isas()[1:] if isa != "portable"])
+def test_every_instruction_set_gives_the_same_bits(isa):
+    for case in (case for need in NEEDS for case in cases_for(need)):
+        for ours, best in zip(case.run(NativeOps(1, isa)), case.run(NativeOps(1)), strict=True):
+            np.testing.assert_array_equal(ours, best, case.name)
 
 
 @pytest.mark.parametrize("cache", ["f32", "f16", "q8_0"])

@@ -97,7 +97,7 @@ def cases_for(need: object) -> Iterator[Case]:
         case Streams(count):
             yield Case(f"the weights of {count} streams", partial(_stream_weights, count))
         case AttentionKind(sparse=True):
-            for spans in [(0, 5)], [(1100, 1), (70, 1)], [(3, 2), (590, 31)]:
+            for spans in [(1100, 1), (70, 1)], [(0, 31), (590, 2)]:
                 name = f"sparse attention with (start, tokens) of {spans}"
                 yield Case(name, partial(_sparse_attention, need, spans))
         case AttentionKind(both_ways=True):

@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "op_attend.h"
 #include "op_experts.h"
+#include "op_index.h"
 #include "op_scan.h"
 #include "system.h"
 
@@ -101,11 +101,28 @@ static void attention(Context *context, const char *cache, int dim, int tokens) 
     give(out, 70 * 3 * (dim - 8));
 }
 
-/* Six heads over two key heads, with the given rule: a prompt, and then one token more. */
+/* Five heads choose 70 positions, by keys that are also the latent keys which they attend to. */
+static void sparse(Context *context, const char *cache, int dim, int tokens) {
+    CacheType type = !strcmp(cache, "f16") ? CACHE_F16 : CACHE_Q8_0;
+    AttentionSpec spec = {5, 1, 0, 0.25f, 0, head_layout(type, dim, dim), .rate = 1};
+    Run run = {zeros(sizeof(uint8_t *) * ceil_div(tokens, PAGE_TOKENS)), 0, tokens, 0};
+    for (int i = 0; i < ceil_div(tokens, PAGE_TOKENS); i++) run.pages[i] = zeros(spec.layout.bytes);
+    float *qkv = floats(tokens * 6 * dim), *out = zeros(sizeof(float) * tokens * 5 * dim);
+    int32_t *chosen = zeros(sizeof *chosen * tokens * 71);
+    op_store(context, &spec, qkv, &run, tokens);
+    require(op_choose(context, &spec, qkv, qkv, (Choice){70, false}, &run, tokens, chosen));
+    spec.layout.sparse = true;
+    require(
+        op_attend(context, &spec, qkv, NULL, &run, 1, (Sight){.chosen = chosen, .most = 70}, out));
+    give(out, tokens * 5 * dim);
+}
+
+/* Six heads over two key heads, or six for kda: a prompt, and then one token more. */
 static void scans(Context *context, const char *rule, int value_dim, int tokens) {
-    ScanSpec spec = {.delta = !strcmp(rule, "delta"),
+    ScanSpec spec = {.delta = strcmp(rule, "mamba"),
+                     .by_row = !strcmp(rule, "kda"),
                      .heads = 6,
-                     .key_heads = 2,
+                     .key_heads = strcmp(rule, "kda") ? 2 : 6,
                      .key_dim = 24,
                      .value_dim = value_dim,
                      .taps = 4};
@@ -113,7 +130,7 @@ static void scans(Context *context, const char *rule, int value_dim, int tokens)
         values = 6 * value_dim;
     spec.conv = floats(4 * channels);
     spec.conv_bias = spec.delta ? NULL : floats(channels);
-    spec.step_bias = floats(6);
+    spec.step_bias = floats((int)scan_steps(&spec));
     spec.rate = floats(6);
     spec.skip = spec.delta ? NULL : floats(6);
     spec.norm = (Norm){floats(spec.delta ? value_dim : values), 1e-5f};
@@ -153,6 +170,7 @@ int main(int argc, char **argv) {
         (!strcmp(op, "products")      ? products
          : !strcmp(op, "scans")       ? scans
          : !strcmp(op, "convolution") ? convolution
+         : !strcmp(op, "sparse")      ? sparse
                                       : attention)(context, type, size, tokens);
     context_free(context);
     return 0;
