@@ -49,8 +49,8 @@ class LmHead:
 
     def states(self, x: Floats) -> Floats:
         """The rows after the final norm, which an embedding model pools."""
-        ops = self._ops
-        return ops.download(ops.normed(ops.upload(x[:, : self._config.hidden]), self._norm))
+        ops, rows = self._ops, self._ops.upload(x[:, : self._config.hidden])
+        return ops.download(ops.normed(rows, self._norm) if self._norm else rows)
 
     def _product(self, x: Floats, matrices: tuple[Matrix, ...]) -> Floats:
         ops, config = self._ops, self._config
