@@ -326,6 +326,13 @@ MODELS = {
         (61, 7168, 18432, 64, 64, 131072, 163840),
         "1026.408232448",
         config("kimi_k2", f"{KIMI} rms_norm_eps=1e-6", rope_scaling=yarn(32, 4096, "beta_fast=1")),
+        gguf(
+            "deepseek2",
+            f"""{ROUTING_GGUF} {LATENT_GGUF} {YARN_GGUF} {EPS6} a.q_lora_rank=1536 a.key_length=192
+            a.value_length=128 rope.freq_base=5e4 r.factor=32 r.yarn_log_multiplier=0.1 e.count=384
+            e.feed_forward_length=2048 e.weights_scale=2.827 leading_dense_block_count=1""",
+        ),
+        tensors=1096,
     ),
     "nvidia/Kimi-K2.6-NVFP4": Published(
         (61, 7168, 18432, 64, 64, 262144, 163840),
