@@ -173,7 +173,7 @@ def _unit_bytes(
         pages[cost.window] += PAGE_TOKENS * cost.position_bytes
         pages[0] += PAGE_TOKENS * cost.lasting_bytes
         state += cost.state_bytes
-        row += 4 * config.hidden if cost.state_bytes else 0
+        row += 4 * config.hidden * (1 + cost.more_rows) if cost.state_bytes else 0
     return UnitBytes(tuple(pages.values()), state, row)
 
 
