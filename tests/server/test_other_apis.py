@@ -277,8 +277,8 @@ def test_each_client_understands_an_error(server, streamed):
     )
     with pytest.raises(ollama.ResponseError, match=r"^the prompt is too long"):
         chat(server, streamed, long)
-    with pytest.raises(anthropic.BadRequestError, match=r"content\[0\] is of type .image"):
-        message(server, streamed, messages=[{"role": "user", "content": [{"type": "image"}]}])
+    with pytest.raises(anthropic.BadRequestError, match=r"content\[0\] is of type .document"):
+        message(server, streamed, messages=[{"role": "user", "content": [{"type": "document"}]}])
     assert server.claude.messages.count_tokens(model="toy", messages=long).input_tokens > 4096
 
 

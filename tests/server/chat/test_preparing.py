@@ -82,7 +82,7 @@ BROKEN = call("a", '"')
         ("plain", {"messages": [{"role": ["user"]}]}, "messages[0].role", "must be 'system'"),
         ("plain", {"messages": [{"role": "user"}]}, "messages[0].content", "is required"),
         ("plain", {"messages": [{"role": "user", "content": [IMAGE]}]},
-         "messages[0].content[0]", "image_url"),
+         "messages[0].content[0].image_url", "base64"),
         ("hermes", {"messages": ROUND[2:]}, "messages[0].tool_call_id", "no earlier"),
         ("hermes", {"messages": [{"role": "assistant", "tool_calls": [BROKEN]}]},
          "messages[0].tool_calls[0].function.arguments", "not JSON"),
