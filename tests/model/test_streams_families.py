@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from pipeline import Ring
 from pipeline.batch import Batch, Commit, Fork, Span
 from pipeline.errors import InputError, WireError
 from pipeline.model.check import check
@@ -117,6 +118,23 @@ def test_forks_and_dumps_go_on_from_inside_an_entry(variant):
     dumps = dump(model.shards[0], 0)
     assert {load(shard, 5, dumps) for shard in target.shards} == {257}
     np.testing.assert_array_equal(target.run((5, 257, tokens[257:])), wanted[257:])
+
+
+@variants
+@pytest.mark.slow
+def test_a_session_goes_on_in_a_ring_with_a_group(variant, tmp_path):
+    sampled = {"temp": 1, "seed": 3, "max_tokens": 20, "ignore_eos": True}
+    files, replies = [tmp_path / "alone", tmp_path / "ring"], []
+    for file, options in zip(files, [{}, {"local": 3, "tensor_parallel": 2}], strict=True):
+        with Ring(saved(variant), threads=1, draft="none", chunk_size=32, **options) as ring:
+            chat, restored = ring.conversation(), ring.conversation()
+            first = chat.generate(TOKENS[:121], **sampled)
+            chat.save(file)
+            restored.restore(files[0])
+            replies.append(restored.generate([*TOKENS[:121], *first.tokens, 5], **sampled))
+    assert files[0].read_bytes() == files[1].read_bytes()
+    assert replies[1].cached_tokens > 121
+    assert replies[0].logprobs == replies[1].logprobs
 
 
 def test_deepseek_v4_in_fp8_with_fp4_experts(tmp_path):
