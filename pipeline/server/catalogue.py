@@ -33,7 +33,10 @@ class Catalogue:
         self._lora = self.base.lora  # for the model of -m, and no other
         if self._lora and not options.get("model"):
             raise InputError("--lora goes with -m. A preset takes a line lora = FILE")
-        self._options = {name: value for name, value in options.items() if name != "lora"}
+        self._mmproj = self.base.mmproj  # likewise
+        if self._mmproj and not options.get("model"):
+            raise InputError("--mmproj goes with -m. A preset takes a line mmproj = FILE")
+        self._options = {k: v for k, v in options.items() if k not in ("lora", "mmproj")}
         self._sampling, self._path = sampling, params.models_preset
         is_given = bool(self._path or options.get("model"))
         self.offers_pulled = params.serve_pulled or params.allow_pull or not is_given
@@ -149,12 +152,14 @@ class Catalogue:
         if model in self.presets:
             if self._lora:
                 raise InputError(f"--lora: -m names the preset [{model}], so put lora = FILE there")
+            if self._mmproj:
+                raise InputError(f"--mmproj: -m names the preset [{model}], so put it there")
             return self.presets[model]
-        params = ContextParams.of(**self._options, lora=self._lora)
+        params = ContextParams.of(**self._options, lora=self._lora, mmproj=self._mmproj)
         alias = alias_of(open_checkpoint(params.model).name)
         if namesake := self.presets.get(alias):
             is_same = os.path.realpath(namesake.params.model) == os.path.realpath(params.model)
-            if not is_same or self._lora:
+            if not is_same or self._lora or self._mmproj:
                 raise InputError(f"{namesake.where}: [{alias}] is also the name of -m's model")
             return namesake
         self._own = {alias: Preset(alias, params, self._sampling)}

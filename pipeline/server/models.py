@@ -62,6 +62,7 @@ class Card(NamedTuple):
     template: str
     thinks: bool
     fills_in: bool
+    sees: bool
 
     @classmethod
     def of(cls, engine: Engine) -> "Card":
@@ -73,6 +74,7 @@ class Card(NamedTuple):
             tokenizer.template_source,
             thinks,
             marks_of(tokenizer) is not None,
+            engine.sees,
         )
 
 

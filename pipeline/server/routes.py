@@ -16,12 +16,14 @@ from fastapi.responses import JSONResponse
 from prometheus_client import generate_latest
 
 from pipeline.engine.api.engine import Conversation, Engine, before_next_turn, restore_for_all
+from pipeline.engine.output.tasks import Prepared
 from pipeline.engine.sessions import check_target, read_header
 from pipeline.errors import InputError
 
 from .admission import read_body
 from .chat import prepare, prepare_text
 from .guard import USER
+from .image_links import fetch_images
 from .models import in_thread
 from .monitoring import cluster_status
 from .protocol import CancelRequest, ChatRequest, RestoreRequest, TextRequest
@@ -105,6 +107,8 @@ def _model(request: Request, alias: str) -> dict[str, Any]:
     card = models.known_card(alias)
     context = card.context if card else models.catalogue.presets[alias].params.context or None
     named = {"id": alias, "object": "model", "created": created, "owned_by": "pipeline-run"}
+    if card:  # as OpenRouter's clients read it
+        named["architecture"] = {"input_modalities": ["text", *["image"] * card.sees]}
     return named | {"context_length": context, "max_model_len": context}
 
 
@@ -148,6 +152,8 @@ async def save(request: Request, name: str) -> Response:
     request.app.state.queue.require_room(1)
     body = await read_body(request, _parse_completion)
     job = _SessionJob(request, body.request_id)
+    if isinstance(body, ChatRequest):
+        await fetch_images(request.scope, body)
 
     def work(engine: Engine) -> dict[str, Any]:
         if isinstance(body, ChatRequest):
@@ -160,8 +166,8 @@ async def save(request: Request, name: str) -> Response:
             path.parent.mkdir(parents=True, exist_ok=True)
         check_target(path)
         with Conversation(engine, job.user) as job.conversation:
-            mode = body.expert_mode
-            turn = job.conversation.stream(list(prompt.tokens), max_tokens=1, expert_mode=mode)
+            mode, plain = body.expert_mode, Prepared(prompt.tokens, False, images=prompt.images)
+            turn = job.conversation.stream(plain, max_tokens=1, expert_mode=mode)
             if job.error:
                 turn.cancel()
             done = turn.result()

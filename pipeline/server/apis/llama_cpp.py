@@ -82,7 +82,7 @@ async def props(request: Request) -> Response:
             "model_alias": alias,
             "model_path": alias,
             "chat_template": card.template,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": card.sees, "audio": False},
         }
     )
 

@@ -75,6 +75,7 @@ async def show(request: Request) -> Response:
         "tools": card.template,
         "thinking": card.thinks,
         "insert": card.fills_in,
+        "vision": card.sees,
     }
     info = {"general.architecture": card.family, "general.basename": preset.alias}
     return json_response(
