@@ -128,11 +128,11 @@ def test_qwens_rows_have_transformers_positions(saved):
 
 @mostly_slow
 @each_variant
-def test_quant_applies_to_the_tower(variant, saved, monkeypatch):
+def test_any_quant_gives_the_tower_eight_bits(variant, saved, monkeypatch):
     vision, ops, held = opened(saved(variant)), cpu_ops("native", 1), {}
     matrix = ops.matrix
     monkeypatch.setattr(ops, "matrix", lambda one: matrix(held.setdefault(one.name, one)))
-    error = rows_of(vision, ops=ops, quant="q8_0") - expected(variant)
+    error = rows_of(vision, ops=ops, quant="q4_0") - expected(variant)
     assert 1e-3 < np.linalg.norm(error) / np.linalg.norm(expected(variant)) < 0.08
     assert [name for name in held if held[name].type != "Q8_0"] == ["v.patch_embd.weight"]
     saving = sum(

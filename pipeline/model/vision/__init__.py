@@ -90,9 +90,8 @@ class Vision:
     ) -> "Tower":
         """Loads the weights into `ops`. `check` runs before each matrix, and may raise."""
         self.fetch()
-        if quant:
-            layers = [name for name in self._shapes if name.startswith("v.blk.")]
-            self.checkpoint.keep_copies(layers, quant, check)
+        names = [name for name, shape in self._shapes.items() if is_matrix(name, shape)]
+        self.checkpoint.keep_copies(set(names) - {PATCHES}, quant and "q8_0", check)
         loader = Loader(self.checkpoint, ops, check=check)
         return Tower(self.family, Network(loader, self.family.vit, self._shapes, quant))
 

@@ -129,8 +129,11 @@ def is_matrix(name: str, shape: Shape) -> bool:
 
 
 def quant_of(name: str, quant: str | None) -> str | None:
-    """The first product is never quantised, and the projectors keep 8 bits."""
-    return None if name == PATCHES else quant if name.startswith("v.blk.") else quant and "q8_0"
+    """The first product is never quantised, and the others keep 8 bits.
+
+    At 4 bits SmolVLM's rows are off by 27% instead of 2.6%, and come no sooner.
+    """
+    return "q8_0" if quant and name != PATCHES else None
 
 
 class Network:
