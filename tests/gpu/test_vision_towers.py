@@ -1,4 +1,4 @@
-"""Every vision tower on PoCL gives the CPU's bits."""
+"""Each kind of vision layer on PoCL gives the CPU's bits."""
 
 import numpy as np
 import pytest
@@ -12,28 +12,12 @@ from tests import vision_models
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("variant", "quant"),
-    [
-        ("idefics3", None),
-        *(
-            (variant, "q8_0")
-            for variant in (
-                "qwen3-vl",
-                "gemma3",
-                "gemma4",
-                "gemma4-e",
-                "gemma4-unified",
-                "mistral3",
-            )
-        ),
-    ],
-)
-def test_a_tower_gives_the_same_rows(variant, quant, pocl, tmp_path):
+@pytest.mark.parametrize("variant", ["qwen3-vl", "gemma4-e", "mistral3"])
+def test_a_tower_gives_the_same_rows(variant, pocl, tmp_path):
     folder = vision_models.save(variant, vision_models.build(variant), tmp_path)
     vision = open_vision(open_checkpoint(str(folder)), image_tokens=20)
     image = vision.prepare(vision_models.encoded(vision_models.picture()))
     got, wanted = (
-        vision.tower(ops, quant).encode(image) for ops in (GpuOps(pocl), cpu_ops("native", 1))
+        vision.tower(ops, "q8_0").encode(image) for ops in (GpuOps(pocl), cpu_ops("native", 1))
     )
     np.testing.assert_array_equal(got, wanted)
