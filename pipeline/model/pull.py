@@ -1,11 +1,15 @@
 """Downloading all that a model needs, so that it then runs with no network."""
 
-from pipeline.errors import InputError
+from contextlib import suppress
+
+from pipeline.errors import EncoderModelError, InputError
 
 from .checkpoint import Checkpoint
+from .encoder.bert_files import bert_in
+from .encoder.pooler import decoder_pooler
 from .files.hub import HubRepo
 from .files.hub_id import HubId
-from .files.locate import open_in_hub
+from .files.locate import files_in_hub
 from .manifest import verify_download
 from .sampling_defaults import sampling_defaults
 from .tokenizer import load_tokenizer
@@ -22,8 +26,16 @@ def pull(model: str) -> None:
             "folder needs no pulling: give its path to pipeline-run."
         )
     source = HubRepo.latest(id)
-    weights = open_in_hub(source, id)
-    checkpoint = Checkpoint(str(id), weights, lambda: open_in_hub(source, id))
+    files = files_in_hub(source, id)
+    try:
+        weights = files.open()
+    except EncoderModelError:
+        bert_in(str(id), files)
+        source.pin()
+        return
+    checkpoint = Checkpoint(str(id), weights, files.open)
+    with suppress(InputError):  # most models make no embeddings
+        decoder_pooler(checkpoint)
     load_tokenizer(checkpoint)
     sampling_defaults(checkpoint)
     for shard in sorted(filter(None, set(weights.homes.values()))):

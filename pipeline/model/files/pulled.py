@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import huggingface_hub as hf
 
-from pipeline.errors import InputError
+from pipeline.errors import EncoderModelError, InputError
 
 from .blob import read_json
 from .choose import DRAFTER, choose_entry, gguf_models, quant_label
@@ -135,7 +135,8 @@ def _safetensors(
         entry = find_entry(inside)
         if entry in inside and {*VOCABULARY_FILES} & {*inside}:
             with suppress(InputError, TypeError, AttributeError):
-                text_model(read_json(files[config].file_path), at.repo)
+                with suppress(EncoderModelError):
+                    text_model(read_json(files[config].file_path), at.repo)
                 index = read_json(files[prefix + entry].file_path) if entry.endswith("json") else {}
                 if set(index.get("weight_map", {}).values()) <= {*inside}:
                     own = [prefix + name for name in inside]
