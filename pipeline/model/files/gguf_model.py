@@ -246,7 +246,8 @@ def open_gguf(source: Source, filename: str) -> Weights:
     recipes, missing = plan(reader, config, _finder(homes, config, suffixes if unseen else set()))
     optional = {OUTPUT: missing.pop(OUTPUT)} if OUTPUT in missing else {}
     for name in reader.rope_tensors:
-        (recipes if name in homes else optional)[name] = Recipe((name,))
+        absent = missing if reader.needs_rope_tensors else optional
+        (recipes if name in homes else absent)[name] = Recipe((name,))
     drafts = range(config.layers, config.layers + keys.draft_layers)
     run = [name for name in homes if name not in in_layers or int(in_layers[name][1]) not in drafts]
     scheme = _scheme(parts, homes, recipes)
