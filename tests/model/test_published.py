@@ -13,11 +13,14 @@ from typing import NamedTuple
 import pytest
 
 from pipeline.errors import InputError
+from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.config import OUTPUT, ROPE_FREQS
 from pipeline.model.families import find_reader
 from pipeline.model.files.gguf_config import GgufKeys
 from pipeline.model.files.reader import Gguf
 from pipeline.model.files.safetensors_model import text_model
+from tests import gguf_pins
+from tests.in_process import built
 
 _SIZES = {
     "num_hidden_layers": "block_count",
@@ -82,7 +85,6 @@ def gemma4_gguf(layers, period, text):
         a.key_length=512 a.value_length=512 rope.dimension_count=512 rope.freq_base=1e6
         a.key_length_swa=256 a.value_length_swa=256 rope.dimension_count_swa=256
         rope.freq_base_swa=1e4 {EPS6} {text}""",
-        has=[ROPE_FREQS],
     )
 
 
@@ -551,7 +553,7 @@ def test_parameters_and_illegal_cuts(name):
 @named("tensors")
 def test_a_gguf_has_the_tensors_that_are_needed(name):
     published = MODELS[name]
-    divisors = published.gguf.get("has", []).count(ROPE_FREQS)
+    divisors = published.gguf["architecture"] == "gemma4"
     assert len(shapes(from_gguf(name), published.tied)) + divisors == published.tensors
 
 
@@ -592,7 +594,6 @@ def test_a_mistral_whose_gguf_says_llama_keeps_its_yarn():
     [
         (from_json, "26B", 'rope_scaling={"type":"linear","factor":2}', "a scaled rope"),
         (from_gguf, "26B", "rope.scaling.factor=2", "a scaled rope"),
-        (from_gguf, "26B", "has=[]", "lacks rope_freqs.weight"),
         (from_json, "Ministral", "rope_parameters=null", "rope_parameters is missing"),
         (from_json, "Small-4", "rope_parameters=null", "rope_parameters is"),
         (from_json, "Super", "mamba_dt_limit=[0,0.1]", "a limit on Mamba's time step"),
@@ -604,3 +605,14 @@ def test_what_would_give_wrong_text_is_refused(read, name, change, message):
     (name,) = (one for one in MODELS if name in one)
     with pytest.raises(InputError, match=message):
         read(name, **keys(change))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [0, 20])
+def test_gemma_4_is_refused_without_its_ropes_divisors(split, tmp_path):
+    def change(metadata, tensors):
+        del tensors[ROPE_FREQS]
+
+    path = gguf_pins.save("gemma4", built("gemma4"), tmp_path / "m.gguf", "F32", split, change)
+    with pytest.raises(InputError, match=f"lacks {ROPE_FREQS}"):
+        open_checkpoint(str(path))

@@ -7,8 +7,7 @@ token, and the last layers attend to the caches of two earlier ones.
 from dataclasses import replace
 from typing import Any
 
-from pipeline.errors import InputError
-from pipeline.model.config import ROPE_FREQS, BlockConfig, ModelConfig
+from pipeline.model.config import BlockConfig, ModelConfig
 from pipeline.model.config.attention import AttentionConfig, RopeConfig
 from pipeline.model.config.ending import LAYER_EMBEDDINGS, EndingConfig
 from pipeline.model.config.feed_forward import ExpertsConfig, MlpConfig
@@ -78,9 +77,6 @@ def _rope(own: Settings, pairs: int) -> RopeConfig:
 def _from_gguf(keys: GgufKeys) -> ModelConfig:
     for key in "rope.scaling.factor", "rope.scale_linear", "rope.scaling.attn_factor":
         keys.expect(key, (0, 1), _SCALED)
-    # Only these divisors keep a global head's slow pairs still. Another part may hold them.
-    if ROPE_FREQS not in keys.tensors and keys.values.get("split.count") in (None, 0, 1):
-        raise InputError(f"{keys.label} lacks {ROPE_FREQS}. Convert the model again.")
     shared = keys.integer("attention.shared_kv_layers", 0, low=0)
     # No key says that keys are values. Only such models have their heads counted by layer.
     one_matrix = isinstance(keys.get("attention.head_count_kv"), list) and not shared
@@ -217,7 +213,8 @@ _JSON = Safetensors(
     ending=_json_ending,
     defaults=_FIRST,
 )
-_GGUF = Gguf("gemma4", _from_gguf, _gguf_rules, ending=_gguf_ending)
+# Only the rope's divisors keep a global head's slow pairs still.
+_GGUF = Gguf("gemma4", _from_gguf, _gguf_rules, ending=_gguf_ending, needs_rope_tensors=True)
 
 READERS = (
     _JSON,
