@@ -412,6 +412,19 @@ def types(params: own.TypesParams, options: Options, progress: Progress) -> Repo
     return measure_types(params, ContextParams.of(model="random", **options).threads, progress)
 
 
+@bench(
+    own.ImageParams,
+    about="measure the time to the first token with one image, against transformers",
+    usage="-m MODEL [-t N] ...",
+    ring=["model", "threads"],
+    quiet=True,
+)
+def image(params: own.ImageParams, options: Options, progress: Progress) -> Report:
+    from pipeline.bench.image import measure_image
+
+    return measure_image(ContextParams.of(**options), params, progress)
+
+
 def _add_commands(commands: Commands) -> None:
     for one in (
         speed,
@@ -425,6 +438,7 @@ def _add_commands(commands: Commands) -> None:
         trace,
         device,
         types,
+        image,
     ):
         one.add_to(commands)
 

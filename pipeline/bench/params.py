@@ -388,6 +388,16 @@ class DeviceParams(Params):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ImageParams(Params):
+    """The options of `pipeline-bench image`."""
+
+    width: int = option(1024, integer(64, 8192), "N", "of the pictures, in pixels", "measure")
+    height: int = option(768, integer(64, 8192), "N", "of the pictures, in pixels", "measure")
+    runs: int = option(
+        6, _REPEATS, "N", "runs of each side; a confidence interval takes 6", "measure")
+
+
+@dataclass(frozen=True, kw_only=True)
 class TypesParams(Params):
     """The options of `pipeline-bench types`."""
 
