@@ -12,10 +12,12 @@ from safetensors.torch import load, save_file
 
 from pipeline.kernels.choose import cpu_ops
 from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.manifest import ModelMismatch
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.model.vision import CannotSee, open_vision
 from pipeline.model.vision.decode import Size
-from tests import vision_models
+from tests import tiny_models, vision_models
+from tests.model import mock_hub
 from tests.vision_models import VARIANTS, encoded, picture
 
 CHAT = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "\nWhat is it?"}]}]
@@ -255,3 +257,18 @@ def test_a_tower_with_other_tensors_is_refused(dropped, added, message, saved, t
     edit_tensors(folder, lambda ts: {n: ts[n] for n in ts if not re.search(dropped, n)} | added)
     with pytest.raises(CannotSee, match=message):
         opened(folder)
+
+
+def test_the_hubs_mmproj_is_downloaded_with_the_first_image(saved, tmp_path, monkeypatch):
+    with mock_hub.serving(monkeypatch, tmp_path) as hub:
+        hub.repos = {"org/tiny": saved("idefics3", "gguf").parent}
+        vision = opened("org/tiny")
+        digest = vision.prepare(PICTURE).digest
+        assert vision.memory() == opened(saved("idefics3", "gguf")).memory()
+        assert hub.weight_downloads() == []
+        np.testing.assert_allclose(rows_of(vision), expected("idefics3"), atol=5e-5)
+        assert hub.weight_downloads() == ["mmproj-tiny-F32.gguf"]
+        assert opened("org/tiny").prepare(PICTURE).digest == digest
+        tiny_models.flip_a_bit(vision.checkpoint, "mm.model.fc.weight")
+        with pytest.raises(ModelMismatch, match="mmproj-tiny-F32"):
+            rows_of(opened("org/tiny"))

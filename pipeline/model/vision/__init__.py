@@ -3,17 +3,19 @@
 import hashlib
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from pipeline.errors import InputError
-from pipeline.kernels.block_types import FLOAT_TYPES
+from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import Floats, Ids, Ops
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.files.tensor import row_bytes
 from pipeline.model.loader import Loader
+from pipeline.model.manifest import verify_download
 
 from .decode import Size, decode, measure
 from .family import CannotSee, Family
@@ -82,8 +84,9 @@ class Vision:
         return PreparedImage(data, size, digest.digest(), *self.family.layout(size))
 
     def fetch(self) -> None:
-        """Make sure that the tower's files are on disk."""
+        """Make sure that the tower's files are on disk, and are those that the hub published."""
         self.checkpoint.fetch(self._shapes)
+        verify_download(self.checkpoint, self._shapes)
 
     def tower(
         self, ops: Ops, quant: str | None = None, check: Callable[[], None] = lambda: None
@@ -106,13 +109,14 @@ class Vision:
         shape = self._shapes[name]
         if not is_matrix(name, shape):
             return 4 * math.prod(shape) if len(shape) == 1 else 0
-        kind = "F32" if name == PATCHES else self.checkpoint.stored_type(name) or "F32"
-        quant = quant_of(name, quant)
+        kind, quant = "F32", quant_of(name, quant)
+        with suppress(InputError):  # a damaged tower is refused with its first image
+            kind = kind if name == PATCHES else self.checkpoint.stored_type(name) or kind
         if kind.startswith("F8"):
             kind, quant = "BF16", quant or "q8_0"
         if quant and kind in FLOAT_TYPES and shape[1] % 32 == 0:
             kind = quant.upper()
-        return shape[0] * row_bytes(kind, shape[1])
+        return shape[0] * row_bytes(kind if kind in WEIGHT_TYPES else "F32", shape[1])
 
     @cached_property
     def _identity(self) -> bytes:

@@ -117,16 +117,15 @@ def _beside_gguf(checkpoint: Checkpoint, mmproj: str | None) -> Found:
 def _choose(checkpoint: Checkpoint) -> str:
     """Of the files that fit the model, those with its name, and of those the usual precision."""
     source = checkpoint.weights.source
+    if not any(_architecture(checkpoint) in one.architectures for one in FAMILIES):
+        raise CannotSee(f"Images are not supported for {_architecture(checkpoint)!r:.60} models.")
     fitting, refusal = [], None
-    may_see = any(_architecture(checkpoint) in one.architectures for one in FAMILIES)
-    for name in filter(_MMPROJ.fullmatch, source.files() if may_see else ()):
+    for name in filter(_MMPROJ.fullmatch, source.files()):
         try:
             _read(checkpoint, source, name)
             fitting.append(name)
         except InputError as error:  # it may be another model's
             refusal = refusal or error
-    if not may_see:
-        raise CannotSee(f"Images are not supported for {_architecture(checkpoint)} models.")
     if not fitting:
         raise refusal or CannotSee(
             f"{checkpoint.name} takes no images: {source.label} has no mmproj file. If the model "
@@ -140,7 +139,8 @@ def _choose(checkpoint: Checkpoint) -> str:
             f"{some_of(fitting, 6)}. Name one with --mmproj."
         )
     ranks = {label: at for at, label in enumerate(_PRECISIONS)}
-    return min(fitting, key=lambda name: ranks.get(quant_label(name), len(ranks)))
+    here = list(filter(source.on_disk, fitting))
+    return min(here or fitting, key=lambda name: ranks.get(quant_label(name), len(ranks)))
 
 
 def _title(filename: str) -> str:

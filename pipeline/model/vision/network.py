@@ -10,7 +10,16 @@ import numpy as np
 from pipeline.errors import InputError
 from pipeline.kernels.block_types import FLOAT_TYPES
 from pipeline.kernels.encoder import encoder_attention
-from pipeline.kernels.interface import Activation, Array, Bytes, Floats, Mlp, Norm, PlainMlp
+from pipeline.kernels.interface import (
+    ACTIVATIONS,
+    Activation,
+    Array,
+    Bytes,
+    Floats,
+    Mlp,
+    Norm,
+    PlainMlp,
+)
 from pipeline.model.config import Shape
 from pipeline.model.encoder.layer import EncoderLayer, GatedMlp, Linear, RowNorm
 from pipeline.model.files.settings import Settings
@@ -60,7 +69,12 @@ class Vit:
         )
         head_dim = rest.pop("head_dim", hidden // heads)
         keys.check_heads(heads, heads, head_dim)
-        return cls(layers, hidden, heads, head_dim, width, eps, **rest)
+        vit = cls(layers, hidden, heads, head_dim, width, eps, **rest)
+        if head_dim % 4:  # two axes of pairs
+            raise keys.unsupported(f"a vision tower with heads of {head_dim} values")
+        if vit.is_gated and vit.activation not in ACTIVATIONS:
+            raise keys.unsupported(f"a vision tower whose gate is {vit.activation}")
+        return vit
 
     @classmethod
     def from_gguf(cls, keys: Settings, shapes: Shapes, **rest: Any) -> Self:

@@ -151,7 +151,7 @@ class Gemma4(_Gemma4):
         keys.expect("num_key_value_heads", (vit.heads,), "shared keys in its vision tower")
         return cls(
             *(pixels, patch, merge, vit, files.out, budget),
-            *(keys.integer("position_embedding_size", 10240), ahead),
+            *(keys.integer("position_embedding_size", 10240, low=merge), ahead),
             *(bool(keys.get("standardize")), rope_theta(keys, 100.0)),
         )
 

@@ -113,7 +113,9 @@ class Qwen3Vl(Family):
 
     def within(self, rows: int) -> Self:
         most = min(self.most_pixels, rows * self.side**2)
-        return replace(self, least_pixels=min(self.least_pixels, most), most_pixels=most)
+        # A small picture grows to more than the least, which must leave room for that.
+        least = min(self.least_pixels, most // 2) if most < self.most_pixels else self.least_pixels
+        return replace(self, least_pixels=least, most_pixels=most)
 
     def resized(self, size: Size) -> Size:
         side, area = self.side, size.width * size.height
