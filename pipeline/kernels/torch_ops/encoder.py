@@ -36,8 +36,8 @@ class TorchEncoder(TorchBase):
             k, v = (part.repeat_interleave(spec.heads // spec.kv_heads, 0) for part in (k, v))
             segments = (torch.split(part[None], list(lengths), 2) for part in (q, k, v))
             results = [
-                scaled_dot_product_attention(*own, scale=spec.scale)
-                for own in zip(*segments, strict=True)
+                scaled_dot_product_attention(queries, keys, values, scale=spec.scale)
+                for queries, keys, values in zip(*segments, strict=True)
             ]
             return torch.cat(results, 2)[0].transpose(0, 1).flatten(1).contiguous()
 
