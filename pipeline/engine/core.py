@@ -25,6 +25,7 @@ from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ModelConfig
 from pipeline.model.config.feed_forward import ExpertsConfig
+from pipeline.model.encoder.bert_files import encoders_memory
 from pipeline.model.shard import Work, require_finite
 from pipeline.params import CommParams, ContextParams, DraftOptions
 from pipeline.placement import Plan
@@ -82,6 +83,7 @@ class EngineCore(RingListener):
         # With no cap, a server's requests live in the memory that a plan leaves free anyway.
         for_requests = params.request_memory if is_server and params.max_memory else 0
         for_images = image_encoder.size if image_encoder else 0
+        for_encoders = encoders_memory(params.encoder, params.quant)
         self._scheduler = scheduler = Scheduler(
             params.stages,
             params.parallel,
@@ -107,7 +109,7 @@ class EngineCore(RingListener):
         self._watchdog = watchdog = Watchdog(self._on_hang)
         builder = RingBuilder(params, checkpoint, planner, runner, head, requests, watchdog)
         self._builder, builder.predicts = builder, shows_start
-        builder.reserve(draft_memory(params, checkpoint), for_requests + for_images)
+        builder.reserve(draft_memory(params, checkpoint), for_requests + for_images + for_encoders)
         self.unloads = False  # whether the workers are to free their layers when this closes
         self._recovery = Recovery(builder)
         if isinstance(drafter, LayerLoader) and drafter.is_optional:
@@ -342,8 +344,12 @@ class EngineCore(RingListener):
         ends = [(span.start + span.tokens, span.wanted) for span in batch.spans]
         positions = [position for end, wanted in ends for position in range(end - wanted, end)]
         for first in range(0, len(owners), LOGIT_ROWS):
+            rows = states = x[first : first + LOGIT_ROWS]
+            kinds = {one.wants_states for one in owners[first : first + LOGIT_ROWS] if one}
             try:
-                logits = ring.logits(x[first : first + LOGIT_ROWS])
+                if True in kinds:
+                    states = ring.ends.states(rows)
+                logits = states if kinds == {True} else ring.logits(rows)
             except (DeviceError, GroupError):  # the rows have left, but the replay must want them
                 for request, at in zip(owners[first:], positions[first:], strict=True):
                     if request:
@@ -351,9 +357,10 @@ class EngineCore(RingListener):
                 raise
             require_finite(logits, "the output matrix")
             ring.stage.recorder.lap(Kind.OUTPUT, batch)
-            for request, at, row in zip(owners[first:], positions[first:], logits, strict=False):
+            outputs = zip(owners[first:], positions[first:], logits, states, strict=False)
+            for request, at, row, state in outputs:
                 if request and at < request.sent:  # otherwise it lies behind a rejected draft
-                    self._take_logits(request, row)
+                    self._take_logits(request, state if request.wants_states else row)
             self._cancel_useless_batches()
             ring.stage.recorder.lap(Kind.SAMPLE, batch)
 

@@ -54,6 +54,7 @@ class Request:
     group: str = ""  # names the client's request, if this is one of its choices
     user: str = ""  # of a server. No state is reused between two of them
     images: PromptImages | None = None
+    wants_states: bool = False  # the last layer's normed rows, in place of logits
     prompt_length: int = field(init=False)
 
     sequence: int = -1  # its id on the ranks

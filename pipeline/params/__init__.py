@@ -54,6 +54,11 @@ def _adapters(value: Any) -> tuple[str, ...]:
     return texts
 
 
+def _models(value: Any) -> tuple[str, ...]:
+    names = (value,) if isinstance(value, str | os.PathLike) else value
+    return tuple(dict.fromkeys(map(_model, names)))
+
+
 def _device(value: Any) -> str:
     name = str(value).strip().lower()
     if not re.fullmatch(r"auto|cpu|mps|(cuda|opencl)(:[0-9]{1,3})?", name):
@@ -165,6 +170,10 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
     image_tokens: int = option(
         4096, integer(64, 1 << 14), "N",
         "shrink an image to at most about N tokens, as far as the model allows", "model")
+    encoder: tuple[str, ...] = option(
+        (), _models, "MODEL",
+        "also run this BERT or XLM-RoBERTa on the head, to embed or rerank; may be repeated",
+        "model", kind=Kind.MODEL, repeats=True)
     context: int = option(
         0, integer(0, MAX_CONTEXT), "N", "the most tokens in a sequence; 0 takes the model's limit",
         "model", "-c", "--ctx-size")

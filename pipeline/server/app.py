@@ -23,9 +23,10 @@ from pipeline.params.serve import ServeParams
 
 from . import dashboard, routes
 from .admission import Queue, RequestMemory
-from .apis import anthropic, llama_cpp, ollama, openai_responses
+from .apis import anthropic, embeddings, llama_cpp, ollama, openai_responses
 from .apis.response_store import ResponseStore
 from .connections import NEXT_REQUEST_S, Acceptor, Tracked, limits_for
+from .embedders import Embedders
 from .guard import Guard, PagePass, refusal
 from .models import Models
 from .monitoring import Metrics
@@ -44,11 +45,12 @@ def make_app(models: Models, settings: ServeParams, page_pass: str = "") -> Fast
     app.state.models, app.state.metrics, app.state.settings = models, Metrics(models), settings
     app.state.queue, app.state.created = Queue(settings.max_queue), int(time.time())
     share = min(_STORED_BYTES, models.params.request_memory // 8) // max(len(settings.api_key), 1)
+    app.state.embedders = Embedders(models)
     app.state.stores = defaultdict(lambda: ResponseStore(share))
     for prefix in "/v1", "":
-        for api in routes, openai_responses, anthropic:
+        for api in routes, openai_responses, anthropic, embeddings:
             app.include_router(api.router, prefix=prefix)
-    for router in routes.own, ollama.router, llama_cpp.router:
+    for router in routes.own, ollama.router, embeddings.ollama, llama_cpp.router:
         app.include_router(router)
     app.include_router(dashboard.router())
     app.state.memory = RequestMemory(lambda: models.params.request_memory)
@@ -136,6 +138,13 @@ async def serve(
 
 
 async def _announce(models: Models, url: str) -> None:
+    if (
+        models.status().state == "idle"
+        and not models.catalogue.presets
+        and models.catalogue.encoders
+    ):
+        log.info("%s is ready at %s/v1", " and ".join(models.catalogue.encoders), url)
+        return
     if models.status().state == "idle":
         count = len(await models.offered())
         log.info("ready at %s/v1, with %d pulled models to load on demand", url, count)

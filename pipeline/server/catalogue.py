@@ -7,8 +7,10 @@ from typing import Any
 
 from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.rank.admin import alias_of
-from pipeline.errors import InputError
+from pipeline.engine.api.embedding import Encoder
+from pipeline.errors import EncoderModelError, InputError
 from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.encoder.bert_files import open_bert
 from pipeline.options import flag
 from pipeline.params import ContextParams, SamplingParams
 from pipeline.params.serve import PresetParams
@@ -44,12 +46,20 @@ class Catalogue:
         self._falls_back = params.model_fallback or not self._has_several
         for name in filter(options.get, ("trace", "dump_folder") * self._has_several):
             raise InputError(f"{flag(name)} records one model, so it conflicts with presets")
+        self.encoders: dict[str, Encoder] = {}  # by alias. They run beside whichever is loaded
+        self._encoder_names: dict[str, str] = {}
         self._own: dict[str, Preset] = {}
         self._pulled: list[Any] = []  # of Pulled, whose module imports the hub's client
         self._states = file_states(self._path) if self._path else None
         self._of_files = self._read_files()
         self.presets = dict(self._of_files)
-        self.first = self._first() if is_given else None
+        self.first: Preset | None = None
+        try:
+            self.first = self._first() if is_given else None
+        except EncoderModelError:
+            self._add_encoder(options["model"], is_alone=not self._has_several)
+        for model in self.base.encoder:
+            self._add_encoder(model)
         self._merge()
         self.rescan()
 
@@ -57,6 +67,10 @@ class Catalogue:
     def aliases(self) -> tuple[str, ...]:
         """None on a server of one model."""
         return tuple(self.presets) if self._has_several else ()
+
+    @property
+    def offered(self) -> list[str]:
+        return [*self.presets, *self.encoders]
 
     def preset_info(self, preset: Preset) -> PresetInfo:
         return PresetInfo(preset.alias, self.aliases, sampling=preset.sampling)
@@ -89,6 +103,10 @@ class Catalogue:
     def size_of(self, alias: str) -> int:
         """The bytes of a pulled model's files, and 0 for any other."""
         return next((one.bytes for one in self._pulled if one.name == alias), 0)
+
+    def encoder_named(self, name: str) -> str | None:
+        """Its alias. It also answers to its path or hub id."""
+        return self._encoder_names.get(name.lower().removesuffix(":latest"))
 
     def is_configured(self, name: str) -> bool:
         return name in self._own or name in self._of_files
@@ -128,6 +146,14 @@ class Catalogue:
         return ApiError(
             404, f"there is no model {name[:200]!r}; {advice}", "model_not_found", "model"
         )
+
+    def _add_encoder(self, model: str, is_alone: bool = False) -> None:
+        encoder = Encoder(open_bert(model), self.base, is_alone)
+        alias = alias_of(encoder.name)
+        if self.encoder_named(alias) or self.is_configured(alias):
+            raise InputError(f"--encoder {model}: another model is also named {alias}")
+        self.encoders[alias] = encoder
+        self._encoder_names |= {str(name).lower(): alias for name in (model, encoder.name, alias)}
 
     def _read_files(self) -> dict[str, Preset]:
         found = read_presets(self._path, {**self._options, **self._sampling}) if self._path else []

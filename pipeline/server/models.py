@@ -18,8 +18,10 @@ from pipeline.cluster.rank.metrics import METRICS_EVERY_S
 from pipeline.cluster.worker.standby import Takeover, own_options
 from pipeline.engine.api.engine import Engine
 from pipeline.engine.lifecycle.recovery import RingStatus
-from pipeline.errors import PipelineError, RingError
+from pipeline.errors import EncoderModelError, PipelineError, RingError
 from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.encoder.bert_files import BertFiles, open_bert
+from pipeline.model.encoder.pooler import only_embeds
 from pipeline.model.files.hub_id import HubId
 from pipeline.model.shard import Backends
 from pipeline.model.tokenizer.fill_in import marks_of
@@ -63,6 +65,12 @@ class Card(NamedTuple):
     thinks: bool
     fills_in: bool
     sees: bool
+    role: str = "completion"  # or "embedding" or "rerank", for a model that writes no text
+
+    @classmethod
+    def of_encoder(cls, files: BertFiles) -> "Card":
+        role = "rerank" if files.pooler.is_scorer else "embedding"
+        return cls(files.config.family, files.pooler.most_tokens, "", False, False, False, role)
 
     @classmethod
     def of(cls, engine: Engine) -> "Card":
@@ -75,6 +83,7 @@ class Card(NamedTuple):
             thinks,
             marks_of(tokenizer) is not None,
             engine.sees,
+            "embedding" if only_embeds(engine.checkpoint) else "completion",
         )
 
 
@@ -149,17 +158,19 @@ class Models:
         """None for a model that has not been opened."""
         if self.engine and self._engine_preset and self._engine_preset.params not in self._cards:
             self._cards[self._engine_preset.params] = Card.of(self.engine)
+        if encoder := self.catalogue.encoders.get(alias):
+            return Card.of_encoder(encoder.files)
         preset = self.catalogue.presets.get(alias)
         return self._cards.get(preset.params) if preset else None
 
     async def card(self, preset: Preset) -> Card:
         """This opens the model's description if need be, and loads no weights."""
-        if not self.known_card(preset.alias):
+        if not (card := self.known_card(preset.alias)):
             try:
-                self._cards[preset.params] = await in_thread(lambda: Card.of(Engine(preset.params)))
+                card = self._cards[preset.params] = await in_thread(_card_of, preset.params)
             except PipelineError as error:
                 raise _cannot_load(preset, error) from None
-        return self._cards[preset.params]
+        return card
 
     async def offered(self) -> list[str]:
         """Every alias, with those that have come just now."""
@@ -167,17 +178,25 @@ class Models:
         if self.catalogue.offers_pulled:
             self._scanned_at = time.monotonic()
             await self._shared("scan", self.catalogue.rescan)
-        return list(self.catalogue.presets)
+        return self.catalogue.offered
 
     async def offered_lately(self) -> list[str]:
         """As `offered`, for a caller that asks again and again."""
         is_fresh = time.monotonic() < self._scanned_at + _SCAN_EVERY_S
-        return list(self.catalogue.presets) if is_fresh else await self.offered()
+        return self.catalogue.offered if is_fresh else await self.offered()
 
     async def find(self, name: str | None, may_pull: bool = False) -> tuple[Preset, bool]:
         """The model that answers to a name, and whether it is only a fallback."""
+        if alias := self.catalogue.encoder_named(name or ""):
+            return Preset(alias, self.catalogue.base, {}), False
         preset, fallback = await self._resolve(name, may_pull)
         return preset or await self._unnamed(), fallback
+
+    async def resolve(self, name: str | None) -> tuple[Preset | None, bool]:
+        """As the catalogue's, for a request that needs the model now."""
+        if self._outage == _STANDBY:
+            raise ApiError(503, _STANDBY[1], "standby")
+        return await self._resolve(name, self._settings.allow_pull)
 
     async def pull(self, name: str) -> None:
         if not self._settings.allow_pull:
@@ -206,6 +225,8 @@ class Models:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        for encoder in self.catalogue.encoders.values():
+            encoder.close()
         if self.engine:
             await in_thread(self.engine.close)
 
@@ -213,9 +234,10 @@ class Models:
     async def use(self, name: str | None) -> AsyncIterator[Lease]:
         """Wait for this model's turn. A second lease inside the first may wait for ever."""
         self.start()
-        if self._outage == _STANDBY:
-            raise ApiError(503, _STANDBY[1], "standby")
-        preset, fallback = await self._resolve(name, self._settings.allow_pull)
+        if alias := self.catalogue.encoder_named(name or ""):
+            message = f"{alias} is an encoder, which embeds or reranks, and writes no text"
+            raise ApiError(400, message, "invalid_value", "model")
+        preset, fallback = await self.resolve(name)
         if not (preset or self.preset):
             preset = await self._unnamed()
         if preset and preset.params != (self.preset and self.preset.params):
@@ -248,7 +270,8 @@ class Models:
         """The model for a request that names none."""
         if self.preset:
             return self._present()
-        if len(aliases := await self.offered()) == 1:
+        await self.offered()
+        if len(aliases := list(self.catalogue.presets)) == 1:
             return self.catalogue.presets[aliases[0]]
         advice = "name one that /v1/models lists" if aliases else "pipeline-ctl pull would add one"
         raise ApiError(404, f"no model is loaded; {advice}", "model_not_found", "model")
@@ -432,6 +455,13 @@ class Models:
 
     def _unavailable(self) -> ApiError:
         return ApiError(503, self.status().reason, "unavailable")
+
+
+def _card_of(params: ContextParams) -> Card:
+    try:
+        return Card.of(Engine(params))
+    except EncoderModelError:
+        return Card.of_encoder(open_bert(params.model))
 
 
 def _cannot_load(preset: Preset, error: BaseException, serving: str = "") -> ApiError:

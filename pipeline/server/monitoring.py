@@ -35,6 +35,7 @@ _OF_A_LINK = {
 _ROUTES = (
     *("/v1/chat/completions", "/v1/completions", "/v1/models", "/v1/cancel", "/v1/sessions"),
     *("/v1/responses", "/v1/messages", "/api/chat", "/api/generate", "/infill"),
+    *("/v1/embeddings", "/v1/rerank", "/api/embed"),
 )
 _LONG_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _SHORT_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1, 2.5, 5)

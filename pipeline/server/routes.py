@@ -92,12 +92,11 @@ async def prometheus(request: Request) -> Response:
     return Response(text, media_type="text/plain; version=0.0.4", headers=_FRESH)
 
 
-@router.post("/embeddings")
 @router.post("/moderations")
 @router.post("/audio/{rest:path}")
 @router.post("/images/{rest:path}")
 async def not_supported(request: Request) -> Response:
-    message = "is not supported; this server only generates text"
+    message = "is not supported; this server gives text, embeddings and scores"
     raise ApiError(400, f"{request.scope['path'][:80]} {message}", "unsupported_route")
 
 

@@ -36,6 +36,7 @@ from pipeline.engine.sessions import TRIES, Messages, OutdatedError, check_targe
 from pipeline.engine.speculative.drafters import open_drafter
 from pipeline.errors import InputError, RingError
 from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.encoder.pooler import only_embeds
 from pipeline.model.lora.fit import open_model
 from pipeline.model.sampling_defaults import sampling_defaults
 from pipeline.model.tokenizer import load_tokenizer
@@ -171,6 +172,7 @@ class Engine:
         if self._is_server and params.max_memory:
             self.prompts.grammars.limit_cursors(params.request_memory // params.parallel)
         self._drafter = open_drafter(params, self.checkpoint, self.tokenizer, self.context)
+        self._only_embeds = only_embeds(self.checkpoint)
         self.load_s = 0.0
         self._core: EngineCore | None = None
         self._starting = threading.Lock()
@@ -269,6 +271,8 @@ class Engine:
         The choices of one client's request share a `group`, so that they hold up no other client.
         """
         prompt = with_images(prompt, sampling.pop("images", None), raw)
+        if self._only_embeds:
+            raise InputError(f"{self.checkpoint.name} only makes embeddings, and writes no text")
         mode = sampling.pop("expert_mode", None)
         mode = None if mode is None else self.params.checked_mode(mode)
         logit_options = LogitOptions.taken_from(sampling, self.config.vocabulary)

@@ -71,7 +71,7 @@ async def show(request: Request) -> Response:
     preset, _ = await models.find(_alias(request, name))
     card, listed = await models.card(preset), _listed(request, preset.alias)
     able = {
-        "completion": True,
+        card.role: True,
         "tools": card.template,
         "thinking": card.thinks,
         "insert": card.fills_in,
