@@ -32,7 +32,7 @@ from pipeline.placement import Plan
 from pipeline.system.watchdog import Watchdog
 from pipeline.trace.recorder import Kind
 
-from .image_feed import ImageEncoder, ImageFeed
+from .image_feed import ImageEncoder, ImageFeed, room_on_head
 from .lifecycle.builder import ActiveRing, RingBuilder
 from .lifecycle.cache_setup import CacheSetup, cache_config
 from .lifecycle.monitor import Monitor
@@ -82,7 +82,6 @@ class EngineCore(RingListener):
         self._params = params
         # With no cap, a server's requests live in the memory that a plan leaves free anyway.
         for_requests = params.request_memory if is_server and params.max_memory else 0
-        for_images = image_encoder.size if image_encoder else 0
         for_encoders = encoders_memory(params.encoder, params.quant)
         self._scheduler = scheduler = Scheduler(
             params.stages,
@@ -109,7 +108,8 @@ class EngineCore(RingListener):
         self._watchdog = watchdog = Watchdog(self._on_hang)
         builder = RingBuilder(params, checkpoint, planner, runner, head, requests, watchdog)
         self._builder, builder.predicts = builder, shows_start
-        builder.reserve(draft_memory(params, checkpoint), for_requests + for_images + for_encoders)
+        draft, other = room_on_head(draft_memory(params, checkpoint), image_encoder)
+        builder.reserve(draft, other + for_requests + for_encoders)
         self.unloads = False  # whether the workers are to free their layers when this closes
         self._recovery = Recovery(builder)
         if isinstance(drafter, LayerLoader) and drafter.is_optional:

@@ -14,8 +14,9 @@ from functools import partial
 import numpy as np
 
 from pipeline.batch import Batch, Images
-from pipeline.errors import InputError, PipelineError
-from pipeline.kernels.choose import cpu_ops
+from pipeline.errors import DeviceError, InputError, PipelineError
+from pipeline.kernels.choose import cpu_ops, draft_fits_gpu, gpu_ops
+from pipeline.kernels.gpus import working_gpu
 from pipeline.kernels.interface import Floats
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ModelConfig
@@ -63,8 +64,15 @@ class ImageEncoder:
         self.kept_bytes = max(min(_KEPT_IMAGES * largest, _KEPT_BYTES), largest)
         self.size = vision.memory(params.quant) + self.kept_bytes
         self.is_optional = params.vision == "auto"
+        self._may_use_gpu = True
         self.refusal = ""  # why it takes no images after all
+        self.gpu_size = 0  # the part of `size` that is on the head's GPU
         self._tower: Tower | None = None
+
+    def place(self, draft: int) -> None:
+        """The tower goes on the head's GPU if it fits the drafters' share, beside `draft` bytes."""
+        tower = self.size - self.kept_bytes
+        self.gpu_size = tower if draft_fits_gpu(self._params, draft + tower) else 0
 
     def give_way(self) -> None:
         """Free the tower for good, or never load it."""
@@ -82,16 +90,33 @@ class ImageEncoder:
         """One thread at a time may call this. `check` may raise to stop it."""
         if self.refusal:
             raise InputError(self.refusal)
-        if not (tower := self._tower):
-            params = self._params
-            with Progress("loading the vision tower"):
-                ops = cpu_ops(params.backend, params.threads)
-                tower = self._tower = self.vision.tower(ops, params.quant, check)
-        with Progress("reading an image"):
-            rows = tower.encode(image, check)
+        try:
+            rows = self._encode(image, check)
+        except DeviceError as error:
+            log.warning("the vision tower goes on with the CPU: %s", error)
+            self._tower, self._may_use_gpu = None, False
+            rows = self._encode(image, check)
         if not np.isfinite(rows).all():
             raise PipelineError("the vision tower produced a NaN or an infinity for this image")
         return rows
+
+    def _encode(self, image: PreparedImage, check: Callable[[], None]) -> Floats:
+        if not (tower := self._tower):
+            params = self._params
+            gpu = working_gpu(params) if self.gpu_size and self._may_use_gpu else None
+            with Progress("loading the vision tower"):
+                ops = gpu_ops(gpu, params) if gpu else cpu_ops(params.backend, params.threads)
+                tower = self._tower = self.vision.tower(ops, params.quant, check)
+        with Progress("reading an image"):
+            return tower.encode(image, check)
+
+
+def room_on_head(draft: int, encoder: ImageEncoder | None) -> tuple[int, int]:
+    """The arguments of Planner.reserve, for a drafter of so many bytes and for images."""
+    if not encoder:
+        return draft, 0
+    encoder.place(draft)
+    return draft + encoder.gpu_size, encoder.size - encoder.gpu_size
 
 
 @dataclass

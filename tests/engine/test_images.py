@@ -1,5 +1,6 @@
 """Prompts with images: held to transformers, and the same however the work is cut or reused."""
 
+import shutil
 import struct
 import threading
 import time
@@ -7,13 +8,15 @@ import time
 import numpy as np
 import pytest
 from PIL import Image
+from safetensors.torch import load, load_file, save_file
 
 from pipeline import InputError, PipelineError, Ring
 from pipeline.engine import image_feed
 from pipeline.engine.output.tasks import Scoring
 from pipeline.engine.sessions import read_header
+from pipeline.engine.speculative.layer_drafter import LayerProposer
 from pipeline.model.vision import Vision
-from tests import vision_models
+from tests import draft_layers, vision_models
 from tests.cluster.test_recovery import struck
 from tests.engine.oracles import Oracle, be_eager, draft_with
 from tests.image_chats import OTHER, TALL, WIDE, said, seeing, watch_tower
@@ -66,6 +69,7 @@ def test_the_logits_are_those_of_transformers(variant, folder, tmp_path_factory,
     [
         ("qwen3-vl", {"local": 3, "layer_split": "1/1/2", "chunk_size": 9}),
         ("qwen3-vl", {"local": 2, "tensor_parallel": 2}),
+        ("qwen3-vl", {"local": 2, "n_layer_window": 1}),
         ("qwen3.5", {"local": 2, "chunk_size": 11}),
         ("gemma3", {"local": 2, "tensor_parallel": 2, "chunk_size": 5}),
         ("gemma4-e", {"local": 2}),
@@ -97,6 +101,21 @@ def test_a_draft_model_and_a_lossy_link_change_nothing_between_batches(folder, m
         done = ring.generate(CHAT, **SAMPLED)
     assert done.drafted_tokens
     assert outcome(done) == outcome(*alone(folder, CHAT))
+
+
+@pytest.mark.slow
+def test_a_models_own_draft_layer_changes_nothing(tmp_path, monkeypatch):
+    folder = vision_models.save("qwen3.5", vision_models.build("qwen3.5"), tmp_path / "both")
+    text = draft_layers.save_safetensors(*draft_layers.build("qwen3.5"), tmp_path / "text")
+    layer = {k: v for k, v in load_file(f"{text}/model.safetensors").items() if k[:4] == "mtp."}
+    path = folder / "model.safetensors"
+    save_file(load(path.read_bytes()) | layer, path, {"format": "pt"})
+    [expected], asked, logits = alone(folder, CHAT), [], LayerProposer.logits
+    monkeypatch.setattr(LayerProposer, "logits", lambda *a: asked.append(logits(*a)) or asked[-1])
+    be_eager(monkeypatch)
+    with Ring(folder, threads=1, local=2, chunk_size=11) as ring:
+        assert outcome(ring.generate(CHAT, **SAMPLED)) == outcome(expected)
+    assert any(found is not None for found in asked)
 
 
 @pytest.mark.slow
@@ -214,6 +233,31 @@ def test_text_that_looks_like_an_image_stays_text(variant, folder):
 
     assert of_images(marker) == []
     assert of_images(marker, WIDE, marker) == of_images(WIDE) != []
+
+
+OF_STRINGS = "{% for m in messages %}<|im_start|>{{ m.content + '!' }}{% endfor %}"
+OF_PARTS = (
+    "{% for m in messages %}<|im_start|>{% for part in m.content %}{{ part.text }}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' }}{% endfor %}!"
+    "{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("variant", ["qwen3-vl"])
+def test_a_template_may_take_only_strings_or_only_parts(folder, tmp_path):
+    def with_template(text):
+        copy = shutil.copytree(folder, tmp_path / str(len(text)))
+        (copy / "chat_template.jinja").write_text(text)
+        return Ring(copy)
+
+    chat = [{"role": "user", "content": "Hi"}, *CHAT, said("Here: ", OTHER, role="tool")]
+    first, second = (with_template(one)._engine.prompts for one in (OF_STRINGS, OF_PARTS))
+    prompt = first.chats.prompt(chat, {})
+    assert prompt == second.chats.prompt(chat, {})
+    assert prompt.text.startswith("<|im_start|>Hi!<|im_start|>Look: <|vision_start|><|image_pad|>")
+    assert [data for _, data in prompt.images] == [WIDE, TALL, WIDE, OTHER]
+    with pytest.raises(InputError, match="does not write each"):
+        with_template("{{ messages[-1].content + '' }}").tokenize(chat)
 
 
 @pytest.mark.parametrize("variant", ["gemma3"])

@@ -15,6 +15,7 @@ from tests.image_chats import OTHER, WIDE, data_url, in_base64, said, seeing
 from tests.processes import eventually, free_peers
 from tests.server.browser import Browser
 from tests.server.serving import Served, served
+from tests.vision_models import encoded, picture
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
@@ -226,7 +227,8 @@ document.getElementById("prompt").dispatchEvent(new ClipboardEvent("paste", {cli
 
 def test_the_page_sends_shows_and_keeps_pictures(server, expected, tmp_path):
     def shown():
-        return browser.run("return [...document.querySelectorAll('.user img')].map((x) => x.src)")
+        every = "[...document.querySelectorAll('.user img')]"
+        return browser.run(f"return {every}.map((one) => [one.src, one.naturalWidth])")
 
     (path := tmp_path / "wide.png").write_bytes(WIDE)
     browser = Browser(tmp_path / "chromium")
@@ -247,10 +249,11 @@ def test_the_page_sends_shows_and_keeps_pictures(server, expected, tmp_path):
         kept = browser.run("return JSON.parse(localStorage.getItem(localStorage.key(0))).turns")
         assert kept[1]["content"] == expected.text
         browser.driver.refresh()
-        browser.run(PASTE, in_base64(OTHER))
+        browser.run(PASTE, in_base64(encoded(picture(2400, 300))))  # which has 2 MB
         browser.click("#send")
         browser.wait(".assistant[aria-busy=false] .about", "8 tokens", count=2)
-        eventually(lambda: shown() == [data_url(WIDE), data_url(OTHER)], shown)
+        eventually(lambda: [size for _, size in shown()] == [60, 2048], shown)
+        assert shown()[0][0] == data_url(WIDE)
         assert browser.complaints() == []
     finally:
         browser.driver.quit()

@@ -66,6 +66,10 @@ class Spare(Protocol):
     def give_way(self) -> None: ...
 
 
+class SpareTower(Spare, Protocol):
+    gpu_size: int  # the part of its size that is reserved as a drafter's is
+
+
 class RingBuilder:
     """Builds the ring: plans the split, attaches each worker, and waits until all have loaded.
 
@@ -96,7 +100,7 @@ class RingBuilder:
         self.predicts = False  # whether `form` is to set `predicted`
         self.predicted: tuple[float, float] | None = None  # prefill and decode, in tokens a second
         self.spare_drafter: Spare | None = None
-        self.spare_tower: Spare | None = None
+        self.spare_tower: SpareTower | None = None
         self._reserved = 0, 0
         self._epoch: HeadEpoch | None = None
         self._epochs = 0
@@ -295,10 +299,10 @@ class RingBuilder:
 
     def _reserve(self, without: Collection[Spare] = ()) -> tuple[int, int]:
         draft, other = self._reserved
-        if self.spare_drafter in without:
-            draft = 0
-        if self.spare_tower and self.spare_tower in without:
-            other -= self.spare_tower.size
+        if self.spare_drafter and self.spare_drafter in without:
+            draft -= self.spare_drafter.size
+        if (tower := self.spare_tower) and tower in without:
+            draft, other = draft - tower.gpu_size, other - tower.size + tower.gpu_size
         self.planner.reserve(draft, other)
         return draft, other
 

@@ -182,9 +182,6 @@ connectPictures(() => {
   return isBlind && isLoaded ? "This model cannot see pictures." : "";
 });
 
-// A picture takes its room only once it has loaded, which is not the reader scrolling away either.
-log.addEventListener("load", ({ target }) => following(() => {}, log.clientHeight + target.height), true);
-
 prompt.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
