@@ -213,7 +213,8 @@ def test_a_standby_answers_about_an_image_as_the_head_did(launch, model, expecte
         "chunks": 0,
     }
     more["extra_body"]["resume"] = resume
-    assert complete(second, data_url(WIDE), **more).choices[0].message.content == expected.text
+    chunks = complete(second, data_url(WIDE), stream=True, **more)
+    assert "".join(one.choices[0].delta.content or "" for one in chunks) == expected.text
     first.close()
     second.close()
 
