@@ -12,6 +12,7 @@ from typing import NamedTuple
 from pipeline import ContextParams, InputError
 from pipeline.cluster.protocol import CachedModels, CacheRequest, ControlTag
 from pipeline.cluster.weights.cache import list_cache, prune_cache
+from pipeline.errors import EncoderModelError
 from pipeline.model.files.copies import KeptCopy, kept_copies
 from pipeline.model.files.hub_id import HubId
 from pipeline.model.files.pulled import Pulled, closest, find_pulled, pulled_models, remove_pulled
@@ -44,7 +45,11 @@ def pull_model(params: ContextParams) -> None:
 
     known = None if HubId.parse(params.model) else find_pulled(params.model, pulled_models())
     pull(model := known.name if known else params.model)
-    checkpoint = with_lora(open_checkpoint(model, params.cache_dir), params.lora)
+    try:
+        checkpoint = with_lora(open_checkpoint(model, params.cache_dir), params.lora)
+    except EncoderModelError:
+        print(f"{model} is here. It is an encoder, which runs on the head.")
+        return
     checkpoint.keep_copies(checkpoint.all_tensors(), params.quant)
     with suppress(InputError):  # a head says so when it goes without
         if layer := find_draft_layer(params, checkpoint):

@@ -2,15 +2,20 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from pipeline.cluster.protocol import RankReport
 from pipeline.engine.image_sources import with_images
 from pipeline.engine.output.tasks import Completion
 from pipeline.engine.prompts import Prompt
+from pipeline.errors import EncoderModelError, InputError
+from pipeline.kernels.interface import Floats
+from pipeline.model.encoder.bert_files import open_bert
+from pipeline.model.encoder.pooler import decoder_pooler
 from pipeline.params import CommParams, ContextParams
 
+from .embedding import Embedder, Encoder, RingEmbedder
 from .engine import Conversation, Engine
 from .generation import Generation
 from .perplexity import Perplexity
@@ -28,12 +33,29 @@ class Ring:
         base = model.as_options() if isinstance(model, ContextParams) else {"model": model}
         if "comm" in options:
             base = {name: value for name, value in base.items() if name not in CommParams.options()}
-        self._engine = engine = Engine(ContextParams.of(**(base | options)))
-        self.params, self.context = engine.params, engine.context
-        self.sampling_defaults = engine.sampling_defaults
+        self.params = params = ContextParams.of(**(base | options))
+        self._encoders = [Encoder(open_bert(name), params) for name in params.encoder]
+        self._decoder: Engine | None = None
+        try:
+            self._decoder = engine = Engine(params)
+        except EncoderModelError:
+            if params.has_port:
+                raise InputError(f"{params.model} is an encoder, which takes no workers") from None
+            self._encoders.insert(0, Encoder(open_bert(params.model), params, is_alone=True))
+            self.context, self.sampling_defaults = self._encoders[0].context, dict[str, Any]()
+        else:
+            self.params, self.context = engine.params, engine.context
+            self.sampling_defaults = engine.sampling_defaults
+
+    @property
+    def _engine(self) -> Engine:
+        if not self._decoder:
+            raise InputError(f"{self.params.model} is an encoder, which only embeds or reranks")
+        return self._decoder
 
     def __enter__(self) -> Self:
-        self._engine.start()
+        if self._decoder:
+            self._decoder.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -52,16 +74,19 @@ class Ring:
     @property
     def load_s(self) -> float:
         """How long the ring took to start. 0 until it has."""
-        return self._engine.load_s
+        return self._decoder.load_s if self._decoder else 0.0
 
     @property
     def recoveries(self) -> int:
         """How often the ring has been formed again after a loss."""
-        return self._engine.status().recoveries
+        return self._decoder.status().recoveries if self._decoder else 0
 
     def close(self) -> None:
         """Fail open requests, let the workers go, and stop those that `local` started."""
-        self._engine.close()
+        for encoder in self._encoders:
+            encoder.close()
+        if self._decoder:
+            self._decoder.close()
 
     def wait(self) -> None:
         """Block until the ring is closed, or raise its failure when there is one."""
@@ -102,6 +127,33 @@ class Ring:
     def score(self, prompt: Prompt) -> list[float]:
         """The logprob of each token but the first. Text is taken raw, with no chat template."""
         return self._engine.score(prompt)
+
+    def embed(
+        self,
+        texts: str | Sequence[str | Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Floats:
+        """A row for each text or list of ids, or one vector for one string.
+
+        They come from the first `encoder` that embeds, or else from the ring's own model.
+        """
+        model: Embedder | None = next((e for e in self._encoders if not e.pooler.is_scorer), None)
+        if not model and self._decoder:
+            model = RingEmbedder(self._decoder, decoder_pooler(self._decoder.checkpoint))
+        inputs = [texts] if isinstance(texts, str) else texts
+        vectors = (model or self._encoders[0]).embed(inputs, prompt_name, dimensions, truncate)
+        return vectors.ravel() if isinstance(texts, str) else vectors
+
+    def rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool = False
+    ) -> list[float]:
+        """Each document's score, from the first `encoder` that reranks. The highest fits best."""
+        if not (model := next((e for e in self._encoders if e.pooler.is_scorer), None)):
+            raise InputError("this ring has no reranker; give one as its encoder option")
+        return model.rerank(query, documents, truncate)
 
     def ranks(self) -> list[RankReport]:
         """Each rank's layers, backend, traffic and memory so far."""

@@ -151,10 +151,6 @@ def _on_hub(id: HubId) -> ModelFiles:
     return files_in_hub(source, id)
 
 
-def open_in_hub(source: Source, id: HubId) -> Weights:
-    return files_in_hub(source, id).open()
-
-
 def files_in_hub(source: Source, id: HubId) -> ModelFiles:
     entry, others = choose_entry(source, id.quant)
     if others:
