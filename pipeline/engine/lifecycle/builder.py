@@ -280,9 +280,9 @@ class RingBuilder:
                 continue
             finally:
                 self._reserve()
-            if best is None or not _reads_disk(plan):
+            if best is None or not reads_disk(plan):
                 best = given_up
-            if not _reads_disk(plan):
+            if not reads_disk(plan):
                 break
         assert best is not None
         self._reserved = self._reserve(without=best)
@@ -399,6 +399,6 @@ class RingBuilder:
         return answer
 
 
-def _reads_disk(plan: Plan) -> bool:
+def reads_disk(plan: Plan) -> bool:
     budgets = ((one.weight_budget, one.expert_budget) for one in plan.assignments)
     return any(pair != (None, None) for pair in budgets)
