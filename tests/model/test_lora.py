@@ -160,7 +160,9 @@ def test_what_cannot_be_applied_exactly_is_refused_by_name(tmp_path, pairs, conf
 
 def test_other_files_and_experts_are_refused(tmp_path, llama):
     expert = {"model.layers.1.mlp.experts.0.up_proj": _pair(32)}
+    granite = tmp_path / "g.gguf", llama[0], {"model.layers.1.self_attn.q_proj": _pair()}
     for lora, variant, message in [
+        (adapters.save_gguf(*granite, "granitehybrid"), "granite4", "either of two orders"),
         (adapters.save_peft(tmp_path / "experts", expert), "deepseek-v3", "routed experts"),
         (
             adapters.save_gguf(tmp_path / "a.gguf", *llama, "qwen2"),

@@ -27,9 +27,8 @@ from .adapters import DELTA, A, Adapters, B, digest_of, summed
 from .files import MERGE_IT, AdapterFile, Module, read_adapter
 
 _OTHER_BASE = "It was probably made for another model."
-_NOT_PLAIN = re.compile(
-    r"\.(ffn_gate_inp|attn_output_a|hc_)"
-)  # routers, by head, mixers of streams
+# Routers, a product by head, and the mixers of streams.
+_NOT_PLAIN = re.compile(r"\.(ffn_gate_inp|attn_output_a|hc_)")
 Make = Callable[[Tensor], Tensor]
 
 
@@ -105,6 +104,11 @@ def _terms(checkpoint: Checkpoint, file: AdapterFile, scale: float) -> Iterator[
             ) from None
         layer, role = name.split(".")[1:3]
         mixer = config.blocks[int(layer)].mixer
+        if file.architecture == "granitehybrid" and role in ("attn_q", "attn_k"):
+            raise InputError(
+                f"{file.label} adapts {source}, whose rows llama.cpp's converter writes in either "
+                "of two orders for Granite 4. Give the adapter as PEFT saved it."
+            )
         if isinstance(mixer, DeltaNetConfig) and isinstance(reader, Gguf) != isinstance(own, Gguf):
             if isinstance(reader, Gguf):  # whose order of heads only a model's own file tells
                 raise InputError(
