@@ -121,8 +121,9 @@ class Vit:
         return tensor
 
     def working_values(self) -> int:
-        """The most floats that a patch needs at once."""
-        return 6 * self.hidden + max(6 * self.heads * self.head_dim, 4 * self.padded_width)
+        """About the most floats that a patch needs at once."""
+        mlp = self.padded_width * (3 if self.is_clipped else 1)
+        return 4 * self.hidden + 5 * self.heads * self.head_dim + mlp
 
 
 def _with_zeros(tensor: Tensor, rows: int, columns: int) -> Tensor:
