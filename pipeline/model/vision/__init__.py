@@ -13,6 +13,7 @@ from pipeline.errors import InputError
 from pipeline.kernels.block_types import FLOAT_TYPES, WEIGHT_TYPES
 from pipeline.kernels.interface import Floats, Ids, Ops
 from pipeline.model.checkpoint import Checkpoint
+from pipeline.model.files.source import HubUnreachable
 from pipeline.model.files.tensor import row_bytes
 from pipeline.model.loader import Loader
 from pipeline.model.manifest import verify_download
@@ -23,7 +24,15 @@ from .files import Found, find_tower
 from .network import PATCHES, Network, is_matrix, quant_of
 from .pixels import places
 
-__all__ = ["IMAGE_TOKENS", "CannotSee", "PreparedImage", "Tower", "Vision", "open_vision"]
+__all__ = [
+    "IMAGE_TOKENS",
+    "CannotSee",
+    "PreparedImage",
+    "Tower",
+    "Vision",
+    "open_vision",
+    "pull_vision",
+]
 
 IMAGE_TOKENS = 4096  # only Qwen's processors allow more: 16,384
 
@@ -41,6 +50,15 @@ def open_vision(
     except InputError as error:
         raise CannotSee(str(error)) from error
     return Vision(found.family.within(image_tokens), checkpoint, found)
+
+
+def pull_vision(checkpoint: Checkpoint) -> None:
+    """Download all that images need, if the model takes any."""
+    try:
+        open_vision(checkpoint).fetch()
+    except CannotSee as error:
+        if isinstance(error.__cause__, HubUnreachable):
+            raise
 
 
 @dataclass(frozen=True, eq=False)
