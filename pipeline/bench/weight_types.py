@@ -22,6 +22,7 @@ _SIDE = 4096
 _NEAREST = {
     "NVFP4_S": "MXFP4",
     "INT4_G32_BF16": "Q4_0",
+    "INT4_G128_BF16": "Q4_0",
     "INT4_G64_BF16_B": "Q4_K",
     "INT4_G128_F16_Z": "Q4_K",
     "INT8_G64_BF16_B": "Q8_0",

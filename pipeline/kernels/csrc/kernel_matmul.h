@@ -148,6 +148,13 @@ INLINE void multiply_quantised(FormId id, Form f, const Panel panels[], const Ac
             multiply_grid(f, panels + p, row, x->blocks, out + p * PANEL);
         return;
     }
+    /* With a header for every block, asking how to read each one shows in the time. The usual
+     * type of that kind, which is Kimi K2.5's, gets a loop that does not ask. */
+    if (x->tokens == 1 && id == FORM_INT4 && !f.affine.span && f.affine.scale == SCALE_BF16 &&
+        f.affine.offset == MIDDLE) {
+        f.affine = (Affine){0, SCALE_BF16, MIDDLE, 8};
+        return stream_tiles(id, f, panels, x, 1, out);
+    }
     if (x->tokens == 1) return stream_tiles(id, f, panels, x, 1, out);
     if (x->tokens == 2 && STREAM_TILE > 2) return stream_tiles(id, f, panels, x, 2, out);
     if (x->tokens <= 4 && STREAM_TILE > 4) return stream_tiles(id, f, panels, x, 4, out);
