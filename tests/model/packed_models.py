@@ -126,8 +126,8 @@ def by_width(narrow, wide):
     return lambda shape: wide(shape) if shape[-1] % 64 or shape[-2] < 64 else narrow(shape)
 
 
-def compressed(*kinds):
-    groups = [{"weights": {"type": kind, "num_bits": bits}} for kind, bits in kinds]
+def compressed(*kinds, **more):
+    groups = [{"weights": {"type": kind, "num_bits": bits, **more}} for kind, bits in kinds]
     return {"quant_method": "compressed-tensors", "config_groups": dict(enumerate(groups))}
 
 
@@ -155,7 +155,7 @@ FORMATS = {
             partial(pack_quantized, group=64, symmetric=False),
             partial(pack_quantized, bits=8, group=None, dtype=torch.float32, symmetric=False),
         ),
-        compressed(("int", 4), ("int", 8)),
+        compressed(("int", 4), ("int", 8), symmetric=False),
         "INT4_G64_BF16_Z",
     ),
     "int-quantized": (int_quantized, compressed(("int", 8)), "INT8_G64_F32_Z"),

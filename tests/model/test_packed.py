@@ -174,6 +174,7 @@ def test_modelopts_own_file_gives_the_scheme_and_is_pulled(tmp_path, monkeypatch
         ("pack-quantized", "weight_scale", None, "stored as I32"),
         ("pack-quantized", "weight_scale", lambda t: t[:, :2], "2 scales to 96 columns"),
         ("pack-quantized", "weight_packed", lambda t: t[:, :8], "3 scales to 64 columns"),
+        ("pack-quantized-mixed", "weight_zero_point", None, "no zero points"),
         ("modelopt", "weight_scale", lambda t: (t.float() * torch.nan).to(t.dtype), "NaN"),
         ("modelopt", "weight_scale_2", lambda t: t.repeat(3), "has the shape"),
         ("modelopt", "weight_scale_2", None, "no scale for the whole"),

@@ -24,7 +24,7 @@ from pipeline.kernels.interface import Bytes
 
 from .dequantise import unpacked
 from .quantised import FP8_TYPES, from_fp8, mxfp4_of_rows
-from .scheme import REORDERED, Scheme
+from .scheme import ASYMMETRIC, REORDERED, Scheme
 from .tensor import LatestMatrix, Tensor, transposed_array
 
 Read: TypeAlias = Callable[[int, int], Bytes]
@@ -86,8 +86,14 @@ def assembled(
         return _from_columns(codes, roles["scales"], sides, scheme.method, bits, latest)
     if scheme.method == "mlx" and not sides.biases:
         raise InputError(f"{codes.label} has scales, but no biases. Download it again.")
+    if scheme.method == ASYMMETRIC and not sides.zeros:
+        raise _no_zero_points(codes)
     sides = _only(sides, "scales", "groups", "biases" if scheme.method == "mlx" else "zeros")
     return _from_rows(codes, roles["scales"], sides, bits)
+
+
+def _no_zero_points(codes: Tensor) -> InputError:
+    return InputError(f"{codes.label} has scales, but no zero points. Download it again.")
 
 
 def _only(sides: Sides, *roles: str) -> Sides:
@@ -201,7 +207,7 @@ def _from_columns(
     """GPTQ and AWQ. A row is spread over all the codes, so the whole matrix is made at once."""
     each, is_awq, zeros = 32 // bits, method == "awq", sides.zeros
     if not zeros:
-        raise InputError(f"{codes.label} has scales, but no zero points. Download it again.")
+        raise _no_zero_points(codes)
     if len(scales.shape) != 2 or scales.shape[1] % each:
         raise scales.misshapen("[groups, rows]")
     (groups, rows), columns = scales.shape, codes.shape[0] * (1 if is_awq else each)

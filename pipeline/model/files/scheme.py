@@ -30,6 +30,7 @@ _NOT_USED = (
     *(".input_global_scale", ".input_zero_point", ".weight_shape"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale", ".output_scale"),
 )
+ASYMMETRIC = "compressed-tensors, asymmetric"  # the method, if all its integers have zero points
 REORDERED = "columns that were reordered for quantising (act-order)"
 
 
@@ -168,8 +169,13 @@ def _compressed_tensors(settings: Settings, values: dict[str, Any]) -> Scheme:
         raise _refusal(
             settings, f"compressed-tensors, {' and '.join(sorted(unknown)) or 'no weights'}"
         )
+    symmetry = {kind.get("symmetric") is not False for kind in kinds if kind.get("type") == "int"}
     return Scheme(
-        "fp8" if found == {"float8"} else "compressed-tensors",
+        "fp8"
+        if found == {"float8"}
+        else ASYMMETRIC
+        if symmetry == {False}
+        else "compressed-tensors",
         tuple(bits for bits in AFFINE_BITS if f"int{bits}" in found),
         _block(settings, blocks[0] if blocks else None),
     )
