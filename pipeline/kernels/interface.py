@@ -63,9 +63,9 @@ class Norm(NamedTuple):
 class Activation(NamedTuple):
     """How a gated MLP joins its gate `g` and its up projection `u`.
 
-    `silu` and `gelu_tanh` are that function of g, times u. `clamped` first keeps g under `limit`
-    and u within it, and is then `g * sigmoid(1.702 * g) * (u + 1)`. `clamped_silu` keeps them so
-    too, and is then `silu`. `relu2` is `max(u, 0) ** 2`, for an MLP that has no gate.
+    `silu`, `gelu` and `gelu_tanh` are that function of g, times u. `clamped` first keeps g under
+    `limit` and u within it, and is then `g * sigmoid(1.702 * g) * (u + 1)`. `clamped_silu` keeps
+    them so too, and is then `silu`. `relu2` is `max(u, 0) ** 2`, for an MLP that has no gate.
     """
 
     kind: str = "silu"
@@ -111,7 +111,7 @@ class PlainMlp(NamedTuple):
 #     Activation  activation(a, b) * scale, with the bits of a gated MLP. For relu2, a is u
 Rule: TypeAlias = Literal["sum", "product", "soft_cap", "silu", "sigmoid", "root"] | Activation
 RULES = "sum", "product", "soft_cap", "silu", "sigmoid", "root"
-ACTIVATIONS = "silu", "gelu_tanh", "clamped", "clamped_silu", "relu2"
+ACTIVATIONS = "silu", "gelu_tanh", "clamped", "clamped_silu", "gelu", "relu2"
 
 
 def check_rule(a: Array, b: Array | None, rule: Rule, scale: float) -> None:

@@ -18,16 +18,6 @@ KERNEL void layer_norm(const float *x, const float *weight, const float *bias, f
     for (int i = 0; i < count; i++) out[i] += bias[i];
 }
 
-/* x times the normal distribution's integral up to x, within 1e-7 and a rounding. The polynomial is
- * a minimax fit, from 0 to 6, to the logarithm of that distribution's tail. */
-INLINE vf vf_gelu(vf x) {
-    const float fit[] = {5.00683e-6f,   -2.0888988e-5f, -5.4076299e-4f, 7.5958151e-3f,
-                         -0.052865747f, -0.45908809f,   -1.1511182f,    -1};
-    vf size = vf_min(vf_all(6), vf_abs(x)), tail = vf_all(fit[0]);
-    UNROLLED_FOR (int i = 1; i < 8; i++) tail = vf_fma(tail, size, vf_all(fit[i]));
-    return vf_fma(-size, vf_exp2(tail), vf_max(vf_all(0), x));
-}
-
 INLINE void activate_each(int kind, float *x, int count) {
     for (int i = 0; i < count; i += LANES) {
         vf v = vf_load(x + i), odds = v;

@@ -40,7 +40,7 @@ typedef struct {
     int tokens, blocks;
     const int32_t *rows; /* the row that each token is in, or NULL if they are in order */
     union {
-        float *values;         /* for float forms: [tokens][blocks * BLOCK] */
+        float *values;         /* for float forms: [tokens][float_stride(blocks) * BLOCK] */
         QuantBlock *quantised; /* for the others: [tokens][blocks] */
     };
 } Activations;
@@ -57,6 +57,7 @@ typedef struct {
         GELU_TANH,
         CLAMPED,
         CLAMPED_SILU,
+        GELU,
         RELU2,
         PLAIN_GELU,
         PLAIN_GELU_TANH,

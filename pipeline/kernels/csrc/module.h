@@ -103,11 +103,9 @@ static inline int as_matrix(PyObject *object, const Matrix **out) {
 }
 
 static inline int as_activation(PyObject *object, Activation *out) {
-    static const char *const names[] = {[SILU] = "silu",
-                                        [GELU_TANH] = "gelu_tanh",
-                                        [CLAMPED] = "clamped",
-                                        [CLAMPED_SILU] = "clamped_silu",
-                                        [RELU2] = "relu2"};
+    static const char *const names[] = {[SILU] = "silu",       [GELU_TANH] = "gelu_tanh",
+                                        [CLAMPED] = "clamped", [CLAMPED_SILU] = "clamped_silu",
+                                        [GELU] = "gelu",       [RELU2] = "relu2"};
     const char *name;
     if (!PyArg_ParseTuple(object, "sf", &name, &out->limit)) return false;
     for (out->kind = SILU; out->kind <= RELU2; out->kind++)

@@ -50,6 +50,8 @@ def activate(activation: Activation, gate: Tensor | None, up: Tensor) -> Tensor:
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     if activation.kind == "clamped":
         return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    if activation.kind == "gelu":
+        return gelu(gate) * up
     return (gelu(gate, approximate="tanh") if activation.kind == "gelu_tanh" else silu(gate)) * up
 
 

@@ -57,7 +57,7 @@ INLINE u32 float_to_half(float x) {
     return (size < 113 << 23 ? tiny : size <= 0x7F800000 ? normal : 0x7E00) | (bits >> 16 & 0x8000);
 }
 
-enum { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED, CLAMPED_SILU, RELU2 };
+enum { NO_ACTIVATION, SILU, GELU_TANH, CLAMPED, CLAMPED_SILU, GELU, RELU2 };
 
 INLINE float soft_capped(float x, float cap) {
     float e = power_of_e(fabsf(x) / cap * -2.0f);
@@ -66,8 +66,19 @@ INLINE float soft_capped(float x, float cap) {
 
 INLINE float relu2(float x) { return larger(0.0f, x) * larger(0.0f, x); }
 
+INLINE float gelu(float x) {
+    float size = smaller(6.0f, fabsf(x)), tail = fmaf(5.00683e-6f, size, -2.0888988e-5f);
+    tail = fmaf(tail, size, -5.4076299e-4f);
+    tail = fmaf(tail, size, 7.5958151e-3f);
+    tail = fmaf(tail, size, -0.052865747f);
+    tail = fmaf(tail, size, -0.45908809f);
+    tail = fmaf(tail, size, -1.1511182f);
+    return fmaf(-size, power_of_two(fmaf(tail, size, -1.0f)), larger(0.0f, x));
+}
+
 /* For all kinds but RELU2. */
 INLINE float activate(int kind, float limit, float gate, float up) {
+    if (kind == GELU) return gelu(gate) * up;
     float odds = gate;
     if (kind == GELU_TANH) odds = gate * (gate * gate * 0.07135481f + 1.59576912f);
     if (kind == CLAMPED || kind == CLAMPED_SILU) {

@@ -125,17 +125,6 @@ KERNEL combine(GLOBAL const float *a, GLOBAL const float *b, int width, int rule
 #ifdef KERNEL_activate_and_clamp
 enum { PLAIN_GELU, PLAIN_GELU_TANH, PLAIN_QUICK_GELU, PLAIN_SILU, PLAIN_RELU };
 
-/* As in csrc/kernel_encoder.h. */
-INLINE float gelu(float x) {
-    float size = smaller(6.0f, fabsf(x)), tail = fmaf(5.00683e-6f, size, -2.0888988e-5f);
-    tail = fmaf(tail, size, -5.4076299e-4f);
-    tail = fmaf(tail, size, 7.5958151e-3f);
-    tail = fmaf(tail, size, -0.052865747f);
-    tail = fmaf(tail, size, -0.45908809f);
-    tail = fmaf(tail, size, -1.1511182f);
-    return fmaf(-size, power_of_two(fmaf(tail, size, -1.0f)), larger(0.0f, x));
-}
-
 /* A thread takes one value of row GROUP_X. Any other `kind` is no activation. */
 KERNEL activate_and_clamp(GLOBAL const float *x, int width, int kind, float low, float high,
                           GLOBAL float *out) {
