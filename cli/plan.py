@@ -24,8 +24,11 @@ from pipeline.cluster.plan.groups import slowest_exchange
 from pipeline.cluster.plan.layout import DEPTH, PROMPT, Part
 from pipeline.cluster.plan.machines import Gpu, Links, Machine, Speeds
 from pipeline.comm.probe import LinkSpeed
+from pipeline.engine.image_feed import ImageEncoder, find_vision, room_on_head
+from pipeline.engine.lifecycle.builder import reads_disk
 from pipeline.engine.speculative.drafters import draft_memory
 from pipeline.errors import InputError
+from pipeline.model.lora.fit import open_model
 from pipeline.options import Converter, Option, number, read_table, shown_size, size, switch
 from pipeline.params import MAX_RANKS
 
@@ -339,16 +342,32 @@ def _table(*headings: str) -> Table:
     return table
 
 
+def _as_a_head_would(params: ContextParams, fresh: bool) -> Advice:
+    """With room for a draft layer and a vision tower, unless the model's own layers need it."""
+    checkpoint, draft = open_model(params), draft_memory(params)
+    vision = find_vision(checkpoint, params)
+    tower = None if isinstance(vision, str) else ImageEncoder(vision, checkpoint.config, params)
+    towers = [tower, None] if tower and tower.is_optional else [tower]
+    drafts = [draft, 0] if draft and not params.draft_model else [draft]
+    rooms, best = [room_on_head(size, one) for one in towers for size in drafts], None
+    for left in reversed(range(len(rooms))):
+        try:
+            advice = advise(params, fresh, *rooms[-1 - left])
+        except DoesNotFit:
+            if not (left or best):
+                raise
+        else:
+            if not reads_disk(advice.choice.plan):
+                return advice
+            best = best or advice
+        fresh = False
+    assert best
+    return best
+
+
 def print_plan(flags: Namespace, options: dict[str, Any]) -> None:
     if flags.machines is None:
-        params = ContextParams.of(**options)
-        draft = draft_memory(params)
-        try:
-            advice = advise(params, flags.fresh, draft)
-        except DoesNotFit:
-            if params.draft_model or not draft:
-                raise
-            advice = advise(params)  # a head would do without the model's draft layer too
+        advice = _as_a_head_would(ContextParams.of(**options), flags.fresh)
     else:
         machines, links = read_machines(flags.machines)
         advice = advise_on(ContextParams.of(**options, local=len(machines)), machines, links)

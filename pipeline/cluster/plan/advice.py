@@ -27,8 +27,11 @@ class Advice(NamedTuple):
     links: Links
 
 
-def advise(params: ContextParams, fresh: bool = False, draft: int = 0) -> Advice:
-    """Plans with this machine as the head. Workers may be idle or in use. `draft` is in bytes."""
+def advise(params: ContextParams, fresh: bool = False, draft: int = 0, other: int = 0) -> Advice:
+    """Plans with this machine as the head. Workers may be idle or in use.
+
+    `draft` and `other` are as for Planner.reserve.
+    """
     checkpoint = open_model(params)
     # A head's own process counts against its memory, so this one is made as large.
     head_state = Backends(params), params.max_memory and load_tokenizer(checkpoint)
@@ -42,7 +45,7 @@ def advise(params: ContextParams, fresh: bool = False, draft: int = 0) -> Advice
             time.sleep(params.discover_wait)
             members += [found for found in sorted(finder.addresses()) if found not in members]
     planner = Planner(params, checkpoint, advises=True, fresh=fresh)
-    planner.reserve(draft)
+    planner.reserve(draft, other)
     choice = planner.choice(members)
     del head_state
     return _compared(

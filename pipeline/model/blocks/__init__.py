@@ -87,7 +87,3 @@ def load_block(load: Loader, layer: int, cache_type: str, stores: StoreMaker) ->
         return StreamsBlock(mixer, feed_forward, Streams(config.ending, load, layer))
     ending = load_feed_forward(config.ending, load, layer, stores) if config.ending else None
     return Block(mixer, feed_forward, ending)
-
-
-def forgets_after(mixer: MixerConfig) -> float:
-    return mixer.cost("f16").forgets_after
