@@ -425,6 +425,19 @@ def image(params: own.ImageParams, options: Options, progress: Progress) -> Repo
     return measure_image(ContextParams.of(**options), params, progress)
 
 
+@bench(
+    own.EmbedParams,
+    about="measure how fast short passages are embedded, against sentence-transformers",
+    usage="-m MODEL [-t N] ...",
+    ring=["model", "threads"],
+    quiet=True,
+)
+def embed(params: own.EmbedParams, options: Options, progress: Progress) -> Report:
+    from pipeline.bench.embedding import measure_embedding
+
+    return measure_embedding(ContextParams.of(**options), params, progress)
+
+
 def _add_commands(commands: Commands) -> None:
     for one in (
         speed,
@@ -438,6 +451,7 @@ def _add_commands(commands: Commands) -> None:
         trace,
         device,
         types,
+        embed,
         image,
     ):
         one.add_to(commands)

@@ -405,4 +405,13 @@ class TypesParams(Params):
         "256MiB", size, "SIZE", "of each type; several times the processor's cache", "measure")
     runs: int = option(
         31, _REPEATS, "N", "runs of each type; a confidence interval takes 6", "measure")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedParams(Params):
+    """The options of `pipeline-bench embed`."""
+
+    passages: int = option(1000, integer(1, 1 << 20), "N", "of 10 to 60 words each", "measure")
+    runs: int = option(
+        7, _REPEATS, "N", "runs of each side; a confidence interval takes 6", "measure")
 # fmt: on

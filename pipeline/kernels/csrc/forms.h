@@ -226,6 +226,10 @@ ALWAYS_INLINE uint8_t *header_at(Form f, Panel p, int block) {
     return p.headers + ((p.first + (size_t)block) >> chunk_span(f)) * header_bytes(f);
 }
 
+/* The blocks from one token's floats to the next one's. An odd number keeps the rows of a tile in
+ * different sets of the first-level cache. */
+ALWAYS_INLINE size_t float_stride(int blocks) { return (size_t)blocks | 1; }
+
 /* Column `column` of a block, for weights of `size` bytes. */
 ALWAYS_INLINE uint8_t *floats_at(int size, Panel p, int block, int column) {
     const size_t run = BLOCK / STRIPES;

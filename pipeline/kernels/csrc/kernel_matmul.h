@@ -176,7 +176,7 @@ INLINE void float_tile(FormId form, Panel panel, const Activations *x, int token
     const int run = BLOCK / STRIPES, size = float_bytes(form), ahead = weights_ahead(1, 8 * size);
     const float *rows[FLOAT_TILE];
     UNROLLED_FOR (int t = 0; t < tile; t++)
-        rows[t] = x->values + (size_t)tile_token(x, token + t) * x->blocks * BLOCK;
+        rows[t] = x->values + tile_token(x, token + t) * float_stride(x->blocks) * BLOCK;
     for (int b = from; b < end; b++) {
         vf sums[FLOAT_TILE][PARTS];
         UNROLLED_FOR (int t = 0; t < tile; t++)

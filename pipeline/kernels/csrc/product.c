@@ -9,7 +9,8 @@ static const Activations *input_for(const Inputs *inputs, const Matrix *matrix) 
 }
 
 static size_t row_bytes(const Activations *x) {
-    return x->blocks * (is_float(x->form) ? BLOCK * sizeof(float) : sizeof(QuantBlock));
+    if (is_float(x->form)) return float_stride(x->blocks) * BLOCK * sizeof(float);
+    return x->blocks * sizeof(QuantBlock);
 }
 
 static size_t input_bytes(const Activations *x) {
@@ -37,10 +38,13 @@ void place_inputs(Inputs *inputs, uint8_t *memory) {
         inputs->kinds[i].values = (float *)memory;
 }
 
-/* Puts `count` blocks of values at block number `first`, and every `stride` blocks from there. */
-static void put_blocks(const Kernels *kernels, const Inputs *inputs, size_t first, size_t stride,
-                       int count, const float *values) {
+/* Puts `count` blocks of values from a token's block `block` on: along its row, or down a column.
+ */
+static void put_blocks(const Kernels *kernels, const Inputs *inputs, int token, int block,
+                       bool is_column, int count, const float *values) {
     for (const Activations *to = inputs->kinds; to < inputs->kinds + inputs->count; to++) {
+        size_t row = is_float(to->form) ? float_stride(to->blocks) : (size_t)to->blocks;
+        size_t first = token * row + block, stride = is_column ? row : 1;
         if (!is_float(to->form))
             kernels->quantise(to->form, values, count, to->quantised + first, stride);
         for (int i = 0; is_float(to->form) && i < count; i++)
@@ -66,13 +70,12 @@ void put_row(const Kernels *kernels, const Inputs *inputs, int token, Source sou
         for (int i = columns; i % BLOCK; i++) row[i] = 0;
         x = row;
     }
-    put_blocks(kernels, inputs, (size_t)token * blocks, 1, blocks, x);
+    put_blocks(kernels, inputs, token, 0, false, blocks, x);
 }
 
 void put_column(const Kernels *kernels, const Inputs *inputs, int block, int first, int tokens,
                 const float *values) {
-    size_t blocks = (size_t)inputs->kinds[0].blocks;
-    put_blocks(kernels, inputs, first * blocks + block, blocks, tokens, values);
+    put_blocks(kernels, inputs, first, block, true, tokens, values);
 }
 
 void multiply_rows(const Kernels *kernels, const Matrix *matrix, const float *bias, int block,
