@@ -8,7 +8,6 @@ import pkgutil
 from typing import NamedTuple, TypeAlias
 
 from pipeline.kernels.interface import Array
-from pipeline.model.config import MixerConfig
 from pipeline.model.config.streams import StreamsConfig
 from pipeline.model.experts import StoreMaker
 from pipeline.model.loader import Loader
