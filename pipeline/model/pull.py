@@ -13,6 +13,7 @@ from .files.locate import files_in_hub
 from .manifest import verify_download
 from .sampling_defaults import sampling_defaults
 from .tokenizer import load_tokenizer
+from .vision import pull_vision
 
 
 def pull(model: str) -> None:
@@ -42,4 +43,5 @@ def pull(model: str) -> None:
         source.fetch(shard)
     checkpoint.fetch(checkpoint.all_tensors())
     verify_download(checkpoint, checkpoint.all_tensors())
+    pull_vision(checkpoint)
     source.pin()
