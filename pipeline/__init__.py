@@ -9,13 +9,15 @@ from .params import CommParams, ContextParams, SamplingParams
 
 if TYPE_CHECKING:
     from .comm import recv_tensors, send_tensors
-    from .comm.dump import read_dump
+    from .comm.codecs.arrays import decode, encode
+    from .comm.dump import Activations, read_dump, read_dumps
     from .engine.api.engine import Conversation
     from .engine.api.generation import Generation
     from .engine.api.ring import Ring
     from .engine.output.tasks import Completion
 
 __all__ = [
+    "Activations",
     "CodecContext",
     "CodecOption",
     "CommParams",
@@ -29,7 +31,10 @@ __all__ = [
     "RingError",
     "SamplingParams",
     "WireError",
+    "decode",
+    "encode",
     "read_dump",
+    "read_dumps",
     "recv_tensors",
     "register_codec",
     "send_tensors",
@@ -37,11 +42,15 @@ __all__ = [
 
 # Imported on first use, so that --help and a bad flag need not wait for numpy.
 _HOMES = {
+    "Activations": ".comm.dump",
     "Completion": ".engine.output.tasks",
     "Conversation": ".engine.api.engine",
     "Generation": ".engine.api.generation",
     "Ring": ".engine.api.ring",
+    "decode": ".comm.codecs.arrays",
+    "encode": ".comm.codecs.arrays",
     "read_dump": ".comm.dump",
+    "read_dumps": ".comm.dump",
     "recv_tensors": ".comm",
     "send_tensors": ".comm",
 }

@@ -58,7 +58,7 @@ class Shapers(contextlib.AbstractContextManager["Shapers"]):
 
     def front(self, listening: Address) -> Address:
         """Start a proxy for a port, and return the address to use in its place."""
-        script = Path(__file__).with_name("relay.py")
+        script = Path(__file__).parents[1] / "cluster" / "launch" / "relay.py"
         arguments = listening.host, listening.port, self._shape.bits_per_s / 8, self._shape.delay_s
         relay = subprocess.Popen(
             [sys.executable, "-I", str(script), *map(str, arguments)],

@@ -26,6 +26,21 @@ def allowed_processors() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+@cache
+def processor_name() -> str:
+    """The maker's name for the processor, or else its architecture."""
+    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return " ".join(line.partition(":")[2].split())
+    if sys.platform == "darwin":
+        name, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
+        ask = ctypes.CDLL(None).sysctlbyname
+        if not ask(b"machdep.cpu.brand_string", name, ctypes.byref(size), None, ctypes.c_size_t()):
+            return name.value.decode(errors="replace")
+    return os.environ.get("PROCESSOR_IDENTIFIER") or platform.machine()
+
+
 def usable_cores(root: Path = _ROOT) -> int:
     """Physical cores, within this process's affinity and its container's quota."""
     allowed, cpus = allowed_processors(), root / "sys/devices/system/cpu"

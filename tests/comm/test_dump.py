@@ -18,7 +18,7 @@ STORED = bytes.fromhex(
     "0000803f 000000c0 0000003f 00000000 0050c347 00004040"
 )
 INDEX = (
-    '{"format": "pipeline-run dump", "version": 1, "run": "00000000000000ff", "model": "m", '
+    '{"format": "pipeline-run dump", "version": 2, "run": "00000000000000ff", "model": "m", '
     '"rank": 0, "ranks": 2}\n'
     '{"file": "send_0.bin", "batch": 4, "layer": 3, "datatype": "f16", "wire_bytes": 12, '
     '"rows": [{"sequence": 7, "start": 10, "tokens": 2}]}\n'
@@ -35,7 +35,7 @@ def send(made):
     return made
 
 
-def test_version_1_is_these_bytes(tmp_path):
+def test_version_2_is_these_bytes(tmp_path):
     send(dump(tmp_path))
     assert {one.name: one.read_bytes() for one in tmp_path.iterdir()} == {
         "send_0.bin": STORED,

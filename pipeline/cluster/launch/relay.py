@@ -1,4 +1,4 @@
-"""A program that relays TCP on loopback at a set rate and delay. `pipeline.bench.link` runs it.
+"""A program that relays TCP on loopback at a set rate and delay. `shapers.py` runs it.
 
     relay.py HOST PORT BYTES_PER_S DELAY_S
 
