@@ -13,6 +13,7 @@ from safetensors.torch import load, save_file
 from pipeline.kernels.choose import cpu_ops
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import ModelMismatch
+from pipeline.model.pull import pull
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.model.vision import CannotSee, open_vision
 from pipeline.model.vision.decode import Size
@@ -272,3 +273,14 @@ def test_the_hubs_mmproj_is_downloaded_with_the_first_image(saved, tmp_path, mon
         tiny_models.flip_a_bit(vision.checkpoint, "mm.model.fc.weight")
         with pytest.raises(ModelMismatch, match="mmproj-tiny-F32"):
             rows_of(opened("org/tiny"))
+
+
+@pytest.mark.parametrize("format", ["safetensors", "gguf"])
+def test_a_pulled_model_sees_with_no_network(format, saved, tmp_path, monkeypatch):
+    path = saved("idefics3", format)
+    with mock_hub.serving(monkeypatch, tmp_path) as hub:
+        hub.repos = {"org/tiny": path.parent if format == "gguf" else path}
+        pull("org/tiny")
+        hub.requests.clear()
+        np.testing.assert_allclose(rows_of(opened("org/tiny")), expected("idefics3"), atol=5e-5)
+        assert hub.requests == []
