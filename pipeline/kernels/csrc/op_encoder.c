@@ -7,7 +7,9 @@
 
 #include <string.h>
 
-enum { BUNDLE = 48, SHARE = 4 * BUNDLE, SEGMENT_PAGES = 8 };
+#include "prefetch.h"
+
+enum { BUNDLE = 48, SHARE = 4 * BUNDLE, SEGMENT_PAGES = 8, ROWS_AHEAD = 8 };
 static const float LOG2_E = 1.44269504f;
 
 typedef struct {
@@ -49,10 +51,24 @@ static const float *placed(const Job *job, int row, int head, Norm norm, int rot
     return out;
 }
 
+/* A head's rows lie too far apart for the processor to see them coming. */
+ALWAYS_INLINE void prefetch_head(const Job *job, int row, int head) {
+    int dim = job->spec->layout.dim;
+    const uint8_t *first = (const uint8_t *)job->qkv;
+    size_t at = sizeof(float) * ((size_t)row * qkv_heads(job->spec) + head) * dim;
+    for (int i = 0; i < 4 * dim + 64; i += 64) prefetch(first, at + i, 1);
+}
+
 static void fill_pages(const Job *job, Share share, Room *room) {
     const AttentionSpec *spec = job->spec;
     const HeadLayout *l = &spec->layout;
     for (int t = 0, head = spec->heads + share.kv_head; t < share.tokens; t++) {
+        int ahead = share.row + (t + ROWS_AHEAD) % share.tokens,
+            next = t + ROWS_AHEAD >= share.tokens;
+        prefetch_head(job, ahead, head + next);
+        prefetch_head(job, ahead, head + next + spec->kv_heads);
+        if (t < BUNDLE)
+            prefetch_head(job, share.row + t, share.kv_head * spec->heads / spec->kv_heads);
         uint8_t *page = room->pages + t / PAGE_TOKENS * l->bytes;
         float *keys = (float *)page + t % PAGE_TOKENS;
         float *value = (float *)(page + l->values) + t % PAGE_TOKENS * l->padded;
@@ -80,6 +96,8 @@ static void attend_bundle(const Job *job, Share share, int count, const Room *ro
                                     spec->scale * LOG2_E, room->queries + i * l->padded),
                              0, share.tokens - 1};
         outputs[i] = job->out + ((size_t)row * spec->heads + head) * l->dim;
+        for (int n = 0; n < 4 * l->dim; n += 64) prefetch((const uint8_t *)outputs[i], n, 1);
+        if (pages > 1) prefetch_head(job, row + BUNDLE / group, head);
     }
     for (int first = 0; first < pages; first += SEGMENT_PAGES) {
         float *softmaxes = first ? room->part : room->total; /* a merge with nothing is a copy */
