@@ -31,7 +31,7 @@ def pull(model: str) -> None:
     try:
         weights = files.open()
     except EncoderModelError:
-        bert_in(str(id), files)
+        bert_in(str(id), files).read_framing()
         source.pin()
         return
     checkpoint = Checkpoint(str(id), weights, files.open)

@@ -53,11 +53,11 @@ class Embedders:
                 raise ApiError(404, message, "model_not_found", "model")
             yield fitting[0], catalogue.encoders[fitting[0]]
             return
-        if not preset and (scores or not models.preset):
+        if not preset and len(catalogue.presets) != 1:  # or the answer would change with each swap
             kind = "reranker" if scores else "embedding model"
             message = f"this server has no {kind} to use by default; --encoder MODEL would add one"
             raise ApiError(404, message, "model_not_found", "model")
-        preset = preset or (await models.find(None))[0]
+        preset = preset or next(iter(catalogue.presets.values()))
         try:
             found = await self._open(preset)
         except InputError as error:
@@ -66,7 +66,12 @@ class Embedders:
         if isinstance(found, Encoder):
             yield preset.alias, found
         elif scores:
-            raise ApiError(400, f"{preset.alias} is no reranker", "invalid_value", "model")
+            raise ApiError(
+                400,
+                f"{preset.alias} makes embeddings, and is no reranker",
+                "invalid_value",
+                "model",
+            )
         else:
             async with models.use(preset.alias) as lease:
                 yield lease.alias, RingEmbedder(lease.engine, found, user)

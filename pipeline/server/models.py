@@ -20,7 +20,7 @@ from pipeline.engine.api.engine import Engine
 from pipeline.engine.lifecycle.recovery import RingStatus
 from pipeline.errors import EncoderModelError, PipelineError, RingError
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.encoder.bert_files import BertFiles, open_bert
+from pipeline.model.encoder.bert_files import BertFiles, describe_bert
 from pipeline.model.encoder.pooler import only_embeds
 from pipeline.model.files.hub_id import HubId
 from pipeline.model.shard import Backends
@@ -461,7 +461,7 @@ def _card_of(params: ContextParams) -> Card:
     try:
         return Card.of(Engine(params))
     except EncoderModelError:
-        return Card.of_encoder(open_bert(params.model))
+        return Card.of_encoder(describe_bert(params.model))
 
 
 def _cannot_load(preset: Preset, error: BaseException, serving: str = "") -> ApiError:

@@ -6,7 +6,7 @@ Texts are tokenised and computed a few at a time, so only the result grows with 
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -207,7 +207,7 @@ class Encoder(Embedder):
     def __init__(self, files: BertFiles, params: ContextParams, is_alone: bool = False) -> None:
         vocabulary = files.tensors[EMBEDDING].height
         super().__init__(
-            files.name, files.pooler, files.framing, vocabulary, files.pooler.most_tokens
+            files.name, files.pooler, files.read_framing(), vocabulary, files.pooler.most_tokens
         )
         self.files, self._params, self._is_alone = files, params, is_alone
         self.memory = files.memory(params.quant)
@@ -216,17 +216,21 @@ class Encoder(Embedder):
 
     def close(self) -> None:
         """Fail the work that has not begun, and free the weights."""
-        self._thread.shutdown(wait=False)
+        self._thread.shutdown(wait=False, cancel_futures=True)
         self._model = None
 
     def _vectors(self, texts: Iterator[Text], check: Check) -> Iterator[Vector]:
+        closed = RingError(f"{self.name} is closed")
         for batch in _batches(texts):
             check()
             try:
                 vectors = self._thread.submit(self._pooled, batch)
             except RuntimeError:
-                raise RingError(f"{self.name} is closed") from None
-            yield from vectors.result()
+                raise closed from None
+            try:
+                yield from vectors.result()
+            except CancelledError:
+                raise closed from None
 
     def _pooled(self, batch: list[Text]) -> list[Vector]:
         if not (model := self._model):

@@ -5,16 +5,16 @@ Tensors have GGUF's names here, whichever format they are in.
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from pipeline.errors import InputError
 from pipeline.kernels.encoder import plain_activation
 from pipeline.model.config import EMBEDDING, Shape
 from pipeline.model.families import ENCODERS
-from pipeline.model.files.blob import FileVersion, TensorInfo, local_blob
+from pipeline.model.files.blob import Blob, FileVersion, TensorInfo, local_blob
 from pipeline.model.files.copies import converted, loaded_type, stored_size
 from pipeline.model.files.digests import span_digests
 from pipeline.model.files.gguf_model import parse_gguf
@@ -22,7 +22,7 @@ from pipeline.model.files.locate import ModelFiles, find_files
 from pipeline.model.files.safetensors_model import parse_safetensors
 from pipeline.model.files.settings import MAX_LAYERS, Settings
 from pipeline.model.files.source import missing_file
-from pipeline.model.files.tensor import Tensor, in_file
+from pipeline.model.files.tensor import Tensor, blank, in_file
 from pipeline.model.files.unfinished import refuse_gaps, refuse_in_progress
 from pipeline.model.files.weights import some_of
 
@@ -90,12 +90,12 @@ class BertConfig:
 
 @dataclass(frozen=True)
 class BertFiles:
-    """An encoder whose files are here and checked, and whose weights are not yet read."""
+    """An encoder whose files have been checked, and whose weights are not yet read."""
 
     name: str
     config: BertConfig
     tensors: Mapping[str, Tensor]
-    framing: Framing
+    read_framing: Callable[[], Framing]
     pooler: Pooler
 
     def loaded(self, name: str, quant: str | None) -> Tensor:
@@ -112,33 +112,42 @@ class BertFiles:
 
 
 def open_bert(model: str) -> BertFiles:
-    """Open a GGUF file, a model folder or a hub id. Its weights are downloaded."""
+    """Open a GGUF file, a model folder or a hub id. If it can run, its weights are downloaded."""
     return bert_in(*find_files(model))
 
 
-@cache
+def describe_bert(model: str) -> BertFiles:
+    """As `open_bert`, but nothing large is downloaded, and every tensor holds zeros."""
+    return _opened(*find_files(model), _described)
+
+
 def encoders_memory(models: tuple[str, ...], quant: str | None) -> int:
-    return sum(open_bert(model).memory(quant) for model in models)
+    return sum(describe_bert(model).memory(quant) for model in models)
 
 
 def bert_in(name: str, files: ModelFiles) -> BertFiles:
+    _opened(name, files, _described)
+    return _opened(name, files, _stored)
+
+
+def _opened(
+    name: str, files: ModelFiles, read: Callable[[ModelFiles], dict[str, Tensor]]
+) -> BertFiles:
     source, label = files.source, f"{files.source.label}/{files.entry}"
     if files.is_gguf:
-        if not (blob := source.peek(files.entry)):
-            raise missing_file(source, files.entry, "the model")
-        metadata = parse_gguf(blob).metadata
+        metadata = parse_gguf(_header(files)).metadata
         keys = Settings(metadata, label, "bert.")
         config = _from_gguf(keys, _family(metadata.get("general.architecture"), name))
-        framing = framing_from_gguf(metadata, label)
+        framing = partial(framing_from_gguf, metadata, label)
     else:
         keys = settings_in(source, "config.json", "the model's shape")
         config = _from_json(keys, _family(keys.get("model_type"), name))
         if not files.entry.endswith(".safetensors"):
             raise keys.unsupported("an encoder in several shards")
-        framing = framing_from_folder(source)
+        framing = partial(framing_from_folder, source)
     if config.hidden % (2 * config.heads):
         raise keys.unsupported(f"{config.heads} heads for rows of {config.hidden}")
-    stored = _stored(files)
+    stored = read(files)
     tensors = _fitted(stored, config, label)
     if "cls.output.weight" in stored:
         pooler = _scorer(stored, config.hidden, keys, files)
@@ -194,14 +203,29 @@ def _from_gguf(keys: Settings, family: str) -> BertConfig:
     )
 
 
+def _header(files: ModelFiles) -> Blob:
+    if not (blob := files.source.peek(files.entry)):
+        raise missing_file(files.source, files.entry, "the model")
+    return blob
+
+
+def _listed(blob: Blob, is_gguf: bool) -> tuple[Mapping[str, TensorInfo], dict[str, str]]:
+    """By stored name: each tensor's place, and its name here."""
+    infos = parse_gguf(blob).tensors if is_gguf else parse_safetensors(blob)
+    return infos, {name: name if is_gguf else _renamed(name) for name in infos}
+
+
+def _described(files: ModelFiles) -> dict[str, Tensor]:
+    infos, names = _listed(blob := _header(files), files.is_gguf)
+    return {names[name]: blank(f"{name} in {blob.label}", info) for name, info in infos.items()}
+
+
 def _stored(files: ModelFiles) -> dict[str, Tensor]:
     source, entry = files.source, files.entry
     if not (path := source.fetch(entry)):
         raise missing_file(source, entry, "the weights")
     version = FileVersion(path)
-    blob = local_blob(path, version)
-    infos = parse_gguf(blob).tensors if files.is_gguf else parse_safetensors(blob)
-    names = {name: name if files.is_gguf else _renamed(name) for name in infos}
+    infos, names = _listed(local_blob(path, version), files.is_gguf)
     _check_whole(path, version, source.sha256(entry), infos, names)
     return {names[name]: in_file(name, path, info, version) for name, info in infos.items()}
 
@@ -249,6 +273,7 @@ def _is_spare(name: str, pooler: Pooler) -> bool:
     return bool(_NOT_RUN.fullmatch(name)) or (pooler.is_scorer and name.startswith("cls."))
 
 
+@cache  # so that it warns once
 def _by_mean(name: str, hidden: int) -> Pooler:
     log.warning("%s does not say how it pools, so a vector is the mean of its tokens' rows", name)
     return Pooler(("mean",), hidden)

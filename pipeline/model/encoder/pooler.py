@@ -117,8 +117,8 @@ def decoder_pooler(checkpoint: Checkpoint) -> Pooler:
         pooler = pooler_from_folder(checkpoint.weights.source, hidden)
     if not pooler:
         raise InputError(
-            f"{checkpoint.name} makes no embeddings, since its files do not say how it pools. "
-            "--encoder MODEL runs an embedding model beside it."
+            f"{checkpoint.name} makes no embeddings or scores, since its files do not say how it "
+            "pools. --encoder MODEL runs an embedding model or a reranker beside it."
         )
     return pooler
 
