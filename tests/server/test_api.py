@@ -285,7 +285,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         ("completions", {"prompt": ["a"] * 65, "n": 2}, "130 choices"),
         ("completions", {"suffix": "end"}, "suffix"),
         ("completions", {"best_of": 3}, "best_of"),
-        ("embeddings", {}, "/v1/embeddings is not supported"),
+        ("moderations", {}, "/v1/moderations is not supported"),
+        ("embeddings", {"input": "a"}, "makes no embeddings"),
     ],
 )
 def test_a_bad_or_unsupported_request_is_named(server, route, fields, named):
