@@ -15,7 +15,9 @@ _BUILT = {}
 def seeing(variant, tmp_path_factory):
     """Its folder, and transformers' model."""
     if variant not in _BUILT:
-        model, folder = vision_models.build(variant), tmp_path_factory.mktemp("seeing")
+        # transformers lets a unified Gemma's image see past its window, which no real one exceeds.
+        changes = {"sliding_window": 80} if variant == "gemma4-unified" else {}
+        model, folder = vision_models.build(variant, **changes), tmp_path_factory.mktemp("seeing")
         _BUILT[variant] = str(vision_models.save(variant, model, folder)), model
     return _BUILT[variant]
 

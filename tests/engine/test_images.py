@@ -21,6 +21,7 @@ from tests.cluster.test_recovery import struck
 from tests.engine.oracles import Oracle, be_eager, draft_with
 from tests.image_chats import OTHER, TALL, WIDE, said, seeing, watch_tower
 from tests.processes import PATIENCE, eventually, free_peers
+from tests.vision_models import encoded, picture
 
 CHAT = [
     said("Look: ", WIDE, "and at this", TALL),
@@ -48,7 +49,7 @@ def alone(folder, *chats):
 
 
 @pytest.mark.slow_unless(variant=["qwen3-vl", "gemma3"])
-@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize("variant", [*FAMILIES, "gemma4-unified"])
 def test_the_logits_are_those_of_transformers(variant, folder, tmp_path_factory, monkeypatch):
     inputs = vision_models.inputs(variant, CHAT, [WIDE, TALL, WIDE])
     expected = vision_models.logits(seeing(variant, tmp_path_factory)[1], inputs)[:-1]
@@ -61,6 +62,18 @@ def test_the_logits_are_those_of_transformers(variant, folder, tmp_path_factory,
     whole, *chunked = np.split(np.array(rows), 3)
     np.testing.assert_allclose(whole, expected, atol=2e-4 * np.abs(expected).max())
     assert all(np.array_equal(one, whole) for one in chunked)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["qwen3-vl", "gemma4", "gemma4-e"])
+def test_a_gguf_with_its_mmproj_and_torch_agree(variant, folder, tmp_path_factory, tmp_path):
+    """The picture has a size that neither file's processor changes differently."""
+    path = vision_models.save_gguf(variant, seeing(variant, tmp_path_factory)[1], tmp_path)
+    chat, scores = [said("Look: ", encoded(picture(64, 48)), "and say")], []
+    for model, backend in (folder, "native"), (path, "native"), (folder, "torch"):
+        with Ring(model, threads=1, cache_type="f32", backend=backend, image_tokens=64) as ring:
+            scores.append(ring.score(chat))
+    np.testing.assert_allclose(scores[1:], scores[:1] * 2, atol=2e-3)
 
 
 @pytest.mark.slow
