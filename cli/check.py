@@ -5,7 +5,9 @@ import logging
 
 from pipeline import ContextParams
 from pipeline.cluster.plan.costs import model_costs
+from pipeline.errors import EncoderModelError
 from pipeline.model.check import check
+from pipeline.model.encoder.bert_files import describe_bert
 from pipeline.model.lora.fit import with_lora
 from pipeline.options import shown_size
 
@@ -15,7 +17,11 @@ _USUAL_CONTEXT = 4096
 
 
 def print_needs(params: ContextParams, as_json: bool) -> None:
-    checkpoint = with_lora(check(params.model), params.lora)
+    try:
+        checkpoint = with_lora(check(params.model), params.lora)
+    except EncoderModelError:
+        _print_encoder(params, as_json)
+        return
     costs = model_costs(checkpoint, params.quant, params.cache_type)
     longest, family = costs.context, checkpoint.config.architecture
     if params.context and params.context > longest:
@@ -40,3 +46,15 @@ def print_needs(params: ContextParams, as_json: bool) -> None:
         print(f"Some layers share state, so it can be cut into at most {costs.most_stages} parts.")
     for tokens, size in caches.items():
         print(f"With the cache for {tokens:,} tokens, that is {shown_size(costs.size + size)}.")
+
+
+def _print_encoder(params: ContextParams, as_json: bool) -> None:
+    files = describe_bert(params.model)
+    files.read_framing()
+    config, size = files.config, files.memory(params.quant)
+    if as_json:
+        facts = {"model": files.name, "architecture": config.family, "layers": config.layers}
+        print(json.dumps(facts | {"encoder_bytes": size}))
+        return
+    print(f"{files.name} can run: {config.family}, {config.layers} layers.")
+    print(f"It is an encoder, which takes {shown_size(size)} of the head's memory.")

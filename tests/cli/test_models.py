@@ -10,7 +10,7 @@ from cli.program import run_command
 from pipeline import InputError, Ring
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.config import OUTPUT_NORM
-from tests import tiny_models
+from tests import encoder_models, tiny_models
 from tests.in_process import saved
 from tests.model import mock_hub
 from tests.processes import eventually, free_peers
@@ -55,7 +55,7 @@ def test_a_check_downloads_no_weights_and_counts_the_bytes_of_the_real_ones(hub,
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
-    [({"model_type": "bert"}, "architecture 'bert'"), ({"intermediate_size": 128}, "the shape")],
+    [({"model_type": "gpt2"}, "architecture 'gpt2'"), ({"intermediate_size": 128}, "the shape")],
 )
 def test_a_check_names_what_keeps_a_model_from_running(hub, ctl, changes, cause):
     path = hub.repos["org/sharded"] / "config.json"
@@ -63,6 +63,15 @@ def test_a_check_names_what_keeps_a_model_from_running(hub, ctl, changes, cause)
     with pytest.raises(InputError, match=cause):
         ctl("check", "org/sharded")
     assert hub.weight_downloads() == []
+
+
+def test_an_encoder_is_checked_and_pulled(hub, ctl, tmp_path):
+    encoder_models.encoder(folder := tmp_path / "encoder")
+    hub.repos["org/encoder"] = folder
+    assert "can run: bert, 2 layers" in ctl("check", "org/encoder")
+    assert hub.weight_downloads() == []
+    assert "is here" in ctl("pull", "org/encoder")
+    assert hub.weight_downloads()
 
 
 @pytest.mark.parametrize("form", ["sharded", "split"])

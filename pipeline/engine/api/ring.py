@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 from pipeline.cluster.protocol import RankReport
@@ -52,6 +53,13 @@ class Ring:
         if not self._decoder:
             raise InputError(f"{self.params.model} is an encoder, which only embeds or reranks")
         return self._decoder
+
+    @cached_property
+    def _embedder(self) -> Embedder:
+        model = next((one for one in self._encoders if not one.pooler.is_scorer), None)
+        if not model and self._decoder:
+            return RingEmbedder(self._decoder, decoder_pooler(self._decoder.checkpoint))
+        return model or self._encoders[0]
 
     def __enter__(self) -> Self:
         if self._decoder:
@@ -140,11 +148,8 @@ class Ring:
 
         They come from the first `encoder` that embeds, or else from the ring's own model.
         """
-        model: Embedder | None = next((e for e in self._encoders if not e.pooler.is_scorer), None)
-        if not model and self._decoder:
-            model = RingEmbedder(self._decoder, decoder_pooler(self._decoder.checkpoint))
         inputs = [texts] if isinstance(texts, str) else texts
-        vectors = (model or self._encoders[0]).embed(inputs, prompt_name, dimensions, truncate)
+        vectors = self._embedder.embed(inputs, prompt_name, dimensions, truncate)
         return vectors.ravel() if isinstance(texts, str) else vectors
 
     def rerank(
