@@ -142,7 +142,10 @@ def _datatype_help() -> str:
             ]
             if option.choices is not None:
                 limits.append("one of " + ", ".join(map(str, option.choices)))
-            facts = "; ".join([*limits, f"default: {option.default}"])
+            usual = (
+                "a --comm-calibration file" if option.is_file else f"default: {option.default!s}"
+            )
+            facts = "; ".join([*limits, usual])
             lines.append(_row(f"    :{key}=VALUE", f"{option.help} ({facts})"))
     for name, reason in datatypes.broken.items():
         if name not in datatypes.registered:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline import ContextParams, Generation, SamplingParams
 from pipeline.engine.api.engine import Engine
+from pipeline.engine.api.provenance import provenance
 from pipeline.engine.image_sources import image_bytes, with_images
 from pipeline.engine.lifecycle.monitor import summary
 from pipeline.options import pick
@@ -42,23 +43,23 @@ def run_head(flags: argparse.Namespace, params: ContextParams, sampling: Samplin
     with contextlib.closing(Engine(params, shows_start=not task.json)) as engine:
         publish(lambda: summary(engine.status(), engine.checkpoint.name))
         if task.perplexity:
-            _perplexity(engine, text, task.json)
+            _perplexity(engine, text, task)
         else:
             prompt = [*system, {"role": "user", "content": text}] if system else text
             # A bad one is refused here, before any rank starts.
             ready = engine.prompts.prepare(with_images(prompt, images, task.raw), task.raw)
             if session:
                 session.restore(conversation := engine.conversation())
-                _answer(engine, conversation.stream(ready, **chosen), sampling, task.json)
+                _answer(engine, conversation.stream(ready, **chosen), sampling, task)
                 session.save(conversation, ready)
             else:
-                _answer(engine, engine.stream(ready, **chosen), sampling, task.json)
+                _answer(engine, engine.stream(ready, **chosen), sampling, task)
 
 
 def _answer(
-    engine: Engine, generation: Generation, sampling: SamplingParams, as_json: bool
+    engine: Engine, generation: Generation, sampling: SamplingParams, task: TaskParams
 ) -> None:
-    if not as_json:
+    if not task.json:
         try:
             for piece in generation:
                 show(piece)
@@ -79,24 +80,25 @@ def _answer(
         "prefill_tokens_per_s": done.prefill_tokens_per_s,
         "decode_tokens_per_s": done.decode_tokens_per_s,
     }
-    if as_json:
+    if task.json:
+        first_token = {"first_token_s": done.first_token_s}
         names = ("text", "prompt_tokens", "tokens", "logprobs", "finish_reason", "expert_mode")
         drafts = ("drafted_tokens", "accepted_tokens", "cancelled_tokens")
         fields = {name: getattr(done, name) for name in (*names, "cached_tokens", "seed", *drafts)}
-        _print_json(engine, fields | {"timings": timings})
+        _print_json(engine, task, fields | {"timings": timings | first_token})
     else:
         log.info("load %.1f s, prefill %.1f tokens/s, decode %.1f tokens/s", *timings.values())
 
 
-def _perplexity(engine: Engine, text: str, as_json: bool) -> None:
+def _perplexity(engine: Engine, text: str, task: TaskParams) -> None:
     def advance(done: int, windows: int) -> None:
         progress.total = windows
         progress.advance(done - progress.done)
 
     with Progress("scoring", unit="windows", is_outer=True) as progress:
         result = engine.perplexity(text, advance)
-    if as_json:
-        _print_json(engine, asdict(result))
+    if task.json:
+        _print_json(engine, task, asdict(result))
     else:
         print(
             f"perplexity {result.perplexity:.4f} +/- {result.standard_error:.4f} over "
@@ -104,6 +106,8 @@ def _perplexity(engine: Engine, text: str, as_json: bool) -> None:
         )
 
 
-def _print_json(engine: Engine, result: dict[str, Any]) -> None:
+def _print_json(engine: Engine, task: TaskParams, result: dict[str, Any]) -> None:
+    if task.provenance:
+        result |= {"provenance": asdict(provenance(engine, result.get("seed")))}
     ranks = [asdict(rank) for rank in engine.ranks()]
     print(json.dumps(result | {"recoveries": engine.status().recoveries, "ranks": ranks}))

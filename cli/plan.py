@@ -16,7 +16,6 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline import ContextParams
-from pipeline.bench.link import LinkShape
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.advice import Advice, advise, advise_on
 from pipeline.cluster.plan.choose import Choice
@@ -31,6 +30,7 @@ from pipeline.errors import InputError
 from pipeline.model.lora.fit import open_model
 from pipeline.options import Converter, Option, number, read_table, shown_size, size, switch
 from pipeline.params import MAX_RANKS
+from pipeline.params.study import LinkShape
 
 from .bench_output import print_rich
 from .text_files import read_text

@@ -44,6 +44,9 @@ class TaskParams(Params):
         kind=Kind.PATH)
     json: bool = option(
         False, switch, "", "print one JSON object instead of streaming text", _GROUP)
+    provenance: bool = option(
+        False, switch, "", "add to --json what made the result; the first time reads all the model",
+        _GROUP)
 # fmt: on
 
 
@@ -54,10 +57,12 @@ HEAD_ONLY = (
     *(*TaskParams.options(), *SamplingParams.options(), *SERVING),
     *("chunk_size", "parallel", "trace", "expert_mode", "optimize", "n_layer_window"),
     *("prefix_cache", "state_memory", "use_all", "mmproj", "vision", "image_tokens"),
+    *("link", "dump_tokens"),
 )
 # A worker takes the head's datatype. Given its own, the last would compress what feeds the logits.
 SET_BY_THE_HEAD = (
     *(*HEAD_ONLY, *DraftOptions.options(), *CommParams.options()),
+    "comm_calibration",
     *("local", "discover", "discover_wait", "layer_split", "tensor_parallel", "expert_residency"),
     *("rpc_engine", "combined_ot_pattern", "combined_split_mode", "combined_tensor_split"),
 )
@@ -84,6 +89,8 @@ def check_task(given: Mapping[str, Any], params: ContextParams) -> None:
     for name in pick(given, _CONFLICTS):
         for other in pick(given, _CONFLICTS[name]):
             raise conflict(name, other)
+    if "provenance" in given and "json" not in given:
+        raise OptionError("--provenance needs --json", "provenance")
     if "serve" not in given:
         for name in pick(given, SERVING):
             raise OptionError(f"{flag(name)} needs --serve", name)

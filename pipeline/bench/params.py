@@ -28,8 +28,8 @@ from pipeline.options import (
 from pipeline.params import MAX_CONTEXT
 from pipeline.params.memory import MAX_CHUNK_KB, MAX_IO_THREADS, MAX_SLOTS
 from pipeline.params.ring import MAX_RANKS
+from pipeline.params.study import LinkShape, as_link
 
-from .link import LinkShape, as_link
 from .workloads import DECODE, DEPTH_DECODE, DEPTH_PREFILL, FIRST_TOKEN, PREFILL, STREAMS, Workload
 
 STDOUT = "-"
@@ -150,9 +150,6 @@ class SpeedParams(Params):
         f"also prefill and decode after N cached tokens, such as {USUAL_DEPTH}", "measures")
     runs: int = option(
         5, _REPEATS, "N", "runs of each side; a confidence interval takes 6", "measures")
-    link: LinkShape | None = option(  # noqa: RUF009
-        None, as_link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms",
-        "measures")
 
     against_single: bool = option(
         False, switch, "", "alternate a --local ring with one rank that has a stage's threads",
@@ -231,7 +228,7 @@ class CodecsParams(Params):
         None, check_cuts, "CUTS",
         "layers before the cut, to sweep: 8,16 or 4-28:4 or all; by slash for more ranks, as in "
         "2-14/16/24", "sweep")
-    link: LinkShape | None = option(  # noqa: RUF009
+    link: str | None = option(
         None, as_link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms", "sweep")
 
 

@@ -12,6 +12,7 @@ from rich.console import RenderableType
 
 from pipeline.address import Address
 from pipeline.cluster.launch.local import WorkerProcess
+from pipeline.cluster.launch.shapers import Shapers
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.layout import ANSWER, DEPTH, PROMPT
 from pipeline.engine.api.engine import Engine
@@ -21,7 +22,6 @@ from pipeline.options import shown_size
 from pipeline.params import ContextParams
 from pipeline.placement import Plan
 
-from .link import Shapers
 from .output import Progress, Report, table
 from .params import MachineSettings, PlanParams
 from .process import call_in_new_process

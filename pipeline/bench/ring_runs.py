@@ -1,9 +1,7 @@
 """Runs workloads on a ring of ours."""
 
-import contextlib
 import random
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,19 +9,15 @@ from pipeline.engine.api.engine import Engine
 from pipeline.errors import PipelineError
 from pipeline.params import ContextParams
 
-from .link import LinkShape, Shapers
 from .workloads import Sample, Workload
 
 _GREEDY: dict[str, Any] = {"temp": 0, "ignore_eos": True}
 _WARM_UP_TOKENS = 16  # as many as llama-batched-bench takes
 
 
-@contextlib.contextmanager
-def open_ring(params: ContextParams, link: LinkShape | None) -> Iterator[Engine]:
-    params = replace(params, on_failure="fail")  # figures from a ring that changed would mislead
-    with contextlib.ExitStack() as stack:
-        shapers = stack.enter_context(Shapers(link)) if link else None
-        yield stack.enter_context(Engine(params, front=shapers.front if shapers else None))
+def open_ring(params: ContextParams) -> Engine:
+    """Figures from a ring that changed would mislead, so it does not recover."""
+    return Engine(replace(params, on_failure="fail"))
 
 
 class RingRuns:

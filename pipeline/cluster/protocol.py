@@ -79,6 +79,7 @@ class Tag(StrEnum):
     SWITCH = "switch"
     DUMP = "dump"
     RESTORE = "restore"
+    CALIBRATION = "calibration"  # also in RPCS
     SKIP = "skip"  # Skip
     TRACE = "trace"  # TraceRequest, answered by TraceSlices
     FAILED = "failed"  # Failed
@@ -371,6 +372,8 @@ class RankReport:
     exchange_wait_s: Amount = 0.0  # for the other members, within those gathers
     backend: Name
     isa: Name
+    processor: Name = ""
+    threads: Count = 0
     activation_bytes_sent: Count = 0  # payloads as sent, without headers
     peak_rss_bytes: Count
     idle_rss_bytes: Count  # before it loaded any weights
@@ -431,6 +434,15 @@ class Restore(Body):
     data: bytes
 
 
+class Calibration(Body):
+    """The next piece of a codec's calibration file. The answer's `size` is how much is there."""
+
+    file: Name  # NAME@DIGEST, as a datatype has it
+    size: Count
+    offset: Count
+    data: bytes
+
+
 # Each call's question and answer. A rank answers in order, under the question's tag.
 RPCS: dict[str, tuple[type[Body], type[Any]]] = {
     Tag.REPORT: (Body, RankReport),
@@ -439,6 +451,7 @@ RPCS: dict[str, tuple[type[Body], type[Any]]] = {
     Tag.SWITCH: (LinkCodec, Body),
     Tag.DUMP: (Dump, Outcome),
     Tag.RESTORE: (Restore, Outcome),
+    Tag.CALIBRATION: (Calibration, Outcome),
 }
 
 

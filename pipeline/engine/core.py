@@ -100,7 +100,7 @@ class EngineCore(RingListener):
         self._serving = False
         self._marks_decoding = False  # a link codes decode rows in another way than a prompt's
         self._vocabulary, self._shared_logits = checkpoint.config.vocabulary, 0
-        self._needs_ids = checkpoint.config.needs_ids
+        self._needs_ids = checkpoint.config.needs_ids or params.dump_tokens
         self._last_busy = 0.0
         self._load_drafter = drafter
         head = Coordinator(params, exits, preset_info, listener=self) if params.has_port else None

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.batch import Batch
 from pipeline.errors import DeviceError, RingError, StateError
-from pipeline.kernels.choose import cpu_ops, gpu_ops
+from pipeline.kernels.choose import cpu_ops, gpu_ops, threads_per_rank
 from pipeline.kernels.gpus import gpu_of
 from pipeline.kernels.group import Group
 from pipeline.kernels.interface import Floats, Ops
@@ -33,6 +33,8 @@ from .streaming.streamer import Streamer, streamer_for
 log = logging.getLogger(__name__)
 
 Work: TypeAlias = tuple[Batch, Floats]  # a batch and its activations
+# Is told a batch, its activations after some number of layers, that number, and if it is all.
+Observer: TypeAlias = Callable[[Batch, Floats, int, bool], None]
 
 
 class LayerOps(NamedTuple):
@@ -108,6 +110,7 @@ class ModelShard:
         *,
         stores: StoreMaker | None = None,
         reuse: "ModelShard | None" = None,
+        dumped: Collection[int] = (),
     ) -> None:
         """`reuse` must be of the same model, and is closed before anything is loaded. If it has the
         same backends, the matrices that both need stay in memory, apart from routed experts.
@@ -122,7 +125,10 @@ class ModelShard:
         }
         self._stores: StoreMaker = stores or ResidentExperts
         self.windows = assignment.windows
-        self._quant = quant
+        self.threads = threads_per_rank(backends.params)
+        self._quant, self._depth = quant, checkpoint.config.layers
+        self._dumped = dumped
+        self._observer: Observer | None = None
         self._loaders = {
             ops: Loader(checkpoint, ops, quant, check, assignment)
             for ops in dict.fromkeys([*ops_of.values(), *self._experts_of.values()])
@@ -202,6 +208,15 @@ class ModelShard:
                 return sequences
         raise StateError(f"this rank has no layer {layer}")
 
+    @contextmanager
+    def observed(self, observer: Observer) -> Iterator[None]:
+        """Meanwhile, `observer` is shown the activations that --dump-layers asks for."""
+        self._observer = observer
+        try:
+            yield
+        finally:
+            self._observer = None
+
     def forward(self, batch: Batch, x: Floats) -> Floats:
         """Run the window of the batch's lap. Even a batch with no spans must go through each."""
         return self._run([(batch, x)])[0]
@@ -276,7 +291,9 @@ class ModelShard:
                 cuts = [
                     layer
                     for layer in window[1:]
-                    if (streamer and layer not in tied) or ops_of[layer] is not ops_of[layer - 1]
+                    if (streamer and layer not in tied)
+                    or ops_of[layer] is not ops_of[layer - 1]
+                    or layer in self._dumped
                 ]
                 stages = [
                     Stage(self._loaders[ops_of[start]], range(start, stop), cache_type, self._store)
@@ -294,20 +311,29 @@ class ModelShard:
         lap, tokens = batches[0].lap, sum(batch.tokens for batch in batches)
         streamer = self._streamer if tokens else None
         began, computing = time.perf_counter(), 0.0
+        if self._observer and not self.windows[lap].start:
+            self._show(self._observer, batches, xs, 0)
         for stage in self._laps[lap]:
             if streamer and len(stage.layers) > 1:
                 xs = [stage.forward(*one, streamer.hold) for one in zip(batches, xs, strict=True)]
-                continue
-            with streamer.hold(stage.layers.start) if streamer else nullcontext():
-                computing -= time.perf_counter()
-                xs = list(map(stage.forward, batches, xs))
-                computing += time.perf_counter()
+            else:
+                with streamer.hold(stage.layers.start) if streamer else nullcontext():
+                    computing -= time.perf_counter()
+                    xs = list(map(stage.forward, batches, xs))
+                    computing += time.perf_counter()
+            if self._observer:
+                self._show(self._observer, batches, xs, stage.layers.stop)
         if streamer:
             self._token_s = min(self._token_s, computing / tokens)
             self._read_s = max(self._read_s, time.perf_counter() - began - computing)
         for x in xs:
             require_finite(x, f"layers {self.windows[lap].start} to {self.windows[lap].stop - 1}")
         return xs
+
+    def _show(self, observer: Observer, batches: list[Batch], xs: list[Floats], layer: int) -> None:
+        if layer in self._dumped:
+            for batch, x in zip(batches, xs, strict=True):
+                observer(batch, x, layer, layer == self._depth)
 
 
 def require_finite(values: Floats, source: str) -> None:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from pipeline.comm.codecs import calibration
 from pipeline.comm.codecs.datatypes import EXACT, for_links, load_plugins, normal_form, per_link
 from pipeline.errors import InputError
 from pipeline.options import (
@@ -24,12 +25,12 @@ from pipeline.options import (
 from .memory import ExpertOptions, MemoryOptions, ReuseOptions
 from .ring import MAX_RANKS as MAX_RANKS
 from .ring import CombinedOptions
+from .study import StudyOptions
 
 AUTO, NONE, LOOKUP = "auto", "none", "lookup"
 MAX_DEPTH = 8
 MAX_CONTEXT = 1 << 24
 MAX_CHUNK = 2048
-_TRACE_FILE = "pipeline-trace.json"
 
 
 def _source(value: Any) -> str:
@@ -70,6 +71,12 @@ def _plugins(value: Any) -> tuple[str, ...]:
     files = (value,) if isinstance(value, str | os.PathLike) else tuple(value)
     load_plugins(files)
     return tuple(map(os.path.realpath, files))
+
+
+def _calibration_files(value: Any) -> tuple[str, ...]:
+    files = tuple(map(path, (value,) if isinstance(value, str | os.PathLike) else value))
+    calibration.load(files)
+    return tuple(map(os.path.abspath, files))
 
 
 def _stops(value: Any) -> tuple[str, ...]:
@@ -150,7 +157,9 @@ class DraftOptions(Params):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, CombinedOptions):
+class ContextParams(
+    StudyOptions, DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, CombinedOptions
+):
     """The model, this rank's place in the ring, and how it computes."""
 
     model: str = option(
@@ -192,6 +201,10 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
     comm_plugin: tuple[str, ...] = option(
         (), _plugins, "FILE", "a Python file that registers a codec; may be repeated", "wire",
         kind=Kind.PATH, repeats=True)
+    comm_calibration: tuple[str, ...] = option(
+        (), _calibration_files, "FILE",
+        "data that a codec's option names, which the head sends to every rank; may be repeated",
+        "wire", kind=Kind.PATH, repeats=True)
 
     threads: int | None = option(
         None, integer(1, 1024), "N", "threads for each rank (default: the cores, shared out)",
@@ -214,13 +227,6 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
     parallel: int = option(
         16, integer(1, 1024), "N", "requests that run together; more wait their turn", "compute")
 
-    trace: str | None = option(
-        None, path, "FILE", f"write every rank's timeline in FILE, or with none in {_TRACE_FILE}",
-        "study", "--enable-comm-compute-log", bare=_TRACE_FILE)
-    dump_folder: str | None = option(
-        None, path, "DIR", "write each activation that this rank sends or receives in DIR",
-        "study")
-
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.model and not self.is_worker:
@@ -229,6 +235,8 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
             raise OptionError("--lora needs -m. A worker is sent the head's adapters", "lora")
         if self.mmproj and self.vision == "off":
             raise OptionError("--mmproj conflicts with --vision off", "mmproj", "vision")
+        if self.link and (self.local or 1) < 2:
+            raise OptionError("--link needs --local with 2 ranks or more.", "link")
         if self.standby and not self.model:
             raise OptionError("--standby needs -m, with the head's model", "standby")
         try:
@@ -279,7 +287,8 @@ class ContextParams(DraftOptions, ReuseOptions, MemoryOptions, ExpertOptions, Co
 
     @classmethod
     def of(cls, **options: Any) -> Self:
-        if "comm_plugin" in options:  # first, since comm_datatype may name what they register
-            options["comm_plugin"] = cls._convert("comm_plugin", options["comm_plugin"])
+        for name in "comm_plugin", "comm_calibration":  # first, since comm_datatype may name them
+            if name in options:
+                options[name] = cls._convert(name, options[name])
         return super().of(**options)
 # fmt: on

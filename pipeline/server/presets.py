@@ -48,6 +48,7 @@ _OF_THE_PROCESS = {
     *ServeParams.options(),
     *PresetParams.options(),
     *("comm_plugin", "encoder", "trace", "dump_folder"),
+    *("comm_calibration", "dump_layers", "dump_tokens"),
 }
 _SWITCHES = dict.fromkeys(("true", "on", "yes", "1"), True)
 _SWITCHES |= dict.fromkeys(("false", "off", "no", "0"), False)

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pipeline.address import Address
-from pipeline.bench.link import LinkShape, Shapers
+from pipeline.cluster.launch.shapers import Shapers
 from pipeline.errors import InputError
+from pipeline.params.study import LinkShape
 
 
 @contextlib.contextmanager

@@ -5,11 +5,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from pipeline.bench.link import LinkShape
 from pipeline.bench.params import SpeedParams
 from pipeline.bench.process import Child
 from pipeline.bench.speed.llama_cpp import LlamaCpp, Tuner, candidates, find_programs
 from pipeline.errors import InputError, PipelineError
+from pipeline.params.study import LinkShape
 from tests.bench import stand_in_llama
 from tests.bench.stand_in_llama import CLIENT, calls
 
@@ -122,7 +122,8 @@ def test_nothing_outlives_a_killed_bench():
 import time
 from pipeline.address import Address
 from pipeline.bench.process import Child
-from pipeline.bench.link import LinkShape, Shapers
+from pipeline.cluster.launch.shapers import Shapers
+from pipeline.params.study import LinkShape
 from pipeline.bench.process import Subprocess
 Child(["sleep", "60"])
 shapers = Shapers(LinkShape(1e6, 0))

@@ -157,7 +157,7 @@ def test_real_peers_get_no_share_of_bandwidth(model):
         ({}, {"measure": "prefill,speed"}, "--measure: 'speed' is not"),
         ({}, {"measure": "decode", "depth": 9}, "--depth has no effect"),
         ({}, {"depth": 8000}, "need a context of 8513 tokens, and it is 8192"),
-        ({}, {"link": "5mbit"}, "--link needs --local"),
+        ({"link": "5mbit"}, {}, "--link needs --local"),
         ({}, {"against_single": True}, "--against-single needs --local"),
         ({}, {"against_ubatch": 64}, "--against-ubatch needs --against"),
         ({"peers": "127.0.0.1:1,127.0.0.1:2"}, {"against": "."}, "cannot go with --peers"),

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import CommParams, ContextParams
-from pipeline.bench.link import LinkShape
 from pipeline.bench.ring_runs import open_ring
 from pipeline.comm.codecs.auto import LADDER, Choice, Compute, choose
 from pipeline.comm.codecs.rotated import row_bytes
@@ -89,7 +88,7 @@ def slow_ring(tiny):
     params = ContextParams.of(
         model=tiny, local=2, threads=1, chunk_size=4, comm_datatype="f16/auto"
     )
-    with open_ring(params, LinkShape.parse("200kbit,1ms")) as ring:
+    with open_ring(ContextParams.of(**params.as_options() | {"link": "200kbit,1ms"})) as ring:
         yield ring
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pipeline import InputError, RingError
 from pipeline.batch import Batch, Span
-from pipeline.comm.dump import Dump, check_folder, read_dump
+from pipeline.comm.dump import Dump, check_folder, read_dump, read_dumps
 
 X = np.array([[1, -2, 0.5], [0, 1e5, 3]], np.float32)
 STORED = bytes.fromhex(
@@ -43,6 +43,47 @@ def test_version_2_is_these_bytes(tmp_path):
     }
     values = read_dump(tmp_path / "send_0.bin")
     assert (values.dtype, values.tolist()) == (np.float32, X.tolist())
+
+
+def test_a_folder_of_version_1_still_opens(tmp_path):
+    (tmp_path / "send_0.bin").write_bytes(STORED)
+    (tmp_path / "index.jsonl").write_text(INDEX.replace('"version": 2', '"version": 1'))
+    ((layer, read),) = read_dumps(tmp_path).items()
+    assert (layer, read.values.tolist(), read.ids) == (3, X.tolist(), None)
+    assert (read.sequences.tolist(), read.positions.tolist()) == ([7, 7], [10, 11])
+
+
+def test_a_folder_is_joined_in_order_and_a_torn_line_is_left_out(tmp_path):
+    made = dump(tmp_path)
+    for n in range(12):
+        made.write("send", Batch(n, (Span(1, 2 * n, 2, 0),), ids=(n, n)), X + n, 24, "f32", 3)
+    dump(tmp_path, rank=1).write("send", BATCH._replace(ids=(5, 6)), X[:1], 12, "f32", 7, last=True)
+    with (tmp_path / "index.jsonl").open("a") as index:
+        index.write('{"file": "send_12')
+    read = read_dumps(tmp_path)
+    assert np.array_equal(read[3].values, np.vstack([X + n for n in range(12)]))
+    assert (read[3].ids[::2].tolist(), read[7].ids.tolist()) == (list(range(12)), [6])
+    assert list(read_dumps(tmp_path, layers=[7])) == [7]
+    with pytest.raises(InputError, match="from after 4 layers"):
+        read_dumps(tmp_path, layers=[4])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"version": 2', '"version": 3', "reads versions 1 to 2"),
+        ('"tokens": 2', '"tokens": 999999999999', "is not the 999999999999 rows"),
+        ('"layer": 3', '"ids": [1], "layer": 3', "is not the 2 rows"),
+        ("send_0", "../send_0", "is damaged"),
+        ("send_0", "send_1", "No such file"),
+        ("send_0", "recv_0", "has no send_N.bin"),
+    ],
+)
+def test_a_bad_index_is_refused(tmp_path, old, new, cause):
+    send(dump(tmp_path))
+    (tmp_path / "index.jsonl").write_text(INDEX.replace(old, new))
+    with pytest.raises(InputError, match=cause):
+        read_dumps(tmp_path)
 
 
 def test_the_link_to_the_head_has_only_wanted_rows_and_skips_empty_batches(tmp_path):

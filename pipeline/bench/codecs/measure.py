@@ -474,7 +474,8 @@ class _CodecSweep:
         if self._options.cuts:
             edges = 0, *cuts, self._config.layers
             params = replace(params, layer_split=tuple(b - a for a, b in pairwise(edges)))
-        self._core = self._ring.enter_context(open_ring(params, self._options.link)).start()
+        ring_at_link = open_ring(replace(params, link=self._options.link))
+        self._core = self._ring.enter_context(ring_at_link).start()
         return self._core
 
     def _close_ring(self) -> None:

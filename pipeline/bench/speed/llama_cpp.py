@@ -12,11 +12,12 @@ from statistics import median
 from typing import NamedTuple
 
 from pipeline.address import Address
-from pipeline.bench.link import LinkShape, Shapers
 from pipeline.bench.params import SpeedParams
 from pipeline.bench.process import Child, Usage
 from pipeline.bench.workloads import FIRST_TOKEN, Sample, Workload
+from pipeline.cluster.launch.shapers import Shapers
 from pipeline.errors import InputError, PipelineError
+from pipeline.params.study import LinkShape
 
 log = logging.getLogger(__name__)
 
@@ -185,8 +186,9 @@ def _check_placement(client: Child, endpoints: list[Address]) -> None:
 
 
 def candidates(
-    workload: Workload, params: SpeedParams, rpc: bool, cache_type: str
+    workload: Workload, params: SpeedParams, rpc: bool, cache_type: str, slow: bool = False
 ) -> list[Settings]:
+    """`slow` says that the links are."""
     flash = [params.against_flash_attn] if params.against_flash_attn else ["on", "off"]
     if cache_type == "q8_0":
         flash = ["on"]  # llama.cpp quantises its values only with it
@@ -204,9 +206,9 @@ def candidates(
     if params.against_split != "tensor":
         for mode in flash:
             same = [("-fa", mode, "-ub", str(size), *cache) for size in sizes for cache in caches]
-            found += [*same, (*same[0], *_OUTPUT_ON_CLIENT)] if params.link else same
+            found += [*same, (*same[0], *_OUTPUT_ON_CLIENT)] if slow else same
     # A split by tensor crosses the links twice in every layer, which is hopeless on slow ones.
-    worth_trying = rpc and "on" in flash and not params.link and not params.against_split
+    worth_trying = rpc and "on" in flash and not slow and not params.against_split
     if worth_trying or params.against_split == "tensor":
         size = params.against_ubatch or 512
         found.append(("-fa", "on", "-ub", str(size), *caches[0], *_SPLIT_TENSORS))

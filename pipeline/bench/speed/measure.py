@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from statistics import median
+from typing import Any
 
 from rich.console import RenderableType
 
-from pipeline.bench.link import LinkShape, Shapers
 from pipeline.bench.output import Progress, Report, csv_text, table
 from pipeline.bench.params import SpeedParams
 from pipeline.bench.process import Subprocess
@@ -19,7 +19,6 @@ from pipeline.bench.ring_runs import RingRuns, open_ring
 from pipeline.bench.traffic import bytes_per_token, read_bandwidth
 from pipeline.bench.workloads import DECODES, FIRST_TOKEN, LABELS, OURS, Sample, Workload
 from pipeline.cluster.protocol import RankReport
-from pipeline.engine.api.engine import Engine
 from pipeline.errors import InputError
 from pipeline.kernels.choose import threads_per_rank
 from pipeline.kernels.gpus import working_gpu
@@ -38,6 +37,12 @@ _CSV_COLUMNS = (
     "worst best drafted accepted cancelled equal_prompts"
 )
 Runner = Callable[[Workload], Sample]
+_UNRECORDED: dict[str, Any] = {
+    "trace": None,
+    "dump_folder": None,
+    "dump_layers": (),
+    "dump_tokens": False,
+}
 
 
 @dataclass
@@ -231,21 +236,17 @@ def measure_speed(
 
     with contextlib.ExitStack() as stack:
         progress("Loading")
-        engine = stack.enter_context(open_ring(params, speed.link))
+        engine = stack.enter_context(open_ring(params))
         runners: dict[str, Runner] = {OURS: RingRuns(engine).run}
+        unrecorded = replace(params, tensor_parallel=1, draft=draft, **_UNRECORDED)
         if speed.against_single:
-            single = replace(
-                params, local=None, layer_split=None, tensor_parallel=1, threads=threads
-            )
-            single = replace(
-                single, comm=CommParams(), trace=None, dump_folder=None
-            )  # those are the ring's
+            single = replace(unrecorded, local=None, link=None, layer_split=None, threads=threads)
+            single = replace(single, comm=CommParams())
             process = stack.enter_context(Subprocess("The single rank"))
-            runners[SINGLE] = partial(process.call, _run_alone, replace(single, draft=draft), None)
+            runners[SINGLE] = partial(process.call, _run_alone, single)
         if speed.against_pipeline:
-            plain = replace(params, tensor_parallel=1, trace=None, dump_folder=None, draft=draft)
             process = stack.enter_context(Subprocess("The plain ring"))
-            runners[PIPELINE] = partial(process.call, _run_alone, plain, speed.link)
+            runners[PIPELINE] = partial(process.call, _run_alone, unrecorded)
         meter = None
         if decodes and not _why_no_share(params):
             process = stack.enter_context(Subprocess("The bandwidth meter"))
@@ -258,7 +259,9 @@ def measure_speed(
         for workload in workloads:
             series = _Series(workload, {side: [] for side in runners})
             if llama:
-                settings_to_try = candidates(workload, speed, llama.servers > 0, llama.cache_type)
+                settings_to_try = candidates(
+                    workload, speed, llama.servers > 0, llama.cache_type, bool(params.link)
+                )
                 series.tuner = Tuner(workload, settings_to_try, llama)
             if meter and set(workload.measures) & set(DECODES):
                 series.bytes_per_token = bytes_per_token(checkpoint, params, workload)
@@ -279,7 +282,7 @@ def measure_speed(
         model=params.model,
         threads=threads_per_rank(params),
         cache_type=params.cache_type,
-        link=str(speed.link) if speed.link else None,
+        link=params.link,
         runs=speed.runs,
         bandwidth=Bandwidth(threads, median(readings), readings) if readings else None,
         figures=[figure for series in results for figure in _figures(series)],
@@ -290,21 +293,19 @@ def measure_speed(
     )
 
 
-def _run_alone(params: ContextParams, link: LinkShape | None, workload: Workload) -> Sample:
+def _run_alone(params: ContextParams, workload: Workload) -> Sample:
     """In a process of its own, so that the head's peak memory stays the ring's."""
-    return _lasting_ring(params, link).run(workload)
+    return _lasting_ring(params).run(workload)
 
 
 @cache
-def _lasting_ring(params: ContextParams, link: LinkShape | None) -> RingRuns:
+def _lasting_ring(params: ContextParams) -> RingRuns:
     """Its workers and proxies end with this process."""
-    front = Shapers(link).front if link else None
-    return RingRuns(Engine(replace(params, on_failure="fail"), front=front))
+    return RingRuns(open_ring(params))
 
 
 def _check_together(params: ContextParams, speed: SpeedParams) -> None:
     for flag, given in (
-        ("--link", speed.link),
         ("--against-single", speed.against_single),
         ("--against-split", speed.against_split),
     ):
@@ -353,7 +354,9 @@ def _llama_cpp(
     names = [*checkpoint.end_tensors(), *checkpoint.layer_tensors(range(checkpoint.config.layers))]
     model = min(checkpoint.locate(name)[0] for name in names)  # the first of its parts
     threads, timeout_s = threads_per_rank(params), speed.against_timeout
-    return LlamaCpp(programs, model, threads, params.cache_type, servers, speed.link, timeout_s)
+    return LlamaCpp(
+        programs, model, threads, params.cache_type, servers, params.link_shape, timeout_s
+    )
 
 
 def _why_no_share(params: ContextParams) -> str | None:

@@ -22,7 +22,8 @@ _PORTS = range(20000, 29000)  # below those that the system hands out, and torch
 Environment = Mapping[str, str]
 # Each of these says what this process is, so the environment has no say.
 _OWN_PLACE = ("local", "rank", "role", "join", "discover", "rpc_engine")
-_HEAD_ONLY = ("listen", "trace", *CommParams.options())  # a worker takes the head's datatype
+# A worker takes the head's datatype, and is sent its files.
+_HEAD_ONLY = ("listen", "trace", "dump_tokens", "comm_calibration", *CommParams.options())
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -24,6 +23,8 @@ from pipeline.kernels.choose import threads_per_rank
 from pipeline.params import CommParams, ContextParams
 from pipeline.system.processes import SHIELDED, await_end_of_input
 
+from .shapers import Shapers
+
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 300.0
@@ -31,14 +32,11 @@ _ONLY_THE_HEADS: dict[str, Any] = {"role": None, "listen": None, "allow_from": (
 
 
 class LocalWorkers:
-    """The worker processes of a --local ring.
+    """The worker processes of a --local ring, and with --link a proxy before each rank's port."""
 
-    `front` may put a proxy before a rank's port, and returns the address to advertise.
-    """
-
-    def __init__(
-        self, params: ContextParams, front: Callable[[Address], Address] | None = None
-    ) -> None:
+    def __init__(self, params: ContextParams) -> None:
+        self._shapers = Shapers(shape) if (shape := params.link_shape) else None
+        front = self._shapers.front if self._shapers else None
         with contextlib.ExitStack() as stack:  # held together, so that no port is chosen twice
             held = [socket.create_server(("127.0.0.1", 0)) for _ in range(2 * params.ranks + 1)]
             ports = [Address(*stack.enter_context(one).getsockname()) for one in held]
@@ -55,7 +53,7 @@ class LocalWorkers:
             ]
             peers = tuple(str(front(port) if front else port) for port in ports)
         threads, binds = threads_per_rank(params), [str(port) for port in ports]
-        head = replace(params, local=None, peers=peers, rank=0, bind=binds[0], threads=threads)
+        head = replace(params, local=None, link=None, peers=peers, bind=binds[0], threads=threads)
         self.head_params = head
         self._workers = [
             replace(
@@ -89,6 +87,8 @@ class LocalWorkers:
             child.kill()  # a worker stores nothing, and this also ends one that is frozen
         for child in children:
             child.reap()
+        if self._shapers:
+            self._shapers.__exit__()
 
 
 class WorkerProcess:
@@ -96,7 +96,7 @@ class WorkerProcess:
 
     def __init__(self, params: ContextParams) -> None:
         verbose = logging.getLogger("pipeline").isEnabledFor(logging.DEBUG)
-        options = replace(params, comm=CommParams()).as_options()  # it takes the head's
+        options = replace(params, comm=CommParams(), comm_calibration=()).as_options()  # the head's
         self._orders = json.dumps([options, export_codecs(), verbose]).encode() + b"\n"
         self._rank, self._folder = params.rank, os.getcwd()
         paths = os.pathsep.join(map(os.path.abspath, sys.path))

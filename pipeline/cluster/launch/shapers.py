@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 from pipeline.address import Address
@@ -17,11 +18,10 @@ class Shapers(contextlib.AbstractContextManager["Shapers"]):
     def __init__(self, shape: LinkShape) -> None:
         self._shape = shape
         self._relays: list[subprocess.Popen[str]] = []
+        self._stop = weakref.finalize(self, _stop, self._relays)  # also if a start fails half way
 
     def __exit__(self, *_: object) -> None:
-        for relay in self._relays:
-            relay.kill()
-            relay.communicate()
+        self._stop()
 
     def front(self, listening: Address) -> Address:
         """Start a proxy for a port, and return the address to use in its place."""
@@ -43,6 +43,12 @@ class Shapers(contextlib.AbstractContextManager["Shapers"]):
             with contextlib.suppress(BrokenPipeError):  # `_answer` reports it
                 print("shape" if on else "pass", file=relay.stdin, flush=True)
             _answer(relay)
+
+
+def _stop(relays: list[subprocess.Popen[str]]) -> None:
+    for relay in relays:
+        relay.kill()
+        relay.communicate()
 
 
 def _answer(relay: subprocess.Popen[str]) -> str:

@@ -182,6 +182,7 @@ class ModelRunner:
                 self._check_the_load,
                 stores=peers or stores,
                 reuse=old_shard,
+                dumped=params.dumped_layers(len(parts), checkpoint.config.illegal_cuts),
             )
             stack.callback(shard.close)
             if assignment.shares_output and (assignment.follows or assignment.windows[0].start):

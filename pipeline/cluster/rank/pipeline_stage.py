@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.batch import LOGIT_ROWS, Batch
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.comm.codecs.datatypes import EXACT
+from pipeline.comm.dump import Dump
 from pipeline.kernels.interface import Floats
 from pipeline.model.shard import Work
 from pipeline.params import MAX_DEPTH
@@ -25,8 +26,15 @@ class PipelineStage:
     """
 
     def __init__(
-        self, runner: ModelRunner, link: StageLink | None, recorder: Recorder, is_head: bool
+        self,
+        runner: ModelRunner,
+        link: StageLink | None,
+        recorder: Recorder,
+        is_head: bool,
+        dump: Dump | None = None,
     ) -> None:
+        """`dump` is for a rank with no link, since a link has its own."""
+        self._dump = link.dump if link else dump
         self.link, self.recorder = link, recorder
         self._runner, self._is_head = runner, is_head
         self._cancelled: tuple[int, ...] = ()
@@ -37,7 +45,7 @@ class PipelineStage:
         Returns each batch with its output and its seconds, which for the first count from `began`.
         """
         done = []
-        for batch, x in self._runner.forward_all([self._unless_cancelled(*one) for one in waiting]):
+        for batch, x in self._forward([self._unless_cancelled(*one) for one in waiting]):
             self.recorder.lap(Kind.COMPUTE, batch)
             if batch.logits and self.link and self.link.info.next_rank == 0:
                 batch, x = self._with_logits(self.link, batch, x)
@@ -49,6 +57,12 @@ class PipelineStage:
             done.append((batch, x, took_s))
             began = perf_counter()
         return done
+
+    def _forward(self, waiting: Sequence[Work]) -> Iterable[Work]:
+        if not self._dump:
+            return self._runner.forward_all(waiting)
+        with self._runner.shard.observed(self._dump.write_layer):
+            return list(self._runner.forward_all(waiting))
 
     def _with_logits(self, link: StageLink, batch: Batch, x: Floats) -> Work:
         """Unless the link would change them, or the rows from which the head computes the rest."""

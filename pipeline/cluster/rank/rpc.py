@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.batch import Batch, Commit, Span
 from pipeline.cluster.protocol import (
+    Calibration,
     Check,
     Dump,
     LinkCodec,
@@ -20,10 +21,11 @@ from pipeline.cluster.protocol import (
 )
 from pipeline.cluster.transport.link_codecs import lacks
 from pipeline.cluster.transport.stage_link import StageLink
+from pipeline.comm.codecs import calibration
 from pipeline.comm.codecs.auto import LADDER, Compute
 from pipeline.comm.codecs.datatypes import AUTO
 from pipeline.comm.codecs.payloads import CODECS
-from pipeline.comm.schema import Body
+from pipeline.comm.schema import Body, printable
 from pipeline.errors import StateError
 from pipeline.kernels.group import Group, Totals
 from pipeline.kernels.interface import Floats
@@ -31,6 +33,7 @@ from pipeline.model.state.sequences import own_state
 from pipeline.params import CommParams
 from pipeline.system import watchdog
 from pipeline.system.memory import peak_rss
+from pipeline.system.topology import processor_name
 
 from .model_runner import ModelRunner
 
@@ -48,6 +51,8 @@ def make_report(rank: int, runner: ModelRunner, **traffic: Any) -> RankReport:
         layers=[[window.start, window.stop] for window in shard.windows],
         backend=shard.backend,
         isa=shard.isa,
+        processor=printable(processor_name()),
+        threads=shard.threads,
         peak_rss_bytes=peak_rss(),
         idle_rss_bytes=runner.idle_rss,
         weight_bytes=shard.weight_bytes,
@@ -101,6 +106,8 @@ class RpcHandlers:
                 if runner.leader:
                     runner.leader.use(question)
                 return Body()
+            case Calibration(file, size, offset, data):
+                return Outcome(size=calibration.receive(file, size, offset, data))
             case Dump() | Restore():
                 return answer_piece(question, runner)
             case _ if tag == Tag.TIME:

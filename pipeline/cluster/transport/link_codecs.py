@@ -9,7 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from pipeline.cluster.failures import Fault, RingFailure
-from pipeline.cluster.protocol import Check, LinkCodec, StageTimes, Tag
+from pipeline.cluster.protocol import Calibration, Check, LinkCodec, StageTimes, Tag
+from pipeline.comm.codecs import calibration
 from pipeline.comm.codecs.auto import (
     LADDER,
     Choice,
@@ -112,6 +113,7 @@ class CodecChooser:
         for rank, check in checks:
             if problem := self._ask(rank, Tag.CHECK, check).problem:
                 raise RingFailure(problem, Fault.WORK, plan.members[rank])
+        self._send_files(plan, [exchange, *(link.datatype for link in wanted)])
         self._warn_of_state(wanted)
         if any(link.is_auto for link in wanted):
             wanted = self._with_choices(wanted, leaders, self._choose(plan))
@@ -119,6 +121,20 @@ class CodecChooser:
             if new != old:
                 self._ask(rank, Tag.SWITCH, new)
         return wanted
+
+    def _send_files(self, plan: Plan, datatypes: Sequence[str]) -> None:
+        """Every worker gets each calibration file. One that has it says so at the first piece."""
+        try:
+            files = {name: calibration.content(name) for name in calibration.references(datatypes)}
+        except InputError as error:
+            raise RingFailure(f"on the head, {error}", Fault.WORK, bad_input=True) from None
+        for rank in range(1, len(plan.members)):
+            for name, data in files.items():
+                for offset in range(0, len(data), calibration.PIECE_BYTES):
+                    piece = data[offset : offset + calibration.PIECE_BYTES]
+                    question = Calibration(name, len(data), offset, piece)
+                    if self._ask(rank, Tag.CALIBRATION, question).size == len(data):
+                        break
 
     def _warn_of_state(self, links: Links) -> None:
         names = {link.datatype.partition(":")[0] for link in links if link.stateful}

@@ -63,7 +63,7 @@ class StageLink:
         self._recorder = recorder
         self._arrivals: deque[int] = deque()  # while tracing, of the batches not yet decoded
         folder, model = endpoint.params.dump_folder, endpoint.params.model or info.model
-        self._dump = Dump(folder, epoch, info.rank, info.ranks, model) if folder else None
+        self.dump = Dump(folder, epoch, info.rank, info.ranks, model) if folder else None
         self.dumps = bool(folder)
 
     def open(self) -> None:
@@ -75,7 +75,7 @@ class StageLink:
         """For the compute thread."""
         if self._connection is None:
             raise RingError("a batch came before the link to the next rank was open")
-        if not (self._recorder.on or self._dump):
+        if not (self._recorder.on or self.dump):
             self.encoder.send(self._connection, batch, x)
             return
         payload = 0, ""
@@ -84,9 +84,9 @@ class StageLink:
             nonlocal payload
             payload = size, _joined(datatypes)
             self._recorder.lap(Kind.ENCODE, batch, *payload)
-            if self._dump:  # before it is sent, so that no run ends with a dump unwritten
+            if self.dump:  # before it is sent, so that no run ends with a dump unwritten
                 cut = self.encoder.cuts[batch.lap]
-                self._dump.write("send", batch, x, *payload, cut.layer, cut.last)
+                self.dump.write("send", batch, x, *payload, cut.layer, cut.last)
                 self._recorder.lap(Kind.DUMP, batch)
 
         self.encoder.send(self._connection, batch, x, observe)
@@ -111,16 +111,16 @@ class StageLink:
             batch, x = self.decoder.receive(self.inbox)
         except WireError as error:
             raise RingError(f"{self._sender} sent a bad batch: {error}") from error
-        if began or self._dump:
+        if began or self.dump:
             size, datatypes = sum(map(len, frames[2:])), _joined(self.decoder.last_types)
             if began:
                 arrived = self._arrivals.popleft() if self._arrivals else began
                 recorder.add(arrived, arrived, Kind.RECEIVE, batch, size, datatypes)
                 recorder.lap_at(began, Kind.WAIT, batch)
                 recorder.lap(Kind.DECODE, batch, size, datatypes)
-            if self._dump:
+            if self.dump:
                 cut = self.decoder.cuts[batch.lap]
-                self._dump.write("recv", batch, x, size, datatypes, cut.layer, cut.last)
+                self.dump.write("recv", batch, x, size, datatypes, cut.layer, cut.last)
                 recorder.lap(Kind.DUMP, batch)
         return batch, x
 

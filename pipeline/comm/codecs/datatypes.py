@@ -28,6 +28,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pipeline.errors import InputError
 from pipeline.options import integer, number, one_of
 
+from . import calibration
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -50,9 +52,12 @@ _WORD = re.compile(r"[A-Za-z0-9_.+-]{1,64}")  # none of a datatype string's sepa
 
 @dataclass(frozen=True)
 class CodecOption:
-    """One option of a codec. Its type is that of its default: bool, int, float or str."""
+    """One option of a codec. Its type is that of its default: bool, int, float or str.
 
-    default: bool | int | float | str
+    With the default `b""` it names a calibration file, and the codec gets that file's bytes.
+    """
+
+    default: bool | int | float | str | bytes
     help: str = ""
     _: KW_ONLY
     low: float | None = None
@@ -60,14 +65,24 @@ class CodecOption:
     choices: Sequence[bool | int | float | str] | None = None
 
     def __post_init__(self) -> None:
+        if self.is_file:
+            return
         if type(self.default) not in (bool, int, float, str):
-            raise InputError(f"a default is a bool, int, float or str, not {self.default!r}")
+            raise InputError(
+                f'a default is a bool, int, float or str, or b"", not {self.default!r}'
+            )
         try:
             self._parse(str(self.default))
         except InputError as error:
             raise InputError(f"a bad default: {error}") from None
 
+    @property
+    def is_file(self) -> bool:
+        return isinstance(self.default, bytes) and not self.default
+
     def _parse(self, text: str) -> Any:
+        if self.is_file:
+            return calibration.parse(text)
         value: Any = text
         if isinstance(self.default, bool):
             value = one_of("true", "false", "1", "0")(text) in ("true", "1")
@@ -412,4 +427,4 @@ def _parse(entry: str) -> tuple[str, dict[str, Any]]:
 
 def _spell(name: str, options: Mapping[str, Any]) -> str:
     words = {key: str(v).lower() if isinstance(v, bool) else v for key, v in options.items()}
-    return name + "".join(f":{key}={word}" for key, word in words.items())
+    return name + "".join(f":{key}={'' if word == b'' else word}" for key, word in words.items())

@@ -7,6 +7,7 @@ the payloads byte by byte.
 import math
 from collections.abc import Callable
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import lz4.block
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from pipeline.errors import InputError, WireError
 from pipeline.params import CommParams
 
-from . import blocks, rotated
+from . import blocks, calibration, rotated
 from .datatypes import AUTO, CodecContext, Datatype, describe_failure, resolve
 from .take import take, take_all
 
@@ -248,8 +249,15 @@ def _plugin_decode(
 
 
 def _call(datatype: Datatype, step: str, data: object, rows: int, width: int, place: Place) -> Any:
+    assert datatype.plugin
+    options = dict(datatype.options)
+    for key in (key for key, option in datatype.plugin.options.items() if option.is_file):
+        try:
+            options[key] = calibration.content(options[key])
+        except InputError as error:
+            raise WireError(f"the codec {datatype.name!r} cannot {step}: {error}") from None
     context = CodecContext(
-        options=datatype.options,
+        options=MappingProxyType(options),
         layer=place.layer,
         positions=np.arange(place.start, place.start + rows, dtype=np.int64),
         rows=rows,

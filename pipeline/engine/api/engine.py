@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from pipeline.address import Address
 from pipeline.cluster.experts.pattern import place_experts
 from pipeline.cluster.experts.peers import applied_mode
 from pipeline.cluster.head.coordinator import PresetInfo
@@ -131,28 +130,30 @@ class Engine:
         *,
         checkpoint: Checkpoint | None = None,
         preset_info: PresetInfo | None = None,
-        front: Callable[[Address], Address] | None = None,
         runner: ModelRunner | None = None,
         shows_start: bool = False,
     ) -> None:
         """`checkpoint` is a model that is open already, such as one that has no files.
 
         `preset_info` makes this a server's engine, which keeps prefixes unless it is told not to.
-        `front` puts a proxy before each --local rank's port, as LocalWorkers describes.
         `runner` has the layers that a standby held as a worker. With `shows_start`, the log gets
         the first ring's layout and its predicted speed, for which the machines are timed.
         """
         self._preset_info, self._is_server = preset_info or PresetInfo(), preset_info is not None
         if self._is_server:
             params = replace(params, prefix_cache=params.prefix_cache or "on")
-        self.params, self._front = params, front
+        self.params = params
         self._runner, self._shows_start = runner, shows_start
         if params.is_worker:
             worker = f"rank {params.rank}" if params.rank else "a worker"
             raise InputError(f"a Ring is rank 0; start {worker} with pipeline-run")
         if params.trace:
             check_path(params.trace, params.model)
-        if params.dump_folder and params.stages == 1 and not params.discover:
+        if (
+            params.dump_folder
+            and params.stages == 1
+            and not (params.discover or params.dump_layers)
+        ):
             log.warning("--dump-folder stays empty, since a ring of one rank or group has no links")
         if params.dump_folder:
             check_folder(params.dump_folder)
@@ -161,6 +162,7 @@ class Engine:
         if not params.optimize:  # which may leave ranks out
             check_ranks(config.layers, params.stages, config.illegal_cuts)
         place_experts(params, config)  # and a bad pattern
+        params.dumped_layers(config.layers, config.illegal_cuts)  # and a layer that it lacks
         self.context = params.context or config.context
         if self.context > config.context:
             log.warning("the model was made for %d tokens, and -c allows more", config.context)
@@ -298,7 +300,7 @@ class Engine:
         if params.local and params.local > 1:
             # Every shard is needed on this machine, so one process fetches them, with one bar.
             checkpoint.fetch(checkpoint.layer_tensors(range(checkpoint.config.layers)))
-            workers = LocalWorkers(params, self._front)
+            workers = LocalWorkers(params)
             params = workers.head_params
         idle_rss = self._runner.idle_rss if self._runner else None
         runner = self._runner or ModelRunner(params)

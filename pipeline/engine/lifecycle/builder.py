@@ -1,6 +1,7 @@
 """Turning workers that answer into a ring that can serve, and taking that ring down again."""
 
 import logging
+import secrets
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -23,6 +24,7 @@ from pipeline.cluster.rank.pipeline_stage import PipelineStage
 from pipeline.cluster.rank.rpc import RpcHandlers, answer_piece, make_report
 from pipeline.cluster.transport import group_link
 from pipeline.cluster.transport.link_codecs import CodecChooser, Links
+from pipeline.comm import dump
 from pipeline.comm.schema import Body
 from pipeline.engine.request_queue import RequestQueue
 from pipeline.errors import DeviceError, GroupError
@@ -162,7 +164,10 @@ class RingBuilder:
         chunk_tokens = min(MAX_CHUNK, *(ready.chunk_tokens for ready in stated.values()))
         self.plan = plan = plan._replace(chunk_tokens=chunk_tokens)
         link = epoch.stage_link if epoch and epoch.info.has_links else None
-        stage = PipelineStage(self.runner, link, recorder, is_head=True)
+        own_dump = None
+        if (folder := self.params.dump_folder) and not link:
+            own_dump = dump.Dump(folder, secrets.randbits(63), 0, 1, self.params.model)
+        stage = PipelineStage(self.runner, link, recorder, is_head=True, dump=own_dump)
         self.active_ring = ActiveRing(plan, self.runner, stage, ends, self.logits, shard.laps)
         return plan
 
