@@ -60,7 +60,7 @@ _CACHE_EXAMPLES = """examples:
 """
 _PLANNED_BY = (
     *("model", "lora", "context", "quant", "cache_type", "optimize", "use_all", "parallel"),
-    *("chunk_size", "mmproj", "vision", "image_tokens"),
+    *("chunk_size", "mmproj", "vision", "image_tokens", "encoder"),
     *(
         "layer_split",
         "tensor_parallel",

@@ -27,6 +27,7 @@ from pipeline.engine.image_feed import ImageEncoder, find_vision, room_on_head
 from pipeline.engine.lifecycle.builder import reads_disk
 from pipeline.engine.speculative.drafters import draft_memory
 from pipeline.errors import InputError
+from pipeline.model.encoder.bert_files import encoders_memory
 from pipeline.model.lora.fit import open_model
 from pipeline.options import Converter, Option, number, read_table, shown_size, size, switch
 from pipeline.params import MAX_RANKS
@@ -350,9 +351,11 @@ def _as_a_head_would(params: ContextParams, fresh: bool) -> Advice:
     towers = [tower, None] if tower and tower.is_optional else [tower]
     drafts = [draft, 0] if draft and not params.draft_model else [draft]
     rooms, best = [room_on_head(size, one) for one in towers for size in drafts], None
+    encoders = encoders_memory(params.encoder, params.quant)
     for left in reversed(range(len(rooms))):
         try:
-            advice = advise(params, fresh, *rooms[-1 - left])
+            on_device, other = rooms[-1 - left]
+            advice = advise(params, fresh, on_device, other + encoders)
         except DoesNotFit:
             if not (left or best):
                 raise

@@ -57,7 +57,7 @@ HEAD_ONLY = (
     *(*TaskParams.options(), *SamplingParams.options(), *SERVING),
     *("chunk_size", "parallel", "trace", "expert_mode", "optimize", "n_layer_window"),
     *("prefix_cache", "state_memory", "use_all", "mmproj", "vision", "image_tokens"),
-    *("link", "dump_tokens"),
+    *("encoder", "link", "dump_tokens"),
 )
 # A worker takes the head's datatype. Given its own, the last would compress what feeds the logits.
 SET_BY_THE_HEAD = (
