@@ -91,4 +91,5 @@ def _example(node):
 
 
 # A TensorList is no meta but a payload, and has tests of its own.
-EXAMPLES = [_example(inspect.type_info(kind)) for kind in KINDS if kind is not protocol.TensorList]
+_PAYLOADS = protocol.TensorList, protocol.StoredScheme
+EXAMPLES = [_example(inspect.type_info(kind)) for kind in KINDS if kind not in _PAYLOADS]
