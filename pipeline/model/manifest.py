@@ -143,6 +143,8 @@ def _config_fields(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.config
     flat = {"layers": config.layers} | _flat(config, "")
     del flat["blocks"]
+    if (scheme := checkpoint.weights.scheme).is_packed:  # GPTQ's two kinds store the same bytes
+        flat["quantisation"] = scheme.method
     for layer, block in enumerate(config.blocks):
         first = config.blocks.index(block)
         flat |= _flat(block, f"blk.{layer}.") if first == layer else {f"blk.{layer}.like": first}
