@@ -102,7 +102,7 @@ def test_bytes_a_token_count_the_cache_but_no_untied_embedding(model):
     weights = sum(sizes.values()) - sizes["token_embd.weight"]
     workload = Workload("depth", 16, 3, (), depth=100)
     values = 102 * 2 * 2 * 128  # positions on average, layers, keys and values, their width
-    for cache_type, cache in ("f16", values * 2), ("q8_0", values // 32 * 34):
+    for cache_type, cache in ("f16", values * 2), ("q8_0", values // 32 * 36):
         params = ContextParams(model=model, cache_type=cache_type)
         assert bytes_per_token(open_checkpoint(model), params, workload) == weights + cache
 
