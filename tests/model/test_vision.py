@@ -284,3 +284,21 @@ def test_a_pulled_model_sees_with_no_network(format, saved, tmp_path, monkeypatc
         hub.requests.clear()
         np.testing.assert_allclose(rows_of(opened("org/tiny")), expected("idefics3"), atol=5e-5)
         assert hub.requests == []
+
+
+@pytest.mark.slow
+def test_a_pixtral_tower_whose_gate_is_gelu(saved, tmp_path):
+    folder, model = (
+        shutil.copytree(saved("mistral3"), tmp_path / "json"),
+        vision_models.build("mistral3"),
+    )
+    for layer in model.model.vision_tower.transformer.layers:
+        layer.feed_forward.act_fn = torch.nn.GELU()
+    wanted = vision_models.rows(model, vision_models.inputs("mistral3", CHAT, [PICTURE]))
+    edit_json(folder / "config.json", lambda keys: keys["vision_config"].update(hidden_act="gelu"))
+
+    def use_gelu(metadata, tensors):
+        metadata["use_gelu"] = metadata.pop("use_silu")
+
+    for path in folder, vision_models.save_gguf("mistral3", model, tmp_path, change=use_gelu):
+        np.testing.assert_allclose(rows_of(opened(path)), wanted, atol=5e-5)

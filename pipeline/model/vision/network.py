@@ -11,7 +11,6 @@ from pipeline.errors import InputError
 from pipeline.kernels.block_types import FLOAT_TYPES
 from pipeline.kernels.encoder import encoder_attention
 from pipeline.kernels.interface import (
-    ACTIVATIONS,
     Activation,
     Array,
     Bytes,
@@ -69,12 +68,9 @@ class Vit:
         )
         head_dim = rest.pop("head_dim", hidden // heads)
         keys.check_heads(heads, heads, head_dim)
-        vit = cls(layers, hidden, heads, head_dim, width, eps, **rest)
         if head_dim % 4:  # two axes of pairs
             raise keys.unsupported(f"a vision tower with heads of {head_dim} values")
-        if vit.is_gated and vit.activation not in ACTIVATIONS:
-            raise keys.unsupported(f"a vision tower whose gate is {vit.activation}")
-        return vit
+        return cls(layers, hidden, heads, head_dim, width, eps, **rest)
 
     @classmethod
     def from_gguf(cls, keys: Settings, shapes: Shapes, **rest: Any) -> Self:
