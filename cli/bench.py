@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from pipeline import ContextParams, InputError, PipelineError, SamplingParams
 from pipeline.bench import params as own
 from pipeline.bench.params import STDOUT, OutputParams
-from pipeline.comm.codecs.datatypes import load_plugins
+from pipeline.comm.codecs import calibration
+from pipeline.comm.codecs.datatypes import EXACT, load_plugins
 from pipeline.options import Params, flag, number, pick
 from pipeline.params import DraftOptions
 from pipeline.params.memory import ReuseOptions
@@ -25,7 +26,7 @@ from .program import command_parser, run_command, run_program
 from .text_files import LongText, read_text
 
 if TYPE_CHECKING:
-    from pipeline.bench.hosts import Host
+    from pipeline.bench.hosts import Host, Job
     from pipeline.bench.output import Progress, Report
 
 Options: TypeAlias = dict[str, Any]
@@ -35,7 +36,7 @@ _DEVICE = ("backend", "device", "gpu_layers", "cpu_moe", "chunk_size")
 _OF_A_SERVICE = ("once", "parallel", "prefix_cache")
 _NOT_FOR_A_SWEEP = (
     *("local", "rank", "role", "join", "discover", "rpc_engine"),
-    *("chat", "perplexity", "serve", "models_preset"),
+    *("chat", "perplexity", "serve", "models_preset", "link"),
 )
 _EXAMPLES = """examples:
   the speed of two ranks on this machine:
@@ -79,6 +80,7 @@ class Bench:
 
     def _run(self, flags: argparse.Namespace) -> None:
         load_plugins(getattr(flags, "comm_plugin", ()))  # whose datatypes the params may name
+        calibration.load(getattr(flags, "comm_calibration", ()))
         params = self.params.of(**given(flags, self.params))
         output = OutputParams.of(**given(flags, OutputParams))
         others = [settings.get("dest", name) for name, settings in self.arguments.items()]
@@ -115,13 +117,17 @@ def _check_files(output: OutputParams, options: Options) -> None:
 
     if output.json and output.csv == STDOUT:
         raise InputError("--json and --csv cannot both be printed; give --csv a file")
+    if output.plot and options.get("codecs") is False:
+        raise InputError("--plot needs --codecs")
     csv = None if output.csv == STDOUT else output.csv
     files: Options = {**options, "csv": csv, "plot": output.plot}
-    inputs = ("file", "model", "host_file", "cluster_key")
+    inputs = ("file", "model", "host_file", "cluster_key", "choices")
     used = {os.path.realpath(files[name]): flag(name) for name in inputs if files.get(name)}
+    for name in "comm_plugin", "comm_calibration":
+        used |= {os.path.realpath(path): flag(name) for path in files.get(name, ())}
     if trace := files.get("path"):
         used[os.path.realpath(trace)] = "the trace's FILE"
-    for name in "csv", "plot", "trace", "output":
+    for name in "csv", "plot", "trace", "output", "window_rows", "token_rows", "resume":
         if path := files.get(name):
             (check_plot_path if name == "plot" else check_writable)(path, flag(name))
             if other := used.get(os.path.realpath(path)):
@@ -177,11 +183,14 @@ def speed(params: own.SpeedParams, options: Options, progress: Progress) -> Repo
 
 @bench(
     own.CodecsParams,
-    about="measure the bits, perplexity, KL divergence and speed of wire datatypes",
+    about="measure wire datatypes: their bits, their quality and the ring's speed",
     usage="-m MODEL -f TEXT (--local N | --peers H:P,H:P) [--comm-datatype A,B] ...",
     examples="""examples:
   every datatype at three cuts, with a plot:
     pipeline-bench codecs -m model.gguf -f wiki.txt --local 4 --windows 8 --plot quality.png
+  quality against speed on two links, in a sweep that can be resumed:
+    pipeline-bench codecs -m model.gguf -f wiki.txt --local 2 --windows 8 --resume study.jsonl \\
+        --link 5mbit,5ms --link 50mbit,5ms --comm-datatype f16,q4_0,rot4 --plot speed.png
   some datatypes, as JSON:
     pipeline-bench codecs -m model.gguf -f wiki.txt --local 4 --windows 8 --json \\
         --comm-datatype q4_0,rot4,sparse --comm-sparse-percentage 10,25,50
@@ -193,12 +202,15 @@ def speed(params: own.SpeedParams, options: Options, progress: Progress) -> Repo
     outputs=["csv", "plot"],
 )
 def codecs(params: own.CodecsParams, options: Options, progress: Progress) -> Iterator[Report]:
-    from pipeline.bench.codecs.measure import candidates, measure_codecs
+    from pipeline.bench.codecs.candidates import candidates
+    from pipeline.bench.codecs.choices import read_questions
+    from pipeline.bench.codecs.measure import measure_codecs
 
     ring = ContextParams.of(**options)
     candidates(ring, params)  # bad ones are refused before the text is read
+    questions = read_questions(read_text(params.choices), params.choices) if params.choices else []
     with closing(LongText(params.file)) as text:
-        yield from measure_codecs(ring, params, text, progress)
+        yield from measure_codecs(ring, params, text, questions, progress)
 
 
 @bench(
@@ -317,8 +329,11 @@ def streaming(params: own.StreamingParams, options: Options, progress: Progress)
   three datatypes on two and on three machines, of which only the first needs the model:
     pipeline-bench hosts --hosts a,b,c --sweep comm-datatype=f32,f16,q8_0 --sweep ranks=2,3 \\
         --output results.csv -- -m models/model.gguf -n 128
+  their quality against their speed, with the text on the first machine too:
+    pipeline-bench hosts --hosts a,b,c --codecs --plot speed.png -- -m models/model.gguf \\
+        -f wiki.txt --windows 8 --comm-datatype f16,q8_0,rot4
 """,
-    outputs=["csv"],
+    outputs=["csv", "plot"],
     arguments={"flags": {"nargs": "*", "metavar": "FLAG", "help": "for pipeline-run, after --"}},
 )
 def hosts(params: own.HostsParams, options: Options, progress: Progress) -> Iterator[Report]:
@@ -329,28 +344,71 @@ def hosts(params: own.HostsParams, options: Options, progress: Progress) -> Iter
         lines = (line.partition("#")[0].strip() for line in read_text(params.host_file).split("\n"))
         entries = list(filter(None, lines))
     machines, flags = parse_hosts(entries, params.port), options["flags"]
-    return measure_hosts(params, machines, flags, _check_sweep(params, machines, flags), progress)
+    jobs = (_codec_jobs if params.codecs else _run_jobs)(params, machines, flags)
+    return measure_hosts(params, machines, list(jobs), progress)
 
 
-def _check_sweep(params: own.HostsParams, machines: Sequence[Host], words: Sequence[str]) -> bool:
-    """Refuse what the head would, before any host is called. Returns whether there is a prompt."""
-    from pipeline.bench.hosts import command_line, flags_of, ranks_of
+def _run_jobs(
+    params: own.HostsParams, machines: Sequence[Host], words: Sequence[str]
+) -> Iterator[Job]:
+    """Refuses what the head would, before any host is called."""
+    from pipeline.bench.hosts import Job, command_line, distinct, flags_of, ranks_of
 
     from .run import make_parser
 
     parser = make_parser()
     first = parser.parse_args([*words, *flags_of(params.settings[0])])
-    for name in ("peers", *_NOT_FOR_A_SWEEP):
-        if getattr(first, name, False):
-            raise InputError(f"{flag(name)} does not fit a sweep, which makes and times the ring")
+    _refuse_in_a_sweep(first)
     has_prompt = hasattr(first, "prompt") or hasattr(first, "file")
-    for setting in params.settings:
-        ring = ranks_of(setting, machines)
-        parsed = parser.parse_args(command_line(words, has_prompt, setting, ring))
+    for setting in distinct(params.settings, machines, getattr(first, "comm_datatype", EXACT)):
+        line = command_line(words, has_prompt, setting, ranks_of(setting, machines))
+        parsed = parser.parse_args(line)
         SamplingParams.of(**given(parsed, SamplingParams))
-        if not hasattr(parsed, "comm_plugin"):  # whose file may be on the hosts alone
+        if not _names_files(parsed):
             ContextParams.of(**given(parsed, ContextParams))
-    return has_prompt
+        yield Job(setting, line, [])
+
+
+def _codec_jobs(
+    params: own.HostsParams, machines: Sequence[Host], words: Sequence[str]
+) -> Iterator[Job]:
+    """As `_run_jobs`. A worker gets the flags that are about its own machine."""
+    from pipeline.bench.codecs.candidates import candidates
+    from pipeline.bench.hosts import Job, distinct, flags_of, ranks_of, ring_flags
+
+    from .task import SET_BY_THE_HEAD
+
+    parser = make_parser()
+    first = parser.parse_args(["codecs", *words, *flags_of(params.settings[0])])
+    _refuse_in_a_sweep(first)
+    for name in given(first, OutputParams):
+        raise InputError(f"{flag(name)} goes before the --, since the report is made here")
+    for setting in distinct(params.settings, machines, getattr(first, "comm_datatype", "sparse")):
+        peers = ring_flags(ranks_of(setting, machines))
+        line = ["codecs", *words, *flags_of(setting), *peers, "--json"]
+        parsed = parser.parse_args(line)
+        ring = pick(vars(parsed), codecs.ring)
+        if not _names_files(parsed):
+            options = own.CodecsParams.of(**given(parsed, own.CodecsParams))
+            candidates(ContextParams.of(**ring), options)
+        workers = [
+            flag(name) if one is True else f"{flag(name)}={one}"
+            for name, value in ring.items()
+            if name not in (*SET_BY_THE_HEAD, "model", "lora", "listen", "bind")
+            for one in (value if isinstance(value, list) else [value])
+        ]
+        yield Job(setting, line, workers)
+
+
+def _refuse_in_a_sweep(flags: argparse.Namespace) -> None:
+    for name in ("peers", *_NOT_FOR_A_SWEEP):
+        if getattr(flags, name, False):
+            raise InputError(f"{flag(name)} does not fit a sweep, which makes and times the ring")
+
+
+def _names_files(flags: argparse.Namespace) -> bool:
+    """Whether checking them would need a file that may be on the hosts alone."""
+    return hasattr(flags, "comm_plugin") or hasattr(flags, "comm_calibration")
 
 
 @bench(

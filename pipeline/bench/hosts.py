@@ -1,6 +1,7 @@
 """`pipeline-bench hosts`: a sweep of settings on a ring of machines that ssh reaches."""
 
 import contextlib
+import hashlib
 import json
 import logging
 import os
@@ -10,14 +11,16 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
+from itertools import product, starmap
 from statistics import median
 from typing import IO, Any, NamedTuple
 
+import msgspec
 from rich.table import Table
 
 from pipeline.address import Address, parse_address
+from pipeline.comm.codecs.datatypes import is_sparse
 from pipeline.comm.keys import KEY_VARIABLE, ClusterKey, find_key
 from pipeline.comm.schema import printable
 from pipeline.errors import InputError, RingError
@@ -25,7 +28,9 @@ from pipeline.options import integer
 from pipeline.params import MAX_RANKS
 from pipeline.system.processes import SHIELDED
 
-from .output import Progress, Report, csv_text, table
+from .codecs.report import COMPLETE, PROVENANCE_COLUMNS, CodecsReport, Row
+from .journal import Journal
+from .output import Progress, Report, csv_text, joined, table
 from .params import HostsParams
 
 log = logging.getLogger(__name__)
@@ -52,8 +57,12 @@ _SCRIPT = "; ".join(
 )
 _TIMINGS = ("load_s", "prefill_tokens_per_s", "decode_tokens_per_s")
 _COUNTS = ("prompt_tokens", "tokens", "layers", "activation_bytes_sent", "peak_rss_bytes")
-_HEADERS = ("runs", "layers", "load s", "prefill tokens/s", "decode tokens/s", "decode range")
-Setting = dict[str, str]  # values by flag, which has no leading dashes
+_HEADERS = (
+    *("runs", "layers", "load s", "prefill tokens/s", "decode tokens/s", "decode range"),
+    "first token ms",
+)
+_MADE = (*PROVENANCE_COLUMNS, "cuts")
+Setting = dict[str, str]  # values by flag, which has no leading dashes; empty for no effect
 _PROMPT = "Explain, step by step and at length, why the sky is blue by day and red at sunset."
 # A run that recovers from a lost rank would time another ring than the one asked for.
 _DEFAULTS = ("--draft", "none", "-n", "64", "--temp", "0", "--ignore-eos", "--on-failure", "fail")
@@ -88,17 +97,24 @@ def parse_hosts(entries: Sequence[str], first_port: int) -> list[Host]:
 
 
 class _Remote:
-    """pipeline-run on a host, through ssh. It ends when this process does."""
+    """A program on a host, through ssh. It ends when this process does."""
 
     def __init__(
-        self, params: HostsParams, host: Host, flags: Sequence[str], settings: str, key: str
+        self,
+        params: HostsParams,
+        host: Host,
+        flags: Sequence[str],
+        settings: str,
+        key: str,
+        program: str | None = None,
     ) -> None:
         """`settings` are for `env`, as NAME=VALUE. `key` may be empty."""
         self._login = host.login
-        script = _SCRIPT.replace("{command}", f"{settings} {params.program} {shlex.join(flags)}")
+        program = program or params.program
+        script = _SCRIPT.replace("{command}", f"{settings} {program} {shlex.join(flags)}")
         ssh = [*map(os.path.expanduser, shlex.split(params.ssh)), "-T"]
         ssh += [f"-o{option}" for option in _SSH_OPTIONS]
-        log.debug("on %s: %s %s", host.login, params.program, shlex.join(flags))
+        log.debug("on %s: %s %s", host.login, program, shlex.join(flags))
         self.out, self.err = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         try:
             self.ssh = subprocess.Popen(
@@ -138,14 +154,28 @@ def _tail(file: IO[bytes], limit: int) -> str:
     return file.read().decode(errors="replace")
 
 
-def _run_all(starting: Iterable[_Remote], names: Sequence[str], timeout: float) -> str:
-    """The first's output, once all have ended well. One failure ends all, since they await it."""
+def _is_whole(head: _Remote, status: int | None) -> bool:
+    """A sweep of codecs that lost a rank also prints its rows, but of only some windows."""
+    return not status or COMPLETE in _tail(head.err, 4096)
+
+
+def _run_all(
+    starting: Iterable[_Remote], names: Sequence[str], timeout: float, until_rows: bool = False
+) -> str:
+    """The first's output, once all have ended well. One failure ends all, since they await it.
+
+    With `until_rows`, it is enough that the first has printed a list and ended. Its status is 1
+    if some of those rows are of failures.
+    """
     remotes = []
     try:
         for remote in starting:
             remotes.append(remote)
         deadline = time.monotonic() + timeout
         while None in (statuses := [remote.ssh.poll() for remote in remotes]) or any(statuses):
+            is_done = until_rows and statuses[0] in (0, 1)
+            if is_done and _tail(remotes[0].out, 2) == "]\n" and _is_whole(remotes[0], statuses[0]):
+                break
             if failed := [index for index, status in enumerate(statuses) if status]:
                 raise RingError("; ".join(f"{names[i]}: {remotes[i].last_error()}" for i in failed))
             if time.monotonic() > deadline:
@@ -174,7 +204,9 @@ class Run:
 def _figures(result: dict[str, Any]) -> dict[str, Any]:
     ranks = result["ranks"]
     layers = [sum(end - first for first, end in rank["layers"]) for rank in ranks]
-    return {name: float(result["timings"][name]) for name in _TIMINGS} | {
+    made = {name: result["provenance"][name] for name in _MADE}
+    return {name: float(result["timings"][name]) for name in (*_TIMINGS, "first_token_s")} | {
+        **{name: joined(one) if isinstance(one, list) else one for name, one in made.items()},
         "prompt_tokens": len(result["prompt_tokens"]),
         "tokens": len(result["tokens"]),
         "layers": " + ".join(map(str, layers)),  # a spreadsheet would take 10/22 for a date
@@ -196,12 +228,13 @@ class HostsReport(Report):
 
     def as_csv(self) -> str:
         rows = [
-            run.setting
+            (_figures(run.result) if run.result else {})
             | {"round": run.round, "error": run.error}
-            | (_figures(run.result) if run.result else {})
+            | run.setting
             for run in self.runs
         ]
-        return csv_text([*self.runs[0].setting, "round", *_TIMINGS, *_COUNTS, "error"], rows)
+        own = ["round", *_TIMINGS, *_COUNTS, "error", "first_token_s", *_MADE]
+        return csv_text(list(dict.fromkeys([*self.runs[0].setting, *own])), rows)
 
     def parts(self) -> Iterator[Table]:
         """Medians, of the runs that ended well."""
@@ -218,11 +251,42 @@ class HostsReport(Report):
                     ", ".join(dict.fromkeys(one["layers"] for one in good)),
                     *(f"{median(one[name] for one in good):.1f}" for name in _TIMINGS),
                     f"{min(decode):.1f} to {max(decode):.1f}" if len(good) > 1 else "",
+                    f"{1e3 * median(one['first_token_s'] for one in good):.0f}",
                 ]
             error = next((run.error for run in group if run.error), "")
             rows.append([*values, f"{len(good)} of {len(group)}", *cells, error])
         swept = self.runs[0].setting
         yield table([*swept, *_HEADERS, "error"], rows, left=[*swept, "error"])
+
+
+@dataclass(frozen=True)
+class HostsCodecsReport(CodecsReport):
+    """The rows of every setting that gave any."""
+
+    errors: tuple[str, ...] = ()  # of the others
+
+    def failure(self) -> str:
+        return "; ".join(self.errors) or super().failure()
+
+
+def distinct(settings: Sequence[Setting], hosts: Sequence[Host], datatype: str) -> list[Setting]:
+    """With no value for a flag that changes nothing there, and then each setting once.
+
+    `datatype` holds where that is not swept.
+    """
+    found = {}
+    for setting in settings:
+        is_alone = len(ranks_of(setting, hosts)) == 1
+        idle = {name for name in setting if is_alone and name.startswith("comm-")}
+        if not is_sparse(setting.get("comm-datatype", datatype).replace(",", "/")):
+            idle.add("comm-sparse-percentage")
+        own = {name: "" if name in idle else value for name, value in setting.items()}
+        found[str(own)] = own
+    if skipped := len(settings) - len(found):
+        log.info(
+            "%d of %d settings are left out, since they change nothing", skipped, len(settings)
+        )
+    return list(found.values())
 
 
 def ranks_of(setting: Setting, hosts: Sequence[Host]) -> Sequence[Host]:
@@ -234,59 +298,139 @@ def ranks_of(setting: Setting, hosts: Sequence[Host]) -> Sequence[Host]:
 
 def flags_of(setting: Setting) -> list[str]:
     dashes = {name: "-" if len(name) == 1 else "--" for name in setting}
-    return [f"{dashes[name]}{name}={value}" for name, value in setting.items() if name != _RANKS]
+    given = {name: value for name, value in setting.items() if value and name != _RANKS}
+    return [f"{dashes[name]}{name}={value}" for name, value in given.items()]
+
+
+def ring_flags(hosts: Sequence[Host]) -> list[str]:
+    return ["--peers", ",".join(str(host.address) for host in hosts)] if len(hosts) > 1 else []
 
 
 def command_line(
     flags: Sequence[str], has_prompt: bool, setting: Setting, hosts: Sequence[Host]
 ) -> list[str]:
     """The same for every rank. Of two values for a flag, the later counts."""
-    peers = ",".join(str(host.address) for host in hosts)
-    prompt = () if has_prompt else ("-p", _PROMPT)
-    ring = ("--peers", peers) if len(hosts) > 1 else ()
-    return [*_DEFAULTS, *prompt, *flags, *flags_of(setting), *ring, "--json"]
+    prompt, ring = () if has_prompt else ("-p", _PROMPT), ring_flags(hosts)
+    return [*_DEFAULTS, *prompt, *flags, *flags_of(setting), *ring, "--json", "--provenance"]
+
+
+class Job(NamedTuple):
+    """One setting's command lines."""
+
+    setting: Setting
+    head: list[str]
+    workers: list[str]  # under --codecs, where the head's are another program's
 
 
 def measure_hosts(
-    params: HostsParams,
-    hosts: Sequence[Host],
-    flags: Sequence[str],
-    has_prompt: bool,
-    progress: Progress,
-) -> Iterator[HostsReport]:
+    params: HostsParams, hosts: Sequence[Host], jobs: Sequence[Job], progress: Progress
+) -> Iterator[Report]:
     """Yields a report after each run. Settings take turns, so that drift falls on all alike."""
     key, runs = find_key(params.cluster_key), list[Run]()
-    # First check that ssh can log in to each host, and start the program there.
-    by_login = {host.login: host for host in hosts}
-    checks = (_Remote(params, host, ["--help"], "", "") for host in by_login.values())
-    _run_all(checks, list(by_login), params.run_timeout)
     machines = [{"login": host.login, "address": str(host.address)} for host in hosts]
-    schedule = list(product(range(1, params.runs + 1), params.settings))
-    for number, setting in schedule:
-        ring = ranks_of(setting, hosts)
-        try:
-            result = _run(params, ring, command_line(flags, has_prompt, setting, ring), key)
-            runs.append(Run(setting, number, result, None))
-            outcome = f"decode {_figures(result)['decode_tokens_per_s']:.1f} tokens/s"
-        except RingError as error:
-            runs.append(Run(setting, number, None, str(error)))
-            outcome = f"failed: {error}"
-        yield HostsReport(machines, runs)
-        values = "".join(f" {name}={value}" for name, value in setting.items())
-        progress(f"run {len(runs)} of {len(schedule)}{values}: {outcome}")
+    schedule = list(product(range(1, params.rounds + 1), jobs))
+    bench = "hosts --codecs" if params.codecs else "hosts"
+    with Journal[dict[str, Any]](params.resume, bench, dict[str, Any]) as journal:
+        journal.agree({"--hosts": machines, "--program": params.program})
+        for job in jobs:
+            swept = flags_of(job.setting)
+            flags = [word for word in job.head if word not in swept]
+            journal.agree({f"command line on {len(ranks_of(job.setting, hosts))} ranks": flags})
+        # First check that ssh can log in to each host, and start the program there.
+        by_login = {host.login: host for host in hosts}
+        checks = (_Remote(params, host, ["--help"], "", "") for host in by_login.values())
+        _run_all(checks, list(by_login), params.run_timeout)
+        for number, job in schedule:
+            ring, name = ranks_of(job.setting, hosts), f"{number} {_shown(job.setting)}"
+            try:
+                result, outcome = journal.results.get(name), "as before"
+                if result is None:
+                    result, outcome = _run(params, ring, job, key), "done"
+                    journal.agree(_facts(result, job, ring))
+                    if not any(row["error"] for row in result.get("rows", ())):
+                        journal.add(name, result)
+                if not params.codecs:
+                    outcome += f", decode {_figures(result)['decode_tokens_per_s']:.1f} tokens/s"
+                runs.append(Run(job.setting, number, result, None))
+            except RingError as error:
+                runs.append(Run(job.setting, number, None, str(error)))
+                outcome = f"failed: {error}"
+            if not params.codecs:
+                yield HostsReport(machines, runs)
+            elif any(run.result for run in runs):
+                yield _codecs_report(runs)
+            progress(
+                f"run {len(runs)} of {len(schedule)} {_shown(job.setting)}".strip() + f": {outcome}"
+            )
+    if params.codecs and not any(run.result for run in runs):
+        raise RingError(runs[0].error)
+
+
+def _shown(setting: Setting) -> str:
+    return " ".join(f"{name}={value}" for name, value in setting.items() if value)
+
+
+def _codecs_report(runs: Sequence[Run]) -> HostsCodecsReport:
+    rows = [
+        replace(row, setting=_shown(run.setting) or None)
+        for run in runs
+        if run.result
+        for row in msgspec.convert(run.result["rows"], list[Row])
+    ]
+    errors = (f"{_shown(run.setting)}: {run.error}" for run in runs if run.error)
+    return HostsCodecsReport(rows, "speed", tuple(errors))
+
+
+def _facts(result: dict[str, Any], job: Job, ring: Sequence[Host]) -> dict[str, Any]:
+    """What a run shows of the hosts, each named for no more of the setting than decides it."""
+
+    def at(*names: str) -> str:
+        shown = _shown({name: job.setting.get(name, "") for name in names})
+        return shown and f" at {shown}"
+
+    made = result["rows"][0] if "rows" in result else result["provenance"]
+    model = at("m", "model", "lora")
+    facts = {"release": made["release"], f"model_hash{model}": made["model_hash"]}
+    texts = at("m", "model", "f", "file", "p", "prompt", "system", "choices")
+    prompt = hashlib.sha256(str(result.get("prompt_tokens")).encode()).hexdigest()[:16]
+    facts[f"text{texts}"] = [made.get("text_hash", prompt), made.get("choices_hash")]
+    for row in result.get("rows", ()):
+        facts[f"version of {row['datatype']}{at('comm-plugin')}"] = row["plugin_hashes"]
+    if not any(word.startswith("--optimize") for word in job.head):  # which may reorder the ranks
+        for rank, host in enumerate(ring[: len(made["processors"])]):
+            facts[f"processor on {host.address}"] = made["processors"][rank]
+            facts[f"count of threads on {host.address}{at('t', 'threads')}"] = made["threads"][rank]
+            devices = at(
+                "device", "backend", "gpu-layers", "ngl", "m", "model", _RANKS, "layer-split"
+            )
+            facts[f"device on {host.address}{devices}"] = made["devices"][rank]
+    return facts
 
 
 def _run(
-    params: HostsParams, ring: Sequence[Host], flags: Sequence[str], key: ClusterKey | None
+    params: HostsParams, ring: Sequence[Host], job: Job, key: ClusterKey | None
 ) -> dict[str, Any]:
-    place, secret = f"PIPELINE_RANKS={len(ring)} PIPELINE_RANK=", key.reveal() if key else ""
-    ranks = (_Remote(params, one, flags, f"{place}{rank}", secret) for rank, one in enumerate(ring))
+    secret = key.reveal() if key else ""
+
+    def start(rank: int, host: Host) -> _Remote:
+        if not params.codecs:
+            place = f"PIPELINE_RANKS={len(ring)} PIPELINE_RANK={rank}"
+            return _Remote(params, host, job.head, place, secret)
+        if rank:  # it outlasts a ring, since each placement has its own
+            return _Remote(params, host, [*job.workers, f"--rank={rank}"], "", secret)
+        return _Remote(params, host, job.head, "", secret, params.bench_command)
+
     names = [f"rank {rank} on {host.login}" for rank, host in enumerate(ring)]
-    output = _run_all(ranks, names, params.run_timeout)
+    output = _run_all(starmap(start, enumerate(ring)), names, params.run_timeout, params.codecs)
     last_line = output.strip().rpartition("\n")[2]  # a login script may talk first
     try:
         result: dict[str, Any] = json.loads(last_line)
-        _figures(result)
-    except (ValueError, TypeError, KeyError):
-        raise RingError(f"{names[0]} printed no result of pipeline-run") from None
+        if params.codecs:
+            msgspec.convert(result, list[Row])
+            result = {"rows": result}
+        else:
+            _figures(result)
+        _facts(result, job, ring)
+    except (ValueError, TypeError, LookupError, msgspec.ValidationError):
+        raise RingError(f"{names[0]} printed no result that this release knows") from None
     return result

@@ -6,8 +6,9 @@ import json
 import os
 import stat
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -82,11 +83,20 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[str]], left: Collectio
 
 
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
-    output = io.StringIO()
-    writer = csv.DictWriter(output, columns, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)
-    return output.getvalue()
+    return "".join(csv_lines(columns, rows))
+
+
+def csv_lines(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> Iterator[str]:
+    for cells in chain([columns], ([_cell(row.get(name)) for name in columns] for row in rows)):
+        line = io.StringIO()
+        csv.writer(line).writerow(cells)  # which quotes a cell that has either of its \r\n
+        yield line.getvalue()[:-2] + "\n"
+
+
+def joined(items: Sequence[object]) -> str:
+    """A list in one cell. Spaces part the items, since a spreadsheet takes 5/12 for a date."""
+    words = list(map(str, items))
+    return ("; " if any(" " in word for word in words) else " ").join(words)
 
 
 def _cell(value: object) -> object:
@@ -115,16 +125,18 @@ def check_plot_path(path: str | Path, flag: str) -> None:
     check_writable(path, flag)
 
 
-def write_file(path: str | Path, data: bytes) -> None:
+def write_file(path: str | Path, data: bytes | Iterable[bytes]) -> None:
     """The file holds either what it held or all of `data`, however this ends."""
+    pieces = [data] if isinstance(data, bytes) else data
     try:
         if _is_stream(path):
-            Path(path).write_bytes(data)
+            with open(path, "wb") as stream:
+                stream.writelines(pieces)
             return
         target = Path(os.path.realpath(path))
         mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
         with replacing(target, 0o666 if mode is None else mode) as file:
-            file.write(data)
+            file.writelines(pieces)
         if mode is not None:  # which the umask may have narrowed
             target.chmod(mode)
     except OSError as error:

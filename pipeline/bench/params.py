@@ -41,6 +41,7 @@ SERVE_PARTS = ("overhead", "turns", "soak")
 MAX_SETTINGS = 10_000  # of a sweep over hosts
 _TOKENS, _REPEATS, _MODE = integer(1, MAX_CONTEXT), integer(1, 1000), one_of("on", "off", "auto")
 _CUT = re.compile(r"all|([0-9]{1,6})(?:-([0-9]{1,6})(?::([1-9][0-9]{0,5}))?)?")
+_NO_LINK = "none"
 _MACHINE_OPTIONS = ("threads", "max_memory", "disk_rate", "backend", "device", "expert_cache")
 
 
@@ -86,6 +87,12 @@ def check_cuts(value: Any) -> tuple[str, ...]:
         if not all(_CUT.fullmatch(part) for part in entry.split("/")):
             raise InputError(f"{entry!r} is not a cut such as 8, 4-28:4 or all, for each link")
     return entries
+
+
+def _links(value: Any) -> tuple[str, ...]:
+    texts = [value] if isinstance(value, str) else value
+    links = (_NO_LINK if str(one).strip().lower() == _NO_LINK else as_link(one) for one in texts)
+    return tuple(dict.fromkeys(links))
 
 
 def _sweeps(value: Any) -> tuple[str, ...]:
@@ -228,8 +235,47 @@ class CodecsParams(Params):
         None, check_cuts, "CUTS",
         "layers before the cut, to sweep: 8,16 or 4-28:4 or all; by slash for more ranks, as in "
         "2-14/16/24", "sweep")
-    link: str | None = option(
-        None, as_link, "RATE,DELAY", "slow each link of a --local ring, as in 50mbit,5ms", "sweep")
+    link: tuple[str, ...] = option(
+        (), _links, "RATE,DELAY",
+        "slow each link of a --local ring, as in 50mbit,5ms, or none; may be repeated", "sweep",
+        repeats=True)
+    sweep: tuple[str, ...] = option(
+        (), _sweeps, "OPTION=A,B",
+        "try each value of an option, in the datatypes that have it; several multiply", "sweep",
+        repeats=True)
+    resume: str | None = option(
+        None, path, "FILE", "keep the results in FILE, and measure only what it lacks", "sweep")
+
+    decode_tokens: int = option(
+        32, integer(0, MAX_CONTEXT), "N",
+        "greedy tokens after each window's prompt, to time and to compare with f32's", "measures",
+        "-n")
+    score_from: int | None = option(
+        None, _TOKENS, "N", "the first position to score (default: half a window)", "measures")
+    by_cut: bool = option(
+        False, switch, "", "also measure each codec's KL on each link alone", "measures")
+    choices: str | None = option(
+        None, path, "FILE", "also measure accuracy on these multiple-choice questions", "measures")
+    baseline: str = option(
+        datatypes.EXACT, str, "TYPE", "the codec that each other is paired with", "measures")
+    seed: int = option(0, integer(0, 1 << 62), "N", "of the intervals' resampling", "measures")
+
+    window_rows: str | None = option(
+        None, path, "FILE", "write a CSV with a row for each window", "finer output")
+    token_rows: str | None = option(
+        None, path, "FILE", "write a CSV with a row for each scored token", "finer output")
+    plot_by: str | None = option(
+        None, one_of("bits", "speed", "position"), "bits|speed|position",
+        "what --plot sets KL against (default: speed with --link or --peers, else bits or cuts)",
+        "finer output")
+
+    @property
+    def links(self) -> list[str | None]:
+        return [None if link == _NO_LINK else link for link in self.link] or [None]
+
+    @property
+    def axes(self) -> dict[str, list[str]]:
+        return _axes(self.sweep)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -350,13 +396,23 @@ class HostsParams(Params):
     ssh: str = option("ssh", _command, "COMMAND", "how to log in, as in 'ssh -p 2222'", "hosts")
     program: str = option(
         "pipeline-run", _command, "COMMAND", "how each host's shell starts pipeline-run", "hosts")
+    bench_program: str | None = option(
+        None, _command, "COMMAND",
+        "how the head's shell starts pipeline-bench (default: as --program, by that name)", "hosts")
     cluster_key: str | None = option(
         None, path, "FILE", "a key on this machine, handed to the ranks through ssh", "hosts")
     sweep: tuple[str, ...] = option(
         (), _sweeps, "FLAG=A,B",
         "try each value of a flag of pipeline-run, or of `ranks`; several multiply", "sweep",
         repeats=True)
-    runs: int = option(3, _REPEATS, "N", "rounds, each over every setting", "sweep")
+    codecs: bool = option(
+        False, switch, "",
+        "run `pipeline-bench codecs` on the head, once for each setting, with the flags after --",
+        "sweep")
+    runs: int | None = option(
+        None, _REPEATS, "N", "rounds, each over every setting (default: 3)", "sweep")
+    resume: str | None = option(
+        None, path, "FILE", "keep the runs in FILE, and make only those that it lacks", "sweep")
     run_timeout: float = option(
         3600, number(0.1, 1e6), "S", "seconds after which a run counts as failed", "sweep")
     output: str | None = option(
@@ -367,6 +423,18 @@ class HostsParams(Params):
         super().__post_init__()
         if self.hosts and self.host_file:
             raise InputError("--hosts conflicts with --host-file")
+        if self.codecs and self.runs:
+            raise InputError("--runs conflicts with --codecs, which repeats over its --windows")
+        if self.codecs and not (self.bench_program or "pipeline-run" in self.program):
+            raise InputError("with this --program, --codecs also needs --bench-program")
+
+    @property
+    def rounds(self) -> int:
+        return self.runs or (1 if self.codecs else 3)
+
+    @property
+    def bench_command(self) -> str:
+        return self.bench_program or "pipeline-bench".join(self.program.rsplit("pipeline-run", 1))
 
     @property
     def settings(self) -> list[dict[str, str]]:

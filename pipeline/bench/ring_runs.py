@@ -11,6 +11,7 @@ from pipeline.params import ContextParams
 
 from .workloads import Sample, Workload
 
+SEED = 0
 _GREEDY: dict[str, Any] = {"temp": 0, "ignore_eos": True}
 _WARM_UP_TOKENS = 16  # as many as llama-batched-bench takes
 
@@ -25,7 +26,7 @@ class RingRuns:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._random = random.Random(0)
+        self._random = random.Random(SEED)
         self._deep = engine.conversation()
         self._fill: list[int] = []
         self._warm = False

@@ -170,6 +170,15 @@ def _create(name: Path, mode: int) -> BinaryIO:
     return _locked(os.open(name, flags, mode))
 
 
+def lock(file: Any) -> bool:
+    """False if another open file has the lock, which lasts until that one closes."""
+    try:
+        _lock(file)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # some file systems have no locks
+    return True
+
+
 def _locked(descriptor: int) -> BinaryIO:
     file = open(descriptor, "wb")  # noqa: SIM115
     with suppress(OSError):  # where there are no locks, no file is ever taken for abandoned

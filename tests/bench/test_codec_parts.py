@@ -17,14 +17,17 @@ from rich.console import Console
 
 from cli import text_files
 from cli.text_files import LongText, read_text
-from pipeline import InputError
-from pipeline.bench.codecs import measure, windows
-from pipeline.bench.codecs.measure import GroupedMean, TokenMean, placements
+from pipeline import ContextParams, InputError
+from pipeline.bench.codecs import passes, windows
+from pipeline.bench.codecs.candidates import candidates, placements
 from pipeline.bench.codecs.plot import draw
-from pipeline.bench.codecs.report import CodecsReport, Row
+from pipeline.bench.codecs.report import CodecsReport, Row, with_fronts
+from pipeline.bench.codecs.statistics import GroupedMean, TokenMean, paired, pareto_front
 from pipeline.bench.codecs.windows import Windows
+from pipeline.bench.journal import Journal
 from pipeline.bench.output import check_writable, write_file
-from pipeline.bench.params import check_cuts
+from pipeline.bench.params import CodecsParams, check_cuts
+from tests.codec_registry import EXAMPLES, own_registry
 from tests.model.test_tokenizer_folder import (  # noqa: F401
     COMMON,
     RARE,
@@ -99,11 +102,11 @@ def test_a_bad_byte_far_into_a_file_is_refused_at_once(tmp_path):
 
 @pytest.mark.parametrize("limit", [0, 1 << 20], ids=["in a file", "in memory"])
 def test_kl_is_accurate_from_tiny_to_huge(monkeypatch, limit):
-    monkeypatch.setattr(measure, "MAX_REFERENCE_BYTES_IN_MEMORY", limit)
+    monkeypatch.setattr(passes, "MAX_REFERENCE_BYTES_IN_MEMORY", limit)
     rng = np.random.default_rng(0)
     sizes = (1e-3, 1e-1, 1, 1e3)
     exact = (4 * rng.standard_normal((len(sizes), 20_000)) + 20).astype(np.float32)
-    with measure.Reference(*exact.shape) as reference:
+    with passes.Reference(*exact.shape) as reference:
         for index, row in enumerate(exact):
             reference.record(index, row)
         for index, (row, size) in enumerate(zip(exact, sizes, strict=True)):
@@ -136,6 +139,86 @@ def test_one_window_takes_its_error_from_blocks():
     lone = GroupedMean()
     lone.add(3, 2)
     assert (lone.mean, lone.standard_error) == (1.5, None)
+
+
+def test_a_paired_interval_covers_the_truth_though_windows_differ_far_more():
+    rng, covered = np.random.default_rng(0), []
+    for seed in range(150):
+        windows = rng.uniform(1, 9, 8)
+        ours = 1.1 * windows + rng.normal(0, 0.1, 8)
+        difference, ratio = paired(ours, windows, seed)
+        covered.append((difference.low < 0.5 < difference.high, ratio.low < 1.1 < ratio.high))
+        assert difference.low > 0
+    assert np.mean(covered, axis=0) == pytest.approx([0.95, 0.95], abs=0.045)
+    assert paired([2, 4], [1, 1], 0) == ((2, None, None), (3, None, None))
+    assert paired(range(6), [0] * 6, 0)[1] == (None, None, None)
+    assert paired([1, 0] * 9, [1, 0] * 9, 0) == ((0, None, None), (1, None, None))
+
+
+def test_the_front_is_what_nothing_beats():
+    points = [tuple(one) for one in np.random.default_rng(0).integers(0, 6, (40, 2)).cumsum(axis=1)]
+    beaten = [any(q != p and q[0] <= p[0] and q[1] >= p[1] for q in points) for p in points]
+    assert pareto_front(points) == [not one for one in beaten]
+
+
+def test_options_are_swept_only_where_they_change_something():
+    def swept(*sweep, local=3, **options):
+        found, baseline = candidates(
+            ContextParams(model="m", local=local, comm_plugin=EXAMPLES),
+            CodecsParams(file="t", sweep=sweep, **options),
+        )
+        return list(map(str, found)), str(baseline)
+
+    with own_registry():
+        ContextParams(model="m", comm_plugin=EXAMPLES)
+        listed = "f16,f16/f16/f32,f32/f32,int8,int8:exact=1,delta/int8:exact=2"
+        assert swept("exact=1,4", "weight=0,0.0,1", comm_datatype=listed)[0] == [
+            *("f32", "f16", "int8:exact=1", "int8:exact=4"),
+            *("delta:weight=0.0/int8:exact=2", "delta:weight=1.0/int8:exact=2"),
+        ]
+        assert swept(comm_datatype="f16", baseline="sparse 25%") == (
+            ["f32", "f16", "sparse 25%"],
+            "sparse 25%",
+        )
+        for sweep, cause in ("bits=8", "none of the datatypes"), ("exact=-1", "option exact"):
+            with pytest.raises(InputError, match=cause):
+                swept(sweep, comm_datatype="int8")
+
+
+JOURNAL = (
+    b'{"format":"pipeline-run sweep","version":1,"bench":"b"}\n'
+    b'{"facts":{"threads":[1,2]}}\n{"results":{"a":1}}\n'
+)
+
+
+def test_version_1_of_a_sweeps_file_opens_even_if_its_last_line_is_torn(tmp_path):
+    (path := tmp_path / "sweep").write_bytes(JOURNAL + b'{"results":{"b"')
+    with Journal(str(path), "b", int) as journal:
+        journal.agree({"threads": (1, 2)})
+        journal.add("c", 3)
+        assert journal.results == {"a": 1, "c": 3}
+        with pytest.raises(InputError, match=r"another threads: \[1, 2\] then, and \[2, 2\] now"):
+            journal.agree({"new": 0, "threads": [2, 2]})
+        if os.name == "posix":
+            with pytest.raises(InputError, match="another sweep is using"):
+                Journal(str(path), "b", int)
+    assert path.read_bytes() == JOURNAL + b'{"results":{"c":3}}\n'
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"my notes", "not a sweep's file"),
+        (JOURNAL.replace(b'"version":1', b'"version":2'), "is version 2"),
+        (JOURNAL.replace(b'"b"', b'"hosts"'), "of 'hosts'"),
+        (JOURNAL.replace(b'"a":1', b'"a":"x"'), "damaged at byte 84"),
+    ],
+)
+def test_a_file_that_cannot_be_resumed_is_left_as_it_is(tmp_path, content, cause):
+    (path := tmp_path / "sweep").write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        Journal(str(path), "b", int)
+    assert path.read_bytes() == content
 
 
 def test_cuts():
@@ -185,9 +268,26 @@ def test_labels_stay_apart_and_inside_the_plot(rows):
     assert all(axes.bbox.count_contains(box.corners()) == 4 for box in boxes)
 
 
+def test_each_link_has_a_front_and_a_panel_with_every_row():
+    speeds = {"slow": (1, 2, 9), "fast": (9, 8, 8.5)}
+    rows = with_fronts(
+        [
+            replace(one, link=link, tokens_per_s=speed)
+            for link in speeds
+            for one, speed in zip(SPREAD, speeds[link], strict=True)
+        ]
+    )
+    assert [one.pareto_prefill for one in rows] == [True, True, True, True, False, False]
+    for axes, link in zip(draw(rows, "speed").axes, speeds, strict=True):
+        points = {label.get_text(): label.xy[0] for label in axes.texts}
+        assert points == dict(zip(("f32", "f16", "q2_k"), speeds[link], strict=True))
+        assert link in axes.get_title("left")
+
+
 def test_text_stays_text_and_nothing_need_be_plottable(tmp_path):
     rows = SPREAD[:1]
-    CodecsReport(rows).plot(tmp_path / "plot.PDF")
+    for by in ("bits", "position", "speed"):
+        CodecsReport(rows, by).plot(tmp_path / "plot.PDF")
     assert (tmp_path / "plot.PDF").read_bytes().startswith(b"%PDF")
     assert (
         next(csv.DictReader(io.StringIO(CodecsReport(rows).as_csv())))["model"]
@@ -203,7 +303,7 @@ def test_a_narrow_terminal_folds_no_number():
     console.print(CodecsReport(SWEEP))
     text = console.file.getvalue()
     assert text.count("Datatype") > 1
-    assert (text.count("0.0100 ±0.0010"), text.count("Tokens/s")) == (2, 1)
+    assert (text.count("0.0100 ±0.0010"), text.count("Prefill tokens/s")) == (2, 1)
 
 
 def test_a_file_is_checked_untouched_and_replaced_through_its_link(tmp_path):

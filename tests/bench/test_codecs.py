@@ -6,7 +6,9 @@ import random
 import signal
 import subprocess
 from dataclasses import fields
+from importlib.metadata import version
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -16,6 +18,8 @@ from pipeline import InputError, Ring
 from pipeline.bench.codecs.report import Row
 from pipeline.bench.params import CodecsParams
 from pipeline.comm.codecs import datatypes
+from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.manifest import model_hash
 from pipeline.options import flag
 from tests.processes import ROOT, Launcher, free_peers
 
@@ -23,6 +27,15 @@ WINDOW, WINDOWS, HIDDEN, CUTS = 32, 3, 64, (2, 5)
 WORDS = ["the", "user", "is", "in", "a", "room", "of", "walls", "and", "it", "rains", "7", ".\n"]
 TEXT = " ".join(random.Random(0).choices(WORDS, k=4000))
 FLAGS = ("-t", 1, "-c", WINDOW, "--cache-type", "f32")
+REPLY, _RANDOM = 6, random.Random(1)
+QUESTIONS = [
+    {
+        "question": " ".join(_RANDOM.sample(WORDS[:-1], 4)),
+        "choices": _RANDOM.sample(WORDS[:-1], 3),
+        "answer": n % 3,
+    }
+    for n in range(18)
+]
 PLUGIN = """
 import numpy as np
 from pipeline import CodecOption, register_codec
@@ -62,12 +75,15 @@ def sweep(tiny, text, tmp_path_factory):
     """Its rows by label, its folder of outputs, and its log."""
     folder = tmp_path_factory.mktemp("sweep")
     launch = Launcher(folder)
+    (folder / "asked.json").write_text(json.dumps(QUESTIONS))
     process = bench(
         launch,
         *("-m", tiny, "-f", text, *FLAGS, "--windows", WINDOWS, "--json"),
         *("--local", 3, "--layer-split", "2/3/2", "--comm-sparse-percentage", "25,50"),
         *("--comm_datatype", "bf16,f32_sparsity,f32/bf16,f32/f32/bf16,auto,BF16"),
         *("--csv", folder / "rows.csv", "--plot", folder / "plot.svg"),
+        *("-n", REPLY, "--by-cut", "--choices", folder / "asked.json", "--baseline", "bf16"),
+        *("--window-rows", folder / "windows.csv", "--token-rows", folder / "tokens.csv"),
     )
     try:
         rows = process.json()
@@ -76,14 +92,20 @@ def sweep(tiny, text, tmp_path_factory):
     return {(row["datatype"], row["sparse_percentage"]): row for row in rows}, folder, process.err
 
 
-def logprobs_by_transformers(model, tokens, change):
+def table(path, datatype, kept=""):
+    with path.open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    return [row for row in rows if (row["datatype"], row["sparse_percentage"]) == (datatype, kept)]
+
+
+def logprobs_by_transformers(model, tokens, change, cuts=CUTS, scored=slice(WINDOW // 2, -1)):
     """[windows, scored tokens, vocabulary], with `change` made to the activations at each cut."""
     hooks = [
         model.model.layers[cut].register_forward_pre_hook(lambda _, x: (change(x[0]), *x[1:]))
-        for cut in CUTS
+        for cut in cuts
     ]
     with torch.no_grad():
-        logits = model(tokens).logits[:, WINDOW // 2 : -1]
+        logits = model(tokens).logits[:, scored]
     for hook in hooks:
         hook.remove()
     return logits.double().log_softmax(-1)
@@ -96,7 +118,8 @@ def test_the_figures_equal_those_of_transformers(sweep, tiny, kept):
         return x * (x.abs() >= x.abs().topk(HIDDEN * kept // 100).values[..., -1:])
 
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
-    tokens = transformers.AutoTokenizer.from_pretrained(tiny)(TEXT).input_ids
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    tokens = tokenizer(TEXT).input_ids
     tokens = torch.tensor(tokens[: WINDOWS * WINDOW]).view(WINDOWS, WINDOW)
     p, q = (logprobs_by_transformers(model, tokens, change) for change in (torch.clone, largest))
     targets = tokens[:, WINDOW // 2 + 1 :, None]
@@ -115,6 +138,47 @@ def test_the_figures_equal_those_of_transformers(sweep, tiny, kept):
     size = (WINDOW - 1) * (4 * HIDDEN * kept // 100 + HIDDEN // 8) + 2 * 4
     assert row["payload_bytes"] == len(CUTS) * WINDOWS * size
     assert row["bits_per_value"] == 8 * size / ((WINDOW - 1) * HIDDEN)
+    assert row["bytes_per_token"] == 2 * (4 * HIDDEN * kept // 100 + HIDDEN // 8 + 4) + 4 * HIDDEN
+
+    assert row["kl_p99"] == pytest.approx(kl.quantile(0.99).item(), rel=1e-3)
+    bins = kl.tensor_split([start - WINDOW // 2 for start in row["positions"][1:]], dim=1)
+    assert row["kl_by_position"] == pytest.approx([one.mean().item() for one in bins], rel=1e-3)
+    for cut, ours in zip(CUTS, row["kl_by_cut"], strict=True):
+        alone = logprobs_by_transformers(model, tokens, largest, [cut])
+        assert ours == pytest.approx((p.exp() * (p - alone)).sum(-1).mean().item(), rel=1e-3)
+    finer = table(sweep[1] / "tokens.csv", "f32_sparsity", f"{kept}.0")
+    assert [float(one["kl"]) for one in finer] == pytest.approx(kl.flatten().tolist(), rel=1e-2)
+    assert [int(one["token"]) for one in finer] == targets.flatten().tolist()
+    texts = [tokenizer.decode(one) for one in targets.reshape(-1, 1)]
+    assert [json.loads(one["token_text"]) for one in finer] == texts
+
+    def greedy(change):
+        text = tokens[:, : WINDOW // 2 + 1]
+        for _ in range(REPLY):
+            last = logprobs_by_transformers(model, text, change, scored=slice(-1, None))
+            text = torch.hstack([text, last.argmax(-1)])
+        return text[:, -REPLY:]
+
+    shared = (greedy(torch.clone) == greedy(largest)).cumprod(1).sum(1).tolist()
+    windows = table(sweep[1] / "windows.csv", "f32_sparsity", f"{kept}.0")
+    assert [int(one["greedy_tokens"]) for one in windows] == shared != [REPLY] * WINDOWS
+    assert row["greedy_tokens"] == np.median(shared)
+
+    def logprob(question, choice):
+        asked, whole = (tokenizer(text).input_ids for text in (question, f"{question} {choice}"))
+        scored = slice(len(asked) - 1, -1)
+        rows = logprobs_by_transformers(model, torch.tensor([whole]), largest, scored=scored)[0]
+        return sum(one[token].item() for one, token in zip(rows, whole[len(asked) :], strict=True))
+
+    scores = np.array([[logprob(q["question"], c) for c in q["choices"]] for q in QUESTIONS])
+    answers, lengths = zip(
+        *((q["answer"], [*map(len, q["choices"])]) for q in QUESTIONS), strict=True
+    )
+    assert row["accuracy"] == np.mean(scores.argmax(1) == answers)
+    assert row["accuracy_norm"] == np.mean((scores / lengths).argmax(1) == answers)
+    baseline = sweep[0]["bf16", None]
+    assert row["kl_ratio"] == pytest.approx(row["kl"] / baseline["kl"])
+    assert row["accuracy_difference"] == pytest.approx(row["accuracy"] - baseline["accuracy"])
 
 
 @pytest.mark.slow
@@ -132,8 +196,12 @@ def test_the_link_back_counts_only_when_it_is_coded(sweep):
 
 
 @pytest.mark.slow
-def test_progress_csv_and_plot(sweep):
+def test_progress_csv_and_plot(sweep, tiny):
     rows, folder, log = sweep
+    made = {"model_hash": model_hash(open_checkpoint(tiny)), "release": version("pipeline-run")}
+    made |= {"threads": "1 1 1", "cache_type": "f32", "cuts": "2 5", "seed": "0"}
+    for name in ("rows.csv", "windows.csv", "tokens.csv"):
+        assert table(folder / name, "bf16")[0].items() >= made.items()
     assert f"window 1 of {WINDOWS}: f32" in log
     assert "\r" not in log
     with (folder / "rows.csv").open() as file:
@@ -189,22 +257,34 @@ def test_all_types_are_swept_and_one_that_breaks_loses_only_its_row(launch, tiny
 
 
 @pytest.mark.slow
-def test_a_signal_keeps_the_whole_windows_so_far(launch, tiny, text, tmp_path):
+def test_a_signal_keeps_the_whole_windows_and_the_sweep_resumes(launch, tiny, text, tmp_path):
     often = "import cli.bench_output as output\noutput._SECONDS_BETWEEN_LOG_LINES = 0"
-    process = bench(
-        launch,
-        *("-m", tiny, "-f", text, *FLAGS, "--local", 2, "--link", "100mbit,10ms"),
-        *("--comm-datatype", "f16,sparse", "--csv", tmp_path / "rows.csv"),
-        first=often,
-    )
+    flags = ("-m", tiny, "-f", text, *FLAGS, "--local", 2, "--link", "100mbit,10ms", "-n", 2)
+    flags += ("--resume", tmp_path / "sweep.jsonl", "--comm-datatype", "f16,sparse")
+    process = bench(launch, *flags, "--csv", tmp_path / "rows.csv", first=often)
     process.await_log("window 3 of").send_signal(signal.SIGINT)
     process.ends(128 + signal.SIGINT, "did not finish")
     with (tmp_path / "rows.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert [row["datatype"] for row in rows] == ["f32", "f16", "sparse"]
-    assert len({row["windows"] for row in rows}) == 1
+    (done,) = {int(row["windows"]) for row in rows}
     assert float(rows[0]["tokens_per_s"]) < (WINDOW // 2 + 1) / 0.02  # the delay of two links
+    assert float(rows[0]["decode_tokens_per_s"]) < 1 / 0.02
     assert "sparse 50%" in process.out
+
+    flags += ("--windows", done + 4, "--json")
+    resumed = bench(launch, *flags, "--baseline", "f16", "--link", "none", first=often)
+    slow, fast = np.split(np.array(resumed.json()), 2)
+    assert f"10ms, window {done} of" not in resumed.err
+    assert f"10ms, window {done + 4} of" in resumed.err
+    fresh = bench(launch, *flags, "--baseline", "f16", "--resume", tmp_path / "other").json()
+    for name in ("kl", "perplexity", "payload_bytes", "greedy_tokens", "kl_ratio_low"):
+        assert [r[name] for r in slow] == [r[name] for r in fast] == [r[name] for r in fresh]
+    assert 1 < slow[2]["kl_ratio_low"] < slow[2]["kl_ratio"] < slow[2]["kl_ratio_high"]
+
+    (other := tmp_path / "other.txt").write_text(TEXT + "!")
+    for change, cause in [(("-t", 2), "--threads"), (("-f", other), "text")]:
+        assert not bench(launch, *flags, *change).ends(2, f"measured with another {cause}").out
 
 
 @pytest.mark.parametrize(
@@ -222,6 +302,10 @@ def test_a_signal_keeps_the_whole_windows_so_far(launch, tiny, text, tmp_path):
         ("--local 2 --csv {folder}/absent/rows.csv", "--csv: cannot write"),
         ("--local 2 --csv {folder}", "is a folder"),
         ("--local 2 --csv {text}", "--csv and --file both name"),
+        ("--local 2 --token-rows {text}", "--token-rows and --file both name"),
+        ("--local 2 --choices {text}", "first row must name columns"),
+        ("--local 2 --baseline rot5", "--baseline: .*rot5"),
+        ("--local 2 -c 32 --score-from 31", "leaves nothing"),
         ("--local 2 --json --csv", "cannot both be printed"),
     ],
 )

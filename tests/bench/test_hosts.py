@@ -15,7 +15,8 @@ import pytest
 
 from cli.bench import make_parser
 from pipeline import InputError
-from pipeline.bench.hosts import HostsReport, Run, parse_hosts
+from pipeline.bench.hosts import HostsReport, Run, distinct, parse_hosts
+from pipeline.bench.params import HostsParams
 from pipeline.comm.keys import create_key_file
 from tests.networks import networks
 from tests.processes import ROOT, Process, eventually
@@ -44,6 +45,11 @@ def test_hosts_get_addresses():
         ("--hosts a,b --sweep comm_datatype=f16,f17 -- -m m", "f17"),
         ("--hosts a --sweep nonsense=1 -- -m m", "unrecognized"),
         ("--hosts a -- -m m --local 2", "--local does not fit"),
+        ("--hosts a --plot p.png -- -m m", "--plot needs --codecs"),
+        ("--hosts a --codecs -- -m m -f t", "one rank has no link"),
+        ("--hosts a,b --codecs -- -m m -f t --csv r.csv", "--csv goes before"),
+        ("--hosts a,b --codecs -- -m m -f t --link 5mbit", "--link does not fit"),
+        ("--hosts a,b --codecs --program x -- -m m -f t", "needs --bench-program"),
         ("--hosts a", "--model is required"),
         ("--hosts a --output /no/such/folder.csv -- -m m", "--output: cannot write"),
         ("--hosts a -- -m m", "--ssh: cannot run"),
@@ -53,6 +59,14 @@ def test_bad_input_is_refused_before_any_host_is_called(words, cause):
     flags = make_parser().parse_args(["hosts", "--ssh", "/no/such/ssh", *words.split()])
     with pytest.raises(InputError, match=cause):
         flags.command(flags)
+
+
+def test_settings_that_change_nothing_are_left_out():
+    sweep = ["ranks=1,2", "comm-datatype=f16,sparse", "comm-sparse-percentage=10,25"]
+    settings = distinct(HostsParams(sweep=sweep).settings, parse_hosts("ab", 7000), "f32")
+    assert [" ".join(one.values()).strip() for one in settings] == [
+        *("1", "2 f16", "2 sparse 10", "2 sparse 25")
+    ]
 
 
 def test_cells_stay_text():
@@ -153,7 +167,28 @@ def test_a_sweep_gathers_every_run_and_goes_on_after_a_failure(
     rows = list(csv.DictReader(output.read_text().splitlines()))
     assert [row["layers"] for row in rows] == ["2 + 5", "", "5 + 2", ""]
     assert "no model file" in rows[1]["error"]
+    assert (rows[2]["cuts"], rows[2]["threads"], len(rows[2]["model_hash"])) == ("5", "1 1", 64)
     assert not cluster.ranks()  # though the failed runs' workers would have waited for their head
+
+
+@pytest.mark.slow
+def test_codecs_are_studied_across_hosts_and_a_sweep_resumes(bench, cluster, tiny, tmp_path):
+    (text := tmp_path / "text").write_text("the user is in the room " * 20)
+    own = ["--hosts", ",".join(HOSTS), "--codecs", "--json", "--resume", tmp_path / "sweep"]
+    own += ["--bench-program", PROGRAM.replace("cli.run", "cli.bench")]
+    flags = ["--", "-m", tiny, "-f", text, "-t", 1, "-c", 32, "--windows", 2, "--cuts", "2,5"]
+    flags += ["--comm-datatype", "q4_0"]
+    first = bench(*own, "--sweep", "cache-type=f32", "--plot", tmp_path / "plot.svg", *flags)
+    rows = json.loads(first.ends(0).out)
+    assert [(row["cuts"], row["bits_per_value"], row["kl"] > 0) for row in rows] == [
+        ([cut], *figures) for cut in (2, 5) for figures in [(32, False), (4.5, True)]
+    ]
+    assert {(row["setting"], *row["threads"]) for row in rows} == {("cache-type=f32", 1, 1)}
+    assert "cache-type=f32: decode" in (tmp_path / "plot.svg").read_text()
+    assert not cluster.ranks()
+    text.write_text("the room is in the user " * 20)
+    resumed = bench(*own, "--sweep", "cache-type=f32,f16", *flags)
+    assert json.loads(resumed.ends(2, "as before", "measured with another text").out) == rows
 
 
 @pytest.mark.slow

@@ -1,8 +1,9 @@
-"""The plot of `pipeline-bench codecs`: quality against bits, or against a swept cut."""
+"""The plot of `pipeline-bench codecs`: quality against speed, bits, a swept cut or position."""
 
 import math
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle, pairwise
 from pathlib import PurePath
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from matplotlib.transforms import Bbox
 
 from pipeline.bench.output import PLOT_STYLE
 
-from .report import Row, cuts_text
+from .report import SPEEDS, Row, cuts_text
 
 Point = tuple[float, float]
 
@@ -29,8 +30,10 @@ _ANGLES = (0, 45, -45, 180, 135, -135, 90, -90, 20, -20, 160, -160, 70, -70, 110
 # Dark enough for small text. Markers differ too, for readers who cannot tell the colours apart.
 _COLOURS = ("#0072B2", "#D55E00", "#00875F", "#B5548C", "#555555", "#9A7200", "#6A4CB0")
 _MARKERS = "osD^vPX<>h"
+_BARS = "Bars are one standard error."
 _BLOCK_TYPES = ("q8_0", "q4_0", "q2_k")
 STYLE = PLOT_STYLE | {"font.size": 10}
+_MAX_NETWORKS = 8  # in one plot
 _Series = list[tuple[float, Row]]  # one line's rows, by rising x
 
 
@@ -95,23 +98,112 @@ def _label_points(
 
 
 @matplotlib.rc_context(STYLE)
-def draw(rows: Sequence[Row]) -> Figure:
+def draw(rows: Sequence[Row], by: str = "bits") -> Figure:
     """Rows with no KL, or none above zero, have no place on a log axis and are named below it."""
-    figure = Figure(figsize=(8, 5.2), dpi=150, layout="constrained")
-    FigureCanvasAgg(figure)
-    axes = figure.add_subplot()
-    axes.set_yscale("log")
+    if by == "speed":
+        return _against_speed(rows)
+    rows = [row for row in rows if row.network == rows[0].network]
+    if by == "position":
+        rows = [row for row in rows if row.cuts == rows[0].cuts]
+    figure = _figure(8, 5.2)
+    axes = _kl_axes(figure.add_subplot())
     axes.set_ylabel("KL divergence from f32, nats (lower is better)")
+    placements = list(dict.fromkeys(tuple(row.cuts) for row in rows))
+    shown = [row for row in rows if row.kl]
+    if by == "position":
+        series, labels = _against_position(axes, shown)
+    elif len(placements) > 1:
+        series, labels = _against_cut(axes, shown, placements)
+    else:
+        series, labels = _against_bits(axes, shown)
+    axes.set_title(_title(rows), loc="left", fontweight="bold")
+    _caption(figure, rows, _BARS * (by != "position"), [row.label for row in rows if row.kl == 0])
+    _lines(axes, series, labels)
+    return figure
+
+
+def _figure(width: float, height: float) -> Figure:
+    figure = Figure(figsize=(width, height), dpi=150, layout="constrained")
+    FigureCanvasAgg(figure)
+    return figure
+
+
+def _kl_axes(axes: Axes) -> Axes:
+    axes.set_yscale("log")
     axes.yaxis.set_major_formatter(FuncFormatter(_decimal))
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid()
-    placements = list(dict.fromkeys(tuple(row.cuts) for row in rows))
-    shown = [row for row in rows if row.kl]
-    swept = len(placements) > 1
-    series, labels = _against_cut(axes, shown, placements) if swept else _against_bits(axes, shown)
-    _describe(axes, rows, placements)
-    _lines(axes, series, labels)
+    return axes
+
+
+def _against_speed(rows: Sequence[Row]) -> Figure:
+    """A row of panels for each link. Exact rows lie on a line of their own, below the others."""
+    every = list(dict.fromkeys(row.network for row in rows))
+    networks = every[:_MAX_NETWORKS]
+    phases = [phase for phase, speed in SPEEDS.items() if any(getattr(r, speed) for r in rows)]
+    figure = _figure(1.5 + 4.75 * len(phases), 1 + 3.6 * len(networks))
+    figure.suptitle(_title(rows), x=0.01, ha="left", fontweight="bold")
+    note = f"{_BARS} Filled points are on the Pareto front, which the line traces."
+    if len(every) > len(networks):
+        note += f" The first {len(networks)} of {len(every)} links and settings are shown."
+    _caption(figure, rows, note, [])
+    losses = [row.kl for row in rows if row.kl] or [0.1]
+    floor, top = min(losses) / 12, max(losses) * 4
+    powers = range(math.ceil(math.log10(floor * 3)), math.floor(math.log10(top)) + 1)
+    ticks = [10.0**power for power in powers]
+    colours = dict(zip(dict.fromkeys(map(_family, rows)), cycle(_COLOURS)))
+    grid, panels = figure.subplots(len(networks), len(phases), squeeze=False), []
+    for (setting, link), line in zip(networks, grid, strict=True):
+        line[0].set_ylabel("KL from f32, nats (lower is better)")
+        own = [row for row in rows if row.network == (setting, link)]
+        name = setting or (f"Links of {link}" if link else "Links as they are")
+        for phase, axes in zip(phases, map(_kl_axes, line), strict=True):
+            axes.set_title(f"{_short(name, 45)}: {phase}", loc="left", size=10)
+            axes.set_xlabel(f"{phase.capitalize()}, tokens a second (higher is better)")
+            axes.set_ylim(floor / 2.5, top)
+            axes.set_yticks([floor, *ticks], ["exact", *(_decimal(tick, None) for tick in ticks)])
+            axes.set_yticks([], minor=True)
+            panels.append((axes, *_speed_panel(axes, own, phase, floor, colours)))
+    for axes, labels, strokes in panels:  # once the layout is final
+        _label_points(axes, labels, [label.point for label in labels], strokes)
     return figure
+
+
+def _speed_panel(
+    axes: Axes, rows: list[Row], phase: str, floor: float, colours: dict[str, str]
+) -> tuple[list[_Label], list[tuple[Point, Point]]]:
+    speed, swept = SPEEDS[phase], any(row.cuts != rows[0].cuts for row in rows)
+    labels, front, strokes = [], [], []
+    for row in (row for row in rows if getattr(row, speed)):
+        x, y, colour = getattr(row, speed), row.kl or floor, colours[_family(row)]
+        across, up = getattr(row, f"{speed}_standard_error") or 0.0, row.kl_standard_error or 0.0
+        low, is_on = max(y - up, y / 10), getattr(row, f"pareto_{phase}")
+        axes.errorbar(x, y, [[y - low], [up]], across, color=colour, elinewidth=1, alpha=0.6)
+        axes.plot(x, y, "o", ms=6, mec=colour, mfc=colour if is_on else "white", zorder=3)
+        labels.append(_Label((x, y), row.label + f" at {cuts_text(row.cuts)}" * swept, colour))
+        strokes += [((x, low), (x, y + up)), ((x - across, y), (x + across, y))]
+        front += [(x, y)] * is_on
+    # Steps, since nothing was measured between two points.
+    steps = [corner for a, b in pairwise(sorted(front)) for corner in (a, (a[0], b[1]), b)]
+    axes.plot([x for x, _ in steps], [y for _, y in steps], color="#999999", lw=1, zorder=1)
+    axes.set_xlim(0, 1.25 * max((x for stroke in strokes for x, _ in stroke), default=1))
+    return labels, [*strokes, *pairwise(steps)]
+
+
+def _against_position(axes: Axes, rows: list[Row]) -> tuple[list[_Series], dict[int, str]]:
+    series: list[_Series] = []
+    for row in rows:
+        edges = pairwise([*(row.positions or ()), row.window - 1])
+        bins = zip(edges, row.kl_by_position or (), strict=True)
+        points = [
+            ((a + b - 1) / 2, replace(row, kl=kl, kl_standard_error=0)) for (a, b), kl in bins
+        ]
+        series.append([point for point in points if point[1].kl])
+    axes.set_xlabel("Position in the window")
+    if places := [x for points in series for x, _ in points]:
+        span = max(max(places) - min(places), 1)
+        axes.set_xlim(min(places) - span * 0.04, max(places) + span * 0.25)
+    return series, {id(points[-1][1]): points[-1][1].label for points in series}
 
 
 def _against_bits(axes: Axes, rows: list[Row]) -> tuple[list[_Series], dict[int, str]]:
@@ -191,20 +283,21 @@ def _lines(axes: Axes, series: list[_Series], texts: dict[int, str]) -> None:
     _label_points(axes, labels, dots, strokes)
 
 
-def _describe(axes: Axes, rows: Sequence[Row], placements: list[tuple[int, ...]]) -> None:
+def _title(rows: Sequence[Row]) -> str:
+    first, swept = rows[0], any(row.cuts != rows[0].cuts for row in rows)
+    cuts = "" if swept else f", cut after {cuts_text(first.cuts)} layers"
+    return _short(PurePath(first.model).name, 60) + cuts
+
+
+def _caption(figure: Figure, rows: Sequence[Row], note: str, exact: list[str]) -> None:
     first = rows[0]
-    cuts = f", cut after {cuts_text(placements[0])} layers" if len(placements) == 1 else ""
-    axes.set_title(_short(PurePath(first.model).name, 60) + cuts, loc="left", fontweight="bold")
     notes = [f"{first.scored_tokens:,} scored tokens of {_short(PurePath(first.text).name, 50)}."]
-    notes.append("Bars are one standard error.")
-    for heading, names in (
-        ("Exact", [row.label for row in rows if row.kl == 0]),
-        ("Failed", [row.label for row in rows if row.error]),
-    ):
+    notes.append(note)
+    for heading, names in ("Exact", exact), ("Failed", [row.label for row in rows if row.error]):
         if names:
             notes.append(f"{heading}: {_short(', '.join(dict.fromkeys(names)), 80)}.")
-    caption = textwrap.fill(" ".join(notes), 120)
-    axes.figure.supxlabel(caption, x=0.01, ha="left", size=8.5, color="#555555")
+    caption = textwrap.fill(" ".join(filter(None, notes)), round(15 * figure.get_figwidth()))
+    figure.supxlabel(caption, x=0.01, ha="left", size=8.5, color="#555555")
 
 
 def _short(text: str, length: int) -> str:

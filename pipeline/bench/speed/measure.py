@@ -15,10 +15,11 @@ from pipeline.bench.output import Progress, Report, csv_text, table
 from pipeline.bench.params import SpeedParams
 from pipeline.bench.process import Subprocess
 from pipeline.bench.ratios import Ratio, compare, in_turn
-from pipeline.bench.ring_runs import RingRuns, open_ring
+from pipeline.bench.ring_runs import SEED, RingRuns, open_ring
 from pipeline.bench.traffic import bytes_per_token, read_bandwidth
 from pipeline.bench.workloads import DECODES, FIRST_TOKEN, LABELS, OURS, Sample, Workload
 from pipeline.cluster.protocol import RankReport
+from pipeline.engine.api.provenance import Provenance, provenance
 from pipeline.errors import InputError
 from pipeline.kernels.choose import threads_per_rank
 from pipeline.kernels.gpus import working_gpu
@@ -119,6 +120,7 @@ class SpeedReport(Report):
     memory: list[Memory]
     ranks: list[RankReport]
     notes: list[str]
+    provenance: Provenance
 
     def parts(self) -> Iterator[RenderableType]:
         kernels = ", ".join(dict.fromkeys(f"{rank.backend} {rank.isa}" for rank in self.ranks))
@@ -276,6 +278,7 @@ def measure_speed(
         for work in speed.drafted:
             drafts += measure_drafts(switch, work, speed, progress)
         ranks = engine.ranks()
+        made = provenance(engine, SEED)  # after the ranks' peak memory has been read
 
     readings = [reading for series in results for reading in series.bandwidths]
     return SpeedReport(
@@ -289,6 +292,7 @@ def measure_speed(
         drafts=drafts,
         memory=[*map(_rank_memory, ranks), *_llama_memory(results)],
         ranks=ranks,
+        provenance=made,
         notes=_notes(replace(params, draft=draft), speed, decodes, drafts),
     )
 
