@@ -73,13 +73,16 @@ class Tag(StrEnum):
     LOAD = "load"  # Load
     LOADING = "loading"  # Loading
     READY = "ready"  # Ready
-    REPORT = "report"  # this and the next five are in RPCS
+    REPORT = "report"  # this and the next nine are in RPCS
     CHECK = "check"
     TIME = "time"
     SWITCH = "switch"
     DUMP = "dump"
     RESTORE = "restore"
-    CALIBRATION = "calibration"  # also in RPCS
+    CALIBRATION = "calibration"
+    FORWARD = "forward"
+    STATISTICS = "statistics"
+    RETIME = "retime"
     SKIP = "skip"  # Skip
     TRACE = "trace"  # TraceRequest, answered by TraceSlices
     FAILED = "failed"  # Failed
@@ -206,7 +209,7 @@ class LinkCodec(Body):
 
     @property
     def is_plugin(self) -> bool:
-        return self.prefill not in BUILT_IN
+        return self.prefill.partition(":")[0] not in BUILT_IN
 
 
 class Attach(Body):
@@ -401,7 +404,7 @@ class Check(Body):
 
 
 class Outcome(Body, omit_defaults=True):
-    """A rank's answer to a Check, a Dump or a Restore."""
+    """A rank's answer to a Check, a Dump, a Restore or a Forward."""
 
     problem: Text = ""  # why the rank could not do it, which is no failure of the ring
     size: Count = 0  # of the whole dump
@@ -443,6 +446,34 @@ class Calibration(Body):
     data: bytes
 
 
+FORWARD_BITS = 4  # a Forward's rows go as this rot type, there and back
+
+
+class Forward(Body):
+    """Asks a rank to run one lap's layers on a token for each of some scratch sequences."""
+
+    lap: Count
+    position: Count
+    ids: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=64)]  # by sequence
+    rows: bytes
+    is_last: bool  # the sequences are freed afterwards
+
+
+class StatisticsPiece(Body):
+    """The next piece of what `shaped` knows of a cut at which the rank sends or receives."""
+
+    cut: Count  # the first layer after it
+    size: Count  # of the whole
+    data: bytes
+
+
+class LinkTimes(Body):
+    """The speed of a rank's link to the next: as the head knows it, or as it is now."""
+
+    bytes_per_s: Positive
+    delay_s: Positive
+
+
 # Each call's question and answer. A rank answers in order, under the question's tag.
 RPCS: dict[str, tuple[type[Body], type[Any]]] = {
     Tag.REPORT: (Body, RankReport),
@@ -452,6 +483,9 @@ RPCS: dict[str, tuple[type[Body], type[Any]]] = {
     Tag.DUMP: (Dump, Outcome),
     Tag.RESTORE: (Restore, Outcome),
     Tag.CALIBRATION: (Calibration, Outcome),
+    Tag.FORWARD: (Forward, Outcome),
+    Tag.STATISTICS: (StatisticsPiece, Body),
+    Tag.RETIME: (LinkTimes, LinkTimes),
 }
 
 

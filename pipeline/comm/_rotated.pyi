@@ -1,9 +1,16 @@
 import numpy as np
 from numpy.typing import NDArray
 
-# An int is the index of the row that failed. `portable` leaves AVX2 unused.
+# An int is the index of the row that failed. `portable` leaves AVX2 unused. With `statistics`,
+# which is a Statistics' `arrays`, the rows are shaped ones.
 def encode(
-    tables: bytes, x: NDArray[np.float32], width: int, row_bytes: int, portable: bool = False, /
+    tables: bytes,
+    x: NDArray[np.float32],
+    width: int,
+    row_bytes: int,
+    portable: bool = False,
+    statistics: bytes = ...,
+    /,
 ) -> bytes | int: ...
 def decode(
     tables: bytes,
@@ -12,5 +19,6 @@ def decode(
     width: int,
     row_bytes: int,
     portable: bool = False,
+    statistics: bytes = ...,
     /,
 ) -> int | None: ...

@@ -214,14 +214,18 @@ class EngineCore(RingListener):
             self._request_queue.inbox.put(self._builder.check)
 
     def on_tick(self) -> None:
-        def look_for_newcomers() -> None:
-            self._take_in_newcomers(was_busy_lately or bool(self._request_queue.scheduled))
+        def look_around() -> None:
+            busy = was_busy_lately or bool(self._request_queue.scheduled)
+            self._take_in_newcomers(busy)
+            is_idle = self._serving and not (busy or self._request_queue.open)
+            if is_idle and self._builder.follow_links():
+                self._adopt()
 
         if self._request_queue.scheduled:
             self._last_busy = time.monotonic()
         was_busy_lately = time.monotonic() <= self._last_busy + _LULL_S
         if self._serving:
-            self._request_queue.inbox.put(look_for_newcomers)
+            self._request_queue.inbox.put(look_around)
 
     def on_crash(self, error: Exception) -> None:
         self._end(error)

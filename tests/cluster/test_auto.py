@@ -8,10 +8,13 @@ from hypothesis import strategies as st
 
 from pipeline import CommParams, ContextParams
 from pipeline.bench.ring_runs import open_ring
-from pipeline.comm.codecs.auto import LADDER, Choice, Compute, choose
-from pipeline.comm.codecs.rotated import row_bytes
+from pipeline.cluster.launch import local
+from pipeline.cluster.launch.shapers import Shapers
+from pipeline.comm.codecs import auto, shaped
+from pipeline.comm.codecs.auto import LADDER_WITHOUT_C, Choice, Compute, LinkWatch, choose
 from pipeline.comm.probe import LinkSpeed, measure
-from tests.processes import GREEDY
+from pipeline.engine.lifecycle import link_statistics
+from tests.processes import GREEDY, eventually
 
 SIZES = {"f32": 4000, "f16": 2000, "rot6": 812, "rot4": 562}
 RANKS = [Compute(0.001, 0.008), Compute(0.002, 0.012)]  # prefill has 2 ms, and decode 1 ms a link
@@ -40,7 +43,7 @@ def test_the_most_exact_type_that_hides_is_chosen(rate, delay, prefill, decode):
 @given(st.floats(1, 1e11), st.floats(1, 1e3))
 def test_a_faster_link_is_never_less_exact(rate, factor):
     for slow, fast in zip(chosen(rate)[:2], chosen(rate * factor)[:2], strict=True):
-        assert LADDER.index(fast) <= LADDER.index(slow)
+        assert LADDER_WITHOUT_C.index(fast) <= LADDER_WITHOUT_C.index(slow)
 
 
 def test_each_link_has_its_own_choice_and_reason():
@@ -71,6 +74,20 @@ def test_the_probe_finds_rate_and_delay_in_bounded_time_despite_a_stall(rate, de
     assert sum(times) < most_s + 0.1
 
 
+def test_only_a_large_change_that_lasts_is_acted_on_and_then_it_holds():
+    watch = LinkWatch(LinkSpeed(100, 0.01), 0)
+
+    def read(rate):
+        now = watch.due
+        return watch.has_changed(LinkSpeed(rate, 0.01), now), watch.due - now
+
+    assert [read(rate) for rate in (60, 190, 60)] == [(False, auto.LOOK_EVERY_S)] * 3
+    assert not any(read(rate)[0] for rate in (10, 100, 10, 900, 10, 100))
+    assert [read(10), read(12)] == [(False, auto.CONFIRM_AFTER_S), (True, auto.HOLD_S)]
+    assert watch.speed.bytes_per_s == 12
+    assert not any(read(rate)[0] for rate in (10, 10))
+
+
 def test_on_loopback_it_stays_exact_and_says_so(launch, tiny, alone):
     run = launch("-m", tiny, "--local", 2, *GREEDY, "-n", 5, "--json", "--comm-datatype", "auto")
     result, expected = run.json(), alone.generate(GREEDY[1], temp=0, ignore_eos=True, max_tokens=5)
@@ -88,30 +105,52 @@ def slow_ring(tiny):
     params = ContextParams.of(
         model=tiny, local=2, threads=1, chunk_size=4, comm_datatype="f16/auto"
     )
-    with open_ring(ContextParams.of(**params.as_options() | {"link": "200kbit,1ms"})) as ring:
-        yield ring
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(link_statistics, "TOKENS", 4)
+        patch.setattr(link_statistics.StatisticsSource, "_rounds", 1)
+        with open_ring(ContextParams.of(**params.as_options() | {"link": "200kbit,1ms"})) as ring:
+            yield ring
 
 
-def test_on_a_slow_link_it_comes_down_to_rot4(slow_ring):
+def test_on_a_slow_link_it_comes_down_to_the_floor(slow_ring):
     fixed, automatic = slow_ring.ranks()
     assert (fixed.prefill_datatype, fixed.decode_datatype) == ("f16", "f16")
-    assert (automatic.prefill_datatype, automatic.decode_datatype) == ("rot4", "rot4")
+    assert (automatic.prefill_datatype, automatic.decode_datatype) == ("shaped:bits=4",) * 2
+
+
+@pytest.mark.slow
+def test_it_follows_a_link_that_changes_and_uses_rot_without_the_c(tiny, alone, monkeypatch):
+    monkeypatch.setattr(shaped, "is_built", lambda: False)  # on the head alone
+    for name in "LOOK_EVERY_S", "CONFIRM_AFTER_S", "HOLD_S":
+        monkeypatch.setattr(auto, name, 0)
+    options = {"local": 2, "threads": 1, "comm_datatype": "auto", "peer_timeout": 4}
+    ask = {"temp": 0, "max_tokens": 3, "ignore_eos": True}
+    prompt, made = list(range(1, 80)), []
+    monkeypatch.setattr(local, "Shapers", lambda shape: made.append(Shapers(shape)) or made[0])
+    with open_ring(ContextParams.of(model=tiny, link="200kbit,1ms", **options)) as ring:
+        assert ring.ranks()[0].prefill_datatype == "rot4"
+        lossy = ring.generate(prompt, **ask).logprobs
+        made[0].set_shaping(False)
+        eventually(lambda: ring.ranks()[0].decode_datatype == "f32", ring.ranks)
+        assert ring.generate(prompt, **ask).logprobs == alone.generate(prompt, **ask).logprobs
+        assert lossy != alone.generate(prompt, **ask).logprobs
 
 
 def test_neighbours_never_change_how_a_request_is_coded(slow_ring, monkeypatch, caplog):
     engine = slow_ring.start()
-    choice = Choice("rot4", "f16", "why")
+    choice = Choice("shaped:bits=4", "f16", "why")
     monkeypatch.setattr(engine._builder.codecs, "_choose", lambda plan: [choice] * 2)
     with caplog.at_level(logging.INFO, "pipeline"):
         for datatype in ("auto", "f32", "auto"):  # as in a sweep, which hears of it once
             engine.set_comm(CommParams(datatype=datatype))
-    assert caplog.messages == ["auto: link 0 -> 1 sends rot4 for prefill and f16 for decode (why)"]
+    line = "auto: link 0 -> 1 sends shaped:bits=4 for prefill and f16 for decode (why)"
+    assert [one for one in caplog.messages if "link 0" in one] == [line]
     # Alone, the first prompt ends with a chunk of one token. Together, the others do.
     prompts = [list(range(1, 1 + length)) for length in (5, 4, 8)]
     options = {"temp": 0, "max_tokens": 3, "ignore_eos": True}
     before = slow_ring.ranks()[0].activation_bytes_sent
     solo = [slow_ring.generate(prompt, **options).logprobs for prompt in prompts]
     sent = slow_ring.ranks()[0].activation_bytes_sent - before
-    assert sent == 17 * row_bytes(4, 64) + 6 * 128
+    assert sent == 17 * shaped.row_bytes(4, 64) + 6 * 128
     together = [slow_ring.stream(prompt, **options) for prompt in prompts]
     assert [generation.result().logprobs for generation in together] == solo

@@ -59,3 +59,12 @@ def rms(x):
 
 def errors(x, y):
     return x.astype(np.float64) - y
+
+
+def model_rows(count, width, seed=0):
+    """Rows as a model might make them: a mean, uneven channels, and one of 16 tokens in each."""
+    fixed, random = np.random.default_rng(width), np.random.default_rng([seed, 1])
+    mean, deviations = 2 * fixed.standard_normal(width), np.exp(fixed.standard_normal(width) / 2)
+    tokens = fixed.standard_normal((16, width))[random.integers(16, size=count)]
+    rows = mean + deviations * (tokens + random.standard_normal((count, width)) / 2)
+    return rows.astype(np.float32)

@@ -1,4 +1,4 @@
-"""The rotated codecs' C on an emulated ARM processor and under sanitisers, against this build."""
+"""The codecs' C on an emulated ARM processor and under sanitisers, against this build."""
 
 import os
 import shutil
@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 
 from pipeline.comm import _rotated
-from pipeline.comm.codecs.rotated import decode, encode, row_bytes, tables
-from tests.comm.hard_rows import KINDS, rows_of
+from pipeline.comm.codecs import shaped, statistics
+from pipeline.comm.codecs.rotated import row_bytes, tables
+from tests.comm.hard_rows import KINDS, model_rows, rows_of
 
 SOURCES = Path(__file__).parents[2] / "pipeline" / "comm" / "csrc"
-FILES = [SOURCES / "encode.c", SOURCES / "decode.c", Path(__file__).with_name("rotated_runner.c")]
+FILES = [SOURCES / name for name in ("encode.c", "decode.c", "shaped.c")]
+FILES.append(Path(__file__).with_name("rotated_runner.c"))
 FLAGS = ["-std=gnu11", "-ffp-contract=off", "-fno-math-errno", "-Wall", "-Wextra", "-Werror"]
 
 pytestmark = pytest.mark.slow
@@ -25,15 +27,20 @@ def exchange():
     random, raw = np.random.default_rng(0), tables().tobytes()
     given, expected = [raw], []
     for width in *range(1, 36), 64, 127, 576, 1021:
-        for bits in 2, 3, 4, 6:
-            x, size = rows_of([*KINDS] * 2, width, bits), row_bytes(bits, width)
-            payload = encode(bits, x)
+        arrays = statistics.read(statistics.fit(model_rows(50, width)), width).arrays
+        for bits, known in (2, b""), (3, b""), (4, b""), (6, b""), (2, arrays), (5.5, arrays):
+            x, size, more = rows_of([*KINDS] * 2, width, int(bits)), row_bytes(bits, width), ()
+            if known:
+                size, more = shaped.row_bytes(bits, width), (False, known)
+                x[: len(KINDS)] = x[: len(KINDS)] / 2 + model_rows(len(KINDS), width, seed=1)
+            payload, y = _rotated.encode(raw, x, width, size, *more), np.empty_like(x)
             damaged = np.frombuffer(payload, np.uint8).reshape(len(x), size).copy()
             hit = random.random(damaged.shape) < random.choice([1, 0.2, 1 / size], (len(x), 1))
             damaged[hit] = random.choice([0, 255, *random.bytes(4)], hit.sum())
-            given += np.int32([len(x), width, size]), x, damaged
-            refused = [_rotated.decode(raw, r, x[0].copy(), width, size) == 0 for r in damaged]
-            expected += payload, decode(bits, memoryview(payload), *x.shape), refused
+            given += np.int32([len(x), width, size, len(known)]), known, x, damaged
+            refused = [_rotated.decode(raw, r, y[0], width, size, *more) == 0 for r in damaged]
+            assert _rotated.decode(raw, payload, y, width, size, *more) is None
+            expected += payload, y, refused
     return b"".join(map(bytes, given)), b"".join(map(bytes, expected))
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from pipeline import CommParams, InputError, WireError, recv_tensors, send_tensors
-from pipeline.comm.codecs.datatypes import BUILT_IN
+from pipeline.comm.codecs.datatypes import BUILT_IN, SHAPED
 from pipeline.comm.codecs.payloads import CODECS
 from pipeline.comm.wire import pack, unpack
 
@@ -23,7 +23,7 @@ finite = st.floats(width=32, allow_nan=False, allow_infinity=False)
 matrices = arrays(np.float32, array_shapes(min_dims=2, max_dims=2, max_side=40), elements=finite)
 comm_params = st.builds(
     CommParams,
-    datatype=st.sampled_from(BUILT_IN),
+    datatype=st.sampled_from(list(CODECS)),
     sparse_percentage=st.integers(1, 100),
     compress=st.sampled_from(["none", "lz4"]),
 )
@@ -51,10 +51,10 @@ def pair():
 
 
 def test_the_receiver_decodes_whatever_each_sender_chose(pair):
-    assert tuple(CODECS) == BUILT_IN
+    assert (*CODECS, SHAPED) == BUILT_IN  # which only the links of a ring can send
     sender, receiver = pair
     x = torch.tensor(normal(2, 3, 64), requires_grad=True)
-    for datatype in BUILT_IN:
+    for datatype in CODECS:
         comm = CommParams(datatype=datatype.upper(), sparse_percentage=100)
         tensors = {"a": x, "b": x.bfloat16()[0, 0], "none": np.empty((0, 4)), "one": 1.5}
         send_tensors(sender, "hidden", tensors, comm, meta={"step": 3})

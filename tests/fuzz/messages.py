@@ -13,11 +13,12 @@ from pipeline.cluster.weights.receiver import verify_own
 from pipeline.cluster.weights.sender import make_offer
 from pipeline.cluster.worker import worker
 from pipeline.comm import wire
-from pipeline.comm.codecs import rotated, rotated_twin
+from pipeline.comm.codecs import rotated, rotated_twin, shaped, statistics
 from pipeline.comm.codecs.payloads import CODECS, MAX_VALUES
 from pipeline.errors import StateError
 from pipeline.model.manifest import ModelMismatch
 from tests.cluster.messages import EXAMPLES, Loop, attach_for, plain
+from tests.comm.hard_rows import model_rows
 
 from .cases import target
 from .models import FEW, shard_of
@@ -101,6 +102,25 @@ def rotated_rows(models, folder):
             twin = np.empty_like(x)
             assert rotated_twin.decode(payload, twin, width, size) is None
             np.testing.assert_array_equal(x, twin)
+
+    return feed
+
+
+@target(WireError)
+def shaped_rows(models, folder):
+    """Statistics or a payload are damaged. A payload keeps its size, so that it reaches the C."""
+
+    def feed(rng):
+        bits, width = rng.uniform(2, 6), rng.choice((*WIDTHS, rng.randint(1, 5000)))
+        stored = statistics.fit(model_rows(rng.choice((1, 2, 40)), width))
+        stored = damage_bytes(rng, stored) if rng.random() < 0.3 else stored
+        known, size = statistics.read(stored, width), shaped.row_bytes(bits, width)
+        x = model_rows(1, width, rng.getrandbits(16))
+        if rng.random() < 0.5:
+            x += _rows(rng, 1, width)
+        payload = damage_bytes(rng, shaped.encode(bits, known, x), rng.choice((None, 8)))
+        payload = _alone((payload + rng.randbytes(size))[:size])
+        assert shaped.decode(bits, known, payload, 1, width).shape == x.shape
 
     return feed
 

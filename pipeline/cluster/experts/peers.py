@@ -8,7 +8,8 @@ import numpy as np
 
 from pipeline.batch import Batch
 from pipeline.cluster.protocol import PeerReport
-from pipeline.comm.codecs.datatypes import AUTO, EXACT, for_links
+from pipeline.comm.codecs.datatypes import AUTO, EXACT, for_links, is_shaped
+from pipeline.errors import InputError
 from pipeline.kernels.expert_exchange import MAX_PEERS, MAX_TOKENS
 from pipeline.kernels.gpus import has_native_ops
 from pipeline.kernels.interface import Floats
@@ -195,6 +196,8 @@ def _comm_for_peers(params: ContextParams) -> CommParams:
     datatype = for_links(params.comm.datatype)
     if in_ring or datatype == AUTO:
         datatype = EXACT
+    if is_shaped(datatype):
+        raise InputError("shaped is fitted to a cut between layers; give expert peers a rot type")
     return replace(params.comm, datatype=datatype)
 
 

@@ -6,31 +6,37 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from pipeline.batch import Batch, Commit, Span
 from pipeline.cluster.protocol import (
+    FORWARD_BITS,
     Calibration,
     Check,
     Dump,
+    Forward,
     LinkCodec,
+    LinkTimes,
     Outcome,
     RankReport,
     Restore,
     StageTimes,
+    StatisticsPiece,
     Tag,
 )
 from pipeline.cluster.transport.link_codecs import lacks
 from pipeline.cluster.transport.stage_link import StageLink
-from pipeline.comm.codecs import calibration
-from pipeline.comm.codecs.auto import LADDER, Compute
-from pipeline.comm.codecs.datatypes import AUTO
+from pipeline.comm.codecs import calibration, rotated, shaped, statistics
+from pipeline.comm.codecs.auto import Compute
+from pipeline.comm.codecs.datatypes import EXACT
 from pipeline.comm.codecs.payloads import CODECS
+from pipeline.comm.probe import LinkSpeed
 from pipeline.comm.schema import Body, printable
-from pipeline.errors import StateError
+from pipeline.errors import RingError, StateError, WireError
 from pipeline.kernels.group import Group, Totals
 from pipeline.kernels.interface import Floats
 from pipeline.model.state.sequences import own_state
-from pipeline.params import CommParams
+from pipeline.params import MAX_CONTEXT, CommParams
 from pipeline.system import watchdog
 from pipeline.system.memory import peak_rss
 from pipeline.system.topology import processor_name
@@ -76,6 +82,7 @@ class RpcHandlers:
         self._link_out = f"{info.rank} -> {info.next_rank}"
         self.group: Group | None = None  # once the rank has joined one
         self._before: dict[str, Any] = earlier._traffic() if earlier else {}
+        self._arriving = bytearray()  # of one cut's statistics
 
     def lacking(self, sends: str, receives: str) -> str:
         """Why this rank cannot code these datatypes, or nothing if it can."""
@@ -102,6 +109,7 @@ class RpcHandlers:
                 self._warm_up(sends, receives)
                 return Outcome(self.lacking(sends, receives))
             case LinkCodec():
+                self._warm_up(question.prefill, question.decode)
                 link.encoder.use(question)
                 if runner.leader:
                     runner.leader.use(question)
@@ -110,6 +118,16 @@ class RpcHandlers:
                 return Outcome(size=calibration.receive(file, size, offset, data))
             case Dump() | Restore():
                 return answer_piece(question, runner)
+            case Forward():
+                return Outcome(data=self._forward(question, runner))
+            case StatisticsPiece():
+                self._take_statistics(question)
+                return Body()
+            case LinkTimes(bytes_per_s, delay_s):
+                try:
+                    return LinkTimes(*link.probe(waiting, LinkSpeed(bytes_per_s, delay_s)))
+                except RingError:  # it is for the heartbeats to say that a rank is lost
+                    return question
             case _ if tag == Tag.TIME:
                 speed = link.probe(waiting)
                 return StageTimes(*self.time_compute(runner, finish), *speed)
@@ -118,8 +136,37 @@ class RpcHandlers:
     def _warm_up(self, *entries: str) -> None:
         """A codec may build tables at its first use, which the first token should not wait for."""
         row, comm = np.ones((1, self._hidden), np.float32), CommParams()
-        for name in CODECS.keys() & {*entries, *(LADDER if AUTO in entries else ())}:
+        for name in CODECS.keys() & entries:
             CODECS[name].decode(memoryview(CODECS[name].encode(row, comm)), 1, self._hidden)
+
+    def _forward(self, step: Forward, runner: ModelRunner) -> bytes:
+        if step.lap >= runner.shard.laps or step.position >= MAX_CONTEXT:
+            raise WireError("the lap or the position to run is out of range")
+        x = rotated.decode(FORWARD_BITS, memoryview(step.rows), len(step.ids), self._hidden)
+        sequences = tuple(range(_SCRATCH, _SCRATCH + len(x)))
+        spans = tuple(Span(sequence, step.position, 1, 1) for sequence in sequences)
+        commits = tuple(Commit(sequence, step.position + 1) for sequence in sequences)
+        codec = self._stage_link.encoder.codec
+        if runner.leader:  # so that the rows do not depend on how the group was last set
+            runner.leader.use(replace(codec, exchange=EXACT))
+        y = runner.forward(Batch(0, spans, commits=commits, lap=step.lap, ids=step.ids), x)
+        if runner.leader:
+            runner.leader.use(codec)
+        if step.is_last:
+            runner.forward(Batch(0, (), sequences, lap=step.lap), x[:0])
+        return rotated.encode(FORWARD_BITS, np.ascontiguousarray(y))
+
+    def _take_statistics(self, piece: StatisticsPiece) -> None:
+        link = self._stage_link
+        cuts = [cut for cut in (*link.encoder.cuts, *link.decoder.cuts) if cut.layer == piece.cut]
+        if not cuts or piece.size > statistics.largest_size(self._hidden):
+            raise WireError("the statistics are too long, or of a cut that this rank is not at")
+        self._arriving += piece.data
+        if len(self._arriving) >= piece.size:
+            data, self._arriving = bytes(self._arriving), bytearray()
+            for cut in cuts:
+                cut.statistics = statistics.read(data, self._hidden)
+            shaped.raw_tables()  # which the first token should not wait for
 
     def _traffic(self) -> dict[str, Any]:
         """The fields of a RankReport that are about the rank's links."""

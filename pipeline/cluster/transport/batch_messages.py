@@ -15,8 +15,9 @@ from pipeline.cluster.protocol import (
     Tag,
 )
 from pipeline.comm import schema
-from pipeline.comm.codecs.datatypes import EXACT, Datatype
+from pipeline.comm.codecs.datatypes import EXACT, Datatype, is_shaped
 from pipeline.comm.codecs.payloads import CODECS, NOWHERE, Place, received_type
+from pipeline.comm.codecs.statistics import Statistics
 from pipeline.comm.wire import (
     Part,
     Receiver,
@@ -43,11 +44,17 @@ class _Cut:
     def __init__(self, layer: int, last: bool) -> None:
         self.layer = layer  # the first layer after the cut
         self.last = last  # after the model's last layer, where only the wanted rows go on
+        self.statistics: Statistics | None = None  # the head sends them before shaped is used
         self._owner = ""  # the datatype that the states belong to
         self._states: dict[int, tuple[int, dict[Any, Any]]] = {}  # by sequence: its length, state
 
     def rows(self, span: Span) -> int:
         return span.wanted if self.last else span.tokens
+
+    @property
+    def whole(self) -> Place:
+        """For a built-in codec, which takes the rows of any spans at once."""
+        return Place(self.layer, statistics=self.statistics) if self.statistics else NOWHERE
 
     def track(self, batch: Batch, owner: str | None) -> None:
         """Drop state at a switch of codec, a release or a rewind. A fork starts with none.
@@ -119,14 +126,14 @@ class BatchEncoder(_LinkEnd):
         prefill, decode, cut = self._prefill, self._decode, self.cuts[batch.lap]
         cut.track(batch, prefill.text if len(x) else None)
         if prefill is decode and not prefill.plugin:
-            return {"0": Part(x, prefill)} if len(x) else {}
+            return {"0": Part(x, prefill, cut.whole)} if len(x) else {}
         spans = [span for span in batch.spans if cut.rows(span)]
         if prefill.plugin:
             runs = [(cut.rows(span), prefill, cut.place(span, prefill)) for span in spans]
         else:
             decoding = batch.decoding
             groups = groupby(spans, lambda span: decode if span.sequence in decoding else prefill)
-            runs = [(sum(map(cut.rows, group)), datatype, NOWHERE) for datatype, group in groups]
+            runs = [(sum(map(cut.rows, group)), datatype, cut.whole) for datatype, group in groups]
         parts, first = {}, 0
         for index, (rows, datatype, place) in enumerate(runs):
             parts[str(index)] = Part(x[first : first + rows], datatype, place)
@@ -192,13 +199,13 @@ class BatchDecoder(_LinkEnd):
             if len(part.shape) != 2 or part.shape[1] != hidden or not part.shape[0]:
                 raise WireError(f"its activations do not have the shape {(rows, hidden)}")
             sent += part.shape[0]
-            if part.datatype not in CODECS:
+            if part.datatype not in CODECS and not is_shaped(part.datatype):
                 plugin = plugin or received_type(part.datatype)
         if sent != rows:
             raise WireError(f"its {sent} rows do not have the shape {(rows, hidden)}")
         cut.track(batch, parts[0].datatype if parts else None)
         if not plugin:
-            return []
+            return [cut.whole] * (len(parts) + len(self._added)) if cut.statistics else []
         return self._places(batch, parts, plugin) + [NOWHERE] * len(self._added)
 
     def _check_order(self, epoch: int, batch: Batch) -> None:

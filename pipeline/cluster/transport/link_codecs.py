@@ -1,24 +1,43 @@
 """From --comm-datatype to a LinkCodec for each link of a ring, with `auto`'s choices made."""
 
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
 from pipeline.cluster.failures import Fault, RingFailure
-from pipeline.cluster.protocol import Calibration, Check, LinkCodec, StageTimes, Tag
-from pipeline.comm.codecs import calibration
+from pipeline.cluster.protocol import (
+    Calibration,
+    Check,
+    LinkCodec,
+    LinkTimes,
+    StageTimes,
+    StatisticsPiece,
+    Tag,
+)
+from pipeline.comm.codecs import calibration, shaped
 from pipeline.comm.codecs.auto import (
     LADDER,
+    LADDER_WITHOUT_C,
     Choice,
     Compute,
+    LinkWatch,
     choose,
 )
-from pipeline.comm.codecs.datatypes import AUTO, EXACT, for_exchange, for_links, per_link, resolve
-from pipeline.comm.codecs.payloads import CODECS
+from pipeline.comm.codecs.datatypes import (
+    AUTO,
+    EXACT,
+    SHAPED,
+    for_exchange,
+    for_links,
+    is_shaped,
+    per_link,
+    resolve,
+)
+from pipeline.comm.codecs.payloads import row_bytes
 from pipeline.comm.probe import LinkSpeed
 from pipeline.comm.schema import Body
 from pipeline.errors import InputError
@@ -29,6 +48,9 @@ log = logging.getLogger(__name__)
 
 Links = tuple[LinkCodec, ...]  # link i leaves rank i
 Ask = Callable[[int, Tag, Body], Any]  # calls a rank, and waits for its answer
+FindStatistics = Callable[[Plan, Collection[int]], Mapping[int, bytes]]  # of these cuts, by cut
+
+_PIECE_BYTES = 64 << 10  # of statistics, so that on a slow link no ping waits long behind one
 
 
 def link_codec(entry: str, comm: CommParams, own: bool = False) -> LinkCodec:
@@ -44,7 +66,8 @@ def link_codec(entry: str, comm: CommParams, own: bool = False) -> LinkCodec:
 def lacks(datatype: str, rank: int, link: str) -> str:
     """Why this process cannot code a link's datatype, or nothing if it can."""
     try:
-        resolve(datatype)
+        if resolve(datatype).name == SHAPED and not shaped.is_built():
+            raise InputError(shaped.NOT_BUILT)
     except InputError as error:
         return f"rank {rank} lacks the codec {datatype!r:.200} for link {link}: {error}"
     return ""
@@ -68,13 +91,17 @@ class CodecChooser:
     It outlives the epochs, so that a switch lasts, and `auto` times only links that are new.
     """
 
-    def __init__(self, params: ContextParams, hidden: int, ask: Ask) -> None:
+    def __init__(
+        self, params: ContextParams, hidden: int, ask: Ask, statistics: FindStatistics
+    ) -> None:
         self.comm = params.comm  # the head's options, as they were last set
         self.switched = False  # they were set after the start, and so override the workers' own
-        self._hidden, self._ask = hidden, ask
+        self._hidden, self._ask, self._statistics = hidden, ask, statistics
         self._named_leaders = ("", *params.named_workers)[:: params.group_size][1:]
         self._times: dict[tuple[str, str], tuple[StageTimes, int]] = {}  # and the layers timed
-        self._announced: set[int] = set()  # the automatic links of this epoch that were logged
+        self._watches: dict[tuple[str, str], LinkWatch] = {}  # each timed link's speed
+        self._announced: dict[int, tuple[str, str]] = {}  # this epoch's choices, as last logged
+        self._supplied: set[int] = set()  # the links of this epoch whose ends have statistics
         self._warned: set[str] = set()  # of these stateful codecs
 
     def resolve(self, plan: Plan, comm: CommParams | None = None) -> Links:
@@ -87,6 +114,7 @@ class CodecChooser:
     def start(self, plan: Plan, accepted: Links) -> Links:
         """The codecs of a ring that has just loaded, whose ranks use those that they accepted."""
         self._announced.clear()
+        self._supplied.clear()
         return self._apply(plan, accepted, accepted)
 
     def switch(self, plan: Plan, present: Links, comm: CommParams) -> Links:
@@ -98,6 +126,20 @@ class CodecChooser:
                 dropped = f"--comm-datatype {link.datatype}"
                 log.warning("rank %d drops its own %s for this run", rank, dropped)
         return links
+
+    def look_again(self, plan: Plan, present: Links) -> Links:
+        """Time one automatic link, if one is due, and choose again if its speed has changed.
+
+        The ring must be idle.
+        """
+        for rank, to in pairwise([*plan.leaders, 0]):
+            watch = self._watches.get((plan.members[rank], plan.members[to]))
+            if present[rank].is_auto and watch and watch.due <= time.monotonic():
+                times = self._ask(rank, Tag.RETIME, LinkTimes(*watch.speed))
+                if watch.has_changed(LinkSpeed(times.bytes_per_s, times.delay_s), time.monotonic()):
+                    return self._apply(plan, present, present)
+                break
+        return present
 
     def _apply(self, plan: Plan, present: Links, wanted: Links) -> Links:
         leaders, exchange = plan.leaders, wanted[0].exchange
@@ -117,6 +159,7 @@ class CodecChooser:
         self._warn_of_state(wanted)
         if any(link.is_auto for link in wanted):
             wanted = self._with_choices(wanted, leaders, self._choose(plan))
+        self._supply_statistics(plan, wanted)
         for rank, (old, new) in enumerate(zip(present, wanted, strict=True)):
             if new != old:
                 self._ask(rank, Tag.SWITCH, new)
@@ -136,6 +179,24 @@ class CodecChooser:
                     if self._ask(rank, Tag.CALIBRATION, question).size == len(data):
                         break
 
+    def _supply_statistics(self, plan: Plan, links: Links) -> None:
+        """Give both ends of each shaped link the same bytes, for each lap."""
+        needed = [
+            (rank, to, window.stop)
+            for rank, to in pairwise([*plan.leaders, 0])
+            if is_shaped(links[rank].prefill) or is_shaped(links[rank].decode)
+            if rank not in self._supplied
+            for window in plan.assignments[rank].windows
+        ]
+        found = self._statistics(plan, [cut for _, _, cut in needed]) if needed else {}
+        for rank, to, cut in needed:
+            data = found[cut]
+            for start in range(0, len(data), _PIECE_BYTES):
+                piece = StatisticsPiece(cut, len(data), data[start : start + _PIECE_BYTES])
+                self._ask(rank, Tag.STATISTICS, piece)
+                self._ask(to, Tag.STATISTICS, piece)
+        self._supplied.update(rank for rank, _, _ in needed)
+
     def _warn_of_state(self, links: Links) -> None:
         names = {link.datatype.partition(":")[0] for link in links if link.stateful}
         for name in sorted(names - self._warned):
@@ -154,14 +215,14 @@ class CodecChooser:
             link = links[rank]
             if link.is_auto:
                 chosen[rank] = replace(link, **choice._asdict())
-            if link.is_auto and rank not in self._announced:
-                self._announced.add(rank)
+            if link.is_auto and self._announced.get(rank) != choice[:2]:
+                self._announced[rank] = choice[:2]
                 name = f"{rank} -> {to}"
                 log.info("auto: link %s sends %s for prefill and %s for decode (%s)", name, *choice)
         return tuple(chosen)
 
     def _choose(self, plan: Plan) -> list[Choice]:
-        """A choice for each link. Times are kept, so every call for one plan gives the same."""
+        """A choice for each link. Times are kept, so it changes only with a link's speed."""
         # Every link is timed, since a step has all their delays in it, and one rank at a time,
         # since ranks may share a machine's memory or a network's air.
         ranks, links = [], []
@@ -173,9 +234,13 @@ class CodecChooser:
             if pair not in self._times:
                 self._times[pair] = self._ask(rank, Tag.TIME, Body()), layers
             times, timed_layers = self._times[pair]
+            speed = LinkSpeed(times.bytes_per_s, times.delay_s)
+            watch = self._watches.setdefault(pair, LinkWatch(speed, time.monotonic()))
             scale = layers / timed_layers
             ranks.append(Compute(times.prefill_s * scale, times.decode_s * scale))
-            links.append(LinkSpeed(times.bytes_per_s, times.delay_s))
-        row = np.random.default_rng(0).standard_normal((1, self._hidden), np.float32)
-        sizes = {name: len(CODECS[name].encode(row, CommParams())) for name in LADDER}
+            links.append(watch.speed)
+        check = Check(LADDER[-1], LADDER[-1])
+        lacking = any(self._ask(rank, Tag.CHECK, check).problem for rank in plan.leaders)
+        ladder = LADDER_WITHOUT_C if lacking else LADDER
+        sizes = {name: row_bytes(name, self._hidden, CommParams()) for name in ladder}
         return choose(ranks, links, sizes)

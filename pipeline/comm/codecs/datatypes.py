@@ -38,9 +38,10 @@ log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "pipeline_run.codecs"
 AUTO = "auto"
+SHAPED = "shaped"
 BUILT_IN = (
     *("f32", "f16", "bf16", "f32_sparsity", "sparse"),
-    *("q8_0", "q4_0", "q2_k", "rot2", "rot3", "rot4", "rot6"),
+    *("q8_0", "q4_0", "q2_k", "rot2", "rot3", "rot4", "rot6", SHAPED),
 )
 EXACT = "f32"
 _EXCHANGE = "exchange="
@@ -320,13 +321,14 @@ class Datatype(NamedTuple):
         return self.plugin is not None and self.plugin.stateful
 
 
-_PLAIN = {name: Datatype(name, name) for name in (*BUILT_IN, AUTO)}
+_SHAPED_OPTIONS = {"bits": CodecOption(4.0, "a value, with each row's header", low=2, high=6)}
+_PLAIN = {name: Datatype(name, name) for name in (*BUILT_IN, AUTO) if name != SHAPED}
 
 
 def names() -> list[str]:
     """Every datatype that this process knows, plugins last."""
     discover()
-    return [*_PLAIN, *registered]
+    return [*BUILT_IN, AUTO, *registered]
 
 
 def resolve(entry: str) -> Datatype:
@@ -335,9 +337,19 @@ def resolve(entry: str) -> Datatype:
     name, given = _parse(entry)
     if name in _PLAIN:
         return _PLAIN[name]
-    plugin = registered[name]
-    options = {key: option.default for key, option in plugin.options.items()} | given
-    return Datatype(name, _spell(name, options), MappingProxyType(options), plugin)
+    options = {key: option.default for key, option in _options_of(name).items()} | given
+    return Datatype(name, _spell(name, options), MappingProxyType(options), registered.get(name))
+
+
+def _options_of(name: str) -> Mapping[str, CodecOption]:
+    if name == SHAPED:
+        return _SHAPED_OPTIONS
+    return {} if name in _PLAIN else registered[name].options
+
+
+def is_shaped(entry: str) -> bool:
+    """For an entry in its normal form."""
+    return entry.partition(":")[0] == SHAPED
 
 
 def normal_form(datatype: Any) -> str:
@@ -355,6 +367,10 @@ def normal_form(datatype: Any) -> str:
     for one in map(resolve, exchange):
         if one.name == AUTO or one.stateful:
             raise InputError(f"a group's exchange needs a fixed type with no state, not {one.name}")
+        if one.name == SHAPED:
+            raise InputError(
+                "shaped is fitted to a cut between layers; give an exchange a rot type"
+            )
     named = [_EXCHANGE + _spell(*_parse(entry)) for entry in exchange]
     return "/".join([_spell(*_parse(entry)) for entry in links] + named)
 
@@ -401,14 +417,14 @@ def _parse(entry: str) -> tuple[str, dict[str, Any]]:
         raise InputError(f"a link's datatype has at most {_MAX_CHARACTERS} characters")
     written, *settings = (part.strip() for part in entry.split(":"))
     name = written.lower()
-    if name not in _PLAIN and name not in registered and name not in names():
+    if name not in (*BUILT_IN, AUTO) and name not in registered and name not in names():
         if name in broken:
             raise InputError(f"the codec {name!r} is unusable: {broken[name]}")
         raise InputError(
             f"{written!r:.80} is not one of {', '.join(names())}; "
             "a codec of your own needs --comm-plugin FILE"
         )
-    known = {} if name in _PLAIN else registered[name].options
+    known = _options_of(name)
     given = {}
     for setting in settings:
         key, equals, value = (part.strip() for part in setting.partition("="))
@@ -427,4 +443,6 @@ def _parse(entry: str) -> tuple[str, dict[str, Any]]:
 
 def _spell(name: str, options: Mapping[str, Any]) -> str:
     words = {key: str(v).lower() if isinstance(v, bool) else v for key, v in options.items()}
+    if name == SHAPED:
+        words = {key: str(word).removesuffix(".0") for key, word in words.items()}
     return name + "".join(f":{key}={'' if word == b'' else word}" for key, word in words.items())

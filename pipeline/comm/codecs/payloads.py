@@ -6,7 +6,7 @@ the payloads byte by byte.
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 from pipeline.errors import InputError, WireError
 from pipeline.params import CommParams
 
-from . import blocks, calibration, rotated
-from .datatypes import AUTO, CodecContext, Datatype, describe_failure, resolve
+from . import blocks, calibration, rotated, shaped
+from .datatypes import AUTO, SHAPED, CodecContext, Datatype, describe_failure, is_shaped, resolve
+from .statistics import Statistics
 from .take import take, take_all
 
 Floats = NDArray[np.float32]
@@ -156,15 +157,17 @@ CODECS = {
 
 
 class Place(NamedTuple):
-    """Where in a run some rows belong, which only plugins are told. The default is no run."""
+    """Where in a run some rows belong, for plugins and `shaped`. The default is no run."""
 
     layer: int | None = None
     start: int = 0  # the first row's position
     state: dict[Any, Any] | None = None
+    statistics: Statistics | None = None  # of the rows at this cut
 
 
 NOWHERE = Place()
 _BUILT_IN = {name: resolve(name) for name in CODECS}
+_shaped_type = lru_cache(maxsize=32)(resolve)
 
 
 def received_type(text: str) -> Datatype:
@@ -172,7 +175,7 @@ def received_type(text: str) -> Datatype:
     if built_in := _BUILT_IN.get(text):
         return built_in
     try:
-        datatype = resolve(text)
+        datatype = _shaped_type(text) if is_shaped(text) else resolve(text)
     except InputError as error:
         raise WireError(f"this side knows only its own datatypes: {error}") from None
     if datatype.name == AUTO:
@@ -186,6 +189,8 @@ def encode(
     """The payload of contiguous `[rows, width]`, and its size before lz4, or 0 without lz4."""
     if datatype.plugin:
         payload = _plugin_encode(datatype, x, place)
+    elif datatype.name == SHAPED:
+        payload = shaped.encode(datatype.options["bits"], place.statistics, x)
     else:
         payload = CODECS[datatype.name].encode(x, comm)
     size = len(payload)
@@ -211,7 +216,18 @@ def decode(
             raise WireError("its lz4 data is damaged") from None
     if datatype.plugin:
         return _plugin_decode(datatype, payload, rows, width, place)
+    if datatype.name == SHAPED:
+        bits = datatype.options["bits"]
+        return shaped.decode(bits, place.statistics, memoryview(payload), rows, width)
     return CODECS[datatype.name].decode(memoryview(payload), rows, width)
+
+
+def row_bytes(entry: str, width: int, comm: CommParams) -> int:
+    """The size of an ordinary row, before lz4. A plugin's is taken to be that of f32."""
+    if is_shaped(entry):
+        return shaped.row_bytes(_shaped_type(entry).options["bits"], width)
+    row = np.linspace(-1, 1, width, dtype=np.float32)[None]
+    return len(CODECS.get(entry, _F32).encode(row, comm))
 
 
 def _lz4_limit(values: int) -> int:

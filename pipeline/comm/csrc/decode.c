@@ -21,14 +21,6 @@ INLINE int read_outliers(Reader *r, int n, Outlier *outliers) {
     return count;
 }
 
-INLINE int16_t pop(Reader *r, uint64_t *word, const Table *table, size_t *state) {
-    int16_t symbol = table->states[*state].symbol;
-    unsigned count = table->states[*state].bits;
-    *state = table->states[*state].start + low_bits(*word, count);
-    *word >>= count, r->at += count;
-    return symbol;
-}
-
 /* The encoder's seed, or -1 unless the symbols end just where the row does. */
 INLINE int32_t read_symbols(Reader r, int n, const Table *table, int16_t *restrict symbols) {
     size_t even = take(&r, STATE_BITS), odd = take(&r, STATE_BITS);
@@ -97,4 +89,4 @@ INLINE int decode_rows_inline(const Job *job, const uint8_t *payload, float *x) 
     return row < job->rows ? row : DONE;
 }
 
-DISPATCH(decode_rows, const uint8_t *, float *)
+DISPATCH(decode_rows, (const Job *job, const uint8_t *payload, float *x), (job, payload, x))

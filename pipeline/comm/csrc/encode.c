@@ -125,12 +125,6 @@ INLINE uint32_t gain_of(const Work *work, int n, float scale) {
     return code < 0 ? 0 : code > UINT16_MAX ? UINT16_MAX : code;
 }
 
-INLINE void push(Writer *w, const Table *table, uint32_t *state, uint8_t symbol) {
-    uint32_t count = (*state + table->symbols[symbol].shed) >> 16;
-    hold(w, low_bits(*state, count), count);
-    *state = table->next[(ptrdiff_t)(*state >> count) + table->symbols[symbol].offset];
-}
-
 /* The two states start out as the 24 bits of `seed`, which so travel for nothing. */
 INLINE Writer write_symbols(const Work *work, int n, const Table *table, uint32_t seed) {
     Writer w = {work->bytes + byte_room(n), 0, 0};
@@ -209,4 +203,4 @@ INLINE int encode_rows_inline(const Job *job, const float *x, uint8_t *payload) 
     return row < job->rows ? row : DONE;
 }
 
-DISPATCH(encode_rows, const float *, uint8_t *)
+DISPATCH(encode_rows, (const Job *job, const float *x, uint8_t *payload), (job, x, payload))

@@ -5,15 +5,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "rotated.h"
+#include "shaped.h"
 
-/* Completes a job from its tables and its values; false with an exception if they do not fit it. */
-static bool prepare(Job *job, PyObject *tables, const Py_buffer *values) {
+/* Completes a job from its tables and its values; false with an exception if they do not fit it.
+ * With `arrays` the job is a shaped one. */
+static bool prepare(Job *job, Statistics *statistics, PyObject *tables, PyObject *arrays,
+                    const Py_buffer *values) {
     int64_t width = job->width, rows = width > 0 ? values->len / (4 * width) : 0;
     job->tables = (const Table *)PyBytes_AsString(tables);
     job->rows = rows;
     if (PyBytes_Size(tables) == TABLES * sizeof(Table) && width > 0 && width <= MAX_WIDTH &&
-        job->row_bytes >= width / 4 + 4 && job->row_bytes <= width + 4 && rows <= INT_MAX &&
+        job->row_bytes >= (arrays ? least_shaped_bytes(width) : width / 4 + 4) &&
+        job->row_bytes <= width + (arrays ? 10 : 4) && rows <= INT_MAX &&
+        (!arrays ||
+         find_statistics(statistics, PyBytes_AsString(arrays), PyBytes_Size(arrays), width)) &&
         values->itemsize == 4 && values->len == 4 * rows * width)
         return true;
     PyErr_SetString(PyExc_ValueError, "an array has the wrong size or type");
@@ -26,19 +31,23 @@ static PyObject *outcome(int result, PyObject *if_done) {
 }
 
 static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *tables, *payload = NULL, *answer = NULL;
+    PyObject *tables, *arrays = NULL, *payload = NULL, *answer = NULL;
     Py_buffer x;
     Job job = {0};
-    if (!PyArg_ParseTuple(args, "Sy*ii|p", &tables, &x, &job.width, &job.row_bytes, &job.portable))
+    Statistics statistics;
+    if (!PyArg_ParseTuple(args, "Sy*ii|pS", &tables, &x, &job.width, &job.row_bytes, &job.portable,
+                          &arrays))
         return NULL;
-    if (prepare(&job, tables, &x))
+    if (prepare(&job, &statistics, tables, arrays, &x))
         payload = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)job.rows * job.row_bytes);
     if (payload) {
         uint8_t *bytes = (uint8_t *)PyBytes_AsString(payload);
         PyThreadState *thread = PyEval_SaveThread();
         void *aligned = (uintptr_t)x.buf % 4 ? malloc(x.len + 1) : x.buf;
         if (aligned && aligned != x.buf) memcpy(aligned, x.buf, x.len);
-        int result = aligned ? encode_rows(&job, aligned, bytes) : NO_MEMORY;
+        int result = !aligned ? NO_MEMORY
+                     : arrays ? encode_shaped(&job, &statistics, aligned, bytes)
+                              : encode_rows(&job, aligned, bytes);
         if (aligned != x.buf) free(aligned);
         PyEval_RestoreThread(thread);
         answer = outcome(result, payload);
@@ -49,16 +58,18 @@ static PyObject *encode(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *tables, *answer = NULL;
+    PyObject *tables, *arrays = NULL, *answer = NULL;
     Py_buffer payload, x;
     Job job = {0};
-    if (!PyArg_ParseTuple(args, "Sy*w*ii|p", &tables, &payload, &x, &job.width, &job.row_bytes,
-                          &job.portable))
+    Statistics statistics;
+    if (!PyArg_ParseTuple(args, "Sy*w*ii|pS", &tables, &payload, &x, &job.width, &job.row_bytes,
+                          &job.portable, &arrays))
         return NULL;
-    if (prepare(&job, tables, &x)) {
+    if (prepare(&job, &statistics, tables, arrays, &x)) {
         if (payload.len == (int64_t)job.rows * job.row_bytes && (uintptr_t)x.buf % 4 == 0) {
             PyThreadState *thread = PyEval_SaveThread();
-            int result = decode_rows(&job, payload.buf, x.buf);
+            int result = arrays ? decode_shaped(&job, &statistics, payload.buf, x.buf)
+                                : decode_rows(&job, payload.buf, x.buf);
             PyEval_RestoreThread(thread);
             answer = outcome(result, Py_None);
         } else {

@@ -75,19 +75,32 @@ INLINE bool reaches_edge(const int16_t *values, int count, int shift, int edge) 
     return top >> shift >= edge - 1;
 }
 
+INLINE void push(Writer *w, const Table *table, uint32_t *state, uint8_t symbol) {
+    uint32_t count = (*state + table->symbols[symbol].shed) >> 16;
+    hold(w, low_bits(*state, count), count);
+    *state = table->next[(ptrdiff_t)(*state >> count) + table->symbols[symbol].offset];
+}
+
+INLINE int16_t pop(Reader *r, uint64_t *word, const Table *table, size_t *state) {
+    int16_t symbol = table->states[*state].symbol;
+    unsigned count = table->states[*state].bits;
+    *state = table->states[*state].start + low_bits(*word, count);
+    *word >>= count, r->at += count;
+    return symbol;
+}
+
 /* Defines `name` over `name##_inline`, which is compiled a second time for AVX2. */
 #if defined(__x86_64__)
-#define DISPATCH(name, In, Out)                                                                  \
-    __attribute__((target("avx2,bmi,bmi2"))) static int name##_avx2(const Job *job, In in,       \
-                                                                    Out out) {                   \
-        return name##_inline(job, in, out);                                                      \
-    }                                                                                            \
-    int name(const Job *job, In in, Out out) {                                                   \
-        bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&           \
-                    __builtin_cpu_supports("bmi2");                                              \
-        return avx2 && !job->portable ? name##_avx2(job, in, out) : name##_inline(job, in, out); \
+#define DISPATCH(name, parameters, arguments)                                            \
+    __attribute__((target("avx2,bmi,bmi2"))) static int name##_avx2 parameters {         \
+        return name##_inline arguments;                                                  \
+    }                                                                                    \
+    int name parameters {                                                                \
+        bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi") &&   \
+                    __builtin_cpu_supports("bmi2");                                      \
+        return avx2 && !job->portable ? name##_avx2 arguments : name##_inline arguments; \
     }
 #else
-#define DISPATCH(name, In, Out) \
-    int name(const Job *job, In in, Out out) { return name##_inline(job, in, out); }
+#define DISPATCH(name, parameters, arguments) \
+    int name parameters { return name##_inline arguments; }
 #endif

@@ -40,6 +40,8 @@ from pipeline.system.watchdog import Watchdog
 from pipeline.trace.recorder import Recorder
 from pipeline.trace.tracer import Tracer
 
+from .link_statistics import StatisticsSource
+
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
@@ -93,7 +95,8 @@ class RingBuilder:
         self.params, self.checkpoint, self.planner = params, checkpoint, planner
         self.runner, self.coordinator = runner, coordinator
         self.request_queue, self._watchdog = request_queue, watchdog
-        self.codecs = CodecChooser(params, checkpoint.config.width, self._ask)
+        statistics = StatisticsSource(params, checkpoint, self._ask, self.embed, self.logits)
+        self.codecs = CodecChooser(params, checkpoint.config.width, self._ask, statistics)
         self.active_ring: ActiveRing | None = None
         self.plan: Plan | None = None  # the latest, even while it is being loaded
         self.own_address = coordinator.endpoint.address_book.own_address() if coordinator else ""
@@ -228,6 +231,13 @@ class RingBuilder:
         links = self.codecs.switch(self.plan, self.links, comm)
         if self._epoch:
             self._epoch.links = links
+
+    def follow_links(self) -> bool:
+        """Let `auto` look at its links again, if that is due. Returns whether it chose again."""
+        if not (self.plan and self._epoch and (present := self.links)):
+            return False
+        self._epoch.links = self.codecs.look_again(self.plan, present)
+        return self._epoch.links != present
 
     def skip(self, batches: list[int]) -> None:
         """Have every rank skip these batches, if it has not begun them."""
