@@ -19,6 +19,7 @@ _DATATYPES = {
     "f32_sparsity, sparse": "each row's largest values, as f32 or f16",
     "q8_0, q4_0, q2_k": "llama.cpp's block types",
     "rot2, rot3, rot4, rot6": "outliers apart, the rest rotated and quantised to that many bits",
+    "shaped:bits=B": "fitted to the model at the start; B from 2 to 6, headers included",
     "auto": "times each link, and picks the most exact type that hides behind compute",
 }
 _COLUMN = 26

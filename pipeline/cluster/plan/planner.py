@@ -12,13 +12,12 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import combinations, pairwise
 
-import numpy as np
 from msgspec import structs
 
 from pipeline.cluster.experts.pattern import place_experts
 from pipeline.cluster.protocol import Description, Profile, Timings
 from pipeline.comm.codecs.datatypes import AUTO, EXACT, for_links
-from pipeline.comm.codecs.payloads import CODECS
+from pipeline.comm.codecs.payloads import row_bytes
 from pipeline.kernels.choose import draft_fits_gpu
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.config import ModelConfig
@@ -273,7 +272,9 @@ class Planner:
             if not self.reserved:
                 raise
             size = shown_size(self.reserved)
-            aside = f"The head has also set {size} aside for --draft, images or a server's requests."
+            aside = (
+                f"The head has also set {size} aside for --draft, images or a server's requests."
+            )
             raise DoesNotFit(f"{error} {aside}", error.missing) from None
         is_exact = for_links(params.comm.datatype) == EXACT and not params.dump_folder
         if params.split or params.parallel == 1 or not (is_exact and (layers or goal.throughput)):
@@ -299,11 +300,8 @@ def goal_of(params: ContextParams, layers: Sequence[range] | None = None) -> Goa
 
 def value_bytes(params: ContextParams, hidden: int) -> tuple[float, ...]:
     """A value's bytes for each entry of --comm-datatype. `auto` counts as f16, a plugin as f32."""
-    row, sizes = np.linspace(-1, 1, hidden, dtype=np.float32)[None], []
-    for entry in for_links(params.comm.datatype).split("/"):
-        codec = CODECS.get("f16" if entry == AUTO else entry, CODECS["f32"])
-        sizes.append(len(codec.encode(row, params.comm)) / hidden)
-    return tuple(sizes)
+    entries = ["f16" if one == AUTO else one for one in for_links(params.comm.datatype).split("/")]
+    return tuple(row_bytes(entry, hidden, params.comm) / hidden for entry in entries)
 
 
 def less_reserved(

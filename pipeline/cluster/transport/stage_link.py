@@ -20,7 +20,7 @@ from pipeline.cluster.protocol import (
 from pipeline.comm.calls import Call
 from pipeline.comm.codecs.payloads import MAX_FRAME_BYTES
 from pipeline.comm.dump import Dump
-from pipeline.comm.probe import LinkSpeed, measure, round_trips
+from pipeline.comm.probe import LinkSpeed, measure, round_trips, still_holds
 from pipeline.comm.reactor import Changed, Connection, Event, Garbled, PeerId, Received, Unparsed
 from pipeline.comm.wire import (
     Inbox,
@@ -143,10 +143,14 @@ class StageLink:
                 return False
         return True
 
-    def probe(self, check: Callable[[], None]) -> LinkSpeed:
-        """Time the link out, on a connection of its own. `check` may raise to stop the wait."""
+    def probe(self, check: Callable[[], None], known: LinkSpeed | None = None) -> LinkSpeed:
+        """Time the link out, on a connection of its own. `check` may raise to stop the wait.
+
+        If a few short messages bear out the `known` speed, that is the answer.
+        """
         with Call(self.next_address, self._endpoint.key, _PROBE_PATIENCE_S, check) as call:
-            return measure(round_trips(call, Tag.PROBE))
+            round_trip = round_trips(call, Tag.PROBE)
+            return known if known and still_holds(known, round_trip) else measure(round_trip)
 
     def close(self) -> None:
         if self._connection:
