@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module, resources, util
 from statistics import median
@@ -36,7 +36,9 @@ PEER = "sentence-transformers"
 _QUANTS = {"pipeline-run": None, "pipeline-run --quant q8_0": "q8_0"}
 _WORDS = 10, 60  # in a passage
 _PEER_BATCHES = 16, 32, 64, 128
-_MEMORY_FACTORS = 1, 8
+_PAST_THE_BEST = 0.9  # of the best speed so far; no larger batch is then tried
+_WARM_UP = 64  # passages
+_MEMORY_FACTORS = 1, 4
 _SETTLE_S = 0.3  # after which the last side's threads have stopped spinning
 
 
@@ -51,7 +53,7 @@ class SideSpeed:
     """One side's speed, and how it compares with sentence-transformers if that ran."""
 
     name: str
-    passages_per_s: float
+    passages_per_s: list[float]  # in each round
     ratio: Ratio | None
     least_cosine: float | None
 
@@ -64,28 +66,35 @@ class EmbedReport(Report):
     threads: int
     passages: int
     sides: list[SideSpeed]
-    peer_batch: int | None  # the size with which it was fastest
-    peak_bytes: dict[int, int]  # by passages: ours in float32, without the vectors themselves
+    peer_batches: dict[int, float]  # its speed by batch size, of which the rounds take the best
+    peak_bytes: dict[int, int]  # by passages: ours with q8_0, without the vectors themselves
 
     def parts(self) -> Iterator[RenderableType]:
         yield f"{self.model}: {self.passages} passages, {self.threads} threads"
         rows = [
             (
-                *(one.name, f"{one.passages_per_s:.0f}", one.ratio.shown() if one.ratio else ""),
+                *(
+                    one.name,
+                    f"{median(one.passages_per_s):.0f}",
+                    one.ratio.shown() if one.ratio else "",
+                ),
                 "" if one.least_cosine is None else f"{one.least_cosine:.6f}",
             )
             for one in self.sides
         ]
         yield table(("", "passages/s", "ratio", "least cosine"), rows, ("",))
-        if self.peer_batch:
-            yield f"{PEER} was fastest in batches of {self.peer_batch}."
+        if tried := [f"{speed:.0f} at {size}" for size, speed in self.peer_batches.items()]:
+            yield f"{PEER} ran with its best batch size: {', '.join(tried)}."
         else:
             yield f"{PEER} is not installed, so there is nothing to compare with."
-        peaks = (f"{shown_size(size)} for {count}" for count, size in self.peak_bytes.items())
-        yield f"Peak memory beside the vectors: {', '.join(peaks)}."
+        if peaks := [f"{shown_size(size)} for {count}" for count, size in self.peak_bytes.items()]:
+            yield f"Peak memory with q8_0, beside the vectors: {', '.join(peaks)}."
 
 
-def measure_embedding(ring: ContextParams, params: EmbedParams, progress: Progress) -> EmbedReport:
+def measure_embedding(
+    ring: ContextParams, params: EmbedParams, progress: Progress
+) -> Iterator[EmbedReport]:
+    """A report after each round, and a last one that has the memory too."""
     threads, texts = ring.threads or usable_cores(), passages(params.passages)
     has_peer = util.find_spec("sentence_transformers") is not None
     if has_peer and (ring.model.endswith(".gguf") or ":" in os.path.basename(ring.model)):
@@ -94,29 +103,39 @@ def measure_embedding(ring: ContextParams, params: EmbedParams, progress: Progre
     with ExitStack() as stack:
         processes = {side: stack.enter_context(Subprocess(side.name)) for side in sides}
 
-        def run(side: _Side, batch: int = 0) -> tuple[float, Floats]:
+        def run(side: _Side, batch: int, count: int = len(texts)) -> tuple[float, Floats]:
             time.sleep(_SETTLE_S)
-            return processes[side].call(_timed, side, texts, batch)
+            return processes[side].call(_timed, side, texts[:count], batch)
 
         progress("warming up")
-        vectors, batch = {side.name: run(side, _PEER_BATCHES[0])[1] for side in sides}, 0
-        if has_peer:
-            batch = max(_PEER_BATCHES, key=lambda size: run(sides[-1], size)[0])
-        speeds: dict[str, list[float]] = {side.name: [] for side in sides}
+        for side in sides:
+            run(side, _PEER_BATCHES[0], _WARM_UP)
+        tried: dict[int, float] = {}
+        for size in _PEER_BATCHES if has_peer else ():
+            tried[size] = run(sides[-1], size)[0]
+            if tried[size] < _PAST_THE_BEST * max(tried.values()):
+                break
+        batch = max(tried, key=tried.__getitem__, default=0)
+        speeds, vectors = {side.name: list[float]() for side in sides}, {}
         for done in range(params.runs):
             progress("embedding", done, params.runs)
             for side in in_turn(sides, done):
-                speeds[side.name].append(run(side, batch)[0])
+                speed, vectors[side.name] = run(side, batch)
+                speeds[side.name].append(speed)
+            results = [_compared(name, speeds, vectors) for name in speeds]
+            yield (report := EmbedReport(ring.model, threads, len(texts), results, tried, {}))
         progress("watching memory")
         counts = [factor * len(texts) for factor in _MEMORY_FACTORS]
-        peaks = {n: processes[sides[0]].call(_peak, sides[0], texts, n) for n in counts}
-    results = []
-    for name, own in speeds.items():
-        compares = has_peer and name != PEER
-        ratio = compare(own, speeds[PEER]) if compares else None
-        cosine = _least_cosine(vectors[name], vectors[PEER]) if compares else None
-        results.append(SideSpeed(name, median(own), ratio, cosine))
-    return EmbedReport(ring.model, threads, len(texts), results, batch or None, peaks)
+        peaks = {n: processes[sides[1]].call(_peak, sides[1], texts, n) for n in counts}
+        yield replace(report, peak_bytes=peaks)
+
+
+def _compared(name: str, speeds: dict[str, list[float]], vectors: dict[str, Floats]) -> SideSpeed:
+    own = list(speeds[name])
+    if name == PEER or PEER not in speeds:
+        return SideSpeed(name, own, None, None)
+    cosine = _least_cosine(vectors[name], vectors[PEER])
+    return SideSpeed(name, own, compare(own, speeds[PEER]), cosine)
 
 
 def passages(count: int) -> list[str]:
@@ -139,6 +158,8 @@ def _embedder(side: _Side) -> Callable[[list[str], int], Any]:
     if side.name != PEER:
         ring = Ring(side.model, threads=side.threads, quant=_QUANTS[side.name], device="cpu")
         return lambda texts, batch: ring.embed(texts)
+    for bar in "tqdm", "tqdm.auto":  # whose own lock would outlive a process that is killed
+        import_module(bar).tqdm.set_lock(threading.RLock())
     torch = import_module("torch")
     torch.set_num_threads(side.threads)
     import_module("transformers").logging.disable_progress_bar()
