@@ -9,7 +9,7 @@ from .params import CommParams, ContextParams, SamplingParams
 
 if TYPE_CHECKING:
     from .comm import recv_tensors, send_tensors
-    from .comm.codecs.arrays import decode, encode
+    from .comm.codecs.arrays import decode, encode, fit_statistics
     from .comm.dump import Activations, read_dump, read_dumps
     from .engine.api.engine import Conversation
     from .engine.api.generation import Generation
@@ -33,6 +33,7 @@ __all__ = [
     "WireError",
     "decode",
     "encode",
+    "fit_statistics",
     "read_dump",
     "read_dumps",
     "recv_tensors",
@@ -49,6 +50,7 @@ _HOMES = {
     "Ring": ".engine.api.ring",
     "decode": ".comm.codecs.arrays",
     "encode": ".comm.codecs.arrays",
+    "fit_statistics": ".comm.codecs.arrays",
     "read_dump": ".comm.dump",
     "read_dumps": ".comm.dump",
     "recv_tensors": ".comm",

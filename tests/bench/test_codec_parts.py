@@ -176,6 +176,7 @@ def test_options_are_swept_only_where_they_change_something():
             *("f32", "f16", "int8:exact=1", "int8:exact=4"),
             *("delta:weight=0.0/int8:exact=2", "delta:weight=1.0/int8:exact=2"),
         ]
+        assert len(swept("bits=2.5,3", comm_datatype="shaped,rot3")[0]) == 4
         assert swept(comm_datatype="f16", baseline="sparse 25%") == (
             ["f32", "f16", "sparse 25%"],
             "sparse 25%",

@@ -43,14 +43,14 @@ def compared(model, tmp_path_factory):
     speed = SpeedParams(
         **SMALL | {"runs": 2},
         measure="prefill",
-        link="100mbit,20ms",
         against_single=True,
         against=folder,
         against_flash_attn="on",
         against_ubatch=32,
     )
     steps = []
-    return measure_speed(ContextParams(model=model, local=2, threads=1), speed, steps.append), steps
+    ring = ContextParams(model=model, local=2, threads=1, link="100mbit,20ms")
+    return measure_speed(ring, speed, steps.append), steps
 
 
 def command(model, flags):

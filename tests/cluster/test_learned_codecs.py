@@ -56,8 +56,9 @@ def test_the_public_functions_give_what_the_wire_does(name):
     [
         (X[0], "f16", "rows, width"),
         (X[:0], "f16", "0 rows"),
-        (X.astype(int), "f16", "takes floats"),
+        (X.astype(int), "f16", "must be floats"),
         (np.full((1, 2), 1e300), "f16", "finite"),
+        (X, "shaped", "needs statistics"),
         (X, "auto", "one fixed datatype"),
         (X, "f16/f32", "one fixed datatype"),
         (X, "rot5", "is not one of"),
@@ -66,6 +67,20 @@ def test_the_public_functions_give_what_the_wire_does(name):
 def test_what_cannot_be_encoded_is_refused(x, datatype, cause):
     with pytest.raises(InputError, match=cause):
         pipeline.encode(x, datatype)
+
+
+def test_shaped_gains_from_the_statistics_that_it_is_given():
+    rng = np.random.default_rng(0)
+    sample, x = np.split(rng.normal(4 * rng.standard_normal(256), 1, (204, 256)), [200])
+    errors = {}
+    for name, how in (
+        ("rot3", {}),
+        ("shaped:bits=3", {"statistics": pipeline.fit_statistics(sample)}),
+    ):
+        payload = pipeline.encode(x, name, **how)
+        errors[name] = np.std(pipeline.decode(payload, name, *x.shape, **how) - x)
+    assert 8 * len(payload) == 3 * x.size
+    assert errors["shaped:bits=3"] < errors["rot3"] / 2
 
 
 def test_a_datatype_pins_its_files_content(plugin, tmp_path):

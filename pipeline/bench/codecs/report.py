@@ -173,7 +173,7 @@ class CodecsReport(Report):
         yield f"{first.model} on {first.text}"
         yield (
             f"Scored tokens: {first.scored_tokens:,}. Windows: {first.windows} of {first.window}."
-            + ("" if swept else f" Cuts: {cuts_text(first.cuts)}.")
+            + ("" if swept or not first.cuts else f" Cuts: {cuts_text(first.cuts)}.")
             + (f" Links: {first.link}." if first.link and one_link else "")
             + (f" Compression: {first.compress}." if first.compress != "none" else "")
         )
