@@ -108,6 +108,7 @@ class EngineCore(RingListener):
         self._watchdog = watchdog = Watchdog(self._on_hang)
         builder = RingBuilder(params, checkpoint, planner, runner, head, requests, watchdog)
         self._builder, builder.predicts = builder, shows_start
+        builder.has_served = preset_info.succession is not None
         draft, other = room_on_head(draft_memory(params, checkpoint), image_encoder)
         builder.reserve(draft, other + for_requests + for_encoders)
         self.unloads = False  # whether the workers are to free their layers when this closes
@@ -218,8 +219,8 @@ class EngineCore(RingListener):
             busy = was_busy_lately or bool(self._request_queue.scheduled)
             self._take_in_newcomers(busy)
             is_idle = self._serving and not (busy or self._request_queue.open)
-            if is_idle and self._builder.follow_links():
-                self._adopt()
+            if is_idle and not self._builder.codecs.is_fitting:
+                self._follow_links()
 
         if self._request_queue.scheduled:
             self._last_busy = time.monotonic()
@@ -400,6 +401,18 @@ class EngineCore(RingListener):
         ranks = len(ring.plan.leaders)
         self.speculator.fit(Setting(ranks, ring.laps, shows_drafts, ring.stage.recorder))
         self.cache_setup.on_ring_ready()
+
+    def _follow_links(self) -> None:
+        """A fit goes on as a chain of jobs, so other jobs get their turn, and no batch does."""
+
+        def go_on() -> None:
+            if self._serving and self._builder.codecs.is_fitting:
+                self._follow_links()
+
+        if self._builder.follow_links():
+            self._adopt()
+        if self._builder.codecs.is_fitting:
+            self._request_queue.inbox.put(go_on)
 
     def _take_in_newcomers(self, busy: bool) -> None:
         if self._serving and self._recovery.tend_newcomers(busy):

@@ -1,20 +1,22 @@
 """--comm-datatype auto: its arithmetic, its probe on a pretended link, and real rings."""
 
 import logging
+import threading
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline import CommParams, ContextParams
+from pipeline import CommParams, ContextParams, Ring
 from pipeline.bench.ring_runs import open_ring
 from pipeline.cluster.launch import local
 from pipeline.cluster.launch.shapers import Shapers
+from pipeline.cluster.transport import link_codecs
 from pipeline.comm.codecs import auto, shaped
-from pipeline.comm.codecs.auto import LADDER_WITHOUT_C, Choice, Compute, LinkWatch, choose
+from pipeline.comm.codecs.auto import UNFITTED_LADDER, Choice, Compute, LinkWatch, choose
 from pipeline.comm.probe import LinkSpeed, measure
 from pipeline.engine.lifecycle import link_statistics
-from tests.processes import GREEDY, eventually
+from tests.processes import GREEDY, eventually, free_peers
 
 SIZES = {"f32": 4000, "f16": 2000, "rot6": 812, "rot4": 562}
 RANKS = [Compute(0.001, 0.008), Compute(0.002, 0.012)]  # prefill has 2 ms, and decode 1 ms a link
@@ -43,7 +45,7 @@ def test_the_most_exact_type_that_hides_is_chosen(rate, delay, prefill, decode):
 @given(st.floats(1, 1e11), st.floats(1, 1e3))
 def test_a_faster_link_is_never_less_exact(rate, factor):
     for slow, fast in zip(chosen(rate)[:2], chosen(rate * factor)[:2], strict=True):
-        assert LADDER_WITHOUT_C.index(fast) <= LADDER_WITHOUT_C.index(slow)
+        assert UNFITTED_LADDER.index(fast) <= UNFITTED_LADDER.index(slow)
 
 
 def test_each_link_has_its_own_choice_and_reason():
@@ -136,10 +138,51 @@ def test_it_follows_a_link_that_changes_and_uses_rot_without_the_c(tiny, alone, 
         assert lossy != alone.generate(prompt, **ask).logprobs
 
 
+@pytest.mark.slow
+def test_after_a_loss_no_request_waits_for_a_fit(launch, tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(auto, "LOOK_EVERY_S", 0)
+    monkeypatch.setattr(link_statistics, "TOKENS", 4)
+    monkeypatch.setattr(link_statistics.StatisticsSource, "_rounds", 1)
+    monkeypatch.setattr(
+        link_codecs, "choose", lambda ranks, links, sizes: [floor(sizes)] * len(links)
+    )
+    sample, is_fitting, is_asked = link_statistics._sample, threading.Event(), threading.Event()
+
+    def floor(sizes):
+        return Choice(*[[*sizes][-1]] * 2, "why")
+
+    def held(*arguments):
+        is_fitting.set()
+        assert is_asked.wait(20)
+        return sample(*arguments)
+
+    def sent():
+        return ring.ranks()[0].decode_datatype
+
+    peers = free_peers(3)
+    workers = [launch("--rank", rank, "--peers", ",".join(peers), "-t", 1) for rank in (1, 2)]
+    options = {"threads": 1, "comm_datatype": "auto", "cache_dir": str(tmp_path)}
+    ask = {"temp": 0, "max_tokens": 3, "ignore_eos": True}
+    caplog.set_level(logging.INFO, "pipeline")
+    with Ring(tiny, peers=peers, layer_split="2/3/2", **options) as ring:
+        assert sent() == "shaped:bits=4"
+        monkeypatch.setattr(link_statistics, "_sample", held)
+        workers[0].kill()
+        resumed = ring.generate([1, 2, 3], **ask).logprobs
+        assert "sends rot4" in caplog.text
+        assert is_fitting.wait(20)
+        generation = ring.stream([1, 2, 3], **ask)
+        is_asked.set()
+        assert generation.result().logprobs == resumed
+        assert "16 of 64 tokens when it broke off" in caplog.text
+        eventually(lambda: sent() == "shaped:bits=4", ring.ranks)
+        assert ring.generate([1, 2, 3], **ask).logprobs != resumed
+
+
 def test_neighbours_never_change_how_a_request_is_coded(slow_ring, monkeypatch, caplog):
     engine = slow_ring.start()
     choice = Choice("shaped:bits=4", "f16", "why")
-    monkeypatch.setattr(engine._builder.codecs, "_choose", lambda plan: [choice] * 2)
+    monkeypatch.setattr(engine._builder.codecs, "_choose", lambda plan, ladder: [choice] * 2)
     with caplog.at_level(logging.INFO, "pipeline"):
         for datatype in ("auto", "f32", "auto"):  # as in a sweep, which hears of it once
             engine.set_comm(CommParams(datatype=datatype))

@@ -7,7 +7,7 @@ from pipeline.comm.probe import LinkSpeed
 
 # From exact down to the floor. q8_0 is no step on the way: six bits are both smaller and closer.
 LADDER = ("f32", "f16", "shaped:bits=6", "shaped:bits=5", "shaped:bits=4")
-LADDER_WITHOUT_C = ("f32", "f16", "rot6", "rot4")
+UNFITTED_LADDER = ("f32", "f16", "rot6", "rot4")  # also where a rank has no C
 DECODE_SHARE = 0.1
 
 LOOK_EVERY_S = 30.0

@@ -102,6 +102,7 @@ class RingBuilder:
         self.own_address = coordinator.endpoint.address_book.own_address() if coordinator else ""
         self.name = params.machine_name
         self.holdings: dict[str, Ready] = {}  # of the latest ring's members, by address
+        self.has_served = False  # this ring or its last head's, so that clients may be waiting
         self.predicts = False  # whether `form` is to set `predicted`
         self.predicted: tuple[float, float] | None = None  # prefill and decode, in tokens a second
         self.spare_drafter: Spare | None = None
@@ -160,7 +161,8 @@ class RingBuilder:
                 self.wait(epoch.ready)
             if epoch.rpc.group:
                 self.runner.join(epoch.rpc.group, epoch.links[0])
-            epoch.links = self.codecs.start(plan, epoch.links)
+            epoch.links = self.codecs.start(plan, epoch.links, may_wait=not self.has_served)
+        self.has_served = True
         shard = self.runner.shard
         stated = {0: self.runner.ready()} | (epoch.stated if epoch else {})
         self.holdings = {plan.members[rank]: ready for rank, ready in stated.items()}
@@ -200,6 +202,7 @@ class RingBuilder:
         """End the epoch, if there is one. Every rank keeps its weights, and no sequence."""
         epoch, self._epoch, self.active_ring = self._epoch, None, None
         self.request_queue.requeue()
+        self.codecs.end()
         if epoch and self.coordinator:
             self.coordinator.call(epoch.end)
             self.wait(epoch.over, self.request_queue.raise_if_ended)
@@ -233,10 +236,14 @@ class RingBuilder:
             self._epoch.links = links
 
     def follow_links(self) -> bool:
-        """Let `auto` look at its links again, if that is due. Returns whether it chose again."""
+        """Let `auto` take its next step, if one is due. Returns whether it chose again."""
         if not (self.plan and self._epoch and (present := self.links)):
             return False
-        self._epoch.links = self.codecs.look_again(self.plan, present)
+        if self.codecs.is_fitting:
+            gives_up = self.request_queue.open > 0
+            self._epoch.links = self.codecs.go_on_fitting(self.plan, present, gives_up)
+        else:
+            self._epoch.links = self.codecs.look_again(self.plan, present)
         return self._epoch.links != present
 
     def skip(self, batches: list[int]) -> None:

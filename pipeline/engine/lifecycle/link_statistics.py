@@ -4,9 +4,9 @@ The head takes the rows from rank to rank by calls, outside the ring's batches, 
 cut, and no trace, dump or count of traffic holds them. The seed is fixed.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +27,7 @@ from pipeline.system.cache import cache_folder, key_for, load_record, save_recor
 SEQUENCES, TOKENS = 16, 64  # in one round, which so takes 1,024 positions of cache
 
 
-@dataclass(frozen=True)
+@dataclass
 class StatisticsSource:
     """Finds the statistics of a loaded ring's cuts, in the cache or else by running the model."""
 
@@ -36,29 +36,52 @@ class StatisticsSource:
     ask: Ask
     embed: Callable[[Sequence[int]], Floats]
     logits: Callable[[Floats], Floats]
+    _latest: dict[Path, bytes] = field(default_factory=dict)  # in case the disk is full
 
-    def __call__(self, plan: Plan, cuts: Collection[int]) -> dict[int, bytes]:
-        """By cut, which is the first layer after a link."""
-        stages = sorted(
-            (window.stop, rank, lap)
-            for rank in plan.leaders
-            for lap, window in enumerate(plan.assignments[rank].windows)
-        )
-        paths = self._paths([cut for cut, _, _ in stages])
-        found = {cut: self._load(paths[cut]) for cut in cuts}
-        if not all(found.values()):
-            for cut, rows in self._generate(stages).items():
-                found[cut] = statistics.fit(np.concatenate(rows))
-                save_record(paths[cut], found[cut])
-        return {cut: found[cut] for cut in cuts}
+    def stored(self, plan: Plan) -> dict[int, bytes]:
+        """By cut, which is the first layer after a link. Empty unless every cut has them."""
+        found = {cut: self._load(path) for cut, path in self._paths(plan).items()}
+        return found if all(found.values()) else {}
 
-    def _paths(self, cuts: Sequence[int]) -> dict[int, Path]:
+    def fit(self, plan: Plan, gives_up: Callable[[], bool]) -> Iterator[int]:
+        """Store them, from samples at a temperature of 1 that begin at random tokens.
+
+        Yields the count of tokens after each step but the last, which frees the ranks' caches.
+        """
+        config, random = self.checkpoint.config, np.random.RandomState(0)  # whose stream is frozen
+        stages = _stages(plan)
+        seen: dict[int, list[Floats]] = {cut: [] for cut, _, _ in stages}
+        total = self._rounds * SEQUENCES * self._tokens
+        with Progress("fitting shaped to the model", total, "tokens", is_reported=True) as progress:
+            for position in [*range(self._tokens)] * self._rounds:
+                if not position:
+                    tokens = random.randint(config.vocabulary, size=SEQUENCES).tolist()
+                rows, is_over = rotated.encode(FORWARD_BITS, self.embed(tokens)), gives_up()
+                is_last = is_over or position == self._tokens - 1
+                for cut, rank, lap in stages:
+                    step = Forward(lap, position, tuple(tokens), rows, is_last)
+                    rows = self.ask(rank, Tag.FORWARD, step).data
+                    x = rotated.decode(FORWARD_BITS, memoryview(rows), SEQUENCES, config.width)
+                    if position:  # the first row of a sequence is like no other
+                        seen[cut].append(x)
+                if is_over:
+                    return
+                tokens = _sample(self.logits(x), random.random_sample(SEQUENCES))
+                progress.advance(SEQUENCES)
+                if progress.done < total:
+                    yield progress.done
+        paths = self._paths(plan)
+        self._latest = {paths[cut]: statistics.fit(np.concatenate(seen.pop(cut))) for cut in paths}
+        for path, data in self._latest.items():
+            save_record(path, data)
+
+    def _paths(self, plan: Plan) -> dict[int, Path]:
         """The rows are rounded at every cut on the way, so each cut's depend on all the others."""
-        params = self.params
+        params, cuts = self.params, tuple(cut for cut, _, _ in _stages(plan))
         model = model_hash(self.checkpoint), params.quant, params.cache_type
         method = statistics.VERSION, self._rounds, SEQUENCES, self._tokens
         folder = cache_folder("statistics", params.cache_dir)
-        return {cut: folder / key_for(model, method, tuple(cuts), cut) for cut in cuts}
+        return {cut: folder / key_for(model, method, cuts, cut) for cut in cuts}
 
     @property
     def _tokens(self) -> int:
@@ -69,31 +92,20 @@ class StatisticsSource:
         return -(-statistics.most_examples(self.checkpoint.config.width) // (SEQUENCES * TOKENS))
 
     def _load(self, path: Path) -> bytes:
-        data = load_record(path) or b""
+        data = self._latest.get(path) or load_record(path) or b""
         with suppress(WireError):
             statistics.read(data, self.checkpoint.config.width)
             return data
         return b""
 
-    def _generate(self, stages: Sequence[tuple[int, int, int]]) -> dict[int, list[Floats]]:
-        """The rows at each cut, for samples at a temperature of 1 that begin at random tokens."""
-        config, random = self.checkpoint.config, np.random.RandomState(0)  # whose stream is frozen
-        seen: dict[int, list[Floats]] = {cut: [] for cut, _, _ in stages}
-        total = self._rounds * SEQUENCES * self._tokens
-        with Progress("fitting shaped to the model", total, "tokens", is_reported=True) as progress:
-            for position in [*range(self._tokens)] * self._rounds:
-                if not position:
-                    tokens = random.randint(config.vocabulary, size=SEQUENCES).tolist()
-                rows = rotated.encode(FORWARD_BITS, self.embed(tokens))
-                for cut, rank, lap in stages:
-                    step = Forward(lap, position, tuple(tokens), rows, position == self._tokens - 1)
-                    rows = self.ask(rank, Tag.FORWARD, step).data
-                    x = rotated.decode(FORWARD_BITS, memoryview(rows), SEQUENCES, config.width)
-                    if position:  # the first row of a sequence is like no other
-                        seen[cut].append(x)
-                tokens = _sample(self.logits(x), random.random_sample(SEQUENCES))
-                progress.advance(SEQUENCES)
-        return seen
+
+def _stages(plan: Plan) -> list[tuple[int, int, int]]:
+    """The cut that each window of layers ends at, its rank and its lap, in the model's order."""
+    return sorted(
+        (window.stop, rank, lap)
+        for rank in plan.leaders
+        for lap, window in enumerate(plan.assignments[rank].windows)
+    )
 
 
 def _sample(logits: Floats, draws: np.ndarray) -> list[int]:
