@@ -58,6 +58,27 @@ def test_a_gguf_adapter_is_the_same_adapter(tmp_path, llama, form):
     assert len({model_hash(opened(one, form=form)) for one in both}) == 1
 
 
+@pytest.mark.parametrize("prefix", ["backbone.", "model.language_model.", ""])
+def test_the_layers_may_lie_under_any_name_that_a_models_own_do(tmp_path, prefix):
+    names = Q, prefix + Q.removeprefix("model.")
+    both = (adapters.save_peft(tmp_path / name, {name: _pair()}) for name in names)
+    assert len({opened(one).adapters.digest for one in both}) == 1
+
+
+def test_matrices_that_a_layer_stores_and_never_uses_may_be_adapted(tmp_path):
+    """Gemma 4's last layers use another's cache."""
+    used = adapters.factors(built("gemma4-e"), only=r"\.0\.self_attn.k_proj")
+    unused = {name.replace(".0.", ".5."): (-a, -b) for name, (a, b) in used.items()}
+
+    def digest(name, pairs):
+        lora = adapters.save_peft(tmp_path / name, pairs)
+        return opened(lora, variant="gemma4-e").adapters.digest
+
+    assert digest("both", used | unused) == digest("used", used)
+    with pytest.raises(InputError, match=r"layers\.5.*another model"):
+        digest("unused", unused)
+
+
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_adapters_add_up_each_with_its_own_scales(tmp_path, use, backend):
     model = built("llama3")

@@ -30,7 +30,9 @@ _ACCEPTED = "Give a PEFT folder, its safetensors file or its hub id, or a GGUF a
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _IN_PEFT = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _IN_GGUF = re.compile(r"(.+)\.weight\.lora_([ab])")
-_TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
+_TEXT_MODEL = re.compile(
+    r"^(model\.)?(language_model|text_model|backbone)\.(model\.)?|^(?=layers\.)"
+)
 # Text passes through none of these, so what an adapter does to them changes no logit.
 _OTHER_MODALITY = re.compile(
     r"(base_model\.model\.)?(model\.)?(visual|vision_tower|vision_model|audio_tower"

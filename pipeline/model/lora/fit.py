@@ -29,6 +29,7 @@ from .files import MERGE_IT, AdapterFile, Module, read_adapter
 _OTHER_BASE = "It was probably made for another model."
 # Routers, a product by head, and the mixers of streams.
 _NOT_PLAIN = re.compile(r"\.(ffn_gate_inp|attn_output_a|hc_)")
+_LAYER = re.compile(r"\.[0-9]+\b")
 Make = Callable[[Tensor], Tensor]
 
 
@@ -126,14 +127,24 @@ def _best_reading(checkpoint: Checkpoint, file: AdapterFile) -> tuple[Reader[Any
         uses = []
         with suppress(AttributeError, KeyError):  # its rules are for a relative with other parts
             uses = list(_uses(reader, checkpoint.config, file))
-        known = {use.source for use in uses}
-        if not (left := [name for name in file.modules if name not in known]):
+        if not (left := _unknown(reader, file, {use.source for use in uses})):
             return reader, uses
         unknown = min(unknown, left, key=len)
     raise InputError(
         f"{file.label} adapts matrices that {checkpoint.name} does not have: {some_of(unknown)}. "
         + _OTHER_BASE
     )
+
+
+def _unknown(reader: Reader[Any], file: AdapterFile, known: set[str]) -> list[str]:
+    """A layer that takes another's cache or indexer may store matrices of its own for nothing."""
+    roles = {_LAYER.sub("", name) for name in known}
+    return [
+        name
+        for name in file.modules
+        if name not in known
+        and not (_LAYER.sub("", name) in roles and re.fullmatch(reader.skipped, name))
+    ]
 
 
 def _readers(checkpoint: Checkpoint, file: AdapterFile) -> list[Reader[Any]]:
