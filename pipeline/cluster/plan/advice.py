@@ -11,6 +11,7 @@ from pipeline.model.lora.fit import open_model
 from pipeline.model.shard import Backends
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.params import ContextParams
+from pipeline.placement import check_split
 
 from .choose import Choice, DoesNotFit, choose
 from .costs import ModelCosts, model_costs
@@ -56,9 +57,10 @@ def advise(params: ContextParams, fresh: bool = False, draft: int = 0, other: in
 def advise_on(params: ContextParams, machines: Sequence[Machine], links: Links) -> Advice:
     """Plans for described machines. The flags that a rank has for itself apply to all of them."""
     model = model_costs(open_model(params), params.quant, params.cache_type)
-    is_split = params.split and params.group_size == 1
-    layers = model.place(len(machines), params.split) if is_split else None
-    goal = replace(goal_of(params, layers), shares=None if is_split else params.split)
+    goal = replace(goal_of(params), shares=params.split)
+    if params.split and params.group_size == 1:
+        check_split(len(model.layers), params.split, model.illegal_cuts)
+        goal = replace(goal_of(params, model.place(len(machines), params.split)), shares=None)
     goal = replace(goal, value_bytes=value_bytes(params, model.hidden))
     cpu_moe = params.keeps_experts_on_cpu
     machines = [

@@ -8,6 +8,7 @@ import pytest
 from cli.ctl import make_parser
 from cli.plan import read_machines
 from pipeline.errors import InputError
+from tests.in_process import saved
 from tests.processes import ROOT
 
 # Version 1 of the format, which every later release must read.
@@ -97,6 +98,11 @@ def test_the_manuals_example_is_read(tmp_path):
 def test_a_bad_file_is_refused_with_its_cause(plan, old, new, problem):
     with pytest.raises(InputError, match=problem):
         plan(text=MACHINES.replace(old, new))
+
+
+def test_an_illegal_split_is_refused_as_a_start_refuses_it(plan):
+    with pytest.raises(InputError, match="The nearest --layer-split is"):
+        plan("-m", str(saved("gemma4-e")), "--layer-split", "2/2/3")
 
 
 def test_flags_that_describe_machines_conflict_with_the_file(plan):
