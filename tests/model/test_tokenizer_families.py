@@ -202,6 +202,10 @@ def test_kimis_ranks_merge_in_order_and_han_is_a_word_of_its_own(tmp_path):
     [
         ({"lines": KIMI_LINES[:-1]}, "cut off"),
         ({"added_tokens_decoder": {2**40: {"content": "[BOS]"}}}, "do not lead up"),
+        (
+            {"added_tokens_decoder": {n: {"content": str(n)} for n in (len(KIMI_LINES), 2**32)}},
+            "out of range",
+        ),
         ({"lines": [b"<html>"]}, "not valid"),
         ({"tokenizer_class": "OtherTokenizer"}, "only for Kimi"),
     ],

@@ -273,6 +273,8 @@ def _load_tiktoken(data: bytes, settings: _FolderSettings) -> _VocabularyFile:
         raise InputError(
             "tiktoken.model is cut off, or its ids do not lead up to the added tokens'"
         )
+    if (last := max(settings.added, default=0)) >= 2**32:
+        raise InputError(f"the id of an added token is out of range: {last}")
     merges = merges_by_rank(list(ids))
     ids |= {entry.content: token for token, entry in settings.added.items()}  # these have gaps
     backend = SPLIT_RULES["kimi-k2"].tokenizer(ids, merges)
