@@ -1,7 +1,6 @@
 """pipeline-ctl check: whether a model can run, and in how much memory."""
 
 import json
-import logging
 
 from pipeline import ContextParams
 from pipeline.cluster.plan.costs import model_costs
@@ -10,8 +9,6 @@ from pipeline.model.check import check
 from pipeline.model.encoder.bert_files import describe_bert
 from pipeline.model.lora.fit import with_lora
 from pipeline.options import shown_size
-
-log = logging.getLogger(__name__)
 
 _USUAL_CONTEXT = 4096
 
@@ -23,10 +20,9 @@ def print_needs(params: ContextParams, as_json: bool) -> None:
         _print_encoder(params, as_json)
         return
     costs = model_costs(checkpoint, params.quant, params.cache_type)
-    longest, family = costs.context, checkpoint.config.architecture
-    if params.context and params.context > longest:
-        log.warning("the model was made for %d tokens, and -c allows more", longest)
-    contexts = {params.context} if params.context else {min(_USUAL_CONTEXT, longest), longest}
+    longest = checkpoint.config.context_under(params.context)
+    family = checkpoint.config.architecture
+    contexts = {longest} if params.context else {min(_USUAL_CONTEXT, longest), longest}
     caches = {size: sum(layer.cache(size) for layer in costs.layers) for size in sorted(contexts)}
     if as_json:
         facts = {

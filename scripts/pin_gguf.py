@@ -14,18 +14,20 @@ import logging
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 _NUMBERS = 1 << 21  # few enough to survive 1 + w and -exp(w) in float32
+# A file's architecture, the metadata under that name, and its tensors.
+Converted: TypeAlias = tuple[str, dict[str, Any], dict[str, NDArray[np.float32]]]
 
 
-def convert(model: Any) -> tuple[str, dict[str, Any], dict[str, NDArray[np.float32]]]:
-    """The converted file's architecture, the metadata under that name, and its tensors."""
+def convert(model: Any) -> Converted:
     import convert_hf_to_gguf as converter
     import gguf
 
@@ -40,25 +42,30 @@ def convert(model: Any) -> tuple[str, dict[str, Any], dict[str, NDArray[np.float
         # transformers' defaults would give a dense Nemotron experts.
         given = {"hparams": saved} if saved["model_type"] == "nemotron_h" else {}
         job = kind(folder, gguf.LlamaFileType.ALL_F32, path, eager=True, **given)
-        getattr(job, "impl", job).set_vocab = lambda: (
-            None
-        )  # it accepts only the tokenizers of known models
         if saved["model_type"] == "deepseek_v4":
             job._write_mxfp4_expert_tensor = partial(_stack_float_experts, job)
-        job.write()
-        file = gguf.GGUFReader(path)
-        architecture = file.fields["general.architecture"].contents()
-        metadata = {
-            key.removeprefix(f"{architecture}."): _short(field.contents())
-            for key, field in file.fields.items()
-            if key.startswith(f"{architecture}.")
-        }
-        tensors = {
-            t.name: np.array(
-                t.data if t.data.dtype.kind == "i" else gguf.dequantize(t.data, t.tensor_type)
-            )
-            for t in file.tensors
-        }
+        return written(job, path)
+
+
+def written(job: Any, path: Path) -> Converted:
+    """Run a converter that writes `path`."""
+    import gguf
+
+    getattr(job, "impl", job).set_vocab = lambda: None  # it takes only known models' tokenizers
+    job.write()
+    file = gguf.GGUFReader(path)
+    architecture = file.fields["general.architecture"].contents()
+    metadata = {
+        key.removeprefix(f"{architecture}."): _short(field.contents())
+        for key, field in file.fields.items()
+        if key.startswith(f"{architecture}.")
+    }
+    tensors = {
+        t.name: np.array(
+            t.data if t.data.dtype.kind == "i" else gguf.dequantize(t.data, t.tensor_type)
+        )
+        for t in file.tensors
+    }
     return architecture, metadata, tensors
 
 
@@ -109,21 +116,21 @@ def trace(values: NDArray[np.float32], names: list[str], starts: NDArray[np.int6
     return {"runs": runs} | ({} if function == "w" else {"function": function})
 
 
-def make_pin(variant: str) -> dict[str, Any]:
+def make_pin(build: Callable[[], Any], convert: Callable[[Any], Converted]) -> dict[str, Any]:
     import torch
 
     from tests import gguf_pins, tiny_models
 
-    numbered = tiny_models.build(variant)
+    numbered = build()
     weights = tiny_models.weights(numbered)
     starts = np.cumsum([0, *(weight.numel() for weight in weights.values())])
     if starts[-1] > _NUMBERS:
-        raise ValueError(f"{variant} has more than {_NUMBERS} weights")
+        raise ValueError(f"it has more than {_NUMBERS} weights")
     for weight, start in zip(weights.values(), starts, strict=False):
         weight.copy_((torch.arange(weight.numel()) + int(start)).reshape(weight.shape) / _NUMBERS)
     traced = convert(numbered)[2]
 
-    model = tiny_models.build(variant)
+    model = build()
     architecture, metadata, tensors = convert(model)
     entries = {
         name: {"shape": list(values.shape)}
@@ -149,8 +156,9 @@ def as_text(pin: dict[str, Any]) -> str:
     return "{" + ",\n".join(parts) + "}\n"
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def read_arguments(about: str) -> list[str]:
+    """Makes the converter importable, and returns the variants that were named."""
+    parser = argparse.ArgumentParser(description=about.splitlines()[0])
     parser.add_argument("llama_cpp", type=Path, help="a checkout of llama.cpp")
     parser.add_argument("variants", nargs="*", help="default: all")
     args = parser.parse_args()
@@ -159,25 +167,37 @@ def main() -> int:
     # The converter needs its own gguf package, so nothing that imports one may come earlier.
     sys.path.insert(0, str(args.llama_cpp / "gguf-py"))
     importlib.import_module("gguf")
-    sys.path[:1] = map(
-        str, [Path(__file__).parents[1], args.llama_cpp]
-    )  # gguf-py has a `tests` too
-    from tests import gguf_pins, tiny_models
-
-    if unknown := set(args.variants) - set(tiny_models.VARIANTS):
-        parser.error(f"no such variant: {', '.join(sorted(unknown))}")
+    # gguf-py has a `tests` too.
+    sys.path[:1] = map(str, [Path(__file__).parents[1], args.llama_cpp])
     logging.disable(logging.WARNING)
+    return list(args.variants)
+
+
+def pin_each(named: list[str], known: Collection[str], pin: Callable[[str], None]) -> int:
+    """Returns the exit status."""
+    if unknown := set(named) - set(known):
+        sys.exit(f"no such variant: {', '.join(sorted(unknown))}")
     failed = False
-    for variant in args.variants or tiny_models.VARIANTS:
+    for variant in named or known:
         try:
-            text = as_text(make_pin(variant))
+            pin(variant)
         except Exception:  # the other variants are still worth having
             failed = True
             print(f"{variant} failed:\n{traceback.format_exc()}")
         else:
-            (gguf_pins.FOLDER / f"{variant}.json").write_text(text)
             print(f"{variant} pinned")
     return int(failed)
+
+
+def main() -> int:
+    named = read_arguments(__doc__)
+    from tests import gguf_pins, tiny_models
+
+    def pin(variant: str) -> None:
+        text = as_text(make_pin(partial(tiny_models.build, variant), convert))
+        (gguf_pins.FOLDER / f"{variant}.json").write_text(text)
+
+    return pin_each(named, tiny_models.VARIANTS, pin)
 
 
 if __name__ == "__main__":

@@ -163,9 +163,7 @@ class Engine:
             check_ranks(config.layers, params.stages, config.illegal_cuts)
         place_experts(params, config)  # and a bad pattern
         params.dumped_layers(config.layers, config.illegal_cuts)  # and a layer that it lacks
-        self.context = params.context or config.context
-        if self.context > config.context:
-            log.warning("the model was made for %d tokens, and -c allows more", config.context)
+        self.context = config.context_under(params.context)
         self.tokenizer = load_tokenizer(self.checkpoint)
         self.sampling_defaults = sampling_defaults(self.checkpoint)
         vision = find_vision(self.checkpoint, params)

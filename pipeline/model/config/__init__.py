@@ -4,10 +4,13 @@ Tensors go by their GGUF names everywhere. Each part of a layer says which ones 
 it costs.
 """
 
+import logging
 import math
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+log = logging.getLogger(__name__)
 
 Shape: TypeAlias = tuple[int, ...]  # outermost first, as in numpy
 Value = TypeVar("Value")
@@ -166,6 +169,12 @@ class ModelConfig:
         sources = ((block.mixer.source, layer) for layer, block in enumerate(self.blocks))
         spans = [range(source + 1, layer + 1) for source, layer in sources if source is not None]
         return frozenset().union(*spans)
+
+    def context_under(self, asked: int | None) -> int:
+        """The longest sequence with this -c, which may go beyond the model's own at a warning."""
+        if asked and asked > self.context:
+            log.warning("the model was made for %d tokens, and -c allows more", self.context)
+        return asked or self.context
 
     def layer_tensors(self, layer: int) -> dict[str, Shape]:
         """With the layer's tables, which other layers may need too."""

@@ -24,7 +24,7 @@ _MLPS = "dense", "sparse"
 _V2_GROUPS = "DeepSeek-V2's choice of groups"
 
 
-def _v3(keys: JsonKeys) -> ModelConfig:
+def v3(keys: JsonKeys) -> ModelConfig:
     return model(keys, latent_attention(keys), sigmoid_experts(keys))
 
 
@@ -204,7 +204,7 @@ GGUF = Gguf("deepseek2", from_gguf, _gguf_rules, skipped=r"blk\.[0-9]+\.attn_kv_
 
 READERS = (
     Safetensors("deepseek_v2", _v2, json_rules, defaults=_V2),
-    Safetensors("deepseek_v3", _v3, json_rules, defaults=V3_DEFAULTS),
-    Safetensors("kimi_k2", _v3, json_rules, defaults=V3_DEFAULTS),
+    Safetensors("deepseek_v3", v3, json_rules, defaults=V3_DEFAULTS),
+    Safetensors("kimi_k2", v3, json_rules, defaults=V3_DEFAULTS),
     GGUF,
 )

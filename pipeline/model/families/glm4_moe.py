@@ -1,4 +1,7 @@
-"""GLM-4.5 to 4.7, which route as DeepSeek-V3 does. 4.7-Flash has its attention too."""
+"""GLM-4.5 to 4.7, which route as DeepSeek-V3 does. 4.7-Flash has its attention too.
+
+That one's GGUF files say "deepseek2".
+"""
 
 from pipeline.model.config import ModelConfig
 from pipeline.model.files.gguf_config import GgufKeys
@@ -18,11 +21,6 @@ def _from_json(keys: JsonKeys) -> ModelConfig:
         output_bias=False,
     )
     return deepseek.model(keys, attention, deepseek.sigmoid_experts(keys))
-
-
-def _flash(keys: JsonKeys) -> ModelConfig:
-    """Its GGUF files say "deepseek2"."""
-    return deepseek.model(keys, deepseek.latent_attention(keys), deepseek.sigmoid_experts(keys))
 
 
 def _from_gguf(keys: GgufKeys) -> ModelConfig:
@@ -53,6 +51,6 @@ _FLASH = _SHARED | {
 
 READERS = (
     Safetensors("glm4_moe", _from_json, lambda *_: deepseek.ROUTER_RULES, defaults=_GLM),
-    Safetensors("glm4_moe_lite", _flash, deepseek.json_rules, defaults=_FLASH),
+    Safetensors("glm4_moe_lite", deepseek.v3, deepseek.json_rules, defaults=_FLASH),
     Gguf("glm4moe", _from_gguf, lambda *_: {"ffn_norm": stored("post_attention_norm")}),
 )

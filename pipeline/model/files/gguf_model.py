@@ -238,8 +238,6 @@ def open_gguf(source: Source, filename: str) -> Weights:
     )
     reader = find_reader(Gguf, architecture, keys)
     config = reader.config(keys)
-    if "prism.hadamard.version" in first.metadata:
-        raise keys.unsupported("weights that expect a Hadamard transform of their input")
 
     unseen = tuple(shard for shard, part in parts.items() if part is None)
     total = Settings(first.metadata, label).integer("split.tensors.count", len(homes), low=0)
