@@ -202,12 +202,10 @@ def speed(params: own.SpeedParams, options: Options, progress: Progress) -> Repo
     outputs=["csv", "plot"],
 )
 def codecs(params: own.CodecsParams, options: Options, progress: Progress) -> Iterator[Report]:
-    from pipeline.bench.codecs.candidates import candidates
     from pipeline.bench.codecs.choices import read_questions
     from pipeline.bench.codecs.measure import measure_codecs
 
     ring = ContextParams.of(**options)
-    candidates(ring, params)  # bad ones are refused before the text is read
     questions = read_questions(read_text(params.choices), params.choices) if params.choices else []
     with closing(LongText(params.file)) as text:
         yield from measure_codecs(ring, params, text, questions, progress)
@@ -383,6 +381,11 @@ def _codec_jobs(
     _refuse_in_a_sweep(first)
     for name in given(first, OutputParams):
         raise InputError(f"{flag(name)} goes before the --, since the report is made here")
+    if hasattr(first, "plot_by"):
+        raise InputError("--plot-by does not fit a sweep over hosts, which plots against speed")
+    for name in ("window_rows", "token_rows") if len(params.settings) > 1 else ():
+        if name in vars(first):
+            raise InputError(f"each setting would replace the file of {flag(name)}; run them apart")
     for setting in distinct(params.settings, machines, getattr(first, "comm_datatype", "sparse")):
         peers = ring_flags(ranks_of(setting, machines))
         line = ["codecs", *words, *flags_of(setting), *peers, "--json"]

@@ -30,7 +30,7 @@ from pipeline.system.processes import SHIELDED
 
 from .codecs.report import COMPLETE, PROVENANCE_COLUMNS, CodecsReport, Row
 from .journal import Journal
-from .output import Progress, Report, csv_text, joined, table
+from .output import Progress, Report, csv_text, table
 from .params import HostsParams
 
 log = logging.getLogger(__name__)
@@ -204,9 +204,8 @@ class Run:
 def _figures(result: dict[str, Any]) -> dict[str, Any]:
     ranks = result["ranks"]
     layers = [sum(end - first for first, end in rank["layers"]) for rank in ranks]
-    made = {name: result["provenance"][name] for name in _MADE}
     return {name: float(result["timings"][name]) for name in (*_TIMINGS, "first_token_s")} | {
-        **{name: joined(one) if isinstance(one, list) else one for name, one in made.items()},
+        **{name: result["provenance"][name] for name in _MADE},
         "prompt_tokens": len(result["prompt_tokens"]),
         "tokens": len(result["tokens"]),
         "layers": " + ".join(map(str, layers)),  # a spreadsheet would take 10/22 for a date
@@ -394,7 +393,7 @@ def _facts(result: dict[str, Any], job: Job, ring: Sequence[Host]) -> dict[str, 
     texts = at("m", "model", "f", "file", "p", "prompt", "system", "choices")
     prompt = hashlib.sha256(str(result.get("prompt_tokens")).encode()).hexdigest()[:16]
     facts[f"text{texts}"] = [made.get("text_hash", prompt), made.get("choices_hash")]
-    for row in result.get("rows", ()):
+    for row in (row for row in result.get("rows", ()) if not row["error"]):
         facts[f"version of {row['datatype']}{at('comm-plugin')}"] = row["plugin_hashes"]
     if not any(word.startswith("--optimize") for word in job.head):  # which may reorder the ranks
         for rank, host in enumerate(ring[: len(made["processors"])]):

@@ -33,13 +33,15 @@ class _Line(msgspec.Struct, Generic[Result], omit_defaults=True):
 class Journal(Generic[Result], contextlib.AbstractContextManager["Journal[Result]"]):
     """Results by key, and the facts under which they were measured. With no path, only in memory.
 
-    A fact never changes, so results of different provenance never meet.
+    A fact never changes, so results of different provenance never meet. It is written only with
+    the next result, so a run that a mistyped flag ends leaves nothing to refuse the right one.
     """
 
     def __init__(self, path: str | None, bench: str, kind: Any) -> None:
         """`kind` is the type of a result, against which a stored one is checked."""
         self.results: dict[str, Result] = {}
         self._facts: dict[str, Any] = {}
+        self._unwritten: dict[str, Any] = {}
         self._path = path
         self._file: IO[bytes] | None = None
         if not path:
@@ -74,13 +76,13 @@ class Journal(Generic[Result], contextlib.AbstractContextManager["Journal[Result
                     f"--resume: {self._path} was measured with another {name}: "
                     f"{self._facts[name]!r:.150} then, and {value!r:.150} now. Name a new file."
                 )
-        if new := {name: value for name, value in facts.items() if name not in self._facts}:
-            self._facts |= new
-            self._append(_Line(facts=new))
+        self._unwritten |= {name: value for name, value in facts.items() if name not in self._facts}
+        self._facts |= facts
 
     def add(self, key: str, result: Result) -> None:
         self.results[key] = result
-        self._append(_Line(results={key: result}))
+        self._append(_Line(self._unwritten, {key: result}))
+        self._unwritten = {}
 
     def _read(self, lines: IO[bytes], bench: str, kind: Any) -> int:
         """Returns the size of the whole lines. A killed sweep may have left part of another."""

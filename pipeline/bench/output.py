@@ -93,14 +93,11 @@ def csv_lines(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> I
         yield line.getvalue()[:-2] + "\n"
 
 
-def joined(items: Sequence[object]) -> str:
-    """A list in one cell. Spaces part the items, since a spreadsheet takes 5/12 for a date."""
-    words = list(map(str, items))
-    return ("; " if any(" " in word for word in words) else " ").join(words)
-
-
 def _cell(value: object) -> object:
     """A spreadsheet takes text such as `-fa on` for a formula unless an apostrophe comes first."""
+    if isinstance(value, list):  # not parted by slash, since it would take 5/12 for a date
+        words = list(map(str, value))
+        value = ("; " if any(" " in word for word in words) else " ").join(words)
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
     return value

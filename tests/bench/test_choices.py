@@ -68,7 +68,8 @@ def one(**changes):
         ("question,A,B,answer\nOne, two?,a,b,A", "line 2 has more cells"),
         ('question,A,B,answer\n"Open,a,b,A', "unexpected end"),
         ("question,A,B,C,answer\nq,a,,c,A", "not empty"),
-        ("question,A,C,answer\nq,a,c,C\nq,a,c,B", "line 3: its answer 'B'"),
+        ("question,A,B,C,answer\nq,a,b,c,C\nq,a,b,,C", "line 3: its answer 'C'"),
+        ("n,question,A,B,answer\n1,q,a,b,A", "A, B, N have a gap"),
         ("question,choices,answer\nq,['a' 'b'],0", "must be a JSON list"),
     ],
 )

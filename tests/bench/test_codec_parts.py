@@ -206,6 +206,28 @@ def test_version_1_of_a_sweeps_file_opens_even_if_its_last_line_is_torn(tmp_path
     assert path.read_bytes() == JOURNAL + b'{"results":{"c":3}}\n'
 
 
+def test_a_run_with_no_result_binds_no_later_one(tmp_path):
+    for host in "typo", "right":
+        with Journal(str(tmp_path / "sweep"), "b", int) as journal:
+            journal.agree({"host": host})
+            if host == "right":
+                journal.add("a", 1)
+    journal = Journal(str(tmp_path / "sweep"), "b", int)
+    with journal, pytest.raises(InputError, match="'right' then"):
+        journal.agree({"host": "other"})
+
+
+def test_an_edited_plugin_is_measured_again_and_nothing_else_is(tmp_path):
+    file, keys = tmp_path / "mine.py", []
+    for comment in "# wrong", "# right":
+        file.write_text(f"import pipeline; pipeline.register_codec('mine', id, id)  {comment}")
+        with own_registry():
+            ring = ContextParams(model="m", local=2, comm_plugin=[file])
+            found, _ = candidates(ring, CodecsParams(file="t", comm_datatype="f16,mine"))
+        keys.append([one.key for one in found])
+    assert [old == new for old, new in zip(*keys, strict=True)] == [True, True, False]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -283,6 +305,16 @@ def test_each_link_has_a_front_and_a_panel_with_every_row():
         points = {label.get_text(): label.xy[0] for label in axes.texts}
         assert points == dict(zip(("f32", "f16", "q2_k"), speeds[link], strict=True))
         assert link in axes.get_title("left")
+
+
+@pytest.mark.parametrize(("windows", "times"), [(8, 1), (3, 3)])
+def test_quality_is_shown_by_link_only_if_one_was_cut_short(windows, times):
+    rows = [replace(one, link="fast", windows=8) for one in SPREAD]
+    rows += [replace(one, link="slow", windows=windows) for one in SPREAD]
+    console = Console(file=io.StringIO(), width=200)
+    console.print(CodecsReport([replace(one, positions=[4], kl_by_position=[1]) for one in rows]))
+    lines = [line.split()[:2] for line in console.file.getvalue().splitlines()]
+    assert lines.count(["slow", "f16"]) == times
 
 
 def test_text_stays_text_and_nothing_need_be_plottable(tmp_path):

@@ -5,8 +5,9 @@ import json
 import random
 import signal
 import subprocess
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib.metadata import version
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from pipeline import InputError, Ring
 from pipeline.bench.codecs.report import Row
 from pipeline.bench.params import CodecsParams
 from pipeline.comm.codecs import datatypes
+from pipeline.engine.api.provenance import Provenance
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import model_hash
 from pipeline.options import flag
@@ -315,6 +317,26 @@ def test_bad_input_is_refused_before_a_rank_starts(tiny, text, monkeypatch, flag
     parsed = make_parser().parse_args(["codecs", "-m", tiny, "-f", str(text), *words])
     with pytest.raises(InputError, match=cause):
         parsed.command(parsed)
+
+
+def test_a_planned_ring_keeps_its_links_and_its_first_cuts(tiny, text, tmp_path, monkeypatch):
+    lists = {"processors": ["p"] * 2, "devices": ["d"] * 2, "threads": [1, 1], "cuts": [2]}
+    words = dict.fromkeys(["model_hash", "release", "quantisation", "cache_type"], "")
+    made, opened = Provenance(**lists, **words, seed=None), MagicMock()
+    opened().__enter__().start.side_effect = InputError("started")
+    monkeypatch.setattr("pipeline.bench.codecs.measure.open_ring", opened)
+    flags = ["codecs", "-m", tiny, "-f", text, *FLAGS, "--peers", "127.0.0.1:1,127.0.0.1:2"]
+    parsed = make_parser().parse_args(map(str, [*flags, "--resume", tmp_path / "sweep"]))
+    for now, split, cause in [
+        (made, None, "started"),
+        (made, (2, 5), "started"),
+        (replace(made, cuts=[3]), (2, 5), r"cuts \[3\], and those had \[2\]"),
+    ]:
+        monkeypatch.setattr("pipeline.bench.codecs.measure.provenance", MagicMock(return_value=now))
+        with pytest.raises(InputError, match=cause):
+            parsed.command(parsed)
+        (params,) = opened.call_args.args
+        assert (params.layer_split, params.tensor_parallel) == (split, 1)
 
 
 def test_the_manual_has_every_field_and_flag():

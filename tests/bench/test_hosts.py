@@ -49,6 +49,8 @@ def test_hosts_get_addresses():
         ("--hosts a --codecs -- -m m -f t", "one rank has no link"),
         ("--hosts a,b --codecs -- -m m -f t --csv r.csv", "--csv goes before"),
         ("--hosts a,b --codecs -- -m m -f t --link 5mbit", "--link does not fit"),
+        ("--hosts a,b --codecs -- -m m -f t --plot-by bits", "--plot-by does not fit"),
+        ("--hosts a,b --codecs --sweep t=1,2 -- -m m -f t --token-rows r", "would replace"),
         ("--hosts a,b --codecs --program x -- -m m -f t", "needs --bench-program"),
         ("--hosts a", "--model is required"),
         ("--hosts a --output /no/such/folder.csv -- -m m", "--output: cannot write"),

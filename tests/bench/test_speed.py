@@ -134,6 +134,7 @@ def test_text_stays_text_in_a_cell(compared):
     rows = list(csv.DictReader(io.StringIO(report.as_csv())))
     assert len(rows) == len(report.figures) + len(report.memory)
     assert (rows[2]["model"], rows[2]["settings"]) == (f"'{report.model}", "'-fa on -ub 32")
+    assert rows[2]["model_hash"] == report.provenance.model_hash
     assert float(rows[2]["speedup"]) == report.figures[2].speedup.of_medians
     console = Console(file=io.StringIO(), width=200)
     console.print(report)

@@ -34,14 +34,16 @@ class Candidate(NamedTuple):
     sparse_percentage: float | None  # None where it plays no part
     links: tuple[str, ...]  # what each sends, with every option; the link back to the head is last
     exchange: str
+    plugin_hashes: tuple[str, ...]  # a digest of each file that defines one of its plugins
 
     def __str__(self) -> str:
         return codec_label(self.comm.datatype, self.sparse_percentage)
 
     @property
     def key(self) -> str:
-        """The same for all spellings of one codec."""
-        return f"{'/'.join(self.links)}/exchange={self.exchange} {self.sparse_percentage}"
+        """The same for all spellings of one codec. An edited plugin is another codec."""
+        datatype = f"{'/'.join(self.links)}/exchange={self.exchange}"
+        return " ".join([datatype, str(self.sparse_percentage), *self.plugin_hashes])
 
     @property
     def depends_on_the_link(self) -> bool:
@@ -60,24 +62,23 @@ class Candidate(NamedTuple):
         )
         return [_candidate(ring, "/".join(one), self.comm.sparse_percentage) for one in alone]
 
-    def plugin_hashes(self) -> dict[str, str]:
-        """By name, a digest of the file that defines each of its plugins, if one does."""
-        found = {}
-        for one in map(datatypes.resolve, (*self.links, self.exchange)):
-            with suppress(OSError, TypeError):
-                if one.plugin:
-                    code = Path(one.plugin.file or inspect.getfile(one.plugin.encode)).read_bytes()
-                    found[one.name] = hashlib.sha256(code).hexdigest()[:16]
-        return found
-
 
 def _candidate(ring: ContextParams, datatype: str, kept: float) -> Candidate:
     comm = replace(ring, comm=replace(ring.comm, datatype=datatype, sparse_percentage=kept)).comm
     entries = *datatypes.per_link(comm.datatype, ring.stages), datatypes.for_exchange(comm.datatype)
     *links, exchange = (datatypes.resolve(entry).text for entry in entries)
-    return Candidate(
-        comm, float(kept) if datatypes.is_sparse(datatype) else None, tuple(links), exchange
-    )
+    percentage = float(kept) if datatypes.is_sparse(datatype) else None
+    return Candidate(comm, percentage, tuple(links), exchange, _plugin_hashes(entries))
+
+
+def _plugin_hashes(entries: Sequence[str]) -> tuple[str, ...]:
+    found = {}
+    for one in map(datatypes.resolve, entries):
+        with suppress(OSError, TypeError):  # a notebook's is in no file
+            if one.plugin:
+                code = Path(one.plugin.file or inspect.getfile(one.plugin.encode)).read_bytes()
+                found[one.name] = hashlib.sha256(code).hexdigest()[:16]
+    return tuple(found.values())
 
 
 def candidates(ring: ContextParams, options: CodecsParams) -> tuple[list[Candidate], Candidate]:

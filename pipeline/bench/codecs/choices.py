@@ -137,6 +137,8 @@ def _choices(fields: dict[str, Any]) -> tuple[list[Any], list[str]]:
     """With their labels in lower case, if the file gives any."""
     if "a" in fields and not fields.keys() & set(_CHOICES):
         labels = [letter for letter in ascii_lowercase if letter in fields]
+        if not ascii_lowercase.startswith("".join(labels)):  # such as N, for a row's number
+            raise InputError(f"its choices {', '.join(labels).upper()} have a gap in their letters")
         while labels and fields[labels[-1]] in ("", None):  # a row with fewer choices than others
             labels.pop()
         return [fields[label] for label in labels], labels

@@ -155,7 +155,7 @@ def _speeds(replies: Sequence[Reply]) -> dict[str, Any]:
     found: dict[str, Any] = _mean("tokens_per_s", prefill) | _mean("first_token_s", first_token)
     if decode.size:
         found |= _mean("decode_tokens_per_s", decode)
-        found["bytes_per_token"] = fmean(reply.bytes_per_token for reply in replies)
+        found["bytes_per_token"] = fmean(reply.bytes_per_token for reply in replies) or None
     return found | {"prompt_tokens": replies[0].prompt_tokens}
 
 

@@ -22,14 +22,12 @@ from pipeline.engine.api.perplexity import as_scored, window_size
 from pipeline.engine.api.provenance import Provenance, provenance, release
 from pipeline.engine.core import EngineCore
 from pipeline.errors import InputError, PipelineError
-from pipeline.model.embedding_and_lm_head import output_in_layers
 from pipeline.model.lora.fit import open_model
 from pipeline.model.manifest import model_hash
 from pipeline.model.tokenizer import load_tokenizer
 from pipeline.options import flag
 from pipeline.params import ContextParams
 from pipeline.params.study import LinkShape, StudyOptions
-from pipeline.placement import place_layers
 
 from . import figures, passes
 from .candidates import Candidate, candidates, placements
@@ -44,7 +42,7 @@ log = logging.getLogger(__name__)
 _QUESTIONS_AT_ONCE = 16
 # Options that change no result, or that a result's key or a digest covers.
 _NOT_FACTS = {
-    *("model", "lora", "layer_split", "comm_datatype", "comm_sparse_percentage", "comm_plugin"),
+    *("model", "lora", "comm_datatype", "comm_sparse_percentage", "comm_plugin"),
     *("comm_calibration", "cache_dir", "cluster_key", "name", "connect_timeout", "peer_timeout"),
     *StudyOptions.options(),
 }
@@ -61,7 +59,7 @@ Kind = TypeVar("Kind", Scores, Reply, Answers, _Machines)
 class _Place(NamedTuple):
     """One ring of the sweep."""
 
-    cuts: tuple[int, ...]
+    cuts: tuple[int, ...]  # empty without --cuts
     link: str | None
 
 
@@ -101,15 +99,10 @@ class _CodecSweep:
         self._params, self._options, self._progress = params, options, progress
         self._candidates, self._baseline = candidates(params, options)
         self._by_cut = {one: one.by_cut(params) * options.by_cut for one in self._candidates}
-        self._plugins = {one: one.plugin_hashes() for one in self._candidates}
         self._checkpoint = checkpoint = open_model(params)
         self._config = config = checkpoint.config
-        output, illegal = output_in_layers(config), config.illegal_cuts
-        usual = place_layers(config.layers, params.ranks, params.layer_split, output, 0, illegal)
-        cuts = [tuple(layers.start for layers in usual[1:])]
-        if options.cuts:
-            cuts = placements(options.cuts, config.layers, params.ranks, illegal)
-        self._places = [_Place(*one) for one in product(cuts, options.links)]
+        cuts = placements(options.cuts or (), config.layers, params.ranks, config.illegal_cuts)
+        self._places = [_Place(*one) for one in product(cuts or [()], options.links)]
         size = window_size(params.context, config.context)
         self._tokenizer = tokenizer = load_tokenizer(checkpoint)
         self._windows = Windows(text, tokenizer, size, options.windows)
@@ -156,8 +149,6 @@ class _CodecSweep:
         facts |= {"release": release(), "model_hash": model_hash(self._checkpoint)}
         facts |= {"text": self._text_hash, "--score-from": self._first}
         facts |= {"--decode-tokens": self._decode_tokens}
-        for hashes in self._plugins.values():
-            facts |= {f"version of the codec {name}": digest for name, digest in hashes.items()}
         return facts | ({"--choices": _digest(map(str, self._blocks))} if self._blocks else {})
 
     def _window(self, place: _Place, index: int, tokens: list[int], reference: Reference) -> None:
@@ -233,7 +224,7 @@ class _CodecSweep:
     def _keep(self, place: _Place, one: Candidate | None, index: int, record: Record) -> None:
         """f32 is scored again whenever it is needed as the reference, and must not have changed."""
         if isinstance(record, Scores) and one is self._candidates[0]:
-            where = f"window {index + 1} at {cuts_text(place.cuts)}"
+            where = f"window {index + 1}" + f" at {cuts_text(place.cuts)}" * bool(place.cuts)
             self._journal.agree({f"result of f32 on {where}": _digest([record.packed.hex()])})
         if (key := self._key(type(record), place, one, index)) not in self._journal.results:
             self._journal.add(key, record)
@@ -247,14 +238,23 @@ class _CodecSweep:
             params = replace(params, trace=str(path.with_stem(f"{path.stem}-{ring}")))
         if params.dump_folder and ring > 1:
             params = replace(params, dump_folder=str(Path(params.dump_folder, f"ring_{ring}")))
-        if self._options.cuts:
-            edges = 0, *place.cuts, self._config.layers
+        if params.tensor_parallel == "auto":  # a group would take away the links to be measured
+            params = replace(params, tensor_parallel=1)
+        earlier, cuts = self._get(_Machines, place, None, 0), place.cuts
+        if earlier and params.peers:  # whose split goes by timings, which differ from run to run
+            cuts = cuts or tuple(earlier.provenance.cuts)
+        if len(cuts) == params.ranks - 1:
+            edges = 0, *cuts, self._config.layers
             params = replace(params, layer_split=tuple(b - a for a, b in pairwise(edges)))
         engine = self._ring.enter_context(open_ring(params))
         made = provenance(engine, None)
+        for name, then in asdict(earlier.provenance).items() if earlier else ():
+            if (now := getattr(made, name)) != then:
+                raise InputError(
+                    f"this ring's results would not compare with the earlier ones: it has {name} "
+                    f"{now}, and those had {then}"
+                )
         self._journal.agree({"processors": made.processors, "threads": made.threads})
-        where = cuts_text(place.cuts)
-        self._journal.agree({f"{name} at {where}": value for name, value in asdict(made).items()})
         self._keep(place, None, 0, _Machines(made))
         self._core = engine.start()
         return self._core
@@ -304,7 +304,7 @@ class _CodecSweep:
 
     def _finer(self, rows: Callable[..., Iterator[dict[str, Any]]]) -> Iterator[dict[str, Any]]:
         for row, own, exact in self._measured():
-            shared = {name: row.cell(name) for name in (*KEY_COLUMNS, *PROVENANCE_COLUMNS)}
+            shared = {name: getattr(row, name) for name in (*KEY_COLUMNS, *PROVENANCE_COLUMNS)}
             yield from (shared | one for one in rows(own, exact)) if own else ()
 
     def _spell(self, tokens: Sequence[int]) -> str:
@@ -336,7 +336,7 @@ class _CodecSweep:
                     text_hash=self._text_hash,
                     choices=self._options.choices,
                     choices_hash=self._choices_hash,
-                    plugin_hashes=list(self._plugins[one].values()),
+                    plugin_hashes=list(one.plugin_hashes),
                     baseline=str(self._baseline),
                     error=error,
                     **shared,

@@ -285,7 +285,7 @@ def _lines(axes: Axes, series: list[_Series], texts: dict[int, str]) -> None:
 
 def _title(rows: Sequence[Row]) -> str:
     first, swept = rows[0], any(row.cuts != rows[0].cuts for row in rows)
-    cuts = "" if swept else f", cut after {cuts_text(first.cuts)} layers"
+    cuts = "" if swept or not first.cuts else f", cut after {cuts_text(first.cuts)} layers"
     return _short(PurePath(first.model).name, 60) + cuts
 
 

@@ -3,13 +3,13 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.table import Table
 
-from pipeline.bench.output import Report, csv_text, joined, save_figure, table
+from pipeline.bench.output import Report, csv_text, save_figure, table
 from pipeline.comm.codecs.datatypes import AUTO, EXACT
 
 from .statistics import MIN_PAIRS, pareto_front
@@ -113,11 +113,8 @@ class Row:
         """The rows of one network compete for its Pareto fronts."""
         return self.setting, self.link
 
-    def cell(self, name: str) -> object:
-        value = getattr(self, name)
-        return joined(value) if isinstance(value, list) else value
 
-
+_Cells = Callable[[Row], dict[str, str]]  # by their columns' headers
 SPEEDS = {"prefill": "tokens_per_s", "decode": "decode_tokens_per_s"}
 
 
@@ -164,8 +161,7 @@ class CodecsReport(Report):
         save_figure(lambda: draw(self.rows, self.plot_by), path, STYLE)
 
     def as_csv(self) -> str:
-        names = [item.name for item in fields(Row)]
-        return csv_text(names, ({name: row.cell(name) for name in names} for row in self.rows))
+        return csv_text([item.name for item in fields(Row)], map(asdict, self.rows))
 
     def parts(self) -> Iterator[RenderableType]:
         rows, first = self.rows, self.rows[0]
@@ -178,19 +174,18 @@ class CodecsReport(Report):
             + (f" Compression: {first.compress}." if first.compress != "none" else "")
         )
         yield from dict.fromkeys(map(_provenance, rows))
-        yield self._table(rows, _against_speed)
+        yield _table(rows, self._keys, _against_speed)
         yield (
             f"± is a standard error. A prompt has {first.prompt_tokens} tokens. On the Pareto "
             "front, no other row of that link is both faster and more exact."
         )
-        # Only what `auto` chooses differs from link to link.
-        distinct = {(r.setting, str(r.cuts), r.label, r.kl): r for r in rows if not r.error}
+        distinct = {tuple(self._quality_keys(row).values()): row for row in rows if not row.error}
         for columns, note in self._details():
-            yield self._table(list(distinct.values()), columns)
+            yield _table(distinct.values(), self._quality_keys, columns)
             yield note
         yield from self._notes()
 
-    def _details(self) -> Iterator[tuple[Callable[[Row], dict[str, str]], str]]:
+    def _details(self) -> Iterator[tuple[_Cells, str]]:
         first = self.rows[0]
         note = "A codec's times are for one row."
         if first.decode_tokens:
@@ -201,7 +196,7 @@ class CodecsReport(Report):
         yield _quality, note
         yield (
             _by_place,
-            "The mean KL from each position on"
+            "The mean KL from each position to the next"
             + (", and with only one link coded." if first.kl_by_cut else "."),
         )
         if first.baseline != EXACT or first.questions:
@@ -235,13 +230,17 @@ class CodecsReport(Report):
         cuts = cuts_text(row.cuts) * self._varies("cuts")
         return dict(zip(_KEYS, (row.setting or "", link, cuts, row.label), strict=True))
 
-    def _table(self, rows: Sequence[Row], columns: Callable[[Row], dict[str, str]]) -> "_Columns":
-        lines = [self._keys(row) | columns(row) for row in rows]
-        for row, line in zip(rows, lines, strict=True):
-            if columns is not _against_speed and AUTO not in row.datatype.split("/"):
-                line["Link"] = ""
-        headers = list(dict.fromkeys(header for line in lines for header in line))
-        return _Columns(headers, [[line.get(header, "") for header in headers] for line in lines])
+    def _quality_keys(self, row: Row) -> dict[str, str]:
+        """Quality is the same on every link, but under `auto` or if one has had fewer windows."""
+        is_even = len({one.windows for one in self.rows if not one.error}) == 1
+        is_shared = is_even and AUTO not in row.datatype.split("/")
+        return self._keys(row) | ({"Link": ""} if is_shared else {})
+
+
+def _table(rows: Iterable[Row], keys: _Cells, columns: _Cells) -> "_Columns":
+    lines = [keys(row) | columns(row) for row in rows]
+    headers = list(dict.fromkeys(header for line in lines for header in line))
+    return _Columns(headers, [[line.get(header, "") for header in headers] for line in lines])
 
 
 @dataclass(frozen=True)

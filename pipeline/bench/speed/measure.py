@@ -35,7 +35,8 @@ _HEADERS = "Measure", "Side", "Median", "Of bandwidth", "Our speedup", "Paired (
 _CSV_COLUMNS = (
     "model ranks threads link measure side process median unit runs prompt_tokens decode_tokens "
     "streams depth bandwidth_share speedup paired_speedup paired_low paired_high overhead settings "
-    "worst best drafted accepted cancelled equal_prompts"
+    "worst best drafted accepted cancelled equal_prompts model_hash release processors devices "
+    "quantisation cache_type cuts seed"
 )
 Runner = Callable[[Workload], Sample]
 _UNRECORDED: dict[str, Any] = {
@@ -152,6 +153,7 @@ class SpeedReport(Report):
         peak = {"measure": "peak_rss", "unit": "bytes"}
         rows += [asdict(one) | peak | {"median": one.peak_rss_bytes} for one in self.memory]
         shared = pick(vars(self), ["model", "threads", "link"]) | {"ranks": len(self.ranks)}
+        shared = asdict(self.provenance) | shared
         return csv_text(_CSV_COLUMNS.split(), (shared | row for row in rows))
 
 
