@@ -169,6 +169,20 @@ def test_a_header_that_claims_too_much_is_refused_undecoded(request):
         measure(png(1, 1) + bytes(MAX_IMAGE_BYTES))
 
 
+def test_opening_a_file_takes_little_memory(monkeypatch):
+    frames = {"save_all": True, "append_images": [quarters([BLUE] * 4)]}
+    gif = bytearray(saved(quarters(), "GIF", disposal=2, **frames))
+    struct.pack_into("<HH", gif, gif.index(b",\0\0\0\0") + 5, 9000, 9000)
+    apng = png(9000, 9000)[:33] + saved(quarters(), "PNG", disposal=1, **frames)[33:]
+    jpeg = saved(quarters(), "JPEG")
+    monkeypatch.setattr(Image.core, "fill", lambda *_: pytest.fail("a canvas was filled"))
+    for data in bytes(gif), apng:
+        with pytest.raises(InputError, match="9000 x 9000 pixels"):
+            measure(data)
+    with pytest.raises(InputError, match="too many parts"):
+        measure(jpeg[:2] + b"\xff\xe5\0\2" * 50_000 + jpeg[2:])
+
+
 @pytest.mark.parametrize(
     ("format", "said"), [("TIFF", "TIFF"), ("BMP", "BMP"), ("EPS", "in no known format")]
 )

@@ -7,7 +7,7 @@ import io
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import GifImagePlugin, Image, ImageFile, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
@@ -18,6 +18,7 @@ MAX_IMAGE_BYTES = 32 << 20
 MAX_PIXELS = 1 << 26
 MAX_ASPECT = 200
 _MAX_SCANS = 100  # of a progressive JPEG, each a pass over the picture. Encoders write about ten
+_MAX_READS = 1 << 17  # a few for each marker or chunk, of which a sound file has some thousands
 
 _ORIENTATION = 0x0112
 _UPRIGHT = {
@@ -45,6 +46,35 @@ class Size(NamedTuple):
 
     width: int
     height: int
+
+
+class _File(io.BytesIO):
+    """Refuses a file of countless small parts, for each of which Pillow would keep an object."""
+
+    reads_left = _MAX_READS
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.reads_left -= 1
+        if self.reads_left < 0:
+            raise InputError("The image's file is in too many parts. Save it anew.")
+        return super().read(size)
+
+
+class _Checked(ImageFile.ImageFile):
+    """Checks the size as a plugin sets it, since an animation's next step is to fill a canvas."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_size" and any(value):
+            _check_size(*value)
+        super().__setattr__(name, value)
+
+
+class _Png(_Checked, PngImagePlugin.PngImageFile):
+    pass
+
+
+class _Gif(_Checked, GifImagePlugin.GifImageFile):
+    pass
 
 
 def measure(data: bytes) -> Size:
@@ -97,11 +127,11 @@ def _open(data: bytes, kind: str) -> ImageFile.ImageFile:
             raise EOFError
     plugins: dict[str, Callable[[io.BytesIO], ImageFile.ImageFile]] = {
         "JPEG": JpegImagePlugin.JpegImageFile,
-        "PNG": PngImagePlugin.PngImageFile,
+        "PNG": _Png,
         "WebP": WebPImagePlugin.WebPImageFile,
-        "GIF": GifImagePlugin.GifImageFile,
+        "GIF": _Gif,
     }
-    image = plugins[kind](io.BytesIO(data))
+    image = plugins[kind](_File(data))
     _check_size(*image.size)
     return image
 
