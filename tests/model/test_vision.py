@@ -10,6 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load, save_file
 
+from pipeline import ContextParams
+from pipeline.cluster.worker.standby import prepare_model
 from pipeline.kernels.choose import cpu_ops
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.manifest import ModelMismatch
@@ -275,12 +277,18 @@ def test_the_hubs_mmproj_is_downloaded_with_the_first_image(saved, tmp_path, mon
             rows_of(opened("org/tiny"))
 
 
-@pytest.mark.parametrize("format", ["safetensors", "gguf"])
-def test_a_pulled_model_sees_with_no_network(format, saved, tmp_path, monkeypatch):
+def stand_by(model):
+    prepare_model(open_checkpoint(model), ContextParams.of(model=model))
+
+
+@pytest.mark.parametrize(
+    ("format", "get"), [("safetensors", pull), ("gguf", pull), ("gguf", stand_by)]
+)
+def test_a_pulled_model_sees_with_no_network(format, get, saved, tmp_path, monkeypatch):
     path = saved("idefics3", format)
     with mock_hub.serving(monkeypatch, tmp_path) as hub:
         hub.repos = {"org/tiny": path.parent if format == "gguf" else path}
-        pull("org/tiny")
+        get("org/tiny")
         hub.requests.clear()
         np.testing.assert_allclose(rows_of(opened("org/tiny")), expected("idefics3"), atol=5e-5)
         assert hub.requests == []

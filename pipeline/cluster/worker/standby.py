@@ -30,7 +30,7 @@ from pipeline.cluster.protocol import (
 from pipeline.cluster.rank.model_runner import ModelRunner
 from pipeline.cluster.transport.endpoint import Endpoint
 from pipeline.comm.calls import Call
-from pipeline.errors import PipelineError
+from pipeline.errors import InputError, PipelineError
 from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.manifest import model_hash, verify_download
 from pipeline.model.tokenizer import load_tokenizer
@@ -81,12 +81,17 @@ def own_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in _OF_THE_WORKER}
 
 
-def prepare_model(checkpoint: Checkpoint, quant: str | None) -> None:
+def prepare_model(checkpoint: Checkpoint, params: ContextParams) -> None:
     """Get all that a head needs of the model now, since the hub may be out of reach later."""
     checkpoint.fetch(names := checkpoint.all_tensors())
     verify_download(checkpoint, names)
     load_tokenizer(checkpoint)
-    checkpoint.keep_copies(names, quant)
+    if params.vision != "off" and not params.mmproj:
+        from pipeline.model.vision import pull_vision  # with Pillow, which no other worker needs
+
+        with suppress(InputError):  # the head that it becomes says why it takes no images
+            pull_vision(checkpoint)
+    checkpoint.keep_copies(names, params.quant)
     model_hash(checkpoint)
 
 

@@ -81,7 +81,7 @@ class Worker:
         if self._own:
             place_experts(params, self._own.config)  # only to refuse a bad pattern now
         if self._own and server:
-            prepare_model(self._own, params.quant)
+            prepare_model(self._own, params)
         self._runner = ModelRunner(params)
         self._jobs, self._watchdog = start_compute_thread(self._runner), Watchdog()
         self._epoch: WorkerEpoch | None = None
