@@ -10,7 +10,6 @@ from pipeline.cluster.rank.admin import alias_of
 from pipeline.engine.api.embedding import Encoder
 from pipeline.errors import EncoderModelError, InputError
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.encoder.bert_files import open_bert
 from pipeline.options import flag
 from pipeline.params import ContextParams, SamplingParams
 from pipeline.params.serve import PresetParams
@@ -148,7 +147,7 @@ class Catalogue:
         )
 
     def _add_encoder(self, model: str, is_alone: bool = False) -> None:
-        encoder = Encoder(open_bert(model), self.base, is_alone)
+        encoder = Encoder(model, self.base, is_alone)
         alias = alias_of(encoder.name)
         if self.encoder_named(alias) or self.is_configured(alias):
             raise InputError(f"--encoder {model}: another model is also named {alias}")

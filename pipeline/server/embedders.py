@@ -10,7 +10,6 @@ from contextlib import asynccontextmanager
 from pipeline.engine.api.embedding import Embedder, Encoder, RingEmbedder
 from pipeline.errors import EncoderModelError, InputError
 from pipeline.model.checkpoint import open_checkpoint
-from pipeline.model.encoder.bert_files import open_bert
 from pipeline.model.encoder.pooler import Pooler, decoder_pooler
 from pipeline.options import shown_size
 from pipeline.params import ContextParams
@@ -66,12 +65,8 @@ class Embedders:
         if isinstance(found, Encoder):
             yield preset.alias, found
         elif scores:
-            raise ApiError(
-                400,
-                f"{preset.alias} makes embeddings, and is no reranker",
-                "invalid_value",
-                "model",
-            )
+            message = f"{preset.alias} makes embeddings, and is no reranker"
+            raise ApiError(400, message, "invalid_value", "model")
         else:
             async with models.use(preset.alias) as lease:
                 yield lease.alias, RingEmbedder(lease.engine, found, user)
@@ -93,7 +88,7 @@ def _open(params: ContextParams, present: ContextParams) -> Encoder | Pooler:
     try:
         return decoder_pooler(open_checkpoint(params.model))
     except EncoderModelError:
-        encoder = Encoder(open_bert(params.model), params)
+        encoder = Encoder(params.model, params)
     if present.max_memory or encoder.memory > min(free_memory().values()):
         raise InputError(
             f"{encoder.name} needs {shown_size(encoder.memory)} of the head's memory, which the "

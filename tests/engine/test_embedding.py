@@ -39,7 +39,7 @@ def test_a_vector_depends_on_no_neighbour_and_no_thread(tmp_path, quant):
     rows, texts = encoder_models.encoder(tmp_path), TEXTS * 30
     with (
         Ring(tmp_path, threads=1, quant=quant) as one,
-        Ring(tmp_path, threads=3, quant=quant) as many,
+        Ring(tmp_path, threads=3, quant=quant and "q4_0") as many,  # which also means 8 bits
     ):
         alone = np.array([one.embed(text) for text in TEXTS] * 30)
         with ThreadPoolExecutor(2) as pool:
@@ -101,6 +101,9 @@ def test_bad_input_is_named(tmp_path):
         np.testing.assert_array_equal(cut[0], cut[1])
         with pytest.raises(InputError, match="only embeds or reranks"):
             ring.generate("a")
+    for options, named in ({"local": 2}, "no workers"), ({"lora": tmp_path}, "no --lora"):
+        with pytest.raises(InputError, match=named):
+            Ring(tmp_path, **options)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +168,15 @@ def test_a_decoders_vectors_are_those_of_transformers_on_any_ring(tmp_path, pool
     shape["tensor_parallel"] = 1 if pooling == "lasttoken" else 2
     with Ring(tmp_path, local=2, threads=1, cache_type="f32", **shape) as ring:
         np.testing.assert_array_equal(ring.embed(texts, prompt_name="query"), alone)
+
+
+def test_a_decoder_that_may_attend_both_ways_is_refused(tmp_path):
+    encoder_models.decoder(tmp_path)
+    values = json.loads((path := tmp_path / "config.json").read_text())
+    for change in {"use_bidirectional_attention": True}, {"auto_map": {"AutoModel": "own.Model"}}:
+        path.write_text(json.dumps(values | change))
+        with pytest.raises(InputError, match=next(iter(change))):
+            Ring(tmp_path).embed("a")
 
 
 def test_a_decoders_gguf_says_how_it_pools(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import numpy as np
 import ollama
 import pytest
 
-from pipeline import Ring
+from pipeline import InputError, Ring
 from pipeline.model.encoder.bert import Bert
 from pipeline.model.pull import pull
 from pipeline.server import cl100k
@@ -21,6 +21,7 @@ from tests.server.serving import served
 from tests.server.test_on_demand import offered, serving, who_answers
 
 ADA = "text-embedding-ada-002"
+ASKED = {"role": "user", "content": "a"}
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +98,7 @@ def test_documents_come_back_best_first(server, models):
         ("rerank", {"query": "a", "documents": [1]}, "documents must be"),
         ("rerank", {"query": "a", "documents": ["b"], "model": "vectors"}, "is no reranker"),
         ("completions", {"prompt": "a", "model": "vectors"}, "writes no text"),
+        ("chat/completions", {"messages": [{**ASKED, "images": ["AAAA"]}]}, "type image_url"),
     ],
 )
 def test_a_bad_request_is_named(server, route, body, named):
@@ -113,7 +115,8 @@ async def vector(http, given, model=None, **more):
 
 
 async def test_openais_token_ids_are_read_as_their_text(models, tmp_path, monkeypatch):
-    data = b"".join(b"%s %d\n" % (base64.b64encode(p), i) for i, p in enumerate([b" cat", b"a"]))
+    pieces = b"a", b" ", b"cat"  # the first and the last have the ids of [CLS] and [SEP]
+    data = b"".join(b"%s %d\n" % (base64.b64encode(p), i) for i, p in enumerate(pieces))
     monkeypatch.setattr(cl100k, "_SHA256", hashlib.sha256(data).hexdigest())
     monkeypatch.setattr(cl100k, "_pieces", cl100k._pieces.__wrapped__)
     for variable in "TIKTOKEN_CACHE_DIR", "PIPELINE_CACHE_DIR":
@@ -122,7 +125,7 @@ async def test_openais_token_ids_are_read_as_their_text(models, tmp_path, monkey
         (tmp_path / cl100k._FILE).write_bytes(data[:-2])
         assert "lacks their vocabulary" in await vector(http, [[1, 0]], ADA)
         (tmp_path / cl100k._FILE).write_bytes(data)
-        np.testing.assert_array_equal(await vector(http, [[1, 0]], ADA), models.embed("a cat"))
+        np.testing.assert_array_equal(await vector(http, [[0, 1, 2]], ADA), models.embed("a cat"))
         assert "cl100k_base lacks" in await vector(http, [[1, -1]], ADA)
 
 
@@ -156,6 +159,8 @@ async def test_only_a_decoder_takes_the_ring_from_the_chat_model(
 
     with mock_hub.serving(monkeypatch, tmp_path) as hub:
         hub.repos = {f"org/{name}": models.folder / name for name in ("vectors", "decoder")}
+        with pytest.raises(InputError, match="only makes embeddings"):  # with nothing on disk yet
+            Ring("org/decoder").generate("a")
         for name in hub.repos:
             pull(name)
         hub.requests.clear()

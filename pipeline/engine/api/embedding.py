@@ -22,13 +22,8 @@ from pipeline.kernels.gpus import working_gpu
 from pipeline.kernels.interface import Floats
 from pipeline.model.config import EMBEDDING
 from pipeline.model.encoder.bert import Bert, Text
-from pipeline.model.encoder.bert_files import BATCH_TOKENS, BertFiles
-from pipeline.model.encoder.pooler import (
-    Pool,
-    Pooler,
-    Vector,
-    normalised,
-)
+from pipeline.model.encoder.bert_files import BATCH_TOKENS, open_bert
+from pipeline.model.encoder.pooler import Pool, Pooler, Vector, normalised
 from pipeline.model.encoder.tokenizer import Framing
 from pipeline.model.tokenizer.interface import check_unicode, encode_in_pieces
 from pipeline.params import ContextParams
@@ -204,7 +199,12 @@ class Encoder(Embedder):
     beside it, it may have the GPU.
     """
 
-    def __init__(self, files: BertFiles, params: ContextParams, is_alone: bool = False) -> None:
+    def __init__(self, model: str, params: ContextParams, is_alone: bool = False) -> None:
+        if is_alone and params.has_port:
+            raise InputError(f"{model} is an encoder, which takes no workers")
+        if params.lora and model == params.model:
+            raise InputError(f"{model} is an encoder, which takes no --lora")
+        files = open_bert(model)
         vocabulary = files.tensors[EMBEDDING].height
         super().__init__(
             files.name, files.pooler, files.read_framing(), vocabulary, files.pooler.most_tokens

@@ -12,7 +12,6 @@ from pipeline.engine.output.tasks import Completion
 from pipeline.engine.prompts import Prompt
 from pipeline.errors import EncoderModelError, InputError
 from pipeline.kernels.interface import Floats
-from pipeline.model.encoder.bert_files import open_bert
 from pipeline.model.encoder.pooler import decoder_pooler
 from pipeline.params import CommParams, ContextParams
 
@@ -35,14 +34,12 @@ class Ring:
         if "comm" in options:
             base = {name: value for name, value in base.items() if name not in CommParams.options()}
         self.params = params = ContextParams.of(**(base | options))
-        self._encoders = [Encoder(open_bert(name), params) for name in params.encoder]
+        self._encoders = [Encoder(name, params) for name in params.encoder]
         self._decoder: Engine | None = None
         try:
             self._decoder = engine = Engine(params)
         except EncoderModelError:
-            if params.has_port:
-                raise InputError(f"{params.model} is an encoder, which takes no workers") from None
-            self._encoders.insert(0, Encoder(open_bert(params.model), params, is_alone=True))
+            self._encoders.insert(0, Encoder(params.model, params, is_alone=True))
             self.context, self.sampling_defaults = self._encoders[0].context, dict[str, Any]()
         else:
             self.params, self.context = engine.params, engine.context

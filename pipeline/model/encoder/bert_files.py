@@ -99,10 +99,11 @@ class BertFiles:
     pooler: Pooler
 
     def loaded(self, name: str, quant: str | None) -> Tensor:
-        """In the type that it has in memory."""
+        """In the type that it has in memory. Any `quant` means 8 bits, since 4 spoil vectors."""
         tensor = self.tensors[name]
-        is_exact = name in (POSITIONS, TYPES)
-        return converted(tensor, tensor.type if is_exact else loaded_type(name, tensor, quant))
+        if name in (POSITIONS, TYPES):
+            return tensor
+        return converted(tensor, loaded_type(name, tensor, quant and "q8_0"))
 
     def memory(self, quant: str | None) -> int:
         """The bytes of its weights, and of a batch's rows."""

@@ -120,6 +120,10 @@ def decoder_pooler(checkpoint: Checkpoint) -> Pooler:
             f"{checkpoint.name} makes no embeddings or scores, since its files do not say how it "
             "pools. --encoder MODEL runs an embedding model or a reranker beside it."
         )
+    if not keys:  # many such models are a decoder's weights under attention in both directions
+        config = settings_in(checkpoint.weights.source, "config.json")
+        config.expect("use_bidirectional_attention", (False,), "bidirectional attention")
+        config.expect("auto_map", ({},), "code of its own for its embeddings")
     return pooler
 
 
@@ -128,7 +132,7 @@ def only_embeds(checkpoint: Checkpoint) -> bool:
     if OUTPUT in checkpoint.weights.recipes:
         return False
     keys = _gguf_keys(checkpoint)
-    return bool(keys.get("pooling_type") if keys else checkpoint.weights.source.on_disk(MODULES))
+    return bool(keys.get("pooling_type") if keys else MODULES in checkpoint.weights.source.files())
 
 
 def _gguf_keys(checkpoint: Checkpoint) -> Settings | None:

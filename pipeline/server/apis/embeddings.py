@@ -168,19 +168,19 @@ def _from_ids(inputs: list[Any], asked: EmbeddingRequest, model: Embedder) -> An
     prefix, suffix = list(model.framing.prefix), list(model.framing.suffix)
     if asked.add_special_tokens is not None:
         return (prefix + ids + suffix for ids in inputs) if asked.add_special_tokens else inputs
+    if asked.model in cl100k.MODELS:  # first: its ids of punctuation are others' special tokens
+        if max(map(cl100k.text_bytes, inputs)) > _MOST_DECODED:
+            raise invalid("input", f"has ids that spell over {_MOST_DECODED} bytes of one text")
+        return map(cl100k.decode, inputs)
     if (prefix or suffix) and all(
         ids[: len(prefix)] == prefix and ids[len(ids) - len(suffix) :] == suffix for ids in inputs
     ):
         return inputs
-    if asked.model not in cl100k.MODELS:
-        raise invalid(
-            "input",
-            f"has token ids without the special tokens of {model.name}, so they may be another "
-            f"tokenizer's. {cl100k.ADVICE}. If they are the model's own, set add_special_tokens",
-        )
-    if max(map(cl100k.text_bytes, inputs)) > _MOST_DECODED:
-        raise invalid("input", f"has ids that spell more than {_MOST_DECODED} bytes of one text")
-    return map(cl100k.decode, inputs)
+    raise invalid(
+        "input",
+        f"has token ids without the special tokens of {model.name}, so they may be another "
+        f"tokenizer's. {cl100k.ADVICE}. If they are the model's own, set add_special_tokens",
+    )
 
 
 class _Job:

@@ -113,10 +113,14 @@ class _Message(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     audio: Annotated[Any, unsupported(code="invalid_value")] = None
     content: _Content
+    images: Any = None
     name: str = ""
 
     @model_validator(mode="after")
     def _check_images(self) -> Self:
+        if self.images:  # as Ollama has them. Left out, the model would answer without seeing
+            problem = "is not supported; put parts of type image_url in the content"
+            raise FieldError(problem, "invalid_image", "images")
         if isinstance(self.content, list) and self.role not in ("user", "tool"):
             problem = "has an image, which only a user's message or a tool's result may"
             raise FieldError(problem, "invalid_image", "content")
