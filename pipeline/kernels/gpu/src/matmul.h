@@ -349,7 +349,8 @@ typedef struct {
 } Task;
 
 /* Whether two groups on a core would spill. Only CUDA's C++ reads it. */
-#define NEEDS_REGISTERS (WARP_OCTETS > 1 && (__CUDA_ARCH__ >= 1000 || Form FORM_0.kind == SUB_MIN4))
+#define NEEDS_REGISTERS \
+    (WARP_OCTETS > 1 && (__CUDA_ARCH__ >= 1000 || FORM_COUNT > 2 || Form FORM_0.kind == SUB_MIN4))
 
 KERNEL_FOR(NEEDS_REGISTERS ? 1 : 2) matmul(PRODUCT_ARGUMENTS) {
     SHARED u32 shared[WORDS];
