@@ -73,7 +73,8 @@ def test_json_and_streamed_text_agree_and_a_native_rank_never_imports_torch(laun
     assert launch(*flags).ends(0, "tokens/s").out == result["text"] + "\n"
     assert len(result["tokens"]) == len(result["logprobs"]) == 30
     assert (result["finish_reason"], result["prompt_tokens"][0]) == ("length", 286)
-    assert list(result["timings"]) == ["load_s", "prefill_tokens_per_s", "decode_tokens_per_s"]
+    rates = "prefill_tokens_per_s", "decode_tokens_per_s"
+    assert list(result["timings"]) == ["load_s", *rates, "first_token_s"]
     assert min(result["timings"].values()) > 0
     for rank, layers in zip(result["ranks"], ([0, 3], [3, 7]), strict=True):
         assert (rank["layers"], rank["backend"]) == ([layers], "native")

@@ -37,8 +37,8 @@ def quantised(monkeypatch):
 def output(checkpoint, quant="q4_0", **options):
     backends = Backends(ContextParams(model="any", threads=1, **options))
     shard = ModelShard(checkpoint, backends, range(checkpoint.config.layers), quant, "f16")
-    x = np.random.default_rng(0).standard_normal((5, checkpoint.config.hidden), np.float32)
-    return shard.forward(Batch(0, (Span(0, 0, 5, 5),)), x).tobytes()
+    x = np.random.default_rng(0).standard_normal((5, checkpoint.config.width), np.float32)
+    return shard.forward(Batch(0, (Span(0, 0, 5, 5),), ids=(1, 2, 3, 4, 5)), x).tobytes()
 
 
 def without_copies(path):

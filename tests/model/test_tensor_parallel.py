@@ -72,7 +72,7 @@ def test_a_replayed_step_runs_no_python_in_its_layers(monkeypatch):
     members, alone = Members(saved("llama3"), (1, 1)), Model(saved("llama3"))
     expected = alone.logits(TOKENS[:3], chunk=1)
     members.step((0, 0, TOKENS[:1]))
-    monkeypatch.setattr("pipeline.model.blocks.Attention.mix", None)
+    monkeypatch.setattr("pipeline.model.blocks.attention.Attention.mix", None)
     for at in 1, 2:
         assert np.array_equal(members.step((0, at, TOKENS[at : at + 1]))[0], expected[at])
 
