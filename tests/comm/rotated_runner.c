@@ -1,5 +1,5 @@
 /* The rotated and shaped codecs without Python, for other processors and for sanitisers.
- * In: the tables, then for each case its rows, width, row_bytes and the size of its statistics if
+ * In: both sets of tables, then for each case its rows, width, row_bytes and the size of its statistics if
  * it is shaped, then those, its values, and rows of damaged bytes.
  * Out: its payload, the values decoded from that, and a byte for each damaged row that is 1
  * if it was refused. Every buffer has its exact size. */
@@ -23,9 +23,9 @@ static int decode(const Job *job, const Statistics *known, const uint8_t *payloa
 }
 
 int main(void) {
-    Table *tables = read_new(TABLES * sizeof(Table));
+    Table *tables = read_new(2 * TABLES * sizeof(Table));
     for (int32_t sizes[4]; fread(sizes, sizeof sizes, 1, stdin);) {
-        Job job = {tables, sizes[0], sizes[1], sizes[2], 0}, one = job;
+        Job job = {sizes[3] ? tables : tables + TABLES, sizes[0], sizes[1], sizes[2], 0}, one = job;
         size_t values = job.rows * job.width, bytes = job.rows * job.row_bytes;
         void *arrays = sizes[3] ? read_new(sizes[3]) : NULL;
         Statistics statistics, *known = arrays ? &statistics : NULL;

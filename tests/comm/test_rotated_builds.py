@@ -24,12 +24,12 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def exchange():
     """The runner's input, and the output that this build would give."""
-    random, raw = np.random.default_rng(0), tables().tobytes()
-    given, expected = [raw], []
+    random, given, expected = np.random.default_rng(0), [shaped.raw_tables()], []
     for width in *range(1, 36), 64, 127, 576, 1021:
         arrays = statistics.read(statistics.fit(model_rows(50, width)), width).arrays
         for bits, known in (2, b""), (3, b""), (4, b""), (6, b""), (2, arrays), (5.5, arrays):
             x, size, more = rows_of([*KINDS] * 2, width, int(bits)), row_bytes(bits, width), ()
+            raw = shaped.raw_tables() if known else tables().tobytes()
             if known:
                 size, more = shaped.row_bytes(bits, width), (False, known)
                 x[: len(KINDS)] = x[: len(KINDS)] / 2 + model_rows(len(KINDS), width, seed=1)

@@ -41,6 +41,13 @@ def test_it_takes_the_bits_that_it_is_given_and_half_a_bit_more_lessens_the_erro
         assert ratio == pytest.approx(2**0.5, rel=0.06)
 
 
+@pytest.mark.parametrize("bits", [2, 3, 5])
+def test_gaussian_rows_come_within_a_decibel_of_the_least_possible_error(bits):
+    sample, x = np.split(np.random.default_rng(0).standard_normal((520, WIDTH), "f4"), [500])
+    known = statistics.read(statistics.fit(sample), WIDTH)
+    assert 1 < np.square(through(bits, known, x) - x).mean() * 4**bits < 10**0.1
+
+
 def test_the_mean_and_spreads_beat_rot_and_the_examples_add_to_that():
     stored = bytearray(statistics.fit(model_rows(100, WIDTH))[: 20 + 9 * WIDTH])
     stored[16:20] = bytes(4)  # no examples
@@ -66,6 +73,7 @@ def test_any_row_is_coded_alone_and_no_worse_than_rotated(x, bits, about_the_mea
     assert portable.tobytes() == y.tobytes()
     if width // 4 + 4 <= size - 1 <= width + 4:
         plain = np.empty_like(x)
+        tables = rotated.tables().tobytes()
         _rotated.decode(tables, _rotated.encode(tables, x, width, size - 1), plain, width, size - 1)
         assert (rms(errors(x, y)) <= 1.1 * rms(errors(x, plain))).all()
 
@@ -95,7 +103,7 @@ def test_the_format_stays_as_it_is():
     stored = statistics.fit(x[:48])
     known = statistics.read(stored, 200)
     made = stored + shaped.encode(3, known, x[48:]) + through(3, known, x[48:]).tobytes()
-    assert hashlib.sha256(made).hexdigest()[:16] == "447c3caaa43fe59c"
+    assert hashlib.sha256(made).hexdigest()[:16] == "257c19e4f34a128f"
 
 
 def test_a_damaged_payload_is_refused_or_gives_a_row():

@@ -66,14 +66,27 @@ def _counts(variance: Decimal) -> list[int]:
     return counts[::-1] + counts
 
 
-def _fill(table: Any, quarters: int) -> None:
+def _mirrored_counts(variance: Decimal) -> list[int]:
+    """As `_counts`, round -1/4: for a code that negates the odd points, so that all are even."""
+    edge = len(_counts(variance)) // 2
+    fall = (-1 / (4 * variance)).exp()
+    weights = [fall ** (2 * k * k + k) for k in range(-edge, edge)]
+    scale = STATES / sum(weights, Decimal(0))
+    counts = [max(round(weight * scale), 1) for weight in weights]
+    spare = STATES - sum(counts)
+    for k in range(abs(spare)):
+        counts[edge // 2 + k % edge] += 1 if spare > 0 else -1
+    return counts
+
+
+def _fill(table: Any, quarters: int, mirrored: bool) -> None:
     variance = Decimal(2**quarters).sqrt() / Decimal("17.0795")  # 2 pi e
-    counts = np.array(_counts(variance))
+    counts = np.array((_mirrored_counts if mirrored else _counts)(variance))
     edge, firsts = len(counts) // 2, np.cumsum(counts) - counts
     table["edge"] = edge
     # The lattice has two points a symbol. The rest is the code's overhead, as measured.
     table["slope"] = slope = 8 * variance * _LN_2
-    overhead = Decimal("0.5") / slope + Decimal("0.001") * variance.sqrt()
+    overhead = Decimal("0.25" if mirrored else "0.5") / slope + Decimal("0.001") * variance.sqrt()
     table["base"] = Decimal(quarters) / 4 - 1 / (2 * _LN_2) + overhead
 
     # A symbol's states are spread evenly among the others'.
@@ -91,7 +104,7 @@ def _fill(table: Any, quarters: int) -> None:
 
 
 @cache
-def tables() -> NDArray[np.void]:
+def tables(mirrored: bool = False) -> NDArray[np.void]:
     """The tables of the entropy code (tANS), from FIRST_TABLE to LAST_TABLE.
 
     Sender and receiver must build the very same tables, so they come from decimal and integer
@@ -100,7 +113,7 @@ def tables() -> NDArray[np.void]:
     made = np.zeros(LAST_TABLE - FIRST_TABLE + 1, TABLE)
     with decimal.localcontext(decimal.Context(20, decimal.ROUND_HALF_EVEN, traps=[])):
         for quarters, table in enumerate(made, FIRST_TABLE):
-            _fill(table, quarters)
+            _fill(table, quarters, mirrored)
     made.flags.writeable = False
     return made
 

@@ -30,7 +30,8 @@ def is_built() -> bool:
 
 @cache
 def raw_tables() -> bytes:
-    return tables().tobytes()
+    """Its own, and then those for the rows that go rotated."""
+    return tables(mirrored=True).tobytes() + tables().tobytes()
 
 
 def row_bytes(bits: float, width: int) -> int:

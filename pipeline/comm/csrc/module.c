@@ -14,7 +14,8 @@ static bool prepare(Job *job, Statistics *statistics, PyObject *tables, PyObject
     int64_t width = job->width, rows = width > 0 ? values->len / (4 * width) : 0;
     job->tables = (const Table *)PyBytes_AsString(tables);
     job->rows = rows;
-    if (PyBytes_Size(tables) == TABLES * sizeof(Table) && width > 0 && width <= MAX_WIDTH &&
+    if ((size_t)PyBytes_Size(tables) == (arrays ? 2 : 1) * TABLES * sizeof(Table) && width > 0 &&
+        width <= MAX_WIDTH &&
         job->row_bytes >= (arrays ? least_shaped_bytes(width) : width / 4 + 4) &&
         job->row_bytes <= width + (arrays ? 10 : 4) && rows <= INT_MAX &&
         (!arrays ||

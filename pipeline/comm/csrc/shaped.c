@@ -91,6 +91,10 @@ INLINE void quantise(const Scratch *s, int n, float step) {
     for (ptrdiff_t i = 0; i < padded; i++) points[i] += s->nearest[i];
 }
 
+/* An odd point goes as its negative, which is an even one. The even points do not lie evenly about
+ * zero, and a table that knows on which side they lean saves 0.01 to 0.07 bits a value. */
+INLINE int32_t mirrored(int32_t symbol, int32_t is_odd) { return symbol ^ -is_odd; }
+
 /* The two states start out as the 24 bits of `seed`, which so travel for nothing. */
 INLINE Writer write_points(const Job *job, const Scratch *s, uint32_t seed) {
     int n = job->width;
@@ -98,8 +102,9 @@ INLINE Writer write_points(const Job *job, const Scratch *s, uint32_t seed) {
     uint8_t *restrict symbols = (uint8_t *)s->spare;
     for (int i = n - 1; i >= 0; i--) {
         int32_t edge = job->tables[s->tables[i]].edge, shift = s->shifts[i];
-        int32_t high = s->points[i] >> (1 + shift), size = high ^ high >> 31;
-        if (shift) prepend(&w, low_bits(s->points[i] >> 1, shift), shift);
+        int32_t symbol = mirrored(s->points[i] >> 1, s->points[i] & 1);
+        int32_t high = symbol >> shift, size = high ^ high >> 31;
+        if (shift) prepend(&w, low_bits(symbol, shift), shift);
         if (size >= edge - 1) {
             prepend_gamma(&w, size - edge + 2);
             high = high < 0 ? -edge : edge - 1;
@@ -174,7 +179,7 @@ INLINE double shape_row(const Job *job, const Statistics *statistics, const Scra
 }
 
 INLINE Job one_rotated_row(const Job *job) {
-    return (Job){job->tables, 1, job->width, job->row_bytes - 1, job->portable};
+    return (Job){job->tables + TABLES, 1, job->width, job->row_bytes - 1, job->portable};
 }
 
 /* Codes the row both ways, and keeps the closer. */
@@ -244,8 +249,9 @@ INLINE bool unshape_row(const Job *job, const Statistics *statistics, const Scra
     int32_t nodes[LANES] = {0}, *restrict symbols = s->points, finite = 1;
     for (int i = n; i % LANES; i++) symbols[i] = 0;
     for (int i = 0; i < n; i += LANES) EACH_LANE {
-            values[i + lane] = (2.0f * symbols[i + lane] + ((nodes[lane] & 1) + 0.5f)) * step;
-            nodes[lane] = node_after(nodes[lane], symbols[i + lane] & 1);
+            int32_t symbol = mirrored(symbols[i + lane], nodes[lane] & 1);
+            values[i + lane] = (2.0f * symbol + ((nodes[lane] & 1) + 0.5f)) * step;
+            nodes[lane] = node_after(nodes[lane], symbol & 1);
         }
     /* Rounding adds to a channel's variance, and its gain takes that off again. */
     float gains[TABLES];

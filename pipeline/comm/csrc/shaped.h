@@ -35,6 +35,7 @@ static inline bool find_statistics(Statistics *found, const void *arrays, int64_
 
 static inline int least_shaped_bytes(int width) { return 3 * (int64_t)width / 16 + 10; }
 
-/* As encode_rows and decode_rows, but `row_bytes` is from least_shaped_bytes to width + 10. */
+/* As encode_rows and decode_rows, but `row_bytes` is from least_shaped_bytes to width + 10,
+ * and the job has its own TABLES before those of the rotated types. */
 int encode_shaped(const Job *job, const Statistics *statistics, const float *x, uint8_t *payload);
 int decode_shaped(const Job *job, const Statistics *statistics, const uint8_t *payload, float *x);
