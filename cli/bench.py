@@ -493,7 +493,7 @@ def image(params: own.ImageParams, options: Options, progress: Progress) -> Repo
     ring=["model", "threads"],
     quiet=True,
 )
-def embed(params: own.EmbedParams, options: Options, progress: Progress) -> Report:
+def embed(params: own.EmbedParams, options: Options, progress: Progress) -> Iterator[Report]:
     from pipeline.bench.embedding import measure_embedding
 
     return measure_embedding(ContextParams.of(**options), params, progress)

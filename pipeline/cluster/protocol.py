@@ -468,7 +468,7 @@ class StatisticsPiece(Body):
 
 
 class LinkTimes(Body):
-    """The speed of a rank's link to the next: as the head knows it, or as it is now."""
+    """A link's speed. As a question, it is the speed that the head knows."""
 
     bytes_per_s: Positive
     delay_s: Positive
@@ -888,11 +888,6 @@ class ExchangeRequest(Body):
 
 class ExchangePort(Body):
     port: Port  # as in Accepted
-
-
-class LinkTimes(Body):
-    bytes_per_s: Positive
-    delay_s: Positive
 
 
 # Losing the head.
