@@ -60,9 +60,10 @@ INLINE const Table *table_for(const Job *job, int64_t room) {
     return &job->tables[quarters - FIRST_TABLE];
 }
 
-/* A step of the model leaves nothing in cache, and a state's look-up waits for the one before. */
+/* A step of the model leaves nothing in cache, and a state's look-up waits for the one before.
+ * These are loads, since a processor drops most of so many hints. */
 INLINE void prefetch(const void *start, size_t size) {
-    for (size_t at = 0; at < size; at += 64) __builtin_prefetch((const char *)start + at);
+    for (size_t at = 0; at < size; at += 64) (void)((const volatile char *)start)[at];
 }
 
 /* Whether any symbol, `values[i] >> shift`, is one of the table's two last or lies past them. */

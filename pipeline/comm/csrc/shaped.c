@@ -66,6 +66,14 @@ INLINE void choose_tables(const Scratch *s, const uint8_t *restrict spreads, int
     }
 }
 
+/* This part of each table that a sample of the channels uses. */
+INLINE void prefetch_tables(const Job *job, const Scratch *s, size_t start, size_t end) {
+    uint32_t used = 0;
+    for (int i = 0; i < job->width; i += 32) used |= 1u << s->tables[i];
+    for (; used; used &= used - 1)
+        prefetch((const char *)&job->tables[__builtin_ctz(used)] + start, end - start);
+}
+
 INLINE float step_of(uint32_t code) { return float_of((code << STEP_SHIFT) + STEP_BIAS); }
 
 INLINE int step_code(double step) {
@@ -152,6 +160,7 @@ INLINE double shape_row(const Job *job, const Statistics *statistics, const Scra
 
     int64_t room = room_of(job, statistics, matches.count);
     choose_tables(s, statistics->spreads, n, room);
+    prefetch_tables(job, s, 0, offsetof(Table, states));
     int too_fine = -1, fits = 1 << STEP_BITS, code = step_code(first_step(job, s, room));
     for (int try = 1; try <= MAX_TRIES; try++) {
         float step = step_of(code);
@@ -182,10 +191,24 @@ INLINE Job one_rotated_row(const Job *job) {
     return (Job){job->tables + TABLES, 1, job->width, job->row_bytes - 1, job->portable};
 }
 
-/* Codes the row both ways, and keeps the closer. */
+/* Less than the squared error that a rotated row would have. The values' geometric mean, which for
+ * a Gaussian is about half of its deviation, says which of them would go apart as outliers. */
+INLINE double least_rotated_error(const Job *job, const float *restrict x, float *restrict rest) {
+    int n = job->width;
+    int64_t logs = 0; /* a float's bits are close to its logarithm */
+    for (int i = 0; i < n; i++) logs += bits_of(x[i]) & INT32_MAX;
+    float limit = 6 * float_of(logs / n);
+    for (int i = 0; i < n; i++) rest[i] = fabsf(x[i]) < limit ? x[i] : 0;
+    int64_t halvings = ((int64_t)job->row_bytes << 27) / n; /* two a bit, as an exponent */
+    return halvings < 127 << 23 ? sum_of_squares(rest, NULL, n) * float_of((127 << 23) - halvings)
+                                : 0;
+}
+
+/* Codes the row both ways, unless the first is sure to be the closer, and keeps that. */
 INLINE int encode_row(const Job *job, const Statistics *statistics, const Scratch *s,
                       const float *x, uint8_t *out) {
     double error = shape_row(job, statistics, s, x, out);
+    if (error < least_rotated_error(job, x, s->spare)) return DONE;
     Job rotated = one_rotated_row(job);
     int result = encode_rows(&rotated, x, s->bytes);
     if (result == DONE) result = decode_rows(&rotated, s->bytes, s->spare);
@@ -242,6 +265,7 @@ INLINE bool unshape_row(const Job *job, const Statistics *statistics, const Scra
     int64_t room = room_of(job, statistics, matches.count);
     if (room < 0) return false;
     choose_tables(s, statistics->spreads, n, room);
+    prefetch_tables(job, s, offsetof(Table, states), sizeof(Table));
     int32_t seed = read_points(job, s, r);
     if (seed < 0) return false;
     float step = step_of(low_bits(seed, STEP_BITS)), *restrict values = s->values;
