@@ -21,7 +21,6 @@ from pipeline.engine.lifecycle.recovery import RingStatus
 from pipeline.errors import EncoderModelError, PipelineError, RingError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.encoder.bert_files import BertFiles, describe_bert
-from pipeline.model.encoder.pooler import only_embeds
 from pipeline.model.files.hub_id import HubId
 from pipeline.model.shard import Backends
 from pipeline.model.tokenizer.fill_in import marks_of
@@ -83,7 +82,7 @@ class Card(NamedTuple):
             thinks,
             marks_of(tokenizer) is not None,
             engine.sees,
-            "embedding" if only_embeds(engine.checkpoint) else "completion",
+            "embedding" if engine.only_embeds else "completion",
         )
 
 

@@ -172,7 +172,7 @@ class Engine:
         if self._is_server and params.max_memory:
             self.prompts.grammars.limit_cursors(params.request_memory // params.parallel)
         self._drafter = open_drafter(params, self.checkpoint, self.tokenizer, self.context)
-        self._only_embeds = only_embeds(self.checkpoint)
+        self.only_embeds = only_embeds(self.checkpoint)
         self.load_s = 0.0
         self._core: EngineCore | None = None
         self._starting = threading.Lock()
@@ -271,7 +271,7 @@ class Engine:
         The choices of one client's request share a `group`, so that they hold up no other client.
         """
         prompt = with_images(prompt, sampling.pop("images", None), raw)
-        if self._only_embeds:
+        if self.only_embeds:
             raise InputError(f"{self.checkpoint.name} only makes embeddings, and writes no text")
         mode = sampling.pop("expert_mode", None)
         mode = None if mode is None else self.params.checked_mode(mode)
