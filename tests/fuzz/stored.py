@@ -57,8 +57,9 @@ def layer_states(models, folder):
     seeds = []
     for variant in models.variants:
         checkpoint = models.checkpoint(variant)
-        shard, x = shard_of(checkpoint), np.ones((150, checkpoint.config.hidden), np.float32)
-        shard.forward(Batch(0, (Span(0, 0, 150, 0),), commits=(Commit(0, 140),)), x.copy())
+        shard, x = shard_of(checkpoint), np.ones((150, checkpoint.config.width), np.float32)
+        batch = Batch(0, (Span(0, 0, 150, 0),), commits=(Commit(0, 140),), ids=(1,) * 150)
+        shard.forward(batch, x.copy())
         seeds.append((shard, x[:2], list(layer_dumps.dump(shard, 0).values())))
 
     def feed(rng):
@@ -73,7 +74,7 @@ def layer_states(models, folder):
                     raise StateError(problem)
         _, committed, length = _EXTENT.unpack_from(dumps[0], HEAD_BYTES - _EXTENT.size)
         for start in length, committed:
-            shard.forward(Batch(0, (Span(0, start, 2, 1),)), x.copy())
+            shard.forward(Batch(0, (Span(0, start, 2, 1),), ids=(1, 1)), x.copy())
 
     return feed
 
