@@ -140,6 +140,7 @@ def test_native_products_match_transformers_once_it_rounds_their_inputs_too(vari
 
 
 @variants
+@pytest.mark.slow_unless(variant=tiny_models.ONE_OF_EACH_KIND)
 def test_quantised_native_logits_also_ignore_the_split_chunk_and_threads(variant):
     path, kinds = saved(variant, "gguf"), {"quant": "q8_0", "cache_type": "f16"}
     one_pass = Model(path, **kinds).logits()
