@@ -12,6 +12,7 @@ from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.files import digests
 from pipeline.model.manifest import ModelMismatch, check_config, describe, verify
+from pipeline.system.files import scratch
 from tests import tiny_models
 
 UP = "blk.1.ffn_up.weight"
@@ -105,6 +106,14 @@ def test_ranks_that_hash_one_file_at_once_all_start_warm(head, hashed):
     for names, manifest in zip(shares, cold, strict=True):
         assert verify(head, names, manifest) == []
     assert len(hashed) == 27
+
+
+def test_a_rank_leaves_the_record_that_another_is_writing(head, hashed, cache):
+    describe(head, head.layer_tensors(range(1)))
+    (folder,) = cache.glob("v1/digests/*")
+    with scratch(folder) as (unfinished, _):
+        describe(head, head.layer_tensors(range(1, 2)))
+        assert unfinished.exists()
 
 
 def test_a_damaged_cache_costs_one_rehash(head, hashed, cache):

@@ -96,6 +96,6 @@ def _save(folder: Path, state: str, digests: dict[Span, str]) -> None:
     content = json.dumps([[*span, digest] for span, digest in digests.items()])
     save_record(folder / f"{state}-{key_for(*digests)}", content.encode())
     with suppress(OSError):
-        for record in folder.glob("*-*"):
+        for record in folder.glob("[!.]*-*"):  # not what another rank is still writing
             if not record.name.startswith(state):  # of an earlier version of the file
                 record.unlink(missing_ok=True)
