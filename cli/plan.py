@@ -16,7 +16,6 @@ from rich.table import Table
 from rich.text import Text
 
 from pipeline import ContextParams
-from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.advice import Advice, advise, advise_on
 from pipeline.cluster.plan.choose import Choice
 from pipeline.cluster.plan.groups import slowest_exchange
@@ -24,7 +23,7 @@ from pipeline.cluster.plan.layout import DEPTH, PROMPT, Part
 from pipeline.cluster.plan.machines import Gpu, Links, Machine, Speeds
 from pipeline.comm.probe import LinkSpeed
 from pipeline.engine.image_feed import ImageEncoder, find_vision, room_on_head
-from pipeline.engine.lifecycle.builder import reads_disk
+from pipeline.engine.lifecycle.builder import first_that_fits
 from pipeline.engine.speculative.drafters import draft_memory
 from pipeline.errors import InputError
 from pipeline.model.encoder.bert_files import encoders_memory
@@ -32,6 +31,7 @@ from pipeline.model.lora.fit import open_model
 from pipeline.options import Converter, Option, number, read_table, shown_size, size, switch
 from pipeline.params import MAX_RANKS
 from pipeline.params.study import LinkShape
+from pipeline.placement import Plan
 
 from .bench_output import print_rich
 from .text_files import read_text
@@ -350,22 +350,15 @@ def _as_a_head_would(params: ContextParams, fresh: bool) -> Advice:
     tower = None if isinstance(vision, str) else ImageEncoder(vision, checkpoint.config, params)
     towers = [tower, None] if tower and tower.is_optional else [tower]
     drafts = [draft, 0] if draft and not params.draft_model else [draft]
-    rooms, best = [room_on_head(size, one) for one in towers for size in drafts], None
-    encoders = encoders_memory(params.encoder, params.quant)
-    for left in reversed(range(len(rooms))):
-        try:
-            on_device, other = rooms[-1 - left]
-            advice = advise(params, fresh, on_device, other + encoders)
-        except DoesNotFit:
-            if not (left or best):
-                raise
-        else:
-            if not reads_disk(advice.choice.plan):
-                return advice
-            best = best or advice
-        fresh = False
-    assert best
-    return best
+    rooms = [room_on_head(size, one) for one in towers for size in drafts]
+    encoders, advice = encoders_memory(params.encoder, params.quant), dict[int, Advice]()
+
+    def propose(option: int) -> Plan:
+        on_device, other = rooms[option]
+        advice[option] = advise(params, fresh and not option, on_device, other + encoders)
+        return advice[option].choice.plan
+
+    return advice[first_that_fits(len(rooms), propose)]
 
 
 def print_plan(flags: Namespace, options: dict[str, Any]) -> None:

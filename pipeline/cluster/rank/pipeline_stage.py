@@ -67,7 +67,7 @@ class PipelineStage:
     def _with_logits(self, link: StageLink, batch: Batch, x: Floats) -> Work:
         """Unless the link would change them, or the rows from which the head computes the rest."""
         lm_head, codec = self._runner.lm_head, link.encoder.codec
-        is_exact = codec.prefill == codec.decode == EXACT and not link.dumps
+        is_exact = codec.prefill == codec.decode == EXACT and not link.dump
         if not (lm_head and is_exact and 0 < len(x) <= LOGIT_ROWS):
             return batch._replace(logits=0), x
         x = np.hstack([x, lm_head.logits(x)])

@@ -64,7 +64,6 @@ class StageLink:
         self._arrivals: deque[int] = deque()  # while tracing, of the batches not yet decoded
         folder, model = endpoint.params.dump_folder, endpoint.params.model or info.model
         self.dump = Dump(folder, epoch, info.rank, info.ranks, model) if folder else None
-        self.dumps = bool(folder)
 
     def open(self) -> None:
         """Dial the next rank, which must know the epoch, and admit this machine, by now."""

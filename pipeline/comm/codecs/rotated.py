@@ -53,35 +53,34 @@ _Encode = Callable[[Floats, int, int], bytes | int]
 _Decode = Callable[[memoryview, Floats, int, int], int | None]
 
 
-def _counts(variance: Decimal) -> list[int]:
-    """How many states each symbol gets: a Gaussian round -1/2, out to 4.3 deviations."""
+def _counts(variance: Decimal, mirrored: bool) -> list[int]:
+    """How many states each symbol gets: a Gaussian round -1/2, out to 4.3 deviations.
+
+    It is round -1/4 for a `mirrored` code, which negates the odd points so that all are even.
+    """
     edge = int(variance.sqrt() * Decimal("4.3")) + 1
+    if mirrored:
+        fall = (-1 / (4 * variance)).exp()
+        weights = [fall ** (2 * k * k + k) for k in range(-edge, edge)]
+        return _apportioned(weights, STATES, range(edge // 2, edge // 2 + edge))
     fall = (-1 / (2 * variance)).exp()
-    weights = [fall ** (k * k + k) for k in range(edge)]
-    scale = STATES // 2 / sum(weights, Decimal(0))
-    counts = [max(round(weight * scale), 1) for weight in weights]
-    spare = STATES // 2 - sum(counts)
-    for k in range(abs(spare)):
-        counts[k % edge] += 1 if spare > 0 else -1
-    return counts[::-1] + counts
+    half = _apportioned([fall ** (k * k + k) for k in range(edge)], STATES // 2, range(edge))
+    return half[::-1] + half
 
 
-def _mirrored_counts(variance: Decimal) -> list[int]:
-    """As `_counts`, round -1/4: for a code that negates the odd points, so that all are even."""
-    edge = len(_counts(variance)) // 2
-    fall = (-1 / (4 * variance)).exp()
-    weights = [fall ** (2 * k * k + k) for k in range(-edge, edge)]
-    scale = STATES / sum(weights, Decimal(0))
+def _apportioned(weights: list[Decimal], total: int, common: range) -> list[int]:
+    """At least one each. The `common` symbols make up in turn for the rounding."""
+    scale = total / sum(weights, Decimal(0))
     counts = [max(round(weight * scale), 1) for weight in weights]
-    spare = STATES - sum(counts)
+    spare = total - sum(counts)
     for k in range(abs(spare)):
-        counts[edge // 2 + k % edge] += 1 if spare > 0 else -1
+        counts[common[k % len(common)]] += 1 if spare > 0 else -1
     return counts
 
 
 def _fill(table: Any, quarters: int, mirrored: bool) -> None:
     variance = Decimal(2**quarters).sqrt() / Decimal("17.0795")  # 2 pi e
-    counts = np.array((_mirrored_counts if mirrored else _counts)(variance))
+    counts = np.array(_counts(variance, mirrored))
     edge, firsts = len(counts) // 2, np.cumsum(counts) - counts
     table["edge"] = edge
     # The lattice has two points a symbol. The rest is the code's overhead, as measured.

@@ -290,29 +290,25 @@ class RingBuilder:
         propose = partial(self.propose, incarnations, partial(self.check_members, incarnations))
         if not (spares := [one for one in (self.spare_drafter, self.spare_tower) if one]):
             return propose()
-        options = [one for n in range(len(spares) + 1) for one in combinations(spares, n)]
-        best = None  # the least to give up
-        for given_up in options:
-            self._reserve(without=given_up)
+        plans: dict[int, Plan] = {}
+
+        def propose_without(option: int) -> Plan:
+            plans.clear()  # the planner goes by its latest
+            self._reserve(without=options[option])
             try:
-                plan = propose()
-            except DoesNotFit:
-                if best is None and given_up is options[-1]:
-                    raise
-                continue
+                plans[option] = propose()
             finally:
                 self._reserve()
-            if best is None or not reads_disk(plan):
-                best = given_up
-            if not reads_disk(plan):
-                break
-        assert best is not None
+            return plans[option]
+
+        options = [one for n in range(len(spares) + 1) for one in combinations(spares, n)]
+        best = options[chosen := first_that_fits(len(options), propose_without)]
         self._reserved = self._reserve(without=best)
         for spare in best:
             spare.give_way()
         self.spare_drafter = None if self.spare_drafter in best else self.spare_drafter
         self.spare_tower = None if self.spare_tower in best else self.spare_tower
-        return plan if best is given_up else propose()
+        return plans[chosen] if chosen in plans else propose()
 
     def reserve(self, draft: int, other: int) -> None:
         """As Planner.reserve. The sizes include those of what is spare."""
@@ -421,6 +417,18 @@ class RingBuilder:
         return answer
 
 
-def reads_disk(plan: Plan) -> bool:
-    budgets = ((one.weight_budget, one.expert_budget) for one in plan.assignments)
-    return any(pair != (None, None) for pair in budgets)
+def first_that_fits(options: int, propose: Callable[[int], Plan]) -> int:
+    """The first option whose plan reads nothing from disk, or else the first that has a plan."""
+    fitting: list[int] = []
+    for option in range(options):
+        try:
+            plan = propose(option)
+        except DoesNotFit:
+            if not fitting and option == options - 1:
+                raise
+            continue
+        budgets = ((one.weight_budget, one.expert_budget) for one in plan.assignments)
+        if all(pair == (None, None) for pair in budgets):
+            return option
+        fitting.append(option)
+    return fitting[0]
