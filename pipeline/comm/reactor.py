@@ -166,6 +166,13 @@ class Reactor:
             return False
         return True
 
+    def has_left(self, caller: PeerId, probe: str) -> bool:
+        """Whether a caller has gone, and all that it said has been read. It is sent `probe`.
+
+        A reply fails as soon as the connection closes, when a goodbye may still be in the queue.
+        """
+        return not self.reply(caller, probe) and not self._port.poll(0)
+
     def call_soon(self, function: Callable[[], object]) -> None:
         """Have the polling thread run `function`, unless the reactor closes first."""
         self._calls.put(function)

@@ -17,12 +17,36 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it stops proces
 ASK = {"messages": [{"role": "user", "content": "Why?"}], "max_tokens": 30}
 QUICK = "from pipeline.cluster.worker import standby; standby._TURN_S = 1.5"
 
+# A busy machine: the head has hung up by the time that its last messages are read.
+READS_LATE = """
+import time
+from pipeline.cluster.worker.worker import Worker
+tick = Worker._tick
+def late(self):
+    pause = 0.6 * bool(self._epoch and self._epoch.idle)
+    time.sleep(pause)
+    tick(self)
+    time.sleep(pause / 2)
+Worker._tick = late
+"""
+# A standby that has found no obstacle, and hears the head before it acts.
+DECIDES_LATE = """
+import time
+from pipeline.cluster.worker.standby import Standby
+def late(self, roster):
+    while self._watch.roster:
+        time.sleep(0.02)
+    return ""
+obstacle = Standby._obstacle
+Standby._obstacle = lambda self, roster: obstacle(self, roster) or late(self, roster)
+"""
+
 
 @pytest.fixture
 def start(launch, tiny, tmp_path):
     """A head, and workers of which the first `standbys` stand by."""
 
-    def start(workers, standbys=1, model=tiny, timeout=2, flags=()):
+    def start(workers, standbys=1, model=tiny, timeout=2, flags=(), setup=""):
         peers, ranks = free_peers(workers + 1), []
         for rank, name in enumerate(("desk", "attic", "cellar")[: workers + 1]):
             own = ["--peers", ",".join(peers), "--rank", rank, "--name", name, "-t", 1]
@@ -31,7 +55,7 @@ def start(launch, tiny, tmp_path):
                 own += ["-m", tiny, "--serve", 0, "--peer-timeout", timeout, *flags]
             elif rank <= standbys:
                 own += ["-m", model, "--standby", "--serve", 0]
-            ranks.append(launch(*own, setup=QUICK))
+            ranks.append(launch(*own, setup=QUICK + setup))
         head = Served(ranks[0]).await_health()
         for standby in ranks[1 : 1 + standbys] if model == tiny else ():
             standby.await_log("standing by for the head, desk")
@@ -114,6 +138,28 @@ def test_a_standby_that_slept_or_whose_head_was_stopped_on_purpose_stays_a_worke
     eventually(lambda: attic.err.count("waiting for the head") > waits, lambda: attic.err)
     assert cluster(Served(attic))["state"] == "standby"
     assert "taking over from" not in attic.err
+
+
+@pytest.mark.slow
+def test_a_standby_reads_a_heads_goodbye_before_it_takes_the_head_for_lost(start):
+    head, attic = start(1, timeout=4, setup=READS_LATE)
+    head.process.terminate()
+    head.process.ends(0)
+    eventually(lambda: attic.err.count("waiting for the head") == 2, lambda: attic.err)
+    assert cluster(Served(attic))["state"] == "standby"
+    assert "is lost" not in attic.err
+
+
+@pytest.mark.slow
+def test_a_goodbye_stops_a_takeover_that_is_being_prepared(start):
+    head, attic = start(1, timeout=1, setup=DECIDES_LATE)
+    head.process.send_signal(signal.SIGSTOP)
+    attic.await_log("preparing to take over")
+    head.process.terminate()
+    head.process.send_signal(signal.SIGCONT)
+    head.process.ends(0)
+    attic.await_log("not taking over, since a head has called")
+    assert cluster(Served(attic))["state"] == "standby"
 
 
 @pytest.mark.slow

@@ -121,10 +121,15 @@ class WorkerEpoch:
             self._fail(self._seen(error), Fault.WORK)
         return True
 
-    def tick(self) -> None:
+    def tick(self, is_wanted: bool = False) -> None:
+        """`is_wanted` says that another head asks, which need not wait for this one's goodbye."""
         head, timeout = self.info.name(0), self.params.peer_timeout
-        now = time.monotonic()
-        if not self._endpoint.reactor.reply(self._head, Tag.PONG):
+        now, reactor = time.monotonic(), self._endpoint.reactor
+        if (
+            not reactor.reply(self._head, Tag.PONG)
+            if is_wanted
+            else reactor.has_left(self._head, Tag.PONG)
+        ):
             self.leave(f"the head, {head}, is lost: its connection closed")
         elif now - self._heard > timeout:
             self.leave(f"the head, {head}, is lost: silent for {timeout:g} s")

@@ -72,9 +72,8 @@ class HeadWatch:
         if not (self.roster and self._caller):
             return False
         is_silent = time.monotonic() - self._heard > patience * self.roster.timeout
-        return (
-            self.has_failed or is_silent or not self._endpoint.reactor.reply(self._caller, Tag.PONG)
-        )
+        reactor = self._endpoint.reactor
+        return self.has_failed or is_silent or reactor.has_left(self._caller, Tag.PONG)
 
     def depose(self, run: int, successor: str) -> None:
         replaced = self._endpoint.replaced

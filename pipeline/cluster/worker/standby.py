@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 
 _ANSWER_S = 1.0  # that a live rank needs at most, to say who it is
 _TURN_S = 3.0  # that each standby leaves to the one before it
+_CALLED = "a head has called"
 # A standby's own flags that say where it stands as a worker, or that are the ring's to decide.
 _OF_THE_WORKER = (
     *("role", "rank", "peers", "bind", "listen", "join", "standby", "exchange_port"),
@@ -133,9 +134,8 @@ class Standby:
             self._known = roster.run
             log.info("standing by for the head, %s", roster.head)
             threading.Thread(target=self._quantise, args=[succession], daemon=True).start()
-        if not self._watch.is_lost(
-            1 - _patience(roster) / roster.timeout
-        ):  # the call takes the rest
+        silence = 1 - _patience(roster) / roster.timeout  # the call takes the rest of the timeout
+        if not self._watch.is_lost(silence):
             self._due, self._has_waited = None, False
         elif self._due is None:
             self._due = now + _TURN_S * succession.turn
@@ -159,6 +159,8 @@ class Standby:
     def _conclude(self, roster: Roster, obstacle: str) -> None:
         assert roster.succession
         self._is_trying, self._due = False, time.monotonic() + min(roster.timeout / 2, _TURN_S)
+        if self._watch.roster is not roster:  # it may have said goodbye meanwhile
+            obstacle = obstacle or _CALLED
         if not obstacle and roster.run not in self._endpoint.replaced:
             log.warning("taking over from the head, %s", roster.head)
             self._watch.depose(roster.run, self._name(roster.succession))
@@ -175,7 +177,7 @@ class Standby:
         if not has_ended and self._ask_head(succession.head, _patience(roster)):
             return "a head answers at its address"
         if self._watch.roster is not roster:
-            return "a head has called"
+            return _CALLED
         if not self._has_waited:
             log.warning("the head, %s, is lost; preparing to take over", roster.head)
         name = self._name(succession)

@@ -298,7 +298,7 @@ class Worker:
         if run is not None and (successor := self._endpoint.replaced.get(run)):
             return f"{successor} has replaced this head"
         if self._epoch and self._epoch.attach.run != run:
-            self._epoch.tick()  # a head that has just restarted need not wait for the timeout
+            self._epoch.tick(is_wanted=run is not None)  # the head may have just restarted
             self._drop_epoch_if_ended()
         if (other := self._other_head(run)) and (self._epoch or self._params.once):
             return f"this rank serves {other.process}"
