@@ -15,6 +15,7 @@ from rich.console import RenderableType
 
 from pipeline.cluster.worker.worker import Worker
 from pipeline.engine.api.engine import Engine
+from pipeline.engine.api.provenance import Provenance, provenance
 from pipeline.engine.output.tasks import Completion
 from pipeline.errors import InputError, PipelineError
 from pipeline.params import ContextParams
@@ -46,6 +47,7 @@ class CombinedReport(Report):
     memory: dict[str, dict[str, int]]  # the head's, by --expert-residency
     prefill_tokens_per_s: Speeds
     decode_tokens_per_s: Speeds
+    provenance: Provenance
 
     def parts(self) -> Iterator[RenderableType]:
         phases = {"prefill": self.prefill_tokens_per_s, "decode": self.decode_tokens_per_s}
@@ -105,7 +107,7 @@ def measure_combined(
                 progress(f"Round {seed + 1} of {runs}")
                 for mode in in_turn((COMBINED, SOLO), seed):
                     series[mode].append(run(engine, mode, seed))
-            memory["both"] = _memory(engine)
+            memory["both"], made = _memory(engine), provenance(engine, 0)
 
     pairs = [*zip(series[SOLO], series[COMBINED], strict=True), (series[SOLO][0], remote)]
     identical = all((a.tokens, a.logprobs) == (b.tokens, b.logprobs) for a, b in pairs)
@@ -115,7 +117,7 @@ def measure_combined(
         return Speeds(median(solo), median(both), getattr(remote, name), compare(both, solo))
 
     prefill, decode = speeds("prefill_tokens_per_s"), speeds("decode_tokens_per_s")
-    return CombinedReport(params.threads, identical, memory, prefill, decode)
+    return CombinedReport(params.threads, identical, memory, prefill, decode, made)
 
 
 def _memory(engine: Engine) -> dict[str, int]:

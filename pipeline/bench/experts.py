@@ -19,7 +19,8 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from pipeline.batch import Batch, Span
-from pipeline.engine.api.ring import Ring
+from pipeline.engine.api.engine import Engine
+from pipeline.engine.api.provenance import Provenance, provenance
 from pipeline.errors import InputError
 from pipeline.kernels.choose import threads_per_rank
 from pipeline.kernels.interface import Array, Bytes, Routes
@@ -149,6 +150,7 @@ class ExpertsReport(Report):
     identical: bool  # whether every run gave the same logits
     # The base's prefill time over the longer of the resident one and the drive's for those bytes.
     prefill_over_bound: Ratio | None
+    provenance: Provenance
 
     def describe_base(self) -> str:
         base = self.rows[0].setting
@@ -172,6 +174,7 @@ class ExpertsReport(Report):
             for row in self.rows
             for phase in ("prefill", "decode")
         ]
+        rows = [row | asdict(self.provenance) for row in rows]
         return csv_text(list(rows[0]), rows)
 
     def parts(self) -> Iterator[RenderableType]:
@@ -440,7 +443,7 @@ def measure_experts(
 
     progress("memory", steps - 1, steps)
     of_base = replace(params, **base.options())
-    memory = call_in_new_process("The run for memory", _memory, of_base, prompt, len(rest))
+    memory, made = call_in_new_process("The run for memory", _memory, of_base, prompt, len(rest))
     pieces, whole, _ = zip(*rates, strict=True)
     best, over_bound = list(map(max, rates)), None
     if warm != base:
@@ -469,6 +472,7 @@ def measure_experts(
         memory=memory,
         identical=len({sample.digest for runs in samples.values() for sample in runs}) == 1,
         prefill_over_bound=over_bound,
+        provenance=made,
     )
 
 
@@ -491,14 +495,14 @@ def _settings(options: ExpertsParams, experts: int, runner: _ExpertsRunner) -> l
     ]
 
 
-def _memory(params: ContextParams, prompt: list[int], generate: int) -> Memory:
+def _memory(params: ContextParams, prompt: list[int], generate: int) -> tuple[Memory, Provenance]:
     """For a new process, since a process's peak never falls."""
-    with Ring(params, draft="none") as ring:
-        ring.generate(prompt, max_tokens=generate, temp=0, ignore_eos=True)
-        rank = ring.ranks()[0]
+    with Engine(replace(params, draft="none")) as engine:
+        engine.generate(prompt, max_tokens=generate, temp=0, ignore_eos=True)
+        rank, made = engine.ranks()[0], provenance(engine, None)
     slots = int(rank.experts["slot_bytes"])
     parts = rank.idle_rss_bytes, rank.weight_bytes, slots, rank.peak_cache_bytes
-    return Memory(rank.peak_rss_bytes, *parts, rank.peak_rss_bytes - sum(parts))
+    return Memory(rank.peak_rss_bytes, *parts, rank.peak_rss_bytes - sum(parts)), made
 
 
 def _workload(

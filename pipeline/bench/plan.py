@@ -16,6 +16,7 @@ from pipeline.cluster.launch.shapers import Shapers
 from pipeline.cluster.plan import DoesNotFit
 from pipeline.cluster.plan.layout import ANSWER, DEPTH, PROMPT
 from pipeline.engine.api.engine import Engine
+from pipeline.engine.api.provenance import Provenance, provenance
 from pipeline.errors import PipelineError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.options import shown_size
@@ -26,7 +27,7 @@ from .output import Progress, Report, table
 from .params import MachineSettings, PlanParams
 from .process import call_in_new_process
 from .ratios import Ratio, compare
-from .ring_runs import RingRuns
+from .ring_runs import SEED, RingRuns
 from .workloads import DECODE, PREFILL, STREAMS, Sample, Workload
 
 _FINALISTS = 2
@@ -55,6 +56,7 @@ class PlanReport(Report):
     splits: list[Trial]
     best: list[int]
     of_best: Ratio  # the plan's speed, over the best split's in the same rounds
+    provenance: Provenance  # of the plan's first run
 
     def parts(self) -> Iterator[RenderableType]:
         rows = []
@@ -106,10 +108,13 @@ def _local_machines(
         yield own[0] | {"peers": peers, "bind": str(ports[0]), "on_failure": "fail"}
 
 
-def _run_head(options: dict[str, Any], workload: Workload) -> tuple[Sample, Plan, list[int]]:
+def _run_head(
+    options: dict[str, Any], workload: Workload
+) -> tuple[Sample, Plan, list[int], Provenance]:
     with Engine(ContextParams.of(**options | {"draft": "none"})) as engine:
         sample = RingRuns(engine).run(workload)
-        return sample, engine.start().plan, [rank.peak_rss_bytes for rank in engine.ranks()]
+        peaks = [rank.peak_rss_bytes for rank in engine.ranks()]
+        return sample, engine.start().plan, peaks, provenance(engine, SEED)
 
 
 def _splits(layers: int, ranks: int, step: int, may_drop: bool) -> list[list[int]]:
@@ -128,7 +133,7 @@ def measure_plan(params: ContextParams, bench: PlanParams, progress: Progress) -
 
     with _local_machines(params, machines) as head:
 
-        def run(trial: Trial, planned: bool) -> Plan:
+        def run(trial: Trial, planned: bool) -> tuple[Plan, Provenance]:
             options = head
             if not planned:
                 peers = [peer for peer, n in zip(head["peers"], trial.layers, strict=True) if n]
@@ -136,7 +141,9 @@ def measure_plan(params: ContextParams, bench: PlanParams, progress: Progress) -
                 options = head | {"peers": peers, "layer_split": shares, "optimize": None}
             # A new process for each head, since what a head holds when idle bears on its plan.
             workload = streams if many else request
-            sample, plan, peaks = call_in_new_process("The head", _run_head, options, workload)
+            sample, plan, peaks, made = call_in_new_process(
+                "The head", _run_head, options, workload
+            )
             held = dict(zip([head["peers"][0], *plan.members[1:]], plan.assignments, strict=True))
             trial.layers = [len(held[peer].layers) if peer in held else 0 for peer in head["peers"]]
             trial.peak_rss_bytes = peaks
@@ -147,10 +154,10 @@ def measure_plan(params: ContextParams, bench: PlanParams, progress: Progress) -
                 speed = ANSWER / (PROMPT / sample[PREFILL] + ANSWER / sample[DECODE])
             trial.speed.append(speed)
             progress(f"{_name(trial.layers, planned)}: {speed:.1f} tokens/s")
-            return plan
+            return plan, made
 
         chosen, tried = Trial([]), []
-        plan = run(chosen, True)
+        plan, made = run(chosen, True)
         step = bench.step or max(layers // 8, 1)
         for split in _splits(layers, len(machines), step, bool(params.optimize)):
             try:
@@ -168,4 +175,4 @@ def measure_plan(params: ContextParams, bench: PlanParams, progress: Progress) -
     best = max(finalists, key=lambda trial: median(trial.speed[1:]))
     of_best = compare(chosen.speed[1:], best.speed[1:])
     predicted = plan.prefill_rate, plan.decode_rate
-    return PlanReport(chosen, plan.notes, *predicted, tried, best.layers, of_best)
+    return PlanReport(chosen, plan.notes, *predicted, tried, best.layers, of_best, made)

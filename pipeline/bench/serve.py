@@ -21,9 +21,11 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from pipeline.engine.api.ring import Ring
+from pipeline.engine.api.engine import Engine
+from pipeline.engine.api.provenance import Provenance, provenance
 from pipeline.errors import InputError, PipelineError
 from pipeline.options import flag, shown_size
+from pipeline.params import ContextParams
 
 from .output import Progress, Report
 from .params import ServeParams
@@ -210,7 +212,7 @@ class Turns:
 
 
 def _measure_overhead(
-    client: Client, ring: Ring, streams: int, params: ServeParams, progress: Progress
+    client: Client, ring: Engine, streams: int, params: ServeParams, progress: Progress
 ) -> Overhead:
     """Streamed chats against `Generation.result()`, which is the API at its fastest."""
     random, count = Random(params.seed), params.decode_tokens
@@ -243,7 +245,7 @@ def _measure_overhead(
     return Overhead(streams, http, python, compare(http, python))
 
 
-def _measure_turns(client: Client, ring: Ring, params: ServeParams, progress: Progress) -> Turns:
+def _measure_turns(client: Client, ring: Engine, params: ServeParams, progress: Progress) -> Turns:
     """`ring` only counts tokens."""
     random = Random(params.seed)
     body = {"stream": True, "temperature": 0, "max_tokens": _TURN_TOKENS}
@@ -262,7 +264,7 @@ def _measure_turns(client: Client, ring: Ring, params: ServeParams, progress: Pr
     return Turns(prompt_tokens, first_s, second_s, computed, compare(first_s, second_s))
 
 
-def _long_chat(random: Random, ring: Ring, tokens: int) -> Messages:
+def _long_chat(random: Random, ring: Engine, tokens: int) -> Messages:
     """Longer than `tokens` by less than a sentence."""
     messages = _question(random, 1)
     while (missing := tokens - len(ring.tokenize(messages))) > 0:
@@ -455,6 +457,7 @@ class ServeReport(Report):
     overhead: list[Overhead]
     turns: Turns | None
     soak: Soak | None
+    provenance: Provenance
 
     def failure(self) -> str:
         return "the soak failed" if self.soak and not self.soak.passed else ""
@@ -487,7 +490,7 @@ def measure_server(
 
     overhead, turns, soak = [], None, None
     cached = {"prefix_cache": "on", **options}
-    ring = Ring(cached["model"], **cached)  # which only `overhead` starts
+    ring = Engine(ContextParams.of(**cached))  # which only `overhead` starts
     context, needs = ring.context, {"overhead": params.decode_tokens, "turns": params.chat_tokens}
     for part in params.parts:
         if (need := needs.get(part, 0) + _ROOM) > context:
@@ -508,4 +511,5 @@ def measure_server(
         places = 4 * params.clients
         with _started(command({"prefix_cache": _SOAK_CACHE, **options}, places)) as server:
             soak = _run_soak(server, solos, params, progress)
-    return ServeReport(overhead, turns, soak)
+    with Engine(ring.params) as alone:  # last, so that it takes nothing from what is timed
+        return ServeReport(overhead, turns, soak, provenance(alone, params.seed))

@@ -14,7 +14,8 @@ import numpy as np
 from rich.console import RenderableType
 
 from pipeline.cluster.protocol import RankReport
-from pipeline.engine.api.ring import Ring
+from pipeline.engine.api.engine import Engine
+from pipeline.engine.api.provenance import Provenance, provenance
 from pipeline.errors import InputError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.streaming.streamer import Images, folder_for
@@ -26,6 +27,7 @@ from .output import Progress, Report, table
 from .params import StreamingParams
 from .process import call_in_new_process
 from .ratios import Ratio, compare
+from .ring_runs import SEED
 
 _PIECE_BYTES = 4 << 20
 _THREADS = 4
@@ -102,6 +104,7 @@ class StreamingReport(Report):
     wide_drive_bytes_per_s: float  # into memory too large for the processor's cache
     disk_rate: int | None
     settings: list[Setting]
+    provenance: Provenance  # of the run with everything resident
 
     def parts(self) -> Iterator[RenderableType]:
         rate = self.disk_rate
@@ -130,6 +133,7 @@ class Trial(NamedTuple):
     output: tuple[list[int], list[float]]  # tokens, and their log probabilities
     tokens_per_s: float
     ranks: list[RankReport]
+    provenance: Provenance
 
 
 def run_trial(params: ContextParams, tokens: int) -> Trial:
@@ -139,11 +143,12 @@ def run_trial(params: ContextParams, tokens: int) -> Trial:
 
 def _trial(params: ContextParams, tokens: int) -> Trial:
     vocabulary = open_checkpoint(params.model).config.vocabulary
-    prompt = random.Random(0).choices(range(vocabulary), k=_PROMPT_TOKENS)
-    with Ring(params, draft="none") as ring:
+    prompt = random.Random(SEED).choices(range(vocabulary), k=_PROMPT_TOKENS)
+    with Engine(replace(params, draft="none")) as engine:
         # The first token comes from the prompt; each one after it is a decode step.
-        done = ring.generate(prompt, max_tokens=tokens + 1, temp=0, ignore_eos=True)
-        return Trial((done.tokens, done.logprobs), done.decode_tokens_per_s, ring.ranks())
+        done = engine.generate(prompt, max_tokens=tokens + 1, temp=0, ignore_eos=True)
+        output, ranks = (done.tokens, done.logprobs), engine.ranks()
+        return Trial(output, done.decode_tokens_per_s, ranks, provenance(engine, SEED))
 
 
 def measure_streaming(
@@ -215,4 +220,5 @@ def measure_streaming(
         wide_drive_bytes_per_s=median(wide_rates),
         disk_rate=params.disk_rate,
         settings=list(map(summary, settings)),
+        provenance=resident.provenance,
     )

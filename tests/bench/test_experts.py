@@ -6,6 +6,8 @@ import pytest
 
 from cli.bench import make_parser
 from pipeline import InputError
+from pipeline.model.checkpoint import open_checkpoint
+from pipeline.model.manifest import model_hash
 from tests.in_process import saved
 
 SHORT = ("-t", 1, "--prompt-tokens", 40, "-n", 4, "--runs", 2)
@@ -30,6 +32,7 @@ def test_the_sweep_counts_what_it_reads_and_draws_it(capsys, tmp_path):
     assert decode["hit_rate"] < rows["slots"]["decode"]["hit_rate"]
     assert rows["resident"]["decode"]["bytes_per_token"] == 0
     assert report["memory"]["slot_bytes"] == 2 * report["expert_bytes"]
+    assert report["provenance"]["model_hash"] == model_hash(open_checkpoint(str(model)))
     assert "18 slots" in plot.read_text()
 
 

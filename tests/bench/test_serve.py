@@ -64,6 +64,7 @@ def test_every_part_runs_on_a_real_server(tiny):
     report = json.loads(done.stdout)
     (overhead,), turns, soak = report["overhead"], report["turns"], report["soak"]
     assert overhead["ratio"]["paired"] == overhead["http"][0] / overhead["python"][0]
+    assert report["provenance"]["threads"] == [1, 1]
     assert turns["computed_tokens"][0] < 400 <= turns["prompt_tokens"][0]
     assert (soak["faults"], soak["passed"], done.returncode) == ([], True, 0)
     assert [len(rank["private_bytes"]) for rank in soak["memory"]] == [len(soak["times_s"])] * 2

@@ -24,10 +24,10 @@ def rank(weights, peak, streamed=0):
 
 def known_run(params, tokens):
     if not params.max_memory:
-        return Trial([1], 50, [rank(1000, 1100)] * 2)
+        return Trial([1], 50, [rank(1000, 1100)] * 2, None)
     if params.prefetch == "off":
-        return Trial([2], 2, [rank(400, 601, 600)] * 2)
-    return Trial([1], 4, [rank(400, 600, 600)] * 2)
+        return Trial([2], 2, [rank(400, 601, 600)] * 2, None)
+    return Trial([1], 4, [rank(400, 600, 600)] * 2, None)
 
 
 @pytest.fixture
@@ -74,6 +74,7 @@ def test_a_real_run_streams_what_exceeds_its_caps_and_keeps_its_output(tmp_path,
         ("one lap", 1),
         ("-lw 2", 8),
     ]
+    assert len(report["provenance"]["cuts"]) == 1
     assert report["memory_share"] == pytest.approx(0.6)
     for one in settings:
         assert (one["same_output"], one["within_caps"]) == (True, True)

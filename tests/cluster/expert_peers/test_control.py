@@ -111,6 +111,6 @@ def test_layer_mode(moe, peers, command):
 def test_the_bench_starts_its_own_peer(moe, command):
     sizes = ("--prompt-tokens", 16, "--decode-tokens", 2, "--runs", 1)
     result = command("combined", "-m", moe, "-t", 1, *sizes, "--json", program=bench)
-    assert result["identical"]
+    assert (result["identical"], result["provenance"]["threads"]) == (True, [1])
     assert result["prefill_tokens_per_s"]["ratio"]["paired"] > 0
     assert result["memory"]["peer"]["weight_bytes"] < result["memory"]["both"]["weight_bytes"]

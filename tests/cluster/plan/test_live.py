@@ -99,5 +99,6 @@ def test_the_bench_runs_the_plan_and_other_splits(tiny):
     study = program("bench", "-m", tiny, *machines, "--step", 7, "-n", 2, "--runs", 1, "--json")
     assert [trial["layers"] for trial in study["splits"]] == [[1, 6], [6, 1]]
     assert sum(study["plan"]["layers"]) == 7
+    assert study["provenance"]["threads"] == [1, 1]
     assert len(study["plan"]["speed"]) == 2
     assert study["predicted_decode"] < 1000  # since each token waits for that link
