@@ -4,6 +4,8 @@ import json
 
 from pipeline import ContextParams
 from pipeline.cluster.plan.costs import model_costs
+from pipeline.engine.image_feed import find_image_encoder
+from pipeline.engine.speculative.drafters import draft_memory
 from pipeline.errors import EncoderModelError
 from pipeline.model.check import check
 from pipeline.model.encoder.bert_files import describe_bert
@@ -24,6 +26,8 @@ def print_needs(params: ContextParams, as_json: bool) -> None:
     family = checkpoint.config.architecture
     contexts = {longest} if params.context else {min(_USUAL_CONTEXT, longest), longest}
     caches = {size: sum(layer.cache(size) for layer in costs.layers) for size in sorted(contexts)}
+    tower = find_image_encoder(checkpoint, params)
+    draft_bytes, image_bytes = draft_memory(params, checkpoint), tower.size if tower else 0
     if as_json:
         facts = {
             "model": checkpoint.name,
@@ -32,6 +36,8 @@ def print_needs(params: ContextParams, as_json: bool) -> None:
             "weight_type": costs.weight_type,
             "weight_bytes": costs.size,
             "caches": [{"context": tokens, "bytes": size} for tokens, size in caches.items()],
+            "draft_bytes": draft_bytes,
+            "image_bytes": image_bytes,
             "illegal_cuts": sorted(costs.illegal_cuts),
         }
         print(json.dumps(facts))
@@ -42,6 +48,9 @@ def print_needs(params: ContextParams, as_json: bool) -> None:
         print(f"Some layers share state, so it can be cut into at most {costs.most_stages} parts.")
     for tokens, size in caches.items():
         print(f"With the cache for {tokens:,} tokens, that is {shown_size(costs.size + size)}.")
+    for use, size in ("its draft layer", draft_bytes), ("images", image_bytes):
+        if size:
+            print(f"If the head has room, it takes {shown_size(size)} more for {use}.")
 
 
 def _print_encoder(params: ContextParams, as_json: bool) -> None:

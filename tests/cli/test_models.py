@@ -7,10 +7,12 @@ import pytest
 
 from cli.ctl import make_parser
 from cli.program import run_command
-from pipeline import InputError, Ring
+from pipeline import ContextParams, InputError, PipelineError, Ring
+from pipeline.engine.speculative.drafters import draft_memory
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.config import OUTPUT_NORM
-from tests import encoder_models, tiny_models
+from pipeline.model.vision import Vision
+from tests import draft_layers, encoder_models, tiny_models, vision_models
 from tests.in_process import saved
 from tests.model import mock_hub
 from tests.processes import eventually, free_peers
@@ -48,6 +50,7 @@ def test_a_check_downloads_no_weights_and_counts_the_bytes_of_the_real_ones(hub,
     assert "can run: qwen2, 3 layers" in ctl("check", model)
     assert hub.weight_downloads() == []
     assert facts["caches"] == [{"context": 128, "bytes": 128 * 3 * 2 * 32 * 2}]
+    assert (facts["draft_bytes"], facts["image_bytes"]) == (0, 0)
     real = open_checkpoint(model)
     loaded = [real.loaded(name, "q8_0") for name in real.all_tensors() if name != OUTPUT_NORM]
     assert facts["weight_bytes"] == sum(one.read_rows(0, one.height).size for one in loaded)
@@ -63,6 +66,34 @@ def test_a_check_names_what_keeps_a_model_from_running(hub, ctl, changes, cause)
     with pytest.raises(InputError, match=cause):
         ctl("check", "org/sharded")
     assert hub.weight_downloads() == []
+
+
+def test_a_check_counts_a_draft_layer_and_a_tower_without_downloading_them(hub, ctl, tmp_path):
+    draft_layers.save_safetensors(*draft_layers.build("glm4-moe"), tmp_path / "drafts")
+    vision_models.save("gemma3", vision_models.build("gemma3"), tmp_path / "sees")
+    hub.repos |= {f"org/{name}": tmp_path / name for name in ("drafts", "sees")}
+    drafts, sees = ctl("check", "org/drafts", "--json"), ctl("check", "org/sees", "--json")
+    assert "more for its draft layer" in ctl("check", "org/drafts")
+    assert "more for images" in ctl("check", "org/sees")
+    assert hub.weight_downloads() == []
+    assert drafts["draft_bytes"] == draft_memory(ContextParams.of(model=tmp_path / "drafts")) > 0
+    assert sees["image_bytes"] == Ring(tmp_path / "sees")._engine._encoder.size
+
+
+@pytest.mark.slow
+def test_a_plan_leaves_room_for_a_tower_unless_the_layers_need_it(ctl, tmp_path, monkeypatch):
+    vision_models.save("gemma3", vision_models.build("gemma3"), tmp_path)
+
+    def free(tower, *flags):
+        monkeypatch.setattr(Vision, "memory", lambda *_: tower)
+        plan = ctl("plan", "-m", tmp_path, "--max-memory", "4GiB", "--json", *flags)
+        return plan["ranks"][0]["free_bytes"] / 2**30
+
+    without = free(0, "--vision", "off")
+    assert free(1 << 30) == pytest.approx(without - 1, abs=0.25)
+    assert free(1 << 50) == pytest.approx(without, abs=0.25)
+    with pytest.raises(PipelineError, match="does not fit"):
+        free(1 << 50, "--vision", "on")
 
 
 def test_an_encoder_is_checked_and_pulled(hub, ctl, tmp_path):
