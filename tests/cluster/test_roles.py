@@ -45,7 +45,8 @@ def test_a_head_answers_on_listen_but_never_answers_an_answer(tiny, options):
 
 
 @pytest.mark.slow
-def test_sixteen_local_ranks_equal_one_and_outlive_some(tmp_path):
+def test_sixteen_local_ranks_equal_one_and_outlive_some(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.cluster.launch.local._FIRST_PAUSE_S", 300)  # so none returns
     model = tiny_models.build("llama", num_hidden_layers=16)
     path, others = tiny_models.save_safetensors(model, tmp_path), psutil.Process().children()
     with Ring(path, threads=1) as alone, Ring(path, local=16, peer_timeout=60) as ring:

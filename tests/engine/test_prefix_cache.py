@@ -1,5 +1,6 @@
 """Rings that keep prefixes give what others give, for less work, in bounded memory."""
 
+import itertools
 import random
 from functools import cache
 
@@ -7,7 +8,9 @@ import psutil
 import pytest
 
 from pipeline import CommParams, InputError, Ring
+from pipeline.cluster.launch import local
 from pipeline.engine.kv_cache.manager import REPLY_STRIDE, TAIL, CacheManager
+from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
 from tests.engine.oracles import Oracle, be_eager, draft_with
 from tests.in_process import saved
 from tests.tiny_models import EOS_ID
@@ -117,16 +120,21 @@ def test_no_draft_gets_into_a_kept_prefix(variant, kind, monkeypatch):
             assert done.cached_tokens > at - 2 * REPLY_STRIDE
 
 
-def test_a_recurrent_models_cache_fills_again_after_a_recovery():
+def test_a_recurrent_models_cache_fills_again_after_a_recovery(monkeypatch):
     others, prompt = psutil.Process().children(), words(100, 0)
+    logits, calls = EmbeddingAndLmHead.logits, itertools.count()
+
+    def counted(self, x):  # on the engine's thread, which a reader of the stream may lag behind
+        if next(calls) == 40:
+            worker.kill()
+        return logits(self, x)
+
+    monkeypatch.setattr(local, "_FIRST_PAUSE_S", 300)  # its return would empty the cache
     with ring_of("qwen3.5", local=2) as ring:
         (worker,) = (one for one in psutil.Process().children() if one not in others)
         ring.generate(prompt, max_tokens=1)
-        interrupted = ring.stream(prompt, max_tokens=600, **GREEDY)
-        for count, _ in enumerate(interrupted):
-            if count == 40:
-                worker.kill()
-        said = prompt + checked("qwen3.5", interrupted.result()).tokens
+        monkeypatch.setattr(EmbeddingAndLmHead, "logits", counted)
+        said = prompt + checked("qwen3.5", ring.generate(prompt, max_tokens=600, **GREEDY)).tokens
         assert ring.recoveries == 1
         for again, cached in (prompt, len(prompt) - TAIL), ([*said, 1], len(said) - 1):
             done = checked("qwen3.5", ring.generate(again, max_tokens=3, **GREEDY))
