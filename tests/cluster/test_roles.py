@@ -46,12 +46,12 @@ def test_a_head_answers_on_listen_but_never_answers_an_answer(tiny, options):
 
 @pytest.mark.slow
 def test_sixteen_local_ranks_equal_one_and_outlive_some(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.cluster.launch.local._FIRST_PAUSE_S", 300)  # so none returns
     model = tiny_models.build("llama", num_hidden_layers=16)
     path, others = tiny_models.save_safetensors(model, tmp_path), psutil.Process().children()
     with Ring(path, threads=1) as alone, Ring(path, local=16, peer_timeout=60) as ring:
         expected = alone.generate(PROMPT, **GREEDY).logprobs
         assert (ring.generate(PROMPT, **GREEDY).logprobs, len(ring.ranks())) == (expected, 16)
+        monkeypatch.setattr("pipeline.cluster.launch.local.WorkerProcess.start", lambda self: None)
         for worker in [one for one in psutil.Process().children() if one not in others][::5]:
             worker.kill()
         assert (ring.generate(PROMPT, **GREEDY).logprobs, len(ring.ranks())) == (expected, 13)

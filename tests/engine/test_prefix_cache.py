@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from pipeline import CommParams, InputError, Ring
-from pipeline.cluster.launch import local
+from pipeline.cluster.launch.local import WorkerProcess
 from pipeline.engine.kv_cache.manager import REPLY_STRIDE, TAIL, CacheManager
 from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
 from tests.engine.oracles import Oracle, be_eager, draft_with
@@ -129,10 +129,10 @@ def test_a_recurrent_models_cache_fills_again_after_a_recovery(monkeypatch):
             worker.kill()
         return logits(self, x)
 
-    monkeypatch.setattr(local, "_FIRST_PAUSE_S", 300)  # its return would empty the cache
     with ring_of("qwen3.5", local=2) as ring:
         (worker,) = (one for one in psutil.Process().children() if one not in others)
         ring.generate(prompt, max_tokens=1)
+        monkeypatch.setattr(WorkerProcess, "start", lambda self: None)  # a return empties the cache
         monkeypatch.setattr(EmbeddingAndLmHead, "logits", counted)
         said = prompt + checked("qwen3.5", ring.generate(prompt, max_tokens=600, **GREEDY)).tokens
         assert ring.recoveries == 1
