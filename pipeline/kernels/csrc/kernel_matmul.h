@@ -77,6 +77,30 @@ INLINE void stream_tiles(FormId id, Form f, const Panel panels[], const Activati
     }
 }
 
+/* As stream_tiles, for one token and a form whose chunks have one block in each stripe.
+ * Addresses then only need adding to, which shows in the time where arithmetic is the bound. */
+INLINE void stream_chunks(Form f, const Panel panels[], const Activations *x, float *restrict out) {
+    const int ahead = weights_ahead(1, f.bits);
+    ROLLED_FOR (int p = 0; p < 2; p++, out += PANEL) {
+        TileSums sums;
+        Tile tile = begin_tile(1, 1, x, 0, 0, out, sums);
+        const uint8_t *first = block_at(f, panels[p], 0);
+        const size_t stripe = panels[p].stripe_bytes;
+        tile.headers[0] = header_at(f, panels[p], 0);
+        for (int left = x->blocks; left > 0; left -= STRIPES, first += block_bytes(f)) {
+            prefetch_weights(tile.headers[0], ahead / 3, 1);
+            hold_factors(f, &tile, 0);
+            tile.headers[0] += header_bytes(f);
+            ROLLED_FOR (int i = 0; i < STRIPES; i++, tile.x[0]++) {
+                tile.blocks[0] = first + i * stripe;
+                prefetch_weights(tile.blocks[0], ahead, block_bytes(f));
+                multiply_block(f, &tile, sums);
+            }
+        }
+        end_tile(&tile, 0, sums, out);
+    }
+}
+
 /* Spreads the fetching of the next slab evenly over the work on this one: a burst would stall. */
 typedef struct {
     const Panel *panels;
@@ -155,6 +179,8 @@ INLINE void multiply_quantised(FormId id, Form f, const Panel panels[], const Ac
         f.affine = (Affine){0, SCALE_BF16, MIDDLE, 8};
         return stream_tiles(id, f, panels, x, 1, out);
     }
+    if (x->tokens == 1 && id == FORM_INT4 && 1 << f.affine.span == STRIPES)
+        return stream_chunks(f, panels, x, out);
     if (x->tokens == 1) return stream_tiles(id, f, panels, x, 1, out);
     if (x->tokens == 2 && STREAM_TILE > 2) return stream_tiles(id, f, panels, x, 2, out);
     if (x->tokens <= 4 && STREAM_TILE > 4) return stream_tiles(id, f, panels, x, 4, out);
