@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.cluster.head.coordinator import PresetInfo
 from pipeline.cluster.rank.admin import alias_of
 from pipeline.engine.api.embedding import Encoder
-from pipeline.errors import EncoderModelError, InputError
+from pipeline.errors import EncoderModelError, InputError, PipelineError
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.options import flag
 from pipeline.params import ContextParams, SamplingParams
@@ -42,7 +42,7 @@ class Catalogue:
         is_given = bool(self._path or options.get("model"))
         self.offers_pulled = params.serve_pulled or params.allow_pull or not is_given
         self._has_several = bool(self._path) or self.offers_pulled
-        self._falls_back = params.model_fallback or not self._has_several
+        self.always_falls_back = params.model_fallback
         for name in filter(options.get, ("trace", "dump_folder") * self._has_several):
             raise InputError(f"{flag(name)} records one model, so it conflicts with presets")
         self.encoders: dict[str, Encoder] = {}  # by alias. They run beside whichever is loaded
@@ -131,7 +131,7 @@ class Catalogue:
             return None, False
         if preset := self.look_up(name):
             return preset, False
-        if self._falls_back:
+        if self.always_falls_back or not self._has_several:
             return None, True
         raise self.unknown(name)
 
@@ -169,17 +169,17 @@ class Catalogue:
             pulled[name] = earlier
         self.presets = configured | pulled
 
-    def _first(self) -> Preset:
-        """-m is an alias, or a model that joins the presets."""
+    def _first(self) -> Preset | None:
+        """-m is an alias, or a model that joins the presets. An encoder waits for a request."""
         presets, model = list(self.presets.values()), self._options.get("model")
         if presets and not model:
-            return next((preset for preset in presets if preset.is_first), presets[0])
+            return _first_for_the_ring(sorted(presets, key=lambda preset: not preset.is_first))
         if model in self.presets:
             if self._lora:
                 raise InputError(f"--lora: -m names the preset [{model}], so put lora = FILE there")
             if self._mmproj:
                 raise InputError(f"--mmproj: -m names the preset [{model}], so put it there")
-            return self.presets[model]
+            return _first_for_the_ring([self.presets[model]])
         params = ContextParams.of(**self._options, lora=self._lora, mmproj=self._mmproj)
         alias = alias_of(open_checkpoint(params.model).name)
         if namesake := self.presets.get(alias):
@@ -189,3 +189,15 @@ class Catalogue:
             return namesake
         self._own = {alias: Preset(alias, params, self._sampling)}
         return self._own[alias]
+
+
+def _first_for_the_ring(presets: list[Preset]) -> Preset | None:
+    for preset in presets:
+        try:
+            open_checkpoint(preset.params.model)
+        except EncoderModelError:
+            continue
+        except PipelineError:
+            pass  # which loading reports, with the preset's line
+        return preset
+    return None

@@ -46,10 +46,12 @@ class Embedders:
         name = name if name in catalogue.presets else name.removesuffix(":latest")
         preset, _ = await models.resolve(name)
         fitting = [a for a, one in catalogue.encoders.items() if one.pooler.is_scorer == scores]
+        may_stand_in = len(fitting) < 2 and (scores or catalogue.always_falls_back)
+        if name and not (preset or may_stand_in):  # two models' vectors must not meet in one index
+            known = " or ".join(fitting or catalogue.offered)
+            message = f"there is no model {name!r:.200} on this server; try {known}"
+            raise ApiError(404, message, "model_not_found", "model")
         if fitting and not preset:
-            if name and len(fitting) > 1:  # vectors of two models must not meet in one index
-                message = f"there is no model {name!r:.200}; try {' or '.join(fitting)}"
-                raise ApiError(404, message, "model_not_found", "model")
             yield fitting[0], catalogue.encoders[fitting[0]]
             return
         if not preset and len(catalogue.presets) != 1:  # or the answer would change with each swap

@@ -464,6 +464,9 @@ def _card_of(params: ContextParams) -> Card:
 
 
 def _cannot_load(preset: Preset, error: BaseException, serving: str = "") -> ApiError:
+    if isinstance(error, EncoderModelError):
+        message = f"{preset.alias} is an encoder, which only embeds or reranks"
+        return ApiError(400, message, "invalid_value", "model")
     reason = str(error) if isinstance(error, PipelineError | OSError) else repr(error)
     message = f"cannot load {preset.alias}: {reason.removesuffix('.')}"
     if serving:

@@ -170,6 +170,8 @@ async def test_only_a_decoder_takes_the_ring_from_the_chat_model(
             np.testing.assert_array_equal(await vector(http, "a", "vectors"), models.embed("a"))
             assert "makes no embeddings" in await vector(http, "a", chat)
             assert "no embedding model to use by default" in await vector(http, "a", ADA)
+            refusal = await http.post("/v1/completions", json={"model": "vectors", "prompt": "a"})
+            assert (refusal.status_code, "is an encoder" in refusal.text) == (400, True)
             assert await loaded() == chat
             with Ring(models.folder / "decoder", threads=1) as ring:
                 np.testing.assert_array_equal(await vector(http, "a", "decoder"), ring.embed("a"))
@@ -184,3 +186,21 @@ async def test_a_limit_on_memory_is_kept(models, tiny, tmp_path):
         assert "as --encoder" in await vector(http, "a", "late")
         http._transport.app.state.memory.limit = lambda: 900_000
         assert "for its vectors" in await vector(http, ["a"] * 2000, "vectors")
+
+
+@pytest.mark.parametrize("name", ["vectors", "decoder"])
+async def test_no_model_embeds_under_anothers_name_unless_its_owner_says_so(models, name):
+    async with serving({"model": models.folder / name}) as http:
+        assert f"no model 'e5' on this server; try {name}" in await vector(http, "a", "e5")
+    async with serving({"model": models.folder / name}, model_fallback=True) as http:
+        np.testing.assert_array_equal(await vector(http, "a", "e5"), await vector(http, "a", name))
+
+
+@pytest.mark.parametrize(("has_chat", "options"), [(True, {}), (False, {}), (True, {"model": "e"})])
+async def test_an_encoder_may_be_the_first_preset(models, tiny, tmp_path, has_chat, options):
+    text = f"[e]\nmodel = {models.folder}/vectors\n" + f"[chat]\nmodel = {tiny}\n" * has_chat
+    (presets := tmp_path / "models.ini").write_text(text)
+    async with serving(options, models_preset=presets) as http:
+        np.testing.assert_array_equal(await vector(http, "a", "e"), models.embed("a"))
+        if has_chat:
+            assert await who_answers(http, "chat") == "chat"
