@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from pipeline.errors import InputError
-from pipeline.model.vision.decode import MAX_IMAGE_BYTES
+from pipeline.model.vision.decode import MAX_IMAGE_BYTES, ORIENTATION
 from pipeline.options import shown_size
 
 
@@ -20,12 +22,14 @@ def image_bytes(image: Any) -> bytes:
     if not hasattr(image, "getbands"):
         raise InputError(f"an image is a path, bytes or a PIL image, not {type(image).__name__}")
     try:  # A PNG keeps every pixel, and the rotation of a photo that has only been opened.
-        exif = image.getexif()
-        if image.mode in ("CMYK", "YCbCr", "HSV", "F"):
+        exif = Image.Exif()  # without the other tags, which Pillow may fail to write
+        exif[ORIENTATION] = image.getexif().get(ORIENTATION, 1)
+        if image.mode in ("CMYK", "YCbCr", "HSV", "F", "RGBX"):
             image = image.convert("RGB")
         image.save(file := io.BytesIO(), "PNG", exif=exif, compress_level=1)
-    except (OSError, ValueError) as error:
-        raise InputError(f"the PIL image cannot be read: {error}") from None
+    except Exception as error:  # for a file that is closed, Pillow fails a bare assertion
+        why = str(error) or "its file was closed before it was loaded"
+        raise InputError(f"the PIL image cannot be read: {why}") from None
     return file.getvalue()
 
 

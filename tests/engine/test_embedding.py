@@ -99,6 +99,13 @@ def test_bad_input_is_named(tmp_path):
                 ring.embed(texts, **options)
         cut = ring.embed(["a " * 10**6, "a " * 8], truncate=True)
         np.testing.assert_array_equal(cut[0], cut[1])
+        for truncate in False, True:  # its tokens fit, however many its characters are
+            sparse = ring.embed((one for one in [" " * 5000 + "a", "a"]), truncate=truncate)
+            np.testing.assert_array_equal(sparse[0], sparse[1])
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("pipeline.engine.api.embedding._MOST_CHARACTERS", 4500)
+            with pytest.raises(InputError, match="first 4500 characters are only 0 tokens"):
+                ring.embed(" " * 5000 + "a", truncate=True)
         with pytest.raises(InputError, match="only embeds or reranks"):
             ring.generate("a")
     for options, named in ({"local": 2}, "no workers"), ({"lora": tmp_path}, "no --lora"):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
+from pipeline.engine.image_sources import image_bytes
 from pipeline.errors import InputError
 from pipeline.model.vision.decode import MAX_IMAGE_BYTES, decode, measure
 
@@ -62,6 +63,26 @@ def test_a_photo_is_turned_upright(format, orientation):
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     assert measure(data) == upright.size == ((48, 64) if orientation > 4 else (64, 48))
     assert decode(data).tobytes() == upright.tobytes()
+
+
+def test_a_png_may_give_its_rotation_after_its_pixels():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    early, plain = saved(noise(), "PNG", exif=exif), saved(noise(), "PNG")
+    start = early.index(b"eXIf") - 4
+    late = plain[:-12] + early[start : early.index(b"IDAT") - 4] + plain[-12:]
+    assert measure(late) == (48, 64)
+    assert decode(late).tobytes() == decode(early).tobytes()
+
+
+def test_a_pil_image_keeps_its_rotation_beside_an_odd_tag_and_a_closed_one_is_named(tmp_path):
+    tags = (0x0112, 3, 1, b"\6\0\0\0"), (0x011A, 2, 3, b"72\0\0")  # a resolution, as text
+    exif = b"Exif\0\0II*\0\x08\0\0\0\2\0" + b"".join(struct.pack("<HHI4s", *one) for one in tags)
+    (path := tmp_path / "odd.jpg").write_bytes(saved(noise(), "JPEG", exif=exif + bytes(4)))
+    with Image.open(path) as opened, Image.open(path) as unread:
+        assert measure(image_bytes(opened)) == (48, 64)
+    with pytest.raises(InputError, match="closed"):
+        image_bytes(unread)
 
 
 @pytest.mark.filterwarnings("ignore:.*EXIF")

@@ -35,7 +35,7 @@ from .engine import Engine
 Check = Callable[[], None]  # called now and then, and may raise to stop the work
 
 _TEXTS_AT_ONCE, _SHORT = 64, 1 << 12  # for the tokenizer; a longer text goes alone, in characters
-_MOST_CHARACTERS_A_TOKEN = 64
+_MOST_CHARACTERS_A_TOKEN, _MOST_CHARACTERS = 64, 1 << 20  # the greater of the two is read
 _SETTLED = 64  # tokens before a cut in a text, which it cannot change
 _ROLES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 _CHECK_EVERY_S = 0.2
@@ -59,11 +59,13 @@ class Embedder:
         dimensions: int | None = None,
         truncate: bool = False,
     ) -> Floats:
+        texts = list(texts)
         return self.compute(self.texts(texts, prompt_name, truncate), len(texts), dimensions)
 
     def rerank(self, query: str, documents: Sequence[str], truncate: bool = False) -> list[float]:
         if isinstance(documents, str):
             raise InputError("the documents are a list of texts, not one text")
+        documents = list(documents)
         scores = self.compute(self.pairs(query, documents, truncate), len(documents))
         return [float(score) for score in scores[:, 0]]
 
@@ -159,17 +161,23 @@ class Embedder:
         self, texts: Iterable[str], prompt: str, truncate: bool = False
     ) -> Iterator[list[int]]:
         """Of a text that is too long, only enough to show that and to fill the context."""
-        most = _MOST_CHARACTERS_A_TOKEN * self.context
+        most = max(_MOST_CHARACTERS_A_TOKEN * self.context, _MOST_CHARACTERS)
         for some in _in_runs(texts):
             for text in some:
                 check_unicode(text)
-                if len(text) > max(most, _SHORT):
+                if len(text) > most:
                     self._refuse_unless(truncate, f"a text of {len(text)} characters")
-            some = [prompt + text[: max(most, _SHORT)] for text in some]
-            some = [text.lower() for text in some] if self.pooler.lowers_case else some
-            short = iter(self.framing.encode([text for text in some if len(text) <= _SHORT]))
-            for text in some:
-                yield next(short) if len(text) <= _SHORT else self._first_tokens(text)
+            read = [prompt + text[:most] for text in some]
+            read = [text.lower() for text in read] if self.pooler.lowers_case else read
+            short = iter(self.framing.encode([text for text in read if len(text) <= _SHORT]))
+            for whole, text in zip(some, read, strict=True):
+                ids = next(short) if len(text) <= _SHORT else self._first_tokens(text)
+                if len(whole) > most and len(ids) < self.context:
+                    raise InputError(
+                        f"a text cannot be cut: its first {most} characters are only {len(ids)} "
+                        "tokens, and no more are read"
+                    )
+                yield ids
 
     def _first_tokens(self, text: str) -> list[int]:
         size = max(_SHORT, 4 * self.context)

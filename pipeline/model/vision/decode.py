@@ -20,7 +20,7 @@ MAX_ASPECT = 200
 _MAX_SCANS = 100  # of a progressive JPEG, each a pass over the picture. Encoders write about ten
 _MAX_READS = 1 << 17  # a few for each marker or chunk, of which a sound file has some thousands
 
-_ORIENTATION = 0x0112
+ORIENTATION = 0x0112
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -85,7 +85,7 @@ def measure(data: bytes) -> Size:
     kind = _format(data)
     with _damage_explained(kind):
         image = _open(data, kind)
-        size = Size(*image.size[:: -1 if _orientation(image) > 4 else 1])
+        size = Size(*image.size[:: -1 if _orientation(image, data) > 4 else 1])
         _check_whole(image, data, kind)
     return size
 
@@ -95,7 +95,7 @@ def decode(data: bytes) -> Image.Image:
     kind = _format(data)
     with _damage_explained(kind):
         image = _open(data, kind)
-        turn = _UPRIGHT.get(_orientation(image))  # first: loading may find further metadata
+        turn = _UPRIGHT.get(_orientation(image, data))
         image.load()
         picture = _as_rgb(image)
     return picture if turn is None else picture.transpose(turn)
@@ -178,13 +178,26 @@ def _check_whole(image: ImageFile.ImageFile, data: bytes, kind: str) -> None:
             raise EOFError
 
 
-def _orientation(image: Image.Image) -> int:
+def _orientation(image: Image.Image, data: bytes) -> int:
     """EXIF's, or 1 where that is absent or unreadable, as in a picture viewer."""
     with suppress(Exception):
-        # The PNG plugin's own method would decode the picture.
-        if (value := Image.Image.getexif(image).get(_ORIENTATION)) in _UPRIGHT:
+        if isinstance(image, _Png):  # whose own method would decode the picture
+            image = Image.Image()
+            image.info = _png_metadata(data)
+        if (value := image.getexif().get(ORIENTATION)) in _UPRIGHT:
             return int(value)
     return 1
+
+
+def _png_metadata(data: bytes) -> dict[Any, Any]:
+    """Some programs write it after the pixels."""
+    stream = PngImagePlugin.PngStream(file := _File(data))
+    file.seek(8)
+    while (chunk := stream.read())[0] != b"IEND":
+        if chunk[0] in (b"eXIf", b"tEXt", b"zTXt", b"iTXt"):
+            stream.call(*chunk)
+        file.seek(chunk[1] + chunk[2] + 4)
+    return stream.im_info
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
