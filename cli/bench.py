@@ -383,9 +383,9 @@ def _codec_jobs(
         raise InputError(f"{flag(name)} goes before the --, since the report is made here")
     if hasattr(first, "plot_by"):
         raise InputError("--plot-by does not fit a sweep over hosts, which plots against speed")
-    for name in ("window_rows", "token_rows") if len(params.settings) > 1 else ():
+    for name in ("window_rows", "token_rows", "resume") if len(params.settings) > 1 else ():
         if name in vars(first):
-            raise InputError(f"each setting would replace the file of {flag(name)}; run them apart")
+            raise InputError(f"each setting would use the one file of {flag(name)}; run them apart")
     for setting in distinct(params.settings, machines, getattr(first, "comm_datatype", "sparse")):
         peers = ring_flags(ranks_of(setting, machines))
         line = ["codecs", *words, *flags_of(setting), *peers, "--json"]

@@ -28,7 +28,7 @@ from pipeline.options import integer
 from pipeline.params import MAX_RANKS
 from pipeline.system.processes import SHIELDED
 
-from .codecs.report import COMPLETE, PROVENANCE_COLUMNS, CodecsReport, Row
+from .codecs.report import COMPLETE, PROVENANCE_COLUMNS, CodecsReport, Row, codec_label
 from .journal import Journal
 from .output import Progress, Report, csv_text, table
 from .params import HostsParams
@@ -394,7 +394,8 @@ def _facts(result: dict[str, Any], job: Job, ring: Sequence[Host]) -> dict[str, 
     prompt = hashlib.sha256(str(result.get("prompt_tokens")).encode()).hexdigest()[:16]
     facts[f"text{texts}"] = [made.get("text_hash", prompt), made.get("choices_hash")]
     for row in (row for row in result.get("rows", ()) if not row["error"]):
-        facts[f"version of {row['datatype']}{at('comm-plugin')}"] = row["plugin_hashes"]
+        name = codec_label(row["datatype"], None) + at("comm-plugin", "comm-calibration")
+        facts[f"version of {name}"] = [row["datatype"], row["plugin_hashes"]]
     if not any(word.startswith("--optimize") for word in job.head):  # which may reorder the ranks
         for rank, host in enumerate(ring[: len(made["processors"])]):
             facts[f"processor on {host.address}"] = made["processors"][rank]

@@ -22,7 +22,13 @@ from pipeline.bench.codecs import passes, windows
 from pipeline.bench.codecs.candidates import candidates, placements
 from pipeline.bench.codecs.plot import draw
 from pipeline.bench.codecs.report import CodecsReport, Row, with_fronts
-from pipeline.bench.codecs.statistics import GroupedMean, TokenMean, paired, pareto_front
+from pipeline.bench.codecs.statistics import (
+    GroupedMean,
+    TokenMean,
+    paired,
+    paired_shares,
+    pareto_front,
+)
 from pipeline.bench.codecs.windows import Windows
 from pipeline.bench.journal import Journal
 from pipeline.bench.output import check_writable, write_file
@@ -139,6 +145,20 @@ def test_one_window_takes_its_error_from_blocks():
     lone = GroupedMean()
     lone.add(3, 2)
     assert (lone.mean, lone.standard_error) == (1.5, None)
+
+
+def test_a_few_changed_answers_are_no_proof():
+    theirs = [True] * 100
+    value, low, high = paired_shares([False] * 4 + theirs[4:], theirs)  # McNemar's p is 0.125
+    assert (value, low, high) == pytest.approx((-0.04, -0.0857, 0.0072), abs=1e-4)
+    assert paired_shares([False] * 12 + theirs[12:], theirs).high < 0
+
+
+def test_a_row_that_decodes_with_another_type_is_off_the_decode_front():
+    row = replace(SWEEP[0], tokens_per_s=1, decode_tokens_per_s=1, link_datatypes=["rot4"])
+    for decoded, is_on in ("rot4", True), ("f32", False):
+        (marked,) = with_fronts([replace(row, decode_datatypes=[decoded], pareto_decode=False)])
+        assert (marked.pareto_prefill, marked.pareto_decode) == (True, is_on)
 
 
 def test_a_paired_interval_covers_the_truth_though_windows_differ_far_more():

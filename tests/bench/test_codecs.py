@@ -50,6 +50,20 @@ for name, offset in {offsets}.items():
     options = {{"offset": CodecOption(offset)}}
     register_codec(name, lambda x, _: x.tobytes(), decode, options=options)
 """
+FIRST_ROWS = """
+import numpy as np
+from pipeline import register_codec
+
+def encode(x, context):
+    header, context.state["has_begun"] = bytes(0 if context.state else 64), True
+    return x.tobytes() + header
+
+def decode(payload, context):
+    shape = context.rows, context.width
+    return np.frombuffer(payload, np.float32, np.prod(shape)).reshape(shape)
+
+register_codec("first", encode, decode, stateful=True)
+"""
 
 
 def plugin(path, **offsets):
@@ -331,12 +345,37 @@ def test_a_planned_ring_keeps_its_links_and_its_first_cuts(tiny, text, tmp_path,
         (made, None, "started"),
         (made, (2, 5), "started"),
         (replace(made, cuts=[3]), (2, 5), r"cuts \[3\], and those had \[2\]"),
+        (replace(made, processors=["p"]), (2, 5), "one rank, and so no link"),
     ]:
         monkeypatch.setattr("pipeline.bench.codecs.measure.provenance", MagicMock(return_value=now))
         with pytest.raises(InputError, match=cause):
             parsed.command(parsed)
         (params,) = opened.call_args.args
         assert (params.layer_split, params.tensor_parallel) == (split, 1)
+    for now, cuts, cause in [
+        (replace(made, cuts=[1, 4, 5]), 2, "--cuts 2 cannot be kept"),
+        (replace(made, cuts=[4], devices=["e"] * 2), 4, "another devices"),
+    ]:
+        monkeypatch.setattr("pipeline.bench.codecs.measure.provenance", MagicMock(return_value=now))
+        parsed.cuts = str(cuts)
+        with pytest.raises(InputError, match=cause):
+            parsed.command(parsed)
+
+
+@pytest.mark.slow
+def test_laps_and_a_codecs_state_are_a_real_runs_and_a_refusal_keeps_the_files(
+    launch, tiny, text, tmp_path
+):
+    (codec := tmp_path / "first.py").write_text(FIRST_ROWS)
+    flags = "-m", tiny, "-f", text, *FLAGS, "--local", 2, "-lw", 2, "--windows", 2, "-n", REPLY
+    flags += "--comm-plugin", codec, "--resume", tmp_path / "sweep", "--csv", tmp_path / "rows.csv"
+    exact, own = bench(launch, *flags, "--comm-datatype", "first", "--json").json()
+    links = len(exact["cuts"]) + 1
+    assert exact["bytes_per_token"] == own["bytes_per_token"] == links * 4 * HIDDEN > 8 * HIDDEN
+    finished = (tmp_path / "rows.csv").read_text()
+    other = {"PIPELINE_ISA": "none"}
+    assert bench(launch, *flags, "--comm-datatype", "first,f16", env=other).wait(60)
+    assert (tmp_path / "rows.csv").read_text() == finished
 
 
 def test_the_manual_has_every_field_and_flag():

@@ -15,7 +15,9 @@ import pytest
 
 from cli.bench import make_parser
 from pipeline import InputError
+from pipeline.bench import hosts
 from pipeline.bench.hosts import HostsReport, Run, distinct, parse_hosts
+from pipeline.bench.journal import Journal
 from pipeline.bench.params import HostsParams
 from pipeline.comm.keys import create_key_file
 from tests.networks import networks
@@ -50,7 +52,8 @@ def test_hosts_get_addresses():
         ("--hosts a,b --codecs -- -m m -f t --csv r.csv", "--csv goes before"),
         ("--hosts a,b --codecs -- -m m -f t --link 5mbit", "--link does not fit"),
         ("--hosts a,b --codecs -- -m m -f t --plot-by bits", "--plot-by does not fit"),
-        ("--hosts a,b --codecs --sweep t=1,2 -- -m m -f t --token-rows r", "would replace"),
+        ("--hosts a,b --codecs --sweep t=1,2 -- -m m -f t --token-rows r", "the one file"),
+        ("--hosts a,b --codecs --sweep t=1,2 -- -m m -f t --resume r", "the one file"),
         ("--hosts a,b --codecs --program x -- -m m -f t", "needs --bench-program"),
         ("--hosts a", "--model is required"),
         ("--hosts a --output /no/such/folder.csv -- -m m", "--output: cannot write"),
@@ -69,6 +72,18 @@ def test_settings_that_change_nothing_are_left_out():
     assert [" ".join(one.values()).strip() for one in settings] == [
         *("1", "2 f16", "2 sparse 10", "2 sparse 25")
     ]
+
+
+def test_a_resumed_sweep_is_refused_with_a_changed_calibration_file(tmp_path):
+    def facts(digest):
+        row = {"datatype": f"own:means=m.npz@{digest * 16}", "error": None, "plugin_hashes": []}
+        row |= {"release": "", "model_hash": "", "processors": []}
+        return hosts._facts({"rows": [row]}, hosts.Job({}, [], []), [])
+
+    with Journal(str(tmp_path / "sweep"), "hosts", dict) as journal:
+        journal.agree(facts("a"))
+        with pytest.raises(InputError, match=r"another version of own:means=m\.npz"):
+            journal.agree(facts("b"))
 
 
 def test_cells_stay_text():

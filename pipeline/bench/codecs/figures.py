@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .candidates import Candidate
 from .choices import Question
 from .passes import Reply, Scores
-from .statistics import Estimate, GroupedMean, TokenMean, paired
+from .statistics import Estimate, GroupedMean, TokenMean, paired, paired_shares
 
 _POSITION_BINS = 8
 WINDOW_COLUMNS = (
@@ -89,7 +89,7 @@ def comparison(
         difference, ratio = paired(ours, theirs, seed)
         found |= _interval("kl_difference", difference) | _interval("kl_ratio", ratio)
         if own.logprobs and baseline.logprobs:
-            difference, _ = paired(_right(own, questions), _right(baseline, questions), seed)
+            difference = paired_shares(_right(own, questions), _right(baseline, questions))
             found |= _interval("accuracy_difference", difference)
     return found
 
@@ -156,6 +156,8 @@ def _speeds(replies: Sequence[Reply]) -> dict[str, Any]:
     if decode.size:
         found |= _mean("decode_tokens_per_s", decode)
         found["bytes_per_token"] = fmean(reply.bytes_per_token for reply in replies) or None
+        links = zip(*(reply.datatypes for reply in replies), strict=True)
+        found["decode_datatypes"] = ["+".join(sorted({*link})) for link in links]
     return found | {"prompt_tokens": replies[0].prompt_tokens}
 
 

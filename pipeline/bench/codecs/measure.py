@@ -25,7 +25,7 @@ from pipeline.errors import InputError, PipelineError
 from pipeline.model.lora.fit import open_model
 from pipeline.model.manifest import model_hash
 from pipeline.model.tokenizer import load_tokenizer
-from pipeline.options import flag
+from pipeline.options import flag, pick
 from pipeline.params import ContextParams
 from pipeline.params.study import LinkShape, StudyOptions
 
@@ -33,7 +33,7 @@ from . import figures, passes
 from .candidates import Candidate, candidates, placements
 from .choices import Question
 from .figures import Records
-from .passes import Answers, Reference, Reply, Scores, WindowPass
+from .passes import Answers, Reference, Reply, Scores
 from .report import KEY_COLUMNS, PROVENANCE_COLUMNS, CodecsReport, Row, cuts_text, with_fronts
 from .windows import Text, Windows
 
@@ -75,7 +75,8 @@ def measure_codecs(
     try:
         sweep.run()
     except BaseException:
-        if rows := sweep.rows():
+        # A resumed sweep that got nowhere must not replace the files of the one that finished.
+        if sweep.has_measured and (rows := sweep.rows()):
             log.warning("the sweep did not finish; these rows cover the windows that it did")
             yield from sweep.reports(rows)
         raise
@@ -123,6 +124,7 @@ class _CodecSweep:
         self._core: EngineCore | None = None
         self._warm: set[Candidate] = set()
         self._rings = self._finished_places = 0
+        self.has_measured = False
 
     def run(self) -> None:
         rows = self._windows.size - self._first - 1
@@ -167,10 +169,11 @@ class _CodecSweep:
             if one not in self._warm:
                 passes.warm_up(core, tokens[: self._first])
                 self._warm.add(one)
-            with WindowPass(core, tokens, self._first) as window:
-                records: list[Record] = [window.scores(reference, one is exact)] if scores else []
-                if replies:
-                    records.append(window.reply(self._decode_tokens, self._config.width))
+            records: list[Record] = []
+            if scores:
+                records.append(passes.score(core, tokens, self._first, reference, one is exact))
+            if replies:
+                records.append(passes.reply(core, tokens[: self._first + 1], self._decode_tokens))
             return records
 
         for position, one in enumerate((*listed, *unlisted)):
@@ -228,6 +231,7 @@ class _CodecSweep:
             self._journal.agree({f"result of f32 on {where}": _digest([record.packed.hex()])})
         if (key := self._key(type(record), place, one, index)) not in self._journal.results:
             self._journal.add(key, record)
+            self.has_measured |= one is not None
 
     def _open_ring(self, place: _Place) -> EngineCore:
         self._rings += 1
@@ -248,13 +252,20 @@ class _CodecSweep:
             params = replace(params, layer_split=tuple(b - a for a, b in pairwise(edges)))
         engine = self._ring.enter_context(open_ring(params))
         made = provenance(engine, None)
+        if len(made.processors) < 2:
+            raise InputError("the plan has one rank, and so no link for a codec. Add --use-all.")
+        if place.cuts and tuple(made.cuts) != place.cuts:
+            raise InputError(
+                f"--cuts {cuts_text(place.cuts)} cannot be kept: with its laps or groups, this "
+                f"ring is cut at {cuts_text(made.cuts) or 'no layer'}"
+            )
         for name, then in asdict(earlier.provenance).items() if earlier else ():
             if (now := getattr(made, name)) != then:
                 raise InputError(
                     f"this ring's results would not compare with the earlier ones: it has {name} "
                     f"{now}, and those had {then}"
                 )
-        self._journal.agree({"processors": made.processors, "threads": made.threads})
+        self._journal.agree(pick(vars(made), ["processors", "devices", "threads"]))
         self._keep(place, None, 0, _Machines(made))
         self._core = engine.start()
         return self._core

@@ -55,6 +55,7 @@ class Reply(Struct, tag="reply"):
     tokens: list[int]
     decode_s: float  # from the first of them to the last
     bytes_per_token: float  # on all links together
+    datatypes: list[str] = []  # of its tokens, on each link
 
 
 class Answers(Struct, tag="answers"):
@@ -102,41 +103,37 @@ def warm_up(core: EngineCore, tokens: list[int]) -> None:
     _run(core, _Greedy(Request(prompt := tokens[:_WARM_UP_TOKENS], len(prompt) - 1), 2))
 
 
-class WindowPass(contextlib.AbstractContextManager["WindowPass"]):
-    """One window under the ring's present codec. Making it times the prompt, up to `first`.
+def score(
+    core: EngineCore, tokens: list[int], first: int, reference: Reference, record: bool
+) -> Scores:
+    """The predictions from position `first` on. With `record`, they become the reference."""
+    before = core.reports()
+    task = _Comparing(Request(tokens[:-1], first), tokens[first + 1 :], reference, record)
+    packed = np.array(_run(core, task), "<f8").tobytes()
+    return Scores(packed, _traffic(before, core.reports()))
 
-    That is an ordinary prompt, with one row of logits. Scoring then sends every row back to the
-    head, and through the output matrix and `Reference`, so it is not timed.
+
+def reply(core: EngineCore, prompt: list[int], count: int) -> Reply:
+    """It is two turns, so that the traffic can be read between them.
+
+    The second goes on where the first ended, since a rewind would empty a codec's state.
     """
-
-    def __init__(self, core: EngineCore, tokens: list[int], first: int) -> None:
-        self._core, self._tokens, self._prompt = core, tokens, tokens[: first + 1]
-        self._before, self._pin = core.reports(), Pin()
-        began = time.perf_counter()
-        self._logits = _run(core, _Prefilling(Request(list(self._prompt), first, self._pin)))
-        self._first_token_s = time.perf_counter() - began
-
-    def __exit__(self, *_: object) -> None:
-        self._core.unpin(self._pin)
-
-    def scores(self, reference: Reference, record: bool) -> Scores:
-        """Call this before `reply`. With `record`, the predictions become the reference."""
-        known = len(self._prompt)
-        request = Request(self._tokens[:-1], known, self._pin)
-        task = _Comparing(request, self._tokens[known:], reference, record)
-        task.take(self._logits)
-        packed = np.array(_run(self._core, task), "<f8").tobytes()
-        return Scores(packed, _traffic(self._before, self._core.reports()))
-
-    def reply(self, count: int, width: int) -> Reply:
-        tokens, decode_s, size = list[int](), 0.0, 0.0
-        if count:
-            before = self._core.reports()
-            request = Request(list(self._prompt), len(self._prompt) - 1, self._pin)
-            tokens, decode_s = _run(self._core, _Greedy(request, count))
-            links = _traffic(before, self._core.reports())
-            size = sum(link.bytes * width / link.values for link in links)
-        return Reply(len(self._prompt), self._first_token_s, tokens, decode_s, size)
+    pin, began = Pin(), time.perf_counter()
+    try:
+        tokens = _run(core, _Greedy(Request(list(prompt), len(prompt) - 1, pin), 1))
+        first_token_s = time.perf_counter() - began
+        if count < 2:
+            return Reply(len(prompt), first_token_s, tokens[:count], 0.0, 0.0)
+        request = Request([*prompt, *tokens], len(prompt), pin)
+        request.prompt_length = len(prompt)  # so that its last token is coded as a generated one
+        before, began = core.reports(), time.perf_counter()
+        tokens = _run(core, _Greedy(request, count))
+        decode_s, after = time.perf_counter() - began, core.reports()
+    finally:
+        core.unpin(pin)
+    size = sum(link.bytes for link in _traffic(before, after)) / (count - 1)
+    datatypes = [rank.decode_datatype for rank in after if rank.datatype]
+    return Reply(len(prompt), first_token_s, tokens, decode_s, size, datatypes)
 
 
 def answer(core: EngineCore, questions: Sequence[Sequence[tuple[list[int], int]]]) -> Answers:
@@ -165,26 +162,17 @@ def _run(core: EngineCore, task: Task[Result]) -> Result:
     return task.outcome.result()
 
 
-class _Prefilling(Task[Floats]):
-    """A request whose result is the logits after its prompt."""
-
-    def take(self, logits: Floats) -> None:
-        self.outcome.set_result(logits.copy())
-
-
-class _Greedy(Task[tuple[list[int], float]]):
-    """A request for the likeliest tokens, past any end token, and the time after the first."""
+class _Greedy(Task[list[int]]):
+    """A request for the likeliest tokens, past any end token."""
 
     def __init__(self, request: Request, count: int) -> None:
         super().__init__(request)
-        self._count, self._began = count, 0.0
+        self._count = count
 
     def take(self, logits: Floats) -> None:
         self.request.append(int(logits.argmax()))
-        now, tokens = time.perf_counter(), self.request.tokens[self.request.prompt_length :]
-        self._began = self._began or now
-        if len(tokens) == self._count:
-            self.outcome.set_result((tokens, now - self._began))
+        if len(tokens := self.request.tokens[self.request.prompt_length :]) == self._count:
+            self.outcome.set_result(tokens)
 
 
 class _Comparing(Task[list[tuple[float, float, bool]]]):

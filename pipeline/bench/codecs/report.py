@@ -60,6 +60,7 @@ class Row:
     setting: str | None = None  # of a sweep over hosts
 
     bytes_per_token: float | None = None  # of a generated token, on all links
+    decode_datatypes: list[str] | None = None  # `auto` may choose others than for a prompt
     prompt_tokens: int = 0
     first_token_s: float | None = None
     first_token_s_standard_error: float | None = None
@@ -109,6 +110,11 @@ class Row:
         return codec_label(self.datatype, self.sparse_percentage)
 
     @property
+    def decodes_otherwise(self) -> bool:
+        """Then its KL, which is that of a prompt's datatypes, does not go with its decode speed."""
+        return bool(self.decode_datatypes and self.decode_datatypes != self.link_datatypes)
+
+    @property
     def network(self) -> tuple[str | None, str | None]:
         """The rows of one network compete for its Pareto fronts."""
         return self.setting, self.link
@@ -125,7 +131,10 @@ def with_fronts(rows: Sequence[Row]) -> list[Row]:
             rivals = {
                 at: (row.kl, getattr(row, speed))
                 for at, row in enumerate(rows)
-                if row.network == network and row.kl is not None and getattr(row, speed)
+                if row.network == network
+                and row.kl is not None
+                and getattr(row, speed)
+                and not (phase == "decode" and row.decodes_otherwise)
             }
             for at, is_on in zip(rivals, pareto_front(list(rivals.values())), strict=True):
                 marked[at] = replace(marked[at], **{f"pareto_{phase}": is_on})  # type: ignore[arg-type]
@@ -219,6 +228,9 @@ class CodecsReport(Report):
                 short[where] = row.windows
             if row.link_datatypes and AUTO in row.datatype.split("/"):
                 yield f"{row.label} chose {'/'.join(row.link_datatypes)}{where and f' at {where}'}."
+                if row.decodes_otherwise:
+                    types = "/".join(row.decode_datatypes or ())
+                    yield f"It decoded with {types}, which its bits and its KL do not cover."
         for where, windows in short.items():
             yield f"At {where}, the figures are from {windows} windows."
 

@@ -79,10 +79,9 @@ def paired(ours: ArrayLike, theirs: ArrayLike, seed: int) -> tuple[Estimate, Est
     pairs = np.array([ours, theirs], np.float64)
     count, (above, below) = pairs.shape[1], pairs.mean(axis=1).tolist()
     difference, ratio = Estimate(above - below), Estimate(above / below if below else None)
-    # Pairs that all differ alike, as when no answer changes, would give a false certainty.
+    # Pairs that all differ alike would give a false certainty.
     if count < MIN_PAIRS or not np.ptp(pairs[0] - pairs[1]):
         return difference, ratio
-    # Equal pairs are drawn as one, so that thousands of right or wrong answers cost little.
     distinct, repeats = np.unique(pairs, axis=1, return_counts=True)
     draws = np.random.default_rng(seed).multinomial(count, repeats / count, _RESAMPLES)
     aboves, belows = distinct @ draws.T / count
@@ -91,6 +90,18 @@ def paired(ours: ArrayLike, theirs: ArrayLike, seed: int) -> tuple[Estimate, Est
     if belows.all():
         ratio = Estimate(ratio.value, *np.quantile(aboves / belows, ends).tolist())
     return difference, ratio
+
+
+def paired_shares(ours: Sequence[bool], theirs: Sequence[bool]) -> Estimate:
+    """The difference of two shares of the same questions, with Bonett and Price's interval.
+
+    Few answers change under a good codec, and a bootstrap is then far too sure.
+    """
+    changes, count = np.subtract(ours, theirs, dtype=int), len(ours) + 2
+    gained, lost = ((int(np.sum(changes == sign)) + 1) / count for sign in (1, -1))
+    centre = gained - lost
+    reach = NormalDist().inv_cdf(0.975) * math.sqrt((gained + lost - centre**2) / count)
+    return Estimate(float(changes.mean()), max(centre - reach, -1), min(centre + reach, 1))
 
 
 def _tail(count: int) -> float:
