@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from safetensors.torch import load, load_file, save_file
 
@@ -16,7 +17,7 @@ from pipeline.engine.output.tasks import Scoring
 from pipeline.engine.sessions import read_header
 from pipeline.engine.speculative.layer_drafter import LayerProposer
 from pipeline.model.vision import Vision
-from tests import draft_layers, vision_models
+from tests import adapters, draft_layers, vision_models
 from tests.cluster.test_recovery import struck
 from tests.engine.oracles import Oracle, be_eager, draft_with
 from tests.image_chats import OTHER, TALL, WIDE, said, seeing, watch_tower
@@ -287,3 +288,19 @@ def test_a_ring_that_cannot_see_says_why(folder, tiny, monkeypatch):
             ring.generate("What?", images=[WIDE])
     with pytest.raises(PipelineError, match="does not fit"), Ring(folder, vision="on"):
         pass
+
+
+@pytest.mark.parametrize("variant", ["smolvlm"])
+@pytest.mark.parametrize("module", ["connector.modality_projection.proj", "vision_model.q_proj"])
+def test_an_adapter_that_changes_the_tower_keeps_images_out(folder, variant, tmp_path, module):
+    pairs = adapters.factors(vision_models.build(variant))
+
+    def ring_with(b):
+        tower = {f"model.{module}": (torch.ones(4, 8), torch.full((8, 4), b))}
+        return Ring(folder, threads=1, lora=adapters.save_peft(tmp_path / str(b), pairs | tower))
+
+    with ring_with(0.0) as untouched, ring_with(0.5) as changed:
+        assert untouched.generate("What?", images=[WIDE], max_tokens=1).tokens
+        assert changed.score("Only text.") == untouched.score("Only text.")
+        with pytest.raises(InputError, match="also changes the vision tower"):
+            changed.generate("What?", images=[WIDE])

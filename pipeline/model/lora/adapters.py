@@ -26,6 +26,7 @@ class Adapters:
 
     tensors: Mapping[str, Tensor]  # on a worker that was sent them, only those of its layers
     digest: str  # of them all
+    of_tower: str = ""  # one that also changes the vision tower, which is not done here
 
     def of(self, matrices: Iterable[str]) -> dict[str, Tensor]:
         """The tensors that go with these matrices."""

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,10 +34,10 @@ _IN_GGUF = re.compile(r"(.+)\.weight\.lora_([ab])")
 _TEXT_MODEL = re.compile(
     r"^(model\.)?(language_model|text_model|backbone)\.(model\.)?|^(?=layers\.)"
 )
-# Text passes through none of these, so what an adapter does to them changes no logit.
+# Text passes through none of these, so what an adapter does to them changes none of its logits.
 _OTHER_MODALITY = re.compile(
-    r"(base_model\.model\.)?(model\.)?(visual|vision_tower|vision_model|audio_tower"
-    r"|multi_modal_projector|embed_vision|embed_audio)\."
+    r"(base_model\.model\.)?(model\.)?(audio_tower|embed_audio|(?P<images>visual|vision_tower"
+    r"|vision_model|multi_modal_projector|connector|embed_vision))\."
 )
 _VARIANTS = {
     "use_dora": "DoRA",
@@ -70,6 +71,7 @@ class AdapterFile(NamedTuple):
     label: str
     architecture: str | None  # a GGUF's, and None for PEFT
     modules: dict[str, Module]
+    changes_tower: bool = False
 
 
 def read_adapter(name: str) -> AdapterFile:
@@ -161,7 +163,15 @@ def _from_peft(keys: Settings, tensors: dict[str, Tensor]) -> AdapterFile:
         if (plain := _TEXT_MODEL.sub("model.", name) + ".weight") in modules:
             raise InputError(f"{keys.label} adapts {plain[:200]} twice.")
         modules[plain] = Module(a, b, scale)
-    return AdapterFile(keys.label, None, modules)
+    return AdapterFile(keys.label, None, modules, any(starmap(_changes_tower, tensors.items())))
+
+
+def _changes_tower(name: str, tensor: Tensor) -> bool:
+    """Training on text alone leaves the tower's B factors at zero."""
+    if not (match := _OTHER_MODALITY.match(name)) or not match["images"] or ".lora_A." in name:
+        return False
+    tensor.require_weights()
+    return bool(tensor.floats().any())
 
 
 def _refuse_variants(keys: Settings) -> None:

@@ -59,10 +59,13 @@ def with_lora(checkpoint: Checkpoint, lora: Sequence[str]) -> Checkpoint:
     if not lora:
         return checkpoint
     terms: dict[str, list[_Term]] = defaultdict(list)
+    of_tower = ""
     for text in lora:
         path, scale = without_scale(text)
         try:
-            for name, term in _terms(checkpoint, read_adapter(path), float(scale[1:] or 1)):
+            file = read_adapter(path)
+            of_tower = file.label if file.changes_tower else of_tower
+            for name, term in _terms(checkpoint, file, float(scale[1:] or 1)):
                 terms[name].append(term)
         except InputError as error:
             raise InputError(f"--lora: {error}") from None
@@ -74,7 +77,7 @@ def with_lora(checkpoint: Checkpoint, lora: Sequence[str]) -> Checkpoint:
             tensors[name + B] = _joined([b for _, b in pairs], 1)
         else:
             tensors[name + DELTA] = reduce(summed, (term.whole for term in own))
-    return checkpoint.with_adapters(Adapters(tensors, digest_of(tensors)))
+    return checkpoint.with_adapters(Adapters(tensors, digest_of(tensors), of_tower))
 
 
 def _takes_factors(config: ModelConfig, name: str) -> bool:

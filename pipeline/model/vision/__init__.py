@@ -49,6 +49,11 @@ def open_vision(
         found = find_tower(checkpoint, mmproj)
     except InputError as error:
         raise CannotSee(str(error)) from error
+    if checkpoint.adapters and (adapter := checkpoint.adapters.of_tower):
+        raise CannotSee(
+            f"this ring takes no images: the adapter {adapter} also changes the vision tower, "
+            "which --lora does not do. Merge it into its base model, and run that."
+        )
     return Vision(found.family.within(image_tokens), checkpoint, found)
 
 
