@@ -4,10 +4,11 @@ import json
 
 from pipeline import ContextParams
 from pipeline.cluster.plan.costs import model_costs
-from pipeline.engine.image_feed import find_image_encoder
-from pipeline.engine.speculative.drafters import draft_memory
-from pipeline.errors import EncoderModelError
-from pipeline.model.check import check
+from pipeline.engine.image_feed import ImageEncoder, find_vision
+from pipeline.engine.speculative.drafters import draft_memory, find_draft_layer
+from pipeline.errors import EncoderModelError, InputError
+from pipeline.model.check import check, check_part
+from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.encoder.bert_files import describe_bert
 from pipeline.model.lora.fit import with_lora
 from pipeline.options import shown_size
@@ -26,8 +27,8 @@ def print_needs(params: ContextParams, as_json: bool) -> None:
     family = checkpoint.config.architecture
     contexts = {longest} if params.context else {min(_USUAL_CONTEXT, longest), longest}
     caches = {size: sum(layer.cache(size) for layer in costs.layers) for size in sorted(contexts)}
-    tower = find_image_encoder(checkpoint, params)
-    draft_bytes, image_bytes = draft_memory(params, checkpoint), tower.size if tower else 0
+    draft_bytes, no_drafts = _draft_needs(checkpoint, params)
+    image_bytes, no_images = _image_needs(checkpoint, params)
     if as_json:
         facts = {
             "model": checkpoint.name,
@@ -38,6 +39,8 @@ def print_needs(params: ContextParams, as_json: bool) -> None:
             "caches": [{"context": tokens, "bytes": size} for tokens, size in caches.items()],
             "draft_bytes": draft_bytes,
             "image_bytes": image_bytes,
+            "draft_problem": no_drafts,
+            "image_problem": no_images,
             "illegal_cuts": sorted(costs.illegal_cuts),
         }
         print(json.dumps(facts))
@@ -48,9 +51,35 @@ def print_needs(params: ContextParams, as_json: bool) -> None:
         print(f"Some layers share state, so it can be cut into at most {costs.most_stages} parts.")
     for tokens, size in caches.items():
         print(f"With the cache for {tokens:,} tokens, that is {shown_size(costs.size + size)}.")
-    for use, size in ("its draft layer", draft_bytes), ("images", image_bytes):
+    for use, size in ("drafts", draft_bytes), ("images", image_bytes):
         if size:
             print(f"If the head has room, it takes {shown_size(size)} more for {use}.")
+    for title, problem in ("No draft layer", no_drafts), ("No images", no_images):
+        if problem:
+            print(f"{title}: {problem}")
+
+
+def _draft_needs(checkpoint: Checkpoint, params: ContextParams) -> tuple[int, str]:
+    """The bytes, or else why a draft layer that it has would go unused."""
+    try:
+        if layer := find_draft_layer(params, checkpoint):
+            check_part(layer)
+    except InputError as error:
+        if params.draft_model:
+            raise
+        return 0, str(error)
+    return draft_memory(params, checkpoint), ""
+
+
+def _image_needs(checkpoint: Checkpoint, params: ContextParams) -> tuple[int, str]:
+    """The bytes, or else why images would be refused."""
+    if isinstance(vision := find_vision(checkpoint, params), str):
+        return 0, vision
+    try:
+        check_part(vision.checkpoint)
+    except InputError as error:
+        return 0, str(error)
+    return ImageEncoder(vision, checkpoint.config, params).size, ""
 
 
 def _print_encoder(params: ContextParams, as_json: bool) -> None:

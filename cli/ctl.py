@@ -143,7 +143,8 @@ def _add_model_commands(commands: Commands) -> None:
     check = new_command(commands, "check", _check, about, more=more)
     check.add_argument("checked", metavar="MODEL", help="a hub id, a GGUF file or a folder")
     check.add_argument("--json", action="store_true", help="print one JSON object")
-    unused = ContextParams.options().keys() - {"lora", "context", "quant", "cache_type"}
+    used = {"lora", "context", "quant", "cache_type", "draft", "vision", "mmproj", "image_tokens"}
+    unused = ContextParams.options().keys() - used
     add_options(check, ContextParams, without=unused)
 
     about = "download a model, or its latest version"

@@ -22,7 +22,7 @@ from pipeline.cluster.plan.groups import slowest_exchange
 from pipeline.cluster.plan.layout import DEPTH, PROMPT, Part
 from pipeline.cluster.plan.machines import Gpu, Links, Machine, Speeds
 from pipeline.comm.probe import LinkSpeed
-from pipeline.engine.image_feed import find_image_encoder, room_on_head
+from pipeline.engine.image_feed import ImageEncoder, find_vision, room_on_head
 from pipeline.engine.lifecycle.builder import first_that_fits
 from pipeline.engine.speculative.drafters import draft_memory
 from pipeline.errors import InputError
@@ -345,7 +345,9 @@ def _table(*headings: str) -> Table:
 
 def _as_a_head_would(params: ContextParams, fresh: bool) -> Advice:
     """With room for a draft layer and a vision tower, unless the model's own layers need it."""
-    draft, tower = draft_memory(params), find_image_encoder(open_model(params), params)
+    checkpoint, draft = open_model(params), draft_memory(params)
+    vision = find_vision(checkpoint, params)
+    tower = None if isinstance(vision, str) else ImageEncoder(vision, checkpoint.config, params)
     towers = [tower, None] if tower and tower.is_optional else [tower]
     drafts = [draft, 0] if draft and not params.draft_model else [draft]
     rooms = [room_on_head(size, one) for one in towers for size in drafts]

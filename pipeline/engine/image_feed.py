@@ -111,11 +111,6 @@ class ImageEncoder:
             return tower.encode(image, check)
 
 
-def find_image_encoder(checkpoint: Checkpoint, params: ContextParams) -> ImageEncoder | None:
-    vision = find_vision(checkpoint, params)
-    return None if isinstance(vision, str) else ImageEncoder(vision, checkpoint.config, params)
-
-
 def room_on_head(draft: int, encoder: ImageEncoder | None) -> tuple[int, int]:
     """The arguments of Planner.reserve, for a drafter of so many bytes and for images."""
     if not encoder:

@@ -53,3 +53,10 @@ def check(model: str) -> Checkpoint:
     for name in checkpoint.all_tensors():
         checkpoint.tensor(name)
     return checkpoint
+
+
+def check_part(part: Checkpoint) -> None:
+    """The same for the tensors of a vision tower or a draft layer."""
+    headers = _HeadersOnly(part.name, part.weights)
+    for name in part.weights.recipes:
+        headers.tensor(name)

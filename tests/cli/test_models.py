@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from safetensors.torch import load, save_file
 
 from cli.ctl import make_parser
 from cli.program import run_command
@@ -12,7 +13,7 @@ from pipeline.engine.speculative.drafters import draft_memory
 from pipeline.model.checkpoint import open_checkpoint
 from pipeline.model.config import OUTPUT_NORM
 from pipeline.model.vision import Vision
-from tests import draft_layers, encoder_models, tiny_models, vision_models
+from tests import draft_layers, encoder_models, gguf_pins, tiny_models, vision_models
 from tests.in_process import saved
 from tests.model import mock_hub
 from tests.processes import eventually, free_peers
@@ -73,11 +74,43 @@ def test_a_check_counts_a_draft_layer_and_a_tower_without_downloading_them(hub, 
     vision_models.save("gemma3", vision_models.build("gemma3"), tmp_path / "sees")
     hub.repos |= {f"org/{name}": tmp_path / name for name in ("drafts", "sees")}
     drafts, sees = ctl("check", "org/drafts", "--json"), ctl("check", "org/sees", "--json")
-    assert "more for its draft layer" in ctl("check", "org/drafts")
+    assert "more for drafts" in ctl("check", "org/drafts")
     assert "more for images" in ctl("check", "org/sees")
     assert hub.weight_downloads() == []
     assert drafts["draft_bytes"] == draft_memory(ContextParams.of(model=tmp_path / "drafts")) > 0
     assert sees["image_bytes"] == Ring(tmp_path / "sees")._engine._encoder.size
+
+
+@pytest.mark.slow
+def test_a_check_says_why_a_draft_layer_or_a_tower_is_of_no_use(ctl, tmp_path):
+    draft_layers.save_safetensors(*draft_layers.build("glm4-moe"), tmp_path / "draft")
+    vision_models.save("gemma3", vision_models.build("gemma3"), tmp_path / "image")
+    off = ctl("check", tmp_path / "image", "--vision", "off", "--json")
+    assert (off["image_bytes"], "--vision off" in off["image_problem"]) == (0, True)
+    for use, part in ("draft", "eh_proj.weight"), ("image", "layers.0.mlp.fc1.weight"):
+        tensors = load((path := tmp_path / use / "model.safetensors").read_bytes())
+        name = next(name for name in tensors if name.endswith(part))
+        save_file(tensors | {name: tensors[name][:10]}, path, {"format": "pt"})
+        facts = ctl("check", path.parent, "--json")
+        assert (facts[f"{use}_bytes"], "the shape [10, " in facts[f"{use}_problem"]) == (0, True)
+
+
+@pytest.mark.slow
+def test_side_files_are_found_outside_a_hub_ids_folder_and_a_cut_one_is_named(hub, ctl, tmp_path):
+    model, drafts = draft_layers.build("glm4-moe")
+    gguf_pins.save("glm4-moe", model, tmp_path / "drafts/F32/tiny.gguf")
+    side = tmp_path / "drafts/mtp-tiny.gguf"
+    draft_layers.save_gguf("glm4-moe", model, drafts, side, only_drafts=True)
+    (folder := tmp_path / "sees/F32").mkdir(parents=True)
+    vision_models.save_gguf("gemma3", vision_models.build("gemma3"), folder)
+    shutil.move(next(folder.glob("*mmproj*")), folder.parent)
+    hub.repos |= {f"org/{name}": tmp_path / name for name in ("drafts", "sees")}
+    assert ctl("check", "org/drafts/F32", "--json")["draft_bytes"]
+    assert ctl("check", "org/sees/F32", "--json")["image_bytes"]
+    with Ring("org/sees/F32", threads=1) as ring:
+        assert ring.generate("What?", images=[vision_models.picture()], max_tokens=1).tokens
+    (tmp_path / "drafts/F32" / side.name).write_bytes(side.read_bytes()[:500])
+    assert "cut off" in ctl("check", tmp_path / "drafts/F32/tiny.gguf", "--json")["draft_problem"]
 
 
 @pytest.mark.slow

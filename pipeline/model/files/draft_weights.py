@@ -15,9 +15,9 @@ from pipeline.model.families import find_reader
 
 from .choose import DRAFTER, quant_label
 from .gguf_config import GgufKeys
-from .gguf_model import parse_gguf
+from .gguf_model import GgufFile, parse_gguf
 from .reader import Gguf
-from .source import Source, missing_file
+from .source import Source, holding, missing_file
 from .weights import Recipe, Weights, all_ways, plan, some_of
 
 # The tensors around the layer, by their names within it, which are GGUF's.
@@ -37,18 +37,38 @@ def draft_weights(model: Weights) -> Weights | None:
     """None if the model has no such layer. One that cannot be run raises InputError."""
     if found := _within(model):
         return found
-    for filename in _side_files(model) if model.format == "gguf" else ():
-        with suppress(InputError):  # it is damaged, or another model's
-            if found := side_weights(model.config, model.source, filename):
+    if model.format != "gguf":
+        return None
+    source, damage = holding(model.source, _is_side_file), None
+    for filename in _side_files(model, source):
+        try:
+            file = _parse(source, filename)
+        except InputError as error:
+            damage = damage or error
+            continue
+        with suppress(InputError):  # it is another model's
+            if found := _in_side_file(model.config, source, filename, file):
                 return found
+    if damage:
+        raise damage
     return None
 
 
 def side_weights(model: ModelConfig, source: Source, filename: str) -> Weights | None:
     """From what llama.cpp's converter writes under --mtp. None for any other GGUF."""
+    return _in_side_file(model, source, filename, _parse(source, filename))
+
+
+def _parse(source: Source, filename: str) -> GgufFile:
     if not (blob := source.peek(filename)):
         raise missing_file(source, filename, "a draft layer")
-    file = parse_gguf(blob)
+    return parse_gguf(blob)
+
+
+def _in_side_file(
+    model: ModelConfig, source: Source, filename: str, file: GgufFile
+) -> Weights | None:
+    label = f"{source.label}/{filename}"
     if not any(name.endswith(JOIN) for name in file.tensors) or any(
         name.startswith("blk.0.") for name in file.tensors
     ):
@@ -57,17 +77,22 @@ def side_weights(model: ModelConfig, source: Source, filename: str) -> Weights |
     suffixes = {re.sub(r"^blk\.[0-9]+\.", "", name) for name in file.tensors}
     prefix, rows = f"{architecture}.", model.vocabulary
     rows = file.tensors[EMBEDDING].shape[0] if EMBEDDING in file.tensors else rows
-    keys = GgufKeys(file.metadata, blob.label, prefix, suffixes, embedding_rows=rows)
+    keys = GgufKeys(file.metadata, label, prefix, suffixes, embedding_rows=rows)
     reader = find_reader(Gguf, architecture, keys)
     config = reader.config(keys)
     if any(getattr(config, n) != getattr(model, n) for n in ("layers", "hidden", "vocabulary")):
-        raise InputError(f"{blob.label} holds the draft layer of a model of another shape.")
+        raise InputError(f"{label} holds the draft layer of a model of another shape.")
     homes = dict.fromkeys(file.tensors, filename)
     parse = lambda blob: parse_gguf(blob).tensors  # noqa: E731
     return _within(Weights("gguf", source, reader, config, {}, homes, parse))
 
 
-def _side_files(model: Weights) -> list[str]:
+def _is_side_file(name: str) -> bool:
+    match = DRAFTER.search(name)
+    return bool(match and match[2].lower() == "mtp" and name.endswith(".gguf"))
+
+
+def _side_files(model: Weights, source: Source) -> list[str]:
     """Those whose names begin most like the model's come first, and among those Q8_0."""
     own = PurePosixPath(next(filter(None, model.homes.values()), "")).name.lower()
 
@@ -78,9 +103,7 @@ def _side_files(model: Weights) -> list[str]:
             filename
         ) == "Q8_0"
 
-    found = (match for name in model.source.files() if (match := DRAFTER.search(name)))
-    names = [one.string for one in found if one[2].lower() == "mtp"]
-    return sorted((name for name in names if name.endswith(".gguf")), key=likeness, reverse=True)
+    return sorted(filter(_is_side_file, source.files()), key=likeness, reverse=True)
 
 
 def _within(model: Weights) -> Weights | None:

@@ -85,6 +85,10 @@ class HubRepo:
             api.resolve_revision(self._repo, revision=self._id.revision or None)
 
     @property
+    def whole(self) -> "HubRepo":
+        return HubRepo(self._id._replace(folder=""), self.commit) if self._folder else self
+
+    @property
     def is_listed(self) -> bool:
         """Whether `files` has the whole repository, or only what is on disk."""
         return self._listing is not None

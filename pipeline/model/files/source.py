@@ -1,6 +1,6 @@
 """Where a model's files come from: the interface, and its version for a local folder."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
@@ -22,6 +22,10 @@ class Source(Protocol):
     @property
     def label(self) -> str:
         """For messages."""
+
+    @property
+    def whole(self) -> "Source":
+        """The hub repository of which it is a folder, or else itself."""
 
     def files(self) -> Collection[str]:
         """The files that it is known to have."""
@@ -54,6 +58,10 @@ class Folder:
         self.path = path
         self.label = str(path)
 
+    @property
+    def whole(self) -> "Folder":
+        return self
+
     def files(self) -> Collection[str]:
         with explain_os_errors(self.path):
             return sorted(entry.name for entry in self.path.iterdir() if entry.is_file())
@@ -72,6 +80,11 @@ class Folder:
 
     def sha256(self, filename: str) -> str | None:
         return None
+
+
+def holding(source: Source, is_wanted: Callable[[str], object]) -> Source:
+    """A repository with a folder for each quantisation keeps their side files outside those."""
+    return source if any(map(is_wanted, source.files())) else source.whole
 
 
 def missing_file(source: Source, filename: str, why: str) -> InputError:

@@ -15,7 +15,7 @@ from pipeline.model.files.gguf_model import parse_gguf
 from pipeline.model.files.rules import Rules, Way, stored
 from pipeline.model.files.scheme import Scheme
 from pipeline.model.files.settings import Settings
-from pipeline.model.files.source import Folder, Source
+from pipeline.model.files.source import Folder, Source, holding
 from pipeline.model.files.tensor import Tensor
 from pipeline.model.files.weights import Recipe, Recipes, Weights, some_of
 
@@ -89,12 +89,12 @@ def _json(checkpoint: Checkpoint, filename: str) -> dict[str, Any]:
 
 
 def _beside_gguf(checkpoint: Checkpoint, mmproj: str | None) -> Found:
-    source: Source = checkpoint.weights.source
+    source: Source = holding(checkpoint.weights.source, _MMPROJ.fullmatch)
     if mmproj:
         path = Path(mmproj).expanduser().absolute()
         source, filename = Folder(path.parent), path.name
     else:
-        filename = _choose(checkpoint)
+        filename = _choose(checkpoint, source)
     kind, file = _read(checkpoint, source, filename)
     family = kind.from_gguf(file)
     names = {name: name for name in file.shapes}
@@ -114,9 +114,8 @@ def _beside_gguf(checkpoint: Checkpoint, mmproj: str | None) -> Found:
     return Found(family, weights, *(_token(checkpoint, id) for id in ids))
 
 
-def _choose(checkpoint: Checkpoint) -> str:
+def _choose(checkpoint: Checkpoint, source: Source) -> str:
     """Of the files that fit the model, those with its name, and of those the usual precision."""
-    source = checkpoint.weights.source
     if not any(_architecture(checkpoint) in one.architectures for one in FAMILIES):
         raise CannotSee(f"Images are not supported for {_architecture(checkpoint)!r:.60} models.")
     fitting, refusal = [], None
