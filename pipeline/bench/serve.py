@@ -488,9 +488,9 @@ def measure_server(
         flags = [name if value is True else f"{name}={value}" for name, value in given.items()]
         return [*program, *flags, f"--max-queue={places}"]
 
-    overhead, turns, soak = [], None, None
+    overhead, turns, soak, made = [], None, None, None
     cached = {"prefix_cache": "on", **options}
-    ring = Engine(ContextParams.of(**cached))  # which only `overhead` starts
+    ring = Engine(ContextParams.of(**cached))  # started for `overhead`, or else last
     context, needs = ring.context, {"overhead": params.decode_tokens, "turns": params.chat_tokens}
     for part in params.parts:
         if (need := needs.get(part, 0) + _ROOM) > context:
@@ -501,6 +501,7 @@ def measure_server(
                 with ring:
                     for n in params.streams:
                         overhead.append(_measure_overhead(server.client, ring, n, params, progress))
+                    made = provenance(ring, params.seed)
             if "turns" in params.parts:
                 turns = _measure_turns(server.client, ring, params, progress)
     if "soak" in params.parts:
@@ -511,5 +512,7 @@ def measure_server(
         places = 4 * params.clients
         with _started(command({"prefix_cache": _SOAK_CACHE, **options}, places)) as server:
             soak = _run_soak(server, solos, params, progress)
-    with Engine(ring.params) as alone:  # last, so that it takes nothing from what is timed
-        return ServeReport(overhead, turns, soak, provenance(alone, params.seed))
+    if not made:
+        with ring:
+            made = provenance(ring, params.seed)
+    return ServeReport(overhead, turns, soak, made)

@@ -27,8 +27,9 @@ def image_bytes(image: Any) -> bytes:
         if image.mode in ("CMYK", "YCbCr", "HSV", "F", "RGBX"):
             image = image.convert("RGB")
         image.save(file := io.BytesIO(), "PNG", exif=exif, compress_level=1)
-    except Exception as error:  # for a file that is closed, Pillow fails a bare assertion
-        why = str(error) or "its file was closed before it was loaded"
+    except Exception as error:
+        is_closed = isinstance(error, AssertionError)  # which is all that Pillow says of that
+        why = "its file was closed before it was loaded" if is_closed else str(error) or repr(error)
         raise InputError(f"the PIL image cannot be read: {why}") from None
     return file.getvalue()
 

@@ -234,8 +234,7 @@ class Models:
         """Wait for this model's turn. A second lease inside the first may wait for ever."""
         self.start()
         if alias := self.catalogue.encoder_named(name or ""):
-            message = f"{alias} is an encoder, which embeds or reranks, and writes no text"
-            raise ApiError(400, message, "invalid_value", "model")
+            raise _writes_no_text(alias)
         preset, fallback = await self.resolve(name)
         if not (preset or self.preset):
             preset = await self._unnamed()
@@ -463,10 +462,14 @@ def _card_of(params: ContextParams) -> Card:
         return Card.of_encoder(describe_bert(params.model))
 
 
+def _writes_no_text(alias: str) -> ApiError:
+    message = f"{alias} is an encoder, which embeds or reranks, and writes no text"
+    return ApiError(400, message, "invalid_value", "model")
+
+
 def _cannot_load(preset: Preset, error: BaseException, serving: str = "") -> ApiError:
     if isinstance(error, EncoderModelError):
-        message = f"{preset.alias} is an encoder, which only embeds or reranks"
-        return ApiError(400, message, "invalid_value", "model")
+        return _writes_no_text(preset.alias)
     reason = str(error) if isinstance(error, PipelineError | OSError) else repr(error)
     message = f"cannot load {preset.alias}: {reason.removesuffix('.')}"
     if serving:

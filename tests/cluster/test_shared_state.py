@@ -7,7 +7,7 @@ from pipeline import InputError, Ring
 from pipeline.batch import Batch, Span
 from pipeline.cluster.transport.stage_link import StageLink
 from pipeline.errors import StateError
-from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
+from tests.cluster.test_recovery import struck
 from tests.in_process import TOKENS, Model, saved
 from tests.processes import free_peers
 
@@ -22,16 +22,9 @@ def test_a_ring_that_loses_a_worker_cuts_legally_and_keeps_the_tokens(launch, mo
         wanted, illegal = alone.generate(TOKENS[:90], **SAMPLED), alone._engine.config.illegal_cuts
     first = launch.rank(path, 1, peers)
     launch("-t", 1, "--rank", 2, "--peers", ",".join(peers))  # which is sent its weights
-    logits, calls = EmbeddingAndLmHead.logits, iter(range(1000))
-
-    def counted(self, x):
-        if next(calls) == 10:
-            first.kill()
-        return logits(self, x)
-
     with Ring(path, peers=peers, layer_split="1/2/1.5", threads=1) as ring:
-        monkeypatch.setattr(EmbeddingAndLmHead, "logits", counted)
-        assert ring.generate(TOKENS[:90], **SAMPLED).logprobs == wanted.logprobs
+        done = struck(first.kill, monkeypatch, lambda: ring.generate(TOKENS[:90], **SAMPLED))
+        assert done.logprobs == wanted.logprobs
         assert ring.recoveries == 1
         assert not {rank.layers[0][0] for rank in ring.ranks()} & illegal
 

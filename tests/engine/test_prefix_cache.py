@@ -1,6 +1,5 @@
 """Rings that keep prefixes give what others give, for less work, in bounded memory."""
 
-import itertools
 import random
 from functools import cache
 
@@ -10,7 +9,7 @@ import pytest
 from pipeline import CommParams, InputError, Ring
 from pipeline.cluster.launch.local import WorkerProcess
 from pipeline.engine.kv_cache.manager import REPLY_STRIDE, TAIL, CacheManager
-from pipeline.model.embedding_and_lm_head import EmbeddingAndLmHead
+from tests.cluster.test_recovery import struck
 from tests.engine.oracles import Oracle, be_eager, draft_with
 from tests.in_process import saved
 from tests.tiny_models import EOS_ID
@@ -122,19 +121,14 @@ def test_no_draft_gets_into_a_kept_prefix(variant, kind, monkeypatch):
 
 def test_a_recurrent_models_cache_fills_again_after_a_recovery(monkeypatch):
     others, prompt = psutil.Process().children(), words(100, 0)
-    logits, calls = EmbeddingAndLmHead.logits, itertools.count()
-
-    def counted(self, x):  # on the engine's thread, which a reader of the stream may lag behind
-        if next(calls) == 40:
-            worker.kill()
-        return logits(self, x)
-
     with ring_of("qwen3.5", local=2) as ring:
         (worker,) = (one for one in psutil.Process().children() if one not in others)
         ring.generate(prompt, max_tokens=1)
         monkeypatch.setattr(WorkerProcess, "start", lambda self: None)  # a return empties the cache
-        monkeypatch.setattr(EmbeddingAndLmHead, "logits", counted)
-        said = prompt + checked("qwen3.5", ring.generate(prompt, max_tokens=600, **GREEDY)).tokens
+        interrupted = struck(
+            worker.kill, monkeypatch, lambda: ring.stream(prompt, max_tokens=600, **GREEDY)
+        )
+        said = prompt + checked("qwen3.5", interrupted.result()).tokens
         assert ring.recoveries == 1
         for again, cached in (prompt, len(prompt) - TAIL), ([*said, 1], len(said) - 1):
             done = checked("qwen3.5", ring.generate(again, max_tokens=3, **GREEDY))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median
@@ -142,8 +142,13 @@ def _traffic(own: Records, width: int) -> dict[str, Any]:
         "link_bits_per_value": [
             8 * sum(one.bytes for one in link) / sum(one.values for one in link) for link in links
         ],
-        "link_datatypes": ["+".join(sorted({one.datatype for one in link})) for link in links],
+        "link_datatypes": [_joined(one.datatype for one in link) for link in links],
     }
+
+
+def _joined(datatypes: Iterable[str]) -> str:
+    """All that one link used, in a form that compares between a prompt and its reply."""
+    return "+".join(sorted(set(datatypes)))
 
 
 def _speeds(replies: Sequence[Reply]) -> dict[str, Any]:
@@ -157,7 +162,7 @@ def _speeds(replies: Sequence[Reply]) -> dict[str, Any]:
         found |= _mean("decode_tokens_per_s", decode)
         found["bytes_per_token"] = fmean(reply.bytes_per_token for reply in replies) or None
         links = zip(*(reply.datatypes for reply in replies), strict=True)
-        found["decode_datatypes"] = ["+".join(sorted({*link})) for link in links]
+        found["decode_datatypes"] = list(map(_joined, links))
     return found | {"prompt_tokens": replies[0].prompt_tokens}
 
 

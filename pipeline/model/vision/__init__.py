@@ -16,6 +16,7 @@ from pipeline.model.checkpoint import Checkpoint
 from pipeline.model.files.source import HubUnreachable
 from pipeline.model.files.tensor import row_bytes
 from pipeline.model.loader import Loader
+from pipeline.model.lora.files import MERGE_IT
 from pipeline.model.manifest import verify_download
 
 from .decode import Size, decode, measure
@@ -52,7 +53,7 @@ def open_vision(
     if checkpoint.adapters and (adapter := checkpoint.adapters.of_tower):
         raise CannotSee(
             f"this ring takes no images: the adapter {adapter} also changes the vision tower, "
-            "which --lora does not do. Merge it into its base model, and run that."
+            f"which --lora does not do. {MERGE_IT}"
         )
     return Vision(found.family.within(image_tokens), checkpoint, found)
 

@@ -89,12 +89,12 @@ def _json(checkpoint: Checkpoint, filename: str) -> dict[str, Any]:
 
 
 def _beside_gguf(checkpoint: Checkpoint, mmproj: str | None) -> Found:
-    source: Source = holding(checkpoint.weights.source, _MMPROJ.fullmatch)
+    source: Source
     if mmproj:
         path = Path(mmproj).expanduser().absolute()
         source, filename = Folder(path.parent), path.name
     else:
-        filename = _choose(checkpoint, source)
+        source, filename = _choose(checkpoint)
     kind, file = _read(checkpoint, source, filename)
     family = kind.from_gguf(file)
     names = {name: name for name in file.shapes}
@@ -114,11 +114,11 @@ def _beside_gguf(checkpoint: Checkpoint, mmproj: str | None) -> Found:
     return Found(family, weights, *(_token(checkpoint, id) for id in ids))
 
 
-def _choose(checkpoint: Checkpoint, source: Source) -> str:
+def _choose(checkpoint: Checkpoint) -> tuple[Source, str]:
     """Of the files that fit the model, those with its name, and of those the usual precision."""
     if not any(_architecture(checkpoint) in one.architectures for one in FAMILIES):
         raise CannotSee(f"Images are not supported for {_architecture(checkpoint)!r:.60} models.")
-    fitting, refusal = [], None
+    source, fitting, refusal = holding(checkpoint.weights.source, _MMPROJ.fullmatch), [], None
     for name in filter(_MMPROJ.fullmatch, source.files()):
         try:
             _read(checkpoint, source, name)
@@ -139,7 +139,7 @@ def _choose(checkpoint: Checkpoint, source: Source) -> str:
         )
     ranks = {label: at for at, label in enumerate(_PRECISIONS)}
     here = list(filter(source.on_disk, fitting))
-    return min(here or fitting, key=lambda name: ranks.get(quant_label(name), len(ranks)))
+    return source, min(here or fitting, key=lambda name: ranks.get(quant_label(name), len(ranks)))
 
 
 def _title(filename: str) -> str:
